@@ -1,0 +1,26 @@
+"""Pack language-model training data into chunks that are related, whole and full."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from ._errors import DefragError
+from ._version import __version__
+
+if TYPE_CHECKING:
+    from ._folder.reader import Chunk, PackedFolder
+    from ._run.pack import pack
+
+__all__ = ["Chunk", "DefragError", "PackedFolder", "__version__", "pack"]
+
+# Imported at first use, so that `defrag --help` does not wait for numba and Arrow.
+_HOMES = {"Chunk": "._folder.reader", "PackedFolder": "._folder.reader", "pack": "._run.pack"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,40 @@
+"""The command line. Results go to standard output; progress, warnings and errors do not."""
+
+import logging
+import sys
+
+import click
+
+from .._errors import DefragError, printable
+from .commands import commands
+
+
+class _Lines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        return f"defrag: {printable(record.getMessage())}"
+
+
+def main() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Lines())
+    log = logging.getLogger("defrag")
+    log.addHandler(handler)
+    log.propagate = False
+    if hasattr(sys.stdout, "reconfigure"):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        sys.exit(commands.main(prog_name="defrag", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        log.error("interrupted; the same pack command will resume its work")
+        sys.exit(130)
+    except DefragError as error:
+        log.error("error: %s", error)
+    except OSError as error:
+        log.error(
+            "error: %s",
+            f"{error.filename}: {error.strerror}" if error.filename and error.strerror else error,
+        )
+    sys.exit(1)

@@ -1,0 +1,87 @@
+"""Results as text for a terminal."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._errors import printable
+
+_PREVIEW = 88
+
+_REPORT_ROWS: dict[str, Callable[[dict[str, Any]], str]] = {
+    "chunks": lambda f: f"{f['chunks']:,}",
+    "fill": lambda f: f"{f['fill']:.2%}",
+    "padding tokens": lambda f: f"{f['padding']:,}",
+    "fragments per chunk: mean / p95 / max": lambda f: "{mean:.1f} / {p95} / {max}".format(
+        **f["fragments_per_chunk"]
+    ),
+    "fragments per document": lambda f: f"{f['fragments_per_document']:.3f}",
+    "documents cut": lambda f: f"{f['documents_cut']:,}",
+    "needless cuts": lambda f: f"{f['needless_cuts']:,}",
+    "tokens with related context": lambda f: (
+        "not measured" if f["related_context"] is None else f"{f['related_context']:.1%}"
+    ),
+    "near-duplicates kept apart": lambda f: (
+        f"{f['near_duplicates_kept_apart']:,} of {f['near_duplicates']:,}"
+    ),
+}
+
+
+def grid(rows: Sequence[Sequence[object]]) -> str:
+    """The first column to the left, the others to the right."""
+    cells = [[printable(cell) for cell in row] for row in rows]
+    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
+    return "\n".join(
+        "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
+        for row in cells
+    )
+
+
+def report(found: dict[str, Any]) -> str:
+    name = found["strategy"] + (f" ({found['retriever']})" if found["retriever"] else "")
+    rows = [
+        (label, show(found["packed"]), show(found["random"]))
+        for label, show in _REPORT_ROWS.items()
+    ]
+    table = grid([(f"chunk size {found['chunk_size']:,}", name, "random"), *rows])
+    return "\n".join([table, "", *ledger(found["ledger"]), *map(printable, found["notes"])])
+
+
+def ledger(counts: dict[str, Any]) -> list[str]:
+    def itemized(reasons: dict[str, int]) -> str:
+        listed = ", ".join(f"{count:,} {printable(reason)}" for reason, count in reasons.items())
+        return f" ({listed})" if listed else ""
+
+    aside, left_out = counts["records_set_aside"], counts["tokens_left_out"]
+    return [
+        f"records: {counts['records']:,} read, {counts['empty_documents']:,} empty, "
+        f"{sum(aside.values()):,} set aside{itemized(aside)}",
+        f"tokens: {counts['tokens_in']:,} in = {counts['tokens_placed']:,} placed + "
+        f"{sum(left_out.values()):,} left out{itemized(left_out)}",
+    ]
+
+
+def chunk(spans: list[dict[str, Any]], chunk_size: int) -> str:
+    padding = chunk_size - sum(span["length"] for span in spans)
+    groups = spans[-1]["group"] + 1
+    lines = [
+        f"chunk {spans[0]['chunk']}: {len(spans)} fragments, {groups} groups, {padding} padding tokens"
+    ]
+    for span, before in zip(spans, [None, *spans], strict=False):
+        opens = before is None or before["group"] != span["group"]
+        if opens:
+            lines += ["", f"group {span['group']}"]
+        lines.append(f"  {describe_span(span)}")
+        if not opens:
+            terms = printable(", ".join(span["shared_terms"]) or "no words")
+            lines.append(f"      score {span['score']:.2f}; shares {terms}")
+        lines.append(
+            f"      {printable(' '.join(span['text'][: 4 * _PREVIEW].split())[:_PREVIEW])}"
+        )
+    return "\n".join(lines)
+
+
+def describe_span(span: dict[str, Any]) -> str:
+    name = f"doc {span['doc']}" + ("" if span["id"] is None else f", id {printable(span['id'])}")
+    if span["length"] == span["doc_length"]:
+        return f"{name}: {span['length']:,} tokens"
+    return f"{name}: tokens {span['start']:,} to {span['start'] + span['length']:,} of {span['doc_length']:,}"

@@ -1,0 +1,1 @@
+"""Measure packings, and explain them."""

@@ -1,0 +1,1 @@
+"""Step 4: the packed folder, written and read."""

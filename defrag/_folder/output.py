@@ -1,0 +1,176 @@
+"""An output folder while it is being made: locked, resumable, and swapped in only when whole.
+
+DIR/.defrag-work/job.json           what is being made, from what
+DIR/.defrag-work/<job>/             that job's unfinished work
+DIR/.defrag-work/<job>/staged/      the new packed folder
+DIR/.defrag-work/<job>/layout.json  its shape, once the shuffle is decided
+DIR/.defrag-work/<job>/shard-N.json marks a staged shard as finished
+DIR/.defrag-work/publishing         present while the staged files move into DIR
+"""
+
+import logging
+import shutil
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import filelock
+
+from .._errors import DefragError
+from .._files import digest_of, read_json, write_json
+from .manifest import LOCK, MANIFEST, WORK, is_our_name, read_manifest
+
+log = logging.getLogger("defrag")
+
+JOB = "job.json"
+STAGED = "staged"
+LAYOUT = "layout.json"
+_PUBLISHING = "publishing"
+_OLD_MANIFEST = "old-manifest.json"
+
+
+@contextmanager
+def output_folder(path: Path, overwrite: bool) -> Iterator["Output"]:
+    if path.exists() and not path.is_dir():
+        raise DefragError(f"{path} exists and is not a folder")
+    created = not path.exists()
+    path.mkdir(parents=True, exist_ok=True)
+    lock = filelock.FileLock(path / LOCK)
+    try:
+        lock.acquire(timeout=1)  # a reader that follows the folder may hold it for a moment
+    except filelock.Timeout as error:
+        raise DefragError(f"another run is writing to {path}") from error
+    output = Output(path, overwrite)
+    try:
+        output.prepare()
+        yield output
+    except DefragError:
+        # The input or the options must change, which would void the work in any case.
+        if output.work:
+            output.discard_work()
+        raise
+    finally:
+        if not (path / WORK / JOB).exists():
+            output.discard_work()
+        (path / LOCK).unlink(missing_ok=True)
+        lock.release()
+        if created and not any(path.iterdir()):
+            path.rmdir()
+
+
+def job_folder(path: Path) -> Path | None:
+    """Where the run that writes `path` keeps its work, if one has begun."""
+    try:
+        return path / WORK / digest_of(read_json(path / WORK / JOB))
+    except FileNotFoundError:
+        return None
+
+
+def shard_marker(work: Path, shard: int) -> Path:
+    return work / f"shard-{shard}.json"
+
+
+class Output:
+    def __init__(self, path: Path, overwrite: bool) -> None:
+        self.path, self._overwrite = path, overwrite
+        self._root = path.absolute() / WORK
+        self.spool = self._root / "spool"
+        self.work: Path | None = None
+        self._recovered: Any = None
+
+    def prepare(self) -> None:
+        if (self._root / _PUBLISHING).exists():
+            self._recovered = read_json(self._root / _PUBLISHING)
+            self._move_in(self._root / digest_of(self._recovered) / STAGED)
+        else:
+            self._refuse_existing()
+        self.spool.mkdir(parents=True, exist_ok=True)
+
+    def begin(self, job: dict[str, Any]) -> Path | None:
+        """The folder for this job's work; None if an interrupted run turned out to have done it."""
+        if self._recovered is not None:
+            if digest_of(self._recovered) == digest_of(job):
+                return None
+            self._refuse_existing()
+        if (earlier := job_folder(self.path)) and earlier.name == digest_of(job):
+            log.warning("resuming the unfinished work in %s", self.path)
+        elif earlier:
+            changed = "; ".join(_differences(read_json(self._root / JOB), job)[:5])
+            if not self._overwrite:
+                raise DefragError(
+                    f"{self.path} holds unfinished work from other input or settings ({changed}); "
+                    "restore them to resume, or start again with --overwrite"
+                )
+            log.warning("starting again: %s", changed)
+            _remove(earlier)
+        write_json(self._root / JOB, job)
+        self.work = self._root / digest_of(job)
+        (self.work / STAGED).mkdir(parents=True, exist_ok=True)
+        return self.work
+
+    def publish(self, manifest: dict[str, Any]) -> None:
+        assert self.work is not None
+        write_json(self.work / STAGED / MANIFEST, manifest)
+        write_json(self._root / _PUBLISHING, read_json(self._root / JOB))
+        staged, self.work = self.work / STAGED, None
+        self._move_in(staged)
+
+    def discard_work(self) -> None:
+        for entry in sorted(
+            self._root.glob("*"), key=lambda e: (e.name == _PUBLISHING, e.name != JOB)
+        ):
+            _remove(entry)
+        _remove(self._root)
+
+    def _move_in(self, staged: Path) -> None:
+        """Safe to repeat from any point. DIR has no manifest while old and new files mix."""
+        if (staged / MANIFEST).exists():
+            if (self.path / MANIFEST).exists():
+                (self.path / MANIFEST).replace(self._root / _OLD_MANIFEST)
+            if (self._root / _OLD_MANIFEST).exists():
+                for name in read_manifest(self._root, _OLD_MANIFEST)["files"]:
+                    (self.path / name).unlink(missing_ok=True)
+                (self._root / _OLD_MANIFEST).unlink()
+            for name in [*read_manifest(staged)["files"], MANIFEST]:
+                if (staged / name).exists():
+                    (staged / name).replace(self.path / name)
+        self.discard_work()
+
+    def _refuse_existing(self) -> None:
+        names = sorted(e.name for e in self.path.iterdir() if e.name not in (WORK, LOCK))
+        if names and not self._overwrite:
+            holds = "already holds a packing" if MANIFEST in names else "is not empty"
+            raise DefragError(f"{self.path} {holds}; choose another folder, or pass --overwrite")
+        ours = read_manifest(self.path)["files"] if MANIFEST in names else ()
+        for name in names:
+            if is_our_name(name) and name not in ours:
+                raise DefragError(
+                    f"{self.path / name} is in the way, and no manifest lists it: move it"
+                )
+
+
+def _remove(path: Path) -> None:
+    # A task of a failed run may still be writing, so a folder can refill while it is removed.
+    for last in (False, False, True):
+        try:
+            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+        except OSError:
+            if last:
+                raise
+        else:
+            return
+
+
+def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+    before, after = ({i["name"]: i for i in job["inputs"]} for job in (old, new))
+    found = [
+        f"input {name} {'is gone' if name not in after else 'changed' if name in before else 'is new'}"
+        for name in before | after
+        if before.get(name) != after.get(name)
+    ]
+    for name, value in new["settings"].items():
+        if digest_of(was := old["settings"].get(name)) != digest_of(value):
+            found.append(f"--{name.replace('_', '-')} was {was}, is {value}")
+    others = [key for key in new if key not in ("inputs", "settings") and old.get(key) != new[key]]
+    return found + [f"the {key} changed" for key in others] or ["the order of the inputs changed"]

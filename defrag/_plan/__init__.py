@@ -1,0 +1,1 @@
+"""Step 3, the packing core: turn a buffer of documents into a table of spans."""

@@ -1,0 +1,161 @@
+"""Near-duplicates: fragments whose token 5-grams have a Jaccard similarity of at least 0.8.
+
+MinHash sketches propose pairs, and the exact similarity decides. A family is a set of fragments
+that such pairs connect.
+"""
+
+import numpy as np
+
+from retrievers import Fragments
+from retrievers._jit import inline, kernel
+from retrievers._threads import over_rows
+
+from .._arrays import Array
+
+SHINGLE = 5
+SIMILARITY = 0.8
+
+_BINS = 64
+# A pair at 0.8 agrees in 51 bins on average, with a standard deviation of 3.
+_LIKELY, _POSSIBLE = 42, 28
+_RECENT = 4  # fragments compared in each band's bucket
+_MISSES = 3  # exact comparisons that a fragment may fail before its search ends
+
+
+class Duplicates:
+    def __init__(self, fragments: Fragments) -> None:
+        self._tokens, self._offsets = tokens, offsets = fragments.tokens, fragments.offsets
+        parts = over_rows(
+            lambda a, b: _sketch(tokens, offsets[a : b + 1]), offsets, fragments.threads
+        )
+        self._sketches = np.concatenate(parts)
+        roots = _families(tokens, offsets, self._sketches)
+        #: A number that the members of a family share; -1 for a fragment without one.
+        self.family: Array = np.where(np.bincount(roots)[roots] > 1, roots, -1).astype(np.int32)
+
+    def split_runs(self, nodes: Array, opens: Array) -> None:
+        """Also open a run wherever a fragment has a near-duplicate earlier in its own.
+
+        Every pair in a run is compared, so this holds even for those the family search missed.
+        """
+        _split_runs(nodes, opens, self.family, self._tokens, self._offsets, self._sketches)
+
+
+@inline
+def _shingle(tokens: Array, i: int) -> np.uint64:
+    low = np.uint64(tokens[i]) | np.uint64(tokens[i + 1]) << np.uint64(21)
+    low |= np.uint64(tokens[i + 2]) << np.uint64(42)
+    high = np.uint64(tokens[i + 3]) | np.uint64(tokens[i + 4]) << np.uint64(32)
+    mixed = low * np.uint64(0x9E3779B97F4A7C15)
+    return (mixed ^ mixed >> np.uint64(29) ^ high) * np.uint64(0xBF58476D1CE4E5B9)
+
+
+@kernel
+def _sketch(tokens: Array, offsets: Array) -> Array:
+    """One hash a 5-gram picks a bin and competes in it; an empty bin borrows from another."""
+    sketches = np.zeros((len(offsets) - 1, _BINS), np.uint8)
+    least, empty = np.empty(_BINS, np.uint64), ~np.uint64(0)
+    for row in range(len(sketches)):
+        ids = tokens[offsets[row] : offsets[row + 1]]
+        if len(ids) < SHINGLE:
+            continue
+        least[:] = empty
+        for i in range(len(ids) - SHINGLE + 1):
+            hashed = _shingle(ids, i)
+            least[hashed >> np.uint64(58)] = min(least[hashed >> np.uint64(58)], hashed)
+        for own in range(_BINS):
+            donor, state = own, own + 1
+            while least[donor] == empty:
+                state = (state * 0x2C9277B5 + 0xAC564B05) & 0xFFFFFFFF
+                donor = state >> 26
+            sketches[row, own] = least[donor] * np.uint64(2 * own + 1) >> np.uint64(32)
+    return sketches
+
+
+@inline
+def _agreement(sketches: Array, a: int, b: int) -> int:
+    same = 0
+    for column in range(_BINS):
+        same += sketches[a, column] == sketches[b, column]
+    return same
+
+
+@kernel
+def _similar(tokens: Array, offsets: Array, a: int, b: int) -> bool:
+    bits = 4
+    while 1 << bits < 2 * (offsets[a + 1] - offsets[a] + offsets[b + 1] - offsets[b]):
+        bits += 1
+    keys, sides = np.empty(1 << bits, np.uint64), np.zeros(1 << bits, np.uint8)
+    either = both = 0
+    for side, row in ((1, a), (2, b)):
+        for i in range(offsets[row], offsets[row + 1] - SHINGLE + 1):
+            hashed = _shingle(tokens, i)
+            slot = np.int64(hashed >> np.uint64(64 - bits))
+            while sides[slot] and keys[slot] != hashed:
+                slot = (slot + 1) & (len(keys) - 1)
+            either += sides[slot] == 0
+            both += sides[slot] == 1 and side == 2
+            keys[slot] = hashed
+            sides[slot] |= side
+    return both > 0 and both >= SIMILARITY * either
+
+
+@inline
+def _root(parent: Array, node: int) -> int:
+    while parent[node] != node:
+        parent[node] = parent[parent[node]]
+        node = parent[node]
+    return node
+
+
+@kernel
+def _families(tokens: Array, offsets: Array, sketches: Array) -> Array:
+    keys = sketches.view(np.uint32)  # four bins make a band
+    rows, bands = keys.shape
+    earlier = np.full((rows, bands), -1, np.int32)
+    latest = np.empty(4 * rows + 1, np.int32)
+    for band in range(bands):
+        latest[:] = -1
+        for row in range(rows):
+            if offsets[row + 1] - offsets[row] >= SHINGLE:
+                slot = (np.int64(keys[row, band]) * 0x2C1B3C6D & 0xFFFFFFFF) * len(latest) >> 32
+                earlier[row, band], latest[slot] = latest[slot], row
+    parent, tried_by = np.arange(rows), np.full(rows, -1)
+    for row in range(rows):
+        misses = 0
+        for band in range(bands):
+            other = earlier[row, band]
+            for _ in range(_RECENT):
+                if other < 0 or misses == _MISSES:
+                    break
+                if tried_by[other] != row and keys[other, band] == keys[row, band]:
+                    tried_by[other] = row
+                    apart = _root(parent, other) != _root(parent, row)
+                    if apart and _agreement(sketches, row, other) >= _LIKELY:
+                        if _similar(tokens, offsets, row, np.int64(other)):
+                            parent[_root(parent, row)] = _root(parent, other)
+                        else:
+                            misses += 1
+                other = earlier[other, band]
+    for row in range(rows):
+        parent[row] = _root(parent, row)
+    return parent
+
+
+@kernel
+def _split_runs(nodes: Array, opens: Array, family: Array, tokens: Array, offsets: Array,
+                sketches: Array) -> None:  # fmt: skip
+    first = 0
+    for place in range(len(nodes)):
+        node = nodes[place]
+        for before in range(place if opens[place] else first, place):
+            other = nodes[before]
+            if (family[node] >= 0 and family[node] == family[other]) or (
+                offsets[node + 1] - offsets[node] >= SHINGLE
+                and _agreement(sketches, node, other) >= _POSSIBLE
+                and _similar(tokens, offsets, node, other)
+            ):
+                opens[place] = True
+                break
+        if opens[place]:
+            first = place

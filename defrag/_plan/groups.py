@@ -1,0 +1,72 @@
+"""Order each chunk so that relatives are adjacent, and mark the runs of them as groups."""
+
+import numpy as np
+
+from retrievers._jit import kernel
+
+from .._arrays import Array, changes
+from .duplicates import Duplicates
+from .neighbours import Graph
+from .plan import running_in_chunk
+
+MAX_GROUP = 128  # fragments; bounds the pairs that are checked for near-duplicates
+
+
+def related_order(chunk_of: Array, graph: Graph, threshold: float, first: Array) -> Array:
+    """All nodes, each followed by its closest relative in the same chunk that is still unplaced.
+
+    A new run starts with the earliest unplaced node in `first`.
+    """
+    return _walk(chunk_of, *graph, threshold, first)
+
+
+def grouped(
+    plan: Array, nodes: Array, graph: Graph, threshold: float, duplicates: Duplicates
+) -> Array:
+    """Fill in `group` and `score`. `nodes` names each span's node in the graph, or holds -1."""
+    plan, opens = plan.copy(), changes(plan["chunk"])
+    _open_runs(nodes, opens, *graph, threshold)
+    duplicates.split_runs(nodes, opens)
+    # A new split may have cut later fragments off from their relatives, so look again.
+    plan["score"] = _open_runs(nodes, opens, *graph, threshold)
+    plan["group"] = running_in_chunk(plan, opens) + opens - 1
+    return plan
+
+
+@kernel
+def _walk(chunk_of: Array, offsets: Array, targets: Array, scores: Array, threshold: float,
+          first: Array) -> Array:  # fmt: skip
+    order, stack = np.empty(len(first), np.int64), np.empty(len(first), np.int64)
+    placed, count = np.zeros(len(first), np.bool_), 0
+    for start in first:
+        depth, node = 0, -1 if placed[start] else start
+        while node >= 0 or depth:
+            if node >= 0:
+                placed[node], order[count], stack[depth] = True, node, node
+                count, depth = count + 1, depth + 1
+            current, node, best = stack[depth - 1], -1, threshold
+            for edge in range(offsets[current], offsets[current + 1]):
+                other = np.int64(targets[edge])
+                if scores[edge] > best and chunk_of[other] == chunk_of[start] and not placed[other]:
+                    node, best = other, scores[edge]
+            depth -= node < 0
+    return order
+
+
+@kernel
+def _open_runs(nodes: Array, opens: Array, offsets: Array, targets: Array, scores: Array,
+               threshold: float) -> Array:  # fmt: skip
+    """Open a run at each span that has no relative in the current one; give the others' scores."""
+    best, run_of = np.zeros(len(nodes), np.float32), np.full(len(offsets) - 1, -1)
+    run = 0
+    for place in range(len(nodes)):
+        node = nodes[place]
+        if node >= 0 and not opens[place] and place - run < MAX_GROUP:
+            for edge in range(offsets[node], offsets[node + 1]):
+                if run_of[targets[edge]] == run and scores[edge] > threshold:
+                    best[place] = max(best[place], scores[edge])
+        if best[place] == 0:
+            opens[place], run = True, place
+        if node >= 0:
+            run_of[node] = run
+    return best

@@ -1,0 +1,140 @@
+"""The packing core: every caller turns a buffer into a plan through `Planner`."""
+
+from functools import cached_property
+
+import numpy as np
+
+from retrievers import Fragments, Retriever
+
+from .._arrays import Array
+from .._settings import Settings
+from . import related, walks
+from .best_fit import best_fit
+from .buffer import Buffer
+from .duplicates import Duplicates
+from .groups import grouped, related_order
+from .neighbours import CheckedSearch, Graph, undirected
+from .plan import concatenated, joined, laid_out, poured, spans, split_long, whole_documents
+
+
+class Planner:
+    """Plans one buffer. In its plans `doc` is a row of the buffer, and a partial chunk comes last.
+
+    Retrieval sees one fragment of each document, its node: the piece that has to find company.
+    """
+
+    def __init__(self, buffer: Buffer, settings: Settings, retriever: Retriever | None,
+                 rng: np.random.Generator, threads: int = 1) -> None:  # fmt: skip
+        self._buffer, self._settings, self._rng = buffer, settings, rng
+        self._retriever, self._threads, self._size = retriever, threads, settings.chunk_size
+        self._full, self._loose = split_long(buffer.lengths, self._size)
+        self._nodes = self._loose
+        if settings.strategy == "path":
+            self._nodes = spans(
+                doc=np.arange(len(buffer)), length=buffer.lengths.clip(max=self._size)
+            )
+        self._node_of = np.full(len(buffer), -1)
+        self._node_of[self._nodes["doc"]] = np.arange(len(self._nodes))
+
+    def plan(self) -> Array:
+        strategies = {
+            "related": self._related, "best-fit": self._best_fit, "random": self._random,
+            "pad": self._pad, "chain": self._chain, "path": self._path,
+        }  # fmt: skip
+        return self._finished(strategies[self._settings.strategy]())
+
+    def baseline(self) -> Array:
+        """Random packing of the same documents, grouped by the same neighbours."""
+        return self._finished(self._random())
+
+    def families(self) -> Array:
+        """Each document's family of near-duplicates, or -1."""
+        families: Array = np.append(self._duplicates.family, -1)[self._node_of]
+        return families
+
+    def _related(self) -> Array:
+        loose, settings = self._loose.copy(), self._settings
+        if not len(loose):
+            return self._full
+        tokens = int(self._buffer.lengths.sum())
+        allowance = int(tokens / (settings.fill * self._size)) - len(self._full)
+        loose["chunk"] = chunk_of = related.assign(
+            loose["length"], *self._neighbours, self._duplicates.family, self._size, allowance,
+            settings.effort, self._rng,
+        )  # fmt: skip
+        longest_first = np.argsort(-loose["length"], kind="stable")
+        plan = laid_out(loose[related_order(chunk_of, self._graph, self._threshold, longest_first)])
+        return joined([self._full, _gaps_closed(plan, self._size) if settings.exact else plan])
+
+    def _best_fit(self) -> Array:
+        loose = self._rng.permutation(self._loose)
+        loose["chunk"] = best_fit(loose["length"], self._size)
+        return joined([self._full, laid_out(loose)])
+
+    def _random(self) -> Array:
+        order = self._rng.permutation(len(self._buffer))
+        return concatenated(whole_documents(self._buffer.lengths, order), self._size)
+
+    def _pad(self) -> Array:
+        loose = self._loose.copy()
+        loose["chunk"] = np.arange(len(loose))
+        return joined([self._full, loose])
+
+    def _chain(self) -> Array:
+        stream = walks.chain(self._loose, self._search, self._size, self._rng)
+        return joined([self._full, concatenated(stream, self._size)])
+
+    def _path(self) -> Array:
+        return concatenated(
+            whole_documents(self._buffer.lengths, walks.path(self._graph)), self._size
+        )
+
+    def _finished(self, plan: Array) -> Array:
+        plan["doc_length"] = self._buffer.lengths[plan["doc"]]
+        if not self._settings.retrieves:
+            return plan
+        return grouped(
+            plan, self._node_of[plan["doc"]], self._graph, self._threshold, self._duplicates
+        )
+
+    @cached_property
+    def _fragments(self) -> Fragments:
+        nodes = self._nodes
+        return self._buffer.fragments(nodes["doc"], nodes["start"], nodes["length"], self._threads)
+
+    @cached_property
+    def _duplicates(self) -> Duplicates:
+        return Duplicates(self._fragments)
+
+    @cached_property
+    def _search(self) -> CheckedSearch:
+        assert self._retriever is not None
+        return CheckedSearch(self._retriever, self._fragments)
+
+    @cached_property
+    def _neighbours(self) -> tuple[Array, Array]:
+        k = walks.PATH_NEIGHBOURS if self._settings.strategy == "path" else related.NEIGHBOURS
+        found = self._search(np.arange(len(self._nodes)), k)
+        del self._search  # the index is the largest thing a worker holds
+        return found
+
+    @cached_property
+    def _graph(self) -> Graph:
+        return undirected(*self._neighbours)
+
+    @property
+    def _threshold(self) -> float:
+        assert self._retriever is not None
+        chosen = self._settings.threshold
+        return float(self._retriever.threshold if chosen is None else chosen)
+
+
+def _gaps_closed(plan: Array, chunk_size: int) -> Array:
+    """Cut the emptiest chunks up to close the others' gaps. What is left over comes last."""
+    loads = np.bincount(plan["chunk"], plan["length"]).astype(np.int64)
+    fullest_first = np.argsort(-loads, kind="stable")
+    kept = int(loads.sum()) // chunk_size
+    plan["chunk"] = np.argsort(fullest_first)[plan["chunk"]]
+    donors = plan["chunk"] >= kept
+    gaps = np.append(chunk_size - loads[fullest_first[:kept]], chunk_size)
+    return laid_out(np.concatenate([plan[~donors], poured(plan[donors], gaps)]))

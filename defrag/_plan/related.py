@@ -1,0 +1,133 @@
+"""Put loose fragments into a given number of chunks, whole, beside their relatives.
+
+1. Merge fragments along the strongest edges while the result fits in a chunk.
+2. Spread those clusters evenly over the chunks, some of which then overflow.
+3. Anneal, which raises the relatedness and squeezes the overflow out.
+4. Repack by best fit whatever still overflows, which is rare and always succeeds.
+"""
+
+import numpy as np
+
+from retrievers._jit import kernel
+
+from .._arrays import Array
+from .anneal import anneal
+from .best_fit import best_fit
+from .neighbours import undirected
+
+NEIGHBOURS = 12
+_SWEEPS = 14
+_SETTLING_SWEEPS = 40
+_MERGE_NEIGHBOURS = 4
+_SIZE_POWER = 0.4
+_HUB_POWER = 0.375
+_TEMPERATURES = (0.085, 0.03)
+_PRICES = (3.0, 10.0)  # of overflowing by one fragment of mean size
+
+
+def assign(sizes: Array, ids: Array, scores: Array, family: Array, capacity: int, allowance: int,
+           effort: float, rng: np.random.Generator) -> Array:  # fmt: skip
+    """Each fragment's chunk. Uses `allowance` chunks, or as many as best fit needs if more."""
+    sizes = sizes.astype(np.int32)
+    chunks = min(max(allowance, int(best_fit(sizes, capacity).max()) + 1), len(sizes))
+    kin = (family[:, None] >= 0) & (family[:, None] == family[ids])
+    ids = np.where(kin, -1, ids).astype(np.int32)
+    weights = _edge_weights(sizes, ids, np.where(ids >= 0, scores, 0))
+    graph = undirected(ids, weights)
+    by_size = np.argsort(sizes, kind="stable").astype(np.int32)
+    fitting = np.cumsum(np.bincount(sizes)).astype(np.int32)
+
+    def improve(chunk_of: Array, temperatures: Array, prices: Array) -> None:
+        seed = int(rng.integers(1 << 62))
+        anneal(chunk_of, chunks, capacity, sizes, family, *graph, by_size, fitting,
+               temperatures, prices / sizes.mean(), seed)  # fmt: skip
+
+    chunk_of = _first_guess(sizes, ids, weights, capacity, chunks)
+    sweeps, settling = max(2, round(_SWEEPS * effort)), np.arange(_SETTLING_SWEEPS)
+    improve(
+        chunk_of,
+        np.r_[np.geomspace(*_TEMPERATURES, sweeps), np.where(settling % 16 == 8, 0, -1)],
+        np.r_[np.geomspace(*_PRICES, sweeps), _PRICES[1] * 1.2**settling],
+    )
+    if np.bincount(chunk_of, sizes).max() > capacity:
+        chunk_of = _repacked(chunk_of, sizes, capacity, chunks)
+        before = chunk_of.copy()
+        improve(chunk_of, np.geomspace(*_TEMPERATURES, sweeps), np.full(sweeps, 1e7 * sizes.mean()))
+        if np.bincount(chunk_of, sizes).max() > capacity:
+            return before
+    return chunk_of
+
+
+def _edge_weights(sizes: Array, ids: Array, scores: Array) -> Array:
+    """What a pair gains by meeting: more for long fragments, less for one that resembles many."""
+    crowding = scores[:, :8].mean(axis=1) + 1e-3
+    factor = (sizes**_SIZE_POWER / crowding**_HUB_POWER).astype(np.float32)
+    weights: Array = scores * factor[:, None] * factor[ids]
+    return weights / max(weights.max(axis=1).mean(), 1e-12) if weights.any() else weights
+
+
+def _first_guess(sizes: Array, ids: Array, weights: Array, capacity: int, chunks: int) -> Array:
+    sources, columns = np.nonzero(ids[:, :_MERGE_NEIGHBOURS] >= 0)
+    order = np.argsort(-weights[sources, columns], kind="stable")
+    roots = _merge(sources[order], ids[sources, columns][order], sizes, capacity, chunks)
+    loads = np.bincount(roots, sizes).astype(np.int64)
+    largest_first = np.argsort(-loads, kind="stable")[: np.count_nonzero(loads)]
+    first: Array = _spread(loads, largest_first, chunks)[roots]
+    return first
+
+
+@kernel
+def _merge(sources: Array, targets: Array, sizes: Array, capacity: int, fewest: int) -> Array:
+    parent, loads, clusters = np.arange(len(sizes)), sizes.astype(np.int64), len(sizes)
+    for edge in range(len(sources)):
+        a, b = sources[edge], np.int64(targets[edge])
+        while parent[a] != a:
+            parent[a], a = parent[parent[a]], parent[a]
+        while parent[b] != b:
+            parent[b], b = parent[parent[b]], parent[b]
+        if a != b and loads[a] + loads[b] <= capacity and clusters > fewest:
+            parent[b], loads[a], clusters = a, loads[a] + loads[b], clusters - 1
+    for node in range(len(parent)):
+        while parent[node] != parent[parent[node]]:
+            parent[node] = parent[parent[node]]
+    return parent
+
+
+@kernel
+def _spread(sizes: Array, order: Array, chunks: int) -> Array:
+    """Give each item to the chunk that is emptiest so far."""
+    loads, heap, chunk_of = (
+        np.zeros(chunks, np.int64),
+        np.arange(chunks),
+        np.zeros(len(sizes), np.int32),
+    )
+    for item in order:
+        chunk_of[item] = chunk = heap[0]
+        loads[chunk] += sizes[item]
+        place = 0
+        while 2 * place + 1 < chunks:
+            child = 2 * place + 1
+            child += child + 1 < chunks and loads[heap[child + 1]] < loads[heap[child]]
+            if loads[heap[child]] >= loads[chunk]:
+                break
+            heap[place], place = heap[child], child
+        heap[place] = chunk
+    return chunk_of
+
+
+def _repacked(chunk_of: Array, sizes: Array, capacity: int, chunks: int) -> Array:
+    """Empty the overfull chunks and ever more of the emptiest, until best fit places their members.
+
+    With every chunk emptied this is plain best fit, for which `chunks` is known to be enough.
+    """
+    loads = np.bincount(chunk_of, sizes, chunks).astype(np.int64)
+    order = np.argsort(np.where(loads > capacity, -1, loads), kind="stable")
+    count = int((loads > capacity).sum())
+    while True:
+        kept, loose = order[count:], np.isin(chunk_of, order[:count])
+        placed = best_fit(sizes[loose], capacity, loads[kept])
+        if placed.max() < chunks:
+            repacked = chunk_of.copy()
+            repacked[loose] = np.r_[kept, order[:count]][placed]
+            return repacked
+        count = min(chunks, count * 3 // 2 + 1)

@@ -1,0 +1,61 @@
+"""The published orders: BM25Chunk's chain, and In-Context Pretraining's path."""
+
+import numpy as np
+
+from retrievers._jit import kernel
+
+from .._arrays import Array
+from .neighbours import CheckedSearch, Graph
+from .plan import spans
+
+CHAIN_BUFFER = 4096
+PATH_NEIGHBOURS = 16
+
+
+def chain(loose: Array, search: CheckedSearch, chunk_size: int, rng: np.random.Generator) -> Array:
+    """The last fragment placed retrieves the next; the overflow is cut off and goes back."""
+    arrivals = rng.permutation(len(loose)).tolist()
+    waiting, allowed = [], np.zeros(len(loose), bool)
+    starts, lengths = loose["start"].tolist(), loose["length"].tolist()
+    rows: list[tuple[int, int, int]] = []
+    room, node, in_buffer = chunk_size, -1, 0
+    while arrivals or in_buffer:
+        while room == chunk_size and arrivals and in_buffer < CHAIN_BUFFER:
+            waiting.append(arrivals.pop())
+            allowed[waiting[-1]], in_buffer = True, in_buffer + 1
+        if not in_buffer:  # a chunk took the whole buffer
+            waiting.append(arrivals.pop())
+            allowed[waiting[-1]], in_buffer = True, 1
+        node = int(search(np.array([node]), 1, allowed)[0][0, 0]) if room < chunk_size else -1
+        while node < 0 or not allowed[node]:
+            place = int(rng.integers(len(waiting)))
+            node, waiting[place] = waiting[place], waiting[-1]
+            waiting.pop()
+            if allowed[node] and lengths[node] > room:
+                waiting.append(node)
+        taken = min(room, lengths[node])
+        rows.append((node, starts[node], taken))
+        starts[node], lengths[node] = starts[node] + taken, lengths[node] - taken
+        if not lengths[node]:
+            allowed[node], in_buffer = False, in_buffer - 1
+        room = room - taken or chunk_size
+    nodes, first, length = np.array(rows, np.int64).reshape(-1, 3).T
+    return spans(doc=loose["doc"][nodes], start=first, length=length)
+
+
+def path(graph: Graph) -> Array:
+    """Follow the strongest edge to an unvisited node; restart at the one with fewest edges."""
+    return _path(*graph, np.argsort(np.diff(graph.offsets), kind="stable"))
+
+
+@kernel
+def _path(offsets: Array, targets: Array, scores: Array, restarts: Array) -> Array:
+    order, visited, count = np.empty(len(restarts), np.int64), np.zeros(len(restarts), np.bool_), 0
+    for node in restarts:
+        while node >= 0 and not visited[node]:
+            order[count], visited[node], count = node, True, count + 1
+            current, node, best = node, -1, 0.0
+            for edge in range(offsets[current], offsets[current + 1]):
+                if scores[edge] > best and not visited[targets[edge]]:
+                    node, best = np.int64(targets[edge]), scores[edge]
+    return order

@@ -1,0 +1,101 @@
+"""Stage 1: read and tokenize the inputs into the token store, a block at a time."""
+
+import logging
+from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._arrays import offsets_of
+from .._errors import DefragError
+from .._read.rows import Source
+from .._tokenize.documents import tokenize_rows
+from .._tokenize.store import INDEX_DTYPE, Block, block_path, write_block
+from .._tokenize.tokenizer import BackendMismatch
+from .job import Job
+from .routing import memory_costs
+from .workers import Workers
+
+log = logging.getLogger("defrag")
+
+Summary = dict[str, Any]
+
+
+def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> list[Summary]:
+    """Each block's summary, in input order. Also saves the store's index."""
+    try:
+        blocks = _tokenize_all(job, sources, workers, job.fast)
+    except BackendMismatch:
+        log.warning("the fast tokenizer disagreed with 'tokenizers'; tokenizing everything again")
+        blocks = _tokenize_all(job, sources, workers, False)
+    if not any(block["tokens"] for block in blocks):
+        names = sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
+        problem = "every document is empty" if any(b["records"] for b in blocks) else "no documents"
+        raise DefragError(f"{names}: {problem}")
+    index = np.zeros(len(blocks), INDEX_DTYPE)
+    index["source"], index["number"] = (
+        [block[key] for block in blocks] for key in ("source", "number")
+    )
+    index["first_doc"] = offsets_of([block["records"] for block in blocks])[:-1]
+    lines = offsets_of([block["line_count"] for block in blocks])[:-1]
+    index["first_line"] = lines - lines[np.searchsorted(index["source"], index["source"])]
+    job.save("index", index)
+    return blocks
+
+
+def _tokenize_all(
+    job: Job, sources: Sequence[Source], workers: Workers, fast: bool
+) -> list[Summary]:
+    job.blocks(fast).mkdir(exist_ok=True)
+    size = sum(source.size for source in sources)
+    tasks = []
+    for number, source in enumerate(sources):
+        share = -(-workers.count * source.size // max(size, 1))
+        readers = min(share, source.max_readers) if share > 1 else 1
+        tasks += [(job, fast, source, number, reader, readers) for reader in range(readers)]
+    done = _bytes_done(job.blocks(fast))
+    found = workers.run("tokenizing", tokenize_share, tasks, unit="B", total=size, done=done)
+    return sorted(
+        (block for share in found for block in share), key=lambda b: (b["source"], b["number"])
+    )
+
+
+def tokenize_share(job: Job, fast: bool, source: Source, source_number: int, reader: int,
+                   readers: int) -> list[Summary]:  # fmt: skip
+    """Tokenize every `readers`-th block of a source that is not stored yet."""
+    summaries = []
+    for number, read in enumerate(source.blocks()):
+        if job.stop.is_set() or fast != job.fast:
+            raise BackendMismatch if fast != job.fast else InterruptedError
+        if number % readers != reader:
+            continue
+        path = block_path(job.blocks(fast), source_number, number)
+        if not path.exists():
+            rows = read()
+            documents, layout = tokenize_rows(rows, job.tokenizer, job.settings, fast)
+            lengths = np.diff(documents.offsets)
+            summary = {
+                "source": source_number,
+                "number": number,
+                "input_bytes": rows.input_bytes,
+                "line_count": rows.line_count,
+                "records": len(lengths),
+                "empty": int((lengths == 0).sum()),
+                "tokens": int(lengths.sum()),
+                "cost": int(memory_costs(lengths, job).sum()),
+            }
+            write_block(path, rows, documents, layout, job.fields, summary)
+        summaries.append(Block(path).summary)
+    return summaries
+
+
+def _bytes_done(folder: Path) -> Callable[[], int]:
+    seen: dict[Path, int] = {}
+
+    def count() -> int:
+        for path in set(folder.glob("*.arrow")) - seen.keys():
+            seen[path] = Block(path).summary["input_bytes"]
+        return sum(seen.values())
+
+    return count

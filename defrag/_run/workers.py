@@ -1,0 +1,100 @@
+"""Who runs the tasks: this process's threads, local processes, or the caller's executor."""
+
+import os
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+from tqdm import tqdm
+
+from .._settings import checked
+
+T = TypeVar("T")
+
+# Kernels and tokenizers release the GIL, and threads start at once. Parsing records does not
+# release it, which begins to cost beyond this many.
+_MOST_THREADS = 4
+_BYTES_WORTH_PROCESSES = 256 << 20
+_THREAD_VARIABLES = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
+
+
+def worker_count(workers: int | None) -> int:
+    if workers is not None:
+        return int(checked("workers", workers, kind=int, low=1, high=1 << 16))
+    import loky  # knows of affinity masks and container limits
+
+    return int(loky.cpu_count())
+
+
+@dataclass(frozen=True)
+class Workers:
+    executor: Executor
+    count: int
+    #: Whether they share one machine, so that a lone task may use the cores of the idle ones.
+    local: bool
+    show_progress: bool
+
+    def threads_each(self, tasks: int) -> int:
+        return max(1, self.count // max(tasks, 1)) if self.local else 1
+
+    def run(self, stage: str, task: Callable[..., T], arguments: Sequence[tuple[Any, ...]], *,
+            unit: str, total: int | None = None, done: Callable[[], int] | None = None) -> list[T]:  # fmt: skip
+        """task(*a) for each a, in order. Progress is in tasks, unless `done` gives a finer count."""
+        results: dict[int, T] = {}
+        running: dict[Future[T], int] = {}
+        waiting = list(enumerate(arguments))[::-1]
+        hidden = None if self.show_progress else True  # None: shown on a terminal only
+        size = len(arguments) if total is None else total
+        with tqdm(
+            desc=stage, total=size, unit=unit, unit_scale=bool(done), disable=hidden, leave=False
+        ) as bar:
+            try:
+                while waiting or running:
+                    while waiting and len(running) < 4 * self.count:
+                        number, given = waiting.pop()
+                        running[self.executor.submit(task, *given)] = number
+                    for future in wait(running, 0.5, FIRST_COMPLETED).done:
+                        results[running.pop(future)] = future.result()
+                    if not bar.disable:
+                        bar.update((done() if done else len(results)) - bar.n)
+            finally:
+                for future in running:
+                    future.cancel()
+        return [results[number] for number in range(len(arguments))]
+
+
+@contextmanager
+def start_workers(count: int, executor: Executor | None, input_bytes: int, stop: threading.Event,
+                  progress: bool) -> Iterator[Workers]:  # fmt: skip
+    if executor is not None:
+        yield Workers(executor, count, False, progress)
+    elif count <= _MOST_THREADS or input_bytes < _BYTES_WORTH_PROCESSES:
+        with _tokenizer_threads(count), ThreadPoolExecutor(count) as threads:
+            try:
+                yield Workers(threads, count, True, progress)
+            finally:
+                stop.set()
+    else:
+        import loky  # starts clean interpreters, and needs no __main__ guard in the caller
+
+        single = dict.fromkeys((*_THREAD_VARIABLES, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        processes = loky.ProcessPoolExecutor(count, timeout=60, env=single)
+        try:
+            yield Workers(processes, count, True, progress)
+        finally:
+            processes.shutdown(kill_workers=True)
+
+
+@contextmanager
+def _tokenizer_threads(count: int) -> Iterator[None]:
+    """The tokenizer libraries size their thread pools from the environment, at first use."""
+    unset = [name for name in _THREAD_VARIABLES if name not in os.environ]
+    os.environ.update(dict.fromkeys(unset, str(count)))
+    try:
+        yield
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)

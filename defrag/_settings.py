@@ -1,0 +1,132 @@
+"""Every option that shapes a packing. The command line builds its flags from this table."""
+
+import difflib
+import numbers
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import Field, dataclass, field, fields
+from typing import Any
+
+from ._errors import DefragError
+
+STRATEGIES = ("related", "best-fit", "random", "pad", "chain", "path")
+FORMATS = ("jsonl", "text")
+MAX_CHUNK_SIZE = 1 << 24
+
+
+def option(default: Any, kind: type, text: str, **rules: Any) -> Any:
+    """A setting with its help text. Rules: choices, low, high, many, metavar."""
+    return field(default=default, metadata={"kind": kind, "help": text, **rules})
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    chunk_size: int
+    strategy: str = option("related", str, "How chunks are filled.", choices=STRATEGIES)
+    retriever: Any = option(
+        "bm25", object, "What finds related documents: bm25 or rank-bm25.", metavar="NAME"
+    )
+    seed: int = option(0, int, "Seed of every random choice.", low=0)
+    fill: float = option(
+        0.99, float, "Share of chunk space that 'related' fills with real tokens.", low=0.1, high=1
+    )
+    exact: bool = option(False, bool, "Let 'related' cut documents to leave no padding.")
+    drop_last: bool = option(
+        False, bool, "With --exact or a strategy that cuts, leave out the last, partial chunk."
+    )
+    threshold: float | None = option(
+        None, float, "Score above which documents share a group. Default: the retriever's own.",
+        low=0, high=1,
+    )  # fmt: skip
+    effort: float = option(
+        1.0, float, "Time spent on relatedness, against the default.", low=0.1, high=100
+    )
+    memory: str | int = option(
+        "2GB", object, "Memory for each worker; sizes the buffer.", metavar="SIZE"
+    )
+
+    eos: str | int | None = option(
+        None, object, "End-of-document token or id. Default: the tokenizer's own.", metavar="TOKEN"
+    )
+    bos: bool = option(False, bool, "Start each document with the tokenizer's BOS token.")
+    pad_id: int | None = option(None, int, "Token id of padding. Default: EOS.", low=0)
+
+    format: str | None = option(
+        None, str, "Format of the input files. Default: by their names.", choices=FORMATS
+    )
+    text_field: str | None = option(
+        None, str, "Field with the text or token ids; dots reach nested ones.", metavar="FIELD"
+    )
+    id_field: str | None = option(None, str, "Field with the document's id.", metavar="FIELD")
+    include: Sequence[str] = option(
+        (), str, "In folders, read only files that match.", many=True, metavar="GLOB"
+    )
+    exclude: Sequence[str] = option(
+        (), str, "In folders, skip files that match.", many=True, metavar="GLOB"
+    )
+
+    @classmethod
+    def of(cls, chunk_size: int, options: Mapping[str, Any]) -> "Settings":
+        known = [setting.name for setting in fields(cls)]
+        for name in options:
+            if name not in known:
+                close = difflib.get_close_matches(name, known, 1)
+                hint = f"; did you mean {close[0]!r}?" if close else ""
+                raise DefragError(f"there is no option {name!r}{hint}")
+        return cls(chunk_size=chunk_size, **options)
+
+    def __post_init__(self) -> None:
+        size = checked("chunk_size", self.chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE)
+        object.__setattr__(self, "chunk_size", size)
+        for setting in self.options():
+            value = getattr(self, setting.name)
+            if value is not None or setting.default is not None:
+                object.__setattr__(
+                    self, setting.name, checked(setting.name, value, **setting.metadata)
+                )
+        if self.exact and self.strategy in ("best-fit", "pad"):
+            raise DefragError(
+                f"--exact cuts documents, which the {self.strategy} strategy never does"
+            )
+        if self.drop_last and not self.cuts:
+            raise DefragError("--drop-last needs --exact, or the random, chain or path strategy")
+        if self.memory_bytes < 1 << 29:
+            raise DefragError(f"--memory must be at least 512MB, not {self.memory}")
+
+    @classmethod
+    def options(cls) -> list[Field[Any]]:
+        return [setting for setting in fields(cls) if setting.metadata]
+
+    @property
+    def cuts(self) -> bool:
+        """Whether every chunk but the last is filled by cutting documents."""
+        return self.exact or self.strategy in ("random", "chain", "path")
+
+    @property
+    def retrieves(self) -> bool:
+        return self.strategy in ("related", "chain", "path")
+
+    @property
+    def memory_bytes(self) -> int:
+        match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])i?)?B?", str(self.memory), re.IGNORECASE)
+        if not match:
+            raise DefragError(f"--memory must be a size such as 4GB, not {self.memory!r}")
+        return int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))
+
+
+def checked(name: str, value: Any, *, kind: type, **rules: Any) -> Any:
+    """The value as a plain `kind`, or an error that names the option as its flag does."""
+    flag = "--" + name.replace("_", "-")
+    if rules.get("many"):
+        values = [value] if isinstance(value, str) else value
+        return tuple(checked(name, one, kind=kind) for one in values)
+    accepted: Any = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind in (int, float)):
+        raise DefragError(f"{flag} must be of type {kind.__name__}, not {value!r}")
+    if "choices" in rules and value not in rules["choices"]:
+        raise DefragError(f"{flag} must be one of {', '.join(rules['choices'])}, not {value!r}")
+    if "low" in rules and not value >= rules["low"]:
+        raise DefragError(f"{flag} must be at least {rules['low']}, not {value}")
+    if "high" in rules and not value <= rules["high"]:
+        raise DefragError(f"{flag} must be at most {rules['high']}, not {value}")
+    return kind(value) if kind in (int, float) else value

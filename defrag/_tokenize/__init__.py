@@ -1,0 +1,1 @@
+"""Step 2: turn records into tokens, which then wait on disk."""

@@ -1,0 +1,108 @@
+"""The libraries that turn text into ids, each behind one function.
+
+`tokenizers` defines the right ids. From its version 1.0 it is fast itself; beside older versions,
+which transformers still asks for, `fastokens` does the work where it agrees with them.
+"""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import orjson
+
+from .._arrays import Array, offsets_of
+
+log = logging.getLogger("defrag")
+
+# encode(texts) -> (ids, offsets). A back end made with as_text keeps a spelled-out special token
+# as text.
+Encode = Callable[[list[str]], tuple[Array, Array]]
+
+_PROBES = [
+    "", " ", "Hello world.", "  two  spaces\n\n\tand a tab \r\n", "don't we'll I'VE 1234567 3.14",
+    "naïve Café e\u0301 ﬁ Ǆ İ ß", "京都の寺 한국어 ไทย العربية हिन्दी", "🌊👩‍👩‍👧\u200b\u00a0\u2028",
+    "\x00\x04\x7f\ufffd", "a" * 300, "def f(x):\n    return x_1 + 0xFF  # <b>?!</b>\n",
+]  # fmt: skip
+
+
+def flatten(parts: list[Any]) -> tuple[Array, Array]:
+    ids = np.concatenate([np.zeros(0, np.uint32), *(np.asarray(p, np.uint32) for p in parts)])
+    return ids, offsets_of([len(part) for part in parts])
+
+
+def encode_bytes(texts: list[str]) -> tuple[Array, Array]:
+    encoded = [text.encode() for text in texts]
+    return np.frombuffer(b"".join(encoded), np.uint8), offsets_of([len(e) for e in encoded])
+
+
+def reference_is_fast() -> bool:
+    import tokenizers
+
+    return hasattr(tokenizers.Tokenizer, "compile")
+
+
+def reference_backend(definition: str, as_text: bool) -> Encode:
+    import tokenizers
+
+    built: Any = tokenizers.Tokenizer.from_str(_without_surprises(definition, as_text))
+    if reference_is_fast():
+        compiled = built.compile()
+
+        def encode(texts: list[str]) -> tuple[Array, Array]:
+            found = compiled.encode_batch(
+                texts, add_special_tokens=False, encode_special_tokens=as_text
+            )
+            return flatten([np.from_dlpack(one.ids_dlpack) for one in found])
+
+        return encode
+    built.encode_special_tokens = as_text
+    return lambda texts: flatten(
+        [one.ids for one in built.encode_batch_fast(texts, add_special_tokens=False)]
+    )
+
+
+def fast_backend(definition: str, reference: Encode, specials: list[str]) -> Encode | None:
+    """fastokens, if it takes this tokenizer and gives the reference's ids on some odd strings."""
+    try:
+        import fastokens
+
+        built = fastokens.Tokenizer.from_json_str(definition)
+        built.no_truncation()
+        built.no_padding()
+    except (ImportError, ValueError) as error:
+        log.info("not using fastokens: %s", error)
+        return None
+
+    def encode(texts: list[str]) -> tuple[Array, Array]:
+        ids, offsets = built.encode_batch_flat(texts, split_special_tokens=True)
+        return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
+
+    probes = [*_PROBES, *(f"a {token} b{token}" for token in specials[:8])]
+    return encode if agree(encode, reference, probes) else None
+
+
+def agree(fast: Encode, reference: Encode, texts: list[str]) -> bool:
+    try:
+        found = fast(texts)
+    except ValueError as error:
+        log.info("fastokens failed: %s", error)
+        return False
+    return all(map(np.array_equal, found, reference(texts)))
+
+
+def _without_surprises(definition: str, as_text: bool) -> str:
+    """Switch off what a tokenizer.json may carry that would lose or change tokens."""
+    spec = orjson.loads(definition)
+    model = spec["model"]
+    unigram = as_text and isinstance(model["vocab"], list)
+    if not (spec.get("truncation") or spec.get("padding") or model.get("dropout") or unigram):
+        return definition
+    spec["truncation"] = spec["padding"] = None
+    if model.get("dropout"):
+        model["dropout"] = None
+    if unigram:  # such a model holds its special tokens as pieces, and would find them in text
+        for token in spec["added_tokens"]:
+            if token["special"] and token["id"] < len(model["vocab"]):
+                token["content"] = model["vocab"][token["id"]][0] = f"\0special {token['id']}\0"
+    return orjson.dumps(spec).decode()

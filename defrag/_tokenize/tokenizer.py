@@ -1,0 +1,144 @@
+"""A tokenizer as defrag uses it: texts in, one flat array of ids out."""
+
+import re
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any, TypeVar
+
+import numpy as np
+import xxhash
+
+from .._arrays import Array, token_dtype
+from .._errors import DefragError
+from . import backends
+from .backends import Encode
+from .vocabulary import Vocabulary
+
+T = TypeVar("T")
+
+_CHECK_EVERY = 2048  # texts; the first of each batch is always checked
+_CHECK_CHARACTERS = 4000
+_PIECE_CHARACTERS = 1 << 20
+_SEAM_CONTEXT = 200
+
+
+class BackendMismatch(Exception):
+    """The fast back end gave other ids than `tokenizers`, so none of its work can be trusted."""
+
+
+class Tokenizer:
+    def __init__(
+        self, name: str, definition: str | None, eos_id: int = 0, bos_id: int | None = None
+    ) -> None:
+        self.name = name
+        #: The tokenizer.json; None for the built-in `bytes`.
+        self.definition = definition
+        self.eos_id, self.bos_id = eos_id, bos_id
+        self._built: dict[str, Any] = {}
+        self._locks: dict[str, threading.Lock] = {}
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Tokenizer, (self.name, self.definition, self.eos_id, self.bos_id)
+
+    def _once(self, key: str, build: Callable[[], T]) -> T:
+        """Back ends take a while to build, and several threads ask for them at the same time."""
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._built:
+                self._built[key] = build()
+        built: T = self._built[key]
+        return built
+
+    @property
+    def vocabulary(self) -> Vocabulary:
+        if (definition := self.definition) is None:
+            return self._once("vocabulary", Vocabulary.of_bytes)
+        try:
+            return self._once("vocabulary", lambda: Vocabulary.parse(definition))
+        except (ValueError, KeyError, TypeError) as error:
+            raise DefragError(
+                f"tokenizer {self.name!r} is not a tokenizer.json ({error})"
+            ) from error
+
+    @property
+    def vocab_size(self) -> int:
+        return self.vocabulary.size
+
+    @property
+    def dtype(self) -> np.dtype[Any]:
+        return token_dtype(self.vocab_size)
+
+    def identity(self) -> dict[str, Any]:
+        return {
+            "name": self.name,
+            "xxh3_128": self.definition and xxhash.xxh3_128_hexdigest(self.definition.encode()),
+            "vocab_size": self.vocab_size,
+            "eos_id": self.eos_id,
+            "bos_id": self.bos_id,
+        }
+
+    def decode(self, ids: Array) -> str:
+        pieces = self.vocabulary.pieces
+        return b"".join(pieces[i] for i in ids.tolist()).decode(errors="replace")
+
+    def encode(self, texts: list[str], fast: bool = True) -> tuple[Array, Array]:
+        """Ids and their offsets, with nothing added. A spelled-out special token stays text."""
+        encode = reference = self.reference()
+        if fast and (candidate := self._fast()):
+            encode = candidate
+            sample = [whole_characters(t[:_CHECK_CHARACTERS]) for t in texts[::_CHECK_EVERY]]
+            if not backends.agree(encode, reference, sample):
+                raise BackendMismatch
+        try:
+            return _in_pieces(encode, texts)
+        except (TypeError, UnicodeError):  # how the libraries refuse half an emoji
+            return _in_pieces(encode, [whole_characters(text) for text in texts])
+        except ValueError as error:
+            if encode is reference:
+                raise
+            raise BackendMismatch from error
+
+    def reference(self, as_text: bool = True) -> Encode:
+        if (definition := self.definition) is None:
+            return backends.encode_bytes
+        try:
+            return self._once(
+                f"reference {as_text}", lambda: backends.reference_backend(definition, as_text)
+            )
+        except Exception as error:  # `tokenizers` raises the bare class
+            raise DefragError(f"tokenizer {self.name!r} cannot be loaded ({error})") from error
+
+    def _fast(self) -> Encode | None:
+        if (definition := self.definition) is None or backends.reference_is_fast():
+            return None
+        specials = list(self.vocabulary.special)
+        return self._once(
+            "fast", lambda: backends.fast_backend(definition, self.reference(), specials)
+        )
+
+
+def whole_characters(text: str) -> str:
+    """Half of a surrogate pair has no UTF-8 form, and becomes U+FFFD."""
+    return text.encode("utf-16", errors="surrogatepass").decode("utf-16", errors="replace")
+
+
+def _in_pieces(encode: Encode, texts: list[str]) -> tuple[Array, Array]:
+    """The libraries need some hundred bytes a token while they work, so books go in pieces."""
+    if max(map(len, texts), default=0) <= 2 * _PIECE_CHARACTERS:
+        return encode(texts)
+    return backends.flatten(
+        [np.concatenate([encode([piece])[0] for piece in _pieces(encode, t)]) for t in texts]
+    )
+
+
+def _pieces(encode: Encode, text: str) -> Iterator[str]:
+    """Cut only before white space, and only where the ids on both sides stay the same."""
+    start = 0
+    for mark in range(_PIECE_CHARACTERS, len(text) - _PIECE_CHARACTERS, _PIECE_CHARACTERS):
+        for match in list(re.finditer(r"(?<=\S)\s", text[mark : mark + 20_000]))[:8]:
+            seam = mark + match.start()
+            left, right = text[seam - _SEAM_CONTEXT : seam], text[seam : seam + _SEAM_CONTEXT]
+            if np.array_equal(encode([left, right])[0], encode([left + right])[0]):
+                yield text[start:seam]
+                start = seam
+                break
+    yield text[start:]

@@ -1,0 +1,7 @@
+"""Retrievers say which fragments are alike. They know nothing of chunks."""
+
+from ._bm25 import BM25Retriever
+from ._protocol import Fragments, Retriever, Search
+from ._rank_bm25 import RankBM25Retriever
+
+__all__ = ["BM25Retriever", "Fragments", "RankBM25Retriever", "Retriever", "Search"]

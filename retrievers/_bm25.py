@@ -1,0 +1,84 @@
+"""BM25 in numba kernels.
+
+Each fragment becomes a vector of BM25 term weights, cut to its heaviest terms. The score of a
+pair is the cosine of their vectors, which is symmetric and compares across queries.
+"""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from . import _sparse
+from ._protocol import Array, Fragments, Search
+from ._terms import TERMS, TermCounts, count_terms
+from ._threads import each, over_rows
+
+_REACH = 512
+
+
+def idf_by_frequency(fragments: int) -> Array:
+    """Lucene's idf, which stays positive for a term that most fragments have."""
+    frequency = np.arange(fragments + 1)
+    idf: Array = np.log1p((fragments - frequency + 0.5) / (frequency + 0.5))
+    return idf
+
+
+@dataclass(frozen=True, kw_only=True)
+class BM25Retriever:
+    """`signature_size=None` switches all pruning off: exact, and quadratic in the buffer."""
+
+    k1: float = 0.9
+    b: float = 0.75
+    signature_size: int | None = 80
+    threshold: float = 0.1
+
+    def __post_init__(self) -> None:
+        if self.k1 < 0 or not 0 <= self.b <= 1 or (self.signature_size or 1) < 1:
+            raise ValueError("BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size")
+
+    def index(self, fragments: Fragments) -> Search:
+        terms, weights, offsets = self.signatures(fragments)
+        reach = _REACH if self.signature_size else len(fragments)
+        postings = _sparse.invert(terms, weights, offsets, TERMS, reach)
+        size, threads = len(fragments), fragments.threads
+
+        def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
+            queries = np.array(queries, np.int64)
+            mask = np.ones(size, bool) if allowed is None else np.array(allowed, bool)
+            if k < 1 or mask.shape != (size,) or not ((queries >= 0) & (queries < size)).all():
+                raise IndexError(f"queries, k or allowed do not fit an index of {size} fragments")
+            ids = np.full((len(queries), k), -1, np.int32)
+            scores = np.zeros(ids.shape, np.float32)
+
+            def answer(first: int, stop: int) -> None:
+                at = slice(first, stop)
+                _sparse.search(queries[at], mask, weights, offsets, *postings, ids[at], scores[at])
+
+            over_rows(answer, np.arange(len(queries) + 1), threads)
+            return ids, scores
+
+        return search
+
+    def signatures(self, fragments: Fragments) -> tuple[Array, Array, Array]:
+        """Terms, weights and their offsets by fragment."""
+        parts = count_terms(fragments)
+        frequency = np.zeros(TERMS, np.uint32)
+        for part in parts:
+            _sparse.add_frequencies(part.terms, frequency)
+        idf = idf_by_frequency(len(fragments)).astype(np.float32)
+        mean_length = max(sum(int(part.lengths.sum()) for part in parts), 1) / max(
+            len(fragments), 1
+        )
+        # A term that one fragment alone has can match nothing, so it earns no place. In a small
+        # buffer that is most terms, and dropping them would make chance matches look strong.
+        prune_unique = self.signature_size is not None and len(fragments) >= 256
+
+        def sign(part: TermCounts) -> tuple[Array, Array, Array]:
+            damping = self.k1 * (1 - self.b + self.b * part.lengths / mean_length)
+            return _sparse.sign(
+                part.terms, part.counts, part.offsets, damping.astype(np.float32), frequency, idf,
+                float(self.k1), self.signature_size or TERMS, 1 + prune_unique,
+            )  # fmt: skip
+
+        terms, weights, sizes = map(np.concatenate, zip(*each(sign, parts), strict=True))
+        return terms, weights, np.concatenate([[0], np.cumsum(sizes)])
