@@ -19,7 +19,8 @@ def offsets_of(lengths: Any) -> Array:
 def ranges(starts: Array, lengths: Array) -> Array:
     """arange(start, start + length) for each pair, concatenated."""
     offsets = offsets_of(lengths)
-    return np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    values: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
+    return values
 
 
 def changes(*columns: Array) -> Array:

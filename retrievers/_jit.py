@@ -9,12 +9,16 @@ from collections.abc import Callable
 from typing import Any, TypeVar, cast
 
 import numba
+import numpy as np
 from numba.core import event
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 log = logging.getLogger("defrag")
 _uncached: list[str] = []
+
+# In a kernel, unsigned and signed integers mix to a float; this makes a plain signed one.
+signed = cast(Callable[[Any], int], np.int64)
 
 
 def kernel(function: F) -> F:
@@ -31,7 +35,7 @@ def inline(function: F) -> F:
     return cast(F, numba.njit(inline="always")(function))
 
 
-class _CompileNotice(event.Listener):
+class _CompileNotice(event.Listener):  # type: ignore[misc]
     """Explains the pause of a first run, once."""
 
     said = False
@@ -50,4 +54,4 @@ class _CompileNotice(event.Listener):
         """Nothing to add."""
 
 
-event.register("numba:compile", _CompileNotice())  # type: ignore[no-untyped-call]
+event.register("numba:compile", _CompileNotice())

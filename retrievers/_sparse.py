@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._jit import kernel
+from ._jit import kernel, signed
 from ._protocol import Array
 
 _LEVELS = 256  # weights are ranked on a histogram, which is cheaper than sorting them
@@ -33,7 +33,7 @@ def sign(terms: Array, counts: Array, offsets: Array, damping: Array, frequency:
         for i in range(n):
             seen_in, count = frequency[terms[first + i]], np.float32(counts[first + i])
             weights[i] = idf[seen_in] * count * np.float32(k1 + 1) / (count + damping[row])
-            levels[i] = (1 + np.int64(weights[i] * scale)) * (seen_in >= min_frequency)
+            levels[i] = (1 + signed(weights[i] * scale)) * (seen_in >= min_frequency)
             histogram[levels[i]] += 1
         cutoff, ties = _LEVELS - 1, size
         while cutoff > 1 and histogram[cutoff] < ties:

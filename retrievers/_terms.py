@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._jit import inline, kernel
+from ._jit import inline, kernel, signed
 from ._protocol import Array, Fragments
 from ._threads import over_rows
 
@@ -107,7 +107,7 @@ def _word_steps(data: Array, starts: Array, characters: Array) -> Array:
     for token in range(len(steps)):
         multiplier, addend = 1 if starts[token + 1] > starts[token] else 0, 0
         for byte in data[starts[token] : starts[token + 1]]:
-            letter = np.int64(characters[byte])
+            letter = signed(characters[byte])
             if byte >= 0x80 or (letter == _SEPARATOR and addend):
                 multiplier = _BYTEWISE
                 break
@@ -129,7 +129,7 @@ def _words(ids: Array, steps: Array, data: Array, starts: Array, characters: Arr
     """Write the hashes of the words in `ids` to `out`, and return their number."""
     n = word = code = bytes_due = previous = 0
     for token in ids:
-        multiplier = np.int64(steps[token, 0])
+        multiplier = signed(steps[token, 0])
         if multiplier != _BYTEWISE:
             # No branch on the word's end: it is too hard to predict.
             out[n] = word
@@ -138,7 +138,7 @@ def _words(ids: Array, steps: Array, data: Array, starts: Array, characters: Arr
             previous = 0
             continue
         for place in range(starts[token], starts[token + 1]):
-            byte = np.int64(data[place])
+            byte = signed(data[place])
             if byte >= 0xC0:
                 bytes_due = 1 + (byte >= 0xE0) + (byte >= 0xF0)
                 code = byte & (0x3F >> bytes_due)
@@ -149,7 +149,7 @@ def _words(ids: Array, steps: Array, data: Array, starts: Array, characters: Arr
                     continue
             else:
                 code = byte
-            letter = np.int64(characters[code]) if 0 <= code <= 0xFFFF else _SEPARATOR
+            letter = signed(characters[code]) if 0 <= code <= 0xFFFF else _SEPARATOR
             if letter > _UNSPACED:
                 word = (word * _BASE + letter) & 0xFFFFFFFF
             elif word:
@@ -184,7 +184,7 @@ def _count(tokens: Array, offsets: Array, steps: Array, data: Array, starts: Arr
             terms = np.concatenate((terms, np.empty(len(terms) + n, np.uint32)))
             counts = np.concatenate((counts, np.empty(len(counts) + n, np.uint8)))
         for i in range(n):
-            term = _term(np.int64(hashes[i]))
+            term = _term(signed(hashes[i]))
             seen = tally[term]
             terms[end] = term
             end += seen == 0

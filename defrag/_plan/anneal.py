@@ -10,7 +10,7 @@ after which any swap with one of its members costs a few additions to judge.
 
 import numpy as np
 
-from retrievers._jit import inline, kernel
+from retrievers._jit import inline, kernel, signed
 
 from .._arrays import Array
 
@@ -117,18 +117,18 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
 
                 for attempt in range(strangers + min(met, _CHUNKS_TRIED)):
                     state = _random(state)
-                    draw, partners = np.int64(state >> np.uint64(33)), 1
+                    draw, partners = signed(state >> np.uint64(33)), 1
                     if attempt >= strangers:
                         # The strongest contacts come first; of a hub's many others, a sample.
                         pick, half = attempt - strangers, _CHUNKS_TRIED // 2
                         if met > _CHUNKS_TRIED and pick >= half:
                             pick = half + (draw * (met - half) >> 31)
-                        partner, partners = np.int64(after[contacts[pick]]), _PARTNERS_TRIED
+                        partner, partners = signed(after[contacts[pick]]), _PARTNERS_TRIED
                     elif attempt & 1:
                         partner = draw * nodes >> 31
                     else:
                         just_fits = fitting[max(size - max(excess, 0), 0)]
-                        partner = np.int64(by_size[max(just_fits - 1 - (draw & 63), 0)])
+                        partner = signed(by_size[max(just_fits - 1 - (draw & 63), 0)])
                     chunk = chunk_of[partner]
                     if chunk == home:
                         continue
@@ -155,12 +155,12 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
                             gain -= _DUPLICATE_COST * _has_kin(partner, node, node, family, after)
                             if gain > best:
                                 best, best_chunk, best_partner = gain, chunk, partner
-                        partner = np.int64(after[partner])
+                        partner = signed(after[partner])
 
                 for edge in range(offsets[node], offsets[node + 1]):
                     bond[targets[edge]] = offer[chunk_of[targets[edge]]] = 0
                 for mover, old, new in (
-                    (np.int64(node), home, best_chunk),
+                    (signed(node), home, best_chunk),
                     (best_partner, best_chunk, home),
                 ):
                     if best_chunk < 0 or mover < 0:
@@ -170,7 +170,7 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
                         other, weight = targets[edge], weights[edge]
                         pull[other] += sign * weight
                         held[other] += weight * (
-                            np.int64(chunk_of[other] == new) - (chunk_of[other] == old)
+                            signed(chunk_of[other] == new) - (chunk_of[other] == old)
                         )
                         held[mover] += weight * (chunk_of[other] == new)
                     chunk_of[mover] = new

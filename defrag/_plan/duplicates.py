@@ -7,7 +7,7 @@ that such pairs connect.
 import numpy as np
 
 from retrievers import Fragments
-from retrievers._jit import inline, kernel
+from retrievers._jit import inline, kernel, signed
 from retrievers._threads import over_rows
 
 from .._arrays import Array
@@ -90,7 +90,7 @@ def _similar(tokens: Array, offsets: Array, a: int, b: int) -> bool:
     for side, row in ((1, a), (2, b)):
         for i in range(offsets[row], offsets[row + 1] - SHINGLE + 1):
             hashed = _shingle(tokens, i)
-            slot = np.int64(hashed >> np.uint64(64 - bits))
+            slot = signed(hashed >> np.uint64(64 - bits))
             while sides[slot] and keys[slot] != hashed:
                 slot = (slot + 1) & (len(keys) - 1)
             either += sides[slot] == 0
@@ -118,7 +118,7 @@ def _families(tokens: Array, offsets: Array, sketches: Array) -> Array:
         latest[:] = -1
         for row in range(rows):
             if offsets[row + 1] - offsets[row] >= SHINGLE:
-                slot = (np.int64(keys[row, band]) * 0x2C1B3C6D & 0xFFFFFFFF) * len(latest) >> 32
+                slot = (signed(keys[row, band]) * 0x2C1B3C6D & 0xFFFFFFFF) * len(latest) >> 32
                 earlier[row, band], latest[slot] = latest[slot], row
     parent, tried_by = np.arange(rows), np.full(rows, -1)
     for row in range(rows):
@@ -132,7 +132,7 @@ def _families(tokens: Array, offsets: Array, sketches: Array) -> Array:
                     tried_by[other] = row
                     apart = _root(parent, other) != _root(parent, row)
                     if apart and _agreement(sketches, row, other) >= _LIKELY:
-                        if _similar(tokens, offsets, row, np.int64(other)):
+                        if _similar(tokens, offsets, row, signed(other)):
                             parent[_root(parent, row)] = _root(parent, other)
                         else:
                             misses += 1

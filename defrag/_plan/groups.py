@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from retrievers._jit import kernel
+from retrievers._jit import kernel, signed
 
 from .._arrays import Array, changes
 from .duplicates import Duplicates
@@ -46,7 +46,7 @@ def _walk(chunk_of: Array, offsets: Array, targets: Array, scores: Array, thresh
                 count, depth = count + 1, depth + 1
             current, node, best = stack[depth - 1], -1, threshold
             for edge in range(offsets[current], offsets[current + 1]):
-                other = np.int64(targets[edge])
+                other = signed(targets[edge])
                 if scores[edge] > best and chunk_of[other] == chunk_of[start] and not placed[other]:
                     node, best = other, scores[edge]
             depth -= node < 0

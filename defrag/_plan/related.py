@@ -8,7 +8,7 @@
 
 import numpy as np
 
-from retrievers._jit import kernel
+from retrievers._jit import kernel, signed
 
 from .._arrays import Array
 from .anneal import anneal
@@ -19,6 +19,7 @@ NEIGHBOURS = 12
 _SWEEPS = 14
 _SETTLING_SWEEPS = 40
 _MERGE_NEIGHBOURS = 4
+_BELOW_BEST_FIT = 0.9  # annealing can need fewer chunks than best fit, but not far fewer
 _SIZE_POWER = 0.4
 _HUB_POWER = 0.375
 _TEMPERATURES = (0.085, 0.03)
@@ -27,9 +28,8 @@ _PRICES = (3.0, 10.0)  # of overflowing by one fragment of mean size
 
 def assign(sizes: Array, ids: Array, scores: Array, family: Array, capacity: int, allowance: int,
            effort: float, rng: np.random.Generator) -> Array:  # fmt: skip
-    """Each fragment's chunk. Uses `allowance` chunks, or as many as best fit needs if more."""
+    """Each fragment's chunk. Uses `allowance` chunks; failing that, as many as best fit needs."""
     sizes = sizes.astype(np.int32)
-    chunks = min(max(allowance, int(best_fit(sizes, capacity).max()) + 1), len(sizes))
     kin = (family[:, None] >= 0) & (family[:, None] == family[ids])
     ids = np.where(kin, -1, ids).astype(np.int32)
     weights = _edge_weights(sizes, ids, np.where(ids >= 0, scores, 0))
@@ -37,25 +37,39 @@ def assign(sizes: Array, ids: Array, scores: Array, family: Array, capacity: int
     by_size = np.argsort(sizes, kind="stable").astype(np.int32)
     fitting = np.cumsum(np.bincount(sizes)).astype(np.int32)
 
-    def improve(chunk_of: Array, temperatures: Array, prices: Array) -> None:
-        seed = int(rng.integers(1 << 62))
-        anneal(chunk_of, chunks, capacity, sizes, family, *graph, by_size, fitting,
-               temperatures, prices / sizes.mean(), seed)  # fmt: skip
-
-    chunk_of = _first_guess(sizes, ids, weights, capacity, chunks)
     sweeps, settling = max(2, round(_SWEEPS * effort)), np.arange(_SETTLING_SWEEPS)
-    improve(
-        chunk_of,
-        np.r_[np.geomspace(*_TEMPERATURES, sweeps), np.where(settling % 16 == 8, 0, -1)],
-        np.r_[np.geomspace(*_PRICES, sweeps), _PRICES[1] * 1.2**settling],
-    )
-    if np.bincount(chunk_of, sizes).max() > capacity:
-        chunk_of = _repacked(chunk_of, sizes, capacity, chunks)
-        before = chunk_of.copy()
-        improve(chunk_of, np.geomspace(*_TEMPERATURES, sweeps), np.full(sweeps, 1e7 * sizes.mean()))
-        if np.bincount(chunk_of, sizes).max() > capacity:
-            return before
-    return chunk_of
+    cooling = np.geomspace(*_TEMPERATURES, sweeps)
+    temperatures = np.r_[cooling, np.where(settling % 16 == 8, 0, -1)]
+    prices = np.r_[np.geomspace(*_PRICES, sweeps), _PRICES[1] * 1.2**settling] / sizes.mean()
+
+    def fits_after(chunk_of: Array, chunks: int, temperatures: Array, prices: Array) -> bool:
+        seed = int(rng.integers(1 << 62))
+        anneal(
+            chunk_of,
+            chunks,
+            capacity,
+            sizes,
+            family,
+            *graph,
+            by_size,
+            fitting,
+            temperatures,
+            prices,
+            seed,
+        )
+        return bool(np.bincount(chunk_of, sizes).max() <= capacity)
+
+    enough = int(best_fit(sizes, capacity).max()) + 1
+    tries = [min(max(allowance, enough), len(sizes))]
+    if max(sizes.sum() / capacity, enough * _BELOW_BEST_FIT) <= allowance < enough:
+        tries.insert(0, allowance)
+    for chunks in tries:
+        chunk_of = _first_guess(sizes, ids, weights, capacity, chunks)
+        if fits_after(chunk_of, chunks, temperatures, prices):
+            return chunk_of
+    repacked = _repacked(chunk_of, sizes, capacity, chunks)
+    mended = repacked.copy()
+    return mended if fits_after(mended, chunks, cooling, np.full(sweeps, 1e7)) else repacked
 
 
 def _edge_weights(sizes: Array, ids: Array, scores: Array) -> Array:
@@ -80,7 +94,7 @@ def _first_guess(sizes: Array, ids: Array, weights: Array, capacity: int, chunks
 def _merge(sources: Array, targets: Array, sizes: Array, capacity: int, fewest: int) -> Array:
     parent, loads, clusters = np.arange(len(sizes)), sizes.astype(np.int64), len(sizes)
     for edge in range(len(sources)):
-        a, b = sources[edge], np.int64(targets[edge])
+        a, b = sources[edge], signed(targets[edge])
         while parent[a] != a:
             parent[a], a = parent[parent[a]], parent[a]
         while parent[b] != b:

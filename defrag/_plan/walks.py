@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from retrievers._jit import kernel
+from retrievers._jit import kernel, signed
 
 from .._arrays import Array
 from .neighbours import CheckedSearch, Graph
@@ -57,5 +57,5 @@ def _path(offsets: Array, targets: Array, scores: Array, restarts: Array) -> Arr
             current, node, best = node, -1, 0.0
             for edge in range(offsets[current], offsets[current + 1]):
                 if scores[edge] > best and not visited[targets[edge]]:
-                    node, best = np.int64(targets[edge]), scores[edge]
+                    node, best = signed(targets[edge]), scores[edge]
     return order

@@ -57,4 +57,4 @@ def route_region(job: Job, positions: list[int], first: int, buffers: int) -> No
 def _even_parts(costs: Array, parts: int) -> Array:
     """Cut a sequence into runs of about equal cost; each item's run."""
     before = offsets_of(costs)
-    return (before[:-1] / before[-1] * parts).astype(np.int64)
+    return np.array(before[:-1] / before[-1] * parts, np.int64)

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-
 from .._errors import DefragError
 from .._settings import Settings
 from .tokenizer import Tokenizer

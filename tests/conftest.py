@@ -1,0 +1,57 @@
+import itertools
+
+import pytest
+from hypothesis import HealthCheck, settings
+from support import jsonl, topical, write
+
+import defrag
+
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    deadline=None,
+    database=None,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+@pytest.fixture
+def pack(tmp_path):
+    """defrag.pack into a new folder, with the bytes tokenizer unless told otherwise."""
+    numbers = itertools.count()
+
+    def run(inputs, chunk_size=256, tokenizer="bytes", **options):
+        output = tmp_path / f"packed-{next(numbers)}"
+        return defrag.pack(inputs, output, tokenizer=tokenizer, chunk_size=chunk_size, **options)
+
+    return run
+
+
+@pytest.fixture(scope="session")
+def records():
+    return topical(600)
+
+
+@pytest.fixture(scope="session")
+def corpus(tmp_path_factory, records):
+    return write(tmp_path_factory.mktemp("corpus") / "corpus.jsonl", jsonl(records))
+
+
+@pytest.fixture(scope="session")
+def packed(tmp_path_factory, corpus):
+    output = tmp_path_factory.mktemp("packed") / "out"
+    return defrag.pack(corpus, output, tokenizer="bytes", chunk_size=2048)
+
+
+@pytest.fixture(scope="session")
+def wide_tokenizer(tmp_path_factory):
+    """70,000 ids with EOS = 0: room for tokens that are all different, and too many for uint16."""
+    from tokenizers import Tokenizer, models, pre_tokenizers
+
+    tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(70_000)}, unk_token="w1"))
+    tokenizer.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
+    folder = tmp_path_factory.mktemp("wide")
+    tokenizer.save(str(folder / "tokenizer.json"))
+    write(folder / "tokenizer_config.json", '{"eos_token": "w0"}')
+    return folder

@@ -1,0 +1,138 @@
+import itertools
+import json
+import os
+import pty
+import subprocess
+import sys
+import termios
+
+import numpy as np
+import pytest
+from support import cli, command, data_files, jsonl, load, members, write
+
+import defrag
+
+
+def pack_arguments(corpus, output):
+    return "pack", corpus, "-o", output, "--tokenizer", "bytes", "--chunk-size", 2048
+
+
+def test_pack_and_report_print_one_table_and_the_api_gives_the_same_bytes(tmp_path, corpus, packed):
+    done = cli(*pack_arguments(corpus, tmp_path / "out"))
+    assert done.stderr == ""
+    assert done.stdout == cli("report", tmp_path / "out").stdout
+    assert "related (bm25)" in done.stdout and "0 left out" in done.stdout
+    assert json.loads(cli("report", tmp_path / "out", "--json").stdout) == packed.report()
+    assert data_files(tmp_path / "out") == data_files(packed.path)
+    assert sorted(os.listdir(tmp_path / "out")) == [
+        "chunks-00000.npy",
+        "manifest.json",
+        "spans-00000.parquet",
+    ]
+
+
+def test_the_report_agrees_with_the_files(pack, corpus):
+    folder = pack(corpus, 400)
+    (chunks, spans), found = load(folder.path), folder.report()["packed"]
+    sizes, tokens = [len(docs) for docs in members(folder.path)], sum(s["length"] for s in spans)
+    pairs = itertools.pairwise(spans)
+    related = sum(
+        b["length"] for a, b in pairs if (a["chunk"], a["group"]) == (b["chunk"], b["group"])
+    )
+    assert found["fill"] == tokens / chunks.size and found["padding"] == chunks.size - tokens
+    assert found["fragments_per_chunk"] == {
+        "mean": np.mean(sizes), "p95": np.percentile(sizes, 95, method="inverted_cdf"), "max": max(sizes),
+    }  # fmt: skip
+    assert found["documents_cut"] == len({s["doc"] for s in spans if s["start"]}) > 0
+    assert (
+        found["related_context"] == related / tokens > folder.report()["random"]["related_context"]
+    )
+
+
+def test_show_names_documents_and_their_shared_words(packed, records):
+    rows = json.loads(cli("show", packed.path, 0, "--json").stdout)
+    assert (
+        [row["id"] for row in rows]
+        == packed[0].ids
+        == [f"d{doc}" for doc in packed[0].spans["doc"]]
+    )
+    first, second = next((a, b) for a, b in itertools.pairwise(rows) if a["group"] == b["group"])
+    assert second["text"] == records[second["doc"]]["text"] and second["score"] > 0.1
+    assert set(second["shared_terms"]) <= set(first["text"].split()) & set(second["text"].split())
+    assert ", ".join(second["shared_terms"]) in cli("show", packed.path, 0).stdout != ""
+    assert "has chunks 0 to" in cli("show", packed.path, 9999, ok=False).stderr
+
+
+def test_users_text_cannot_drive_the_terminal(pack):
+    shown = cli("show", pack([{"id": "\x1b[2J", "text": "\x1b]0;title\x07 \x9b"}]).path, 0).stdout
+    assert "\\x1b]0;title" in shown and not set(shown) & {"\x1b", "\x07", "\x9b"}
+
+
+def test_random_access(packed):
+    chunks, _ = load(packed.path)
+    assert len(packed) == len(chunks) and np.array_equal(packed[-3].tokens, chunks[-3])
+    with pytest.raises(IndexError):
+        packed[len(packed)]
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        (["--chunk-size", 0], "--chunk-size must be at least 2"),
+        (["--fill", 1.5], "--fill must be at most 1"),
+        (["--retriever", "bm26"], "bm26"),
+        (["--drop-last"], "--drop-last needs --exact"),
+        (["--pad-id", 70000], "does not fit"),
+        (["--workers", 0], "--workers must be at least 1"),
+    ],
+)
+def test_bad_options_get_one_line(tmp_path, corpus, flags, message):
+    (line,) = cli(*pack_arguments(corpus, tmp_path / "out"), *flags, ok=False).stderr.splitlines()
+    assert message in line and not (tmp_path / "out").exists()
+
+
+def test_an_unknown_keyword_gets_a_hint(pack):
+    with pytest.raises(defrag.DefragError, match="did you mean 'strategy'"):
+        pack(["a"], stratgy="pad")
+
+
+def test_an_output_is_replaced_only_when_asked_and_only_by_a_finished_one(tmp_path, corpus):
+    output, options = tmp_path / "out", {"tokenizer": "bytes", "chunk_size": 64}
+    defrag.pack(["old"], output, **options)
+    old = data_files(output)
+    write(output / "notes.txt", "mine")
+    with pytest.raises(defrag.DefragError, match="--overwrite"):
+        defrag.pack(corpus, output, **options)
+    with pytest.raises(defrag.DefragError, match="line 2"):
+        defrag.pack(
+            write(tmp_path / "bad.jsonl", jsonl([{"text": "a"}]) + "{"),
+            output,
+            overwrite=True,
+            **options,
+        )
+    assert data_files(output) == old and len(defrag.PackedFolder(output)) == 1
+    assert len(defrag.pack(corpus, output, overwrite=True, **options)) > 1
+    assert (output / "notes.txt").read_text() == "mine"
+
+
+def test_help_imports_nothing_heavy():
+    done = subprocess.run(
+        [sys.executable, "-X", "importtime", "-m", "defrag", "pack", "--help"],
+        capture_output=True,
+        text=True,
+    )
+    assert "--chunk-size" in done.stdout
+    assert not any(name in done.stderr for name in ("numpy", "numba", "pyarrow", "torch"))
+
+
+def test_progress_shows_on_a_terminal(tmp_path, corpus):
+    ours, theirs = pty.openpty()
+    termios.tcsetwinsize(theirs, (24, 100))
+    subprocess.run(
+        command(*pack_arguments(corpus, tmp_path / "out")),
+        stdout=subprocess.DEVNULL,
+        stderr=theirs,
+        check=True,
+    )
+    shown = os.read(ours, 1 << 16).decode()
+    assert "tokenizing" in shown and "B/s" in shown

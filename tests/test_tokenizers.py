@@ -1,0 +1,98 @@
+import json
+
+import numpy as np
+import pytest
+from huggingface_hub import hf_hub_download
+from support import EOS, GPT2, SMOL, TEXTS, assert_holds, topical, unpack, write
+from tokenizers import Tokenizer
+
+from defrag import DefragError
+from defrag._tokenize import backends
+from defrag._tokenize import tokenizer as tokenizer_module
+
+
+def expected_ids(name, texts, eos):
+    reference = Tokenizer.from_pretrained(name)
+    reference.encode_special_tokens = True
+    reference.no_truncation()
+    reference.no_padding()
+    return [[*reference.encode(text, add_special_tokens=False).ids, eos] for text in texts]
+
+
+@pytest.mark.parametrize(("name", "eos"), [(GPT2, 50256), (SMOL, 2)])
+def test_ids_equal_tokenizers_and_special_spellings_stay_text(pack, name, eos):
+    texts = [*TEXTS, "It ends with <|endoftext|> or <|im_end|>, 12345 times."]
+    documents = unpack(pack(texts, 16, name).path)
+    assert list(documents.values()) == expected_ids(name, texts, eos)
+    assert all(ids.count(eos) == 1 for ids in documents.values())
+
+
+def test_a_unigram_model_does_not_find_its_eos_in_text(pack):
+    (ids,) = unpack(pack(["struck <s>out</s> here"], 64, "google-t5/t5-small").path).values()
+    assert ids.count(1) == 1 and ids[-1] == 1
+
+
+def test_stored_truncation_and_padding_are_ignored(pack):
+    name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["short", "many words here " * 200]
+    assert_holds(pack(texts, 64, name, eos="[SEP]").path, expected_ids(name, texts, 102))
+
+
+def test_eos_comes_from_the_configuration_or_an_option(pack, tmp_path):
+    with open(hf_hub_download(GPT2, "tokenizer.json"), "rb") as source:
+        path = write(tmp_path / "mine" / "tokenizer.json", source.read())
+    with pytest.raises(DefragError, match=r"names no EOS.*--eos"):
+        pack(["hi"], 8, path)
+    assert unpack(pack(["hi"], 8, path, eos="!").path) == {0: [5303, 0]}
+    assert unpack(pack(["hi"], 8, path, eos="7").path) == {0: [5303, 7]}
+    write(path.with_name("tokenizer_config.json"), json.dumps({"eos_token": {"content": "#"}}))
+    assert unpack(pack(["hi"], 8, path.parent).path) == {0: [5303, 2]}
+
+
+def test_markers_are_added_once(pack):
+    assert_holds(pack(["ab", "", "c"], bos=True).path, [[257, 97, 98, EOS], [], [257, 99, EOS]])
+    given = [{"token": [5, 0]}, {"token": []}, {"token": [257, 6, EOS]}]
+    assert_holds(pack(given).path, [[5, 0, EOS], [], [257, 6, EOS]])
+    assert_holds(pack(given, bos=True).path, [[257, 5, 0, EOS], [], [257, 6, EOS]])
+
+
+def test_token_lists_are_as_related_as_their_texts(pack, records):
+    texts = [record["text"] for record in records]
+    from_ids = pack((np.frombuffer(text.encode(), np.uint8) for text in texts), 2048)
+    assert all(
+        np.array_equal(a.tokens, b.tokens) for a, b in zip(from_ids, pack(texts, 2048), strict=True)
+    )
+
+
+@pytest.mark.parametrize("name", [GPT2, "bytes"])
+def test_half_an_emoji_becomes_a_replacement_character(pack, name):
+    assert unpack(pack(["ok", "cut \ud83d"], 64, name).path) == unpack(
+        pack(["ok", "cut \ufffd"], 64, name).path
+    )
+
+
+def test_a_mismatch_sends_everything_through_tokenizers(pack, monkeypatch, caplog):
+    real = backends.fast_backend
+
+    def faulty(*arguments):
+        encode = real(*arguments)
+        assert encode is not None, "GPT-2 should be on the fast path"
+        return lambda texts: encode([text.replace("Glaciers", "Rivers") for text in texts])
+
+    monkeypatch.setattr(backends, "fast_backend", faulty)
+    assert_holds(pack(TEXTS, 64, GPT2).path, expected_ids(GPT2, TEXTS, 50256))
+    assert "tokenizing everything again" in caplog.text
+
+
+def test_a_long_text_tokenized_in_pieces_has_the_same_ids(pack, monkeypatch):
+    monkeypatch.setattr(tokenizer_module, "_PIECE_CHARACTERS", 1000)
+    texts = ["  \n\n".join(record["text"] for record in topical(60)), "short"]
+    assert_holds(pack(texts, 512, GPT2).path, expected_ids(GPT2, texts, 50256))
+
+
+@pytest.mark.parametrize(
+    ("name", "message"),
+    [("./nowhere", "no such file"), ("not a name", "not a local path"), (3, "must be a name")],
+)
+def test_a_missing_tokenizer_is_named(pack, name, message):
+    with pytest.raises(DefragError, match=message):
+        pack(TEXTS, 64, name)
