@@ -7,13 +7,29 @@ from ._errors import DefragError
 from ._version import __version__
 
 if TYPE_CHECKING:
+    from ._evaluate.compare import compare
+    from ._evaluate.isolation import check_isolation
     from ._folder.reader import Chunk, PackedFolder
     from ._run.pack import pack
 
-__all__ = ["Chunk", "DefragError", "PackedFolder", "__version__", "pack"]
+__all__ = [
+    "Chunk",
+    "DefragError",
+    "PackedFolder",
+    "__version__",
+    "check_isolation",
+    "compare",
+    "pack",
+]
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow.
-_HOMES = {"Chunk": "._folder.reader", "PackedFolder": "._folder.reader", "pack": "._run.pack"}
+_HOMES = {
+    "Chunk": "._folder.reader",
+    "PackedFolder": "._folder.reader",
+    "check_isolation": "._evaluate.isolation",
+    "compare": "._evaluate.compare",
+    "pack": "._run.pack",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,6 +2,7 @@
 
 import difflib
 import numbers
+import os
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
@@ -24,7 +25,25 @@ class Settings:
     chunk_size: int
     strategy: str = option("related", str, "How chunks are filled.", choices=STRATEGIES)
     retriever: Any = option(
-        "bm25", object, "What finds related documents: bm25 or rank-bm25.", metavar="NAME"
+        "bm25",
+        object,
+        "bm25, dense, hybrid, rank-bm25, an entry point, or module:Class.",
+        metavar="NAME",
+    )
+    embedding_model: str | None = option(
+        None, str, "For dense and hybrid. Default: all-MiniLM-L6-v2.", metavar="NAME"
+    )
+    embedding_tokens: int | None = option(
+        None, int, "Tokens it reads of each document. Default: 64.", low=4
+    )
+    embeddings: str | None = option(
+        None, str, "Your own for dense and hybrid: a field, or a .npy file.", metavar="FIELD|FILE"
+    )
+    related_by: str | None = option(
+        None, str, "Documents that share this field's value are related.", metavar="FIELD"
+    )
+    within: str | None = option(
+        None, str, "A chunk holds only one of this field's values.", metavar="FIELD"
     )
     seed: int = option(0, int, "Seed of every random choice.", low=0)
     fill: float = option(
@@ -43,6 +62,10 @@ class Settings:
     )
     memory: str | int = option(
         "2GB", object, "Memory for each worker; sizes the buffer.", metavar="SIZE"
+    )
+
+    buffer_size: int | None = option(
+        None, int, "Most documents in a buffer. Default: what the memory holds.", low=1
     )
 
     eos: str | int | None = option(
@@ -97,6 +120,14 @@ class Settings:
     def options(cls) -> list[Field[Any]]:
         return [setting for setting in fields(cls) if setting.metadata]
 
+    def seed_for(self, stage: str, number: int) -> list[int]:
+        """Each task has its own random stream, so the order in which tasks run cannot matter."""
+        return [self.seed, number, *stage.encode()]
+
+    @property
+    def tunes_dense(self) -> bool:
+        return bool(self.embedding_model or self.embedding_tokens or self.embeddings)
+
     @property
     def cuts(self) -> bool:
         """Whether every chunk but the last is filled by cutting documents."""
@@ -120,6 +151,8 @@ def checked(name: str, value: Any, *, kind: type, **rules: Any) -> Any:
     if rules.get("many"):
         values = [value] if isinstance(value, str) else value
         return tuple(checked(name, one, kind=kind) for one in values)
+    if kind is str and isinstance(value, os.PathLike):
+        value = os.fspath(value)
     accepted: Any = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
     if not isinstance(value, accepted) or (isinstance(value, bool) and kind in (int, float)):
         raise DefragError(f"{flag} must be of type {kind.__name__}, not {value!r}")

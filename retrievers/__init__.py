@@ -1,7 +1,19 @@
 """Retrievers say which fragments are alike. They know nothing of chunks."""
 
 from ._bm25 import BM25Retriever
+from ._dense import DenseRetriever
+from ._hybrid import HybridRetriever
+from ._metadata import MetadataRetriever
 from ._protocol import Fragments, Retriever, Search
 from ._rank_bm25 import RankBM25Retriever
 
-__all__ = ["BM25Retriever", "Fragments", "RankBM25Retriever", "Retriever", "Search"]
+__all__ = [
+    "BM25Retriever",
+    "DenseRetriever",
+    "Fragments",
+    "HybridRetriever",
+    "MetadataRetriever",
+    "RankBM25Retriever",
+    "Retriever",
+    "Search",
+]

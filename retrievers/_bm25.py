@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from . import _sparse
-from ._protocol import Array, Fragments, Search
+from ._protocol import Array, Fragments, RetrieverError, Search
 from ._terms import TERMS, TermCounts, count_terms
 from ._threads import each, over_rows
 
@@ -34,7 +34,7 @@ class BM25Retriever:
 
     def __post_init__(self) -> None:
         if self.k1 < 0 or not 0 <= self.b <= 1 or (self.signature_size or 1) < 1:
-            raise ValueError("BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size")
+            raise RetrieverError("BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size")
 
     def index(self, fragments: Fragments) -> Search:
         terms, weights, offsets = self.signatures(fragments)

@@ -17,6 +17,10 @@ Search: TypeAlias = Callable[[Array, int, Array | None], tuple[Array, Array]]
 BYTE_PIECES = tuple(bytes([value]) for value in range(256))
 
 
+class RetrieverError(ValueError):
+    """A retriever's options or data are at fault; the message says which."""
+
+
 @dataclass(frozen=True)
 class Fragments:
     """A buffer's fragments, numbered from 0. Fragment i is tokens[offsets[i]:offsets[i + 1]]."""
@@ -48,7 +52,7 @@ class Fragments:
     def text(self, i: int, max_tokens: int | None = None) -> str:
         """Fragment i, or its start, decoded. Special tokens are left out."""
         if self.pieces is None:
-            raise ValueError("this retriever needs text, but there are only token ids")
+            raise RetrieverError("this retriever needs text, but there are only token ids")
         ids = self.token_ids(i)[:max_tokens].tolist()
         return b"".join(map(self.pieces.__getitem__, ids)).decode(errors="replace")
 
@@ -62,3 +66,9 @@ class Retriever(Protocol):
 
     def index(self, fragments: Fragments) -> Search:
         """Index the fragments, and return the function that searches them."""
+
+
+def fields_of(retriever: object) -> tuple[str, ...]:
+    """The record fields that a retriever asks for, in its optional `fields` attribute."""
+    fields = getattr(retriever, "fields", ())
+    return (fields,) if isinstance(fields, str) else tuple(fields)

@@ -115,3 +115,32 @@ def cli(*arguments, ok=True, **options):
     assert (done.returncode == 0) == ok, done.stderr
     assert "Traceback" not in done.stderr
     return done
+
+
+def tiny_model(kind="llama", vocab_size=260, **options):
+    """A real transformers model with random weights, large enough that context matters."""
+    import torch
+    import transformers
+
+    shapes = {
+        "llama": {
+            "hidden_size": 32,
+            "intermediate_size": 64,
+            "num_hidden_layers": 2,
+            "num_attention_heads": 2,
+        },
+        "gpt2": {
+            "n_embd": 32,
+            "n_layer": 2,
+            "n_head": 2,
+            "attn_pdrop": 0,
+            "embd_pdrop": 0,
+            "resid_pdrop": 0,
+        },
+        "bloom": {"hidden_size": 32, "n_layer": 2, "n_head": 2},
+    }
+    torch.manual_seed(0)
+    config = transformers.AutoConfig.for_model(
+        kind, vocab_size=vocab_size, initializer_range=0.2, **shapes[kind]
+    )
+    return transformers.AutoModelForCausalLM.from_config(config, **options).eval()

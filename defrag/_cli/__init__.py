@@ -1,6 +1,7 @@
 """The command line. Results go to standard output; progress, warnings and errors do not."""
 
 import logging
+import os
 import sys
 
 import click
@@ -20,6 +21,8 @@ def main() -> None:
     log = logging.getLogger("defrag")
     log.addHandler(handler)
     log.propagate = False
+    if not sys.stderr.isatty():
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:

@@ -56,3 +56,28 @@ def show(folder: str, chunk: int, as_json: bool) -> None:
     if not 0 <= chunk < len(packed):
         raise DefragError(f"{folder} has chunks 0 to {len(packed) - 1}, not {chunk}")
     _print(packed.explain(chunk), as_json, lambda spans: tables.chunk(spans, packed.chunk_size))
+
+
+@commands.command()
+@options.packing(without=("strategy", "retriever", "drop_last"))
+@options.several(
+    "--strategy", "strategies", "related", "Strategies to run beside random and best-fit."
+)
+@options.several("--retriever", "retrievers", "bm25", "Retrievers for each strategy that uses one.")
+@click.option(
+    "--sample", default=100_000, metavar="N", show_default=True, help="Most records to use."
+)
+@click.option("--topic-field", metavar="FIELD", help="A field of topics, for topic mates.")
+@click.option("--link-field", metavar="FIELD", help="A field of linked ids, for link mates.")
+@click.option("--model", metavar="NAME", help="A causal language model, for the context gain.")
+@click.option(
+    "--model-documents", default=100, metavar="N", show_default=True, help="Documents it scores."
+)
+@options.several("--attention", "attention", "chunk,group,document", "Attention modes it tries.")
+@click.option("--html", metavar="FILE", help="Also write the report as a web page.")
+@options.workers
+@options.overwrite
+@options.as_json
+def compare(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
+    """Measure what strategies and retrievers would buy on a corpus."""
+    _print(defrag.compare([Path(name) for name in inputs], **settings), as_json, tables.comparison)

@@ -14,6 +14,24 @@ overwrite = click.option("--overwrite", is_flag=True, help="Replace an existing 
 workers = click.option("--workers", type=int, metavar="N", help="Cores to use. Default: all.")
 
 
+def several(flag: str, name: str, default: str, text: str) -> Callable[[Command], Command]:
+    """A flag that takes names separated by commas, and may be repeated."""
+
+    def split(context: Any, option: Any, values: tuple[str, ...]) -> list[str]:
+        return [part.strip() for value in values for part in value.split(",")]
+
+    return click.option(
+        flag,
+        name,
+        multiple=True,
+        default=[default],
+        callback=split,
+        metavar="A,B",
+        show_default=True,
+        help=text,
+    )
+
+
 def packing(without: Collection[str] = ()) -> Callable[[Command], Command]:
     """The inputs, the tokenizer, the chunk size, and a flag for each setting."""
     flags = [

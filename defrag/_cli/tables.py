@@ -1,29 +1,12 @@
 """Results as text for a terminal."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from .._errors import printable
+from .._evaluate.wording import comparison_tables, figures_table
 
 _PREVIEW = 88
-
-_REPORT_ROWS: dict[str, Callable[[dict[str, Any]], str]] = {
-    "chunks": lambda f: f"{f['chunks']:,}",
-    "fill": lambda f: f"{f['fill']:.2%}",
-    "padding tokens": lambda f: f"{f['padding']:,}",
-    "fragments per chunk: mean / p95 / max": lambda f: "{mean:.1f} / {p95} / {max}".format(
-        **f["fragments_per_chunk"]
-    ),
-    "fragments per document": lambda f: f"{f['fragments_per_document']:.3f}",
-    "documents cut": lambda f: f"{f['documents_cut']:,}",
-    "needless cuts": lambda f: f"{f['needless_cuts']:,}",
-    "tokens with related context": lambda f: (
-        "not measured" if f["related_context"] is None else f"{f['related_context']:.1%}"
-    ),
-    "near-duplicates kept apart": lambda f: (
-        f"{f['near_duplicates_kept_apart']:,} of {f['near_duplicates']:,}"
-    ),
-}
 
 
 def grid(rows: Sequence[Sequence[object]]) -> str:
@@ -38,12 +21,17 @@ def grid(rows: Sequence[Sequence[object]]) -> str:
 
 def report(found: dict[str, Any]) -> str:
     name = found["strategy"] + (f" ({found['retriever']})" if found["retriever"] else "")
-    rows = [
-        (label, show(found["packed"]), show(found["random"]))
-        for label, show in _REPORT_ROWS.items()
+    table = figures_table(
+        found["chunk_size"], [(name, found["packed"]), ("random", found["random"])]
+    )
+    return "\n".join([grid(table), "", *ledger(found["ledger"]), *map(printable, found["notes"])])
+
+
+def comparison(result: dict[str, Any]) -> str:
+    tables = [
+        f"{printable(caption)}\n{grid(rows)}" for caption, rows in comparison_tables(result).items()
     ]
-    table = grid([(f"chunk size {found['chunk_size']:,}", name, "random"), *rows])
-    return "\n".join([table, "", *ledger(found["ledger"]), *map(printable, found["notes"])])
+    return "\n\n".join([*tables, "\n".join(map(printable, result["verdict"]))])
 
 
 def ledger(counts: dict[str, Any]) -> list[str]:

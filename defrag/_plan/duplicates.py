@@ -4,6 +4,8 @@ MinHash sketches propose pairs, and the exact similarity decides. A family is a 
 that such pairs connect.
 """
 
+from functools import cached_property
+
 import numpy as np
 
 from retrievers import Fragments
@@ -29,9 +31,16 @@ class Duplicates:
             lambda a, b: _sketch(tokens, offsets[a : b + 1]), offsets, fragments.threads
         )
         self._sketches = np.concatenate(parts)
-        roots = _families(tokens, offsets, self._sketches)
-        #: A number that the members of a family share; -1 for a fragment without one.
-        self.family: Array = np.where(np.bincount(roots)[roots] > 1, roots, -1).astype(np.int32)
+
+    @cached_property
+    def family(self) -> Array:
+        """A number that the members of a family share; -1 for a fragment without one."""
+        roots = _families(self._tokens, self._offsets, self._sketches)
+        return np.where(np.bincount(roots)[roots] > 1, roots, -1).astype(np.int32)
+
+    def copies(self, starts: Array) -> Array:
+        """Whether each fragment has a near-duplicate earlier in its run, starts[i]:starts[i + 1]."""
+        return _copies(starts, self._tokens, self._offsets, self._sketches)
 
     def split_runs(self, nodes: Array, opens: Array) -> None:
         """Also open a run wherever a fragment has a near-duplicate earlier in its own.
@@ -101,6 +110,13 @@ def _similar(tokens: Array, offsets: Array, a: int, b: int) -> bool:
 
 
 @inline
+def _is_copy(tokens: Array, offsets: Array, sketches: Array, a: int, b: int) -> bool:
+    if offsets[a + 1] - offsets[a] < SHINGLE or _agreement(sketches, a, b) < _POSSIBLE:
+        return False
+    return _similar(tokens, offsets, a, b)
+
+
+@inline
 def _root(parent: Array, node: int) -> int:
     while parent[node] != node:
         parent[node] = parent[parent[node]]
@@ -150,12 +166,22 @@ def _split_runs(nodes: Array, opens: Array, family: Array, tokens: Array, offset
         node = nodes[place]
         for before in range(place if opens[place] else first, place):
             other = nodes[before]
-            if (family[node] >= 0 and family[node] == family[other]) or (
-                offsets[node + 1] - offsets[node] >= SHINGLE
-                and _agreement(sketches, node, other) >= _POSSIBLE
-                and _similar(tokens, offsets, node, other)
+            if (family[node] >= 0 and family[node] == family[other]) or _is_copy(
+                tokens, offsets, sketches, node, other
             ):
                 opens[place] = True
                 break
         if opens[place]:
             first = place
+
+
+@kernel
+def _copies(starts: Array, tokens: Array, offsets: Array, sketches: Array) -> Array:
+    copied = np.zeros(len(sketches), np.bool_)
+    for run in range(len(starts) - 1):
+        for row in range(starts[run], starts[run + 1]):
+            for other in range(starts[run], row):
+                if _is_copy(tokens, offsets, sketches, row, other):
+                    copied[row] = True
+                    break
+    return copied

@@ -6,6 +6,7 @@ import numpy as np
 
 from retrievers import Fragments, Retriever
 from retrievers._jit import kernel
+from retrievers._protocol import RetrieverError
 
 from .._arrays import Array
 from .._errors import DefragError
@@ -26,7 +27,10 @@ class CheckedSearch:
 
     def __init__(self, retriever: Retriever, fragments: Fragments) -> None:
         self._name, self._size = type(retriever).__name__, len(fragments)
-        self._search = retriever.index(fragments) if self._size > 1 else None
+        try:
+            self._search = retriever.index(fragments) if self._size > 1 else None
+        except RetrieverError as error:
+            raise self._error(str(error)) from error
         if self._size > 1 and not callable(self._search):
             raise self._error("index() must return a search function")
 

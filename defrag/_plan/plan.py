@@ -56,9 +56,16 @@ def laid_out(table: Array) -> Array:
 
 def joined(plans: list[Array]) -> Array:
     """One plan's chunks after another's."""
-    plan = np.concatenate(plans)
-    firsts = offsets_of([chunk_count(part) for part in plans])[:-1]
-    plan["chunk"] += np.repeat(firsts, [len(part) for part in plans])
+    plan = np.concatenate([np.zeros(0, SPAN_DTYPE), *plans])
+    opens = np.concatenate([np.zeros(0, bool), *(changes(part["chunk"]) for part in plans)])
+    plan["chunk"] = np.cumsum(opens) - 1
+    return plan
+
+
+def renumbered(plan: Array, docs: Array) -> Array:
+    """The plan with docs[i] in the place of document i."""
+    plan = plan.copy()
+    plan["doc"] = docs[plan["doc"]]
     return plan
 
 

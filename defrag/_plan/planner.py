@@ -1,12 +1,14 @@
 """The packing core: every caller turns a buffer into a plan through `Planner`."""
 
+from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
 from retrievers import Fragments, Retriever
+from retrievers._metadata import value_numbers
 
-from .._arrays import Array
+from .._arrays import Array, rows_by_value
 from .._settings import Settings
 from . import related, walks
 from .best_fit import best_fit
@@ -14,7 +16,45 @@ from .buffer import Buffer
 from .duplicates import Duplicates
 from .groups import grouped, related_order
 from .neighbours import CheckedSearch, Graph, undirected
-from .plan import concatenated, joined, laid_out, poured, spans, split_long, whole_documents
+from .plan import (
+    chunk_count,
+    concatenated,
+    joined,
+    laid_out,
+    poured,
+    spans,
+    split_long,
+    whole_documents,
+    without_partial_end,
+)
+
+
+def planners(
+    buffer: Buffer, settings: Settings, retriever: Retriever | None, number: int, threads: int
+) -> Iterator[tuple[Array, "Planner"]]:
+    """A planner, and its rows, for each part of buffer `number` whose documents may share chunks."""
+    rng = np.random.default_rng(settings.seed_for("plan", number))
+    keys = (
+        value_numbers(buffer.metadata[settings.within])
+        if settings.within
+        else np.zeros(len(buffer))
+    )
+    for _, rows in rows_by_value(keys):
+        yield rows, Planner(buffer.take(rows), settings, retriever, rng, threads)
+
+
+def ends_joined(ends: list[Array], settings: Settings) -> tuple[Array, Array]:
+    """Chunks from the partial last chunks of several plans, and the spans that are left out."""
+    plan = joined(ends)
+    if not settings.within:
+        if chunk_count(plan) > 1:
+            plan = concatenated(plan, settings.chunk_size)
+        return (
+            without_partial_end(plan, settings.chunk_size)
+            if settings.drop_last
+            else (plan, plan[:0])
+        )
+    return (plan[:0], plan) if settings.drop_last else (plan, plan[:0])
 
 
 class Planner:
@@ -35,6 +75,11 @@ class Planner:
             )
         self._node_of = np.full(len(buffer), -1)
         self._node_of[self._nodes["doc"]] = np.arange(len(self._nodes))
+
+    def plan_and_end(self) -> tuple[Array, Array]:
+        """The plan; apart from it, the partial last chunk of a strategy that cuts."""
+        plan = self.plan()
+        return without_partial_end(plan, self._size) if self._settings.cuts else (plan, plan[:0])
 
     def plan(self) -> Array:
         strategies = {

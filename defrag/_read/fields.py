@@ -1,6 +1,6 @@
 """Find the field that holds a record's document, and pull fields out of a block."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -98,3 +98,20 @@ def _missing(record: Any, cause: str) -> BadRecord:
     if not isinstance(record, Mapping):
         return BadRecord(f"a record must be a JSON object, not {type(record).__name__}")
     return BadRecord(f"{cause} among {', '.join(map(str, list(record)[:12])) or 'no fields'}")
+
+
+def field_values(rows: Rows, path: str) -> list[Any]:
+    """A field that records may lack: None stands in for it."""
+    return [None if isinstance(value, BadRecord) else value for value in column(rows, path)]
+
+
+def document_ids(rows: Rows, layout: Layout) -> list[str | None]:
+    if not layout.id_field:
+        return [None] * len(rows.lines)
+    return [None if value is None else str(value) for value in field_values(rows, layout.id_field)]
+
+
+def refuse_absent(wanted: Iterable[str], found: Container[str]) -> None:
+    for name in wanted:
+        if name not in found:
+            raise DefragError(f"no record has a value in the field {name!r}")

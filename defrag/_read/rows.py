@@ -1,7 +1,7 @@
 """What every reader gives: blocks of records, each of which knows its place in the input."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 BLOCK_BYTES = 8 << 20
@@ -35,6 +35,11 @@ class Rows:
     #: many it has, and can find how many came before, which is slow and only done for an error.
     line_count: int = 0
     lines_before: Callable[[], int] = field(default=int)
+
+    def take(self, rows: Sequence[int]) -> "Rows":
+        files = self.files if isinstance(self.files, str) else [self.files[row] for row in rows]
+        records = [self.records[row] for row in rows]
+        return replace(self, records=records, files=files, lines=[self.lines[row] for row in rows])
 
     def place(self, row: int) -> str:
         if not isinstance(self.files, str):

@@ -15,6 +15,7 @@ from .._arrays import Array
 from .._files import atomic
 from .._folder.output import STAGED
 from .._folder.reader import stored_tokenizer
+from .._retriever import make_retriever, stored_fields
 from .._settings import Settings
 from .._tokenize.store import Store
 from .._tokenize.tokenizer import Tokenizer
@@ -24,17 +25,22 @@ from .._tokenize.tokenizer import Tokenizer
 class Job:
     work: Path
     settings: Settings
-    retriever: Retriever | None
     tokenizer: Tokenizer
-    #: Record fields that are stored beside the tokens.
-    fields: tuple[str, ...] = ()
     #: Set to end the tasks on this process's threads early.
     stop: threading.Event = field(default_factory=threading.Event)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tokenizer is megabytes, so other processes read it from the work folder, once.
         identity = json.dumps(self.tokenizer.identity())
-        return _revived, (self.work, self.settings, self.retriever, identity, self.fields)
+        return _revived, (self.work, self.settings, identity)
+
+    @functools.cached_property
+    def retriever(self) -> Retriever | None:
+        return make_retriever(self.settings)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return stored_fields(self.settings, self.retriever)
 
     @property
     def staged(self) -> Path:
@@ -59,9 +65,6 @@ class Job:
     def store(self) -> Store:
         return Store(self.blocks(self.fast), self.load("index"))
 
-    def rng(self, stage: str, number: int) -> np.random.Generator:
-        return np.random.default_rng([self.settings.seed, number, *stage.encode()])
-
     def save(self, name: str, values: Array) -> None:
         with atomic(self.plans / f"{name}.npy") as file:
             np.save(file, values)
@@ -70,9 +73,8 @@ class Job:
         return np.asarray(np.load(self.plans / f"{name}.npy", mmap_mode="r"))
 
 
-def _revived(work: Path, settings: Settings, retriever: Retriever | None, identity: str,
-             fields: tuple[str, ...]) -> Job:  # fmt: skip
-    return Job(work, settings, retriever, _tokenizer(work, identity), fields)
+def _revived(work: Path, settings: Settings, identity: str) -> Job:
+    return Job(work, settings, _tokenizer(work, identity))
 
 
 @functools.lru_cache(maxsize=2)

@@ -16,8 +16,9 @@ from .._folder.output import output_folder
 from .._folder.reader import PackedFolder
 from .._read.inputs import find_sources
 from .._read.rows import Source
+from .._read.streams import File
 from .._read.texts import TextFiles
-from .._retriever import describe_retriever, make_retriever
+from .._retriever import check_embeddings, describe_retriever, make_retriever
 from .._settings import Settings
 from .._tokenize.load import load_tokenizer
 from .._version import __version__
@@ -50,7 +51,7 @@ def pack(
     `options` are the flags of `defrag pack`, with underscores.
     """
     settings, count = Settings.of(chunk_size, options), worker_count(workers)
-    retriever = make_retriever(settings)
+    make_retriever(settings)  # a bad name should fail before any work is done
     with output_folder(Path(output), overwrite) as folder:
         loaded = load_tokenizer(tokenizer, settings)
         if (settings.pad_id or 0) >= 1 << 8 * loaded.dtype.itemsize:
@@ -65,7 +66,7 @@ def pack(
             "inputs": [_describe_source(source) for source in sources],
         }
         if work := folder.begin(description):
-            job = Job(work, settings, retriever, loaded)
+            job = Job(work, settings, loaded)
             size = sum(source.size for source in sources)
             with start_workers(count, executor, size, job.stop, progress) as pool:
                 result = _run_stages(job, sources, pool)
@@ -76,6 +77,7 @@ def pack(
 def _run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> dict[str, Any]:
     files = prepare_work(job)
     blocks = tokenize_inputs(job, sources, workers)
+    check_embeddings(job.settings, sum(block["records"] for block in blocks))
     buffers = route(job, blocks, workers)
     plans = plan_buffers(job, buffers, workers)
     layout, shards = write_shards(job, plans, workers)
@@ -134,7 +136,7 @@ def _ledger(
         )
     return {
         "records": sum(block["records"] for block in blocks),
-        "empty_documents": sum(block["empty"] for block in blocks),
+        "empty_documents": sum(block["records"] - block["documents"] for block in blocks),
         "records_set_aside": {},
         "tokens_in": tokens_in,
         "tokens_placed": placed,
@@ -145,6 +147,8 @@ def _ledger(
 
 def describe_settings(settings: Settings) -> dict[str, Any]:
     values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
+    if os.path.isfile(path := settings.embeddings or ""):
+        values["embeddings"] = f"{path} ({File.local(path).fingerprint()})"
     return values | {"retriever": describe_retriever(settings.retriever)}
 
 

@@ -2,13 +2,11 @@
 
 from typing import Any
 
-import numpy as np
-
 from .._arrays import Array
 from .._evaluate.tally import tally, tally_duplicates, total
 from .._files import read_json, write_json
-from .._plan.plan import SPAN_DTYPE, chunk_count, chunk_starts, concatenated, without_partial_end
-from .._plan.planner import Planner
+from .._plan.plan import chunk_count, chunk_starts, joined, renumbered
+from .._plan.planner import ends_joined, planners
 from .job import Job
 from .workers import Workers
 
@@ -25,33 +23,30 @@ def plan_buffers(job: Job, buffers: int, workers: Workers) -> list[Summary]:
 def plan_buffer(job: Job, number: int, threads: int) -> Summary:
     if done := _finished(job, number):
         return done
-    docs, size = job.load(f"buffer-{number}"), job.settings.chunk_size
-    plan = end = np.zeros(0, SPAN_DTYPE)
-    duplicates: dict[str, int] = {}
-    baseline: dict[str, int] = {}
-    if len(docs):
-        buffer = job.store().buffer(docs, job.tokenizer.vocabulary.pieces, job.fields)
-        planner = Planner(buffer, job.settings, job.retriever, job.rng("plan", number), threads)
-        plan, families = planner.plan(), planner.families()
-        random = plan if job.settings.strategy == "random" else planner.baseline()
-        duplicates = tally_duplicates(plan, families)
-        baseline = dict(total([tally(random, size), tally_duplicates(random, families)]))
-        plan["doc"] = docs[plan["doc"]]
-    if job.settings.cuts:
-        plan, end = without_partial_end(plan, size)
-    job.save(f"end-{number}", end)
-    return _finish(job, number, plan, duplicates=duplicates, baseline=baseline, left_out=0)
+    buffer = job.store().buffer(
+        job.load(f"buffer-{number}"), job.tokenizer.vocabulary.pieces, job.fields
+    )
+    plans, ends, duplicates, baselines = [], [], [], []
+    for rows, planner in planners(buffer, job.settings, job.retriever, number, threads):
+        (plan, end), families = planner.plan_and_end(), planner.families()
+        both = joined([plan, end])
+        random = both if job.settings.strategy == "random" else planner.baseline()
+        duplicates.append(tally_duplicates(both, families))
+        baselines += [tally(random, job.settings.chunk_size), tally_duplicates(random, families)]
+        plans.append(renumbered(plan, buffer.docs[rows]))
+        ends.append(renumbered(end, buffer.docs[rows]))
+    job.save(f"end-{number}", joined(ends))
+    return _finish(
+        job, number, joined(plans), duplicates=total(duplicates), baseline=total(baselines)
+    )
 
 
 def plan_ends(job: Job, buffers: int) -> Summary:
     if done := _finished(job, buffers):
         return done
-    ends = [end for number in range(buffers) if len(end := np.array(job.load(f"end-{number}")))]
-    plan, size = np.concatenate([np.zeros(0, SPAN_DTYPE), *ends]), job.settings.chunk_size
-    plan["chunk"] = 0
-    if len(ends) > 1:
-        plan = concatenated(plan, size)
-    plan, dropped = without_partial_end(plan, size) if job.settings.drop_last else (plan, plan[:0])
+    plan, dropped = ends_joined(
+        [job.load(f"end-{number}") for number in range(buffers)], job.settings
+    )
     left_out = [[int(span[key]) for key in ("doc", "start", "length")] for span in dropped]
     tokens = int(dropped["length"].sum())
     return _finish(

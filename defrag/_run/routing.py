@@ -10,51 +10,37 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, offsets_of, rows_by_value
+from .._arrays import rows_by_value
+from .._plan.routing import buffer_count, deal, even_parts, routing_fields
 from .job import Job
 from .workers import Workers
 
 _BUFFERS_PER_REGION = 32
-_BASE_BYTES = 350 << 20  # the interpreter, the libraries and a tokenizer
-_BUFFER_SHARE = 0.4  # of the rest; the margin is for the allocator and for larger vocabularies
-
-
-def memory_costs(lengths: Array, job: Job) -> Array:
-    """About how many bytes each document takes while its buffer is planned."""
-    size = job.settings.chunk_size
-    indexed = np.minimum(lengths, size)
-    costs: Array = 700 + 7 * indexed + 28 * np.minimum(indexed, 80) + 400 * (lengths // size)
-    return costs * (lengths > 0)
 
 
 def route(job: Job, blocks: Sequence[dict[str, Any]], workers: Workers) -> int:
     """Save each buffer's document numbers, and give the number of buffers."""
     positions = np.flatnonzero([block["cost"] for block in blocks])
-    costs = np.array([block["cost"] for block in blocks])[positions]
-    capacity = (job.settings.memory_bytes - _BASE_BYTES) * _BUFFER_SHARE
-    regions = math.ceil(costs.sum() / capacity / _BUFFERS_PER_REGION)
+    costs, docs = (
+        np.array([block[key] for block in blocks])[positions] for key in ("cost", "documents")
+    )
+    regions = math.ceil(buffer_count(costs.sum(), 1, job.settings) / _BUFFERS_PER_REGION)
     tasks, first = [], 0
-    for _, members in rows_by_value(_even_parts(costs, regions)):
-        buffers = math.ceil(costs[members].sum() / capacity)
-        buffers += buffers > 1 and buffers % 2  # an even number shares out better
+    for _, members in rows_by_value(even_parts(costs, regions)):
+        buffers = buffer_count(costs[members].sum(), docs[members].sum(), job.settings)
         tasks.append((job, positions[members].tolist(), first, buffers))
         first += buffers
-    workers.run("routing", route_region, tasks, unit="region")
+    threads = workers.threads_each(len(tasks))
+    workers.run("routing", route_region, [(*task, threads) for task in tasks], unit="region")
     return first
 
 
-def route_region(job: Job, positions: list[int], first: int, buffers: int) -> None:
+def route_region(job: Job, positions: list[int], first: int, buffers: int, threads: int) -> None:
     if (job.plans / f"buffer-{first + buffers - 1}.npy").exists():
         return
-    docs, lengths = job.store().lengths(positions)
-    order = job.rng("route", first).permutation(len(docs))
-    buffer_of = np.empty(len(docs), np.int64)
-    buffer_of[order] = _even_parts(memory_costs(lengths, job)[order], buffers)
-    for number in range(buffers):
-        job.save(f"buffer-{first + number}", docs[buffer_of == number])
-
-
-def _even_parts(costs: Array, parts: int) -> Array:
-    """Cut a sequence into runs of about equal cost; each item's run."""
-    before = offsets_of(costs)
-    return np.array(before[:-1] / before[-1] * parts, np.int64)
+    store = job.store()
+    region = store.buffer(
+        store.docs(positions), job.tokenizer.vocabulary.pieces, routing_fields(job.settings)
+    )
+    for number, rows in enumerate(deal(region, buffers, job.settings, first, threads), first):
+        job.save(f"buffer-{number}", region.docs[rows])

@@ -9,12 +9,13 @@ import numpy as np
 
 from .._arrays import offsets_of
 from .._errors import DefragError
+from .._plan.routing import memory_costs
+from .._read.fields import field_values, refuse_absent
 from .._read.rows import Source
 from .._tokenize.documents import tokenize_rows
 from .._tokenize.store import INDEX_DTYPE, Block, block_path, write_block
 from .._tokenize.tokenizer import BackendMismatch
 from .job import Job
-from .routing import memory_costs
 from .workers import Workers
 
 log = logging.getLogger("defrag")
@@ -33,6 +34,7 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
         names = sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
         problem = "every document is empty" if any(b["records"] for b in blocks) else "no documents"
         raise DefragError(f"{names}: {problem}")
+    refuse_absent(job.fields, {name for block in blocks for name in block["fields"]})
     index = np.zeros(len(blocks), INDEX_DTYPE)
     index["source"], index["number"] = (
         [block[key] for block in blocks] for key in ("source", "number")
@@ -75,17 +77,21 @@ def tokenize_share(job: Job, fast: bool, source: Source, source_number: int, rea
             rows = read()
             documents, layout = tokenize_rows(rows, job.tokenizer, job.settings, fast)
             lengths = np.diff(documents.offsets)
+            values = {name: field_values(rows, name) for name in job.fields}
             summary = {
                 "source": source_number,
                 "number": number,
                 "input_bytes": rows.input_bytes,
                 "line_count": rows.line_count,
                 "records": len(lengths),
-                "empty": int((lengths == 0).sum()),
+                "documents": int((lengths > 0).sum()),
                 "tokens": int(lengths.sum()),
-                "cost": int(memory_costs(lengths, job).sum()),
+                "cost": int(memory_costs(lengths, job.settings).sum()),
+                "fields": [
+                    name for name, found in values.items() if any(v is not None for v in found)
+                ],
             }
-            write_block(path, rows, documents, layout, job.fields, summary)
+            write_block(path, rows, documents, layout, values, summary)
         summaries.append(Block(path).summary)
     return summaries
 

@@ -14,8 +14,8 @@ from .._arrays import Array, offsets_of, rows_by_value
 from .._errors import DefragError
 from .._files import atomic
 from .._plan.buffer import Buffer
-from .._read.fields import Layout, column
-from .._read.rows import BadRecord, Rows
+from .._read.fields import Layout, document_ids
+from .._read.rows import Rows
 from .documents import Documents
 
 INDEX_DTYPE = np.dtype(
@@ -27,20 +27,21 @@ def block_path(folder: Path, source: int, number: int) -> Path:
     return folder / f"{source}-{number}.arrow"
 
 
-def write_block(path: Path, rows: Rows, documents: Documents, layout: Layout,
-                fields: Sequence[str], summary: Mapping[str, Any]) -> None:  # fmt: skip
+def write_block(
+    path: Path,
+    rows: Rows,
+    documents: Documents,
+    layout: Layout,
+    fields: Mapping[str, list[Any]],
+    summary: Mapping[str, Any],
+) -> None:
     """Store the documents, where they came from, and the fields that later steps ask for."""
-    count = len(rows.lines)
-    ids = column(rows, layout.id_field) if layout.id_field else [None] * count
     columns = {
         "tokens": _arrow.from_lists(documents.tokens, documents.offsets),
-        "id": _arrow.from_strings(
-            [None if v is None or isinstance(v, BadRecord) else str(v) for v in ids]
-        ),
+        "id": _arrow.from_strings(document_ids(rows, layout)),
         "line": _arrow.from_numbers(np.asarray(rows.lines, np.int64)),
     }
-    for name in fields:
-        values = (None if isinstance(v, BadRecord) else v for v in column(rows, name))
+    for name, values in fields.items():
         columns[f"field:{name}"] = _arrow.from_strings([json.dumps(v, default=str) for v in values])
     table = pa.table(columns, metadata={"summary": json.dumps(summary)})
     with atomic(path) as file, pa.ipc.new_file(file, table.schema) as writer:
@@ -68,7 +69,13 @@ class Block:
 
     def values(self, name: str, rows: Array) -> list[Any]:
         stored = _arrow.whole(self.table[f"field:{name}"])
-        return [json.loads(stored[row].as_py()) for row in rows.tolist()]
+        return [_compact(json.loads(stored[row].as_py())) for row in rows.tolist()]
+
+
+def _compact(value: Any) -> Any:
+    """As a list, an embedding would take eight times the memory."""
+    is_vector = isinstance(value, list) and len(value) > 16 and all(type(v) is float for v in value)
+    return np.array(value, np.float32) if is_vector else value
 
 
 class Store:
@@ -91,14 +98,12 @@ class Store:
         for position, places in rows_by_value(np.searchsorted(first_docs, docs, "right") - 1):
             yield position, places, docs[places] - first_docs[position]
 
-    def lengths(self, positions: Sequence[int]) -> tuple[Array, Array]:
-        """The numbers and lengths of these blocks' documents, without the empty ones."""
-        docs, lengths = [], []
-        for position in positions:
-            sizes = np.diff(self.block(position).offsets)
-            docs.append(self.index["first_doc"][position] + np.flatnonzero(sizes))
-            lengths.append(sizes[sizes > 0])
-        return np.concatenate(docs), np.concatenate(lengths)
+    def docs(self, positions: Sequence[int]) -> Array:
+        """The numbers of these blocks' documents, without the empty ones."""
+        first_docs = self.index["first_doc"]
+        return np.concatenate(
+            [first_docs[p] + np.flatnonzero(np.diff(self.block(p).offsets)) for p in positions]
+        )
 
     def buffer(
         self, docs: Array, pieces: Sequence[bytes] | None, fields: Sequence[str] = ()

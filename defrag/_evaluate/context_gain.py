@@ -1,0 +1,156 @@
+"""A pretrained model's loss on the same tokens under several packings.
+
+Each attention span is run alone, which is what an isolating model computes for it in a chunk.
+Spans that several packings have in common are run once.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+from tqdm import tqdm
+
+from .._arrays import Array, changes, offsets_of
+from .._errors import DefragError, require
+from .._plan.buffer import Buffer
+from .._tokenize.tokenizer import Tokenizer
+from .isolation import check_isolation
+
+ATTENTION = ("chunk", "group", "document")
+ALONE = "each document alone"
+COPIED_NGRAM = 4
+_SCORED_CHUNKS = 4  # of a long document, so that one book cannot take all the time
+_RESAMPLES = 2000
+
+# The spans that a fragment sees, itself last, each as (doc, start, length).
+Context = tuple[tuple[int, int, int], ...]
+
+
+def load_model(model: Any, tokenizer: Tokenizer, chunk_size: int) -> Any:
+    torch, transformers = require("torch", "torch"), require("transformers", "torch")
+    name = getattr(model, "name_or_path", "") if isinstance(model, torch.nn.Module) else str(model)
+    if not isinstance(model, torch.nn.Module):
+        try:
+            own = transformers.AutoTokenizer.from_pretrained(name).get_vocab()
+            model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+        except (OSError, ValueError) as error:
+            raise DefragError(
+                f"model {name!r} cannot be loaded: {str(error).splitlines()[0]}"
+            ) from error
+        if any(own.get(token) != number for token, number in tokenizer.vocabulary.ids.items()):
+            raise DefragError(
+                f"model {name} has another vocabulary than {tokenizer.name}: use --tokenizer {name}"
+            )
+        model = model.to("cuda" if torch.cuda.is_available() else "cpu")
+    if tokenizer.vocab_size > len(model.get_input_embeddings().weight):
+        raise DefragError(f"model {name} has a smaller vocabulary than {tokenizer.name}")
+    if chunk_size > (longest := getattr(model.config, "max_position_embeddings", chunk_size)):
+        raise DefragError(f"model {name} takes at most {longest} tokens: lower --chunk-size")
+    check_isolation(model)
+    return model
+
+
+def context_gain(
+    model: Any,
+    buffer: Buffer,
+    views: Mapping[tuple[str, str], Array],
+    chunk_size: int,
+    count: int,
+    rng: np.random.Generator,
+    progress: bool,
+) -> dict[str, Any]:
+    """`views` maps (packing, attention) to a plan; ("random", "chunk") and ALONE must be among them."""
+    docs = np.sort(rng.permutation(len(buffer))[:count])
+    scored = np.minimum(buffer.lengths[docs], _SCORED_CHUNKS * chunk_size)
+    offsets = offsets_of(scored)
+    contexts = {view: _contexts(plan, view[1], docs, scored) for view, plan in views.items()}
+    distinct = dict.fromkeys(context for found in contexts.values() for context in found)
+    bar = tqdm(
+        distinct, "context gain", unit="span", leave=False, disable=None if progress else True
+    )
+    was_training = model.training
+    try:
+        results = {context: _score(model.eval(), buffer, context) for context in bar}
+    finally:
+        model.train(was_training)
+
+    losses, copied = {}, {}
+    for view, found in contexts.items():
+        losses[view], copied[view] = np.full(offsets[-1], np.nan), np.zeros(offsets[-1], bool)
+        for context in found:
+            doc, start, length = context[-1]
+            place = np.searchsorted(docs, doc)
+            at = slice(
+                offsets[place] + start, min(offsets[place] + start + length, offsets[place + 1])
+            )
+            losses[view][at], copied[view][at] = (
+                values[: at.stop - at.start] for values in results[context]
+            )
+    # A token counts only if every packing predicts it, which leaves out the first of any span.
+    paired = np.all([np.isfinite(loss) for loss in losses.values()], axis=0)
+    if not paired.any():
+        raise DefragError("the sampled documents are too short to score")
+    counts = np.add.reduceat(paired.astype(np.int64), offsets[:-1])
+    draws = rng.multinomial(len(docs), np.full(len(docs), 1 / len(docs)), _RESAMPLES)
+
+    def estimate(saved: Array, among: Array) -> dict[str, float]:
+        """Nats saved on the tokens `among`, for each paired token, with a 95% interval by document."""
+        sums = np.add.reduceat(np.where(paired & among, saved, 0), offsets[:-1])
+        low, high = np.percentile(draws @ sums / np.maximum(draws @ counts, 1), [2.5, 97.5])
+        return {"mean": float(sums.sum() / counts.sum()), "low": float(low), "high": float(high)}
+
+    rows = []
+    for view, loss in losses.items():
+        over_random, over_alone = losses["random", "chunk"] - loss, losses[ALONE, "document"] - loss
+        rows.append(
+            {
+                "name": view[0],
+                "attention": view[1],
+                "loss": float(loss[paired].mean()),
+                "over_random": estimate(over_random, paired),
+                "over_alone": estimate(over_alone, paired),
+                "over_alone_copied": estimate(over_alone, copied[view]),
+                "over_alone_not_copied": estimate(over_alone, ~copied[view]),
+            }
+        )
+    name = getattr(model, "name_or_path", "") or type(model).__name__
+    return {"model": name, "documents": len(docs), "tokens": int(paired.sum()), "rows": rows}
+
+
+def _contexts(plan: Array, attention: str, docs: Array, scored: Array) -> list[Context]:
+    opens = {
+        "chunk": changes(plan["chunk"]),
+        "group": changes(plan["chunk"], plan["group"]),
+        "document": np.ones(len(plan), bool),
+    }[attention]
+    first = np.maximum.accumulate(np.where(opens, np.arange(len(plan)), 0))
+    (rows,) = np.nonzero(np.isin(plan["doc"], docs))
+    rows = rows[plan["start"][rows] < scored[np.searchsorted(docs, plan["doc"][rows])]]
+    return [tuple(plan[["doc", "start", "length"]][first[row] : row + 1].tolist()) for row in rows]
+
+
+def _score(model: Any, buffer: Buffer, context: Context) -> tuple[Array, Array]:
+    """For each token of the last span: its loss, and whether it ends an n-gram of the spans before."""
+    import torch
+
+    tokens, length = buffer.gather(*np.array(context).T).astype(np.int64), context[-1][2]
+    ids, predicted = torch.from_numpy(tokens).to(model.device), min(length, len(tokens) - 1)
+    losses, copied = np.full(length, np.nan), np.zeros(length, bool)
+    if predicted:
+        with torch.no_grad():
+            logits = model(
+                input_ids=ids[None, :-1], use_cache=False, logits_to_keep=predicted
+            ).logits[0, -predicted:]
+            loss = torch.nn.functional.cross_entropy(
+                logits.float(), ids[-predicted:], reduction="none"
+            )
+        losses[-predicted:] = loss.cpu().numpy()
+    if min(length, len(tokens) - length) >= COPIED_NGRAM:
+        before, own = (
+            map(tuple, sliding_window_view(part, COPIED_NGRAM).tolist())
+            for part in np.split(tokens, [-length])
+        )
+        known = set(before)
+        copied[COPIED_NGRAM - 1 :] = [ngram in known for ngram in own]
+    return losses, copied

@@ -1,0 +1,117 @@
+"""A comparison as one HTML file, with no scripts and nothing to fetch."""
+
+from importlib import resources
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._arrays import Array
+from .._files import atomic
+from .._plan.plan import chunk_starts
+from .sample import Sample
+from .wording import comparison_tables
+
+_CHUNKS_SHOWN = 40
+_TOKENS_SHOWN = 2048  # of each fragment
+_TOKENS_PER_MAP = 200_000
+_BARS = 20
+
+
+def write_page(path: Path, result: dict[str, Any], plans: dict[str, Array], drawn: Sample) -> None:
+    import jinja2
+
+    size = result["chunk_size"]
+    fills = {
+        name: np.bincount(plan["chunk"], plan["length"]) / size for name, plan in plans.items()
+    }
+    counts = {name: np.bincount(plan["chunk"]) for name, plan in plans.items()}
+    step = -(-int(max(np.percentile(found, 99) for found in counts.values())) // _BARS)
+    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    page = (
+        jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+        .from_string(template)
+        .render(
+            result=result,
+            tables=comparison_tables(result),
+            histograms=[
+                _histogram("Fill", fills, np.linspace(0.9, 1, _BARS + 1), "90% or less", "100%"),
+                _histogram(
+                    "Fragments per chunk",
+                    counts,
+                    np.arange(_BARS + 1) * step + 0.5,
+                    "1",
+                    f"{_BARS * step} or more",
+                ),
+            ],
+            scatter=_scatter(result["packings"]),
+            maps={name: _chunk_map(plan, drawn, size) for name, plan in plans.items()},
+        )
+    )
+    with atomic(path) as file:
+        file.write(page.encode(errors="backslashreplace"))
+
+
+def _histogram(
+    title: str, values: dict[str, Array], edges: Array, left: str, right: str
+) -> dict[str, Any]:
+    shares = {
+        name: (np.histogram(found.clip(edges[0], edges[-1]), edges)[0] / len(found)).tolist()
+        for name, found in values.items()
+    }
+    top = max(map(max, shares.values()))
+    return {
+        "title": title,
+        "random": shares.pop("random"),
+        "shares": shares,
+        "top": top,
+        "left": left,
+        "right": right,
+    }
+
+
+def _scatter(packings: list[dict[str, Any]]) -> dict[str, Any]:
+    """Points in a unit square: time on a logarithmic scale across, cache gain up."""
+    times = np.log10([max(p["seconds"], 1e-3) for p in packings])
+    gains = np.array([p["cache_gain"] for p in packings])
+    first, last = int(np.floor(times.min())), int(np.floor(times.max())) + 1
+    low, height = gains.min(), max(np.ptp(gains), 0.01)
+    across, up = (times - first) / (last - first), (gains - low) / height
+    return {
+        "points": list(
+            zip((p["name"] for p in packings), across.tolist(), up.tolist(), strict=True)
+        ),
+        "across": [
+            ((power - first) / (last - first), f"{10.0**power:g} s")
+            for power in range(first, last + 1)
+        ],
+        "up": [(share, f"{low + share * height:.2f}") for share in (0, 0.5, 1)],
+    }
+
+
+def _chunk_map(plan: Array, drawn: Sample, chunk_size: int) -> list[list[dict[str, Any]]]:
+    """The first chunks in training order, which are a random sample of them all."""
+    chunks, shown = [], 0
+    for first, stop in pairwise(chunk_starts(plan)[: _CHUNKS_SHOWN + 1]):
+        spans = plan[first:stop]
+        lengths, sizes = spans["length"].clip(max=_TOKENS_SHOWN), np.bincount(spans["group"])
+        texts = drawn.buffer.fragments(spans["doc"], spans["start"], lengths)
+        chunks.append(
+            [
+                {
+                    "name": drawn.ids[span["doc"]] or f"document {drawn.buffer.docs[span['doc']]}",
+                    "width": 100 * int(span["length"]) / chunk_size,
+                    "grouped": sizes[span["group"]] > 1,
+                    "text": texts.text(i) + (" […]" if span["length"] > _TOKENS_SHOWN else ""),
+                    **{
+                        key: span[key].item()
+                        for key in ("start", "length", "doc_length", "group", "score")
+                    },
+                }
+                for i, span in enumerate(spans)
+            ]
+        )
+        if (shown := shown + int(lengths.sum())) > _TOKENS_PER_MAP:
+            break
+    return chunks

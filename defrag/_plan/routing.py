@@ -1,0 +1,53 @@
+"""Deal documents out to buffers that fit in a worker's memory."""
+
+import math
+
+import numpy as np
+
+from retrievers._metadata import value_numbers
+
+from .._arrays import Array, offsets_of
+from .._settings import Settings
+from .buffer import Buffer
+
+_BASE_BYTES = 350 << 20  # the interpreter, the libraries and a tokenizer
+_BUFFER_SHARE = 0.4  # of the rest; the margin is for the allocator and for larger vocabularies
+_EMBEDDING_BYTES = 4000  # a document, for any retriever but BM25
+
+
+def memory_costs(lengths: Array, settings: Settings) -> Array:
+    """About how many bytes each document takes while its buffer is planned."""
+    indexed = np.minimum(lengths, settings.chunk_size)
+    each = 700 if settings.retriever == "bm25" else 700 + _EMBEDDING_BYTES
+    costs: Array = (
+        each + 7 * indexed + 28 * np.minimum(indexed, 80) + 400 * (lengths // settings.chunk_size)
+    )
+    return costs * (lengths > 0)
+
+
+def buffer_count(cost: int, docs: int, settings: Settings) -> int:
+    count = math.ceil(cost / ((settings.memory_bytes - _BASE_BYTES) * _BUFFER_SHARE))
+    count += count > 1 and count % 2  # an even number shares out better among workers
+    return max(count, math.ceil(docs / (settings.buffer_size or docs)))
+
+
+def routing_fields(settings: Settings) -> list[str]:
+    """Documents with one value in these fields belong in one buffer."""
+    return [name for name in (settings.within, settings.related_by) if name]
+
+
+def deal(
+    region: Buffer, buffers: int, settings: Settings, number: int, threads: int
+) -> list[Array]:
+    """Each buffer's rows of the region, ascending."""
+    order = np.random.default_rng(settings.seed_for("route", number)).permutation(len(region))
+    for name in reversed(routing_fields(settings)):
+        order = order[np.argsort(value_numbers(region.metadata[name])[order], kind="stable")]
+    parts = even_parts(memory_costs(region.lengths, settings)[order], buffers)
+    return [np.sort(rows) for rows in np.split(order, np.searchsorted(parts, range(1, buffers)))]
+
+
+def even_parts(costs: Array, parts: int) -> Array:
+    """Cut a sequence into runs of about equal cost; each item's run."""
+    before = offsets_of(costs)
+    return np.array(before[:-1] / before[-1] * parts, np.int64)

@@ -1,0 +1,40 @@
+"""The flags and the output that the comparison scripts share."""
+
+import argparse
+import json
+from collections.abc import Iterable
+from typing import Any
+
+import fsspec
+
+
+def corpus_parser(description: str | None, chunk_size: int = 2048) -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(description=description)
+    parser.add_argument("corpus")
+    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--chunk-size", type=int, default=chunk_size)
+    return parser
+
+
+def compare_parser(description: str | None) -> argparse.ArgumentParser:
+    parser = corpus_parser(description)
+    parser.add_argument("--sample", type=int, default=100_000)
+    parser.add_argument("--topic-field")
+    parser.add_argument("--link-field")
+    return parser
+
+
+def print_packings(label: str, packings: Iterable[tuple[object, dict[str, Any]]]) -> None:
+    """A Markdown table, a row at a time."""
+    keys = ("cache_gain", "topic_mates", "link_mates", "fill", "near_duplicate_rate", "seconds")
+    print(f"| {label} | needless cuts | {' | '.join(key.replace('_', ' ') for key in keys)} |")
+    print("|---" * (len(keys) + 2) + "|")
+    for name, row in packings:
+        cells = ["" if row[key] is None else f"{row[key]:.3f}" for key in keys]
+        print(f"| {name} | {row['needless_cuts']:,} | {' | '.join(cells)} |", flush=True)
+
+
+def read_texts(corpus: str) -> list[str]:
+    """The 'text' field of a JSONL file, which may be compressed."""
+    with fsspec.open(corpus, "rt", compression="infer", encoding="utf-8") as lines:
+        return [json.loads(line)["text"] for line in lines if line.strip()]

@@ -1,0 +1,96 @@
+"""Dense retrieval: a sentence-transformers model, or the user's own embeddings, searched by FAISS."""
+
+import importlib.util
+import os
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from ._encoder import Encoder, default_cache
+from ._protocol import Array, Fragments, RetrieverError, Search
+from ._vectors import vector_search
+
+_PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+_CHARACTERS_PER_TOKEN = 8  # enough text to reach the cap on tokens
+_CENTRE_AFTER = 32  # fragments; the mean of fewer says more about them than about the model
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseRetriever:
+    """The score is the cosine of two embeddings, less the buffer's mean embedding.
+
+    Taking the mean off puts models with very different ranges of cosines on one scale.
+    """
+
+    model: str = "sentence-transformers/all-MiniLM-L6-v2"
+    #: In place of a model: a record field, or a .npy file with a row for each record.
+    embeddings: str | os.PathLike[str] | None = None
+    #: Put before each text. By default, what the model is known to need.
+    prefix: str | None = None
+    #: Only so many of the model's tokens are read from the start of each fragment.
+    max_tokens: int = 64
+    precision: str = "auto"
+    #: A torch device. By default a GPU if there is one.
+    device: str | None = None
+    #: A folder for embeddings, True for the default one, or False for none.
+    cache: str | os.PathLike[str] | bool = True
+    threshold: float = 0.45
+
+    def __post_init__(self) -> None:
+        if self.precision not in _PRECISIONS or self.max_tokens < 4:
+            raise RetrieverError(
+                f"precision must be one of {_PRECISIONS}, and max_tokens 4 or more"
+            )
+        for module in ("faiss", "sentence_transformers")[: 1 if self.embeddings else 2]:
+            if importlib.util.find_spec(module) is None:
+                raise RetrieverError(f"this needs {module}: install defrag with its 'dense' extra")
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        name = os.fspath(self.embeddings or "")
+        return (name,) if name and not name.lower().endswith(".npy") else ()
+
+    def index(self, fragments: Fragments) -> Search:
+        if not len(fragments):
+            return vector_search(np.zeros((0, 1), np.float32), 1)
+        vectors = _unit(self._own(fragments) if self.embeddings else self._embedded(fragments))
+        vectors -= vectors.sum(axis=0) / (len(vectors) + _CENTRE_AFTER)
+        return vector_search(_unit(vectors), fragments.threads)
+
+    def _embedded(self, fragments: Fragments) -> Array:
+        most = self.max_tokens * _CHARACTERS_PER_TOKEN
+        texts = [fragments.text(i, 3 * most)[:most] for i in range(len(fragments))]
+        cache = None
+        if self.cache is not False:
+            cache = default_cache() if self.cache is True else Path(self.cache)
+        encoder = Encoder(
+            os.fspath(self.model), self.prefix, self.max_tokens, self.precision, self.device
+        )
+        return encoder.embed(texts, cache, fragments.threads).astype(np.float32)
+
+    def _own(self, fragments: Fragments) -> Array:
+        docs = np.arange(len(fragments)) if fragments.docs is None else fragments.docs
+        try:
+            if self.fields:
+                vectors = np.array(fragments.metadata[self.fields[0]], np.float32)
+            else:
+                stored = np.load(os.fspath(self.embeddings or ""), mmap_mode="r")
+                if fragments.docs is None and len(stored) != len(fragments):
+                    raise ValueError("these fragments have no record numbers: use a field")
+                vectors = np.array(stored[docs], np.float32)
+            if vectors.ndim != 2 or not vectors.shape[1]:
+                raise ValueError(f"found shape {vectors.shape}")
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            problem = f"every record needs a vector of numbers, all of one length ({error})"
+            raise RetrieverError(f"embeddings {self.embeddings}: {problem}") from error
+        if len(bad := docs[~np.isfinite(vectors).all(axis=1)]):
+            raise RetrieverError(
+                f"embeddings {self.embeddings}: document {bad[0]} has NaN or infinity"
+            )
+        return vectors
+
+
+def _unit(vectors: Array) -> Array:
+    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors

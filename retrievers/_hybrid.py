@@ -1,0 +1,59 @@
+"""Two retrievers fused: the weighted mean of their scores."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ._bm25 import BM25Retriever
+from ._dense import DenseRetriever
+from ._protocol import Array, Fragments, Retriever, RetrieverError, Search, fields_of
+from ._ranking import best_candidates
+
+_DEPTH = 4  # candidates taken from each side, for each one returned
+_UNSEEN = 0.7  # a candidate that one side did not return gets this share of that side's last score
+_QUERIES_AT_ONCE = 16_384
+
+
+@dataclass(frozen=True, kw_only=True)
+class HybridRetriever:
+    sparse: Retriever = field(default_factory=BM25Retriever)
+    dense: Retriever = field(default_factory=DenseRetriever)
+    dense_weight: float = 0.35
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.dense_weight <= 1:
+            raise RetrieverError(f"dense_weight must lie in 0..1, not {self.dense_weight}")
+
+    @property
+    def threshold(self) -> float:
+        return (
+            1 - self.dense_weight
+        ) * self.sparse.threshold + self.dense_weight * self.dense.threshold
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return fields_of(self.sparse) + fields_of(self.dense)
+
+    def index(self, fragments: Fragments) -> Search:
+        sides = (
+            (self.sparse.index(fragments), 1 - self.dense_weight),
+            (self.dense.index(fragments), self.dense_weight),
+        )
+
+        def fused(queries: Array, k: int, allowed: Array | None) -> tuple[Array, Array]:
+            all_ids, gains, base = [], [], np.zeros((len(queries), 1), np.float32)
+            for side, weight in sides:
+                ids, scores = side(queries, _DEPTH * k, allowed)
+                unseen = _UNSEEN * scores[:, -1:]
+                all_ids.append(ids)
+                gains.append(weight * (scores - unseen))
+                base += weight * unseen
+            ids, scores = best_candidates(np.hstack(all_ids), np.hstack(gains), k, np.add)
+            return ids, np.where(ids >= 0, scores + base, 0).clip(max=1)
+
+        def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
+            batches = np.array_split(queries, 1 + len(queries) // _QUERIES_AT_ONCE)
+            ids, scores = zip(*(fused(batch, k, allowed) for batch in batches), strict=True)
+            return np.concatenate(ids), np.concatenate(scores)
+
+        return search

@@ -1,0 +1,52 @@
+"""Every example in the README and the docs runs, a page at a time, in an empty folder.
+
+A Python block with title="name" is saved under that name. A block in a language other than `sh` or
+`python` is not run.
+"""
+
+import os
+import re
+import subprocess
+import sys
+from itertools import groupby
+from pathlib import Path
+
+import pytest
+from support import jsonl, topical, write
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+BLOCK = re.compile(r'^```(sh|python)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+
+
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
+)
+def test_examples_run(page, tmp_path):
+    write(tmp_path / "corpus.jsonl", jsonl(topical(200, words=(10, 60))))
+    turns = [
+        [{"role": "user", "content": r["id"]}, {"role": "assistant", "content": r["text"]}]
+        for r in topical(40, words=(3, 20))
+    ]
+    write(tmp_path / "chat.jsonl", jsonl({"messages": messages} for messages in turns))
+    environment = {
+        **os.environ,
+        "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
+    }
+    for (language, title), blocks in groupby(
+        BLOCK.findall(page.read_text()), lambda block: block[:2]
+    ):
+        script = write(
+            tmp_path / (title or f"example.{language}"), "".join(block[2] for block in blocks)
+        )
+        runner = ["bash", "-e"] if language == "sh" else [sys.executable]
+        done = subprocess.run(
+            [*runner, script], cwd=tmp_path, env=environment, capture_output=True, text=True
+        )
+        assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+def test_links_lead_somewhere(page):
+    for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
+        assert (page.parent / target).exists(), target
