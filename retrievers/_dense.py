@@ -2,17 +2,20 @@
 
 import importlib.util
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from ._encoder import Encoder, default_cache
+from ._encoder import Encoder, cache_folder
 from ._protocol import Array, Fragments, RetrieverError, Search
 from ._vectors import vector_search
 
 _PRECISIONS = ("auto", "float32", "bfloat16", "int8")
-_CHARACTERS_PER_TOKEN = 8  # enough text to reach the cap on tokens
+_CHARACTERS_PER_TOKEN = 4
+_READ_AHEAD = 8  # times the cap on tokens: enough text to still reach it once condensed
+_WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")  # anything but white space and ASCII punctuation
 _CENTRE_AFTER = 32  # fragments; the mean of fewer says more about them than about the model
 
 
@@ -28,7 +31,7 @@ class DenseRetriever:
     embeddings: str | os.PathLike[str] | None = None
     #: Put before each text. By default, what the model is known to need.
     prefix: str | None = None
-    #: Only so many of the model's tokens are read from the start of each fragment.
+    #: Only so many of the model's tokens are read. A longer text is condensed first.
     max_tokens: int = 64
     precision: str = "auto"
     #: A torch device. By default a GPU if there is one.
@@ -59,11 +62,15 @@ class DenseRetriever:
         return vector_search(_unit(vectors), fragments.threads)
 
     def _embedded(self, fragments: Fragments) -> Array:
-        most = self.max_tokens * _CHARACTERS_PER_TOKEN
-        texts = [fragments.text(i, 3 * most)[:most] for i in range(len(fragments))]
+        fits = self.max_tokens * _CHARACTERS_PER_TOKEN
+        starts = (
+            fragments.text(i, 3 * fits * _READ_AHEAD)[: fits * _READ_AHEAD]
+            for i in range(len(fragments))
+        )
+        texts = [text if len(text) <= fits else _condensed(text) for text in starts]
         cache = None
         if self.cache is not False:
-            cache = default_cache() if self.cache is True else Path(self.cache)
+            cache = cache_folder("embeddings") if self.cache is True else Path(self.cache)
         encoder = Encoder(
             os.fspath(self.model), self.prefix, self.max_tokens, self.precision, self.device
         )
@@ -89,6 +96,15 @@ class DenseRetriever:
                 f"embeddings {self.embeddings}: document {bad[0]} has NaN or infinity"
             )
         return vectors
+
+
+def _condensed(text: str) -> str:
+    """Without punctuation, short words and repeats, far more of a topic fits under the cap."""
+    words: dict[str, str] = {}
+    for word in _WORD.findall(text):
+        if len(word) > 3 or not word.islower():
+            words.setdefault(word.lower(), word)
+    return " ".join(words.values()) or text
 
 
 def _unit(vectors: Array) -> Array:

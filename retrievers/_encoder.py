@@ -98,16 +98,24 @@ class Encoder:
             prefix = self.prefix_for(model)
             # With the settings that encode() uses, so that no thread has to change them later.
             marks = model.tokenizer(
-                [prefix + text for text in texts], padding=True, truncation=True, max_length=model.max_seq_length
+                [prefix + text for text in texts],
+                padding=True,
+                truncation=True,
+                max_length=model.max_seq_length,
             )["attention_mask"]
         on_cpu, before = model.device.type == "cpu", torch.get_num_threads()
-        batches = list(_by_length(np.sum(marks, axis=1), _BATCH_TOKENS["cpu" if on_cpu else "other"]))
+        batches = list(
+            _by_length(np.sum(marks, axis=1), _BATCH_TOKENS["cpu" if on_cpu else "other"])
+        )
 
         def encode(rows: Array) -> Any:
             torch.set_num_threads(1)  # a batch a core is faster than all cores on each batch
             return model.encode(
-                [texts[i] for i in rows], prompt=prefix, batch_size=len(rows),
-                normalize_embeddings=True, show_progress_bar=False,
+                [texts[i] for i in rows],
+                prompt=prefix,
+                batch_size=len(rows),
+                normalize_embeddings=True,
+                show_progress_bar=False,
             )
 
         try:
@@ -129,9 +137,9 @@ class Encoder:
         return str([*own, *known, ""][0])
 
 
-def default_cache() -> Path:
+def cache_folder(kind: str) -> Path:
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("DEFRAG_CACHE") or Path(home, "defrag")) / "embeddings"
+    return Path(os.environ.get("DEFRAG_CACHE") or Path(home, "defrag")) / kind
 
 
 def _cached_commit(name: str) -> str | None:

@@ -7,7 +7,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from support import byte_ids, cli, load, members, tiny_model, topical
+from support import TEXTS, byte_ids, cli, load, members, tiny_model, topical
 
 import defrag
 from defrag._evaluate.metrics import zipf_coefficient
@@ -114,10 +114,18 @@ def test_the_verdict_says_when_nothing_helps():
 def test_context_gain_is_the_models_loss_and_shows_copies_apart():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    texts = [record["text"] for record in topical(6, topics=6, words=(9, 11))]
+    texts = (
+        TEXTS[:2]
+        + TEXTS[4:5]
+        + [
+            "Quokkas nibble saltbush on Rottnest before the ferry docks.",
+            "Ptolemy's epicycles baffled the astronomers of Samarkand.",
+            "Kombucha ferments in jars under a rubbery pellicle.",
+        ]
+    )
     texts += ["Notes on it follow. " + text[: len(text) * 2 // 3] for text in texts]
     result = compare(
-        texts, 96, DISTILGPT2, model=DISTILGPT2, model_documents=12, attention=["group", "document"]
+        texts, 40, DISTILGPT2, model=DISTILGPT2, model_documents=12, attention=["group", "document"]
     )
     rows = {(row["name"], row["attention"]): row for row in result["context_gain"]["rows"]}
     group, alone = rows["related (bm25)", "group"], rows["each document alone", "document"]
