@@ -7,23 +7,31 @@ from ._errors import DefragError
 from ._version import __version__
 
 if TYPE_CHECKING:
+    from ._defragment import DefragmentConfig, defragment
     from ._evaluate.compare import compare
     from ._evaluate.isolation import check_isolation
+    from ._export.hugging_face import pack_dataset
     from ._folder.reader import Chunk, PackedFolder
     from ._run.pack import pack
 
 __all__ = [
     "Chunk",
     "DefragError",
+    "DefragmentConfig",
     "PackedFolder",
     "__version__",
     "check_isolation",
     "compare",
+    "defragment",
     "pack",
+    "pack_dataset",
 ]
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow.
 _HOMES = {
+    "DefragmentConfig": "._defragment",
+    "defragment": "._defragment",
+    "pack_dataset": "._export.hugging_face",
     "Chunk": "._folder.reader",
     "PackedFolder": "._folder.reader",
     "check_isolation": "._evaluate.isolation",

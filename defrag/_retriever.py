@@ -16,6 +16,7 @@ from retrievers import Retriever
 from retrievers._protocol import RetrieverError, fields_of
 
 from ._errors import DefragError
+from ._read.streams import File
 from ._settings import Settings
 
 ENTRY_POINTS = "defrag.retrievers"
@@ -109,3 +110,12 @@ def describe_retriever(retriever: Any) -> str:
         and (hasattr(value, "threshold") or isinstance(value, str | int | float))
     ]
     return f"{type(retriever).__name__}({', '.join(shown)})"
+
+
+def describe_settings(settings: Settings) -> dict[str, Any]:
+    values = {
+        setting.name: getattr(settings, setting.name) for setting in dataclasses.fields(settings)
+    }
+    if os.path.isfile(path := settings.embeddings or ""):
+        values["embeddings"] = f"{path} ({File.local(path).fingerprint()})"
+    return values | {"retriever": describe_retriever(settings.retriever)}

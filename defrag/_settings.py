@@ -120,6 +120,9 @@ class Settings:
     def options(cls) -> list[Field[Any]]:
         return [setting for setting in fields(cls) if setting.metadata]
 
+    def padding(self, eos_id: int) -> int:
+        return eos_id if self.pad_id is None else self.pad_id
+
     def seed_for(self, stage: str, number: int) -> list[int]:
         """Each task has its own random stream, so the order in which tasks run cannot matter."""
         return [self.seed, number, *stage.encode()]

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from .._arrays import Array, shuffled
+from .._arrays import Array
 from .._errors import DefragError
+from .._folder.attention import ATTENTION
 from .._plan.buffer import Buffer
-from .._plan.plan import chunk_count, concatenated, joined, renumbered, whole_documents
-from .._plan.planner import ends_joined, planners
-from .._plan.routing import buffer_count, deal, memory_costs
+from .._plan.in_memory import in_training_order, plan_in_memory
+from .._plan.plan import concatenated, whole_documents
 from .._retriever import (
     DENSE_NAMES,
     NEEDS_DENSE,
@@ -28,7 +28,7 @@ from .._run.workers import worker_count
 from .._settings import Settings, checked
 from .._tokenize.load import load_tokenizer
 from . import metrics
-from .context_gain import ALONE, ATTENTION, context_gain, load_model
+from .context_gain import ALONE, context_gain, load_model
 from .page import write_page
 from .sample import Sample, read_sample
 from .tally import figures, tally, total
@@ -92,9 +92,9 @@ def compare(
         contenders.items(), "comparing", leave=False, disable=None if progress else True
     ):
         # Compiling kernels and loading models is not what the time should show.
-        plan_in_memory(buffer.take(np.arange(min(len(buffer), _WARM_UP_DOCUMENTS))), settings, 1)
+        _plan(buffer.take(np.arange(min(len(buffer), _WARM_UP_DOCUMENTS))), settings, 1)
         started = time.perf_counter()
-        plans[name] = plan_in_memory(buffer, settings, threads)
+        plans[name] = _plan(buffer, settings, threads)
         seconds = time.perf_counter() - started
         rows.append(
             {"name": name, "seconds": seconds}
@@ -130,27 +130,14 @@ def compare(
     return result
 
 
-def plan_in_memory(buffer: Buffer, settings: Settings, threads: int) -> Array:
-    """The plan that `pack` would write, in training order; `doc` is a row of the buffer."""
-    if settings.strategy == "random":
-        # The yardstick is one shuffle of everything, from the generator that numpy never changes.
-        order = np.random.RandomState(settings.seed % 2**32).permutation(len(buffer))
-        plan = concatenated(whole_documents(buffer.lengths, order), settings.chunk_size)
-        plan["doc_length"] = buffer.lengths[plan["doc"]]
-    else:
-        retriever, plans, ends = make_retriever(settings), [], []
-        count = buffer_count(memory_costs(buffer.lengths, settings).sum(), len(buffer), settings)
-        for number, members in enumerate(deal(buffer, count, settings, 0, threads)):
-            for rows, planner in planners(
-                buffer.take(members), settings, retriever, number, threads
-            ):
-                plan, end = planner.plan_and_end()
-                plans.append(renumbered(plan, members[rows]))
-                ends.append(renumbered(end, members[rows]))
-        plan = joined([*plans, ends_joined(ends, settings)[0]])
-    chunks = chunk_count(plan)
-    plan["chunk"] = np.argsort(shuffled(np.arange(chunks), chunks, settings.seed))[plan["chunk"]]
-    return plan[np.argsort(plan["chunk"], kind="stable")]
+def _plan(buffer: Buffer, settings: Settings, threads: int) -> Array:
+    if settings.strategy != "random":
+        return plan_in_memory(buffer, settings, threads)
+    # The yardstick is one shuffle of everything, from the generator that numpy never changes.
+    order = np.random.RandomState(settings.seed % 2**32).permutation(len(buffer))
+    plan = concatenated(whole_documents(buffer.lengths, order), settings.chunk_size)
+    plan["doc_length"] = buffer.lengths[plan["doc"]]
+    return in_training_order(plan, settings.seed)
 
 
 def _listed(values: Any) -> list[Any]:

@@ -11,13 +11,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from tqdm import tqdm
 
-from .._arrays import Array, changes, offsets_of
+from .._arrays import Array, offsets_of
 from .._errors import DefragError, require
+from .._folder.attention import span_openers
 from .._plan.buffer import Buffer
 from .._tokenize.tokenizer import Tokenizer
 from .isolation import check_isolation
 
-ATTENTION = ("chunk", "group", "document")
 ALONE = "each document alone"
 COPIED_NGRAM = 4
 _SCORED_CHUNKS = 4  # of a long document, so that one book cannot take all the time
@@ -119,11 +119,7 @@ def context_gain(
 
 
 def _contexts(plan: Array, attention: str, docs: Array, scored: Array) -> list[Context]:
-    opens = {
-        "chunk": changes(plan["chunk"]),
-        "group": changes(plan["chunk"], plan["group"]),
-        "document": np.ones(len(plan), bool),
-    }[attention]
+    opens = span_openers(plan["chunk"], plan["group"], attention)
     first = np.maximum.accumulate(np.where(opens, np.arange(len(plan)), 0))
     (rows,) = np.nonzero(np.isin(plan["doc"], docs))
     rows = rows[plan["start"][rows] < scored[np.searchsorted(docs, plan["doc"][rows])]]

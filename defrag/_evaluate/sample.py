@@ -11,12 +11,12 @@ import numpy as np
 from .._arrays import Array
 from .._errors import DefragError
 from .._plan.buffer import Buffer
-from .._read.fields import document_ids, field_values, refuse_absent
+from .._read.fields import refuse_absent
 from .._read.inputs import find_sources
 from .._read.rows import Rows
 from .._settings import Settings
-from .._tokenize.documents import tokenize_rows
-from .._tokenize.tokenizer import BackendMismatch, Tokenizer
+from .._tokenize.in_memory import buffer_of
+from .._tokenize.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -32,33 +32,16 @@ def read_sample(
     inputs: Any, settings: Settings, tokenizer: Tokenizer, size: int, fields: Sequence[str]
 ) -> Sample:
     blocks, records = _draw(inputs, settings, size)
-    try:
-        tokenized = [tokenize_rows(rows, tokenizer, settings) for rows, _ in blocks]
-    except BackendMismatch:
-        tokenized = [tokenize_rows(rows, tokenizer, settings, fast=False) for rows, _ in blocks]
-    if not any(len(documents.tokens) for documents, _ in tokenized):
-        raise DefragError("the input has no documents with tokens")
-    lengths = np.concatenate([np.diff(documents.offsets) for documents, _ in tokenized])
-    metadata = {
-        name: [v for rows, _ in blocks for v in field_values(rows, name)] for name in fields
-    }
-    refuse_absent(fields, {name for name in fields if any(v is not None for v in metadata[name])})
-    ids = [
-        i
-        for (rows, _), (_, layout) in zip(blocks, tokenized, strict=True)
-        for i in document_ids(rows, layout)
-    ]
-    buffer = Buffer(
-        [np.concatenate([documents.tokens for documents, _ in tokenized])],
-        np.zeros(len(lengths), np.int64),
-        lengths.cumsum() - lengths,
-        lengths,
-        np.concatenate([docs for _, docs in blocks]),
-        tokenizer.vocabulary.pieces,
-        metadata,
+    if not blocks:
+        raise DefragError("the input has no documents")
+    docs = np.concatenate([docs for _, docs in blocks])
+    buffer, ids = buffer_of([rows for rows, _ in blocks], tokenizer, settings, fields, docs)
+    if not len(buffer):
+        raise DefragError("every document is empty")
+    refuse_absent(
+        fields, {name for name in fields if any(v is not None for v in buffer.metadata[name])}
     )
-    (kept,) = np.nonzero(lengths)
-    return Sample(buffer.take(kept), [ids[row] for row in kept], records, len(lengths))
+    return Sample(buffer, ids, records, len(docs))
 
 
 def _draw(inputs: Any, settings: Settings, size: int) -> tuple[list[tuple[Rows, Array]], int]:

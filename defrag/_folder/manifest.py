@@ -18,7 +18,7 @@ _OUR_FILE = re.compile(
     r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet|tokenizer\.json|set-aside\.jsonl"
 )
 _REQUIRED = {
-    "chunk_size": int, "chunks": int, "chunks_per_shard": int, "dtype": str, "pad_id": int,
+    "job": str, "chunk_size": int, "chunks": int, "chunks_per_shard": int, "dtype": str, "pad_id": int,
     "has_targets": bool, "files": dict, "ledger": dict, "report": dict, "settings": dict,
     "tokenizer": dict, "inputs": list,
 }  # fmt: skip

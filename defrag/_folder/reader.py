@@ -1,10 +1,11 @@
 """Random access to a packed folder. Chunk files are mapped, and spans are read a shard at a time."""
 
 import copy
+import itertools
 import operator
 import os
 from collections import OrderedDict
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -157,3 +158,17 @@ class PackedFolder:
 def stored_tokenizer(folder: Path, identity: dict[str, Any]) -> Tokenizer:
     definition = (folder / TOKENIZER).read_bytes().decode() if identity["xxh3_128"] else None
     return Tokenizer(identity["name"], definition, identity["eos_id"], identity["bos_id"])
+
+
+def refuse_unlike(folders: Sequence[PackedFolder], *keys: str) -> None:
+    """Folders can be blended only if they agree in these keys of their manifests."""
+    if not folders:
+        raise DefragError("no folders were given")
+    first = folders[0]
+    for folder, key in itertools.product(folders[1:], keys):
+        ours, theirs = first._manifest[key], folder._manifest[key]
+        if key == "tokenizer":  # one vocabulary may be saved in several ways
+            ours, theirs = ours["vocabulary"], theirs["vocabulary"]
+        if ours != theirs:
+            what = {"has_targets": "kind of data"}.get(key, key.replace("_", " "))
+            raise DefragError(f"{folder.path} has another {what} than {first.path}")

@@ -25,16 +25,17 @@ _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
 def find_sources(
-    inputs: Any, settings: Settings, spool: Path, output: Path | None = None
+    inputs: Any, settings: Settings, spool: Path | None, output: Path | None = None
 ) -> list[Source]:
     """A path or a list of paths names files; anything else is copied to `spool` as records."""
-    names = _as_paths(inputs)
+    names = as_paths(inputs)
     if names is None:
+        assert spool is not None
         return [spool_records(inputs, spool)]
     return [source for name in names for source in _sources_of(name, settings, output)]
 
 
-def _as_paths(inputs: Any) -> list[str] | None:
+def as_paths(inputs: Any) -> list[str] | None:
     if isinstance(inputs, str | os.PathLike):
         return [os.fspath(inputs)]
     if not isinstance(inputs, list | tuple) or not inputs:

@@ -97,7 +97,9 @@ class JsonLines(FileSource):
                 records.append(self.parse(line))
                 numbers.append(number)
         before = partial(self._lines_before, start)
-        return Rows(records, self.name, numbers, input_bytes, len(lines), before)
+        return Rows(
+            records, self.name, numbers, input_bytes, len(data) + len(rest), len(lines), before
+        )
 
     def _lines_before(self, stop: int) -> int:
         count = 0

@@ -31,6 +31,8 @@ class Rows:
     lines: Sequence[int]
     #: How far the block moves the progress bar, in bytes of the input.
     input_bytes: int
+    #: About how many bytes the records have, uncompressed.
+    size: int
     #: A block read from the middle of a file counts lines from its own start. It then says how
     #: many it has, and can find how many came before, which is slow and only done for an error.
     line_count: int = 0

@@ -9,8 +9,8 @@ import orjson
 
 from .._errors import DefragError
 from .._files import atomic, describe_file
-from .lines import JsonLines
-from .rows import Source
+from .lines import JsonLines, parse_json
+from .rows import Rows, Source
 from .streams import File
 
 
@@ -23,11 +23,18 @@ def spool_records(records: Any, folder: Path) -> Source:
     path = folder / "records.jsonl"
     with atomic(path) as file:
         for record in records:
-            file.write(_json_line(as_record(record)))
+            file.write(_json_line(_as_record(record)))
     return JsonLines(spooled_file(path, "<input>"))
 
 
-def as_record(item: Any) -> Any:
+def record_rows(items: list[Any], first: int) -> Rows:
+    """The block that spooling these items would give."""
+    lines = [_json_line(_as_record(item)) for item in items]
+    numbers = range(first, first + len(lines))
+    return Rows(list(map(parse_json, lines)), "<input>", numbers, 0, sum(map(len, lines)))
+
+
+def _as_record(item: Any) -> Any:
     if isinstance(item, Mapping):
         return dict(item)
     if isinstance(item, str) or item is None:

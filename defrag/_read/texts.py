@@ -45,7 +45,7 @@ class TextFiles:
     def _rows(self, files: Sequence[File]) -> Rows:
         records = [self._record(file) for file in files]
         size = sum(file.size for file in files)
-        return Rows(records, [file.name for file in files], [1] * len(files), size)
+        return Rows(records, [file.name for file in files], [1] * len(files), size, size)
 
     def _record(self, file: File) -> Any:
         if file.size > MAX_RECORD_BYTES:

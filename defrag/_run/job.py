@@ -58,10 +58,6 @@ class Job:
     def blocks(self, fast: bool) -> Path:
         return self.work / ("blocks" if fast else "reference-blocks")
 
-    @property
-    def pad_id(self) -> int:
-        return self.tokenizer.eos_id if self.settings.pad_id is None else self.settings.pad_id
-
     def store(self) -> Store:
         return Store(self.blocks(self.fast), self.load("index"))
 

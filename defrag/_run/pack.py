@@ -4,7 +4,6 @@ import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import Executor
-from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +15,8 @@ from .._folder.output import output_folder
 from .._folder.reader import PackedFolder
 from .._read.inputs import find_sources
 from .._read.rows import Source
-from .._read.streams import File
 from .._read.texts import TextFiles
-from .._retriever import check_embeddings, describe_retriever, make_retriever
+from .._retriever import check_embeddings, describe_retriever, describe_settings, make_retriever
 from .._settings import Settings
 from .._tokenize.load import load_tokenizer
 from .._version import __version__
@@ -143,13 +141,6 @@ def _ledger(
         "tokens_left_out": left_out,
         "spans_left_out": plans[-1]["left_out_spans"],
     }
-
-
-def describe_settings(settings: Settings) -> dict[str, Any]:
-    values = {setting.name: getattr(settings, setting.name) for setting in fields(settings)}
-    if os.path.isfile(path := settings.embeddings or ""):
-        values["embeddings"] = f"{path} ({File.local(path).fingerprint()})"
-    return values | {"retriever": describe_retriever(settings.retriever)}
 
 
 def _describe_source(source: Source) -> dict[str, Any]:

@@ -14,7 +14,7 @@ from .._read.fields import field_values, refuse_absent
 from .._read.rows import Source
 from .._tokenize.documents import tokenize_rows
 from .._tokenize.store import INDEX_DTYPE, Block, block_path, write_block
-from .._tokenize.tokenizer import BackendMismatch
+from .._tokenize.tokenizer import MISMATCH_WARNING, BackendMismatch
 from .job import Job
 from .workers import Workers
 
@@ -28,7 +28,7 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
     try:
         blocks = _tokenize_all(job, sources, workers, job.fast)
     except BackendMismatch:
-        log.warning("the fast tokenizer disagreed with 'tokenizers'; tokenizing everything again")
+        log.warning(MISMATCH_WARNING)
         blocks = _tokenize_all(job, sources, workers, False)
     if not any(block["tokens"] for block in blocks):
         names = sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")

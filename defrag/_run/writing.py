@@ -33,11 +33,12 @@ def write_shards(
             f"the input has too few tokens for one chunk of {size}, and --drop-last drops them"
         )
     layout = {
+        "job": job.work.name,
         "chunk_size": size,
         "chunks": chunks,
         "chunks_per_shard": chunks_per_shard(chunks, sum(plan["spans"] for plan in plans), size),
         "dtype": job.tokenizer.dtype.name,
-        "pad_id": job.pad_id,
+        "pad_id": job.settings.padding(job.tokenizer.eos_id),
         "has_targets": False,
         "tokenizer": job.tokenizer.identity(),
     }

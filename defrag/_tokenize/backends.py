@@ -5,6 +5,7 @@ which transformers still asks for, `fastokens` does the work where it agrees wit
 """
 
 import logging
+import os
 from collections.abc import Callable
 from typing import Any
 
@@ -24,6 +25,14 @@ _PROBES = [
     "naïve Café e\u0301 ﬁ Ǆ İ ß", "京都の寺 한국어 ไทย العربية हिन्दी", "🌊👩‍👩‍👧\u200b\u00a0\u2028",
     "\x00\x04\x7f\ufffd", "a" * 300, "def f(x):\n    return x_1 + 0xFF  # <b>?!</b>\n",
 ]  # fmt: skip
+
+
+_threads_started_in: set[int] = set()
+
+
+def threads_lost() -> bool:
+    """Whether this is a fork of a process that has used fastokens: it would wait for ever."""
+    return bool(_threads_started_in - {os.getpid()})
 
 
 def flatten(parts: list[Any]) -> tuple[Array, Array]:
@@ -75,6 +84,7 @@ def fast_backend(definition: str, reference: Encode, specials: list[str]) -> Enc
         return None
 
     def encode(texts: list[str]) -> tuple[Array, Array]:
+        _threads_started_in.add(os.getpid())
         ids, offsets = built.encode_batch_flat(texts, split_special_tokens=True)
         return np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
 

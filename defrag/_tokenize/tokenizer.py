@@ -22,6 +22,9 @@ _PIECE_CHARACTERS = 1 << 20
 _SEAM_CONTEXT = 200
 
 
+MISMATCH_WARNING = "the fast tokenizer disagreed with 'tokenizers'; tokenizing everything again"
+
+
 class BackendMismatch(Exception):
     """The fast back end gave other ids than `tokenizers`, so none of its work can be trusted."""
 
@@ -71,6 +74,7 @@ class Tokenizer:
         return {
             "name": self.name,
             "xxh3_128": self.definition and xxhash.xxh3_128_hexdigest(self.definition.encode()),
+            "vocabulary": self.vocabulary.digest,
             "vocab_size": self.vocab_size,
             "eos_id": self.eos_id,
             "bos_id": self.bos_id,
@@ -107,8 +111,12 @@ class Tokenizer:
         except Exception as error:  # `tokenizers` raises the bare class
             raise DefragError(f"tokenizer {self.name!r} cannot be loaded ({error})") from error
 
+    def distrust_fast(self) -> None:
+        self._built["fast"] = None
+
     def _fast(self) -> Encode | None:
-        if (definition := self.definition) is None or backends.reference_is_fast():
+        definition = self.definition
+        if definition is None or backends.reference_is_fast() or backends.threads_lost():
             return None
         specials = list(self.vocabulary.special)
         return self._once(

@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any
 
 import orjson
+import xxhash
 
 BYTES_SPECIALS = {"<eos>": 256, "<bos>": 257, "<pad>": 258, "<mask>": 259}
 
@@ -48,6 +49,10 @@ class Vocabulary:
     @cached_property
     def size(self) -> int:
         return max(self.ids.values()) + 1
+
+    @cached_property
+    def digest(self) -> str:
+        return xxhash.xxh3_64_hexdigest(orjson.dumps(self.ids, option=orjson.OPT_SORT_KEYS))
 
     @cached_property
     def pieces(self) -> tuple[bytes, ...]:

@@ -1,0 +1,47 @@
+"""From a chunk's fragments to its attention spans, positions, labels and loss weights."""
+
+import numpy as np
+
+from .._arrays import Array, changes, offsets_of
+
+ATTENTION = ("chunk", "group", "document")
+IGNORED = -100
+
+
+def default_attention(has_targets: bool) -> str:
+    return "document" if has_targets else "group"
+
+
+def span_openers(chunks: Array, groups: Array, attention: str) -> Array:
+    """Which fragments begin an attention span."""
+    if attention == "document":
+        return np.ones(len(groups), bool)
+    return changes(chunks, groups) if attention == "group" else changes(chunks)
+
+
+def attention_lengths(lengths: Array, groups: Array, attention: str) -> Array:
+    """For the fragments of one chunk."""
+    return np.array(
+        np.add.reduceat(lengths, np.flatnonzero(span_openers(0 * groups, groups, attention)))
+    )
+
+
+def positions(lengths: Array) -> Array:
+    offsets = offsets_of(lengths)
+    within: Array = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
+    return within
+
+
+def labels(tokens: Array, lengths: Array, targets: Array | None) -> Array:
+    """Not shifted. A span's first token is ignored, or a stranger would be trained to predict it."""
+    found = tokens.astype(np.int64)
+    found[offsets_of(lengths)[:-1]] = IGNORED
+    if targets is not None:
+        found[~targets] = IGNORED
+    return found
+
+
+def loss_weights(labelled: Array, lengths: Array) -> Array:
+    """On each example's target tokens, one over their number."""
+    counts = np.diff(offsets_of(labelled)[offsets_of(lengths)])
+    return np.array(labelled / np.repeat(np.maximum(counts, 1), lengths), np.float32)

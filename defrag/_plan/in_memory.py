@@ -1,0 +1,29 @@
+"""Route, plan and shuffle documents that are all in memory, as the stages of `pack` would."""
+
+import numpy as np
+
+from .._arrays import Array, shuffled
+from .._retriever import make_retriever
+from .._settings import Settings
+from .buffer import Buffer
+from .plan import chunk_count, joined, renumbered
+from .planner import ends_joined, planners
+from .routing import buffer_count, deal, memory_costs
+
+
+def plan_in_memory(buffer: Buffer, settings: Settings, threads: int) -> Array:
+    """The plan in training order; `doc` is a row of the buffer."""
+    retriever, plans, ends = make_retriever(settings), [], []
+    count = buffer_count(memory_costs(buffer.lengths, settings).sum(), len(buffer), settings)
+    for number, members in enumerate(deal(buffer, count, settings, 0, threads)):
+        for rows, planner in planners(buffer.take(members), settings, retriever, number, threads):
+            plan, end = planner.plan_and_end()
+            plans.append(renumbered(plan, members[rows]))
+            ends.append(renumbered(end, members[rows]))
+    return in_training_order(joined([*plans, ends_joined(ends, settings)[0]]), settings.seed)
+
+
+def in_training_order(plan: Array, seed: int) -> Array:
+    chunks = chunk_count(plan)
+    plan["chunk"] = np.argsort(shuffled(np.arange(chunks), chunks, seed))[plan["chunk"]]
+    return plan[np.argsort(plan["chunk"], kind="stable")]

@@ -1,0 +1,26 @@
+"""Datasets and a collator for torch. Needs the `torch` extra."""
+
+from typing import TYPE_CHECKING, Any
+
+from .._errors import require
+
+require("torch", "torch")
+
+from ._collator import Collator  # noqa: E402
+from ._jsonl import JsonlRecords  # noqa: E402
+from ._on_the_fly import OnTheFlyStream  # noqa: E402
+from ._packed import PackedDataset, PackedStream  # noqa: E402
+
+if TYPE_CHECKING:
+    from ._megatron import MegatronPackedDataset as MegatronPackedDataset
+
+__all__ = ["Collator", "JsonlRecords", "OnTheFlyStream", "PackedDataset", "PackedStream"]
+
+# Public too, but they import their trainers.
+_HOMES = {"MegatronPackedDataset": "._megatron"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(require(__name__ + _HOMES[name], "torch"), name)

@@ -1,0 +1,65 @@
+"""A Megatron-Core dataset over packed folders, for attention spans that .bin and .idx cannot carry."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from megatron.core.datasets.megatron_dataset import MegatronDataset
+
+from .._arrays import offsets_of, shuffled
+from .._errors import DefragError
+from .._folder import attention as spans
+from .._folder.reader import PackedFolder
+
+
+class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
+    """Give this to BlendedMegatronDatasetBuilder in GPTDataset's place, with folders as the paths.
+
+    Samples have the keys and shapes of GPTDataset's under `inter_document_masking`.
+    """
+
+    #: Override in a subclass: "group", "chunk" or "document". None is the collator's default.
+    attention: str | None = None
+
+    @staticmethod
+    def build_low_level_dataset(dataset_path: str, config: Any) -> PackedFolder:
+        folder = PackedFolder(dataset_path)
+        if folder.chunk_size != config.sequence_length:
+            raise DefragError(
+                f"{dataset_path} has chunks of {folder.chunk_size} tokens, not {config.sequence_length}"
+            )
+        return folder
+
+    @staticmethod
+    def numel_low_level_dataset(low_level_dataset: PackedFolder) -> int:
+        return len(low_level_dataset)
+
+    def __len__(self) -> int:
+        """Whole epochs, as many as hold the samples asked for."""
+        size = len(self.indices)
+        return size and size * max(1, -(-int(self.num_samples or 0) // size))
+
+    def __getitem__(self, index: int | None) -> dict[str, torch.Tensor]:
+        """Megatron asks for index None to pad a batch."""
+        epoch, place = divmod(range(len(self))[index or 0], len(self.indices))
+        (row,) = shuffled(np.array([place]), len(self.indices), self.config.random_seed, epoch)
+        chunk, size = self.dataset[self.indices[row]], self.dataset.chunk_size
+        attention = self.attention or spans.default_attention(chunk.targets is not None)
+        lengths = spans.attention_lengths(chunk.spans["length"], chunk.spans["group"], attention)
+        real = int(lengths.sum())
+        trained = spans.labels(chunk.tokens, lengths, chunk.targets) != spans.IGNORED
+        trained[0 if index is None else real :] = False
+        # As in GPTDataset, padding joins the last span; it comes last, so nothing real sees it.
+        lengths[-1] += size - real
+        tokens = torch.from_numpy(chunk.tokens.astype(np.int64))
+        tokens[real:] = 0  # the pad id may lie outside the embedding table
+        return {
+            "tokens": tokens,
+            "labels": tokens.roll(-1),
+            "loss_mask": torch.from_numpy(trained).roll(-1).float(),
+            "position_ids": torch.from_numpy(spans.positions(lengths)),
+            "cu_seqlens": torch.from_numpy(
+                np.pad(offsets_of(lengths), (0, size - len(lengths)), "edge")
+            ).int(),
+            "max_seqlen": torch.tensor(lengths.max(), dtype=torch.int32),
+        }

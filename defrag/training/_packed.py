@@ -1,0 +1,200 @@
+"""Datasets over one packed folder, or a weighted blend of several."""
+
+import logging
+import operator
+import os
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from torch.utils.data import Dataset
+
+from .._arrays import Array
+from .._errors import DefragError
+from .._files import digest_of
+from .._folder.following import FollowedFolder
+from .._folder.order import Blend
+from .._folder.reader import PackedFolder, refuse_unlike
+from .._settings import checked
+from ._samples import Sample, empty_sample, sample
+from ._stream import Epoch, Stream, worker
+
+log = logging.getLogger("defrag")
+
+Folder = str | os.PathLike[str] | PackedFolder
+
+_WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time
+_STRETCH = 512
+
+
+class _Corpora:
+    """The sample at any position of any epoch."""
+
+    def __init__(
+        self,
+        folders: Folder | Sequence[Folder],
+        *,
+        weights: Sequence[float] | None = None,
+        exhausted: str = "stop",
+        chunk_size: int | None = None,
+        seed: int = 0,
+        follow: float | None = None,
+    ) -> None:
+        self._blended = isinstance(folders, list | tuple)
+        given: Any = folders if self._blended else [folders]
+        self._folders = [
+            f
+            if isinstance(f, PackedFolder)
+            else PackedFolder(f)
+            if follow is None
+            else FollowedFolder(f, follow)
+            for f in given
+        ]
+        refuse_unlike(
+            self._folders, "tokenizer", "has_targets", *(() if chunk_size else ("chunk_size",))
+        )
+        first = self._folders[0]
+        self._size = (
+            first.chunk_size
+            if chunk_size is None
+            else checked("chunk_size", chunk_size, kind=int, low=2)
+        )
+        self._has_targets = bool(first._manifest["has_targets"])
+        for folder in self._folders:
+            if folder.chunk_size % self._size:
+                raise DefragError(
+                    f"{self._size} does not divide {folder.path}'s chunk size, {folder.chunk_size}"
+                )
+            if self._has_targets and folder.chunk_size != self._size:
+                raise DefragError(
+                    f"{folder.path} holds fine-tuning examples, which re-cutting would split"
+                )
+        sizes = [len(folder) * folder.chunk_size // self._size for folder in self._folders]
+        self._blend = Blend(sizes, weights, exhausted, seed)
+        self._stretch = len(self) if len(self) <= _WHOLE_ORDER else _STRETCH
+        self._held: tuple[tuple[int, int], Array, Array] | None = None
+        jobs = [folder._manifest["job"] for folder in self._folders]
+        self.identity = digest_of([jobs, sizes, self._blend.weights.tolist(), len(self), seed])
+        if weights is not None and (self._blend.counts < sizes).any():
+            used = ", ".join(f"{s['passes']:.0%} of {s['folder']}" for s in self.shares())
+            log.warning("an epoch stops when one corpus runs out, and so uses %s", used)
+
+    def __len__(self) -> int:
+        return len(self._blend)
+
+    def shares(self) -> list[dict[str, Any]]:
+        return self._blend.shares([str(folder.path) for folder in self._folders])
+
+    def at(self, epoch: int, position: int) -> Sample:
+        """Beyond the end, a sample of padding."""
+        if position >= len(self):
+            corpus, found = -1, empty_sample(self._size, self._folders[0].pad_id, self._has_targets)
+        else:
+            first = position - position % self._stretch
+            if self._held is None or self._held[0] != (epoch, first):
+                self._held = (
+                    (epoch, first),
+                    *self._blend.stretch(first, min(first + self._stretch, len(self)), epoch),
+                )
+            corpus, number = (int(column[position - first]) for column in self._held[1:])
+            found = self._read(self._folders[corpus], number)
+        if self._blended:
+            found["corpus_idx"] = corpus
+        return found
+
+    def _read(self, folder: PackedFolder, number: int) -> Sample:
+        # Parts of one chunk lie a whole pass apart, so that the stored order stays shuffled.
+        part, row = divmod(number, len(folder))
+        chunk = folder[row]
+        starts, lengths, groups = (chunk.spans[name] for name in ("offset", "length", "group"))
+        if self._size == folder.chunk_size:
+            return sample(chunk.tokens, lengths, groups, chunk.targets)
+        low, high = part * self._size, (part + 1) * self._size
+        lengths = np.minimum(starts + lengths, high) - np.maximum(starts, low)
+        groups = groups[lengths > 0]
+        return sample(chunk.tokens[low:high], lengths[lengths > 0], groups - groups[:1], None)
+
+
+class PackedDataset(Dataset[Sample]):
+    """A map-style dataset, whose order changes with `set_epoch`.
+
+    `pad_to` makes its length a multiple of a global batch size with samples of padding, so that a
+    distributed sampler need neither repeat nor drop a chunk. `options`: weights, exhausted,
+    chunk_size, seed and follow.
+    """
+
+    def __init__(
+        self, folders: Folder | Sequence[Folder], *, pad_to: int = 1, **options: Any
+    ) -> None:
+        self._corpora, self._epoch = _Corpora(folders, **options), Epoch()
+        self._length: int = len(self._corpora) + -len(self._corpora) % checked(
+            "pad_to", pad_to, kind=int, low=1
+        )
+
+    def __len__(self) -> int:
+        return self._length
+
+    def __getitem__(self, index: int) -> Sample:
+        return self._corpora.at(self._epoch.number, range(self._length)[operator.index(index)])
+
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.set(epoch)
+
+    def shares(self) -> list[dict[str, Any]]:
+        """For each folder: the share asked for, the actual one, its chunks, and its passes."""
+        return self._corpora.shares()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position belongs to the loader's sampler."""
+        return {"data": self._corpora.identity, "epoch": self._epoch.number}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        if state.get("data") != self._corpora.identity:
+            raise DefragError("this state was saved with other data or settings")
+        self.set_epoch(state["epoch"])
+
+
+class PackedStream(Stream):
+    """A streaming dataset that shares the chunks out among ranks and DataLoader workers.
+
+    `batch_size` must be the loader's. The last global batch is filled with samples of padding, or
+    with `drop_last` left out. `options` are those of PackedDataset.
+    """
+
+    def __init__(
+        self,
+        folders: Folder | Sequence[Folder],
+        *,
+        batch_size: int,
+        drop_last: bool = False,
+        rank: int | None = None,
+        world_size: int | None = None,
+        **options: Any,
+    ) -> None:
+        self._corpora = _Corpora(folders, **options)
+        super().__init__(batch_size, rank, world_size, self._corpora.identity)
+        self._steps, rest = divmod(len(self._corpora), self._global_batch)
+        if rest and drop_last:
+            log.warning(
+                "drop_last leaves %d of %d chunks out of each epoch", rest, len(self._corpora)
+            )
+        self._steps += rest > 0 and not drop_last
+
+    def __len__(self) -> int:
+        return self._steps * self._batch_size
+
+    def set_epoch(self, epoch: int, step: int = 0) -> None:
+        """`step` skips so many batches: a way to resume with another number of loader workers."""
+        self._epoch.set(epoch, step)
+
+    def shares(self) -> list[dict[str, Any]]:
+        return self._corpora.shares()
+
+    def _start(self) -> int:
+        return self._epoch.first_step + worker()[0]
+
+    def _batches(self, epoch: int, position: int) -> Iterator[tuple[list[Sample], int]]:
+        workers, size = worker()[1], self._global_batch
+        for step in range(position, self._steps, workers):
+            places = range(step * size + self._rank, (step + 1) * size, self._ranks)
+            yield [self._corpora.at(epoch, place) for place in places], step + workers
