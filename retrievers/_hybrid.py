@@ -18,7 +18,7 @@ _QUERIES_AT_ONCE = 16_384
 class HybridRetriever:
     sparse: Retriever = field(default_factory=BM25Retriever)
     dense: Retriever = field(default_factory=DenseRetriever)
-    dense_weight: float = 0.35
+    dense_weight: float = 0.25
 
     def __post_init__(self) -> None:
         if not 0 <= self.dense_weight <= 1:
