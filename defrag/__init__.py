@@ -10,7 +10,9 @@ if TYPE_CHECKING:
     from ._defragment import DefragmentConfig, defragment
     from ._evaluate.compare import compare
     from ._evaluate.isolation import check_isolation
+    from ._export.export import export
     from ._export.hugging_face import pack_dataset
+    from ._export.shuffle import shuffle
     from ._folder.reader import Chunk, PackedFolder
     from ._run.pack import pack
 
@@ -23,12 +25,16 @@ __all__ = [
     "check_isolation",
     "compare",
     "defragment",
+    "export",
     "pack",
     "pack_dataset",
+    "shuffle",
 ]
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow.
 _HOMES = {
+    "export": "._export.export",
+    "shuffle": "._export.shuffle",
     "DefragmentConfig": "._defragment",
     "defragment": "._defragment",
     "pack_dataset": "._export.hugging_face",

@@ -11,7 +11,13 @@ from typing import Any
 from ._errors import DefragError
 
 STRATEGIES = ("related", "best-fit", "random", "pad", "chain", "path")
-FORMATS = ("jsonl", "text")
+FORMATS = (
+    "jsonl", "json", "csv", "parquet", "arrow", "text", "lines", "megatron", "tokens", "id-rows",
+    "pt-batches", "dataset",
+)  # fmt: skip
+EXPORT_FORMATS = (
+    "megatron", "minillm", "parquet", "nanotron", "bin", "longalign", "sorted", "pt-batches", "masked",
+)  # fmt: skip
 MAX_CHUNK_SIZE = 1 << 24
 
 
@@ -88,6 +94,35 @@ class Settings:
         (), str, "In folders, skip files that match.", many=True, metavar="GLOB"
     )
 
+    newline_marker: str | None = option(
+        None, str, "Text has one document a line, and this stands for a newline.", metavar="TEXT"
+    )
+    token_dtype: str | None = option(
+        None,
+        str,
+        "Of flat token files. Default: the smallest that fits.",
+        choices=("uint16", "uint32", "int32", "int64"),
+    )
+    split: str | None = option(None, str, "The split of a Hugging Face data set.", metavar="NAME")
+    subset: str | None = option(None, str, "Its configuration.", metavar="NAME")
+    limit: int | None = option(None, int, "Read only the first so many records.", low=1)
+    on_error: str = option(
+        "stop", str, "'skip' sets bad records aside in a file.", choices=("stop", "skip")
+    )
+
+    chat_template: str | None = option(
+        None, str, "A Jinja file. Default: the tokenizer's.", metavar="FILE"
+    )
+    too_long: str = option(
+        "stop",
+        str,
+        "For a fine-tuning example longer than a chunk.",
+        choices=("stop", "truncate", "skip"),
+    )
+    allow_control_tokens: bool = option(
+        False, bool, "Count messages that spell a special token, instead of refusing them."
+    )
+
     @classmethod
     def of(cls, chunk_size: int, options: Mapping[str, Any]) -> "Settings":
         known = [setting.name for setting in fields(cls)]
@@ -113,6 +148,8 @@ class Settings:
             )
         if self.drop_last and not self.cuts:
             raise DefragError("--drop-last needs --exact, or the random, chain or path strategy")
+        if self.newline_marker == "":
+            raise DefragError("--newline-marker must not be empty")
         if self.memory_bytes < 1 << 29:
             raise DefragError(f"--memory must be at least 512MB, not {self.memory}")
 

@@ -34,7 +34,10 @@ REFUSED = {
     "blank.jsonl": (jsonl([{"text": ""}]), "every document is empty"),
     "broken.jsonl": (FRONT + b'\n{"text": "open\n' + BACK, "line 4: not valid JSON"),
     "latin.jsonl": (FRONT + b'{"text": "caf\xe9"}\n', "line 3: not valid UTF-8"),
-    "fields.jsonl": (jsonl([{"q": "a", "r": "b"}]), "line 1: no text field among q, r"),
+    "fields.jsonl": (
+        jsonl([{"q": "a", "r": "b"}]),
+        "line 1: no field 'text' among q, r; --text-field",
+    ),
     "two.jsonl": (jsonl([{"body": "a", "content": "b"}]), "line 1: both .* --text-field"),
     "later.jsonl": (FRONT + b'{"txet": "a"}', "line 3: no field 'text'"),
     "number.jsonl": (FRONT + b'{"text": 5}', "line 3: .*must be text"),

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import click
@@ -10,6 +9,7 @@ import click
 import defrag
 
 from .._errors import DefragError
+from .._settings import EXPORT_FORMATS
 from . import options, tables
 
 
@@ -17,6 +17,13 @@ from . import options, tables
 @click.version_option(defrag.__version__)
 def commands() -> None:
     """Pack language-model training data into chunks that are related, whole and full."""
+
+
+class _Input(str):
+    """A name that the API takes for a path. pathlib would rewrite a URL, or `./-`."""
+
+    def __fspath__(self) -> str:
+        return str(self)
 
 
 def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
@@ -32,7 +39,7 @@ def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 def pack(inputs: tuple[str, ...], output: str, as_json: bool, **settings: Any) -> None:
     """Pack files, globs or folders into fixed-length chunks."""
     _print(
-        defrag.pack([Path(name) for name in inputs], output, **settings).report(),
+        defrag.pack([_Input(name) for name in inputs], output, **settings).report(),
         as_json,
         tables.report,
     )
@@ -80,4 +87,65 @@ def show(folder: str, chunk: int, as_json: bool) -> None:
 @options.as_json
 def compare(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Measure what strategies and retrievers would buy on a corpus."""
-    _print(defrag.compare([Path(name) for name in inputs], **settings), as_json, tables.comparison)
+    _print(
+        defrag.compare([_Input(name) for name in inputs], **settings), as_json, tables.comparison
+    )
+
+
+@commands.command()
+@click.argument("folder", metavar="DIR")
+@click.option(
+    "--format", required=True, type=click.Choice(EXPORT_FORMATS), help="What the trainer reads."
+)
+@click.option(
+    "-o", "--output", required=True, metavar="PATH", help="A prefix or a folder, by format."
+)
+@click.option(
+    "--attention",
+    type=click.Choice(["group", "chunk", "document"]),
+    help="Default: group, or document for fine-tuning.",
+)
+@click.option("--budget", metavar="SIZE", help="Training data to write, as 2Btokens or 500chunks.")
+@click.option("--validation", metavar="SIZE", help="Data to hold out, by document.")
+@click.option(
+    "--per-source", is_flag=True, help="One output for each source of a blend, or --within value."
+)
+@click.option("--batch-size", type=int, metavar="N", help="For sorted (8) and pt-batches (1024).")
+@click.option("--seed", type=int, metavar="N", help="Of the split, the sorting and the masking.")
+@click.option("--mask-token", metavar="TOKEN", help="For masked: the mask token, or its id.")
+@click.option("--mask-p", type=float, metavar="P", help="A token's chance of being masked (0.12),")
+@click.option("--random-p", type=float, metavar="P", help="replaced at random (0.015),")
+@click.option("--keep-p", type=float, metavar="P", help="or kept but predicted (0.015).")
+@options.overwrite
+@options.as_json
+def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
+    """Write a packed folder in a trainer's format."""
+    given = {name: value for name, value in settings.items() if value is not None}
+    _print(defrag.export(folder, output, **given), as_json, tables.export)
+
+
+@commands.command()
+@click.argument("folders", nargs=-1, required=True, metavar="DIR...")
+@click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
+@click.option(
+    "--weights", metavar="A,B", help="The folders' shares of chunks. Default: every chunk once."
+)
+@click.option(
+    "--exhausted",
+    type=click.Choice(["stop", "repeat", "reweigh"]),
+    default="stop",
+    show_default=True,
+    help="When a folder runs out.",
+)
+@click.option("--seed", default=0, metavar="N", show_default=True, help="Seed of the shuffle.")
+@click.option("--shard-chunks", type=int, metavar="N", help="Chunks in each file.")
+@options.overwrite
+@options.as_json
+def shuffle(
+    folders: tuple[str, ...], output: str, weights: str | None, as_json: bool, **settings: Any
+) -> None:
+    """Shuffle and re-shard a packed folder, or blend several."""
+    shares = None if weights is None else [click.FLOAT(part) for part in weights.split(",")]
+    _print(
+        defrag.shuffle(folders, output, weights=shares, **settings).report(), as_json, tables.report
+    )

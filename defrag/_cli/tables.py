@@ -22,7 +22,8 @@ def grid(rows: Sequence[Sequence[object]]) -> str:
 def report(found: dict[str, Any]) -> str:
     name = found["strategy"] + (f" ({found['retriever']})" if found["retriever"] else "")
     table = figures_table(
-        found["chunk_size"], [(name, found["packed"]), ("random", found["random"])]
+        found["chunk_size"],
+        [(name, found["packed"]), *([("random", found["random"])] if found["random"] else [])],
     )
     return "\n".join([grid(table), "", *ledger(found["ledger"]), *map(printable, found["notes"])])
 
@@ -40,12 +41,29 @@ def ledger(counts: dict[str, Any]) -> list[str]:
         return f" ({listed})" if listed else ""
 
     aside, left_out = counts["records_set_aside"], counts["tokens_left_out"]
+    extras = {
+        "examples_truncated": "truncated",
+        "examples_with_control_tokens": "with control tokens",
+    }
+    repeated = f" + {counts['tokens_repeated']:,} repeated" if counts["tokens_repeated"] else ""
     return [
         f"records: {counts['records']:,} read, {counts['empty_documents']:,} empty, "
-        f"{sum(aside.values()):,} set aside{itemized(aside)}",
-        f"tokens: {counts['tokens_in']:,} in = {counts['tokens_placed']:,} placed + "
+        f"{sum(aside.values()):,} set aside{itemized(aside)}"
+        + "".join(f", {counts[key]:,} {label}" for key, label in extras.items() if counts[key]),
+        f"tokens: {counts['tokens_in']:,} in{repeated} = {counts['tokens_placed']:,} placed + "
         f"{sum(left_out.values()):,} left out{itemized(left_out)}",
     ]
+
+
+def export(result: dict[str, Any]) -> str:
+    rows = [
+        (o["path"], o["split"], f"{o['chunks']:,}", f"{o['tokens']:,}") for o in result["outputs"]
+    ]
+    if (rest := result["left_out"])["chunks"]:
+        rows.append(("(not written)", "", f"{rest['chunks']:,}", f"{rest['tokens']:,}"))
+    return "\n".join(
+        [grid([(result["format"], "split", "chunks", "tokens"), *rows]), "", *result["notes"]]
+    )
 
 
 def chunk(spans: list[dict[str, Any]], chunk_size: int) -> str:

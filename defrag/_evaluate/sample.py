@@ -31,7 +31,7 @@ class Sample:
 def read_sample(
     inputs: Any, settings: Settings, tokenizer: Tokenizer, size: int, fields: Sequence[str]
 ) -> Sample:
-    blocks, records = _draw(inputs, settings, size)
+    blocks, records = _draw(inputs, settings, tokenizer, size)
     if not blocks:
         raise DefragError("the input has no documents")
     docs = np.concatenate([docs for _, docs in blocks])
@@ -44,7 +44,9 @@ def read_sample(
     return Sample(buffer, ids, records, len(docs))
 
 
-def _draw(inputs: Any, settings: Settings, size: int) -> tuple[list[tuple[Rows, Array]], int]:
+def _draw(
+    inputs: Any, settings: Settings, tokenizer: Tokenizer, size: int
+) -> tuple[list[tuple[Rows, Array]], int]:
     """Give each record a random key, and keep the `size` lowest: their rows and their numbers."""
     rng = np.random.default_rng(settings.seed_for("sample", 0))
     held: list[tuple[Rows, Array, Array]] = []
@@ -65,7 +67,7 @@ def _draw(inputs: Any, settings: Settings, size: int) -> tuple[list[tuple[Rows, 
         return [part for block in held if len((part := below(*block))[1])]
 
     with tempfile.TemporaryDirectory() as spool:
-        for source in find_sources(inputs, settings, Path(spool)):
+        for source in find_sources(inputs, settings, tokenizer, Path(spool)):
             for read in source.blocks():
                 count = len((rows := read()).lines)
                 held.append(below(rows, np.arange(records, records + count), rng.random(count)))

@@ -58,6 +58,12 @@ class Batch:
             opens
         )[self.starts]
 
+    def padded(self, values: Array, fill: int) -> Array:
+        """Values of the real tokens, in the chunks' shape."""
+        rows = np.full(self.chunks.shape, fill, values.dtype)
+        rows[self.real] = values
+        return rows
+
     def labels(self, lengths: Array) -> Array:
         """Of the real tokens, end to end."""
         return spans.labels(

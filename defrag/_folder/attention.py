@@ -1,5 +1,7 @@
 """From a chunk's fragments to its attention spans, positions, labels and loss weights."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
 from .._arrays import Array, changes, offsets_of
@@ -19,11 +21,14 @@ def span_openers(chunks: Array, groups: Array, attention: str) -> Array:
     return changes(chunks, groups) if attention == "group" else changes(chunks)
 
 
-def attention_lengths(lengths: Array, groups: Array, attention: str) -> Array:
-    """For the fragments of one chunk."""
-    return np.array(
-        np.add.reduceat(lengths, np.flatnonzero(span_openers(0 * groups, groups, attention)))
-    )
+def attention_lengths(lengths: Sequence[int], groups: Sequence[int], attention: str) -> list[int]:
+    """For the fragments of one chunk, where plain Python is faster than numpy."""
+    if attention == "document" or not lengths:
+        return list(lengths)
+    totals = [0] * (groups[-1] + 1)
+    for length, group in zip(lengths, groups, strict=True):
+        totals[group] += length
+    return totals if attention == "group" else [sum(totals)]
 
 
 def positions(lengths: Array) -> Array:

@@ -6,6 +6,7 @@ of it, each corpus is then within a chunk or two of its share.
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 
@@ -46,7 +47,7 @@ class Blend:
     def __len__(self) -> int:
         return int(self.counts.sum())
 
-    def shares(self, names: Sequence[str]) -> list[dict[str, object]]:
+    def shares(self, names: Sequence[str]) -> list[dict[str, Any]]:
         return [
             {
                 "folder": name,

@@ -107,9 +107,10 @@ class PackedFolder:
         return int(self._manifest["chunks"])
 
     def __getitem__(self, index: int) -> Chunk:
-        if not -len(self) <= (index := operator.index(index)) < len(self):
-            raise IndexError(f"{self.path} has chunks 0 to {len(self) - 1}, not {index}")
-        number, row = divmod(index % len(self), self._manifest["chunks_per_shard"])
+        index, count = operator.index(index), len(self)
+        if not -count <= index < count:
+            raise IndexError(f"{self.path} has chunks 0 to {count - 1}, not {index}")
+        number, row = divmod(index % count, self._manifest["chunks_per_shard"])
         return self._shard(number).chunk(row)
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -157,7 +158,13 @@ class PackedFolder:
 
 def stored_tokenizer(folder: Path, identity: dict[str, Any]) -> Tokenizer:
     definition = (folder / TOKENIZER).read_bytes().decode() if identity["xxh3_128"] else None
-    return Tokenizer(identity["name"], definition, identity["eos_id"], identity["bos_id"])
+    return Tokenizer(
+        identity["name"], definition, identity["eos_id"], identity["bos_id"], identity["chat"]
+    )
+
+
+def as_folder(folder: str | os.PathLike[str] | PackedFolder) -> PackedFolder:
+    return folder if isinstance(folder, PackedFolder) else PackedFolder(folder)
 
 
 def refuse_unlike(folders: Sequence[PackedFolder], *keys: str) -> None:

@@ -25,6 +25,9 @@ class Buffer:
     pieces: Sequence[bytes] | None
     metadata: Mapping[str, Sequence[Any]] = field(default_factory=dict)
 
+    #: For fine-tuning examples held in one array: which of its tokens are trained on.
+    targets: Array | None = None
+
     def __len__(self) -> int:
         return len(self.lengths)
 

@@ -1,14 +1,18 @@
-"""Find the field that holds a record's document, and pull fields out of a block."""
+"""Find the fields that hold a record's document, and pull fields out of a block."""
 
 from collections.abc import Container, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import pyarrow as pa
+
+from .. import _arrow
 from .._errors import DefragError
 from .._settings import Settings
 from .rows import BadRecord, Rows
 
 TOKEN_FIELDS = ("input_ids", "tokens", "token")
+CHAT_FIELDS = ("messages", "conversations", "conversation")
 # "text" is obvious whatever stands beside it; the others only when they stand alone.
 TEXT_FIELDS = ("text", "contents", "content", "body", "document", "raw_content", "code", "article")
 ID_FIELDS = ("id", "_id", "doc_id", "docid", "document_id")
@@ -18,11 +22,12 @@ MISSING: Any = object()
 
 @dataclass(frozen=True)
 class Layout:
-    """What kind of document a block holds, and in which fields."""
+    """What a block holds (text, tokens, labelled, completion or conversation), and in which fields."""
 
     kind: str
     fields: tuple[str, ...]
-    id_field: str | None
+    id_field: str | None = None
+    mask_field: str | None = None
 
 
 def lookup(record: Any, path: str) -> Any:
@@ -38,66 +43,31 @@ def lookup(record: Any, path: str) -> Any:
     return lookup(lookup(record, outer), inner) if dot else MISSING
 
 
+def arrow_column(rows: Rows, path: str) -> Any:
+    """A top-level column of a table; otherwise None."""
+    if isinstance(rows.records, list):
+        return None
+    found = lookup(dict(zip(rows.records.column_names, rows.records.columns, strict=True)), path)
+    return None if found is MISSING else _arrow.whole(found)
+
+
 def column(rows: Rows, path: str) -> list[Any]:
     """One field of every record. A BadRecord stands in where the field is missing."""
+    records = rows.records
+    if not isinstance(records, list):
+        outer, _, inner = path.partition(".")
+        if (found := arrow_column(rows, path)) is not None:
+            return _to_python(found, rows)
+        if (found := arrow_column(rows, outer)) is None:
+            return [_missing(dict.fromkeys(records.column_names), path)] * len(records)
+        records, path = [{} if value is None else value for value in _to_python(found, rows)], inner
     values = []
-    for record in rows.records:
+    for record in records:
         value = record.get(path, MISSING) if type(record) is dict else MISSING
         if value is MISSING and (value := lookup(record, path)) is MISSING:
-            value = _missing(record, f"no field {path!r}")
+            value = _missing(record, path)
         values.append(value)
     return values
-
-
-def find_layout(rows: Rows, settings: Settings) -> Layout:
-    """The first record with something in it decides."""
-    for row, record in enumerate(rows.records):
-        if found := _kind_and_fields(record, settings):
-            ids = [settings.id_field] if settings.id_field else _present(record, ID_FIELDS)
-            return Layout(*found, ids[0] if ids else None)
-        if isinstance(record, Mapping) and not settings.text_field:
-            if len(names := _present(record, TEXT_FIELDS)) > 1 and "text" not in names:
-                problem = f"both {names[0]!r} and {names[1]!r} could be the text"
-                raise DefragError(f"{rows.place(row)}: {problem}; choose with --text-field")
-            if not _present(record, TOKEN_FIELDS + TEXT_FIELDS):
-                cause = _missing(record, "no text field").cause
-                raise DefragError(f"{rows.place(row)}: {cause}; name one with --text-field")
-    # Every record is empty or bad.
-    empty = [n for r in rows.records[:1] for n in _present(r, TEXT_FIELDS + TOKEN_FIELDS)]
-    return Layout("text", (settings.text_field or (*empty, "text")[0],), None)
-
-
-def _kind_and_fields(record: Any, settings: Settings) -> tuple[str, tuple[str, ...]] | None:
-    if named := settings.text_field:
-        value = lookup(record, named)
-        if value is MISSING or value is None:
-            return None
-        return "tokens" if isinstance(value, list) else "text", (named,)
-    texts = _present(record, TEXT_FIELDS)
-    for name in _present(record, TOKEN_FIELDS):
-        value = lookup(record, name)
-        # Beside a text, "tokens" may also be a count, or the words.
-        if value is not None and (not texts or _holds_numbers(value)):
-            return "tokens", (name,)
-    if (len(texts) == 1 or "text" in texts) and lookup(record, texts[0]) is not None:
-        return "text", (texts[0],)
-    return None
-
-
-def _holds_numbers(value: Any) -> bool:
-    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], int | float)
-
-
-def _present(record: Any, names: Sequence[str]) -> list[str]:
-    return [name for name in names if lookup(record, name) is not MISSING]
-
-
-def _missing(record: Any, cause: str) -> BadRecord:
-    if isinstance(record, BadRecord):
-        return record
-    if not isinstance(record, Mapping):
-        return BadRecord(f"a record must be a JSON object, not {type(record).__name__}")
-    return BadRecord(f"{cause} among {', '.join(map(str, list(record)[:12])) or 'no fields'}")
 
 
 def field_values(rows: Rows, path: str) -> list[Any]:
@@ -115,3 +85,78 @@ def refuse_absent(wanted: Iterable[str], found: Container[str]) -> None:
     for name in wanted:
         if name not in found:
             raise DefragError(f"no record has a value in the field {name!r}")
+
+
+def find_layout(rows: Rows, settings: Settings) -> Layout:
+    """The first record with something in it decides."""
+    empty: list[str] = []
+    for row in range(len(rows.lines)):
+        record = record_at(rows, row)
+        if found := _kind_and_fields(record, settings.text_field):
+            ids = [settings.id_field] if settings.id_field else _present(record, ID_FIELDS)
+            return Layout(*found, [*ids, None][0], [*_present(record, ["attention_mask"]), None][0])
+        names = [] if settings.text_field else _present(record, TEXT_FIELDS)
+        if len(names) > 1 and "text" not in names:
+            problem = f"both {names[0]!r} and {names[1]!r} could be the text"
+            raise DefragError(f"{rows.place(row)}: {problem}; choose with --text-field")
+        empty = empty or _present(record, (*TEXT_FIELDS, *TOKEN_FIELDS, *CHAT_FIELDS, "completion"))
+    return Layout("text", (settings.text_field or (*empty, "text")[0],))
+
+
+def record_at(rows: Rows, row: int) -> Any:
+    records = rows.records
+    return records[row] if isinstance(records, list) else _to_python(records.slice(row, 1), rows)[0]
+
+
+def _kind_and_fields(record: Any, named: str | None) -> tuple[str, tuple[str, ...]] | None:
+    def filled(names: Sequence[str]) -> list[str]:
+        return [name for name in _present(record, names) if lookup(record, name) not in (None, [])]
+
+    texts = [] if named else _present(record, TEXT_FIELDS)
+    for name in filled([named] if named else TOKEN_FIELDS):
+        value = lookup(record, name)
+        if named and _is_list_of(value, dict):
+            return "conversation", (name,)
+        if named and not isinstance(value, list):
+            return "text", (name,)
+        # Beside a text, "tokens" may also be a count, or the words.
+        if not texts or _is_list_of(value, int | float):
+            labelled = _is_list_of(lookup(record, "labels"), int | float)
+            return ("labelled", (name, "labels")) if labelled else ("tokens", (name,))
+    if named:
+        return None
+    if chats := [
+        name for name in filled(CHAT_FIELDS) if not texts or _is_list_of(lookup(record, name), dict)
+    ]:
+        return "conversation", (chats[0],)
+    if len(filled(pair := ("prompt", "completion"))) == 2:
+        return "conversation" if isinstance(lookup(record, "prompt"), list) else "completion", pair
+    return (
+        ("text", (texts[0],))
+        if (len(texts) == 1 or "text" in texts) and filled(texts[:1])
+        else None
+    )
+
+
+def _is_list_of(value: Any, kind: Any) -> bool:
+    return isinstance(value, list) and len(value) > 0 and isinstance(value[0], kind)
+
+
+def _present(record: Any, names: Sequence[str]) -> list[str]:
+    return [name for name in names if lookup(record, name) is not MISSING]
+
+
+def _to_python(values: Any, rows: Rows) -> list[Any]:
+    try:
+        return list(values.to_pylist())
+    except (ValueError, OverflowError, pa.ArrowException) as error:
+        raise DefragError(f"{rows.place(0)} or later: a value cannot be read ({error})") from error
+
+
+def _missing(record: Any, path: str) -> BadRecord:
+    if isinstance(record, BadRecord):
+        return record
+    if not isinstance(record, Mapping):
+        return BadRecord(f"a record must be a JSON object, not {type(record).__name__}")
+    names = ", ".join(f"{name!s:.40}" for name in list(record)[:12]) or "no fields"
+    return BadRecord(f"no field {path!r} among {names}; --text-field names the one to pack")

@@ -1,38 +1,43 @@
-"""Turn what the user named (files, globs, folders, Python iterables) into sources."""
+"""Turn what the user named (files, globs, folders, URLs, data sets, iterables) into sources."""
 
-import fnmatch
 import glob
-import itertools
 import logging
 import os
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path, PurePath
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 from .._errors import DefragError
+from .._files import read_json
+from .._folder.manifest import MANIFEST
 from .._settings import Settings
-from .lines import JsonLines
-from .rows import Source
-from .spool import spool_records
-from .streams import COMPRESSED_SUFFIXES, File
-from .texts import TextFiles
+from .._tokenize.tokenizer import Tokenizer
+from . import spool
+from .folders import path_order, remote_files, walk
+from .formats import Formats, format_by_name
+from .rows import LazyRows, Source
+from .streams import File
 
 log = logging.getLogger("defrag")
 
-_FORMAT_OF_SUFFIX = {".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "jsonl"}
-_NEVER_DATA = ("_SUCCESS", "__pycache__", "_metadata", "_common_metadata", "Thumbs.db")
 _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
 def find_sources(
-    inputs: Any, settings: Settings, spool: Path | None, output: Path | None = None
+    inputs: Any, settings: Settings, tokenizer: Tokenizer, scratch: Path, output: Path | None = None
 ) -> list[Source]:
-    """A path or a list of paths names files; anything else is copied to `spool` as records."""
-    names = as_paths(inputs)
+    """What can be read only once is copied to `scratch`. Nothing under `output` is read."""
+    names, formats = as_paths(inputs), Formats(settings, tokenizer)
     if names is None:
-        assert spool is not None
-        return [spool_records(inputs, spool)]
-    return [source for name in names for source in _sources_of(name, settings, output)]
+        sources = [spool.from_python(inputs, scratch / "input", settings.limit)]
+    else:
+        sources = [
+            s
+            for n, name in enumerate(names)
+            for s in _sources_of(name, formats, scratch / str(n), output)
+        ]
+    return sources if settings.limit is None else list(_limited(sources, settings.limit))
 
 
 def as_paths(inputs: Any) -> list[str] | None:
@@ -51,97 +56,128 @@ def as_paths(inputs: Any) -> list[str] | None:
 
 
 def _looks_like_path(text: str) -> bool:
-    return _format_of(text) != "text" or ("." in text.strip(".") and os.path.isfile(text))
+    return format_by_name(text) != "text" or ("." in text.strip(".") and os.path.isfile(text))
 
 
-def _sources_of(name: str, settings: Settings, output: Path | None) -> Iterator[Source]:
-    if os.path.isdir(name):
-        files = [File.local(path) for path in _walk(name, settings, output)]
-        yield from _collection(name, files, settings, os.path.join(name, ""))
+def _sources_of(
+    name: str, formats: Formats, scratch: Path, output: Path | None
+) -> Iterator[Source]:
+    settings = formats.settings
+    if settings.format == "dataset":
+        yield spool.from_hub(name, settings, scratch)
+    elif (
+        any(os.path.isfile(os.path.join(name, n)) for n in ("state.json", "dataset_dict.json"))
+        and not settings.format
+    ):
+        yield from formats.sources(name, _saved_dataset(Path(name), settings.split))
+    elif settings.split or settings.subset:
+        raise DefragError(
+            f"{name}: --split and --subset need --format dataset, or a save_to_disk folder"
+        )
+    elif name == "-":
+        yield from formats.sources(
+            name, [spool.from_stdin(scratch, settings.format or settings.newline_marker)]
+        )
+    elif name.startswith(("http://", "https://")):
+        yield from formats.sources(name, [spool.download(name, scratch)])
+    elif "://" in name:
+        files, prefix = remote_files(name, settings)
+        yield from _folder(name, files, formats, prefix) if prefix else formats.sources(name, files)
+    elif os.path.isdir(name):
+        files = [File.local(path) for path in walk(name, settings, output)]
+        yield from _folder(name, files, formats, os.path.join(name, ""))
     elif os.path.exists(name):
-        yield from _by_format(name, [File.local(name)], settings)
-    elif matches := sorted(glob.glob(name, recursive=True), key=_path_order):
+        yield from formats.sources(
+            name, [File.local(name) if os.path.isfile(name) else spool.from_pipe(name, scratch)]
+        )
+    elif os.path.isfile(name + ".idx"):
+        yield from formats.sources(name, [File.local(name + ".idx")])
+    elif matches := sorted(glob.glob(name, recursive=True), key=path_order):
         paths = [path for path in matches if os.path.isfile(path)]
         if not paths:  # the glob names folders
-            paths = [path for folder in matches for path in _walk(folder, settings, output)]
-        yield from _by_format(name, [File.local(path) for path in paths], settings)
+            paths = [path for folder in matches for path in walk(folder, settings, output)]
+        yield from formats.sources(name, [File.local(path) for path in paths])
     else:
-        raise DefragError(f"{name}: no such file or folder")
+        raise DefragError(
+            f"{name}: no such file or folder; for a data set on the hub, pass --format dataset"
+        )
 
 
-def _path_order(path: str) -> tuple[str, ...]:
-    return PurePath(path).parts
-
-
-def _walk(folder: str, settings: Settings, output: Path | None) -> list[str]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    def wanted(root: str, name: str) -> bool:
-        relative = os.path.relpath(os.path.join(root, name), folder)
-        hidden = name.startswith(".") or name in _NEVER_DATA
-        return not hidden and not _matches(relative, settings.exclude)
-
-    paths, visited = [], {os.path.realpath(output)} if output else set()
-    for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if os.path.realpath(root) in visited:
-            folders.clear()
-            continue
-        visited.add(os.path.realpath(root))
-        folders[:] = sorted(name for name in folders if wanted(root, name))
-        paths += [os.path.join(root, name) for name in names if wanted(root, name)]
-    if settings.include:
-        paths = [
-            path for path in paths if _matches(os.path.relpath(path, folder), settings.include)
+def _saved_dataset(folder: Path, split: str | None) -> list[File]:
+    """The files of a `save_to_disk` folder. Others beside them may be caches of `map`."""
+    try:
+        if (folder / "dataset_dict.json").exists():
+            folder /= spool.chosen_split(
+                str(folder), read_json(folder / "dataset_dict.json")["splits"], split
+            )
+        names = [
+            Path(entry["filename"]).name
+            for entry in read_json(folder / "state.json")["_data_files"]
         ]
-    return sorted(paths, key=_path_order)
+    except DefragError:
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        raise DefragError(
+            f"{folder}: its state.json is not from save_to_disk; name a --format"
+        ) from error
+    return [File.local(str(folder / name)) for name in names]
 
 
-def _matches(relative: str, patterns: Iterable[str]) -> bool:
-    """A pattern matches the path below the folder, or just its last part."""
-    path = PurePath(relative)
-    return any(
-        fnmatch.fnmatch(candidate, pattern.rstrip("/"))
-        for pattern in patterns
-        for candidate in (path.as_posix(), path.name, f"./{path.as_posix()}")
-    )
-
-
-def _format_of(name: str) -> str:
-    stem, suffix = os.path.splitext(name.lower())
-    if suffix in COMPRESSED_SUFFIXES:
-        suffix = os.path.splitext(stem)[1]
-    return _FORMAT_OF_SUFFIX.get(suffix, "text")
-
-
-def _collection(
-    name: str, files: Sequence[File], settings: Settings, prefix: str
-) -> Iterator[Source]:
+def _folder(name: str, files: Sequence[File], formats: Formats, prefix: str) -> Iterator[Source]:
     """A folder holds either data files, perhaps with a README, or one document a file."""
-    notes = [f for f in files if os.path.basename(f.name).lower().split(".")[0] in _NOTES]
+    settings, names = formats.settings, {file.name.removeprefix(prefix) for file in files}
+    if {MANIFEST, "chunks-00000.npy"} <= names:
+        raise DefragError(f"{name} is already packed; 'defrag shuffle' and 'defrag export' take it")
+    notes = {
+        f
+        for f in files
+        if os.path.basename(f.name).lower().split(".")[0] in _NOTES
+        or f.name.endswith((".ds.index", ".ds.metadata"))
+    }
     content = [file for file in files if file not in notes]
-    data = [file for file in content if _format_of(file.name) != "text"]
-    if settings.format == "text" or not data:
-        yield from _by_format(name, files, settings, prefix)
-    elif settings.format or settings.include or len(data) == len(content):
+    data = [file for file in content if formats.of(file) != "text"]
+    if not data:
+        yield from formats.sources(name, files, prefix)
+    elif settings.include or len(data) == len(content):
         if notes:
-            log.warning("%s: not data, so not read: %s", name, ", ".join(f.name for f in notes[:5]))
-        yield from _by_format(name, content, settings, prefix)
+            log.warning(
+                "%s: not data, so not read: %s", name, ", ".join(sorted(f.name for f in notes)[:5])
+            )
+        yield from formats.sources(name, content, prefix)
     else:
-        other = next(file for file in content if _format_of(file.name) == "text")
+        other = next(file for file in content if formats.of(file) == "text")
         raise DefragError(
             f"{name} mixes data files ({data[0].name}) with others ({other.name}): choose with "
             "--include or --exclude, or read every file as one document with --format text"
         )
 
 
-def _by_format(
-    name: str, files: Sequence[File], settings: Settings, prefix: str = ""
-) -> Iterator[Source]:
-    if not files:
-        raise DefragError(f"{name}: no files to read")
-    for form, run in itertools.groupby(files, lambda f: settings.format or _format_of(f.name)):
-        if form == "text":
-            yield TextFiles(name, list(run), prefix)
-        else:
-            yield from (JsonLines(file) for file in run)
+@dataclass(frozen=True)
+class _Head:
+    """A source up to a row of one of its blocks."""
+
+    source: Source
+    last_block: int
+    rows: int
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "source":  # not there yet while it is being unpickled
+            raise AttributeError(name)
+        return getattr(self.source, name)
+
+    def blocks(self) -> Iterator[LazyRows]:
+        for number, read in enumerate(self.source.blocks()):
+            if number == self.last_block:
+                yield lambda: read().take(range(self.rows))  # noqa: B023 - the loop ends here
+                return
+            yield read
+
+
+def _limited(sources: Sequence[Source], left: int) -> Iterator[Any]:
+    for source in sources:
+        for number, read in enumerate(source.blocks()):
+            if (count := len(read().lines)) >= left:
+                yield _Head(source, number, left)
+                return
+            left -= count
+        yield source

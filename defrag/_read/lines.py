@@ -2,15 +2,16 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from typing import Any
 
 import orjson
 
 from .._errors import DefragError
-from .rows import BLOCK_BYTES, MAX_NESTING, MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRows, Rows
+from .rows import BLOCK_BYTES, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, BadRecord, LazyRows, Rows
 from .streams import FileSource
 
 _RAW_KEPT = 1 << 16
@@ -31,22 +32,20 @@ def parse_json(line: bytes) -> Any:
         except json.JSONDecodeError as error:
             cause = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
         except RecursionError:
-            cause = f"nested deeper than the limit of {MAX_NESTING} levels"
+            cause = TOO_DEEP
         except ValueError as error:  # a number of thousands of digits
             cause = f"not valid JSON ({error})"
         return BadRecord(cause, line[:_RAW_KEPT].decode(errors="backslashreplace"))
 
 
-def _rest_of_line(stream: Any, keep: int = MAX_RECORD_BYTES + 1) -> bytes:
-    """Read to the end of the line, but hold no more of it than proves it too long."""
-    pieces = []
-    while piece := stream.readline(1 << 20):
-        if keep > 0:
-            pieces.append(piece)
-            keep -= len(piece)
-        if piece.endswith(b"\n"):
-            break
-    return b"".join(pieces)
+def _rest_of_line(stream: Any, data: bytes) -> bytes | None:
+    """What finishes the last line of `data`; None as soon as that proves too long."""
+    pieces, room = [data[-1:] or b"\n"], MAX_RECORD_BYTES
+    while not pieces[-1].endswith(b"\n") and (piece := stream.readline(min(room + 1, 1 << 20))):
+        pieces.append(piece)
+        if (room := room - len(piece)) < 0 and not piece.endswith(b"\n"):
+            return None
+    return b"".join(pieces[1:])
 
 
 @dataclass(frozen=True)
@@ -65,11 +64,16 @@ class JsonLines(FileSource):
                 for start in range(0, self.size, BLOCK_BYTES):
                     yield partial(self._read_at, start)
                 return
-            start = consumed = 0
-            while data := stream.read(BLOCK_BYTES):
-                rest = b"" if data.endswith(b"\n") else _rest_of_line(stream)
-                yield partial(self._rows, data, rest, start, raw.tell() - consumed)
-                start, consumed = start + len(data) + len(rest), raw.tell()
+            consumed = 0
+            for number, (data, rest) in enumerate(_stream_blocks(stream)):
+                yield partial(
+                    self._rows,
+                    data,
+                    rest,
+                    raw.tell() - consumed,
+                    partial(self._lines_before_block, number),
+                )
+                consumed = raw.tell()
 
     def _read_at(self, start: int) -> Rows:
         """The lines that begin in [start, start + BLOCK_BYTES)."""
@@ -82,13 +86,16 @@ class JsonLines(FileSource):
             data = raw.read(stop - first)
             if first + len(data) < stop:
                 raise DefragError(f"{self.name}: the file shrank while it was being read")
-            rest = b"" if not data or data.endswith(b"\n") else _rest_of_line(raw)
-        return self._rows(data, rest, first, stop - start)
+            return self._rows(
+                data, _rest_of_line(raw, data), stop - start, partial(self._lines_before, first)
+            )
 
-    def _rows(self, data: bytes, rest: bytes, start: int, input_bytes: int) -> Rows:
+    def _rows(
+        self, data: bytes, rest: bytes | None, input_bytes: int, before: Callable[[], int]
+    ) -> Rows:
         lines = data.split(b"\n")
-        last = lines.pop() + rest.removesuffix(b"\n")
-        if last:
+        last = lines.pop() + (rest or b"").removesuffix(b"\n")
+        if last and rest is not None:
             lines.append(last)
         records, numbers = [], []
         for number, line in enumerate(lines, 1):
@@ -96,14 +103,49 @@ class JsonLines(FileSource):
             if line and not line.isspace():
                 records.append(self.parse(line))
                 numbers.append(number)
-        before = partial(self._lines_before, start)
+        if rest is None:
+            records.append(BadRecord(TOO_LARGE))
+            numbers.append(len(lines) + 1)
+        size = len(data) + len(rest or b"")
         return Rows(
-            records, self.name, numbers, input_bytes, len(data) + len(rest), len(lines), before
+            records, self.name, numbers, input_bytes, size, len(lines) + (rest is None), before
         )
 
     def _lines_before(self, stop: int) -> int:
-        count = 0
+        with self.file.open_raw() as raw:
+            return sum(
+                raw.read(min(stop - at, BLOCK_BYTES)).count(b"\n")
+                for at in range(0, stop, BLOCK_BYTES)
+            )
+
+    def _lines_before_block(self, number: int) -> int:
         with self.file.open() as (stream, _):
-            while stop and (data := stream.read(min(stop, BLOCK_BYTES))):
-                count, stop = count + data.count(b"\n"), stop - len(data)
-        return count
+            return sum(
+                data.count(b"\n") + (rest != b"")
+                for data, rest in islice(_stream_blocks(stream), number)
+            )
+
+
+@dataclass(frozen=True)
+class TextLines(JsonLines):
+    """One document a line."""
+
+    newline_marker: str | None
+
+    def parse(self, line: bytes) -> Any:
+        try:
+            text = line.removesuffix(b"\r").decode()
+        except UnicodeDecodeError as error:
+            return BadRecord(
+                f"not valid UTF-8 at byte {error.start + 1}",
+                line[:_RAW_KEPT].decode(errors="backslashreplace"),
+            )
+        return {"text": text.replace(self.newline_marker, "\n") if self.newline_marker else text}
+
+
+def _stream_blocks(stream: Any) -> Iterator[tuple[bytes, bytes | None]]:
+    while data := stream.read(BLOCK_BYTES):
+        rest = _rest_of_line(stream, data)
+        yield data, rest
+        while rest is None:  # only a run that sets the record aside gets this far
+            rest = _rest_of_line(stream, b"more")

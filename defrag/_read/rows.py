@@ -2,21 +2,29 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any, Protocol
+
+import numpy as np
+
+from .. import _arrow
 
 BLOCK_BYTES = 8 << 20
 BLOCK_RECORDS = 1 << 18
-MAX_RECORD_BYTES = 512 << 20
-MAX_NESTING = 500
+MAX_RECORD_BYTES = 256 << 20
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MB"
+TOO_DEEP = "the record is nested deeper than the limit of about 1,000 levels"
 
 
 @dataclass(frozen=True)
 class BadRecord:
-    """Stands in for a record that could not be parsed, so that the others keep their numbers."""
+    """Stands in for a record that cannot be used, so that the others keep their numbers."""
 
     cause: str
     raw: str = ""
+    #: For the ledger: the kind of fault, and the record's tokens if it got that far.
+    reason: str = "unreadable"
+    tokens: int = 0
 
 
 @dataclass
@@ -38,9 +46,15 @@ class Rows:
     line_count: int = 0
     lines_before: Callable[[], int] = field(default=int)
 
+    #: The records are ready chunks, to which no EOS is added.
+    verbatim: bool = False
+
     def take(self, rows: Sequence[int]) -> "Rows":
         files = self.files if isinstance(self.files, str) else [self.files[row] for row in rows]
-        records = [self.records[row] for row in rows]
+        if isinstance(self.records, list):
+            records = [self.records[row] for row in rows]
+        else:
+            records = self.records.take(_arrow.from_numbers(np.array(rows, np.int64)))
         return replace(self, records=records, files=files, lines=[self.lines[row] for row in rows])
 
     def place(self, row: int) -> str:
@@ -51,6 +65,21 @@ class Rows:
 
 
 LazyRows = Callable[[], Rows]
+
+
+def in_blocks(
+    records: Iterator[tuple[Any, int, int]], name: str, consumed: Callable[[], int]
+) -> Iterator[LazyRows]:
+    """Blocks from a stream of (record, line, size). `consumed` says how far the file has been read."""
+    done = 0
+    for first in records:
+        block, size = [first], first[2]
+        while size < BLOCK_BYTES and len(block) < BLOCK_RECORDS and (entry := next(records, None)):
+            block.append(entry)
+            size += entry[2]
+        values, lines, _ = zip(*block, strict=True)
+        yield partial(Rows, list(values), name, lines, consumed() - done, size)
+        done = consumed()
 
 
 class Source(Protocol):

@@ -1,30 +1,114 @@
 """Inputs that can be read only once are first copied to disk; from there on they are files."""
 
+import itertools
 import json
-from collections.abc import Iterable, Mapping
+import shutil
+import sys
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import orjson
+import pyarrow as pa
 
-from .._errors import DefragError
+from .._errors import DefragError, require
 from .._files import atomic, describe_file
+from .._settings import Settings
 from .lines import JsonLines, parse_json
 from .rows import Rows, Source
 from .streams import File
+from .tables import Arrow
+
+_BATCH_ROWS = 1000
 
 
-def spool_records(records: Any, folder: Path) -> Source:
-    if not isinstance(records, Iterable) or isinstance(records, Mapping | bytes):
+def from_python(records: Any, path: Path, limit: int | None, name: str = "<input>") -> Source:
+    if (
+        not isinstance(records, Iterable)
+        or isinstance(records, Mapping | bytes)
+        or hasattr(records, "iloc")
+    ):
         raise DefragError(
             "the input must be a path, or an iterable of texts, records or token lists, "
             f"not {type(records).__name__}"
         )
-    path = folder / "records.jsonl"
+    datasets = sys.modules.get("datasets")
     with atomic(path) as file:
-        for record in records:
-            file.write(_json_line(_as_record(record)))
-    return JsonLines(spooled_file(path, "<input>"))
+        if as_table := datasets and isinstance(records, datasets.Dataset):
+            _write_dataset(records, file, limit)
+        else:
+            for record in itertools.islice(records, limit):
+                file.write(_json_line(_as_record(record)))
+    return (Arrow if as_table else JsonLines)(_spooled(path, name))
+
+
+def from_hub(name: str, settings: Settings, path: Path) -> Source:
+    """Whatever `datasets.load_dataset` opens, streamed."""
+    datasets = require("datasets", "torch")
+    try:
+        splits = datasets.load_dataset(name, settings.subset, streaming=True)
+    except (OSError, ValueError) as error:
+        raise DefragError(
+            f"{name}: datasets cannot open it ({str(error).splitlines()[0]})"
+        ) from error
+    try:
+        return from_python(
+            splits[chosen_split(name, list(splits), settings.split)], path, settings.limit, name
+        )
+    except (
+        pa.ArrowException,
+        datasets.exceptions.DatasetsError,
+        datasets.table.CastError,
+    ) as error:
+        raise DefragError(
+            f"{name}: datasets cannot read it ({str(error).splitlines()[0]})"
+        ) from error
+
+
+def chosen_split(name: str, splits: Sequence[str], split: str | None) -> str:
+    if split not in splits and (split or len(splits) != 1):
+        raise DefragError(f"{name} has the splits {', '.join(splits)}; choose one with --split")
+    return split or splits[0]
+
+
+def from_stdin(path: Path, format_named: object) -> File:
+    with atomic(path) as file:
+        shutil.copyfileobj(sys.stdin.buffer, file, 1 << 20)
+    return _spooled(path, "<stdin>" if format_named else "<stdin>.jsonl")
+
+
+def from_pipe(name: str, path: Path) -> File:
+    with open(name, "rb") as pipe, atomic(path) as file:
+        shutil.copyfileobj(pipe, file, 1 << 20)
+    return _spooled(path, name if Path(name).suffix else f"{name}.jsonl")
+
+
+def download(url: str, path: Path) -> File:
+    """Many servers cannot read from an offset, so the file is fetched whole."""
+    import http.client
+    import urllib.error
+    import urllib.request
+
+    name = File.public_name(url)
+    try:
+        with urllib.request.urlopen(url, timeout=120) as response, atomic(path) as file:
+            shutil.copyfileobj(response, file, 1 << 20)
+            if response.length:
+                raise DefragError(f"{name}: the download was cut off")
+    except (urllib.error.URLError, http.client.HTTPException) as error:
+        raise DefragError(
+            f"{name}: cannot be downloaded ({getattr(error, 'reason', type(error).__name__)})"
+        ) from error
+    return _spooled(path, name)
+
+
+def _write_dataset(dataset: Any, file: Any, limit: int | None) -> None:
+    """Through its own batches, which follow any slicing or shuffling."""
+    if limit is not None and limit < len(dataset):
+        dataset = dataset.select(range(limit))
+    with pa.ipc.new_stream(file, dataset.data.schema) as writer:
+        for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
+            writer.write_table(table)
 
 
 def record_rows(items: list[Any], first: int) -> Rows:
@@ -44,10 +128,10 @@ def _as_record(item: Any) -> Any:
     return {"input_ids": item}
 
 
-def spooled_file(path: Path, name: str) -> File:
+def _spooled(path: Path, name: str) -> File:
     # The copy is new at each run, so its content stands in for its date.
     found = describe_file(path)
-    return File(str(path), name, found["bytes"], found["xxh3_128"])
+    return File(str(path.absolute()), name, found["bytes"], found["xxh3_128"])
 
 
 def _json_line(record: Any) -> bytes:

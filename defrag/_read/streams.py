@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -45,6 +46,32 @@ class _Pieces(io.RawIOBase):
         size = min(len(target), len(self._rest))
         target[:size], self._rest = self._rest[:size], self._rest[size:]
         return size
+
+
+class _Remote(io.RawIOBase):
+    """fsspec's files differ in what they offer; beneath a BufferedReader they are all alike."""
+
+    def __init__(self, file: Any) -> None:
+        self._file = file
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = 0) -> int:
+        self._file.seek(offset, whence)
+        return int(self._file.tell())
+
+    def readinto(self, target: Any) -> int:
+        data = self._file.read(len(target))
+        target[: len(data)] = data
+        return len(data)
+
+    def close(self) -> None:
+        self._file.close()
+        super().close()
 
 
 def _zstd_frames(raw: BinaryIO) -> Iterator[bytes]:
@@ -104,12 +131,35 @@ class File:
         status = os.stat(name)
         return cls(os.path.abspath(name), name, status.st_size, str(status.st_mtime_ns))
 
+    @classmethod
+    def remote(cls, url: str, info: dict[str, Any]) -> "File":
+        marks = [
+            info[key]
+            for key in ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified")
+            if key in info
+        ]
+        return cls(url, cls.public_name(url), info["size"], str(marks[:1]))
+
+    @staticmethod
+    def public_name(url: str) -> str:
+        """Without a password or a signed query, since names go into messages and the manifest."""
+        return re.sub(r"(?<=://)[^/]*@|\?.*", "", url)
+
+    @property
+    def is_remote(self) -> bool:
+        return not os.path.isabs(self.path)
+
     def fingerprint(self) -> str:
         with self.open_raw() as raw:
             return digest_of([self.size, self.version, raw.read(1 << 12).hex()])
 
     def open_raw(self) -> BinaryIO:
-        return open(self.path, "rb")
+        if not self.is_remote:
+            return open(self.path, "rb")
+        import fsspec
+
+        system, path = fsspec.core.url_to_fs(self.path)
+        return io.BufferedReader(_Remote(system.open(path, "rb")), 1 << 20)
 
     @contextmanager
     def open(self) -> Iterator[tuple[Any, BinaryIO]]:

@@ -18,7 +18,7 @@ class TextFiles:
     name: str
     files: Sequence[File]
     #: What the document ids leave out of the file names.
-    prefix: str = ""
+    id_prefix: str = ""
 
     @property
     def size(self) -> int:
@@ -40,7 +40,7 @@ class TextFiles:
                 first, size = stop, 0
 
     def _id(self, file: File) -> str:
-        return file.name.removeprefix(self.prefix)
+        return file.name.removeprefix(self.id_prefix)
 
     def _rows(self, files: Sequence[File]) -> Rows:
         records = [self._record(file) for file in files]

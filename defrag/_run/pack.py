@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections import Counter
 from collections.abc import Sequence
 from concurrent.futures import Executor
 from pathlib import Path
@@ -10,12 +11,11 @@ from typing import Any
 from .._errors import DefragError
 from .._evaluate.tally import figures, total
 from .._files import atomic, describe_file
-from .._folder.manifest import FORMAT_VERSION, TOKENIZER
+from .._folder.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER
 from .._folder.output import output_folder
 from .._folder.reader import PackedFolder
 from .._read.inputs import find_sources
 from .._read.rows import Source
-from .._read.texts import TextFiles
 from .._retriever import check_embeddings, describe_retriever, describe_settings, make_retriever
 from .._settings import Settings
 from .._tokenize.load import load_tokenizer
@@ -23,7 +23,7 @@ from .._version import __version__
 from .job import Job
 from .planning import plan_buffers
 from .routing import route
-from .tokenizing import tokenize_inputs
+from .tokenizing import collect_set_aside, tokenize_inputs
 from .workers import Workers, start_workers, worker_count
 from .writing import write_shards
 
@@ -56,7 +56,7 @@ def pack(
             raise DefragError(
                 f"--pad-id {settings.pad_id} does not fit the tokens' type, {loaded.dtype}"
             )
-        sources = find_sources(inputs, settings, folder.spool, folder.path)
+        sources = find_sources(inputs, settings, loaded, folder.spool, folder.path)
         description = {
             "defrag_version": __version__,
             "settings": describe_settings(settings),
@@ -78,7 +78,11 @@ def _run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> dict[s
     check_embeddings(job.settings, sum(block["records"] for block in blocks))
     buffers = route(job, blocks, workers)
     plans = plan_buffers(job, buffers, workers)
-    layout, shards = write_shards(job, plans, workers)
+    layout, shards = write_shards(
+        job, plans, any(b["has_targets"] and b["tokens"] for b in blocks), workers
+    )
+    if with_bad := [position for position, block in enumerate(blocks) if block["set_aside"]]:
+        files |= workers.run("setting aside", collect_set_aside, [(job, with_bad)], unit="file")[0]
 
     settings = job.settings
     packed = total([*(shard["tally"] for shard in shards), *(plan["duplicates"] for plan in plans)])
@@ -100,8 +104,10 @@ def _run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> dict[s
     ):
         report["notes"].append(
             f"The fill target of {settings.fill:g} is out of reach with whole documents, so chunks "
-            "are padded; --exact cuts documents instead."
+            "are padded" + ("." if layout["has_targets"] else "; --exact cuts documents instead.")
         )
+    if with_bad:
+        report["notes"].append(f"The records that were set aside are in {SET_ASIDE}.")
     for shard in shards:
         files |= shard["files"]
     return {
@@ -126,23 +132,28 @@ def _ledger(
     blocks: list[dict[str, Any]], plans: list[dict[str, Any]], placed: int
 ) -> dict[str, Any]:
     """Its three token counts come from three different stages, so their balance is a real check."""
-    tokens_in, dropped = sum(block["tokens"] for block in blocks), plans[-1]["left_out"]
-    left_out = {"last partial chunk": dropped} if dropped else {}
-    if tokens_in != placed + sum(left_out.values()):
+    left_out = total(block["left_out"] for block in blocks)
+    tokens_in = sum(block["tokens"] for block in blocks) + left_out.total()
+    left_out += Counter({"last partial chunk": plans[-1]["left_out"]})
+    if tokens_in != placed + left_out.total():
         raise RuntimeError(
             f"{tokens_in} tokens came in, {placed} were placed, and {left_out} left out"
         )
+    set_aside = total(block["set_aside"] for block in blocks)
     return {
         "records": sum(block["records"] for block in blocks),
-        "empty_documents": sum(block["records"] - block["documents"] for block in blocks),
-        "records_set_aside": {},
+        "empty_documents": sum(b["records"] - b["documents"] for b in blocks) - set_aside.total(),
+        "records_set_aside": dict(set_aside),
+        "examples_truncated": sum(block["truncated"] for block in blocks),
+        "examples_with_control_tokens": sum(block["control_tokens"] for block in blocks),
         "tokens_in": tokens_in,
+        "tokens_repeated": 0,
         "tokens_placed": placed,
-        "tokens_left_out": left_out,
+        "tokens_left_out": dict(left_out),
         "spans_left_out": plans[-1]["left_out_spans"],
     }
 
 
 def _describe_source(source: Source) -> dict[str, Any]:
     entry = {"name": source.name, "bytes": source.size, "fingerprint": source.fingerprint()}
-    return entry | {"id_prefix": source.prefix} if isinstance(source, TextFiles) else entry
+    return entry | {"id_prefix": source.id_prefix} if hasattr(source, "id_prefix") else entry

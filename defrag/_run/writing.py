@@ -24,7 +24,7 @@ Summary = dict[str, Any]
 
 
 def write_shards(
-    job: Job, plans: list[Summary], workers: Workers
+    job: Job, plans: list[Summary], has_targets: bool, workers: Workers
 ) -> tuple[dict[str, Any], list[Summary]]:
     """The folder's layout, and one summary a shard."""
     chunks, size = sum(plan["chunks"] for plan in plans), job.settings.chunk_size
@@ -39,7 +39,7 @@ def write_shards(
         "chunks_per_shard": chunks_per_shard(chunks, sum(plan["spans"] for plan in plans), size),
         "dtype": job.tokenizer.dtype.name,
         "pad_id": job.settings.padding(job.tokenizer.eos_id),
-        "has_targets": False,
+        "has_targets": has_targets,
         "tokenizer": job.tokenizer.identity(),
     }
     job.save("first-chunks", offsets_of([plan["chunks"] for plan in plans]))
@@ -57,12 +57,18 @@ def gather_shard(job: Job, layout: dict[str, Any], shard: int) -> Summary:
     spans = _spans_of(job, rows, shuffled(rows, layout["chunks"], job.settings.seed))
     chunks = np.full((len(rows), size), layout["pad_id"], layout["dtype"])
     places = (spans["chunk"] - first) * size + spans["offset"]
+    targets = np.zeros(chunks.shape, np.uint8) if layout["has_targets"] else None
+    within = np.full(len(spans), None)
     inputs, lines, id_rows = np.zeros((3, len(spans)), np.int64)
     store, ids, taken = job.store(), [], 0
     for position, at, block_rows in store.locate(spans["doc"]):
         block = store.block(position)
         origins = block.offsets[block_rows] + spans["start"][at]
         copy_spans(block.tokens, origins, chunks.reshape(-1), places[at], spans["length"][at])
+        if targets is not None:
+            copy_spans(block.targets, origins, targets.reshape(-1), places[at], spans["length"][at])
+        if job.settings.within:
+            within[at] = [str(value) for value in block.values(job.settings.within, block_rows)]
         inputs[at] = store.index["source"][position]
         lines[at] = (
             store.index["first_line"][position] + _arrow.to_numbers(block.table["line"])[block_rows]
@@ -75,8 +81,11 @@ def gather_shard(job: Job, layout: dict[str, Any], shard: int) -> Summary:
         input=_arrow.from_numbers(inputs),
         line=_arrow.from_numbers(lines),
     )
+    if job.settings.within:
+        table = table.append_column("within", _arrow.from_strings(within.tolist()))
+    bits = None if targets is None else np.packbits(targets, axis=1)
     summary = {
-        "files": write_shard(job.staged, shard, chunks, table, None),
+        "files": write_shard(job.staged, shard, chunks, table, bits),
         "tally": tally(spans, size),
     }
     write_json(marker, summary)

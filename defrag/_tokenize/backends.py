@@ -71,6 +71,21 @@ def reference_backend(definition: str, as_text: bool) -> Encode:
     )
 
 
+def transformers_backend(place: str) -> Encode | None:
+    from transformers import AutoTokenizer
+
+    try:
+        backend = AutoTokenizer.from_pretrained(place, trust_remote_code=False).backend_tokenizer
+    except (OSError, ValueError, AttributeError) as error:
+        log.warning(
+            "transformers cannot load %s (%s); using its tokenizer.json as it is",
+            place,
+            type(error).__name__,
+        )
+        return None
+    return reference_backend(backend.to_str(), as_text=False)
+
+
 def fast_backend(definition: str, reference: Encode, specials: list[str]) -> Encode | None:
     """fastokens, if it takes this tokenizer and gives the reference's ids on some odd strings."""
     try:

@@ -2,15 +2,17 @@
 
 import logging
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 
 from .._arrays import Array, offsets_of
+from .._errors import DefragError
 from .._plan.buffer import Buffer
 from .._read.fields import document_ids, field_values
 from .._read.rows import Rows
 from .._settings import Settings
-from .documents import tokenize_rows
+from .records import tokenize_rows
 from .tokenizer import MISMATCH_WARNING, BackendMismatch, Tokenizer
 
 log = logging.getLogger("defrag")
@@ -45,5 +47,12 @@ def buffer_of(
         tokenizer.vocabulary.pieces,
         {name: [value for rows in blocks for value in field_values(rows, name)] for name in fields},
     )
+    if bad := [problem for documents, _ in tokenized for problem in documents.bad.values()]:
+        log.warning("%d records were skipped; the first: %s", len(bad), bad[0].cause)
+    filled = [documents for documents, _ in tokenized if len(documents.tokens)]
+    if targets := [documents.targets for documents in filled if documents.targets is not None]:
+        if len(targets) < len(filled):
+            raise DefragError("the input mixes fine-tuning examples with plain documents")
+        buffer = replace(buffer, targets=np.concatenate(targets))
     (kept,) = np.nonzero(lengths)
     return buffer.take(kept), [ids[row] for row in kept]

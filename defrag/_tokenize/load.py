@@ -3,6 +3,8 @@
 import json
 import os
 from collections.abc import Callable
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -28,10 +30,11 @@ def load_tokenizer(source: Any, settings: Settings) -> Tokenizer:
             "AutoTokenizer.from_pretrained(name).save_pretrained(folder)"
         )
     tokenizer = Tokenizer(name, definition)
-    chosen = settings.eos
-    if isinstance(chosen, str) and chosen.isdecimal():
-        chosen = int(chosen)
-    eos = _special(tokenizer, read, "eos") if chosen is None else _id_of(tokenizer, chosen)
+    eos = (
+        _special(tokenizer, read, "eos")
+        if settings.eos is None
+        else token_id(tokenizer, settings.eos)
+    )
     if eos is None:
         raise DefragError(f"tokenizer {name!r} names no EOS token; choose one with --eos")
     tokenizer.eos_id = eos
@@ -39,7 +42,43 @@ def load_tokenizer(source: Any, settings: Settings) -> Tokenizer:
         tokenizer.bos_id = _special(tokenizer, read, "bos")
         if tokenizer.bos_id is None:
             raise DefragError(f"--bos: tokenizer {name!r} names no BOS token")
+    tokenizer.chat = _chat(tokenizer, read, settings.chat_template)
+    if (
+        tokenizer.chat
+        and definition
+        and isinstance(source, str | os.PathLike)
+        and find_spec("transformers")
+    ):
+        path = Path(name).expanduser()
+        place = (path.parent if path.is_file() else path).absolute() if path.exists() else name
+        tokenizer.chat["transformers"] = {"version": version("transformers"), "load": str(place)}
     return tokenizer
+
+
+def _chat(tokenizer: Tokenizer, read: Reader, path: str | None) -> dict[str, Any] | None:
+    """The chat template, and the special tokens that it may name."""
+    config = _config(tokenizer.name, read, "tokenizer_config.json")
+    template = Path(path).read_text("utf-8") if path else config.get("chat_template")
+    # transformers saves the template in a file of its own, beside a configuration like this one.
+    if template is None and "tokenizer_class" in config:
+        template = read("chat_template.jinja")
+    if isinstance(template, list):
+        template = next(
+            (entry["template"] for entry in template if entry["name"] == "default"), None
+        )
+    tokens = {
+        k: v["content"] if isinstance(v, dict) else v
+        for k, v in config.items()
+        if k.endswith("_token")
+    }
+    return (
+        None
+        if not template
+        else {
+            "template": template,
+            "variables": {k: v for k, v in tokens.items() if isinstance(v, str)},
+        }
+    )
 
 
 def _reader(name: str) -> Reader:
@@ -88,25 +127,33 @@ def _describe_object(source: Any) -> tuple[str, Reader]:
             "the tokenizer must be a name, a path, or a transformers or tokenizers object that "
             f"can write a tokenizer.json, not {type(source).__name__}"
         )
-    config = {key: getattr(source, key, None) for key in ("eos_token_id", "bos_token_id")}
-    files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": json.dumps(config)}
+    config = {
+        **getattr(source, "special_tokens_map", {}),
+        "chat_template": getattr(source, "chat_template", None),
+    }
+    if isinstance(named := config["chat_template"], dict):
+        config["chat_template"] = named.get("default")
+    files = {
+        "tokenizer.json": backend.to_str(),
+        "tokenizer_config.json": json.dumps(config, default=str),
+    }
     return getattr(source, "name_or_path", "") or type(source).__name__, files.get
 
 
 def _special(tokenizer: Tokenizer, read: Reader, role: str) -> int | None:
     """The id that the tokenizer's own files give this role."""
     for file in _ROLE_FILES:
-        config = read_config(tokenizer.name, read, file)
+        config = _config(tokenizer.name, read, file)
         token = config.get(f"{role}_token")
         if token is not None:
-            return _id_of(tokenizer, token["content"] if isinstance(token, dict) else token)
+            return token_id(tokenizer, token["content"] if isinstance(token, dict) else token)
         number = config.get(f"{role}_token_id")
         if number is not None:
-            return _id_of(tokenizer, number[0] if isinstance(number, list) else number)
+            return token_id(tokenizer, number[0] if isinstance(number, list) else number)
     return None
 
 
-def read_config(name: str, read: Reader, file: str) -> dict[str, Any]:
+def _config(name: str, read: Reader, file: str) -> dict[str, Any]:
 
     try:
         return dict(json.loads(read(file) or "{}"))
@@ -114,8 +161,15 @@ def read_config(name: str, read: Reader, file: str) -> dict[str, Any]:
         raise DefragError(f"tokenizer {name!r}: {file} is not valid JSON ({error})") from error
 
 
-def _id_of(tokenizer: Tokenizer, token: str | int) -> int:
-    number = tokenizer.vocabulary.ids.get(token) if isinstance(token, str) else token
+def token_id(tokenizer: Tokenizer, token: str | int) -> int:
+    """A token's spelling, or its id as a number or in digits."""
+    number = (
+        token
+        if isinstance(token, int)
+        else int(token)
+        if token.isdecimal()
+        else tokenizer.vocabulary.ids.get(token)
+    )
     if not isinstance(number, int) or not 0 <= number < tokenizer.vocab_size:
         raise DefragError(f"{token!r} is not a token of tokenizer {tokenizer.name!r}")
     return number

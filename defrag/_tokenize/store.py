@@ -14,8 +14,8 @@ from .._arrays import Array, offsets_of, rows_by_value
 from .._errors import DefragError
 from .._files import atomic
 from .._plan.buffer import Buffer
-from .._read.fields import Layout, document_ids
-from .._read.rows import Rows
+from .._read.fields import Layout, document_ids, record_at
+from .._read.rows import TOO_LARGE, BadRecord, Rows
 from .documents import Documents
 
 INDEX_DTYPE = np.dtype(
@@ -41,11 +41,29 @@ def write_block(
         "id": _arrow.from_strings(document_ids(rows, layout)),
         "line": _arrow.from_numbers(np.asarray(rows.lines, np.int64)),
     }
+    if documents.targets is not None:
+        columns["targets"] = _arrow.from_lists(documents.targets.view(np.uint8), documents.offsets)
+    if documents.bad:
+        entries = [
+            _set_aside(rows, row, documents.bad[row]) if row in documents.bad else None
+            for row in range(len(rows.lines))
+        ]
+        columns["set aside"] = _arrow.from_strings(entries)
     for name, values in fields.items():
         columns[f"field:{name}"] = _arrow.from_strings([json.dumps(v, default=str) for v in values])
     table = pa.table(columns, metadata={"summary": json.dumps(summary)})
     with atomic(path) as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
+
+
+def _set_aside(rows: Rows, row: int, problem: BadRecord) -> str:
+    """The part of its entry in the set-aside file that is known here."""
+    record = None if problem.cause == TOO_LARGE else record_at(rows, row)
+    file = rows.files if isinstance(rows.files, str) else rows.files[row]
+    entry = {"file": file, "reason": problem.reason, "cause": problem.cause}
+    return json.dumps(
+        entry | {"record": record.raw if isinstance(record, BadRecord) else record}, default=str
+    )
 
 
 class Block:
@@ -60,6 +78,10 @@ class Block:
     @cached_property
     def tokens(self) -> Array:
         return _arrow.to_numbers(_arrow.whole(self.table["tokens"]).values)
+
+    @cached_property
+    def targets(self) -> Array:
+        return _arrow.to_numbers(_arrow.whole(self.table["targets"]).values)
 
     @cached_property
     def offsets(self) -> Array:

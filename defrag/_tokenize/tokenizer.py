@@ -31,17 +31,24 @@ class BackendMismatch(Exception):
 
 class Tokenizer:
     def __init__(
-        self, name: str, definition: str | None, eos_id: int = 0, bos_id: int | None = None
+        self,
+        name: str,
+        definition: str | None,
+        eos_id: int = 0,
+        bos_id: int | None = None,
+        chat: dict[str, Any] | None = None,
     ) -> None:
         self.name = name
         #: The tokenizer.json; None for the built-in `bytes`.
         self.definition = definition
         self.eos_id, self.bos_id = eos_id, bos_id
+        #: The chat template and its variables, if there is one.
+        self.chat = chat
         self._built: dict[str, Any] = {}
         self._locks: dict[str, threading.Lock] = {}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Tokenizer, (self.name, self.definition, self.eos_id, self.bos_id)
+        return Tokenizer, (self.name, self.definition, self.eos_id, self.bos_id, self.chat)
 
     def _once(self, key: str, build: Callable[[], T]) -> T:
         """Back ends take a while to build, and several threads ask for them at the same time."""
@@ -78,6 +85,7 @@ class Tokenizer:
             "vocab_size": self.vocab_size,
             "eos_id": self.eos_id,
             "bos_id": self.bos_id,
+            "chat": self.chat,
         }
 
     def decode(self, ids: Array) -> str:
@@ -110,6 +118,18 @@ class Tokenizer:
             )
         except Exception as error:  # `tokenizers` raises the bare class
             raise DefragError(f"tokenizer {self.name!r} cannot be loaded ({error})") from error
+
+    def for_conversations(self) -> Encode:
+        """Special tokens count as such, and the ids are those of apply_chat_template.
+
+        transformers rebuilds some tokenizers its own way, so it is asked where it is installed.
+        """
+        if not self.chat or "transformers" not in self.chat:
+            return self.reference(as_text=False)
+        place = self.chat["transformers"]["load"]
+        return self._once(
+            "chat", lambda: backends.transformers_backend(place) or self.reference(as_text=False)
+        )
 
     def distrust_fast(self) -> None:
         self._built["fast"] = None

@@ -6,18 +6,31 @@ from .._errors import require
 
 require("torch", "torch")
 
+from .._folder.masking import Masking  # noqa: E402
 from ._collator import Collator  # noqa: E402
 from ._jsonl import JsonlRecords  # noqa: E402
+from ._loss import weighted_loss  # noqa: E402
 from ._on_the_fly import OnTheFlyStream  # noqa: E402
 from ._packed import PackedDataset, PackedStream  # noqa: E402
+from ._sorted_batches import LengthSortedSampler  # noqa: E402
 
 if TYPE_CHECKING:
     from ._megatron import MegatronPackedDataset as MegatronPackedDataset
+    from ._trainer import WeightedLossTrainer as WeightedLossTrainer
 
-__all__ = ["Collator", "JsonlRecords", "OnTheFlyStream", "PackedDataset", "PackedStream"]
+__all__ = [
+    "Collator",
+    "JsonlRecords",
+    "LengthSortedSampler",
+    "Masking",
+    "OnTheFlyStream",
+    "PackedDataset",
+    "PackedStream",
+    "weighted_loss",
+]
 
 # Public too, but they import their trainers.
-_HOMES = {"MegatronPackedDataset": "._megatron"}
+_HOMES = {"MegatronPackedDataset": "._megatron", "WeightedLossTrainer": "._trainer"}
 
 
 def __getattr__(name: str) -> Any:

@@ -2,27 +2,25 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
 from .._arrays import Array, offsets_of
 from .._errors import DefragError
-from .._folder import attention as spans
-from .._folder.attention import ATTENTION, IGNORED
+from .._folder.attention import (
+    ATTENTION,
+    IGNORED,
+    attention_lengths,
+    default_attention,
+    loss_weights,
+    positions,
+)
+from .._folder.masking import Masking
 from .._settings import checked
 
 _FORMS = ("position_ids", "padding_free", "mask")
-
-
-class _Row(NamedTuple):
-    """A sample's real tokens, and the lengths of its attention spans and of its examples."""
-
-    tokens: Array
-    labels: Array
-    spans: Array
-    examples: Array
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -32,107 +30,124 @@ class Collator:
     #: "group", "chunk" or "document". By default "group", or "document" for fine-tuning data.
     attention: str | None = None
     #: "position_ids", "padding_free" (one row, with cu_seq_lens) or "mask" (4D, additive).
-    form: str = "position_ids"
+    #: By default the first, or with `masking` the last.
+    form: str | None = None
     #: Add `fragment_lens` (the attention spans, padded with -1) and `fragment_nums`.
     fragments: bool = False
+    #: Add `loss_weights`: on an example's target tokens, one over their number.
+    loss_weights: bool = False
+    #: Make masked-LM data; attention then goes both ways within a span.
+    masking: Masking | None = None
     #: The type of the 4D mask, which must be the model's.
     dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
         checked("attention", self.attention or "group", kind=str, choices=ATTENTION)
-        checked("form", self.form, kind=str, choices=_FORMS)
+        form = self.form or ("mask" if self.masking else "position_ids")
+        object.__setattr__(self, "form", checked("form", form, kind=str, choices=_FORMS))
+        if self.masking and form == "position_ids":
+            raise DefragError(
+                "an encoder does not isolate spans by position_ids: use the mask form"
+            )
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        rows = [self._row(sample) for sample in samples]
-        batch = self._joined(rows) if self.form == "padding_free" else self._padded(rows, samples)
+        spans, examples = zip(*map(self._boundaries, samples), strict=True)
+        rows = [np.asarray(sample["input_ids"]) for sample in samples]
+        input_ids = _stacked(rows, 0)
+        labels, width = input_ids.copy(), input_ids.shape[1]
+        for row, (sample, real) in enumerate(zip(samples, map(sum, spans), strict=True)):
+            labels[row, real:] = IGNORED
+            if self.masking:
+                input_ids[row, :real], trained = self.masking._apply(
+                    rows[row][:real], sample.get("epoch", 0)
+                )
+            elif "labels" in sample:
+                trained = np.asarray(sample["labels"]) != IGNORED
+            elif "targets" in sample:
+                trained = np.asarray(sample["targets"], bool)
+            else:
+                continue
+            labels[row, : len(trained)][~trained] = IGNORED
+        position_ids = positions(_with_padding(spans, width)).reshape(input_ids.shape)
+        if not self.masking:
+            labels[position_ids == 0] = IGNORED  # or a stranger would be trained to predict it
+
+        arrays = {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
+        if self.loss_weights:
+            weights = loss_weights(labels.ravel() != IGNORED, _with_padding(examples, width))
+            arrays["loss_weights"] = weights.reshape(labels.shape)
+        batch: dict[str, Any] = {name: torch.from_numpy(values) for name, values in arrays.items()}
+        if self.form == "padding_free":
+            batch = _without_padding(batch, spans)
+        elif self.form == "mask":
+            batch["attention_mask"] = self._mask(batch["position_ids"])
         if self.fragments:
-            batch["fragment_lens"] = _stacked([row.spans for row in rows], -1)
-            batch["fragment_nums"] = torch.tensor(
-                [len(row.spans) for row in rows], dtype=torch.int32
-            )
+            batch["fragment_lens"] = torch.from_numpy(_stacked(spans, -1))
+            batch["fragment_nums"] = torch.tensor(list(map(len, spans)), dtype=torch.int32)
         if "corpus_idx" in samples[0]:
             batch["corpus_idx"] = torch.tensor([sample["corpus_idx"] for sample in samples])
         # With a cache, transformers takes no notice of restarting positions.
-        return batch | {"use_cache": False}
+        return batch if self.masking else batch | {"use_cache": False}
 
-    def _row(self, sample: Mapping[str, Any]) -> _Row:
-        tokens = np.asarray(sample["input_ids"])
-        targets = np.asarray(sample["targets"], bool) if "targets" in sample else None
+    def _boundaries(self, sample: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+        """The lengths of a sample's attention spans, and of its examples."""
         if "fragment_groups" in sample:
-            examples, groups = (
-                np.array(sample[key], np.int64) for key in ("fragment_lens", "fragment_groups")
+            lengths, attention = (
+                sample["fragment_lens"],
+                self.attention or default_attention("targets" in sample),
             )
-            attention = self.attention or spans.default_attention(targets is not None)
-            lengths = spans.attention_lengths(examples, groups, attention)
-        else:
-            examples = lengths = self._stored_spans(sample, len(tokens))
-        if "labels" in sample:
-            targets = np.asarray(sample["labels"]) != IGNORED
-        real = slice(int(lengths.sum()))
-        return _Row(
-            tokens[real],
-            spans.labels(tokens[real], lengths, None if targets is None else targets[real]),
-            lengths,
-            examples,
-        )
-
-    def _stored_spans(self, sample: Mapping[str, Any], size: int) -> Array:
-        """Rows from `pack_dataset` or an export, whose attention was chosen when they were made."""
+            return attention_lengths(lengths, sample["fragment_groups"], attention), lengths
+        # Rows from `pack_dataset` or an export, whose attention was chosen when they were made.
+        size = len(sample["input_ids"])
         if "seq_lengths" in sample:
-            lengths = np.array(sample["seq_lengths"], np.int64)
+            lengths = np.asarray(sample["seq_lengths"]).tolist()
         elif "position_ids" in sample:
-            lengths = np.diff(np.flatnonzero(np.asarray(sample["position_ids"]) == 0), append=size)
+            lengths = np.diff(
+                np.flatnonzero(np.asarray(sample["position_ids"]) == 0), append=size
+            ).tolist()
         else:
             raise DefragError(
                 f"a sample has only {', '.join(sample)}, and so no boundaries; if Trainer stripped "
                 "them, set remove_unused_columns=False"
             )
-        if self.attention or lengths.sum() != size:
+        if self.attention or sum(lengths) != size:
             problem = (
                 "its attention is already chosen" if self.attention else "they do not cover it"
             )
             raise DefragError(f"a sample has seq_lengths or position_ids, but {problem}")
-        return lengths
+        return lengths, lengths
 
-    def _padded(self, rows: list[_Row], samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        input_ids = _stacked([np.asarray(sample["input_ids"]) for sample in samples], 0)
-        width = input_ids.shape[1]
-        # Padding is a span of its own.
-        position_ids = _stacked(
-            [spans.positions(np.append(r.spans, width - len(r.tokens))) for r in rows], 0
+    def _mask(self, position_ids: torch.Tensor) -> torch.Tensor:
+        """Additive, because eager attention would add a boolean mask, and so leak."""
+        span, width = (position_ids == 0).cumsum(1), position_ids.shape[1]
+        hidden = span[:, None, :, None] != span[:, None, None, :]
+        if not self.masking:
+            hidden |= torch.ones(width, width, dtype=torch.bool).triu(1)
+        return torch.zeros(hidden.shape, dtype=self.dtype).masked_fill_(
+            hidden, torch.finfo(self.dtype).min
         )
-        batch = {
-            "input_ids": input_ids,
-            "labels": _stacked([r.labels for r in rows], IGNORED, width),
-            "position_ids": position_ids,
-        }
-        if self.form == "mask":
-            back = torch.arange(width)[:, None] - torch.arange(width)
-            hidden = (back < 0) | (back > position_ids[:, None, :, None])
-            # Additive, because eager attention would add a boolean mask, and so leak.
-            batch["attention_mask"] = torch.zeros(hidden.shape, dtype=self.dtype).masked_fill_(
-                hidden, torch.finfo(self.dtype).min
-            )
-        return batch
-
-    def _joined(self, rows: list[_Row]) -> dict[str, Any]:
-        tokens, labels, lengths, _ = map(np.concatenate, zip(*rows, strict=True))
-        if not len(tokens):  # a rank that got only padding must still take its step
-            tokens, labels, lengths = np.zeros(2), np.full(2, IGNORED), np.array([2])
-        edges, longest = torch.from_numpy(offsets_of(lengths).astype(np.int32)), int(lengths.max())
-        return {
-            "input_ids": _stacked([tokens], 0),
-            "labels": _stacked([labels], 0),
-            "position_ids": _stacked([spans.positions(lengths)], 0),
-            "cu_seq_lens_q": edges,
-            "cu_seq_lens_k": edges,
-            "max_length_q": longest,
-            "max_length_k": longest,
-        }
 
 
-def _stacked(rows: list[Array], fill: int, width: int | None = None) -> torch.Tensor:
-    stack = np.full((len(rows), width or max(map(len, rows))), fill, np.int64)
-    for target, row in zip(stack, rows, strict=True):
-        target[: len(row)] = row
-    return torch.from_numpy(stack)
+def _with_padding(rows: Sequence[list[int]], width: int) -> Array:
+    """All rows' lengths end to end, with each row's padding as one more."""
+    return np.array([length for row in rows for length in (*row, width - sum(row))])
+
+
+def _without_padding(batch: dict[str, Any], spans: Sequence[list[int]]) -> dict[str, Any]:
+    if not any(spans):  # a rank that got only padding must still take its step
+        spans = [[2], *spans[1:]]
+    real = torch.arange(batch["labels"].shape[1]) < torch.tensor(list(map(sum, spans)))[:, None]
+    lengths = [length for row in spans for length in row]
+    edges = torch.from_numpy(offsets_of(lengths).astype(np.int32))
+    return {
+        **{name: values[real][None] for name, values in batch.items()},
+        **dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), edges),
+        **dict.fromkeys(("max_length_q", "max_length_k"), max(lengths)),
+    }
+
+
+def _stacked(rows: Sequence[Any], fill: int) -> Array:
+    stack = np.full((len(rows), max(map(len, rows))), fill, np.int64)
+    for number, row in enumerate(rows):
+        stack[number, : len(row)] = row
+    return stack

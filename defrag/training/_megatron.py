@@ -45,7 +45,11 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         (row,) = shuffled(np.array([place]), len(self.indices), self.config.random_seed, epoch)
         chunk, size = self.dataset[self.indices[row]], self.dataset.chunk_size
         attention = self.attention or spans.default_attention(chunk.targets is not None)
-        lengths = spans.attention_lengths(chunk.spans["length"], chunk.spans["group"], attention)
+        lengths = np.array(
+            spans.attention_lengths(
+                chunk.spans["length"].tolist(), chunk.spans["group"].tolist(), attention
+            )
+        )
         real = int(lengths.sum())
         trained = spans.labels(chunk.tokens, lengths, chunk.targets) != spans.IGNORED
         trained[0 if index is None else real :] = False

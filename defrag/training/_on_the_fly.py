@@ -1,15 +1,20 @@
 """Pack while training: raw records in, chunks out, one buffer at a time."""
 
 import itertools
+import os
+import shutil
+import tempfile
+import weakref
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from .._arrays import Array
+from .._arrays import Array, ranges
 from .._errors import DefragError
 from .._files import digest_of
 from .._plan.buffer import Buffer
@@ -22,6 +27,7 @@ from .._retriever import describe_settings, make_retriever, stored_fields
 from .._settings import Settings
 from .._tokenize.in_memory import buffer_of
 from .._tokenize.load import load_tokenizer
+from .._tokenize.records import refuse_cutting_examples
 from ._samples import Sample, empty_sample, sample
 from ._stream import Stream, worker
 
@@ -60,7 +66,12 @@ class OnTheFlyStream(Stream):
         self._tokenizer = load_tokenizer(tokenizer, settings)
         self._items, self._sources = inputs, []
         if as_paths(inputs) is not None:
-            self._items, self._sources = None, find_sources(inputs, settings, None)
+            scratch = tempfile.mkdtemp(prefix="defrag-")
+            weakref.finalize(self, _remove_if_owner, scratch, os.getpid())
+            self._items, self._sources = (
+                None,
+                find_sources(inputs, settings, self._tokenizer, Path(scratch)),
+            )
         self._used = False
         files = [source.fingerprint() for source in self._sources]
         super().__init__(
@@ -79,7 +90,7 @@ class OnTheFlyStream(Stream):
     def _batches(self, epoch: int, position: Position) -> Iterator[tuple[list[Sample], Position]]:
         chunks = self._chunks(epoch, position)
         while step := list(itertools.islice(chunks, self._global_batch)):
-            batch = [make() for make, _ in step[self._rank :: self._ranks]]
+            batch = [make() | {"epoch": epoch} for make, _ in step[self._rank :: self._ranks]]
             pad_id, has_targets = (
                 self._settings.padding(self._tokenizer.eos_id),
                 "targets" in step[0][0](),
@@ -97,6 +108,7 @@ class OnTheFlyStream(Stream):
         *start, skipped = position
         for (block, row), parts in self._buffers(epoch, *start):
             buffer, _ = buffer_of(parts, self._tokenizer, self._settings, self._fields)
+            refuse_cutting_examples(buffer.targets is not None, self._settings)
             if len(buffer):
                 seed = int(digest_of([self._settings.seed, epoch, worker(), block, row])[:8], 16)
                 plan = plan_in_memory(buffer, replace(self._settings, seed=seed), 1)
@@ -112,7 +124,13 @@ class OnTheFlyStream(Stream):
         real = buffer.gather(spans["doc"], spans["start"], spans["length"])
         tokens = np.full(self._settings.chunk_size, self._settings.padding(self._tokenizer.eos_id))
         tokens[: len(real)] = real
-        return sample(tokens, spans["length"], spans["group"], None)
+        targets = None
+        if buffer.targets is not None:
+            targets = np.pad(
+                buffer.targets[ranges(buffer.starts[spans["doc"]], spans["length"])],
+                (0, len(tokens) - len(real)),
+            )
+        return sample(tokens, spans["length"], spans["group"], targets)
 
     def _buffers(
         self, epoch: int, first_block: int, row: int
@@ -149,7 +167,14 @@ class OnTheFlyStream(Stream):
         self._used = True
         if isinstance(self._items, IterableDataset):
             number, workers = 0, 1  # by torch's convention it gives each worker its own items
-        return itertools.islice(_item_blocks(iter(self._items)), number, None, workers)
+        return itertools.islice(
+            _item_blocks(itertools.islice(self._items, self._settings.limit)), number, None, workers
+        )
+
+
+def _remove_if_owner(folder: str, owner: int) -> None:
+    if os.getpid() == owner:  # not a forked worker
+        shutil.rmtree(folder)
 
 
 def _item_blocks(items: Iterator[Any]) -> Iterator[LazyRows]:

@@ -71,6 +71,7 @@ class _Corpora:
                 )
         sizes = [len(folder) * folder.chunk_size // self._size for folder in self._folders]
         self._blend = Blend(sizes, weights, exhausted, seed)
+        self._length = len(self._blend)
         self._stretch = len(self) if len(self) <= _WHOLE_ORDER else _STRETCH
         self._held: tuple[tuple[int, int], Array, Array] | None = None
         jobs = [folder._manifest["job"] for folder in self._folders]
@@ -80,7 +81,7 @@ class _Corpora:
             log.warning("an epoch stops when one corpus runs out, and so uses %s", used)
 
     def __len__(self) -> int:
-        return len(self._blend)
+        return self._length
 
     def shares(self) -> list[dict[str, Any]]:
         return self._blend.shares([str(folder.path) for folder in self._folders])
@@ -98,6 +99,7 @@ class _Corpora:
                 )
             corpus, number = (int(column[position - first]) for column in self._held[1:])
             found = self._read(self._folders[corpus], number)
+        found["epoch"] = epoch
         if self._blended:
             found["corpus_idx"] = corpus
         return found
@@ -181,7 +183,7 @@ class PackedStream(Stream):
         self._steps += rest > 0 and not drop_last
 
     def __len__(self) -> int:
-        return self._steps * self._batch_size
+        return int(self._steps * self._batch_size)
 
     def set_epoch(self, epoch: int, step: int = 0) -> None:
         """`step` skips so many batches: a way to resume with another number of loader workers."""

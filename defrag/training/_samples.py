@@ -15,11 +15,12 @@ class Sample(UserDict[str, Any]):
 
 def sample(tokens: Array, lengths: Array, groups: Array, targets: Array | None) -> Sample:
     """Fragments lie end to end from the start of `tokens`; the rest is padding."""
-    made = Sample(
-        input_ids=torch.from_numpy(tokens.astype(np.int64)),
-        fragment_lens=lengths.tolist(),
-        fragment_groups=groups.tolist(),
-    )
+    made = Sample()
+    made.data = {
+        "input_ids": torch.from_numpy(tokens.astype(np.int64)),
+        "fragment_lens": lengths.tolist(),
+        "fragment_groups": groups.tolist(),
+    }
     if targets is not None:
         made["targets"] = torch.from_numpy(targets.copy())
     return made

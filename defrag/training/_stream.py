@@ -40,19 +40,9 @@ class Stream(IterableDataset[Sample]):
     def __init__(
         self, batch_size: int, rank: int | None, world_size: int | None, identity: str
     ) -> None:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        if (rank is None) != (world_size is None):
-            raise DefragError("give both rank and world_size, or neither")
-        if rank is None or world_size is None:
-            rank, world_size = (
-                (torch.distributed.get_rank(), torch.distributed.get_world_size())
-                if joined
-                else (0, 1)
-            )
+        self._rank, self._ranks = ranks(rank, world_size)
         self._batch_size: int = checked("batch_size", batch_size, kind=int, low=1)
-        self._ranks: int = checked("world_size", world_size, kind=int, low=1)
-        self._rank: int = checked("rank", rank, kind=int, low=0, high=world_size - 1)
-        self._global_batch, self._identity = batch_size * world_size, identity
+        self._global_batch, self._identity = self._batch_size * self._ranks, identity
         self._epoch = Epoch()
         self._state: dict[str, Any] | None = None
         self._resuming = False
@@ -109,6 +99,19 @@ class Stream(IterableDataset[Sample]):
     def _batches(self, epoch: int, position: Any) -> Iterator[tuple[list[Sample], Any]]:
         """This rank's batches from `position` on, each with the position after it."""
         raise NotImplementedError
+
+
+def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
+    """As given, or else as torch.distributed has them."""
+    if (rank is None) != (world_size is None):
+        raise DefragError("give both rank and world_size, or neither")
+    if rank is None or world_size is None:
+        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
+        return (
+            (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)
+        )
+    world_size = checked("world_size", world_size, kind=int, low=1)
+    return checked("rank", rank, kind=int, low=0, high=world_size - 1), world_size
 
 
 def worker() -> tuple[int, int]:

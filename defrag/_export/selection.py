@@ -1,0 +1,113 @@
+"""Choose the chunks of a budget and of a validation set, so that no document is on both sides."""
+
+import re
+from dataclasses import dataclass
+from decimal import Decimal
+
+import numpy as np
+
+from .. import _arrow
+from .._arrays import Array, changes
+from .._errors import DefragError
+from .._folder.reader import PackedFolder
+
+
+@dataclass(frozen=True)
+class Size:
+    amount: int
+    unit: str
+
+    @classmethod
+    def parse(cls, flag: str, text: str) -> "Size":
+        match = re.fullmatch(
+            r"(\d[\d_]*\.?\d*) ?([kMBGT]?)[ -]?(token|chunk)s?", str(text).replace("K", "k")
+        )
+        if not match or not Decimal(match[1]):
+            raise DefragError(
+                f"{flag} must be a size such as 500chunks or 2.5Btokens, not {text!r}"
+            )
+        return cls(
+            int(Decimal(match[1]) * 1000 ** "_kMBT".index(match[2].replace("G", "B") or "_")),
+            match[3] + "s",
+        )
+
+
+class Chunks:
+    """What a selection needs to know of every chunk: a few numbers, and no tokens."""
+
+    def __init__(self, folder: PackedFolder, by_source: bool) -> None:
+        self.loads, self.source = np.zeros((2, len(folder)), np.int64)
+        self.source_names: dict[str, int] = {}
+        blended, shared = "sources" in folder._manifest, []
+        for shard in folder._shards():
+            chunk, firsts = _arrow.to_numbers(shard.table["chunk"]), shard.starts[:-1]
+            self.loads[chunk[firsts]] = np.add.reduceat(shard.spans["length"], firsts)
+            source = _arrow.to_numbers(shard.table["source"]) if blended else 0 * chunk
+            # Only a cut document is in two chunks, unless a blend repeats it.
+            cut = blended | (shard.spans["length"] < _arrow.to_numbers(shard.table["doc_length"]))
+            shared.append(np.stack([source, shard.spans["doc"], chunk])[:, cut])
+            if by_source:
+                if not blended and "within" not in shard.table.column_names:
+                    raise DefragError(
+                        "--per-source needs a blend from 'defrag shuffle', or a folder packed with --within"
+                    )
+                names = (
+                    shard.table["source" if blended else "within"]
+                    .take(_arrow.from_numbers(firsts))
+                    .to_pylist()
+                )
+                self.source[chunk[firsts]] = [
+                    self.source_names.setdefault(str(n), len(self.source_names)) for n in names
+                ]
+        spans = np.hstack(shared)
+        source, doc, self._chunk = spans[:, np.lexsort(spans[::-1])]
+        self._doc = np.cumsum(changes(source, doc))
+
+    def split(self, budget: Size | None, validation: Size | None, seed: int) -> tuple[Array, Array]:
+        """Masks of the training chunks and the validation chunks."""
+        rng, free = np.random.default_rng(seed), np.ones(len(self.loads), bool)
+        held_out = ~free
+        if validation:
+            held_out = self._pick(validation, free, rng)
+            free = ~held_out
+            free[self._chunk[np.isin(self._doc, self._doc[held_out[self._chunk]])]] = False
+            if not held_out.any() or not free.any():
+                raise DefragError(
+                    f"--validation {validation.amount} {validation.unit} leaves one side without a chunk"
+                )
+        if budget:
+            have = int(free.sum() if budget.unit == "chunks" else self.loads[free].sum())
+            if have < budget.amount:
+                raise DefragError(
+                    f"--budget is {budget.amount:,} {budget.unit}, but only {have:,} are there"
+                )
+            if not (free := self._pick(budget, free, rng)).any():
+                raise DefragError("--budget is less than one chunk")
+        return free, held_out
+
+    def _pick(self, size: Size, free: Array, rng: np.random.Generator) -> Array:
+        """Up to `size`: first whole sets of chunks that share documents, then single chunks."""
+        costs = self.loads if size.unit == "tokens" else np.ones_like(self.loads)
+        picked, left = np.zeros(len(costs), bool), size.amount
+        for sets in (self._linked(), np.arange(len(costs))):
+            totals = np.bincount(sets, costs * (free & ~picked), len(costs)).astype(np.int64)
+            taken, order = np.zeros(len(costs), bool), rng.permutation(np.flatnonzero(totals))
+            while len(order := order[totals[order] <= left]):
+                count = np.searchsorted(np.cumsum(totals[order]), left, "right")
+                taken[order[:count]], left, order = (
+                    True,
+                    left - totals[order[:count]].sum(),
+                    order[count:],
+                )
+            picked |= taken[sets] & free
+        return picked
+
+    def _linked(self) -> Array:
+        """For each chunk, the lowest chunk that shared documents connect it to."""
+        root, same = np.arange(len(self.loads)), np.diff(self._doc) == 0
+        a, b = self._chunk[:-1][same], self._chunk[1:][same]
+        while (root[a] != root[b]).any():
+            np.minimum.at(root, np.maximum(root[a], root[b]), np.minimum(root[a], root[b]))
+            while (root != root[root]).any():
+                root = root[root]
+        return root

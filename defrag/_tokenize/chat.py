@@ -1,0 +1,116 @@
+"""Render a conversation with its tokenizer's chat template, and find the assistant's turns in it."""
+
+import functools
+import json
+import re
+from collections.abc import Mapping, Sequence
+from datetime import datetime
+from typing import Any
+
+from .._errors import DefragError
+
+# ShareGPT's names.
+_ROLES = {"human": "user", "gpt": "assistant"}
+
+
+class BadConversation(Exception):
+    """This record cannot be used; others may be."""
+
+
+class ChatTemplate:
+    def __init__(self, chat: Mapping[str, Any], special: Sequence[str]) -> None:
+        self._template, self._variables = _compiled(chat["template"]), chat["variables"]
+        longest_first = sorted(special, key=len, reverse=True)
+        self.control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
+
+    def render(
+        self, messages: list[dict[str, Any]], tools: Any, first_trained: int
+    ) -> tuple[str, list[tuple[int, int]]]:
+        """The text, and the stretch of it that each assistant turn from `first_trained` on has."""
+        text, stretches = self._text(messages, tools), []
+        for number, message in enumerate(messages):
+            if message["role"] != "assistant" or number < first_trained:
+                continue
+            prompt = self._text(messages[:number], tools, prompt=True) if number else ""
+            through = (
+                text if number == len(messages) - 1 else self._text(messages[: number + 1], tools)
+            )
+            if prompt and text.startswith(through) and through.startswith(prompt):
+                markers = list(self.control.finditer(through, len(prompt)))
+                closed = markers and not through[markers[-1].end() :].strip()
+                stretches.append((len(prompt), markers[-1].end() if closed else len(through)))
+            else:
+                stretches.append(self._located(text, messages, number, tools))
+        return text, stretches
+
+    def _located(
+        self, text: str, messages: list[dict[str, Any]], number: int, tools: Any
+    ) -> tuple[int, int]:
+        """For a template that writes a turn differently once others follow it: see what it replaces."""
+        stand_in = {**messages[number], "content": "\0turn\0"}
+        before, found, after = self._text(
+            [*messages[:number], stand_in, *messages[number + 1 :]], tools
+        ).partition("\0turn\0")
+        if not (found and text.startswith(before) and text.endswith(after)):
+            raise BadConversation(f"the chat template hides where message {number + 1} is")
+        end = len(text) - len(after)
+        marker = self.control.match(text, end + len(after) - len(after.lstrip()))
+        return len(before), marker.end() if marker else end
+
+    def _text(self, messages: list[dict[str, Any]], tools: Any, prompt: bool = False) -> str:
+        import jinja2
+
+        try:
+            return str(
+                self._template.render(
+                    messages=messages,
+                    tools=tools,
+                    documents=None,
+                    add_generation_prompt=prompt,
+                    **self._variables,
+                )
+            )
+        except (jinja2.TemplateError, TypeError) as error:
+            raise BadConversation(f"the chat template refuses it ({error})") from error
+
+
+def as_messages(value: Any, name: str) -> list[dict[str, Any]]:
+    if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
+        raise BadConversation(f"field {name!r} must be a list of messages")
+    messages = []
+    for number, given in enumerate(value, 1):
+        # Tables give every message every key, with nulls.
+        message = {key: item for key, item in given.items() if item is not None}
+        if "from" in message and "role" not in message:
+            message = {
+                "role": _ROLES.get(str(message["from"]), message["from"]),
+                "content": message.get("value"),
+            }
+        if not isinstance(message.get("role"), str) or not (
+            isinstance(message.get("content"), str) or "tool_calls" in message
+        ):
+            raise BadConversation(f"message {number} needs a role, and text as its content")
+        messages.append(message)
+    return messages
+
+
+@functools.lru_cache(maxsize=4)
+def _compiled(source: str) -> Any:
+    """With the environment that transformers gives its templates."""
+    import jinja2
+    from jinja2.sandbox import ImmutableSandboxedEnvironment
+
+    def refuse(message: str) -> None:
+        raise jinja2.TemplateError(message)
+
+    environment = ImmutableSandboxedEnvironment(
+        trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
+    )
+    environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
+    environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
+    # A generation block only marks text; any block that keeps the white space can stand for it.
+    source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
+    try:
+        return environment.from_string(re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source))
+    except jinja2.TemplateError as error:
+        raise DefragError(f"the chat template is not valid ({error})") from error

@@ -1,0 +1,70 @@
+"""Turn a block of records into documents, whatever kind of data they hold."""
+
+from .._errors import DefragError
+from .._read.fields import Layout, column, find_layout
+from .._read.rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Rows
+from .._settings import Settings
+from . import examples
+from .documents import Documents, wrong_type
+from .token_ids import id_lists, with_ids_checked, without_padding
+from .tokenizer import Tokenizer
+
+
+def tokenize_rows(
+    rows: Rows, tokenizer: Tokenizer, settings: Settings, fast: bool = True
+) -> tuple[Documents, Layout]:
+    """Records that the settings allow to be set aside stay in `bad`, without tokens."""
+    layout = find_layout(rows, settings)
+    kind, fields = layout.kind, layout.fields
+    if kind == "text":
+        documents = _from_texts(rows, fields[0], tokenizer, fast)
+    elif kind == "tokens":
+        documents = id_lists(rows, fields[0])
+        if layout.mask_field:
+            documents = without_padding(documents, id_lists(rows, layout.mask_field))
+        documents = with_ids_checked(documents, tokenizer)
+    elif kind == "labelled":
+        documents = examples.from_labels(rows, fields, layout.mask_field, tokenizer)
+    elif kind == "completion":
+        documents = examples.from_completions(rows, fields, tokenizer)
+    else:
+        documents = examples.from_conversations(rows, fields, tokenizer, settings)
+    documents.tokens = documents.tokens.astype(tokenizer.dtype, copy=False)
+    # Conversations end as their template does, and labelled ids and ready chunks as they came.
+    if kind in ("text", "tokens", "completion") and not rows.verbatim:
+        documents = documents.with_marker(tokenizer.eos_id, True, kind == "tokens")
+        if tokenizer.bos_id is not None:
+            documents = documents.with_marker(tokenizer.bos_id, False, kind == "tokens")
+    if documents.targets is not None:
+        documents = examples.fitted(documents, settings)
+    for row, problem in sorted(documents.bad.items()):
+        if (
+            settings.too_long if problem.reason == examples.TOO_LONG else settings.on_error
+        ) != "skip":
+            raise DefragError(f"{rows.place(row)}: {problem.cause}")
+    return documents.without_bad(), layout
+
+
+def refuse_cutting_examples(documents_have_targets: bool, settings: Settings) -> None:
+    if documents_have_targets and settings.cuts:
+        raise DefragError(
+            "fine-tuning examples are never split: use related without --exact, best-fit or pad"
+        )
+
+
+def _from_texts(rows: Rows, name: str, tokenizer: Tokenizer, fast: bool) -> Documents:
+    values, bad = column(rows, name), {}
+    for row, value in enumerate(values):
+        if type(value) is str and len(value) <= MAX_RECORD_BYTES:
+            continue
+        values[row] = ""
+        if isinstance(value, str):
+            bad[row] = BadRecord(TOO_LARGE)
+        elif isinstance(value, bytes):  # a binary column
+            try:
+                values[row] = value.decode()
+            except UnicodeDecodeError:
+                bad[row] = BadRecord(f"field {name!r} is not valid UTF-8")
+        elif value is not None:
+            bad[row] = wrong_type(value, f"field {name!r} must be text")
+    return Documents(*tokenizer.encode(values, fast), bad)
