@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from ._export.hugging_face import pack_dataset
     from ._export.shuffle import shuffle
     from ._folder.reader import Chunk, PackedFolder
+    from ._folder.verify import verify
     from ._run.pack import pack
 
 __all__ = [
@@ -29,10 +30,12 @@ __all__ = [
     "pack",
     "pack_dataset",
     "shuffle",
+    "verify",
 ]
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow.
 _HOMES = {
+    "verify": "._folder.verify",
     "export": "._export.export",
     "shuffle": "._export.shuffle",
     "DefragmentConfig": "._defragment",

@@ -74,6 +74,10 @@ class Settings:
         None, int, "Most documents in a buffer. Default: what the memory holds.", low=1
     )
 
+    routing: str = option(
+        "similar", str, "How documents are dealt to several buffers.", choices=("similar", "random")
+    )
+
     eos: str | int | None = option(
         None, object, "End-of-document token or id. Default: the tokenizer's own.", metavar="TOKEN"
     )

@@ -8,7 +8,6 @@ import click
 
 import defrag
 
-from .._errors import DefragError
 from .._settings import EXPORT_FORMATS
 from . import options, tables
 
@@ -34,6 +33,9 @@ def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
 @options.packing()
 @options.workers
+@click.option(
+    "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, over a shared file system."
+)
 @options.overwrite
 @options.as_json
 def pack(inputs: tuple[str, ...], output: str, as_json: bool, **settings: Any) -> None:
@@ -60,8 +62,6 @@ def report(folder: str, as_json: bool) -> None:
 def show(folder: str, chunk: int, as_json: bool) -> None:
     """Show a chunk's documents, and why they are together."""
     packed = defrag.PackedFolder(folder)
-    if not 0 <= chunk < len(packed):
-        raise DefragError(f"{folder} has chunks 0 to {len(packed) - 1}, not {chunk}")
     _print(packed.explain(chunk), as_json, lambda spans: tables.chunk(spans, packed.chunk_size))
 
 
@@ -149,3 +149,25 @@ def shuffle(
     _print(
         defrag.shuffle(folders, output, weights=shares, **settings).report(), as_json, tables.report
     )
+
+
+@commands.command()
+@click.argument("folder", metavar="DIR")
+@click.argument("inputs", nargs=-1, metavar="[INPUT...]")
+@options.as_json
+def verify(folder: str, inputs: tuple[str, ...], as_json: bool) -> None:
+    """Check a folder's files, spans and ledger; with its inputs, every token too."""
+    _print(
+        defrag.verify(folder, [_Input(name) for name in inputs] or None), as_json, tables.verified
+    )
+
+
+@commands.command()
+@click.argument("folder", metavar="DIR")
+@click.option("--id", metavar="ID", help="A document, by its own id.")
+@click.option("--doc", type=int, metavar="N", help="A document, by its position in the input.")
+@click.option("--chunk", type=int, metavar="N", help="A chunk.")
+@options.as_json
+def trace(folder: str, as_json: bool, **wanted: Any) -> None:
+    """From a document to its chunks, or from a chunk to its files and lines."""
+    _print(defrag.PackedFolder(folder).trace(**wanted), as_json, tables.trace)

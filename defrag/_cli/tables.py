@@ -66,6 +66,24 @@ def export(result: dict[str, Any]) -> str:
     )
 
 
+def verified(found: dict[str, Any]) -> str:
+    counts = (
+        "sound: {files:,} files, {chunks:,} chunks, {spans:,} spans, {tokens:,} tokens".format_map(
+            found
+        )
+    )
+    if found["against_inputs"]:
+        return f"{counts}\nEach source token is there once and unchanged, or in the ledger as left out."
+    return f"{counts}\nName the inputs as well to check each token against its source."
+
+
+def trace(spans: list[dict[str, Any]]) -> str:
+    keys = ("file", "line", "id", "doc", "start", "length", "chunk", "offset")
+    return grid(
+        [keys, *(["" if span[key] is None else span[key] for key in keys] for span in spans)]
+    )
+
+
 def chunk(spans: list[dict[str, Any]], chunk_size: int) -> str:
     padding = chunk_size - sum(span["length"] for span in spans)
     groups = spans[-1]["group"] + 1

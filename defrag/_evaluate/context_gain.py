@@ -71,7 +71,10 @@ def context_gain(
     )
     was_training = model.training
     try:
-        results = {context: _score(model.eval(), buffer, context) for context in bar}
+        results = {
+            context: token_losses(model.eval(), buffer.gather(*np.array(context).T), context[-1][2])
+            for context in bar
+        }
     finally:
         model.train(was_training)
 
@@ -126,11 +129,11 @@ def _contexts(plan: Array, attention: str, docs: Array, scored: Array) -> list[C
     return [tuple(plan[["doc", "start", "length"]][first[row] : row + 1].tolist()) for row in rows]
 
 
-def _score(model: Any, buffer: Buffer, context: Context) -> tuple[Array, Array]:
-    """For each token of the last span: its loss, and whether it ends an n-gram of the spans before."""
+def token_losses(model: Any, tokens: Array, length: int) -> tuple[Array, Array]:
+    """For each of the last `length` tokens: its loss, and whether it ends an n-gram of the others."""
     import torch
 
-    tokens, length = buffer.gather(*np.array(context).T).astype(np.int64), context[-1][2]
+    tokens = tokens.astype(np.int64)
     ids, predicted = torch.from_numpy(tokens).to(model.device), min(length, len(tokens) - 1)
     losses, copied = np.full(length, np.nan), np.zeros(length, bool)
     if predicted:

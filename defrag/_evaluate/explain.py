@@ -8,6 +8,7 @@ from retrievers import BM25Retriever, Fragments
 from retrievers._terms import spell_terms
 
 from .._arrays import Array, offsets_of
+from .._folder.trace import located
 
 if TYPE_CHECKING:
     from .._folder.reader import Chunk, PackedFolder
@@ -17,7 +18,7 @@ _TERMS_SHOWN = 6
 
 
 def explain(folder: "PackedFolder", index: int) -> list[dict[str, Any]]:
-    chunk = folder[index]
+    chunk = folder._checked_chunk(index)
     terms, weights, offsets = BM25Retriever(signature_size=None).signatures(
         _with_background(folder, index)
     )
@@ -38,22 +39,13 @@ def explain(folder: "PackedFolder", index: int) -> list[dict[str, Any]]:
     return rows
 
 
-def located(span: dict[str, Any], manifest: dict[str, Any]) -> dict[str, Any]:
-    """A span's row, with its file's name in place of its input's number."""
-    row = dict(span)
-    source = manifest["inputs"][row.pop("input")]
-    return row | {
-        "file": source["id_prefix"] + row["id"] if "id_prefix" in source else source["name"]
-    }
-
-
 def _fragments(chunk: "Chunk") -> list[Array]:
     return [chunk.tokens[span["offset"] :][: span["length"]] for span in chunk.spans]
 
 
 def _with_background(folder: "PackedFolder", index: int) -> Fragments:
     others = range(min(len(folder), _BACKGROUND_TOKENS // folder.chunk_size))
-    chunks = [index, *(other for other in others if other != index % len(folder))]
+    chunks = [index, *(other for other in others if other != index)]
     parts = [tokens for number in chunks for tokens in _fragments(folder[number])]
     pieces = folder._tokenizer.vocabulary.pieces
     return Fragments(np.concatenate(parts), offsets_of([len(part) for part in parts]), pieces)

@@ -24,6 +24,15 @@ _REQUIRED = {
 }  # fmt: skip
 
 
+_NESTED = {
+    "ledger": (
+        "records", "empty_documents", "records_set_aside", "tokens_in", "tokens_repeated",
+        "tokens_placed", "tokens_left_out", "spans_left_out",
+    ),
+    "tokenizer": ("name", "xxh3_128", "vocabulary", "vocab_size", "eos_id", "bos_id", "chat"),
+}  # fmt: skip
+
+
 def shard_file(kind: str, shard: int) -> str:
     return f"{kind}-{shard:05d}.{'parquet' if kind == 'spans' else 'npy'}"
 
@@ -61,6 +70,9 @@ def read_manifest(folder: Path, name: str = MANIFEST) -> dict[str, Any]:
     for key, kind in {"format_version": int, **_REQUIRED}.items():
         if not isinstance(manifest.get(key), kind):
             raise DefragError(f"{path} is damaged, or not defrag's: it has no valid {key!r}")
+    for part, keys in _NESTED.items():
+        if missing := set(keys) - manifest[part].keys():
+            raise DefragError(f"{path} is damaged: its {part} has no {min(missing)!r}")
     if manifest["chunks_per_shard"] < 1 or manifest["dtype"] not in ("uint16", "uint32"):
         raise DefragError(f"{path} is damaged: its shard size or dtype is impossible")
     for listed in manifest["files"]:

@@ -134,6 +134,19 @@ class PackedFolder:
 
         return explain(self, index)
 
+    def trace(
+        self, *, chunk: int | None = None, doc: int | None = None, id: str | None = None
+    ) -> list[dict[str, Any]]:
+        """The spans of a chunk, or of a document by number or id, with their files and lines."""
+        from .trace import trace
+
+        return trace(self, chunk, doc, id)
+
+    def _checked_chunk(self, index: int) -> Chunk:
+        if not 0 <= index < len(self):
+            raise DefragError(f"{self.path} has chunks 0 to {len(self) - 1}, not {index}")
+        return self[index]
+
     def _read_manifest(self) -> dict[str, Any]:
         return read_manifest(self.path)
 

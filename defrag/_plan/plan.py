@@ -12,7 +12,7 @@ SPAN_DTYPE = np.dtype(
         ("offset", np.int32),
         ("doc", np.int64),
         ("start", np.int64),
-        ("length", np.int32),
+        ("length", np.int64),
         ("group", np.int32),
         # The best score with an earlier fragment of its group; 0 for a group's first.
         ("score", np.float32),

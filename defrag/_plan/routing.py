@@ -9,6 +9,7 @@ from retrievers._metadata import value_numbers
 from .._arrays import Array, offsets_of
 from .._settings import Settings
 from .buffer import Buffer
+from .topics import MOST_TOPICS, topic_of
 
 _BASE_BYTES = 350 << 20  # the interpreter, the libraries and a tokenizer
 _BUFFER_SHARE = 0.4  # of the rest; the margin is for the allocator and for larger vocabularies
@@ -40,14 +41,25 @@ def deal(
     region: Buffer, buffers: int, settings: Settings, number: int, threads: int
 ) -> list[Array]:
     """Each buffer's rows of the region, ascending."""
-    order = np.random.default_rng(settings.seed_for("route", number)).permutation(len(region))
+    if buffers == 1:
+        return [np.arange(len(region))]
+    rng, costs = (
+        np.random.default_rng(settings.seed_for("route", number)),
+        memory_costs(region.lengths, settings),
+    )
+    if settings.buffer_size and len(region) > (buffers - 1) * settings.buffer_size:
+        costs = np.ones_like(costs)  # the number of documents is what limits the buffers
+    order = rng.permutation(len(region))
+    if settings.retrieves and settings.routing == "similar":
+        topic = topic_of(region, costs, min(buffers, MOST_TOPICS), rng, threads)
+        order = order[np.argsort(topic[order], kind="stable")]
     for name in reversed(routing_fields(settings)):
         order = order[np.argsort(value_numbers(region.metadata[name])[order], kind="stable")]
-    parts = even_parts(memory_costs(region.lengths, settings)[order], buffers)
+    parts = even_parts(costs[order], buffers)
     return [np.sort(rows) for rows in np.split(order, np.searchsorted(parts, range(1, buffers)))]
 
 
 def even_parts(costs: Array, parts: int) -> Array:
     """Cut a sequence into runs of about equal cost; each item's run."""
     before = offsets_of(costs)
-    return np.array(before[:-1] / before[-1] * parts, np.int64)
+    return np.array((before[:-1] + 0.5) / before[-1] * parts, np.int64)

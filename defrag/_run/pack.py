@@ -24,7 +24,7 @@ from .job import Job
 from .planning import plan_buffers
 from .routing import route
 from .tokenizing import collect_set_aside, tokenize_inputs
-from .workers import Workers, start_workers, worker_count
+from .workers import Workers, cluster, start_workers
 from .writing import write_shards
 
 log = logging.getLogger("defrag")
@@ -39,6 +39,7 @@ def pack(
     overwrite: bool = False,
     workers: int | None = None,
     executor: Executor | None = None,
+    scheduler: str | None = None,
     progress: bool = True,
     **options: Any,
 ) -> PackedFolder:
@@ -46,11 +47,15 @@ def pack(
 
     `inputs` is a file, glob or folder, a list of `Path`s, or any iterable of texts, records or
     token lists. `tokenizer` is a Hugging Face name, a path, a tokenizer object, or "bytes".
-    `options` are the flags of `defrag pack`, with underscores.
+    `options` are the flags of `defrag pack`, with underscores. The tasks run on local
+    `workers`, on any `executor`, or on the Dask cluster at `scheduler`.
     """
-    settings, count = Settings.of(chunk_size, options), worker_count(workers)
+    settings = Settings.of(chunk_size, options)
     make_retriever(settings)  # a bad name should fail before any work is done
-    with output_folder(Path(output), overwrite) as folder:
+    with (
+        cluster(scheduler, executor, workers) as (executor, count),
+        output_folder(Path(output), overwrite) as folder,
+    ):
         loaded = load_tokenizer(tokenizer, settings)
         if (settings.pad_id or 0) >= 1 << 8 * loaded.dtype.itemsize:
             raise DefragError(

@@ -1,18 +1,29 @@
 """Who runs the tasks: this process's threads, local processes, or the caller's executor."""
 
+import logging
 import os
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import FIRST_COMPLETED, Executor, Future, ThreadPoolExecutor, wait
+from concurrent.futures import (
+    FIRST_COMPLETED,
+    BrokenExecutor,
+    CancelledError,
+    Executor,
+    Future,
+    ThreadPoolExecutor,
+    wait,
+)
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
+from .._errors import DefragError, require
 from .._settings import checked
 
 T = TypeVar("T")
+log = logging.getLogger("defrag")
 
 # Kernels and tokenizers release the GIL, and threads start at once. Parsing records does not
 # release it, which begins to cost beyond this many.
@@ -67,6 +78,38 @@ class Workers:
 
 
 @contextmanager
+def cluster(
+    scheduler: str | None, executor: Executor | None, workers: int | None
+) -> Iterator[tuple[Executor | None, int]]:
+    """The executor, if the work is not local, and how many tasks it runs at once."""
+    count = worker_count(workers)
+    if scheduler is None:
+        yield executor, count
+        return
+    if executor is not None:
+        raise DefragError("give a scheduler or an executor, not both")
+    distributed = require("distributed", "dask")
+    try:
+        client = distributed.Client(scheduler, set_as_default=False)
+    except (OSError, ValueError) as error:
+        raise DefragError(f"no Dask scheduler answers at {scheduler} ({error})") from error
+    with client:
+        if not client.nthreads():
+            log.warning("waiting for a worker to join %s", scheduler)
+            client.wait_for_workers(1)
+        try:
+            yield (
+                client.get_executor(pure=False),
+                workers or max(sum(client.nthreads().values()), 1),
+            )
+        except (distributed.KilledWorker, CancelledError) as error:
+            # Not a DefragError: the work so far is good, and must be kept.
+            raise ConnectionError(
+                f"the cluster lost a task ({error}); run the command again to resume"
+            ) from error
+
+
+@contextmanager
 def start_workers(count: int, executor: Executor | None, input_bytes: int, stop: threading.Event,
                   progress: bool) -> Iterator[Workers]:  # fmt: skip
     if executor is not None:
@@ -84,6 +127,10 @@ def start_workers(count: int, executor: Executor | None, input_bytes: int, stop:
         processes = loky.ProcessPoolExecutor(count, timeout=60, env=single)
         try:
             yield Workers(processes, count, True, progress)
+        except BrokenExecutor as error:
+            raise ChildProcessError(
+                "a worker was killed, perhaps for memory; run the command again to resume"
+            ) from error
         finally:
             processes.shutdown(kill_workers=True)
 
