@@ -7,6 +7,11 @@ from typing import Any
 
 import fsspec
 
+from defrag._evaluate.sample import read_sample
+from defrag._plan.buffer import Buffer
+from defrag._settings import Settings
+from defrag._tokenize.load import load_tokenizer
+
 
 def corpus_parser(description: str | None, chunk_size: int = 2048) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(description=description)
@@ -38,3 +43,9 @@ def read_texts(corpus: str) -> list[str]:
     """The 'text' field of a JSONL file, which may be compressed."""
     with fsspec.open(corpus, "rt", compression="infer", encoding="utf-8") as lines:
         return [json.loads(line)["text"] for line in lines if line.strip()]
+
+
+def tokenized(corpus: str, tokenizer: str) -> Buffer:
+    """A whole corpus's tokens in memory."""
+    settings = Settings(chunk_size=2)
+    return read_sample(corpus, settings, load_tokenizer(tokenizer, settings), 1 << 62, ()).buffer

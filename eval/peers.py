@@ -25,5 +25,14 @@ def group_texts(corpus: str, tokenizer_name: str, chunk_size: str, scratch: str)
     tokens.map(cut, batched=True, num_proc=2)
 
 
+def trl_packing(parquet: str, chunk_size: str, scratch: str) -> None:
+    """Load pre-tokenized Parquet, pack it with TRL without losing tokens, and save it."""
+    from datasets import load_dataset
+    from trl import pack_dataset
+
+    rows = load_dataset("parquet", data_files=parquet, split="train", cache_dir=scratch)
+    pack_dataset(rows, int(chunk_size), strategy="bfd_split").save_to_disk(f"{scratch}/packed")
+
+
 if __name__ == "__main__":
     globals()[sys.argv[1]](*sys.argv[2:])

@@ -13,7 +13,8 @@ from ._protocol import Array, Fragments, RetrieverError, Search
 from ._terms import TERMS, TermCounts, count_terms
 from ._threads import each, over_rows
 
-_REACH = 512
+_POSTINGS = 5000  # read for one query
+_CANDIDATES = 40  # scored in full, at least
 
 
 def idf_by_frequency(fragments: int) -> Array:
@@ -29,8 +30,8 @@ class BM25Retriever:
 
     k1: float = 0.9
     b: float = 0.75
-    signature_size: int | None = 80
-    threshold: float = 0.1
+    signature_size: int | None = 128
+    threshold: float = 0.2
 
     def __post_init__(self) -> None:
         if self.k1 < 0 or not 0 <= self.b <= 1 or (self.signature_size or 1) < 1:
@@ -38,8 +39,8 @@ class BM25Retriever:
 
     def index(self, fragments: Fragments) -> Search:
         terms, weights, offsets = self.signatures(fragments)
-        reach = _REACH if self.signature_size else len(fragments)
-        postings = _sparse.invert(terms, weights, offsets, TERMS, reach)
+        postings = _sparse.invert(terms, weights, offsets, TERMS)
+        budget = _POSTINGS if self.signature_size else len(terms)
         size, threads = len(fragments), fragments.threads
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
@@ -52,7 +53,18 @@ class BM25Retriever:
 
             def answer(first: int, stop: int) -> None:
                 at = slice(first, stop)
-                _sparse.search(queries[at], mask, weights, offsets, *postings, ids[at], scores[at])
+                _sparse.search(
+                    queries[at],
+                    mask,
+                    terms,
+                    weights,
+                    offsets,
+                    *postings,
+                    budget,
+                    max(_CANDIDATES, k),
+                    ids[at],
+                    scores[at],
+                )
 
             over_rows(answer, np.arange(len(queries) + 1), threads)
             return ids, scores

@@ -11,6 +11,8 @@ from typing import Any, TypeVar, cast
 import numba
 import numpy as np
 from numba.core import event
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -33,6 +35,12 @@ def kernel(function: F) -> F:
 def inline(function: F) -> F:
     """A helper of kernels, merged into its callers so that its arrays cost no reference counts."""
     return cast(F, numba.njit(inline="always")(function))
+
+
+def start_numba() -> None:
+    """The half second that precedes the first kernel, for a caller who is waiting anyway."""
+    with global_compiler_lock:
+        cpu_target.target_context.refresh()
 
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]

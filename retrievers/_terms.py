@@ -124,8 +124,9 @@ def _term(hashed: int) -> int:
 
 
 @kernel
-def _words(ids: Array, steps: Array, data: Array, starts: Array, characters: Array,
-           out: Array) -> int:  # fmt: skip
+def _words(
+    ids: Array, steps: Array, data: Array, starts: Array, characters: Array, out: Array
+) -> int:
     """Write the hashes of the words in `ids` to `out`, and return their number."""
     n = word = code = bytes_due = previous = 0
     for token in ids:
@@ -162,8 +163,9 @@ def _words(ids: Array, steps: Array, data: Array, starts: Array, characters: Arr
 
 
 @kernel
-def _count(tokens: Array, offsets: Array, steps: Array, data: Array, starts: Array,
-           characters: Array) -> tuple[Array, Array, Array, Array]:  # fmt: skip
+def _count(
+    tokens: Array, offsets: Array, steps: Array, data: Array, starts: Array, characters: Array
+) -> tuple[Array, Array, Array, Array]:
     rows = len(offsets) - 1
     most_per_token = 1
     for token in range(len(starts) - 1):

@@ -181,3 +181,12 @@ def test_families_follow_the_exact_jaccard_similarity():
     found, true = (family[::2] >= 0) & (family[::2] == family[1::2]), np.array(similarities) >= 0.8
     assert 100 < true.sum() < 300
     assert not found[~true].any() and found[true].mean() >= 0.99
+
+
+def test_a_long_document_is_cut_where_its_subject_changes(pack):
+    first, second = ([*range(start, start + 10)] for start in (10, 100))
+    documents = [first * 2 + second * 6 + second[:4], first * 6 + first[:4] + second * 2]
+    spans = load(pack([*([*ids[:-1], 256] for ids in documents), [7, 8]], 64).path)[1]
+    assert sorted((s["doc"], s["start"]) for s in spans if s["length"] == 20) == [(0, 0), (1, 64)]
+    (head,) = (s for s in spans if (s["doc"], s["start"]) == (0, 0))
+    assert head["offset"] == max(s["offset"] for s in spans if s["chunk"] == head["chunk"]) > 0

@@ -8,6 +8,8 @@ A sweep visits each chunk once. The visit spreads the chunk's pull over its memb
 after which any swap with one of its members costs a few additions to judge.
 """
 
+from typing import Any
+
 import numpy as np
 
 from retrievers._jit import inline, kernel, signed
@@ -29,7 +31,7 @@ def _random(state: np.uint64) -> np.uint64:
 
 
 @inline
-def _enter(node: int, chunk: int, head: Array, after: Array, before: Array) -> None:
+def _enter(node: Any, chunk: int, head: Array, after: Array, before: Array) -> None:
     """A chunk's members form a ring."""
     first = head[chunk]
     if first < 0:
@@ -40,34 +42,47 @@ def _enter(node: int, chunk: int, head: Array, after: Array, before: Array) -> N
         before[first] = node
 
 
-@inline
+@kernel
 def _has_kin(node: int, member: int, leaving: int, family: Array, after: Array) -> bool:
     """Whether the ring of `member` holds a near-duplicate of `node`, other than `leaving`."""
     other = member
-    while family[node] >= 0:
+    while True:
         if family[other] == family[node] and other != node and other != leaving:
             return True
         other = after[other]
         if other == member:
-            break
-    return False
+            return False
 
 
 @kernel
-def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Array,
-           offsets: Array, targets: Array, weights: Array, by_size: Array, fitting: Array,
-           temperatures: Array, prices: Array, seed: int) -> None:  # fmt: skip
+def anneal(
+    chunk_of: Array,
+    chunks: int,
+    capacity: int,
+    sizes: Array,
+    family: Array,
+    offsets: Array,
+    targets: Array,
+    weights: Array,
+    by_size: Array,
+    fitting: Array,
+    temperatures: Array,
+    prices: Array,
+    seed: int,
+) -> None:
     """Run one sweep for each temperature and price, changing `chunk_of` in place.
 
     `by_size` lists the fragments from the smallest, and fitting[s] counts those of size <= s.
     A negative temperature marks a sweep that visits only the overfull chunks.
     """
-    nodes = len(sizes)
+    nodes = len(
+        sizes
+    )  # indices are unsigned throughout, which spares numba its checks for negative ones
     loads, counts = np.zeros(chunks, np.int64), np.zeros(chunks, np.int32)
     head = np.full(chunks, -1, np.int32)
-    after, before = np.empty(nodes, np.int32), np.empty(nodes, np.int32)
+    after, before = np.empty(nodes, np.uint32), np.empty(nodes, np.uint32)
     held = np.zeros(nodes, np.float32)  # each fragment's weight towards its own chunk
-    for node in range(nodes):
+    for node in np.arange(nodes).astype(np.uint32):
         loads[chunk_of[node]] += sizes[node]
         counts[chunk_of[node]] += 1
         _enter(node, chunk_of[node], head, after, before)
@@ -76,7 +91,7 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
     pull = np.zeros(nodes, np.float32)  # towards the chunk being visited
     bond = np.zeros(nodes, np.float32)  # towards the member being placed
     offer = np.zeros(chunks, np.float32)  # from that member to each chunk
-    contacts, members = np.empty(nodes + 1, np.uint32), np.empty(nodes, np.int32)
+    contacts, members = np.empty(nodes + 1, np.uint32), np.empty(nodes, np.uint32)
     markup = np.ones(chunks, np.float32)
     gumbel = -np.log(-np.log((np.arange(1024) + 0.5) / 1024))
     state = np.uint64(seed) | np.uint64(1)
@@ -86,7 +101,7 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
         for home in range(chunks):
             if temperatures[sweep] < 0 and loads[home] <= capacity:
                 continue
-            node, present = head[home], counts[home]
+            node, present = np.uint32(head[home]), counts[home]
             for place in range(present):
                 members[place] = node
                 for edge in range(offsets[node], offsets[node + 1]):
@@ -105,7 +120,7 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
                     loads[home] - capacity,
                     prices[sweep] * markup[home],
                 )
-                clashes = _has_kin(node, node, node, family, after)
+                clashes = family[node] >= 0 and _has_kin(node, node, signed(node), family, after)
                 leaving = price * max(excess, 0) - held[node] + _DUPLICATE_COST * clashes
                 strangers = _STRANGERS_TRIED if excess > 0 or clashes else 1
                 state = _random(state)
@@ -123,12 +138,12 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
                         pick, half = attempt - strangers, _CHUNKS_TRIED // 2
                         if met > _CHUNKS_TRIED and pick >= half:
                             pick = half + (draw * (met - half) >> 31)
-                        partner, partners = signed(after[contacts[pick]]), _PARTNERS_TRIED
+                        partner, partners = after[contacts[pick]], _PARTNERS_TRIED
                     elif attempt & 1:
-                        partner = draw * nodes >> 31
+                        partner = np.uint32(draw * nodes >> 31)
                     else:
                         just_fits = fitting[max(size - max(excess, 0), 0)]
-                        partner = signed(by_size[max(just_fits - 1 - (draw & 63), 0)])
+                        partner = by_size[max(just_fits - 1 - (draw & 63), 0)]
                     chunk = chunk_of[partner]
                     if chunk == home:
                         continue
@@ -139,9 +154,10 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
                         base - price * max(excess - size, 0) - its_price * max(its_excess + size, 0)
                     )
                     if gain > best and counts[home] > 1:
-                        gain -= _DUPLICATE_COST * _has_kin(node, partner, -1, family, after)
+                        if family[node] >= 0 and _has_kin(node, partner, -1, family, after):
+                            gain -= _DUPLICATE_COST
                         if gain > best:
-                            best, best_chunk, best_partner = gain, chunk, -1
+                            best, best_chunk, best_partner = gain, signed(chunk), -1
                     for _ in range(min(partners, counts[chunk])):
                         shift = size - sizes[partner]
                         gain = base + (pull[partner] - held[partner] - 2 * bond[partner])
@@ -149,13 +165,21 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
                             its_excess + shift, 0
                         )
                         if gain > best:
-                            gain -= _DUPLICATE_COST * _has_kin(
-                                node, partner, partner, family, after
-                            )
-                            gain -= _DUPLICATE_COST * _has_kin(partner, node, node, family, after)
+                            if family[node] >= 0 and _has_kin(
+                                node, partner, signed(partner), family, after
+                            ):
+                                gain -= _DUPLICATE_COST
+                            if family[partner] >= 0 and _has_kin(
+                                partner, node, signed(node), family, after
+                            ):
+                                gain -= _DUPLICATE_COST
                             if gain > best:
-                                best, best_chunk, best_partner = gain, chunk, partner
-                        partner = signed(after[partner])
+                                best, best_chunk, best_partner = (
+                                    gain,
+                                    signed(chunk),
+                                    signed(partner),
+                                )
+                        partner = after[partner]
 
                 for edge in range(offsets[node], offsets[node + 1]):
                     bond[targets[edge]] = offer[chunk_of[targets[edge]]] = 0
@@ -180,7 +204,7 @@ def anneal(chunk_of: Array, chunks: int, capacity: int, sizes: Array, family: Ar
                     head[old] = after[mover] if counts[old] else -1
                     _enter(mover, new, head, after, before)
 
-            node = head[home]
+            node = np.uint32(head[home])
             for _ in range(counts[home]):
                 for edge in range(offsets[node], offsets[node + 1]):
                     pull[targets[edge]] = 0

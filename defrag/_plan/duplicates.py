@@ -159,8 +159,9 @@ def _families(tokens: Array, offsets: Array, sketches: Array) -> Array:
 
 
 @kernel
-def _split_runs(nodes: Array, opens: Array, family: Array, tokens: Array, offsets: Array,
-                sketches: Array) -> None:  # fmt: skip
+def _split_runs(
+    nodes: Array, opens: Array, family: Array, tokens: Array, offsets: Array, sketches: Array
+) -> None:
     first = 0
     for place in range(len(nodes)):
         node = nodes[place]

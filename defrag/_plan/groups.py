@@ -2,6 +2,7 @@
 
 import numpy as np
 
+from retrievers import Fragments
 from retrievers._jit import kernel, signed
 
 from .._arrays import Array, changes
@@ -12,12 +13,19 @@ from .plan import running_in_chunk
 MAX_GROUP = 128  # fragments; bounds the pairs that are checked for near-duplicates
 
 
-def related_order(chunk_of: Array, graph: Graph, threshold: float, first: Array) -> Array:
+def related_order(
+    chunk_of: Array, fragments: Fragments, unfinished: Array, graph: Graph, threshold: float
+) -> Array:
     """All nodes, each followed by its closest relative in the same chunk that is still unplaced.
 
-    A new run starts with the earliest unplaced node in `first`.
+    A run starts with the fragment of the most varied tokens, which has the most to tell the others.
+    A piece that stops in mid-document has no EOS, so it comes last: in its run, and in its chunk.
     """
-    return _walk(chunk_of, *graph, threshold, first)
+    first = np.lexsort((-_variety(fragments.tokens, fragments.offsets), unfinished))
+    order, run_of = _walk(chunk_of, *graph, threshold, first)
+    runs_with_one = np.bincount(run_of, unfinished[order])[run_of] > 0
+    ordered: Array = order[np.lexsort((unfinished[order], run_of, runs_with_one))]
+    return ordered
 
 
 def grouped(
@@ -25,6 +33,9 @@ def grouped(
 ) -> Array:
     """Fill in `group` and `score`. `nodes` names each span's node in the graph, or holds -1."""
     plan, opens = plan.copy(), changes(plan["chunk"])
+    opens[1:] |= (plan["start"] + plan["length"] < plan["doc_length"])[
+        :-1
+    ]  # no EOS parts these two
     _open_runs(nodes, opens, *graph, threshold)
     duplicates.split_runs(nodes, opens)
     # A new split may have cut later fragments off from their relatives, so look again.
@@ -34,15 +45,32 @@ def grouped(
 
 
 @kernel
-def _walk(chunk_of: Array, offsets: Array, targets: Array, scores: Array, threshold: float,
-          first: Array) -> Array:  # fmt: skip
+def _variety(tokens: Array, offsets: Array) -> Array:
+    """Distinct tokens / tokens. Ids beyond 16 bits share slots, which is close enough."""
+    seen_in, variety = np.full(1 << 16, -1, np.int32), np.empty(len(offsets) - 1)
+    for row in range(len(variety)):
+        distinct = 0
+        for token in tokens[offsets[row] : offsets[row + 1]]:
+            distinct += seen_in[np.uint16(token)] != row
+            seen_in[np.uint16(token)] = row
+        variety[row] = distinct / (offsets[row + 1] - offsets[row])
+    return variety
+
+
+@kernel
+def _walk(
+    chunk_of: Array, offsets: Array, targets: Array, scores: Array, threshold: float, first: Array
+) -> tuple[Array, Array]:
+    """The nodes in order, and the run of each place."""
+    run_of = np.empty(len(first), np.int64)
     order, stack = np.empty(len(first), np.int64), np.empty(len(first), np.int64)
     placed, count = np.zeros(len(first), np.bool_), 0
     for start in first:
-        depth, node = 0, -1 if placed[start] else start
+        depth, run, node = 0, count, -1 if placed[start] else start
         while node >= 0 or depth:
             if node >= 0:
                 placed[node], order[count], stack[depth] = True, node, node
+                run_of[count] = run
                 count, depth = count + 1, depth + 1
             current, node, best = stack[depth - 1], -1, threshold
             for edge in range(offsets[current], offsets[current + 1]):
@@ -50,12 +78,13 @@ def _walk(chunk_of: Array, offsets: Array, targets: Array, scores: Array, thresh
                 if scores[edge] > best and chunk_of[other] == chunk_of[start] and not placed[other]:
                     node, best = other, scores[edge]
             depth -= node < 0
-    return order
+    return order, run_of
 
 
 @kernel
-def _open_runs(nodes: Array, opens: Array, offsets: Array, targets: Array, scores: Array,
-               threshold: float) -> Array:  # fmt: skip
+def _open_runs(
+    nodes: Array, opens: Array, offsets: Array, targets: Array, scores: Array, threshold: float
+) -> Array:
     """Open a run at each span that has no relative in the current one; give the others' scores."""
     best, run_of = np.zeros(len(nodes), np.float32), np.full(len(offsets) - 1, -1)
     run = 0

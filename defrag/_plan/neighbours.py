@@ -69,11 +69,11 @@ def _tidied(ids: Array, scores: Array, k: int) -> tuple[Array, Array]:
     for row in range(len(ids)):
         for column in range(ids.shape[1]):
             found, score, repeat = ids[row, column], scores[row, column], False
-            for slot in range(k):
+            for slot in range(min(k, column)):
                 repeat |= best_ids[row, slot] == found
             if repeat or score <= best[row, k - 1]:
                 continue
-            slot = k - 1
+            slot = min(column, k - 1)
             while slot and best[row, slot - 1] < score:
                 best_ids[row, slot], best[row, slot] = best_ids[row, slot - 1], best[row, slot - 1]
                 slot -= 1
@@ -118,4 +118,4 @@ def _undirected(ids: Array, values: Array) -> tuple[Array, Array, Array]:
             if target >= 0 and back[node, column] < 0:
                 targets[filled[target]], weights[filled[target]] = node, values[node, column]
                 filled[target] += 1
-    return offsets, targets, weights
+    return offsets.astype(np.uint32), targets, weights

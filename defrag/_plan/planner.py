@@ -13,6 +13,7 @@ from .._settings import Settings
 from . import related, walks
 from .best_fit import best_fit
 from .buffer import Buffer
+from .cuts import short_piece_places
 from .duplicates import Duplicates
 from .groups import grouped, related_order
 from .neighbours import CheckedSearch, Graph, undirected
@@ -63,11 +64,20 @@ class Planner:
     Retrieval sees one fragment of each document, its node: the piece that has to find company.
     """
 
-    def __init__(self, buffer: Buffer, settings: Settings, retriever: Retriever | None,
-                 rng: np.random.Generator, threads: int = 1) -> None:  # fmt: skip
+    def __init__(
+        self,
+        buffer: Buffer,
+        settings: Settings,
+        retriever: Retriever | None,
+        rng: np.random.Generator,
+        threads: int = 1,
+    ) -> None:
         self._buffer, self._settings, self._rng = buffer, settings, rng
         self._retriever, self._threads, self._size = retriever, threads, settings.chunk_size
-        self._full, self._loose = split_long(buffer.lengths, self._size)
+        places = buffer.lengths // self._size
+        if settings.strategy == "related" and not settings.exact:
+            places = short_piece_places(buffer, self._size, threads)
+        self._full, self._loose = split_long(buffer.lengths, self._size, places)
         self._nodes = self._loose
         if settings.strategy == "path":
             self._nodes = spans(
@@ -107,8 +117,12 @@ class Planner:
             loose["length"], *self._neighbours, self._duplicates.family, self._size, allowance,
             settings.effort, self._rng,
         )  # fmt: skip
-        longest_first = np.argsort(-loose["length"], kind="stable")
-        plan = laid_out(loose[related_order(chunk_of, self._graph, self._threshold, longest_first)])
+        unfinished = loose["start"] + loose["length"] < self._buffer.lengths[loose["doc"]]
+        plan = laid_out(
+            loose[
+                related_order(chunk_of, self._fragments, unfinished, self._graph, self._threshold)
+            ]
+        )
         return joined([self._full, _gaps_closed(plan, self._size) if settings.exact else plan])
 
     def _best_fit(self) -> Array:

@@ -15,26 +15,33 @@ from .anneal import anneal
 from .best_fit import best_fit
 from .neighbours import undirected
 
-NEIGHBOURS = 12
+NEIGHBOURS = 32
+_EDGES = 12  # of those, the heaviest that could share a chunk
 _SWEEPS = 14
 _SETTLING_SWEEPS = 40
 _MERGE_NEIGHBOURS = 4
 _BELOW_BEST_FIT = 0.9  # annealing can need fewer chunks than best fit, but not far fewer
-_SIZE_POWER = 0.4
+_SIZE_POWER = 0.35
 _HUB_POWER = 0.375
 _TEMPERATURES = (0.085, 0.03)
 _PRICES = (3.0, 10.0)  # of overflowing by one fragment of mean size
 
 
-def assign(sizes: Array, ids: Array, scores: Array, family: Array, capacity: int, allowance: int,
-           effort: float, rng: np.random.Generator) -> Array:  # fmt: skip
+def assign(
+    sizes: Array,
+    ids: Array,
+    scores: Array,
+    family: Array,
+    capacity: int,
+    allowance: int,
+    effort: float,
+    rng: np.random.Generator,
+) -> Array:
     """Each fragment's chunk. Uses `allowance` chunks; failing that, as many as best fit needs."""
     sizes = sizes.astype(np.int32)
-    kin = (family[:, None] >= 0) & (family[:, None] == family[ids])
-    ids = np.where(kin, -1, ids).astype(np.int32)
-    weights = _edge_weights(sizes, ids, np.where(ids >= 0, scores, 0))
+    ids, weights = _edges(sizes, ids, scores, family, capacity)
     graph = undirected(ids, weights)
-    by_size = np.argsort(sizes, kind="stable").astype(np.int32)
+    by_size = np.argsort(sizes, kind="stable").astype(np.uint32)
     fitting = np.cumsum(np.bincount(sizes)).astype(np.int32)
 
     sweeps, settling = max(2, round(_SWEEPS * effort)), np.arange(_SETTLING_SWEEPS)
@@ -72,12 +79,18 @@ def assign(sizes: Array, ids: Array, scores: Array, family: Array, capacity: int
     return mended if fits_after(mended, chunks, cooling, np.full(sweeps, 1e7)) else repacked
 
 
-def _edge_weights(sizes: Array, ids: Array, scores: Array) -> Array:
+def _edges(
+    sizes: Array, ids: Array, scores: Array, family: Array, capacity: int
+) -> tuple[Array, Array]:
     """What a pair gains by meeting: more for long fragments, less for one that resembles many."""
+    scores = scores * ((family[:, None] < 0) | (family[:, None] != family[ids]))
     crowding = scores[:, :8].mean(axis=1) + 1e-3
     factor = (sizes**_SIZE_POWER / crowding**_HUB_POWER).astype(np.float32)
-    weights: Array = scores * factor[:, None] * factor[ids]
-    return weights / max(weights.max(axis=1).mean(), 1e-12) if weights.any() else weights
+    weights = scores * factor[:, None] * factor[ids] * (sizes[:, None] + sizes[ids] <= capacity)
+    heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :_EDGES]
+    weights = np.take_along_axis(weights, heaviest, 1)
+    ids = np.where(weights > 0, np.take_along_axis(ids, heaviest, 1), -1).astype(np.int32)
+    return ids, weights / max(weights[:, 0].mean(), 1e-12)
 
 
 def _first_guess(sizes: Array, ids: Array, weights: Array, capacity: int, chunks: int) -> Array:
@@ -113,7 +126,7 @@ def _spread(sizes: Array, order: Array, chunks: int) -> Array:
     loads, heap, chunk_of = (
         np.zeros(chunks, np.int64),
         np.arange(chunks),
-        np.zeros(len(sizes), np.int32),
+        np.zeros(len(sizes), np.uint32),
     )
     for item in order:
         chunk_of[item] = chunk = heap[0]

@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from retrievers._jit import start_numba
+
 from .._arrays import offsets_of
 from .._errors import DefragError
 from .._evaluate.tally import total
@@ -72,14 +74,17 @@ def _tokenize_all(
         readers = min(share, source.max_readers) if share > 1 else 1
         tasks += [(job, fast, source, number, reader, readers) for reader in range(readers)]
     done = _bytes_done(job.blocks(fast))
-    found = workers.run("tokenizing", tokenize_share, tasks, unit="B", total=size, done=done)
+    found = workers.run(
+        "tokenizing", tokenize_share, tasks, unit="B", total=size, done=done, meanwhile=start_numba
+    )
     return sorted(
         (block for share in found for block in share), key=lambda b: (b["source"], b["number"])
     )
 
 
-def tokenize_share(job: Job, fast: bool, source: Source, source_number: int, reader: int,
-                   readers: int) -> list[Summary]:  # fmt: skip
+def tokenize_share(
+    job: Job, fast: bool, source: Source, source_number: int, reader: int, readers: int
+) -> list[Summary]:
     """Tokenize every `readers`-th block of a source that is not stored yet."""
     summaries = []
     for number, read in enumerate(source.blocks()):

@@ -3,6 +3,7 @@
 import logging
 import os
 import threading
+import time
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import (
     FIRST_COMPLETED,
@@ -29,7 +30,6 @@ log = logging.getLogger("defrag")
 # release it, which begins to cost beyond this many.
 _MOST_THREADS = 4
 _BYTES_WORTH_PROCESSES = 256 << 20
-_THREAD_VARIABLES = ("RAYON_NUM_THREADS", "FASTOKENS_BPE_THREADS")
 
 
 def worker_count(workers: int | None) -> int:
@@ -51,9 +51,19 @@ class Workers:
     def threads_each(self, tasks: int) -> int:
         return max(1, self.count // max(tasks, 1)) if self.local else 1
 
-    def run(self, stage: str, task: Callable[..., T], arguments: Sequence[tuple[Any, ...]], *,
-            unit: str, total: int | None = None, done: Callable[[], int] | None = None) -> list[T]:  # fmt: skip
+    def run(
+        self,
+        stage: str,
+        task: Callable[..., T],
+        arguments: Sequence[tuple[Any, ...]],
+        *,
+        unit: str,
+        total: int | None = None,
+        done: Callable[[], int] | None = None,
+        meanwhile: Callable[[], None] | None = None,
+    ) -> list[T]:
         """task(*a) for each a, in order. Progress is in tasks, unless `done` gives a finer count."""
+        started = time.perf_counter()
         results: dict[int, T] = {}
         running: dict[Future[T], int] = {}
         waiting = list(enumerate(arguments))[::-1]
@@ -67,6 +77,9 @@ class Workers:
                     while waiting and len(running) < 4 * self.count:
                         number, given = waiting.pop()
                         running[self.executor.submit(task, *given)] = number
+                    if meanwhile:
+                        meanwhile()
+                        meanwhile = None
                     for future in wait(running, 0.5, FIRST_COMPLETED).done:
                         results[running.pop(future)] = future.result()
                     if not bar.disable:
@@ -74,6 +87,7 @@ class Workers:
             finally:
                 for future in running:
                     future.cancel()
+        log.debug("%s took %.3f s", stage, time.perf_counter() - started)
         return [results[number] for number in range(len(arguments))]
 
 
@@ -110,8 +124,9 @@ def cluster(
 
 
 @contextmanager
-def start_workers(count: int, executor: Executor | None, input_bytes: int, stop: threading.Event,
-                  progress: bool) -> Iterator[Workers]:  # fmt: skip
+def start_workers(
+    count: int, executor: Executor | None, input_bytes: int, stop: threading.Event, progress: bool
+) -> Iterator[Workers]:
     if executor is not None:
         yield Workers(executor, count, False, progress)
     elif count <= _MOST_THREADS or input_bytes < _BYTES_WORTH_PROCESSES:
@@ -123,7 +138,7 @@ def start_workers(count: int, executor: Executor | None, input_bytes: int, stop:
     else:
         import loky  # starts clean interpreters, and needs no __main__ guard in the caller
 
-        single = dict.fromkeys((*_THREAD_VARIABLES, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        single = _thread_limits(1) | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
         processes = loky.ProcessPoolExecutor(count, timeout=60, env=single)
         try:
             yield Workers(processes, count, True, progress)
@@ -135,11 +150,16 @@ def start_workers(count: int, executor: Executor | None, input_bytes: int, stop:
             processes.shutdown(kill_workers=True)
 
 
+def _thread_limits(count: int) -> dict[str, str]:
+    """fastokens works on its caller's thread; `tokenizers` has one pool for all callers."""
+    return {"FASTOKENS_BPE_THREADS": "1", "RAYON_NUM_THREADS": str(count)}
+
+
 @contextmanager
 def _tokenizer_threads(count: int) -> Iterator[None]:
     """The tokenizer libraries size their thread pools from the environment, at first use."""
-    unset = [name for name in _THREAD_VARIABLES if name not in os.environ]
-    os.environ.update(dict.fromkeys(unset, str(count)))
+    unset = {name: value for name, value in _thread_limits(count).items() if name not in os.environ}
+    os.environ.update(unset)
     try:
         yield
     finally:

@@ -102,14 +102,22 @@ def _reader(name: str) -> Reader:
 
 def _from_hub(name: str, file: str) -> str | None:
     """A cached copy is used as it is, so that a rerun needs no network and gives the same ids."""
+    from huggingface_hub.constants import HF_HUB_CACHE
+
+    # The cache's layout is documented, and looking there spares the import of an HTTP client.
+    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
+    if (head := repository / "refs/main").is_file() and (
+        path := repository / "snapshots" / head.read_text().strip() / file
+    ).is_file():
+        return path.read_text("utf-8")
+
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
 
     try:
-        cached = try_to_load_from_cache(name, file)
-        if cached is not None and not isinstance(cached, str):
+        if try_to_load_from_cache(name, file) is not None:
             return None  # known not to exist
-        return Path(cached or hf_hub_download(name, file)).read_text("utf-8")
+        return Path(hf_hub_download(name, file)).read_text("utf-8")
     except Exception as error:  # the hub's errors share no base class across its versions
         if isinstance(error, EntryNotFoundError) and file != "tokenizer.json":
             return None
@@ -142,7 +150,13 @@ def _describe_object(source: Any) -> tuple[str, Reader]:
 
 def _special(tokenizer: Tokenizer, read: Reader, role: str) -> int | None:
     """The id that the tokenizer's own files give this role."""
-    for file in _ROLE_FILES:
+    # With one special token there is nothing for the map to say, and asking for it takes a request.
+    files = (
+        _ROLE_FILES
+        if len(tokenizer.vocabulary.special) != 1
+        else [_ROLE_FILES[i] for i in (0, 2, 1)]
+    )
+    for file in files:
         config = _config(tokenizer.name, read, file)
         token = config.get(f"{role}_token")
         if token is not None:
