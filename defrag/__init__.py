@@ -35,17 +35,17 @@ __all__ = [
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow.
 _HOMES = {
-    "verify": "._folder.verify",
-    "export": "._export.export",
-    "shuffle": "._export.shuffle",
-    "DefragmentConfig": "._defragment",
-    "defragment": "._defragment",
-    "pack_dataset": "._export.hugging_face",
     "Chunk": "._folder.reader",
+    "DefragmentConfig": "._defragment",
     "PackedFolder": "._folder.reader",
     "check_isolation": "._evaluate.isolation",
     "compare": "._evaluate.compare",
+    "defragment": "._defragment",
+    "export": "._export.export",
     "pack": "._run.pack",
+    "pack_dataset": "._export.hugging_face",
+    "shuffle": "._export.shuffle",
+    "verify": "._folder.verify",
 }
 
 

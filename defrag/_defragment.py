@@ -101,10 +101,8 @@ def _next_chunk(
                 f"fragments_buffer_size from {config.fragments_buffer_size}"
             )
         buffer.pieces = buffer.pieces or _pieces(tokenizer)
-        buffer.chunks, buffer.arrivals = (
-            _plan(buffer, checked_retriever(retriever), size, config),
-            0,
-        )
+        buffer.chunks = _plan(buffer, checked_retriever(retriever), size, config)
+        buffer.arrivals = 0
 
     chunk: list[int] = []
     for entry, length in buffer.chunks.popleft():

@@ -99,10 +99,8 @@ with tempfile.TemporaryDirectory() as scratch:
     print(
         f"defragment: link mates {link_mates(chunks, records, only_eos.eos_token_id):.3f}, {left} tokens left"
     )
-    ours, plain = (
-        rate(DataLoader(related, BATCH, collate_fn=theirs.data_collator)),
-        plain_loop_rate(records),
-    )
+    ours = rate(DataLoader(related, BATCH, collate_fn=theirs.data_collator))
+    plain = plain_loop_rate(records)
     print(f"defragment {ours:,.0f} tokens/s, rank-bm25 loop {plain:,.0f}: {ours / plain:.0f} times")
 
     packed = defrag.pack(

@@ -26,20 +26,35 @@ colour_of = {topic: colour for (topic, _), colour in zip(commonest, COLOURS, str
 shapes = []
 for left, strategy in ((10, "random"), (40 + WIDTH, "related")):
     with tempfile.TemporaryDirectory() as scratch:
-        folder = defrag.pack(args.corpus, scratch, tokenizer=args.tokenizer, chunk_size=args.chunk_size, strategy=strategy)
+        folder = defrag.pack(
+            args.corpus,
+            scratch,
+            tokenizer=args.tokenizer,
+            chunk_size=args.chunk_size,
+            strategy=strategy,
+        )
         figures, scale = folder.report()["packed"], WIDTH / args.chunk_size
-        caption = f"{strategy}: {figures['documents_cut']:,} documents cut, {figures['fill']:.1%} full"
+        caption = (
+            f"{strategy}: {figures['documents_cut']:,} documents cut, {figures['fill']:.1%} full"
+        )
         shapes.append(f'<text x="{left}" y="20" font-weight="bold">{caption}</text>')
         for row in range(min(CHUNKS, len(folder))):
             for span in folder.trace(chunk=row):
                 colour = next((colour_of[t] for t in topics[span["doc"]] if t in colour_of), OTHER)
-                place = f'x="{left + span["offset"] * scale:.1f}" width="{span["length"] * scale:.1f}"'
-                shapes.append(f'<rect {place} y="{30 + 15 * row}" height="12" fill="{colour}" stroke="#fff" stroke-width=".7"/>')
+                place = (
+                    f'x="{left + span["offset"] * scale:.1f}" width="{span["length"] * scale:.1f}"'
+                )
+                shapes.append(
+                    f'<rect {place} y="{30 + 15 * row}" height="12" fill="{colour}" stroke="#fff"/>'
+                )
                 if span["length"] < span["doc_length"]:
                     shapes.append(f'<rect {place} y="{39 + 15 * row}" height="3"/>')
 left, bottom = 10, 50 + 15 * CHUNKS
 for label, colour in [*colour_of.items(), ("other", OTHER), ("cut", "#000")]:
-    shapes.append(f'<text x="{left}" y="{bottom}" font-size="11"><tspan fill="{colour}">■</tspan> {escape(str(label))}</text>')
+    shapes.append(
+        f'<text x="{left}" y="{bottom}" font-size="11">'
+        f'<tspan fill="{colour}">■</tspan> {escape(str(label))}</text>'
+    )
     left += 22 + 6.2 * len(str(label))
 size = f'width="{2 * WIDTH + 50}" height="{bottom + 10}"'
 head = f'<svg xmlns="http://www.w3.org/2000/svg" {size} font-family="sans-serif" font-size="13">'

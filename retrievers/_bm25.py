@@ -14,7 +14,7 @@ from ._terms import TERMS, TermCounts, count_terms
 from ._threads import each, over_rows
 
 _POSTINGS = 5000  # read for one query
-_CANDIDATES = 40  # scored in full, at least
+_POSTINGS_PER_TERM = 64  # so that a tiny fragment costs little
 
 
 def idf_by_frequency(fragments: int) -> Array:
@@ -31,7 +31,7 @@ class BM25Retriever:
     k1: float = 0.9
     b: float = 0.75
     signature_size: int | None = 128
-    threshold: float = 0.2
+    threshold: float = 0.25
 
     def __post_init__(self) -> None:
         if self.k1 < 0 or not 0 <= self.b <= 1 or (self.signature_size or 1) < 1:
@@ -40,7 +40,9 @@ class BM25Retriever:
     def index(self, fragments: Fragments) -> Search:
         terms, weights, offsets = self.signatures(fragments)
         postings = _sparse.invert(terms, weights, offsets, TERMS)
-        budget = _POSTINGS if self.signature_size else len(terms)
+        budget = (
+            (_POSTINGS, _POSTINGS_PER_TERM) if self.signature_size else (len(terms), len(terms))
+        )
         size, threads = len(fragments), fragments.threads
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
@@ -60,8 +62,8 @@ class BM25Retriever:
                     weights,
                     offsets,
                     *postings,
-                    budget,
-                    max(_CANDIDATES, k),
+                    *budget,
+                    k + k // 4 + 4,
                     ids[at],
                     scores[at],
                 )

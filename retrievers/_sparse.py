@@ -117,14 +117,15 @@ def search(
     rows: Array,
     values: Array,
     stretches: Array,
-    budget: int,
+    most: int,
+    per_term: int,
     candidates: int,
     ids: Array,
     scores: Array,
 ) -> None:
     """Fill ids and scores with each query's best allowed rows by dot product.
 
-    The short posting lists, up to `budget` entries in all, name candidates, and the best of those
+    The short posting lists, up to `most` entries and `per_term` a term, name candidates, and the best of those
     are then scored in full. Of a long list only the query's surroundings are read, which finds
     company for a fragment made of common terms without making a few rows everybody's neighbours.
     """
@@ -136,14 +137,13 @@ def search(
     for q in range(len(queries)):
         query, n, complete = queries[q], np.uint64(0), True
         own_first, own_stop = offsets[query], offsets[query + 1]
+        budget = min(most, per_term * (own_stop - own_first))
         longest = _longest_list(stretches, own_first, own_stop, budget)
         reach = max(_REACH, budget // (4 * (own_stop - own_first) + 1))
         for entry in range(own_first, own_stop):
-            first, place, stop = (
-                signed(stretches[entry, 0]),
-                signed(stretches[entry, 1]),
-                signed(stretches[entry, 2]),
-            )
+            first = signed(stretches[entry, 0])
+            place = signed(stretches[entry, 1])
+            stop = signed(stretches[entry, 2])
             weight = weights[entry]
             if stop - first > longest:
                 first, stop, complete = max(first, place - reach), min(stop, place + reach), False

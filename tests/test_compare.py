@@ -138,10 +138,8 @@ def test_context_gain_is_the_models_loss_and_shows_copies_apart():
     assert rows["related (bm25)", "document"]["over_alone"] == {"mean": 0, "low": 0, "high": 0}
     assert "group attention is best" in result["verdict"][0]
 
-    model, tokenizer = (
-        AutoModelForCausalLM.from_pretrained(DISTILGPT2),
-        AutoTokenizer.from_pretrained(DISTILGPT2),
-    )
+    model = AutoModelForCausalLM.from_pretrained(DISTILGPT2)
+    tokenizer = AutoTokenizer.from_pretrained(DISTILGPT2)
     whole = compare(texts[:3], 512, DISTILGPT2, model=model, attention=["document"])
     ids = [torch.tensor([[*tokenizer.encode(text), 50256]]) for text in texts[:3]]
     expected = np.average(

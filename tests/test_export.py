@@ -96,10 +96,8 @@ def test_nanotron_opens_in_datatrove(packed, tmp_path):
     from datatrove.utils.dataset import DatatroveFolderDataset
 
     defrag.export(packed, tmp_path / "ds", format="nanotron")
-    dataset, chunks = (
-        DatatroveFolderDataset(str(tmp_path / "ds"), 2047, return_positions=True),
-        load(packed.path)[0],
-    )
+    dataset = DatatroveFolderDataset(str(tmp_path / "ds"), 2047, return_positions=True)
+    chunks = load(packed.path)[0]
     assert len(dataset) == len(chunks)
     for number, lengths in enumerate(group_lengths(packed)):
         assert np.array_equal(dataset[number]["input_ids"], chunks[number])

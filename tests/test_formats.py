@@ -21,6 +21,9 @@ RECORDS = [{"ID": f"r{i}", "Text": text} for i, text in enumerate(TEXTS)]
 IDS = byte_ids(TEXTS)
 
 
+SMALL = ("--tokenizer", "bytes", "--chunk-size", 64)
+
+
 def delimited(delimiter, records=RECORDS):
     text = io.StringIO(newline="")
     csv.writer(text, delimiter=delimiter).writerows(
@@ -101,11 +104,9 @@ def test_small_blocks_and_several_readers_lose_no_row(pack, tmp_path, monkeypatc
     monkeypatch.setattr(tables, "BLOCK_BYTES", 900)
     monkeypatch.setattr(token_files, "BLOCK_BYTES", 400)
     documents = byte_ids(record["text"] for record in topical(50, words=(1, 40)))
-    records, flat, path = (
-        [{"tokens": ids} for ids in documents],
-        np.concatenate(documents).astype("u2"),
-        tmp_path / name,
-    )
+    records = [{"tokens": ids} for ids in documents]
+    flat = np.concatenate(documents).astype("u2")
+    path = tmp_path / name
     if name == "a.idx":
         import torch
         from megatron.core.datasets.indexed_dataset import IndexedDatasetBuilder
@@ -168,10 +169,7 @@ def test_standard_input(tmp_path):
         "-",
         "-o",
         tmp_path / "out",
-        "--tokenizer",
-        "bytes",
-        "--chunk-size",
-        64,
+        *SMALL,
         input=jsonl(RECORDS),
     )
     assert_holds(tmp_path / "out", IDS)
@@ -193,10 +191,7 @@ def test_urls(pack, tmp_path):
                 f"{root}/2.parquet",
                 "-o",
                 tmp_path / "out",
-                "--tokenizer",
-                "bytes",
-                "--chunk-size",
-                64,
+                *SMALL,
             )
             with pytest.raises(DefragError, match=r"3\.jsonl: cannot be downloaded"):
                 pack(f"{root}/3.jsonl")

@@ -83,10 +83,8 @@ def test_named_and_nested_fields(pack):
 
 
 def test_files_globs_and_folders(pack, tmp_path):
-    first, second = (
-        write(tmp_path / "in/a/1.jsonl", FRONT),
-        write(tmp_path / "in/b.jsonl.gz", gzip.compress(BACK)),
-    )
+    first = write(tmp_path / "in/a/1.jsonl", FRONT)
+    second = write(tmp_path / "in/b.jsonl.gz", gzip.compress(BACK))
     for name in ("_SUCCESS", ".hidden", "README.md"):
         write(tmp_path / "in" / name, "not data")
     for inputs in (tmp_path / "in", str(tmp_path / "in/**/*.jsonl*"), [first, second]):

@@ -80,7 +80,6 @@ def test_processes_and_executors_give_the_same_bytes(pack, files, monkeypatch):
     expected = data_files(pack(files, 2048, buffer_size=200, workers=1).path)
     with ProcessPoolExecutor(2, get_context("spawn")) as executor:
         assert data_files(pack(files, 2048, buffer_size=200, executor=executor).path) == expected
-    monkeypatch.setattr(workers, "_MOST_THREADS", 1)
     monkeypatch.setattr(workers, "_BYTES_WORTH_PROCESSES", 0)
     assert data_files(pack(files, 2048, buffer_size=200, workers=2).path) == expected
 
@@ -105,10 +104,8 @@ def test_a_dask_cluster_survives_a_killed_worker(pack, files, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
-    address, local = (
-        f"tcp://127.0.0.1:{port}",
-        ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"],
-    )
+    address = f"tcp://127.0.0.1:{port}"
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
     with ExitStack() as stack:
 
         def start(*arguments):

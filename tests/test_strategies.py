@@ -60,10 +60,8 @@ def test_each_token_lands_once_and_a_seed_gives_the_same_bytes(
 def test_plans_tile_documents_and_chunks(mode, lengths, size, vocabulary):
     """Small vocabularies make dense graphs and near-duplicates, which all-different ids do not."""
     lengths, rng = np.array(lengths), np.random.default_rng(vocabulary)
-    tokens, docs = (
-        rng.integers(vocabulary, size=lengths.sum()).astype(np.uint16),
-        np.arange(len(lengths)),
-    )
+    tokens = rng.integers(vocabulary, size=lengths.sum()).astype(np.uint16)
+    docs = np.arange(len(lengths))
     buffer = Buffer([tokens], 0 * docs, lengths.cumsum() - lengths, lengths, docs, None)
     chosen = Settings(chunk_size=size, **mode)
     plan = Planner(buffer, chosen, BM25Retriever(), rng).plan()

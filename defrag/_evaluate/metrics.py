@@ -21,10 +21,8 @@ _CHUNKS_SAMPLED = 2000  # for burstiness and diversity, whose means settle long 
 
 def token_metrics(plan: Array, buffer: Buffer) -> dict[str, Any]:
     """`plan` must be in training order."""
-    fragments, starts = (
-        buffer.fragments(plan["doc"], plan["start"], plan["length"]),
-        chunk_starts(plan),
-    )
+    fragments = buffer.fragments(plan["doc"], plan["start"], plan["length"])
+    starts = chunk_starts(plan)
     tokens, edges = fragments.tokens, fragments.offsets[starts]
     copies = Duplicates(fragments).copies(starts)
     chunks = [tokens[a:b].astype(np.int64) for a, b in pairwise(edges[: _CHUNKS_SAMPLED + 1])]

@@ -35,7 +35,9 @@ def tally(plan: Array, chunk_size: int) -> Tally:
 def tally_duplicates(plan: Array, families: Array) -> Tally:
     """Documents with a near-duplicate in their buffer, and those of them that share its chunk."""
     spans = plan[families[plan["doc"]] >= 0]
-    members = np.unique(np.stack([spans["chunk"], families[spans["doc"]], spans["doc"]], 1), axis=0)
+    members = np.stack([spans["chunk"], families[spans["doc"]], spans["doc"]], 1)
+    members = members[np.lexsort(members.T[::-1])]
+    members = members[changes(*members.T)]
     later = ~changes(members[:, 0], members[:, 1])
     together = np.unique(members[later | np.append(later, False)[1:], 2])
     return {
@@ -58,11 +60,9 @@ def figures(counts: Mapping[str, int], chunk_size: int, retrieved: bool) -> dict
         if name.startswith(_CHUNKS_WITH)
     )
     sizes, frequencies = np.array(histogram).T
-    space, tokens, duplicates = (
-        counts["chunks"] * chunk_size,
-        counts["tokens"],
-        counts["near_duplicates"],
-    )
+    space = counts["chunks"] * chunk_size
+    tokens = counts["tokens"]
+    duplicates = counts["near_duplicates"]
     return {
         "chunks": counts["chunks"],
         "fill": tokens / space,

@@ -94,11 +94,9 @@ class Chunks:
             taken, order = np.zeros(len(costs), bool), rng.permutation(np.flatnonzero(totals))
             while len(order := order[totals[order] <= left]):
                 count = np.searchsorted(np.cumsum(totals[order]), left, "right")
-                taken[order[:count]], left, order = (
-                    True,
-                    left - totals[order[:count]].sum(),
-                    order[count:],
-                )
+                taken[order[:count]] = True
+                left = left - totals[order[:count]].sum()
+                order = order[count:]
             picked |= taken[sets] & free
         return picked
 

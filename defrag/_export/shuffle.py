@@ -47,10 +47,8 @@ def shuffle(
         raise DefragError("a blend cannot be blended again: name all the folders at once")
     if len({folder._manifest["job"] for folder in inputs}) < len(inputs):
         raise DefragError("one packing is named twice; give it a larger weight instead")
-    blend, first = (
-        Blend([len(folder) for folder in inputs], weights, exhausted, seed),
-        inputs[0]._manifest,
-    )
+    blend = Blend([len(folder) for folder in inputs], weights, exhausted, seed)
+    first = inputs[0]._manifest
     if shard_chunks is None:
         per_chunk = max(
             folder.report()["packed"]["fragments_per_chunk"]["mean"] for folder in inputs

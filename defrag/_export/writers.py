@@ -223,10 +223,8 @@ def longalign(part: Part) -> list[str]:
 
 
 def length_sorted(part: Part) -> list[str]:
-    lengths, size = (
-        np.concatenate([batch.column("length") for batch in part.batches()]),
-        part.batch_size or 8,
-    )
+    lengths = np.concatenate([batch.column("length") for batch in part.batches()])
+    size = part.batch_size or 8
     row_of = np.argsort(
         np.concatenate(sorted_batches(lengths, size, np.random.default_rng(part.seed)))
     )

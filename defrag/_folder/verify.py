@@ -63,10 +63,8 @@ def verify(
         ):
             name = packed.path / shard_file("spans", number)
             _check_shard(shard, manifest, name)
-            placed, span_count = (
-                placed + int(shard.spans["length"].sum()),
-                span_count + len(shard.spans),
-            )
+            placed = placed + int(shard.spans["length"].sum())
+            span_count = span_count + len(shard.spans)
             if not is_blend:  # which may repeat a document, or hold only part of one
                 pieces.append(_add_to_documents(documents, shard, name))
         if not is_blend:
@@ -208,10 +206,8 @@ def _check_inputs(
         leave=False,
     ):
         found, _ = tokenize_rows(rows := read(), packed._tokenizer, settings, fast=False)
-        lengths, targets = (
-            found.lengths,
-            None if found.targets is None else found.targets.view(np.uint8),
-        )
+        lengths = found.lengths
+        targets = None if found.targets is None else found.targets.view(np.uint8)
         if len(own := documents[first : first + len(lengths)]) < len(lengths):
             raise DefragError(
                 f"{rows.place(len(own))}: the folder was packed from only {len(documents):,} records"

@@ -43,15 +43,16 @@ def _enter(node: Any, chunk: int, head: Array, after: Array, before: Array) -> N
 
 
 @kernel
-def _has_kin(node: int, member: int, leaving: int, family: Array, after: Array) -> bool:
-    """Whether the ring of `member` holds a near-duplicate of `node`, other than `leaving`."""
+def _has_kin(node: int, member: int, leaving: int, family: Array, after: Array, most: int) -> bool:
+    """Whether `most` of the ring of `member` hold a near-duplicate of `node`, other than `leaving`."""
     other = member
-    while True:
+    for _ in range(most):
         if family[other] == family[node] and other != node and other != leaving:
             return True
         other = after[other]
         if other == member:
-            return False
+            break
+    return False
 
 
 @kernel
@@ -75,9 +76,8 @@ def anneal(
     `by_size` lists the fragments from the smallest, and fitting[s] counts those of size <= s.
     A negative temperature marks a sweep that visits only the overfull chunks.
     """
-    nodes = len(
-        sizes
-    )  # indices are unsigned throughout, which spares numba its checks for negative ones
+    # Indices are unsigned throughout, which spares numba its checks for negative ones.
+    nodes = len(sizes)
     loads, counts = np.zeros(chunks, np.int64), np.zeros(chunks, np.int32)
     head = np.full(chunks, -1, np.int32)
     after, before = np.empty(nodes, np.uint32), np.empty(nodes, np.uint32)
@@ -94,6 +94,8 @@ def anneal(
     contacts, members = np.empty(nodes + 1, np.uint32), np.empty(nodes, np.uint32)
     markup = np.ones(chunks, np.float32)
     gumbel = -np.log(-np.log((np.arange(1024) + 0.5) / 1024))
+    # Bounds the work where chunks are crowded and near-duplicates abound; otherwise never reached.
+    looks = 8 + sizes.sum() // (2 * (family >= 0).sum() + 1)
     state = np.uint64(seed) | np.uint64(1)
 
     for sweep in range(len(prices)):
@@ -115,20 +117,18 @@ def anneal(
                     bond[other], contacts[met] = weights[edge], other
                     met += offer[chunk_of[other]] == 0
                     offer[chunk_of[other]] += weights[edge]
-                size, excess, price = (
-                    sizes[node],
-                    loads[home] - capacity,
-                    prices[sweep] * markup[home],
+                size = sizes[node]
+                excess = loads[home] - capacity
+                price = prices[sweep] * markup[home]
+                clashes = family[node] >= 0 and _has_kin(
+                    node, node, signed(node), family, after, looks
                 )
-                clashes = family[node] >= 0 and _has_kin(node, node, signed(node), family, after)
                 leaving = price * max(excess, 0) - held[node] + _DUPLICATE_COST * clashes
                 strangers = _STRANGERS_TRIED if excess > 0 or clashes else 1
                 state = _random(state)
-                best, best_chunk, best_partner = (
-                    heat * gumbel[state & np.uint64(1023)] + 1e-5,
-                    -1,
-                    -1,
-                )
+                best = heat * gumbel[state & np.uint64(1023)] + 1e-5
+                best_chunk = -1
+                best_partner = -1
 
                 for attempt in range(strangers + min(met, _CHUNKS_TRIED)):
                     state = _random(state)
@@ -154,7 +154,7 @@ def anneal(
                         base - price * max(excess - size, 0) - its_price * max(its_excess + size, 0)
                     )
                     if gain > best and counts[home] > 1:
-                        if family[node] >= 0 and _has_kin(node, partner, -1, family, after):
+                        if family[node] >= 0 and _has_kin(node, partner, -1, family, after, looks):
                             gain -= _DUPLICATE_COST
                         if gain > best:
                             best, best_chunk, best_partner = gain, signed(chunk), -1
@@ -166,19 +166,17 @@ def anneal(
                         )
                         if gain > best:
                             if family[node] >= 0 and _has_kin(
-                                node, partner, signed(partner), family, after
+                                node, partner, signed(partner), family, after, looks
                             ):
                                 gain -= _DUPLICATE_COST
                             if family[partner] >= 0 and _has_kin(
-                                partner, node, signed(node), family, after
+                                partner, node, signed(node), family, after, looks
                             ):
                                 gain -= _DUPLICATE_COST
                             if gain > best:
-                                best, best_chunk, best_partner = (
-                                    gain,
-                                    signed(chunk),
-                                    signed(partner),
-                                )
+                                best = gain
+                                best_chunk = signed(chunk)
+                                best_partner = signed(partner)
                         partner = after[partner]
 
                 for edge in range(offsets[node], offsets[node + 1]):

@@ -172,7 +172,9 @@ class Planner:
 
     @cached_property
     def _neighbours(self) -> tuple[Array, Array]:
-        k = walks.PATH_NEIGHBOURS if self._settings.strategy == "path" else related.NEIGHBOURS
+        k = walks.PATH_NEIGHBOURS
+        if self._settings.strategy == "related" and len(self._nodes):
+            k = related.neighbours_wanted(self._nodes["length"])
         found = self._search(np.arange(len(self._nodes)), k)
         del self._search  # the index is the largest thing a worker holds
         return found

@@ -15,16 +15,21 @@ from .anneal import anneal
 from .best_fit import best_fit
 from .neighbours import undirected
 
-NEIGHBOURS = 32
+_NEIGHBOURS = 32
 _EDGES = 12  # of those, the heaviest that could share a chunk
 _SWEEPS = 14
 _SETTLING_SWEEPS = 40
+_FULL_EFFORT_SIZE = 64  # tokens in the mean fragment
 _MERGE_NEIGHBOURS = 4
 _BELOW_BEST_FIT = 0.9  # annealing can need fewer chunks than best fit, but not far fewer
 _SIZE_POWER = 0.35
 _HUB_POWER = 0.375
 _TEMPERATURES = (0.085, 0.03)
 _PRICES = (3.0, 10.0)  # of overflowing by one fragment of mean size
+
+
+def neighbours_wanted(sizes: Array) -> int:
+    return int(np.clip(sizes.mean() / 2, 4, _NEIGHBOURS))
 
 
 def assign(
@@ -44,9 +49,12 @@ def assign(
     by_size = np.argsort(sizes, kind="stable").astype(np.uint32)
     fitting = np.cumsum(np.bincount(sizes)).astype(np.int32)
 
-    sweeps, settling = max(2, round(_SWEEPS * effort)), np.arange(_SETTLING_SWEEPS)
+    # The work follows the tokens, so that millions of tiny documents take no longer than they are worth.
+    share = min(1.0, float(sizes.mean()) / _FULL_EFFORT_SIZE)
+    sweeps = max(2, round(_SWEEPS * effort * share))
+    settling = np.arange(_SETTLING_SWEEPS)
     cooling = np.geomspace(*_TEMPERATURES, sweeps)
-    temperatures = np.r_[cooling, np.where(settling % 16 == 8, 0, -1)]
+    temperatures = np.r_[cooling, np.where((settling % 16 == 8) & (share == 1), 0, -1)]
     prices = np.r_[np.geomspace(*_PRICES, sweeps), _PRICES[1] * 1.2**settling] / sizes.mean()
 
     def fits_after(chunk_of: Array, chunks: int, temperatures: Array, prices: Array) -> bool:
@@ -123,11 +131,9 @@ def _merge(sources: Array, targets: Array, sizes: Array, capacity: int, fewest: 
 @kernel
 def _spread(sizes: Array, order: Array, chunks: int) -> Array:
     """Give each item to the chunk that is emptiest so far."""
-    loads, heap, chunk_of = (
-        np.zeros(chunks, np.int64),
-        np.arange(chunks),
-        np.zeros(len(sizes), np.uint32),
-    )
+    loads = np.zeros(chunks, np.int64)
+    heap = np.arange(chunks)
+    chunk_of = np.zeros(len(sizes), np.uint32)
     for item in order:
         chunk_of[item] = chunk = heap[0]
         loads[chunk] += sizes[item]

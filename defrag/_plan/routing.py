@@ -20,9 +20,8 @@ def memory_costs(lengths: Array, settings: Settings) -> Array:
     """About how many bytes each document takes while its buffer is planned."""
     indexed = np.minimum(lengths, settings.chunk_size)
     each = 700 if settings.retriever == "bm25" else 700 + _EMBEDDING_BYTES
-    costs: Array = (
-        each + 7 * indexed + 28 * np.minimum(indexed, 80) + 400 * (lengths // settings.chunk_size)
-    )
+    signatures = 28 * np.minimum(indexed, 128)
+    costs: Array = each + 7 * indexed + signatures + 400 * (lengths // settings.chunk_size)
     return costs * (lengths > 0)
 
 
@@ -43,10 +42,8 @@ def deal(
     """Each buffer's rows of the region, ascending."""
     if buffers == 1:
         return [np.arange(len(region))]
-    rng, costs = (
-        np.random.default_rng(settings.seed_for("route", number)),
-        memory_costs(region.lengths, settings),
-    )
+    rng = np.random.default_rng(settings.seed_for("route", number))
+    costs = memory_costs(region.lengths, settings)
     if settings.buffer_size and len(region) > (buffers - 1) * settings.buffer_size:
         costs = np.ones_like(costs)  # the number of documents is what limits the buffers
     order = rng.permutation(len(region))

@@ -137,10 +137,8 @@ def collect_set_aside(job: Job, positions: list[int]) -> dict[str, Any]:
     store = job.store()
     with atomic(job.staged / SET_ASIDE) as file:
         for position in positions:
-            table, (_, _, first_doc, first_line) = (
-                store.block(position).table,
-                store.index[position].tolist(),
-            )
+            table = store.block(position).table
+            (_, _, first_doc, first_line) = store.index[position].tolist()
             for row, entry in enumerate(table["set aside"].to_pylist()):
                 if entry is not None:
                     place = {

@@ -26,9 +26,8 @@ from .._settings import checked
 T = TypeVar("T")
 log = logging.getLogger("defrag")
 
-# Kernels and tokenizers release the GIL, and threads start at once. Parsing records does not
-# release it, which begins to cost beyond this many.
-_MOST_THREADS = 4
+# Threads start at once, and kernels and tokenizers release the GIL. Parsing records does not, which
+# on more input than this costs more than starting processes.
 _BYTES_WORTH_PROCESSES = 256 << 20
 
 
@@ -129,7 +128,7 @@ def start_workers(
 ) -> Iterator[Workers]:
     if executor is not None:
         yield Workers(executor, count, False, progress)
-    elif count <= _MOST_THREADS or input_bytes < _BYTES_WORTH_PROCESSES:
+    elif count == 1 or input_bytes < _BYTES_WORTH_PROCESSES:
         with _tokenizer_threads(count), ThreadPoolExecutor(count) as threads:
             try:
                 yield Workers(threads, count, True, progress)

@@ -92,10 +92,8 @@ class Collator:
     def _boundaries(self, sample: Mapping[str, Any]) -> tuple[list[int], list[int]]:
         """The lengths of a sample's attention spans, and of its examples."""
         if "fragment_groups" in sample:
-            lengths, attention = (
-                sample["fragment_lens"],
-                self.attention or default_attention("targets" in sample),
-            )
+            lengths = sample["fragment_lens"]
+            attention = self.attention or default_attention("targets" in sample)
             return attention_lengths(lengths, sample["fragment_groups"], attention), lengths
         # Rows from `pack_dataset` or an export, whose attention was chosen when they were made.
         size = len(sample["input_ids"])

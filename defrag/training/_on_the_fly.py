@@ -68,10 +68,8 @@ class OnTheFlyStream(Stream):
         if as_paths(inputs) is not None:
             scratch = tempfile.mkdtemp(prefix="defrag-")
             weakref.finalize(self, _remove_if_owner, scratch, os.getpid())
-            self._items, self._sources = (
-                None,
-                find_sources(inputs, settings, self._tokenizer, Path(scratch)),
-            )
+            self._items = None
+            self._sources = find_sources(inputs, settings, self._tokenizer, Path(scratch))
         self._used = False
         files = [source.fingerprint() for source in self._sources]
         super().__init__(
@@ -91,10 +89,8 @@ class OnTheFlyStream(Stream):
         chunks = self._chunks(epoch, position)
         while step := list(itertools.islice(chunks, self._global_batch)):
             batch = [make() | {"epoch": epoch} for make, _ in step[self._rank :: self._ranks]]
-            pad_id, has_targets = (
-                self._settings.padding(self._tokenizer.eos_id),
-                "targets" in step[0][0](),
-            )
+            pad_id = self._settings.padding(self._tokenizer.eos_id)
+            has_targets = "targets" in step[0][0]()
             batch += [
                 empty_sample(self._settings.chunk_size, pad_id, has_targets)
                 for _ in range(self._batch_size - len(batch))
