@@ -1,4 +1,7 @@
-"""Draw the README's picture: the first chunks of a random and of a related packing, by topic."""
+"""Draw the README's picture: the first chunks of a random and of a related packing, by topic.
+
+Only the documents of the commonest topics are packed, so that each has a colour.
+"""
 
 import json
 import tempfile
@@ -12,22 +15,27 @@ from common import corpus_parser
 import defrag
 
 COLOURS = ("#2563a8", "#e07b1a", "#2f9e62", "#a04fb8", "#d0a800", "#18a3b8", "#c2456b", "#7a5a3a")
-OTHER, CHUNKS, WIDTH = "#d3d9df", 14, 400
+CHUNKS, WIDTH = 14, 400
 
 parser = corpus_parser(__doc__)
 parser.add_argument("svg", type=Path)
 parser.add_argument("--topic-field", default="topics")
 args = parser.parse_args()
 with fsspec.open(args.corpus, "rt", compression="infer", encoding="utf-8") as lines:
-    topics = [json.loads(line)[args.topic_field] for line in lines]
-commonest = Counter(topic for own in topics for topic in own).most_common(len(COLOURS))
+    records = [json.loads(line) for line in lines]
+commonest = Counter(topic for record in records for topic in record[args.topic_field]).most_common(
+    len(COLOURS)
+)
 colour_of = {topic: colour for (topic, _), colour in zip(commonest, COLOURS, strict=False)}
+
+records = [record for record in records if colour_of.keys() & record[args.topic_field]]
+topics = [record[args.topic_field] for record in records]
 
 shapes = []
 for left, strategy in ((10, "random"), (40 + WIDTH, "related")):
     with tempfile.TemporaryDirectory() as scratch:
         folder = defrag.pack(
-            args.corpus,
+            records,
             scratch,
             tokenizer=args.tokenizer,
             chunk_size=args.chunk_size,
@@ -40,7 +48,7 @@ for left, strategy in ((10, "random"), (40 + WIDTH, "related")):
         shapes.append(f'<text x="{left}" y="20" font-weight="bold">{caption}</text>')
         for row in range(min(CHUNKS, len(folder))):
             for span in folder.trace(chunk=row):
-                colour = next((colour_of[t] for t in topics[span["doc"]] if t in colour_of), OTHER)
+                colour = next(colour_of[t] for t in topics[span["doc"]] if t in colour_of)
                 place = (
                     f'x="{left + span["offset"] * scale:.1f}" width="{span["length"] * scale:.1f}"'
                 )
@@ -50,7 +58,7 @@ for left, strategy in ((10, "random"), (40 + WIDTH, "related")):
                 if span["length"] < span["doc_length"]:
                     shapes.append(f'<rect {place} y="{39 + 15 * row}" height="3"/>')
 left, bottom = 10, 50 + 15 * CHUNKS
-for label, colour in [*colour_of.items(), ("other", OTHER), ("cut", "#000")]:
+for label, colour in [*colour_of.items(), ("cut", "#000")]:
     shapes.append(
         f'<text x="{left}" y="{bottom}" font-size="11">'
         f'<tspan fill="{colour}">■</tspan> {escape(str(label))}</text>'

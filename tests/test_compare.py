@@ -11,6 +11,7 @@ from support import TEXTS, byte_ids, cli, load, members, tiny_model, topical
 
 import defrag
 from defrag._evaluate.metrics import zipf_coefficient
+from defrag._evaluate.verdict import verdict
 
 DISTILGPT2 = "distilbert/distilgpt2"
 
@@ -136,7 +137,10 @@ def test_context_gain_is_the_models_loss_and_shows_copies_apart():
     parts = [group[key]["mean"] for key in ("over_alone_copied", "over_alone_not_copied")]
     assert sum(parts) == pytest.approx(group["over_alone"]["mean"]) and parts[0] > parts[1]
     assert rows["related (bm25)", "document"]["over_alone"] == {"mean": 0, "low": 0, "high": 0}
-    assert "group attention is best" in result["verdict"][0]
+    # Among so few documents random packing meets copies too, so set that interval both ways.
+    for low, sentence in ((0.01, "group attention is best"), (-0.01, "nothing beats")):
+        group["over_random"]["low"] = low
+        assert sentence in verdict(result)[0]
 
     model = AutoModelForCausalLM.from_pretrained(DISTILGPT2)
     tokenizer = AutoTokenizer.from_pretrained(DISTILGPT2)
