@@ -80,6 +80,7 @@ def test_processes_and_executors_give_the_same_bytes(pack, files, monkeypatch):
     expected = data_files(pack(files, 2048, buffer_size=200, workers=1).path)
     with ProcessPoolExecutor(2, get_context("spawn")) as executor:
         assert data_files(pack(files, 2048, buffer_size=200, executor=executor).path) == expected
+    monkeypatch.setattr(workers, "_MOST_THREADS", 1)
     monkeypatch.setattr(workers, "_BYTES_WORTH_PROCESSES", 0)
     assert data_files(pack(files, 2048, buffer_size=200, workers=2).path) == expected
 

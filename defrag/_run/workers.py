@@ -26,8 +26,9 @@ from .._settings import checked
 T = TypeVar("T")
 log = logging.getLogger("defrag")
 
-# Threads start at once, and kernels and tokenizers release the GIL. Parsing records does not, which
-# on more input than this costs more than starting processes.
+# Threads start at once, and kernels and tokenizers release the GIL. Parsing records does not, so it
+# limits how many threads can be kept busy; with two, processes are no faster.
+_MOST_THREADS = 4
 _BYTES_WORTH_PROCESSES = 256 << 20
 
 
@@ -128,7 +129,7 @@ def start_workers(
 ) -> Iterator[Workers]:
     if executor is not None:
         yield Workers(executor, count, False, progress)
-    elif count == 1 or input_bytes < _BYTES_WORTH_PROCESSES:
+    elif count <= _MOST_THREADS or input_bytes < _BYTES_WORTH_PROCESSES:
         with _tokenizer_threads(count), ThreadPoolExecutor(count) as threads:
             try:
                 yield Workers(threads, count, True, progress)
