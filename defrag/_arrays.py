@@ -39,6 +39,13 @@ def rows_by_value(values: Array) -> Iterator[tuple[int, Array]]:
         yield int(values[order[first]]), order[first:stop]
 
 
+def read_only(values: Array) -> Array:
+    """A view that is frozen as mapped files are, so that one compiled kernel serves both."""
+    view = values.view()
+    view.flags.writeable = False
+    return view
+
+
 def token_dtype(vocab_size: int) -> np.dtype[Any]:
     return np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32)
 

@@ -8,13 +8,15 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from . import _sparse
+from . import _signatures, _sparse
 from ._protocol import Array, Fragments, RetrieverError, Search
 from ._terms import TERMS, TermCounts, count_terms
 from ._threads import each, over_rows
 
-_POSTINGS = 5000  # read for one query
-_POSTINGS_PER_TERM = 64  # so that a tiny fragment costs little
+# A query reads so many postings for each neighbour asked for, but few if it has few terms.
+_POSTINGS_PER_NEIGHBOUR, _LEAST_POSTINGS, _POSTINGS_PER_TERM = 160, 3000, 64
+# The signature of a long fragment grows with its words.
+_WORDS_PER_TERM, _MOST_GROWTH = 8, 3
 
 
 def idf_by_frequency(fragments: int) -> Array:
@@ -38,11 +40,7 @@ class BM25Retriever:
             raise RetrieverError("BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size")
 
     def index(self, fragments: Fragments) -> Search:
-        terms, weights, offsets = self.signatures(fragments)
-        postings = _sparse.invert(terms, weights, offsets, TERMS)
-        budget = (
-            (_POSTINGS, _POSTINGS_PER_TERM) if self.signature_size else (len(terms), len(terms))
-        )
+        index = _sparse.invert(*self.signatures(fragments))
         size, threads = len(fragments), fragments.threads
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
@@ -52,21 +50,13 @@ class BM25Retriever:
                 raise IndexError(f"queries, k or allowed do not fit an index of {size} fragments")
             ids = np.full((len(queries), k), -1, np.int32)
             scores = np.zeros(ids.shape, np.float32)
+            budget = max(_POSTINGS_PER_NEIGHBOUR * k, _LEAST_POSTINGS), _POSTINGS_PER_TERM
+            if self.signature_size is None:
+                budget = len(index.entries), len(index.entries)
 
             def answer(first: int, stop: int) -> None:
                 at = slice(first, stop)
-                _sparse.search(
-                    queries[at],
-                    mask,
-                    terms,
-                    weights,
-                    offsets,
-                    *postings,
-                    *budget,
-                    k + k // 4 + 4,
-                    ids[at],
-                    scores[at],
-                )
+                _sparse.search(queries[at], mask, *index, *budget, ids[at], scores[at])
 
             over_rows(answer, np.arange(len(queries) + 1), threads)
             return ids, scores
@@ -78,21 +68,27 @@ class BM25Retriever:
         parts = count_terms(fragments)
         frequency = np.zeros(TERMS, np.uint32)
         for part in parts:
-            _sparse.add_frequencies(part.terms, frequency)
+            _signatures.add_frequencies(part.terms, frequency)
         idf = idf_by_frequency(len(fragments)).astype(np.float32)
-        mean_length = max(sum(int(part.lengths.sum()) for part in parts), 1) / max(
-            len(fragments), 1
-        )
         # A term that one fragment alone has can match nothing, so it earns no place. In a small
         # buffer that is most terms, and dropping them would make chance matches look strong.
-        prune_unique = self.signature_size is not None and len(fragments) >= 256
+        if self.signature_size and len(fragments) >= 256:
+            idf[1] = 0
+        size, words = self.signature_size or TERMS, sum(int(part.lengths.sum()) for part in parts)
+        mean_length = max(words, 1) / max(len(fragments), 1)
 
         def sign(part: TermCounts) -> tuple[Array, Array, Array]:
             damping = self.k1 * (1 - self.b + self.b * part.lengths / mean_length)
-            return _sparse.sign(
-                part.terms, part.counts, part.offsets, damping.astype(np.float32), frequency, idf,
-                float(self.k1), self.signature_size or TERMS, 1 + prune_unique,
-            )  # fmt: skip
+            most = np.clip(part.lengths // _WORDS_PER_TERM, size, size * _MOST_GROWTH)
+            return _signatures.sign(
+                part.terms,
+                part.counts,
+                part.offsets,
+                damping.astype(np.float32),
+                frequency,
+                idf,
+                most,
+            )
 
         terms, weights, sizes = map(np.concatenate, zip(*each(sign, parts), strict=True))
         return terms, weights, np.concatenate([[0], np.cumsum(sizes)])

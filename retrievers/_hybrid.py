@@ -26,9 +26,8 @@ class HybridRetriever:
 
     @property
     def threshold(self) -> float:
-        return (
-            1 - self.dense_weight
-        ) * self.sparse.threshold + self.dense_weight * self.dense.threshold
+        share = self.dense_weight
+        return (1 - share) * self.sparse.threshold + share * self.dense.threshold
 
     @property
     def fields(self) -> tuple[str, ...]:

@@ -10,9 +10,11 @@ from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
-from numba.core import event
+from llvmlite import ir
+from numba.core import cgutils, event
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.extending import intrinsic
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -21,6 +23,8 @@ _uncached: list[str] = []
 
 # In a kernel, unsigned and signed integers mix to a float; this makes a plain signed one.
 signed = cast(Callable[[Any], int], np.int64)
+# An index of this type spares numba its check for a negative one.
+unsigned = cast(Callable[[Any], int], np.uint64)
 
 
 def kernel(function: F) -> F:
@@ -35,6 +39,24 @@ def kernel(function: F) -> F:
 def inline(function: F) -> F:
     """A helper of kernels, merged into its callers so that its arrays cost no reference counts."""
     return cast(F, numba.njit(inline="always")(function))
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(typing: Any, values: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        read, keep_close, is_data = (cgutils.int32_t(flag) for flag in (0, 3, 1))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(hint, [address, read, keep_close, is_data])
+        return context.get_dummy_value()
+
+    return numba.void(values, numba.int64), emit
+
+
+# prefetch(values, i) asks the processor for the memory of values.flat[i]. Any i is harmless.
+prefetch = cast(Callable[[Any, Any], None], _prefetch)
 
 
 def start_numba() -> None:

@@ -1,79 +1,56 @@
-"""Kernels of the BM25 index: short signatures, their inverted lists, and the search over them."""
+"""The inverted index of signatures, and the search over it.
+
+The search waits for memory more than it computes, so it asks early for what it will read, and
+its large arrays come from numpy, which puts them on huge pages.
+"""
+
+from typing import NamedTuple
 
 import numpy as np
 
-from ._jit import inline, kernel, signed
+from ._jit import inline, kernel, prefetch, signed, unsigned
 from ._protocol import Array
+from ._terms import TERM_BITS, TERMS
 
-_LEVELS = 256  # weights are ranked on a histogram, which is cheaper than sorting them
-
-
+_WEIGHT_BITS = 32 - TERM_BITS
+_WEIGHT_ONE = (1 << _WEIGHT_BITS) - 1
 _SLOTS = 4096  # a query's terms, by their low bits; of two that collide, the heavier counts
+_LANES = 256
 _REACH = 4
 _GLIMPSED = 0.25  # a glimpse of a long list is weak evidence beside a whole short one
+_LINE = 16  # four-byte values in a cache line
+
+
+class Index(NamedTuple):
+    """Row i's signature is entries[offsets[i]:offsets[i + 1]]."""
+
+    #: A term, with its rounded weight in the low bits.
+    entries: Array
+    offsets: Array
+    #: Pairs of a row and the bits of its float32 weight, in one list for each term.
+    postings: Array
+    #: For each entry: where its term's list starts, the entry's own place, and where the list ends.
+    stretches: Array
+
+
+def invert(terms: Array, weights: Array, offsets: Array) -> Index:
+    entries, postings, stretches = (np.empty((len(terms), n), np.uint32) for n in (1, 2, 3))
+    index = Index(entries.ravel(), offsets, postings, stretches)
+    _invert(terms, weights, np.zeros(TERMS, np.uint32), *index)
+    return index
 
 
 @kernel
-def add_frequencies(terms: Array, frequency: Array) -> None:
-    for term in terms:
-        frequency[term] += 1
-
-
-@kernel
-def sign(
+def _invert(
     terms: Array,
-    counts: Array,
+    weights: Array,
+    number_of: Array,
+    entries: Array,
     offsets: Array,
-    damping: Array,
-    frequency: Array,
-    idf: Array,
-    k1: float,
-    size: int,
-    min_frequency: int,
-) -> tuple[Array, Array, Array]:
-    """Each row's `size` heaviest terms with unit-length BM25 weights, and how many each row has."""
-    rows = len(offsets) - 1
-    capacity = min(len(terms), rows * size) + 1
-    kept_terms, kept_weights = np.empty(capacity, np.uint32), np.empty(capacity, np.float32)
-    sizes = np.zeros(rows, np.int64)
-    longest = np.max(offsets[1:] - offsets[:-1]) if rows else 0
-    weights, levels = np.empty(longest, np.float32), np.empty(longest, np.uint8)
-    histogram = np.empty(_LEVELS, np.int64)
-    scale = np.float32((_LEVELS - 2) / ((k1 + 1) * idf.max()))
-    end = 0
-    for row in range(rows):
-        first, n = offsets[row], offsets[row + 1] - offsets[row]
-        histogram[:] = 0
-        for i in range(n):
-            seen_in, count = frequency[terms[first + i]], np.float32(counts[first + i])
-            weights[i] = idf[seen_in] * count * np.float32(k1 + 1) / (count + damping[row])
-            levels[i] = (1 + signed(weights[i] * scale)) * (seen_in >= min_frequency)
-            histogram[levels[i]] += 1
-        cutoff, ties = _LEVELS - 1, size
-        while cutoff > 1 and histogram[cutoff] < ties:
-            cutoff, ties = cutoff - 1, ties - histogram[cutoff]
-        start = end
-        for i in range(n):
-            tie = levels[i] == cutoff
-            kept_terms[end], kept_weights[end] = terms[first + i], weights[i]
-            end += (levels[i] > cutoff) | (tie & (ties > 0))
-            ties -= tie
-        total = 0.0
-        for i in range(start, end):
-            total += kept_weights[i] ** 2
-        for i in range(start, end):
-            kept_weights[i] /= np.sqrt(total)
-        sizes[row] = end - start
-    return kept_terms[:end], kept_weights[:end], sizes
-
-
-@kernel
-def invert(
-    terms: Array, weights: Array, offsets: Array, vocabulary: int
-) -> tuple[Array, Array, Array]:
-    """Posting lists as rows and values; and for each entry its list's start, its place, its list's end."""
+    postings: Array,
+    stretches: Array,
+) -> None:
     # Lists are numbered as they are met, so that a small buffer touches little memory.
-    number_of, stretches = np.zeros(vocabulary, np.uint32), np.empty((len(terms), 3), np.uint32)
     sizes, count = np.zeros(len(terms) + 1, np.uint32), 0
     for entry in range(len(terms)):
         known = number_of[terms[entry]]
@@ -81,121 +58,162 @@ def invert(
         number_of[terms[entry]] = stretches[entry, 0] = known if known else count
         stretches[entry, 1] = sizes[stretches[entry, 0]]
         sizes[stretches[entry, 0]] += 1
-    ends = np.cumsum(sizes[: count + 1]).astype(np.uint32)
-    rows, values = np.empty(len(terms), np.uint32), np.empty(len(terms), np.float32)
+        entries[entry] = terms[entry] << _WEIGHT_BITS | signed(weights[entry] * _WEIGHT_ONE + 0.5)
+    ends, bits = np.cumsum(sizes[: count + 1]).astype(np.uint32), weights.view(np.uint32)
     for row in range(len(offsets) - 1):
         for entry in range(offsets[row], offsets[row + 1]):
             number = stretches[entry, 0]
             stretches[entry, 0], stretches[entry, 2] = ends[number - 1], ends[number]
             stretches[entry, 1] += stretches[entry, 0]
-            rows[stretches[entry, 1]], values[stretches[entry, 1]] = row, weights[entry]
-    return rows, values, stretches
-
-
-@inline
-def _longest_list(stretches: Array, first: int, stop: int, budget: int) -> int:
-    """The length up to which a query's lists can all be read within the budget."""
-    longest = budget
-    while longest > 1:
-        cost = 0
-        for entry in range(first, stop):
-            length = signed(stretches[entry, 2]) - stretches[entry, 0]
-            cost += length * (length <= longest)
-        if cost <= budget:
-            break
-        longest = longest * 3 // 4
-    return longest
+            postings[stretches[entry, 1], 0], postings[stretches[entry, 1], 1] = row, bits[entry]
 
 
 @kernel
 def search(
     queries: Array,
     allowed: Array,
-    terms: Array,
-    weights: Array,
+    entries: Array,
     offsets: Array,
-    rows: Array,
-    values: Array,
+    postings: Array,
     stretches: Array,
     most: int,
     per_term: int,
-    candidates: int,
     ids: Array,
     scores: Array,
 ) -> None:
     """Fill ids and scores with each query's best allowed rows by dot product.
 
-    The short posting lists, up to `most` entries and `per_term` a term, name candidates, and the best of those
-    are then scored in full. Of a long list only the query's surroundings are read, which finds
-    company for a fragment made of common terms without making a few rows everybody's neighbours.
+    Reading up to `most` postings, and `per_term` a term, names the candidates. Unless those were
+    all the postings, the best candidates are then scored by their whole signatures.
     """
     k = ids.shape[1]
-    totals = np.zeros(len(allowed), np.float32)
-    touched, found = np.empty(len(allowed) + 1, np.uint32), np.empty(len(allowed) + 1, np.float32)
-    histogram, bits = np.empty(1024, np.int32), found.view(np.uint32)
-    slot_terms, slot_weights = np.zeros(_SLOTS, np.uint32), np.zeros(_SLOTS, np.float32)
-    for q in range(len(queries)):
-        query, n, complete = queries[q], np.uint64(0), True
-        own_first, own_stop = offsets[query], offsets[query + 1]
-        budget = min(most, per_term * (own_stop - own_first))
-        longest = _longest_list(stretches, own_first, own_stop, budget)
-        reach = max(_REACH, budget // (4 * (own_stop - own_first) + 1))
-        for entry in range(own_first, own_stop):
-            first = signed(stretches[entry, 0])
-            place = signed(stretches[entry, 1])
-            stop = signed(stretches[entry, 2])
-            weight = weights[entry]
-            if stop - first > longest:
-                first, stop, complete = max(first, place - reach), min(stop, place + reach), False
-                weight *= np.float32(_GLIMPSED)
-            for at in range(np.uint64(first), np.uint64(stop)):
-                row = rows[at]
-                total = totals[row]
-                touched[n] = row
-                n += np.uint64(total == 0)
-                totals[row] = total + weight * values[at]
-        totals[query] = 0
+    wanted = k + k // 4 + 4
+    most_terms = np.max(offsets[queries + 1] - offsets[queries]) if len(queries) else 0
+    room = most + most // 2 + 2 * _REACH * most_terms + _LANES
+    reads, shares = np.empty((2, most_terms), np.uint32), np.empty(most_terms, np.float32)
+    met, found = np.empty(room, np.uint32), np.empty(room, np.float32)
+    lanes, slots = np.empty(_LANES, np.int32), np.zeros(_SLOTS, np.uint32)
+    weights, found_bits = postings.view(np.float32), found.view(np.int32)
+    totals = np.where(allowed, np.float32(0), np.float32(-np.inf))
 
-        # The leading bits of a positive float rank it: they give a floor for the best candidates.
-        histogram[:] = 0
-        for i in range(n):
-            row = touched[i]
-            found[i], totals[row] = min(totals[row], np.float32(1)) * allowed[row], 0
-            histogram[bits[i] >> 20] += 1
-        floor, above = len(histogram), 0
-        while floor > 1 and above < candidates:
-            floor -= 1
-            above += histogram[floor]
-        ties = candidates + candidates // 4 - (above - histogram[floor])
+    for q, query in enumerate(queries):
+        own = slice(offsets[query], offsets[query + 1])
+        terms = own.stop - own.start
+        budget = min(most, per_term * terms)
+        whole = _choose_reads(stretches[own], weights, budget, reads[0], reads[1], shares)
+        n = unsigned(0)
+        for term in range(terms):
+            share = shares[term]
+            for at in range(unsigned(reads[0, term]), unsigned(reads[1, term])):
+                met[n] = row = postings[at, 0]
+                totals[row] += share * weights[at, 1]
+                n += unsigned(1)
+        totals[query] = min(totals[query], 0)
+        for i in range(n):  # a row that was met again is found empty
+            found[i] = total = totals[met[i]]
+            totals[met[i]] = min(total, np.float32(0))
 
-        for entry in range(own_first, own_stop):
-            slot = terms[entry] & (_SLOTS - 1)
-            if weights[entry] > slot_weights[slot]:
-                slot_terms[slot], slot_weights[slot] = terms[entry], weights[entry]
-        held = 0
+        floor, candidates = _floor(found_bits, signed(n), wanted, lanes), 0
         for i in range(n):
-            if bits[i] >> 20 < floor:
-                continue
-            row, score = touched[i], found[i]
-            if not complete:
-                ties -= bits[i] >> 20 == floor
-                if ties < 0 and bits[i] >> 20 == floor:
-                    continue
-                score = np.float32(0)
-                for at in range(np.uint64(offsets[row]), np.uint64(offsets[row + 1])):
-                    place_of = terms[at] & np.uint32(_SLOTS - 1)
-                    score += (
-                        slot_weights[place_of]
-                        * weights[at]
-                        * np.float32(slot_terms[place_of] == terms[at])
-                    )
-                score = min(score, np.float32(1))
-            if score > scores[q, k - 1]:
-                held += held < k
-                rank = held - 1
-                while rank and scores[q, rank - 1] < score:
-                    ids[q, rank], scores[q, rank] = ids[q, rank - 1], scores[q, rank - 1]
-                    rank -= 1
-                ids[q, rank], scores[q, rank] = row, score
-        for entry in range(own_first, own_stop):
-            slot_weights[terms[entry] & (_SLOTS - 1)] = 0
+            if found_bits[i] >= floor and (candidates < 2 * wanted or found_bits[i] > floor):
+                met[candidates], found[candidates] = met[i], found[i]
+                for at in range(offsets[met[i]], offsets[met[i] + 1], _LINE):
+                    prefetch(entries, at)
+                candidates += 1
+        if not whole:
+            _rescore(entries[own], entries, offsets, met[:candidates], slots, found)
+        _keep_best(met[:candidates], found, ids[q], scores[q])
+
+
+@inline
+def _choose_reads(
+    stretches: Array, weights: Array, budget: int, firsts: Array, stops: Array, shares: Array
+) -> bool:
+    """Which postings a query reads and what they count for; and whether those are all.
+
+    The shortest lists are read whole. Of the others only the query's surroundings are, which finds
+    company for a fragment made of common terms without making a few rows everybody's neighbours.
+    """
+    lengths, longest, whole = stops[: len(stretches)], budget, True
+    for term in range(len(stretches)):
+        lengths[term] = stretches[term, 2] - stretches[term, 0]
+    while longest > 1 and _total_up_to(lengths, longest) > budget:
+        longest = longest * 3 // 4
+    glimpse = max(_REACH, budget // (4 * len(stretches) + 1))
+    for term in range(len(stretches)):
+        place, long = signed(stretches[term, 1]), lengths[term] > longest
+        reach, whole = glimpse if long else longest, whole & (not long)
+        firsts[term] = max(signed(stretches[term, 0]), place - reach)
+        stops[term] = min(signed(stretches[term, 2]), place + reach)
+        for line in range(3):
+            prefetch(weights, 2 * signed(firsts[term]) + line * _LINE)
+        shares[term] = _GLIMPSED if long else 1
+    for term in range(len(stretches)):
+        shares[term] *= weights[stretches[term, 1], 1]
+    return whole
+
+
+@inline
+def _total_up_to(lengths: Array, longest: int) -> int:
+    total = 0
+    for i in range(len(lengths)):
+        total += lengths[i] * (lengths[i] <= longest)
+    return total
+
+
+@inline
+def _floor(bits: Array, n: int, wanted: int, lanes: Array) -> int:
+    """A positive value that the `wanted` highest of bits[:n] reach, and few others.
+
+    Positive floats rank as their bits do. Taking the maxima of lanes needs no branches.
+    """
+    bits[n : n + _LANES], lanes[:] = 0, 0
+    for first in range(0, n, _LANES):
+        block = bits[first : first + _LANES]
+        for lane in range(len(block)):
+            lanes[lane] = max(lanes[lane], block[lane])
+    floor, used = 0, lanes[:n]
+    for bit in range(30 if n > wanted else 0, 0, -1):
+        trial, reaching = np.int32(floor | 1 << bit - 1), np.int32(0)
+        for lane in range(len(used)):
+            reaching = np.int32(reaching + (used[lane] >= trial))
+        floor = signed(trial) if reaching >= wanted else floor
+    return max(floor, 1)
+
+
+@inline
+def _slot(entry: np.uint32) -> np.uint32:
+    return entry >> np.uint32(_WEIGHT_BITS) & np.uint32(_SLOTS - 1)
+
+
+@inline
+def _rescore(
+    own: Array, entries: Array, offsets: Array, rows: Array, slots: Array, scores: Array
+) -> None:
+    one = np.uint32(_WEIGHT_ONE)
+    for entry in own:
+        if entry & one > slots[_slot(entry)] & one:
+            slots[_slot(entry)] = entry
+    for i, row in enumerate(rows):
+        total = np.uint32(0)
+        for at in range(unsigned(offsets[row]), unsigned(offsets[row + 1])):
+            theirs, mine = entries[at], slots[_slot(entries[at])]
+            same_term = np.uint32(mine ^ theirs <= one)
+            total = np.uint32(total + (mine & one) * (theirs & one) * same_term)
+        scores[i] = total / _WEIGHT_ONE**2
+    for entry in own:
+        slots[_slot(entry)] = 0
+
+
+@inline
+def _keep_best(rows: Array, found: Array, ids: Array, scores: Array) -> None:
+    held = 0
+    for i, row in enumerate(rows):
+        score = min(found[i], np.float32(1))
+        if score > scores[-1]:
+            held += held < len(ids)
+            rank = held - 1
+            while rank and scores[rank - 1] < score:
+                ids[rank], scores[rank] = ids[rank - 1], scores[rank - 1]
+                rank -= 1
+            ids[rank], scores[rank] = row, score

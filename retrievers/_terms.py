@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._jit import inline, kernel, signed
+from ._jit import inline, kernel, signed, unsigned
 from ._protocol import Array, Fragments
 from ._threads import over_rows
 
@@ -133,7 +133,7 @@ def _words(
         multiplier = signed(steps[token, 0])
         if multiplier != _BYTEWISE:
             # No branch on the word's end: it is too hard to predict.
-            out[n] = word
+            out[unsigned(n)] = word
             n += (multiplier == 0) & (word != 0)
             word = (word * multiplier + steps[token, 1]) & 0xFFFFFFFF
             previous = 0
@@ -186,12 +186,13 @@ def _count(
             terms = np.concatenate((terms, np.empty(len(terms) + n, np.uint32)))
             counts = np.concatenate((counts, np.empty(len(counts) + n, np.uint8)))
         for i in range(n):
-            term = _term(signed(hashes[i]))
+            hashes[i] = _term(signed(hashes[i]))
+        for term in hashes[:n]:
             seen = tally[term]
-            terms[end] = term
+            terms[unsigned(end)] = term
             end += seen == 0
             tally[term] = seen + (seen < 255)
-        for i in range(ends[row], end):
+        for i in range(unsigned(ends[row]), unsigned(end)):
             counts[i], tally[terms[i]] = tally[terms[i]], 0
         ends[row + 1] = end
     return terms[: ends[rows]], counts[: ends[rows]], ends, lengths

@@ -79,10 +79,10 @@ def test_threads_do_not_change_the_answer():
     assert all(map(np.array_equal, one, three))
 
 
-def test_the_budgeted_search_finds_most_exact_neighbours_with_exact_scores():
+def test_the_budgeted_search_finds_most_exact_neighbours_and_their_scores():
     fragments = Fragments.from_texts(record["text"] for record in topical(1500, topics=60))
     queries = np.arange(0, 1500, 5)
     ids, scores = BM25Retriever().index(fragments)(queries, 10, None)
     exact_ids, exact = BM25Retriever(signature_size=None).index(fragments)(queries, 10, None)
     assert (ids[:, :, None] == exact_ids[:, None]).any(axis=2).mean() > 0.9
-    assert np.median(abs(scores - exact)) < 1e-4
+    assert np.median(abs(scores - exact)) < 1e-3  # candidates are scored with 10-bit weights

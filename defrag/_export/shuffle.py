@@ -18,14 +18,12 @@ from .._files import atomic, describe_file, digest_of
 from .._folder.manifest import SET_ASIDE, TOKENIZER, shard_count
 from .._folder.order import Blend
 from .._folder.output import STAGED, output_folder
-from .._folder.reader import PackedFolder, as_folder, refuse_unlike
+from .._folder.reader import Folder, PackedFolder, as_folder, refuse_unlike
 from .._folder.shards import chunks_per_shard, write_shard
 from .._plan.plan import SPAN_DTYPE, spans
 from .._settings import checked
 from .._version import __version__
 from .batches import Batch
-
-Folder = str | os.PathLike[str] | PackedFolder
 
 
 def shuffle(

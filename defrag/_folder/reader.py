@@ -176,7 +176,10 @@ def stored_tokenizer(folder: Path, identity: dict[str, Any]) -> Tokenizer:
     )
 
 
-def as_folder(folder: str | os.PathLike[str] | PackedFolder) -> PackedFolder:
+Folder = str | os.PathLike[str] | PackedFolder
+
+
+def as_folder(folder: Folder) -> PackedFolder:
     return folder if isinstance(folder, PackedFolder) else PackedFolder(folder)
 
 

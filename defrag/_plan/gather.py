@@ -1,8 +1,10 @@
 """Copy spans of tokens between flat arrays."""
 
+import numpy as np
+
 from retrievers._jit import kernel
 
-from .._arrays import Array
+from .._arrays import Array, read_only
 
 
 def copy_spans(source: Array, origins: Array, target: Array, places: Array, lengths: Array) -> None:
@@ -10,9 +12,8 @@ def copy_spans(source: Array, origins: Array, target: Array, places: Array, leng
     for starts, size in ((origins, len(source)), (places, len(target))):
         if len(starts) and (starts.min() < 0 or (starts + lengths).max() > size):
             raise IndexError("a span lies outside its array")
-    frozen = source.view()
-    frozen.flags.writeable = False  # as mapped files are, so that one compiled kernel serves both
-    _copy(frozen, origins.astype("i8"), target, places.astype("i8"), lengths.astype("i8"))
+    origins, places, lengths = (values.astype(np.int64) for values in (origins, places, lengths))
+    _copy(read_only(source), origins, target, places, lengths)
 
 
 @kernel

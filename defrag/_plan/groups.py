@@ -18,13 +18,21 @@ def related_order(
 ) -> Array:
     """All nodes, each followed by its closest relative in the same chunk that is still unplaced.
 
-    A run starts with the fragment of the most varied tokens, which has the most to tell the others.
-    A piece that stops in mid-document has no EOS, so it comes last: in its run, and in its chunk.
+    A run starts with its longest fragment: context helps the opening of a document, and slightly
+    harms the rest, so a real model gains most when short documents follow long ones. Runs of varied
+    tokens come first, since they have the most to tell the others. A piece that stops in
+    mid-document has no EOS, so it comes last: in its run, and in its chunk.
     """
-    first = np.lexsort((-_variety(fragments.tokens, fragments.offsets), unfinished))
-    order, run_of = _walk(chunk_of, *graph, threshold, first)
-    runs_with_one = np.bincount(run_of, unfinished[order])[run_of] > 0
-    ordered: Array = order[np.lexsort((unfinished[order], run_of, runs_with_one))]
+    sizes = np.diff(fragments.offsets)
+    order, run_of = _walk(chunk_of, *graph, threshold, np.lexsort((-sizes, unfinished)))
+
+    def run_total(values: Array) -> Array:
+        return np.bincount(run_of, values[order])[run_of]
+
+    variety = run_total(_distinct(fragments.tokens, fragments.offsets)) / run_total(sizes)
+    ordered: Array = order[
+        np.lexsort((unfinished[order], run_of, -variety, run_total(unfinished) > 0))
+    ]
     return ordered
 
 
@@ -33,9 +41,8 @@ def grouped(
 ) -> Array:
     """Fill in `group` and `score`. `nodes` names each span's node in the graph, or holds -1."""
     plan, opens = plan.copy(), changes(plan["chunk"])
-    opens[1:] |= (plan["start"] + plan["length"] < plan["doc_length"])[
-        :-1
-    ]  # no EOS parts these two
+    without_eos = plan["start"] + plan["length"] < plan["doc_length"]
+    opens[1:] |= without_eos[:-1]
     _open_runs(nodes, opens, *graph, threshold)
     duplicates.split_runs(nodes, opens)
     # A new split may have cut later fragments off from their relatives, so look again.
@@ -45,16 +52,16 @@ def grouped(
 
 
 @kernel
-def _variety(tokens: Array, offsets: Array) -> Array:
-    """Distinct tokens / tokens. Ids beyond 16 bits share slots, which is close enough."""
-    seen_in, variety = np.full(1 << 16, -1, np.int32), np.empty(len(offsets) - 1)
-    for row in range(len(variety)):
+def _distinct(tokens: Array, offsets: Array) -> Array:
+    """Each fragment's distinct tokens. Ids beyond 16 bits share slots, which is close enough."""
+    seen_in, counts = np.full(1 << 16, -1, np.int32), np.empty(len(offsets) - 1)
+    for row in range(len(counts)):
         distinct = 0
         for token in tokens[offsets[row] : offsets[row + 1]]:
             distinct += seen_in[np.uint16(token)] != row
             seen_in[np.uint16(token)] = row
-        variety[row] = distinct / (offsets[row + 1] - offsets[row])
-    return variety
+        counts[row] = distinct
+    return counts
 
 
 @kernel

@@ -1,5 +1,7 @@
 """Route, plan and shuffle documents that are all in memory, as the stages of `pack` would."""
 
+import math
+
 import numpy as np
 
 from .._arrays import Array, shuffled
@@ -11,12 +13,16 @@ from .planner import ends_joined, planners
 from .routing import buffer_count, deal, memory_costs
 
 
-def plan_in_memory(buffer: Buffer, settings: Settings, threads: int) -> Array:
+def plan_in_memory(
+    buffer: Buffer, settings: Settings, threads: int, whole_input: bool = True
+) -> Array:
     """The plan in training order; `doc` is a row of the buffer."""
+    tokens = int(buffer.lengths.sum()) if whole_input else math.inf
     retriever, plans, ends = make_retriever(settings), [], []
     count = buffer_count(memory_costs(buffer.lengths, settings).sum(), len(buffer), settings)
     for number, members in enumerate(deal(buffer, count, settings, 0, threads)):
-        for rows, planner in planners(buffer.take(members), settings, retriever, number, threads):
+        part = buffer.take(members)
+        for rows, planner in planners(part, settings, retriever, number, threads, tokens):
             plan, end = planner.plan_and_end()
             plans.append(renumbered(plan, members[rows]))
             ends.append(renumbered(end, members[rows]))

@@ -1,11 +1,12 @@
 """The packing core: every caller turns a buffer into a plan through `Planner`."""
 
+import math
 from collections.abc import Iterator
 from functools import cached_property
 
 import numpy as np
 
-from retrievers import Fragments, Retriever
+from retrievers import BM25Retriever, Fragments, RankBM25Retriever, Retriever
 from retrievers._metadata import value_numbers
 
 from .._arrays import Array, rows_by_value
@@ -28,10 +29,16 @@ from .plan import (
     whole_documents,
     without_partial_end,
 )
+from .regroup import regroup, spare_work
 
 
 def planners(
-    buffer: Buffer, settings: Settings, retriever: Retriever | None, number: int, threads: int
+    buffer: Buffer,
+    settings: Settings,
+    retriever: Retriever | None,
+    number: int,
+    threads: int,
+    input_tokens: float,
 ) -> Iterator[tuple[Array, "Planner"]]:
     """A planner, and its rows, for each part of buffer `number` whose documents may share chunks."""
     rng = np.random.default_rng(settings.seed_for("plan", number))
@@ -41,7 +48,7 @@ def planners(
         else np.zeros(len(buffer))
     )
     for _, rows in rows_by_value(keys):
-        yield rows, Planner(buffer.take(rows), settings, retriever, rng, threads)
+        yield rows, Planner(buffer.take(rows), settings, retriever, rng, threads, input_tokens)
 
 
 def ends_joined(ends: list[Array], settings: Settings) -> tuple[Array, Array]:
@@ -62,6 +69,7 @@ class Planner:
     """Plans one buffer. In its plans `doc` is a row of the buffer, and a partial chunk comes last.
 
     Retrieval sees one fragment of each document, its node: the piece that has to find company.
+    `input_tokens` counts the tokens of all buffers; a stream has no end.
     """
 
     def __init__(
@@ -71,8 +79,10 @@ class Planner:
         retriever: Retriever | None,
         rng: np.random.Generator,
         threads: int = 1,
+        input_tokens: float = math.inf,
     ) -> None:
         self._buffer, self._settings, self._rng = buffer, settings, rng
+        self._input_tokens = input_tokens
         self._retriever, self._threads, self._size = retriever, threads, settings.chunk_size
         places = buffer.lengths // self._size
         if settings.strategy == "related" and not settings.exact:
@@ -108,22 +118,27 @@ class Planner:
         return families
 
     def _related(self) -> Array:
-        loose, settings = self._loose.copy(), self._settings
+        loose = self._loose.copy()
         if not len(loose):
             return self._full
-        tokens = int(self._buffer.lengths.sum())
-        allowance = int(tokens / (settings.fill * self._size)) - len(self._full)
-        loose["chunk"] = chunk_of = related.assign(
-            loose["length"], *self._neighbours, self._duplicates.family, self._size, allowance,
-            settings.effort, self._rng,
-        )  # fmt: skip
+        loose["chunk"] = chunk_of = self._assigned(loose["length"])
         unfinished = loose["start"] + loose["length"] < self._buffer.lengths[loose["doc"]]
-        plan = laid_out(
-            loose[
-                related_order(chunk_of, self._fragments, unfinished, self._graph, self._threshold)
-            ]
+        order = related_order(chunk_of, self._fragments, unfinished, self._graph, self._threshold)
+        plan = laid_out(loose[order])
+        return joined(
+            [self._full, _gaps_closed(plan, self._size) if self._settings.exact else plan]
         )
-        return joined([self._full, _gaps_closed(plan, self._size) if settings.exact else plan])
+
+    def _assigned(self, sizes: Array) -> Array:
+        size, effort, family = self._size, self._settings.effort, self._duplicates.family
+        tokens = int(self._buffer.lengths.sum())
+        allowance = int(tokens / (self._settings.fill * size)) - len(self._full)
+        edges = related.weigh(sizes, *self._neighbours, family, size)
+        chunk_of = related.assign(sizes, edges, family, size, allowance, effort, self._rng)
+        by_words = type(self._retriever) in (BM25Retriever, RankBM25Retriever)
+        spare = spare_work(self._input_tokens, related.tightness(sizes, size), effort)
+        regroup(chunk_of, self._fragments, edges, family, size, spare * tokens, by_words, self._rng)
+        return chunk_of
 
     def _best_fit(self) -> Array:
         loose = self._rng.permutation(self._loose)
@@ -174,7 +189,7 @@ class Planner:
     def _neighbours(self) -> tuple[Array, Array]:
         k = walks.PATH_NEIGHBOURS
         if self._settings.strategy == "related" and len(self._nodes):
-            k = related.neighbours_wanted(self._nodes["length"])
+            k = related.neighbours_wanted(self._nodes["length"], self._size)
         found = self._search(np.arange(len(self._nodes)), k)
         del self._search  # the index is the largest thing a worker holds
         return found

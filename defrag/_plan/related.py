@@ -6,6 +6,8 @@
 4. Repack by best fit whatever still overflows, which is rare and always succeeds.
 """
 
+from typing import NamedTuple
+
 import numpy as np
 
 from retrievers._jit import kernel, signed
@@ -13,11 +15,12 @@ from retrievers._jit import kernel, signed
 from .._arrays import Array
 from .anneal import anneal
 from .best_fit import best_fit
-from .neighbours import undirected
+from .neighbours import Graph, undirected
 
-_NEIGHBOURS = 32
+_NEIGHBOURS = 20
 _EDGES = 12  # of those, the heaviest that could share a chunk
-_SWEEPS = 14
+_SWEEPS = 10
+_CROWDED = 6  # fragments in a chunk
 _SETTLING_SWEEPS = 40
 _FULL_EFFORT_SIZE = 64  # tokens in the mean fragment
 _MERGE_NEIGHBOURS = 4
@@ -28,14 +31,44 @@ _TEMPERATURES = (0.085, 0.03)
 _PRICES = (3.0, 10.0)  # of overflowing by one fragment of mean size
 
 
-def neighbours_wanted(sizes: Array) -> int:
-    return int(np.clip(sizes.mean() / 2, 4, _NEIGHBOURS))
+class Edges(NamedTuple):
+    """Each fragment's best partners (-1 for none) and their weights; and the same as a graph."""
+
+    ids: Array
+    weights: Array
+    graph: Graph
+
+
+def neighbours_wanted(sizes: Array, capacity: int) -> int:
+    return int(np.clip(sizes.mean() / 2, 4, _NEIGHBOURS * tightness(sizes, capacity)))
+
+
+def tightness(sizes: Array, capacity: int) -> float:
+    """1 where chunks are crowded; up to 2 where they hold few fragments.
+
+    There most neighbours and most swaps do not fit, so it takes more of both.
+    """
+    return float(np.clip(_CROWDED * sizes.mean() / capacity, 1, 2))
+
+
+def weigh(sizes: Array, ids: Array, scores: Array, family: Array, capacity: int) -> Edges:
+    """What a pair gains by meeting: more for long fragments, less for one that resembles many."""
+    sizes = sizes.astype(np.int32)
+    scores = scores * ((family[:, None] < 0) | (family[:, None] != family[ids]))
+    # Powers differ in their last bit between processors; rounding doubles to singles hides that.
+    crowding = scores[:, :8].mean(axis=1, dtype=np.float64) + 1e-3
+    factor = (sizes**_SIZE_POWER / crowding**_HUB_POWER).astype(np.float32)
+    weights = scores * factor[:, None] * factor[ids] * (sizes[:, None] + sizes[ids] <= capacity)
+    heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :_EDGES]
+    weights = np.take_along_axis(weights, heaviest, 1)
+    ids = np.where(weights > 0, np.take_along_axis(ids, heaviest, 1), -1).astype(np.int32)
+    weights /= max(weights[:, 0].mean(), 1e-12)
+    return Edges(ids, weights, undirected(ids, weights))
 
 
 def assign(
     sizes: Array,
-    ids: Array,
-    scores: Array,
+    edges: Edges,
     family: Array,
     capacity: int,
     allowance: int,
@@ -44,61 +77,41 @@ def assign(
 ) -> Array:
     """Each fragment's chunk. Uses `allowance` chunks; failing that, as many as best fit needs."""
     sizes = sizes.astype(np.int32)
-    ids, weights = _edges(sizes, ids, scores, family, capacity)
-    graph = undirected(ids, weights)
     by_size = np.argsort(sizes, kind="stable").astype(np.uint32)
     fitting = np.cumsum(np.bincount(sizes)).astype(np.int32)
 
-    # The work follows the tokens, so that millions of tiny documents take no longer than they are worth.
-    share = min(1.0, float(sizes.mean()) / _FULL_EFFORT_SIZE)
-    sweeps = max(2, round(_SWEEPS * effort * share))
-    settling = np.arange(_SETTLING_SWEEPS)
-    cooling = np.geomspace(*_TEMPERATURES, sweeps)
-    temperatures = np.r_[cooling, np.where((settling % 16 == 8) & (share == 1), 0, -1)]
-    prices = np.r_[np.geomspace(*_PRICES, sweeps), _PRICES[1] * 1.2**settling] / sizes.mean()
-
     def fits_after(chunk_of: Array, chunks: int, temperatures: Array, prices: Array) -> bool:
-        seed = int(rng.integers(1 << 62))
         anneal(
-            chunk_of,
-            chunks,
-            capacity,
-            sizes,
-            family,
-            *graph,
-            by_size,
-            fitting,
-            temperatures,
-            prices,
-            seed,
-        )
+            chunk_of, chunks, capacity, sizes, family, *edges.graph, by_size, fitting,
+            temperatures, prices, int(rng.integers(1 << 62)),
+        )  # fmt: skip
         return bool(np.bincount(chunk_of, sizes).max() <= capacity)
 
     enough = int(best_fit(sizes, capacity).max()) + 1
     tries = [min(max(allowance, enough), len(sizes))]
     if max(sizes.sum() / capacity, enough * _BELOW_BEST_FIT) <= allowance < enough:
         tries.insert(0, allowance)
+    temperatures, prices = _schedule(sizes, capacity, effort)
     for chunks in tries:
-        chunk_of = _first_guess(sizes, ids, weights, capacity, chunks)
+        chunk_of = _first_guess(sizes, edges.ids, edges.weights, capacity, chunks)
         if fits_after(chunk_of, chunks, temperatures, prices):
             return chunk_of
     repacked = _repacked(chunk_of, sizes, capacity, chunks)
-    mended = repacked.copy()
-    return mended if fits_after(mended, chunks, cooling, np.full(sweeps, 1e7)) else repacked
+    mended, cooling = repacked.copy(), temperatures[:-_SETTLING_SWEEPS]
+    return mended if fits_after(mended, chunks, cooling, np.full(len(cooling), 1e7)) else repacked
 
 
-def _edges(
-    sizes: Array, ids: Array, scores: Array, family: Array, capacity: int
-) -> tuple[Array, Array]:
-    """What a pair gains by meeting: more for long fragments, less for one that resembles many."""
-    scores = scores * ((family[:, None] < 0) | (family[:, None] != family[ids]))
-    crowding = scores[:, :8].mean(axis=1) + 1e-3
-    factor = (sizes**_SIZE_POWER / crowding**_HUB_POWER).astype(np.float32)
-    weights = scores * factor[:, None] * factor[ids] * (sizes[:, None] + sizes[ids] <= capacity)
-    heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :_EDGES]
-    weights = np.take_along_axis(weights, heaviest, 1)
-    ids = np.where(weights > 0, np.take_along_axis(ids, heaviest, 1), -1).astype(np.int32)
-    return ids, weights / max(weights[:, 0].mean(), 1e-12)
+def _schedule(sizes: Array, capacity: int, effort: float) -> tuple[Array, Array]:
+    """Each sweep's temperature and price: first cooling, then settling what still overflows."""
+    # The work follows the tokens, so that millions of tiny documents take no longer than they are worth.
+    share = min(1.0, float(sizes.mean()) / _FULL_EFFORT_SIZE)
+    sweeps = max(2, round(_SWEEPS * effort * share * tightness(sizes, capacity) ** 1.5))
+    settling = np.arange(_SETTLING_SWEEPS)
+    temperatures = np.r_[
+        np.geomspace(*_TEMPERATURES, sweeps), np.where((settling % 16 == 8) & (share == 1), 0, -1)
+    ]
+    prices = np.r_[np.geomspace(*_PRICES, sweeps), _PRICES[1] * 1.2**settling] / sizes.mean()
+    return temperatures, prices
 
 
 def _first_guess(sizes: Array, ids: Array, weights: Array, capacity: int, chunks: int) -> Array:

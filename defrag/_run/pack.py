@@ -82,7 +82,7 @@ def _run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> dict[s
     blocks = tokenize_inputs(job, sources, workers)
     check_embeddings(job.settings, sum(block["records"] for block in blocks))
     buffers = route(job, blocks, workers)
-    plans = plan_buffers(job, buffers, workers)
+    plans = plan_buffers(job, buffers, sum(block["tokens"] for block in blocks), workers)
     layout, shards = write_shards(
         job, plans, any(b["has_targets"] and b["tokens"] for b in blocks), workers
     )

@@ -13,21 +13,25 @@ from .workers import Workers
 Summary = dict[str, Any]
 
 
-def plan_buffers(job: Job, buffers: int, workers: Workers) -> list[Summary]:
+def plan_buffers(job: Job, buffers: int, input_tokens: int, workers: Workers) -> list[Summary]:
     """One summary a plan: a plan for each buffer, and a last one for their partial chunks."""
-    tasks = [(job, number, workers.threads_each(buffers)) for number in range(buffers)]
+    tasks = [
+        (job, number, workers.threads_each(buffers), input_tokens) for number in range(buffers)
+    ]
     plans = workers.run("planning", plan_buffer, tasks, unit="buffer")
     return plans + workers.run("joining", plan_ends, [(job, buffers)], unit="task")
 
 
-def plan_buffer(job: Job, number: int, threads: int) -> Summary:
+def plan_buffer(job: Job, number: int, threads: int, input_tokens: int) -> Summary:
     if done := _finished(job, number):
         return done
     buffer = job.store().buffer(
         job.load(f"buffer-{number}"), job.tokenizer.vocabulary.pieces, job.fields
     )
     plans, ends, duplicates, baselines = [], [], [], []
-    for rows, planner in planners(buffer, job.settings, job.retriever, number, threads):
+    for rows, planner in planners(
+        buffer, job.settings, job.retriever, number, threads, input_tokens
+    ):
         (plan, end), families = planner.plan_and_end(), planner.families()
         both = joined([plan, end])
         random = both if job.settings.strategy == "random" else planner.baseline()

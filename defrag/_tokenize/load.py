@@ -66,19 +66,15 @@ def _chat(tokenizer: Tokenizer, read: Reader, path: str | None) -> dict[str, Any
         template = next(
             (entry["template"] for entry in template if entry["name"] == "default"), None
         )
+    if not template:
+        return None
     tokens = {
         k: v["content"] if isinstance(v, dict) else v
         for k, v in config.items()
         if k.endswith("_token")
     }
-    return (
-        None
-        if not template
-        else {
-            "template": template,
-            "variables": {k: v for k, v in tokens.items() if isinstance(v, str)},
-        }
-    )
+    variables = {k: v for k, v in tokens.items() if isinstance(v, str)}
+    return {"template": template, "variables": variables}
 
 
 def _reader(name: str) -> Reader:
@@ -168,7 +164,6 @@ def _special(tokenizer: Tokenizer, read: Reader, role: str) -> int | None:
 
 
 def _config(name: str, read: Reader, file: str) -> dict[str, Any]:
-
     try:
         return dict(json.loads(read(file) or "{}"))
     except json.JSONDecodeError as error:
@@ -177,13 +172,9 @@ def _config(name: str, read: Reader, file: str) -> dict[str, Any]:
 
 def token_id(tokenizer: Tokenizer, token: str | int) -> int:
     """A token's spelling, or its id as a number or in digits."""
-    number = (
-        token
-        if isinstance(token, int)
-        else int(token)
-        if token.isdecimal()
-        else tokenizer.vocabulary.ids.get(token)
-    )
+    number: object = token
+    if isinstance(token, str):
+        number = int(token) if token.isdecimal() else tokenizer.vocabulary.ids.get(token)
     if not isinstance(number, int) or not 0 <= number < tokenizer.vocab_size:
         raise DefragError(f"{token!r} is not a token of tokenizer {tokenizer.name!r}")
     return number

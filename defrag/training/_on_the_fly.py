@@ -107,7 +107,9 @@ class OnTheFlyStream(Stream):
             refuse_cutting_examples(buffer.targets is not None, self._settings)
             if len(buffer):
                 seed = int(digest_of([self._settings.seed, epoch, worker(), block, row])[:8], 16)
-                plan = plan_in_memory(buffer, replace(self._settings, seed=seed), 1)
+                plan = plan_in_memory(
+                    buffer, replace(self._settings, seed=seed), 1, whole_input=False
+                )
                 starts = chunk_starts(plan)
                 for chunk in range(skipped, len(starts) - 1):
                     yield (

@@ -2,7 +2,6 @@
 
 import logging
 import operator
-import os
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -14,17 +13,22 @@ from .._errors import DefragError
 from .._files import digest_of
 from .._folder.following import FollowedFolder
 from .._folder.order import Blend
-from .._folder.reader import PackedFolder, refuse_unlike
+from .._folder.reader import Folder, PackedFolder, as_folder, refuse_unlike
 from .._settings import checked
 from ._samples import Sample, empty_sample, sample
 from ._stream import Epoch, Stream, worker
 
 log = logging.getLogger("defrag")
 
-Folder = str | os.PathLike[str] | PackedFolder
 
 _WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time
 _STRETCH = 512
+
+
+def _opened(folder: Folder, follow: float | None) -> PackedFolder:
+    if follow is None or isinstance(folder, PackedFolder):
+        return as_folder(folder)
+    return FollowedFolder(folder, follow)
 
 
 class _Corpora:
@@ -42,14 +46,7 @@ class _Corpora:
     ) -> None:
         self._blended = isinstance(folders, list | tuple)
         given: Any = folders if self._blended else [folders]
-        self._folders = [
-            f
-            if isinstance(f, PackedFolder)
-            else PackedFolder(f)
-            if follow is None
-            else FollowedFolder(f, follow)
-            for f in given
-        ]
+        self._folders = [_opened(folder, follow) for folder in given]
         refuse_unlike(
             self._folders, "tokenizer", "has_targets", *(() if chunk_size else ("chunk_size",))
         )

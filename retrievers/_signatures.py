@@ -1,0 +1,80 @@
+"""Kernels that turn term counts into signatures: each fragment's heaviest terms, at unit length."""
+
+import numpy as np
+
+from ._jit import inline, kernel, signed, unsigned
+from ._protocol import Array
+
+_LEVELS = 256  # weights are ranked by level, which is cheaper than sorting them
+
+
+@kernel
+def add_frequencies(terms: Array, frequency: Array) -> None:
+    for term in terms:
+        frequency[term] += 1
+
+
+@inline
+def _at_least(levels: Array, level: int) -> int:
+    count = np.int32(0)
+    for i in range(len(levels)):
+        count = np.int32(count + (levels[i] >= np.uint8(level)))
+    return signed(count)
+
+
+@kernel
+def sign(
+    terms: Array,
+    counts: Array,
+    offsets: Array,
+    damping: Array,
+    frequency: Array,
+    idf: Array,
+    most: Array,
+) -> tuple[Array, Array, Array]:
+    """Each row's heaviest terms, up to most[row], their BM25 weights, and how many each row has.
+
+    A term whose idf is 0 is left out. Each step has a loop of its own, so that it can be vectorized.
+    """
+    rows = len(offsets) - 1
+    capacity = np.minimum(offsets[1:] - offsets[:-1], most).sum()
+    kept_terms, kept_weights = np.empty(capacity, np.uint32), np.empty(capacity, np.float32)
+    sizes = np.zeros(rows, np.int64)
+    longest = np.max(offsets[1:] - offsets[:-1]) if rows else 0
+    weights, levels = np.empty(longest, np.float32), np.empty(longest, np.uint8)
+    chosen = np.empty(longest + 1, np.uint32)
+    scale, end = np.float32((_LEVELS - 2) / idf.max()), 0
+    for row in range(rows):
+        own, own_counts = (
+            terms[offsets[row] : offsets[row + 1]],
+            counts[offsets[row] : offsets[row + 1]],
+        )
+        for i in range(len(own)):
+            weights[i] = idf[frequency[own[i]]]
+        damped, size = damping[row], most[row]
+        for i in range(len(own)):
+            weights[i] *= np.float32(own_counts[i]) / (np.float32(own_counts[i]) + damped)
+            levels[i] = np.int32(weights[i] * scale) + (weights[i] > 0)
+
+        cutoff, step = 0, _LEVELS // 2 * (len(own) > size)
+        while step:
+            cutoff += step * (_at_least(levels[: len(own)], cutoff + step) >= size)
+            step //= 2
+        cutoff = max(cutoff, 1)
+        ties = size - (_at_least(levels[: len(own)], cutoff + 1) if cutoff < _LEVELS - 1 else 0)
+        n = unsigned(0)
+        for i in range(len(own)):
+            tie = levels[i] == cutoff
+            chosen[n] = i
+            n += unsigned((levels[i] > cutoff) | (tie & (ties > 0)))
+            ties -= tie
+
+        total = 0.0
+        for i in chosen[:n]:
+            total += weights[i] * weights[i]
+        norm = np.float32(1 / np.sqrt(total))
+        for i in chosen[:n]:
+            kept_terms[unsigned(end)], kept_weights[unsigned(end)] = own[i], weights[i] * norm
+            end += 1
+        sizes[row] = n
+    return kept_terms[:end], kept_weights[:end], sizes
