@@ -33,7 +33,7 @@ class BM25Retriever:
     k1: float = 0.9
     b: float = 0.75
     signature_size: int | None = 128
-    threshold: float = 0.25
+    threshold: float = 0.3
 
     def __post_init__(self) -> None:
         if self.k1 < 0 or not 0 <= self.b <= 1 or (self.signature_size or 1) < 1:

@@ -52,19 +52,22 @@ def _invert(
 ) -> None:
     # Lists are numbered as they are met, so that a small buffer touches little memory.
     sizes, count = np.zeros(len(terms) + 1, np.uint32), 0
-    for entry in range(len(terms)):
-        known = number_of[terms[entry]]
+    for entry, term in enumerate(terms):
+        prefetch(number_of, terms[min(entry + _LINE, len(terms) - 1)])
+        known = number_of[term]
         count += known == 0
-        number_of[terms[entry]] = stretches[entry, 0] = known if known else count
+        number_of[term] = stretches[entry, 0] = known if known else count
+        entries[entry] = term << _WEIGHT_BITS | signed(weights[entry] * _WEIGHT_ONE + 0.5)
+    for entry in range(len(terms)):
         stretches[entry, 1] = sizes[stretches[entry, 0]]
         sizes[stretches[entry, 0]] += 1
-        entries[entry] = terms[entry] << _WEIGHT_BITS | signed(weights[entry] * _WEIGHT_ONE + 0.5)
     ends, bits = np.cumsum(sizes[: count + 1]).astype(np.uint32), weights.view(np.uint32)
+    for entry in range(len(terms)):
+        number = stretches[entry, 0]
+        stretches[entry, 0], stretches[entry, 2] = ends[number - np.uint32(1)], ends[number]
+        stretches[entry, 1] += stretches[entry, 0]
     for row in range(len(offsets) - 1):
-        for entry in range(offsets[row], offsets[row + 1]):
-            number = stretches[entry, 0]
-            stretches[entry, 0], stretches[entry, 2] = ends[number - 1], ends[number]
-            stretches[entry, 1] += stretches[entry, 0]
+        for entry in range(unsigned(offsets[row]), unsigned(offsets[row + 1])):
             postings[stretches[entry, 1], 0], postings[stretches[entry, 1], 1] = row, bits[entry]
 
 

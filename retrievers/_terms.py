@@ -13,13 +13,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._jit import inline, kernel, signed, unsigned
+from ._jit import inline, kernel, prefetch, signed, unsigned
 from ._protocol import Array, Fragments
 from ._threads import over_rows
 
 TERM_BITS = 22
 TERMS = 1 << TERM_BITS
 
+_AHEAD = 32  # words whose tallies are fetched early
 _BASE = 0x01000193
 _SEPARATOR, _UNSPACED = 0, 1  # in the character table; any other value is a lower-case letter
 _BYTEWISE = 2  # in the token table, where real multipliers are odd or 0
@@ -57,7 +58,8 @@ def count_terms(fragments: Fragments) -> list[TermCounts]:
         table = _token_table(tuple(fragments.pieces))
 
     def count(first: int, stop: int) -> TermCounts:
-        return TermCounts(*_count(tokens, offsets[first : stop + 1], *table))
+        tally = np.zeros(TERMS, np.uint8)  # numpy asks for huge pages, and numba does not
+        return TermCounts(*_count(tokens, offsets[first : stop + 1], tally, *table))
 
     return over_rows(count, offsets, fragments.threads)
 
@@ -164,7 +166,13 @@ def _words(
 
 @kernel
 def _count(
-    tokens: Array, offsets: Array, steps: Array, data: Array, starts: Array, characters: Array
+    tokens: Array,
+    offsets: Array,
+    tally: Array,
+    steps: Array,
+    data: Array,
+    starts: Array,
+    characters: Array,
 ) -> tuple[Array, Array, Array, Array]:
     rows = len(offsets) - 1
     most_per_token = 1
@@ -175,7 +183,6 @@ def _count(
     terms = np.empty(offsets[-1] - offsets[0] + 2, np.uint32)
     counts = np.empty(len(terms), np.uint8)
     ends, lengths = np.zeros(rows + 1, np.int64), np.zeros(rows, np.int64)
-    tally = np.zeros(TERMS, np.uint8)
     for row in range(rows):
         ids = tokens[offsets[row] : offsets[row + 1]]
         if len(hashes) < len(ids) * most_per_token + 2:
@@ -187,11 +194,12 @@ def _count(
             counts = np.concatenate((counts, np.empty(len(counts) + n, np.uint8)))
         for i in range(n):
             hashes[i] = _term(signed(hashes[i]))
-        for term in hashes[:n]:
-            seen = tally[term]
-            terms[unsigned(end)] = term
+        for i in range(n):
+            prefetch(tally, hashes[unsigned(min(i + _AHEAD, n - 1))])
+            seen = tally[hashes[i]]
+            terms[unsigned(end)] = hashes[i]
             end += seen == 0
-            tally[term] = seen + (seen < 255)
+            tally[hashes[i]] = seen + (seen < 255)
         for i in range(unsigned(ends[row]), unsigned(end)):
             counts[i], tally[terms[i]] = tally[terms[i]], 0
         ends[row + 1] = end

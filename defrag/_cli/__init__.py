@@ -1,5 +1,7 @@
 """The command line. Results go to standard output; progress, warnings and errors do not."""
 
+import atexit
+import gc
 import logging
 import os
 import sys
@@ -16,6 +18,10 @@ class _Lines(logging.Formatter):
 
 
 def main() -> None:
+    # Imports and records make a million objects and few cycles; looking for those takes a tenth of
+    # a short run, also at exit.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines())
     log = logging.getLogger("defrag")

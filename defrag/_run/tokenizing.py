@@ -19,6 +19,7 @@ from .._folder.manifest import SET_ASIDE
 from .._plan.routing import memory_costs
 from .._read.fields import field_values, refuse_absent
 from .._read.rows import Source
+from .._read.shares import Share, shares
 from .._tokenize.documents import Documents
 from .._tokenize.records import refuse_cutting_examples, tokenize_rows
 from .._tokenize.store import INDEX_DTYPE, Block, block_path, write_block
@@ -68,11 +69,13 @@ def _tokenize_all(
 ) -> list[Summary]:
     job.blocks(fast).mkdir(exist_ok=True)
     size = sum(source.size for source in sources)
-    tasks = []
-    for number, source in enumerate(sources):
-        share = -(-workers.count * source.size // max(size, 1))
-        readers = min(share, source.max_readers) if share > 1 else 1
-        tasks += [(job, fast, source, number, reader, readers) for reader in range(readers)]
+    tasks = [
+        (job, fast, number, share)
+        for number, source in enumerate(sources)
+        for share in shares(
+            source, -(-workers.count * source.size // max(size, 1)), workers.one_process
+        )
+    ]
     done = _bytes_done(job.blocks(fast))
     found = workers.run(
         "tokenizing", tokenize_share, tasks, unit="B", total=size, done=done, meanwhile=start_numba
@@ -82,16 +85,12 @@ def _tokenize_all(
     )
 
 
-def tokenize_share(
-    job: Job, fast: bool, source: Source, source_number: int, reader: int, readers: int
-) -> list[Summary]:
-    """Tokenize every `readers`-th block of a source that is not stored yet."""
+def tokenize_share(job: Job, fast: bool, source_number: int, share: Share) -> list[Summary]:
+    """Tokenize the blocks that are not stored yet."""
     summaries = []
-    for number, read in enumerate(source.blocks()):
+    for number, read in share:
         if job.stop.is_set() or fast != job.fast:
             raise BackendMismatch if fast != job.fast else InterruptedError
-        if number % readers != reader:
-            continue
         path = block_path(job.blocks(fast), source_number, number)
         if not path.exists():
             rows = read()

@@ -48,6 +48,10 @@ class Workers:
     local: bool
     show_progress: bool
 
+    @property
+    def one_process(self) -> bool:
+        return self.local and isinstance(self.executor, ThreadPoolExecutor)
+
     def threads_each(self, tasks: int) -> int:
         return max(1, self.count // max(tasks, 1)) if self.local else 1
 
@@ -77,11 +81,11 @@ class Workers:
                     while waiting and len(running) < 4 * self.count:
                         number, given = waiting.pop()
                         running[self.executor.submit(task, *given)] = number
-                    if meanwhile:
-                        meanwhile()
-                        meanwhile = None
                     for future in wait(running, 0.5, FIRST_COMPLETED).done:
                         results[running.pop(future)] = future.result()
+                    if meanwhile:  # not at once: the tasks need the GIL most as they start
+                        meanwhile()
+                        meanwhile = None
                     if not bar.disable:
                         bar.update((done() if done else len(results)) - bar.n)
             finally:
