@@ -19,7 +19,7 @@ from ._plan.plan import chunk_starts
 from ._plan.planner import Planner
 from ._read.fields import MISSING, lookup
 from ._retriever import checked_retriever
-from ._settings import Settings, checked
+from ._settings import Settings, checked_argument
 from ._tokenize.vocabulary import Vocabulary
 
 log = logging.getLogger("defrag")
@@ -35,9 +35,9 @@ class DefragmentConfig:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        checked("fragments_buffer_size", self.fragments_buffer_size, kind=int, low=1)
-        checked("turnover", self.turnover, kind=float, low=0, high=1)
-        checked("seed", self.seed, kind=int, low=0)
+        checked_argument("fragments_buffer_size", self.fragments_buffer_size, kind=int, low=1)
+        checked_argument("turnover", self.turnover, kind=float, low=0, high=1)
+        checked_argument("seed", self.seed, kind=int, low=0)
 
 
 class _Entry(dict[str, Any]):
@@ -79,7 +79,7 @@ def defragment(
 def _next_chunk(
     retriever: Retriever, items: Sequence[Any], size: int, config: DefragmentConfig, tokenizer: Any
 ) -> tuple[list[Any], list[int] | None]:
-    size = checked("chunk_size", size, kind=int, low=2)
+    size = checked_argument("chunk_size", size, kind=int, low=2)
     buffer = items if isinstance(items, _PlannedBuffer) else _PlannedBuffer(items)
     count, entries = len(buffer), []
     for item in buffer:

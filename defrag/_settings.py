@@ -191,7 +191,7 @@ class Settings:
 
 def checked(name: str, value: Any, *, kind: type, **rules: Any) -> Any:
     """The value as a plain `kind`, or an error that names the option as its flag does."""
-    flag = "--" + name.replace("_", "-")
+    flag = name if rules.get("python_only") else "--" + name.replace("_", "-")
     if rules.get("many"):
         values = [value] if isinstance(value, str) else value
         return tuple(checked(name, one, kind=kind) for one in values)
@@ -207,3 +207,8 @@ def checked(name: str, value: Any, *, kind: type, **rules: Any) -> Any:
     if "high" in rules and not value <= rules["high"]:
         raise DefragError(f"{flag} must be at most {rules['high']}, not {value}")
     return kind(value) if kind in (int, float) else value
+
+
+def checked_argument(name: str, value: Any, *, kind: type, **rules: Any) -> Any:
+    """The same for an argument that has no flag."""
+    return checked(name, value, kind=kind, python_only=True, **rules)

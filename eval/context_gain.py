@@ -56,7 +56,7 @@ for name, values in (("all tokens", saved), ("without copied n-grams", saved - c
     low, high = np.percentile(values[draws].sum(1) / tokens[draws].sum(1), [2.5, 97.5])
     print(f"{name}: {values.sum() / tokens.sum():+.4f} nats a token [{low:+.4f}, {high:+.4f}]")
 scores, saved, tokens = np.array(rows).T
-edges = [0, 0.05, 0.075, 0.1, 0.125, 0.15, 0.2, 0.3, 1]
+edges = [0, 0.1, 0.15, 0.2, 0.25, 0.3, 0.35, 0.45, 1]
 for low, high in pairwise(edges):
     if (among := (scores > low) & (scores <= high)).any():
         print(

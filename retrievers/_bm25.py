@@ -36,7 +36,8 @@ class BM25Retriever:
     threshold: float = 0.3
 
     def __post_init__(self) -> None:
-        if self.k1 < 0 or not 0 <= self.b <= 1 or (self.signature_size or 1) < 1:
+        size = 1 if self.signature_size is None else self.signature_size
+        if not (self.k1 >= 0 and 0 <= self.b <= 1 and size >= 1):
             raise RetrieverError("BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size")
 
     def index(self, fragments: Fragments) -> Search:

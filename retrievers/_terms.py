@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ._jit import inline, kernel, prefetch, signed, unsigned
-from ._protocol import Array, Fragments
+from ._protocol import Array, Fragments, RetrieverError
 from ._threads import over_rows
 
 TERM_BITS = 22
@@ -52,8 +52,12 @@ class TokenTable(NamedTuple):
 def count_terms(fragments: Fragments) -> list[TermCounts]:
     """The terms of consecutive ranges of fragments, one range a thread."""
     tokens, offsets = fragments.tokens, fragments.offsets
+    largest = int(tokens.max(initial=0))
     if fragments.pieces is None:
-        table = _raw_id_table(int(tokens.max(initial=0)) + 1)
+        tokens = tokens % TERMS if largest >= TERMS else tokens
+        table = _raw_id_table(min(largest + 1, TERMS))
+    elif largest >= len(fragments.pieces):
+        raise RetrieverError(f"token id {largest} has none of the {len(fragments.pieces)} pieces")
     else:
         table = _token_table(tuple(fragments.pieces))
 

@@ -86,3 +86,11 @@ def test_the_budgeted_search_finds_most_exact_neighbours_and_their_scores():
     exact_ids, exact = BM25Retriever(signature_size=None).index(fragments)(queries, 10, None)
     assert (ids[:, :, None] == exact_ids[:, None]).any(axis=2).mean() > 0.9
     assert np.median(abs(scores - exact)) < 1e-3  # candidates are scored with 10-bit weights
+
+
+def test_ids_beyond_the_pieces_are_refused_and_raw_ones_may_be_huge():
+    tokens, offsets = np.array([1 << 30, 5, 1 << 30, 6, 7], np.uint32), np.array([0, 2, 4, 5])
+    with pytest.raises(ValueError, match="has none of"):
+        BM25Retriever().index(Fragments(tokens, offsets, [b"a"] * 8))
+    ids, _ = BM25Retriever().index(Fragments(tokens, offsets))(np.arange(3), 1, None)
+    assert ids.ravel().tolist() == [1, 0, -1]

@@ -306,3 +306,12 @@ def test_training_follows_a_folder_that_is_being_written(tmp_path, corpus, packe
                     PackedDataset(tmp_path / "out", follow=1)[20]
         finally:
             writer.kill()
+
+
+def test_on_the_fly_refuses_what_would_lose_records():
+    options = {"tokenizer": "bytes", "chunk_size": 16, "batch_size": 1}
+    with pytest.raises(defrag.DefragError, match="not dict"):
+        OnTheFlyStream({"train": ["a text"]}, **options)
+    stream = OnTheFlyStream((text for text in ["a text"]), **options)
+    with pytest.raises(defrag.DefragError, match="cannot be shared"):
+        list(DataLoader(stream, num_workers=2))

@@ -259,3 +259,22 @@ def test_a_blend_has_its_weights_sources_and_ledger(pack, tmp_path):
     assert "source 1" in cli("report", tmp_path / "mix").stdout
     with pytest.raises(DefragError, match="another chunk size"):
         defrag.shuffle([folders[0], pack(["a"], 8)], tmp_path / "bad")
+
+
+def test_damaged_tokens_are_not_copied(pack, tmp_path):
+    folder = pack(["some words"] * 20, 32)
+    data = bytearray((path := folder.path / "chunks-00000.npy").read_bytes())
+    data[-64] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(DefragError, match="checksum"):
+        defrag.shuffle(folder, tmp_path / "a")
+    with pytest.raises(DefragError, match="checksum"):
+        defrag.export(folder, tmp_path / "b", format="bin")
+
+
+@pytest.mark.parametrize("form", ["bin", "minillm"])
+def test_an_old_validation_set_is_not_left_to_overlap(packed, tmp_path, form):
+    defrag.export(packed, tmp_path / "x", format=form, validation="2chunks")
+    defrag.export(packed, tmp_path / "x", format=form, validation="3chunks", overwrite=True)
+    with pytest.raises(DefragError, match="earlier split"):
+        defrag.export(packed, tmp_path / "x", format=form, overwrite=True)

@@ -286,3 +286,42 @@ def test_masked_batches_isolate_documents_in_an_encoder(pack):
     torch.testing.assert_close(
         model(**batch).logits[:, first : first + second], alone, atol=1e-4, rtol=0
     )
+
+
+def test_trls_masks_are_targets_and_late_labels_are_refused(pack):
+    masked = {"input_ids": [1, 2, 3, 4], "completion_mask": [0, 0, 1, 1]}
+    assert examples(pack([masked])) == {0: ([1, 2, 3, 4], [3, 4])}
+    with pytest.raises(DefragError, match=r"line 2.*earlier records have none"):
+        pack([{"input_ids": [1, 2]}, *labelled(1)])
+
+
+def test_sharegpts_system_tools_and_weights(pack, tmp_path, monkeypatch):
+    template = (
+        "{{ strftime_now('%Y') }}{{ tools[0].name }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+    )
+    turns = [("human", "q", 1), ("gpt", "bad", 0), ("human", "r", 1), ("gpt", "good", 1)]
+    record = {
+        "conversations": [{"from": who, "value": text, "weight": w} for who, text, w in turns],
+        "system": "s",
+        "tools": '[{"name": "add"}]',
+    }
+    path, options = write(tmp_path / "in.jsonl", jsonl([record])), {}
+    options["chat_template"] = write(tmp_path / "template", template)
+    monkeypatch.setenv("SOURCE_DATE_EPOCH", "0")
+    folder = pack(path, **options)
+    text, trained = map(bytes, examples(folder)[0])
+    assert text == b"1970add[system]s[user]q[assistant]bad[user]r[assistant]good"
+    assert trained == b"good"
+    monkeypatch.delenv("SOURCE_DATE_EPOCH")
+    defrag.verify(folder.path, path)  # on another day
+
+    record["conversations"][1]["from"] = "function_call"
+    with pytest.raises(DefragError, match="no known role"):
+        pack([record], **options)
+
+
+def test_pack_dataset_says_what_it_set_aside(caplog):
+    rows = [{"prompt": "a", "completion": "b" * n} for n in (5, 500)]
+    assert len(defrag.pack_dataset(rows, tokenizer="bytes", chunk_size=64, too_long="skip")) == 1
+    assert "'too long': 1" in caplog.text

@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from support import EOS, TEXTS, assert_holds, byte_ids, cli, jsonl, load, topical, write
 
+import defrag
 from defrag import DefragError
 from defrag._read import json_array, lines, tables, token_files
 
@@ -241,3 +242,33 @@ def test_skipping_never_hides_a_cut_off_file(pack, tmp_path):
             write(tmp_path / "a.jsonl.gz", gzip.compress(jsonl(topical(99)).encode())[:-50]),
             on_error="skip",
         )
+
+
+def test_a_pair_named_by_both_its_files_is_read_once(pack, tmp_path):
+    defrag.export(pack(TEXTS, 64), tmp_path / "x", format="megatron")
+    one, both = (
+        pack([tmp_path / name for name in names]).report()["ledger"]["tokens_in"]
+        for names in (["x.idx"], ["x.bin", "x.idx"])
+    )
+    assert one == both
+
+
+def test_a_file_named_twice_and_records_read_as_text_are_warned_of(pack, tmp_path, caplog):
+    path = write(tmp_path / "part-00000", jsonl(RECORDS))
+    assert pack([path, path]).report()["ledger"]["records"] == 2
+    assert "named more than once" in caplog.text and "--format jsonl" in caplog.text
+
+
+def test_wide_tokens_are_not_read_as_narrow_ones(pack, tmp_path):
+    np.concatenate(IDS).astype(np.uint32).tofile(path := tmp_path / "wide.bin")
+    with pytest.raises(DefragError, match="--token-dtype"):
+        pack(path)
+    assert_holds(pack(path, token_dtype="uint32").path, [ids for ids in IDS if ids])
+
+
+def test_a_glob_takes_its_folders_and_heeds_exclude(pack, tmp_path):
+    (tmp_path / "in/sub").mkdir(parents=True)
+    for name in ("a.txt", "b.txt", "sub/c.txt"):
+        write(tmp_path / "in" / name, name)
+    folder = pack(str(tmp_path / "in/*"), exclude="b.*")
+    assert_holds(folder.path, byte_ids(["a.txt", "sub/c.txt"]))

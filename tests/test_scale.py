@@ -27,6 +27,7 @@ import defrag
 from defrag._arrays import shuffled
 from defrag._plan.buffer import Buffer
 from defrag._plan.planner import Planner
+from defrag._plan.routing import buffer_count, deal, memory_costs
 from defrag._run import routing, workers, writing
 from defrag._settings import Settings
 
@@ -174,3 +175,15 @@ def test_tokens_are_gathered_from_past_two_to_the_32(tmp_path):
     assert Buffer([tokens], one, one + 2**32, one + 100, one, None).gather(
         one, one + 10, one + 3
     ).tolist() == [1, 2, 3]
+
+
+def test_buffers_keep_to_their_size_and_memory_at_once():
+    settings = Settings(
+        chunk_size=8192, memory="512MB", buffer_size=10_000, within="kind", routing="random"
+    )
+    lengths, docs = np.repeat([4000, 10], [15_000, 45_000]), np.arange(60_000)
+    region = Buffer([], 0 * docs, 0 * docs, lengths, docs, None, {"kind": lengths.tolist()})
+    count = buffer_count(memory_costs(lengths, settings).sum(), len(docs), settings)
+    for rows in deal(region, count, settings, 0, 1):
+        assert len(rows) <= 10_000
+        assert memory_costs(lengths[rows], Settings(chunk_size=8192)).sum() < 70e6

@@ -188,3 +188,21 @@ def test_a_long_document_is_cut_where_its_subject_changes(pack):
     assert sorted((s["doc"], s["start"]) for s in spans if s["length"] == 20) == [(0, 0), (1, 64)]
     (head,) = (s for s in spans if (s["doc"], s["start"]) == (0, 0))
     assert head["offset"] == max(s["offset"] for s in spans if s["chunk"] == head["chunk"]) > 0
+
+
+@pytest.mark.parametrize("mode", [{"exact": True}, {"strategy": "path"}], ids=str)
+def test_a_cut_that_leaves_a_near_duplicate_ends_the_group(mode):
+    rng, grouped = np.random.default_rng(0), 0
+    bodies = rng.integers(60_000, size=(150, 30))
+    documents = [d for body in bodies for d in (np.r_[rng.integers(60_000, size=12), body], body)]
+    lengths, docs = np.array([len(d) for d in documents]), np.arange(300)
+    tokens = np.concatenate(documents).astype(np.uint16)
+    buffer = Buffer([tokens], 0 * docs, lengths.cumsum() - lengths, lengths, docs, None)
+    for size in range(75, 100):
+        plan = Planner(buffer, Settings(chunk_size=size, **mode), BM25Retriever(), rng).plan()
+        for pair in (plan[i - 1 : i + 1] for i in np.flatnonzero(plan["score"])):
+            pieces = [documents[s["doc"]][s["start"] :][: s["length"]] for s in pair]
+            a, b = (set(zip(*(x[i:] for i in range(5)), strict=False)) for x in pieces)
+            assert len(a & b) < 0.8 * max(len(a | b), 1)
+            grouped += 1
+    assert grouped > 1000

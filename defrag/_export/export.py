@@ -15,7 +15,7 @@ from .._tokenize.load import token_id
 from .selection import Chunks, Size
 from .writers import WRITERS, Part
 
-_SUFFIXES = {"megatron": (".bin", ".idx"), "bin": (".bin",), "parquet": (".parquet",)}
+_SUFFIXES = {"megatron": (".bin", ".idx"), "bin": (".bin", ".mask.bin"), "parquet": (".parquet",)}
 _WITH_LABELS = ("parquet", "longalign", "sorted", "bin")
 _WITH_ATTENTION = ("parquet", "longalign", "nanotron", "pt-batches")
 # Numbered files of an earlier, larger export would be read as part of a new one.
@@ -55,6 +55,8 @@ def export(
             special_ids=[*tokenizer.vocabulary.special.values(), tokenizer.eos_id],
             mask_p=mask_p, random_p=random_p, keep_p=keep_p, seed=seed,
         )  # fmt: skip
+    elif (mask_p, random_p, keep_p) != (Masking.mask_p, Masking.random_p, Masking.keep_p):
+        raise DefragError("--mask-p, --random-p and --keep-p are for --format masked")
     sizes = [
         text and Size.parse(flag, text)
         for flag, text in (("--budget", budget), ("--validation", validation))
@@ -71,6 +73,8 @@ def export(
                     mask & (chunks.source == chunks.source_names[source]) if per_source else mask
                 )
                 if not chosen.any():
+                    if split == "validation":
+                        _refuse_old_validation(stem.with_name(stem.name + label), format)
                     continue
                 name = (
                     stem.name
@@ -151,12 +155,22 @@ def _refuse_in_the_way(stem: Path, form: str, overwrite: bool) -> None:
         raise DefragError(
             f"{stem / 'cache'} is Megatron's index of an earlier export, and would serve its samples: remove it"
         )
-    if form in _SUFFIXES:
-        taken = [path for suffix in _SUFFIXES[form] if (path := Path(f"{stem}{suffix}")).exists()]
-    else:
-        taken = [stem] if stem.is_file() or any(stem.glob("*")) else []
-    if taken and not overwrite:
+    if (taken := _taken(stem, form)) and not overwrite:
         raise DefragError(f"{taken[0]} exists; choose another path, or pass --overwrite")
+
+
+def _refuse_old_validation(stem: Path, form: str) -> None:
+    old = list(stem.glob("valid_0.*")) if form == "minillm" else _taken(Path(f"{stem}-valid"), form)
+    if old and _taken(stem, form):
+        raise DefragError(
+            f"{old[0]} is from an earlier split, and would overlap the new training data: remove it"
+        )
+
+
+def _taken(stem: Path, form: str) -> list[Path]:
+    if form in _SUFFIXES:
+        return [path for suffix in _SUFFIXES[form] if (path := Path(f"{stem}{suffix}")).exists()]
+    return [stem] if stem.is_file() or any(stem.glob("*")) else []
 
 
 def _move_in(staging: Path, stems: list[Path], form: str) -> None:

@@ -1,6 +1,7 @@
 """Chunks as rows of a Hugging Face dataset, with the columns that TRL and Trainer read."""
 
 import itertools
+import logging
 import os
 import tempfile
 from pathlib import Path
@@ -17,6 +18,8 @@ from .._folder import attention as spans
 from .._run.pack import pack
 from .._settings import checked
 from .batches import Batch, all_batches
+
+log = logging.getLogger("defrag")
 
 
 def rows_table(batch: Batch, attention: str) -> Any:
@@ -64,6 +67,13 @@ def pack_dataset(
         folder = pack(
             dataset, output or scratch, tokenizer=tokenizer, chunk_size=chunk_size, **options
         )
+        ledger = folder.report()["ledger"]
+        if ledger["records_set_aside"] or ledger["tokens_left_out"]:
+            log.warning(
+                "records set aside: %s; tokens left out: %s; `output` keeps the details",
+                ledger["records_set_aside"],
+                ledger["tokens_left_out"],
+            )
         attention = attention or spans.default_attention(folder._manifest["has_targets"])
         path = cache / f"{digest_of([folder._manifest['files'], attention])}.arrow"
         tables = (rows_table(batch, attention) for batch in all_batches(folder))

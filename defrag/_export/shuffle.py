@@ -109,7 +109,7 @@ def _deal(
         positions, manifest = np.flatnonzero(corpora == corpus), folder._manifest
         shards = list(rows_by_value(numbers[positions] // manifest["chunks_per_shard"]))
         for number, at in tqdm(shards, "dealing", disable=hidden, leave=False):
-            shard = folder._load(number)
+            shard = folder._load_checked(number)
             rows = numbers[positions[at]] - shard.first_chunk
             drawn += int(
                 np.add.reduceat(shard.spans["length"], shard.starts[:-1])[np.unique(rows)].sum()

@@ -62,7 +62,8 @@ class Part:
         step = self.folder._manifest["chunks_per_shard"]
         for number in np.unique(np.flatnonzero(self.chosen) // step).tolist():
             yield from batches_of(
-                self.folder._load(number), np.flatnonzero(self.chosen[number * step :][:step])
+                self.folder._load_checked(number),
+                np.flatnonzero(self.chosen[number * step :][:step]),
             )
 
     def open(self, name: str) -> BinaryIO:

@@ -16,8 +16,9 @@ import numpy as np
 from .. import _arrow
 from .._arrays import Array
 from .._errors import DefragError
+from .._files import describe_file
 from .._tokenize.tokenizer import Tokenizer
-from .manifest import TOKENIZER, read_manifest, shard_count, shard_file
+from .manifest import TOKENIZER, read_manifest, shard_count, shard_file, shard_files
 from .shards import read_rows, read_spans
 
 SPAN_COLUMNS = ("offset", "doc", "start", "length", "group")
@@ -152,6 +153,13 @@ class PackedFolder:
 
     def _load(self, number: int) -> Shard:
         return open_shard(self._location, self._manifest, number)
+
+    def _load_checked(self, number: int) -> Shard:
+        """For a copy, which would give damaged tokens a sound checksum."""
+        for name in shard_files(number, self._manifest["has_targets"]):
+            if describe_file(self._location / name) != self._manifest["files"][name]:
+                raise DefragError(f"{self.path / name} is damaged: its checksum differs")
+        return self._load(number)
 
     def _shard(self, number: int) -> Shard:
         if (shard := self._open.get(number)) is None:

@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 import pyarrow.compute as pc
 
 from .._errors import DefragError
+from .._settings import checked
 from .manifest import shard_count, shard_file
 from .shards import read_spans
 
@@ -19,6 +20,7 @@ def trace(
         raise DefragError("name one of --id, --doc and --chunk")
     if chunk is not None:
         return [located(span, folder._manifest) for span in folder._checked_chunk(chunk)._details()]
+    checked("doc", doc or 0, kind=int, low=0, high=(1 << 63) - 1)
     column, wanted = ("id", str(name)) if doc is None else ("doc", doc)
     found = []
     for number in range(shard_count(folder._manifest)):

@@ -1,12 +1,13 @@
 """Order each chunk so that relatives are adjacent, and mark the runs of them as groups."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from retrievers import Fragments
 from retrievers._jit import kernel, signed
 
 from .._arrays import Array, changes
-from .duplicates import Duplicates
 from .neighbours import Graph
 from .plan import running_in_chunk
 
@@ -37,14 +38,17 @@ def related_order(
 
 
 def grouped(
-    plan: Array, nodes: Array, graph: Graph, threshold: float, duplicates: Duplicates
+    plan: Array, nodes: Array, graph: Graph, threshold: float, split_runs: Callable[[Array], None]
 ) -> Array:
-    """Fill in `group` and `score`. `nodes` names each span's node in the graph, or holds -1."""
+    """Fill in `group` and `score`. `nodes` names each span's node in the graph, or holds -1.
+
+    `split_runs` marks the further spans that must open a group, to keep near-duplicates apart.
+    """
     plan, opens = plan.copy(), changes(plan["chunk"])
     without_eos = plan["start"] + plan["length"] < plan["doc_length"]
     opens[1:] |= without_eos[:-1]
     _open_runs(nodes, opens, *graph, threshold)
-    duplicates.split_runs(nodes, opens)
+    split_runs(opens)
     # A new split may have cut later fragments off from their relatives, so look again.
     plan["score"] = _open_runs(nodes, opens, *graph, threshold)
     plan["group"] = running_in_chunk(plan, opens) + opens - 1

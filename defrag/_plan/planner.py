@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import cached_property
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -106,11 +106,11 @@ class Planner:
             "related": self._related, "best-fit": self._best_fit, "random": self._random,
             "pad": self._pad, "chain": self._chain, "path": self._path,
         }  # fmt: skip
-        return self._finished(strategies[self._settings.strategy]())
+        return self._finished(strategies[self._settings.strategy](), self._settings.cuts)
 
     def baseline(self) -> Array:
         """Random packing of the same documents, grouped by the same neighbours."""
-        return self._finished(self._random())
+        return self._finished(self._random(), check_pieces=False)
 
     def families(self) -> Array:
         """Each document's family of near-duplicates, or -1."""
@@ -135,7 +135,7 @@ class Planner:
         allowance = int(tokens / (self._settings.fill * size)) - len(self._full)
         edges = related.weigh(sizes, *self._neighbours, family, size)
         chunk_of = related.assign(sizes, edges, family, size, allowance, effort, self._rng)
-        by_words = type(self._retriever) in (BM25Retriever, RankBM25Retriever)
+        by_words = isinstance(self._retriever, BM25Retriever | RankBM25Retriever)
         spare = spare_work(self._input_tokens, related.tightness(sizes, size), effort)
         regroup(chunk_of, self._fragments, edges, family, size, spare * tokens, by_words, self._rng)
         return chunk_of
@@ -163,13 +163,17 @@ class Planner:
             whole_documents(self._buffer.lengths, walks.path(self._graph)), self._size
         )
 
-    def _finished(self, plan: Array) -> Array:
+    def _finished(self, plan: Array, check_pieces: bool) -> Array:
         plan["doc_length"] = self._buffer.lengths[plan["doc"]]
         if not self._settings.retrieves:
             return plan
-        return grouped(
-            plan, self._node_of[plan["doc"]], self._graph, self._threshold, self._duplicates
-        )
+        nodes = self._node_of[plan["doc"]]
+        split_runs = partial(self._duplicates.split_runs, nodes)
+        if check_pieces:  # a cut can leave near-duplicates of documents that are none
+            lengths = plan["length"] % self._size  # a full piece has no company
+            pieces = self._buffer.fragments(plan["doc"], plan["start"], lengths, self._threads)
+            split_runs = partial(Duplicates(pieces).split_runs, np.arange(len(plan)))
+        return grouped(plan, nodes, self._graph, self._threshold, split_runs)
 
     @cached_property
     def _fragments(self) -> Fragments:

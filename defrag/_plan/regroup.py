@@ -45,13 +45,13 @@ def regroup(
     by_words: bool,
     rng: np.random.Generator,
 ) -> None:
-    """Change `chunk_of` in place, until the work is spent. No chunk overflows or is emptied.
+    """Change `chunk_of` in place, while there is work and it helps. No chunk overflows or is emptied.
 
     Edges that were found `by_words` are a rough guess at shared token pairs, and may give way to
     them. Any other retriever knows what the tokens do not, so they only settle what it leaves open.
     """
     nodes, chunks = len(chunk_of), int(chunk_of.max()) + 1
-    if work <= 0 or nodes > _MOST_MEMBERS * chunks:
+    if work <= 0 or chunks < 2 or nodes > _MOST_MEMBERS * chunks:
         return
     scale = (_WORD_EDGE_POINTS if by_words else 1) * len(fragments.tokens) / nodes
     graph = edges.graph._replace(values=edges.graph.values * scale)
@@ -70,11 +70,13 @@ def regroup(
     while work > 0:
         # Hashing anew shakes the plan out of the rut that one set of collisions leads it into.
         stakes = stakes_of(fragments, graph, family, int(rng.integers(1 << 31)))
-        tried = np.zeros(1 << 20, bool)
+        tried, before = np.zeros(1 << 20, bool), chunk_of.copy()
         for _ in range(_ROUNDS_A_HASH):
             work -= one_round(stakes, tried) + _ROUND_WORK + _FRAGMENT_WORK * nodes
             if work <= 0:
                 break
+        if np.array_equal(chunk_of, before):
+            return
 
 
 @kernel

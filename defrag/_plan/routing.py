@@ -22,13 +22,20 @@ def memory_costs(lengths: Array, settings: Settings) -> Array:
     each = 700 if settings.retriever == "bm25" else 700 + _EMBEDDING_BYTES
     signatures = 28 * np.minimum(indexed, 128)
     costs: Array = each + 7 * indexed + signatures + 400 * (lengths // settings.chunk_size)
+    if settings.buffer_size:  # so that a buffer within its memory is within its size too
+        costs = np.maximum(costs, _budget(settings) // settings.buffer_size)
     return costs * (lengths > 0)
 
 
+def _budget(settings: Settings) -> int:
+    return int((settings.memory_bytes - _BASE_BYTES) * _BUFFER_SHARE)
+
+
 def buffer_count(cost: int, docs: int, settings: Settings) -> int:
-    count = math.ceil(cost / ((settings.memory_bytes - _BASE_BYTES) * _BUFFER_SHARE))
-    count += count > 1 and count % 2  # an even number shares out better among workers
-    return max(count, math.ceil(docs / (settings.buffer_size or docs)))
+    count = math.ceil(cost / _budget(settings))
+    if settings.buffer_size:
+        return max(count, math.ceil(docs / settings.buffer_size))
+    return count + (count > 1 and count % 2)  # an even number shares out better among workers
 
 
 def routing_fields(settings: Settings) -> list[str]:
@@ -44,8 +51,6 @@ def deal(
         return [np.arange(len(region))]
     rng = np.random.default_rng(settings.seed_for("route", number))
     costs = memory_costs(region.lengths, settings)
-    if settings.buffer_size and len(region) > (buffers - 1) * settings.buffer_size:
-        costs = np.ones_like(costs)  # the number of documents is what limits the buffers
     order = rng.permutation(len(region))
     if settings.retrieves and settings.routing == "similar":
         topic = topic_of(region, costs, min(buffers, MOST_TOPICS), rng, threads)

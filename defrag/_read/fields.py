@@ -12,6 +12,7 @@ from .._settings import Settings
 from .rows import BadRecord, Rows
 
 TOKEN_FIELDS = ("input_ids", "tokens", "token")
+TARGET_FIELDS = ("labels", "completion_mask", "assistant_masks")  # the masks are TRL's
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 # "text" is obvious whatever stands beside it; the others only when they stand alone.
 TEXT_FIELDS = ("text", "contents", "content", "body", "document", "raw_content", "code", "article")
@@ -75,6 +76,20 @@ def field_values(rows: Rows, path: str) -> list[Any]:
     return [None if isinstance(value, BadRecord) else value for value in column(rows, path)]
 
 
+def rows_with_targets(rows: Rows) -> list[int]:
+    """The records that say which of their tokens are trained on."""
+    if isinstance(rows.records, list):
+        names = {name for record in rows.records if isinstance(record, Mapping) for name in record}
+    else:
+        names = set(rows.records.column_names)
+    return [
+        row
+        for name in _present(dict.fromkeys(names), TARGET_FIELDS)
+        for row, value in enumerate(field_values(rows, name))
+        if _is_list_of(value, int | float)
+    ]
+
+
 def document_ids(rows: Rows, layout: Layout) -> list[str | None]:
     if not layout.id_field:
         return [None] * len(rows.lines)
@@ -121,8 +136,8 @@ def _kind_and_fields(record: Any, named: str | None) -> tuple[str, tuple[str, ..
             return "text", (name,)
         # Beside a text, "tokens" may also be a count, or the words.
         if not texts or _is_list_of(value, int | float):
-            labelled = _is_list_of(lookup(record, "labels"), int | float)
-            return ("labelled", (name, "labels")) if labelled else ("tokens", (name,))
+            marks = [m for m in TARGET_FIELDS if _is_list_of(lookup(record, m), int | float)]
+            return ("labelled", (name, marks[0])) if marks else ("tokens", (name,))
     if named:
         return None
     if chats := [

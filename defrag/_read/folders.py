@@ -32,6 +32,17 @@ def walk(folder: str, settings: Settings, output: Path | None) -> list[str]:
     return sorted(paths, key=path_order)
 
 
+def matched_files(matches: list[str], settings: Settings, output: Path | None) -> list[str]:
+    """A glob's files, and those below its folders, each once."""
+    paths = set()
+    for match in matches:
+        if os.path.isdir(match):
+            paths.update(walk(match, settings, output))
+        elif _wanted(PurePath(match), settings):
+            paths.add(match)
+    return sorted(paths, key=path_order)
+
+
 def remote_files(url: str, settings: Settings) -> tuple[list[File], str]:
     """The files that an fsspec URL names and, if it is a folder, what their names start with."""
     import fsspec

@@ -1,6 +1,7 @@
 """Which reader a file gets."""
 
 import itertools
+import logging
 import os
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,7 +16,16 @@ from .rows import Source
 from .streams import COMPRESSED_SUFFIXES, File
 from .tables import Arrow, Parquet
 from .texts import TextFiles
-from .token_files import FlatTokens, IdRows, LabelledArrays, Megatron, TorchBatches
+from .token_files import (
+    FlatTokens,
+    IdRows,
+    LabelledArrays,
+    Megatron,
+    TorchBatches,
+    refuse_wider_tokens,
+)
+
+log = logging.getLogger("defrag")
 
 _FORMAT_OF_SUFFIX = {
     ".jsonl": "jsonl", ".ndjson": "jsonl", ".json": "json", ".csv": "csv", ".tsv": "csv",
@@ -54,12 +64,15 @@ class Formats:
         paths = {file.path for file in files}
         for form, run in itertools.groupby(files, self.of):
             if form == "text":
-                yield TextFiles(name, list(run), prefix)
+                texts = list(run)
+                if not self.settings.format:
+                    _warn_if_records(texts[0])
+                yield TextFiles(name, texts, prefix)
             elif form == "pt-batches":
                 yield TorchBatches(name, list(run))
             else:  # the two files of a pair are one source
                 yield from (
-                    self._source(f, form) for f in run if _first_of_pair(f.path) not in paths
+                    self._source(f, form) for f in run if first_of_pair(f.path) not in paths
                 )
 
     def _source(self, file: File, form: str) -> Source:
@@ -84,13 +97,23 @@ class Formats:
             return LabelledArrays(file, File.local(labels))
         with file.open_raw() as raw:
             has_header = raw.read(6) == b"\x93NUMPY"
-        headerless = self.settings.token_dtype or (
-            None if suffix == ".npy" else self.tokenizer.dtype.name
-        )
-        return FlatTokens(file, None if has_header else headerless, self.tokenizer.eos_id)
+        dtype = self.settings.token_dtype
+        if has_header or (suffix == ".npy" and not dtype):
+            return FlatTokens(file, None, self.tokenizer.eos_id)
+        if not dtype:
+            refuse_wider_tokens(file, dtype := self.tokenizer.dtype.name)
+        return FlatTokens(file, dtype, self.tokenizer.eos_id)
 
 
-def _first_of_pair(path: str) -> str | None:
+def _warn_if_records(file: File) -> None:
+    """Spark and Hadoop give their JSONL no suffix."""
+    if "." not in os.path.basename(file.name):
+        with file.open() as (stream, _):
+            if stream.read(2) == b'{"':
+                log.warning("%s is read as one text; for records, pass --format jsonl", file.name)
+
+
+def first_of_pair(path: str) -> str | None:
     if path.endswith(".idx"):
         return path.removesuffix(".idx") + ".bin"
     return (

@@ -3,6 +3,7 @@
 import glob
 import logging
 import os
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,10 +15,11 @@ from .._folder.manifest import MANIFEST
 from .._settings import Settings
 from .._tokenize.tokenizer import Tokenizer
 from . import spool
-from .folders import path_order, remote_files, walk
-from .formats import Formats, format_by_name
+from .folders import matched_files, remote_files, walk
+from .formats import Formats, first_of_pair, format_by_name
 from .rows import LazyRows, Source
-from .streams import File
+from .streams import File, FileSource
+from .texts import TextFiles
 
 log = logging.getLogger("defrag")
 
@@ -32,12 +34,24 @@ def find_sources(
     if names is None:
         sources = [spool.from_python(inputs, scratch / "input", settings.limit)]
     else:
+        given = set(map(os.path.normpath, names))
         sources = [
-            s
-            for n, name in enumerate(names)
-            for s in _sources_of(name, formats, scratch / str(n), output)
+            source
+            for number, name in enumerate(names)
+            if first_of_pair(os.path.normpath(name)) not in given
+            for source in _sources_of(name, formats, scratch / str(number), output)
         ]
+        _warn_of_repeats(sources)
     return sources if settings.limit is None else list(_limited(sources, settings.limit))
+
+
+def _warn_of_repeats(sources: Sequence[Source]) -> None:
+    files = [s.file for s in sources if isinstance(s, FileSource)]
+    files += [file for s in sources if isinstance(s, TextFiles) for file in s.files]
+    if repeats := [path for path, n in Counter(file.path for file in files).items() if n > 1]:
+        more = f" and {len(repeats) - 1} more are" if len(repeats) > 1 else " is"
+        name = File.public_name(repeats[0])
+        log.warning("%s%s named more than once, and packed each time", name, more)
 
 
 def as_paths(inputs: Any) -> list[str] | None:
@@ -92,10 +106,8 @@ def _sources_of(
         )
     elif os.path.isfile(name + ".idx"):
         yield from formats.sources(name, [File.local(name + ".idx")])
-    elif matches := sorted(glob.glob(name, recursive=True), key=path_order):
-        paths = [path for path in matches if os.path.isfile(path)]
-        if not paths:  # the glob names folders
-            paths = [path for folder in matches for path in walk(folder, settings, output)]
+    elif matches := glob.glob(name, recursive=True):
+        paths = matched_files(matches, settings, output)
         yield from formats.sources(name, [File.local(path) for path in paths])
     else:
         raise DefragError(

@@ -22,16 +22,18 @@ from .tables import Arrow
 _BATCH_ROWS = 1000
 
 
-def from_python(records: Any, path: Path, limit: int | None, name: str = "<input>") -> Source:
-    if (
-        not isinstance(records, Iterable)
-        or isinstance(records, Mapping | bytes)
-        or hasattr(records, "iloc")
-    ):
+def refuse_unless_records(records: Any) -> None:
+    """A mapping or a data frame would give its keys."""
+    keyed = isinstance(records, Mapping) or hasattr(records, "iloc")
+    if keyed or isinstance(records, bytes) or not isinstance(records, Iterable):
         raise DefragError(
             "the input must be a path, or an iterable of texts, records or token lists, "
             f"not {type(records).__name__}"
         )
+
+
+def from_python(records: Any, path: Path, limit: int | None, name: str = "<input>") -> Source:
+    refuse_unless_records(records)
     datasets = sys.modules.get("datasets")
     with atomic(path) as file:
         if as_table := datasets and isinstance(records, datasets.Dataset):

@@ -45,6 +45,15 @@ def _mapped(file: File, dtype: Any, offset: int = 0) -> Array:
     )
 
 
+def refuse_wider_tokens(file: File, guessed: str) -> None:
+    """Read as too narrow a type, every token would gain a 0 beside it."""
+    head = _mapped(file, guessed)[:4096]
+    if len(head) >= 8 and head[::2].any() and not head[1::2].any():
+        raise DefragError(
+            f"{file.name}: as {guessed}, every second token is 0; name its type with --token-dtype"
+        )
+
+
 def _loaded(file: File) -> Array:
     try:
         array: Array = np.asarray(np.load(file.path, mmap_mode="r", allow_pickle=False))

@@ -4,13 +4,15 @@ import functools
 import json
 import re
 from collections.abc import Mapping, Sequence
-from datetime import datetime
+from datetime import date
 from typing import Any
 
 from .._errors import DefragError
 
 # ShareGPT's names.
-_ROLES = {"human": "user", "gpt": "assistant"}
+_ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {
+    role: role for role in ("system", "user", "assistant", "tool")
+}
 
 
 class BadConversation(Exception):
@@ -19,7 +21,9 @@ class BadConversation(Exception):
 
 class ChatTemplate:
     def __init__(self, chat: Mapping[str, Any], special: Sequence[str]) -> None:
-        self._template, self._variables = _compiled(chat["template"]), chat["variables"]
+        self._template, self._variables = _compiled(chat["template"]), dict(chat["variables"])
+        if "date" in chat:
+            self._variables["strftime_now"] = date.fromisoformat(chat["date"]).strftime
         longest_first = sorted(special, key=len, reverse=True)
         self.control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
@@ -29,7 +33,11 @@ class ChatTemplate:
         """The text, and the stretch of it that each assistant turn from `first_trained` on has."""
         text, stretches = self._text(messages, tools), []
         for number, message in enumerate(messages):
-            if message["role"] != "assistant" or number < first_trained:
+            if (
+                message["role"] != "assistant"
+                or number < first_trained
+                or message.get("weight") == 0
+            ):
                 continue
             prompt = self._text(messages[:number], tools, prompt=True) if number else ""
             through = (
@@ -70,7 +78,7 @@ class ChatTemplate:
                     **self._variables,
                 )
             )
-        except (jinja2.TemplateError, TypeError) as error:
+        except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise BadConversation(f"the chat template refuses it ({error})") from error
 
 
@@ -82,16 +90,33 @@ def as_messages(value: Any, name: str) -> list[dict[str, Any]]:
         # Tables give every message every key, with nulls.
         message = {key: item for key, item in given.items() if item is not None}
         if "from" in message and "role" not in message:
-            message = {
-                "role": _ROLES.get(str(message["from"]), message["from"]),
-                "content": message.get("value"),
-            }
+            if (role := _ROLES.get(str(message["from"]))) is None:
+                raise BadConversation(
+                    f"message {number} is from {message['from']!r}, no known role"
+                )
+            weight = {"weight": message["weight"]} if "weight" in message else {}
+            message = {"role": role, "content": message.get("value"), **weight}
         if not isinstance(message.get("role"), str) or not (
             isinstance(message.get("content"), str) or "tool_calls" in message
         ):
             raise BadConversation(f"message {number} needs a role, and text as its content")
         messages.append(message)
     return messages
+
+
+def with_system(messages: list[dict[str, Any]], system: Any) -> list[dict[str, Any]]:
+    """ShareGPT keeps the system prompt in a field of its own."""
+    if not (system and isinstance(system, str)) or any(m["role"] == "system" for m in messages):
+        return messages
+    return [{"role": "system", "content": system}, *messages]
+
+
+def as_tools(value: Any) -> Any:
+    """Tables often hold them as JSON text."""
+    try:
+        return json.loads(value or "null") if isinstance(value, str) else value
+    except ValueError as error:
+        raise BadConversation(f"field 'tools' is text, but not valid JSON ({error})") from error
 
 
 @functools.lru_cache(maxsize=4)
@@ -107,7 +132,7 @@ def _compiled(source: str) -> Any:
         trim_blocks=True, lstrip_blocks=True, extensions=["jinja2.ext.loopcontrols"]
     )
     environment.filters["tojson"] = functools.partial(json.dumps, ensure_ascii=False)
-    environment.globals.update(raise_exception=refuse, strftime_now=datetime.now().strftime)
+    environment.globals.update(raise_exception=refuse)
     # A generation block only marks text; any block that keeps the white space can stand for it.
     source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
     try:

@@ -12,7 +12,7 @@ from .._folder.attention import IGNORED
 from .._read.fields import column, field_values
 from .._read.rows import BadRecord, Rows
 from .._settings import Settings
-from .chat import BadConversation, ChatTemplate, as_messages
+from .chat import BadConversation, ChatTemplate, as_messages, as_tools, with_system
 from .documents import Documents, wrong_type
 from .token_ids import id_lists, with_ids_checked, without_padding
 from .tokenizer import Tokenizer, whole_characters
@@ -40,6 +40,9 @@ def from_labels(
         inputs.bad.setdefault(row, labels.bad.get(row, BadRecord(cause)))
     labels.bad = inputs.bad
     inputs, labels = inputs.without_bad(), labels.without_bad()
+    if fields[1] != "labels":
+        inputs.targets = labels.tokens != 0
+        return inputs
     inputs.targets = labels.tokens != IGNORED
     for row in inputs.rows_at(inputs.targets & (labels.tokens != inputs.tokens)):
         inputs.bad[row] = BadRecord(
@@ -59,16 +62,17 @@ def from_conversations(
     template = ChatTemplate(tokenizer.chat, list(tokenizer.vocabulary.special))
     marked: list[Marked] = []
     bad, spelled = {}, 0
-    for row, (tools, *parts) in enumerate(
-        zip(field_values(rows, "tools"), *(column(rows, f) for f in fields), strict=True)
-    ):
+    extras = (field_values(rows, name) for name in ("tools", "system"))
+    records = zip(*extras, *(column(rows, name) for name in fields), strict=True)
+    for row, (given_tools, system, *parts) in enumerate(records):
         marked.append(("", []))
         try:
             if broken := [part for part in parts if isinstance(part, BadRecord)]:
                 bad[row] = broken[0]
             elif any(parts):
                 turns = [as_messages(part, name) for part, name in zip(parts, fields, strict=True)]
-                messages = [message for part in turns for message in part]
+                messages = with_system([message for part in turns for message in part], system)
+                tools = as_tools(given_tools)
                 found = template.control.search(
                     json.dumps([messages, tools], ensure_ascii=False, default=str)
                 )

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Callable
+from datetime import UTC, date, datetime
 from importlib.metadata import version
 from importlib.util import find_spec
 from pathlib import Path
@@ -74,7 +75,16 @@ def _chat(tokenizer: Tokenizer, read: Reader, path: str | None) -> dict[str, Any
         if k.endswith("_token")
     }
     variables = {k: v for k, v in tokens.items() if isinstance(v, str)}
-    return {"template": template, "variables": variables}
+    chat = {"template": template, "variables": variables}
+    if "strftime_now" in template:  # stored, so that all tasks and `verify` see one day
+        chat["date"] = _today().isoformat()
+    return chat
+
+
+def _today() -> date:
+    if (fixed := os.environ.get("SOURCE_DATE_EPOCH", "")).isdecimal():
+        return datetime.fromtimestamp(int(fixed), UTC).date()
+    return date.today()
 
 
 def _reader(name: str) -> Reader:

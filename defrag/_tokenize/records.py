@@ -1,7 +1,7 @@
 """Turn a block of records into documents, whatever kind of data they hold."""
 
 from .._errors import DefragError
-from .._read.fields import Layout, column, find_layout
+from .._read.fields import Layout, column, find_layout, rows_with_targets
 from .._read.rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Rows
 from .._settings import Settings
 from . import examples
@@ -23,6 +23,8 @@ def tokenize_rows(
         if layout.mask_field:
             documents = without_padding(documents, id_lists(rows, layout.mask_field))
         documents = with_ids_checked(documents, tokenizer)
+        for row in rows_with_targets(rows):
+            documents.bad[row] = BadRecord("it has labels, but earlier records have none")
     elif kind == "labelled":
         documents = examples.from_labels(rows, fields, layout.mask_field, tokenizer)
     elif kind == "completion":

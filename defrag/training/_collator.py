@@ -18,7 +18,7 @@ from .._folder.attention import (
     positions,
 )
 from .._folder.masking import Masking
-from .._settings import checked
+from .._settings import checked_argument
 
 _FORMS = ("position_ids", "padding_free", "mask")
 
@@ -42,9 +42,9 @@ class Collator:
     dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
-        checked("attention", self.attention or "group", kind=str, choices=ATTENTION)
+        checked_argument("attention", self.attention or "group", kind=str, choices=ATTENTION)
         form = self.form or ("mask" if self.masking else "position_ids")
-        object.__setattr__(self, "form", checked("form", form, kind=str, choices=_FORMS))
+        object.__setattr__(self, "form", checked_argument("form", form, kind=str, choices=_FORMS))
         if self.masking and form == "position_ids":
             raise DefragError(
                 "an encoder does not isolate spans by position_ids: use the mask form"

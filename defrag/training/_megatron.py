@@ -10,6 +10,7 @@ from .._arrays import offsets_of, shuffled
 from .._errors import DefragError
 from .._folder import attention as spans
 from .._folder.reader import PackedFolder
+from .._settings import checked_argument
 
 
 class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
@@ -45,6 +46,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         (row,) = shuffled(np.array([place]), len(self.indices), self.config.random_seed, epoch)
         chunk, size = self.dataset[self.indices[row]], self.dataset.chunk_size
         attention = self.attention or spans.default_attention(chunk.targets is not None)
+        checked_argument("attention", attention, kind=str, choices=spans.ATTENTION)
         lengths = np.array(
             spans.attention_lengths(
                 chunk.spans["length"].tolist(), chunk.spans["group"].tolist(), attention

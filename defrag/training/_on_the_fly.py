@@ -22,7 +22,7 @@ from .._plan.in_memory import plan_in_memory
 from .._plan.plan import chunk_starts
 from .._read.inputs import as_paths, find_sources
 from .._read.rows import LazyRows, Rows
-from .._read.spool import record_rows
+from .._read.spool import record_rows, refuse_unless_records
 from .._retriever import describe_settings, make_retriever, stored_fields
 from .._settings import Settings
 from .._tokenize.in_memory import buffer_of
@@ -65,7 +65,9 @@ class OnTheFlyStream(Stream):
         self._fields = stored_fields(settings, make_retriever(settings))
         self._tokenizer = load_tokenizer(tokenizer, settings)
         self._items, self._sources = inputs, []
-        if as_paths(inputs) is not None:
+        if as_paths(inputs) is None:
+            refuse_unless_records(inputs)
+        else:
             scratch = tempfile.mkdtemp(prefix="defrag-")
             weakref.finalize(self, _remove_if_owner, scratch, os.getpid())
             self._items = None
@@ -107,9 +109,8 @@ class OnTheFlyStream(Stream):
             refuse_cutting_examples(buffer.targets is not None, self._settings)
             if len(buffer):
                 seed = int(digest_of([self._settings.seed, epoch, worker(), block, row])[:8], 16)
-                plan = plan_in_memory(
-                    buffer, replace(self._settings, seed=seed), 1, whole_input=False
-                )
+                settings = replace(self._settings, seed=seed, buffer_size=None)
+                plan = plan_in_memory(buffer, settings, 1, whole_input=False)
                 starts = chunk_starts(plan)
                 for chunk in range(skipped, len(starts) - 1):
                     yield (
@@ -160,8 +161,12 @@ class OnTheFlyStream(Stream):
             )
             blocks = (read for i in order for read in self._sources[i].blocks())
             return itertools.islice(blocks, number, None, workers)
-        if self._used and iter(self._items) is self._items:
-            raise DefragError("the input is an iterator, and was used up in an earlier epoch")
+        if isinstance(self._items, Iterator) and (self._used or workers > 1):
+            # Forked copies of a generator may share a file, and would each miss a part of it.
+            cause = (
+                "was used up in an earlier epoch" if self._used else "cannot be shared by workers"
+            )
+            raise DefragError(f"the input is an iterator, and {cause}")
         self._used = True
         if isinstance(self._items, IterableDataset):
             number, workers = 0, 1  # by torch's convention it gives each worker its own items

@@ -14,7 +14,7 @@ from .._files import digest_of
 from .._folder.following import FollowedFolder
 from .._folder.order import Blend
 from .._folder.reader import Folder, PackedFolder, as_folder, refuse_unlike
-from .._settings import checked
+from .._settings import checked_argument
 from ._samples import Sample, empty_sample, sample
 from ._stream import Epoch, Stream, worker
 
@@ -28,7 +28,7 @@ _STRETCH = 512
 def _opened(folder: Folder, follow: float | None) -> PackedFolder:
     if follow is None or isinstance(folder, PackedFolder):
         return as_folder(folder)
-    return FollowedFolder(folder, follow)
+    return FollowedFolder(folder, checked_argument("follow", follow, kind=float, low=0))
 
 
 class _Corpora:
@@ -37,12 +37,11 @@ class _Corpora:
     def __init__(
         self,
         folders: Folder | Sequence[Folder],
-        *,
-        weights: Sequence[float] | None = None,
-        exhausted: str = "stop",
-        chunk_size: int | None = None,
-        seed: int = 0,
-        follow: float | None = None,
+        weights: Sequence[float] | None,
+        exhausted: str,
+        chunk_size: int | None,
+        seed: int,
+        follow: float | None,
     ) -> None:
         self._blended = isinstance(folders, list | tuple)
         given: Any = folders if self._blended else [folders]
@@ -54,7 +53,7 @@ class _Corpora:
         self._size = (
             first.chunk_size
             if chunk_size is None
-            else checked("chunk_size", chunk_size, kind=int, low=2)
+            else checked_argument("chunk_size", chunk_size, kind=int, low=2)
         )
         self._has_targets = bool(first._manifest["has_targets"])
         for folder in self._folders:
@@ -118,15 +117,26 @@ class PackedDataset(Dataset[Sample]):
     """A map-style dataset, whose order changes with `set_epoch`.
 
     `pad_to` makes its length a multiple of a global batch size with samples of padding, so that a
-    distributed sampler need neither repeat nor drop a chunk. `options`: weights, exhausted,
-    chunk_size, seed and follow.
+    distributed sampler need neither repeat nor drop a chunk.
+    `follow` is how many seconds to wait for each shard of a `pack` that is still writing.
     """
 
     def __init__(
-        self, folders: Folder | Sequence[Folder], *, pad_to: int = 1, **options: Any
+        self,
+        folders: Folder | Sequence[Folder],
+        *,
+        pad_to: int = 1,
+        weights: Sequence[float] | None = None,
+        exhausted: str = "stop",
+        chunk_size: int | None = None,
+        seed: int = 0,
+        follow: float | None = None,
     ) -> None:
-        self._corpora, self._epoch = _Corpora(folders, **options), Epoch()
-        self._length: int = len(self._corpora) + -len(self._corpora) % checked(
+        self._corpora, self._epoch = (
+            _Corpora(folders, weights, exhausted, chunk_size, seed, follow),
+            Epoch(),
+        )
+        self._length: int = len(self._corpora) + -len(self._corpora) % checked_argument(
             "pad_to", pad_to, kind=int, low=1
         )
 
@@ -157,7 +167,7 @@ class PackedStream(Stream):
     """A streaming dataset that shares the chunks out among ranks and DataLoader workers.
 
     `batch_size` must be the loader's. The last global batch is filled with samples of padding, or
-    with `drop_last` left out. `options` are those of PackedDataset.
+    with `drop_last` left out. The other options are those of PackedDataset.
     """
 
     def __init__(
@@ -168,9 +178,13 @@ class PackedStream(Stream):
         drop_last: bool = False,
         rank: int | None = None,
         world_size: int | None = None,
-        **options: Any,
+        weights: Sequence[float] | None = None,
+        exhausted: str = "stop",
+        chunk_size: int | None = None,
+        seed: int = 0,
+        follow: float | None = None,
     ) -> None:
-        self._corpora = _Corpora(folders, **options)
+        self._corpora = _Corpora(folders, weights, exhausted, chunk_size, seed, follow)
         super().__init__(batch_size, rank, world_size, self._corpora.identity)
         self._steps, rest = divmod(len(self._corpora), self._global_batch)
         if rest and drop_last:

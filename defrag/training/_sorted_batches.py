@@ -7,7 +7,7 @@ from torch.utils.data import Sampler
 
 from .._errors import DefragError
 from .._folder.length_order import sorted_batches
-from .._settings import checked
+from .._settings import checked_argument
 from ._stream import ranks
 
 
@@ -28,7 +28,9 @@ class LengthSortedSampler(Sampler[list[int]]):
     ) -> None:
         self._lengths, self._seed, self._epoch = np.array(lengths, np.int64), seed, 0
         self._rank, self._ranks = ranks(rank, world_size)
-        self._global_batch: int = self._ranks * checked("batch_size", batch_size, kind=int, low=1)
+        self._global_batch: int = self._ranks * checked_argument(
+            "batch_size", batch_size, kind=int, low=1
+        )
         if len(self._lengths) < self._ranks:
             raise DefragError(f"{len(self._lengths)} examples are too few for {self._ranks} ranks")
 

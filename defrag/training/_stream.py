@@ -7,7 +7,7 @@ import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._errors import DefragError
-from .._settings import checked
+from .._settings import checked_argument
 from ._samples import Sample
 
 
@@ -18,8 +18,8 @@ class Epoch:
         self._shared = torch.zeros(2, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
 
     def set(self, number: int, step: int = 0) -> None:
-        self._shared[0] = checked("epoch", number, kind=int, low=0)
-        self._shared[1] = checked("step", step, kind=int, low=0)
+        self._shared[0] = checked_argument("epoch", number, kind=int, low=0)
+        self._shared[1] = checked_argument("step", step, kind=int, low=0)
 
     @property
     def number(self) -> int:
@@ -41,7 +41,7 @@ class Stream(IterableDataset[Sample]):
         self, batch_size: int, rank: int | None, world_size: int | None, identity: str
     ) -> None:
         self._rank, self._ranks = ranks(rank, world_size)
-        self._batch_size: int = checked("batch_size", batch_size, kind=int, low=1)
+        self._batch_size: int = checked_argument("batch_size", batch_size, kind=int, low=1)
         self._global_batch, self._identity = self._batch_size * self._ranks, identity
         self._epoch = Epoch()
         self._state: dict[str, Any] | None = None
@@ -110,8 +110,8 @@ def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
         return (
             (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)
         )
-    world_size = checked("world_size", world_size, kind=int, low=1)
-    return checked("rank", rank, kind=int, low=0, high=world_size - 1), world_size
+    world_size = checked_argument("world_size", world_size, kind=int, low=1)
+    return checked_argument("rank", rank, kind=int, low=0, high=world_size - 1), world_size
 
 
 def worker() -> tuple[int, int]:
