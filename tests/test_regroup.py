@@ -7,7 +7,8 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from defrag._plan.regroup import regroup, spare_work
+from defrag._plan.budget import budget_for
+from defrag._plan.regroup import regroup
 from defrag._plan.related import weigh
 from defrag._plan.split import ITEMS, split_pools, stakes_of
 from retrievers import BM25Retriever, Fragments
@@ -71,5 +72,8 @@ def test_rounds_gather_token_pairs_whatever_the_threads(members):
 
 
 def test_effort_buys_regrouping_for_any_input():
-    assert spare_work(1e12, 1, effort=1) == 0 < spare_work(1e12, 1, effort=1.5)
-    assert 0 < spare_work(1e12, 2, effort=1) < spare_work(1e6, 2, effort=1)
+    def spare(size, input_tokens, effort=1):
+        return budget_for(np.full(9, size), 2048, input_tokens, effort).spare_work
+
+    assert spare(100, 1e12) == 0 < spare(100, 1e12, effort=1.5)
+    assert 0 < spare(1000, 1e12) < spare(1000, 1e6)

@@ -13,6 +13,7 @@ from .._arrays import Array, rows_by_value
 from .._settings import Settings
 from . import related, walks
 from .best_fit import best_fit
+from .budget import Budget, budget_for
 from .buffer import Buffer
 from .cuts import short_piece_places
 from .duplicates import Duplicates
@@ -29,7 +30,7 @@ from .plan import (
     whole_documents,
     without_partial_end,
 )
-from .regroup import regroup, spare_work
+from .regroup import regroup
 
 
 def planners(
@@ -130,14 +131,14 @@ class Planner:
         )
 
     def _assigned(self, sizes: Array) -> Array:
-        size, effort, family = self._size, self._settings.effort, self._duplicates.family
+        size, budget, family = self._size, self._budget, self._duplicates.family
         tokens = int(self._buffer.lengths.sum())
         allowance = int(tokens / (self._settings.fill * size)) - len(self._full)
         edges = related.weigh(sizes, *self._neighbours, family, size)
-        chunk_of = related.assign(sizes, edges, family, size, allowance, effort, self._rng)
+        chunk_of = related.assign(sizes, edges, family, size, allowance, budget, self._rng)
+        work = budget.spare_work * tokens
         by_words = isinstance(self._retriever, BM25Retriever | RankBM25Retriever)
-        spare = spare_work(self._input_tokens, related.tightness(sizes, size), effort)
-        regroup(chunk_of, self._fragments, edges, family, size, spare * tokens, by_words, self._rng)
+        regroup(chunk_of, self._fragments, edges, family, size, work, by_words, self._rng)
         return chunk_of
 
     def _best_fit(self) -> Array:
@@ -176,6 +177,12 @@ class Planner:
         return grouped(plan, nodes, self._graph, self._threshold, split_runs)
 
     @cached_property
+    def _budget(self) -> Budget:
+        return budget_for(
+            self._loose["length"], self._size, self._input_tokens, self._settings.effort
+        )
+
+    @cached_property
     def _fragments(self) -> Fragments:
         nodes = self._nodes
         return self._buffer.fragments(nodes["doc"], nodes["start"], nodes["length"], self._threads)
@@ -193,7 +200,7 @@ class Planner:
     def _neighbours(self) -> tuple[Array, Array]:
         k = walks.PATH_NEIGHBOURS
         if self._settings.strategy == "related" and len(self._nodes):
-            k = related.neighbours_wanted(self._nodes["length"], self._size)
+            k = self._budget.neighbours
         found = self._search(np.arange(len(self._nodes)), k)
         del self._search  # the index is the largest thing a worker holds
         return found

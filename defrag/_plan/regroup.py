@@ -14,25 +14,14 @@ from .._arrays import Array, mix
 from .related import Edges
 from .split import ITEMS, Stakes, split_pools, stakes_of
 
-# Work is counted, not timed, so that a plan can be repeated. A unit is about a nanosecond.
-_PLANNING_WORK = 50  # a token: retrieval and annealing
-_ROUND_WORK, _FRAGMENT_WORK = 100_000, 100  # beside that of the splits
-_SMALL_INPUT, _MOST_FOR_SMALLNESS = 40_000_000, 10  # tokens; times the work
-_FOR_TIGHTNESS = 0.5
+_ROUND_WORK, _FRAGMENT_WORK = (
+    100_000,
+    100,
+)  # beside that of the splits; a unit is about a nanosecond
 _MOST_MEMBERS = 100  # of the mean chunk; among more, hash collisions outweigh what a split can gain
-_WORD_EDGE_POINTS = 0.003  # for a weight of 1, and each token of the mean fragment
+_WORD_EDGE_SHARE, _LEAST_EDGE_POINTS = 0.003, 5
 _ROUNDS_A_HASH = 100
 _ATTEMPTS = 8  # of a chunk, to find a partner that is free
-
-
-def spare_work(input_tokens: float, tightness: float, effort: float) -> float:
-    """What retrieval and annealing leave of the planner's allowance, for each token.
-
-    At an effort of 1, a large input in crowded chunks leaves nothing. Chunks of few fragments, which
-    annealing serves worst, are allowed more; and so is a small input, where the time is not felt.
-    """
-    smallness = min(max(1, _SMALL_INPUT / input_tokens), _MOST_FOR_SMALLNESS)
-    return _PLANNING_WORK * (effort * (smallness + (tightness - 1) * _FOR_TIGHTNESS) - 1)
 
 
 def regroup(
@@ -53,7 +42,9 @@ def regroup(
     nodes, chunks = len(chunk_of), int(chunk_of.max()) + 1
     if work <= 0 or chunks < 2 or nodes > _MOST_MEMBERS * chunks:
         return
-    scale = (_WORD_EDGE_POINTS if by_words else 1) * len(fragments.tokens) / nodes
+    scale = len(fragments.tokens) / nodes  # points for a weight of 1: more than pairs can earn
+    if by_words:
+        scale = max(scale * _WORD_EDGE_SHARE, _LEAST_EDGE_POINTS)
     graph = edges.graph._replace(values=edges.graph.values * scale)
     names = mix(np.arange(1, nodes + 1))
 

@@ -15,14 +15,11 @@ from retrievers._jit import kernel, signed
 from .._arrays import Array
 from .anneal import anneal
 from .best_fit import best_fit
+from .budget import Budget
 from .neighbours import Graph, undirected
 
-_NEIGHBOURS = 20
-_EDGES = 12  # of those, the heaviest that could share a chunk
-_SWEEPS = 10
-_CROWDED = 6  # fragments in a chunk
+_EDGES = 12  # of a fragment's neighbours, the heaviest that could share a chunk
 _SETTLING_SWEEPS = 40
-_FULL_EFFORT_SIZE = 64  # tokens in the mean fragment
 _MERGE_NEIGHBOURS = 4
 _BELOW_BEST_FIT = 0.9  # annealing can need fewer chunks than best fit, but not far fewer
 _SIZE_POWER = 0.35
@@ -37,18 +34,6 @@ class Edges(NamedTuple):
     ids: Array
     weights: Array
     graph: Graph
-
-
-def neighbours_wanted(sizes: Array, capacity: int) -> int:
-    return int(np.clip(sizes.mean() / 2, 4, _NEIGHBOURS * tightness(sizes, capacity)))
-
-
-def tightness(sizes: Array, capacity: int) -> float:
-    """1 where chunks are crowded; up to 2 where they hold few fragments.
-
-    There most neighbours and most swaps do not fit, so it takes more of both.
-    """
-    return float(np.clip(_CROWDED * sizes.mean() / capacity, 1, 2))
 
 
 def weigh(sizes: Array, ids: Array, scores: Array, family: Array, capacity: int) -> Edges:
@@ -72,7 +57,7 @@ def assign(
     family: Array,
     capacity: int,
     allowance: int,
-    effort: float,
+    budget: Budget,
     rng: np.random.Generator,
 ) -> Array:
     """Each fragment's chunk. Uses `allowance` chunks; failing that, as many as best fit needs."""
@@ -91,7 +76,7 @@ def assign(
     tries = [min(max(allowance, enough), len(sizes))]
     if max(sizes.sum() / capacity, enough * _BELOW_BEST_FIT) <= allowance < enough:
         tries.insert(0, allowance)
-    temperatures, prices = _schedule(sizes, capacity, effort)
+    temperatures, prices = _schedule(budget, float(sizes.mean()))
     for chunks in tries:
         chunk_of = _first_guess(sizes, edges.ids, edges.weights, capacity, chunks)
         if fits_after(chunk_of, chunks, temperatures, prices):
@@ -101,17 +86,13 @@ def assign(
     return mended if fits_after(mended, chunks, cooling, np.full(len(cooling), 1e7)) else repacked
 
 
-def _schedule(sizes: Array, capacity: int, effort: float) -> tuple[Array, Array]:
+def _schedule(budget: Budget, mean_size: float) -> tuple[Array, Array]:
     """Each sweep's temperature and price: first cooling, then settling what still overflows."""
-    # The work follows the tokens, so that millions of tiny documents take no longer than they are worth.
-    share = min(1.0, float(sizes.mean()) / _FULL_EFFORT_SIZE)
-    sweeps = max(2, round(_SWEEPS * effort * share * tightness(sizes, capacity) ** 1.5))
     settling = np.arange(_SETTLING_SWEEPS)
-    temperatures = np.r_[
-        np.geomspace(*_TEMPERATURES, sweeps), np.where((settling % 16 == 8) & (share == 1), 0, -1)
-    ]
-    prices = np.r_[np.geomspace(*_PRICES, sweeps), _PRICES[1] * 1.2**settling] / sizes.mean()
-    return temperatures, prices
+    visits_all = (settling % 16 == 8) & budget.thorough
+    temperatures = np.r_[np.geomspace(*_TEMPERATURES, budget.sweeps), np.where(visits_all, 0, -1)]
+    prices = np.r_[np.geomspace(*_PRICES, budget.sweeps), _PRICES[1] * 1.2**settling]
+    return temperatures, prices / mean_size
 
 
 def _first_guess(sizes: Array, ids: Array, weights: Array, capacity: int, chunks: int) -> Array:
