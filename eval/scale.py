@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import orjson
 from common import corpus_parser
-from timing import measure, pack, race
+from timing import measure, pack, race, twice_at_once
 
 import defrag
 
@@ -87,13 +87,15 @@ with tempfile.TemporaryDirectory() as temporary:
                 "the corpus": pack(once, *job, "--workers", 2),
                 "ten times, two workers": pack(large, *job, "--workers", 2),
                 "ten times, one worker": pack(large, *job, "--workers", 1),
+                "the corpus, one worker": pack(once, *job, "--workers", 1),
+                "two such runs at once": twice_at_once(pack(once, *job, "--workers", 1)),
             },
             args.runs,
         )
-        base, two, one = (cost.seconds for cost in costs.values())
+        base, two, one, alone, together = (cost.seconds for cost in costs.values())
         print(
             f"ten times the corpus takes {two / base:.1f} times as long; two workers are "
-            f"{one / two:.2f} times as fast as one"
+            f"{one / two:.2f} times as fast as one, and two separate runs {2 * alone / together:.2f}"
         )
     if args.only != "large":
         awkward = {

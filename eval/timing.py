@@ -58,6 +58,17 @@ def pack(corpus: object, tokenizer: str, chunk_size: int, *flags: object) -> Com
     ]  # fmt: skip
 
 
+def twice_at_once(command: Command) -> Command:
+    """Two runs that share nothing: no program can gain more from a second core than these do."""
+
+    def both(scratch: Path) -> list[str]:
+        runs = [[sys.executable, *map(str, command(scratch / name))] for name in "ab"]
+        start = f"[subprocess.Popen(run) for run in {runs!r}]"
+        return ["-c", f"import subprocess, sys; sys.exit(any([p.wait() for p in {start}]))"]
+
+    return both
+
+
 def _own_megabytes(pid: int) -> float:
     try:
         status = Path(f"/proc/{pid}/status").read_text()
