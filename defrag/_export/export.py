@@ -9,7 +9,7 @@ from typing import Any
 from .._errors import DefragError
 from .._folder.attention import ATTENTION, default_attention
 from .._folder.masking import Masking
-from .._folder.reader import PackedFolder, as_folder
+from .._folder.reader import Folder, as_folder
 from .._settings import EXPORT_FORMATS, checked
 from .._tokenize.load import token_id
 from .selection import Chunks, Size
@@ -23,7 +23,7 @@ _NUMBERED = {"pt-batches": (r"\d{8}\.pt", "1/*/*.pt"), "masked": (r"\d+\.npy", "
 
 
 def export(
-    folder: str | os.PathLike[str] | PackedFolder,
+    folder: Folder,
     output: str | os.PathLike[str],
     *,
     format: str,

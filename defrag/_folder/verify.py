@@ -63,8 +63,8 @@ def verify(
         ):
             name = packed.path / shard_file("spans", number)
             _check_shard(shard, manifest, name)
-            placed = placed + int(shard.spans["length"].sum())
-            span_count = span_count + len(shard.spans)
+            placed += int(shard.spans["length"].sum())
+            span_count += len(shard.spans)
             if not is_blend:  # which may repeat a document, or hold only part of one
                 pieces.append(_add_to_documents(documents, shard, name))
         if not is_blend:

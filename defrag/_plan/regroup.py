@@ -14,10 +14,8 @@ from .._arrays import Array, mix
 from .related import Edges
 from .split import ITEMS, Stakes, split_pools, stakes_of
 
-_ROUND_WORK, _FRAGMENT_WORK = (
-    100_000,
-    100,
-)  # beside that of the splits; a unit is about a nanosecond
+# A round's work beside that of its splits; a unit is about a nanosecond.
+_ROUND_WORK, _FRAGMENT_WORK = 100_000, 100
 _MOST_MEMBERS = 100  # of the mean chunk; among more, hash collisions outweigh what a split can gain
 _WORD_EDGE_SHARE, _LEAST_EDGE_POINTS = 0.003, 5
 _ROUNDS_A_HASH = 100

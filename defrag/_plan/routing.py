@@ -23,16 +23,16 @@ def memory_costs(lengths: Array, settings: Settings) -> Array:
     signatures = 28 * np.minimum(indexed, 128)
     costs: Array = each + 7 * indexed + signatures + 400 * (lengths // settings.chunk_size)
     if settings.buffer_size:  # so that a buffer within its memory is within its size too
-        costs = np.maximum(costs, _budget(settings) // settings.buffer_size)
+        costs = np.maximum(costs, _buffer_bytes(settings) // settings.buffer_size)
     return costs * (lengths > 0)
 
 
-def _budget(settings: Settings) -> int:
+def _buffer_bytes(settings: Settings) -> int:
     return int((settings.memory_bytes - _BASE_BYTES) * _BUFFER_SHARE)
 
 
 def buffer_count(cost: int, docs: int, settings: Settings) -> int:
-    count = math.ceil(cost / _budget(settings))
+    count = math.ceil(cost / _buffer_bytes(settings))
     if settings.buffer_size:
         return max(count, math.ceil(docs / settings.buffer_size))
     return count + (count > 1 and count % 2)  # an even number shares out better among workers

@@ -132,13 +132,10 @@ class PackedDataset(Dataset[Sample]):
         seed: int = 0,
         follow: float | None = None,
     ) -> None:
-        self._corpora, self._epoch = (
-            _Corpora(folders, weights, exhausted, chunk_size, seed, follow),
-            Epoch(),
-        )
-        self._length: int = len(self._corpora) + -len(self._corpora) % checked_argument(
-            "pad_to", pad_to, kind=int, low=1
-        )
+        self._corpora = _Corpora(folders, weights, exhausted, chunk_size, seed, follow)
+        self._epoch = Epoch()
+        multiple = checked_argument("pad_to", pad_to, kind=int, low=1)
+        self._length: int = len(self._corpora) + -len(self._corpora) % multiple
 
     def __len__(self) -> int:
         return self._length
