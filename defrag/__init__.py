@@ -3,19 +3,18 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._errors import DefragError
+from ._core.errors import DefragError
 from ._version import __version__
 
 if TYPE_CHECKING:
-    from ._defragment import DefragmentConfig, defragment
-    from ._evaluate.compare import compare
+    from ._api.compare import compare
+    from ._api.defragment import DefragmentConfig, defragment
+    from ._api.export import export
+    from ._api.folder import PackedFolder, verify
+    from ._api.pack import pack, pack_dataset
+    from ._api.shuffle import shuffle
     from ._evaluate.isolation import check_isolation
-    from ._export.export import export
-    from ._export.hugging_face import pack_dataset
-    from ._export.shuffle import shuffle
-    from ._folder.reader import Chunk, PackedFolder
-    from ._folder.verify import verify
-    from ._run.pack import pack
+    from ._folder.chunks import Chunk
 
 __all__ = [
     "Chunk",
@@ -35,17 +34,17 @@ __all__ = [
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow.
 _HOMES = {
-    "Chunk": "._folder.reader",
-    "DefragmentConfig": "._defragment",
-    "PackedFolder": "._folder.reader",
+    "Chunk": "._folder.chunks",
+    "DefragmentConfig": "._api.defragment",
+    "PackedFolder": "._api.folder",
     "check_isolation": "._evaluate.isolation",
-    "compare": "._evaluate.compare",
-    "defragment": "._defragment",
-    "export": "._export.export",
-    "pack": "._run.pack",
-    "pack_dataset": "._export.hugging_face",
-    "shuffle": "._export.shuffle",
-    "verify": "._folder.verify",
+    "compare": "._api.compare",
+    "defragment": "._api.defragment",
+    "export": "._api.export",
+    "pack": "._api.pack",
+    "pack_dataset": "._api.pack",
+    "shuffle": "._api.shuffle",
+    "verify": "._api.folder",
 }
 
 

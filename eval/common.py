@@ -7,10 +7,11 @@ from typing import Any
 
 import fsspec
 
+from defrag._core.buffer import Buffer
+from defrag._core.settings import Settings
 from defrag._evaluate.sample import read_sample
-from defrag._plan.buffer import Buffer
-from defrag._settings import Settings
 from defrag._tokenize.load import load_tokenizer
+from defrag._tokenize.tokenizing import Tokenizing
 
 
 def corpus_parser(description: str | None, chunk_size: int = 2048) -> argparse.ArgumentParser:
@@ -47,5 +48,6 @@ def read_texts(corpus: str) -> list[str]:
 
 def tokenized(corpus: str, tokenizer: str) -> Buffer:
     """A whole corpus's tokens in memory."""
-    settings = Settings(chunk_size=2)
-    return read_sample(corpus, settings, load_tokenizer(tokenizer, settings), 1 << 62, ()).buffer
+    settings = Settings.of(2, {})
+    tokenizing = Tokenizing(load_tokenizer(tokenizer, settings.tokenize), settings.tokenize, 2)
+    return read_sample(corpus, settings.read, tokenizing, 1 << 62, 0).buffer

@@ -4,8 +4,9 @@ from ._bm25 import BM25Retriever
 from ._dense import DenseRetriever
 from ._hybrid import HybridRetriever
 from ._metadata import MetadataRetriever
-from ._protocol import Fragments, Retriever, Search
+from ._protocol import Fragments, Retriever, RetrieverError, Search
 from ._rank_bm25 import RankBM25Retriever
+from ._traits import traits_of
 
 __all__ = [
     "BM25Retriever",
@@ -15,5 +16,7 @@ __all__ = [
     "MetadataRetriever",
     "RankBM25Retriever",
     "Retriever",
+    "RetrieverError",
     "Search",
+    "traits_of",
 ]

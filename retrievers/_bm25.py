@@ -5,17 +5,19 @@ pair is the cosine of their vectors, which is symmetric and compares across quer
 """
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
 from . import _signatures, _sparse
+from ._kernels import each, over_rows
 from ._protocol import Array, Fragments, RetrieverError, Search
-from ._terms import TERMS, TermCounts, count_terms
-from ._threads import each, over_rows
+from ._terms import TERMS, TermCounts, count_terms, spell_terms
 
 # A query reads so many postings for each neighbour asked for, but few if it has few terms.
+# More finds more of the true neighbours, in proportionally more time.
 _POSTINGS_PER_NEIGHBOUR, _LEAST_POSTINGS, _POSTINGS_PER_TERM = 160, 3000, 64
-# The signature of a long fragment grows with its words.
+# The signature of a long fragment grows with its words, which trades memory for recall.
 _WORDS_PER_TERM, _MOST_GROWTH = 8, 3
 
 
@@ -28,7 +30,12 @@ def idf_by_frequency(fragments: int) -> Array:
 
 @dataclass(frozen=True, kw_only=True)
 class BM25Retriever:
-    """`signature_size=None` switches all pruning off: exact, and quadratic in the buffer."""
+    """`k1` and `b` are BM25's own. `signature_size` is how many terms a fragment keeps; None
+    switches all pruning off, which is exact, and quadratic in the buffer."""
+
+    name: ClassVar[str] = "bm25"
+    extra_bytes: ClassVar[int] = 0
+    lexical: ClassVar[bool] = True
 
     k1: float = 0.9
     b: float = 0.75
@@ -81,15 +88,12 @@ class BM25Retriever:
         def sign(part: TermCounts) -> tuple[Array, Array, Array]:
             damping = self.k1 * (1 - self.b + self.b * part.lengths / mean_length)
             most = np.clip(part.lengths // _WORDS_PER_TERM, size, size * _MOST_GROWTH)
-            return _signatures.sign(
-                part.terms,
-                part.counts,
-                part.offsets,
-                damping.astype(np.float32),
-                frequency,
-                idf,
-                most,
-            )
+            return _signatures.sign(*part[:3], damping.astype(np.float32), frequency, idf, most)
 
         terms, weights, sizes = map(np.concatenate, zip(*each(sign, parts), strict=True))
         return terms, weights, np.concatenate([[0], np.cumsum(sizes)])
+
+    @staticmethod
+    def spell(text: str) -> dict[int, str]:
+        """The words of a text, by the terms that stand for them in signatures."""
+        return spell_terms(text)

@@ -5,11 +5,14 @@ import os
 import re
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any, ClassVar
 
 import numpy as np
 
-from ._encoder import Encoder, cache_folder
+from ._encoder import Encoder
+from ._kernels import cache_folder
 from ._protocol import Array, Fragments, RetrieverError, Search
+from ._traits import digest
 from ._vectors import vector_search
 
 _PRECISIONS = ("auto", "float32", "bfloat16", "int8")
@@ -25,6 +28,8 @@ class DenseRetriever:
 
     Taking the mean off puts models with very different ranges of cosines on one scale.
     """
+
+    name: ClassVar[str] = "dense"
 
     model: str = "sentence-transformers/all-MiniLM-L6-v2"
     #: In place of a model: a record field, or a .npy file with a row for each record.
@@ -48,6 +53,16 @@ class DenseRetriever:
         for module in ("faiss", "sentence_transformers")[: 1 if self.embeddings else 2]:
             if importlib.util.find_spec(module) is None:
                 raise RetrieverError(f"this needs {module}: install defrag with its 'dense' extra")
+
+    @classmethod
+    def with_embeddings(cls, **options: Any) -> "DenseRetriever":
+        """How the command line's --embedding flags reach a built-in retriever."""
+        return cls(**options)
+
+    @property
+    def fingerprint(self) -> str:
+        files = [Path(name) for name in (self.model, self.embeddings) if name]
+        return digest(type(self), {**vars(self), "cache": None}, files)
 
     @property
     def fields(self) -> tuple[str, ...]:

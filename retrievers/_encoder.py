@@ -47,11 +47,8 @@ class Encoder:
                 for key in keys
                 for row in stored.execute("SELECT vector FROM vectors WHERE key = ?", (key,))
             }
-            missing = [
-                (k, text)
-                for k, text in dict(zip(keys, texts, strict=True)).items()
-                if k not in found
-            ]
+            distinct = dict(zip(keys, texts, strict=True))
+            missing = [(key, text) for key, text in distinct.items() if key not in found]
             for first in range(0, len(missing), _SAVE_EVERY):
                 new_keys, new_texts = zip(*missing[first : first + _SAVE_EVERY], strict=True)
                 vectors = self._encode(list(new_texts), threads).astype(np.float16)
@@ -59,18 +56,15 @@ class Encoder:
                 with stored:
                     stored.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", rows)
                 found.update(rows)
-        return np.frombuffer(b"".join(found[key] for key in keys), np.float16).reshape(
-            len(keys), -1
-        )
+        flat = np.frombuffer(b"".join(found[key] for key in keys), np.float16)
+        return flat.reshape(len(keys), -1)
 
     def _open_cache(self, folder: Path | None) -> sqlite3.Connection:
         path = ":memory:"
         if folder is not None:
             folder.mkdir(parents=True, exist_ok=True)
-            identity = repr((astuple(self), self._revision())).encode()
-            path = str(
-                folder / f"{Path(self.model).name}-{xxhash.xxh3_64_hexdigest(identity)}.sqlite"
-            )
+            identity = xxhash.xxh3_64_hexdigest(repr((astuple(self), self._revision())).encode())
+            path = str(folder / f"{Path(self.model).name}-{identity}.sqlite")
         try:
             connection = sqlite3.connect(path, timeout=600)
             connection.execute(
@@ -104,9 +98,8 @@ class Encoder:
                 max_length=model.max_seq_length,
             )["attention_mask"]
         on_cpu, before = model.device.type == "cpu", torch.get_num_threads()
-        batches = list(
-            _by_length(np.sum(marks, axis=1), _BATCH_TOKENS["cpu" if on_cpu else "other"])
-        )
+        batch_tokens = _BATCH_TOKENS["cpu" if on_cpu else "other"]
+        batches = list(_by_length(np.sum(marks, axis=1), batch_tokens))
 
         def encode(rows: Array) -> Any:
             torch.set_num_threads(1)  # a batch a core is faster than all cores on each batch
@@ -135,11 +128,6 @@ class Encoder:
             text for pattern, text in _PREFIXES.items() if re.search(pattern, self.model.lower())
         ]
         return str([*own, *known, ""][0])
-
-
-def cache_folder(kind: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("DEFRAG_CACHE") or Path(home, "defrag")) / kind
 
 
 def _cached_commit(name: str) -> str | None:

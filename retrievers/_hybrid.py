@@ -1,13 +1,15 @@
 """Two retrievers fused: the weighted mean of their scores."""
 
 from dataclasses import dataclass, field
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ._bm25 import BM25Retriever
 from ._dense import DenseRetriever
-from ._protocol import Array, Fragments, Retriever, RetrieverError, Search, fields_of
+from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from ._ranking import best_candidates
+from ._traits import traits_of
 
 _DEPTH = 4  # candidates taken from each side, for each one returned
 _UNSEEN = 0.7  # a candidate that one side did not return gets this share of that side's last score
@@ -16,6 +18,10 @@ _QUERIES_AT_ONCE = 16_384
 
 @dataclass(frozen=True, kw_only=True)
 class HybridRetriever:
+    """A pair's score is the mean of `sparse`'s and `dense`'s, the second with `dense_weight`."""
+
+    name: ClassVar[str] = "hybrid"
+
     sparse: Retriever = field(default_factory=BM25Retriever)
     dense: Retriever = field(default_factory=DenseRetriever)
     dense_weight: float = 0.25
@@ -24,6 +30,10 @@ class HybridRetriever:
         if not 0 <= self.dense_weight <= 1:
             raise RetrieverError(f"dense_weight must lie in 0..1, not {self.dense_weight}")
 
+    @classmethod
+    def with_embeddings(cls, **options: Any) -> "HybridRetriever":
+        return cls(dense=DenseRetriever(**options))
+
     @property
     def threshold(self) -> float:
         share = self.dense_weight
@@ -31,7 +41,11 @@ class HybridRetriever:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return fields_of(self.sparse) + fields_of(self.dense)
+        return traits_of(self.sparse).fields + traits_of(self.dense).fields
+
+    @property
+    def extra_bytes(self) -> int:
+        return traits_of(self.sparse).extra_bytes + traits_of(self.dense).extra_bytes
 
     def index(self, fragments: Fragments) -> Search:
         sides = (

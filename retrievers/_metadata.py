@@ -1,16 +1,15 @@
 """A shared value in a record field (a repository, a site, a thread) counts as related."""
 
 import dataclasses
-import json
-from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from ._bm25 import BM25Retriever
-from ._protocol import Array, Fragments, Retriever, RetrieverError, Search, fields_of
+from ._kernels import value_numbers
+from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from ._ranking import best_candidates
+from ._traits import traits_of
 
 _SHARED = 0.51  # the least score of a shared value; text alone stays below it
 
@@ -28,7 +27,11 @@ class MetadataRetriever:
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return (self.field, *fields_of(self.text))
+        return (self.field, *traits_of(self.text).fields)
+
+    @property
+    def extra_bytes(self) -> int:
+        return traits_of(self.text).extra_bytes
 
     def index(self, fragments: Fragments) -> Search:
         if self.field not in fragments.metadata:
@@ -52,10 +55,3 @@ class MetadataRetriever:
             return best_candidates(ids, scores, k, np.maximum)
 
         return search
-
-
-def value_numbers(values: Sequence[Any]) -> Array:
-    """Equal values get equal numbers; a missing or empty one gets -1."""
-    numbers = {"null": -1, '""': -1, "[]": -1}
-    keys = (json.dumps(value, sort_keys=True, default=str) for value in values)
-    return np.array([numbers.setdefault(key, len(numbers)) for key in keys], np.int64)

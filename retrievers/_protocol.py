@@ -58,7 +58,10 @@ class Fragments:
 
 
 class Retriever(Protocol):
-    """Says which fragments are alike. It keeps no state, so one object serves many buffers."""
+    """Says which fragments are alike. It keeps no state, so one object serves many buffers.
+
+    It may also have any of the attributes of `Traits`.
+    """
 
     @property
     def threshold(self) -> float:
@@ -66,9 +69,3 @@ class Retriever(Protocol):
 
     def index(self, fragments: Fragments) -> Search:
         """Index the fragments, and return the function that searches them."""
-
-
-def fields_of(retriever: object) -> tuple[str, ...]:
-    """The record fields that a retriever asks for, in its optional `fields` attribute."""
-    fields = getattr(retriever, "fields", ())
-    return (fields,) if isinstance(fields, str) else tuple(fields)

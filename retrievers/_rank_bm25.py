@@ -1,6 +1,7 @@
 """The same scores as BM25Retriever without pruning, from the rank-bm25 library. Very slow."""
 
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -12,6 +13,9 @@ from ._terms import count_terms
 
 @dataclass(frozen=True, kw_only=True)
 class RankBM25Retriever:
+    name: ClassVar[str] = "rank-bm25"
+    lexical: ClassVar[bool] = True
+
     k1: float = BM25Retriever.k1
     b: float = BM25Retriever.b
     threshold: float = BM25Retriever.threshold

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from ._jit import inline, kernel, signed, unsigned
+from ._kernels import inline, kernel, signed, unsigned
 from ._protocol import Array
 
 _LEVELS = 256  # weights are ranked by level, which is cheaper than sorting them
@@ -45,10 +45,8 @@ def sign(
     chosen = np.empty(longest + 1, np.uint32)
     scale, end = np.float32((_LEVELS - 2) / idf.max()), 0
     for row in range(rows):
-        own, own_counts = (
-            terms[offsets[row] : offsets[row + 1]],
-            counts[offsets[row] : offsets[row + 1]],
-        )
+        own = terms[offsets[row] : offsets[row + 1]]
+        own_counts = counts[offsets[row] : offsets[row + 1]]
         for i in range(len(own)):
             weights[i] = idf[frequency[own[i]]]
         damped, size = damping[row], most[row]

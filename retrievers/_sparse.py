@@ -8,16 +8,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._jit import inline, kernel, prefetch, signed, unsigned
+from ._kernels import inline, kernel, prefetch, signed, unsigned
 from ._protocol import Array
 from ._terms import TERM_BITS, TERMS
 
 _WEIGHT_BITS = 32 - TERM_BITS
 _WEIGHT_ONE = (1 << _WEIGHT_BITS) - 1
 _SLOTS = 4096  # a query's terms, by their low bits; of two that collide, the heavier counts
-_LANES = 256
-_REACH = 4
-_GLIMPSED = 0.25  # a glimpse of a long list is weak evidence beside a whole short one
+_LANES = 256  # running maxima in `_floor`; more give a tighter floor, and take longer to rank
+_REACH = 4  # least postings read on each side of the query in a long list
+_SAMPLED_WEIGHT = 0.25  # of a long list that is only sampled: weak evidence beside a whole one
 _LINE = 16  # four-byte values in a cache line
 
 
@@ -30,12 +30,12 @@ class Index(NamedTuple):
     #: Pairs of a row and the bits of its float32 weight, in one list for each term.
     postings: Array
     #: For each entry: where its term's list starts, the entry's own place, and where the list ends.
-    stretches: Array
+    places: Array
 
 
 def invert(terms: Array, weights: Array, offsets: Array) -> Index:
-    entries, postings, stretches = (np.empty((len(terms), n), np.uint32) for n in (1, 2, 3))
-    index = Index(entries.ravel(), offsets, postings, stretches)
+    entries, postings, places = (np.empty((len(terms), n), np.uint32) for n in (1, 2, 3))
+    index = Index(entries.ravel(), offsets, postings, places)
     _invert(terms, weights, np.zeros(TERMS, np.uint32), *index)
     return index
 
@@ -48,7 +48,7 @@ def _invert(
     entries: Array,
     offsets: Array,
     postings: Array,
-    stretches: Array,
+    places: Array,
 ) -> None:
     # Lists are numbered as they are met, so that a small buffer touches little memory.
     sizes, count = np.zeros(len(terms) + 1, np.uint32), 0
@@ -56,19 +56,19 @@ def _invert(
         prefetch(number_of, terms[min(entry + _LINE, len(terms) - 1)])
         known = number_of[term]
         count += known == 0
-        number_of[term] = stretches[entry, 0] = known if known else count
+        number_of[term] = places[entry, 0] = known if known else count
         entries[entry] = term << _WEIGHT_BITS | signed(weights[entry] * _WEIGHT_ONE + 0.5)
     for entry in range(len(terms)):
-        stretches[entry, 1] = sizes[stretches[entry, 0]]
-        sizes[stretches[entry, 0]] += 1
+        places[entry, 1] = sizes[places[entry, 0]]
+        sizes[places[entry, 0]] += 1
     ends, bits = np.cumsum(sizes[: count + 1]).astype(np.uint32), weights.view(np.uint32)
     for entry in range(len(terms)):
-        number = stretches[entry, 0]
-        stretches[entry, 0], stretches[entry, 2] = ends[number - np.uint32(1)], ends[number]
-        stretches[entry, 1] += stretches[entry, 0]
+        number = places[entry, 0]
+        places[entry, 0], places[entry, 2] = ends[number - np.uint32(1)], ends[number]
+        places[entry, 1] += places[entry, 0]
     for row in range(len(offsets) - 1):
         for entry in range(unsigned(offsets[row]), unsigned(offsets[row + 1])):
-            postings[stretches[entry, 1], 0], postings[stretches[entry, 1], 1] = row, bits[entry]
+            postings[places[entry, 1], 0], postings[places[entry, 1], 1] = row, bits[entry]
 
 
 @kernel
@@ -78,7 +78,7 @@ def search(
     entries: Array,
     offsets: Array,
     postings: Array,
-    stretches: Array,
+    places: Array,
     most: int,
     per_term: int,
     ids: Array,
@@ -103,7 +103,7 @@ def search(
         own = slice(offsets[query], offsets[query + 1])
         terms = own.stop - own.start
         budget = min(most, per_term * terms)
-        whole = _choose_reads(stretches[own], weights, budget, reads[0], reads[1], shares)
+        whole = _choose_reads(places[own], weights, budget, reads[0], reads[1], shares)
         n = unsigned(0)
         for term in range(terms):
             share = shares[term]
@@ -130,29 +130,29 @@ def search(
 
 @inline
 def _choose_reads(
-    stretches: Array, weights: Array, budget: int, firsts: Array, stops: Array, shares: Array
+    places: Array, weights: Array, budget: int, firsts: Array, stops: Array, shares: Array
 ) -> bool:
     """Which postings a query reads and what they count for; and whether those are all.
 
     The shortest lists are read whole. Of the others only the query's surroundings are, which finds
     company for a fragment made of common terms without making a few rows everybody's neighbours.
     """
-    lengths, longest, whole = stops[: len(stretches)], budget, True
-    for term in range(len(stretches)):
-        lengths[term] = stretches[term, 2] - stretches[term, 0]
+    lengths, longest, whole = stops[: len(places)], budget, True
+    for term in range(len(places)):
+        lengths[term] = places[term, 2] - places[term, 0]
     while longest > 1 and _total_up_to(lengths, longest) > budget:
         longest = longest * 3 // 4
-    glimpse = max(_REACH, budget // (4 * len(stretches) + 1))
-    for term in range(len(stretches)):
-        place, long = signed(stretches[term, 1]), lengths[term] > longest
-        reach, whole = glimpse if long else longest, whole & (not long)
-        firsts[term] = max(signed(stretches[term, 0]), place - reach)
-        stops[term] = min(signed(stretches[term, 2]), place + reach)
+    sampled = max(_REACH, budget // (4 * len(places) + 1))
+    for term in range(len(places)):
+        place, long = signed(places[term, 1]), lengths[term] > longest
+        reach, whole = sampled if long else longest, whole & (not long)
+        firsts[term] = max(signed(places[term, 0]), place - reach)
+        stops[term] = min(signed(places[term, 2]), place + reach)
         for line in range(3):
             prefetch(weights, 2 * signed(firsts[term]) + line * _LINE)
-        shares[term] = _GLIMPSED if long else 1
-    for term in range(len(stretches)):
-        shares[term] *= weights[stretches[term, 1], 1]
+        shares[term] = _SAMPLED_WEIGHT if long else 1
+    for term in range(len(places)):
+        shares[term] *= weights[places[term, 1], 1]
     return whole
 
 

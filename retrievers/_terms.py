@@ -13,9 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ._jit import inline, kernel, prefetch, signed, unsigned
+from ._kernels import inline, kernel, over_rows, prefetch, signed, unsigned
 from ._protocol import Array, Fragments, RetrieverError
-from ._threads import over_rows
 
 TERM_BITS = 22
 TERMS = 1 << TERM_BITS
@@ -63,7 +62,7 @@ def count_terms(fragments: Fragments) -> list[TermCounts]:
 
     def count(first: int, stop: int) -> TermCounts:
         tally = np.zeros(TERMS, np.uint8)  # numpy asks for huge pages, and numba does not
-        return TermCounts(*_count(tokens, offsets[first : stop + 1], tally, *table))
+        return TermCounts(*_count(tokens, offsets[first : stop + 1], tally, table))
 
     return over_rows(count, offsets, fragments.threads)
 
@@ -170,14 +169,9 @@ def _words(
 
 @kernel
 def _count(
-    tokens: Array,
-    offsets: Array,
-    tally: Array,
-    steps: Array,
-    data: Array,
-    starts: Array,
-    characters: Array,
+    tokens: Array, offsets: Array, tally: Array, table: TokenTable
 ) -> tuple[Array, Array, Array, Array]:
+    steps, data, starts, characters = table
     rows = len(offsets) - 1
     most_per_token = 1
     for token in range(len(starts) - 1):

@@ -1,4 +1,6 @@
 import itertools
+import os
+import sys
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -14,6 +16,27 @@ settings.register_profile(
     suppress_health_check=list(HealthCheck),
 )
 settings.load_profile("seeded")
+
+# These import torch, or install. Elsewhere, single tests are marked `full`.
+FULL_FILES = (
+    "training", "test_compare.py", "test_defragment.py", "test_docs.py", "test_export.py",
+    "test_fine_tuning.py", "test_install.py", "test_surface.py",
+)  # fmt: skip
+
+
+def pytest_addoption(parser):
+    parser.addoption("--quick", action="store_true", help="only tests without torch or downloads")
+
+
+def pytest_configure(config):
+    if config.getoption("quick"):
+        config.option.markexpr = "not full"
+        os.environ.update(HF_HUB_OFFLINE="1", HF_HUB_CACHE=os.devnull)
+        sys.modules["torch"] = None  # so that importing it fails, even where it is installed
+
+
+def pytest_ignore_collect(collection_path, config):
+    return (config.getoption("quick") and collection_path.name in FULL_FILES) or None
 
 
 @pytest.fixture(scope="session", autouse=True)

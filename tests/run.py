@@ -1,4 +1,7 @@
-"""Install all that the tests need into .venv, and run them. Arguments go to pytest."""
+"""Install all that the tests need into .venv, and run them. Arguments go to pytest.
+
+--quick needs neither torch nor downloads.
+"""
 
 import os
 import subprocess
@@ -18,5 +21,8 @@ def run(*command):
 if not PYTHON.exists():
     venv.create(ROOT / ".venv", with_pip=True)
 pip = (PYTHON, "-m", "pip", "install", "--quiet")
-run(*pip, "-r", "tests/requirements.txt", "--editable", ".[dense,torch,dask]")
+if "--quick" in sys.argv:
+    run(*pip, "pytest", "hypothesis", "--editable", ".")
+else:
+    run(*pip, "-r", "tests/requirements.txt", "--editable", ".[dense,torch,dask]")
 run(PYTHON, "-m", "pytest", *sys.argv[1:])

@@ -10,6 +10,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+FIXTURES = Path(__file__).with_name("fixtures")
 GPT2 = "openai-community/gpt2"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 EOS = 256  # of the bytes tokenizer
@@ -144,3 +145,17 @@ def tiny_model(kind="llama", vocab_size=260, **options):
         kind, vocab_size=vocab_size, initializer_range=0.2, **shapes[kind]
     )
     return transformers.AutoModelForCausalLM.from_config(config, **options).eval()
+
+
+def packer(chunk_size, **options):
+    from defrag._core.settings import Settings
+    from defrag._plan.packer import Packer
+
+    return Packer.of(Settings.of(chunk_size, options))
+
+
+def planned(buffer, chunk_size, rng, **options):
+    """One buffer's chunks in the order they were planned, with a partial one last."""
+    from defrag._core.plan import joined
+
+    return joined(list(packer(chunk_size, **options).plan_buffer(buffer, buffer.docs, rng)[:2]))

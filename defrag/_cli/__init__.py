@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from .._errors import DefragError, printable
+from .._core.errors import DefragError, printable
 from .commands import commands
 
 
@@ -42,8 +42,6 @@ def main() -> None:
     except DefragError as error:
         log.error("error: %s", error)
     except OSError as error:
-        log.error(
-            "error: %s",
-            f"{error.filename}: {error.strerror}" if error.filename and error.strerror else error,
-        )
+        named = error.filename and error.strerror
+        log.error("error: %s", f"{error.filename}: {error.strerror}" if named else error)
     sys.exit(1)

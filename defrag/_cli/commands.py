@@ -2,13 +2,13 @@
 
 import json
 from collections.abc import Callable
-from typing import Any
+from typing import Any, get_args
 
 import click
 
 import defrag
 
-from .._settings import EXPORT_FORMATS
+from .._core.options import ATTENTION, CompareOptions, Exhausted, ExportFormatName, PackOptions
 from . import options, tables
 
 
@@ -31,7 +31,7 @@ def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 
 @commands.command()
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
-@options.packing()
+@options.packing(PackOptions)
 @options.workers
 @click.option(
     "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, over a shared file system."
@@ -40,11 +40,8 @@ def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 @options.as_json
 def pack(inputs: tuple[str, ...], output: str, as_json: bool, **settings: Any) -> None:
     """Pack files, globs or folders into fixed-length chunks."""
-    _print(
-        defrag.pack([_Input(name) for name in inputs], output, **settings).report(),
-        as_json,
-        tables.report,
-    )
+    packed = defrag.pack(list(map(_Input, inputs)), output, **settings)
+    _print(packed.report(), as_json, tables.report)
 
 
 @commands.command()
@@ -66,7 +63,7 @@ def show(folder: str, chunk: int, as_json: bool) -> None:
 
 
 @commands.command()
-@options.packing(without=("strategy", "retriever", "drop_last"))
+@options.packing(CompareOptions)
 @options.several(
     "--strategy", "strategies", "related", "Strategies to run beside random and best-fit."
 )
@@ -87,23 +84,22 @@ def show(folder: str, chunk: int, as_json: bool) -> None:
 @options.as_json
 def compare(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Measure what strategies and retrievers would buy on a corpus."""
-    _print(
-        defrag.compare([_Input(name) for name in inputs], **settings), as_json, tables.comparison
-    )
+    _print(defrag.compare(list(map(_Input, inputs)), **settings), as_json, tables.comparison)
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.option(
-    "--format", required=True, type=click.Choice(EXPORT_FORMATS), help="What the trainer reads."
+    "--format",
+    required=True,
+    type=click.Choice(get_args(ExportFormatName)),
+    help="What the trainer reads.",
 )
 @click.option(
     "-o", "--output", required=True, metavar="PATH", help="A prefix or a folder, by format."
 )
 @click.option(
-    "--attention",
-    type=click.Choice(["group", "chunk", "document"]),
-    help="Default: group, or document for fine-tuning.",
+    "--attention", type=click.Choice(ATTENTION), help="Default: group, or document for fine-tuning."
 )
 @click.option("--budget", metavar="SIZE", help="Training data to write, as 2Btokens or 500chunks.")
 @click.option("--validation", metavar="SIZE", help="Data to hold out, by document.")
@@ -132,7 +128,7 @@ def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
 )
 @click.option(
     "--exhausted",
-    type=click.Choice(["stop", "repeat", "reweigh"]),
+    type=click.Choice(get_args(Exhausted)),
     default="stop",
     show_default=True,
     help="When a folder runs out.",
@@ -146,9 +142,8 @@ def shuffle(
 ) -> None:
     """Shuffle and re-shard a packed folder, or blend several."""
     shares = None if weights is None else [click.FLOAT(part) for part in weights.split(",")]
-    _print(
-        defrag.shuffle(folders, output, weights=shares, **settings).report(), as_json, tables.report
-    )
+    packed = defrag.shuffle(folders, output, weights=shares, **settings)
+    _print(packed.report(), as_json, tables.report)
 
 
 @commands.command()
@@ -157,9 +152,7 @@ def shuffle(
 @options.as_json
 def verify(folder: str, inputs: tuple[str, ...], as_json: bool) -> None:
     """Check a folder's files, spans and ledger; with its inputs, every token too."""
-    _print(
-        defrag.verify(folder, [_Input(name) for name in inputs] or None), as_json, tables.verified
-    )
+    _print(defrag.verify(folder, list(map(_Input, inputs)) or None), as_json, tables.verified)
 
 
 @commands.command()

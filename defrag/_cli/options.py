@@ -1,11 +1,13 @@
 """Flags that several commands share, most of them built from the table of settings."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import click
 
-from .._settings import Settings
+from .._core.checks import flag_of
+from .._core.settings import declared
 
 Command = Callable[..., Any]
 
@@ -20,50 +22,31 @@ def several(flag: str, name: str, default: str, text: str) -> Callable[[Command]
     def split(context: Any, option: Any, values: tuple[str, ...]) -> list[str]:
         return [part.strip() for value in values for part in value.split(",")]
 
-    return click.option(
-        flag,
-        name,
-        multiple=True,
-        default=[default],
-        callback=split,
-        metavar="A,B",
-        show_default=True,
-        help=text,
-    )
+    listed = partial(click.option, multiple=True, callback=split, metavar="A,B", show_default=True)
+    return listed(flag, name, default=[default], help=text)
 
 
-def packing(without: Collection[str] = ()) -> Callable[[Command], Command]:
+def packing(options: type) -> Callable[[Command], Command]:
     """The inputs, the tokenizer, the chunk size, and a flag for each setting."""
+    required, names = (
+        partial(click.option, required=True),
+        "A Hugging Face name, a path, or 'bytes'.",
+    )
     flags = [
         click.argument("inputs", nargs=-1, required=True, metavar="INPUT..."),
-        click.option(
-            "--tokenizer",
-            required=True,
-            metavar="NAME",
-            help="A Hugging Face name, a path, or 'bytes'.",
-        ),
-        click.option(
-            "--chunk-size", required=True, type=int, metavar="N", help="Tokens in a chunk."
-        ),
+        required("--tokenizer", metavar="NAME", help=names),
+        required("--chunk-size", type=int, metavar="N", help="Tokens in a chunk."),
     ]
-    for setting in Settings.options():
-        rules = setting.metadata
-        if setting.name in without:
-            continue
-        if rules["kind"] is bool:
-            form: dict[str, Any] = {"is_flag": True}
-        else:
-            kind = str if rules["kind"] is object else rules["kind"]
-            form = {
-                "type": click.Choice(rules["choices"]) if "choices" in rules else kind,
-                "multiple": rules.get("many", False),
-                "metavar": rules.get("metavar", "N" if kind in (int, float) else None),
-                "default": setting.default,
-                "show_default": setting.default not in (None, ()),
-            }
-        flags.append(
-            click.option("--" + setting.name.replace("_", "-"), help=rules["help"], **form)
-        )
+    for name, (option, kind, choices, repeats) in declared(options).items():
+        form: dict[str, Any] = {
+            "type": click.Choice(choices) if choices else str if kind is object else kind,
+            "multiple": repeats,
+            "metavar": "N" if kind in (int, float) else option.metavar,
+            "default": option.default,
+            "show_default": option.default not in (None, ()),
+        }
+        form = {"is_flag": True} if kind is bool else form
+        flags.append(click.option(flag_of(name), help=option.text, **form))
 
     def decorate(command: Command) -> Command:
         for flag in reversed(flags):

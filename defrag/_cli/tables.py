@@ -1,10 +1,19 @@
 """Results as text for a terminal."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING
 
-from .._errors import printable
+from .._core.errors import printable
 from .._evaluate.wording import comparison_tables, figures_table
+
+if TYPE_CHECKING:
+    from .._api.export import Exported
+    from .._core.ledger import Ledger
+    from .._core.report import Report
+    from .._evaluate.audit import Verified
+    from .._evaluate.explain import ExplainedSpan
+    from .._evaluate.results import Comparison
+    from .._folder.trace import Span
 
 _PREVIEW = 88
 
@@ -19,7 +28,7 @@ def grid(rows: Sequence[Sequence[object]]) -> str:
     )
 
 
-def report(found: dict[str, Any]) -> str:
+def report(found: "Report") -> str:
     name = found["strategy"] + (f" ({found['retriever']})" if found["retriever"] else "")
     table = figures_table(
         found["chunk_size"],
@@ -28,34 +37,34 @@ def report(found: dict[str, Any]) -> str:
     return "\n".join([grid(table), "", *ledger(found["ledger"]), *map(printable, found["notes"])])
 
 
-def comparison(result: dict[str, Any]) -> str:
+def comparison(result: "Comparison") -> str:
     tables = [
         f"{printable(caption)}\n{grid(rows)}" for caption, rows in comparison_tables(result).items()
     ]
     return "\n\n".join([*tables, "\n".join(map(printable, result["verdict"]))])
 
 
-def ledger(counts: dict[str, Any]) -> list[str]:
+def ledger(counts: "Ledger") -> list[str]:
     def itemized(reasons: dict[str, int]) -> str:
         listed = ", ".join(f"{count:,} {printable(reason)}" for reason, count in reasons.items())
         return f" ({listed})" if listed else ""
 
     aside, left_out = counts["records_set_aside"], counts["tokens_left_out"]
     extras = {
-        "examples_truncated": "truncated",
-        "examples_with_control_tokens": "with control tokens",
+        "truncated": counts["examples_truncated"],
+        "with control tokens": counts["examples_with_control_tokens"],
     }
     repeated = f" + {counts['tokens_repeated']:,} repeated" if counts["tokens_repeated"] else ""
     return [
         f"records: {counts['records']:,} read, {counts['empty_documents']:,} empty, "
         f"{sum(aside.values()):,} set aside{itemized(aside)}"
-        + "".join(f", {counts[key]:,} {label}" for key, label in extras.items() if counts[key]),
+        + "".join(f", {count:,} {label}" for label, count in extras.items() if count),
         f"tokens: {counts['tokens_in']:,} in{repeated} = {counts['tokens_placed']:,} placed + "
         f"{sum(left_out.values()):,} left out{itemized(left_out)}",
     ]
 
 
-def export(result: dict[str, Any]) -> str:
+def export(result: "Exported") -> str:
     rows = [
         (o["path"], o["split"], f"{o['chunks']:,}", f"{o['tokens']:,}") for o in result["outputs"]
     ]
@@ -66,25 +75,21 @@ def export(result: dict[str, Any]) -> str:
     )
 
 
-def verified(found: dict[str, Any]) -> str:
-    counts = (
-        "sound: {files:,} files, {chunks:,} chunks, {spans:,} spans, {tokens:,} tokens".format_map(
-            found
-        )
-    )
+def verified(found: "Verified") -> str:
+    line = "sound: {files:,} files, {chunks:,} chunks, {spans:,} spans, {tokens:,} tokens"
+    counts = line.format_map(found)
     if found["against_inputs"]:
         return f"{counts}\nEach source token is there once and unchanged, or in the ledger as left out."
     return f"{counts}\nName the inputs as well to check each token against its source."
 
 
-def trace(spans: list[dict[str, Any]]) -> str:
+def trace(spans: list["Span"]) -> str:
     keys = ("file", "line", "id", "doc", "start", "length", "chunk", "offset")
-    return grid(
-        [keys, *(["" if span[key] is None else span[key] for key in keys] for span in spans)]
-    )
+    rows = (["" if value is None else value for value in map(span.get, keys)] for span in spans)
+    return grid([keys, *rows])
 
 
-def chunk(spans: list[dict[str, Any]], chunk_size: int) -> str:
+def chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
     padding = chunk_size - sum(span["length"] for span in spans)
     groups = spans[-1]["group"] + 1
     lines = [
@@ -104,7 +109,7 @@ def chunk(spans: list[dict[str, Any]], chunk_size: int) -> str:
     return "\n".join(lines)
 
 
-def describe_span(span: dict[str, Any]) -> str:
+def describe_span(span: "Span") -> str:
     name = f"doc {span['doc']}" + ("" if span["id"] is None else f", id {printable(span['id'])}")
     if span["length"] == span["doc_length"]:
         return f"{name}: {span['length']:,} tokens"

@@ -11,12 +11,13 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from tqdm import tqdm
 
-from .._arrays import Array, offsets_of
-from .._errors import DefragError, require
-from .._folder.attention import span_openers
-from .._plan.buffer import Buffer
+from .._core.arrays import Array, offsets_of
+from .._core.buffer import Buffer
+from .._core.errors import DefragError, first_line, require
 from .._tokenize.tokenizer import Tokenizer
+from .._views.attention import span_openers
 from .isolation import check_isolation
+from .results import ContextGain, Estimate, Gain
 
 ALONE = "each document alone"
 COPIED_NGRAM = 4
@@ -35,9 +36,7 @@ def load_model(model: Any, tokenizer: Tokenizer, chunk_size: int) -> Any:
             own = transformers.AutoTokenizer.from_pretrained(name).get_vocab()
             model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
         except (OSError, ValueError) as error:
-            raise DefragError(
-                f"model {name!r} cannot be loaded: {str(error).splitlines()[0]}"
-            ) from error
+            raise DefragError(f"model {name!r} cannot be loaded: {first_line(error)}") from error
         if any(own.get(token) != number for token, number in tokenizer.vocabulary.ids.items()):
             raise DefragError(
                 f"model {name} has another vocabulary than {tokenizer.name}: use --tokenizer {name}"
@@ -59,7 +58,7 @@ def context_gain(
     count: int,
     rng: np.random.Generator,
     progress: bool,
-) -> dict[str, Any]:
+) -> ContextGain:
     """`views` maps (packing, attention) to a plan; ("random", "chunk") and ALONE must be among them."""
     docs = np.sort(rng.permutation(len(buffer))[:count])
     scored = np.minimum(buffer.lengths[docs], _SCORED_CHUNKS * chunk_size)
@@ -97,13 +96,13 @@ def context_gain(
     counts = np.add.reduceat(paired.astype(np.int64), offsets[:-1])
     draws = rng.multinomial(len(docs), np.full(len(docs), 1 / len(docs)), _RESAMPLES)
 
-    def estimate(saved: Array, among: Array) -> dict[str, float]:
+    def estimate(saved: Array, among: Array) -> Estimate:
         """Nats saved on the tokens `among`, for each paired token, with a 95% interval by document."""
         sums = np.add.reduceat(np.where(paired & among, saved, 0), offsets[:-1])
         low, high = np.percentile(draws @ sums / np.maximum(draws @ counts, 1), [2.5, 97.5])
         return {"mean": float(sums.sum() / counts.sum()), "low": float(low), "high": float(high)}
 
-    rows = []
+    rows: list[Gain] = []
     for view, loss in losses.items():
         over_random, over_alone = losses["random", "chunk"] - loss, losses[ALONE, "document"] - loss
         rows.append(

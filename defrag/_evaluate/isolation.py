@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._errors import DefragError, require
+from .._core.errors import DefragError, require
 
 _SPAN = 12
 _TOLERANCE = 0.1  # of the change that full attention to the neighbour would make

@@ -7,19 +7,20 @@ from typing import Any
 
 import numpy as np
 
-from retrievers._jit import kernel, signed
+from retrievers._kernels import kernel, signed
 
-from .._arrays import Array
-from .._plan.buffer import Buffer
+from .._core.arrays import Array
+from .._core.buffer import Buffer
+from .._core.plan import chunk_starts
 from .._plan.duplicates import Duplicates
-from .._plan.plan import chunk_starts
+from .results import TokenMetrics
 
 _UNIGRAM_PRIOR = 2000.0
 _BIGRAM_PRIOR = 4.0
 _CHUNKS_SAMPLED = 2000  # for burstiness and diversity, whose means settle long before that
 
 
-def token_metrics(plan: Array, buffer: Buffer) -> dict[str, Any]:
+def token_metrics(plan: Array, buffer: Buffer) -> TokenMetrics:
     """`plan` must be in training order."""
     fragments = buffer.fragments(plan["doc"], plan["start"], plan["length"])
     starts = chunk_starts(plan)
@@ -35,12 +36,8 @@ def token_metrics(plan: Array, buffer: Buffer) -> dict[str, Any]:
     return {
         "cache_bits": _cache_bits(tokens, edges, np.bincount(tokens) / len(tokens)) / len(tokens),
         "near_duplicate_rate": float(plan["length"][copies].sum(dtype=np.int64) / len(tokens)),
-        "burstiness": _mean(
-            [slope for chunk in chunks if (slope := zipf_coefficient(chunk)) is not None]
-        ),
-        "diversity_within": _mean(
-            [len(b) / (len(c) - 1) for b, c in zip(bigrams, chunks, strict=True)]
-        ),
+        "burstiness": _mean([a for a in map(zipf_coefficient, chunks) if a is not None]),
+        "diversity_within": _mean([len(b) / (len(chunks[i]) - 1) for i, b in enumerate(bigrams)]),
         "diversity_between": _mean([1 - both / (sizes - both) for both, sizes in shared]),
     }
 

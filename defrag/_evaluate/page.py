@@ -3,13 +3,13 @@
 from importlib import resources
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from .._arrays import Array
-from .._files import atomic
-from .._plan.plan import chunk_starts
+from .._core.arrays import Array
+from .._core.files import atomic
+from .._core.plan import chunk_starts
+from .results import Comparison, Packing
 from .sample import Sample
 from .wording import comparison_tables
 
@@ -19,7 +19,7 @@ _TOKENS_PER_MAP = 200_000
 _BARS = 20
 
 
-def write_page(path: Path, result: dict[str, Any], plans: dict[str, Array], drawn: Sample) -> None:
+def write_page(path: Path, result: Comparison, plans: dict[str, Array], drawn: Sample) -> None:
     import jinja2
 
     size = result["chunk_size"]
@@ -28,26 +28,18 @@ def write_page(path: Path, result: dict[str, Any], plans: dict[str, Array], draw
     }
     counts = {name: np.bincount(plan["chunk"]) for name, plan in plans.items()}
     step = -(-int(max(np.percentile(found, 99) for found in counts.values())) // _BARS)
+    edges = np.arange(_BARS + 1) * step + 0.5
     template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    page = (
-        jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
-        .from_string(template)
-        .render(
-            result=result,
-            tables=comparison_tables(result),
-            histograms=[
-                _histogram("Fill", fills, np.linspace(0.9, 1, _BARS + 1), "90% or less", "100%"),
-                _histogram(
-                    "Fragments per chunk",
-                    counts,
-                    np.arange(_BARS + 1) * step + 0.5,
-                    "1",
-                    f"{_BARS * step} or more",
-                ),
-            ],
-            scatter=_scatter(result["packings"]),
-            maps={name: _chunk_map(plan, drawn, size) for name, plan in plans.items()},
-        )
+    environment = jinja2.Environment(autoescape=True, undefined=jinja2.StrictUndefined)
+    page = environment.from_string(template).render(
+        result=result,
+        tables=comparison_tables(result),
+        histograms=[
+            _histogram("Fill", fills, np.linspace(0.9, 1, _BARS + 1), "90% or less", "100%"),
+            _histogram("Fragments per chunk", counts, edges, "1", f"{_BARS * step} or more"),
+        ],
+        scatter=_scatter(result["packings"]),
+        maps={name: _chunk_map(plan, drawn, size) for name, plan in plans.items()},
     )
     with atomic(path) as file:
         file.write(page.encode(errors="backslashreplace"))
@@ -55,23 +47,16 @@ def write_page(path: Path, result: dict[str, Any], plans: dict[str, Array], draw
 
 def _histogram(
     title: str, values: dict[str, Array], edges: Array, left: str, right: str
-) -> dict[str, Any]:
+) -> dict[str, object]:
     shares = {
         name: (np.histogram(found.clip(edges[0], edges[-1]), edges)[0] / len(found)).tolist()
         for name, found in values.items()
     }
-    top = max(map(max, shares.values()))
-    return {
-        "title": title,
-        "random": shares.pop("random"),
-        "shares": shares,
-        "top": top,
-        "left": left,
-        "right": right,
-    }
+    top, random = max(map(max, shares.values())), shares.pop("random")
+    return {"title": title, "random": random, "shares": shares, "top": top, "ends": (left, right)}
 
 
-def _scatter(packings: list[dict[str, Any]]) -> dict[str, Any]:
+def _scatter(packings: list[Packing]) -> dict[str, object]:
     """Points in a unit square: time on a logarithmic scale across, cache gain up."""
     times = np.log10([max(p["seconds"], 1e-3) for p in packings])
     gains = np.array([p["cache_gain"] for p in packings])
@@ -90,7 +75,7 @@ def _scatter(packings: list[dict[str, Any]]) -> dict[str, Any]:
     }
 
 
-def _chunk_map(plan: Array, drawn: Sample, chunk_size: int) -> list[list[dict[str, Any]]]:
+def _chunk_map(plan: Array, drawn: Sample, chunk_size: int) -> list[list[dict[str, object]]]:
     """The first chunks in training order, which are a random sample of them all."""
     chunks, shown = [], 0
     for first, stop in pairwise(chunk_starts(plan)[: _CHUNKS_SHOWN + 1]):

@@ -1,12 +1,12 @@
 """What a comparison means, in a few sentences."""
 
-from typing import Any
+from .results import Comparison, ContextGain, Packing
 
 BASELINES = ("random", "best-fit")
 _CLEAR_GAIN = 0.01  # bits a token; two random packings differ by a few thousandths
 
 
-def verdict(result: dict[str, Any]) -> list[str]:
+def verdict(result: Comparison) -> list[str]:
     lines = [_by_model(result["context_gain"])] if result["context_gain"] else []
     lines.append(_by_cache(result["packings"]))
     if result["sampled"]:
@@ -19,7 +19,7 @@ def verdict(result: dict[str, Any]) -> list[str]:
     return [*lines, "This forecasts a benefit. It does not replace a training run."]
 
 
-def _by_cache(packings: list[dict[str, Any]]) -> str:
+def _by_cache(packings: list[Packing]) -> str:
     rival = max((p for p in packings if p["name"] in BASELINES), key=lambda p: p["cache_gain"])
     best = max(packings, key=lambda p: p["cache_gain"])
     if best["cache_gain"] < rival["cache_gain"] + _CLEAR_GAIN:
@@ -31,7 +31,7 @@ def _by_cache(packings: list[dict[str, Any]]) -> str:
     )
 
 
-def _by_model(gain: dict[str, Any]) -> str:
+def _by_model(gain: ContextGain) -> str:
     ours = [row for row in gain["rows"] if row["name"] not in BASELINES]
     clear = [row for row in ours if row["over_alone"]["low"] > 0 and row["over_random"]["low"] > 0]
     if not clear:

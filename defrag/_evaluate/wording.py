@@ -1,9 +1,11 @@
 """The rows of the evaluator's tables, for the terminal and the page alike."""
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
-Figures = dict[str, Any]
+if TYPE_CHECKING:
+    from .results import Comparison
+
 Table = list[list[str]]
 
 _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
@@ -31,7 +33,7 @@ _ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
 }
 
 
-def figures_table(chunk_size: int, columns: list[tuple[str, Figures]]) -> Table:
+def figures_table(chunk_size: int, columns: Sequence[tuple[str, Mapping[str, object]]]) -> Table:
     """A column a packing. Figures that were not measured have no row."""
     rows = [
         [label, *("-" if found[key] is None else show(found[key]) for _, found in columns)]
@@ -41,7 +43,7 @@ def figures_table(chunk_size: int, columns: list[tuple[str, Figures]]) -> Table:
     return [[f"chunk size {chunk_size:,}", *(name for name, _ in columns)], *rows]
 
 
-def comparison_tables(result: Figures) -> dict[str, Table]:
+def comparison_tables(result: "Comparison") -> dict[str, Table]:
     """Each table by its caption."""
     caption = (
         f"{result['documents']:,} documents, {result['tokens']:,} tokens of {result['tokenizer']}"

@@ -1,1 +1,1 @@
-"""Step 5: a packed folder in the forms that trainers read."""
+"""A packed folder in the forms that trainers read."""

@@ -6,10 +6,10 @@ from decimal import Decimal
 
 import numpy as np
 
-from .. import _arrow
-from .._arrays import Array, changes
-from .._errors import DefragError
-from .._folder.reader import PackedFolder
+from .._core import arrow
+from .._core.arrays import Array, changes
+from .._core.errors import DefragError
+from .._folder.reader import StoredFolder
 
 
 @dataclass(frozen=True)
@@ -26,36 +26,31 @@ class Size:
             raise DefragError(
                 f"{flag} must be a size such as 500chunks or 2.5Btokens, not {text!r}"
             )
-        return cls(
-            int(Decimal(match[1]) * 1000 ** "_kMBT".index(match[2].replace("G", "B") or "_")),
-            match[3] + "s",
-        )
+        scale = 1000 ** "_kMBT".index(match[2].replace("G", "B") or "_")
+        return cls(int(Decimal(match[1]) * scale), match[3] + "s")
 
 
-class Chunks:
+class Selection:
     """What a selection needs to know of every chunk: a few numbers, and no tokens."""
 
-    def __init__(self, folder: PackedFolder, by_source: bool) -> None:
+    def __init__(self, folder: StoredFolder, by_source: bool) -> None:
         self.loads, self.source = np.zeros((2, len(folder)), np.int64)
         self.source_names: dict[str, int] = {}
-        blended, shared = "sources" in folder._manifest, []
-        for shard in folder._shards():
-            chunk, firsts = _arrow.to_numbers(shard.table["chunk"]), shard.starts[:-1]
-            self.loads[chunk[firsts]] = np.add.reduceat(shard.spans["length"], firsts)
-            source = _arrow.to_numbers(shard.table["source"]) if blended else 0 * chunk
+        blended, shared = folder.is_blend, []
+        for shard in folder.shards():
+            chunk, firsts = shard.column("chunk"), shard.starts[:-1]
+            self.loads[chunk[firsts]] = shard.loads
+            source = shard.column("source") if blended else 0 * chunk
             # Only a cut document is in two chunks, unless a blend repeats it.
-            cut = blended | (shard.spans["length"] < _arrow.to_numbers(shard.table["doc_length"]))
+            cut = blended | (shard.spans["length"] < shard.column("doc_length"))
             shared.append(np.stack([source, shard.spans["doc"], chunk])[:, cut])
             if by_source:
                 if not blended and "within" not in shard.table.column_names:
                     raise DefragError(
                         "--per-source needs a blend from 'defrag shuffle', or a folder packed with --within"
                     )
-                names = (
-                    shard.table["source" if blended else "within"]
-                    .take(_arrow.from_numbers(firsts))
-                    .to_pylist()
-                )
+                column = shard.table["source" if blended else "within"]
+                names = column.take(arrow.from_numbers(firsts)).to_pylist()
                 self.source[chunk[firsts]] = [
                     self.source_names.setdefault(str(n), len(self.source_names)) for n in names
                 ]

@@ -1,1 +1,1 @@
-"""Step 4: the packed folder, written and read."""
+"""The packed folder on disk: written, published and read."""

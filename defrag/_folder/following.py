@@ -1,53 +1,49 @@
 """Read a folder while `pack` is still writing its shards."""
 
-import os
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from pathlib import Path
+from typing import TypeVar, cast
 
 import filelock
 
-from .._errors import DefragError
-from .._files import read_json
-from .manifest import LOCK, MANIFEST, read_manifest
+from .._core.errors import DefragError
+from .._core.files import read_json
+from .._core.manifest import LOCK, MANIFEST, Layout, read_manifest
+from .chunks import Chunks
 from .output import LAYOUT, STAGED, job_folder, shard_marker
-from .reader import PackedFolder, Shard, open_shard
+from .reader import Shards
+from .shards import open_shard
 
 T = TypeVar("T")
 
 _POLL_SECONDS = 0.2
 
 
-class FollowedFolder(PackedFolder):
+class FollowedFolder(Shards):
     """Waits up to `timeout` seconds for the shuffle to be decided, and as long for each shard."""
 
-    def __init__(self, path: str | os.PathLike[str], timeout: float) -> None:
-        self._timeout = timeout
-        super().__init__(path)
+    def __init__(self, path: Path, timeout: float) -> None:
+        def layout() -> Layout:
+            work = job_folder(path)
+            return cast(Layout, read_json(work / LAYOUT)) if work else self._finished()
 
-    def _read_manifest(self) -> dict[str, Any]:
-        def layout() -> dict[str, Any]:
-            if work := job_folder(self.path):
-                return dict(read_json(work / LAYOUT))
-            return self._finished()
+        self.path, self._timeout = path, timeout
+        super().__init__(path, self._wait_for("its shuffle", layout))
 
-        return self._wait_for("its shuffle", layout)
-
-    def _load(self, number: int) -> Shard:
-        def shard() -> Shard:
+    def shard(self, number: int) -> Chunks:
+        def attempt() -> Chunks:
             work = job_folder(self.path)
-            if work and work.name == self._manifest["job"]:
+            if work and work.name == self.layout["job"]:
                 shard_marker(work, number).stat()
-                return open_shard(work / STAGED, self._manifest, number)
-            if self._finished()["job"] != self._manifest["job"]:
-                raise DefragError(
-                    f"{self.path} no longer holds the packing that was being followed"
-                )
-            return open_shard(self.path, self._manifest, number)
+                return open_shard(work / STAGED, self.layout, number)
+            if self._finished()["job"] != self.layout["job"]:
+                raise DefragError(f"{self.path} no longer holds the packing that was followed")
+            return open_shard(self.path, self.layout, number)
 
-        return self._wait_for(f"shard {number}", shard)
+        return self._wait_for(f"shard {number}", attempt)
 
-    def _finished(self) -> dict[str, Any]:
+    def _finished(self) -> Layout:
         (self.path / MANIFEST).stat()
         return read_manifest(self.path)
 
@@ -60,13 +56,11 @@ class FollowedFolder(PackedFolder):
                 return attempt()
             except FileNotFoundError as error:
                 if abandoned:
-                    raise DefragError(
-                        f"the run that was writing {self.path} died; run it again to resume"
-                    ) from error
+                    problem = f"the run that was writing {self.path} died; run it again to resume"
+                    raise DefragError(problem) from error
                 if time.monotonic() > deadline:
-                    raise DefragError(
-                        f"{self.path}: waited {self._timeout:g} s for {what}"
-                    ) from error
+                    problem = f"{self.path}: waited {self._timeout:g} s for {what}"
+                    raise DefragError(problem) from error
             time.sleep(_POLL_SECONDS)
 
     def _is_locked(self) -> bool:

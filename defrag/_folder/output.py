@@ -1,33 +1,52 @@
 """An output folder while it is being made: locked, resumable, and swapped in only when whole.
 
 DIR/.defrag-work/job.json           what is being made, from what
-DIR/.defrag-work/<job>/             that job's unfinished work
+DIR/.defrag-work/<stage>/           a stage's results, named by all that they depend on
+DIR/.defrag-work/<job>/             the last stage's
 DIR/.defrag-work/<job>/staged/      the new packed folder
 DIR/.defrag-work/<job>/layout.json  its shape, once the shuffle is decided
 DIR/.defrag-work/<job>/shard-N.json marks a staged shard as finished
 DIR/.defrag-work/publishing         present while the staged files move into DIR
 """
 
-import logging
 import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypedDict
 
 import filelock
 
-from .._errors import DefragError
-from .._files import digest_of, read_json, write_json
-from .manifest import LOCK, MANIFEST, WORK, is_our_name, read_manifest
-
-log = logging.getLogger("defrag")
+from .._core.checks import flag_of
+from .._core.errors import DefragError, log
+from .._core.files import digest_of, read_json, write_json
+from .._core.manifest import (
+    LOCK,
+    MANIFEST,
+    WORK,
+    InputEntry,
+    Manifest,
+    TokenizerIdentity,
+    is_our_name,
+    read_manifest,
+)
 
 JOB = "job.json"
 STAGED = "staged"
 LAYOUT = "layout.json"
 _PUBLISHING = "publishing"
 _OLD_MANIFEST = "old-manifest.json"
+
+
+class Recipe(TypedDict):
+    """What is being made, from what."""
+
+    defrag_version: str
+    settings: dict[str, object]
+    tokenizer: TokenizerIdentity
+    inputs: list[InputEntry]
+    #: The folders of the stages before the last, in order. Each is kept while its name is listed.
+    stages: list[str]
 
 
 @contextmanager
@@ -46,8 +65,8 @@ def output_folder(path: Path, overwrite: bool) -> Iterator["Output"]:
         output.prepare()
         yield output
     except DefragError:
-        # The input or the options must change, which would void the work in any case.
-        if output.work:
+        # The input or the options must change. What earlier runs made may well outlast that.
+        if output.work and not output.resumed:
             output.discard_work()
         raise
     finally:
@@ -77,6 +96,7 @@ class Output:
         self._root = path.absolute() / WORK
         self.spool = self._root / "spool"
         self.work: Path | None = None
+        self.resumed = False
         self._recovered: Any = None
 
     def prepare(self) -> None:
@@ -87,29 +107,36 @@ class Output:
             self._refuse_existing()
         self.spool.mkdir(parents=True, exist_ok=True)
 
-    def begin(self, job: dict[str, Any]) -> Path | None:
+    def begin(self, job: Recipe) -> Path | None:
         """The folder for this job's work; None if an interrupted run turned out to have done it."""
         if self._recovered is not None:
             if digest_of(self._recovered) == digest_of(job):
                 return None
             self._refuse_existing()
-        if (earlier := job_folder(self.path)) and earlier.name == digest_of(job):
-            log.warning("resuming the unfinished work in %s", self.path)
-        elif earlier:
-            changed = "; ".join(_differences(read_json(self._root / JOB), job)[:5])
-            if not self._overwrite:
+        if earlier := job_folder(self.path):
+            old = read_json(self._root / JOB)
+            changed, same = "; ".join(_differences(old, job)[:5]), earlier.name == digest_of(job)
+            self.resumed = same or bool({*old.get("stages", ())} & {*job["stages"]})
+            if self.resumed:
+                news = "" if same else f"; keeping the tokens, though {changed}"
+                log.warning("resuming the unfinished work in %s%s", self.path, news)
+            elif self._overwrite:
+                log.warning("starting again: %s", changed)
+            else:
                 raise DefragError(
                     f"{self.path} holds unfinished work from other input or settings ({changed}); "
                     "restore them to resume, or start again with --overwrite"
                 )
-            log.warning("starting again: %s", changed)
-            _remove(earlier)
+            for stale in self._root.iterdir():
+                if stale.name not in (JOB, self.spool.name, digest_of(job), *job["stages"]):
+                    _remove(stale)
         write_json(self._root / JOB, job)
         self.work = self._root / digest_of(job)
-        (self.work / STAGED).mkdir(parents=True, exist_ok=True)
+        for folder in (self.work / STAGED, *(self._root / name for name in job["stages"])):
+            folder.mkdir(parents=True, exist_ok=True)
         return self.work
 
-    def publish(self, manifest: dict[str, Any]) -> None:
+    def publish(self, manifest: Manifest) -> None:
         assert self.work is not None
         write_json(self.work / STAGED / MANIFEST, manifest)
         write_json(self._root / _PUBLISHING, read_json(self._root / JOB))
@@ -162,7 +189,7 @@ def _remove(path: Path) -> None:
             return
 
 
-def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
+def _differences(old: Recipe, new: Recipe) -> list[str]:
     before, after = ({i["name"]: i for i in job["inputs"]} for job in (old, new))
     found = [
         f"input {name} {'is gone' if name not in after else 'changed' if name in before else 'is new'}"
@@ -171,6 +198,9 @@ def _differences(old: dict[str, Any], new: dict[str, Any]) -> list[str]:
     ]
     for name, value in new["settings"].items():
         if digest_of(was := old["settings"].get(name)) != digest_of(value):
-            found.append(f"--{name.replace('_', '-')} was {was}, is {value}")
-    others = [key for key in new if key not in ("inputs", "settings") and old.get(key) != new[key]]
-    return found + [f"the {key} changed" for key in others] or ["the order of the inputs changed"]
+            found.append(f"{flag_of(name)} was {was}, is {value}")
+    found += [
+        f"the {k} changed" for k in ("defrag_version", "tokenizer") if old.get(k) != new.get(k)
+    ]
+    reordered = list(before) != list(after)
+    return found or ["the order of the inputs changed" if reordered else "the retriever changed"]

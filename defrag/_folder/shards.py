@@ -7,11 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .. import _arrow
-from .._arrays import Array
-from .._errors import DefragError
-from .._files import atomic, describe_file
-from .manifest import shard_file, shard_files
+from .._core import arrow
+from .._core.arrays import Array
+from .._core.errors import DefragError
+from .._core.files import Checksum, atomic, describe_file
+from .._core.manifest import Layout, shard_file, shard_files
+from .chunks import SPAN_COLUMNS, Chunks
 
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 24, 1 << 27
 _MOST_SPANS = 1 << 19
@@ -27,29 +28,41 @@ def chunks_per_shard(chunks: int, spans: int, chunk_size: int) -> int:
 
 def span_table(spans: Array, **others: Any) -> Any:
     columns = {
-        name: _arrow.from_numbers(spans[name] if name == "score" else spans[name].astype(np.int64))
+        name: arrow.from_numbers(spans[name] if name == "score" else spans[name].astype(np.int64))
         for name in spans.dtype.names or ()
     }
     return pa.table(columns | others)
 
 
-def write_shard(
-    folder: Path, shard: int, chunks: Array, spans: Any, targets: Array | None
-) -> dict[str, Any]:
-    """`targets` has one bit a token. Gives the files' sizes and checksums."""
-    for kind, rows in (("chunks", chunks), ("targets", targets)):
+def write_shard(folder: Path, shard: int, chunks: Chunks) -> dict[str, Checksum]:
+    for kind, rows in (("chunks", chunks.tokens), ("targets", chunks.target_bits)):
         if rows is not None:
             with atomic(folder / shard_file(kind, shard)) as file:
-                np.lib.format.write_array_header_1_0(
-                    file, np.lib.format.header_data_from_array_1_0(rows)
-                )
+                header = np.lib.format.header_data_from_array_1_0(rows)
+                np.lib.format.write_array_header_1_0(file, header)
                 file.write(rows.data)  # np.save would hide a full disk behind a count of bytes
     with atomic(folder / shard_file("spans", shard)) as file:
-        pq.write_table(spans, file, compression="zstd", use_dictionary=False)
-    return {name: describe_file(folder / name) for name in shard_files(shard, targets is not None)}
+        pq.write_table(chunks.table, file, compression="zstd", use_dictionary=False)
+    names = shard_files(shard, chunks.target_bits is not None)
+    return {name: describe_file(folder / name) for name in names}
 
 
-def read_rows(path: Path, shape: tuple[int, int], dtype: str) -> Array:
+def open_shard(folder: Path, layout: Layout, number: int) -> Chunks:
+    first, size = number * layout["chunks_per_shard"], layout["chunk_size"]
+    rows, bits = min(layout["chunks_per_shard"], layout["chunks"] - first), None
+    tokens = _read_rows(folder / shard_file("chunks", number), (rows, size), layout["dtype"])
+    if layout["has_targets"]:
+        bits = _read_rows(folder / shard_file("targets", number), (rows, -(-size // 8)), "uint8")
+    table = read_spans(path := folder / shard_file("spans", number))
+    if missing := {"chunk", *SPAN_COLUMNS} - set(table.column_names):
+        raise DefragError(f"{path} has no column {min(missing)!r}")
+    starts = np.searchsorted(arrow.to_numbers(table["chunk"]), np.arange(first, first + rows + 1))
+    if starts[0] != 0 or starts[-1] != len(table) or not np.diff(starts).all():
+        raise DefragError(f"{path} does not describe chunks {first} to {first + rows - 1}")
+    return Chunks(tokens, bits, table, starts)
+
+
+def _read_rows(path: Path, shape: tuple[int, int], dtype: str) -> Array:
     try:
         rows: Array = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
     except (ValueError, EOFError) as error:

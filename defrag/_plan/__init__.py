@@ -1,1 +1,1 @@
-"""Step 3, the packing core: turn a buffer of documents into a table of spans."""
+"""The packing core: turn buffers of documents into tables of spans."""

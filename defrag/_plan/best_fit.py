@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from retrievers._jit import inline, kernel
+from retrievers._kernels import inline, kernel
 
-from .._arrays import Array
+from .._core.arrays import Array
 
 
 def best_fit(sizes: Array, capacity: int, loads: Array | None = None) -> Array:

@@ -9,15 +9,14 @@ from functools import cached_property
 import numpy as np
 
 from retrievers import Fragments
-from retrievers._jit import inline, kernel, signed
-from retrievers._threads import over_rows
+from retrievers._kernels import inline, kernel, over_rows, signed
 
-from .._arrays import Array
+from .._core.arrays import Array
 
 SHINGLE = 5
 SIMILARITY = 0.8
 
-_BINS = 64
+_BINS = 64  # of a sketch; more would spare exact comparisons, for a byte a fragment each
 # A pair at 0.8 agrees in 51 bins on average, with a standard deviation of 3.
 _LIKELY, _POSSIBLE = 42, 28
 _RECENT = 4  # fragments compared in each band's bucket

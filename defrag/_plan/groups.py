@@ -5,11 +5,11 @@ from collections.abc import Callable
 import numpy as np
 
 from retrievers import Fragments
-from retrievers._jit import kernel, signed
+from retrievers._kernels import kernel, signed
 
-from .._arrays import Array, changes
+from .._core.arrays import Array, changes
+from .._core.plan import running_in_chunk
 from .neighbours import Graph
-from .plan import running_in_chunk
 
 MAX_GROUP = 128  # fragments; bounds the pairs that are checked for near-duplicates
 

@@ -4,12 +4,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retrievers import Fragments, Retriever
-from retrievers._jit import kernel
-from retrievers._protocol import RetrieverError
+from retrievers import Fragments, Retriever, RetrieverError
+from retrievers._kernels import kernel
 
-from .._arrays import Array
-from .._errors import DefragError
+from .._core.arrays import Array
+from .._core.errors import DefragError
 
 _ROUNDING = 1e-3
 

@@ -1,64 +1,77 @@
 """Deal documents out to buffers that fit in a worker's memory."""
 
 import math
+import re
+from dataclasses import dataclass
 
 import numpy as np
 
-from retrievers._metadata import value_numbers
+from retrievers._kernels import value_numbers
 
-from .._arrays import Array, offsets_of
-from .._settings import Settings
-from .buffer import Buffer
+from .._core.arrays import Array, offsets_of, random_stream
+from .._core.buffer import Buffer
+from .._core.errors import DefragError
 from .topics import MOST_TOPICS, topic_of
 
 _BASE_BYTES = 350 << 20  # the interpreter, the libraries and a tokenizer
 _BUFFER_SHARE = 0.4  # of the rest; the margin is for the allocator and for larger vocabularies
-_EMBEDDING_BYTES = 4000  # a document, for any retriever but BM25
+# What planning with BM25 holds for a document, an indexed token, a signature's term, a full piece.
+_DOCUMENT_BYTES, _TOKEN_BYTES, _TERM_BYTES, _PIECE_BYTES = 700, 7, 28, 400
+_TERMS = 128
 
 
-def memory_costs(lengths: Array, settings: Settings) -> Array:
-    """About how many bytes each document takes while its buffer is planned."""
-    indexed = np.minimum(lengths, settings.chunk_size)
-    each = 700 if settings.retriever == "bm25" else 700 + _EMBEDDING_BYTES
-    signatures = 28 * np.minimum(indexed, 128)
-    costs: Array = each + 7 * indexed + signatures + 400 * (lengths // settings.chunk_size)
-    if settings.buffer_size:  # so that a buffer within its memory is within its size too
-        costs = np.maximum(costs, _buffer_bytes(settings) // settings.buffer_size)
-    return costs * (lengths > 0)
+def buffer_bytes(memory: str | int) -> int:
+    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])i?)?B?", str(memory), re.IGNORECASE)
+    if not match:
+        raise DefragError(f"--memory must be a size such as 4GB, not {memory!r}")
+    if (size := int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))) < 1 << 29:
+        raise DefragError(f"--memory must be at least 512MB, not {memory}")
+    return int((size - _BASE_BYTES) * _BUFFER_SHARE)
 
 
-def _buffer_bytes(settings: Settings) -> int:
-    return int((settings.memory_bytes - _BASE_BYTES) * _BUFFER_SHARE)
+@dataclass(frozen=True)
+class Router:
+    """Its fields are all that the buffers depend on, beside the tokens."""
 
+    chunk_size: int
+    buffer_bytes: int
+    buffer_size: int | None
+    retriever_bytes: int
+    by_topic: bool
+    #: Whether a buffer must be a sample of the whole input.
+    at_random: bool
+    #: Documents with one value in these fields belong in one buffer.
+    fields: tuple[str, ...]
+    seed: int
 
-def buffer_count(cost: int, docs: int, settings: Settings) -> int:
-    count = math.ceil(cost / _buffer_bytes(settings))
-    if settings.buffer_size:
-        return max(count, math.ceil(docs / settings.buffer_size))
-    return count + (count > 1 and count % 2)  # an even number shares out better among workers
+    def costs(self, lengths: Array) -> Array:
+        """About how many bytes each document takes while its buffer is planned."""
+        indexed = np.minimum(lengths, self.chunk_size)
+        costs: Array = _TOKEN_BYTES * indexed + _TERM_BYTES * np.minimum(indexed, _TERMS)
+        costs += _DOCUMENT_BYTES + self.retriever_bytes + lengths // self.chunk_size * _PIECE_BYTES
+        if self.buffer_size:  # so that a buffer within its memory is within its size too
+            costs = np.maximum(costs, self.buffer_bytes // self.buffer_size)
+        return costs * (lengths > 0)
 
+    def buffer_count(self, cost: int, docs: int) -> int:
+        count = math.ceil(cost / self.buffer_bytes)
+        if self.buffer_size:
+            return max(count, math.ceil(docs / self.buffer_size))
+        return count + (count > 1 and count % 2)  # an even number shares out better among workers
 
-def routing_fields(settings: Settings) -> list[str]:
-    """Documents with one value in these fields belong in one buffer."""
-    return [name for name in (settings.within, settings.related_by) if name]
-
-
-def deal(
-    region: Buffer, buffers: int, settings: Settings, number: int, threads: int
-) -> list[Array]:
-    """Each buffer's rows of the region, ascending."""
-    if buffers == 1:
-        return [np.arange(len(region))]
-    rng = np.random.default_rng(settings.seed_for("route", number))
-    costs = memory_costs(region.lengths, settings)
-    order = rng.permutation(len(region))
-    if settings.retrieves and settings.routing == "similar":
-        topic = topic_of(region, costs, min(buffers, MOST_TOPICS), rng, threads)
-        order = order[np.argsort(topic[order], kind="stable")]
-    for name in reversed(routing_fields(settings)):
-        order = order[np.argsort(value_numbers(region.metadata[name])[order], kind="stable")]
-    parts = even_parts(costs[order], buffers)
-    return [np.sort(rows) for rows in np.split(order, np.searchsorted(parts, range(1, buffers)))]
+    def deal(self, region: Buffer, buffers: int, number: int, threads: int) -> list[Array]:
+        """Each buffer's rows of the region, ascending."""
+        if buffers == 1:
+            return [np.arange(len(region))]
+        rng, costs = random_stream(self.seed, "route", number), self.costs(region.lengths)
+        order = rng.permutation(len(region))
+        if self.by_topic:
+            topic = topic_of(region, costs, min(buffers, MOST_TOPICS), rng, threads)
+            order = order[np.argsort(topic[order], kind="stable")]
+        for name in reversed(self.fields):
+            order = order[np.argsort(value_numbers(region.metadata[name])[order], kind="stable")]
+        edges = np.searchsorted(even_parts(costs[order], buffers), range(1, buffers))
+        return [np.sort(rows) for rows in np.split(order, edges)]
 
 
 def even_parts(costs: Array, parts: int) -> Array:

@@ -7,16 +7,15 @@ rest are scored a batch at a time, so its memory does not grow with their tokens
 import numpy as np
 
 from retrievers import BM25Retriever
-from retrievers._jit import kernel
+from retrievers._kernels import kernel
 
-from .._arrays import Array
-from .buffer import Buffer
+from .._core.arrays import Array
+from .._core.buffer import Buffer
 
 MOST_TOPICS = 64
-_OPENING = 384  # tokens
-_SAMPLE = 32_768
-_FEATURES = 1 << 17
-_ROUNDS = 12
+# Each of these buys purer topics with time: tokens read of a document, documents that the topics
+# are fitted on, slots that terms are hashed to (also memory, for each topic), and k-means rounds.
+_OPENING, _SAMPLE, _FEATURES, _ROUNDS = 384, 32_768, 1 << 17, 12
 _SIGNER = BM25Retriever(signature_size=48)
 
 
@@ -26,25 +25,22 @@ def topic_of(
     """Each document's topic. The topics' total costs are about equal."""
 
     def signatures(rows: Array) -> tuple[Array, Array, Array]:
-        openings = region.fragments(
-            rows, 0 * rows, region.lengths[rows].clip(max=_OPENING), threads
-        )
+        lengths = region.lengths[rows].clip(max=_OPENING)
+        openings = region.fragments(rows, 0 * rows, lengths, threads)
         terms, weights, offsets = _SIGNER.signatures(openings)
         return terms % _FEATURES, weights, offsets
 
     # Every batch is a random sample, so that each one's term frequencies stand for the region's.
-    sample, *others = map(
-        np.sort, np.array_split(rng.permutation(len(region)), -(-len(region) // _SAMPLE))
-    )
+    batches = np.array_split(rng.permutation(len(region)), -(-len(region) // _SAMPLE))
+    sample, *others = map(np.sort, batches)
     signed, topic = signatures(sample), np.zeros(len(region), np.int64)
     topic[sample] = rng.integers(topics, size=len(sample))
     for _ in range(_ROUNDS):
         sums = _sums(*signed, topic[sample], topics)
         topic[sample] = _balanced(_affinities(*signed, sums, topic[sample]), costs[sample])
     for rows in others:
-        topic[rows] = _balanced(
-            _affinities(*signatures(rows), sums, np.full(len(rows), -1)), costs[rows]
-        )
+        affinities = _affinities(*signatures(rows), sums, np.full(len(rows), -1))
+        topic[rows] = _balanced(affinities, costs[rows])
     return topic
 
 

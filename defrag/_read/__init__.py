@@ -1,1 +1,1 @@
-"""Step 1: find the inputs, and read them as blocks of records."""
+"""Find the inputs, and read them as blocks of records."""

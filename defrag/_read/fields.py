@@ -1,14 +1,13 @@
 """Find the fields that hold a record's document, and pull fields out of a block."""
 
-from collections.abc import Container, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import pyarrow as pa
 
-from .. import _arrow
-from .._errors import DefragError
-from .._settings import Settings
+from .._core import arrow
+from .._core.errors import DefragError
 from .rows import BadRecord, Rows
 
 TOKEN_FIELDS = ("input_ids", "tokens", "token")
@@ -22,7 +21,7 @@ MISSING: Any = object()
 
 
 @dataclass(frozen=True)
-class Layout:
+class RecordLayout:
     """What a block holds (text, tokens, labelled, completion or conversation), and in which fields."""
 
     kind: str
@@ -49,7 +48,7 @@ def arrow_column(rows: Rows, path: str) -> Any:
     if isinstance(rows.records, list):
         return None
     found = lookup(dict(zip(rows.records.column_names, rows.records.columns, strict=True)), path)
-    return None if found is MISSING else _arrow.whole(found)
+    return None if found is MISSING else arrow.whole(found)
 
 
 def column(rows: Rows, path: str) -> list[Any]:
@@ -76,6 +75,10 @@ def field_values(rows: Rows, path: str) -> list[Any]:
     return [None if isinstance(value, BadRecord) else value for value in column(rows, path)]
 
 
+def has_value(values: Iterable[Any]) -> bool:
+    return any(value is not None for value in values)
+
+
 def rows_with_targets(rows: Rows) -> list[int]:
     """The records that say which of their tokens are trained on."""
     if isinstance(rows.records, list):
@@ -90,32 +93,40 @@ def rows_with_targets(rows: Rows) -> list[int]:
     ]
 
 
-def document_ids(rows: Rows, layout: Layout) -> list[str | None]:
+def document_ids(rows: Rows, layout: RecordLayout) -> list[str | None]:
     if not layout.id_field:
         return [None] * len(rows.lines)
     return [None if value is None else str(value) for value in field_values(rows, layout.id_field)]
 
 
-def refuse_absent(wanted: Iterable[str], found: Container[str]) -> None:
-    for name in wanted:
-        if name not in found:
-            raise DefragError(f"no record has a value in the field {name!r}")
+def absent_fields(wanted: Sequence[str], blocks: Iterable[Rows]) -> Sequence[str]:
+    """Those in which no record has a value. Reads no further than it must."""
+    for rows in blocks:
+        if not (wanted := [name for name in wanted if not has_value(field_values(rows, name))]):
+            break
+    return wanted
 
 
-def find_layout(rows: Rows, settings: Settings) -> Layout:
+def refuse_absent(names: Iterable[str]) -> None:
+    for name in names:
+        raise DefragError(f"no record has a value in the field {name!r}")
+
+
+def find_layout(rows: Rows, text_field: str | None, id_field: str | None) -> RecordLayout:
     """The first record with something in it decides."""
     empty: list[str] = []
     for row in range(len(rows.lines)):
         record = record_at(rows, row)
-        if found := _kind_and_fields(record, settings.text_field):
-            ids = [settings.id_field] if settings.id_field else _present(record, ID_FIELDS)
-            return Layout(*found, [*ids, None][0], [*_present(record, ["attention_mask"]), None][0])
-        names = [] if settings.text_field else _present(record, TEXT_FIELDS)
+        if found := _kind_and_fields(record, text_field):
+            ids = [id_field] if id_field else _present(record, ID_FIELDS)
+            masks = _present(record, ["attention_mask"])
+            return RecordLayout(*found, [*ids, None][0], [*masks, None][0])
+        names = [] if text_field else _present(record, TEXT_FIELDS)
         if len(names) > 1 and "text" not in names:
             problem = f"both {names[0]!r} and {names[1]!r} could be the text"
             raise DefragError(f"{rows.place(row)}: {problem}; choose with --text-field")
         empty = empty or _present(record, (*TEXT_FIELDS, *TOKEN_FIELDS, *CHAT_FIELDS, "completion"))
-    return Layout("text", (settings.text_field or (*empty, "text")[0],))
+    return RecordLayout("text", (text_field or (*empty, "text")[0],))
 
 
 def record_at(rows: Rows, row: int) -> Any:
@@ -146,11 +157,8 @@ def _kind_and_fields(record: Any, named: str | None) -> tuple[str, tuple[str, ..
         return "conversation", (chats[0],)
     if len(filled(pair := ("prompt", "completion"))) == 2:
         return "conversation" if isinstance(lookup(record, "prompt"), list) else "completion", pair
-    return (
-        ("text", (texts[0],))
-        if (len(texts) == 1 or "text" in texts) and filled(texts[:1])
-        else None
-    )
+    obvious = len(texts) == 1 or "text" in texts
+    return ("text", (texts[0],)) if obvious and filled(texts[:1]) else None
 
 
 def _is_list_of(value: Any, kind: Any) -> bool:

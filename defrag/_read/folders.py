@@ -5,8 +5,8 @@ import os
 from collections.abc import Iterable
 from pathlib import Path, PurePath
 
-from .._errors import DefragError
-from .._settings import Settings
+from .._core.errors import DefragError
+from .._core.options import ReadOptions
 from .streams import File
 
 _NEVER_DATA = ("_SUCCESS", "__pycache__", "_metadata", "_common_metadata", "Thumbs.db")
@@ -16,7 +16,7 @@ def path_order(path: str) -> tuple[str, ...]:
     return PurePath(path).parts
 
 
-def walk(folder: str, settings: Settings, output: Path | None) -> list[str]:
+def walk(folder: str, options: ReadOptions, output: Path | None) -> list[str]:
     def refuse(error: OSError) -> None:
         raise error
 
@@ -27,23 +27,23 @@ def walk(folder: str, settings: Settings, output: Path | None) -> list[str]:
             continue
         visited.add(os.path.realpath(root))
         below = PurePath(os.path.relpath(root, folder))
-        folders[:] = sorted(name for name in folders if not _left_out(below / name, settings))
-        paths += [os.path.join(root, name) for name in names if _wanted(below / name, settings)]
+        folders[:] = sorted(name for name in folders if not _left_out(below / name, options))
+        paths += [os.path.join(root, name) for name in names if _wanted(below / name, options)]
     return sorted(paths, key=path_order)
 
 
-def matched_files(matches: list[str], settings: Settings, output: Path | None) -> list[str]:
+def matched_files(matches: list[str], options: ReadOptions, output: Path | None) -> list[str]:
     """A glob's files, and those below its folders, each once."""
     paths = set()
     for match in matches:
         if os.path.isdir(match):
-            paths.update(walk(match, settings, output))
-        elif _wanted(PurePath(match), settings):
+            paths.update(walk(match, options, output))
+        elif _wanted(PurePath(match), options):
             paths.add(match)
     return sorted(paths, key=path_order)
 
 
-def remote_files(url: str, settings: Settings) -> tuple[list[File], str]:
+def remote_files(url: str, options: ReadOptions) -> tuple[list[File], str]:
     """The files that an fsspec URL names and, if it is a folder, what their names start with."""
     import fsspec
 
@@ -56,8 +56,8 @@ def remote_files(url: str, settings: Settings) -> tuple[list[File], str]:
         found = {
             name: info
             for name, info in system.find(path, detail=True).items()
-            if _wanted(relative := PurePath(name.removeprefix(root)), settings)
-            and not any(_left_out(parent, settings) for parent in relative.parents[:-1])
+            if _wanted(relative := PurePath(name.removeprefix(root)), options)
+            and not any(_left_out(parent, options) for parent in relative.parents[:-1])
         }
     else:
         found = {path: system.info(path)} if system.isfile(path) else system.glob(path, detail=True)
@@ -69,17 +69,17 @@ def remote_files(url: str, settings: Settings) -> tuple[list[File], str]:
     return files, File.public_name(as_url(root)) if is_folder else ""
 
 
-def _wanted(relative: PurePath, settings: Settings) -> bool:
-    return not _left_out(relative, settings) and (
-        not settings.include or _matches(relative, settings.include)
+def _wanted(relative: PurePath, options: ReadOptions) -> bool:
+    return not _left_out(relative, options) and (
+        not options["include"] or _matches(relative, options["include"])
     )
 
 
-def _left_out(relative: PurePath, settings: Settings) -> bool:
+def _left_out(relative: PurePath, options: ReadOptions) -> bool:
     return (
         relative.name.startswith(".")
         or relative.name in _NEVER_DATA
-        or _matches(relative, settings.exclude)
+        or _matches(relative, options["exclude"])
     )
 
 

@@ -1,48 +1,48 @@
 """Turn what the user named (files, globs, folders, URLs, data sets, iterables) into sources."""
 
 import glob
-import logging
 import os
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from .._errors import DefragError
-from .._files import read_json
-from .._folder.manifest import MANIFEST
-from .._settings import Settings
-from .._tokenize.tokenizer import Tokenizer
+from .._core.errors import DefragError, log
+from .._core.manifest import MANIFEST
+from .._core.options import ReadOptions, StrPath
 from . import spool
+from .choice import INPUT_FORMATS, file_sources, first_of_pair, format_by_name, format_of
 from .folders import matched_files, remote_files, walk
-from .formats import Formats, first_of_pair, format_by_name
+from .formats.dataset import saved_dataset
+from .formats.texts import TextFiles
+from .reading import Reading
 from .rows import LazyRows, Source
 from .streams import File, FileSource
-from .texts import TextFiles
 
-log = logging.getLogger("defrag")
+# A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
+Inputs = StrPath | Iterable[Any]
 
 _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos")
 
 
 def find_sources(
-    inputs: Any, settings: Settings, tokenizer: Tokenizer, scratch: Path, output: Path | None = None
+    inputs: Inputs, reading: Reading, scratch: Path, output: Path | None = None
 ) -> list[Source]:
     """What can be read only once is copied to `scratch`. Nothing under `output` is read."""
-    names, formats = as_paths(inputs), Formats(settings, tokenizer)
+    names, limit = as_paths(inputs), reading.options["limit"]
     if names is None:
-        sources = [spool.from_python(inputs, scratch / "input", settings.limit)]
+        sources = [spool.from_python(inputs, scratch / "input", limit)]
     else:
         given = set(map(os.path.normpath, names))
         sources = [
             source
             for number, name in enumerate(names)
             if first_of_pair(os.path.normpath(name)) not in given
-            for source in _sources_of(name, formats, scratch / str(number), output)
+            for source in _sources_of(name, reading, scratch / str(number), output)
         ]
         _warn_of_repeats(sources)
-    return sources if settings.limit is None else list(_limited(sources, settings.limit))
+    return sources if limit is None else list(_limited(sources, limit))
 
 
 def _warn_of_repeats(sources: Sequence[Source]) -> None:
@@ -52,6 +52,10 @@ def _warn_of_repeats(sources: Sequence[Source]) -> None:
         more = f" and {len(repeats) - 1} more are" if len(repeats) > 1 else " is"
         name = File.public_name(repeats[0])
         log.warning("%s%s named more than once, and packed each time", name, more)
+
+
+def names_of(sources: Sequence[Source]) -> str:
+    return sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
 
 
 def as_paths(inputs: Any) -> list[str] | None:
@@ -74,94 +78,61 @@ def _looks_like_path(text: str) -> bool:
 
 
 def _sources_of(
-    name: str, formats: Formats, scratch: Path, output: Path | None
-) -> Iterator[Source]:
-    settings = formats.settings
-    if settings.format == "dataset":
-        yield spool.from_hub(name, settings, scratch)
-    elif (
-        any(os.path.isfile(os.path.join(name, n)) for n in ("state.json", "dataset_dict.json"))
-        and not settings.format
-    ):
-        yield from formats.sources(name, _saved_dataset(Path(name), settings.split))
-    elif settings.split or settings.subset:
-        raise DefragError(
-            f"{name}: --split and --subset need --format dataset, or a save_to_disk folder"
-        )
+    name: str, reading: Reading, scratch: Path, output: Path | None
+) -> Iterable[Source]:
+    options, chosen = reading.options, reading.options["format"]
+    if chosen and (fetch := INPUT_FORMATS[chosen].fetch):
+        return [fetch(name, reading, scratch)]
+    marks = (os.path.join(name, mark) for mark in ("state.json", "dataset_dict.json"))
+    prefix = ""
+    if not chosen and any(map(os.path.isfile, marks)):
+        files = saved_dataset(Path(name), options["split"])
+    elif options["split"] or options["subset"]:
+        needs = "need --format dataset, or a save_to_disk folder"
+        raise DefragError(f"{name}: --split and --subset {needs}")
     elif name == "-":
-        yield from formats.sources(
-            name, [spool.from_stdin(scratch, settings.format or settings.newline_marker)]
-        )
+        files = [spool.from_stdin(scratch, chosen or options["newline_marker"])]
     elif name.startswith(("http://", "https://")):
-        yield from formats.sources(name, [spool.download(name, scratch)])
+        files = [spool.download(name, scratch)]
     elif "://" in name:
-        files, prefix = remote_files(name, settings)
-        yield from _folder(name, files, formats, prefix) if prefix else formats.sources(name, files)
+        files, prefix = remote_files(name, options)
     elif os.path.isdir(name):
-        files = [File.local(path) for path in walk(name, settings, output)]
-        yield from _folder(name, files, formats, os.path.join(name, ""))
+        files, prefix = list(map(File.local, walk(name, options, output))), os.path.join(name, "")
     elif os.path.exists(name):
-        yield from formats.sources(
-            name, [File.local(name) if os.path.isfile(name) else spool.from_pipe(name, scratch)]
-        )
+        files = [File.local(name) if os.path.isfile(name) else spool.from_pipe(name, scratch)]
     elif os.path.isfile(name + ".idx"):
-        yield from formats.sources(name, [File.local(name + ".idx")])
+        files = [File.local(name + ".idx")]
     elif matches := glob.glob(name, recursive=True):
-        paths = matched_files(matches, settings, output)
-        yield from formats.sources(name, [File.local(path) for path in paths])
+        files = list(map(File.local, matched_files(matches, options, output)))
     else:
-        raise DefragError(
-            f"{name}: no such file or folder; for a data set on the hub, pass --format dataset"
-        )
+        hint = "for a data set on the hub, pass --format dataset"
+        raise DefragError(f"{name}: no such file or folder; {hint}")
+    files = _content(name, files, options, prefix) if prefix else files
+    return file_sources(name, files, reading, prefix)
 
 
-def _saved_dataset(folder: Path, split: str | None) -> list[File]:
-    """The files of a `save_to_disk` folder. Others beside them may be caches of `map`."""
-    try:
-        if (folder / "dataset_dict.json").exists():
-            folder /= spool.chosen_split(
-                str(folder), read_json(folder / "dataset_dict.json")["splits"], split
-            )
-        names = [
-            Path(entry["filename"]).name
-            for entry in read_json(folder / "state.json")["_data_files"]
-        ]
-    except DefragError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        raise DefragError(
-            f"{folder}: its state.json is not from save_to_disk; name a --format"
-        ) from error
-    return [File.local(str(folder / name)) for name in names]
-
-
-def _folder(name: str, files: Sequence[File], formats: Formats, prefix: str) -> Iterator[Source]:
+def _content(name: str, files: list[File], options: ReadOptions, prefix: str) -> list[File]:
     """A folder holds either data files, perhaps with a README, or one document a file."""
-    settings, names = formats.settings, {file.name.removeprefix(prefix) for file in files}
-    if {MANIFEST, "chunks-00000.npy"} <= names:
+    if {MANIFEST, "chunks-00000.npy"} <= {file.name.removeprefix(prefix) for file in files}:
         raise DefragError(f"{name} is already packed; 'defrag shuffle' and 'defrag export' take it")
-    notes = {
-        f
-        for f in files
-        if os.path.basename(f.name).lower().split(".")[0] in _NOTES
-        or f.name.endswith((".ds.index", ".ds.metadata"))
-    }
-    content = [file for file in files if file not in notes]
-    data = [file for file in content if formats.of(file) != "text"]
+    content = [file for file in files if not _is_note(file)]
+    data = [file for file in content if format_of(file, options) != "text"]
     if not data:
-        yield from formats.sources(name, files, prefix)
-    elif settings.include or len(data) == len(content):
-        if notes:
-            log.warning(
-                "%s: not data, so not read: %s", name, ", ".join(sorted(f.name for f in notes)[:5])
-            )
-        yield from formats.sources(name, content, prefix)
-    else:
-        other = next(file for file in content if formats.of(file) == "text")
+        return files
+    if not options["include"] and len(data) < len(content):
+        other = next(file for file in content if format_of(file, options) == "text")
         raise DefragError(
             f"{name} mixes data files ({data[0].name}) with others ({other.name}): choose with "
             "--include or --exclude, or read every file as one document with --format text"
         )
+    if notes := sorted(file.name for file in files if _is_note(file)):
+        log.warning("%s: not data, so not read: %s", name, ", ".join(notes[:5]))
+    return content
+
+
+def _is_note(file: File) -> bool:
+    stem = os.path.basename(file.name).lower().split(".")[0]
+    return stem in _NOTES or file.name.endswith((".ds.index", ".ds.metadata"))
 
 
 @dataclass(frozen=True)

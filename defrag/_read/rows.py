@@ -7,7 +7,7 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from .. import _arrow
+from .._core import arrow
 
 BLOCK_BYTES = 8 << 20
 BLOCK_RECORDS = 1 << 18
@@ -54,7 +54,7 @@ class Rows:
         if isinstance(self.records, list):
             records = [self.records[row] for row in rows]
         else:
-            records = self.records.take(_arrow.from_numbers(np.array(rows, np.int64)))
+            records = self.records.take(arrow.from_numbers(np.array(rows, np.int64)))
         return replace(self, records=records, files=files, lines=[self.lines[row] for row in rows])
 
     def place(self, row: int) -> str:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from .lines import JsonLines
+from .formats.lines import JsonLines
 from .rows import LazyRows, Source
 
 # Some of a source's blocks, with their numbers.

@@ -4,20 +4,19 @@ import itertools
 import json
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import orjson
 import pyarrow as pa
 
-from .._errors import DefragError, require
-from .._files import atomic, describe_file
-from .._settings import Settings
-from .lines import JsonLines, parse_json
+from .._core.errors import DefragError
+from .._core.files import atomic, describe_file
+from .formats.lines import JsonLines, parse_json
+from .formats.tables import Arrow
 from .rows import Rows, Source
 from .streams import File
-from .tables import Arrow
 
 _BATCH_ROWS = 1000
 
@@ -42,35 +41,6 @@ def from_python(records: Any, path: Path, limit: int | None, name: str = "<input
             for record in itertools.islice(records, limit):
                 file.write(_json_line(_as_record(record)))
     return (Arrow if as_table else JsonLines)(_spooled(path, name))
-
-
-def from_hub(name: str, settings: Settings, path: Path) -> Source:
-    """Whatever `datasets.load_dataset` opens, streamed."""
-    datasets = require("datasets", "torch")
-    try:
-        splits = datasets.load_dataset(name, settings.subset, streaming=True)
-    except (OSError, ValueError) as error:
-        raise DefragError(
-            f"{name}: datasets cannot open it ({str(error).splitlines()[0]})"
-        ) from error
-    try:
-        return from_python(
-            splits[chosen_split(name, list(splits), settings.split)], path, settings.limit, name
-        )
-    except (
-        pa.ArrowException,
-        datasets.exceptions.DatasetsError,
-        datasets.table.CastError,
-    ) as error:
-        raise DefragError(
-            f"{name}: datasets cannot read it ({str(error).splitlines()[0]})"
-        ) from error
-
-
-def chosen_split(name: str, splits: Sequence[str], split: str | None) -> str:
-    if split not in splits and (split or len(splits) != 1):
-        raise DefragError(f"{name} has the splits {', '.join(splits)}; choose one with --split")
-    return split or splits[0]
 
 
 def from_stdin(path: Path, format_named: object) -> File:

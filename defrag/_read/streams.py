@@ -15,8 +15,8 @@ from typing import Any, BinaryIO
 
 import zstandard
 
-from .._errors import DefragError
-from .._files import digest_of
+from .._core.errors import DefragError
+from .._core.files import digest_of
 from .rows import BLOCK_BYTES
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
@@ -133,11 +133,8 @@ class File:
 
     @classmethod
     def remote(cls, url: str, info: dict[str, Any]) -> "File":
-        marks = [
-            info[key]
-            for key in ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified")
-            if key in info
-        ]
+        keys = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified")
+        marks = [info[key] for key in keys if key in info]
         return cls(url, cls.public_name(url), info["size"], str(marks[:1]))
 
     @staticmethod

@@ -1,71 +1,62 @@
 """Stage 3: plan each buffer, and join the partial chunks that cutting leaves at their ends."""
 
-from typing import Any
+from collections import Counter
+from typing import TypedDict
 
-from .._arrays import Array
-from .._evaluate.tally import tally, tally_duplicates, total
-from .._files import read_json, write_json
-from .._plan.plan import chunk_count, chunk_starts, joined, renumbered
-from .._plan.planner import ends_joined, planners
-from .job import Job
+from .._core.files import read_json, write_json
+from .._core.plan import chunk_count, chunk_starts
+from .._core.report import Tally
+from .._plan.packer import Planned
+from .job import Job, load_array, save_array
 from .workers import Workers
 
-Summary = dict[str, Any]
+
+class PlanSummary(TypedDict):
+    chunks: int
+    spans: int
+    duplicates: Tally
+    baseline: Tally
+    left_out: list[list[int]]
 
 
-def plan_buffers(job: Job, buffers: int, input_tokens: int, workers: Workers) -> list[Summary]:
+def plan_buffers(job: Job, buffers: int, input_tokens: int, workers: Workers) -> list[PlanSummary]:
     """One summary a plan: a plan for each buffer, and a last one for their partial chunks."""
-    tasks = [
-        (job, number, workers.threads_each(buffers), input_tokens) for number in range(buffers)
-    ]
+    tasks = [(job, n, workers.threads_each(buffers), input_tokens) for n in range(buffers)]
     plans = workers.run("planning", plan_buffer, tasks, unit="buffer")
-    return plans + workers.run("joining", plan_ends, [(job, buffers)], unit="task")
+    return plans + workers.run("joining", plan_ends, [(job, buffers)])
 
 
-def plan_buffer(job: Job, number: int, threads: int, input_tokens: int) -> Summary:
+def plan_buffer(job: Job, number: int, threads: int, input_tokens: int) -> PlanSummary:
     if done := _finished(job, number):
         return done
-    buffer = job.store().buffer(
-        job.load(f"buffer-{number}"), job.tokenizer.vocabulary.pieces, job.fields
-    )
-    plans, ends, duplicates, baselines = [], [], [], []
-    for rows, planner in planners(
-        buffer, job.settings, job.retriever, number, threads, input_tokens
-    ):
-        (plan, end), families = planner.plan_and_end(), planner.families()
-        both = joined([plan, end])
-        random = both if job.settings.strategy == "random" else planner.baseline()
-        duplicates.append(tally_duplicates(both, families))
-        baselines += [tally(random, job.settings.chunk_size), tally_duplicates(random, families)]
-        plans.append(renumbered(plan, buffer.docs[rows]))
-        ends.append(renumbered(end, buffer.docs[rows]))
-    job.save(f"end-{number}", joined(ends))
-    return _finish(
-        job, number, joined(plans), duplicates=total(duplicates), baseline=total(baselines)
-    )
+    docs, packer = load_array(job.folders.buffers / f"{number}.npy"), job.packer
+    buffer = job.store().buffer(docs, job.tokenizer.vocabulary.pieces, packer.fields)
+    planned = packer.plan_buffer(buffer, docs, packer.random(number), threads, input_tokens, True)
+    save_array(job.folders.plans / f"ends-{number}.npy", planned.ends)
+    return _finish(job, number, planned, [])
 
 
-def plan_ends(job: Job, buffers: int) -> Summary:
+def plan_ends(job: Job, buffers: int) -> PlanSummary:
     if done := _finished(job, buffers):
         return done
-    plan, dropped = ends_joined(
-        [job.load(f"end-{number}") for number in range(buffers)], job.settings
-    )
-    left_out = [[int(span[key]) for key in ("doc", "start", "length")] for span in dropped]
-    tokens = int(dropped["length"].sum())
-    return _finish(
-        job, buffers, plan, duplicates={}, baseline={}, left_out=tokens, left_out_spans=left_out
-    )
+    ends = [load_array(job.folders.plans / f"ends-{number}.npy") for number in range(buffers)]
+    plan, dropped = job.packer.join_ends(ends)
+    left_out = list(map(list, dropped[["doc", "start", "length"]].tolist()))
+    return _finish(job, buffers, Planned(plan, plan[:0], Counter(), Counter()), left_out)
 
 
-def _finished(job: Job, number: int) -> Summary | None:
-    path = job.plans / f"plan-{number}.json"
-    return dict(read_json(path)) if path.exists() else None
+def _finished(job: Job, number: int) -> PlanSummary | None:
+    path = job.folders.plans / f"plan-{number}.json"
+    return read_json(path) if path.exists() else None
 
 
-def _finish(job: Job, number: int, plan: Array, **counts: Any) -> Summary:
-    job.save(f"plan-{number}", plan)
-    job.save(f"starts-{number}", chunk_starts(plan))
-    summary = {"chunks": chunk_count(plan), "spans": len(plan), **counts}
-    write_json(job.plans / f"plan-{number}.json", summary)
+def _finish(job: Job, number: int, planned: Planned, left_out: list[list[int]]) -> PlanSummary:
+    plan, _, duplicates, baseline = planned
+    save_array(job.folders.plans / f"plan-{number}.npy", plan)
+    save_array(job.folders.plans / f"starts-{number}.npy", chunk_starts(plan))
+    summary = PlanSummary(
+        chunks=chunk_count(plan), spans=len(plan), duplicates=duplicates, baseline=baseline,
+        left_out=left_out,
+    )  # fmt: skip
+    write_json(job.folders.plans / f"plan-{number}.json", summary)
     return summary

@@ -1,6 +1,5 @@
 """Who runs the tasks: this process's threads, local processes, or the caller's executor."""
 
-import logging
 import os
 import threading
 import time
@@ -20,11 +19,10 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from .._errors import DefragError, require
-from .._settings import checked
+from .._core.checks import checked
+from .._core.errors import DefragError, log, require
 
 T = TypeVar("T")
-log = logging.getLogger("defrag")
 
 # Threads start at once, and kernels and tokenizers release the GIL. Parsing records does not, so it
 # limits how many threads can be kept busy; with two, processes are no faster.
@@ -61,7 +59,7 @@ class Workers:
         task: Callable[..., T],
         arguments: Sequence[tuple[Any, ...]],
         *,
-        unit: str,
+        unit: str = "task",
         total: int | None = None,
         done: Callable[[], int] | None = None,
         meanwhile: Callable[[], None] | None = None,
@@ -116,10 +114,8 @@ def cluster(
             log.warning("waiting for a worker to join %s", scheduler)
             client.wait_for_workers(1)
         try:
-            yield (
-                client.get_executor(pure=False),
-                workers or max(sum(client.nthreads().values()), 1),
-            )
+            count = workers or max(sum(client.nthreads().values()), 1)
+            yield client.get_executor(pure=False), count
         except (distributed.KilledWorker, CancelledError) as error:
             # Not a DefragError: the work so far is good, and must be kept.
             raise ConnectionError(

@@ -1,1 +1,1 @@
-"""Step 2: turn records into tokens, which then wait on disk."""
+"""Turn records into blocks of tokens, in memory or on disk."""

@@ -4,7 +4,6 @@
 which transformers still asks for, `fastokens` does the work where it agrees with them.
 """
 
-import logging
 import os
 from collections.abc import Callable
 from typing import Any
@@ -12,9 +11,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from .._arrays import Array, offsets_of
-
-log = logging.getLogger("defrag")
+from .._core.arrays import Array, offsets_of
+from .._core.errors import log
 
 # encode(texts) -> (ids, offsets). A back end made with as_text keeps a spelled-out special token
 # as text.
@@ -77,11 +75,8 @@ def transformers_backend(place: str) -> Encode | None:
     try:
         backend = AutoTokenizer.from_pretrained(place, trust_remote_code=False).backend_tokenizer
     except (OSError, ValueError, AttributeError) as error:
-        log.warning(
-            "transformers cannot load %s (%s); using its tokenizer.json as it is",
-            place,
-            type(error).__name__,
-        )
+        outcome = "using its tokenizer.json as it is"
+        log.warning("transformers cannot load %s (%s); %s", place, type(error).__name__, outcome)
         return None
     return reference_backend(backend.to_str(), as_text=False)
 

@@ -3,11 +3,14 @@
 import functools
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from datetime import date
 from typing import Any
 
-from .._errors import DefragError
+from .._core.errors import DefragError
+from .._core.manifest import Chat
+
+Message = dict[str, Any]
 
 # ShareGPT's names.
 _ROLES = {"human": "user", "gpt": "assistant", "observation": "tool"} | {
@@ -20,24 +23,22 @@ class BadConversation(Exception):
 
 
 class ChatTemplate:
-    def __init__(self, chat: Mapping[str, Any], special: Sequence[str]) -> None:
-        self._template, self._variables = _compiled(chat["template"]), dict(chat["variables"])
+    def __init__(self, chat: Chat, special: Sequence[str]) -> None:
+        self._template = _compiled(chat["template"])
+        self._variables: dict[str, object] = dict(chat["variables"])
         if "date" in chat:
             self._variables["strftime_now"] = date.fromisoformat(chat["date"]).strftime
         longest_first = sorted(special, key=len, reverse=True)
         self.control = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
 
     def render(
-        self, messages: list[dict[str, Any]], tools: Any, first_trained: int
+        self, messages: list[Message], tools: Any, first_trained: int
     ) -> tuple[str, list[tuple[int, int]]]:
         """The text, and the stretch of it that each assistant turn from `first_trained` on has."""
         text, stretches = self._text(messages, tools), []
         for number, message in enumerate(messages):
-            if (
-                message["role"] != "assistant"
-                or number < first_trained
-                or message.get("weight") == 0
-            ):
+            trained = number >= first_trained and message.get("weight") != 0
+            if message["role"] != "assistant" or not trained:
                 continue
             prompt = self._text(messages[:number], tools, prompt=True) if number else ""
             through = (
@@ -52,7 +53,7 @@ class ChatTemplate:
         return text, stretches
 
     def _located(
-        self, text: str, messages: list[dict[str, Any]], number: int, tools: Any
+        self, text: str, messages: list[Message], number: int, tools: Any
     ) -> tuple[int, int]:
         """For a template that writes a turn differently once others follow it: see what it replaces."""
         stand_in = {**messages[number], "content": "\0turn\0"}
@@ -65,24 +66,17 @@ class ChatTemplate:
         marker = self.control.match(text, end + len(after) - len(after.lstrip()))
         return len(before), marker.end() if marker else end
 
-    def _text(self, messages: list[dict[str, Any]], tools: Any, prompt: bool = False) -> str:
+    def _text(self, messages: list[Message], tools: Any, prompt: bool = False) -> str:
         import jinja2
 
+        given = {"messages": messages, "tools": tools, "add_generation_prompt": prompt}
         try:
-            return str(
-                self._template.render(
-                    messages=messages,
-                    tools=tools,
-                    documents=None,
-                    add_generation_prompt=prompt,
-                    **self._variables,
-                )
-            )
+            return str(self._template.render(given, documents=None, **self._variables))
         except (jinja2.TemplateError, ArithmeticError, LookupError, TypeError, ValueError) as error:
             raise BadConversation(f"the chat template refuses it ({error})") from error
 
 
-def as_messages(value: Any, name: str) -> list[dict[str, Any]]:
+def as_messages(value: Any, name: str) -> list[Message]:
     if not isinstance(value, list) or not all(isinstance(message, dict) for message in value):
         raise BadConversation(f"field {name!r} must be a list of messages")
     messages = []
@@ -104,7 +98,7 @@ def as_messages(value: Any, name: str) -> list[dict[str, Any]]:
     return messages
 
 
-def with_system(messages: list[dict[str, Any]], system: Any) -> list[dict[str, Any]]:
+def with_system(messages: list[Message], system: Any) -> list[Message]:
     """ShareGPT keeps the system prompt in a field of its own."""
     if not (system and isinstance(system, str)) or any(m["role"] == "system" for m in messages):
         return messages

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, offsets_of
+from .._core.arrays import Array, offsets_of
 from .._read.rows import BadRecord
 
 
@@ -28,9 +28,8 @@ class Documents:
 
     def rows_at(self, where: Array) -> list[int]:
         """The rows in which a mask over the tokens is true somewhere."""
-        return list(
-            np.unique(np.searchsorted(self.offsets, np.flatnonzero(where), "right") - 1).tolist()
-        )
+        rows = np.searchsorted(self.offsets, np.flatnonzero(where), "right") - 1
+        return list(np.unique(rows).tolist())
 
     def without_bad(self) -> "Documents":
         """Bad rows keep their numbers, and lose their tokens."""
@@ -59,17 +58,10 @@ class Documents:
         edges, targets = edges[needs], self.targets
         if targets is not None:
             targets = np.insert(targets, edges, targets[edges - 1] & at_end)
-        return replace(
-            self,
-            tokens=np.insert(self.tokens, edges, marker),
-            offsets=self.offsets + offsets_of(needs),
-            targets=targets,
-        )
+        tokens, offsets = np.insert(self.tokens, edges, marker), self.offsets + offsets_of(needs)
+        return replace(self, tokens=tokens, offsets=offsets, targets=targets)
 
 
 def wrong_type(value: Any, demand: str) -> BadRecord:
-    return (
-        value
-        if isinstance(value, BadRecord)
-        else BadRecord(f"{demand}, not {type(value).__name__}")
-    )
+    known = isinstance(value, BadRecord)
+    return value if known else BadRecord(f"{demand}, not {type(value).__name__}")

@@ -6,12 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from .._arrays import Array, offsets_of, ranges
-from .._errors import DefragError
-from .._folder.attention import IGNORED
+from .._core.arrays import IGNORED, Array, offsets_of, ranges
+from .._core.errors import DefragError
 from .._read.fields import column, field_values
 from .._read.rows import BadRecord, Rows
-from .._settings import Settings
 from .chat import BadConversation, ChatTemplate, as_messages, as_tools, with_system
 from .documents import Documents, wrong_type
 from .token_ids import id_lists, with_ids_checked, without_padding
@@ -52,7 +50,7 @@ def from_labels(
 
 
 def from_conversations(
-    rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer, settings: Settings
+    rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer, allow_control_tokens: bool
 ) -> Documents:
     """`fields` is the messages, or a prompt and a completion that are both lists of messages."""
     if tokenizer.chat is None:
@@ -76,7 +74,7 @@ def from_conversations(
                 found = template.control.search(
                     json.dumps([messages, tools], ensure_ascii=False, default=str)
                 )
-                if found and not settings.allow_control_tokens:
+                if found and not allow_control_tokens:
                     raise BadConversation(
                         f"a message spells the control token {found[0]}; see --allow-control-tokens"
                     )
@@ -108,12 +106,7 @@ def _marked_documents(marked: list[Marked], encode: Any) -> Documents:
     """Texts are tokenized whole. A stretch's edge is where a prefix's ids part from the text's."""
     tokens, offsets = encode([text for text, _ in marked])
     targets = np.zeros(len(tokens), bool)
-    edges = [
-        (row, edge)
-        for row, (_, stretches) in enumerate(marked)
-        for pair in stretches
-        for edge in pair
-    ]
+    edges = [(row, edge) for row, (_, pairs) in enumerate(marked) for p in pairs for edge in p]
     places = []
     for first in range(0, len(edges), _PREFIXES_AT_ONCE):
         some = edges[first : first + _PREFIXES_AT_ONCE]
@@ -130,28 +123,25 @@ def _common(prefix: Array, whole: Array) -> int:
     return int(np.argmax(np.append(prefix[:size] != whole[:size], True)))
 
 
-def fitted(documents: Documents, settings: Settings) -> Documents:
+def fitted(documents: Documents, size: int, truncate: bool) -> Documents:
     """Apply --too-long, and find the examples that would teach nothing."""
     assert documents.targets is not None
-    size, lengths = settings.chunk_size, documents.lengths
+    lengths = documents.lengths
     # No token comes before an example's first, so nothing can predict it.
     documents.targets[documents.offsets[:-1][lengths > 0]] = False
-    if settings.too_long == "truncate":
+    if truncate:
         kept = lengths.clip(max=size)
         places = ranges(documents.offsets[:-1], kept)
         documents.tokens, documents.targets = documents.tokens[places], documents.targets[places]
         documents.offsets, documents.truncated = offsets_of(kept), lengths - kept
     trained = np.diff(offsets_of(documents.targets)[documents.offsets])
-    for row in np.flatnonzero(
-        (documents.lengths > size) | ((trained == 0) & (lengths > 0))
-    ).tolist():
-        if lengths[row] > size and documents.truncated is None:
-            cause = f"the example has {lengths[row]} tokens, more than a chunk; see --too-long"
-            problem = BadRecord(cause, reason=TOO_LONG, tokens=int(lengths[row]))
+    unusable = (documents.lengths > size) | ((trained == 0) & (lengths > 0))
+    for row in np.flatnonzero(unusable).tolist():
+        if (tokens := int(lengths[row])) > size and not truncate:
+            cause = f"the example has {tokens} tokens, more than a chunk; see --too-long"
+            problem = BadRecord(cause, reason=TOO_LONG, tokens=tokens)
         else:
-            cause = "the example has no target tokens" + " once it is truncated" * bool(
-                lengths[row] > size
-            )
-            problem = BadRecord(cause, reason=NO_TARGETS, tokens=int(lengths[row]))
+            cause = "the example has no target tokens" + " once it is truncated" * (tokens > size)
+            problem = BadRecord(cause, reason=NO_TARGETS, tokens=tokens)
         documents.bad.setdefault(row, problem)
     return documents

@@ -9,16 +9,19 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .._errors import DefragError
-from .._settings import Settings
+from .._core.errors import DefragError
+from .._core.manifest import TOKENIZER, Chat, TokenizerIdentity
+from .._core.options import StrPath, TokenizeOptions
 from .tokenizer import Tokenizer
 
+# A Hugging Face name, a path, "bytes", or a transformers or tokenizers object.
+TokenizerSource = StrPath | Any
 Reader = Callable[[str], str | None]
 
 _ROLE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
 
 
-def load_tokenizer(source: Any, settings: Settings) -> Tokenizer:
+def load_tokenizer(source: TokenizerSource, options: TokenizeOptions) -> Tokenizer:
     if isinstance(source, str | os.PathLike):
         name = os.fspath(source)
         read = _reader(name)
@@ -31,32 +34,32 @@ def load_tokenizer(source: Any, settings: Settings) -> Tokenizer:
             "AutoTokenizer.from_pretrained(name).save_pretrained(folder)"
         )
     tokenizer = Tokenizer(name, definition)
-    eos = (
-        _special(tokenizer, read, "eos")
-        if settings.eos is None
-        else token_id(tokenizer, settings.eos)
-    )
+    chosen = options["eos"]
+    eos = _special(tokenizer, read, "eos") if chosen is None else token_id(tokenizer, chosen)
     if eos is None:
         raise DefragError(f"tokenizer {name!r} names no EOS token; choose one with --eos")
     tokenizer.eos_id = eos
-    if settings.bos:
+    if options["bos"]:
         tokenizer.bos_id = _special(tokenizer, read, "bos")
         if tokenizer.bos_id is None:
             raise DefragError(f"--bos: tokenizer {name!r} names no BOS token")
-    tokenizer.chat = _chat(tokenizer, read, settings.chat_template)
-    if (
-        tokenizer.chat
-        and definition
-        and isinstance(source, str | os.PathLike)
-        and find_spec("transformers")
-    ):
+    tokenizer.chat = _chat(tokenizer, read, options["chat_template"])
+    loadable = definition and isinstance(source, str | os.PathLike)
+    if tokenizer.chat and loadable and find_spec("transformers"):
         path = Path(name).expanduser()
         place = (path.parent if path.is_file() else path).absolute() if path.exists() else name
         tokenizer.chat["transformers"] = {"version": version("transformers"), "load": str(place)}
     return tokenizer
 
 
-def _chat(tokenizer: Tokenizer, read: Reader, path: str | None) -> dict[str, Any] | None:
+def stored_tokenizer(folder: Path, identity: TokenizerIdentity) -> Tokenizer:
+    definition = (folder / TOKENIZER).read_bytes().decode() if identity["xxh3_128"] else None
+    return Tokenizer(
+        identity["name"], definition, identity["eos_id"], identity["bos_id"], identity["chat"]
+    )
+
+
+def _chat(tokenizer: Tokenizer, read: Reader, path: StrPath | None) -> Chat | None:
     """The chat template, and the special tokens that it may name."""
     config = _config(tokenizer.name, read, "tokenizer_config.json")
     template = Path(path).read_text("utf-8") if path else config.get("chat_template")
@@ -69,14 +72,11 @@ def _chat(tokenizer: Tokenizer, read: Reader, path: str | None) -> dict[str, Any
         )
     if not template:
         return None
-    tokens = {
-        k: v["content"] if isinstance(v, dict) else v
-        for k, v in config.items()
-        if k.endswith("_token")
-    }
+    named = {k: v for k, v in config.items() if k.endswith("_token")}
+    tokens = {k: v["content"] if isinstance(v, dict) else v for k, v in named.items()}
     variables = {k: v for k, v in tokens.items() if isinstance(v, str)}
-    chat = {"template": template, "variables": variables}
-    if "strftime_now" in template:  # stored, so that all tasks and `verify` see one day
+    chat: Chat = {"template": template, "variables": variables}
+    if "strftime_now" in template:
         chat["date"] = _today().isoformat()
     return chat
 
@@ -157,13 +157,8 @@ def _describe_object(source: Any) -> tuple[str, Reader]:
 def _special(tokenizer: Tokenizer, read: Reader, role: str) -> int | None:
     """The id that the tokenizer's own files give this role."""
     # With one special token there is nothing for the map to say, and asking for it takes a request.
-    files = (
-        _ROLE_FILES
-        if len(tokenizer.vocabulary.special) != 1
-        else [_ROLE_FILES[i] for i in (0, 2, 1)]
-    )
-    for file in files:
-        config = _config(tokenizer.name, read, file)
+    for place in (0, 2, 1) if len(tokenizer.vocabulary.special) == 1 else (0, 1, 2):
+        config = _config(tokenizer.name, read, _ROLE_FILES[place])
         token = config.get(f"{role}_token")
         if token is not None:
             return token_id(tokenizer, token["content"] if isinstance(token, dict) else token)

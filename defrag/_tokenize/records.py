@@ -1,9 +1,9 @@
 """Turn a block of records into documents, whatever kind of data they hold."""
 
-from .._errors import DefragError
-from .._read.fields import Layout, column, find_layout, rows_with_targets
+from .._core.errors import DefragError
+from .._core.options import TokenizeOptions
+from .._read.fields import RecordLayout, column, find_layout, rows_with_targets
 from .._read.rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Rows
-from .._settings import Settings
 from . import examples
 from .documents import Documents, wrong_type
 from .token_ids import id_lists, with_ids_checked, without_padding
@@ -11,10 +11,10 @@ from .tokenizer import Tokenizer
 
 
 def tokenize_rows(
-    rows: Rows, tokenizer: Tokenizer, settings: Settings, fast: bool = True
-) -> tuple[Documents, Layout]:
-    """Records that the settings allow to be set aside stay in `bad`, without tokens."""
-    layout = find_layout(rows, settings)
+    rows: Rows, tokenizer: Tokenizer, options: TokenizeOptions, chunk_size: int, fast: bool
+) -> tuple[Documents, RecordLayout]:
+    """Records that the options allow to be set aside stay in `bad`, without tokens."""
+    layout = find_layout(rows, options["text_field"], options["id_field"])
     kind, fields = layout.kind, layout.fields
     if kind == "text":
         documents = _from_texts(rows, fields[0], tokenizer, fast)
@@ -30,7 +30,8 @@ def tokenize_rows(
     elif kind == "completion":
         documents = examples.from_completions(rows, fields, tokenizer)
     else:
-        documents = examples.from_conversations(rows, fields, tokenizer, settings)
+        allowed = options["allow_control_tokens"]
+        documents = examples.from_conversations(rows, fields, tokenizer, allowed)
     documents.tokens = documents.tokens.astype(tokenizer.dtype, copy=False)
     # Conversations end as their template does, and labelled ids and ready chunks as they came.
     if kind in ("text", "tokens", "completion") and not rows.verbatim:
@@ -38,20 +39,12 @@ def tokenize_rows(
         if tokenizer.bos_id is not None:
             documents = documents.with_marker(tokenizer.bos_id, False, kind == "tokens")
     if documents.targets is not None:
-        documents = examples.fitted(documents, settings)
+        documents = examples.fitted(documents, chunk_size, options["too_long"] == "truncate")
     for row, problem in sorted(documents.bad.items()):
-        if (
-            settings.too_long if problem.reason == examples.TOO_LONG else settings.on_error
-        ) != "skip":
+        choice = options["too_long"] if problem.reason == examples.TOO_LONG else options["on_error"]
+        if choice != "skip":
             raise DefragError(f"{rows.place(row)}: {problem.cause}")
     return documents.without_bad(), layout
-
-
-def refuse_cutting_examples(documents_have_targets: bool, settings: Settings) -> None:
-    if documents_have_targets and settings.cuts:
-        raise DefragError(
-            "fine-tuning examples are never split: use related without --exact, best-fit or pad"
-        )
 
 
 def _from_texts(rows: Rows, name: str, tokenizer: Tokenizer, fast: bool) -> Documents:

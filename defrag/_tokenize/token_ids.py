@@ -6,8 +6,8 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .. import _arrow
-from .._arrays import offsets_of
+from .._core import arrow
+from .._core.arrays import offsets_of
 from .._read.fields import arrow_column, column
 from .._read.rows import BadRecord, Rows
 from .documents import Documents, wrong_type
@@ -18,10 +18,10 @@ def id_lists(rows: Rows, name: str) -> Documents:
     lists = arrow_column(rows, name)
     if lists is not None and (pa.types.is_list(lists.type) or pa.types.is_large_list(lists.type)):
         # A slice shares its parent's values, so its own offsets say where it begins.
-        offsets = _arrow.to_numbers(lists.offsets).astype(np.int64)
+        offsets = arrow.to_numbers(lists.offsets).astype(np.int64)
         values = lists.values.slice(offsets[0], offsets[-1] - offsets[0])
         if pa.types.is_integer(values.type) and not (values.null_count or lists.null_count):
-            return Documents(_arrow.to_numbers(values), offsets - offsets[0])
+            return Documents(arrow.to_numbers(values), offsets - offsets[0])
     return _from_python(column(rows, name), name)
 
 
@@ -41,19 +41,14 @@ def without_padding(documents: Documents, mask: Documents) -> Documents:
     """Leave out what an attention mask marks as padding."""
     if np.array_equal(mask.offsets, documents.offsets):
         return documents if mask.tokens.all() else documents.only(mask.tokens != 0)
-    kept = np.ones(len(documents.tokens), bool)
+    kept, agree = np.ones(len(documents.tokens), bool), mask.lengths == documents.lengths
     for row in np.flatnonzero(mask.lengths).tolist():
-        if (
-            mask.offsets[row + 1] - mask.offsets[row]
-            == documents.offsets[row + 1] - documents.offsets[row]
-        ):
-            kept[documents.offsets[row] : documents.offsets[row + 1]] = mask.tokens[
-                mask.offsets[row] : mask.offsets[row + 1]
-            ]
+        if agree[row]:
+            own = mask.tokens[mask.offsets[row] : mask.offsets[row + 1]]
+            kept[documents.offsets[row] : documents.offsets[row + 1]] = own
         else:
-            documents.bad.setdefault(
-                row, BadRecord("attention_mask has another length than the token ids")
-            )
+            problem = BadRecord("attention_mask has another length than the token ids")
+            documents.bad.setdefault(row, problem)
     return documents.only(kept)
 
 

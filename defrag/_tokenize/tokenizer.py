@@ -8,8 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 import xxhash
 
-from .._arrays import Array, token_dtype
-from .._errors import DefragError
+from .._core.arrays import Array, token_dtype
+from .._core.errors import DefragError
+from .._core.manifest import Chat, TokenizerIdentity
+from .._core.options import ReadOptions
+from .._read.reading import Reading
 from . import backends
 from .backends import Encode
 from .vocabulary import Vocabulary
@@ -20,9 +23,6 @@ _CHECK_EVERY = 2048  # texts; the first of each batch is always checked
 _CHECK_CHARACTERS = 4000
 _PIECE_CHARACTERS = 1 << 20
 _SEAM_CONTEXT = 200
-
-
-MISMATCH_WARNING = "the fast tokenizer disagreed with 'tokenizers'; tokenizing everything again"
 
 
 class BackendMismatch(Exception):
@@ -36,7 +36,7 @@ class Tokenizer:
         definition: str | None,
         eos_id: int = 0,
         bos_id: int | None = None,
-        chat: dict[str, Any] | None = None,
+        chat: Chat | None = None,
     ) -> None:
         self.name = name
         #: The tokenizer.json; None for the built-in `bytes`.
@@ -77,7 +77,7 @@ class Tokenizer:
     def dtype(self) -> np.dtype[Any]:
         return token_dtype(self.vocab_size)
 
-    def identity(self) -> dict[str, Any]:
+    def identity(self) -> TokenizerIdentity:
         return {
             "name": self.name,
             "xxh3_128": self.definition and xxhash.xxh3_128_hexdigest(self.definition.encode()),
@@ -87,6 +87,9 @@ class Tokenizer:
             "bos_id": self.bos_id,
             "chat": self.chat,
         }
+
+    def reading(self, options: ReadOptions, chunk_size: int) -> Reading:
+        return Reading(options, chunk_size, self.eos_id, self.dtype.name)
 
     def decode(self, ids: Array) -> str:
         pieces = self.vocabulary.pieces

@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .._errors import require
+from .._core.errors import require
 
 require("torch", "torch")
 
-from .._folder.masking import Masking  # noqa: E402
+from .._views.masking import Masking  # noqa: E402
 from ._collator import Collator  # noqa: E402
 from ._jsonl import JsonlRecords  # noqa: E402
 from ._loss import weighted_loss  # noqa: E402

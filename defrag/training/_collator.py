@@ -2,49 +2,48 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal, get_args
 
 import numpy as np
 import torch
 
-from .._arrays import Array, offsets_of
-from .._errors import DefragError
-from .._folder.attention import (
-    ATTENTION,
-    IGNORED,
-    attention_lengths,
-    default_attention,
-    loss_weights,
-    positions,
-)
-from .._folder.masking import Masking
-from .._settings import checked_argument
+from .._core.arrays import IGNORED, Array, offsets_of
+from .._core.checks import checked_argument
+from .._core.errors import DefragError
+from .._core.options import ATTENTION, Attention
+from .._views.attention import attention_lengths, default_attention, loss_weights, positions
+from .._views.masking import Masking
 
-_FORMS = ("position_ids", "padding_free", "mask")
+Form = Literal["position_ids", "padding_free", "mask"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collator:
-    """Makes the inputs of a transformers causal model: `model(**batch)` isolates the spans."""
+    """Makes the inputs of a transformers causal model: `model(**batch)` isolates the spans.
 
-    #: "group", "chunk" or "document". By default "group", or "document" for fine-tuning data.
-    attention: str | None = None
-    #: "position_ids", "padding_free" (one row, with cu_seq_lens) or "mask" (4D, additive).
-    #: By default the first, or with `masking` the last.
-    form: str | None = None
-    #: Add `fragment_lens` (the attention spans, padded with -1) and `fragment_nums`.
+    Args:
+        attention: What a token sees. By default "group", or "document" for fine-tuning data.
+        form: "position_ids", "padding_free" (one row, with cu_seq_lens) or "mask" (4D, additive).
+            By default the first, or with `masking` the last.
+        fragments: Add `fragment_lens` (the attention spans, padded with -1) and `fragment_nums`.
+        loss_weights: Add `loss_weights`: on an example's target tokens, one over their number.
+        masking: Make masked-LM data; attention then goes both ways within a span.
+        dtype: The type of the 4D mask, which must be the model's.
+    """
+
+    attention: Attention | None = None
+    form: Form | None = None
     fragments: bool = False
-    #: Add `loss_weights`: on an example's target tokens, one over their number.
     loss_weights: bool = False
-    #: Make masked-LM data; attention then goes both ways within a span.
     masking: Masking | None = None
-    #: The type of the 4D mask, which must be the model's.
     dtype: torch.dtype = torch.float32
 
     def __post_init__(self) -> None:
         checked_argument("attention", self.attention or "group", kind=str, choices=ATTENTION)
         form = self.form or ("mask" if self.masking else "position_ids")
-        object.__setattr__(self, "form", checked_argument("form", form, kind=str, choices=_FORMS))
+        object.__setattr__(
+            self, "form", checked_argument("form", form, kind=str, choices=get_args(Form))
+        )
         if self.masking and form == "position_ids":
             raise DefragError(
                 "an encoder does not isolate spans by position_ids: use the mask form"

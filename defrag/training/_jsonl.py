@@ -9,12 +9,12 @@ from typing import Any
 
 import numpy as np
 
-from retrievers._encoder import cache_folder
+from retrievers._kernels import cache_folder
 
-from .._arrays import Array, offsets_of
-from .._errors import DefragError
-from .._files import atomic, digest_of
-from .._read.lines import parse_json
+from .._core.arrays import Array, offsets_of
+from .._core.errors import DefragError
+from .._core.files import atomic, digest_of
+from .._read.formats.lines import parse_json
 from .._read.rows import BadRecord
 from .._read.streams import File
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from .._folder.attention import IGNORED
+from .._core.arrays import IGNORED
 
 
 def weighted_loss(

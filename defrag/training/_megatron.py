@@ -6,11 +6,12 @@ import numpy as np
 import torch
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 
-from .._arrays import offsets_of, shuffled
-from .._errors import DefragError
-from .._folder import attention as spans
-from .._folder.reader import PackedFolder
-from .._settings import checked_argument
+from .._api.folder import PackedFolder
+from .._core.arrays import IGNORED, offsets_of, shuffled
+from .._core.checks import checked_argument
+from .._core.errors import DefragError
+from .._core.options import ATTENTION, Attention
+from .._views.attention import attention_lengths, default_attention, labels_of, positions
 
 
 class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
@@ -20,7 +21,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
     """
 
     #: Override in a subclass: "group", "chunk" or "document". None is the collator's default.
-    attention: str | None = None
+    attention: Attention | None = None
 
     @staticmethod
     def build_low_level_dataset(dataset_path: str, config: Any) -> PackedFolder:
@@ -45,15 +46,12 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         epoch, place = divmod(range(len(self))[index or 0], len(self.indices))
         (row,) = shuffled(np.array([place]), len(self.indices), self.config.random_seed, epoch)
         chunk, size = self.dataset[self.indices[row]], self.dataset.chunk_size
-        attention = self.attention or spans.default_attention(chunk.targets is not None)
-        checked_argument("attention", attention, kind=str, choices=spans.ATTENTION)
-        lengths = np.array(
-            spans.attention_lengths(
-                chunk.spans["length"].tolist(), chunk.spans["group"].tolist(), attention
-            )
-        )
+        attention = self.attention or default_attention(chunk.targets is not None)
+        checked_argument("attention", attention, kind=str, choices=ATTENTION)
+        fragments, groups = chunk.spans["length"].tolist(), chunk.spans["group"].tolist()
+        lengths = np.array(attention_lengths(fragments, groups, attention))
         real = int(lengths.sum())
-        trained = spans.labels(chunk.tokens, lengths, chunk.targets) != spans.IGNORED
+        trained = labels_of(chunk.tokens, lengths, chunk.targets) != IGNORED
         trained[0 if index is None else real :] = False
         # As in GPTDataset, padding joins the last span; it comes last, so nothing real sees it.
         lengths[-1] += size - real
@@ -63,7 +61,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             "tokens": tokens,
             "labels": tokens.roll(-1),
             "loss_mask": torch.from_numpy(trained).roll(-1).float(),
-            "position_ids": torch.from_numpy(spans.positions(lengths)),
+            "position_ids": torch.from_numpy(positions(lengths)),
             "cu_seqlens": torch.from_numpy(
                 np.pad(offsets_of(lengths), (0, size - len(lengths)), "edge")
             ).int(),

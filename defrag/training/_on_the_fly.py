@@ -5,81 +5,86 @@ import os
 import shutil
 import tempfile
 import weakref
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from .._arrays import Array, ranges
-from .._errors import DefragError
-from .._files import digest_of
-from .._plan.buffer import Buffer
-from .._plan.in_memory import plan_in_memory
-from .._plan.plan import chunk_starts
-from .._read.inputs import as_paths, find_sources
+from .._api.described import described
+from .._core.arrays import Array, random_stream
+from .._core.buffer import Buffer
+from .._core.errors import DefragError, log
+from .._core.files import digest_of
+from .._core.options import PackOptions
+from .._core.plan import chunk_starts
+from .._core.settings import Settings
+from .._plan.packer import Packer
+from .._plan.retrieval import describe_settings
+from .._read.fields import absent_fields, refuse_absent
+from .._read.inputs import Inputs, as_paths, find_sources
 from .._read.rows import LazyRows, Rows
 from .._read.spool import record_rows, refuse_unless_records
-from .._retriever import describe_settings, make_retriever, stored_fields
-from .._settings import Settings
-from .._tokenize.in_memory import buffer_of
-from .._tokenize.load import load_tokenizer
-from .._tokenize.records import refuse_cutting_examples
+from .._tokenize.load import TokenizerSource, load_tokenizer
+from .._tokenize.tokenizing import Tokenizing
 from ._samples import Sample, empty_sample, sample
 from ._stream import Stream, worker
 
 _BUFFER_DOCUMENTS = 16_384
 _BUFFER_BYTES = 128 << 20  # of input, so that long documents cannot fill the memory
 _ITEMS_PER_BLOCK = 256
+_PLANNER_REVISION = 2
 
 # A buffer's first block among this worker's, its first row there, and the next chunk of the buffer.
 Position = tuple[int, int, int]
 
 
 class OnTheFlyStream(Stream):
-    """A streaming dataset over files or any iterable. `inputs` and `options` are as for `pack`.
+    """A streaming dataset over files or any iterable.
 
     DataLoader workers share the input out. Every rank plans the same buffers and takes its part of
     each batch, which keeps the ranks in step; with many ranks, run `pack` beforehand instead.
     """
 
+    @described
     def __init__(
         self,
-        inputs: Any,
+        inputs: Inputs,
         *,
-        tokenizer: Any,
+        tokenizer: TokenizerSource,
         chunk_size: int,
         batch_size: int,
         rank: int | None = None,
         world_size: int | None = None,
-        **options: Any,
+        **options: Unpack[PackOptions],
     ) -> None:
-        self._settings = settings = Settings.of(
-            chunk_size, {"buffer_size": _BUFFER_DOCUMENTS, **options}
-        )
-        if settings.drop_last or (settings.embeddings or "").endswith(".npy"):
+        """`batch_size`, `rank` and `world_size` are as for PackedStream; the rest as for `pack`."""
+        settings = Settings.of(chunk_size, {"buffer_size": _BUFFER_DOCUMENTS, **options})
+        if settings.plan["drop_last"] or str(settings.plan["embeddings"]).endswith(".npy"):
             raise DefragError("drop_last and a file of embeddings need `pack`")
-        self._fields = stored_fields(settings, make_retriever(settings))
-        self._tokenizer = load_tokenizer(tokenizer, settings)
-        self._items, self._sources = inputs, []
+        packer, loaded = Packer.of(settings), load_tokenizer(tokenizer, settings.tokenize)
+        size, self._settings = settings.chunk_size, settings
+        self._tokenizing = Tokenizing(loaded, settings.tokenize, size, packer.fields, packer.cuts)
+        self._items: Any = inputs
+        self._sources, self._used, self._pad_id = [], False, settings.pad_id(loaded.eos_id)
         if as_paths(inputs) is None:
             refuse_unless_records(inputs)
         else:
             scratch = tempfile.mkdtemp(prefix="defrag-")
             weakref.finalize(self, _remove_if_owner, scratch, os.getpid())
             self._items = None
-            self._sources = find_sources(inputs, settings, self._tokenizer, Path(scratch))
-        self._used = False
+            self._sources = find_sources(inputs, loaded.reading(settings.read, size), Path(scratch))
+        self._is_checked = self._items is None or isinstance(inputs, Sized)
+        if self._is_checked and packer.fields:
+            refuse_absent(absent_fields(packer.fields, (read() for read in self._blocks(0))))
         files = [source.fingerprint() for source in self._sources]
-        super().__init__(
-            batch_size,
-            rank,
-            world_size,
-            digest_of([files, describe_settings(settings), self._tokenizer.identity()]),
-        )
+        # A position counts the chunks of a plan, so it holds only while the plans stay the same.
+        planner = [_PLANNER_REVISION] * bool(settings.plan["within"])
+        identity = digest_of([files, describe_settings(settings), loaded.identity(), *planner])
+        super().__init__(batch_size, rank, world_size, identity)
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.set(epoch)
@@ -91,12 +96,8 @@ class OnTheFlyStream(Stream):
         chunks = self._chunks(epoch, position)
         while step := list(itertools.islice(chunks, self._global_batch)):
             batch = [make() | {"epoch": epoch} for make, _ in step[self._rank :: self._ranks]]
-            pad_id = self._settings.padding(self._tokenizer.eos_id)
-            has_targets = "targets" in step[0][0]()
-            batch += [
-                empty_sample(self._settings.chunk_size, pad_id, has_targets)
-                for _ in range(self._batch_size - len(batch))
-            ]
+            shape = self._settings.chunk_size, self._pad_id, "targets" in step[0][0]()
+            batch += [empty_sample(*shape) for _ in range(self._batch_size - len(batch))]
             yield batch, step[-1][1]
 
     def _chunks(
@@ -104,38 +105,38 @@ class OnTheFlyStream(Stream):
     ) -> Iterator[tuple["partial[Sample]", Position]]:
         """Each chunk, to be made only by the rank that takes it, and the position after it."""
         *start, skipped = position
+        unseen = () if self._is_checked or any(position) else self._tokenizing.fields
         for (block, row), parts in self._buffers(epoch, *start):
-            buffer, _ = buffer_of(parts, self._tokenizer, self._settings, self._fields)
-            refuse_cutting_examples(buffer.targets is not None, self._settings)
+            if unseen := absent_fields(unseen, parts):
+                log.warning("no record so far has a value in the field %r", unseen[0])
+            buffer, _ = self._tokenizing.in_memory(parts, None)
             if len(buffer):
-                seed = int(digest_of([self._settings.seed, epoch, worker(), block, row])[:8], 16)
-                settings = replace(self._settings, seed=seed, buffer_size=None)
-                plan = plan_in_memory(buffer, settings, 1, whole_input=False)
+                key = [self._settings.plan["seed"], epoch, worker(), block, row]
+                settings = self._settings.but(seed=int(digest_of(key)[:8], 16), buffer_size=None)
+                plan = Packer.of(settings).plan_all(buffer, 1, whole_input=False)
                 starts = chunk_starts(plan)
                 for chunk in range(skipped, len(starts) - 1):
-                    yield (
-                        partial(self._sample, buffer, plan[starts[chunk] : starts[chunk + 1]]),
-                        (block, row, chunk + 1),
-                    )
+                    spans = plan[starts[chunk] : starts[chunk + 1]]
+                    yield partial(self._sample, buffer, spans), (block, row, chunk + 1)
             skipped = 0
+        if worker()[1] == 1:  # which has then seen the whole input
+            refuse_absent(unseen)
 
     def _sample(self, buffer: Buffer, spans: Array) -> Sample:
-        real = buffer.gather(spans["doc"], spans["start"], spans["length"])
-        tokens = np.full(self._settings.chunk_size, self._settings.padding(self._tokenizer.eos_id))
-        tokens[: len(real)] = real
-        targets = None
-        if buffer.targets is not None:
-            targets = np.pad(
-                buffer.targets[ranges(buffer.starts[spans["doc"]], spans["length"])],
-                (0, len(tokens) - len(real)),
+        def filled(arrays: Sequence[Array], padding: int) -> Array:
+            real = replace(buffer, arrays=arrays).gather(
+                spans["doc"], spans["start"], spans["length"]
             )
-        return sample(tokens, spans["length"], spans["group"], targets)
+            return np.append(real, np.full(self._settings.chunk_size - len(real), padding))
+
+        targets = None if buffer.targets is None else filled(buffer.targets, 0).astype(bool)
+        return sample(filled(buffer.arrays, self._pad_id), spans["length"], spans["group"], targets)
 
     def _buffers(
         self, epoch: int, first_block: int, row: int
     ) -> Iterator[tuple[tuple[int, int], list[Rows]]]:
         """The records of each buffer, and where it starts."""
-        most = self._settings.buffer_size or _BUFFER_DOCUMENTS
+        most = self._settings.route["buffer_size"] or _BUFFER_DOCUMENTS
         parts: list[Rows] = []
         start, count, size = (first_block, row), 0, 0
         for number, read in itertools.islice(enumerate(self._blocks(epoch)), first_block, None):
@@ -156,9 +157,8 @@ class OnTheFlyStream(Stream):
         """This worker's blocks of input."""
         number, workers = worker()
         if self._items is None:
-            order = np.random.default_rng(self._settings.seed_for("files", epoch)).permutation(
-                len(self._sources)
-            )
+            rng = random_stream(self._settings.plan["seed"], "files", epoch)
+            order = rng.permutation(len(self._sources))
             blocks = (read for i in order for read in self._sources[i].blocks())
             return itertools.islice(blocks, number, None, workers)
         if isinstance(self._items, Iterator) and (self._used or workers > 1):
@@ -170,9 +170,8 @@ class OnTheFlyStream(Stream):
         self._used = True
         if isinstance(self._items, IterableDataset):
             number, workers = 0, 1  # by torch's convention it gives each worker its own items
-        return itertools.islice(
-            _item_blocks(itertools.islice(self._items, self._settings.limit)), number, None, workers
-        )
+        items = itertools.islice(self._items, self._settings.read["limit"])
+        return itertools.islice(_item_blocks(items), number, None, workers)
 
 
 def _remove_if_owner(folder: str, owner: int) -> None:

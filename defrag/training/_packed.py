@@ -1,34 +1,33 @@
 """Datasets over one packed folder, or a weighted blend of several."""
 
-import logging
 import operator
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 from torch.utils.data import Dataset
 
-from .._arrays import Array
-from .._errors import DefragError
-from .._files import digest_of
+from .._api.folder import Folder, PackedFolder, stored
+from .._core.arrays import Array
+from .._core.checks import checked_argument
+from .._core.errors import DefragError, log
+from .._core.files import digest_of
+from .._core.options import Exhausted
 from .._folder.following import FollowedFolder
-from .._folder.order import Blend
-from .._folder.reader import Folder, PackedFolder, as_folder, refuse_unlike
-from .._settings import checked_argument
+from .._folder.reader import Shards, refuse_unlike
+from .._views.blend import Blend, BlendShare
 from ._samples import Sample, empty_sample, sample
 from ._stream import Epoch, Stream, worker
-
-log = logging.getLogger("defrag")
-
 
 _WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time
 _STRETCH = 512
 
 
-def _opened(folder: Folder, follow: float | None) -> PackedFolder:
+def _opened(folder: Folder, follow: float | None) -> Shards:
     if follow is None or isinstance(folder, PackedFolder):
-        return as_folder(folder)
-    return FollowedFolder(folder, checked_argument("follow", follow, kind=float, low=0))
+        return stored(folder)
+    return FollowedFolder(Path(folder), checked_argument("follow", follow, kind=float, low=0))
 
 
 class _Corpora:
@@ -46,16 +45,11 @@ class _Corpora:
         self._blended = isinstance(folders, list | tuple)
         given: Any = folders if self._blended else [folders]
         self._folders = [_opened(folder, follow) for folder in given]
-        refuse_unlike(
-            self._folders, "tokenizer", "has_targets", *(() if chunk_size else ("chunk_size",))
-        )
-        first = self._folders[0]
-        self._size = (
-            first.chunk_size
-            if chunk_size is None
-            else checked_argument("chunk_size", chunk_size, kind=int, low=2)
-        )
-        self._has_targets = bool(first._manifest["has_targets"])
+        refuse_unlike(self._folders, same_size=not chunk_size)
+        first = self._folders[0].layout
+        size = first["chunk_size"] if chunk_size is None else chunk_size
+        self._size: int = checked_argument("chunk_size", size, kind=int, low=2)
+        self._has_targets, self._pad_id = first["has_targets"], first["pad_id"]
         for folder in self._folders:
             if folder.chunk_size % self._size:
                 raise DefragError(
@@ -70,7 +64,7 @@ class _Corpora:
         self._length = len(self._blend)
         self._stretch = len(self) if len(self) <= _WHOLE_ORDER else _STRETCH
         self._held: tuple[tuple[int, int], Array, Array] | None = None
-        jobs = [folder._manifest["job"] for folder in self._folders]
+        jobs = [folder.layout["job"] for folder in self._folders]
         self.identity = digest_of([jobs, sizes, self._blend.weights.tolist(), len(self), seed])
         if weights is not None and (self._blend.counts < sizes).any():
             used = ", ".join(f"{s['passes']:.0%} of {s['folder']}" for s in self.shares())
@@ -79,20 +73,18 @@ class _Corpora:
     def __len__(self) -> int:
         return self._length
 
-    def shares(self) -> list[dict[str, Any]]:
+    def shares(self) -> list[BlendShare]:
         return self._blend.shares([str(folder.path) for folder in self._folders])
 
     def at(self, epoch: int, position: int) -> Sample:
         """Beyond the end, a sample of padding."""
         if position >= len(self):
-            corpus, found = -1, empty_sample(self._size, self._folders[0].pad_id, self._has_targets)
+            corpus, found = -1, empty_sample(self._size, self._pad_id, self._has_targets)
         else:
             first = position - position % self._stretch
             if self._held is None or self._held[0] != (epoch, first):
-                self._held = (
-                    (epoch, first),
-                    *self._blend.stretch(first, min(first + self._stretch, len(self)), epoch),
-                )
+                stop = min(first + self._stretch, len(self))
+                self._held = (epoch, first), *self._blend.stretch(first, stop, epoch)
             corpus, number = (int(column[position - first]) for column in self._held[1:])
             found = self._read(self._folders[corpus], number)
         found["epoch"] = epoch
@@ -100,7 +92,7 @@ class _Corpora:
             found["corpus_idx"] = corpus
         return found
 
-    def _read(self, folder: PackedFolder, number: int) -> Sample:
+    def _read(self, folder: Shards, number: int) -> Sample:
         # Parts of one chunk lie a whole pass apart, so that the stored order stays shuffled.
         part, row = divmod(number, len(folder))
         chunk = folder[row]
@@ -116,9 +108,12 @@ class _Corpora:
 class PackedDataset(Dataset[Sample]):
     """A map-style dataset, whose order changes with `set_epoch`.
 
-    `pad_to` makes its length a multiple of a global batch size with samples of padding, so that a
-    distributed sampler need neither repeat nor drop a chunk.
-    `follow` is how many seconds to wait for each shard of a `pack` that is still writing.
+    Args:
+        folders, weights, exhausted, seed: One packed folder or a blend, as for `defrag.shuffle`.
+        pad_to: Samples of padding make its length a multiple of this global batch size, so that a
+            distributed sampler need neither repeat nor drop a chunk.
+        chunk_size: Re-cut the chunks to this divisor of their length.
+        follow: Seconds to wait for each shard of a `pack` that is still writing.
     """
 
     def __init__(
@@ -127,7 +122,7 @@ class PackedDataset(Dataset[Sample]):
         *,
         pad_to: int = 1,
         weights: Sequence[float] | None = None,
-        exhausted: str = "stop",
+        exhausted: Exhausted = "stop",
         chunk_size: int | None = None,
         seed: int = 0,
         follow: float | None = None,
@@ -146,7 +141,7 @@ class PackedDataset(Dataset[Sample]):
     def set_epoch(self, epoch: int) -> None:
         self._epoch.set(epoch)
 
-    def shares(self) -> list[dict[str, Any]]:
+    def shares(self) -> list[BlendShare]:
         """For each folder: the share asked for, the actual one, its chunks, and its passes."""
         return self._corpora.shares()
 
@@ -176,7 +171,7 @@ class PackedStream(Stream):
         rank: int | None = None,
         world_size: int | None = None,
         weights: Sequence[float] | None = None,
-        exhausted: str = "stop",
+        exhausted: Exhausted = "stop",
         chunk_size: int | None = None,
         seed: int = 0,
         follow: float | None = None,
@@ -197,7 +192,7 @@ class PackedStream(Stream):
         """`step` skips so many batches: a way to resume with another number of loader workers."""
         self._epoch.set(epoch, step)
 
-    def shares(self) -> list[dict[str, Any]]:
+    def shares(self) -> list[BlendShare]:
         return self._corpora.shares()
 
     def _start(self) -> int:

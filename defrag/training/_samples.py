@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._arrays import Array
+from .._core.arrays import Array
 
 
 class Sample(UserDict[str, Any]):

@@ -5,9 +5,9 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch.utils.data import Sampler
 
-from .._errors import DefragError
-from .._folder.length_order import sorted_batches
-from .._settings import checked_argument
+from .._core.checks import checked_argument
+from .._core.errors import DefragError
+from .._views.length_order import sorted_batches
 from ._stream import ranks
 
 

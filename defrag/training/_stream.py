@@ -6,8 +6,8 @@ from typing import Any
 import torch
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .._errors import DefragError
-from .._settings import checked_argument
+from .._core.checks import checked_argument
+from .._core.errors import DefragError
 from ._samples import Sample
 
 

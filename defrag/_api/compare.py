@@ -1,0 +1,121 @@
+"""`compare`: what strategies and retrievers would buy on a corpus."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+from tqdm import tqdm
+
+from retrievers import Retriever
+
+from .._core.arrays import random_stream
+from .._core.checks import checked
+from .._core.errors import DefragError
+from .._core.options import ATTENTION, Attention, CompareOptions, PackOptions, StrategyName, StrPath
+from .._core.settings import Settings
+from .._evaluate.contenders import contenders_of, measured, timed_plan
+from .._evaluate.context_gain import ALONE, context_gain, load_model
+from .._evaluate.page import write_page
+from .._evaluate.results import Comparison
+from .._evaluate.sample import read_sample
+from .._evaluate.verdict import verdict
+from .._plan.packer import Packer
+from .._plan.retrieval import check_embeddings
+from .._read.inputs import Inputs
+from .._run.workers import worker_count
+from .._tokenize.load import TokenizerSource, load_tokenizer
+from .._tokenize.tokenizing import Tokenizing
+from .described import described
+
+
+@described
+def compare(
+    inputs: Inputs,
+    *,
+    tokenizer: TokenizerSource,
+    chunk_size: int,
+    strategies: Sequence[StrategyName] = ("related",),
+    retrievers: Sequence[str | Retriever] = ("bm25",),
+    sample: int = 100_000,
+    topic_field: str | None = None,
+    link_field: str | None = None,
+    model: Any = None,
+    model_documents: int = 100,
+    attention: Sequence[Attention] = ATTENTION,
+    html: StrPath | None = None,
+    overwrite: bool = False,
+    workers: int | None = None,
+    progress: bool = True,
+    **options: Unpack[CompareOptions],
+) -> Comparison:
+    """Run each of the `strategies` with each of the `retrievers`, beside random and best fit.
+
+    Args:
+        inputs, tokenizer, chunk_size, workers, progress: As for `pack`.
+        sample: Most records to use.
+        topic_field, link_field: Fields of topics and of linked ids, for topic and link mates.
+        model: A causal language model, or its name or path, for the context gain.
+        model_documents, attention: How many documents it scores, and under which attention modes.
+        html, overwrite: A page to write, and whether it may replace one.
+    """
+    for name in (
+        options.keys() & PackOptions.__annotations__ - CompareOptions.__annotations__.keys()
+    ):
+        raise DefragError(f"compare has no option {name!r}; it takes strategies and retrievers")
+    if html and os.path.exists(html) and not overwrite:
+        raise DefragError(f"{html} exists; choose another name, or pass --overwrite")
+    if html and not Path(html).parent.is_dir():
+        raise DefragError(f"{Path(html).parent}: no such folder")
+    base, threads = Settings.of(chunk_size, options), worker_count(workers)
+    size, seed, most = (
+        base.chunk_size,
+        base.plan["seed"],
+        checked("sample", sample, kind=int, low=1),
+    )
+    scored = checked("model_documents", model_documents, kind=int, low=2)
+    modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in _listed(attention)]
+    contenders = contenders_of(base, _listed(strategies), _listed(retrievers))
+    fields = [name for packer in contenders.values() for name in packer.fields]
+    fields = list(dict.fromkeys(filter(None, [*fields, topic_field, link_field])))
+    loaded = load_tokenizer(tokenizer, base.tokenize)
+    language_model = None if model is None else load_model(model, loaded, size)
+    drawn = read_sample(
+        inputs, base.read, Tokenizing(loaded, base.tokenize, size, fields), most, seed
+    )
+    check_embeddings(base.plan, drawn.records)
+
+    buffer, plans, rows, gain = drawn.buffer, {}, [], None
+    for name in tqdm(contenders, "comparing", leave=False, disable=None if progress else True):
+        plans[name], seconds = timed_plan(contenders[name], buffer, threads)
+        rows.append(measured(name, plans[name], seconds, drawn, size, topic_field, link_field))
+        rows[-1]["cache_gain"] = rows[0]["cache_bits"] - rows[-1]["cache_bits"]
+    if language_model is not None:
+        alone = Packer.of(Settings.of(size, {"strategy": "pad"})).plan_all(buffer, threads)
+        views = {("random", "chunk"): plans["random"], (ALONE, "document"): alone} | {
+            (name, mode): plan
+            for name, plan in plans.items()
+            for mode in modes
+            if mode != "group" or contenders[name].strategy.retrieves  # else it is "document"
+        }
+        rng = random_stream(seed, "context gain")
+        gain = context_gain(language_model, buffer, views, size, scored, rng, progress)
+    result: Comparison = {
+        "verdict": [],
+        "tokenizer": loaded.name,
+        "chunk_size": size,
+        "records": drawn.records,
+        "documents": len(buffer),
+        "tokens": int(buffer.lengths.sum()),
+        "sampled": drawn.drawn < drawn.records,
+        "packings": rows,
+        "context_gain": gain,
+    }
+    result["verdict"] = verdict(result)
+    if html:
+        write_page(Path(html), result, plans, drawn)
+    return result
+
+
+def _listed(values: Any) -> list[Any]:
+    return list(values) if isinstance(values, list | tuple) else [values]

@@ -1,0 +1,178 @@
+"""`defragment`: the packing core, for a loader that keeps its own buffer of items."""
+
+from collections import deque
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from retrievers import Fragments, Retriever, Search, traits_of
+
+from .._core.arrays import Array, offsets_of
+from .._core.buffer import Buffer
+from .._core.checks import checked_argument
+from .._core.errors import DefragError, log
+from .._core.plan import chunk_starts
+from .._core.settings import Settings
+from .._plan.packer import Packer
+from .._plan.retrieval import checked_retriever
+from .._read.fields import field_values
+from .._read.rows import Rows
+from .._tokenize.vocabulary import Vocabulary
+
+
+@dataclass(frozen=True)
+class DefragmentConfig:
+    """The caller's buffer holds `fragments_buffer_size` items, and is planned again when the share
+    `turnover` of it is new. With `caller_emits_full_chunks`, the caller has itself emitted the full
+    chunks at the start of a long document, and only the rest is packed."""
+
+    fragments_buffer_size: int = 4096
+    caller_emits_full_chunks: bool = True
+    turnover: float = 0.5
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        checked_argument("fragments_buffer_size", self.fragments_buffer_size, kind=int, low=1)
+        checked_argument("turnover", self.turnover, kind=float, low=0, high=1)
+        checked_argument("seed", self.seed, kind=int, low=0)
+
+
+class _Entry(dict[str, Any]):
+    """A copy of the caller's item that knows which of its tokens are still to be packed."""
+
+    rest: Array
+
+
+class _PlannedBuffer(list[Any]):
+    """The buffer that is handed back. A caller that copies it loses the plan, but no token."""
+
+    def __init__(self, items: Sequence[Any] = ()) -> None:
+        super().__init__(items)
+        #: Each chunk takes so many tokens from the front of each of these entries.
+        self.chunks: deque[list[tuple[_Entry, int]]] = deque()
+        self.arrivals = 0
+        self.pieces: tuple[bytes, ...] | None = None
+
+
+def defragment(
+    retriever: Retriever,
+    fragments_buffer: Sequence[Mapping[str, Any]],
+    chunk_size: int,
+    defragment_config: DefragmentConfig,
+    tokenizer: Any,
+) -> tuple[list[Any], list[int] | None]:
+    """Take one chunk of exactly `chunk_size` ids out of the buffer; None when too few are left.
+
+    Items have `token` (ids without EOS) and perhaps `contents`. Go on with the buffer returned.
+    """
+    try:
+        return _next_chunk(retriever, fragments_buffer, chunk_size, defragment_config, tokenizer)
+    except Exception as error:
+        # The loader this is made for takes any exception for the end of its data.
+        log.error("defragment failed: %s", error, exc_info=not isinstance(error, DefragError))
+        raise
+
+
+def _next_chunk(
+    retriever: Retriever, items: Sequence[Any], size: int, config: DefragmentConfig, tokenizer: Any
+) -> tuple[list[Any], list[int] | None]:
+    size = checked_argument("chunk_size", size, kind=int, low=2)
+    buffer = items if isinstance(items, _PlannedBuffer) else _PlannedBuffer(items)
+    count, entries = len(buffer), []
+    for item in buffer:
+        if isinstance(item, _Entry):
+            entries.append(item)
+        else:
+            entries += _entries(item, size, config, tokenizer)
+            buffer.arrivals += 1
+    buffer[:] = entries
+
+    present = set(map(id, entries))
+    stale = not buffer.chunks or any(id(entry) not in present for entry, _ in buffer.chunks[0])
+    if stale or buffer.arrivals >= config.turnover * config.fragments_buffer_size:
+        if (tokens := sum(len(entry.rest) for entry in entries)) < size:
+            if count < config.fragments_buffer_size:
+                return buffer, None
+            raise DefragError(
+                f"a full buffer holds {tokens} tokens, too few for a chunk of {size}: raise "
+                f"fragments_buffer_size from {config.fragments_buffer_size}"
+            )
+        buffer.pieces = buffer.pieces or _pieces(tokenizer)
+        buffer.chunks = _plan(buffer, checked_retriever(retriever), size, config)
+        buffer.arrivals = 0
+
+    chunk: list[int] = []
+    for entry, length in buffer.chunks.popleft():
+        chunk += entry.rest[:length].tolist()
+        entry.rest = entry.rest[length:]
+    buffer[:] = [entry for entry in entries if len(entry.rest)]
+    return buffer, chunk
+
+
+def _entries(item: Any, size: int, config: DefragmentConfig, tokenizer: Any) -> list[_Entry]:
+    if getattr(tokenizer, "eos_token_id", None) is None:
+        raise DefragError("the tokenizer has no eos_token_id")
+    if "token" not in item:
+        raise DefragError(f"an item has no 'token', only {', '.join(item)}")
+    tokens = np.array([*item["token"], tokenizer.eos_token_id])
+    if tokens.dtype.kind not in "iu" or tokens.min() < 0 or tokens.max() >= 1 << 31:
+        raise DefragError("an item's 'token' holds something that is not a token id")
+    first = len(tokens) // size * size if config.caller_emits_full_chunks else 0
+    entries = []
+    for start in range(first, len(tokens), size):
+        entries.append(_Entry(item))
+        entries[-1].rest = tokens[start : start + size].astype(np.uint32)
+    return entries
+
+
+def _pieces(tokenizer: Any) -> tuple[bytes, ...] | None:
+    backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
+    return Vocabulary.parse(backend.to_str()).pieces if hasattr(backend, "to_str") else None
+
+
+def _plan(
+    entries: _PlannedBuffer, retriever: Retriever, size: int, config: DefragmentConfig
+) -> deque[list[tuple[_Entry, int]]]:
+    """Exact mode cuts a fragment only from its front, in the order of the chunks."""
+    lengths, rows = np.array([len(entry.rest) for entry in entries]), np.arange(len(entries))
+    tokens = np.concatenate([entry.rest for entry in entries])
+    if entries.pieces and tokens.max() >= len(entries.pieces):
+        raise DefragError(f"token id {tokens.max()} is outside the tokenizer's vocabulary")
+    buffer = Buffer([tokens], 0 * rows, offsets_of(lengths)[:-1], lengths, rows, entries.pieces)
+    packer = Packer.of(
+        Settings.of(size, {"exact": True, "retriever": _OnItems(retriever, entries)})
+    )
+    plan = packer.plan_buffer(buffer, rows, np.random.default_rng(config.seed)).plan
+    spans = [(entries[doc], length) for doc, length in plan[["doc", "length"]].tolist()]
+    return deque(spans[first:stop] for first, stop in pairwise(chunk_starts(plan)))
+
+
+@dataclass(frozen=True)
+class _OnItems:
+    """Gives a retriever the items' fields, and their `contents` where the ids cannot be decoded."""
+
+    retriever: Retriever
+    entries: Sequence[_Entry]
+    fingerprint = "none is needed, since nothing is resumed"
+
+    def __getattr__(self, name: str) -> Any:
+        """The retriever's threshold and traits. Its fields come from the items, not the buffer."""
+        return () if name == "fields" else getattr(self.retriever, name)
+
+    def index(self, fragments: Fragments) -> Search:
+        assert fragments.docs is not None
+        entries = [self.entries[doc] for doc in fragments.docs]
+        if fragments.pieces is None and all(isinstance(e.get("contents"), str) for e in entries):
+            fragments = Fragments.from_texts(map(_rest_of_text, entries))
+        rows = Rows(entries, "<items>", (), 0, 0)
+        metadata = {name: field_values(rows, name) for name in traits_of(self.retriever).fields}
+        return self.retriever.index(replace(fragments, metadata=metadata, docs=None))
+
+
+def _rest_of_text(entry: _Entry) -> str:
+    """About as large a share of the text's end as is left of the tokens."""
+    text: str = entry["contents"]
+    return text[-max(200, len(text) * len(entry.rest) // (len(entry["token"]) + 1)) :]

@@ -1,0 +1,124 @@
+"""`export`: choose the parts, write them beside their place, and move them in when all are whole."""
+
+import os
+import tempfile
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+from .._core.arrays import Array
+from .._core.checks import checked
+from .._core.errors import DefragError
+from .._core.options import Attention, ExportFormatName, StrPath
+from .._export.choice import export_format
+from .._export.part import Part
+from .._export.placing import (
+    move_in,
+    refuse_in_the_way,
+    refuse_old_validation,
+    source_labels,
+    validation_stem,
+)
+from .._export.selection import Selection, Size
+from .._tokenize.load import stored_tokenizer, token_id
+from .._views.attention import default_attention
+from .._views.masking import Masking
+from .described import described
+from .folder import Folder, stored
+
+
+class Amount(TypedDict):
+    chunks: Annotated[int, "How many."]
+    tokens: Annotated[int, "Their real tokens."]
+
+
+class Written(Amount):
+    path: Annotated[str, "The prefix or the folder of its files."]
+    split: Annotated[str, "'train' or 'validation'."]
+    source: Annotated[str | None, "With per_source, whose chunks they are."]
+
+
+class Exported(TypedDict):
+    format: Annotated[str, "As it was asked for."]
+    outputs: Annotated[list[Written], "What was written."]
+    left_out: Annotated[Amount, "What was not."]
+    notes: Annotated[list[str], "How to train on it."]
+
+
+@described
+def export(
+    folder: Folder,
+    output: StrPath,
+    *,
+    format: ExportFormatName,
+    attention: Attention | None = None,
+    budget: str | None = None,
+    validation: str | None = None,
+    per_source: bool = False,
+    batch_size: int | None = None,
+    seed: int = 0,
+    mask_token: str | int | None = None,
+    mask_p: float = Masking.mask_p,
+    random_p: float = Masking.random_p,
+    keep_p: float = Masking.keep_p,
+    overwrite: bool = False,
+) -> Exported:
+    """Write a packed `folder` in a trainer's `format`, at the prefix or folder `output`.
+
+    Args:
+        attention: What a token sees. By default "group", or "document" for fine-tuning data.
+        budget, validation: How much to write and to hold out, as "2Btokens" or "500chunks".
+        per_source: One output for each source of a blend, or each value of `within`.
+        batch_size: For "sorted" (8) and "pt-batches" (1024).
+        seed: Of the split, the sorting and the masking.
+        mask_token: For "masked": the token, or its id.
+        mask_p, random_p, keep_p: A token's chance of being masked, replaced, or kept but predicted.
+        overwrite: Replace an existing output.
+    """
+    packed, stem = stored(folder), Path(os.path.abspath(output))
+    has_targets = packed.layout["has_targets"]
+    form = export_format(format, has_targets, attention, batch_size, mask_token is not None)
+    stem = stem.with_suffix("") if stem.suffix in form.suffixes else stem
+    if stem.is_relative_to(packed.location):
+        raise DefragError(f"{output} is inside the packed folder; choose another place")
+    seed, masking = checked("seed", seed, kind=int, low=0), None
+    if mask_token is not None:
+        tokenizer = stored_tokenizer(packed.location, packed.layout["tokenizer"])
+        masking = Masking(
+            mask_id=token_id(tokenizer, mask_token), vocab_size=tokenizer.vocab_size,
+            special_ids=[*tokenizer.vocabulary.special.values(), tokenizer.eos_id],
+            mask_p=mask_p, random_p=random_p, keep_p=keep_p, seed=seed,
+        )  # fmt: skip
+    elif (mask_p, random_p, keep_p) != (Masking.mask_p, Masking.random_p, Masking.keep_p):
+        raise DefragError("--mask-p, --random-p and --keep-p are for --format masked")
+    most = Size.parse("--budget", budget) if budget else None
+    held = Size.parse("--validation", validation) if validation else None
+    chunks = Selection(packed, per_source)
+    train, held_out = chunks.split(most, held, seed)
+    how = attention or default_attention(has_targets), batch_size or form.batch_size, seed, masking
+
+    def amount(chosen: Array) -> Amount:
+        return {"chunks": int(chosen.sum()), "tokens": int(chunks.loads[chosen].sum())}
+
+    outputs: list[Written] = []
+    notes, stems, shown = [], [], os.path.dirname(os.path.normpath(output))
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=stem.parent, prefix=".defrag-export-") as staging:
+        for source, label in source_labels(chunks.source_names).items():
+            own, base = chunks.source == chunks.source_names.get(source, 0), Path(f"{stem}{label}")
+            for split, chosen in (("train", train & own), ("validation", held_out & own)):
+                if chosen.any():
+                    stems.append(base if split == "train" else validation_stem(base, form))
+                    refuse_in_the_way(stems[-1], form, overwrite)
+                    staged, path = (
+                        Path(staging, stems[-1].name),
+                        os.path.join(shown, stems[-1].name),
+                    )
+                    notes += form.write(Part(packed, chosen, staged, split == "validation", *how))
+                    outputs.append(
+                        {"path": path, "split": split, "source": source or None, **amount(chosen)}
+                    )
+                elif split == "validation":
+                    refuse_old_validation(base, form)
+        move_in(Path(staging), stems, form)
+    unused, notes = amount(~(train | held_out)), list(dict.fromkeys(notes))
+    return {"format": format, "outputs": outputs, "left_out": unused, "notes": notes}

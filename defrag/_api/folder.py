@@ -1,0 +1,99 @@
+"""`PackedFolder` and `verify`: a finished folder as users see it."""
+
+import copy
+import operator
+from collections.abc import Iterator
+from functools import cached_property
+from pathlib import Path
+from typing import cast
+
+from .._core.checks import checked
+from .._core.errors import DefragError
+from .._core.options import StrPath
+from .._core.report import Report
+from .._evaluate.audit import Verified, audit
+from .._evaluate.explain import ExplainedSpan, explain
+from .._folder.chunks import Chunk
+from .._folder.reader import StoredFolder
+from .._folder.trace import Span, chunk_spans, document_spans
+from .._read.inputs import Inputs
+from .._tokenize.load import stored_tokenizer
+from .._tokenize.tokenizer import Tokenizer
+from .described import described
+
+
+class PackedFolder:
+    """A finished packed folder: a sequence of chunks in training order."""
+
+    def __init__(self, path: StrPath) -> None:
+        self.path = Path(path)
+        self._stored = StoredFolder(self.path)
+
+    def __repr__(self) -> str:
+        return f"<PackedFolder {self.path}: {len(self)} chunks of {self.chunk_size} tokens>"
+
+    def __len__(self) -> int:
+        return len(self._stored)
+
+    def __getitem__(self, index: int) -> Chunk:
+        index, count = operator.index(index), len(self)
+        if not -count <= index < count:
+            raise IndexError(f"{self.path} has chunks 0 to {count - 1}, not {index}")
+        return self._stored[index % count]
+
+    def __iter__(self) -> Iterator[Chunk]:
+        return map(self.__getitem__, range(len(self)))
+
+    @property
+    def chunk_size(self) -> int:
+        return self._stored.chunk_size
+
+    @property
+    def pad_id(self) -> int:
+        return self._stored.layout["pad_id"]
+
+    @described
+    def report(self) -> Report:
+        """The figures that `defrag report --json` prints."""
+        manifest = self._stored.manifest
+        return copy.deepcopy(cast(Report, {**manifest["report"], "ledger": manifest["ledger"]}))
+
+    @described
+    def explain(self, index: int) -> list[ExplainedSpan]:
+        """What `defrag show --json` prints: a chunk's documents, and why they are together."""
+        return explain(self._stored, self._tokenizer, index)
+
+    @described
+    def trace(
+        self, *, chunk: int | None = None, doc: int | None = None, id: str | None = None
+    ) -> list[Span]:
+        """The spans of a `chunk`, or of a document by number (`doc`) or `id`, with their origins."""
+        if [chunk, doc, id].count(None) != 2:
+            raise DefragError("name one of --id, --doc and --chunk")
+        if chunk is not None:
+            return chunk_spans(self._stored, chunk)
+        if doc is None:
+            return document_spans(self._stored, "id", str(id))
+        doc = checked("doc", doc, kind=int, low=0, high=(1 << 63) - 1)
+        return document_spans(self._stored, "doc", doc)
+
+    @cached_property
+    def _tokenizer(self) -> Tokenizer:
+        return stored_tokenizer(self._stored.location, self._stored.layout["tokenizer"])
+
+
+Folder = StrPath | PackedFolder
+
+
+def stored(folder: Folder) -> StoredFolder:
+    return folder._stored if isinstance(folder, PackedFolder) else StoredFolder(Path(folder))
+
+
+@described
+def verify(folder: Folder, inputs: Inputs | None = None, *, progress: bool = True) -> Verified:
+    """Raise DefragError, naming the fault, unless the `folder` is sound; else say what was checked.
+
+    With `inputs`, as `pack` was given them, every source token is accounted for too. `progress` is
+    shown on a terminal.
+    """
+    return audit(stored(folder), inputs, None if progress else True)

@@ -1,0 +1,120 @@
+"""`pack`, and the same for a Hugging Face data set."""
+
+import tempfile
+from concurrent.futures import Executor
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Unpack
+
+import numpy as np
+import pyarrow as pa
+
+from .._core.checks import checked
+from .._core.errors import DefragError, log, require
+from .._core.files import atomic, digest_of
+from .._core.options import ATTENTION, Attention, PackOptions, StrPath
+from .._core.settings import Settings
+from .._export.formats.parquet import write_rows
+from .._folder.output import output_folder
+from .._plan.packer import Packer
+from .._read.inputs import Inputs, find_sources
+from .._run.job import Folders, Job, recipe_of
+from .._run.stages import run_stages
+from .._run.workers import cluster, start_workers
+from .._tokenize.load import TokenizerSource, load_tokenizer
+from .._views.attention import default_attention
+from .described import described
+from .folder import PackedFolder, stored
+
+if TYPE_CHECKING:
+    import datasets
+
+
+@described
+def pack(
+    inputs: Inputs,
+    output: StrPath,
+    *,
+    tokenizer: TokenizerSource,
+    chunk_size: int,
+    overwrite: bool = False,
+    workers: int | None = None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    progress: bool = True,
+    **options: Unpack[PackOptions],
+) -> PackedFolder:
+    """Pack documents into chunks of `chunk_size` tokens in the folder `output`, and open it.
+
+    Args:
+        inputs: A file, glob or folder, a list of `Path`s, or any iterable of texts, records or ids.
+        tokenizer: A Hugging Face name, a path, a tokenizer object, or "bytes".
+        overwrite: Replace an existing output, once the new one is finished.
+        workers: Cores to use, or tasks that the executor runs at once. By default all cores.
+        executor, scheduler: Run the tasks on this executor, or on the Dask cluster at this address.
+        progress: Show progress on a terminal.
+    """
+    settings = Settings.of(chunk_size, options)
+    packer = Packer.of(settings)
+    with (
+        cluster(scheduler, executor, workers) as (executor, count),
+        output_folder(Path(output), overwrite) as folder,
+    ):
+        loaded = load_tokenizer(tokenizer, settings.tokenize)
+        if (pad_id := settings.pad_id(loaded.eos_id)) >= 1 << 8 * loaded.dtype.itemsize:
+            raise DefragError(f"--pad-id {pad_id} does not fit the tokens' type, {loaded.dtype}")
+        reading = loaded.reading(settings.read, settings.chunk_size)
+        sources = find_sources(inputs, reading, folder.spool, folder.path)
+        if work := folder.begin(recipe := recipe_of(settings, packer, loaded, sources)):
+            tokens, buffers, plans = map(work.with_name, recipe["stages"])
+            job = Job(Folders(tokens, buffers, plans, work), settings, loaded, packer)
+            size = sum(source.size for source in sources)
+            with start_workers(count, executor, size, job.stop, progress) as pool:
+                manifest = run_stages(job, recipe, sources, pool)
+            folder.publish(manifest)
+    return PackedFolder(output)
+
+
+class DatasetOptions(PackOptions, total=False):
+    overwrite: Annotated[bool, "Replace an existing output."]
+    workers: Annotated[int | None, "Cores to use. By default all."]
+    executor: Annotated[Executor | None, "Runs the tasks."]
+    scheduler: Annotated[str | None, "The address of a Dask cluster that runs them."]
+    progress: Annotated[bool, "Show progress on a terminal."]
+
+
+@described
+def pack_dataset(
+    dataset: "datasets.Dataset | datasets.IterableDataset",
+    *,
+    tokenizer: TokenizerSource,
+    chunk_size: int,
+    attention: Attention | None = None,
+    output: StrPath | None = None,
+    **options: Unpack[DatasetOptions],
+) -> "datasets.Dataset":
+    """Pack a `dataset` as `pack` does, and give one of chunks, which lies in the `datasets` cache.
+
+    Args:
+        tokenizer, chunk_size: As for `pack`.
+        attention: What a token sees. By default "group", or "document" for fine-tuning data.
+        output: A place to keep the packed folder too.
+    """
+    library = require("datasets", "torch")
+    checked("attention", attention or "group", kind=str, choices=ATTENTION)
+    cache = Path(library.config.HF_DATASETS_CACHE, "defrag")
+    cache.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache) as scratch:
+        place = output or scratch
+        folder = stored(pack(dataset, place, tokenizer=tokenizer, chunk_size=chunk_size, **options))
+        ledger = folder.manifest["ledger"]
+        if any(lost := (ledger["records_set_aside"], ledger["tokens_left_out"])):
+            log.warning(
+                "records set aside: %s; tokens left out: %s; `output` keeps the details", *lost
+            )
+        attention = attention or default_attention(folder.layout["has_targets"])
+        path = cache / f"{digest_of([folder.manifest['files'], attention])}.arrow"
+        batches = (b for shard in folder.shards() for b in shard.batches(np.arange(len(shard))))
+        with atomic(path) as file:
+            write_rows(batches, attention, partial(pa.ipc.new_stream, file))
+    return library.Dataset.from_file(str(path))

@@ -1,0 +1,48 @@
+"""Between numpy and Arrow by their buffers.
+
+pyarrow's own converters import pandas wherever it is installed, which takes longer than packing
+a small corpus.
+"""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from .arrays import Array, offsets_of
+
+
+def from_numbers(values: Array) -> Any:
+    values = np.ascontiguousarray(values)
+    kind = pa.from_numpy_dtype(values.dtype)
+    return pa.Array.from_buffers(kind, len(values), [None, pa.py_buffer(values)])
+
+
+def from_lists(values: Array, offsets: Array) -> Any:
+    return pa.LargeListArray.from_arrays(from_numbers(offsets), from_numbers(values))
+
+
+def from_strings(values: Sequence[str | bytes | None]) -> Any:
+    encoded = [
+        v.encode(errors="backslashreplace") if isinstance(v, str) else v or b"" for v in values
+    ]
+    valid = np.packbits(np.array([v is not None for v in values], bool), bitorder="little")
+    buffers = [valid, offsets_of([len(e) for e in encoded]), b"".join(encoded)]
+    return pa.Array.from_buffers(pa.large_string(), len(values), list(map(pa.py_buffer, buffers)))
+
+
+def whole(column: Any) -> Any:
+    """A table's column as one array."""
+    if not isinstance(column, pa.ChunkedArray):
+        return column
+    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+
+
+def to_numbers(column: Any) -> Array:
+    """A numeric column without nulls, not copied."""
+    values = whole(column)
+    dtype = np.dtype({"float": "f4", "double": "f8"}.get(str(values.type), str(values.type)))
+    if not len(values):
+        return np.zeros(0, dtype)
+    return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize)

@@ -1,0 +1,121 @@
+"""The manifest, and the names of a packed folder's files."""
+
+import re
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict, cast, get_origin, is_typeddict
+
+from .errors import DefragError
+from .files import Checksum, read_json
+from .ledger import Ledger
+from .report import StoredReport
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer.json"
+SET_ASIDE = "set-aside.jsonl"
+WORK = ".defrag-work"
+LOCK = ".defrag-lock"
+
+_OUR_FILE = re.compile(
+    r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet|tokenizer\.json|set-aside\.jsonl"
+)
+
+
+class Chat(TypedDict):
+    template: str
+    variables: dict[str, str]
+    #: The day that the template prints, so that all tasks and `verify` see the same.
+    date: NotRequired[str]
+    #: Its version, and what it is to load, where transformers defines the ids.
+    transformers: NotRequired[dict[str, str]]
+
+
+class TokenizerIdentity(TypedDict):
+    name: str
+    xxh3_128: str | None
+    vocabulary: str
+    vocab_size: int
+    eos_id: int
+    bos_id: int | None
+    chat: Chat | None
+
+
+class InputEntry(TypedDict):
+    name: str
+    bytes: int
+    fingerprint: str
+    id_prefix: NotRequired[str]
+
+
+class Layout(TypedDict):
+    """All that a reader of chunks needs. It is known before the shards are written."""
+
+    job: str
+    chunk_size: int
+    chunks: int
+    chunks_per_shard: int
+    dtype: str
+    pad_id: int
+    has_targets: bool
+    tokenizer: TokenizerIdentity
+
+
+class Manifest(Layout):
+    format_version: int
+    defrag_version: str
+    settings: dict[str, object]
+    inputs: list[InputEntry]
+    ledger: Ledger
+    report: StoredReport
+    files: dict[str, Checksum]
+    shuffled: NotRequired[dict[str, object]]
+    sources: NotRequired[list[dict[str, object]]]
+
+
+def shard_file(kind: str, shard: int) -> str:
+    return f"{kind}-{shard:05d}.{'parquet' if kind == 'spans' else 'npy'}"
+
+
+def shard_files(shard: int, has_targets: bool) -> list[str]:
+    return [shard_file(kind, shard) for kind in ("chunks", "spans", "targets")[: 2 + has_targets]]
+
+
+def shard_count(layout: Layout) -> int:
+    return -(-layout["chunks"] // layout["chunks_per_shard"])
+
+
+def is_our_name(name: str) -> bool:
+    """Only such names are ever opened or removed, so a manifest cannot point out of its folder."""
+    return _OUR_FILE.fullmatch(name) is not None
+
+
+def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
+    path = folder / name
+    if not path.is_file():
+        if (folder / WORK).exists():
+            raise DefragError(f"{folder} is unfinished; the same pack command will resume it")
+        problem = f"it has no {name}" if folder.is_dir() else "there is no such folder"
+        raise DefragError(f"{folder} is not a packed folder: {problem}")
+    try:
+        manifest = dict(read_json(path))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DefragError(f"{path} is damaged ({error})") from error
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        raise DefragError(
+            f"{folder} has format version {version}, and this defrag reads up to "
+            f"{FORMAT_VERSION}: upgrade defrag"
+        )
+    for key, kind in Manifest.__annotations__.items():
+        plain: Any = dict if is_typeddict(kind) else get_origin(kind) or kind
+        if key in Manifest.__required_keys__ and not isinstance(manifest.get(key), plain):
+            raise DefragError(f"{path} is damaged, or not defrag's: it has no valid {key!r}")
+    for part, keys in (("ledger", Ledger), ("tokenizer", TokenizerIdentity)):
+        if missing := keys.__required_keys__ - manifest[part].keys():
+            raise DefragError(f"{path} is damaged: its {part} has no {min(missing)!r}")
+    if manifest["chunks_per_shard"] < 1 or manifest["dtype"] not in ("uint16", "uint32"):
+        raise DefragError(f"{path} is damaged: its shard size or dtype is impossible")
+    for listed in manifest["files"]:
+        if not is_our_name(listed):
+            raise DefragError(f"{path} lists {listed!r}, which is not a file of a packed folder")
+    return cast(Manifest, manifest)

@@ -1,0 +1,119 @@
+"""The plan: a table of spans, sorted by chunk and offset. It never holds tokens."""
+
+from typing import Any
+
+import numpy as np
+
+from .arrays import Array, changes, offsets_of, ranges, shuffled
+
+SPAN_DTYPE = np.dtype(
+    [
+        ("chunk", np.int64),
+        ("offset", np.int32),
+        ("doc", np.int64),
+        ("start", np.int64),
+        ("length", np.int64),
+        ("group", np.int32),
+        # The best score with an earlier fragment of its group; 0 for a group's first.
+        ("score", np.float32),
+        ("doc_length", np.int64),
+    ]
+)
+
+
+def spans(**columns: Any) -> Array:
+    table = np.zeros(len(columns["doc"]), SPAN_DTYPE)
+    for name, values in columns.items():
+        table[name] = values
+    return table
+
+
+def chunk_count(plan: Array) -> int:
+    return int(plan["chunk"][-1]) + 1 if len(plan) else 0
+
+
+def chunk_starts(plan: Array) -> Array:
+    """Chunk i is plan[starts[i]:starts[i + 1]]."""
+    return np.append(np.flatnonzero(changes(plan["chunk"])), len(plan))
+
+
+def running_in_chunk(plan: Array, values: Array) -> Array:
+    """For each span, the sum of `values` over the earlier spans of its chunk."""
+    starts, before = chunk_starts(plan), offsets_of(values)
+    result: Array = before[:-1] - np.repeat(before[starts[:-1]], np.diff(starts))
+    return result
+
+
+def laid_out(table: Array) -> Array:
+    """Sort by chunk, number the chunks from 0, and put each one's spans end to end, ungrouped."""
+    plan = table[np.argsort(table["chunk"], kind="stable")]
+    plan["chunk"] = np.cumsum(changes(plan["chunk"])) - 1
+    plan["offset"] = running_in_chunk(plan, plan["length"])
+    plan["group"] = running_in_chunk(plan, np.ones(len(plan), np.int64))
+    plan["score"] = 0
+    return plan
+
+
+def joined(plans: list[Array]) -> Array:
+    """One plan's chunks after another's."""
+    plan = np.concatenate([np.zeros(0, SPAN_DTYPE), *plans])
+    opens = np.concatenate([np.zeros(0, bool), *(changes(part["chunk"]) for part in plans)])
+    plan["chunk"] = np.cumsum(opens) - 1
+    return plan
+
+
+def renumbered(plan: Array, docs: Array) -> Array:
+    """The plan with docs[i] in the place of document i."""
+    plan = plan.copy()
+    plan["doc"] = docs[plan["doc"]]
+    return plan
+
+
+def in_training_order(plan: Array, seed: int) -> Array:
+    chunks = chunk_count(plan)
+    plan["chunk"] = np.argsort(shuffled(np.arange(chunks), chunks, seed))[plan["chunk"]]
+    return plan[np.argsort(plan["chunk"], kind="stable")]
+
+
+def cut_to_gaps(stream: Array, gaps: Array) -> Array:
+    """Concatenate the spans, and cut them so that gaps[i] tokens go to chunk i."""
+    span_offsets, gap_offsets = offsets_of(stream["length"]), offsets_of(gaps)
+    cuts = np.union1d(span_offsets, gap_offsets[gap_offsets < span_offsets[-1]])
+    rows = np.searchsorted(span_offsets, cuts[:-1], "right") - 1
+    table = stream[rows]
+    table["start"] += cuts[:-1] - span_offsets[rows]
+    table["length"] = np.diff(cuts)
+    table["chunk"] = np.searchsorted(gap_offsets, cuts[:-1], "right") - 1
+    return table
+
+
+def concatenated(stream: Array, chunk_size: int) -> Array:
+    """Concatenate the spans, and cut every chunk_size tokens."""
+    chunks = int(stream["length"].sum(dtype=np.int64)) // chunk_size + 1
+    return laid_out(cut_to_gaps(stream, np.full(chunks, chunk_size)))
+
+
+def whole_documents(lengths: Array, order: Array) -> Array:
+    return spans(doc=order, length=lengths[order])
+
+
+def split_long(lengths: Array, chunk_size: int, places: Array) -> tuple[Array, Array]:
+    """The fewest pieces: a plan of those that fill a chunk, and each document's short one.
+
+    places[i] of document i's full pieces come before its short one.
+    """
+    counts, rests = np.divmod(lengths, chunk_size)
+    docs = np.repeat(np.arange(len(lengths)), counts)
+    numbers = ranges(np.zeros(len(lengths), np.int64), counts)
+    starts = numbers * chunk_size + rests[docs] * (numbers >= places[docs])
+    full = spans(chunk=np.arange(len(docs)), doc=docs, start=starts, length=chunk_size)
+    (rows,) = np.nonzero(rests)
+    return full, spans(doc=rows, start=places[rows] * chunk_size, length=rests[rows])
+
+
+def without_partial_end(plan: Array, chunk_size: int) -> tuple[Array, Array]:
+    """The plan up to its last chunk if that is not full, and the spans of that chunk."""
+    if not len(plan) or plan["offset"][-1] + plan["length"][-1] == chunk_size:
+        return plan, plan[:0]
+    last = chunk_starts(plan)[-2]
+    return plan[:last], plan[last:]

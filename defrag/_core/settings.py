@@ -1,0 +1,85 @@
+"""From the options that a user gave to the checked and complete options of each stage."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from difflib import get_close_matches
+from types import UnionType
+from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+
+from .checks import checked
+from .errors import DefragError
+from .options import (
+    Option,
+    PackOptions,
+    PlanOptions,
+    ReadOptions,
+    RouteOptions,
+    TokenizeOptions,
+    WriteOptions,
+)
+
+MAX_CHUNK_SIZE = 1 << 24
+
+
+class Declared(NamedTuple):
+    """An option, with what its type says."""
+
+    option: Option
+    #: `object` where several types will do.
+    kind: type
+    choices: tuple[str, ...]
+    repeats: bool
+
+    def check(self, name: str, value: Any) -> Any:
+        if value is None and self.option.default is None:
+            return None
+        if self.repeats:
+            values = [value] if isinstance(value, str) else value
+            return tuple(checked(name, one, kind=self.kind) for one in values)
+        low, high = self.option.low, self.option.high
+        return checked(name, value, kind=self.kind, choices=self.choices, low=low, high=high)
+
+
+def declared(options: type) -> dict[str, Declared]:
+    found = {}
+    for name, annotated in options.__annotations__.items():
+        hint, option = get_args(annotated)
+        first, *others = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
+        form = get_origin(first)
+        kind = str if form else first if isinstance(first, type) and int not in others else object
+        choices = get_args(first) if form is Literal else ()
+        found[name] = Declared(option, kind, choices, form is Sequence)
+    return found
+
+
+@dataclass(frozen=True)
+class Settings:
+    """Each stage is handed its own part."""
+
+    chunk_size: int
+    read: ReadOptions
+    tokenize: TokenizeOptions
+    route: RouteOptions
+    plan: PlanOptions
+    write: WriteOptions
+
+    @classmethod
+    def of(cls, chunk_size: int, given: Mapping[str, object]) -> "Settings":
+        known = PackOptions.__annotations__
+        for name in given.keys() - known:
+            hint = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, known, 1))
+            raise DefragError(f"there is no option {name!r}{hint}")
+        stages: list[Any] = [
+            {n: d.check(n, given.get(n, d.option.default)) for n, d in declared(stage).items()}
+            for stage in (ReadOptions, TokenizeOptions, RouteOptions, PlanOptions, WriteOptions)
+        ]
+        return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), *stages)
+
+    def options(self) -> dict[str, object]:
+        return {**self.plan, **self.route, **self.read, **self.tokenize, **self.write}
+
+    def but(self, **changes: object) -> "Settings":
+        return self.of(self.chunk_size, self.options() | changes)
+
+    def pad_id(self, eos_id: int) -> int:
+        return eos_id if self.write["pad_id"] is None else self.write["pad_id"]

@@ -1,0 +1,208 @@
+"""Audit a packed folder by itself, and against its inputs.
+
+Each document gets a sum of hashes of (position, token), which does not depend on how it was cut.
+With its spans tiling it, equal sums on both sides show that each token is there once, unchanged.
+"""
+
+import tempfile
+from pathlib import Path
+from typing import Annotated, TypedDict
+
+import numpy as np
+from tqdm import tqdm
+
+from retrievers._kernels import kernel
+
+from .._core.arrays import Array, changes
+from .._core.errors import DefragError
+from .._core.files import describe_file
+from .._core.ledger import Ledger, balances, document_count
+from .._core.manifest import Manifest, is_our_name, shard_count, shard_file, shard_files
+from .._core.options import ReadOptions, TokenizeOptions
+from .._core.plan import running_in_chunk, spans
+from .._core.settings import Settings
+from .._folder.chunks import Chunks
+from .._folder.reader import StoredFolder
+from .._read.inputs import Inputs, find_sources
+from .._tokenize.load import stored_tokenizer
+from .._tokenize.records import tokenize_rows
+
+_DOCUMENT = np.dtype([("length", np.int64), ("placed", np.int64), ("digest", np.uint64)])
+
+
+class Verified(TypedDict):
+    files: Annotated[int, "Files whose checksums were checked."]
+    chunks: Annotated[int, "Chunks checked."]
+    spans: Annotated[int, "Their spans."]
+    tokens: Annotated[int, "Their real tokens."]
+    against_inputs: Annotated[bool, "Whether each token was checked against its source."]
+
+
+def audit(packed: StoredFolder, inputs: Inputs | None, hidden: bool | None) -> Verified:
+    manifest, ledger = packed.manifest, packed.manifest["ledger"]
+    if packed.is_blend and inputs is not None:
+        raise DefragError(f"{packed.path} is a blend: verify its sources against their inputs")
+    _check_files(packed, hidden)
+    with tempfile.TemporaryDirectory() as scratch:
+        records, placed, span_count = max(ledger["records"], 1), 0, 0
+        documents = np.memmap(Path(scratch, "documents"), _DOCUMENT, "w+", shape=records)
+        pieces = [np.array(ledger["spans_left_out"], np.int64).reshape(-1, 3)]
+        for n in tqdm(range(shard_count(manifest)), "checking spans", disable=hidden, leave=False):
+            shard, name = packed.shard(n), packed.path / shard_file("spans", n)
+            _check_shard(shard, manifest, name)
+            placed, span_count = placed + int(shard.loads.sum()), span_count + len(shard.spans)
+            if not packed.is_blend:  # which may repeat a document, or hold only part of one
+                pieces.append(_add_to_documents(documents, shard, name))
+        if not packed.is_blend:
+            _check_tiling(documents, np.concatenate(pieces), pieces[0], ledger)
+        if placed != (stated := ledger["tokens_placed"]):
+            raise DefragError(f"the spans hold {placed:,} tokens, but the ledger says {stated:,}")
+        if not balances(ledger):
+            raise DefragError("the ledger does not balance")
+        if inputs is not None:
+            _check_inputs(packed, inputs, documents, pieces[0], Path(scratch), hidden)
+    return {
+        "files": len(manifest["files"]),
+        "chunks": len(packed),
+        "spans": span_count,
+        "tokens": placed,
+        "against_inputs": inputs is not None,
+    }
+
+
+def _check_files(packed: StoredFolder, hidden: bool | None) -> None:
+    manifest, listed = packed.manifest, packed.manifest["files"]
+    names = {entry.name for entry in packed.path.iterdir()}
+    shards = (shard_files(n, manifest["has_targets"]) for n in range(shard_count(manifest)))
+    unlisted = set(filter(is_our_name, names)).union(*shards) - listed.keys()
+    faults = [f"{name} is not in the manifest" for name in sorted(unlisted)]
+    for name, entry in tqdm(listed.items(), "checking files", disable=hidden, leave=False):
+        if name not in names:
+            faults.append(f"{name} is missing")
+        elif (found := describe_file(packed.path / name)) != entry:
+            twin = next((other for other in listed if listed[other] == found), None)
+            size = f"it has {found['bytes']:,} bytes, not {entry['bytes']:,}"
+            damage = size if found["bytes"] != entry["bytes"] else "its checksum differs"
+            faults.append(
+                f"{name} is swapped: it holds {twin}" if twin else f"{name} is damaged: {damage}"
+            )
+    if faults:
+        more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
+        raise DefragError(f"{packed.path}: {'; '.join(faults[:8])}{more}")
+
+
+def _check_shard(shard: Chunks, manifest: Manifest, name: Path) -> None:
+    chunk, own = shard.column("chunk"), shard.spans
+    ends, steps = own["offset"] + own["length"], np.diff(own["group"], prepend=0)
+    expected = running_in_chunk(spans(doc=own["doc"], chunk=chunk), own["length"])
+    misplaced = (own["offset"] != expected) | (np.diff(chunk, prepend=0) < 0)
+    outside = (own["start"] < 0) | (own["start"] + own["length"] > shard.column("doc_length"))
+    miscounted = np.where(changes(chunk), own["group"] != 0, (steps < 0) | (steps > 1))
+    too_long = ends > manifest["chunk_size"]
+    faults = {
+        "spans overlap, leave a gap, or are out of order": misplaced,
+        "a span is empty, or ends beyond its chunk": (own["length"] < 1) | too_long,
+        "a span lies outside its document": outside,
+        "its groups do not count up from 0": miscounted,
+    }
+    for fault, where in faults.items():
+        if where.any():
+            raise DefragError(f"{name}, chunk {chunk[where.argmax()]}: {fault}")
+    pad_id, vocab_size = manifest["pad_id"], manifest["tokenizer"]["vocab_size"]
+    for row, (tokens, load) in enumerate(zip(shard.tokens, shard.loads.tolist(), strict=True)):
+        if (tokens[load:] != pad_id).any() or tokens[:load].max() >= vocab_size:
+            fault = "its padding or its token ids are wrong"
+            raise DefragError(f"{name}, chunk {chunk[0] + row}: {fault}")
+
+
+def _add_to_documents(documents: Array, shard: Chunks, name: Path) -> Array:
+    """Gives (doc, start, length) for the spans of cut documents."""
+    doc, start, length = (shard.spans[key].copy() for key in ("doc", "start", "length"))
+    if doc.min() < 0 or doc.max() >= len(documents):
+        raise DefragError(f"{name}: a span names a document that the input did not have")
+    whole_lengths = shard.column("doc_length")
+    rows = shard.column("chunk") - shard.column("chunk")[0]
+    origins = rows * shard.tokens.shape[1] + shard.spans["offset"]
+    targets = None if (found := shard.targets()) is None else found.view(np.uint8).ravel()
+    documents["length"][doc] = whole_lengths
+    np.add.at(documents["placed"], doc, length)
+    digests = _digests(shard.tokens.ravel(), targets, origins, start, length)
+    np.add.at(documents["digest"], doc, digests)
+    return np.stack([doc, start, length], 1)[length < whole_lengths]
+
+
+def _check_tiling(documents: Array, pieces: Array, left_out: Array, ledger: Ledger) -> None:
+    np.add.at(documents["placed"], left_out[:, 0], left_out[:, 2])
+    unseen = left_out[documents["length"][left_out[:, 0]] == 0, 0]  # left out entirely
+    documents["length"][unseen] = documents["placed"][unseen]
+    if len(wrong := np.flatnonzero(documents["placed"] != documents["length"])):
+        length, placed, _ = documents[wrong[0]].tolist()
+        fault = "a span is repeated" if placed > length else "a span is missing"
+        raise DefragError(
+            f"document {wrong[0]} has {length} tokens, but its spans hold {placed}: {fault}"
+        )
+    doc, start, length = pieces[np.lexsort((pieces[:, 1], pieces[:, 0]))].T
+    if len(wrong := doc[start != running_in_chunk(spans(doc=doc, chunk=doc), length)]):
+        raise DefragError(
+            f"document {wrong[0]}: its spans overlap, so tokens are repeated and lost"
+        )
+    expected = document_count(ledger)
+    if (found := np.count_nonzero(documents["length"])) != expected:
+        raise DefragError(f"the spans name {found:,} documents, but the ledger counts {expected:,}")
+
+
+def _check_inputs(
+    packed: StoredFolder,
+    inputs: Inputs,
+    documents: Array,
+    left_out: Array,
+    scratch: Path,
+    hidden: bool | None,
+) -> None:
+    """Tokenized by `tokenizers` itself, so that the fast back end is audited too."""
+    size, first, total = packed.chunk_size, 0, len(documents)
+    used = ReadOptions.__annotations__ | TokenizeOptions.__annotations__
+    settings = Settings.of(
+        size, {k: v for k, v in packed.manifest["settings"].items() if k in used}
+    )
+    tokenizer = stored_tokenizer(packed.location, packed.layout["tokenizer"])
+    sources = find_sources(inputs, tokenizer.reading(settings.read, size), scratch, packed.path)
+    blocks = (read() for source in sources for read in source.blocks())
+    for rows in tqdm(blocks, "checking inputs", disable=hidden, leave=False):
+        found, _ = tokenize_rows(rows, tokenizer, settings.tokenize, size, fast=False)
+        lengths, origins = found.lengths, found.offsets[:-1].copy()
+        if len(own := documents[first : first + len(lengths)]) < len(lengths):
+            problem = f"the folder was packed from only {total:,} records"
+            raise DefragError(f"{rows.place(len(own))}: {problem}")
+        if not (wrong := lengths != own["length"]).any():
+            targets = None if found.targets is None else found.targets.view(np.uint8)
+            digests = _digests(found.tokens, targets, origins, 0 * lengths, lengths)
+            here = (left_out[:, 0] >= first) & (left_out[:, 0] < first + len(lengths))
+            doc, start, length = left_out[here].T.copy()
+            gone = _digests(found.tokens, targets, origins[doc - first] + start, start, length)
+            np.subtract.at(digests, doc - first, gone)
+            wrong = digests != own["digest"]
+        if wrong.any():
+            problem = f"document {first + wrong.argmax()} has other tokens in the folder"
+            raise DefragError(f"{rows.place(int(wrong.argmax()))}: {problem}")
+        first += len(lengths)
+    if first != total:
+        problem = f"the folder was packed from {total:,}"
+        raise DefragError(f"the inputs have {first:,} records, but {problem}")
+
+
+@kernel
+def _digests(
+    tokens: Array, targets: Array | None, origins: Array, starts: Array, lengths: Array
+) -> Array:
+    digests = np.zeros(len(lengths), np.uint64)
+    for span in range(len(lengths)):
+        for i in range(lengths[span]):
+            position = np.uint64(starts[span] + i + 1)
+            value = np.uint64(tokens[origins[span] + i]) | position << np.uint64(33)
+            if targets is not None:
+                value |= np.uint64(targets[origins[span] + i]) << np.uint64(32)
+            value = (value ^ value >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+            value = (value ^ value >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+            digests[span] += value ^ value >> np.uint64(31)
+    return digests

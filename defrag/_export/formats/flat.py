@@ -1,0 +1,105 @@
+"""Formats that hold the chunks end to end: Megatron's, MiniLLM's, nanotron's, and a plain one."""
+
+import re
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..._core.arrays import IGNORED
+from ..._core.errors import DefragError
+from ..._read.formats.token_files import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
+from ..._views.attention import attention_spans, real_labels
+from ..part import ExportFormat, Part
+
+_BUILDERS_UINT16_LIMIT = 65_500  # Megatron's own
+
+
+def _flat(part: Part, name: str, dtype: Any) -> None:
+    with part.open(name) as file:
+        for batch in part.batches():
+            file.write(batch.tokens.astype(dtype).data)
+
+
+def _indexed(part: Part, name: str, wide: str) -> None:
+    """Megatron's layout, with each chunk as an entry and as a document."""
+    dtype, count = "<u2" if part.largest_id < _BUILDERS_UINT16_LIMIT else wide, len(part)
+    _flat(part, f"{name}.bin", dtype)
+    code = {kind: number for number, kind in MEGATRON_DTYPES.items()}[dtype]
+    with part.open(f"{name}.idx") as file:
+        file.write(MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, code, count, count + 1))
+        file.write(np.full(count, part.size, "<i4").data)
+        file.write((np.arange(count, dtype="<i8") * part.size * np.dtype(dtype).itemsize).data)
+        file.write(np.arange(count + 1, dtype="<i8").data)
+
+
+def megatron(part: Part) -> list[str]:
+    _indexed(part, "", "<i4")
+    pad_id = part.pad_id
+    return [
+        f"Set --seq-length {part.size}, and leave --reset-position-ids and --reset-attention-mask off.",
+        "Set --eod-mask-loss: padding is EOS, and that keeps it out of the loss."
+        if pad_id == part.folder.layout["tokenizer"]["eos_id"]
+        else (
+            f"Make {pad_id} the tokenizer's pad id, and set --eod-mask-loss, or one loss mask may "
+            "be reused for all samples. A chunk's last padding token still learns to predict the "
+            "next chunk; padding with EOS avoids that."
+        ),
+        "Attention spans the whole chunk: this format cannot carry groups. MegatronPackedDataset can.",
+        "GPTDataset reads one token past each chunk, so a single epoch leaves out one chunk.",
+    ]
+
+
+def minillm(part: Part) -> list[str]:
+    _indexed(part, "valid_0" if part.is_validation else "train_0", "<u4")
+    return [f"Set --max-length {part.size}. Attention spans the whole chunk.", part.padding_note()]
+
+
+def nanotron(part: Part) -> list[str]:
+    dtype = np.dtype(part.folder.manifest["dtype"]).newbyteorder("<")
+    _flat(part, "00000.ds", dtype)
+    with part.open("00000.ds.index") as file:
+        written = 0
+        for batch in part.batches():
+            lengths, by_chunk = attention_spans(batch, part.attention)
+            # Padding is a document of its own.
+            lengths = np.insert(lengths, by_chunk[1:], part.size - batch.loads)
+            file.write((written + np.cumsum(lengths[lengths > 0])).astype("<u8").data)
+            written += batch.tokens.size
+    name = re.sub(r"[\n|]", "_", part.folder.manifest["tokenizer"]["name"])
+    with part.open("00000.ds.metadata") as file:
+        file.write(f"{name}|{dtype.itemsize}\n{written}\n{written / 1e6:.3g} MT".encode())
+    return [
+        f"Set sequence_length {part.size - 1}: the reader takes windows of one token more. "
+        f"Tokens have {dtype.itemsize} bytes.",
+        f"Positions from the index file give {part.attention} attention; do not take them from EOS tokens.",
+        part.padding_note(),
+    ]
+
+
+def flat_bin(part: Part) -> list[str]:
+    dtype = part.folder.layout["dtype"]
+    _flat(part, ".bin", np.dtype(dtype).newbyteorder("<"))
+    with part.open(".mask.bin") as file:
+        for batch in part.batches():
+            lengths, _ = attention_spans(
+                batch, "chunk" if batch.target_bits is None else "document"
+            )
+            file.write(batch.padded(real_labels(batch, lengths) != IGNORED, False).data)
+    return [
+        f"Tokens are {dtype}. Read them in slices of {part.size}, as OLMo-core does; "
+        "nanoGPT's random offsets cut across chunks.",
+        "The .mask.bin file has one byte a token, 1 where it is trained on. Attention spans the whole chunk.",
+    ]
+
+
+def _refuse_megatrons_cache(stem: Path) -> None:
+    if (cache := stem / "cache").exists():
+        problem = "is Megatron's index of an earlier export, and would serve its samples"
+        raise DefragError(f"{cache} {problem}: remove it")
+
+
+MEGATRON = ExportFormat("megatron", megatron, (".bin", ".idx"), check=_refuse_megatrons_cache)
+MINILLM = ExportFormat("minillm", minillm, validation_files="valid_0.*")
+NANOTRON = ExportFormat("nanotron", nanotron, carries={"attention"})
+BIN = ExportFormat("bin", flat_bin, (".bin", ".mask.bin"), carries={"labels"})

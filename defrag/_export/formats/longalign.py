@@ -1,0 +1,70 @@
+"""LongAlign's arrays: packed rows with loss weights, and length-sorted examples."""
+
+from contextlib import ExitStack
+from typing import BinaryIO
+
+import numpy as np
+
+from ..._core.arrays import IGNORED, offsets_of
+from ..._views.attention import attention_spans, loss_weights, real_labels
+from ..._views.length_order import sorted_batches
+from ..part import ExportFormat, Part
+
+
+def _npy(stack: ExitStack, part: Part, name: str, dtype: str, shape: tuple[int, int]) -> BinaryIO:
+    file, header = stack.enter_context(part.open(name)), {"descr": dtype, "shape": shape}
+    np.lib.format.write_array_header_1_0(file, {**header, "fortran_order": False})
+    return file
+
+
+def longalign(part: Part) -> list[str]:
+    with ExitStack() as stack:
+        inputs, labels, weights = (
+            _npy(stack, part, f"{name}_pack.npy", dtype, (len(part), part.size))
+            for name, dtype in (("inputs", "<i8"), ("labels", "<i8"), ("weights", "<f4"))
+        )
+        masks, separator = stack.enter_context(part.open("attention_masks_pack.json")), "["
+        for batch in part.batches():
+            lengths, by_chunk = attention_spans(batch, part.attention)
+            found = real_labels(batch, lengths)
+            inputs.write(np.where(batch.real, batch.tokens, 0).astype("<i8").data)
+            labels.write(batch.padded(found, IGNORED).data)
+            shares = loss_weights(found != IGNORED, batch.column("length"))
+            weights.write(batch.padded(shares, 0).data)
+            for row in np.split(lengths, by_chunk[1:-1]):
+                # The last entry closes the padding, also where there is none: the trainer counts on it.
+                masks.write(f"{separator}{[*offsets_of(row).tolist(), part.size]}".encode())
+                separator = ",\n"
+        masks.write(b"]\n")
+    return [
+        f"Train with --batch_method pack and a batch of one row of {part.size} tokens; the "
+        "weights count each example alike."
+    ]
+
+
+def length_sorted(part: Part) -> list[str]:
+    lengths = np.concatenate([batch.column("length") for batch in part.batches()])
+    groups = sorted_batches(lengths, part.batch_size, np.random.default_rng(part.seed))
+    row_of, width, done = np.argsort(np.concatenate(groups)), int(lengths.max()), 0
+    with ExitStack() as stack:
+        names = ("inputs_sort.npy", "labels_sort.npy")
+        files = [_npy(stack, part, name, "<i8", (len(lengths), width)) for name in names]
+        start = files[0].tell()
+        for batch in part.batches():
+            own = batch.column("length")
+            columns = batch.tokens[batch.real].astype("<i8"), real_labels(batch, own).astype("<i8")
+            for file, values, fill in zip(files, columns, (0, IGNORED), strict=True):
+                for row, example in enumerate(np.split(values, np.cumsum(own)[:-1]), done):
+                    file.seek(start + int(row_of[row]) * width * 8)
+                    file.write(
+                        np.pad(example, (0, width - len(example)), constant_values=fill).data
+                    )
+            done += len(own)
+    return [
+        f"Each row is one example. Read the rows in order, {part.batch_size} to a global batch; the "
+        "last batch may be short."
+    ]
+
+
+LONGALIGN = ExportFormat("longalign", longalign, carries={"labels", "attention"})
+SORTED = ExportFormat("sorted", length_sorted, carries={"labels"}, batch_size=8)

@@ -1,0 +1,59 @@
+"""Chunks as rows with the columns that TRL and Trainer read."""
+
+import itertools
+from collections.abc import Callable, Iterable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from ..._core import arrow
+from ..._core.arrays import Array, offsets_of
+from ..._folder.chunks import Chunks
+from ..._views.attention import attention_spans, positions, real_labels
+from ..part import ExportFormat, Part
+
+
+def rows_table(batch: Chunks, attention: str) -> Any:
+    """No padding. `position_ids` repeats `seq_lengths` under a name that Trainer does not strip."""
+
+    def lists(values: Any, offsets: Array) -> Any:
+        if isinstance(values, np.ndarray):
+            values = arrow.from_numbers(values.astype(np.int32))
+        return pa.ListArray.from_arrays(arrow.from_numbers(offsets.astype(np.int32)), values)
+
+    (lengths, by_chunk), rows = attention_spans(batch, attention), offsets_of(batch.loads)
+    columns = {
+        "input_ids": lists(batch.tokens[batch.real], rows),
+        "labels": lists(real_labels(batch, lengths), rows),
+        "position_ids": lists(positions(lengths), rows),
+        "seq_lengths": lists(lengths, by_chunk),
+        "doc_ids": lists(arrow.whole(batch.table["id"]).cast(pa.string()), batch.starts),
+    }
+    return pa.table(columns)
+
+
+def write_rows(
+    batches: Iterable[Chunks], attention: str, open_writer: Callable[[Any], Any]
+) -> None:
+    """`open_writer` is given the schema."""
+    tables = (rows_table(batch, attention) for batch in batches)
+    with open_writer((first := next(tables)).schema) as writer:
+        for table in itertools.chain([first], tables):
+            writer.write_table(table)
+
+
+def parquet(part: Part) -> list[str]:
+    with part.open(".parquet") as file:
+        write_rows(
+            part.batches(), part.attention, partial(pq.ParquetWriter, file, compression="zstd")
+        )
+    return [
+        f"Rows have no padding, and seq_lengths gives {part.attention} attention.",
+        "With TRL set packing=False and max_length=None; with Trainer use defrag.training.Collator.",
+    ]
+
+
+PARQUET = ExportFormat("parquet", parquet, (".parquet",), carries={"labels", "attention"})

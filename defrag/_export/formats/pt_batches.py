@@ -1,0 +1,45 @@
+"""Numbered .pt files, for the AsyncDataset of Zhao et al."""
+
+import itertools
+from collections.abc import Iterator
+
+import numpy as np
+
+from ..._core.arrays import IGNORED
+from ..._core.errors import require
+from ..._views.attention import attention_spans, real_labels
+from ..part import ExportFormat, Part
+
+_FILES_PER_FOLDER = 1024
+_MOST_EOS = 65
+
+
+def pt_batches(part: Part) -> list[str]:
+    torch, crowded = require("torch", "torch"), 0
+
+    def examples() -> Iterator[dict[str, list[int]]]:
+        nonlocal crowded
+        for batch in part.batches():
+            lengths, by_chunk = attention_spans(batch, part.attention)
+            crowded += int(((batch.tokens == 2).sum(axis=1) > _MOST_EOS).sum())
+            labels = batch.padded(real_labels(batch, lengths), IGNORED)
+            for row, own in enumerate(np.split(lengths, by_chunk[1:-1])):
+                ids, trained = batch.tokens[row].tolist(), labels[row].tolist()
+                yield {"input_ids": ids, "labels": trained, "fragment_lens": own.tolist()}
+
+    stream = examples()
+    for number in range(-(-len(part) // part.batch_size)):
+        with part.open(f"1/{number // _FILES_PER_FOLDER:05d}/{number:08d}.pt") as file:
+            torch.save(list(itertools.islice(stream, part.batch_size)), file)
+    skipped = f"It will skip {crowded:,} chunks, which have more than {_MOST_EOS} tokens of id 2."
+    return [
+        f"Give AsyncDataset chunk_size={part.size}. It drops the labels and fragment_lens "
+        "stored here, and finds boundaries by token id 2.",
+        part.padding_note(),
+        *[skipped] * bool(crowded),
+    ]
+
+
+PT_BATCHES = ExportFormat(
+    "pt-batches", pt_batches, carries={"attention"}, batch_size=1024, numbered=r"1/[^/]+/\d{8}\.pt"
+)

@@ -1,0 +1,90 @@
+"""Chunks with their spans: one, or a shard's worth. Nothing else decodes a shard's arrays."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from .._core import arrow
+from .._core.arrays import Array, offsets_of, ranges, read_only
+
+SPAN_COLUMNS = ("offset", "doc", "start", "length", "group")
+_BATCH_TOKENS = 1 << 21
+
+
+@dataclass(frozen=True, eq=False)
+class Chunk:
+    """`tokens` has chunk_size ids; whatever no span covers is padding. `spans` has one row a
+    fragment, in order, with the fields offset, doc, start, length and group. For fine-tuning data,
+    `targets` says which tokens are trained on."""
+
+    tokens: Array
+    spans: Array
+    targets: Array | None = None
+    _table: Any = field(default=None, repr=False)
+    _first: int = field(default=0, repr=False)
+
+    @property
+    def ids(self) -> list[str | None]:
+        """Each span's document id, as the input gave it."""
+        return list(self._table["id"].slice(self._first, len(self.spans)).to_pylist())
+
+
+@dataclass(frozen=True)
+class Chunks:
+    tokens: Array
+    #: For fine-tuning data, one bit a token.
+    target_bits: Array | None
+    #: Their rows of the spans file. Chunk i has the rows starts[i]:starts[i + 1].
+    table: Any
+    starts: Array
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    def __getitem__(self, row: int) -> Chunk:
+        first, stop = self.starts[row], self.starts[row + 1]
+        return Chunk(self.tokens[row], self.spans[first:stop], self.targets(row), self.table, first)
+
+    def take(self, rows: Array) -> "Chunks":
+        counts = self.starts[rows + 1] - self.starts[rows]
+        table = self.table.take(arrow.from_numbers(ranges(self.starts[rows], counts)))
+        bits = None if self.target_bits is None else self.target_bits[rows]
+        return Chunks(self.tokens[rows], bits, table, offsets_of(counts))
+
+    def batches(self, rows: Array) -> Iterator["Chunks"]:
+        step = max(1, _BATCH_TOKENS // self.tokens.shape[1])
+        return (self.take(rows[first : first + step]) for first in range(0, len(rows), step))
+
+    def column(self, name: str) -> Array:
+        return arrow.to_numbers(self.table[name])
+
+    def targets(self, rows: int | slice = slice(None)) -> Array | None:
+        if self.target_bits is None:
+            return None
+        return np.unpackbits(self.target_bits[rows], -1, self.tokens.shape[1]).view(bool)
+
+    @cached_property
+    def spans(self) -> Array:
+        found = np.empty(len(self.table), [(name, np.int64) for name in SPAN_COLUMNS])
+        for name in SPAN_COLUMNS:
+            found[name] = self.column(name)
+        return read_only(found)
+
+    @cached_property
+    def loads(self) -> Array:
+        return np.diff(offsets_of(self.column("length"))[self.starts])
+
+    @cached_property
+    def real(self) -> Array:
+        """Where the chunks are not padding."""
+        real: Array = np.arange(self.tokens.shape[1]) < self.loads[:, None]
+        return real
+
+    def padded(self, values: Array, fill: int) -> Array:
+        """Values of the real tokens, in the chunks' shape."""
+        rows = np.full(self.tokens.shape, fill, values.dtype)
+        rows[self.real] = values
+        return rows

@@ -1,0 +1,118 @@
+"""From the options to a retriever object, and to a description of it for the manifest."""
+
+import dataclasses
+import inspect
+import numbers
+import os
+import pkgutil
+import sys
+from collections.abc import Iterable, Mapping
+from importlib.metadata import entry_points
+from typing import Any
+
+import numpy as np
+
+import retrievers
+from retrievers import MetadataRetriever, Retriever, RetrieverError
+
+from .._core.errors import DefragError
+from .._core.options import PlanOptions
+from .._core.settings import Settings
+from .._read.streams import File
+
+ENTRY_POINTS = "defrag.retrievers"
+# Those that `retrievers` imports, by the names that they give themselves.
+BUILT_IN: dict[str, Any] = {c.name: c for c in vars(retrievers).values() if hasattr(c, "name")}
+# Each option's parameter of `with_embeddings`.
+EMBEDDING_OPTIONS = {
+    "embedding_model": "model", "embedding_tokens": "max_tokens", "embeddings": "embeddings"
+}  # fmt: skip
+
+
+def make_retriever(options: PlanOptions) -> Retriever:
+    chosen, field = options["retriever"], options["related_by"]
+    embedding = embedding_parameters(options, [chosen])
+    try:
+        found = checked_retriever(_named(chosen, embedding) if isinstance(chosen, str) else chosen)
+    except RetrieverError as error:
+        raise DefragError(str(error)) from error
+    return MetadataRetriever(field, found) if field else found
+
+
+def embeds(retriever: object) -> bool:
+    return isinstance(retriever, str) and hasattr(BUILT_IN.get(retriever), "with_embeddings")
+
+
+def embedding_parameters(
+    options: Mapping[str, object], chosen: Iterable[object]
+) -> dict[str, object]:
+    given = {to: options[name] for name, to in EMBEDDING_OPTIONS.items() if options[name]}
+    if given and not any(map(embeds, chosen)):
+        able = " or ".join(filter(embeds, BUILT_IN))
+        raise DefragError(f"the --embedding options need --retriever {able}")
+    return given
+
+
+def check_embeddings(options: PlanOptions, records: int) -> None:
+    """A file of embeddings with another number of rows belongs to another corpus."""
+    if (path := os.fspath(options["embeddings"] or "")).lower().endswith(".npy"):
+        try:
+            rows = len(np.load(path, mmap_mode="r"))
+        except (ValueError, TypeError, EOFError) as error:
+            raise DefragError(f"{path} is not a .npy file of numbers") from error
+        if rows != records:
+            raise DefragError(f"{path} has {rows} rows, but the input has {records} records")
+
+
+def _named(name: str, embedding: Mapping[str, object]) -> Any:
+    if name in BUILT_IN:
+        return BUILT_IN[name].with_embeddings(**embedding) if embedding else BUILT_IN[name]()
+    installed = {entry.name: entry.value for entry in entry_points(group=ENTRY_POINTS)}
+    if ":" not in (target := installed.get(name, name)):
+        known = ", ".join([*BUILT_IN, *installed])
+        raise DefragError(f"--retriever must be one of {known} or module:Class, not {name!r}")
+    if os.getcwd() not in sys.path:
+        sys.path.append(os.getcwd())  # last, so that a stray file there shadows no library
+    try:
+        found = pkgutil.resolve_name(target)
+        if isinstance(found, type) or not hasattr(found, "index"):
+            inspect.signature(found).bind()
+    except (ImportError, AttributeError, ValueError, TypeError) as error:
+        raise DefragError(f"retriever {name!r} cannot be loaded: {error}") from error
+    return found() if isinstance(found, type) or not hasattr(found, "index") else found
+
+
+def checked_retriever(retriever: Any) -> Retriever:
+    threshold = getattr(retriever, "threshold", None)
+    if isinstance(retriever, type) or not callable(getattr(retriever, "index", None)):
+        raise DefragError(
+            f"retriever {retriever!r} is not an object with an index(fragments) method"
+        )
+    if not isinstance(threshold, numbers.Real) or not 0 <= float(threshold) <= 1:
+        raise DefragError(f"retriever {type(retriever).__name__} needs a `threshold` from 0 to 1")
+    found: Retriever = retriever
+    return found
+
+
+def describe_retriever(retriever: Any) -> str:
+    """Its name, or its class and plain attributes: the same from one run to the next."""
+    if isinstance(retriever, str):
+        return retriever
+    if dataclasses.is_dataclass(retriever):
+        values = {f.name: getattr(retriever, f.name) for f in dataclasses.fields(retriever)}
+    else:
+        values = getattr(retriever, "__dict__", {})
+    shown = [
+        f"{name}={describe_retriever(value) if hasattr(value, 'threshold') else repr(value)}"
+        for name, value in values.items()
+        if not name.startswith("_")
+        and (hasattr(value, "threshold") or isinstance(value, str | int | float))
+    ]
+    return f"{type(retriever).__name__}({', '.join(shown)})"
+
+
+def describe_settings(settings: Settings) -> dict[str, object]:
+    values = {"chunk_size": settings.chunk_size, **settings.options()}
+    if os.path.isfile(path := os.fspath(settings.plan["embeddings"] or "")):
+        values["embeddings"] = f"{path} ({File.local(path).fingerprint()})"
+    return values | {"retriever": describe_retriever(settings.plan["retriever"])}

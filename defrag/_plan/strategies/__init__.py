@@ -1,0 +1,1 @@
+"""Each module declares its `Strategy`s."""

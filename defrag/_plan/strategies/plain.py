@@ -1,0 +1,30 @@
+"""The strategies that need no retriever."""
+
+import numpy as np
+
+from ..._core.arrays import Array
+from ..._core.plan import joined, laid_out
+from ..best_fit import best_fit
+from ..strategy import Strategy, Task
+
+
+def _best_fit(task: Task) -> tuple[Array, None]:
+    full, short = task.pieces()
+    short = task.rng.permutation(short)
+    short["chunk"] = best_fit(short["length"], task.chunk_size)
+    return joined([full, laid_out(short)]), None
+
+
+def _random(task: Task) -> tuple[Array, None]:
+    return task.in_order(task.rng.permutation(len(task.buffer))), None
+
+
+def _pad(task: Task) -> tuple[Array, None]:
+    full, short = task.pieces()
+    short["chunk"] = np.arange(len(short))
+    return joined([full, short]), None
+
+
+BEST_FIT = Strategy("best-fit", _best_fit)
+RANDOM = Strategy("random", _random, cuts=True, is_baseline=True)
+PAD = Strategy("pad", _pad)

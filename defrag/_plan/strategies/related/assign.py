@@ -1,0 +1,162 @@
+"""Put fragments into a given number of chunks, whole, beside their relatives.
+
+1. Merge fragments along the strongest edges while the result fits in a chunk.
+2. Spread those clusters evenly over the chunks, some of which then overflow.
+3. Anneal, which raises the relatedness and squeezes the overflow out.
+4. Repack by best fit whatever still overflows, which is rare and always succeeds.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+
+from retrievers._kernels import kernel, signed
+
+from ...._core.arrays import Array
+from ...best_fit import best_fit
+from ...neighbours import Graph, undirected
+from .anneal import Problem, Schedule, anneal
+from .budget import Budget
+
+_EDGES = 12  # a fragment's heaviest; each costs time in every sweep, and later ones add little
+_MERGE_NEIGHBOURS = 4  # that the first guess merges along; weaker ones would chain strangers
+_SETTLING_SWEEPS = 40  # in which overflow may still clear, before best fit takes over
+_BELOW_BEST_FIT = 0.9  # annealing can need fewer chunks than best fit, but not far fewer
+_SIZE_POWER = 0.35  # 0 would count related documents, and 1 would serve only the long ones
+_HUB_POWER = 0.375  # more favours pairs that have only each other over those of higher score
+_TEMPERATURES = (0.085, 0.03)  # first and last; hotter explores more, and needs more sweeps
+# First and last, for overflowing by a fragment of mean size. Less lets more relatives in, and
+# leaves more to settle.
+_PENALTIES = (3.0, 10.0)
+_PENALTY_GROWTH = 1.2  # in each settling sweep
+
+
+class Edges(NamedTuple):
+    """Each fragment's best partners (-1 for none) and their weights; and the same as a graph."""
+
+    ids: Array
+    weights: Array
+    graph: Graph
+
+
+def weigh(sizes: Array, ids: Array, scores: Array, family: Array, capacity: int) -> Edges:
+    """What a pair gains by meeting: more for long fragments, less for one that resembles many."""
+    sizes = sizes.astype(np.int32)
+    scores = scores * ((family[:, None] < 0) | (family[:, None] != family[ids]))
+    # Powers differ in their last bit between processors; rounding doubles to singles hides that.
+    crowding = scores[:, :8].mean(axis=1, dtype=np.float64) + 1e-3
+    factor = (sizes**_SIZE_POWER / crowding**_HUB_POWER).astype(np.float32)
+    weights = scores * factor[:, None] * factor[ids] * (sizes[:, None] + sizes[ids] <= capacity)
+    heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :_EDGES]
+    weights = np.take_along_axis(weights, heaviest, 1)
+    ids = np.where(weights > 0, np.take_along_axis(ids, heaviest, 1), -1).astype(np.int32)
+    weights /= max(weights[:, 0].mean(), 1e-12)
+    return Edges(ids, weights, undirected(ids, weights))
+
+
+def assign(
+    sizes: Array,
+    edges: Edges,
+    family: Array,
+    capacity: int,
+    allowance: int,
+    budget: Budget,
+    rng: np.random.Generator,
+) -> Array:
+    """Each fragment's chunk. Uses `allowance` chunks; failing that, as many as best fit needs."""
+    sizes = sizes.astype(np.int32)
+    problem = Problem.of(sizes, capacity, family, edges.graph)
+
+    def fits_after(chunk_of: Array, chunks: int, schedule: Schedule) -> bool:
+        anneal(problem, chunk_of, chunks, schedule, int(rng.integers(1 << 62)))
+        return bool(np.bincount(chunk_of, sizes).max() <= capacity)
+
+    enough = int(best_fit(sizes, capacity).max()) + 1
+    tries = [min(max(allowance, enough), len(sizes))]
+    if max(sizes.sum() / capacity, enough * _BELOW_BEST_FIT) <= allowance < enough:
+        tries.insert(0, allowance)
+    schedule = _schedule(budget, float(sizes.mean()))
+    for chunks in tries:
+        chunk_of = _first_guess(sizes, edges.ids, edges.weights, capacity, chunks)
+        if fits_after(chunk_of, chunks, schedule):
+            return chunk_of
+    repacked = _repacked(chunk_of, sizes, capacity, chunks)
+    mended, (heats, _, visits_all) = repacked.copy(), schedule
+    no_overflow = Schedule(heats, np.full(budget.sweeps, 1e7), visits_all)
+    return mended if fits_after(mended, chunks, no_overflow) else repacked
+
+
+def _schedule(budget: Budget, mean_size: float) -> Schedule:
+    """First cooling, then settling what still overflows."""
+    settling, sweeps = np.arange(_SETTLING_SWEEPS), budget.sweeps
+    penalties = np.r_[np.geomspace(*_PENALTIES, sweeps), _PENALTIES[1] * _PENALTY_GROWTH**settling]
+    return Schedule(
+        temperatures=np.r_[np.geomspace(*_TEMPERATURES, sweeps), np.zeros(len(settling))],
+        penalties=penalties / mean_size,
+        visits_all=np.r_[np.ones(sweeps, bool), (settling % 16 == 8) & budget.thorough],
+    )
+
+
+def _first_guess(sizes: Array, ids: Array, weights: Array, capacity: int, chunks: int) -> Array:
+    sources, columns = np.nonzero(ids[:, :_MERGE_NEIGHBOURS] >= 0)
+    order = np.argsort(-weights[sources, columns], kind="stable")
+    roots = _merge(sources[order], ids[sources, columns][order], sizes, capacity, chunks)
+    loads = np.bincount(roots, sizes).astype(np.int64)
+    largest_first = np.argsort(-loads, kind="stable")[: np.count_nonzero(loads)]
+    first: Array = _spread(loads, largest_first, chunks)[roots]
+    return first
+
+
+@kernel
+def _merge(sources: Array, targets: Array, sizes: Array, capacity: int, fewest: int) -> Array:
+    parent, loads, clusters = np.arange(len(sizes)), sizes.astype(np.int64), len(sizes)
+    for edge in range(len(sources)):
+        a, b = sources[edge], signed(targets[edge])
+        while parent[a] != a:
+            parent[a], a = parent[parent[a]], parent[a]
+        while parent[b] != b:
+            parent[b], b = parent[parent[b]], parent[b]
+        if a != b and loads[a] + loads[b] <= capacity and clusters > fewest:
+            parent[b], loads[a], clusters = a, loads[a] + loads[b], clusters - 1
+    for node in range(len(parent)):
+        while parent[node] != parent[parent[node]]:
+            parent[node] = parent[parent[node]]
+    return parent
+
+
+@kernel
+def _spread(sizes: Array, order: Array, chunks: int) -> Array:
+    """Give each item to the chunk that is emptiest so far."""
+    loads = np.zeros(chunks, np.int64)
+    heap = np.arange(chunks)
+    chunk_of = np.zeros(len(sizes), np.uint32)
+    for item in order:
+        chunk_of[item] = chunk = heap[0]
+        loads[chunk] += sizes[item]
+        place = 0
+        while 2 * place + 1 < chunks:
+            child = 2 * place + 1
+            child += child + 1 < chunks and loads[heap[child + 1]] < loads[heap[child]]
+            if loads[heap[child]] >= loads[chunk]:
+                break
+            heap[place], place = heap[child], child
+        heap[place] = chunk
+    return chunk_of
+
+
+def _repacked(chunk_of: Array, sizes: Array, capacity: int, chunks: int) -> Array:
+    """Empty the overfull chunks and ever more of the emptiest, until best fit places their members.
+
+    With every chunk emptied this is plain best fit, for which `chunks` is known to be enough.
+    """
+    loads = np.bincount(chunk_of, sizes, chunks).astype(np.int64)
+    order = np.argsort(np.where(loads > capacity, -1, loads), kind="stable")
+    count = int((loads > capacity).sum())
+    while True:
+        kept, moved = order[count:], np.isin(chunk_of, order[:count])
+        placed = best_fit(sizes[moved], capacity, loads[kept])
+        if placed.max() < chunks:
+            repacked = chunk_of.copy()
+            repacked[moved] = np.r_[kept, order[:count]][placed]
+            return repacked
+        count = min(chunks, count * 3 // 2 + 1)

@@ -1,0 +1,71 @@
+"""The published orders: BM25Chunk's chain, and In-Context Pretraining's path."""
+
+import numpy as np
+
+from retrievers._kernels import kernel, signed
+
+from ..._core.arrays import Array
+from ..._core.plan import concatenated, joined, spans
+from ..strategy import Relations, Strategy, Task
+
+CHAIN_BUFFER = 4096
+
+
+def _chain(task: Task) -> tuple[Array, Relations]:
+    """The last fragment placed retrieves the next; the overflow is cut off and goes back."""
+    (full, short), chunk_size, rng = task.pieces(), task.chunk_size, task.rng
+    relations = Relations(task, short)
+    search = relations.search
+    arrivals = rng.permutation(len(short)).tolist()
+    waiting, allowed = [], np.zeros(len(short), bool)
+    starts, lengths = short["start"].tolist(), short["length"].tolist()
+    rows: list[tuple[int, int, int]] = []
+    room, node, in_buffer = chunk_size, -1, 0
+    while arrivals or in_buffer:
+        while room == chunk_size and arrivals and in_buffer < CHAIN_BUFFER:
+            waiting.append(arrivals.pop())
+            allowed[waiting[-1]], in_buffer = True, in_buffer + 1
+        if not in_buffer:  # a chunk took the whole buffer
+            waiting.append(arrivals.pop())
+            allowed[waiting[-1]], in_buffer = True, 1
+        node = int(search(np.array([node]), 1, allowed)[0][0, 0]) if room < chunk_size else -1
+        while node < 0 or not allowed[node]:
+            place = int(rng.integers(len(waiting)))
+            node, waiting[place] = waiting[place], waiting[-1]
+            waiting.pop()
+            if allowed[node] and lengths[node] > room:
+                waiting.append(node)
+        taken = min(room, lengths[node])
+        rows.append((node, starts[node], taken))
+        starts[node], lengths[node] = starts[node] + taken, lengths[node] - taken
+        if not lengths[node]:
+            allowed[node], in_buffer = False, in_buffer - 1
+        room = room - taken or chunk_size
+    nodes, first, length = np.array(rows, np.int64).reshape(-1, 3).T
+    stream = spans(doc=short["doc"][nodes], start=first, length=length)
+    return joined([full, concatenated(stream, chunk_size)]), relations
+
+
+def _path(task: Task) -> tuple[Array, Relations]:
+    """Follow the strongest edge to an unvisited node; restart at the one with fewest edges."""
+    openings = task.buffer.lengths.clip(max=task.chunk_size)
+    relations = Relations(task, spans(doc=np.arange(len(openings)), length=openings))
+    restarts = np.argsort(np.diff(relations.graph.offsets), kind="stable")
+    return task.in_order(_walk(*relations.graph, restarts)), relations
+
+
+@kernel
+def _walk(offsets: Array, targets: Array, scores: Array, restarts: Array) -> Array:
+    order, visited, count = np.empty(len(restarts), np.int64), np.zeros(len(restarts), np.bool_), 0
+    for node in restarts:
+        while node >= 0 and not visited[node]:
+            order[count], visited[node], count = node, True, count + 1
+            current, node, best = node, -1, 0.0
+            for edge in range(offsets[current], offsets[current + 1]):
+                if scores[edge] > best and not visited[targets[edge]]:
+                    node, best = signed(targets[edge]), scores[edge]
+    return order
+
+
+CHAIN = Strategy("chain", _chain, cuts=True, retrieves=True)
+PATH = Strategy("path", _path, cuts=True, retrieves=True)

@@ -1,0 +1,104 @@
+"""What a strategy declares, what it is given, and what it gives back."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from retrievers import Fragments, Retriever
+
+from .._core.arrays import Array
+from .._core.buffer import Buffer
+from .._core.options import PlanOptions, StrategyName
+from .._core.plan import concatenated, split_long, whole_documents
+from .duplicates import Duplicates
+from .neighbours import CheckedSearch, Graph, undirected
+
+USUAL_NEIGHBOURS = 16  # In-Context Pretraining's
+
+
+@dataclass(frozen=True)
+class Task:
+    """Documents that may share chunks. In a plan of them, `doc` is a row of the buffer."""
+
+    buffer: Buffer
+    chunk_size: int
+    options: PlanOptions
+    retriever: Retriever | None
+    rng: np.random.Generator
+    threads: int
+    #: The tokens of all buffers; a stream has no end.
+    input_tokens: float
+
+    def pieces(self) -> tuple[Array, Array]:
+        """A plan of the pieces that fill a chunk, and each document's short, last piece."""
+        lengths = self.buffer.lengths
+        return split_long(lengths, self.chunk_size, lengths // self.chunk_size)
+
+    def in_order(self, order: Array) -> Array:
+        """The documents end to end, cut into chunks."""
+        return concatenated(whole_documents(self.buffer.lengths, order), self.chunk_size)
+
+
+@dataclass
+class Relations:
+    """How a task's documents relate, worked out when it is asked for.
+
+    Retrieval sees one fragment of each document, its node: the piece that has to find company.
+    """
+
+    task: Task
+    nodes: Array
+    k: int = USUAL_NEIGHBOURS
+
+    @cached_property
+    def node_of(self) -> Array:
+        """Each document's node, or -1."""
+        found = np.full(len(self.task.buffer), -1)
+        found[self.nodes["doc"]] = np.arange(len(self.nodes))
+        return found
+
+    @cached_property
+    def fragments(self) -> Fragments:
+        docs, starts, lengths = (self.nodes[name] for name in ("doc", "start", "length"))
+        return self.task.buffer.fragments(docs, starts, lengths, self.task.threads)
+
+    @cached_property
+    def duplicates(self) -> Duplicates:
+        return Duplicates(self.fragments)
+
+    @cached_property
+    def search(self) -> CheckedSearch:
+        assert self.task.retriever is not None
+        return CheckedSearch(self.task.retriever, self.fragments)
+
+    @cached_property
+    def neighbours(self) -> tuple[Array, Array]:
+        found = self.search(np.arange(len(self.nodes)), self.k)
+        del self.search  # the index is the largest thing a worker holds
+        return found
+
+    @cached_property
+    def graph(self) -> Graph:
+        return undirected(*self.neighbours)
+
+    @property
+    def threshold(self) -> float:
+        assert self.task.retriever is not None
+        chosen = self.task.options["threshold"]
+        return float(self.task.retriever.threshold if chosen is None else chosen)
+
+
+@dataclass(frozen=True)
+class Strategy:
+    name: StrategyName
+    #: Gives a plan in which a partial chunk comes last; and the relations, if it `retrieves`.
+    plan: Callable[[Task], tuple[Array, Relations | None]]
+    #: Whether it fills every chunk but the last by cutting documents.
+    cuts: bool = False
+    retrieves: bool = False
+    #: Whether it aims at --fill, or with --exact at no padding.
+    aims_at_fill: bool = False
+    #: Whether it is the shuffle of the whole input that the others are measured against.
+    is_baseline: bool = False

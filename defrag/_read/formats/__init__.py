@@ -1,0 +1,1 @@
+"""The readers. Each module declares its `InputFormat`s."""

@@ -1,0 +1,113 @@
+"""A JSON array of records, or records spread over several lines, parsed as a stream."""
+
+import codecs
+import json
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+from ..._core.errors import DefragError
+from ..reading import InputFormat, Reading
+from ..rows import MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, LazyRows, Source, in_blocks
+from ..streams import File, FileSource
+from .lines import JsonLines
+
+_READ = 1 << 20
+_SPACE = re.compile(r"[ \t\r\n\ufeff]*")
+_LONGEST_TOKEN = 16  # an error this near the end of what was read may only mean "read on"
+
+
+def is_json_lines(file: File) -> bool:
+    """Whatever the file is called, its first line tells."""
+    with file.open() as (stream, _):
+        while (line := stream.readline(_READ)) and not line.removeprefix(codecs.BOM_UTF8).strip():
+            pass
+    start: bytes = line.removeprefix(codecs.BOM_UTF8).strip()
+    if start.startswith(b"["):
+        return not file.name.lower().endswith(".json") and bool(re.match(rb"\[\s*\d", start))
+    return start != b"{"
+
+
+@dataclass(frozen=True)
+class JsonValues(FileSource):
+    def blocks(self) -> Iterator[LazyRows]:
+        with self.file.open() as (stream, raw):
+            yield from in_blocks(_Parser(stream, self.name).records(), self.name, raw.tell)
+
+
+class _Parser:
+    def __init__(self, stream: Any, name: str) -> None:
+        self._stream, self._name = stream, name
+        self._decoder, self._json = codecs.getincrementaldecoder("utf-8")(), json.JSONDecoder()
+        self._text, self._at, self._line = "", 0, 1
+
+    def records(self) -> Iterator[tuple[Any, int, int]]:
+        while self._next():
+            if not self._take("["):
+                yield self._value()
+                continue
+            if not self._take("]"):
+                yield self._value()
+                while self._take(","):
+                    yield self._value()
+                if not self._take("]"):
+                    raise self._error(
+                        "expected ',' or ']'" if self._next() else "the array is cut off"
+                    )
+
+    def _value(self) -> tuple[Any, int, int]:
+        """A record, its line and its size. A bare string is a text."""
+        self._next()
+        while True:
+            try:
+                value, end = self._json.raw_decode(self._text, self._at)
+            except json.JSONDecodeError as error:
+                near_end = len(self._text) - error.pos < _LONGEST_TOKEN
+                unfinished = near_end or error.msg.startswith("Unterminated")
+                if len(self._text) - self._at > MAX_RECORD_BYTES:
+                    raise self._error(TOO_LARGE) from error
+                if unfinished and self._read_on():
+                    continue
+                self._move_to(error.pos)
+                raise self._error(f"not valid JSON ({error.msg.removesuffix(' at')})") from error
+            except RecursionError as error:
+                raise self._error(TOO_DEEP) from error
+            except ValueError as error:  # a number of thousands of digits
+                raise self._error(f"not valid JSON ({error})") from error
+            line, size = self._line, end - self._at
+            self._move_to(end)
+            return {"text": value} if isinstance(value, str) else value, line, size
+
+    def _next(self) -> str:
+        """The next character that is not white space; nothing at the end."""
+        while True:
+            space = _SPACE.match(self._text, self._at)
+            self._move_to(space.end() if space else self._at)
+            if self._at < len(self._text) or not self._read_on():
+                return self._text[self._at : self._at + 1]
+
+    def _take(self, character: str) -> bool:
+        found = self._next() == character
+        self._at += found
+        return found
+
+    def _move_to(self, place: int) -> None:
+        self._line, self._at = self._line + self._text.count("\n", self._at, place), place
+
+    def _read_on(self) -> bool:
+        held = len(self._text) - self._at
+        if data := self._stream.read(max(_READ, min(held, MAX_RECORD_BYTES + 1 - held))):
+            self._text, self._at = self._text[self._at :] + self._decoder.decode(data), 0
+        return bool(data)
+
+    def _error(self, cause: str) -> DefragError:
+        return DefragError(f"{self._name}, line {self._line}: {cause}")
+
+
+def _json_source(file: File, reading: Reading) -> Source:
+    return JsonLines(file) if is_json_lines(file) else JsonValues(file)
+
+
+JSONL = InputFormat("jsonl", (".jsonl", ".ndjson"), _json_source)
+JSON = InputFormat("json", (".json",), _json_source)

@@ -1,0 +1,148 @@
+"""Files with one record a line. A plain file is read from any offset, so many tasks share it."""
+
+import codecs
+import json
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import partial
+from itertools import islice
+from typing import Any
+
+import orjson
+
+from ..._core.errors import DefragError
+from ..reading import InputFormat
+from ..rows import BLOCK_BYTES, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, BadRecord, LazyRows, Rows
+from ..streams import FileSource
+
+_RAW_KEPT = 1 << 16
+
+
+def parse_json(line: bytes) -> Any:
+    """A record, or a BadRecord that says what is wrong with it."""
+    if len(line) > MAX_RECORD_BYTES:
+        return BadRecord(TOO_LARGE)
+    try:
+        return orjson.loads(line)
+    except orjson.JSONDecodeError:
+        # Python's own parser also takes NaN and half an emoji, both of which Python writes.
+        try:
+            return json.loads(line.decode())
+        except UnicodeDecodeError as error:
+            cause = f"not valid UTF-8 at byte {error.start + 1}"
+        except json.JSONDecodeError as error:
+            cause = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        except RecursionError:
+            cause = TOO_DEEP
+        except ValueError as error:  # a number of thousands of digits
+            cause = f"not valid JSON ({error})"
+        return BadRecord(cause, line[:_RAW_KEPT].decode(errors="backslashreplace"))
+
+
+def _rest_of_line(stream: Any, data: bytes) -> bytes | None:
+    """What finishes the last line of `data`; None as soon as that proves too long."""
+    pieces, room = [data[-1:] or b"\n"], MAX_RECORD_BYTES
+    while not pieces[-1].endswith(b"\n") and (piece := stream.readline(min(room + 1, 1 << 20))):
+        pieces.append(piece)
+        if (room := room - len(piece)) < 0 and not piece.endswith(b"\n"):
+            return None
+    return b"".join(pieces[1:])
+
+
+@dataclass(frozen=True)
+class JsonLines(FileSource):
+    def parse(self, line: bytes) -> Any:
+        return parse_json(line)
+
+    @property
+    def max_readers(self) -> int:
+        with self.file.open() as (stream, raw):
+            return 1 + self.size // BLOCK_BYTES if stream is raw else super().max_readers
+
+    def blocks(self) -> Iterator[LazyRows]:
+        with self.file.open() as (stream, raw):
+            if stream is raw:
+                for start in range(0, self.size, BLOCK_BYTES):
+                    yield partial(self._read_at, start)
+                return
+            consumed = 0
+            for number, (data, rest) in enumerate(_stream_blocks(stream)):
+                before = partial(self._lines_before_block, number)
+                yield partial(self._rows, data, rest, raw.tell() - consumed, before)
+                consumed = raw.tell()
+
+    def _read_at(self, start: int) -> Rows:
+        """The lines that begin in [start, start + BLOCK_BYTES)."""
+        stop = min(start + BLOCK_BYTES, self.size)
+        with self.file.open_raw() as raw:
+            if start:
+                raw.seek(start - 1)
+                raw.readline(stop - start + 1)
+            first = raw.tell()
+            data = raw.read(stop - first)
+            if first + len(data) < stop:
+                raise DefragError(f"{self.name}: the file shrank while it was being read")
+            return self._rows(
+                data, _rest_of_line(raw, data), stop - start, partial(self._lines_before, first)
+            )
+
+    def _rows(
+        self, data: bytes, rest: bytes | None, input_bytes: int, before: Callable[[], int]
+    ) -> Rows:
+        lines = data.split(b"\n")
+        last = lines.pop() + (rest or b"").removesuffix(b"\n")
+        if last and rest is not None:
+            lines.append(last)
+        records, numbers = [], []
+        for number, line in enumerate(lines, 1):
+            line = line.removeprefix(codecs.BOM_UTF8)  # `cat` leaves them in mid-file
+            if line and not line.isspace():
+                records.append(self.parse(line))
+                numbers.append(number)
+        if rest is None:
+            records.append(BadRecord(TOO_LARGE))
+            numbers.append(len(lines) + 1)
+        size = len(data) + len(rest or b"")
+        return Rows(
+            records, self.name, numbers, input_bytes, size, len(lines) + (rest is None), before
+        )
+
+    def _lines_before(self, stop: int) -> int:
+        with self.file.open_raw() as raw:
+            return sum(
+                raw.read(min(stop - at, BLOCK_BYTES)).count(b"\n")
+                for at in range(0, stop, BLOCK_BYTES)
+            )
+
+    def _lines_before_block(self, number: int) -> int:
+        with self.file.open() as (stream, _):
+            return sum(
+                data.count(b"\n") + (rest != b"")
+                for data, rest in islice(_stream_blocks(stream), number)
+            )
+
+
+@dataclass(frozen=True)
+class TextLines(JsonLines):
+    """One document a line."""
+
+    newline_marker: str | None
+
+    def parse(self, line: bytes) -> Any:
+        try:
+            text = line.removesuffix(b"\r").decode()
+        except UnicodeDecodeError as error:
+            raw = line[:_RAW_KEPT].decode(errors="backslashreplace")
+            return BadRecord(f"not valid UTF-8 at byte {error.start + 1}", raw)
+        return {"text": text.replace(self.newline_marker, "\n") if self.newline_marker else text}
+
+
+def _stream_blocks(stream: Any) -> Iterator[tuple[bytes, bytes | None]]:
+    while data := stream.read(BLOCK_BYTES):
+        rest = _rest_of_line(stream, data)
+        yield data, rest
+        while rest is None:  # only a run that sets the record aside gets this far
+            rest = _rest_of_line(stream, b"more")
+
+
+LINES = InputFormat("lines", (), lambda file, how: TextLines(file, how.options["newline_marker"]))

@@ -1,0 +1,64 @@
+"""Numbered .pt files, each a list of dicts whose `input_ids` are a chunk."""
+
+import os
+import re
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..._core.errors import DefragError, require
+from ..._core.files import digest_of
+from ..reading import InputFormat
+from ..rows import LazyRows, Rows
+from ..streams import File
+
+
+@dataclass(frozen=True)
+class TorchBatches:
+    name: str
+    files: Sequence[File]
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
+
+    @property
+    def max_readers(self) -> int:
+        return len(self.files)
+
+    def fingerprint(self) -> str:
+        return digest_of(
+            [(os.path.basename(file.path), file.size, file.version) for file in self.files]
+        )
+
+    def blocks(self) -> Iterator[LazyRows]:
+        return (partial(self._read, file) for file in self.files)
+
+    def _read(self, file: File) -> Rows:
+        torch = require("torch", "torch")
+        with file.open_raw() as raw:
+            try:
+                examples = torch.load(raw, weights_only=True, map_location="cpu")
+                records = [_chunk_record(example) for example in examples]
+            except Exception as error:  # a damaged pickle can raise anything
+                cause = (
+                    f"{type(error).__name__}: {re.sub(r'[.:].*', '', str(error), flags=re.DOTALL)}"
+                )
+                raise DefragError(
+                    f"{file.name}: not a plain list of examples with input_ids ({cause})"
+                ) from error
+        lines = range(1, len(records) + 1)
+        names, size = [file.name] * len(records), file.size
+        return Rows(records, names, lines, size, size, len(records), verbatim=True)
+
+
+def _chunk_record(example: Any) -> dict[str, Any]:
+    """defrag's own export lists the fragments, which tells where the padding begins."""
+    real = sum(example["fragment_lens"]) if "fragment_lens" in example else None
+    return {"input_ids": np.asarray(example["input_ids"])[:real].tolist()}
+
+
+PT_BATCHES = InputFormat("pt-batches", (".pt",), together=lambda run, _: TorchBatches(*run[:2]))

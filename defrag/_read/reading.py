@@ -1,0 +1,46 @@
+"""What an input format declares, and what it is given."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+from .._core.errors import DefragError
+from .._core.options import InputFormatName, ReadOptions
+from .rows import Source
+from .streams import File
+
+
+@dataclass(frozen=True)
+class Reading:
+    options: ReadOptions
+    #: For files of token ids, which do not say these themselves.
+    chunk_size: int
+    eos_id: int
+    token_dtype: str
+
+    def __post_init__(self) -> None:
+        if self.options["newline_marker"] == "":
+            raise DefragError("--newline-marker must not be empty")
+
+
+class FileRun(NamedTuple):
+    """Consecutive files of one format within one input."""
+
+    name: str
+    files: list[File]
+    #: The folder's name, with which the files' names start.
+    prefix: str
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    name: InputFormatName
+    #: The file names that choose it, before any compression's suffix.
+    suffixes: tuple[str, ...] = ()
+    #: One of these three: a source for each file, one for a run of files, or one for a name that is
+    #: no file's, with a path for its copy.
+    each: Callable[[File, Reading], Source] | None = None
+    together: Callable[[FileRun, Reading], Source] | None = None
+    fetch: Callable[[str, Reading, Path], Source] | None = None
+    local_only: bool = False

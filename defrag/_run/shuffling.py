@@ -1,0 +1,133 @@
+"""Deal the chunks of packed folders onto piles on disk, then sort each pile into a shard."""
+
+import shutil
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+from tqdm import tqdm
+
+from .._core import arrow
+from .._core.arrays import Array, rows_by_value
+from .._core.files import atomic, describe_file
+from .._core.ledger import summed
+from .._core.manifest import SET_ASIDE, TOKENIZER, Manifest, shard_count
+from .._core.plan import SPAN_DTYPE, spans
+from .._core.report import StoredReport, Tally, figures, tally, total
+from .._folder.chunks import Chunks
+from .._folder.output import STAGED
+from .._folder.reader import StoredFolder
+from .._folder.shards import write_shard
+from .._views.blend import Blend
+
+
+def reshuffle(
+    inputs: list[StoredFolder], blend: Blend, manifest: Manifest, work: Path, hidden: bool | None
+) -> Manifest:
+    """`manifest` is the first folder's, with the new layout. Gives it complete."""
+    for stale in work.glob("pile-*"):
+        stale.unlink()
+    drawn = _deal(inputs, blend, manifest["chunks_per_shard"], work, hidden)
+    files, tallies = {}, []
+    for name in (TOKENIZER, SET_ASIDE)[: 1 if len(inputs) > 1 else 2]:
+        if name in manifest["files"]:
+            with (inputs[0].path / name).open("rb") as old, atomic(work / STAGED / name) as new:
+                shutil.copyfileobj(old, new)
+            files[name] = describe_file(work / STAGED / name)
+    for shard in tqdm(range(shard_count(manifest)), "writing", disable=hidden, leave=False):
+        chunks = _sorted_pile(work / f"pile-{shard}", manifest["has_targets"])
+        chunks.tokens[~chunks.real] = manifest["pad_id"]
+        files |= write_shard(work / STAGED, shard, chunks)
+        plan = spans(**{name: chunks.column(name) for name in SPAN_DTYPE.names or ()})
+        tallies.append(tally(plan, manifest["chunk_size"]))
+    manifest = manifest | {"files": files}
+    return _blended(manifest, inputs, blend, total(tallies), drawn) if inputs[1:] else manifest
+
+
+def _deal(
+    inputs: list[StoredFolder], blend: Blend, step: int, work: Path, hidden: bool | None
+) -> int:
+    """Append each chunk to the pile of its new shard. Gives the tokens drawn, without repeats."""
+    corpora, numbers = blend.stretch(0, len(blend), 0, stored_first=False)
+    drawn = earlier_inputs = 0
+    for corpus, folder in enumerate(inputs):
+        (places,) = np.nonzero(corpora == corpus)
+        shards, rows = np.divmod(numbers[places], folder.layout["chunks_per_shard"])
+        for number, at in tqdm(list(rows_by_value(shards)), "dealing", disable=hidden, leave=False):
+            shard = folder.checked_shard(number)
+            drawn += int(shard.loads[np.unique(rows[at])].sum())
+            for pile, among in rows_by_value(places[at] // step):
+                batch = shard.take(rows[at[among]])
+                columns = dict(zip(batch.table.column_names, batch.table.columns, strict=True))
+                new = {"chunk": np.repeat(places[at[among]], np.diff(batch.starts))}
+                if len(inputs) > 1:
+                    columns.pop("within", None)
+                    new["input"] = batch.column("input") + earlier_inputs
+                    new["source"] = np.full(len(batch.table), corpus)
+                columns |= {name: arrow.from_numbers(values) for name, values in new.items()}
+                _append(work / f"pile-{pile}", replace(batch, table=pa.table(columns)))
+        earlier_inputs += len(folder.manifest["inputs"])
+    return drawn
+
+
+def _append(pile: Path, batch: Chunks) -> None:
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.table.schema) as writer:
+        writer.write_table(batch.table)
+    bits = np.zeros(0, np.uint8) if batch.target_bits is None else batch.target_bits
+    with pile.open("ab") as file:
+        for array in (batch.tokens, bits, np.frombuffer(sink.getvalue(), np.uint8)):
+            np.save(file, array)
+
+
+def _sorted_pile(pile: Path, has_targets: bool) -> Chunks:
+    arrays: list[Array] = []
+    with pile.open("rb") as file:
+        while file.peek(1):
+            arrays.append(np.load(file))
+    pile.unlink()
+    table = pa.concat_tables([pa.ipc.open_stream(pa.py_buffer(d)).read_all() for d in arrays[2::3]])
+    bits = np.concatenate(arrays[1::3]) if has_targets else None
+    starts = np.append(np.flatnonzero(arrow.to_numbers(table["offset"]) == 0), len(table))
+    chunks = Chunks(np.concatenate(arrays[::3]), bits, table, starts)
+    return chunks.take(np.argsort(chunks.column("chunk")[starts[:-1]]))
+
+
+def _blended(
+    first: Manifest, inputs: list[StoredFolder], blend: Blend, counts: Tally, drawn: int
+) -> Manifest:
+    manifests, size = [folder.manifest for folder in inputs], first["chunk_size"]
+    ledger, shares = (
+        summed(m["ledger"] for m in manifests),
+        blend.shares([str(f.path) for f in inputs]),
+    )
+    unused = ledger["tokens_placed"] - drawn
+    ledger |= {
+        "tokens_in": ledger["tokens_placed"],
+        "tokens_repeated": counts["tokens"] - drawn,
+        "tokens_placed": counts["tokens"],
+        "tokens_left_out": {"not drawn by the blend": unused} if unused else {},
+        "spans_left_out": [],
+    }
+    packed = figures(counts, size, any(m["report"]["retriever"] for m in manifests))
+    packed |= {"needless_cuts": None, "near_duplicates": None, "near_duplicates_kept_apart": None}
+    note = "source {}: {folder}, asked {asked:.1%}, got {actual:.1%} in {passes:.2f} passes"
+    notes = [note.format(number, **share) for number, share in enumerate(shares)]
+    return first | {
+        "inputs": [entry for manifest in manifests for entry in manifest["inputs"]],
+        "settings": {},
+        "sources": [
+            {**share, "settings": m["settings"], "ledger": m["ledger"]}
+            for share, m in zip(shares, manifests, strict=True)
+        ],
+        "report": StoredReport(
+            strategy="blend",
+            retriever=None,
+            chunk_size=size,
+            packed=packed,
+            random=None,
+            notes=notes,
+        ),
+        "ledger": ledger,
+    }

@@ -1,0 +1,155 @@
+"""A block of documents as an Arrow table: their tokens, their origin, and the fields asked for."""
+
+import json
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypedDict
+
+import numpy as np
+import pyarrow as pa
+
+from .._core import arrow
+from .._core.arrays import Array, offsets_of
+from .._core.buffer import Buffer
+from .._core.errors import DefragError
+from .._core.files import atomic
+from .._core.ledger import Ledger, summed
+from .._core.report import total
+from .._read.fields import field_values, has_value, record_at
+from .._read.rows import TOO_LARGE, BadRecord, Rows
+from .documents import Documents
+
+
+class BlockSummary(TypedDict):
+    #: Of its records and tokens. None of the tokens is placed yet.
+    ledger: Ledger
+    #: The tokens that are to be placed.
+    tokens: int
+    #: For fine-tuning examples, the chunk size that they were fitted to.
+    fitted_to: int | None
+    #: The stored fields, and whether any record has a value in each.
+    fields: dict[str, bool]
+    first_file: str
+    input_bytes: int
+    line_count: int
+
+
+class Block:
+    def __init__(self, table: Any, summary: BlockSummary) -> None:
+        self.table, self.summary = table, summary
+
+    @classmethod
+    def of(cls, rows: Rows, documents: Documents, ids: list[str | None], size: int) -> "Block":
+        columns = {
+            "tokens": arrow.from_lists(documents.tokens, documents.offsets),
+            "id": arrow.from_strings(ids),
+            "line": arrow.from_numbers(np.asarray(rows.lines, np.int64)),
+        }
+        if (targets := documents.targets) is not None:
+            columns["targets"] = arrow.from_lists(targets.view(np.uint8), documents.offsets)
+        if bad := documents.bad:
+            entries = [_set_aside(rows, i, bad[i]) if i in bad else None for i in range(len(ids))]
+            columns["set aside"] = arrow.from_strings(entries)
+        summary = BlockSummary(
+            ledger=_ledger(documents),
+            tokens=int(documents.lengths.sum()),
+            fitted_to=None if targets is None else size,
+            fields={},
+            first_file=rows.files if isinstance(rows.files, str) else "".join(rows.files[:1]),
+            input_bytes=rows.input_bytes,
+            line_count=rows.line_count,
+        )
+        return cls(pa.table(columns), summary)
+
+    @classmethod
+    def open(cls, path: Path) -> "Block":
+        try:
+            with pa.memory_map(str(path)) as mapped:
+                table = pa.ipc.open_file(mapped).read_all()
+        except pa.ArrowInvalid as error:
+            path.unlink(missing_ok=True)
+            raise DefragError(f"{path} was damaged; the same command makes it again") from error
+        return cls(table, json.loads(table.schema.metadata[b"summary"]))
+
+    def save(self, path: Path) -> None:
+        table = self.table.replace_schema_metadata({"summary": json.dumps(self.summary)})
+        with atomic(path) as file, pa.ipc.new_file(file, table.schema) as writer:
+            writer.write_table(table)
+
+    def with_fields(self, rows: Rows, names: Iterable[str]) -> "Block":
+        table, fields = self.table, dict(self.summary["fields"])
+        for name in names:
+            values = field_values(rows, name)
+            stored = arrow.from_strings([json.dumps(value, default=str) for value in values])
+            table, fields[name] = table.append_column(f"field:{name}", stored), has_value(values)
+        return Block(table, self.summary | {"fields": fields})
+
+    def flat(self, column: str) -> Array:
+        """The "tokens" or the "targets" of all rows, end to end."""
+        return arrow.to_numbers(arrow.whole(self.table[column]).values)
+
+    @cached_property
+    def offsets(self) -> Array:
+        if not len(self.table):
+            return offsets_of([])
+        return arrow.to_numbers(arrow.whole(self.table["tokens"]).offsets)
+
+    def values(self, name: str, rows: Array) -> list[Any]:
+        stored = arrow.whole(self.table[f"field:{name}"])
+        return [_compact(json.loads(stored[row].as_py())) for row in rows.tolist()]
+
+
+def buffer_of(
+    parts: Iterable[tuple[Block, Array]],
+    docs: Array,
+    pieces: Sequence[bytes],
+    fields: Sequence[str],
+) -> Buffer:
+    """These rows of these blocks, which are the documents `docs`."""
+    arrays, targets, starts, ends = [], [], [], []
+    metadata: dict[str, list[Any]] = {name: [] for name in fields}
+    for block, rows in parts:
+        arrays.append(block.flat("tokens"))
+        if block.summary["fitted_to"]:
+            targets.append(block.flat("targets"))
+        starts.append(block.offsets[rows])
+        ends.append(block.offsets[rows + 1])
+        for name, values in metadata.items():
+            values += block.values(name, rows)
+    array_of = np.repeat(np.arange(len(arrays)), list(map(len, starts)))
+    first, stop = (np.concatenate([docs[:0], *edges]) for edges in (starts, ends))
+    return Buffer(arrays, array_of, first, stop - first, docs, pieces, metadata, targets or None)
+
+
+def _ledger(documents: Documents) -> Ledger:
+    lengths, problems = documents.lengths, documents.bad.values()
+    truncated = np.zeros(0) if documents.truncated is None else documents.truncated
+    left_out = total({problem.reason: problem.tokens} for problem in problems)
+    left_out += Counter(truncated=int(truncated.sum()))
+    return summed([]) | {
+        "records": len(lengths),
+        "empty_documents": int((lengths == 0).sum()) - len(problems),
+        "records_set_aside": Counter(problem.reason for problem in problems),
+        "examples_truncated": int(np.count_nonzero(truncated)),
+        "examples_with_control_tokens": documents.control_tokens,
+        "tokens_in": int(lengths.sum()) + left_out.total(),
+        "tokens_left_out": left_out,
+    }
+
+
+def _set_aside(rows: Rows, row: int, problem: BadRecord) -> str:
+    """The part of its entry in the set-aside file that is known here."""
+    record = None if problem.cause == TOO_LARGE else record_at(rows, row)
+    file = rows.files if isinstance(rows.files, str) else rows.files[row]
+    entry = {"file": file, "reason": problem.reason, "cause": problem.cause}
+    return json.dumps(
+        entry | {"record": record.raw if isinstance(record, BadRecord) else record}, default=str
+    )
+
+
+def _compact(value: Any) -> Any:
+    """As a list, an embedding would take eight times the memory."""
+    is_vector = isinstance(value, list) and len(value) > 16 and all(type(v) is float for v in value)
+    return np.array(value, np.float32) if is_vector else value

@@ -1,0 +1,94 @@
+"""The one way from records to blocks of tokens, with its checks and its fallback."""
+
+import functools
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TypeVar
+
+import numpy as np
+
+from .._core.arrays import Array
+from .._core.buffer import Buffer
+from .._core.errors import DefragError, log
+from .._core.ledger import summed
+from .._core.options import TokenizeOptions
+from .._read.fields import document_ids, refuse_absent
+from .._read.rows import LazyRows, Rows
+from .block import Block, BlockSummary, buffer_of
+from .records import tokenize_rows
+from .tokenizer import BackendMismatch, Tokenizer
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Tokenizing:
+    tokenizer: Tokenizer
+    options: TokenizeOptions
+    chunk_size: int
+    #: The record fields that are kept beside the tokens.
+    fields: Sequence[str] = ()
+    #: Whether the strategy cuts documents, which a fine-tuning example forbids.
+    cuts: bool = False
+
+    def block(self, read: LazyRows, fast: bool, stored: Block | None = None) -> Block:
+        """The block of these records. One `stored` by an earlier run gives all that still holds."""
+        block, rows = stored, functools.cache(read)
+        if block is None or block.summary["fitted_to"] not in (None, self.chunk_size):
+            found, layout = tokenize_rows(
+                rows(), self.tokenizer, self.options, self.chunk_size, fast
+            )
+            block = Block.of(rows(), found, document_ids(rows(), layout), self.chunk_size)
+        if block.summary["fitted_to"] and self.cuts:
+            advice = "use related without --exact, best-fit or pad"
+            raise DefragError(f"fine-tuning examples are never split: {advice}")
+        if missing := [name for name in self.fields if name not in block.summary["fields"]]:
+            block = block.with_fields(rows(), missing)
+        return block
+
+    def with_fallback(self, tokenize_all: Callable[[bool], T], fast: bool = True) -> T:
+        """tokenize_all(fast); after one mistake of the fast back end, all again without it."""
+        try:
+            return tokenize_all(fast)
+        except BackendMismatch:
+            log.warning(
+                "the fast tokenizer disagreed with 'tokenizers'; tokenizing everything again"
+            )
+            self.tokenizer.distrust_fast()
+            return tokenize_all(False)
+
+    def check(self, blocks: Sequence[BlockSummary], whole_input: str | None) -> None:
+        """Refuse what no one block can show. `whole_input` names the input, if these are all of it."""
+        kinds = {bool(b["fitted_to"]): b["first_file"] for b in blocks if b["tokens"]}
+        if len(kinds) > 1:
+            found = f"{kinds[True]} has fine-tuning examples and {kinds[False]} plain documents"
+            raise DefragError(f"{found}: pack them apart")
+        if whole_input is None:
+            return
+        if not kinds:
+            ledger = summed(block["ledger"] for block in blocks)
+            problem = "every document is empty" if ledger["records"] else "no documents"
+            if reasons := ledger["records_set_aside"]:
+                problem = f"no document is left; set aside: {reasons}"
+            raise DefragError(f"{whole_input}: {problem}")
+        refuse_absent(name for name in self.fields if not any(b["fields"][name] for b in blocks))
+
+    def in_memory(
+        self, parts: Sequence[Rows], whole_input: str | None, docs: Array | None = None
+    ) -> tuple[Buffer, list[str | None]]:
+        """The documents that have tokens, and their ids. `docs` numbers the records."""
+        blocks = self.with_fallback(
+            lambda fast: [self.block(partial(replace, rows), fast) for rows in parts]
+        )
+        self.check([block.summary for block in blocks], whole_input)
+        aside = [b.table["set aside"] for b in blocks if b.summary["ledger"]["records_set_aside"]]
+        if entries := [entry for column in aside for entry in column.to_pylist() if entry]:
+            cause = json.loads(entries[0])["cause"]
+            log.warning("%d records were skipped; the first: %s", len(entries), cause)
+        (kept,) = np.nonzero(np.concatenate([np.diff(block.offsets) for block in blocks]))
+        filled = [(b, np.flatnonzero(np.diff(b.offsets))) for b in blocks if b.summary["tokens"]]
+        numbers, pieces = kept if docs is None else docs[kept], self.tokenizer.vocabulary.pieces
+        ids = [name for block in blocks for name in block.table["id"].to_pylist()]
+        return buffer_of(filled, numbers, pieces, self.fields), [ids[row] for row in kept]

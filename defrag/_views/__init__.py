@@ -1,0 +1,1 @@
+"""What a trainer makes of chunks: attention spans, labels, masking and order."""

@@ -1,0 +1,40 @@
+"""The recipes of docs/design.md: one new file and one line, in a copy of the source."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import jsonl, write
+
+ROOT = Path(__file__).parents[2]
+RECIPE = re.compile(r'```py title="(.+?)"\n(.*?)```', re.DOTALL)
+
+
+@pytest.mark.full
+def test_the_documented_additions_work(tmp_path, records):
+    for package in ("defrag", "retrievers"):
+        shutil.copytree(ROOT / package, tmp_path / package)
+    for path, source in RECIPE.findall((ROOT / "docs/design.md").read_text()):
+        write(tmp_path / path, source)
+    options = tmp_path / "defrag/_core/options.py"
+    for table, name in (
+        ("Strategy", "in-order"),
+        ("InputFormat", "poems"),
+        ("ExportFormat", "ids"),
+    ):
+        head = f"{table}Name = Literal["
+        options.write_text(options.read_text().replace(head, f"{head}{name!r},"))
+    with (tmp_path / "retrievers/__init__.py").open("a") as file:
+        file.write("from ._exact import ExactRetriever as ExactRetriever\n")
+    write(tmp_path / "a.poems", "one\n\ntwo")
+    write(tmp_path / "a.jsonl", jsonl(records[:20]))
+    for line in (
+        "pack a.poems -o a --tokenizer bytes --chunk-size 8 --strategy in-order",
+        "export a --format ids -o a-ids",
+        "pack a.jsonl -o b --tokenizer bytes --chunk-size 2048 --retriever exact",
+    ):
+        subprocess.run([sys.executable, "-m", "defrag", *line.split()], cwd=tmp_path, check=True)
+    assert (tmp_path / "a-ids.txt").read_text() == "111 110 101 256 116 119 111 256\n"

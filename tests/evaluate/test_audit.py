@@ -1,0 +1,135 @@
+import json
+import shutil
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from support import FIXTURES, TEXTS, assert_holds, byte_ids, cli, jsonl, load, write
+
+import defrag
+from defrag import DefragError
+from defrag._core.files import describe_file
+
+
+@pytest.fixture
+def folder(pack, corpus, tmp_path):
+    """Several shards, and documents in several pieces."""
+    return defrag.shuffle(pack(corpus, 300), tmp_path / "folder", shard_chunks=300).path
+
+
+def edit_manifest(folder, change):
+    manifest = json.loads((folder / "manifest.json").read_text())
+    change(manifest)
+    (folder / "manifest.json").write_text(json.dumps(manifest))
+
+
+def resign(path):
+    """As a faulty writer would leave it: wrong, under a right checksum."""
+    edit_manifest(
+        path.parent, lambda manifest: manifest["files"].update({path.name: describe_file(path)})
+    )
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[130] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_sound_folder_passes(folder, corpus, pack):
+    assert "once and unchanged" in cli("verify", folder, corpus).stdout
+    assert defrag.verify(pack(corpus, 2048, exact=True, drop_last=True), corpus)["against_inputs"]
+    rows = [{"prompt": "p", "completion": "c" * n} for n in (3, 9, 30)]
+    assert defrag.verify(pack(rows, 16, too_long="truncate"), rows)["tokens"] == 32
+
+
+def test_damaged_missing_and_swapped_files_are_named(folder):
+    flip(folder / "chunks-00002.npy")
+    (folder / "spans-00000.parquet").write_bytes((folder / "spans-00000.parquet").read_bytes()[:-9])
+    (folder / "spans-00001.parquet").unlink()
+    shutil.copy(folder / "chunks-00000.npy", folder / "chunks-00001.npy")
+    shutil.copy(folder / "chunks-00000.npy", folder / "chunks-00009.npy")
+    message = cli("verify", folder, ok=False).stderr
+    for fault in (
+        "chunks-00002.npy is damaged: its checksum", "spans-00000.parquet is damaged: it has",
+        "spans-00001.parquet is missing", "chunks-00001.npy is swapped: it holds chunks-00000.npy",
+        "chunks-00009.npy is not in the manifest",
+    ):  # fmt: skip
+        assert fault in message
+
+
+@pytest.mark.parametrize(
+    ("moved", "message"), [(True, r"document \d+.* (repeated|missing)"), (False, "spans overlap")]
+)
+def test_a_repeated_span_is_found_under_a_right_checksum(folder, moved, message):
+    table = pq.read_table(path := folder / "spans-00000.parquet")
+    rows = table.to_pylist()
+    a, b = [row for row in rows if row["length"] == 300][:2]
+    if moved:
+        b.update({key: a[key] for key in ("doc", "start", "doc_length")})
+    else:
+        rows.insert(0, rows[0])
+    pq.write_table(pa.Table.from_pylist(rows, table.schema), path)
+    resign(path)
+    with pytest.raises(DefragError, match=message):
+        defrag.verify(folder)
+
+
+def test_inputs_expose_a_changed_token_and_another_corpus(folder, corpus, records, tmp_path):
+    with pytest.raises(DefragError, match="599 records"):
+        defrag.verify(folder, records[:-1])
+    flip(folder / "chunks-00000.npy")
+    resign(folder / "chunks-00000.npy")
+    defrag.verify(folder)
+    with pytest.raises(
+        DefragError, match=f"line {load(folder)[1][0]['line']}: document .* other tokens"
+    ):
+        defrag.verify(folder, corpus)
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda m: m["ledger"].update(tokens_in=5), "does not balance"),
+        (lambda m: m["ledger"].pop("records"), "damaged"),
+        (lambda m: m.update(format_version=2), "format version 2.*upgrade"),
+        (lambda m: m["files"].update({"../outside.npy": {}}), "not a file of a packed folder"),
+    ],
+)
+def test_a_wrong_manifest_is_refused(folder, change, message):
+    edit_manifest(folder, change)
+    with pytest.raises(DefragError, match=message):
+        defrag.verify(folder)
+
+
+def test_a_pickled_array_is_never_loaded(folder):
+    np.save(folder / "chunks-00000.npy", np.array([{}]), allow_pickle=True)
+    with pytest.raises(DefragError, match="damaged"):
+        defrag.PackedFolder(folder)[0]
+
+
+def test_trace_goes_both_ways(pack, tmp_path):
+    files = [
+        write(tmp_path / "a.jsonl", jsonl([{"id": "x", "text": "a"}])),
+        write(tmp_path / "b.jsonl", "\n" + jsonl([{"id": "y", "text": "b" * 20}])),
+    ]
+    folder = pack(files, 8)
+    spans = json.loads(cli("trace", folder.path, "--id", "y", "--json").stdout)
+    assert [(s["file"], s["line"], s["doc"]) for s in spans] == [(str(files[1]), 2, 1)] * 3
+    assert [t for s in spans for t in folder[s["chunk"]].tokens[s["offset"] :][: s["length"]]] == [
+        98
+    ] * 20 + [256]
+    assert spans == folder.trace(doc=1) and spans[0] in folder.trace(chunk=spans[0]["chunk"])
+    with pytest.raises(DefragError, match="no chunk holds id z"):
+        folder.trace(id="z")
+
+
+def test_a_folder_of_format_1_opens_whole(tmp_path):
+    """The fixtures were written by the first release. Never write them again."""
+    plain, tuning = FIXTURES / "format-1", FIXTURES / "format-1-targets"
+    assert defrag.verify(plain, [{"text": text} for text in TEXTS]) and defrag.verify(tuning)
+    assert_holds(defrag.shuffle(plain, tmp_path / "again").path, byte_ids(TEXTS))
+    assert defrag.PackedFolder(plain).trace(id="t3")[0]["line"] == 4
+    assert defrag.PackedFolder(tuning)[0].targets.tolist() == [0, 0, 1, 1, 1, 0, 0, 0]
+    assert "0 left out" in cli("report", plain).stdout

@@ -1,0 +1,203 @@
+import json
+import math
+import shutil
+from collections import Counter
+from itertools import pairwise
+
+import numpy as np
+import pytest
+import torch
+from support import TEXTS, byte_ids, cli, load, members, tiny_model, topical
+
+import defrag
+from defrag._evaluate.metrics import zipf_coefficient
+from defrag._evaluate.verdict import verdict
+
+DISTILGPT2 = "distilbert/distilgpt2"
+
+
+def compare(inputs, chunk_size=2048, tokenizer="bytes", **options):
+    return defrag.compare(inputs, tokenizer=tokenizer, chunk_size=chunk_size, **options)
+
+
+def cache_bits(chunks):
+    """The cache model, written out with counters."""
+    background = Counter(token for chunk in chunks for token in chunk)
+    size, bits = background.total(), 0
+    for chunk in chunks:
+        tokens, contexts, pairs = Counter(), Counter(), Counter()
+        for position, pair in enumerate(zip([None, *chunk], chunk, strict=False)):
+            unigram = (tokens[pair[1]] + 2000 * background[pair[1]] / size) / (position + 2000)
+            bits -= math.log2((pairs[pair] + 4 * unigram) / (contexts[pair[0]] + 4))
+            tokens[pair[1]] += 1
+            contexts[pair[0]] += 1
+            pairs[pair] += 1
+    return bits / size
+
+
+def test_figures_are_those_of_the_folder_that_pack_writes(records, packed):
+    rows = [
+        {**record, "links": [f"d{(i * 7 + 1) % 600}", "elsewhere"]}
+        for i, record in enumerate(records)
+    ]
+    result = compare(rows, strategies=["related", "path"], topic_field="topic", link_field="links")
+    assert [row["name"] for row in result["packings"]] == [
+        "random",
+        "best-fit",
+        "related (bm25)",
+        "path (bm25)",
+    ]
+    random, _, related, _ = result["packings"]
+
+    (chunks, spans), together = load(packed.path), members(packed.path)
+    loads = np.bincount([s["chunk"] for s in spans], [s["length"] for s in spans]).astype(int)
+    ours = [chunk[:n].tolist() for chunk, n in zip(chunks, loads, strict=True)]
+    documents = byte_ids(record["text"] for record in records)
+    stream = [
+        token for doc in np.random.RandomState(0).permutation(600) for token in documents[doc]
+    ]
+    baseline = cache_bits([stream[i : i + 2048] for i in range(0, len(stream), 2048)])
+    assert (
+        related["cache_gain"] == pytest.approx(baseline - cache_bits(ours))
+        and random["cache_gain"] == 0
+    )
+    mated = [
+        sum(records[o]["topic"] == records[d]["topic"] for o in docs) > 1
+        for docs in together
+        for d in docs
+    ]
+    assert related["topic_mates"] == pytest.approx(np.mean(mated))
+    assert related["link_mates"] == pytest.approx(
+        np.mean([(d * 7 + 1) % 600 in docs for docs in together for d in docs])
+    )
+    assert related["diversity_within"] == pytest.approx(
+        np.mean([len(set(pairwise(c))) / (len(c) - 1) for c in ours])
+    )
+    assert related["fill"] == packed.report()["packed"]["fill"]
+    assert "is best" in result["verdict"][0] and not result["sampled"]
+
+
+def test_near_duplicate_rate_counts_the_later_copies():
+    rows = compare(["one and the same text"] * 10, 110, strategies=[])["packings"]
+    assert [row["near_duplicate_rate"] for row in rows] == [0.8, 0.8]
+
+
+def test_zipf_coefficient():
+    assert zipf_coefficient(np.repeat(np.arange(4), [144, 36, 16, 9])) == pytest.approx(2)
+
+
+def test_a_sample_is_bounded_uniform_and_owned_up_to(tmp_path):
+    for i in range(20):
+        (tmp_path / f"{i:02d}.jsonl").write_text((json.dumps({"text": "x" * (i + 1)}) + "\n") * 100)
+    result = json.loads(
+        cli(
+            "compare",
+            tmp_path,
+            "--tokenizer",
+            "bytes",
+            "--chunk-size",
+            64,
+            "--sample",
+            300,
+            "--json",
+        ).stdout
+    )
+    assert (result["documents"], result["records"]) == (300, 2000)
+    assert result["tokens"] / 300 == pytest.approx(11.5, abs=1)
+    assert "understates" in result["verdict"][1]
+
+
+def test_the_verdict_says_when_nothing_helps():
+    noise = np.random.default_rng(0).integers(97, 123, (300, 128)).tolist()
+    assert "nothing beats the baselines" in compare(noise, 516)["verdict"][0]
+
+
+def test_context_gain_is_the_models_loss_and_shows_copies_apart():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
+
+    texts = (
+        TEXTS[:2]
+        + TEXTS[4:5]
+        + [
+            "Quokkas nibble saltbush on Rottnest before the ferry docks.",
+            "Ptolemy's epicycles baffled the astronomers of Samarkand.",
+            "Kombucha ferments in jars under a rubbery pellicle.",
+        ]
+    )
+    texts += ["Notes on it follow. " + text[: len(text) * 2 // 3] for text in texts]
+    result = compare(
+        texts, 40, DISTILGPT2, model=DISTILGPT2, model_documents=12, attention=["group", "document"]
+    )
+    rows = {(row["name"], row["attention"]): row for row in result["context_gain"]["rows"]}
+    group, alone = rows["related (bm25)", "group"], rows["each document alone", "document"]
+    assert (
+        0 < group["over_alone"]["low"] < group["over_alone"]["mean"] < group["over_alone"]["high"]
+    )
+    assert group["over_alone"]["mean"] == pytest.approx(alone["loss"] - group["loss"])
+    parts = [group[key]["mean"] for key in ("over_alone_copied", "over_alone_not_copied")]
+    assert sum(parts) == pytest.approx(group["over_alone"]["mean"]) and parts[0] > parts[1]
+    assert rows["related (bm25)", "document"]["over_alone"] == {"mean": 0, "low": 0, "high": 0}
+    # Among so few documents random packing meets copies too, so set that interval both ways.
+    for low, sentence in ((0.01, "group attention is best"), (-0.01, "nothing beats")):
+        group["over_random"]["low"] = low
+        assert sentence in verdict(result)[0]
+
+    model = AutoModelForCausalLM.from_pretrained(DISTILGPT2)
+    tokenizer = AutoTokenizer.from_pretrained(DISTILGPT2)
+    whole = compare(texts[:3], 512, DISTILGPT2, model=model, attention=["document"])
+    ids = [torch.tensor([[*tokenizer.encode(text), 50256]]) for text in texts[:3]]
+    expected = np.average(
+        [model(x, labels=x).loss.item() for x in ids], weights=[x.numel() - 1 for x in ids]
+    )
+    assert whole["context_gain"]["rows"][1]["loss"] == pytest.approx(expected, rel=1e-4)
+    assert "nothing beats the baselines" in whole["verdict"][0]
+
+
+@pytest.mark.parametrize(
+    ("chunk_size", "tokenizer", "message"),
+    [(2048, DISTILGPT2, "at most 1024"), (64, "bytes", "another vocabulary")],
+)
+def test_a_model_that_does_not_fit_is_refused(chunk_size, tokenizer, message):
+    with pytest.raises(defrag.DefragError, match=message):
+        compare(["a", "b"], chunk_size, tokenizer, model=DISTILGPT2)
+
+
+@pytest.mark.parametrize("mask", [False, True])
+def test_isolation_check_tells_models_apart(mask):
+    defrag.check_isolation(tiny_model("llama"), mask=mask)
+    defrag.check_isolation(tiny_model("gpt2", attn_implementation="eager"), mask=mask)
+    with pytest.raises(defrag.DefragError, match="BloomForCausalLM does not"):
+        defrag.check_isolation(tiny_model("bloom"), mask=mask)
+
+
+@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
+def test_the_page_opens_chunks_and_keeps_text_as_text(tmp_path):
+    from playwright.sync_api import sync_playwright
+
+    markup = "</pre><script>document.title='ran'</script><img src=x> &amp; {{ 7*7 }}"
+    rows = [{"id": f'"><b>{i}', "text": f"{markup} {r['text']}"} for i, r in enumerate(topical(60))]
+    result = compare(rows, html=tmp_path / "report.html")
+    with pytest.raises(defrag.DefragError, match="--overwrite"):
+        compare(rows, html=tmp_path / "report.html")
+    with sync_playwright() as playwright:
+        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
+        page = playwright.chromium.launch(
+            executable_path=shutil.which("chromium"), args=quiet
+        ).new_page()
+        requests = []
+        page.on("request", lambda request: requests.append(request.url))
+        page.goto((tmp_path / "report.html").as_uri())
+        assert page.locator("h1 + #verdict p").first.inner_text() == result["verdict"][0]
+        chunk = page.locator(".packing[open] .chunk").first
+        assert not chunk.locator("pre").first.is_visible()
+        chunk.locator("summary").click()
+        assert chunk.locator("pre").first.inner_text() in {row["text"] for row in rows}
+        assert page.locator("script, img, b").count() == 0 and len(requests) == 1
+        assert page.locator("svg").count() == 5
+
+
+def test_the_baseline_keeps_to_within(pack, records):
+    random, *_, related = compare(records, within="topic", topic_field="topic")["packings"]
+    assert random["chunks"] == len(pack(records, 2048, strategy="random", within="topic"))
+    assert random["topic_mates"] == 1 and random["padding"] > 2048
+    assert related["fill"] == pack(records, 2048, within="topic").report()["packed"]["fill"]

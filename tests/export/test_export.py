@@ -1,0 +1,280 @@
+"""Each export is read back by its trainer's own reader, where one installs."""
+
+import json
+import os
+from collections import Counter
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+import torch
+from scipy import stats
+from support import EOS, byte_ids, cli, data_files, load, members, topical, unpack, write
+
+import defrag
+from defrag import DefragError
+
+pytestmark = pytest.mark.filterwarnings("ignore")
+
+
+def real_rows(folder):
+    chunks, spans = load(folder.path)
+    loads = np.bincount([s["chunk"] for s in spans], [s["length"] for s in spans]).astype(int)
+    return [row[:n].tolist() for row, n in zip(chunks, loads, strict=True)]
+
+
+def group_lengths(folder):
+    rows = [Counter() for _ in range(len(folder))]
+    for span in load(folder.path)[1]:
+        rows[span["chunk"]][span["group"]] += span["length"]
+    return [list(row.values()) for row in rows]
+
+
+@pytest.mark.parametrize("pad_id", [None, 258])
+def test_megatron_keeps_chunks_whole_and_padding_out_of_the_loss(pack, corpus, tmp_path, pad_id):
+    from megatron.core.datasets.gpt_dataset import GPTDataset, GPTDatasetConfig
+    from megatron.core.datasets.indexed_dataset import IndexedDataset
+    from megatron.core.datasets.utils import Split
+
+    folder, prefix = pack(corpus, 1024, pad_id=pad_id, fill=0.9), str(tmp_path / "data")
+    assert (
+        "--eod-mask-loss" in cli("export", folder.path, "--format", "megatron", "-o", prefix).stdout
+    )
+    indexed, rows = IndexedDataset(prefix), real_rows(folder)
+    assert np.array_equal(np.stack(indexed[:]), load(folder.path)[0])
+
+    tokenizer = SimpleNamespace(
+        vocab_size=260, eod=EOS, unique_identifiers={}, **({"pad": pad_id} if pad_id else {})
+    )
+    config = GPTDatasetConfig(
+        random_seed=1, sequence_length=1024, blend=([prefix], None), split="1,0,0", tokenizer=tokenizer,
+        reset_position_ids=False, reset_attention_mask=False, eod_mask_loss=True, create_attention_mask=False,
+    )  # fmt: skip
+    samples = GPTDataset(
+        indexed, prefix, np.arange(len(indexed), dtype=np.int32), None, Split.train, config
+    )
+    unseen = {tuple(row[:60]): row for row in rows}
+    for number in range(len(samples)):
+        sample = samples[number]
+        row = unseen.pop(tuple(sample["tokens"][:60].tolist()))
+        assert sample["tokens"][: len(row)].tolist() == row
+        expected = [token != EOS for token in row] + [0] * (1024 - len(row))
+        expected[-1] = expected[-1] or (bool(pad_id) and len(row) < 1024)  # as the export warns
+        assert sample["loss_mask"].tolist() == expected
+    assert len(unseen) == 1
+    with pytest.raises(DefragError, match="index of an earlier export"):
+        defrag.export(folder, prefix, format="megatron", overwrite=True)
+
+
+@pytest.mark.parametrize(
+    ("form", "name", "code"), [("megatron", "a", 4), ("minillm", "a/train_0", 9)]
+)
+def test_ids_beyond_uint16_do_not_wrap(pack, wide_tokenizer, tmp_path, form, name, code):
+    defrag.export(pack([[69_999, 65_536, 5]], 4, wide_tokenizer), tmp_path / "a", format=form)
+    assert (tmp_path / f"{name}.idx").read_bytes()[17] == code
+    assert np.fromfile(tmp_path / f"{name}.bin", "<u4").tolist() == [69_999, 65_536, 5, 0]
+    assert unpack(pack(tmp_path / name, 4, wide_tokenizer).path) == {0: [69_999, 65_536, 5, 0]}
+
+
+def test_parquet_opens_in_datasets(packed, tmp_path):
+    import datasets
+
+    defrag.export(packed, tmp_path / "a.parquet", format="parquet")
+    rows = datasets.load_dataset(
+        "parquet", data_files=str(tmp_path / "a.parquet"), split="train", cache_dir=tmp_path
+    )[:]
+    assert rows["input_ids"] == real_rows(packed) and rows["seq_lengths"] == group_lengths(packed)
+    for ids, labels, lengths in zip(
+        rows["input_ids"], rows["labels"], rows["seq_lengths"], strict=True
+    ):
+        assert labels == [
+            -100 if i in np.cumsum([0, *lengths]) else token for i, token in enumerate(ids)
+        ]
+
+
+def test_nanotron_opens_in_datatrove(packed, tmp_path):
+    from datatrove.utils.dataset import DatatroveFolderDataset
+
+    defrag.export(packed, tmp_path / "ds", format="nanotron")
+    dataset = DatatroveFolderDataset(str(tmp_path / "ds"), 2047, return_positions=True)
+    chunks = load(packed.path)[0]
+    assert len(dataset) == len(chunks)
+    for number, lengths in enumerate(group_lengths(packed)):
+        assert np.array_equal(dataset[number]["input_ids"], chunks[number])
+        expected = [place for n in lengths for place in range(n)][:2047]
+        assert dataset[number]["positions"][: len(expected)].tolist() == expected
+    assert (tmp_path / "ds/00000.ds.metadata").read_text().splitlines()[:2] == [
+        "bytes|2",
+        str(chunks.size),
+    ]
+
+
+def test_flat_bin_and_overwriting(packed, tmp_path):
+    defrag.export(packed, tmp_path / "a.bin", format="bin")
+    assert np.array_equal(
+        np.fromfile(tmp_path / "a.bin", "<u2").reshape(-1, 2048), load(packed.path)[0]
+    )
+    mask = np.fromfile(tmp_path / "a.mask.bin", bool).reshape(-1, 2048)
+    assert mask.sum(axis=1).tolist() == [len(row) - 1 for row in real_rows(packed)]
+    with pytest.raises(DefragError, match="--overwrite"):
+        defrag.export(packed, tmp_path / "a", format="bin")
+    with pytest.raises(DefragError, match="cannot carry attention"):
+        defrag.export(packed, tmp_path / "b", format="megatron", attention="group")
+    assert sorted(os.listdir(tmp_path)) == ["a.bin", "a.mask.bin"]
+
+
+def test_pt_batches_go_out_and_come_back(packed, pack, tmp_path):
+    defrag.export(packed, tmp_path / "pt", format="pt-batches", batch_size=3)
+    defrag.export(packed, tmp_path / "pt", format="pt-batches", batch_size=50, overwrite=True)
+    files = sorted((tmp_path / "pt/1/00000").iterdir())
+    assert [file.name for file in files] == [f"0000000{n}.pt" for n in range(3)]
+    assert [row["input_ids"] for file in files for row in torch.load(file)] == load(packed.path)[
+        0
+    ].tolist()
+    assert list(unpack(pack(tmp_path / "pt", 2048, strategy="pad").path).values()) == real_rows(
+        packed
+    )
+    torch.save([{"input_ids": SimpleNamespace()}], files[1])
+    with pytest.raises(DefragError, match=r"00000001\.pt: not a plain list"):
+        pack(tmp_path / "pt", 2048)
+
+
+def test_id_rows_come_in_and_go_out_masked(pack, tmp_path):
+    rows = np.random.default_rng(0).integers(250, 258, (400, 3 + 64)).astype("u2")
+    folder = pack(write(tmp_path / "0.npy", rows.tobytes()), 64, format="id-rows", strategy="pad")
+    options = {
+        "format": "masked",
+        "mask_token": "<mask>",
+        "mask_p": 0.3,
+        "random_p": 0.1,
+        "keep_p": 0.1,
+    }
+    for name, seed in (("a", 0), ("b", 0), ("c", 1)):
+        defrag.export(folder, tmp_path / name, seed=seed, **options)
+    a, b, c = (np.fromfile(tmp_path / name / "0.npy", "u2").reshape(400, -1) for name in "abc")
+    assert np.array_equal(a, b) and not np.array_equal(a, c)
+    ids, inputs, targets, chosen = np.hsplit(a, [3, 67, 131])
+    assert sorted(np.hstack([ids, targets]).tolist()) == sorted(rows.tolist())
+    ordinary, chosen = targets < 256, chosen.astype(bool)
+    assert not chosen[~ordinary].any() and (inputs == targets)[~chosen].all()
+    shares = [
+        (part & chosen)[ordinary].mean()
+        for part in (inputs == 259, (inputs < 256) & (inputs != targets), inputs == targets)
+    ]
+    assert shares == pytest.approx([0.3, 0.1, 0.1], abs=0.012)
+
+
+def exported_ids(path):
+    import pyarrow.parquet as pq
+
+    return [row["doc_ids"] for row in pq.read_table(f"{path}.parquet").to_pylist()]
+
+
+@pytest.mark.parametrize("strategy", ["related", "random"])
+def test_a_split_shares_no_document_and_a_budget_holds(pack, corpus, tmp_path, strategy):
+    folder = pack(corpus, 256, strategy=strategy)
+    result = defrag.export(folder, tmp_path / "a", format="parquet", validation="40chunks")
+    train, held_out = exported_ids(tmp_path / "a"), exported_ids(tmp_path / "a-valid")
+    assert not {i for row in train for i in row} & {i for row in held_out for i in row}
+    assert len(held_out) == 40 and len(train) + 40 + result["left_out"]["chunks"] == len(folder)
+    assert strategy == "random" or result["left_out"]["chunks"] == 0
+    (part,) = defrag.export(folder, tmp_path / "b", format="bin", budget="50k tokens")["outputs"]
+    assert (
+        50_000 - 256 < part["tokens"] <= 50_000
+        and (tmp_path / "b.bin").stat().st_size == part["chunks"] * 512
+    )
+    with pytest.raises(DefragError, match="but only"):
+        defrag.export(folder, tmp_path / "c", format="bin", budget="1Btokens")
+
+
+def test_one_output_for_each_value(pack, tmp_path):
+    rows = [{**record, "lang": ["en", "../de"][i % 3 == 0]} for i, record in enumerate(topical(90))]
+    result = defrag.export(
+        pack(rows, 1024, within="lang"), tmp_path / "x/a", format="parquet", per_source=True
+    )
+    for part in result["outputs"]:
+        own = [row for row in rows if row["lang"] == part["source"]]
+        assert sorted(i for ids in exported_ids(part["path"]) for i in ids) == sorted(
+            row["id"] for row in own
+        )
+        assert part["tokens"] == sum(len(row["text"]) + 1 for row in own)
+    assert sorted(os.listdir(tmp_path / "x")) == ["a-_de.parquet", "a-en.parquet"]
+
+
+def test_shuffle_reshards_with_spans_following(packed, tmp_path):
+    cli("shuffle", packed.path, "-o", tmp_path / "a", "--shard-chunks", 7, "--seed", 3)
+    again = defrag.shuffle(tmp_path / "a", tmp_path / "b", shard_chunks=40)
+    assert len(data_files(tmp_path / "a")) == 2 * -(-len(packed) // 7)
+    assert unpack(tmp_path / "a") == unpack(again.path) == unpack(packed.path)
+    assert members(again.path) != members(packed.path)
+    assert sorted(members(again.path, "chunk", "group")) == sorted(
+        members(packed.path, "chunk", "group")
+    )
+    assert again.report() == packed.report()
+    assert data_files(
+        defrag.shuffle(packed, tmp_path / "c", shard_chunks=7, seed=3).path
+    ) == data_files(tmp_path / "a")
+
+
+def test_shuffles_are_uniform(pack, tmp_path):
+    from defrag._core.arrays import shuffled
+
+    orders = Counter(tuple(shuffled(np.arange(4), 4, seed)) for seed in range(720))
+    assert len(orders) == 24 and stats.chisquare(list(orders.values())).pvalue > 0.001
+    folder = pack([[i % 250, i // 250] for i in range(4000)], 3)
+    old = {docs[0]: row for row, docs in enumerate(members(folder.path))}
+    came_from = np.array(
+        [
+            old[docs[0]]
+            for docs in members(defrag.shuffle(folder, tmp_path / "a", shard_chunks=500).path)
+        ]
+    )
+    for a, b in ((np.arange(4000), came_from), (came_from[:-1], came_from[1:])):
+        assert stats.chi2_contingency(np.histogram2d(a, b, 8)[0]).pvalue > 0.001
+
+
+def test_a_blend_has_its_weights_sources_and_ledger(pack, tmp_path):
+    texts = [[f"{letter}{i:02d}" for i in range(count)] for letter, count in (("a", 60), ("b", 10))]
+    folders = [pack(part, 4) for part in texts]
+    done = cli(
+        "shuffle",
+        *(f.path for f in folders),
+        "-o",
+        tmp_path / "mix",
+        "--weights",
+        "2,1",
+        "--exhausted",
+        "repeat",
+        "--json",
+    )
+    (chunks, spans), ledger = load(tmp_path / "mix"), json.loads(done.stdout)["ledger"]
+    assert all(chunks[s["chunk"]].tolist() == byte_ids(texts[s["source"]])[s["doc"]] for s in spans)
+    counts = Counter(span["source"] for span in spans)
+    assert counts[0] == 60 and abs(counts[1] - 30) <= 1
+    assert (ledger["tokens_in"], ledger["tokens_repeated"]) == (280, 4 * (counts[1] - 10))
+    outputs = defrag.export(
+        tmp_path / "mix", tmp_path / "each", format="megatron", per_source=True
+    )["outputs"]
+    assert [part["chunks"] for part in outputs] == [counts[0], counts[1]]
+    assert "source 1" in cli("report", tmp_path / "mix").stdout
+    with pytest.raises(DefragError, match="another chunk size"):
+        defrag.shuffle([folders[0], pack(["a"], 8)], tmp_path / "bad")
+
+
+def test_damaged_tokens_are_not_copied(pack, tmp_path):
+    folder = pack(["some words"] * 20, 32)
+    data = bytearray((path := folder.path / "chunks-00000.npy").read_bytes())
+    data[-64] ^= 1
+    path.write_bytes(data)
+    with pytest.raises(DefragError, match="checksum"):
+        defrag.shuffle(folder, tmp_path / "a")
+    with pytest.raises(DefragError, match="checksum"):
+        defrag.export(folder, tmp_path / "b", format="bin")
+
+
+@pytest.mark.parametrize("form", ["bin", "minillm"])
+def test_an_old_validation_set_is_not_left_to_overlap(packed, tmp_path, form):
+    defrag.export(packed, tmp_path / "x", format=form, validation="2chunks")
+    defrag.export(packed, tmp_path / "x", format=form, validation="3chunks", overwrite=True)
+    with pytest.raises(DefragError, match="earlier split"):
+        defrag.export(packed, tmp_path / "x", format=form, overwrite=True)

@@ -1,0 +1,186 @@
+"""Many buffers, many workers, and numbers that outgrow 32 bits."""
+
+import socket
+import subprocess
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from contextlib import ExitStack
+from multiprocessing import get_context
+
+import numpy as np
+import pytest
+from support import (
+    STRATEGIES,
+    assert_holds,
+    byte_ids,
+    command,
+    data_files,
+    jsonl,
+    members,
+    packer,
+    planned,
+    topic_purity,
+    topical,
+    write,
+)
+
+import defrag
+from defrag._core.arrays import shuffled
+from defrag._core.buffer import Buffer
+from defrag._run import routing, workers, writing
+
+
+@pytest.fixture(scope="module")
+def many_topics():
+    return topical(2400, topics=120, words=(20, 60))
+
+
+@pytest.fixture
+def files(tmp_path, records):
+    for i in range(6):
+        write(tmp_path / f"in/{i}.jsonl", jsonl(records[100 * i : 100 * i + 100]))
+    return tmp_path / "in"
+
+
+def test_routing_keeps_neighbours_in_one_buffer_and_batches_mixed(pack, many_topics):
+    one, routed, random = (
+        pack(many_topics, 1024, **o)
+        for o in ({}, {"buffer_size": 300}, {"buffer_size": 300, "routing": "random"})
+    )
+    best, ours, worst = (topic_purity(folder.path, many_topics) for folder in (one, routed, random))
+    assert routed.report()["buffers"] == 8 and worst < best - 0.1 and ours > (best + worst) / 2
+
+    topics = np.array([many_topics[docs[0]]["topic"] for docs in members(routed.path)])
+    rng = np.random.default_rng(0)
+
+    def variety(order):
+        return np.mean(
+            [len(set(batch)) for batch in order[: len(order) // 32 * 32].reshape(-1, 32)]
+        )
+
+    uniform = [variety(rng.permutation(topics)) for _ in range(300)]
+    assert abs(variety(topics) - np.mean(uniform)) < 3.5 * np.std(uniform)
+
+
+@pytest.mark.parametrize(
+    "mode", [*({"strategy": name} for name in STRATEGIES), {"exact": True}], ids=str
+)
+def test_regions_buffers_and_shards_lose_nothing(pack, files, records, monkeypatch, mode):
+    monkeypatch.setattr(routing, "_DOCUMENTS_PER_REGION", 250)
+    monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 50)
+    one, three = (pack(files, 400, buffer_size=70, workers=n, **mode) for n in (1, 3))
+    assert_holds(one.path, byte_ids(record["text"] for record in records))
+    assert data_files(one.path) == data_files(three.path) and defrag.verify(one, files)
+    if packer(400, **mode).cuts:
+        assert one.report()["packed"]["padding"] < 400
+
+
+def test_processes_and_executors_give_the_same_bytes(pack, files, monkeypatch):
+    expected = data_files(pack(files, 2048, buffer_size=200, workers=1).path)
+    with ProcessPoolExecutor(2, get_context("spawn")) as executor:
+        assert data_files(pack(files, 2048, buffer_size=200, executor=executor).path) == expected
+    monkeypatch.setattr(workers, "_MOST_THREADS", 1)
+    monkeypatch.setattr(workers, "_BYTES_WORTH_PROCESSES", 0)
+    assert data_files(pack(files, 2048, buffer_size=200, workers=2).path) == expected
+
+
+# The first worker to plan a buffer says who it is, and waits to be killed.
+DOOMED = """
+import os, time
+from retrievers import BM25Retriever
+class Doomed(BM25Retriever):
+    def index(self, fragments):
+        try:
+            os.mkdir("claimed")
+        except FileExistsError:
+            return super().index(fragments)
+        open(f"claimed/{os.getpid()}", "w").close()
+        time.sleep(600)
+"""
+
+
+def test_a_dask_cluster_survives_a_killed_worker(pack, files, tmp_path):
+    write(tmp_path / "doomed.py", DOOMED)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    address = f"tcp://127.0.0.1:{port}"
+    local = ["--host", "127.0.0.1", "--no-dashboard", "--dashboard-address", "127.0.0.1:0"]
+    with ExitStack() as stack:
+
+        def start(*arguments):
+            process = stack.enter_context(subprocess.Popen(arguments, cwd=tmp_path))
+            stack.callback(process.kill)
+            return process
+
+        start(sys.executable, "-m", "dask", "scheduler", "--port", str(port), *local)
+        pair = [
+            start(
+                sys.executable,
+                "-m",
+                "dask",
+                "worker",
+                address,
+                "--nthreads",
+                "1",
+                "--no-nanny",
+                *local,
+            )
+            for _ in range(2)
+        ]
+        flags = [
+            "--tokenizer",
+            "bytes",
+            "--chunk-size",
+            2048,
+            "--buffer-size",
+            100,
+            "--retriever",
+            "doomed:Doomed",
+        ]
+        driver = start(*command("pack", files, "-o", "out", "--scheduler", address, *flags))
+        deadline = time.monotonic() + 120
+        while not (claimed := list(tmp_path.glob("claimed/*"))):
+            assert driver.poll() is None and time.monotonic() < deadline
+            time.sleep(0.1)
+        next(worker for worker in pair if worker.pid == int(claimed[0].name)).kill()
+        assert driver.wait(180) == 0
+    assert data_files(tmp_path / "out") == data_files(
+        pack(files, 2048, buffer_size=100, workers=1).path
+    )
+
+
+@pytest.mark.parametrize("strategy", ["random", "best-fit"])
+def test_plans_are_right_past_two_to_the_32_tokens(strategy):
+    lengths, docs = np.array([2**32 + 5, 7, 2**31 + 1]), np.arange(3)
+    buffer = Buffer([], 0 * docs, lengths.cumsum() - lengths, lengths, docs, None)
+    plan = planned(buffer, 2**17, np.random.default_rng(0), strategy=strategy)
+    for doc, length in enumerate(lengths):
+        own = np.sort(plan[plan["doc"] == doc], order="start")
+        assert np.array_equal(
+            np.append(own["start"], length), np.append(0, own["length"].cumsum(dtype=np.int64))
+        )
+    far = shuffled(np.arange(2**33, 2**33 + 1000), 2**34, 0)
+    assert len(set(far)) == 1000 and 2**33 < far.max() < 2**34 and far.min() >= 0
+
+
+def test_tokens_are_gathered_from_past_two_to_the_32(tmp_path):
+    tokens = np.memmap(tmp_path / "sparse", np.uint16, "w+", shape=2**32 + 100)
+    tokens[2**32 + 10 :][:3] = 1, 2, 3
+    one = np.array([0])
+    assert Buffer([tokens], one, one + 2**32, one + 100, one, None).gather(
+        one, one + 10, one + 3
+    ).tolist() == [1, 2, 3]
+
+
+def test_buffers_keep_to_their_size_and_memory_at_once():
+    router = packer(
+        8192, memory="512MB", buffer_size=10_000, within="kind", routing="random"
+    ).router
+    lengths, docs = np.repeat([4000, 10], [15_000, 45_000]), np.arange(60_000)
+    region = Buffer([], 0 * docs, 0 * docs, lengths, docs, None, {"kind": lengths.tolist()})
+    count = router.buffer_count(router.costs(lengths).sum(), len(docs))
+    for rows in router.deal(region, count, 0, 1):
+        assert len(rows) <= 10_000
+        assert packer(8192).router.costs(lengths[rows]).sum() < 70e6
