@@ -17,41 +17,26 @@ if TYPE_CHECKING:
     from ._folder.chunks import Chunk
 
 __all__ = [
-    "Chunk",
-    "DefragError",
-    "DefragmentConfig",
-    "PackedFolder",
-    "__version__",
-    "check_isolation",
-    "compare",
-    "defragment",
-    "export",
-    "pack",
-    "pack_dataset",
-    "shuffle",
-    "verify",
-]
+    "Chunk", "DefragError", "DefragmentConfig", "PackedFolder", "__version__", "check_isolation",
+    "compare", "defragment", "export", "pack", "pack_dataset", "shuffle", "verify",
+]  # fmt: skip
 
-# Imported at first use, so that `defrag --help` does not wait for numba and Arrow.
+# Imported at first use, so that `defrag --help` does not wait for numba and Arrow. The other names
+# have a module of their own in `_api`.
 _HOMES = {
     "Chunk": "._folder.chunks",
     "DefragmentConfig": "._api.defragment",
     "PackedFolder": "._api.folder",
     "check_isolation": "._evaluate.isolation",
-    "compare": "._api.compare",
-    "defragment": "._api.defragment",
-    "export": "._api.export",
-    "pack": "._api.pack",
     "pack_dataset": "._api.pack",
-    "shuffle": "._api.shuffle",
     "verify": "._api.folder",
 }
 
 
 def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
+    if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES[name], __name__), name)
+    return getattr(importlib.import_module(_HOMES.get(name, f"._api.{name}"), __name__), name)
 
 
 def __dir__() -> list[str]:

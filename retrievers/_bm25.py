@@ -64,7 +64,7 @@ class BM25Retriever:
 
             def answer(first: int, stop: int) -> None:
                 at = slice(first, stop)
-                _sparse.search(queries[at], mask, *index, *budget, ids[at], scores[at])
+                _sparse.search(queries[at], mask, index, budget, ids[at], scores[at])
 
             over_rows(answer, np.arange(len(queries) + 1), threads)
             return ids, scores
@@ -88,7 +88,7 @@ class BM25Retriever:
         def sign(part: TermCounts) -> tuple[Array, Array, Array]:
             damping = self.k1 * (1 - self.b + self.b * part.lengths / mean_length)
             most = np.clip(part.lengths // _WORDS_PER_TERM, size, size * _MOST_GROWTH)
-            return _signatures.sign(*part[:3], damping.astype(np.float32), frequency, idf, most)
+            return _signatures.sign(part, damping.astype(np.float32), frequency, idf, most)
 
         terms, weights, sizes = map(np.concatenate, zip(*each(sign, parts), strict=True))
         return terms, weights, np.concatenate([[0], np.cumsum(sizes)])

@@ -4,6 +4,7 @@ import numpy as np
 
 from ._kernels import inline, kernel, signed, unsigned
 from ._protocol import Array
+from ._terms import TermCounts
 
 _LEVELS = 256  # weights are ranked by level, which is cheaper than sorting them
 
@@ -24,18 +25,13 @@ def _at_least(levels: Array, level: int) -> int:
 
 @kernel
 def sign(
-    terms: Array,
-    counts: Array,
-    offsets: Array,
-    damping: Array,
-    frequency: Array,
-    idf: Array,
-    most: Array,
+    part: TermCounts, damping: Array, frequency: Array, idf: Array, most: Array
 ) -> tuple[Array, Array, Array]:
     """Each row's heaviest terms, up to most[row], their BM25 weights, and how many each row has.
 
     A term whose idf is 0 is left out. Each step has a loop of its own, so that it can be vectorized.
     """
+    terms, counts, offsets, _ = part
     rows = len(offsets) - 1
     capacity = np.minimum(offsets[1:] - offsets[:-1], most).sum()
     kept_terms, kept_weights = np.empty(capacity, np.uint32), np.empty(capacity, np.float32)

@@ -36,20 +36,13 @@ class Index(NamedTuple):
 def invert(terms: Array, weights: Array, offsets: Array) -> Index:
     entries, postings, places = (np.empty((len(terms), n), np.uint32) for n in (1, 2, 3))
     index = Index(entries.ravel(), offsets, postings, places)
-    _invert(terms, weights, np.zeros(TERMS, np.uint32), *index)
+    _invert(terms, weights, np.zeros(TERMS, np.uint32), index)
     return index
 
 
 @kernel
-def _invert(
-    terms: Array,
-    weights: Array,
-    number_of: Array,
-    entries: Array,
-    offsets: Array,
-    postings: Array,
-    places: Array,
-) -> None:
+def _invert(terms: Array, weights: Array, number_of: Array, index: Index) -> None:
+    entries, offsets, postings, places = index
     # Lists are numbered as they are met, so that a small buffer touches little memory.
     sizes, count = np.zeros(len(terms) + 1, np.uint32), 0
     for entry, term in enumerate(terms):
@@ -75,12 +68,8 @@ def _invert(
 def search(
     queries: Array,
     allowed: Array,
-    entries: Array,
-    offsets: Array,
-    postings: Array,
-    places: Array,
-    most: int,
-    per_term: int,
+    index: Index,
+    reading: tuple[int, int],
     ids: Array,
     scores: Array,
 ) -> None:
@@ -89,7 +78,7 @@ def search(
     Reading up to `most` postings, and `per_term` a term, names the candidates. Unless those were
     all the postings, the best candidates are then scored by their whole signatures.
     """
-    k = ids.shape[1]
+    (entries, offsets, postings, places), (most, per_term), k = index, reading, ids.shape[1]
     wanted = k + k // 4 + 4
     most_terms = np.max(offsets[queries + 1] - offsets[queries]) if len(queries) else 0
     room = most + most // 2 + 2 * _REACH * most_terms + _LANES

@@ -10,8 +10,7 @@ from tqdm import tqdm
 from retrievers import Retriever
 
 from .._core.arrays import random_stream
-from .._core.checks import checked
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked
 from .._core.options import ATTENTION, Attention, CompareOptions, PackOptions, StrategyName, StrPath
 from .._core.settings import Settings
 from .._evaluate.contenders import contenders_of, measured, timed_plan

@@ -12,8 +12,7 @@ from retrievers import Fragments, Retriever, Search, traits_of
 
 from .._core.arrays import Array, offsets_of
 from .._core.buffer import Buffer
-from .._core.checks import checked_argument
-from .._core.errors import DefragError, log
+from .._core.errors import DefragError, checked_argument, log
 from .._core.plan import chunk_starts
 from .._core.settings import Settings
 from .._plan.packer import Packer

@@ -6,8 +6,7 @@ from pathlib import Path
 from typing import Annotated, TypedDict
 
 from .._core.arrays import Array
-from .._core.checks import checked
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked
 from .._core.options import Attention, ExportFormatName, StrPath
 from .._export.choice import export_format
 from .._export.part import Part

@@ -7,8 +7,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import cast
 
-from .._core.checks import checked
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked
 from .._core.options import StrPath
 from .._core.report import Report
 from .._evaluate.audit import Verified, audit

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Unpack
 import numpy as np
 import pyarrow as pa
 
-from .._core.checks import checked
-from .._core.errors import DefragError, log, require
+from .._core.errors import DefragError, checked, log, require
 from .._core.files import atomic, digest_of
 from .._core.options import ATTENTION, Attention, PackOptions, StrPath
 from .._core.settings import Settings

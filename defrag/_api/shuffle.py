@@ -4,8 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._core.checks import checked
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked
 from .._core.files import digest_of
 from .._core.manifest import InputEntry
 from .._core.options import Exhausted, StrPath
@@ -14,7 +13,7 @@ from .._folder.reader import refuse_unlike
 from .._folder.shards import chunks_per_shard
 from .._run.shuffling import reshuffle
 from .._version import __version__
-from .._views.blend import Blend
+from .._views.order import Blend
 from .folder import Folder, PackedFolder, stored
 
 

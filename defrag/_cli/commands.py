@@ -8,14 +8,20 @@ import click
 
 import defrag
 
-from .._core.options import ATTENTION, CompareOptions, Exhausted, ExportFormatName, PackOptions
+from .._core.options import Attention, CompareOptions, Exhausted, ExportFormatName, PackOptions
 from . import options, tables
 
+_STYLE = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
 
-@click.group(context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 100})
+
+@click.group(context_settings=_STYLE)
 @click.version_option(defrag.__version__)
 def commands() -> None:
     """Pack language-model training data into chunks that are related, whole and full."""
+
+
+def choice(names: Any) -> Any:
+    return click.Choice(get_args(names))
 
 
 class _Input(str):
@@ -68,15 +74,11 @@ def show(folder: str, chunk: int, as_json: bool) -> None:
     "--strategy", "strategies", "related", "Strategies to run beside random and best-fit."
 )
 @options.several("--retriever", "retrievers", "bm25", "Retrievers for each strategy that uses one.")
-@click.option(
-    "--sample", default=100_000, metavar="N", show_default=True, help="Most records to use."
-)
+@click.option("--sample", default=100_000, metavar="N", help="Most records to use.")
 @click.option("--topic-field", metavar="FIELD", help="A field of topics, for topic mates.")
 @click.option("--link-field", metavar="FIELD", help="A field of linked ids, for link mates.")
 @click.option("--model", metavar="NAME", help="A causal language model, for the context gain.")
-@click.option(
-    "--model-documents", default=100, metavar="N", show_default=True, help="Documents it scores."
-)
+@click.option("--model-documents", default=100, metavar="N", help="Documents it scores.")
 @options.several("--attention", "attention", "chunk,group,document", "Attention modes it tries.")
 @click.option("--html", metavar="FILE", help="Also write the report as a web page.")
 @options.workers
@@ -89,18 +91,9 @@ def compare(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@click.option(
-    "--format",
-    required=True,
-    type=click.Choice(get_args(ExportFormatName)),
-    help="What the trainer reads.",
-)
-@click.option(
-    "-o", "--output", required=True, metavar="PATH", help="A prefix or a folder, by format."
-)
-@click.option(
-    "--attention", type=click.Choice(ATTENTION), help="Default: group, or document for fine-tuning."
-)
+@click.option("--format", required=True, type=choice(ExportFormatName), help="The trainer's.")
+@click.option("-o", "--output", required=True, metavar="PATH", help="A prefix or a folder.")
+@click.option("--attention", type=choice(Attention), help="Default: group; document for examples.")
 @click.option("--budget", metavar="SIZE", help="Training data to write, as 2Btokens or 500chunks.")
 @click.option("--validation", metavar="SIZE", help="Data to hold out, by document.")
 @click.option(
@@ -123,17 +116,9 @@ def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
 @commands.command()
 @click.argument("folders", nargs=-1, required=True, metavar="DIR...")
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
-@click.option(
-    "--weights", metavar="A,B", help="The folders' shares of chunks. Default: every chunk once."
-)
-@click.option(
-    "--exhausted",
-    type=click.Choice(get_args(Exhausted)),
-    default="stop",
-    show_default=True,
-    help="When a folder runs out.",
-)
-@click.option("--seed", default=0, metavar="N", show_default=True, help="Seed of the shuffle.")
+@click.option("--weights", metavar="A,B", help="Their shares of chunks. Default: every chunk once.")
+@click.option("--exhausted", type=choice(Exhausted), default="stop", help="When a folder runs out.")
+@click.option("--seed", default=0, metavar="N", help="Seed of the shuffle.")
 @click.option("--shard-chunks", type=int, metavar="N", help="Chunks in each file.")
 @options.overwrite
 @options.as_json

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from .._core.checks import flag_of
+from .._core.errors import flag_of
 from .._core.settings import declared
 
 Command = Callable[..., Any]
@@ -22,7 +22,7 @@ def several(flag: str, name: str, default: str, text: str) -> Callable[[Command]
     def split(context: Any, option: Any, values: tuple[str, ...]) -> list[str]:
         return [part.strip() for value in values for part in value.split(",")]
 
-    listed = partial(click.option, multiple=True, callback=split, metavar="A,B", show_default=True)
+    listed = partial(click.option, multiple=True, callback=split, metavar="A,B")
     return listed(flag, name, default=[default], help=text)
 
 
@@ -43,7 +43,6 @@ def packing(options: type) -> Callable[[Command], Command]:
             "multiple": repeats,
             "metavar": "N" if kind in (int, float) else option.metavar,
             "default": option.default,
-            "show_default": option.default not in (None, ()),
         }
         form = {"is_flag": True} if kind is bool else form
         flags.append(click.option(flag_of(name), help=option.text, **form))

@@ -32,14 +32,9 @@ class Buffer:
 
     def take(self, rows: Array) -> "Buffer":
         chosen = rows.tolist()
-        return replace(
-            self,
-            array_of=self.array_of[rows],
-            starts=self.starts[rows],
-            lengths=self.lengths[rows],
-            docs=self.docs[rows],
-            metadata={name: [values[i] for i in chosen] for name, values in self.metadata.items()},
-        )
+        metadata = {name: [values[i] for i in chosen] for name, values in self.metadata.items()}
+        columns = {n: getattr(self, n)[rows] for n in ("array_of", "starts", "lengths", "docs")}
+        return replace(self, metadata=metadata, **columns)
 
     def gather(self, rows: Array, starts: Array, lengths: Array) -> Array:
         """These stretches of these documents, end to end."""

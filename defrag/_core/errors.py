@@ -1,8 +1,13 @@
-"""The error and the log that users see, and text that is safe to show them."""
+"""What users are told: the error, the log, and the check of the values that they pass."""
 
 import importlib
 import logging
+import numbers
+import os
+from collections.abc import Collection
+from functools import partial
 from types import ModuleType
+from typing import Any
 
 log = logging.getLogger("defrag")
 
@@ -28,3 +33,36 @@ def printable(text: object) -> str:
 
 def first_line(error: Exception) -> str:
     return str(error).strip().partition("\n")[0]
+
+
+def checked(
+    name: str,
+    value: Any,
+    *,
+    kind: type,
+    low: float | None = None,
+    high: float | None = None,
+    choices: Collection[str] = (),
+    has_flag: bool = True,
+) -> Any:
+    """The value as a plain `kind`, or an error that names the option as its flag does."""
+    flag = flag_of(name) if has_flag else name
+    if kind is str and isinstance(value, os.PathLike):
+        value = os.fspath(value)
+    accepted: Any = {int: numbers.Integral, float: numbers.Real}.get(kind, kind)
+    if not isinstance(value, accepted) or (isinstance(value, bool) and kind in (int, float)):
+        raise DefragError(f"{flag} must be of type {kind.__name__}, not {value!r}")
+    if choices and value not in choices:
+        raise DefragError(f"{flag} must be one of {', '.join(choices)}, not {value!r}")
+    if low is not None and not value >= low:
+        raise DefragError(f"{flag} must be at least {low}, not {value}")
+    if high is not None and not value <= high:
+        raise DefragError(f"{flag} must be at most {high}, not {value}")
+    return kind(value) if kind in (int, float) else value
+
+
+checked_argument = partial(checked, has_flag=False)
+
+
+def flag_of(name: str) -> str:
+    return "--" + name.replace("_", "-")

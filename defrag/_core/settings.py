@@ -6,8 +6,7 @@ from difflib import get_close_matches
 from types import UnionType
 from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
 
-from .checks import checked
-from .errors import DefragError
+from .errors import DefragError, checked
 from .options import (
     Option,
     PackOptions,

@@ -1,7 +1,6 @@
 """Which writer an export gets, and whether it can carry what is asked of it."""
 
-from .._core.checks import checked
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked
 from .._core.options import ATTENTION, ExportFormatName
 from .._core.tables import table_of
 from .part import ExportFormat

@@ -17,8 +17,7 @@ from typing import Any, TypedDict
 
 import filelock
 
-from .._core.checks import flag_of
-from .._core.errors import DefragError, log
+from .._core.errors import DefragError, flag_of, log
 from .._core.files import digest_of, read_json, write_json
 from .._core.manifest import (
     LOCK,
@@ -144,9 +143,8 @@ class Output:
         self._move_in(staged)
 
     def discard_work(self) -> None:
-        for entry in sorted(
-            self._root.glob("*"), key=lambda e: (e.name == _PUBLISHING, e.name != JOB)
-        ):
+        entries = self._root.glob("*")
+        for entry in sorted(entries, key=lambda e: (e.name == _PUBLISHING, e.name != JOB)):
             _remove(entry)
         _remove(self._root)
 

@@ -85,12 +85,8 @@ def rows_with_targets(rows: Rows) -> list[int]:
         names = {name for record in rows.records if isinstance(record, Mapping) for name in record}
     else:
         names = set(rows.records.column_names)
-    return [
-        row
-        for name in _present(dict.fromkeys(names), TARGET_FIELDS)
-        for row, value in enumerate(field_values(rows, name))
-        if _is_list_of(value, int | float)
-    ]
+    columns = (field_values(rows, name) for name in _present(dict.fromkeys(names), TARGET_FIELDS))
+    return [row for c in columns for row, value in enumerate(c) if _is_list_of(value, int | float)]
 
 
 def document_ids(rows: Rows, layout: RecordLayout) -> list[str | None]:

@@ -70,23 +70,15 @@ def remote_files(url: str, options: ReadOptions) -> tuple[list[File], str]:
 
 
 def _wanted(relative: PurePath, options: ReadOptions) -> bool:
-    return not _left_out(relative, options) and (
-        not options["include"] or _matches(relative, options["include"])
-    )
+    return not _left_out(relative, options) and _matches(relative, options["include"] or ["*"])
 
 
 def _left_out(relative: PurePath, options: ReadOptions) -> bool:
-    return (
-        relative.name.startswith(".")
-        or relative.name in _NEVER_DATA
-        or _matches(relative, options["exclude"])
-    )
+    hidden = relative.name.startswith(".") or relative.name in _NEVER_DATA
+    return hidden or _matches(relative, options["exclude"])
 
 
 def _matches(relative: PurePath, patterns: Iterable[str]) -> bool:
     """A pattern matches the path below the folder, or just its last part."""
-    return any(
-        fnmatch.fnmatch(candidate, pattern.rstrip("/"))
-        for pattern in patterns
-        for candidate in (relative.as_posix(), relative.name, f"./{relative.as_posix()}")
-    )
+    names = relative.as_posix(), relative.name, f"./{relative.as_posix()}"
+    return any(fnmatch.filter(names, pattern.rstrip("/")) for pattern in patterns)

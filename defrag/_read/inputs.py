@@ -15,8 +15,7 @@ from . import spool
 from .choice import INPUT_FORMATS, file_sources, first_of_pair, format_by_name, format_of
 from .folders import matched_files, remote_files, walk
 from .formats.dataset import saved_dataset
-from .formats.texts import TextFiles
-from .reading import Reading
+from .reading import FileRun, Reading
 from .rows import LazyRows, Source
 from .streams import File, FileSource
 
@@ -47,7 +46,7 @@ def find_sources(
 
 def _warn_of_repeats(sources: Sequence[Source]) -> None:
     files = [s.file for s in sources if isinstance(s, FileSource)]
-    files += [file for s in sources if isinstance(s, TextFiles) for file in s.files]
+    files += [file for s in sources if isinstance(s, FileRun) for file in s.files]
     if repeats := [path for path, n in Counter(file.path for file in files).items() if n > 1]:
         more = f" and {len(repeats) - 1} more are" if len(repeats) > 1 else " is"
         name = File.public_name(repeats[0])

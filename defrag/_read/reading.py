@@ -1,9 +1,8 @@
 """What an input format declares, and what it is given."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
 
 from .._core.errors import DefragError
 from .._core.options import InputFormatName, ReadOptions
@@ -24,13 +23,18 @@ class Reading:
             raise DefragError("--newline-marker must not be empty")
 
 
-class FileRun(NamedTuple):
-    """Consecutive files of one format within one input."""
+@dataclass(frozen=True)
+class FileRun:
+    """Consecutive files of one format within one input; also the part of a Source that they give."""
 
     name: str
-    files: list[File]
+    files: Sequence[File]
     #: The folder's name, with which the files' names start.
     prefix: str
+
+    @property
+    def size(self) -> int:
+        return sum(file.size for file in self.files)
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from .._folder.chunks import Chunks
 from .._folder.output import STAGED
 from .._folder.reader import StoredFolder
 from .._folder.shards import write_shard
-from .._views.blend import Blend
+from .._views.order import Blend
 
 
 def reshuffle(

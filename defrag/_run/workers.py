@@ -19,8 +19,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from .._core.checks import checked
-from .._core.errors import DefragError, log, require
+from .._core.errors import DefragError, checked, log, require
 
 T = TypeVar("T")
 

@@ -37,14 +37,10 @@ class Vocabulary:
         if isinstance(ids, list):  # Unigram: [piece, score] by id
             ids = {piece: number for number, (piece, _) in enumerate(ids)}
         added = {token["content"]: token["id"] for token in extras}
-        return cls(
-            ids | added,
-            {token["content"]: token["id"] for token in extras if token.get("special")},
-            added,
-            b"ByteLevel" in orjson.dumps([spec.get("pre_tokenizer"), spec.get("decoder")]),
-            model.get("continuing_subword_prefix") or "",
-            model.get("end_of_word_suffix") or "",
-        )
+        special = {token["content"]: token["id"] for token in extras if token.get("special")}
+        byte_level = b"ByteLevel" in orjson.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
+        prefix, suffix = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
+        return cls(ids | added, special, added, byte_level, prefix or "", suffix or "")
 
     @cached_property
     def size(self) -> int:

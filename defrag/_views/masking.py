@@ -9,8 +9,7 @@ import numpy as np
 import xxhash
 
 from .._core.arrays import Array
-from .._core.checks import checked
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked
 
 
 class MaskingOptions(TypedDict, total=False):

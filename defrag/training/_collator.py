@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from .._core.arrays import IGNORED, Array, offsets_of
-from .._core.checks import checked_argument
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked_argument
 from .._core.options import ATTENTION, Attention
 from .._views.attention import attention_lengths, default_attention, loss_weights, positions
 from .._views.masking import Masking
@@ -99,9 +98,8 @@ class Collator:
         if "seq_lengths" in sample:
             lengths = np.asarray(sample["seq_lengths"]).tolist()
         elif "position_ids" in sample:
-            lengths = np.diff(
-                np.flatnonzero(np.asarray(sample["position_ids"]) == 0), append=size
-            ).tolist()
+            starts = np.flatnonzero(np.asarray(sample["position_ids"]) == 0)
+            lengths = np.diff(starts, append=size).tolist()
         else:
             raise DefragError(
                 f"a sample has only {', '.join(sample)}, and so no boundaries; if Trainer stripped "
@@ -120,9 +118,8 @@ class Collator:
         hidden = span[:, None, :, None] != span[:, None, None, :]
         if not self.masking:
             hidden |= torch.ones(width, width, dtype=torch.bool).triu(1)
-        return torch.zeros(hidden.shape, dtype=self.dtype).masked_fill_(
-            hidden, torch.finfo(self.dtype).min
-        )
+        mask = torch.zeros(hidden.shape, dtype=self.dtype)
+        return mask.masked_fill_(hidden, torch.finfo(self.dtype).min)
 
 
 def _with_padding(rows: Sequence[list[int]], width: int) -> Array:

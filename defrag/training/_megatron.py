@@ -8,8 +8,7 @@ from megatron.core.datasets.megatron_dataset import MegatronDataset
 
 from .._api.folder import PackedFolder
 from .._core.arrays import IGNORED, offsets_of, shuffled
-from .._core.checks import checked_argument
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked_argument
 from .._core.options import ATTENTION, Attention
 from .._views.attention import attention_lengths, default_attention, labels_of, positions
 

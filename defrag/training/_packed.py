@@ -10,13 +10,12 @@ from torch.utils.data import Dataset
 
 from .._api.folder import Folder, PackedFolder, stored
 from .._core.arrays import Array
-from .._core.checks import checked_argument
-from .._core.errors import DefragError, log
+from .._core.errors import DefragError, checked_argument, log
 from .._core.files import digest_of
 from .._core.options import Exhausted
 from .._folder.following import FollowedFolder
 from .._folder.reader import Shards, refuse_unlike
-from .._views.blend import Blend, BlendShare
+from .._views.order import Blend, BlendShare
 from ._samples import Sample, empty_sample, sample
 from ._stream import Epoch, Stream, worker
 

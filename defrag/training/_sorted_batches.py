@@ -5,9 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch.utils.data import Sampler
 
-from .._core.checks import checked_argument
-from .._core.errors import DefragError
-from .._views.length_order import sorted_batches
+from .._core.errors import DefragError, checked_argument
+from .._views.order import sorted_batches
 from ._stream import ranks
 
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .._core.checks import checked_argument
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked_argument
 from ._samples import Sample
 
 
@@ -57,11 +57,8 @@ class Stream(IterableDataset[Sample]):
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         fresh = self._fresh_state()
-        for key, what in (
-            ("data", "data or settings"),
-            ("global_batch", "global batch size"),
-            ("workers", "number of loader workers"),
-        ):
+        names = "data or settings", "global batch size", "number of loader workers"
+        for key, what in zip(("data", "global_batch", "workers"), names, strict=True):
             if state.get(key) != fresh[key]:
                 raise DefragError(
                     f"this state was saved with another {what}: {state.get(key)}, not {fresh[key]}"
@@ -106,10 +103,8 @@ def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
     if (rank is None) != (world_size is None):
         raise DefragError("give both rank and world_size, or neither")
     if rank is None or world_size is None:
-        joined = torch.distributed.is_available() and torch.distributed.is_initialized()
-        return (
-            (torch.distributed.get_rank(), torch.distributed.get_world_size()) if joined else (0, 1)
-        )
+        joined = dist.is_available() and dist.is_initialized()
+        return (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
     world_size = checked_argument("world_size", world_size, kind=int, low=1)
     return checked_argument("rank", rank, kind=int, low=0, high=world_size - 1), world_size
 

@@ -22,14 +22,10 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
         """The examples of a whole step. Each one's weights add up to one."""
         if any("loss_weights" not in batch for batch in batch_samples):
             raise DefragError("WeightedLossTrainer needs Collator(loss_weights=True)")
-        own = torch.tensor(
-            [sum(float(batch["loss_weights"].sum()) for batch in batch_samples)], device=device
-        )
+        own = sum(float(batch["loss_weights"].sum()) for batch in batch_samples)
+        total = self.accelerator.gather(torch.tensor([own], device=device)).sum()
         # Gradients are averaged over the ranks, so each divides by its share of the examples.
-        return (
-            float(self.accelerator.gather(own).sum().round().clamp(min=1))
-            / self.accelerator.num_processes
-        )
+        return float(total.round().clamp(min=1)) / self.accelerator.num_processes
 
     def compute_loss(
         self,

@@ -86,6 +86,7 @@ def test_random_access(packed):
         (["--workers", 0], "--workers must be at least 1"),
     ],
 )
+@pytest.mark.full
 def test_bad_options_get_one_line(tmp_path, corpus, flags, message):
     (line,) = cli(*pack_arguments(corpus, tmp_path / "out"), *flags, ok=False).stderr.splitlines()
     assert message in line and not (tmp_path / "out").exists()
@@ -125,6 +126,7 @@ def test_help_imports_nothing_heavy():
     assert not any(name in done.stderr for name in ("numpy", "numba", "pyarrow", "torch"))
 
 
+@pytest.mark.full
 def test_progress_shows_on_a_terminal(tmp_path, corpus):
     ours, theirs = pty.openpty()
     termios.tcsetwinsize(theirs, (24, 100))

@@ -100,6 +100,7 @@ def test_damage_is_named(pack, tmp_path, name):
 
 @pytest.mark.parametrize("name", ["a.json", "a.parquet", "a.arrow", "a.bin", "a.npy", "a.idx"])
 @pytest.mark.filterwarnings("ignore")
+@pytest.mark.full
 def test_small_blocks_and_several_readers_lose_no_row(pack, tmp_path, monkeypatch, name):
     monkeypatch.setattr(json_array, "_READ", 7)
     monkeypatch.setattr(tables, "BLOCK_BYTES", 900)
@@ -148,6 +149,7 @@ def test_one_document_a_line(pack, tmp_path):
     assert_holds(pack(path, newline_marker="<@x(x!>").path, IDS)
 
 
+@pytest.mark.full
 def test_hugging_face_data_sets(pack, tmp_path):
     import datasets
 

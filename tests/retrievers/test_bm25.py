@@ -43,6 +43,7 @@ def terms_of(fragments):
 
 
 @pytest.mark.parametrize("name", [GPT2, "FacebookAI/xlm-roberta-base"])
+@pytest.mark.full
 def test_terms_do_not_depend_on_how_the_tokenizer_splits_words(name):
     texts = [*TEXTS, "self.parse_args(HTTPServer2) // Привет, МИР"]
     tokenizer = load_tokenizer(name, Settings.of(8, {}).tokenize)

@@ -51,6 +51,7 @@ def here(tmp_path, monkeypatch):
     return tmp_path
 
 
+@pytest.mark.full
 def test_kill_9_at_any_point_resumes_to_the_same_bytes(here, monkeypatch):
     monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 12)
     subprocess.run([sys.executable, "-c", KILLER.format(options=OPTIONS)], check=True, timeout=300)
@@ -114,6 +115,7 @@ def running(here):
             process.kill()
 
 
+@pytest.mark.full
 def test_a_second_run_is_refused_and_ctrl_c_keeps_the_work(here, running, pack, monkeypatch):
     with pytest.raises(defrag.DefragError, match="another run is writing"):
         defrag.pack("in", "out", overwrite=True, **OPTIONS)
@@ -130,6 +132,7 @@ def test_a_second_run_is_refused_and_ctrl_c_keeps_the_work(here, running, pack, 
     assert data_files("out") == expected
 
 
+@pytest.mark.full
 def test_changes_are_named_and_never_mixed_in(here, running, pack):
     running.kill()
     running.wait()
@@ -142,6 +145,7 @@ def test_changes_are_named_and_never_mixed_in(here, running, pack):
 
 
 @pytest.mark.parametrize("most_bytes", [9_000, 35_000])  # fails in the token store, or in a shard
+@pytest.mark.full
 def test_a_disk_that_takes_no_more_is_an_error_that_resumes(here, pack, most_bytes):
     import resource
 
@@ -209,8 +213,8 @@ def test_examples_are_fitted_again_to_another_chunk_size(here, pack):
 
 
 @pytest.mark.parametrize("name", ["a.npy", "b.npy"])
+@pytest.mark.full
 def test_other_embeddings_never_resume_a_plan(here, pack, name):
-    pytest.importorskip("faiss")
     rng = np.random.default_rng(0)
     np.save("a.npy", rng.normal(size=(60, 8)))
     interrupted(retriever=DenseRetriever(embeddings=Path("a.npy")))

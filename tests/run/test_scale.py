@@ -76,6 +76,7 @@ def test_regions_buffers_and_shards_lose_nothing(pack, files, records, monkeypat
         assert one.report()["packed"]["padding"] < 400
 
 
+@pytest.mark.full
 def test_processes_and_executors_give_the_same_bytes(pack, files, monkeypatch):
     expected = data_files(pack(files, 2048, buffer_size=200, workers=1).path)
     with ProcessPoolExecutor(2, get_context("spawn")) as executor:
@@ -100,6 +101,7 @@ class Doomed(BM25Retriever):
 """
 
 
+@pytest.mark.full
 def test_a_dask_cluster_survives_a_killed_worker(pack, files, tmp_path):
     write(tmp_path / "doomed.py", DOOMED)
     with socket.socket() as probe:

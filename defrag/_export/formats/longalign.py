@@ -7,7 +7,7 @@ import numpy as np
 
 from ..._core.arrays import IGNORED, offsets_of
 from ..._views.attention import attention_spans, loss_weights, real_labels
-from ..._views.length_order import sorted_batches
+from ..._views.order import sorted_batches
 from ..part import ExportFormat, Part
 
 

@@ -2,8 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator
 from functools import partial
 from typing import Any
 
@@ -11,20 +10,12 @@ import numpy as np
 
 from ..._core.errors import DefragError, require
 from ..._core.files import digest_of
-from ..reading import InputFormat
+from ..reading import FileRun, InputFormat
 from ..rows import LazyRows, Rows
 from ..streams import File
 
 
-@dataclass(frozen=True)
-class TorchBatches:
-    name: str
-    files: Sequence[File]
-
-    @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
-
+class TorchBatches(FileRun):
     @property
     def max_readers(self) -> int:
         return len(self.files)
@@ -61,4 +52,4 @@ def _chunk_record(example: Any) -> dict[str, Any]:
     return {"input_ids": np.asarray(example["input_ids"])[:real].tolist()}
 
 
-PT_BATCHES = InputFormat("pt-batches", (".pt",), together=lambda run, _: TorchBatches(*run[:2]))
+PT_BATCHES = InputFormat("pt-batches", (".pt",), together=lambda run, _: TorchBatches(**vars(run)))

@@ -5,7 +5,6 @@ import os
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -16,16 +15,11 @@ from ..rows import BLOCK_BYTES, MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRows
 from ..streams import File
 
 
-@dataclass(frozen=True)
-class TextFiles:
-    name: str
-    files: Sequence[File]
-    #: What the document ids leave out of the file names.
-    id_prefix: str = ""
-
+class TextFiles(FileRun):
     @property
-    def size(self) -> int:
-        return sum(file.size for file in self.files)
+    def id_prefix(self) -> str:
+        """What the document ids leave out of the file names."""
+        return self.prefix
 
     @property
     def max_readers(self) -> int:
@@ -81,7 +75,7 @@ def _text_source(run: FileRun, reading: Reading) -> Source:
         with first.open() as (stream, _):  # Spark and Hadoop give their JSONL no suffix
             if stream.read(2) == b'{"':
                 log.warning("%s is read as one text; for records, pass --format jsonl", first.name)
-    return TextFiles(*run)
+    return TextFiles(**vars(run))
 
 
 TEXT = InputFormat("text", together=_text_source)

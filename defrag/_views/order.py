@@ -1,7 +1,7 @@
-"""The order in which several corpora's chunks are served: a function of the seed, with no state.
+"""The orders in which chunks and examples are served: functions of the seed, with no state.
 
-Corpus i gives its n-th chunk at time (n + phase) / weight, and the order is by time. In any stretch
-of it, each corpus is then within a chunk or two of its share.
+In a blend, corpus i gives its n-th chunk at time (n + phase) / weight, and the order is by time.
+In any stretch of it, each corpus is then within a chunk or two of its share.
 """
 
 import math
@@ -11,8 +11,7 @@ from typing import Annotated, TypedDict, get_args
 import numpy as np
 
 from .._core.arrays import Array, ranges, rows_by_value, shuffled
-from .._core.checks import checked
-from .._core.errors import DefragError
+from .._core.errors import DefragError, checked
 from .._core.options import Exhausted
 
 
@@ -96,3 +95,11 @@ class Blend:
     def _given_before(self, time: float) -> Array:
         given: Array = np.ceil(time * self.weights - self._phases).astype(np.int64)
         return given.clip(0, self.counts)
+
+
+def sorted_batches(lengths: Array, batch_size: int, rng: np.random.Generator) -> list[Array]:
+    """Sort by length, group, and shuffle the groups. A short group holds the rest, and comes last."""
+    order = np.lexsort((rng.random(len(lengths)), -lengths))
+    whole = len(order) // batch_size * batch_size
+    batches = list(rng.permutation(order[:whole].reshape(-1, batch_size)))
+    return [*batches, order[whole:]] if whole < len(order) else batches
