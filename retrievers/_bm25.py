@@ -10,6 +10,7 @@ from typing import ClassVar
 import numpy as np
 
 from . import _signatures, _sparse
+from ._chance import Usual, levels, with_chance
 from ._kernels import each, over_rows
 from ._protocol import Array, Fragments, RetrieverError, Search
 from ._terms import TERMS, TermCounts, count_terms, spell_terms
@@ -31,16 +32,16 @@ def idf_by_frequency(fragments: int) -> Array:
 @dataclass(frozen=True, kw_only=True)
 class BM25Retriever:
     """`k1` and `b` are BM25's own. `signature_size` is how many terms a fragment keeps; None
-    switches all pruning off, which is exact, and quadratic in the buffer."""
+    switches all pruning off, which is exact, and quadratic in the buffer. Unless `threshold` is
+    given, a pair is related above chance."""
 
     name: ClassVar[str] = "bm25"
     extra_bytes: ClassVar[int] = 0
-    lexical: ClassVar[bool] = True
 
     k1: float = 0.9
     b: float = 0.75
     signature_size: int | None = 128
-    threshold: float = 0.3
+    threshold: float = Usual(0.3)
 
     def __post_init__(self) -> None:
         size = 1 if self.signature_size is None else self.signature_size
@@ -48,8 +49,17 @@ class BM25Retriever:
             raise RetrieverError("BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size")
 
     def index(self, fragments: Fragments) -> Search:
-        index = _sparse.invert(*self.signatures(fragments))
-        size, threads = len(fragments), fragments.threads
+        index, threads = _sparse.invert(*self.signatures(fragments)), fragments.threads
+        entries, offsets, lengths = index.entries, index.offsets, np.diff(fragments.offsets)
+
+        def chance() -> Array:
+            decoys = _sparse.invert(*_sparse.dealt(entries, offsets), offsets)
+            return levels(self._search(decoys, threads), lengths, lengths)
+
+        return with_chance(self._search(index, threads), self.threshold, len(fragments), chance)
+
+    def _search(self, index: _sparse.Index, threads: int) -> Search:
+        size = len(index.offsets) - 1
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
             queries = np.array(queries, np.int64)

@@ -1,14 +1,17 @@
 """Dense retrieval: a sentence-transformers model, or the user's own embeddings, searched by FAISS."""
 
 import importlib.util
+import itertools
 import os
 import re
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
+from ._chance import Usual, levels, with_chance
 from ._encoder import Encoder
 from ._kernels import cache_folder
 from ._protocol import Array, Fragments, RetrieverError, Search
@@ -19,6 +22,7 @@ _PRECISIONS = ("auto", "float32", "bfloat16", "int8")
 _CHARACTERS_PER_TOKEN = 4
 _READ_AHEAD = 8  # times the cap on tokens: enough text to still reach it once condensed
 _WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")  # anything but white space and ASCII punctuation
+_DECOYS = 2048  # each costs an embedding; with fewer, chance is extrapolated further
 _CENTRE_AFTER = 32  # fragments; the mean of fewer says more about them than about the model
 
 
@@ -43,7 +47,8 @@ class DenseRetriever:
     device: str | None = None
     #: A folder for embeddings, True for the default one, or False for none.
     cache: str | os.PathLike[str] | bool = True
-    threshold: float = 0.45
+    #: Unless it is given, a pair is related above chance.
+    threshold: float = Usual(0.45)
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS or self.max_tokens < 4:
@@ -72,24 +77,34 @@ class DenseRetriever:
     def index(self, fragments: Fragments) -> Search:
         if not len(fragments):
             return vector_search(np.zeros((0, 1), np.float32), 1)
-        vectors = _unit(self._own(fragments) if self.embeddings else self._embedded(fragments))
-        vectors -= vectors.sum(axis=0) / (len(vectors) + _CENTRE_AFTER)
-        return vector_search(_unit(vectors), fragments.threads)
+        size, threads, rng = len(fragments), fragments.threads, np.random.default_rng(0)
+        fits, drawn = self.max_tokens * _CHARACTERS_PER_TOKEN, rng.permutation(size)[:_DECOYS]
+        lengths = np.diff(fragments.offsets)
 
-    def _embedded(self, fragments: Fragments) -> Array:
+        def openings(rows: Iterable[int]) -> Iterator[str]:
+            return (fragments.text(i, 3 * fits * _READ_AHEAD)[: fits * _READ_AHEAD] for i in rows)
+
+        def chance() -> Array:
+            if self.embeddings:
+                decoys = _with_dealt_components(_centred(self._own(fragments)[drawn]), rng)
+            else:
+                decoys = self._embedded(_with_dealt_words(openings(drawn), rng), threads)
+            return levels(vector_search(_centred(decoys), threads), lengths[drawn], lengths)
+
+        given = self._own(fragments) if self.embeddings else None
+        vectors = self._embedded(openings(range(size)), threads) if given is None else given
+        return with_chance(vector_search(_centred(vectors), threads), self.threshold, size, chance)
+
+    def _embedded(self, openings: Iterable[str], threads: int) -> Array:
         fits = self.max_tokens * _CHARACTERS_PER_TOKEN
-        starts = (
-            fragments.text(i, 3 * fits * _READ_AHEAD)[: fits * _READ_AHEAD]
-            for i in range(len(fragments))
-        )
-        texts = [text if len(text) <= fits else _condensed(text) for text in starts]
+        texts = [text if len(text) <= fits else _condensed(text) for text in openings]
         cache = None
         if self.cache is not False:
             cache = cache_folder("embeddings") if self.cache is True else Path(self.cache)
         encoder = Encoder(
             os.fspath(self.model), self.prefix, self.max_tokens, self.precision, self.device
         )
-        return encoder.embed(texts, cache, fragments.threads).astype(np.float32)
+        return encoder.embed(texts, cache, threads).astype(np.float32)
 
     def _own(self, fragments: Fragments) -> Array:
         docs = np.arange(len(fragments)) if fragments.docs is None else fragments.docs
@@ -120,6 +135,24 @@ def _condensed(text: str) -> str:
         if len(word) > 3 or not word.islower():
             words.setdefault(word.lower(), word)
     return " ".join(words.values()) or text
+
+
+def _with_dealt_words(texts: Iterable[str], rng: np.random.Generator) -> list[str]:
+    words = [re.findall(r"\S{1,16}", text) for text in texts]  # some scripts have no spaces
+    dealt = iter(rng.permutation(np.array([word for own in words for word in own], object)))
+    return [" ".join(itertools.islice(dealt, len(own))) for own in words]
+
+
+def _with_dealt_components(vectors: Array, rng: np.random.Generator) -> Array:
+    """Along the principal axes, so that the decoys have no more dimensions than the vectors use."""
+    axes = np.linalg.eigh(vectors.T @ vectors)[1]
+    return rng.permuted(vectors @ axes, axis=0)
+
+
+def _centred(vectors: Array) -> Array:
+    vectors = _unit(vectors)
+    vectors -= vectors.sum(axis=0) / (len(vectors) + _CENTRE_AFTER)
+    return _unit(vectors)
 
 
 def _unit(vectors: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ._bm25 import BM25Retriever
+from ._chance import mixed
 from ._dense import DenseRetriever
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from ._ranking import best_candidates
@@ -48,14 +49,12 @@ class HybridRetriever:
         return traits_of(self.sparse).extra_bytes + traits_of(self.dense).extra_bytes
 
     def index(self, fragments: Fragments) -> Search:
-        sides = (
-            (self.sparse.index(fragments), 1 - self.dense_weight),
-            (self.dense.index(fragments), self.dense_weight),
-        )
+        weights = (self.sparse, 1 - self.dense_weight), (self.dense, self.dense_weight)
+        sides = [(side.index(fragments), side.threshold, weight) for side, weight in weights]
 
         def fused(queries: Array, k: int, allowed: Array | None) -> tuple[Array, Array]:
             all_ids, gains, base = [], [], np.zeros((len(queries), 1), np.float32)
-            for side, weight in sides:
+            for side, _, weight in sides:
                 ids, scores = side(queries, _DEPTH * k, allowed)
                 unseen = _UNSEEN * scores[:, -1:]
                 all_ids.append(ids)
@@ -69,4 +68,4 @@ class HybridRetriever:
             ids, scores = zip(*(fused(batch, k, allowed) for batch in batches), strict=True)
             return np.concatenate(ids), np.concatenate(scores)
 
-        return search
+        return mixed(search, sides)

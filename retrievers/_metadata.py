@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ._bm25 import BM25Retriever
+from ._chance import mixed
 from ._kernels import value_numbers
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from ._ranking import best_candidates
@@ -54,4 +55,4 @@ class MetadataRetriever:
             scores = _SHARED * shared + (1 - _SHARED) * np.hstack([scores, nearness])
             return best_candidates(ids, scores, k, np.maximum)
 
-        return search
+        return mixed(search, [(by_text, self.text.threshold, 1 - _SHARED)])

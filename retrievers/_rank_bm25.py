@@ -1,11 +1,12 @@
 """The same scores as BM25Retriever without pruning, from the rank-bm25 library. Very slow."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any, ClassVar
 
 import numpy as np
 
 from ._bm25 import BM25Retriever, idf_by_frequency
+from ._chance import with_chance
 from ._protocol import Array, Fragments, Search
 from ._ranking import best_of
 from ._terms import count_terms
@@ -14,7 +15,6 @@ from ._terms import count_terms
 @dataclass(frozen=True, kw_only=True)
 class RankBM25Retriever:
     name: ClassVar[str] = "rank-bm25"
-    lexical: ClassVar[bool] = True
 
     k1: float = BM25Retriever.k1
     b: float = BM25Retriever.b
@@ -57,4 +57,8 @@ class RankBM25Retriever:
                 ids[row], scores[row] = best_of(cosines(query)[None], np.array([query]), k, allowed)
             return ids, scores
 
-        return search
+        def chance() -> Array:
+            twin: Any = BM25Retriever(k1=self.k1, b=self.b, signature_size=None).index(fragments)
+            return np.asarray(twin.chance())
+
+        return with_chance(search, self.threshold, len(corpus), chance)

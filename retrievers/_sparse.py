@@ -41,6 +41,31 @@ def invert(terms: Array, weights: Array, offsets: Array) -> Index:
 
 
 @kernel
+def dealt(entries: Array, offsets: Array) -> tuple[Array, Array]:
+    """The terms and weights of signatures of the same sizes, among which the entries are shuffled."""
+    terms, weights, random = (
+        np.empty(len(entries), np.uint32),
+        np.empty(len(entries), np.float32),
+        1,
+    )
+    for row in range(len(offsets) - 1):
+        scale = np.sqrt(offsets[row + 1] - offsets[row])  # so that a usual weight is 1 in any row
+        for at in range(offsets[row], offsets[row + 1]):
+            random = random * 0x5851F42D4C957F2D + 1
+            other = (random >> 33 & 0x7FFFFFFF) * (at + 1) >> 31
+            terms[at], weights[at] = terms[other], weights[other]
+            terms[other] = entries[at] >> _WEIGHT_BITS
+            weights[other] = scale * max(entries[at] & _WEIGHT_ONE, 1)
+    for row in range(len(offsets) - 1):
+        total = 0.0
+        for weight in weights[offsets[row] : offsets[row + 1]]:
+            total += weight * weight
+        for at in range(offsets[row], offsets[row + 1]):
+            weights[at] /= np.sqrt(total)
+    return terms, weights
+
+
+@kernel
 def _invert(terms: Array, weights: Array, number_of: Array, index: Index) -> None:
     entries, offsets, postings, places = index
     # Lists are numbered as they are met, so that a small buffer touches little memory.

@@ -20,8 +20,6 @@ class Traits(NamedTuple):
     fingerprint: str
     #: Bytes a fragment that its index takes beyond BM25's. By default, enough for an embedding.
     extra_bytes: int
-    #: Whether its scores rest on shared words alone.
-    lexical: bool
 
 
 def traits_of(retriever: object) -> Traits:
@@ -31,7 +29,6 @@ def traits_of(retriever: object) -> Traits:
         (fields,) if isinstance(fields, str) else tuple(fields),
         str(getattr(retriever, "fingerprint", None) or digest(retriever)),
         getattr(retriever, "extra_bytes", 4000),
-        getattr(retriever, "lexical", False),
     )
 
 

@@ -97,18 +97,14 @@ def whole_documents(lengths: Array, order: Array) -> Array:
     return spans(doc=order, length=lengths[order])
 
 
-def split_long(lengths: Array, chunk_size: int, places: Array) -> tuple[Array, Array]:
-    """The fewest pieces: a plan of those that fill a chunk, and each document's short one.
-
-    places[i] of document i's full pieces come before its short one.
-    """
+def split_long(lengths: Array, chunk_size: int) -> tuple[Array, Array]:
+    """The fewest pieces: a plan of those that fill a chunk, and each document's short, last one."""
     counts, rests = np.divmod(lengths, chunk_size)
     docs = np.repeat(np.arange(len(lengths)), counts)
-    numbers = ranges(np.zeros(len(lengths), np.int64), counts)
-    starts = numbers * chunk_size + rests[docs] * (numbers >= places[docs])
+    starts = ranges(np.zeros(len(lengths), np.int64), counts) * chunk_size
     full = spans(chunk=np.arange(len(docs)), doc=docs, start=starts, length=chunk_size)
     (rows,) = np.nonzero(rests)
-    return full, spans(doc=rows, start=places[rows] * chunk_size, length=rests[rows])
+    return full, spans(doc=rows, start=counts[rows] * chunk_size, length=rests[rows])
 
 
 def without_partial_end(plan: Array, chunk_size: int) -> tuple[Array, Array]:

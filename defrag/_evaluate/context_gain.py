@@ -134,7 +134,7 @@ def token_losses(model: Any, tokens: Array, length: int) -> tuple[Array, Array]:
 
     tokens = tokens.astype(np.int64)
     ids, predicted = torch.from_numpy(tokens).to(model.device), min(length, len(tokens) - 1)
-    losses, copied = np.full(length, np.nan), np.zeros(length, bool)
+    losses = np.full(length, np.nan)
     if predicted:
         with torch.no_grad():
             logits = model(
@@ -144,11 +144,15 @@ def token_losses(model: Any, tokens: Array, length: int) -> tuple[Array, Array]:
                 logits.float(), ids[-predicted:], reduction="none"
             )
         losses[-predicted:] = loss.cpu().numpy()
+    return losses, copied_ngrams(tokens, length)
+
+
+def copied_ngrams(tokens: Array, length: int) -> Array:
+    """Whether each of the last `length` tokens ends an n-gram of those before them."""
+    copied = np.zeros(length, bool)
     if min(length, len(tokens) - length) >= COPIED_NGRAM:
-        before, own = (
-            map(tuple, sliding_window_view(part, COPIED_NGRAM).tolist())
-            for part in np.split(tokens, [-length])
-        )
+        parts = (sliding_window_view(part, COPIED_NGRAM) for part in np.split(tokens, [-length]))
+        before, own = (map(tuple, part.tolist()) for part in parts)
         known = set(before)
         copied[COPIED_NGRAM - 1 :] = [ngram in known for ngram in own]
-    return losses, copied
+    return copied

@@ -14,32 +14,22 @@ from .neighbours import Graph
 MAX_GROUP = 128  # fragments; bounds the pairs that are checked for near-duplicates
 
 
-def related_order(
-    chunk_of: Array, fragments: Fragments, unfinished: Array, graph: Graph, threshold: float
-) -> Array:
+def related_order(chunk_of: Array, fragments: Fragments, graph: Graph) -> Array:
     """All nodes, each followed by its closest relative in the same chunk that is still unplaced.
 
     A run starts with its longest fragment: context helps the opening of a document, and slightly
     harms the rest, so a real model gains most when short documents follow long ones. Runs of varied
-    tokens come first, since they have the most to tell the others. A piece that stops in
-    mid-document has no EOS, so it comes last: in its run, and in its chunk.
+    tokens come first, since they have the most to tell the others.
     """
     sizes = np.diff(fragments.offsets)
-    order, run_of = _walk(chunk_of, *graph, threshold, np.lexsort((-sizes, unfinished)))
-
-    def run_total(values: Array) -> Array:
-        return np.bincount(run_of, values[order])[run_of]
-
-    variety = run_total(_distinct(fragments.tokens, fragments.offsets)) / run_total(sizes)
-    ordered: Array = order[
-        np.lexsort((unfinished[order], run_of, -variety, run_total(unfinished) > 0))
-    ]
+    order, run_of = _walk(chunk_of, *graph, np.argsort(-sizes, kind="stable"))
+    distinct = _distinct(fragments.tokens, fragments.offsets)
+    variety = np.bincount(run_of, distinct[order]) / np.bincount(run_of, sizes[order]).clip(1)
+    ordered: Array = order[np.lexsort((run_of, -variety[run_of]))]
     return ordered
 
 
-def grouped(
-    plan: Array, nodes: Array, graph: Graph, threshold: float, split_runs: Callable[[Array], None]
-) -> Array:
+def grouped(plan: Array, nodes: Array, graph: Graph, split_runs: Callable[[Array], None]) -> Array:
     """Fill in `group` and `score`. `nodes` names each span's node in the graph, or holds -1.
 
     `split_runs` marks the further spans that must open a group, to keep near-duplicates apart.
@@ -47,10 +37,10 @@ def grouped(
     plan, opens = plan.copy(), changes(plan["chunk"])
     without_eos = plan["start"] + plan["length"] < plan["doc_length"]
     opens[1:] |= without_eos[:-1]
-    _open_runs(nodes, opens, *graph, threshold)
+    _open_runs(nodes, opens, *graph)
     split_runs(opens)
     # A new split may have cut later fragments off from their relatives, so look again.
-    plan["score"] = _open_runs(nodes, opens, *graph, threshold)
+    plan["score"] = _open_runs(nodes, opens, *graph)
     plan["group"] = running_in_chunk(plan, opens) + opens - 1
     return plan
 
@@ -70,7 +60,7 @@ def _distinct(tokens: Array, offsets: Array) -> Array:
 
 @kernel
 def _walk(
-    chunk_of: Array, offsets: Array, targets: Array, scores: Array, threshold: float, first: Array
+    chunk_of: Array, offsets: Array, targets: Array, scores: Array, first: Array
 ) -> tuple[Array, Array]:
     """The nodes in order, and the run of each place."""
     run_of = np.empty(len(first), np.int64)
@@ -83,7 +73,7 @@ def _walk(
                 placed[node], order[count], stack[depth] = True, node, node
                 run_of[count] = run
                 count, depth = count + 1, depth + 1
-            current, node, best = stack[depth - 1], -1, threshold
+            current, node, best = stack[depth - 1], -1, 0.0
             for edge in range(offsets[current], offsets[current + 1]):
                 other = signed(targets[edge])
                 if scores[edge] > best and chunk_of[other] == chunk_of[start] and not placed[other]:
@@ -93,9 +83,7 @@ def _walk(
 
 
 @kernel
-def _open_runs(
-    nodes: Array, opens: Array, offsets: Array, targets: Array, scores: Array, threshold: float
-) -> Array:
+def _open_runs(nodes: Array, opens: Array, offsets: Array, targets: Array, scores: Array) -> Array:
     """Open a run at each span that has no relative in the current one; give the others' scores."""
     best, run_of = np.zeros(len(nodes), np.float32), np.full(len(offsets) - 1, -1)
     run = 0
@@ -103,7 +91,7 @@ def _open_runs(
         node = nodes[place]
         if node >= 0 and not opens[place] and place - run < MAX_GROUP:
             for edge in range(offsets[node], offsets[node + 1]):
-                if run_of[targets[edge]] == run and scores[edge] > threshold:
+                if run_of[targets[edge]] == run:
                     best[place] = max(best[place], scores[edge])
         if best[place] == 0:
             opens[place], run = True, place

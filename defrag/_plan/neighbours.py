@@ -1,5 +1,6 @@
 """Ask a retriever for neighbours, trust nothing it says, and make a graph of the answer."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -21,6 +22,17 @@ class Graph(NamedTuple):
     values: Array
 
 
+class Neighbours(NamedTuple):
+    ids: Array
+    scores: Array
+    #: For each node. A pair is related above the geometric mean of its two.
+    thresholds: Array
+    by_chance: bool
+
+    def related(self) -> Array:
+        return self.scores > np.sqrt(self.thresholds[:, None] * self.thresholds[self.ids])
+
+
 class CheckedSearch:
     """A search whose answers are in range, best first, and free of repeats and of the query."""
 
@@ -32,6 +44,7 @@ class CheckedSearch:
             raise self._error(str(error)) from error
         if self._size > 1 and not callable(self._search):
             raise self._error("index() must return a search function")
+        self.chance: Callable[[], Array] | None = getattr(self._search, "chance", None)
 
     def __call__(self, queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
         if self._search is None:

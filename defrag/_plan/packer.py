@@ -1,6 +1,5 @@
 """The one driver of the strategies: `pack`, `compare`, the stream and `defragment` all plan here."""
 
-import math
 from collections import Counter
 from collections.abc import Iterable
 from functools import partial
@@ -79,12 +78,11 @@ class Packer:
     def of(cls, settings: Settings) -> "Packer":
         return cls(settings.chunk_size, settings.plan, settings.route)
 
-    def plan_all(self, buffer: Buffer, threads: int, whole_input: bool = True) -> Array:
+    def plan_all(self, buffer: Buffer, threads: int) -> Array:
         """Route, plan and shuffle documents that are all in memory, as the stages of `pack` do."""
-        tokens = int(buffer.lengths.sum()) if whole_input else math.inf
         count = self.router.buffer_count(self.router.costs(buffer.lengths).sum(), len(buffer))
         return self.shuffled_together(
-            self.plan_buffer(buffer.take(rows), rows, self.random(number), threads, tokens)
+            self.plan_buffer(buffer.take(rows), rows, self.random(number), threads)
             for number, rows in enumerate(self.router.deal(buffer, count, 0, threads))
         )
 
@@ -97,7 +95,6 @@ class Packer:
         docs: Array,
         rng: np.random.Generator,
         threads: int = 1,
-        input_tokens: float = math.inf,
         counted: bool = False,
     ) -> Planned:
         """In the plans, row i of the buffer is document docs[i]."""
@@ -106,7 +103,7 @@ class Packer:
         plans, ends, duplicates, baselines = [], [], [], []
         for _, rows in rows_by_value(keys):
             part = buffer.take(rows)
-            task = Task(part, size, self.options, self.retriever, rng, threads, input_tokens)
+            task = Task(part, size, self.options, self.retriever, rng, threads)
             plan, relations = self.strategy.plan(task)
             random = plan = _with_groups(plan, task, relations, self.cuts)
             # Drawn even if unused, so that counting does not change the next part's plan.
@@ -149,4 +146,4 @@ def _with_groups(plan: Array, task: Task, relations: Relations | None, is_cut: b
         lengths = plan["length"] % task.chunk_size  # a full piece has no company
         pieces = task.buffer.fragments(plan["doc"], plan["start"], lengths, task.threads)
         split_runs = partial(Duplicates(pieces).split_runs, np.arange(len(plan)))
-    return grouped(plan, nodes, relations.graph, relations.threshold, split_runs)
+    return grouped(plan, nodes, relations.graph, split_runs)

@@ -13,7 +13,7 @@ from .._core.buffer import Buffer
 from .._core.options import PlanOptions, StrategyName
 from .._core.plan import concatenated, split_long, whole_documents
 from .duplicates import Duplicates
-from .neighbours import CheckedSearch, Graph, undirected
+from .neighbours import CheckedSearch, Graph, Neighbours, undirected
 
 USUAL_NEIGHBOURS = 16  # In-Context Pretraining's
 
@@ -28,13 +28,9 @@ class Task:
     retriever: Retriever | None
     rng: np.random.Generator
     threads: int
-    #: The tokens of all buffers; a stream has no end.
-    input_tokens: float
 
     def pieces(self) -> tuple[Array, Array]:
-        """A plan of the pieces that fill a chunk, and each document's short, last piece."""
-        lengths = self.buffer.lengths
-        return split_long(lengths, self.chunk_size, lengths // self.chunk_size)
+        return split_long(self.buffer.lengths, self.chunk_size)
 
     def in_order(self, order: Array) -> Array:
         """The documents end to end, cut into chunks."""
@@ -74,20 +70,21 @@ class Relations:
         return CheckedSearch(self.task.retriever, self.fragments)
 
     @cached_property
-    def neighbours(self) -> tuple[Array, Array]:
-        found = self.search(np.arange(len(self.nodes)), self.k)
+    def neighbours(self) -> Neighbours:
+        assert self.task.retriever is not None
+        ids, scores = self.search(np.arange(len(self.nodes)), self.k)
+        chosen, chance = self.task.options["threshold"], self.search.chance
         del self.search  # the index is the largest thing a worker holds
-        return found
+        if chosen is None and chance:
+            return Neighbours(ids, scores, chance(), True)
+        fixed = self.task.retriever.threshold if chosen is None else chosen
+        return Neighbours(ids, scores, np.full(len(ids), float(fixed)), False)
 
     @cached_property
     def graph(self) -> Graph:
-        return undirected(*self.neighbours)
-
-    @property
-    def threshold(self) -> float:
-        assert self.task.retriever is not None
-        chosen = self.task.options["threshold"]
-        return float(self.task.retriever.threshold if chosen is None else chosen)
+        """Of the pairs that are related."""
+        ids, scores, *_ = self.neighbours
+        return undirected(np.where(self.neighbours.related(), ids, np.int32(-1)), scores)
 
 
 @dataclass(frozen=True)

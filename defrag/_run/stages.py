@@ -29,7 +29,7 @@ def run_stages(job: Job, recipe: Recipe, sources: Sequence[Source], workers: Wor
     ledger = summed(block["ledger"] for block in summaries)
     check_embeddings(job.packer.options, ledger["records"])
     buffers = route(job, blocks, workers)
-    plans = plan_buffers(job, buffers, sum(block["tokens"] for block in summaries), workers)
+    plans = plan_buffers(job, buffers, workers)
     has_targets = any(block["fitted_to"] and block["tokens"] for block in summaries)
     layout, shards = write_shards(job, plans, has_targets, workers)
     if with_bad := [i for i, block in enumerate(summaries) if block["ledger"]["records_set_aside"]]:

@@ -82,7 +82,7 @@ class OnTheFlyStream(Stream):
             refuse_absent(absent_fields(packer.fields, (read() for read in self._blocks(0))))
         files = [source.fingerprint() for source in self._sources]
         # A position counts the chunks of a plan, so it holds only while the plans stay the same.
-        planner = [_PLANNER_REVISION] * bool(settings.plan["within"])
+        planner = [_PLANNER_REVISION] * bool(settings.plan["within"] or packer.strategy.retrieves)
         identity = digest_of([files, describe_settings(settings), loaded.identity(), *planner])
         super().__init__(batch_size, rank, world_size, identity)
 
@@ -113,7 +113,7 @@ class OnTheFlyStream(Stream):
             if len(buffer):
                 key = [self._settings.plan["seed"], epoch, worker(), block, row]
                 settings = self._settings.but(seed=int(digest_of(key)[:8], 16), buffer_size=None)
-                plan = Packer.of(settings).plan_all(buffer, 1, whole_input=False)
+                plan = Packer.of(settings).plan_all(buffer, 1)
                 starts = chunk_starts(plan)
                 for chunk in range(skipped, len(starts) - 1):
                     spans = plan[starts[chunk] : starts[chunk + 1]]

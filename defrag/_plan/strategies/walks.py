@@ -6,6 +6,7 @@ from retrievers._kernels import kernel, signed
 
 from ..._core.arrays import Array
 from ..._core.plan import concatenated, joined, spans
+from ..neighbours import undirected
 from ..strategy import Relations, Strategy, Task
 
 CHAIN_BUFFER = 4096
@@ -50,8 +51,9 @@ def _path(task: Task) -> tuple[Array, Relations]:
     """Follow the strongest edge to an unvisited node; restart at the one with fewest edges."""
     openings = task.buffer.lengths.clip(max=task.chunk_size)
     relations = Relations(task, spans(doc=np.arange(len(openings)), length=openings))
-    restarts = np.argsort(np.diff(relations.graph.offsets), kind="stable")
-    return task.in_order(_walk(*relations.graph, restarts)), relations
+    graph = undirected(relations.neighbours.ids, relations.neighbours.scores)
+    restarts = np.argsort(np.diff(graph.offsets), kind="stable")
+    return task.in_order(_walk(*graph, restarts)), relations
 
 
 @kernel

@@ -2,42 +2,24 @@
 
 import numpy as np
 
-from retrievers import traits_of
-
 from ...._core.arrays import Array
-from ...._core.plan import cut_to_gaps, joined, laid_out, split_long
+from ...._core.plan import cut_to_gaps, joined, laid_out
 from ...groups import related_order
 from ...strategy import Relations, Strategy, Task
 from .assign import assign, weigh
 from .budget import budget_for
-from .cuts import short_piece_places
-from .regroup import regroup
 
 
 def _plan(task: Task) -> tuple[Array, Relations]:
-    buffer, size, options = task.buffer, task.chunk_size, task.options
-    if options["exact"]:
-        full, short = task.pieces()
-    else:
-        places = short_piece_places(buffer, size, task.threads)
-        full, short = split_long(buffer.lengths, size, places)
+    (full, short), size, options = task.pieces(), task.chunk_size, task.options
     if not len(short):
         return full, Relations(task, short)
-    sizes, tokens = short["length"], int(buffer.lengths.sum())
-    budget = budget_for(sizes, size, task.input_tokens, options["effort"])
+    sizes, budget = short["length"], budget_for(short["length"], size, options["effort"])
     relations = Relations(task, short, budget.neighbours)
-    family, fragments = relations.duplicates.family, relations.fragments
-
-    allowance = int(tokens / (options["fill"] * size)) - len(full)
-    edges = weigh(sizes, *relations.neighbours, family, size)
-    chunk_of = assign(sizes, edges, family, size, allowance, budget, task.rng)
-    lexical = traits_of(task.retriever).lexical
-    regroup(chunk_of, fragments, edges, family, size, budget.spare_work * tokens, lexical, task.rng)
-    short["chunk"] = chunk_of
-
-    unfinished = short["start"] + sizes < buffer.lengths[short["doc"]]
-    order = related_order(chunk_of, fragments, unfinished, relations.graph, relations.threshold)
-    plan = laid_out(short[order])
+    edges = weigh(sizes, relations.neighbours, family := relations.duplicates.family, size)
+    allowance = int(task.buffer.lengths.sum() / (options["fill"] * size)) - len(full)
+    short["chunk"] = chunk_of = assign(sizes, edges, family, size, allowance, budget, task.rng)
+    plan = laid_out(short[related_order(chunk_of, relations.fragments, relations.graph)])
     return joined([full, _gaps_closed(plan, size) if options["exact"] else plan]), relations
 
 

@@ -14,7 +14,7 @@ from retrievers._kernels import kernel, signed
 
 from ...._core.arrays import Array
 from ...best_fit import best_fit
-from ...neighbours import Graph, undirected
+from ...neighbours import Graph, Neighbours, undirected
 from .anneal import Problem, Schedule, anneal
 from .budget import Budget
 
@@ -24,6 +24,9 @@ _SETTLING_SWEEPS = 40  # in which overflow may still clear, before best fit take
 _BELOW_BEST_FIT = 0.9  # annealing can need fewer chunks than best fit, but not far fewer
 _SIZE_POWER = 0.35  # 0 would count related documents, and 1 would serve only the long ones
 _HUB_POWER = 0.375  # more favours pairs that have only each other over those of higher score
+# Of a neighbour that chance explains, which only attention over the whole chunk can see. Less gives
+# groups more room, and chunks less of a common subject.
+_STRANGER_WEIGHT = 0.25
 _TEMPERATURES = (0.085, 0.03)  # first and last; hotter explores more, and needs more sweeps
 # First and last, for overflowing by a fragment of mean size. Less lets more relatives in, and
 # leaves more to settle.
@@ -39,9 +42,11 @@ class Edges(NamedTuple):
     graph: Graph
 
 
-def weigh(sizes: Array, ids: Array, scores: Array, family: Array, capacity: int) -> Edges:
+def weigh(sizes: Array, neighbours: Neighbours, family: Array, capacity: int) -> Edges:
     """What a pair gains by meeting: more for long fragments, less for one that resembles many."""
-    sizes = sizes.astype(np.int32)
+    sizes, ids, scores = sizes.astype(np.int32), neighbours.ids, neighbours.scores
+    if neighbours.by_chance:  # a chosen threshold only parts groups, and moves no fragment
+        scores = np.where(neighbours.related(), scores, scores * np.float32(_STRANGER_WEIGHT))
     scores = scores * ((family[:, None] < 0) | (family[:, None] != family[ids]))
     # Powers differ in their last bit between processors; rounding doubles to singles hides that.
     crowding = scores[:, :8].mean(axis=1, dtype=np.float64) + 1e-3

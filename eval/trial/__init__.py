@@ -1,0 +1,1 @@
+"""The parts of eval/train_trial.py."""
