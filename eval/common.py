@@ -31,13 +31,16 @@ def compare_parser(description: str | None) -> argparse.ArgumentParser:
 
 
 def print_packings(label: str, packings: Iterable[tuple[object, dict[str, Any]]]) -> None:
-    """A Markdown table, a row at a time."""
-    keys = ("cache_gain", "topic_mates", "link_mates", "fill", "near_duplicate_rate", "seconds")
-    print(f"| {label} | needless cuts | {' | '.join(key.replace('_', ' ') for key in keys)} |")
-    print("|---" * (len(keys) + 2) + "|")
+    """A Markdown table, a row at a time. The first figures are those of group attention."""
+    seen = ("cache_gain_over_alone", "topic_mates", "link_mates")
+    whole = ("cache_gain", "topic_mates", "link_mates", "fill", "near_duplicate_rate", "seconds")
+    names = [label, "related context", *(f"seen {key}" for key in seen), *whole, "needless cuts"]
+    print(f"| {' | '.join(names).replace('_', ' ')} |\n{'|---' * len(names)}|")
     for name, row in packings:
-        cells = ["" if row[key] is None else f"{row[key]:.3f}" for key in keys]
-        print(f"| {name} | {row['needless_cuts']:,} | {' | '.join(cells)} |", flush=True)
+        group = row["attention"]["group"]
+        figures = [group["related_context"], *(group[key] and group[key]["mean"] for key in seen)]
+        cells = ["" if x is None else f"{x:.3f}" for x in (*figures, *(row[key] for key in whole))]
+        print(f"| {name} | {' | '.join(cells)} | {row['needless_cuts']:,} |", flush=True)
 
 
 def read_texts(corpus: str) -> list[str]:

@@ -8,6 +8,7 @@ import tempfile
 from itertools import pairwise
 
 import numpy as np
+import torch
 from common import corpus_parser
 
 import defrag
@@ -18,6 +19,7 @@ parser.add_argument("--model", default="distilbert/distilgpt2")
 parser.add_argument("--documents", type=int, default=300)
 parser.add_argument("--threshold", type=float)
 parser.add_argument("--tuning", action="store_true")
+parser.add_argument("--bfloat16", action="store_true", help="for all but the logits, to save time")
 args = parser.parse_args()
 
 rng, rows = np.random.default_rng(0), []
@@ -30,6 +32,9 @@ with tempfile.TemporaryDirectory() as scratch:
         threshold=args.threshold,
     )
     model = load_model(args.model, folder._tokenizer, args.chunk_size).eval()
+    if args.bfloat16:
+        body = model.base_model
+        body.forward = torch.autocast(model.device.type, torch.bfloat16)(body.forward)
     half = np.arange(0 if args.tuning else 1, folder.report()["ledger"]["records"], 2)
     # For each document: nats saved, those on copied n-grams, and tokens.
     sums = {doc: np.zeros(3) for doc in rng.permutation(half)[: args.documents].tolist()}

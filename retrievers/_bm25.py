@@ -10,10 +10,11 @@ from typing import ClassVar
 import numpy as np
 
 from . import _signatures, _sparse
-from ._chance import Usual, levels, with_chance
+from ._chance import bands_of, levels, with_chance
 from ._kernels import each, over_rows
 from ._protocol import Array, Fragments, RetrieverError, Search
 from ._terms import TERMS, TermCounts, count_terms, spell_terms
+from ._traits import Usual
 
 # A query reads so many postings for each neighbour asked for, but few if it has few terms.
 # More finds more of the true neighbours, in proportionally more time.
@@ -53,10 +54,11 @@ class BM25Retriever:
         entries, offsets, lengths = index.entries, index.offsets, np.diff(fragments.offsets)
 
         def chance() -> Array:
-            decoys = _sparse.invert(*_sparse.dealt(entries, offsets), offsets)
+            # Within bands of length, since long fragments keep other terms than short ones have.
+            decoys = _sparse.invert(*_sparse.dealt(entries, offsets, bands_of(lengths)), offsets)
             return levels(self._search(decoys, threads), lengths, lengths)
 
-        return with_chance(self._search(index, threads), self.threshold, len(fragments), chance)
+        return with_chance(self._search(index, threads), len(fragments), chance)
 
     def _search(self, index: _sparse.Index, threads: int) -> Search:
         size = len(index.offsets) - 1

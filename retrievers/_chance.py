@@ -6,11 +6,12 @@ above the geometric mean of its two levels.
 """
 
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from dataclasses import dataclass
 
 import numpy as np
 
-from ._protocol import Array, Search
+from ._protocol import Array, Retriever, Search
+from ._traits import traits_of
 
 _FALSE_RATE = 0.05  # of decoys that still find a relative: the usual level of significance
 _FEWEST = 64  # fragments, to estimate that from, in a buffer and in each band of lengths
@@ -18,11 +19,8 @@ _QUERIES, _NEIGHBOURS = 256, 16  # in each band; more give steadier levels, and 
 _ROUNDS = 6  # in which the bands' levels settle against each other
 
 
-class Usual(float):
-    """A threshold that the user did not choose. It serves only where chance cannot be measured."""
-
-
-class SearchWithChance(NamedTuple):
+@dataclass(frozen=True)
+class _SearchWithChance:
     search: Search
     #: Works out each fragment's level.
     chance: Callable[[], Array]
@@ -31,34 +29,38 @@ class SearchWithChance(NamedTuple):
         return self.search(queries, k, allowed)
 
 
-def with_chance(search: Search, threshold: float, size: int, chance: Callable[[], Array]) -> Search:
-    measurable = isinstance(threshold, Usual) and size >= _FEWEST
-    return SearchWithChance(search, chance) if measurable else search
+def with_chance(search: Search, size: int, chance: Callable[[], Array]) -> Search:
+    return _SearchWithChance(search, chance) if size >= _FEWEST else search
 
 
-def mixed(search: Search, parts: Sequence[tuple[Search, float, float]]) -> Search:
-    """For a weighted sum of the scores of parts, each with its threshold and its weight."""
-    measured = [(part.chance, w) for part, _, w in parts if isinstance(part, SearchWithChance)]
-    fixed = sum(t * w for part, t, w in parts if not isinstance(part, SearchWithChance))
+def mixed(search: Search, parts: Sequence[tuple[Retriever, Search, float]]) -> Search:
+    """For a weighted sum of the scores of other retrievers' searches."""
+    measured, fixed = [], 0.0
+    for retriever, part, weight in parts:
+        if traits_of(retriever).by_chance and hasattr(part, "chance"):
+            measured.append((part.chance, weight))
+        else:
+            fixed += weight * retriever.threshold
     if not measured:
         return search
-    return SearchWithChance(search, lambda: np.sum([w * f() for f, w in measured], 0) + fixed)
+    return _SearchWithChance(search, lambda: np.sum([w * f() for f, w in measured], 0) + fixed)
 
 
-def _bands(lengths: Array) -> list[Array]:
-    """The rows by length, in bands that span a factor of two, or more where rows are few."""
-    order, bands = np.argsort(lengths, kind="stable"), []
+def bands_of(lengths: Array) -> Array:
+    """Each row's band of lengths, which spans a factor of two, or more where rows are few."""
+    order, found = np.argsort(lengths, kind="stable"), np.zeros(len(lengths), np.int64)
     while len(order):
         count = max(np.searchsorted(lengths[order], 2 * lengths[order[0]], "right"), _FEWEST)
         count = count if len(order) - count >= _FEWEST else len(order)
-        bands.append(order[:count])
         order = order[count:]
-    return bands
+        found[order] += 1
+    return found
 
 
 def levels(decoys: Search, decoy_lengths: Array, lengths: Array) -> Array:
     """Each fragment's level, from a search over decoys, of which there may be fewer."""
-    bands = [band[:: -(-len(band) // _QUERIES)] for band in _bands(decoy_lengths)]
+    order, sizes = np.argsort(decoy_lengths, kind="stable"), np.bincount(bands_of(decoy_lengths))
+    bands = [rows[:: -(-len(rows) // _QUERIES)] for rows in np.split(order, sizes.cumsum()[:-1])]
     middles = [np.log1p(decoy_lengths[band]).mean() for band in bands]
     queries, edges = np.concatenate(bands), np.cumsum([len(band) for band in bands[:-1]], dtype=int)
     ids, scores = decoys(queries, _NEIGHBOURS, None)

@@ -11,11 +11,11 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ._chance import Usual, levels, with_chance
+from ._chance import levels, with_chance
 from ._encoder import Encoder
 from ._kernels import cache_folder
 from ._protocol import Array, Fragments, RetrieverError, Search
-from ._traits import digest
+from ._traits import Usual, digest
 from ._vectors import vector_search
 
 _PRECISIONS = ("auto", "float32", "bfloat16", "int8")
@@ -88,14 +88,14 @@ class DenseRetriever:
             if self.embeddings:
                 decoys = _with_dealt_components(_centred(self._own(fragments)[drawn]), rng)
             else:
-                decoys = self._embedded(_with_dealt_words(openings(drawn), rng), threads)
+                decoys = self._embedded(_with_dealt_words(openings(drawn), rng), fragments)
             return levels(vector_search(_centred(decoys), threads), lengths[drawn], lengths)
 
         given = self._own(fragments) if self.embeddings else None
-        vectors = self._embedded(openings(range(size)), threads) if given is None else given
-        return with_chance(vector_search(_centred(vectors), threads), self.threshold, size, chance)
+        vectors = self._embedded(openings(range(size)), fragments) if given is None else given
+        return with_chance(vector_search(_centred(vectors), threads), size, chance)
 
-    def _embedded(self, openings: Iterable[str], threads: int) -> Array:
+    def _embedded(self, openings: Iterable[str], fragments: Fragments) -> Array:
         fits = self.max_tokens * _CHARACTERS_PER_TOKEN
         texts = [text if len(text) <= fits else _condensed(text) for text in openings]
         cache = None
@@ -104,7 +104,9 @@ class DenseRetriever:
         encoder = Encoder(
             os.fspath(self.model), self.prefix, self.max_tokens, self.precision, self.device
         )
-        return encoder.embed(texts, cache, threads).astype(np.float32)
+        return encoder.embed(texts, cache, fragments.threads, not fragments.timed).astype(
+            np.float32
+        )
 
     def _own(self, fragments: Fragments) -> Array:
         docs = np.arange(len(fragments)) if fragments.docs is None else fragments.docs

@@ -38,13 +38,15 @@ class Encoder:
     precision: str
     device: str | None
 
-    def embed(self, texts: Sequence[str], cache: Path | None, threads: int) -> Array:
-        """One float16 row a text, whether it comes from the model or from the cache."""
+    def embed(
+        self, texts: Sequence[str], cache: Path | None, threads: int, reuse: bool = True
+    ) -> Array:
+        """One float16 row a text, whether it comes from the model or, with `reuse`, the cache."""
         keys = [xxhash.xxh3_128_digest(text.encode()) for text in texts]
         with contextlib.closing(self._open_cache(cache)) as stored:
             found = {
                 key: row[0]
-                for key in keys
+                for key in keys * reuse
                 for row in stored.execute("SELECT vector FROM vectors WHERE key = ?", (key,))
             }
             distinct = dict(zip(keys, texts, strict=True))

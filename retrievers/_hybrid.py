@@ -45,16 +45,20 @@ class HybridRetriever:
         return traits_of(self.sparse).fields + traits_of(self.dense).fields
 
     @property
+    def by_chance(self) -> bool:
+        return traits_of(self.sparse).by_chance or traits_of(self.dense).by_chance
+
+    @property
     def extra_bytes(self) -> int:
         return traits_of(self.sparse).extra_bytes + traits_of(self.dense).extra_bytes
 
     def index(self, fragments: Fragments) -> Search:
         weights = (self.sparse, 1 - self.dense_weight), (self.dense, self.dense_weight)
-        sides = [(side.index(fragments), side.threshold, weight) for side, weight in weights]
+        sides = [(side, side.index(fragments), weight) for side, weight in weights]
 
         def fused(queries: Array, k: int, allowed: Array | None) -> tuple[Array, Array]:
             all_ids, gains, base = [], [], np.zeros((len(queries), 1), np.float32)
-            for side, _, weight in sides:
+            for _, side, weight in sides:
                 ids, scores = side(queries, _DEPTH * k, allowed)
                 unseen = _UNSEEN * scores[:, -1:]
                 all_ids.append(ids)

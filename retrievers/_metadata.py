@@ -31,6 +31,10 @@ class MetadataRetriever:
         return (self.field, *traits_of(self.text).fields)
 
     @property
+    def by_chance(self) -> bool:
+        return traits_of(self.text).by_chance
+
+    @property
     def extra_bytes(self) -> int:
         return traits_of(self.text).extra_bytes
 
@@ -55,4 +59,4 @@ class MetadataRetriever:
             scores = _SHARED * shared + (1 - _SHARED) * np.hstack([scores, nearness])
             return best_candidates(ids, scores, k, np.maximum)
 
-        return mixed(search, [(by_text, self.text.threshold, 1 - _SHARED)])
+        return mixed(search, [(self.text, by_text, 1 - _SHARED)])

@@ -35,6 +35,8 @@ class Fragments:
     docs: Array | None = None
     #: How many threads the retriever may use.
     threads: int = 1
+    #: Whether it is being timed against others, and so must take nothing from a cache of results.
+    timed: bool = False
 
     @classmethod
     def from_texts(cls, texts: Iterable[str], **options: Any) -> "Fragments":

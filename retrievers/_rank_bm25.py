@@ -61,4 +61,4 @@ class RankBM25Retriever:
             twin: Any = BM25Retriever(k1=self.k1, b=self.b, signature_size=None).index(fragments)
             return np.asarray(twin.chance())
 
-        return with_chance(search, self.threshold, len(corpus), chance)
+        return with_chance(search, len(corpus), chance)

@@ -41,21 +41,20 @@ def invert(terms: Array, weights: Array, offsets: Array) -> Index:
 
 
 @kernel
-def dealt(entries: Array, offsets: Array) -> tuple[Array, Array]:
-    """The terms and weights of signatures of the same sizes, among which the entries are shuffled."""
-    terms, weights, random = (
-        np.empty(len(entries), np.uint32),
-        np.empty(len(entries), np.float32),
-        1,
-    )
-    for row in range(len(offsets) - 1):
-        scale = np.sqrt(offsets[row + 1] - offsets[row])  # so that a usual weight is 1 in any row
-        for at in range(offsets[row], offsets[row + 1]):
-            random = random * 0x5851F42D4C957F2D + 1
-            other = (random >> 33 & 0x7FFFFFFF) * (at + 1) >> 31
-            terms[at], weights[at] = terms[other], weights[other]
-            terms[other] = entries[at] >> _WEIGHT_BITS
-            weights[other] = scale * max(entries[at] & _WEIGHT_ONE, 1)
+def dealt(entries: Array, offsets: Array, band_of: Array) -> tuple[Array, Array]:
+    """Terms and weights of signatures of the same sizes: each band's entries, shuffled in it."""
+    terms, weights = np.empty(len(entries), np.uint32), np.empty(len(entries), np.float32)
+    seen = np.empty(len(entries), np.uint32)
+    for band in range(band_of.max() + 1):
+        count, random = 0, 1
+        for row in np.flatnonzero(band_of == band):
+            scale = np.sqrt(offsets[row + 1] - offsets[row])  # so that a usual weight is always 1
+            for at in range(offsets[row], offsets[row + 1]):
+                seen[count], count, random = at, count + 1, random * 0x5851F42D4C957F2D + 1
+                other = seen[(random >> 33 & 0x7FFFFFFF) * count >> 31]
+                terms[at], weights[at] = terms[other], weights[other]
+                terms[other] = entries[at] >> _WEIGHT_BITS
+                weights[other] = scale * max(entries[at] & _WEIGHT_ONE, 1)
     for row in range(len(offsets) - 1):
         total = 0.0
         for weight in weights[offsets[row] : offsets[row + 1]]:

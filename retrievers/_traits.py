@@ -13,6 +13,10 @@ import xxhash
 _MOST_DEPTH = 6  # of attributes within attributes; a model's whole graph would take too long
 
 
+class Usual(float):
+    """A threshold that the user did not choose. It serves only where chance cannot be measured."""
+
+
 class Traits(NamedTuple):
     #: The record fields that it reads.
     fields: tuple[str, ...]
@@ -20,6 +24,8 @@ class Traits(NamedTuple):
     fingerprint: str
     #: Bytes a fragment that its index takes beyond BM25's. By default, enough for an embedding.
     extra_bytes: int
+    #: Whether the `chance` of its search function, if that has one, outranks its threshold.
+    by_chance: bool
 
 
 def traits_of(retriever: object) -> Traits:
@@ -29,6 +35,7 @@ def traits_of(retriever: object) -> Traits:
         (fields,) if isinstance(fields, str) else tuple(fields),
         str(getattr(retriever, "fingerprint", None) or digest(retriever)),
         getattr(retriever, "extra_bytes", 4000),
+        getattr(retriever, "by_chance", isinstance(getattr(retriever, "threshold", 0), Usual)),
     )
 
 
@@ -39,7 +46,7 @@ def digest(*values: object) -> str:
 def _parameters(value: Any, depth: int) -> object:
     """The value as plain data that is the same in every process. A path stands for its files."""
     if value is None or isinstance(value, str | bytes | numbers.Number | re.Pattern):
-        return value
+        return type(value).__name__, value
     if isinstance(value, os.PathLike):
         files = filter(Path.is_file, [Path(value), *sorted(Path(value).rglob("*"))])
         return os.fspath(value), [(f.stat().st_size, f.stat().st_mtime_ns) for f in files]

@@ -13,7 +13,7 @@ from .._core.arrays import random_stream
 from .._core.errors import DefragError, checked
 from .._core.options import ATTENTION, Attention, CompareOptions, PackOptions, StrategyName, StrPath
 from .._core.settings import Settings
-from .._evaluate.contenders import contenders_of, measured, timed_plan
+from .._evaluate.contenders import Yardstick, contenders_of, flags_of, timed_plan
 from .._evaluate.context_gain import ALONE, context_gain, load_model
 from .._evaluate.page import write_page
 from .._evaluate.results import Comparison
@@ -25,6 +25,7 @@ from .._read.inputs import Inputs
 from .._run.workers import worker_count
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
+from .._views.attention import default_attention
 from .described import described
 
 
@@ -74,7 +75,8 @@ def compare(
     )
     scored = checked("model_documents", model_documents, kind=int, low=2)
     modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in _listed(attention)]
-    contenders = contenders_of(base, _listed(strategies), _listed(retrievers))
+    settings = contenders_of(base, _listed(strategies), _listed(retrievers))
+    contenders = {name: Packer.of(own) for name, own in settings.items()}
     fields = [name for packer in contenders.values() for name in packer.fields]
     fields = list(dict.fromkeys(filter(None, [*fields, topic_field, link_field])))
     loaded = load_tokenizer(tokenizer, base.tokenize)
@@ -84,13 +86,12 @@ def compare(
     )
     check_embeddings(base.plan, drawn.records)
 
-    buffer, plans, rows, gain = drawn.buffer, {}, [], None
+    buffer, plans, seconds, gain = drawn.buffer, {}, {}, None
     for name in tqdm(contenders, "comparing", leave=False, disable=None if progress else True):
-        plans[name], seconds = timed_plan(contenders[name], buffer, threads)
-        rows.append(measured(name, plans[name], seconds, drawn, size, topic_field, link_field))
-        rows[-1]["cache_gain"] = rows[0]["cache_bits"] - rows[-1]["cache_bits"]
+        plans[name], seconds[name] = timed_plan(contenders[name], buffer, threads)
+    alone = Packer.of(Settings.of(size, {"strategy": "pad"})).plan_all(buffer, threads)
+    yardstick = Yardstick(drawn, size, plans["random"], alone, topic_field, link_field)
     if language_model is not None:
-        alone = Packer.of(Settings.of(size, {"strategy": "pad"})).plan_all(buffer, threads)
         views = {("random", "chunk"): plans["random"], (ALONE, "document"): alone} | {
             (name, mode): plan
             for name, plan in plans.items()
@@ -101,16 +102,19 @@ def compare(
         gain = context_gain(language_model, buffer, views, size, scored, rng, progress)
     result: Comparison = {
         "verdict": [],
+        "default_attention": default_attention(buffer.targets is not None),
+        "winner": "",
         "tokenizer": loaded.name,
         "chunk_size": size,
         "records": drawn.records,
         "documents": len(buffer),
         "tokens": int(buffer.lengths.sum()),
         "sampled": drawn.drawn < drawn.records,
-        "packings": rows,
+        "packings": [yardstick.measure(name, plans[name], seconds[name]) for name in plans],
         "context_gain": gain,
     }
-    result["verdict"] = verdict(result)
+    result["winner"], lines = verdict(result)
+    result["verdict"] = [*lines, f"Pack with: {flags_of(settings[result['winner']], loaded.name)}"]
     if html:
         write_page(Path(html), result, plans, drawn)
     return result

@@ -5,19 +5,22 @@ import operator
 from collections.abc import Iterator
 from functools import cached_property
 from pathlib import Path
-from typing import cast
+from typing import Literal, cast
 
-from .._core.errors import DefragError, checked
+import numpy as np
+
+from .._core.errors import DefragError, checked, checked_argument
 from .._core.options import StrPath
 from .._core.report import Report
 from .._evaluate.audit import Verified, audit
-from .._evaluate.explain import ExplainedSpan, explain
+from .._evaluate.explain import ExplainedSpan, explain, with_largest_groups
 from .._folder.chunks import Chunk
 from .._folder.reader import StoredFolder
 from .._folder.trace import Span, chunk_spans, document_spans
 from .._read.inputs import Inputs
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.tokenizer import Tokenizer
+from .._views.context import with_context
 from .described import described
 
 
@@ -55,7 +58,20 @@ class PackedFolder:
     def report(self) -> Report:
         """The figures that `defrag report --json` prints."""
         manifest = self._stored.manifest
-        return copy.deepcopy(cast(Report, {**manifest["report"], "ledger": manifest["ledger"]}))
+        if "context" not in (found := manifest["report"]):  # as in the first release's folders
+            sources = len(manifest.get("sources", ()))
+            found = with_context(found, self._stored.location, manifest, sources)
+        return copy.deepcopy(
+            cast(Report, {"threshold": None, **found, "ledger": manifest["ledger"]})
+        )
+
+    def find(self, by: Literal["largest", "random"], count: int = 3, seed: int = 0) -> list[int]:
+        """The numbers of `count` chunks worth a look: with the largest groups, or drawn by `seed`."""
+        count = min(checked(by, count, kind=int, low=1), len(self))
+        if checked_argument("by", by, kind=str, choices=("largest", "random")) == "largest":
+            return with_largest_groups(self._stored, count)
+        rng = np.random.default_rng(checked("seed", seed, kind=int, low=0))
+        return list(rng.choice(len(self), count, replace=False).tolist())
 
     @described
     def explain(self, index: int) -> list[ExplainedSpan]:

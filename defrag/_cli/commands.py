@@ -60,12 +60,23 @@ def report(folder: str, as_json: bool) -> None:
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@click.argument("chunk", type=int)
+@click.argument("chunk", type=int, required=False)
+@click.option("--largest", type=int, metavar="N", help="The N chunks with the largest groups.")
+@click.option("--random", type=int, metavar="N", help="N chunks at random.")
+@click.option("--seed", default=0, metavar="N", help="Of --random.")
 @options.as_json
-def show(folder: str, chunk: int, as_json: bool) -> None:
-    """Show a chunk's documents, and why they are together."""
-    packed = defrag.PackedFolder(folder)
-    _print(packed.explain(chunk), as_json, lambda spans: tables.chunk(spans, packed.chunk_size))
+def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) -> None:
+    """Show a chunk's documents, and why they are together. By default, the largest group's."""
+    packed, chosen = (
+        defrag.PackedFolder(folder),
+        [way for way in ways.items() if way[1] is not None],
+    )
+    if len(chosen) + (chunk is not None) > 1:
+        raise click.UsageError("give one of CHUNK, --largest and --random")
+    by: Any = [*chosen, ("largest", 1)][0]
+    numbers = packed.find(by[0], by[1], seed) if chunk is None else [chunk]
+    spans = [span for number in numbers for span in packed.explain(number)]
+    _print(spans, as_json, lambda found: tables.chunks(found, packed.report()))
 
 
 @commands.command()

@@ -1,10 +1,12 @@
 """Results as text for a terminal."""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
 from .._core.errors import printable
-from .._evaluate.wording import comparison_tables, figures_table
+from .._evaluate.wording import comparison_tables, context_cells, context_title, figures_table
 
 if TYPE_CHECKING:
     from .._api.export import Exported
@@ -30,11 +32,30 @@ def grid(rows: Sequence[Sequence[object]]) -> str:
 
 def report(found: "Report") -> str:
     name = found["strategy"] + (f" ({found['retriever']})" if found["retriever"] else "")
-    table = figures_table(
-        found["chunk_size"],
-        [(name, found["packed"]), *([("random", found["random"])] if found["random"] else [])],
+    columns = [(name, found["packed"]), *([("random", found["random"])] if found["random"] else [])]
+    seen = [(context_title(context), context_cells(context)) for context in found["context"]]
+    parts = [figures_table(f"chunk size {found['chunk_size']:,}", columns)]
+    parts.append([list(row) for row in zip(*figures_table("attention", seen), strict=True)])
+    lines = [*_threshold(found), *ledger(found["ledger"]), *map(printable, found["notes"])]
+    return "\n\n".join([*map(grid, parts), "\n".join(lines)])
+
+
+def _threshold(found: "Report") -> list[str]:
+    if not (used := found["threshold"]):
+        return []
+    if not used["by_chance"]:
+        return [f"groups: scores above a fixed threshold of {used['low']:g}"]
+    fixed = ", or a fixed threshold where fragments were too few" * (used["by_chance"] < 1)
+    return [
+        f"groups: scores above chance, mostly {used['low']:.2f} to {used['high']:.2f} by length{fixed}"
+    ]
+
+
+def chunks(spans: list["ExplainedSpan"], found: "Report") -> str:
+    each = itertools.groupby(spans, lambda span: span["chunk"])
+    return "\n\n".join(
+        [*(chunk(list(own), found["chunk_size"]) for _, own in each), *_threshold(found)]
     )
-    return "\n".join([grid(table), "", *ledger(found["ledger"]), *map(printable, found["notes"])])
 
 
 def comparison(result: "Comparison") -> str:
@@ -91,14 +112,16 @@ def trace(spans: list["Span"]) -> str:
 
 def chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
     padding = chunk_size - sum(span["length"] for span in spans)
-    groups = spans[-1]["group"] + 1
+    sizes = Counter(span["group"] for span in spans)
+    ((largest, most),) = sizes.most_common(1)
     lines = [
-        f"chunk {spans[0]['chunk']}: {len(spans)} fragments, {groups} groups, {padding} padding tokens"
+        f"chunk {spans[0]['chunk']}: {len(spans)} fragments, {len(sizes)} groups, {padding} padding tokens"
+        + f"; the largest is group {largest}, with {most}" * (most > 1)
     ]
     for span, before in zip(spans, [None, *spans], strict=False):
         opens = before is None or before["group"] != span["group"]
         if opens:
-            lines += ["", f"group {span['group']}"]
+            lines += ["", f"group {span['group']}{_border(span)}"]
         lines.append(f"  {describe_span(span)}")
         if not opens:
             terms = printable(", ".join(span["shared_terms"]) or "no words")
@@ -107,6 +130,15 @@ def chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
             f"      {printable(' '.join(span['text'][: 4 * _PREVIEW].split())[:_PREVIEW])}"
         )
     return "\n".join(lines)
+
+
+def _border(span: "ExplainedSpan") -> str:
+    if score := span.get("border"):
+        return f" (scores {score:.2f} with the group before)"
+    estimate = span["word_border"]
+    return (
+        "" if estimate is None else f" (scores about {estimate:.2f} with the group before, by BM25)"
+    )
 
 
 def describe_span(span: "Span") -> str:

@@ -26,6 +26,7 @@ class Buffer:
     metadata: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     #: For fine-tuning examples: which tokens of each array are trained on.
     targets: Sequence[Array] | None = None
+    timed: bool = False
 
     def __len__(self) -> int:
         return len(self.lengths)
@@ -49,7 +50,13 @@ class Buffer:
         chosen = self.take(rows)
         tokens = self.gather(rows, starts, lengths)
         return Fragments(
-            tokens, offsets_of(lengths), self.pieces, chosen.metadata, chosen.docs, threads
+            tokens,
+            offsets_of(lengths),
+            self.pieces,
+            chosen.metadata,
+            chosen.docs,
+            threads,
+            self.timed,
         )
 
 

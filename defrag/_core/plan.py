@@ -17,6 +17,8 @@ SPAN_DTYPE = np.dtype(
         # The best score with an earlier fragment of its group; 0 for a group's first.
         ("score", np.float32),
         ("doc_length", np.int64),
+        # For a group's first: the best score with the group before, if they hold neighbours.
+        ("border", np.float32),
     ]
 )
 
@@ -50,7 +52,7 @@ def laid_out(table: Array) -> Array:
     plan["chunk"] = np.cumsum(changes(plan["chunk"])) - 1
     plan["offset"] = running_in_chunk(plan, plan["length"])
     plan["group"] = running_in_chunk(plan, np.ones(len(plan), np.int64))
-    plan["score"] = 0
+    plan["score"] = plan["border"] = 0
     return plan
 
 

@@ -11,7 +11,7 @@ from .ledger import Ledger
 
 Tally = dict[str, int]
 
-_CHUNKS_WITH = "chunks with "  # followed by a number of fragments
+_CHUNKS_WITH, _THRESHOLD = "chunks with ", "threshold "  # histograms: each is followed by a value
 
 
 class FragmentCounts(TypedDict):
@@ -36,6 +36,19 @@ class Figures(Shape):
     near_duplicates_kept_apart: Annotated[int | None, "Those that share no chunk with one."]
 
 
+class Threshold(TypedDict):
+    by_chance: Annotated[float, "Share of fragments for which it was measured, and not fixed."]
+    low: Annotated[float, "Its 5th percentile over the fragments."]
+    high: Annotated[float, "Its 95th."]
+
+
+class Context(TypedDict):
+    attention: Annotated[str, "What a token sees."]
+    source: Annotated[int | None, "In a blend, whose tokens these are; None for all."]
+    median_span: Annotated[int, "Half of the tokens lie in attention spans up to this long."]
+    seeing_more_than: Annotated[dict[str, float], "Shares of tokens, by the tokens in their view."]
+
+
 class StoredReport(TypedDict):
     strategy: Annotated[str, "Its name, or 'blend'."]
     retriever: Annotated[str | None, "Its name, or its class and parameters."]
@@ -43,6 +56,8 @@ class StoredReport(TypedDict):
     buffers: NotRequired[Annotated[int, "How many the corpus needed. A blend has none."]]
     packed: Annotated[Figures, "This packing."]
     random: Annotated[Figures | None, "Random packing of the same documents."]
+    threshold: NotRequired[Annotated[Threshold | None, "The score above which groups formed."]]
+    context: NotRequired[Annotated[list[Context], "What tokens see under each attention mode."]]
     notes: Annotated[list[str], "What the reader should know."]
 
 
@@ -64,9 +79,36 @@ def tally(plan: Array, chunk_size: int) -> Tally:
         "fewest_fragments": (-(-heads["doc_length"] // chunk_size)).sum(),
         "related_tokens": plan["length"][follows].sum(dtype=np.int64),
     }
-    for size, chunks in zip(*np.unique(per_chunk, return_counts=True), strict=True):
-        counts[f"{_CHUNKS_WITH}{size}"] = chunks
-    return {name: int(count) for name, count in counts.items()}
+    return {name: int(count) for name, count in counts.items()} | _binned(_CHUNKS_WITH, per_chunk)
+
+
+def tally_thresholds(thresholds: Array, by_chance: bool) -> Tally:
+    values = thresholds.astype(float).round(3) if by_chance else thresholds
+    return _binned(_THRESHOLD, values) | {"by chance": len(values) * by_chance}
+
+
+def _binned(name: str, values: Array) -> Tally:
+    return {f"{name}{value}": count for value, count in Counter(values.tolist()).items()}
+
+
+def _histogram(counts: Mapping[str, int], name: str) -> tuple[Array, Array]:
+    found = sorted(
+        (float(k.removeprefix(name)), n) for k, n in counts.items() if k.startswith(name)
+    )
+    return np.array([value for value, _ in found]), np.array([count for _, count in found])
+
+
+def quantile(values: Array, weights: Array, share: float) -> float:
+    """`values` must ascend."""
+    return float(values[np.searchsorted(np.cumsum(weights), share * weights.sum())])
+
+
+def threshold_of(counts: Mapping[str, int]) -> Threshold | None:
+    values, fragments = _histogram(counts, _THRESHOLD)
+    if not len(values):
+        return None
+    low, high = (quantile(values, fragments, share) for share in (0.05, 0.95))
+    return {"by_chance": counts["by chance"] / int(fragments.sum()), "low": low, "high": high}
 
 
 def tally_duplicates(plan: Array, families: Array) -> Tally:
@@ -101,12 +143,7 @@ def figures(counts: Mapping[str, int], chunk_size: int, retrieved: bool) -> Figu
 
 
 def shape(counts: Mapping[str, int], chunk_size: int) -> Shape:
-    histogram = sorted(
-        (int(name.removeprefix(_CHUNKS_WITH)), chunks)
-        for name, chunks in counts.items()
-        if name.startswith(_CHUNKS_WITH)
-    )
-    sizes, frequencies = np.array(histogram).T
+    sizes, frequencies = _histogram(counts, _CHUNKS_WITH)
     space, tokens = counts["chunks"] * chunk_size, counts["tokens"]
     return {
         "chunks": counts["chunks"],
@@ -114,7 +151,7 @@ def shape(counts: Mapping[str, int], chunk_size: int) -> Shape:
         "padding": space - tokens,
         "fragments_per_chunk": {
             "mean": float(np.average(sizes, weights=frequencies)),
-            "p95": int(sizes[np.searchsorted(np.cumsum(frequencies), 0.95 * frequencies.sum())]),
+            "p95": int(quantile(sizes, frequencies, 0.95)),
             "max": int(sizes[-1]),
         },
         "fragments_per_document": counts["fragments"] / max(counts["documents"], 1),

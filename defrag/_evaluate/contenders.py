@@ -1,48 +1,57 @@
 """Plan the same documents in several ways, and measure each without its retriever."""
 
+import shlex
 import time
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
+from retrievers import Fragments
+
 from .._core.arrays import Array
 from .._core.buffer import Buffer
-from .._core.report import shape, tally
-from .._core.settings import Settings
-from .._plan.packer import Packer
+from .._core.errors import flag_of
+from .._core.options import PackOptions
+from .._core.plan import chunk_starts
+from .._core.report import Context, shape, tally
+from .._core.settings import Settings, declared
+from .._plan.packer import STRATEGIES, Packer
 from .._plan.retrieval import EMBEDDING_OPTIONS, describe_retriever, embedding_parameters, embeds
+from .._views.attention import span_openers
+from .._views.context import contexts_of
 from . import metrics
-from .results import Packing
+from .results import Packing, Seen
 from .sample import Sample
-from .verdict import BASELINES
 
-_WARM_UP_DOCUMENTS = 64
+BASELINES = ("random", "best-fit")
+_WARM_UP_DOCUMENTS = 128
 
 
 def contenders_of(
     base: Settings, strategies: list[str], retrievers: list[Any]
-) -> dict[str, Packer]:
+) -> dict[str, Settings]:
     embedding_parameters(base.plan, retrievers)
     without_dense = base.but(**dict.fromkeys(EMBEDDING_OPTIONS))
     found = {}
     for strategy in [*BASELINES, *strategies]:
-        plain = Packer.of(without_dense.but(strategy=strategy, exact=False, related_by=None))
-        if not plain.strategy.retrieves:
+        plain = without_dense.but(strategy=strategy, exact=False, related_by=None)
+        if not STRATEGIES[strategy].retrieves:
             found[strategy] = plain
             continue
         for retriever in retrievers:
             name = f"{strategy} ({describe_retriever(retriever)})"
-            while name in found and found[name].options["retriever"] != retriever:
+            while name in found and found[name].plan["retriever"] != retriever:
                 name += "'"
             settings = base if embeds(retriever) else without_dense
-            found[name] = Packer.of(settings.but(strategy=strategy, retriever=retriever))
+            found[name] = settings.but(strategy=strategy, retriever=retriever)
     return found
 
 
 def timed_plan(packer: Packer, buffer: Buffer, threads: int) -> tuple[Array, float]:
     # Compiling kernels and loading models is not what the time should show.
     packer.plan_all(buffer.take(np.arange(min(len(buffer), _WARM_UP_DOCUMENTS))), 1)
-    started = time.perf_counter()
+    buffer, started = replace(buffer, timed=True), time.perf_counter()
     if packer.strategy.is_baseline:
         # The yardstick is one shuffle of everything, from the generator that numpy never changes.
         rng: Any = np.random.RandomState(packer.options["seed"] % 2**32)
@@ -52,22 +61,76 @@ def timed_plan(packer: Packer, buffer: Buffer, threads: int) -> tuple[Array, flo
     return plan, time.perf_counter() - started
 
 
-def measured(
-    name: str,
-    plan: Array,
-    seconds: float,
-    drawn: Sample,
-    size: int,
-    topics: str | None,
-    links: str | None,
-) -> Packing:
-    labels = drawn.buffer.metadata
-    return {
-        "name": name,
-        "seconds": seconds,
-        **shape(tally(plan, size), size),
-        **metrics.token_metrics(plan, drawn.buffer),
-        "topic_mates": metrics.topic_mates(plan, labels[topics]) if topics else None,
-        "link_mates": metrics.link_mates(plan, labels[links], drawn.ids) if links else None,
-        "cache_gain": 0,
-    }
+class Yardstick:
+    """Measures plans of a sample against its random packing, and against each document alone."""
+
+    def __init__(
+        self,
+        drawn: Sample,
+        size: int,
+        random: Array,
+        alone: Array,
+        topics: str | None,
+        links: str | None,
+    ) -> None:
+        self._drawn, self._size = drawn, size
+        self._topics, self._links = (
+            drawn.buffer.metadata.get(name or "") for name in (topics, links)
+        )
+        self._random, self._alone = (
+            metrics.cache_bits(plan, self._fragments(plan), chunk_starts(plan))
+            for plan in (random, alone)
+        )
+
+    def measure(self, name: str, plan: Array, seconds: float) -> Packing:
+        fragments = self._fragments(plan)
+        seen = {
+            c["attention"]: self._seen(plan, fragments, c) for c in contexts_of([plan], self._size)
+        }
+        whole = seen["chunk"]
+        gain, topics, links = whole["cache_gain"]["mean"], whole["topic_mates"], whole["link_mates"]
+        return {
+            "name": name,
+            "seconds": seconds,
+            **shape(tally(plan, self._size), self._size),
+            **metrics.token_metrics(plan, fragments),
+            "cache_bits": float(self._random.sum()) / len(fragments.tokens) - gain,
+            "cache_gain": gain,
+            "topic_mates": topics["mean"] if topics else None,
+            "link_mates": links["mean"] if links else None,
+            "attention": seen,
+        }
+
+    def _seen(self, plan: Array, fragments: Fragments, context: Context) -> Seen:
+        opens = span_openers(plan["chunk"], plan["group"], context["attention"])
+        starts, lengths = np.flatnonzero(np.append(opens, True)), self._drawn.buffer.lengths
+        bits, topics, links = metrics.cache_bits(plan, fragments, starts), self._topics, self._links
+        return {
+            **context,
+            "related_context": float(plan["length"][~opens].sum() / lengths.sum()),
+            "cache_gain": metrics.estimate(self._random - bits, lengths),
+            "cache_gain_over_alone": metrics.estimate(self._alone - bits, lengths),
+            "topic_mates": metrics.topic_mates(plan, starts, topics) if topics else None,
+            "link_mates": metrics.link_mates(plan, starts, links, self._drawn.ids)
+            if links
+            else None,
+        }
+
+    def _fragments(self, plan: Array) -> Fragments:
+        return self._drawn.buffer.fragments(plan["doc"], plan["start"], plan["length"])
+
+
+def flags_of(settings: Settings, tokenizer: str) -> str:
+    """What gives `pack` these settings, quoted for a shell."""
+    words = ["--tokenizer", tokenizer, "--chunk-size", str(settings.chunk_size)]
+    options, defaults = settings.options(), declared(PackOptions)
+    for name, value in options.items():
+        if name == "retriever" and not isinstance(value, str):  # an object has no flag
+            continue
+        if name == "strategy" or value != defaults[name].option.default:
+            for one in value if isinstance(value, tuple) else [value]:
+                words += [flag_of(name)] if one is True else [flag_of(name), str(one)]
+    is_named = isinstance(chosen := options["retriever"], str)
+    return shlex.join(words) + (
+        "" if is_named else f"  # in Python, with {describe_retriever(chosen)}"
+    )

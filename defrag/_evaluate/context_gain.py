@@ -25,7 +25,7 @@ _SCORED_CHUNKS = 4  # of a long document, so that one book cannot take all the t
 _RESAMPLES = 2000
 
 # The spans that a fragment sees, itself last, each as (doc, start, length).
-Context = tuple[tuple[int, int, int], ...]
+_InView = tuple[tuple[int, int, int], ...]
 
 
 def load_model(model: Any, tokenizer: Tokenizer, chunk_size: int) -> Any:
@@ -120,7 +120,7 @@ def context_gain(
     return {"model": name, "documents": len(docs), "tokens": int(paired.sum()), "rows": rows}
 
 
-def _contexts(plan: Array, attention: str, docs: Array, scored: Array) -> list[Context]:
+def _contexts(plan: Array, attention: str, docs: Array, scored: Array) -> list[_InView]:
     opens = span_openers(plan["chunk"], plan["group"], attention)
     first = np.maximum.accumulate(np.where(opens, np.arange(len(plan)), 0))
     (rows,) = np.nonzero(np.isin(plan["doc"], docs))

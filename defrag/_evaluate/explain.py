@@ -1,5 +1,7 @@
 """Why a chunk's documents are together."""
 
+import itertools
+from collections import Counter
 from collections.abc import Sequence
 from typing import Annotated
 
@@ -7,7 +9,7 @@ import numpy as np
 
 from retrievers import BM25Retriever, Fragments
 
-from .._core.arrays import Array, offsets_of
+from .._core.arrays import Array, changes, offsets_of
 from .._folder.chunks import Chunk
 from .._folder.reader import StoredFolder
 from .._folder.trace import Span, chunk_spans
@@ -19,6 +21,7 @@ _TERMS_SHOWN = 6
 
 class ExplainedSpan(Span):
     shared_terms: Annotated[list[str], "Its weightiest words that earlier ones of its group have."]
+    word_border: Annotated[float | None, "For a group's first: BM25's score with the one before."]
     text: Annotated[str, "Its tokens, decoded."]
 
 
@@ -27,20 +30,34 @@ def explain(folder: StoredFolder, tokenizer: Tokenizer, index: int) -> list[Expl
     background = _with_background(folder, index, tokenizer.vocabulary.pieces)
     terms, weights, offsets = BM25Retriever(signature_size=None).signatures(background)
     rows: list[ExplainedSpan] = []
-    earlier: dict[int, float] = {}
-    for i, (span, tokens) in enumerate(own_spans):
-        if rows and rows[-1]["group"] != span["group"]:
-            earlier = {}
-        text, at = tokenizer.decode(tokens), slice(offsets[i], offsets[i + 1])
-        own = dict(zip(terms[at].tolist(), weights[at].tolist(), strict=True))
-        spelled = BM25Retriever.spell(text) if earlier else {}
-        shared = sorted(
-            own.keys() & earlier.keys() & spelled.keys(), key=lambda t: -own[t] * earlier[t]
-        )
-        earlier |= {term: max(weight, earlier.get(term, 0)) for term, weight in own.items()}
-        words = [spelled[term] for term in shared[:_TERMS_SHOWN]]
-        rows.append({**span, "shared_terms": words, "text": text})
+    before: list[dict[int, float]] = []
+    for _, group in itertools.groupby(own_spans, lambda pair: pair[0]["group"]):
+        signatures, earlier, first = [], Counter[int](), len(rows)
+        for span, tokens in group:
+            text, at = tokenizer.decode(tokens), slice(offsets[len(rows)], offsets[len(rows) + 1])
+            signatures.append(
+                own := dict(zip(terms[at].tolist(), weights[at].tolist(), strict=True))
+            )
+            spelled = BM25Retriever.spell(text) if earlier else {}
+            shared = own.keys() & earlier.keys() & spelled.keys()
+            words = [spelled[term] for term in sorted(shared, key=lambda t: -own[t] * earlier[t])]
+            rows.append(
+                {**span, "shared_terms": words[:_TERMS_SHOWN], "word_border": None, "text": text}
+            )
+            earlier |= Counter(own)
+        pairs = itertools.product(signatures, before)
+        cosines = (sum(a[t] * b[t] for t in a.keys() & b.keys()) for a, b in pairs)
+        rows[first]["word_border"], before = max(cosines, default=None), signatures
     return rows
+
+
+def with_largest_groups(folder: StoredFolder, count: int) -> list[int]:
+    """The chunks whose largest group has the most fragments."""
+    sizes = np.zeros(len(folder), np.int64)
+    for shard in folder.shards():
+        (firsts,) = np.nonzero(changes(chunk := shard.column("chunk"), shard.column("group")))
+        np.maximum.at(sizes, chunk[firsts], np.diff(firsts, append=len(chunk)))
+    return list(np.argsort(-sizes, kind="stable")[:count].tolist())
 
 
 def _fragments(chunk: Chunk) -> list[Array]:

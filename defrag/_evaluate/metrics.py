@@ -1,28 +1,27 @@
 """Measures of a packing that need no retriever and no model: only tokens, and labels if there are any."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
+from retrievers import Fragments
 from retrievers._kernels import kernel, signed
 
 from .._core.arrays import Array
-from .._core.buffer import Buffer
 from .._core.plan import chunk_starts
 from .._plan.duplicates import Duplicates
-from .results import TokenMetrics
+from .results import Estimate, TokenMetrics
 
 _UNIGRAM_PRIOR = 2000.0
 _BIGRAM_PRIOR = 4.0
 _CHUNKS_SAMPLED = 2000  # for burstiness and diversity, whose means settle long before that
 
 
-def token_metrics(plan: Array, buffer: Buffer) -> TokenMetrics:
+def token_metrics(plan: Array, fragments: Fragments) -> TokenMetrics:
     """`plan` must be in training order."""
-    fragments = buffer.fragments(plan["doc"], plan["start"], plan["length"])
     starts = chunk_starts(plan)
     tokens, edges = fragments.tokens, fragments.offsets[starts]
     copies = Duplicates(fragments).copies(starts)
@@ -34,7 +33,6 @@ def token_metrics(plan: Array, buffer: Buffer) -> TokenMetrics:
         for a, b in pairwise(bigrams)
     ]
     return {
-        "cache_bits": _cache_bits(tokens, edges, np.bincount(tokens) / len(tokens)) / len(tokens),
         "near_duplicate_rate": float(plan["length"][copies].sum(dtype=np.int64) / len(tokens)),
         "burstiness": _mean([a for a in map(zipf_coefficient, chunks) if a is not None]),
         "diversity_within": _mean([len(b) / (len(chunks[i]) - 1) for i, b in enumerate(bigrams)]),
@@ -52,21 +50,30 @@ def zipf_coefficient(tokens: Array) -> float | None:
     return float(-(ranks @ np.log(counts)) / (ranks @ ranks))
 
 
-def topic_mates(plan: Array, topics: Sequence[Any]) -> float | None:
-    """The share of documents with a topic that sit in a chunk with another of that topic."""
+def estimate(sums: Array, counts: Array) -> Estimate:
+    """sums.sum() / counts.sum(), and its 95% interval if the rows are independent documents."""
+    mean = float(sums.sum() / counts.sum())
+    half = float(1.96 * np.linalg.norm(sums - mean * counts) / counts.sum())
+    return {"mean": mean, "low": mean - half, "high": mean + half}
+
+
+def topic_mates(plan: Array, starts: Array, topics: Sequence[Any]) -> Estimate | None:
+    """The share of documents with a topic that have another of that topic in their span."""
     labels = [_labels(value) for value in topics]
     hits: set[int] = set()
-    for docs in _members(plan):
+    for docs in _members(plan, starts):
         counts = Counter(topic for doc in docs for topic in labels[doc])
         hits.update(doc for doc in docs if any(counts[topic] > 1 for topic in labels[doc]))
     return _share(hits, labels)
 
 
-def link_mates(plan: Array, links: Sequence[Any], ids: Sequence[str | None]) -> float | None:
-    """The share of documents that link to one at hand, and sit in a chunk with such a one."""
+def link_mates(
+    plan: Array, starts: Array, links: Sequence[Any], ids: Sequence[str | None]
+) -> Estimate | None:
+    """The share of documents that link to one at hand, and have such a one in their span."""
     row_of = {name: row for row, name in enumerate(ids)}
     targets = [{row_of[name] for name in _labels(value) if name in row_of} for value in links]
-    hits = {doc for docs in _members(plan) for doc in docs if (targets[doc] & docs) - {doc}}
+    hits = {doc for docs in _members(plan, starts) for doc in docs if (targets[doc] & docs) - {doc}}
     return _share(hits, targets)
 
 
@@ -76,47 +83,50 @@ def _labels(value: Any) -> set[str]:
     }
 
 
-def _members(plan: Array) -> list[set[int]]:
-    return [set(plan["doc"][a:b].tolist()) for a, b in pairwise(chunk_starts(plan))]
+def _members(plan: Array, starts: Array) -> Iterator[set[int]]:
+    docs = plan["doc"].tolist()
+    return (set(docs[a:b]) for a, b in pairwise(starts.tolist()) if b - a > 1)
 
 
-def _share(hits: set[int], labels: Sequence[set[Any]]) -> float | None:
-    labelled = sum(map(bool, labels))
-    return len(hits) / labelled if labelled else None
+def _share(hits: set[int], labels: Sequence[set[Any]]) -> Estimate | None:
+    found = np.array([doc in hits for doc, own in enumerate(labels) if own])
+    return estimate(found, np.ones(len(found))) if len(found) else None
 
 
 def _mean(values: list[float]) -> float | None:
     return float(np.mean(values)) if values else None
 
 
+def cache_bits(plan: Array, fragments: Fragments, starts: Array) -> Array:
+    """Each document's cost under a unigram and bigram cache that restarts in each span."""
+    background = np.bincount(fragments.tokens) / len(fragments.tokens)
+    bits = _cache_bits(fragments.tokens, fragments.offsets, starts, background)
+    return np.bincount(plan["doc"], bits)
+
+
 @kernel
-def _cache_bits(tokens: Array, edges: Array, background: Array) -> float:
-    """The cost of the tokens under a unigram and bigram cache that restarts in each chunk."""
-    vocabulary, slots = len(background), 16
-    while slots < 3 * np.max(edges[1:] - edges[:-1]):
-        slots *= 2
+def _cache_bits(tokens: Array, offsets: Array, starts: Array, background: Array) -> Array:
+    vocabulary, bits = len(background), np.zeros(len(offsets) - 1)
     seen = np.zeros(vocabulary + 1, np.int32)
-    pairs, pair_counts = np.empty(slots, np.int64), np.zeros(slots, np.int32)
-    bits = 0.0
-    for chunk in range(len(edges) - 1):
-        ids, previous = tokens[edges[chunk] : edges[chunk + 1]], vocabulary
-        for position in range(len(ids)):
-            token = signed(ids[position])
+    for span in range(len(starts) - 1):
+        row, first = starts[span], offsets[starts[span]]
+        ids, previous, slots = tokens[first : offsets[starts[span + 1]]], vocabulary, 16
+        while slots < 3 * len(ids):
+            slots *= 2
+        pairs, pair_counts = np.empty(slots, np.int64), np.zeros(slots, np.int32)
+        for place in range(len(ids)):
+            row += first + place == offsets[row + 1]
+            token = signed(ids[place])
             pair = previous * vocabulary + token
             slot = (pair * 0x9E3779B1 >> 13) & (slots - 1)
             while pair_counts[slot] and pairs[slot] != pair:
                 slot = (slot + 1) & (slots - 1)
-            unigram = (seen[token] + _UNIGRAM_PRIOR * background[token]) / (
-                position + _UNIGRAM_PRIOR
-            )
-            contexts = max(seen[previous] - 1, 0)
-            bits -= np.log2(
-                (pair_counts[slot] + _BIGRAM_PRIOR * unigram) / (contexts + _BIGRAM_PRIOR)
-            )
+            unigram = (seen[token] + _UNIGRAM_PRIOR * background[token]) / (place + _UNIGRAM_PRIOR)
+            contexts = max(seen[previous] - 1, 0) + _BIGRAM_PRIOR
+            bits[row] -= np.log2((pair_counts[slot] + _BIGRAM_PRIOR * unigram) / contexts)
             pairs[slot], previous = pair, token
             pair_counts[slot] += 1
             seen[token] += 1
-        pair_counts[:] = 0
-        for position in range(len(ids)):
-            seen[ids[position]] = 0
+        for place in range(len(ids)):
+            seen[ids[place]] = 0
     return bits

@@ -9,7 +9,7 @@ import numpy as np
 from .._core.arrays import Array
 from .._core.files import atomic
 from .._core.plan import chunk_starts
-from .results import Comparison, Packing
+from .results import Comparison
 from .sample import Sample
 from .wording import comparison_tables
 
@@ -38,8 +38,8 @@ def write_page(path: Path, result: Comparison, plans: dict[str, Array], drawn: S
             _histogram("Fill", fills, np.linspace(0.9, 1, _BARS + 1), "90% or less", "100%"),
             _histogram("Fragments per chunk", counts, edges, "1", f"{_BARS * step} or more"),
         ],
-        scatter=_scatter(result["packings"]),
-        maps={name: _chunk_map(plan, drawn, size) for name, plan in plans.items()},
+        scatter=_scatter(result),
+        maps={name: _chunk_map(plans[name], drawn, size) for name in [result["winner"], *plans]},
     )
     with atomic(path) as file:
         file.write(page.encode(errors="backslashreplace"))
@@ -56,22 +56,21 @@ def _histogram(
     return {"title": title, "random": random, "shares": shares, "top": top, "ends": (left, right)}
 
 
-def _scatter(packings: list[Packing]) -> dict[str, object]:
-    """Points in a unit square: time on a logarithmic scale across, cache gain up."""
+def _scatter(result: Comparison) -> dict[str, object]:
+    """Points in a unit square: time on a logarithmic scale across, cache gain up.
+
+    Labels stand beside it in the order of the points' heights, one a line, so that none overlap.
+    """
+    packings, mode = result["packings"], result["default_attention"]
     times = np.log10([max(p["seconds"], 1e-3) for p in packings])
-    gains = np.array([p["cache_gain"] for p in packings])
+    gains = np.array([p["attention"][mode]["cache_gain_over_alone"]["mean"] for p in packings])
     first, last = int(np.floor(times.min())), int(np.floor(times.max())) + 1
-    low, height = gains.min(), max(np.ptp(gains), 0.01)
+    low, height, powers = gains.min(), max(np.ptp(gains), 0.01), range(first, last + 1)
     across, up = (times - first) / (last - first), (gains - low) / height
     return {
-        "points": list(
-            zip((p["name"] for p in packings), across.tolist(), up.tolist(), strict=True)
-        ),
-        "across": [
-            ((power - first) / (last - first), f"{10.0**power:g} s")
-            for power in range(first, last + 1)
-        ],
-        "up": [(share, f"{low + share * height:.2f}") for share in (0, 0.5, 1)],
+        "points": [(packings[i]["name"], across[i], up[i]) for i in np.argsort(-up, kind="stable")],
+        "across": [((power - first) / (last - first), f"{10.0**power:g} s") for power in powers],
+        "up": [(share, f"{low + share * height:.3f}") for share in (0, 0.5, 1)],
     }
 
 

@@ -2,11 +2,24 @@
 
 from typing import Annotated, TypedDict
 
-from .._core.report import Shape
+from .._core.report import Context, Shape
+
+
+class Estimate(TypedDict):
+    mean: Annotated[float, "The figure."]
+    low: Annotated[float, "The start of its 95% interval."]
+    high: Annotated[float, "The end."]
+
+
+class Seen(Context):
+    related_context: Annotated[float, "Share of tokens that follow another fragment in their span."]
+    cache_gain: Annotated[Estimate, "Bits a token saved against random with chunk attention."]
+    cache_gain_over_alone: Annotated[Estimate, "The same against each document alone."]
+    topic_mates: Annotated[Estimate | None, "Share of documents in a span with one of their topic."]
+    link_mates: Annotated[Estimate | None, "The same with one that they link to."]
 
 
 class TokenMetrics(TypedDict):
-    cache_bits: Annotated[float, "Bits a token of a cache model that restarts in each chunk."]
     near_duplicate_rate: Annotated[float, "Share of tokens after a near-duplicate in their chunk."]
     burstiness: Annotated[float | None, "The Zipf coefficient of a chunk's token counts."]
     diversity_within: Annotated[float | None, "Distinct bigrams / all bigrams of a chunk."]
@@ -16,15 +29,11 @@ class TokenMetrics(TypedDict):
 class Packing(Shape, TokenMetrics):
     name: Annotated[str, "Its strategy and retriever."]
     seconds: Annotated[float, "To retrieve and plan."]
+    attention: Annotated[dict[str, Seen], "By mode. The figures below are of whole chunks."]
+    cache_bits: Annotated[float, "Bits a token of a cache model that restarts in each chunk."]
     cache_gain: Annotated[float, "Cache bits saved against random packing."]
     topic_mates: Annotated[float | None, "Share of documents in a chunk with one of their topic."]
     link_mates: Annotated[float | None, "The same with one that they link to."]
-
-
-class Estimate(TypedDict):
-    mean: Annotated[float, "Over all tokens."]
-    low: Annotated[float, "The start of its 95% interval."]
-    high: Annotated[float, "The end."]
 
 
 class Gain(TypedDict):
@@ -45,7 +54,9 @@ class ContextGain(TypedDict):
 
 
 class Comparison(TypedDict):
-    verdict: Annotated[list[str], "What it all means."]
+    verdict: Annotated[list[str], "What it all means. The last line has the flags to use."]
+    default_attention: Annotated[str, "The mode that the verdict speaks of."]
+    winner: Annotated[str, "The packing to use."]
     tokenizer: Annotated[str, "Its name."]
     chunk_size: Annotated[int, "Tokens in a chunk."]
     records: Annotated[int, "In the input."]

@@ -1,14 +1,40 @@
-"""What a comparison means, in a few sentences."""
+"""What a comparison means under the default attention: one winner, and the evidence on it.
 
-from .results import Comparison, ContextGain, Packing
+Whether related packing pays at all is for a real model to say, or without one for the cache model.
+Among the packings that do, the model chooses, or else the corpus's labels, or else the cache model.
+"""
 
-BASELINES = ("random", "best-fit")
-_CLEAR_GAIN = 0.01  # bits a token; two random packings differ by a few thousandths
+from .._core.report import Context
+from .._views.context import short_context_notes
+from .contenders import BASELINES
+from .results import Comparison, Estimate, Gain, Packing
+
+_CLEAR_GAIN = 0.01  # bits a token; chance groups in unrelated text earn a few thousandths
+_BY_MODEL, _BY_CACHE = "context gain", "cache gain"
 
 
-def verdict(result: Comparison) -> list[str]:
-    lines = [_by_model(result["context_gain"])] if result["context_gain"] else []
-    lines.append(_by_cache(result["packings"]))
+def verdict(result: Comparison) -> tuple[str, list[str]]:
+    """The winner's name, and the sentences."""
+    mode, packings = result["default_attention"], {p["name"]: p for p in result["packings"]}
+    evidence = {name: _evidence(result, p) for name, p in packings.items() if name not in BASELINES}
+    opening = f"With {mode} attention, the default,"
+    if paying := [name for name in evidence if _pays(result, packings[name])]:
+        by = next(iter(evidence[paying[0]]))
+        winner, *others = sorted(paying, key=lambda name: -evidence[name][by]["mean"])
+        lines = [f"{opening} {winner} is best by {by}.", _figures(result, packings[winner])]
+        if close := [n for n in others if evidence[n][by]["high"] >= evidence[winner][by]["low"]]:
+            lines.append(f"Its interval overlaps that of {' and '.join(close)}.")
+    else:
+        winner, judge = BASELINES[1], "the cache model"
+        if any(_BY_MODEL in found for found in evidence.values()):
+            judge = "the language model, which outranks the other figures,"
+        lines = [
+            f"{opening} nothing beats the baselines: {judge} finds no clear gain over both random "
+            f"packing and each document alone. So {winner} will do."
+        ]
+        lines += [_figures(result, packings[name]) for name in evidence]
+    contexts: list[Context] = [packings[winner]["attention"][mode]]
+    lines += short_context_notes(contexts, result["chunk_size"], mode)
     if result["sampled"]:
         lines.append(
             f"These are {result['documents']:,} of {result['records']:,} records. A sample understates "
@@ -16,33 +42,46 @@ def verdict(result: Comparison) -> list[str]:
         )
     if not result["context_gain"]:
         lines.append("Cache gain also rewards repeated text; --model asks a real language model.")
-    return [*lines, "This forecasts a benefit. It does not replace a training run."]
+    return winner, [*lines, "This is a forecast. It does not replace a training run."]
 
 
-def _by_cache(packings: list[Packing]) -> str:
-    rival = max((p for p in packings if p["name"] in BASELINES), key=lambda p: p["cache_gain"])
-    best = max(packings, key=lambda p: p["cache_gain"])
-    if best["cache_gain"] < rival["cache_gain"] + _CLEAR_GAIN:
-        return f"By cache gain, nothing beats the baselines: {rival['name']} is as good as any."
-    return (
-        f"By cache gain, {best['name']} is best: it saves {best['cache_gain']:.3f} bits a token, where "
-        f"{rival['name']} saves {rival['cache_gain']:.3f}. Its fill is {best['fill']:.1%}, with "
-        f"{best['needless_cuts']:,} needless cuts."
+def _model_row(result: Comparison, packing: Packing) -> Gain | None:
+    rows = result["context_gain"]["rows"] if result["context_gain"] else []
+    view = packing["name"], result["default_attention"]
+    return next((row for row in rows if (row["name"], row["attention"]) == view), None)
+
+
+def _evidence(result: Comparison, packing: Packing) -> dict[str, Estimate]:
+    """The weightiest first."""
+    seen, row = packing["attention"][result["default_attention"]], _model_row(result, packing)
+    found = {
+        _BY_MODEL: row["over_alone"] if row else None,
+        "link mates": seen["link_mates"],
+        "topic mates": seen["topic_mates"],
+        _BY_CACHE: seen["cache_gain_over_alone"],
+    }
+    return {name: estimate for name, estimate in found.items() if estimate}
+
+
+def _pays(result: Comparison, packing: Packing) -> bool:
+    if result["context_gain"] and any(_model_row(result, p) for p in result["packings"][2:]):
+        row = _model_row(result, packing)
+        return row is not None and min(row["over_alone"]["low"], row["over_random"]["low"]) > 0
+    seen = packing["attention"][result["default_attention"]]
+    return min(seen["cache_gain_over_alone"]["low"], seen["cache_gain"]["low"]) > _CLEAR_GAIN
+
+
+def _figures(result: Comparison, packing: Packing) -> str:
+    units = {
+        _BY_MODEL: " nats a token over each document alone",
+        _BY_CACHE: " bits a token over each document alone",
+    }
+    listed = "; ".join(
+        "{} {mean:.3f} [{low:.3f}, {high:.3f}]".format(name, **found) + units.get(name, "")
+        for name, found in _evidence(result, packing).items()
     )
-
-
-def _by_model(gain: ContextGain) -> str:
-    ours = [row for row in gain["rows"] if row["name"] not in BASELINES]
-    clear = [row for row in ours if row["over_alone"]["low"] > 0 and row["over_random"]["low"] > 0]
-    if not clear:
-        return (
-            f"With {gain['model']}, nothing beats the baselines: no packing is clearly better than "
-            "both random packing and each document alone."
-        )
-    best = min(clear, key=lambda row: row["loss"])
-    saved = best["over_alone"]
+    related = packing["attention"][result["default_attention"]]["related_context"]
     return (
-        f"With {gain['model']}, {best['name']} with {best['attention']} attention is best: it saves "
-        f"{saved['mean']:.3f} nats a token over each document alone (95% interval {saved['low']:.3f} "
-        f"to {saved['high']:.3f}), {best['over_alone_copied']['mean']:.3f} of them on copied n-grams."
+        f"In {packing['name']}, {related:.1%} of tokens follow a relative, at a fill of "
+        f"{packing['fill']:.1%} with {packing['needless_cuts']:,} needless cuts. With 95% intervals: {listed}."
     )

@@ -1,56 +1,84 @@
 """The rows of the evaluator's tables, for the terminal and the page alike."""
 
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
+    from .._core.report import Context
     from .results import Comparison
 
 Table = list[list[str]]
 
-_ROWS: dict[str, tuple[str, Callable[[Any], str]]] = {
-    "chunks": ("chunks", "{:,}".format),
-    "fill": ("fill", "{:.2%}".format),
-    "padding": ("padding tokens", "{:,}".format),
+_COUNT, _DECIMAL, _SHARE = "{:,}", "{:.3f}", "{:.1%}"
+# Each figure's label and format.
+_ROWS = {
+    "chunks": ("chunks", _COUNT),
+    "fill": ("fill", "{:.2%}"),
+    "padding": ("padding tokens", _COUNT),
     "fragments_per_chunk": (
         "fragments per chunk: mean / p95 / max",
-        "{mean:.1f} / {p95} / {max}".format_map,
+        "{0[mean]:.1f} / {0[p95]} / {0[max]}",
     ),
-    "fragments_per_document": ("fragments per document", "{:.3f}".format),
-    "documents_cut": ("documents cut", "{:,}".format),
-    "needless_cuts": ("needless cuts", "{:,}".format),
-    "related_context": ("tokens with related context", "{:.1%}".format),
-    "near_duplicates": ("documents with a near-duplicate", "{:,}".format),
-    "near_duplicates_kept_apart": ("near-duplicates kept apart", "{:,}".format),
-    "cache_gain": ("cache gain, bits a token", "{:.3f}".format),
-    "topic_mates": ("topic mates", "{:.3f}".format),
-    "link_mates": ("link mates", "{:.3f}".format),
-    "near_duplicate_rate": ("tokens after a near-duplicate", "{:.2%}".format),
-    "burstiness": ("burstiness (Zipf coefficient)", "{:.3f}".format),
-    "diversity_within": ("diversity within chunks", "{:.3f}".format),
-    "diversity_between": ("diversity between chunks", "{:.3f}".format),
-    "seconds": ("seconds to retrieve and plan", "{:.2f}".format),
+    "fragments_per_document": ("fragments per document", _DECIMAL),
+    "documents_cut": ("documents cut", _COUNT),
+    "needless_cuts": ("needless cuts", _COUNT),
+    "related_context": ("tokens with related context", _SHARE),
+    "near_duplicates": ("documents with a near-duplicate", _COUNT),
+    "near_duplicates_kept_apart": ("near-duplicates kept apart", _COUNT),
+    "near_duplicate_rate": ("tokens after a near-duplicate", "{:.2%}"),
+    "burstiness": ("burstiness (Zipf coefficient)", _DECIMAL),
+    "diversity_within": ("diversity within chunks", _DECIMAL),
+    "diversity_between": ("diversity between chunks", _DECIMAL),
+    "seconds": ("seconds to retrieve and plan", "{:.2f}"),
+    "median_span": ("median span", _COUNT),
+    "2048": ("see over 2k", _SHARE),
+    "8192": ("see over 8k", _SHARE),
+    "32768": ("see over 32k", _SHARE),
+}
+_SEEN = {
+    "cache_gain": ("cache gain over random", "{0[mean]:.3f}"),
+    "cache_gain_over_alone": ("cache gain over alone", "{0[mean]:.3f}"),
+    "topic_mates": ("topic mates", "{0[mean]:.3f}"),
+    "link_mates": ("link mates", "{0[mean]:.3f}"),
+    **{key: _ROWS[key] for key in ("median_span", "2048", "8192", "32768")},
 }
 
 
-def figures_table(chunk_size: int, columns: Sequence[tuple[str, Mapping[str, object]]]) -> Table:
-    """A column a packing. Figures that were not measured have no row."""
-    rows = [
-        [label, *("-" if found[key] is None else show(found[key]) for _, found in columns)]
-        for key, (label, show) in _ROWS.items()
+def figures_table(
+    corner: str,
+    columns: Sequence[tuple[str, Mapping[str, object]]],
+    rows: Mapping[str, tuple[str, str]] = _ROWS,
+) -> Table:
+    """Figures that were not measured have no row."""
+    return [[corner, *(name for name, _ in columns)]] + [
+        [label, *("-" if found[key] is None else form.format(found[key]) for _, found in columns)]
+        for key, (label, form) in rows.items()
         if any(found.get(key) is not None for _, found in columns)
     ]
-    return [[f"chunk size {chunk_size:,}", *(name for name, _ in columns)], *rows]
+
+
+def context_title(context: "Context") -> str:
+    return context["attention"] + (
+        "" if context["source"] is None else f", source {context['source']}"
+    )
+
+
+def context_cells(context: "Context") -> Mapping[str, object]:
+    return {**context, **context["seeing_more_than"]}
 
 
 def comparison_tables(result: "Comparison") -> dict[str, Table]:
     """Each table by its caption."""
+    packings, default = result["packings"], result["default_attention"]
     caption = (
         f"{result['documents']:,} documents, {result['tokens']:,} tokens of {result['tokenizer']}"
     )
-    tables = {
-        caption: figures_table(result["chunk_size"], [(p["name"], p) for p in result["packings"]])
-    }
+    corner = f"chunk size {result['chunk_size']:,}"
+    tables = {caption: figures_table(corner, [(p["name"], p) for p in packings])}
+    for mode in sorted(packings[0]["attention"], key=lambda mode: mode != default):
+        columns = [(p["name"], context_cells(p["attention"][mode])) for p in packings]
+        caption = f"What tokens see with {mode} attention" + ", the default" * (mode == default)
+        tables[caption] = figures_table("", columns, _SEEN)
     if gain := result["context_gain"]:
         interval = "{mean:+.3f} [{low:+.3f}, {high:+.3f}]".format_map
         caption = (

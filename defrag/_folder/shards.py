@@ -28,7 +28,7 @@ def chunks_per_shard(chunks: int, spans: int, chunk_size: int) -> int:
 
 def span_table(spans: Array, **others: Any) -> Any:
     columns = {
-        name: arrow.from_numbers(spans[name] if name == "score" else spans[name].astype(np.int64))
+        name: arrow.from_numbers(spans[name].astype("f4" if name in ("score", "border") else "i8"))
         for name in spans.dtype.names or ()
     }
     return pa.table(columns | others)

@@ -17,6 +17,7 @@ class Span(TypedDict):
     doc_length: Annotated[int, "The document's tokens."]
     group: Annotated[int, "From 0 in each chunk."]
     score: Annotated[float, "The best with an earlier fragment of its group; 0 for the first."]
+    border: NotRequired[Annotated[float, "For a first: with the group before, if neighbours."]]
     id: Annotated[str | None, "The record's own id."]
     file: Annotated[str, "The input that it came from."]
     line: Annotated[int, "Its line or row there, from 1."]

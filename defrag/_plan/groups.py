@@ -9,7 +9,7 @@ from retrievers._kernels import kernel, signed
 
 from .._core.arrays import Array, changes
 from .._core.plan import running_in_chunk
-from .neighbours import Graph
+from .neighbours import Graph, Neighbours
 
 MAX_GROUP = 128  # fragments; bounds the pairs that are checked for near-duplicates
 
@@ -29,8 +29,10 @@ def related_order(chunk_of: Array, fragments: Fragments, graph: Graph) -> Array:
     return ordered
 
 
-def grouped(plan: Array, nodes: Array, graph: Graph, split_runs: Callable[[Array], None]) -> Array:
-    """Fill in `group` and `score`. `nodes` names each span's node in the graph, or holds -1.
+def grouped(
+    plan: Array, nodes: Array, near: Neighbours, graph: Graph, split_runs: Callable[[Array], None]
+) -> Array:
+    """Fill in `group`, `score` and `border`. `nodes` names each span's node, or holds -1.
 
     `split_runs` marks the further spans that must open a group, to keep near-duplicates apart.
     """
@@ -42,7 +44,18 @@ def grouped(plan: Array, nodes: Array, graph: Graph, split_runs: Callable[[Array
     # A new split may have cut later fragments off from their relatives, so look again.
     plan["score"] = _open_runs(nodes, opens, *graph)
     plan["group"] = running_in_chunk(plan, opens) + opens - 1
+    plan["border"][opens] = _borders(nodes, np.cumsum(opens) - 1, near.ids, near.scores)
+    plan["border"][plan["group"] == 0] = 0
     return plan
+
+
+def _borders(nodes: Array, runs: Array, ids: Array, scores: Array) -> Array:
+    """For each run, the best score between it and the one before."""
+    run_of, best = np.full(len(ids) + 1, -2), np.zeros(runs.max(initial=-1) + 1, np.float32)
+    run_of[nodes[nodes >= 0]] = runs[nodes >= 0]
+    rows, columns = np.nonzero(abs(run_of[:-1, None] - run_of[ids]) == 1)
+    np.maximum.at(best, np.maximum(run_of[rows], run_of[ids[rows, columns]]), scores[rows, columns])
+    return best
 
 
 @kernel

@@ -1,11 +1,10 @@
 """Ask a retriever for neighbours, trust nothing it says, and make a graph of the answer."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from retrievers import Fragments, Retriever, RetrieverError
+from retrievers import Fragments, Retriever, RetrieverError, traits_of
 from retrievers._kernels import kernel
 
 from .._core.arrays import Array
@@ -30,21 +29,22 @@ class Neighbours(NamedTuple):
     by_chance: bool
 
     def related(self) -> Array:
-        return self.scores > np.sqrt(self.thresholds[:, None] * self.thresholds[self.ids])
+        return np.asarray(
+            self.scores > np.sqrt(self.thresholds[:, None] * self.thresholds[self.ids])
+        )
 
 
 class CheckedSearch:
     """A search whose answers are in range, best first, and free of repeats and of the query."""
 
     def __init__(self, retriever: Retriever, fragments: Fragments) -> None:
-        self._name, self._size = type(retriever).__name__, len(fragments)
+        self._retriever, self._size = retriever, len(fragments)
         try:
             self._search = retriever.index(fragments) if self._size > 1 else None
         except RetrieverError as error:
             raise self._error(str(error)) from error
         if self._size > 1 and not callable(self._search):
             raise self._error("index() must return a search function")
-        self.chance: Callable[[], Array] | None = getattr(self._search, "chance", None)
 
     def __call__(self, queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
         if self._search is None:
@@ -71,8 +71,20 @@ class CheckedSearch:
             usable &= allowed[ids]
         return _tidied(ids, np.where(usable, np.minimum(scores, 1), 0).astype(np.float32), k)
 
+    def neighbours(self, k: int, threshold: float | None) -> Neighbours:
+        """Of all fragments. This ends the search: its index is the largest thing a worker holds."""
+        ids, scores = self(np.arange(self._size), k)
+        chance, self._search = getattr(self._search, "chance", None), None
+        if threshold is None and chance and traits_of(self._retriever).by_chance:
+            levels = np.asarray(chance(), np.float32)
+            if levels.shape != (self._size,) or not (levels >= 0).all():
+                raise self._error("chance() must give a score of 0 or more for each fragment")
+            return Neighbours(ids, scores, levels, True)
+        fixed = self._retriever.threshold if threshold is None else threshold
+        return Neighbours(ids, scores, np.full(self._size, float(fixed)), False)
+
     def _error(self, problem: str) -> DefragError:
-        return DefragError(f"retriever {self._name}: {problem}")
+        return DefragError(f"retriever {type(self._retriever).__name__}: {problem}")
 
 
 @kernel

@@ -22,7 +22,7 @@ from .._core.plan import (
     renumbered,
     without_partial_end,
 )
-from .._core.report import tally, tally_duplicates, total
+from .._core.report import tally, tally_duplicates, tally_thresholds, total
 from .._core.settings import Settings
 from .._core.tables import table_of
 from .duplicates import Duplicates
@@ -39,8 +39,8 @@ class Planned(NamedTuple):
 
     plan: Array
     ends: Array
-    #: If they were asked for: its near-duplicates, and all counts of its random packing.
-    duplicates: Counter[str]
+    #: If they were asked for: its near-duplicates and thresholds, and all counts of its random packing.
+    counts: Counter[str]
     baseline: Counter[str]
 
 
@@ -100,7 +100,7 @@ class Packer:
         """In the plans, row i of the buffer is document docs[i]."""
         within, size = self.options["within"], self.chunk_size
         keys = value_numbers(buffer.metadata[within]) if within else np.zeros(len(buffer))
-        plans, ends, duplicates, baselines = [], [], [], []
+        plans, ends, counts, baselines = [], [], [], []
         for _, rows in rows_by_value(keys):
             part = buffer.take(rows)
             task = Task(part, size, self.options, self.retriever, rng, threads)
@@ -113,12 +113,13 @@ class Packer:
                     random = _with_groups(task.in_order(order), task, relations, False)
                 seen = relations or Relations(task, task.pieces()[1])
                 families = np.append(seen.duplicates.family, -1)[seen.node_of]
-                duplicates.append(tally_duplicates(plan, families))
+                counts.append(tally_duplicates(plan, families))
+                counts += [tally_thresholds(*relations.neighbours[2:])] if relations else []
                 baselines += [tally(random, size), tally_duplicates(random, families)]
             plan, end = without_partial_end(plan, size) if self.cuts else (plan, plan[:0])
             plans.append(renumbered(plan, docs[rows]))
             ends.append(renumbered(end, docs[rows]))
-        return Planned(joined(plans), joined(ends), total(duplicates), total(baselines))
+        return Planned(joined(plans), joined(ends), total(counts), total(baselines))
 
     def join_ends(self, ends: list[Array]) -> tuple[Array, Array]:
         """Chunks from the partial last chunks of several plans, and the spans that are left out."""
@@ -146,4 +147,4 @@ def _with_groups(plan: Array, task: Task, relations: Relations | None, is_cut: b
         lengths = plan["length"] % task.chunk_size  # a full piece has no company
         pieces = task.buffer.fragments(plan["doc"], plan["start"], lengths, task.threads)
         split_runs = partial(Duplicates(pieces).split_runs, np.arange(len(plan)))
-    return grouped(plan, nodes, relations.graph, split_runs)
+    return grouped(plan, nodes, relations.neighbours, relations.graph, split_runs)

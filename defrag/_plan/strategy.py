@@ -71,14 +71,7 @@ class Relations:
 
     @cached_property
     def neighbours(self) -> Neighbours:
-        assert self.task.retriever is not None
-        ids, scores = self.search(np.arange(len(self.nodes)), self.k)
-        chosen, chance = self.task.options["threshold"], self.search.chance
-        del self.search  # the index is the largest thing a worker holds
-        if chosen is None and chance:
-            return Neighbours(ids, scores, chance(), True)
-        fixed = self.task.retriever.threshold if chosen is None else chosen
-        return Neighbours(ids, scores, np.full(len(ids), float(fixed)), False)
+        return self.search.neighbours(self.k, self.task.options["threshold"])
 
     @cached_property
     def graph(self) -> Graph:

@@ -14,7 +14,7 @@ from .workers import Workers
 class PlanSummary(TypedDict):
     chunks: int
     spans: int
-    duplicates: Tally
+    counts: Tally
     baseline: Tally
     left_out: list[list[int]]
 
@@ -51,11 +51,11 @@ def _finished(job: Job, number: int) -> PlanSummary | None:
 
 
 def _finish(job: Job, number: int, planned: Planned, left_out: list[list[int]]) -> PlanSummary:
-    plan, _, duplicates, baseline = planned
+    plan, _, counts, baseline = planned
     save_array(job.folders.plans / f"plan-{number}.npy", plan)
     save_array(job.folders.plans / f"starts-{number}.npy", chunk_starts(plan))
     summary = PlanSummary(
-        chunks=chunk_count(plan), spans=len(plan), duplicates=duplicates, baseline=baseline,
+        chunks=chunk_count(plan), spans=len(plan), counts=counts, baseline=baseline,
         left_out=left_out,
     )  # fmt: skip
     write_json(job.folders.plans / f"plan-{number}.json", summary)

@@ -19,6 +19,7 @@ from .._folder.chunks import Chunks
 from .._folder.output import STAGED
 from .._folder.reader import StoredFolder
 from .._folder.shards import write_shard
+from .._views.context import with_context
 from .._views.order import Blend
 
 
@@ -42,7 +43,10 @@ def reshuffle(
         plan = spans(**{name: chunks.column(name) for name in SPAN_DTYPE.names or ()})
         tallies.append(tally(plan, manifest["chunk_size"]))
     manifest = manifest | {"files": files}
-    return _blended(manifest, inputs, blend, total(tallies), drawn) if inputs[1:] else manifest
+    if len(inputs) > 1:
+        manifest = _blended(manifest, inputs, blend, total(tallies), drawn)
+        manifest["report"] = with_context(manifest["report"], work / STAGED, manifest, len(inputs))
+    return manifest
 
 
 def _deal(
@@ -59,8 +63,11 @@ def _deal(
             drawn += int(shard.loads[np.unique(rows[at])].sum())
             for pile, among in rows_by_value(places[at] // step):
                 batch = shard.take(rows[at[among]])
-                columns = dict(zip(batch.table.column_names, batch.table.columns, strict=True))
+                columns = dict.fromkeys(SPAN_DTYPE.names or ())  # in one order, whatever their age
+                columns |= {name: batch.table[name] for name in batch.table.column_names}
                 new = {"chunk": np.repeat(places[at[among]], np.diff(batch.starts))}
+                if columns["border"] is None:  # the first release's folders have none
+                    new["border"] = np.zeros(len(batch.table), np.float32)
                 if len(inputs) > 1:
                     columns.pop("within", None)
                     new["input"] = batch.column("input") + earlier_inputs

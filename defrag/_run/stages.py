@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from .._core.files import atomic, describe_file
 from .._core.ledger import balances, summed
 from .._core.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, Manifest
-from .._core.report import StoredReport, Tally, figures, total
+from .._core.report import StoredReport, Tally, figures, threshold_of, total
 from .._folder.output import Recipe
 from .._plan.packer import Packer
 from .._plan.retrieval import check_embeddings, describe_retriever
 from .._read.rows import Source
+from .._views.context import with_context
 from .job import Job
 from .planning import plan_buffers
 from .routing import route
@@ -38,7 +39,7 @@ def run_stages(job: Job, recipe: Recipe, sources: Sequence[Source], workers: Wor
         files |= shard["files"]
 
     # The ledger's three counts come from three different stages, so their balance is a real check.
-    packed = total([*(shard["tally"] for shard in shards), *(plan["duplicates"] for plan in plans)])
+    packed = total([*(shard["tally"] for shard in shards), *(plan["counts"] for plan in plans)])
     ledger["tokens_placed"], ledger["spans_left_out"] = packed["tokens"], plans[-1]["left_out"]
     if dropped := sum(length for _, _, length in ledger["spans_left_out"]):
         ledger["tokens_left_out"]["last partial chunk"] = dropped
@@ -53,7 +54,7 @@ def run_stages(job: Job, recipe: Recipe, sources: Sequence[Source], workers: Wor
         "inputs": recipe["inputs"],
         **layout,  # type: ignore[typeddict-item]
         "ledger": ledger,
-        "report": report | {"buffers": buffers},
+        "report": with_context(report | {"buffers": buffers}, job.staged, layout, 0),
         "files": files,
     }
 
@@ -73,5 +74,6 @@ def _report(packer: Packer, packed: Tally, random: Tally, has_targets: bool) -> 
         "chunk_size": size,
         "packed": ours,
         "random": figures(random, size, strategy.retrieves),
+        "threshold": threshold_of(packed),
         "notes": notes,
     }

@@ -17,6 +17,8 @@ def test_no_name_argument_flag_or_key_of_a_release_is_gone():
     now = as_lines(surface())
     # An object that has gained members is still there.
     now += [line.rpartition("/")[0] for line in now]
+    # And a flag that was required may become optional.
+    now += [line.rpartition("/")[0] + "/required" for line in now if line.startswith("/flags")]
     releases = list(FIXTURES.glob("surface-*.txt"))
     assert releases
     for release in releases:
@@ -41,9 +43,10 @@ def test_help_lists_every_option(function):
 
 def test_results_have_the_keys_that_they_declare(packed, records, tmp_path):
     def check(value, hint):
-        if isinstance(value, list):
-            for item in value:
-                check(item, typing.get_args(hint)[0])
+        if isinstance(value, list) or typing.get_origin(hint) is dict:
+            for item in value if isinstance(value, list) else value.values():
+                check(item, typing.get_args(hint)[-1])
+            return
         for kind in filter(typing.is_typeddict, [hint, *typing.get_args(hint)]):
             if isinstance(value, dict):
                 assert kind.__required_keys__ <= value.keys() <= kind.__annotations__.keys()

@@ -138,3 +138,19 @@ def test_progress_shows_on_a_terminal(tmp_path, corpus):
     )
     shown = os.read(ours, 1 << 16).decode()
     assert "tokenizing" in shown and "B/s" in shown
+
+
+def test_show_finds_the_largest_groups_or_a_random_few(packed):
+    def shown(*flags):
+        spans = json.loads(cli("show", packed.path, "--json", *flags).stdout)
+        return list(dict.fromkeys(span["chunk"] for span in spans))
+
+    largest = [np.bincount(chunk.spans["group"]).max() for chunk in packed]
+    assert [largest[n] for n in shown("--largest", 3)] == sorted(largest)[:-4:-1]
+    assert shown() == packed.find("largest", 1)
+    assert (
+        shown("--random", 4, "--seed", 1) == packed.find("random", 4, 1) != packed.find("random", 4)
+    )
+    assert "give one of" in cli("show", packed.path, 0, "--random", 1, ok=False).stderr
+    mixed = next(n for n, chunk in enumerate(packed) if chunk.spans["group"].max())
+    assert "with the group before" in cli("show", packed.path, mixed).stdout

@@ -1,8 +1,9 @@
 import json
 import math
+import shlex
 import shutil
 from collections import Counter
-from itertools import pairwise
+from itertools import combinations, pairwise
 
 import numpy as np
 import pytest
@@ -12,6 +13,7 @@ from support import TEXTS, byte_ids, cli, load, members, tiny_model, topical
 import defrag
 from defrag._evaluate.metrics import zipf_coefficient
 from defrag._evaluate.verdict import verdict
+from retrievers import BM25Retriever, _encoder
 
 DISTILGPT2 = "distilbert/distilgpt2"
 
@@ -104,7 +106,7 @@ def test_a_sample_is_bounded_uniform_and_owned_up_to(tmp_path):
     )
     assert (result["documents"], result["records"]) == (300, 2000)
     assert result["tokens"] / 300 == pytest.approx(11.5, abs=1)
-    assert "understates" in result["verdict"][1]
+    assert any("understates" in line for line in result["verdict"])
 
 
 def test_the_verdict_says_when_nothing_helps():
@@ -138,9 +140,12 @@ def test_context_gain_is_the_models_loss_and_shows_copies_apart():
     assert sum(parts) == pytest.approx(group["over_alone"]["mean"]) and parts[0] > parts[1]
     assert rows["related (bm25)", "document"]["over_alone"] == {"mean": 0, "low": 0, "high": 0}
     # Among so few documents random packing meets copies too, so set that interval both ways.
-    for low, sentence in ((0.01, "group attention is best"), (-0.01, "nothing beats")):
+    for low, sentence in (
+        (0.01, "related (bm25) is best by context gain"),
+        (-0.01, "nothing beats"),
+    ):
         group["over_random"]["low"] = low
-        assert sentence in verdict(result)[0]
+        assert sentence in verdict(result)[1][0]
 
     model = AutoModelForCausalLM.from_pretrained(DISTILGPT2)
     tokenizer = AutoTokenizer.from_pretrained(DISTILGPT2)
@@ -176,7 +181,10 @@ def test_the_page_opens_chunks_and_keeps_text_as_text(tmp_path):
 
     markup = "</pre><script>document.title='ran'</script><img src=x> &amp; {{ 7*7 }}"
     rows = [{"id": f'"><b>{i}', "text": f"{markup} {r['text']}"} for i, r in enumerate(topical(60))]
-    result = compare(rows, html=tmp_path / "report.html")
+    twins = [BM25Retriever(k1=k1) for k1 in (0.9, 0.91, 0.92)]  # whose points all but coincide
+    result = compare(
+        rows, retrievers=twins, strategies=["related", "path"], html=tmp_path / "report.html"
+    )
     with pytest.raises(defrag.DefragError, match="--overwrite"):
         compare(rows, html=tmp_path / "report.html")
     with sync_playwright() as playwright:
@@ -193,7 +201,13 @@ def test_the_page_opens_chunks_and_keeps_text_as_text(tmp_path):
         chunk.locator("summary").click()
         assert chunk.locator("pre").first.inner_text() in {row["text"] for row in rows}
         assert page.locator("script, img, b").count() == 0 and len(requests) == 1
-        assert page.locator("svg").count() == 5
+        assert page.locator("svg").count() == 15
+        assert page.locator(".packing[open] > summary").all_inner_texts() == [result["winner"]]
+        assert {"cache gain", "median span"} <= set(page.locator("dt").all_inner_texts())
+        boxes = [label.bounding_box() for label in page.locator(".plot li, svg text").all()]
+        for a, b in combinations(boxes, 2):
+            sides = (("x", "width"), ("y", "height"))
+            assert any(a[at] + a[size] <= b[at] or b[at] + b[size] <= a[at] for at, size in sides)
 
 
 def test_the_baseline_keeps_to_within(pack, records):
@@ -201,3 +215,53 @@ def test_the_baseline_keeps_to_within(pack, records):
     assert random["chunks"] == len(pack(records, 2048, strategy="random", within="topic"))
     assert random["topic_mates"] == 1 and random["padding"] > 2048
     assert related["fill"] == pack(records, 2048, within="topic").report()["packed"]["fill"]
+
+
+def test_each_attention_mode_has_its_own_figures(records, packed):
+    result = compare(records, topic_field="topic")
+    seen, documents = result["packings"][-1]["attention"], byte_ids(r["text"] for r in records)
+    groups = members(packed.path, "chunk", "group")
+    bits = cache_bits([[token for doc in docs for token in documents[doc]] for docs in groups])
+    gain = seen["group"]["cache_gain_over_alone"]
+    assert gain["low"] < gain["mean"] == pytest.approx(cache_bits(documents) - bits)
+    mated = [
+        sum(records[o]["topic"] == records[d]["topic"] for o in g) > 1 for g in groups for d in g
+    ]
+    assert seen["group"]["topic_mates"]["mean"] == pytest.approx(np.mean(mated))
+    assert seen["group"]["related_context"] == packed.report()["packed"]["related_context"]
+    assert seen["document"]["cache_gain_over_alone"]["high"] == pytest.approx(0, abs=1e-9)
+    for context in packed.report()["context"]:
+        assert context.items() <= seen[context["attention"]].items()
+
+
+def test_the_verdict_is_on_what_the_trainer_sees_and_ends_with_flags_that_pack_takes(
+    corpus, tmp_path
+):
+    hidden = compare(corpus, threshold=0.99)
+    assert hidden["winner"] == "best-fit" and "nothing beats" in hidden["verdict"][0]
+    assert hidden["packings"][-1]["cache_gain"] > hidden["packings"][1]["cache_gain"] + 0.05
+    options = {
+        "strategies": ["chain", "related"],
+        "exclude": ["it's $(odd)"],
+        "bos": True,
+        "fill": 0.9,
+    }
+    result = compare(corpus, topic_field="topic", **options)
+    assert f"{result['winner']} is best by topic mates" in result["verdict"][0]
+    flags = shlex.split(result["verdict"][-1].removeprefix("Pack with: "))
+    report = json.loads(cli("pack", corpus, "-o", tmp_path / "out", "--json", *flags).stdout)
+    (row,) = (row for row in result["packings"] if row["name"] == result["winner"])
+    assert "it's $(odd)" in flags and report["packed"]["fill"] == row["fill"]
+    assert report["packed"]["related_context"] == row["attention"]["group"]["related_context"]
+
+
+def test_no_contender_is_timed_on_anothers_embeddings(monkeypatch):
+    embedded, real = Counter(), _encoder.Encoder._encode
+    monkeypatch.setattr(
+        _encoder.Encoder,
+        "_encode",
+        lambda self, texts, n: embedded.update(texts) or real(self, texts, n),
+    )
+    texts = [f"The number is {i}." for i in range(140)]  # the warm-up does not reach the last
+    compare(texts, retrievers=["dense", "hybrid"])
+    assert embedded[texts[-1]] == 2

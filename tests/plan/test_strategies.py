@@ -23,6 +23,7 @@ from support import (
 from defrag._core.buffer import Buffer
 from defrag._plan.best_fit import best_fit
 from defrag._plan.duplicates import Duplicates
+from defrag._plan.strategies.related.budget import budget_for
 from retrievers import Fragments
 
 MODES = [{"strategy": name} for name in STRATEGIES] + [{"exact": True}]
@@ -180,13 +181,10 @@ def test_families_follow_the_exact_jaccard_similarity():
     assert not found[~true].any() and found[true].mean() >= 0.99
 
 
-def test_a_long_document_is_cut_where_its_subject_changes(pack):
-    first, second = ([*range(start, start + 10)] for start in (10, 100))
-    documents = [first * 2 + second * 6 + second[:4], first * 6 + first[:4] + second * 2]
-    spans = load(pack([*([*ids[:-1], 256] for ids in documents), [7, 8]], 64).path)[1]
-    assert sorted((s["doc"], s["start"]) for s in spans if s["length"] == 20) == [(0, 0), (1, 64)]
-    (head,) = (s for s in spans if (s["doc"], s["start"]) == (0, 0))
-    assert head["offset"] == max(s["offset"] for s in spans if s["chunk"] == head["chunk"]) > 0
+def test_work_follows_from_effort_and_the_shape_of_chunks_alone():
+    few, many, roomy = (np.full(n, size) for n, size in ((9, 100), (10**6, 100), (9, 1000)))
+    assert budget_for(few, 2048, 1) == budget_for(many, 2048, 1) < budget_for(roomy, 2048, 1)
+    assert budget_for(few, 2048, 3).sweeps == 3 * budget_for(few, 2048, 1).sweeps
 
 
 @pytest.mark.parametrize("mode", [{"exact": True}, {"strategy": "path"}], ids=str)

@@ -1,0 +1,138 @@
+"""Groups stop at strangers and not at relatives, whatever the documents' lengths and the retriever."""
+
+from collections import Counter
+from itertools import combinations
+
+import numpy as np
+import pytest
+from support import load, members
+
+import defrag
+from retrievers import BM25Retriever, Fragments, MetadataRetriever
+
+
+def zipf_texts(lengths, seed=0):
+    """Words drawn independently, so that nothing is related."""
+    rng, odds = np.random.default_rng(seed), 1 / np.arange(10, 30_010)
+    words = iter(rng.choice(len(odds), sum(lengths), p=odds / odds.sum()))
+    return [" ".join(f"w{next(words)}" for _ in range(n)) for n in lengths]
+
+
+@pytest.fixture(scope="module")
+def strangers():
+    return zipf_texts([6] * 1500 + [300] * 300)
+
+
+@pytest.fixture(scope="module")
+def with_pairs(strangers):
+    """The last 100 are 50 pairs of long texts with a few rare words in common."""
+    marks = [" ".join(f"pair{i // 2}x{j}" for j in range(8)) for i in range(100)]
+    return strangers + [f"{a} {b}" for a, b in zip(zipf_texts([300] * 100, 1), marks, strict=True)]
+
+
+def pairs_in_one_group(folder):
+    groups = members(folder.path, "chunk", "group")
+    return sum(a >= 1800 and a ^ 1 == b for docs in groups for a, b in combinations(docs, 2))
+
+
+def followers(folder, docs):
+    return np.mean([s["score"] > 0 for s in load(folder.path)[1] if s["doc"] in docs])
+
+
+@pytest.mark.parametrize("retriever", ["bm25", BM25Retriever(), MetadataRetriever("id")], ids=str)
+def test_faint_long_relatives_meet_and_short_strangers_do_not(pack, with_pairs, retriever):
+    folder = pack(
+        [{"id": i, "text": t} for i, t in enumerate(with_pairs)], 8192, retriever=retriever
+    )
+    assert pairs_in_one_group(folder) >= 45
+    assert followers(folder, range(1500)) < 0.08 and followers(folder, range(1500, 1800)) < 0.08
+    used = folder.report()["threshold"]
+    assert used["by_chance"] == 1 and used["high"] > 2 * used["low"]
+
+
+def test_no_one_threshold_would_do(pack, with_pairs):
+    strict, lenient = (pack(with_pairs, 8192, threshold=value) for value in (0.3, 0.06))
+    assert pairs_in_one_group(strict) == 0 and followers(lenient, range(1500)) > 0.3
+
+
+class Wrapper:
+    threshold = 0.3
+
+    def index(self, fragments):
+        return BM25Retriever().index(fragments)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{"threshold": 0.3}, {"retriever": BM25Retriever(threshold=0.3)}, {"retriever": Wrapper()}],
+    ids=["option", "parameter", "the user's own"],
+)
+def test_a_chosen_threshold_is_one_score_for_all_and_moves_nobody(pack, with_pairs, options):
+    folder = pack(with_pairs, 8192, **options)
+    assert min(span["score"] for span in load(folder.path)[1] if span["score"]) > 0.3
+    assert folder.report()["threshold"] == {"by_chance": 0, "low": 0.3, "high": 0.3}
+    other = pack(with_pairs, 8192, threshold=0.05)
+    assert sorted(map(sorted, members(folder.path))) == sorted(map(sorted, members(other.path)))
+
+
+def test_too_few_fragments_get_the_usual_threshold(pack, strangers):
+    assert pack(strangers[:20]).report()["threshold"] == {"by_chance": 0, "low": 0.3, "high": 0.3}
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("retriever", ["dense", "hybrid"])
+@pytest.mark.parametrize("dimensions", [12, 200])
+def test_chance_follows_the_dimensions_that_embeddings_use(pack, tmp_path, retriever, dimensions):
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(3000, dimensions))
+    vectors[2901::2] = vectors[2900::2] + rng.normal(size=(50, dimensions)) * dimensions / 200
+    np.save(path := tmp_path / "e.npy", vectors @ rng.normal(size=(dimensions, 256)) + 3)
+    texts = zipf_texts([20] * 2950)
+    texts = [
+        *texts[:2900],
+        *(f"{text[:60]} {i}" for text in texts[2900:] for i in ("a b c", "d e f g")),
+    ]
+    texts[2901::2] = [" ".join(text.split()[::-1]) for text in texts[2901::2]]
+    folder = pack(texts, 2048, retriever=retriever, embeddings=path)
+    assert followers(folder, range(2900)) < 0.06 and pairs_in_one_group(folder) >= 45
+
+
+@pytest.mark.full
+def test_a_model_finds_few_relatives_in_word_salad(pack):
+    import this  # a text that every machine has
+
+    rng, words = np.random.default_rng(0), "".join(this.d.get(c, c) for c in this.s).split()
+    texts = [" ".join(rng.choice(words, 12)) for _ in range(300)]
+    assert followers(pack(texts, 2048, retriever="dense"), range(300)) < 0.1
+    assert followers(pack(texts, 2048, retriever="dense", threshold=0.3), range(300)) > 0.5
+
+
+def test_a_wrong_chance_is_refused(pack, strangers):
+    class Wrong(Wrapper):
+        by_chance = True
+
+        def index(self, fragments):
+            def search(*arguments):
+                return inner(*arguments)
+
+            inner, search.chance = super().index(fragments), lambda: [0.1]
+            return search
+
+    with pytest.raises(defrag.DefragError, match="a score of 0 or more for each fragment"):
+        pack(strangers[:9], retriever=Wrong())
+
+
+def test_a_border_has_the_best_score_between_its_groups(pack, records):
+    texts = [record["text"] for record in records[:15]]  # so few that all are neighbours
+    exact = BM25Retriever(signature_size=None)
+    ids, found = exact.index(Fragments.from_texts(texts))(np.arange(15), 14, None)
+    scores = np.zeros((15, 15))
+    np.put_along_axis(scores, ids, found, 1)
+    folder = pack(texts, 8192, retriever=exact, threshold=0.25)
+    spans, groups = folder.explain(0), members(folder.path, "chunk", "group")
+    firsts = [span for span in spans if span["doc"] == groups[span["group"]][0]]
+    assert max(Counter(span["group"] for span in spans).values()) > 1 and len(firsts) > 3
+    for span, before, own in zip(firsts[1:], groups, groups[1:], strict=False):
+        best = pytest.approx(scores[np.ix_(before, own)].max(), abs=1e-5)
+        assert span["border"] == best and span["word_border"] == best
+    assert spans[0]["border"] == 0 and spans[0]["word_border"] is None
