@@ -52,9 +52,8 @@ class DenseRetriever:
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS or self.max_tokens < 4:
-            raise RetrieverError(
-                f"precision must be one of {_PRECISIONS}, and max_tokens 4 or more"
-            )
+            demand = f"precision must be one of {_PRECISIONS}, and max_tokens 4 or more"
+            raise RetrieverError(demand)
         for module in ("faiss", "sentence_transformers")[: 1 if self.embeddings else 2]:
             if importlib.util.find_spec(module) is None:
                 raise RetrieverError(f"this needs {module}: install defrag with its 'dense' extra")
@@ -101,12 +100,10 @@ class DenseRetriever:
         cache = None
         if self.cache is not False:
             cache = cache_folder("embeddings") if self.cache is True else Path(self.cache)
-        encoder = Encoder(
-            os.fspath(self.model), self.prefix, self.max_tokens, self.precision, self.device
-        )
-        return encoder.embed(texts, cache, fragments.threads, not fragments.timed).astype(
-            np.float32
-        )
+        model = os.fspath(self.model)
+        encoder = Encoder(model, self.prefix, self.max_tokens, self.precision, self.device)
+        vectors = encoder.embed(texts, cache, fragments.threads, not fragments.timed)
+        return vectors.astype(np.float32)
 
     def _own(self, fragments: Fragments) -> Array:
         docs = np.arange(len(fragments)) if fragments.docs is None else fragments.docs
@@ -124,9 +121,8 @@ class DenseRetriever:
             problem = f"every record needs a vector of numbers, all of one length ({error})"
             raise RetrieverError(f"embeddings {self.embeddings}: {problem}") from error
         if len(bad := docs[~np.isfinite(vectors).all(axis=1)]):
-            raise RetrieverError(
-                f"embeddings {self.embeddings}: document {bad[0]} has NaN or infinity"
-            )
+            problem = f"document {bad[0]} has NaN or infinity"
+            raise RetrieverError(f"embeddings {self.embeddings}: {problem}")
         return vectors
 
 

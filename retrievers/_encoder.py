@@ -25,8 +25,7 @@ _PREFIXES = {
     r"(^|[/-])e5-(?!mistral)(?!.*instruct)": "query: ",
     r"nomic-embed-text": "clustering: ",
 }
-
-
+_SCHEMA = "CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)"
 _LOADING = threading.Lock()
 
 
@@ -69,9 +68,7 @@ class Encoder:
             path = str(folder / f"{Path(self.model).name}-{identity}.sqlite")
         try:
             connection = sqlite3.connect(path, timeout=600)
-            connection.execute(
-                "CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)"
-            )
+            connection.execute(_SCHEMA)
         except sqlite3.Error as error:
             raise RetrieverError(f"the embedding cache {path} cannot be used ({error})") from error
         return connection
@@ -93,25 +90,16 @@ class Encoder:
             model = _load(self)
             prefix = self.prefix_for(model)
             # With the settings that encode() uses, so that no thread has to change them later.
-            marks = model.tokenizer(
-                [prefix + text for text in texts],
-                padding=True,
-                truncation=True,
-                max_length=model.max_seq_length,
-            )["attention_mask"]
+            settings = {"padding": True, "truncation": True, "max_length": model.max_seq_length}
+            marks = model.tokenizer([prefix + text for text in texts], **settings)["attention_mask"]
         on_cpu, before = model.device.type == "cpu", torch.get_num_threads()
         batch_tokens = _BATCH_TOKENS["cpu" if on_cpu else "other"]
         batches = list(_by_length(np.sum(marks, axis=1), batch_tokens))
 
         def encode(rows: Array) -> Any:
             torch.set_num_threads(1)  # a batch a core is faster than all cores on each batch
-            return model.encode(
-                [texts[i] for i in rows],
-                prompt=prefix,
-                batch_size=len(rows),
-                normalize_embeddings=True,
-                show_progress_bar=False,
-            )
+            how = {"prompt": prefix, "normalize_embeddings": True, "show_progress_bar": False}
+            return model.encode([texts[i] for i in rows], batch_size=len(rows), **how)
 
         try:
             with ThreadPoolExecutor(threads if on_cpu else 1) as pool:
@@ -126,9 +114,7 @@ class Encoder:
             return self.prefix
         names = (model.default_prompt_name, "document", "passage")
         own = [model.prompts[name] for name in names if model.prompts.get(name)]
-        known = [
-            text for pattern, text in _PREFIXES.items() if re.search(pattern, self.model.lower())
-        ]
+        known = [text for key, text in _PREFIXES.items() if re.search(key, self.model.lower())]
         return str([*own, *known, ""][0])
 
 
@@ -137,9 +123,8 @@ def _cached_commit(name: str) -> str | None:
 
     if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
         return None
-    found = try_to_load_from_cache(
-        name if "/" in name else f"sentence-transformers/{name}", "config.json"
-    )
+    repository = name if "/" in name else f"sentence-transformers/{name}"
+    found = try_to_load_from_cache(repository, "config.json")
     return Path(found).parent.name if isinstance(found, str) else None
 
 
@@ -160,14 +145,11 @@ def _load(encoder: Encoder) -> Any:
     try:
         model = SentenceTransformer(encoder.model, device=encoder.device)
     except (OSError, ValueError, RuntimeError) as error:
-        cause = str(error).strip().splitlines()[0]
-        raise RetrieverError(
-            f"embedding model {encoder.model!r} cannot be loaded: {cause}"
-        ) from error
+        problem = f"cannot be loaded: {str(error).strip().splitlines()[0]}"
+        raise RetrieverError(f"embedding model {encoder.model!r} {problem}") from error
     model.max_seq_length = min(model.max_seq_length or encoder.max_tokens, encoder.max_tokens)
-    precision = (
-        _fastest_precision(model.device.type) if encoder.precision == "auto" else encoder.precision
-    )
+    is_auto = encoder.precision == "auto"
+    precision = _fastest_precision(model.device.type) if is_auto else encoder.precision
     if precision != "int8":
         return model.to(getattr(torch, precision))
     with warnings.catch_warnings(action="ignore"):  # torch says that it will move these one day

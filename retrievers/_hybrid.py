@@ -9,7 +9,6 @@ from ._bm25 import BM25Retriever
 from ._chance import mixed
 from ._dense import DenseRetriever
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
-from ._ranking import best_candidates
 from ._traits import traits_of
 
 _DEPTH = 4  # candidates taken from each side, for each one returned
@@ -73,3 +72,18 @@ class HybridRetriever:
             return np.concatenate(ids), np.concatenate(scores)
 
         return mixed(search, sides)
+
+
+def best_candidates(ids: Array, scores: Array, k: int, combine: np.ufunc) -> tuple[Array, Array]:
+    """The best k in each row of candidates. The scores of one that repeats are combined."""
+    order = np.argsort(ids, axis=1, kind="stable")
+    ids, scores = np.take_along_axis(ids, order, 1), np.take_along_axis(scores, order, 1)
+    first = np.ones(ids.shape, bool)
+    first[:, 1:] = ids[:, 1:] != ids[:, :-1]
+    merged = np.zeros(ids.shape, np.float32)
+    if ids.size:
+        merged[first] = combine.reduceat(scores.ravel(), np.flatnonzero(first))
+    merged[ids < 0] = 0
+    columns = np.argsort(-merged, axis=1, kind="stable")[:, :k]
+    best = np.take_along_axis(merged, columns, 1).clip(0, 1)
+    return np.where(best > 0, np.take_along_axis(ids, columns, 1), -1), best

@@ -57,9 +57,8 @@ def step(function: F) -> F:
     numba would count references to each of those arrays in each call, unless its runtime is off.
     """
     internal = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # which halves compiling
-    return cast(
-        F, numba.njit(forceinline=True, error_model="numpy", _nrt=False, **internal)(function)
-    )
+    compiled = numba.njit(function, forceinline=True, error_model="numpy", _nrt=False, **internal)
+    return cast(F, compiled)
 
 
 @intrinsic  # type: ignore[untyped-decorator]

@@ -7,9 +7,9 @@ import numpy as np
 
 from ._bm25 import BM25Retriever
 from ._chance import mixed
+from ._hybrid import best_candidates
 from ._kernels import value_numbers
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
-from ._ranking import best_candidates
 from ._traits import traits_of
 
 _SHARED = 0.51  # the least score of a shared value; text alone stays below it

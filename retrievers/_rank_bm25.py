@@ -8,7 +8,6 @@ import numpy as np
 from ._bm25 import BM25Retriever, idf_by_frequency
 from ._chance import with_chance
 from ._protocol import Array, Fragments, Search
-from ._ranking import best_of
 from ._terms import count_terms
 
 
@@ -54,7 +53,12 @@ class RankBM25Retriever:
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
             ids, scores = np.full((len(queries), k), -1), np.zeros((len(queries), k), np.float32)
             for row, query in enumerate(queries):
-                ids[row], scores[row] = best_of(cosines(query)[None], np.array([query]), k, allowed)
+                found = cosines(query).clip(0, 1).astype(np.float32)
+                found[query] = 0
+                if allowed is not None:
+                    found *= allowed
+                best = np.argsort(-found, kind="stable")[: min(k, np.count_nonzero(found))]
+                ids[row, : len(best)], scores[row, : len(best)] = best, found[best]
             return ids, scores
 
         def chance() -> Array:

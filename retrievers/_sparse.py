@@ -55,11 +55,11 @@ def dealt(entries: Array, offsets: Array, band_of: Array) -> tuple[Array, Array]
                 terms[at], weights[at] = terms[other], weights[other]
                 terms[other] = entries[at] >> _WEIGHT_BITS
                 weights[other] = scale * max(entries[at] & _WEIGHT_ONE, 1)
-    for row in range(len(offsets) - 1):
+    for decoy in range(len(offsets) - 1):
         total = 0.0
-        for weight in weights[offsets[row] : offsets[row + 1]]:
+        for weight in weights[offsets[decoy] : offsets[decoy + 1]]:
             total += weight * weight
-        for at in range(offsets[row], offsets[row + 1]):
+        for at in range(offsets[decoy], offsets[decoy + 1]):
             weights[at] /= np.sqrt(total)
     return terms, weights
 

@@ -45,18 +45,14 @@ def vector_search(vectors: Array, threads: int, exact_limit: int = EXACT_LIMIT) 
 
 def _inverted_lists(faiss: Any, vectors: Array) -> Any:
     """An index that probes as many lists as this data needs. Unlike a graph's, its build is repeatable."""
-    index = faiss.index_factory(
-        vectors.shape[1], f"IVF{int(len(vectors) ** 0.5)},Flat", faiss.METRIC_INNER_PRODUCT
-    )
+    lists = int(len(vectors) ** 0.5)
+    index = faiss.index_factory(vectors.shape[1], f"IVF{lists},Flat", faiss.METRIC_INNER_PRODUCT)
     index.cp.max_points_per_centroid, index.cp.min_points_per_centroid = 64, 1
     index.train(vectors)
     index.add(vectors)
     probes = vectors[:: max(1, len(vectors) // _PROBES)]
     # By score and not by id, so that equal vectors count for each other. The first is the probe.
     tenth = faiss.knn(probes, vectors, 11, faiss.METRIC_INNER_PRODUCT)[0][:, -1:] - 1e-5
-    while (
-        index.nprobe < index.nlist
-        and (index.search(probes, 11)[0][:, 1:] >= tenth).mean() < _RECALL
-    ):
-        index.nprobe = min(index.nlist, index.nprobe * 3 // 2 + 1)
+    while index.nprobe < lists and (index.search(probes, 11)[0][:, 1:] >= tenth).mean() < _RECALL:
+        index.nprobe = min(lists, index.nprobe * 3 // 2 + 1)
     return index
