@@ -59,20 +59,16 @@ def compare(
         model_documents, attention: How many documents it scores, and under which attention modes.
         html, overwrite: A page to write, and whether it may replace one.
     """
-    for name in (
-        options.keys() & PackOptions.__annotations__ - CompareOptions.__annotations__.keys()
-    ):
+    pack_only = PackOptions.__annotations__.keys() - CompareOptions.__annotations__.keys()
+    for name in options.keys() & pack_only:
         raise DefragError(f"compare has no option {name!r}; it takes strategies and retrievers")
     if html and os.path.exists(html) and not overwrite:
         raise DefragError(f"{html} exists; choose another name, or pass --overwrite")
     if html and not Path(html).parent.is_dir():
         raise DefragError(f"{Path(html).parent}: no such folder")
     base, threads = Settings.of(chunk_size, options), worker_count(workers)
-    size, seed, most = (
-        base.chunk_size,
-        base.plan["seed"],
-        checked("sample", sample, kind=int, low=1),
-    )
+    size, seed = base.chunk_size, base.plan["seed"]
+    most = checked("sample", sample, kind=int, low=1)
     scored = checked("model_documents", model_documents, kind=int, low=2)
     modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in _listed(attention)]
     settings = contenders_of(base, _listed(strategies), _listed(retrievers))
@@ -81,18 +77,16 @@ def compare(
     fields = list(dict.fromkeys(filter(None, [*fields, topic_field, link_field])))
     loaded = load_tokenizer(tokenizer, base.tokenize)
     language_model = None if model is None else load_model(model, loaded, size)
-    drawn = read_sample(
-        inputs, base.read, Tokenizing(loaded, base.tokenize, size, fields), most, seed
-    )
+    tokenizing = Tokenizing(loaded, base.tokenize, size, fields)
+    drawn = read_sample(inputs, base.read, tokenizing, most, seed)
     check_embeddings(base.plan, drawn.records)
 
     buffer, plans, seconds, gain = drawn.buffer, {}, {}, None
     for name in tqdm(contenders, "comparing", leave=False, disable=None if progress else True):
         plans[name], seconds[name] = timed_plan(contenders[name], buffer, threads)
-    alone = Packer.of(Settings.of(size, {"strategy": "pad"})).plan_all(buffer, threads)
-    yardstick = Yardstick(drawn, size, plans["random"], alone, topic_field, link_field)
+    yardstick = Yardstick(drawn, size, plans["random"], topic_field, link_field)
     if language_model is not None:
-        views = {("random", "chunk"): plans["random"], (ALONE, "document"): alone} | {
+        views = {("random", "chunk"): plans["random"], (ALONE, "document"): yardstick.alone} | {
             (name, mode): plan
             for name, plan in plans.items()
             for mode in modes

@@ -141,10 +141,8 @@ def _plan(
     if entries.pieces and tokens.max() >= len(entries.pieces):
         raise DefragError(f"token id {tokens.max()} is outside the tokenizer's vocabulary")
     buffer = Buffer([tokens], 0 * rows, offsets_of(lengths)[:-1], lengths, rows, entries.pieces)
-    packer = Packer.of(
-        Settings.of(size, {"exact": True, "retriever": _OnItems(retriever, entries)})
-    )
-    plan = packer.plan_buffer(buffer, rows, np.random.default_rng(config.seed)).plan
+    settings = Settings.of(size, {"exact": True, "retriever": _OnItems(retriever, entries)})
+    plan = Packer.of(settings).plan_buffer(buffer, rows, np.random.default_rng(config.seed)).plan
     spans = [(entries[doc], length) for doc, length in plan[["doc", "length"]].tolist()]
     return deque(spans[first:stop] for first, stop in pairwise(chunk_starts(plan)))
 

@@ -7,22 +7,18 @@ from typing import Annotated, TypedDict
 
 from .._core.arrays import Array
 from .._core.errors import DefragError, checked
-from .._core.options import Attention, ExportFormatName, StrPath
-from .._export.choice import export_format
-from .._export.part import Part
-from .._export.placing import (
-    move_in,
-    refuse_in_the_way,
-    refuse_old_validation,
-    source_labels,
-    validation_stem,
-)
+from .._core.options import ATTENTION, Attention, ExportFormatName, StrPath
+from .._core.settings import table_of
+from .._export import placing
+from .._export.part import ExportFormat, Part
 from .._export.selection import Selection, Size
 from .._tokenize.load import stored_tokenizer, token_id
 from .._views.attention import default_attention
 from .._views.masking import Masking
 from .described import described
 from .folder import Folder, stored
+
+EXPORT_FORMATS = table_of("defrag._export.formats", ExportFormat, ExportFormatName)
 
 
 class Amount(TypedDict):
@@ -75,7 +71,7 @@ def export(
     """
     packed, stem = stored(folder), Path(os.path.abspath(output))
     has_targets = packed.layout["has_targets"]
-    form = export_format(format, has_targets, attention, batch_size, mask_token is not None)
+    form = _checked_format(format, has_targets, attention, batch_size, mask_token is not None)
     stem = stem.with_suffix("") if stem.suffix in form.suffixes else stem
     if stem.is_relative_to(packed.location):
         raise DefragError(f"{output} is inside the packed folder; choose another place")
@@ -102,22 +98,45 @@ def export(
     notes, stems, shown = [], [], os.path.dirname(os.path.normpath(output))
     stem.parent.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=stem.parent, prefix=".defrag-export-") as staging:
-        for source, label in source_labels(chunks.source_names).items():
+        for source, label in placing.source_labels(chunks.source_names).items():
             own, base = chunks.source == chunks.source_names.get(source, 0), Path(f"{stem}{label}")
             for split, chosen in (("train", train & own), ("validation", held_out & own)):
                 if chosen.any():
-                    stems.append(base if split == "train" else validation_stem(base, form))
-                    refuse_in_the_way(stems[-1], form, overwrite)
-                    staged, path = (
-                        Path(staging, stems[-1].name),
-                        os.path.join(shown, stems[-1].name),
-                    )
-                    notes += form.write(Part(packed, chosen, staged, split == "validation", *how))
-                    outputs.append(
-                        {"path": path, "split": split, "source": source or None, **amount(chosen)}
-                    )
+                    is_validation = split == "validation"
+                    place = placing.validation_stem(base, form) if is_validation else base
+                    placing.refuse_in_the_way(place, form, overwrite)
+                    stems.append(place)
+                    staged, path = Path(staging, place.name), os.path.join(shown, place.name)
+                    notes += form.write(Part(packed, chosen, staged, is_validation, *how))
+                    size = amount(chosen)
+                    outputs.append({"path": path, "split": split, "source": source or None, **size})
                 elif split == "validation":
-                    refuse_old_validation(base, form)
-        move_in(Path(staging), stems, form)
+                    placing.refuse_old_validation(base, form)
+        placing.move_in(Path(staging), stems, form)
     unused, notes = amount(~(train | held_out)), list(dict.fromkeys(notes))
     return {"format": format, "outputs": outputs, "left_out": unused, "notes": notes}
+
+
+def _checked_format(
+    name: str, has_targets: bool, attention: str | None, batch_size: int | None, masks: bool
+) -> ExportFormat:
+    """The writer of that name, if it can carry what is asked of it."""
+
+    def able(what: str) -> str:
+        return ", ".join(name for name, other in EXPORT_FORMATS.items() if what in other.carries)
+
+    form = EXPORT_FORMATS[checked("format", name, kind=str, choices=EXPORT_FORMATS)]
+    if has_targets and "labels" not in form.carries:
+        problem = "cannot carry labels, so prompts would be trained on"
+        raise DefragError(f"{name} {problem}: use {able('labels')}")
+    checked("attention", attention or "group", kind=str, choices=ATTENTION)
+    if attention and "attention" not in form.carries:
+        raise DefragError(f"{name} cannot carry attention spans; {able('attention')} can")
+    if batch_size is not None:
+        checked("batch_size", batch_size, kind=int, low=1)
+    if batch_size and not form.batch_size:
+        batched = " and ".join(name for name, other in EXPORT_FORMATS.items() if other.batch_size)
+        raise DefragError(f"--batch-size is for the {batched} formats")
+    if masks != ("masking" in form.carries):
+        raise DefragError(f"--format {able('masking')} and --mask-token go together")
+    return form

@@ -61,9 +61,8 @@ class PackedFolder:
         if "context" not in (found := manifest["report"]):  # as in the first release's folders
             sources = len(manifest.get("sources", ()))
             found = with_context(found, self._stored.location, manifest, sources)
-        return copy.deepcopy(
-            cast(Report, {"threshold": None, **found, "ledger": manifest["ledger"]})
-        )
+        report = cast(Report, {"threshold": None, **found, "ledger": manifest["ledger"]})
+        return copy.deepcopy(report)
 
     def find(self, by: Literal["largest", "random"], count: int = 3, seed: int = 0) -> list[int]:
         """The numbers of `count` chunks worth a look: with the largest groups, or drawn by `seed`."""

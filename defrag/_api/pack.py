@@ -108,9 +108,8 @@ def pack_dataset(
         folder = stored(pack(dataset, place, tokenizer=tokenizer, chunk_size=chunk_size, **options))
         ledger = folder.manifest["ledger"]
         if any(lost := (ledger["records_set_aside"], ledger["tokens_left_out"])):
-            log.warning(
-                "records set aside: %s; tokens left out: %s; `output` keeps the details", *lost
-            )
+            message = "records set aside: %s; tokens left out: %s; `output` keeps the details"
+            log.warning(message, *lost)
         attention = attention or default_attention(folder.layout["has_targets"])
         path = cache / f"{digest_of([folder.manifest['files'], attention])}.arrow"
         batches = (b for shard in folder.shards() for b in shard.batches(np.arange(len(shard))))

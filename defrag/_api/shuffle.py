@@ -6,9 +6,9 @@ from typing import Any
 
 from .._core.errors import DefragError, checked
 from .._core.files import digest_of
-from .._core.manifest import InputEntry
+from .._core.manifest import InputEntry, Recipe
 from .._core.options import Exhausted, StrPath
-from .._folder.output import Recipe, output_folder
+from .._folder.output import output_folder
 from .._folder.reader import refuse_unlike
 from .._folder.shards import chunks_per_shard
 from .._run.shuffling import reshuffle
@@ -51,13 +51,10 @@ def shuffle(
     step = checked("shard_chunks", shard_chunks, kind=int, low=-(-len(blend) // 100_000))
     shares = blend.weights.tolist()
     how = {"seed": seed, "weights": shares, "exhausted": exhausted, "shard_chunks": step}
+    tokenizer = first["tokenizer"]
     names = [InputEntry(name=str(f.path), bytes=0, fingerprint=f.layout["job"]) for f in inputs]
     recipe = Recipe(
-        defrag_version=__version__,
-        settings=how,
-        tokenizer=first["tokenizer"],
-        inputs=names,
-        stages=[],
+        defrag_version=__version__, settings=how, tokenizer=tokenizer, inputs=names, stages=[]
     )
     manifest = first | {"job": digest_of(recipe), "chunks": len(blend), "chunks_per_shard": step}
     manifest["shuffled"] = how

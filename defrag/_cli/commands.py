@@ -2,16 +2,62 @@
 
 import json
 from collections.abc import Callable
+from functools import partial
 from typing import Any, get_args
 
 import click
 
 import defrag
 
+from .._core.errors import flag_of
 from .._core.options import Attention, CompareOptions, Exhausted, ExportFormatName, PackOptions
-from . import options, tables
+from .._core.settings import declared
+from . import tables
+
+Command = Callable[..., Any]
+
+switch = partial(click.option, is_flag=True)
+json_flag = switch("--json", "as_json", help="Print JSON instead of a table.")
+overwrite_flag = switch("--overwrite", help="Replace an existing output.")
+workers_flag = click.option("--workers", type=int, metavar="N", help="Cores to use. Default: all.")
 
 _STYLE = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
+
+
+def several(flag: str, name: str, default: str, text: str) -> Callable[[Command], Command]:
+    """A flag that takes names separated by commas, and may be repeated."""
+
+    def split(context: Any, option: Any, values: tuple[str, ...]) -> list[str]:
+        return [part.strip() for value in values for part in value.split(",")]
+
+    listed = partial(click.option, multiple=True, callback=split, metavar="A,B")
+    return listed(flag, name, default=[default], help=text)
+
+
+def packing(options: type) -> Callable[[Command], Command]:
+    """The inputs, the tokenizer, the chunk size, and a flag for each setting."""
+    required = partial(click.option, required=True)
+    flags = [
+        click.argument("inputs", nargs=-1, required=True, metavar="INPUT..."),
+        required("--tokenizer", metavar="NAME", help="A Hugging Face name, a path, or 'bytes'."),
+        required("--chunk-size", type=int, metavar="N", help="Tokens in a chunk."),
+    ]
+    for name, (option, kind, choices, repeats) in declared(options).items():
+        form: dict[str, Any] = {
+            "type": click.Choice(choices) if choices else str if kind is object else kind,
+            "multiple": repeats,
+            "metavar": "N" if kind in (int, float) else option.metavar,
+            "default": option.default,
+        }
+        form = {"is_flag": True} if kind is bool else form
+        flags.append(click.option(flag_of(name), help=option.text, **form))
+
+    def decorate(command: Command) -> Command:
+        for flag in reversed(flags):
+            command = flag(command)
+        return command
+
+    return decorate
 
 
 @click.group(context_settings=_STYLE)
@@ -37,13 +83,13 @@ def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 
 @commands.command()
 @click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
-@options.packing(PackOptions)
-@options.workers
+@packing(PackOptions)
+@workers_flag
 @click.option(
     "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, over a shared file system."
 )
-@options.overwrite
-@options.as_json
+@overwrite_flag
+@json_flag
 def pack(inputs: tuple[str, ...], output: str, as_json: bool, **settings: Any) -> None:
     """Pack files, globs or folders into fixed-length chunks."""
     packed = defrag.pack(list(map(_Input, inputs)), output, **settings)
@@ -52,7 +98,7 @@ def pack(inputs: tuple[str, ...], output: str, as_json: bool, **settings: Any) -
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@options.as_json
+@json_flag
 def report(folder: str, as_json: bool) -> None:
     """Print a packed folder's figures beside random packing's."""
     _print(defrag.PackedFolder(folder).report(), as_json, tables.report)
@@ -64,13 +110,11 @@ def report(folder: str, as_json: bool) -> None:
 @click.option("--largest", type=int, metavar="N", help="The N chunks with the largest groups.")
 @click.option("--random", type=int, metavar="N", help="N chunks at random.")
 @click.option("--seed", default=0, metavar="N", help="Of --random.")
-@options.as_json
+@json_flag
 def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) -> None:
     """Show a chunk's documents, and why they are together. By default, the largest group's."""
-    packed, chosen = (
-        defrag.PackedFolder(folder),
-        [way for way in ways.items() if way[1] is not None],
-    )
+    packed = defrag.PackedFolder(folder)
+    chosen = [way for way in ways.items() if way[1] is not None]
     if len(chosen) + (chunk is not None) > 1:
         raise click.UsageError("give one of CHUNK, --largest and --random")
     by: Any = [*chosen, ("largest", 1)][0]
@@ -80,21 +124,19 @@ def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) 
 
 
 @commands.command()
-@options.packing(CompareOptions)
-@options.several(
-    "--strategy", "strategies", "related", "Strategies to run beside random and best-fit."
-)
-@options.several("--retriever", "retrievers", "bm25", "Retrievers for each strategy that uses one.")
+@packing(CompareOptions)
+@several("--strategy", "strategies", "related", "Strategies to run beside random and best-fit.")
+@several("--retriever", "retrievers", "bm25", "Retrievers for each strategy that uses one.")
 @click.option("--sample", default=100_000, metavar="N", help="Most records to use.")
 @click.option("--topic-field", metavar="FIELD", help="A field of topics, for topic mates.")
 @click.option("--link-field", metavar="FIELD", help="A field of linked ids, for link mates.")
 @click.option("--model", metavar="NAME", help="A causal language model, for the context gain.")
 @click.option("--model-documents", default=100, metavar="N", help="Documents it scores.")
-@options.several("--attention", "attention", "chunk,group,document", "Attention modes it tries.")
+@several("--attention", "attention", "chunk,group,document", "Attention modes it tries.")
 @click.option("--html", metavar="FILE", help="Also write the report as a web page.")
-@options.workers
-@options.overwrite
-@options.as_json
+@workers_flag
+@overwrite_flag
+@json_flag
 def compare(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Measure what strategies and retrievers would buy on a corpus."""
     _print(defrag.compare(list(map(_Input, inputs)), **settings), as_json, tables.comparison)
@@ -107,17 +149,15 @@ def compare(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
 @click.option("--attention", type=choice(Attention), help="Default: group; document for examples.")
 @click.option("--budget", metavar="SIZE", help="Training data to write, as 2Btokens or 500chunks.")
 @click.option("--validation", metavar="SIZE", help="Data to hold out, by document.")
-@click.option(
-    "--per-source", is_flag=True, help="One output for each source of a blend, or --within value."
-)
+@switch("--per-source", help="One output for each source of a blend, or --within value.")
 @click.option("--batch-size", type=int, metavar="N", help="For sorted (8) and pt-batches (1024).")
 @click.option("--seed", type=int, metavar="N", help="Of the split, the sorting and the masking.")
 @click.option("--mask-token", metavar="TOKEN", help="For masked: the mask token, or its id.")
 @click.option("--mask-p", type=float, metavar="P", help="A token's chance of being masked (0.12),")
 @click.option("--random-p", type=float, metavar="P", help="replaced at random (0.015),")
 @click.option("--keep-p", type=float, metavar="P", help="or kept but predicted (0.015).")
-@options.overwrite
-@options.as_json
+@overwrite_flag
+@json_flag
 def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
     """Write a packed folder in a trainer's format."""
     given = {name: value for name, value in settings.items() if value is not None}
@@ -131,8 +171,8 @@ def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
 @click.option("--exhausted", type=choice(Exhausted), default="stop", help="When a folder runs out.")
 @click.option("--seed", default=0, metavar="N", help="Seed of the shuffle.")
 @click.option("--shard-chunks", type=int, metavar="N", help="Chunks in each file.")
-@options.overwrite
-@options.as_json
+@overwrite_flag
+@json_flag
 def shuffle(
     folders: tuple[str, ...], output: str, weights: str | None, as_json: bool, **settings: Any
 ) -> None:
@@ -145,7 +185,7 @@ def shuffle(
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("inputs", nargs=-1, metavar="[INPUT...]")
-@options.as_json
+@json_flag
 def verify(folder: str, inputs: tuple[str, ...], as_json: bool) -> None:
     """Check a folder's files, spans and ledger; with its inputs, every token too."""
     _print(defrag.verify(folder, list(map(_Input, inputs)) or None), as_json, tables.verified)
@@ -156,7 +196,7 @@ def verify(folder: str, inputs: tuple[str, ...], as_json: bool) -> None:
 @click.option("--id", metavar="ID", help="A document, by its own id.")
 @click.option("--doc", type=int, metavar="N", help="A document, by its position in the input.")
 @click.option("--chunk", type=int, metavar="N", help="A chunk.")
-@options.as_json
+@json_flag
 def trace(folder: str, as_json: bool, **wanted: Any) -> None:
     """From a document to its chunks, or from a chunk to its files and lines."""
     _print(defrag.PackedFolder(folder).trace(**wanted), as_json, tables.trace)

@@ -10,8 +10,7 @@ from .._evaluate.wording import comparison_tables, context_cells, context_title,
 
 if TYPE_CHECKING:
     from .._api.export import Exported
-    from .._core.ledger import Ledger
-    from .._core.report import Report
+    from .._core.report import Ledger, Report
     from .._evaluate.audit import Verified
     from .._evaluate.explain import ExplainedSpan
     from .._evaluate.results import Comparison
@@ -46,22 +45,19 @@ def _threshold(found: "Report") -> list[str]:
     if not used["by_chance"]:
         return [f"groups: scores above a fixed threshold of {used['low']:g}"]
     fixed = ", or a fixed threshold where fragments were too few" * (used["by_chance"] < 1)
-    return [
-        f"groups: scores above chance, mostly {used['low']:.2f} to {used['high']:.2f} by length{fixed}"
-    ]
+    levels = f"mostly {used['low']:.2f} to {used['high']:.2f} by length"
+    return [f"groups: scores above chance, {levels}{fixed}"]
 
 
 def chunks(spans: list["ExplainedSpan"], found: "Report") -> str:
     each = itertools.groupby(spans, lambda span: span["chunk"])
-    return "\n\n".join(
-        [*(chunk(list(own), found["chunk_size"]) for _, own in each), *_threshold(found)]
-    )
+    shown = [chunk(list(own), found["chunk_size"]) for _, own in each]
+    return "\n\n".join([*shown, *_threshold(found)])
 
 
 def comparison(result: "Comparison") -> str:
-    tables = [
-        f"{printable(caption)}\n{grid(rows)}" for caption, rows in comparison_tables(result).items()
-    ]
+    captioned = comparison_tables(result).items()
+    tables = [f"{printable(caption)}\n{grid(rows)}" for caption, rows in captioned]
     return "\n\n".join([*tables, "\n".join(map(printable, result["verdict"]))])
 
 
@@ -86,14 +82,12 @@ def ledger(counts: "Ledger") -> list[str]:
 
 
 def export(result: "Exported") -> str:
-    rows = [
-        (o["path"], o["split"], f"{o['chunks']:,}", f"{o['tokens']:,}") for o in result["outputs"]
-    ]
+    outputs = result["outputs"]
+    rows = [(o["path"], o["split"], f"{o['chunks']:,}", f"{o['tokens']:,}") for o in outputs]
     if (rest := result["left_out"])["chunks"]:
         rows.append(("(not written)", "", f"{rest['chunks']:,}", f"{rest['tokens']:,}"))
-    return "\n".join(
-        [grid([(result["format"], "split", "chunks", "tokens"), *rows]), "", *result["notes"]]
-    )
+    header = result["format"], "split", "chunks", "tokens"
+    return "\n".join([grid([header, *rows]), "", *result["notes"]])
 
 
 def verified(found: "Verified") -> str:
@@ -126,19 +120,17 @@ def chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
         if not opens:
             terms = printable(", ".join(span["shared_terms"]) or "no words")
             lines.append(f"      score {span['score']:.2f}; shares {terms}")
-        lines.append(
-            f"      {printable(' '.join(span['text'][: 4 * _PREVIEW].split())[:_PREVIEW])}"
-        )
+        preview = " ".join(span["text"][: 4 * _PREVIEW].split())[:_PREVIEW]
+        lines.append(f"      {printable(preview)}")
     return "\n".join(lines)
 
 
 def _border(span: "ExplainedSpan") -> str:
     if score := span.get("border"):
         return f" (scores {score:.2f} with the group before)"
-    estimate = span["word_border"]
-    return (
-        "" if estimate is None else f" (scores about {estimate:.2f} with the group before, by BM25)"
-    )
+    if (estimate := span["word_border"]) is None:
+        return ""
+    return f" (scores about {estimate:.2f} with the group before, by BM25)"
 
 
 def describe_span(span: "Span") -> str:

@@ -48,10 +48,6 @@ def read_only(values: Array) -> Array:
     return view
 
 
-def token_dtype(vocab_size: int) -> np.dtype[Any]:
-    return np.dtype(np.uint16 if vocab_size <= 1 << 16 else np.uint32)
-
-
 def random_stream(seed: int, stage: str, number: int = 0) -> np.random.Generator:
     """Each task has its own, so the order in which tasks run cannot matter."""
     return np.random.default_rng([seed, number, *stage.encode()])

@@ -24,9 +24,8 @@ def from_lists(values: Array, offsets: Array) -> Any:
 
 
 def from_strings(values: Sequence[str | bytes | None]) -> Any:
-    encoded = [
-        v.encode(errors="backslashreplace") if isinstance(v, str) else v or b"" for v in values
-    ]
+    present = (value or b"" for value in values)
+    encoded = [v.encode(errors="backslashreplace") if isinstance(v, str) else v for v in present]
     valid = np.packbits(np.array([v is not None for v in values], bool), bitorder="little")
     buffers = [valid, offsets_of([len(e) for e in encoded]), b"".join(encoded)]
     return pa.Array.from_buffers(pa.large_string(), len(values), list(map(pa.py_buffer, buffers)))

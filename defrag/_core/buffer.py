@@ -47,17 +47,9 @@ class Buffer:
         return tokens
 
     def fragments(self, rows: Array, starts: Array, lengths: Array, threads: int = 1) -> Fragments:
-        chosen = self.take(rows)
-        tokens = self.gather(rows, starts, lengths)
-        return Fragments(
-            tokens,
-            offsets_of(lengths),
-            self.pieces,
-            chosen.metadata,
-            chosen.docs,
-            threads,
-            self.timed,
-        )
+        own, tokens = self.take(rows), self.gather(rows, starts, lengths)
+        offsets = offsets_of(lengths)
+        return Fragments(tokens, offsets, self.pieces, own.metadata, own.docs, threads, self.timed)
 
 
 def copy_spans(source: Array, origins: Array, target: Array, places: Array, lengths: Array) -> None:

@@ -21,9 +21,8 @@ def require(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        raise DefragError(
-            f"this needs {error.name}: install defrag with its '{extra}' extra"
-        ) from error
+        advice = f"install defrag with its '{extra}' extra"
+        raise DefragError(f"this needs {error.name}: {advice}") from error
 
 
 def printable(text: object) -> str:

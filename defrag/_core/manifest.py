@@ -6,8 +6,7 @@ from typing import Any, NotRequired, TypedDict, cast, get_origin, is_typeddict
 
 from .errors import DefragError
 from .files import Checksum, read_json
-from .ledger import Ledger
-from .report import StoredReport
+from .report import Ledger, StoredReport
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -45,6 +44,17 @@ class InputEntry(TypedDict):
     bytes: int
     fingerprint: str
     id_prefix: NotRequired[str]
+
+
+class Recipe(TypedDict):
+    """What is being made, from what."""
+
+    defrag_version: str
+    settings: dict[str, object]
+    tokenizer: TokenizerIdentity
+    inputs: list[InputEntry]
+    #: The folders of the stages before the last, in order. Each is kept while its name is listed.
+    stages: list[str]
 
 
 class Layout(TypedDict):
@@ -102,10 +112,8 @@ def read_manifest(folder: Path, name: str = MANIFEST) -> Manifest:
         raise DefragError(f"{path} is damaged ({error})") from error
     version = manifest.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
-        raise DefragError(
-            f"{folder} has format version {version}, and this defrag reads up to "
-            f"{FORMAT_VERSION}: upgrade defrag"
-        )
+        problem = f"has format version {version}, and this defrag reads up to {FORMAT_VERSION}"
+        raise DefragError(f"{folder} {problem}: upgrade defrag")
     for key, kind in Manifest.__annotations__.items():
         plain: Any = dict if is_typeddict(kind) else get_origin(kind) or kind
         if key in Manifest.__required_keys__ and not isinstance(manifest.get(key), plain):

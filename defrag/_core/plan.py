@@ -6,21 +6,20 @@ import numpy as np
 
 from .arrays import Array, changes, offsets_of, ranges, shuffled
 
-SPAN_DTYPE = np.dtype(
-    [
-        ("chunk", np.int64),
-        ("offset", np.int32),
-        ("doc", np.int64),
-        ("start", np.int64),
-        ("length", np.int64),
-        ("group", np.int32),
-        # The best score with an earlier fragment of its group; 0 for a group's first.
-        ("score", np.float32),
-        ("doc_length", np.int64),
-        # For a group's first: the best score with the group before, if they hold neighbours.
-        ("border", np.float32),
-    ]
-)
+_COLUMNS = [
+    ("chunk", np.int64),
+    ("offset", np.int32),
+    ("doc", np.int64),
+    ("start", np.int64),
+    ("length", np.int64),
+    ("group", np.int32),
+    # The best score with an earlier fragment of its group; 0 for a group's first.
+    ("score", np.float32),
+    ("doc_length", np.int64),
+    # For a group's first: the best score with the group before, if they hold neighbours.
+    ("border", np.float32),
+]
+SPAN_DTYPE = np.dtype(_COLUMNS)
 
 
 def spans(**columns: Any) -> Array:
@@ -64,13 +63,6 @@ def joined(plans: list[Array]) -> Array:
     return plan
 
 
-def renumbered(plan: Array, docs: Array) -> Array:
-    """The plan with docs[i] in the place of document i."""
-    plan = plan.copy()
-    plan["doc"] = docs[plan["doc"]]
-    return plan
-
-
 def in_training_order(plan: Array, seed: int) -> Array:
     chunks = chunk_count(plan)
     plan["chunk"] = np.argsort(shuffled(np.arange(chunks), chunks, seed))[plan["chunk"]]
@@ -93,10 +85,6 @@ def concatenated(stream: Array, chunk_size: int) -> Array:
     """Concatenate the spans, and cut every chunk_size tokens."""
     chunks = int(stream["length"].sum(dtype=np.int64)) // chunk_size + 1
     return laid_out(cut_to_gaps(stream, np.full(chunks, chunk_size)))
-
-
-def whole_documents(lengths: Array, order: Array) -> Array:
-    return spans(doc=order, length=lengths[order])
 
 
 def split_long(lengths: Array, chunk_size: int) -> tuple[Array, Array]:

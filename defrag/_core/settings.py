@@ -1,23 +1,19 @@
-"""From the options that a user gave to the checked and complete options of each stage."""
+"""From the options that a user gave to the checked and complete options of each stage, and from
+the name of a strategy or a format to the one declaration of it, in the file that implements it."""
 
+import importlib
+import pkgutil
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from types import UnionType
-from typing import Any, Literal, NamedTuple, Union, get_args, get_origin
+from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from .errors import DefragError, checked
-from .options import (
-    Option,
-    PackOptions,
-    PlanOptions,
-    ReadOptions,
-    RouteOptions,
-    TokenizeOptions,
-    WriteOptions,
-)
+from .options import Option, PlanOptions, ReadOptions, RouteOptions, TokenizeOptions, WriteOptions
 
 MAX_CHUNK_SIZE = 1 << 24
+T = TypeVar("T")
 
 
 class Declared(NamedTuple):
@@ -64,13 +60,14 @@ class Settings:
 
     @classmethod
     def of(cls, chunk_size: int, given: Mapping[str, object]) -> "Settings":
-        known = PackOptions.__annotations__
+        groups = ReadOptions, TokenizeOptions, RouteOptions, PlanOptions, WriteOptions
+        known = [name for group in groups for name in group.__annotations__]
         for name in given.keys() - known:
             hint = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, known, 1))
             raise DefragError(f"there is no option {name!r}{hint}")
         stages: list[Any] = [
-            {n: d.check(n, given.get(n, d.option.default)) for n, d in declared(stage).items()}
-            for stage in (ReadOptions, TokenizeOptions, RouteOptions, PlanOptions, WriteOptions)
+            {n: d.check(n, given.get(n, d.option.default)) for n, d in declared(group).items()}
+            for group in groups
         ]
         return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), *stages)
 
@@ -82,3 +79,11 @@ class Settings:
 
     def pad_id(self, eos_id: int) -> int:
         return eos_id if self.write["pad_id"] is None else self.write["pad_id"]
+
+
+def table_of(package: str, kind: type[T], names: Any) -> dict[str, T]:
+    """The `kind`s that the package's modules declare, for each of the `Literal` names."""
+    modules = pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}.")
+    values = (v for module in modules for v in vars(importlib.import_module(module.name)).values())
+    found = {vars(value)["name"]: value for value in values if isinstance(value, kind)}
+    return {name: found[name] for name in get_args(names)}

@@ -16,10 +16,10 @@ from retrievers._kernels import kernel
 from .._core.arrays import Array, changes
 from .._core.errors import DefragError
 from .._core.files import describe_file
-from .._core.ledger import Ledger, balances, document_count
 from .._core.manifest import Manifest, is_our_name, shard_count, shard_file, shard_files
 from .._core.options import ReadOptions, TokenizeOptions
 from .._core.plan import running_in_chunk, spans
+from .._core.report import Ledger, balances, document_count
 from .._core.settings import Settings
 from .._folder.chunks import Chunks
 from .._folder.reader import StoredFolder
@@ -60,7 +60,7 @@ def audit(packed: StoredFolder, inputs: Inputs | None, hidden: bool | None) -> V
         if not balances(ledger):
             raise DefragError("the ledger does not balance")
         if inputs is not None:
-            _check_inputs(packed, inputs, documents, pieces[0], Path(scratch), hidden)
+            _check_inputs(packed, inputs, documents, Path(scratch), hidden)
     return {
         "files": len(manifest["files"]),
         "chunks": len(packed),
@@ -83,9 +83,8 @@ def _check_files(packed: StoredFolder, hidden: bool | None) -> None:
             twin = next((other for other in listed if listed[other] == found), None)
             size = f"it has {found['bytes']:,} bytes, not {entry['bytes']:,}"
             damage = size if found["bytes"] != entry["bytes"] else "its checksum differs"
-            faults.append(
-                f"{name} is swapped: it holds {twin}" if twin else f"{name} is damaged: {damage}"
-            )
+            fault = f"is swapped: it holds {twin}" if twin else f"is damaged: {damage}"
+            faults.append(f"{name} {fault}")
     if faults:
         more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
         raise DefragError(f"{packed.path}: {'; '.join(faults[:8])}{more}")
@@ -138,33 +137,26 @@ def _check_tiling(documents: Array, pieces: Array, left_out: Array, ledger: Ledg
     if len(wrong := np.flatnonzero(documents["placed"] != documents["length"])):
         length, placed, _ = documents[wrong[0]].tolist()
         fault = "a span is repeated" if placed > length else "a span is missing"
-        raise DefragError(
-            f"document {wrong[0]} has {length} tokens, but its spans hold {placed}: {fault}"
-        )
+        problem = f"has {length} tokens, but its spans hold {placed}"
+        raise DefragError(f"document {wrong[0]} {problem}: {fault}")
     doc, start, length = pieces[np.lexsort((pieces[:, 1], pieces[:, 0]))].T
     if len(wrong := doc[start != running_in_chunk(spans(doc=doc, chunk=doc), length)]):
-        raise DefragError(
-            f"document {wrong[0]}: its spans overlap, so tokens are repeated and lost"
-        )
+        fault = "its spans overlap, so tokens are repeated and lost"
+        raise DefragError(f"document {wrong[0]}: {fault}")
     expected = document_count(ledger)
     if (found := np.count_nonzero(documents["length"])) != expected:
         raise DefragError(f"the spans name {found:,} documents, but the ledger counts {expected:,}")
 
 
 def _check_inputs(
-    packed: StoredFolder,
-    inputs: Inputs,
-    documents: Array,
-    left_out: Array,
-    scratch: Path,
-    hidden: bool | None,
+    packed: StoredFolder, inputs: Inputs, documents: Array, scratch: Path, hidden: bool | None
 ) -> None:
     """Tokenized by `tokenizers` itself, so that the fast back end is audited too."""
     size, first, total = packed.chunk_size, 0, len(documents)
+    left_out = np.array(packed.manifest["ledger"]["spans_left_out"], np.int64).reshape(-1, 3)
     used = ReadOptions.__annotations__ | TokenizeOptions.__annotations__
-    settings = Settings.of(
-        size, {k: v for k, v in packed.manifest["settings"].items() if k in used}
-    )
+    given = {name: value for name, value in packed.manifest["settings"].items() if name in used}
+    settings = Settings.of(size, given)
     tokenizer = stored_tokenizer(packed.location, packed.layout["tokenizer"])
     sources = find_sources(inputs, tokenizer.reading(settings.read, size), scratch, packed.path)
     blocks = (read() for source in sources for read in source.blocks())

@@ -65,28 +65,22 @@ class Yardstick:
     """Measures plans of a sample against its random packing, and against each document alone."""
 
     def __init__(
-        self,
-        drawn: Sample,
-        size: int,
-        random: Array,
-        alone: Array,
-        topics: str | None,
-        links: str | None,
+        self, drawn: Sample, size: int, random: Array, topics: str | None, links: str | None
     ) -> None:
         self._drawn, self._size = drawn, size
-        self._topics, self._links = (
-            drawn.buffer.metadata.get(name or "") for name in (topics, links)
-        )
+        metadata = drawn.buffer.metadata
+        self._topics, self._links = metadata.get(topics or ""), metadata.get(links or "")
+        #: The plan that has each document alone.
+        self.alone = Packer.of(Settings.of(size, {"strategy": "pad"})).plan_all(drawn.buffer, 1)
         self._random, self._alone = (
             metrics.cache_bits(plan, self._fragments(plan), chunk_starts(plan))
-            for plan in (random, alone)
+            for plan in (random, self.alone)
         )
 
     def measure(self, name: str, plan: Array, seconds: float) -> Packing:
         fragments = self._fragments(plan)
-        seen = {
-            c["attention"]: self._seen(plan, fragments, c) for c in contexts_of([plan], self._size)
-        }
+        contexts = contexts_of([plan], self._size)
+        seen = {context["attention"]: self._seen(plan, fragments, context) for context in contexts}
         whole = seen["chunk"]
         gain, topics, links = whole["cache_gain"]["mean"], whole["topic_mates"], whole["link_mates"]
         return {
@@ -104,16 +98,15 @@ class Yardstick:
     def _seen(self, plan: Array, fragments: Fragments, context: Context) -> Seen:
         opens = span_openers(plan["chunk"], plan["group"], context["attention"])
         starts, lengths = np.flatnonzero(np.append(opens, True)), self._drawn.buffer.lengths
-        bits, topics, links = metrics.cache_bits(plan, fragments, starts), self._topics, self._links
+        bits = metrics.cache_bits(plan, fragments, starts)
+        topics, links, ids = self._topics, self._links, self._drawn.ids
         return {
             **context,
             "related_context": float(plan["length"][~opens].sum() / lengths.sum()),
             "cache_gain": metrics.estimate(self._random - bits, lengths),
             "cache_gain_over_alone": metrics.estimate(self._alone - bits, lengths),
             "topic_mates": metrics.topic_mates(plan, starts, topics) if topics else None,
-            "link_mates": metrics.link_mates(plan, starts, links, self._drawn.ids)
-            if links
-            else None,
+            "link_mates": metrics.link_mates(plan, starts, links, ids) if links else None,
         }
 
     def _fragments(self, plan: Array) -> Fragments:
@@ -130,7 +123,6 @@ def flags_of(settings: Settings, tokenizer: str) -> str:
         if name == "strategy" or value != defaults[name].option.default:
             for one in value if isinstance(value, tuple) else [value]:
                 words += [flag_of(name)] if one is True else [flag_of(name), str(one)]
-    is_named = isinstance(chosen := options["retriever"], str)
-    return shlex.join(words) + (
-        "" if is_named else f"  # in Python, with {describe_retriever(chosen)}"
-    )
+    if isinstance(chosen := options["retriever"], str):
+        return shlex.join(words)
+    return f"{shlex.join(words)}  # in Python, with {describe_retriever(chosen)}"

@@ -38,9 +38,8 @@ def load_model(model: Any, tokenizer: Tokenizer, chunk_size: int) -> Any:
         except (OSError, ValueError) as error:
             raise DefragError(f"model {name!r} cannot be loaded: {first_line(error)}") from error
         if any(own.get(token) != number for token, number in tokenizer.vocabulary.ids.items()):
-            raise DefragError(
-                f"model {name} has another vocabulary than {tokenizer.name}: use --tokenizer {name}"
-            )
+            problem = f"has another vocabulary than {tokenizer.name}"
+            raise DefragError(f"model {name} {problem}: use --tokenizer {name}")
         model = model.to("cuda" if torch.cuda.is_available() else "cpu")
     if tokenizer.vocab_size > len(model.get_input_embeddings().weight):
         raise DefragError(f"model {name} has a smaller vocabulary than {tokenizer.name}")
@@ -65,9 +64,8 @@ def context_gain(
     offsets = offsets_of(scored)
     contexts = {view: _contexts(plan, view[1], docs, scored) for view, plan in views.items()}
     distinct = dict.fromkeys(context for found in contexts.values() for context in found)
-    bar = tqdm(
-        distinct, "context gain", unit="span", leave=False, disable=None if progress else True
-    )
+    hidden = None if progress else True
+    bar = tqdm(distinct, "context gain", unit="span", leave=False, disable=hidden)
     was_training = model.training
     try:
         results = {
@@ -83,12 +81,9 @@ def context_gain(
         for context in found:
             doc, start, length = context[-1]
             place = np.searchsorted(docs, doc)
-            at = slice(
-                offsets[place] + start, min(offsets[place] + start + length, offsets[place + 1])
-            )
-            losses[view][at], copied[view][at] = (
-                values[: at.stop - at.start] for values in results[context]
-            )
+            kept = min(length, scored[place] - start)
+            at = slice(offsets[place] + start, offsets[place] + start + kept)
+            losses[view][at], copied[view][at] = (values[:kept] for values in results[context])
     # A token counts only if every packing predicts it, which leaves out the first of any span.
     paired = np.all([np.isfinite(loss) for loss in losses.values()], axis=0)
     if not paired.any():
@@ -105,17 +100,16 @@ def context_gain(
     rows: list[Gain] = []
     for view, loss in losses.items():
         over_random, over_alone = losses["random", "chunk"] - loss, losses[ALONE, "document"] - loss
-        rows.append(
-            {
-                "name": view[0],
-                "attention": view[1],
-                "loss": float(loss[paired].mean()),
-                "over_random": estimate(over_random, paired),
-                "over_alone": estimate(over_alone, paired),
-                "over_alone_copied": estimate(over_alone, copied[view]),
-                "over_alone_not_copied": estimate(over_alone, ~copied[view]),
-            }
-        )
+        row: Gain = {
+            "name": view[0],
+            "attention": view[1],
+            "loss": float(loss[paired].mean()),
+            "over_random": estimate(over_random, paired),
+            "over_alone": estimate(over_alone, paired),
+            "over_alone_copied": estimate(over_alone, copied[view]),
+            "over_alone_not_copied": estimate(over_alone, ~copied[view]),
+        }
+        rows.append(row)
     name = getattr(model, "name_or_path", "") or type(model).__name__
     return {"model": name, "documents": len(docs), "tokens": int(paired.sum()), "rows": rows}
 
@@ -137,12 +131,9 @@ def token_losses(model: Any, tokens: Array, length: int) -> tuple[Array, Array]:
     losses = np.full(length, np.nan)
     if predicted:
         with torch.no_grad():
-            logits = model(
-                input_ids=ids[None, :-1], use_cache=False, logits_to_keep=predicted
-            ).logits[0, -predicted:]
-            loss = torch.nn.functional.cross_entropy(
-                logits.float(), ids[-predicted:], reduction="none"
-            )
+            output = model(input_ids=ids[None, :-1], use_cache=False, logits_to_keep=predicted)
+            logits = output.logits[0, -predicted:].float()
+            loss = torch.nn.functional.cross_entropy(logits, ids[-predicted:], reduction="none")
         losses[-predicted:] = loss.cpu().numpy()
     return losses, copied_ngrams(tokens, length)
 

@@ -35,15 +35,13 @@ def explain(folder: StoredFolder, tokenizer: Tokenizer, index: int) -> list[Expl
         signatures, earlier, first = [], Counter[int](), len(rows)
         for span, tokens in group:
             text, at = tokenizer.decode(tokens), slice(offsets[len(rows)], offsets[len(rows) + 1])
-            signatures.append(
-                own := dict(zip(terms[at].tolist(), weights[at].tolist(), strict=True))
-            )
+            own = dict(zip(terms[at].tolist(), weights[at].tolist(), strict=True))
+            signatures.append(own)
             spelled = BM25Retriever.spell(text) if earlier else {}
             shared = own.keys() & earlier.keys() & spelled.keys()
             words = [spelled[term] for term in sorted(shared, key=lambda t: -own[t] * earlier[t])]
-            rows.append(
-                {**span, "shared_terms": words[:_TERMS_SHOWN], "word_border": None, "text": text}
-            )
+            shown = words[:_TERMS_SHOWN]
+            rows.append({**span, "shared_terms": shown, "word_border": None, "text": text})
             earlier |= Counter(own)
         pairs = itertools.product(signatures, before)
         cosines = (sum(a[t] * b[t] for t in a.keys() & b.keys()) for a, b in pairs)

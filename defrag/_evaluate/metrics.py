@@ -28,15 +28,13 @@ def token_metrics(plan: Array, fragments: Fragments) -> TokenMetrics:
     chunks = [tokens[a:b].astype(np.int64) for a, b in pairwise(edges[: _CHUNKS_SAMPLED + 1])]
     chunks = [chunk for chunk in chunks if len(chunk) > 1]
     bigrams = [np.unique(chunk[:-1] << 32 | chunk[1:]) for chunk in chunks]
-    shared = [
-        (len(np.intersect1d(a, b, assume_unique=True)), len(a) + len(b))
-        for a, b in pairwise(bigrams)
-    ]
+    both = [len(np.intersect1d(a, b, assume_unique=True)) for a, b in pairwise(bigrams)]
+    jaccard = [n / (len(a) + len(b) - n) for n, (a, b) in zip(both, pairwise(bigrams), strict=True)]
     return {
         "near_duplicate_rate": float(plan["length"][copies].sum(dtype=np.int64) / len(tokens)),
         "burstiness": _mean([a for a in map(zipf_coefficient, chunks) if a is not None]),
         "diversity_within": _mean([len(b) / (len(chunks[i]) - 1) for i, b in enumerate(bigrams)]),
-        "diversity_between": _mean([1 - both / (sizes - both) for both, sizes in shared]),
+        "diversity_between": _mean([1 - similarity for similarity in jaccard]),
     }
 
 
@@ -78,9 +76,8 @@ def link_mates(
 
 
 def _labels(value: Any) -> set[str]:
-    return {
-        str(one) for one in (value if isinstance(value, list) else [value]) if one not in (None, "")
-    }
+    values = value if isinstance(value, list) else [value]
+    return {str(one) for one in values if one not in (None, "")}
 
 
 def _members(plan: Array, starts: Array) -> Iterator[set[int]]:

@@ -23,9 +23,8 @@ def write_page(path: Path, result: Comparison, plans: dict[str, Array], drawn: S
     import jinja2
 
     size = result["chunk_size"]
-    fills = {
-        name: np.bincount(plan["chunk"], plan["length"]) / size for name, plan in plans.items()
-    }
+    loads = {name: np.bincount(plan["chunk"], plan["length"]) for name, plan in plans.items()}
+    fills = {name: tokens / size for name, tokens in loads.items()}
     counts = {name: np.bincount(plan["chunk"]) for name, plan in plans.items()}
     step = -(-int(max(np.percentile(found, 99) for found in counts.values())) // _BARS)
     edges = np.arange(_BARS + 1) * step + 0.5
@@ -81,21 +80,17 @@ def _chunk_map(plan: Array, drawn: Sample, chunk_size: int) -> list[list[dict[st
         spans = plan[first:stop]
         lengths, sizes = spans["length"].clip(max=_TOKENS_SHOWN), np.bincount(spans["group"])
         texts = drawn.buffer.fragments(spans["doc"], spans["start"], lengths)
-        chunks.append(
-            [
-                {
-                    "name": drawn.ids[span["doc"]] or f"document {drawn.buffer.docs[span['doc']]}",
-                    "width": 100 * int(span["length"]) / chunk_size,
-                    "grouped": sizes[span["group"]] > 1,
-                    "text": texts.text(i) + (" […]" if span["length"] > _TOKENS_SHOWN else ""),
-                    **{
-                        key: span[key].item()
-                        for key in ("start", "length", "doc_length", "group", "score")
-                    },
-                }
-                for i, span in enumerate(spans)
-            ]
-        )
+        boxes = [
+            {
+                "name": drawn.ids[span["doc"]] or f"document {drawn.buffer.docs[span['doc']]}",
+                "width": 100 * int(span["length"]) / chunk_size,
+                "grouped": sizes[span["group"]] > 1,
+                "text": texts.text(i) + (" […]" if span["length"] > _TOKENS_SHOWN else ""),
+                **{k: span[k].item() for k in ("start", "length", "doc_length", "group", "score")},
+            }
+            for i, span in enumerate(spans)
+        ]
+        chunks.append(boxes)
         if (shown := shown + int(lengths.sum())) > _TOKENS_PER_MAP:
             break
     return chunks

@@ -5,20 +5,18 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from .._core.report import Context
-    from .results import Comparison
+    from .results import Comparison, Gain
 
 Table = list[list[str]]
 
 _COUNT, _DECIMAL, _SHARE = "{:,}", "{:.3f}", "{:.1%}"
+_SPREAD = "{0[mean]:.1f} / {0[p95]} / {0[max]}"
 # Each figure's label and format.
 _ROWS = {
     "chunks": ("chunks", _COUNT),
     "fill": ("fill", "{:.2%}"),
     "padding": ("padding tokens", _COUNT),
-    "fragments_per_chunk": (
-        "fragments per chunk: mean / p95 / max",
-        "{0[mean]:.1f} / {0[p95]} / {0[max]}",
-    ),
+    "fragments_per_chunk": ("fragments per chunk: mean / p95 / max", _SPREAD),
     "fragments_per_document": ("fragments per document", _DECIMAL),
     "documents_cut": ("documents cut", _COUNT),
     "needless_cuts": ("needless cuts", _COUNT),
@@ -42,6 +40,7 @@ _SEEN = {
     "link_mates": ("link mates", "{0[mean]:.3f}"),
     **{key: _ROWS[key] for key in ("median_span", "2048", "8192", "32768")},
 }
+_GAIN_HEADER = ("packing", "attention", "loss", "over random", "over alone", "copied", "not copied")
 
 
 def figures_table(
@@ -58,9 +57,8 @@ def figures_table(
 
 
 def context_title(context: "Context") -> str:
-    return context["attention"] + (
-        "" if context["source"] is None else f", source {context['source']}"
-    )
+    attention, source = context["attention"], context["source"]
+    return attention if source is None else f"{attention}, source {source}"
 
 
 def context_cells(context: "Context") -> Mapping[str, object]:
@@ -70,9 +68,7 @@ def context_cells(context: "Context") -> Mapping[str, object]:
 def comparison_tables(result: "Comparison") -> dict[str, Table]:
     """Each table by its caption."""
     packings, default = result["packings"], result["default_attention"]
-    caption = (
-        f"{result['documents']:,} documents, {result['tokens']:,} tokens of {result['tokenizer']}"
-    )
+    caption = "{documents:,} documents, {tokens:,} tokens of {tokenizer}".format_map(result)
     corner = f"chunk size {result['chunk_size']:,}"
     tables = {caption: figures_table(corner, [(p["name"], p) for p in packings])}
     for mode in sorted(packings[0]["attention"], key=lambda mode: mode != default):
@@ -80,20 +76,16 @@ def comparison_tables(result: "Comparison") -> dict[str, Table]:
         caption = f"What tokens see with {mode} attention" + ", the default" * (mode == default)
         tables[caption] = figures_table("", columns, _SEEN)
     if gain := result["context_gain"]:
-        interval = "{mean:+.3f} [{low:+.3f}, {high:+.3f}]".format_map
         caption = (
             f"Context gain with {gain['model']}: nats saved a token, with 95% intervals, on "
             f"{gain['tokens']:,} tokens of {gain['documents']:,} documents"
         )
-        tables[caption] = [
-            ["packing", "attention", "loss", "over random", "over alone", "copied", "not copied"]
-        ]
-        tables[caption] += [
-            [
-                row["name"], row["attention"], f"{row['loss']:.3f}",
-                interval(row["over_random"]), interval(row["over_alone"]),
-                f"{row['over_alone_copied']['mean']:+.3f}", f"{row['over_alone_not_copied']['mean']:+.3f}",
-            ]
-            for row in gain["rows"]
-        ]  # fmt: skip
+        tables[caption] = [list(_GAIN_HEADER), *map(_gain_cells, gain["rows"])]
     return tables
+
+
+def _gain_cells(row: "Gain") -> list[str]:
+    interval = "{mean:+.3f} [{low:+.3f}, {high:+.3f}]".format_map
+    gains = map(interval, (row["over_random"], row["over_alone"]))
+    parts = (f"{p['mean']:+.3f}" for p in (row["over_alone_copied"], row["over_alone_not_copied"]))
+    return [row["name"], row["attention"], f"{row['loss']:.3f}", *gains, *parts]

@@ -58,10 +58,8 @@ class Part:
     def padding_note(self) -> str:
         if self.folder.manifest["report"]["packed"]["padding"] <= 0:
             return "There is no padding."
-        return (
-            f"Padding (id {self.pad_id}) is trained on unless the trainer masks it; pack "
-            "with --exact --drop-last to have none."
-        )
+        advice = "pack with --exact --drop-last to have none"
+        return f"Padding (id {self.pad_id}) is trained on unless the trainer masks it; {advice}."
 
 
 @dataclass(frozen=True)

@@ -19,13 +19,11 @@ class Size:
 
     @classmethod
     def parse(cls, flag: str, text: str) -> "Size":
-        match = re.fullmatch(
-            r"(\d[\d_]*\.?\d*) ?([kMBGT]?)[ -]?(token|chunk)s?", str(text).replace("K", "k")
-        )
+        pattern = r"(\d[\d_]*\.?\d*) ?([kMBGT]?)[ -]?(token|chunk)s?"
+        match = re.fullmatch(pattern, str(text).replace("K", "k"))
         if not match or not Decimal(match[1]):
-            raise DefragError(
-                f"{flag} must be a size such as 500chunks or 2.5Btokens, not {text!r}"
-            )
+            examples = "500chunks or 2.5Btokens"
+            raise DefragError(f"{flag} must be a size such as {examples}, not {text!r}")
         scale = 1000 ** "_kMBT".index(match[2].replace("G", "B") or "_")
         return cls(int(Decimal(match[1]) * scale), match[3] + "s")
 
@@ -46,14 +44,12 @@ class Selection:
             shared.append(np.stack([source, shard.spans["doc"], chunk])[:, cut])
             if by_source:
                 if not blended and "within" not in shard.table.column_names:
-                    raise DefragError(
-                        "--per-source needs a blend from 'defrag shuffle', or a folder packed with --within"
-                    )
+                    needed = "a blend from 'defrag shuffle', or a folder packed with --within"
+                    raise DefragError(f"--per-source needs {needed}")
                 column = shard.table["source" if blended else "within"]
                 names = column.take(arrow.from_numbers(firsts)).to_pylist()
-                self.source[chunk[firsts]] = [
-                    self.source_names.setdefault(str(n), len(self.source_names)) for n in names
-                ]
+                known = self.source_names
+                self.source[chunk[firsts]] = [known.setdefault(str(n), len(known)) for n in names]
         spans = np.hstack(shared)
         source, doc, self._chunk = spans[:, np.lexsort(spans[::-1])]
         self._doc = np.cumsum(changes(source, doc))
@@ -67,15 +63,13 @@ class Selection:
             free = ~held_out
             free[self._chunk[np.isin(self._doc, self._doc[held_out[self._chunk]])]] = False
             if not held_out.any() or not free.any():
-                raise DefragError(
-                    f"--validation {validation.amount} {validation.unit} leaves one side without a chunk"
-                )
+                asked = f"{validation.amount} {validation.unit}"
+                raise DefragError(f"--validation {asked} leaves one side without a chunk")
         if budget:
             have = int(free.sum() if budget.unit == "chunks" else self.loads[free].sum())
             if have < budget.amount:
-                raise DefragError(
-                    f"--budget is {budget.amount:,} {budget.unit}, but only {have:,} are there"
-                )
+                asked = f"{budget.amount:,} {budget.unit}"
+                raise DefragError(f"--budget is {asked}, but only {have:,} are there")
             if not (free := self._pick(budget, free, rng)).any():
                 raise DefragError("--budget is less than one chunk")
         return free, held_out

@@ -13,39 +13,19 @@ import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any
 
 import filelock
 
 from .._core.errors import DefragError, flag_of, log
 from .._core.files import digest_of, read_json, write_json
-from .._core.manifest import (
-    LOCK,
-    MANIFEST,
-    WORK,
-    InputEntry,
-    Manifest,
-    TokenizerIdentity,
-    is_our_name,
-    read_manifest,
-)
+from .._core.manifest import LOCK, MANIFEST, WORK, Manifest, Recipe, is_our_name, read_manifest
 
 JOB = "job.json"
 STAGED = "staged"
 LAYOUT = "layout.json"
 _PUBLISHING = "publishing"
 _OLD_MANIFEST = "old-manifest.json"
-
-
-class Recipe(TypedDict):
-    """What is being made, from what."""
-
-    defrag_version: str
-    settings: dict[str, object]
-    tokenizer: TokenizerIdentity
-    inputs: list[InputEntry]
-    #: The folders of the stages before the last, in order. Each is kept while its name is listed.
-    stages: list[str]
 
 
 @contextmanager
@@ -108,13 +88,14 @@ class Output:
 
     def begin(self, job: Recipe) -> Path | None:
         """The folder for this job's work; None if an interrupted run turned out to have done it."""
+        name = digest_of(job)
         if self._recovered is not None:
-            if digest_of(self._recovered) == digest_of(job):
+            if digest_of(self._recovered) == name:
                 return None
             self._refuse_existing()
         if earlier := job_folder(self.path):
             old = read_json(self._root / JOB)
-            changed, same = "; ".join(_differences(old, job)[:5]), earlier.name == digest_of(job)
+            changed, same = "; ".join(_differences(old, job)[:5]), earlier.name == name
             self.resumed = same or bool({*old.get("stages", ())} & {*job["stages"]})
             if self.resumed:
                 news = "" if same else f"; keeping the tokens, though {changed}"
@@ -127,11 +108,11 @@ class Output:
                     "restore them to resume, or start again with --overwrite"
                 )
             for stale in self._root.iterdir():
-                if stale.name not in (JOB, self.spool.name, digest_of(job), *job["stages"]):
+                if stale.name not in (JOB, self.spool.name, name, *job["stages"]):
                     _remove(stale)
         write_json(self._root / JOB, job)
-        self.work = self._root / digest_of(job)
-        for folder in (self.work / STAGED, *(self._root / name for name in job["stages"])):
+        self.work = self._root / name
+        for folder in (self.work / STAGED, *(self._root / stage for stage in job["stages"])):
             folder.mkdir(parents=True, exist_ok=True)
         return self.work
 
@@ -170,35 +151,31 @@ class Output:
         ours = read_manifest(self.path)["files"] if MANIFEST in names else ()
         for name in names:
             if is_our_name(name) and name not in ours:
-                raise DefragError(
-                    f"{self.path / name} is in the way, and no manifest lists it: move it"
-                )
+                problem = "is in the way, and no manifest lists it"
+                raise DefragError(f"{self.path / name} {problem}: move it")
 
 
-def _remove(path: Path) -> None:
-    # A task of a failed run may still be writing, so a folder can refill while it is removed.
-    for last in (False, False, True):
-        try:
-            shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-        except OSError:
-            if last:
-                raise
-        else:
-            return
+def _remove(path: Path, retries: int = 2) -> None:
+    try:
+        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    except OSError:
+        if not retries:
+            raise
+        # A task of a failed run may still be writing, so a folder can refill while it is removed.
+        _remove(path, retries - 1)
 
 
 def _differences(old: Recipe, new: Recipe) -> list[str]:
     before, after = ({i["name"]: i for i in job["inputs"]} for job in (old, new))
-    found = [
-        f"input {name} {'is gone' if name not in after else 'changed' if name in before else 'is new'}"
-        for name in before | after
-        if before.get(name) != after.get(name)
-    ]
+    found = []
+    for name in before | after:
+        if before.get(name) != after.get(name):
+            change = "is gone" if name not in after else "changed" if name in before else "is new"
+            found.append(f"input {name} {change}")
     for name, value in new["settings"].items():
         if digest_of(was := old["settings"].get(name)) != digest_of(value):
             found.append(f"{flag_of(name)} was {was}, is {value}")
-    found += [
-        f"the {k} changed" for k in ("defrag_version", "tokenizer") if old.get(k) != new.get(k)
-    ]
+    makers = "defrag_version", "tokenizer"
+    found += [f"the {key} changed" for key in makers if old.get(key) != new.get(key)]
     reordered = list(before) != list(after)
     return found or ["the order of the inputs changed" if reordered else "the retriever changed"]

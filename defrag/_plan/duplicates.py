@@ -25,10 +25,9 @@ _MISSES = 3  # exact comparisons that a fragment may fail before its search ends
 
 class Duplicates:
     def __init__(self, fragments: Fragments) -> None:
-        self._tokens, self._offsets = tokens, offsets = fragments.tokens, fragments.offsets
-        parts = over_rows(
-            lambda a, b: _sketch(tokens, offsets[a : b + 1]), offsets, fragments.threads
-        )
+        tokens, offsets, threads = fragments.tokens, fragments.offsets, fragments.threads
+        parts = over_rows(lambda a, b: _sketch(tokens, offsets[a : b + 1]), offsets, threads)
+        self._tokens, self._offsets = tokens, offsets
         self._sketches = np.concatenate(parts)
 
     @cached_property
@@ -166,9 +165,8 @@ def _split_runs(
         node = nodes[place]
         for before in range(place if opens[place] else first, place):
             other = nodes[before]
-            if (family[node] >= 0 and family[node] == family[other]) or _is_copy(
-                tokens, offsets, sketches, node, other
-            ):
+            same_family = family[node] >= 0 and family[node] == family[other]
+            if same_family or _is_copy(tokens, offsets, sketches, node, other):
                 opens[place] = True
                 break
         if opens[place]:

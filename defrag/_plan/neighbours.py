@@ -29,9 +29,8 @@ class Neighbours(NamedTuple):
     by_chance: bool
 
     def related(self) -> Array:
-        return np.asarray(
-            self.scores > np.sqrt(self.thresholds[:, None] * self.thresholds[self.ids])
-        )
+        bar = np.sqrt(self.thresholds[:, None] * self.thresholds[self.ids])
+        return np.asarray(self.scores > bar)
 
 
 class CheckedSearch:

@@ -6,6 +6,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from numpy.random import Generator
 
 from retrievers import traits_of
 from retrievers._kernels import value_numbers
@@ -14,17 +15,9 @@ from .._core.arrays import Array, random_stream, rows_by_value
 from .._core.buffer import Buffer
 from .._core.errors import DefragError
 from .._core.options import PlanOptions, RouteOptions, StrategyName
-from .._core.plan import (
-    chunk_count,
-    concatenated,
-    in_training_order,
-    joined,
-    renumbered,
-    without_partial_end,
-)
+from .._core.plan import chunk_count, concatenated, in_training_order, joined, without_partial_end
 from .._core.report import tally, tally_duplicates, tally_thresholds, total
-from .._core.settings import Settings
-from .._core.tables import table_of
+from .._core.settings import Settings, table_of
 from .duplicates import Duplicates
 from .groups import grouped
 from .retrieval import make_retriever
@@ -86,16 +79,11 @@ class Packer:
             for number, rows in enumerate(self.router.deal(buffer, count, 0, threads))
         )
 
-    def random(self, buffer_number: int) -> np.random.Generator:
+    def random(self, buffer_number: int) -> Generator:
         return random_stream(self.options["seed"], "plan", buffer_number)
 
     def plan_buffer(
-        self,
-        buffer: Buffer,
-        docs: Array,
-        rng: np.random.Generator,
-        threads: int = 1,
-        counted: bool = False,
+        self, buffer: Buffer, docs: Array, rng: Generator, threads: int = 1, counted: bool = False
     ) -> Planned:
         """In the plans, row i of the buffer is document docs[i]."""
         within, size = self.options["within"], self.chunk_size
@@ -117,8 +105,10 @@ class Packer:
                 counts += [tally_thresholds(*relations.neighbours[2:])] if relations else []
                 baselines += [tally(random, size), tally_duplicates(random, families)]
             plan, end = without_partial_end(plan, size) if self.cuts else (plan, plan[:0])
-            plans.append(renumbered(plan, docs[rows]))
-            ends.append(renumbered(end, docs[rows]))
+            for table in (plan, end):
+                table["doc"] = docs[rows][table["doc"]]
+            plans.append(plan)
+            ends.append(end)
         return Planned(joined(plans), joined(ends), total(counts), total(baselines))
 
     def join_ends(self, ends: list[Array]) -> tuple[Array, Array]:

@@ -8,7 +8,7 @@ import pkgutil
 import sys
 from collections.abc import Iterable, Mapping
 from importlib.metadata import entry_points
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 
@@ -85,13 +85,11 @@ def _named(name: str, embedding: Mapping[str, object]) -> Any:
 def checked_retriever(retriever: Any) -> Retriever:
     threshold = getattr(retriever, "threshold", None)
     if isinstance(retriever, type) or not callable(getattr(retriever, "index", None)):
-        raise DefragError(
-            f"retriever {retriever!r} is not an object with an index(fragments) method"
-        )
+        problem = "is not an object with an index(fragments) method"
+        raise DefragError(f"retriever {retriever!r} {problem}")
     if not isinstance(threshold, numbers.Real) or not 0 <= float(threshold) <= 1:
         raise DefragError(f"retriever {type(retriever).__name__} needs a `threshold` from 0 to 1")
-    found: Retriever = retriever
-    return found
+    return cast(Retriever, retriever)
 
 
 def describe_retriever(retriever: Any) -> str:

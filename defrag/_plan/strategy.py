@@ -11,7 +11,7 @@ from retrievers import Fragments, Retriever
 from .._core.arrays import Array
 from .._core.buffer import Buffer
 from .._core.options import PlanOptions, StrategyName
-from .._core.plan import concatenated, split_long, whole_documents
+from .._core.plan import concatenated, spans, split_long
 from .duplicates import Duplicates
 from .neighbours import CheckedSearch, Graph, Neighbours, undirected
 
@@ -34,7 +34,7 @@ class Task:
 
     def in_order(self, order: Array) -> Array:
         """The documents end to end, cut into chunks."""
-        return concatenated(whole_documents(self.buffer.lengths, order), self.chunk_size)
+        return concatenated(spans(doc=order, length=self.buffer.lengths[order]), self.chunk_size)
 
 
 @dataclass

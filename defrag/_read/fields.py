@@ -147,9 +147,8 @@ def _kind_and_fields(record: Any, named: str | None) -> tuple[str, tuple[str, ..
             return ("labelled", (name, marks[0])) if marks else ("tokens", (name,))
     if named:
         return None
-    if chats := [
-        name for name in filled(CHAT_FIELDS) if not texts or _is_list_of(lookup(record, name), dict)
-    ]:
+    chats = filled(CHAT_FIELDS)
+    if chats := [name for name in chats if not texts or _is_list_of(lookup(record, name), dict)]:
         return "conversation", (chats[0],)
     if len(filled(pair := ("prompt", "completion"))) == 2:
         return "conversation" if isinstance(lookup(record, "prompt"), list) else "completion", pair

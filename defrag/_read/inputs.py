@@ -1,6 +1,7 @@
 """Turn what the user named (files, globs, folders, URLs, data sets, iterables) into sources."""
 
 import glob
+import itertools
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -10,19 +11,22 @@ from typing import Any
 
 from .._core.errors import DefragError, log
 from .._core.manifest import MANIFEST
-from .._core.options import ReadOptions, StrPath
+from .._core.options import InputFormatName, ReadOptions, StrPath
+from .._core.settings import table_of
 from . import spool
-from .choice import INPUT_FORMATS, file_sources, first_of_pair, format_by_name, format_of
 from .folders import matched_files, remote_files, walk
 from .formats.dataset import saved_dataset
-from .reading import FileRun, Reading
+from .reading import FileRun, InputFormat, Reading
 from .rows import LazyRows, Source
-from .streams import File, FileSource
+from .streams import COMPRESSED_SUFFIXES, File, FileSource
 
 # A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
 Inputs = StrPath | Iterable[Any]
 
 _NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+
+INPUT_FORMATS = table_of(f"{__package__}.formats", InputFormat, InputFormatName)
+_BY_SUFFIX = {suffix: form.name for form in INPUT_FORMATS.values() for suffix in form.suffixes}
 
 
 def find_sources(
@@ -37,7 +41,7 @@ def find_sources(
         sources = [
             source
             for number, name in enumerate(names)
-            if first_of_pair(os.path.normpath(name)) not in given
+            if _first_of_pair(os.path.normpath(name)) not in given
             for source in _sources_of(name, reading, scratch / str(number), output)
         ]
         _warn_of_repeats(sources)
@@ -73,7 +77,7 @@ def as_paths(inputs: Any) -> list[str] | None:
 
 
 def _looks_like_path(text: str) -> bool:
-    return format_by_name(text) != "text" or ("." in text.strip(".") and os.path.isfile(text))
+    return _format_by_name(text) != "text" or ("." in text.strip(".") and os.path.isfile(text))
 
 
 def _sources_of(
@@ -107,7 +111,7 @@ def _sources_of(
         hint = "for a data set on the hub, pass --format dataset"
         raise DefragError(f"{name}: no such file or folder; {hint}")
     files = _content(name, files, options, prefix) if prefix else files
-    return file_sources(name, files, reading, prefix)
+    return _file_sources(name, files, reading, prefix)
 
 
 def _content(name: str, files: list[File], options: ReadOptions, prefix: str) -> list[File]:
@@ -115,11 +119,11 @@ def _content(name: str, files: list[File], options: ReadOptions, prefix: str) ->
     if {MANIFEST, "chunks-00000.npy"} <= {file.name.removeprefix(prefix) for file in files}:
         raise DefragError(f"{name} is already packed; 'defrag shuffle' and 'defrag export' take it")
     content = [file for file in files if not _is_note(file)]
-    data = [file for file in content if format_of(file, options) != "text"]
+    data = [file for file in content if _format_of(file, options) != "text"]
     if not data:
         return files
     if not options["include"] and len(data) < len(content):
-        other = next(file for file in content if format_of(file, options) == "text")
+        other = next(file for file in content if _format_of(file, options) == "text")
         raise DefragError(
             f"{name} mixes data files ({data[0].name}) with others ({other.name}): choose with "
             "--include or --exclude, or read every file as one document with --format text"
@@ -163,3 +167,38 @@ def _limited(sources: Sequence[Source], left: int) -> Iterator[Any]:
                 return
             left -= count
         yield source
+
+
+def _format_by_name(name: str) -> str:
+    stem, suffix = os.path.splitext(name.lower())
+    if suffix in COMPRESSED_SUFFIXES:
+        suffix = os.path.splitext(stem)[1]
+    return _BY_SUFFIX.get(suffix, "text")
+
+
+def _format_of(file: File, options: ReadOptions) -> str:
+    by_name = _format_by_name(file.name)
+    lines = by_name == "text" and options["newline_marker"] is not None
+    return options["format"] or ("lines" if lines else by_name)
+
+
+def _file_sources(
+    name: str, files: Sequence[File], reading: Reading, prefix: str = ""
+) -> Iterator[Source]:
+    if not files:
+        raise DefragError(f"{name}: no files to read")
+    paths = {file.path for file in files}
+    for chosen, alike in itertools.groupby(files, lambda file: _format_of(file, reading.options)):
+        form, run = INPUT_FORMATS[chosen], list(alike)
+        if form.local_only and run[0].is_remote:
+            raise DefragError(f"{run[0].name}: files of token ids must be local")
+        if form.together:
+            yield form.together(FileRun(name, run, prefix), reading)
+        elif form.each:  # the two files of a pair are one source
+            yield from (form.each(f, reading) for f in run if _first_of_pair(f.path) not in paths)
+
+
+def _first_of_pair(path: str) -> str | None:
+    if os.path.basename(path) == "labels.npy":
+        return path.removesuffix("labels.npy") + "inputs.npy"
+    return path.removesuffix(".idx") + ".bin" if path.endswith(".idx") else None

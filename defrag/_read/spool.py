@@ -25,10 +25,8 @@ def refuse_unless_records(records: Any) -> None:
     """A mapping or a data frame would give its keys."""
     keyed = isinstance(records, Mapping) or hasattr(records, "iloc")
     if keyed or isinstance(records, bytes) or not isinstance(records, Iterable):
-        raise DefragError(
-            "the input must be a path, or an iterable of texts, records or token lists, "
-            f"not {type(records).__name__}"
-        )
+        wanted = "a path, or an iterable of texts, records or token lists"
+        raise DefragError(f"the input must be {wanted}, not {type(records).__name__}")
 
 
 def from_python(records: Any, path: Path, limit: int | None, name: str = "<input>") -> Source:
@@ -68,9 +66,8 @@ def download(url: str, path: Path) -> File:
             if response.length:
                 raise DefragError(f"{name}: the download was cut off")
     except (urllib.error.URLError, http.client.HTTPException) as error:
-        raise DefragError(
-            f"{name}: cannot be downloaded ({getattr(error, 'reason', type(error).__name__)})"
-        ) from error
+        reason = getattr(error, "reason", type(error).__name__)
+        raise DefragError(f"{name}: cannot be downloaded ({reason})") from error
     return _spooled(path, name)
 
 

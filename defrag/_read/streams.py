@@ -39,8 +39,7 @@ class _Pieces(io.RawIOBase):
 
     def readinto(self, target: Any) -> int:
         while not self._rest:
-            piece = next(self._pieces, None)
-            if piece is None:
+            if (piece := next(self._pieces, None)) is None:
                 return 0
             self._rest = memoryview(piece)
         size = min(len(target), len(self._rest))
@@ -168,9 +167,8 @@ class File:
             except EOFError as error:
                 raise DefragError(f"{self.name}: the compressed file is cut off") from error
             except (gzip.BadGzipFile, zlib.error, zstandard.ZstdError, lzma.LZMAError) as error:
-                raise DefragError(
-                    f"{self.name}: the compressed file is damaged ({error})"
-                ) from error
+                problem = f"the compressed file is damaged ({error})"
+                raise DefragError(f"{self.name}: {problem}") from error
             except UnicodeDecodeError as error:
                 raise DefragError(f"{self.name}: not valid {error.encoding}") from error
 

@@ -12,14 +12,14 @@ import numpy as np
 
 from .._core.arrays import Array
 from .._core.files import atomic, digest_of
-from .._core.manifest import InputEntry
+from .._core.manifest import InputEntry, Recipe
 from .._core.settings import Settings
-from .._folder.output import STAGED, Recipe
+from .._folder.output import STAGED
 from .._plan.packer import Packer
 from .._plan.retrieval import describe_settings
 from .._read.rows import Source
+from .._tokenize.block import Store
 from .._tokenize.load import stored_tokenizer
-from .._tokenize.store import Store
 from .._tokenize.tokenizer import Tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from .._version import __version__

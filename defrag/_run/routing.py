@@ -10,7 +10,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._core.arrays import random_stream, rows_by_value
-from .._core.ledger import document_count
+from .._core.report import document_count
 from .._plan.routing import even_parts
 from .job import Job, save_array
 from .tokenizing import StoredBlock

@@ -11,10 +11,9 @@ from tqdm import tqdm
 from .._core import arrow
 from .._core.arrays import Array, rows_by_value
 from .._core.files import atomic, describe_file
-from .._core.ledger import summed
 from .._core.manifest import SET_ASIDE, TOKENIZER, Manifest, shard_count
 from .._core.plan import SPAN_DTYPE, spans
-from .._core.report import StoredReport, Tally, figures, tally, total
+from .._core.report import StoredReport, Tally, figures, summed, tally, total
 from .._folder.chunks import Chunks
 from .._folder.output import STAGED
 from .._folder.reader import StoredFolder
@@ -105,10 +104,8 @@ def _blended(
     first: Manifest, inputs: list[StoredFolder], blend: Blend, counts: Tally, drawn: int
 ) -> Manifest:
     manifests, size = [folder.manifest for folder in inputs], first["chunk_size"]
-    ledger, shares = (
-        summed(m["ledger"] for m in manifests),
-        blend.shares([str(f.path) for f in inputs]),
-    )
+    ledger = summed(m["ledger"] for m in manifests)
+    shares = blend.shares([str(folder.path) for folder in inputs])
     unused = ledger["tokens_placed"] - drawn
     ledger |= {
         "tokens_in": ledger["tokens_placed"],
@@ -121,6 +118,9 @@ def _blended(
     packed |= {"needless_cuts": None, "near_duplicates": None, "near_duplicates_kept_apart": None}
     note = "source {}: {folder}, asked {asked:.1%}, got {actual:.1%} in {passes:.2f} passes"
     notes = [note.format(number, **share) for number, share in enumerate(shares)]
+    report = StoredReport(
+        strategy="blend", retriever=None, chunk_size=size, packed=packed, random=None, notes=notes
+    )
     return first | {
         "inputs": [entry for manifest in manifests for entry in manifest["inputs"]],
         "settings": {},
@@ -128,13 +128,6 @@ def _blended(
             {**share, "settings": m["settings"], "ledger": m["ledger"]}
             for share, m in zip(shares, manifests, strict=True)
         ],
-        "report": StoredReport(
-            strategy="blend",
-            retriever=None,
-            chunk_size=size,
-            packed=packed,
-            random=None,
-            notes=notes,
-        ),
+        "report": report,
         "ledger": ledger,
     }

@@ -3,10 +3,8 @@
 from collections.abc import Sequence
 
 from .._core.files import atomic, describe_file
-from .._core.ledger import balances, summed
-from .._core.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, Manifest
-from .._core.report import StoredReport, Tally, figures, threshold_of, total
-from .._folder.output import Recipe
+from .._core.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, Manifest, Recipe
+from .._core.report import StoredReport, Tally, balances, figures, summed, threshold_of, total
 from .._plan.packer import Packer
 from .._plan.retrieval import check_embeddings, describe_retriever
 from .._read.rows import Source

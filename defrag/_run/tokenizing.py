@@ -16,8 +16,7 @@ from .._core.manifest import SET_ASIDE
 from .._read.inputs import names_of
 from .._read.rows import Source
 from .._read.shares import Share, shares
-from .._tokenize.block import Block, BlockSummary
-from .._tokenize.store import INDEX_DTYPE, block_path
+from .._tokenize.block import INDEX_DTYPE, Block, BlockSummary, block_path
 from .._tokenize.tokenizer import BackendMismatch
 from .job import Job, save_array
 from .workers import Workers

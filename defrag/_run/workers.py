@@ -4,15 +4,8 @@ import os
 import threading
 import time
 from collections.abc import Callable, Iterator, Sequence
-from concurrent.futures import (
-    FIRST_COMPLETED,
-    BrokenExecutor,
-    CancelledError,
-    Executor,
-    Future,
-    ThreadPoolExecutor,
-    wait,
-)
+from concurrent import futures
+from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -27,6 +20,7 @@ T = TypeVar("T")
 # limits how many threads can be kept busy; with two, processes are no faster.
 _MOST_THREADS = 4
 _BYTES_WORTH_PROCESSES = 256 << 20
+_RESUME = "run the command again to resume"
 
 
 def worker_count(workers: int | None) -> int:
@@ -66,28 +60,27 @@ class Workers:
         """task(*a) for each a, in order. Progress is in tasks, unless `done` gives a finer count."""
         started = time.perf_counter()
         results: dict[int, T] = {}
-        running: dict[Future[T], int] = {}
+        running: dict[futures.Future[T], int] = {}
         waiting = list(enumerate(arguments))[::-1]
         hidden = None if self.show_progress else True  # None: shown on a terminal only
         size = len(arguments) if total is None else total
-        with tqdm(
-            desc=stage, total=size, unit=unit, unit_scale=bool(done), disable=hidden, leave=False
-        ) as bar:
-            try:
-                while waiting or running:
-                    while waiting and len(running) < 4 * self.count:
-                        number, given = waiting.pop()
-                        running[self.executor.submit(task, *given)] = number
-                    for future in wait(running, 0.5, FIRST_COMPLETED).done:
-                        results[running.pop(future)] = future.result()
-                    if meanwhile:  # not at once: the tasks need the GIL most as they start
-                        meanwhile()
-                        meanwhile = None
-                    if not bar.disable:
-                        bar.update((done() if done else len(results)) - bar.n)
-            finally:
-                for future in running:
-                    future.cancel()
+        bar = tqdm(None, stage, size, unit=unit, unit_scale=bool(done), disable=hidden, leave=False)
+        try:
+            while waiting or running:
+                while waiting and len(running) < 4 * self.count:
+                    number, given = waiting.pop()
+                    running[self.executor.submit(task, *given)] = number
+                for future in futures.wait(running, 0.5, futures.FIRST_COMPLETED).done:
+                    results[running.pop(future)] = future.result()
+                if meanwhile:  # not at once: the tasks need the GIL most as they start
+                    meanwhile()
+                    meanwhile = None
+                if not bar.disable:
+                    bar.update((done() if done else len(results)) - bar.n)
+        finally:
+            for future in running:
+                future.cancel()
+            bar.close()
         log.debug("%s took %.3f s", stage, time.perf_counter() - started)
         return [results[number] for number in range(len(arguments))]
 
@@ -115,11 +108,9 @@ def cluster(
         try:
             count = workers or max(sum(client.nthreads().values()), 1)
             yield client.get_executor(pure=False), count
-        except (distributed.KilledWorker, CancelledError) as error:
+        except (distributed.KilledWorker, futures.CancelledError) as error:
             # Not a DefragError: the work so far is good, and must be kept.
-            raise ConnectionError(
-                f"the cluster lost a task ({error}); run the command again to resume"
-            ) from error
+            raise ConnectionError(f"the cluster lost a task ({error}); {_RESUME}") from error
 
 
 @contextmanager
@@ -141,10 +132,9 @@ def start_workers(
         processes = loky.ProcessPoolExecutor(count, timeout=60, env=single)
         try:
             yield Workers(processes, count, True, progress)
-        except BrokenExecutor as error:
-            raise ChildProcessError(
-                "a worker was killed, perhaps for memory; run the command again to resume"
-            ) from error
+        except futures.BrokenExecutor as error:
+            problem = "a worker was killed, perhaps for memory"
+            raise ChildProcessError(f"{problem}; {_RESUME}") from error
         finally:
             processes.shutdown(kill_workers=True)
 

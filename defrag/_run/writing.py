@@ -35,9 +35,8 @@ def write_shards(
     """The folder's layout, and one summary a shard."""
     chunks, size = sum(plan["chunks"] for plan in plans), job.settings.chunk_size
     if not chunks:
-        raise DefragError(
-            f"the input has too few tokens for one chunk of {size}, and --drop-last drops them"
-        )
+        problem = f"the input has too few tokens for one chunk of {size}"
+        raise DefragError(f"{problem}, and --drop-last drops them")
     layout: Layout = {
         "job": job.folders.shards.name,
         "chunk_size": size,
@@ -48,9 +47,8 @@ def write_shards(
         "has_targets": has_targets,
         "tokenizer": job.tokenizer.identity(),
     }
-    save_array(
-        job.folders.plans / "first-chunks.npy", offsets_of([plan["chunks"] for plan in plans])
-    )
+    first_chunks = offsets_of([plan["chunks"] for plan in plans])
+    save_array(job.folders.plans / "first-chunks.npy", first_chunks)
     write_json(job.folders.shards / LAYOUT, layout)
     tasks = [(job, layout, shard) for shard in range(shard_count(layout))]
     return layout, workers.run("writing", gather_shard, tasks, unit="shard")
@@ -72,11 +70,10 @@ def gather_shard(job: Job, layout: Layout, shard: int) -> ShardSummary:
     for position, at, block_rows in store.locate(spans["doc"]):
         block = store.block(position)
         origins = block.offsets[block_rows] + spans["start"][at]
-        for column, into in (("tokens", chunks), ("targets", targets)):
-            if into is not None:
-                copy_spans(
-                    block.flat(column), origins, into.ravel(), places[at], spans["length"][at]
-                )
+        lengths = spans["length"][at]
+        copy_spans(block.flat("tokens"), origins, chunks.ravel(), places[at], lengths)
+        if targets is not None:
+            copy_spans(block.flat("targets"), origins, targets.ravel(), places[at], lengths)
         if field:
             within[at] = [str(value) for value in block.values(field, block_rows)]
         inputs[at] = store.index["source"][position]
@@ -84,12 +81,8 @@ def gather_shard(job: Job, layout: Layout, shard: int) -> ShardSummary:
         lines[at] += store.index["first_line"][position]
         ids.append(arrow.whole(block.table["id"]).take(arrow.from_numbers(block_rows)))
         id_rows[at], taken = taken + np.arange(len(at)), taken + len(at)
-    table = span_table(
-        spans,
-        id=pa.concat_arrays(ids).take(arrow.from_numbers(id_rows)),
-        input=arrow.from_numbers(inputs),
-        line=arrow.from_numbers(lines),
-    )
+    origin = {"input": arrow.from_numbers(inputs), "line": arrow.from_numbers(lines)}
+    table = span_table(spans, id=pa.concat_arrays(ids).take(arrow.from_numbers(id_rows)), **origin)
     if field:
         table = table.append_column("within", arrow.from_strings(within.tolist()))
     bits = None if targets is None else np.packbits(targets, axis=1)

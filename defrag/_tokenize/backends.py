@@ -6,6 +6,7 @@ which transformers still asks for, `fastokens` does the work where it agrees wit
 
 import os
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -54,19 +55,12 @@ def reference_backend(definition: str, as_text: bool) -> Encode:
 
     built: Any = tokenizers.Tokenizer.from_str(_without_surprises(definition, as_text))
     if reference_is_fast():
-        compiled = built.compile()
-
-        def encode(texts: list[str]) -> tuple[Array, Array]:
-            found = compiled.encode_batch(
-                texts, add_special_tokens=False, encode_special_tokens=as_text
-            )
-            return flatten([np.from_dlpack(one.ids_dlpack) for one in found])
-
-        return encode
+        specials = {"add_special_tokens": False, "encode_special_tokens": as_text}
+        encode = partial(built.compile().encode_batch, **specials)
+        return lambda texts: flatten([np.from_dlpack(one.ids_dlpack) for one in encode(texts)])
     built.encode_special_tokens = as_text
-    return lambda texts: flatten(
-        [one.ids for one in built.encode_batch_fast(texts, add_special_tokens=False)]
-    )
+    encode = partial(built.encode_batch_fast, add_special_tokens=False)
+    return lambda texts: flatten([one.ids for one in encode(texts)])
 
 
 def transformers_backend(place: str) -> Encode | None:

@@ -1,8 +1,11 @@
-"""A block of documents as an Arrow table: their tokens, their origin, and the fields asked for."""
+"""Blocks of documents as Arrow tables: their tokens, their origin, and the fields asked for.
+
+The token store has one file a block of input, mapped into memory when it is read.
+"""
 
 import json
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
 from typing import Any, TypedDict
@@ -11,15 +14,17 @@ import numpy as np
 import pyarrow as pa
 
 from .._core import arrow
-from .._core.arrays import Array, offsets_of
+from .._core.arrays import Array, offsets_of, rows_by_value
 from .._core.buffer import Buffer
 from .._core.errors import DefragError
 from .._core.files import atomic
-from .._core.ledger import Ledger, summed
-from .._core.report import total
+from .._core.report import Ledger, summed, total
 from .._read.fields import field_values, has_value, record_at
 from .._read.rows import TOO_LARGE, BadRecord, Rows
 from .documents import Documents
+
+_INDEX_COLUMNS = ("source", "number", "first_doc", "first_line")
+INDEX_DTYPE = np.dtype([(name, np.int64) for name in _INDEX_COLUMNS])
 
 
 class BlockSummary(TypedDict):
@@ -102,14 +107,11 @@ class Block:
 
 
 def buffer_of(
-    parts: Iterable[tuple[Block, Array]],
-    docs: Array,
-    pieces: Sequence[bytes],
-    fields: Sequence[str],
+    parts: Iterable[tuple[Block, Array]], docs: Array, pieces: Sequence[bytes], names: Sequence[str]
 ) -> Buffer:
-    """These rows of these blocks, which are the documents `docs`."""
+    """These rows of these blocks, which are the documents `docs`, with the fields `names`."""
     arrays, targets, starts, ends = [], [], [], []
-    metadata: dict[str, list[Any]] = {name: [] for name in fields}
+    metadata: dict[str, list[Any]] = {name: [] for name in names}
     for block, rows in parts:
         arrays.append(block.flat("tokens"))
         if block.summary["fitted_to"]:
@@ -144,12 +146,43 @@ def _set_aside(rows: Rows, row: int, problem: BadRecord) -> str:
     record = None if problem.cause == TOO_LARGE else record_at(rows, row)
     file = rows.files if isinstance(rows.files, str) else rows.files[row]
     entry = {"file": file, "reason": problem.reason, "cause": problem.cause}
-    return json.dumps(
-        entry | {"record": record.raw if isinstance(record, BadRecord) else record}, default=str
-    )
+    shown = record.raw if isinstance(record, BadRecord) else record
+    return json.dumps(entry | {"record": shown}, default=str)
 
 
 def _compact(value: Any) -> Any:
     """As a list, an embedding would take eight times the memory."""
     is_vector = isinstance(value, list) and len(value) > 16 and all(type(v) is float for v in value)
     return np.array(value, np.float32) if is_vector else value
+
+
+def block_path(folder: Path, source: int, number: int) -> Path:
+    return folder / f"{source}-{number}.arrow"
+
+
+class Store:
+    """Finds documents by their numbers. `index` has one row a block, in input order."""
+
+    def __init__(self, folder: Path, index: Array) -> None:
+        self.folder, self.index = folder, index
+
+    def block(self, position: int) -> Block:
+        entry = self.index[position]
+        return Block.open(block_path(self.folder, entry["source"], entry["number"]))
+
+    def locate(self, docs: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Each block that holds some of `docs`: its position, their places in `docs`, their rows."""
+        first_docs = self.index["first_doc"]
+        for position, places in rows_by_value(np.searchsorted(first_docs, docs, "right") - 1):
+            yield position, places, docs[places] - first_docs[position]
+
+    def docs(self, positions: Sequence[int]) -> Array:
+        """The numbers of these blocks' documents, without the empty ones."""
+        first_docs = self.index["first_doc"]
+        filled = ((p, np.flatnonzero(np.diff(self.block(p).offsets))) for p in positions)
+        return np.concatenate([first_docs[p] + rows for p, rows in filled])
+
+    def buffer(self, docs: Array, pieces: Sequence[bytes], fields: Sequence[str]) -> Buffer:
+        """`docs` must ascend."""
+        parts = ((self.block(position), rows) for position, _, rows in self.locate(docs))
+        return buffer_of(parts, docs, pieces, fields)

@@ -41,9 +41,8 @@ class ChatTemplate:
             if message["role"] != "assistant" or not trained:
                 continue
             prompt = self._text(messages[:number], tools, prompt=True) if number else ""
-            through = (
-                text if number == len(messages) - 1 else self._text(messages[: number + 1], tools)
-            )
+            is_last = number == len(messages) - 1
+            through = text if is_last else self._text(messages[: number + 1], tools)
             if prompt and text.startswith(through) and through.startswith(prompt):
                 markers = list(self.control.finditer(through, len(prompt)))
                 closed = markers and not through[markers[-1].end() :].strip()
@@ -57,9 +56,8 @@ class ChatTemplate:
     ) -> tuple[int, int]:
         """For a template that writes a turn differently once others follow it: see what it replaces."""
         stand_in = {**messages[number], "content": "\0turn\0"}
-        before, found, after = self._text(
-            [*messages[:number], stand_in, *messages[number + 1 :]], tools
-        ).partition("\0turn\0")
+        changed = [*messages[:number], stand_in, *messages[number + 1 :]]
+        before, found, after = self._text(changed, tools).partition("\0turn\0")
         if not (found and text.startswith(before) and text.endswith(after)):
             raise BadConversation(f"the chat template hides where message {number + 1} is")
         end = len(text) - len(after)
@@ -84,15 +82,12 @@ def as_messages(value: Any, name: str) -> list[Message]:
         # Tables give every message every key, with nulls.
         message = {key: item for key, item in given.items() if item is not None}
         if "from" in message and "role" not in message:
-            if (role := _ROLES.get(str(message["from"]))) is None:
-                raise BadConversation(
-                    f"message {number} is from {message['from']!r}, no known role"
-                )
+            if (role := _ROLES.get(str(speaker := message["from"]))) is None:
+                raise BadConversation(f"message {number} is from {speaker!r}, no known role")
             weight = {"weight": message["weight"]} if "weight" in message else {}
             message = {"role": role, "content": message.get("value"), **weight}
-        if not isinstance(message.get("role"), str) or not (
-            isinstance(message.get("content"), str) or "tool_calls" in message
-        ):
+        has_content = isinstance(message.get("content"), str) or "tool_calls" in message
+        if not isinstance(message.get("role"), str) or not has_content:
             raise BadConversation(f"message {number} needs a role, and text as its content")
         messages.append(message)
     return messages

@@ -37,16 +37,13 @@ class Documents:
             return self
         good = np.ones(len(self.offsets) - 1, bool)
         good[list(self.bad)] = False
-        return replace(
-            self.only(np.repeat(good, self.lengths)),
-            truncated=None if self.truncated is None else self.truncated * good,
-        )
+        truncated = None if self.truncated is None else self.truncated * good
+        return replace(self.only(np.repeat(good, self.lengths)), truncated=truncated)
 
     def only(self, kept: Array) -> "Documents":
         targets = None if self.targets is None else self.targets[kept]
-        return replace(
-            self, tokens=self.tokens[kept], offsets=offsets_of(kept)[self.offsets], targets=targets
-        )
+        offsets = offsets_of(kept)[self.offsets]
+        return replace(self, tokens=self.tokens[kept], offsets=offsets, targets=targets)
 
     def with_marker(self, marker: int, at_end: bool, unless_there: bool) -> "Documents":
         """Add a token to each document that has any. An end marker is trained on after a target."""

@@ -43,9 +43,8 @@ def from_labels(
         return inputs
     inputs.targets = labels.tokens != IGNORED
     for row in inputs.rows_at(inputs.targets & (labels.tokens != inputs.tokens)):
-        inputs.bad[row] = BadRecord(
-            "each label must be its own token id or -100; labels are not shifted"
-        )
+        cause = "each label must be its own token id or -100; labels are not shifted"
+        inputs.bad[row] = BadRecord(cause)
     return inputs
 
 
@@ -54,9 +53,8 @@ def from_conversations(
 ) -> Documents:
     """`fields` is the messages, or a prompt and a completion that are both lists of messages."""
     if tokenizer.chat is None:
-        raise DefragError(
-            f"tokenizer {tokenizer.name!r} has no chat template; give one with --chat-template"
-        )
+        advice = "give one with --chat-template"
+        raise DefragError(f"tokenizer {tokenizer.name!r} has no chat template; {advice}")
     template = ChatTemplate(tokenizer.chat, list(tokenizer.vocabulary.special))
     marked: list[Marked] = []
     bad, spelled = {}, 0
@@ -71,13 +69,11 @@ def from_conversations(
                 turns = [as_messages(part, name) for part, name in zip(parts, fields, strict=True)]
                 messages = with_system([message for part in turns for message in part], system)
                 tools = as_tools(given_tools)
-                found = template.control.search(
-                    json.dumps([messages, tools], ensure_ascii=False, default=str)
-                )
+                content = json.dumps([messages, tools], ensure_ascii=False, default=str)
+                found = template.control.search(content)
                 if found and not allow_control_tokens:
-                    raise BadConversation(
-                        f"a message spells the control token {found[0]}; see --allow-control-tokens"
-                    )
+                    problem = f"a message spells the control token {found[0]}"
+                    raise BadConversation(f"{problem}; see --allow-control-tokens")
                 marked[row] = template.render(messages, tools, len(messages) - len(turns[-1]))
                 spelled += bool(found)
         except BadConversation as error:

@@ -19,6 +19,7 @@ TokenizerSource = StrPath | Any
 Reader = Callable[[str], str | None]
 
 _ROLE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
+_ROLE_FILES_MAP_LAST = ("tokenizer_config.json", "config.json", "special_tokens_map.json")
 
 
 def load_tokenizer(source: TokenizerSource, options: TokenizeOptions) -> Tokenizer:
@@ -54,9 +55,8 @@ def load_tokenizer(source: TokenizerSource, options: TokenizeOptions) -> Tokeniz
 
 def stored_tokenizer(folder: Path, identity: TokenizerIdentity) -> Tokenizer:
     definition = (folder / TOKENIZER).read_bytes().decode() if identity["xxh3_128"] else None
-    return Tokenizer(
-        identity["name"], definition, identity["eos_id"], identity["bos_id"], identity["chat"]
-    )
+    name, chat = identity["name"], identity["chat"]
+    return Tokenizer(name, definition, identity["eos_id"], identity["bos_id"], chat)
 
 
 def _chat(tokenizer: Tokenizer, read: Reader, path: StrPath | None) -> Chat | None:
@@ -67,9 +67,8 @@ def _chat(tokenizer: Tokenizer, read: Reader, path: StrPath | None) -> Chat | No
     if template is None and "tokenizer_class" in config:
         template = read("chat_template.jinja")
     if isinstance(template, list):
-        template = next(
-            (entry["template"] for entry in template if entry["name"] == "default"), None
-        )
+        defaults = (entry["template"] for entry in template if entry["name"] == "default")
+        template = next(defaults, None)
     if not template:
         return None
     named = {k: v for k, v in config.items() if k.endswith("_token")}
@@ -112,10 +111,10 @@ def _from_hub(name: str, file: str) -> str | None:
 
     # The cache's layout is documented, and looking there spares the import of an HTTP client.
     repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    if (head := repository / "refs/main").is_file() and (
-        path := repository / "snapshots" / head.read_text().strip() / file
-    ).is_file():
-        return path.read_text("utf-8")
+    if (head := repository / "refs/main").is_file():
+        path = repository / "snapshots" / head.read_text().strip() / file
+        if path.is_file():
+            return path.read_text("utf-8")
 
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
     from huggingface_hub.errors import EntryNotFoundError
@@ -141,29 +140,23 @@ def _describe_object(source: Any) -> tuple[str, Reader]:
             "the tokenizer must be a name, a path, or a transformers or tokenizers object that "
             f"can write a tokenizer.json, not {type(source).__name__}"
         )
-    config = {
-        **getattr(source, "special_tokens_map", {}),
-        "chat_template": getattr(source, "chat_template", None),
-    }
-    if isinstance(named := config["chat_template"], dict):
-        config["chat_template"] = named.get("default")
-    files = {
-        "tokenizer.json": backend.to_str(),
-        "tokenizer_config.json": json.dumps(config, default=str),
-    }
+    template = getattr(source, "chat_template", None)
+    template = template.get("default") if isinstance(template, dict) else template
+    config = {**getattr(source, "special_tokens_map", {}), "chat_template": template}
+    saved = json.dumps(config, default=str)
+    files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": saved}
     return getattr(source, "name_or_path", "") or type(source).__name__, files.get
 
 
 def _special(tokenizer: Tokenizer, read: Reader, role: str) -> int | None:
     """The id that the tokenizer's own files give this role."""
     # With one special token there is nothing for the map to say, and asking for it takes a request.
-    for place in (0, 2, 1) if len(tokenizer.vocabulary.special) == 1 else (0, 1, 2):
-        config = _config(tokenizer.name, read, _ROLE_FILES[place])
-        token = config.get(f"{role}_token")
-        if token is not None:
+    files = _ROLE_FILES_MAP_LAST if len(tokenizer.vocabulary.special) == 1 else _ROLE_FILES
+    for file in files:
+        config = _config(tokenizer.name, read, file)
+        if (token := config.get(f"{role}_token")) is not None:
             return token_id(tokenizer, token["content"] if isinstance(token, dict) else token)
-        number = config.get(f"{role}_token_id")
-        if number is not None:
+        if (number := config.get(f"{role}_token_id")) is not None:
             return token_id(tokenizer, number[0] if isinstance(number, list) else number)
     return None
 

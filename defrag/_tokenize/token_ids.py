@@ -31,9 +31,8 @@ def with_ids_checked(documents: Documents, tokenizer: Tokenizer) -> Documents:
         for row in documents.rows_at((tokens < 0) | (tokens >= size)):
             own = tokens[documents.offsets[row] : documents.offsets[row + 1]]
             token = own[(own < 0) | (own >= size)][0]
-            documents.bad[row] = BadRecord(
-                f"token id {token} is outside the vocabulary of {tokenizer.name} (0 to {size - 1})"
-            )
+            vocabulary = f"the vocabulary of {tokenizer.name} (0 to {size - 1})"
+            documents.bad[row] = BadRecord(f"token id {token} is outside {vocabulary}")
     return documents
 
 
@@ -57,9 +56,8 @@ def _from_python(values: list[Any], name: str) -> Documents:
     for row, value in enumerate(values):
         if isinstance(value, list):
             try:
-                flat.fromlist(
-                    _whole_numbers(value) if value and type(value[0]) is not int else value
-                )
+                is_plain = not value or type(value[0]) is int
+                flat.fromlist(value if is_plain else _whole_numbers(value))
                 lengths[row] = len(value)
             except (TypeError, OverflowError):
                 odd = next(v for v in value if type(v) is not int or abs(v) >> 63)

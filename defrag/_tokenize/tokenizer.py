@@ -3,12 +3,13 @@
 import re
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any, TypeVar
+from dataclasses import dataclass, field
+from typing import Any, TypeVar, cast
 
 import numpy as np
 import xxhash
 
-from .._core.arrays import Array, token_dtype
+from .._core.arrays import Array
 from .._core.errors import DefragError
 from .._core.manifest import Chat, TokenizerIdentity
 from .._core.options import ReadOptions
@@ -29,45 +30,37 @@ class BackendMismatch(Exception):
     """The fast back end gave other ids than `tokenizers`, so none of its work can be trusted."""
 
 
+@dataclass(eq=False, repr=False)
 class Tokenizer:
-    def __init__(
-        self,
-        name: str,
-        definition: str | None,
-        eos_id: int = 0,
-        bos_id: int | None = None,
-        chat: Chat | None = None,
-    ) -> None:
-        self.name = name
-        #: The tokenizer.json; None for the built-in `bytes`.
-        self.definition = definition
-        self.eos_id, self.bos_id = eos_id, bos_id
-        #: The chat template and its variables, if there is one.
-        self.chat = chat
-        self._built: dict[str, Any] = {}
-        self._locks: dict[str, threading.Lock] = {}
+    name: str
+    #: The tokenizer.json; None for the built-in `bytes`.
+    definition: str | None
+    eos_id: int = 0
+    bos_id: int | None = None
+    #: The chat template and its variables, if there is one.
+    chat: Chat | None = None
+    _built: dict[str, Any] = field(default_factory=dict, init=False)
+    _locks: dict[str, threading.Lock] = field(default_factory=dict, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Tokenizer, (self.name, self.definition, self.eos_id, self.bos_id, self.chat)
 
-    def _once(self, key: str, build: Callable[[], T]) -> T:
+    def _once(self, key: str, build: Callable[..., T], *arguments: Any) -> T:
         """Back ends take a while to build, and several threads ask for them at the same time."""
         with self._locks.setdefault(key, threading.Lock()):
             if key not in self._built:
-                self._built[key] = build()
-        built: T = self._built[key]
-        return built
+                self._built[key] = build(*arguments)
+        return cast(T, self._built[key])
 
     @property
     def vocabulary(self) -> Vocabulary:
-        if (definition := self.definition) is None:
+        if self.definition is None:
             return self._once("vocabulary", Vocabulary.of_bytes)
         try:
-            return self._once("vocabulary", lambda: Vocabulary.parse(definition))
+            return self._once("vocabulary", Vocabulary.parse, self.definition)
         except (ValueError, KeyError, TypeError) as error:
-            raise DefragError(
-                f"tokenizer {self.name!r} is not a tokenizer.json ({error})"
-            ) from error
+            problem = f"is not a tokenizer.json ({error})"
+            raise DefragError(f"tokenizer {self.name!r} {problem}") from error
 
     @property
     def vocab_size(self) -> int:
@@ -75,7 +68,7 @@ class Tokenizer:
 
     @property
     def dtype(self) -> np.dtype[Any]:
-        return token_dtype(self.vocab_size)
+        return np.dtype(np.uint16 if self.vocab_size <= 1 << 16 else np.uint32)
 
     def identity(self) -> TokenizerIdentity:
         return {
@@ -113,12 +106,11 @@ class Tokenizer:
             raise BackendMismatch from error
 
     def reference(self, as_text: bool = True) -> Encode:
-        if (definition := self.definition) is None:
+        if self.definition is None:
             return backends.encode_bytes
         try:
-            return self._once(
-                f"reference {as_text}", lambda: backends.reference_backend(definition, as_text)
-            )
+            key = f"reference {as_text}"
+            return self._once(key, backends.reference_backend, self.definition, as_text)
         except Exception as error:  # `tokenizers` raises the bare class
             raise DefragError(f"tokenizer {self.name!r} cannot be loaded ({error})") from error
 
@@ -127,24 +119,20 @@ class Tokenizer:
 
         transformers rebuilds some tokenizers its own way, so it is asked where it is installed.
         """
-        if not self.chat or "transformers" not in self.chat:
-            return self.reference(as_text=False)
-        place = self.chat["transformers"]["load"]
-        return self._once(
-            "chat", lambda: backends.transformers_backend(place) or self.reference(as_text=False)
-        )
+        rebuilt = None
+        if self.chat and "transformers" in self.chat:
+            place = self.chat["transformers"]["load"]
+            rebuilt = self._once("chat", backends.transformers_backend, place)
+        return rebuilt or self.reference(as_text=False)
 
     def distrust_fast(self) -> None:
         self._built["fast"] = None
 
     def _fast(self) -> Encode | None:
-        definition = self.definition
-        if definition is None or backends.reference_is_fast() or backends.threads_lost():
+        if self.definition is None or backends.reference_is_fast() or backends.threads_lost():
             return None
-        specials = list(self.vocabulary.special)
-        return self._once(
-            "fast", lambda: backends.fast_backend(definition, self.reference(), specials)
-        )
+        reference, specials = self.reference(), list(self.vocabulary.special)
+        return self._once("fast", backends.fast_backend, self.definition, reference, specials)
 
 
 def whole_characters(text: str) -> str:
@@ -156,9 +144,8 @@ def _in_pieces(encode: Encode, texts: list[str]) -> tuple[Array, Array]:
     """The libraries need some hundred bytes a token while they work, so books go in pieces."""
     if max(map(len, texts), default=0) <= 2 * _PIECE_CHARACTERS:
         return encode(texts)
-    return backends.flatten(
-        [np.concatenate([encode([piece])[0] for piece in _pieces(encode, t)]) for t in texts]
-    )
+    by_text = ([encode([piece])[0] for piece in _pieces(encode, text)] for text in texts)
+    return backends.flatten([np.concatenate(parts) for parts in by_text])
 
 
 def _pieces(encode: Encode, text: str) -> Iterator[str]:

@@ -1,10 +1,9 @@
 """The one way from records to blocks of tokens, with its checks and its fallback."""
 
-import functools
 import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import cache, partial
 from typing import TypeVar
 
 import numpy as np
@@ -12,8 +11,8 @@ import numpy as np
 from .._core.arrays import Array
 from .._core.buffer import Buffer
 from .._core.errors import DefragError, log
-from .._core.ledger import summed
 from .._core.options import TokenizeOptions
+from .._core.report import summed
 from .._read.fields import document_ids, refuse_absent
 from .._read.rows import LazyRows, Rows
 from .block import Block, BlockSummary, buffer_of
@@ -35,12 +34,10 @@ class Tokenizing:
 
     def block(self, read: LazyRows, fast: bool, stored: Block | None = None) -> Block:
         """The block of these records. One `stored` by an earlier run gives all that still holds."""
-        block, rows = stored, functools.cache(read)
-        if block is None or block.summary["fitted_to"] not in (None, self.chunk_size):
-            found, layout = tokenize_rows(
-                rows(), self.tokenizer, self.options, self.chunk_size, fast
-            )
-            block = Block.of(rows(), found, document_ids(rows(), layout), self.chunk_size)
+        block, rows, size = stored, cache(read), self.chunk_size
+        if block is None or block.summary["fitted_to"] not in (None, size):
+            found, layout = tokenize_rows(rows(), self.tokenizer, self.options, size, fast)
+            block = Block.of(rows(), found, document_ids(rows(), layout), size)
         if block.summary["fitted_to"] and self.cuts:
             advice = "use related without --exact, best-fit or pad"
             raise DefragError(f"fine-tuning examples are never split: {advice}")
@@ -53,9 +50,8 @@ class Tokenizing:
         try:
             return tokenize_all(fast)
         except BackendMismatch:
-            log.warning(
-                "the fast tokenizer disagreed with 'tokenizers'; tokenizing everything again"
-            )
+            problem = "the fast tokenizer disagreed with 'tokenizers'"
+            log.warning("%s; tokenizing everything again", problem)
             self.tokenizer.distrust_fast()
             return tokenize_all(False)
 

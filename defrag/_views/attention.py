@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.arrays import IGNORED, Array, changes, offsets_of
+from .._core.arrays import IGNORED, Array, changes, offsets_of, ranges
 from .._core.options import Attention
 from .._folder.chunks import Chunks
 
@@ -44,9 +44,7 @@ def real_labels(chunks: Chunks, lengths: Array) -> Array:
 
 
 def positions(lengths: Array) -> Array:
-    offsets = offsets_of(lengths)
-    within: Array = np.arange(offsets[-1]) - np.repeat(offsets[:-1], lengths)
-    return within
+    return ranges(np.zeros_like(lengths), lengths)
 
 
 def labels_of(tokens: Array, lengths: Array, targets: Array | None) -> Array:

@@ -45,11 +45,10 @@ class Masking:
         checked("seed", self.seed, kind=int, low=0)
         checked("mask_token", self.mask_id, kind=int, low=0)
         names = ("mask_p", "random_p", "keep_p")
-        chances = [checked(name, getattr(self, name), kind=float, low=0) for name in names]
-        if not 0 < sum(chances) <= 1:
-            raise DefragError(
-                f"the three probabilities must add up to more than 0 and at most 1, not {sum(chances):g}"
-            )
+        total = sum(checked(name, getattr(self, name), kind=float, low=0) for name in names)
+        if not 0 < total <= 1:
+            bounds = "more than 0 and at most 1"
+            raise DefragError(f"the three probabilities must add up to {bounds}, not {total:g}")
 
     @cached_property
     def _ordinary(self) -> Array:

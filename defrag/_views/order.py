@@ -35,9 +35,8 @@ class Blend:
         asked = np.array(sizes if weights is None else weights, float)
         positive = np.isfinite(asked) & (asked > 0)
         if not len(sizes) or asked.shape != self.sizes.shape or not positive.all():
-            raise DefragError(
-                f"give one positive weight for each of the {len(sizes)} folders, not {weights}"
-            )
+            wanted = f"one positive weight for each of the {len(sizes)} folders"
+            raise DefragError(f"give {wanted}, not {weights}")
         self.weights = asked / asked.sum()
         self._phases = np.random.default_rng(seed).random(len(sizes))
         last_times = (self.sizes - 1 + self._phases) / self.weights
@@ -51,12 +50,10 @@ class Blend:
         return int(self.counts.sum())
 
     def shares(self, names: Sequence[str]) -> list[BlendShare]:
-        rows = zip(
-            names, *(a.tolist() for a in (self.weights, self.counts, self.sizes)), strict=True
-        )
+        columns = self.weights.tolist(), self.counts.tolist(), self.sizes.tolist()
         return [
             BlendShare(folder=name, asked=weight, actual=n / len(self), chunks=n, passes=n / size)
-            for name, weight, n, size in rows
+            for name, weight, n, size in zip(names, *columns, strict=True)
         ]
 
     def stretch(
@@ -71,9 +68,8 @@ class Blend:
             size = int(self.sizes[corpus])
             for lap, places in rows_by_value(numbers[at] // size):
                 if self.seed or epoch or lap or not stored_first:
-                    numbers[at[places]] = shuffled(
-                        numbers[at[places]] % size, size, self.seed, epoch, corpus, lap
-                    )
+                    own, key = at[places], (self.seed, epoch, corpus, lap)
+                    numbers[own] = shuffled(numbers[own] % size, size, *key)
         return corpora, numbers
 
     def _turns(self, first: int, stop: int) -> tuple[Array, Array]:

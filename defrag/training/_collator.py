@@ -40,13 +40,11 @@ class Collator:
     def __post_init__(self) -> None:
         checked_argument("attention", self.attention or "group", kind=str, choices=ATTENTION)
         form = self.form or ("mask" if self.masking else "position_ids")
-        object.__setattr__(
-            self, "form", checked_argument("form", form, kind=str, choices=get_args(Form))
-        )
+        checked_argument("form", form, kind=str, choices=get_args(Form))
+        object.__setattr__(self, "form", form)
         if self.masking and form == "position_ids":
-            raise DefragError(
-                "an encoder does not isolate spans by position_ids: use the mask form"
-            )
+            problem = "an encoder does not isolate spans by position_ids"
+            raise DefragError(f"{problem}: use the mask form")
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         spans, examples = zip(*map(self._boundaries, samples), strict=True)
@@ -56,9 +54,8 @@ class Collator:
         for row, (sample, real) in enumerate(zip(samples, map(sum, spans), strict=True)):
             labels[row, real:] = IGNORED
             if self.masking:
-                input_ids[row, :real], trained = self.masking._apply(
-                    rows[row][:real], sample.get("epoch", 0)
-                )
+                epoch = sample.get("epoch", 0)
+                input_ids[row, :real], trained = self.masking._apply(rows[row][:real], epoch)
             elif "labels" in sample:
                 trained = np.asarray(sample["labels"]) != IGNORED
             elif "targets" in sample:
@@ -105,11 +102,11 @@ class Collator:
                 f"a sample has only {', '.join(sample)}, and so no boundaries; if Trainer stripped "
                 "them, set remove_unused_columns=False"
             )
-        if self.attention or sum(lengths) != size:
-            problem = (
-                "its attention is already chosen" if self.attention else "they do not cover it"
-            )
-            raise DefragError(f"a sample has seq_lengths or position_ids, but {problem}")
+        given = "a sample has seq_lengths or position_ids"
+        if self.attention:
+            raise DefragError(f"{given}, but its attention is already chosen")
+        if sum(lengths) != size:
+            raise DefragError(f"{given}, but they do not cover it")
         return lengths, lengths
 
     def _mask(self, position_ids: torch.Tensor) -> torch.Tensor:

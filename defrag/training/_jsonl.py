@@ -14,6 +14,7 @@ from retrievers._kernels import cache_folder
 from .._core.arrays import Array, offsets_of
 from .._core.errors import DefragError
 from .._core.files import atomic, digest_of
+from .._core.options import StrPath
 from .._read.formats.lines import parse_json
 from .._read.rows import BadRecord
 from .._read.streams import File
@@ -25,17 +26,11 @@ class JsonlRecords:
     Indexes are kept in `cache`, by default defrag's own folder, and rebuilt for a changed file.
     """
 
-    def __init__(
-        self,
-        paths: str | os.PathLike[str] | Sequence[str | os.PathLike[str]],
-        *,
-        cache: str | os.PathLike[str] | None = None,
-    ) -> None:
+    def __init__(self, paths: StrPath | Sequence[StrPath], *, cache: StrPath | None = None) -> None:
         names = [paths] if isinstance(paths, str | os.PathLike) else paths
         self._files = [File.local(os.fspath(name)) for name in names]
-        self._offsets = [
-            _offsets(file, Path(cache or cache_folder("offsets"))) for file in self._files
-        ]
+        folder = Path(cache or cache_folder("offsets"))
+        self._offsets = [_offsets(file, folder) for file in self._files]
         self._firsts = offsets_of([len(offsets) for offsets in self._offsets])
 
     def __len__(self) -> int:
@@ -62,10 +57,8 @@ def _offsets(file: File, cache: Path) -> Array:
         with file.open() as (stream, raw):
             if stream is not raw:
                 raise DefragError(f"{file.name}: random access needs an uncompressed UTF-8 file")
-            starts = (
-                raw.tell() - len(line) for line in raw if line.removeprefix(codecs.BOM_UTF8).strip()
-            )
-            offsets = np.fromiter(starts, np.int64)
+            filled = (line for line in raw if line.removeprefix(codecs.BOM_UTF8).strip())
+            offsets = np.fromiter((raw.tell() - len(line) for line in filled), np.int64)
         cache.mkdir(parents=True, exist_ok=True)
         for stale in set(cache.glob(f"{digest_of(file.path)}-*.npy")) - {path}:
             stale.unlink(missing_ok=True)

@@ -11,7 +11,6 @@ def weighted_loss(
     """The sum of the examples' mean losses. Labels and weights are as the collator gives them."""
     labels, weights = labels[:, 1:].to(logits.device), loss_weights[:, 1:].to(logits.device)
     trained = labels != IGNORED
-    losses = torch.nn.functional.cross_entropy(
-        logits[:, :-1][trained].float(), labels[trained], reduction="none"
-    )
+    predictions = logits[:, :-1][trained].float()
+    losses = torch.nn.functional.cross_entropy(predictions, labels[trained], reduction="none")
     return (losses * weights[trained]).sum()

@@ -26,9 +26,8 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
     def build_low_level_dataset(dataset_path: str, config: Any) -> PackedFolder:
         folder = PackedFolder(dataset_path)
         if folder.chunk_size != config.sequence_length:
-            raise DefragError(
-                f"{dataset_path} has chunks of {folder.chunk_size} tokens, not {config.sequence_length}"
-            )
+            sizes = f"{folder.chunk_size} tokens, not {config.sequence_length}"
+            raise DefragError(f"{dataset_path} has chunks of {sizes}")
         return folder
 
     @staticmethod
@@ -56,13 +55,12 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         lengths[-1] += size - real
         tokens = torch.from_numpy(chunk.tokens.astype(np.int64))
         tokens[real:] = 0  # the pad id may lie outside the embedding table
+        edges = np.pad(offsets_of(lengths), (0, size - len(lengths)), "edge")
         return {
             "tokens": tokens,
             "labels": tokens.roll(-1),
             "loss_mask": torch.from_numpy(trained).roll(-1).float(),
             "position_ids": torch.from_numpy(positions(lengths)),
-            "cu_seqlens": torch.from_numpy(
-                np.pad(offsets_of(lengths), (0, size - len(lengths)), "edge")
-            ).int(),
+            "cu_seqlens": torch.from_numpy(edges).int(),
             "max_seqlen": torch.tensor(lengths.max(), dtype=torch.int32),
         }

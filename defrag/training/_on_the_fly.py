@@ -30,8 +30,7 @@ from .._read.rows import LazyRows, Rows
 from .._read.spool import record_rows, refuse_unless_records
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
-from ._samples import Sample, empty_sample, sample
-from ._stream import Stream, worker
+from ._stream import Sample, Stream, empty_sample, sample, worker
 
 _BUFFER_DOCUMENTS = 16_384
 _BUFFER_BYTES = 128 << 20  # of input, so that long documents cannot fill the memory
@@ -123,14 +122,14 @@ class OnTheFlyStream(Stream):
             refuse_absent(unseen)
 
     def _sample(self, buffer: Buffer, spans: Array) -> Sample:
+        lengths = spans["length"]
+
         def filled(arrays: Sequence[Array], padding: int) -> Array:
-            real = replace(buffer, arrays=arrays).gather(
-                spans["doc"], spans["start"], spans["length"]
-            )
+            real = replace(buffer, arrays=arrays).gather(spans["doc"], spans["start"], lengths)
             return np.append(real, np.full(self._settings.chunk_size - len(real), padding))
 
         targets = None if buffer.targets is None else filled(buffer.targets, 0).astype(bool)
-        return sample(filled(buffer.arrays, self._pad_id), spans["length"], spans["group"], targets)
+        return sample(filled(buffer.arrays, self._pad_id), lengths, spans["group"], targets)
 
     def _buffers(
         self, epoch: int, first_block: int, row: int
@@ -161,12 +160,11 @@ class OnTheFlyStream(Stream):
             order = rng.permutation(len(self._sources))
             blocks = (read for i in order for read in self._sources[i].blocks())
             return itertools.islice(blocks, number, None, workers)
-        if isinstance(self._items, Iterator) and (self._used or workers > 1):
+        if isinstance(self._items, Iterator) and self._used:
+            raise DefragError("the input is an iterator, and was used up in an earlier epoch")
+        if isinstance(self._items, Iterator) and workers > 1:
             # Forked copies of a generator may share a file, and would each miss a part of it.
-            cause = (
-                "was used up in an earlier epoch" if self._used else "cannot be shared by workers"
-            )
-            raise DefragError(f"the input is an iterator, and {cause}")
+            raise DefragError("the input is an iterator, and cannot be shared by workers")
         self._used = True
         if isinstance(self._items, IterableDataset):
             number, workers = 0, 1  # by torch's convention it gives each worker its own items

@@ -16,8 +16,7 @@ from .._core.options import Exhausted
 from .._folder.following import FollowedFolder
 from .._folder.reader import Shards, refuse_unlike
 from .._views.order import Blend, BlendShare
-from ._samples import Sample, empty_sample, sample
-from ._stream import Epoch, Stream, worker
+from ._stream import Epoch, Sample, Stream, empty_sample, sample, worker
 
 _WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time
 _STRETCH = 512
@@ -51,13 +50,11 @@ class _Corpora:
         self._has_targets, self._pad_id = first["has_targets"], first["pad_id"]
         for folder in self._folders:
             if folder.chunk_size % self._size:
-                raise DefragError(
-                    f"{self._size} does not divide {folder.path}'s chunk size, {folder.chunk_size}"
-                )
+                theirs = f"{folder.path}'s chunk size, {folder.chunk_size}"
+                raise DefragError(f"{self._size} does not divide {theirs}")
             if self._has_targets and folder.chunk_size != self._size:
-                raise DefragError(
-                    f"{folder.path} holds fine-tuning examples, which re-cutting would split"
-                )
+                problem = "holds fine-tuning examples, which re-cutting would split"
+                raise DefragError(f"{folder.path} {problem}")
         sizes = [len(folder) * folder.chunk_size // self._size for folder in self._folders]
         self._blend = Blend(sizes, weights, exhausted, seed)
         self._length = len(self._blend)
@@ -177,11 +174,10 @@ class PackedStream(Stream):
     ) -> None:
         self._corpora = _Corpora(folders, weights, exhausted, chunk_size, seed, follow)
         super().__init__(batch_size, rank, world_size, self._corpora.identity)
-        self._steps, rest = divmod(len(self._corpora), self._global_batch)
+        chunks = len(self._corpora)
+        self._steps, rest = divmod(chunks, self._global_batch)
         if rest and drop_last:
-            log.warning(
-                "drop_last leaves %d of %d chunks out of each epoch", rest, len(self._corpora)
-            )
+            log.warning("drop_last leaves %d of %d chunks out of each epoch", rest, chunks)
         self._steps += rest > 0 and not drop_last
 
     def __len__(self) -> int:

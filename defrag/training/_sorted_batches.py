@@ -27,9 +27,8 @@ class LengthSortedSampler(Sampler[list[int]]):
     ) -> None:
         self._lengths, self._seed, self._epoch = np.array(lengths, np.int64), seed, 0
         self._rank, self._ranks = ranks(rank, world_size)
-        self._global_batch: int = self._ranks * checked_argument(
-            "batch_size", batch_size, kind=int, low=1
-        )
+        size: int = checked_argument("batch_size", batch_size, kind=int, low=1)
+        self._global_batch = self._ranks * size
         if len(self._lengths) < self._ranks:
             raise DefragError(f"{len(self._lengths)} examples are too few for {self._ranks} ranks")
 
@@ -41,9 +40,8 @@ class LengthSortedSampler(Sampler[list[int]]):
         return steps + (rest >= self._ranks)
 
     def __iter__(self) -> Iterator[list[int]]:
-        steps = sorted_batches(
-            self._lengths, self._global_batch, np.random.default_rng([self._seed, self._epoch])
-        )
+        rng = np.random.default_rng([self._seed, self._epoch])
+        steps = sorted_batches(self._lengths, self._global_batch, rng)
         if len(steps) > len(self):  # too few are left to give each rank one
             steps[-2:] = [np.concatenate(steps[-2:])]
         return (step[self._rank :: self._ranks].tolist() for step in steps)

@@ -1,14 +1,40 @@
-"""What the streaming datasets share: epochs, each rank's part of a step, and resumable state."""
+"""What the datasets share: samples, epochs, each rank's part of a step, and resumable state."""
 
+from collections import UserDict
 from collections.abc import Iterator
 from typing import Any
 
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
+from .._core.arrays import Array
 from .._core.errors import DefragError, checked_argument
-from ._samples import Sample
+
+
+class Sample(UserDict[str, Any]):
+    """Not a dict, because Trainer strips a dict's unknown keys before the collator sees them."""
+
+
+def sample(tokens: Array, lengths: Array, groups: Array, targets: Array | None) -> Sample:
+    """Fragments lie end to end from the start of `tokens`; the rest is padding."""
+    made = Sample()
+    made.data = {
+        "input_ids": torch.from_numpy(tokens.astype(np.int64)),
+        "fragment_lens": lengths.tolist(),
+        "fragment_groups": groups.tolist(),
+    }
+    if targets is not None:
+        made["targets"] = torch.from_numpy(targets.copy())
+    return made
+
+
+def empty_sample(size: int, pad_id: int, has_targets: bool) -> Sample:
+    """All padding: fills the last batch."""
+    nothing = np.zeros(0, np.int64)
+    targets = np.zeros(size, bool) if has_targets else None
+    return sample(np.full(size, pad_id), nothing, nothing, targets)
 
 
 class Epoch:
@@ -50,9 +76,8 @@ class Stream(IterableDataset[Sample]):
     def state_dict(self) -> dict[str, Any]:
         state = self._state or self._fresh_state()
         if state["taken"]:
-            raise DefragError(
-                f"state is saved between batches: the loader's batch_size must be {self._batch_size}"
-            )
+            advice = f"the loader's batch_size must be {self._batch_size}"
+            raise DefragError(f"state is saved between batches: {advice}")
         return dict(state)
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -60,9 +85,8 @@ class Stream(IterableDataset[Sample]):
         names = "data or settings", "global batch size", "number of loader workers"
         for key, what in zip(("data", "global_batch", "workers"), names, strict=True):
             if state.get(key) != fresh[key]:
-                raise DefragError(
-                    f"this state was saved with another {what}: {state.get(key)}, not {fresh[key]}"
-                )
+                values = f"{state.get(key)}, not {fresh[key]}"
+                raise DefragError(f"this state was saved with another {what}: {values}")
         self._state, self._resuming = dict(state), True
 
     def __iter__(self) -> Iterator[Sample]:

@@ -35,8 +35,7 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
         num_items_in_batch: Any = None,
     ) -> Any:
         examples = num_items_in_batch or self._get_num_items_in_batch([inputs], self.args.device)
-        outputs = model(
-            **{key: value for key, value in inputs.items() if key not in ("labels", "loss_weights")}
-        )
+        for_loss = "labels", "loss_weights"
+        outputs = model(**{key: value for key, value in inputs.items() if key not in for_loss})
         loss = weighted_loss(outputs.logits, inputs["labels"], inputs["loss_weights"]) / examples
         return (loss, outputs) if return_outputs else loss

@@ -35,16 +35,16 @@ def _indexed(part: Part, name: str, wide: str) -> None:
 
 def megatron(part: Part) -> list[str]:
     _indexed(part, "", "<i4")
-    pad_id = part.pad_id
-    return [
-        f"Set --seq-length {part.size}, and leave --reset-position-ids and --reset-attention-mask off.",
-        "Set --eod-mask-loss: padding is EOS, and that keeps it out of the loss."
-        if pad_id == part.folder.layout["tokenizer"]["eos_id"]
-        else (
-            f"Make {pad_id} the tokenizer's pad id, and set --eod-mask-loss, or one loss mask may "
+    padding = "Set --eod-mask-loss: padding is EOS, and that keeps it out of the loss."
+    if part.pad_id != part.folder.layout["tokenizer"]["eos_id"]:
+        padding = (
+            f"Make {part.pad_id} the tokenizer's pad id, and set --eod-mask-loss, or one loss mask may "
             "be reused for all samples. A chunk's last padding token still learns to predict the "
             "next chunk; padding with EOS avoids that."
-        ),
+        )
+    return [
+        f"Set --seq-length {part.size}, and leave --reset-position-ids and --reset-attention-mask off.",
+        padding,
         "Attention spans the whole chunk: this format cannot carry groups. MegatronPackedDataset can.",
         "GPTDataset reads one token past each chunk, so a single epoch leaves out one chunk.",
     ]
@@ -82,9 +82,8 @@ def flat_bin(part: Part) -> list[str]:
     _flat(part, ".bin", np.dtype(dtype).newbyteorder("<"))
     with part.open(".mask.bin") as file:
         for batch in part.batches():
-            lengths, _ = attention_spans(
-                batch, "chunk" if batch.target_bits is None else "document"
-            )
+            attention = "chunk" if batch.target_bits is None else "document"
+            lengths, _ = attention_spans(batch, attention)
             file.write(batch.padded(real_labels(batch, lengths) != IGNORED, False).data)
     return [
         f"Tokens are {dtype}. Read them in slices of {part.size}, as OLMo-core does; "

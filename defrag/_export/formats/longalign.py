@@ -56,9 +56,8 @@ def length_sorted(part: Part) -> list[str]:
             for file, values, fill in zip(files, columns, (0, IGNORED), strict=True):
                 for row, example in enumerate(np.split(values, np.cumsum(own)[:-1]), done):
                     file.seek(start + int(row_of[row]) * width * 8)
-                    file.write(
-                        np.pad(example, (0, width - len(example)), constant_values=fill).data
-                    )
+                    padded = np.pad(example, (0, width - len(example)), constant_values=fill)
+                    file.write(padded.data)
             done += len(own)
     return [
         f"Each row is one example. Read the rows in order, {part.batch_size} to a global batch; the "

@@ -47,9 +47,8 @@ def write_rows(
 
 def parquet(part: Part) -> list[str]:
     with part.open(".parquet") as file:
-        write_rows(
-            part.batches(), part.attention, partial(pq.ParquetWriter, file, compression="zstd")
-        )
+        open_writer = partial(pq.ParquetWriter, file, compression="zstd")
+        write_rows(part.batches(), part.attention, open_writer)
     return [
         f"Rows have no padding, and seq_lengths gives {part.attention} attention.",
         "With TRL set packing=False and max_length=None; with Trainer use defrag.training.Collator.",

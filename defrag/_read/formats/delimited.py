@@ -32,9 +32,8 @@ class Delimited(FileSource):
                 try:
                     yield line.decode("utf-8-sig" if number == 1 else "utf-8")
                 except UnicodeDecodeError as error:
-                    raise DefragError(
-                        f"{self.name}, line {number}: not valid UTF-8; save it as UTF-8"
-                    ) from error
+                    problem = "not valid UTF-8; save it as UTF-8"
+                    raise DefragError(f"{self.name}, line {number}: {problem}") from error
 
     def _records(self, lines: Iterator[str]) -> Iterator[tuple[Any, int, int]]:
         before, delimiter, first = 0, "", ""
@@ -46,10 +45,8 @@ class Delimited(FileSource):
             before += 1
         else:
             return
-        tabs_first = ".tsv" in self.name.lower()
-        delimiter = delimiter or max(
-            "\t" * tabs_first + _DELIMITERS, key=re.sub(r'".*?"', "", first).count
-        )
+        candidates = "\t" + _DELIMITERS if ".tsv" in self.name.lower() else _DELIMITERS
+        delimiter = delimiter or max(candidates, key=re.sub(r'".*?"', "", first).count)
         reader = csv.reader(itertools.chain([first], lines), delimiter=delimiter, strict=True)
         line = before + 1
         try:
@@ -67,9 +64,8 @@ class Delimited(FileSource):
 
 def _record(header: list[str], cells: list[str], delimiter: str) -> Any:
     if len(cells) < len(header) - (header[-1] == "") or any(cells[len(header) :]):
-        return BadRecord(
-            f"{len(cells)} cells under a header of {len(header)}", delimiter.join(cells)
-        )
+        cause = f"{len(cells)} cells under a header of {len(header)}"
+        return BadRecord(cause, delimiter.join(cells))
     return dict(zip(header, cells, strict=False))
 
 

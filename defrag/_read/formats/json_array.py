@@ -46,15 +46,13 @@ class _Parser:
         while self._next():
             if not self._take("["):
                 yield self._value()
-                continue
-            if not self._take("]"):
+            elif not self._take("]"):
                 yield self._value()
                 while self._take(","):
                     yield self._value()
                 if not self._take("]"):
-                    raise self._error(
-                        "expected ',' or ']'" if self._next() else "the array is cut off"
-                    )
+                    cause = "expected ',' or ']'" if self._next() else "the array is cut off"
+                    raise self._error(cause)
 
     def _value(self) -> tuple[Any, int, int]:
         """A record, its line and its size. A bare string is a text."""

@@ -82,9 +82,8 @@ class JsonLines(FileSource):
             data = raw.read(stop - first)
             if first + len(data) < stop:
                 raise DefragError(f"{self.name}: the file shrank while it was being read")
-            return self._rows(
-                data, _rest_of_line(raw, data), stop - start, partial(self._lines_before, first)
-            )
+            before = partial(self._lines_before, first)
+            return self._rows(data, _rest_of_line(raw, data), stop - start, before)
 
     def _rows(
         self, data: bytes, rest: bytes | None, input_bytes: int, before: Callable[[], int]
@@ -102,24 +101,18 @@ class JsonLines(FileSource):
         if rest is None:
             records.append(BadRecord(TOO_LARGE))
             numbers.append(len(lines) + 1)
-        size = len(data) + len(rest or b"")
-        return Rows(
-            records, self.name, numbers, input_bytes, size, len(lines) + (rest is None), before
-        )
+        size, line_count = len(data) + len(rest or b""), len(lines) + (rest is None)
+        return Rows(records, self.name, numbers, input_bytes, size, line_count, before)
 
     def _lines_before(self, stop: int) -> int:
         with self.file.open_raw() as raw:
-            return sum(
-                raw.read(min(stop - at, BLOCK_BYTES)).count(b"\n")
-                for at in range(0, stop, BLOCK_BYTES)
-            )
+            sizes = (min(stop - at, BLOCK_BYTES) for at in range(0, stop, BLOCK_BYTES))
+            return sum(raw.read(size).count(b"\n") for size in sizes)
 
     def _lines_before_block(self, number: int) -> int:
         with self.file.open() as (stream, _):
-            return sum(
-                data.count(b"\n") + (rest != b"")
-                for data, rest in islice(_stream_blocks(stream), number)
-            )
+            earlier = islice(_stream_blocks(stream), number)
+            return sum(data.count(b"\n") + (rest != b"") for data, rest in earlier)
 
 
 @dataclass(frozen=True)

@@ -21,9 +21,7 @@ class TorchBatches(FileRun):
         return len(self.files)
 
     def fingerprint(self) -> str:
-        return digest_of(
-            [(os.path.basename(file.path), file.size, file.version) for file in self.files]
-        )
+        return digest_of([(os.path.basename(f.path), f.size, f.version) for f in self.files])
 
     def blocks(self) -> Iterator[LazyRows]:
         return (partial(self._read, file) for file in self.files)
@@ -35,12 +33,9 @@ class TorchBatches(FileRun):
                 examples = torch.load(raw, weights_only=True, map_location="cpu")
                 records = [_chunk_record(example) for example in examples]
             except Exception as error:  # a damaged pickle can raise anything
-                cause = (
-                    f"{type(error).__name__}: {re.sub(r'[.:].*', '', str(error), flags=re.DOTALL)}"
-                )
-                raise DefragError(
-                    f"{file.name}: not a plain list of examples with input_ids ({cause})"
-                ) from error
+                cause = f"{type(error).__name__}: {re.split('[.:]', str(error))[0]}"
+                problem = f"not a plain list of examples with input_ids ({cause})"
+                raise DefragError(f"{file.name}: {problem}") from error
         lines = range(1, len(records) + 1)
         names, size = [file.name] * len(records), file.size
         return Rows(records, names, lines, size, size, len(records), verbatim=True)

@@ -27,9 +27,8 @@ class _TableFile(FileSource):
         except (pa.ArrowException, OSError) as error:
             if getattr(error, "errno", None):  # the file system's fault, not the file's
                 raise
-            raise DefragError(
-                f"{self.name}: cut off, or not a valid {type(self).__name__} file ({error})"
-            ) from error
+            problem = f"cut off, or not a valid {type(self).__name__} file"
+            raise DefragError(f"{self.name}: {problem} ({error})") from error
 
     def _rows(self, batch: Any, first: int, input_bytes: int) -> Rows:
         lines = range(first + 1, first + len(batch) + 1)

@@ -43,9 +43,8 @@ def _refuse_wider_tokens(file: File, guessed: str) -> None:
     """Read as too narrow a type, every token would gain a 0 beside it."""
     head = _mapped(file, guessed)[:4096]
     if len(head) >= 8 and head[::2].any() and not head[1::2].any():
-        raise DefragError(
-            f"{file.name}: as {guessed}, every second token is 0; name its type with --token-dtype"
-        )
+        problem = f"as {guessed}, every second token is 0"
+        raise DefragError(f"{file.name}: {problem}; name its type with --token-dtype")
 
 
 def _loaded(file: File) -> Array:
@@ -86,18 +85,15 @@ class Megatron(_Paired):
         known = (magic, version) == (MEGATRON_MAGIC, 1) and code in MEGATRON_DTYPES
         if not known or len(index) < edges[-1]:
             raise DefragError(f"{self.other.name}: cut off, or not a Megatron index of token ids")
-        lengths, pointers, firsts = (
-            index[int(a) : int(b)].view(t)
-            for a, b, t in zip(edges, edges[1:], ("<i4", "<i8", "<i8"), strict=False)
-        )
+        _, lengths, pointers, firsts, _ = np.split(index, edges.astype(np.int64))
+        lengths, pointers, firsts = lengths.view("<i4"), pointers.view("<i8"), firsts.view("<i8")
         tokens = _mapped(self.file, MEGATRON_DTYPES[code])
         if not entries:
             return
         end = int(pointers[-1]) + int(lengths[-1]) * tokens.itemsize
         if end != self.size or not marks or firsts[0] or firsts[-1] != entries:
-            raise DefragError(
-                f"{self.name}: cut off, or not the file that {self.other.name} describes"
-            )
+            problem = f"cut off, or not the file that {self.other.name} describes"
+            raise DefragError(f"{self.name}: {problem}")
 
         def read(first: int, stop: int) -> Rows:
             own = slice(firsts[first], firsts[stop])
@@ -106,9 +102,8 @@ class Megatron(_Paired):
             if misplaced.any() or (np.diff(firsts[first : stop + 1]) < 0).any():
                 raise DefragError(f"{self.other.name}: its entries do not lie end to end")
             sizes = np.diff(offsets[firsts[first : stop + 1] - own.start])
-            return _token_rows(
-                self.name, tokens[start // tokens.itemsize :][: offsets[-1]], sizes, first
-            )
+            stretch = tokens[start // tokens.itemsize :][: offsets[-1]]
+            return _token_rows(self.name, stretch, sizes, first)
 
         step = min(max(1, BLOCK_BYTES * marks // max(self.size, 1)), BLOCK_RECORDS)
         for first in range(0, marks - 1, step):
@@ -130,14 +125,12 @@ class FlatTokens(_Seekable):
             step = max(1, step // max(tokens.shape[1], 1))
             for first in range(0, len(tokens), step):
                 rows = tokens[first : first + step]
-                yield partial(
-                    _token_rows, self.name, rows.ravel(), np.full(len(rows), rows.shape[1]), first
-                )
+                lengths = np.full(len(rows), rows.shape[1])
+                yield partial(_token_rows, self.name, rows.ravel(), lengths, first)
             return
         if len(tokens) > 1 and self._end_of(tokens, 0) is None:
-            raise DefragError(
-                f"{self.name}: has no EOS ({self.eos_id}) as {tokens.dtype.name}; check --eos and --token-dtype"
-            )
+            problem = f"has no EOS ({self.eos_id}) as {tokens.dtype.name}"
+            raise DefragError(f"{self.name}: {problem}; check --eos and --token-dtype")
         for start in range(0, len(tokens), step):
             yield partial(self._read, tokens, start, min(start + step, len(tokens)))
 
@@ -152,9 +145,8 @@ class FlatTokens(_Seekable):
         before = max(start - 1, 0)
         begins = before + 1 + np.flatnonzero(tokens[before : stop - 1] == self.eos_id)
         edges = np.r_[[] if start else [0], begins].astype(np.int64)
-        edges = np.append(
-            edges, (self._end_of(tokens, stop - 1) or len(tokens)) if len(edges) else stop
-        )
+        end = (self._end_of(tokens, stop - 1) or len(tokens)) if len(edges) else stop
+        edges = np.append(edges, end)
         rows = _token_rows(self.name, tokens[edges[0] : edges[-1]], np.diff(edges), 0)
         rows.line_count = len(edges) - 1
         rows.lines_before = lambda: int(np.count_nonzero(tokens[: edges[0]] == self.eos_id))
@@ -168,9 +160,8 @@ class LabelledArrays(_Paired):
     def blocks(self) -> Iterator[LazyRows]:
         inputs, labels = _loaded(self.file), _loaded(self.other)
         if inputs.shape != labels.shape or inputs.ndim != 2 or not inputs.size:
-            raise DefragError(
-                f"{self.name} has shape {inputs.shape}, and {self.other.name} {labels.shape}"
-            )
+            other = f"{self.other.name} {labels.shape}"
+            raise DefragError(f"{self.name} has shape {inputs.shape}, and {other}")
 
         def read(at: slice) -> Rows:
             filled = (inputs[at] != 0) | (labels[at] != IGNORED)
@@ -196,9 +187,8 @@ class IdRows(_Seekable):
     def blocks(self) -> Iterator[LazyRows]:
         flat, width = _mapped(self.file, "<u2"), ID_COLUMNS + self.chunk_size
         if len(flat) % width:
-            raise DefragError(
-                f"{self.name}: not whole rows of {ID_COLUMNS} ids and {self.chunk_size} tokens"
-            )
+            row = f"{ID_COLUMNS} ids and {self.chunk_size} tokens"
+            raise DefragError(f"{self.name}: not whole rows of {row}")
 
         def read(first: int) -> Rows:
             ids, tokens = np.hsplit(flat.reshape(-1, width)[first : first + step], [ID_COLUMNS])

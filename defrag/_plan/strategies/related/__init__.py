@@ -16,7 +16,8 @@ def _plan(task: Task) -> tuple[Array, Relations]:
         return full, Relations(task, short)
     sizes, budget = short["length"], budget_for(short["length"], size, options["effort"])
     relations = Relations(task, short, budget.neighbours)
-    edges = weigh(sizes, relations.neighbours, family := relations.duplicates.family, size)
+    neighbours, family = relations.neighbours, relations.duplicates.family
+    edges = weigh(sizes, neighbours, family, size)
     allowance = int(task.buffer.lengths.sum() / (options["fill"] * size)) - len(full)
     short["chunk"] = chunk_of = assign(sizes, edges, family, size, allowance, budget, task.rng)
     plan = laid_out(short[related_order(chunk_of, relations.fragments, relations.graph)])
