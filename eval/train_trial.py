@@ -16,7 +16,8 @@ from trial.presets import PRESETS, Preset
 from trial.run import result
 from trial.tables import tables
 
-import defrag
+from defrag._core.settings import Settings
+from defrag._plan.packer import Packer
 
 
 def arguments() -> argparse.Namespace:
@@ -42,9 +43,7 @@ def arguments() -> argparse.Namespace:
         parser.error("--seeds must be at least 3, or the intervals mean little")
     for name in args.arms:  # so that a mistake shows before the hours of training
         try:
-            with tempfile.TemporaryDirectory() as scratch:
-                options = arms.Arm(name).options | {"within": None, "related_by": None}
-                defrag.pack(["a"], scratch, tokenizer="bytes", chunk_size=2, **options)
+            Packer.of(Settings.of(2, arms.Arm(name).options))
         except ValueError as error:
             parser.error(f"arm {name}: {error}")
     return args
@@ -66,6 +65,8 @@ def main() -> None:
         run = partial(result, data=data, preset=preset, folder=args.keep)
         runs = {name: pool.map(run, [name] * args.seeds, range(args.seeds)) for name in names}
         results = {name: list(found) for name, found in runs.items()}
+    if len({int(run["tokens"]) for runs in results.values() for run in runs}) > 1:
+        raise SystemExit("an arm leaves tokens out, so the arms cannot be compared")
     print(preset, "", *tables(results, data), sep="\n")
 
 

@@ -43,7 +43,7 @@ def test_held_out_documents_are_not_trained_on_and_follow_their_relatives(tmp_pa
     found = data.prepare(write(tmp_path / "a.jsonl", jsonl(rows)), TINY, "links", tmp_path)
     trained = {(*row["input_ids"][:31], 0): int(row["id"][1:]) for row in found.training}
     assert found.by_links == linked and len(found.held_out) == 18 == 300 - len(trained)
-    assert not trained.keys() & set(map(tuple, found.held_out))
+    assert not trained.keys() & {(*ids, 0) for ids in found.held_out}
     relatives = [trained[tuple(ids)] for ids in found.contexts["relative"]]
     assert not linked or {(i - 1) % 300 for i in relatives} == {*range(300)} - {*trained.values()}
 

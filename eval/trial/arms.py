@@ -3,6 +3,7 @@
 ATTENTION is `chunk`, `group` or `document`; `A+B` draws one for each chunk, and `A>B` changes over
 halfway. The recipes: `most=N` makes groups of at most N that are strangers to the rest of their
 chunk, `closest=S` hides neighbours that score above S, and `reverse=1` turns each group round.
+The first two also hide neighbours below chance from the planner, as `closest=1` alone does.
 """
 
 import ast

@@ -37,7 +37,7 @@ def prepare(corpus: str, preset: Preset, link_field: str, folder: Path) -> Data:
         records = list(itertools.islice((r for r in parsed if r["text"]), preset.documents))
     texts, rng = [record["text"][: preset.opening] for record in records], np.random.default_rng(0)
     wanted = min(_MOST_HELD_OUT, round(_HELD_OUT_SHARE * len(records)))
-    relative_of = _held_out(_links(records, link_field), wanted, rng)
+    relative_of = _held_out(links := _links(records, link_field), wanted, rng)
     if not (by_links := len(relative_of) >= max(_ENOUGH_LINKS * wanted, 2)):
         search = BM25Retriever().index(Fragments.from_texts(texts))
         nearest = search(np.arange(len(texts)), 1, None)[0]
@@ -58,14 +58,17 @@ def prepare(corpus: str, preset: Preset, link_field: str, folder: Path) -> Data:
     # Four documents fit a chunk, so no context is longer than what any arm could have seen.
     short = [[*tokens[: preset.chunk_size // 4 - 1], EOS] for tokens in ids]
 
-    by_length = sorted(rows, key=lambda row: len(short[row]))
+    by_length = sorted(rng.permutation(rows).tolist(), key=lambda row: len(short[row]))
     place_of = {row: place for place, row in enumerate(by_length)}
     contexts = {name: [] for name in CONTEXTS}
-    for relative in relative_of.values():
+    for own, relative in relative_of.items():
         # As long as the relative, so that the two contexts differ in content and not in positions.
         place = place_of[relative]
         alike = by_length[max(place - _LIKE_LENGTH, 0) : place + _LIKE_LENGTH]
-        first, second = rng.choice([row for row in alike if row != relative], 2, replace=False)
+        unlinked = [
+            row for row in alike if row not in (relative, *links[own]) and own not in links[row]
+        ]
+        first, second = rng.choice(unlinked, 2, replace=False)
         among = [
             token for row in rng.permutation([relative, first, second]) for token in short[row]
         ]
@@ -74,7 +77,8 @@ def prepare(corpus: str, preset: Preset, link_field: str, folder: Path) -> Data:
         ):
             contexts[name].append(tokens)
     training = [{**records[row], "text": None, "input_ids": ids[row]} for row in rows]
-    return Data(path, training, [short[row] for row in relative_of], contexts, by_links)
+    # Without their EOS, which marks where the opening was cut and so follows from its position.
+    return Data(path, training, [short[row][:-1] for row in relative_of], contexts, by_links)
 
 
 def _links(records: list[dict], field: str) -> list[list[int]]:

@@ -39,12 +39,17 @@ def result(name: str, seed: int, data: Data, preset: Preset, folder: Path) -> di
         given = {"tokenizer": data.tokenizer, "eos": EOS, "seed": seed, "workers": 1}
         packed = defrag.pack(data.training, scratch, chunk_size=size, **given, **arm.options)
         files = json.loads((packed.path / "manifest.json").read_text())["files"]
-        key = json.dumps([name, seed, preset, files, data.held_out, data.contexts], sort_keys=True)
+        code = [
+            Path(__file__).with_name(f"{part}.py").read_text() for part in ("arms", "model", "run")
+        ]
+        key = json.dumps(
+            [name, seed, preset, code, files, data.held_out, data.contexts], sort_keys=True
+        )
         path = folder / f"{hashlib.sha256(key.encode()).hexdigest()[:20]}.npz"
         if not path.exists():
             started = time.process_time()
             model, positions = train(arm, PackedDataset(packed), preset, seed)
-            found = score(model, data) | {"positions": positions}
+            found = score(model, data) | {"positions": positions, "chunks": len(packed)}
             with atomic(path) as file:
                 np.savez(file, **found, tokens=packed.report()["ledger"]["tokens_placed"])
             print(

@@ -39,6 +39,7 @@ def _is_unfamiliar(runs: list[dict], data: Data, context: str) -> bool:
 
 def tables(results: dict[str, list[dict]], data: Data) -> Iterator[str]:
     counts, runs = np.array([len(own) - 1 for own in data.held_out]), results[RANDOM]
+    chunks = [int(run["chunks"]) for found in results.values() for run in found]
     losses = {name: _losses(found) for name, found in results.items()}
     relative = (
         "a document that it links to"
@@ -46,7 +47,8 @@ def tables(results: dict[str, list[dict]], data: Data) -> Iterator[str]:
         else "its nearest BM25 neighbour, for want of links"
     )
     yield (
-        f"{int(runs[0]['tokens']):,} training tokens, {len(runs)} seeds, {len(counts)} held-out "
+        f"{int(runs[0]['tokens']):,} training tokens in {min(chunks):,} to {max(chunks):,} chunks, "
+        f"{len(runs)} seeds, {len(counts)} held-out "
         f"documents. A document's relative is {relative}.\n\n"
         "Held-out nats a token, and the standard deviation over seeds. † marks contexts that reach "
         "positions which the arm hardly saw.\n"
