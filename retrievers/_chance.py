@@ -11,9 +11,9 @@ from dataclasses import dataclass
 import numpy as np
 
 from ._protocol import Array, Retriever, Search
-from ._traits import traits_of
+from ._traits import Usual, traits_of
 
-_FALSE_RATE = 0.05  # of decoys that still find a relative: the usual level of significance
+FALSE_RATE = 0.05  # of decoys that still find a relative: the usual level of significance
 _FEWEST = 64  # fragments, to estimate that from, in a buffer and in each band of lengths
 _QUERIES, _NEIGHBOURS = 256, 16  # in each band; more give steadier levels, and take longer
 _ROUNDS = 6  # in which the bands' levels settle against each other
@@ -31,6 +31,11 @@ class _SearchWithChance:
 
 def with_chance(search: Search, size: int, chance: Callable[[], Array]) -> Search:
     return _SearchWithChance(search, chance) if size >= _FEWEST else search
+
+
+def mixed_threshold(*parts: tuple[Retriever, float]) -> float:
+    total = sum(weight * retriever.threshold for retriever, weight in parts)
+    return Usual(total) if any(traits_of(retriever).by_chance for retriever, _ in parts) else total
 
 
 def mixed(search: Search, parts: Sequence[tuple[Retriever, Search, float]]) -> Search:
@@ -74,8 +79,8 @@ def levels(decoys: Search, decoy_lengths: Array, lengths: Array) -> Array:
         best = (scores / np.sqrt(own[queries, None] * own[ids])).max(axis=1)
         for band, found in enumerate(np.split(best, edges)):
             # The best of many has an exponential tail, which moves out as rivals are added.
-            bar = np.quantile(found, 1 - _FALSE_RATE)
-            spread = (found - bar).clip(min=0).mean() / _FALSE_RATE
+            bar = np.quantile(found, 1 - FALSE_RATE)
+            spread = (found - bar).clip(min=0).mean() / FALSE_RATE
             logs[band] += np.log(max(bar + rivals * spread, 0.5))
     # Rounded, so that processors whose logarithms differ in the last bit agree.
     return at(lengths).round(4).astype(np.float32)

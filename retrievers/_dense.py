@@ -11,7 +11,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ._chance import levels, with_chance
+from ._chance import FALSE_RATE, levels, with_chance
 from ._encoder import Encoder
 from ._kernels import cache_folder
 from ._protocol import Array, Fragments, RetrieverError, Search
@@ -86,9 +86,12 @@ class DenseRetriever:
         def chance() -> Array:
             if self.embeddings:
                 decoys = _with_dealt_components(_centred(self._own(fragments)[drawn]), rng)
+                # A few clear topics outlast the dealing. Random directions seldom score above this.
+                most = max(self.threshold, np.sqrt(2 * np.log(size / FALSE_RATE) / decoys.shape[1]))
             else:
-                decoys = self._embedded(_with_dealt_words(openings(drawn), rng), fragments)
-            return levels(vector_search(_centred(decoys), threads), lengths[drawn], lengths)
+                decoys, most = self._embedded(_with_dealt_words(openings(drawn), rng), fragments), 1
+            found = levels(vector_search(_centred(decoys), threads), lengths[drawn], lengths)
+            return found.clip(max=most)
 
         given = self._own(fragments) if self.embeddings else None
         vectors = self._embedded(openings(range(size)), fragments) if given is None else given

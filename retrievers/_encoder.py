@@ -145,7 +145,8 @@ def _load(encoder: Encoder) -> Any:
     try:
         model = SentenceTransformer(encoder.model, device=encoder.device)
     except (OSError, ValueError, RuntimeError) as error:
-        problem = f"cannot be loaded: {str(error).strip().splitlines()[0]}"
+        cause = str(error).strip().partition("\n")[0]
+        problem = f"cannot be loaded: {cause}"
         raise RetrieverError(f"embedding model {encoder.model!r} {problem}") from error
     model.max_seq_length = min(model.max_seq_length or encoder.max_tokens, encoder.max_tokens)
     is_auto = encoder.precision == "auto"

@@ -6,7 +6,7 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ._bm25 import BM25Retriever
-from ._chance import mixed
+from ._chance import mixed, mixed_threshold
 from ._dense import DenseRetriever
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from ._traits import traits_of
@@ -36,16 +36,13 @@ class HybridRetriever:
 
     @property
     def threshold(self) -> float:
-        share = self.dense_weight
-        return (1 - share) * self.sparse.threshold + share * self.dense.threshold
+        return mixed_threshold(
+            (self.sparse, 1 - self.dense_weight), (self.dense, self.dense_weight)
+        )
 
     @property
     def fields(self) -> tuple[str, ...]:
         return traits_of(self.sparse).fields + traits_of(self.dense).fields
-
-    @property
-    def by_chance(self) -> bool:
-        return traits_of(self.sparse).by_chance or traits_of(self.dense).by_chance
 
     @property
     def extra_bytes(self) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ._bm25 import BM25Retriever
-from ._chance import mixed
+from ._chance import mixed, mixed_threshold
 from ._hybrid import best_candidates
 from ._kernels import value_numbers
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
@@ -24,15 +24,11 @@ class MetadataRetriever:
 
     @property
     def threshold(self) -> float:
-        return (1 - _SHARED) * self.text.threshold
+        return mixed_threshold((self.text, 1 - _SHARED))
 
     @property
     def fields(self) -> tuple[str, ...]:
         return (self.field, *traits_of(self.text).fields)
-
-    @property
-    def by_chance(self) -> bool:
-        return traits_of(self.text).by_chance
 
     @property
     def extra_bytes(self) -> int:

@@ -85,18 +85,19 @@ def compare(
     for name in tqdm(contenders, "comparing", leave=False, disable=None if progress else True):
         plans[name], seconds[name] = timed_plan(contenders[name], buffer, threads)
     yardstick = Yardstick(drawn, size, plans["random"], topic_field, link_field)
+    default = default_attention(buffer.targets is not None)
     if language_model is not None:
         views = {("random", "chunk"): plans["random"], (ALONE, "document"): yardstick.alone} | {
             (name, mode): plan
             for name, plan in plans.items()
-            for mode in modes
+            for mode in dict.fromkeys([*modes, default])  # the verdict needs the default
             if mode != "group" or contenders[name].strategy.retrieves  # else it is "document"
         }
         rng = random_stream(seed, "context gain")
         gain = context_gain(language_model, buffer, views, size, scored, rng, progress)
     result: Comparison = {
         "verdict": [],
-        "default_attention": default_attention(buffer.targets is not None),
+        "default_attention": default,
         "winner": "",
         "tokenizer": loaded.name,
         "chunk_size": size,

@@ -66,8 +66,9 @@ class PackedFolder:
 
     def find(self, by: Literal["largest", "random"], count: int = 3, seed: int = 0) -> list[int]:
         """The numbers of `count` chunks worth a look: with the largest groups, or drawn by `seed`."""
+        checked_argument("by", by, kind=str, choices=("largest", "random"))
         count = min(checked(by, count, kind=int, low=1), len(self))
-        if checked_argument("by", by, kind=str, choices=("largest", "random")) == "largest":
+        if by == "largest":
             return with_largest_groups(self._stored, count)
         rng = np.random.default_rng(checked("seed", seed, kind=int, low=0))
         return list(rng.choice(len(self), count, replace=False).tolist())

@@ -97,7 +97,7 @@ class _Tuning(TypedDict, total=False):
         "Share of chunk space that 'related' fills with real tokens.", 0.99, low=0.1, high=1)]
     exact: Annotated[bool, Option("Let 'related' cut documents to leave no padding.", False)]
     threshold: Annotated[float | None, Option(
-        "Score above which documents share a group. Default: the retriever's own.", low=0, high=1)]
+        "Score above which documents share a group. Default: what chance gives.", low=0, high=1)]
     effort: Annotated[float, Option(
         "Time spent on relatedness, against the default.", 1.0, low=0.1, high=100)]
 # fmt: on

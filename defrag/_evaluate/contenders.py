@@ -99,10 +99,11 @@ class Yardstick:
         opens = span_openers(plan["chunk"], plan["group"], context["attention"])
         starts, lengths = np.flatnonzero(np.append(opens, True)), self._drawn.buffer.lengths
         bits = metrics.cache_bits(plan, fragments, starts)
+        related = ~opens & ~span_openers(plan["chunk"], plan["group"], "group")
         topics, links, ids = self._topics, self._links, self._drawn.ids
         return {
             **context,
-            "related_context": float(plan["length"][~opens].sum() / lengths.sum()),
+            "related_context": float(plan["length"][related].sum() / lengths.sum()),
             "cache_gain": metrics.estimate(self._random - bits, lengths),
             "cache_gain_over_alone": metrics.estimate(self._alone - bits, lengths),
             "topic_mates": metrics.topic_mates(plan, starts, topics) if topics else None,

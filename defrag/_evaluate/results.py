@@ -12,7 +12,7 @@ class Estimate(TypedDict):
 
 
 class Seen(Context):
-    related_context: Annotated[float, "Share of tokens that follow another fragment in their span."]
+    related_context: Annotated[float, "Share of tokens that follow a relative in their span."]
     cache_gain: Annotated[Estimate, "Bits a token saved against random with chunk attention."]
     cache_gain_over_alone: Annotated[Estimate, "The same against each document alone."]
     topic_mates: Annotated[Estimate | None, "Share of documents in a span with one of their topic."]

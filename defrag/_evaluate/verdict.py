@@ -17,22 +17,29 @@ def verdict(result: Comparison) -> tuple[str, list[str]]:
     """The winner's name, and the sentences."""
     mode, packings = result["default_attention"], {p["name"]: p for p in result["packings"]}
     evidence = {name: _evidence(result, p) for name, p in packings.items() if name not in BASELINES}
+    judge, bar = (_BY_MODEL, 0.0) if result["context_gain"] else (_BY_CACHE, _CLEAR_GAIN)
     opening = f"With {mode} attention, the default,"
-    if paying := [name for name in evidence if _pays(result, packings[name])]:
+    if paying := [
+        name for name, found in evidence.items() if judge in found and found[judge]["low"] > bar
+    ]:
         by = next(iter(evidence[paying[0]]))
         winner, *others = sorted(paying, key=lambda name: -evidence[name][by]["mean"])
         lines = [f"{opening} {winner} is best by {by}.", _figures(result, packings[winner])]
         if close := [n for n in others if evidence[n][by]["high"] >= evidence[winner][by]["low"]]:
-            lines.append(f"Its interval overlaps that of {' and '.join(close)}.")
+            lines.append(f"Its {by} is not clearly ahead of {' and '.join(close)}.")
+        row, seen = _model_row(result, packings[winner]), packings[winner]["attention"][mode]
+        if (row["over_random"] if row else seen["cache_gain"])["low"] <= 0:
+            lines.append(
+                f"By {judge} it is not clearly ahead of random packing with chunk attention."
+            )
     else:
-        winner, judge = BASELINES[1], "the cache model"
-        if any(_BY_MODEL in found for found in evidence.values()):
-            judge = "the language model, which outranks the other figures,"
-        lines = [
-            f"{opening} nothing beats the baselines: {judge} finds no clear gain over both random "
-            f"packing and each document alone. So {winner} will do."
-        ]
-        lines += [_figures(result, packings[name]) for name in evidence]
+        winner, reason = (
+            BASELINES[1],
+            f"no {judge} over each document alone is clearly above {bar:g}",
+        )
+        reason = "an example sees only itself" if mode == "document" else reason
+        lines = [f"{opening} nothing beats the baselines: {reason}. So {winner} will do."]
+        lines += [_figures(result, packings[name]) for name in evidence if mode != "document"]
     contexts: list[Context] = [packings[winner]["attention"][mode]]
     lines += short_context_notes(contexts, result["chunk_size"], mode)
     if result["sampled"]:
@@ -61,14 +68,6 @@ def _evidence(result: Comparison, packing: Packing) -> dict[str, Estimate]:
         _BY_CACHE: seen["cache_gain_over_alone"],
     }
     return {name: estimate for name, estimate in found.items() if estimate}
-
-
-def _pays(result: Comparison, packing: Packing) -> bool:
-    if result["context_gain"] and any(_model_row(result, p) for p in result["packings"][2:]):
-        row = _model_row(result, packing)
-        return row is not None and min(row["over_alone"]["low"], row["over_random"]["low"]) > 0
-    seen = packing["attention"][result["default_attention"]]
-    return min(seen["cache_gain_over_alone"]["low"], seen["cache_gain"]["low"]) > _CLEAR_GAIN
 
 
 def _figures(result: Comparison, packing: Packing) -> str:

@@ -34,7 +34,7 @@ _ROWS = {
     "32768": ("see over 32k", _SHARE),
 }
 _SEEN = {
-    "cache_gain": ("cache gain over random", "{0[mean]:.3f}"),
+    "cache_gain": ("cache gain over random with chunk attention", "{0[mean]:.3f}"),
     "cache_gain_over_alone": ("cache gain over alone", "{0[mean]:.3f}"),
     "topic_mates": ("topic mates", "{0[mean]:.3f}"),
     "link_mates": ("link mates", "{0[mean]:.3f}"),

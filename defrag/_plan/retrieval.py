@@ -13,7 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 import retrievers
-from retrievers import MetadataRetriever, Retriever, RetrieverError
+from retrievers import MetadataRetriever, Retriever, RetrieverError, traits_of
 
 from .._core.errors import DefragError
 from .._core.options import PlanOptions
@@ -100,6 +100,8 @@ def describe_retriever(retriever: Any) -> str:
         values = {f.name: getattr(retriever, f.name) for f in dataclasses.fields(retriever)}
     else:
         values = getattr(retriever, "__dict__", {})
+    if traits_of(retriever).by_chance:  # given as a number, it would mean something else
+        values = {name: value for name, value in values.items() if name != "threshold"}
     shown = [
         f"{name}={describe_retriever(value) if hasattr(value, 'threshold') else repr(value)}"
         for name, value in values.items()

@@ -62,7 +62,7 @@ class OnTheFlyStream(Stream):
     ) -> None:
         """`batch_size`, `rank` and `world_size` are as for PackedStream; the rest as for `pack`."""
         settings = Settings.of(chunk_size, {"buffer_size": _BUFFER_DOCUMENTS, **options})
-        if settings.plan["drop_last"] or str(settings.plan["embeddings"]).endswith(".npy"):
+        if settings.plan["drop_last"] or str(settings.plan["embeddings"]).lower().endswith(".npy"):
             raise DefragError("drop_last and a file of embeddings need `pack`")
         packer, loaded = Packer.of(settings), load_tokenizer(tokenizer, settings.tokenize)
         size, self._settings = settings.chunk_size, settings

@@ -139,13 +139,13 @@ def test_context_gain_is_the_models_loss_and_shows_copies_apart():
     parts = [group[key]["mean"] for key in ("over_alone_copied", "over_alone_not_copied")]
     assert sum(parts) == pytest.approx(group["over_alone"]["mean"]) and parts[0] > parts[1]
     assert rows["related (bm25)", "document"]["over_alone"] == {"mean": 0, "low": 0, "high": 0}
+    assert "related (bm25) is best by context gain" in result["verdict"][0]
     # Among so few documents random packing meets copies too, so set that interval both ways.
-    for low, sentence in (
-        (0.01, "related (bm25) is best by context gain"),
-        (-0.01, "nothing beats"),
-    ):
+    for low in (0.01, -0.01):
         group["over_random"]["low"] = low
-        assert sentence in verdict(result)[1][0]
+        assert any("ahead of random" in line for line in verdict(result)[1]) == (low < 0)
+    group["over_alone"]["low"] = -0.01
+    assert verdict(result)[0] == "best-fit" and "no context gain" in verdict(result)[1][0]
 
     model = AutoModelForCausalLM.from_pretrained(DISTILGPT2)
     tokenizer = AutoTokenizer.from_pretrained(DISTILGPT2)
@@ -155,7 +155,7 @@ def test_context_gain_is_the_models_loss_and_shows_copies_apart():
         [model(x, labels=x).loss.item() for x in ids], weights=[x.numel() - 1 for x in ids]
     )
     assert whole["context_gain"]["rows"][1]["loss"] == pytest.approx(expected, rel=1e-4)
-    assert "nothing beats the baselines" in whole["verdict"][0]
+    assert "group" in {row["attention"] for row in whole["context_gain"]["rows"]}
 
 
 @pytest.mark.parametrize(
@@ -230,6 +230,7 @@ def test_each_attention_mode_has_its_own_figures(records, packed):
     assert seen["group"]["topic_mates"]["mean"] == pytest.approx(np.mean(mated))
     assert seen["group"]["related_context"] == packed.report()["packed"]["related_context"]
     assert seen["document"]["cache_gain_over_alone"]["high"] == pytest.approx(0, abs=1e-9)
+    assert result["packings"][0]["attention"]["chunk"]["related_context"] == 0
     for context in packed.report()["context"]:
         assert context.items() <= seen[context["attention"]].items()
 
@@ -265,3 +266,13 @@ def test_no_contender_is_timed_on_anothers_embeddings(monkeypatch):
     texts = [f"The number is {i}." for i in range(140)]  # the warm-up does not reach the last
     compare(texts, retrievers=["dense", "hybrid"])
     assert embedded[texts[-1]] == 2
+
+
+def test_a_chosen_threshold_is_another_contender_than_chance(records):
+    rows = compare(records, retrievers=[BM25Retriever(), BM25Retriever(threshold=0.3)])["packings"]
+    assert ["threshold" in row["name"] for row in rows[2:]] == [False, True]
+
+
+def test_for_fine_tuning_data_the_verdict_is_best_fit(records):
+    result = compare([{"prompt": r["id"], "completion": r["text"]} for r in records])
+    assert result["winner"] == "best-fit" and "sees only itself" in result["verdict"][0]

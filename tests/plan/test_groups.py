@@ -5,7 +5,7 @@ from itertools import combinations
 
 import numpy as np
 import pytest
-from support import load, members
+from support import TEXTS, load, members
 
 import defrag
 from retrievers import BM25Retriever, Fragments, MetadataRetriever
@@ -62,6 +62,19 @@ class Wrapper:
         return BM25Retriever().index(fragments)
 
 
+def test_a_subclass_keeps_its_own_threshold(pack, records):
+    class Strict(MetadataRetriever):
+        threshold = 0.9
+
+    assert pack(records, 2048, retriever=Strict("id")).report()["threshold"]["low"] == 0.9
+
+
+def test_within_measures_each_language_on_its_own(pack):
+    texts = zipf_texts([40] * 1000)
+    rows = [{"in": i % 2, "text": t.replace("w", "wv"[i % 2])} for i, t in enumerate(texts)]
+    assert followers(pack(rows, 4096, within="in"), range(1000)) < 0.06
+
+
 @pytest.mark.parametrize(
     "options",
     [{"threshold": 0.3}, {"retriever": BM25Retriever(threshold=0.3)}, {"retriever": Wrapper()}],
@@ -82,11 +95,11 @@ def test_too_few_fragments_get_the_usual_threshold(pack, strangers):
 @pytest.mark.full
 @pytest.mark.parametrize("retriever", ["dense", "hybrid"])
 @pytest.mark.parametrize("dimensions", [12, 200])
-def test_chance_follows_the_dimensions_that_embeddings_use(pack, tmp_path, retriever, dimensions):
+def test_chance_follows_the_embeddings_dimensions(pack, tmp_path, retriever, dimensions):
     rng = np.random.default_rng(0)
     vectors = rng.normal(size=(3000, dimensions))
     vectors[2901::2] = vectors[2900::2] + rng.normal(size=(50, dimensions)) * dimensions / 200
-    np.save(path := tmp_path / "e.npy", vectors @ rng.normal(size=(dimensions, 256)) + 3)
+    np.save(path := tmp_path / "e.npy", vectors + 1)
     texts = zipf_texts([20] * 2950)
     texts = [
         *texts[:2900],
@@ -98,10 +111,20 @@ def test_chance_follows_the_dimensions_that_embeddings_use(pack, tmp_path, retri
 
 
 @pytest.mark.full
-def test_a_model_finds_few_relatives_in_word_salad(pack):
-    import this  # a text that every machine has
+def test_a_few_clear_topics_in_embeddings_are_above_chance(pack, tmp_path):
+    rng = np.random.default_rng(0)
+    vectors = rng.normal(size=(3, 64))[np.arange(400) % 3] + rng.normal(0, 0.3, (400, 64))
+    np.save(path := tmp_path / "e.npy", vectors)
+    folder = pack(zipf_texts([20] * 400), 2048, retriever="dense", embeddings=path)
+    assert followers(folder, range(400)) > 0.8
+    assert all(
+        len({doc % 3 for doc in docs}) == 1 for docs in members(folder.path, "chunk", "group")
+    )
 
-    rng, words = np.random.default_rng(0), "".join(this.d.get(c, c) for c in this.s).split()
+
+@pytest.mark.full
+def test_a_model_finds_few_relatives_in_word_salad(pack):
+    rng, words = np.random.default_rng(0), " ".join(TEXTS).split()
     texts = [" ".join(rng.choice(words, 12)) for _ in range(300)]
     assert followers(pack(texts, 2048, retriever="dense"), range(300)) < 0.1
     assert followers(pack(texts, 2048, retriever="dense", threshold=0.3), range(300)) > 0.5
