@@ -29,14 +29,10 @@ def verdict(result: Comparison) -> tuple[str, list[str]]:
             lines.append(f"Its {by} is not clearly ahead of {' and '.join(close)}.")
         row, seen = _model_row(result, packings[winner]), packings[winner]["attention"][mode]
         if (row["over_random"] if row else seen["cache_gain"])["low"] <= 0:
-            lines.append(
-                f"By {judge} it is not clearly ahead of random packing with chunk attention."
-            )
+            lines.append(f"By {judge} it is not clearly ahead of random with chunk attention.")
     else:
-        winner, reason = (
-            BASELINES[1],
-            f"no {judge} over each document alone is clearly above {bar:g}",
-        )
+        winner = BASELINES[1]
+        reason = f"no {judge} over each document alone is clearly above {bar:g}"
         reason = "an example sees only itself" if mode == "document" else reason
         lines = [f"{opening} nothing beats the baselines: {reason}. So {winner} will do."]
         lines += [_figures(result, packings[name]) for name in evidence if mode != "document"]
