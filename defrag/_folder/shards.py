@@ -75,6 +75,7 @@ def _read_rows(path: Path, shape: tuple[int, int], dtype: str) -> Array:
 def read_spans(path: Path, columns: list[str] | None = None) -> Any:
     with path.open("rb") as file:
         try:
-            return pq.ParquetFile(file).read(columns, use_threads=False)
+            # Reading ahead, Arrow's threads may let go of the file as Python exits, which aborts it.
+            return pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
         except (pa.ArrowException, OSError) as error:
             raise DefragError(f"{path} is damaged ({error})") from error

@@ -1,5 +1,7 @@
 import json
 import shutil
+import subprocess
+import sys
 
 import numpy as np
 import pyarrow as pa
@@ -133,3 +135,14 @@ def test_a_folder_of_format_1_opens_whole(tmp_path):
     assert defrag.PackedFolder(plain).trace(id="t3")[0]["line"] == 4
     assert defrag.PackedFolder(tuning)[0].targets.tolist() == [0, 0, 1, 1, 1, 0, 0, 0]
     assert "0 left out" in cli("report", plain).stdout
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
+def test_reading_spans_starts_no_thread_that_could_abort_the_exit(packed):
+    script = """
+import os, sys, defrag
+folder, before = defrag.PackedFolder(sys.argv[1]), os.listdir("/proc/self/task")
+folder[0]
+assert os.listdir("/proc/self/task") == before
+"""
+    subprocess.run([sys.executable, "-c", script, packed.path], check=True)
