@@ -32,4 +32,4 @@ command += ["-o", "out", "--tokenizer", TOKENIZER, "--chunk-size", "8192", *sys.
 print("defrag", subprocess.list2cmdline(command).replace("*.py", "'*.py'"), flush=True)
 if status := subprocess.run([PYTHON, "-m", "defrag", *command]).returncode:
     sys.exit(status)
-print(f"\nLook inside a chunk: {os.path.relpath(PYTHON.with_name('defrag'))} show out 0")
+print(f"\nLook inside a chunk: {os.path.relpath(PYTHON.with_name('defrag'))} show out")
