@@ -106,7 +106,7 @@ class Packer:
                 baselines += [tally(random, size), tally_duplicates(random, families)]
             plan, end = without_partial_end(plan, size) if self.cuts else (plan, plan[:0])
             for table in (plan, end):
-                table["doc"] = docs[rows][table["doc"]]
+                table["doc"] = docs[rows[table["doc"]]]
             plans.append(plan)
             ends.append(end)
         return Planned(joined(plans), joined(ends), total(counts), total(baselines))

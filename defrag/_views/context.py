@@ -21,17 +21,19 @@ _SHORT = 4  # spans are short when the median one fits so many times in a chunk
 
 def contexts_of(tables: Iterable[Any], chunk_size: int, sources: int = 0) -> list[Context]:
     """From plans or spans tables of whole chunks. A blend's `sources` get rows of their own."""
-    keys = list(itertools.product([None, *range(sources)], ATTENTION))
+    keys = itertools.product([None, *range(sources)], ATTENTION)
     counts: dict[tuple[int | None, str], Counter[int]] = {key: Counter() for key in keys}
     for table in tables:
         names = ("chunk", "group", "length", "source" if sources else "chunk")
         chunk, group, length, source = (
             table[n] if isinstance(table, np.ndarray) else arrow.to_numbers(table[n]) for n in names
         )
-        for own, attention in keys:
+        for attention in ATTENTION:
             (firsts,) = np.nonzero(span_openers(chunk, group, attention))
             lengths = np.add.reduceat(length, firsts)
-            counts[own, attention].update(lengths[(source[firsts] == own) | (own is None)].tolist())
+            counts[None, attention].update(lengths.tolist())
+            for own in range(sources):
+                counts[own, attention].update(lengths[source[firsts] == own].tolist())
     return [_context(*key, found, chunk_size) for key, found in counts.items() if found]
 
 
