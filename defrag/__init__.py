@@ -3,10 +3,11 @@
 import importlib
 from typing import TYPE_CHECKING, Any
 
-from ._core.errors import DefragError
+from ._support.errors import DefragError
 from ._version import __version__
 
 if TYPE_CHECKING:
+    from ._api.check_isolation import check_isolation
     from ._api.compare import compare
     from ._api.datasets import pack_batch, pack_dataset
     from ._api.defragment import DefragmentConfig, defragment
@@ -15,7 +16,6 @@ if TYPE_CHECKING:
     from ._api.pack import pack
     from ._api.remove import remove
     from ._api.shuffle import shuffle
-    from ._evaluate.isolation import check_isolation
     from ._folder.chunks import Chunk
 
 __all__ = [
@@ -29,7 +29,6 @@ _HOMES = {
     "Chunk": "._folder.chunks",
     "DefragmentConfig": "._api.defragment",
     "PackedFolder": "._api.folder",
-    "check_isolation": "._evaluate.isolation",
     "pack_batch": "._api.datasets",
     "pack_dataset": "._api.datasets",
     "verify": "._api.folder",

@@ -7,9 +7,9 @@ from typing import Any
 
 import fsspec
 
-from defrag._core.buffer import Buffer
-from defrag._core.settings import Settings
-from defrag._evaluate.sample import read_sample
+from defrag._documents.buffer import Buffer
+from defrag._evaluate.drawing import read_sample
+from defrag._options.settings import Settings
 from defrag._tokenize.load import load_tokenizer
 from defrag._tokenize.tokenizing import Tokenizing
 

@@ -17,7 +17,7 @@ from trial.presets import PRESETS, Preset
 from trial.run import result
 from trial.tables import tables
 
-from defrag._core.settings import Settings
+from defrag._options.settings import Settings
 from defrag._plan.packer import Packer
 
 

@@ -1,12 +1,12 @@
 """Retrievers say which fragments are alike. They know nothing of chunks."""
 
-from ._bm25 import BM25Retriever
-from ._dense import DenseRetriever
+from ._bm25.rank_bm25 import RankBM25Retriever
+from ._bm25.retriever import BM25Retriever
+from ._dense.retriever import DenseRetriever
+from ._fields.links import LinkRetriever
+from ._fields.metadata import MetadataRetriever
 from ._hybrid import HybridRetriever
-from ._links import LinkRetriever
-from ._metadata import MetadataRetriever
 from ._protocol import Fragments, Retriever, RetrieverError, Search
-from ._rank_bm25 import RankBM25Retriever
 from ._traits import traits_of
 
 __all__ = [

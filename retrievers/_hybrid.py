@@ -5,9 +5,9 @@ from typing import Any, ClassVar
 
 import numpy as np
 
-from ._bm25 import BM25Retriever
+from ._bm25.retriever import BM25Retriever
 from ._chance import mixed, mixed_threshold
-from ._dense import DenseRetriever
+from ._dense.retriever import DenseRetriever
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from ._traits import traits_of
 

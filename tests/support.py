@@ -148,7 +148,7 @@ def tiny_model(kind="llama", vocab_size=260, **options):
 
 
 def packer(chunk_size, **options):
-    from defrag._core.settings import Settings
+    from defrag._options.settings import Settings
     from defrag._plan.packer import Packer
 
     return Packer.of(Settings.of(chunk_size, options))
@@ -156,6 +156,6 @@ def packer(chunk_size, **options):
 
 def planned(buffer, chunk_size, rng, **options):
     """One buffer's chunks in the order they were planned, with a partial one last."""
-    from defrag._core.plan import joined
+    from defrag._plan.plan import joined
 
     return joined(list(packer(chunk_size, **options).plan_buffer(buffer, buffer.docs, rng)[:2]))

@@ -9,24 +9,32 @@ from tqdm import tqdm
 
 from retrievers import Retriever
 
-from .._core.arrays import random_stream
-from .._core.errors import DefragError, checked, log
-from .._core.options import ATTENTION, Attention, CompareOptions, PackOptions, StrategyName, StrPath
-from .._core.settings import Settings
 from .._evaluate.contenders import Yardstick, contenders_of, flags_of, timed_plan
 from .._evaluate.context_gain import ALONE, context_gain, load_model
+from .._evaluate.drawing import read_sample
 from .._evaluate.page import write_page
 from .._evaluate.results import Comparison
-from .._evaluate.sample import read_sample
 from .._evaluate.verdict import verdict
+from .._options.described import described
+from .._options.options import (
+    ATTENTION,
+    Attention,
+    CompareOptions,
+    PackOptions,
+    StrategyName,
+    StrPath,
+)
+from .._options.settings import Settings
 from .._plan.packer import Packer
 from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
 from .._run.workers import worker_count
+from .._serve.attention import default_attention
+from .._support.arrays import random_stream
+from .._support.errors import DefragError, checked, log
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
-from .._views.attention import default_attention
-from .described import described
+from .check_isolation import check_isolation
 
 
 @described
@@ -77,7 +85,10 @@ def compare(
     fields = [name for packer in contenders.values() for name in packer.fields]
     fields = list(dict.fromkeys(filter(None, [*fields, topic_field, link_field])))
     loaded = load_tokenizer(tokenizer, base.tokenize, packed_inputs(inputs))
-    language_model = None if model is None else load_model(model, loaded, size)
+    language_model = None
+    if model is not None:
+        language_model = load_model(model, loaded, size)
+        check_isolation(language_model)
     for packer in contenders.values():
         packer.prepare()
     tokenizing = Tokenizing(loaded, base.tokenize, size, fields)

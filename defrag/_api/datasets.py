@@ -12,28 +12,28 @@ from typing import TYPE_CHECKING, Annotated, Any, Unpack
 import numpy as np
 import pyarrow as pa
 
-from .._core import arrow
-from .._core.arrays import Array, offsets_of
-from .._core.buffer import Buffer
-from .._core.errors import DefragError, checked, log, require
-from .._core.files import atomic, digest_of
-from .._core.kept import PREFIX, refuse_taken, type_of
-from .._core.manifest import validation_folder
-from .._core.options import ATTENTION, Attention, PackOptions, StrPath, TokenizeOptions
-from .._core.plan import chunk_count, joined
-from .._core.settings import Settings
+from .._documents.buffer import Buffer
+from .._documents.kept import PREFIX, refuse_taken, type_of
 from .._export.formats.parquet import rows_table, write_rows
 from .._folder.chunks import Chunks
+from .._folder.manifest import validation_folder
 from .._folder.reader import StoredFolder
 from .._folder.shards import span_table
+from .._options.described import described
+from .._options.options import ATTENTION, Attention, PackOptions, StrPath, TokenizeOptions
+from .._options.settings import Settings
 from .._plan.packer import Packer
-from .._read.fields import refuse_absent
+from .._plan.plan import chunk_count, joined
+from .._read.columns import refuse_absent
 from .._read.spool import record_rows
+from .._serve.attention import default_attention
+from .._support import arrow
+from .._support.arrays import Array, offsets_of
+from .._support.errors import DefragError, checked, log, require
+from .._support.files import atomic, digest_of
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizer import Tokenizer
 from .._tokenize.tokenizing import Tokenizing
-from .._views.attention import default_attention
-from .described import described
 from .folder import stored
 from .pack import pack
 

@@ -10,15 +10,15 @@ import numpy as np
 
 from retrievers import Fragments, Retriever, Search, traits_of
 
-from .._core.arrays import Array, offsets_of
-from .._core.buffer import OWN_ID, Buffer
-from .._core.errors import DefragError, checked_argument, log
-from .._core.plan import chunk_starts
-from .._core.settings import Settings
+from .._documents.buffer import OWN_ID, Buffer
+from .._options.settings import Settings
 from .._plan.packer import Packer
+from .._plan.plan import chunk_starts
 from .._plan.retrieval import checked_retriever
-from .._read.fields import document_ids, field_values
+from .._read.columns import document_ids, field_values
 from .._read.rows import Rows
+from .._support.arrays import Array, offsets_of
+from .._support.errors import DefragError, checked_argument, log
 from .._tokenize.vocabulary import Vocabulary
 
 

@@ -4,17 +4,17 @@ import os
 from pathlib import Path
 from typing import Annotated, TypedDict
 
-from .._core.arrays import Array
-from .._core.errors import DefragError, checked
-from .._core.options import ATTENTION, Attention, ExportFormatName, StrPath
-from .._core.settings import table_of
 from .._export import placing
 from .._export.part import ExportFormat, Part
 from .._export.selection import Selection, Size
+from .._options.described import described
+from .._options.options import ATTENTION, Attention, ExportFormatName, StrPath
+from .._options.settings import table_of
+from .._serve.attention import default_attention
+from .._serve.masking import Masking
+from .._support.arrays import Array
+from .._support.errors import DefragError, checked
 from .._tokenize.load import stored_tokenizer, token_id
-from .._views.attention import default_attention
-from .._views.masking import Masking
-from .described import described
 from .folder import Folder, stored
 
 EXPORT_FORMATS = table_of("defrag._export.formats", ExportFormat, ExportFormatName)

@@ -4,15 +4,15 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Unpack
 
-from .._core.errors import DefragError, flag_of, log
-from .._core.kept import refuse_taken
-from .._core.manifest import validation_folder
-from .._core.options import PackOptions, StrPath
-from .._core.settings import Settings
+from .._documents.kept import refuse_taken
+from .._documents.sides import Sides
+from .._folder.manifest import validation_folder
 from .._folder.output import output_folder
 from .._folder.reader import StoredFolder
+from .._options.described import described
+from .._options.options import PackOptions, StrPath
+from .._options.settings import Settings
 from .._plan.packer import Packer
-from .._plan.sides import Sides
 from .._read.bundles import bundled
 from .._read.inputs import (
     Inputs,
@@ -27,8 +27,8 @@ from .._run.job import Folders, Job, recipe_of
 from .._run.stages import run_stages
 from .._run.warming import compiling_beside
 from .._run.workers import cluster, start_workers
+from .._support.errors import DefragError, flag_of, log
 from .._tokenize.load import TokenizerSource, load_tokenizer
-from .described import described
 from .folder import PackedFolder
 
 

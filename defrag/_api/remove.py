@@ -4,14 +4,14 @@ import os
 from collections.abc import Iterable
 from pathlib import Path
 
-from .._core.errors import DefragError, log
-from .._core.files import digest_of
-from .._core.manifest import InputEntry, Recipe, validation_folder
-from .._core.options import StrPath
+from .._folder.manifest import InputEntry, Recipe, validation_folder
 from .._folder.output import STAGED, output_folder
+from .._options.described import described
+from .._options.options import StrPath
 from .._run.removing import Removed, without
+from .._support.errors import DefragError, log
+from .._support.files import digest_of
 from .._version import __version__
-from .described import described
 from .folder import Folder, stored
 
 

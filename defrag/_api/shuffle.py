@@ -4,16 +4,16 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._core.errors import DefragError, checked
-from .._core.files import digest_of
-from .._core.manifest import InputEntry, Recipe
-from .._core.options import Exhausted, StrPath
+from .._folder.manifest import InputEntry, Recipe
 from .._folder.output import output_folder
 from .._folder.reader import refuse_unlike
 from .._folder.shards import chunks_per_shard
+from .._options.options import Exhausted, StrPath
 from .._run.shuffling import reshuffle
+from .._serve.order import Blend
+from .._support.errors import DefragError, checked
+from .._support.files import digest_of
 from .._version import __version__
-from .._views.order import Blend
 from .folder import Folder, PackedFolder, stored
 
 

@@ -8,7 +8,7 @@ import sys
 
 import click
 
-from .._core.errors import DefragError, printable
+from .._support.errors import DefragError, printable
 from .commands import commands
 
 

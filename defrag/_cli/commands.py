@@ -10,9 +10,9 @@ import click
 
 import defrag
 
-from .._core.errors import DefragError, flag_of
-from .._core.options import Attention, CompareOptions, Exhausted, ExportFormatName, PackOptions
-from .._core.settings import declared
+from .._options.options import Attention, CompareOptions, Exhausted, ExportFormatName, PackOptions
+from .._options.settings import declared
+from .._support.errors import DefragError, flag_of
 from . import tables
 from .help import sections
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 
 import click
 
-from .._core.options import (
+from .._options.options import (
     PlanOptions,
     ReadOptions,
     RouteOptions,

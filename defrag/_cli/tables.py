@@ -5,15 +5,16 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .._core.errors import printable
 from .._evaluate.wording import comparison_tables, context_cells, context_title, figures_table
+from .._support.errors import printable
 
 if TYPE_CHECKING:
     from .._api.export import Exported
-    from .._core.report import Ledger, Report
+    from .._documents.ledger import Ledger
     from .._evaluate.audit import Verified
     from .._evaluate.explain import ExplainedSpan
     from .._evaluate.results import Comparison
+    from .._folder.report import Report
     from .._folder.trace import Span
     from .._run.removing import Removed
 

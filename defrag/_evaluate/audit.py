@@ -11,12 +11,12 @@ from typing import Annotated, TypedDict
 import numpy as np
 from tqdm import tqdm
 
-from retrievers._kernels import kernel
+from retrievers._shared.kernels import kernel
 
-from .._core.arrays import Array, changes
-from .._core.errors import DefragError
-from .._core.files import describe_file
-from .._core.manifest import (
+from .._documents.ledger import Ledger, balances, document_count
+from .._documents.sides import Sides
+from .._folder.chunks import Chunks
+from .._folder.manifest import (
     Manifest,
     is_our_name,
     record_count,
@@ -24,15 +24,15 @@ from .._core.manifest import (
     shard_file,
     shard_files,
 )
-from .._core.options import ReadOptions, SplitOptions, TokenizeOptions
-from .._core.plan import running_in_chunk, spans
-from .._core.report import Ledger, balances, document_count
-from .._core.settings import Settings
-from .._folder.chunks import Chunks
 from .._folder.reader import StoredFolder
-from .._plan.sides import Sides
+from .._options.options import ReadOptions, SplitOptions, TokenizeOptions
+from .._options.settings import Settings
+from .._plan.plan import running_in_chunk, spans
 from .._read.bundles import bundled
 from .._read.inputs import Inputs, find_sources
+from .._support.arrays import Array, changes
+from .._support.errors import DefragError
+from .._support.files import describe_file
 from .._tokenize.block import Block
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.records import tokenize_rows

@@ -9,20 +9,21 @@ import numpy as np
 
 from retrievers import Fragments
 
-from .._core.arrays import Array
-from .._core.buffer import Buffer
-from .._core.errors import flag_of
-from .._core.options import PackOptions
-from .._core.plan import chunk_starts
-from .._core.report import Context, shape, tally
-from .._core.settings import Settings, declared
+from .._documents.buffer import Buffer
+from .._folder.report import Context, shape
+from .._options.options import PackOptions
+from .._options.settings import Settings, declared
+from .._plan.counts import tally
 from .._plan.packer import GROUPING, STRATEGIES, Packer
+from .._plan.plan import chunk_starts
 from .._plan.retrieval import EMBEDDING_OPTIONS, describe_retriever, embedding_parameters, embeds
-from .._views.attention import span_openers
-from .._views.context import contexts_of
+from .._serve.attention import span_openers
+from .._serve.context import contexts_of
+from .._support.arrays import Array
+from .._support.errors import flag_of
 from . import metrics
+from .drawing import Drawn
 from .results import Packing, Seen
-from .sample import Sample
 
 BASELINES = ("random", "best-fit")
 _WARM_UP_DOCUMENTS = 128
@@ -68,7 +69,7 @@ class Yardstick:
     """Measures plans of a sample against its random packing, and against each document alone."""
 
     def __init__(
-        self, drawn: Sample, size: int, random: Array, topics: str | None, links: str | None
+        self, drawn: Drawn, size: int, random: Array, topics: str | None, links: str | None
     ) -> None:
         self._drawn, self._size = drawn, size
         metadata = drawn.buffer.metadata

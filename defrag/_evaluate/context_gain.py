@@ -11,12 +11,11 @@ import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from tqdm import tqdm
 
-from .._core.arrays import Array, offsets_of
-from .._core.buffer import Buffer
-from .._core.errors import DefragError, first_line, require
+from .._documents.buffer import Buffer
+from .._serve.attention import span_openers
+from .._support.arrays import Array, offsets_of
+from .._support.errors import DefragError, first_line, require
 from .._tokenize.tokenizer import Tokenizer
-from .._views.attention import span_openers
-from .isolation import check_isolation
 from .results import ContextGain, Estimate, Gain
 
 ALONE = "each document alone"
@@ -45,7 +44,6 @@ def load_model(model: Any, tokenizer: Tokenizer, chunk_size: int) -> Any:
         raise DefragError(f"model {name} has a smaller vocabulary than {tokenizer.name}")
     if chunk_size > (longest := getattr(model.config, "max_position_embeddings", chunk_size)):
         raise DefragError(f"model {name} takes at most {longest} tokens: lower --chunk-size")
-    check_isolation(model)
     return model
 
 

@@ -9,10 +9,10 @@ import numpy as np
 
 from retrievers import BM25Retriever, Fragments
 
-from .._core.arrays import Array, changes, offsets_of
 from .._folder.chunks import Chunk
 from .._folder.reader import StoredFolder
 from .._folder.trace import Span, chunk_spans
+from .._support.arrays import Array, changes, offsets_of
 from .._tokenize.tokenizer import Tokenizer
 
 _BACKGROUND_TOKENS = 1 << 21  # of other chunks, which tell the rare terms from the common

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 
 from retrievers import Fragments
-from retrievers._kernels import kernel, signed
+from retrievers._shared.kernels import kernel, signed
 
-from .._core.arrays import Array
-from .._core.plan import chunk_starts
 from .._plan.duplicates import Duplicates
+from .._plan.plan import chunk_starts
+from .._support.arrays import Array
 from .results import Estimate, TokenMetrics
 
 _UNIGRAM_PRIOR = 2000.0

@@ -7,11 +7,11 @@ from pathlib import Path
 
 import numpy as np
 
-from .._core.arrays import Array
-from .._core.files import atomic
-from .._core.plan import chunk_starts
+from .._plan.plan import chunk_starts
+from .._support.arrays import Array
+from .._support.files import atomic
+from .drawing import Drawn
 from .results import Comparison
-from .sample import Sample
 from .wording import comparison_tables
 
 _CHUNKS_SHOWN = 40
@@ -21,7 +21,7 @@ _BARS = 20
 _OBEYED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def write_page(path: Path, result: Comparison, plans: dict[str, Array], drawn: Sample) -> None:
+def write_page(path: Path, result: Comparison, plans: dict[str, Array], drawn: Drawn) -> None:
     import jinja2
 
     size = result["chunk_size"]
@@ -82,7 +82,7 @@ def _scatter(result: Comparison) -> dict[str, object]:
     }
 
 
-def _chunk_map(plan: Array, drawn: Sample, chunk_size: int) -> list[list[dict[str, object]]]:
+def _chunk_map(plan: Array, drawn: Drawn, chunk_size: int) -> list[list[dict[str, object]]]:
     """The first chunks in training order, which are a random sample of them all."""
     chunks, shown = [], 0
     for first, stop in pairwise(chunk_starts(plan)[: _CHUNKS_SHOWN + 1]):

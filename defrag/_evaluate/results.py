@@ -2,7 +2,7 @@
 
 from typing import Annotated, TypedDict
 
-from .._core.report import Context, Shape
+from .._folder.report import Context, Shape
 
 
 class Estimate(TypedDict):

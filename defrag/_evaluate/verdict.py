@@ -4,8 +4,8 @@ Whether related packing pays at all is for a real model to say, or without one f
 Among the packings that do, the model chooses, or else the corpus's labels, or else the cache model.
 """
 
-from .._core.report import Context
-from .._views.context import short_context_notes
+from .._folder.report import Context
+from .._serve.context import short_context_notes
 from .contenders import BASELINES
 from .results import Comparison, Estimate, Gain, Packing
 

@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from .._core.report import Context
+    from .._folder.report import Context
     from .results import Comparison, Gain, Packing
 
 Table = list[list[str]]

@@ -7,12 +7,12 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 
-from .._core.arrays import Array
-from .._core.errors import log
-from .._core.options import ExportFormatName
 from .._folder.chunks import Chunks
 from .._folder.reader import StoredFolder
-from .._views.masking import Masking
+from .._options.options import ExportFormatName
+from .._serve.masking import Masking
+from .._support.arrays import Array
+from .._support.errors import log
 
 
 @dataclass(frozen=True)

@@ -8,8 +8,8 @@ from pathlib import Path
 
 import filelock
 
-from .._core.errors import DefragError
-from .._core.files import digest_of, naming
+from .._support.errors import DefragError
+from .._support.files import digest_of, naming
 from .part import ExportFormat
 
 

@@ -6,11 +6,11 @@ from decimal import Decimal
 
 import numpy as np
 
-from .._core import arrow
-from .._core.arrays import Array, changes
-from .._core.errors import DefragError
-from .._core.manifest import source_names
+from .._folder.manifest import source_names
 from .._folder.reader import StoredFolder
+from .._support import arrow
+from .._support.arrays import Array, changes
+from .._support.errors import DefragError
 
 
 @dataclass(frozen=True)

@@ -7,9 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from .._core import arrow, kept
-from .._core.arrays import Array, offsets_of, ranges, read_only
-from .._core.plan import SPAN_DTYPE, spans
+from .._documents import kept
+from .._plan.plan import SPAN_DTYPE, spans
+from .._support import arrow
+from .._support.arrays import Array, offsets_of, ranges, read_only
 
 SPAN_COLUMNS = ("offset", "doc", "start", "length", "group")
 _BATCH_TOKENS = 1 << 21

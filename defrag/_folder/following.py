@@ -6,10 +6,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar, cast
 
-from .._core.errors import DefragError
-from .._core.manifest import LOCK, MANIFEST, WORK, Layout, read_manifest
-from .._core.sealed import load_value
+from .._support.errors import DefragError
+from .._support.sealed import load_value
 from .chunks import Chunks
+from .manifest import LOCK, MANIFEST, WORK, Layout, read_manifest
 from .output import FAILED, LAYOUT, STAGED, job_folder, shard_marker
 from .reader import Shards
 from .shards import open_shard

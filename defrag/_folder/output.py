@@ -19,9 +19,10 @@ from typing import Any
 
 import filelock
 
-from .._core.errors import DefragError, first_line, flag_of, log
-from .._core.files import Checksum, are_whole, describe_file, digest_of, write_json
-from .._core.manifest import (
+from .._support.errors import DefragError, first_line, flag_of, log
+from .._support.files import Checksum, are_whole, describe_file, digest_of, write_json
+from .._support.sealed import load_value, save_value
+from .manifest import (
     LOCK,
     MANIFEST,
     WORK,
@@ -31,7 +32,6 @@ from .._core.manifest import (
     read_manifest,
     validation_folder,
 )
-from .._core.sealed import load_value, save_value
 
 JOB = "job.json"
 STAGED = "staged"

@@ -4,10 +4,10 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from .._core.errors import DefragError
-from .._core.files import describe_file
-from .._core.manifest import MANIFEST, Layout, read_manifest, shard_count, shard_files
+from .._support.errors import DefragError
+from .._support.files import describe_file
 from .chunks import Chunk, Chunks
+from .manifest import MANIFEST, Layout, read_manifest, shard_count, shard_files
 from .shards import open_shard
 
 _OPEN_SHARDS = 128  # each holds a file descriptor or two

@@ -7,12 +7,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from .._core import arrow
-from .._core.arrays import Array
-from .._core.errors import DefragError
-from .._core.files import Checksum, atomic, describe_file
-from .._core.manifest import Layout, shard_file, shard_files
+from .._support import arrow
+from .._support.arrays import Array
+from .._support.errors import DefragError
+from .._support.files import Checksum, atomic, describe_file
 from .chunks import SPAN_COLUMNS, Chunks
+from .manifest import Layout, shard_file, shard_files
 
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 24, 1 << 27
 _MOST_SPANS = 1 << 19

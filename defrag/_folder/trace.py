@@ -5,10 +5,11 @@ from typing import Annotated, Any, NotRequired, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from .._core import arrow, kept
-from .._core.arrays import Array
-from .._core.errors import DefragError, log
-from .._core.manifest import Manifest, shard_count, shard_file, source_names
+from .._documents import kept
+from .._support import arrow
+from .._support.arrays import Array
+from .._support.errors import DefragError, log
+from .manifest import Manifest, shard_count, shard_file, source_names
 from .reader import StoredFolder
 from .shards import read_spans
 

@@ -4,9 +4,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from retrievers._kernels import inline, kernel
+from retrievers._shared.kernels import inline, kernel
 
-from .._core.arrays import Array, offsets_of, rows_by_value
+from .._support.arrays import Array, offsets_of, rows_by_value
 
 _TIGHT_TRIES, _TIGHT_STEPS = 8, 20_000  # a step adds one item to the sums that a chunk can reach
 

@@ -7,10 +7,10 @@ that such pairs connect.
 import numpy as np
 
 from retrievers import Fragments
-from retrievers._kernels import inline, inner, kernel, over_rows, signed
+from retrievers._shared.kernels import inline, inner, kernel, over_rows, signed
 
-from .._core.arrays import Array, places_in_runs, ranges
-from .._core.lazy import lazy
+from .._support.arrays import Array, places_in_runs, ranges
+from .._support.lazy import lazy
 
 SHINGLE = 5
 SIMILARITY = 0.8

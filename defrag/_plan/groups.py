@@ -3,13 +3,13 @@
 import numpy as np
 
 from retrievers import Fragments
-from retrievers._kernels import kernel, signed
+from retrievers._shared.kernels import kernel, signed
 
-from .._core.arrays import Array, changes
-from .._core.plan import running_in_chunk
+from .._support.arrays import Array, changes
 from .duplicates import Duplicates
 from .neighbours import Graph
 from .ordering import asked_order
+from .plan import running_in_chunk
 from .strategy import Relations
 
 MAX_GROUP = 128  # fragments; bounds the pairs that are checked for near-duplicates

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import numpy as np
 
 from retrievers import Fragments, Retriever, RetrieverError, traits_of
-from retrievers._kernels import kernel
+from retrievers._shared.kernels import kernel
 
-from .._core.arrays import Array
-from .._core.errors import DefragError
+from .._support.arrays import Array
+from .._support.errors import DefragError
 
 _ROUNDING = 1e-3
 

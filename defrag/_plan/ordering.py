@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from retrievers._kernels import kernel
+from retrievers._shared.kernels import kernel
 
-from .._core.arrays import Array, changes, offsets_of
-from .._core.buffer import Buffer
+from .._documents.buffer import Buffer
+from .._support.arrays import Array, changes, offsets_of
 from .strategy import Task
 
 _NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?\s*")

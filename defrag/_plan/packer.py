@@ -8,27 +8,21 @@ import numpy as np
 from numpy.random import Generator
 
 from retrievers import RetrieverError, traits_of
-from retrievers._values import value_numbers
+from retrievers._shared.values import value_numbers
 
-from .._core.arrays import Array, offsets_of, random_stream, rows_by_value
-from .._core.buffer import Buffer
-from .._core.errors import DefragError, flag_of
-from .._core.options import PlanOptions, RouteOptions, StrategyName
-from .._core.plan import (
-    chunk_count,
-    concatenated,
-    in_training_order,
-    joined,
-    without_partial_chunks,
-)
-from .._core.report import tally, tally_duplicates, tally_thresholds, total
-from .._core.settings import Settings, table_of
+from .._documents.buffer import Buffer
+from .._options.options import PlanOptions, RouteOptions, StrategyName
+from .._options.settings import Settings, table_of
+from .._support.arrays import Array, offsets_of, random_stream, rows_by_value
+from .._support.errors import DefragError, flag_of
+from .clusters import Clusters, clusters
+from .counts import tally, tally_duplicates, tally_thresholds, total
 from .groups import grouped
+from .plan import chunk_count, concatenated, in_training_order, joined, without_partial_chunks
 from .retrieval import make_retriever
 from .routing import Router, buffer_bytes
 from .strategy import Relations, Strategy, Task
 from .structure import idle_fields, tally_links, tally_values
-from .ties import Clusters, clusters
 
 STRATEGIES = table_of(f"{__package__}.strategies", Strategy, StrategyName)
 GROUPING = ("related_by", "link_field", "keep_together", "order_by")  # the options that need groups

@@ -15,10 +15,10 @@ import numpy as np
 import retrievers
 from retrievers import LinkRetriever, MetadataRetriever, Retriever, RetrieverError, traits_of
 
-from .._core.errors import DefragError
-from .._core.options import PlanOptions
-from .._core.settings import Settings
+from .._options.options import PlanOptions
+from .._options.settings import Settings
 from .._read.streams import File
+from .._support.errors import DefragError
 
 ENTRY_POINTS = "defrag.retrievers"
 # Those that `retrievers` imports, by the names that they give themselves.

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retrievers._values import value_numbers
+from retrievers._shared.values import value_numbers
 
-from .._core.arrays import Array, changes, offsets_of, random_stream
-from .._core.buffer import Buffer
-from .._core.errors import DefragError
-from .ties import Ties
+from .._documents.buffer import Buffer
+from .._support.arrays import Array, changes, offsets_of, random_stream
+from .._support.errors import DefragError
+from .clusters import Ties
 from .topics import MOST_TOPICS, topic_of
 
 _BASE_BYTES = 350 << 20  # the interpreter, the libraries and a tokenizer

@@ -6,15 +6,15 @@ from dataclasses import dataclass
 import numpy as np
 
 from retrievers import Fragments, LinkRetriever, Retriever, traits_of
-from retrievers._values import link_pairs
+from retrievers._shared.values import link_pairs
 
-from .._core.arrays import Array
-from .._core.buffer import OWN_ID, Buffer
-from .._core.lazy import lazy
-from .._core.options import PlanOptions, StrategyName
-from .._core.plan import concatenated, spans, split_long
+from .._documents.buffer import OWN_ID, Buffer
+from .._options.options import PlanOptions, StrategyName
+from .._support.arrays import Array
+from .._support.lazy import lazy
 from .duplicates import Duplicates
 from .neighbours import CheckedSearch, Graph, Neighbours
+from .plan import concatenated, spans, split_long
 
 USUAL_NEIGHBOURS = 16  # In-Context Pretraining's
 

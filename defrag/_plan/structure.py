@@ -4,16 +4,16 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from retrievers._values import value_numbers
+from retrievers._shared.values import value_numbers
 
-from .._core.arrays import Array, changes
-from .._core.buffer import Buffer
-from .._core.errors import flag_of
-from .._core.options import PlanOptions
-from .._core.report import Tally
+from .._documents.buffer import Buffer
+from .._options.options import PlanOptions
+from .._support.arrays import Array, changes
+from .._support.errors import flag_of
+from .clusters import set_hashes
+from .counts import Tally
 from .ordering import links_in_runs
 from .strategy import Task
-from .ties import set_hashes
 
 _SHARED = ("keep_together", "related_by", "within")  # the options that look for equal values
 

@@ -7,10 +7,10 @@ rest are scored a batch at a time, so its memory does not grow with their tokens
 import numpy as np
 
 from retrievers import BM25Retriever
-from retrievers._kernels import kernel
+from retrievers._shared.kernels import kernel
 
-from .._core.arrays import Array
-from .._core.buffer import Buffer
+from .._documents.buffer import Buffer
+from .._support.arrays import Array
 
 MOST_TOPICS = 64
 # Each of these buys purer topics with time: tokens read of a document, documents that the topics

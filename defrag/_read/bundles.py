@@ -8,8 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
-from .._core.files import digest_of
-from .._core.manifest import InputEntry
+from .._folder.manifest import InputEntry
+from .._support.files import digest_of
 from .rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows, Source
 from .streams import File, FileSource
 

@@ -7,8 +7,8 @@ import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
 
-from .._core.manifest import validation_folder
-from .._core.options import ReadOptions
+from .._folder.manifest import validation_folder
+from .._options.options import ReadOptions
 from .streams import File, file_system
 
 _NEVER_DATA = ("_SUCCESS", "__pycache__", "_metadata", "_common_metadata", "Thumbs.db")

@@ -9,11 +9,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._core.errors import DefragError, log
-from .._core.manifest import MANIFEST
-from .._core.options import InputFormatName, ReadOptions, StrPath
-from .._core.settings import table_of
+from .._folder.manifest import MANIFEST
 from .._folder.reader import StoredFolder
+from .._options.options import InputFormatName, ReadOptions, StrPath
+from .._options.settings import table_of
+from .._support.errors import DefragError, log
 from . import spool
 from .decoding import COMPRESSED_SUFFIXES
 from .folders import Choice, excluded_inputs, matched_files, remote_files, walk

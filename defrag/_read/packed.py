@@ -14,24 +14,16 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._core import arrow, kept
-from .._core.arrays import Array, changes, offsets_of, ranges, rows_by_value
-from .._core.buffer import OWN_ID, copy_spans
-from .._core.errors import log
-from .._core.files import digest_of
-from .._core.manifest import MANIFEST, InputEntry, record_count, shard_count
+from .._documents import kept
+from .._documents.buffer import OWN_ID, copy_spans
+from .._folder.manifest import MANIFEST, InputEntry, record_count, shard_count
 from .._folder.reader import StoredFolder
 from .._folder.shards import open_rows
-from .rows import (
-    BLOCK_BYTES,
-    BLOCK_RECORDS,
-    IN_PART,
-    TARGETS,
-    TOKENS,
-    LazyRows,
-    Rows,
-    Source,
-)
+from .._support import arrow
+from .._support.arrays import Array, changes, offsets_of, ranges, rows_by_value
+from .._support.errors import log
+from .._support.files import digest_of
+from .rows import BLOCK_BYTES, BLOCK_RECORDS, IN_PART, TARGETS, TOKENS, LazyRows, Rows, Source
 
 _SPANS_PER_PILE = 1 << 19
 _USED = ("chunk", "offset", "doc", "start", "length", "doc_length", "id", "input", "line")

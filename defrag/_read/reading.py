@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._core.errors import DefragError
-from .._core.options import InputFormatName, ReadOptions
+from .._options.options import InputFormatName, ReadOptions
+from .._support.errors import DefragError
 from .folders import below, glob_base
 from .rows import Source
 from .streams import File

@@ -8,8 +8,8 @@ from typing import Any, Protocol
 import numpy as np
 import pyarrow as pa
 
-from .._core import arrow
-from .._core.manifest import InputEntry
+from .._folder.manifest import InputEntry
+from .._support import arrow
 
 BLOCK_BYTES = 8 << 20
 BLOCK_RECORDS = 1 << 18

@@ -11,12 +11,12 @@ from typing import Any
 import orjson
 import pyarrow as pa
 
-from .._core.errors import DefragError
-from .._core.files import atomic, describe_file
-from .._core.retrying import is_network_trouble, retried
+from .._support.errors import DefragError
+from .._support.files import atomic, describe_file
+from .._support.retrying import is_network_trouble, retried
 from .formats.lines import JsonLines, is_too_deep, parse_json
 from .formats.tables import Arrow
-from .layouts import CHAT_FIELDS
+from .record_layout import CHAT_FIELDS
 from .rows import MAX_DEPTH, Rows, Source
 from .streams import File
 

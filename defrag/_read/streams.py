@@ -8,9 +8,9 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO, TypeVar
 
-from .._core.errors import DefragError, first_line
-from .._core.files import digest_of
-from .._core.retrying import is_network_trouble, retried
+from .._support.errors import DefragError, first_line
+from .._support.files import digest_of
+from .._support.retrying import is_network_trouble, retried
 from .decoding import COMPRESSED_SUFFIXES, DAMAGE, decoded
 from .rows import BLOCK_BYTES, NAME_IT
 

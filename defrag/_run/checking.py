@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from .._core.errors import DefragError, log
-from .._core.files import PARTIAL, are_whole
-from .._core.manifest import Manifest
-from .._core.sealed import is_sound
+from .._folder.manifest import Manifest
 from .._folder.output import STAGED
+from .._support.errors import DefragError, log
+from .._support.files import PARTIAL, are_whole
+from .._support.sealed import is_sound
 from .job import Job
 from .workers import Workers
 

@@ -10,16 +10,16 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.arrays import Array
-from .._core.files import digest_of
-from .._core.manifest import Recipe
-from .._core.sealed import load_array
-from .._core.settings import Settings
+from .._documents.sides import Sides
+from .._folder.manifest import Recipe
 from .._folder.output import STAGED, VALID
+from .._options.settings import Settings
 from .._plan.packer import Packer
 from .._plan.retrieval import describe_settings
-from .._plan.sides import Sides
 from .._read.rows import Source, entries_of
+from .._support.arrays import Array
+from .._support.files import digest_of
+from .._support.sealed import load_array
 from .._tokenize.block import Store
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.tokenizer import Tokenizer

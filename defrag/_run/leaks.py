@@ -7,10 +7,10 @@ import numpy as np
 
 from retrievers import Fragments
 
-from .._core.arrays import Array, rows_by_value
-from .._core.buffer import Buffer
-from .._core.sealed import load_array, save_array
+from .._documents.buffer import Buffer
 from .._plan.duplicates import Duplicates, band_index, likely_pairs
+from .._support.arrays import Array, rows_by_value
+from .._support.sealed import load_array, save_array
 from .job import Job
 from .workers import Workers
 

@@ -4,13 +4,13 @@ from collections import Counter
 from pathlib import Path
 from typing import TypedDict
 
-from .._core.plan import chunk_count, chunk_starts
-from .._core.report import Tally
-from .._core.sealed import load_array, load_value, save_array, save_value
+from .._plan.counts import Tally
 from .._plan.packer import Planned
+from .._plan.plan import chunk_count, chunk_starts
 from .._plan.structure import tally_sets
+from .._support.sealed import load_array, load_value, save_array, save_value
 from .job import Job
-from .routing import TIED
+from .regions import TIED
 from .workers import Workers
 
 

@@ -11,21 +11,22 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from .._core import arrow
-from .._core.arrays import Array, changes, offsets_of, ranges
-from .._core.errors import DefragError
-from .._core.files import Checksum, atomic, describe_file
-from .._core.manifest import SET_ASIDE, Manifest, shard_count
-from .._core.plan import running_in_chunk
-from .._core.report import Tally, figures, tally, total
 from .._folder.chunks import Chunks
+from .._folder.manifest import SET_ASIDE, Manifest, shard_count
 from .._folder.reader import StoredFolder
+from .._folder.report import figures
 from .._folder.shards import span_table, write_shard
 from .._folder.trace import rows_among
-from .._read.fields import document_ids
+from .._plan.counts import Tally, tally, total
+from .._plan.plan import running_in_chunk
+from .._read.columns import document_ids
 from .._read.rows import Rows
-from .._views.attention import default_attention
-from .._views.context import short_context_notes, with_context
+from .._serve.attention import default_attention
+from .._serve.context import short_context_notes, with_context
+from .._support import arrow
+from .._support.arrays import Array, changes, offsets_of, ranges
+from .._support.errors import DefragError
+from .._support.files import Checksum, atomic, describe_file
 
 
 class Removed(TypedDict):

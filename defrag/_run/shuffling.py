@@ -10,20 +10,22 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from .._core import arrow
-from .._core.arrays import Array, offsets_of, rows_by_value
-from .._core.files import atomic, describe_file, naming
-from .._core.kept import PREFIX, merged
-from .._core.manifest import SET_ASIDE, TOKENIZER, Manifest, shard_count
-from .._core.plan import SPAN_DTYPE
-from .._core.report import StoredReport, Tally, figures, summed, tally, total
+from .._documents.kept import PREFIX, merged
+from .._documents.ledger import summed
 from .._folder.chunks import Chunks
+from .._folder.manifest import SET_ASIDE, TOKENIZER, Manifest, shard_count
 from .._folder.output import STAGED
 from .._folder.reader import StoredFolder
+from .._folder.report import StoredReport, figures
 from .._folder.shards import write_shard
+from .._plan.counts import Tally, tally, total
+from .._plan.plan import SPAN_DTYPE
 from .._read.inputs import kept_fields
-from .._views.context import with_context
-from .._views.order import Blend
+from .._serve.context import with_context
+from .._serve.order import Blend
+from .._support import arrow
+from .._support.arrays import Array, offsets_of, rows_by_value
+from .._support.files import atomic, describe_file, naming
 
 
 def reshuffle(

@@ -4,35 +4,25 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .._core.errors import DefragError, log
-from .._core.files import Checksum, atomic, describe_file
-from .._core.kept import merged
-from .._core.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, Manifest, Recipe, Split
-from .._core.report import (
-    HeldOut,
-    Ledger,
-    StoredReport,
-    Tally,
-    balances,
-    figures,
-    links_of,
-    sets_of,
-    summed,
-    threshold_of,
-    total,
-)
+from .._documents.kept import merged
+from .._documents.ledger import Ledger, balances, summed
+from .._folder.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, Manifest, Recipe, Split
+from .._folder.report import HeldOut, StoredReport, figures, links_of, sets_of, threshold_of
+from .._plan.counts import Tally, total
 from .._plan.retrieval import check_embeddings, describe_retriever
 from .._plan.structure import idle_fields
 from .._read.inputs import refuse_changed
 from .._read.rows import Source
+from .._serve.context import with_context
+from .._support.errors import DefragError, log
+from .._support.files import Checksum, atomic, describe_file
 from .._tokenize.records import HELD_IN_PART
-from .._views.context import with_context
 from .checking import redo_damaged, refuse_damaged
 from .job import Job
 from .leaks import leaked
 from .planning import plan_buffers
-from .routing import route
-from .tokenizing import StoredBlock, collect_set_aside, tokenize_inputs
+from .regions import route
+from .storing import StoredBlock, collect_set_aside, tokenize_inputs
 from .workers import Workers
 from .writing import write_shards
 

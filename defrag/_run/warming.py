@@ -12,13 +12,13 @@ from contextlib import contextmanager
 import numpy as np
 
 from retrievers import Fragments, Search
-from retrievers._kernels import awaits_caching
+from retrievers._shared.kernels import awaits_caching
 
-from .._core.arrays import Array
-from .._core.buffer import Buffer
-from .._core.settings import Settings
+from .._documents.buffer import Buffer
+from .._options.settings import Settings
 from .._plan.packer import Packer
 from .._plan.strategies.related import RELATED, anneal
+from .._support.arrays import Array
 
 
 @contextmanager

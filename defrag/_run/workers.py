@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from .._core.errors import DefragError, checked, log, require
+from .._support.errors import DefragError, checked, log, require
 
 T = TypeVar("T")
 

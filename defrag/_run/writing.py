@@ -8,19 +8,19 @@ from typing import TypedDict, cast
 import numpy as np
 import pyarrow as pa
 
-from .._core import arrow
-from .._core.arrays import Array, offsets_of, ranges, rows_by_value, shuffled
-from .._core.buffer import copy_spans
-from .._core.errors import DefragError
-from .._core.files import Checksum, are_whole
-from .._core.kept import PREFIX
-from .._core.manifest import Layout, shard_count
-from .._core.plan import chunk_starts
-from .._core.report import Tally, tally
-from .._core.sealed import load_array, load_value, save_array, save_value
+from .._documents.buffer import copy_spans
+from .._documents.kept import PREFIX
 from .._folder.chunks import Chunks
+from .._folder.manifest import Layout, shard_count
 from .._folder.output import LAYOUT, shard_marker
 from .._folder.shards import chunks_per_shard, span_table, write_shard
+from .._plan.counts import Tally, tally
+from .._plan.plan import chunk_starts
+from .._support import arrow
+from .._support.arrays import Array, offsets_of, ranges, rows_by_value, shuffled
+from .._support.errors import DefragError
+from .._support.files import Checksum, are_whole
+from .._support.sealed import load_array, load_value, save_array, save_value
 from .job import Job
 from .planning import PlanSummary
 from .workers import Workers

@@ -14,8 +14,8 @@ from typing import Any
 import numpy as np
 import orjson
 
-from .._core.arrays import Array, offsets_of, ranges
-from .._core.errors import log
+from .._support.arrays import Array, offsets_of, ranges
+from .._support.errors import log
 
 # encode(texts) -> (ids, offsets). A back end made with as_text keeps a spelled-out special token
 # as text.

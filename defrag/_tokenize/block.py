@@ -13,15 +13,16 @@ from typing import Any, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from .._core import arrow
-from .._core.arrays import Array, offsets_of, rows_by_value
-from .._core.buffer import OWN_ID, Buffer
-from .._core.errors import DefragError
-from .._core.kept import PREFIX, FieldType, type_of
-from .._core.report import Ledger, summed, total
-from .._core.sealed import SEAL_BYTES, seal
-from .._read.fields import field_values, record_at
+from .._documents.buffer import OWN_ID, Buffer
+from .._documents.kept import PREFIX, FieldType, type_of
+from .._documents.ledger import Ledger, summed
+from .._plan.counts import total
+from .._read.columns import field_values, record_at
 from .._read.rows import TOO_LARGE, BadRecord, Rows
+from .._support import arrow
+from .._support.arrays import Array, offsets_of, rows_by_value
+from .._support.errors import DefragError
+from .._support.sealed import SEAL_BYTES, seal
 from .documents import Documents
 
 # As JSON. A kept field is stored again with each of a document's spans.

@@ -7,8 +7,8 @@ from collections.abc import Callable
 from datetime import date
 from typing import Any
 
-from .._core.errors import DefragError
-from .._core.manifest import Chat
+from .._folder.manifest import Chat
+from .._support.errors import DefragError
 from .messages import BadConversation, Conversation, Message
 
 # Around the text of a generation block, when those are asked for.

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import Array, offsets_of, ranges
 from .._read.rows import BadRecord
+from .._support.arrays import Array, offsets_of, ranges
 
 
 @dataclass

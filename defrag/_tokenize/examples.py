@@ -6,11 +6,11 @@ from itertools import pairwise
 
 import numpy as np
 
-from .._core.arrays import IGNORED, Array, offsets_of, ranges
-from .._core.errors import DefragError
-from .._read.fields import column, nested_values, present
-from .._read.layouts import RecordLayout
+from .._read.columns import column, nested_values, present
+from .._read.record_layout import RecordLayout
 from .._read.rows import BadRecord, Rows
+from .._support.arrays import IGNORED, Array, offsets_of, ranges
+from .._support.errors import DefragError
 from .backends import Encode
 from .chat import ChatTemplate
 from .documents import Documents, wrong_type

@@ -10,12 +10,12 @@ from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
-from .._core.errors import DefragError, log
-from .._core.manifest import TOKENIZER, Chat, TokenizerIdentity
-from .._core.options import StrPath, TokenizeOptions
-from .._core.retrying import is_network_trouble, retried, status_of
+from .._folder.manifest import TOKENIZER, Chat, TokenizerIdentity
 from .._folder.reader import StoredFolder
-from .._read.layouts import CHAT_FIELDS
+from .._options.options import StrPath, TokenizeOptions
+from .._read.record_layout import CHAT_FIELDS
+from .._support.errors import DefragError, log
+from .._support.retrying import is_network_trouble, retried, status_of
 from .template import TextTemplate
 from .tokenizer import Tokenizer
 

@@ -2,12 +2,12 @@
 
 import numpy as np
 
-from .._core import arrow
-from .._core.errors import DefragError
-from .._core.options import TokenizeOptions
-from .._read.fields import column, document_ids
-from .._read.layouts import RecordLayout, layouts_of
+from .._options.options import TokenizeOptions
+from .._read.columns import column, document_ids
+from .._read.record_layout import RecordLayout, layouts_of
 from .._read.rows import IN_PART, MAX_RECORD_BYTES, TARGETS, TOKENS, TOO_LARGE, BadRecord, Rows
+from .._support import arrow
+from .._support.errors import DefragError
 from . import examples
 from .documents import Documents, wrong_type
 from .template import TextTemplate

@@ -9,10 +9,10 @@ from typing import Any
 
 import numpy as np
 
-from .._core.arrays import Array, offsets_of, ranges
-from .._core.errors import DefragError
-from .._read.fields import NAME_THE_FIELD, column
+from .._read.columns import NAME_THE_FIELD, column
 from .._read.rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Rows
+from .._support.arrays import Array, offsets_of, ranges
+from .._support.errors import DefragError
 from .documents import Documents
 from .tokenizer import Tokenizer
 

@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._core import arrow
-from .._core.arrays import offsets_of
-from .._read.fields import arrow_column, column, field_values, present
+from .._read.columns import arrow_column, column, field_values, present
 from .._read.rows import BadRecord, Rows
+from .._support import arrow
+from .._support.arrays import offsets_of
 from .documents import Documents, wrong_type
 from .tokenizer import Tokenizer
 

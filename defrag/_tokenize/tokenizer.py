@@ -10,11 +10,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import xxhash
 
-from .._core.arrays import Array
-from .._core.errors import DefragError
-from .._core.manifest import Chat, TokenizerIdentity
-from .._core.options import ReadOptions
+from .._folder.manifest import Chat, TokenizerIdentity
+from .._options.options import ReadOptions
 from .._read.reading import Reading
+from .._support.arrays import Array
+from .._support.errors import DefragError
 from . import backends
 from .backends import Encode
 from .vocabulary import Vocabulary

@@ -8,13 +8,13 @@ from typing import TypeVar
 
 import numpy as np
 
-from .._core.arrays import Array
-from .._core.buffer import Buffer
-from .._core.errors import DefragError, log
-from .._core.options import TokenizeOptions
-from .._core.report import summed
-from .._read.fields import refuse_absent
+from .._documents.buffer import Buffer
+from .._documents.ledger import summed
+from .._options.options import TokenizeOptions
+from .._read.columns import refuse_absent
 from .._read.rows import LazyRows, Rows
+from .._support.arrays import Array
+from .._support.errors import DefragError, log
 from .block import Block, BlockSummary, buffer_of
 from .records import tokenize_rows
 from .tokenizer import BackendMismatch, Tokenizer

@@ -2,12 +2,12 @@
 
 from typing import TYPE_CHECKING, Any
 
-from .._core.errors import require
+from .._support.errors import require
 
 require("torch", "torch")
 
-from .._views.collator import Collator  # noqa: E402
-from .._views.masking import Masking  # noqa: E402
+from .._serve.masking import Masking  # noqa: E402
+from ._collator import Collator  # noqa: E402
 from ._jsonl import JsonlRecords  # noqa: E402
 from ._loss import weighted_loss  # noqa: E402
 from ._on_the_fly import OnTheFlyStream  # noqa: E402

@@ -9,15 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from retrievers._kernels import cache_folder
+from retrievers._shared.kernels import cache_folder
 
-from .._core.arrays import Array, offsets_of
-from .._core.errors import DefragError
-from .._core.files import atomic, digest_of
-from .._core.options import StrPath
+from .._options.options import StrPath
 from .._read.formats.lines import parse_json
 from .._read.rows import BadRecord
 from .._read.streams import File
+from .._support.arrays import Array, offsets_of
+from .._support.errors import DefragError
+from .._support.files import atomic, digest_of
 
 
 class JsonlRecords:

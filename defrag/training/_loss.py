@@ -2,7 +2,7 @@
 
 import torch
 
-from .._core.arrays import IGNORED
+from .._support.arrays import IGNORED
 
 
 def weighted_loss(

@@ -7,11 +7,11 @@ import torch
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 
 from .._api.folder import PackedFolder, stored
-from .._core.arrays import IGNORED, Array, offsets_of, ranges, rows_by_value, shuffled
-from .._core.errors import DefragError, checked_argument
-from .._core.options import Attention
-from .._views.attention import attention_lengths, fixed_length, labels_of, positions
-from .._views.balance import Balancer, attention_costs, chosen_attention, spans_by_shard
+from .._options.options import Attention
+from .._serve.attention import attention_lengths, fixed_length, labels_of, positions
+from .._serve.balance import Balancer, attention_costs, chosen_attention, spans_by_shard
+from .._support.arrays import IGNORED, Array, offsets_of, ranges, rows_by_value, shuffled
+from .._support.errors import DefragError, checked_argument
 
 
 class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]

@@ -14,26 +14,26 @@ from typing import Any, Unpack
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from retrievers._values import value_key
+from retrievers._shared.values import value_key
 
-from .._api.described import described
-from .._core.arrays import Array, random_stream
-from .._core.buffer import Buffer
-from .._core.errors import DefragError, log
-from .._core.files import digest_of
-from .._core.kept import refuse_taken
-from .._core.options import PackOptions
-from .._core.plan import chunk_starts
-from .._core.settings import Settings
+from .._documents.buffer import Buffer
+from .._documents.kept import refuse_taken
+from .._options.described import described
+from .._options.options import PackOptions
+from .._options.settings import Settings
 from .._plan.packer import Packer
+from .._plan.plan import chunk_starts
 from .._plan.retrieval import describe_settings
+from .._read.columns import absent_fields, field_values, refuse_absent
 from .._read.decoding import COMPRESSED_SUFFIXES
-from .._read.fields import absent_fields, field_values, refuse_absent
 from .._read.formats.tables import Arrow, Parquet
 from .._read.formats.texts import TextFiles
 from .._read.inputs import Inputs, as_paths, find_sources, kept_fields, packed_inputs
 from .._read.rows import LazyRows, Rows, Source
 from .._read.spool import is_from_table, record_rows, refuse_unless_records
+from .._support.arrays import Array, random_stream
+from .._support.errors import DefragError, log
+from .._support.files import digest_of
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from ._stream import Sample, Stream, empty_sample, sample, worker

@@ -11,14 +11,14 @@ import xxhash
 from torch.utils.data import Dataset
 
 from .._api.folder import Folder, PackedFolder, stored
-from .._core.arrays import Array, rows_by_value
-from .._core.errors import DefragError, checked_argument, log
-from .._core.files import digest_of
-from .._core.options import Attention, Exhausted
 from .._folder.following import FollowedFolder
 from .._folder.reader import Shards, StoredFolder, refuse_unlike
-from .._views.balance import WINDOW, Balancer, attention_costs, chosen_attention
-from .._views.order import Blend, BlendShare
+from .._options.options import Attention, Exhausted
+from .._serve.balance import WINDOW, Balancer, attention_costs, chosen_attention
+from .._serve.order import Blend, BlendShare
+from .._support.arrays import Array, rows_by_value
+from .._support.errors import DefragError, checked_argument, log
+from .._support.files import digest_of
 from ._stream import Epoch, Sample, Stream, empty_sample, sample, worker
 
 _WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time

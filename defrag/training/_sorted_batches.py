@@ -5,8 +5,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from torch.utils.data import Sampler
 
-from .._core.errors import DefragError, checked_argument
-from .._views.order import sorted_batches
+from .._serve.order import sorted_batches
+from .._support.errors import DefragError, checked_argument
 from ._stream import ranks
 
 

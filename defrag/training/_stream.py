@@ -9,8 +9,8 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .._core.arrays import Array
-from .._core.errors import DefragError, checked_argument, log
+from .._support.arrays import Array
+from .._support.errors import DefragError, checked_argument, log
 
 
 class Sample(UserDict[str, Any]):

@@ -5,7 +5,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
-from .._core.errors import DefragError
+from .._support.errors import DefragError
 from ._loss import weighted_loss
 
 

@@ -11,7 +11,7 @@ from sentence_transformers import SentenceTransformer
 import defrag
 from eval.common import corpus_parser, print_packings, read_texts
 from retrievers import DenseRetriever, Fragments
-from retrievers._vectors import vector_search
+from retrievers._dense.vectors import vector_search
 
 parser = corpus_parser(__doc__)
 parser.add_argument("--topic-field")

@@ -6,7 +6,7 @@ import time
 import bm25s
 import numpy as np
 
-from defrag._core.settings import Settings
+from defrag._options.settings import Settings
 from defrag._plan.packer import Packer
 from eval.common import corpus_parser, read_texts, tokenized
 

@@ -12,11 +12,11 @@ from pathlib import Path
 
 import numpy as np
 
-from defrag._core.settings import Settings
+from defrag._options.settings import Settings
 from defrag._run.workers import _tokenizer_threads, worker_count
 from defrag._tokenize.load import load_tokenizer
 from eval.common import corpus_parser, read_texts, tokenized
-from retrievers._terms import count_terms
+from retrievers._bm25.terms import count_terms
 
 # The stages log their times at debug level.
 RUN = """

@@ -12,8 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 
 import defrag
-from defrag._core.files import atomic
 from defrag._evaluate.context_gain import copied_ngrams
+from defrag._support.files import atomic
 from defrag.training import PackedDataset
 
 from .arms import Arm

@@ -9,7 +9,7 @@ from support import FIXTURES
 from surface import as_lines, surface
 
 import defrag
-from defrag._core.options import PackOptions
+from defrag._options.options import PackOptions
 from defrag.training import OnTheFlyStream, PackedStream
 
 

@@ -13,7 +13,8 @@ from support import TEXTS, byte_ids, cli, load, members, tiny_model, topical
 import defrag
 from defrag._evaluate.metrics import zipf_coefficient
 from defrag._evaluate.verdict import verdict
-from retrievers import BM25Retriever, _encoder
+from retrievers import BM25Retriever
+from retrievers._dense.encoder import Encoder
 
 DISTILGPT2 = "distilbert/distilgpt2"
 
@@ -259,9 +260,9 @@ def test_the_verdict_is_on_what_the_trainer_sees_and_ends_with_flags_that_pack_t
 
 
 def test_no_contender_is_timed_on_anothers_embeddings(monkeypatch):
-    embedded, real = Counter(), _encoder.Encoder._encode
+    embedded, real = Counter(), Encoder._encode
     monkeypatch.setattr(
-        _encoder.Encoder,
+        Encoder,
         "_encode",
         lambda self, texts, n: embedded.update(texts) or real(self, texts, n),
     )

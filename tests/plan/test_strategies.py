@@ -20,7 +20,7 @@ from support import (
     unpack,
 )
 
-from defrag._core.buffer import Buffer
+from defrag._documents.buffer import Buffer
 from defrag._plan.best_fit import best_fit
 from defrag._plan.duplicates import Duplicates
 from defrag._plan.strategies.related.budget import budget_for

@@ -18,9 +18,9 @@ from retrievers import (
     HybridRetriever,
     MetadataRetriever,
     RankBM25Retriever,
-    _encoder,
 )
-from retrievers._vectors import vector_search
+from retrievers._dense.encoder import Encoder, _default_device
+from retrievers._dense.vectors import vector_search
 
 PAIRS = [
     "The glacier carved a deep valley as its ice moved down the mountain.",
@@ -85,9 +85,9 @@ def test_packs_token_ids_without_their_text(pack, retriever, strategy):
 
 
 def test_a_rerun_embeds_nothing(tmp_path, monkeypatch):
-    embedded, real = [], _encoder.Encoder._encode
+    embedded, real = [], Encoder._encode
     monkeypatch.setattr(
-        _encoder.Encoder,
+        Encoder,
         "_encode",
         lambda self, texts, n: embedded.extend(texts) or real(self, texts, n),
     )
@@ -113,14 +113,14 @@ def test_tuned_embeddings_are_the_models_own(model, prefix, precision):
     plain = SentenceTransformer(model).encode(
         [prefix + text for text in PAIRS], normalize_embeddings=True
     )
-    tuned = _encoder.Encoder(model, None, 64, precision, None).embed(PAIRS, None, 1)
+    tuned = Encoder(model, None, 64, precision, None).embed(PAIRS, None, 1)
     assert (plain * tuned).sum(axis=1).min() > (0.9995 if precision == "float32" else 0.9)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
 def test_a_vector_does_not_depend_on_what_the_cache_held(tmp_path, precision):
     texts = [" ".join(text.split()[:words]) for text in PAIRS for words in range(4, 12)]
-    encoder = _encoder.Encoder(DenseRetriever.model, None, 64, precision, "cpu")
+    encoder = Encoder(DenseRetriever.model, None, 64, precision, "cpu")
     cold = encoder.embed(texts, None, 2)
     encoder.embed(texts[::3], tmp_path, 1)
     # Some processors choose their kernels by a batch's size, which may move a last bit.
@@ -147,7 +147,7 @@ def test_a_static_model_gives_its_own_vectors_of_the_first_tokens(static_model):
     plain = SentenceTransformer(static_model).encode(
         [*PAIRS, "the ice moved down", ""], normalize_embeddings=True
     )
-    whole, cut = (_encoder.Encoder(static_model, None, n, "auto", None) for n in (64, 4))
+    whole, cut = (Encoder(static_model, None, n, "auto", None) for n in (64, 4))
     assert np.abs(whole.embed(PAIRS, None, 2) - plain[:6]).max() < 1e-3
     assert np.abs(cut.embed(["the ice moved down the hill", ""], None, 1) - plain[6:]).max() < 1e-3
     assert not whole.embed([""], None, 1).any()
@@ -165,7 +165,7 @@ def test_a_static_model_packs_on_the_chosen_device(pack, static_model):
 
 
 def test_processes_take_turns_over_the_gpus(tmp_path):
-    code = "from retrievers._encoder import _default_device as d; print(d(3), d(3)); input()"
+    code = "from retrievers._dense.encoder import _default_device as d; print(d(3), d(3)); input()"
 
     def start(**more):
         process = subprocess.Popen(
@@ -181,7 +181,7 @@ def test_processes_take_turns_over_the_gpus(tmp_path):
     for process, _ in started:
         process.communicate("\n")
     assert [device for _, device in started] == [f"cuda:{n}" for n in (0, 2, 0, 1, 2)]
-    assert _encoder._default_device(1) is None
+    assert _default_device(1) is None
 
 
 def test_the_approximate_index_recalls_the_exact_neighbours():

@@ -13,10 +13,10 @@ from support import GPT2, assert_holds, byte_ids, cli, command, data_files, json
 
 import defrag
 from defrag import DefragError
-from defrag._core import retrying
 from defrag._folder import output
 from defrag._folder.following import FollowedFolder
 from defrag._run import stages
+from defrag._support import retrying
 from defrag._tokenize import tokenizing
 from retrievers import BM25Retriever
 

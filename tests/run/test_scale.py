@@ -26,9 +26,9 @@ from support import (
 )
 
 import defrag
-from defrag._core.arrays import shuffled
-from defrag._core.buffer import Buffer
-from defrag._run import routing, workers, writing
+from defrag._documents.buffer import Buffer
+from defrag._run import regions, workers, writing
+from defrag._support.arrays import shuffled
 
 
 @pytest.fixture(scope="module")
@@ -67,7 +67,7 @@ def test_routing_keeps_neighbours_in_one_buffer_and_batches_mixed(pack, many_top
     "mode", [*({"strategy": name} for name in STRATEGIES), {"exact": True}], ids=str
 )
 def test_regions_buffers_and_shards_lose_nothing(pack, files, records, monkeypatch, mode):
-    monkeypatch.setattr(routing, "_DOCUMENTS_PER_REGION", 250)
+    monkeypatch.setattr(regions, "_DOCUMENTS_PER_REGION", 250)
     monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 50)
     one, three = (pack(files, 400, buffer_size=70, workers=n, **mode) for n in (1, 3))
     assert_holds(one.path, byte_ids(record["text"] for record in records))

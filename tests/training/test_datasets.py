@@ -15,7 +15,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import defrag
-from defrag._views.order import Blend
+from defrag._serve.order import Blend
 from defrag.training import JsonlRecords, OnTheFlyStream, PackedDataset, PackedStream
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes)")

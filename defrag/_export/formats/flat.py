@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.arrays import IGNORED
-from ..._core.errors import DefragError
 from ..._read.formats.token_files import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
-from ..._views.attention import attention_spans, real_labels
+from ..._serve.attention import attention_spans, real_labels
+from ..._support.arrays import IGNORED
+from ..._support.errors import DefragError
 from ..part import ExportFormat, Part
 
 _BUILDERS_UINT16_LIMIT = 65_500  # Megatron's own

@@ -5,9 +5,9 @@ from typing import BinaryIO
 
 import numpy as np
 
-from ..._core.arrays import IGNORED, offsets_of
-from ..._views.attention import attention_spans, loss_weights, real_labels
-from ..._views.order import sorted_batches
+from ..._serve.attention import attention_spans, loss_weights, real_labels
+from ..._serve.order import sorted_batches
+from ..._support.arrays import IGNORED, offsets_of
 from ..part import ExportFormat, Part
 
 _FIRST_ROWS_END = 32_768

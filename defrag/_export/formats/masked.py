@@ -4,11 +4,11 @@ import itertools
 
 import numpy as np
 
-from ..._core.arrays import Array
-from ..._core.errors import DefragError
 from ..._folder.chunks import Chunks
 from ..._read.formats.token_files import ID_COLUMNS
-from ..._views.masking import Masking
+from ..._serve.masking import Masking
+from ..._support.arrays import Array
+from ..._support.errors import DefragError
 from ..part import ExportFormat, Part
 
 _BATCHES_PER_FILE = 64

@@ -9,11 +9,11 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..._core import arrow
-from ..._core.arrays import Array, offsets_of
-from ..._core.kept import FieldType, decoded, typed
+from ..._documents.kept import FieldType, decoded, typed
 from ..._folder.chunks import Chunks
-from ..._views.attention import attention_spans, positions, real_labels
+from ..._serve.attention import attention_spans, positions, real_labels
+from ..._support import arrow
+from ..._support.arrays import Array, offsets_of
 from ..part import ExportFormat, Part
 
 

@@ -5,9 +5,9 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._core.arrays import IGNORED
-from ..._core.errors import require
-from ..._views.attention import attention_spans, real_labels
+from ..._serve.attention import attention_spans, real_labels
+from ..._support.arrays import IGNORED
+from ..._support.errors import require
 from ..part import ExportFormat, Part
 
 _FILES_PER_FOLDER = 1024

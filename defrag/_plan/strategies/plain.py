@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from ..._core.arrays import Array
-from ..._core.plan import joined, laid_out
+from ..._support.arrays import Array
 from ..best_fit import best_fit, by_key
+from ..plan import joined, laid_out
 from ..strategy import Strategy, Task
 
 

@@ -4,11 +4,11 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from retrievers._kernels import kernel, signed
+from retrievers._shared.kernels import kernel, signed
 
-from ..._core.arrays import Array, rows_by_value
-from ..._core.plan import joined, spans
+from ..._support.arrays import Array, rows_by_value
 from ..neighbours import undirected
+from ..plan import joined, spans
 from ..strategy import Relations, Strategy, Task
 
 CHAIN_BUFFER = 4096

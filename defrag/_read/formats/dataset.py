@@ -5,8 +5,8 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from ..._core.errors import DefragError, first_line, require
-from ..._core.files import read_json
+from ..._support.errors import DefragError, first_line, require
+from ..._support.files import read_json
 from .. import spool
 from ..reading import InputFormat, Reading
 from ..rows import Source

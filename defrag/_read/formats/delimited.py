@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..._core.errors import DefragError
+from ..._support.errors import DefragError
 from ..reading import InputFormat
 from ..rows import MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, in_blocks
 from ..streams import FileSource

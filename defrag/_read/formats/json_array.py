@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..._core.errors import DefragError
+from ..._support.errors import DefragError
 from ..bundles import SMALL_BYTES
 from ..reading import InputFormat, Reading
 from ..rows import (

@@ -10,7 +10,7 @@ from typing import Any
 
 import orjson
 
-from ..._core.errors import DefragError
+from ..._support.errors import DefragError
 from ..reading import InputFormat
 from ..rows import (
     BLOCK_BYTES,

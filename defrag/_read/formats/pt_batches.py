@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from ..._core.errors import DefragError, require
-from ..._core.files import digest_of
+from ..._support.errors import DefragError, require
+from ..._support.files import digest_of
 from ..reading import FileRun, InputFormat
 from ..rows import LazyRows, Rows
 from ..streams import File

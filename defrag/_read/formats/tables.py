@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..._core.errors import DefragError
+from ..._support.errors import DefragError
 from ..reading import InputFormat
 from ..rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows
 from ..streams import FileSource

@@ -10,19 +10,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from ..._core.errors import log
-from ..._core.files import digest_of
+from ..._support.errors import log
+from ..._support.files import digest_of
 from ..decoding import COMPRESSED_SUFFIXES
 from ..reading import FileRun, InputFormat
-from ..rows import (
-    BLOCK_BYTES,
-    MAX_RECORD_BYTES,
-    NAME_IT,
-    TOO_LARGE,
-    BadRecord,
-    LazyRows,
-    Rows,
-)
+from ..rows import BLOCK_BYTES, MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, Rows
 from ..streams import DamagedFile, File
 from .lines import parse_json
 

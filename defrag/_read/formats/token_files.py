@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from ..._core import arrow
-from ..._core.arrays import IGNORED, Array, offsets_of
-from ..._core.errors import DefragError
-from ..._core.files import digest_of
+from ..._support import arrow
+from ..._support.arrays import IGNORED, Array, offsets_of
+from ..._support.errors import DefragError
+from ..._support.files import digest_of
 from ..reading import InputFormat, Reading
 from ..rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows, Source
 from ..streams import File, FileSource

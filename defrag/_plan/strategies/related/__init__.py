@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from ...._core.arrays import Array, rows_by_value
-from ...._core.plan import cut_to_gaps, joined, laid_out
+from ...._support.arrays import Array, rows_by_value
 from ...best_fit import by_key
 from ...groups import related_order
+from ...plan import cut_to_gaps, joined, laid_out
 from ...strategy import Relations, Strategy, Task
 from .budget import budget_for
 from .items import Items

@@ -14,9 +14,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from retrievers._kernels import kernel, signed, step
+from retrievers._shared.kernels import kernel, signed, step
 
-from ...._core.arrays import Array
+from ...._support.arrays import Array
 from ...neighbours import Graph
 
 # Proposals for one fragment: more find better moves, in proportionally more time.

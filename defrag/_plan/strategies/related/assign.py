@@ -10,9 +10,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retrievers._kernels import kernel, signed
+from retrievers._shared.kernels import kernel, signed
 
-from ...._core.arrays import Array
+from ...._support.arrays import Array
 from ...best_fit import best_fit, tight_fit
 from ...neighbours import Graph, Neighbours, undirected
 from .anneal import Problem, Schedule, anneal

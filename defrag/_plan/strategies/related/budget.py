@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ...._core.arrays import Array
+from ...._support.arrays import Array
 
 _NEIGHBOURS, _SWEEPS = 20, 10  # in crowded chunks; each buys relatedness with time
 _CROWDED = 6  # fragments in a chunk

@@ -6,7 +6,7 @@ import numpy as np
 
 from retrievers import LinkRetriever, traits_of
 
-from ...._core.arrays import Array
+from ...._support.arrays import Array
 from ...neighbours import Neighbours
 from ...strategy import Relations
 from .assign import assign, weigh

@@ -7,9 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from retrievers._values import value_numbers
+from retrievers._shared.values import value_numbers
 
-from ...._core.arrays import Array, places_in_runs
+from ...._support.arrays import Array, places_in_runs
 from ...best_fit import best_fit, by_key
 from ...neighbours import Neighbours
 from ...ordering import ranks_by

@@ -1,0 +1,1 @@
+"""What a document carries: its tokens in a buffer, its fields, its ties, and its fate."""

@@ -1,0 +1,72 @@
+"""The buffer: the documents that may meet in a chunk. Their tokens stay where they are."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+import numpy as np
+
+from retrievers import Fragments
+from retrievers._shared.kernels import kernel
+
+from .._support.arrays import Array, offsets_of, read_only, rows_by_value
+
+OWN_ID = "<id>"  # as a field's name: the document's id, whichever field it came from
+
+
+@dataclass(frozen=True)
+class Buffer:
+    """Document i is arrays[array_of[i]][starts[i]:][:lengths[i]]. None is empty."""
+
+    arrays: Sequence[Array]
+    array_of: Array
+    starts: Array
+    lengths: Array
+    #: The documents' numbers in the input.
+    docs: Array
+    pieces: Sequence[bytes] | None
+    metadata: Mapping[str, Sequence[Any]] = field(default_factory=dict)
+    #: For fine-tuning examples: which tokens of each array are trained on.
+    targets: Sequence[Array] | None = None
+    timed: bool = False
+
+    def __len__(self) -> int:
+        return len(self.lengths)
+
+    def take(self, rows: Array) -> "Buffer":
+        chosen = rows.tolist()
+        metadata = {name: [values[i] for i in chosen] for name, values in self.metadata.items()}
+        columns = {n: getattr(self, n)[rows] for n in ("array_of", "starts", "lengths", "docs")}
+        return replace(self, metadata=metadata, **columns)
+
+    def gather(self, rows: Array, starts: Array, lengths: Array) -> Array:
+        """These stretches of these documents, end to end."""
+        offsets = offsets_of(lengths)
+        tokens = np.empty(offsets[-1], self.arrays[0].dtype)
+        origins = self.starts[rows] + starts
+        for number, at in rows_by_value(self.array_of[rows]):
+            copy_spans(self.arrays[number], origins[at], tokens, offsets[at], lengths[at])
+        return tokens
+
+    def fragments(self, rows: Array, starts: Array, lengths: Array, threads: int = 1) -> Fragments:
+        own, tokens = self.take(rows), self.gather(rows, starts, lengths)
+        offsets, fields = offsets_of(lengths), dict(own.metadata)
+        ids = fields.pop(OWN_ID, None)
+        return Fragments(tokens, offsets, self.pieces, fields, own.docs, threads, self.timed, ids)
+
+
+def copy_spans(source: Array, origins: Array, target: Array, places: Array, lengths: Array) -> None:
+    """target[places[i]:][:lengths[i]] = source[origins[i]:][:lengths[i]], for each i."""
+    for starts, size in ((origins, len(source)), (places, len(target))):
+        if len(starts) and (starts.min() < 0 or (starts + lengths).max() > size):
+            raise IndexError("a span lies outside its array")
+    origins, places, lengths = (values.astype(np.int64) for values in (origins, places, lengths))
+    _copy(read_only(source), origins, target, places, lengths)
+
+
+@kernel
+def _copy(source: Array, origins: Array, target: Array, places: Array, lengths: Array) -> None:
+    for span in range(len(lengths)):
+        read, written = source[origins[span] :], target[places[span] :]
+        for i in range(lengths[span]):
+            written[i] = read[i]

@@ -1,0 +1,168 @@
+"""The manifest, and the names of a packed folder's files."""
+
+import os
+import re
+from pathlib import Path
+from typing import Any, NotRequired, TypedDict, cast, get_origin, is_typeddict
+
+from .._documents.kept import FieldType
+from .._documents.ledger import Ledger
+from .._support.errors import DefragError
+from .._support.files import Checksum, read_json
+from .report import StoredReport
+
+FORMAT_VERSION = 1
+MANIFEST = "manifest.json"
+TOKENIZER = "tokenizer.json"
+SET_ASIDE = "set-aside.jsonl"
+WORK = ".defrag-work"
+LOCK = ".defrag-lock"
+
+_OUR_FILE = re.compile(
+    r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet|tokenizer\.json|set-aside\.jsonl"
+)
+
+
+class Chat(TypedDict):
+    template: str
+    #: For conversations with tools, if that is another.
+    tool_template: NotRequired[str]
+    variables: dict[str, str]
+    #: The day that the template prints, so that all tasks and `verify` see the same.
+    date: NotRequired[str]
+    #: Its version, and what it is to load, where transformers defines the ids.
+    transformers: NotRequired[dict[str, str]]
+
+
+class TokenizerIdentity(TypedDict):
+    name: str
+    xxh3_128: str | None
+    vocabulary: str
+    vocab_size: int
+    eos_id: int
+    bos_id: int | None
+    chat: Chat | None
+
+
+class InputEntry(TypedDict):
+    name: str
+    bytes: int
+    fingerprint: str
+    id_prefix: NotRequired[str]
+    packed: NotRequired[bool]
+
+
+class Recipe(TypedDict):
+    """What is being made, from what."""
+
+    defrag_version: str
+    settings: dict[str, object]
+    tokenizer: TokenizerIdentity
+    inputs: list[InputEntry]
+    #: The folders of the stages before the last, in order. Each is kept while its name is listed.
+    stages: list[str]
+
+
+class Layout(TypedDict):
+    """All that a reader of chunks needs. It is known before the shards are written."""
+
+    job: str
+    chunk_size: int
+    chunks: int
+    chunks_per_shard: int
+    dtype: str
+    pad_id: int
+    has_targets: bool
+    tokenizer: TokenizerIdentity
+
+
+class Split(TypedDict):
+    is_validation: bool
+    #: Of both sides, whose documents are numbered together.
+    records: int
+
+
+class BlendSource(TypedDict):
+    """A folder in a blend. It also has its shares."""
+
+    folder: str
+    settings: dict[str, object]
+    ledger: Ledger
+    split: NotRequired[Split]
+
+
+class Manifest(Layout):
+    format_version: int
+    defrag_version: str
+    settings: dict[str, object]
+    inputs: list[InputEntry]
+    ledger: Ledger
+    report: StoredReport
+    files: dict[str, Checksum]
+    shuffled: NotRequired[dict[str, object]]
+    sources: NotRequired[list[BlendSource]]
+    split: NotRequired[Split]
+    fields: NotRequired[dict[str, FieldType | None]]
+
+
+def record_count(manifest: Manifest | BlendSource) -> int:
+    """Its documents' numbers lie below this."""
+    return manifest["split"]["records"] if "split" in manifest else manifest["ledger"]["records"]
+
+
+def source_names(manifest: Manifest) -> list[str]:
+    """Of a blend's folders: their last parts, or their whole paths where those are alike."""
+    paths = [source["folder"] for source in manifest.get("sources", ())]
+    names = [Path(path).name for path in paths]
+    return [n if n and names.count(n) == 1 else p for n, p in zip(names, paths, strict=True)]
+
+
+def validation_folder(path: Path) -> Path:
+    return Path(f"{os.path.abspath(path)}-valid")
+
+
+def shard_file(kind: str, shard: int) -> str:
+    return f"{kind}-{shard:05d}.{'parquet' if kind == 'spans' else 'npy'}"
+
+
+def shard_files(shard: int, has_targets: bool) -> list[str]:
+    return [shard_file(kind, shard) for kind in ("chunks", "spans", "targets")[: 2 + has_targets]]
+
+
+def shard_count(layout: Layout) -> int:
+    return -(-layout["chunks"] // layout["chunks_per_shard"])
+
+
+def is_our_name(name: str) -> bool:
+    """Only such names are ever opened or removed, so a manifest cannot point out of its folder."""
+    return _OUR_FILE.fullmatch(name) is not None
+
+
+def read_manifest(folder: Path) -> Manifest:
+    path = folder / MANIFEST
+    if not path.is_file():
+        if (folder / WORK).exists():
+            raise DefragError(f"{folder} is unfinished; the same pack command will resume it")
+        problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
+        raise DefragError(f"{folder} is not a packed folder: {problem}")
+    try:
+        manifest = dict(read_json(path))
+    except (ValueError, TypeError, RecursionError) as error:
+        raise DefragError(f"{path} is damaged ({error})") from error
+    version = manifest.get("format_version")
+    if isinstance(version, int) and version > FORMAT_VERSION:
+        problem = f"has format version {version}, and this defrag reads up to {FORMAT_VERSION}"
+        raise DefragError(f"{folder} {problem}: upgrade defrag")
+    for key, kind in Manifest.__annotations__.items():
+        plain: Any = dict if is_typeddict(kind) else get_origin(kind) or kind
+        if key in Manifest.__required_keys__ and not isinstance(manifest.get(key), plain):
+            raise DefragError(f"{path} is damaged, or not defrag's: it has no valid {key!r}")
+    for part, keys in (("ledger", Ledger), ("tokenizer", TokenizerIdentity)):
+        if missing := keys.__required_keys__ - manifest[part].keys():
+            raise DefragError(f"{path} is damaged: its {part} has no {min(missing)!r}")
+    if manifest["chunks_per_shard"] < 1 or manifest["dtype"] not in ("uint16", "uint32"):
+        raise DefragError(f"{path} is damaged: its shard size or dtype is impossible")
+    for listed in manifest["files"]:
+        if not is_our_name(listed):
+            raise DefragError(f"{path} lists {listed!r}, which is not a file of a packed folder")
+    return cast(Manifest, manifest)

@@ -1,0 +1,131 @@
+"""The report of a packing: its shape, and the figures that follow from the counts."""
+
+from collections.abc import Mapping
+from typing import Annotated, NotRequired, TypedDict
+
+import numpy as np
+
+from .._documents.ledger import Ledger
+from .._plan.counts import CHUNKS_WITH, THRESHOLD, histogram
+from .._support.arrays import Array
+
+
+class FragmentCounts(TypedDict):
+    mean: Annotated[float, "Over all chunks."]
+    p95: Annotated[int, "The 95th percentile."]
+    max: Annotated[int, "The most."]
+
+
+class Shape(TypedDict):
+    chunks: Annotated[int, "How many there are."]
+    fill: Annotated[float, "Real tokens / (chunks x chunk size)."]
+    padding: Annotated[int, "Tokens of padding."]
+    fragments_per_chunk: Annotated[FragmentCounts, "Documents, or pieces of them, in a chunk."]
+    fragments_per_document: Annotated[float, "1 if nothing is cut."]
+    documents_cut: Annotated[int, "Those in more than one fragment."]
+    needless_cuts: Annotated[int | None, "Fragments beyond the fewest that the lengths force."]
+
+
+class Figures(Shape):
+    related_context: Annotated[float | None, "Share of tokens that follow a relative in a group."]
+    near_duplicates: Annotated[int | None, "Documents with a near-duplicate in their buffer."]
+    near_duplicates_kept_apart: Annotated[int | None, "Those that share no chunk with one."]
+
+
+class Threshold(TypedDict):
+    by_chance: Annotated[float, "Share of fragments for which it was measured, and not fixed."]
+    low: Annotated[float, "Its 5th percentile over the fragments."]
+    high: Annotated[float, "Its 95th."]
+
+
+class Context(TypedDict):
+    attention: Annotated[str, "What a token sees."]
+    source: Annotated[int | None, "In a blend, whose tokens these are; None for all."]
+    median_span: Annotated[int, "Half of the tokens lie in attention spans up to this long."]
+    seeing_more_than: Annotated[dict[str, float], "Shares of tokens, by the tokens in their view."]
+
+
+class Links(TypedDict):
+    kept: Annotated[int, "Both documents are in one group."]
+    parted: Annotated[int, "They are not."]
+    dangling: Annotated[int, "No document has that id."]
+
+
+class Sets(TypedDict):
+    whole: Annotated[int, "Values of several documents that are all in one group."]
+    parted: Annotated[int, "The others: too large for a chunk, or parted by --within."]
+
+
+class HeldOut(TypedDict):
+    documents: Annotated[int, "In the validation folder."]
+    tokens: Annotated[int, "Theirs."]
+    near_duplicates: Annotated[list[int], "The numbers of those with one on the training side."]
+
+
+class StoredReport(TypedDict):
+    strategy: Annotated[str, "Its name, or 'blend'."]
+    retriever: Annotated[str | None, "Its name, or its class and parameters."]
+    chunk_size: Annotated[int, "Tokens in a chunk."]
+    buffers: NotRequired[Annotated[int, "How many the corpus needed. A blend has none."]]
+    packed: Annotated[Figures, "This packing."]
+    random: Annotated[Figures | None, "Random packing of the same documents."]
+    threshold: NotRequired[Annotated[Threshold | None, "The score above which groups formed."]]
+    context: NotRequired[Annotated[list[Context], "What tokens see under each attention mode."]]
+    links: NotRequired[Annotated[Links | None, "With --link-field."]]
+    sets: NotRequired[Annotated[Sets | None, "With --keep-together."]]
+    validation: NotRequired[Annotated[HeldOut | None, "With --validation."]]
+    notes: Annotated[list[str], "What the reader should know."]
+
+
+class Report(StoredReport):
+    ledger: Annotated[Ledger, "Every record and token."]
+
+
+def quantile(values: Array, weights: Array, share: float) -> float:
+    """`values` must ascend."""
+    return float(values[np.searchsorted(np.cumsum(weights), share * weights.sum())])
+
+
+def threshold_of(counts: Mapping[str, int]) -> Threshold | None:
+    values, fragments = histogram(counts, THRESHOLD)
+    if not len(values):
+        return None
+    low, high = (quantile(values, fragments, share) for share in (0.05, 0.95))
+    return {"by_chance": counts["by chance"] / int(fragments.sum()), "low": low, "high": high}
+
+
+def links_of(counts: Mapping[str, int]) -> Links:
+    kept = counts["links kept"]
+    return Links(kept=kept, parted=counts["links"] - kept, dangling=counts["links dangling"])
+
+
+def sets_of(counts: Mapping[str, int]) -> Sets:
+    return Sets(whole=counts["sets whole"], parted=counts["sets"] - counts["sets whole"])
+
+
+def figures(counts: Mapping[str, int], chunk_size: int, retrieved: bool) -> Figures:
+    duplicates = counts["near_duplicates"]
+    return {
+        **shape(counts, chunk_size),
+        "related_context": counts["related_tokens"] / counts["tokens"] if retrieved else None,
+        "near_duplicates": duplicates,
+        "near_duplicates_kept_apart": duplicates - counts["near_duplicates_together"],
+    }
+
+
+def shape(counts: Mapping[str, int], chunk_size: int) -> Shape:
+    sizes, frequencies = histogram(counts, CHUNKS_WITH)
+    space, tokens = counts["chunks"] * chunk_size, counts["tokens"]
+    return {
+        "chunks": counts["chunks"],
+        "fill": tokens / space,
+        "padding": space - tokens,
+        "fragments_per_chunk": {
+            "mean": float(np.average(sizes, weights=frequencies)),
+            "p95": int(quantile(sizes, frequencies, 0.95)),
+            "max": int(sizes[-1]),
+        },
+        "fragments_per_document": counts["fragments"] / max(counts["documents"], 1),
+        "documents_cut": counts["documents_cut"],
+        "needless_cuts": max(counts["fragments"] - counts["fewest_fragments"], 0),
+    }

@@ -1,0 +1,1 @@
+"""Every option, declared once, and the checked settings of a run."""

@@ -1,0 +1,167 @@
+"""Clusters of documents that belong in one buffer, because they share a set or link to one another.
+
+This sees the whole corpus, so it holds only numbers, in arrays that may be files on disk.
+"""
+
+import tempfile
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import xxhash
+
+from retrievers._shared.kernels import inline, kernel, signed
+from retrievers._shared.values import linked_ids, plain_id, value_key
+
+from .._documents.buffer import OWN_ID, Buffer
+from .._support.arrays import Array
+
+# Links join ever larger clusters, up to these shares of a buffer, so that none starves its neighbours.
+_GROWTH = (1 / 512, 1 / 64, 1 / 8)
+
+
+class Ties(NamedTuple):
+    """Some documents, with the hashes of their ids, sets and links. Hash 0 stands for none."""
+
+    docs: Array
+    costs: Array
+    ids: Array
+    sets: Array
+    #: The document that each link comes from, and the id that it names.
+    sources: Array
+    targets: Array
+
+    @classmethod
+    def of(
+        cls,
+        buffer: Buffer,
+        docs: Array,
+        costs: Array,
+        set_field: str | None,
+        link_field: str | None,
+    ) -> "Ties":
+        names = OWN_ID, set_field, link_field
+        ids, sets, links = (buffer.metadata.get(n or "", [None] * len(buffer)) for n in names)
+        linked = list(map(linked_ids, links, ids))
+        sources = np.repeat(docs, np.array(list(map(len, linked)), np.int64))
+        targets = _hashes([name for own in linked for name in own])
+        return cls(
+            docs, costs, _hashes(list(map(plain_id, ids))), set_hashes(sets), sources, targets
+        )
+
+
+def set_hashes(values: Sequence[object]) -> Array:
+    return _hashes(list(map(value_key, values)))
+
+
+def _hashes(keys: Sequence[str | None]) -> Array:
+    hashed = (
+        xxhash.xxh3_64_intdigest(k.encode(errors="surrogatepass")) | 1 if k else 0 for k in keys
+    )
+    return np.fromiter(hashed, np.uint64, len(keys)).view(np.int64)
+
+
+class Clusters(NamedTuple):
+    #: Each document's cluster, which is the number of its first document; -1 if it is empty.
+    roots: Array
+    #: For such a first document, the cluster's cost; otherwise 0.
+    costs: Array
+    links: int
+    dangling: int
+    #: The hashes of the sets that are larger than one cluster.
+    oversize: list[int]
+
+
+def clusters(parts: Iterable[Ties], records: int, capacity: int, scratch: Path | None) -> Clusters:
+    """None costs more than `capacity`, unless a single document does."""
+
+    def zeros(*shape: int) -> Array:
+        if scratch is None:
+            return np.zeros(shape, np.int64)
+        with tempfile.TemporaryFile(dir=scratch) as file:
+            return np.asarray(np.memmap(file, np.int64, "w+", shape=shape))
+
+    parent, loads, by_id, by_set = *zeros(2, records), *zeros(2, 2 * records + 1, 2)
+    parent[:], oversize = -1, set()
+    with tempfile.TemporaryFile(dir=scratch) as file:
+        for part in parts:
+            overflows = _enter(*part[:4], by_id, by_set, parent, loads, capacity)
+            oversize.update(part.sets[overflows].tolist())
+            file.write(np.stack([part.sources, part.targets], 1).tobytes())
+        file.flush()
+        links = np.asarray(np.memmap(file, np.int64, "r+")) if file.tell() else parent[:0]
+    found = _resolve(links := links.reshape(-1, 2), by_id)
+    for share in _GROWTH:
+        _join(links, parent, loads, int(share * capacity))
+    _flatten(parent)
+    return Clusters(parent, loads, found, len(links) - found, sorted(oversize))
+
+
+@inline
+def _slot(table: Array, key: int) -> int:
+    slot = signed(np.uint64(key) % np.uint64(len(table)))
+    while table[slot, 0] and table[slot, 0] != key:
+        slot = (slot + 1) % len(table)
+    return slot
+
+
+@kernel
+def _enter(
+    docs: Array,
+    costs: Array,
+    ids: Array,
+    sets: Array,
+    by_id: Array,
+    by_set: Array,
+    parent: Array,
+    loads: Array,
+    capacity: int,
+) -> Array:
+    """Gives the rows whose sets have no room left for them."""
+    overflows = np.zeros(len(docs), np.bool_)
+    for row, doc in enumerate(docs):
+        slot, root = _slot(by_id, ids[row]), doc
+        if ids[row] and not by_id[slot, 0]:
+            by_id[slot, 0], by_id[slot, 1] = ids[row], doc
+        if sets[row]:
+            slot = _slot(by_set, sets[row])
+            if by_set[slot, 0]:
+                overflows[row] = loads[by_set[slot, 1]] + costs[row] > capacity
+                root = doc if overflows[row] else by_set[slot, 1]
+            by_set[slot, 0], by_set[slot, 1] = sets[row], root
+        parent[doc] = root
+        loads[root] += costs[row]
+    return overflows
+
+
+@kernel
+def _resolve(links: Array, by_id: Array) -> int:
+    """Put its document, or -1, in each hash's place, and count the documents."""
+    found, targets = 0, links[:, 1]
+    for link, key in enumerate(targets):
+        slot = _slot(by_id, key)
+        targets[link] = by_id[slot, 1] if by_id[slot, 0] else -1
+        found += targets[link] >= 0
+    return found
+
+
+@kernel
+def _join(links: Array, parent: Array, loads: Array, most: int) -> None:
+    for link in range(len(links)):
+        a, b = links[link, 0], links[link, 1]
+        if b >= 0:
+            while parent[a] != a:
+                parent[a], a = parent[parent[a]], parent[a]
+            while parent[b] != b:
+                parent[b], b = parent[parent[b]], parent[b]
+            if a != b and loads[a] + loads[b] <= most:
+                a, b = min(a, b), max(a, b)
+                parent[b], loads[a], loads[b] = a, loads[a] + loads[b], 0
+
+
+@kernel
+def _flatten(parent: Array) -> None:
+    for doc in range(len(parent)):  # a parent always comes earlier
+        if parent[doc] >= 0:
+            parent[doc] = parent[parent[doc]]

@@ -1,0 +1,66 @@
+"""Counts over a plan. They add up across buffers and shards."""
+
+from collections import Counter
+from collections.abc import Iterable, Mapping
+
+import numpy as np
+
+from .._support.arrays import Array, changes
+
+Tally = dict[str, int]
+
+CHUNKS_WITH, THRESHOLD = "chunks with ", "threshold "  # histograms: each is followed by a value
+
+
+def tally(plan: Array, chunk_size: int, chunks: int = 0) -> Tally:
+    """`plan` must hold whole chunks. If it stands for more `chunks`, the others are empty."""
+    heads = plan[plan["start"] == 0]
+    follows = ~changes(plan["chunk"], plan["group"])
+    per_chunk = np.diff(np.flatnonzero(np.append(changes(plan["chunk"]), True)))
+    per_chunk = np.pad(per_chunk, (0, max(chunks - len(per_chunk), 0)))
+    counts = {
+        "tokens": plan["length"].sum(dtype=np.int64),
+        "chunks": len(per_chunk),
+        "fragments": len(plan),
+        "documents": len(heads),
+        "documents_cut": (heads["length"] < heads["doc_length"]).sum(),
+        "fewest_fragments": (-(-heads["doc_length"] // chunk_size)).sum(),
+        "related_tokens": plan["length"][follows].sum(dtype=np.int64),
+    }
+    return {name: int(count) for name, count in counts.items()} | _binned(CHUNKS_WITH, per_chunk)
+
+
+def tally_thresholds(thresholds: Array, by_chance: bool) -> Tally:
+    values = thresholds.astype(float).round(3) if by_chance else thresholds
+    return _binned(THRESHOLD, values) | {"by chance": len(values) * by_chance}
+
+
+def _binned(name: str, values: Array) -> Tally:
+    return {f"{name}{value}": count for value, count in Counter(values.tolist()).items()}
+
+
+def histogram(counts: Mapping[str, int], name: str) -> tuple[Array, Array]:
+    bins = (key for key in counts if key.startswith(name))
+    found = sorted((float(key.removeprefix(name)), counts[key]) for key in bins)
+    return np.array([value for value, _ in found]), np.array([count for _, count in found])
+
+
+def tally_duplicates(plan: Array, families: Array) -> Tally:
+    """Documents with a near-duplicate in their buffer, and those of them that share its chunk."""
+    spans = plan[families[plan["doc"]] >= 0]
+    members = np.stack([spans["chunk"], families[spans["doc"]], spans["doc"]], 1)
+    members = members[np.lexsort(members.T[::-1])]
+    members = members[changes(*members.T)]
+    later = ~changes(members[:, 0], members[:, 1])
+    together = np.unique(members[later | np.append(later, False)[1:], 2])
+    return {
+        "near_duplicates": int((families >= 0).sum()),
+        "near_duplicates_together": len(together),
+    }
+
+
+def total(tallies: Iterable[Mapping[str, int]]) -> Counter[str]:
+    summed: Counter[str] = Counter()
+    for one in tallies:
+        summed.update(one)
+    return summed

@@ -1,0 +1,1 @@
+"""What a trainer is served: samples, the layout of their rows, masking, and their order."""

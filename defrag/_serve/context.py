@@ -1,0 +1,66 @@
+"""How much context tokens really have, under each attention mode."""
+
+import itertools
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .._folder.manifest import Layout, shard_count, shard_file
+from .._folder.report import Context, StoredReport, quantile
+from .._folder.shards import read_spans
+from .._options.options import ATTENTION
+from .._support import arrow
+from .attention import default_attention, span_openers
+
+_DISTANCES = (2048, 8192, 32_768)
+_SHORT = 4  # spans are short when the median one fits so many times in a chunk
+
+
+def contexts_of(tables: Iterable[Any], chunk_size: int, sources: int = 0) -> list[Context]:
+    """From plans or spans tables of whole chunks. A blend's `sources` get rows of their own."""
+    keys = itertools.product([None, *range(sources)], ATTENTION)
+    counts: dict[tuple[int | None, str], Counter[int]] = {key: Counter() for key in keys}
+    for table in tables:
+        names = ("chunk", "group", "length", "source" if sources else "chunk")
+        chunk, group, length, source = (
+            table[n] if isinstance(table, np.ndarray) else arrow.to_numbers(table[n]) for n in names
+        )
+        for attention in ATTENTION:
+            (firsts,) = np.nonzero(span_openers(chunk, group, attention))
+            lengths = np.add.reduceat(length, firsts)
+            counts[None, attention].update(lengths.tolist())
+            for own in range(sources):
+                counts[own, attention].update(lengths[source[firsts] == own].tolist())
+    return [_context(*key, found, chunk_size) for key, found in counts.items() if found]
+
+
+def _context(source: int | None, attention: str, counts: Counter[int], chunk_size: int) -> Context:
+    lengths, times = np.array(sorted(counts.items())).T
+    median, tokens = int(quantile(lengths, lengths * times, 0.5)), int(lengths @ times)
+    reached = (distance for distance in _DISTANCES if distance < chunk_size)
+    shares = {str(d): int((lengths - d).clip(min=0) @ times) / tokens for d in reached}
+    return Context(attention=attention, source=source, median_span=median, seeing_more_than=shares)
+
+
+def short_context_notes(contexts: list[Context], chunk_size: int, attention: str) -> list[str]:
+    return [
+        f"The chunks have {chunk_size:,} tokens, but contexts are short"
+        + ("" if found["source"] is None else f" in source {found['source']}")
+        + f": with {attention} attention, half of the tokens lie in spans of at most "
+        f"{found['median_span']:,}, and {list(shares.values())[-1]:.1%} see more than {int([*shares][-1]):,}."
+        for found in contexts
+        if found["attention"] == attention and found["median_span"] * _SHORT <= chunk_size
+        if (shares := found["seeing_more_than"])
+    ]
+
+
+def with_context(report: StoredReport, folder: Path, layout: Layout, sources: int) -> StoredReport:
+    """The report, with what the spans in `folder` let tokens see."""
+    size, columns = layout["chunk_size"], ["chunk", "group", "length", *["source"] * bool(sources)]
+    paths = (folder / shard_file("spans", number) for number in range(shard_count(layout)))
+    contexts = contexts_of((read_spans(path, columns) for path in paths), size, sources)
+    notes = short_context_notes(contexts, size, default_attention(layout["has_targets"]))
+    return report | {"context": contexts, "notes": [*report["notes"], *notes]}

@@ -1,0 +1,1 @@
+"""What any program needs: errors, arrays, and files that are whole or absent."""

@@ -1,1 +1,0 @@
-"""What a trainer makes of chunks: attention spans, labels, masking and order."""

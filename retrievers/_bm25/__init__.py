@@ -1,0 +1,1 @@
+"""Retrieval by shared words."""

@@ -1,0 +1,111 @@
+"""BM25 in numba kernels.
+
+Each fragment becomes a vector of BM25 term weights, cut to its heaviest terms. The score of a
+pair is the cosine of their vectors, which is symmetric and compares across queries.
+"""
+
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+
+from .._chance import bands_of, levels, with_chance
+from .._protocol import Array, Fragments, RetrieverError, Search
+from .._shared.kernels import each, over_rows
+from .._traits import Usual
+from . import signatures, sparse
+from .terms import TERMS, TermCounts, count_terms, spell_terms
+
+# A query reads so many postings for each neighbour asked for, but few if it has few terms.
+# More finds more of the true neighbours, in proportionally more time.
+_POSTINGS_PER_NEIGHBOUR, _LEAST_POSTINGS, _POSTINGS_PER_TERM = 160, 3000, 64
+# The signature of a long fragment grows with its words, which trades memory for recall.
+_WORDS_PER_TERM, _MOST_GROWTH = 8, 3
+
+
+def idf_by_frequency(fragments: int) -> Array:
+    """Lucene's idf, which stays positive for a term that most fragments have."""
+    frequency = np.arange(fragments + 1)
+    idf: Array = np.log1p((fragments - frequency + 0.5) / (frequency + 0.5))
+    return idf
+
+
+@dataclass(frozen=True, kw_only=True)
+class BM25Retriever:
+    """`k1` and `b` are BM25's own. `signature_size` is how many terms a fragment keeps; None
+    switches all pruning off, which is exact, and quadratic in the buffer. Unless `threshold` is
+    given, a pair is related above chance."""
+
+    name: ClassVar[str] = "bm25"
+    extra_bytes: ClassVar[int] = 0
+
+    k1: float = 0.9
+    b: float = 0.75
+    signature_size: int | None = 128
+    threshold: float = Usual(0.3)
+
+    def __post_init__(self) -> None:
+        size = 1 if self.signature_size is None else self.signature_size
+        if not (self.k1 >= 0 and 0 <= self.b <= 1 and size >= 1):
+            raise RetrieverError("BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size")
+
+    def index(self, fragments: Fragments) -> Search:
+        index, threads = sparse.invert(*self.signatures(fragments)), fragments.threads
+        entries, offsets, lengths = index.entries, index.offsets, np.diff(fragments.offsets)
+
+        def chance() -> Array:
+            # Within bands of length, since long fragments keep other terms than short ones have.
+            decoys = sparse.invert(*sparse.dealt(entries, offsets, bands_of(lengths)), offsets)
+            return levels(self._search(decoys, threads), lengths, lengths)
+
+        return with_chance(self._search(index, threads), len(fragments), chance)
+
+    def _search(self, index: sparse.Index, threads: int) -> Search:
+        size = len(index.offsets) - 1
+
+        def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
+            queries = np.array(queries, np.int64)
+            mask = np.ones(size, bool) if allowed is None else np.array(allowed, bool)
+            if k < 1 or mask.shape != (size,) or not ((queries >= 0) & (queries < size)).all():
+                raise IndexError(f"queries, k or allowed do not fit an index of {size} fragments")
+            ids = np.full((len(queries), k), -1, np.int32)
+            scores = np.zeros(ids.shape, np.float32)
+            budget = max(_POSTINGS_PER_NEIGHBOUR * k, _LEAST_POSTINGS), _POSTINGS_PER_TERM
+            if self.signature_size is None:
+                budget = len(index.entries), len(index.entries)
+
+            def answer(first: int, stop: int) -> None:
+                at = slice(first, stop)
+                sparse.search(queries[at], mask, index, budget, ids[at], scores[at])
+
+            over_rows(answer, np.arange(len(queries) + 1), threads)
+            return ids, scores
+
+        return search
+
+    def signatures(self, fragments: Fragments) -> tuple[Array, Array, Array]:
+        """Terms, weights and their offsets by fragment."""
+        parts = count_terms(fragments)
+        frequency = np.zeros(TERMS, np.uint32)
+        for part in parts:
+            signatures.add_frequencies(part.terms, frequency)
+        idf = idf_by_frequency(len(fragments)).astype(np.float32)
+        # A term that one fragment alone has can match nothing, so it earns no place. In a small
+        # buffer that is most terms, and dropping them would make chance matches look strong.
+        if self.signature_size and len(fragments) >= 256:
+            idf[1] = 0
+        size, words = self.signature_size or TERMS, sum(int(part.lengths.sum()) for part in parts)
+        mean_length = max(words, 1) / max(len(fragments), 1)
+
+        def sign(part: TermCounts) -> tuple[Array, Array, Array]:
+            damping = self.k1 * (1 - self.b + self.b * part.lengths / mean_length)
+            most = np.clip(part.lengths // _WORDS_PER_TERM, size, size * _MOST_GROWTH)
+            return signatures.sign(part, damping.astype(np.float32), frequency, idf, most)
+
+        terms, weights, sizes = map(np.concatenate, zip(*each(sign, parts), strict=True))
+        return terms, weights, np.concatenate([[0], np.cumsum(sizes)])
+
+    @staticmethod
+    def spell(text: str) -> dict[int, str]:
+        """The words of a text, by the terms that stand for them in signatures."""
+        return spell_terms(text)

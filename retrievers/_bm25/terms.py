@@ -1,0 +1,204 @@
+"""Count each fragment's terms straight from its token ids, without decoding it.
+
+A term is a lower-cased word, or a pair of neighbouring characters in a script without spaces.
+Terms are hashed to TERM_BITS bits. A word's hash is a polynomial of its characters, so the hashes
+of its tokens combine into it however the word was split.
+"""
+
+import functools
+import re
+import unicodedata
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from .._protocol import Array, Fragments, RetrieverError
+from .._shared.kernels import inline, inner, kernel, over_rows, prefetch, signed, unsigned
+
+TERM_BITS = 22
+TERMS = 1 << TERM_BITS
+
+_AHEAD = 32  # words whose tallies are fetched early
+_BASE = 0x01000193
+_SEPARATOR, _UNSPACED = 0, 1  # in the character table; any other value is a lower-case letter
+_BYTEWISE = 2  # in the token table, where real multipliers are odd or 0
+# Thai, Lao, Tibetan, Myanmar, Khmer, kana, Han and Hangul.
+_UNSPACED_RANGES = (
+    (0x0E00, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x3400, 0x9FFF), (0xAC00, 0xD7AF),
+    (0xF900, 0xFAFF), (0xFF66, 0xFF9F),
+)  # fmt: skip
+
+
+class TermCounts(NamedTuple):
+    """Fragment i's distinct terms are terms[offsets[i]:offsets[i + 1]]; counts stop at 255."""
+
+    terms: Array
+    counts: Array
+    offsets: Array
+    lengths: Array
+
+
+class TokenTable(NamedTuple):
+    """How each token moves the hash of the current word: hash * steps[t, 0] + steps[t, 1]."""
+
+    steps: Array
+    data: Array
+    starts: Array
+    characters: Array
+
+
+def count_terms(fragments: Fragments) -> list[TermCounts]:
+    """The terms of consecutive ranges of fragments, one range a thread."""
+    tokens, offsets = fragments.tokens, fragments.offsets
+    largest = int(tokens.max(initial=0))
+    if fragments.pieces is None:
+        tokens = tokens % TERMS if largest >= TERMS else tokens
+        table = _raw_id_table(min(largest + 1, TERMS))
+    elif largest >= len(fragments.pieces):
+        raise RetrieverError(f"token id {largest} has none of the {len(fragments.pieces)} pieces")
+    else:
+        table = _token_table(tuple(fragments.pieces))
+
+    def count(first: int, stop: int) -> TermCounts:
+        tally = np.zeros(TERMS, np.uint8)  # numpy asks for huge pages, and numba does not
+        return TermCounts(*_count(tokens, offsets[first : stop + 1], tally, table))
+
+    return over_rows(count, offsets, fragments.threads)
+
+
+def spell_terms(text: str) -> dict[int, str]:
+    """The words and character pairs of a text, by their term numbers."""
+    words = list(dict.fromkeys(re.findall(r"[^\W_]+", text.lower())))
+    characters = _character_table()
+    for word in words[:]:
+        if any(ord(c) < len(characters) and characters[ord(c)] == _UNSPACED for c in word):
+            words += [word[i : i + 2] for i in range(len(word) - 1)]
+    (found,) = count_terms(Fragments.from_texts(words))
+    single = np.flatnonzero(np.diff(found.offsets) == 1)
+    return {int(found.terms[found.offsets[i]]): words[i] for i in single}
+
+
+@functools.cache
+def _character_table() -> Array:
+    table = np.zeros(0x10000, np.uint32)
+    for first, last in _UNSPACED_RANGES:
+        table[first : last + 1] = _UNSPACED
+    for code in np.flatnonzero(table == _SEPARATOR).tolist():
+        if unicodedata.category(chr(code))[0] in "LNM":
+            table[code] = ord(chr(code).lower()[0])
+    return table
+
+
+@functools.lru_cache(maxsize=4)
+def _token_table(pieces: Sequence[bytes]) -> TokenTable:
+    data = np.frombuffer(b"".join(pieces), np.uint8).copy()
+    starts = np.cumsum([0, *map(len, pieces)], dtype=np.int64)
+    characters = _character_table()
+    return TokenTable(_word_steps(data, starts, characters), data, starts, characters)
+
+
+def _raw_id_table(size: int) -> TokenTable:
+    """Every id is a word of its own."""
+    steps = np.zeros((size, 2), np.uint32)
+    steps[:, 1] = np.arange(1, size + 1)
+    return TokenTable(steps, np.zeros(0, np.uint8), np.zeros(1, np.int64), np.zeros(0, np.uint32))
+
+
+@kernel
+def _word_steps(data: Array, starts: Array, characters: Array) -> Array:
+    """ASCII tokens of the form separators-then-letters take one step; the rest go byte by byte."""
+    steps = np.empty((len(starts) - 1, 2), np.uint32)
+    for token in range(len(steps)):
+        multiplier, addend = 1 if starts[token + 1] > starts[token] else 0, 0
+        for byte in data[starts[token] : starts[token + 1]]:
+            letter = signed(characters[byte])
+            if byte >= 0x80 or (letter == _SEPARATOR and addend):
+                multiplier = _BYTEWISE
+                break
+            multiplier = multiplier * _BASE & 0xFFFFFFFF if letter else 0
+            addend = (addend * _BASE + letter) & 0xFFFFFFFF
+        steps[token, 0], steps[token, 1] = multiplier, addend
+    return steps
+
+
+@inline
+def _term(hashed: int) -> int:
+    mixed = (hashed ^ (hashed >> 15)) * 0x2C1B3C6D & 0xFFFFFFFF
+    return mixed >> (32 - TERM_BITS)
+
+
+@inner
+def _words(
+    ids: Array, steps: Array, data: Array, starts: Array, characters: Array, out: Array
+) -> int:
+    """Write the hashes of the words in `ids` to `out`, and return their number."""
+    n = word = code = bytes_due = previous = 0
+    for token in ids:
+        multiplier = signed(steps[token, 0])
+        if multiplier != _BYTEWISE:
+            # No branch on the word's end: it is too hard to predict.
+            out[unsigned(n)] = word
+            n += (multiplier == 0) & (word != 0)
+            word = (word * multiplier + steps[token, 1]) & 0xFFFFFFFF
+            previous = 0
+            continue
+        for place in range(starts[token], starts[token + 1]):
+            byte = signed(data[place])
+            if byte >= 0xC0:
+                bytes_due = 1 + (byte >= 0xE0) + (byte >= 0xF0)
+                code = byte & (0x3F >> bytes_due)
+                continue
+            if byte >= 0x80:
+                code, bytes_due = code << 6 | byte & 0x3F, bytes_due - 1
+                if bytes_due:
+                    continue
+            else:
+                code = byte
+            letter = signed(characters[code]) if 0 <= code <= 0xFFFF else _SEPARATOR
+            if letter > _UNSPACED:
+                word = (word * _BASE + letter) & 0xFFFFFFFF
+            elif word:
+                out[n], n, word = word, n + 1, 0
+            if letter == _UNSPACED and previous:
+                out[n], n = (previous * _BASE + code) & 0xFFFFFFFF, n + 1
+            previous = code if letter == _UNSPACED else 0
+    out[n] = word
+    return n + (word != 0)
+
+
+@kernel
+def _count(
+    tokens: Array, offsets: Array, tally: Array, table: TokenTable
+) -> tuple[Array, Array, Array, Array]:
+    steps, data, starts, characters = table
+    rows = len(offsets) - 1
+    most_per_token = 1
+    for token in range(len(starts) - 1):
+        if steps[token, 0] == _BYTEWISE:
+            most_per_token = max(most_per_token, 2 + (starts[token + 1] - starts[token]) // 2)
+    hashes = np.empty(0, np.uint32)
+    terms = np.empty(offsets[-1] - offsets[0] + 2, np.uint32)
+    counts = np.empty(len(terms), np.uint8)
+    ends, lengths = np.zeros(rows + 1, np.int64), np.zeros(rows, np.int64)
+    for row in range(rows):
+        ids = tokens[offsets[row] : offsets[row + 1]]
+        if len(hashes) < len(ids) * most_per_token + 2:
+            hashes = np.empty(len(ids) * most_per_token + 2, np.uint32)
+        n = _words(ids, steps, data, starts, characters, hashes)
+        lengths[row], end = n, ends[row]
+        if end + n >= len(terms):
+            terms = np.concatenate((terms, np.empty(len(terms) + n, np.uint32)))
+            counts = np.concatenate((counts, np.empty(len(counts) + n, np.uint8)))
+        for i in range(n):
+            hashes[i] = _term(signed(hashes[i]))
+        for i in range(n):
+            prefetch(tally, hashes[unsigned(min(i + _AHEAD, n - 1))])
+            seen = tally[hashes[i]]
+            terms[unsigned(end)] = hashes[i]
+            end += seen == 0
+            tally[hashes[i]] = seen + (seen < 255)
+        for i in range(unsigned(ends[row]), unsigned(end)):
+            counts[i], tally[terms[i]] = tally[terms[i]], 0
+        ends[row + 1] = end
+    return terms[: ends[rows]], counts[: ends[rows]], ends, lengths

@@ -1,0 +1,260 @@
+"""Texts to embeddings with sentence-transformers, tuned for a CPU and cached on disk."""
+
+import contextlib
+import functools
+import itertools
+import os
+import re
+import socket
+import sqlite3
+import threading
+import warnings
+from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import astuple, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import xxhash
+
+from .._protocol import Array, RetrieverError
+from .._shared.kernels import cache_folder
+
+_BATCH_TOKENS = {"cpu": 1024, "other": 65536}  # on a CPU, a batch should stay in its cache
+_SAVE_EVERY = 4096  # texts; an interrupted run keeps what it had embedded
+# Models that were trained with a prefix, but whose configuration does not say so.
+_PREFIXES = {
+    r"(^|[/-])e5-(?!mistral)(?!.*instruct)": "query: ",
+    r"nomic-embed-text": "clustering: ",
+}
+_SCHEMA = "CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)"
+_CACHE_REVISION = 2  # raise it when the same options give other vectors
+_LOADING = threading.Lock()
+
+
+@dataclass(frozen=True)
+class Encoder:
+    model: str
+    prefix: str | None
+    max_tokens: int
+    precision: str
+    device: str | None
+
+    def load(self) -> None:
+        with _LOADING:
+            _load(self)
+
+    def embed(
+        self, texts: Sequence[str], cache: Path | None, threads: int, reuse: bool = True
+    ) -> Array:
+        """One float16 row a text, whether it comes from the model or, with `reuse`, the cache."""
+        keys = [xxhash.xxh3_128_digest(text.encode()) for text in texts]
+        with contextlib.closing(self._open_cache(cache)) as stored:
+            found = {
+                key: row[0]
+                for key in keys * reuse
+                for row in stored.execute("SELECT vector FROM vectors WHERE key = ?", (key,))
+            }
+            distinct = dict(zip(keys, texts, strict=True))
+            missing = [(key, text) for key, text in distinct.items() if key not in found]
+            for first in range(0, len(missing), _SAVE_EVERY):
+                new_keys, new_texts = zip(*missing[first : first + _SAVE_EVERY], strict=True)
+                vectors = self._encode(list(new_texts), threads).astype(np.float16)
+                rows = list(zip(new_keys, (vector.tobytes() for vector in vectors), strict=True))
+                with stored:
+                    stored.executemany("INSERT OR IGNORE INTO vectors VALUES (?, ?)", rows)
+                found.update(rows)
+        flat = np.frombuffer(b"".join(found[key] for key in keys), np.float16)
+        return flat.reshape(len(keys), -1)
+
+    def _open_cache(self, folder: Path | None) -> sqlite3.Connection:
+        path = ":memory:"
+        if folder is not None:
+            folder.mkdir(parents=True, exist_ok=True)
+            source = astuple(self), self._revision(), _CACHE_REVISION
+            identity = xxhash.xxh3_64_hexdigest(repr(source).encode())
+            path = str(folder / f"{Path(self.model).name}-{identity}.sqlite")
+        try:
+            connection = sqlite3.connect(path, timeout=600)
+            connection.execute(_SCHEMA)
+        except sqlite3.Error as error:
+            raise RetrieverError(f"the embedding cache {path} cannot be used ({error})") from error
+        return connection
+
+    def _revision(self) -> object:
+        """Changes with the model's files, and is found without loading them where possible."""
+        if os.path.isdir(self.model):
+            files = sorted(path for path in Path(self.model).rglob("*") if path.is_file())
+            return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+        if (commit := _cached_commit(self.model)) is None:
+            self.load()
+        return commit or _cached_commit(self.model)
+
+    def _encode(self, texts: list[str], threads: int) -> Array:
+        import torch
+
+        with _LOADING:
+            model = _load(self)
+            prefix = self.prefix_for(model)
+            batches = _batches(model, [prefix + text for text in texts])
+        on_cpu, before = model.device.type == "cpu", torch.get_num_threads()
+
+        def encode(rows: Array) -> Any:
+            torch.set_num_threads(1)  # a batch a core is faster than all cores on each batch
+            how = {"prompt": prefix, "normalize_embeddings": True, "show_progress_bar": False}
+            return model.encode([texts[i] for i in rows], batch_size=len(rows), **how)
+
+        try:
+            with ThreadPoolExecutor(threads if on_cpu else 1) as pool:
+                vectors = list(pool.map(encode, batches))
+        finally:
+            torch.set_num_threads(before)
+        ordered: Array = np.concatenate(vectors)[np.argsort(np.concatenate(batches))]
+        return ordered
+
+    def prefix_for(self, model: Any) -> str:
+        if self.prefix is not None:
+            return self.prefix
+        names = (model.default_prompt_name, "document", "passage")
+        own = [model.prompts[name] for name in names if model.prompts.get(name)]
+        known = [text for key, text in _PREFIXES.items() if re.search(key, self.model.lower())]
+        return str([*own, *known, ""][0])
+
+
+def _cached_commit(name: str) -> str | None:
+    from huggingface_hub import try_to_load_from_cache
+
+    if not re.fullmatch(r"\w[\w.-]*(/\w[\w.-]*)?", name):
+        return None
+    repository = name if "/" in name else f"sentence-transformers/{name}"
+    # A static model may have no config.json, and a plain transformer has no modules.json.
+    found = (try_to_load_from_cache(repository, file) for file in ("config.json", "modules.json"))
+    return next((Path(path).parent.name for path in found if isinstance(path, str)), None)
+
+
+def _is_static(model: Any) -> bool:
+    """Whether it is a table of token vectors. Such a model has a bare tokenizer, and never pads."""
+    return hasattr(model.tokenizer, "enable_truncation")
+
+
+def _batches(model: Any, texts: list[str]) -> list[Array]:
+    if _is_static(model):
+        return [np.arange(len(texts))]
+    # With the settings that encode() uses, so that no thread has to change them later.
+    settings = {"padding": True, "truncation": True, "max_length": model.max_seq_length}
+    lengths = np.sum(model.tokenizer(texts, **settings)["attention_mask"], axis=1)
+    if model.device.type != "cpu":
+        return list(_by_length(lengths, _BATCH_TOKENS["other"]))
+    # Padding changes the rounding: a vector would depend on which other texts the cache lacked.
+    alike = (np.flatnonzero(lengths == length) for length in np.unique(lengths))
+    return [rows[b] for rows in alike for b in _by_length(lengths[rows], _BATCH_TOKENS["cpu"])]
+
+
+def _by_length(lengths: Array, budget: int) -> Iterator[Array]:
+    """Batches of like lengths with about `budget` tokens each, so that little is padding."""
+    order, first = np.argsort(-lengths, kind="stable"), 0
+    while first < len(order):
+        count = max(1, budget // max(lengths[order[first]], 1))
+        yield order[first : first + count]
+        first += count
+
+
+@functools.lru_cache(maxsize=2)
+def _load(encoder: Encoder) -> Any:
+    import torch
+    from sentence_transformers import SentenceTransformer
+
+    device = encoder.device or _default_device(torch.cuda.device_count())
+    try:
+        model = SentenceTransformer(encoder.model, device=device)
+    # torch asserts that it was built for the device, or fails to import its module.
+    except (OSError, ValueError, RuntimeError, AssertionError, ImportError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        problem = f"cannot be loaded on {device!r}" if device else "cannot be loaded"
+        raise RetrieverError(f"embedding model {encoder.model!r} {problem}: {cause}") from error
+    if _is_static(model):
+        model.tokenizer.enable_truncation(encoder.max_tokens)
+        return model.float()  # it multiplies no matrices, so fewer bits would buy nothing
+    model.max_seq_length = min(model.max_seq_length or encoder.max_tokens, encoder.max_tokens)
+    is_auto = encoder.precision == "auto"
+    precision = _fastest_precision(model.device) if is_auto else encoder.precision
+    return _quantized(model) if precision == "int8" else model.to(getattr(torch, precision))
+
+
+def _default_device(gpus: int) -> str | None:
+    """One of several GPUs for this process. With fewer, sentence-transformers chooses."""
+    if gpus < 2:
+        return None
+    if (rank := os.environ.get("LOCAL_RANK", "")).isdecimal():  # a trainer's rank has its own
+        return f"cuda:{int(rank) % gpus}"
+    return f"cuda:{_seat(os.getpid())[0] % gpus}"
+
+
+@functools.cache
+def _seat(pid: int) -> tuple[int, object]:
+    """The lowest number that no living process on this machine holds, and the lock that holds it.
+
+    Workers' own numbers would not do: only some of them embed, and a cluster's have none.
+    """
+    import filelock
+
+    folder = cache_folder("gpus") / socket.gethostname()
+    with contextlib.suppress(OSError, NotImplementedError):  # a read-only folder, or no locks
+        folder.mkdir(parents=True, exist_ok=True)
+        for number in itertools.count():
+            lock = filelock.FileLock(folder / f"{number}.lock", thread_local=False)
+            with contextlib.suppress(filelock.Timeout):
+                lock.acquire(blocking=False)
+                return number, lock
+    return pid, None
+
+
+def _quantized(model: Any) -> Any:
+    import torch
+
+    biases = {}
+    for name, layer in model.named_modules():
+        if type(layer) is torch.nn.Linear:
+            biases[name] = layer.bias
+            layer.register_parameter("bias", None)  # it is added after the scales are undone
+    with warnings.catch_warnings(action="ignore"):  # torch says that it will move these one day
+        quantization: Any = torch.ao.quantization
+        layers = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
+        quantization.quantize_dynamic(model, layers, inplace=True)
+    for name, bias in biases.items():
+        layer = model.get_submodule(name)
+        layer.forward = functools.partial(_scaled_by_token, layer.forward, bias)
+    return model
+
+
+def _scaled_by_token(linear: Any, bias: Any, inputs: Any) -> Any:
+    """torch takes one int8 scale from a whole batch's range, so each text would sway the others.
+
+    Here every token is brought to -1..1, and a last row holds the batch's range at just that.
+    """
+    import torch
+
+    rows = inputs.reshape(-1, inputs.shape[-1])
+    scales = rows.abs().amax(1, keepdim=True).clamp_(min=1e-12)
+    scaled = rows.new_ones(len(rows) + 1, rows.shape[1])
+    torch.div(rows, scales, out=scaled[:-1])
+    scaled[-1, 0] = -1
+    outputs = linear(scaled)[:-1].mul_(scales)
+    return (outputs if bias is None else outputs.add_(bias)).reshape(*inputs.shape[:-1], -1)
+
+
+def _fastest_precision(device: Any) -> str:
+    import torch
+
+    if device.type == "cuda":
+        with torch.cuda.device(device):  # before Ampere it is emulated, and slower than float32
+            is_real = torch.cuda.is_bf16_supported(including_emulation=False)
+        return "bfloat16" if is_real else "float32"
+    if device.type != "cpu":
+        return "float32"
+    if getattr(torch.cpu, "_is_avx512_bf16_supported", bool)():
+        return "bfloat16"
+    # Without VNNI, int8 costs accuracy and gains little.
+    has_int8 = getattr(torch.cpu, "_is_vnni_supported", bool)()
+    return "int8" if has_int8 and hasattr(torch.ao.quantization, "quantize_dynamic") else "float32"

@@ -1,0 +1,169 @@
+"""Dense retrieval: a sentence-transformers model, or the user's own embeddings, searched by FAISS."""
+
+import importlib.util
+import itertools
+import os
+import re
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, ClassVar
+
+import numpy as np
+
+from .._chance import FALSE_RATE, levels, with_chance
+from .._protocol import Array, Fragments, RetrieverError, Search
+from .._shared.kernels import cache_folder
+from .._traits import Usual, digest
+from .encoder import Encoder
+from .vectors import vector_search
+
+_PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+_CHARACTERS_PER_TOKEN = 4
+_READ_AHEAD = 8  # times the cap on tokens: enough text to still reach it once condensed
+_WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")  # anything but white space and ASCII punctuation
+_DECOYS = 2048  # each costs an embedding; with fewer, chance is extrapolated further
+_CENTRE_AFTER = 32  # fragments; the mean of fewer says more about them than about the model
+
+
+@dataclass(frozen=True, kw_only=True)
+class DenseRetriever:
+    """The score is the cosine of two embeddings, less the buffer's mean embedding.
+
+    Taking the mean off puts models with very different ranges of cosines on one scale.
+    """
+
+    name: ClassVar[str] = "dense"
+
+    model: str = "sentence-transformers/all-MiniLM-L6-v2"
+    #: In place of a model: a record field, or a .npy file with a row for each record.
+    embeddings: str | os.PathLike[str] | None = None
+    #: Put before each text. By default, what the model is known to need.
+    prefix: str | None = None
+    #: Only so many of the model's tokens are read. A longer text is condensed first.
+    max_tokens: int = 64
+    precision: str = "auto"
+    #: A torch device. By default a GPU if there is one; processes take turns over several.
+    device: str | None = None
+    #: A folder for embeddings, True for the default one, or False for none.
+    cache: str | os.PathLike[str] | bool = True
+    #: Unless it is given, a pair is related above chance.
+    threshold: float = Usual(0.45)
+
+    def __post_init__(self) -> None:
+        if self.precision not in _PRECISIONS or self.max_tokens < 4:
+            demand = f"precision must be one of {_PRECISIONS}, and max_tokens 4 or more"
+            raise RetrieverError(demand)
+        for module in ("faiss", "sentence_transformers")[: 1 if self.embeddings else 2]:
+            if importlib.util.find_spec(module) is None:
+                raise RetrieverError(f"this needs {module}: install defrag with its 'dense' extra")
+
+    @classmethod
+    def with_embeddings(cls, **options: Any) -> "DenseRetriever":
+        """How the command line's --embedding flags reach a built-in retriever."""
+        return cls(**options)
+
+    @property
+    def fingerprint(self) -> str:
+        files = [Path(name) for name in (self.model, self.embeddings) if name]
+        return digest(type(self), {**vars(self), "cache": None}, files)
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        name = os.fspath(self.embeddings or "")
+        return (name,) if name and not name.lower().endswith(".npy") else ()
+
+    @property
+    def _encoder(self) -> Encoder:
+        return Encoder(
+            os.fspath(self.model), self.prefix, self.max_tokens, self.precision, self.device
+        )
+
+    def prepare(self) -> None:
+        if not self.embeddings:
+            self._encoder.load()
+
+    def index(self, fragments: Fragments) -> Search:
+        if not len(fragments):
+            return vector_search(np.zeros((0, 1), np.float32), 1)
+        size, threads, rng = len(fragments), fragments.threads, np.random.default_rng(0)
+        fits, drawn = self.max_tokens * _CHARACTERS_PER_TOKEN, rng.permutation(size)[:_DECOYS]
+        lengths = np.diff(fragments.offsets)
+
+        def openings(rows: Iterable[int]) -> Iterator[str]:
+            return (fragments.text(i, 3 * fits * _READ_AHEAD)[: fits * _READ_AHEAD] for i in rows)
+
+        def chance() -> Array:
+            if self.embeddings:
+                decoys = _with_dealt_components(_centred(self._own(fragments)[drawn]), rng)
+                # A few clear topics outlast the dealing. Random directions seldom score above this.
+                most = max(self.threshold, np.sqrt(2 * np.log(size / FALSE_RATE) / decoys.shape[1]))
+            else:
+                decoys, most = self._embedded(_with_dealt_words(openings(drawn), rng), fragments), 1
+            found = levels(vector_search(_centred(decoys), threads), lengths[drawn], lengths)
+            return found.clip(max=most)
+
+        given = self._own(fragments) if self.embeddings else None
+        vectors = self._embedded(openings(range(size)), fragments) if given is None else given
+        return with_chance(vector_search(_centred(vectors), threads), size, chance)
+
+    def _embedded(self, openings: Iterable[str], fragments: Fragments) -> Array:
+        fits = self.max_tokens * _CHARACTERS_PER_TOKEN
+        texts = [text if len(text) <= fits else _condensed(text) for text in openings]
+        cache = None
+        if self.cache is not False:
+            cache = cache_folder("embeddings") if self.cache is True else Path(self.cache)
+        vectors = self._encoder.embed(texts, cache, fragments.threads, not fragments.timed)
+        return vectors.astype(np.float32)
+
+    def _own(self, fragments: Fragments) -> Array:
+        docs = np.arange(len(fragments)) if fragments.docs is None else fragments.docs
+        try:
+            if self.fields:
+                vectors = np.array(fragments.metadata[self.fields[0]], np.float32)
+            else:
+                stored = np.load(os.fspath(self.embeddings or ""), mmap_mode="r")
+                if fragments.docs is None and len(stored) != len(fragments):
+                    raise ValueError("these fragments have no record numbers: use a field")
+                vectors = np.array(stored[docs], np.float32)
+            if vectors.ndim != 2 or not vectors.shape[1]:
+                raise ValueError(f"found shape {vectors.shape}")
+        except (KeyError, IndexError, TypeError, ValueError) as error:
+            problem = f"every record needs a vector of numbers, all of one length ({error})"
+            raise RetrieverError(f"embeddings {self.embeddings}: {problem}") from error
+        if len(bad := docs[~np.isfinite(vectors).all(axis=1)]):
+            problem = f"document {bad[0]} has NaN or infinity"
+            raise RetrieverError(f"embeddings {self.embeddings}: {problem}")
+        return vectors
+
+
+def _condensed(text: str) -> str:
+    """Without punctuation, short words and repeats, far more of a topic fits under the cap."""
+    words: dict[str, str] = {}
+    for word in _WORD.findall(text):
+        if len(word) > 3 or not word.islower():
+            words.setdefault(word.lower(), word)
+    return " ".join(words.values()) or text
+
+
+def _with_dealt_words(texts: Iterable[str], rng: np.random.Generator) -> list[str]:
+    words = [re.findall(r"\S{1,16}", text) for text in texts]  # some scripts have no spaces
+    dealt = iter(rng.permutation(np.array([word for own in words for word in own], object)))
+    return [" ".join(itertools.islice(dealt, len(own))) for own in words]
+
+
+def _with_dealt_components(vectors: Array, rng: np.random.Generator) -> Array:
+    """Along the principal axes, so that the decoys have no more dimensions than the vectors use."""
+    axes = np.linalg.eigh(vectors.T @ vectors)[1]
+    return rng.permuted(vectors @ axes, axis=0)
+
+
+def _centred(vectors: Array) -> Array:
+    vectors = _unit(vectors)
+    vectors -= vectors.sum(axis=0) / (len(vectors) + _CENTRE_AFTER)
+    return _unit(vectors)
+
+
+def _unit(vectors: Array) -> Array:
+    vectors /= np.maximum(np.linalg.norm(vectors, axis=1, keepdims=True), 1e-12)
+    return vectors

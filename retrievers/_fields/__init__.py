@@ -1,0 +1,1 @@
+"""Retrieval by what the records' own fields say."""

@@ -1,0 +1,65 @@
+"""A shared value in a record field (a repository, a site, a thread) counts as related."""
+
+import dataclasses
+from dataclasses import dataclass
+
+import numpy as np
+
+from .._bm25.retriever import BM25Retriever
+from .._chance import mixed, mixed_threshold
+from .._hybrid import best_candidates
+from .._protocol import Array, Fragments, Retriever, RetrieverError, Search
+from .._shared.values import value_numbers
+from .._traits import traits_of
+
+_SHARED = 0.51  # the least score of a shared value; text alone stays below it
+
+
+@dataclass(frozen=True)
+class MetadataRetriever:
+    """Fragments with one value come first, ranked by `text`, which also fills the places left."""
+
+    field: str
+    text: Retriever = dataclasses.field(default_factory=BM25Retriever)
+
+    @property
+    def threshold(self) -> float:
+        return mixed_threshold((self.text, 1 - _SHARED))
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return (self.field, *traits_of(self.text).fields)
+
+    @property
+    def extra_bytes(self) -> int:
+        return traits_of(self.text).extra_bytes
+
+    @property
+    def link_field(self) -> str | None:
+        return traits_of(self.text).link_field
+
+    def prepare(self) -> None:
+        traits_of(self.text).prepare()
+
+    def index(self, fragments: Fragments) -> Search:
+        if self.field not in fragments.metadata:
+            raise RetrieverError(f"the fragments have no field {self.field!r}")
+        by_text, value = self.text.index(fragments), value_numbers(fragments.metadata[self.field])
+        order = np.argsort(value, kind="stable")
+        rank = np.argsort(order)
+
+        def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
+            ids, scores = by_text(queries, k, allowed)
+            # Fragments next to the query in the input stand for the rest of its value.
+            places = np.arange(len(order)) if allowed is None else np.flatnonzero(allowed[order])
+            line = np.r_[np.full(k, -1), order[places], np.full(k + 1, -1)]
+            steps = np.arange(-k, k + 1)
+            beside = line[np.searchsorted(places, rank[queries])[:, None] + k + steps]
+            ids = np.hstack([ids, np.where(beside == np.asarray(queries)[:, None], -1, beside)])
+            own = value[queries][:, None]
+            shared = (value[ids] == own) & (own >= 0)
+            nearness = shared[:, k:] * 0.01 / (1 + abs(steps))
+            scores = _SHARED * shared + (1 - _SHARED) * np.hstack([scores, nearness])
+            return best_candidates(ids, scores, k, np.maximum)
+
+        return mixed(search, [(self.text, by_text, 1 - _SHARED)])

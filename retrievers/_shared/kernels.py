@@ -1,0 +1,139 @@
+"""Helpers for numba kernels. defrag may import this private module, and `_values`.
+
+A kernel is compiled on first use, cached on disk, and free of the GIL.
+numba keeps its cache beside the source, or in the user's cache folder when the install is
+read-only. It does not notice changes in other files, so kernels call only their own file's.
+"""
+
+import logging
+import os
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numba
+import numpy as np
+from llvmlite import ir
+from numba.core import cgutils, event
+from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
+from numba.extending import intrinsic
+
+from .._protocol import Array
+
+P = TypeVar("P")
+T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
+
+log = logging.getLogger("defrag")
+_uncached: list[str] = []
+_INTERNAL = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # which halves compiling
+
+# In a kernel, unsigned and signed integers mix to a float; this makes a plain signed one.
+signed = cast(Callable[[Any], int], np.int64)
+# An index of this type spares numba its check for a negative one.
+unsigned = cast(Callable[[Any], int], np.uint64)
+
+
+def kernel(function: F) -> F:
+    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
+    try:
+        return cast(F, numba.njit(cache=True, **options)(function))
+    except RuntimeError:  # numba found no folder that it may write to
+        _uncached.append(function.__name__)
+        return cast(F, numba.njit(**options)(function))
+
+
+def inner(function: F) -> F:
+    """A helper that only kernels call. It is compiled once, and without a way in from Python."""
+    return cast(F, numba.njit(function, error_model="numpy", **_INTERNAL))
+
+
+def inline(function: F) -> F:
+    """A helper of kernels, merged into its callers so that its arrays cost no reference counts."""
+    return cast(F, numba.njit(inline="always")(function))
+
+
+def step(function: F) -> F:
+    """A helper of kernels that allocates nothing, and may call other steps and take tuples of arrays.
+
+    numba would count references to each of those arrays in each call, unless its runtime is off.
+    """
+    compiled = numba.njit(function, forceinline=True, error_model="numpy", _nrt=False, **_INTERNAL)
+    return cast(F, compiled)
+
+
+@intrinsic  # type: ignore[untyped-decorator]
+def _prefetch(typing: Any, values: Any, index: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
+        data = context.make_array(signature.args[0])(context, builder, arguments[0]).data
+        address = builder.bitcast(builder.gep(data, [arguments[1]]), cgutils.voidptr_t)
+        read, keep_close, is_data = (cgutils.int32_t(flag) for flag in (0, 3, 1))
+        kind = ir.FunctionType(ir.VoidType(), [address.type, *[cgutils.int32_t] * 3])
+        hint = builder.module.declare_intrinsic("llvm.prefetch", [address.type], kind)
+        builder.call(hint, [address, read, keep_close, is_data])
+        return context.get_dummy_value()
+
+    return numba.void(values, numba.int64), emit
+
+
+# prefetch(values, i) asks the processor for the memory of values.flat[i]. Any i is harmless.
+prefetch = cast(Callable[[Any, Any], None], _prefetch)
+
+
+def each(work: Callable[[P], T], parts: Sequence[P]) -> list[T]:
+    """Call work on each part, one thread a part."""
+    if len(parts) == 1:
+        return [work(parts[0])]
+    with ThreadPoolExecutor(len(parts)) as pool:
+        return list(pool.map(work, parts))
+
+
+def over_rows(work: Callable[[int, int], T], offsets: Array, threads: int) -> list[T]:
+    """Call work(first, stop) on ranges of about equal weight; row i weighs diff(offsets)[i]."""
+    rows = len(offsets) - 1
+    if threads <= 1 or rows < 256:
+        return [work(0, rows)]
+    inner = np.searchsorted(offsets, np.linspace(offsets[0], offsets[-1], threads + 1)[1:-1])
+    return each(lambda bounds: work(*bounds), list(pairwise([0, *inner.tolist(), rows])))
+
+
+def cache_folder(kind: str) -> Path:
+    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
+    return Path(os.environ.get("DEFRAG_CACHE") or Path(home, "defrag")) / kind
+
+
+def awaits_caching(function: Any) -> bool:
+    """Whether this kernel has a cache folder, and was never compiled into it."""
+    folder, name = function.stats.cache_path, function.py_func.__name__
+    return folder is not None and not any(Path(folder).glob(f"*.{name}-*.nbi"))
+
+
+def start_numba() -> None:
+    """The half second that precedes the first kernel, for a caller who is waiting anyway."""
+    with global_compiler_lock:
+        cpu_target.target_context.refresh()
+
+
+class _CompileNotice(event.Listener):  # type: ignore[misc]
+    """Explains the pause of a first run, once."""
+
+    said = False
+
+    def on_start(self, started: Any) -> None:
+        module = started.data["dispatcher"].py_func.__module__ or ""
+        if self.said or not module.startswith(("defrag.", "retrievers.")):
+            return
+        self.said = True
+        if _uncached:
+            log.warning("compiling kernels; set NUMBA_CACHE_DIR to a writable folder to keep them")
+        else:
+            log.warning("compiling kernels, which takes some ten seconds; later runs load them")
+
+    def on_end(self, ended: Any) -> None:
+        """Nothing to add."""
+
+
+event.register("numba:compile", _CompileNotice())
