@@ -10,6 +10,7 @@ import numpy as np
 from .._folder.chunks import Chunks
 from .._folder.reader import StoredFolder
 from .._options.options import ExportFormatName
+from .._serve.layout import RowLayout
 from .._serve.masking import Masking
 from .._support.arrays import Array
 from .._support.errors import log
@@ -49,6 +50,9 @@ class Part:
         for number in np.unique(np.flatnonzero(self.chosen) // step).tolist():
             rows = np.flatnonzero(self.chosen[number * step :][:step])
             yield from self.folder.checked_shard(number).batches(rows)
+
+    def layouts(self, attention: str) -> Iterator[RowLayout]:
+        return (RowLayout.of_chunks(batch, attention) for batch in self.batches())
 
     def open(self, name: str) -> BinaryIO:
         """A name that starts with a dot extends the stem; any other is a file below it."""

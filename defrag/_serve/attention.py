@@ -1,17 +1,25 @@
-"""From a chunk's fragments to its attention spans, positions, labels and loss weights."""
+"""Which fragments of a chunk share an attention span, under each attention mode."""
 
 from collections.abc import Sequence
 
 import numpy as np
 
 from .._folder.chunks import Chunks
-from .._options.options import Attention
-from .._support.arrays import IGNORED, Array, changes, offsets_of, ranges
-from .._support.errors import DefragError
+from .._options.options import ATTENTION, Attention
+from .._support.arrays import Array, changes, offsets_of
+from .._support.errors import checked_argument
 
 
 def default_attention(has_targets: bool) -> Attention:
     return "document" if has_targets else "group"
+
+
+def chosen_attention(attention: Attention | bool | None, has_targets: bool) -> Attention:
+    """True and None stand for the default."""
+    if attention is None or isinstance(attention, bool):
+        return default_attention(has_targets)
+    checked_argument("attention", attention, kind=str, choices=ATTENTION)
+    return attention
 
 
 def span_openers(chunks: Array, groups: Array, attention: str) -> Array:
@@ -36,35 +44,3 @@ def attention_spans(chunks: Chunks, attention: str) -> tuple[Array, Array]:
     opens = span_openers(chunks.column("chunk"), chunks.column("group"), attention)
     edges = offsets_of(chunks.column("length"))[np.append(opens, True)]
     return np.diff(edges), offsets_of(opens)[chunks.starts]
-
-
-def real_labels(chunks: Chunks, lengths: Array) -> Array:
-    """Of the real tokens, end to end."""
-    targets, real = chunks.targets(), chunks.real
-    return labels_of(chunks.tokens[real], lengths, None if targets is None else targets[real])
-
-
-def positions(lengths: Array) -> Array:
-    return ranges(np.zeros_like(lengths), lengths)
-
-
-def fixed_length(edges: Array, spans: int | None) -> Array:
-    """Cumulative lengths, with empty spans added so that there are this many."""
-    if spans is not None and len(edges) - 1 > spans:
-        raise DefragError(f"there are {len(edges) - 1} attention spans, but max_spans is {spans}")
-    return edges if spans is None else np.pad(edges, (0, spans + 1 - len(edges)), "edge")
-
-
-def labels_of(tokens: Array, lengths: Array, targets: Array | None) -> Array:
-    """Not shifted. A span's first token is ignored, or a stranger would be trained to predict it."""
-    found = tokens.astype(np.int64)
-    found[offsets_of(lengths)[:-1]] = IGNORED
-    if targets is not None:
-        found[~targets] = IGNORED
-    return found
-
-
-def loss_weights(labelled: Array, lengths: Array) -> Array:
-    """On each example's target tokens, one over their number."""
-    counts = np.diff(offsets_of(labelled)[offsets_of(lengths)])
-    return np.array(labelled / np.repeat(np.maximum(counts, 1), lengths), np.float32)

@@ -1,46 +1,31 @@
 """Steps in which no rank waits: within a window of steps, chunks of like attention cost go together."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 
 import numpy as np
 
 from .._folder.reader import Shards
-from .._options.options import ATTENTION, Attention
-from .._support.arrays import Array, offsets_of, ranges
-from .._support.errors import checked_argument
-from .attention import attention_spans, default_attention
+from .._options.options import Attention
+from .._support.arrays import Array, offsets_of
+from .attention import attention_spans
 
 WINDOW = 64  # steps; more makes each more even, and moves chunks further
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def chosen_attention(folder: Shards, attention: Attention | bool | None) -> Attention:
-    """True and None stand for the default."""
-    if attention is None or isinstance(attention, bool):
-        return default_attention(folder.layout["has_targets"])
-    checked_argument("attention", attention, kind=str, choices=ATTENTION)
-    return attention
-
-
-def spans_by_shard(folder: Shards, attention: Attention) -> Iterator[tuple[Array, Array]]:
-    """The lengths of each shard's attention spans, and their offsets by chunk."""
-    return (attention_spans(shard, attention) for shard in folder.shards())
-
-
 def attention_costs(folder: Shards, attention: Attention, size: int) -> Array:
-    """The sum of the squared span lengths in each piece of `size` tokens: [piece of its chunk, chunk]."""
-    found, pieces = [], folder.chunk_size // size
-    for lengths, by_chunk in spans_by_shard(folder, attention):
-        counts, before = np.diff(by_chunk), offsets_of(lengths)
-        starts = before[:-1] - np.repeat(before[by_chunk[:-1]], counts)
-        touched = (starts + lengths - 1) // size - starts // size + 1
-        piece, span = ranges(starts // size, touched), np.repeat(np.arange(len(starts)), touched)
-        inside = np.minimum((starts + lengths)[span], (piece + 1) * size) - np.maximum(
-            starts[span], piece * size
-        )
-        places = np.repeat(np.arange(len(counts)), counts)[span] * pieces + piece
-        found.append(np.bincount(places, inside**2, len(counts) * pieces).reshape(-1, pieces))
-    return np.concatenate(found).T.astype(np.float32)
+    """The sum of the squared span lengths in each sample of `size` tokens: first in every chunk's
+    first sample, then in every chunk's second, and so on."""
+    found = []
+    for shard in folder.shards():
+        # Count real tokens through the shard, and cut them where a span or a sample starts.
+        in_chunk = np.minimum(np.arange(0, folder.chunk_size, size), shard.loads[:, None])
+        starts = (offsets_of(shard.loads)[:-1, None] + in_chunk).ravel()
+        cuts = np.union1d(starts, offsets_of(attention_spans(shard, attention)[0]))
+        before = offsets_of(np.diff(cuts) ** 2)
+        costs = np.diff(before[np.searchsorted(cuts, starts)], append=before[-1])
+        found.append(costs.reshape(in_chunk.shape))
+    return np.concatenate(found).T.astype(np.float32).ravel()
 
 
 class Balancer:

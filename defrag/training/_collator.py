@@ -8,15 +8,10 @@ import numpy as np
 import torch
 
 from .._options.options import ATTENTION, Attention
-from .._serve.attention import (
-    attention_lengths,
-    default_attention,
-    fixed_length,
-    loss_weights,
-    positions,
-)
+from .._serve.attention import attention_lengths, default_attention
+from .._serve.layout import RowLayout, aligned
 from .._serve.masking import Masking
-from .._support.arrays import IGNORED, Array, offsets_of, ranges
+from .._support.arrays import IGNORED, Array
 from .._support.errors import DefragError, checked_argument
 
 Form = Literal["position_ids", "padding_free", "mask"]
@@ -74,36 +69,18 @@ class Collator:
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         spans, examples = zip(*map(self._boundaries, samples), strict=True)
-        rows = [np.asarray(sample["input_ids"]) for sample in samples]
-        input_ids = _stacked(rows, 0)
-        labels, width = input_ids.copy(), input_ids.shape[1]
-        for row, (sample, real) in enumerate(zip(samples, map(sum, spans), strict=True)):
-            labels[row, real:] = IGNORED
-            if self.masking:
-                epoch = sample.get("epoch", 0)
-                input_ids[row, :real], trained = self.masking._apply(rows[row][:real], epoch)
-            elif "labels" in sample:
-                trained = np.asarray(sample["labels"]) != IGNORED
-            elif "targets" in sample:
-                trained = np.asarray(sample["targets"], bool)
-            else:
-                continue
-            labels[row, : len(trained)][~trained] = IGNORED
-        position_ids = positions(_with_padding(spans, width)).reshape(input_ids.shape)
-        if not self.masking:
-            labels[position_ids == 0] = IGNORED  # or a stranger would be trained to predict it
-
-        arrays = {"input_ids": input_ids, "labels": labels, "position_ids": position_ids}
-        if self.loss_weights:
-            weights = loss_weights(labels.ravel() != IGNORED, _with_padding(examples, width))
-            arrays["loss_weights"] = weights.reshape(labels.shape)
+        tokens = _stacked([sample["input_ids"] for sample in samples], 0)
+        layout = RowLayout.of_rows(tokens, _targets(samples, tokens.shape), examples, spans)
+        if self.masking:
+            layout = layout.masked(self.masking, [sample.get("epoch", 0) for sample in samples])
         if self.form == "padding_free":
-            arrays = _in_one_row(arrays, spans, self.align)
-        batch: dict[str, Any] = {name: torch.from_numpy(values) for name, values in arrays.items()}
-        batch |= self._isolating(batch["position_ids"])
+            layout = layout.in_one_row(self.align)
+        batch = self._model_inputs(layout)
+        if self.loss_weights:
+            batch["loss_weights"] = torch.from_numpy(layout.loss_weights())
         if self.fragments:
-            aligned = [[length + -length % self.align for length in row] for row in spans]
-            batch["fragment_lens"] = torch.from_numpy(_stacked(aligned, -1))
+            lengths = [aligned(np.array(row), self.align) for row in spans]
+            batch["fragment_lens"] = torch.from_numpy(_stacked(lengths, -1))
             batch["fragment_nums"] = torch.tensor(list(map(len, spans)), dtype=torch.int32)
         if "corpus_idx" in samples[0]:
             batch["corpus_idx"] = torch.tensor([sample["corpus_idx"] for sample in samples])
@@ -139,56 +116,46 @@ class Collator:
             raise DefragError(f"{given}, but they do not cover it")
         return lengths, lengths
 
-    def _isolating(self, position_ids: torch.Tensor) -> dict[str, Any]:
-        """What keeps spans apart where restarting positions do not."""
-        found: dict[str, Any] = (
-            {"attention_mask": self._mask(position_ids)} if self.form == "mask" else {}
-        )
-        in_one_row, opens = self.form == "padding_free", position_ids == 0
-        # Where a row is one span, only its padding follows it.
-        is_needed = in_one_row or self.attention != "chunk" or self.max_spans
+    def _model_inputs(self, layout: RowLayout) -> dict[str, Any]:
+        batch: dict[str, Any] = {
+            "input_ids": torch.from_numpy(layout.inputs),
+            "labels": torch.from_numpy(layout.labels()),
+            "position_ids": torch.from_numpy(layout.positions()),
+        }
+        if self.form == "mask":
+            batch["attention_mask"] = self._mask(torch.from_numpy(layout.span_numbers()))
+        # With chunk attention, only padding follows a row's span, so kernels have nothing to part.
+        is_needed = self.form == "padding_free" or self.attention != "chunk" or self.max_spans
         if is_needed and self.kernel_inputs and not self.masking:
-            found["seq_idx"] = (opens.cumsum(1) - 1).int()
-        if in_one_row or (self.form == "position_ids" and "seq_idx" in found):
-            edges = np.append(np.flatnonzero(opens), opens.numel())
-            cumulative = torch.from_numpy(fixed_length(edges, self.max_spans).astype(np.int32))
-            found |= dict.fromkeys(("cu_seq_lens_q", "cu_seq_lens_k"), cumulative)
-            found |= dict.fromkeys(("max_length_q", "max_length_k"), int(np.diff(edges).max()))
-        return found
+            batch["seq_idx"] = torch.from_numpy(layout.span_numbers())
+        if self.form == "padding_free" or (self.form == "position_ids" and "seq_idx" in batch):
+            stops = torch.from_numpy(layout.cu_seqlens(self.max_spans))
+            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = stops
+            batch["max_length_q"] = batch["max_length_k"] = int(np.diff(layout.stops).max())
+        return batch
 
-    def _mask(self, position_ids: torch.Tensor) -> torch.Tensor:
+    def _mask(self, span: torch.Tensor) -> torch.Tensor:
         """Additive, because eager attention would add a boolean mask, and so leak."""
-        span, width = (position_ids == 0).cumsum(1), position_ids.shape[1]
         hidden = span[:, None, :, None] != span[:, None, None, :]
         if not self.masking:
-            hidden |= torch.ones(width, width, dtype=torch.bool).triu(1)
+            hidden |= torch.ones(hidden.shape[2:], dtype=torch.bool).triu(1)
         mask = torch.zeros(hidden.shape, dtype=self.dtype)
         return mask.masked_fill_(hidden, torch.finfo(self.dtype).min)
 
 
-def _with_padding(rows: Sequence[list[int]], width: int) -> Array:
-    """All rows' lengths end to end, with each row's padding as one more."""
-    return np.array([length for row in rows for length in (*row, width - sum(row))])
-
-
-def _in_one_row(
-    arrays: dict[str, Array], spans: Sequence[list[int]], align: int
-) -> dict[str, Array]:
-    """Without the rows' padding, but with each span's own, which its real tokens never see."""
-    if not any(spans):  # a rank that got only padding must still take its step
-        spans = [[2], *spans[1:]]
-    real = np.arange(arrays["labels"].shape[1]) < np.array(list(map(sum, spans)))[:, None]
-    lengths = np.array([length for row in spans for length in row])
-    padded = lengths + -lengths % align
-    places, found = ranges(offsets_of(padded)[:-1], lengths), {}
-    for name, values in arrays.items():
-        found[name] = np.full((1, padded.sum()), IGNORED * (name == "labels"), values.dtype)
-        found[name][0, places] = values[real]
-    return found | {"position_ids": positions(padded)[None]}
+def _targets(samples: Sequence[Mapping[str, Any]], shape: tuple[int, ...]) -> Array:
+    """The tokens that the samples allow to be trained on."""
+    targets = np.ones(shape, bool)
+    for row, sample in zip(targets, samples, strict=True):
+        if "labels" in sample:
+            row[: len(sample["labels"])] = np.asarray(sample["labels"]) != IGNORED
+        elif "targets" in sample:
+            row[: len(sample["targets"])] = np.asarray(sample["targets"])
+    return targets
 
 
 def _stacked(rows: Sequence[Any], fill: int) -> Array:
     stack = np.full((len(rows), max(map(len, rows))), fill, np.int64)
     for number, row in enumerate(rows):
-        stack[number, : len(row)] = row
+        stack[number, : len(row)] = np.asarray(row)
     return stack

@@ -7,10 +7,12 @@ import torch
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 
 from .._api.folder import PackedFolder, stored
+from .._folder.chunks import Chunk
 from .._options.options import Attention
-from .._serve.attention import attention_lengths, fixed_length, labels_of, positions
-from .._serve.balance import Balancer, attention_costs, chosen_attention, spans_by_shard
-from .._support.arrays import IGNORED, Array, offsets_of, ranges, rows_by_value, shuffled
+from .._serve.attention import attention_lengths, attention_spans, chosen_attention
+from .._serve.balance import Balancer, attention_costs
+from .._serve.layout import RowLayout, aligned, refuse_too_many
+from .._support.arrays import Array, offsets_of, rows_by_value, shuffled
 from .._support.errors import DefragError, checked_argument
 
 
@@ -34,7 +36,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
         folder, self._size = stored(self.dataset), self.config.sequence_length
-        self._attention = chosen_attention(folder, self.attention)
+        self._attention = chosen_attention(self.attention, folder.layout["has_targets"])
         # Under fast_cache_load, the builder leaves the split to its datasets.
         if self.indices is None:
             matrix, count = self.config.split_matrix, len(folder)
@@ -49,16 +51,15 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         if self.balance:
             step = checked_argument("global_batch", self.global_batch, kind=int, low=1)
             self._balancer = Balancer(step, len(self))
-            self._costs = attention_costs(folder, self._attention, folder.chunk_size).ravel()
+            self._costs = attention_costs(folder, self._attention, folder.chunk_size)
 
     def _check_room(self) -> None:
         """Now, and not hours into a run."""
         needed = 0
-        for lengths, by_chunk in spans_by_shard(stored(self.dataset), self._attention):
-            fixed_length(np.arange(np.diff(by_chunk).max() + 1), self.max_spans)
-            needed = max(
-                needed, np.diff(offsets_of(lengths + -lengths % self.align)[by_chunk]).max()
-            )
+        for shard in stored(self.dataset).shards():
+            spans, by_chunk = attention_spans(shard, self._attention)
+            refuse_too_many(np.diff(by_chunk).max(), self.max_spans)
+            needed = max(needed, np.diff(offsets_of(aligned(spans, self.align))[by_chunk]).max())
         if needed > self._size or self._size % self.align:
             wanted = f"a multiple of {self.align}, and at least {needed}"
             raise DefragError(
@@ -85,29 +86,26 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         chunks: Array = self.indices[rows]
         return chunks
 
+    def _layout(self, chunk: Chunk) -> RowLayout:
+        lengths, groups = chunk.spans["length"].tolist(), chunk.spans["group"].tolist()
+        spans = attention_lengths(lengths, groups, self._attention)
+        targets = None if chunk.targets is None else chunk.targets[None]
+        layout = RowLayout.of_rows(chunk.tokens[None], targets, [lengths], [spans])
+        return layout.in_one_row(self.align, self._size)
+
     def __getitem__(self, index: int | None) -> dict[str, torch.Tensor]:
         """Megatron asks for index None to pad a batch."""
         place = range(len(self))[index or 0]
         if self.balance:
             place = self._balancer.source(0, place, lambda *at: self._costs[self._chunks_at(*at)])
-        chunk = self.dataset[self._chunks_at(place, place + 1)[0]]
-        fragments, groups = chunk.spans["length"].tolist(), chunk.spans["group"].tolist()
-        lengths = np.array(attention_lengths(fragments, groups, self._attention) or [0])
-        padded = lengths + -lengths % self.align
-        # As in GPTDataset, padding joins the span before it, where nothing real sees it.
-        padded[-1] += self._size - padded.sum()
-        real = ranges(offsets_of(padded)[:-1], lengths)
-        # Padding is 0, since the pad id may lie outside the embedding table.
-        tokens, trained = np.zeros(self._size, np.int64), np.zeros(self._size, np.float32)
-        tokens[real] = chunk.tokens[: len(real)]
-        if index is not None:
-            trained[real] = labels_of(chunk.tokens, lengths, chunk.targets)[: len(real)] != IGNORED
-        edges = fixed_length(offsets_of(padded), self.max_spans or self._size)
+        layout = self._layout(self.dataset[self._chunks_at(place, place + 1)[0]])
+        tokens = torch.from_numpy(layout.tokens[0].astype(np.int64))
+        trained = torch.from_numpy(layout.labelled[0]).float()
         return {
-            "tokens": torch.from_numpy(tokens),
-            "labels": torch.from_numpy(tokens).roll(-1),
-            "loss_mask": torch.from_numpy(trained).roll(-1),
-            "position_ids": torch.from_numpy(positions(padded)),
-            "cu_seqlens": torch.from_numpy(edges).int(),
-            "max_seqlen": torch.tensor(padded.max(), dtype=torch.int32),
+            "tokens": tokens,
+            "labels": tokens.roll(-1),
+            "loss_mask": torch.zeros_like(trained) if index is None else trained.roll(-1),
+            "position_ids": torch.from_numpy(layout.positions()[0]),
+            "cu_seqlens": torch.from_numpy(layout.cu_seqlens(self.max_spans or self._size)),
+            "max_seqlen": torch.tensor(np.diff(layout.stops).max(), dtype=torch.int32),
         }

@@ -14,7 +14,8 @@ from .._api.folder import Folder, PackedFolder, stored
 from .._folder.following import FollowedFolder
 from .._folder.reader import Shards, StoredFolder, refuse_unlike
 from .._options.options import Attention, Exhausted
-from .._serve.balance import WINDOW, Balancer, attention_costs, chosen_attention
+from .._serve.attention import chosen_attention
+from .._serve.balance import WINDOW, Balancer, attention_costs
 from .._serve.order import Blend, BlendShare
 from .._support.arrays import Array, rows_by_value
 from .._support.errors import DefragError, checked_argument, log
@@ -82,10 +83,8 @@ class _Corpora:
             raise DefragError(
                 "balance needs every chunk's spans beforehand, so it cannot follow a run"
             )
-        chosen = chosen_attention(self._folders[0], attention)
-        self._costs = [
-            attention_costs(folder, chosen, self._size).ravel() for folder in self._folders
-        ]
+        chosen = chosen_attention(attention, self._has_targets)
+        self._costs = [attention_costs(folder, chosen, self._size) for folder in self._folders]
         self._balancer = Balancer(step, len(self))
         digests = [xxhash.xxh3_64_hexdigest(costs.tobytes()) for costs in self._costs]
         self.identity = digest_of([self.identity, digests, step, WINDOW])

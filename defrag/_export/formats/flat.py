@@ -7,8 +7,6 @@ from typing import Any
 import numpy as np
 
 from ..._read.formats.token_files import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
-from ..._serve.attention import attention_spans, real_labels
-from ..._support.arrays import IGNORED
 from ..._support.errors import DefragError
 from ..part import ExportFormat, Part
 
@@ -60,12 +58,9 @@ def nanotron(part: Part) -> list[str]:
     _flat(part, "00000.ds", dtype)
     with part.open("00000.ds.index") as file:
         written, eos = 0, part.folder.layout["tokenizer"]["eos_id"]
-        for batch in part.batches():
-            lengths, by_chunk = attention_spans(batch, part.attention)
-            # Padding is a document of its own.
-            lengths = np.insert(lengths, by_chunk[1:], part.size - batch.loads)
-            file.write((written + np.cumsum(lengths[lengths > 0])).astype("<u8").data)
-            written += batch.tokens.size
+        for layout in part.layouts(part.attention):
+            file.write((written + layout.stops[1:]).astype("<u8").data)
+            written += layout.tokens.size
     name = re.sub(r"[\n|]", "_", part.folder.manifest["tokenizer"]["name"])
     with part.open("00000.ds.metadata") as file:
         file.write(f"{name}|{dtype.itemsize}\n{written}\n{written / 1e6:.3g} MT".encode())
@@ -98,10 +93,8 @@ def flat_bin(part: Part) -> list[str]:
     dtype = part.folder.layout["dtype"]
     _flat(part, ".bin", np.dtype(dtype).newbyteorder("<"))
     with part.open(".mask.bin") as file:
-        for batch in part.batches():
-            attention = "chunk" if batch.target_bits is None else "document"
-            lengths, _ = attention_spans(batch, attention)
-            file.write(batch.padded(real_labels(batch, lengths) != IGNORED, False).data)
+        for layout in part.layouts("document" if part.folder.layout["has_targets"] else "chunk"):
+            file.write(layout.labelled.data)
     return [
         f"Tokens are {dtype}. Read them in slices of {part.size}, as OLMo-core does; "
         "nanoGPT's random offsets cut across chunks.",

@@ -1,11 +1,11 @@
 """LongAlign's arrays: packed rows with loss weights, and length-sorted examples."""
 
 from contextlib import ExitStack
+from itertools import pairwise
 from typing import BinaryIO
 
 import numpy as np
 
-from ..._serve.attention import attention_spans, loss_weights, real_labels
 from ..._serve.order import sorted_batches
 from ..._support.arrays import IGNORED, offsets_of
 from ..part import ExportFormat, Part
@@ -26,14 +26,11 @@ def longalign(part: Part) -> list[str]:
             for name, dtype in (("inputs", "<i8"), ("labels", "<i8"), ("weights", "<f4"))
         )
         masks, separator = stack.enter_context(part.open("attention_masks_pack.json")), "["
-        for batch in part.batches():
-            lengths, by_chunk = attention_spans(batch, part.attention)
-            found = real_labels(batch, lengths)
-            inputs.write(np.where(batch.real, batch.tokens, 0).astype("<i8").data)
-            labels.write(batch.padded(found, IGNORED).data)
-            shares = loss_weights(found != IGNORED, batch.column("length"))
-            weights.write(batch.padded(shares, 0).data)
-            for row in np.split(lengths, by_chunk[1:-1]):
+        for layout in part.layouts(part.attention):
+            inputs.write(np.where(layout.real, layout.tokens, 0).astype("<i8").data)
+            labels.write(layout.labels().data)
+            weights.write(layout.loss_weights().data)
+            for row in np.split(layout.spans, layout.by_row[1:-1]):
                 # The last entry closes the padding, also where there is none: the trainer counts on it.
                 masks.write(f"{separator}{[*offsets_of(row).tolist(), part.size]}".encode())
                 separator = ",\n"
@@ -56,24 +53,24 @@ def longalign(part: Part) -> list[str]:
 def length_sorted(part: Part) -> list[str]:
     lengths = np.concatenate([batch.column("length") for batch in part.batches()])
     groups = sorted_batches(lengths, part.batch_size, np.random.default_rng(part.seed))
+    rows = map(int, np.argsort(np.concatenate(groups)))  # each example's row, in the stored order
     # The loader ends a row at its first smallest id, so even the longest needs a 0 after it.
-    row_of, width, done, lost = np.argsort(np.concatenate(groups)), int(lengths.max()) + 1, 0, 0
+    width, lost = int(lengths.max()) + 1, 0
     with ExitStack() as stack:
         names = ("inputs_sort.npy", "labels_sort.npy")
         files = [_npy(stack, part, name, "<i8", (len(lengths), width)) for name in names]
         start = files[0].tell()
-        for batch in part.batches():
-            if not len(own := batch.column("length")):
-                continue
-            columns = batch.tokens[batch.real].astype("<i8"), real_labels(batch, own).astype("<i8")
-            for file, values, fill in zip(files, columns, (0, IGNORED), strict=True):
-                for row, example in enumerate(np.split(values, np.cumsum(own)[:-1]), done):
-                    file.seek(start + int(row_of[row]) * width * 8)
-                    padded = np.pad(example, (0, width - len(example)), constant_values=fill)
-                    file.write(padded.data)
-            zeros = offsets_of(columns[0] == 0)
-            cut_off = zeros[1:] > np.repeat(zeros[offsets_of(own)[:-1]], own)
-            done, lost = done + len(own), lost + int((cut_off & (columns[1] != IGNORED)).sum())
+        for layout in part.layouts("document"):
+            ids, labels = layout.tokens[layout.real].astype("<i8"), layout.labels()[layout.real]
+            for first, stop in pairwise(offsets_of(layout.examples).tolist()):
+                place = start + next(rows) * width * 8
+                for file, values, fill in zip(files, (ids, labels), (0, IGNORED), strict=True):
+                    file.seek(place)
+                    file.write(
+                        np.append(values[first:stop], np.full(width - stop + first, fill)).data
+                    )
+                from_first_zero = np.logical_or.accumulate(ids[first:stop] == 0)
+                lost += int((labels[first:stop][from_first_zero] != IGNORED).sum())
     misread = (
         f"LongAlign's DataCollatorForLMDataset ends a row at its first id 0, which is a real token here: up "
         f"to {lost:,} targets would be lost. Make it end rows at their last label instead."

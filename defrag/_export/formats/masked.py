@@ -6,6 +6,7 @@ import numpy as np
 
 from ..._folder.chunks import Chunks
 from ..._read.formats.token_files import ID_COLUMNS
+from ..._serve.layout import RowLayout
 from ..._serve.masking import Masking
 from ..._support.arrays import Array
 from ..._support.errors import DefragError
@@ -34,10 +35,8 @@ def _rows(batch: Chunks, masking: Masking, own_ids: bool) -> Array:
     if own_ids:
         for row in np.flatnonzero(batch.loads).tolist():
             ids[row] = list(map(int, batch.table["id"][int(batch.starts[row])].as_py().split("-")))
-    inputs, chosen = batch.tokens.copy(), np.zeros(batch.tokens.shape, bool)
-    for row, load in enumerate(batch.loads):
-        inputs[row, :load], chosen[row, :load] = masking._apply(batch.tokens[row, :load], 0)
-    return np.hstack([ids, inputs, batch.tokens, chosen])
+    layout = RowLayout.of_chunks(batch, "chunk").masked(masking, epochs=[0] * len(batch))
+    return np.hstack([ids, layout.inputs, layout.tokens, layout.labelled])
 
 
 MASKED = ExportFormat("masked", masked, carries={"masking"}, numbered=r"\d+\.npy")

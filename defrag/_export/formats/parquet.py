@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from ..._documents.kept import FieldType, decoded, typed
 from ..._folder.chunks import Chunks
-from ..._serve.attention import attention_spans, positions, real_labels
+from ..._serve.layout import RowLayout
 from ..._support import arrow
 from ..._support.arrays import Array, offsets_of
 from ..part import ExportFormat, Part
@@ -27,12 +27,12 @@ def rows_table(batch: Chunks, attention: str, fields: Mapping[str, FieldType | N
             values = arrow.from_numbers(values.astype(np.int32))
         return pa.ListArray.from_arrays(arrow.from_numbers(offsets.astype(np.int32)), values)
 
-    (lengths, by_chunk), rows = attention_spans(batch, attention), offsets_of(batch.loads)
+    layout, rows = RowLayout.of_chunks(batch, attention), offsets_of(batch.loads)
     columns = {
-        "input_ids": lists(batch.tokens[batch.real], rows),
-        "labels": lists(real_labels(batch, lengths), rows),
-        "position_ids": lists(positions(lengths), rows),
-        "seq_lengths": lists(lengths, by_chunk),
+        "input_ids": lists(layout.tokens[layout.real], rows),
+        "labels": lists(layout.labels()[layout.real], rows),
+        "position_ids": lists(layout.positions()[layout.real], rows),
+        "seq_lengths": lists(layout.spans, layout.by_row),
         "doc_ids": lists(arrow.whole(batch.table["id"]).cast(pa.string()), batch.starts),
     }
     if fields:

@@ -5,8 +5,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from ..._serve.attention import attention_spans, real_labels
-from ..._support.arrays import IGNORED
 from ..._support.errors import require
 from ..part import ExportFormat, Part
 
@@ -19,13 +17,12 @@ def pt_batches(part: Part) -> list[str]:
 
     def examples() -> Iterator[dict[str, list[int]]]:
         nonlocal crowded
-        for batch in part.batches():
-            lengths, by_chunk = attention_spans(batch, part.attention)
-            crowded += int(((batch.tokens == 2).sum(axis=1) > _MOST_EOS).sum())
-            labels = batch.padded(real_labels(batch, lengths), IGNORED)
-            for row, own in enumerate(np.split(lengths, by_chunk[1:-1])):
-                ids, trained = batch.tokens[row].tolist(), labels[row].tolist()
-                yield {"input_ids": ids, "labels": trained, "fragment_lens": own.tolist()}
+        for layout in part.layouts(part.attention):
+            crowded += int(((layout.tokens == 2).sum(axis=1) > _MOST_EOS).sum())
+            spans = np.split(layout.spans, layout.by_row[1:-1])
+            for ids, labels, own in zip(layout.tokens, layout.labels(), spans, strict=True):
+                row = {"input_ids": ids, "labels": labels, "fragment_lens": own}
+                yield {name: values.tolist() for name, values in row.items()}
 
     stream = examples()
     for number in range(-(-len(part) // part.batch_size)):

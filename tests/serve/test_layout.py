@@ -1,0 +1,50 @@
+"""A row's layout, against one that is worked out a token at a time."""
+
+from dataclasses import replace
+
+import numpy as np
+from hypothesis import given
+from hypothesis import strategies as st
+
+from defrag._serve.layout import RowLayout
+
+# Rows of spans of examples' lengths.
+ROWS = st.lists(
+    st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=3), max_size=3),
+    min_size=1,
+    max_size=3,
+).filter(any)
+
+
+@given(ROWS, st.integers(1, 4), st.integers(0, 9))
+def test_tokens_keep_their_positions_labels_and_weights(rows, align, seed):
+    tokens = np.arange(1, 1 + len(rows) * 36).reshape(-1, 36)
+    targets = np.random.default_rng(seed).random(tokens.shape) < 0.7
+    expected = []
+    for number, row in enumerate(rows):
+        own = zip(tokens[number], targets[number], strict=True)
+        for span in row:
+            position = 0
+            for length in span:
+                found = [(position + i, *next(own)) for i in range(length)]
+                labelled = [token for at, token, target in found if target and at]
+                expected += [
+                    (t, at, t, 1 / len(labelled)) if t in labelled else (t, at, -100, 0)
+                    for at, t, _ in found
+                ]
+                position += length
+    examples = [[length for span in row for length in span] for row in rows]
+    padded = RowLayout.of_rows(tokens, targets, examples, [list(map(sum, row)) for row in rows])
+    for layout in (padded, padded.in_one_row(align)):
+        columns = layout.inputs, layout.positions(), layout.labels(), layout.loss_weights()
+        np.testing.assert_allclose(np.stack(columns, -1)[layout.real], expected, rtol=1e-6)
+        assert not layout.labelled[~layout.real].any()
+    assert not (layout.stops % align).any()
+
+
+def test_a_further_stop_restarts_positions_and_costs_no_label():
+    layout = RowLayout.of_rows(np.array([[5, 6, 7, 8, 9]]), None, [[4]], [[4]])
+    cut = replace(layout, stops=np.union1d(layout.stops, [2]))
+    assert cut.positions().tolist() == [[0, 1, 0, 1, 0]]
+    assert cut.span_numbers().tolist() == [[0, 0, 1, 1, 2]]
+    assert cut.labels().tolist() == [[-100, 6, 7, 8, -100]]
