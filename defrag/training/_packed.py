@@ -12,6 +12,7 @@ from torch.utils.data import Dataset
 
 from .._api.folder import Folder, PackedFolder, stored
 from .._folder.following import FollowedFolder
+from .._folder.manifest import source_names
 from .._folder.reader import Shards, StoredFolder, refuse_unlike
 from .._options.options import Attention, Exhausted
 from .._serve.attention import chosen_attention
@@ -20,7 +21,8 @@ from .._serve.order import Blend, BlendShare
 from .._support.arrays import Array, rows_by_value
 from .._support.errors import DefragError, checked_argument, log
 from .._support.files import digest_of
-from ._stream import Epoch, Sample, Stream, empty_sample, sample, worker
+from ._samples import Sample, fragments_in, padding_sample, sample_of
+from ._stream import Epoch, Stream, worker
 
 _WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time
 _STRETCH = 512
@@ -62,7 +64,7 @@ class _Corpora:
                 raise DefragError(f"{folder.path} {problem}")
         manifests = [f.manifest for f in self._folders if isinstance(f, StoredFolder)]
         self._fields = [name for manifest in manifests for name in manifest.get("fields", ())]
-        self._is_stored_blend = any("sources" in manifest for manifest in manifests)
+        self._has_sources = any(map(source_names, manifests))
         sizes = [len(folder) * folder.chunk_size // self._size for folder in self._folders]
         self._blend = Blend(sizes, weights, exhausted, seed)
         self._length = len(self._blend)
@@ -101,54 +103,47 @@ class _Corpora:
 
     def at(self, epoch: int, position: int) -> Sample:
         """Beyond the end, a sample of padding."""
-        if position >= len(self):
-            corpus, found = -1, empty_sample(self._size, self._pad_id, self._has_targets)
+        if position < len(self):
+            found = self._read(*self._source(epoch, position))
         else:
-            if self._balancer:
-                position = self._balancer.source(epoch, position, partial(self._costs_at, epoch))
-            first = position - position % self._stretch
-            if self._held is None or self._held[0] != (epoch, first):
-                stop = min(first + self._stretch, len(self))
-                self._held = (epoch, first), *self._blend.stretch(first, stop, epoch)
-            corpus, number = (int(column[position - first]) for column in self._held[1:])
-            found = self._read(self._folders[corpus], number)
-        found.data = {
-            "chunk": -1,
-            "docs": [],
-            **self._no_fields(found),
-            **found.data,
-            "epoch": epoch,
-        }
-        if self._blended or (self._is_stored_blend and corpus < 0):
-            found["corpus_idx"] = corpus
+            found = padding_sample(self._size, self._pad_id, self._has_targets, self._fields)
+            found.update(chunk=-1, docs=[])
+            if self._blended or self._has_sources:
+                found["corpus_idx"] = -1
+        found["epoch"] = epoch
         return found
 
-    def _no_fields(self, found: Sample) -> dict[str, list[None]]:
-        return {name: [None] * len(found["fragment_lens"]) for name in self._fields}
+    def _source(self, epoch: int, position: int) -> tuple[int, int]:
+        """The folder that is served at this position, and the number of its sample."""
+        if self._balancer:
+            position = self._balancer.source(epoch, position, partial(self._costs_at, epoch))
+        first = position - position % self._stretch
+        if self._held is None or self._held[0] != (epoch, first):
+            stop = min(first + self._stretch, len(self))
+            self._held = (epoch, first), *self._blend.stretch(first, stop, epoch)
+        _, corpora, numbers = self._held
+        return int(corpora[position - first]), int(numbers[position - first])
 
-    def _read(self, folder: Shards, number: int) -> Sample:
+    def _read(self, corpus: int, number: int) -> Sample:
+        folder, cut = self._folders[corpus], slice(None)
         # Parts of one chunk lie a whole pass apart, so that the stored order stays shuffled.
         part, index = divmod(number, len(folder))
+        if self._size < folder.chunk_size:
+            cut = slice(part * self._size, (part + 1) * self._size)
         shard, row = folder.locate(index)
-        chunk, own = shard[row], slice(None)
-        starts, lengths, groups = (chunk.spans[name] for name in ("offset", "length", "group"))
-        if self._size == folder.chunk_size:
-            found = sample(chunk.tokens, lengths, groups, chunk.targets)
-        else:
-            low, high = part * self._size, (part + 1) * self._size
-            own = slice(
-                np.searchsorted(starts + lengths, low, "right"), np.searchsorted(starts, high)
-            )
-            lengths = np.minimum(starts + lengths, high) - np.maximum(starts, low)
-            found = sample(
-                chunk.tokens[low:high], lengths[own], groups[own] - groups[own][:1], None
-            )
-        found.data |= {"chunk": index, "docs": chunk.spans["doc"][own].tolist()}
-        if shard.has_fields:
-            found.data |= {name: values[own] for name, values in chunk.fields.items()}
-        if self._is_stored_blend and not self._blended:
+        found, spans = (
+            sample_of(shard, row, cut),
+            shard.spans[shard.starts[row] : shard.starts[row + 1]],
+        )
+        docs = spans["doc"][fragments_in(spans, cut)].tolist()
+        found.data |= {"chunk": index, "docs": docs}
+        for name in self._fields:  # another folder of the blend may keep more
+            found.setdefault(name, [None] * len(docs))
+        if self._blended:
+            found["corpus_idx"] = corpus
+        elif self._has_sources:
             found["corpus_idx"] = (
-                int(shard.column("source")[shard.starts[row]]) if len(starts) else -1
+                int(shard.column("source")[shard.starts[row]]) if shard.loads[row] else -1
             )
         return found
 

@@ -1,6 +1,5 @@
-"""What the datasets share: samples, epochs, each rank's part of a step, and resumable state."""
+"""What the datasets share: epochs, each rank's part of a step, and resumable state."""
 
-from collections import UserDict
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,10 +10,7 @@ from torch.utils.data import IterableDataset, get_worker_info
 
 from .._support.arrays import Array
 from .._support.errors import DefragError, checked_argument, log
-
-
-class Sample(UserDict[str, Any]):
-    """Not a dict, because Trainer strips a dict's unknown keys before the collator sees them."""
+from ._samples import Sample as Sample
 
 
 def sample(tokens: Array, lengths: Array, groups: Array, targets: Array | None) -> Sample:

@@ -173,6 +173,19 @@ def test_recutting_keeps_every_token_and_boundary(packed):
         PackedDataset(packed, chunk_size=500)
 
 
+def test_a_recut_sample_and_padding_carry_the_kept_fields(pack):
+    records = [{"text": text, "tag": text[0]} for text in ("aaaa", "bbbb")]
+    folder = pack(records, 16, strategy="best-fit", keep_field="tag")
+    (a, b), tags = folder[0].spans["doc"].tolist(), folder[0].fields["tag"]
+    samples = list(PackedDataset(folder, chunk_size=4, pad_to=5))
+    assert [s["fragment_lens"] for s in samples] == [[4], [1, 3], [2], [], []]
+    assert [s["fragment_groups"] for s in samples] == [[0], [0, 1], [0], [], []]
+    assert [s["docs"] for s in samples] == [[a], [a, b], [b], [], []]
+    assert [s["tag"] for s in samples] == [tags[:1], tags, tags[1:], [], []]
+    assert [s["chunk"] for s in samples] == [0, 0, 0, 0, -1]
+    assert samples[-1]["input_ids"].tolist() == [EOS] * 4
+
+
 @settings(max_examples=30)
 @given(
     st.lists(st.tuples(st.integers(1, 60), st.integers(1, 9)), min_size=2, max_size=4),
