@@ -122,6 +122,11 @@ class Collator:
             "labels": torch.from_numpy(layout.labels()),
             "position_ids": torch.from_numpy(layout.positions()),
         }
+        # max_spans is for whole compiled graphs, which take only plain tensors.
+        if not layout.labelled.any() and self.max_spans is None:
+            from ._no_labels import NoLabels
+
+            batch["labels"] = batch["labels"].as_subclass(NoLabels)
         if self.form == "mask":
             batch["attention_mask"] = self._mask(torch.from_numpy(layout.span_numbers()))
         # With chunk attention, only padding follows a row's span, so kernels have nothing to part.

@@ -9,7 +9,7 @@ import torch
 from support import GPT2, load, tiny_model, topical
 
 import defrag
-from defrag.training import Collator, PackedDataset
+from defrag.training import Collator, Masking, PackedDataset
 
 RECORDS = topical(40, topics=8, words=(8, 20))
 
@@ -145,6 +145,65 @@ def test_trainers_first_loss_is_that_of_the_spans_alone(tmp_path, monkeypatch, r
     trainer.train()
     losses = [entry["loss"] for entry in trainer.state.log_history[:3]]
     assert losses[0] == pytest.approx(expected, abs=2e-4) and losses[2] < losses[0]
+
+
+@pytest.fixture
+def recut(pack):
+    """Samples of four tokens, of one token, and twice of none."""
+    samples = PackedDataset(pack(["abcd"], 16), chunk_size=4)
+    assert [sample["fragment_lens"] for sample in samples] == [[4], [1], [], []]
+    return samples
+
+
+@pytest.mark.parametrize("form", ["position_ids", "padding_free", "mask"])
+@pytest.mark.parametrize("kind", ["llama", "gpt2"])
+def test_a_batch_without_labels_has_no_loss_and_no_gradient(recut, form, kind):
+    model = tiny_model(kind)
+    loader = torch.utils.data.DataLoader(recut, collate_fn=Collator(form=form), num_workers=1)
+    for batch in list(loader)[1:]:
+        assert (batch["labels"] == -100).all()
+        for loss in (model(**batch).loss, model(**batch, num_items_in_batch=0).loss):
+            loss.backward()
+            assert type(loss) is torch.Tensor and loss.item() == 0
+    assert not any(weight.grad.any() for weight in model.parameters())
+
+
+def test_a_masked_batch_without_labels_has_no_loss(recut):
+    from transformers import BertConfig, BertForMaskedLM
+
+    shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
+    model = BertForMaskedLM(BertConfig(vocab_size=260, **shape))
+    collate = Collator(masking=Masking(mask_id=259, vocab_size=260, special_ids=[256]))
+    assert model(**collate([recut[1]])).loss.item() == 0
+
+
+def test_a_compiled_model_takes_a_batch_without_labels(recut):
+    model = torch.compile(tiny_model(), backend="aot_eager")
+    assert model(**Collator()([recut[2]])).loss.item() == 0
+    model = torch.compile(tiny_model(), backend="aot_eager", fullgraph=True)
+    model(**Collator(max_spans=2)([recut[2]])).loss.backward()
+    assert not any(weight.grad.any() for weight in model.parameters())
+
+
+@pytest.mark.parametrize("accumulated", [1, 4])
+def test_trainer_learns_from_the_labelled_batches_alone(recut, tmp_path, accumulated):
+    from transformers import Trainer, TrainingArguments
+
+    expected, model, text = tiny_model(), tiny_model(), torch.tensor([list(b"abcd")])
+    (loss := expected(text, labels=text).loss).backward()
+    torch.optim.SGD(expected.parameters(), 0.5).step()
+    arguments = TrainingArguments(
+        tmp_path, per_device_train_batch_size=1, per_device_eval_batch_size=1, num_train_epochs=1,
+        gradient_accumulation_steps=accumulated, optim="sgd", learning_rate=0.5, max_grad_norm=0,
+        lr_scheduler_type="constant", logging_steps=1, logging_nan_inf_filter=False, use_cpu=True,
+        save_strategy="no",
+    )  # fmt: skip
+    trainer = Trainer(model, arguments, Collator(), recut)
+    trainer.train()
+    *empty, last = sorted(entry["loss"] for entry in trainer.state.log_history[:-1])
+    assert empty == [0] * (4 // accumulated - 1) and last == pytest.approx(loss.item(), abs=1e-3)
+    torch.testing.assert_close(model.state_dict(), expected.state_dict())
+    assert np.isfinite(trainer.evaluate(recut)["eval_loss"])
 
 
 def test_pack_dataset_takes_slices_and_streams_and_can_be_saved(tmp_path, monkeypatch):
