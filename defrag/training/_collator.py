@@ -109,12 +109,21 @@ class Collator:
                 f"a sample has only {', '.join(sample)}, and so no boundaries; if Trainer stripped "
                 "them, set remove_unused_columns=False"
             )
-        given = "a sample has seq_lengths or position_ids"
         if self.attention:
-            raise DefragError(f"{given}, but its attention is already chosen")
-        if sum(lengths) != size:
-            raise DefragError(f"{given}, but they do not cover it")
-        return lengths, lengths
+            raise DefragError(
+                "a sample has seq_lengths or position_ids, but its attention is already chosen"
+            )
+        examples = lengths
+        if "doc_lengths" in sample:
+            examples = np.asarray(sample["doc_lengths"]).tolist()
+        elif self.loss_weights and len(sample.get("doc_ids", ())) != len(lengths):
+            raise DefragError(
+                "loss_weights needs a row's doc_lengths, since an attention span may hold several "
+                "examples; if Trainer stripped them, set remove_unused_columns=False"
+            )
+        if sum(lengths) != size or (self.loss_weights and sum(examples) != size):
+            raise DefragError("a sample's seq_lengths, position_ids or doc_lengths do not cover it")
+        return lengths, examples
 
     def _model_inputs(self, layout: RowLayout) -> dict[str, Any]:
         batch: dict[str, Any] = {

@@ -19,6 +19,11 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         self.model_accepts_loss_kwargs = True  # how older versions learn that the loss is scaled
 
+    def _set_signature_columns_if_needed(self) -> None:
+        """Keep the columns by which the collator tells a row's examples apart."""
+        super()._set_signature_columns_if_needed()
+        self._signature_columns: list[str] = [*{*self._signature_columns, "doc_lengths", "doc_ids"}]
+
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """The examples of a whole step. Each one's weights add up to one."""
         if any("loss_weights" not in batch for batch in batch_samples):

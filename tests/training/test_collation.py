@@ -147,6 +147,49 @@ def test_trainers_first_loss_is_that_of_the_spans_alone(tmp_path, monkeypatch, r
     assert losses[0] == pytest.approx(expected, abs=2e-4) and losses[2] < losses[0]
 
 
+ANSWERS = ["x", "yy", "zzzzzzz"]
+
+
+def rows_of_examples(attention):
+    import datasets
+
+    pairs = {"prompt": ["?"] * 3, "completion": ANSWERS}
+    rows = defrag.pack_batch(pairs, tokenizer="bytes", chunk_size=32, attention=attention)
+    return datasets.Dataset.from_dict(rows)
+
+
+@pytest.mark.parametrize(("attention", "dropped"), [("chunk", []), ("document", ["doc_lengths"])])
+def test_each_example_of_a_row_weighs_one(tmp_path, attention, dropped):
+    from transformers import TrainingArguments
+
+    from defrag.training import WeightedLossTrainer
+
+    rows = rows_of_examples(attention)
+    (lengths,), rows = rows["doc_lengths"], rows.remove_columns(dropped)
+    assert sorted(lengths) == [len(answer) + 2 for answer in ANSWERS]
+    model, batch = tiny_model(), Collator(loss_weights=True)(list(rows))
+    expected = [weight for n in lengths for weight in [0] + [1 / (n - 1)] * (n - 1)]
+    assert batch.pop("loss_weights")[0].tolist() == pytest.approx(expected)
+    losses = torch.nn.functional.cross_entropy(
+        model(**batch).logits[0, :-1], batch["labels"][0, 1:], reduction="none"
+    )
+    arguments = TrainingArguments(tmp_path, max_steps=1, use_cpu=True, save_strategy="no")
+    result = WeightedLossTrainer(model, arguments, Collator(loss_weights=True), rows).train()
+    assert result.training_loss == pytest.approx(
+        losses.detach().numpy() @ expected[1:] / 3, rel=1e-5
+    )
+
+
+def test_rows_that_do_not_tell_their_examples_apart_get_no_weights():
+    rows = rows_of_examples("chunk")
+    for dropped in (["doc_lengths"], ["doc_lengths", "doc_ids", "seq_lengths"]):
+        assert "labels" in Collator()(list(rows.remove_columns(dropped)))
+        with pytest.raises(defrag.DefragError, match="needs a row's doc_lengths"):
+            Collator(loss_weights=True)(list(rows.remove_columns(dropped)))
+    with pytest.raises(defrag.DefragError, match="do not cover it"):
+        Collator(loss_weights=True)([rows[0] | {"doc_lengths": [3]}])
+
+
 @pytest.fixture
 def recut(pack):
     """Samples of four tokens, of one token, and twice of none."""

@@ -34,9 +34,8 @@ def rows_table(batch: Chunks, attention: str, fields: Mapping[str, FieldType | N
         "position_ids": lists(layout.positions()[layout.real], rows),
         "seq_lengths": lists(layout.spans, layout.by_row),
         "doc_ids": lists(arrow.whole(batch.table["id"]).cast(pa.string()), batch.starts),
+        "doc_lengths": lists(layout.examples, batch.starts),
     }
-    if fields:
-        columns["doc_lengths"] = lists(batch.column("length"), batch.starts)
     for name, values in decoded(batch.table).items():
         columns[name] = lists(typed(values, fields[name]), batch.starts)
     return pa.table(columns)
