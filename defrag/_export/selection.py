@@ -6,8 +6,10 @@ from decimal import Decimal
 
 import numpy as np
 
+from .._folder.chunks import Chunks
 from .._folder.manifest import source_names
 from .._folder.reader import StoredFolder
+from .._serve.sources import source_of
 from .._support import arrow
 from .._support.arrays import Array, changes
 from .._support.errors import DefragError
@@ -29,29 +31,37 @@ class Size:
         return cls(int(Decimal(match[1]) * scale), match[3] + "s")
 
 
+def _sources(shard: Chunks, blended: list[str]) -> list[str]:
+    """What --per-source goes by, for each chunk that is not all padding."""
+    rows = np.flatnonzero(shard.loads)
+    if "within" in shard.table.column_names:
+        values = shard.table["within"].take(arrow.from_numbers(shard.starts[rows]))
+        return list(map(str, values.to_pylist()))
+    if blended and -1 not in (numbers := [source_of(shard, row) for row in rows]):
+        return [blended[number] for number in numbers]
+    needed = "a blend whose chunks each have one source, or a folder packed with --within"
+    raise DefragError(f"--per-source needs {needed}")
+
+
 class Selection:
     """What a selection needs to know of every chunk: a few numbers, and no tokens."""
 
     def __init__(self, folder: StoredFolder, by_source: bool) -> None:
         self.loads, self.source = np.zeros((2, len(folder)), np.int64)
         self.source_names: dict[str, int] = {}
-        blended, in_blend, shared = folder.is_blend, source_names(folder.manifest), []
+        shared = []
         for shard in folder.shards():
-            chunk, firsts = shard.column("chunk"), shard.starts[:-1][shard.loads > 0]
             self.loads[shard.numbers] = shard.loads
-            source = shard.column("source") if blended else 0 * chunk
-            # Only a cut document is in two chunks, unless a blend repeats it.
-            cut = blended | (shard.spans["length"] < shard.column("doc_length"))
-            shared.append(np.stack([source, shard.spans["doc"], chunk])[:, cut])
+            doc, chunk = shard.column("doc"), shard.column("chunk")
+            if folder.is_blend:  # which numbers documents by source, and may repeat them
+                shared.append(np.stack([shard.column("source"), doc, chunk]))
+            else:  # only a cut document is in two chunks
+                cut = shard.column("length") < shard.column("doc_length")
+                shared.append(np.stack([np.zeros_like(doc), doc, chunk])[:, cut])
             if by_source:
-                if not blended and "within" not in shard.table.column_names:
-                    needed = "a blend from 'defrag shuffle', or a folder packed with --within"
-                    raise DefragError(f"--per-source needs {needed}")
-                column = shard.table["source" if blended else "within"]
-                names = column.take(arrow.from_numbers(firsts)).to_pylist()
-                names = [in_blend[number] for number in names] if blended else names
-                known = self.source_names
-                self.source[chunk[firsts]] = [known.setdefault(str(n), len(known)) for n in names]
+                known, names = self.source_names, _sources(shard, source_names(folder.manifest))
+                numbers = [known.setdefault(name, len(known)) for name in names]
+                self.source[shard.numbers[shard.loads > 0]] = numbers
         spans = np.hstack(shared)
         source, doc, self._chunk = spans[:, np.lexsort(spans[::-1])]
         self._doc = np.cumsum(changes(source, doc))

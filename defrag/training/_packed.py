@@ -18,6 +18,7 @@ from .._options.options import Attention, Exhausted
 from .._serve.attention import chosen_attention
 from .._serve.balance import WINDOW, Balancer, attention_costs
 from .._serve.order import Blend, BlendShare
+from .._serve.sources import source_of
 from .._support.arrays import Array, rows_by_value
 from .._support.errors import DefragError, checked_argument, log
 from .._support.files import digest_of
@@ -142,9 +143,7 @@ class _Corpora:
         if self._blended:
             found["corpus_idx"] = corpus
         elif self._has_sources:
-            found["corpus_idx"] = (
-                int(shard.column("source")[shard.starts[row]]) if shard.loads[row] else -1
-            )
+            found["corpus_idx"] = source_of(shard, row)
         return found
 
 

@@ -1,7 +1,7 @@
 """Chunks as rows with the columns that TRL and Trainer read."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -11,15 +11,21 @@ import pyarrow.parquet as pq
 
 from ..._documents.kept import FieldType, decoded, typed
 from ..._folder.chunks import Chunks
+from ..._folder.manifest import source_names
 from ..._serve.layout import RowLayout
+from ..._serve.sources import source_of
 from ..._support import arrow
 from ..._support.arrays import Array, offsets_of
 from ..part import ExportFormat, Part
 
 
-def rows_table(batch: Chunks, attention: str, fields: Mapping[str, FieldType | None]) -> Any:
+def rows_table(
+    batch: Chunks,
+    attention: str,
+    fields: Mapping[str, FieldType | None],
+    sources: Sequence[str] = (),
+) -> Any:
     """No padding. `position_ids` repeats `seq_lengths` under a name that Trainer does not strip."""
-
     batch = batch if batch.loads.all() else batch.take(np.flatnonzero(batch.loads))
 
     def lists(values: Any, offsets: Array) -> Any:
@@ -36,6 +42,15 @@ def rows_table(batch: Chunks, attention: str, fields: Mapping[str, FieldType | N
         "doc_ids": lists(arrow.whole(batch.table["id"]).cast(pa.string()), batch.starts),
         "doc_lengths": lists(layout.examples, batch.starts),
     }
+    if sources:
+        names, own = (
+            pa.array(sources),
+            np.array([source_of(batch, row) for row in range(len(batch))], np.int64),
+        )
+        name = "source_name" if "source" in fields else "source"  # a kept field keeps its name
+        columns[name] = names.take(arrow.from_numbers(own, valid=own >= 0))
+        columns["corpus_idx"] = arrow.from_numbers(own)
+        columns["doc_sources"] = lists(names.take(arrow.whole(batch.table["source"])), batch.starts)
     for name, values in decoded(batch.table).items():
         columns[name] = lists(typed(values, fields[name]), batch.starts)
     return pa.table(columns)
@@ -46,20 +61,20 @@ def write_rows(
     attention: str,
     fields: Mapping[str, FieldType | None],
     open_writer: Callable[[Any], Any],
+    sources: Sequence[str] = (),
 ) -> None:
     """`open_writer` is given the schema."""
-    tables = (rows_table(batch, attention, fields) for batch in batches)
+    tables = (rows_table(batch, attention, fields, sources) for batch in batches)
     with open_writer((first := next(tables)).schema) as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)
 
 
 def parquet(part: Part) -> list[str]:
+    fields, sources = part.folder.manifest.get("fields", {}), source_names(part.folder.manifest)
     with part.open(".parquet") as file:
         open_writer = partial(pq.ParquetWriter, file, compression="zstd")
-        write_rows(
-            part.batches(), part.attention, part.folder.manifest.get("fields", {}), open_writer
-        )
+        write_rows(part.batches(), part.attention, fields, open_writer, sources)
     return [
         f"Rows have no padding, and seq_lengths gives {part.attention} attention.",
         "With TRL set packing=False, max_length=None and padding_free=True; with Trainer use our Collator.",
