@@ -68,11 +68,13 @@ class Selection:
 
     def split(self, budget: Size | None, validation: Size | None, seed: int) -> tuple[Array, Array]:
         """Masks of the training chunks and the validation chunks."""
-        rng, free = np.random.default_rng(seed), np.ones(len(self.loads), bool)
-        held_out = ~free
+        held_out = np.zeros(len(self.loads), bool)
+        if not budget and not validation:
+            return ~held_out, held_out
+        rng, free = np.random.default_rng(seed), self.loads > 0  # a removal leaves empty chunks
         if validation:
             held_out = self._pick(validation, free, rng)
-            free = ~held_out
+            free &= ~held_out
             free[self._chunk[np.isin(self._doc, self._doc[held_out[self._chunk]])]] = False
             if not held_out.any() or not free.any():
                 asked = f"{validation.amount} {validation.unit}"

@@ -187,6 +187,21 @@ def test_a_split_shares_no_document_and_a_budget_holds(pack, corpus, tmp_path, s
         defrag.export(folder, tmp_path / "c", format="bin", budget="1Btokens")
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_a_split_and_a_budget_pass_over_emptied_chunks(pack, tmp_path, seed):
+    whole = pack([{"id": name, "text": name * 7} for name in "abcdefghij"], 8)
+    defrag.remove(whole, thin := tmp_path / "thin", ids=list("abcdefg"))
+    how = {"format": "parquet", "seed": seed}
+    result = defrag.export(thin, tmp_path / "x", validation="1chunks", budget="2chunks", **how)
+    train, held_out = exported_ids(tmp_path / "x"), exported_ids(tmp_path / "x-valid")
+    assert len(held_out) == 1 and sorted(train + held_out) == [["h"], ["i"], ["j"]]
+    assert result["left_out"] == {"chunks": 7, "tokens": 0}
+    with pytest.raises(DefragError, match="but only 3"):
+        defrag.export(thin, tmp_path / "y", budget="4chunks", **how)
+    with pytest.raises(DefragError, match="one side without a chunk"):
+        defrag.export(thin, tmp_path / "y", validation="3chunks", **how)
+
+
 def test_one_output_for_each_value(pack, tmp_path):
     rows = [{**record, "lang": ["en", "../de"][i % 3 == 0]} for i, record in enumerate(topical(90))]
     result = defrag.export(
