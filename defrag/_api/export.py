@@ -88,7 +88,10 @@ def export(
     held = Size.parse("--validation", validation) if validation else None
     chunks = Selection(packed, per_source)
     train, held_out = chunks.split(most, held, seed)
-    how = attention or default_attention(has_targets), batch_size or form.batch_size, seed, masking
+    attention, batch_size = (
+        attention or default_attention(has_targets),
+        batch_size or form.batch_size,
+    )
 
     def amount(chosen: Array) -> Amount:
         return {"chunks": int(chosen.sum()), "tokens": int(chunks.loads[chosen].sum())}
@@ -106,7 +109,10 @@ def export(
                     placing.refuse_in_the_way(place, form, overwrite)
                     stems.append(place)
                     staged, path = staging / place.name, os.path.join(shown, place.name)
-                    notes += form.write(Part(packed, chosen, staged, is_validation, *how))
+                    part = Part(
+                        packed, chosen, staged, is_validation, attention, batch_size, seed, masking
+                    )
+                    notes += form.write(part)
                     size = amount(chosen)
                     outputs.append({"path": path, "split": split, "source": source or None, **size})
                 elif split == "validation":

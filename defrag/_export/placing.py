@@ -35,7 +35,7 @@ def staging(stem: Path) -> Iterator[Path]:
 
 
 def source_labels(names: Iterable[str]) -> dict[str, str]:
-    """A different, harmless end of a file name for each source."""
+    """A different, harmless end of a file name for each source. Without sources, one empty end."""
     labels: dict[str, str] = {}
     for name in sorted(names):
         label = "-" + re.sub(r"\W+", "_", name)[:60]
@@ -71,9 +71,9 @@ def _taken(stem: Path, form: ExportFormat) -> list[Path]:
 
 
 def move_in(staging: Path, stems: list[Path], form: ExportFormat) -> None:
-    for stem in stems if form.numbered else ():
-        for old in list(stem.rglob("*")):
-            if re.fullmatch(form.numbered or "", old.relative_to(stem).as_posix()):
+    if form.numbered:
+        for stem, old in [(stem, old) for stem in stems for old in stem.rglob("*")]:
+            if re.fullmatch(form.numbered, old.relative_to(stem).as_posix()):
                 old.unlink()
     for file in sorted(path for path in staging.rglob("*") if path.is_file()):
         target = stems[0].parent / file.relative_to(staging)

@@ -14,6 +14,8 @@ from .._support import arrow
 from .._support.arrays import Array, changes
 from .._support.errors import DefragError
 
+_SCALES = {"": 1, "k": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+
 
 @dataclass(frozen=True)
 class Size:
@@ -27,8 +29,7 @@ class Size:
         if not match or not Decimal(match[1]):
             examples = "500chunks or 2.5Btokens"
             raise DefragError(f"{flag} must be a size such as {examples}, not {text!r}")
-        scale = 1000 ** "_kMBT".index(match[2].replace("G", "B") or "_")
-        return cls(int(Decimal(match[1]) * scale), match[3] + "s")
+        return cls(int(Decimal(match[1]) * _SCALES[match[2]]), match[3] + "s")
 
 
 def _sources(shard: Chunks, blended: list[str]) -> list[str]:

@@ -36,7 +36,7 @@ class Balancer:
         self._held: tuple[tuple[int, int], Array] | None = None
 
     def source(self, epoch: int, position: int, costs: Callable[[int, int], Array]) -> int:
-        """Whose chunk is served at this position. costs(first, stop) gives those of the plain order."""
+        """The position in the plain order to serve here. costs(first, stop) gives that order's costs."""
         first = position - position % (WINDOW * self._step)
         whole = self._length // self._step * self._step
         if position >= whole:  # a short last step stays as it is, so that dropping it is fair
@@ -44,7 +44,7 @@ class Balancer:
         if self._held is None or self._held[0] != (epoch, first):
             window = costs(first, min(first + WINDOW * self._step, whole))
             steps = np.argsort(window, kind="stable").reshape(-1, self._step)
-            # Costly and cheap steps alternate alike in every window, so any run of steps has its share.
+            # Multiples of the golden ratio spread evenly, so any run of steps has costly and cheap ones.
             turns = np.argsort((np.arange(len(steps)) + epoch + 0.5) * _GOLDEN % 1)
             self._held = (epoch, first), first + steps[turns].ravel()
         return int(self._held[1][position - first])

@@ -13,6 +13,7 @@ from .._folder.report import Context, StoredReport, quantile
 from .._folder.shards import read_spans
 from .._options.options import ATTENTION
 from .._support import arrow
+from .._support.arrays import Array
 from .attention import default_attention, span_openers
 
 _DISTANCES = (2048, 8192, 32_768)
@@ -24,17 +25,20 @@ def contexts_of(tables: Iterable[Any], chunk_size: int, sources: int = 0) -> lis
     keys = itertools.product([None, *range(sources)], ATTENTION)
     counts: dict[tuple[int | None, str], Counter[int]] = {key: Counter() for key in keys}
     for table in tables:
-        names = ("chunk", "group", "length", "source" if sources else "chunk")
-        chunk, group, length, source = (
-            table[n] if isinstance(table, np.ndarray) else arrow.to_numbers(table[n]) for n in names
-        )
+        chunk, group, length = (_column(table, name) for name in ("chunk", "group", "length"))
         for attention in ATTENTION:
             (firsts,) = np.nonzero(span_openers(chunk, group, attention))
             lengths = np.add.reduceat(length, firsts)
             counts[None, attention].update(lengths.tolist())
             for own in range(sources):
-                counts[own, attention].update(lengths[source[firsts] == own].tolist())
+                counts[own, attention].update(
+                    lengths[_column(table, "source")[firsts] == own].tolist()
+                )
     return [_context(*key, found, chunk_size) for key, found in counts.items() if found]
+
+
+def _column(table: Any, name: str) -> Array:
+    return table[name] if isinstance(table, np.ndarray) else arrow.to_numbers(table[name])
 
 
 def _context(source: int | None, attention: str, counts: Counter[int], chunk_size: int) -> Context:
@@ -46,20 +50,25 @@ def _context(source: int | None, attention: str, counts: Counter[int], chunk_siz
 
 
 def short_context_notes(contexts: list[Context], chunk_size: int, attention: str) -> list[str]:
-    return [
-        f"The chunks have {chunk_size:,} tokens, but contexts are short"
-        + ("" if found["source"] is None else f" in source {found['source']}")
-        + f": with {attention} attention, half of the tokens lie in spans of at most "
-        f"{found['median_span']:,}, and {list(shares.values())[-1]:.1%} see more than {int([*shares][-1]):,}."
-        for found in contexts
-        if found["attention"] == attention and found["median_span"] * _SHORT <= chunk_size
-        if (shares := found["seeing_more_than"])
-    ]
+    notes = []
+    for found in contexts:
+        median, shares = found["median_span"], found["seeing_more_than"]
+        if found["attention"] == attention and median * _SHORT <= chunk_size and shares:
+            where = "" if found["source"] is None else f" in source {found['source']}"
+            distance = max(map(int, shares))
+            notes.append(
+                f"The chunks have {chunk_size:,} tokens, but contexts are short{where}: with {attention} "
+                f"attention, half of the tokens lie in spans of at most {median:,}, and "
+                f"{shares[str(distance)]:.1%} see more than {distance:,}."
+            )
+    return notes
 
 
 def with_context(report: StoredReport, folder: Path, layout: Layout, sources: int) -> StoredReport:
     """The report, with what the spans in `folder` let tokens see."""
-    size, columns = layout["chunk_size"], ["chunk", "group", "length", *["source"] * bool(sources)]
+    size, columns = layout["chunk_size"], ["chunk", "group", "length"]
+    if sources:
+        columns.append("source")
     paths = (folder / shard_file("spans", number) for number in range(shard_count(layout)))
     contexts = contexts_of((read_spans(path, columns) for path in paths), size, sources)
     notes = short_context_notes(contexts, size, default_attention(layout["has_targets"]))

@@ -56,9 +56,8 @@ class Collator:
         if self.masking and form == "position_ids":
             problem = "an encoder does not isolate spans by position_ids"
             raise DefragError(f"{problem}: use the mask form")
-        if checked_argument("align", self.align, kind=int, low=1) > 1 and (
-            form != "padding_free" or self.masking
-        ):
+        checked_argument("align", self.align, kind=int, low=1)
+        if self.align > 1 and (form != "padding_free" or self.masking):
             raise DefragError('align needs form="padding_free", and a causal model')
         if self.max_spans is not None:
             checked_argument("max_spans", self.max_spans, kind=int, low=1)

@@ -1,5 +1,6 @@
 """A Megatron-Core dataset over packed folders, for attention spans that .bin and .idx cannot carry."""
 
+import math
 from typing import Any
 
 import numpy as np
@@ -76,8 +77,8 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
 
     def __len__(self) -> int:
         """Whole epochs, as many as hold the samples asked for."""
-        size = len(self.indices)
-        return size and size * max(1, -(-int(self.num_samples or 0) // size))
+        epochs = math.ceil((self.num_samples or 0) / max(len(self.indices), 1))
+        return max(epochs, 1) * len(self.indices)
 
     def _chunks_at(self, first: int, stop: int) -> Array:
         epochs, rows = np.divmod(np.arange(first, stop), len(self.indices))

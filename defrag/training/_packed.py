@@ -251,7 +251,8 @@ class PackedStream(Stream):
         self._steps, rest = divmod(chunks, self._global_batch)
         if rest and drop_last:
             log.warning("drop_last leaves %d of %d chunks out of each epoch", rest, chunks)
-        self._steps += rest > 0 and not drop_last
+        elif rest:
+            self._steps += 1
 
     def __len__(self) -> int:
         return int(self._steps * self._batch_size)

@@ -37,7 +37,7 @@ class LengthSortedSampler(Sampler[list[int]]):
 
     def __len__(self) -> int:
         steps, rest = divmod(len(self._lengths), self._global_batch)
-        return steps + (rest >= self._ranks)
+        return steps + 1 if rest >= self._ranks else steps
 
     def __iter__(self) -> Iterator[list[int]]:
         rng = np.random.default_rng([self._seed, self._epoch])

@@ -64,24 +64,21 @@ def nanotron(part: Part) -> list[str]:
     name = re.sub(r"[\n|]", "_", part.folder.manifest["tokenizer"]["name"])
     with part.open("00000.ds.metadata") as file:
         file.write(f"{name}|{dtype.itemsize}\n{written}\n{written / 1e6:.3g} MT".encode())
-    served = {
+    advice = {
         "document": "Keep return_positions on.",
         "chunk": "Set return_positions to false.",
         "group": "It cannot give group attention: return_positions gives document attention, and without "
         "it the whole chunk attends.",
     }
     ignored = f"nanotron's run_train.py ignores the index file, and restarts positions after each id {eos}."
-    warnings = [f"{ignored} {served['group']}"] * (part.attention == "group")
+    served = f"{ignored} {advice[part.attention]}"
+    notes = [part.warning(served) if part.attention == "group" else served]
     if not (re.fullmatch(r"[\w.-]+/[\w.-]+", name) or Path(name, "tokenizer.json").is_file()):
-        advice = (
-            "put a name or folder that transformers loads on the first line of 00000.ds.metadata"
-        )
-        warnings.append(
-            f"nanotron loads the tokenizer by its name, {name!r}: if that fails, {advice}."
-        )
+        fix = "put a name or folder that transformers loads on the first line of 00000.ds.metadata"
+        loaded = f"nanotron loads the tokenizer by its name, {name!r}: if that fails, {fix}."
+        notes.append(part.warning(loaded))
     return [
-        *map(part.warning, warnings),
-        *[f"{ignored} {served[part.attention]}"] * (part.attention != "group"),
+        *notes,
         f"Set sequence_length {part.size - 1}: the reader takes windows of one token more. "
         f"Tokens have {dtype.itemsize} bytes.",
         f"datatrove's reader, if it is given no EOS id, has {part.attention} attention from the index file.",

@@ -35,19 +35,20 @@ def longalign(part: Part) -> list[str]:
                 masks.write(f"{separator}{[*offsets_of(row).tolist(), part.size]}".encode())
                 separator = ",\n"
         masks.write(b"]\n")
-    effect = (
-        "cuts them off there" if part.size > _FIRST_ROWS_END else "so ends them beyond their tokens"
-    )
-    misread = (
-        f"LongAlign's LMPackDataset takes the first 32 rows to be {_FIRST_ROWS_END} tokens long, and {effect}. "
-        f"Pack with --chunk-size {_FIRST_ROWS_END}, or set its max_length_tmp to {part.size}."
-    )
-    return [
-        *map(part.warning, [misread] * (part.size != _FIRST_ROWS_END)),
+    notes = [
         f"Train with --batch_method pack and a batch of one row of {part.size} tokens; the "
         "weights count each example alike.",
         "Its loader doubles the first 32 rows' weights, and drops the rows beyond a multiple of the GPUs.",
     ]
+    if part.size == _FIRST_ROWS_END:
+        return notes
+    is_longer = part.size > _FIRST_ROWS_END
+    effect = "cuts them off there" if is_longer else "so ends them beyond their tokens"
+    misread = (
+        f"LongAlign's LMPackDataset takes the first 32 rows to be {_FIRST_ROWS_END} tokens long, and {effect}. "
+        f"Pack with --chunk-size {_FIRST_ROWS_END}, or set its max_length_tmp to {part.size}."
+    )
+    return [part.warning(misread), *notes]
 
 
 def length_sorted(part: Part) -> list[str]:
@@ -63,23 +64,19 @@ def length_sorted(part: Part) -> list[str]:
         for layout in part.layouts("document"):
             ids, labels = layout.tokens[layout.real].astype("<i8"), layout.labels()[layout.real]
             for first, stop in pairwise(offsets_of(layout.examples).tolist()):
-                place = start + next(rows) * width * 8
+                place, padding = start + next(rows) * width * 8, width - (stop - first)
                 for file, values, fill in zip(files, (ids, labels), (0, IGNORED), strict=True):
                     file.seek(place)
-                    file.write(
-                        np.append(values[first:stop], np.full(width - stop + first, fill)).data
-                    )
+                    file.write(np.append(values[first:stop], np.full(padding, fill)).data)
                 from_first_zero = np.logical_or.accumulate(ids[first:stop] == 0)
                 lost += int((labels[first:stop][from_first_zero] != IGNORED).sum())
     misread = (
         f"LongAlign's DataCollatorForLMDataset ends a row at its first id 0, which is a real token here: up "
         f"to {lost:,} targets would be lost. Make it end rows at their last label instead."
     )
-    return [
-        *map(part.warning, [misread] * (lost > 0)),
-        f"Each row is one example. Read the rows in order, {part.batch_size} to a global batch; the "
-        "last batch may be short.",
-    ]
+    order = f"Read the rows in order, {part.batch_size} to a global batch"
+    note = f"Each row is one example. {order}; the last batch may be short."
+    return [part.warning(misread), note] if lost else [note]
 
 
 LONGALIGN = ExportFormat("longalign", longalign, carries={"labels", "attention"})

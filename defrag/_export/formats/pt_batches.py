@@ -29,12 +29,12 @@ def pt_batches(part: Part) -> list[str]:
         with part.open(f"1/{number // _FILES_PER_FOLDER:05d}/{number:08d}.pt") as file:
             torch.save(list(itertools.islice(stream, part.batch_size)), file)
     skipped = f"It will skip {crowded:,} chunks, which have more than {_MOST_EOS} tokens of id 2."
-    return [
+    notes = [
         f"Give AsyncDataset chunk_size={part.size}. It drops the labels and fragment_lens "
         "stored here, and finds boundaries by token id 2.",
         part.padding_note(),
-        *[skipped] * bool(crowded),
     ]
+    return [*notes, skipped] if crowded else notes
 
 
 PT_BATCHES = ExportFormat(
