@@ -88,10 +88,8 @@ def export(
     held = Size.parse("--validation", validation) if validation else None
     chunks = Selection(packed, per_source)
     train, held_out = chunks.split(most, held, seed)
-    attention, batch_size = (
-        attention or default_attention(has_targets),
-        batch_size or form.batch_size,
-    )
+    attention = attention or default_attention(has_targets)
+    batch_size = batch_size or form.batch_size
 
     def amount(chosen: Array) -> Amount:
         return {"chunks": int(chosen.sum()), "tokens": int(chunks.loads[chosen].sum())}

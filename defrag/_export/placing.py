@@ -72,9 +72,10 @@ def _taken(stem: Path, form: ExportFormat) -> list[Path]:
 
 def move_in(staging: Path, stems: list[Path], form: ExportFormat) -> None:
     if form.numbered:
-        for stem, old in [(stem, old) for stem in stems for old in stem.rglob("*")]:
-            if re.fullmatch(form.numbered, old.relative_to(stem).as_posix()):
-                old.unlink()
+        for stem in stems:
+            for old in list(stem.rglob("*")):
+                if re.fullmatch(form.numbered, old.relative_to(stem).as_posix()):
+                    old.unlink()
     for file in sorted(path for path in staging.rglob("*") if path.is_file()):
         target = stems[0].parent / file.relative_to(staging)
         target.parent.mkdir(parents=True, exist_ok=True)

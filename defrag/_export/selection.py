@@ -38,7 +38,7 @@ def _sources(shard: Chunks, blended: list[str]) -> list[str]:
     if "within" in shard.table.column_names:
         values = shard.table["within"].take(arrow.from_numbers(shard.starts[rows]))
         return list(map(str, values.to_pylist()))
-    if blended and -1 not in (numbers := [source_of(shard, row) for row in rows]):
+    if blended and -1 not in (numbers := [source_of(shard, row) for row in rows.tolist()]):
         return [blended[number] for number in numbers]
     needed = "a blend whose chunks each have one source, or a folder packed with --within"
     raise DefragError(f"--per-source needs {needed}")

@@ -144,7 +144,7 @@ class Collator:
         if self.form == "padding_free" or (self.form == "position_ids" and "seq_idx" in batch):
             stops = torch.from_numpy(layout.cu_seqlens(self.max_spans))
             batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = stops
-            batch["max_length_q"] = batch["max_length_k"] = int(np.diff(layout.stops).max())
+            batch["max_length_q"] = batch["max_length_k"] = int(layout.between_stops.max())
         return batch
 
     def _mask(self, span: torch.Tensor) -> torch.Tensor:

@@ -108,5 +108,5 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             "loss_mask": torch.zeros_like(trained) if index is None else trained.roll(-1),
             "position_ids": torch.from_numpy(layout.positions()[0]),
             "cu_seqlens": torch.from_numpy(layout.cu_seqlens(self.max_spans or self._size)),
-            "max_seqlen": torch.tensor(np.diff(layout.stops).max(), dtype=torch.int32),
+            "max_seqlen": torch.tensor(layout.between_stops.max(), dtype=torch.int32),
         }

@@ -19,9 +19,9 @@ class NoLabels(torch.Tensor):
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         with torch._C.DisableTorchFunctionSubclass():
-            if func in (torch.Tensor.__format__, torch.Tensor.__deepcopy__):  # nor do these
+            if func in (torch.Tensor.__format__, torch.Tensor.__deepcopy__):  # for plain ones only
                 return func(args[0].as_subclass(torch.Tensor), *args[1:])
-            if func in (torch.Tensor.div, torch.Tensor.__truediv__):
+            if func in (torch.Tensor.div, torch.Tensor.__truediv__) and len(args) == 2:
                 total, count = args
                 return func(total, count + ((total == 0) & (count == 0)), **kwargs)
             result = func(*args, **kwargs)

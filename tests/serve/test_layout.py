@@ -39,12 +39,12 @@ def test_tokens_keep_their_positions_labels_and_weights(rows, align, seed):
         columns = layout.inputs, layout.positions(), layout.labels(), layout.loss_weights()
         np.testing.assert_allclose(np.stack(columns, -1)[layout.real], expected, rtol=1e-6)
         assert not layout.labelled[~layout.real].any()
-    assert not (layout.stops % align).any()
+    assert not (layout.between_stops % align).any()
 
 
 def test_a_further_stop_restarts_positions_and_costs_no_label():
     layout = RowLayout.of_rows(np.array([[5, 6, 7, 8, 9]]), None, [[4]], [[4]])
-    cut = replace(layout, stops=np.union1d(layout.stops, [2]))
+    cut = replace(layout, between_stops=np.array([2, 2, 1]))
     assert cut.positions().tolist() == [[0, 1, 0, 1, 0]]
     assert cut.span_numbers().tolist() == [[0, 0, 1, 1, 2]]
     assert cut.labels().tolist() == [[-100, 6, 7, 8, -100]]

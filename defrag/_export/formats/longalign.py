@@ -6,6 +6,7 @@ from typing import BinaryIO
 
 import numpy as np
 
+from ..._serve.layout import joined
 from ..._serve.order import sorted_batches
 from ..._support.arrays import IGNORED, offsets_of
 from ..part import ExportFormat, Part
@@ -30,7 +31,7 @@ def longalign(part: Part) -> list[str]:
             inputs.write(np.where(layout.real, layout.tokens, 0).astype("<i8").data)
             labels.write(layout.labels().data)
             weights.write(layout.loss_weights().data)
-            for row in np.split(layout.spans, layout.by_row[1:-1]):
+            for row in layout.spans:
                 # The last entry closes the padding, also where there is none: the trainer counts on it.
                 masks.write(f"{separator}{[*offsets_of(row).tolist(), part.size]}".encode())
                 separator = ",\n"
@@ -63,7 +64,7 @@ def length_sorted(part: Part) -> list[str]:
         start = files[0].tell()
         for layout in part.layouts("document"):
             ids, labels = layout.tokens[layout.real].astype("<i8"), layout.labels()[layout.real]
-            for first, stop in pairwise(offsets_of(layout.examples).tolist()):
+            for first, stop in pairwise(offsets_of(joined(layout.examples)).tolist()):
                 place, padding = start + next(rows) * width * 8, width - (stop - first)
                 for file, values, fill in zip(files, (ids, labels), (0, IGNORED), strict=True):
                     file.seek(place)

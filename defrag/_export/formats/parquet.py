@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 from ..._documents.kept import FieldType, decoded, typed
 from ..._folder.chunks import Chunks
 from ..._folder.manifest import source_names
-from ..._serve.layout import RowLayout
+from ..._serve.layout import RowLayout, joined
 from ..._serve.sources import source_of
 from ..._support import arrow
 from ..._support.arrays import Array, offsets_of
@@ -38,15 +38,13 @@ def rows_table(
         "input_ids": lists(layout.tokens[layout.real], rows),
         "labels": lists(layout.labels()[layout.real], rows),
         "position_ids": lists(layout.positions()[layout.real], rows),
-        "seq_lengths": lists(layout.spans, layout.by_row),
+        "seq_lengths": lists(joined(layout.spans), offsets_of(list(map(len, layout.spans)))),
         "doc_ids": lists(arrow.whole(batch.table["id"]).cast(pa.string()), batch.starts),
-        "doc_lengths": lists(layout.examples, batch.starts),
+        "doc_lengths": lists(batch.column("length"), batch.starts),
     }
     if sources:
-        names, own = (
-            pa.array(sources),
-            np.array([source_of(batch, row) for row in range(len(batch))], np.int64),
-        )
+        own = np.array([source_of(batch, row) for row in range(len(batch))], np.int64)
+        names = pa.array(sources)
         name = "source_name" if "source" in fields else "source"  # a kept field keeps its name
         columns[name] = names.take(arrow.from_numbers(own, valid=own >= 0))
         columns["corpus_idx"] = arrow.from_numbers(own)

@@ -1,9 +1,7 @@
 """Numbered .pt files, for the AsyncDataset of Zhao et al."""
 
 import itertools
-from collections.abc import Iterator
-
-import numpy as np
+from collections.abc import Iterator, Sequence
 
 from ..._support.errors import require
 from ..part import ExportFormat, Part
@@ -15,14 +13,12 @@ _MOST_EOS = 65
 def pt_batches(part: Part) -> list[str]:
     torch, crowded = require("torch", "torch"), 0
 
-    def examples() -> Iterator[dict[str, list[int]]]:
+    def examples() -> Iterator[dict[str, Sequence[int]]]:
         nonlocal crowded
         for layout in part.layouts(part.attention):
             crowded += int(((layout.tokens == 2).sum(axis=1) > _MOST_EOS).sum())
-            spans = np.split(layout.spans, layout.by_row[1:-1])
-            for ids, labels, own in zip(layout.tokens, layout.labels(), spans, strict=True):
-                row = {"input_ids": ids, "labels": labels, "fragment_lens": own}
-                yield {name: values.tolist() for name, values in row.items()}
+            for ids, labels, own in zip(layout.tokens, layout.labels(), layout.spans, strict=True):
+                yield {"input_ids": ids.tolist(), "labels": labels.tolist(), "fragment_lens": own}
 
     stream = examples()
     for number in range(-(-len(part) // part.batch_size)):
