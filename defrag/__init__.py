@@ -12,11 +12,11 @@ if TYPE_CHECKING:
     from ._api.datasets import pack_batch, pack_dataset
     from ._api.defragment import DefragmentConfig, defragment
     from ._api.export import export
-    from ._api.folder import PackedFolder, verify
     from ._api.pack import pack
     from ._api.remove import remove
     from ._api.shuffle import shuffle
     from ._folder.chunks import Chunk
+    from ._packed_folder import PackedFolder, verify
 
 __all__ = [
     "Chunk", "DefragError", "DefragmentConfig", "PackedFolder", "__version__", "check_isolation",
@@ -28,10 +28,10 @@ __all__ = [
 _HOMES = {
     "Chunk": "._folder.chunks",
     "DefragmentConfig": "._api.defragment",
-    "PackedFolder": "._api.folder",
+    "PackedFolder": "._packed_folder",
     "pack_batch": "._api.datasets",
     "pack_dataset": "._api.datasets",
-    "verify": "._api.folder",
+    "verify": "._packed_folder",
 }
 
 

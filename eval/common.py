@@ -58,13 +58,24 @@ def related(result: dict[str, Any]) -> dict[str, Any]:
 def print_packings(label: str, packings: Iterable[tuple[object, dict[str, Any]]]) -> None:
     """A Markdown table, a row at a time. The first figures are those of group attention."""
     seen = ("cache_gain_over_alone", "topic_mates", "link_mates")
-    whole = ("cache_gain", "topic_mates", "link_mates", "fill", "near_duplicate_rate", "seconds")
-    names = [label, "related context", *(f"seen {key}" for key in seen), *whole, "needless cuts"]
+    whole, own = (
+        ("cache_gain", "topic_mates", "link_mates"),
+        ("fill", "near_duplicate_rate", "seconds"),
+    )
+    names = [
+        label,
+        "related context",
+        *(f"seen {key}" for key in seen),
+        *whole,
+        *own,
+        "needless cuts",
+    ]
     print(f"| {' | '.join(names).replace('_', ' ')} |\n{'|---' * len(names)}|")
     for name, row in packings:
-        group = row["attention"]["group"]
+        group, chunk = row["attention"]["group"], row["attention"]["chunk"]
         figures = [group["related_context"], *(group[key] and group[key]["mean"] for key in seen)]
-        cells = ["" if x is None else f"{x:.3f}" for x in (*figures, *(row[key] for key in whole))]
+        figures += [chunk[key] and chunk[key]["mean"] for key in whole]
+        cells = ["" if x is None else f"{x:.3f}" for x in (*figures, *(row[key] for key in own))]
         print(f"| {name} | {' | '.join(cells)} | {row['needless_cuts']:,} |", flush=True)
 
 
@@ -78,4 +89,4 @@ def tokenized(corpus: str, tokenizer: str) -> Buffer:
     """A whole corpus's tokens in memory."""
     settings = Settings.of(2, {})
     tokenizing = Tokenizing(load_tokenizer(tokenizer, settings.tokenize), settings.tokenize, 2)
-    return read_sample(corpus, settings.read, tokenizing, 1 << 62, 0).buffer
+    return read_sample(corpus, settings, tokenizing, 1 << 62).buffer

@@ -41,7 +41,7 @@ def arguments() -> argparse.Namespace:
         parser.error("--seeds must be at least 3, or the intervals mean little")
     for name in args.arms:  # so that a mistake shows before the hours of training
         try:
-            Packer.of(Settings.of(2, arms.Arm(name).options))
+            Packer(Settings.of(2, arms.Arm(name).options))
         except ValueError as error:
             parser.error(f"arm {name}: {error}")
     return args

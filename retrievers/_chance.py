@@ -11,7 +11,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from ._protocol import Array, Retriever, Search
-from ._traits import Usual, traits_of
+from ._traits import traits_of
 
 FALSE_RATE = 0.05  # of decoys that still find a relative: the usual level of significance
 _FEWEST = 64  # fragments, to estimate that from, in a buffer and in each band of lengths
@@ -33,11 +33,6 @@ def with_chance(search: Search, size: int, chance: Callable[[], Array]) -> Searc
     return _SearchWithChance(search, chance) if size >= _FEWEST else search
 
 
-def mixed_threshold(*parts: tuple[Retriever, float]) -> float:
-    total = sum(weight * retriever.threshold for retriever, weight in parts)
-    return Usual(total) if any(traits_of(retriever).by_chance for retriever, _ in parts) else total
-
-
 def mixed(search: Search, parts: Sequence[tuple[Retriever, Search, float]]) -> Search:
     """For a weighted sum of the scores of other retrievers' searches."""
     measured, fixed = [], 0.0
@@ -45,7 +40,7 @@ def mixed(search: Search, parts: Sequence[tuple[Retriever, Search, float]]) -> S
         if traits_of(retriever).by_chance and hasattr(part, "chance"):
             measured.append((part.chance, weight))
         else:
-            fixed += weight * retriever.threshold
+            fixed += weight * traits_of(retriever).threshold
     if not measured:
         return search
     return _SearchWithChance(search, lambda: np.sum([w * f() for f, w in measured], 0) + fixed)

@@ -6,10 +6,11 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ._bm25.retriever import BM25Retriever
-from ._chance import mixed, mixed_threshold
+from ._chance import mixed
 from ._dense.retriever import DenseRetriever
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
-from ._traits import traits_of
+from ._shared.candidates import best_candidates
+from ._traits import Composite
 
 _DEPTH = 4  # candidates taken from each side, for each one returned
 _UNSEEN = 0.7  # a candidate that one side did not return gets this share of that side's last score
@@ -17,7 +18,7 @@ _QUERIES_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
-class HybridRetriever:
+class HybridRetriever(Composite):
     """A pair's score is the mean of `sparse`'s and `dense`'s, the second with `dense_weight`."""
 
     name: ClassVar[str] = "hybrid"
@@ -34,27 +35,11 @@ class HybridRetriever:
     def with_embeddings(cls, **options: Any) -> "HybridRetriever":
         return cls(dense=DenseRetriever(**options))
 
-    @property
-    def threshold(self) -> float:
-        return mixed_threshold(
-            (self.sparse, 1 - self.dense_weight), (self.dense, self.dense_weight)
-        )
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        return traits_of(self.sparse).fields + traits_of(self.dense).fields
-
-    @property
-    def extra_bytes(self) -> int:
-        return traits_of(self.sparse).extra_bytes + traits_of(self.dense).extra_bytes
-
-    def prepare(self) -> None:
-        traits_of(self.sparse).prepare()
-        traits_of(self.dense).prepare()
+    def parts(self) -> list[tuple[Retriever, float]]:
+        return [(self.sparse, 1 - self.dense_weight), (self.dense, self.dense_weight)]
 
     def index(self, fragments: Fragments) -> Search:
-        weights = (self.sparse, 1 - self.dense_weight), (self.dense, self.dense_weight)
-        sides = [(side, side.index(fragments), weight) for side, weight in weights]
+        sides = [(side, side.index(fragments), weight) for side, weight in self.parts()]
 
         def fused(queries: Array, k: int, allowed: Array | None) -> tuple[Array, Array]:
             all_ids, gains, base = [], [], np.zeros((len(queries), 1), np.float32)
@@ -73,18 +58,3 @@ class HybridRetriever:
             return np.concatenate(ids), np.concatenate(scores)
 
         return mixed(search, sides)
-
-
-def best_candidates(ids: Array, scores: Array, k: int, combine: np.ufunc) -> tuple[Array, Array]:
-    """The best k in each row of candidates. The scores of one that repeats are combined."""
-    order = np.argsort(ids, axis=1, kind="stable")
-    ids, scores = np.take_along_axis(ids, order, 1), np.take_along_axis(scores, order, 1)
-    first = np.ones(ids.shape, bool)
-    first[:, 1:] = ids[:, 1:] != ids[:, :-1]
-    merged = np.zeros(ids.shape, np.float32)
-    if ids.size:
-        merged[first] = combine.reduceat(scores.ravel(), np.flatnonzero(first))
-    merged[ids < 0] = 0
-    columns = np.argsort(-merged, axis=1, kind="stable")[:, :k]
-    best = np.take_along_axis(merged, columns, 1).clip(0, 1)
-    return np.where(best > 0, np.take_along_axis(ids, columns, 1), -1), best

@@ -68,8 +68,11 @@ class Retriever(Protocol):
     """
 
     @property
-    def threshold(self) -> float:
-        """Scores lie in 0..1 and compare across queries; above this, two fragments are related."""
+    def threshold(self) -> float | None:
+        """Scores lie in 0..1 and compare across queries; above this, two fragments are related.
+
+        None leaves that to chance, as the built-in retrievers do.
+        """
 
     def index(self, fragments: Fragments) -> Search:
         """Index the fragments, and return the function that searches them."""

@@ -1,44 +1,48 @@
 """What a retriever may state about itself, and what is assumed where it does not."""
 
-import copyreg
-import numbers
-import os
-from collections.abc import Iterator, Mapping
-from pathlib import Path
-from types import FunctionType
+import dataclasses
 from typing import Any
-
-import numpy as np
-import xxhash
-
-_MOST_DEPTH = 12  # of values within values; a model's whole graph would take too long
-
-
-class Usual(float):
-    """A threshold that the user did not choose. It serves only where chance cannot be measured."""
 
 
 class Traits:
-    def __init__(self, retriever: object) -> None:
-        self._retriever, fields = retriever, getattr(retriever, "fields", ())
-        #: The record fields that it reads.
-        self.fields = (fields,) if isinstance(fields, str) else tuple(fields)
-        #: The field of links that it follows. Groups are then ordered, and buffers filled, by them.
+    def __init__(self, retriever: Any) -> None:
+        self._retriever, threshold = retriever, getattr(retriever, "threshold", None)
+        if threshold is None and isinstance(
+            stated := getattr(type(retriever), "threshold", None), float
+        ):
+            threshold = stated  # a subclass's, which the base's own default would hide
+        #: The record fields that it reads, and those of them that hold embeddings.
+        self.fields, self.vector_fields = map(self._names, ("fields", "vector_fields"))
+        #: A field of links, which defrag is to follow.
         self.link_field: str | None = getattr(retriever, "link_field", None)
         #: Bytes a fragment that its index takes beyond BM25's. By default, enough for an embedding.
         self.extra_bytes: int = getattr(retriever, "extra_bytes", 4000)
         #: Whether the `chance` of its search function, if that has one, outranks its threshold.
-        usual = isinstance(getattr(retriever, "threshold", None), Usual)
-        self.by_chance: bool = getattr(retriever, "by_chance", usual)
+        self.by_chance: bool = getattr(retriever, "by_chance", threshold is None)
+        #: The one that it was given, or else the one for buffers in which chance cannot be measured.
+        self.threshold: Any = getattr(retriever, "usual_threshold", None)
+        if threshold is not None:
+            self.threshold = threshold
+
+    def _names(self, attribute: str) -> tuple[str, ...]:
+        names = getattr(self._retriever, attribute, ())
+        return (names,) if isinstance(names, str) else tuple(names)
 
     def prepare(self) -> None:
         """Loads its model, or whatever else may fail, before any input is read."""
-        getattr(self._retriever, "prepare", type(None))()
+        if hasattr(self._retriever, "prepare"):
+            self._retriever.prepare()
 
     @property
-    def fingerprint(self) -> str:
-        """Changes whenever its answers may, so that another's unfinished work is not resumed."""
-        return digest(self._retriever)
+    def fingerprint(self) -> str | None:
+        """Changes whenever its answers may. Without one, its unfinished plans are made again."""
+        value = self._retriever
+        if value is None or isinstance(value, str | int | float):
+            return repr(value)
+        if hasattr(value, "fingerprint") or not dataclasses.is_dataclass(value):
+            return getattr(value, "fingerprint", None)
+        parts = [Traits(getattr(value, f.name)).fingerprint for f in dataclasses.fields(value)]
+        return None if None in parts else f"{type(value).__qualname__}{parts}"
 
 
 def traits_of(retriever: object) -> Traits:
@@ -46,41 +50,36 @@ def traits_of(retriever: object) -> Traits:
     return Traits(retriever)
 
 
-def digest(*values: object) -> str:
-    return xxhash.xxh3_64_hexdigest(repr(_plain(values, _MOST_DEPTH)).encode())
+class Composite:
+    """For a retriever whose score is a weighted sum of others': it has the traits of them all."""
 
+    def parts(self) -> list[tuple[Any, float]]:
+        """Those retrievers, and their weights."""
+        raise NotImplementedError
 
-def _plain(value: Any, depth: int) -> object:
-    """The value as data that is the same in every process. A path stands for its files."""
-    if value is None or isinstance(value, str | bytes | numbers.Number):
-        return type(value).__name__, value
-    if isinstance(value, os.PathLike):
-        files = filter(Path.is_file, [Path(value), *sorted(Path(value).rglob("*"))])
-        return os.fspath(value), [(f.stat().st_size, f.stat().st_mtime_ns) for f in files]
-    if isinstance(value, np.ndarray) and not value.dtype.hasobject:
-        return value.shape, value.dtype.str, xxhash.xxh3_64_hexdigest(value.ravel().view("u1").data)
-    if not depth:
-        return None
-    if isinstance(value, Mapping | set | frozenset):
-        items = value.items() if isinstance(value, Mapping) else value
-        return sorted(repr(_plain(item, depth - 1)) for item in items)
-    return [_plain(part, depth - 1) for part in _parts(value)]
+    def _traits(self) -> list[Traits]:
+        return [Traits(retriever) for retriever, _ in self.parts()]
 
+    @property
+    def threshold(self) -> float:
+        return float(sum(weight * Traits(part).threshold for part, weight in self.parts()))
 
-def _parts(value: Any) -> list[Any]:
-    if isinstance(value, list | tuple):
-        return list(value)
-    if isinstance(value, type):  # with the settings that it and its bases hold
-        held = {k: v for base in value.__mro__[::-1] for k, v in vars(base).items() if k[0] != "_"}
-        return [value.__qualname__, {k: v for k, v in held.items() if not hasattr(v, "__get__")}]
-    if isinstance(value, FunctionType):
-        closed = [cell.cell_contents for cell in value.__closure__ or ()]
-        return [value.__qualname__, value.__code__.co_code, value.__defaults__, closed]
-    if isinstance(stated := getattr(value, "fingerprint", None), str):
-        return [stated]
-    try:
-        registered = copyreg.dispatch_table.get(type(value))
-        pickled = registered(value) if registered else value.__reduce_ex__(2)
-    except Exception:  # a lock, a connection: whatever forbids pickling may raise anything
-        return [type(value), getattr(value, "__dict__", None)]
-    return [type(value), *(list(p) if isinstance(p, Iterator) else p for p in pickled)]
+    @property
+    def by_chance(self) -> bool:
+        return any(traits.by_chance for traits in self._traits())
+
+    @property
+    def fields(self) -> tuple[str, ...]:
+        return tuple(name for traits in self._traits() for name in traits.fields)
+
+    @property
+    def vector_fields(self) -> tuple[str, ...]:
+        return tuple(name for traits in self._traits() for name in traits.vector_fields)
+
+    @property
+    def extra_bytes(self) -> int:
+        return sum(traits.extra_bytes for traits in self._traits())
+
+    def prepare(self) -> None:
+        for traits in self._traits():
+            traits.prepare()

@@ -151,7 +151,7 @@ def packer(chunk_size, **options):
     from defrag._options.settings import Settings
     from defrag._plan.packer import Packer
 
-    return Packer.of(Settings.of(chunk_size, options))
+    return Packer(Settings.of(chunk_size, options))
 
 
 def planned(buffer, chunk_size, rng, **options):

@@ -9,6 +9,7 @@ from tqdm import tqdm
 
 from retrievers import Retriever
 
+from .._documents.fields import TIE, Field
 from .._evaluate.contenders import Yardstick, contenders_of, flags_of, timed_plan
 from .._evaluate.context_gain import ALONE, context_gain, load_model
 from .._evaluate.drawing import read_sample
@@ -16,15 +17,8 @@ from .._evaluate.page import write_page
 from .._evaluate.results import Comparison
 from .._evaluate.verdict import verdict
 from .._options.described import described
-from .._options.options import (
-    ATTENTION,
-    Attention,
-    CompareOptions,
-    PackOptions,
-    StrategyName,
-    StrPath,
-)
-from .._options.settings import Settings
+from .._options.options import ATTENTION, Attention, CompareOptions, StrategyName, StrPath
+from .._options.settings import OPTIONS, Settings
 from .._plan.packer import Packer
 from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
@@ -68,9 +62,10 @@ def compare(
         model_documents, attention: How many documents it scores, and under which attention modes.
         html, overwrite: A page to write, and whether it may replace one.
     """
-    pack_only = PackOptions.__annotations__.keys() - CompareOptions.__annotations__.keys()
-    for name in options.keys() & pack_only:
-        raise DefragError(f"compare has no option {name!r}; it takes strategies and retrievers")
+    for name in options.keys() & (OPTIONS.keys() - CompareOptions.__annotations__.keys()):
+        raise DefragError(
+            f"compare has no option {name!r}: it tries several ways, and writes no folder"
+        )
     if html and os.path.exists(html) and not overwrite:
         raise DefragError(f"{html} exists; choose another name, or pass --overwrite")
     if html and not Path(html).parent.is_dir():
@@ -81,9 +76,9 @@ def compare(
     scored = checked("model_documents", model_documents, kind=int, low=2)
     modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in _listed(attention)]
     settings = contenders_of(base, _listed(strategies), _listed(retrievers), link_field)
-    contenders = {name: Packer.of(own) for name, own in settings.items()}
-    fields = [name for packer in contenders.values() for name in packer.fields]
-    fields = list(dict.fromkeys(filter(None, [*fields, topic_field, link_field])))
+    contenders = {name: Packer(own) for name, own in settings.items()}
+    fields = [field for packer in contenders.values() for field in packer.fields]
+    fields += [Field(TIE, name) for name in (topic_field, link_field) if name]
     loaded = load_tokenizer(tokenizer, base.tokenize, packed_inputs(inputs))
     language_model = None
     if model is not None:
@@ -91,14 +86,13 @@ def compare(
         check_isolation(language_model)
     for packer in contenders.values():
         packer.prepare()
-    tokenizing = Tokenizing(loaded, base.tokenize, size, fields)
-    drawn = read_sample(inputs, base.read, tokenizing, most, seed)
+    tokenizing = Tokenizing(loaded, base.tokenize, size, list(dict.fromkeys(fields)))
+    drawn = read_sample(inputs, base, tokenizing, most)
     check_embeddings(base.plan, drawn.records)
 
     buffer, plans, seconds, gain = drawn.buffer, {}, {}, None
-    for note in dict.fromkeys(
-        n for packer in contenders.values() for n in packer.idle_fields(buffer)
-    ):
+    notes = (note for packer in contenders.values() for note in packer.idle_fields(buffer))
+    for note in dict.fromkeys(notes):
         log.warning("%s", note)
     for name in tqdm(contenders, "comparing", leave=False, disable=None if progress else True):
         plans[name], seconds[name] = timed_plan(contenders[name], buffer, threads)

@@ -1,10 +1,9 @@
 """Packing for Hugging Face `datasets`: a whole data set, or one batch of its `map`."""
 
-import json
 import tempfile
 from collections.abc import Mapping
 from concurrent.futures import Executor
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
@@ -12,33 +11,41 @@ from typing import TYPE_CHECKING, Annotated, Any, Unpack
 import numpy as np
 import pyarrow as pa
 
-from .._documents.buffer import Buffer
-from .._documents.kept import PREFIX, refuse_taken, type_of
+from retrievers._shared import values
+from retrievers._shared.values import FieldType
+
+from .._documents.kept import PREFIX
 from .._export.formats.parquet import rows_table, write_rows
-from .._folder.chunks import Chunks
-from .._folder.manifest import validation_folder
+from .._folder.lineage import twin_of
 from .._folder.reader import StoredFolder
-from .._folder.shards import span_table
 from .._options.described import described
-from .._options.options import ATTENTION, Attention, PackOptions, StrPath, TokenizeOptions
+from .._options.options import ATTENTION, Attention, Need, PackOptions, StrPath, TokenizeOptions
 from .._options.settings import Settings
+from .._packed_folder import stored
 from .._plan.packer import Packer
-from .._plan.plan import chunk_count, joined
-from .._read.columns import refuse_absent
+from .._plan.plan import joined
+from .._read.columns import arrow_column, is_among, refuse_absent
+from .._read.rows import Rows
 from .._read.spool import record_rows
+from .._run.gathering import Gathering
+from .._run.inheriting import Heritage
+from .._run.job import tokenizing_for
 from .._serve.attention import default_attention
-from .._support import arrow
-from .._support.arrays import Array, offsets_of
 from .._support.errors import DefragError, checked, log, require
 from .._support.files import atomic, digest_of
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizer import Tokenizer
-from .._tokenize.tokenizing import Tokenizing
-from .folder import stored
 from .pack import pack
 
 if TYPE_CHECKING:
     import datasets
+
+_TYPES: dict[FieldType, Any] = {
+    "bool": pa.types.is_boolean,
+    "int": pa.types.is_integer,
+    "float": pa.types.is_floating,
+    "json": pa.types.is_nested,
+}
 
 
 class DatasetOptions(PackOptions, total=False):
@@ -74,26 +81,21 @@ def pack_dataset(
     if isinstance(dataset, Mapping):
         if options.get("validation"):
             raise DefragError("validation holds out a part of one split: pass that split alone")
-        how: Any = {
-            "tokenizer": tokenizer,
-            "chunk_size": chunk_size,
-            "attention": attention,
-            **options,
-        }
+        one = partial(pack_dataset, tokenizer=tokenizer, chunk_size=chunk_size, attention=attention)
         places = {name: output and Path(output, str(name)) for name in dataset}
-        return library.DatasetDict(
-            {n: pack_dataset(dataset[n], output=p, **how) for n, p in places.items()}
-        )
+        splits = {name: one(dataset[name], output=places[name], **options) for name in dataset}
+        return library.DatasetDict(splits)
+    if options.get("pad_id") is not None and not output:
+        raise DefragError("pad_id has no effect without an `output`: rows have no padding")
     cache = Path(library.config.HF_DATASETS_CACHE, "defrag")
     cache.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache) as scratch:
         place = Path(output or Path(scratch, "packed"))
         folder = stored(pack(dataset, place, tokenizer=tokenizer, chunk_size=chunk_size, **options))
         rows = _as_dataset(folder, attention, cache)
-        if "split" not in folder.manifest:
+        if not (twin := twin_of(folder)):
             return rows
-        held_out = _as_dataset(stored(validation_folder(place)), attention, cache)
-    return library.DatasetDict(train=rows, validation=held_out)
+        return library.DatasetDict(train=rows, validation=_as_dataset(twin, attention, cache))
 
 
 def _as_dataset(
@@ -127,26 +129,41 @@ def pack_batch(
     settings = Settings.of(chunk_size, options)
     checked("attention", attention or "group", kind=str, choices=ATTENTION)
     settings.refuse_those_of_pack("pack_batch")
-    refuse_taken(kept := settings.write["keep_field"])
-    columns = (
-        batch.to_pydict() if isinstance(batch, pa.Table) else {name: batch[name] for name in batch}
-    )
+    settings.refuse(Need.READING | Need.PATHS | Need.ANY_FILES | Need.PADDING, "in pack_batch")
+    columns = batch.to_pydict() if isinstance(batch, pa.Table) else {n: batch[n] for n in batch}
     records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    packer = Packer.of(settings)
-    loaded = _loaded(_Asked(_identity(tokenizer), tokenizer, settings.tokenize))
-    fields = [*packer.fields, *kept, *filter(None, [settings.tokenize["id_field"]])]
-    known = {str(name).lower() for name in columns}
-    refuse_absent(
-        name for name in fields if not {name.lower(), name.lower().partition(".")[0]} & known
-    )
-    tokenizing = Tokenizing(loaded, settings.tokenize, settings.chunk_size, fields, packer.cuts)
-    buffer, ids = tokenizing.in_memory([record_rows(records, 1, from_table=True)], None)
+    key = tokenizer if isinstance(tokenizer, str | Path) else id(tokenizer)
+    packer, loaded = Packer(settings), _loaded(_Asked(key, tokenizer, settings.tokenize))
+    tokenizing = tokenizing_for(settings, Heritage(), loaded, packer)
+    refuse_absent(name for name in tokenizing.required if not is_among(name, columns))
+    store, buffer = tokenizing.in_memory([record_rows(records, 1, from_table=True)], None)
     plan = packer.plan_all(buffer, 1) if len(buffer) else joined([])
-    values = {name: [buffer.metadata[name][doc] for doc in plan["doc"]] for name in kept}
-    chunks = _in_memory(plan, buffer, settings.chunk_size, ids, values)
-    types = {name: type_of(own) for name, own in values.items()}
-    attention = attention or default_attention(buffer.targets is not None)
-    return dict(rows_table(chunks, attention, types).to_pydict())
+    plan["doc"], found = buffer.docs[plan["doc"]], store.block(0).summary["fields"]
+    kept = settings.write["keep_field"]
+    types = {n: values.common_type([found[PREFIX + n], _declared_type(batch, n)]) for n in kept}
+    chunks = Gathering(tokenizing, 0).chunks(store, plan)
+    table = rows_table(chunks, attention or default_attention(buffer.targets is not None), types)
+    return {name: _Column(table[name]) for name in table.column_names}
+
+
+class _Column(list[Any]):
+    """A list that tells Arrow its type, which `map` would else guess from the first batch's values."""
+
+    def __init__(self, column: Any) -> None:
+        super().__init__(column.to_pylist())
+        self._type = column.type
+
+    def __arrow_array__(self, type: Any = None) -> Any:
+        return pa.array(list(self), type or self._type)
+
+
+def _declared_type(batch: Any, name: str) -> FieldType | None:
+    """That of the data set's column, which also holds where this batch has only nulls."""
+    table = getattr(batch, "pa_table", batch)
+    column = arrow_column(Rows(table, "", [], 0, 0), name) if isinstance(table, pa.Table) else None
+    return next(
+        (k for k, is_so in _TYPES.items() if column is not None and is_so(column.type)), None
+    )
 
 
 @dataclass(frozen=True)
@@ -158,31 +175,6 @@ class _Asked:
     options: TokenizeOptions = field(hash=False)
 
 
-def _identity(source: TokenizerSource) -> object:
-    return source if isinstance(source, str | Path) else id(source)
-
-
 @lru_cache(maxsize=4)
 def _loaded(asked: _Asked) -> Tokenizer:
     return load_tokenizer(asked.source, asked.options)
-
-
-def _in_memory(
-    plan: Array, buffer: Buffer, size: int, ids: list[str | None], fields: Mapping[str, list[Any]]
-) -> Chunks:
-    count, texts = chunk_count(plan), {"id": [ids[doc] for doc in plan["doc"]]}
-    texts |= {
-        PREFIX + n: [json.dumps(v, default=np.ndarray.tolist) for v in own]
-        for n, own in fields.items()
-    }
-    table = span_table(plan, **{name: arrow.from_strings(own) for name, own in texts.items()})
-    starts = offsets_of(np.bincount(plan["chunk"]))
-    chunks = Chunks(np.zeros((count, size), np.uint32), None, table, starts, np.arange(count))
-    if not count:
-        return chunks
-    spans = plan["doc"], plan["start"], plan["length"]
-    chunks.tokens[chunks.real] = buffer.gather(*spans)
-    if buffer.targets is None:
-        return chunks
-    targets = chunks.padded(replace(buffer, arrays=buffer.targets).gather(*spans), 0)
-    return replace(chunks, target_bits=np.packbits(targets, axis=1))

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from retrievers import Fragments, Retriever, Search, traits_of
+from retrievers import Fragments, Retriever, Search
 
 from .._documents.buffer import OWN_ID, Buffer
 from .._options.settings import Settings
@@ -162,12 +162,14 @@ def _plan(
     if tokens.max() < 1 << 16:  # as `pack`'s kernels take them
         tokens = tokens.astype(np.uint16)
     records = Rows(entries, "<items>", range(len(entries)), 0, 0)
-    fields = {name: field_values(records, name) for name in traits_of(retriever).fields}
+    packer = Packer(Settings.of(size, {"exact": True, "retriever": retriever}))
+    assert packer.retriever is not None
+    packer.retriever = _OnItems(packer.retriever, entries)
+    fields = {field.name: field_values(records, field.name) for field in packer.fields}
     fields |= {OWN_ID: document_ids(records, None)} if fields else {}
     starts = offsets_of(lengths)[:-1]
     buffer = Buffer([tokens], 0 * rows, starts, lengths, rows, entries.pieces, fields)
-    settings = Settings.of(size, {"exact": True, "retriever": _OnItems(retriever, entries)})
-    plan = Packer.of(settings).plan_buffer(buffer, rows, np.random.default_rng(config.seed)).plan
+    plan = packer.plan_buffer(buffer, rows, np.random.default_rng(config.seed)).plan
     spans = [(entries[doc], length) for doc, length in plan[["doc", "length"]].tolist()]
     return deque(spans[first:stop] for first, stop in pairwise(chunk_starts(plan)))
 
@@ -178,7 +180,6 @@ class _OnItems:
 
     retriever: Retriever
     entries: Sequence[_Entry]
-    fingerprint = "none is needed, since nothing is resumed"
 
     def __getattr__(self, name: str) -> Any:
         """The retriever's threshold and traits."""

@@ -10,12 +10,12 @@ from .._export.selection import Selection, Size
 from .._options.described import described
 from .._options.options import ATTENTION, Attention, ExportFormatName, StrPath
 from .._options.settings import table_of
+from .._packed_folder import Folder, stored
 from .._serve.attention import default_attention
 from .._serve.masking import Masking
 from .._support.arrays import Array
 from .._support.errors import DefragError, checked
 from .._tokenize.load import stored_tokenizer, token_id
-from .folder import Folder, stored
 
 EXPORT_FORMATS = table_of("defrag._export.formats", ExportFormat, ExportFormatName)
 

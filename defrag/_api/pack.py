@@ -4,32 +4,33 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Unpack
 
-from .._documents.kept import refuse_taken
-from .._documents.sides import Sides
-from .._folder.manifest import validation_folder
-from .._folder.output import output_folder
+from .._folder.lineage import are_twins, paired, removals_of, with_twin
+from .._folder.manifest import Recipe
+from .._folder.output import Output, output_folder
 from .._folder.reader import StoredFolder
 from .._options.described import described
 from .._options.options import PackOptions, StrPath
 from .._options.settings import Settings
+from .._packed_folder import PackedFolder
 from .._plan.packer import Packer
 from .._read.bundles import bundled
+from .._read.doubles import entries_of
 from .._read.inputs import (
     Inputs,
     as_paths,
     find_sources,
-    kept_fields,
     packed_inputs,
+    refuse_unused,
     warn_of_shared_names,
 )
-from .._read.packed import is_packed
-from .._run.job import Folders, Job, recipe_of
+from .._run.inheriting import Heritage, inherit, refuse_missing
+from .._run.job import Folders, Job, recipe_of, tokenizing_for
 from .._run.stages import run_stages
 from .._run.warming import compiling_beside
 from .._run.workers import cluster, start_workers
-from .._support.errors import DefragError, flag_of, log
+from .._support.errors import DefragError
+from .._support.files import digest_of
 from .._tokenize.load import TokenizerSource, load_tokenizer
-from .folder import PackedFolder
 
 
 @described
@@ -58,58 +59,67 @@ def pack(
         executor, scheduler: Run the tasks on this executor, or on the Dask cluster at this address.
         progress: Show progress on a terminal.
     """
-    settings = Settings.of(chunk_size, options)
-    packer, sides = Packer.of(settings), Sides.of(settings)
-    refuse_taken(settings.write["keep_field"])
+    asked, path = Settings.of(chunk_size, options), Path(output)
     with (
         cluster(scheduler, executor, workers) as (executor, count),
-        output_folder(Path(output), overwrite, bool(sides)) as folder,
+        output_folder(path, overwrite) as folder,
     ):
-        loaded = load_tokenizer(tokenizer, settings.tokenize, packed := packed_inputs(inputs))
-        _check_packed(packed, len(as_paths(inputs) or ()), settings, packer, Path(output))
+        named, replaced = packed_inputs(inputs), with_twin(path)
+        packed = [own for pair in paired(named) for own in pair]
+        settings, heritage = inherit(asked, packed, len(named) < len(as_paths(inputs) or [inputs]))
+        _claim_validation(folder, packed, replaced[1:], settings, heritage)
+        packer = Packer(settings, by_source=bool(heritage.sources))
+        loaded = load_tokenizer(tokenizer, settings.tokenize, packed)
         if (pad_id := settings.pad_id(loaded.eos_id)) >= 1 << 8 * loaded.dtype.itemsize:
             raise DefragError(f"--pad-id {pad_id} does not fit the tokens' type, {loaded.dtype}")
+        tokenizing = tokenizing_for(settings, heritage, loaded, packer)
+        refuse_missing(packed, tokenizing.fields, heritage)
         packer.prepare()
-        reading = loaded.reading(settings.read, settings.chunk_size)
-        sources = find_sources(inputs, reading, folder.spool, folder.path)
+        reading = loaded.reading(settings)
+        sources = find_sources(inputs, reading, folder.spool, path, repacks=True)
+        refuse_unused(settings, inputs, sources)
         warn_of_shared_names(sources, packer.fields)
-        sources = bundled(sources)
-        if work := folder.begin(recipe := recipe_of(settings, packer, loaded, sources)):
+        sources, removed = bundled(sources), removals_of([*packed, *replaced])
+        entries = entries_of(sources, reading.digest)
+        recipe = recipe_of(settings, tokenizing, packer, entries, removed)
+        if not _is_done(folder, recipe, named) and (work := folder.begin(recipe)):
             tokens, buffers, plans = map(work.with_name, recipe["stages"])
-            job = Job(
-                Folders(tokens, buffers, plans, work), settings, loaded, packer, kept_fields(packed)
-            )
+            job = Job(Folders(tokens, buffers, plans, work), settings, heritage, loaded, packer)
             size = sum(source.size for source in sources)
             with (
                 compiling_beside(packer, loaded.dtype.name, 1 if executor else count),
                 start_workers(count, executor, size, job.stop, progress) as pool,
             ):
-                manifests = run_stages(job, recipe, sources, pool)
+                manifests = run_stages(job, recipe, sources, removed, pool)
             folder.publish(*manifests)
-    if not sides and not packed and is_packed(str(beside := validation_folder(Path(output)))):
-        log.warning("%s is from an earlier run, and may overlap the new training data", beside)
     return PackedFolder(output)
 
 
-def _check_packed(
-    folders: list[StoredFolder], inputs: int, settings: Settings, packer: Packer, output: Path
+def _claim_validation(
+    folder: Output,
+    inputs: list[StoredFolder],
+    old: list[StoredFolder],
+    settings: Settings,
+    heritage: Heritage,
 ) -> None:
-    """What would go wrong in silence with packed folders among the inputs."""
-    for name in ("id_field", "text_field", "text_template") if inputs == len(folders) > 0 else ():
-        if settings.tokenize.get(name):
-            raise DefragError(f"{flag_of(name)} has no effect on a packed folder's documents")
-    sides, named = Sides.of(settings), {folder.location.resolve() for folder in folders}
-    for folder in folders:
-        known = {name.lower() for name in ("id", *folder.manifest.get("fields", ()))}
-        for name in dict.fromkeys(filter(None, [*packer.fields, sides.field if sides else None])):
-            if not {name.lower(), name.lower().partition(".")[0]} & known:
-                problem = f"{folder.path} has no field {name!r}, only those of --keep-field"
-                if inputs == 1 or (sides and sides.field == name):
-                    raise DefragError(problem)
-                log.warning("%s", problem)
-        beside = validation_folder(folder.location).resolve()
-        if sides and "split" in folder.manifest and beside.exists() and beside not in named:
-            problem = f"the documents that {folder.path} held out are in {beside}: name that as an input too"
-            if beside == validation_folder(output).resolve():
-                raise DefragError(problem)
-            log.warning("%s", problem)
+    """The `old` validation folder is neither lost, nor left beside data that may hold its documents."""
+    for twin in old:
+        problem = f"{folder.path} holds documents out in {twin.path}"
+        if not (heritage.sides or settings.split["validation"]):
+            advice = "pass --validation again, or --validation none to train on all and delete it"
+            raise DefragError(f"{problem}: {advice}")
+        is_needed = any(are_twins(own, twin) for own in inputs)
+        if is_needed and not any(own.is_validation for own in inputs):
+            raise DefragError(f"{problem}: name that as an input too")
+    if old or (heritage.sides and not heritage.is_validation):
+        folder.claim_validation()
+
+
+def _is_done(folder: Output, recipe: Recipe, named: list[StoredFolder]) -> bool:
+    """Whether this is a repack in place that was killed when only its files were left to move in."""
+
+    def asked(job: Recipe) -> str:
+        return digest_of([job["settings"], [own for own in job["inputs"] if "packed" not in own]])
+
+    is_in_place = any(own.location.samefile(folder.path) for own in named)
+    return is_in_place and bool(folder.recovered) and asked(folder.recovered) == asked(recipe)

@@ -3,16 +3,20 @@
 import os
 from collections.abc import Iterable
 from pathlib import Path
+from typing import cast
 
-from .._folder.manifest import InputEntry, Recipe, validation_folder
-from .._folder.output import STAGED, output_folder
+from .._documents.removals import has_id, united
+from .._folder.lineage import recipe_of_copy, refuse_forgetting, removals_of, twin_of
+from .._folder.manifest import is_packed
+from .._folder.output import output_folder
+from .._folder.reader import StoredFolder
 from .._options.described import described
 from .._options.options import StrPath
+from .._packed_folder import Folder, stored
+from .._plan.counts import total
 from .._run.removing import Removed, without
 from .._support.errors import DefragError, log
 from .._support.files import digest_of
-from .._version import __version__
-from .folder import Folder, stored
 
 
 @described
@@ -20,36 +24,95 @@ def remove(
     folder: Folder,
     output: StrPath,
     *,
-    ids: str | Iterable[str | int],
+    ids: str | Iterable[str | int] = (),
+    id_files: Iterable[StrPath] = (),
     overwrite: bool = False,
     progress: bool = True,
 ) -> Removed:
     """Write the packed `folder` to `output` without the documents that have these `ids`.
 
-    Every chunk keeps its number, so a loader's saved state resumes on the result.
+    Every chunk keeps its number, so a loader's saved state resumes on the result. A validation
+    folder beside it is written in the same way, beside the output.
 
     Args:
+        id_files: Files with further ids, one a line; "-" is standard input.
         overwrite: Replace an existing output, which may be the folder itself.
         progress: Show progress on a terminal.
     """
     if isinstance(ids, os.PathLike):
-        raise DefragError("ids must be the ids themselves, not a file of them")
-    wanted = list(dict.fromkeys(map(str, [ids] if isinstance(ids, str | int) else ids)))
-    if not wanted:
+        raise DefragError("ids must be the ids themselves; a file of them goes into id_files")
+    wanted = list(map(str, [ids] if isinstance(ids, str | int) else ids))
+    files = [id_files] if isinstance(id_files, str | os.PathLike) else id_files
+    lines = [line for file in files for line in _lines(file)]
+    if not wanted + lines:
         raise DefragError("name the documents to remove, with --ids or --id")
-    with output_folder(Path(output), overwrite) as target:
-        packed = stored(folder)
-        entry = InputEntry(name=str(packed.path), bytes=0, fingerprint=digest_of(packed.manifest))
-        recipe = Recipe(
-            defrag_version=__version__, settings={"ids": digest_of(wanted)}, inputs=[entry],
-            tokenizer=packed.layout["tokenizer"], stages=[],
-        )  # fmt: skip
-        if not (work := target.begin(recipe)):
+    # The run on the training side has written this side too, so the same run on this one may repeat it.
+    is_written = is_packed(output) and is_packed(os.fspath(folder)) and stored(output).is_validation
+    is_written = is_written and stored(output).layout["job"] == stored(folder).layout["job"]
+    with output_folder(Path(output), overwrite or is_written) as target:
+        sides = list(filter(None, [first := stored(folder), twin_of(first)]))
+        if len(sides) == 2:
+            target.claim_validation()
+        wanted = list(dict.fromkeys(wanted + _meant(lines, sides)))
+        how = {
+            "ids": digest_of(wanted),
+            "files": digest_of([side.manifest["files"] for side in sides]),
+        }
+        if not target.begin(recipe_of_copy(sides, how)):
             raise DefragError(f"{output} is done: an interrupted run had already written it")
-        manifest, removed = without(packed, wanted, work / STAGED, None if progress else True)
-        target.publish(manifest)
-    if count := len(removed["unmatched"]):
-        beside = validation_folder(packed.path)
-        hint = f"; they may be in {beside}" * ("split" in manifest and beside.exists())
-        log.warning("%d of the ids match nothing%s", count, hint)
-    return removed
+        hidden = None if progress else True
+        found = [
+            without(side, set(wanted), staged, hidden)
+            for side, staged in zip(sides, target.staged, strict=True)
+        ]
+        if not found[0].manifest:
+            raise DefragError("that would remove every document")
+        if (
+            not overwrite
+            and is_written
+            and found[0].manifest["files"] != stored(output).manifest["files"]
+        ):
+            raise DefragError(
+                f"{output} already holds a packing; choose another folder, or pass --overwrite"
+            )
+        removed = united([removals_of(sides), *(outcome.removals for outcome in found)])
+        if overwrite:
+            refuse_forgetting(target.path, sides, removed)
+        matched = set[str]().union(*(outcome.matched for outcome in found))
+        manifests = [
+            outcome.manifest | {"removed": removed} for outcome in found if outcome.manifest
+        ]
+        for entry in (entry for manifest in manifests for entry in manifest["inputs"]):
+            if entry["name"] in matched:  # a file that was named by itself has its name for an id
+                entry["name"] = "(removed)"
+        target.publish(*manifests)
+    if unmatched := [name for name in wanted if name not in matched]:
+        hint = (
+            "; they may be on its other side"
+            if "split" in first.manifest and len(sides) == 1
+            else ""
+        )
+        log.warning("%d of the ids match nothing%s", len(unmatched), hint)
+    counts = total(outcome.counts for outcome in found)
+    return cast(
+        Removed, {name: counts[name] for name in Removed.__annotations__} | {"unmatched": unmatched}
+    )
+
+
+def _lines(file: StrPath) -> list[str]:
+    import click
+
+    try:
+        with click.open_file(os.fspath(file), encoding="utf-8-sig") as lines:
+            return [line.removesuffix("\n") for line in lines if line.strip()]
+    except UnicodeDecodeError as error:
+        raise DefragError(f"{file}: not valid UTF-8; save it as UTF-8") from error
+
+
+def _meant(lines: list[str], folders: list[StoredFolder]) -> list[str]:
+    """Spaces around a line are taken for a slip, unless a document has or had an id with them."""
+    spaced, removed = {line for line in lines if line != line.strip()}, removals_of(folders)
+    exact = {line for line in spaced if has_id(removed, line)}
+    for shard in (shard for folder in folders if spaced for shard in folder.shards()):
+        exact |= spaced.intersection(shard.table["id"].to_pylist())
+    return [line if line in exact else line.strip() for line in lines]

@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from .._folder.manifest import InputEntry, Recipe
+from .._documents.fields import span_bytes
+from .._folder.lineage import recipe_of_copy, refuse_forgetting, removals_of
 from .._folder.output import output_folder
-from .._folder.reader import refuse_unlike
+from .._folder.reader import StoredFolder, refuse_unlike
 from .._folder.shards import chunks_per_shard
 from .._options.options import Exhausted, StrPath
+from .._packed_folder import Folder, PackedFolder, stored
 from .._run.shuffling import reshuffle
 from .._serve.order import Blend
 from .._support.errors import DefragError, checked
 from .._support.files import digest_of
-from .._version import __version__
-from .folder import Folder, PackedFolder, stored
 
 
 def shuffle(
@@ -39,26 +39,42 @@ def shuffle(
         progress: Show progress on a terminal.
     """
     given: Any = folders if isinstance(folders, list | tuple) else [folders]
-    refuse_unlike(inputs := list(map(stored, given)), same_size=True)
-    if len(inputs) > 1 and any(folder.is_blend for folder in inputs):
-        raise DefragError("a blend cannot be blended again: name all the folders at once")
-    if len({folder.layout["job"] for folder in inputs}) < len(inputs):
-        raise DefragError("one packing is named twice; give it a larger weight instead")
-    blend, first = Blend(list(map(len, inputs)), weights, exhausted, seed), inputs[0].manifest
-    if shard_chunks is None:
-        mean = max(f.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] for f in inputs)
-        shard_chunks = chunks_per_shard(len(blend), int(mean * len(blend)), first["chunk_size"])
-    step = checked("shard_chunks", shard_chunks, kind=int, low=-(-len(blend) // 100_000))
-    shares = blend.weights.tolist()
-    how = {"seed": seed, "weights": shares, "exhausted": exhausted, "shard_chunks": step}
-    tokenizer = first["tokenizer"]
-    names = [InputEntry(name=str(f.path), bytes=0, fingerprint=f.layout["job"]) for f in inputs]
-    recipe = Recipe(
-        defrag_version=__version__, settings=how, tokenizer=tokenizer, inputs=names, stages=[]
-    )
-    manifest = first | {"job": digest_of(recipe), "chunks": len(blend), "chunks_per_shard": step}
-    manifest["shuffled"] = how
     with output_folder(Path(output), overwrite) as folder:
+        refuse_unlike(inputs := list(map(stored, given)), same_size=True)
+        if len(inputs) > 1 and any(own.is_blend for own in inputs):
+            raise DefragError("a blend cannot be blended again: name all the folders at once")
+        if len({own.layout["job"] for own in inputs}) < len(inputs):
+            raise DefragError("one packing is named twice; give it a larger weight instead")
+        refuse_forgetting(folder.path, inputs[:1] if len(inputs) == 1 else [], removals_of(inputs))
+        blend, first = Blend(list(map(len, inputs)), weights, exhausted, seed), inputs[0].manifest
+        if shard_chunks is None:
+            shard_chunks = min(_usual_shard(own, len(blend)) for own in inputs)
+        step = checked("shard_chunks", shard_chunks, kind=int, low=-(-len(blend) // 100_000))
+        how = {
+            "seed": seed,
+            "weights": blend.weights.tolist(),
+            "exhausted": exhausted,
+            "shard_chunks": step,
+        }
+        if (
+            folder.recovered
+            and inputs[0].location.samefile(output)
+            and first.get("shuffled") == how
+        ):
+            return PackedFolder(output)  # it was killed when only its files were left to move in
+        recipe = recipe_of_copy(inputs, how)
+        manifest = first | {
+            "job": digest_of(recipe),
+            "chunks": len(blend),
+            "chunks_per_shard": step,
+        }
+        manifest["shuffled"] = how
         if work := folder.begin(recipe):
             folder.publish(reshuffle(inputs, blend, manifest, work, None if progress else True))
     return PackedFolder(output)
+
+
+def _usual_shard(folder: StoredFolder, chunks: int) -> int:
+    spans = folder.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] * chunks
+    field_bytes = span_bytes((first := folder.shard(0)).table).sum() * chunks // len(first)
+    return chunks_per_shard(chunks, int(spans), int(field_bytes), folder.chunk_size)

@@ -12,7 +12,7 @@ import defrag
 
 from .._options.options import Attention, CompareOptions, Exhausted, ExportFormatName, PackOptions
 from .._options.settings import declared
-from .._support.errors import DefragError, flag_of
+from .._support.errors import flag_of
 from . import tables
 from .help import sections
 
@@ -49,7 +49,7 @@ def packing(options: type) -> Callable[[Command], Command]:
         form: dict[str, Any] = {
             "type": click.Choice(choices) if choices else str if kind is object else kind,
             "multiple": repeats,
-            "metavar": "N" if kind in (int, float) else option.metavar,
+            "metavar": None if choices else "N" if kind in (int, float) else option.metavar,
             "default": option.default,
         }
         form = {"is_flag": True} if kind is bool else form
@@ -246,13 +246,5 @@ def remove(
     folder: str, output: str, files: list[str], ids: list[str], overwrite: bool, as_json: bool
 ) -> None:
     """Take documents out of a packed folder. Every chunk keeps its number."""
-    ids = [*ids, *(name for file in files for name in _ids_in(file))]
-    _print(defrag.remove(folder, output, ids=ids, overwrite=overwrite), as_json, tables.removed)
-
-
-def _ids_in(name: str) -> list[str]:
-    try:
-        with click.open_file(name, encoding="utf-8-sig") as lines:
-            return list(filter(None, map(str.strip, lines)))
-    except UnicodeDecodeError as error:
-        raise DefragError(f"{name}: not valid UTF-8; save it as UTF-8") from error
+    removed = defrag.remove(folder, output, ids=ids, id_files=files, overwrite=overwrite)
+    _print(removed, as_json, tables.removed)

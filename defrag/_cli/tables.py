@@ -48,12 +48,9 @@ def _structure(found: "Report") -> list[str]:
     lines = (links, found["links"]), (sets, found["sets"])
     shown = [line.format_map(counts) for line, counts in lines if counts]
     if held := found["validation"]:
-        size = "validation: {documents:,} documents and {tokens:,} tokens are held out".format_map(
-            held
-        )
-        shown.append(
-            f"{size}; {len(held['near_duplicates']):,} have a near-duplicate on the training side"
-        )
+        size = f"{held['documents']:,} documents and {held['tokens']:,} tokens are held out"
+        copies = f"{len(held['near_duplicates']):,} have a near-duplicate on the training side"
+        shown.append(f"validation: {size}; {copies}")
     return shown
 
 
@@ -62,7 +59,7 @@ def _threshold(found: "Report") -> list[str]:
         return []
     if not used["by_chance"]:
         return [f"groups: scores above a fixed threshold of {used['low']:g}"]
-    fixed = ", or a fixed threshold where fragments were too few" * (used["by_chance"] < 1)
+    fixed = ", or a fixed threshold where fragments were too few" if used["by_chance"] < 1 else ""
     levels = f"mostly {used['low']:.2f} to {used['high']:.2f} by length"
     return [f"groups: scores above chance, {levels}{fixed}"]
 
@@ -143,10 +140,9 @@ def chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
     padding = chunk_size - sum(span["length"] for span in spans)
     sizes = Counter(span["group"] for span in spans)
     ((largest, most),) = sizes.most_common(1)
-    lines = [
-        f"chunk {spans[0]['chunk']}: {len(spans)} fragments, {len(sizes)} groups, {padding} padding tokens"
-        + f"; the largest is group {largest}, with {most}" * (most > 1)
-    ]
+    title = f"{len(spans)} fragments, {len(sizes)} groups, {padding} padding tokens"
+    title += f"; the largest is group {largest}, with {most}" if most > 1 else ""
+    lines = [f"chunk {spans[0]['chunk']}: {title}"]
     for span, before in zip(spans, [None, *spans], strict=False):
         opens = before is None or before["group"] != span["group"]
         if opens:

@@ -70,3 +70,21 @@ def _copy(source: Array, origins: Array, target: Array, places: Array, lengths: 
         read, written = source[origins[span] :], target[places[span] :]
         for i in range(lengths[span]):
             written[i] = read[i]
+
+
+@kernel
+def span_digests(
+    tokens: Array, targets: Array | None, origins: Array, starts: Array, lengths: Array
+) -> Array:
+    """Sums of hashes of (position, token). A document's add up to the same however it is cut."""
+    digests = np.zeros(len(lengths), np.uint64)
+    for span in range(len(lengths)):
+        for i in range(lengths[span]):
+            position = np.uint64(starts[span] + i + 1)
+            value = np.uint64(tokens[origins[span] + i]) | position << np.uint64(33)
+            if targets is not None:
+                value |= np.uint64(targets[origins[span] + i]) << np.uint64(32)
+            value = (value ^ value >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
+            value = (value ^ value >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
+            digests[span] += value ^ value >> np.uint64(31)
+    return digests

@@ -2,47 +2,27 @@
 
 import json
 from collections.abc import Iterable, Mapping
-from typing import Any, Literal
+from typing import Any
 
 import pyarrow as pa
 
-from .._support.errors import DefragError
+from retrievers._shared.values import FieldType as FieldType
+from retrievers._shared.values import common_type, restored
 
-PREFIX = "field:"  # of their columns, in blocks and in spans files
-_parsed = json.JSONDecoder(
-    parse_constant=lambda name: None if name == "NaN" else float(name)
-).decode
-FieldType = Literal["bool", "int", "float", "string", "json"]
+from .._support.errors import DefragError
+from .fields import KEPT
+
+PREFIX = f"{KEPT}:"  # of their columns
 # What samples and rows hold already, or what a trainer would take for something else.
 _TAKEN = (
     "input_ids labels targets position_ids attention_mask seq_lengths doc_ids doc_lengths docs chunk "
-    "fragment_lens fragment_groups epoch corpus_idx completion_mask assistant_masks"
+    "fragment_lens fragment_groups epoch corpus_idx source_name completion_mask assistant_masks"
 )
-_TYPES: dict[type, FieldType] = {
-    bool: "bool",
-    int: "int",
-    float: "float",
-    list: "json",
-    dict: "json",
-}
 
 
 def refuse_taken(names: Iterable[str]) -> None:
     for name in set(names) & set(_TAKEN.split()):
         raise DefragError(f"--keep-field {name}: samples use that name; rename the field")
-
-
-def type_of(values: Iterable[Any]) -> FieldType | None:
-    """None if there is no value."""
-    given = [value for value in values if value is not None]
-    if any(type(value) is int and abs(value) >> 63 for value in given):
-        return "json"
-    return common_type(_TYPES.get(kind, "string") for kind in set(map(type, given)))
-
-
-def common_type(types: Iterable[FieldType | None]) -> FieldType | None:
-    found = set(types) - {None}
-    return "float" if found == {"int", "float"} else "json" if len(found) > 1 else [*found, None][0]
 
 
 def merged(several: Iterable[Mapping[str, FieldType | None]]) -> dict[str, FieldType | None]:
@@ -55,7 +35,7 @@ def merged(several: Iterable[Mapping[str, FieldType | None]]) -> dict[str, Field
 def decoded(table: Any) -> dict[str, list[Any]]:
     """The kept fields of some rows of a spans file."""
     return {
-        name.removeprefix(PREFIX): [_parsed(text or "null") for text in table[name].to_pylist()]
+        name.removeprefix(PREFIX): restored(table[name].to_pylist())
         for name in table.column_names
         if name.startswith(PREFIX)
     }

@@ -1,8 +1,15 @@
-"""The ledger."""
+"""The ledger: where every record and token went. Only this module makes or changes one."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import Annotated, Any, TypedDict, cast, get_args
+
+import numpy as np
+
+from .._support.arrays import Array
+from .fates import Fate
+
+REMOVED = "removed"
 
 
 class Ledger(TypedDict):
@@ -28,6 +35,68 @@ def summed(ledgers: Iterable[Ledger]) -> Ledger:
             else:
                 found[key] += value
     return cast(Ledger, found)
+
+
+def of_records(
+    lengths: Array, set_aside: Collection[tuple[str, int]], truncated: Array, control_tokens: int
+) -> Ledger:
+    """Before any is placed. `set_aside` has the reason and the tokens of each such record."""
+    left_out = Counter(truncated=int(truncated.sum()))
+    for reason, tokens in set_aside:
+        left_out[reason] += tokens
+    return summed([]) | {
+        "records": len(lengths),
+        "empty_documents": int((lengths == 0).sum()) - len(set_aside),
+        "records_set_aside": Counter(reason for reason, _ in set_aside),
+        "examples_truncated": int(np.count_nonzero(truncated)),
+        "examples_with_control_tokens": control_tokens,
+        "tokens_in": int(lengths.sum()) + left_out.total(),
+        "tokens_left_out": +left_out,
+    }
+
+
+def by_fate(ledger: Ledger, fates: Array, lengths: Array, first_doc: int) -> list[Ledger]:
+    """That of the training side, which answers for all that is not placed, and the other side's."""
+    held, (gone,) = lengths[fates == Fate.HELD_OUT], np.nonzero(fates == Fate.REMOVED)
+    records, tokens = len(held), int(held.sum())
+    rest = ledger | {
+        "records": ledger["records"] - records,
+        "tokens_in": ledger["tokens_in"] - tokens,
+    }
+    spans = np.c_[first_doc + gone, 0 * gone, lengths[gone]].tolist()
+    return [_left_out(rest, REMOVED, spans), summed([]) | {"records": records, "tokens_in": tokens}]
+
+
+def placed(ledger: Ledger, tokens: int, dropped: list[list[int]]) -> Ledger:
+    """The three counts come from three different stages, so their balance is a real check."""
+    found = _left_out(ledger, "last partial chunk", dropped) | {"tokens_placed": tokens}
+    if not balances(found):
+        raise RuntimeError(f"the ledger does not balance: {found}")
+    return found
+
+
+def after_removal(ledger: Ledger, spans: list[list[int]], is_blend: bool) -> Ledger:
+    """A blend numbers its documents by source, and so lists no spans."""
+    found = _left_out(ledger, REMOVED, spans)
+    found["tokens_placed"] -= sum(length for _, _, length in spans)
+    return found | {"spans_left_out": []} if is_blend else found
+
+
+def blended(sources: Iterable[Ledger], drawn: int, tokens: int) -> Ledger:
+    """Of the sources' tokens, so many were drawn, and with repeats make so many."""
+    whole = summed(sources)
+    return whole | {
+        "tokens_in": whole["tokens_placed"],
+        "tokens_repeated": tokens - drawn,
+        "tokens_placed": tokens,
+        "tokens_left_out": +Counter({"not drawn by the blend": whole["tokens_placed"] - drawn}),
+        "spans_left_out": [],
+    }
+
+
+def _left_out(ledger: Ledger, reason: str, spans: list[list[int]]) -> Ledger:
+    tokens = {reason: sum(length for _, _, length in spans)}
+    return summed([ledger, summed([]) | {"tokens_left_out": tokens, "spans_left_out": spans}])
 
 
 def balances(ledger: Ledger) -> bool:

@@ -1,73 +1,67 @@
 """--validation: which documents are held out. A document's side follows from that document alone."""
 
 import re
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-import xxhash
 
+from retrievers._shared import values
 from retrievers._shared.kernels import kernel
-from retrievers._shared.values import value_key
 
-from .._options.settings import Settings
 from .._support.arrays import Array, mix, offsets_of, read_only, rows_by_value
 from .._support.errors import DefragError
 from .buffer import OWN_ID, Buffer
+from .fields import WAS_HELD_OUT
 
 
 @dataclass(frozen=True)
 class Sides:
     share: float
     field: str | None
+    #: Whether what a packed folder trained on stays training data. What it held out always stays so.
+    keeps_training: bool = True
 
     @classmethod
-    def of(cls, settings: Settings) -> "Sides | None":
-        given, field = settings.split["validation"], settings.split["validation_by"]
-        if given is None:
+    def of(cls, options: Mapping[str, Any]) -> "Sides | None":
+        given, field = options.get("validation"), options.get("validation_by")
+        if given in (None, "none"):
             if field:
-                raise DefragError("--validation-by needs --validation")
+                raise DefragError("--validation-by needs --validation with a share")
             return None
         match = re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?) ?(%?)", str(given))
         if not match or not 0 < (share := float(match[1]) / (100 if match[2] else 1)) < 1:
-            raise DefragError(f"--validation must be a share such as 1% or 0.01, not {given!r}")
-        return cls(share, field or settings.plan["keep_together"])
+            raise DefragError(
+                f"--validation must be a share such as 1% or 0.01, or none, not {given!r}"
+            )
+        return cls(share, field or options.get("keep_together") or None)
 
-    @property
-    def fields(self) -> list[str]:
-        return [self.field or OWN_ID]
-
-    def held_out(self, buffer: Buffer) -> Array:
+    def held_out(self, buffer: Buffer, eos_id: int) -> Array:
         """By a hash of the field's value, or else the id, or else the text. These must never change."""
-        keys = list(buffer.metadata[OWN_ID])
+        keys = buffer.metadata[OWN_ID]
         if self.field:
-            keys = [
-                _as_text(v) or key for v, key in zip(buffer.metadata[self.field], keys, strict=True)
-            ]
-        encoded = ((key or "").encode(errors="surrogatepass") for key in keys)
-        hashes = np.fromiter(map(xxhash.xxh3_64_intdigest, encoded), np.uint64, len(keys))
+            pairs = zip(buffer.metadata[self.field], keys, strict=True)
+            keys = [values.key(value) or name for value, name in pairs]
+        hashes = values.hashes(keys)
         if len(rows := np.flatnonzero([not key for key in keys])):
-            hashes[rows] = _by_content(buffer, rows)
-        held: Array = hashes / 2.0**64 < self.share
-        return held
+            hashes[rows] = _by_content(buffer.take(rows), eos_id)
+        before = np.array(
+            buffer.metadata.get(WAS_HELD_OUT.name), float
+        )  # NaN where there was no side
+        is_settled = ~np.isnan(before) if self.keeps_training else before == 1
+        return np.where(is_settled, before == 1, hashes / 2.0**64 < self.share)
 
 
-def _as_text(value: Any) -> str | None:
-    """5 and "5" are alike, so that saving a corpus as CSV moves nothing."""
-    return value if isinstance(value, str) else value_key(value)
-
-
-def _by_content(buffer: Buffer, rows: Array) -> Array:
-    """Of the decoded bytes without white space, which lossless tokenizers agree on."""
+def _by_content(buffer: Buffer, eos_id: int) -> Array:
+    """Of the decoded bytes without white space and EOS, which lossless tokenizers agree on."""
     assert buffer.pieces is not None
-    spelling = (
-        np.frombuffer(b"".join(buffer.pieces), np.uint8),
-        offsets_of(list(map(len, buffer.pieces))),
-    )
-    hashes = np.zeros(len(rows), np.uint64)
-    for number, at in rows_by_value(buffer.array_of[rows]):
-        own = buffer.starts[rows[at]], buffer.lengths[rows[at]]
-        hashes[at] = _fnv(read_only(buffer.arrays[number]), *own, *spelling)
+    letters = np.frombuffer(b"".join(buffer.pieces), np.uint8)
+    offsets, hashes = offsets_of(list(map(len, buffer.pieces))), np.zeros(len(buffer), np.uint64)
+    for number, at in rows_by_value(buffer.array_of):
+        tokens, starts, lengths = buffer.arrays[number], buffer.starts[at], buffer.lengths[at]
+        lengths = lengths - (tokens[starts + lengths - 1] == eos_id)
+        hashes[at] = _fnv(read_only(tokens), starts, lengths, letters, offsets)
     return mix(hashes)
 
 

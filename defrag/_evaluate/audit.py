@@ -4,19 +4,21 @@ Each document gets a sum of hashes of (position, token), which does not depend o
 With its spans tiling it, equal sums on both sides show that each token is there once, unchanged.
 """
 
+import json
 import tempfile
+from collections import Counter
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Annotated, TypedDict
 
 import numpy as np
 from tqdm import tqdm
 
-from retrievers._shared.kernels import kernel
-
+from .._documents.buffer import span_digests
 from .._documents.ledger import Ledger, balances, document_count
-from .._documents.sides import Sides
 from .._folder.chunks import Chunks
 from .._folder.manifest import (
+    SET_ASIDE,
     Manifest,
     is_our_name,
     record_count,
@@ -25,7 +27,7 @@ from .._folder.manifest import (
     shard_files,
 )
 from .._folder.reader import StoredFolder
-from .._options.options import ReadOptions, SplitOptions, TokenizeOptions
+from .._options.options import ReadOptions, TokenizeOptions
 from .._options.settings import Settings
 from .._plan.plan import running_in_chunk, spans
 from .._read.bundles import bundled
@@ -33,7 +35,6 @@ from .._read.inputs import Inputs, find_sources
 from .._support.arrays import Array, changes
 from .._support.errors import DefragError
 from .._support.files import describe_file
-from .._tokenize.block import Block
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.records import tokenize_rows
 
@@ -126,17 +127,13 @@ def _check_shard(shard: Chunks, manifest: Manifest, name: Path) -> None:
 
 def _add_to_documents(documents: Array, shard: Chunks, name: Path) -> Array:
     """Gives (doc, start, length) for the spans of cut documents."""
-    doc, start, length = (shard.spans[key].copy() for key in ("doc", "start", "length"))
+    doc, start, length = (shard.spans[key] for key in ("doc", "start", "length"))
     if doc.min(initial=0) < 0 or doc.max(initial=0) >= len(documents):
         raise DefragError(f"{name}: a span names a document that the input did not have")
     whole_lengths = shard.column("doc_length")
-    rows = shard.column("chunk") - shard.numbers[0]
-    origins = rows * shard.tokens.shape[1] + shard.spans["offset"]
-    targets = None if (found := shard.targets()) is None else found.view(np.uint8).ravel()
     documents["length"][doc] = whole_lengths
     np.add.at(documents["placed"], doc, length)
-    digests = _digests(shard.tokens.ravel(), targets, origins, start, length)
-    np.add.at(documents["digest"], doc, digests)
+    np.add.at(documents["digest"], doc, shard.digests(shard.targets()))
     return np.stack([doc, start, length], 1)[length < whole_lengths]
 
 
@@ -164,34 +161,37 @@ def _check_inputs(
     """Tokenized by `tokenizers` itself, so that the fast back end is audited too."""
     size, first, total = packed.chunk_size, 0, len(documents)
     left_out = np.array(packed.manifest["ledger"]["spans_left_out"], np.int64).reshape(-1, 3)
-    used = {"keep_together"}.union(
-        *(o.__annotations__ for o in (ReadOptions, TokenizeOptions, SplitOptions))
+    manifest, used = (
+        packed.manifest,
+        {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__},
     )
-    given = {name: value for name, value in packed.manifest["settings"].items() if name in used}
-    settings = Settings.of(size, given)
-    tokenizer = stored_tokenizer(packed.location, packed.layout["tokenizer"])
-    sources = find_sources(inputs, tokenizer.reading(settings.read, size), scratch, packed.path)
+    settings = Settings.of(
+        size, {n: value for n, value in manifest["settings"].items() if n in used}
+    )
+    tokenizer = stored_tokenizer(packed.location, manifest["tokenizer"])
+    # A folder from before `ties` numbered each of its inputs apart, also the two sides of one.
+    sources = find_sources(
+        inputs, tokenizer.reading(settings), scratch, packed.path, "ties" in manifest
+    )
     blocks = (read() for source in bundled(sources) for read in source.blocks())
-    sides = Sides.of(settings)
+    set_aside, absent = _set_aside(packed), Counter[str]()
     for rows in tqdm(blocks, "checking inputs", disable=hidden, leave=False):
-        found, ids = tokenize_rows(rows, tokenizer, settings.tokenize, size, fast=False)
+        found, _ = tokenize_rows(rows, tokenizer, settings.tokenize, size, False, {})
         lengths, origins = found.lengths, found.offsets[:-1].copy()
-        if sides:
-            block = Block.of(rows, found, ids, size, [])
-            block = block.with_fields(rows, filter(None, [sides.field]))
-            buffer = block.documents(tokenizer.vocabulary.pieces, sides.fields)
-            lengths[buffer.docs] *= (
-                sides.held_out(buffer) == packed.manifest["split"]["is_validation"]
-            )
         if len(own := documents[first : first + len(lengths)]) < len(lengths):
             problem = f"the folder was packed from only {total:,} records"
             raise DefragError(f"{rows.place(len(own))}: {problem}")
+        lengths[np.isin(first + np.arange(len(lengths)), set_aside)] = 0
+        if "split" in manifest:  # what it lacks is on the other side, and is counted below
+            elsewhere = (own["length"] == 0) & (lengths > 0)
+            absent.update(documents=int(elsewhere.sum()), tokens=int(lengths[elsewhere].sum()))
+            lengths[elsewhere] = 0
         if not (wrong := lengths != own["length"]).any():
             targets = None if found.targets is None else found.targets.view(np.uint8)
-            digests = _digests(found.tokens, targets, origins, 0 * lengths, lengths)
+            digests = span_digests(found.tokens, targets, origins, 0 * lengths, lengths)
             here = (left_out[:, 0] >= first) & (left_out[:, 0] < first + len(lengths))
             doc, start, length = left_out[here].T.copy()
-            gone = _digests(found.tokens, targets, origins[doc - first] + start, start, length)
+            gone = span_digests(found.tokens, targets, origins[doc - first] + start, start, length)
             np.subtract.at(digests, doc - first, gone)
             wrong = digests != own["digest"]
         if wrong.any():
@@ -206,20 +206,19 @@ def _check_inputs(
     if first != total:
         problem = f"the folder was packed from {total:,}"
         raise DefragError(f"the inputs have {first:,} records, but {problem}")
+    held: Mapping[str, object] = manifest["report"].get("validation") or {}
+    if not packed.is_validation and any(
+        count != held.get(name, 0) for name, count in absent.items()
+    ):
+        problem = "lacks {documents:,} documents with {tokens:,} tokens".format_map(absent)
+        raise DefragError(
+            f"the folder {problem}, which is not what it held out; was it repacked from others?"
+        )
 
 
-@kernel
-def _digests(
-    tokens: Array, targets: Array | None, origins: Array, starts: Array, lengths: Array
-) -> Array:
-    digests = np.zeros(len(lengths), np.uint64)
-    for span in range(len(lengths)):
-        for i in range(lengths[span]):
-            position = np.uint64(starts[span] + i + 1)
-            value = np.uint64(tokens[origins[span] + i]) | position << np.uint64(33)
-            if targets is not None:
-                value |= np.uint64(targets[origins[span] + i]) << np.uint64(32)
-            value = (value ^ value >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-            value = (value ^ value >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-            digests[span] += value ^ value >> np.uint64(31)
-    return digests
+def _set_aside(packed: StoredFolder) -> list[int]:
+    """Also for a fault in a field, which is not read here."""
+    if SET_ASIDE not in packed.manifest["files"]:
+        return []
+    with packed.checked_file(SET_ASIDE).open("rb") as file:
+        return [json.loads(line)["doc"] for line in file]

@@ -11,16 +11,16 @@ from retrievers import Fragments
 
 from .._documents.buffer import Buffer
 from .._folder.report import Context, shape
-from .._options.options import PackOptions
-from .._options.settings import Settings, declared
+from .._options.options import Need
+from .._options.settings import OPTIONS, Settings
 from .._plan.counts import tally
-from .._plan.packer import GROUPING, STRATEGIES, Packer
+from .._plan.packer import STRATEGIES, Packer
 from .._plan.plan import chunk_starts
-from .._plan.retrieval import EMBEDDING_OPTIONS, describe_retriever, embedding_parameters, embeds
+from .._plan.retrieval import describe_retriever, embeds
 from .._serve.attention import span_openers
 from .._serve.context import contexts_of
 from .._support.arrays import Array
-from .._support.errors import flag_of
+from .._support.errors import DefragError, flag_of
 from . import metrics
 from .drawing import Drawn
 from .results import Packing, Seen
@@ -32,20 +32,25 @@ _WARM_UP_DOCUMENTS = 128
 def contenders_of(
     base: Settings, strategies: list[str], retrievers: list[Any], link_field: str | None
 ) -> dict[str, Settings]:
-    embedding_parameters(base.plan, retrievers)
-    without_dense = base.but(**dict.fromkeys(EMBEDDING_OPTIONS))
+    if not any(map(embeds, retrievers)):
+        base.refuse(Need.EMBEDDINGS, "without --retriever dense or hybrid")
     found = {}
     for strategy in [*BASELINES, *strategies]:
-        plain = without_dense.but(strategy=strategy, exact=False, **dict.fromkeys(GROUPING))
-        if not STRATEGIES[strategy].retrieves:
-            found[strategy] = plain
+        own = base.but(strategy=strategy)
+        kind = STRATEGIES[strategy]
+        if not kind.retrieves:
+            found[strategy] = own.but(exact=False).without(kind.lacks(exact=False))
             continue
+        own = own.without(kind.lacks(base.plan["exact"]) & Need.FILL_TARGET)
         for retriever in retrievers:
             name = f"{strategy} ({describe_retriever(retriever)})"
             while name in found and found[name].plan["retriever"] != retriever:
                 name += "'"
-            settings = base if embeds(retriever) else without_dense
-            found[name] = settings.but(strategy=strategy, retriever=retriever)
+            settings = own if embeds(retriever) else own.without(Need.EMBEDDINGS)
+            found[name] = settings.but(retriever=retriever)
+    for name in base.needing(~Need.NOTHING):
+        if all(own.options()[name] != base.options()[name] for own in found.values()):
+            raise DefragError(f"{flag_of(name)} has no effect on any of these strategies")
     for name, settings in list(found.items()) if link_field else ():
         if STRATEGIES[settings.plan["strategy"]].retrieves:
             found[f"{name} with links"] = settings.but(link_field=link_field)
@@ -76,7 +81,7 @@ class Yardstick:
         self._link_field = links
         self._topics, self._links = metadata.get(topics or ""), metadata.get(links or "")
         #: The plan that has each document alone.
-        self.alone = Packer.of(Settings.of(size, {"strategy": "pad"})).plan_all(drawn.buffer, 1)
+        self.alone = Packer(Settings.of(size, {"strategy": "pad"})).plan_all(drawn.buffer, 1)
         self._random, self._alone = (
             metrics.cache_bits(plan, self._fragments(plan), chunk_starts(plan))
             for plan in (random, self.alone)
@@ -86,18 +91,14 @@ class Yardstick:
         fragments = self._fragments(plan)
         contexts = contexts_of([plan], self._size)
         seen = {context["attention"]: self._seen(plan, fragments, context) for context in contexts}
-        whole = seen["chunk"]
-        gain, topics, links = whole["cache_gain"]["mean"], whole["topic_mates"], whole["link_mates"]
         return {
             "name": name,
             "seconds": seconds,
-            "given_the_links": self._link_field in packer.traits.fields,
+            "given_the_links": any(field.name == self._link_field for field in packer.fields),
             **shape(tally(plan, self._size), self._size),
             **metrics.token_metrics(plan, fragments),
-            "cache_bits": float(self._random.sum()) / len(fragments.tokens) - gain,
-            "cache_gain": gain,
-            "topic_mates": topics["mean"] if topics else None,
-            "link_mates": links["mean"] if links else None,
+            "cache_bits": float(self._random.sum() / len(fragments.tokens))
+            - seen["chunk"]["cache_gain"]["mean"],
             "attention": seen,
         }
 
@@ -123,11 +124,11 @@ class Yardstick:
 def flags_of(settings: Settings, tokenizer: str) -> str:
     """What gives `pack` these settings, quoted for a shell."""
     words = ["--tokenizer", tokenizer, "--chunk-size", str(settings.chunk_size)]
-    options, defaults = settings.options(), declared(PackOptions)
+    options = settings.options()
     for name, value in options.items():
         if name == "retriever" and not isinstance(value, str):  # an object has no flag
             continue
-        if name == "strategy" or value != defaults[name].option.default:
+        if name == "strategy" or value != OPTIONS[name].option.default:
             for one in value if isinstance(value, tuple) else [value]:
                 words += [flag_of(name)] if one is True else [flag_of(name), str(one)]
     if isinstance(chosen := options["retriever"], str):

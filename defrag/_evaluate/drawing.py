@@ -1,16 +1,18 @@
 """Read a corpus once, and tokenize a uniform sample of it into memory."""
 
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from .._documents.buffer import Buffer
-from .._options.options import ReadOptions
+from .._documents.buffer import OWN_ID, Buffer
+from .._options.settings import Settings
 from .._read.bundles import bundled
-from .._read.inputs import Inputs, find_sources, names_of
-from .._read.rows import Rows, Source
+from .._read.inputs import Inputs, find_sources, names_of, refuse_unused
+from .._read.rows import Rows
+from .._read.source import Source
 from .._support.arrays import Array, random_stream
 from .._tokenize.tokenizing import Tokenizing
 
@@ -18,22 +20,25 @@ from .._tokenize.tokenizing import Tokenizing
 @dataclass(frozen=True)
 class Drawn:
     buffer: Buffer
-    ids: list[str | None]
+    ids: Sequence[str | None]
     #: How many records the input has, and how many of them were drawn.
     records: int
     drawn: int
 
 
-def read_sample(
-    inputs: Inputs, options: ReadOptions, tokenizing: Tokenizing, size: int, seed: int
-) -> Drawn:
-    reading = tokenizing.tokenizer.reading(options, tokenizing.chunk_size)
+def read_sample(inputs: Inputs, settings: Settings, tokenizing: Tokenizing, size: int) -> Drawn:
+    reading = tokenizing.tokenizer.reading(settings)
     with tempfile.TemporaryDirectory() as scratch:
         sources = find_sources(inputs, reading, Path(scratch))
-        parts, records = _draw(bundled(sources), size, random_stream(seed, "sample"))
+        refuse_unused(settings, inputs, sources)
+        parts, records = _draw(
+            bundled(sources), size, random_stream(settings.plan["seed"], "sample")
+        )
     docs = np.concatenate([np.zeros(0, np.int64), *(docs for _, docs, _ in parts)])
-    buffer, ids = tokenizing.in_memory([rows for rows, _, _ in parts], names_of(sources), docs)
-    return Drawn(buffer, ids, records, len(docs))
+    _, buffer = tokenizing.in_memory([rows for rows, _, _ in parts], names_of(sources))
+    return Drawn(
+        replace(buffer, docs=docs[buffer.docs]), buffer.metadata[OWN_ID], records, len(docs)
+    )
 
 
 # Some rows, their numbers in the input, and their random keys.

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from retrievers import Fragments
+from retrievers._shared import values
 from retrievers._shared.kernels import kernel, signed
 
 from .._plan.duplicates import Duplicates
@@ -69,15 +70,14 @@ def link_mates(
     plan: Array, starts: Array, links: Sequence[Any], ids: Sequence[str | None]
 ) -> Estimate | None:
     """The share of documents that link to one at hand, and have such a one in their span."""
-    row_of = {name: row for row, name in enumerate(ids)}
+    row_of = {values.key(name): row for row, name in reversed(list(enumerate(ids)))}
     targets = [{row_of[name] for name in _labels(value) if name in row_of} for value in links]
     hits = {doc for docs in _members(plan, starts) for doc in docs if (targets[doc] & docs) - {doc}}
     return _share(hits, targets)
 
 
 def _labels(value: Any) -> set[str]:
-    values = value if isinstance(value, list) else [value]
-    return {str(one) for one in values if one not in (None, "")}
+    return set(filter(None, map(values.key, values.listed(value))))
 
 
 def _members(plan: Array, starts: Array) -> Iterator[set[int]]:
@@ -90,8 +90,8 @@ def _share(hits: set[int], labels: Sequence[set[Any]]) -> Estimate | None:
     return estimate(found, np.ones(len(found))) if len(found) else None
 
 
-def _mean(values: list[float]) -> float | None:
-    return float(np.mean(values)) if values else None
+def _mean(found: list[float]) -> float | None:
+    return float(np.mean(found)) if found else None
 
 
 def cache_bits(plan: Array, fragments: Fragments, starts: Array) -> Array:

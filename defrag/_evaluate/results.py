@@ -30,11 +30,8 @@ class Packing(Shape, TokenMetrics):
     name: Annotated[str, "Its strategy and retriever."]
     seconds: Annotated[float, "To retrieve and plan."]
     given_the_links: Annotated[bool, "Whether it was packed by the links that it is scored on."]
-    attention: Annotated[dict[str, Seen], "By mode. The figures below are of whole chunks."]
+    attention: Annotated[dict[str, Seen], "By mode."]
     cache_bits: Annotated[float, "Bits a token of a cache model that restarts in each chunk."]
-    cache_gain: Annotated[float, "Cache bits saved against random packing."]
-    topic_mates: Annotated[float | None, "Share of documents in a chunk with one of their topic."]
-    link_mates: Annotated[float | None, "The same with one that they link to."]
 
 
 class Gain(TypedDict):

@@ -73,7 +73,9 @@ def comparison_tables(result: "Comparison") -> dict[str, Table]:
     tables = {caption: figures_table(corner, [(_title(p), p) for p in packings])}
     for mode in sorted(packings[0]["attention"], key=lambda mode: mode != default):
         columns = [(_title(p), context_cells(p["attention"][mode])) for p in packings]
-        caption = f"What tokens see with {mode} attention" + ", the default" * (mode == default)
+        caption = (
+            f"What tokens see with {mode} attention{', the default' if mode == default else ''}"
+        )
         tables[caption] = figures_table("", columns, _SEEN)
     if gain := result["context_gain"]:
         caption = (
@@ -85,7 +87,7 @@ def comparison_tables(result: "Comparison") -> dict[str, Table]:
 
 
 def _title(packing: "Packing") -> str:
-    return packing["name"] + "*" * packing["given_the_links"]
+    return packing["name"] + ("*" if packing["given_the_links"] else "")
 
 
 def _gain_cells(row: "Gain") -> list[str]:

@@ -9,7 +9,6 @@ import numpy as np
 from .._folder.chunks import Chunks
 from .._folder.manifest import source_names
 from .._folder.reader import StoredFolder
-from .._serve.sources import source_of
 from .._support import arrow
 from .._support.arrays import Array, changes
 from .._support.errors import DefragError
@@ -38,9 +37,9 @@ def _sources(shard: Chunks, blended: list[str]) -> list[str]:
     if "within" in shard.table.column_names:
         values = shard.table["within"].take(arrow.from_numbers(shard.starts[rows]))
         return list(map(str, values.to_pylist()))
-    if blended and -1 not in (numbers := [source_of(shard, row) for row in rows.tolist()]):
-        return [blended[number] for number in numbers]
-    needed = "a blend whose chunks each have one source, or a folder packed with --within"
+    if blended:
+        return [blended[number] for number in shard.sources(rows)]
+    needed = "a blend from 'defrag shuffle', or a folder packed with --within"
     raise DefragError(f"--per-source needs {needed}")
 
 

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._documents import kept
+from .._documents.buffer import span_digests
 from .._plan.plan import SPAN_DTYPE, spans
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, ranges, read_only
@@ -73,6 +74,11 @@ class Chunks:
     def column(self, name: str) -> Array:
         return arrow.to_numbers(self.table[name])
 
+    def sources(self, rows: Array) -> Array:
+        """In a blend, the folder that each of these chunks came from. They must have spans."""
+        found: Array = self.column("source")[self.starts[rows]]
+        return found
+
     def plan(self) -> Array:
         """A column that an older folder lacks is 0."""
         names = set(SPAN_DTYPE.names or ()) & set(self.table.column_names)
@@ -109,3 +115,14 @@ class Chunks:
         rows = np.full(self.tokens.shape, fill, values.dtype)
         rows[self.real] = values
         return rows
+
+    def digests(self, targets: Array | None) -> Array:
+        """Of each span's tokens, and perhaps their `targets`."""
+        corners = np.repeat(np.arange(len(self)), np.diff(self.starts)) * self.tokens.shape[1]
+        own = (
+            corners + self.spans["offset"],
+            self.spans["start"].copy(),
+            self.spans["length"].copy(),
+        )
+        flags = None if targets is None else targets.view(np.uint8).ravel()
+        return span_digests(self.tokens.ravel(), flags, *own)

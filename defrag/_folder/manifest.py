@@ -1,12 +1,15 @@
 """The manifest, and the names of a packed folder's files."""
 
+import itertools
 import os
 import re
 from pathlib import Path
 from typing import Any, NotRequired, TypedDict, cast, get_origin, is_typeddict
 
-from .._documents.kept import FieldType
+from retrievers._shared.values import FieldType
+
 from .._documents.ledger import Ledger
+from .._documents.removals import Removals
 from .._support.errors import DefragError
 from .._support.files import Checksum, read_json
 from .report import StoredReport
@@ -50,6 +53,10 @@ class InputEntry(TypedDict):
     fingerprint: str
     id_prefix: NotRequired[str]
     packed: NotRequired[bool]
+    #: With --limit: the block and the row at which reading ended.
+    until: NotRequired[list[int]]
+    #: A digest of the options that it was read with.
+    reading: NotRequired[str]
 
 
 class Recipe(TypedDict):
@@ -82,32 +89,37 @@ class Split(TypedDict):
     records: int
 
 
-class BlendSource(TypedDict):
-    """A folder in a blend. It also has its shares."""
+class PackRun(TypedDict):
+    """What one run of `pack` made: a folder, or a source of a blend."""
 
-    folder: str
-    settings: dict[str, object]
+    settings: dict[str, Any]
     ledger: Ledger
     split: NotRequired[Split]
+    #: The field of each option that ties documents. The spans hold their values.
+    ties: NotRequired[dict[str, str]]
 
 
-class Manifest(Layout):
+class BlendSource(PackRun):
+    """It also has its shares. Once the blend is repacked, only `folder` is left."""
+
+    folder: str
+
+
+class Manifest(Layout, PackRun):
     format_version: int
     defrag_version: str
-    settings: dict[str, object]
     inputs: list[InputEntry]
-    ledger: Ledger
     report: StoredReport
     files: dict[str, Checksum]
     shuffled: NotRequired[dict[str, object]]
     sources: NotRequired[list[BlendSource]]
-    split: NotRequired[Split]
     fields: NotRequired[dict[str, FieldType | None]]
+    removed: NotRequired[Removals]
 
 
-def record_count(manifest: Manifest | BlendSource) -> int:
+def record_count(run: PackRun) -> int:
     """Its documents' numbers lie below this."""
-    return manifest["split"]["records"] if "split" in manifest else manifest["ledger"]["records"]
+    return run["split"]["records"] if "split" in run else run["ledger"]["records"]
 
 
 def source_names(manifest: Manifest) -> list[str]:
@@ -119,6 +131,13 @@ def source_names(manifest: Manifest) -> list[str]:
 
 def validation_folder(path: Path) -> Path:
     return Path(f"{os.path.abspath(path)}-valid")
+
+
+def is_packed(name: str | os.PathLike[str]) -> bool:
+    """Also one that is damaged, so that opening it says so."""
+    path = Path(name)
+    shards = itertools.chain(path.glob("chunks-0*.npy"), path.glob("spans-0*.parquet"))
+    return os.path.isfile(path / MANIFEST) and any(shards)
 
 
 def shard_file(kind: str, shard: int) -> str:

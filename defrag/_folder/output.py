@@ -43,7 +43,8 @@ _OLD_MANIFEST = "old-manifest.json"
 
 
 @contextmanager
-def output_folder(path: Path, overwrite: bool, validated: bool = False) -> Iterator["Output"]:
+def output_folder(path: Path, overwrite: bool) -> Iterator["Output"]:
+    """Open packed inputs only within this: it finishes an interrupted run's move into `path`."""
     if path.exists() and not path.is_dir():
         raise DefragError(f"{path} exists and is not a folder")
     created = not path.exists()
@@ -53,7 +54,7 @@ def output_folder(path: Path, overwrite: bool, validated: bool = False) -> Itera
         lock.acquire(timeout=1)  # a reader that follows the folder may hold it for a moment
     except filelock.Timeout as error:
         raise DefragError(f"another run is writing to {path}") from error
-    output = Output(path, overwrite, validated)
+    output = Output(path, overwrite)
     try:
         output.prepare()
         yield output
@@ -81,21 +82,28 @@ def shard_marker(work: Path, shard: int) -> Path:
 
 
 class Output:
-    def __init__(self, path: Path, overwrite: bool, validated: bool) -> None:
+    def __init__(self, path: Path, overwrite: bool) -> None:
         self.path, self._overwrite = path, overwrite
-        self._places = [path, validation_folder(path)][: 1 + validated]
+        self._places = [path]
         self._root = path.absolute() / WORK
         self.spool = self._root / "spool"
         self.work: Path | None = None
         self._job: Recipe | None = None
-        self._recovered: Any = None
+        #: The job of an interrupted run that had only its files left to move in.
+        self.recovered: Any = None
 
     def prepare(self) -> None:
         if (self._root / _PUBLISHING).exists():
             self._recover()
-        if self._recovered is None:
+        if self.recovered is None:
             self._refuse_existing()
         self.spool.mkdir(parents=True, exist_ok=True)
+
+    def claim_validation(self) -> None:
+        """DIR-valid is replaced along with DIR, or deleted if there is no new one."""
+        self._places = [self.path, validation_folder(self.path)]
+        if self.recovered is None:
+            self._refuse_existing()
 
     def _recover(self) -> None:
         """Finish moving the files in. If one is damaged, take them all back instead."""
@@ -104,14 +112,12 @@ class Output:
             _is_whole(self._root / staged, place, files)
             for staged, place, files in self._moves(marker)
         ):
-            self._recovered = marker["job"]
-            self._move_in(self._root / digest_of(self._recovered) / STAGED)
+            self.recovered = marker["job"]
+            self._move_in(self._root / digest_of(self.recovered) / STAGED, len(marker["files"]))
             return
-        log.warning(
-            "the files that were being moved into %s are damaged; making them again", self.path
-        )
-        self._overwrite = True
-        for place in self._places:
+        log.warning("the files on their way into %s are damaged; making them again", self.path)
+        self._overwrite, is_split = True, any(self._root.glob(f"*/{VALID}/{STAGED}"))
+        for place in [self.path, validation_folder(self.path)] if is_split else [self.path]:
             for entry in place.glob("*"):
                 if is_our_name(entry.name) or entry.name == MANIFEST:
                     entry.unlink()
@@ -135,8 +141,8 @@ class Output:
     def begin(self, job: Recipe) -> Path | None:
         """The folder for this job's work; None if an interrupted run turned out to have done it."""
         name, self._job = digest_of(job), job
-        if self._recovered is not None:
-            if digest_of(self._recovered) == name:
+        if self.recovered is not None:
+            if digest_of(self.recovered) == name:
                 return None
             self._refuse_existing()
         if old := load_value(self._root / JOB):
@@ -149,11 +155,8 @@ class Output:
                     "restore them to resume, or go on with --overwrite"
                 )
             elif {*old["stages"]} & {*job["stages"]}:
-                log.warning(
-                    "resuming the unfinished work in %s; keeping what tokens still hold, though %s",
-                    self.path,
-                    changed,
-                )
+                kept = f"keeping what tokens still hold, though {changed}"
+                log.warning("resuming the unfinished work in %s; %s", self.path, kept)
             else:
                 log.warning("starting again: %s", changed)
         for stale in self._root.iterdir():
@@ -161,21 +164,24 @@ class Output:
                 _remove(stale)
         save_value(self._root / JOB, job)
         self.work = self._root / name
-        for folder in (self.work / STAGED, *(self._root / stage for stage in job["stages"])):
+        for folder in (*self.staged, *(self._root / stage for stage in job["stages"])):
             folder.mkdir(parents=True, exist_ok=True)
         return self.work
 
+    @property
+    def staged(self) -> list[Path]:
+        """Where the new folder is built, and its validation folder if that was claimed."""
+        assert self.work is not None
+        return [self.work / STAGED, self.work / VALID / STAGED][: len(self._places)]
+
     def publish(self, *manifests: Manifest) -> None:
         """The folder's own, and perhaps that of its validation folder."""
-        assert self.work is not None
-        files, work, self.work = [], self.work, None
-        for staged, manifest in zip(
-            (work / STAGED, work / VALID / STAGED), manifests, strict=False
-        ):
+        files, folders, self.work = [], self.staged, None
+        for staged, manifest in zip(folders, manifests, strict=False):
             write_json(staged / MANIFEST, manifest)
             files.append(manifest["files"] | {MANIFEST: describe_file(staged / MANIFEST)})
         save_value(self._root / _PUBLISHING, {"job": self._job, "files": files})
-        self._move_in(work / STAGED)
+        self._move_in(folders[0], len(files))
 
     def discard_work(self) -> None:
         entries = self._root.glob("*")
@@ -183,14 +189,19 @@ class Output:
             _remove(entry)
         _remove(self._root)
 
-    def _move_in(self, staged: Path) -> None:
+    def _move_in(self, staged: Path, folders: int) -> None:
         """Safe to repeat from any point. DIR has no manifest while old and new files mix."""
         if (staged / MANIFEST).exists():
             _vacate(self.path, staged)
-            if ((valid := staged.parent / VALID / STAGED) / MANIFEST).exists():
-                (beside := validation_folder(self.path)).mkdir(exist_ok=True)
+            valid, beside = staged.parent / VALID / STAGED, validation_folder(self.path)
+            if (valid / MANIFEST).exists():
+                beside.mkdir(exist_ok=True)
                 _vacate(beside, valid)
                 _fill(beside, valid)
+            elif folders == 1 and valid.exists() and beside.exists():
+                _vacate(beside, valid)
+                if not any(beside.iterdir()):
+                    beside.rmdir()
             _fill(self.path, staged)
         self.discard_work()
 
@@ -203,9 +214,7 @@ class Output:
             ours = read_manifest(path)["files"] if MANIFEST in names else ()
             for name in names:
                 if is_our_name(name) and name not in ours:
-                    raise DefragError(
-                        f"{path / name} is in the way, and no manifest lists it: move it"
-                    )
+                    raise DefragError(f"{path / name} is in the way: no manifest lists it")
 
 
 def _is_whole(staged: Path, place: Path, files: dict[str, Checksum]) -> bool:

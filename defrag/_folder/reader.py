@@ -4,10 +4,11 @@ from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from .._documents.fields import KEPT, TIE, Field
 from .._support.errors import DefragError
 from .._support.files import describe_file
 from .chunks import Chunk, Chunks
-from .manifest import MANIFEST, Layout, read_manifest, shard_count, shard_files
+from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_files
 from .shards import open_shard
 
 _OPEN_SHARDS = 128  # each holds a file descriptor or two
@@ -16,6 +17,8 @@ _HELD_BYTES = 512 << 20
 
 class Shards:
     """A sequence of chunks in training order."""
+
+    is_validation = False
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self.path, self.location, self.layout = path, path.absolute(), layout
@@ -59,8 +62,27 @@ class StoredFolder(Shards):
     def __init__(self, path: Path) -> None:
         self._seen = _marks(path)
         self.manifest = read_manifest(path)
-        self.is_blend = "sources" in self.manifest
+        #: A blend may repeat a document or hold a part of one, and numbers them by source.
+        self.is_blend = self.manifest["report"]["strategy"] == "blend"
+        self.runs: Sequence[PackRun] = (
+            self.manifest["sources"] if self.is_blend else [self.manifest]
+        )
+        self.is_validation = all(
+            p["split"]["is_validation"] if "split" in p else False for p in self.runs
+        )
         super().__init__(path, self.manifest)
+
+    @property
+    def fields(self) -> list[Field]:
+        """Those whose values the spans hold."""
+        ties = {name for run in self.runs for name in run.get("ties", {}).values()}
+        kept = (Field(KEPT, name) for name in self.manifest.get("fields", ()))
+        return [*kept, *(Field(TIE, name) for name in sorted(ties))]
+
+    @property
+    def origins(self) -> list[InputEntry]:
+        """The inputs that its documents were first read from."""
+        return [entry for entry in self.manifest["inputs"] if "packed" not in entry]
 
     def shard(self, number: int) -> Chunks:
         try:
@@ -98,6 +120,7 @@ def refuse_unlike(folders: Sequence[Shards], same_size: bool) -> None:
     """Only folders that agree can be blended."""
     if not folders:
         raise DefragError("no folders were given")
+    refuse_mixed_sides(folders)
     for folder in folders[1:]:
         ours, theirs = folders[0].layout, folder.layout
         differences = {  # one vocabulary may be saved in several ways
@@ -107,3 +130,10 @@ def refuse_unlike(folders: Sequence[Shards], same_size: bool) -> None:
         }
         for what in filter(differences.get, differences):
             raise DefragError(f"{folder.path} has another {what} than {folders[0].path}")
+
+
+def refuse_mixed_sides(folders: Sequence[Shards], has_others: bool = False) -> None:
+    held = [folder for folder in folders if folder.is_validation]
+    if held and (has_others or len(held) < len(folders)):
+        advice = "to train on it, repack it with --validation none"
+        raise DefragError(f"{held[0].path} is held out, and the other inputs are not; {advice}")

@@ -95,7 +95,7 @@ def threshold_of(counts: Mapping[str, int]) -> Threshold | None:
 
 
 def links_of(counts: Mapping[str, int]) -> Links:
-    kept = counts["links kept"]
+    kept = counts["links in full chunks" if counts["ends regrouped"] else "links kept"]
     return Links(kept=kept, parted=counts["links"] - kept, dangling=counts["links dangling"])
 
 

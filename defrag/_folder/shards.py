@@ -15,14 +15,15 @@ from .chunks import SPAN_COLUMNS, Chunks
 from .manifest import Layout, shard_file, shard_files
 
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 24, 1 << 27
-_MOST_SPANS = 1 << 19
+_MOST_SPANS, MOST_FIELD_BYTES = 1 << 19, 16 << 20
 _USUAL_SHARDS, _MOST_SHARDS = 4096, 100_000
 
 
-def chunks_per_shard(chunks: int, spans: int, chunk_size: int) -> int:
+def chunks_per_shard(chunks: int, spans: int, field_bytes: int, chunk_size: int) -> int:
     """Shards are small enough to be built in memory, and few enough to keep five-digit names."""
     tokens = min(max(chunks * chunk_size // _USUAL_SHARDS, _FEWEST_TOKENS), _MOST_TOKENS)
     rows = min(tokens // chunk_size, _MOST_SPANS * chunks // max(spans, 1))
+    rows = min(rows, MOST_FIELD_BYTES * chunks // max(field_bytes, 1))
     return max(rows, 1, -(-chunks // _MOST_SHARDS))
 
 

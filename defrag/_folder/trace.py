@@ -1,9 +1,9 @@
 """From a document to its chunks, and from a chunk to its source files and lines."""
 
+from collections.abc import Set
 from typing import Annotated, Any, NotRequired, TypedDict
 
 import numpy as np
-import pyarrow as pa
 
 from .._documents import kept
 from .._support import arrow
@@ -39,10 +39,10 @@ def chunk_spans(folder: StoredFolder, chunk: int) -> list[Span]:
 
 
 def document_spans(folder: StoredFolder, column: str, wanted: list[Any]) -> list[Span]:
-    found = []
+    found, sought = [], set(wanted)
     for number in range(shard_count(folder.layout)):
         path = folder.location / shard_file("spans", number)
-        if len(rows := rows_among(read_spans(path, [column])[column], wanted)):
+        if len(rows := rows_among(read_spans(path, [column])[column], sought)):
             found += _located(read_spans(path).take(arrow.from_numbers(rows)), folder.manifest)
     folder.refuse_replaced()
     held = {span.get(column) for span in found}
@@ -54,20 +54,14 @@ def document_spans(folder: StoredFolder, column: str, wanted: list[Any]) -> list
     return sorted(found, key=lambda span: (span.get("source", 0), span["doc"], span["start"]))
 
 
-def rows_among(column: Any, wanted: list[Any]) -> Array:
-    import pyarrow.compute as pc  # slow to import, and seldom needed
-
-    is_text = not pa.types.is_integer(column.type)
-    values = (
-        arrow.from_strings(wanted) if is_text else arrow.from_numbers(np.array(wanted, np.int64))
-    )
-    return arrow.to_numbers(pc.indices_nonzero(pc.is_in(column, values))).astype(np.int64)
+def rows_among(column: Any, wanted: Set[Any]) -> Array:
+    return np.flatnonzero([value in wanted for value in column.to_pylist()])
 
 
 def _located(table: Any, manifest: Manifest) -> list[Span]:
     """The rows, with each one's file in place of its input's number."""
     fields, names = kept.decoded(table), source_names(manifest)
-    rows = table.drop_columns([kept.PREFIX + name for name in fields]).to_pylist()
+    rows = table.select([name for name in table.column_names if ":" not in name]).to_pylist()
     for number, row in enumerate(rows):
         source = manifest["inputs"][row.pop("input")]
         by_id = "id_prefix" in source and row["id"] is not None

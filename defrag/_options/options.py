@@ -2,6 +2,8 @@
 
 import os
 from collections.abc import Sequence
+from enum import Enum, Flag, auto
+from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, get_args
 
 if TYPE_CHECKING:
@@ -24,100 +26,144 @@ StrPath = str | os.PathLike[str]
 ATTENTION: tuple[Attention, ...] = get_args(Attention)
 
 
+class Stage(Enum):
+    TOKENS, BUFFERS, PLANS, SHARDS = range(4)
+
+
+class Need(Flag):
+    """What an option acts on. Where a command, an input or a strategy lacks it, it is refused."""
+
+    NOTHING = 0
+    READING = auto()  # the command reads an input itself, and is not handed a batch
+    PATHS = auto()
+    FILES = auto()  # other than packed folders
+    LINES = auto()
+    TOKEN_FILES = auto()
+    RECORDS = auto()  # that are still to be tokenized
+    WHOLE_CORPUS = auto()
+    PADDING = auto()
+    RETRIEVER = auto()
+    EMBEDDINGS = auto()
+    ENCODER = auto()
+    FILL_TARGET = auto()
+    WHOLE_SETS = auto()
+    CUTS = auto()
+    ANY_FILES = FILES | LINES | TOKEN_FILES
+
+
 class Option(NamedTuple):
+    #: The first stage whose saved work is of no use once the option changes.
+    spoils: Stage
+    needs: Need
     text: str
     default: Any = None
-    metavar: str | None = None
+    metavar: str = "FIELD"
     low: float | None = None
     high: float | None = None
 
 
-def _named(text: str, metavar: str = "FIELD") -> Option:
-    return Option(text, metavar=metavar)
+_of_tokens, _of_buffers, _of_plans, _of_shards = (partial(Option, stage) for stage in Stage)
+_ANY = Need.NOTHING
+_EMBEDDINGS = Need.RETRIEVER | Need.EMBEDDINGS
+_ENCODER = _EMBEDDINGS | Need.ENCODER
 
 
 # fmt: off
 class ReadOptions(TypedDict, total=False):
-    format: Annotated[InputFormatName | None, Option("Of the inputs. Default: by their names.")]
-    include: Annotated[Sequence[str], Option("In folders, read only files that match.", (), "GLOB")]
-    exclude: Annotated[Sequence[str], Option("Skip files and folders that match.", (), "GLOB")]
-    encoding: Annotated[str | None, _named(
-        "Of text, JSON and CSV files. Default: UTF-8, or as a byte-order mark says.", "NAME")]
-    newline_marker: Annotated[str | None, _named(
-        "Text has one document a line, and this stands for a newline.", "TEXT")]
-    token_dtype: Annotated[TokenType | None, Option(
-        "Of flat token files. Default: the smallest that fits.")]
-    split: Annotated[str | None, _named("The split of a Hugging Face data set.", "NAME")]
-    subset: Annotated[str | None, _named("Its configuration.", "NAME")]
-    limit: Annotated[int | None, Option("Read only the first so many records.", low=1)]
+    format: Annotated[InputFormatName | None, _of_tokens(
+        Need.FILES, "Of the inputs. Default: by their names.")]
+    include: Annotated[Sequence[str], _of_buffers(
+        Need.FILES, "In folders, read only files that match.", (), "GLOB")]
+    exclude: Annotated[Sequence[str], _of_buffers(
+        Need.PATHS, "Skip files and folders that match.", (), "GLOB")]
+    encoding: Annotated[str | None, _of_tokens(
+        Need.FILES, "Of text, JSON and CSV. Default: UTF-8, or as a byte-order mark says.", None, "NAME")]
+    newline_marker: Annotated[str | None, _of_tokens(
+        Need.LINES, "Text has one document a line, and this stands for a newline.", None, "TEXT")]
+    token_dtype: Annotated[TokenType | None, _of_tokens(
+        Need.TOKEN_FILES, "Of flat token files. Default: the smallest that fits.")]
+    split: Annotated[str | None, _of_tokens(Need.FILES, "Of a Hugging Face data set.", None, "NAME")]
+    subset: Annotated[str | None, _of_tokens(Need.FILES, "Its configuration.", None, "NAME")]
+    limit: Annotated[int | None, _of_buffers(Need.READING, "Read only the first so many records.", low=1)]
 
 
 class TokenizeOptions(TypedDict, total=False):
-    text_field: Annotated[str | None, _named("Has the text or token ids; dots reach nested ones.")]
-    text_template: Annotated[str | None, _named(
-        "Build each document from its fields, as in '{title}\\n{text}'.", "TEXT")]
-    id_field: Annotated[str | None, _named("Field with the document's id.")]
-    eos: Annotated[str | int | None, _named(
-        "End-of-document token or id. Default: the tokenizer's own.", "TOKEN")]
-    bos: Annotated[bool, Option("Start each document with the tokenizer's BOS token.", False)]
-    on_error: Annotated[Literal["stop", "skip"], Option(
-        "'skip' sets bad records aside in a file.", "stop")]
-    chat_template: Annotated[StrPath | None, _named("Jinja. Default: the tokenizer's.", "FILE")]
-    too_long: Annotated[Literal["stop", "truncate", "skip"], Option(
-        "For a fine-tuning example longer than a chunk.", "stop")]
-    allow_control_tokens: Annotated[bool, Option(
-        "Count messages that spell a special token, instead of refusing them.", False)]
+    text_field: Annotated[str | None, _of_tokens(
+        Need.RECORDS, "Has the text or token ids; dots reach nested ones.")]
+    text_template: Annotated[str | None, _of_tokens(
+        Need.RECORDS, "Build each document from its fields, as in '{title}\\n{text}'.", None, "TEXT")]
+    id_field: Annotated[str | None, _of_tokens(Need.RECORDS, "Field with the document's id.")]
+    eos: Annotated[str | int | None, _of_tokens(
+        _ANY, "End-of-document token or id. Default: the tokenizer's own.", None, "TOKEN")]
+    bos: Annotated[bool, _of_tokens(_ANY, "Start each document with the tokenizer's BOS token.", False)]
+    # A block of tokens knows whether on_error or too_long shaped it, so most blocks outlast a change.
+    on_error: Annotated[Literal["stop", "skip"], _of_buffers(
+        _ANY, "'skip' sets bad records aside in a file.", "stop")]
+    chat_template: Annotated[StrPath | None, _of_tokens(
+        _ANY, "Jinja. Default: the tokenizer's.", None, "FILE")]
+    too_long: Annotated[Literal["stop", "truncate", "skip"], _of_buffers(
+        _ANY, "For a fine-tuning example longer than a chunk.", "stop")]
+    allow_control_tokens: Annotated[bool, _of_tokens(
+        _ANY, "Count messages that spell a special token, instead of refusing them.", False)]
 
 
 class RouteOptions(TypedDict, total=False):
-    memory: Annotated[str | int, Option("Memory for each worker; sizes the buffer.", "2GB", "SIZE")]
-    buffer_size: Annotated[int | None, Option(
-        "Most documents in a buffer. Default: what the memory holds.", low=1)]
-    routing: Annotated[Literal["similar", "random"], Option(
-        "How documents are dealt to several buffers.", "similar")]
+    memory: Annotated[str | int, _of_buffers(_ANY, "For each worker; sizes the buffer.", "2GB", "SIZE")]
+    buffer_size: Annotated[int | None, _of_buffers(
+        _ANY, "Most documents in a buffer. Default: what the memory holds.", low=1)]
+    routing: Annotated[Literal["similar", "random"], _of_buffers(
+        _ANY, "How documents are dealt to several buffers.", "similar")]
 
 
 class SplitOptions(TypedDict, total=False):
-    validation: Annotated[str | float | None, _named(
-        "Hold out this share of documents, such as 1%, as the folder DIR-valid.", "SHARE")]
-    validation_by: Annotated[str | None, _named(
-        "Hold out whole values of this field. Default: that of --keep-together.")]
+    validation: Annotated[str | float | None, _of_buffers(
+        Need.WHOLE_CORPUS, "Hold out this share of documents, such as 1%, as the folder DIR-valid. "
+        "'none' trains on all, also on what a packed folder held out.", None, "SHARE")]
+    validation_by: Annotated[str | None, _of_buffers(
+        Need.WHOLE_CORPUS, "Hold out whole values of this field. Default: that of --keep-together.")]
+
+
+class WriteOptions(TypedDict, total=False):
+    pad_id: Annotated[int | None, _of_shards(Need.PADDING, "Token id of padding. Default: EOS.", low=0)]
+    keep_field: Annotated[Sequence[str], _of_shards(
+        _ANY, "Store this field with the spans, for samples and traces.", ())]
 
 
 class _Contender(TypedDict, total=False):
     """What `compare` does not hand on, because it tries several ways or counts every token."""
 
-    strategy: Annotated[StrategyName, Option("How chunks are filled.", "related")]
-    retriever: Annotated["str | Retriever", Option(
-        "bm25, dense, hybrid, rank-bm25, an entry point, or module:Class.", "bm25", "NAME")]
-    link_field: Annotated[str | None, _named(
-        "Lists the ids that a document refers to. It is put with them, and after them.")]
-    drop_last: Annotated[bool, Option(
-        "With --exact or a strategy that cuts, leave out the last, partial chunk.", False)]
+    strategy: Annotated[StrategyName, _of_plans(_ANY, "How chunks are filled.", "related")]
+    retriever: Annotated["str | Retriever", _of_plans(
+        Need.RETRIEVER, "bm25, dense, hybrid, rank-bm25, an entry point, or module:Class.", "bm25", "NAME")]
+    link_field: Annotated[str | None, _of_buffers(
+        Need.RETRIEVER, "Lists the ids that a document refers to. It is put with them, and after them.")]
+    drop_last: Annotated[bool, _of_plans(
+        Need.CUTS | Need.WHOLE_CORPUS, "Where documents are cut, leave out the last, partial chunk.", False)]
 
 
 class _Tuning(TypedDict, total=False):
-    embedding_model: Annotated[StrPath | None, _named(
-        "For dense and hybrid. Default: all-MiniLM-L6-v2.", "NAME")]
-    embedding_tokens: Annotated[int | None, Option(
-        "Tokens it reads of each document. Default: 64.", low=4)]
-    embedding_device: Annotated[str | None, _named(
-        "Where it runs, as cpu or cuda:1. Default: the GPUs, if any.", "DEVICE")]
-    embeddings: Annotated[StrPath | None, _named(
-        "Your own for dense and hybrid: a field, or a .npy file.", "FIELD|FILE")]
-    related_by: Annotated[str | None, _named("Documents that share its value are related.")]
-    keep_together: Annotated[str | None, _named(
-        "Documents that share its value form one group, in one chunk if they fit.")]
-    order_by: Annotated[str | None, _named("Orders each group; numbers by value.")]
-    within: Annotated[str | None, _named("A chunk holds only one of this field's values.")]
-    seed: Annotated[int, Option("Seed of every random choice.", 0, low=0)]
-    fill: Annotated[float, Option(
-        "Share of chunk space that 'related' fills with real tokens.", 0.99, low=0.1, high=1)]
-    exact: Annotated[bool, Option("Let 'related' cut documents to leave no padding.", False)]
-    threshold: Annotated[float | None, Option(
-        "Score above which documents share a group. Default: what chance gives.", low=0, high=1)]
-    effort: Annotated[float, Option(
-        "Time spent on relatedness, against the default.", 1.0, low=0.1, high=100)]
+    embedding_model: Annotated[StrPath | None, _of_plans(
+        _ENCODER, "For dense and hybrid. Default: all-MiniLM-L6-v2.", None, "NAME")]
+    embedding_tokens: Annotated[int | None, _of_plans(
+        _ENCODER, "Tokens it reads of each document. Default: 64.", low=4)]
+    embedding_device: Annotated[str | None, _of_plans(
+        _ENCODER, "Where it runs, as cpu or cuda:1. Default: the GPUs, if any.", None, "DEVICE")]
+    embeddings: Annotated[StrPath | None, _of_plans(
+        _EMBEDDINGS, "Your own for dense and hybrid: a field, or a .npy file.", None, "FIELD|FILE")]
+    related_by: Annotated[str | None, _of_buffers(
+        Need.RETRIEVER, "Documents that share its value are related.")]
+    keep_together: Annotated[str | None, _of_buffers(
+        Need.WHOLE_SETS, "Documents that share its value form one group, in one chunk if they fit.")]
+    order_by: Annotated[str | None, _of_plans(Need.RETRIEVER, "Orders each group; numbers by value.")]
+    within: Annotated[str | None, _of_buffers(_ANY, "A chunk holds only one of this field's values.")]
+    seed: Annotated[int, _of_buffers(_ANY, "Seed of every random choice.", 0, low=0)]
+    fill: Annotated[float, _of_plans(
+        Need.FILL_TARGET, "Share of chunk space that 'related' fills with real tokens.", 0.99, low=0.1, high=1)]
+    exact: Annotated[bool, _of_plans(Need.CUTS, "Let 'related' cut documents to leave no padding.", False)]
+    threshold: Annotated[float | None, _of_plans(
+        Need.RETRIEVER, "Score above which documents are related. Default: what chance gives.", low=0, high=1)]
+    effort: Annotated[float, _of_plans(
+        Need.FILL_TARGET, "Time spent on relatedness, against the default.", 1.0, low=0.1, high=100)]
 # fmt: on
 
 
@@ -125,17 +171,9 @@ class PlanOptions(_Contender, _Tuning, total=False):
     pass
 
 
-class WriteOptions(TypedDict, total=False):
-    pad_id: Annotated[int | None, Option("Token id of padding. Default: EOS.", low=0)]
-    keep_field: Annotated[
-        Sequence[str],
-        Option("Store this field with the spans, for samples and traces.", (), "FIELD"),
-    ]
-
-
-class CompareOptions(_Tuning, RouteOptions, ReadOptions, TokenizeOptions, WriteOptions):
+class CompareOptions(_Tuning, RouteOptions, ReadOptions, TokenizeOptions):
     pass
 
 
-class PackOptions(_Contender, CompareOptions, SplitOptions):
+class PackOptions(_Contender, CompareOptions, WriteOptions, SplitOptions):
     pass

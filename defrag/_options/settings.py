@@ -9,16 +9,9 @@ from difflib import get_close_matches
 from types import UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
-from .._support.errors import DefragError, checked
-from .options import (
-    Option,
-    PlanOptions,
-    ReadOptions,
-    RouteOptions,
-    SplitOptions,
-    TokenizeOptions,
-    WriteOptions,
-)
+from .._support.errors import DefragError, checked, flag_of
+from . import options as groups
+from .options import Need, Option, Stage
 
 MAX_CHUNK_SIZE = 1 << 24
 T = TypeVar("T")
@@ -49,16 +42,14 @@ def declared(options: type) -> dict[str, Declared]:
         hint, option = get_args(annotated)
         first, *others = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
         form = get_origin(first)
-        kind = (
-            str
-            if form
-            else first
-            if isinstance(first, type) and not {int, float} & {*others}
-            else object
-        )
+        is_plain = isinstance(first, type) and not {int, float} & {*others}
+        kind = str if form else first if is_plain else object
         choices = get_args(first) if form is Literal else ()
         found[name] = Declared(option, kind, choices, form is Sequence)
     return found
+
+
+OPTIONS = declared(groups.PackOptions)
 
 
 @dataclass(frozen=True)
@@ -66,39 +57,51 @@ class Settings:
     """Each stage is handed its own part."""
 
     chunk_size: int
-    read: ReadOptions
-    tokenize: TokenizeOptions
-    route: RouteOptions
-    plan: PlanOptions
-    write: WriteOptions
-    split: SplitOptions
+    read: groups.ReadOptions
+    tokenize: groups.TokenizeOptions
+    route: groups.RouteOptions
+    plan: groups.PlanOptions
+    write: groups.WriteOptions
+    split: groups.SplitOptions
 
     @classmethod
     def of(cls, chunk_size: int, given: Mapping[str, object]) -> "Settings":
-        groups = ReadOptions, TokenizeOptions, RouteOptions, PlanOptions, WriteOptions, SplitOptions
-        known = [name for group in groups for name in group.__annotations__]
-        for name in given.keys() - known:
-            hint = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, known, 1))
+        for name in given.keys() - OPTIONS.keys():
+            hint = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, OPTIONS, 1))
             raise DefragError(f"there is no option {name!r}{hint}")
-        stages: list[Any] = [
-            {n: d.check(n, given.get(n, d.option.default)) for n, d in declared(group).items()}
-            for group in groups
-        ]
-        return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), *stages)
+        found = {n: d.check(n, given.get(n, d.option.default)) for n, d in OPTIONS.items()}
+        _, *kinds = cls.__annotations__.values()
+        parts: list[Any] = [{name: found[name] for name in kind.__annotations__} for kind in kinds]
+        return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), *parts)
 
-    def options(self) -> dict[str, object]:
+    def options(self) -> dict[str, Any]:
         return {**self.plan, **self.route, **self.read, **self.tokenize, **self.write, **self.split}
 
     def but(self, **changes: object) -> "Settings":
         return self.of(self.chunk_size, self.options() | changes)
 
+    def spoiling(self, stage: Stage) -> dict[str, object]:
+        return {
+            n: value for n, value in self.options().items() if OPTIONS[n].option.spoils is stage
+        }
+
+    def needing(self, needs: Need) -> list[str]:
+        """The options that were given, and act on any of these."""
+        given = (n for n, v in self.options().items() if v not in ("", OPTIONS[n].option.default))
+        return [name for name in given if OPTIONS[name].option.needs & needs]
+
+    def refuse(self, lacking: Need, where: str) -> None:
+        for name in self.needing(lacking):
+            raise DefragError(f"{flag_of(name)} has no effect {where}")
+
+    def without(self, lacking: Need) -> "Settings":
+        return self.but(**{name: OPTIONS[name].option.default for name in self.needing(lacking)})
+
     def refuse_those_of_pack(self, caller: str) -> None:
         """For a caller that sees its input a part at a time."""
-        by_file = str(self.plan["embeddings"]).lower().endswith(".npy")
-        if self.plan["drop_last"] or by_file or any(self.split.values()):
-            raise DefragError(
-                f"drop_last, validation and a file of embeddings need `pack`, not {caller}"
-            )
+        self.refuse(Need.WHOLE_CORPUS, f"in {caller}; it needs `pack`")
+        if str(self.plan["embeddings"]).lower().endswith(".npy"):
+            raise DefragError(f"a file of embeddings needs `pack`, not {caller}")
 
     def pad_id(self, eos_id: int) -> int:
         return eos_id if self.write["pad_id"] is None else self.write["pad_id"]

@@ -4,62 +4,19 @@ This sees the whole corpus, so it holds only numbers, in arrays that may be file
 """
 
 import tempfile
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-import xxhash
 
 from retrievers._shared.kernels import inline, kernel, signed
-from retrievers._shared.values import linked_ids, plain_id, value_key
 
-from .._documents.buffer import OWN_ID, Buffer
+from .._documents.ties import HashedTies
 from .._support.arrays import Array
 
 # Links join ever larger clusters, up to these shares of a buffer, so that none starves its neighbours.
 _GROWTH = (1 / 512, 1 / 64, 1 / 8)
-
-
-class Ties(NamedTuple):
-    """Some documents, with the hashes of their ids, sets and links. Hash 0 stands for none."""
-
-    docs: Array
-    costs: Array
-    ids: Array
-    sets: Array
-    #: The document that each link comes from, and the id that it names.
-    sources: Array
-    targets: Array
-
-    @classmethod
-    def of(
-        cls,
-        buffer: Buffer,
-        docs: Array,
-        costs: Array,
-        set_field: str | None,
-        link_field: str | None,
-    ) -> "Ties":
-        names = OWN_ID, set_field, link_field
-        ids, sets, links = (buffer.metadata.get(n or "", [None] * len(buffer)) for n in names)
-        linked = list(map(linked_ids, links, ids))
-        sources = np.repeat(docs, np.array(list(map(len, linked)), np.int64))
-        targets = _hashes([name for own in linked for name in own])
-        return cls(
-            docs, costs, _hashes(list(map(plain_id, ids))), set_hashes(sets), sources, targets
-        )
-
-
-def set_hashes(values: Sequence[object]) -> Array:
-    return _hashes(list(map(value_key, values)))
-
-
-def _hashes(keys: Sequence[str | None]) -> Array:
-    hashed = (
-        xxhash.xxh3_64_intdigest(k.encode(errors="surrogatepass")) | 1 if k else 0 for k in keys
-    )
-    return np.fromiter(hashed, np.uint64, len(keys)).view(np.int64)
 
 
 class Clusters(NamedTuple):
@@ -73,8 +30,13 @@ class Clusters(NamedTuple):
     oversize: list[int]
 
 
-def clusters(parts: Iterable[Ties], records: int, capacity: int, scratch: Path | None) -> Clusters:
-    """None costs more than `capacity`, unless a single document does."""
+def clusters(
+    parts: Iterable[tuple[Array, Array, HashedTies]],
+    records: int,
+    capacity: int,
+    scratch: Path | None,
+) -> Clusters:
+    """From documents' numbers, costs and ties. None costs over `capacity`, unless one document does."""
 
     def zeros(*shape: int) -> Array:
         if scratch is None:
@@ -85,10 +47,10 @@ def clusters(parts: Iterable[Ties], records: int, capacity: int, scratch: Path |
     parent, loads, by_id, by_set = *zeros(2, records), *zeros(2, 2 * records + 1, 2)
     parent[:], oversize = -1, set()
     with tempfile.TemporaryFile(dir=scratch) as file:
-        for part in parts:
-            overflows = _enter(*part[:4], by_id, by_set, parent, loads, capacity)
-            oversize.update(part.sets[overflows].tolist())
-            file.write(np.stack([part.sources, part.targets], 1).tobytes())
+        for docs, costs, ties in parts:
+            overflows = _enter(docs, costs, *ties[:2], by_id, by_set, parent, loads, capacity)
+            oversize.update(ties.sets[overflows].tolist())
+            file.write(np.stack([docs[ties.sources], ties.targets], 1).tobytes())
         file.flush()
         links = np.asarray(np.memmap(file, np.int64, "r+")) if file.tell() else parent[:0]
     found = _resolve(links := links.reshape(-1, 2), by_id)

@@ -59,6 +59,16 @@ def tally_duplicates(plan: Array, families: Array) -> Tally:
     }
 
 
+def tally_sets(plan: Array, docs: Array, hashes: Array, oversize: list[int]) -> Tally:
+    """`docs` are in the sets `hashes`. The `oversize` ones have parts in other buffers too."""
+    names, sets, sizes = np.unique(hashes, return_inverse=True, return_counts=True)
+    sets = sets[np.searchsorted(docs, plan["doc"])]
+    runs = np.cumsum(changes(plan["chunk"], plan["group"]))
+    groups = np.bincount(np.unique(np.c_[sets, runs], axis=0)[:, 0])
+    groups = groups[(sizes > 1) & ~np.isin(names, [0, *oversize])]
+    return {"sets": len(groups), "sets whole": int((groups == 1).sum())}
+
+
 def total(tallies: Iterable[Mapping[str, int]]) -> Counter[str]:
     summed: Counter[str] = Counter()
     for one in tallies:

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from retrievers import Fragments, Retriever, RetrieverError, traits_of
+from retrievers._shared.candidates import LINK_SCORE, FollowedLinks
 from retrievers._shared.kernels import kernel
 
 from .._support.arrays import Array
@@ -24,13 +25,15 @@ class Graph(NamedTuple):
 class Neighbours(NamedTuple):
     ids: Array
     scores: Array
+    #: For a pair that is linked, the link's strength, up to 1; otherwise 0.
+    links: Array
     #: For each node. A pair is related above the geometric mean of its two.
     thresholds: Array
     by_chance: bool
 
     def related(self) -> Array:
         bar = np.sqrt(self.thresholds[:, None] * self.thresholds[self.ids])
-        return np.asarray(self.scores > bar)
+        return np.asarray((self.scores > bar) | (self.links > 0))
 
     def graph(self) -> Graph:
         """Of the pairs that are related."""
@@ -39,23 +42,26 @@ class Neighbours(NamedTuple):
     def only(self, kept: Array) -> "Neighbours":
         """The `kept` pairs, still best first."""
         order = np.argsort(~kept, axis=1, kind="stable")
-        ids, scores = np.where(kept, self.ids, -1), self.scores * kept
-        ids, scores = (np.take_along_axis(values, order, 1) for values in (ids, scores))
-        return self._replace(ids=ids, scores=scores)
+        columns = np.where(kept, self.ids, -1), self.scores * kept, self.links * kept
+        ids, scores, links = (np.take_along_axis(column, order, 1) for column in columns)
+        return self._replace(ids=ids, scores=scores, links=links)
 
     def among(self, rows: Array) -> "Neighbours":
         """Of these nodes alone, which ascend and are numbered anew."""
-        ids = self.ids[rows]
+        ids, scores, links, thresholds = (column[rows] for column in self[:4])
         places = np.searchsorted(rows, ids).clip(max=len(rows) - 1).astype(np.int32)
-        own = Neighbours(places, self.scores[rows], self.thresholds[rows], self.by_chance)
-        return own.only(rows[places] == ids)
+        return Neighbours(places, scores, links, thresholds, self.by_chance).only(
+            rows[places] == ids
+        )
 
 
 class CheckedSearch:
     """A search whose answers are in range, best first, and free of repeats and of the query."""
 
-    def __init__(self, retriever: Retriever, fragments: Fragments) -> None:
-        self._retriever, self._size = retriever, len(fragments)
+    def __init__(
+        self, retriever: Retriever, fragments: Fragments, links: FollowedLinks | None
+    ) -> None:
+        self._retriever, self._size, self._links = retriever, len(fragments), links
         try:
             self._search = retriever.index(fragments) if self._size > 1 else None
         except RetrieverError as error:
@@ -86,19 +92,23 @@ class CheckedSearch:
             raise self._error(f"search returned score {wrong[0]}; scores must lie in 0..1")
         if allowed is not None:
             usable &= allowed[ids]
-        return _tidied(ids, np.where(usable, np.minimum(scores, 1), 0).astype(np.float32), k)
+        found = _tidied(ids, np.where(usable, np.minimum(scores, 1), 0).astype(np.float32), k)
+        return self._links.merged(queries, k, allowed, *found) if self._links else found
 
     def neighbours(self, k: int, threshold: float | None) -> Neighbours:
         """Of all fragments. This ends the search: its index is the largest thing a worker holds."""
         ids, scores = self(np.arange(self._size), k)
+        no_links = np.broadcast_to(np.float32(0), ids.shape)
+        links = self._links.strengths(ids, scores) if self._links else no_links
         chance, self._search = getattr(self._search, "chance", None), None
         if threshold is None and chance and traits_of(self._retriever).by_chance:
             levels = np.asarray(chance(), np.float32)
             if levels.shape != (self._size,) or not (levels >= 0).all():
                 raise self._error("chance() must give a score of 0 or more for each fragment")
-            return Neighbours(ids, scores, levels, True)
-        fixed = self._retriever.threshold if threshold is None else threshold
-        return Neighbours(ids, scores, np.full(self._size, float(fixed)), False)
+            levels = levels.clip(max=LINK_SCORE) if self._links else levels  # as the scores are
+            return Neighbours(ids, scores, links, levels, True)
+        fixed = traits_of(self._retriever).threshold if threshold is None else threshold
+        return Neighbours(ids, scores, links, np.full(self._size, float(fixed)), False)
 
     def _error(self, problem: str) -> DefragError:
         return DefragError(f"retriever {type(self._retriever).__name__}: {problem}")

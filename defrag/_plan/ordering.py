@@ -1,37 +1,11 @@
-"""The order within a group that the user asked for: by a field, and dependencies first."""
-
-import re
-from decimal import Decimal
-from typing import Any
+"""The order within a group that the user asked for: by rank, and dependencies first."""
 
 import numpy as np
 
 from retrievers._shared.kernels import kernel
 
-from .._documents.buffer import Buffer
 from .._support.arrays import Array, changes, offsets_of
 from .strategy import Task
-
-_NUMBER = re.compile(r"\s*[-+]?(\d+\.?\d*|\.\d+)([eE][-+]?\d{1,3})?\s*")
-
-
-def ranks_by(buffer: Buffer, field: str | None) -> Array:
-    """Each document's place by the field. Equal ones, and all without a field, keep the input's order."""
-    if not field:
-        return np.arange(len(buffer))
-    keys = list(map(_sort_key, buffer.metadata[field]))
-    return np.argsort(sorted(range(len(keys)), key=keys.__getitem__))
-
-
-def _sort_key(value: Any) -> tuple[int, Any]:
-    """Numbers by value, also those in text, as CSV has them; then text, lists, and no value."""
-    if value is None or (isinstance(value, str | float) and str(value) in ("", "nan")):
-        return 3, 0
-    if isinstance(value, int | float):
-        return 0, value
-    if isinstance(value, list):
-        return 2, list(map(_sort_key, value))
-    return (0, Decimal(text)) if _NUMBER.fullmatch(text := str(value)) else (1, text)
 
 
 def asked_order(task: Task, docs: Array, runs: Array, bundles: Array, last: Array) -> Array:
@@ -39,14 +13,15 @@ def asked_order(task: Task, docs: Array, runs: Array, bundles: Array, last: Arra
 
     Those marked `last` end their runs whatever is asked, since they stop in mid-document.
     """
-    field, links = task.options["order_by"], task.links
-    if not (field or task.options["keep_together"] or len(links[0])):
+    sets, asked, links = task.ties
+    links = links or (docs[:0], docs[:0])
+    if sets is None and asked is None and not len(links[0]):
         return np.arange(len(docs))
-    ranks, firsts = ranks_by(task.buffer, field)[docs], np.flatnonzero(changes(bundles))
+    ranks, firsts = docs if asked is None else asked[docs], np.flatnonzero(changes(bundles))
     sources, targets = links_in_runs(docs, runs, *links)
     inner, across = bundles[sources] == bundles[targets], bundles[sources] != bundles[targets]
     among_bundles = _dependencies_first(
-        np.minimum.reduceat(ranks, firsts) if field else firsts,
+        firsts if asked is None else np.minimum.reduceat(ranks, firsts),
         bundles[sources[across]],
         bundles[targets[across]],
     )
@@ -58,7 +33,7 @@ def links_in_runs(docs: Array, runs: Array, sources: Array, targets: Array) -> t
     """For each link between documents that share a run, their spans in the last such run."""
     if not len(sources):
         return sources, targets
-    span_of, found = np.full(docs.max() + 1, -1), np.full((2, len(sources)), -1)
+    span_of, found = np.full(np.r_[docs, targets].max() + 1, -1), np.full((2, len(sources)), -1)
     by_source = np.argsort(sources, kind="stable")
     offsets = offsets_of(np.bincount(sources, minlength=len(span_of)))
     _find_links(docs.astype(np.int64), runs, offsets, targets[by_source], span_of, found)

@@ -1,4 +1,4 @@
-"""From the options to a retriever object, and to a description of it for the manifest."""
+"""From the options to a retriever object, and from that to its name in reports."""
 
 import dataclasses
 import inspect
@@ -6,7 +6,7 @@ import numbers
 import os
 import pkgutil
 import sys
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any, cast
 
@@ -15,44 +15,42 @@ import numpy as np
 import retrievers
 from retrievers import LinkRetriever, MetadataRetriever, Retriever, RetrieverError, traits_of
 
-from .._options.options import PlanOptions
+from .._options.options import Need, PlanOptions
 from .._options.settings import Settings
-from .._read.streams import File
 from .._support.errors import DefragError
 
 ENTRY_POINTS = "defrag.retrievers"
 # Those that `retrievers` imports, by the names that they give themselves.
 BUILT_IN: dict[str, Any] = {c.name: c for c in vars(retrievers).values() if hasattr(c, "name")}
 # Each option's parameter of `with_embeddings`.
-EMBEDDING_OPTIONS = {
+_PARAMETERS = {
     "embedding_model": "model", "embedding_tokens": "max_tokens", "embedding_device": "device",
     "embeddings": "embeddings",
 }  # fmt: skip
 
 
-def make_retriever(options: PlanOptions) -> Retriever:
-    chosen, field = options["retriever"], options["related_by"]
-    embedding = embedding_parameters(options, [chosen])
+def make_retriever(settings: Settings) -> tuple[Retriever, str | None]:
+    """With the field of links that the planner is to follow."""
+    options = settings.plan
+    if not embeds(chosen := options["retriever"]):
+        settings.refuse(
+            Need.EMBEDDINGS, f"without --retriever {' or '.join(filter(embeds, BUILT_IN))}"
+        )
+    if options["embeddings"]:
+        settings.refuse(Need.ENCODER, "on your own --embeddings")
+    embedding = {to: given for name, to in _PARAMETERS.items() if (given := options.get(name))}
     try:
         found = checked_retriever(_named(chosen, embedding) if isinstance(chosen, str) else chosen)
     except RetrieverError as error:
         raise DefragError(str(error)) from error
-    found = MetadataRetriever(field, found) if field else found
-    return LinkRetriever(options["link_field"], found) if options["link_field"] else found
+    links = options["link_field"] or traits_of(found).link_field
+    if isinstance(found, LinkRetriever) and found.link_field == links:
+        found = found.text
+    return MetadataRetriever(field, found) if (field := options["related_by"]) else found, links
 
 
 def embeds(retriever: object) -> bool:
     return isinstance(retriever, str) and hasattr(BUILT_IN.get(retriever), "with_embeddings")
-
-
-def embedding_parameters(
-    options: Mapping[str, object], chosen: Iterable[object]
-) -> dict[str, object]:
-    given = {to: options[name] for name, to in EMBEDDING_OPTIONS.items() if options[name]}
-    if given and not any(map(embeds, chosen)):
-        able = " or ".join(filter(embeds, BUILT_IN))
-        raise DefragError(f"the --embedding options need --retriever {able}")
-    return given
 
 
 def check_embeddings(options: PlanOptions, records: int) -> None:
@@ -85,7 +83,7 @@ def _named(name: str, embedding: Mapping[str, object]) -> Any:
 
 
 def checked_retriever(retriever: Any) -> Retriever:
-    threshold = getattr(retriever, "threshold", None)
+    threshold = traits_of(retriever).threshold
     if isinstance(retriever, type) or not callable(getattr(retriever, "index", None)):
         problem = "is not an object with an index(fragments) method"
         raise DefragError(f"retriever {retriever!r} {problem}")
@@ -102,8 +100,6 @@ def describe_retriever(retriever: Any) -> str:
         values = {f.name: getattr(retriever, f.name) for f in dataclasses.fields(retriever)}
     else:
         values = getattr(retriever, "__dict__", {})
-    if traits_of(retriever).by_chance:  # given as a number, it would mean something else
-        values = {name: value for name, value in values.items() if name != "threshold"}
     shown = [
         f"{name}={describe_retriever(value) if hasattr(value, 'threshold') else repr(value)}"
         for name, value in values.items()
@@ -111,10 +107,3 @@ def describe_retriever(retriever: Any) -> str:
         and (hasattr(value, "threshold") or isinstance(value, str | int | float))
     ]
     return f"{type(retriever).__name__}({', '.join(shown)})"
-
-
-def describe_settings(settings: Settings) -> dict[str, object]:
-    values = {"chunk_size": settings.chunk_size, **settings.options()}
-    if os.path.isfile(path := os.fspath(settings.plan["embeddings"] or "")):
-        values["embeddings"] = f"{path} ({File.local(path).fingerprint()})"
-    return values | {"retriever": describe_retriever(settings.plan["retriever"])}

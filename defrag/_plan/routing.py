@@ -2,16 +2,17 @@
 
 import math
 import re
+from collections.abc import Iterable
 from dataclasses import dataclass
+from pathlib import Path
 
 import numpy as np
 
-from retrievers._shared.values import value_numbers
-
 from .._documents.buffer import Buffer
+from .._documents.ties import Tying, keys_by
 from .._support.arrays import Array, changes, offsets_of, random_stream
 from .._support.errors import DefragError
-from .clusters import Ties
+from .clusters import Clusters, clusters
 from .topics import MOST_TOPICS, topic_of
 
 _BASE_BYTES = 350 << 20  # the interpreter, the libraries and a tokenizer
@@ -19,6 +20,7 @@ _BUFFER_SHARE = 0.4  # of the rest; the margin is for the allocator and for larg
 # What planning with BM25 holds for a document, an indexed token, a signature's term, a full piece.
 _DOCUMENT_BYTES, _TOKEN_BYTES, _TERM_BYTES, _PIECE_BYTES = 700, 7, 28, 400
 _TERMS = 128
+_LINK_BYTES = 4000  # a document's links as Python strings, if it has some fifty
 
 
 def buffer_bytes(memory: str | int) -> int:
@@ -41,30 +43,24 @@ class Router:
     by_topic: bool
     #: Whether a buffer must be a sample of the whole input.
     at_random: bool
-    #: Documents with one value in these fields belong in one buffer.
-    fields: tuple[str, ...]
+    tying: Tying
     seed: int
-    #: The fields of sets and of links, which tie documents into clusters.
-    set_field: str | None = None
-    link_field: str | None = None
-
-    @property
-    def tie_fields(self) -> list[str]:
-        return list(filter(None, [self.set_field, self.link_field]))
 
     @property
     def capacity(self) -> int:
         """The most that a buffer's documents may cost."""
         return self.buffer_bytes - self.buffer_bytes % min(self.buffer_size or 1, self.buffer_bytes)
 
-    def ties(self, buffer: Buffer, docs: Array) -> Ties:
-        return Ties.of(buffer, docs, self.costs(buffer.lengths), self.set_field, self.link_field)
+    def clusters(self, buffers: Iterable[Buffer], records: int, scratch: Path | None) -> Clusters:
+        parts = ((own.docs, self.costs(own.lengths), self.tying.hashed(own)) for own in buffers)
+        return clusters(parts, records, self.capacity, scratch)
 
     def costs(self, lengths: Array) -> Array:
         """About how many bytes each document takes while its buffer is planned."""
         indexed = np.minimum(lengths, self.chunk_size)
         costs: Array = _TOKEN_BYTES * indexed + _TERM_BYTES * np.minimum(indexed, _TERMS)
         costs += _DOCUMENT_BYTES + self.retriever_bytes + lengths // self.chunk_size * _PIECE_BYTES
+        costs += _LINK_BYTES if self.tying.link_field else 0
         if self.buffer_size:  # so that a buffer within its memory is within its size too
             costs = np.maximum(costs, self.buffer_bytes // self.buffer_size)
         return costs * (lengths > 0)
@@ -87,8 +83,7 @@ class Router:
         if self.by_topic:
             topic = topic_of(region, costs, min(buffers, MOST_TOPICS), rng, threads)
             order = order[np.argsort(topic[order], kind="stable")]
-        for name in reversed(self.fields):
-            order = order[np.argsort(value_numbers(region.metadata[name])[order], kind="stable")]
+        order = order[np.argsort(keys_by(region, self.tying.sorting)[order], kind="stable")]
         if roots is None:
             edges = np.searchsorted(even_parts(costs[order], buffers), range(1, buffers))
         else:

@@ -5,11 +5,12 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from retrievers import Fragments, LinkRetriever, Retriever, traits_of
-from retrievers._shared.values import link_pairs
+from retrievers import Fragments, Retriever, traits_of
+from retrievers._shared.candidates import FollowedLinks
 
-from .._documents.buffer import OWN_ID, Buffer
-from .._options.options import PlanOptions, StrategyName
+from .._documents.buffer import Buffer
+from .._documents.ties import Ties
+from .._options.options import Need, PlanOptions, StrategyName
 from .._support.arrays import Array
 from .._support.lazy import lazy
 from .duplicates import Duplicates
@@ -29,14 +30,9 @@ class Task:
     retriever: Retriever | None
     rng: np.random.Generator
     threads: int
-    #: Each document's value of --within, if they have several. Only equal ones may share a chunk.
+    ties: Ties
+    #: Only documents with equal keys may share a chunk. None if all may.
     keys: Array | None = None
-
-    @lazy
-    def links(self) -> tuple[Array, Array]:
-        """The documents that link, and those that they link to."""
-        field, fields = traits_of(self.retriever).link_field, self.buffer.metadata
-        return link_pairs(fields[field], fields[OWN_ID]) if field else link_pairs([], [])
 
     def keys_of(self, docs: Array) -> Array:
         return np.zeros(len(docs), np.int64) if self.keys is None else self.keys[docs]
@@ -86,18 +82,20 @@ class Relations:
     @lazy
     def search(self) -> CheckedSearch:
         assert self.task.retriever is not None
-        return CheckedSearch(self.task.retriever, self.fragments)
+        links = None
+        if (pairs := self.task.ties.links) is not None:
+            ends = self.node_of[np.stack(pairs)]
+            sources, targets = ends[:, (ends >= 0).all(axis=0)]
+            links = FollowedLinks(sources, targets, len(self.nodes))
+        return CheckedSearch(self.task.retriever, self.fragments, links)
 
     @lazy
     def neighbours(self) -> Neighbours:
         task, threshold = self.task, self.task.options["threshold"]
-        if threshold and traits_of(task.retriever).link_field:  # a link always relates
-            threshold = min(threshold, LinkRetriever.least_score)
         if task.keys is None:
             return self.search.neighbours(self.k, threshold)
         # Each of these values has too few fragments to tell what chance gives within it.
-        assert task.retriever is not None
-        threshold = task.retriever.threshold if threshold is None else threshold
+        threshold = traits_of(task.retriever).threshold if threshold is None else threshold
         found, keys = self.search.neighbours(self.k, threshold), task.keys[self.nodes["doc"]]
         return found.only(keys[found.ids] == keys[:, None])
 
@@ -120,3 +118,13 @@ class Strategy:
     keeps_sets: bool = False
     #: Whether it is the shuffle of the whole input that the others are measured against.
     is_baseline: bool = False
+
+    def lacks(self, exact: bool) -> Need:
+        """What options cannot act on under it."""
+        has = {
+            Need.RETRIEVER: self.retrieves,
+            Need.FILL_TARGET: self.aims_at_fill,
+            Need.WHOLE_SETS: self.keeps_sets and not exact,
+            Need.CUTS: self.cuts or (self.aims_at_fill and exact),
+        }
+        return Need(sum(need.value for need in has if not has[need]))

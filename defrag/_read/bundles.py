@@ -6,12 +6,14 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 
 from .._folder.manifest import InputEntry
-from .._support.files import digest_of
-from .rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows, Source
-from .streams import File, FileSource
+from .._support.arrays import rows_by_value
+from .rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows
+from .source import FileSource, Source
+from .streams import File
 
 SMALL_BYTES = BLOCK_BYTES // 8
 # What opening a file counts for, so that tiny ones make several tasks.
@@ -19,23 +21,23 @@ _FILE_BYTES = BLOCK_BYTES // 2048
 
 
 def bundled(sources: Sequence[Source]) -> list[Source]:
-    found: list[Any] = []
-    for is_small, run in itertools.groupby(
-        sources, lambda s: isinstance(s, FileSource) and s.size < SMALL_BYTES
-    ):
+    found: list[Source] = []
+    for are_small, run in itertools.groupby(sources, _is_small):
         members: list[Any] = list(run)
-        sizes = itertools.accumulate(max(member.size, _FILE_BYTES) for member in members)
-        for _, pairs in itertools.groupby(
-            zip(sizes, members, strict=True), lambda p: p[0] // BLOCK_BYTES
-        ):
-            some = [member for _, member in pairs]
-            found += [Bundle(some)] if is_small and len(some) > 1 else some
+        sizes = np.cumsum([max(member.size, _FILE_BYTES) for member in members])
+        for _, rows in rows_by_value(sizes // BLOCK_BYTES):
+            some = members[rows[0] : rows[-1] + 1]
+            found += [Bundle(some)] if are_small and len(some) > 1 else some
     return found
 
 
+def _is_small(source: Source) -> bool:
+    return isinstance(source, FileSource) and source.size < SMALL_BYTES
+
+
 @dataclass(frozen=True)
-class Bundle:
-    members: Sequence[Any]
+class Bundle(Source):
+    members: Sequence[FileSource]
     max_readers = 1
 
     @property
@@ -50,24 +52,17 @@ class Bundle:
     def files(self) -> list[File]:
         return [file for member in self.members for file in member.files]
 
-    @property
     def entries(self) -> list[InputEntry]:
         """By sizes and dates alone: opening every file would double the time."""
-        marks = (" ".join(f"{file.size}:{file.version}" for file in m.files) for m in self.members)
-        pairs = zip(self.members, marks, strict=True)
-        return [InputEntry(name=m.name, bytes=m.size, fingerprint=mark) for m, mark in pairs]
-
-    def fingerprint(self) -> str:
-        return digest_of(self.entries)
+        return [InputEntry(name=m.name, bytes=m.size, fingerprint=m.stamp()) for m in self.members]
 
     def blocks(self) -> Iterator[LazyRows]:
         """Read in turn, since a small file may decode to any size."""
         held: list[Rows] = []
         size = records = 0
         for rows in self._parts():
-            if held and (
-                size >= BLOCK_BYTES or records >= BLOCK_RECORDS or _kind(rows) != _kind(held[0])
-            ):
+            is_full = size >= BLOCK_BYTES or records >= BLOCK_RECORDS
+            if held and (is_full or _kind(rows) != _kind(held[0])):
                 yield partial(_joined, held)
                 held, size, records = [], 0, 0
             held.append(rows)

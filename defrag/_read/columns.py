@@ -7,6 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from retrievers._shared.values import as_id
+
 from .._documents.buffer import OWN_ID
 from .._support import arrow
 from .._support.errors import DefragError
@@ -37,14 +39,9 @@ def arrow_column(rows: Rows, path: str) -> Any:
         return None
     found = lookup(dict(zip(rows.records.column_names, rows.records.columns, strict=True)), path)
     outer, _, member = path.rpartition(".")
-    if (
-        found is MISSING
-        and outer
-        and isinstance(struct := arrow_column(rows, outer), pa.StructArray)
-    ):
-        found = lookup(
-            {f.name: c for f, c in zip(struct.type, struct.flatten(), strict=True)}, member
-        )
+    struct = arrow_column(rows, outer) if found is MISSING and outer else None
+    if isinstance(struct, pa.StructArray):
+        found = lookup(dict(zip(struct.type.names, struct.flatten(), strict=True)), member)
     return None if found is MISSING else arrow.whole(found)
 
 
@@ -80,10 +77,6 @@ def nested_values(rows: Rows, path: str) -> list[Any]:
     )
 
 
-def has_value(values: Iterable[Any]) -> bool:
-    return any(value is not None for value in values)
-
-
 def present(rows: Rows, names: Sequence[str]) -> list[str]:
     """Those of these fields that some record has."""
     if not isinstance(records := rows.records, list):
@@ -99,21 +92,21 @@ def document_ids(rows: Rows, id_field: str | None) -> list[str | None]:
     ids: list[str | None] = [None] * len(rows.lines)
     for name in reversed([id_field] if id_field else present(rows, ID_FIELDS)):
         pairs = zip(field_values(rows, name), ids, strict=True)
-        ids = [other if value is None else str(value) for value, other in pairs]
+        ids = [other if (own := as_id(value)) is None else own for value, other in pairs]
     return ids
 
 
 def absent_fields(wanted: Sequence[str], blocks: Iterable[Rows]) -> Sequence[str]:
     """Those in which no record has a value. Reads no further than it must."""
     for rows in blocks:
-        if not (wanted := [n for n in wanted if not has_value(field_values(rows, n))]):
+        if not (wanted := [n for n in wanted if all(v is None for v in field_values(rows, n))]):
             break
     return wanted
 
 
 def refuse_absent(names: Iterable[str], packed: bool = False) -> None:
     for name in names:
-        hint = "; a packed folder has only those of --keep-field" * packed
+        hint = "; a packed folder has only those of --keep-field" if packed else ""
         raise DefragError(f"no record has a value in the field {name!r}{hint}")
 
 
@@ -130,6 +123,13 @@ def record_at(rows: Rows, row: int, names: Sequence[str] | None = None) -> Any:
                 raise
             found[name] = str(error)  # it is only for the record of what was set aside
     return {name: value for name, value in found.items() if not isinstance(value, BadRecord)}
+
+
+def is_among(path: str, names: Iterable[object]) -> bool:
+    """Whether it names one of these fields, or something within one."""
+    return any(
+        str(name).lower() in (path.lower(), path.lower().partition(".")[0]) for name in names
+    )
 
 
 def present_in(record: Any, names: Sequence[str]) -> list[str]:

@@ -7,6 +7,7 @@ import io
 import lzma
 import zlib
 from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, BinaryIO
 
 import zstandard
@@ -43,7 +44,8 @@ def decoded(raw: Any, encoding: str | None) -> Any:
     marked = (name for mark, name in _WIDE_ENCODINGS if head.startswith(mark))
     encoding = codecs.lookup(next(marked, encoding) or "utf-8").name
     if not encoding.startswith("utf-8") and not head.startswith(codecs.BOM_UTF8):
-        return io.BufferedReader(_Pieces(_transcoded(stream, encoding)))
+        texts = codecs.iterdecode(iter(partial(stream.read, 1 << 20), b""), encoding)
+        return io.BufferedReader(_Pieces(map(str.encode, texts)))
     return stream
 
 
@@ -99,10 +101,3 @@ def _zstd_frames(raw: BinaryIO) -> Iterator[bytes]:
             data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
     if frame is not None:
         raise EOFError
-
-
-def _transcoded(stream: Any, encoding: str) -> Iterator[bytes]:
-    decoder = codecs.getincrementaldecoder(encoding)()
-    while data := stream.read(1 << 20):
-        yield decoder.decode(data).encode()
-    yield decoder.decode(b"", final=True).encode()

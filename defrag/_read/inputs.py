@@ -1,26 +1,31 @@
 """Turn what the user named (files, globs, folders, URLs, data sets, iterables) into sources."""
 
+import functools
 import glob
 import itertools
+import operator
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from .._folder.manifest import MANIFEST
+from .._documents.fields import Field
+from .._folder.lineage import paired
+from .._folder.manifest import MANIFEST, InputEntry, is_packed
 from .._folder.reader import StoredFolder
-from .._options.options import InputFormatName, ReadOptions, StrPath
-from .._options.settings import table_of
+from .._options.options import InputFormatName, Need, ReadOptions, StrPath
+from .._options.settings import Settings, table_of
 from .._support.errors import DefragError, log
 from . import spool
 from .decoding import COMPRESSED_SUFFIXES
+from .doubles import warn_of_doubles, without_held
 from .folders import Choice, excluded_inputs, matched_files, remote_files, walk
 from .formats.dataset import saved_dataset
-from .packed import is_packed, packed_source, warn_of_doubles
+from .packed import packed_source
 from .reading import FileRun, InputFormat, Reading
-from .rows import LazyRows, Source
+from .rows import LazyRows
+from .source import Source
 from .streams import File, over_network
 
 # A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
@@ -33,71 +38,72 @@ _BY_SUFFIX = {suffix: form.name for form in INPUT_FORMATS.values() for suffix in
 
 
 def find_sources(
-    inputs: Inputs, reading: Reading, scratch: Path, output: Path | None = None
+    inputs: Inputs,
+    reading: Reading,
+    scratch: Path,
+    output: Path | None = None,
+    repacks: bool = False,
 ) -> list[Source]:
-    """What can be read only once is copied to `scratch`. Nothing under `output` is read."""
+    """What can be read only once is copied to `scratch`. Nothing under `output` is read.
+
+    If it `repacks`, a packed folder brings its validation folder, and stands for the files that it holds.
+    """
     names, limit = as_paths(inputs), reading.options["limit"]
     if names is None:
         sources = [spool.from_python(inputs, scratch / "input", limit)]
     else:
-        names = _not_excluded(names, reading.options)
-        given = set(map(os.path.normpath, names))
-        sources = [
-            source
-            for number, name in enumerate(names)
-            if _first_of_pair(os.path.normpath(name)) not in given
-            for source in _sources_of(name, reading, scratch / str(number), output)
-        ]
-        _warn_of_repeats(sources)
+        names, sources = _not_excluded(names, reading.options), []
+        given, folders = set(map(os.path.normpath, names)), packed_inputs(list(map(Path, names)))
+        groups = iter(paired(folders) if repacks else ([folder] for folder in folders))
+        for number, name in enumerate(names):
+            if is_packed(name):
+                sources += (
+                    [packed_source(name, own, scratch / str(number))]
+                    if (own := next(groups))
+                    else []
+                )
+            elif _first_of_pair(os.path.normpath(name)) not in given:
+                sources += _sources_of(name, reading, scratch / str(number), output)
+        sources = without_held(sources, reading.digest) if repacks else sources
         warn_of_doubles(sources)
     return sources if limit is None else list(_limited(sources, limit))
 
 
+def refuse_unused(settings: Settings, inputs: Inputs, sources: Sequence[Source]) -> None:
+    """The options that none of these inputs has a use for."""
+    if (names := as_paths(inputs)) is None:
+        settings.refuse(Need.PATHS | Need.ANY_FILES, "on records that come from Python")
+    elif all(map(is_packed, names)):
+        settings.refuse(Need.RECORDS | Need.ANY_FILES, "on a packed folder's documents")
+    elif meets := [source.meets for source in sources if source.files]:
+        settings.refuse(
+            Need.ANY_FILES & ~functools.reduce(operator.or_, meets), "on files of these formats"
+        )
+
+
 def _not_excluded(names: list[str], options: ReadOptions) -> list[str]:
     if out := excluded_inputs(names, options) if options["exclude"] else []:
+        example = f"such as {File.public_name(out[0])}"
         if len(out) == len(names):
-            raise DefragError(
-                f"--exclude leaves out every input, such as {File.public_name(out[0])}"
-            )
-        log.warning(
-            "--exclude leaves out %d of the inputs that are named, such as %s",
-            len(out),
-            File.public_name(out[0]),
-        )
+            raise DefragError(f"--exclude leaves out every input, {example}")
+        log.warning("--exclude leaves out %d of the inputs that are named, %s", len(out), example)
     gone = set(out)
     return [name for name in names if name not in gone]
 
 
 def refuse_changed(sources: Sequence[Source]) -> None:
-    for source in sources:
-        for file in filter(File.has_changed, getattr(source, "files", ())):
-            raise DefragError(
-                f"{file.name} changed while it was being packed; run the command again"
-            )
+    for file in (file for source in sources for file in source.files if file.has_changed()):
+        raise DefragError(f"{file.name} changed while it was being packed; run the command again")
 
 
 def packed_inputs(inputs: Inputs) -> list[StoredFolder]:
     return [StoredFolder(Path(name)) for name in as_paths(inputs) or () if is_packed(name)]
 
 
-def kept_fields(folders: Sequence[StoredFolder]) -> tuple[str, ...]:
-    return tuple(dict.fromkeys(name for f in folders for name in f.manifest.get("fields", ())))
-
-
-def _warn_of_repeats(sources: Sequence[Source]) -> None:
-    files = [file for source in sources for file in getattr(source, "files", ())]
-    if repeats := [path for path, n in Counter(file.path for file in files).items() if n > 1]:
-        more = f" and {len(repeats) - 1} more are" if len(repeats) > 1 else " is"
-        name = File.public_name(repeats[0])
-        log.warning("%s%s named more than once, and packed each time", name, more)
-
-
-def warn_of_shared_names(sources: Sequence[Source], fields: Sequence[str]) -> None:
+def warn_of_shared_names(sources: Sequence[Source], fields: Sequence[Field]) -> None:
     folders = {source.prefix for source in sources if isinstance(source, FileRun)} - {""}
-    if len(folders) > 1 and {"root", "folder"} & set(fields):
-        problem = (
-            "paths count from each of the input folders, so equal ones in two are taken for one"
-        )
+    if len(folders) > 1 and any(field.name in ("root", "folder") for field in fields):
+        problem = "paths count from each input folder, so equal ones in two are taken for one"
         log.warning("%s; for a tree of repositories, name the folder above them", problem)
 
 
@@ -128,8 +134,6 @@ def _sources_of(
     name: str, reading: Reading, scratch: Path, output: Path | None
 ) -> Iterable[Source]:
     options, chosen = reading.options, reading.options["format"]
-    if is_packed(name):
-        return [packed_source(name, scratch)]
     if chosen and (fetch := INPUT_FORMATS[chosen].fetch):
         return [fetch(name, reading, scratch)]
     marks = (os.path.join(name, mark) for mark in ("state.json", "dataset_dict.json"))
@@ -188,21 +192,19 @@ def _is_note(file: File) -> bool:
 
 
 @dataclass(frozen=True)
-class _Head:
+class Head(Source):
     """A source up to a row of one of its blocks."""
 
     source: Source
     last_block: int
     rows: int
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "source":  # not there yet while it is being unpickled
-            raise AttributeError(name)
-        return getattr(self.source, name)
+    def __post_init__(self) -> None:
+        shared = "name", "size", "files", "max_readers", "meets", "fingerprint", "notes"
+        vars(self).update({name: getattr(self.source, name) for name in shared})
 
-    @property
-    def extent(self) -> tuple[int, int]:
-        return self.last_block, self.rows
+    def entries(self) -> list[InputEntry]:
+        return [entry | {"until": [self.last_block, self.rows]} for entry in self.source.entries()]
 
     def blocks(self) -> Iterator[LazyRows]:
         for number, read in enumerate(self.source.blocks()):
@@ -212,11 +214,11 @@ class _Head:
             yield read
 
 
-def _limited(sources: Sequence[Source], left: int) -> Iterator[Any]:
+def _limited(sources: Sequence[Source], left: int) -> Iterator[Source]:
     for source in sources:
         for number, read in enumerate(source.blocks()):
             if (count := len(read().lines)) >= left:
-                yield _Head(source, number, left)
+                yield Head(source, number, left)
                 return
             left -= count
         yield source

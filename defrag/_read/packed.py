@@ -4,8 +4,7 @@ The spans are first sorted by document into files of bounded size. A block is a 
 """
 
 import itertools
-import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -14,26 +13,23 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from .._documents import kept
+from retrievers._shared import values
+
 from .._documents.buffer import OWN_ID, copy_spans
-from .._folder.manifest import MANIFEST, InputEntry, record_count, shard_count
+from .._documents.fields import SOURCE, WAS_HELD_OUT, span_bytes
+from .._folder.manifest import InputEntry, record_count, shard_count
 from .._folder.reader import StoredFolder
-from .._folder.shards import open_rows
+from .._folder.shards import MOST_FIELD_BYTES, open_rows
+from .._options.options import Need
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges, rows_by_value
 from .._support.errors import log
 from .._support.files import digest_of
-from .rows import BLOCK_BYTES, BLOCK_RECORDS, IN_PART, TARGETS, TOKENS, LazyRows, Rows, Source
+from .rows import BLOCK_BYTES, BLOCK_RECORDS, IN_PART, TARGETS, TOKENS, LazyRows, Rows
+from .source import Source
 
 _SPANS_PER_PILE = 1 << 19
-_USED = ("chunk", "offset", "doc", "start", "length", "doc_length", "id", "input", "line")
-
-
-def is_packed(name: str) -> bool:
-    """Also one that is damaged, so that opening it says so."""
-    path = Path(name)
-    shards = itertools.chain(path.glob("chunks-0*.npy"), path.glob("spans-0*.parquet"))
-    return os.path.isfile(path / MANIFEST) and any(shards)
+_USED = ("chunk", "offset", "start", "length", "doc_length", "id", "line")
 
 
 class _Slice(NamedTuple):
@@ -43,40 +39,43 @@ class _Slice(NamedTuple):
 
 
 @dataclass(frozen=True)
-class PackedSource:
+class PackedSource(Source):
     """It has a record for each of the folder's numbers. One that is not held there is empty."""
 
     name: str
-    folder: StoredFolder
+    #: One folder, or the two sides of one.
+    folders: list[StoredFolder]
     slices: list[_Slice]
-    #: What the reader of a report should know.
-    notes: list[str]
-    #: For itself, or each source of a blend: the fingerprints of the files that its documents came
-    #: from, and whether it is their validation side, if it is a side.
-    parts: list[tuple[set[str], bool | None]]
+    #: How many documents a blend holds more than once.
+    repeated: int
+    #: For itself, or each source of a blend: the fingerprints of the inputs that its documents came from.
+    used: list[set[str]]
+    meets, files = Need.NOTHING, ()
 
     @property
     def size(self) -> int:
-        return self.folder.manifest["ledger"]["tokens_placed"] * self._dtype.itemsize
+        return (
+            sum(f.manifest["ledger"]["tokens_placed"] for f in self.folders) * self._dtype.itemsize
+        )
 
     @property
     def max_readers(self) -> int:
         return len(self.slices)
 
     @property
-    def entries(self) -> list[InputEntry]:
-        """Its own inputs follow it, since its documents keep their places in those."""
-        own = InputEntry(
-            name=self.name, bytes=self.size, fingerprint=self.fingerprint(), packed=True
-        )
-        return [own, *self.folder.manifest["inputs"]]
-
-    @property
     def _dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.folder.layout["dtype"])
+        return np.dtype(self.folders[0].layout["dtype"])
 
     def fingerprint(self) -> str:
-        return digest_of(self.folder.manifest["files"])
+        return "+".join(digest_of(folder.manifest["files"]) for folder in self.folders)
+
+    def entries(self) -> list[InputEntry]:
+        """Its own inputs follow it, since its documents keep their places in those."""
+        return [super().entries()[0] | {"packed": True}, *self.folders[0].origins]
+
+    def notes(self) -> list[str]:
+        note = f"{self.name} holds {self.repeated:,} documents more than once; each is taken once."
+        return [note] if self.repeated else []
 
     def blocks(self) -> Iterator[LazyRows]:
         return (partial(self._read, part) for part in self.slices)
@@ -91,111 +90,134 @@ class PackedSource:
         first_span[row[changes(row)]] = np.flatnonzero(changes(row))
         lines[row], in_part[row] = arrow.to_numbers(table["line"]), np.diff(offsets)[row] != whole
         own = table.take(arrow.from_numbers(first_span, first_span >= 0))
-        tokens, targets = self._gathered(table, length)
-        columns = {
-            TOKENS: arrow.from_lists(tokens, offsets),
-            IN_PART: arrow.from_numbers(in_part),
-            OWN_ID: own["id"],
-            "id": own["id"],
+        columns = {IN_PART: arrow.from_numbers(in_part), OWN_ID: own["id"], "id": own["id"]}
+        columns |= {
+            name: arrow.from_lists(flat, offsets) for name, flat in self._gathered(table).items()
         }
-        if targets is not None:
-            columns[TARGETS] = arrow.from_lists(targets, offsets)
-        for name in self.folder.manifest.get("fields", ()):
-            text = arrow.whole(own[kept.PREFIX + name])
-            columns[name] = pa.ExtensionArray.from_storage(pa.json_(text.type), text)
-        self.folder.refuse_replaced()
-        origins = np.append(arrow.to_numbers(table["input"]) + 1, 0)[first_span].tolist()
-        size = tokens.nbytes
+        for name in own.column_names:
+            if ":" in name:
+                text = pa.ExtensionArray.from_storage(pa.json_(arrow.TEXT), arrow.whole(own[name]))
+                columns[name.partition(":")[2]] = text
+        for folder in self.folders:
+            folder.refuse_replaced()
+        origins = np.append(arrow.to_numbers(table["origin"]), 0)[first_span].tolist()
+        size = int(offsets[-1]) * self._dtype.itemsize
         return Rows(pa.table(columns), self.name, lines.tolist(), size, size, origins=origins)
 
-    def _gathered(self, table: Any, lengths: Array) -> tuple[Array, Array | None]:
-        layout, places = self.folder.layout, offsets_of(lengths)
-        shards, rows = np.divmod(arrow.to_numbers(table["chunk"]), layout["chunks_per_shard"])
-        offsets, tokens = arrow.to_numbers(table["offset"]), np.empty(places[-1], self._dtype)
-        targets = np.empty(places[-1], np.uint8) if layout["has_targets"] else None
-        for number, at in rows_by_value(shards):
-            chunks, bits = open_rows(self.folder.location, layout, number)
-            origins = rows[at] * layout["chunk_size"] + offsets[at]
-            copy_spans(chunks.ravel(), origins, tokens, places[at], lengths[at])
-            if bits is not None and targets is not None:
-                bit = ranges(rows[at] * bits.shape[1] * 8 + offsets[at], lengths[at])
-                targets[ranges(places[at], lengths[at])] = bits.ravel()[bit >> 3] >> (~bit & 7) & 1
-        return tokens, targets
+    def _gathered(self, table: Any) -> dict[str, Array]:
+        """The spans' tokens end to end, and their targets."""
+        names = "folder", "chunk", "offset", "length"
+        folders, chunks, offsets, lengths = (arrow.to_numbers(table[name]) for name in names)
+        places = offsets_of(lengths)
+        found = {TOKENS: np.empty(places[-1], self._dtype)}
+        if self.folders[0].layout["has_targets"]:
+            found[TARGETS] = np.empty(places[-1], np.uint8)
+        for side, own in rows_by_value(folders):
+            folder = self.folders[side]
+            shards, rows = np.divmod(chunks, folder.layout["chunks_per_shard"])
+            for number, among in rows_by_value(shards[own]):
+                at, (tokens, bits) = own[among], open_rows(folder.location, folder.layout, number)
+                origins = rows[at] * folder.chunk_size + offsets[at]
+                copy_spans(tokens.ravel(), origins, found[TOKENS], places[at], lengths[at])
+                if bits is not None:
+                    bit = ranges(rows[at] * bits.shape[1] * 8 + offsets[at], lengths[at])
+                    found[TARGETS][ranges(places[at], lengths[at])] = (
+                        bits.ravel()[bit >> 3] >> (~bit & 7) & 1
+                    )
+        return found
 
 
-def packed_source(name: str, scratch: Path) -> PackedSource:
-    folder = StoredFolder(Path(name))
-    manifest = folder.manifest
-    sources: list[Any] = manifest.get("sources", [manifest])
-    firsts = offsets_of(list(map(record_count, sources)))
-    spans = manifest["report"]["packed"]["fragments_per_chunk"]["mean"] * len(folder)
-    records = int(firsts[-1])
-    step = -(-records // int(max(spans, records) // _SPANS_PER_PILE + 1))
-    piles = [Path(f"{scratch.absolute()}-{number}") for number in range(-(-records // step))]
-    schema, used = _deal(folder, firsts, step, piles)
-    slices, repeated = list[_Slice](), 0
-    for number, pile in enumerate(piles):
-        docs = range(number * step, min(number * step + step, records))
-        table, twice = _sort(pile, schema)
-        slices, repeated = slices + _sliced(pile, table, docs), repeated + twice
-    notes = [f"{name} holds {repeated:,} documents more than once; each is taken once."] * bool(
-        repeated
-    )
-    for note in notes:
-        log.warning("%s", note)
-    parts = [
-        (
-            {manifest["inputs"][i]["fingerprint"] for i in own},
-            part["split"]["is_validation"] if "split" in part else None,
-        )
-        for part, own in zip(sources, used, strict=True)
-    ]
-    return PackedSource(name, folder, slices, notes, parts)
-
-
-def warn_of_doubles(sources: Sequence[Source]) -> None:
-    """Two packings of one file, or a packing beside that file, hold the same documents."""
-    if not (parts := [part for s in sources if isinstance(s, PackedSource) for part in s.parts]):
-        return
-    raw = {source.fingerprint() for source in sources if not isinstance(source, PackedSource)}
-    for (ours, side), (theirs, other) in itertools.combinations([*parts, (raw, None)], 2):
-        if ours & theirs and {side, other} != {True, False}:
-            problem = "the inputs hold one file's documents more than once, and each copy is packed"
-            log.warning("%s: name only one packing of it", problem)
-            return
-
-
-def _deal(
-    folder: StoredFolder, firsts: Array, step: int, piles: list[Path]
-) -> tuple[Any, list[set[int]]]:
-    """Append each span to the pile of its document. Gives their schema, and each source's inputs."""
-    names = [*_USED, *(kept.PREFIX + name for name in folder.manifest.get("fields", ()))]
-    used = [set[int]() for _ in firsts[1:]]
+def packed_source(name: str, folders: list[StoredFolder], scratch: Path) -> PackedSource:
+    edges, used = _pile_edges(folders), [set[str]() for _ in folders[0].runs]
+    piles = [Path(f"{scratch.absolute()}-{number}") for number in range(len(edges) - 1)]
     for pile in piles:
         pile.write_bytes(b"")
-    for number in range(shard_count(folder.layout)):
-        shard = folder.checked_shard(number)
-        source = shard.column("source") if folder.is_blend else np.zeros(len(shard.table), np.int64)
-        docs = shard.column("doc") + firsts[source]
-        for own, rows in rows_by_value(source):
-            used[own].update(np.unique(shard.column("input")[rows]).tolist())
-        table = shard.table.select(names).set_column(
-            names.index("doc"), "doc", arrow.from_numbers(docs)
-        )
-        for pile_number, rows in rows_by_value(docs // step):
-            with piles[pile_number].open("ab") as file:
+    fingerprints = np.array(["", *(entry["fingerprint"] for entry in folders[0].origins)])
+    for table in _span_tables(folders):
+        for own, rows in rows_by_value(arrow.to_numbers(table["packing"])):
+            used[own].update(fingerprints[np.unique(arrow.to_numbers(table["origin"])[rows])])
+        docs = arrow.to_numbers(table["doc"])
+        for number, rows in rows_by_value(np.searchsorted(edges, docs, "right") - 1):
+            with piles[number].open("ab") as file:
                 file.writelines(
                     b.serialize() for b in table.take(arrow.from_numbers(rows)).to_batches()
                 )
-    return table.schema, used
+    slices, repeated = list[_Slice](), 0
+    for pile, own_docs in zip(
+        piles, itertools.starmap(range, itertools.pairwise(edges)), strict=True
+    ):
+        table, twice = _sort(pile, table.schema)
+        slices, repeated = slices + _sliced(pile, table, own_docs, folders[0]), repeated + twice
+    source = PackedSource(name, folders, slices, repeated, used)
+    for note in source.notes():
+        log.warning("%s", note)
+    return source
+
+
+def _span_tables(folders: list[StoredFolder], most_shards: int | None = None) -> Iterator[Any]:
+    """The spans of each shard, with the documents numbered across a blend's sources."""
+    columns = dict.fromkeys(field.column for folder in folders for field in folder.fields)
+    for side, folder in enumerate(folders):
+        manifest, firsts = folder.manifest, offsets_of(list(map(record_count, folder.runs)))
+        origins = np.cumsum(["packed" not in entry for entry in manifest["inputs"]])
+        sources = _as_json(source["folder"] for source in manifest.get("sources", ()))
+        held = _as_json(p["split"]["is_validation"] if "split" in p else None for p in folder.runs)
+        for shard in map(folder.checked_shard, range(shard_count(manifest))[:most_shards]):
+            zeros = np.zeros(len(shard.table), np.int64)
+            packing = shard.column("source") if folder.is_blend else zeros
+            numbers = {
+                "doc": shard.column("doc") + firsts[packing],
+                "origin": origins[shard.column("input")],
+                "packing": packing,
+                "folder": zeros + side,
+            }
+            found = {name: arrow.from_numbers(own) for name, own in numbers.items()}
+            found |= {name: shard.table[name] for name in _USED}
+            found |= {name: arrow.texts(shard.table, name) for name in columns}
+            found[WAS_HELD_OUT.column] = held.take(found["packing"])
+            if len(sources):
+                found[SOURCE.column] = sources.take(shard.table["source"])
+            yield pa.table(found)
+
+
+def _as_json(found: Iterable[object]) -> Any:
+    return arrow.from_strings(list(map(values.stored, found)))
+
+
+def _field_bytes(table: Any, folder: StoredFolder) -> Array:
+    """Streams count their place in blocks, so those of a folder from before `ties` must not move."""
+    return span_bytes(table) * any("ties" in run for run in folder.runs)
+
+
+def _pile_edges(folders: list[StoredFolder]) -> list[int]:
+    """The first document of each pile, and the number of all."""
+    records = sum(map(record_count, folders[0].runs))
+    spans = sum(
+        f.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] * len(f) for f in folders
+    )
+    edges = [
+        *range(0, records, -(-records // int(max(spans, records) // _SPANS_PER_PILE + 1))),
+        records,
+    ]
+    # Chunks are shuffled, so one shard shows which documents have heavy fields.
+    for folder, table in zip(
+        folders, _span_tables(folders, 1) if folders[0].fields else (), strict=False
+    ):
+        order = np.argsort(docs := arrow.to_numbers(table["doc"]))
+        weights = np.cumsum(_field_bytes(table, folder)[order]) * shard_count(folder.layout)
+        edges += docs[order][changes(weights // (2 * MOST_FIELD_BYTES))][1:].tolist()
+    return sorted(set(edges))
 
 
 def _sort(pile: Path, schema: Any) -> tuple[Any, int]:
     """Rewrite it in order, with each span once. Gives its table, and counts the repeated documents."""
     messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(pile.read_bytes()))
     table = pa.Table.from_batches([pa.ipc.read_record_batch(m, schema) for m in messages], schema)
-    doc, start = arrow.to_numbers(table["doc"]), arrow.to_numbers(table["start"])
+    doc, start, side = (arrow.to_numbers(table[name]) for name in ("doc", "start", "folder"))
     order = np.lexsort((start, doc))
+    order = order[
+        (side[order] == 1) | ~np.isin(doc[order], doc[side == 1])
+    ]  # held out, if on both sides
     is_new = changes(doc[order], start[order])
     table = table.take(arrow.from_numbers(order[is_new])).combine_chunks()
     with pile.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
@@ -203,11 +225,12 @@ def _sort(pile: Path, schema: Any) -> tuple[Any, int]:
     return table, len(np.unique(doc[order[~is_new]]))
 
 
-def _sliced(pile: Path, table: Any, docs: range) -> list[_Slice]:
+def _sliced(pile: Path, table: Any, docs: range, folder: StoredFolder) -> list[_Slice]:
     doc = arrow.to_numbers(table["doc"])
-    tokens = np.bincount(doc - docs.start, arrow.to_numbers(table["length"]), len(docs))
     # A token counts as the four bytes that its text would have.
-    shares = np.cumsum(4 * tokens / BLOCK_BYTES + 1 / BLOCK_RECORDS).astype(np.int64)
+    sizes = 4 * arrow.to_numbers(table["length"]) + _field_bytes(table, folder)
+    sizes = np.bincount(doc - docs.start, sizes, len(docs))
+    shares = np.cumsum(sizes / BLOCK_BYTES + 1 / BLOCK_RECORDS).astype(np.int64)
     edges = [*(docs.start + np.flatnonzero(changes(shares))).tolist(), docs.stop]
     return [
         _Slice(pile, range(*np.searchsorted(doc, own).tolist()), range(*own))

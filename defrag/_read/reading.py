@@ -4,20 +4,31 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .._options.options import InputFormatName, ReadOptions
+from .._options.options import InputFormatName, Need, ReadOptions
+from .._options.settings import Settings
 from .._support.errors import DefragError
+from .._support.files import digest_of
 from .folders import below, glob_base
-from .rows import Source
+from .source import Source
 from .streams import File
 
 
 @dataclass(frozen=True)
 class Reading:
-    options: ReadOptions
+    settings: Settings
     #: For files of token ids, which do not say these themselves.
-    chunk_size: int
     eos_id: int
     token_dtype: str
+
+    @property
+    def options(self) -> ReadOptions:
+        return self.settings.read
+
+    @property
+    def digest(self) -> str:
+        """Of the options that say which documents a file gives."""
+        names = self.settings.needing(Need.ANY_FILES | Need.RECORDS)
+        return digest_of({name: self.settings.options()[name] for name in names})
 
     def __post_init__(self) -> None:
         if self.options["newline_marker"] == "":
@@ -29,7 +40,7 @@ class Reading:
 
 
 @dataclass(frozen=True)
-class FileRun:
+class FileRun(Source):
     """Consecutive files of one format within one input; also the part of a Source that they give."""
 
     name: str

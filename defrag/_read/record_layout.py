@@ -119,7 +119,7 @@ def _layout(record: Any, named: str | None) -> RecordLayout:
         remark = (
             "'text' is packed as plain text; --text-field instruction would train only on 'output'"
         )
-        return RecordLayout("text", (chosen[0],), remark * is_alpaca)
+        return RecordLayout("text", (chosen[0],), remark if is_alpaca else "")
     if is_alpaca:
         return RecordLayout("conversation", _ALPACA[:1])
     is_empty = texts or present_in(record, (*TOKEN_FIELDS, *CHAT_FIELDS)) or has_pair

@@ -3,12 +3,11 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any, Protocol
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
-from .._folder.manifest import InputEntry
 from .._support import arrow
 
 BLOCK_BYTES = 8 << 20
@@ -111,30 +110,3 @@ def in_blocks(
         values, lines, _ = zip(*block, strict=True)
         yield partial(Rows, list(values), name, lines, consumed() - done, size, hint=hint)
         done = consumed()
-
-
-class Source(Protocol):
-    """An input. Its blocks depend on its content alone, never on who reads them."""
-
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def size(self) -> int: ...
-
-    @property
-    def max_readers(self) -> int:
-        """How many tasks can usefully share it: each passes over the blocks of the others."""
-
-    def fingerprint(self) -> str:
-        """Changes when the content does."""
-
-    def blocks(self) -> Iterator[LazyRows]: ...
-
-
-def entries_of(source: Source) -> list[InputEntry]:
-    """What the manifest says of it. A source may state that itself."""
-    if (own := getattr(source, "entries", None)) is not None:
-        return list(own)
-    entry = InputEntry(name=source.name, bytes=source.size, fingerprint=source.fingerprint())
-    return [entry | {"id_prefix": source.id_prefix} if hasattr(source, "id_prefix") else entry]

@@ -5,7 +5,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from itertools import islice
 
-from .rows import LazyRows, Source
+from .rows import LazyRows
+from .source import Source
 
 # Some of a source's blocks, with their numbers.
 Share = Iterable[tuple[int, LazyRows]]
@@ -13,7 +14,7 @@ Share = Iterable[tuple[int, LazyRows]]
 
 def shares(source: Source, wanted: int, one_process: bool) -> list[Share]:
     count = min(wanted, source.max_readers) if wanted > 1 else 1
-    if one_process and count > 1 and getattr(source, "shares_a_queue", False):
+    if one_process and count > 1 and source.shares_a_queue:
         return [_Queue(source)] * count
     return [_EveryNth(source, first, count) for first in range(count)]
 

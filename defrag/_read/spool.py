@@ -5,6 +5,7 @@ import json
 import shutil
 import sys
 from collections.abc import Iterable, Mapping
+from decimal import Decimal
 from pathlib import Path
 from typing import Any
 
@@ -13,12 +14,12 @@ import pyarrow as pa
 
 from .._support.errors import DefragError
 from .._support.files import atomic, describe_file
-from .._support.retrying import is_network_trouble, retried
 from .formats.lines import JsonLines, is_too_deep, parse_json
 from .formats.tables import Arrow
 from .record_layout import CHAT_FIELDS
-from .rows import MAX_DEPTH, Rows, Source
-from .streams import File
+from .rows import MAX_DEPTH, Rows
+from .source import Source
+from .streams import File, over_network
 
 _BATCH_ROWS = 1000
 _CONVERSATION = {*CHAT_FIELDS, "prompt", "completion", "tools", "chat_template_kwargs"}
@@ -64,24 +65,16 @@ def download(url: str, path: Path) -> File:
     import urllib.request
 
     def fetch() -> None:
-        try:
+        try:  # urlretrieve has no time-out, and would wait for ever
             with urllib.request.urlopen(url, timeout=120) as response, atomic(path) as file:
-                shutil.copyfileobj(response, file, 1 << 20)
+                shutil.copyfileobj(response, file)
                 if response.length:
                     raise ConnectionError("the download was cut off")
         except http.client.HTTPException as error:
             raise ConnectionError(type(error).__name__) from error
 
-    name = File.public_name(url)
-    try:
-        retried(fetch, name, is_network_trouble)
-    except OSError as error:
-        if error.errno and error.filename:  # of our own disk
-            raise
-        raise DefragError(
-            f"{name}: cannot be downloaded ({getattr(error, 'reason', error)})"
-        ) from error
-    return _spooled(path, name)
+    over_network(fetch, File.public_name(url))
+    return _spooled(path, File.public_name(url))
 
 
 def _write_dataset(dataset: Any, file: Any, limit: int | None) -> None:
@@ -147,6 +140,6 @@ def _plain(value: Any) -> Any:
         return value.tolist()
     if isinstance(value, bytes) and (text := value.decode(errors="replace")).encode() == value:
         return text
-    if isinstance(value, range):
-        return list(value)
+    if isinstance(value, range | Decimal):
+        return list(value) if isinstance(value, range) else str(value)
     return {"python object": type(value).__name__}

@@ -12,14 +12,13 @@ from .._support.errors import DefragError, first_line
 from .._support.files import digest_of
 from .._support.retrying import is_network_trouble, retried
 from .decoding import COMPRESSED_SUFFIXES, DAMAGE, decoded
-from .rows import BLOCK_BYTES, NAME_IT
+from .rows import NAME_IT
 
 T = TypeVar("T")
 
 _SHORTEST_ARCHIVE = 9  # bytes; a shorter file may have lost even the mark of its format
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified")
 _LFS_POINTER = b"version https://git-lfs"
-_MAX_STREAM_READERS = 8  # each decompresses the whole file, so more of them only waste time
 
 
 class DamagedFile(DefragError):
@@ -40,7 +39,7 @@ def over_network(work: Callable[[], T], name: str) -> T:
     try:
         return retried(work, name, is_network_trouble)
     except OSError as error:
-        if isinstance(error, FileNotFoundError) or error.filename:
+        if isinstance(error, FileNotFoundError) or (error.errno and error.filename):
             raise
         raise DefragError(
             f"{name}: cannot be read ({first_line(error) or type(error).__name__})"
@@ -173,29 +172,3 @@ class File:
         if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise DamagedFile(f"{self.name}: a Git LFS pointer, not the data; run 'git lfs pull'")
         raw.seek(0)
-
-
-@dataclass(frozen=True)
-class FileSource:
-    """The part of a Source that all one-file formats share."""
-
-    file: File
-
-    @property
-    def files(self) -> list[File]:
-        return [self.file]
-
-    @property
-    def name(self) -> str:
-        return self.file.name
-
-    @property
-    def size(self) -> int:
-        return self.file.size
-
-    @property
-    def max_readers(self) -> int:
-        return min(_MAX_STREAM_READERS, 1 + 4 * self.size // BLOCK_BYTES)
-
-    def fingerprint(self) -> str:
-        return self.file.fingerprint()

@@ -8,7 +8,7 @@ from .._folder.output import STAGED
 from .._support.errors import DefragError, log
 from .._support.files import PARTIAL, are_whole
 from .._support.sealed import is_sound
-from .job import Job
+from .job import Destination, Job
 from .workers import Workers
 
 
@@ -31,16 +31,15 @@ def redo_damaged(job: Job, workers: Workers) -> None:
         log.warning("%s is damaged; making it again, with all that follows from it", path)
 
 
-def refuse_damaged(jobs: Sequence[Job], manifests: Sequence[Manifest], workers: Workers) -> None:
-    path, tasks = remove_damaged(jobs[0], workers), []
-    for job, manifest in zip(jobs, manifests, strict=True):
-        tasks += [(job.staged, {name: entry}) for name, entry in manifest["files"].items()]
+def refuse_damaged(
+    job: Job, places: Sequence[Destination], manifests: Sequence[Manifest], workers: Workers
+) -> None:
+    path, tasks = remove_damaged(job, workers), []
+    for place, manifest in zip(places, manifests, strict=True):
+        tasks += [(place.staged, {name: entry}) for name, entry in manifest["files"].items()]
     whole = workers.run("checking", are_whole, tasks, unit="file")
     staged = (
-        folder / name
-        for (folder, files), ok in zip(tasks, whole, strict=True)
-        for name in files
-        if not ok
+        folder / min(files) for (folder, files), ok in zip(tasks, whole, strict=True) if not ok
     )
     if path := path or next(staged, None):
         raise DefragError(f"{path} was damaged during the run; the same command makes it again")

@@ -2,31 +2,39 @@
 
 import functools
 import json
+import os
 import threading
+import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field, replace
+from dataclasses import asdict, dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._documents.sides import Sides
-from .._folder.manifest import Recipe
+from .._documents.fates import Fate
+from .._documents.fields import KEPT, TIE, Field
+from .._documents.kept import refuse_taken
+from .._documents.removals import Removals
+from .._documents.ties import TIE_OPTIONS
+from .._folder.manifest import InputEntry, Recipe
 from .._folder.output import STAGED, VALID
+from .._options.options import Stage
 from .._options.settings import Settings
 from .._plan.packer import Packer
-from .._plan.retrieval import describe_settings
-from .._read.rows import Source, entries_of
+from .._plan.retrieval import describe_retriever
+from .._read.streams import File
 from .._support.arrays import Array
 from .._support.files import digest_of
 from .._support.sealed import load_array
-from .._tokenize.block import Store
+from .._tokenize.block import Block
 from .._tokenize.load import stored_tokenizer
+from .._tokenize.store import Store
 from .._tokenize.tokenizer import Tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from .._version import __version__
-
-_OF_SINGLE_BLOCKS = ("include", "exclude", "limit", "on_error", "too_long")
+from .inheriting import Heritage
 
 
 class Folders(NamedTuple):
@@ -36,92 +44,38 @@ class Folders(NamedTuple):
     shards: Path
 
 
-def recipe_of(
-    settings: Settings, packer: Packer, tokenizer: Tokenizer, sources: Sequence[Source]
-) -> Recipe:
-    """A stage's folder is named by a digest of the stage before and of what else it depends on."""
-    identity, inputs = tokenizer.identity(), [e for source in sources for e in entries_of(source)]
-    # A block is named after its source. It knows itself which fields it holds, and whether it depends
-    # on the chunk size, or on what is done with bad records.
-    stated = {**settings.read, **settings.tokenize}
-    tokens = digest_of(
-        [__version__, identity, {k: v for k, v in stated.items() if k not in _OF_SINGLE_BLOCKS}]
-    )
-    buffers = digest_of([tokens, inputs, stated, asdict(packer.router), settings.split])
-    plans = digest_of([buffers, {**settings.plan, "retriever": packer.traits.fingerprint}])
-    return {
-        "defrag_version": __version__,
-        "settings": describe_settings(settings),
-        "tokenizer": identity,
-        "inputs": inputs,
-        "stages": [f"tokens-{tokens}", f"buffers-{buffers}", f"plans-{plans}"],
-    }
+class Destination(NamedTuple):
+    """A packed folder to be made: the fate of its documents, and the folders of its own work."""
+
+    fate: Fate
+    name: str
+    buffers: Path
+    plans: Path
+    shards: Path
+
+    @property
+    def staged(self) -> Path:
+        return self.shards / STAGED
 
 
 @dataclass
 class Job:
     folders: Folders
     settings: Settings
+    heritage: Heritage
     tokenizer: Tokenizer
     packer: Packer
-    #: The kept fields of the packed folders among the inputs.
-    carried: tuple[str, ...] = ()
-    is_validation: bool = False
     #: Set to end the tasks on this process's threads early.
     stop: threading.Event = field(default_factory=threading.Event)
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tokenizer is megabytes, so other processes read it from the work folder, once.
         identity = json.dumps(self.tokenizer.identity())
-        return _revived, (self.folders, self.settings, identity, self.carried, self.is_validation)
-
-    def for_validation(self) -> "Job":
-        """It shares the tokens, and has folders of its own for the later stages."""
-        tokens, *later = self.folders
-        folders = Folders(tokens, *(folder / VALID for folder in later))
-        for folder in (*folders, folders.shards / STAGED):
-            folder.mkdir(exist_ok=True)
-        return replace(self, folders=folders, is_validation=True)
-
-    @property
-    def name(self) -> str:
-        shards = self.folders.shards
-        return f"{shards.parent.name}-{VALID}" if self.is_validation else shards.name
-
-    @property
-    def sides(self) -> Sides | None:
-        return Sides.of(self.settings)
-
-    @property
-    def kept(self) -> list[str]:
-        return list(dict.fromkeys([*self.carried, *self.settings.write["keep_field"]]))
-
-    def docs(self, store: Store, positions: Sequence[int]) -> Array:
-        """The numbers of these blocks' documents that have tokens, and are on this job's side."""
-        found = [store.docs([position]) for position in positions]
-        if sides := self.sides:
-            pieces = self.tokenizer.vocabulary.pieces
-            held = (sides.held_out(store.buffer(docs, pieces, sides.fields)) for docs in found)
-            found = [docs[own == self.is_validation] for docs, own in zip(found, held, strict=True)]
-        return np.concatenate(found)
+        return _revived, (self.folders, self.settings, self.heritage, identity)
 
     @property
     def tokenizing(self) -> Tokenizing:
-        options, packer = self.settings.tokenize, self.packer
-        own = (
-            packer.fields,
-            self.settings.write["keep_field"],
-            [self.settings.split["validation_by"]],
-        )
-        in_spans = [*self.kept, packer.options["within"] or ""]
-        fields = [name for names in own for name in names if name]
-        return Tokenizing(
-            self.tokenizer, options, packer.chunk_size, fields, packer.cuts, self.carried, in_spans
-        )
-
-    @property
-    def staged(self) -> Path:
-        return self.folders.shards / STAGED
+        return tokenizing_for(self.settings, self.heritage, self.tokenizer, self.packer)
 
     @property
     def fast(self) -> bool:
@@ -131,14 +85,91 @@ class Job:
     def blocks(self, fast: bool) -> Path:
         return self.folders.tokens / ("fast" if fast else "reference")
 
+    def block_path(self, fast: bool, source: int, number: int) -> Path:
+        return self.blocks(fast) / f"{source}-{number}.arrow"
+
     def store(self) -> Store:
-        return Store(self.blocks(self.fast), load_array(self.folders.tokens / "index.npy"))
+        index, path = (
+            load_array(self.folders.tokens / "index.npy"),
+            partial(self.block_path, self.fast),
+        )
+        names = index[["source", "number"]]
+        return Store(
+            index, lambda at: Block.open(path(*names[at])), self.tokenizer.vocabulary.pieces
+        )
+
+    def fates_path(self, position: int) -> Path:
+        return self.folders.buffers / f"fates-{position}.npy"
+
+    def docs(self, store: Store, positions: Sequence[int], fate: Fate) -> Array:
+        """The numbers of these blocks' documents that have this fate."""
+        rows = ((p, np.flatnonzero(load_array(self.fates_path(p)) == fate)) for p in positions)
+        return np.concatenate([store.index["first_doc"][p] + own for p, own in rows])
+
+    def destination(self, fate: Fate, is_beside: bool) -> Destination:
+        """The output itself, or the validation folder beside it."""
+        name, (_, *own) = self.folders.shards.name, self.folders
+        if is_beside:
+            name, own = f"{name}-{VALID}", [folder / VALID for folder in own]
+        for folder in own:
+            folder.mkdir(exist_ok=True)
+        return Destination(fate, name, *own)
 
 
-def _revived(folders: Folders, settings: Settings, identity: str, *others: Any) -> Job:
-    return Job(
-        folders, settings, _tokenizer(folders.shards, identity), Packer.of(settings), *others
+def ties_of(heritage: Heritage, packer: Packer) -> dict[str, str]:
+    """What the manifest says under that name."""
+    found = {option: vars(packer.tying)[option] for option in TIE_OPTIONS}
+    found["validation_by"] = heritage.sides and heritage.sides.field
+    return heritage.ties | {option: name for option, name in found.items() if name}
+
+
+def tokenizing_for(
+    settings: Settings, heritage: Heritage, tokenizer: Tokenizer, packer: Packer
+) -> Tokenizing:
+    refuse_taken(settings.write["keep_field"])
+    kept = (Field(KEPT, name) for name in settings.write["keep_field"])
+    ties = (Field(TIE, name) for name in ties_of(heritage, packer).values())
+    fields = list(dict.fromkeys([*heritage.fields, *kept, *ties, *packer.fields]))
+    return Tokenizing(
+        tokenizer, settings.tokenize, packer.chunk_size, fields, packer.cuts, heritage.fields
     )
+
+
+def describe_settings(settings: Settings) -> dict[str, object]:
+    found = {"chunk_size": settings.chunk_size, **settings.options()}
+    if os.path.isfile(path := os.fspath(settings.plan["embeddings"] or "")):
+        found["embeddings"] = f"{path} ({File.local(path).fingerprint()})"
+    return found | {"retriever": describe_retriever(settings.plan["retriever"])}
+
+
+def recipe_of(
+    settings: Settings,
+    tokenizing: Tokenizing,
+    packer: Packer,
+    inputs: list[InputEntry],
+    removed: Removals,
+) -> Recipe:
+    """A stage's folder is named by a digest of the stage before and of what else it depends on."""
+    identity = tokenizing.tokenizer.identity()
+    tokens = digest_of([__version__, identity, settings.spoiling(Stage.TOKENS)])
+    # A field decides which documents there are only where a bad value sets its record aside.
+    checked = tokenizing.fields if settings.tokenize["on_error"] == "skip" else ()
+    routing = settings.spoiling(Stage.BUFFERS), asdict(packer.router)
+    buffers = digest_of([tokens, inputs, checked, removed, *routing])
+    retriever = packer.traits.fingerprint or uuid.uuid4().hex
+    plans = digest_of([buffers, settings.spoiling(Stage.PLANS) | {"retriever": retriever}])
+    return {
+        "defrag_version": __version__,
+        "settings": describe_settings(settings),
+        "tokenizer": identity,
+        "inputs": inputs,
+        "stages": [f"tokens-{tokens}", f"buffers-{buffers}", f"plans-{plans}"],
+    }
+
+
+def _revived(folders: Folders, settings: Settings, heritage: Heritage, identity: str) -> Job:
+    packer = Packer(settings, by_source=bool(heritage.sources))
+    return Job(folders, settings, heritage, _tokenizer(folders.shards, identity), packer)
 
 
 @functools.lru_cache(maxsize=2)

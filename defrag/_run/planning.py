@@ -1,15 +1,16 @@
-"""Stage 3: plan each buffer, and join the partial chunks that cutting leaves at their ends."""
+"""Stage 4: plan each buffer, and join the partial chunks that cutting leaves at their ends."""
 
 from collections import Counter
 from pathlib import Path
 from typing import TypedDict
 
-from .._plan.counts import Tally
+import numpy as np
+
+from .._plan.counts import Tally, tally_sets
 from .._plan.packer import Planned
-from .._plan.plan import chunk_count, chunk_starts
-from .._plan.structure import tally_sets
+from .._plan.plan import chunk_count, chunk_starts, joined
 from .._support.sealed import load_array, load_value, save_array, save_value
-from .job import Job
+from .job import Destination, Job
 from .regions import TIED
 from .workers import Workers
 
@@ -22,51 +23,56 @@ class PlanSummary(TypedDict):
     left_out: list[list[int]]
 
 
-def plan_buffers(job: Job, buffers: list[str], workers: Workers) -> list[PlanSummary]:
+def plan_buffers(
+    job: Job, place: Destination, buffers: list[str], workers: Workers
+) -> list[PlanSummary]:
     """One summary a plan: a plan for each buffer, and a last one for their partial chunks."""
-    tasks = [(job, n, name, workers.threads_each(len(buffers))) for n, name in enumerate(buffers)]
+    threads = workers.threads_each(len(buffers))
+    tasks = [(job, place, number, name, threads) for number, name in enumerate(buffers)]
     plans = workers.run("planning", plan_buffer, tasks, unit="buffer")
-    return plans + workers.run("joining", plan_ends, [(job, len(buffers))])
+    return plans + workers.run("joining", plan_ends, [(job, place, len(buffers))])
 
 
-def plan_buffer(job: Job, number: int, name: str, threads: int) -> PlanSummary:
-    if done := _finished(job, number):
+def plan_buffer(job: Job, place: Destination, number: int, name: str, threads: int) -> PlanSummary:
+    if done := _finished(place.plans, number):
         return done
-    docs, packer = load_array(job.folders.buffers / name), job.packer
-    buffer = job.store().buffer(docs, job.tokenizer.vocabulary.pieces, packer.fields)
+    docs, packer = load_array(place.buffers / name), job.packer
+    buffer = job.store().buffer(docs, packer.fields)
     planned = packer.plan_buffer(buffer, docs, packer.random(number), threads, True)
-    if field := packer.router.set_field:
-        oversize = load_value(job.folders.buffers / TIED)["oversize"]
-        planned.counts.update(tally_sets(planned.plan, buffer, field, oversize))
-    return _finish(job, number, planned, [])
+    if packer.tying.keep_together:
+        oversize = load_value(place.buffers / TIED)["oversize"]
+        planned.counts.update(
+            tally_sets(planned.plan, docs, packer.tying.set_hashes(buffer), oversize)
+        )
+    return _finish(place.plans, number, planned, [])
 
 
-def plan_ends(job: Job, buffers: int) -> PlanSummary:
-    if done := _finished(job, buffers):
+def plan_ends(job: Job, place: Destination, buffers: int) -> PlanSummary:
+    if done := _finished(place.plans, buffers):
         return done
-    ends = [load_array(job.folders.plans / f"ends-{number}.npy") for number in range(buffers)]
+    ends = [load_array(place.plans / f"ends-{number}.npy") for number in range(buffers)]
     plan, dropped = job.packer.join_ends(ends)
+    counts = Counter({"ends regrouped": int(not np.array_equal(plan, joined(ends)))})
     left_out = list(map(list, dropped[["doc", "start", "length"]].tolist()))
-    return _finish(job, buffers, Planned(plan, plan[:0], Counter(), Counter()), left_out)
+    return _finish(place.plans, buffers, Planned(plan, plan[:0], counts, Counter()), left_out)
 
 
-def _finished(job: Job, number: int) -> PlanSummary | None:
-    paths = (job.folders.plans / f"{name}-{number}.npy" for name in ("plan", "starts", "ends"))
-    return (
-        load_value(job.folders.plans / f"plan-{number}.json")
-        if all(map(Path.exists, paths))
-        else None
-    )
+def _finished(folder: Path, number: int) -> PlanSummary | None:
+    paths = (folder / f"{name}-{number}.npy" for name in ("plan", "starts", "ends"))
+    return load_value(folder / f"plan-{number}.json") if all(map(Path.exists, paths)) else None
 
 
-def _finish(job: Job, number: int, planned: Planned, left_out: list[list[int]]) -> PlanSummary:
+def _finish(folder: Path, number: int, planned: Planned, left_out: list[list[int]]) -> PlanSummary:
     plan, ends, counts, baseline = planned
-    save_array(job.folders.plans / f"ends-{number}.npy", ends)
-    save_array(job.folders.plans / f"plan-{number}.npy", plan)
-    save_array(job.folders.plans / f"starts-{number}.npy", chunk_starts(plan))
+    save_array(folder / f"ends-{number}.npy", ends)
+    save_array(folder / f"plan-{number}.npy", plan)
+    save_array(folder / f"starts-{number}.npy", chunk_starts(plan))
     summary = PlanSummary(
-        chunks=chunk_count(plan), spans=len(plan), counts=counts, baseline=baseline,
+        chunks=chunk_count(plan),
+        spans=len(plan),
+        counts=counts,
+        baseline=baseline,
         left_out=left_out,
-    )  # fmt: skip
-    save_value(job.folders.plans / f"plan-{number}.json", summary)
+    )
+    save_value(folder / f"plan-{number}.json", summary)
     return summary

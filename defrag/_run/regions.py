@@ -1,4 +1,4 @@
-"""Stage 2: decide which documents share a buffer.
+"""Stage 3: decide which documents share a buffer.
 
 Documents are gathered into regions of bounded size, and one task deals a region's documents out to
 its buffers. A region is a run of blocks or, where sets and links tie documents, a run of clusters.
@@ -11,13 +11,12 @@ from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
 
-from .._plan.clusters import clusters
 from .._plan.counts import Tally
 from .._plan.routing import Router, even_parts
 from .._support.arrays import Array, random_stream, rows_by_value
 from .._support.sealed import load_array, load_value, save_array, save_value
-from .job import Job
-from .storing import StoredBlock
+from .deciding import Portion
+from .job import Destination, Job
 from .workers import Workers
 
 _BUFFERS_PER_REGION = 32
@@ -38,9 +37,10 @@ class Tied(TypedDict):
     oversize: list[int]
 
 
-def route(job: Job, blocks: Sequence[StoredBlock], workers: Workers) -> tuple[list[str], Tally]:
+def route(
+    job: Job, place: Destination, loads: Sequence[Portion], records: int, workers: Workers
+) -> tuple[list[str], Tally]:
     """Save each buffer's document numbers. Gives the files' names, and counts of the links."""
-    loads = [block.loads[job.is_validation] for block in blocks]
     router, positions = job.packer.router, np.flatnonzero([load.cost for load in loads])
     if router.at_random:
         positions = random_stream(router.seed, "regions").permutation(positions)
@@ -48,15 +48,14 @@ def route(job: Job, blocks: Sequence[StoredBlock], workers: Workers) -> tuple[li
     docs = np.array([loads[i].documents for i in positions.tolist()])
     count = math.ceil(router.buffer_count(costs.sum(), 1) / _BUFFERS_PER_REGION)
     count = max(count, math.ceil(docs.sum() / _DOCUMENTS_PER_REGION))
-    if router.tie_fields:
-        records = sum(block.summary["ledger"]["records"] for block in blocks)
-        (tied,) = workers.run("tying", tie, [(job, positions.tolist(), records, count)])
+    if router.tying.clustering:
+        (tied,) = workers.run("tying", tie, [(job, place, positions.tolist(), records, count)])
         regions, counts = tied["regions"], tied["counts"]
     else:
         regions, counts = _runs_of_blocks(router, positions, costs, docs, count), {}
     tasks, first, threads = [], 0, workers.threads_each(len(regions))
     for members, buffers in regions:
-        tasks.append((job, members, first, buffers, threads))
+        tasks.append((job, place, members, first, buffers, threads))
         first += buffers
     names = workers.run("routing", route_region, tasks, unit="region")
     return [name for own in names for name in own], counts
@@ -66,25 +65,20 @@ def _runs_of_blocks(
     router: Router, positions: Array, costs: Array, docs: Array, count: int
 ) -> list[Region]:
     weights = costs + docs * (costs.sum() // docs.sum())
-    return [
-        Region(
-            sorted(positions[own].tolist()), router.buffer_count(costs[own].sum(), docs[own].sum())
-        )
-        for _, own in rows_by_value(even_parts(weights, count))
-    ]
+    runs = (own for _, own in rows_by_value(even_parts(weights, count)))
+    sized = ((own, router.buffer_count(costs[own].sum(), docs[own].sum())) for own in runs)
+    return [Region(sorted(positions[own].tolist()), buffers) for own, buffers in sized]
 
 
-def tie(job: Job, positions: list[int], records: int, count: int) -> Tied:
+def tie(job: Job, place: Destination, positions: list[int], records: int, count: int) -> Tied:
     """Save each document's cluster, and part the clusters into `count` regions of even cost."""
-    if (done := load_value(marker := job.folders.buffers / TIED)) and marker.with_name(
-        _ROOTS
-    ).exists():
+    if (done := load_value(marker := place.buffers / TIED)) and (place.buffers / _ROOTS).exists():
         return cast(Tied, done)
     store, router = job.store(), job.packer.router
-    buffers = (store.buffer(job.docs(store, [p]), (), router.tie_fields) for p in positions)
-    ties = (router.ties(buffer, buffer.docs) for buffer in buffers)
-    found = clusters(ties, records, router.capacity, job.folders.buffers)
-    save_array(job.folders.buffers / _ROOTS, found.roots)
+    docs = (job.docs(store, [position], place.fate) for position in positions)
+    buffers = (store.buffer(own, router.tying.clustering) for own in docs)
+    found = router.clusters(buffers, records, place.buffers)
+    save_array(place.buffers / _ROOTS, found.roots)
     share, regions, first, held = found.costs.sum() / count, [], 0, 0
     for start in range(0, records, _SLICE):
         running = held + np.cumsum(found.costs[start : start + _SLICE])
@@ -93,29 +87,32 @@ def tie(job: Job, positions: list[int], records: int, count: int) -> Tied:
             regions.append(Region([first, start + end + 1], router.buffer_count(running[end], 1)))
             first, running = start + end + 1, running - running[end]
         held = int(running[-1])
-    regions += [Region([first, records], router.buffer_count(held, 1))] * (held > 0)
+    if held:
+        regions.append(Region([first, records], router.buffer_count(held, 1)))
     counts = {"links": found.links, "links dangling": found.dangling, "sets": len(found.oversize)}
     tied = Tied(regions=regions, counts=counts, oversize=found.oversize)
     save_value(marker, tied)
     return tied
 
 
-def route_region(job: Job, members: list[int], first: int, buffers: int, threads: int) -> list[str]:
-    done = load_value(marker := job.folders.buffers / f"{first}.json")
+def route_region(
+    job: Job, place: Destination, members: list[int], first: int, buffers: int, threads: int
+) -> list[str]:
+    done = load_value(marker := place.buffers / f"{first}.json")
     if done and all(marker.with_name(name).exists() for name in done):
         return list(done)
     store, router, roots = job.store(), job.packer.router, None
-    if router.tie_fields:
-        every, found = load_array(job.folders.buffers / _ROOTS), []
+    if router.tying.clustering:
+        every, found = load_array(place.buffers / _ROOTS), []
         for start in range(members[0], len(every), _SLICE):
             some = every[start : start + _SLICE]
             found.append(start + np.flatnonzero((some >= members[0]) & (some < members[1])))
         roots = every[docs := np.concatenate(found)]
     else:
-        docs = job.docs(store, members)
-    region, names = store.buffer(docs, job.tokenizer.vocabulary.pieces, router.fields), []
+        docs = job.docs(store, members, place.fate)
+    region, names = store.buffer(docs, router.tying.sorting), []
     for number, rows in enumerate(router.deal(region, buffers, first, threads, roots)):
         names.append(f"{first}-{number}.npy")
-        save_array(job.folders.buffers / names[-1], docs[rows])
+        save_array(place.buffers / names[-1], docs[rows])
     save_value(marker, names)
     return names

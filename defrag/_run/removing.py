@@ -4,13 +4,16 @@ import copy
 import json
 import os
 import shutil
+from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Annotated, TypedDict
+from typing import Annotated, Any, NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
+from .._documents.ledger import after_removal
+from .._documents.removals import Removals, purged, removal, united
 from .._folder.chunks import Chunks
 from .._folder.manifest import SET_ASIDE, Manifest, shard_count
 from .._folder.reader import StoredFolder
@@ -25,7 +28,6 @@ from .._serve.attention import default_attention
 from .._serve.context import short_context_notes, with_context
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges
-from .._support.errors import DefragError
 from .._support.files import Checksum, atomic, describe_file
 
 
@@ -38,43 +40,64 @@ class Removed(TypedDict):
     unmatched: Annotated[list[str], "The ids that no record has."]
 
 
-def without(
-    folder: StoredFolder, ids: list[str], staged: Path, hidden: bool | None
-) -> tuple[Manifest, Removed]:
+class Outcome(NamedTuple):
+    #: None if no document is left.
+    manifest: Manifest | None
+    counts: Counter[str]
+    #: The ids that were found, and what is to be remembered of their documents.
+    matched: set[str]
+    removals: Removals
+
+
+def without(folder: StoredFolder, ids: set[str], staged: Path, hidden: bool | None) -> Outcome:
     manifest, size = copy.deepcopy(folder.manifest), folder.chunk_size
-    gone, matched, tallies, files, emptied = [], set[str](), [], dict[str, Checksum](), 0
+    gone, tallies, files, counts = list[dict[str, Any]](), [], dict[str, Checksum](), Counter[str]()
     for number in tqdm(range(shard_count(manifest)), "removing", disable=hidden, leave=False):
         shard = folder.shard(number)
         if len(rows := rows_among(shard.table["id"], ids)):
-            matched.update(shard.table["id"].take(arrow.from_numbers(rows)).to_pylist())
-            names = "source" if folder.is_blend else "doc", "chunk", "doc", "start", "length"
-            gone.append(np.stack([shard.column(name)[rows] for name in names], 1))
-            emptied -= int((shard.loads == 0).sum())
-            shard = _closed_up(folder.checked_shard(number), rows, manifest["pad_id"])
-            emptied += int((shard.loads == 0).sum())
+            gone += _described(before := folder.checked_shard(number), rows)
+            shard = _closed_up(before, rows, manifest["pad_id"])
+            changed = shard.loads[shard.loads < before.loads]
+            counts.update(
+                chunks_changed=len(changed),
+                chunks_emptied=int((changed == 0).sum()),
+                shards_rewritten=1,
+            )
             files |= write_shard(staged, number, shard)
         tallies.append(tally(shard.plan(), size, len(shard)))
+    documents = defaultdict[tuple[Any, ...], dict[int, int]](dict)
+    for span in gone:  # a blend may repeat a span
+        documents[span["id"], span["input"], span["doc"]][span["start"]] = span["digest"]
+    counts.update(documents=len(documents), tokens=sum(span["length"] for span in gone))
+    matched, inputs = {span["id"] for span in gone}, manifest["inputs"]
+    marks = [
+        removal(name, inputs[number]["name"], sum(digests.values()) % 2**64)
+        for (name, number, _), digests in documents.items()
+    ]
     if SET_ASIDE in manifest["files"]:
-        matched |= _purge_set_aside(folder, set(ids), staged / SET_ASIDE)
+        for name, file in _purge_set_aside(folder, ids, staged / SET_ASIDE):
+            matched.add(name)
+            marks.append(removal(name, file, None))
         files[SET_ASIDE] = describe_file(staged / SET_ASIDE)
+    if not (left := total(tallies))["tokens"]:
+        return Outcome(None, counts, matched, united(marks))
     for name in manifest["files"].keys() - files.keys():
         _link(folder.location / name, staged / name)
     manifest["files"] |= files
-    for entry in manifest["inputs"]:  # a file that was named by itself has its name for an id
-        entry["name"] = "(removed)" if entry["name"] in matched else entry["name"]
-    spans = np.concatenate([np.zeros((0, 5), np.int64), *gone])
-    removed = Removed(
-        documents=len(np.unique(spans[:, [0, 2]], axis=0)),
-        tokens=int(spans[:, 4].sum()),
-        chunks_changed=len(np.unique(spans[:, 1])),
-        chunks_emptied=emptied,
-        shards_rewritten=len(gone),
-        unmatched=[name for name in ids if name not in matched],
-    )
     if gone:
-        manifest["ledger"]["spans_left_out"] += [] if folder.is_blend else spans[:, 2:].tolist()
-        _account(manifest, removed, total(tallies), staged)
-    return manifest, removed
+        spans = [[span["doc"], span["start"], span["length"]] for span in gone]
+        manifest["ledger"] = after_removal(manifest["ledger"], spans, folder.is_blend)
+        _report_again(manifest, len(documents), left, staged)
+    return Outcome(manifest, counts, matched, united(marks))
+
+
+def _described(shard: Chunks, rows: Array) -> list[dict[str, Any]]:
+    own = shard.table.select(["id", "input", "doc", "start", "length"]).take(
+        arrow.from_numbers(rows)
+    )
+    return list(
+        own.append_column("digest", arrow.from_numbers(shard.digests(None)[rows])).to_pylist()
+    )
 
 
 def _closed_up(shard: Chunks, gone: Array, pad_id: int) -> Chunks:
@@ -83,9 +106,12 @@ def _closed_up(shard: Chunks, gone: Array, pad_id: int) -> Chunks:
     plan, table = shard.plan()[rows], shard.table.take(arrow.from_numbers(rows))
     corners = (plan["chunk"] - shard.numbers[0]) * size
     before, opens = corners + plan["offset"], changes(plan["chunk"], plan["group"])
+    # A score may have been with a document that is gone, if one came earlier in the group.
+    groups = np.cumsum(changes(shard.column("chunk"), shard.column("group")))
+    plan["score"][groups[rows] == np.r_[0, groups[gone]][np.searchsorted(gone, rows)]] = 0
+    plan["border"][np.isin(groups[rows], [groups[gone], groups[gone] + 1])] = 0
     plan["offset"] = running_in_chunk(plan, plan["length"])
     plan["group"] = running_in_chunk(plan, opens) + opens - 1
-    plan["score"][opens] = plan["border"][plan["group"] == 0] = 0
     old, new = ranges(before, plan["length"]), ranges(corners + plan["offset"], plan["length"])
 
     def moved(values: Array, padding: int) -> Array:
@@ -95,24 +121,20 @@ def _closed_up(shard: Chunks, gone: Array, pad_id: int) -> Chunks:
 
     targets, ours = shard.targets(), span_table(plan)
     bits = None if targets is None else np.packbits(moved(targets, 0), axis=1)
-    columns = {
-        name: (ours if name in ours.column_names else table)[name] for name in table.column_names
-    }
+    columns = {n: (ours if n in ours.column_names else table)[n] for n in table.column_names}
     starts = offsets_of(np.bincount(corners // size, minlength=len(shard)))
     return Chunks(moved(shard.tokens, pad_id), bits, pa.table(columns), starts, shard.numbers)
 
 
-def _purge_set_aside(folder: StoredFolder, ids: set[str], path: Path) -> set[str]:
-    """Records that were set aside hold text too. Gives the ids that it found."""
-    matched, id_field = set(), folder.manifest["settings"].get("id_field")
+def _purge_set_aside(folder: StoredFolder, ids: set[str], path: Path) -> list[tuple[str, str]]:
+    """Records that were set aside hold text too. Gives the ids that it found, with their files."""
+    matched, id_field = [], folder.manifest["settings"].get("id_field")
     with folder.checked_file(SET_ASIDE).open("rb") as old, atomic(path) as new:
-        for line in old:
-            entry = json.loads(line)
+        for entry in map(json.loads, old):
             record = Rows([entry["record"]], "", [1], 0, 0)  # the first release stored no id
-            name = entry.get("id") or document_ids(record, str(id_field or ""))[0]
-            if name in ids:
-                matched.add(name)
-                entry |= {"id": None, "file": None, "cause": "removed", "record": None}
+            if (name := entry.get("id") or document_ids(record, id_field)[0]) in ids:
+                matched.append((str(name), entry["file"]))
+                entry = purged(entry)
             new.write(json.dumps(entry).encode() + b"\n")
     return matched
 
@@ -126,12 +148,9 @@ def _link(old: Path, new: Path) -> None:
         shutil.copyfile(old, new)
 
 
-def _account(manifest: Manifest, removed: Removed, counts: Tally, staged: Path) -> None:
-    ledger, report, size = manifest["ledger"], manifest["report"], manifest["chunk_size"]
-    if not counts["tokens"]:
-        raise DefragError("that would remove every document")
-    ledger["tokens_placed"] -= removed["tokens"]
-    ledger["tokens_left_out"] = total([ledger["tokens_left_out"], {"removed": removed["tokens"]}])
+def _report_again(manifest: Manifest, documents: int, counts: Tally, staged: Path) -> None:
+    """What only the planner could count is no longer known."""
+    report, size = manifest["report"] | {"links": None, "sets": None}, manifest["chunk_size"]
     before = report["packed"]
     report["packed"] = figures(counts, size, before["related_context"] is not None)
     report["packed"] |= {"near_duplicates": None, "near_duplicates_kept_apart": None}
@@ -140,5 +159,5 @@ def _account(manifest: Manifest, removed: Removed, counts: Tally, staged: Path) 
     attention = default_attention(manifest["has_targets"])
     stale = short_context_notes(report.get("context", []), size, attention)
     report["notes"] = [note for note in report["notes"] if note not in stale]
-    report["notes"].append(f"{removed['documents']:,} documents were removed after packing.")
+    report["notes"].append(f"{documents:,} documents were removed after packing.")
     manifest["report"] = with_context(report, staged, manifest, len(manifest.get("sources", ())))

@@ -10,17 +10,17 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from .._documents.kept import PREFIX, merged
-from .._documents.ledger import summed
+from .._documents.kept import merged
+from .._documents.ledger import blended
 from .._folder.chunks import Chunks
-from .._folder.manifest import SET_ASIDE, TOKENIZER, Manifest, shard_count
+from .._folder.lineage import removals_of
+from .._folder.manifest import SET_ASIDE, TOKENIZER, Manifest, PackRun, shard_count
 from .._folder.output import STAGED
 from .._folder.reader import StoredFolder
 from .._folder.report import StoredReport, figures
-from .._folder.shards import write_shard
+from .._folder.shards import span_table, write_shard
 from .._plan.counts import Tally, tally, total
 from .._plan.plan import SPAN_DTYPE
-from .._read.inputs import kept_fields
 from .._serve.context import with_context
 from .._serve.order import Blend
 from .._support import arrow
@@ -36,14 +36,12 @@ def reshuffle(
         stale.unlink()
     drawn = _deal(inputs, blend, manifest["chunks_per_shard"], work, hidden)
     files, tallies = {}, []
-    for name in (TOKENIZER, SET_ASIDE)[: 1 if len(inputs) > 1 else 2]:
-        if name in manifest["files"]:
-            with (
-                inputs[0].checked_file(name).open("rb") as old,
-                atomic(work / STAGED / name) as new,
-            ):
-                shutil.copyfileobj(old, new)
-            files[name] = describe_file(work / STAGED / name)
+    for name in sorted(
+        manifest["files"].keys() & ({TOKENIZER} if len(inputs) > 1 else {TOKENIZER, SET_ASIDE})
+    ):
+        with inputs[0].checked_file(name).open("rb") as old, atomic(work / STAGED / name) as new:
+            shutil.copyfileobj(old, new)
+        files[name] = describe_file(work / STAGED / name)
     for shard in tqdm(range(shard_count(manifest)), "writing", disable=hidden, leave=False):
         chunks = _sorted_pile(work / f"pile-{shard}", manifest["has_targets"])
         chunks.tokens[~chunks.real] = manifest["pad_id"]
@@ -61,7 +59,8 @@ def _deal(
 ) -> int:
     """Append each chunk to the pile of its new shard. Gives the tokens drawn, without repeats."""
     corpora, numbers = blend.stretch(0, len(blend), 0, stored_first=False)
-    drawn, earlier_inputs, kept = 0, 0, [PREFIX + name for name in kept_fields(inputs)]
+    drawn, earlier_inputs = 0, 0
+    fields = dict.fromkeys(field.column for folder in inputs for field in folder.fields)
     for corpus, folder in enumerate(inputs):
         (places,) = np.nonzero(corpora == corpus)
         shards, rows = np.divmod(numbers[places], folder.layout["chunks_per_shard"])
@@ -70,23 +69,21 @@ def _deal(
             drawn += int(shard.loads[np.unique(rows[at])].sum())
             for pile, among in rows_by_value(places[at] // step):
                 batch = shard.take(rows[at[among]])
-                columns = dict.fromkeys(SPAN_DTYPE.names or ())  # in one order, whatever their age
-                columns |= {name: batch.table[name] for name in batch.table.column_names}
-                new = {"chunk": np.repeat(places[at[among]], np.diff(batch.starts))}
-                if columns["border"] is None:  # the first release's folders have none
-                    new["border"] = np.zeros(len(batch.table), np.float32)
+                batch = replace(batch, numbers=places[at[among]])
+                plan, table = batch.plan(), batch.table
+                plan["chunk"] = np.repeat(batch.numbers, np.diff(batch.starts))
+                others = {
+                    n: table[n] for n in table.column_names if n not in (SPAN_DTYPE.names or ())
+                }
                 if len(inputs) > 1:
-                    others = "within", *(name for name in columns if name.startswith(PREFIX))
-                    own = {name: columns.pop(name, None) for name in others}
-                    absent = pa.nulls(len(batch.table), pa.large_string())
-                    columns |= {name: own.get(name, absent) for name in kept}
-                    new["input"] = batch.column("input") + earlier_inputs
-                    new["source"] = np.full(len(batch.table), corpus)
-                columns |= {name: arrow.from_numbers(values) for name, values in new.items()}
-                _append(
-                    work / f"pile-{pile}",
-                    replace(batch, table=pa.table(columns), numbers=places[at[among]]),
-                )
+                    others = {
+                        "id": table["id"],
+                        "input": arrow.from_numbers(batch.column("input") + earlier_inputs),
+                        "line": table["line"],
+                        **{name: arrow.texts(table, name) for name in fields},
+                        "source": arrow.from_numbers(np.full(len(table), corpus)),
+                    }
+                _append(work / f"pile-{pile}", replace(batch, table=span_table(plan, **others)))
         earlier_inputs += len(folder.manifest["inputs"])
     return drawn
 
@@ -120,16 +117,7 @@ def _blended(
     first: Manifest, inputs: list[StoredFolder], blend: Blend, counts: Tally, drawn: int
 ) -> Manifest:
     manifests, size = [folder.manifest for folder in inputs], first["chunk_size"]
-    ledger = summed(m["ledger"] for m in manifests)
     shares = blend.shares([str(folder.path) for folder in inputs])
-    unused = ledger["tokens_placed"] - drawn
-    ledger |= {
-        "tokens_in": ledger["tokens_placed"],
-        "tokens_repeated": counts["tokens"] - drawn,
-        "tokens_placed": counts["tokens"],
-        "tokens_left_out": {"not drawn by the blend": unused} if unused else {},
-        "spans_left_out": [],
-    }
     packed = figures(counts, size, any(m["report"]["retriever"] for m in manifests))
     packed |= {"needless_cuts": None, "near_duplicates": None, "near_duplicates_kept_apart": None}
     note = "source {}: {folder}, asked {asked:.1%}, got {actual:.1%} in {passes:.2f} passes"
@@ -138,15 +126,17 @@ def _blended(
         strategy="blend", retriever=None, chunk_size=size, packed=packed, random=None, notes=notes
     )
     sources: list[Any] = [
-        {**share, **{key: m.get(key) for key in ("settings", "ledger", "split") if key in m}}
+        {**share, **{key: m.get(key) for key in PackRun.__annotations__ if key in m}}
         for share, m in zip(shares, manifests, strict=True)
     ]
     first.pop("split", None)
+    first.pop("ties", None)
     return first | {
         "inputs": [entry for manifest in manifests for entry in manifest["inputs"]],
         "settings": {},
         "sources": sources,
         "fields": merged(m.get("fields", {}) for m in manifests),
         "report": report,
-        "ledger": ledger,
+        "ledger": blended((m["ledger"] for m in manifests), drawn, counts["tokens"]),
+        "removed": removals_of(inputs),
     }

@@ -56,4 +56,4 @@ def _plan(dtype: str) -> None:
     gc.disable()
     rows, rng = np.arange(16), np.random.default_rng(0)
     buffer = Buffer([np.arange(128, dtype=dtype)], 0 * rows, 8 * rows, 0 * rows + 8, rows, None)
-    Packer.of(Settings.of(32, {"retriever": _Next()})).plan_buffer(buffer, rows, rng)
+    Packer(Settings.of(32, {"retriever": _Next()})).plan_buffer(buffer, rows, rng)

@@ -12,6 +12,8 @@ import pyarrow as pa
 
 from .arrays import Array, offsets_of
 
+TEXT = pa.large_string()
+
 
 def from_numbers(values: Array, valid: Array | None = None) -> Any:
     values = np.ascontiguousarray(values)
@@ -24,12 +26,24 @@ def from_lists(values: Array, offsets: Array) -> Any:
     return pa.LargeListArray.from_arrays(from_numbers(offsets), from_numbers(values))
 
 
-def from_strings(values: Sequence[str | bytes | None]) -> Any:
+def from_strings(values: Sequence[str | bytes | None], kind: Any = TEXT) -> Any:
     present = (value or b"" for value in values)
     encoded = [v.encode(errors="backslashreplace") if isinstance(v, str) else v for v in present]
     valid = np.packbits(np.array([v is not None for v in values], bool), bitorder="little")
     buffers = [valid, offsets_of([len(e) for e in encoded]), b"".join(encoded)]
-    return pa.Array.from_buffers(pa.large_string(), len(values), list(map(pa.py_buffer, buffers)))
+    return pa.Array.from_buffers(kind, len(values), list(map(pa.py_buffer, buffers)))
+
+
+def string_lengths(column: Any) -> Array:
+    offsets = (
+        np.frombuffer(c.buffers()[1], np.int64, len(c) + 1, 8 * c.offset) for c in column.chunks
+    )
+    return np.concatenate(list(map(np.diff, offsets)))
+
+
+def texts(table: Any, name: str) -> Any:
+    """A column of strings, which are null if the table lacks it."""
+    return table[name] if name in table.column_names else pa.nulls(len(table), TEXT)
 
 
 def whole(column: Any) -> Any:

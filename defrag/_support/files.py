@@ -1,6 +1,7 @@
 """Files that are either whole or absent, whenever the process or the machine dies."""
 
 import errno
+import hashlib
 import json
 import os
 import uuid
@@ -55,10 +56,8 @@ class Checksum(TypedDict):
 
 
 def describe_file(path: Path) -> Checksum:
-    digest = xxhash.xxh3_128()
     with path.open("rb") as file:
-        while data := file.read(1 << 20):
-            digest.update(data)
+        digest = hashlib.file_digest(file, xxhash.xxh3_128)
         return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
 
 

@@ -1,27 +1,26 @@
-"""Try again what may fail only for a moment."""
+"""Which failures of a network may pass, and so are worth another try."""
 
-import time
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .errors import log
 
 T = TypeVar("T")
 
-_WAITS = (0.5, 2, 8)  # seconds
+_FIRST_WAIT = 0.5  # seconds
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError)
 
 
-def retried(work: Callable[[], T], name: str, is_passing: Callable[[Exception], bool]) -> T:
-    for wait in _WAITS:
-        try:
-            return work()
-        except Exception as error:
-            if not is_passing(error):
-                raise
-            log.warning("%s: %s; trying again in %g s", name, type(error).__name__, wait)
-            time.sleep(wait)
-    return work()
+def retried(work: Callable[[], T], name: str, is_passing: Callable[[Any], bool]) -> T:
+    from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+    def say(state: Any) -> None:
+        cause = type(state.outcome.exception()).__name__
+        log.warning("%s: %s; trying again in %g s", name, cause, state.next_action.sleep)
+
+    stop, wait = stop_after_attempt(4), wait_exponential(_FIRST_WAIT, exp_base=4)
+    retry = retry_if_exception(is_passing)
+    return Retrying(stop=stop, wait=wait, retry=retry, before_sleep=say, reraise=True)(work)
 
 
 def status_of(error: BaseException | None) -> int | None:

@@ -21,7 +21,7 @@ from .._support.errors import log
 # as text.
 Encode = Callable[[list[str]], tuple[Array, Array]]
 
-_PROBES = [
+PROBES = [
     "", " ", "Hello world.", "  two  spaces\n\n\tand a tab \r\n", "don't we'll I'VE 1234567 3.14",
     "naïve Café e\u0301 ﬁ Ǆ İ ß", "京都の寺 한국어 ไทย العربية हिन्दी", "🌊👩‍👩‍👧\u200b\u00a0\u2028",
     "\x00\x04\x7f\ufffd", "a" * 300, "a  1\n\n20 ½x² ٣①",
@@ -105,7 +105,7 @@ def fast_backend(
         found = np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
         return _spelled_out(found[0], found[1], *spellings) if spellings else found
 
-    probes = [*_PROBES, *(f"a {token} b{token}" for token in specials[:8])]
+    probes = [*PROBES, *(f"a {token} b{token}" for token in specials[:8])]
     return encode if agree(encode, reference, probes) else None
 
 

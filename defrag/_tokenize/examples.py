@@ -160,7 +160,7 @@ def fitted(documents: Documents, size: int, truncate: bool) -> Documents:
             cause = f"the example has {tokens} tokens, more than a chunk; see --too-long"
             problem = BadRecord(cause, reason=TOO_LONG, tokens=tokens)
         else:
-            cause = "the example has no target tokens" + " once it is truncated" * (tokens > size)
+            cause = f"the {'truncated ' if tokens > size else ''}example has no target tokens"
             problem = BadRecord(cause, reason=NO_TARGETS, tokens=tokens)
         documents.bad.setdefault(row, problem)
     return documents

@@ -1,6 +1,5 @@
 """Find a tokenizer by name, path or object, and settle its special tokens."""
 
-import contextlib
 import json
 import os
 from collections.abc import Callable, Sequence
@@ -16,6 +15,7 @@ from .._options.options import StrPath, TokenizeOptions
 from .._read.record_layout import CHAT_FIELDS
 from .._support.errors import DefragError, log
 from .._support.retrying import is_network_trouble, retried, status_of
+from .backends import PROBES, agree
 from .template import TextTemplate
 from .tokenizer import Tokenizer
 
@@ -42,9 +42,8 @@ def load_tokenizer(
         if {"completion", *CHAT_FIELDS} & {*parsed.fields}:
             log.warning("--text-template makes plain text, so prompts are trained on too")
         for token in parsed.unknown_tokens():
-            log.warning(
-                "--text-template: %s has no token %s, so that stays text", tokenizer.name, token
-            )
+            problem = f"{tokenizer.name} has no token {token}, so that stays text"
+            log.warning("--text-template: %s", problem)
     return tokenizer
 
 
@@ -59,8 +58,14 @@ def _of_folders(
     if source is not None:
         name, read = _files_of(source)
         named = Tokenizer(name, None if name == "bytes" else read("tokenizer.json") or "")
-        if named.definition != tokenizer.definition:  # one vocabulary may be saved in several ways
-            others[repr(name)] = own | {"vocabulary": named.vocabulary.digest}
+        if named.definition != tokenizer.definition:
+            is_alike = named.vocabulary.digest == own["vocabulary"]
+            if not (is_alike and agree(named.reference(), tokenizer.reference(), PROBES)):
+                others[repr(name)] = own | {"vocabulary": ""}
+            else:
+                log.warning(
+                    "the tokenizer of %s is used; %s is saved in another way", first.path, name
+                )
     if options["eos"] is not None:
         others["--eos"] = own | {"eos_id": token_id(tokenizer, options["eos"])}
     if options["bos"] and own["bos_id"] is None:
@@ -71,10 +76,8 @@ def _of_folders(
                 problem = f"{first.path} was packed with {own['name']}, and is not tokenized again"
                 raise DefragError(f"{problem}; {name} means another {what}")
     if options["chat_template"]:
-        files = {
-            "tokenizer_config.json": json.dumps(own["chat"]["variables"] if own["chat"] else {})
-        }
-        tokenizer.chat = _chat(tokenizer, files.get, options)
+        config = json.dumps(own["chat"]["variables"] if own["chat"] else {})
+        tokenizer.chat = _chat(tokenizer, {"tokenizer_config.json": config}.get, options)
     return tokenizer
 
 
@@ -134,11 +137,8 @@ def _chat(tokenizer: Tokenizer, read: Reader, options: TokenizeOptions) -> Chat 
         return None
     variables, extra = {}, config.get("extra_special_tokens")
     mapped = _config(tokenizer.name, read, "special_tokens_map.json")
-    for name, value in (
-        *mapped.items(),
-        *config.items(),
-        *(extra.items() if isinstance(extra, dict) else ()),
-    ):
+    named = extra if isinstance(extra, dict) else {}
+    for name, value in (*mapped.items(), *config.items(), *named.items()):
         token = value.get("content") if isinstance(value, dict) else value
         if name.endswith("_token") and isinstance(token, str):
             variables[name] = token
@@ -182,56 +182,31 @@ def _reader(name: str) -> Reader:
 
 def _from_hub(name: str, file: str) -> str | None:
     """A cached copy is used as it is, so that a rerun needs no network and gives the same ids."""
-    from huggingface_hub.constants import HF_HUB_CACHE
-
-    # The cache's layout is documented, and looking there spares the import of an HTTP client.
-    repository = Path(HF_HUB_CACHE, "models--" + name.replace("/", "--"))
-    absent = None
-    if (head := repository / "refs/main").is_file():
-        path, absent = (
-            repository / kind / head.read_text().strip() / file
-            for kind in ("snapshots", ".no_exist")
-        )
-        if path.is_file() or absent.exists():
-            return path.read_text("utf-8") if path.is_file() else None
-
-    from huggingface_hub import constants, hf_hub_download, try_to_load_from_cache
-    from huggingface_hub.errors import EntryNotFoundError, GatedRepoError, LocalEntryNotFoundError
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
 
     def is_passing(error: Exception) -> bool:
-        unreached = isinstance(error, LocalEntryNotFoundError) and status_of(error) is None
+        unreached = isinstance(error, errors.LocalEntryNotFoundError) and status_of(error) is None
         return not constants.HF_HUB_OFFLINE and (unreached or is_network_trouble(error))
 
     try:
-        if try_to_load_from_cache(name, file) is not None:
-            return None  # known not to exist
-        return Path(retried(lambda: hf_hub_download(name, file), name, is_passing)).read_text(
-            "utf-8"
-        )
+        path = try_to_load_from_cache(name, file)
+        path = path or retried(lambda: hf_hub_download(name, file), name, is_passing)
     except Exception as error:  # the hub's errors share no base class across its versions
-        # Its error for a hub that does not answer is a kind of its error for a missing file.
-        unanswered = isinstance(error, LocalEntryNotFoundError) and status_of(error) != 404
-        if isinstance(error, EntryNotFoundError) and file != "tokenizer.json":
-            if unanswered and constants.HF_HUB_OFFLINE:
-                log.warning(
-                    "offline, and %s of %s is not in the cache: taking it that there is none",
-                    file,
-                    name,
-                )
-            # A mirror's answer may lack what the hub's client needs to note that.
-            if absent and not unanswered:
-                with contextlib.suppress(OSError):  # a read-only cache only means asking again
-                    absent.parent.mkdir(parents=True, exist_ok=True)
-                    absent.touch()
-            if constants.HF_HUB_OFFLINE or not unanswered:
-                return None
-        status, advice = status_of(error), "'bytes' needs no download"
-        if isinstance(error, GatedRepoError) or status in (401, 403):
+        status, is_optional = status_of(error), file != "tokenizer.json"
+        if is_optional and status == 404:
+            return None
+        if is_optional and constants.HF_HUB_OFFLINE:
+            log.warning("offline, and %s of %s is not cached: taking it for absent", file, name)
+            return None
+        advice = "'bytes' needs no download"
+        if status in (401, 403):
             advice = "if it is gated or private, ask for access and log in with 'hf auth login'"
         raise DefragError(
             f"tokenizer {name!r} is not a local path, and its {file} could not be fetched from "
             f"Hugging Face ({f'HTTP {status}' if status else type(error).__name__}); {advice}"
         ) from error
+    # For a file that it knows to be absent, the cache gives a marker.
+    return Path(path).read_text("utf-8") if isinstance(path, str) else None
 
 
 def _describe_object(source: Any) -> tuple[str, Reader]:

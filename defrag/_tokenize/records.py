@@ -1,6 +1,10 @@
 """Turn a block of records into documents, whatever kind of data they hold."""
 
+from collections.abc import Mapping
+
 import numpy as np
+
+from retrievers._shared.values import MAX_ID
 
 from .._options.options import TokenizeOptions
 from .._read.columns import column, document_ids
@@ -16,23 +20,29 @@ from .tokenizer import Tokenizer
 
 WITHOUT_BOS = "the tokenizer itself would start each text with a BOS token, but --bos is off"
 HELD_IN_PART = "held only in part"
-MAX_ID = 4096  # it is stored with each of a document's spans
 
 
 def tokenize_rows(
-    rows: Rows, tokenizer: Tokenizer, options: TokenizeOptions, chunk_size: int, fast: bool
+    rows: Rows,
+    tokenizer: Tokenizer,
+    options: TokenizeOptions,
+    chunk_size: int,
+    fast: bool,
+    faults: Mapping[int, str],
 ) -> tuple[Documents, list[str | None]]:
-    """With their ids. Records that the options allow to be set aside stay in `bad`, without tokens."""
+    """With their ids. `faults` says what is wrong with some rows' fields.
+
+    Records that the options allow to be set aside stay in `bad`, without tokens.
+    """
     ids = document_ids(rows, options["id_field"])
     documents = (
         _from_packed(rows) if rows.is_packed else _from_records(rows, tokenizer, options, fast)
     )
+    documents.bad = {row: BadRecord(cause) for row, cause in faults.items()} | documents.bad
     for row, name in enumerate(ids):
         if name and len(name) > MAX_ID:
-            documents.bad[row] = BadRecord(
-                f"its id is longer than the limit of {MAX_ID:,} characters"
-            )
-            ids[row] = None
+            cause = f"its id is longer than the limit of {MAX_ID:,} characters"
+            documents.bad[row], ids[row] = BadRecord(cause), None
     if documents.targets is not None:
         documents = examples.fitted(documents, chunk_size, options["too_long"] == "truncate")
     choices = {examples.TOO_LONG: options["too_long"], HELD_IN_PART: "skip"}
@@ -62,12 +72,8 @@ def _from_records(
     parts = []
     for layout, own in layouts.items():
         some = rows if len(layouts) == 1 else rows.take(own)
-        parts.append(
-            (
-                range(len(own)) if some is rows else own,
-                _of_layout(some, layout, tokenizer, options, fast),
-            )
-        )
+        part = _of_layout(some, layout, tokenizer, options, fast)
+        parts.append((range(len(own)) if some is rows else own, part))
     kinds = {
         part.targets is None: own[np.argmax(part.lengths > 0)]
         for own, part in parts
@@ -109,9 +115,8 @@ def _of_layout(
             documents = documents.with_marker(tokenizer.bos_id, False, may_have)
         elif kind != "tokens" and (bos := tokenizer.vocabulary.opening) is not None:
             filled = np.flatnonzero(documents.lengths)
-            documents.notices[WITHOUT_BOS] = filled[
-                documents.tokens[documents.offsets[filled]] != bos
-            ].tolist()
+            firsts = documents.tokens[documents.offsets[filled]]
+            documents.notices[WITHOUT_BOS] = filled[firsts != bos].tolist()
     if layout.remark and kind != "refused":
         documents.notices[layout.remark] = list(range(len(rows.lines)))
     return documents

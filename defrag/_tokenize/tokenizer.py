@@ -11,7 +11,7 @@ import numpy as np
 import xxhash
 
 from .._folder.manifest import Chat, TokenizerIdentity
-from .._options.options import ReadOptions
+from .._options.settings import Settings
 from .._read.reading import Reading
 from .._support.arrays import Array
 from .._support.errors import DefragError
@@ -84,8 +84,8 @@ class Tokenizer:
             "chat": self.chat,
         }
 
-    def reading(self, options: ReadOptions, chunk_size: int) -> Reading:
-        return Reading(options, chunk_size, self.eos_id, self.dtype.name)
+    def reading(self, settings: Settings) -> Reading:
+        return Reading(settings, self.eos_id, self.dtype.name)
 
     def decode(self, ids: Array) -> str:
         pieces = self.vocabulary.pieces

@@ -6,17 +6,16 @@ from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TypeVar
 
-import numpy as np
-
 from .._documents.buffer import Buffer
+from .._documents.fields import ID, KEPT, Field
 from .._documents.ledger import summed
 from .._options.options import TokenizeOptions
-from .._read.columns import refuse_absent
+from .._read.columns import field_values, refuse_absent
 from .._read.rows import LazyRows, Rows
-from .._support.arrays import Array
 from .._support.errors import DefragError, log
-from .block import Block, BlockSummary, buffer_of
+from .block import Block, BlockSummary
 from .records import tokenize_rows
+from .store import Store, index_of
 from .tokenizer import BackendMismatch, Tokenizer
 
 T = TypeVar("T")
@@ -27,36 +26,44 @@ class Tokenizing:
     tokenizer: Tokenizer
     options: TokenizeOptions
     chunk_size: int
-    #: The record fields that are kept beside the tokens.
-    fields: Sequence[str] = ()
+    #: The record fields that are stored beside the tokens.
+    fields: Sequence[Field] = ()
     #: Whether the strategy cuts documents, which a fine-tuning example forbids.
     cuts: bool = False
-    #: Further fields, which all records may lack.
-    optional: Sequence[str] = ()
-    #: Those of the fields that are stored with each span.
-    in_spans: Sequence[str] = ()
+    #: Those of the fields that all records may lack.
+    optional: Sequence[Field] = ()
 
     @property
-    def _stored(self) -> list[str]:
-        return list(dict.fromkeys([*self.fields, *self.optional]))
+    def required(self) -> list[str]:
+        names = [field.name for field in self.fields if field not in self.optional]
+        return list(filter(None, [*names, self.options["id_field"]]))
 
     def block(self, read: LazyRows, fast: bool, stored: Block | None = None) -> Block:
         """The block of these records. One `stored` by an earlier run gives all that still holds."""
-        block, rows, size = stored, cache(read), self.chunk_size
-        allowing: list[str] = [self.options["on_error"], self.options["too_long"]]
-        if (
-            block is None
-            or block.summary["fitted_to"] not in (None, size)
-            or block.summary["allowed_by"] not in ([], allowing)
-        ):
-            found = tokenize_rows(rows(), self.tokenizer, self.options, size, fast)
+        block, rows, size, options = stored, cache(read), self.chunk_size, self.options
+        allowing = [
+            options["on_error"],
+            options["too_long"],
+            *sorted(f.column for f in self.fields),
+        ]
+        if block and block.summary["fitted_to"] not in (None, size):
+            block = None
+        if block and block.summary["allowed_by"] not in ([], allowing):
+            block = None
+        columns, faults = {}, dict[int, str]()
+        for field in self.fields:
+            if not block or field.column not in block.summary["fields"]:
+                columns[field], own = field.stored(field_values(rows(), field.name))
+                faults |= own
+        if block and faults:
+            return self.block(rows, fast)
+        if not block:
+            found = tokenize_rows(rows(), self.tokenizer, options, size, fast, faults)
             block = Block.of(rows(), *found, size, allowing)
         if block.summary["fitted_to"] and block.summary["tokens"] and self.cuts:
             advice = "use related without --exact, best-fit or pad"
             raise DefragError(f"fine-tuning examples are never split: {advice}")
-        if missing := [name for name in self._stored if name not in block.summary["fields"]]:
-            block = block.with_fields(rows(), missing, self.in_spans)
-        return block
+        return block.with_fields(columns) if columns else block
 
     def with_fallback(self, tokenize_all: Callable[[bool], T], fast: bool = True) -> T:
         """tokenize_all(fast); after one mistake of the fast back end, all again without it."""
@@ -82,12 +89,13 @@ class Tokenizing:
             if reasons := ledger["records_set_aside"]:
                 problem = f"no document is left; set aside: {reasons}"
             raise DefragError(f"{whole_input}: {problem}")
-        if (id_field := self.options["id_field"]) and not any(
-            b["has_ids"] and not b["is_repacked"] for b in blocks
-        ):
+        has_ids = any(block["has_ids"] and not block["is_repacked"] for block in blocks)
+        is_added = not all(block["is_repacked"] for block in blocks)
+        if (id_field := self.options["id_field"]) and is_added and not has_ids:
             refuse_absent([id_field])
-        absent = (name for name in self.fields if not any(b["fields"][name] for b in blocks))
-        refuse_absent(absent, any(block["is_repacked"] for block in blocks))
+        absent = [f for f in self.fields if not any(b["fields"][f.column] for b in blocks)]
+        is_repacked = any(block["is_repacked"] for block in blocks)
+        refuse_absent((field.name for field in absent if field not in self.optional), is_repacked)
 
     def notices(
         self, blocks: Sequence[BlockSummary], lines_before: Callable[[int], int]
@@ -101,29 +109,21 @@ class Tokenizing:
             if notice not in self.tokenizer.said:
                 self.tokenizer.said.add(notice)
                 (first, _, file, line), count = own[0], sum(entry[1] for entry in own)
-                found.append(
-                    f"{notice}: {count:,} records, first at {file}, line {lines_before(first) + line}"
-                )
+                place = f"{file}, line {lines_before(first) + line}"
+                found.append(f"{notice}: {count:,} records, first at {place}")
                 log.warning("%s", found[-1])
         return found
 
-    def in_memory(
-        self, parts: Sequence[Rows], whole_input: str | None, docs: Array | None = None
-    ) -> tuple[Buffer, list[str | None]]:
-        """The documents that have tokens, and their ids. `docs` numbers the records."""
-        blocks = self.with_fallback(
-            lambda fast: [self.block(partial(replace, rows), fast) for rows in parts]
-        )
-        self.check([block.summary for block in blocks], whole_input)
-        self.notices(
-            [block.summary for block in blocks], lambda number: parts[number].lines_before()
-        )
+    def in_memory(self, parts: Sequence[Rows], whole_input: str | None) -> tuple[Store, Buffer]:
+        """With the documents that have tokens."""
+        reads = [partial(replace, rows) for rows in parts]
+        blocks = self.with_fallback(lambda fast: [self.block(read, fast) for read in reads])
+        self.check(summaries := [block.summary for block in blocks], whole_input)
+        self.notices(summaries, lambda number: parts[number].lines_before())
         aside = [b.table["set aside"] for b in blocks if b.summary["ledger"]["records_set_aside"]]
         if entries := [entry for column in aside for entry in column.to_pylist() if entry]:
             cause = json.loads(entries[0])["cause"]
             log.warning("%d records were skipped; the first: %s", len(entries), cause)
-        (kept,) = np.nonzero(np.concatenate([np.diff(block.offsets) for block in blocks]))
-        filled = [(b, np.flatnonzero(np.diff(b.offsets))) for b in blocks if b.summary["tokens"]]
-        numbers, pieces = kept if docs is None else docs[kept], self.tokenizer.vocabulary.pieces
-        ids = [name for block in blocks for name in block.table["id"].to_pylist()]
-        return buffer_of(filled, numbers, pieces, self._stored), [ids[row] for row in kept]
+        store = Store(index_of(summaries), blocks.__getitem__, self.tokenizer.vocabulary.pieces)
+        needed = [field for field in self.fields if field.use != KEPT]
+        return store, store.buffer(store.filled(range(len(blocks))), [*needed, ID])

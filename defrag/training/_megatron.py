@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 
-from .._api.folder import PackedFolder, stored
 from .._folder.chunks import Chunk
 from .._options.options import Attention
+from .._packed_folder import PackedFolder, stored
 from .._serve.attention import attention_lengths, attention_spans, chosen_attention
 from .._serve.balance import Balancer, attention_costs
 from .._serve.layout import RowLayout, aligned, refuse_too_many

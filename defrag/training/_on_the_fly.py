@@ -6,37 +6,38 @@ import shutil
 import tempfile
 import weakref
 from collections.abc import Iterator, Sequence, Sized
-from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any, Unpack
 
-import numpy as np
 from torch.utils.data import IterableDataset
 
-from retrievers._shared.values import value_key
+from retrievers._shared import values
 
-from .._documents.buffer import Buffer
-from .._documents.kept import refuse_taken
+from .._documents.fields import KEPT
+from .._folder.chunks import Chunks
+from .._folder.reader import refuse_mixed_sides
 from .._options.described import described
 from .._options.options import PackOptions
 from .._options.settings import Settings
 from .._plan.packer import Packer
-from .._plan.plan import chunk_starts
-from .._plan.retrieval import describe_settings
 from .._read.columns import absent_fields, field_values, refuse_absent
 from .._read.decoding import COMPRESSED_SUFFIXES
 from .._read.formats.tables import Arrow, Parquet
 from .._read.formats.texts import TextFiles
-from .._read.inputs import Inputs, as_paths, find_sources, kept_fields, packed_inputs
-from .._read.rows import LazyRows, Rows, Source
+from .._read.inputs import Head, Inputs, as_paths, find_sources, packed_inputs, refuse_unused
+from .._read.rows import LazyRows, Rows
+from .._read.source import Source
 from .._read.spool import is_from_table, record_rows, refuse_unless_records
-from .._support.arrays import Array, random_stream
+from .._run.gathering import Gathering
+from .._run.inheriting import inherit_ties
+from .._run.job import describe_settings, tokenizing_for
+from .._support.arrays import random_stream
 from .._support.errors import DefragError, log
 from .._support.files import digest_of
 from .._tokenize.load import TokenizerSource, load_tokenizer
-from .._tokenize.tokenizing import Tokenizing
-from ._stream import Sample, Stream, empty_sample, sample, worker
+from ._samples import Sample, padding_sample, sample_of
+from ._stream import Stream, worker
 
 _BUFFER_DOCUMENTS = 16_384
 _BUFFER_BYTES = 128 << 20  # of input, so that long documents cannot fill the memory
@@ -79,35 +80,37 @@ class OnTheFlyStream(Stream):
         """`batch_size`, `rank` and `world_size` are as for PackedStream; the rest as for `pack`."""
         settings = Settings.of(chunk_size, {"buffer_size": _BUFFER_DOCUMENTS, **options})
         settings.refuse_those_of_pack("a stream")
-        refuse_taken(asked := settings.write["keep_field"])
-        packer, packed = Packer.of(settings), packed_inputs(inputs)
-        loaded, carried = load_tokenizer(tokenizer, settings.tokenize, packed), kept_fields(packed)
-        fields = list(filter(None, [*packer.fields, *asked, settings.tokenize["id_field"]]))
-        self._kept = [*carried, *asked]
-        size, self._settings = settings.chunk_size, settings
-        self._tokenizing = Tokenizing(loaded, settings.tokenize, size, fields, packer.cuts, carried)
+        packed, paths = packed_inputs(inputs), as_paths(inputs)
+        refuse_mixed_sides(packed, has_others=len(packed) < len(paths or ()))
+        # Saved states name the settings, so what a folder from before `ties` had stays uninherited.
+        runs = [run for folder in packed for run in folder.runs if "ties" in run]
+        settings, heritage = inherit_ties(settings, packed, runs)
+        packer, loaded = Packer(settings), load_tokenizer(tokenizer, settings.tokenize, packed)
+        self._settings = settings
+        self._tokenizing = tokenizing_for(settings, heritage, loaded, packer)
         self._items: Any = inputs
         # Sets and links reach across blocks, so workers then take turns by whole buffers.
-        self._by_buffer, self._said = bool(packer.router.tie_fields), set[str]()
+        self._by_buffer, self._said = bool(packer.tying.clustering), set[str]()
         self._sources, self._used, self._pad_id = [], False, settings.pad_id(loaded.eos_id)
-        if as_paths(inputs) is None:
+        if paths is None:
             refuse_unless_records(inputs)
         else:
             scratch = tempfile.mkdtemp(prefix="defrag-")
             weakref.finalize(self, _remove_if_owner, scratch, os.getpid())
             self._items = None
-            self._sources = find_sources(inputs, loaded.reading(settings.read, size), Path(scratch))
+            self._sources = find_sources(inputs, loaded.reading(settings), Path(scratch))
+        refuse_unused(settings, inputs, self._sources)
         self._is_checked = self._items is None or isinstance(inputs, Sized)
-        if self._is_checked and fields:
+        if self._is_checked and (fields := self._tokenizing.required):
             refuse_absent(absent_fields(fields, (read() for read in self._blocks(0))), bool(packed))
         files = [source.fingerprint() for source in self._sources]
         # A position counts the chunks of a plan, so it holds only while the plans stay the same.
-        planner = [_PLANNER_REVISION] * bool(settings.plan["within"] or packer.strategy.retrieves)
-        planner += [_READER_REVISION] * any(map(_has_new_blocks, self._sources))
-        stated = {
-            k: v for k, v in describe_settings(settings).items() if v or k in _ALWAYS_STATED.split()
-        }
-        identity = digest_of([files, stated, loaded.identity(), *planner])
+        is_revised = settings.plan["within"] or packer.strategy.retrieves
+        revisions = [_PLANNER_REVISION] if is_revised else []
+        revisions += [_READER_REVISION] if any(map(_has_new_blocks, self._sources)) else []
+        described, always = describe_settings(settings), _ALWAYS_STATED.split()
+        stated = {name: value for name, value in described.items() if value or name in always}
+        identity = digest_of([files, stated, loaded.identity(), *revisions])
         super().__init__(batch_size, rank, world_size, identity)
 
     def set_epoch(self, epoch: int) -> None:
@@ -119,34 +122,35 @@ class OnTheFlyStream(Stream):
     def _batches(self, epoch: int, position: Position) -> Iterator[tuple[list[Sample], Position]]:
         chunks = self._chunks(epoch, position)
         while step := list(itertools.islice(chunks, self._global_batch)):
-            batch = [make() | {"epoch": epoch} for make, _ in step[self._rank :: self._ranks]]
-            shape = self._settings.chunk_size, self._pad_id, "targets" in step[0][0]()
-            batch += [empty_sample(*shape) for _ in range(self._batch_size - len(batch))]
-            yield batch, step[-1][1]
+            batch = [sample_of(own, row) for own, row, _ in step[self._rank :: self._ranks]]
+            kept = [field.name for field in self._tokenizing.fields if field.use == KEPT]
+            shape = self._settings.chunk_size, self._pad_id, step[0][0].target_bits is not None
+            batch += [padding_sample(*shape, kept) for _ in range(self._batch_size - len(batch))]
+            yield [sample | {"epoch": epoch} for sample in batch], step[-1][2]
 
-    def _chunks(
-        self, epoch: int, position: Position
-    ) -> Iterator[tuple["partial[Sample]", Position]]:
-        """Each chunk, to be made only by the rank that takes it, and the position after it."""
+    def _chunks(self, epoch: int, position: Position) -> Iterator[tuple[Chunks, int, Position]]:
+        """Each chunk, as a row of some, and the position after it."""
         *start, skipped = position
-        unseen = () if self._is_checked or any(position) else self._tokenizing.fields
+        unseen: Sequence[str] = (
+            () if self._is_checked or any(position) else self._tokenizing.required
+        )
         buffers, (number, workers) = self._watching_sets(self._buffers(epoch, *start)), worker()
         if self._shares_buffers:
             buffers = itertools.islice(buffers, 0 if any(position) else number, None, workers)
         for (block, row), parts in buffers:
             if unseen := absent_fields(unseen, parts):
                 log.warning("no record so far has a value in the field %r", unseen[0])
-            buffer, _ = self._tokenizing.in_memory(parts, None)
+            store, buffer = self._tokenizing.in_memory(parts, None)
             if len(buffer):
                 key = [self._settings.plan["seed"], epoch, worker(), block, row]
                 settings = self._settings.but(seed=int(digest_of(key)[:8], 16), buffer_size=None)
-                plan = (packer := Packer.of(settings)).plan_all(buffer, 1)
+                plan = (packer := Packer(settings)).plan_all(buffer, 1)
                 for note in packer.idle_fields(buffer):
                     self._warn_once(f"in a buffer, {note}")
-                starts = chunk_starts(plan)
-                for chunk in range(skipped, len(starts) - 1):
-                    spans = plan[starts[chunk] : starts[chunk + 1]]
-                    yield partial(self._sample, buffer, spans), (block, row, chunk + 1)
+                plan["doc"] = buffer.docs[plan["doc"]]
+                for some in Gathering(self._tokenizing, self._pad_id).batches(store, plan, skipped):
+                    for at, chunk in enumerate(some.numbers.tolist()):
+                        yield some, at, (block, row, chunk + 1)
             skipped = 0
         if workers == 1:  # which has then seen the whole input
             refuse_absent(unseen)
@@ -164,8 +168,8 @@ class OnTheFlyStream(Stream):
                 "keep_together: a set is parted if the input gives it to several workers"
             )
         for start, parts in buffers:
-            values = (value for rows in parts if field for value in field_values(rows, field))
-            sets = dict.fromkeys(map(hash, filter(None, map(value_key, values))))
+            found = (value for rows in parts if field for value in field_values(rows, field))
+            sets = dict.fromkeys(map(hash, filter(None, map(values.key, found))))
             if not seen.keys().isdisjoint(sets):
                 advice = "sort the input by that field, raise buffer_size, or use `pack`"
                 self._warn_once(
@@ -178,18 +182,6 @@ class OnTheFlyStream(Stream):
     def _shares_buffers(self) -> bool:
         return self._by_buffer and not isinstance(self._items, IterableDataset)
 
-    def _sample(self, buffer: Buffer, spans: Array) -> Sample:
-        lengths = spans["length"]
-
-        def filled(arrays: Sequence[Array], padding: int) -> Array:
-            real = replace(buffer, arrays=arrays).gather(spans["doc"], spans["start"], lengths)
-            return np.append(real, np.full(self._settings.chunk_size - len(real), padding))
-
-        targets = None if buffer.targets is None else filled(buffer.targets, 0).astype(bool)
-        found = sample(filled(buffer.arrays, self._pad_id), lengths, spans["group"], targets)
-        found.update({n: [buffer.metadata[n][doc] for doc in spans["doc"]] for n in self._kept})
-        return found
-
     def _buffers(self, epoch: int, first_block: int, row: int) -> Iterator[_Records]:
         """The records of each buffer, and where it starts. To finish a set, one may grow to double."""
         most = self._settings.route["buffer_size"] or _BUFFER_DOCUMENTS
@@ -198,7 +190,7 @@ class OnTheFlyStream(Stream):
         for number, read in itertools.islice(enumerate(self._blocks(epoch)), first_block, None):
             rows = read()
             end = len(rows.lines)
-            sets = list(map(value_key, field_values(rows, field))) if field else [None] * end
+            sets = list(map(values.key, field_values(rows, field))) if field else [None] * end
             while row < end:
                 stop = min(row + most - count, end)
                 if count >= most or size >= _BUFFER_BYTES:
@@ -243,7 +235,7 @@ class OnTheFlyStream(Stream):
 
 def _has_new_blocks(source: Source) -> bool:
     """A position counts blocks too, and the first release cut these kinds of input elsewhere."""
-    inner = getattr(source, "source", source)
+    inner = source.source if isinstance(source, Head) else source
     if isinstance(inner, TextFiles):
         return any(file.name.lower().endswith(COMPRESSED_SUFFIXES) for file in inner.files)
     return isinstance(inner, Parquet | Arrow)

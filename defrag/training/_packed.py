@@ -10,15 +10,14 @@ import numpy as np
 import xxhash
 from torch.utils.data import Dataset
 
-from .._api.folder import Folder, PackedFolder, stored
 from .._folder.following import FollowedFolder
 from .._folder.manifest import source_names
 from .._folder.reader import Shards, StoredFolder, refuse_unlike
 from .._options.options import Attention, Exhausted
+from .._packed_folder import Folder, PackedFolder, stored
 from .._serve.attention import chosen_attention
 from .._serve.balance import WINDOW, Balancer, attention_costs
 from .._serve.order import Blend, BlendShare
-from .._serve.sources import source_of
 from .._support.arrays import Array, rows_by_value
 from .._support.errors import DefragError, checked_argument, log
 from .._support.files import digest_of
@@ -143,7 +142,7 @@ class _Corpora:
         if self._blended:
             found["corpus_idx"] = corpus
         elif self._has_sources:
-            found["corpus_idx"] = source_of(shard, row)
+            found["corpus_idx"] = int(shard.sources(np.array(row))) if shard.loads[row] else -1
         return found
 
 

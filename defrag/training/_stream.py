@@ -3,34 +3,12 @@
 from collections.abc import Iterator
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
-from .._support.arrays import Array
 from .._support.errors import DefragError, checked_argument, log
 from ._samples import Sample as Sample
-
-
-def sample(tokens: Array, lengths: Array, groups: Array, targets: Array | None) -> Sample:
-    """Fragments lie end to end from the start of `tokens`; the rest is padding."""
-    made = Sample()
-    made.data = {
-        "input_ids": torch.from_numpy(tokens.astype(np.int64)),
-        "fragment_lens": lengths.tolist(),
-        "fragment_groups": groups.tolist(),
-    }
-    if targets is not None:
-        made["targets"] = torch.from_numpy(targets.copy())
-    return made
-
-
-def empty_sample(size: int, pad_id: int, has_targets: bool) -> Sample:
-    """All padding: fills the last batch."""
-    nothing = np.zeros(0, np.int64)
-    targets = np.zeros(size, bool) if has_targets else None
-    return sample(np.full(size, pad_id), nothing, nothing, targets)
 
 
 class Epoch:

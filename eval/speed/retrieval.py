@@ -19,7 +19,7 @@ texts, buffer = read_texts(args.corpus), tokenized(args.corpus, args.tokenizer)
 
 
 def ours(count: int) -> None:
-    packer = Packer.of(Settings.of(args.chunk_size, {}))
+    packer = Packer(Settings.of(args.chunk_size, {}))
     packer.plan_all(buffer.take(np.arange(min(count, len(buffer)))), threads=1)
 
 

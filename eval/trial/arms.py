@@ -35,7 +35,7 @@ class Recipe:
         levels = (
             inner.chance()
             if hasattr(inner, "chance")
-            else np.full(len(ids), BM25Retriever.threshold)
+            else np.full(len(ids), BM25Retriever.usual_threshold)
         )
         scores = (
             scores * (scores > np.sqrt(levels[:, None] * levels[ids])) * (scores <= self.closest)

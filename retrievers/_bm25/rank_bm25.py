@@ -14,10 +14,11 @@ from .terms import count_terms
 @dataclass(frozen=True, kw_only=True)
 class RankBM25Retriever:
     name: ClassVar[str] = "rank-bm25"
+    usual_threshold: ClassVar[float] = BM25Retriever.usual_threshold
 
     k1: float = BM25Retriever.k1
     b: float = BM25Retriever.b
-    threshold: float = BM25Retriever.threshold
+    threshold: float | None = None
 
     def index(self, fragments: Fragments) -> Search:
         from rank_bm25 import BM25Okapi

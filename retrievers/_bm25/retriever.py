@@ -12,7 +12,6 @@ import numpy as np
 from .._chance import bands_of, levels, with_chance
 from .._protocol import Array, Fragments, RetrieverError, Search
 from .._shared.kernels import each, over_rows
-from .._traits import Usual
 from . import signatures, sparse
 from .terms import TERMS, TermCounts, count_terms, spell_terms
 
@@ -38,11 +37,12 @@ class BM25Retriever:
 
     name: ClassVar[str] = "bm25"
     extra_bytes: ClassVar[int] = 0
+    usual_threshold: ClassVar[float] = 0.3
 
     k1: float = 0.9
     b: float = 0.75
     signature_size: int | None = 128
-    threshold: float = Usual(0.3)
+    threshold: float | None = None
 
     def __post_init__(self) -> None:
         size = 1 if self.signature_size is None else self.signature_size

@@ -2,13 +2,10 @@
 
 import contextlib
 import functools
-import itertools
 import os
 import re
-import socket
 import sqlite3
 import threading
-import warnings
 from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass
@@ -19,7 +16,6 @@ import numpy as np
 import xxhash
 
 from .._protocol import Array, RetrieverError
-from .._shared.kernels import cache_folder
 
 _BATCH_TOKENS = {"cpu": 1024, "other": 65536}  # on a CPU, a batch should stay in its cache
 _SAVE_EVERY = 4096  # texts; an interrupted run keeps what it had embedded
@@ -29,7 +25,7 @@ _PREFIXES = {
     r"nomic-embed-text": "clustering: ",
 }
 _SCHEMA = "CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)"
-_CACHE_REVISION = 2  # raise it when the same options give other vectors
+_CACHE_REVISION = 3  # raise it when the same options give other vectors
 _LOADING = threading.Lock()
 
 
@@ -53,7 +49,7 @@ class Encoder:
         with contextlib.closing(self._open_cache(cache)) as stored:
             found = {
                 key: row[0]
-                for key in keys * reuse
+                for key in (keys if reuse else ())
                 for row in stored.execute("SELECT vector FROM vectors WHERE key = ?", (key,))
             }
             distinct = dict(zip(keys, texts, strict=True))
@@ -85,8 +81,7 @@ class Encoder:
     def _revision(self) -> object:
         """Changes with the model's files, and is found without loading them where possible."""
         if os.path.isdir(self.model):
-            files = sorted(path for path in Path(self.model).rglob("*") if path.is_file())
-            return [(path.name, path.stat().st_size, path.stat().st_mtime_ns) for path in files]
+            return file_marks(self.model)
         if (commit := _cached_commit(self.model)) is None:
             self.load()
         return commit or _cached_commit(self.model)
@@ -120,6 +115,12 @@ class Encoder:
         own = [model.prompts[name] for name in names if model.prompts.get(name)]
         known = [text for key, text in _PREFIXES.items() if re.search(key, self.model.lower())]
         return str([*own, *known, ""][0])
+
+
+def file_marks(name: str | os.PathLike[str]) -> list[tuple[str, int, int]]:
+    """The name, size and date of a file, or of each below a folder."""
+    files = filter(Path.is_file, [Path(name), *sorted(Path(name).rglob("*"))])
+    return [(file.name, file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 def _cached_commit(name: str) -> str | None:
@@ -179,69 +180,14 @@ def _load(encoder: Encoder) -> Any:
     model.max_seq_length = min(model.max_seq_length or encoder.max_tokens, encoder.max_tokens)
     is_auto = encoder.precision == "auto"
     precision = _fastest_precision(model.device) if is_auto else encoder.precision
-    return _quantized(model) if precision == "int8" else model.to(getattr(torch, precision))
+    return model.to(getattr(torch, precision))
 
 
 def _default_device(gpus: int) -> str | None:
     """One of several GPUs for this process. With fewer, sentence-transformers chooses."""
-    if gpus < 2:
-        return None
-    if (rank := os.environ.get("LOCAL_RANK", "")).isdecimal():  # a trainer's rank has its own
-        return f"cuda:{int(rank) % gpus}"
-    return f"cuda:{_seat(os.getpid())[0] % gpus}"
-
-
-@functools.cache
-def _seat(pid: int) -> tuple[int, object]:
-    """The lowest number that no living process on this machine holds, and the lock that holds it.
-
-    Workers' own numbers would not do: only some of them embed, and a cluster's have none.
-    """
-    import filelock
-
-    folder = cache_folder("gpus") / socket.gethostname()
-    with contextlib.suppress(OSError, NotImplementedError):  # a read-only folder, or no locks
-        folder.mkdir(parents=True, exist_ok=True)
-        for number in itertools.count():
-            lock = filelock.FileLock(folder / f"{number}.lock", thread_local=False)
-            with contextlib.suppress(filelock.Timeout):
-                lock.acquire(blocking=False)
-                return number, lock
-    return pid, None
-
-
-def _quantized(model: Any) -> Any:
-    import torch
-
-    biases = {}
-    for name, layer in model.named_modules():
-        if type(layer) is torch.nn.Linear:
-            biases[name] = layer.bias
-            layer.register_parameter("bias", None)  # it is added after the scales are undone
-    with warnings.catch_warnings(action="ignore"):  # torch says that it will move these one day
-        quantization: Any = torch.ao.quantization
-        layers = {torch.nn.Linear: quantization.per_channel_dynamic_qconfig}
-        quantization.quantize_dynamic(model, layers, inplace=True)
-    for name, bias in biases.items():
-        layer = model.get_submodule(name)
-        layer.forward = functools.partial(_scaled_by_token, layer.forward, bias)
-    return model
-
-
-def _scaled_by_token(linear: Any, bias: Any, inputs: Any) -> Any:
-    """torch takes one int8 scale from a whole batch's range, so each text would sway the others.
-
-    Here every token is brought to -1..1, and a last row holds the batch's range at just that.
-    """
-    import torch
-
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    scales = rows.abs().amax(1, keepdim=True).clamp_(min=1e-12)
-    scaled = rows.new_ones(len(rows) + 1, rows.shape[1])
-    torch.div(rows, scales, out=scaled[:-1])
-    scaled[-1, 0] = -1
-    outputs = linear(scaled)[:-1].mul_(scales)
-    return (outputs if bias is None else outputs.add_(bias)).reshape(*inputs.shape[:-1], -1)
+    # A trainer's rank has its own GPU, and workers that start together have consecutive ids.
+    turn = int(os.environ.get("LOCAL_RANK") or os.getpid())
+    return f"cuda:{turn % gpus}" if gpus > 1 else None
 
 
 def _fastest_precision(device: Any) -> str:
@@ -251,10 +197,5 @@ def _fastest_precision(device: Any) -> str:
         with torch.cuda.device(device):  # before Ampere it is emulated, and slower than float32
             is_real = torch.cuda.is_bf16_supported(including_emulation=False)
         return "bfloat16" if is_real else "float32"
-    if device.type != "cpu":
-        return "float32"
-    if getattr(torch.cpu, "_is_avx512_bf16_supported", bool)():
-        return "bfloat16"
-    # Without VNNI, int8 costs accuracy and gains little.
-    has_int8 = getattr(torch.cpu, "_is_vnni_supported", bool)()
-    return "int8" if has_int8 and hasattr(torch.ao.quantization, "quantize_dynamic") else "float32"
+    has_bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    return "bfloat16" if device.type == "cpu" and has_bfloat16 else "float32"

@@ -5,7 +5,7 @@ import itertools
 import os
 import re
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
@@ -14,11 +14,11 @@ import numpy as np
 from .._chance import FALSE_RATE, levels, with_chance
 from .._protocol import Array, Fragments, RetrieverError, Search
 from .._shared.kernels import cache_folder
-from .._traits import Usual, digest
-from .encoder import Encoder
+from .._traits import traits_of
+from .encoder import Encoder, file_marks
 from .vectors import vector_search
 
-_PRECISIONS = ("auto", "float32", "bfloat16", "int8")
+_PRECISIONS = ("auto", "float32", "bfloat16")
 _CHARACTERS_PER_TOKEN = 4
 _READ_AHEAD = 8  # times the cap on tokens: enough text to still reach it once condensed
 _WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")  # anything but white space and ASCII punctuation
@@ -34,6 +34,7 @@ class DenseRetriever:
     """
 
     name: ClassVar[str] = "dense"
+    usual_threshold: ClassVar[float] = 0.45
 
     model: str = "sentence-transformers/all-MiniLM-L6-v2"
     #: In place of a model: a record field, or a .npy file with a row for each record.
@@ -48,7 +49,7 @@ class DenseRetriever:
     #: A folder for embeddings, True for the default one, or False for none.
     cache: str | os.PathLike[str] | bool = True
     #: Unless it is given, a pair is related above chance.
-    threshold: float = Usual(0.45)
+    threshold: float | None = None
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS or self.max_tokens < 4:
@@ -65,13 +66,14 @@ class DenseRetriever:
 
     @property
     def fingerprint(self) -> str:
-        files = [Path(name) for name in (self.model, self.embeddings) if name]
-        return digest(type(self), {**vars(self), "cache": None}, files)
+        return f"{replace(self, cache=False)!r} {file_marks(self.embeddings or self.model)}"
 
     @property
     def fields(self) -> tuple[str, ...]:
         name = os.fspath(self.embeddings or "")
         return (name,) if name and not name.lower().endswith(".npy") else ()
+
+    vector_fields = fields
 
     @property
     def _encoder(self) -> Encoder:
@@ -97,7 +99,8 @@ class DenseRetriever:
             if self.embeddings:
                 decoys = _with_dealt_components(_centred(self._own(fragments)[drawn]), rng)
                 # A few clear topics outlast the dealing. Random directions seldom score above this.
-                most = max(self.threshold, np.sqrt(2 * np.log(size / FALSE_RATE) / decoys.shape[1]))
+                random = np.sqrt(2 * np.log(size / FALSE_RATE) / decoys.shape[1])
+                most = max(traits_of(self).threshold, random)
             else:
                 decoys, most = self._embedded(_with_dealt_words(openings(drawn), rng), fragments), 1
             found = levels(vector_search(_centred(decoys), threads), lengths[drawn], lengths)

@@ -6,45 +6,37 @@ from dataclasses import dataclass
 import numpy as np
 
 from .._bm25.retriever import BM25Retriever
-from .._chance import mixed, mixed_threshold
-from .._hybrid import best_candidates
+from .._chance import mixed
 from .._protocol import Array, Fragments, Retriever, RetrieverError, Search
-from .._shared.values import value_numbers
-from .._traits import traits_of
+from .._shared import values
+from .._shared.candidates import best_candidates
+from .._traits import Composite, traits_of
 
 _SHARED = 0.51  # the least score of a shared value; text alone stays below it
 
 
 @dataclass(frozen=True)
-class MetadataRetriever:
+class MetadataRetriever(Composite):
     """Fragments with one value come first, ranked by `text`, which also fills the places left."""
 
     field: str
     text: Retriever = dataclasses.field(default_factory=BM25Retriever)
 
-    @property
-    def threshold(self) -> float:
-        return mixed_threshold((self.text, 1 - _SHARED))
+    def parts(self) -> list[tuple[Retriever, float]]:
+        return [(self.text, 1 - _SHARED)]
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return (self.field, *traits_of(self.text).fields)
-
-    @property
-    def extra_bytes(self) -> int:
-        return traits_of(self.text).extra_bytes
+        return (self.field, *super().fields)
 
     @property
     def link_field(self) -> str | None:
         return traits_of(self.text).link_field
 
-    def prepare(self) -> None:
-        traits_of(self.text).prepare()
-
     def index(self, fragments: Fragments) -> Search:
         if self.field not in fragments.metadata:
             raise RetrieverError(f"the fragments have no field {self.field!r}")
-        by_text, value = self.text.index(fragments), value_numbers(fragments.metadata[self.field])
+        by_text, value = self.text.index(fragments), values.numbers(fragments.metadata[self.field])
         order = np.argsort(value, kind="stable")
         rank = np.argsort(order)
 

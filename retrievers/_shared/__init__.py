@@ -1,1 +1,1 @@
-"""The only private modules that defrag imports: numba kernels, and the values of fields."""
+"""The only private modules that defrag imports: kernels, fields' values, and candidates."""

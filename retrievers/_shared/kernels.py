@@ -1,4 +1,4 @@
-"""Helpers for numba kernels. defrag may import this private module, and `_values`.
+"""Helpers for numba kernels.
 
 A kernel is compiled on first use, cached on disk, and free of the GIL.
 numba keeps its cache beside the source, or in the user's cache folder when the install is

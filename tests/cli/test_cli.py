@@ -83,7 +83,7 @@ def test_random_access(packed):
         (["--limit", 0], "--limit must be at least 1"),
         (["--fill", 1.5], "--fill must be at most 1"),
         (["--retriever", "bm26"], "bm26"),
-        (["--drop-last"], "--drop-last needs --exact"),
+        (["--drop-last"], "--drop-last has no effect on the related strategy without --exact"),
         (["--pad-id", 70000], "does not fit"),
         (["--workers", 0], "--workers must be at least 1"),
     ],

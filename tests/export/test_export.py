@@ -289,21 +289,7 @@ def test_rows_of_a_blend_name_their_source(pack, tmp_path, kept, column):
     for row in rows:
         number, count = b"ab".index(row["input_ids"][0]), len(row["doc_ids"])
         assert (row["corpus_idx"], row[column]) == (number, f"packed-{number}")
-        assert row["doc_sources"] == [f"packed-{number}"] * count
         assert not kept or row["source"] == ["web"] * count
-
-
-def test_a_row_of_several_sources_names_none_of_them(pack):
-    from dataclasses import replace
-
-    from defrag._api.folder import stored
-    from defrag._export.formats.parquet import rows_table
-
-    shard = stored(pack(["a", "b"], 8)).shard(0)
-    table = shard.table.append_column("source", [[1, 0]]).append_column("relative", [[0, 1]])
-    (row,) = rows_table(replace(shard, table=table), "group", {}, ["x", "y"]).to_pylist()
-    assert (row["source"], row["corpus_idx"], row["doc_sources"]) == (None, -1, ["y", "x"])
-    assert "relative" not in row
 
 
 def test_damaged_tokens_are_not_copied(pack, tmp_path):

@@ -196,7 +196,7 @@ def test_urls(pack, tmp_path):
                 tmp_path / "out",
                 *SMALL,
             )
-            with pytest.raises(DefragError, match=r"3\.jsonl: cannot be downloaded"):
+            with pytest.raises(DefragError, match=r"3\.jsonl: cannot be read"):
                 pack(f"{root}/3.jsonl")
         finally:
             server.shutdown()

@@ -201,12 +201,12 @@ def server():
 
 
 def test_a_download_is_tried_again_only_if_that_may_help(pack, server, monkeypatch, caplog):
-    monkeypatch.setattr(retrying, "_WAITS", (0, 0, 0))
+    monkeypatch.setattr(retrying, "_FIRST_WAIT", 0)
     url, answers = server
     answers |= {"a.jsonl": [None, 503, 429, b'{"text": "a"}'], "b.jsonl": [None]}
     assert_holds(pack(f"{url}/a.jsonl").path, byte_ids("a"))
     for name in ("b.jsonl", "absent.jsonl"):
-        with pytest.raises(DefragError, match=f"{name}: cannot be downloaded"):
+        with pytest.raises(DefragError, match=f"{name}: cannot be read"):
             pack(f"{url}/{name}")
     assert caplog.text.count("trying again") == 6
 
@@ -221,7 +221,7 @@ def test_a_remote_read_goes_on_where_it_failed(pack, monkeypatch):
         return real(self, size)
 
     fsspec.filesystem("memory").pipe("flaky.jsonl", b'{"text": "a"}\n')
-    monkeypatch.setattr(retrying, "_WAITS", (0, 0, 0))
+    monkeypatch.setattr(retrying, "_FIRST_WAIT", 0)
     monkeypatch.setattr(MemoryFile, "read", read)
     assert_holds(pack("memory://flaky.jsonl").path, byte_ids("a"))
 

@@ -9,11 +9,12 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..._documents.kept import FieldType, decoded, typed
+from retrievers._shared.values import FieldType
+
+from ..._documents.kept import decoded, typed
 from ..._folder.chunks import Chunks
 from ..._folder.manifest import source_names
 from ..._serve.layout import RowLayout, joined
-from ..._serve.sources import source_of
 from ..._support import arrow
 from ..._support.arrays import Array, offsets_of
 from ..part import ExportFormat, Part
@@ -43,12 +44,9 @@ def rows_table(
         "doc_lengths": lists(batch.column("length"), batch.starts),
     }
     if sources:
-        own = np.array([source_of(batch, row) for row in range(len(batch))], np.int64)
-        names = pa.array(sources)
+        own = arrow.from_numbers(batch.sources(np.arange(len(batch))))
         name = "source_name" if "source" in fields else "source"  # a kept field keeps its name
-        columns[name] = names.take(arrow.from_numbers(own, valid=own >= 0))
-        columns["corpus_idx"] = arrow.from_numbers(own)
-        columns["doc_sources"] = lists(names.take(arrow.whole(batch.table["source"])), batch.starts)
+        columns |= {name: pa.array(sources).take(own), "corpus_idx": own}
     for name, values in decoded(batch.table).items():
         columns[name] = lists(typed(values, fields[name]), batch.starts)
     return pa.table(columns)

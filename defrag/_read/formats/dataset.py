@@ -9,7 +9,7 @@ from ..._support.errors import DefragError, first_line, require
 from ..._support.files import read_json
 from .. import spool
 from ..reading import InputFormat, Reading
-from ..rows import Source
+from ..source import Source
 from ..streams import File
 
 

@@ -10,7 +10,7 @@ from typing import Any
 from ..._support.errors import DefragError
 from ..reading import InputFormat
 from ..rows import MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, in_blocks
-from ..streams import FileSource
+from ..source import FileSource
 
 _DELIMITERS = ",\t;|"
 _TITLE = " (the first row is taken for the header: remove any title above it)"
@@ -72,7 +72,7 @@ class Delimited(FileSource):
                     yield _record(header, cells, delimiter), line, sum(map(len, cells))
                 line = before + reader.line_num + 1
         except csv.Error as error:
-            advice = f"; {_QUOTES}" * in_doubt
+            advice = f"; {_QUOTES}" if in_doubt else ""
             raise DefragError(
                 f"{self.name}, line {line}: not valid CSV ({error}){advice}"
             ) from error

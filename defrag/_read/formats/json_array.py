@@ -1,4 +1,8 @@
-"""A JSON array of records, or records spread over several lines, parsed as a stream."""
+"""A JSON array of records, or records spread over several lines, parsed as a stream.
+
+ijson would stream it too, but it changes the text around half a surrogate pair in silence, and
+refuses the NaN that Python writes.
+"""
 
 import codecs
 import json
@@ -10,17 +14,9 @@ from typing import Any
 from ..._support.errors import DefragError
 from ..bundles import SMALL_BYTES
 from ..reading import InputFormat, Reading
-from ..rows import (
-    MAX_DEPTH,
-    MAX_RECORD_BYTES,
-    TOO_DEEP,
-    TOO_LARGE,
-    BadRecord,
-    LazyRows,
-    Source,
-    in_blocks,
-)
-from ..streams import File, FileSource
+from ..rows import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, BadRecord, LazyRows, in_blocks
+from ..source import FileSource, Source
+from ..streams import File
 from .lines import JsonLines, is_too_deep
 
 _READ = 1 << 20

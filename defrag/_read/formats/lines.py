@@ -10,6 +10,7 @@ from typing import Any
 
 import orjson
 
+from ..._options.options import Need
 from ..._support.errors import DefragError
 from ..reading import InputFormat
 from ..rows import (
@@ -23,7 +24,7 @@ from ..rows import (
     LazyRows,
     Rows,
 )
-from ..streams import FileSource
+from ..source import FileSource
 
 _RAW_KEPT = 1 << 16
 _PLAIN = {str, int, bool, type(None)}
@@ -162,6 +163,7 @@ class TextLines(JsonLines):
     """One document a line."""
 
     newline_marker: str | None
+    meets = Need.FILES | Need.LINES
 
     def parse(self, line: bytes) -> Any:
         try:

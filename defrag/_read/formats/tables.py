@@ -14,7 +14,7 @@ import pyarrow.parquet as pq
 from ..._support.errors import DefragError
 from ..reading import InputFormat
 from ..rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows
-from ..streams import FileSource
+from ..source import FileSource
 
 _MOST_ROWS = 32  # at a time: each may be far larger than those before
 _END_OF_STREAM = b"\xff" * 4 + bytes(4)

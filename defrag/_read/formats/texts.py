@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from ..._folder.manifest import InputEntry
 from ..._support.errors import log
 from ..._support.files import digest_of
 from ..decoding import COMPRESSED_SUFFIXES
@@ -25,10 +26,8 @@ class TextFiles(FileRun):
     chosen: bool
     shares_a_queue = True
 
-    @property
-    def id_prefix(self) -> str:
-        """What the document ids leave out of the file names."""
-        return self.prefix
+    def entries(self) -> list[InputEntry]:
+        return [entry | {"id_prefix": self.prefix} for entry in super().entries()]
 
     @property
     def max_readers(self) -> int:
@@ -46,7 +45,7 @@ class TextFiles(FileRun):
                 first, size = stop, 0
 
     def _id(self, file: File) -> str:
-        return file.name.removeprefix(self.id_prefix)
+        return file.name.removeprefix(self.prefix)
 
     def _rows(self, files: Sequence[File], size: int) -> Rows:
         records = list(map(self._record, files))

@@ -10,13 +10,15 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from ..._options.options import Need
 from ..._support import arrow
 from ..._support.arrays import IGNORED, Array, offsets_of
 from ..._support.errors import DefragError
 from ..._support.files import digest_of
 from ..reading import InputFormat, Reading
-from ..rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows, Source
-from ..streams import File, FileSource
+from ..rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows
+from ..source import FileSource, Source
+from ..streams import File
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
 MEGATRON_HEADER = struct.Struct("<9sQBQQ")
@@ -118,6 +120,7 @@ class Megatron(_Paired):
 class FlatTokens(_Seekable):
     """Documents end to end, each ending in EOS. A block has those that begin in its stretch."""
 
+    meets = Need.FILES | Need.TOKEN_FILES
     #: None for a .npy file.
     dtype: str | None
     eos_id: int
@@ -229,4 +232,6 @@ def _tokens(file: File, reading: Reading) -> Source:
 
 MEGATRON = InputFormat("megatron", (".idx",), _megatron, local_only=True)
 TOKENS = InputFormat("tokens", (".bin", ".ds", ".npy"), _tokens, local_only=True)
-ID_ROWS = InputFormat("id-rows", (), lambda f, how: IdRows(f, how.chunk_size), local_only=True)
+ID_ROWS = InputFormat(
+    "id-rows", (), lambda f, how: IdRows(f, how.settings.chunk_size), local_only=True
+)

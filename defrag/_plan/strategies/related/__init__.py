@@ -20,7 +20,7 @@ def _plan(task: Task) -> tuple[Array, Relations]:
     relations = Relations(task, short, budget.neighbours)
     items, item_of = Items.of(relations, budget), np.arange(len(short))
     allowance = int(task.buffer.lengths.sum() / (options["fill"] * size)) - len(full)
-    if options["keep_together"]:
+    if task.ties.sets is not None:
         items, item_of = bundled(items, relations, allowance)
     if task.keys is None:
         chunk_of = items.assigned(allowance)
@@ -29,7 +29,7 @@ def _plan(task: Task) -> tuple[Array, Relations]:
         keys[item_of] = task.keys[short["doc"]]
         chunk_of = by_key(keys, items.sizes, size, lambda rows: items.among(rows).assigned())
     short["chunk"] = chunk_of[item_of]
-    graph = items.neighbours.graph() if options["keep_together"] else relations.graph
+    graph = relations.graph if task.ties.sets is None else items.neighbours.graph()
     plan = laid_out(short[related_order(chunk_of, relations.fragments, graph, item_of)])
     return joined([full, _exact(plan, task) if options["exact"] else plan]), relations
 

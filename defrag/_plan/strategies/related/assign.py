@@ -44,21 +44,18 @@ class Edges(NamedTuple):
     graph: Graph
 
 
-def weigh(
-    sizes: Array, neighbours: Neighbours, family: Array, capacity: int, linked_above: float = 1
-) -> Edges:
+def weigh(sizes: Array, neighbours: Neighbours, family: Array, capacity: int) -> Edges:
     """What a pair gains by meeting: more for long fragments, less for one that resembles many."""
     sizes, ids, scores = sizes.astype(np.int32), neighbours.ids, neighbours.scores
-    if neighbours.by_chance:  # a chosen threshold only parts groups, and moves no fragment
+    if neighbours.by_chance:  # under a fixed threshold, strangers keep their full weight
         scores = np.where(neighbours.related(), scores, scores * np.float32(_STRANGER_WEIGHT))
     scores = scores * ((family[:, None] < 0) | (family[:, None] != family[ids]))
     # Powers differ in their last bit between processors; rounding doubles to singles hides that.
     crowding = scores[:, :8].mean(axis=1, dtype=np.float64) + 1e-3
     factor = (sizes**_SIZE_POWER / crowding**_HUB_POWER).astype(np.float32)
     weights = scores * factor[:, None] * factor[ids] * (sizes[:, None] + sizes[ids] <= capacity)
-    if linked_above < 1:
-        strength = ((scores - linked_above) / (1 - linked_above)).clip(max=1)
-        weights *= np.where(strength > 0, np.interp(strength, (0, 1), _LINK_WEIGHTS), 1)
+    if (links := neighbours.links).any():
+        weights *= np.where(links > 0, np.interp(links, (0, 1), _LINK_WEIGHTS), 1)
     heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :_EDGES]
     weights = np.take_along_axis(weights, heaviest, 1)
     ids = np.where(weights > 0, np.take_along_axis(ids, heaviest, 1), -1).astype(np.int32)

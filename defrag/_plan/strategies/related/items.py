@@ -4,8 +4,6 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from retrievers import LinkRetriever, traits_of
-
 from ...._support.arrays import Array
 from ...neighbours import Neighbours
 from ...strategy import Relations
@@ -21,15 +19,12 @@ class Items:
     capacity: int
     budget: Budget
     rng: np.random.Generator
-    #: Scores above this are links.
-    linked_above: float
 
     @classmethod
     def of(cls, relations: Relations, budget: Budget) -> "Items":
         task, sizes = relations.task, relations.nodes["length"]
-        above = LinkRetriever.least_score if traits_of(task.retriever).link_field else 1
         found = relations.neighbours, relations.duplicates.family
-        return cls(sizes, *found, task.chunk_size, budget, task.rng, above)
+        return cls(sizes, *found, task.chunk_size, budget, task.rng)
 
     def among(self, rows: Array) -> "Items":
         own = self.neighbours.among(rows)
@@ -40,6 +35,6 @@ class Items:
         sizes, capacity = self.sizes, self.capacity
         if np.sort(sizes)[:2].sum() > capacity:
             return np.arange(len(sizes))
-        edges = weigh(sizes, self.neighbours, self.family, capacity, self.linked_above)
+        edges = weigh(sizes, self.neighbours, self.family, capacity)
         allowance = -(-int(sizes.sum()) // capacity) if allowance is None else allowance
         return assign(sizes, edges, self.family, capacity, allowance, self.budget, self.rng, insist)

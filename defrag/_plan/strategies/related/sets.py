@@ -7,12 +7,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from retrievers._shared.values import value_numbers
-
 from ...._support.arrays import Array, places_in_runs
 from ...best_fit import best_fit, by_key
 from ...neighbours import Neighbours
-from ...ordering import ranks_by
 from ...strategy import Relations
 from .items import Items
 
@@ -25,10 +22,10 @@ _EVIDENCE = 2
 def bundled(fragments: Items, relations: Relations, allowance: int) -> tuple[Items, Array]:
     """The bundles, and each fragment's. `relations` learns of both."""
     task, docs = relations.task, relations.nodes["doc"]
-    values = value_numbers(task.buffer.metadata[task.options["keep_together"] or ""])[docs]
-    values = np.where(values < 0, -1 - np.arange(len(docs)), values)
-    sets = np.unique(np.stack([task.keys_of(docs), values], 1), axis=0, return_inverse=True)[1]
-    ranks = ranks_by(task.buffer, task.options["order_by"])[docs]
+    assert task.ties.sets is not None
+    own = np.where(task.ties.sets[docs] < 0, -1 - np.arange(len(docs)), task.ties.sets[docs])
+    sets = np.unique(np.stack([task.keys_of(docs), own], 1), axis=0, return_inverse=True)[1]
+    ranks = docs if task.ties.ranks is None else task.ties.ranks[docs]
     bundle_of = _parted(fragments, sets.ravel(), ranks, allowance if task.keys is None else None)
     bundles = _contracted(fragments, bundle_of)
     # Fragments of two bundles are related only if the bundles are.
@@ -73,8 +70,9 @@ def _tightly(items: Items, free: Array) -> Array:
     if (room := min(room, items.capacity - int(items.sizes.min()))) < 1:
         return free
     more = ((0, 1), (0, 0))
-    ids, scores = np.pad(near.ids, more, constant_values=-1), np.pad(near.scores, more)
-    near = Neighbours(ids, scores, np.append(near.thresholds, 1), near.by_chance)
+    ids = np.pad(near.ids, more, constant_values=-1)
+    scores, links = np.pad(near.scores, more), np.pad(near.links, more)
+    near = Neighbours(ids, scores, links, np.append(near.thresholds, 1), near.by_chance)
     sizes, family = np.append(items.sizes, room), np.append(items.family, np.int32(-1))
     found = replace(items, sizes=sizes, neighbours=near, family=family).assigned(parts)[:-1]
     return found if len(np.unique(found)) <= parts else free
@@ -85,7 +83,8 @@ def _with_next(near: Neighbours, sets: Array, ranks: Array) -> Neighbours:
     following[order[:-1]] = order[1:]
     following[(near.ids == following[:, None]).any(axis=1)] = -1
     scores = np.where(following >= 0, _NEXT_IN_ORDER, 0).astype(np.float32)
-    return near._replace(ids=np.c_[near.ids, following], scores=np.c_[near.scores, scores])
+    ids, links = np.c_[near.ids, following], np.c_[near.links, 0 * scores]
+    return near._replace(ids=ids, scores=np.c_[near.scores, scores], links=links)
 
 
 def _contracted(fragments: Items, bundle_of: Array) -> Items:
@@ -99,21 +98,21 @@ def _contracted(fragments: Items, bundle_of: Array) -> Items:
     (pairs, pair_of), scores = np.unique(keys, return_inverse=True), near.scores[rows, columns]
     totals = np.bincount(pair_of, scores * near.related()[rows, columns], len(pairs))
     np.maximum.at(totals, pair_of, scores)
+    np.maximum.at(strongest := np.zeros(len(pairs)), pair_of, near.links[rows, columns])
     order = np.lexsort((-totals, pairs // len(counts)))
     (own, other), totals = np.divmod(pairs[order], len(counts)), totals[order]
     best = (places := places_in_runs(own)) < near.ids.shape[1]
     shape, at = (len(counts), near.ids.shape[1]), (own[best], places[best])
-    ids, scores = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
-    ids[at], scores[at] = other[best], totals[best]
+    ids, (scores, links) = np.full(shape, -1, np.int32), np.zeros((2, *shape), np.float32)
+    ids[at], scores[at], links[at] = other[best], totals[best], strongest[order][best]
     thresholds = np.bincount(bundle_of, near.thresholds) / counts
     if near.by_chance:
-        raised = np.minimum(_EVIDENCE * thresholds, fragments.linked_above)
-        thresholds = np.where(counts > 1, raised, thresholds)
+        thresholds = np.where(counts > 1, np.minimum(_EVIDENCE * thresholds, 1), thresholds)
     sizes = np.bincount(bundle_of, fragments.sizes).astype(np.int64)
     # A bundle that is mostly near-duplicates, as a fork is, takes the family of the longest of them.
     copied, families = fragments.sizes * (family >= 0), np.empty(len(counts), np.int32)
     by_length = np.lexsort((copied, bundle_of))
     families[:] = family[by_length[np.cumsum(counts) - 1]]
     families[2 * np.bincount(bundle_of, copied) < sizes] = -1
-    neighbours = Neighbours(ids, scores, thresholds, near.by_chance)
+    neighbours = Neighbours(ids, scores, links, thresholds, near.by_chance)
     return replace(fragments, sizes=sizes, neighbours=neighbours, family=families)

@@ -9,19 +9,19 @@ from typing import Any, Literal, cast
 
 import numpy as np
 
-from .._evaluate.audit import Verified, audit
-from .._evaluate.explain import ExplainedSpan, explain, with_largest_groups
-from .._folder.chunks import Chunk
-from .._folder.reader import StoredFolder
-from .._folder.report import Report
-from .._folder.trace import Span, chunk_spans, document_spans
-from .._options.described import described
-from .._options.options import StrPath
-from .._read.inputs import Inputs
-from .._serve.context import with_context
-from .._support.errors import DefragError, checked, checked_argument
-from .._tokenize.load import stored_tokenizer
-from .._tokenize.tokenizer import Tokenizer
+from ._evaluate.audit import Verified, audit
+from ._evaluate.explain import ExplainedSpan, explain, with_largest_groups
+from ._folder.chunks import Chunk
+from ._folder.reader import StoredFolder
+from ._folder.report import Report
+from ._folder.trace import Span, chunk_spans, document_spans
+from ._options.described import described
+from ._options.options import StrPath
+from ._read.inputs import Inputs
+from ._serve.context import with_context
+from ._support.errors import DefragError, checked, checked_argument
+from ._tokenize.load import stored_tokenizer
+from ._tokenize.tokenizer import Tokenizer
 
 
 class PackedFolder:

@@ -6,33 +6,10 @@ import typing
 
 import pytest
 from support import FIXTURES
-from surface import as_lines, surface
 
 import defrag
 from defrag._options.options import PackOptions
 from defrag.training import OnTheFlyStream, PackedStream
-
-
-def test_no_name_argument_flag_or_key_of_a_release_is_gone():
-    now = as_lines(surface())
-    # An object that has gained members is still there.
-    now += [line.rpartition("/")[0] for line in now]
-    # And a flag or a keyword that was required may become optional.
-    now += [line.rpartition("/")[0] + "/required" for line in now if line.startswith("/flags")]
-    now += [line.replace("keyword_only, None", "keyword_only, required") for line in now]
-    releases = list(FIXTURES.glob("surface-*.txt"))
-    assert releases
-    for release in releases:
-        assert set(release.read_text().splitlines()) - set(now) == set()
-
-
-def test_every_flag_of_a_release_is_still_a_keyword():
-    lines = (FIXTURES / "surface-0.1.txt").read_text().splitlines()
-    flags = {line.split("/")[3] for line in lines if line.startswith("/flags/pack/--")}
-    own = {"output", "tokenizer", "chunk_size", "workers", "scheduler", "overwrite", "json"}
-    assert {
-        flag[2:].replace("-", "_") for flag in flags
-    } - own <= PackOptions.__annotations__.keys()
 
 
 @pytest.mark.parametrize("function", [defrag.pack, defrag.pack_dataset, OnTheFlyStream])

@@ -1,0 +1,64 @@
+"""Inputs that hold the same documents: a file named twice, or beside a packing of it."""
+
+import itertools
+import os
+from collections import Counter
+from collections.abc import Sequence
+
+from .._folder.manifest import InputEntry
+from .._support.errors import log
+from .packed import PackedSource
+from .source import FileSource, Source
+from .streams import File
+
+
+def entries_of(sources: Sequence[Source], reading: str) -> list[InputEntry]:
+    """For the manifest. `reading` is the digest by which `without_held` knows a file again."""
+    return [
+        entry | {"reading": reading} if source.files else entry
+        for source in sources
+        for entry in source.entries()
+    ]
+
+
+def without_held(sources: Sequence[Source], reading: str) -> list[Source]:
+    """Without the files that a packed folder among them has read already, in the same way."""
+    folders = (source.folders[0] for source in sources if isinstance(source, PackedSource))
+    entries = (entry for folder in folders if not folder.is_blend for entry in folder.origins)
+    held = {
+        (os.path.normpath(entry["name"]), entry["fingerprint"])
+        for entry in entries
+        if entry.get("reading") == reading and "until" not in entry
+    }
+    found = []
+    for source in sources:
+        if held and any((os.path.normpath(source.name), mark) in held for mark in _marks(source)):
+            log.warning(
+                "%s is in the packed folder already, and is not added more than once", source.name
+            )
+        else:
+            found.append(source)
+    return found
+
+
+def warn_of_doubles(sources: Sequence[Source]) -> None:
+    paths = Counter(file.path for source in sources for file in source.files)
+    if repeats := [path for path, count in paths.items() if count > 1]:
+        more = f" and {len(repeats) - 1} more are" if len(repeats) > 1 else " is"
+        log.warning(
+            "%s%s named more than once, and packed each time", File.public_name(repeats[0]), more
+        )
+    if packed := [used for s in sources if isinstance(s, PackedSource) for used in s.used]:
+        raw = {mark for s in sources if not isinstance(s, PackedSource) for mark in _marks(s)}
+        if any(ours & theirs for ours, theirs in itertools.combinations([*packed, raw], 2)):
+            problem = "the inputs hold one file's documents more than once, and each copy is packed"
+            log.warning("%s: name only one packing of it", problem)
+
+
+def _marks(source: Source) -> list[str]:
+    """A manifest has one or the other, by whether the file was bundled."""
+    return (
+        [source.fingerprint(), source.stamp()]
+        if isinstance(source, FileSource)
+        else [source.fingerprint()]
+    )
