@@ -10,7 +10,6 @@ from ._chance import mixed
 from ._dense.retriever import DenseRetriever
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from ._shared.candidates import best_candidates
-from ._traits import Composite
 
 _DEPTH = 4  # candidates taken from each side, for each one returned
 _UNSEEN = 0.7  # a candidate that one side did not return gets this share of that side's last score
@@ -18,10 +17,11 @@ _QUERIES_AT_ONCE = 16_384
 
 
 @dataclass(frozen=True, kw_only=True)
-class HybridRetriever(Composite):
+class HybridRetriever:
     """A pair's score is the mean of `sparse`'s and `dense`'s, the second with `dense_weight`."""
 
     name: ClassVar[str] = "hybrid"
+    threshold: ClassVar[float | None] = None
 
     sparse: Retriever = field(default_factory=BM25Retriever)
     dense: Retriever = field(default_factory=DenseRetriever)
@@ -35,11 +35,11 @@ class HybridRetriever(Composite):
     def with_embeddings(cls, **options: Any) -> "HybridRetriever":
         return cls(dense=DenseRetriever(**options))
 
-    def parts(self) -> list[tuple[Retriever, float]]:
+    def _weighted_parts(self) -> list[tuple[Retriever, float]]:
         return [(self.sparse, 1 - self.dense_weight), (self.dense, self.dense_weight)]
 
     def index(self, fragments: Fragments) -> Search:
-        sides = [(side, side.index(fragments), weight) for side, weight in self.parts()]
+        sides = [(side, side.index(fragments), weight) for side, weight in self._weighted_parts()]
 
         def fused(queries: Array, k: int, allowed: Array | None) -> tuple[Array, Array]:
             all_ids, gains, base = [], [], np.zeros((len(queries), 1), np.float32)

@@ -5,81 +5,65 @@ from typing import Any
 
 
 class Traits:
+    """If a retriever's score is a weighted sum of others', it has the traits of them all.
+
+    It names those others, with their weights, in `_weighted_parts()`.
+    """
+
     def __init__(self, retriever: Any) -> None:
-        self._retriever, threshold = retriever, getattr(retriever, "threshold", None)
-        if threshold is None and isinstance(
-            stated := getattr(type(retriever), "threshold", None), float
-        ):
-            threshold = stated  # a subclass's, which the base's own default would hide
+        weighted = retriever._weighted_parts() if hasattr(retriever, "_weighted_parts") else []
+        self._retriever, self._parts = retriever, [Traits(part) for part, _ in weighted]
+        given = getattr(retriever, "threshold", None)
+        of_class = getattr(type(retriever), "threshold", None)
+        if given is None and isinstance(of_class, float):
+            given = of_class  # a subclass's, which the default of its base's field would hide
+        # By default, the bytes are enough for an embedding.
+        usual, by_chance, extra_bytes = getattr(retriever, "usual_threshold", None), True, 4000
+        if weighted:
+            usual = sum(weight * Traits(part).threshold for part, weight in weighted)
+            by_chance = any(part.by_chance for part in self._parts)
+            extra_bytes = sum(part.extra_bytes for part in self._parts)
+
         #: The record fields that it reads, and those of them that hold embeddings.
         self.fields, self.vector_fields = map(self._names, ("fields", "vector_fields"))
         #: A field of links, which defrag is to follow.
         self.link_field: str | None = getattr(retriever, "link_field", None)
-        #: Bytes a fragment that its index takes beyond BM25's. By default, enough for an embedding.
-        self.extra_bytes: int = getattr(retriever, "extra_bytes", 4000)
+        #: Bytes a fragment that its index takes beyond BM25's.
+        self.extra_bytes: int = getattr(retriever, "extra_bytes", extra_bytes)
         #: Whether the `chance` of its search function, if that has one, outranks its threshold.
-        self.by_chance: bool = getattr(retriever, "by_chance", threshold is None)
+        self.by_chance: bool = getattr(retriever, "by_chance", by_chance and given is None)
         #: The one that it was given, or else the one for buffers in which chance cannot be measured.
-        self.threshold: Any = getattr(retriever, "usual_threshold", None)
-        if threshold is not None:
-            self.threshold = threshold
+        self.threshold: Any = usual if given is None else given
 
     def _names(self, attribute: str) -> tuple[str, ...]:
-        names = getattr(self._retriever, attribute, ())
-        return (names,) if isinstance(names, str) else tuple(names)
+        own = getattr(self._retriever, attribute, ())
+        of_parts = [name for part in self._parts for name in part._names(attribute)]
+        return (own, *of_parts) if isinstance(own, str) else (*own, *of_parts)
 
     def prepare(self) -> None:
         """Loads its model, or whatever else may fail, before any input is read."""
         if hasattr(self._retriever, "prepare"):
             self._retriever.prepare()
+        for part in self._parts:
+            part.prepare()
 
     @property
     def fingerprint(self) -> str | None:
         """Changes whenever its answers may. Without one, its unfinished plans are made again."""
-        value = self._retriever
-        if value is None or isinstance(value, str | int | float):
-            return repr(value)
-        if hasattr(value, "fingerprint") or not dataclasses.is_dataclass(value):
-            return getattr(value, "fingerprint", None)
-        parts = [Traits(getattr(value, f.name)).fingerprint for f in dataclasses.fields(value)]
-        return None if None in parts else f"{type(value).__qualname__}{parts}"
+        return _fingerprint(self._retriever)
+
+
+def _fingerprint(value: Any) -> str | None:
+    if value is None or isinstance(value, str | int | float):
+        return repr(value)
+    if hasattr(value, "fingerprint") or not dataclasses.is_dataclass(value):
+        return getattr(value, "fingerprint", None)
+    attributes = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
+    attributes |= getattr(value, "__dict__", {})  # a plain subclass may have set others
+    parts = list(map(_fingerprint, attributes.values()))
+    return None if None in parts else f"{type(value).__qualname__}{parts}"
 
 
 def traits_of(retriever: object) -> Traits:
     """A retriever's optional attributes, with their defaults filled in."""
     return Traits(retriever)
-
-
-class Composite:
-    """For a retriever whose score is a weighted sum of others': it has the traits of them all."""
-
-    def parts(self) -> list[tuple[Any, float]]:
-        """Those retrievers, and their weights."""
-        raise NotImplementedError
-
-    def _traits(self) -> list[Traits]:
-        return [Traits(retriever) for retriever, _ in self.parts()]
-
-    @property
-    def threshold(self) -> float:
-        return float(sum(weight * Traits(part).threshold for part, weight in self.parts()))
-
-    @property
-    def by_chance(self) -> bool:
-        return any(traits.by_chance for traits in self._traits())
-
-    @property
-    def fields(self) -> tuple[str, ...]:
-        return tuple(name for traits in self._traits() for name in traits.fields)
-
-    @property
-    def vector_fields(self) -> tuple[str, ...]:
-        return tuple(name for traits in self._traits() for name in traits.vector_fields)
-
-    @property
-    def extra_bytes(self) -> int:
-        return sum(traits.extra_bytes for traits in self._traits())
-
-    def prepare(self) -> None:
-        for traits in self._traits():
-            traits.prepare()

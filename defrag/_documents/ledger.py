@@ -58,13 +58,12 @@ def of_records(
 def by_fate(ledger: Ledger, fates: Array, lengths: Array, first_doc: int) -> list[Ledger]:
     """That of the training side, which answers for all that is not placed, and the other side's."""
     held, (gone,) = lengths[fates == Fate.HELD_OUT], np.nonzero(fates == Fate.REMOVED)
-    records, tokens = len(held), int(held.sum())
-    rest = ledger | {
-        "records": ledger["records"] - records,
-        "tokens_in": ledger["tokens_in"] - tokens,
-    }
-    spans = np.c_[first_doc + gone, 0 * gone, lengths[gone]].tolist()
-    return [_left_out(rest, REMOVED, spans), summed([]) | {"records": records, "tokens_in": tokens}]
+    valid = summed([]) | {"records": len(held), "tokens_in": int(held.sum())}
+    rest = ledger.copy()
+    rest["records"] -= valid["records"]
+    rest["tokens_in"] -= valid["tokens_in"]
+    spans = np.c_[first_doc + gone, np.zeros_like(gone), lengths[gone]].tolist()
+    return [_left_out(rest, REMOVED, spans), valid]
 
 
 def placed(ledger: Ledger, tokens: int, dropped: list[list[int]]) -> Ledger:

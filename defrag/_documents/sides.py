@@ -32,9 +32,8 @@ class Sides:
             return None
         match = re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?) ?(%?)", str(given))
         if not match or not 0 < (share := float(match[1]) / (100 if match[2] else 1)) < 1:
-            raise DefragError(
-                f"--validation must be a share such as 1% or 0.01, or none, not {given!r}"
-            )
+            demand = "--validation must be a share such as 1% or 0.01, or none"
+            raise DefragError(f"{demand}, not {given!r}")
         return cls(share, field or options.get("keep_together") or None)
 
     def held_out(self, buffer: Buffer, eos_id: int) -> Array:
@@ -46,9 +45,7 @@ class Sides:
         hashes = values.hashes(keys)
         if len(rows := np.flatnonzero([not key for key in keys])):
             hashes[rows] = _by_content(buffer.take(rows), eos_id)
-        before = np.array(
-            buffer.metadata.get(WAS_HELD_OUT.name), float
-        )  # NaN where there was no side
+        before = np.array(buffer.metadata.get(WAS_HELD_OUT.name), float)  # NaN if it had no side
         is_settled = ~np.isnan(before) if self.keeps_training else before == 1
         return np.where(is_settled, before == 1, hashes / 2.0**64 < self.share)
 

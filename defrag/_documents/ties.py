@@ -112,18 +112,16 @@ class Tying:
                 advice = "for lists of ids, use --link-field"
                 found.append(f"{flag_of(option)} {name}: {problem}; {advice}.")
             elif not counts[f"{option} shared"]:
-                found.append(
-                    f"{flag_of(option)} {name} relates nothing: no two documents share a value."
-                )
+                problem = "no two documents share a value"
+                found.append(f"{flag_of(option)} {name} relates nothing: {problem}.")
         if self.link_field and not counts["links"]:
             problem = "no link names another document's id; --id-field says where the ids are"
             found.append(f"--link-field {self.link_field} relates nothing: {problem}.")
         return found
 
     def _of_equal_values(self) -> dict[str, str]:
-        return {
-            n: name for n in ("keep_together", "related_by", "within") if (name := vars(self)[n])
-        }
+        options = ("keep_together", "related_by", "within")
+        return {option: name for option in options if (name := getattr(self, option))}
 
 
 def keys_by(buffer: Buffer, fields: list[Field]) -> Array:

@@ -81,9 +81,8 @@ class Settings:
         return self.of(self.chunk_size, self.options() | changes)
 
     def spoiling(self, stage: Stage) -> dict[str, object]:
-        return {
-            n: value for n, value in self.options().items() if OPTIONS[n].option.spoils is stage
-        }
+        options = self.options()
+        return {name: options[name] for name in options if OPTIONS[name].option.spoils is stage}
 
     def needing(self, needs: Need) -> list[str]:
         """The options that were given, and act on any of these."""

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from retrievers._shared.kernels import inline, kernel, signed
+from retrievers._shared.kernels import Arrays, inline, kernel, root_of, signed
 
 from .._documents.ties import HashedTies
 from .._support.arrays import Array
@@ -44,11 +44,12 @@ def clusters(
         with tempfile.TemporaryFile(dir=scratch) as file:
             return np.asarray(np.memmap(file, np.int64, "w+", shape=shape))
 
-    parent, loads, by_id, by_set = *zeros(2, records), *zeros(2, 2 * records + 1, 2)
+    parent, loads = zeros(2, records)
+    by_id, by_set = zeros(2, 2 * records + 1, 2)  # hash tables, from a hash to a document
     parent[:], oversize = -1, set()
     with tempfile.TemporaryFile(dir=scratch) as file:
         for docs, costs, ties in parts:
-            overflows = _enter(docs, costs, *ties[:2], by_id, by_set, parent, loads, capacity)
+            overflows = _enter(docs, costs, ties, (by_id, by_set, parent, loads), capacity)
             oversize.update(ties.sets[overflows].tolist())
             file.write(np.stack([docs[ties.sources], ties.targets], 1).tobytes())
         file.flush()
@@ -69,18 +70,10 @@ def _slot(table: Array, key: int) -> int:
 
 
 @kernel
-def _enter(
-    docs: Array,
-    costs: Array,
-    ids: Array,
-    sets: Array,
-    by_id: Array,
-    by_set: Array,
-    parent: Array,
-    loads: Array,
-    capacity: int,
-) -> Array:
+def _enter(docs: Array, costs: Array, ties: HashedTies, tables: Arrays, capacity: int) -> Array:
     """Gives the rows whose sets have no room left for them."""
+    ids, sets = ties.ids, ties.sets
+    by_id, by_set, parent, loads = tables
     overflows = np.zeros(len(docs), np.bool_)
     for row, doc in enumerate(docs):
         slot, root = _slot(by_id, ids[row]), doc
@@ -111,12 +104,8 @@ def _resolve(links: Array, by_id: Array) -> int:
 @kernel
 def _join(links: Array, parent: Array, loads: Array, most: int) -> None:
     for link in range(len(links)):
-        a, b = links[link, 0], links[link, 1]
-        if b >= 0:
-            while parent[a] != a:
-                parent[a], a = parent[parent[a]], parent[a]
-            while parent[b] != b:
-                parent[b], b = parent[parent[b]], parent[b]
+        if links[link, 1] >= 0:
+            a, b = root_of(parent, links[link, 0]), root_of(parent, links[link, 1])
             if a != b and loads[a] + loads[b] <= most:
                 a, b = min(a, b), max(a, b)
                 parent[b], loads[a], loads[b] = a, loads[a] + loads[b], 0

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 import numpy as np
 
 from .._support.arrays import Array, changes
+from .plan import chunk_starts
 
 Tally = dict[str, int]
 
@@ -16,7 +17,7 @@ def tally(plan: Array, chunk_size: int, chunks: int = 0) -> Tally:
     """`plan` must hold whole chunks. If it stands for more `chunks`, the others are empty."""
     heads = plan[plan["start"] == 0]
     follows = ~changes(plan["chunk"], plan["group"])
-    per_chunk = np.diff(np.flatnonzero(np.append(changes(plan["chunk"]), True)))
+    per_chunk = np.diff(chunk_starts(plan))
     per_chunk = np.pad(per_chunk, (0, max(chunks - len(per_chunk), 0)))
     counts = {
         "tokens": plan["length"].sum(dtype=np.int64),
@@ -32,7 +33,7 @@ def tally(plan: Array, chunk_size: int, chunks: int = 0) -> Tally:
 
 def tally_thresholds(thresholds: Array, by_chance: bool) -> Tally:
     values = thresholds.astype(float).round(3) if by_chance else thresholds
-    return _binned(THRESHOLD, values) | {"by chance": len(values) * by_chance}
+    return _binned(THRESHOLD, values) | {"by chance": len(values) if by_chance else 0}
 
 
 def _binned(name: str, values: Array) -> Tally:
@@ -53,10 +54,8 @@ def tally_duplicates(plan: Array, families: Array) -> Tally:
     members = members[changes(*members.T)]
     later = ~changes(members[:, 0], members[:, 1])
     together = np.unique(members[later | np.append(later, False)[1:], 2])
-    return {
-        "near_duplicates": int((families >= 0).sum()),
-        "near_duplicates_together": len(together),
-    }
+    in_families = int((families >= 0).sum())
+    return {"near_duplicates": in_families, "near_duplicates_together": len(together)}
 
 
 def tally_sets(plan: Array, docs: Array, hashes: Array, oversize: list[int]) -> Tally:

@@ -7,7 +7,7 @@ that such pairs connect.
 import numpy as np
 
 from retrievers import Fragments
-from retrievers._shared.kernels import inline, inner, kernel, over_rows, signed
+from retrievers._shared.kernels import Arrays, inline, inner, kernel, over_rows, root_of, signed
 
 from .._support.arrays import Array, places_in_runs, ranges
 from .._support.lazy import lazy
@@ -26,25 +26,25 @@ class Duplicates:
     def __init__(self, fragments: Fragments) -> None:
         tokens, offsets, threads = fragments.tokens, fragments.offsets, fragments.threads
         parts = over_rows(lambda a, b: _sketch(tokens, offsets[a : b + 1]), offsets, threads)
-        self._tokens, self._offsets = tokens, offsets
         self.sketches = np.concatenate(parts)
+        self._corpus = tokens, offsets, self.sketches
 
     @lazy
     def family(self) -> Array:
         """A number that the members of a family share; -1 for a fragment without one."""
-        roots = _families(self._tokens, self._offsets, self.sketches, self.sketches.view(np.uint32))
+        roots = _families(*self._corpus, self.sketches.view(np.uint32))
         return np.where(np.bincount(roots)[roots] > 1, roots, -1).astype(np.int32)
 
     def copies(self, starts: Array) -> Array:
         """Whether each fragment has a near-duplicate earlier in its run, starts[i]:starts[i + 1]."""
-        return _copies(starts, self._tokens, self._offsets, self.sketches)
+        return _copies(starts, *self._corpus)
 
     def split_runs(self, nodes: Array, firsts: Array, opens: Array) -> None:
         """Also open a run at each bundle, firsts[i]:firsts[i + 1], with a near-duplicate earlier in its own.
 
         Every pair in a run is compared, so this holds even for those the family search missed.
         """
-        _split_runs(nodes, firsts, opens, self.family, self._tokens, self._offsets, self.sketches)
+        _split_runs(nodes, firsts, opens, self.family, self._corpus)
 
 
 def band_index(sketches: Array) -> Array:
@@ -138,14 +138,6 @@ def _is_copy(tokens: Array, offsets: Array, sketches: Array, a: int, b: int) -> 
     return _similar(tokens, offsets, a, b)
 
 
-@inline
-def _root(parent: Array, node: int) -> int:
-    while parent[node] != node:
-        parent[node] = parent[parent[node]]
-        node = parent[node]
-    return node
-
-
 @kernel
 def _families(tokens: Array, offsets: Array, sketches: Array, keys: Array) -> Array:
     """`keys` are the sketches again, in bands of four bins."""
@@ -169,28 +161,21 @@ def _families(tokens: Array, offsets: Array, sketches: Array, keys: Array) -> Ar
                     break
                 if tried_by[other] != row and keys[other, band] == keys[row, band]:
                     tried_by[other] = row
-                    apart = _root(parent, other) != _root(parent, row)
+                    apart = root_of(parent, other) != root_of(parent, row)
                     if apart and _agreement(sketches, row, other) >= _LIKELY:
                         if _similar(tokens, offsets, row, signed(other)):
-                            parent[_root(parent, row)] = _root(parent, other)
+                            parent[root_of(parent, row)] = root_of(parent, other)
                         else:
                             misses += 1
                 other = earlier[other, band]
     for row in range(rows):
-        parent[row] = _root(parent, row)
+        parent[row] = root_of(parent, row)
     return parent
 
 
 @kernel
-def _split_runs(
-    nodes: Array,
-    firsts: Array,
-    opens: Array,
-    family: Array,
-    tokens: Array,
-    offsets: Array,
-    sketches: Array,
-) -> None:
+def _split_runs(nodes: Array, firsts: Array, opens: Array, family: Array, corpus: Arrays) -> None:
+    tokens, offsets, sketches = corpus
     run = 0
     for bundle in range(len(firsts) - 1):
         first = firsts[bundle]

@@ -24,7 +24,7 @@ def related_order(chunk_of: Array, fragments: Fragments, graph: Graph, item_of: 
     """
     sizes = np.bincount(item_of, np.diff(fragments.offsets))
     chunk_of = chunk_of.astype(np.uint32)
-    order, run_of = _walk(chunk_of, *graph, np.argsort(-sizes, kind="stable"))
+    order, run_of = _walk(chunk_of, graph, np.argsort(-sizes, kind="stable"))
     distinct = np.bincount(item_of, _distinct(fragments.tokens, fragments.offsets))
     variety = np.bincount(run_of, distinct[order]) / np.bincount(run_of, sizes[order]).clip(1)
     place_of = np.argsort(order[np.lexsort((run_of, -variety[run_of]))])
@@ -43,7 +43,7 @@ def grouped(plan: Array, relations: Relations, is_cut: bool, bundle_of: Array | 
     firsts = np.flatnonzero(np.append(changes(bundles), True))
     without_eos = plan["start"] + plan["length"] < plan["doc_length"]
     opens[1:] |= without_eos[:-1]
-    _open_runs(nodes, firsts, opens, *graph)
+    _open_runs(nodes, firsts, opens, graph)
     if is_cut:  # a cut can leave near-duplicates of documents that are none
         lengths = plan["length"] % task.chunk_size  # a full piece has no company
         pieces = task.buffer.fragments(plan["doc"], plan["start"], lengths, task.threads)
@@ -51,7 +51,7 @@ def grouped(plan: Array, relations: Relations, is_cut: bool, bundle_of: Array | 
     else:
         relations.duplicates.split_runs(nodes, firsts, opens)
     # A new split may have cut later fragments off from their relatives, so look again.
-    _open_runs(nodes, firsts, opens, *graph)
+    _open_runs(nodes, firsts, opens, graph)
     runs = np.cumsum(opens) - 1
     order = asked_order(task, plan["doc"], runs, bundles, without_eos)
     plan, nodes, near = plan[order], nodes[order], relations.neighbours
@@ -86,10 +86,9 @@ def _distinct(tokens: Array, offsets: Array) -> Array:
 
 
 @kernel
-def _walk(
-    chunk_of: Array, offsets: Array, targets: Array, scores: Array, first: Array
-) -> tuple[Array, Array]:
+def _walk(chunk_of: Array, graph: Graph, first: Array) -> tuple[Array, Array]:
     """The nodes in order, and the run of each place."""
+    offsets, targets, scores = graph
     run_of = np.empty(len(first), np.int64)
     order, stack = np.empty(len(first), np.int64), np.empty(len(first), np.int64)
     placed, count = np.zeros(len(first), np.bool_), 0
@@ -105,15 +104,15 @@ def _walk(
                 other = signed(targets[edge])
                 if scores[edge] > best and chunk_of[other] == chunk_of[start] and not placed[other]:
                     node, best = other, scores[edge]
-            depth -= node < 0
+            if node < 0:
+                depth -= 1
     return order, run_of
 
 
 @kernel
-def _open_runs(
-    nodes: Array, firsts: Array, opens: Array, offsets: Array, targets: Array, scores: Array
-) -> None:
+def _open_runs(nodes: Array, firsts: Array, opens: Array, graph: Graph) -> None:
     """Open a run at each bundle, firsts[i]:firsts[i + 1], that has no relative in the current one."""
+    offsets, targets, _ = graph
     run_of, run = np.full(len(offsets) - 1, -1), 0
     for bundle in range(len(firsts) - 1):
         first, stop, joins = firsts[bundle], firsts[bundle + 1], False

@@ -50,9 +50,8 @@ class Neighbours(NamedTuple):
         """Of these nodes alone, which ascend and are numbered anew."""
         ids, scores, links, thresholds = (column[rows] for column in self[:4])
         places = np.searchsorted(rows, ids).clip(max=len(rows) - 1).astype(np.int32)
-        return Neighbours(places, scores, links, thresholds, self.by_chance).only(
-            rows[places] == ids
-        )
+        renumbered = Neighbours(places, scores, links, thresholds, self.by_chance)
+        return renumbered.only(rows[places] == ids)
 
 
 class CheckedSearch:

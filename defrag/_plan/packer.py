@@ -100,9 +100,8 @@ class Packer:
         return self.tying.idle(self.tying.tally(buffer) | {"links": links})
 
     def _clusters(self, buffer: Buffer) -> Clusters:
-        return self.router.clusters(
-            [replace(buffer, docs=np.arange(len(buffer)))], len(buffer), None
-        )
+        renumbered = replace(buffer, docs=np.arange(len(buffer)))
+        return self.router.clusters([renumbered], len(buffer), None)
 
     def random(self, buffer_number: int) -> Generator:
         return random_stream(self.options["seed"], "plan", buffer_number)
@@ -117,17 +116,19 @@ class Packer:
             ties = self.tying.of(own := buffer.take(rows))
             task = Task(own, size, self.options, self.retriever, rng, threads, ties, keys)
             plan, relations = self.strategy.plan(task)
-            bundle_of = relations.bundle_of if relations else None
-            random = plan = _with_groups(plan, task, relations, self.cuts, bundle_of)
+            if relations:
+                plan = grouped(plan, relations, self.cuts, relations.bundle_of)
             # Drawn even if unused, so that counting does not change the next part's plan.
             order = None if self.strategy.is_baseline else rng.permutation(len(rows))
             if counted:
-                if order is not None:
-                    random = _with_groups(task.in_order(order), task, relations, False)
+                random = plan if order is None else task.in_order(order)
+                if relations:
+                    random = grouped(random, relations, is_cut=False, bundle_of=None)
+                    near = relations.neighbours
+                    counts.append(tally_thresholds(near.thresholds, near.by_chance))
                 seen = relations or Relations(task, task.pieces()[1])
                 families = np.append(seen.duplicates.family, -1)[seen.node_of]
                 counts += [tally_duplicates(plan, families), _tally_links(plan, ties, size)]
-                counts += [tally_thresholds(*relations.neighbours[3:])] if relations else []
                 baselines += [tally(random, size), tally_duplicates(random, families)]
             plan, end = without_partial_chunks(plan, size) if self.cuts else (plan, plan[:0])
             for table in (plan, end):
@@ -166,25 +167,12 @@ def _parts(buffer: Buffer, parting: list[Field]) -> Iterator[tuple[Array, Array 
 
 def _tally_links(plan: Array, ties: Ties, size: int) -> Tally:
     """Also without the partial chunks, whose groups may be lost when they are joined."""
-    if ties.links is None:
+    if (links := ties.links) is None:
         return {}
-    plans = {"links kept": plan, "links in full chunks": without_partial_chunks(plan, size)[0]}
-    return {
-        name: len(
-            links_in_runs(own["doc"], np.cumsum(changes(own["chunk"], own["group"])), *ties.links)[
-                0
-            ]
-        )
-        for name, own in plans.items()
-    }
 
+    def kept(own: Array) -> int:
+        groups = np.cumsum(changes(own["chunk"], own["group"]))
+        return len(links_in_runs(own["doc"], groups, *links)[0])
 
-def _with_groups(
-    plan: Array,
-    task: Task,
-    relations: Relations | None,
-    is_cut: bool,
-    bundle_of: Array | None = None,
-) -> Array:
-    plan["doc_length"] = task.buffer.lengths[plan["doc"]]
-    return plan if relations is None else grouped(plan, relations, is_cut, bundle_of)
+    full, _ = without_partial_chunks(plan, size)
+    return {"links kept": kept(plan), "links in full chunks": kept(full)}

@@ -98,7 +98,9 @@ def split_long(lengths: Array, chunk_size: int) -> tuple[Array, Array]:
     starts = ranges(np.zeros(len(lengths), np.int64), counts) * chunk_size
     full = spans(chunk=np.arange(len(docs)), doc=docs, start=starts, length=chunk_size)
     (rows,) = np.nonzero(rests)
-    return full, spans(doc=rows, start=counts[rows] * chunk_size, length=rests[rows])
+    short = spans(doc=rows, start=counts[rows] * chunk_size, length=rests[rows])
+    full["doc_length"], short["doc_length"] = lengths[docs], lengths[rows]
+    return full, short
 
 
 def without_partial_chunks(plan: Array, chunk_size: int) -> tuple[Array, Array]:

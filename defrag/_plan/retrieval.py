@@ -33,9 +33,8 @@ def make_retriever(settings: Settings) -> tuple[Retriever, str | None]:
     """With the field of links that the planner is to follow."""
     options = settings.plan
     if not embeds(chosen := options["retriever"]):
-        settings.refuse(
-            Need.EMBEDDINGS, f"without --retriever {' or '.join(filter(embeds, BUILT_IN))}"
-        )
+        those_that_do = " or ".join(filter(embeds, BUILT_IN))
+        settings.refuse(Need.EMBEDDINGS, f"without --retriever {those_that_do}")
     if options["embeddings"]:
         settings.refuse(Need.ENCODER, "on your own --embeddings")
     embedding = {to: given for name, to in _PARAMETERS.items() if (given := options.get(name))}
@@ -75,11 +74,11 @@ def _named(name: str, embedding: Mapping[str, object]) -> Any:
         sys.path.append(os.getcwd())  # last, so that a stray file there shadows no library
     try:
         found = pkgutil.resolve_name(target)
-        if isinstance(found, type) or not hasattr(found, "index"):
-            inspect.signature(found).bind()
+        if is_factory := isinstance(found, type) or not hasattr(found, "index"):
+            inspect.signature(found).bind()  # it must need no arguments
     except (ImportError, AttributeError, ValueError, TypeError) as error:
         raise DefragError(f"retriever {name!r} cannot be loaded: {error}") from error
-    return found() if isinstance(found, type) or not hasattr(found, "index") else found
+    return found() if is_factory else found
 
 
 def checked_retriever(retriever: Any) -> Retriever:

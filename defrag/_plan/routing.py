@@ -27,7 +27,8 @@ def buffer_bytes(memory: str | int) -> int:
     match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])i?)?B?", str(memory), re.IGNORECASE)
     if not match:
         raise DefragError(f"--memory must be a size such as 4GB, not {memory!r}")
-    if (size := int(float(match[1]) * 1024 ** " KMGT".index((match[2] or " ").upper()))) < 1 << 29:
+    power = "BKMGT".index((match[2] or "B").upper())
+    if (size := int(float(match[1]) * 1024**power)) < 512 << 20:
         raise DefragError(f"--memory must be at least 512MB, not {memory}")
     return int((size - _BASE_BYTES) * _BUFFER_SHARE)
 
@@ -69,7 +70,7 @@ class Router:
         count = math.ceil(cost / self.buffer_bytes)
         if self.buffer_size:
             return max(count, math.ceil(docs / self.buffer_size))
-        return count + (count > 1 and count % 2)  # an even number shares out better among workers
+        return count + count % 2 if count > 1 else count  # an even number shares out among workers
 
     def deal(
         self, region: Buffer, buffers: int, number: int, threads: int, roots: Array | None = None

@@ -47,7 +47,8 @@ class Task:
 
     def in_order(self, order: Array) -> Array:
         """The documents end to end, cut into chunks."""
-        return self.cut(spans(doc=order, length=self.buffer.lengths[order]))
+        lengths = self.buffer.lengths[order]
+        return self.cut(spans(doc=order, length=lengths, doc_length=lengths))
 
 
 @dataclass

@@ -26,7 +26,7 @@ def topic_of(
 
     def signatures(rows: Array) -> tuple[Array, Array, Array]:
         lengths = region.lengths[rows].clip(max=_OPENING)
-        openings = region.fragments(rows, 0 * rows, lengths, threads)
+        openings = region.fragments(rows, np.zeros_like(rows), lengths, threads)
         terms, weights, offsets = _SIGNER.signatures(openings)
         return terms % _FEATURES, weights, offsets
 

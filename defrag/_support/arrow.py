@@ -35,9 +35,8 @@ def from_strings(values: Sequence[str | bytes | None], kind: Any = TEXT) -> Any:
 
 
 def string_lengths(column: Any) -> Array:
-    offsets = (
-        np.frombuffer(c.buffers()[1], np.int64, len(c) + 1, 8 * c.offset) for c in column.chunks
-    )
+    parts = column.chunks
+    offsets = [np.frombuffer(p.buffers()[1], np.int64, len(p) + 1, 8 * p.offset) for p in parts]
     return np.concatenate(list(map(np.diff, offsets)))
 
 

@@ -62,9 +62,8 @@ def describe_file(path: Path) -> Checksum:
 
 
 def are_whole(folder: Path, files: Mapping[str, Checksum]) -> bool:
-    return all(
-        (folder / name).is_file() and describe_file(folder / name) == files[name] for name in files
-    )
+    expected = ((folder / name, checksum) for name, checksum in files.items())
+    return all(path.is_file() and describe_file(path) == checksum for path, checksum in expected)
 
 
 def digest_of(value: Any) -> str:

@@ -26,9 +26,8 @@ def retried(work: Callable[[], T], name: str, is_passing: Callable[[Any], bool])
 def status_of(error: BaseException | None) -> int | None:
     """The HTTP status behind an error, as urllib, requests and httpx each have it."""
     while error is not None:
-        status = getattr(
-            getattr(error, "response", None), "status_code", getattr(error, "status", None)
-        )
+        response = getattr(error, "response", None)
+        status = getattr(response, "status_code", getattr(error, "status", None))
         if isinstance(status, int):
             return status
         error = error.__cause__

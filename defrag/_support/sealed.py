@@ -54,13 +54,4 @@ def save_value(path: Path, value: Any) -> None:
 
 def load_value(path: Path) -> Any:
     """None if the file is missing or damaged."""
-    try:
-        data = path.read_bytes()
-    except FileNotFoundError:
-        return None
-    content, found = data[:-SEAL_BYTES], data[-SEAL_BYTES:]
-    return (
-        json.loads(content)
-        if xxhash.xxh3_128_digest(path.name.encode() + content) == found
-        else None
-    )
+    return json.loads(path.read_bytes()[:-SEAL_BYTES]) if is_sound(path) else None

@@ -76,7 +76,7 @@ class BM25Retriever:
 
             def answer(first: int, stop: int) -> None:
                 at = slice(first, stop)
-                sparse.search(queries[at], mask, index, budget, ids[at], scores[at])
+                sparse.search(queries[at], mask, index, budget, (ids[at], scores[at]))
 
             over_rows(answer, np.arange(len(queries) + 1), threads)
             return ids, scores

@@ -3,7 +3,7 @@
 import numpy as np
 
 from .._protocol import Array
-from .._shared.kernels import inline, kernel, signed, unsigned
+from .._shared.kernels import Arrays, inline, kernel, signed, unsigned
 from .terms import TermCounts
 
 _LEVELS = 256  # weights are ranked by level, which is cheaper than sorting them
@@ -33,30 +33,19 @@ def sign(
     distinct = np.diff(part.offsets)
     capacity, longest = np.minimum(distinct, most).sum(), distinct.max(initial=0)
     kept = np.empty(capacity, np.uint32), np.empty(capacity, np.float32), np.zeros_like(distinct)
-    scratch = (
-        np.empty(longest, np.float32),
-        np.empty(longest, np.uint8),
-        np.empty(longest + 1, np.uint32),
-    )
+    weights, levels = np.empty(longest, np.float32), np.empty(longest, np.uint8)
+    scratch = weights, levels, np.empty(longest + 1, np.uint32)
     scale = np.float32((_LEVELS - 2) / float(idf.max()))
-    end = _sign(part, damping, frequency, idf, scale, most, kept, scratch)
+    end = _sign(part, (damping, frequency, idf, most), scale, kept, scratch)
     return kept[0][:end], kept[1][:end], kept[2]
 
 
 @kernel
-def _sign(
-    part: TermCounts,
-    damping: Array,
-    frequency: Array,
-    idf: Array,
-    scale: np.float32,
-    most: Array,
-    kept: tuple[Array, Array, Array],
-    scratch: tuple[Array, Array, Array],
-) -> int:
+def _sign(part: TermCounts, rules: Arrays, scale: np.float32, kept: Arrays, scratch: Arrays) -> int:
     """Each step has a loop of its own, so that it can be vectorized."""
-    (terms, counts, offsets, _), (kept_terms, kept_weights, sizes) = part, kept
-    (weights, levels, chosen), end = scratch, 0
+    (terms, counts, offsets, _), (damping, frequency, idf, most) = part, rules
+    (kept_terms, kept_weights, sizes), (weights, levels, chosen) = kept, scratch
+    end = 0
     for row in range(len(sizes)):
         own = terms[offsets[row] : offsets[row + 1]]
         own_counts = counts[offsets[row] : offsets[row + 1]]
@@ -67,7 +56,7 @@ def _sign(
             weights[i] *= np.float32(own_counts[i]) / (np.float32(own_counts[i]) + damped)
             levels[i] = np.int32(weights[i] * scale) + (weights[i] > 0)
 
-        cutoff, step = 0, _LEVELS // 2 * (len(own) > size)
+        cutoff, step = 0, _LEVELS // 2 if len(own) > size else 0  # bisect for the lowest level kept
         while step:
             cutoff += step * (_at_least(levels[: len(own)], cutoff + step) >= size)
             step //= 2

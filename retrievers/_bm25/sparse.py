@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._protocol import Array
-from .._shared.kernels import inline, kernel, prefetch, signed, unsigned
+from .._shared.kernels import Arrays, inline, kernel, prefetch, signed, unsigned
 from .terms import TERM_BITS, TERMS
 
 _WEIGHT_BITS = 32 - TERM_BITS
@@ -20,6 +20,8 @@ _REACH = 4  # least postings read on each side of the query in a long list
 _SAMPLED_WEIGHT = 0.25  # of a long list that is only sampled: weak evidence beside a whole one
 _MULTIPLIER = 0x5851F42D4C957F2D  # of a linear congruential generator
 _LINE = 16  # four-byte values in a cache line
+# The most postings that a query reads: in all, and for each of its terms.
+Reading = tuple[int, int]
 
 
 class Index(NamedTuple):
@@ -103,44 +105,28 @@ def _invert(terms: Array, weights: Array, number_of: Array, index: Index) -> Non
             postings[places[entry, 1], 0], postings[places[entry, 1], 1] = row, bits[entry]
 
 
-def search(
-    queries: Array,
-    allowed: Array,
-    index: Index,
-    reading: tuple[int, int],
-    ids: Array,
-    scores: Array,
-) -> None:
-    """Fill ids and scores with each query's best allowed rows by dot product.
+def search(queries: Array, allowed: Array, index: Index, reading: Reading, best: Arrays) -> None:
+    """Fill `best`, which is ids and scores, with each query's best allowed rows by dot product.
 
-    Reading up to `most` postings, and `per_term` a term, names the candidates. Unless those were
-    all the postings, the best candidates are then scored by their whole signatures.
+    The postings that are read name the candidates. Unless those were all the postings, the best
+    candidates are then scored by their whole signatures.
     """
     most_terms = int((index.offsets[queries + 1] - index.offsets[queries]).max(initial=0))
     room = reading[0] + reading[0] // 2 + 2 * _REACH * most_terms + _LANES
-    found = np.empty(room, np.float32)
-    scratch = (
-        np.empty((2, most_terms), np.uint32), np.empty(most_terms, np.float32),
-        np.empty(room, np.uint32), found,
-        found.view(np.int32), np.empty(_LANES, np.int32), np.zeros(_SLOTS, np.uint32),
-    )  # fmt: skip
+    reads, shares = np.empty((2, most_terms), np.uint32), np.empty(most_terms, np.float32)
+    met, found = np.empty(room, np.uint32), np.empty(room, np.float32)
+    lanes, slots = np.empty(_LANES, np.int32), np.zeros(_SLOTS, np.uint32)
     totals = np.where(allowed, np.float32(0), np.float32(-np.inf))
-    _search(queries, index, index.postings.view(np.float32), reading, totals, scratch, ids, scores)
+    weights, found_bits = index.postings.view(np.float32), found.view(np.int32)
+    scratch = weights, totals, reads, shares, met, found, found_bits, lanes, slots
+    _search(queries, index, reading, scratch, best)
 
 
 @kernel
-def _search(
-    queries: Array,
-    index: Index,
-    weights: Array,
-    reading: tuple[int, int],
-    totals: Array,
-    scratch: tuple[Array, ...],
-    ids: Array,
-    scores: Array,
-) -> None:
-    (entries, offsets, postings, places), (most, per_term), k = index, reading, ids.shape[1]
-    (reads, shares, met, found, found_bits, lanes, slots), wanted = scratch, k + k // 4 + 4
+def _search(queries: Array, index: Index, reading: Reading, scratch: Arrays, best: Arrays) -> None:
+    (entries, offsets, postings, places), (most, per_term), (ids, scores) = index, reading, best
+    weights, totals, reads, shares, met, found, found_bits, lanes, slots = scratch
+    wanted = ids.shape[1] + ids.shape[1] // 4 + 4
     for q, query in enumerate(queries):
         own = slice(offsets[query], offsets[query + 1])
         terms = own.stop - own.start

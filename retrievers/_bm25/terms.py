@@ -14,7 +14,7 @@ from typing import NamedTuple
 import numpy as np
 
 from .._protocol import Array, Fragments, RetrieverError
-from .._shared.kernels import inline, inner, kernel, over_rows, prefetch, signed, unsigned
+from .._shared.kernels import Arrays, inline, inner, kernel, over_rows, prefetch, signed, unsigned
 
 TERM_BITS = 22
 TERMS = 1 << TERM_BITS
@@ -129,10 +129,9 @@ def _term(hashed: int) -> int:
 
 
 @inner
-def _words(
-    ids: Array, steps: Array, data: Array, starts: Array, characters: Array, out: Array
-) -> int:
+def _words(ids: Array, table: TokenTable, out: Array) -> int:
     """Write the hashes of the words in `ids` to `out`, and return their number."""
+    steps, data, starts, characters = table
     n = word = code = bytes_due = previous = 0
     for token in ids:
         multiplier = signed(steps[token, 0])
@@ -168,10 +167,8 @@ def _words(
 
 
 @kernel
-def _count(
-    tokens: Array, offsets: Array, tally: Array, table: TokenTable
-) -> tuple[Array, Array, Array, Array]:
-    steps, data, starts, characters = table
+def _count(tokens: Array, offsets: Array, tally: Array, table: TokenTable) -> Arrays:
+    steps, starts = table.steps, table.starts
     rows = len(offsets) - 1
     most_per_token = 1
     for token in range(len(starts) - 1):
@@ -185,7 +182,7 @@ def _count(
         ids = tokens[offsets[row] : offsets[row + 1]]
         if len(hashes) < len(ids) * most_per_token + 2:
             hashes = np.empty(len(ids) * most_per_token + 2, np.uint32)
-        n = _words(ids, steps, data, starts, characters, hashes)
+        n = _words(ids, table, hashes)
         lengths[row], end = n, ends[row]
         if end + n >= len(terms):
             terms = np.concatenate((terms, np.empty(len(terms) + n, np.uint32)))

@@ -17,7 +17,7 @@ import xxhash
 
 from .._protocol import Array, RetrieverError
 
-_BATCH_TOKENS = {"cpu": 1024, "other": 65536}  # on a CPU, a batch should stay in its cache
+_CPU_BATCH, _GPU_BATCH = 1024, 65536  # tokens; on a CPU, a batch should stay in its cache
 _SAVE_EVERY = 4096  # texts; an interrupted run keeps what it had embedded
 # Models that were trained with a prefix, but whose configuration does not say so.
 _PREFIXES = {
@@ -114,7 +114,7 @@ class Encoder:
         names = (model.default_prompt_name, "document", "passage")
         own = [model.prompts[name] for name in names if model.prompts.get(name)]
         known = [text for key, text in _PREFIXES.items() if re.search(key, self.model.lower())]
-        return str([*own, *known, ""][0])
+        return str(next(iter(own + known), ""))
 
 
 def file_marks(name: str | os.PathLike[str]) -> list[tuple[str, int, int]]:
@@ -146,10 +146,10 @@ def _batches(model: Any, texts: list[str]) -> list[Array]:
     settings = {"padding": True, "truncation": True, "max_length": model.max_seq_length}
     lengths = np.sum(model.tokenizer(texts, **settings)["attention_mask"], axis=1)
     if model.device.type != "cpu":
-        return list(_by_length(lengths, _BATCH_TOKENS["other"]))
+        return list(_by_length(lengths, _GPU_BATCH))
     # Padding changes the rounding: a vector would depend on which other texts the cache lacked.
     alike = (np.flatnonzero(lengths == length) for length in np.unique(lengths))
-    return [rows[b] for rows in alike for b in _by_length(lengths[rows], _BATCH_TOKENS["cpu"])]
+    return [rows[b] for rows in alike for b in _by_length(lengths[rows], _CPU_BATCH)]
 
 
 def _by_length(lengths: Array, budget: int) -> Iterator[Array]:
@@ -197,5 +197,5 @@ def _fastest_precision(device: Any) -> str:
         with torch.cuda.device(device):  # before Ampere it is emulated, and slower than float32
             is_real = torch.cuda.is_bf16_supported(including_emulation=False)
         return "bfloat16" if is_real else "float32"
-    has_bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", bool)()
+    has_bfloat16 = getattr(torch.cpu, "_is_avx512_bf16_supported", lambda: False)()
     return "bfloat16" if device.type == "cpu" and has_bfloat16 else "float32"

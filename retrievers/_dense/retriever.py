@@ -55,7 +55,7 @@ class DenseRetriever:
         if self.precision not in _PRECISIONS or self.max_tokens < 4:
             demand = f"precision must be one of {_PRECISIONS}, and max_tokens 4 or more"
             raise RetrieverError(demand)
-        for module in ("faiss", "sentence_transformers")[: 1 if self.embeddings else 2]:
+        for module in ["faiss"] if self.embeddings else ["faiss", "sentence_transformers"]:
             if importlib.util.find_spec(module) is None:
                 raise RetrieverError(f"this needs {module}: install defrag with its 'dense' extra")
 
@@ -77,9 +77,8 @@ class DenseRetriever:
 
     @property
     def _encoder(self) -> Encoder:
-        return Encoder(
-            os.fspath(self.model), self.prefix, self.max_tokens, self.precision, self.device
-        )
+        model = os.fspath(self.model)
+        return Encoder(model, self.prefix, self.max_tokens, self.precision, self.device)
 
     def prepare(self) -> None:
         if not self.embeddings:
@@ -106,8 +105,8 @@ class DenseRetriever:
             found = levels(vector_search(_centred(decoys), threads), lengths[drawn], lengths)
             return found.clip(max=most)
 
-        given = self._own(fragments) if self.embeddings else None
-        vectors = self._embedded(openings(range(size)), fragments) if given is None else given
+        texts = openings(range(size))
+        vectors = self._own(fragments) if self.embeddings else self._embedded(texts, fragments)
         return with_chance(vector_search(_centred(vectors), threads), size, chance)
 
     def _embedded(self, openings: Iterable[str], fragments: Fragments) -> Array:

@@ -1,6 +1,7 @@
 """Documents that link to one another (hyperlinks, citations, imports, replies) are related."""
 
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 
@@ -9,25 +10,26 @@ from .._chance import mixed
 from .._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from .._shared import values
 from .._shared.candidates import FollowedLinks
-from .._traits import Composite
 
 
 @dataclass(frozen=True)
-class LinkRetriever(Composite):
+class LinkRetriever:
     """Linked fragments come first, in either direction; `text` fills the places left.
 
     `link_field` lists the ids of the documents that a record refers to.
     """
 
+    threshold: ClassVar[float | None] = None
+
     link_field: str
     text: Retriever = field(default_factory=BM25Retriever)
 
-    def parts(self) -> list[tuple[Retriever, float]]:
+    def _weighted_parts(self) -> list[tuple[Retriever, float]]:
         return [(self.text, 1)]
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return (self.link_field, *super().fields)
+        return (self.link_field,)
 
     def index(self, fragments: Fragments) -> Search:
         if self.link_field not in fragments.metadata or fragments.ids is None:

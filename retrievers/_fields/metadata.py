@@ -2,6 +2,7 @@
 
 import dataclasses
 from dataclasses import dataclass
+from typing import ClassVar
 
 import numpy as np
 
@@ -10,24 +11,26 @@ from .._chance import mixed
 from .._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from .._shared import values
 from .._shared.candidates import best_candidates
-from .._traits import Composite, traits_of
+from .._traits import traits_of
 
 _SHARED = 0.51  # the least score of a shared value; text alone stays below it
 
 
 @dataclass(frozen=True)
-class MetadataRetriever(Composite):
+class MetadataRetriever:
     """Fragments with one value come first, ranked by `text`, which also fills the places left."""
+
+    threshold: ClassVar[float | None] = None
 
     field: str
     text: Retriever = dataclasses.field(default_factory=BM25Retriever)
 
-    def parts(self) -> list[tuple[Retriever, float]]:
+    def _weighted_parts(self) -> list[tuple[Retriever, float]]:
         return [(self.text, 1 - _SHARED)]
 
     @property
     def fields(self) -> tuple[str, ...]:
-        return (self.field, *super().fields)
+        return (self.field,)
 
     @property
     def link_field(self) -> str | None:

@@ -29,7 +29,23 @@ class FollowedLinks:
     """Of the links from `sources` to `targets` among `size` fragments, those that both ends choose."""
 
     def __init__(self, sources: Array, targets: Array, size: int) -> None:
-        self._linked, self._votes = _followed(sources, targets, size)
+        keys = np.minimum(sources, targets) * size + np.maximum(sources, targets)
+        pairs, pair_of = np.unique(keys, return_inverse=True)
+        a, b = np.divmod(pairs, max(size, 1))
+        ends, others = np.r_[a, b], np.r_[b, a]
+        degree = np.bincount(ends, minlength=size)
+        # As in PageRank, a document's links share one vote.
+        votes = np.bincount(pair_of, 1 / np.bincount(sources)[sources], len(pairs))
+        strength = np.tile(votes.clip(max=1), 2)
+        order = np.lexsort((-strength, ends))
+        rank = np.empty(len(ends), np.int64)
+        rank[order] = np.arange(len(ends)) - (np.cumsum(degree) - degree)[ends[order]]
+        wanted = rank < np.clip(_MOST**2 // degree[ends], _FEWEST, _MOST)
+        kept = wanted & np.roll(wanted, len(pairs))  # by both of its ends
+        shape, at = (size, int(rank[kept].max(initial=0)) + 1), (ends[kept], rank[kept])
+        # Each fragment's followed links, padded with -1, and their strengths from 0 to 1.
+        self._linked, self._votes = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
+        self._linked[at], self._votes[at] = others[kept], strength[kept]
 
     def merged(
         self, queries: Array, k: int, allowed: Array | None, ids: Array, scores: Array
@@ -51,24 +67,3 @@ class FollowedLinks:
         for linked in self._linked.T:
             is_link |= (ids == linked[:, None]) & (ids >= 0)
         return np.where(is_link, (scores - LINK_SCORE) / (1 - LINK_SCORE), np.float32(0))
-
-
-def _followed(sources: Array, targets: Array, size: int) -> tuple[Array, Array]:
-    """Each fragment's followed links, padded with -1, and their strengths from 0 to 1."""
-    keys = np.minimum(sources, targets) * size + np.maximum(sources, targets)
-    pairs, pair_of = np.unique(keys, return_inverse=True)
-    a, b = np.divmod(pairs, max(size, 1))
-    ends, others = np.r_[a, b], np.r_[b, a]
-    degree = np.bincount(ends, minlength=size)
-    # As in PageRank, a document's links share one vote.
-    votes = np.bincount(pair_of, 1 / np.bincount(sources)[sources], len(pairs))
-    strength = np.tile(votes.clip(max=1), 2)
-    order = np.lexsort((-strength, ends))
-    rank = np.empty(len(ends), np.int64)
-    rank[order] = np.arange(len(ends)) - (np.cumsum(degree) - degree)[ends[order]]
-    wanted = rank < np.clip(_MOST**2 // degree[ends], _FEWEST, _MOST)
-    kept = wanted & np.roll(wanted, len(pairs))  # by both of its ends
-    width = int(rank[kept].max(initial=0)) + 1
-    linked, strengths = np.full((size, width), -1, np.int32), np.zeros((size, width), np.float32)
-    linked[ends[kept], rank[kept]], strengths[ends[kept], rank[kept]] = others[kept], strength[kept]
-    return linked, strengths

@@ -2,7 +2,8 @@
 
 A kernel is compiled on first use, cached on disk, and free of the GIL.
 numba keeps its cache beside the source, or in the user's cache folder when the install is
-read-only. It does not notice changes in other files, so kernels call only their own file's.
+read-only. It does not notice changes in other files, so kernels call only their own file's
+and the helpers here. After changing one of those, delete the cache.
 """
 
 import logging
@@ -26,6 +27,7 @@ from .._protocol import Array
 P = TypeVar("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
+Arrays = tuple[Array, ...]
 
 log = logging.getLogger("defrag")
 _uncached: list[str] = []
@@ -65,6 +67,15 @@ def step(function: F) -> F:
     return cast(F, compiled)
 
 
+@inline
+def root_of(parent: Array, node: int) -> int:
+    """In a union-find forest. The path is halved on the way."""
+    while parent[node] != node:
+        parent[node] = parent[parent[node]]
+        node = parent[node]
+    return node
+
+
 @intrinsic  # type: ignore[untyped-decorator]
 def _prefetch(typing: Any, values: Any, index: Any) -> Any:
     def emit(context: Any, builder: Any, signature: Any, arguments: Any) -> Any:
@@ -96,8 +107,8 @@ def over_rows(work: Callable[[int, int], T], offsets: Array, threads: int) -> li
     rows = len(offsets) - 1
     if threads <= 1 or rows < 256:
         return [work(0, rows)]
-    inner = np.searchsorted(offsets, np.linspace(offsets[0], offsets[-1], threads + 1)[1:-1])
-    return each(lambda bounds: work(*bounds), list(pairwise([0, *inner.tolist(), rows])))
+    cuts = np.searchsorted(offsets, np.linspace(offsets[0], offsets[-1], threads + 1)[1:-1])
+    return each(lambda bounds: work(*bounds), list(pairwise([0, *cuts.tolist(), rows])))
 
 
 def cache_folder(kind: str) -> Path:

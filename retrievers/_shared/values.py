@@ -24,9 +24,8 @@ _TYPES: dict[type, FieldType] = {bool: "bool", int: "int", float: "float", str: 
 _TRUTHS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
 _NUMBER = re.compile(r"\s*[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?|Infinity|inf)\s*")
 # A list as Python prints it, or as numpy does: without commas, and with ... for most of a long one.
-_ITEM = re.compile(
-    r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+"|-?\d[\d.]*+(?:e[-+]\d+)?|None|\.\.\."""
-)
+_QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
+_ITEM = re.compile(rf"{_QUOTED}|-?\d[\d.]*+(?:e[-+]\d+)?|None|\.\.\.")
 _PRINTED_LIST = re.compile(rf"\[\s*+(?:(?:{_ITEM.pattern})(?:[,\s]++|(?=\])))*+\]")
 
 
@@ -43,9 +42,8 @@ def _plain(value: Any) -> Any:
 
 _encode = json.JSONEncoder(default=_plain).encode
 _encode_sorted = json.JSONEncoder(default=_plain, sort_keys=True).encode
-_decode = json.JSONDecoder(
-    parse_constant=lambda name: None if name == "NaN" else float(name)
-).decode
+_CONSTANTS = {"NaN": None, "Infinity": np.inf, "-Infinity": -np.inf}
+_decode = json.JSONDecoder(parse_constant=_CONSTANTS.get).decode
 
 
 def stored(value: Any, limit: int = MAX_BYTES) -> str:

@@ -39,7 +39,7 @@ def score_and_apply(p, s, node, partner, swaps):
     leaving = a.leaving_gain(p, s, node, a.has_duplicate(p, s, node, node, node), PENALTY)
     base = a.entering_gain(p, s, leaving, chunk, PENALTY)
     if swaps:
-        gain = a.swap_gain(p, s, node, home, partner, chunk, base, PENALTY)
+        gain = a.swap_gain(p, s, node, partner, chunk, base, PENALTY)
         gain -= a.DUPLICATE_COST * a.has_duplicate(p, s, node, partner, partner)
         gain -= a.DUPLICATE_COST * a.has_duplicate(p, s, partner, node, node)
         # The annealer leaves this to the partner's own turn.

@@ -11,10 +11,8 @@ from ..strategy import Strategy, Task
 def _best_fit(task: Task) -> tuple[Array, None]:
     full, short = task.pieces()
     short = task.rng.permutation(short)
-    sizes, size = short["length"], task.chunk_size
-    short["chunk"] = by_key(
-        task.keys_of(short["doc"]), sizes, size, lambda rows: best_fit(sizes[rows], size)
-    )
+    keys, sizes, size = task.keys_of(short["doc"]), short["length"], task.chunk_size
+    short["chunk"] = by_key(keys, sizes, size, lambda rows: best_fit(sizes[rows], size))
     return joined([full, laid_out(short)]), None
 
 

@@ -21,7 +21,8 @@ def _chain(task: Task) -> tuple[Array, Relations]:
     left = short["start"].tolist(), short["length"].tolist()
     rows = [row for _, own in rows_by_value(keys) for row in _chained(relations, own, *left)]
     nodes, first, length = np.array(rows, np.int64).reshape(-1, 3).T
-    stream = spans(doc=short["doc"][nodes], start=first, length=length)
+    stream = short[nodes]
+    stream["start"], stream["length"] = first, length
     return joined([full, task.cut(stream)]), relations
 
 
@@ -34,12 +35,10 @@ def _chained(
     waiting, allowed = [], np.zeros(len(starts), bool)
     room, node, in_buffer = chunk_size, -1, 0
     while arrivals or in_buffer:
-        while room == chunk_size and arrivals and in_buffer < CHAIN_BUFFER:
+        # The buffer is refilled between chunks, or by one if a chunk has taken all of it.
+        while arrivals and in_buffer < (CHAIN_BUFFER if room == chunk_size else 1):
             waiting.append(arrivals.pop())
             allowed[waiting[-1]], in_buffer = True, in_buffer + 1
-        if not in_buffer:  # a chunk took the whole buffer
-            waiting.append(arrivals.pop())
-            allowed[waiting[-1]], in_buffer = True, 1
         node = int(search(np.array([node]), 1, allowed)[0][0, 0]) if room < chunk_size else -1
         while node < 0 or not allowed[node]:
             place = int(rng.integers(len(waiting)))

@@ -7,8 +7,8 @@ from ...best_fit import by_key
 from ...groups import related_order
 from ...plan import cut_to_gaps, joined, laid_out
 from ...strategy import Relations, Strategy, Task
+from .assign import Items, assign
 from .budget import budget_for
-from .items import Items
 from .sets import bundled
 
 
@@ -18,16 +18,18 @@ def _plan(task: Task) -> tuple[Array, Relations]:
         return full, Relations(task, short)
     budget = budget_for(short["length"], size, options["effort"])
     relations = Relations(task, short, budget.neighbours)
-    items, item_of = Items.of(relations, budget), np.arange(len(short))
+    near, family = relations.neighbours, relations.duplicates.family
+    items = Items(short["length"], near, family, size, budget, task.rng)
+    item_of = np.arange(len(short))
     allowance = int(task.buffer.lengths.sum() / (options["fill"] * size)) - len(full)
     if task.ties.sets is not None:
         items, item_of = bundled(items, relations, allowance)
     if task.keys is None:
-        chunk_of = items.assigned(allowance)
+        chunk_of = assign(items, allowance)
     else:
         keys = np.zeros(len(items.sizes), np.int64)
         keys[item_of] = task.keys[short["doc"]]
-        chunk_of = by_key(keys, items.sizes, size, lambda rows: items.among(rows).assigned())
+        chunk_of = by_key(keys, items.sizes, size, lambda rows: assign(items.among(rows)))
     short["chunk"] = chunk_of[item_of]
     graph = relations.graph if task.ties.sets is None else items.neighbours.graph()
     plan = laid_out(short[related_order(chunk_of, relations.fragments, graph, item_of)])

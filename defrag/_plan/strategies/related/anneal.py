@@ -153,7 +153,7 @@ def _best_move(
             if gain > best:
                 best, best_chunk, best_partner = gain, signed(chunk), -1
         for _ in range(min(partners, s.counts[chunk])):
-            gain = swap_gain(p, s, node, home, partner, chunk, base, penalty)
+            gain = swap_gain(p, s, node, partner, chunk, base, penalty)
             if gain > best:
                 gain -= DUPLICATE_COST * has_duplicate(p, s, node, partner, partner)
                 gain -= DUPLICATE_COST * has_duplicate(p, s, partner, node, node)
@@ -212,16 +212,9 @@ def move_gain(p: Problem, s: State, node: Any, chunk: Any, base: float, penalty:
 
 @step
 def swap_gain(
-    p: Problem,
-    s: State,
-    node: Any,
-    home: Any,
-    partner: Any,
-    chunk: Any,
-    base: float,
-    penalty: float,
+    p: Problem, s: State, node: Any, partner: Any, chunk: Any, base: float, penalty: float
 ) -> Any:
-    shift = p.sizes[node] - p.sizes[partner]
+    home, shift = s.chunk_of[node], p.sizes[node] - p.sizes[partner]
     gain = base + (s.to_visited[partner] - s.to_own[partner] - 2 * s.to_node[partner])
     return gain - (_overflow(p, s, home, -shift, penalty) + _overflow(p, s, chunk, shift, penalty))
 

@@ -6,15 +6,15 @@
 4. Repack by best fit whatever still overflows, which is rare and always succeeds.
 """
 
-from typing import NamedTuple
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from retrievers._shared.kernels import kernel, signed
+from retrievers._shared.kernels import Arrays, kernel, root_of, signed
 
 from ...._support.arrays import Array
 from ...best_fit import best_fit, tight_fit
-from ...neighbours import Graph, Neighbours, undirected
+from ...neighbours import Neighbours, undirected
 from .anneal import Problem, Schedule, anneal
 from .budget import Budget
 
@@ -36,17 +36,28 @@ _PENALTIES = (3.0, 10.0)
 _PENALTY_GROWTH = 1.2  # in each settling sweep
 
 
-class Edges(NamedTuple):
-    """Each fragment's best partners (-1 for none) and their weights; and the same as a graph."""
+@dataclass(frozen=True)
+class Items:
+    """What is put into chunks: fragments, or bundles of them that stay together."""
 
-    ids: Array
-    weights: Array
-    graph: Graph
+    sizes: Array
+    neighbours: Neighbours
+    family: Array
+    capacity: int
+    budget: Budget
+    rng: np.random.Generator
+
+    def among(self, rows: Array) -> "Items":
+        own = self.neighbours.among(rows)
+        return replace(self, sizes=self.sizes[rows], neighbours=own, family=self.family[rows])
 
 
-def weigh(sizes: Array, neighbours: Neighbours, family: Array, capacity: int) -> Edges:
-    """What a pair gains by meeting: more for long fragments, less for one that resembles many."""
-    sizes, ids, scores = sizes.astype(np.int32), neighbours.ids, neighbours.scores
+def _edges(sizes: Array, neighbours: Neighbours, family: Array, capacity: int) -> Arrays:
+    """Each item's best partners (-1 for none), and what the pairs gain by meeting.
+
+    That is more for long items, and less for one that resembles many.
+    """
+    ids, scores = neighbours.ids, neighbours.scores
     if neighbours.by_chance:  # under a fixed threshold, strangers keep their full weight
         scores = np.where(neighbours.related(), scores, scores * np.float32(_STRANGER_WEIGHT))
     scores = scores * ((family[:, None] < 0) | (family[:, None] != family[ids]))
@@ -60,25 +71,22 @@ def weigh(sizes: Array, neighbours: Neighbours, family: Array, capacity: int) ->
     weights = np.take_along_axis(weights, heaviest, 1)
     ids = np.where(weights > 0, np.take_along_axis(ids, heaviest, 1), -1).astype(np.int32)
     weights /= max(weights[:, 0].mean(), 1e-12)
-    return Edges(ids, weights, undirected(ids, weights))
+    return ids, weights
 
 
-def assign(
-    sizes: Array,
-    edges: Edges,
-    family: Array,
-    capacity: int,
-    allowance: int,
-    budget: Budget,
-    rng: np.random.Generator,
-    insist: bool = False,
-) -> Array:
-    """Each fragment's chunk. Uses `allowance` chunks; failing that, as many as best fit needs.
+def assign(items: Items, allowance: int | None = None, insist: bool = False) -> Array:
+    """Each item's chunk. Uses `allowance` chunks; failing that, as many as best fit needs.
 
-    With `insist`, a tighter search than best fit's gets a turn first.
+    By default it allows as few as could hold the tokens. With `insist`, a tighter search than best
+    fit's gets a turn first.
     """
-    sizes = sizes.astype(np.int32)
-    problem = Problem.of(sizes, capacity, family, edges.graph)
+    sizes, capacity = items.sizes.astype(np.int32), items.capacity
+    if np.sort(sizes)[:2].sum() > capacity:  # no two fit together
+        return np.arange(len(sizes))
+    allowance = -(-int(sizes.sum()) // capacity) if allowance is None else allowance
+    ids, weights = _edges(sizes, items.neighbours, items.family, capacity)
+    problem = Problem.of(sizes, capacity, items.family, undirected(ids, weights))
+    budget, rng = items.budget, items.rng
 
     def fits_after(chunk_of: Array, chunks: int, schedule: Schedule) -> bool:
         anneal(problem, chunk_of, chunks, schedule, int(rng.integers(1 << 62)))
@@ -99,7 +107,7 @@ def assign(
         is_short = insist and chunks > allowance
         if is_short and (tight := tight_fit(sizes, capacity, chunks - 1, rng)) is not None:
             return mended(tight, int(tight.max()) + 1)
-        chunk_of = _first_guess(sizes, edges.ids, edges.weights, capacity, chunks)
+        chunk_of = _first_guess(sizes, ids, weights, capacity, chunks)
         if fits_after(chunk_of, chunks, schedule):
             return chunk_of
     return mended(_repacked(chunk_of, sizes, capacity, chunks), chunks)
@@ -130,16 +138,11 @@ def _first_guess(sizes: Array, ids: Array, weights: Array, capacity: int, chunks
 def _merge(sources: Array, targets: Array, sizes: Array, capacity: int, fewest: int) -> Array:
     parent, loads, clusters = np.arange(len(sizes)), sizes.astype(np.int64), len(sizes)
     for edge in range(len(sources)):
-        a, b = sources[edge], signed(targets[edge])
-        while parent[a] != a:
-            parent[a], a = parent[parent[a]], parent[a]
-        while parent[b] != b:
-            parent[b], b = parent[parent[b]], parent[b]
+        a, b = root_of(parent, sources[edge]), root_of(parent, signed(targets[edge]))
         if a != b and loads[a] + loads[b] <= capacity and clusters > fewest:
             parent[b], loads[a], clusters = a, loads[a] + loads[b], clusters - 1
     for node in range(len(parent)):
-        while parent[node] != parent[parent[node]]:
-            parent[node] = parent[parent[node]]
+        parent[node] = root_of(parent, node)
     return parent
 
 

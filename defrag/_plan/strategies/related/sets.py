@@ -11,7 +11,7 @@ from ...._support.arrays import Array, places_in_runs
 from ...best_fit import best_fit, by_key
 from ...neighbours import Neighbours
 from ...strategy import Relations
-from .items import Items
+from .assign import Items, assign
 
 _NEXT_IN_ORDER = 0.02  # as a score: where nothing else speaks, a set is parted along its order
 _TIGHT = 0.995  # the fill asked of all but the last part of a set, where the gaps cannot be filled
@@ -31,9 +31,8 @@ def bundled(fragments: Items, relations: Relations, allowance: int) -> tuple[Ite
     # Fragments of two bundles are related only if the bundles are.
     near, count = fragments.neighbours, len(bundles.sizes)
     rows, columns = np.nonzero(bundles.neighbours.related())
-    related = np.r_[
-        rows * count + bundles.neighbours.ids[rows, columns], np.arange(count) * (count + 1)
-    ]
+    pairs = rows * count + bundles.neighbours.ids[rows, columns]
+    related = np.r_[pairs, np.arange(count) * (count + 1)]  # and each bundle with itself
     own, theirs = bundle_of[:, None], bundle_of[near.ids]
     kept = np.isin(own * count + theirs, related) | np.isin(theirs * count + own, related)
     relations.bundle_of, relations.graph = bundle_of, near.only(kept).graph()
@@ -46,7 +45,7 @@ def _parted(fragments: Items, sets: Array, ranks: Array, allowance: int | None) 
     no_families = np.full(len(sizes), -1, np.int32)
     near = _with_next(fragments.neighbours, sets, ranks)
     items = replace(fragments, neighbours=near, family=no_families)
-    free = by_key(sets, sizes, capacity, lambda rows: items.among(rows).assigned(insist=True))
+    free = by_key(sets, sizes, capacity, lambda rows: assign(items.among(rows), insist=True))
 
     def chunks(bundle_of: Array) -> int:
         return int(best_fit(np.bincount(bundle_of, sizes), capacity).max()) + 1
@@ -74,7 +73,7 @@ def _tightly(items: Items, free: Array) -> Array:
     scores, links = np.pad(near.scores, more), np.pad(near.links, more)
     near = Neighbours(ids, scores, links, np.append(near.thresholds, 1), near.by_chance)
     sizes, family = np.append(items.sizes, room), np.append(items.family, np.int32(-1))
-    found = replace(items, sizes=sizes, neighbours=near, family=family).assigned(parts)[:-1]
+    found = assign(replace(items, sizes=sizes, neighbours=near, family=family), parts)[:-1]
     return found if len(np.unique(found)) <= parts else free
 
 
@@ -91,9 +90,8 @@ def _contracted(fragments: Items, bundle_of: Array) -> Items:
     """Two bundles score the sum of their related pairs; without one, the best of their others."""
     near, family, counts = fragments.neighbours, fragments.family, np.bincount(bundle_of)
     apart = (near.ids >= 0) & (bundle_of[:, None] != bundle_of[near.ids])
-    rows, columns = np.nonzero(
-        apart & ((family[:, None] < 0) | (family[:, None] != family[near.ids]))
-    )
+    not_copies = (family[:, None] < 0) | (family[:, None] != family[near.ids])
+    rows, columns = np.nonzero(apart & not_copies)
     keys = bundle_of[rows] * len(counts) + bundle_of[near.ids[rows, columns]]
     (pairs, pair_of), scores = np.unique(keys, return_inverse=True), near.scores[rows, columns]
     totals = np.bincount(pair_of, scores * near.related()[rows, columns], len(pairs))
@@ -110,9 +108,8 @@ def _contracted(fragments: Items, bundle_of: Array) -> Items:
         thresholds = np.where(counts > 1, np.minimum(_EVIDENCE * thresholds, 1), thresholds)
     sizes = np.bincount(bundle_of, fragments.sizes).astype(np.int64)
     # A bundle that is mostly near-duplicates, as a fork is, takes the family of the longest of them.
-    copied, families = fragments.sizes * (family >= 0), np.empty(len(counts), np.int32)
-    by_length = np.lexsort((copied, bundle_of))
-    families[:] = family[by_length[np.cumsum(counts) - 1]]
+    copied = np.where(family >= 0, fragments.sizes, 0)
+    families = family[np.lexsort((copied, bundle_of))[np.cumsum(counts) - 1]]
     families[2 * np.bincount(bundle_of, copied) < sizes] = -1
     neighbours = Neighbours(ids, scores, links, thresholds, near.by_chance)
     return replace(fragments, sizes=sizes, neighbours=neighbours, family=families)
