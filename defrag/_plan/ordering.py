@@ -19,12 +19,10 @@ def asked_order(task: Task, docs: Array, runs: Array, bundles: Array, last: Arra
         return np.arange(len(docs))
     ranks, firsts = docs if asked is None else asked[docs], np.flatnonzero(changes(bundles))
     sources, targets = links_in_runs(docs, runs, *links)
-    inner, across = bundles[sources] == bundles[targets], bundles[sources] != bundles[targets]
-    among_bundles = _dependencies_first(
-        firsts if asked is None else np.minimum.reduceat(ranks, firsts),
-        bundles[sources[across]],
-        bundles[targets[across]],
-    )
+    inner = bundles[sources] == bundles[targets]
+    bundle_ranks = firsts if asked is None else np.minimum.reduceat(ranks, firsts)
+    across = bundles[sources[~inner]], bundles[targets[~inner]]
+    among_bundles = _dependencies_first(bundle_ranks, *across)
     in_bundles = _dependencies_first(ranks, sources[inner], targets[inner])
     return np.lexsort((in_bundles, among_bundles[bundles], last, runs))
 

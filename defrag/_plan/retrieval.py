@@ -43,7 +43,8 @@ def make_retriever(settings: Settings) -> tuple[Retriever, str | None]:
     except RetrieverError as error:
         raise DefragError(str(error)) from error
     links = options["link_field"] or traits_of(found).link_field
-    if isinstance(found, LinkRetriever) and found.link_field == links:
+    # The planner does its work. A subclass may do more, and so is left in place.
+    if type(found) is LinkRetriever and found.link_field == links:
         found = found.text
     return MetadataRetriever(field, found) if (field := options["related_by"]) else found, links
 
@@ -99,10 +100,9 @@ def describe_retriever(retriever: Any) -> str:
         values = {f.name: getattr(retriever, f.name) for f in dataclasses.fields(retriever)}
     else:
         values = getattr(retriever, "__dict__", {})
-    shown = [
-        f"{name}={describe_retriever(value) if hasattr(value, 'threshold') else repr(value)}"
-        for name, value in values.items()
-        if not name.startswith("_")
-        and (hasattr(value, "threshold") or isinstance(value, str | int | float))
-    ]
+    shown = []
+    for name, value in values.items():
+        is_inner = hasattr(value, "threshold")
+        if not name.startswith("_") and (is_inner or isinstance(value, str | int | float)):
+            shown.append(f"{name}={describe_retriever(value) if is_inner else repr(value)}")
     return f"{type(retriever).__name__}({', '.join(shown)})"
