@@ -88,6 +88,11 @@ def test_a_chosen_threshold_is_one_score_for_all_and_moves_nobody(pack, with_pai
     assert sorted(map(sorted, members(folder.path))) == sorted(map(sorted, members(other.path)))
 
 
+def test_giving_a_threshold_at_all_changes_who_shares_a_chunk(pack, with_pairs):
+    by_chance, fixed = pack(with_pairs, 8192), pack(with_pairs, 8192, threshold=0.3)
+    assert sorted(map(sorted, members(by_chance.path))) != sorted(map(sorted, members(fixed.path)))
+
+
 def test_too_few_fragments_get_the_usual_threshold(pack, strangers):
     assert pack(strangers[:20]).report()["threshold"] == {"by_chance": 0, "low": 0.3, "high": 0.3}
 

@@ -1,10 +1,13 @@
 """Links, sets and order: what the records' own fields say belongs together."""
 
+import csv
 import itertools
 import json
 import logging
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -23,7 +26,9 @@ from support import (
 
 import defrag
 from defrag._read.formats import lines
-from retrievers import Fragments, LinkRetriever
+from retrievers import BM25Retriever, Fragments, LinkRetriever
+
+TIES = ["keep_together", "link_field", "order_by", "related_by", "within"]
 
 
 def groups(packed):
@@ -69,6 +74,148 @@ def test_links_outrank_text_and_a_document_follows_its_target(pack, how):
 def test_a_link_is_found_however_it_was_saved(pack, value):
     records = [{"n": 6, "text": "reply", "to": value}, {"n": 7, "text": "question"}]
     assert groups(pack(records, link_field="to", id_field="n", threshold=1)) == [[1, 0]]
+
+
+def saved_as_csv(path, records):
+    with path.open("w", newline="") as file:
+        writer = csv.DictWriter(file, records[0])
+        writer.writeheader()
+        writer.writerows(records)
+    return path
+
+
+@pytest.fixture
+def three_formats(tmp_path):
+    """Each has the values 0 to 19: as integers, as text and as floats. An id ends in its value."""
+    texts = (record["text"] for record in topical(60, words=(5, 9)))
+
+    def rows(name, kind):
+        return [{"id": f"{name}-{n}", "text": next(texts), "v": kind(n)} for n in range(20)]
+
+    pq.write_table(pa.Table.from_pylist(rows("c", float)), tmp_path / "c.parquet")
+    return [
+        write(tmp_path / "a.jsonl", jsonl(rows("a", int))),
+        saved_as_csv(tmp_path / "b.csv", rows("b", str)),
+        tmp_path / "c.parquet",
+    ]
+
+
+def test_a_value_is_one_set_and_one_value_of_within_in_every_format(pack, three_formats):
+    expected = [[n, 20 + n, 40 + n] for n in range(20)]
+    packed = pack(three_formats, 1024, keep_together="v", threshold=1)
+    assert sorted(groups(packed)) == expected
+    assert packed.report()["sets"] == {"whole": 20, "parted": 0}
+    assert sorted(map(sorted, members(pack(three_formats, 1024, within="v").path))) == expected
+
+
+def test_a_value_is_on_one_side_in_every_format(pack, three_formats):
+    packed = pack(three_formats, 1024, validation="50%", validation_by="v")
+    sides = [[span["id"] for span in load(f"{packed.path}{end}")[1]] for end in ("", "-valid")]
+    assert sum(map(len, sides)) == 60
+    for ids in sides:
+        held = {name.partition("-")[2] for name in ids}
+        assert held and sorted(ids) == sorted(f"{name}-{n}" for name in "abc" for n in held)
+
+
+@pytest.mark.parametrize("links", [["1", "2"], [1, 2], [1.0, 2.0]], ids=repr)
+def test_links_are_read_as_numpy_prints_them(pack, tmp_path, links):
+    records = [{"id": n, "text": "abcd"[n] * 9, "to": "[]"} for n in range(4)]
+    records[0]["to"] = str(np.array(links))
+    packed = pack(saved_as_csv(tmp_path / "a.csv", records), link_field="to", order_by="id")
+    assert sorted(groups(packed)) == [[1, 2, 0], [3]]
+    assert packed.report()["links"] == {"kept": 2, "parted": 0, "dangling": 0}
+
+
+def test_links_that_numpy_has_shortened_are_refused(pack):
+    records = [{"id": 0, "text": "a", "to": str(np.arange(2000).astype(str))}]
+    records += [{"id": 1, "text": "b", "to": "2"}, {"id": 2, "text": "c"}]
+    with pytest.raises(defrag.DefragError, match=r"'to' is a list that was saved with '\.\.\.'"):
+        pack(records, link_field="to")
+    assert groups(pack(records, link_field="to", on_error="skip")) == [[2, 1]]
+
+
+@pytest.mark.parametrize("option", TIES)
+def test_a_deeply_nested_value_gives_a_result_or_an_error(pack, tmp_path, option):
+    outcomes = set()
+    for depth in (50, 400, *range(880, 1000, 8), 100_000):
+        nested = "[" * depth + "1" + "]" * depth
+        for value in (nested, json.dumps(nested)):
+            path = write(tmp_path / "deep.jsonl", f'{{"text": "a", "v": {value}}}\n' * 2)
+            try:
+                assert_holds(pack(path, **{option: "v"}).path, byte_ids("aa"))
+                outcomes.add("packed")
+            except defrag.DefragError:
+                outcomes.add("refused")
+    assert outcomes == {"packed", "refused"}
+
+
+@pytest.mark.parametrize("option", TIES)
+def test_a_very_long_value_is_used_up_to_the_limit(pack, option):
+    for value in ("x" * 1_000_000, "[" + "1" * 9000 + "]", "[" + "'a' " * 50_000):
+        packed = pack([{"text": "a", "v": value}] * 2, **{option: "v"})
+        assert_holds(packed.path, byte_ids("aa"))
+    with pytest.raises(defrag.DefragError, match="'v' is over the limit of 4,096 KB"):
+        pack([{"text": "a", "v": "x" * (5 << 20)}], **{option: "v"})
+
+
+def test_a_long_run_of_digits_is_a_number_and_with_a_letter_is_text(pack):
+    digits = "1" * 300_000
+    values = ["a", digits + "x", digits + "2", digits + "1", 7]
+    records = [{"set": 1, "n": value, "text": "x"} for value in values]
+    assert groups(pack(records, keep_together="set", order_by="n")) == [[4, 3, 2, 1, 0]]
+
+
+@pytest.mark.parametrize("buffer_size", [None, 100])
+@pytest.mark.parametrize(
+    "how",
+    [
+        {},
+        {"exact": True},
+        {"exact": True, "drop_last": True},
+        {"exact": True, "drop_last": True, "within": "topic"},
+        {"strategy": "path", "drop_last": True},
+    ],
+    ids=str,
+)
+def test_the_links_reported_as_kept_are_those_in_one_group(pack, how, buffer_size):
+    records, rng = topical(400, topics=4), np.random.default_rng(0)
+    links = [(a, b) for a in range(400) for b in {*rng.integers(400, size=2).tolist()} - {a}]
+    for a, b in links:
+        records[a].setdefault("links", []).append(f"d{b}")
+    packed = pack(records, 2048, link_field="links", buffer_size=buffer_size, **how)
+    together = {pair for docs in groups(packed) for pair in itertools.permutations(docs, 2)}
+    kept, report = len(together & {*links}), packed.report()
+    assert kept > 10 and (report["buffers"] > 1) == bool(buffer_size)
+    assert report["links"] == {"kept": kept, "parted": len(links) - kept, "dangling": 0}
+
+
+@pytest.mark.parametrize("sets", [None, "id"])
+def test_a_link_relates_its_documents_at_the_highest_threshold(pack, sets):
+    records, pairs = paired(80)
+    packed = pack(records, 65_536, link_field="links", keep_together=sets, threshold=1)
+    assert sorted(docs for docs in groups(packed) if len(docs) > 1) == sorted(
+        p[::-1] for p in pairs
+    )
+
+
+def test_text_alone_is_never_a_link_between_two_sets(pack):
+    """The scores of two sets on one topic add up to more than a link's, but not to 1."""
+
+    class SameTopic:
+        threshold = 0.1
+
+        def index(self, fragments):
+            other = np.array([2, 3, 0, 1, -1, -1])
+            return lambda queries, k, allowed: (other[queries, None], np.full((6, 1), 0.47))
+
+    records = [{"id": n, "set": n // 2, "text": "abcdef"[n] * 9} for n in range(6)]
+    records[4]["to"] = 5
+    options = {"keep_together": "set", "link_field": "to", "retriever": SameTopic()}
+    assert sorted(map(sorted, groups(pack(records, **options)))) == [[0, 1, 2, 3], [4, 5]]
+    # Only a link relates its ends whatever the threshold, or outweighs a better score.
+    assert sorted(groups(pack(records, threshold=1, **options))) == [[0, 1], [2, 3], [5, 4]]
+    records[4]["to"] = 0
+    assert sorted(map(sorted, members(pack(records, 40, **options).path))) == [[0, 1, 4, 5], [2, 3]]
 
 
 def test_a_cycle_keeps_its_own_order_after_what_it_needs(pack):
@@ -215,14 +362,15 @@ def test_many_small_values_of_within_never_meet(pack, how):
         assert len(partial) <= 32
 
 
-def test_within_indexes_pools_of_values_and_not_each(pack):
-    class Counting(LinkRetriever):
+@pytest.mark.parametrize(("base", "arguments"), [(BM25Retriever, ()), (LinkRetriever, ["links"])])
+def test_within_indexes_pools_of_values_and_not_each(pack, base, arguments):
+    class Counting(base):
         def index(self, fragments):
             sizes.append(len(fragments))
             return super().index(fragments)
 
     sizes, records = [], [r | {"links": []} for r in in_sets([2] * 500)]
-    pack(records, 1024, within="set", retriever=Counting("links"), workers=1)
+    pack(records, 1024, within="set", retriever=Counting(*arguments), workers=1)
     assert len(sizes) == 2
 
 
@@ -257,7 +405,8 @@ def test_compare_adds_a_marked_contender_that_cannot_win_by_its_own_links():
     result = defrag.compare(paired()[0], **options)
     *_, plain, linked = result["packings"]
     assert (plain["given_the_links"], linked["given_the_links"]) == (False, True)
-    assert plain["link_mates"] < 0.1 and linked["link_mates"] == 1
+    assert plain["attention"]["chunk"]["link_mates"]["mean"] < 0.1
+    assert linked["attention"]["chunk"]["link_mates"]["mean"] == 1
     assert result["winner"] == plain["name"] and "--link-field" not in result["verdict"][-1]
     assert any("packed by the links that it is scored on" in line for line in result["verdict"])
 

@@ -3,8 +3,6 @@
 import dataclasses
 import os
 import pickle
-import subprocess
-import sys
 
 import numpy as np
 import pytest
@@ -18,6 +16,8 @@ from retrievers import (
     HybridRetriever,
     MetadataRetriever,
     RankBM25Retriever,
+    RetrieverError,
+    traits_of,
 )
 from retrievers._dense.encoder import Encoder, _default_device
 from retrievers._dense.vectors import vector_search
@@ -46,7 +46,8 @@ def test_neighbours_are_ranked_scored_and_repeatable(retriever):
     ids, scores = retriever.index(fragments(PAIRS))(queries, 9, None)
     assert ids.shape == scores.shape == (6, 9)
     assert (ids[:, 0] == queries ^ 1).all() and (ids != queries[:, None]).all()
-    assert (scores[:, 0] > retriever.threshold).all() and (scores[:, 1] < retriever.threshold).all()
+    threshold = traits_of(retriever).threshold
+    assert (scores[:, 0] > threshold).all() and (scores[:, 1] < threshold).all()
     assert scores.max() <= 1 and (np.diff(scores) <= 0).all() and ((ids < 0) == (scores == 0)).all()
     assert all(len(set(row[row >= 0])) == (row >= 0).sum() for row in ids)
     again = pickle.loads(pickle.dumps(retriever)).index(fragments(PAIRS))(queries, 9, None)
@@ -102,7 +103,7 @@ def test_a_rerun_embeds_nothing(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     ("model", "prefix", "precision"),
     [
-        (DenseRetriever.model, "", "int8"),
+        (DenseRetriever.model, "", "float32"),
         (DenseRetriever.model, "", "bfloat16"),
         ("intfloat/e5-small-v2", "query: ", "float32"),
     ],
@@ -117,7 +118,7 @@ def test_tuned_embeddings_are_the_models_own(model, prefix, precision):
     assert (plain * tuned).sum(axis=1).min() > (0.9995 if precision == "float32" else 0.9)
 
 
-@pytest.mark.parametrize("precision", ["float32", "bfloat16", "int8"])
+@pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_vector_does_not_depend_on_what_the_cache_held(tmp_path, precision):
     texts = [" ".join(text.split()[:words]) for text in PAIRS for words in range(4, 12)]
     encoder = Encoder(DenseRetriever.model, None, 64, precision, "cpu")
@@ -160,28 +161,22 @@ def test_a_static_model_packs_on_the_chosen_device(pack, static_model):
     for device in ("cuda:99", "abacus"):
         with pytest.raises(DefragError, match=f"cannot be loaded on '{device}'"):
             pack(PAIRS, 145, embedding_device=device, **options)
-    with pytest.raises(DefragError, match="need --retriever dense or hybrid"):
+    with pytest.raises(DefragError, match="no effect without --retriever dense or hybrid"):
         pack(PAIRS, 145, embedding_device="cpu")
 
 
-def test_processes_take_turns_over_the_gpus(tmp_path):
-    code = "from retrievers._dense.encoder import _default_device as d; print(d(3), d(3)); input()"
+def test_the_rank_or_else_the_process_id_chooses_among_several_gpus(monkeypatch):
+    monkeypatch.delenv("LOCAL_RANK", raising=False)
+    assert _default_device(3) == f"cuda:{os.getpid() % 3}"
+    for rank, device in enumerate(["cuda:0", "cuda:1", "cuda:2", "cuda:0"]):
+        monkeypatch.setenv("LOCAL_RANK", str(rank))
+        assert _default_device(3) == device
+    assert _default_device(1) is None and _default_device(0) is None
 
-    def start(**more):
-        process = subprocess.Popen(
-            [sys.executable, "-uc", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE,
-            env={**os.environ, "DEFRAG_CACHE": str(tmp_path), **more}, text=True,
-        )  # fmt: skip
-        (device,) = set(process.stdout.readline().split())
-        return process, device
 
-    started = [start() for _ in range(4)]
-    started.pop(1)[0].communicate("\n")  # its successor gets the GPU that it leaves idle
-    started += [start(), start(LOCAL_RANK="2")]
-    for process, _ in started:
-        process.communicate("\n")
-    assert [device for _, device in started] == [f"cuda:{n}" for n in (0, 2, 0, 1, 2)]
-    assert _default_device(1) is None
+def test_an_unknown_precision_is_refused():
+    with pytest.raises(RetrieverError, match="precision must be one of"):
+        DenseRetriever(precision="int8")
 
 
 def test_the_approximate_index_recalls_the_exact_neighbours():

@@ -1,67 +1,141 @@
 """What retrievers state about themselves reaches the planner, however they were chosen."""
 
-import re
-import subprocess
-import sys
-import threading
-from collections import deque
-from functools import partial
+import pickle
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import pytest
 from support import data_files, packer
 
-from retrievers import BM25Retriever, MetadataRetriever, traits_of
+import defrag
+from defrag._run import stages
+from retrievers import (
+    BM25Retriever,
+    DenseRetriever,
+    HybridRetriever,
+    LinkRetriever,
+    MetadataRetriever,
+    traits_of,
+)
 
 
+@dataclass(frozen=True)
 class Mine:
+    setting: Any
+    threshold: float = 0.5
+
+
+class Plain:
     threshold = 0.5
 
-    def __init__(self, setting):
-        self._setting = setting
+    def __init__(self, **attributes):
+        vars(self).update(attributes)
 
 
-def scaled(factor):
-    return lambda score: factor * score
+class Tuned(BM25Retriever):
+    def __init__(self, boost):
+        super().__init__()
+        self.boost = boost
 
 
 @pytest.mark.parametrize(
     ("one", "other"),
     [
-        ([1, 2], [1, 3]),
-        ({"a": (1,)}, {"a": (2,)}),
-        (np.zeros(3), np.ones(3)),
-        (min, max),
-        (partial(round, ndigits=1), partial(round, ndigits=2)),
-        (scaled(1), scaled(2)),
-        (range(3), range(4)),
-        (deque([1]), deque([2])),
-        (re.compile("a"), re.compile("b")),
+        (Mine(1), Mine(2)),
+        (Mine(1), Mine("1")),
+        (Mine(None), Mine(None, 0.1)),
+        (Plain(fingerprint="v1"), Plain(fingerprint="v2")),
+        (Tuned(1), Tuned(2)),
         (BM25Retriever(), BM25Retriever(threshold=0.3)),
         (BM25Retriever(), BM25Retriever(signature_size=None)),
+        (MetadataRetriever("a"), LinkRetriever("a")),
         (MetadataRetriever("a", Mine(1)), MetadataRetriever("a", Mine(2))),
+        (Mine(Plain(fingerprint="v1")), Mine(Plain(fingerprint="v2"))),
     ],
 )
-def test_a_fingerprint_covers_every_parameter(one, other):
-    first, again, second = (traits_of(Mine(value)).fingerprint for value in (one, one, other))
-    assert first == again != second
+def test_a_fingerprint_is_declared_or_covers_every_plain_value(one, other):
+    again = pickle.loads(pickle.dumps(one))
+    first, same, second = (traits_of(retriever).fingerprint for retriever in (one, again, other))
+    assert first and second and first == same != second
 
 
-def test_a_fingerprint_covers_the_class_and_survives_what_cannot_be_pickled(monkeypatch):
-    loop = [threading.Lock(), (x for x in "never used up")]
-    loop.append(loop)
-    before = traits_of(Mine(loop)).fingerprint
-    monkeypatch.setattr(Mine, "threshold", 0.1)
-    assert traits_of(Mine(loop)).fingerprint != before and next(loop[1]) == "n"
+@pytest.mark.parametrize(
+    "retriever",
+    [Plain(), Mine([1]), Mine(np.zeros(3)), Mine(np.dtype("f4")), Mine(min), Mine(Plain())],
+)
+def test_anything_else_has_no_fingerprint(retriever):
+    assert traits_of(retriever).fingerprint is None
 
 
-def test_a_fingerprint_follows_files_and_not_the_process(tmp_path):
-    path = tmp_path / "weights"
-    before = traits_of(Mine(path)).fingerprint
-    path.write_text("new")
-    assert traits_of(Mine(path)).fingerprint != before
-    script = "import retrievers as r; print(r.traits_of([{*'abcdef'}, object(), len]).fingerprint)"
-    assert len({subprocess.check_output([sys.executable, "-c", script]) for _ in range(2)}) == 1
+@pytest.mark.full
+def test_a_fingerprint_follows_a_file_of_embeddings_and_not_the_cache(tmp_path):
+    np.save(path := tmp_path / "e.npy", np.ones((2, 2)))
+    before = traits_of(DenseRetriever(embeddings=path)).fingerprint
+    assert traits_of(DenseRetriever(embeddings=path, cache=False)).fingerprint == before
+    np.save(path, np.ones((3, 2)))
+    assert traits_of(DenseRetriever(embeddings=path)).fingerprint != before
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "indexed"), [("v1", "v1", 1), ("v1", "v2", 2), (None, None, 2)]
+)
+def test_plans_are_resumed_only_under_one_fingerprint(
+    corpus, tmp_path, monkeypatch, first, second, indexed
+):
+    calls = []
+
+    def index(fragments):
+        calls.append(len(fragments))
+        return BM25Retriever().index(fragments)
+
+    def run(fingerprint):
+        retriever = Plain(index=index, fingerprint=fingerprint)
+        options = {"tokenizer": "bytes", "chunk_size": 2048, "workers": 1}
+        defrag.pack(corpus, tmp_path / "out", retriever=retriever, **options)
+
+    def plan_and_stop(*arguments):
+        plan_buffers(*arguments)
+        raise InterruptedError
+
+    plan_buffers = stages.plan_buffers
+    with monkeypatch.context() as patch, pytest.raises(InterruptedError):
+        patch.setattr(stages, "plan_buffers", plan_and_stop)
+        run(first)
+    run(second)
+    assert calls == [600] * indexed
+
+
+def test_a_threshold_is_none_unless_it_is_given():
+    usual, given = BM25Retriever(), BM25Retriever(threshold=0.3)
+    assert usual.threshold is None and traits_of(usual).by_chance
+    assert given.threshold == 0.3 and not traits_of(given).by_chance
+    assert traits_of(usual).threshold == traits_of(given).threshold == 0.3
+
+
+def test_a_retriever_made_of_others_has_the_traits_of_them_all():
+    prepared = []
+    own = Plain(fields="v", vector_fields=["v"], extra_bytes=7, prepare=lambda: prepared.append(1))
+    traits = traits_of(MetadataRetriever("site", HybridRetriever(dense=own, dense_weight=0.5)))
+    assert traits.fields == ("site", "v") and traits.vector_fields == ("v",)
+    assert traits.extra_bytes == 7 and traits.by_chance
+    assert traits.threshold == pytest.approx(0.49 * (0.3 + 0.5) / 2)
+    traits.prepare()
+    assert prepared == [1]
+    assert not traits_of(MetadataRetriever("site", own)).by_chance
+
+
+def test_a_vector_field_arrives_as_float32_arrays_and_another_as_it_was(pack):
+    seen = {}
+
+    def index(fragments):
+        seen.update(fragments.metadata)
+        return BM25Retriever().index(fragments)
+
+    records = [{"text": "a", "v": [1, 2.5], "w": [1, 2]}, {"text": "b", "v": "[3, 4]", "w": "x"}]
+    pack(records, retriever=Plain(index=index, fields=["v", "w"], vector_fields=["v"]), workers=1)
+    assert [(v.dtype, v.tolist()) for v in seen["v"]] == [("f4", [1, 2.5]), ("f4", [3, 4])]
+    assert seen["w"] == [[1, 2], "x"]
 
 
 def test_an_object_gets_the_buffers_and_the_bytes_of_its_name(pack, corpus, packed):
