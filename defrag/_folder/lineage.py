@@ -7,20 +7,19 @@ from typing import Any
 from .._documents.removals import Removals, united
 from .._support.errors import DefragError
 from .._version import __version__
-from .manifest import InputEntry, Recipe, is_packed, record_count, validation_folder
+from .manifest import InputEntry, Recipe, is_packed, validation_folder
 from .reader import StoredFolder
 
 
 def are_twins(training: StoredFolder, validation: StoredFolder) -> bool:
-    """Whether they are the two sides of one numbering of the same inputs."""
-
-    def numbering(folder: StoredFolder) -> object:
-        return record_count(folder.manifest), [entry["fingerprint"] for entry in folder.origins]
-
-    are_sides = "split" in training.manifest and "split" in validation.manifest
+    """Whether they are the two sides of one split, or copies of those."""
     are_opposite = validation.is_validation and not training.is_validation
-    is_alike = training.layout["tokenizer"] == validation.layout["tokenizer"]
-    return are_sides and are_opposite and is_alike and numbering(training) == numbering(validation)
+    return are_opposite and _split_of(training) == _split_of(validation)
+
+
+def _split_of(folder: StoredFolder) -> object:
+    split, inputs = folder.manifest.get("split"), [entry["fingerprint"] for entry in folder.origins]
+    return (split.get("name"), split["records"], inputs) if split else folder
 
 
 def twin_of(folder: StoredFolder) -> StoredFolder | None:

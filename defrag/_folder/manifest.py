@@ -87,6 +87,8 @@ class Split(TypedDict):
     is_validation: bool
     #: Of both sides, whose documents are numbered together.
     records: int
+    #: The same for both sides, and for their copies. None from before there were names.
+    name: NotRequired[str | None]
 
 
 class PackRun(TypedDict):

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from .._documents.fields import KEPT, SOURCE, TIE, WAS_HELD_OUT, Field
 from .._documents.sides import Sides
 from .._documents.ties import TIE_OPTIONS
-from .._folder.manifest import PackRun
+from .._folder.manifest import PackRun, Split
 from .._folder.reader import StoredFolder
 from .._options.settings import OPTIONS, Settings
 from .._plan.packer import STRATEGIES
@@ -26,6 +26,8 @@ class Heritage:
     #: Whether an input has sides already, and whether all input is held out.
     was_split: bool = False
     is_validation: bool = False
+    #: The split that the input is one side of, if it is just that.
+    split: Split | None = None
     sources: tuple[str, ...] = ()
 
 
@@ -82,6 +84,9 @@ def inherit(
         fields=(*found.fields, WAS_HELD_OUT, *([Field(TIE, inherited_by)] if inherited_by else [])),
         sides=replace(sides, keeps_training=is_same),
         was_split=True,
+        split=folders[0].manifest.get("split")
+        if is_same and len(folders) == 1 and not has_others
+        else None,
         is_validation=not has_others and all(folder.is_validation for folder in folders),
     )
 

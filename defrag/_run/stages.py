@@ -71,7 +71,10 @@ def run_stages(
         manifest["report"]["validation"] = held
         manifest["report"]["notes"] += notes
         if job.heritage.sides:
-            manifest["split"] = Split(is_validation=place.fate == Fate.HELD_OUT, records=records)
+            name = job.heritage.split.get("name") if job.heritage.split else destinations[0].name
+            manifest["split"] = Split(
+                is_validation=place.fate == Fate.HELD_OUT, records=records, name=name
+            )
         if blended := job.heritage.sources:
             manifest["sources"] = [cast(BlendSource, {"folder": own}) for own in blended]
         manifests.append(manifest | {"removed": removed})

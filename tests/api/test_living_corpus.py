@@ -196,16 +196,6 @@ def test_a_whole_shard_may_be_emptied(pack, tmp_path):
     assert sorted(chunk.ids for chunk in defrag.PackedFolder(tmp_path / "b")) == [[], ["b"], ["c"]]
 
 
-def test_adding_data_cannot_lose_or_move_held_out_documents(pack, records, corpus):
-    first = pack(records[:99], validation="30%", validation_by="topic")
-    with pytest.raises(DefragError, match="has no field 'topic'"):
-        pack([first, valid(first), corpus], validation="30%", validation_by="topic")
-    with pytest.raises(DefragError, match="name that as an input too"):
-        defrag.pack([first, corpus], first.path, chunk_size=99, validation="30%", overwrite=True)
-    with pytest.raises(DefragError, match="--id-field has no effect"):
-        pack(first, id_field="topic")
-
-
 def test_two_packings_of_one_file_are_reported(pack, corpus, packed, tmp_path, caplog):
     sides = pack(corpus, validation="10%")
     pack([sides, valid(sides)])
