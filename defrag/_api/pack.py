@@ -4,7 +4,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Unpack
 
-from .._folder.lineage import are_twins, paired, removals_of, with_twin
+from .._folder.lineage import are_twins, paired, removals_of, replaced_at
 from .._folder.manifest import Recipe
 from .._folder.output import Output, output_folder
 from .._folder.reader import StoredFolder
@@ -23,7 +23,7 @@ from .._read.inputs import (
     refuse_unused,
     warn_of_shared_names,
 )
-from .._run.inheriting import Heritage, inherit, refuse_missing
+from .._run.inheriting import inherit, refuse_missing
 from .._run.job import Folders, Job, recipe_of, tokenizing_for
 from .._run.stages import run_stages
 from .._run.warming import compiling_beside
@@ -64,10 +64,13 @@ def pack(
         cluster(scheduler, executor, workers) as (executor, count),
         output_folder(path, overwrite) as folder,
     ):
-        named, replaced = packed_inputs(inputs), with_twin(path)
+        named, replaced = packed_inputs(inputs), replaced_at(path)
         packed = [own for pair in paired(named) for own in pair]
         settings, heritage = inherit(asked, packed, len(named) < len(as_paths(inputs) or [inputs]))
-        _claim_validation(folder, packed, replaced[1:], settings, heritage)
+        for twin in replaced[1:]:
+            _refuse_losing(twin, packed, is_chosen=bool(settings.split["validation"]))
+        if replaced[1:] or (heritage.sides and not heritage.is_validation):
+            folder.claim_validation()
         packer = Packer(settings, by_source=bool(heritage.sources))
         loaded = load_tokenizer(tokenizer, settings.tokenize, packed)
         if (pad_id := settings.pad_id(loaded.eos_id)) >= 1 << 8 * loaded.dtype.itemsize:
@@ -80,9 +83,9 @@ def pack(
         refuse_unused(settings, inputs, sources)
         warn_of_shared_names(sources, packer.fields)
         sources, removed = bundled(sources), removals_of([*packed, *replaced])
-        entries = entries_of(sources, reading.digest)
-        recipe = recipe_of(settings, tokenizing, packer, entries, removed)
-        if not _is_done(folder, recipe, named) and (work := folder.begin(recipe)):
+        recipe = recipe_of(packer, tokenizing, entries_of(sources, reading.digest), removed)
+        if not (folder.has_made(recipe) or _is_done(folder, recipe, named)):
+            work = folder.begin(recipe)
             tokens, buffers, plans = map(work.with_name, recipe["stages"])
             job = Job(Folders(tokens, buffers, plans, work), settings, heritage, loaded, packer)
             size = sum(source.size for source in sources)
@@ -90,29 +93,19 @@ def pack(
                 compiling_beside(packer, loaded.dtype.name, 1 if executor else count),
                 start_workers(count, executor, size, job.stop, progress) as pool,
             ):
-                manifests = run_stages(job, recipe, sources, removed, pool)
+                manifests = run_stages(job, sources, pool)
             folder.publish(*manifests)
     return PackedFolder(output)
 
 
-def _claim_validation(
-    folder: Output,
-    inputs: list[StoredFolder],
-    old: list[StoredFolder],
-    settings: Settings,
-    heritage: Heritage,
-) -> None:
-    """The `old` validation folder is neither lost, nor left beside data that may hold its documents."""
-    for twin in old:
-        problem = f"{folder.path} holds documents out in {twin.path}"
-        if not (heritage.sides or settings.split["validation"]):
-            advice = "pass --validation again, or --validation none to train on all and delete it"
-            raise DefragError(f"{problem}: {advice}")
-        is_needed = any(are_twins(own, twin) for own in inputs)
-        if is_needed and not any(own.is_validation for own in inputs):
-            raise DefragError(f"{problem}: name that as an input too")
-    if old or (heritage.sides and not heritage.is_validation):
-        folder.claim_validation()
+def _refuse_losing(twin: StoredFolder, inputs: list[StoredFolder], is_chosen: bool) -> None:
+    """The output's validation folder is neither lost, nor left beside data that may overlap it."""
+    problem = f"the output holds documents out in {twin.path}"
+    if not is_chosen:
+        advice = "pass --validation again, or --validation none to train on all and delete it"
+        raise DefragError(f"{problem}: {advice}")
+    if any(are_twins(own, twin) for own in inputs) and not any(f.is_validation for f in inputs):
+        raise DefragError(f"{problem}: name that as an input too")
 
 
 def _is_done(folder: Output, recipe: Recipe, named: list[StoredFolder]) -> bool:

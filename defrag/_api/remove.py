@@ -6,7 +6,13 @@ from pathlib import Path
 from typing import cast
 
 from .._documents.removals import has_id, united
-from .._folder.lineage import recipe_of_copy, refuse_forgetting, removals_of, twin_of
+from .._folder.lineage import (
+    recipe_of_copy,
+    refuse_forgetting,
+    removals_of,
+    replaced_at,
+    with_twin,
+)
 from .._folder.manifest import is_packed
 from .._folder.output import output_folder
 from .._folder.reader import StoredFolder
@@ -46,57 +52,42 @@ def remove(
     lines = [line for file in files for line in _lines(file)]
     if not wanted + lines:
         raise DefragError("name the documents to remove, with --ids or --id")
-    # The run on the training side has written this side too, so the same run on this one may repeat it.
-    is_written = is_packed(output) and is_packed(os.fspath(folder)) and stored(output).is_validation
-    is_written = is_written and stored(output).layout["job"] == stored(folder).layout["job"]
-    with output_folder(Path(output), overwrite or is_written) as target:
-        sides = list(filter(None, [first := stored(folder), twin_of(first)]))
-        if len(sides) == 2:
+    with output_folder(Path(output), overwrite or _is_same_side(folder, output)) as target:
+        if len(sides := with_twin(stored(folder))) == 2:
             target.claim_validation()
         wanted = list(dict.fromkeys(wanted + _meant(lines, sides)))
-        how = {
-            "ids": digest_of(wanted),
-            "files": digest_of([side.manifest["files"] for side in sides]),
-        }
-        if not target.begin(recipe_of_copy(sides, how)):
-            raise DefragError(f"{output} is done: an interrupted run had already written it")
-        hidden = None if progress else True
-        found = [
-            without(side, set(wanted), staged, hidden)
-            for side, staged in zip(sides, target.staged, strict=True)
-        ]
-        if not found[0].manifest:
+        state = [side.manifest["files"] for side in sides]
+        target.begin(recipe_of_copy(sides, {"ids": digest_of(wanted), "files": digest_of(state)}))
+        places, hidden = zip(sides, target.staged, strict=True), None if progress else True
+        found = [without(side, set(wanted), staged, hidden) for side, staged in places]
+        if not (first := found[0].manifest):
             raise DefragError("that would remove every document")
-        if (
-            not overwrite
-            and is_written
-            and found[0].manifest["files"] != stored(output).manifest["files"]
-        ):
-            raise DefragError(
-                f"{output} already holds a packing; choose another folder, or pass --overwrite"
-            )
-        removed = united([removals_of(sides), *(outcome.removals for outcome in found)])
-        if overwrite:
-            refuse_forgetting(target.path, sides, removed)
-        matched = set[str]().union(*(outcome.matched for outcome in found))
-        manifests = [
-            outcome.manifest | {"removed": removed} for outcome in found if outcome.manifest
+        same = [
+            old for old in replaced_at(target.path)[:1] if old.manifest["files"] == first["files"]
         ]
+        if not (overwrite or same) and is_packed(output):
+            raise DefragError(f"{output} already holds a packing; pass --overwrite to replace it")
+        removed = united([removals_of([*sides, *same]), *(own.removals for own in found)])
+        refuse_forgetting(target.path, sides, removed)
+        matched = {name for own in found for name in own.matched}
+        manifests = [own.manifest | {"removed": removed} for own in found if own.manifest]
         for entry in (entry for manifest in manifests for entry in manifest["inputs"]):
             if entry["name"] in matched:  # a file that was named by itself has its name for an id
                 entry["name"] = "(removed)"
         target.publish(*manifests)
     if unmatched := [name for name in wanted if name not in matched]:
-        hint = (
-            "; they may be on its other side"
-            if "split" in first.manifest and len(sides) == 1
-            else ""
-        )
+        is_lone = "split" in first and len(sides) == 1
+        hint = "; they may be on its other side" if is_lone else ""
         log.warning("%d of the ids match nothing%s", len(unmatched), hint)
-    counts = total(outcome.counts for outcome in found)
-    return cast(
-        Removed, {name: counts[name] for name in Removed.__annotations__} | {"unmatched": unmatched}
-    )
+    counts = total(own.counts for own in found)
+    return cast(Removed, {n: counts[n] for n in Removed.__annotations__} | {"unmatched": unmatched})
+
+
+def _is_same_side(folder: Folder, output: StrPath) -> bool:
+    """Whether a run on the training side may have written the output, which this one then repeats."""
+    if not (is_packed(folder) and is_packed(output) and stored(output).is_validation):
+        return False
+    return stored(output).layout["job"] == stored(folder).layout["job"]
 
 
 def _lines(file: StrPath) -> list[str]:

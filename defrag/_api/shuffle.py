@@ -50,26 +50,15 @@ def shuffle(
         if shard_chunks is None:
             shard_chunks = min(_usual_shard(own, len(blend)) for own in inputs)
         step = checked("shard_chunks", shard_chunks, kind=int, low=-(-len(blend) // 100_000))
-        how = {
-            "seed": seed,
-            "weights": blend.weights.tolist(),
-            "exhausted": exhausted,
-            "shard_chunks": step,
-        }
-        if (
-            folder.recovered
-            and inputs[0].location.samefile(output)
-            and first.get("shuffled") == how
-        ):
-            return PackedFolder(output)  # it was killed when only its files were left to move in
+        shares = blend.weights.tolist()
+        how = {"seed": seed, "weights": shares, "exhausted": exhausted, "shard_chunks": step}
         recipe = recipe_of_copy(inputs, how)
-        manifest = first | {
-            "job": digest_of(recipe),
-            "chunks": len(blend),
-            "chunks_per_shard": step,
-        }
-        manifest["shuffled"] = how
-        if work := folder.begin(recipe):
+        # A run in place that was killed as its files moved in has changed its own input.
+        is_done = folder.recovered and inputs[0].location.samefile(output)
+        if not (folder.has_made(recipe) or (is_done and first.get("shuffled") == how)):
+            manifest = first | {"job": digest_of(recipe), "shuffled": how}
+            manifest |= {"chunks": len(blend), "chunks_per_shard": step}
+            work = folder.begin(recipe)
             folder.publish(reshuffle(inputs, blend, manifest, work, None if progress else True))
     return PackedFolder(output)
 

@@ -119,10 +119,6 @@ class Chunks:
     def digests(self, targets: Array | None) -> Array:
         """Of each span's tokens, and perhaps their `targets`."""
         corners = np.repeat(np.arange(len(self)), np.diff(self.starts)) * self.tokens.shape[1]
-        own = (
-            corners + self.spans["offset"],
-            self.spans["start"].copy(),
-            self.spans["length"].copy(),
-        )
+        offsets, starts, lengths = (self.spans[n].copy() for n in ("offset", "start", "length"))
         flags = None if targets is None else targets.view(np.uint8).ravel()
-        return span_digests(self.tokens.ravel(), flags, *own)
+        return span_digests(self.tokens.ravel(), flags, corners + offsets, starts, lengths)

@@ -29,13 +29,13 @@ def twin_of(folder: StoredFolder) -> StoredFolder | None:
     return twin if are_twins(folder, twin := StoredFolder(path)) else None
 
 
-def with_twin(path: Path) -> list[StoredFolder]:
-    """The packed folder there, if there is one, and its validation folder."""
-    return (
-        list(filter(None, [folder := StoredFolder(path), twin_of(folder)]))
-        if is_packed(path)
-        else []
-    )
+def with_twin(folder: StoredFolder) -> list[StoredFolder]:
+    """It, and its validation folder if that lies beside it."""
+    return list(filter(None, [folder, twin_of(folder)]))
+
+
+def replaced_at(path: Path) -> list[StoredFolder]:
+    return with_twin(StoredFolder(path)) if is_packed(path) else []
 
 
 def paired(folders: Sequence[StoredFolder]) -> list[list[StoredFolder]]:
@@ -54,23 +54,17 @@ def removals_of(folders: Sequence[StoredFolder]) -> Removals:
 
 def refuse_forgetting(output: Path, new: Sequence[StoredFolder], removed: Removals) -> None:
     """Copies of the `new` folders may replace the output only if they undo no removal and no split."""
-    old = with_twin(output)
-    if united([removed, removals_of(old)]) != removed:
-        problem = "documents were removed from it that the input still holds"
-        raise DefragError(
-            f"{output} is not replaced: {problem}; remove them there too, or delete it"
-        )
-    if len(old) == 2 and not any(
-        folder.is_validation or are_twins(folder, old[1]) for folder in new
-    ):
-        problem = "would be left over, and may overlap the new data"
-        raise DefragError(f"{old[1].path} {problem}: delete it, or choose another folder")
+    if united([removed, removals_of(old := replaced_at(output))]) != removed:
+        problem = f"{output} is not replaced: documents were removed from it that the input holds"
+        raise DefragError(f"{problem}; remove them there too, or delete it")
+    for twin in old[1:]:
+        if len(new) < 2 and not any(are_twins(folder, twin) for folder in new):
+            problem = f"{twin.path} would be left over, and may overlap the new data"
+            raise DefragError(f"{problem}: delete it, or choose another folder")
 
 
 def recipe_of_copy(folders: Sequence[StoredFolder], how: dict[str, Any]) -> Recipe:
     """For a command that makes one folder from others, and has no stages."""
     inputs = [InputEntry(name=str(f.path), bytes=0, fingerprint=f.layout["job"]) for f in folders]
-    tokenizer = folders[0].layout["tokenizer"]
-    return Recipe(
-        defrag_version=__version__, settings=how, tokenizer=tokenizer, inputs=inputs, stages=[]
-    )
+    own = folders[0].layout["tokenizer"]
+    return Recipe(defrag_version=__version__, settings=how, tokenizer=own, inputs=inputs, stages=[])

@@ -21,9 +21,7 @@ SET_ASIDE = "set-aside.jsonl"
 WORK = ".defrag-work"
 LOCK = ".defrag-lock"
 
-_OUR_FILE = re.compile(
-    r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet|tokenizer\.json|set-aside\.jsonl"
-)
+_SHARD_FILE = re.compile(r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet")
 
 
 class Chat(TypedDict):
@@ -68,6 +66,7 @@ class Recipe(TypedDict):
     inputs: list[InputEntry]
     #: The folders of the stages before the last, in order. Each is kept while its name is listed.
     stages: list[str]
+    removed: NotRequired[Removals]
 
 
 class Layout(TypedDict):
@@ -124,6 +123,11 @@ def record_count(run: PackRun) -> int:
     return run["split"]["records"] if "split" in run else run["ledger"]["records"]
 
 
+def was_held_out(run: PackRun) -> bool | None:
+    """None if it is no side of a split."""
+    return run["split"]["is_validation"] if "split" in run else None
+
+
 def source_names(manifest: Manifest) -> list[str]:
     """Of a blend's folders: their last parts, or their whole paths where those are alike."""
     paths = [source["folder"] for source in manifest.get("sources", ())]
@@ -147,7 +151,8 @@ def shard_file(kind: str, shard: int) -> str:
 
 
 def shard_files(shard: int, has_targets: bool) -> list[str]:
-    return [shard_file(kind, shard) for kind in ("chunks", "spans", "targets")[: 2 + has_targets]]
+    kinds = ("chunks", "spans", "targets") if has_targets else ("chunks", "spans")
+    return [shard_file(kind, shard) for kind in kinds]
 
 
 def shard_count(layout: Layout) -> int:
@@ -156,7 +161,7 @@ def shard_count(layout: Layout) -> int:
 
 def is_our_name(name: str) -> bool:
     """Only such names are ever opened or removed, so a manifest cannot point out of its folder."""
-    return _OUR_FILE.fullmatch(name) is not None
+    return name in (TOKENIZER, SET_ASIDE) or _SHARD_FILE.fullmatch(name) is not None
 
 
 def read_manifest(folder: Path) -> Manifest:

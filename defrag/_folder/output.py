@@ -20,7 +20,7 @@ from typing import Any
 import filelock
 
 from .._support.errors import DefragError, first_line, flag_of, log
-from .._support.files import Checksum, are_whole, describe_file, digest_of, write_json
+from .._support.files import are_whole, describe_file, digest_of, write_json
 from .._support.sealed import load_value, save_value
 from .manifest import (
     LOCK,
@@ -108,10 +108,7 @@ class Output:
     def _recover(self) -> None:
         """Finish moving the files in. If one is damaged, take them all back instead."""
         marker = load_value(self._root / _PUBLISHING)
-        if marker and all(
-            _is_whole(self._root / staged, place, files)
-            for staged, place, files in self._moves(marker)
-        ):
+        if marker and self._is_whole(marker):
             self.recovered = marker["job"]
             self._move_in(self._root / digest_of(self.recovered) / STAGED, len(marker["files"]))
             return
@@ -123,10 +120,15 @@ class Output:
                     entry.unlink()
         (self._root / _PUBLISHING).unlink()
 
-    def _moves(self, marker: Any) -> Iterator[tuple[Path, Path, dict[str, Checksum]]]:
-        work = Path(digest_of(marker["job"]))
-        places = self.path, validation_folder(self.path)
-        return zip((work / STAGED, work / VALID / STAGED), places, marker["files"], strict=False)
+    def _is_whole(self, marker: Any) -> bool:
+        """Each file, whether it has moved yet or not."""
+        work = self._root / digest_of(marker["job"])
+        moves = (work / STAGED, self.path), (work / VALID / STAGED, validation_folder(self.path))
+        return all(
+            are_whole(staged if (staged / name).exists() else place, {name: files[name]})
+            for (staged, place), files in zip(moves, marker["files"], strict=False)
+            for name in files
+        )
 
     def has_work(self) -> bool:
         """Whether a later run could use any of it, or a follower must learn that it failed."""
@@ -138,12 +140,14 @@ class Output:
             with suppress(OSError):  # the disk may be what failed, and that error is on its way
                 save_value(self._root / FAILED, first_line(error))
 
-    def begin(self, job: Recipe) -> Path | None:
-        """The folder for this job's work; None if an interrupted run turned out to have done it."""
+    def has_made(self, job: Recipe) -> bool:
+        """Whether an interrupted run turned out to have done this job."""
+        return self.recovered is not None and digest_of(self.recovered) == digest_of(job)
+
+    def begin(self, job: Recipe) -> Path:
+        """The folder for this job's work."""
         name, self._job = digest_of(job), job
-        if self.recovered is not None:
-            if digest_of(self.recovered) == name:
-                return None
+        if self.recovered is not None and not self.has_made(job):
             self._refuse_existing()
         if old := load_value(self._root / JOB):
             changed = "; ".join(_differences(old, job)[:5])
@@ -215,10 +219,6 @@ class Output:
             for name in names:
                 if is_our_name(name) and name not in ours:
                     raise DefragError(f"{path / name} is in the way: no manifest lists it")
-
-
-def _is_whole(staged: Path, place: Path, files: dict[str, Checksum]) -> bool:
-    return all(are_whole(staged if (staged / n).exists() else place, {n: files[n]}) for n in files)
 
 
 def _same_tokens(old: Recipe, new: Recipe) -> bool:

@@ -1,5 +1,7 @@
 """Random access to a packed folder. Chunk files are mapped, and spans are read a shard at a time."""
 
+import os
+import shutil
 from collections import OrderedDict
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -8,7 +10,16 @@ from .._documents.fields import KEPT, TIE, Field
 from .._support.errors import DefragError
 from .._support.files import describe_file
 from .chunks import Chunk, Chunks
-from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_files
+from .manifest import (
+    MANIFEST,
+    InputEntry,
+    Layout,
+    PackRun,
+    read_manifest,
+    shard_count,
+    shard_files,
+    was_held_out,
+)
 from .shards import open_shard
 
 _OPEN_SHARDS = 128  # each holds a file descriptor or two
@@ -42,10 +53,8 @@ class Shards:
         number, row = divmod(index, self.layout["chunks_per_shard"])
         if (shard := self._open.get(number)) is None:
             shard = self._open[number] = self.shard(number)
-            most = min(
-                _OPEN_SHARDS, 1 + _HELD_BYTES // (1 + shard.table.nbytes + shard.spans.nbytes)
-            )
-            while len(self._open) > most:
+            fitting = 1 + _HELD_BYTES // (1 + shard.table.nbytes + shard.spans.nbytes)
+            while len(self._open) > min(fitting, _OPEN_SHARDS):
                 self._open.popitem(last=False)
         return shard, row
 
@@ -61,16 +70,12 @@ class StoredFolder(Shards):
 
     def __init__(self, path: Path) -> None:
         self._seen = _marks(path)
-        self.manifest = read_manifest(path)
+        self.manifest = manifest = read_manifest(path)
         #: A blend may repeat a document or hold a part of one, and numbers them by source.
-        self.is_blend = self.manifest["report"]["strategy"] == "blend"
-        self.runs: Sequence[PackRun] = (
-            self.manifest["sources"] if self.is_blend else [self.manifest]
-        )
-        self.is_validation = all(
-            p["split"]["is_validation"] if "split" in p else False for p in self.runs
-        )
-        super().__init__(path, self.manifest)
+        self.is_blend = manifest["report"]["strategy"] == "blend"
+        self.runs: Sequence[PackRun] = manifest["sources"] if self.is_blend else [manifest]
+        self.is_validation = all(map(was_held_out, self.runs))
+        super().__init__(path, manifest)
 
     @property
     def fields(self) -> list[Field]:
@@ -106,6 +111,14 @@ class StoredFolder(Shards):
         if describe_file(self.location / name) != self.manifest["files"][name]:
             raise DefragError(f"{self.path / name} is damaged: its checksum differs")
         return self.location / name
+
+    def link(self, name: str, folder: Path) -> None:
+        """No file of a packed folder is ever changed in place, so another folder can share one."""
+        (folder / name).unlink(missing_ok=True)
+        try:
+            os.link((self.location / name).resolve(), folder / name)
+        except OSError:  # another file system, or one without links
+            shutil.copyfile(self.location / name, folder / name)
 
 
 def _marks(folder: Path) -> tuple[int, int, int] | None:

@@ -44,7 +44,7 @@ class Planned(NamedTuple):
 
 class Packer:
     def __init__(self, settings: Settings, by_source: bool = False) -> None:
-        self.chunk_size, self.options = settings.chunk_size, settings.plan
+        self.settings, self.chunk_size, self.options = settings, settings.chunk_size, settings.plan
         options, route = settings.plan, settings.route
         self.strategy = strategy = STRATEGIES[options["strategy"]]
         #: Whether every chunk but the last is filled by cutting documents.

@@ -1,6 +1,6 @@
 """Check the work on disk: what an earlier run left, and all of it again before it is published."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 from pathlib import Path
 
 from .._folder.manifest import Manifest
@@ -31,16 +31,12 @@ def redo_damaged(job: Job, workers: Workers) -> None:
         log.warning("%s is damaged; making it again, with all that follows from it", path)
 
 
-def refuse_damaged(
-    job: Job, places: Sequence[Destination], manifests: Sequence[Manifest], workers: Workers
-) -> None:
+def refuse_damaged(job: Job, made: Mapping[Destination, Manifest], workers: Workers) -> None:
     path, tasks = remove_damaged(job, workers), []
-    for place, manifest in zip(places, manifests, strict=True):
+    for place, manifest in made.items():
         tasks += [(place.staged, {name: entry}) for name, entry in manifest["files"].items()]
-    whole = workers.run("checking", are_whole, tasks, unit="file")
-    staged = (
-        folder / min(files) for (folder, files), ok in zip(tasks, whole, strict=True) if not ok
-    )
+    whole = zip(tasks, workers.run("checking", are_whole, tasks, unit="file"), strict=True)
+    staged = (folder / min(files) for (folder, files), is_whole in whole if not is_whole)
     if path := path or next(staged, None):
         raise DefragError(f"{path} was damaged during the run; the same command makes it again")
 

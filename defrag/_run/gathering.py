@@ -41,20 +41,17 @@ class Gathering:
     def chunks(self, store: Store, spans: Array) -> Chunks:
         """`spans` are those of consecutive chunks."""
         numbers, size = np.unique(spans["chunk"]), self.tokenizing.chunk_size
-        rows = {
-            "tokens": np.full((len(numbers), size), self.pad_id, self.tokenizing.tokenizer.dtype)
-        }
+        dtype = self.tokenizing.tokenizer.dtype
+        rows = {"tokens": np.full((len(numbers), size), self.pad_id, dtype)}
         places = np.searchsorted(numbers, spans["chunk"]) * size + spans["offset"]
         parts, order, nothing = [], [], (0, places, places)
         for position, at, own in store.locate(spans["doc"]) if len(spans) else [nothing]:
             block, entry = store.block(position), store.index[position]
             if block.summary["fitted_to"] and "targets" not in rows:
                 rows["targets"] = np.zeros(rows["tokens"].shape, np.uint8)
-            origins = block.offsets[own] + spans["start"][at]
+            origins, lengths = block.offsets[own] + spans["start"][at], spans["length"][at]
             for name, filled in rows.items():
-                copy_spans(
-                    block.flat(name), origins, filled.ravel(), places[at], spans["length"][at]
-                )
+                copy_spans(block.flat(name), origins, filled.ravel(), places[at], lengths)
             parts.append(self._described(block, entry, own, spans["start"][at] == 0))
             order.append(at)
         table = pa.concat_tables(parts).take(arrow.from_numbers(np.argsort(np.concatenate(order))))
@@ -64,18 +61,17 @@ class Gathering:
 
     def _described(self, block: Block, entry: Array, rows: Array, is_first: Array) -> Any:
         """The columns of the spans file that say whose the spans are."""
-        every, firsts = arrow.from_numbers(rows), arrow.from_numbers(rows, is_first)
+        # A tie may be large, and only a repack reads it, so a document's first span alone has it.
+        taken = {KEPT: arrow.from_numbers(rows), TIE: arrow.from_numbers(rows, is_first)}
         lines = arrow.to_numbers(block.table["line"])
         found = {
-            "id": block.table["id"].take(every),
+            "id": block.table["id"].take(taken[KEPT]),
             "input": arrow.from_numbers(entry["input"] + block.origins()[rows]),
             "line": arrow.from_numbers(entry["first_line"] + lines[rows]),
         }
         for field in self.tokenizing.fields:
-            if field.use in (KEPT, TIE):  # a tie may be large, and only a repack reads it
-                found[field.column] = block.table[field.column].take(
-                    every if field.use == KEPT else firsts
-                )
+            if field.use in taken:
+                found[field.column] = block.table[field.column].take(taken[field.use])
         if self.within:
             keys = map(values.key, block.values(Field(TIE, self.within), rows))
             found["within"] = arrow.from_strings(list(map(str, keys)))

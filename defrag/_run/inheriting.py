@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field, replace
+from typing import cast
 
 from .._documents.fields import KEPT, SOURCE, TIE, WAS_HELD_OUT, Field
 from .._documents.sides import Sides
@@ -16,10 +17,10 @@ from .._support.errors import DefragError, flag_of, log
 OTHER_INPUTS = "(other inputs)"  # the source of what is added to a blend
 
 
-@dataclass(frozen=True)
+@dataclass
 class Heritage:
     #: The fields that come along unasked, and so may be empty.
-    fields: tuple[Field, ...] = ()
+    fields: list[Field] = field(default_factory=list)
     #: The field of each option that ties documents, also where this strategy has no use for it.
     ties: dict[str, str] = field(default_factory=dict)
     sides: Sides | None = None
@@ -28,18 +29,17 @@ class Heritage:
     is_validation: bool = False
     #: The split that the input is one side of, if it is just that.
     split: Split | None = None
-    sources: tuple[str, ...] = ()
+    sources: Sequence[str] = ()
 
 
 def inherit_ties(
     settings: Settings, folders: Sequence[StoredFolder], runs: Sequence[PackRun]
 ) -> tuple[Settings, Heritage]:
     """An option that is given takes the place of the runs' own. An empty one switches it off."""
-    given, ties, usable = settings.options(), {}, {}
-    strategy, asked = STRATEGIES[given["strategy"]], given["keep_field"]
-    fields = [
-        f for folder in folders for f in folder.fields if f.use == KEPT and f.name not in asked
-    ]
+    given, found, usable = settings.options(), Heritage(), {}
+    lacking = STRATEGIES[given["strategy"]].lacks(given["exact"])
+    kept = (own for folder in folders for own in folder.fields if own.use == KEPT)
+    found.fields += [own for own in kept if own.name not in given["keep_field"]]
     for option in (option for option in TIE_OPTIONS if given[option] is None):
         # A folder from before `ties` has only its settings, and the values only if it kept them.
         name = _agreed(option, (p.get("ties", p["settings"]).get(option) for p in runs))
@@ -47,13 +47,13 @@ def inherit_ties(
         if name and not any(_has(folder, name) for folder in folders):
             log.warning("%s: that field was not kept", lost)
         elif name:
-            ties[option] = name
-            fields.append(Field(TIE, name))
-            if OPTIONS[option].option.needs & strategy.lacks(given["exact"]):
+            found.ties[option] = name
+            found.fields.append(Field(TIE, name))
+            if OPTIONS[option].option.needs & lacking:
                 log.warning("%s by this strategy; a later repack can follow it again", lost)
             else:
                 usable[option] = name
-    return settings.but(**usable), Heritage(tuple(fields), ties)
+    return settings.but(**usable), found
 
 
 def inherit(
@@ -65,35 +65,27 @@ def inherit(
     blends = [folder for folder in folders if "sources" in folder.manifest]
     if sources := [source["folder"] for folder in blends for source in folder.manifest["sources"]]:
         sources += [OTHER_INPUTS] if has_others or len(blends) < len(folders) else []
-        found = replace(
-            found, fields=(*found.fields, SOURCE), sources=tuple(dict.fromkeys(sources))
-        )
-    rules = [rule for p in runs if "split" in p and (rule := Sides.of(p["settings"]))]
+        found.sources = list(dict.fromkeys(sources))
+        found.fields.append(SOURCE)
+    rules = [rule for run in runs if "split" in run and (rule := Sides.of(run["settings"]))]
     if not rules or given["validation"] == "none":
         return settings, replace(found, sides=Sides.of(settings.options()))
     least, by = min(rule.share for rule in rules), given["validation_by"]
-    inherited_by = _agreed("validation_by", (rule.field for rule in rules)) if by is None else None
-    settings = settings.but(
-        validation=given["validation"] or least, validation_by=by or inherited_by
-    )
-    sides = Sides.of(settings.options())
-    assert sides is not None
-    is_same = sides.share <= least and (not by or all(rule.field == by for rule in rules))
-    return settings, replace(
-        found,
-        fields=(*found.fields, WAS_HELD_OUT, *([Field(TIE, inherited_by)] if inherited_by else [])),
-        sides=replace(sides, keeps_training=is_same),
-        was_split=True,
-        split=folders[0].manifest.get("split")
-        if is_same and len(folders) == 1 and not has_others
-        else None,
-        is_validation=not has_others and all(folder.is_validation for folder in folders),
-    )
+    if by is None and (by := _agreed("validation_by", (rule.field for rule in rules))):
+        found.fields.append(Field(TIE, by))
+    settings = settings.but(validation=given["validation"] or least, validation_by=by)
+    sides = cast(Sides, Sides.of(settings.options()))
+    is_same_field = all(given["validation_by"] in (None, "", rule.field) for rule in rules)
+    is_same = is_same_field and sides.share <= least
+    found.sides, found.was_split = replace(sides, keeps_training=is_same), True
+    found.fields.append(WAS_HELD_OUT)
+    found.is_validation = not has_others and all(folder.is_validation for folder in folders)
+    if is_same and len(folders) == 1 and not has_others:
+        found.split = folders[0].manifest.get("split")
+    return settings, found
 
 
-def refuse_missing(
-    folders: Sequence[StoredFolder], job_fields: Sequence[Field], found: Heritage
-) -> None:
+def refuse_missing(folders: list[StoredFolder], fields: Iterable[Field], found: Heritage) -> None:
     """Fields that are asked for, but that a packed folder has not stored."""
     sides = found.sides
     for folder in folders:
@@ -102,7 +94,7 @@ def refuse_missing(
         if sides and sides.field and not is_settled and not _has(folder, sides.field):
             problem = f"{folder.path} has no field {sides.field!r}, only those of --keep-field"
             raise DefragError(f"{problem}, so its documents cannot be held out by that")
-        for own in job_fields:
+        for own in fields:
             if own not in found.fields and not _has(folder, own.name):
                 log.warning("%s has no field %r, only those of --keep-field", folder.path, own.name)
 

@@ -7,9 +7,8 @@ import threading
 import uuid
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field
-from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -19,7 +18,7 @@ from .._documents.kept import refuse_taken
 from .._documents.removals import Removals
 from .._documents.ties import TIE_OPTIONS
 from .._folder.manifest import InputEntry, Recipe
-from .._folder.output import STAGED, VALID
+from .._folder.output import JOB, STAGED, VALID
 from .._options.options import Stage
 from .._options.settings import Settings
 from .._plan.packer import Packer
@@ -27,7 +26,8 @@ from .._plan.retrieval import describe_retriever
 from .._read.streams import File
 from .._support.arrays import Array
 from .._support.files import digest_of
-from .._support.sealed import load_array
+from .._support.lazy import lazy
+from .._support.sealed import load_array, load_value
 from .._tokenize.block import Block
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.store import Store
@@ -88,15 +88,18 @@ class Job:
     def block_path(self, fast: bool, source: int, number: int) -> Path:
         return self.blocks(fast) / f"{source}-{number}.arrow"
 
+    @lazy
+    def recipe(self) -> Recipe:
+        """Read where it is needed, since it grows with the inputs."""
+        return cast(Recipe, load_value(self.folders.shards.with_name(JOB)))
+
     def store(self) -> Store:
-        index, path = (
-            load_array(self.folders.tokens / "index.npy"),
-            partial(self.block_path, self.fast),
-        )
-        names = index[["source", "number"]]
-        return Store(
-            index, lambda at: Block.open(path(*names[at])), self.tokenizer.vocabulary.pieces
-        )
+        index, fast = load_array(self.folders.tokens / "index.npy"), self.fast
+
+        def block(position: int) -> Block:
+            return Block.open(self.block_path(fast, *index[["source", "number"]][position]))
+
+        return Store(index, block, self.tokenizer.vocabulary.pieces)
 
     def fates_path(self, position: int) -> Path:
         return self.folders.buffers / f"fates-{position}.npy"
@@ -130,9 +133,8 @@ def tokenizing_for(
     kept = (Field(KEPT, name) for name in settings.write["keep_field"])
     ties = (Field(TIE, name) for name in ties_of(heritage, packer).values())
     fields = list(dict.fromkeys([*heritage.fields, *kept, *ties, *packer.fields]))
-    return Tokenizing(
-        tokenizer, settings.tokenize, packer.chunk_size, fields, packer.cuts, heritage.fields
-    )
+    size = settings.chunk_size
+    return Tokenizing(tokenizer, settings.tokenize, size, fields, packer.cuts, heritage.fields)
 
 
 def describe_settings(settings: Settings) -> dict[str, object]:
@@ -143,14 +145,10 @@ def describe_settings(settings: Settings) -> dict[str, object]:
 
 
 def recipe_of(
-    settings: Settings,
-    tokenizing: Tokenizing,
-    packer: Packer,
-    inputs: list[InputEntry],
-    removed: Removals,
+    packer: Packer, tokenizing: Tokenizing, inputs: list[InputEntry], removed: Removals
 ) -> Recipe:
     """A stage's folder is named by a digest of the stage before and of what else it depends on."""
-    identity = tokenizing.tokenizer.identity()
+    settings, identity = packer.settings, tokenizing.tokenizer.identity()
     tokens = digest_of([__version__, identity, settings.spoiling(Stage.TOKENS)])
     # A field decides which documents there are only where a bad value sets its record aside.
     checked = tokenizing.fields if settings.tokenize["on_error"] == "skip" else ()
@@ -163,6 +161,7 @@ def recipe_of(
         "settings": describe_settings(settings),
         "tokenizer": identity,
         "inputs": inputs,
+        "removed": removed,
         "stages": [f"tokens-{tokens}", f"buffers-{buffers}", f"plans-{plans}"],
     }
 

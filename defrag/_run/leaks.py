@@ -20,7 +20,8 @@ _BATCH_TOKENS = 1 << 22
 _NAMES = ("held-docs.npy", "held-sketches.npy", "held-index.npy")
 
 
-def leaked(job: Job, positions: list[int], workers: Workers) -> list[int]:
+def leaked(job: Job, workers: Workers) -> list[int]:
+    positions = range(len(job.store().index))
     workers.run("indexing", _index, [(job, positions)])
     tasks = [(job, positions[first :: workers.count]) for first in range(workers.count)]
     return sorted({doc for found in workers.run("finding leaks", _look_up, tasks) for doc in found})
@@ -30,7 +31,7 @@ def _openings(buffer: Buffer, rows: Array) -> Fragments:
     return buffer.fragments(rows, 0 * rows, buffer.lengths[rows].clip(max=_COMPARED))
 
 
-def _index(job: Job, positions: list[int]) -> None:
+def _index(job: Job, positions: range) -> None:
     docs, sketches, store = [], [], job.store()
     for position in positions:
         if len(buffer := store.buffer(job.docs(store, [position], Fate.HELD_OUT))):
@@ -41,7 +42,7 @@ def _index(job: Job, positions: list[int]) -> None:
         save_array(job.folders.buffers / name, values)
 
 
-def _look_up(job: Job, positions: list[int]) -> list[int]:
+def _look_up(job: Job, positions: range) -> list[int]:
     docs, indexed, index = (load_array(job.folders.buffers / name) for name in _NAMES)
     store, known = job.store(), np.zeros(len(docs), bool)
     for position in positions:

@@ -19,8 +19,9 @@ class PlanSummary(TypedDict):
     chunks: int
     spans: int
     counts: Tally
-    baseline: Tally
-    left_out: list[list[int]]
+    random: Tally
+    #: The spans that --drop-last leaves out.
+    dropped: list[list[int]]
 
 
 def plan_buffers(
@@ -41,9 +42,8 @@ def plan_buffer(job: Job, place: Destination, number: int, name: str, threads: i
     planned = packer.plan_buffer(buffer, docs, packer.random(number), threads, True)
     if packer.tying.keep_together:
         oversize = load_value(place.buffers / TIED)["oversize"]
-        planned.counts.update(
-            tally_sets(planned.plan, docs, packer.tying.set_hashes(buffer), oversize)
-        )
+        sets = packer.tying.set_hashes(buffer)
+        planned.counts.update(tally_sets(planned.plan, docs, sets, oversize))
     return _finish(place.plans, number, planned, [])
 
 
@@ -64,15 +64,10 @@ def _finished(folder: Path, number: int) -> PlanSummary | None:
 
 def _finish(folder: Path, number: int, planned: Planned, left_out: list[list[int]]) -> PlanSummary:
     plan, ends, counts, baseline = planned
-    save_array(folder / f"ends-{number}.npy", ends)
-    save_array(folder / f"plan-{number}.npy", plan)
-    save_array(folder / f"starts-{number}.npy", chunk_starts(plan))
+    for name, array in {"ends": ends, "plan": plan, "starts": chunk_starts(plan)}.items():
+        save_array(folder / f"{name}-{number}.npy", array)
     summary = PlanSummary(
-        chunks=chunk_count(plan),
-        spans=len(plan),
-        counts=counts,
-        baseline=baseline,
-        left_out=left_out,
+        chunks=chunk_count(plan), spans=len(plan), counts=counts, random=baseline, dropped=left_out
     )
     save_value(folder / f"plan-{number}.json", summary)
     return summary

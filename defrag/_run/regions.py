@@ -12,8 +12,8 @@ from typing import NamedTuple, TypedDict, cast
 import numpy as np
 
 from .._plan.counts import Tally
-from .._plan.routing import Router, even_parts
-from .._support.arrays import Array, random_stream, rows_by_value
+from .._plan.routing import even_parts
+from .._support.arrays import random_stream, rows_by_value
 from .._support.sealed import load_array, load_value, save_array, save_value
 from .deciding import Portion
 from .job import Destination, Job
@@ -52,22 +52,16 @@ def route(
         (tied,) = workers.run("tying", tie, [(job, place, positions.tolist(), records, count)])
         regions, counts = tied["regions"], tied["counts"]
     else:
-        regions, counts = _runs_of_blocks(router, positions, costs, docs, count), {}
+        regions, counts, weights = [], {}, costs + docs * (costs.sum() // docs.sum())
+        for _, own in rows_by_value(even_parts(weights, count)):
+            buffers = router.buffer_count(costs[own].sum(), docs[own].sum())
+            regions.append(Region(sorted(positions[own].tolist()), buffers))
     tasks, first, threads = [], 0, workers.threads_each(len(regions))
     for members, buffers in regions:
         tasks.append((job, place, members, first, buffers, threads))
         first += buffers
     names = workers.run("routing", route_region, tasks, unit="region")
     return [name for own in names for name in own], counts
-
-
-def _runs_of_blocks(
-    router: Router, positions: Array, costs: Array, docs: Array, count: int
-) -> list[Region]:
-    weights = costs + docs * (costs.sum() // docs.sum())
-    runs = (own for _, own in rows_by_value(even_parts(weights, count)))
-    sized = ((own, router.buffer_count(costs[own].sum(), docs[own].sum())) for own in runs)
-    return [Region(sorted(positions[own].tolist()), buffers) for own, buffers in sized]
 
 
 def tie(job: Job, place: Destination, positions: list[int], records: int, count: int) -> Tied:

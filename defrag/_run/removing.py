@@ -2,8 +2,6 @@
 
 import copy
 import json
-import os
-import shutil
 from collections import Counter, defaultdict
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypedDict
@@ -58,11 +56,8 @@ def without(folder: StoredFolder, ids: set[str], staged: Path, hidden: bool | No
             gone += _described(before := folder.checked_shard(number), rows)
             shard = _closed_up(before, rows, manifest["pad_id"])
             changed = shard.loads[shard.loads < before.loads]
-            counts.update(
-                chunks_changed=len(changed),
-                chunks_emptied=int((changed == 0).sum()),
-                shards_rewritten=1,
-            )
+            counts.update(chunks_changed=len(changed), chunks_emptied=changed.tolist().count(0))
+            counts.update(shards_rewritten=1)
             files |= write_shard(staged, number, shard)
         tallies.append(tally(shard.plan(), size, len(shard)))
     documents = defaultdict[tuple[Any, ...], dict[int, int]](dict)
@@ -82,7 +77,7 @@ def without(folder: StoredFolder, ids: set[str], staged: Path, hidden: bool | No
     if not (left := total(tallies))["tokens"]:
         return Outcome(None, counts, matched, united(marks))
     for name in manifest["files"].keys() - files.keys():
-        _link(folder.location / name, staged / name)
+        folder.link(name, staged)
     manifest["files"] |= files
     if gone:
         spans = [[span["doc"], span["start"], span["length"]] for span in gone]
@@ -92,12 +87,9 @@ def without(folder: StoredFolder, ids: set[str], staged: Path, hidden: bool | No
 
 
 def _described(shard: Chunks, rows: Array) -> list[dict[str, Any]]:
-    own = shard.table.select(["id", "input", "doc", "start", "length"]).take(
-        arrow.from_numbers(rows)
-    )
-    return list(
-        own.append_column("digest", arrow.from_numbers(shard.digests(None)[rows])).to_pylist()
-    )
+    table = shard.table.select(["id", "input", "doc", "start", "length"])
+    table = table.append_column("digest", arrow.from_numbers(shard.digests(None)))
+    return list(table.take(arrow.from_numbers(rows)).to_pylist())
 
 
 def _closed_up(shard: Chunks, gone: Array, pad_id: int) -> Chunks:
@@ -137,15 +129,6 @@ def _purge_set_aside(folder: StoredFolder, ids: set[str], path: Path) -> list[tu
                 entry = purged(entry)
             new.write(json.dumps(entry).encode() + b"\n")
     return matched
-
-
-def _link(old: Path, new: Path) -> None:
-    """No file of a packed folder is ever changed in place, so two folders can share one."""
-    new.unlink(missing_ok=True)
-    try:
-        os.link(old.resolve(), new)
-    except OSError:  # another file system, or one without links
-        shutil.copyfile(old, new)
 
 
 def _report_again(manifest: Manifest, documents: int, counts: Tally, staged: Path) -> None:

@@ -1,7 +1,6 @@
 """Deal the chunks of packed folders onto piles on disk, then sort each pile into a shard."""
 
 import io
-import shutil
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -25,7 +24,9 @@ from .._serve.context import with_context
 from .._serve.order import Blend
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, rows_by_value
-from .._support.files import atomic, describe_file, naming
+from .._support.files import describe_file, naming
+
+_PLANNED = SPAN_DTYPE.names or ()
 
 
 def reshuffle(
@@ -36,12 +37,10 @@ def reshuffle(
         stale.unlink()
     drawn = _deal(inputs, blend, manifest["chunks_per_shard"], work, hidden)
     files, tallies = {}, []
-    for name in sorted(
-        manifest["files"].keys() & ({TOKENIZER} if len(inputs) > 1 else {TOKENIZER, SET_ASIDE})
-    ):
-        with inputs[0].checked_file(name).open("rb") as old, atomic(work / STAGED / name) as new:
-            shutil.copyfileobj(old, new)
-        files[name] = describe_file(work / STAGED / name)
+    for name in (TOKENIZER,) if len(inputs) > 1 else (TOKENIZER, SET_ASIDE):
+        if name in manifest["files"]:
+            files[name] = describe_file(inputs[0].checked_file(name))
+            inputs[0].link(name, work / STAGED)
     for shard in tqdm(range(shard_count(manifest)), "writing", disable=hidden, leave=False):
         chunks = _sorted_pile(work / f"pile-{shard}", manifest["has_targets"])
         chunks.tokens[~chunks.real] = manifest["pad_id"]
@@ -72,9 +71,7 @@ def _deal(
                 batch = replace(batch, numbers=places[at[among]])
                 plan, table = batch.plan(), batch.table
                 plan["chunk"] = np.repeat(batch.numbers, np.diff(batch.starts))
-                others = {
-                    n: table[n] for n in table.column_names if n not in (SPAN_DTYPE.names or ())
-                }
+                others = {n: table[n] for n in table.column_names if n not in _PLANNED}
                 if len(inputs) > 1:
                     others = {
                         "id": table["id"],

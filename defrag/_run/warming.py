@@ -27,13 +27,9 @@ def compiling_beside(packer: Packer, dtype: str, cores: int) -> Iterator[None]:
     if cores < 2 or packer.strategy is not RELATED or not awaits_caching(anneal._sweeps):
         yield
         return
-    script = (
-        f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _plan; _plan({dtype!r})"
-    )
-    quiet = subprocess.DEVNULL
-    with subprocess.Popen(
-        [sys.executable, "-c", script], stdin=quiet, stdout=quiet, stderr=quiet
-    ) as helper:
+    script = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _plan"
+    command, quiet = [sys.executable, "-c", f"{script}; _plan({dtype!r})"], subprocess.DEVNULL
+    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as helper:
         try:
             yield
         finally:

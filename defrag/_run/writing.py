@@ -27,15 +27,9 @@ class ShardSummary(TypedDict):
     tally: Tally
 
 
-def write_shards(
-    job: Job,
-    place: Destination,
-    plans: list[PlanSummary],
-    has_targets: bool,
-    field_bytes: int,
-    workers: Workers,
-) -> tuple[Layout, list[ShardSummary]]:
-    """The folder's layout, and one summary a shard."""
+def layout_of(
+    job: Job, place: Destination, plans: list[PlanSummary], has_targets: bool, field_bytes: int
+) -> Layout:
     chunks, size = sum(plan["chunks"] for plan in plans), job.settings.chunk_size
     if not chunks:
         which = "validation side" if place.fate == Fate.HELD_OUT else "input"
@@ -52,11 +46,14 @@ def write_shards(
         "has_targets": has_targets,
         "tokenizer": job.tokenizer.identity(),
     }
-    first_chunks = offsets_of([plan["chunks"] for plan in plans])
-    save_array(place.plans / "first-chunks.npy", first_chunks)
+    save_array(place.plans / "first-chunks.npy", offsets_of([plan["chunks"] for plan in plans]))
     save_value(place.shards / LAYOUT, layout)
+    return layout
+
+
+def write_shards(job: Job, place: Destination, layout: Layout, pool: Workers) -> list[ShardSummary]:
     tasks = [(job, place, layout, shard) for shard in range(shard_count(layout))]
-    return layout, workers.run("writing", gather_shard, tasks, unit="shard")
+    return pool.run("writing", gather_shard, tasks, unit="shard")
 
 
 def gather_shard(job: Job, place: Destination, layout: Layout, shard: int) -> ShardSummary:

@@ -244,7 +244,7 @@ class Commands(RuleBasedStateMachine):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="kills a forked process")
 class TestSequences(Commands.TestCase):
     settings = settings(
-        max_examples=int(os.environ.get("SEQUENCES", 25)),
+        max_examples=int(os.environ.get("SEQUENCES", 30)),
         stateful_step_count=12,
         phases=[Phase.generate],
     )
