@@ -20,6 +20,7 @@ from .._support.arrays import Array
 from .._tokenize.block import Block
 from .._tokenize.store import Store
 from .._tokenize.tokenizing import Tokenizing
+from .inheriting import OTHER_INPUTS
 
 _BATCH_TOKENS = 1 << 21
 
@@ -28,7 +29,7 @@ _BATCH_TOKENS = 1 << 21
 class Gathering:
     tokenizing: Tokenizing
     pad_id: int
-    #: The field of --within, and the folders of a blend, of which the last takes all other documents.
+    #: The field of --within, and the folders of a blend.
     within: str | None = None
     sources: Sequence[str] = ()
 
@@ -77,6 +78,6 @@ class Gathering:
             found["within"] = arrow.from_strings(list(map(str, keys)))
         if self.sources:
             known = {folder: number for number, folder in enumerate(self.sources)}
-            numbers = [known.get(folder, len(known) - 1) for folder in block.values(SOURCE, rows)]
+            numbers = [known[folder or OTHER_INPUTS] for folder in block.values(SOURCE, rows)]
             found["source"] = arrow.from_numbers(np.array(numbers, np.int64))
         return pa.table(found)

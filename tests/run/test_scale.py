@@ -1,5 +1,6 @@
 """Many buffers, many workers, and numbers that outgrow 32 bits."""
 
+import os
 import socket
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from support import (
 
 import defrag
 from defrag._documents.buffer import Buffer
+from defrag._read.bundles import SMALL_BYTES
 from defrag._run import regions, workers, writing
 from defrag._support.arrays import shuffled
 
@@ -38,9 +40,23 @@ def many_topics():
 
 @pytest.fixture
 def files(tmp_path, records):
+    """Each is too large to be bundled, and so is a block and a task of its own."""
     for i in range(6):
-        write(tmp_path / f"in/{i}.jsonl", jsonl(records[100 * i : 100 * i + 100]))
+        write(
+            tmp_path / f"in/{i}.jsonl", jsonl(records[100 * i : 100 * i + 100]) + " " * SMALL_BYTES
+        )
     return tmp_path / "in"
+
+
+@pytest.fixture
+def regions_dealt(monkeypatch):
+    """Regions of 250 documents, and the list that each one's first buffer is added to."""
+    seen, route_region = [], regions.route_region
+    monkeypatch.setattr(regions, "_DOCUMENTS_PER_REGION", 250)
+    monkeypatch.setattr(
+        regions, "route_region", lambda *task: seen.append(task[3]) or route_region(*task)
+    )
+    return seen
 
 
 def test_routing_keeps_neighbours_in_one_buffer_and_batches_mixed(pack, many_topics):
@@ -66,24 +82,74 @@ def test_routing_keeps_neighbours_in_one_buffer_and_batches_mixed(pack, many_top
 @pytest.mark.parametrize(
     "mode", [*({"strategy": name} for name in STRATEGIES), {"exact": True}], ids=str
 )
-def test_regions_buffers_and_shards_lose_nothing(pack, files, records, monkeypatch, mode):
-    monkeypatch.setattr(regions, "_DOCUMENTS_PER_REGION", 250)
+def test_regions_buffers_and_shards_lose_nothing(
+    pack, files, records, monkeypatch, regions_dealt, mode
+):
     monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 50)
     one, three = (pack(files, 400, buffer_size=70, workers=n, **mode) for n in (1, 3))
+    assert len(set(regions_dealt)) == 3
     assert_holds(one.path, byte_ids(record["text"] for record in records))
     assert data_files(one.path) == data_files(three.path) and defrag.verify(one, files)
     if packer(400, **mode).cuts:
         assert one.report()["packed"]["padding"] < 400
 
 
+def test_sets_and_sides_hold_across_regions(pack, files, records, regions_dealt):
+    folder = pack(files, 1 << 15, keep_together="topic", validation="20%", buffer_size=120)
+    assert len(set(regions_dealt)) > 1 and folder.report()["sets"]["parted"] == 0
+    training, held = (
+        members(path, "chunk", "group") for path in (folder.path, f"{folder.path}-valid")
+    )
+    assert sorted(doc for docs in training + held for doc in docs) == list(range(len(records)))
+    assert not {records[docs[0]]["topic"] for docs in training} & {
+        records[docs[0]]["topic"] for docs in held
+    }
+
+
+# In every process that starts with this on its path, a block of tokens leaves its maker's id behind.
+WITNESS = """
+import os, sys, time
+def watch(event, arguments):
+    if event == "os.rename" and str(arguments[1]).endswith(".arrow"):
+        open(os.path.join(os.environ["WITNESSES"], str(os.getpid())), "w").close()
+        deadline = time.monotonic() + 60
+        while len(os.listdir(os.environ["WITNESSES"])) < 2 and time.monotonic() < deadline:
+            time.sleep(0.05)
+sys.addaudithook(watch)
+"""
+
+
 @pytest.mark.full
-def test_processes_and_executors_give_the_same_bytes(pack, files, monkeypatch):
-    expected = data_files(pack(files, 2048, buffer_size=200, workers=1).path)
-    with ProcessPoolExecutor(2, get_context("spawn")) as executor:
-        assert data_files(pack(files, 2048, buffer_size=200, executor=executor).path) == expected
+@pytest.mark.parametrize("kind", ["own processes", "executor", "dask"])
+def test_several_processes_tokenize_to_the_same_bytes(pack, files, tmp_path, monkeypatch, kind):
+    how = {
+        "tokenizer": "openai-community/gpt2",
+        "buffer_size": 200,
+        "validation": "10%",
+        "keep_field": "topic",
+    }
+    expected = pack(files, 2048, workers=1, **how).path
+    (witnesses := tmp_path / "witnesses").mkdir()
+    monkeypatch.setenv("WITNESSES", str(witnesses))
+    monkeypatch.setenv(
+        "PYTHONPATH", str(write(tmp_path / "site/sitecustomize.py", WITNESS).parent), os.pathsep
+    )
     monkeypatch.setattr(workers, "_MOST_THREADS", 1)
     monkeypatch.setattr(workers, "_BYTES_WORTH_PROCESSES", 0)
-    assert data_files(pack(files, 2048, buffer_size=200, workers=2).path) == expected
+    with ExitStack() as stack:
+        if kind == "executor":
+            how["executor"] = stack.enter_context(ProcessPoolExecutor(2, get_context("spawn")))
+        elif kind == "dask":
+            from distributed import LocalCluster
+
+            cluster = LocalCluster(
+                n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address="127.0.0.1:0"
+            )
+            how["scheduler"] = stack.enter_context(cluster).scheduler_address
+        found = pack(files, 2048, workers=2, **how).path
+    assert len({int(path.name) for path in witnesses.iterdir()} - {os.getpid()}) == 2
+    assert data_files(found) == data_files(expected)
+    assert data_files(f"{found}-valid") == data_files(f"{expected}-valid")
 
 
 # The first worker to plan a buffer says who it is, and waits to be killed.

@@ -1,0 +1,298 @@
+"""A folder remembers its sides, ties, sources and removals, whatever is made from it."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pyarrow.parquet as pq
+import pytest
+from support import cli, data_files, jsonl, load, write
+
+import defrag
+from defrag import DefragError
+from defrag._folder import shards
+from defrag._read import packed as packed_module
+
+RELEASED = Path(__file__).parents[1] / "fixtures/format-1-lineage"
+
+
+def notes(count, name="n"):
+    return [
+        {
+            "id": f"{name}{i}",
+            "text": f"{name} number {i}",
+            "repo": f"r{i % 20}",
+            "links": [f"{name}{i ^ 1}"],
+        }
+        for i in range(count)
+    ]
+
+
+def ids(folder):
+    return sorted(span["id"] for span in load(folder)[1])
+
+
+def valid(folder):
+    return Path(f"{Path(folder)}-valid")
+
+
+def manifest(folder):
+    return json.loads(Path(folder, "manifest.json").read_text())
+
+
+def parted(folder, records, key):
+    """How many values of the key lie in more than one group."""
+    value_of, homes = {record["id"]: key(record) for record in records}, {}
+    for span in load(folder)[1]:
+        homes.setdefault(value_of[span["id"]], set()).add((span["chunk"], span["group"]))
+    return sum(len(own) > 1 for own in homes.values())
+
+
+@pytest.fixture
+def here(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "a.jsonl", jsonl(notes(100, "a")))
+    write(tmp_path / "b.jsonl", jsonl(notes(40, "b")))
+
+
+def again(inputs, output, **options):
+    paths = [Path(name) for name in inputs.split()]
+    return defrag.pack(
+        paths, output, **{"tokenizer": "bytes", "chunk_size": 128, "overwrite": True} | options
+    )
+
+
+def test_repacks_keep_sides_and_numbers_and_do_not_grow(pack):
+    folder = first = pack(notes(100), validation="30%", keep_together="repo")
+    for seed in range(3):
+        before, folder = folder, pack([folder, valid(folder)] if seed else folder, seed=seed)
+        assert defrag.verify(folder, before.path) and defrag.verify(valid(folder), before.path)
+    assert (ids(folder), ids(valid(folder))) == (ids(first), ids(valid(first)))
+    assert manifest(folder)["split"]["records"] == 100 and len(manifest(folder)["inputs"]) == 2
+
+
+def test_no_other_rule_moves_a_held_out_document_but_none_does(pack):
+    first = pack(notes(200), validation="30%", validation_by="repo")
+    held = set(ids(valid(first)))
+    assert set(ids(valid(pack(first, validation="1%")))) == held
+    assert set(ids(valid(pack(first, keep_together="id")))) == held
+    assert set(ids(valid(pack(first, validation_by="id")))) > held
+    assert set(ids(valid(pack(first, validation="60%")))) > held
+    whole = pack(first, validation="none")
+    assert len(ids(whole)) == 200 and not valid(whole).exists()
+
+
+def test_a_validation_folder_stays_one_and_is_not_blended_with_training_data(pack, tmp_path):
+    first = pack(notes(100), validation="30%")
+    defrag.pack(valid(first), valid(first), chunk_size=64, overwrite=True)
+    assert ids(valid(pack(first))) == ids(valid(first))
+    with pytest.raises(DefragError, match="is held out"):
+        defrag.shuffle([first, valid(first)], tmp_path / "mix")
+
+
+def test_replacing_a_split_folder_neither_leaks_nor_loses_its_other_side(here):
+    again("a.jsonl", "P", validation="30%")
+    held = ids("P-valid")
+    with pytest.raises(DefragError, match="--validation none"):
+        again("a.jsonl", "P")
+    defrag.shuffle("P", "copy")
+    with pytest.raises(DefragError, match="name that as an input too"):
+        again("copy b.jsonl", "P")
+    with pytest.raises(DefragError, match="left over"):
+        defrag.shuffle(again("a.jsonl", "other", validation="10%"), "P", overwrite=True)
+    assert ids("P-valid") == held
+    assert (
+        len(ids(again("a.jsonl", "P", validation="none"))) == 100 and not Path("P-valid").exists()
+    )
+
+
+def test_a_side_does_not_depend_on_eos(pack):
+    texts = [f"text {i}" for i in range(100)]
+    sides = [valid(pack(texts, validation="30%", eos=eos)) for eos in (None, ord("x"))]
+    ours, theirs = ({span["doc"] for span in load(side)[1]} for side in sides)
+    assert ours == theirs
+
+
+def test_ties_outlast_a_strategy_that_cannot_follow_them(pack, caplog):
+    records = notes(100)
+    first = pack(records, keep_together="repo", order_by="text")
+    plain = pack(first, strategy="best-fit")
+    assert "--keep-together repo, which is not followed" in caplog.text
+    assert parted(plain, records, lambda record: record["repo"]) > 0
+    assert parted(pack(plain, 200), records, lambda record: record["repo"]) == 0
+    assert data_files(pack(plain)) == data_files(pack(first))
+    assert pack(first, keep_together="").report()["sets"] is None
+
+
+def test_links_and_within_are_inherited(pack):
+    first = pack(notes(100), 32, link_field="links")
+    assert pack(first, 32).report()["links"] == {"kept": 100, "parted": 0, "dangling": 0}
+    assert all(len(chunk.ids) == 5 for chunk in pack(pack(notes(100), within="repo"), 512))
+
+
+def test_folders_with_other_ties_need_a_choice(pack):
+    folders = [
+        pack(notes(40, name), keep_together=field) for name, field in (("a", "repo"), ("b", "id"))
+    ]
+    with pytest.raises(DefragError, match="--keep-together id, and with repo"):
+        pack(folders)
+    assert pack(folders, keep_together="repo").report()["sets"] == {"whole": 20, "parted": 0}
+
+
+def test_a_repacked_blend_keeps_its_sources(here):
+    again("a.jsonl", "a", keep_together="repo"), again("b.jsonl", "b")
+    write(Path("c.jsonl"), jsonl(notes(10, "c")))
+    defrag.shuffle(["a", "b"], "mix")
+    folder = again(f"{again('mix c.jsonl', 'once').path}", "twice", chunk_size=256)
+    defrag.export(folder, "rows", format="parquet")
+    rows = pq.read_table("rows.parquet").to_pylist()
+    found = {(row["source"], name[0]) for row in rows for name in row["doc_ids"]}
+    assert found == {("a", "a"), ("b", "b"), ("(other inputs)", "c")}
+    assert len(defrag.export(folder, "each", format="bin", per_source=True)["outputs"]) == 3
+    assert folder.report()["sets"] == {"whole": 10, "parted": 10}  # by source
+    assert defrag.verify(folder, "once")
+
+
+def test_a_file_is_added_once(here, caplog):
+    again("a.jsonl b.jsonl", "P")  # which bundles the two
+    assert ids(again("P b.jsonl", "Q")) == ids("P") and "not added more than once" in caplog.text
+    assert defrag.verify("Q", [Path("P"), Path("b.jsonl")])
+    caplog.clear()
+    assert len(ids(again("P b.jsonl", "Q", text_field="repo"))) == 180
+    assert "each copy is packed" in caplog.text
+
+
+def test_a_removal_reaches_both_sides_and_outlasts_earlier_commands(here):
+    again("a.jsonl", "P", validation="30%")
+    defrag.shuffle("P", "copy")
+    gone = [ids("P")[0], ids("P-valid")[0]]
+    assert defrag.remove("P", "P", ids=gone, overwrite=True)["documents"] == 2
+    left = ids("P"), ids("P-valid")
+    with pytest.raises(DefragError, match="documents were removed from it"):
+        defrag.shuffle("copy", "P", overwrite=True)
+    shutil.copy("a.jsonl", "renamed.jsonl")
+    for inputs in ("a.jsonl", "renamed.jsonl"):
+        folder = again(inputs, "P", validation="30%")
+        assert (ids("P"), ids("P-valid")) == left
+        assert len(folder.report()["ledger"]["spans_left_out"]) == 2 and defrag.verify(
+            folder, inputs
+        )
+    write(Path("other.jsonl"), jsonl([{"id": gone[0], "text": "another document of that id"}]))
+    assert gone[0] in ids(again("P other.jsonl", "Q"))
+
+
+def test_removing_from_each_side_in_turn_works(here):
+    again("a.jsonl", "P", validation="30%")
+    gone = [ids("P")[0], ids("P-valid")[0]]
+    defrag.remove("P", "Q", ids=gone), defrag.remove("P-valid", "Q-valid", ids=gone)
+    assert len(ids("Q") + ids("Q-valid")) == 98
+    with pytest.raises(DefragError, match="already holds"):
+        defrag.remove("P-valid", "Q-valid", ids=ids("P-valid")[1])
+
+
+def test_a_removed_record_that_was_set_aside_stays_out(here):
+    write(Path("c.jsonl"), jsonl([*notes(5), {"id": "bad", "text": ["secret"]}]))
+    defrag.remove(again("c.jsonl", "P", on_error="skip"), "P", ids="bad", overwrite=True)
+    again("c.jsonl", "P", on_error="skip")
+    assert "secret" not in Path("P/set-aside.jsonl").read_text()
+
+
+def test_spaces_in_a_file_of_ids_count_only_where_an_id_has_them(pack, tmp_path):
+    folder = pack([{"id": name, "text": "some text"} for name in ("x", "x ", "y", "z")])
+    listed = write(tmp_path / "ids.txt", "x \r\n y\r\n\r\n")
+    for _ in range(2):
+        cli("remove", folder.path, "--ids", listed, "-o", folder.path, "--overwrite")
+        assert ids(folder) == ["x", "z"]
+
+
+def test_a_removal_leaves_no_score_or_count_of_what_is_gone(pack, tmp_path):
+    chain = [
+        {"id": i, "text": text, "links": [i - 1]} for i, text in enumerate(["ab", "cd", "ef", "gh"])
+    ]
+    defrag.remove(pack(chain, link_field="links"), tmp_path / "left", ids=2)
+    scores = {span["id"]: span["score"] > 0 for span in load(tmp_path / "left")[1]}
+    assert scores == {"0": False, "1": True, "3": False}
+    assert defrag.PackedFolder(tmp_path / "left").report()["links"] is None
+
+
+@pytest.mark.parametrize("option", ["keep_field", "order_by"])
+def test_a_value_over_its_limit_makes_a_bad_record(pack, tmp_path, option):
+    records = notes(30)
+    records[7]["repo"] = "x" * (5 << 20)
+    corpus = write(tmp_path / "c.jsonl", jsonl(records))
+    with pytest.raises(DefragError, match="line 8: field 'repo' is over the limit"):
+        pack(corpus, **{option: "repo"})
+    folder = pack(corpus, on_error="skip", validation="30%", **{option: "repo"})
+    assert len(ids(folder) + ids(valid(folder))) == 29
+    assert defrag.verify(folder, corpus) and defrag.verify(valid(folder), corpus)
+
+
+def test_heavy_fields_bound_shards_and_the_piles_of_a_repack(pack, tmp_path, monkeypatch):
+    for module in (shards, packed_module):
+        monkeypatch.setattr(module, "MOST_FIELD_BYTES", 40_000)
+    # The heavy ones lie together, so that even runs of documents would not bound a pile.
+    records = [
+        record | {"meta": "m" * (2000 if i < 200 else 1)} for i, record in enumerate(notes(2000))
+    ]
+    first = pack(records, 64, keep_field="meta", strategy="best-fit")
+    for folder in (first, defrag.shuffle(first, tmp_path / "shuffled")):
+        assert (
+            max(pq.read_table(path)["field:meta"].nbytes for path in folder.path.glob("spans-*"))
+            < 80_000
+        )
+    packed_module.packed_source("first", [first._stored], tmp_path / "pile")
+    assert max(path.stat().st_size for path in tmp_path.glob("pile-*")) < 350_000
+    assert [chunk.fields for chunk in pack(first, 64, strategy="best-fit")] == [
+        c.fields for c in first
+    ]
+
+
+def test_a_tokenizer_with_other_rules_is_refused(pack, wide_tokenizer, tmp_path):
+    first, other = (
+        pack(["w5 w6"], tokenizer=wide_tokenizer),
+        shutil.copytree(wide_tokenizer, tmp_path / "t"),
+    )
+    rules = json.loads((other / "tokenizer.json").read_text()) | {"pre_tokenizer": None}
+    write(other / "tokenizer.json", json.dumps(rules))
+    with pytest.raises(DefragError, match="means another tokenizer"):
+        pack(first, tokenizer=other)
+
+
+@pytest.mark.parametrize(
+    "inputs, options",
+    [
+        ("a.jsonl", {"strategy": "best-fit", "fill": 0.9}),
+        ("a.jsonl", {"strategy": "random", "retriever": "rank-bm25"}),
+        ("a.jsonl", {"strategy": "chain", "effort": 2}),
+        ("a.jsonl", {"embeddings": "e"}),
+        ("a.jsonl", {"token_dtype": "uint32"}),
+        ("a.jsonl", {"newline_marker": "<br>"}),
+        ("P", {"encoding": "latin-1"}),
+        ("P", {"id_field": "repo"}),
+    ],
+    ids=str,
+)
+def test_an_option_that_would_be_ignored_is_refused(here, inputs, options):
+    again("a.jsonl", "P")
+    with pytest.raises(DefragError, match=f"--{[*options][-1].replace('_', '-')} has no effect"):
+        again(inputs, "Q", **options)
+
+
+def test_released_folders_verify_and_keep_their_sides(pack, caplog):
+    sets, repacked = RELEASED / "sets", RELEASED / "repacked"
+    for side in (sets, valid(sets)):
+        assert defrag.verify(side, RELEASED / "notes.jsonl")
+    for side in (repacked, valid(repacked)):
+        assert defrag.verify(side, [sets, valid(sets)])
+    for old in (sets, repacked):
+        new = pack(old)
+        assert (ids(new), ids(valid(new))) == (ids(old), ids(valid(old)))
+    assert "--keep-together repo, which is not followed: that field was not kept" in caplog.text
+
+
+def test_a_released_blend_keeps_its_sets_and_sources(pack):
+    new = pack(RELEASED / "blend", 128)
+    assert ids(new) == ids(RELEASED / "blend") and new.report()["sets"] == {"whole": 6, "parted": 0}
+    assert {(s["source_name"], s["id"][0]) for s in new.trace(chunk=range(len(new)))} == {
+        ("kept", "n"), ("memos", "m"),
+    }  # fmt: skip
