@@ -1,12 +1,15 @@
 """What becomes of each record. All later stages, and the ledger, go by this alone."""
 
+from dataclasses import dataclass
 from enum import IntEnum
 
 import numpy as np
 
+from .._options.settings import Settings
 from .._support.arrays import Array
 from . import removals
 from .buffer import OWN_ID, Buffer, span_digests
+from .fields import ID, TIE, WAS_HELD_OUT, Field
 from .removals import Removals
 from .sides import Sides
 
@@ -17,26 +20,31 @@ class Fate(IntEnum):
     HELD_OUT = 1
     #: It is empty, or was set aside.
     NO_TOKENS = 2
+    #: These are left out, and the ledger gives their names as the reasons.
     REMOVED = 3
 
 
-def fates_of(
-    documents: Buffer,
-    rows: Array,
-    inputs: Array,
-    sides: Sides | None,
-    removed: Removals,
-    eos_id: int,
-) -> Array:
-    """For a block's records, which came from these `inputs`. Those `rows` have the `documents`."""
-    fates = np.full(len(inputs), Fate.NO_TOKENS, np.uint8)
-    fates[rows] = Fate.PLACED
-    if sides:
-        fates[rows[sides.held_out(documents, eos_id)]] = Fate.HELD_OUT
-    for place, name in enumerate(documents.metadata[OWN_ID] if removed else ()):
-        if removals.has_id(removed, name):
-            own = documents.starts[[place]], np.zeros(1, np.int64), documents.lengths[[place]]
-            (digest,) = span_digests(documents.arrays[0], None, *own).tolist()
-            if removals.has(removed, name, inputs[rows[place]], digest):
-                fates[rows[place]] = Fate.REMOVED
-    return fates
+@dataclass(frozen=True)
+class FateRules:
+    settings: Settings
+    sides: Sides | None
+    removed: Removals
+    eos_id: int
+
+    def fields(self) -> list[Field]:
+        """Those that `fates` reads, where the run stores them."""
+        found = [ID, WAS_HELD_OUT, Field(TIE, self.sides.field or "")] if self.sides else []
+        return [*found, ID] if self.removed else found
+
+    def fates(self, documents: Buffer, inputs: Array) -> Array:
+        """For the documents of one block, which came from the `inputs` of these names."""
+        fates = np.full(len(documents), Fate.PLACED, np.uint8)
+        if self.sides:
+            fates[self.sides.held_out(documents, self.eos_id)] = Fate.HELD_OUT
+        for row, name in enumerate(documents.metadata[OWN_ID] if self.removed else ()):
+            if removals.has_id(self.removed, name):
+                own = documents.starts[[row]], np.zeros(1, np.int64), documents.lengths[[row]]
+                (digest,) = span_digests(documents.arrays[0], None, *own).tolist()
+                if removals.has(self.removed, name, inputs[row], digest):
+                    fates[row] = Fate.REMOVED
+        return fates

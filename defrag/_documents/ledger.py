@@ -9,8 +9,6 @@ import numpy as np
 from .._support.arrays import Array
 from .fates import Fate
 
-REMOVED = "removed"
-
 
 class Ledger(TypedDict):
     records: Annotated[int, "Records read."]
@@ -57,13 +55,15 @@ def of_records(
 
 def by_fate(ledger: Ledger, fates: Array, lengths: Array, first_doc: int) -> list[Ledger]:
     """That of the training side, which answers for all that is not placed, and the other side's."""
-    held, (gone,) = lengths[fates == Fate.HELD_OUT], np.nonzero(fates == Fate.REMOVED)
+    held = lengths[fates == Fate.HELD_OUT]
     valid = summed([]) | {"records": len(held), "tokens_in": int(held.sum())}
     rest = ledger.copy()
     rest["records"] -= valid["records"]
     rest["tokens_in"] -= valid["tokens_in"]
-    spans = np.c_[first_doc + gone, np.zeros_like(gone), lengths[gone]].tolist()
-    return [_left_out(rest, REMOVED, spans), valid]
+    for fate in (fate for fate in Fate if fate > Fate.NO_TOKENS):
+        (rows,) = np.nonzero(fates == fate)
+        rest = _left_out(rest, fate.name, np.c_[first_doc + rows, 0 * rows, lengths[rows]].tolist())
+    return [rest, valid]
 
 
 def placed(ledger: Ledger, tokens: int, dropped: list[list[int]]) -> Ledger:
@@ -76,7 +76,7 @@ def placed(ledger: Ledger, tokens: int, dropped: list[list[int]]) -> Ledger:
 
 def after_removal(ledger: Ledger, spans: list[list[int]], is_blend: bool) -> Ledger:
     """A blend numbers its documents by source, and so lists no spans."""
-    found = _left_out(ledger, REMOVED, spans)
+    found = _left_out(ledger, Fate.REMOVED.name, spans)
     found["tokens_placed"] -= sum(length for _, _, length in spans)
     return found | {"spans_left_out": []} if is_blend else found
 
@@ -94,7 +94,7 @@ def blended(sources: Iterable[Ledger], drawn: int, tokens: int) -> Ledger:
 
 
 def _left_out(ledger: Ledger, reason: str, spans: list[list[int]]) -> Ledger:
-    tokens = {reason: sum(length for _, _, length in spans)}
+    tokens = {reason.lower().replace("_", " "): sum(length for _, _, length in spans)}
     return summed([ledger, summed([]) | {"tokens_left_out": tokens, "spans_left_out": spans}])
 
 

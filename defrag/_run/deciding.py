@@ -7,8 +7,8 @@ from typing import NamedTuple
 import numpy as np
 
 from .._documents import ledger, removals
-from .._documents.fates import Fate, fates_of
-from .._documents.fields import ID, TIE, WAS_HELD_OUT, Field, span_bytes
+from .._documents.fates import Fate, FateRules
+from .._documents.fields import ID, span_bytes
 from .._documents.ledger import Ledger
 from .._folder.manifest import SET_ASIDE
 from .._folder.output import STAGED
@@ -41,14 +41,17 @@ def decide(job: Job, workers: Workers) -> list[list[Portion]]:
 
 
 def decide_blocks(job: Job, positions: list[int]) -> list[list[Portion]]:
-    store, sides, removed, found = job.store(), job.heritage.sides, job.recipe["removed"], []
-    by = [ID, WAS_HELD_OUT, Field(TIE, sides.field or "")] if sides else [ID] if removed else []
-    fields = [field for field in by if field in (ID, *job.tokenizing.fields)]
+    rules = FateRules(job.settings, job.heritage.sides, job.recipe["removed"], job.tokenizer.eos_id)
+    fields = [field for field in rules.fields() if field in (ID, *job.tokenizing.fields)]
+    store, found = job.store(), []
     for position in positions:
         block, first_doc = store.block(position), int(store.index["first_doc"][position])
         documents = store.buffer(store.filled([position]), fields)
-        rows, inputs = documents.docs - first_doc, _inputs(job, store, position)
-        fates = fates_of(documents, rows, inputs, sides, removed, job.tokenizer.eos_id)
+        rows, fates = (
+            documents.docs - first_doc,
+            np.full(len(block.table), Fate.NO_TOKENS, np.uint8),
+        )
+        fates[rows] = rules.fates(documents, _inputs(job, store, position)[rows])
         save_array(job.fates_path(position), fates)
         found.append(list(_portions(job, block, fates, first_doc)))
     return found

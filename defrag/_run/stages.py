@@ -49,8 +49,8 @@ def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Ma
     held = _held_out(job, _ledger(portions[Fate.HELD_OUT]), workers) if len(places) > 1 else None
     if in_part := whole["records_set_aside"].get(HELD_IN_PART):
         log.warning("%d documents are held only in part, and are set aside", in_part)
-    if gone := len(whole["spans_left_out"]):
-        log.warning("%d documents were removed earlier, and stay out", gone)
+    if gone := whole["tokens_left_out"].get("removed"):
+        log.warning("documents that were removed earlier stay out, with %d tokens", gone)
 
     manifests = []
     for place in places:
@@ -87,7 +87,9 @@ def _ledger(portions: Sequence[Portion]) -> Ledger:
 def _destinations(job: Job, portions: list[list[Portion]]) -> list[Destination]:
     placed, held = (sum(portion.documents for portion in side) for side in portions)
     if not placed + held:
-        raise DefragError("every document was removed earlier; to pack them, choose another output")
+        raise DefragError(
+            "no document is left; if they were removed earlier, choose another output"
+        )
     if job.heritage.is_validation:
         return [job.destination(Fate.HELD_OUT, is_beside=False)]
     if job.heritage.sides and not (placed and (held or job.heritage.was_split)):

@@ -1,4 +1,4 @@
-"""The recipes of docs/design.md: one new file and one line, in a copy of the source."""
+"""The recipes of docs/design.md, in a copy of the source."""
 
 import re
 import shutil
@@ -9,8 +9,11 @@ from pathlib import Path
 import pytest
 from support import jsonl, write
 
+import defrag
+
 ROOT = Path(__file__).parents[2]
 RECIPE = re.compile(r'```py title="(.+?)"\n(.*?)```', re.DOTALL)
+PATCH = re.compile(r'```diff title="(.+?)"\n(.*?)```', re.DOTALL)
 
 
 @pytest.mark.full
@@ -19,7 +22,11 @@ def test_the_documented_additions_work(tmp_path, records):
         shutil.copytree(ROOT / package, tmp_path / package)
     for path, source in RECIPE.findall((ROOT / "docs/design.md").read_text()):
         write(tmp_path / path, source)
-    options = tmp_path / "defrag/_core/options.py"
+    for path, patch in PATCH.findall((ROOT / "docs/design.md").read_text()):
+        for before, added in re.findall(r"^ (.*\n)\+(.*\n)", patch, re.MULTILINE):
+            assert (source := (tmp_path / path).read_text()).count(before) == 1
+            write(tmp_path / path, source.replace(before, before + added))
+    options = tmp_path / "defrag/_options/options.py"
     for table, name in (
         ("Strategy", "in-order"),
         ("InputFormat", "poems"),
@@ -35,6 +42,11 @@ def test_the_documented_additions_work(tmp_path, records):
         "pack a.poems -o a --tokenizer bytes --chunk-size 8 --strategy in-order",
         "export a --format ids -o a-ids",
         "pack a.jsonl -o b --tokenizer bytes --chunk-size 2048 --retriever exact",
+        "pack a.jsonl -o c --tokenizer bytes --chunk-size 2048 --min-tokens 300",
+        "verify c a.jsonl",
     ):
         subprocess.run([sys.executable, "-m", "defrag", *line.split()], cwd=tmp_path, check=True)
     assert (tmp_path / "a-ids.txt").read_text() == "111 110 101 256 116 119 111 256\n"
+    short = [size for record in records[:20] if (size := len(record["text"]) + 1) < 300]
+    ledger = defrag.PackedFolder(tmp_path / "c").report()["ledger"]
+    assert ledger["tokens_left_out"] == {"too short": sum(short)}
