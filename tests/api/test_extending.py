@@ -24,7 +24,8 @@ def test_the_documented_additions_work(tmp_path, records):
         write(tmp_path / path, source)
     for path, patch in PATCH.findall((ROOT / "docs/design.md").read_text()):
         for before, added in re.findall(r"^ (.*\n)\+(.*\n)", patch, re.MULTILINE):
-            assert (source := (tmp_path / path).read_text()).count(before) == 1
+            source = (tmp_path / path).read_text()
+            assert source.count(before) == 1
             write(tmp_path / path, source.replace(before, before + added))
     options = tmp_path / "defrag/_options/options.py"
     for table, name in (
