@@ -193,7 +193,8 @@ def _from_hub(name: str, file: str) -> str | None:
         path = path or retried(lambda: hf_hub_download(name, file), name, is_passing)
     except Exception as error:  # the hub's errors share no base class across its versions
         status, is_optional = status_of(error), file != "tokenizer.json"
-        if is_optional and status == 404:
+        if is_optional and status == 404 and isinstance(error, errors.EntryNotFoundError):
+            _note_absent(name, file)
             return None
         if is_optional and constants.HF_HUB_OFFLINE:
             log.warning("offline, and %s of %s is not cached: taking it for absent", file, name)
@@ -207,6 +208,23 @@ def _from_hub(name: str, file: str) -> str | None:
         ) from error
     # For a file that it knows to be absent, the cache gives a marker.
     return Path(path).read_text("utf-8") if isinstance(path, str) else None
+
+
+def _note_absent(name: str, file: str) -> None:
+    """In the hub's cache. Its client does so only if the 404 names a commit, which a mirror's may not.
+
+    Without the note, every run would ask for the file again, and fail where there is no network.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    if isinstance(cached := try_to_load_from_cache(name, "tokenizer.json"), str):
+        snapshot = Path(cached).parent
+        note = snapshot.parent.with_name(".no_exist") / snapshot.name / file
+        try:
+            note.parent.mkdir(parents=True, exist_ok=True)
+            note.touch()
+        except OSError as error:  # a read-only cache only means asking again
+            log.info("cannot note that %s has no %s (%s)", name, file, error)
 
 
 def _describe_object(source: Any) -> tuple[str, Reader]:

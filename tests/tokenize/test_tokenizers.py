@@ -1,4 +1,11 @@
+import hashlib
+import http.server
 import json
+import os
+import subprocess
+import sys
+import threading
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -136,3 +143,48 @@ def test_a_rule_for_digits_keeps_its_ids_on_the_fast_path():
     fast = backends.fast_backend(definition, reference, [])
     assert backends.agree(fast, reference, texts)
     assert backends.agree(fast, reference, ["one", "a byte without a token: \x04!", "2"])
+
+
+def test_a_file_that_a_mirror_lacks_is_asked_for_once(tmp_path):
+    """Its 404 names no commit, so the hub's client itself notes nothing."""
+    files = {"config.json": b'{"eos_token_id": 7}'}
+    files["tokenizer.json"] = Path(hf_hub_download(GPT2, "tokenizer.json")).read_bytes()
+    asked = []
+
+    class Mirror(http.server.BaseHTTPRequestHandler):
+        def do_GET(self):
+            asked.append(name := self.path.rpartition("/")[2])
+            body = files.get(name, b"")
+            self.send_response(200 if body else 404)
+            self.send_header("Content-Length", len(body))
+            if body:
+                self.send_header("ETag", hashlib.sha1(body).hexdigest())
+                self.send_header("X-Repo-Commit", "0" * 40)
+            else:
+                self.send_header("X-Error-Code", "EntryNotFound")
+            self.end_headers()
+            if self.command == "GET":
+                self.wfile.write(body)
+
+        do_HEAD = do_GET
+
+    script = (
+        "import defrag; print(defrag.pack(['hi'], 'out', tokenizer='some/model', chunk_size=2, "
+        "strategy='pad', overwrite=True)[0].tokens.tolist())"
+    )
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), Mirror) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        environment = os.environ | {
+            "HF_ENDPOINT": f"http://127.0.0.1:{server.server_port}",
+            "HF_HUB_CACHE": str(tmp_path / "hub"),
+            "NO_PROXY": "127.0.0.1",
+        }
+        runs = []
+        for _ in range(2):
+            asked.clear()
+            said = subprocess.check_output(
+                [sys.executable, "-c", script], cwd=tmp_path, env=environment, text=True
+            )
+            runs.append((said, "tokenizer_config.json" in asked))
+        server.shutdown()
+    assert runs == [("[5303, 7]\n", True), ("[5303, 7]\n", False)] and not asked
