@@ -11,7 +11,7 @@ import pyarrow as pa
 
 from .._folder.manifest import InputEntry
 from .._support.arrays import rows_by_value
-from .rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows
+from .rows import BLOCK_BYTES, LazyRows, Rows, gathered
 from .source import FileSource, Source
 from .streams import File
 
@@ -58,17 +58,9 @@ class Bundle(Source):
 
     def blocks(self) -> Iterator[LazyRows]:
         """Read in turn, since a small file may decode to any size."""
-        held: list[Rows] = []
-        size = records = 0
-        for rows in self._parts():
-            is_full = size >= BLOCK_BYTES or records >= BLOCK_RECORDS
-            if held and (is_full or _kind(rows) != _kind(held[0])):
-                yield partial(_joined, held)
-                held, size, records = [], 0, 0
-            held.append(rows)
-            size, records = size + rows.size, records + len(rows.lines)
-        if held:
-            yield partial(_joined, held)
+        for _, alike in itertools.groupby(self._parts(), _kind):
+            for parts, _ in gathered((rows, rows.size, len(rows.lines)) for rows in alike):
+                yield partial(_joined, parts)
 
     def _parts(self) -> Iterator[Rows]:
         for number, member in enumerate(self.members):
@@ -84,12 +76,10 @@ def _kind(rows: Rows) -> tuple[object, ...]:
 
 
 def _joined(parts: list[Rows]) -> Rows:
-    records = [part.records for part in parts]
+    own = [part.records for part in parts]
     return replace(
         parts[0],
-        records=list(itertools.chain(*records))
-        if isinstance(records[0], list)
-        else pa.concat_tables(records),
+        records=list(itertools.chain(*own)) if isinstance(own[0], list) else pa.concat_tables(own),
         files=[str(part.files) for part in parts for _ in part.lines],
         lines=[line for part in parts for line in part.lines],
         origins=[origin for part in parts for origin in part.origins or ()],

@@ -71,18 +71,18 @@ def field_values(rows: Rows, path: str) -> list[Any]:
 
 def nested_values(rows: Rows, path: str) -> list[Any]:
     """As `field_values`, without the nulls by which a table gives every object every key."""
-    found = arrow_column(rows, path)
-    return (
-        field_values(rows, path) if found is None else _to_python(found, rows, without_nulls=True)
-    )
+    if (found := arrow_column(rows, path)) is None:
+        return field_values(rows, path)
+    return _to_python(found, rows, without_nulls=True)
 
 
 def present(rows: Rows, names: Sequence[str]) -> list[str]:
     """Those of these fields that some record has."""
-    if not isinstance(records := rows.records, list):
-        return present_in(dict.fromkeys(records.column_names), names)
-    keys = set[str]().union(*(record for record in records if isinstance(record, dict)))
-    return present_in(dict.fromkeys(keys), names)
+    if isinstance(records := rows.records, list):
+        keys = set[str]().union(*(record for record in records if isinstance(record, dict)))
+    else:
+        keys = records.column_names
+    return list(picked(dict.fromkeys(keys), names))
 
 
 def document_ids(rows: Rows, id_field: str | None) -> list[str | None]:
@@ -127,13 +127,13 @@ def record_at(rows: Rows, row: int, names: Sequence[str] | None = None) -> Any:
 
 def is_among(path: str, names: Iterable[object]) -> bool:
     """Whether it names one of these fields, or something within one."""
-    return any(
-        str(name).lower() in (path.lower(), path.lower().partition(".")[0]) for name in names
-    )
+    own_and_outer = path.lower(), path.lower().partition(".")[0]
+    return any(str(name).lower() in own_and_outer for name in names)
 
 
-def present_in(record: Any, names: Sequence[str]) -> list[str]:
-    return [name for name in names if lookup(record, name) is not MISSING]
+def picked(record: Any, names: Sequence[str]) -> dict[str, Any]:
+    """Those of these fields that a record has, under these names however it spells them."""
+    return {name: value for name in names if (value := lookup(record, name)) is not MISSING}
 
 
 def _to_python(values: Any, rows: Rows, without_nulls: bool = False) -> list[Any]:

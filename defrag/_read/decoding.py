@@ -37,9 +37,8 @@ def decoded(raw: Any, encoding: str | None) -> Any:
     elif head.startswith(b"BZh") and head[4:9] in (b"1AY&S", b"\x17rE8P"):
         stream = io.BufferedReader(_Pieces(_streams(raw, bz2.BZ2Decompressor)))
     elif head.startswith(b"\xfd7zXZ\x00"):
-        stream = io.BufferedReader(
-            _Pieces(_streams(raw, lambda: lzma.LZMADecompressor(lzma.FORMAT_XZ)))
-        )
+        start = partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)
+        stream = io.BufferedReader(_Pieces(_streams(raw, start)))
     head = head if stream is raw else stream.peek(4)
     marked = (name for mark, name in _WIDE_ENCODINGS if head.startswith(mark))
     encoding = codecs.lookup(next(marked, encoding) or "utf-8").name

@@ -33,9 +33,8 @@ def without_held(sources: Sequence[Source], reading: str) -> list[Source]:
     found = []
     for source in sources:
         if held and any((os.path.normpath(source.name), mark) in held for mark in _marks(source)):
-            log.warning(
-                "%s is in the packed folder already, and is not added more than once", source.name
-            )
+            problem = "is in the packed folder already, and is not added more than once"
+            log.warning("%s %s", source.name, problem)
         else:
             found.append(source)
     return found
@@ -43,11 +42,9 @@ def without_held(sources: Sequence[Source], reading: str) -> list[Source]:
 
 def warn_of_doubles(sources: Sequence[Source]) -> None:
     paths = Counter(file.path for source in sources for file in source.files)
-    if repeats := [path for path, count in paths.items() if count > 1]:
+    if repeats := [File.public_name(path) for path, count in paths.items() if count > 1]:
         more = f" and {len(repeats) - 1} more are" if len(repeats) > 1 else " is"
-        log.warning(
-            "%s%s named more than once, and packed each time", File.public_name(repeats[0]), more
-        )
+        log.warning("%s%s named more than once, and packed each time", repeats[0], more)
     if packed := [used for s in sources if isinstance(s, PackedSource) for used in s.used]:
         raw = {mark for s in sources if not isinstance(s, PackedSource) for mark in _marks(s)}
         if any(ours & theirs for ours, theirs in itertools.combinations([*packed, raw], 2)):
@@ -57,8 +54,5 @@ def warn_of_doubles(sources: Sequence[Source]) -> None:
 
 def _marks(source: Source) -> list[str]:
     """A manifest has one or the other, by whether the file was bundled."""
-    return (
-        [source.fingerprint(), source.stamp()]
-        if isinstance(source, FileSource)
-        else [source.fingerprint()]
-    )
+    stamps = [source.stamp()] if isinstance(source, FileSource) else []
+    return [source.fingerprint(), *stamps]

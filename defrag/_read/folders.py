@@ -78,17 +78,14 @@ def walk(folder: str, choice: Choice, output: Path | None) -> list[str]:
             folders.clear()
             continue
         visited.add(os.path.realpath(root))
-        folders[:] = sorted(
-            name for name in folders if choice.takes_folder(os.path.join(root, name))
-        )
+        folders[:] = [f for f in sorted(folders) if choice.takes_folder(os.path.join(root, f))]
         paths += filter(choice.takes_file, (os.path.join(root, name) for name in names))
     return sorted(paths, key=path_order)
 
 
 def _written(output: Path | None) -> list[str]:
-    return (
-        [os.path.realpath(path) for path in (output, validation_folder(output))] if output else []
-    )
+    folders = (output, validation_folder(output)) if output else ()
+    return [os.path.realpath(folder) for folder in folders]
 
 
 def matched_files(
@@ -105,9 +102,8 @@ def matched_files(
         if not os.path.isdir(match):
             paths.update(filter(choice.takes_file, [match]))
         elif choice.takes_folder(match):
-            paths.update(
-                walk(match, _glob_choice(pattern, options, os.path.join(match, "")), output)
-            )
+            within = _glob_choice(pattern, options, os.path.join(match, ""))
+            paths.update(walk(match, within, output))
     return sorted(paths, key=path_order)
 
 
@@ -116,36 +112,29 @@ def excluded_inputs(names: list[str], options: ReadOptions) -> list[str]:
     paths = [File.public_name(name).rstrip("/") for name in names]
     base = re.sub(r"[^/\\]*$", "", os.path.commonprefix(paths))
     choice = Choice(options | {"include": ()}, base, hidden_too=True)
-    # Of a folder or a glob only the last part counts, since the pattern is meant for what lies in it.
-    is_file = (
-        os.path.isfile(name) or ("://" in name and not glob_base(path))
-        for name, path in zip(names, paths, strict=True)
-    )
-    own = (
-        path if file else base + os.path.basename(path)
-        for path, file in zip(paths, is_file, strict=True)
-    )
-    return [
-        n
-        for n, path in zip(names, own, strict=True)
-        if "*" not in path and not choice.takes_file(path)
-    ]
+    excluded = []
+    for name, path in zip(names, paths, strict=True):
+        is_file = os.path.isfile(name) or ("://" in name and not glob_base(path))
+        # Of a folder or a glob only the last part counts, since the pattern is meant for what lies in it.
+        matched = path if is_file else base + os.path.basename(path)
+        if "*" not in matched and not choice.takes_file(matched):
+            excluded.append(name)
+    return excluded
 
 
 def remote_files(url: str, options: ReadOptions) -> tuple[list[File], str]:
     """The files that an fsspec URL names and, if it is a folder, what their names start with."""
     system, path = file_system(url)
-    root = path.rstrip("/") + "/" * bool(path)
+    root = path.rstrip("/") + "/" if path else ""
     if is_folder := system.isdir(path) or not path:
         found, choice = system.find(path, detail=True), Choice(options, root)
     elif system.isfile(path):
         found, choice = {path: system.info(path)}, Choice(options, root)
     else:
         found, choice = system.glob(path, detail=True), _glob_choice(path, options)
-        for folder in [
-            name for name, info in found.items() if info["type"] == "directory" and "**" not in path
-        ]:
-            found |= system.find(folder, detail=True)
+        for name, info in list(found.items()):
+            if info["type"] == "directory" and "**" not in path:
+                found |= system.find(name, detail=True)
     # The URL may hold a host, credentials or an archive's own URL, which the file system's names lack.
     inner, chained, outer = url.partition("::")
     start = inner.rstrip("/").removesuffix(path.rstrip("/")) if path else inner
@@ -156,6 +145,5 @@ def remote_files(url: str, options: ReadOptions) -> tuple[list[File], str]:
 
     names = [name for name, info in found.items() if info["type"] == "file"]
     names = sorted(names if names == [path] else filter(choice.takes_file, names), key=path_order)
-    return [File.remote(as_url(name), found[name]) for name in names], File.public_name(
-        as_url(root)
-    ) * is_folder
+    files = [File.remote(as_url(name), found[name]) for name in names]
+    return files, File.public_name(as_url(root)) if is_folder else ""

@@ -48,25 +48,21 @@ def find_sources(
 
     If it `repacks`, a packed folder brings its validation folder, and stands for the files that it holds.
     """
-    names, limit = as_paths(inputs), reading.options["limit"]
-    if names is None:
-        sources = [spool.from_python(inputs, scratch / "input", limit)]
-    else:
-        names, sources = _not_excluded(names, reading.options), []
-        given, folders = set(map(os.path.normpath, names)), packed_inputs(list(map(Path, names)))
-        groups = iter(paired(folders) if repacks else ([folder] for folder in folders))
-        for number, name in enumerate(names):
-            if is_packed(name):
-                sources += (
-                    [packed_source(name, own, scratch / str(number))]
-                    if (own := next(groups))
-                    else []
-                )
-            elif _first_of_pair(os.path.normpath(name)) not in given:
-                sources += _sources_of(name, reading, scratch / str(number), output)
-        sources = without_held(sources, reading.digest) if repacks else sources
-        warn_of_doubles(sources)
-    return sources if limit is None else list(_limited(sources, limit))
+    limit = reading.options["limit"]
+    if (names := as_paths(inputs)) is None:
+        return _limited([spool.from_python(inputs, scratch / "input", limit)], limit)
+    names, sources = _not_excluded(names, reading.options), list[Source]()
+    given, folders = set(map(os.path.normpath, names)), packed_inputs(list(map(Path, names)))
+    groups = iter(paired(folders) if repacks else ([folder] for folder in folders))
+    for number, name in enumerate(names):
+        if is_packed(name):
+            if sides := next(groups):  # none, if it came with its other side
+                sources.append(packed_source(name, sides, scratch / str(number)))
+        elif _first_of_pair(os.path.normpath(name)) not in given:
+            sources += _sources_of(name, reading, scratch / str(number), output)
+    sources = without_held(sources, reading.digest) if repacks else sources
+    warn_of_doubles(sources)
+    return _limited(sources, limit)
 
 
 def refuse_unused(settings: Settings, inputs: Inputs, sources: Sequence[Source]) -> None:
@@ -76,9 +72,8 @@ def refuse_unused(settings: Settings, inputs: Inputs, sources: Sequence[Source])
     elif all(map(is_packed, names)):
         settings.refuse(Need.RECORDS | Need.ANY_FILES, "on a packed folder's documents")
     elif meets := [source.meets for source in sources if source.files]:
-        settings.refuse(
-            Need.ANY_FILES & ~functools.reduce(operator.or_, meets), "on files of these formats"
-        )
+        met = functools.reduce(operator.or_, meets)
+        settings.refuse(Need.ANY_FILES & ~met, "on files of these formats")
 
 
 def _not_excluded(names: list[str], options: ReadOptions) -> list[str]:
@@ -165,8 +160,9 @@ def _sources_of(
     for place in (name.removesuffix(MANIFEST) for name in names if name.endswith(MANIFEST)):
         if f"{place}chunks-00000.npy" in names:
             raise DefragError(f"{place} is a packed folder: name it by itself, as a local path")
-    files = _content(name, files, options) if prefix else files
-    return _file_sources(name, files, reading, prefix)
+    if not files:
+        raise DefragError(f"{name}: no files to read")
+    return _file_sources(name, _content(name, files, options) if prefix else files, reading, prefix)
 
 
 def _content(name: str, files: list[File], options: ReadOptions) -> list[File]:
@@ -214,14 +210,15 @@ class Head(Source):
             yield read
 
 
-def _limited(sources: Sequence[Source], left: int) -> Iterator[Source]:
-    for source in sources:
+def _limited(sources: list[Source], left: int | None) -> list[Source]:
+    if left is None:
+        return sources
+    for position, source in enumerate(sources):
         for number, read in enumerate(source.blocks()):
             if (count := len(read().lines)) >= left:
-                yield Head(source, number, left)
-                return
+                return [*sources[:position], Head(source, number, left)]
             left -= count
-        yield source
+    return sources
 
 
 def _format_by_name(name: str) -> str:
@@ -237,20 +234,16 @@ def _format_of(file: File, options: ReadOptions) -> str:
     return options["format"] or ("lines" if lines else by_name)
 
 
-def _file_sources(
-    name: str, files: Sequence[File], reading: Reading, prefix: str = ""
-) -> Iterator[Source]:
-    if not files:
-        raise DefragError(f"{name}: no files to read")
+def _file_sources(name: str, files: list[File], reading: Reading, prefix: str) -> Iterator[Source]:
     paths = {file.path for file in files}
     if encoding := reading.options["encoding"]:
         files = [replace(file, encoding=encoding) for file in files]
     for chosen, alike in itertools.groupby(files, lambda file: _format_of(file, reading.options)):
         form, run = INPUT_FORMATS[chosen], list(alike)
         if form.local_only and run[0].is_remote:
-            raise DefragError(f"{run[0].name}: files of token ids must be local")
+            raise run[0].fault("files of token ids must be local")
         if form.together:
-            yield form.together(FileRun(name, run, prefix), reading)
+            yield form.together(name, run, prefix, chosen=bool(reading.options["format"]))
         elif form.each:  # the two files of a pair are one source
             yield from (form.each(f, reading) for f in run if _first_of_pair(f.path) not in paths)
 

@@ -4,6 +4,7 @@ The spans are first sorted by document into files of bounded size. A block is a 
 """
 
 import itertools
+import math
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
@@ -54,9 +55,8 @@ class PackedSource(Source):
 
     @property
     def size(self) -> int:
-        return (
-            sum(f.manifest["ledger"]["tokens_placed"] for f in self.folders) * self._dtype.itemsize
-        )
+        tokens = sum(folder.manifest["ledger"]["tokens_placed"] for folder in self.folders)
+        return tokens * self._dtype.itemsize
 
     @property
     def max_readers(self) -> int:
@@ -91,9 +91,8 @@ class PackedSource(Source):
         lines[row], in_part[row] = arrow.to_numbers(table["line"]), np.diff(offsets)[row] != whole
         own = table.take(arrow.from_numbers(first_span, first_span >= 0))
         columns = {IN_PART: arrow.from_numbers(in_part), OWN_ID: own["id"], "id": own["id"]}
-        columns |= {
-            name: arrow.from_lists(flat, offsets) for name, flat in self._gathered(table).items()
-        }
+        for name, flat in self._gathered(table).items():
+            columns[name] = arrow.from_lists(flat, offsets)
         for name in own.column_names:
             if ":" in name:
                 text = pa.ExtensionArray.from_storage(pa.json_(arrow.TEXT), arrow.whole(own[name]))
@@ -121,9 +120,8 @@ class PackedSource(Source):
                 copy_spans(tokens.ravel(), origins, found[TOKENS], places[at], lengths[at])
                 if bits is not None:
                     bit = ranges(rows[at] * bits.shape[1] * 8 + offsets[at], lengths[at])
-                    found[TARGETS][ranges(places[at], lengths[at])] = (
-                        bits.ravel()[bit >> 3] >> (~bit & 7) & 1
-                    )
+                    targets = bits.ravel()[bit >> 3] >> (~bit & 7) & 1  # the highest bit is first
+                    found[TARGETS][ranges(places[at], lengths[at])] = targets
         return found
 
 
@@ -138,16 +136,14 @@ def packed_source(name: str, folders: list[StoredFolder], scratch: Path) -> Pack
             used[own].update(fingerprints[np.unique(arrow.to_numbers(table["origin"])[rows])])
         docs = arrow.to_numbers(table["doc"])
         for number, rows in rows_by_value(np.searchsorted(edges, docs, "right") - 1):
+            batches = table.take(arrow.from_numbers(rows)).to_batches()
             with piles[number].open("ab") as file:
-                file.writelines(
-                    b.serialize() for b in table.take(arrow.from_numbers(rows)).to_batches()
-                )
+                file.writelines(batch.serialize() for batch in batches)
     slices, repeated = list[_Slice](), 0
-    for pile, own_docs in zip(
-        piles, itertools.starmap(range, itertools.pairwise(edges)), strict=True
-    ):
+    for pile, (first, stop) in zip(piles, itertools.pairwise(edges), strict=True):
         table, twice = _sort(pile, table.schema)
-        slices, repeated = slices + _sliced(pile, table, own_docs, folders[0]), repeated + twice
+        slices += _sliced(pile, table, range(first, stop), folders[0])
+        repeated += twice
     source = PackedSource(name, folders, slices, repeated, used)
     for note in source.notes():
         log.warning("%s", note)
@@ -186,23 +182,20 @@ def _as_json(found: Iterable[object]) -> Any:
 
 def _field_bytes(table: Any, folder: StoredFolder) -> Array:
     """Streams count their place in blocks, so those of a folder from before `ties` must not move."""
-    return span_bytes(table) * any("ties" in run for run in folder.runs)
+    has_ties = any("ties" in run for run in folder.runs)
+    return span_bytes(table) if has_ties else np.zeros(len(table), np.int64)
 
 
 def _pile_edges(folders: list[StoredFolder]) -> list[int]:
     """The first document of each pile, and the number of all."""
     records = sum(map(record_count, folders[0].runs))
-    spans = sum(
-        f.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] * len(f) for f in folders
-    )
-    edges = [
-        *range(0, records, -(-records // int(max(spans, records) // _SPANS_PER_PILE + 1))),
-        records,
-    ]
+    per_chunk = (f.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] for f in folders)
+    spans = sum(mean * len(folder) for mean, folder in zip(per_chunk, folders, strict=True))
+    piles = max(spans, records) // _SPANS_PER_PILE + 1
+    edges = [*range(0, records, math.ceil(records / piles)), records]
     # Chunks are shuffled, so one shard shows which documents have heavy fields.
-    for folder, table in zip(
-        folders, _span_tables(folders, 1) if folders[0].fields else (), strict=False
-    ):
+    first_shards = _span_tables(folders, 1) if folders[0].fields else ()
+    for folder, table in zip(folders, first_shards, strict=False):
         order = np.argsort(docs := arrow.to_numbers(table["doc"]))
         weights = np.cumsum(_field_bytes(table, folder)[order]) * shard_count(folder.layout)
         edges += docs[order][changes(weights // (2 * MOST_FIELD_BYTES))][1:].tolist()
@@ -215,9 +208,8 @@ def _sort(pile: Path, schema: Any) -> tuple[Any, int]:
     table = pa.Table.from_batches([pa.ipc.read_record_batch(m, schema) for m in messages], schema)
     doc, start, side = (arrow.to_numbers(table[name]) for name in ("doc", "start", "folder"))
     order = np.lexsort((start, doc))
-    order = order[
-        (side[order] == 1) | ~np.isin(doc[order], doc[side == 1])
-    ]  # held out, if on both sides
+    # A document that is on both sides counts as held out.
+    order = order[(side[order] == 1) | ~np.isin(doc[order], doc[side == 1])]
     is_new = changes(doc[order], start[order])
     table = table.take(arrow.from_numbers(order[is_new])).combine_chunks()
     with pile.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
@@ -232,7 +224,5 @@ def _sliced(pile: Path, table: Any, docs: range, folder: StoredFolder) -> list[_
     sizes = np.bincount(doc - docs.start, sizes, len(docs))
     shares = np.cumsum(sizes / BLOCK_BYTES + 1 / BLOCK_RECORDS).astype(np.int64)
     edges = [*(docs.start + np.flatnonzero(changes(shares))).tolist(), docs.stop]
-    return [
-        _Slice(pile, range(*np.searchsorted(doc, own).tolist()), range(*own))
-        for own in itertools.pairwise(edges)
-    ]
+    bounds = itertools.pairwise(edges)
+    return [_Slice(pile, range(*np.searchsorted(doc, own).tolist()), range(*own)) for own in bounds]

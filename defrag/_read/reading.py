@@ -47,6 +47,8 @@ class FileRun(Source):
     files: Sequence[File]
     #: The folder's name, with which the files' names start.
     prefix: str
+    #: Whether the user named their format.
+    chosen: bool
 
     def path_of(self, file: File) -> str:
         """Below the folder that was named, or that precedes a glob's first wildcard."""
@@ -65,6 +67,6 @@ class InputFormat:
     #: One of these three: a source for each file, one for a run of files, or one for a name that is
     #: no file's, with a path for its copy.
     each: Callable[[File, Reading], Source] | None = None
-    together: Callable[[FileRun, Reading], Source] | None = None
+    together: type[FileRun] | None = None
     fetch: Callable[[str, Reading, Path], Source] | None = None
     local_only: bool = False

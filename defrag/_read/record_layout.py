@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._support.errors import DefragError
-from .columns import arrow_column, column, lookup, present, present_in, record_at
+from .columns import arrow_column, column, picked, present, record_at
 from .rows import Rows
 
 TOKEN_FIELDS = ("input_ids", "tokens", "token")
@@ -16,6 +16,9 @@ TEXT_FIELDS = ("text", "contents", "content", "body", "document", "raw_content",
 _PAIR, _ALPACA = ("prompt", "completion"), ("instruction", "output")
 _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
 _PREFERENCE, _VERDICTS = ("chosen", "rejected", "rejected_response"), ("label", "kto_tag")
+
+# The fields of a record that its layout depends on, under the names above.
+Record = dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -34,17 +37,16 @@ class RecordLayout:
 def layouts_of(rows: Rows, named: str | None) -> dict[RecordLayout, list[int]]:
     """The rows of each layout. Records whose fields have the same types share one."""
     usual = (*TOKEN_FIELDS, *CHAT_FIELDS, *_PAIR, *TEXT_FIELDS)
-    names = [
-        *([named] if named else present(rows, usual)),
-        *present(rows, (*TARGET_FIELDS, *_ALPACA, *_MEDIA, *_PREFERENCE, *_VERDICTS)),
-    ]
+    others = (*TARGET_FIELDS, *_ALPACA, *_MEDIA, *_PREFERENCE, *_VERDICTS)
+    names = [named, *present(rows, others)] if named else present(rows, (*usual, *others))
     shapes = zip([None] * len(rows.lines), *(_shapes(rows, name) for name in names), strict=True)
     alike: dict[Hashable, list[int]] = {}
     for row, shape in enumerate(shapes):
         alike.setdefault(shape, []).append(row)
     found: dict[RecordLayout, list[int]] = {}
     for own in alike.values():
-        layout = _layout(record := record_at(rows, own[0], names), named)
+        record = picked(record_at(rows, own[0], names), names)
+        layout = _named_layout(record, named) if named else _usual_layout(record)
         layout = _refusal(record, named, layout) or layout
         if layout.kind == "unclear":
             problem = "both {!r} and {!r} could be the text".format(*layout.fields)
@@ -60,91 +62,76 @@ def _shapes(rows: Rows, name: str) -> list[Any]:
         return [length and 1 for length in values.value_lengths().to_pylist()]
     if values is not None and name in TEXT_FIELDS and not hasattr(values, "storage"):
         return list(values.is_null().to_pylist()) if values.null_count else [False] * len(values)
-    return [
-        (list, *map(type, v[:1])) if type(v) is list else (type(v), not v)
-        for v in column(rows, name)
-    ]
+    found = column(rows, name)
+    return [(list, *map(type, v[:1])) if type(v) is list else (type(v), not v) for v in found]
 
 
-def _layout(record: Any, named: str | None) -> RecordLayout:
-    def filled(names: Sequence[str]) -> list[str]:
-        return [
-            name for name in present_in(record, names) if lookup(record, name) not in (None, [])
-        ]
+def _named_layout(record: Record, name: str) -> RecordLayout:
+    value = record.get(name)
+    if (name == "instruction" and _is_alpaca(record)) or _is_list_of(value, dict):
+        return RecordLayout("conversation", (name,))
+    if value in (None, []):
+        return RecordLayout("empty" if name in record else "text", (name,))
+    return _token_layout(record, name) if isinstance(value, list) else RecordLayout("text", (name,))
 
-    is_alpaca = len(filled(_ALPACA)) == 2
-    if is_alpaca and named == "instruction":
-        return RecordLayout("conversation", _ALPACA[:1])
-    texts = [] if named else present_in(record, TEXT_FIELDS)
-    for name in filled([named] if named else TOKEN_FIELDS):
-        value = lookup(record, name)
-        if named and _is_list_of(value, dict):
+
+def _token_layout(record: Record, name: str) -> RecordLayout:
+    marks = [mark for mark in TARGET_FIELDS if _is_list_of(record.get(mark), int | float)]
+    return RecordLayout("labelled", (name, marks[0])) if marks else RecordLayout("tokens", (name,))
+
+
+def _usual_layout(record: Record) -> RecordLayout:
+    texts = [name for name in TEXT_FIELDS if name in record]
+    # Beside a text, "tokens" may also be a count, or the words.
+    beside = texts or _filled(record, (*CHAT_FIELDS, *_PAIR, *_ALPACA))
+    for name in _filled(record, TOKEN_FIELDS):
+        if not beside or _is_list_of(record[name], int | float):
+            return _token_layout(record, name)
+    for name in _filled(record, CHAT_FIELDS):
+        if not _filled(record, texts) or _is_list_of(record[name], dict):
             return RecordLayout("conversation", (name,))
-        if named and not isinstance(value, list):
-            return RecordLayout("text", (name,))
-        # Beside a text, "tokens" may also be a count, or the words.
-        beside = texts or filled((*CHAT_FIELDS, *_PAIR, *_ALPACA))
-        if named or not beside or _is_list_of(value, int | float):
-            marks = [m for m in TARGET_FIELDS if _is_list_of(lookup(record, m), int | float)]
-            return (
-                RecordLayout("labelled", (name, marks[0]))
-                if marks
-                else RecordLayout("tokens", (name,))
-            )
-    if named:
-        return RecordLayout("empty" if present_in(record, [named]) else "text", (named,))
-    chats = [
-        name
-        for name in filled(CHAT_FIELDS)
-        if not filled(texts) or _is_list_of(lookup(record, name), dict)
-    ]
-    if chats:
-        return RecordLayout("conversation", (chats[0],))
-    halves, has_pair = filled(_PAIR), len(present_in(record, _PAIR)) == 2
-    if len(halves) == 2 or (halves and has_pair and not filled(texts)):
-        return RecordLayout(
-            "conversation" if isinstance(lookup(record, halves[0]), list) else "completion", _PAIR
-        )
-    others = [name for name in texts if isinstance(lookup(record, name), str | bytes)]
-    if "text" in texts and lookup(record, "text") is None and others:
+    halves, has_pair = _filled(record, _PAIR), record.keys() >= set(_PAIR)
+    if len(halves) == 2 or (halves and has_pair and not _filled(record, texts)):
+        are_messages = isinstance(record[halves[0]], list)
+        return RecordLayout("conversation" if are_messages else "completion", _PAIR)
+    others = [name for name in texts if isinstance(record[name], str | bytes)]
+    if "text" in texts and record["text"] is None and others:
         problem = f"'text' is null, but {others[0]!r} has a text; choose with --text-field"
         return RecordLayout("refused", (), problem)
     if "text" not in texts and len(others) > 1:
         return RecordLayout("unclear", tuple(others[:2]))
-    if chosen := [
-        name
-        for name in (["text"] if "text" in texts else others or texts)
-        if lookup(record, name) is not None
-    ]:
-        remark = (
-            "'text' is packed as plain text; --text-field instruction would train only on 'output'"
-        )
-        return RecordLayout("text", (chosen[0],), remark if is_alpaca else "")
-    if is_alpaca:
-        return RecordLayout("conversation", _ALPACA[:1])
-    is_empty = texts or present_in(record, (*TOKEN_FIELDS, *CHAT_FIELDS)) or has_pair
+    hint = "'text' is packed as plain text; --text-field instruction would train only on 'output'"
+    for name in ["text"] if "text" in texts else others or texts:
+        if record[name] is not None:
+            return RecordLayout("text", (name,), hint if _is_alpaca(record) else "")
+    if _is_alpaca(record):
+        return RecordLayout("conversation", ("instruction",))
+    is_empty = texts or record.keys() & {*TOKEN_FIELDS, *CHAT_FIELDS} or has_pair
     return RecordLayout("empty" if is_empty else "text", ("text",))
 
 
-def _refusal(record: Any, named: str | None, layout: RecordLayout) -> RecordLayout | None:
+def _refusal(record: Record, named: str | None, layout: RecordLayout) -> RecordLayout | None:
     """Examples that would teach the wrong thing."""
-
-    def filled(names: Sequence[str]) -> list[str]:
-        return [
-            name for name in present_in(record, names) if lookup(record, name) not in (None, [], "")
-        ]
-
+    record = {name: value for name, value in record.items() if value != ""}
     is_example = layout.kind in ("conversation", "completion")
-    has_no_text = layout.kind in ("text", "empty") and not filled(layout.fields)
-    if (is_example or has_no_text) and not named and (sides := filled(_PREFERENCE)):
+    has_no_text = layout.kind in ("text", "empty") and not _filled(record, layout.fields)
+    if (is_example or has_no_text) and not named and (sides := _filled(record, _PREFERENCE)):
         problem = f"it is preference data, with {' and '.join(map(repr, sides))}, which defrag does not pack"
-    elif is_example and (false := [name for name in _VERDICTS if lookup(record, name) is False]):
+    elif is_example and (false := [name for name in _VERDICTS if record.get(name) is False]):
         problem = f"its {false[0]!r} is false: it is an answer to avoid, which defrag does not pack"
-    elif is_example and (media := filled(_MEDIA)):
+    elif is_example and (media := _filled(record, _MEDIA)):
         problem = f"it has {media[0]!r}, and defrag packs only text"
     else:
         return None
     return RecordLayout("refused", (), problem)
+
+
+def _filled(record: Record, names: Sequence[str]) -> list[str]:
+    return [name for name in names if record.get(name) not in (None, [])]
+
+
+def _is_alpaca(record: Record) -> bool:
+    return len(_filled(record, _ALPACA)) == 2
 
 
 def _is_list_of(value: Any, kind: Any) -> bool:

@@ -1,14 +1,16 @@
 """What every reader gives: blocks of records, each of which knows its place in the input."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 import pyarrow as pa
 
 from .._support import arrow
+
+T = TypeVar("T")
 
 BLOCK_BYTES = 8 << 20
 BLOCK_RECORDS = 1 << 18
@@ -17,8 +19,6 @@ TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MB
 # The columns in which a packed folder gives its documents: their tokens and targets, and whether it holds
 # only a part.
 TOKENS, TARGETS, IN_PART = "<tokens>", "<targets>", "<in part>"
-MAX_DEPTH = 900  # Python itself stops at 1,000
-TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 NAME_IT = "; --encoding names another"
 
 
@@ -71,9 +71,8 @@ class Rows:
             try:
                 records = self.records.take(arrow.from_numbers(np.array(rows, np.int64)))
             except pa.ArrowNotImplementedError:  # for a few rare types of column
-                records = pa.concat_tables(
-                    [self.records[:0], *(self.records.slice(r, 1) for r in rows)]
-                )
+                single_rows = (self.records.slice(row, 1) for row in rows)
+                records = pa.concat_tables([self.records[:0], *single_rows])
         origins = None if self.origins is None else [self.origins[row] for row in rows]
         lines = [self.lines[row] for row in rows]
         return replace(self, records=records, files=files, lines=lines, origins=origins)
@@ -94,19 +93,25 @@ class Rows:
 LazyRows = Callable[[], Rows]
 
 
+def gathered(parts: Iterable[tuple[T, int, int]]) -> Iterator[tuple[list[T], int]]:
+    """The parts of each block, and its size. A part comes with its bytes and its count of records."""
+    held, size, records = [], 0, 0
+    for part, own_size, own_records in parts:
+        held.append(part)
+        size, records = size + own_size, records + own_records
+        if size >= BLOCK_BYTES or records >= BLOCK_RECORDS:
+            yield held, size
+            held, size, records = [], 0, 0
+    if held:
+        yield held, size
+
+
 def in_blocks(
-    records: Iterator[tuple[Any, int, int]],
-    name: str,
-    consumed: Callable[[], int],
-    hint: str = "",
+    records: Iterator[tuple[Any, int, int]], name: str, consumed: Callable[[], int], hint: str = ""
 ) -> Iterator[LazyRows]:
     """Blocks from a stream of (record, line, size). `consumed` says how far the file has been read."""
     done = 0
-    for first in records:
-        block, size = [first], first[2]
-        while size < BLOCK_BYTES and len(block) < BLOCK_RECORDS and (entry := next(records, None)):
-            block.append(entry)
-            size += entry[2]
-        values, lines, _ = zip(*block, strict=True)
+    for block, size in gathered(((record, line), size, 1) for record, line, size in records):
+        values, lines = zip(*block, strict=True)
         yield partial(Rows, list(values), name, lines, consumed() - done, size, hint=hint)
         done = consumed()

@@ -14,10 +14,10 @@ import pyarrow as pa
 
 from .._support.errors import DefragError
 from .._support.files import atomic, describe_file
-from .formats.lines import JsonLines, is_too_deep, parse_json
+from .formats.lines import MAX_DEPTH, JsonLines, is_too_deep, parse_json
 from .formats.tables import Arrow
 from .record_layout import CHAT_FIELDS
-from .rows import MAX_DEPTH, Rows
+from .rows import Rows
 from .source import Source
 from .streams import File, over_network
 
@@ -108,10 +108,8 @@ def _without_nulls(value: Any) -> Any:
 def _as_record(item: Any, from_table: bool) -> Any:
     """A table has given every object of a conversation every key, with nulls."""
     if isinstance(item, Mapping):
-        return {
-            k: _without_nulls(v) if from_table and k in _CONVERSATION else v
-            for k, v in item.items()
-        }
+        padded = _CONVERSATION if from_table else ()
+        return {k: _without_nulls(v) if k in padded else v for k, v in item.items()}
     if isinstance(item, str) or item is None:
         return {"text": item}
     if isinstance(item, Path):

@@ -41,9 +41,8 @@ def over_network(work: Callable[[], T], name: str) -> T:
     except OSError as error:
         if isinstance(error, FileNotFoundError) or (error.errno and error.filename):
             raise
-        raise DefragError(
-            f"{name}: cannot be read ({first_line(error) or type(error).__name__})"
-        ) from error
+        cause = first_line(error) or type(error).__name__
+        raise DefragError(f"{name}: cannot be read ({cause})") from error
 
 
 class _Remote(io.RawIOBase):
@@ -153,22 +152,23 @@ class File:
         with self.open_raw() as raw:
             self.refuse_pointer(raw)
             try:
-                if self.size < _SHORTEST_ARCHIVE and self.name.lower().endswith(
-                    COMPRESSED_SUFFIXES
-                ):
+                is_archive = self.name.lower().endswith(COMPRESSED_SUFFIXES)
+                if is_archive and self.size < _SHORTEST_ARCHIVE:
                     raise EOFError
                 yield decoded(raw, self.encoding), raw
             except EOFError as error:
-                raise DamagedFile(f"{self.name}: the compressed file is cut off") from error
+                raise self.fault("the compressed file is cut off") from error
             except DAMAGE as error:
-                problem = f"the compressed file is damaged ({error})"
-                raise DamagedFile(f"{self.name}: {problem}") from error
+                raise self.fault(f"the compressed file is damaged ({error})") from error
             except UnicodeError as error:
-                raise DamagedFile(
-                    f"{self.name}: not valid {self.encoding or getattr(error, 'encoding', 'text')}{NAME_IT}"
-                ) from error
+                encoding = self.encoding or getattr(error, "encoding", "text")
+                raise self.fault(f"not valid {encoding}{NAME_IT}") from error
+
+    def fault(self, problem: str, line: int | None = None) -> DamagedFile:
+        place = self.name if line is None else f"{self.name}, line {line}"
+        return DamagedFile(f"{place}: {problem}")
 
     def refuse_pointer(self, raw: BinaryIO) -> None:
         if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise DamagedFile(f"{self.name}: a Git LFS pointer, not the data; run 'git lfs pull'")
+            raise self.fault("a Git LFS pointer, not the data; run 'git lfs pull'")
         raw.seek(0)

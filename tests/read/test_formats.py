@@ -104,6 +104,7 @@ def test_damage_is_named(pack, tmp_path, name):
 def test_small_blocks_and_several_readers_lose_no_row(pack, tmp_path, monkeypatch, name):
     monkeypatch.setattr(json_array, "_READ", 7)
     monkeypatch.setattr(tables, "BLOCK_BYTES", 900)
+    monkeypatch.setattr("defrag._read.rows.BLOCK_BYTES", 900)
     monkeypatch.setattr(token_files, "BLOCK_BYTES", 400)
     documents = byte_ids(record["text"] for record in topical(50, words=(1, 40)))
     records = [{"tokens": ids} for ids in documents]

@@ -18,7 +18,7 @@ from support import GPT2, TEXTS, assert_holds, byte_ids, jsonl, load, unpack, wr
 
 import defrag
 from defrag import DefragError
-from defrag._read import bundles
+from defrag._read import rows
 from defrag._read.formats import lines, tables, texts
 from defrag._tokenize import tokenizer as tokenizer_module
 
@@ -278,7 +278,7 @@ def test_one_bad_file_does_not_stop_a_source_tree(pack, tmp_path):
 def test_blocks_are_sized_by_decoded_bytes(tmp_path, monkeypatch):
     from defrag._read.streams import File
 
-    for module in (tables, texts):
+    for module in (rows, tables, texts):
         monkeypatch.setattr(module, "BLOCK_BYTES", 100_000)
     repeated = pa.repeat("x" * 10_000, 500)
     pq.write_table(pa.table({"text": repeated}), tmp_path / "a")
@@ -297,7 +297,7 @@ def test_blocks_are_sized_by_decoded_bytes(tmp_path, monkeypatch):
 
 
 def test_small_files_share_blocks_and_keep_their_places(pack, tmp_path, monkeypatch):
-    monkeypatch.setattr(bundles, "BLOCK_RECORDS", 7)
+    monkeypatch.setattr(rows, "BLOCK_RECORDS", 7)
     for n in range(30):
         write(tmp_path / f"in/{n:02}.jsonl", "\n" * n + jsonl([{"text": str(n)}]))
     pq.write_table(pa.table({"text": ["table"]}), tmp_path / "in/10.parquet")

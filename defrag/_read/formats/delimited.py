@@ -7,20 +7,20 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..._support.errors import DefragError
 from ..reading import InputFormat
 from ..rows import MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, in_blocks
 from ..source import FileSource
 
 _DELIMITERS = ",\t;|"
+_PLAIN_TABS = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
 _TITLE = " (the first row is taken for the header: remove any title above it)"
 _QUOTES = "pass --format tsv if its quotes are plain text, or --format csv if they enclose cells"
 
 
 @dataclass(frozen=True)
 class Delimited(FileSource):
-    #: Whether a cell may be quoted. None, where the user has not said so.
-    quoted: bool | None = None
+    #: The format that the user named, if any: cells may be quoted in "csv", and never are in "tsv".
+    chosen: str | None
 
     def blocks(self) -> Iterator[LazyRows]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
@@ -31,14 +31,13 @@ class Delimited(FileSource):
         number = 0
         while data := stream.readline(MAX_RECORD_BYTES + 1):
             if len(data) > MAX_RECORD_BYTES:
-                raise DefragError(f"{self.name}, line {number + 1}: {TOO_LARGE}")
+                raise self.file.fault(TOO_LARGE, number + 1)
             for line in data.splitlines(keepends=True):  # old spreadsheets end lines with \r alone
                 number += 1
                 try:
                     yield line.decode("utf-8-sig" if number == 1 else "utf-8")
                 except UnicodeDecodeError as error:
-                    problem = f"not valid UTF-8{NAME_IT}"
-                    raise DefragError(f"{self.name}, line {number}: {problem}") from error
+                    raise self.file.fault(f"not valid UTF-8{NAME_IT}", number) from error
 
     def _records(self, lines: Iterator[str]) -> Iterator[tuple[Any, int, int]]:
         before, delimiter, first = 0, "", ""
@@ -52,13 +51,9 @@ class Delimited(FileSource):
             return
         candidates = "\t" + _DELIMITERS if ".tsv" in self.name.lower() else _DELIMITERS
         delimiter = delimiter or max(candidates, key=re.sub(r'".*?"', "", first).count)
-        dialect: Any = (
-            {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
-            if self.quoted is False
-            else {"delimiter": delimiter}
-        )
+        dialect: Any = _PLAIN_TABS if self.chosen == "tsv" else {"delimiter": delimiter}
         reader = csv.reader(itertools.chain([first], lines), strict=True, **dialect)
-        in_doubt = delimiter == "\t" and self.quoted is None
+        in_doubt = delimiter == "\t" and not self.chosen
         line = before + 1
         try:
             header = [name.strip() for name in next(reader)]
@@ -73,9 +68,7 @@ class Delimited(FileSource):
                 line = before + reader.line_num + 1
         except csv.Error as error:
             advice = f"; {_QUOTES}" if in_doubt else ""
-            raise DefragError(
-                f"{self.name}, line {line}: not valid CSV ({error}){advice}"
-            ) from error
+            raise self.file.fault(f"not valid CSV ({error}){advice}", line) from error
 
 
 def _holds_rows(cell: str, columns: int) -> bool:
@@ -84,15 +77,12 @@ def _holds_rows(cell: str, columns: int) -> bool:
 
 
 def _record(header: list[str], cells: list[str], delimiter: str) -> Any:
-    if len(cells) < len(header) - (header[-1] == "") or any(cells[len(header) :]):
+    fewest = len(header) if header[-1] else len(header) - 1  # a header may end in a delimiter
+    if len(cells) < fewest or any(cells[len(header) :]):
         cause = f"{len(cells)} cells under a header of {len(header)}"
         return BadRecord(cause, delimiter.join(cells))
     return dict(zip(header, cells, strict=False))
 
 
-CSV = InputFormat(
-    "csv",
-    (".csv", ".tsv"),
-    lambda file, how: Delimited(file, True if how.options["format"] else None),
-)
-TSV = InputFormat("tsv", (), lambda file, _: Delimited(file, False))
+CSV = InputFormat("csv", (".csv", ".tsv"), lambda f, how: Delimited(f, how.options["format"]))
+TSV = InputFormat("tsv", (), lambda file, _: Delimited(file, "tsv"))

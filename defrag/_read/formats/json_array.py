@@ -8,16 +8,15 @@ import codecs
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 from ..._support.errors import DefragError
 from ..bundles import SMALL_BYTES
 from ..reading import InputFormat, Reading
-from ..rows import MAX_DEPTH, MAX_RECORD_BYTES, TOO_DEEP, TOO_LARGE, BadRecord, LazyRows, in_blocks
+from ..rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRows, in_blocks
 from ..source import FileSource, Source
 from ..streams import File
-from .lines import JsonLines, is_too_deep
+from .lines import MAX_DEPTH, TOO_DEEP, JsonLines, is_too_deep
 
 _READ = 1 << 20
 _SPACE = re.compile(r"[ \t\r\n\ufeff]*")
@@ -35,16 +34,15 @@ def is_json_lines(file: File) -> bool:
     return start != b"{"
 
 
-@dataclass(frozen=True)
 class JsonValues(FileSource):
     def blocks(self) -> Iterator[LazyRows]:
         with self.file.open() as (stream, raw):
-            yield from in_blocks(_Parser(stream, self.name).records(), self.name, raw.tell)
+            yield from in_blocks(_Parser(stream, self.file).records(), self.name, raw.tell)
 
 
 class _Parser:
-    def __init__(self, stream: Any, name: str) -> None:
-        self._stream, self._name = stream, name
+    def __init__(self, stream: Any, file: File) -> None:
+        self._stream, self._file = stream, file
         self._decoder, self._json = codecs.getincrementaldecoder("utf-8")(), json.JSONDecoder()
         self._text, self._at, self._line = "", 0, 1
 
@@ -93,8 +91,8 @@ class _Parser:
                 return self._text[self._at : self._at + 1]
 
     def _take(self, character: str) -> bool:
-        found = self._next() == character
-        self._at += found
+        if found := self._next() == character:
+            self._at += 1
         return found
 
     def _move_to(self, place: int) -> None:
@@ -107,7 +105,7 @@ class _Parser:
         return bool(data)
 
     def _error(self, cause: str) -> DefragError:
-        return DefragError(f"{self._name}, line {self._line}: {cause}")
+        return self._file.fault(cause, self._line)
 
 
 def _json_source(file: File, reading: Reading) -> Source:
@@ -118,7 +116,6 @@ def _by_content(file: File) -> Source:
     return JsonLines(file) if is_json_lines(file) else JsonValues(file)
 
 
-@dataclass(frozen=True)
 class _SmallJson(FileSource):
     """Not opened until it is read, since there may be very many."""
 

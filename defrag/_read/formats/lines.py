@@ -11,21 +11,12 @@ from typing import Any
 import orjson
 
 from ..._options.options import Need
-from ..._support.errors import DefragError
 from ..reading import InputFormat
-from ..rows import (
-    BLOCK_BYTES,
-    MAX_DEPTH,
-    MAX_RECORD_BYTES,
-    NAME_IT,
-    TOO_DEEP,
-    TOO_LARGE,
-    BadRecord,
-    LazyRows,
-    Rows,
-)
+from ..rows import BLOCK_BYTES, MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, Rows
 from ..source import FileSource
 
+MAX_DEPTH = 900  # Python itself stops at 1,000
+TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
 _RAW_KEPT = 1 << 16
 _PLAIN = {str, int, bool, type(None)}
 
@@ -57,9 +48,8 @@ def _may_be_rounded(value: Any) -> bool:
 def is_too_deep(record: Any) -> bool:
     level = [record]
     for _ in range(MAX_DEPTH):
-        inner = (
-            one.values() if type(one) is dict else one for one in level if type(one) in (dict, list)
-        )
+        nested = (one for one in level if type(one) in (dict, list))
+        inner = (one.values() if type(one) is dict else one for one in nested)
         if not (level := [value for values in inner for value in values]):
             return False
     return True
@@ -90,7 +80,6 @@ def _rest_of_line(stream: Any, data: bytes) -> bytes | None:
     return b"".join(pieces[1:])
 
 
-@dataclass(frozen=True)
 class JsonLines(FileSource):
     shares_a_queue = True
 
@@ -124,7 +113,7 @@ class JsonLines(FileSource):
             first = raw.tell()
             data = raw.read(stop - first)
             if first + len(data) < stop:
-                raise DefragError(f"{self.name}: the file shrank while it was being read")
+                raise self.file.fault("the file shrank while it was being read")
             before = partial(self._lines_before, first)
             return self._rows(data, _rest_of_line(raw, data), stop - start, before)
 

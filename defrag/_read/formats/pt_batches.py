@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from ..._support.errors import DefragError, require
+from ..._support.errors import require
 from ..._support.files import digest_of
 from ..reading import FileRun, InputFormat
 from ..rows import LazyRows, Rows
@@ -35,7 +35,7 @@ class TorchBatches(FileRun):
             except Exception as error:  # a damaged pickle can raise anything
                 cause = f"{type(error).__name__}: {re.split('[.:]', str(error))[0]}"
                 problem = f"not a plain list of examples with input_ids ({cause})"
-                raise DefragError(f"{file.name}: {problem}") from error
+                raise file.fault(problem) from error
         lines = range(1, len(records) + 1)
         names, size = [file.name] * len(records), file.size
         return Rows(records, names, lines, size, size, len(records), verbatim=True)
@@ -47,4 +47,4 @@ def _chunk_record(example: Any) -> dict[str, Any]:
     return {"input_ids": np.asarray(example["input_ids"])[:real].tolist()}
 
 
-PT_BATCHES = InputFormat("pt-batches", (".pt",), together=lambda run, _: TorchBatches(**vars(run)))
+PT_BATCHES = InputFormat("pt-batches", (".pt",), together=TorchBatches)

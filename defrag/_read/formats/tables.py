@@ -4,23 +4,20 @@ An encoding can hide any size, so a few rows are decoded at a time, until they m
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass
 from functools import partial
 from typing import Any, BinaryIO
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from ..._support.errors import DefragError
 from ..reading import InputFormat
-from ..rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows
+from ..rows import BLOCK_BYTES, LazyRows, Rows, gathered
 from ..source import FileSource
 
 _MOST_ROWS = 32  # at a time: each may be far larger than those before
 _END_OF_STREAM = b"\xff" * 4 + bytes(4)
 
 
-@dataclass(frozen=True)
 class _TableFile(FileSource):
     shares_a_queue = True
 
@@ -32,7 +29,9 @@ class _TableFile(FileSource):
             self.file.refuse_pointer(raw)
             first = done = 0
             try:
-                for table in _in_blocks(self._batches(raw)):
+                batches = (part for whole in self._batches(raw) for part in _cut(whole))
+                for held, _ in gathered((batch, batch.nbytes, len(batch)) for batch in batches):
+                    table = pa.Table.from_batches(held).combine_chunks()
                     lines = range(first + 1, first + len(table) + 1)
                     read = max(raw.tell() - done, 0)
                     yield partial(Rows, table, self.name, lines, read, table.nbytes)
@@ -41,28 +40,13 @@ class _TableFile(FileSource):
                 if getattr(error, "errno", None):  # the file system's fault, not the file's
                     raise
                 problem = f"cut off, or not a valid {type(self).__name__} file"
-                raise DefragError(f"{self.name}: {problem} ({error})") from error
-
-
-def _in_blocks(batches: Iterator[Any]) -> Iterator[Any]:
-    held, size, rows = [], 0, 0
-    for batch in (part for whole in filter(len, batches) for part in _cut(whole)):
-        held.append(batch)
-        size, rows = size + batch.nbytes, rows + len(batch)
-        if size >= BLOCK_BYTES or rows >= BLOCK_RECORDS:
-            yield pa.Table.from_batches(held).combine_chunks()
-            held, size, rows = [], 0, 0
-    if held:
-        yield pa.Table.from_batches(held).combine_chunks()
+                raise self.file.fault(f"{problem} ({error})") from error
 
 
 def _cut(batch: Any) -> list[Any]:
+    """Into parts of at most about a block."""
     step = max(1, len(batch) * BLOCK_BYTES // max(batch.nbytes, 1))
-    return (
-        [batch]
-        if step >= len(batch)
-        else [batch.slice(i, step) for i in range(0, len(batch), step)]
-    )
+    return [batch.slice(first, step) for first in range(0, len(batch), step)]
 
 
 def _next_count(batch: Any) -> int:
@@ -87,7 +71,6 @@ def _plain_type(kind: Any) -> Any:
     return views.get(str(kind), kind)
 
 
-@dataclass(frozen=True)
 class Parquet(_TableFile):
     def _batches(self, raw: BinaryIO) -> Iterator[Any]:
         file = pq.ParquetFile(
@@ -100,13 +83,10 @@ class Parquet(_TableFile):
                 file.reader.set_batch_size(_next_count(batch))
                 rows += len(batch)
                 yield batch
-        if rows != file.metadata.num_rows:
-            raise pa.ArrowInvalid(
-                f"it has {rows:,} rows, but its footer says {file.metadata.num_rows:,}"
-            )
+        if rows != (stated := file.metadata.num_rows):
+            raise pa.ArrowInvalid(f"it has {rows:,} rows, but its footer says {stated:,}")
 
 
-@dataclass(frozen=True)
 class Arrow(_TableFile):
     """Either of Arrow's layouts; `datasets` saves the stream."""
 

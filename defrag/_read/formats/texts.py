@@ -1,12 +1,10 @@
 """Text and source files, one document a file."""
 
 import io
-import itertools
 import os
 import re
 import tokenize
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
@@ -20,10 +18,7 @@ from ..streams import DamagedFile, File
 from .lines import parse_json
 
 
-@dataclass(frozen=True)
 class TextFiles(FileRun):
-    #: Whether the user said that these are texts.
-    chosen: bool
     shares_a_queue = True
 
     def entries(self) -> list[InputEntry]:
@@ -49,12 +44,10 @@ class TextFiles(FileRun):
 
     def _rows(self, files: Sequence[File], size: int) -> Rows:
         records = list(map(self._record, files))
-        texts = (
-            "" if isinstance(record, BadRecord) or self.chosen else record["text"]
-            for record in records
-        )
-        for file in itertools.islice(itertools.compress(files, map(_is_json_lines, texts)), 1):
-            log.warning("%s is read as one text; for records, pass --format jsonl", file.name)
+        for file, record in zip(files, records, strict=True):
+            if not self.chosen and isinstance(record, dict) and _is_json_lines(record["text"]):
+                log.warning("%s is read as one text; for records, pass --format jsonl", file.name)
+                break
         stored = sum(file.size for file in files)
         return Rows(records, [file.name for file in files], [1] * len(files), stored, size)
 
@@ -109,6 +102,4 @@ def _is_json_lines(text: str) -> bool:
     return bool(first and (first[1][0] == "[" or isinstance(parse_json(first[1].encode()), dict)))
 
 
-TEXT = InputFormat(
-    "text", together=lambda run, how: TextFiles(**vars(run), chosen=bool(how.options["format"]))
-)
+TEXT = InputFormat("text", together=TextFiles)

@@ -37,7 +37,7 @@ def _mapped(file: File, dtype: Any) -> Array:
     with file.open_raw() as raw:
         file.refuse_pointer(raw)
     if file.size % np.dtype(dtype).itemsize:
-        raise DefragError(f"{file.name}: cut off, or not of {np.dtype(dtype).name} tokens")
+        raise file.fault(f"cut off, or not of {np.dtype(dtype).name} tokens")
     return np.asarray(np.memmap(file.path, dtype, "r")) if file.size else np.zeros(0, dtype)
 
 
@@ -45,8 +45,7 @@ def _refuse_wider_tokens(file: File, guessed: str) -> None:
     """Read as too narrow a type, every token would gain a 0 beside it."""
     head = _mapped(file, guessed)[:4096]
     if len(head) >= 8 and head[::2].any() and not head[1::2].any():
-        problem = f"as {guessed}, every second token is 0"
-        raise DefragError(f"{file.name}: {problem}; name its type with --token-dtype")
+        raise file.fault(f"as {guessed}, every second token is 0; name its type with --token-dtype")
 
 
 def _loaded(file: File) -> Array:
@@ -54,13 +53,12 @@ def _loaded(file: File) -> Array:
         array: Array = np.asarray(np.load(file.path, mmap_mode="r", allow_pickle=False))
     except (ValueError, EOFError) as error:
         hint = "for rows without a header, pass --format id-rows"
-        raise DefragError(f"{file.name}: cut off, or not a .npy file of numbers; {hint}") from error
+        raise file.fault(f"cut off, or not a .npy file of numbers; {hint}") from error
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
-        raise DefragError(f"{file.name}: holds {array.dtype} of shape {array.shape}, not token ids")
+        raise file.fault(f"holds {array.dtype} of shape {array.shape}, not token ids")
     return array
 
 
-@dataclass(frozen=True)
 class _Seekable(FileSource):
     @property
     def max_readers(self) -> int:
@@ -79,7 +77,6 @@ class _Paired(_Seekable):
         return digest_of([self.file.fingerprint(), self.other.fingerprint()])
 
 
-@dataclass(frozen=True)
 class Megatron(_Paired):
     """`file` is the .bin and `other` the .idx. A document may have several entries."""
 
@@ -90,7 +87,7 @@ class Megatron(_Paired):
         edges = MEGATRON_HEADER.size + np.cumsum([0, 4.0 * entries, 8.0 * entries, 8.0 * marks])
         known = (magic, version) == (MEGATRON_MAGIC, 1) and code in MEGATRON_DTYPES
         if not known or len(index) < edges[-1]:
-            raise DefragError(f"{self.other.name}: cut off, or not a Megatron index of token ids")
+            raise self.other.fault("cut off, or not a Megatron index of token ids")
         _, lengths, pointers, firsts, _ = np.split(index, edges.astype(np.int64))
         lengths, pointers, firsts = lengths.view("<i4"), pointers.view("<i8"), firsts.view("<i8")
         tokens = _mapped(self.file, MEGATRON_DTYPES[code])
@@ -98,15 +95,14 @@ class Megatron(_Paired):
             return
         end = int(pointers[-1]) + int(lengths[-1]) * tokens.itemsize
         if end != self.size or not marks or firsts[0] or firsts[-1] != entries:
-            problem = f"cut off, or not the file that {self.other.name} describes"
-            raise DefragError(f"{self.name}: {problem}")
+            raise self.file.fault(f"cut off, or not the file that {self.other.name} describes")
 
         def read(first: int, stop: int) -> Rows:
             own = slice(firsts[first], firsts[stop])
             offsets, start = offsets_of(lengths[own]), pointers[min(own.start, entries - 1)]
             misplaced = start + offsets[:-1] * tokens.itemsize != pointers[own]
             if misplaced.any() or (np.diff(firsts[first : stop + 1]) < 0).any():
-                raise DefragError(f"{self.other.name}: its entries do not lie end to end")
+                raise self.other.fault("its entries do not lie end to end")
             sizes = np.diff(offsets[firsts[first : stop + 1] - own.start])
             stretch = tokens[start // tokens.itemsize :][: offsets[-1]]
             return _token_rows(self.name, stretch, sizes, first)
@@ -137,7 +133,7 @@ class FlatTokens(_Seekable):
             return
         if len(tokens) > 1 and self._end_of(tokens, 0) is None:
             problem = f"has no EOS ({self.eos_id}) as {tokens.dtype.name}"
-            raise DefragError(f"{self.name}: {problem}; check --eos and --token-dtype")
+            raise self.file.fault(f"{problem}; check --eos and --token-dtype")
         for start in range(0, len(tokens), step):
             yield partial(self._read, tokens, start, min(start + step, len(tokens)))
 
@@ -160,7 +156,6 @@ class FlatTokens(_Seekable):
         return rows
 
 
-@dataclass(frozen=True)
 class LabelledArrays(_Paired):
     """LongAlign's inputs.npy and labels.npy. Id 0 is padding only after a row's last label."""
 
@@ -195,7 +190,7 @@ class IdRows(_Seekable):
         flat, width = _mapped(self.file, "<u2"), ID_COLUMNS + self.chunk_size
         if len(flat) % width:
             row = f"{ID_COLUMNS} ids and {self.chunk_size} tokens"
-            raise DefragError(f"{self.name}: not whole rows of {row}")
+            raise self.file.fault(f"not whole rows of {row}")
 
         def read(first: int) -> Rows:
             ids, tokens = np.hsplit(flat.reshape(-1, width)[first : first + step], [ID_COLUMNS])
