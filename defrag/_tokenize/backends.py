@@ -30,6 +30,8 @@ PROBES = [
 
 
 _threads_started_in: set[int] = set()
+# The first id that stands in for a numeral; then the real ids of all such numerals, and their offsets.
+_Spellings = tuple[int, Array, Array]
 
 
 def threads_lost() -> bool:
@@ -103,54 +105,41 @@ def fast_backend(
             log.debug("leaving a text to tokenizers: %s", error)
             return reference(texts)
         found = np.frombuffer(ids, "<u4"), np.frombuffer(offsets, "<i8")
-        return _spelled_out(found[0], found[1], *spellings) if spellings else found
+        return _spelled_out(*found, spellings) if spellings else found
 
     probes = [*PROBES, *(f"a {token} b{token}" for token in specials[:8])]
     return encode if agree(encode, reference, probes) else None
 
 
-def _without_digit_rule(
-    definition: str, reference: Encode
-) -> tuple[str, tuple[int, Array, Array] | None]:
+def _without_digit_rule(definition: str, reference: Encode) -> tuple[str, _Spellings | None]:
     """A rule that sets each numeral apart takes fastokens off its fast path, at a fifteenth of the speed.
 
-    Added tokens part a text in just the same way. A numeral of several ids gets a stand-in, from the
-    first id given here on, with the ids and offsets that spell it.
+    Added tokens part a text in just the same way. A numeral of several ids gets a stand-in.
     """
     if '"Digits"' not in definition:
         return definition, None
     spec = orjson.loads(definition)
-    digits, *others = (spec["pre_tokenizer"] or {}).get("pretokenizers") or [None]
-    is_plain = [(step["type"], step.get("add_prefix_space")) for step in others] == [
-        ("ByteLevel", False)
-    ]
-    if (
-        digits != {"type": "Digits", "individual_digits": True}
-        or not is_plain
-        or spec["normalizer"]
-    ):
+    steps = (spec["pre_tokenizer"] or {}).get("pretokenizers") or []
+    has_rule = steps[:1] == [{"type": "Digits", "individual_digits": True}]
+    later = [(step["type"], step.get("add_prefix_space")) for step in steps[1:]]
+    if not has_rule or later != [("ByteLevel", False)] or spec["normalizer"]:
         return definition, None
     added, vocabulary = spec["added_tokens"], spec["model"]["vocab"]
     taken = {token["content"] for token in added}
     first = 1 + max([*vocabulary.values(), *(t["id"] for t in added)])
     letters = "".join(map(chr, itertools.chain(range(128, 0xD800), range(0xE000, 0x20000))))
-    rare = [
-        c
-        for c in filter(str.isnumeric, letters)
-        if unicodedata.category(c)[0] == "N" and c not in taken
-    ]
-    ids = {c: vocabulary[c] for c in "0123456789" if c not in taken} | {
-        c: first + i for i, c in enumerate(rare)
-    }
+    numerals = [c for c in filter(str.isnumeric, letters) if unicodedata.category(c)[0] == "N"]
+    rare = [numeral for numeral in numerals if numeral not in taken]
+    ids = {digit: vocabulary[digit] for digit in "0123456789" if digit not in taken}
+    ids |= {numeral: number for number, numeral in enumerate(rare, first)}
     flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized", "special"), False)
     added += [{"id": number, "content": numeral, **flags} for numeral, number in ids.items()]
-    spec["pre_tokenizer"] = others[0]
+    spec["pre_tokenizer"] = steps[1]
     return orjson.dumps(spec).decode(), (first, *reference(rare))
 
 
-def _spelled_out(
-    ids: Array, offsets: Array, first: int, parts: Array, edges: Array
-) -> tuple[Array, Array]:
+def _spelled_out(ids: Array, offsets: Array, spellings: _Spellings) -> tuple[Array, Array]:
+    first, parts, edges = spellings
     if not len(places := np.flatnonzero(ids >= first)):
         return ids, offsets
     starts, counts = edges[ids[places] - first], np.diff(edges)[ids[places] - first]

@@ -48,13 +48,9 @@ class Block:
 
     @classmethod
     def of(
-        cls,
-        rows: Rows,
-        documents: Documents,
-        ids: list[str | None],
-        size: int,
-        allowed_by: list[str],
+        cls, rows: Rows, documents: Documents, ids: list[str | None], size: int, options: list[str]
     ) -> "Block":
+        """`options` are those by which records may have been set aside or truncated."""
         columns = {
             "tokens": arrow.from_lists(documents.tokens, documents.offsets),
             "id": arrow.from_strings(ids),
@@ -65,10 +61,8 @@ class Block:
         if rows.origins is not None:
             columns["origin"] = arrow.from_numbers(np.asarray(rows.origins, np.int64))
         if bad := documents.bad:
-            entries = [
-                _set_aside(rows, i, ids[i], bad[i]) if i in bad else None for i in range(len(ids))
-            ]
-            columns["set aside"] = arrow.from_strings(entries)
+            entries = {row: _set_aside(rows, row, ids[row], bad[row]) for row in sorted(bad)}
+            columns["set aside"] = arrow.from_strings(list(map(entries.get, range(len(ids)))))
         lost = np.zeros(0) if documents.truncated is None else documents.truncated
         set_aside = [(problem.reason, problem.tokens) for problem in bad.values()]
         summary = BlockSummary(
@@ -83,7 +77,7 @@ class Block:
                 for notice, found in documents.notices.items()
                 if (own := [row for row in found if row not in documents.bad])
             },
-            allowed_by=allowed_by if bad or lost.any() else [],
+            allowed_by=options if bad or lost.any() else [],
             first_file=rows.files if isinstance(rows.files, str) else "".join(rows.files[:1]),
             input_bytes=rows.input_bytes,
             line_count=rows.line_count,
@@ -121,12 +115,9 @@ class Block:
 
     def origins(self) -> Array:
         """For each row, its source's entry in the manifest's inputs, counted from the first."""
-        has_several = "origin" in self.table.column_names
-        return (
-            arrow.to_numbers(self.table["origin"])
-            if has_several
-            else np.zeros(len(self.table), np.int64)
-        )
+        if "origin" not in self.table.column_names:
+            return np.zeros(len(self.table), np.int64)
+        return arrow.to_numbers(self.table["origin"])
 
     def values(self, field: Field, rows: Array) -> list[Any]:
         return field.restored(self.table[field.column].take(arrow.from_numbers(rows)))

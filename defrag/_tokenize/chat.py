@@ -32,11 +32,8 @@ class ChatTemplate:
         before, _, after = self._probed(question, answer).rpartition(_PROBE)
         #: What follows an answer that is the last message; and whether a prompt comes unasked.
         self.after_answer, self.always_prompts = after, before == self._probed(question)
-        call = {
-            "type": "function",
-            "id": "123456789",
-            "function": {"name": "f", "arguments": {_PROBE: 1}},
-        }
+        function = {"name": "f", "arguments": {_PROBE: 1}}
+        call = {"type": "function", "id": "123456789", "function": function}
         answer = {"role": "assistant", "content": "", "tool_calls": [call]}
         # Some join the arguments to a string, which fails, or prints them as Python does.
         self._as_text = not re.search(f"(?<!'){_PROBE}", self._probed(question, answer))
@@ -59,9 +56,8 @@ class ChatTemplate:
 
     def text(self, conversation: Conversation, prompt: bool = False, marked: bool = False) -> str:
         messages = conversation.messages
-        messages = (
-            list(map(self._adapted, messages)) if self._as_parts or self._as_text else messages
-        )
+        if self._as_parts or self._as_text:
+            messages = list(map(self._adapted, messages))
         given = {**self._variables, "tools": conversation.tools, **conversation.options}
         given |= {"messages": messages, "add_generation_prompt": prompt, "defrag_marks": marked}
         try:
@@ -73,9 +69,8 @@ class ChatTemplate:
         if self._as_parts and "content" in message:
             message = message | {"content": [{"type": "text", "text": message["content"]}]}
         if self._as_text and message.get("tool_calls"):
-            message = message | {
-                "tool_calls": [with_function(c, _arguments_as_text) for c in message["tool_calls"]]
-            }
+            calls = [with_function(call, _arguments_as_text) for call in message["tool_calls"]]
+            message = message | {"tool_calls": calls}
         return message
 
 
@@ -104,10 +99,8 @@ def _compiled(source: str) -> Any:
         def parse(self, parser: Any) -> Any:
             line = next(parser.stream).lineno
             body = parser.parse_statements(("name:endgeneration",), drop_needle=True)
-            asked = jinja2.nodes.Name("defrag_marks", "load")
-            return jinja2.nodes.CallBlock(
-                self.call_method("_block", [asked]), [], [], body, lineno=line
-            )
+            block = self.call_method("_block", [jinja2.nodes.Name("defrag_marks", "load")])
+            return jinja2.nodes.CallBlock(block, [], [], body, lineno=line)
 
         def _block(self, asked: bool, caller: Callable[[], str]) -> str:
             return f"{OPENS}{caller()}{CLOSES}" if asked else caller()

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from .._read.rows import BadRecord
+from .._read.rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord
 from .._support.arrays import Array, offsets_of, ranges
 
 
@@ -29,17 +29,19 @@ class Documents:
     def merged(
         cls, parts: Sequence[tuple[Sequence[int], "Documents"]], count: int, dtype: Any
     ) -> "Documents":
-        """Each part has the documents of some of the `count` rows."""
+        """Each part has tokens for some of the `count` rows, a lone one for all. They go end to end."""
         if len(parts) == 1:
             return parts[0][1]
         lengths = np.zeros(count, np.int64)
         for rows, part in parts:
-            lengths[rows] = part.lengths
+            lengths[rows] += part.lengths
         found = cls(np.empty(lengths.sum(), dtype), offsets_of(lengths))
+        filled_to = found.offsets[:-1].copy()
         if any(part.targets is not None and len(part.tokens) for _, part in parts):
             found.targets = np.zeros(len(found.tokens), bool)
         for rows, part in parts:
-            places = ranges(found.offsets[rows], part.lengths)
+            places = ranges(filled_to[rows], part.lengths)
+            filled_to[rows] += part.lengths
             found.tokens[places] = part.tokens
             if found.targets is not None and part.targets is not None:
                 found.targets[places] = part.targets
@@ -76,14 +78,27 @@ class Documents:
         """Add a token to each document that has any. An end marker is trained on after a target."""
         edges, needs = self.offsets[1:] if at_end else self.offsets[:-1], self.lengths > 0
         if unless_there:
-            needs[needs] = self.tokens[edges[needs] - at_end] != marker
+            outermost = edges[needs] - 1 if at_end else edges[needs]
+            needs[needs] = self.tokens[outermost] != marker
         if not needs.any():
             return self
         edges, targets = edges[needs], self.targets
         if targets is not None:
-            targets = np.insert(targets, edges, targets[edges - 1] & at_end)
+            targets = np.insert(targets, edges, targets[edges - 1] if at_end else False)
         tokens, offsets = np.insert(self.tokens, edges, marker), self.offsets + offsets_of(needs)
         return replace(self, tokens=tokens, offsets=offsets, targets=targets)
+
+
+def checked_text(value: Any, name: str) -> str | BadRecord:
+    """Of the field with this name. A null is empty."""
+    if isinstance(value, str):
+        return value if len(value) <= MAX_RECORD_BYTES else BadRecord(TOO_LARGE)
+    if not isinstance(value, bytes):
+        return "" if value is None else wrong_type(value, f"field {name!r} must be text")
+    try:  # it comes from a binary column
+        return checked_text(value.decode(), name)
+    except UnicodeDecodeError:
+        return BadRecord(f"field {name!r} is not valid UTF-8")
 
 
 def wrong_type(value: Any, demand: str) -> BadRecord:

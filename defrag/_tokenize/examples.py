@@ -7,7 +7,6 @@ from itertools import pairwise
 import numpy as np
 
 from .._read.columns import column, nested_values, present
-from .._read.record_layout import RecordLayout
 from .._read.rows import BadRecord, Rows
 from .._support.arrays import IGNORED, Array, offsets_of, ranges
 from .._support.errors import DefragError
@@ -53,7 +52,7 @@ def from_labels(rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer) -> Do
 
 
 def from_conversations(
-    rows: Rows, layout: RecordLayout, tokenizer: Tokenizer, allow_control_tokens: bool
+    rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer, allow_control_tokens: bool
 ) -> Documents:
     """Its fields are the messages; or a prompt and a completion; or Alpaca's instruction."""
     if (chat := tokenizer.chat) is None:
@@ -62,13 +61,13 @@ def from_conversations(
     usual, special = ChatTemplate(chat["template"], chat), tokenizer.vocabulary.special_pattern
     with_tools = ChatTemplate(chat["tool_template"], chat) if "tool_template" in chat else usual
     own_roles = re.compile("|".join(re.findall(r"""['"](\w+)['"]""", usual.source)) or "(?!)")
-    names = [*layout.fields, *present(rows, _BESIDE_MESSAGES)]
+    names = [*fields, *present(rows, _BESIDE_MESSAGES)]
     marked: list[Marked] = [("", [])] * len(rows.lines)
     bad, notices, spelled = {}, dict[str, list[int]](), 0
     for row, values in enumerate(zip(*(nested_values(rows, name) for name in names), strict=True)):
         record = dict(zip(names, values, strict=True))
         try:
-            given = conversation({name: record[name] for name in layout.fields}, record, own_roles)
+            given = conversation({name: record[name] for name in fields}, record, own_roles)
             if not given.messages:
                 continue
             content = json.dumps([given.messages, given.tools], ensure_ascii=False, default=str)
@@ -100,13 +99,12 @@ def from_completions(
         prompt, completion = ("" if row in bad else whole_characters(part or "") for part in parts)
         marked.append((prompt + completion, [(len(prompt), len(prompt + completion))]))
     documents = _marked_documents(marked, tokenizer.reference(as_text=not allow_control_tokens))
-    spelled = [
-        row
-        for row, (text, _) in enumerate(marked)
-        if tokenizer.vocabulary.special_pattern.search(text)
-    ]
-    documents.bad, documents.control_tokens = bad, len(spelled) * allow_control_tokens
-    if spelled and not allow_control_tokens:
+    special = tokenizer.vocabulary.special_pattern
+    spelled = [row for row, (text, _) in enumerate(marked) if special.search(text)]
+    documents.bad = bad
+    if allow_control_tokens:
+        documents.control_tokens = len(spelled)
+    elif spelled:
         documents.notices[_STAYS_TEXT] = spelled
     return documents
 
@@ -129,8 +127,9 @@ def _marked_documents(marked: list[Marked], encode: Encode) -> Documents:
         for number, (a, b) in zip(some, pairwise(ends), strict=True):
             start, stop = offsets[edges[number][0] :][:2]
             common = _common(ids[a:b], tokens[start:stop])
-            straddles = number % 2 and common < b - a  # a token that an edge cuts is trained on
-            places[number] = min(start + common + straddles, stop)
+            is_end = number % 2 == 1
+            common += int(is_end and common < b - a)  # a token that an edge cuts is trained on
+            places[number] = min(start + common, stop)
     targets = np.zeros(len(tokens), bool)
     for start, end in places.reshape(-1, 2).tolist():
         targets[start:end] = True
@@ -149,10 +148,8 @@ def fitted(documents: Documents, size: int, truncate: bool) -> Documents:
     # No token comes before an example's first, so nothing can predict it.
     documents.targets[documents.offsets[:-1][lengths > 0]] = False
     if truncate:
-        kept = lengths.clip(max=size)
-        places = ranges(documents.offsets[:-1], kept)
-        documents.tokens, documents.targets = documents.tokens[places], documents.targets[places]
-        documents.offsets, documents.truncated = offsets_of(kept), lengths - kept
+        documents = documents.only(ranges(np.zeros_like(lengths), lengths) < size)
+        documents.truncated = lengths - documents.lengths
     trained = np.diff(offsets_of(documents.targets)[documents.offsets])
     unusable = (documents.lengths > size) | ((trained == 0) & (lengths > 0))
     for row in np.flatnonzero(unusable).tolist():
@@ -160,7 +157,8 @@ def fitted(documents: Documents, size: int, truncate: bool) -> Documents:
             cause = f"the example has {tokens} tokens, more than a chunk; see --too-long"
             problem = BadRecord(cause, reason=TOO_LONG, tokens=tokens)
         else:
-            cause = f"the {'truncated ' if tokens > size else ''}example has no target tokens"
+            when = " once it is truncated" if tokens > size else ""
+            cause = f"the example has no target tokens{when}"
             problem = BadRecord(cause, reason=NO_TARGETS, tokens=tokens)
         documents.bad.setdefault(row, problem)
     return documents

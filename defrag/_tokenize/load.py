@@ -60,12 +60,11 @@ def _of_folders(
         named = Tokenizer(name, None if name == "bytes" else read("tokenizer.json") or "")
         if named.definition != tokenizer.definition:
             is_alike = named.vocabulary.digest == own["vocabulary"]
-            if not (is_alike and agree(named.reference(), tokenizer.reference(), PROBES)):
-                others[repr(name)] = own | {"vocabulary": ""}
+            if is_alike and agree(named.reference(), tokenizer.reference(), PROBES):
+                difference = f"{name} is saved in another way"
+                log.warning("the tokenizer of %s is used; %s", first.path, difference)
             else:
-                log.warning(
-                    "the tokenizer of %s is used; %s is saved in another way", first.path, name
-                )
+                others[repr(name)] = own | {"vocabulary": ""}
     if options["eos"] is not None:
         others["--eos"] = own | {"eos_id": token_id(tokenizer, options["eos"])}
     if options["bos"] and own["bos_id"] is None:
@@ -89,8 +88,7 @@ def _files_of(source: TokenizerSource) -> tuple[str, Reader]:
 
 def _named(source: TokenizerSource, options: TokenizeOptions) -> Tokenizer:
     name, read = _files_of(source)
-    definition = None if name == "bytes" else read("tokenizer.json")
-    if definition is None and name != "bytes":
+    if (definition := read("tokenizer.json")) is None and name != "bytes":
         raise DefragError(
             f"tokenizer {name!r} has no tokenizer.json; transformers can write one: "
             "AutoTokenizer.from_pretrained(name).save_pretrained(folder)"
@@ -124,11 +122,9 @@ def _chat(tokenizer: Tokenizer, read: Reader, options: TokenizeOptions) -> Chat 
     """The templates that transformers would choose, and the special tokens that they may name."""
     config, path = _config(tokenizer.name, read, "tokenizer_config.json"), options["chat_template"]
     stated = config.get("chat_template")
-    templates = (
-        {e["name"]: e["template"] for e in stated}
-        if isinstance(stated, list)
-        else {"default": stated}
-    )
+    templates = {"default": stated}
+    if isinstance(stated, list):
+        templates = {entry["name"]: entry["template"] for entry in stated}
     if path:
         templates = {"default": Path(path).read_text("utf-8-sig")}
     elif (stated or "tokenizer_class" in config) and (own := read("chat_template.jinja")):

@@ -19,6 +19,7 @@ _ROLE_OF = {name: role for role, names in _ROLES.items() for name in (role, *nam
 # A turn is not trained on if one of these is false: OpenAI's, axolotl's, ms-swift's and xtuner's.
 _TRAINS = ("weight", "train", "training", "loss", "loss_scale", "output_with_loss")
 REASONING = ("reasoning_content", "thinking", "reasoning")
+_SYSTEM_LEFT_OUT = "field 'system' is left out, as the messages have a system message"
 
 
 class BadConversation(Exception):
@@ -41,17 +42,14 @@ class Conversation:
         for number, given in enumerate(self.messages):
             message = {"content": "", **{k: v for k, v in given.items() if k != "tool_calls" or v}}
             if calls := message.get("tool_calls"):
-                waiting = [
-                    {"id": f"c{number:04}x{i:03}", **_wrapped(call)} for i, call in enumerate(calls)
-                ]
+                prefix = f"c{number:04}x"
+                waiting = [{"id": f"{prefix}{i:03}", **_wrapped(c)} for i, c in enumerate(calls)]
                 message["tool_calls"] = list(waiting)
             elif message["role"] == "tool" and waiting:
-                call = waiting.pop(0)
-                message = {"tool_call_id": call["id"], **message}
+                message = {"tool_call_id": waiting.pop(0)["id"], **message}
             messages.append(message)
-        return replace(
-            self, messages=messages, tools=self.tools and list(map(_wrapped, self.tools))
-        )
+        tools = self.tools and list(map(_wrapped, self.tools))
+        return replace(self, messages=messages, tools=tools)
 
 
 def conversation(
@@ -69,23 +67,17 @@ def conversation(
             _append(messages, _message(turn, number, own_roles), first_trained)
     system = extras.get("system")
     own = [message.get("content") for message in messages if message["role"] == "system"]
-    is_dropped = system and own and system not in own
+    notices = (_SYSTEM_LEFT_OUT,) if system and own and system not in own else ()
     if system and isinstance(system, str) and not own:
         messages = [{"role": "system", "content": system}, *messages]
         first_trained += 1
-    trained = [
-        n for n, message in enumerate(messages) if n >= first_trained and _is_trained(message)
-    ]
+    trained = [n for n in range(first_trained, len(messages)) if _is_trained(messages[n])]
     options = parsed(extras.get("chat_template_kwargs"), "field 'chat_template_kwargs'") or {}
     tools = parsed(extras.get("tools"), "field 'tools'")
     if not isinstance(options, dict) or not isinstance(tools, list | None):
         raise BadConversation("'tools' must be a list, and 'chat_template_kwargs' an object")
-    notices = (
-        ("field 'system' is left out, as the messages have a system message",) if is_dropped else ()
-    )
-    return Conversation(
-        messages, trained, tools and [parsed(t, "a tool") for t in tools], options, notices
-    )
+    tools = tools and [parsed(tool, "a tool") for tool in tools]
+    return Conversation(messages, trained, tools, options, notices)
 
 
 def parsed(value: Any, name: str) -> Any:
@@ -98,30 +90,28 @@ def parsed(value: Any, name: str) -> Any:
 
 def _alpaca(instruction: Any, extras: Mapping[str, Any]) -> Iterator[Message]:
     history = parsed(extras.get("history"), "field 'history'") or []
-    if not isinstance(history, list) or not all(
-        isinstance(pair, list) and len(pair) == 2 for pair in history
-    ):
+    if not _is_list_of(history, list) or any(len(pair) != 2 for pair in history):
         raise BadConversation("field 'history' must be a list of [question, answer] pairs")
-    asked = "\n".join(
-        str(part) for part in (instruction, extras.get("input")) if part not in (None, "")
-    )
+    parts = instruction, extras.get("input")
+    asked = "\n".join(str(part) for part in parts if part not in (None, ""))
     for question, answer in (*history, (asked, extras.get("output"))):
         yield {"role": "user", "content": question}
         yield {"role": "assistant", "content": answer}
 
 
+def _is_list_of(value: Any, kind: type) -> bool:
+    return isinstance(value, list) and all(isinstance(item, kind) for item in value)
+
+
 def _listed(value: Any, name: str) -> list[Message]:
     if isinstance(value, str) and name in ("prompt", "completion") and not value.startswith("[{"):
         return [{"role": "user" if name == "prompt" else "assistant", "content": value}]
-    listed = parsed(value, f"field {name!r}") or []
-    messages: list[Any] = (
-        [parsed(one, f"a message of {name!r}") for one in listed]
-        if isinstance(listed, list)
-        else [None]
-    )
-    if not all(isinstance(message, dict) for message in messages):
+    messages = parsed(value, f"field {name!r}") or []
+    if isinstance(messages, list):
+        messages = [parsed(one, f"a message of {name!r}") for one in messages]
+    if not _is_list_of(messages, dict):
         raise BadConversation(f"field {name!r} must be a list of messages")
-    return messages
+    return list(messages)
 
 
 def _turns(given: Message) -> Iterator[Message]:
@@ -141,11 +131,8 @@ def _message(given: Message, number: int, own_roles: re.Pattern[str]) -> Message
     if "from" in message and "role" not in message:
         if (role := _ROLE_OF.get(str(speaker := message.pop("from")).lower())) is None:
             raise BadConversation(f"{name} is from {speaker!r}, no known role")
-        message = {
-            "role": role,
-            **({"content": message.pop("value")} if "value" in message else {}),
-            **message,
-        }
+        said = {"content": message.pop("value")} if "value" in message else {}
+        message = {"role": role, **said, **message}
     elif isinstance(role := message.get("role"), str) and not own_roles.fullmatch(role):
         message["role"] = _ROLE_OF.get(role.lower(), role)
     for key in ("train_detail", "training_detail"):
@@ -155,23 +142,15 @@ def _message(given: Message, number: int, own_roles: re.Pattern[str]) -> Message
         if message.get(key):
             raise BadConversation(f"{name} has {key!r}, and defrag packs only text")
     if message.get("role") == "call":
-        thought, end, calls = (
-            content.rpartition("</think>")
-            if isinstance(content := message.get("content"), str)
-            else ("", "", content)
-        )
-        message |= {
-            "role": "assistant",
-            "content": thought + end,
-            "tool_calls": calls,
-            "joins": True,
-        }
+        thought, end, calls = "", "", message.get("content")
+        if isinstance(calls, str):
+            thought, end, calls = calls.rpartition("</think>")
+        message.update(role="assistant", content=thought + end, tool_calls=calls, joins=True)
     elif "function_call" in message:
         message.setdefault("tool_calls", message.pop("function_call"))
     if "tool_calls" in message:
-        message["tool_calls"] = _calls(
-            message["tool_calls"], name, "joins" in message or "function_call" in given
-        )
+        wrap = "joins" in message or "function_call" in given
+        message["tool_calls"] = _calls(message["tool_calls"], name, wrap)
     if not isinstance(message.get("content", ""), str):
         message |= _from_parts(message["content"], name, message.get("role") == "tool")
     if (reasoning := next((message[key] for key in REASONING if key in message), None)) is not None:
@@ -185,11 +164,8 @@ def _message(given: Message, number: int, own_roles: re.Pattern[str]) -> Message
 def _append(messages: list[Message], message: Message, first_trained: int) -> None:
     """A call that has a message of its own belongs to the assistant's turn before it."""
     follows = len(messages) > first_trained and messages[-1]["role"] == "assistant"
-    if (
-        message.pop("joins", False)
-        and follows
-        and _is_trained(messages[-1]) == _is_trained(message)
-    ):
+    joins = message.pop("joins", False)
+    if joins and follows and _is_trained(messages[-1]) == _is_trained(message):
         before = messages.pop()
         calls = [*before.get("tool_calls", ()), *message["tool_calls"]]
         text = before.get("content", "")
@@ -202,9 +178,7 @@ def _calls(value: Any, name: str, wrap: bool) -> list[Message]:
     found, calls = parsed(value, f"{name}'s call") or [], []
     for given in found if isinstance(found, list) else [found]:
         call = parsed(given, f"{name}'s call")
-        function = (
-            parsed(call.get("function", call), f"{name}'s call") if isinstance(call, dict) else None
-        )
+        function = isinstance(call, dict) and parsed(call.get("function", call), f"{name}'s call")
         if not isinstance(function, dict) or not isinstance(function.get("name"), str):
             raise BadConversation(f"{name} has a call without a function's name")
         function = dict(function)
@@ -241,27 +215,18 @@ def _from_parts(content: Any, name: str, is_result: bool) -> Message:
         # Without its payload it is a tool's own data, such as an entry of a folder's listing.
         return bool(part.keys() & {str(part["type"]), "text", "content", "url", "source", "data"})
 
-    if isinstance(content, int | float) or (
-        is_result and not (isinstance(content, list) and any(map(is_part, content)))
-    ):
+    has_parts = isinstance(content, list) and any(map(is_part, content))
+    if isinstance(content, int | float) or (is_result and not has_parts):
         return {"content": json.dumps(content, ensure_ascii=False, default=str)}
     found = {"content": ""}
     for part in content if isinstance(content, list) else [content]:
         part = {"text": part} if isinstance(part, str) else part if isinstance(part, dict) else {}
         kind = str(part.get("type", "text"))
-        key = (
-            "reasoning_content"
-            if kind in REASONING
-            else "content"
-            if kind.endswith("text")
-            else None
-        )
-        text = next(
-            (part[k] for k in ("text", kind, "content") if isinstance(part.get(k), str)), None
-        )
-        if key is None or text is None:
+        texts = [part[key] for key in ("text", kind, "content") if isinstance(part.get(key), str)]
+        if not texts or not (kind in REASONING or kind.endswith("text")):
             raise BadConversation(f"{name} has a part of type {kind!r}, and defrag packs only text")
-        found[key] = found.get(key, "") + text
+        key = "reasoning_content" if kind in REASONING else "content"
+        found[key] = found.get(key, "") + texts[0]
     return found
 
 

@@ -9,11 +9,11 @@ from retrievers._shared.values import MAX_ID
 from .._options.options import TokenizeOptions
 from .._read.columns import column, document_ids
 from .._read.record_layout import RecordLayout, layouts_of
-from .._read.rows import IN_PART, MAX_RECORD_BYTES, TARGETS, TOKENS, TOO_LARGE, BadRecord, Rows
+from .._read.rows import IN_PART, TARGETS, TOKENS, BadRecord, Rows
 from .._support import arrow
 from .._support.errors import DefragError
 from . import examples
-from .documents import Documents, wrong_type
+from .documents import Documents, checked_text
 from .template import TextTemplate
 from .token_ids import id_lists, with_ids_checked, without_padding
 from .tokenizer import Tokenizer
@@ -35,9 +35,7 @@ def tokenize_rows(
     Records that the options allow to be set aside stay in `bad`, without tokens.
     """
     ids = document_ids(rows, options["id_field"])
-    documents = (
-        _from_packed(rows) if rows.is_packed else _from_records(rows, tokenizer, options, fast)
-    )
+    documents = _documents_of(rows, tokenizer, options, fast)
     documents.bad = {row: BadRecord(cause) for row, cause in faults.items()} | documents.bad
     for row, name in enumerate(ids):
         if name and len(name) > MAX_ID:
@@ -62,26 +60,27 @@ def _from_packed(rows: Rows) -> Documents:
     return documents
 
 
-def _from_records(
+def _documents_of(
     rows: Rows, tokenizer: Tokenizer, options: TokenizeOptions, fast: bool
 ) -> Documents:
+    if rows.is_packed:
+        return _from_packed(rows)
     if options["text_template"]:
         layouts = {RecordLayout("text", ()): list(range(len(rows.lines)))}
     else:
         layouts = layouts_of(rows, options["text_field"])
-    parts = []
+    parts, first_rows = [], {}
     for layout, own in layouts.items():
         some = rows if len(layouts) == 1 else rows.take(own)
         part = _of_layout(some, layout, tokenizer, options, fast)
-        parts.append((range(len(own)) if some is rows else own, part))
-    kinds = {
-        part.targets is None: own[np.argmax(part.lengths > 0)]
-        for own, part in parts
-        if len(part.tokens)
-    }
-    if len(kinds) > 1:
-        found = f"{rows.place(kinds[False])} is a fine-tuning example, and {rows.place(kinds[True])} is not"
-        raise DefragError(f"{found}: pack them apart")
+        parts.append((own, part))
+        if len(part.tokens):
+            kind = "plain" if part.targets is None else "example"
+            first_rows[kind] = own[np.argmax(part.lengths > 0)]
+    if len(first_rows) > 1:
+        example, plain = rows.place(first_rows["example"]), rows.place(first_rows["plain"])
+        problem = f"{example} is a fine-tuning example, and {plain} is not"
+        raise DefragError(f"{problem}: pack them apart")
     return Documents.merged(parts, len(rows.lines), tokenizer.dtype)
 
 
@@ -100,7 +99,7 @@ def _of_layout(
     elif kind == "completion":
         documents = examples.from_completions(rows, fields, tokenizer, allowed)
     elif kind == "conversation":
-        documents = examples.from_conversations(rows, layout, tokenizer, allowed)
+        documents = examples.from_conversations(rows, fields, tokenizer, allowed)
     else:
         documents = Documents(np.zeros(0), np.zeros(len(rows.lines) + 1, np.int64))
         if kind == "refused":
@@ -123,18 +122,7 @@ def _of_layout(
 
 
 def _from_texts(rows: Rows, name: str, tokenizer: Tokenizer, fast: bool) -> Documents:
-    values, bad = column(rows, name), {}
-    for row, value in enumerate(values):
-        if type(value) is str and len(value) <= MAX_RECORD_BYTES:
-            continue
-        values[row] = ""
-        if isinstance(value, str):
-            bad[row] = BadRecord(TOO_LARGE)
-        elif isinstance(value, bytes):  # a binary column
-            try:
-                values[row] = value.decode()
-            except UnicodeDecodeError:
-                bad[row] = BadRecord(f"field {name!r} is not valid UTF-8")
-        elif value is not None:
-            bad[row] = wrong_type(value, f"field {name!r} must be text")
-    return Documents(*tokenizer.encode(values, fast), bad)
+    texts = [checked_text(value, name) for value in column(rows, name)]
+    bad = {row: text for row, text in enumerate(texts) if isinstance(text, BadRecord)}
+    encoded = tokenizer.encode([text if isinstance(text, str) else "" for text in texts], fast)
+    return Documents(*encoded, bad)

@@ -3,17 +3,15 @@
 import json
 import re
 import string
-from collections.abc import Iterable
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
 from .._read.columns import NAME_THE_FIELD, column
-from .._read.rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Rows
-from .._support.arrays import Array, offsets_of, ranges
+from .._read.rows import BadRecord, Rows
 from .._support.errors import DefragError
-from .documents import Documents
+from .documents import Documents, checked_text
 from .tokenizer import Tokenizer
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}  # a shell's quotes hand these on as two characters
@@ -45,33 +43,30 @@ class TextTemplate:
 
     def documents(self, rows: Rows, fast: bool) -> Documents:
         """A record with nothing in any of its fields is an empty document."""
-        bad, rendered = {}, {}
+        whole, apart, bad = [""] * len(rows.lines), {}, {}
         for row, own in enumerate(zip(*(column(rows, n) for n in self.fields), strict=True)):
             values = dict(zip(self.fields, map(_as_text, own, self.fields), strict=True))
             if faults := [value for value in values.values() if isinstance(value, BadRecord)]:
                 bad[row] = faults[0]
             elif any(values.values()):
-                rendered[row] = [
-                    "".join(f"{text}{values[name] if name else ''}" for text, name in stretch)
-                    for stretch in self._stretches
-                ]
-        # A whole text is tokenized as the model's users will: some tokenizers treat its start apart.
-        able = self._tokenizer.definition is not None
-        whole = {
-            row: "".join(map(str.__add__, texts, [*self._tokens, ""]))
-            for row, texts in rendered.items()
-            if able and not any(map(self._special.search, texts))
-        }
-        apart = [row for row in rendered if row not in whole]
-        parts = [(list(whole), *self._tokenizer.encode([*whole.values()], fast, not self._tokens))]
-        for number, token in enumerate([*self._tokens, None] if apart else []):
-            parts.append(
-                (apart, *self._tokenizer.encode([rendered[r][number] for r in apart], fast))
-            )
-            if token:
-                ids = np.full(len(apart), self._tokenizer.vocabulary.special[token])
-                parts.append((apart, ids, np.arange(len(apart) + 1)))
-        return Documents(*_interleaved(parts, len(rows.lines)), bad)
+                texts = [_filled_in(stretch, values) for stretch in self._stretches]
+                if self._tokenizer.definition is None or any(map(self._special.search, texts)):
+                    apart[row] = texts
+                else:  # as the model's users will tokenize it: some tokenizers treat a start apart
+                    whole[row] = "".join(map(str.__add__, texts, [*self._tokens, ""]))
+        encoded = self._tokenizer.encode(whole, fast, as_text=not self._tokens)
+        parts = [(list(range(len(whole))), Documents(*encoded, bad))]
+        for number, texts_there in enumerate(zip(*apart.values(), strict=True)):
+            if number:
+                token = self._tokenizer.vocabulary.special[self._tokens[number - 1]]
+                one_each = Documents(np.full(len(apart), token), np.arange(len(apart) + 1))
+                parts.append((list(apart), one_each))
+            parts.append((list(apart), Documents(*self._tokenizer.encode(list(texts_there), fast))))
+        return Documents.merged(parts, len(whole), self._tokenizer.dtype)
+
+
+def _filled_in(stretch: list[tuple[str, str | None]], values: dict[str, Any]) -> str:
+    return "".join(text + values[name] if name else text for text, name in stretch)
 
 
 def _parsed(source: str) -> list[tuple[str, str | None]]:
@@ -88,25 +83,6 @@ def _parsed(source: str) -> list[tuple[str, str | None]]:
 def _as_text(value: Any, name: str) -> str | BadRecord:
     if isinstance(value, BadRecord):
         return replace(value, cause=value.cause.removesuffix(NAME_THE_FIELD))
-    if isinstance(value, bytes):
-        try:
-            value = value.decode()
-        except UnicodeDecodeError:
-            return BadRecord(f"field {name!r} is not valid UTF-8")
     if isinstance(value, list | dict | bool):
-        value = json.dumps(value, ensure_ascii=False, default=str)
-    text = "" if value is None else str(value)
-    return text if len(text) <= MAX_RECORD_BYTES else BadRecord(TOO_LARGE)
-
-
-def _interleaved(
-    parts: Iterable[tuple[list[int], Array, Array]], count: int
-) -> tuple[Array, Array]:
-    """Each part has rows, their ids and offsets. A row's ids from all parts go end to end."""
-    rows, ids, offsets = zip(*parts, strict=True)
-    owners = np.concatenate([np.array(own, np.int64) for own in rows])
-    lengths, order = np.concatenate(list(map(np.diff, offsets))), np.argsort(owners, kind="stable")
-    tokens = np.concatenate(ids)
-    if len(rows) > 1:
-        tokens = tokens[ranges(offsets_of(lengths)[order], lengths[order])]
-    return tokens, offsets_of(np.bincount(owners, lengths, count).astype(np.int64))
+        return checked_text(json.dumps(value, ensure_ascii=False, default=str), name)
+    return checked_text(value if isinstance(value, bytes | None) else str(value), name)

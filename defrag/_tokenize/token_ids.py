@@ -45,19 +45,16 @@ def without_padding(documents: Documents, rows: Rows) -> Documents:
     mask = id_lists(rows, _MASK, is_mask=True)
     if mask.bad:
         given = field_values(rows, _MASK)
-        documents.bad = {
-            row: why for row, why in mask.bad.items() if given[row] is not None
-        } | documents.bad
+        unreadable = {row: why for row, why in mask.bad.items() if given[row] is not None}
+        documents.bad = unreadable | documents.bad
     if np.array_equal(mask.offsets, documents.offsets):
         return documents if mask.tokens.all() else documents.only(mask.tokens != 0)
-    kept, agree = np.ones(len(documents.tokens), bool), mask.lengths == documents.lengths
-    for row in np.flatnonzero(mask.lengths).tolist():
-        if agree[row]:
-            own = mask.tokens[mask.offsets[row] : mask.offsets[row + 1]]
-            kept[documents.offsets[row] : documents.offsets[row + 1]] = own
-        else:
-            problem = BadRecord("attention_mask has another length than the token ids")
-            documents.bad.setdefault(row, problem)
+    agree = mask.lengths == documents.lengths
+    problem = BadRecord("attention_mask has another length than the token ids")
+    for row in np.flatnonzero(~agree & (mask.lengths > 0)).tolist():
+        documents.bad.setdefault(row, problem)
+    kept = np.ones(len(documents.tokens), bool)
+    kept[np.repeat(agree, documents.lengths)] = mask.tokens[np.repeat(agree, mask.lengths)]
     return documents.only(kept)
 
 

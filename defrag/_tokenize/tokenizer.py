@@ -94,9 +94,8 @@ class Tokenizer:
     def spelled(self, ids: Iterable[int]) -> str:
         """With the special tokens."""
         special = {number: token.encode() for token, number in self.vocabulary.special.items()}
-        return b"".join(special.get(i) or self.vocabulary.pieces[i] for i in ids).decode(
-            errors="replace"
-        )
+        pieces = (special.get(number) or self.vocabulary.pieces[number] for number in ids)
+        return b"".join(pieces).decode(errors="replace")
 
     def encode(
         self, texts: list[str], fast: bool = True, as_text: bool = True
@@ -161,10 +160,8 @@ def _pieces(encode: Encode, text: str) -> Iterator[Array]:
     while len(text) - start > 2 * size:
         mark, stop = start + size, start + size + 2 * _SEAM_CONTEXT
         ids = encode([text[start:stop]])[0]
-        spaces = (
-            mark + match.start()
-            for match in re.finditer(r"(?<=\S)\s", text[mark : mark + _SEAM_CONTEXT])
-        )
+        found = re.finditer(r"(?<=\S)\s", text[mark : mark + _SEAM_CONTEXT])
+        spaces = (mark + match.start() for match in found)
         for seam in itertools.chain(spaces, range(mark, mark + _SEAM_CONTEXT // 4)):
             tail = encode([text[seam:stop]])[0]
             if len(tail) and np.array_equal(tail, ids[-len(tail) :]):

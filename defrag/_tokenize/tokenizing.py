@@ -41,11 +41,8 @@ class Tokenizing:
     def block(self, read: LazyRows, fast: bool, stored: Block | None = None) -> Block:
         """The block of these records. One `stored` by an earlier run gives all that still holds."""
         block, rows, size, options = stored, cache(read), self.chunk_size, self.options
-        allowing = [
-            options["on_error"],
-            options["too_long"],
-            *sorted(f.column for f in self.fields),
-        ]
+        stored_fields = sorted(field.column for field in self.fields)
+        allowing = [options["on_error"], options["too_long"], *stored_fields]
         if block and block.summary["fitted_to"] not in (None, size):
             block = None
         if block and block.summary["allowed_by"] not in ([], allowing):
@@ -102,16 +99,14 @@ class Tokenizing:
     ) -> list[str]:
         """Each is logged once for the tokenizer's lifetime, with its count and its first place."""
         found = []
-        for notice in dict.fromkeys(notice for block in blocks for notice in block["notices"]):
-            own = [
-                (n, *b["notices"][notice]) for n, b in enumerate(blocks) if notice in b["notices"]
-            ]
-            if notice not in self.tokenizer.said:
-                self.tokenizer.said.add(notice)
-                (first, _, file, line), count = own[0], sum(entry[1] for entry in own)
-                place = f"{file}, line {lines_before(first) + line}"
-                found.append(f"{notice}: {count:,} records, first at {place}")
-                log.warning("%s", found[-1])
+        for number, block in enumerate(blocks):
+            for notice, (_, file, line) in block["notices"].items():
+                if notice not in self.tokenizer.said:
+                    self.tokenizer.said.add(notice)
+                    count = sum(b["notices"][notice][0] for b in blocks if notice in b["notices"])
+                    place = f"{file}, line {lines_before(number) + line}"
+                    found.append(f"{notice}: {count:,} records, first at {place}")
+                    log.warning("%s", found[-1])
         return found
 
     def in_memory(self, parts: Sequence[Rows], whole_input: str | None) -> tuple[Store, Buffer]:

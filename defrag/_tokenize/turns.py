@@ -9,13 +9,15 @@ import functools
 import re
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from os.path import commonprefix
 
 from .chat import CLOSES, OPENS, ChatTemplate, with_function
 from .messages import REASONING, BadConversation, Conversation, Message
 
 Stretch = tuple[int, int]
+# Where in a text each anchor first stands, by its message's number and its kind.
+Places = dict[tuple[int, str], int]
 
 NO_END = (
     "the chat template puts no end marker after a trained turn, so the model cannot learn to stop"
@@ -30,6 +32,7 @@ class Turns:
         self, template: ChatTemplate, given: Conversation, special: re.Pattern[str]
     ) -> None:
         self._template, self._special = template, special
+        self._marker = _markers(special)
         self._conversation, self.text = template.accepted(given)
         self._messages = self._conversation.messages
         #: Sentences on what is amiss.
@@ -40,9 +43,8 @@ class Turns:
         self._find_dropped()
         answers = [n for n, message in enumerate(self._messages) if message["role"] == "assistant"]
         # One mark may cover two answers in a row, of which only one is trained.
-        are_apart = all(
-            (a in trained) == (b in trained) for a, b in pairwise(answers) if b == a + 1
-        )
+        in_a_row = [(a, b) for a, b in pairwise(answers) if b == a + 1]
+        are_apart = all((a in trained) == (b in trained) for a, b in in_a_row)
         if not (self._template.has_marks and are_apart and (marks := self._marks())):
             found = [stretch for number in trained for stretch in self._turn(number)]
             if any(start == end for start, end in found):
@@ -60,22 +62,20 @@ class Turns:
 
     def _marks(self) -> list[Stretch]:
         """None of them, if marking changes the text."""
-        pieces = re.split(
-            f"[{OPENS}{CLOSES}]", self._template.text(self._conversation, marked=True)
-        )
+        marked = self._template.text(self._conversation, marked=True)
+        pieces = re.split(f"[{OPENS}{CLOSES}]", marked)
         if "".join(pieces) != self.text:
             return []
-        edges = [0]
-        for piece in pieces[:-1]:
-            edges.append(edges[-1] + len(piece))
-        return [(a, b) for a, b in zip(edges[1::2], edges[2::2], strict=False) if a < b]
+        edges = list(accumulate(map(len, pieces[:-1])))
+        return [(a, b) for a, b in zip(edges[::2], edges[1::2], strict=False) if a < b]
 
     def _turn(self, number: int) -> list[Stretch]:
         start, end = self._start(number), self._end(number)
-        if end <= start and "_anchors" in vars(self) and any(n == number for n, _ in self._anchors):
-            raise BadConversation(f"the chat template hides where message {number + 1} is")
         if "_anchors" not in vars(self):  # both were prefixes, so nothing else lies between
             return [(start, max(start, end))]
+        hidden = f"the chat template hides where message {number + 1} is"
+        if end <= start and any(owner == number for owner, _ in self._anchors):
+            raise BadConversation(hidden)
         inside = {key[0] for key, place in self._anchors.items() if start < place < end}
         if inside <= {number}:
             return [(start, max(start, end))]
@@ -84,20 +84,19 @@ class Turns:
         is_thought_only = message.get("content", "").rstrip().endswith("</think>")
         text_at = self._anchors.get((number, "r" if is_thought_only else "t"))
         if text_at is None or not message.get("tool_calls"):
-            raise BadConversation(f"the chat template hides where message {number + 1} is")
+            raise BadConversation(hidden)
         text_at -= len(_split(message["content"].strip())[0])
         return [(start, self._end(number, message | {"content": ""})), (text_at, end)]
 
     def _start(self, number: int) -> int:
+        stand_in = {"role": "assistant", "content": "\0"}
         if not number:  # there is no prompt: it starts where it first differs from another answer
-            first = {"role": "assistant", "content": "\0"}
-            other = self._template.text(
-                replace(self._conversation, messages=[first, *self._messages[1:]])
-            )
-            return self._at_marker(len(commonprefix([other, self.text])))
+            other = replace(self._conversation, messages=[stand_in, *self._messages[1:]])
+            return self._at_marker(len(commonprefix([self._template.text(other), self.text])))
         place, _ = self._lined_up(number, True)
-        if self._is_unprompted:  # then a stand-in shows where an answer would begin
-            place, _ = self._lined_up(number + 1, False, {"role": "assistant", "content": "\0"})
+        # Without a prompt, only a stand-in shows where an answer would begin.
+        if "add_generation_prompt" not in self._template.source:
+            place, _ = self._lined_up(number + 1, False, stand_in)
         return place
 
     @cached_property
@@ -107,10 +106,6 @@ class Turns:
         end = self._template.always_prompts and self._marker.search(after)
         return after[end.end() :] if end else ""
 
-    @cached_property
-    def _is_unprompted(self) -> bool:
-        return "add_generation_prompt" not in self._template.source
-
     def _end(self, number: int, stand_in: Message | None = None) -> int:
         place, unmatched = self._lined_up(number + 1, False, stand_in)
         end = len(self.text[:place].rstrip())
@@ -118,7 +113,8 @@ class Turns:
         if not self._template.after_answer.strip():  # the next role's marker stops the model
             if following and self._special.match(following[0]):
                 return following.end()
-            self.notices.update([NO_END] * (number in self._conversation.trained))
+            if number in self._conversation.trained:
+                self.notices.add(NO_END)
             return end
         message = self._messages[number]
         own = message.get("content", "").strip()
@@ -142,32 +138,22 @@ class Turns:
 
         if self.text.startswith(part := partial_text(self._conversation)):
             return len(part), False
-        last = last and (
-            last
-            if last["content"]
-            else last | {"tool_calls": self._anchored.messages[stop - 1]["tool_calls"]}
-        )
-        place, pieces = 0, _ANCHOR.split(partial_text(self._anchored))
-        rest = "".join(pieces[::3])
-        for at in range(len(pieces) - 3, 0, -3):
-            if (key := (int(pieces[at]), pieces[at + 1])) in self._anchors and key not in _keys(
-                pieces[:at]
-            ):
-                place, rest = self._anchors[key], "".join(pieces[at + 2 :: 3])
-                break
+        if last and not last["content"]:
+            last = last | {"tool_calls": self._anchored.messages[stop - 1]["tool_calls"]}
+        # The two are compared from the last anchor on that both have.
+        rest, own = _without_anchors(partial_text(self._anchored))
+        place = 0
+        if shared := [anchor for anchor in own if anchor in self._anchors]:
+            place, rest = self._anchors[shared[-1]], rest[own[shared[-1]] :]
         common = len(commonprefix([rest, self.text[place : place + len(rest)]]))
         return self._at_marker(place + common), bool(rest[common:].strip())
 
     def _at_marker(self, place: int) -> int:
         """Two different markers may begin alike."""
-        around = self._marker.finditer(self.text, max(place - 64, 0), place + 64)
-        return next(
-            (found.start() for found in around if found.start() < place < found.end()), place
-        )
-
-    @cached_property
-    def _marker(self) -> re.Pattern[str]:
-        return _markers(self._special)
+        for found in self._marker.finditer(self.text, max(place - 64, 0), place + 64):
+            if found.start() < place < found.end():
+                return found.start()
+        return place
 
     @cached_property
     def _anchored(self) -> Conversation:
@@ -185,40 +171,33 @@ class Turns:
         return replace(whole, messages=messages)
 
     @cached_property
-    def _anchors(self) -> dict[tuple[int, str], int]:
-        """Where each first stands in the text. One that the template drops is not there."""
-        pieces = _ANCHOR.split(self._template.text(self._anchored))
-        found = dict[tuple[int, str], int]()
-        place = 0
-        if "".join(pieces[::3]) != self.text:
+    def _anchored_text(self) -> tuple[str, Places]:
+        return _without_anchors(self._template.text(self._anchored))
+
+    @cached_property
+    def _anchors(self) -> Places:
+        """One that the template drops is not there."""
+        text, places = self._anchored_text
+        if text != self.text:
             raise BadConversation("the chat template hides where its messages are")
-        for at in range(1, len(pieces), 3):
-            place += len(pieces[at - 1])
-            found.setdefault((int(pieces[at]), pieces[at + 1]), place)
-        return found
+        return places
 
     def _find_dropped(self) -> None:
         if self._conversation.tools and "tools" not in self._template.source:
             self.notices.add("the chat template drops the list of tools")
         for number, message in enumerate(self._messages):
-            text = message.get("content", "")
+            text, role = message.get("content", ""), message["role"]
             is_plain = not message.keys() & {"tool_calls", "thinking"}
-            if message["role"] in ("user", "assistant") and is_plain and text.strip() in self.text:
+            if role in ("user", "assistant") and is_plain and text.strip() in self.text:
                 continue
             kinds = {found[2] for found in _ANCHOR.finditer(repr(self._anchored.messages[number]))}
-            dropped = {kind for kind in kinds if (number, kind) not in self._seen}
+            dropped = {kind for kind in kinds if (number, kind) not in self._anchored_text[1]}
             if "t" in dropped and text.strip():
-                self.notices.add(
-                    f"the chat template drops the text of a message from {message['role']!r}"
-                )
+                self.notices.add(f"the chat template drops the text of a message from {role!r}")
             if any(kind[0] == "c" for kind in dropped):
                 self.notices.add("the chat template drops a tool call")
             if "r" in dropped and number in self._conversation.trained:
                 self.notices.add("the chat template drops the reasoning of a trained turn")
-
-    @cached_property
-    def _seen(self) -> set[tuple[int, str]]:
-        return _keys(_ANCHOR.split(self._template.text(self._anchored)))
 
 
 @functools.cache
@@ -227,8 +206,12 @@ def _markers(special: re.Pattern[str]) -> re.Pattern[str]:
     return re.compile(f"{special.pattern}|{_LIKE_A_MARKER}")
 
 
-def _keys(pieces: list[str]) -> set[tuple[int, str]]:
-    return set(zip(map(int, pieces[1::3]), pieces[2::3], strict=False))
+def _without_anchors(text: str) -> tuple[str, Places]:
+    pieces, places, place = _ANCHOR.split(text), Places(), 0
+    for before, number, kind in zip(pieces[::3], pieces[1::3], pieces[2::3], strict=False):
+        place += len(before)
+        places.setdefault((int(number), kind), place)
+    return "".join(pieces[::3]), places
 
 
 def _with_anchors(number: int, message: Message) -> Message:
@@ -238,20 +221,18 @@ def _with_anchors(number: int, message: Message) -> Message:
     def named(index: int, function: Message) -> Message:
         return function | {"name": anchored(function["name"], f"c{index}")}
 
-    changed: Message = {
-        key: anchored(message[key], "r") for key in REASONING if isinstance(message.get(key), str)
-    }
+    changed = dict(message)
+    for key in REASONING:
+        if isinstance(message.get(key), str):
+            changed[key] = anchored(message[key], "r")
     if "content" in message:
         thought, end, text = message["content"].rpartition("</think>")
-        is_thought = message["role"] == "assistant" and thought.replace("<think>", "").strip()
-        changed["content"] = (
-            (anchored(thought, "r") if is_thought else thought) + end + anchored(text, "t")
-        )
+        if message["role"] == "assistant" and thought.replace("<think>", "").strip():
+            thought = anchored(thought, "r")
+        changed["content"] = thought + end + anchored(text, "t")
     if calls := message.get("tool_calls"):
-        changed["tool_calls"] = [
-            with_function(call, partial(named, i)) for i, call in enumerate(calls)
-        ]
-    return message | changed
+        changed["tool_calls"] = [with_function(c, partial(named, i)) for i, c in enumerate(calls)]
+    return changed
 
 
 def _split(text: str) -> tuple[str, str]:
