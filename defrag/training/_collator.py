@@ -15,6 +15,7 @@ from .._support.arrays import IGNORED, Array
 from .._support.errors import DefragError, checked_argument
 
 Form = Literal["position_ids", "padding_free", "mask"]
+_IF_STRIPPED = "if Trainer stripped them, set remove_unused_columns=False"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -61,10 +62,9 @@ class Collator:
             raise DefragError('align needs form="padding_free", and a causal model')
         if self.max_spans is not None:
             checked_argument("max_spans", self.max_spans, kind=int, low=1)
-            if form != "padding_free" and (form == "mask" or not self.kernel_inputs):
-                raise DefragError(
-                    "max_spans is the length of cu_seq_lens, which these batches lack"
-                )
+            if form == "mask" or (form == "position_ids" and not self.kernel_inputs):
+                problem = "is the length of cu_seq_lens, which these batches lack"
+                raise DefragError(f"max_spans {problem}")
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         spans, examples = zip(*map(self._boundaries, samples), strict=True)
@@ -104,22 +104,17 @@ class Collator:
             starts = np.flatnonzero(np.asarray(sample["position_ids"]) == 0)
             lengths = np.diff(starts, append=size).tolist()
         else:
-            raise DefragError(
-                f"a sample has only {', '.join(sample)}, and so no boundaries; if Trainer stripped "
-                "them, set remove_unused_columns=False"
-            )
+            keys = ", ".join(sample)
+            raise DefragError(f"a sample has only {keys}, and so no boundaries; {_IF_STRIPPED}")
         if self.attention:
-            raise DefragError(
-                "a sample has seq_lengths or position_ids, but its attention is already chosen"
-            )
+            problem = "its attention is already chosen"
+            raise DefragError(f"a sample has seq_lengths or position_ids, but {problem}")
         examples = lengths
         if "doc_lengths" in sample:
             examples = np.asarray(sample["doc_lengths"]).tolist()
         elif self.loss_weights and len(sample.get("doc_ids", ())) != len(lengths):
-            raise DefragError(
-                "loss_weights needs a row's doc_lengths, since an attention span may hold several "
-                "examples; if Trainer stripped them, set remove_unused_columns=False"
-            )
+            why = "since an attention span may hold several examples"
+            raise DefragError(f"loss_weights needs a row's doc_lengths, {why}; {_IF_STRIPPED}")
         if sum(lengths) != size or (self.loss_weights and sum(examples) != size):
             raise DefragError("a sample's seq_lengths, position_ids or doc_lengths do not cover it")
         return lengths, examples

@@ -46,9 +46,8 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         if checked_argument("align", self.align, kind=int, low=1) > 1 or self.max_spans is not None:
             self._check_room()
         if self.align == 1 and folder.chunk_size != self._size:
-            raise DefragError(
-                f"{folder.path} has chunks of {folder.chunk_size} tokens, not {self._size}"
-            )
+            problem = f"has chunks of {folder.chunk_size} tokens, not {self._size}"
+            raise DefragError(f"{folder.path} {problem}")
         if self.balance:
             step = checked_argument("global_batch", self.global_batch, kind=int, low=1)
             self._balancer = Balancer(step, len(self))
@@ -62,10 +61,8 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             refuse_too_many(np.diff(by_chunk).max(), self.max_spans)
             needed = max(needed, np.diff(offsets_of(aligned(spans, self.align))[by_chunk]).max())
         if needed > self._size or self._size % self.align:
-            wanted = f"a multiple of {self.align}, and at least {needed}"
-            raise DefragError(
-                f"to align {self.dataset_path}'s spans, the sequence length must be {wanted}"
-            )
+            wanted = f"must be a multiple of {self.align}, and at least {needed}"
+            raise DefragError(f"to align {self.dataset_path}'s spans, the sequence length {wanted}")
 
     @staticmethod
     def build_low_level_dataset(dataset_path: str, config: Any) -> PackedFolder:

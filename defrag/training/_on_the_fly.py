@@ -1,12 +1,11 @@
 """Pack while training: raw records in, chunks out, one buffer at a time."""
 
 import itertools
-import os
 import shutil
 import tempfile
-import weakref
 from collections.abc import Iterator, Sequence, Sized
 from functools import partial
+from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -88,33 +87,33 @@ class OnTheFlyStream(Stream):
         packer, loaded = Packer(settings), load_tokenizer(tokenizer, settings.tokenize, packed)
         self._settings = settings
         self._tokenizing = tokenizing_for(settings, heritage, loaded, packer)
-        self._items: Any = inputs
+        self._items: Any = inputs if paths is None else None
         # Sets and links reach across blocks, so workers then take turns by whole buffers.
-        self._by_buffer, self._said = bool(packer.tying.clustering), set[str]()
+        self._shares_buffers = packer.tying.clustering and not isinstance(inputs, IterableDataset)
+        self._said: set[str] = set()
         self._sources, self._used, self._pad_id = [], False, settings.pad_id(loaded.eos_id)
         if paths is None:
             refuse_unless_records(inputs)
         else:
             scratch = tempfile.mkdtemp(prefix="defrag-")
-            weakref.finalize(self, _remove_if_owner, scratch, os.getpid())
-            self._items = None
+            Finalize(self, shutil.rmtree, [scratch], exitpriority=0)  # never in a forked worker
             self._sources = find_sources(inputs, loaded.reading(settings), Path(scratch))
         refuse_unused(settings, inputs, self._sources)
-        self._is_checked = self._items is None or isinstance(inputs, Sized)
-        if self._is_checked and (fields := self._tokenizing.required):
-            refuse_absent(absent_fields(fields, (read() for read in self._blocks(0))), bool(packed))
+        # An input that may be read only once has its fields checked while it is served.
+        self._unchecked: Sequence[str] = self._tokenizing.required
+        if self._unchecked and (paths is not None or isinstance(inputs, Sized)):
+            blocks = (read() for read in self._blocks(0))
+            refuse_absent(absent_fields(self._unchecked, blocks), bool(packed))
+            self._unchecked = []
         files = [source.fingerprint() for source in self._sources]
         # A position counts the chunks of a plan, so it holds only while the plans stay the same.
         is_revised = settings.plan["within"] or packer.strategy.retrieves
         revisions = [_PLANNER_REVISION] if is_revised else []
         revisions += [_READER_REVISION] if any(map(_has_new_blocks, self._sources)) else []
-        described, always = describe_settings(settings), _ALWAYS_STATED.split()
-        stated = {name: value for name, value in described.items() if value or name in always}
-        identity = digest_of([files, stated, loaded.identity(), *revisions])
-        super().__init__(batch_size, rank, world_size, identity)
-
-    def set_epoch(self, epoch: int) -> None:
-        self._set_epoch(epoch)
+        chosen, always = describe_settings(settings), _ALWAYS_STATED.split()
+        stated = {name: value for name, value in chosen.items() if value or name in always}
+        self._identity = digest_of([files, stated, loaded.identity(), *revisions])
+        super().__init__(batch_size, rank, world_size)
 
     def _start(self) -> Position:
         return 0, 0, 0
@@ -131,10 +130,10 @@ class OnTheFlyStream(Stream):
     def _chunks(self, epoch: int, position: Position) -> Iterator[tuple[Chunks, int, Position]]:
         """Each chunk, as a row of some, and the position after it."""
         *start, skipped = position
-        unseen: Sequence[str] = (
-            () if self._is_checked or any(position) else self._tokenizing.required
-        )
-        buffers, (number, workers) = self._watching_sets(self._buffers(epoch, *start)), worker()
+        unseen = [] if any(position) else self._unchecked
+        buffers, (number, workers) = self._buffers(epoch, *start), worker()
+        if self._settings.plan["keep_together"]:
+            buffers = self._watching_sets(buffers)
         if self._shares_buffers:
             buffers = itertools.islice(buffers, 0 if any(position) else number, None, workers)
         for (block, row), parts in buffers:
@@ -162,47 +161,45 @@ class OnTheFlyStream(Stream):
 
     def _watching_sets(self, buffers: Iterator[_Records]) -> Iterator[_Records]:
         """Says so if a set is not within one buffer. It remembers only so many."""
-        field, seen = self._settings.plan["keep_together"], dict[int, None]()
-        if field and worker()[1] > 1 and not self._shares_buffers:
-            self._warn_once(
-                "keep_together: a set is parted if the input gives it to several workers"
-            )
+        if worker()[1] > 1 and not self._shares_buffers:
+            problem = "a set is parted if the input gives it to several workers"
+            self._warn_once(f"keep_together: {problem}")
+        seen: set[int] = set()
         for start, parts in buffers:
-            found = (value for rows in parts if field for value in field_values(rows, field))
-            sets = dict.fromkeys(map(hash, filter(None, map(values.key, found))))
-            if not seen.keys().isdisjoint(sets):
+            sets = {hash(key) for rows in parts for key in self._sets(rows) if key}
+            if not seen.isdisjoint(sets):
+                problem = "a set lies in several buffers, and is parted"
                 advice = "sort the input by that field, raise buffer_size, or use `pack`"
-                self._warn_once(
-                    f"keep_together: a set lies in several buffers, and is parted: {advice}"
-                )
+                self._warn_once(f"keep_together: {problem}: {advice}")
             seen = sets if len(seen) > _SETS_REMEMBERED else seen | sets
             yield start, parts
 
-    @property
-    def _shares_buffers(self) -> bool:
-        return self._by_buffer and not isinstance(self._items, IterableDataset)
+    def _sets(self, rows: Rows) -> list[str | None]:
+        """The set that each record belongs to."""
+        if field := self._settings.plan["keep_together"]:
+            return list(map(values.key, field_values(rows, field)))
+        return [None] * len(rows.lines)
 
     def _buffers(self, epoch: int, first_block: int, row: int) -> Iterator[_Records]:
         """The records of each buffer, and where it starts. To finish a set, one may grow to double."""
         most = self._settings.route["buffer_size"] or _BUFFER_DOCUMENTS
-        field, parts = self._settings.plan["keep_together"], list[Rows]()
-        start, count, size, last = (first_block, row), 0, 0, None
+        parts: list[Rows] = []
+        start, count, size, last_set = (first_block, row), 0, 0, None
         for number, read in itertools.islice(enumerate(self._blocks(epoch)), first_block, None):
             rows = read()
-            end = len(rows.lines)
-            sets = list(map(values.key, field_values(rows, field))) if field else [None] * end
+            sets, end = self._sets(rows), len(rows.lines)
             while row < end:
                 stop = min(row + most - count, end)
-                if count >= most or size >= _BUFFER_BYTES:
+                if count >= most or size >= _BUFFER_BYTES:  # full, so only the last set may go on
                     bound = min(row + 2 * most - count, end) if size < 2 * _BUFFER_BYTES else row
-                    stop = next((i for i in range(row, bound) if sets[i] != last), bound)
+                    stop = next((i for i in range(row, bound) if sets[i] != last_set), bound)
                 if stop > row:
                     parts.append(rows.take(range(row, stop)))
                     size += rows.size * (stop - row) // end
-                    count, last = count + stop - row, sets[stop - 1]
-                is_full, closed = count >= most or size >= _BUFFER_BYTES, stop == row or not last
+                    count, last_set = count + stop - row, sets[stop - 1]
+                has_set_ended = stop == row or not last_set
                 row = stop
-                if is_full and closed:
+                if has_set_ended and (count >= most or size >= _BUFFER_BYTES):
                     yield start, parts
                     parts, start, count, size = [], (number, row), 0, 0
             row = 0
@@ -228,9 +225,8 @@ class OnTheFlyStream(Stream):
         if isinstance(self._items, IterableDataset):
             number, workers = 0, 1  # by torch's convention it gives each worker its own items
         items = itertools.islice(self._items, self._settings.read["limit"])
-        return itertools.islice(
-            _item_blocks(items, is_from_table(self._items)), number, None, workers
-        )
+        item_blocks = _item_blocks(items, is_from_table(self._items))
+        return itertools.islice(item_blocks, number, None, workers)
 
 
 def _has_new_blocks(source: Source) -> bool:
@@ -239,11 +235,6 @@ def _has_new_blocks(source: Source) -> bool:
     if isinstance(inner, TextFiles):
         return any(file.name.lower().endswith(COMPRESSED_SUFFIXES) for file in inner.files)
     return isinstance(inner, Parquet | Arrow)
-
-
-def _remove_if_owner(folder: str, owner: int) -> None:
-    if os.getpid() == owner:  # not a forked worker
-        shutil.rmtree(folder)
 
 
 def _item_blocks(items: Iterator[Any], from_table: bool) -> Iterator[LazyRows]:

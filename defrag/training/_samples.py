@@ -24,11 +24,8 @@ def sample_of(chunks: Chunks, row: int, cut: slice = slice(None)) -> Sample:
         lengths = np.minimum(starts + lengths, cut.stop) - np.maximum(starts, cut.start)
         groups = groups - groups[:1]
     found = Sample()
-    found.data = {
-        "input_ids": torch.from_numpy(chunk.tokens[cut].astype(np.int64)),
-        "fragment_lens": lengths.tolist(),
-        "fragment_groups": groups.tolist(),
-    }
+    found["input_ids"] = torch.from_numpy(chunk.tokens[cut].astype(np.int64))
+    found["fragment_lens"], found["fragment_groups"] = lengths.tolist(), groups.tolist()
     if chunk.targets is not None:
         found["targets"] = torch.from_numpy(chunk.targets[cut].copy())
     if chunks.has_fields:

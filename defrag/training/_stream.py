@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch.utils.data import IterableDataset, get_worker_info
 
 from .._support.errors import DefragError, checked_argument, log
-from ._samples import Sample as Sample
+from ._samples import Sample
 
 
 class Epoch:
@@ -16,10 +16,13 @@ class Epoch:
 
     def __init__(self) -> None:
         self._shared = torch.zeros(2, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
+        #: Whether it has been set since this process last began to iterate.
+        self.is_new = False
 
     def set(self, number: int, step: int = 0) -> None:
         self._shared[0] = checked_argument("epoch", number, kind=int, low=0)
         self._shared[1] = checked_argument("step", step, kind=int, low=0)
+        self.is_new = True
 
     @property
     def number(self) -> int:
@@ -37,19 +40,19 @@ class Stream(IterableDataset[Sample]):
     so any rank's state resumes any number of ranks at the same global batch size.
     """
 
-    def __init__(
-        self, batch_size: int, rank: int | None, world_size: int | None, identity: str
-    ) -> None:
+    #: A digest of the data and the settings, which a saved state must share.
+    _identity: str
+
+    def __init__(self, batch_size: int, rank: int | None, world_size: int | None) -> None:
         self._rank, self._ranks = ranks(rank, world_size)
         self._batch_size: int = checked_argument("batch_size", batch_size, kind=int, low=1)
-        self._global_batch, self._identity = self._batch_size * self._ranks, identity
+        self._global_batch = self._batch_size * self._ranks
         self._epoch = Epoch()
         self._state: dict[str, Any] | None = None
-        self._resuming = self._epoch_is_new = False
+        self._resuming = False
 
-    def _set_epoch(self, epoch: int, step: int = 0) -> None:
-        self._epoch.set(epoch, step)
-        self._epoch_is_new = True
+    def set_epoch(self, epoch: int) -> None:
+        self._epoch.set(epoch)
 
     def state_dict(self) -> dict[str, Any]:
         state = self._state or self._fresh_state()
@@ -70,14 +73,11 @@ class Stream(IterableDataset[Sample]):
     def __iter__(self) -> Iterator[Sample]:
         # Not a generator itself: the state must be settled before the first sample is asked for.
         state = self._state if self._resuming and self._state else self._fresh_state()
-        if self._epoch_is_new and self._epoch.number > state["epoch"]:
-            log.warning(
-                "set_epoch(%d) takes the place of a saved state from epoch %d",
-                self._epoch.number,
-                state["epoch"],
-            )
+        asked, saved = self._epoch.number, state["epoch"]
+        if self._epoch.is_new and asked > saved:
+            log.warning(f"set_epoch({asked}) takes the place of a saved state from epoch {saved}")
             state = self._fresh_state()
-        self._state, self._resuming, self._epoch_is_new = state, False, False
+        self._state, self._resuming, self._epoch.is_new = state, False, False
         return self._samples(state)
 
     def _samples(self, state: dict[str, Any]) -> Iterator[Sample]:

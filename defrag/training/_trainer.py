@@ -46,9 +46,8 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
         outputs = model(**{key: value for key, value in inputs.items() if key not in for_loss})
         loss = weighted_loss(outputs.logits, inputs["labels"], inputs["loss_weights"]) / examples
         if (balancing := getattr(outputs, "aux_loss", None)) is not None:
-            loss = (
-                loss + self._aux_weight(model) * balancing.to(loss.device) / self._batches_in_step
-            )
+            weighted = self._aux_weight(model) * balancing.to(loss.device)
+            loss = loss + weighted / self._batches_in_step
         return (loss, outputs) if return_outputs else loss
 
     def _aux_weight(self, model: Any) -> float:
@@ -58,6 +57,5 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
             for name in ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight"):
                 if (weight := getattr(holder, name, None)) is not None:
                     return float(weight)
-        raise DefragError(
-            "the model gives an aux_loss, but has no router_aux_loss_coef to weigh it by"
-        )
+        problem = "has no router_aux_loss_coef to weigh it by"
+        raise DefragError(f"the model gives an aux_loss, but {problem}")

@@ -1,8 +1,10 @@
 """Every chunk comes once, whatever the ranks and workers, and resuming changes nothing."""
 
+import gc
 import os
 import subprocess
 import sys
+import tempfile
 from collections import Counter
 from itertools import pairwise
 
@@ -16,7 +18,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 import defrag
 from defrag._serve.order import Blend
-from defrag.training import JsonlRecords, OnTheFlyStream, PackedDataset, PackedStream
+from defrag.training import Collator, JsonlRecords, OnTheFlyStream, PackedDataset, PackedStream
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes)")
 
@@ -290,10 +292,10 @@ SLOW_WRITER = """
 import os, sys, time, defrag
 from defrag._run import writing
 gather, writing.chunks_per_shard = writing.gather_shard, lambda *_: 10
-def held(job, layout, shard):
+def held(job, place, layout, shard):
     while shard == 2 and not os.path.exists("go"):
         time.sleep(0.05)
-    return gather(job, layout, shard)
+    return gather(job, place, layout, shard)
 writing.gather_shard = held
 defrag.pack(sys.argv[1], "out", tokenizer="bytes", chunk_size=2048, workers=1)
 """
@@ -384,3 +386,77 @@ def test_a_state_from_an_epochs_end_gives_way_to_the_next_epoch(pack, workers, o
     loader.load_state_dict(state)
     stream.set_epoch(1)
     assert [sample["epoch"] for batch in loader for sample in batch] == [1] * 6
+
+
+def test_a_rank_whose_last_batch_is_padding_collates_a_kept_field():
+    records = [{"text": letter * 7, "tag": letter} for letter in "abc"]
+    options = {"tokenizer": "bytes", "chunk_size": 8, "keep_field": "tag", "world_size": 2}
+    found = []
+    for rank in (0, 1):
+        stream = OnTheFlyStream(records, batch_size=1, rank=rank, **options)
+        found += DataLoader(stream, collate_fn=Collator(extras=["tag"]))
+    *filled, padding = found
+    assert padding["tag"] == [[]] and padding["labels"].tolist() == [[-100] * 8]
+    assert sorted((batch["tag"], batch["input_ids"][0, 0].item()) for batch in filled) == [
+        ([[letter]], ord(letter)) for letter in "abc"
+    ]
+
+
+def test_a_stream_over_a_packed_folder_keeps_its_sets(pack):
+    records = [{"set": i % 20, "text": f"{i:03d}"} for i in range(100)]
+    folder = pack(records, 64, keep_together="set")
+
+    def groups(**options):
+        found = []
+        for sample in OnTheFlyStream(folder, chunk_size=48, batch_size=1, **options):
+            texts = sample["input_ids"][: sum(sample["fragment_lens"])].reshape(-1, 4)[:, :3]
+            numbers = np.array([int(bytes(text)) for text in texts.tolist()])
+            of_text = np.array(sample["fragment_groups"])
+            found += [sorted(numbers[of_text == group]) for group in np.unique(of_text)]
+        return sorted(found)
+
+    sets = [list(range(first, 100, 20)) for first in range(20)]
+    assert groups() == sets != groups(keep_together="")
+
+
+@pytest.mark.parametrize("kind", ["dataset", "followed", "stream", "on the fly", "with a file"])
+def test_a_validation_folder_is_refused_beside_training_data(pack, corpus, kind):
+    training = pack(corpus, 2048, validation="10%").path
+    held_out = training.with_name(f"{training.name}-valid")
+
+    def opened(*folders):
+        if kind == "dataset":
+            return PackedDataset(folders)
+        if kind == "followed":
+            return PackedDataset(folders, follow=1)
+        if kind == "stream":
+            return PackedStream(folders, batch_size=1)
+        return OnTheFlyStream(list(folders), chunk_size=2048, batch_size=1)
+
+    other = corpus if kind == "with a file" else training
+    for folders in ((other, held_out), (held_out, other)):
+        with pytest.raises(defrag.DefragError, match="-valid is held out"):
+            opened(*folders)
+    for alone in (training, held_out):
+        tokens = sum(span["length"] for span in load(alone)[1])
+        assert sum(map(len, real(opened(alone)))) == tokens
+
+
+def test_a_stream_keeps_its_scratch_folder_through_workers_and_then_removes_it(
+    corpus, tmp_path, monkeypatch
+):
+    with monkeypatch.context() as patch:
+        patch.setattr(tempfile, "tempdir", str(tmp_path))
+        stream = OnTheFlyStream(corpus, tokenizer="bytes", chunk_size=2048, batch_size=1, limit=20)
+    assert flat(batches(stream, 1, num_workers=2))
+    (scratch,) = tmp_path.glob("defrag-*")
+    del stream
+    gc.collect()
+    assert not scratch.exists()
+
+
+def test_following_a_finished_blend_gives_its_sources(pack, tmp_path):
+    defrag.shuffle([pack([letter * 15] * 3, 16) for letter in "ab"], tmp_path / "blend")
+    samples = PackedDataset(tmp_path / "blend", follow=1)
+    seen = Counter((sample["corpus_idx"], chr(sample["input_ids"][0])) for sample in samples)
+    assert seen == {(0, "a"): 3, (1, "b"): 3}
