@@ -58,18 +58,10 @@ def related(result: dict[str, Any]) -> dict[str, Any]:
 def print_packings(label: str, packings: Iterable[tuple[object, dict[str, Any]]]) -> None:
     """A Markdown table, a row at a time. The first figures are those of group attention."""
     seen = ("cache_gain_over_alone", "topic_mates", "link_mates")
-    whole, own = (
-        ("cache_gain", "topic_mates", "link_mates"),
-        ("fill", "near_duplicate_rate", "seconds"),
-    )
-    names = [
-        label,
-        "related context",
-        *(f"seen {key}" for key in seen),
-        *whole,
-        *own,
-        "needless cuts",
-    ]
+    whole = ("cache_gain", "topic_mates", "link_mates")
+    own = ("fill", "near_duplicate_rate", "seconds")
+    names = [label, "related context", *(f"seen {key}" for key in seen)]
+    names += [*whole, *own, "needless cuts"]
     print(f"| {' | '.join(names).replace('_', ' ')} |\n{'|---' * len(names)}|")
     for name, row in packings:
         group, chunk = row["attention"]["group"], row["attention"]["chunk"]
@@ -89,4 +81,5 @@ def tokenized(corpus: str, tokenizer: str) -> Buffer:
     """A whole corpus's tokens in memory."""
     settings = Settings.of(2, {})
     tokenizing = Tokenizing(load_tokenizer(tokenizer, settings.tokenize), settings.tokenize, 2)
-    return read_sample(corpus, settings, tokenizing, 1 << 62).buffer
+    buffer, _ = read_sample(corpus, settings, tokenizing, 1 << 62)
+    return buffer

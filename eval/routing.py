@@ -15,5 +15,5 @@ for routing in ("similar", "random"):
     size = -(-whole["documents"] // buffers)
     rows[routing] = related(defrag.compare(corpus, buffer_size=size, routing=routing, **options))
 print_packings("routing", rows.items())
-one, similar, random = (row["cache_gain"] for row in rows.values())
+one, similar, random = (row["attention"]["chunk"]["cache_gain"]["mean"] for row in rows.values())
 print(f"routing wins back {(similar - random) / (one - random):.0%}")

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Sequence
+from itertools import product
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -63,9 +64,8 @@ def compare(
         html, overwrite: A page to write, and whether it may replace one.
     """
     for name in options.keys() & (OPTIONS.keys() - CompareOptions.__annotations__.keys()):
-        raise DefragError(
-            f"compare has no option {name!r}: it tries several ways, and writes no folder"
-        )
+        why = "it tries several ways, and writes no folder"
+        raise DefragError(f"compare has no option {name!r}: {why}")
     if html and os.path.exists(html) and not overwrite:
         raise DefragError(f"{html} exists; choose another name, or pass --overwrite")
     if html and not Path(html).parent.is_dir():
@@ -87,24 +87,22 @@ def compare(
     for packer in contenders.values():
         packer.prepare()
     tokenizing = Tokenizing(loaded, base.tokenize, size, list(dict.fromkeys(fields)))
-    drawn = read_sample(inputs, base, tokenizing, most)
-    check_embeddings(base.plan, drawn.records)
+    buffer, records = read_sample(inputs, base, tokenizing, most)
+    check_embeddings(base.plan, records)
 
-    buffer, plans, seconds, gain = drawn.buffer, {}, {}, None
+    plans, seconds, gain = {}, {}, None
     notes = (note for packer in contenders.values() for note in packer.idle_fields(buffer))
     for note in dict.fromkeys(notes):
         log.warning("%s", note)
     for name in tqdm(contenders, "comparing", leave=False, disable=None if progress else True):
         plans[name], seconds[name] = timed_plan(contenders[name], buffer, threads)
-    yardstick = Yardstick(drawn, size, plans["random"], topic_field, link_field)
+    yardstick = Yardstick(buffer, size, plans["random"], topic_field, link_field)
     default = default_attention(buffer.targets is not None)
     if language_model is not None:
-        views = {("random", "chunk"): plans["random"], (ALONE, "document"): yardstick.alone} | {
-            (name, mode): plan
-            for name, plan in plans.items()
-            for mode in dict.fromkeys([*modes, default])  # the verdict needs the default
-            if mode != "group" or contenders[name].strategy.retrieves  # else it is "document"
-        }
+        views = {("random", "chunk"): plans["random"], (ALONE, "document"): yardstick.alone}
+        for name, mode in product(plans, [*modes, default]):  # the verdict needs the default
+            if mode != "group" or contenders[name].strategy.retrieves:  # else it is "document"
+                views[name, mode] = plans[name]
         rng = random_stream(seed, "context gain")
         gain = context_gain(language_model, buffer, views, size, scored, rng, progress)
     result: Comparison = {
@@ -113,17 +111,17 @@ def compare(
         "winner": "",
         "tokenizer": loaded.name,
         "chunk_size": size,
-        "records": drawn.records,
+        "records": records,
         "documents": len(buffer),
         "tokens": int(buffer.lengths.sum()),
-        "sampled": drawn.drawn < drawn.records,
+        "sampled": records > most,
         "packings": [yardstick.measure(n, contenders[n], plans[n], seconds[n]) for n in plans],
         "context_gain": gain,
     }
     result["winner"], lines = verdict(result)
     result["verdict"] = [*lines, f"Pack with: {flags_of(settings[result['winner']], loaded.name)}"]
     if html:
-        write_page(Path(html), result, plans, drawn)
+        write_page(Path(html), result, plans, buffer)
     return result
 
 

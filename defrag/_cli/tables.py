@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .._evaluate.wording import comparison_tables, context_cells, context_title, figures_table
+from .._evaluate.wording import comparison_tables, context_cells, figures_table
 from .._support.errors import printable
 
 if TYPE_CHECKING:
@@ -25,21 +25,24 @@ def grid(rows: Sequence[Sequence[object]]) -> str:
     """The first column to the left, the others to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join(
-        "   ".join([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])]).rstrip()
-        for row in cells
-    )
+    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
+    return "\n".join("   ".join(line).rstrip() for line in lines)
 
 
 def report(found: "Report") -> str:
     name = found["strategy"] + (f" ({found['retriever']})" if found["retriever"] else "")
-    columns = [(name, found["packed"]), *([("random", found["random"])] if found["random"] else [])]
-    seen = [(context_title(context), context_cells(context)) for context in found["context"]]
-    parts = [figures_table(f"chunk size {found['chunk_size']:,}", columns)]
-    parts.append([list(row) for row in zip(*figures_table("attention", seen), strict=True)])
+    columns = [(name, found["packed"])]
+    if found["random"]:
+        columns.append(("random", found["random"]))
+    seen = []
+    for context in found["context"]:
+        source = "" if context["source"] is None else f", source {context['source']}"
+        seen.append((context["attention"] + source, context_cells(context)))
+    figures = grid(figures_table(f"chunk size {found['chunk_size']:,}", columns))
+    row_for_each_mode = list(zip(*figures_table("attention", seen), strict=True))
     lines = [*_threshold(found), *_structure(found), *ledger(found["ledger"])]
     lines += map(printable, found["notes"])
-    return "\n\n".join([*map(grid, parts), "\n".join(lines)])
+    return "\n\n".join([figures, grid(row_for_each_mode), "\n".join(lines)])
 
 
 def _structure(found: "Report") -> list[str]:
@@ -82,18 +85,15 @@ def ledger(counts: "Ledger") -> list[str]:
         return f" ({listed})" if listed else ""
 
     aside, left_out = counts["records_set_aside"], counts["tokens_left_out"]
-    extras = {
-        "truncated": counts["examples_truncated"],
-        "with control tokens": counts["examples_with_control_tokens"],
-    }
+    records = f"records: {counts['records']:,} read, {counts['empty_documents']:,} empty"
+    records += f", {sum(aside.values()):,} set aside{itemized(aside)}"
+    if truncated := counts["examples_truncated"]:
+        records += f", {truncated:,} truncated"
+    if with_control := counts["examples_with_control_tokens"]:
+        records += f", {with_control:,} with control tokens"
     repeated = f" + {counts['tokens_repeated']:,} repeated" if counts["tokens_repeated"] else ""
-    return [
-        f"records: {counts['records']:,} read, {counts['empty_documents']:,} empty, "
-        f"{sum(aside.values()):,} set aside{itemized(aside)}"
-        + "".join(f", {count:,} {label}" for label, count in extras.items() if count),
-        f"tokens: {counts['tokens_in']:,} in{repeated} = {counts['tokens_placed']:,} placed + "
-        f"{sum(left_out.values()):,} left out{itemized(left_out)}",
-    ]
+    tokens = f"tokens: {counts['tokens_in']:,} in{repeated} = {counts['tokens_placed']:,} placed"
+    return [records, f"{tokens} + {sum(left_out.values()):,} left out{itemized(left_out)}"]
 
 
 def export(result: "Exported") -> str:
@@ -122,9 +122,8 @@ def trace(spans: list["Span"]) -> str:
 
 def _extras(span: "Span") -> dict[str, object]:
     blended = {"from": span["source_name"]} if "source_name" in span else {}
-    return blended | {
-        k: v if v is None else f"{v!s:.60}" for k, v in span.get("fields", {}).items()
-    }
+    fields = span.get("fields", {}).items()
+    return blended | {name: None if value is None else f"{value!s:.60}" for name, value in fields}
 
 
 def removed(result: "Removed") -> str:

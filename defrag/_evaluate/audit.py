@@ -16,16 +16,8 @@ from tqdm import tqdm
 
 from .._documents.buffer import span_digests
 from .._documents.ledger import Ledger, balances, document_count
+from .._folder import manifest
 from .._folder.chunks import Chunks
-from .._folder.manifest import (
-    SET_ASIDE,
-    Manifest,
-    is_our_name,
-    record_count,
-    shard_count,
-    shard_file,
-    shard_files,
-)
 from .._folder.reader import StoredFolder
 from .._options.options import ReadOptions, TokenizeOptions
 from .._options.settings import Settings
@@ -39,6 +31,7 @@ from .._tokenize.load import stored_tokenizer
 from .._tokenize.records import tokenize_rows
 
 _DOCUMENT = np.dtype([("length", np.int64), ("placed", np.int64), ("digest", np.uint64)])
+_READING = {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__}
 
 
 class Verified(TypedDict):
@@ -50,22 +43,22 @@ class Verified(TypedDict):
 
 
 def audit(packed: StoredFolder, inputs: Inputs | None, hidden: bool | None) -> Verified:
-    manifest, ledger = packed.manifest, packed.manifest["ledger"]
+    ledger, shards = packed.manifest["ledger"], range(manifest.shard_count(packed.layout))
     if packed.is_blend and inputs is not None:
         raise DefragError(f"{packed.path} is a blend: verify its sources against their inputs")
-    _check_files(packed, hidden)
+    _check_files(packed, shards, hidden)
     with tempfile.TemporaryDirectory() as scratch:
-        records, placed, span_count = max(record_count(manifest), 1), 0, 0
+        records, placed, span_count = max(manifest.record_count(packed.manifest), 1), 0, 0
         documents = np.memmap(Path(scratch, "documents"), _DOCUMENT, "w+", shape=records)
-        pieces = [np.array(ledger["spans_left_out"], np.int64).reshape(-1, 3)]
-        for n in tqdm(range(shard_count(manifest)), "checking spans", disable=hidden, leave=False):
-            shard, name = packed.shard(n), packed.path / shard_file("spans", n)
-            _check_shard(shard, manifest, name)
+        pieces = [left_out := np.array(ledger["spans_left_out"], np.int64).reshape(-1, 3)]
+        for number in tqdm(shards, "checking spans", disable=hidden, leave=False):
+            shard, name = packed.shard(number), packed.path / manifest.shard_file("spans", number)
+            _check_shard(shard, packed.layout, name)
             placed, span_count = placed + int(shard.loads.sum()), span_count + len(shard.spans)
             if not packed.is_blend:  # which may repeat a document, or hold only part of one
                 pieces.append(_add_to_documents(documents, shard, name))
         if not packed.is_blend:
-            _check_tiling(documents, np.concatenate(pieces), pieces[0], ledger)
+            _check_tiling(documents, np.concatenate(pieces), left_out, ledger)
         if placed != (stated := ledger["tokens_placed"]):
             raise DefragError(f"the spans hold {placed:,} tokens, but the ledger says {stated:,}")
         if not balances(ledger):
@@ -73,7 +66,7 @@ def audit(packed: StoredFolder, inputs: Inputs | None, hidden: bool | None) -> V
         if inputs is not None:
             _check_inputs(packed, inputs, documents, Path(scratch), hidden)
     return {
-        "files": len(manifest["files"]),
+        "files": len(packed.manifest["files"]),
         "chunks": len(packed),
         "spans": span_count,
         "tokens": placed,
@@ -81,11 +74,10 @@ def audit(packed: StoredFolder, inputs: Inputs | None, hidden: bool | None) -> V
     }
 
 
-def _check_files(packed: StoredFolder, hidden: bool | None) -> None:
-    manifest, listed = packed.manifest, packed.manifest["files"]
-    names = {entry.name for entry in packed.path.iterdir()}
-    shards = (shard_files(n, manifest["has_targets"]) for n in range(shard_count(manifest)))
-    unlisted = set(filter(is_our_name, names)).union(*shards) - listed.keys()
+def _check_files(packed: StoredFolder, shards: range, hidden: bool | None) -> None:
+    listed, names = packed.manifest["files"], {entry.name for entry in packed.path.iterdir()}
+    needed = (manifest.shard_files(number, packed.layout["has_targets"]) for number in shards)
+    unlisted = set(filter(manifest.is_our_name, names)).union(*needed) - listed.keys()
     faults = [f"{name} is not in the manifest" for name in sorted(unlisted)]
     for name, entry in tqdm(listed.items(), "checking files", disable=hidden, leave=False):
         if name not in names:
@@ -101,14 +93,14 @@ def _check_files(packed: StoredFolder, hidden: bool | None) -> None:
         raise DefragError(f"{packed.path}: {'; '.join(faults[:8])}{more}")
 
 
-def _check_shard(shard: Chunks, manifest: Manifest, name: Path) -> None:
+def _check_shard(shard: Chunks, layout: manifest.Layout, name: Path) -> None:
     chunk, own = shard.column("chunk"), shard.spans
     ends, steps = own["offset"] + own["length"], np.diff(own["group"], prepend=0)
     expected = running_in_chunk(spans(doc=own["doc"], chunk=chunk), own["length"])
     misplaced = (own["offset"] != expected) | (np.diff(chunk, prepend=0) < 0)
     outside = (own["start"] < 0) | (own["start"] + own["length"] > shard.column("doc_length"))
     miscounted = np.where(changes(chunk), own["group"] != 0, (steps < 0) | (steps > 1))
-    too_long = ends > manifest["chunk_size"]
+    too_long = ends > layout["chunk_size"]
     faults = {
         "spans overlap, leave a gap, or are out of order": misplaced,
         "a span is empty, or ends beyond its chunk": (own["length"] < 1) | too_long,
@@ -118,11 +110,10 @@ def _check_shard(shard: Chunks, manifest: Manifest, name: Path) -> None:
     for fault, where in faults.items():
         if where.any():
             raise DefragError(f"{name}, chunk {chunk[where.argmax()]}: {fault}")
-    pad_id, vocab_size = manifest["pad_id"], manifest["tokenizer"]["vocab_size"]
+    pad_id, vocab_size = layout["pad_id"], layout["tokenizer"]["vocab_size"]
     for number, tokens, load in zip(shard.numbers, shard.tokens, shard.loads.tolist(), strict=True):
         if (tokens[load:] != pad_id).any() or tokens[:load].max(initial=0) >= vocab_size:
-            fault = "its padding or its token ids are wrong"
-            raise DefragError(f"{name}, chunk {number}: {fault}")
+            raise DefragError(f"{name}, chunk {number}: its padding or its token ids are wrong")
 
 
 def _add_to_documents(documents: Array, shard: Chunks, name: Path) -> Array:
@@ -161,18 +152,12 @@ def _check_inputs(
     """Tokenized by `tokenizers` itself, so that the fast back end is audited too."""
     size, first, total = packed.chunk_size, 0, len(documents)
     left_out = np.array(packed.manifest["ledger"]["spans_left_out"], np.int64).reshape(-1, 3)
-    manifest, used = (
-        packed.manifest,
-        {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__},
-    )
-    settings = Settings.of(
-        size, {n: value for n, value in manifest["settings"].items() if n in used}
-    )
-    tokenizer = stored_tokenizer(packed.location, manifest["tokenizer"])
+    recorded = packed.manifest["settings"]
+    settings = Settings.of(size, {name: recorded[name] for name in recorded.keys() & _READING})
+    tokenizer = stored_tokenizer(packed.location, packed.layout["tokenizer"])
     # A folder from before `ties` numbered each of its inputs apart, also the two sides of one.
-    sources = find_sources(
-        inputs, tokenizer.reading(settings), scratch, packed.path, "ties" in manifest
-    )
+    repacks = "ties" in packed.manifest
+    sources = find_sources(inputs, tokenizer.reading(settings), scratch, packed.path, repacks)
     blocks = (read() for source in bundled(sources) for read in source.blocks())
     set_aside, absent = _set_aside(packed), Counter[str]()
     for rows in tqdm(blocks, "checking inputs", disable=hidden, leave=False):
@@ -182,7 +167,7 @@ def _check_inputs(
             problem = f"the folder was packed from only {total:,} records"
             raise DefragError(f"{rows.place(len(own))}: {problem}")
         lengths[np.isin(first + np.arange(len(lengths)), set_aside)] = 0
-        if "split" in manifest:  # what it lacks is on the other side, and is counted below
+        if "split" in packed.manifest:  # what it lacks is on the other side, and is counted below
             elsewhere = (own["length"] == 0) & (lengths > 0)
             absent.update(documents=int(elsewhere.sum()), tokens=int(lengths[elsewhere].sum()))
             lengths[elsewhere] = 0
@@ -198,27 +183,23 @@ def _check_inputs(
             problem = f"document {first + wrong.argmax()} has other tokens in the folder"
             earlier = [entry["name"] for entry in packed.manifest["inputs"] if "packed" in entry]
             if earlier and not rows.is_packed and not own["length"][wrong.argmax()]:
-                problem = (
-                    f"it is not in the folder, which was repacked: verify that against {earlier[0]}"
-                )
+                advice = f"verify that against {earlier[0]}"
+                problem = f"it is not in the folder, which was repacked: {advice}"
             raise DefragError(f"{rows.place(int(wrong.argmax()))}: {problem}")
         first += len(lengths)
     if first != total:
         problem = f"the folder was packed from {total:,}"
         raise DefragError(f"the inputs have {first:,} records, but {problem}")
-    held: Mapping[str, object] = manifest["report"].get("validation") or {}
-    if not packed.is_validation and any(
-        count != held.get(name, 0) for name, count in absent.items()
-    ):
+    held: Mapping[str, object] = packed.manifest["report"].get("validation") or {}
+    if not packed.is_validation and any(absent[name] != held.get(name, 0) for name in absent):
         problem = "lacks {documents:,} documents with {tokens:,} tokens".format_map(absent)
-        raise DefragError(
-            f"the folder {problem}, which is not what it held out; was it repacked from others?"
-        )
+        doubt = "which is not what it held out; was it repacked from others?"
+        raise DefragError(f"the folder {problem}, {doubt}")
 
 
 def _set_aside(packed: StoredFolder) -> list[int]:
     """Also for a fault in a field, which is not read here."""
-    if SET_ASIDE not in packed.manifest["files"]:
+    if manifest.SET_ASIDE not in packed.manifest["files"]:
         return []
-    with packed.checked_file(SET_ASIDE).open("rb") as file:
+    with packed.checked_file(manifest.SET_ASIDE).open("rb") as file:
         return [json.loads(line)["doc"] for line in file]

@@ -9,7 +9,7 @@ import numpy as np
 
 from retrievers import Fragments
 
-from .._documents.buffer import Buffer
+from .._documents.buffer import OWN_ID, Buffer
 from .._folder.report import Context, shape
 from .._options.options import Need
 from .._options.settings import OPTIONS, Settings
@@ -22,7 +22,6 @@ from .._serve.context import contexts_of
 from .._support.arrays import Array
 from .._support.errors import DefragError, flag_of
 from . import metrics
-from .drawing import Drawn
 from .results import Packing, Seen
 
 BASELINES = ("random", "best-fit")
@@ -74,51 +73,48 @@ class Yardstick:
     """Measures plans of a sample against its random packing, and against each document alone."""
 
     def __init__(
-        self, drawn: Drawn, size: int, random: Array, topics: str | None, links: str | None
+        self, buffer: Buffer, size: int, random: Array, topics: str | None, links: str | None
     ) -> None:
-        self._drawn, self._size = drawn, size
-        metadata = drawn.buffer.metadata
-        self._link_field = links
-        self._topics, self._links = metadata.get(topics or ""), metadata.get(links or "")
+        self._buffer, self._size, self._link_field = buffer, size, links
+        fields = buffer.metadata
+        self._topics = metrics.Mates.by_topic(fields[topics]) if topics else None
+        self._links = metrics.Mates.by_link(fields[links], fields[OWN_ID]) if links else None
         #: The plan that has each document alone.
-        self.alone = Packer(Settings.of(size, {"strategy": "pad"})).plan_all(drawn.buffer, 1)
-        self._random, self._alone = (
-            metrics.cache_bits(plan, self._fragments(plan), chunk_starts(plan))
-            for plan in (random, self.alone)
-        )
+        self.alone = alone = Packer(Settings.of(size, {"strategy": "pad"})).plan_all(buffer, 1)
+        self._random = metrics.cache_bits(random, self._fragments(random), chunk_starts(random))
+        self._alone = metrics.cache_bits(alone, self._fragments(alone), chunk_starts(alone))
 
     def measure(self, name: str, packer: Packer, plan: Array, seconds: float) -> Packing:
         fragments = self._fragments(plan)
         contexts = contexts_of([plan], self._size)
         seen = {context["attention"]: self._seen(plan, fragments, context) for context in contexts}
+        bits_of_random = float(self._random.sum() / len(fragments.tokens))
         return {
             "name": name,
             "seconds": seconds,
             "given_the_links": any(field.name == self._link_field for field in packer.fields),
             **shape(tally(plan, self._size), self._size),
             **metrics.token_metrics(plan, fragments),
-            "cache_bits": float(self._random.sum() / len(fragments.tokens))
-            - seen["chunk"]["cache_gain"]["mean"],
+            "cache_bits": bits_of_random - seen["chunk"]["cache_gain"]["mean"],
             "attention": seen,
         }
 
     def _seen(self, plan: Array, fragments: Fragments, context: Context) -> Seen:
         opens = span_openers(plan["chunk"], plan["group"], context["attention"])
-        starts, lengths = np.flatnonzero(np.append(opens, True)), self._drawn.buffer.lengths
+        starts, lengths = np.flatnonzero(np.append(opens, True)), self._buffer.lengths
         bits = metrics.cache_bits(plan, fragments, starts)
         related = ~opens & ~span_openers(plan["chunk"], plan["group"], "group")
-        topics, links, ids = self._topics, self._links, self._drawn.ids
         return {
             **context,
             "related_context": float(plan["length"][related].sum() / lengths.sum()),
             "cache_gain": metrics.estimate(self._random - bits, lengths),
             "cache_gain_over_alone": metrics.estimate(self._alone - bits, lengths),
-            "topic_mates": metrics.topic_mates(plan, starts, topics) if topics else None,
-            "link_mates": metrics.link_mates(plan, starts, links, ids) if links else None,
+            "topic_mates": self._topics.share(plan, starts) if self._topics else None,
+            "link_mates": self._links.share(plan, starts) if self._links else None,
         }
 
     def _fragments(self, plan: Array) -> Fragments:
-        return self._drawn.buffer.fragments(plan["doc"], plan["start"], plan["length"])
+        return self._buffer.fragments(plan["doc"], plan["start"], plan["length"])
 
 
 def flags_of(settings: Settings, tokenizer: str) -> str:

@@ -56,11 +56,10 @@ def explain(folder: StoredFolder, tokenizer: Tokenizer, index: int) -> list[Expl
         rows[first]["word_border"], before = max(cosines, default=None), signatures
     if (targets := folder[index].targets) is not None:
         for row, tokens in zip(rows, _fragments(folder[index]), strict=True):
-            flagged = zip(targets[row["offset"] :].tolist(), tokens.tolist(), strict=False)
-            runs = itertools.groupby(flagged, lambda pair: pair[0])
-            row["runs"] = [
-                Run(trained=on, text=tokenizer.spelled(t for _, t in run)) for on, run in runs
-            ]
+            trained = targets[row["offset"] :][: row["length"]]
+            starts = np.flatnonzero(changes(trained))
+            runs = zip(trained[starts].tolist(), np.split(tokens, starts[1:]), strict=True)
+            row["runs"] = [Run(trained=on, text=tokenizer.spelled(ids)) for on, ids in runs]
     return rows
 
 

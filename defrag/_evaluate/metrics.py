@@ -1,9 +1,9 @@
 """Measures of a packing that need no retriever and no model: only tokens, and labels if there are any."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -56,38 +56,38 @@ def estimate(sums: Array, counts: Array) -> Estimate:
     return {"mean": mean, "low": mean - half, "high": mean + half}
 
 
-def topic_mates(plan: Array, starts: Array, topics: Sequence[Any]) -> Estimate | None:
-    """The share of documents with a topic that have another of that topic in their span."""
-    labels = [_labels(value) for value in topics]
-    hits: set[int] = set()
-    for docs in _members(plan, starts):
-        counts = Counter(topic for doc in docs for topic in labels[doc])
-        hits.update(doc for doc in docs if any(counts[topic] > 1 for topic in labels[doc]))
-    return _share(hits, labels)
+class Mates(NamedTuple):
+    """A document has a mate if another in its attention span offers a label that it wants."""
 
+    wanted: Sequence[set[Any]]
+    offered: Sequence[set[Any]]
 
-def link_mates(
-    plan: Array, starts: Array, links: Sequence[Any], ids: Sequence[str | None]
-) -> Estimate | None:
-    """The share of documents that link to one at hand, and have such a one in their span."""
-    row_of = {values.key(name): row for row, name in reversed(list(enumerate(ids)))}
-    targets = [{row_of[name] for name in _labels(value) if name in row_of} for value in links]
-    hits = {doc for docs in _members(plan, starts) for doc in docs if (targets[doc] & docs) - {doc}}
-    return _share(hits, targets)
+    @classmethod
+    def by_topic(cls, topics: Sequence[Any]) -> "Mates":
+        labels = list(map(_labels, topics))
+        return cls(labels, labels)
+
+    @classmethod
+    def by_link(cls, links: Sequence[Any], ids: Sequence[str | None]) -> "Mates":
+        row_of = {values.key(name): row for row, name in reversed(list(enumerate(ids)))}
+        targets = [{row_of[name] for name in _labels(value) if name in row_of} for value in links]
+        return cls(targets, [{row} for row in range(len(ids))])
+
+    def share(self, plan: Array, starts: Array) -> Estimate | None:
+        """Of the documents that want anything, those that have a mate."""
+        docs, has_mate = plan["doc"].tolist(), np.zeros(len(self.wanted), bool)
+        for span in (set(docs[a:b]) for a, b in pairwise(starts.tolist()) if b - a > 1):
+            offers = Counter(label for doc in span for label in self.offered[doc])
+            for doc in span:
+                shared = (label for label in self.wanted[doc] if label in offers)
+                if any(offers[label] > 1 or label not in self.offered[doc] for label in shared):
+                    has_mate[doc] = True
+        found = has_mate[list(map(bool, self.wanted))]
+        return estimate(found, np.ones(len(found))) if len(found) else None
 
 
 def _labels(value: Any) -> set[str]:
     return set(filter(None, map(values.key, values.listed(value))))
-
-
-def _members(plan: Array, starts: Array) -> Iterator[set[int]]:
-    docs = plan["doc"].tolist()
-    return (set(docs[a:b]) for a, b in pairwise(starts.tolist()) if b - a > 1)
-
-
-def _share(hits: set[int], labels: Sequence[set[Any]]) -> Estimate | None:
-    found = np.array([doc in hits for doc, own in enumerate(labels) if own])
-    return estimate(found, np.ones(len(found))) if len(found) else None
 
 
 def _mean(found: list[float]) -> float | None:

@@ -1,5 +1,6 @@
 """A comparison as one HTML file, with no scripts and nothing to fetch."""
 
+import math
 import re
 from importlib import resources
 from itertools import pairwise
@@ -7,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from .._documents.buffer import OWN_ID, Buffer
 from .._plan.plan import chunk_starts
 from .._support.arrays import Array
 from .._support.files import atomic
-from .drawing import Drawn
 from .results import Comparison
 from .wording import comparison_tables
 
@@ -21,20 +22,18 @@ _BARS = 20
 _OBEYED = re.compile("[\x00-\x08\x0b\x0c\x0e-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069]")
 
 
-def write_page(path: Path, result: Comparison, plans: dict[str, Array], drawn: Drawn) -> None:
+def write_page(path: Path, result: Comparison, plans: dict[str, Array], buffer: Buffer) -> None:
     import jinja2
 
     size = result["chunk_size"]
     loads = {name: np.bincount(plan["chunk"], plan["length"]) for name, plan in plans.items()}
     fills = {name: tokens / size for name, tokens in loads.items()}
     counts = {name: np.bincount(plan["chunk"]) for name, plan in plans.items()}
-    step = -(-int(max(np.percentile(found, 99) for found in counts.values())) // _BARS)
+    step = math.ceil(int(max(np.percentile(found, 99) for found in counts.values())) / _BARS)
     edges = np.arange(_BARS + 1) * step + 0.5
-    template = resources.files(__package__).joinpath("page.html").read_text("utf-8")
-    environment = jinja2.Environment(
-        autoescape=True, undefined=jinja2.StrictUndefined, finalize=_inert
-    )
-    page = environment.from_string(template).render(
+    text = resources.files(__package__).joinpath("page.html").read_text("utf-8")
+    page = jinja2.Template(text, autoescape=True, undefined=jinja2.StrictUndefined, finalize=_inert)
+    rendered = page.render(
         result=result,
         tables=comparison_tables(result),
         histograms=[
@@ -42,10 +41,10 @@ def write_page(path: Path, result: Comparison, plans: dict[str, Array], drawn: D
             _histogram("Fragments per chunk", counts, edges, "1", f"{_BARS * step} or more"),
         ],
         scatter=_scatter(result),
-        maps={name: _chunk_map(plans[name], drawn, size) for name in [result["winner"], *plans]},
+        maps={name: _chunk_map(plans[name], buffer, size) for name in [result["winner"], *plans]},
     )
     with atomic(path) as file:
-        file.write(page.encode(errors="backslashreplace"))
+        file.write(rendered.encode(errors="backslashreplace"))
 
 
 def _inert(value: object) -> object:
@@ -82,16 +81,17 @@ def _scatter(result: Comparison) -> dict[str, object]:
     }
 
 
-def _chunk_map(plan: Array, drawn: Drawn, chunk_size: int) -> list[list[dict[str, object]]]:
+def _chunk_map(plan: Array, buffer: Buffer, chunk_size: int) -> list[list[dict[str, object]]]:
     """The first chunks in training order, which are a random sample of them all."""
+    ids = buffer.metadata[OWN_ID]
     chunks, shown = [], 0
     for first, stop in pairwise(chunk_starts(plan)[: _CHUNKS_SHOWN + 1]):
         spans = plan[first:stop]
         lengths, sizes = spans["length"].clip(max=_TOKENS_SHOWN), np.bincount(spans["group"])
-        texts = drawn.buffer.fragments(spans["doc"], spans["start"], lengths)
+        texts = buffer.fragments(spans["doc"], spans["start"], lengths)
         boxes = [
             {
-                "name": drawn.ids[span["doc"]] or f"document {drawn.buffer.docs[span['doc']]}",
+                "name": ids[span["doc"]] or f"document {buffer.docs[span['doc']]}",
                 "width": 100 * int(span["length"]) / chunk_size,
                 "grouped": sizes[span["group"]] > 1,
                 "text": texts.text(i) + (" […]" if span["length"] > _TOKENS_SHOWN else ""),

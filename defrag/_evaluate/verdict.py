@@ -4,13 +4,14 @@ Whether related packing pays at all is for a real model to say, or without one f
 Among the packings that do, the model chooses, or else the corpus's labels, or else the cache model.
 """
 
-from .._folder.report import Context
 from .._serve.context import short_context_notes
 from .contenders import BASELINES
 from .results import Comparison, Estimate, Gain, Packing
 
 _CLEAR_GAIN = 0.01  # bits a token; chance groups in unrelated text earn a few thousandths
 _BY_MODEL, _BY_CACHE = "context gain", "cache gain"
+_ALONE = "a token over each document alone"
+_UNITS = {_BY_MODEL: f" nats {_ALONE}", _BY_CACHE: f" bits {_ALONE}"}
 
 
 def verdict(result: Comparison) -> tuple[str, list[str]]:
@@ -22,9 +23,8 @@ def verdict(result: Comparison) -> tuple[str, list[str]]:
         evidence = {name: found for name, found in evidence.items() if name not in given}
     judge, bar = (_BY_MODEL, 0.0) if result["context_gain"] else (_BY_CACHE, _CLEAR_GAIN)
     opening = f"With {mode} attention, the default,"
-    if paying := [
-        name for name, found in evidence.items() if judge in found and found[judge]["low"] > bar
-    ]:
+    judged = {name: found[judge] for name, found in evidence.items() if judge in found}
+    if paying := [name for name, gain in judged.items() if gain["low"] > bar]:
         by = next(iter(evidence[paying[0]]))
         winner, *others = sorted(paying, key=lambda name: -evidence[name][by]["mean"])
         lines = [f"{opening} {winner} is best by {by}.", _figures(result, packings[winner])]
@@ -42,8 +42,7 @@ def verdict(result: Comparison) -> tuple[str, list[str]]:
     for name in given:
         caveat = "was packed by the links that it is scored on, so its link mates prove nothing"
         lines.append(f"* {name} {caveat} more. {_figures(result, packings[name])}")
-    contexts: list[Context] = [packings[winner]["attention"][mode]]
-    lines += short_context_notes(contexts, result["chunk_size"], mode)
+    lines += short_context_notes([packings[winner]["attention"][mode]], result["chunk_size"], mode)
     if result["sampled"]:
         lines.append(
             f"These are {result['documents']:,} of {result['records']:,} records. A sample understates "
@@ -73,12 +72,8 @@ def _evidence(result: Comparison, packing: Packing) -> dict[str, Estimate]:
 
 
 def _figures(result: Comparison, packing: Packing) -> str:
-    units = {
-        _BY_MODEL: " nats a token over each document alone",
-        _BY_CACHE: " bits a token over each document alone",
-    }
     listed = "; ".join(
-        "{} {mean:.3f} [{low:.3f}, {high:.3f}]".format(name, **found) + units.get(name, "")
+        "{} {mean:.3f} [{low:.3f}, {high:.3f}]".format(name, **found) + _UNITS.get(name, "")
         for name, found in _evidence(result, packing).items()
     )
     related = packing["attention"][result["default_attention"]]["related_context"]

@@ -56,11 +56,6 @@ def figures_table(
     ]
 
 
-def context_title(context: "Context") -> str:
-    attention, source = context["attention"], context["source"]
-    return attention if source is None else f"{attention}, source {source}"
-
-
 def context_cells(context: "Context") -> Mapping[str, object]:
     return {**context, **context["seeing_more_than"]}
 
@@ -73,10 +68,8 @@ def comparison_tables(result: "Comparison") -> dict[str, Table]:
     tables = {caption: figures_table(corner, [(_title(p), p) for p in packings])}
     for mode in sorted(packings[0]["attention"], key=lambda mode: mode != default):
         columns = [(_title(p), context_cells(p["attention"][mode])) for p in packings]
-        caption = (
-            f"What tokens see with {mode} attention{', the default' if mode == default else ''}"
-        )
-        tables[caption] = figures_table("", columns, _SEEN)
+        which = f"{mode} attention, the default" if mode == default else f"{mode} attention"
+        tables[f"What tokens see with {which}"] = figures_table("", columns, _SEEN)
     if gain := result["context_gain"]:
         caption = (
             f"Context gain with {gain['model']}: nats saved a token, with 95% intervals, on "

@@ -2,9 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -18,27 +17,21 @@ from .attention import default_attention, span_openers
 
 _DISTANCES = (2048, 8192, 32_768)
 _SHORT = 4  # spans are short when the median one fits so many times in a chunk
+_Spans = Array | Mapping[str, Array]  # a plan, or the columns of a spans file
 
 
-def contexts_of(tables: Iterable[Any], chunk_size: int, sources: int = 0) -> list[Context]:
-    """From plans or spans tables of whole chunks. A blend's `sources` get rows of their own."""
+def contexts_of(tables: Iterable[_Spans], chunk_size: int, sources: int = 0) -> list[Context]:
+    """From the spans of whole chunks. A blend's `sources` get rows of their own."""
     keys = itertools.product([None, *range(sources)], ATTENTION)
     counts: dict[tuple[int | None, str], Counter[int]] = {key: Counter() for key in keys}
     for table in tables:
-        chunk, group, length = (_column(table, name) for name in ("chunk", "group", "length"))
         for attention in ATTENTION:
-            (firsts,) = np.nonzero(span_openers(chunk, group, attention))
-            lengths = np.add.reduceat(length, firsts)
+            (firsts,) = np.nonzero(span_openers(table["chunk"], table["group"], attention))
+            lengths = np.add.reduceat(table["length"], firsts)
             counts[None, attention].update(lengths.tolist())
             for own in range(sources):
-                counts[own, attention].update(
-                    lengths[_column(table, "source")[firsts] == own].tolist()
-                )
+                counts[own, attention].update(lengths[table["source"][firsts] == own].tolist())
     return [_context(*key, found, chunk_size) for key, found in counts.items() if found]
-
-
-def _column(table: Any, name: str) -> Array:
-    return table[name] if isinstance(table, np.ndarray) else arrow.to_numbers(table[name])
 
 
 def _context(source: int | None, attention: str, counts: Counter[int], chunk_size: int) -> Context:
@@ -70,6 +63,8 @@ def with_context(report: StoredReport, folder: Path, layout: Layout, sources: in
     if sources:
         columns.append("source")
     paths = (folder / shard_file("spans", number) for number in range(shard_count(layout)))
-    contexts = contexts_of((read_spans(path, columns) for path in paths), size, sources)
+    tables = (read_spans(path, columns) for path in paths)
+    spans = ({name: arrow.to_numbers(table[name]) for name in columns} for table in tables)
+    contexts = contexts_of(spans, size, sources)
     notes = short_context_notes(contexts, size, default_attention(layout["has_targets"]))
     return report | {"context": contexts, "notes": [*report["notes"], *notes]}

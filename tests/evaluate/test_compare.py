@@ -23,6 +23,10 @@ def compare(inputs, chunk_size=2048, tokenizer="bytes", **options):
     return defrag.compare(inputs, tokenizer=tokenizer, chunk_size=chunk_size, **options)
 
 
+def in_chunks(packing, figure):
+    return packing["attention"]["chunk"][figure]["mean"]
+
+
 def cache_bits(chunks):
     """The cache model, written out with counters."""
     background = Counter(token for chunk in chunks for token in chunk)
@@ -63,16 +67,16 @@ def test_figures_are_those_of_the_folder_that_pack_writes(records, packed):
     ]
     baseline = cache_bits([stream[i : i + 2048] for i in range(0, len(stream), 2048)])
     assert (
-        related["cache_gain"] == pytest.approx(baseline - cache_bits(ours))
-        and random["cache_gain"] == 0
+        in_chunks(related, "cache_gain") == pytest.approx(baseline - cache_bits(ours))
+        and in_chunks(random, "cache_gain") == 0
     )
     mated = [
         sum(records[o]["topic"] == records[d]["topic"] for o in docs) > 1
         for docs in together
         for d in docs
     ]
-    assert related["topic_mates"] == pytest.approx(np.mean(mated))
-    assert related["link_mates"] == pytest.approx(
+    assert in_chunks(related, "topic_mates") == pytest.approx(np.mean(mated))
+    assert in_chunks(related, "link_mates") == pytest.approx(
         np.mean([(d * 7 + 1) % 600 in docs for docs in together for d in docs])
     )
     assert related["diversity_within"] == pytest.approx(
@@ -216,7 +220,7 @@ def test_the_page_opens_chunks_and_keeps_text_as_text(tmp_path):
 def test_the_baseline_keeps_to_within(pack, records):
     random, *_, related = compare(records, within="topic", topic_field="topic")["packings"]
     assert random["chunks"] == len(pack(records, 2048, strategy="random", within="topic"))
-    assert random["topic_mates"] == 1 and random["padding"] > 2048
+    assert in_chunks(random, "topic_mates") == 1 and random["padding"] > 2048
     assert related["fill"] == pack(records, 2048, within="topic").report()["packed"]["fill"]
 
 
@@ -243,7 +247,10 @@ def test_the_verdict_is_on_what_the_trainer_sees_and_ends_with_flags_that_pack_t
 ):
     hidden = compare(corpus, threshold=0.99)
     assert hidden["winner"] == "best-fit" and "nothing beats" in hidden["verdict"][0]
-    assert hidden["packings"][-1]["cache_gain"] > hidden["packings"][1]["cache_gain"] + 0.05
+    assert (
+        in_chunks(hidden["packings"][-1], "cache_gain")
+        > in_chunks(hidden["packings"][1], "cache_gain") + 0.05
+    )
     options = {
         "strategies": ["chain", "related"],
         "exclude": ["it's $(odd)"],
@@ -285,3 +292,26 @@ def test_the_page_spells_out_escapes_and_direction_overrides(tmp_path):
     compare([{"id": "\u202egpj", "text": "\x1b[31m red"}] * 3, html=tmp_path / "a.html")
     page = (tmp_path / "a.html").read_text()
     assert r"\u202egpj" in page and r"\x1b[31m" in page and not {"\x1b", "\u202e"} & set(page)
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"keep_field": "topic"}, "compare has no option 'keep_field'"),
+        ({"pad_id": 0}, "compare has no option 'pad_id'"),
+        ({"strategies": ["pad"], "threshold": 0.5}, "--threshold has no effect on any"),
+        ({"strategies": ["path"], "fill": 0.9}, "--fill has no effect on any"),
+        ({"embedding_tokens": 32}, "--embedding-tokens has no effect without"),
+    ],
+)
+def test_an_option_that_no_contender_can_use_is_refused(records, options, message):
+    with pytest.raises(defrag.DefragError, match=message):
+        compare(records, **options)
+
+
+def test_a_link_to_oneself_is_no_mate():
+    links = {"a": ["a"], "b": ["a"], "c": ["nowhere"], "d": ["d", "c"]}
+    rows = [{"id": name, "text": name, "links": own} for name, own in links.items()]
+    best_fit = compare(rows, strategies=[], link_field="links")["packings"][1]
+    assert in_chunks(best_fit, "link_mates") == pytest.approx(2 / 3)
+    assert best_fit["attention"]["document"]["link_mates"]["mean"] == 0
