@@ -15,7 +15,7 @@ from retrievers._shared import values
 from retrievers._shared.values import FieldType
 
 from .._documents.kept import PREFIX
-from .._export.formats.parquet import rows_table, write_rows
+from .._export.formats.parquet import rows_table, write_tables
 from .._folder.lineage import twin_of
 from .._folder.reader import StoredFolder
 from .._options.described import described
@@ -98,17 +98,16 @@ def pack_dataset(
         return library.DatasetDict(train=rows, validation=_as_dataset(twin, attention, cache))
 
 
-def _as_dataset(
-    folder: StoredFolder, attention: Attention | None, cache: Path
-) -> "datasets.Dataset":
+def _as_dataset(folder: StoredFolder, attention: Attention | None, cache: Path) -> Any:
     ledger = folder.manifest["ledger"]
     if any(lost := (ledger["records_set_aside"], ledger["tokens_left_out"])):
         log.warning("records set aside: %s; tokens left out: %s; `output` keeps the details", *lost)
     attention = attention or default_attention(folder.layout["has_targets"])
     path = cache / f"{digest_of([folder.manifest['files'], attention])}.arrow"
     batches = (b for shard in folder.shards() for b in shard.batches(np.arange(len(shard))))
+    tables = (rows_table(batch, attention, folder.manifest["fields"]) for batch in batches)
     with atomic(path) as file:
-        write_rows(batches, attention, folder.manifest["fields"], partial(pa.ipc.new_stream, file))
+        write_tables(tables, partial(pa.ipc.new_stream, file))
     return require("datasets", "torch").Dataset.from_file(str(path))
 
 
@@ -154,16 +153,20 @@ class _Column(list[Any]):
         self._type = column.type
 
     def __arrow_array__(self, type: Any = None) -> Any:
-        return pa.array(list(self), type or self._type)
+        if self._type != pa.list_(pa.string()):
+            return pa.array(list(self), type or self._type)
+        # `map` keeps the type of the input's column if the first batch can be cast to it, as nulls
+        # always can. It casts the whole buffer, so text beyond the last row makes it take ours.
+        return pa.array([*self, ["text"]], type or self._type)[:-1]
 
 
 def _declared_type(batch: Any, name: str) -> FieldType | None:
     """That of the data set's column, which also holds where this batch has only nulls."""
     table = getattr(batch, "pa_table", batch)
     column = arrow_column(Rows(table, "", [], 0, 0), name) if isinstance(table, pa.Table) else None
-    return next(
-        (k for k, is_so in _TYPES.items() if column is not None and is_so(column.type)), None
-    )
+    if column is None:
+        return None
+    return next((kind for kind, matches in _TYPES.items() if matches(column.type)), None)
 
 
 @dataclass(frozen=True)

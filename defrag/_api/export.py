@@ -1,6 +1,7 @@
 """`export`: choose the parts, write them beside their place, and move them in when all are whole."""
 
 import os
+from functools import partial
 from pathlib import Path
 from typing import Annotated, TypedDict
 
@@ -89,7 +90,7 @@ def export(
     chunks = Selection(packed, per_source)
     train, held_out = chunks.split(most, held, seed)
     attention = attention or default_attention(has_targets)
-    batch_size = batch_size or form.batch_size
+    part = partial(Part, packed, attention, batch_size or form.batch_size, seed, masking)
 
     def amount(chosen: Array) -> Amount:
         return {"chunks": int(chosen.sum()), "tokens": int(chunks.loads[chosen].sum())}
@@ -106,12 +107,8 @@ def export(
                     place = placing.validation_stem(base, form) if is_validation else base
                     placing.refuse_in_the_way(place, form, overwrite)
                     stems.append(place)
-                    staged, path = staging / place.name, os.path.join(shown, place.name)
-                    part = Part(
-                        packed, chosen, staged, is_validation, attention, batch_size, seed, masking
-                    )
-                    notes += form.write(part)
-                    size = amount(chosen)
+                    notes += form.write(part(chosen, staging / place.name, is_validation))
+                    path, size = os.path.join(shown, place.name), amount(chosen)
                     outputs.append({"path": path, "split": split, "source": source or None, **size})
                 elif split == "validation":
                     placing.refuse_old_validation(base, form)

@@ -21,14 +21,14 @@ class Part:
     """The chunks of one output, and where its files go."""
 
     folder: StoredFolder
-    chosen: Array
-    #: The path that the format names its files after.
-    stem: Path
-    is_validation: bool
     attention: str
     batch_size: int
     seed: int
     masking: Masking | None
+    chosen: Array
+    #: The path that the format names its files after.
+    stem: Path
+    is_validation: bool
 
     def __len__(self) -> int:
         return int(self.chosen.sum())

@@ -1,5 +1,6 @@
 """`pack_batch` in `datasets`' own `map`."""
 
+import json
 import subprocess
 import sys
 
@@ -77,7 +78,7 @@ def test_it_needs_no_torch_and_refuses_what_would_lose_tokens():
     )
     subprocess.run([sys.executable, "-c", script + "assert 'torch' not in sys.modules"], check=True)
     for options in ({"strategy": "random", "drop_last": True}, {"within": "topik"}):
-        with pytest.raises(defrag.DefragError, match=r"need `pack`|topik"):
+        with pytest.raises(defrag.DefragError, match=r"needs `pack`|topik"):
             defrag.pack_batch({"text": ["a"]}, **OPTIONS, **options)
 
 
@@ -88,3 +89,59 @@ def test_a_dataset_dict_keeps_its_splits_apart(tmp_path):
         n: n for n in splits
     }
     assert len(defrag.PackedFolder(tmp_path / "kept/test")) == 1
+
+
+@pytest.mark.parametrize(
+    "option",
+    [
+        {"limit": 1},
+        {"pad_id": 0},
+        {"format": "jsonl"},
+        {"include": "*.jsonl"},
+        {"exclude": "*.txt"},
+        {"encoding": "latin-1"},
+        {"newline_marker": "<br>"},
+        {"token_dtype": "uint16"},
+        {"split": "train"},
+        {"subset": "en"},
+    ],
+    ids=lambda option: next(iter(option)),
+)
+def test_options_that_a_batch_cannot_honour_are_refused(option):
+    flag = "--" + next(iter(option)).replace("_", "-")
+    with pytest.raises(defrag.DefragError, match=f"{flag} has no effect in pack_batch"):
+        defrag.pack_batch({"text": ["a", "b"]}, **OPTIONS, **option)
+
+
+def kept_by_id(rows, name):
+    pairs = (zip(row["doc_ids"], row[name], strict=True) for row in rows)
+    return {doc: value for own in pairs for doc, value in own}
+
+
+def test_a_kept_list_of_floats_is_the_same_as_in_pack_dataset():
+    vectors = {f"d{i}": [i + place / 7 for place in range(17)] for i in range(5)}
+    data = datasets.Dataset.from_list([{"id": i, "text": i, "v": v} for i, v in vectors.items()])
+    options = OPTIONS | {"keep_field": "v"}
+    rows = mapped(data, None, options).to_list()
+    assert rows == defrag.pack_dataset(data, **options).to_list()
+    assert {doc: json.loads(text) for doc, text in kept_by_id(rows, "v").items()} == vectors
+
+
+@pytest.mark.parametrize(
+    "value", ["a", 7, 0.5, [1, 2], [0.5], ["a"], [{"a": 1}], {"a": 1}], ids=repr
+)
+def test_a_kept_field_may_be_null_throughout_the_first_batch(value):
+    stored = json.dumps(value) if isinstance(value, list | dict) else value
+    records = [{"id": f"d{i}", "text": "text", "tag": value if i >= 4 else None} for i in range(8)]
+    data, options = datasets.Dataset.from_list(records), OPTIONS | {"keep_field": "tag"}
+    rows = mapped(data, 4, options)
+    assert kept_by_id(rows, "tag") == {f"d{i}": stored if i >= 4 else None for i in range(8)}
+    assert rows.features == defrag.pack_dataset(data, **options).features
+
+
+@pytest.mark.parametrize("texts", [[], ["", ""]], ids=["no records", "no tokens"])
+def test_an_empty_batch_gives_every_column_and_no_row(texts):
+    options = OPTIONS | {"keep_field": "tag"}
+    columns = defrag.pack_batch({"text": ["a"], "tag": ["b"]}, **options)
+    empty = defrag.pack_batch({"text": texts, "tag": texts}, **options)
+    assert "tag" in columns and empty == {name: [] for name in columns}

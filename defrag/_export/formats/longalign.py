@@ -15,6 +15,7 @@ _FIRST_ROWS_END = 32_768
 
 
 def _npy(stack: ExitStack, part: Part, name: str, dtype: str, shape: tuple[int, int]) -> BinaryIO:
+    """Not numpy's open_memmap: on a full disk, a mapped file kills the process without a message."""
     file, header = stack.enter_context(part.open(name)), {"descr": dtype, "shape": shape}
     np.lib.format.write_array_header_1_0(file, {**header, "fortran_order": False})
     return file

@@ -24,10 +24,8 @@ def masked(part: Part) -> list[str]:
         with part.open(f"{number}.npy") as file:
             for batch in itertools.chain([first], itertools.islice(batches, _BATCHES_PER_FILE - 1)):
                 file.write(_rows(batch, part.masking, own_ids).astype("<u2").data)
-    return [
-        f"The files have no header. A uint16 row is {ID_COLUMNS} ids, then input, target and "
-        f"mask of {part.size} each."
-    ]
+    row = f"{ID_COLUMNS} ids, then input, target and mask of {part.size} each"
+    return [f"The files have no header. A uint16 row is {row}."]
 
 
 def _rows(batch: Chunks, masking: Masking, own_ids: bool) -> Array:

@@ -1,7 +1,7 @@
 """Chunks as rows with the columns that TRL and Trainer read."""
 
 import itertools
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -19,13 +19,10 @@ from ..._support import arrow
 from ..._support.arrays import Array, offsets_of
 from ..part import ExportFormat, Part
 
+_Types = Mapping[str, FieldType | None]  # of the kept fields
 
-def rows_table(
-    batch: Chunks,
-    attention: str,
-    fields: Mapping[str, FieldType | None],
-    sources: Sequence[str] = (),
-) -> Any:
+
+def rows_table(batch: Chunks, attention: str, fields: _Types, sources: Sequence[str] = ()) -> Any:
     """No padding. `position_ids` repeats `seq_lengths` under a name that Trainer does not strip."""
     batch = batch if batch.loads.all() else batch.take(np.flatnonzero(batch.loads))
 
@@ -52,15 +49,8 @@ def rows_table(
     return pa.table(columns)
 
 
-def write_rows(
-    batches: Iterable[Chunks],
-    attention: str,
-    fields: Mapping[str, FieldType | None],
-    open_writer: Callable[[Any], Any],
-    sources: Sequence[str] = (),
-) -> None:
-    """`open_writer` is given the schema."""
-    tables = (rows_table(batch, attention, fields, sources) for batch in batches)
+def write_tables(tables: Iterator[Any], open_writer: Callable[[Any], Any]) -> None:
+    """`open_writer` is given the first table's schema."""
     with open_writer((first := next(tables)).schema) as writer:
         for table in itertools.chain([first], tables):
             writer.write_table(table)
@@ -68,9 +58,9 @@ def write_rows(
 
 def parquet(part: Part) -> list[str]:
     fields, sources = part.folder.manifest.get("fields", {}), source_names(part.folder.manifest)
+    tables = (rows_table(batch, part.attention, fields, sources) for batch in part.batches())
     with part.open(".parquet") as file:
-        open_writer = partial(pq.ParquetWriter, file, compression="zstd")
-        write_rows(part.batches(), part.attention, fields, open_writer, sources)
+        write_tables(tables, partial(pq.ParquetWriter, file, compression="zstd"))
     return [
         f"Rows have no padding, and seq_lengths gives {part.attention} attention.",
         "With TRL set packing=False, max_length=None and padding_free=True; with Trainer use our Collator.",

@@ -1,6 +1,7 @@
 """Numbered .pt files, for the AsyncDataset of Zhao et al."""
 
 import itertools
+import math
 from collections.abc import Iterator, Sequence
 
 from ..._support.errors import require
@@ -21,7 +22,7 @@ def pt_batches(part: Part) -> list[str]:
                 yield {"input_ids": ids.tolist(), "labels": labels.tolist(), "fragment_lens": own}
 
     stream = examples()
-    for number in range(-(-len(part) // part.batch_size)):
+    for number in range(math.ceil(len(part) / part.batch_size)):
         with part.open(f"1/{number // _FILES_PER_FOLDER:05d}/{number:08d}.pt") as file:
             torch.save(list(itertools.islice(stream, part.batch_size)), file)
     skipped = f"It will skip {crowded:,} chunks, which have more than {_MOST_EOS} tokens of id 2."
