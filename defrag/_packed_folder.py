@@ -64,15 +64,8 @@ class PackedFolder:
         if "context" not in (found := manifest["report"]):  # as in the first release's folders
             sources = len(manifest.get("sources", ()))
             found = with_context(found, self._stored.location, manifest, sources)
-        report = cast(
-            Report,
-            {
-                **dict.fromkeys(("threshold", "links", "sets", "validation")),
-                **found,
-                "ledger": manifest["ledger"],
-            },
-        )
-        return copy.deepcopy(report)
+        unmeasured = dict.fromkeys(("threshold", "links", "sets", "validation"))
+        return cast(Report, copy.deepcopy({**unmeasured, **found, "ledger": manifest["ledger"]}))
 
     def find(self, by: Literal["largest", "random"], count: int = 3, seed: int = 0) -> list[int]:
         """The numbers of `count` chunks worth a look: with the largest groups, or drawn by `seed`."""

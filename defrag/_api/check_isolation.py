@@ -33,9 +33,8 @@ def check_isolation(
             raise DefragError("check_isolation is for causal models; this collator masks tokens")
         collate = replace(collate, extras=())
     shape = checked_argument("batch_size", batch_size, kind=int, low=1), _ROW
-    rows = torch.randint(
-        len(embeddings), shape, generator=torch.Generator().manual_seed(0)
-    ).tolist()
+    seeded = torch.Generator().manual_seed(0)
+    rows = torch.randint(len(embeddings), shape, generator=seeded).tolist()
     cuts = [_ROW // 2 - number % 4 for number in range(len(rows))]
     spans = [span for row, cut in zip(rows, cuts, strict=True) for span in (row[:cut], row[cut:])]
     spans = rows if getattr(collate, "attention", None) == "chunk" else spans
@@ -71,9 +70,5 @@ def check_isolation(
 def _sample(row: list[int], cut: int) -> dict[str, list[int]]:
     """Of two groups. `seq_lengths` is for collators other than ours."""
     lengths = [cut, len(row) - cut]
-    return {
-        "input_ids": row,
-        "fragment_lens": lengths,
-        "fragment_groups": [0, 1],
-        "seq_lengths": lengths,
-    }
+    ours = {"input_ids": row, "fragment_lens": lengths, "fragment_groups": [0, 1]}
+    return ours | {"seq_lengths": lengths}

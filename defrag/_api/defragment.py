@@ -1,7 +1,7 @@
 """`defragment`: the packing core, for a loader that keeps its own buffer of items."""
 
 from collections import deque
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from typing import Any
@@ -22,24 +22,14 @@ from .._support.errors import DefragError, checked_argument, log
 from .._tokenize.vocabulary import Vocabulary
 
 
-class _Assumed(int):
-    """True, but not because the user said so."""
-
-    def __repr__(self) -> str:
-        return "True"
-
-
-_ASSUMED: Any = _Assumed(True)
-
-
 @dataclass(frozen=True)
 class DefragmentConfig:
     """The caller's buffer holds `fragments_buffer_size` items, and is planned again when the share
     `turnover` of it is new. With `caller_emits_full_chunks`, the caller has itself emitted the full
-    chunks at the start of a long document, and only the rest is packed."""
+    chunks at the start of a long document, and only the rest is packed. None is True, with a warning."""
 
     fragments_buffer_size: int = 4096
-    caller_emits_full_chunks: bool = _ASSUMED
+    caller_emits_full_chunks: bool | None = None
     turnover: float = 0.5
     seed: int = 0
 
@@ -47,8 +37,8 @@ class DefragmentConfig:
         checked_argument("fragments_buffer_size", self.fragments_buffer_size, kind=int, low=1)
         checked_argument("turnover", self.turnover, kind=float, low=0, high=1)
         checked_argument("seed", self.seed, kind=int, low=0)
-        vars(self)["_warns"] = self.caller_emits_full_chunks is _ASSUMED
-        vars(self)["caller_emits_full_chunks"] = bool(self.caller_emits_full_chunks)
+        if self.caller_emits_full_chunks is None:
+            vars(self).update(caller_emits_full_chunks=True, _warns=True)
 
 
 class _Entry(dict[str, Any]):
@@ -107,10 +97,9 @@ def _next_chunk(
         if (tokens := sum(len(entry.rest) for entry in entries)) < size:
             if count < config.fragments_buffer_size:
                 return buffer, None
-            raise DefragError(
-                f"a full buffer holds {tokens} tokens, too few for a chunk of {size}: raise "
-                f"fragments_buffer_size from {config.fragments_buffer_size}"
-            )
+            problem = f"a full buffer holds {tokens} tokens, too few for a chunk of {size}"
+            advice = f"raise fragments_buffer_size from {config.fragments_buffer_size}"
+            raise DefragError(f"{problem}: {advice}")
         buffer.pieces = buffer.pieces or _pieces(tokenizer)
         buffer.chunks = _plan(buffer, checked_retriever(retriever), size, config)
         buffer.arrivals = 0
@@ -123,7 +112,7 @@ def _next_chunk(
     return buffer, chunk
 
 
-def _entries(item: Any, size: int, config: DefragmentConfig, tokenizer: Any) -> list[_Entry]:
+def _entries(item: Any, size: int, config: DefragmentConfig, tokenizer: Any) -> Iterator[_Entry]:
     if getattr(tokenizer, "eos_token_id", None) is None:
         raise DefragError("the tokenizer has no eos_token_id")
     if "token" not in item:
@@ -134,16 +123,14 @@ def _entries(item: Any, size: int, config: DefragmentConfig, tokenizer: Any) -> 
     first = len(tokens) // size * size if config.caller_emits_full_chunks else 0
     if first and vars(config).pop("_warns", False):
         log.warning(
-            "defragment skips the first %d tokens of a long document, taking it that the caller has emitted "
-            "its full chunks. If so, set caller_emits_full_chunks=True in DefragmentConfig; if not, set "
-            "it to False, or such tokens are lost.",
-            first,
+            f"defragment skips the first {first} tokens of a long document, taking it that the caller has "
+            "emitted its full chunks. If so, set caller_emits_full_chunks=True in DefragmentConfig; if "
+            "not, set it to False, or such tokens are lost."
         )
-    entries = []
     for start in range(first, len(tokens), size):
-        entries.append(_Entry(item))
-        entries[-1].rest = tokens[start : start + size].astype(np.uint32)
-    return entries
+        entry = _Entry(item)
+        entry.rest = tokens[start : start + size].astype(np.uint32)
+        yield entry
 
 
 def _pieces(tokenizer: Any) -> tuple[bytes, ...] | None:

@@ -14,11 +14,13 @@ from .._options.options import Attention, CompareOptions, Exhausted, ExportForma
 from .._options.settings import declared
 from .._support.errors import flag_of
 from . import tables
-from .help import sections
+from .help import write_sections
 
 Command = Callable[..., Any]
 
 switch = partial(click.option, is_flag=True)
+required = partial(click.option, required=True)
+repeated = partial(click.option, multiple=True)
 json_flag = switch("--json", "as_json", help="Print JSON instead of a table.")
 overwrite_flag = switch("--overwrite", help="Replace an existing output.")
 workers_flag = click.option("--workers", type=int, metavar="N", help="Cores to use. Default: all.")
@@ -33,26 +35,26 @@ def several(flag: str, name: str, default: str, text: str) -> Callable[[Command]
     def split(context: Any, option: Any, values: tuple[str, ...]) -> list[str]:
         return [part.strip() for value in values for part in value.split(",")]
 
-    listed = partial(click.option, multiple=True, callback=split, metavar="A,B")
-    return listed(flag, name, default=[default], help=text)
+    return repeated(flag, name, default=[default], callback=split, metavar="A,B", help=text)
 
 
 def packing(options: type) -> Callable[[Command], Command]:
     """The inputs, the tokenizer, the chunk size, and a flag for each setting."""
-    required = partial(click.option, required=True)
     flags = [
         click.argument("inputs", nargs=-1, required=True, metavar="INPUT..."),
         click.option("--tokenizer", metavar="NAME", help=_TOKENIZER_HELP),
         required("--chunk-size", type=int, metavar="N", help="Tokens in a chunk."),
     ]
     for name, (option, kind, choices, repeats) in declared(options).items():
-        form: dict[str, Any] = {
-            "type": click.Choice(choices) if choices else str if kind is object else kind,
-            "multiple": repeats,
-            "metavar": None if choices else "N" if kind in (int, float) else option.metavar,
-            "default": option.default,
-        }
-        form = {"is_flag": True} if kind is bool else form
+        form: dict[str, Any] = {"default": option.default, "multiple": repeats}
+        if kind is bool:
+            form = {"is_flag": True}
+        elif choices:
+            form["type"] = click.Choice(choices)
+        elif kind in (int, float):
+            form |= {"type": kind, "metavar": "N"}
+        else:
+            form |= {"type": str, "metavar": option.metavar}
         flags.append(click.option(flag_of(name), help=option.text, **form))
 
     def decorate(command: Command) -> Command:
@@ -76,19 +78,16 @@ class _Command(click.Command):
 
 class _Packing(_Command):
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        for title, rows in sections(ctx):
-            with formatter.section(title):
-                formatter.write_dl(rows)
+        write_sections(ctx, formatter)
 
 
-class _Commands(click.Group):
-    command_class = _Command
-
-
-@click.group(cls=_Commands, context_settings=_STYLE)
+@click.group(context_settings=_STYLE)
 @click.version_option(defrag.__version__)
 def commands() -> None:
     """Pack language-model training data into chunks that are related, whole and full."""
+
+
+commands.command_class = _Command
 
 
 def choice(names: Any) -> Any:
@@ -107,12 +106,10 @@ def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 
 
 @commands.command(cls=_Packing)
-@click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
+@required("-o", "--output", metavar="DIR", help="The folder to write.")
 @packing(PackOptions)
 @workers_flag
-@click.option(
-    "--scheduler", metavar="ADDRESS", help="Run on this Dask cluster, over a shared file system."
-)
+@click.option("--scheduler", metavar="ADDRESS", help="A Dask cluster, with a shared file system.")
 @overwrite_flag
 @json_flag
 def pack(inputs: tuple[str, ...], output: str, as_json: bool, **settings: Any) -> None:
@@ -139,11 +136,11 @@ def report(folder: str, as_json: bool) -> None:
 def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) -> None:
     """Show a chunk's documents, and why they are together. By default, the largest group's."""
     packed = defrag.PackedFolder(folder)
-    chosen = [way for way in ways.items() if way[1] is not None]
-    if len(chosen) + (chunk is not None) > 1:
+    if sum(way is not None for way in (chunk, *ways.values())) > 1:
         raise click.UsageError("give one of CHUNK, --largest and --random")
-    by: Any = [*chosen, ("largest", 1)][0]
-    numbers = packed.find(by[0], by[1], seed) if chunk is None else [chunk]
+    by: Any = "largest" if ways["random"] is None else "random"
+    count = 1 if ways[by] is None else ways[by]
+    numbers = packed.find(by, count, seed) if chunk is None else [chunk]
     spans = [span for number in numbers for span in packed.explain(number)]
     if not spans and not as_json:
         click.echo("only padding: the documents that were here have been removed")
@@ -157,9 +154,7 @@ def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) 
 @several("--retriever", "retrievers", "bm25", "Retrievers for each strategy that uses one.")
 @click.option("--sample", default=100_000, metavar="N", help="Most records to use.")
 @click.option("--topic-field", metavar="FIELD", help="A field of topics, for topic mates.")
-@click.option(
-    "--link-field", metavar="FIELD", help="A field of linked ids, for link mates and a contender."
-)
+@click.option("--link-field", metavar="FIELD", help="Linked ids, for link mates and a contender.")
 @click.option("--model", metavar="NAME", help="A causal language model, for the context gain.")
 @click.option("--model-documents", default=100, metavar="N", help="Documents it scores.")
 @several("--attention", "attention", "chunk,group,document", "Attention modes it tries.")
@@ -174,8 +169,8 @@ def compare(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--format", required=True, type=choice(ExportFormatName), help="The trainer's.")
-@click.option("-o", "--output", required=True, metavar="PATH", help="A prefix or a folder.")
+@required("--format", type=choice(ExportFormatName), help="The trainer's.")
+@required("-o", "--output", metavar="PATH", help="A prefix or a folder.")
 @click.option("--attention", type=choice(Attention), help="Default: group; document for examples.")
 @click.option("--budget", metavar="SIZE", help="Training data to write, as 2Btokens or 500chunks.")
 @click.option("--validation", metavar="SIZE", help="Data to hold out, by document.")
@@ -196,19 +191,17 @@ def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
 
 @commands.command()
 @click.argument("folders", nargs=-1, required=True, metavar="DIR...")
-@click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
+@required("-o", "--output", metavar="DIR", help="The folder to write.")
 @click.option("--weights", metavar="A,B", help="Their shares of chunks. Default: every chunk once.")
 @click.option("--exhausted", type=choice(Exhausted), default="stop", help="When a folder runs out.")
 @click.option("--seed", default=0, metavar="N", help="Seed of the shuffle.")
 @click.option("--shard-chunks", type=int, metavar="N", help="Chunks in each file.")
 @overwrite_flag
 @json_flag
-def shuffle(
-    folders: tuple[str, ...], output: str, weights: str | None, as_json: bool, **settings: Any
-) -> None:
+def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **settings: Any) -> None:
     """Shuffle and re-shard a packed folder, or blend several."""
     shares = None if weights is None else [click.FLOAT(part) for part in weights.split(",")]
-    packed = defrag.shuffle(folders, output, weights=shares, **settings)
+    packed = defrag.shuffle(folders, weights=shares, **settings)
     _print(packed.report(), as_json, tables.report)
 
 
@@ -223,11 +216,9 @@ def verify(folder: str, inputs: tuple[str, ...], as_json: bool) -> None:
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--id", multiple=True, metavar="ID", help="A document, by its own id.")
-@click.option(
-    "--doc", multiple=True, type=int, metavar="N", help="A document, by its position in the input."
-)
-@click.option("--chunk", multiple=True, type=int, metavar="N", help="A chunk.")
+@repeated("--id", metavar="ID", help="A document, by its own id.")
+@repeated("--doc", type=int, metavar="N", help="A document, by its position in the input.")
+@repeated("--chunk", type=int, metavar="N", help="A chunk.")
 @json_flag
 def trace(folder: str, as_json: bool, **wanted: Any) -> None:
     """From a document to its chunks, or from a chunk to its files and lines. Flags may be repeated."""
@@ -237,14 +228,11 @@ def trace(folder: str, as_json: bool, **wanted: Any) -> None:
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@click.option("-o", "--output", required=True, metavar="DIR", help="The folder to write.")
-@click.option("--ids", "files", multiple=True, metavar="FILE", help="A file with one id a line.")
-@click.option("--id", "ids", multiple=True, metavar="ID", help="One id; may be repeated.")
+@required("-o", "--output", metavar="DIR", help="The folder to write.")
+@repeated("--ids", "id_files", metavar="FILE", help="A file with one id a line.")
+@repeated("--id", "ids", metavar="ID", help="One id; may be repeated.")
 @overwrite_flag
 @json_flag
-def remove(
-    folder: str, output: str, files: list[str], ids: list[str], overwrite: bool, as_json: bool
-) -> None:
+def remove(folder: str, output: str, as_json: bool, **settings: Any) -> None:
     """Take documents out of a packed folder. Every chunk keeps its number."""
-    removed = defrag.remove(folder, output, ids=ids, id_files=files, overwrite=overwrite)
-    _print(removed, as_json, tables.removed)
+    _print(defrag.remove(folder, output, **settings), as_json, tables.removed)

@@ -1,41 +1,32 @@
 """The long lists of flags of `pack` and `compare`, grouped by purpose."""
 
-from collections.abc import Iterator
-
 import click
 
-from .._options.options import (
-    PlanOptions,
-    ReadOptions,
-    RouteOptions,
-    SplitOptions,
-    TokenizeOptions,
-    WriteOptions,
-)
+from .._options import options
+from .._options.settings import declared
 
-_EVERYDAY = (
-    "output tokenizer chunk_size text_field strategy strategies retriever retrievers overwrite"
-)
+_NEEDED = "output tokenizer chunk_size"
+_EVERYDAY = "text_field strategy strategies retriever retrievers overwrite"
 _STRUCTURE = "link_field related_by keep_together order_by within"
 _DENSE = "embedding_model embedding_tokens embedding_device embeddings"
 # A flag stands under the first title that lists it.
 _SECTIONS = {
-    "Everyday": _EVERYDAY.split(),
+    "Everyday": [*_NEEDED.split(), *_EVERYDAY.split()],
     "Measuring": ["sample", "topic_field", "model", "model_documents", "attention", "html"],
-    "Finding and reading input": list(ReadOptions.__annotations__),
-    "From records to tokens": list(TokenizeOptions.__annotations__),
+    "Finding and reading input": list(declared(options.ReadOptions)),
+    "From records to tokens": list(declared(options.TokenizeOptions)),
     "Your own links and sets": _STRUCTURE.split(),
     "Dense retrieval": _DENSE.split(),
-    "Filling chunks": list(PlanOptions.__annotations__),
-    "What the folder holds": [*WriteOptions.__annotations__, *SplitOptions.__annotations__],
-    "Large runs": [*RouteOptions.__annotations__, "workers", "scheduler"],
+    "Filling chunks": list(declared(options.PlanOptions)),
+    "What the folder holds": [*declared(options.WriteOptions), *declared(options.SplitOptions)],
+    "Large runs": [*declared(options.RouteOptions), "workers", "scheduler"],
 }
 
 
-def sections(context: click.Context) -> Iterator[tuple[str, list[tuple[str, str]]]]:
+def write_sections(context: click.Context, formatter: click.HelpFormatter) -> None:
     flags = (flag for flag in context.command.get_params(context) if isinstance(flag, click.Option))
     rows = {flag.name or "": row for flag in flags if (row := flag.get_help_record(context))}
-    for title, names in _SECTIONS.items():
+    for title, names in {**_SECTIONS, "Other": list(rows)}.items():
         if own := [rows.pop(name) for name in names if name in rows]:
-            yield title, own
-    yield "Other", list(rows.values())
+            with formatter.section(title):
+                formatter.write_dl(own)
