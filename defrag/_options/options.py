@@ -37,6 +37,8 @@ class Need(Flag):
     READING = auto()  # the command reads an input itself, and is not handed a batch
     PATHS = auto()
     FILES = auto()  # other than packed folders
+    FOLDERS = auto()
+    TEXT = auto()
     LINES = auto()
     TOKEN_FILES = auto()
     RECORDS = auto()  # that are still to be tokenized
@@ -48,7 +50,7 @@ class Need(Flag):
     FILL_TARGET = auto()
     WHOLE_SETS = auto()
     CUTS = auto()
-    ANY_FILES = FILES | LINES | TOKEN_FILES
+    ANY_FILES = FILES | FOLDERS | TEXT | LINES | TOKEN_FILES
 
 
 class Option(NamedTuple):
@@ -73,11 +75,11 @@ class ReadOptions(TypedDict, total=False):
     format: Annotated[InputFormatName | None, _of_tokens(
         Need.FILES, "Of the inputs. Default: by their names.")]
     include: Annotated[Sequence[str], _of_buffers(
-        Need.FILES, "In folders, read only files that match.", (), "GLOB")]
+        Need.FOLDERS, "In folders, read only files that match.", (), "GLOB")]
     exclude: Annotated[Sequence[str], _of_buffers(
         Need.PATHS, "Skip files and folders that match.", (), "GLOB")]
     encoding: Annotated[str | None, _of_tokens(
-        Need.FILES, "Of text, JSON and CSV. Default: UTF-8, or as a byte-order mark says.", None, "NAME")]
+        Need.TEXT, "Of text, JSON and CSV. Default: UTF-8, or as a byte-order mark says.", None, "NAME")]
     newline_marker: Annotated[str | None, _of_tokens(
         Need.LINES, "Text has one document a line, and this stands for a newline.", None, "TEXT")]
     token_dtype: Annotated[TokenType | None, _of_tokens(

@@ -72,8 +72,8 @@ def refuse_unused(settings: Settings, inputs: Inputs, sources: Sequence[Source])
     elif all(map(is_packed, names)):
         settings.refuse(Need.RECORDS | Need.ANY_FILES, "on a packed folder's documents")
     elif meets := [source.meets for source in sources if source.files]:
-        met = functools.reduce(operator.or_, meets)
-        settings.refuse(Need.ANY_FILES & ~met, "on files of these formats")
+        meets += [] if all(map(os.path.isfile, names)) else [Need.FOLDERS]
+        settings.refuse(Need.ANY_FILES & ~functools.reduce(operator.or_, meets), "on these files")
 
 
 def _not_excluded(names: list[str], options: ReadOptions) -> list[str]:

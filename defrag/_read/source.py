@@ -16,7 +16,7 @@ class Source:
     """An input. Its blocks depend on its content alone, never on who reads them."""
 
     #: Which of the options for reading can act on it.
-    meets = Need.FILES
+    meets = Need.FILES | Need.TEXT
     #: Whether its blocks may be read after later ones were found, so that threads can take turns.
     shares_a_queue = False
 

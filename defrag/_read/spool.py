@@ -130,7 +130,10 @@ def _json_line(record: Any) -> bytes:
     except orjson.JSONEncodeError:  # half an emoji, or a very large number
         if is_too_deep(record):  # a stand-in, which is then refused as such
             return b"[" * 2 * MAX_DEPTH + b"]" * 2 * MAX_DEPTH + b"\n"
+    try:
         return json.dumps(record, default=_plain).encode() + b"\n"
+    except (TypeError, ValueError) as error:
+        raise DefragError(f"a record cannot be written as JSON ({error})") from error
 
 
 def _plain(value: Any) -> Any:

@@ -25,6 +25,10 @@ def best_candidates(ids: Array, scores: Array, k: int, combine: np.ufunc) -> tup
     return np.where(best > 0, np.take_along_axis(ids, columns, 1), -1), best
 
 
+def link_strengths(scores: Array) -> Array:
+    return (scores - LINK_SCORE) / (1 - LINK_SCORE)
+
+
 class FollowedLinks:
     """Of the links from `sources` to `targets` among `size` fragments, those that both ends choose."""
 
@@ -66,4 +70,4 @@ class FollowedLinks:
         is_link = np.zeros(ids.shape, bool)
         for linked in self._linked.T:
             is_link |= (ids == linked[:, None]) & (ids >= 0)
-        return np.where(is_link, (scores - LINK_SCORE) / (1 - LINK_SCORE), np.float32(0))
+        return np.where(is_link, link_strengths(scores), np.float32(0))

@@ -267,6 +267,7 @@ def test_a_tokenizer_with_other_rules_is_refused(pack, wide_tokenizer, tmp_path)
         ("a.jsonl", {"embeddings": "e"}),
         ("a.jsonl", {"token_dtype": "uint32"}),
         ("a.jsonl", {"newline_marker": "<br>"}),
+        ("a.jsonl", {"include": "*.jsonl"}),
         ("P", {"encoding": "latin-1"}),
         ("P", {"id_field": "repo"}),
     ],

@@ -198,26 +198,6 @@ def test_a_link_relates_its_documents_at_the_highest_threshold(pack, sets):
     )
 
 
-def test_text_alone_is_never_a_link_between_two_sets(pack):
-    """The scores of two sets on one topic add up to more than a link's, but not to 1."""
-
-    class SameTopic:
-        threshold = 0.1
-
-        def index(self, fragments):
-            other = np.array([2, 3, 0, 1, -1, -1])
-            return lambda queries, k, allowed: (other[queries, None], np.full((6, 1), 0.47))
-
-    records = [{"id": n, "set": n // 2, "text": "abcdef"[n] * 9} for n in range(6)]
-    records[4]["to"] = 5
-    options = {"keep_together": "set", "link_field": "to", "retriever": SameTopic()}
-    assert sorted(map(sorted, groups(pack(records, **options)))) == [[0, 1, 2, 3], [4, 5]]
-    # Only a link relates its ends whatever the threshold, or outweighs a better score.
-    assert sorted(groups(pack(records, threshold=1, **options))) == [[0, 1], [2, 3], [5, 4]]
-    records[4]["to"] = 0
-    assert sorted(map(sorted, members(pack(records, 40, **options).path))) == [[0, 1, 4, 5], [2, 3]]
-
-
 def test_a_cycle_keeps_its_own_order_after_what_it_needs(pack):
     links = {"a": ["b"], "b": ["c"], "c": ["a", "e"], "d": ["a"], "e": []}
     records = [{"id": name, "text": name * 9, "links": to} for name, to in links.items()]

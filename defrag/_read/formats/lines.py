@@ -152,7 +152,7 @@ class TextLines(JsonLines):
     """One document a line."""
 
     newline_marker: str | None
-    meets = Need.FILES | Need.LINES
+    meets = Need.FILES | Need.TEXT | Need.LINES
 
     def parse(self, line: bytes) -> Any:
         try:

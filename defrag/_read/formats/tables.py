@@ -10,6 +10,7 @@ from typing import Any, BinaryIO
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from ..._options.options import Need
 from ..reading import InputFormat
 from ..rows import BLOCK_BYTES, LazyRows, Rows, gathered
 from ..source import FileSource
@@ -19,7 +20,7 @@ _END_OF_STREAM = b"\xff" * 4 + bytes(4)
 
 
 class _TableFile(FileSource):
-    shares_a_queue = True
+    meets, shares_a_queue = Need.FILES, True
 
     def _batches(self, raw: BinaryIO) -> Iterator[Any]:
         raise NotImplementedError

@@ -60,6 +60,8 @@ def _loaded(file: File) -> Array:
 
 
 class _Seekable(FileSource):
+    meets = Need.FILES
+
     @property
     def max_readers(self) -> int:
         return 1 + self.size // BLOCK_BYTES

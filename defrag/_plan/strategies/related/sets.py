@@ -7,6 +7,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from retrievers._shared.candidates import link_strengths
+
 from ...._support.arrays import Array, places_in_runs
 from ...best_fit import best_fit, by_key
 from ...neighbours import Neighbours
@@ -27,7 +29,7 @@ def bundled(fragments: Items, relations: Relations, allowance: int) -> tuple[Ite
     sets = np.unique(np.stack([task.keys_of(docs), own], 1), axis=0, return_inverse=True)[1]
     ranks = docs if task.ties.ranks is None else task.ties.ranks[docs]
     bundle_of = _parted(fragments, sets.ravel(), ranks, allowance if task.keys is None else None)
-    bundles = _contracted(fragments, bundle_of)
+    bundles = _contracted(fragments, bundle_of, task.ties.links is not None)
     # Fragments of two bundles are related only if the bundles are.
     near, count = fragments.neighbours, len(bundles.sizes)
     rows, columns = np.nonzero(bundles.neighbours.related())
@@ -86,7 +88,7 @@ def _with_next(near: Neighbours, sets: Array, ranks: Array) -> Neighbours:
     return near._replace(ids=ids, scores=np.c_[near.scores, scores], links=links)
 
 
-def _contracted(fragments: Items, bundle_of: Array) -> Items:
+def _contracted(fragments: Items, bundle_of: Array, has_links: bool) -> Items:
     """Two bundles score the sum of their related pairs; without one, the best of their others."""
     near, family, counts = fragments.neighbours, fragments.family, np.bincount(bundle_of)
     apart = (near.ids >= 0) & (bundle_of[:, None] != bundle_of[near.ids])
@@ -96,13 +98,14 @@ def _contracted(fragments: Items, bundle_of: Array) -> Items:
     (pairs, pair_of), scores = np.unique(keys, return_inverse=True), near.scores[rows, columns]
     totals = np.bincount(pair_of, scores * near.related()[rows, columns], len(pairs))
     np.maximum.at(totals, pair_of, scores)
-    np.maximum.at(strongest := np.zeros(len(pairs)), pair_of, near.links[rows, columns])
     order = np.lexsort((-totals, pairs // len(counts)))
     (own, other), totals = np.divmod(pairs[order], len(counts)), totals[order]
     best = (places := places_in_runs(own)) < near.ids.shape[1]
     shape, at = (len(counts), near.ids.shape[1]), (own[best], places[best])
-    ids, (scores, links) = np.full(shape, -1, np.int32), np.zeros((2, *shape), np.float32)
-    ids[at], scores[at], links[at] = other[best], totals[best], strongest[order][best]
+    ids, scores = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
+    ids[at], scores[at] = other[best], totals[best]
+    # Between two bundles, many related pairs say as much as a link, and draw them together as hard.
+    links = link_strengths(scores).clip(0, 1) if has_links else np.zeros_like(scores)
     thresholds = np.bincount(bundle_of, near.thresholds) / counts
     if near.by_chance:
         thresholds = np.where(counts > 1, np.minimum(_EVIDENCE * thresholds, 1), thresholds)
