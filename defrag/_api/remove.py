@@ -10,10 +10,8 @@ from .._folder.lineage import (
     recipe_of_copy,
     refuse_forgetting,
     removals_of,
-    replaced_at,
     with_twin,
 )
-from .._folder.manifest import is_packed
 from .._folder.output import output_folder
 from .._folder.reader import StoredFolder
 from .._options.described import described
@@ -52,7 +50,7 @@ def remove(
     lines = [line for file in files for line in _lines(file)]
     if not wanted + lines:
         raise DefragError("name the documents to remove, with --ids or --id")
-    with output_folder(Path(output), overwrite or _is_same_side(folder, output)) as target:
+    with output_folder(Path(output), overwrite) as target:
         if len(sides := with_twin(stored(folder))) == 2:
             target.claim_validation()
         wanted = list(dict.fromkeys(wanted + _meant(lines, sides)))
@@ -62,12 +60,7 @@ def remove(
         found = [without(side, set(wanted), staged, hidden) for side, staged in places]
         if not (first := found[0].manifest):
             raise DefragError("that would remove every document")
-        same = [
-            old for old in replaced_at(target.path)[:1] if old.manifest["files"] == first["files"]
-        ]
-        if not (overwrite or same) and is_packed(output):
-            raise DefragError(f"{output} already holds a packing; pass --overwrite to replace it")
-        removed = united([removals_of([*sides, *same]), *(own.removals for own in found)])
+        removed = united([removals_of(sides), *(own.removals for own in found)])
         refuse_forgetting(target.path, sides, removed)
         matched = {name for own in found for name in own.matched}
         manifests = [own.manifest | {"removed": removed} for own in found if own.manifest]
@@ -81,13 +74,6 @@ def remove(
         log.warning("%d of the ids match nothing%s", len(unmatched), hint)
     counts = total(own.counts for own in found)
     return cast(Removed, {n: counts[n] for n in Removed.__annotations__} | {"unmatched": unmatched})
-
-
-def _is_same_side(folder: Folder, output: StrPath) -> bool:
-    """Whether a run on the training side may have written the output, which this one then repeats."""
-    if not (is_packed(folder) and is_packed(output) and stored(output).is_validation):
-        return False
-    return stored(output).layout["job"] == stored(folder).layout["job"]
 
 
 def _lines(file: StrPath) -> list[str]:

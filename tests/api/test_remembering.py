@@ -181,15 +181,6 @@ def test_a_removal_reaches_both_sides_and_outlasts_earlier_commands(here):
     assert gone[0] in ids(again("P other.jsonl", "Q"))
 
 
-def test_removing_from_each_side_in_turn_works(here):
-    again("a.jsonl", "P", validation="30%")
-    gone = [ids("P")[0], ids("P-valid")[0]]
-    defrag.remove("P", "Q", ids=gone), defrag.remove("P-valid", "Q-valid", ids=gone)
-    assert len(ids("Q") + ids("Q-valid")) == 98
-    with pytest.raises(DefragError, match="already holds"):
-        defrag.remove("P-valid", "Q-valid", ids=ids("P-valid")[1])
-
-
 def test_a_removed_record_that_was_set_aside_stays_out(here):
     write(Path("c.jsonl"), jsonl([*notes(5), {"id": "bad", "text": ["secret"]}]))
     defrag.remove(again("c.jsonl", "P", on_error="skip"), "P", ids="bad", overwrite=True)
