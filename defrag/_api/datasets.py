@@ -27,9 +27,9 @@ from .._plan.plan import joined
 from .._read.columns import arrow_column, is_among, refuse_absent
 from .._read.rows import Rows
 from .._read.spool import record_rows
-from .._run.gathering import Gathering
+from .._run.gathering import gather
 from .._run.inheriting import Heritage
-from .._run.job import tokenizing_for
+from .._run.job import Setup
 from .._serve.attention import default_attention
 from .._support.errors import DefragError, checked, log, require
 from .._support.files import atomic, digest_of
@@ -133,14 +133,14 @@ def pack_batch(
     records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     key = tokenizer if isinstance(tokenizer, str | Path) else id(tokenizer)
     packer, loaded = Packer(settings), _loaded(_Asked(key, tokenizer, settings.tokenize))
-    tokenizing = tokenizing_for(settings, Heritage(), loaded, packer)
-    refuse_absent(name for name in tokenizing.required if not is_among(name, columns))
-    store, buffer = tokenizing.in_memory([record_rows(records, 1, from_table=True)], None)
+    setup = Setup(packer, loaded, Heritage(settings))
+    refuse_absent(name for name in setup.tokenizing.required if not is_among(name, columns))
+    store, buffer = setup.tokenizing.in_memory([record_rows(records, 1, from_table=True)], None)
     plan = packer.plan_all(buffer, 1) if len(buffer) else joined([])
     plan["doc"], found = buffer.docs[plan["doc"]], store.block(0).summary["fields"]
     kept = settings.write["keep_field"]
     types = {n: values.common_type([found[PREFIX + n], _declared_type(batch, n)]) for n in kept}
-    chunks = Gathering(tokenizing, 0).chunks(store, plan)
+    chunks = gather(setup, store, plan)
     table = rows_table(chunks, attention or default_attention(buffer.targets is not None), types)
     return {name: _Column(table[name]) for name in table.column_names}
 

@@ -24,7 +24,7 @@ from .._read.inputs import (
     warn_of_shared_names,
 )
 from .._run.inheriting import inherit, refuse_missing
-from .._run.job import Folders, Job, recipe_of, tokenizing_for
+from .._run.job import Job, Setup, recipe_of
 from .._run.stages import run_stages
 from .._run.warming import compiling_beside
 from .._run.workers import cluster, start_workers
@@ -66,28 +66,30 @@ def pack(
     ):
         named, replaced = packed_inputs(inputs), replaced_at(path)
         packed = [own for pair in paired(named) for own in pair]
-        settings, heritage = inherit(asked, packed, len(named) < len(as_paths(inputs) or [inputs]))
+        heritage = inherit(asked, packed, len(named) < len(as_paths(inputs) or [inputs]))
+        settings = heritage.settings
         for twin in replaced[1:]:
             _refuse_losing(twin, packed, is_chosen=bool(settings.split["validation"]))
         if replaced[1:] or (heritage.sides and not heritage.is_validation):
             folder.claim_validation()
         packer = Packer(settings, by_source=bool(heritage.sources))
         loaded = load_tokenizer(tokenizer, settings.tokenize, packed)
-        if (pad_id := settings.pad_id(loaded.eos_id)) >= 1 << 8 * loaded.dtype.itemsize:
-            raise DefragError(f"--pad-id {pad_id} does not fit the tokens' type, {loaded.dtype}")
-        tokenizing = tokenizing_for(settings, heritage, loaded, packer)
-        refuse_missing(packed, tokenizing.fields, heritage)
+        setup = Setup(packer, loaded, heritage)
+        if setup.pad_id >= 1 << 8 * loaded.dtype.itemsize:
+            raise DefragError(
+                f"--pad-id {setup.pad_id} does not fit the tokens' type, {loaded.dtype}"
+            )
+        refuse_missing(packed, setup.tokenizing.fields, heritage)
         packer.prepare()
         reading = loaded.reading(settings)
         sources = find_sources(inputs, reading, folder.spool, path, repacks=True)
         refuse_unused(settings, inputs, sources)
         warn_of_shared_names(sources, packer.fields)
         sources, removed = bundled(sources), removals_of([*packed, *replaced])
-        recipe = recipe_of(packer, tokenizing, entries_of(sources, reading.digest), removed)
+        recipe = recipe_of(setup, entries_of(sources, reading.digest), removed)
         if not (folder.has_made(recipe) or _is_done(folder, recipe, named)):
             work = folder.begin(recipe)
-            tokens, buffers, plans = map(work.with_name, recipe["stages"])
-            job = Job(Folders(tokens, buffers, plans, work), settings, heritage, loaded, packer)
+            job = Job(setup, [*map(work.with_name, recipe["stages"]), work])
             size = sum(source.size for source in sources)
             with (
                 compiling_beside(packer, loaded.dtype.name, 1 if executor else count),

@@ -155,13 +155,14 @@ def _check_inputs(
     recorded = packed.manifest["settings"]
     settings = Settings.of(size, {name: recorded[name] for name in recorded.keys() & _READING})
     tokenizer = stored_tokenizer(packed.location, packed.layout["tokenizer"])
+    tokenizer.trusts_fast = False
     # A folder from before `ties` numbered each of its inputs apart, also the two sides of one.
     repacks = "ties" in packed.manifest
     sources = find_sources(inputs, tokenizer.reading(settings), scratch, packed.path, repacks)
     blocks = (read() for source in bundled(sources) for read in source.blocks())
     set_aside, absent = _set_aside(packed), Counter[str]()
     for rows in tqdm(blocks, "checking inputs", disable=hidden, leave=False):
-        found, _ = tokenize_rows(rows, tokenizer, settings.tokenize, size, False, {})
+        found, _ = tokenize_rows(rows, tokenizer, settings.tokenize, size, {})
         lengths, origins = found.lengths, found.offsets[:-1].copy()
         if len(own := documents[first : first + len(lengths)]) < len(lengths):
             problem = f"the folder was packed from only {total:,} records"

@@ -102,9 +102,6 @@ class Settings:
         if str(self.plan["embeddings"]).lower().endswith(".npy"):
             raise DefragError(f"a file of embeddings needs `pack`, not {caller}")
 
-    def pad_id(self, eos_id: int) -> int:
-        return eos_id if self.write["pad_id"] is None else self.write["pad_id"]
-
 
 def table_of(package: str, kind: type[T], names: Any) -> dict[str, T]:
     """The `kind`s that the package's modules declare, for each of the `Literal` names."""

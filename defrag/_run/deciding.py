@@ -15,8 +15,7 @@ from .._folder.output import STAGED
 from .._support.arrays import Array
 from .._support.files import Checksum, atomic, describe_file
 from .._support.sealed import save_array
-from .._tokenize.block import Block
-from .._tokenize.store import Store
+from .._tokenize.store import Block, Store
 from .job import Job
 from .workers import Workers
 
@@ -77,7 +76,7 @@ def _inputs(job: Job, store: Store, position: int) -> Array:
 
 def collect_set_aside(job: Job, positions: list[int]) -> Checksum:
     """Write the records that were set aside, with their places."""
-    store, path = job.store(), job.folders.shards / STAGED / SET_ASIDE
+    store, path = job.store(), job.shards / STAGED / SET_ASIDE
     with atomic(path) as file:
         for position in positions:
             table, inputs = store.block(position).table, _inputs(job, store, position)

@@ -19,6 +19,8 @@ OTHER_INPUTS = "(other inputs)"  # the source of what is added to a blend
 
 @dataclass
 class Heritage:
+    #: The run's own, with the options that it takes over.
+    settings: Settings
     #: The fields that come along unasked, and so may be empty.
     fields: list[Field] = field(default_factory=list)
     #: The field of each option that ties documents, also where this strategy has no use for it.
@@ -32,11 +34,9 @@ class Heritage:
     sources: Sequence[str] = ()
 
 
-def inherit_ties(
-    settings: Settings, folders: Sequence[StoredFolder], runs: Sequence[PackRun]
-) -> tuple[Settings, Heritage]:
+def inherit_ties(settings: Settings, folders: list[StoredFolder], runs: list[PackRun]) -> Heritage:
     """An option that is given takes the place of the runs' own. An empty one switches it off."""
-    given, found, usable = settings.options(), Heritage(), {}
+    given, found, usable = settings.options(), Heritage(settings), {}
     lacking = STRATEGIES[given["strategy"]].lacks(given["exact"])
     kept = (own for folder in folders for own in folder.fields if own.use == KEPT)
     found.fields += [own for own in kept if own.name not in given["keep_field"]]
@@ -53,15 +53,13 @@ def inherit_ties(
                 log.warning("%s by this strategy; a later repack can follow it again", lost)
             else:
                 usable[option] = name
-    return settings.but(**usable), found
+    return replace(found, settings=settings.but(**usable))
 
 
-def inherit(
-    settings: Settings, folders: Sequence[StoredFolder], has_others: bool
-) -> tuple[Settings, Heritage]:
+def inherit(settings: Settings, folders: list[StoredFolder], has_others: bool) -> Heritage:
     """`has_others` says whether some inputs are not packed."""
     runs, given = [run for folder in folders for run in folder.runs], settings.split
-    settings, found = inherit_ties(settings, folders, runs)
+    found = inherit_ties(settings, folders, runs)
     blends = [folder for folder in folders if "sources" in folder.manifest]
     if sources := [source["folder"] for folder in blends for source in folder.manifest["sources"]]:
         sources += [OTHER_INPUTS] if has_others or len(blends) < len(folders) else []
@@ -69,12 +67,12 @@ def inherit(
         found.fields.append(SOURCE)
     rules = [rule for run in runs if "split" in run and (rule := Sides.of(run["settings"]))]
     if not rules or given["validation"] == "none":
-        return settings, replace(found, sides=Sides.of(settings.options()))
+        return replace(found, sides=Sides.of(found.settings.options()))
     least, by = min(rule.share for rule in rules), given["validation_by"]
     if by is None and (by := _agreed("validation_by", (rule.field for rule in rules))):
         found.fields.append(Field(TIE, by))
-    settings = settings.but(validation=given["validation"] or least, validation_by=by)
-    sides = cast(Sides, Sides.of(settings.options()))
+    found.settings = found.settings.but(validation=given["validation"] or least, validation_by=by)
+    sides = cast(Sides, Sides.of(found.settings.options()))
     is_same_field = all(given["validation_by"] in (None, "", rule.field) for rule in rules)
     is_same = is_same_field and sides.share <= least
     found.sides, found.was_split = replace(sides, keeps_training=is_same), True
@@ -82,7 +80,7 @@ def inherit(
     found.is_validation = not has_others and all(folder.is_validation for folder in folders)
     if is_same and len(folders) == 1 and not has_others:
         found.split = folders[0].manifest.get("split")
-    return settings, found
+    return found
 
 
 def refuse_missing(folders: list[StoredFolder], fields: Iterable[Field], found: Heritage) -> None:

@@ -6,9 +6,9 @@ import os
 import threading
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any, NamedTuple, cast
+from typing import Any, cast
 
 import numpy as np
 
@@ -28,54 +28,47 @@ from .._support.arrays import Array
 from .._support.files import digest_of
 from .._support.lazy import lazy
 from .._support.sealed import load_array, load_value
-from .._tokenize.block import Block
 from .._tokenize.load import stored_tokenizer
-from .._tokenize.store import Store
+from .._tokenize.store import Block, Store
 from .._tokenize.tokenizer import Tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from .._version import __version__
 from .inheriting import Heritage
 
 
-class Folders(NamedTuple):
-    tokens: Path
-    buffers: Path
-    plans: Path
-    shards: Path
+class Setup:
+    """The parts of one packing, whether it runs on disk or in memory."""
+
+    def __init__(self, packer: Packer, tokenizer: Tokenizer, heritage: Heritage) -> None:
+        self.packer, self.tokenizer, self.heritage = packer, tokenizer, heritage
+        self.settings = settings = packer.settings
+        pad_id, kept = settings.write["pad_id"], settings.write["keep_field"]
+        self.pad_id = tokenizer.eos_id if pad_id is None else pad_id
+        named = {option: vars(packer.tying)[option] for option in TIE_OPTIONS}
+        named["validation_by"] = heritage.sides and heritage.sides.field
+        #: What the manifest says under that name.
+        self.ties = heritage.ties | {option: name for option, name in named.items() if name}
+        refuse_taken(kept)
+        fields = heritage.fields + [Field(KEPT, name) for name in kept]
+        fields += [Field(TIE, name) for name in self.ties.values()] + packer.fields
+        fields, size = list(dict.fromkeys(fields)), settings.chunk_size
+        self.tokenizing = Tokenizing(
+            tokenizer, settings.tokenize, size, fields, packer.cuts, heritage.fields
+        )
 
 
-class Destination(NamedTuple):
-    """A packed folder to be made: the fate of its documents, and the folders of its own work."""
+class Job(Setup):
+    """A packing on disk. `folders` hold the work of each `Stage`."""
 
-    fate: Fate
-    name: str
-    buffers: Path
-    plans: Path
-    shards: Path
-
-    @property
-    def staged(self) -> Path:
-        return self.shards / STAGED
-
-
-@dataclass
-class Job:
-    folders: Folders
-    settings: Settings
-    heritage: Heritage
-    tokenizer: Tokenizer
-    packer: Packer
-    #: Set to end the tasks on this process's threads early.
-    stop: threading.Event = field(default_factory=threading.Event)
+    def __init__(self, setup: Setup, folders: list[Path]) -> None:
+        super().__init__(setup.packer, setup.tokenizer, setup.heritage)
+        self.tokens, self.buffers, _, self.shards = self.folders = folders
+        #: Set to end the tasks on this process's threads early.
+        self.stop = threading.Event()
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tokenizer is megabytes, so other processes read it from the work folder, once.
-        identity = json.dumps(self.tokenizer.identity())
-        return _revived, (self.folders, self.settings, self.heritage, identity)
-
-    @property
-    def tokenizing(self) -> Tokenizing:
-        return tokenizing_for(self.settings, self.heritage, self.tokenizer, self.packer)
+        return _revived, (self.folders, self.heritage, json.dumps(self.tokenizer.identity()))
 
     @property
     def fast(self) -> bool:
@@ -83,7 +76,7 @@ class Job:
         return not self.blocks(False).exists()
 
     def blocks(self, fast: bool) -> Path:
-        return self.folders.tokens / ("fast" if fast else "reference")
+        return self.tokens / ("fast" if fast else "reference")
 
     def block_path(self, fast: bool, source: int, number: int) -> Path:
         return self.blocks(fast) / f"{source}-{number}.arrow"
@@ -91,10 +84,10 @@ class Job:
     @lazy
     def recipe(self) -> Recipe:
         """Read where it is needed, since it grows with the inputs."""
-        return cast(Recipe, load_value(self.folders.shards.with_name(JOB)))
+        return cast(Recipe, load_value(self.shards.with_name(JOB)))
 
     def store(self) -> Store:
-        index, fast = load_array(self.folders.tokens / "index.npy"), self.fast
+        index, fast = load_array(self.tokens / "index.npy"), self.fast
 
         def block(position: int) -> Block:
             return Block.open(self.block_path(fast, *index[["source", "number"]][position]))
@@ -102,39 +95,24 @@ class Job:
         return Store(index, block, self.tokenizer.vocabulary.pieces)
 
     def fates_path(self, position: int) -> Path:
-        return self.folders.buffers / f"fates-{position}.npy"
+        return self.buffers / f"fates-{position}.npy"
 
     def docs(self, store: Store, positions: Sequence[int], fate: Fate) -> Array:
         """The numbers of these blocks' documents that have this fate."""
         rows = ((p, np.flatnonzero(load_array(self.fates_path(p)) == fate)) for p in positions)
         return np.concatenate([store.index["first_doc"][p] + own for p, own in rows])
 
-    def destination(self, fate: Fate, is_beside: bool) -> Destination:
-        """The output itself, or the validation folder beside it."""
-        name, (_, *own) = self.folders.shards.name, self.folders
-        if is_beside:
-            name, own = f"{name}-{VALID}", [folder / VALID for folder in own]
+
+class Destination:
+    """A packed folder for the documents of one fate: the output, or the validation folder beside it."""
+
+    def __init__(self, job: Job, fate: Fate, is_beside: bool = False) -> None:
+        self.fate, self.name = fate, f"{job.shards.name}-{VALID}" if is_beside else job.shards.name
+        own = [folder / VALID if is_beside else folder for folder in job.folders[1:]]
+        self.buffers, self.plans, self.shards = own
+        self.staged = self.shards / STAGED
         for folder in own:
             folder.mkdir(exist_ok=True)
-        return Destination(fate, name, *own)
-
-
-def ties_of(heritage: Heritage, packer: Packer) -> dict[str, str]:
-    """What the manifest says under that name."""
-    found = {option: vars(packer.tying)[option] for option in TIE_OPTIONS}
-    found["validation_by"] = heritage.sides and heritage.sides.field
-    return heritage.ties | {option: name for option, name in found.items() if name}
-
-
-def tokenizing_for(
-    settings: Settings, heritage: Heritage, tokenizer: Tokenizer, packer: Packer
-) -> Tokenizing:
-    refuse_taken(settings.write["keep_field"])
-    kept = (Field(KEPT, name) for name in settings.write["keep_field"])
-    ties = (Field(TIE, name) for name in ties_of(heritage, packer).values())
-    fields = list(dict.fromkeys([*heritage.fields, *kept, *ties, *packer.fields]))
-    size = settings.chunk_size
-    return Tokenizing(tokenizer, settings.tokenize, size, fields, packer.cuts, heritage.fields)
 
 
 def describe_settings(settings: Settings) -> dict[str, object]:
@@ -144,14 +122,12 @@ def describe_settings(settings: Settings) -> dict[str, object]:
     return found | {"retriever": describe_retriever(settings.plan["retriever"])}
 
 
-def recipe_of(
-    packer: Packer, tokenizing: Tokenizing, inputs: list[InputEntry], removed: Removals
-) -> Recipe:
+def recipe_of(setup: Setup, inputs: list[InputEntry], removed: Removals) -> Recipe:
     """A stage's folder is named by a digest of the stage before and of what else it depends on."""
-    settings, identity = packer.settings, tokenizing.tokenizer.identity()
+    packer, settings, identity = setup.packer, setup.settings, setup.tokenizer.identity()
     tokens = digest_of([__version__, identity, settings.spoiling(Stage.TOKENS)])
     # A field decides which documents there are only where a bad value sets its record aside.
-    checked = tokenizing.fields if settings.tokenize["on_error"] == "skip" else ()
+    checked = setup.tokenizing.fields if settings.tokenize["on_error"] == "skip" else ()
     routing = settings.spoiling(Stage.BUFFERS), asdict(packer.router)
     buffers = digest_of([tokens, inputs, checked, removed, *routing])
     retriever = packer.traits.fingerprint or uuid.uuid4().hex
@@ -166,9 +142,9 @@ def recipe_of(
     }
 
 
-def _revived(folders: Folders, settings: Settings, heritage: Heritage, identity: str) -> Job:
-    packer = Packer(settings, by_source=bool(heritage.sources))
-    return Job(folders, settings, heritage, _tokenizer(folders.shards, identity), packer)
+def _revived(folders: list[Path], heritage: Heritage, identity: str) -> Job:
+    packer = Packer(heritage.settings, by_source=bool(heritage.sources))
+    return Job(Setup(packer, _tokenizer(folders[-1], identity), heritage), folders)
 
 
 @functools.lru_cache(maxsize=2)

@@ -39,11 +39,11 @@ def _index(job: Job, positions: range) -> None:
             sketches.append(Duplicates(_openings(buffer, np.arange(len(buffer)))).sketches)
     arrays = np.concatenate(docs), (every := np.concatenate(sketches)), band_index(every)
     for name, values in zip(_NAMES, arrays, strict=True):
-        save_array(job.folders.buffers / name, values)
+        save_array(job.buffers / name, values)
 
 
 def _look_up(job: Job, positions: range) -> list[int]:
-    docs, indexed, index = (load_array(job.folders.buffers / name) for name in _NAMES)
+    docs, indexed, index = (load_array(job.buffers / name) for name in _NAMES)
     store, known = job.store(), np.zeros(len(docs), bool)
     for position in positions:
         if not len(buffer := store.buffer(job.docs(store, [position], Fate.PLACED))):

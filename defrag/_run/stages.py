@@ -9,7 +9,15 @@ from .._documents.fates import Fate
 from .._documents.fields import KEPT
 from .._documents.kept import merged
 from .._documents.ledger import Ledger
-from .._folder.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, BlendSource, Manifest, Split
+from .._folder.manifest import (
+    FORMAT_VERSION,
+    SET_ASIDE,
+    TOKENIZER,
+    BlendSource,
+    Manifest,
+    Split,
+    shard_count,
+)
 from .._folder.output import STAGED
 from .._folder.report import HeldOut, StoredReport, figures, links_of, sets_of, threshold_of
 from .._plan.counts import Tally, total
@@ -20,22 +28,22 @@ from .._read.source import Source
 from .._serve.context import with_context
 from .._support.errors import DefragError, log
 from .._support.files import Checksum, atomic, describe_file
-from .._tokenize.block import BlockSummary
 from .._tokenize.records import HELD_IN_PART
+from .._tokenize.store import BlockSummary
 from .checking import redo_damaged, refuse_damaged
 from .deciding import Portion, collect_set_aside, decide
-from .job import Destination, Job, ties_of
+from .job import Destination, Job
 from .leaks import leaked
 from .planning import plan_buffers
 from .regions import route
 from .storing import tokenize_inputs
 from .workers import Workers
-from .writing import layout_of, write_shards
+from .writing import gather_shard, layout_of
 
 
 def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Manifest]:
     """The folder's manifest, and then that of its validation folder, if it has one."""
-    _stage_tokenizer(job, job.folders.shards / STAGED)  # other processes read it there
+    _stage_tokenizer(job, job.shards / STAGED)  # other processes read it there
     redo_damaged(job, workers)
     blocks = tokenize_inputs(job, sources, workers)
     first_lines = job.store().index["first_line"]
@@ -91,12 +99,12 @@ def _destinations(job: Job, portions: list[list[Portion]]) -> list[Destination]:
             "no document is left; if they were removed earlier, choose another output"
         )
     if job.heritage.is_validation:
-        return [job.destination(Fate.HELD_OUT, is_beside=False)]
+        return [Destination(job, Fate.HELD_OUT)]
     if job.heritage.sides and not (placed and (held or job.heritage.was_split)):
         which = f"{'all' if held else 'none'} of the {placed + held:,} documents"
         raise DefragError(f"--validation {job.settings.split['validation']} holds out {which}")
-    training = job.destination(Fate.PLACED, is_beside=False)
-    return [training, job.destination(Fate.HELD_OUT, is_beside=True)] if held else [training]
+    training = Destination(job, Fate.PLACED)
+    return [training, Destination(job, Fate.HELD_OUT, is_beside=True)] if held else [training]
 
 
 def _held_out(job: Job, own: Ledger, workers: Workers) -> HeldOut:
@@ -115,7 +123,8 @@ def _packed(
     buffers, links = route(job, place, own, records, workers)
     plans = plan_buffers(job, place, buffers, workers)
     layout = layout_of(job, place, plans, has_targets, sum(portion.field_bytes for portion in own))
-    shards = write_shards(job, place, layout, workers)
+    tasks = [(job, place, layout, shard) for shard in range(shard_count(layout))]
+    shards = workers.run("writing", gather_shard, tasks, unit="shard")
 
     packed = total([links, *(s["tally"] for s in shards), *(plan["counts"] for plan in plans)])
     report = _report(job.packer, packed, total(plan["random"] for plan in plans), has_targets)
@@ -130,7 +139,7 @@ def _packed(
         "inputs": job.recipe["inputs"],
         **layout,  # type: ignore[typeddict-item]
         "fields": {f.name: types[f.column] for f in job.tokenizing.fields if f.use == KEPT},
-        "ties": ties_of(job.heritage, job.packer),
+        "ties": job.ties,
         "removed": job.recipe["removed"],
         "ledger": ledger.placed(_ledger(own), packed["tokens"], plans[-1]["dropped"]),
         "report": with_context(report, place.staged, layout, len(job.heritage.sources)),

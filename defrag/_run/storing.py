@@ -15,8 +15,7 @@ from .._read.source import Source
 from .._support.arrays import offsets_of
 from .._support.files import digest_of
 from .._support.sealed import save_array
-from .._tokenize.block import Block, BlockSummary
-from .._tokenize.store import index_of
+from .._tokenize.store import Block, BlockSummary, index_of
 from .._tokenize.tokenizer import BackendMismatch
 from .job import Job
 from .workers import Workers
@@ -33,7 +32,7 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
     entries = [source.entries() for source in sources]
     keys = [int(digest_of(own)[:15], 16) for own in entries]
     tokenize_all = partial(_tokenize_all, job, sources, keys, workers)
-    blocks = job.tokenizing.with_fallback(tokenize_all, job.fast)
+    blocks = job.tokenizing.with_fallback(tokenize_all)
     summaries = [block.summary for block in blocks]
     job.tokenizing.check(summaries, names_of(sources))
     index = index_of(summaries)
@@ -42,13 +41,14 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
     index["first_line"] = lines - lines[np.searchsorted(index["source"], index["source"])]
     index["input"] = offsets_of(list(map(len, entries)))[index["source"]]
     index["source"] = np.array(keys)[index["source"]]  # which names its blocks, whatever its place
-    save_array(job.folders.tokens / "index.npy", index)
+    save_array(job.tokens / "index.npy", index)
     return summaries
 
 
 def _tokenize_all(
-    job: Job, sources: Sequence[Source], keys: list[int], workers: Workers, fast: bool
+    job: Job, sources: Sequence[Source], keys: list[int], workers: Workers
 ) -> list[StoredBlock]:
+    fast = job.fast and job.tokenizer.trusts_fast
     job.blocks(fast).mkdir(exist_ok=True)
     size, tasks = sum(source.size for source in sources), []
     for number, source in enumerate(sources):
@@ -63,13 +63,15 @@ def _tokenize_all(
 
 
 def tokenize_share(job: Job, fast: bool, source: int, key: int, share: Share) -> list[StoredBlock]:
-    found, tokenizing = [], job.tokenizing
+    found = []
+    if not fast:  # another process, or an earlier run, may have found the mistake
+        job.tokenizer.trusts_fast = False
     for number, read in share:
         if job.stop.is_set() or fast != job.fast:
             raise BackendMismatch if fast != job.fast else InterruptedError
         path = job.block_path(fast, key, number)
         stored = Block.open(path) if path.exists() else None
-        if (block := tokenizing.block(read, fast, stored)) is not stored:
+        if (block := job.tokenizing.block(read, stored)) is not stored:
             block.save(path)
         found.append(StoredBlock(source, number, block.summary))
     return found

@@ -8,7 +8,7 @@ from typing import TypedDict, cast
 import numpy as np
 
 from .._documents.fates import Fate
-from .._folder.manifest import Layout, shard_count
+from .._folder.manifest import Layout
 from .._folder.output import LAYOUT, shard_marker
 from .._folder.shards import chunks_per_shard, write_shard
 from .._plan.counts import Tally, tally
@@ -16,10 +16,9 @@ from .._support.arrays import Array, offsets_of, ranges, rows_by_value, shuffled
 from .._support.errors import DefragError
 from .._support.files import Checksum, are_whole
 from .._support.sealed import load_array, load_value, save_array, save_value
-from .gathering import Gathering
+from .gathering import gather
 from .job import Destination, Job
 from .planning import PlanSummary
-from .workers import Workers
 
 
 class ShardSummary(TypedDict):
@@ -42,18 +41,13 @@ def layout_of(
         "chunks": chunks,
         "chunks_per_shard": chunks_per_shard(chunks, spans, field_bytes, size),
         "dtype": job.tokenizer.dtype.name,
-        "pad_id": job.settings.pad_id(job.tokenizer.eos_id),
+        "pad_id": job.pad_id,
         "has_targets": has_targets,
         "tokenizer": job.tokenizer.identity(),
     }
     save_array(place.plans / "first-chunks.npy", offsets_of([plan["chunks"] for plan in plans]))
     save_value(place.shards / LAYOUT, layout)
     return layout
-
-
-def write_shards(job: Job, place: Destination, layout: Layout, pool: Workers) -> list[ShardSummary]:
-    tasks = [(job, place, layout, shard) for shard in range(shard_count(layout))]
-    return pool.run("writing", gather_shard, tasks, unit="shard")
 
 
 def gather_shard(job: Job, place: Destination, layout: Layout, shard: int) -> ShardSummary:
@@ -63,8 +57,7 @@ def gather_shard(job: Job, place: Destination, layout: Layout, shard: int) -> Sh
     first, size = shard * layout["chunks_per_shard"], layout["chunk_size"]
     rows = np.arange(first, min(first + layout["chunks_per_shard"], layout["chunks"]))
     spans = _spans_of(place, rows, shuffled(rows, layout["chunks"], job.packer.options["seed"]))
-    how = Gathering(job.tokenizing, layout["pad_id"], job.packer.tying.within, job.heritage.sources)
-    files = write_shard(place.staged, shard, how.chunks(job.store(), spans))
+    files = write_shard(place.staged, shard, gather(job, job.store(), spans))
     summary = ShardSummary(files=files, tally=tally(spans, size))
     save_value(marker, summary)
     return summary

@@ -23,26 +23,21 @@ HELD_IN_PART = "held only in part"
 
 
 def tokenize_rows(
-    rows: Rows,
-    tokenizer: Tokenizer,
-    options: TokenizeOptions,
-    chunk_size: int,
-    fast: bool,
-    faults: Mapping[int, str],
+    rows: Rows, tokenizer: Tokenizer, options: TokenizeOptions, size: int, faults: Mapping[int, str]
 ) -> tuple[Documents, list[str | None]]:
-    """With their ids. `faults` says what is wrong with some rows' fields.
+    """With their ids, for chunks of `size`. `faults` says what is wrong with some rows' fields.
 
     Records that the options allow to be set aside stay in `bad`, without tokens.
     """
     ids = document_ids(rows, options["id_field"])
-    documents = _documents_of(rows, tokenizer, options, fast)
+    documents = _documents_of(rows, tokenizer, options)
     documents.bad = {row: BadRecord(cause) for row, cause in faults.items()} | documents.bad
     for row, name in enumerate(ids):
         if name and len(name) > MAX_ID:
             cause = f"its id is longer than the limit of {MAX_ID:,} characters"
             documents.bad[row], ids[row] = BadRecord(cause), None
     if documents.targets is not None:
-        documents = examples.fitted(documents, chunk_size, options["too_long"] == "truncate")
+        documents = examples.fitted(documents, size, options["too_long"] == "truncate")
     choices = {examples.TOO_LONG: options["too_long"], HELD_IN_PART: "skip"}
     for row, problem in sorted(documents.bad.items()):
         if choices.get(problem.reason, options["on_error"]) != "skip":
@@ -60,9 +55,7 @@ def _from_packed(rows: Rows) -> Documents:
     return documents
 
 
-def _documents_of(
-    rows: Rows, tokenizer: Tokenizer, options: TokenizeOptions, fast: bool
-) -> Documents:
+def _documents_of(rows: Rows, tokenizer: Tokenizer, options: TokenizeOptions) -> Documents:
     if rows.is_packed:
         return _from_packed(rows)
     if options["text_template"]:
@@ -72,7 +65,7 @@ def _documents_of(
     parts, first_rows = [], {}
     for layout, own in layouts.items():
         some = rows if len(layouts) == 1 else rows.take(own)
-        part = _of_layout(some, layout, tokenizer, options, fast)
+        part = _of_layout(some, layout, tokenizer, options)
         parts.append((own, part))
         if len(part.tokens):
             kind = "plain" if part.targets is None else "example"
@@ -85,13 +78,13 @@ def _documents_of(
 
 
 def _of_layout(
-    rows: Rows, layout: RecordLayout, tokenizer: Tokenizer, options: TokenizeOptions, fast: bool
+    rows: Rows, layout: RecordLayout, tokenizer: Tokenizer, options: TokenizeOptions
 ) -> Documents:
     kind, fields, allowed = layout.kind, layout.fields, options["allow_control_tokens"]
     if template := options["text_template"]:
-        documents = TextTemplate(template, tokenizer).documents(rows, fast)
+        documents = TextTemplate(template, tokenizer).documents(rows)
     elif kind == "text":
-        documents = _from_texts(rows, fields[0], tokenizer, fast)
+        documents = _from_texts(rows, fields[0], tokenizer)
     elif kind == "tokens":
         documents = with_ids_checked(without_padding(id_lists(rows, fields[0]), rows), tokenizer)
     elif kind == "labelled":
@@ -121,8 +114,8 @@ def _of_layout(
     return documents
 
 
-def _from_texts(rows: Rows, name: str, tokenizer: Tokenizer, fast: bool) -> Documents:
+def _from_texts(rows: Rows, name: str, tokenizer: Tokenizer) -> Documents:
     texts = [checked_text(value, name) for value in column(rows, name)]
     bad = {row: text for row, text in enumerate(texts) if isinstance(text, BadRecord)}
-    encoded = tokenizer.encode([text if isinstance(text, str) else "" for text in texts], fast)
+    encoded = tokenizer.encode([text if isinstance(text, str) else "" for text in texts])
     return Documents(*encoded, bad)

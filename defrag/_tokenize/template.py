@@ -41,7 +41,7 @@ class TextTemplate:
         found = (token for text in texts for token in _LIKE_A_TOKEN.findall(text))
         return [token for token in found if token not in self._tokenizer.vocabulary.added]
 
-    def documents(self, rows: Rows, fast: bool) -> Documents:
+    def documents(self, rows: Rows) -> Documents:
         """A record with nothing in any of its fields is an empty document."""
         whole, apart, bad = [""] * len(rows.lines), {}, {}
         for row, own in enumerate(zip(*(column(rows, n) for n in self.fields), strict=True)):
@@ -54,14 +54,14 @@ class TextTemplate:
                     apart[row] = texts
                 else:  # as the model's users will tokenize it: some tokenizers treat a start apart
                     whole[row] = "".join(map(str.__add__, texts, [*self._tokens, ""]))
-        encoded = self._tokenizer.encode(whole, fast, as_text=not self._tokens)
+        encoded = self._tokenizer.encode(whole, as_text=not self._tokens)
         parts = [(list(range(len(whole))), Documents(*encoded, bad))]
         for number, texts_there in enumerate(zip(*apart.values(), strict=True)):
             if number:
                 token = self._tokenizer.vocabulary.special[self._tokens[number - 1]]
                 one_each = Documents(np.full(len(apart), token), np.arange(len(apart) + 1))
                 parts.append((list(apart), one_each))
-            parts.append((list(apart), Documents(*self._tokenizer.encode(list(texts_there), fast))))
+            parts.append((list(apart), Documents(*self._tokenizer.encode(list(texts_there)))))
         return Documents.merged(parts, len(whole), self._tokenizer.dtype)
 
 

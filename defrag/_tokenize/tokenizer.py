@@ -40,6 +40,8 @@ class Tokenizer:
     bos_id: int | None = None
     #: The chat template and its variables, if there is one.
     chat: Chat | None = None
+    #: False once the fast back end has been caught in a mistake, or is itself to be checked.
+    trusts_fast: bool = True
     #: What the user has been warned of.
     said: set[str] = field(default_factory=set, init=False)
     _built: dict[str, Any] = field(default_factory=dict, init=False)
@@ -97,12 +99,10 @@ class Tokenizer:
         pieces = (special.get(number) or self.vocabulary.pieces[number] for number in ids)
         return b"".join(pieces).decode(errors="replace")
 
-    def encode(
-        self, texts: list[str], fast: bool = True, as_text: bool = True
-    ) -> tuple[Array, Array]:
+    def encode(self, texts: list[str], as_text: bool = True) -> tuple[Array, Array]:
         """Ids and their offsets, with nothing added. `as_text` keeps a spelled special token text."""
         encode = reference = self.reference(as_text)
-        if fast and (candidate := self._fast(as_text)):
+        if self.trusts_fast and (candidate := self._fast(as_text)):
             encode = candidate
             sample = [whole_characters(t[:_CHECK_CHARACTERS]) for t in texts[::_CHECK_EVERY]]
             if not backends.agree(encode, reference, sample):
@@ -131,9 +131,6 @@ class Tokenizer:
             place = self.chat["transformers"]["load"]
             rebuilt = self._once("chat", backends.transformers_backend, place)
         return rebuilt or self.reference(as_text=False)
-
-    def distrust_fast(self) -> None:
-        self._built |= {f"fast {as_text}": None for as_text in (True, False)}
 
     def _fast(self, as_text: bool) -> Encode | None:
         if self.definition is None or backends.reference_is_fast() or backends.threads_lost():

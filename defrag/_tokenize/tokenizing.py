@@ -13,9 +13,8 @@ from .._options.options import TokenizeOptions
 from .._read.columns import field_values, refuse_absent
 from .._read.rows import LazyRows, Rows
 from .._support.errors import DefragError, log
-from .block import Block, BlockSummary
 from .records import tokenize_rows
-from .store import Store, index_of
+from .store import Block, BlockSummary, Store, index_of
 from .tokenizer import BackendMismatch, Tokenizer
 
 T = TypeVar("T")
@@ -38,7 +37,7 @@ class Tokenizing:
         names = [field.name for field in self.fields if field not in self.optional]
         return list(filter(None, [*names, self.options["id_field"]]))
 
-    def block(self, read: LazyRows, fast: bool, stored: Block | None = None) -> Block:
+    def block(self, read: LazyRows, stored: Block | None = None) -> Block:
         """The block of these records. One `stored` by an earlier run gives all that still holds."""
         block, rows, size, options = stored, cache(read), self.chunk_size, self.options
         stored_fields = sorted(field.column for field in self.fields)
@@ -53,24 +52,24 @@ class Tokenizing:
                 columns[field], own = field.stored(field_values(rows(), field.name))
                 faults |= own
         if block and faults:
-            return self.block(rows, fast)
+            return self.block(rows)
         if not block:
-            found = tokenize_rows(rows(), self.tokenizer, options, size, fast, faults)
+            found = tokenize_rows(rows(), self.tokenizer, options, size, faults)
             block = Block.of(rows(), *found, size, allowing)
         if block.summary["fitted_to"] and block.summary["tokens"] and self.cuts:
             advice = "use related without --exact, best-fit or pad"
             raise DefragError(f"fine-tuning examples are never split: {advice}")
         return block.with_fields(columns) if columns else block
 
-    def with_fallback(self, tokenize_all: Callable[[bool], T], fast: bool = True) -> T:
-        """tokenize_all(fast); after one mistake of the fast back end, all again without it."""
+    def with_fallback(self, tokenize_all: Callable[[], T]) -> T:
+        """tokenize_all(); after one mistake of the fast back end, all again without it."""
         try:
-            return tokenize_all(fast)
+            return tokenize_all()
         except BackendMismatch:
             problem = "the fast tokenizer disagreed with 'tokenizers'"
             log.warning("%s; tokenizing everything again", problem)
-            self.tokenizer.distrust_fast()
-            return tokenize_all(False)
+            self.tokenizer.trusts_fast = False
+            return tokenize_all()
 
     def check(self, blocks: Sequence[BlockSummary], whole_input: str | None) -> None:
         """Refuse what no one block can show. `whole_input` names the input, if these are all of it."""
@@ -94,9 +93,7 @@ class Tokenizing:
         is_repacked = any(block["is_repacked"] for block in blocks)
         refuse_absent((field.name for field in absent if field not in self.optional), is_repacked)
 
-    def notices(
-        self, blocks: Sequence[BlockSummary], lines_before: Callable[[int], int]
-    ) -> list[str]:
+    def notices(self, blocks: list[BlockSummary], lines_before: Callable[[int], int]) -> list[str]:
         """Each is logged once for the tokenizer's lifetime, with its count and its first place."""
         found = []
         for number, block in enumerate(blocks):
@@ -112,7 +109,7 @@ class Tokenizing:
     def in_memory(self, parts: Sequence[Rows], whole_input: str | None) -> tuple[Store, Buffer]:
         """With the documents that have tokens."""
         reads = [partial(replace, rows) for rows in parts]
-        blocks = self.with_fallback(lambda fast: [self.block(read, fast) for read in reads])
+        blocks = self.with_fallback(lambda: list(map(self.block, reads)))
         self.check(summaries := [block.summary for block in blocks], whole_input)
         self.notices(summaries, lambda number: parts[number].lines_before())
         aside = [b.table["set aside"] for b in blocks if b.summary["ledger"]["records_set_aside"]]

@@ -28,9 +28,9 @@ from .._read.inputs import Head, Inputs, as_paths, find_sources, packed_inputs, 
 from .._read.rows import LazyRows, Rows
 from .._read.source import Source
 from .._read.spool import is_from_table, record_rows, refuse_unless_records
-from .._run.gathering import Gathering
+from .._run.gathering import gather_batches
 from .._run.inheriting import inherit_ties
-from .._run.job import describe_settings, tokenizing_for
+from .._run.job import Setup, describe_settings
 from .._support.arrays import random_stream
 from .._support.errors import DefragError, log
 from .._support.files import digest_of
@@ -83,15 +83,15 @@ class OnTheFlyStream(Stream):
         refuse_mixed_sides(packed, has_others=len(packed) < len(paths or ()))
         # Saved states name the settings, so what a folder from before `ties` had stays uninherited.
         runs = [run for folder in packed for run in folder.runs if "ties" in run]
-        settings, heritage = inherit_ties(settings, packed, runs)
+        heritage = inherit_ties(settings, packed, runs)
+        self._settings = settings = heritage.settings
         packer, loaded = Packer(settings), load_tokenizer(tokenizer, settings.tokenize, packed)
-        self._settings = settings
-        self._tokenizing = tokenizing_for(settings, heritage, loaded, packer)
+        self._setup = Setup(packer, loaded, heritage)
         self._items: Any = inputs if paths is None else None
         # Sets and links reach across blocks, so workers then take turns by whole buffers.
         self._shares_buffers = packer.tying.clustering and not isinstance(inputs, IterableDataset)
         self._said: set[str] = set()
-        self._sources, self._used, self._pad_id = [], False, settings.pad_id(loaded.eos_id)
+        self._sources, self._used = [], False
         if paths is None:
             refuse_unless_records(inputs)
         else:
@@ -100,7 +100,7 @@ class OnTheFlyStream(Stream):
             self._sources = find_sources(inputs, loaded.reading(settings), Path(scratch))
         refuse_unused(settings, inputs, self._sources)
         # An input that may be read only once has its fields checked while it is served.
-        self._unchecked: Sequence[str] = self._tokenizing.required
+        self._unchecked: Sequence[str] = self._setup.tokenizing.required
         if self._unchecked and (paths is not None or isinstance(inputs, Sized)):
             blocks = (read() for read in self._blocks(0))
             refuse_absent(absent_fields(self._unchecked, blocks), bool(packed))
@@ -122,8 +122,12 @@ class OnTheFlyStream(Stream):
         chunks = self._chunks(epoch, position)
         while step := list(itertools.islice(chunks, self._global_batch)):
             batch = [sample_of(own, row) for own, row, _ in step[self._rank :: self._ranks]]
-            kept = [field.name for field in self._tokenizing.fields if field.use == KEPT]
-            shape = self._settings.chunk_size, self._pad_id, step[0][0].target_bits is not None
+            kept = [field.name for field in self._setup.tokenizing.fields if field.use == KEPT]
+            shape = (
+                self._settings.chunk_size,
+                self._setup.pad_id,
+                step[0][0].target_bits is not None,
+            )
             batch += [padding_sample(*shape, kept) for _ in range(self._batch_size - len(batch))]
             yield [sample | {"epoch": epoch} for sample in batch], step[-1][2]
 
@@ -139,7 +143,7 @@ class OnTheFlyStream(Stream):
         for (block, row), parts in buffers:
             if unseen := absent_fields(unseen, parts):
                 log.warning("no record so far has a value in the field %r", unseen[0])
-            store, buffer = self._tokenizing.in_memory(parts, None)
+            store, buffer = self._setup.tokenizing.in_memory(parts, None)
             if len(buffer):
                 key = [self._settings.plan["seed"], epoch, worker(), block, row]
                 settings = self._settings.but(seed=int(digest_of(key)[:8], 16), buffer_size=None)
@@ -147,7 +151,7 @@ class OnTheFlyStream(Stream):
                 for note in packer.idle_fields(buffer):
                     self._warn_once(f"in a buffer, {note}")
                 plan["doc"] = buffer.docs[plan["doc"]]
-                for some in Gathering(self._tokenizing, self._pad_id).batches(store, plan, skipped):
+                for some in gather_batches(self._setup, store, plan, skipped):
                     for at, chunk in enumerate(some.numbers.tolist()):
                         yield some, at, (block, row, chunk + 1)
             skipped = 0
