@@ -5,8 +5,7 @@ from pathlib import Path
 from typing import Unpack
 
 from .._folder.lineage import are_twins, paired, removals_of, replaced_at
-from .._folder.manifest import Recipe
-from .._folder.output import Output, output_folder
+from .._folder.output import output_folder
 from .._folder.reader import StoredFolder
 from .._options.described import described
 from .._options.options import PackOptions, StrPath
@@ -14,22 +13,14 @@ from .._options.settings import Settings
 from .._packed_folder import PackedFolder
 from .._plan.packer import Packer
 from .._read.bundles import bundled
-from .._read.doubles import entries_of
-from .._read.inputs import (
-    Inputs,
-    as_paths,
-    find_sources,
-    packed_inputs,
-    refuse_unused,
-    warn_of_shared_names,
-)
+from .._read.doubles import entries_of, warn_of_shared_names
+from .._read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
 from .._run.inheriting import inherit, refuse_missing
 from .._run.job import Job, Setup, recipe_of
 from .._run.stages import run_stages
 from .._run.warming import compiling_beside
 from .._run.workers import cluster, start_workers
 from .._support.errors import DefragError
-from .._support.files import digest_of
 from .._tokenize.load import TokenizerSource, load_tokenizer
 
 
@@ -81,15 +72,14 @@ def pack(
             )
         refuse_missing(packed, setup.tokenizing.fields, heritage)
         packer.prepare()
-        reading = loaded.reading(settings)
-        sources = find_sources(inputs, reading, folder.spool, path, repacks=True)
+        reading = loaded.reading(settings, path)
+        sources = find_sources(inputs, reading, folder.spool, repacks=True)
         refuse_unused(settings, inputs, sources)
         warn_of_shared_names(sources, packer.fields)
         sources, removed = bundled(sources), removals_of([*packed, *replaced])
         recipe = recipe_of(setup, entries_of(sources, reading.digest), removed)
-        if not (folder.has_made(recipe) or _is_done(folder, recipe, named)):
-            work = folder.begin(recipe)
-            job = Job(setup, [*map(work.with_name, recipe["stages"]), work])
+        if not folder.has_made(recipe, named):
+            job = Job(setup, folder.begin(recipe))
             size = sum(source.size for source in sources)
             with (
                 compiling_beside(packer, loaded.dtype.name, 1 if executor else count),
@@ -108,13 +98,3 @@ def _refuse_losing(twin: StoredFolder, inputs: list[StoredFolder], is_chosen: bo
         raise DefragError(f"{problem}: {advice}")
     if any(are_twins(own, twin) for own in inputs) and not any(f.is_validation for f in inputs):
         raise DefragError(f"{problem}: name that as an input too")
-
-
-def _is_done(folder: Output, recipe: Recipe, named: list[StoredFolder]) -> bool:
-    """Whether this is a repack in place that was killed when only its files were left to move in."""
-
-    def asked(job: Recipe) -> str:
-        return digest_of([job["settings"], [own for own in job["inputs"] if "packed" not in own]])
-
-    is_in_place = any(own.location.samefile(folder.path) for own in named)
-    return is_in_place and bool(folder.recovered) and asked(folder.recovered) == asked(recipe)

@@ -6,12 +6,7 @@ from pathlib import Path
 from typing import cast
 
 from .._documents.removals import has_id, united
-from .._folder.lineage import (
-    recipe_of_copy,
-    refuse_forgetting,
-    removals_of,
-    with_twin,
-)
+from .._folder.lineage import recipe_of_copy, refuse_forgetting, removals_of, with_twin
 from .._folder.output import output_folder
 from .._folder.reader import StoredFolder
 from .._options.described import described

@@ -53,12 +53,10 @@ def shuffle(
         shares = blend.weights.tolist()
         how = {"seed": seed, "weights": shares, "exhausted": exhausted, "shard_chunks": step}
         recipe = recipe_of_copy(inputs, how)
-        # A run in place that was killed as its files moved in has changed its own input.
-        is_done = folder.recovered and inputs[0].location.samefile(output)
-        if not (folder.has_made(recipe) or (is_done and first.get("shuffled") == how)):
+        if not folder.has_made(recipe, inputs):
             manifest = first | {"job": digest_of(recipe), "shuffled": how}
             manifest |= {"chunks": len(blend), "chunks_per_shard": step}
-            work = folder.begin(recipe)
+            (work,) = folder.begin(recipe)
             folder.publish(reshuffle(inputs, blend, manifest, work, None if progress else True))
     return PackedFolder(output)
 

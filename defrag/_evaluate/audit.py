@@ -158,7 +158,7 @@ def _check_inputs(
     tokenizer.trusts_fast = False
     # A folder from before `ties` numbered each of its inputs apart, also the two sides of one.
     repacks = "ties" in packed.manifest
-    sources = find_sources(inputs, tokenizer.reading(settings), scratch, packed.path, repacks)
+    sources = find_sources(inputs, tokenizer.reading(settings, packed.path), scratch, repacks)
     blocks = (read() for source in bundled(sources) for read in source.blocks())
     set_aside, absent = _set_aside(packed), Counter[str]()
     for rows in tqdm(blocks, "checking inputs", disable=hidden, leave=False):

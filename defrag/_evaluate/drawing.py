@@ -10,9 +10,9 @@ import numpy as np
 from .._documents.buffer import Buffer
 from .._options.settings import Settings
 from .._read.bundles import bundled
-from .._read.inputs import Inputs, find_sources, names_of, refuse_unused
+from .._read.inputs import Inputs, find_sources, refuse_unused
 from .._read.rows import Rows
-from .._read.source import Source
+from .._read.source import Source, names_of
 from .._support.arrays import Array, random_stream
 from .._tokenize.tokenizing import Tokenizing
 

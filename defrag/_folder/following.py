@@ -9,8 +9,8 @@ from typing import TypeVar, cast
 from .._support.errors import DefragError
 from .._support.sealed import load_value
 from .chunks import Chunks
-from .manifest import LOCK, MANIFEST, WORK, Layout, read_manifest
-from .output import FAILED, LAYOUT, STAGED, job_folder, shard_marker
+from .manifest import MANIFEST, WORK, Layout, read_manifest
+from .output import FAILED, LAYOUT, LOCK, STAGED, job_folder, shard_marker
 from .reader import Shards
 from .shards import open_shard
 

@@ -65,6 +65,7 @@ def refuse_forgetting(output: Path, new: Sequence[StoredFolder], removed: Remova
 
 def recipe_of_copy(folders: Sequence[StoredFolder], how: dict[str, Any]) -> Recipe:
     """For a command that makes one folder from others, and has no stages."""
-    inputs = [InputEntry(name=str(f.path), bytes=0, fingerprint=f.layout["job"]) for f in folders]
+    jobs = ((str(folder.path), folder.layout["job"]) for folder in folders)
+    inputs = [InputEntry(name=name, bytes=0, fingerprint=job, packed=True) for name, job in jobs]
     own = folders[0].layout["tokenizer"]
     return Recipe(defrag_version=__version__, settings=how, tokenizer=own, inputs=inputs, stages=[])

@@ -19,7 +19,6 @@ MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 SET_ASIDE = "set-aside.jsonl"
 WORK = ".defrag-work"
-LOCK = ".defrag-lock"
 
 _SHARD_FILE = re.compile(r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet")
 
@@ -123,11 +122,6 @@ def record_count(run: PackRun) -> int:
     return run["split"]["records"] if "split" in run else run["ledger"]["records"]
 
 
-def was_held_out(run: PackRun) -> bool | None:
-    """None if it is no side of a split."""
-    return run["split"]["is_validation"] if "split" in run else None
-
-
 def source_names(manifest: Manifest) -> list[str]:
     """Of a blend's folders: their last parts, or their whole paths where those are alike."""
     paths = [source["folder"] for source in manifest.get("sources", ())]
@@ -162,6 +156,10 @@ def shard_count(layout: Layout) -> int:
 def is_our_name(name: str) -> bool:
     """Only such names are ever opened or removed, so a manifest cannot point out of its folder."""
     return name in (TOKENIZER, SET_ASIDE) or _SHARD_FILE.fullmatch(name) is not None
+
+
+def our_files(folder: Path) -> list[Path]:
+    return sorted(path for path in folder.glob("*") if is_our_name(path.name))
 
 
 def read_manifest(folder: Path) -> Manifest:

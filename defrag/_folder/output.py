@@ -11,8 +11,9 @@ DIR/.defrag-work/failed             why the last run stopped, if by an error
 DIR/.defrag-work/publishing         present while the staged files move into DIR
 """
 
+import json
 import shutil
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
@@ -20,19 +21,20 @@ from typing import Any
 import filelock
 
 from .._support.errors import DefragError, first_line, flag_of, log
-from .._support.files import are_whole, describe_file, digest_of, write_json
+from .._support.files import are_whole, atomic, describe_file, digest_of
 from .._support.sealed import load_value, save_value
 from .manifest import (
-    LOCK,
     MANIFEST,
     WORK,
     Manifest,
     Recipe,
-    is_our_name,
+    our_files,
     read_manifest,
     validation_folder,
 )
+from .reader import StoredFolder
 
+LOCK = ".defrag-lock"
 JOB = "job.json"
 STAGED = "staged"
 LAYOUT = "layout.json"
@@ -87,46 +89,50 @@ class Output:
         self._places = [path]
         self._root = path.absolute() / WORK
         self.spool = self._root / "spool"
-        self.work: Path | None = None
-        self._job: Recipe | None = None
+        #: The job that has begun, until it is published.
+        self._job: Any = None
         #: The job of an interrupted run that had only its files left to move in.
-        self.recovered: Any = None
+        self._recovered: Any = None
 
     def prepare(self) -> None:
         if (self._root / _PUBLISHING).exists():
             self._recover()
-        if self.recovered is None:
+        if self._recovered is None:
             self._refuse_existing()
         self.spool.mkdir(parents=True, exist_ok=True)
 
     def claim_validation(self) -> None:
         """DIR-valid is replaced along with DIR, or deleted if there is no new one."""
         self._places = [self.path, validation_folder(self.path)]
-        if self.recovered is None:
+        if self._recovered is None:
             self._refuse_existing()
+
+    def _moves(self, job: Recipe) -> list[tuple[Path, Path]]:
+        """For the folder and for its validation folder: where it is built, and where it goes."""
+        work = self._root / digest_of(job)
+        return [(work / STAGED, self.path), (work / VALID / STAGED, validation_folder(self.path))]
 
     def _recover(self) -> None:
         """Finish moving the files in. If one is damaged, take them all back instead."""
         marker = load_value(self._root / _PUBLISHING)
         if marker and self._is_whole(marker):
-            self.recovered = marker["job"]
-            self._move_in(self._root / digest_of(self.recovered) / STAGED, len(marker["files"]))
+            self._recovered = marker["job"]
+            self._move_in(marker["job"], len(marker["files"]))
             return
         log.warning("the files on their way into %s are damaged; making them again", self.path)
         self._overwrite, is_split = True, any(self._root.glob(f"*/{VALID}/{STAGED}"))
         for place in [self.path, validation_folder(self.path)] if is_split else [self.path]:
-            for entry in place.glob("*"):
-                if is_our_name(entry.name) or entry.name == MANIFEST:
-                    entry.unlink()
+            for entry in [*place.glob(MANIFEST), *our_files(place)]:
+                entry.unlink()
         (self._root / _PUBLISHING).unlink()
 
     def _is_whole(self, marker: Any) -> bool:
         """Each file, whether it has moved yet or not."""
-        work = self._root / digest_of(marker["job"])
-        moves = (work / STAGED, self.path), (work / VALID / STAGED, validation_folder(self.path))
         return all(
             are_whole(staged if (staged / name).exists() else place, {name: files[name]})
-            for (staged, place), files in zip(moves, marker["files"], strict=False)
+            for (staged, place), files in zip(
+                self._moves(marker["job"]), marker["files"], strict=False
+            )
             for name in files
         )
 
@@ -136,18 +142,22 @@ class Output:
 
     def mark_failed(self, error: Exception) -> None:
         """Tells a follower; and the next run, that its input or options may well differ."""
-        if self.work:
+        if self._job:
             with suppress(OSError):  # the disk may be what failed, and that error is on its way
                 save_value(self._root / FAILED, first_line(error))
 
-    def has_made(self, job: Recipe) -> bool:
-        """Whether an interrupted run turned out to have done this job."""
-        return self.recovered is not None and digest_of(self.recovered) == digest_of(job)
+    def has_made(self, job: Recipe, inputs: Sequence[StoredFolder] = ()) -> bool:
+        """Whether an interrupted run turned out to have done this job, from these packed `inputs`."""
+        if self._recovered is None:
+            return False
+        if not any(own.location.samefile(self.path) for own in inputs):
+            return digest_of(self._recovered) == digest_of(job)
+        return _asked(self._recovered) == _asked(job)  # a run in place has changed its own input
 
-    def begin(self, job: Recipe) -> Path:
-        """The folder for this job's work."""
-        name, self._job = digest_of(job), job
-        if self.recovered is not None and not self.has_made(job):
+    def begin(self, job: Recipe) -> list[Path]:
+        """The folder for the work of each of this job's stages."""
+        name = digest_of(job)
+        if self._recovered is not None and not self.has_made(job):
             self._refuse_existing()
         if old := load_value(self._root / JOB):
             changed = "; ".join(_differences(old, job)[:5])
@@ -167,25 +177,26 @@ class Output:
             if stale.name not in (JOB, self.spool.name, name, *job["stages"]):
                 _remove(stale)
         save_value(self._root / JOB, job)
-        self.work = self._root / name
-        for folder in (*self.staged, *(self._root / stage for stage in job["stages"])):
+        self._job, folders = job, [self._root / stage for stage in (*job["stages"], name)]
+        for folder in (*folders, *self.staged):
             folder.mkdir(parents=True, exist_ok=True)
-        return self.work
+        return folders
 
     @property
     def staged(self) -> list[Path]:
         """Where the new folder is built, and its validation folder if that was claimed."""
-        assert self.work is not None
-        return [self.work / STAGED, self.work / VALID / STAGED][: len(self._places)]
+        return [staged for staged, _ in self._moves(self._job)[: len(self._places)]]
 
     def publish(self, *manifests: Manifest) -> None:
         """The folder's own, and perhaps that of its validation folder."""
-        files, folders, self.work = [], self.staged, None
+        files, folders = [], self.staged
+        job, self._job = self._job, None
         for staged, manifest in zip(folders, manifests, strict=False):
-            write_json(staged / MANIFEST, manifest)
+            with atomic(staged / MANIFEST) as file:
+                file.write(json.dumps(manifest, indent=1).encode() + b"\n")
             files.append(manifest["files"] | {MANIFEST: describe_file(staged / MANIFEST)})
-        save_value(self._root / _PUBLISHING, {"job": self._job, "files": files})
-        self._move_in(folders[0], len(files))
+        save_value(self._root / _PUBLISHING, {"job": job, "files": files})
+        self._move_in(job, len(files))
 
     def discard_work(self) -> None:
         entries = self._root.glob("*")
@@ -193,11 +204,11 @@ class Output:
             _remove(entry)
         _remove(self._root)
 
-    def _move_in(self, staged: Path, folders: int) -> None:
+    def _move_in(self, job: Recipe, folders: int) -> None:
         """Safe to repeat from any point. DIR has no manifest while old and new files mix."""
+        (staged, _), (valid, beside) = self._moves(job)
         if (staged / MANIFEST).exists():
             _vacate(self.path, staged)
-            valid, beside = staged.parent / VALID / STAGED, validation_folder(self.path)
             if (valid / MANIFEST).exists():
                 beside.mkdir(exist_ok=True)
                 _vacate(beside, valid)
@@ -216,9 +227,13 @@ class Output:
                 holds = "already holds a packing" if MANIFEST in names else "is not empty"
                 raise DefragError(f"{path} {holds}; choose another folder, or pass --overwrite")
             ours = read_manifest(path)["files"] if MANIFEST in names else ()
-            for name in names:
-                if is_our_name(name) and name not in ours:
-                    raise DefragError(f"{path / name} is in the way: no manifest lists it")
+            for file in our_files(path):
+                if file.name not in ours:
+                    raise DefragError(f"{file} is in the way: no manifest lists it")
+
+
+def _asked(job: Recipe) -> str:
+    return digest_of([job["settings"], [own for own in job["inputs"] if "packed" not in own]])
 
 
 def _same_tokens(old: Recipe, new: Recipe) -> bool:
@@ -231,9 +246,8 @@ def _vacate(path: Path, staged: Path) -> None:
         shutil.move(path / MANIFEST, staged / _OLD_MANIFEST)
     if (staged / _OLD_MANIFEST).exists():
         # The old manifest listed all of them, or we had not begun.
-        for entry in list(path.iterdir()):
-            if is_our_name(entry.name):
-                entry.unlink()
+        for file in our_files(path):
+            file.unlink()
         (staged / _OLD_MANIFEST).unlink()
 
 

@@ -10,16 +10,7 @@ from .._documents.fields import KEPT, TIE, Field
 from .._support.errors import DefragError
 from .._support.files import describe_file
 from .chunks import Chunk, Chunks
-from .manifest import (
-    MANIFEST,
-    InputEntry,
-    Layout,
-    PackRun,
-    read_manifest,
-    shard_count,
-    shard_files,
-    was_held_out,
-)
+from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_files
 from .shards import open_shard
 
 _OPEN_SHARDS = 128  # each holds a file descriptor or two
@@ -73,8 +64,11 @@ class StoredFolder(Shards):
         self.manifest = manifest = read_manifest(path)
         #: A blend may repeat a document or hold a part of one, and numbers them by source.
         self.is_blend = manifest["report"]["strategy"] == "blend"
-        self.runs: Sequence[PackRun] = manifest["sources"] if self.is_blend else [manifest]
-        self.is_validation = all(map(was_held_out, self.runs))
+        runs: Sequence[PackRun] = manifest["sources"] if self.is_blend else [manifest]
+        self.runs = runs
+        #: For each of those, whether it was held out; None if it is no side of a split.
+        self.held_out = [run["split"]["is_validation"] if "split" in run else None for run in runs]
+        self.is_validation = all(self.held_out)
         super().__init__(path, manifest)
 
     @property

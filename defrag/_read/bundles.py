@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -12,8 +12,7 @@ import pyarrow as pa
 from .._folder.manifest import InputEntry
 from .._support.arrays import rows_by_value
 from .rows import BLOCK_BYTES, LazyRows, Rows, gathered
-from .source import FileSource, Source
-from .streams import File
+from .source import FileSource, Source, names_of
 
 SMALL_BYTES = BLOCK_BYTES // 8
 # What opening a file counts for, so that tiny ones make several tasks.
@@ -35,22 +34,14 @@ def _is_small(source: Source) -> bool:
     return isinstance(source, FileSource) and source.size < SMALL_BYTES
 
 
-@dataclass(frozen=True)
 class Bundle(Source):
-    members: Sequence[FileSource]
-    max_readers = 1
+    def __init__(self, members: list[FileSource]) -> None:
+        self.members, self.name = members, names_of(members)
+        self.size = sum(member.size for member in members)
+        self.files = [file for member in members for file in member.files]
 
-    @property
-    def name(self) -> str:
-        return f"{self.members[0].name} and {len(self.members) - 1} more"
-
-    @property
-    def size(self) -> int:
-        return sum(member.size for member in self.members)
-
-    @property
-    def files(self) -> list[File]:
-        return [file for member in self.members for file in member.files]
+    def max_readers(self) -> int:
+        return 1
 
     def entries(self) -> list[InputEntry]:
         """By sizes and dates alone: opening every file would double the time."""

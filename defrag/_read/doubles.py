@@ -1,14 +1,15 @@
-"""Inputs that hold the same documents: a file named twice, or beside a packing of it."""
+"""Inputs that overlap: a file named twice or beside a packing of it, and folders with equal paths."""
 
 import itertools
 import os
 from collections import Counter
 from collections.abc import Sequence
 
+from .._documents.fields import Field
 from .._folder.manifest import InputEntry
 from .._support.errors import log
 from .packed import PackedSource
-from .source import FileSource, Source
+from .source import FileRun, FileSource, Source
 from .streams import File
 
 
@@ -50,6 +51,13 @@ def warn_of_doubles(sources: Sequence[Source]) -> None:
         if any(ours & theirs for ours, theirs in itertools.combinations([*packed, raw], 2)):
             problem = "the inputs hold one file's documents more than once, and each copy is packed"
             log.warning("%s: name only one packing of it", problem)
+
+
+def warn_of_shared_names(sources: Sequence[Source], fields: Sequence[Field]) -> None:
+    folders = {source.prefix for source in sources if isinstance(source, FileRun)} - {""}
+    if len(folders) > 1 and any(field.name in ("root", "folder") for field in fields):
+        problem = "paths count from each input folder, so equal ones in two are taken for one"
+        log.warning("%s; for a tree of repositories, name the folder above them", problem)
 
 
 def _marks(source: Source) -> list[str]:

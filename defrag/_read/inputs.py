@@ -5,12 +5,12 @@ import glob
 import itertools
 import operator
 import os
+import sys
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from .._documents.fields import Field
 from .._folder.lineage import paired
 from .._folder.manifest import MANIFEST, InputEntry, is_packed
 from .._folder.reader import StoredFolder
@@ -23,9 +23,8 @@ from .doubles import warn_of_doubles, without_held
 from .folders import Choice, excluded_inputs, matched_files, remote_files, walk
 from .formats.dataset import saved_dataset
 from .packed import packed_source
-from .reading import FileRun, InputFormat, Reading
 from .rows import LazyRows
-from .source import Source
+from .source import InputFormat, Reading, Source
 from .streams import File, over_network
 
 # A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
@@ -38,13 +37,9 @@ _BY_SUFFIX = {suffix: form.name for form in INPUT_FORMATS.values() for suffix in
 
 
 def find_sources(
-    inputs: Inputs,
-    reading: Reading,
-    scratch: Path,
-    output: Path | None = None,
-    repacks: bool = False,
+    inputs: Inputs, reading: Reading, scratch: Path, repacks: bool = False
 ) -> list[Source]:
-    """What can be read only once is copied to `scratch`. Nothing under `output` is read.
+    """What can be read only once is copied to `scratch`.
 
     If it `repacks`, a packed folder brings its validation folder, and stands for the files that it holds.
     """
@@ -59,7 +54,7 @@ def find_sources(
             if sides := next(groups):  # none, if it came with its other side
                 sources.append(packed_source(name, sides, scratch / str(number)))
         elif _first_of_pair(os.path.normpath(name)) not in given:
-            sources += _sources_of(name, reading, scratch / str(number), output)
+            sources += _sources_of(name, reading, scratch / str(number))
     sources = without_held(sources, reading.digest) if repacks else sources
     warn_of_doubles(sources)
     return _limited(sources, limit)
@@ -95,17 +90,6 @@ def packed_inputs(inputs: Inputs) -> list[StoredFolder]:
     return [StoredFolder(Path(name)) for name in as_paths(inputs) or () if is_packed(name)]
 
 
-def warn_of_shared_names(sources: Sequence[Source], fields: Sequence[Field]) -> None:
-    folders = {source.prefix for source in sources if isinstance(source, FileRun)} - {""}
-    if len(folders) > 1 and any(field.name in ("root", "folder") for field in fields):
-        problem = "paths count from each input folder, so equal ones in two are taken for one"
-        log.warning("%s; for a tree of repositories, name the folder above them", problem)
-
-
-def names_of(sources: Sequence[Source]) -> str:
-    return sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
-
-
 def as_paths(inputs: Any) -> list[str] | None:
     if isinstance(inputs, str | os.PathLike):
         return [os.fspath(inputs)]
@@ -125,9 +109,7 @@ def _looks_like_path(text: str) -> bool:
     return _format_by_name(text) != "text" or ("." in text.strip(".") and os.path.isfile(text))
 
 
-def _sources_of(
-    name: str, reading: Reading, scratch: Path, output: Path | None
-) -> Iterable[Source]:
+def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
     options, chosen = reading.options, reading.options["format"]
     if chosen and (fetch := INPUT_FORMATS[chosen].fetch):
         return [fetch(name, reading, scratch)]
@@ -139,20 +121,26 @@ def _sources_of(
         needs = "need --format dataset, or a save_to_disk folder"
         raise DefragError(f"{name}: --split and --subset {needs}")
     elif name == "-":
-        files = [spool.from_stdin(scratch, chosen or options["newline_marker"])]
+        shown = "<stdin>" if chosen or options["newline_marker"] else "<stdin>.jsonl"
+        files = [spool.from_stream(sys.stdin.buffer, scratch, shown)]
     elif name.startswith(("http://", "https://")):
         files = [spool.download(name, scratch)]
     elif "://" in name:
         files, prefix = over_network(lambda: remote_files(name, options), File.public_name(name))
     elif os.path.isdir(name):
         prefix = os.path.join(name, "")
-        files = list(map(File.local, walk(name, Choice(options, prefix), output)))
+        files = list(map(File.local, walk(name, Choice(options, prefix), reading.output)))
+    elif os.path.isfile(name):
+        files = [File.local(name)]
     elif os.path.exists(name):
-        files = [File.local(name) if os.path.isfile(name) else spool.from_pipe(name, scratch)]
+        with open(name, "rb") as pipe:
+            files = [
+                spool.from_stream(pipe, scratch, name if Path(name).suffix else f"{name}.jsonl")
+            ]
     elif os.path.isfile(name + ".idx"):
         files = [File.local(name + ".idx")]
     elif matches := glob.glob(name, recursive=True):
-        files = list(map(File.local, matched_files(name, matches, options, output)))
+        files = list(map(File.local, matched_files(name, matches, options, reading.output)))
     else:
         hint = "for a data set on the hub, pass --format dataset"
         raise DefragError(f"{name}: no such file or folder; {hint}")
@@ -187,17 +175,13 @@ def _is_note(file: File) -> bool:
     return stem in _NOTES or file.name.endswith((".ds.index", ".ds.metadata"))
 
 
-@dataclass(frozen=True)
 class Head(Source):
     """A source up to a row of one of its blocks."""
 
-    source: Source
-    last_block: int
-    rows: int
-
-    def __post_init__(self) -> None:
+    def __init__(self, source: Source, last_block: int, rows: int) -> None:
+        self.source, self.last_block, self.rows = source, last_block, rows
         shared = "name", "size", "files", "max_readers", "meets", "fingerprint", "notes"
-        vars(self).update({name: getattr(self.source, name) for name in shared})
+        vars(self).update({name: getattr(source, name) for name in shared})
 
     def entries(self) -> list[InputEntry]:
         return [entry | {"until": [self.last_block, self.rows]} for entry in self.source.entries()]

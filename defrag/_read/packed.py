@@ -39,7 +39,7 @@ class _Slice(NamedTuple):
     docs: range
 
 
-@dataclass(frozen=True)
+@dataclass
 class PackedSource(Source):
     """It has a record for each of the folder's numbers. One that is not held there is empty."""
 
@@ -51,20 +51,15 @@ class PackedSource(Source):
     repeated: int
     #: For itself, or each source of a blend: the fingerprints of the inputs that its documents came from.
     used: list[set[str]]
-    meets, files = Need.NOTHING, ()
+    meets = Need.NOTHING
 
-    @property
-    def size(self) -> int:
+    def __post_init__(self) -> None:
+        self._dtype = np.dtype(self.folders[0].layout["dtype"])
         tokens = sum(folder.manifest["ledger"]["tokens_placed"] for folder in self.folders)
-        return tokens * self._dtype.itemsize
+        self.size = tokens * self._dtype.itemsize
 
-    @property
     def max_readers(self) -> int:
         return len(self.slices)
-
-    @property
-    def _dtype(self) -> np.dtype[Any]:
-        return np.dtype(self.folders[0].layout["dtype"])
 
     def fingerprint(self) -> str:
         return "+".join(digest_of(folder.manifest["files"]) for folder in self.folders)
@@ -157,7 +152,6 @@ def _span_tables(folders: list[StoredFolder], most_shards: int | None = None) ->
         manifest, firsts = folder.manifest, offsets_of(list(map(record_count, folder.runs)))
         origins = np.cumsum(["packed" not in entry for entry in manifest["inputs"]])
         sources = _as_json(source["folder"] for source in manifest.get("sources", ()))
-        held = _as_json(p["split"]["is_validation"] if "split" in p else None for p in folder.runs)
         for shard in map(folder.checked_shard, range(shard_count(manifest))[:most_shards]):
             zeros = np.zeros(len(shard.table), np.int64)
             packing = shard.column("source") if folder.is_blend else zeros
@@ -170,7 +164,7 @@ def _span_tables(folders: list[StoredFolder], most_shards: int | None = None) ->
             found = {name: arrow.from_numbers(own) for name, own in numbers.items()}
             found |= {name: shard.table[name] for name in _USED}
             found |= {name: arrow.texts(shard.table, name) for name in columns}
-            found[WAS_HELD_OUT.column] = held.take(found["packing"])
+            found[WAS_HELD_OUT.column] = _as_json(folder.held_out).take(found["packing"])
             if len(sources):
                 found[SOURCE.column] = sources.take(shard.table["source"])
             yield pa.table(found)

@@ -1,11 +1,14 @@
-"""What the rest of defrag may ask of an input."""
+"""What the rest of defrag may ask of an input, and what a format declares to give one."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
+from pathlib import Path
 
 from .._folder.manifest import InputEntry
-from .._options.options import Need
+from .._options.options import InputFormatName, Need, ReadOptions
+from .._options.settings import Settings
+from .._support.errors import DefragError
+from .._support.files import digest_of
 from .rows import BLOCK_BYTES, LazyRows
 from .streams import File
 
@@ -15,25 +18,17 @@ _MAX_STREAM_READERS = 8  # each decompresses the whole file, so more of them onl
 class Source:
     """An input. Its blocks depend on its content alone, never on who reads them."""
 
+    name: str
+    size: int
+    files: Sequence[File] = ()
     #: Which of the options for reading can act on it.
     meets = Need.FILES | Need.TEXT
     #: Whether its blocks may be read after later ones were found, so that threads can take turns.
     shares_a_queue = False
 
-    if TYPE_CHECKING:  # each is a field of some sources, and a property of others
-
-        @property
-        def name(self) -> str: ...
-
-        @property
-        def size(self) -> int: ...
-
-        @property
-        def files(self) -> Sequence[File]: ...
-
-        @property
-        def max_readers(self) -> int:
-            """How many tasks can usefully share it: each passes over the blocks of the others."""
+    def max_readers(self) -> int:
+        """How many tasks can usefully share it: each passes over the blocks of the others."""
+        return 1 + self.size // BLOCK_BYTES
 
     def fingerprint(self) -> str:
         """Changes when the content does."""
@@ -51,25 +46,19 @@ class Source:
         return []
 
 
-@dataclass(frozen=True)
+def names_of(sources: Sequence[Source]) -> str:
+    return sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
+
+
+@dataclass
 class FileSource(Source):
     """The part of a Source that all one-file formats share."""
 
     file: File
 
-    @property
-    def files(self) -> list[File]:
-        return [self.file]
+    def __post_init__(self) -> None:
+        self.name, self.size, self.files = self.file.name, self.file.size, [self.file]
 
-    @property
-    def name(self) -> str:
-        return self.file.name
-
-    @property
-    def size(self) -> int:
-        return self.file.size
-
-    @property
     def max_readers(self) -> int:
         return min(_MAX_STREAM_READERS, 1 + 4 * self.size // BLOCK_BYTES)
 
@@ -79,3 +68,55 @@ class FileSource(Source):
     def stamp(self) -> str:
         """A fingerprint for which no file is opened."""
         return " ".join(f"{file.size}:{file.version}" for file in self.files)
+
+
+class FileRun(Source):
+    """Consecutive files of one format within one input; also the part of a Source that they give."""
+
+    def __init__(self, name: str, files: list[File], prefix: str, chosen: bool) -> None:
+        self.name, self.size, self.files = name, sum(file.size for file in files), files
+        #: The folder's name, with which the files' names start.
+        self.prefix = prefix
+        #: Whether the user named their format.
+        self.chosen = chosen
+
+
+@dataclass(frozen=True)
+class Reading:
+    settings: Settings
+    #: For files of token ids, which do not say these themselves.
+    eos_id: int
+    token_dtype: str
+    #: Nothing under this folder is read.
+    output: Path | None
+
+    @property
+    def options(self) -> ReadOptions:
+        return self.settings.read
+
+    @property
+    def digest(self) -> str:
+        """Of the options that say which documents a file gives."""
+        names = self.settings.needing(Need.ANY_FILES | Need.RECORDS)
+        return digest_of({name: self.settings.options()[name] for name in names})
+
+    def __post_init__(self) -> None:
+        if self.options["newline_marker"] == "":
+            raise DefragError("--newline-marker must not be empty")
+        try:
+            b"0000".decode(self.options["encoding"] or "utf-8", "ignore")
+        except LookupError as error:
+            raise DefragError(f"--encoding: {error}") from error
+
+
+@dataclass(frozen=True)
+class InputFormat:
+    name: InputFormatName
+    #: The file names that choose it, before any compression's suffix.
+    suffixes: tuple[str, ...] = ()
+    #: One of these three: a source for each file, one for a run of files, or one for a name that is
+    #: no file's, with a path for its copy.
+    each: Callable[[File, Reading], Source] | None = None
+    together: type[FileRun] | None = None
+    fetch: Callable[[str, Reading, Path], Source] | None = None
+    local_only: bool = False

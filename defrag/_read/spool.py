@@ -7,7 +7,7 @@ import sys
 from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import orjson
 import pyarrow as pa
@@ -47,16 +47,10 @@ def from_python(records: Any, path: Path, limit: int | None, name: str = "<input
     return (Arrow if as_table else JsonLines)(_spooled(path, name))
 
 
-def from_stdin(path: Path, format_named: object) -> File:
+def from_stream(stream: BinaryIO, path: Path, name: str) -> File:
     with atomic(path) as file:
-        shutil.copyfileobj(sys.stdin.buffer, file, 1 << 20)
-    return _spooled(path, "<stdin>" if format_named else "<stdin>.jsonl")
-
-
-def from_pipe(name: str, path: Path) -> File:
-    with open(name, "rb") as pipe, atomic(path) as file:
-        shutil.copyfileobj(pipe, file, 1 << 20)
-    return _spooled(path, name if Path(name).suffix else f"{name}.jsonl")
+        shutil.copyfileobj(stream, file, 1 << 20)
+    return _spooled(path, name)
 
 
 def download(url: str, path: Path) -> File:

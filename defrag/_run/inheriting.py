@@ -87,8 +87,7 @@ def refuse_missing(folders: list[StoredFolder], fields: Iterable[Field], found: 
     """Fields that are asked for, but that a packed folder has not stored."""
     sides = found.sides
     for folder in folders:
-        has_side = all("split" in run for run in folder.runs)
-        is_settled = has_side and sides is not None and sides.keeps_training
+        is_settled = None not in folder.held_out and sides is not None and sides.keeps_training
         if sides and sides.field and not is_settled and not _has(folder, sides.field):
             problem = f"{folder.path} has no field {sides.field!r}, only those of --keep-field"
             raise DefragError(f"{problem}, so its documents cannot be held out by that")

@@ -1,7 +1,10 @@
 """Stage 1: read and tokenize the inputs into the token store, a block at a time."""
 
-from collections.abc import Callable, Sequence
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import partial
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -9,9 +12,8 @@ import numpy as np
 
 from retrievers._shared.kernels import start_numba
 
-from .._read.inputs import names_of
-from .._read.shares import Share, shares
-from .._read.source import Source
+from .._read.rows import LazyRows
+from .._read.source import Source, names_of
 from .._support.arrays import offsets_of
 from .._support.files import digest_of
 from .._support.sealed import save_array
@@ -19,6 +21,9 @@ from .._tokenize.store import Block, BlockSummary, index_of
 from .._tokenize.tokenizer import BackendMismatch
 from .job import Job
 from .workers import Workers
+
+# Some of a source's blocks, with their numbers.
+Share = Iterable[tuple[int, LazyRows]]
 
 
 class StoredBlock(NamedTuple):
@@ -53,7 +58,7 @@ def _tokenize_all(
     size, tasks = sum(source.size for source in sources), []
     for number, source in enumerate(sources):
         wanted = -(-workers.count * source.size // max(size, 1))
-        own = shares(source, wanted, workers.one_process)
+        own = _shares(source, wanted, workers.one_process)
         tasks += [(job, fast, number, keys[number], share) for share in own]
     done = _bytes_done(job.blocks(fast))
     found = workers.run(
@@ -86,3 +91,36 @@ def _bytes_done(folder: Path) -> Callable[[], int]:
         return sum(seen.values())
 
     return count
+
+
+def _shares(source: Source, wanted: int, one_process: bool) -> list[Share]:
+    count = min(wanted, source.max_readers()) if wanted > 1 else 1
+    if one_process and count > 1 and source.shares_a_queue:
+        return [_Queue(source)] * count
+    return [_EveryNth(source, first, count) for first in range(count)]
+
+
+@dataclass(frozen=True)
+class _EveryNth:
+    """Passes over the blocks of the others, and so can go to another process."""
+
+    source: Source
+    first: int
+    step: int
+
+    def __iter__(self) -> Iterator[tuple[int, LazyRows]]:
+        return islice(enumerate(self.source.blocks()), self.first, None, self.step)
+
+
+class _Queue:
+    """Threads take the next block as they come, so a file is decompressed once."""
+
+    def __init__(self, source: Source) -> None:
+        self._blocks, self._lock = enumerate(source.blocks()), threading.Lock()
+
+    def __iter__(self) -> "_Queue":
+        return self
+
+    def __next__(self) -> tuple[int, LazyRows]:
+        with self._lock:
+            return next(self._blocks)

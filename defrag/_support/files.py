@@ -41,11 +41,6 @@ def atomic(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def write_json(path: Path, value: Any) -> None:
-    with atomic(path) as file:
-        file.write(json.dumps(value, indent=1).encode() + b"\n")
-
-
 def read_json(path: Path) -> Any:
     return json.loads(path.read_bytes())
 

@@ -5,6 +5,7 @@ import re
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -12,7 +13,7 @@ import xxhash
 
 from .._folder.manifest import Chat, TokenizerIdentity
 from .._options.settings import Settings
-from .._read.reading import Reading
+from .._read.source import Reading
 from .._support.arrays import Array
 from .._support.errors import DefragError
 from . import backends
@@ -86,8 +87,8 @@ class Tokenizer:
             "chat": self.chat,
         }
 
-    def reading(self, settings: Settings) -> Reading:
-        return Reading(settings, self.eos_id, self.dtype.name)
+    def reading(self, settings: Settings, output: Path | None = None) -> Reading:
+        return Reading(settings, self.eos_id, self.dtype.name, output)
 
     def decode(self, ids: Array) -> str:
         pieces = self.vocabulary.pieces

@@ -8,8 +8,7 @@ import pyarrow as pa
 from ..._support.errors import DefragError, first_line, require
 from ..._support.files import read_json
 from .. import spool
-from ..reading import InputFormat, Reading
-from ..source import Source
+from ..source import InputFormat, Reading, Source
 from ..streams import File
 
 

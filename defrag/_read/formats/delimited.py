@@ -7,9 +7,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from ..reading import InputFormat
 from ..rows import MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, in_blocks
-from ..source import FileSource
+from ..source import FileSource, InputFormat
 
 _DELIMITERS = ",\t;|"
 _PLAIN_TABS = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
@@ -17,7 +16,7 @@ _TITLE = " (the first row is taken for the header: remove any title above it)"
 _QUOTES = "pass --format tsv if its quotes are plain text, or --format csv if they enclose cells"
 
 
-@dataclass(frozen=True)
+@dataclass
 class Delimited(FileSource):
     #: The format that the user named, if any: cells may be quoted in "csv", and never are in "tsv".
     chosen: str | None

@@ -12,9 +12,8 @@ from typing import Any
 
 from ..._support.errors import DefragError
 from ..bundles import SMALL_BYTES
-from ..reading import InputFormat, Reading
 from ..rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRows, in_blocks
-from ..source import FileSource, Source
+from ..source import FileSource, InputFormat, Reading, Source
 from ..streams import File
 from .lines import MAX_DEPTH, TOO_DEEP, JsonLines, is_too_deep
 

@@ -11,9 +11,8 @@ from typing import Any
 import orjson
 
 from ..._options.options import Need
-from ..reading import InputFormat
 from ..rows import BLOCK_BYTES, MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, Rows
-from ..source import FileSource
+from ..source import FileSource, InputFormat
 
 MAX_DEPTH = 900  # Python itself stops at 1,000
 TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
@@ -86,10 +85,9 @@ class JsonLines(FileSource):
     def parse(self, line: bytes) -> Any:
         return parse_json(line)
 
-    @property
     def max_readers(self) -> int:
         with self.file.open() as (stream, raw):
-            return 1 + self.size // BLOCK_BYTES if stream is raw else super().max_readers
+            return 1 + self.size // BLOCK_BYTES if stream is raw else super().max_readers()
 
     def blocks(self) -> Iterator[LazyRows]:
         with self.file.open() as (stream, raw):
@@ -147,7 +145,7 @@ class JsonLines(FileSource):
             return sum(data.count(b"\n") + (rest != b"") for data, rest in earlier)
 
 
-@dataclass(frozen=True)
+@dataclass
 class TextLines(JsonLines):
     """One document a line."""
 

@@ -10,13 +10,12 @@ import numpy as np
 
 from ..._support.errors import require
 from ..._support.files import digest_of
-from ..reading import FileRun, InputFormat
 from ..rows import LazyRows, Rows
+from ..source import FileRun, InputFormat
 from ..streams import File
 
 
 class TorchBatches(FileRun):
-    @property
     def max_readers(self) -> int:
         return len(self.files)
 

@@ -11,9 +11,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from ..._options.options import Need
-from ..reading import InputFormat
 from ..rows import BLOCK_BYTES, LazyRows, Rows, gathered
-from ..source import FileSource
+from ..source import FileSource, InputFormat
 
 _MOST_ROWS = 32  # at a time: each may be far larger than those before
 _END_OF_STREAM = b"\xff" * 4 + bytes(4)

@@ -12,8 +12,9 @@ from ..._folder.manifest import InputEntry
 from ..._support.errors import log
 from ..._support.files import digest_of
 from ..decoding import COMPRESSED_SUFFIXES
-from ..reading import FileRun, InputFormat
+from ..folders import below, glob_base
 from ..rows import BLOCK_BYTES, MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, Rows
+from ..source import FileRun, InputFormat
 from ..streams import DamagedFile, File
 from .lines import parse_json
 
@@ -23,10 +24,6 @@ class TextFiles(FileRun):
 
     def entries(self) -> list[InputEntry]:
         return [entry | {"id_prefix": self.prefix} for entry in super().entries()]
-
-    @property
-    def max_readers(self) -> int:
-        return 1 + self.size // BLOCK_BYTES
 
     def fingerprint(self) -> str:
         return digest_of([(self._id(file), file.size, file.version) for file in self.files])
@@ -54,7 +51,8 @@ class TextFiles(FileRun):
     def _record(self, file: File) -> Any:
         if isinstance(text := _text(file), BadRecord):
             return text
-        path = self.path_of(file)
+        # Below the folder that was named, or that precedes a glob's first wildcard.
+        path = below(self.prefix or glob_base(self.name), file.name)
         folder = path.rpartition("/")[0]
         place = {"path": path, "folder": folder or ".", "root": folder.partition("/")[0] or None}
         return {"id": self._id(file), "text": text, **place}

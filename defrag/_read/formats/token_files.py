@@ -15,9 +15,8 @@ from ..._support import arrow
 from ..._support.arrays import IGNORED, Array, offsets_of
 from ..._support.errors import DefragError
 from ..._support.files import digest_of
-from ..reading import InputFormat, Reading
 from ..rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows
-from ..source import FileSource, Source
+from ..source import FileSource, InputFormat, Reading, Source
 from ..streams import File
 
 MEGATRON_MAGIC = b"MMIDIDX\0\0"
@@ -60,20 +59,13 @@ def _loaded(file: File) -> Array:
 
 
 class _Seekable(FileSource):
-    meets = Need.FILES
-
-    @property
-    def max_readers(self) -> int:
-        return 1 + self.size // BLOCK_BYTES
+    meets, max_readers = Need.FILES, Source.max_readers
 
 
-@dataclass(frozen=True)
 class _Paired(_Seekable):
-    other: File
-
-    @property
-    def files(self) -> list[File]:
-        return [self.file, self.other]
+    def __init__(self, file: File, other: File) -> None:
+        super().__init__(file)
+        self.other, self.files = other, [file, other]
 
     def fingerprint(self) -> str:
         return digest_of([self.file.fingerprint(), self.other.fingerprint()])
@@ -114,7 +106,7 @@ class Megatron(_Paired):
             yield partial(read, first, min(first + step, marks - 1))
 
 
-@dataclass(frozen=True)
+@dataclass
 class FlatTokens(_Seekable):
     """Documents end to end, each ending in EOS. A block has those that begin in its stretch."""
 
@@ -179,7 +171,7 @@ class LabelledArrays(_Paired):
         return (partial(read, slice(first, first + step)) for first in range(0, len(inputs), step))
 
 
-@dataclass(frozen=True)
+@dataclass
 class IdRows(_Seekable):
     """Headerless uint16 rows: three id columns, then a chunk."""
 
