@@ -62,8 +62,7 @@ class PackedFolder:
         """The figures that `defrag report --json` prints."""
         manifest = self._stored.manifest
         if "context" not in (found := manifest["report"]):  # as in the first release's folders
-            sources = len(manifest.get("sources", ()))
-            found = with_context(found, self._stored.location, manifest, sources)
+            found = with_context(manifest, self._stored.location)
         unmeasured = dict.fromkeys(("threshold", "links", "sets", "validation"))
         return cast(Report, copy.deepcopy({**unmeasured, **found, "ledger": manifest["ledger"]}))
 

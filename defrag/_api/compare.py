@@ -24,7 +24,7 @@ from .._plan.packer import Packer
 from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
 from .._run.workers import worker_count
-from .._serve.attention import default_attention
+from .._serve.layout import default_attention
 from .._support.arrays import random_stream
 from .._support.errors import DefragError, checked, log
 from .._tokenize.load import TokenizerSource, load_tokenizer

@@ -14,7 +14,7 @@ import pyarrow as pa
 from retrievers._shared import values
 from retrievers._shared.values import FieldType
 
-from .._documents.kept import PREFIX
+from .._documents.fields import KEPT, Field
 from .._export.formats.parquet import rows_table, write_tables
 from .._folder.lineage import twin_of
 from .._folder.reader import StoredFolder
@@ -30,7 +30,7 @@ from .._read.spool import record_rows
 from .._run.gathering import gather
 from .._run.inheriting import Heritage
 from .._run.job import Setup
-from .._serve.attention import default_attention
+from .._serve.layout import default_attention
 from .._support.errors import DefragError, checked, log, require
 from .._support.files import atomic, digest_of
 from .._tokenize.load import TokenizerSource, load_tokenizer
@@ -139,7 +139,10 @@ def pack_batch(
     plan = packer.plan_all(buffer, 1) if len(buffer) else joined([])
     plan["doc"], found = buffer.docs[plan["doc"]], store.block(0).summary["fields"]
     kept = settings.write["keep_field"]
-    types = {n: values.common_type([found[PREFIX + n], _declared_type(batch, n)]) for n in kept}
+    types = {
+        n: values.common_type([found[Field(KEPT, n).column], _declared_type(batch, n)])
+        for n in kept
+    }
     chunks = gather(setup, store, plan)
     table = rows_table(chunks, attention or default_attention(buffer.targets is not None), types)
     return {name: _Column(table[name]) for name in table.column_names}

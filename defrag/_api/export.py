@@ -12,7 +12,7 @@ from .._options.described import described
 from .._options.options import ATTENTION, Attention, ExportFormatName, StrPath
 from .._options.settings import table_of
 from .._packed_folder import Folder, stored
-from .._serve.attention import default_attention
+from .._serve.layout import default_attention
 from .._serve.masking import Masking
 from .._support.arrays import Array
 from .._support.errors import DefragError, checked

@@ -10,11 +10,11 @@ import click
 
 import defrag
 
+from .._options import options
 from .._options.options import Attention, CompareOptions, Exhausted, ExportFormatName, PackOptions
 from .._options.settings import declared
 from .._support.errors import flag_of
 from . import tables
-from .help import write_sections
 
 Command = Callable[..., Any]
 
@@ -28,6 +28,23 @@ workers_flag = click.option("--workers", type=int, metavar="N", help="Cores to u
 _TOKENIZER_HELP = "A Hugging Face name, a path, or 'bytes'. Required, unless an input is packed."
 _STYLE = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
 
+_NEEDED = "output tokenizer chunk_size"
+_EVERYDAY = "text_field strategy strategies retriever retrievers overwrite"
+_STRUCTURE = "link_field related_by keep_together order_by within"
+_DENSE = "embedding_model embedding_tokens embedding_device embeddings"
+# A flag stands under the first title that lists it.
+_SECTIONS = {
+    "Everyday": [*_NEEDED.split(), *_EVERYDAY.split()],
+    "Measuring": ["sample", "topic_field", "model", "model_documents", "attention", "html"],
+    "Finding and reading input": list(declared(options.ReadOptions)),
+    "From records to tokens": list(declared(options.TokenizeOptions)),
+    "Your own links and sets": _STRUCTURE.split(),
+    "Dense retrieval": _DENSE.split(),
+    "Filling chunks": list(declared(options.PlanOptions)),
+    "What the folder holds": [*declared(options.WriteOptions), *declared(options.SplitOptions)],
+    "Large runs": [*declared(options.RouteOptions), "workers", "scheduler"],
+}
+
 
 def several(flag: str, name: str, default: str, text: str) -> Callable[[Command], Command]:
     """A flag that takes names separated by commas, and may be repeated."""
@@ -38,14 +55,14 @@ def several(flag: str, name: str, default: str, text: str) -> Callable[[Command]
     return repeated(flag, name, default=[default], callback=split, metavar="A,B", help=text)
 
 
-def packing(options: type) -> Callable[[Command], Command]:
+def packing(settings: type) -> Callable[[Command], Command]:
     """The inputs, the tokenizer, the chunk size, and a flag for each setting."""
     flags = [
         click.argument("inputs", nargs=-1, required=True, metavar="INPUT..."),
         click.option("--tokenizer", metavar="NAME", help=_TOKENIZER_HELP),
         required("--chunk-size", type=int, metavar="N", help="Tokens in a chunk."),
     ]
-    for name, (option, kind, choices, repeats) in declared(options).items():
+    for name, (option, kind, choices, repeats) in declared(settings).items():
         form: dict[str, Any] = {"default": option.default, "multiple": repeats}
         if kind is bool:
             form = {"is_flag": True}
@@ -77,8 +94,15 @@ class _Command(click.Command):
 
 
 class _Packing(_Command):
+    """Its long list of flags is grouped by purpose."""
+
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        write_sections(ctx, formatter)
+        flags = (flag for flag in self.get_params(ctx) if isinstance(flag, click.Option))
+        rows = {flag.name or "": row for flag in flags if (row := flag.get_help_record(ctx))}
+        for title, names in {**_SECTIONS, "Other": list(rows)}.items():
+            if own := [rows.pop(name) for name in names if name in rows]:
+                with formatter.section(title):
+                    formatter.write_dl(own)
 
 
 @click.group(context_settings=_STYLE)

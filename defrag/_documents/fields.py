@@ -1,15 +1,20 @@
-"""The record fields that a run stores beside the tokens: for each use of a field, one column."""
+"""The record fields that a run stores beside the tokens: for each use of a field, one column.
 
-from collections.abc import Callable, Sequence
+Kept fields are stored as JSON text, and each has one type over a whole folder.
+"""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
 from retrievers._shared import values
+from retrievers._shared.values import FieldType
 
 from .._support import arrow
 from .._support.arrays import Array
+from .._support.errors import DefragError
 from .buffer import OWN_ID
 
 # The uses. Kept fields and ties go on into the spans files, under the same names.
@@ -20,6 +25,12 @@ _STORED: dict[str, Callable[[Any], str | bytes | None]] = {
     READ: values.stored,
     VECTOR: values.stored_vector,
 }
+KEPT_PREFIX = f"{KEPT}:"  # of the kept fields' columns
+# What samples and rows hold already, or what a trainer would take for something else.
+_TAKEN = (
+    "input_ids labels targets position_ids attention_mask seq_lengths doc_ids doc_lengths docs chunk "
+    "fragment_lens fragment_groups epoch corpus_idx source_name completion_mask assistant_masks"
+)
 
 
 class Field(NamedTuple):
@@ -42,7 +53,7 @@ class Field(NamedTuple):
         kind = pa.large_binary() if self.use == VECTOR else pa.large_string()
         return arrow.from_strings(cells, kind), faults
 
-    def type_of(self, column: Any) -> values.FieldType | None:
+    def type_of(self, column: Any) -> FieldType | None:
         """None if it has no value. Only a kept field is worth parsing for its exact type."""
         if self.use == KEPT:
             return values.type_of(self.restored(column))
@@ -66,3 +77,24 @@ def span_bytes(table: Any) -> Array:
         if name.partition(":")[0] in (KEPT, TIE):
             sizes += arrow.string_lengths(table[name])
     return sizes
+
+
+def refuse_taken(names: Iterable[str]) -> None:
+    for name in set(names) & set(_TAKEN.split()):
+        raise DefragError(f"--keep-field {name}: samples use that name; rename the field")
+
+
+def merged_types(several: Iterable[Mapping[str, FieldType | None]]) -> dict[str, FieldType | None]:
+    found: dict[str, FieldType | None] = {}
+    for types in several:
+        found |= {name: values.common_type([found.get(name), kind]) for name, kind in types.items()}
+    return found
+
+
+def kept_values(table: Any) -> dict[str, list[Any]]:
+    """The kept fields of some rows of a spans file."""
+    return {
+        name.removeprefix(KEPT_PREFIX): values.restored(table[name].to_pylist())
+        for name in table.column_names
+        if name.startswith(KEPT_PREFIX)
+    }

@@ -17,8 +17,8 @@ from .._plan.counts import tally
 from .._plan.packer import STRATEGIES, Packer
 from .._plan.plan import chunk_starts
 from .._plan.retrieval import describe_retriever, embeds
-from .._serve.attention import span_openers
 from .._serve.context import contexts_of
+from .._serve.layout import span_openers
 from .._support.arrays import Array
 from .._support.errors import DefragError, flag_of
 from . import metrics

@@ -12,7 +12,7 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tqdm import tqdm
 
 from .._documents.buffer import Buffer
-from .._serve.attention import span_openers
+from .._serve.layout import span_openers
 from .._support.arrays import Array, offsets_of
 from .._support.errors import DefragError, first_line, require
 from .._tokenize.tokenizer import Tokenizer

@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from .._documents import kept
 from .._documents.buffer import span_digests
+from .._documents.fields import KEPT_PREFIX, kept_values
 from .._plan.plan import SPAN_DTYPE, spans
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, ranges, read_only
@@ -37,7 +37,7 @@ class Chunk:
     @property
     def fields(self) -> dict[str, list[Any]]:
         """Each kept field, with a value for each span."""
-        return kept.decoded(self._rows())
+        return kept_values(self._rows())
 
     def _rows(self) -> Any:
         return self._table.slice(self._first, len(self.spans))
@@ -98,7 +98,7 @@ class Chunks:
 
     @cached_property
     def has_fields(self) -> bool:
-        return any(name.startswith(kept.PREFIX) for name in self.table.column_names)
+        return any(name.startswith(KEPT_PREFIX) for name in self.table.column_names)
 
     @cached_property
     def loads(self) -> Array:

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import TypeVar, cast
 
 from .._support.errors import DefragError
-from .._support.sealed import load_value
+from .._support.files import load_value
 from .chunks import Chunks
 from .manifest import MANIFEST, WORK, Layout, read_manifest
 from .output import FAILED, LAYOUT, LOCK, STAGED, job_folder, shard_marker

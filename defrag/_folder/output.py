@@ -21,8 +21,7 @@ from typing import Any
 import filelock
 
 from .._support.errors import DefragError, first_line, flag_of, log
-from .._support.files import are_whole, atomic, describe_file, digest_of
-from .._support.sealed import load_value, save_value
+from .._support.files import are_whole, atomic, describe_file, digest_of, load_value, save_value
 from .manifest import (
     MANIFEST,
     WORK,

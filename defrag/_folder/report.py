@@ -6,7 +6,9 @@ from typing import Annotated, NotRequired, TypedDict
 import numpy as np
 
 from .._documents.ledger import Ledger
-from .._plan.counts import CHUNKS_WITH, THRESHOLD, histogram
+from .._plan.counts import CHUNKS_WITH, THRESHOLD, Tally, histogram
+from .._plan.packer import Packer
+from .._plan.retrieval import describe_retriever
 from .._support.arrays import Array
 
 
@@ -86,21 +88,38 @@ def quantile(values: Array, weights: Array, share: float) -> float:
     return float(values[np.searchsorted(np.cumsum(weights), share * weights.sum())])
 
 
-def threshold_of(counts: Mapping[str, int]) -> Threshold | None:
+def report_of(packer: Packer, packed: Tally, random: Tally, has_targets: bool) -> StoredReport:
+    size, options, strategy = packer.chunk_size, packer.options, packer.strategy
+    random["chunks"] = -(-random["tokens"] // size)  # as if it were one buffer
+    ours = figures(packed, size, strategy.retrieves)
+    notes, tying = [], packer.tying
+    if strategy.aims_at_fill and not packer.cuts and ours["fill"] < options["fill"]:
+        whole = "sets" if tying.keep_together else "documents"
+        advice = "" if has_targets or tying.keep_together else "; --exact cuts documents instead"
+        problem = f"The fill target of {options['fill']:g} is out of reach with whole {whole}"
+        notes.append(f"{problem}, so chunks are padded{advice}.")
+    kept = packed["links in full chunks" if packed["ends regrouped"] else "links kept"]
+    links = Links(kept=kept, parted=packed["links"] - kept, dangling=packed["links dangling"])
+    sets = Sets(whole=packed["sets whole"], parted=packed["sets"] - packed["sets whole"])
+    return {
+        "strategy": strategy.name,
+        "retriever": describe_retriever(options["retriever"]) if strategy.retrieves else None,
+        "chunk_size": size,
+        "packed": ours,
+        "random": figures(random, size, strategy.retrieves),
+        "threshold": _threshold(packed),
+        "links": links if tying.link_field else None,
+        "sets": sets if tying.keep_together else None,
+        "notes": notes,
+    }
+
+
+def _threshold(counts: Mapping[str, int]) -> Threshold | None:
     values, fragments = histogram(counts, THRESHOLD)
     if not len(values):
         return None
     low, high = (quantile(values, fragments, share) for share in (0.05, 0.95))
     return {"by_chance": counts["by chance"] / int(fragments.sum()), "low": low, "high": high}
-
-
-def links_of(counts: Mapping[str, int]) -> Links:
-    kept = counts["links in full chunks" if counts["ends regrouped"] else "links kept"]
-    return Links(kept=kept, parted=counts["links"] - kept, dangling=counts["links dangling"])
-
-
-def sets_of(counts: Mapping[str, int]) -> Sets:
-    return Sets(whole=counts["sets whole"], parted=counts["sets"] - counts["sets whole"])
 
 
 def figures(counts: Mapping[str, int], chunk_size: int, retrieved: bool) -> Figures:

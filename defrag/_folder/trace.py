@@ -5,7 +5,7 @@ from typing import Annotated, Any, NotRequired, TypedDict
 
 import numpy as np
 
-from .._documents import kept
+from .._documents.fields import kept_values
 from .._support import arrow
 from .._support.arrays import Array
 from .._support.errors import DefragError, log
@@ -60,7 +60,7 @@ def rows_among(column: Any, wanted: Set[Any]) -> Array:
 
 def _located(table: Any, manifest: Manifest) -> list[Span]:
     """The rows, with each one's file in place of its input's number."""
-    fields, names = kept.decoded(table), source_names(manifest)
+    fields, names = kept_values(table), source_names(manifest)
     rows = table.select([name for name in table.column_names if ":" not in name]).to_pylist()
     for number, row in enumerate(rows):
         source = manifest["inputs"][row.pop("input")]

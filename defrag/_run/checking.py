@@ -5,9 +5,8 @@ from pathlib import Path
 
 from .._folder.manifest import Manifest
 from .._folder.output import STAGED
-from .._support.errors import DefragError, log
-from .._support.files import PARTIAL, are_whole
-from .._support.sealed import is_sound
+from .._support.errors import DefragError
+from .._support.files import PARTIAL, are_whole, is_sound
 from .job import Destination, Job
 from .workers import Workers
 
@@ -24,11 +23,6 @@ def remove_damaged(job: Job, workers: Workers) -> Path | None:
                 path.unlink()
             return own[0]
     return None
-
-
-def redo_damaged(job: Job, workers: Workers) -> None:
-    if path := remove_damaged(job, workers):
-        log.warning("%s is damaged; making it again, with all that follows from it", path)
 
 
 def refuse_damaged(job: Job, made: Mapping[Destination, Manifest], workers: Workers) -> None:

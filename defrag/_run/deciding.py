@@ -13,8 +13,7 @@ from .._documents.ledger import Ledger
 from .._folder.manifest import SET_ASIDE
 from .._folder.output import STAGED
 from .._support.arrays import Array
-from .._support.files import Checksum, atomic, describe_file
-from .._support.sealed import save_array
+from .._support.files import Checksum, atomic, describe_file, save_array
 from .._tokenize.store import Block, Store
 from .job import Job
 from .workers import Workers
@@ -34,9 +33,8 @@ def decide(job: Job, workers: Workers) -> list[list[Portion]]:
     """Save each block's fates. Gives the blocks' portions of those PLACED, and of those HELD_OUT."""
     runs = np.array_split(np.arange(len(job.store().index)), workers.count)
     found = workers.run("deciding", decide_blocks, [(job, run.tolist()) for run in runs])
-    return [
-        [block[fate] for run in found for block in run] for fate in (Fate.PLACED, Fate.HELD_OUT)
-    ]
+    blocks = [block for run in found for block in run]
+    return [[block[fate] for block in blocks] for fate in (Fate.PLACED, Fate.HELD_OUT)]
 
 
 def decide_blocks(job: Job, positions: list[int]) -> list[list[Portion]]:
@@ -46,10 +44,8 @@ def decide_blocks(job: Job, positions: list[int]) -> list[list[Portion]]:
     for position in positions:
         block, first_doc = store.block(position), int(store.index["first_doc"][position])
         documents = store.buffer(store.filled([position]), fields)
-        rows, fates = (
-            documents.docs - first_doc,
-            np.full(len(block.table), Fate.NO_TOKENS, np.uint8),
-        )
+        fates = np.full(len(block.table), Fate.NO_TOKENS, np.uint8)
+        rows = documents.docs - first_doc
         fates[rows] = rules.fates(documents, _inputs(job, store, position)[rows])
         save_array(job.fates_path(position), fates)
         found.append(list(_portions(job, block, fates, first_doc)))
@@ -83,11 +79,8 @@ def collect_set_aside(job: Job, positions: list[int]) -> Checksum:
             first_doc, first_line = store.index[["first_doc", "first_line"]][position].tolist()
             for row, text in enumerate(table["set aside"].to_pylist()):
                 if text is not None:
-                    place = {
-                        "doc": first_doc + row,
-                        "line": first_line + table["line"][row].as_py(),
-                    }
-                    entry = place | json.loads(text)
+                    line = first_line + table["line"][row].as_py()
+                    entry = {"doc": first_doc + row, "line": line} | json.loads(text)
                     if removals.has(job.recipe["removed"], entry["id"], inputs[row]):
                         entry = removals.purged(entry)
                     file.write(json.dumps(entry).encode() + b"\n")

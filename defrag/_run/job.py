@@ -13,8 +13,7 @@ from typing import Any, cast
 import numpy as np
 
 from .._documents.fates import Fate
-from .._documents.fields import KEPT, TIE, Field
-from .._documents.kept import refuse_taken
+from .._documents.fields import KEPT, TIE, Field, refuse_taken
 from .._documents.removals import Removals
 from .._documents.ties import TIE_OPTIONS
 from .._folder.manifest import InputEntry, Recipe
@@ -25,9 +24,8 @@ from .._plan.packer import Packer
 from .._plan.retrieval import describe_retriever
 from .._read.streams import File
 from .._support.arrays import Array
-from .._support.files import digest_of
+from .._support.files import digest_of, load_array, load_value
 from .._support.lazy import lazy
-from .._support.sealed import load_array, load_value
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.store import Block, Store
 from .._tokenize.tokenizer import Tokenizer

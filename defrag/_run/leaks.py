@@ -11,7 +11,7 @@ from .._documents.buffer import Buffer
 from .._documents.fates import Fate
 from .._plan.duplicates import Duplicates, band_index, likely_pairs
 from .._support.arrays import Array, rows_by_value
-from .._support.sealed import load_array, save_array
+from .._support.files import load_array, save_array
 from .job import Job
 from .workers import Workers
 

@@ -9,7 +9,7 @@ import numpy as np
 from .._plan.counts import Tally, tally_sets
 from .._plan.packer import Planned
 from .._plan.plan import chunk_count, chunk_starts, joined
-from .._support.sealed import load_array, load_value, save_array, save_value
+from .._support.files import load_array, load_value, save_array, save_value
 from .job import Destination, Job
 from .regions import TIED
 from .workers import Workers

@@ -14,7 +14,7 @@ import numpy as np
 from .._plan.counts import Tally
 from .._plan.routing import even_parts
 from .._support.arrays import random_stream, rows_by_value
-from .._support.sealed import load_array, load_value, save_array, save_value
+from .._support.files import load_array, load_value, save_array, save_value
 from .deciding import Portion
 from .job import Destination, Job
 from .workers import Workers

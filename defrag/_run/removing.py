@@ -22,8 +22,8 @@ from .._plan.counts import Tally, tally, total
 from .._plan.plan import running_in_chunk
 from .._read.columns import document_ids
 from .._read.rows import Rows
-from .._serve.attention import default_attention
 from .._serve.context import short_context_notes, with_context
+from .._serve.layout import default_attention
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges
 from .._support.files import Checksum, atomic, describe_file
@@ -143,4 +143,4 @@ def _report_again(manifest: Manifest, documents: int, counts: Tally, staged: Pat
     stale = short_context_notes(report.get("context", []), size, attention)
     report["notes"] = [note for note in report["notes"] if note not in stale]
     report["notes"].append(f"{documents:,} documents were removed after packing.")
-    manifest["report"] = with_context(report, staged, manifest, len(manifest.get("sources", ())))
+    manifest["report"] = with_context(manifest | {"report": report}, staged)

@@ -9,7 +9,7 @@ import numpy as np
 import pyarrow as pa
 from tqdm import tqdm
 
-from .._documents.kept import merged
+from .._documents.fields import merged_types
 from .._documents.ledger import blended
 from .._folder.chunks import Chunks
 from .._folder.lineage import removals_of
@@ -49,7 +49,7 @@ def reshuffle(
     manifest = manifest | {"files": files}
     if len(inputs) > 1:
         manifest = _blended(manifest, inputs, blend, total(tallies), drawn)
-        manifest["report"] = with_context(manifest["report"], work / STAGED, manifest, len(inputs))
+        manifest["report"] = with_context(manifest, work / STAGED)
     return manifest
 
 
@@ -132,7 +132,7 @@ def _blended(
         "inputs": [entry for manifest in manifests for entry in manifest["inputs"]],
         "settings": {},
         "sources": sources,
-        "fields": merged(m.get("fields", {}) for m in manifests),
+        "fields": merged_types(m.get("fields", {}) for m in manifests),
         "report": report,
         "ledger": blended((m["ledger"] for m in manifests), drawn, counts["tokens"]),
         "removed": removals_of(inputs),

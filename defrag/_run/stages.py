@@ -6,8 +6,7 @@ from typing import cast
 
 from .._documents import ledger
 from .._documents.fates import Fate
-from .._documents.fields import KEPT
-from .._documents.kept import merged
+from .._documents.fields import KEPT, merged_types
 from .._documents.ledger import Ledger
 from .._folder.manifest import (
     FORMAT_VERSION,
@@ -19,10 +18,9 @@ from .._folder.manifest import (
     shard_count,
 )
 from .._folder.output import STAGED
-from .._folder.report import HeldOut, StoredReport, figures, links_of, sets_of, threshold_of
-from .._plan.counts import Tally, total
-from .._plan.packer import Packer
-from .._plan.retrieval import check_embeddings, describe_retriever
+from .._folder.report import HeldOut, report_of
+from .._plan.counts import total
+from .._plan.retrieval import check_embeddings
 from .._read.inputs import refuse_changed
 from .._read.source import Source
 from .._serve.context import with_context
@@ -30,7 +28,7 @@ from .._support.errors import DefragError, log
 from .._support.files import Checksum, atomic, describe_file
 from .._tokenize.records import HELD_IN_PART
 from .._tokenize.store import BlockSummary
-from .checking import redo_damaged, refuse_damaged
+from .checking import refuse_damaged, remove_damaged
 from .deciding import Portion, collect_set_aside, decide
 from .job import Destination, Job
 from .leaks import leaked
@@ -44,7 +42,8 @@ from .writing import gather_shard, layout_of
 def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Manifest]:
     """The folder's manifest, and then that of its validation folder, if it has one."""
     _stage_tokenizer(job, job.shards / STAGED)  # other processes read it there
-    redo_damaged(job, workers)
+    if damaged := remove_damaged(job, workers):
+        log.warning("%s is damaged; making it again, with all that follows from it", damaged)
     blocks = tokenize_inputs(job, sources, workers)
     first_lines = job.store().index["first_line"]
     notes = [note for source in sources for note in source.notes()]
@@ -63,14 +62,14 @@ def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Ma
     manifests = []
     for place in places:
         manifests.append(manifest := _packed(job, place, blocks, portions[place.fate], workers))
-        manifest["report"]["validation"] = held
+        if blended := job.heritage.sources:
+            manifest["sources"] = [cast(BlendSource, {"folder": path}) for path in blended]
+        manifest["report"] = with_context(manifest, place.staged) | {"validation": held}
         manifest["report"]["notes"] += notes
         if job.heritage.sides:
             name = job.heritage.split.get("name") if job.heritage.split else places[0].name
             is_held = place.fate == Fate.HELD_OUT
             manifest["split"] = Split(is_validation=is_held, records=records, name=name)
-        if blended := job.heritage.sources:
-            manifest["sources"] = [cast(BlendSource, {"folder": path}) for path in blended]
     if with_bad := [i for i, block in enumerate(blocks) if block["ledger"]["records_set_aside"]]:
         (entry,) = workers.run("setting aside", collect_set_aside, [(job, with_bad)])
         manifests[0]["files"][SET_ASIDE] = entry
@@ -95,9 +94,8 @@ def _ledger(portions: Sequence[Portion]) -> Ledger:
 def _destinations(job: Job, portions: list[list[Portion]]) -> list[Destination]:
     placed, held = (sum(portion.documents for portion in side) for side in portions)
     if not placed + held:
-        raise DefragError(
-            "no document is left; if they were removed earlier, choose another output"
-        )
+        advice = "if they were removed earlier, choose another output"
+        raise DefragError(f"no document is left; {advice}")
     if job.heritage.is_validation:
         return [Destination(job, Fate.HELD_OUT)]
     if job.heritage.sides and not (placed and (held or job.heritage.was_split)):
@@ -127,11 +125,11 @@ def _packed(
     shards = workers.run("writing", gather_shard, tasks, unit="shard")
 
     packed = total([links, *(s["tally"] for s in shards), *(plan["counts"] for plan in plans)])
-    report = _report(job.packer, packed, total(plan["random"] for plan in plans), has_targets)
+    report = report_of(job.packer, packed, total(plan["random"] for plan in plans), has_targets)
     for note in job.packer.tying.idle(packed) if place.fate == Fate.PLACED else ():
         log.warning("%s", note)
         report["notes"].append(note)
-    report["buffers"], types = len(buffers), merged(block["fields"] for block in blocks)
+    report["buffers"], types = len(buffers), merged_types(block["fields"] for block in blocks)
     return {
         "format_version": FORMAT_VERSION,
         "defrag_version": job.recipe["defrag_version"],
@@ -142,29 +140,6 @@ def _packed(
         "ties": job.ties,
         "removed": job.recipe["removed"],
         "ledger": ledger.placed(_ledger(own), packed["tokens"], plans[-1]["dropped"]),
-        "report": with_context(report, place.staged, layout, len(job.heritage.sources)),
+        "report": report,
         "files": files | {name: s["files"][name] for s in shards for name in s["files"]},
-    }
-
-
-def _report(packer: Packer, packed: Tally, random: Tally, has_targets: bool) -> StoredReport:
-    size, options, strategy = packer.chunk_size, packer.options, packer.strategy
-    random["chunks"] = -(-random["tokens"] // size)  # as if it were one buffer
-    ours = figures(packed, size, strategy.retrieves)
-    notes, tying = [], packer.tying
-    if strategy.aims_at_fill and not packer.cuts and ours["fill"] < options["fill"]:
-        whole = "sets" if tying.keep_together else "documents"
-        advice = "" if has_targets or tying.keep_together else "; --exact cuts documents instead"
-        problem = f"The fill target of {options['fill']:g} is out of reach with whole {whole}"
-        notes.append(f"{problem}, so chunks are padded{advice}.")
-    return {
-        "strategy": strategy.name,
-        "retriever": describe_retriever(options["retriever"]) if strategy.retrieves else None,
-        "chunk_size": size,
-        "packed": ours,
-        "random": figures(random, size, strategy.retrieves),
-        "threshold": threshold_of(packed),
-        "links": links_of(packed) if tying.link_field else None,
-        "sets": sets_of(packed) if tying.keep_together else None,
-        "notes": notes,
     }

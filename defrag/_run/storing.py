@@ -15,8 +15,7 @@ from retrievers._shared.kernels import start_numba
 from .._read.rows import LazyRows
 from .._read.source import Source, names_of
 from .._support.arrays import offsets_of
-from .._support.files import digest_of
-from .._support.sealed import save_array
+from .._support.files import digest_of, save_array
 from .._tokenize.store import Block, BlockSummary, index_of
 from .._tokenize.tokenizer import BackendMismatch
 from .job import Job

@@ -14,8 +14,7 @@ from .._folder.shards import chunks_per_shard, write_shard
 from .._plan.counts import Tally, tally
 from .._support.arrays import Array, offsets_of, ranges, rows_by_value, shuffled
 from .._support.errors import DefragError
-from .._support.files import Checksum, are_whole
-from .._support.sealed import load_array, load_value, save_array, save_value
+from .._support.files import Checksum, are_whole, load_array, load_value, save_array, save_value
 from .gathering import gather
 from .job import Destination, Job
 from .planning import PlanSummary

@@ -7,13 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from .._folder.manifest import Layout, shard_count, shard_file
+from .._folder.manifest import Manifest, shard_count, shard_file
 from .._folder.report import Context, StoredReport, quantile
 from .._folder.shards import read_spans
 from .._options.options import ATTENTION
 from .._support import arrow
 from .._support.arrays import Array
-from .attention import default_attention, span_openers
+from .layout import default_attention, span_openers
 
 _DISTANCES = (2048, 8192, 32_768)
 _SHORT = 4  # spans are short when the median one fits so many times in a chunk
@@ -57,14 +57,14 @@ def short_context_notes(contexts: list[Context], chunk_size: int, attention: str
     return notes
 
 
-def with_context(report: StoredReport, folder: Path, layout: Layout, sources: int) -> StoredReport:
-    """The report, with what the spans in `folder` let tokens see."""
-    size, columns = layout["chunk_size"], ["chunk", "group", "length"]
-    if sources:
-        columns.append("source")
-    paths = (folder / shard_file("spans", number) for number in range(shard_count(layout)))
+def with_context(manifest: Manifest, folder: Path) -> StoredReport:
+    """Its report, with what the spans in `folder` let tokens see."""
+    report, size = manifest["report"], manifest["chunk_size"]
+    sources = len(manifest.get("sources", ()))
+    columns = ["chunk", "group", "length", "source"] if sources else ["chunk", "group", "length"]
+    paths = (folder / shard_file("spans", number) for number in range(shard_count(manifest)))
     tables = (read_spans(path, columns) for path in paths)
     spans = ({name: arrow.to_numbers(table[name]) for name in columns} for table in tables)
     contexts = contexts_of(spans, size, sources)
-    notes = short_context_notes(contexts, size, default_attention(layout["has_targets"]))
+    notes = short_context_notes(contexts, size, default_attention(manifest["has_targets"]))
     return report | {"context": contexts, "notes": [*report["notes"], *notes]}

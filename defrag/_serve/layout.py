@@ -6,13 +6,49 @@ from itertools import pairwise
 
 import numpy as np
 
-from .._folder.chunks import Chunks
-from .._support.arrays import IGNORED, Array, offsets_of, ranges
-from .._support.errors import DefragError
-from .attention import attention_lengths
+from .._folder.chunks import Chunk, Chunks
+from .._options.options import ATTENTION, Attention
+from .._support.arrays import IGNORED, Array, changes, offsets_of, ranges
+from .._support.errors import DefragError, checked_argument
 from .masking import Masking
 
 Lengths = Sequence[Sequence[int]]  # a list for each row
+
+
+def default_attention(has_targets: bool) -> Attention:
+    return "document" if has_targets else "group"
+
+
+def chosen_attention(attention: Attention | bool | None, has_targets: bool) -> Attention:
+    """True and None stand for the default."""
+    if attention is None or isinstance(attention, bool):
+        return default_attention(has_targets)
+    checked_argument("attention", attention, kind=str, choices=ATTENTION)
+    return attention
+
+
+def span_openers(chunks: Array, groups: Array, attention: str) -> Array:
+    """Which fragments begin an attention span."""
+    if attention == "document":
+        return np.ones(len(groups), bool)
+    return changes(chunks, groups) if attention == "group" else changes(chunks)
+
+
+def attention_lengths(lengths: Sequence[int], groups: Sequence[int], attention: str) -> list[int]:
+    """For the fragments of one chunk, where plain Python is faster than numpy."""
+    if attention == "document" or not lengths:
+        return list(lengths)
+    totals = [0] * (groups[-1] + 1)
+    for length, group in zip(lengths, groups, strict=True):
+        totals[group] += length
+    return totals if attention == "group" else [sum(totals)]
+
+
+def attention_spans(chunks: Chunks, attention: str) -> tuple[Array, Array]:
+    """The lengths of all attention spans, and their offsets by chunk."""
+    opens = span_openers(chunks.column("chunk"), chunks.column("group"), attention)
+    edges = offsets_of(chunks.column("length"))[np.append(opens, True)]
+    return np.diff(edges), offsets_of(opens)[chunks.starts]
 
 
 @dataclass(frozen=True)
@@ -53,6 +89,13 @@ class RowLayout:
         rows = [slice(*ends) for ends in pairwise(chunks.starts.tolist())]
         spans = [attention_lengths(lengths[row], groups[row], attention) for row in rows]
         return cls.of_rows(chunks.tokens, chunks.targets(), [lengths[row] for row in rows], spans)
+
+    @classmethod
+    def of_chunk(cls, chunk: Chunk, attention: str) -> "RowLayout":
+        lengths, groups = chunk.spans["length"].tolist(), chunk.spans["group"].tolist()
+        targets = None if chunk.targets is None else chunk.targets[None]
+        spans = attention_lengths(lengths, groups, attention)
+        return cls.of_rows(chunk.tokens[None], targets, [lengths], [spans])
 
     def masked(self, masking: Masking, epochs: Sequence[int]) -> "RowLayout":
         """For a masked language model, which has labels on the tokens that `masking` chooses."""

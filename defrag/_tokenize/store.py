@@ -23,7 +23,7 @@ from .._read.columns import record_at
 from .._read.rows import TOO_LARGE, BadRecord, Rows
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, rows_by_value
-from .._support.sealed import SEAL_BYTES, seal
+from .._support.files import SEAL_BYTES, seal
 from .documents import Documents
 
 _INDEX_COLUMNS = ("source", "number", "first_doc", "first_line", "input")

@@ -8,8 +8,7 @@ import numpy as np
 import torch
 
 from .._options.options import ATTENTION, Attention
-from .._serve.attention import attention_lengths, default_attention
-from .._serve.layout import RowLayout, aligned
+from .._serve.layout import RowLayout, aligned, attention_lengths, default_attention
 from .._serve.masking import Masking
 from .._support.arrays import IGNORED, Array
 from .._support.errors import DefragError, checked_argument

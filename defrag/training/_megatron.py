@@ -7,12 +7,10 @@ import numpy as np
 import torch
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 
-from .._folder.chunks import Chunk
 from .._options.options import Attention
 from .._packed_folder import PackedFolder, stored
-from .._serve.attention import attention_lengths, attention_spans, chosen_attention
-from .._serve.balance import Balancer, attention_costs
-from .._serve.layout import RowLayout, aligned, refuse_too_many
+from .._serve.layout import RowLayout, aligned, attention_spans, chosen_attention, refuse_too_many
+from .._serve.order import Balancer, attention_costs
 from .._support.arrays import Array, offsets_of, rows_by_value, shuffled
 from .._support.errors import DefragError, checked_argument
 
@@ -84,19 +82,13 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         chunks: Array = self.indices[rows]
         return chunks
 
-    def _layout(self, chunk: Chunk) -> RowLayout:
-        lengths, groups = chunk.spans["length"].tolist(), chunk.spans["group"].tolist()
-        spans = attention_lengths(lengths, groups, self._attention)
-        targets = None if chunk.targets is None else chunk.targets[None]
-        layout = RowLayout.of_rows(chunk.tokens[None], targets, [lengths], [spans])
-        return layout.in_one_row(self.align, self._size)
-
     def __getitem__(self, index: int | None) -> dict[str, torch.Tensor]:
         """Megatron asks for index None to pad a batch."""
         place = range(len(self))[index or 0]
         if self.balance:
             place = self._balancer.source(0, place, lambda *at: self._costs[self._chunks_at(*at)])
-        layout = self._layout(self.dataset[self._chunks_at(place, place + 1)[0]])
+        chunk = self.dataset[self._chunks_at(place, place + 1)[0]]
+        layout = RowLayout.of_chunk(chunk, self._attention).in_one_row(self.align, self._size)
         tokens = torch.from_numpy(layout.tokens[0].astype(np.int64))
         trained = torch.from_numpy(layout.labelled[0]).float()
         return {

@@ -16,9 +16,8 @@ from .._folder.output import job_folder
 from .._folder.reader import Shards, StoredFolder, refuse_unlike
 from .._options.options import Attention, Exhausted
 from .._packed_folder import Folder, PackedFolder, stored
-from .._serve.attention import chosen_attention
-from .._serve.balance import WINDOW, Balancer, attention_costs
-from .._serve.order import Blend, BlendShare
+from .._serve.layout import chosen_attention
+from .._serve.order import WINDOW, Balancer, Blend, BlendShare, attention_costs
 from .._support.arrays import Array, rows_by_value
 from .._support.errors import DefragError, checked_argument, log
 from .._support.files import digest_of

@@ -23,7 +23,7 @@ from support import (
 from defrag._documents.buffer import Buffer
 from defrag._plan.best_fit import best_fit
 from defrag._plan.duplicates import Duplicates
-from defrag._plan.strategies.related.budget import budget_for
+from defrag._plan.strategies.related.assign import budget_for
 from retrievers import Fragments
 
 MODES = [{"strategy": name} for name in STRATEGIES] + [{"exact": True}]

@@ -1,6 +1,7 @@
 """Chunks as rows with the columns that TRL and Trainer read."""
 
 import itertools
+import json
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -11,7 +12,7 @@ import pyarrow.parquet as pq
 
 from retrievers._shared.values import FieldType
 
-from ..._documents.kept import decoded, typed
+from ..._documents.fields import kept_values
 from ..._folder.chunks import Chunks
 from ..._folder.manifest import source_names
 from ..._serve.layout import RowLayout, joined
@@ -44,9 +45,21 @@ def rows_table(batch: Chunks, attention: str, fields: _Types, sources: Sequence[
         own = arrow.from_numbers(batch.sources(np.arange(len(batch))))
         name = "source_name" if "source" in fields else "source"  # a kept field keeps its name
         columns |= {name: pa.array(sources).take(own), "corpus_idx": own}
-    for name, values in decoded(batch.table).items():
-        columns[name] = lists(typed(values, fields[name]), batch.starts)
+    for name, values in kept_values(batch.table).items():
+        columns[name] = lists(_typed(values, fields[name]), batch.starts)
     return pa.table(columns)
+
+
+def _typed(values: list[Any], kind: FieldType | None) -> Any:
+    """As an Arrow array. Lists, objects and mixed types are JSON text."""
+    if kind == "json":
+        values = [None if value is None else json.dumps(value) for value in values]
+    elif kind == "float":
+        values = [None if value is None else float(value) for value in values]
+    elif kind == "string":
+        values = [value and value.encode(errors="backslashreplace") for value in values]
+    plain = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64()}
+    return pa.array(values, plain.get(kind or "", pa.string()))
 
 
 def write_tables(tables: Iterator[Any], open_writer: Callable[[Any], Any]) -> None:

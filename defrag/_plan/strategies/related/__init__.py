@@ -7,8 +7,7 @@ from ...best_fit import by_key
 from ...groups import related_order
 from ...plan import cut_to_gaps, joined, laid_out
 from ...strategy import Relations, Strategy, Task
-from .assign import Items, assign
-from .budget import budget_for
+from .assign import Items, assign, budget_for
 from .sets import bundled
 
 

@@ -7,6 +7,7 @@
 """
 
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,7 +17,6 @@ from ...._support.arrays import Array
 from ...best_fit import best_fit, tight_fit
 from ...neighbours import Neighbours, undirected
 from .anneal import Problem, Schedule, anneal
-from .budget import Budget
 
 _EDGES = 12  # a fragment's heaviest; each costs time in every sweep, and later ones add little
 _MERGE_NEIGHBOURS = 4  # that the first guess merges along; weaker ones would chain strangers
@@ -34,6 +34,29 @@ _TEMPERATURES = (0.085, 0.03)  # first and last; hotter explores more, and needs
 # leaves more to settle.
 _PENALTIES = (3.0, 10.0)
 _PENALTY_GROWTH = 1.2  # in each settling sweep
+_NEIGHBOURS, _SWEEPS = 20, 10  # in crowded chunks; each buys relatedness with time
+_CROWDED = 6  # fragments in a chunk
+_TINY_FRAGMENT = 64  # tokens; below this the work follows the tokens, not the fragments
+
+
+class Budget(NamedTuple):
+    """How much work is done. It is counted, not timed, so a plan can be repeated."""
+
+    neighbours: int
+    sweeps: int
+    #: Whether annealing may spend more sweeps on making room when chunks still overflow.
+    thorough: bool
+
+
+def budget_for(sizes: Array, capacity: int, effort: float) -> Budget:
+    """Chunks of few fragments get more, because most neighbours and most swaps do not fit in them."""
+    mean_size = float(sizes.mean())
+    more = float(np.clip(_CROWDED * mean_size / capacity, 1, 2))
+    return Budget(
+        neighbours=int(np.clip(mean_size / 2, 4, _NEIGHBOURS * more)),
+        sweeps=max(2, round(_SWEEPS * effort * more**1.5 * min(1, mean_size / _TINY_FRAGMENT))),
+        thorough=mean_size >= _TINY_FRAGMENT,
+    )
 
 
 @dataclass(frozen=True)
