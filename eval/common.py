@@ -80,6 +80,6 @@ def read_texts(corpus: str) -> list[str]:
 def tokenized(corpus: str, tokenizer: str) -> Buffer:
     """A whole corpus's tokens in memory."""
     settings = Settings.of(2, {})
-    tokenizing = Tokenizing(load_tokenizer(tokenizer, settings.tokenize), settings.tokenize, 2)
-    buffer, _ = read_sample(corpus, settings, tokenizing, 1 << 62)
+    tokenizing = Tokenizing(load_tokenizer(tokenizer, settings.options), settings)
+    buffer, _ = read_sample(corpus, tokenizing, 1 << 62)
     return buffer

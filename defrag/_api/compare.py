@@ -71,7 +71,7 @@ def compare(
     if html and not Path(html).parent.is_dir():
         raise DefragError(f"{Path(html).parent}: no such folder")
     base, threads = Settings.of(chunk_size, options), worker_count(workers)
-    size, seed = base.chunk_size, base.plan["seed"]
+    size, seed = base.chunk_size, base.options["seed"]
     most = checked("sample", sample, kind=int, low=1)
     scored = checked("model_documents", model_documents, kind=int, low=2)
     modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in _listed(attention)]
@@ -79,16 +79,15 @@ def compare(
     contenders = {name: Packer(own) for name, own in settings.items()}
     fields = [field for packer in contenders.values() for field in packer.fields]
     fields += [Field(TIE, name) for name in (topic_field, link_field) if name]
-    loaded = load_tokenizer(tokenizer, base.tokenize, packed_inputs(inputs))
+    loaded = load_tokenizer(tokenizer, base.options, packed_inputs(inputs))
     language_model = None
     if model is not None:
         language_model = load_model(model, loaded, size)
         check_isolation(language_model)
     for packer in contenders.values():
         packer.prepare()
-    tokenizing = Tokenizing(loaded, base.tokenize, size, list(dict.fromkeys(fields)))
-    buffer, records = read_sample(inputs, base, tokenizing, most)
-    check_embeddings(base.plan, records)
+    buffer, records = read_sample(inputs, Tokenizing(loaded, base, fields), most)
+    check_embeddings(base.options, records)
 
     plans, seconds, gain = {}, {}, None
     notes = (note for packer in contenders.values() for note in packer.idle_fields(buffer))

@@ -132,13 +132,14 @@ def pack_batch(
     columns = batch.to_pydict() if isinstance(batch, pa.Table) else {n: batch[n] for n in batch}
     records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
     key = tokenizer if isinstance(tokenizer, str | Path) else id(tokenizer)
-    packer, loaded = Packer(settings), _loaded(_Asked(key, tokenizer, settings.tokenize))
+    own = repr([settings.options.get(name) for name in TokenizeOptions.__annotations__])
+    packer, loaded = Packer(settings), _loaded(_Asked((key, own), tokenizer, settings.options))
     setup = Setup(packer, loaded, Heritage(settings))
     refuse_absent(name for name in setup.tokenizing.required if not is_among(name, columns))
     store, buffer = setup.tokenizing.in_memory([record_rows(records, 1, from_table=True)], None)
     plan = packer.plan_all(buffer, 1) if len(buffer) else joined([])
     plan["doc"], found = buffer.docs[plan["doc"]], store.block(0).summary["fields"]
-    kept = settings.write["keep_field"]
+    kept = settings.options["keep_field"]
     types = {
         n: values.common_type([found[Field(KEPT, n).column], _declared_type(batch, n)])
         for n in kept
@@ -178,7 +179,7 @@ class _Asked:
 
     key: object
     source: TokenizerSource = field(compare=False)
-    options: TokenizeOptions = field(hash=False)
+    options: TokenizeOptions = field(compare=False)
 
 
 @lru_cache(maxsize=4)

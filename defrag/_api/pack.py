@@ -60,11 +60,11 @@ def pack(
         heritage = inherit(asked, packed, len(named) < len(as_paths(inputs) or [inputs]))
         settings = heritage.settings
         for twin in replaced[1:]:
-            _refuse_losing(twin, packed, is_chosen=bool(settings.split["validation"]))
+            _refuse_losing(twin, packed, is_chosen=bool(settings.options["validation"]))
         if replaced[1:] or (heritage.sides and not heritage.is_validation):
             folder.claim_validation()
         packer = Packer(settings, by_source=bool(heritage.sources))
-        loaded = load_tokenizer(tokenizer, settings.tokenize, packed)
+        loaded = load_tokenizer(tokenizer, settings.options, packed)
         setup = Setup(packer, loaded, heritage)
         if setup.pad_id >= 1 << 8 * loaded.dtype.itemsize:
             raise DefragError(

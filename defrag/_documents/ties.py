@@ -41,7 +41,7 @@ class HashedTies(NamedTuple):
     targets: Array
 
 
-@dataclass(frozen=True)
+@dataclass
 class Tying:
     """Its attributes are the options of these names."""
 
@@ -53,24 +53,14 @@ class Tying:
     #: Whether the sources of a blend stay in chunks of their own.
     by_source: bool = False
 
-    @property
-    def clustering(self) -> list[Field]:
-        """The fields that join documents into clusters, which a buffer takes whole."""
-        return _fields(self.keep_together, self.link_field)
-
-    @property
-    def parting(self) -> list[Field]:
-        """The fields in which the documents of a chunk agree."""
-        return [*([SOURCE] if self.by_source else []), *_fields(self.within)]
-
-    @property
-    def sorting(self) -> list[Field]:
-        """The fields by which documents are sorted before they are dealt to buffers."""
-        return [*self.parting, *_fields(self.related_by)]
-
-    @property
-    def fields(self) -> list[Field]:
-        return [*self.clustering, *self.sorting, *_fields(self.order_by)]
+    def __post_init__(self) -> None:
+        #: The fields that join documents into clusters, which a buffer takes whole.
+        self.clustering = _fields(self.keep_together, self.link_field)
+        #: The fields in which the documents of a chunk agree.
+        self.parting = ([SOURCE] if self.by_source else []) + _fields(self.within)
+        #: The fields by which documents are sorted before they are dealt to buffers.
+        self.sorting = self.parting + _fields(self.related_by)
+        self.fields = self.clustering + self.sorting + _fields(self.order_by)
 
     def of(self, buffer: Buffer) -> Ties:
         found, links = buffer.metadata, self.link_field

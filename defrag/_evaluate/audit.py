@@ -28,7 +28,7 @@ from .._support.arrays import Array, changes
 from .._support.errors import DefragError
 from .._support.files import describe_file
 from .._tokenize.load import stored_tokenizer
-from .._tokenize.records import tokenize_rows
+from .._tokenize.tokenizing import Tokenizing
 
 _DOCUMENT = np.dtype([("length", np.int64), ("placed", np.int64), ("digest", np.uint64)])
 _READING = {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__}
@@ -162,7 +162,7 @@ def _check_inputs(
     blocks = (read() for source in bundled(sources) for read in source.blocks())
     set_aside, absent = _set_aside(packed), Counter[str]()
     for rows in tqdm(blocks, "checking inputs", disable=hidden, leave=False):
-        found, _ = tokenize_rows(rows, tokenizer, settings.tokenize, size, {})
+        found, _ = Tokenizing(tokenizer, settings).documents(rows, {})
         lengths, origins = found.lengths, found.offsets[:-1].copy()
         if len(own := documents[first : first + len(lengths)]) < len(lengths):
             problem = f"the folder was packed from only {total:,} records"

@@ -40,18 +40,18 @@ def contenders_of(
         if not kind.retrieves:
             found[strategy] = own.but(exact=False).without(kind.lacks(exact=False))
             continue
-        own = own.without(kind.lacks(base.plan["exact"]) & Need.FILL_TARGET)
+        own = own.without(kind.lacks(base.options["exact"]) & Need.FILL_TARGET)
         for retriever in retrievers:
             name = f"{strategy} ({describe_retriever(retriever)})"
-            while name in found and found[name].plan["retriever"] != retriever:
+            while name in found and found[name].options["retriever"] != retriever:
                 name += "'"
             settings = own if embeds(retriever) else own.without(Need.EMBEDDINGS)
             found[name] = settings.but(retriever=retriever)
-    for name in base.needing(~Need.NOTHING):
-        if all(own.options()[name] != base.options()[name] for own in found.values()):
+    for name, given in base.needing(~Need.NOTHING).items():
+        if all(own.options.get(name) != given for own in found.values()):
             raise DefragError(f"{flag_of(name)} has no effect on any of these strategies")
     for name, settings in list(found.items()) if link_field else ():
-        if STRATEGIES[settings.plan["strategy"]].retrieves:
+        if STRATEGIES[settings.options["strategy"]].retrieves:
             found[f"{name} with links"] = settings.but(link_field=link_field)
     return found
 
@@ -120,13 +120,12 @@ class Yardstick:
 def flags_of(settings: Settings, tokenizer: str) -> str:
     """What gives `pack` these settings, quoted for a shell."""
     words = ["--tokenizer", tokenizer, "--chunk-size", str(settings.chunk_size)]
-    options = settings.options()
-    for name, value in options.items():
+    for name, value in settings.options.items():
         if name == "retriever" and not isinstance(value, str):  # an object has no flag
             continue
         if name == "strategy" or value != OPTIONS[name].option.default:
             for one in value if isinstance(value, tuple) else [value]:
                 words += [flag_of(name)] if one is True else [flag_of(name), str(one)]
-    if isinstance(chosen := options["retriever"], str):
+    if isinstance(chosen := settings.options["retriever"], str):
         return shlex.join(words)
     return f"{shlex.join(words)}  # in Python, with {describe_retriever(chosen)}"

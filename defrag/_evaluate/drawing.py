@@ -8,7 +8,6 @@ from pathlib import Path
 import numpy as np
 
 from .._documents.buffer import Buffer
-from .._options.settings import Settings
 from .._read.bundles import bundled
 from .._read.inputs import Inputs, find_sources, refuse_unused
 from .._read.rows import Rows
@@ -20,11 +19,10 @@ from .._tokenize.tokenizing import Tokenizing
 _Part = tuple[Rows, Array, Array]
 
 
-def read_sample(
-    inputs: Inputs, settings: Settings, tokenizing: Tokenizing, size: int
-) -> tuple[Buffer, int]:
+def read_sample(inputs: Inputs, tokenizing: Tokenizing, size: int) -> tuple[Buffer, int]:
     """The documents of at most `size` records, and how many records the input has."""
-    rng = random_stream(settings.plan["seed"], "sample")
+    settings = tokenizing.settings
+    rng = random_stream(settings.options["seed"], "sample")
     with tempfile.TemporaryDirectory() as scratch:
         sources = find_sources(inputs, tokenizing.tokenizer.reading(settings), Path(scratch))
         refuse_unused(settings, inputs, sources)

@@ -16,7 +16,7 @@ from .._support.arrays import Array
 from .._support.errors import log
 
 
-@dataclass(frozen=True)
+@dataclass
 class Part:
     """The chunks of one output, and where its files go."""
 
@@ -30,20 +30,12 @@ class Part:
     stem: Path
     is_validation: bool
 
+    def __post_init__(self) -> None:
+        self.size, self.pad_id = self.folder.chunk_size, self.folder.layout["pad_id"]
+        self.largest_id = max(self.folder.layout["tokenizer"]["vocab_size"] - 1, self.pad_id)
+
     def __len__(self) -> int:
         return int(self.chosen.sum())
-
-    @property
-    def size(self) -> int:
-        return self.folder.chunk_size
-
-    @property
-    def largest_id(self) -> int:
-        return max(self.folder.layout["tokenizer"]["vocab_size"] - 1, self.pad_id)
-
-    @property
-    def pad_id(self) -> int:
-        return self.folder.layout["pad_id"]
 
     def batches(self) -> Iterator[Chunks]:
         step = self.folder.layout["chunks_per_shard"]

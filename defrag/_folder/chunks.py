@@ -110,12 +110,6 @@ class Chunks:
         real: Array = np.arange(self.tokens.shape[1]) < self.loads[:, None]
         return real
 
-    def padded(self, values: Array, fill: int) -> Array:
-        """Values of the real tokens, in the chunks' shape."""
-        rows = np.full(self.tokens.shape, fill, values.dtype)
-        rows[self.real] = values
-        return rows
-
     def digests(self, targets: Array | None) -> Array:
         """Of each span's tokens, and perhaps their `targets`."""
         corners = np.repeat(np.arange(len(self)), np.diff(self.starts)) * self.tokens.shape[1]

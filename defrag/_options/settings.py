@@ -1,4 +1,4 @@
-"""From the options that a user gave to the checked and complete options of each stage, and from
+"""From the options that a user gave to the checked and complete options of a run, and from
 the name of a strategy or a format to the one declaration of it, in the file that implements it."""
 
 import importlib
@@ -10,8 +10,7 @@ from types import UnionType
 from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
 
 from .._support.errors import DefragError, checked, flag_of
-from . import options as groups
-from .options import Need, Option, Stage
+from .options import Need, Option, PackOptions, Stage
 
 MAX_CHUNK_SIZE = 1 << 24
 T = TypeVar("T")
@@ -49,45 +48,34 @@ def declared(options: type) -> dict[str, Declared]:
     return found
 
 
-OPTIONS = declared(groups.PackOptions)
+OPTIONS = declared(PackOptions)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Each stage is handed its own part."""
+    """Every option has a value. A stage asks for its own part of them by its type."""
 
     chunk_size: int
-    read: groups.ReadOptions
-    tokenize: groups.TokenizeOptions
-    route: groups.RouteOptions
-    plan: groups.PlanOptions
-    write: groups.WriteOptions
-    split: groups.SplitOptions
+    options: PackOptions
 
     @classmethod
     def of(cls, chunk_size: int, given: Mapping[str, object]) -> "Settings":
         for name in given.keys() - OPTIONS.keys():
             hint = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, OPTIONS, 1))
             raise DefragError(f"there is no option {name!r}{hint}")
-        found = {n: d.check(n, given.get(n, d.option.default)) for n, d in OPTIONS.items()}
-        _, *kinds = cls.__annotations__.values()
-        parts: list[Any] = [{name: found[name] for name in kind.__annotations__} for kind in kinds]
-        return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), *parts)
-
-    def options(self) -> dict[str, Any]:
-        return {**self.plan, **self.route, **self.read, **self.tokenize, **self.write, **self.split}
+        found: Any = {n: d.check(n, given.get(n, d.option.default)) for n, d in OPTIONS.items()}
+        return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), found)
 
     def but(self, **changes: object) -> "Settings":
-        return self.of(self.chunk_size, self.options() | changes)
+        return self.of(self.chunk_size, {**self.options, **changes})
 
     def spoiling(self, stage: Stage) -> dict[str, object]:
-        options = self.options()
-        return {name: options[name] for name in options if OPTIONS[name].option.spoils is stage}
+        return {n: v for n, v in self.options.items() if OPTIONS[n].option.spoils is stage}
 
-    def needing(self, needs: Need) -> list[str]:
+    def needing(self, needs: Need) -> dict[str, object]:
         """The options that were given, and act on any of these."""
-        given = (n for n, v in self.options().items() if v not in ("", OPTIONS[n].option.default))
-        return [name for name in given if OPTIONS[name].option.needs & needs]
+        given = {n: v for n, v in self.options.items() if v not in ("", OPTIONS[n].option.default)}
+        return {name: given[name] for name in given if OPTIONS[name].option.needs & needs}
 
     def refuse(self, lacking: Need, where: str) -> None:
         for name in self.needing(lacking):
@@ -99,7 +87,7 @@ class Settings:
     def refuse_those_of_pack(self, caller: str) -> None:
         """For a caller that sees its input a part at a time."""
         self.refuse(Need.WHOLE_CORPUS, f"in {caller}; it needs `pack`")
-        if str(self.plan["embeddings"]).lower().endswith(".npy"):
+        if str(self.options["embeddings"]).lower().endswith(".npy"):
             raise DefragError(f"a file of embeddings needs `pack`, not {caller}")
 
 

@@ -23,7 +23,7 @@ from .groups import grouped
 from .ordering import links_in_runs
 from .plan import chunk_count, concatenated, in_training_order, joined, without_partial_chunks
 from .retrieval import make_retriever
-from .routing import Router, buffer_bytes
+from .routing import Router
 from .strategy import Relations, Strategy, Task
 
 STRATEGIES = table_of(f"{__package__}.strategies", Strategy, StrategyName)
@@ -44,8 +44,8 @@ class Planned(NamedTuple):
 
 class Packer:
     def __init__(self, settings: Settings, by_source: bool = False) -> None:
-        self.settings, self.chunk_size, self.options = settings, settings.chunk_size, settings.plan
-        options, route = settings.plan, settings.route
+        self.settings, self.chunk_size = settings, settings.chunk_size
+        self.options = options = settings.options
         self.strategy = strategy = STRATEGIES[options["strategy"]]
         #: Whether every chunk but the last is filled by cutting documents.
         self.cuts = strategy.cuts or options["exact"]
@@ -65,16 +65,8 @@ class Packer:
             for name in traits.fields
             if Field(TIE, name) not in self.tying.fields
         ]
-        self.router = Router(
-            chunk_size=self.chunk_size,
-            buffer_bytes=buffer_bytes(route["memory"]),
-            buffer_size=route["buffer_size"],
-            retriever_bytes=traits.extra_bytes if self.retriever else 0,
-            by_topic=strategy.retrieves and route["routing"] == "similar",
-            at_random=strategy.is_baseline,
-            tying=replace(self.tying, order_by=None),
-            seed=options["seed"],
-        )
+        extra_bytes = traits.extra_bytes if self.retriever else 0
+        self.router = Router(settings, strategy, self.tying, extra_bytes)
 
     def prepare(self) -> None:
         """Load what the retriever needs, so that a failure comes before hours of reading."""

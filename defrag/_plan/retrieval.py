@@ -31,7 +31,7 @@ _PARAMETERS = {
 
 def make_retriever(settings: Settings) -> tuple[Retriever, str | None]:
     """With the field of links that the planner is to follow."""
-    options = settings.plan
+    options = settings.options
     if not embeds(chosen := options["retriever"]):
         those_that_do = " or ".join(filter(embeds, BUILT_IN))
         settings.refuse(Need.EMBEDDINGS, f"without --retriever {those_that_do}")

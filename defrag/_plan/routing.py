@@ -3,16 +3,18 @@
 import math
 import re
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 
 from .._documents.buffer import Buffer
 from .._documents.ties import Tying, keys_by
+from .._options.settings import Settings
 from .._support.arrays import Array, changes, offsets_of, random_stream
 from .._support.errors import DefragError
 from .clusters import Clusters, clusters
+from .strategy import Strategy
 from .topics import MOST_TOPICS, topic_of
 
 _BASE_BYTES = 350 << 20  # the interpreter, the libraries and a tokenizer
@@ -23,7 +25,7 @@ _TERMS = 128
 _LINK_BYTES = 4000  # a document's links as Python strings, if it has some fifty
 
 
-def buffer_bytes(memory: str | int) -> int:
+def _buffer_bytes(memory: str | int) -> int:
     match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])i?)?B?", str(memory), re.IGNORECASE)
     if not match:
         raise DefragError(f"--memory must be a size such as 4GB, not {memory!r}")
@@ -33,24 +35,20 @@ def buffer_bytes(memory: str | int) -> int:
     return int((size - _BASE_BYTES) * _BUFFER_SHARE)
 
 
-@dataclass(frozen=True)
 class Router:
-    """Its fields are all that the buffers depend on, beside the tokens."""
+    """Its attributes are all that the buffers depend on, beside the tokens."""
 
-    chunk_size: int
-    buffer_bytes: int
-    buffer_size: int | None
-    retriever_bytes: int
-    by_topic: bool
-    #: Whether a buffer must be a sample of the whole input.
-    at_random: bool
-    tying: Tying
-    seed: int
-
-    @property
-    def capacity(self) -> int:
-        """The most that a buffer's documents may cost."""
-        return self.buffer_bytes - self.buffer_bytes % min(self.buffer_size or 1, self.buffer_bytes)
+    def __init__(self, settings: Settings, strategy: Strategy, tying: Tying, extra: int) -> None:
+        """`extra` is the bytes that the retriever takes for a document, beyond BM25's."""
+        self.chunk_size, options = settings.chunk_size, settings.options
+        self.tying, self.seed = replace(tying, order_by=None), options["seed"]
+        self.buffer_size, self.retriever_bytes = options["buffer_size"], extra
+        self.buffer_bytes = most = _buffer_bytes(options["memory"])
+        #: The most that a buffer's documents may cost.
+        self.capacity = most - most % min(self.buffer_size or 1, most)
+        self.by_topic = strategy.retrieves and options["routing"] == "similar"
+        #: Whether a buffer must be a sample of the whole input.
+        self.at_random = strategy.is_baseline
 
     def clusters(self, buffers: Iterable[Buffer], records: int, scratch: Path | None) -> Clusters:
         parts = ((own.docs, self.costs(own.lengths), self.tying.hashed(own)) for own in buffers)

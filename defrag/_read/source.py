@@ -92,13 +92,12 @@ class Reading:
 
     @property
     def options(self) -> ReadOptions:
-        return self.settings.read
+        return self.settings.options
 
     @property
     def digest(self) -> str:
         """Of the options that say which documents a file gives."""
-        names = self.settings.needing(Need.ANY_FILES | Need.RECORDS)
-        return digest_of({name: self.settings.options()[name] for name in names})
+        return digest_of(self.settings.needing(Need.ANY_FILES | Need.RECORDS))
 
     def __post_init__(self) -> None:
         if self.options["newline_marker"] == "":

@@ -36,11 +36,11 @@ class Heritage:
 
 def inherit_ties(settings: Settings, folders: list[StoredFolder], runs: list[PackRun]) -> Heritage:
     """An option that is given takes the place of the runs' own. An empty one switches it off."""
-    given, found, usable = settings.options(), Heritage(settings), {}
+    given, found, usable = settings.options, Heritage(settings), {}
     lacking = STRATEGIES[given["strategy"]].lacks(given["exact"])
     kept = (own for folder in folders for own in folder.fields if own.use == KEPT)
     found.fields += [own for own in kept if own.name not in given["keep_field"]]
-    for option in (option for option in TIE_OPTIONS if given[option] is None):
+    for option in (option for option in TIE_OPTIONS if given.get(option) is None):
         # A folder from before `ties` has only its settings, and the values only if it kept them.
         name = _agreed(option, (p.get("ties", p["settings"]).get(option) for p in runs))
         lost = f"the input was packed with {flag_of(option)} {name}, which is not followed"
@@ -58,7 +58,7 @@ def inherit_ties(settings: Settings, folders: list[StoredFolder], runs: list[Pac
 
 def inherit(settings: Settings, folders: list[StoredFolder], has_others: bool) -> Heritage:
     """`has_others` says whether some inputs are not packed."""
-    runs, given = [run for folder in folders for run in folder.runs], settings.split
+    runs, given = [run for folder in folders for run in folder.runs], settings.options
     found = inherit_ties(settings, folders, runs)
     blends = [folder for folder in folders if "sources" in folder.manifest]
     if sources := [source["folder"] for folder in blends for source in folder.manifest["sources"]]:
@@ -67,12 +67,12 @@ def inherit(settings: Settings, folders: list[StoredFolder], has_others: bool) -
         found.fields.append(SOURCE)
     rules = [rule for run in runs if "split" in run and (rule := Sides.of(run["settings"]))]
     if not rules or given["validation"] == "none":
-        return replace(found, sides=Sides.of(found.settings.options()))
+        return replace(found, sides=Sides.of(found.settings.options))
     least, by = min(rule.share for rule in rules), given["validation_by"]
     if by is None and (by := _agreed("validation_by", (rule.field for rule in rules))):
         found.fields.append(Field(TIE, by))
     found.settings = found.settings.but(validation=given["validation"] or least, validation_by=by)
-    sides = cast(Sides, Sides.of(found.settings.options()))
+    sides = cast(Sides, Sides.of(found.settings.options))
     is_same_field = all(given["validation_by"] in (None, "", rule.field) for rule in rules)
     is_same = is_same_field and sides.share <= least
     found.sides, found.was_split = replace(sides, keeps_training=is_same), True

@@ -6,7 +6,6 @@ import os
 import threading
 import uuid
 from collections.abc import Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any, cast
 
@@ -40,7 +39,7 @@ class Setup:
     def __init__(self, packer: Packer, tokenizer: Tokenizer, heritage: Heritage) -> None:
         self.packer, self.tokenizer, self.heritage = packer, tokenizer, heritage
         self.settings = settings = packer.settings
-        pad_id, kept = settings.write["pad_id"], settings.write["keep_field"]
+        pad_id, kept = settings.options["pad_id"], settings.options["keep_field"]
         self.pad_id = tokenizer.eos_id if pad_id is None else pad_id
         named = {option: vars(packer.tying)[option] for option in TIE_OPTIONS}
         named["validation_by"] = heritage.sides and heritage.sides.field
@@ -49,10 +48,7 @@ class Setup:
         refuse_taken(kept)
         fields = heritage.fields + [Field(KEPT, name) for name in kept]
         fields += [Field(TIE, name) for name in self.ties.values()] + packer.fields
-        fields, size = list(dict.fromkeys(fields)), settings.chunk_size
-        self.tokenizing = Tokenizing(
-            tokenizer, settings.tokenize, size, fields, packer.cuts, heritage.fields
-        )
+        self.tokenizing = Tokenizing(tokenizer, settings, fields, packer.cuts, heritage.fields)
 
 
 class Job(Setup):
@@ -114,10 +110,10 @@ class Destination:
 
 
 def describe_settings(settings: Settings) -> dict[str, object]:
-    found = {"chunk_size": settings.chunk_size, **settings.options()}
-    if os.path.isfile(path := os.fspath(settings.plan["embeddings"] or "")):
+    found = {"chunk_size": settings.chunk_size, **settings.options}
+    if os.path.isfile(path := os.fspath(settings.options["embeddings"] or "")):
         found["embeddings"] = f"{path} ({File.local(path).fingerprint()})"
-    return found | {"retriever": describe_retriever(settings.plan["retriever"])}
+    return found | {"retriever": describe_retriever(settings.options["retriever"])}
 
 
 def recipe_of(setup: Setup, inputs: list[InputEntry], removed: Removals) -> Recipe:
@@ -125,8 +121,8 @@ def recipe_of(setup: Setup, inputs: list[InputEntry], removed: Removals) -> Reci
     packer, settings, identity = setup.packer, setup.settings, setup.tokenizer.identity()
     tokens = digest_of([__version__, identity, settings.spoiling(Stage.TOKENS)])
     # A field decides which documents there are only where a bad value sets its record aside.
-    checked = setup.tokenizing.fields if settings.tokenize["on_error"] == "skip" else ()
-    routing = settings.spoiling(Stage.BUFFERS), asdict(packer.router)
+    checked = setup.tokenizing.fields if settings.options["on_error"] == "skip" else ()
+    routing = settings.spoiling(Stage.BUFFERS), repr(vars(packer.router))
     buffers = digest_of([tokens, inputs, checked, removed, *routing])
     retriever = packer.traits.fingerprint or uuid.uuid4().hex
     plans = digest_of([buffers, settings.spoiling(Stage.PLANS) | {"retriever": retriever}])

@@ -26,8 +26,8 @@ from .._read.source import Source
 from .._serve.context import with_context
 from .._support.errors import DefragError, log
 from .._support.files import Checksum, atomic, describe_file
-from .._tokenize.records import HELD_IN_PART
 from .._tokenize.store import BlockSummary
+from .._tokenize.tokenizing import HELD_IN_PART
 from .checking import refuse_damaged, remove_damaged
 from .deciding import Portion, collect_set_aside, decide
 from .job import Destination, Job
@@ -100,7 +100,7 @@ def _destinations(job: Job, portions: list[list[Portion]]) -> list[Destination]:
         return [Destination(job, Fate.HELD_OUT)]
     if job.heritage.sides and not (placed and (held or job.heritage.was_split)):
         which = f"{'all' if held else 'none'} of the {placed + held:,} documents"
-        raise DefragError(f"--validation {job.settings.split['validation']} holds out {which}")
+        raise DefragError(f"--validation {job.settings.options['validation']} holds out {which}")
     training = Destination(job, Fate.PLACED)
     return [training, Destination(job, Fate.HELD_OUT, is_beside=True)] if held else [training]
 

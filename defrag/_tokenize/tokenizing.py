@@ -1,30 +1,41 @@
 """The one way from records to blocks of tokens, with its checks and its fallback."""
 
 import json
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from typing import TypeVar
 
+import numpy as np
+
+from retrievers._shared.values import MAX_ID
+
 from .._documents.buffer import Buffer
 from .._documents.fields import ID, KEPT, Field
 from .._documents.ledger import summed
-from .._options.options import TokenizeOptions
-from .._read.columns import field_values, refuse_absent
-from .._read.rows import LazyRows, Rows
+from .._options.settings import Settings
+from .._read.columns import column, document_ids, field_values, refuse_absent
+from .._read.record_layout import RecordLayout, layouts_of
+from .._read.rows import IN_PART, TARGETS, TOKENS, BadRecord, LazyRows, Rows
+from .._support import arrow
 from .._support.errors import DefragError, log
-from .records import tokenize_rows
+from . import examples
+from .documents import Documents, checked_text
 from .store import Block, BlockSummary, Store, index_of
+from .template import TextTemplate
+from .token_ids import id_lists, with_ids_checked, without_padding
 from .tokenizer import BackendMismatch, Tokenizer
 
 T = TypeVar("T")
 
+WITHOUT_BOS = "the tokenizer itself would start each text with a BOS token, but --bos is off"
+HELD_IN_PART = "held only in part"
 
-@dataclass(frozen=True)
+
+@dataclass
 class Tokenizing:
     tokenizer: Tokenizer
-    options: TokenizeOptions
-    chunk_size: int
+    settings: Settings
     #: The record fields that are stored beside the tokens.
     fields: Sequence[Field] = ()
     #: Whether the strategy cuts documents, which a fine-tuning example forbids.
@@ -32,10 +43,11 @@ class Tokenizing:
     #: Those of the fields that all records may lack.
     optional: Sequence[Field] = ()
 
-    @property
-    def required(self) -> list[str]:
+    def __post_init__(self) -> None:
+        self.chunk_size, self.options = self.settings.chunk_size, self.settings.options
+        self.fields = list(dict.fromkeys(self.fields))
         names = [field.name for field in self.fields if field not in self.optional]
-        return list(filter(None, [*names, self.options["id_field"]]))
+        self.required = list(filter(None, [*names, self.options["id_field"]]))
 
     def block(self, read: LazyRows, stored: Block | None = None) -> Block:
         """The block of these records. One `stored` by an earlier run gives all that still holds."""
@@ -54,12 +66,91 @@ class Tokenizing:
         if block and faults:
             return self.block(rows)
         if not block:
-            found = tokenize_rows(rows(), self.tokenizer, options, size, faults)
-            block = Block.of(rows(), *found, size, allowing)
+            block = Block.of(rows(), *self.documents(rows(), faults), size, allowing)
         if block.summary["fitted_to"] and block.summary["tokens"] and self.cuts:
             advice = "use related without --exact, best-fit or pad"
             raise DefragError(f"fine-tuning examples are never split: {advice}")
         return block.with_fields(columns) if columns else block
+
+    def documents(
+        self, rows: Rows, faults: Mapping[int, str]
+    ) -> tuple[Documents, list[str | None]]:
+        """With their ids. `faults` says what is wrong with some rows' fields.
+
+        Records that the options allow to be set aside stay in `bad`, without tokens.
+        """
+        options = self.options
+        ids = document_ids(rows, options["id_field"])
+        documents = _from_packed(rows) if rows.is_packed else self._from_records(rows)
+        documents.bad = {row: BadRecord(cause) for row, cause in faults.items()} | documents.bad
+        for row, name in enumerate(ids):
+            if name and len(name) > MAX_ID:
+                cause = f"its id is longer than the limit of {MAX_ID:,} characters"
+                documents.bad[row], ids[row] = BadRecord(cause), None
+        if documents.targets is not None:
+            documents = examples.fitted(
+                documents, self.chunk_size, options["too_long"] == "truncate"
+            )
+        choices = {examples.TOO_LONG: options["too_long"], HELD_IN_PART: "skip"}
+        for row, problem in sorted(documents.bad.items()):
+            if choices.get(problem.reason, options["on_error"]) != "skip":
+                raise DefragError(f"{rows.place(row)}: {problem.cause}{rows.hint}")
+        return documents.without_bad(), ids
+
+    def _from_records(self, rows: Rows) -> Documents:
+        if self.options["text_template"]:
+            layouts = {RecordLayout("text", ()): list(range(len(rows.lines)))}
+        else:
+            layouts = layouts_of(rows, self.options["text_field"])
+        parts, first_rows = [], {}
+        for layout, own in layouts.items():
+            some = rows if len(layouts) == 1 else rows.take(own)
+            parts.append((own, part := self._of_layout(some, layout)))
+            if len(part.tokens):
+                kind = "plain" if part.targets is None else "example"
+                first_rows[kind] = own[np.argmax(part.lengths > 0)]
+        if len(first_rows) > 1:
+            example, plain = rows.place(first_rows["example"]), rows.place(first_rows["plain"])
+            problem = f"{example} is a fine-tuning example, and {plain} is not"
+            raise DefragError(f"{problem}: pack them apart")
+        return Documents.merged(parts, len(rows.lines), self.tokenizer.dtype)
+
+    def _of_layout(self, rows: Rows, layout: RecordLayout) -> Documents:
+        tokenizer, allowed = self.tokenizer, self.options["allow_control_tokens"]
+        kind, fields = layout.kind, layout.fields
+        if template := self.options["text_template"]:
+            documents = TextTemplate(template, tokenizer).documents(rows)
+        elif kind == "text":
+            documents = _from_texts(rows, fields[0], tokenizer)
+        elif kind == "tokens":
+            documents = with_ids_checked(
+                without_padding(id_lists(rows, fields[0]), rows), tokenizer
+            )
+        elif kind == "labelled":
+            documents = examples.from_labels(rows, fields, tokenizer)
+        elif kind == "completion":
+            documents = examples.from_completions(rows, fields, tokenizer, allowed)
+        elif kind == "conversation":
+            documents = examples.from_conversations(rows, fields, tokenizer, allowed)
+        else:
+            documents = Documents(np.zeros(0), np.zeros(len(rows.lines) + 1, np.int64))
+            if kind == "refused":
+                documents.bad = dict.fromkeys(range(len(rows.lines)), BadRecord(layout.remark))
+        documents = documents.without_bad()
+        documents.tokens = documents.tokens.astype(tokenizer.dtype, copy=False)
+        # Conversations end as their template does, and labelled ids and ready chunks as they came.
+        if kind in ("text", "tokens", "completion") and not rows.verbatim:
+            may_have = kind == "tokens" or (kind == "completion" and allowed)
+            documents = documents.with_marker(tokenizer.eos_id, True, may_have)
+            if tokenizer.bos_id is not None:
+                documents = documents.with_marker(tokenizer.bos_id, False, may_have)
+            elif kind != "tokens" and (bos := tokenizer.vocabulary.opening) is not None:
+                filled = np.flatnonzero(documents.lengths)
+                firsts = documents.tokens[documents.offsets[filled]]
+                documents.notices[WITHOUT_BOS] = filled[firsts != bos].tolist()
+        if layout.remark and kind != "refused":
+            documents.notices[layout.remark] = list(range(len(rows.lines)))
+        return documents
 
     def with_fallback(self, tokenize_all: Callable[[], T]) -> T:
         """tokenize_all(); after one mistake of the fast back end, all again without it."""
@@ -119,3 +210,20 @@ class Tokenizing:
         store = Store(index_of(summaries), blocks.__getitem__, self.tokenizer.vocabulary.pieces)
         needed = [field for field in self.fields if field.use != KEPT]
         return store, store.buffer(store.filled(range(len(blocks))), [*needed, ID])
+
+
+def _from_packed(rows: Rows) -> Documents:
+    documents = id_lists(rows, TOKENS)
+    if TARGETS in rows.records.column_names:
+        documents.targets = id_lists(rows, TARGETS).tokens != 0
+    lengths, cause = documents.lengths, f"{rows.files} holds only a part of it"
+    for row in np.flatnonzero(arrow.to_numbers(rows.records[IN_PART])).tolist():
+        documents.bad[row] = BadRecord(cause, reason=HELD_IN_PART, tokens=int(lengths[row]))
+    return documents
+
+
+def _from_texts(rows: Rows, name: str, tokenizer: Tokenizer) -> Documents:
+    texts = [checked_text(value, name) for value in column(rows, name)]
+    bad = {row: text for row, text in enumerate(texts) if isinstance(text, BadRecord)}
+    encoded = tokenizer.encode([text if isinstance(text, str) else "" for text in texts])
+    return Documents(*encoded, bad)

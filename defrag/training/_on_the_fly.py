@@ -85,7 +85,7 @@ class OnTheFlyStream(Stream):
         runs = [run for folder in packed for run in folder.runs if "ties" in run]
         heritage = inherit_ties(settings, packed, runs)
         self._settings = settings = heritage.settings
-        packer, loaded = Packer(settings), load_tokenizer(tokenizer, settings.tokenize, packed)
+        packer, loaded = Packer(settings), load_tokenizer(tokenizer, settings.options, packed)
         self._setup = Setup(packer, loaded, heritage)
         self._items: Any = inputs if paths is None else None
         # Sets and links reach across blocks, so workers then take turns by whole buffers.
@@ -107,7 +107,7 @@ class OnTheFlyStream(Stream):
             self._unchecked = []
         files = [source.fingerprint() for source in self._sources]
         # A position counts the chunks of a plan, so it holds only while the plans stay the same.
-        is_revised = settings.plan["within"] or packer.strategy.retrieves
+        is_revised = settings.options["within"] or packer.strategy.retrieves
         revisions = [_PLANNER_REVISION] if is_revised else []
         revisions += [_READER_REVISION] if any(map(_has_new_blocks, self._sources)) else []
         chosen, always = describe_settings(settings), _ALWAYS_STATED.split()
@@ -136,7 +136,7 @@ class OnTheFlyStream(Stream):
         *start, skipped = position
         unseen = [] if any(position) else self._unchecked
         buffers, (number, workers) = self._buffers(epoch, *start), worker()
-        if self._settings.plan["keep_together"]:
+        if self._settings.options["keep_together"]:
             buffers = self._watching_sets(buffers)
         if self._shares_buffers:
             buffers = itertools.islice(buffers, 0 if any(position) else number, None, workers)
@@ -145,7 +145,7 @@ class OnTheFlyStream(Stream):
                 log.warning("no record so far has a value in the field %r", unseen[0])
             store, buffer = self._setup.tokenizing.in_memory(parts, None)
             if len(buffer):
-                key = [self._settings.plan["seed"], epoch, worker(), block, row]
+                key = [self._settings.options["seed"], epoch, worker(), block, row]
                 settings = self._settings.but(seed=int(digest_of(key)[:8], 16), buffer_size=None)
                 plan = (packer := Packer(settings)).plan_all(buffer, 1)
                 for note in packer.idle_fields(buffer):
@@ -180,13 +180,13 @@ class OnTheFlyStream(Stream):
 
     def _sets(self, rows: Rows) -> list[str | None]:
         """The set that each record belongs to."""
-        if field := self._settings.plan["keep_together"]:
+        if field := self._settings.options["keep_together"]:
             return list(map(values.key, field_values(rows, field)))
         return [None] * len(rows.lines)
 
     def _buffers(self, epoch: int, first_block: int, row: int) -> Iterator[_Records]:
         """The records of each buffer, and where it starts. To finish a set, one may grow to double."""
-        most = self._settings.route["buffer_size"] or _BUFFER_DOCUMENTS
+        most = self._settings.options["buffer_size"] or _BUFFER_DOCUMENTS
         parts: list[Rows] = []
         start, count, size, last_set = (first_block, row), 0, 0, None
         for number, read in itertools.islice(enumerate(self._blocks(epoch)), first_block, None):
@@ -214,9 +214,9 @@ class OnTheFlyStream(Stream):
         """This worker's blocks of input."""
         number, workers = (0, 1) if self._shares_buffers else worker()
         if self._items is None:
-            rng = random_stream(self._settings.plan["seed"], "files", epoch)
+            rng = random_stream(self._settings.options["seed"], "files", epoch)
             order = rng.permutation(len(self._sources))
-            if self._settings.plan["keep_together"]:  # a set may go on in the next file
+            if self._settings.options["keep_together"]:  # a set may go on in the next file
                 order.sort()
             blocks = (read for i in order for read in self._sources[i].blocks())
             return itertools.islice(blocks, number, None, workers)
@@ -228,7 +228,7 @@ class OnTheFlyStream(Stream):
         self._used = True
         if isinstance(self._items, IterableDataset):
             number, workers = 0, 1  # by torch's convention it gives each worker its own items
-        items = itertools.islice(self._items, self._settings.read["limit"])
+        items = itertools.islice(self._items, self._settings.options["limit"])
         item_blocks = _item_blocks(items, is_from_table(self._items))
         return itertools.islice(item_blocks, number, None, workers)
 

@@ -46,7 +46,7 @@ def terms_of(fragments):
 @pytest.mark.full
 def test_terms_do_not_depend_on_how_the_tokenizer_splits_words(name):
     texts = [*TEXTS, "self.parse_args(HTTPServer2) // Привет, МИР"]
-    tokenizer = load_tokenizer(name, Settings.of(8, {}).tokenize)
+    tokenizer = load_tokenizer(name, Settings.of(8, {}).options)
     ids, offsets = tokenizer.encode(texts)
     from_tokens = Fragments(ids.astype(np.uint32), offsets, tokenizer.vocabulary.pieces)
     assert terms_of(from_tokens) == terms_of(Fragments.from_texts(texts))

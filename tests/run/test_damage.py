@@ -17,7 +17,7 @@ from defrag._folder import output
 from defrag._folder.following import FollowedFolder
 from defrag._run import stages
 from defrag._support import retrying
-from defrag._tokenize import tokenizing
+from defrag._tokenize.tokenizing import Tokenizing
 from retrievers import BM25Retriever
 
 OPTIONS = {
@@ -116,11 +116,11 @@ def test_a_bad_record_costs_only_its_own_file(here, monkeypatch, remedy):
         defrag.pack(inputs, "out", **options)
     with pytest.raises(DefragError, match=r"failed: b\.jsonl, line 2"):
         FollowedFolder(Path("out"), 600)
-    real = tokenizing.tokenize_rows
+    real = Tokenizing.documents
     monkeypatch.setattr(
-        tokenizing,
-        "tokenize_rows",
-        lambda rows, *more: read.append(rows.files) or real(rows, *more),
+        Tokenizing,
+        "documents",
+        lambda self, rows, faults: read.append(rows.files) or real(self, rows, faults),
     )
     if remedy == "mend":
         write(inputs[1], '{"text": "b"}\n')

@@ -15,7 +15,7 @@ import defrag
 from defrag._run import writing
 from retrievers import BM25Retriever, DenseRetriever
 
-TOKENIZE = "defrag._tokenize.tokenizing.tokenize_rows"
+TOKENIZE = "defrag._tokenize.tokenizing.Tokenizing.documents"
 OPTIONS = {"tokenizer": "bytes", "chunk_size": 1024, "buffer_size": 30, "workers": 1}
 
 # Forks one run after another. Run n is killed as it makes its n-th change, until one gets through.
