@@ -6,8 +6,7 @@ from ._dense.retriever import DenseRetriever
 from ._fields.links import LinkRetriever
 from ._fields.metadata import MetadataRetriever
 from ._hybrid import HybridRetriever
-from ._protocol import Fragments, Retriever, RetrieverError, Search
-from ._traits import traits_of
+from ._protocol import Fragments, Retriever, RetrieverError, Search, traits_of
 
 __all__ = [
     "BM25Retriever",

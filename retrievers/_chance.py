@@ -10,8 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from ._protocol import Array, Retriever, Search
-from ._traits import traits_of
+from ._protocol import Array, Retriever, Search, traits_of
 
 FALSE_RATE = 0.05  # of decoys that still find a relative: the usual level of significance
 _FEWEST = 64  # fragments, to estimate that from, in a buffer and in each band of lengths

@@ -1,1 +1,1 @@
-"""The public functions and classes. They check their arguments, and call the stages."""
+"""The public functions and classes. Each command has a module."""

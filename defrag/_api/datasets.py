@@ -24,8 +24,7 @@ from .._options.settings import Settings
 from .._packed_folder import stored
 from .._plan.packer import Packer
 from .._plan.plan import joined
-from .._read.columns import arrow_column, is_among, refuse_absent
-from .._read.rows import Rows
+from .._read.rows import Rows, is_among, refuse_absent
 from .._read.spool import record_rows
 from .._run.gathering import gather
 from .._run.inheriting import Heritage
@@ -167,7 +166,7 @@ class _Column(list[Any]):
 def _declared_type(batch: Any, name: str) -> FieldType | None:
     """That of the data set's column, which also holds where this batch has only nulls."""
     table = getattr(batch, "pa_table", batch)
-    column = arrow_column(Rows(table, "", [], 0, 0), name) if isinstance(table, pa.Table) else None
+    column = Rows(table, "", [], 0, 0).arrow_column(name) if isinstance(table, pa.Table) else None
     if column is None:
         return None
     return next((kind for kind, matches in _TYPES.items() if matches(column.type)), None)

@@ -15,7 +15,6 @@ from .._options.settings import Settings
 from .._plan.packer import Packer
 from .._plan.plan import chunk_starts
 from .._plan.retrieval import checked_retriever
-from .._read.columns import document_ids, field_values
 from .._read.rows import Rows
 from .._support.arrays import Array, offsets_of
 from .._support.errors import DefragError, checked_argument, log
@@ -152,8 +151,8 @@ def _plan(
     packer = Packer(Settings.of(size, {"exact": True, "retriever": retriever}))
     assert packer.retriever is not None
     packer.retriever = _OnItems(packer.retriever, entries)
-    fields = {field.name: field_values(records, field.name) for field in packer.fields}
-    fields |= {OWN_ID: document_ids(records, None)} if fields else {}
+    fields = {field.name: records.field_values(field.name) for field in packer.fields}
+    fields |= {OWN_ID: records.document_ids(None)} if fields else {}
     starts = offsets_of(lengths)[:-1]
     buffer = Buffer([tokens], 0 * rows, starts, lengths, rows, entries.pieces, fields)
     plan = packer.plan_buffer(buffer, rows, np.random.default_rng(config.seed)).plan

@@ -1,21 +1,57 @@
-"""`remove`: take documents out of a packed folder, and leave all else where it is."""
+"""`remove`: take documents out of a packed folder. Every chunk keeps its number, and its shard."""
 
+import copy
+import json
 import os
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
-from typing import cast
+from typing import Annotated, Any, NamedTuple, TypedDict, cast
 
-from .._documents.removals import has_id, united
+import numpy as np
+import pyarrow as pa
+from tqdm import tqdm
+
+from .._documents.ledger import after_removal
+from .._documents.removals import Removals, has_id, purged, removal, united
+from .._folder.chunks import Chunks
 from .._folder.lineage import recipe_of_copy, refuse_forgetting, removals_of, with_twin
+from .._folder.manifest import SET_ASIDE, Manifest, shard_count
 from .._folder.output import output_folder
 from .._folder.reader import StoredFolder
+from .._folder.report import figures
+from .._folder.shards import span_table, write_shard
+from .._folder.trace import rows_among
 from .._options.described import described
 from .._options.options import StrPath
 from .._packed_folder import Folder, stored
-from .._plan.counts import total
-from .._run.removing import Removed, without
+from .._plan.counts import Tally, tally, total
+from .._plan.plan import running_in_chunk
+from .._read.rows import Rows
+from .._serve.context import short_context_notes, with_context
+from .._serve.layout import default_attention
+from .._support import arrow
+from .._support.arrays import Array, changes, offsets_of, ranges
 from .._support.errors import DefragError, log
-from .._support.files import digest_of
+from .._support.files import Checksum, atomic, describe_file, digest_of
+
+
+class Removed(TypedDict):
+    documents: Annotated[int, "Taken out of the chunks."]
+    tokens: Annotated[int, "Theirs."]
+    chunks_changed: Annotated[int, "Those that held one of them."]
+    chunks_emptied: Annotated[int, "Those of them that are now all padding."]
+    shards_rewritten: Annotated[int, "The others are the same files."]
+    unmatched: Annotated[list[str], "The ids that no record has."]
+
+
+class _Outcome(NamedTuple):
+    #: None if no document is left.
+    manifest: Manifest | None
+    counts: Counter[str]
+    #: The ids that were found, and what is to be remembered of their documents.
+    matched: set[str]
+    removals: Removals
 
 
 @described
@@ -52,7 +88,7 @@ def remove(
         state = [side.manifest["files"] for side in sides]
         target.begin(recipe_of_copy(sides, {"ids": digest_of(wanted), "files": digest_of(state)}))
         places, hidden = zip(sides, target.staged, strict=True), None if progress else True
-        found = [without(side, set(wanted), staged, hidden) for side, staged in places]
+        found = [_without(side, set(wanted), staged, hidden) for side, staged in places]
         if not (first := found[0].manifest):
             raise DefragError("that would remove every document")
         removed = united([removals_of(sides), *(own.removals for own in found)])
@@ -88,3 +124,102 @@ def _meant(lines: list[str], folders: list[StoredFolder]) -> list[str]:
     for shard in (shard for folder in folders if spaced for shard in folder.shards()):
         exact |= spaced.intersection(shard.table["id"].to_pylist())
     return [line if line in exact else line.strip() for line in lines]
+
+
+def _without(folder: StoredFolder, ids: set[str], staged: Path, hidden: bool | None) -> _Outcome:
+    manifest, size = copy.deepcopy(folder.manifest), folder.chunk_size
+    gone, tallies, files, counts = list[dict[str, Any]](), [], dict[str, Checksum](), Counter[str]()
+    for number in tqdm(range(shard_count(manifest)), "removing", disable=hidden, leave=False):
+        shard = folder.shard(number)
+        if len(rows := rows_among(shard.table["id"], ids)):
+            gone += _described(before := folder.checked_shard(number), rows)
+            shard = _closed_up(before, rows, manifest["pad_id"])
+            changed = shard.loads[shard.loads < before.loads]
+            counts.update(chunks_changed=len(changed), chunks_emptied=changed.tolist().count(0))
+            counts.update(shards_rewritten=1)
+            files |= write_shard(staged, number, shard)
+        tallies.append(tally(shard.plan(), size, len(shard)))
+    documents = defaultdict[tuple[Any, ...], dict[int, int]](dict)
+    for span in gone:  # a blend may repeat a span
+        documents[span["id"], span["input"], span["doc"]][span["start"]] = span["digest"]
+    counts.update(documents=len(documents), tokens=sum(span["length"] for span in gone))
+    matched, inputs = {span["id"] for span in gone}, manifest["inputs"]
+    marks = [
+        removal(name, inputs[number]["name"], sum(digests.values()) % 2**64)
+        for (name, number, _), digests in documents.items()
+    ]
+    if SET_ASIDE in manifest["files"]:
+        for name, file in _purge_set_aside(folder, ids, staged / SET_ASIDE):
+            matched.add(name)
+            marks.append(removal(name, file, None))
+        files[SET_ASIDE] = describe_file(staged / SET_ASIDE)
+    if not (left := total(tallies))["tokens"]:
+        return _Outcome(None, counts, matched, united(marks))
+    for name in manifest["files"].keys() - files.keys():
+        folder.link(name, staged)
+    manifest["files"] |= files
+    if gone:
+        spans = [[span["doc"], span["start"], span["length"]] for span in gone]
+        manifest["ledger"] = after_removal(manifest["ledger"], spans, folder.is_blend)
+        _report_again(manifest, len(documents), left, staged)
+    return _Outcome(manifest, counts, matched, united(marks))
+
+
+def _described(shard: Chunks, rows: Array) -> list[dict[str, Any]]:
+    table = shard.table.select(["id", "input", "doc", "start", "length"])
+    table = table.append_column("digest", arrow.from_numbers(shard.digests(None)))
+    return list(table.take(arrow.from_numbers(rows)).to_pylist())
+
+
+def _closed_up(shard: Chunks, gone: Array, pad_id: int) -> Chunks:
+    """Without these spans. The others move up, so that padding stays at the end of a chunk."""
+    rows, size = np.delete(np.arange(len(shard.table)), gone), shard.tokens.shape[1]
+    plan, table = shard.plan()[rows], shard.table.take(arrow.from_numbers(rows))
+    corners = (plan["chunk"] - shard.numbers[0]) * size
+    before, opens = corners + plan["offset"], changes(plan["chunk"], plan["group"])
+    # A score may have been with a document that is gone, if one came earlier in the group.
+    groups = np.cumsum(changes(shard.column("chunk"), shard.column("group")))
+    plan["score"][groups[rows] == np.r_[0, groups[gone]][np.searchsorted(gone, rows)]] = 0
+    plan["border"][np.isin(groups[rows], [groups[gone], groups[gone] + 1])] = 0
+    plan["offset"] = running_in_chunk(plan, plan["length"])
+    plan["group"] = running_in_chunk(plan, opens) + opens - 1
+    old, new = ranges(before, plan["length"]), ranges(corners + plan["offset"], plan["length"])
+
+    def moved(values: Array, padding: int) -> Array:
+        found = np.full(values.shape, padding, values.dtype)
+        found.ravel()[new] = values.ravel()[old]
+        return found
+
+    targets, ours = shard.targets(), span_table(plan)
+    bits = None if targets is None else np.packbits(moved(targets, 0), axis=1)
+    columns = {n: (ours if n in ours.column_names else table)[n] for n in table.column_names}
+    starts = offsets_of(np.bincount(corners // size, minlength=len(shard)))
+    return Chunks(moved(shard.tokens, pad_id), bits, pa.table(columns), starts, shard.numbers)
+
+
+def _purge_set_aside(folder: StoredFolder, ids: set[str], path: Path) -> list[tuple[str, str]]:
+    """Records that were set aside hold text too. Gives the ids that it found, with their files."""
+    matched, id_field = [], folder.manifest["settings"].get("id_field")
+    with folder.checked_file(SET_ASIDE).open("rb") as old, atomic(path) as new:
+        for entry in map(json.loads, old):
+            record = Rows([entry["record"]], "", [1], 0, 0)  # the first release stored no id
+            if (name := entry.get("id") or record.document_ids(id_field)[0]) in ids:
+                matched.append((str(name), entry["file"]))
+                entry = purged(entry)
+            new.write(json.dumps(entry).encode() + b"\n")
+    return matched
+
+
+def _report_again(manifest: Manifest, documents: int, counts: Tally, staged: Path) -> None:
+    """What only the planner could count is no longer known."""
+    report, size = manifest["report"] | {"links": None, "sets": None}, manifest["chunk_size"]
+    before = report["packed"]
+    report["packed"] = figures(counts, size, before["related_context"] is not None)
+    report["packed"] |= {"near_duplicates": None, "near_duplicates_kept_apart": None}
+    if before["needless_cuts"] is None:
+        report["packed"]["needless_cuts"] = None
+    attention = default_attention(manifest["has_targets"])
+    stale = short_context_notes(report.get("context", []), size, attention)
+    report["notes"] = [note for note in report["notes"] if note not in stale]
+    report["notes"].append(f"{documents:,} documents were removed after packing.")
+    manifest["report"] = with_context(manifest | {"report": report}, staged)

@@ -10,13 +10,13 @@ from .._support.errors import printable
 
 if TYPE_CHECKING:
     from .._api.export import Exported
+    from .._api.remove import Removed
     from .._documents.ledger import Ledger
     from .._evaluate.audit import Verified
     from .._evaluate.explain import ExplainedSpan
     from .._evaluate.results import Comparison
     from .._folder.report import Report
     from .._folder.trace import Span
-    from .._run.removing import Removed
 
 _PREVIEW = 88
 

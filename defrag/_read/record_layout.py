@@ -5,8 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from .._support.errors import DefragError
-from .columns import arrow_column, column, picked, present, record_at
-from .rows import Rows
+from .rows import Rows, picked
 
 TOKEN_FIELDS = ("input_ids", "tokens", "token")
 TARGET_FIELDS = ("labels", "completion_mask", "assistant_masks")  # the masks are TRL's
@@ -38,14 +37,14 @@ def layouts_of(rows: Rows, named: str | None) -> dict[RecordLayout, list[int]]:
     """The rows of each layout. Records whose fields have the same types share one."""
     usual = (*TOKEN_FIELDS, *CHAT_FIELDS, *_PAIR, *TEXT_FIELDS)
     others = (*TARGET_FIELDS, *_ALPACA, *_MEDIA, *_PREFERENCE, *_VERDICTS)
-    names = [named, *present(rows, others)] if named else present(rows, (*usual, *others))
+    names = [named, *rows.present(others)] if named else rows.present((*usual, *others))
     shapes = zip([None] * len(rows.lines), *(_shapes(rows, name) for name in names), strict=True)
     alike: dict[Hashable, list[int]] = {}
     for row, shape in enumerate(shapes):
         alike.setdefault(shape, []).append(row)
     found: dict[RecordLayout, list[int]] = {}
     for own in alike.values():
-        record = picked(record_at(rows, own[0], names), names)
+        record = picked(rows.record_at(own[0], names), names)
         layout = _named_layout(record, named) if named else _usual_layout(record)
         layout = _refusal(record, named, layout) or layout
         if layout.kind == "unclear":
@@ -57,12 +56,12 @@ def layouts_of(rows: Rows, named: str | None) -> dict[RecordLayout, list[int]]:
 
 def _shapes(rows: Rows, name: str) -> list[Any]:
     """All that a layout may depend on."""
-    values = arrow_column(rows, name)
+    values = rows.arrow_column(name)
     if values is not None and hasattr(values, "value_lengths"):  # without making lists of token ids
         return [length and 1 for length in values.value_lengths().to_pylist()]
     if values is not None and name in TEXT_FIELDS and not hasattr(values, "storage"):
         return list(values.is_null().to_pylist()) if values.null_count else [False] * len(values)
-    found = column(rows, name)
+    found = rows.column(name)
     return [(list, *map(type, v[:1])) if type(v) is list else (type(v), not v) for v in found]
 
 

@@ -11,7 +11,7 @@ from .._folder.manifest import PackRun, Split
 from .._folder.reader import StoredFolder
 from .._options.settings import OPTIONS, Settings
 from .._plan.packer import STRATEGIES
-from .._read.columns import is_among
+from .._read.rows import is_among
 from .._support.errors import DefragError, flag_of, log
 
 OTHER_INPUTS = "(other inputs)"  # the source of what is added to a blend

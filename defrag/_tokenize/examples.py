@@ -6,7 +6,6 @@ from itertools import pairwise
 
 import numpy as np
 
-from .._read.columns import column, nested_values, present
 from .._read.rows import BadRecord, Rows
 from .._support.arrays import IGNORED, Array, offsets_of, ranges
 from .._support.errors import DefragError
@@ -61,10 +60,10 @@ def from_conversations(
     usual, special = ChatTemplate(chat["template"], chat), tokenizer.vocabulary.special_pattern
     with_tools = ChatTemplate(chat["tool_template"], chat) if "tool_template" in chat else usual
     own_roles = re.compile("|".join(re.findall(r"""['"](\w+)['"]""", usual.source)) or "(?!)")
-    names = [*fields, *present(rows, _BESIDE_MESSAGES)]
+    names = [*fields, *rows.present(_BESIDE_MESSAGES)]
     marked: list[Marked] = [("", [])] * len(rows.lines)
     bad, notices, spelled = {}, dict[str, list[int]](), 0
-    for row, values in enumerate(zip(*(nested_values(rows, name) for name in names), strict=True)):
+    for row, values in enumerate(zip(*(rows.nested_values(name) for name in names), strict=True)):
         record = dict(zip(names, values, strict=True))
         try:
             given = conversation({name: record[name] for name in fields}, record, own_roles)
@@ -92,7 +91,7 @@ def from_completions(
 ) -> Documents:
     marked: list[Marked] = []
     bad = {}
-    for row, parts in enumerate(zip(*(column(rows, name) for name in fields), strict=True)):
+    for row, parts in enumerate(zip(*(rows.column(name) for name in fields), strict=True)):
         for part, name in zip(parts, fields, strict=True):
             if part is not None and not isinstance(part, str):
                 bad[row] = wrong_type(part, f"field {name!r} must be text")

@@ -19,7 +19,6 @@ from .._documents import ledger
 from .._documents.buffer import Buffer
 from .._documents.fields import ID, Field
 from .._documents.ledger import Ledger
-from .._read.columns import record_at
 from .._read.rows import TOO_LARGE, BadRecord, Rows
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, rows_by_value
@@ -132,7 +131,7 @@ class Block:
 
 def _set_aside(rows: Rows, row: int, name: str | None, problem: BadRecord) -> str:
     """The part of its entry in the set-aside file that is known here."""
-    record = None if problem.cause == TOO_LARGE or rows.is_packed else record_at(rows, row)
+    record = None if problem.cause == TOO_LARGE or rows.is_packed else rows.record_at(row)
     entry = {"file": rows.file_of(row), "id": name, "reason": problem.reason}
     shown = record.raw if isinstance(record, BadRecord) else record
     return json.dumps(entry | {"cause": problem.cause, "record": shown}, default=str)

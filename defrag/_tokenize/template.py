@@ -8,8 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from .._read.columns import NAME_THE_FIELD, column
-from .._read.rows import BadRecord, Rows
+from .._read.rows import NAME_THE_FIELD, BadRecord, Rows
 from .._support.errors import DefragError
 from .documents import Documents, checked_text
 from .tokenizer import Tokenizer
@@ -44,7 +43,7 @@ class TextTemplate:
     def documents(self, rows: Rows) -> Documents:
         """A record with nothing in any of its fields is an empty document."""
         whole, apart, bad = [""] * len(rows.lines), {}, {}
-        for row, own in enumerate(zip(*(column(rows, n) for n in self.fields), strict=True)):
+        for row, own in enumerate(zip(*(rows.column(n) for n in self.fields), strict=True)):
             values = dict(zip(self.fields, map(_as_text, own, self.fields), strict=True))
             if faults := [value for value in values.values() if isinstance(value, BadRecord)]:
                 bad[row] = faults[0]

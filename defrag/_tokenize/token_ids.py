@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from .._read.columns import arrow_column, column, field_values, present
 from .._read.rows import BadRecord, Rows
 from .._support import arrow
 from .._support.arrays import offsets_of
@@ -17,14 +16,14 @@ _MASK = "attention_mask"
 
 
 def id_lists(rows: Rows, name: str, is_mask: bool = False) -> Documents:
-    lists = arrow_column(rows, name)
+    lists = rows.arrow_column(name)
     if lists is not None and (pa.types.is_list(lists.type) or pa.types.is_large_list(lists.type)):
         # A slice shares its parent's values, so its own offsets say where it begins.
         offsets = arrow.to_numbers(lists.offsets).astype(np.int64)
         values = lists.values.slice(offsets[0], offsets[-1] - offsets[0])
         if pa.types.is_integer(values.type) and not (values.null_count or lists.null_count):
             return Documents(arrow.to_numbers(values), offsets - offsets[0])
-    return _from_python(column(rows, name), name, {int, bool} if is_mask else {int})
+    return _from_python(rows.column(name), name, {int, bool} if is_mask else {int})
 
 
 def with_ids_checked(documents: Documents, tokenizer: Tokenizer) -> Documents:
@@ -40,11 +39,11 @@ def with_ids_checked(documents: Documents, tokenizer: Tokenizer) -> Documents:
 
 def without_padding(documents: Documents, rows: Rows) -> Documents:
     """Leave out what a record's attention mask, if it has one, marks as padding."""
-    if not present(rows, [_MASK]):
+    if not rows.present([_MASK]):
         return documents
     mask = id_lists(rows, _MASK, is_mask=True)
     if mask.bad:
-        given = field_values(rows, _MASK)
+        given = rows.field_values(_MASK)
         unreadable = {row: why for row, why in mask.bad.items() if given[row] is not None}
         documents.bad = unreadable | documents.bad
     if np.array_equal(mask.offsets, documents.offsets):

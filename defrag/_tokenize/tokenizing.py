@@ -14,9 +14,8 @@ from .._documents.buffer import Buffer
 from .._documents.fields import ID, KEPT, Field
 from .._documents.ledger import summed
 from .._options.settings import Settings
-from .._read.columns import column, document_ids, field_values, refuse_absent
 from .._read.record_layout import RecordLayout, layouts_of
-from .._read.rows import IN_PART, TARGETS, TOKENS, BadRecord, LazyRows, Rows
+from .._read.rows import IN_PART, TARGETS, TOKENS, BadRecord, LazyRows, Rows, refuse_absent
 from .._support import arrow
 from .._support.errors import DefragError, log
 from . import examples
@@ -61,7 +60,7 @@ class Tokenizing:
         columns, faults = {}, dict[int, str]()
         for field in self.fields:
             if not block or field.column not in block.summary["fields"]:
-                columns[field], own = field.stored(field_values(rows(), field.name))
+                columns[field], own = field.stored(rows().field_values(field.name))
                 faults |= own
         if block and faults:
             return self.block(rows)
@@ -80,7 +79,7 @@ class Tokenizing:
         Records that the options allow to be set aside stay in `bad`, without tokens.
         """
         options = self.options
-        ids = document_ids(rows, options["id_field"])
+        ids = rows.document_ids(options["id_field"])
         documents = _from_packed(rows) if rows.is_packed else self._from_records(rows)
         documents.bad = {row: BadRecord(cause) for row, cause in faults.items()} | documents.bad
         for row, name in enumerate(ids):
@@ -223,7 +222,7 @@ def _from_packed(rows: Rows) -> Documents:
 
 
 def _from_texts(rows: Rows, name: str, tokenizer: Tokenizer) -> Documents:
-    texts = [checked_text(value, name) for value in column(rows, name)]
+    texts = [checked_text(value, name) for value in rows.column(name)]
     bad = {row: text for row, text in enumerate(texts) if isinstance(text, BadRecord)}
     encoded = tokenizer.encode([text if isinstance(text, str) else "" for text in texts])
     return Documents(*encoded, bad)

@@ -20,12 +20,11 @@ from .._options.described import described
 from .._options.options import PackOptions
 from .._options.settings import Settings
 from .._plan.packer import Packer
-from .._read.columns import absent_fields, field_values, refuse_absent
 from .._read.decoding import COMPRESSED_SUFFIXES
 from .._read.formats.tables import Arrow, Parquet
 from .._read.formats.texts import TextFiles
 from .._read.inputs import Head, Inputs, as_paths, find_sources, packed_inputs, refuse_unused
-from .._read.rows import LazyRows, Rows
+from .._read.rows import LazyRows, Rows, absent_fields, refuse_absent
 from .._read.source import Source
 from .._read.spool import is_from_table, record_rows, refuse_unless_records
 from .._run.gathering import gather_batches
@@ -181,7 +180,7 @@ class OnTheFlyStream(Stream):
     def _sets(self, rows: Rows) -> list[str | None]:
         """The set that each record belongs to."""
         if field := self._settings.options["keep_together"]:
-            return list(map(values.key, field_values(rows, field)))
+            return list(map(values.key, rows.field_values(field)))
         return [None] * len(rows.lines)
 
     def _buffers(self, epoch: int, first_block: int, row: int) -> Iterator[_Records]:

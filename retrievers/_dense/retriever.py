@@ -12,9 +12,8 @@ from typing import Any, ClassVar
 import numpy as np
 
 from .._chance import FALSE_RATE, levels, with_chance
-from .._protocol import Array, Fragments, RetrieverError, Search
+from .._protocol import Array, Fragments, RetrieverError, Search, traits_of
 from .._shared.kernels import cache_folder
-from .._traits import traits_of
 from .encoder import Encoder, file_marks
 from .vectors import vector_search
 

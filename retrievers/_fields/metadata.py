@@ -8,10 +8,9 @@ import numpy as np
 
 from .._bm25.retriever import BM25Retriever
 from .._chance import mixed
-from .._protocol import Array, Fragments, Retriever, RetrieverError, Search
+from .._protocol import Array, Fragments, Retriever, RetrieverError, Search, traits_of
 from .._shared import values
 from .._shared.candidates import best_candidates
-from .._traits import traits_of
 
 _SHARED = 0.51  # the least score of a shared value; text alone stays below it
 
