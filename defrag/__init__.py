@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from ._api.pack import pack
     from ._api.remove import remove
     from ._api.shuffle import shuffle
-    from ._folder.chunks import Chunk
+    from ._folder.shards import Chunk
     from ._packed_folder import PackedFolder, verify
 
 __all__ = [
@@ -26,7 +26,7 @@ __all__ = [
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow. The other names
 # have a module of their own in `_api`.
 _HOMES = {
-    "Chunk": "._folder.chunks",
+    "Chunk": "._folder.shards",
     "DefragmentConfig": "._api.defragment",
     "PackedFolder": "._packed_folder",
     "pack_batch": "._api.datasets",

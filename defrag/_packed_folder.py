@@ -11,9 +11,9 @@ import numpy as np
 
 from ._evaluate.audit import Verified, audit
 from ._evaluate.explain import ExplainedSpan, explain, with_largest_groups
-from ._folder.chunks import Chunk
 from ._folder.reader import StoredFolder
 from ._folder.report import Report
+from ._folder.shards import Chunk
 from ._folder.trace import Span, chunk_spans, document_spans
 from ._options.described import described
 from ._options.options import StrPath

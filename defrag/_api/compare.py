@@ -25,7 +25,6 @@ from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
 from .._run.workers import worker_count
 from .._serve.layout import default_attention
-from .._support.arrays import random_stream
 from .._support.errors import DefragError, checked, log
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
@@ -71,7 +70,7 @@ def compare(
     if html and not Path(html).parent.is_dir():
         raise DefragError(f"{Path(html).parent}: no such folder")
     base, threads = Settings.of(chunk_size, options), worker_count(workers)
-    size, seed = base.chunk_size, base.options["seed"]
+    size = base.chunk_size
     most = checked("sample", sample, kind=int, low=1)
     scored = checked("model_documents", model_documents, kind=int, low=2)
     modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in _listed(attention)]
@@ -102,8 +101,7 @@ def compare(
         for name, mode in product(plans, [*modes, default]):  # the verdict needs the default
             if mode != "group" or contenders[name].strategy.retrieves:  # else it is "document"
                 views[name, mode] = plans[name]
-        rng = random_stream(seed, "context gain")
-        gain = context_gain(language_model, buffer, views, size, scored, rng, progress)
+        gain = context_gain(language_model, buffer, views, base, scored, progress)
     result: Comparison = {
         "verdict": [],
         "default_attention": default,

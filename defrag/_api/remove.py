@@ -14,13 +14,12 @@ from tqdm import tqdm
 
 from .._documents.ledger import after_removal
 from .._documents.removals import Removals, has_id, purged, removal, united
-from .._folder.chunks import Chunks
 from .._folder.lineage import recipe_of_copy, refuse_forgetting, removals_of, with_twin
 from .._folder.manifest import SET_ASIDE, Manifest, shard_count
 from .._folder.output import output_folder
 from .._folder.reader import StoredFolder
 from .._folder.report import figures
-from .._folder.shards import span_table, write_shard
+from .._folder.shards import Chunks, span_table, write_shard
 from .._folder.trace import rows_among
 from .._options.described import described
 from .._options.options import StrPath

@@ -15,13 +15,12 @@ from tqdm import tqdm
 
 from .._documents.fields import merged_types, span_bytes
 from .._documents.ledger import blended
-from .._folder.chunks import Chunks
 from .._folder.lineage import recipe_of_copy, refuse_forgetting, removals_of
 from .._folder.manifest import SET_ASIDE, TOKENIZER, Manifest, PackRun, shard_count
 from .._folder.output import STAGED, output_folder
 from .._folder.reader import StoredFolder, refuse_unlike
 from .._folder.report import StoredReport, figures
-from .._folder.shards import chunks_per_shard, span_table, write_shard
+from .._folder.shards import Chunks, chunks_per_shard, span_table, write_shard
 from .._options.options import Exhausted, StrPath
 from .._packed_folder import Folder, PackedFolder, stored
 from .._plan.counts import Tally, tally, total

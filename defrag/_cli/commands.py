@@ -62,14 +62,14 @@ def packing(settings: type) -> Callable[[Command], Command]:
         click.option("--tokenizer", metavar="NAME", help=_TOKENIZER_HELP),
         required("--chunk-size", type=int, metavar="N", help="Tokens in a chunk."),
     ]
-    for name, (option, kind, choices, repeats) in declared(settings).items():
-        form: dict[str, Any] = {"default": option.default, "multiple": repeats}
-        if kind is bool:
+    for name, option in declared(settings).items():
+        form: dict[str, Any] = {"default": option.default, "multiple": option.repeats}
+        if option.kind is bool:
             form = {"is_flag": True}
-        elif choices:
-            form["type"] = click.Choice(choices)
-        elif kind in (int, float):
-            form |= {"type": kind, "metavar": "N"}
+        elif option.choices:
+            form["type"] = click.Choice(option.choices)
+        elif option.kind in (int, float):
+            form |= {"type": option.kind, "metavar": "N"}
         else:
             form |= {"type": str, "metavar": option.metavar}
         flags.append(click.option(flag_of(name), help=option.text, **form))

@@ -17,8 +17,8 @@ from tqdm import tqdm
 from .._documents.buffer import span_digests
 from .._documents.ledger import Ledger, balances, document_count
 from .._folder import manifest
-from .._folder.chunks import Chunks
 from .._folder.reader import StoredFolder
+from .._folder.shards import Chunks
 from .._options.options import ReadOptions, TokenizeOptions
 from .._options.settings import Settings
 from .._plan.plan import running_in_chunk, spans

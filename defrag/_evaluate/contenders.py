@@ -123,7 +123,7 @@ def flags_of(settings: Settings, tokenizer: str) -> str:
     for name, value in settings.options.items():
         if name == "retriever" and not isinstance(value, str):  # an object has no flag
             continue
-        if name == "strategy" or value != OPTIONS[name].option.default:
+        if name == "strategy" or value != OPTIONS[name].default:
             for one in value if isinstance(value, tuple) else [value]:
                 words += [flag_of(name)] if one is True else [flag_of(name), str(one)]
     if isinstance(chosen := settings.options["retriever"], str):

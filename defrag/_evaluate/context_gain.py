@@ -12,8 +12,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from tqdm import tqdm
 
 from .._documents.buffer import Buffer
+from .._options.settings import Settings
 from .._serve.layout import span_openers
-from .._support.arrays import Array, offsets_of
+from .._support.arrays import Array, offsets_of, random_stream
 from .._support.errors import DefragError, first_line, require
 from .._tokenize.tokenizer import Tokenizer
 from .results import ContextGain, Estimate, Gain
@@ -23,6 +24,7 @@ COPIED_NGRAM = 4
 _SCORED_CHUNKS = 4  # of a long document, so that one book cannot take all the time
 _RESAMPLES = 2000
 
+Views = Mapping[tuple[str, str], Array]  # the plan for each packing and attention
 # The spans that a fragment sees, itself last, each as (doc, start, length).
 _InView = tuple[tuple[int, int, int], ...]
 
@@ -48,28 +50,22 @@ def load_model(model: Any, tokenizer: Tokenizer, chunk_size: int) -> Any:
 
 
 def context_gain(
-    model: Any,
-    buffer: Buffer,
-    views: Mapping[tuple[str, str], Array],
-    chunk_size: int,
-    count: int,
-    rng: np.random.Generator,
-    progress: bool,
+    model: Any, buffer: Buffer, views: Views, settings: Settings, count: int, progress: bool
 ) -> ContextGain:
-    """`views` maps (packing, attention) to a plan; ("random", "chunk") and ALONE must be among them."""
+    """("random", "chunk") and ALONE must be among the `views`."""
+    rng = random_stream(settings.options["seed"], "context gain")
     docs = np.sort(rng.permutation(len(buffer))[:count])
-    scored = np.minimum(buffer.lengths[docs], _SCORED_CHUNKS * chunk_size)
+    scored = np.minimum(buffer.lengths[docs], _SCORED_CHUNKS * settings.chunk_size)
     offsets = offsets_of(scored)
     contexts = {view: _contexts(plan, view[1], docs, scored) for view, plan in views.items()}
     distinct = dict.fromkeys(context for found in contexts.values() for context in found)
     hidden = None if progress else True
     bar = tqdm(distinct, "context gain", unit="span", leave=False, disable=hidden)
-    was_training = model.training
+    results, was_training = {}, model.training
     try:
-        results = {
-            context: token_losses(model.eval(), buffer.gather(*np.array(context).T), context[-1][2])
-            for context in bar
-        }
+        for context in bar:
+            tokens = buffer.gather(*np.array(context).T)
+            results[context] = token_losses(model.eval(), tokens, context[-1][2])
     finally:
         model.train(was_training)
 

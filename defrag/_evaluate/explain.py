@@ -9,8 +9,8 @@ import numpy as np
 
 from retrievers import BM25Retriever, Fragments
 
-from .._folder.chunks import Chunk
 from .._folder.reader import StoredFolder
+from .._folder.shards import Chunk
 from .._folder.trace import Span, chunk_spans
 from .._support.arrays import Array, changes, offsets_of
 from .._tokenize.tokenizer import Tokenizer

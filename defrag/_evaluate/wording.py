@@ -8,11 +8,12 @@ if TYPE_CHECKING:
     from .results import Comparison, Gain, Packing
 
 Table = list[list[str]]
+_Columns = Sequence[tuple[str, Mapping[str, object]]]  # each one's title and figures
+_Rows = Mapping[str, tuple[str, str]]  # each figure's label and format
 
 _COUNT, _DECIMAL, _SHARE = "{:,}", "{:.3f}", "{:.1%}"
 _SPREAD = "{0[mean]:.1f} / {0[p95]} / {0[max]}"
-# Each figure's label and format.
-_ROWS = {
+_ROWS: _Rows = {
     "chunks": ("chunks", _COUNT),
     "fill": ("fill", "{:.2%}"),
     "padding": ("padding tokens", _COUNT),
@@ -43,11 +44,7 @@ _SEEN = {
 _GAIN_HEADER = ("packing", "attention", "loss", "over random", "over alone", "copied", "not copied")
 
 
-def figures_table(
-    corner: str,
-    columns: Sequence[tuple[str, Mapping[str, object]]],
-    rows: Mapping[str, tuple[str, str]] = _ROWS,
-) -> Table:
+def figures_table(corner: str, columns: _Columns, rows: _Rows = _ROWS) -> Table:
     """Figures that were not measured have no row."""
     return [[corner, *(name for name, _ in columns)]] + [
         [label, *("-" if found[key] is None else form.format(found[key]) for _, found in columns)]

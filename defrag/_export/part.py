@@ -7,8 +7,8 @@ from typing import BinaryIO, Literal
 
 import numpy as np
 
-from .._folder.chunks import Chunks
 from .._folder.reader import StoredFolder
+from .._folder.shards import Chunks
 from .._options.options import ExportFormatName
 from .._serve.layout import RowLayout
 from .._serve.masking import Masking

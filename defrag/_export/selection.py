@@ -6,9 +6,9 @@ from decimal import Decimal
 
 import numpy as np
 
-from .._folder.chunks import Chunks
 from .._folder.manifest import source_names
 from .._folder.reader import StoredFolder
+from .._folder.shards import Chunks
 from .._support import arrow
 from .._support.arrays import Array, changes
 from .._support.errors import DefragError

@@ -8,11 +8,10 @@ from typing import TypeVar, cast
 
 from .._support.errors import DefragError
 from .._support.files import load_value
-from .chunks import Chunks
 from .manifest import MANIFEST, WORK, Layout, read_manifest
 from .output import FAILED, LAYOUT, LOCK, STAGED, job_folder, shard_marker
 from .reader import Shards
-from .shards import open_shard
+from .shards import Chunks, open_shard
 
 T = TypeVar("T")
 

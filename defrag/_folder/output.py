@@ -22,15 +22,7 @@ import filelock
 
 from .._support.errors import DefragError, first_line, flag_of, log
 from .._support.files import are_whole, atomic, describe_file, digest_of, load_value, save_value
-from .manifest import (
-    MANIFEST,
-    WORK,
-    Manifest,
-    Recipe,
-    our_files,
-    read_manifest,
-    validation_folder,
-)
+from .manifest import MANIFEST, WORK, Manifest, Recipe, our_files, read_manifest, validation_folder
 from .reader import StoredFolder
 
 LOCK = ".defrag-lock"
@@ -127,11 +119,10 @@ class Output:
 
     def _is_whole(self, marker: Any) -> bool:
         """Each file, whether it has moved yet or not."""
+        moves = zip(self._moves(marker["job"]), marker["files"], strict=False)
         return all(
             are_whole(staged if (staged / name).exists() else place, {name: files[name]})
-            for (staged, place), files in zip(
-                self._moves(marker["job"]), marker["files"], strict=False
-            )
+            for (staged, place), files in moves
             for name in files
         )
 

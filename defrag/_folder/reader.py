@@ -9,9 +9,8 @@ from pathlib import Path
 from .._documents.fields import KEPT, TIE, Field
 from .._support.errors import DefragError
 from .._support.files import describe_file
-from .chunks import Chunk, Chunks
 from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_files
-from .shards import open_shard
+from .shards import Chunk, Chunks, open_shard
 
 _OPEN_SHARDS = 128  # each holds a file descriptor or two
 _HELD_BYTES = 512 << 20

@@ -62,6 +62,10 @@ class Option(NamedTuple):
     metavar: str = "FIELD"
     low: float | None = None
     high: float | None = None
+    #: `declared` fills these in from its type. The kind is `object` where several types will do.
+    kind: type = object
+    choices: tuple[str, ...] = ()
+    repeats: bool = False
 
 
 _of_tokens, _of_buffers, _of_plans, _of_shards = (partial(Option, stage) for stage in Stage)

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from types import UnionType
-from typing import Any, Literal, NamedTuple, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin
 
 from .._support.errors import DefragError, checked, flag_of
 from .options import Need, Option, PackOptions, Stage
@@ -16,26 +16,17 @@ MAX_CHUNK_SIZE = 1 << 24
 T = TypeVar("T")
 
 
-class Declared(NamedTuple):
-    """An option, with what its type says."""
-
-    option: Option
-    #: `object` where several types will do.
-    kind: type
-    choices: tuple[str, ...]
-    repeats: bool
-
-    def check(self, name: str, value: Any) -> Any:
-        if value is None and self.option.default is None:
-            return None
-        if self.repeats:
-            values = [value] if isinstance(value, str) else value
-            return tuple(checked(name, one, kind=self.kind) for one in values)
-        low, high = self.option.low, self.option.high
-        return checked(name, value, kind=self.kind, choices=self.choices, low=low, high=high)
+def _checked(name: str, option: Option, given: Mapping[str, Any]) -> Any:
+    value, kind = given.get(name, option.default), option.kind
+    if value is None and option.default is None:
+        return None
+    if option.repeats:
+        values = [value] if isinstance(value, str) else value
+        return tuple(checked(name, one, kind=kind) for one in values)
+    return checked(name, value, kind=kind, choices=option.choices, low=option.low, high=option.high)
 
 
-def declared(options: type) -> dict[str, Declared]:
+def declared(options: type) -> dict[str, Option]:
     found = {}
     for name, annotated in options.__annotations__.items():
         hint, option = get_args(annotated)
@@ -44,7 +35,7 @@ def declared(options: type) -> dict[str, Declared]:
         is_plain = isinstance(first, type) and not {int, float} & {*others}
         kind = str if form else first if is_plain else object
         choices = get_args(first) if form is Literal else ()
-        found[name] = Declared(option, kind, choices, form is Sequence)
+        found[name] = option._replace(kind=kind, choices=choices, repeats=form is Sequence)
     return found
 
 
@@ -63,26 +54,26 @@ class Settings:
         for name in given.keys() - OPTIONS.keys():
             hint = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, OPTIONS, 1))
             raise DefragError(f"there is no option {name!r}{hint}")
-        found: Any = {n: d.check(n, given.get(n, d.option.default)) for n, d in OPTIONS.items()}
+        found: Any = {name: _checked(name, option, given) for name, option in OPTIONS.items()}
         return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), found)
 
     def but(self, **changes: object) -> "Settings":
         return self.of(self.chunk_size, {**self.options, **changes})
 
     def spoiling(self, stage: Stage) -> dict[str, object]:
-        return {n: v for n, v in self.options.items() if OPTIONS[n].option.spoils is stage}
+        return {n: v for n, v in self.options.items() if OPTIONS[n].spoils is stage}
 
     def needing(self, needs: Need) -> dict[str, object]:
         """The options that were given, and act on any of these."""
-        given = {n: v for n, v in self.options.items() if v not in ("", OPTIONS[n].option.default)}
-        return {name: given[name] for name in given if OPTIONS[name].option.needs & needs}
+        given = {n: v for n, v in self.options.items() if v not in ("", OPTIONS[n].default)}
+        return {name: given[name] for name in given if OPTIONS[name].needs & needs}
 
     def refuse(self, lacking: Need, where: str) -> None:
         for name in self.needing(lacking):
             raise DefragError(f"{flag_of(name)} has no effect {where}")
 
     def without(self, lacking: Need) -> "Settings":
-        return self.but(**{name: OPTIONS[name].option.default for name in self.needing(lacking)})
+        return self.but(**{name: OPTIONS[name].default for name in self.needing(lacking)})
 
     def refuse_those_of_pack(self, caller: str) -> None:
         """For a caller that sees its input a part at a time."""

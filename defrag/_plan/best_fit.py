@@ -48,8 +48,7 @@ def by_key(keys: Array, sizes: Array, capacity: int, place: Callable[[Array], Ar
     for key, at in rows_by_value(keys[large]):
         used, own[large[at]] = np.unique(place(large[at]), return_inverse=True)
         counts[key] = len(used)
-    chunk_of: Array = offsets_of(counts)[keys] + own
-    return chunk_of
+    return np.asarray(offsets_of(counts)[keys] + own)
 
 
 @inline

@@ -17,6 +17,7 @@ from .._support.arrays import Array
 
 # Links join ever larger clusters, up to these shares of a buffer, so that none starves its neighbours.
 _GROWTH = (1 / 512, 1 / 64, 1 / 8)
+_Parts = Iterable[tuple[Array, Array, HashedTies]]  # documents' numbers, costs and ties
 
 
 class Clusters(NamedTuple):
@@ -30,13 +31,8 @@ class Clusters(NamedTuple):
     oversize: list[int]
 
 
-def clusters(
-    parts: Iterable[tuple[Array, Array, HashedTies]],
-    records: int,
-    capacity: int,
-    scratch: Path | None,
-) -> Clusters:
-    """From documents' numbers, costs and ties. None costs over `capacity`, unless one document does."""
+def clusters(parts: _Parts, records: int, capacity: int, scratch: Path | None) -> Clusters:
+    """None costs over `capacity`, unless one document does."""
 
     def zeros(*shape: int) -> Array:
         if scratch is None:

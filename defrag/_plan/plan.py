@@ -41,8 +41,7 @@ def chunk_starts(plan: Array) -> Array:
 def running_in_chunk(plan: Array, values: Array) -> Array:
     """For each span, the sum of `values` over the earlier spans of its chunk."""
     starts, before = chunk_starts(plan), offsets_of(values)
-    result: Array = before[:-1] - np.repeat(before[starts[:-1]], np.diff(starts))
-    return result
+    return np.asarray(before[:-1] - np.repeat(before[starts[:-1]], np.diff(starts)))
 
 
 def laid_out(table: Array) -> Array:

@@ -17,6 +17,7 @@ from .._folder.reader import StoredFolder
 from .._options.options import InputFormatName, Need, ReadOptions, StrPath
 from .._options.settings import Settings, table_of
 from .._support.errors import DefragError, log
+from .._support.retrying import over_network
 from . import spool
 from .decoding import COMPRESSED_SUFFIXES
 from .doubles import warn_of_doubles, without_held
@@ -25,7 +26,7 @@ from .formats.dataset import saved_dataset
 from .packed import packed_source
 from .rows import LazyRows
 from .source import InputFormat, Reading, Source
-from .streams import File, over_network
+from .streams import File
 
 # A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
 Inputs = StrPath | Iterable[Any]
@@ -79,11 +80,6 @@ def _not_excluded(names: list[str], options: ReadOptions) -> list[str]:
         log.warning("--exclude leaves out %d of the inputs that are named, %s", len(out), example)
     gone = set(out)
     return [name for name in names if name not in gone]
-
-
-def refuse_changed(sources: Sequence[Source]) -> None:
-    for file in (file for source in sources for file in source.files if file.has_changed()):
-        raise DefragError(f"{file.name} changed while it was being packed; run the command again")
 
 
 def packed_inputs(inputs: Inputs) -> list[StoredFolder]:

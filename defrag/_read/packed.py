@@ -47,8 +47,6 @@ class PackedSource(Source):
     #: One folder, or the two sides of one.
     folders: list[StoredFolder]
     slices: list[_Slice]
-    #: How many documents a blend holds more than once.
-    repeated: int
     #: For itself, or each source of a blend: the fingerprints of the inputs that its documents came from.
     used: list[set[str]]
     meets = Need.NOTHING
@@ -67,10 +65,6 @@ class PackedSource(Source):
     def entries(self) -> list[InputEntry]:
         """Its own inputs follow it, since its documents keep their places in those."""
         return [super().entries()[0] | {"packed": True}, *self.folders[0].origins]
-
-    def notes(self) -> list[str]:
-        note = f"{self.name} holds {self.repeated:,} documents more than once; each is taken once."
-        return [note] if self.repeated else []
 
     def blocks(self) -> Iterator[LazyRows]:
         return (partial(self._read, part) for part in self.slices)
@@ -139,9 +133,10 @@ def packed_source(name: str, folders: list[StoredFolder], scratch: Path) -> Pack
         table, twice = _sort(pile, table.schema)
         slices += _sliced(pile, table, range(first, stop), folders[0])
         repeated += twice
-    source = PackedSource(name, folders, slices, repeated, used)
-    for note in source.notes():
-        log.warning("%s", note)
+    source = PackedSource(name, folders, slices, used)
+    if repeated:  # as a blend may
+        source.notes = [f"{name} holds {repeated:,} documents more than once; each is taken once."]
+        log.warning("%s", *source.notes)
     return source
 
 

@@ -21,6 +21,8 @@ class Source:
     name: str
     size: int
     files: Sequence[File] = ()
+    #: What the reader of a report should know.
+    notes: Sequence[str] = ()
     #: Which of the options for reading can act on it.
     meets = Need.FILES | Need.TEXT
     #: Whether its blocks may be read after later ones were found, so that threads can take turns.
@@ -40,10 +42,6 @@ class Source:
     def entries(self) -> list[InputEntry]:
         """What the manifest says of it."""
         return [InputEntry(name=self.name, bytes=self.size, fingerprint=self.fingerprint())]
-
-    def notes(self) -> list[str]:
-        """What the reader of a report should know."""
-        return []
 
 
 def names_of(sources: Sequence[Source]) -> str:

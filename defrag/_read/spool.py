@@ -14,12 +14,13 @@ import pyarrow as pa
 
 from .._support.errors import DefragError
 from .._support.files import atomic, describe_file
+from .._support.retrying import over_network
 from .formats.lines import MAX_DEPTH, JsonLines, is_too_deep, parse_json
 from .formats.tables import Arrow
 from .record_layout import CHAT_FIELDS
 from .rows import Rows
 from .source import Source
-from .streams import File, over_network
+from .streams import File
 
 _BATCH_ROWS = 1000
 _CONVERSATION = {*CHAT_FIELDS, "prompt", "completion", "tools", "chat_template_kwargs"}

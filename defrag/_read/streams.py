@@ -3,18 +3,16 @@
 import io
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
-from .._support.errors import DefragError, first_line
+from .._support.errors import DefragError
 from .._support.files import digest_of
-from .._support.retrying import is_network_trouble, retried
+from .._support.retrying import over_network
 from .decoding import COMPRESSED_SUFFIXES, DAMAGE, decoded
 from .rows import NAME_IT
-
-T = TypeVar("T")
 
 _SHORTEST_ARCHIVE = 9  # bytes; a shorter file may have lost even the mark of its format
 _VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified")
@@ -33,16 +31,6 @@ def file_system(url: str) -> tuple[Any, str]:
     except (ImportError, ValueError) as error:
         raise DefragError(f"{File.public_name(url)}: {error}") from error
     return system, path
-
-
-def over_network(work: Callable[[], T], name: str) -> T:
-    try:
-        return retried(work, name, is_network_trouble)
-    except OSError as error:
-        if isinstance(error, FileNotFoundError) or (error.errno and error.filename):
-            raise
-        cause = first_line(error) or type(error).__name__
-        raise DefragError(f"{name}: cannot be read ({cause})") from error
 
 
 class _Remote(io.RawIOBase):

@@ -11,8 +11,7 @@ from retrievers._shared import values
 
 from .._documents.buffer import copy_spans
 from .._documents.fields import KEPT, SOURCE, TIE, Field
-from .._folder.chunks import Chunks
-from .._folder.shards import span_table
+from .._folder.shards import Chunks, span_table
 from .._plan.plan import chunk_starts
 from .._support import arrow
 from .._support.arrays import Array

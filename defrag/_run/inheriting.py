@@ -49,7 +49,7 @@ def inherit_ties(settings: Settings, folders: list[StoredFolder], runs: list[Pac
         elif name:
             found.ties[option] = name
             found.fields.append(Field(TIE, name))
-            if OPTIONS[option].option.needs & lacking:
+            if OPTIONS[option].needs & lacking:
                 log.warning("%s by this strategy; a later repack can follow it again", lost)
             else:
                 usable[option] = name

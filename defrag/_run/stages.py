@@ -8,20 +8,11 @@ from .._documents import ledger
 from .._documents.fates import Fate
 from .._documents.fields import KEPT, merged_types
 from .._documents.ledger import Ledger
-from .._folder.manifest import (
-    FORMAT_VERSION,
-    SET_ASIDE,
-    TOKENIZER,
-    BlendSource,
-    Manifest,
-    Split,
-    shard_count,
-)
+from .._folder.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, BlendSource, Manifest, Split
 from .._folder.output import STAGED
 from .._folder.report import HeldOut, report_of
 from .._plan.counts import total
 from .._plan.retrieval import check_embeddings
-from .._read.inputs import refuse_changed
 from .._read.source import Source
 from .._serve.context import with_context
 from .._support.errors import DefragError, log
@@ -36,7 +27,7 @@ from .planning import plan_buffers
 from .regions import route
 from .storing import tokenize_inputs
 from .workers import Workers
-from .writing import gather_shard, layout_of
+from .writing import layout_of, write_shards
 
 
 def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Manifest]:
@@ -46,7 +37,7 @@ def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Ma
         log.warning("%s is damaged; making it again, with all that follows from it", damaged)
     blocks = tokenize_inputs(job, sources, workers)
     first_lines = job.store().index["first_line"]
-    notes = [note for source in sources for note in source.notes()]
+    notes = [note for source in sources for note in source.notes]
     notes += job.tokenizing.notices(blocks, lambda position: int(first_lines[position]))
 
     portions = decide(job, workers)
@@ -75,7 +66,8 @@ def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Ma
         manifests[0]["files"][SET_ASIDE] = entry
         manifests[0]["report"]["notes"].append(f"The records set aside are in {SET_ASIDE}.")
     refuse_damaged(job, dict(zip(places, manifests, strict=True)), workers)
-    refuse_changed(sources)
+    for file in (file for source in sources for file in source.files if file.has_changed()):
+        raise DefragError(f"{file.name} changed while it was being packed; run the command again")
     return manifests
 
 
@@ -121,8 +113,7 @@ def _packed(
     buffers, links = route(job, place, own, records, workers)
     plans = plan_buffers(job, place, buffers, workers)
     layout = layout_of(job, place, plans, has_targets, sum(portion.field_bytes for portion in own))
-    tasks = [(job, place, layout, shard) for shard in range(shard_count(layout))]
-    shards = workers.run("writing", gather_shard, tasks, unit="shard")
+    shards = write_shards(job, place, layout, workers)
 
     packed = total([links, *(s["tally"] for s in shards), *(plan["counts"] for plan in plans)])
     report = report_of(job.packer, packed, total(plan["random"] for plan in plans), has_targets)

@@ -3,7 +3,6 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
@@ -35,7 +34,19 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
     """The blocks in input order. Also saves the store's index."""
     entries = [source.entries() for source in sources]
     keys = [int(digest_of(own)[:15], 16) for own in entries]
-    tokenize_all = partial(_tokenize_all, job, sources, keys, workers)
+    size = sum(source.size for source in sources)
+
+    def tokenize_all() -> list[StoredBlock]:
+        fast, tasks = job.fast and job.tokenizer.trusts_fast, []
+        job.blocks(fast).mkdir(exist_ok=True)
+        for number, source in enumerate(sources):
+            wanted = -(-workers.count * source.size // max(size, 1))
+            own = _shares(source, wanted, workers.one_process)
+            tasks += [(job, fast, number, keys[number], share) for share in own]
+        in_bytes = size, _bytes_done(job.blocks(fast))
+        found = workers.run("tokenizing", tokenize_share, tasks, "B", in_bytes, start_numba)
+        return sorted((block for share in found for block in share), key=lambda block: block[:2])
+
     blocks = job.tokenizing.with_fallback(tokenize_all)
     summaries = [block.summary for block in blocks]
     job.tokenizing.check(summaries, names_of(sources))
@@ -47,23 +58,6 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
     index["source"] = np.array(keys)[index["source"]]  # which names its blocks, whatever its place
     save_array(job.tokens / "index.npy", index)
     return summaries
-
-
-def _tokenize_all(
-    job: Job, sources: Sequence[Source], keys: list[int], workers: Workers
-) -> list[StoredBlock]:
-    fast = job.fast and job.tokenizer.trusts_fast
-    job.blocks(fast).mkdir(exist_ok=True)
-    size, tasks = sum(source.size for source in sources), []
-    for number, source in enumerate(sources):
-        wanted = -(-workers.count * source.size // max(size, 1))
-        own = _shares(source, wanted, workers.one_process)
-        tasks += [(job, fast, number, keys[number], share) for share in own]
-    done = _bytes_done(job.blocks(fast))
-    found = workers.run(
-        "tokenizing", tokenize_share, tasks, unit="B", total=size, done=done, meanwhile=start_numba
-    )
-    return sorted((block for share in found for block in share), key=lambda block: block[:2])
 
 
 def tokenize_share(job: Job, fast: bool, source: int, key: int, share: Share) -> list[StoredBlock]:

@@ -51,20 +51,19 @@ class Workers:
         stage: str,
         task: Callable[..., T],
         arguments: Sequence[tuple[Any, ...]],
-        *,
         unit: str = "task",
-        total: int | None = None,
-        done: Callable[[], int] | None = None,
+        meter: tuple[int, Callable[[], int]] | None = None,
         meanwhile: Callable[[], None] | None = None,
     ) -> list[T]:
-        """task(*a) for each a, in order. Progress is in tasks, unless `done` gives a finer count."""
+        """task(*a) for each a, in order. Progress is in tasks, or by a `meter`: a total and a count."""
         started = time.perf_counter()
         results: dict[int, T] = {}
         running: dict[futures.Future[T], int] = {}
         waiting = list(enumerate(arguments))[::-1]
+        scaled = meter is not None
         hidden = None if self.show_progress else True  # None: shown on a terminal only
-        size = len(arguments) if total is None else total
-        bar = tqdm(None, stage, size, unit=unit, unit_scale=bool(done), disable=hidden, leave=False)
+        size, done = meter or (len(arguments), lambda: len(results))
+        bar = tqdm(None, stage, size, unit=unit, unit_scale=scaled, disable=hidden, leave=False)
         try:
             while waiting or running:
                 while waiting and len(running) < 4 * self.count:
@@ -76,7 +75,7 @@ class Workers:
                     meanwhile()
                     meanwhile = None
                 if not bar.disable:
-                    bar.update((done() if done else len(results)) - bar.n)
+                    bar.update(done() - bar.n)
         finally:
             for future in running:
                 future.cancel()

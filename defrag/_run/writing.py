@@ -8,7 +8,7 @@ from typing import TypedDict, cast
 import numpy as np
 
 from .._documents.fates import Fate
-from .._folder.manifest import Layout
+from .._folder.manifest import Layout, shard_count
 from .._folder.output import LAYOUT, shard_marker
 from .._folder.shards import chunks_per_shard, write_shard
 from .._plan.counts import Tally, tally
@@ -18,6 +18,7 @@ from .._support.files import Checksum, are_whole, load_array, load_value, save_a
 from .gathering import gather
 from .job import Destination, Job
 from .planning import PlanSummary
+from .workers import Workers
 
 
 class ShardSummary(TypedDict):
@@ -47,6 +48,11 @@ def layout_of(
     save_array(place.plans / "first-chunks.npy", offsets_of([plan["chunks"] for plan in plans]))
     save_value(place.shards / LAYOUT, layout)
     return layout
+
+
+def write_shards(job: Job, place: Destination, layout: Layout, pool: Workers) -> list[ShardSummary]:
+    tasks = [(job, place, layout, shard) for shard in range(shard_count(layout))]
+    return pool.run("writing", gather_shard, tasks, unit="shard")
 
 
 def gather_shard(job: Job, place: Destination, layout: Layout, shard: int) -> ShardSummary:

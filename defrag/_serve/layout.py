@@ -6,7 +6,7 @@ from itertools import pairwise
 
 import numpy as np
 
-from .._folder.chunks import Chunk, Chunks
+from .._folder.shards import Chunk, Chunks
 from .._options.options import ATTENTION, Attention
 from .._support.arrays import IGNORED, Array, changes, offsets_of, ranges
 from .._support.errors import DefragError, checked_argument
@@ -153,8 +153,7 @@ class RowLayout:
 
 def aligned(lengths: Array, align: int) -> Array:
     """Each rounded up to a multiple of `align`."""
-    rounded: Array = lengths + -lengths % align
-    return rounded
+    return np.asarray(lengths + -lengths % align)
 
 
 def refuse_too_many(spans: int, max_spans: int | None) -> None:

@@ -21,8 +21,7 @@ def offsets_of(lengths: Any) -> Array:
 def ranges(starts: Array, lengths: Array) -> Array:
     """arange(start, start + length) for each pair, concatenated."""
     offsets = offsets_of(lengths)
-    values: Array = np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1])
-    return values
+    return np.asarray(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]))
 
 
 def changes(*columns: Array) -> Array:
@@ -44,8 +43,7 @@ def rows_by_value(values: Array) -> Iterator[tuple[int, Array]]:
 def places_in_runs(values: Array) -> Array:
     """For each row, how many equal ones come directly before it."""
     places = np.arange(len(values))
-    found: Array = places - np.maximum.accumulate(np.where(changes(values), places, 0))
-    return found
+    return np.asarray(places - np.maximum.accumulate(np.where(changes(values), places, 0)))
 
 
 def read_only(values: Array) -> Array:

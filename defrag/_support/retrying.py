@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from .errors import log
+from .errors import DefragError, first_line, log
 
 T = TypeVar("T")
 
@@ -39,3 +39,13 @@ def is_network_trouble(error: Exception) -> bool:
         return status in (408, 429) or status >= 500
     of_own_file = getattr(error, "filename", None) is not None
     return isinstance(error, OSError) and not isinstance(error, _LASTING) and not of_own_file
+
+
+def over_network(work: Callable[[], T], name: str) -> T:
+    try:
+        return retried(work, name, is_network_trouble)
+    except OSError as error:
+        if isinstance(error, FileNotFoundError) or (error.errno and error.filename):
+            raise
+        cause = first_line(error) or type(error).__name__
+        raise DefragError(f"{name}: cannot be read ({cause})") from error

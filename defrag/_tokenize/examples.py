@@ -11,9 +11,8 @@ from .._support.arrays import IGNORED, Array, offsets_of, ranges
 from .._support.errors import DefragError
 from .backends import Encode
 from .chat import ChatTemplate
-from .documents import Documents, wrong_type
+from .documents import Documents, id_lists, with_ids_checked, without_padding, wrong_type
 from .messages import BadConversation, conversation
-from .token_ids import id_lists, with_ids_checked, without_padding
 from .tokenizer import Tokenizer, whole_characters
 from .turns import Turns
 

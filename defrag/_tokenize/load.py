@@ -80,12 +80,6 @@ def _of_folders(
     return tokenizer
 
 
-def _files_of(source: TokenizerSource) -> tuple[str, Reader]:
-    if isinstance(source, str | os.PathLike):
-        return os.fspath(source), _reader(os.fspath(source))
-    return _describe_object(source)
-
-
 def _named(source: TokenizerSource, options: TokenizeOptions) -> Tokenizer:
     name, read = _files_of(source)
     if (definition := read("tokenizer.json")) is None and name != "bytes":
@@ -223,9 +217,11 @@ def _note_absent(name: str, file: str) -> None:
             log.info("cannot note that %s has no %s (%s)", name, file, error)
 
 
-def _describe_object(source: Any) -> tuple[str, Reader]:
-    """A transformers or tokenizers object, as the files that it would save."""
-    backend = getattr(source, "backend_tokenizer", source)
+def _files_of(source: TokenizerSource) -> tuple[str, Reader]:
+    """Its name and files. Those of a transformers or tokenizers object are what it would save."""
+    if isinstance(source, str | os.PathLike):
+        return os.fspath(source), _reader(os.fspath(source))
+    backend: Any = getattr(source, "backend_tokenizer", source)
     if not hasattr(backend, "to_str"):
         raise DefragError(
             "the tokenizer must be a name, a path, or a transformers or tokenizers object that "

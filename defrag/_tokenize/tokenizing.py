@@ -19,10 +19,9 @@ from .._read.rows import IN_PART, TARGETS, TOKENS, BadRecord, LazyRows, Rows, re
 from .._support import arrow
 from .._support.errors import DefragError, log
 from . import examples
-from .documents import Documents, checked_text
+from .documents import Documents, checked_text, id_lists, with_ids_checked, without_padding
 from .store import Block, BlockSummary, Store, index_of
 from .template import TextTemplate
-from .token_ids import id_lists, with_ids_checked, without_padding
 from .tokenizer import BackendMismatch, Tokenizer
 
 T = TypeVar("T")

@@ -79,8 +79,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         epochs, rows = np.divmod(np.arange(first, stop), len(self.indices))
         for epoch, at in rows_by_value(epochs):
             rows[at] = shuffled(rows[at], len(self.indices), self.config.random_seed, epoch)
-        chunks: Array = self.indices[rows]
-        return chunks
+        return np.asarray(self.indices[rows])
 
     def __getitem__(self, index: int | None) -> dict[str, torch.Tensor]:
         """Megatron asks for index None to pad a batch."""

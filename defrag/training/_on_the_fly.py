@@ -14,8 +14,8 @@ from torch.utils.data import IterableDataset
 from retrievers._shared import values
 
 from .._documents.fields import KEPT
-from .._folder.chunks import Chunks
 from .._folder.reader import refuse_mixed_sides
+from .._folder.shards import Chunks
 from .._options.described import described
 from .._options.options import PackOptions
 from .._options.settings import Settings

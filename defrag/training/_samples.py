@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._folder.chunks import Chunks
+from .._folder.shards import Chunks
 from .._support.arrays import Array
 
 

@@ -48,8 +48,7 @@ class RankBM25Retriever:
             for term in set(corpus[query]):
                 rows, weights = columns[term]
                 totals[rows] += weights * weights[np.searchsorted(rows, query)]
-            result: Array = totals / (norms * norms[query])
-            return result
+            return np.asarray(totals / (norms * norms[query]))
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
             ids, scores = np.full((len(queries), k), -1), np.zeros((len(queries), k), np.float32)

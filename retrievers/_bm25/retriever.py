@@ -25,8 +25,7 @@ _WORDS_PER_TERM, _MOST_GROWTH = 8, 3
 def idf_by_frequency(fragments: int) -> Array:
     """Lucene's idf, which stays positive for a term that most fragments have."""
     frequency = np.arange(fragments + 1)
-    idf: Array = np.log1p((fragments - frequency + 0.5) / (frequency + 0.5))
-    return idf
+    return np.asarray(np.log1p((fragments - frequency + 0.5) / (frequency + 0.5)))
 
 
 @dataclass(frozen=True, kw_only=True)

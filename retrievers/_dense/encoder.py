@@ -105,8 +105,7 @@ class Encoder:
                 vectors = list(pool.map(encode, batches))
         finally:
             torch.set_num_threads(before)
-        ordered: Array = np.concatenate(vectors)[np.argsort(np.concatenate(batches))]
-        return ordered
+        return np.asarray(np.concatenate(vectors)[np.argsort(np.concatenate(batches))])
 
     def prefix_for(self, model: Any) -> str:
         if self.prefix is not None:

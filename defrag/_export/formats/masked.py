@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from ..._folder.chunks import Chunks
+from ..._folder.shards import Chunks
 from ..._read.formats.token_files import ID_COLUMNS
 from ..._serve.layout import RowLayout
 from ..._serve.masking import Masking

@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from retrievers._shared.values import FieldType
 
 from ..._documents.fields import kept_values
-from ..._folder.chunks import Chunks
 from ..._folder.manifest import source_names
+from ..._folder.shards import Chunks
 from ..._serve.layout import RowLayout, joined
 from ..._support import arrow
 from ..._support.arrays import Array, offsets_of

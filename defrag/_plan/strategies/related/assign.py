@@ -153,8 +153,7 @@ def _first_guess(sizes: Array, ids: Array, weights: Array, capacity: int, chunks
     roots = _merge(sources[order], ids[sources, columns][order], sizes, capacity, chunks)
     loads = np.bincount(roots, sizes).astype(np.int64)
     largest_first = np.argsort(-loads, kind="stable")[: np.count_nonzero(loads)]
-    first: Array = _spread(loads, largest_first, chunks)[roots]
-    return first
+    return np.asarray(_spread(loads, largest_first, chunks)[roots])
 
 
 @kernel
