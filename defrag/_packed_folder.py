@@ -15,8 +15,8 @@ from ._folder.reader import StoredFolder
 from ._folder.report import Report
 from ._folder.shards import Chunk
 from ._folder.trace import Span, chunk_spans, document_spans
-from ._options.described import described
 from ._options.options import StrPath
+from ._options.settings import described
 from ._read.inputs import Inputs
 from ._serve.context import with_context
 from ._support.errors import DefragError, checked, checked_argument
@@ -118,4 +118,4 @@ def verify(folder: Folder, inputs: Inputs | None = None, *, progress: bool = Tru
     With `inputs`, as `pack` was given them, every source token is accounted for too. `progress` is
     shown on a terminal.
     """
-    return audit(stored(folder), inputs, None if progress else True)
+    return audit(stored(folder), inputs, progress)

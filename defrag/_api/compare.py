@@ -6,8 +6,6 @@ from itertools import product
 from pathlib import Path
 from typing import Any, Unpack
 
-from tqdm import tqdm
-
 from retrievers import Retriever
 
 from .._documents.fields import TIE, Field
@@ -17,15 +15,14 @@ from .._evaluate.drawing import read_sample
 from .._evaluate.page import write_page
 from .._evaluate.results import Comparison
 from .._evaluate.verdict import verdict
-from .._options.described import described
 from .._options.options import ATTENTION, Attention, CompareOptions, StrategyName, StrPath
-from .._options.settings import OPTIONS, Settings
+from .._options.settings import OPTIONS, Settings, described
 from .._plan.packer import Packer
 from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
 from .._run.workers import worker_count
 from .._serve.layout import default_attention
-from .._support.errors import DefragError, checked, log
+from .._support.errors import DefragError, checked, log, with_progress
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from .check_isolation import check_isolation
@@ -92,7 +89,7 @@ def compare(
     notes = (note for packer in contenders.values() for note in packer.idle_fields(buffer))
     for note in dict.fromkeys(notes):
         log.warning("%s", note)
-    for name in tqdm(contenders, "comparing", leave=False, disable=None if progress else True):
+    for name in with_progress(contenders, "comparing", progress):
         plans[name], seconds[name] = timed_plan(contenders[name], buffer, threads)
     yardstick = Yardstick(buffer, size, plans["random"], topic_field, link_field)
     default = default_attention(buffer.targets is not None)

@@ -18,9 +18,8 @@ from .._documents.fields import KEPT, Field
 from .._export.formats.parquet import rows_table, write_tables
 from .._folder.lineage import twin_of
 from .._folder.reader import StoredFolder
-from .._options.described import described
 from .._options.options import ATTENTION, Attention, Need, PackOptions, StrPath, TokenizeOptions
-from .._options.settings import Settings
+from .._options.settings import Settings, described
 from .._packed_folder import stored
 from .._plan.packer import Packer
 from .._plan.plan import joined
@@ -138,11 +137,8 @@ def pack_batch(
     store, buffer = setup.tokenizing.in_memory([record_rows(records, 1, from_table=True)], None)
     plan = packer.plan_all(buffer, 1) if len(buffer) else joined([])
     plan["doc"], found = buffer.docs[plan["doc"]], store.block(0).summary["fields"]
-    kept = settings.options["keep_field"]
-    types = {
-        n: values.common_type([found[Field(KEPT, n).column], _declared_type(batch, n)])
-        for n in kept
-    }
+    kept = {name: found[Field(KEPT, name).column] for name in settings.options["keep_field"]}
+    types = {name: values.common_type([kept[name], _declared_type(batch, name)]) for name in kept}
     chunks = gather(setup, store, plan)
     table = rows_table(chunks, attention or default_attention(buffer.targets is not None), types)
     return {name: _Column(table[name]) for name in table.column_names}

@@ -5,12 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, TypedDict
 
-from .._export import placing
-from .._export.part import ExportFormat, Part
+from .._export.part import ExportFormat, Part, source_labels, staging
 from .._export.selection import Selection, Size
-from .._options.described import described
 from .._options.options import ATTENTION, Attention, ExportFormatName, StrPath
-from .._options.settings import table_of
+from .._options.settings import described, table_of
 from .._packed_folder import Folder, stored
 from .._serve.layout import default_attention
 from .._serve.masking import Masking
@@ -98,21 +96,21 @@ def export(
     outputs: list[Written] = []
     notes, stems, shown = [], [], os.path.dirname(os.path.normpath(output))
     stem.parent.mkdir(parents=True, exist_ok=True)
-    with placing.staging(stem) as staging:
-        for source, label in placing.source_labels(chunks.source_names).items():
+    with staging(stem) as staged:
+        for source, label in source_labels(chunks.source_names).items():
             own, base = chunks.source == chunks.source_names.get(source, 0), Path(f"{stem}{label}")
             for split, chosen in (("train", train & own), ("validation", held_out & own)):
                 if chosen.any():
                     is_validation = split == "validation"
-                    place = placing.validation_stem(base, form) if is_validation else base
-                    placing.refuse_in_the_way(place, form, overwrite)
+                    place = form.validation_stem(base) if is_validation else base
+                    form.refuse_in_the_way(place, overwrite)
                     stems.append(place)
-                    notes += form.write(part(chosen, staging / place.name, is_validation))
+                    notes += form.write(part(chosen, staged / place.name, is_validation))
                     path, size = os.path.join(shown, place.name), amount(chosen)
                     outputs.append({"path": path, "split": split, "source": source or None, **size})
                 elif split == "validation":
-                    placing.refuse_old_validation(base, form)
-        placing.move_in(staging, stems, form)
+                    form.refuse_old_validation(base)
+        form.move_in(staged, stems)
     unused, notes = amount(~(train | held_out)), list(dict.fromkeys(notes))
     return {"format": format, "outputs": outputs, "left_out": unused, "notes": notes}
 

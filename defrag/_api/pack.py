@@ -4,12 +4,10 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Unpack
 
-from .._folder.lineage import are_twins, paired, removals_of, replaced_at
+from .._folder.lineage import paired, refuse_losing, removals_of, replaced_at
 from .._folder.output import output_folder
-from .._folder.reader import StoredFolder
-from .._options.described import described
 from .._options.options import PackOptions, StrPath
-from .._options.settings import Settings
+from .._options.settings import Settings, described
 from .._packed_folder import PackedFolder
 from .._plan.packer import Packer
 from .._read.bundles import bundled
@@ -60,16 +58,14 @@ def pack(
         heritage = inherit(asked, packed, len(named) < len(as_paths(inputs) or [inputs]))
         settings = heritage.settings
         for twin in replaced[1:]:
-            _refuse_losing(twin, packed, is_chosen=bool(settings.options["validation"]))
+            refuse_losing(twin, packed, is_chosen=bool(settings.options["validation"]))
         if replaced[1:] or (heritage.sides and not heritage.is_validation):
             folder.claim_validation()
         packer = Packer(settings, by_source=bool(heritage.sources))
         loaded = load_tokenizer(tokenizer, settings.options, packed)
         setup = Setup(packer, loaded, heritage)
-        if setup.pad_id >= 1 << 8 * loaded.dtype.itemsize:
-            raise DefragError(
-                f"--pad-id {setup.pad_id} does not fit the tokens' type, {loaded.dtype}"
-            )
+        if (pad_id := setup.pad_id) >= 1 << 8 * loaded.dtype.itemsize:
+            raise DefragError(f"--pad-id {pad_id} does not fit the tokens' type, {loaded.dtype}")
         refuse_missing(packed, setup.tokenizing.fields, heritage)
         packer.prepare()
         reading = loaded.reading(settings, path)
@@ -88,13 +84,3 @@ def pack(
                 manifests = run_stages(job, sources, pool)
             folder.publish(*manifests)
     return PackedFolder(output)
-
-
-def _refuse_losing(twin: StoredFolder, inputs: list[StoredFolder], is_chosen: bool) -> None:
-    """The output's validation folder is neither lost, nor left beside data that may overlap it."""
-    problem = f"the output holds documents out in {twin.path}"
-    if not is_chosen:
-        advice = "pass --validation again, or --validation none to train on all and delete it"
-        raise DefragError(f"{problem}: {advice}")
-    if any(are_twins(own, twin) for own in inputs) and not any(f.is_validation for f in inputs):
-        raise DefragError(f"{problem}: name that as an input too")

@@ -10,7 +10,6 @@ from typing import Annotated, Any, NamedTuple, TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
-from tqdm import tqdm
 
 from .._documents.ledger import after_removal
 from .._documents.removals import Removals, has_id, purged, removal, united
@@ -21,8 +20,8 @@ from .._folder.reader import StoredFolder
 from .._folder.report import figures
 from .._folder.shards import Chunks, span_table, write_shard
 from .._folder.trace import rows_among
-from .._options.described import described
 from .._options.options import StrPath
+from .._options.settings import described
 from .._packed_folder import Folder, stored
 from .._plan.counts import Tally, tally, total
 from .._plan.plan import running_in_chunk
@@ -31,7 +30,7 @@ from .._serve.context import short_context_notes, with_context
 from .._serve.layout import default_attention
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges
-from .._support.errors import DefragError, log
+from .._support.errors import DefragError, log, with_progress
 from .._support.files import Checksum, atomic, describe_file, digest_of
 
 
@@ -86,8 +85,8 @@ def remove(
         wanted = list(dict.fromkeys(wanted + _meant(lines, sides)))
         state = [side.manifest["files"] for side in sides]
         target.begin(recipe_of_copy(sides, {"ids": digest_of(wanted), "files": digest_of(state)}))
-        places, hidden = zip(sides, target.staged, strict=True), None if progress else True
-        found = [_without(side, set(wanted), staged, hidden) for side, staged in places]
+        places = zip(sides, target.staged, strict=True)
+        found = [_without(side, set(wanted), staged, progress) for side, staged in places]
         if not (first := found[0].manifest):
             raise DefragError("that would remove every document")
         removed = united([removals_of(sides), *(own.removals for own in found)])
@@ -125,10 +124,10 @@ def _meant(lines: list[str], folders: list[StoredFolder]) -> list[str]:
     return [line if line in exact else line.strip() for line in lines]
 
 
-def _without(folder: StoredFolder, ids: set[str], staged: Path, hidden: bool | None) -> _Outcome:
+def _without(folder: StoredFolder, ids: set[str], staged: Path, progress: bool) -> _Outcome:
     manifest, size = copy.deepcopy(folder.manifest), folder.chunk_size
     gone, tallies, files, counts = list[dict[str, Any]](), [], dict[str, Checksum](), Counter[str]()
-    for number in tqdm(range(shard_count(manifest)), "removing", disable=hidden, leave=False):
+    for number in with_progress(range(shard_count(manifest)), "removing", progress):
         shard = folder.shard(number)
         if len(rows := rows_among(shard.table["id"], ids)):
             gone += _described(before := folder.checked_shard(number), rows)

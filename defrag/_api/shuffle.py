@@ -11,7 +11,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-from tqdm import tqdm
 
 from .._documents.fields import merged_types, span_bytes
 from .._documents.ledger import blended
@@ -29,7 +28,7 @@ from .._serve.context import with_context
 from .._serve.order import Blend
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, rows_by_value
-from .._support.errors import DefragError, checked
+from .._support.errors import DefragError, checked, with_progress
 from .._support.files import describe_file, digest_of, naming
 
 _PLANNED = SPAN_DTYPE.names or ()
@@ -75,7 +74,7 @@ def shuffle(
             manifest = first | {"job": digest_of(recipe), "shuffled": how}
             manifest |= {"chunks": len(blend), "chunks_per_shard": step}
             (work,) = folder.begin(recipe)
-            folder.publish(_shuffled(inputs, blend, manifest, work, None if progress else True))
+            folder.publish(_shuffled(inputs, blend, manifest, work, progress))
     return PackedFolder(output)
 
 
@@ -86,18 +85,18 @@ def _usual_shard(folder: StoredFolder, chunks: int) -> int:
 
 
 def _shuffled(
-    inputs: list[StoredFolder], blend: Blend, manifest: Manifest, work: Path, hidden: bool | None
+    inputs: list[StoredFolder], blend: Blend, manifest: Manifest, work: Path, progress: bool
 ) -> Manifest:
     """`manifest` is the first folder's, with the new layout. Gives it complete."""
     for stale in work.glob("pile-*"):
         stale.unlink()
-    drawn = _deal(inputs, blend, manifest["chunks_per_shard"], work, hidden)
+    drawn = _deal(inputs, blend, manifest["chunks_per_shard"], work, progress)
     files, tallies = {}, []
     for name in (TOKENIZER,) if len(inputs) > 1 else (TOKENIZER, SET_ASIDE):
         if name in manifest["files"]:
             files[name] = describe_file(inputs[0].checked_file(name))
             inputs[0].link(name, work / STAGED)
-    for shard in tqdm(range(shard_count(manifest)), "writing", disable=hidden, leave=False):
+    for shard in with_progress(range(shard_count(manifest)), "writing", progress):
         chunks = _sorted_pile(work / f"pile-{shard}", manifest["has_targets"])
         chunks.tokens[~chunks.real] = manifest["pad_id"]
         files |= write_shard(work / STAGED, shard, chunks)
@@ -109,9 +108,7 @@ def _shuffled(
     return manifest
 
 
-def _deal(
-    inputs: list[StoredFolder], blend: Blend, step: int, work: Path, hidden: bool | None
-) -> int:
+def _deal(inputs: list[StoredFolder], blend: Blend, step: int, work: Path, progress: bool) -> int:
     """Append each chunk to the pile of its new shard. Gives the tokens drawn, without repeats."""
     corpora, numbers = blend.stretch(0, len(blend), 0, stored_first=False)
     drawn, earlier_inputs = 0, 0
@@ -119,7 +116,7 @@ def _deal(
     for corpus, folder in enumerate(inputs):
         (places,) = np.nonzero(corpora == corpus)
         shards, rows = np.divmod(numbers[places], folder.layout["chunks_per_shard"])
-        for number, at in tqdm(list(rows_by_value(shards)), "dealing", disable=hidden, leave=False):
+        for number, at in with_progress(list(rows_by_value(shards)), "dealing", progress):
             shard = folder.checked_shard(number)
             drawn += int(shard.loads[np.unique(rows[at])].sum())
             for pile, among in rows_by_value(places[at] // step):

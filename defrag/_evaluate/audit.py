@@ -12,7 +12,6 @@ from pathlib import Path
 from typing import Annotated, TypedDict
 
 import numpy as np
-from tqdm import tqdm
 
 from .._documents.buffer import span_digests
 from .._documents.ledger import Ledger, balances, document_count
@@ -25,7 +24,7 @@ from .._plan.plan import running_in_chunk, spans
 from .._read.bundles import bundled
 from .._read.inputs import Inputs, find_sources
 from .._support.arrays import Array, changes
-from .._support.errors import DefragError
+from .._support.errors import DefragError, with_progress
 from .._support.files import describe_file
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.tokenizing import Tokenizing
@@ -42,16 +41,16 @@ class Verified(TypedDict):
     against_inputs: Annotated[bool, "Whether each token was checked against its source."]
 
 
-def audit(packed: StoredFolder, inputs: Inputs | None, hidden: bool | None) -> Verified:
+def audit(packed: StoredFolder, inputs: Inputs | None, progress: bool) -> Verified:
     ledger, shards = packed.manifest["ledger"], range(manifest.shard_count(packed.layout))
     if packed.is_blend and inputs is not None:
         raise DefragError(f"{packed.path} is a blend: verify its sources against their inputs")
-    _check_files(packed, shards, hidden)
+    _check_files(packed, shards, progress)
     with tempfile.TemporaryDirectory() as scratch:
         records, placed, span_count = max(manifest.record_count(packed.manifest), 1), 0, 0
         documents = np.memmap(Path(scratch, "documents"), _DOCUMENT, "w+", shape=records)
         pieces = [left_out := np.array(ledger["spans_left_out"], np.int64).reshape(-1, 3)]
-        for number in tqdm(shards, "checking spans", disable=hidden, leave=False):
+        for number in with_progress(shards, "checking spans", progress):
             shard, name = packed.shard(number), packed.path / manifest.shard_file("spans", number)
             _check_shard(shard, packed.layout, name)
             placed, span_count = placed + int(shard.loads.sum()), span_count + len(shard.spans)
@@ -64,7 +63,7 @@ def audit(packed: StoredFolder, inputs: Inputs | None, hidden: bool | None) -> V
         if not balances(ledger):
             raise DefragError("the ledger does not balance")
         if inputs is not None:
-            _check_inputs(packed, inputs, documents, Path(scratch), hidden)
+            _check_inputs(packed, inputs, documents, Path(scratch), progress)
     return {
         "files": len(packed.manifest["files"]),
         "chunks": len(packed),
@@ -74,12 +73,12 @@ def audit(packed: StoredFolder, inputs: Inputs | None, hidden: bool | None) -> V
     }
 
 
-def _check_files(packed: StoredFolder, shards: range, hidden: bool | None) -> None:
+def _check_files(packed: StoredFolder, shards: range, progress: bool) -> None:
     listed, names = packed.manifest["files"], {entry.name for entry in packed.path.iterdir()}
     needed = (manifest.shard_files(number, packed.layout["has_targets"]) for number in shards)
     unlisted = set(filter(manifest.is_our_name, names)).union(*needed) - listed.keys()
     faults = [f"{name} is not in the manifest" for name in sorted(unlisted)]
-    for name, entry in tqdm(listed.items(), "checking files", disable=hidden, leave=False):
+    for name, entry in with_progress(listed.items(), "checking files", progress):
         if name not in names:
             faults.append(f"{name} is missing")
         elif (found := describe_file(packed.path / name)) != entry:
@@ -147,7 +146,7 @@ def _check_tiling(documents: Array, pieces: Array, left_out: Array, ledger: Ledg
 
 
 def _check_inputs(
-    packed: StoredFolder, inputs: Inputs, documents: Array, scratch: Path, hidden: bool | None
+    packed: StoredFolder, inputs: Inputs, documents: Array, scratch: Path, progress: bool
 ) -> None:
     """Tokenized by `tokenizers` itself, so that the fast back end is audited too."""
     size, first, total = packed.chunk_size, 0, len(documents)
@@ -161,7 +160,7 @@ def _check_inputs(
     sources = find_sources(inputs, tokenizer.reading(settings, packed.path), scratch, repacks)
     blocks = (read() for source in bundled(sources) for read in source.blocks())
     set_aside, absent = _set_aside(packed), Counter[str]()
-    for rows in tqdm(blocks, "checking inputs", disable=hidden, leave=False):
+    for rows in with_progress(blocks, "checking inputs", progress):
         found, _ = Tokenizing(tokenizer, settings).documents(rows, {})
         lengths, origins = found.lengths, found.offsets[:-1].copy()
         if len(own := documents[first : first + len(lengths)]) < len(lengths):

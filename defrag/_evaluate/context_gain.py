@@ -9,13 +9,12 @@ from typing import Any
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
-from tqdm import tqdm
 
 from .._documents.buffer import Buffer
 from .._options.settings import Settings
 from .._serve.layout import span_openers
 from .._support.arrays import Array, offsets_of, random_stream
-from .._support.errors import DefragError, first_line, require
+from .._support.errors import DefragError, first_line, require, with_progress
 from .._tokenize.tokenizer import Tokenizer
 from .results import ContextGain, Estimate, Gain
 
@@ -59,11 +58,9 @@ def context_gain(
     offsets = offsets_of(scored)
     contexts = {view: _contexts(plan, view[1], docs, scored) for view, plan in views.items()}
     distinct = dict.fromkeys(context for found in contexts.values() for context in found)
-    hidden = None if progress else True
-    bar = tqdm(distinct, "context gain", unit="span", leave=False, disable=hidden)
     results, was_training = {}, model.training
     try:
-        for context in bar:
+        for context in with_progress(distinct, "context gain", progress, "span"):
             tokens = buffer.gather(*np.array(context).T)
             results[context] = token_losses(model.eval(), tokens, context[-1][2])
     finally:

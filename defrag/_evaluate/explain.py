@@ -34,15 +34,14 @@ class ExplainedSpan(Span):
 def explain(folder: StoredFolder, tokenizer: Tokenizer, index: int) -> list[ExplainedSpan]:
     if not (spans := chunk_spans(folder, index)):
         return []
-    own_spans = zip(spans, _fragments(folder[index]), strict=True)
     background = _with_background(folder, index, tokenizer.vocabulary.pieces)
     terms, weights, offsets = BM25Retriever(signature_size=None).signatures(background)
     rows: list[ExplainedSpan] = []
     before: list[dict[int, float]] = []
-    for _, group in itertools.groupby(own_spans, lambda pair: pair[0]["group"]):
+    for _, group in itertools.groupby(spans, lambda span: span["group"]):
         signatures, earlier, first = [], Counter[int](), len(rows)
-        for span, tokens in group:
-            text, at = tokenizer.decode(tokens), slice(offsets[len(rows)], offsets[len(rows) + 1])
+        for span in group:
+            text, at = background.text(len(rows)), slice(offsets[len(rows)], offsets[len(rows) + 1])
             own = dict(zip(terms[at].tolist(), weights[at].tolist(), strict=True))
             signatures.append(own)
             spelled = BM25Retriever.spell(text) if earlier else {}
@@ -77,6 +76,7 @@ def _fragments(chunk: Chunk) -> list[Array]:
 
 
 def _with_background(folder: StoredFolder, index: int, pieces: Sequence[bytes]) -> Fragments:
+    """The chunk's own fragments come first."""
     others = range(min(len(folder), _BACKGROUND_TOKENS // folder.chunk_size))
     chunks = [index, *(other for other in others if other != index)]
     parts = [tokens for number in chunks for tokens in _fragments(folder[number])]

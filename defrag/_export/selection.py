@@ -1,8 +1,8 @@
 """Choose the chunks of a budget and of a validation set, so that no document is on both sides."""
 
 import re
-from dataclasses import dataclass
 from decimal import Decimal
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,8 +16,7 @@ from .._support.errors import DefragError
 _SCALES = {"": 1, "k": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
 
 
-@dataclass(frozen=True)
-class Size:
+class Size(NamedTuple):
     amount: int
     unit: str
 

@@ -63,6 +63,16 @@ def refuse_forgetting(output: Path, new: Sequence[StoredFolder], removed: Remova
             raise DefragError(f"{problem}: delete it, or choose another folder")
 
 
+def refuse_losing(twin: StoredFolder, inputs: list[StoredFolder], is_chosen: bool) -> None:
+    """The output's validation folder is neither lost, nor left beside data that may overlap it."""
+    problem = f"the output holds documents out in {twin.path}"
+    if not is_chosen:
+        advice = "pass --validation again, or --validation none to train on all and delete it"
+        raise DefragError(f"{problem}: {advice}")
+    if any(are_twins(own, twin) for own in inputs) and not any(f.is_validation for f in inputs):
+        raise DefragError(f"{problem}: name that as an input too")
+
+
 def recipe_of_copy(folders: Sequence[StoredFolder], how: dict[str, Any]) -> Recipe:
     """For a command that makes one folder from others, and has no stages."""
     jobs = ((str(folder.path), folder.layout["job"]) for folder in folders)

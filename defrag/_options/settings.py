@@ -1,19 +1,22 @@
-"""From the options that a user gave to the checked and complete options of a run, and from
-the name of a strategy or a format to the one declaration of it, in the file that implements it."""
+"""What follows from the declarations in `options.py`: the checked settings of a run, the text of
+`help()`, and the strategy or format that a name stands for, in the file that implements it."""
 
 import importlib
+import inspect
 import pkgutil
-from collections.abc import Mapping, Sequence
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin
+from typing import Any, Literal, NotRequired, TypeVar, Union, get_args, get_origin, is_typeddict
 
 from .._support.errors import DefragError, checked, flag_of
 from .options import Need, Option, PackOptions, Stage
 
 MAX_CHUNK_SIZE = 1 << 24
 T = TypeVar("T")
+F = TypeVar("F", bound=Callable[..., Any])
 
 
 def _checked(name: str, option: Option, given: Mapping[str, Any]) -> Any:
@@ -88,3 +91,26 @@ def table_of(package: str, kind: type[T], names: Any) -> dict[str, T]:
     values = (v for module in modules for v in vars(importlib.import_module(module.name)).values())
     found = {vars(value)["name"]: value for value in values if isinstance(value, kind)}
     return {name: found[name] for name in get_args(names)}
+
+
+def described(function: F) -> F:
+    """Let `help()` show what the types of its options and result declare."""
+    hints, parts = function.__annotations__, [inspect.cleandoc(function.__doc__ or "")]
+    for title, name in (("Options", "options"), ("Result", "return")):
+        if lines := list(_keys(hints.get(name), "    ")):
+            parts.append("\n".join([f"{title}:", *lines]))
+    function.__doc__ = "\n\n".join(parts)
+    return function
+
+
+def _keys(hint: Any, indent: str) -> Iterator[str]:
+    """The described keys of each TypedDict within the hint."""
+    for inner in get_args(hint):
+        yield from _keys(inner, indent)
+    for name, value in hint.__annotations__.items() if is_typeddict(hint) else ():
+        kind, text = get_args(get_args(value)[0] if get_origin(value) is NotRequired else value)
+        shown = re.sub(r"\b(\w+\.)+|ForwardRef\('|'\)", "", inspect.formatannotation(kind))
+        if isinstance(text, Option):
+            shown, text = f"{shown} = {text.default!r}", text.text
+        yield f"{indent}{name} ({shown}): {text}"
+        yield from _keys(kind, indent + "    ")

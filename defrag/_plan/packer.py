@@ -19,8 +19,7 @@ from .._support.arrays import Array, changes, offsets_of, random_stream, rows_by
 from .._support.errors import DefragError
 from .clusters import Clusters
 from .counts import Tally, tally, tally_duplicates, tally_thresholds, total
-from .groups import grouped
-from .ordering import links_in_runs
+from .groups import grouped, links_in_runs
 from .plan import chunk_count, concatenated, in_training_order, joined, without_partial_chunks
 from .retrieval import make_retriever
 from .routing import Router

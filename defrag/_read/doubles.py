@@ -15,11 +15,8 @@ from .streams import File
 
 def entries_of(sources: Sequence[Source], reading: str) -> list[InputEntry]:
     """For the manifest. `reading` is the digest by which `without_held` knows a file again."""
-    return [
-        entry | {"reading": reading} if source.files else entry
-        for source in sources
-        for entry in source.entries()
-    ]
+    entries = ((entry, source.files) for source in sources for entry in source.entries())
+    return [entry | {"reading": reading} if files else entry for entry, files in entries]
 
 
 def without_held(sources: Sequence[Source], reading: str) -> list[Source]:

@@ -129,10 +129,9 @@ def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
     elif os.path.isfile(name):
         files = [File.local(name)]
     elif os.path.exists(name):
+        shown = name if Path(name).suffix else f"{name}.jsonl"
         with open(name, "rb") as pipe:
-            files = [
-                spool.from_stream(pipe, scratch, name if Path(name).suffix else f"{name}.jsonl")
-            ]
+            files = [spool.from_stream(pipe, scratch, shown)]
     elif os.path.isfile(name + ".idx"):
         files = [File.local(name + ".idx")]
     elif matches := glob.glob(name, recursive=True):

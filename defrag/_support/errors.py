@@ -1,13 +1,15 @@
-"""What users are told: the error, the log, and the check of the values that they pass."""
+"""What users are told: the error, the log, progress, and the check of the values that they pass."""
 
 import importlib
 import logging
 import numbers
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from functools import partial
 from types import ModuleType
-from typing import Any
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 log = logging.getLogger("defrag")
 
@@ -28,6 +30,13 @@ def require(module: str, extra: str) -> ModuleType:
 def printable(text: object) -> str:
     """Users' text on one line, with nothing in it that a terminal would obey."""
     return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in str(text))
+
+
+def with_progress(items: Iterable[T], label: str, wanted: bool, unit: str = "it") -> Iterator[T]:
+    """The bar shows only on a terminal."""
+    from tqdm import tqdm
+
+    yield from tqdm(items, label, leave=False, unit=unit, disable=None if wanted else True)
 
 
 def first_line(error: Exception) -> str:

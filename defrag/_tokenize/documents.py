@@ -75,6 +75,35 @@ class Documents:
         truncated = None if self.truncated is None else self.truncated * good
         return replace(self.only(np.repeat(good, self.lengths)), truncated=truncated)
 
+    def with_ids_checked(self, tokenizer: Tokenizer) -> "Documents":
+        tokens, size = self.tokens, tokenizer.vocab_size
+        if len(tokens) and (int(tokens.min()) < 0 or int(tokens.max()) >= size):
+            for row in self.rows_at((tokens < 0) | (tokens >= size)):
+                own = tokens[self.offsets[row] : self.offsets[row + 1]]
+                token = own[(own < 0) | (own >= size)][0]
+                vocabulary = f"the vocabulary of {tokenizer.name} (0 to {size - 1})"
+                self.bad[row] = BadRecord(f"token id {token} is outside {vocabulary}")
+        return self
+
+    def without_padding(self, rows: Rows) -> "Documents":
+        """Leave out what a record's attention mask, if it has one, marks as padding."""
+        if not rows.present([_MASK]):
+            return self
+        mask = id_lists(rows, _MASK, is_mask=True)
+        if mask.bad:
+            given = rows.field_values(_MASK)
+            unreadable = {row: why for row, why in mask.bad.items() if given[row] is not None}
+            self.bad = unreadable | self.bad
+        if np.array_equal(mask.offsets, self.offsets):
+            return self if mask.tokens.all() else self.only(mask.tokens != 0)
+        agree = mask.lengths == self.lengths
+        problem = BadRecord("attention_mask has another length than the token ids")
+        for row in np.flatnonzero(~agree & (mask.lengths > 0)).tolist():
+            self.bad.setdefault(row, problem)
+        kept = np.ones(len(self.tokens), bool)
+        kept[np.repeat(agree, self.lengths)] = mask.tokens[np.repeat(agree, mask.lengths)]
+        return self.only(kept)
+
     def only(self, kept: Array) -> "Documents":
         targets = None if self.targets is None else self.targets[kept]
         offsets = offsets_of(kept)[self.offsets]
@@ -121,37 +150,6 @@ def id_lists(rows: Rows, name: str, is_mask: bool = False) -> Documents:
         if pa.types.is_integer(values.type) and not (values.null_count or lists.null_count):
             return Documents(arrow.to_numbers(values), offsets - offsets[0])
     return _id_lists_of(rows.column(name), name, {int, bool} if is_mask else {int})
-
-
-def with_ids_checked(documents: Documents, tokenizer: Tokenizer) -> Documents:
-    tokens, size = documents.tokens, tokenizer.vocab_size
-    if len(tokens) and (int(tokens.min()) < 0 or int(tokens.max()) >= size):
-        for row in documents.rows_at((tokens < 0) | (tokens >= size)):
-            own = tokens[documents.offsets[row] : documents.offsets[row + 1]]
-            token = own[(own < 0) | (own >= size)][0]
-            vocabulary = f"the vocabulary of {tokenizer.name} (0 to {size - 1})"
-            documents.bad[row] = BadRecord(f"token id {token} is outside {vocabulary}")
-    return documents
-
-
-def without_padding(documents: Documents, rows: Rows) -> Documents:
-    """Leave out what a record's attention mask, if it has one, marks as padding."""
-    if not rows.present([_MASK]):
-        return documents
-    mask = id_lists(rows, _MASK, is_mask=True)
-    if mask.bad:
-        given = rows.field_values(_MASK)
-        unreadable = {row: why for row, why in mask.bad.items() if given[row] is not None}
-        documents.bad = unreadable | documents.bad
-    if np.array_equal(mask.offsets, documents.offsets):
-        return documents if mask.tokens.all() else documents.only(mask.tokens != 0)
-    agree = mask.lengths == documents.lengths
-    problem = BadRecord("attention_mask has another length than the token ids")
-    for row in np.flatnonzero(~agree & (mask.lengths > 0)).tolist():
-        documents.bad.setdefault(row, problem)
-    kept = np.ones(len(documents.tokens), bool)
-    kept[np.repeat(agree, documents.lengths)] = mask.tokens[np.repeat(agree, mask.lengths)]
-    return documents.only(kept)
 
 
 def _id_lists_of(values: list[Any], name: str, allowed: set[type]) -> Documents:

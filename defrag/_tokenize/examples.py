@@ -11,7 +11,7 @@ from .._support.arrays import IGNORED, Array, offsets_of, ranges
 from .._support.errors import DefragError
 from .backends import Encode
 from .chat import ChatTemplate
-from .documents import Documents, id_lists, with_ids_checked, without_padding, wrong_type
+from .documents import Documents, id_lists, wrong_type
 from .messages import BadConversation, conversation
 from .tokenizer import Tokenizer, whole_characters
 from .turns import Turns
@@ -30,9 +30,8 @@ Marked = tuple[str, list[tuple[int, int]]]
 
 
 def from_labels(rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer) -> Documents:
-    inputs = without_padding(id_lists(rows, fields[0]), rows)
-    labels = without_padding(id_lists(rows, fields[1], fields[1] != "labels"), rows)
-    inputs = with_ids_checked(inputs, tokenizer)
+    inputs = id_lists(rows, fields[0]).without_padding(rows).with_ids_checked(tokenizer)
+    labels = id_lists(rows, fields[1], fields[1] != "labels").without_padding(rows)
     sizes, counts = inputs.lengths, labels.lengths
     for row in np.flatnonzero(sizes != counts).tolist():
         cause = f"{sizes[row]} token ids, but {counts[row]} labels"

@@ -90,10 +90,6 @@ class Tokenizer:
     def reading(self, settings: Settings, output: Path | None = None) -> Reading:
         return Reading(settings, self.eos_id, self.dtype.name, output)
 
-    def decode(self, ids: Array) -> str:
-        pieces = self.vocabulary.pieces
-        return b"".join(pieces[i] for i in ids.tolist()).decode(errors="replace")
-
     def spelled(self, ids: Iterable[int]) -> str:
         """With the special tokens."""
         special = {number: token.encode() for token, number in self.vocabulary.special.items()}

@@ -19,7 +19,7 @@ from .._read.rows import IN_PART, TARGETS, TOKENS, BadRecord, LazyRows, Rows, re
 from .._support import arrow
 from .._support.errors import DefragError, log
 from . import examples
-from .documents import Documents, checked_text, id_lists, with_ids_checked, without_padding
+from .documents import Documents, checked_text, id_lists
 from .store import Block, BlockSummary, Store, index_of
 from .template import TextTemplate
 from .tokenizer import BackendMismatch, Tokenizer
@@ -77,8 +77,8 @@ class Tokenizing:
 
         Records that the options allow to be set aside stay in `bad`, without tokens.
         """
-        options = self.options
-        ids = rows.document_ids(options["id_field"])
+        too_long, on_error = self.options["too_long"], self.options["on_error"]
+        ids = rows.document_ids(self.options["id_field"])
         documents = _from_packed(rows) if rows.is_packed else self._from_records(rows)
         documents.bad = {row: BadRecord(cause) for row, cause in faults.items()} | documents.bad
         for row, name in enumerate(ids):
@@ -86,12 +86,10 @@ class Tokenizing:
                 cause = f"its id is longer than the limit of {MAX_ID:,} characters"
                 documents.bad[row], ids[row] = BadRecord(cause), None
         if documents.targets is not None:
-            documents = examples.fitted(
-                documents, self.chunk_size, options["too_long"] == "truncate"
-            )
-        choices = {examples.TOO_LONG: options["too_long"], HELD_IN_PART: "skip"}
+            documents = examples.fitted(documents, self.chunk_size, too_long == "truncate")
+        choices = {examples.TOO_LONG: too_long, HELD_IN_PART: "skip"}
         for row, problem in sorted(documents.bad.items()):
-            if choices.get(problem.reason, options["on_error"]) != "skip":
+            if choices.get(problem.reason, on_error) != "skip":
                 raise DefragError(f"{rows.place(row)}: {problem.cause}{rows.hint}")
         return documents.without_bad(), ids
 
@@ -121,9 +119,7 @@ class Tokenizing:
         elif kind == "text":
             documents = _from_texts(rows, fields[0], tokenizer)
         elif kind == "tokens":
-            documents = with_ids_checked(
-                without_padding(id_lists(rows, fields[0]), rows), tokenizer
-            )
+            documents = id_lists(rows, fields[0]).without_padding(rows).with_ids_checked(tokenizer)
         elif kind == "labelled":
             documents = examples.from_labels(rows, fields, tokenizer)
         elif kind == "completion":

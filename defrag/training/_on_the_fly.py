@@ -16,9 +16,8 @@ from retrievers._shared import values
 from .._documents.fields import KEPT
 from .._folder.reader import refuse_mixed_sides
 from .._folder.shards import Chunks
-from .._options.described import described
 from .._options.options import PackOptions
-from .._options.settings import Settings
+from .._options.settings import Settings, described
 from .._plan.packer import Packer
 from .._read.decoding import COMPRESSED_SUFFIXES
 from .._read.formats.tables import Arrow, Parquet
@@ -118,15 +117,11 @@ class OnTheFlyStream(Stream):
         return 0, 0, 0
 
     def _batches(self, epoch: int, position: Position) -> Iterator[tuple[list[Sample], Position]]:
-        chunks = self._chunks(epoch, position)
+        chunks, size = self._chunks(epoch, position), self._settings.chunk_size
         while step := list(itertools.islice(chunks, self._global_batch)):
             batch = [sample_of(own, row) for own, row, _ in step[self._rank :: self._ranks]]
             kept = [field.name for field in self._setup.tokenizing.fields if field.use == KEPT]
-            shape = (
-                self._settings.chunk_size,
-                self._setup.pad_id,
-                step[0][0].target_bits is not None,
-            )
+            shape = size, self._setup.pad_id, step[0][0].target_bits is not None
             batch += [padding_sample(*shape, kept) for _ in range(self._batch_size - len(batch))]
             yield [sample | {"epoch": epoch} for sample in batch], step[-1][2]
 
