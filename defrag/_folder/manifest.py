@@ -1,6 +1,7 @@
 """The manifest, and the names of a packed folder's files."""
 
 import itertools
+import json
 import os
 import re
 from pathlib import Path
@@ -11,7 +12,7 @@ from retrievers._shared.values import FieldType
 from .._documents.ledger import Ledger
 from .._documents.removals import Removals
 from .._support.errors import DefragError
-from .._support.files import Checksum, read_json
+from .._support.files import Checksum
 from .report import StoredReport
 
 FORMAT_VERSION = 1
@@ -170,7 +171,7 @@ def read_manifest(folder: Path) -> Manifest:
         problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise DefragError(f"{folder} is not a packed folder: {problem}")
     try:
-        manifest = dict(read_json(path))
+        manifest = dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError, RecursionError) as error:
         raise DefragError(f"{path} is damaged ({error})") from error
     version = manifest.get("format_version")

@@ -80,8 +80,9 @@ class Output:
         self._places = [path]
         self._root = path.absolute() / WORK
         self.spool = self._root / "spool"
-        #: The job that has begun, until it is published.
-        self._job: Any = None
+        #: The job that has begun, and until it is published, the folder of its last stage.
+        self._job: Recipe | None = None
+        self._work: Any = None
         #: The job of an interrupted run that had only its files left to move in.
         self._recovered: Any = None
 
@@ -98,9 +99,8 @@ class Output:
         if self._recovered is None:
             self._refuse_existing()
 
-    def _moves(self, job: Recipe) -> list[tuple[Path, Path]]:
+    def _moves(self, work: Path) -> list[tuple[Path, Path]]:
         """For the folder and for its validation folder: where it is built, and where it goes."""
-        work = self._root / digest_of(job)
         return [(work / STAGED, self.path), (work / VALID / STAGED, validation_folder(self.path))]
 
     def _recover(self) -> None:
@@ -108,7 +108,7 @@ class Output:
         marker = load_value(self._root / _PUBLISHING)
         if marker and self._is_whole(marker):
             self._recovered = marker["job"]
-            self._move_in(marker["job"], len(marker["files"]))
+            self._move_in(self._root / digest_of(marker["job"]), len(marker["files"]))
             return
         log.warning("the files on their way into %s are damaged; making them again", self.path)
         self._overwrite, is_split = True, any(self._root.glob(f"*/{VALID}/{STAGED}"))
@@ -119,10 +119,10 @@ class Output:
 
     def _is_whole(self, marker: Any) -> bool:
         """Each file, whether it has moved yet or not."""
-        moves = zip(self._moves(marker["job"]), marker["files"], strict=False)
+        moves = self._moves(self._root / digest_of(marker["job"]))
         return all(
             are_whole(staged if (staged / name).exists() else place, {name: files[name]})
-            for (staged, place), files in moves
+            for (staged, place), files in zip(moves, marker["files"], strict=False)
             for name in files
         )
 
@@ -132,7 +132,7 @@ class Output:
 
     def mark_failed(self, error: Exception) -> None:
         """Tells a follower; and the next run, that its input or options may well differ."""
-        if self._job:
+        if self._work:
             with suppress(OSError):  # the disk may be what failed, and that error is on its way
                 save_value(self._root / FAILED, first_line(error))
 
@@ -167,7 +167,8 @@ class Output:
             if stale.name not in (JOB, self.spool.name, name, *job["stages"]):
                 _remove(stale)
         save_value(self._root / JOB, job)
-        self._job, folders = job, [self._root / stage for stage in (*job["stages"], name)]
+        folders = [self._root / stage for stage in (*job["stages"], name)]
+        self._job, self._work = job, folders[-1]
         for folder in (*folders, *self.staged):
             folder.mkdir(parents=True, exist_ok=True)
         return folders
@@ -175,18 +176,18 @@ class Output:
     @property
     def staged(self) -> list[Path]:
         """Where the new folder is built, and its validation folder if that was claimed."""
-        return [staged for staged, _ in self._moves(self._job)[: len(self._places)]]
+        return [staged for staged, _ in self._moves(self._work)[: len(self._places)]]
 
     def publish(self, *manifests: Manifest) -> None:
         """The folder's own, and perhaps that of its validation folder."""
         files, folders = [], self.staged
-        job, self._job = self._job, None
+        work, self._work = self._work, None
         for staged, manifest in zip(folders, manifests, strict=False):
             with atomic(staged / MANIFEST) as file:
                 file.write(json.dumps(manifest, indent=1).encode() + b"\n")
             files.append(manifest["files"] | {MANIFEST: describe_file(staged / MANIFEST)})
-        save_value(self._root / _PUBLISHING, {"job": job, "files": files})
-        self._move_in(job, len(files))
+        save_value(self._root / _PUBLISHING, {"job": self._job, "files": files})
+        self._move_in(work, len(files))
 
     def discard_work(self) -> None:
         entries = self._root.glob("*")
@@ -194,9 +195,9 @@ class Output:
             _remove(entry)
         _remove(self._root)
 
-    def _move_in(self, job: Recipe, folders: int) -> None:
+    def _move_in(self, work: Path, folders: int) -> None:
         """Safe to repeat from any point. DIR has no manifest while old and new files mix."""
-        (staged, _), (valid, beside) = self._moves(job)
+        (staged, _), (valid, beside) = self._moves(work)
         if (staged / MANIFEST).exists():
             _vacate(self.path, staged)
             if (valid / MANIFEST).exists():

@@ -79,7 +79,7 @@ class FileRun(Source):
         self.chosen = chosen
 
 
-@dataclass(frozen=True)
+@dataclass
 class Reading:
     settings: Settings
     #: For files of token ids, which do not say these themselves.
@@ -88,16 +88,10 @@ class Reading:
     #: Nothing under this folder is read.
     output: Path | None
 
-    @property
-    def options(self) -> ReadOptions:
-        return self.settings.options
-
-    @property
-    def digest(self) -> str:
-        """Of the options that say which documents a file gives."""
-        return digest_of(self.settings.needing(Need.ANY_FILES | Need.RECORDS))
-
     def __post_init__(self) -> None:
+        self.options: ReadOptions = self.settings.options
+        #: Of the options that say which documents a file gives.
+        self.digest = digest_of(self.settings.needing(Need.ANY_FILES | Need.RECORDS))
         if self.options["newline_marker"] == "":
             raise DefragError("--newline-marker must not be empty")
         try:

@@ -41,10 +41,11 @@ def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Ma
     notes += job.tokenizing.notices(blocks, lambda position: int(first_lines[position]))
 
     portions = decide(job, workers)
-    whole = _ledger([portion for side in portions for portion in side])
+    ledgers = [ledger.summed(portion.ledger for portion in side) for side in portions]
+    whole = ledger.summed(ledgers)
     places = _destinations(job, portions)
     check_embeddings(job.packer.options, records := whole["records"])
-    held = _held_out(job, _ledger(portions[Fate.HELD_OUT]), workers) if len(places) > 1 else None
+    held = _held_out(job, ledgers[Fate.HELD_OUT], workers) if len(places) > 1 else None
     if in_part := whole["records_set_aside"].get(HELD_IN_PART):
         log.warning("%d documents are held only in part, and are set aside", in_part)
     if gone := whole["tokens_left_out"].get("removed"):
@@ -77,10 +78,6 @@ def _stage_tokenizer(job: Job, staged: Path) -> dict[str, Checksum]:
     with atomic(staged / TOKENIZER) as file:
         file.write(job.tokenizer.definition.encode())
     return {TOKENIZER: describe_file(staged / TOKENIZER)}
-
-
-def _ledger(portions: Sequence[Portion]) -> Ledger:
-    return ledger.summed(portion.ledger for portion in portions)
 
 
 def _destinations(job: Job, portions: list[list[Portion]]) -> list[Destination]:
@@ -121,6 +118,7 @@ def _packed(
         log.warning("%s", note)
         report["notes"].append(note)
     report["buffers"], types = len(buffers), merged_types(block["fields"] for block in blocks)
+    unplaced = ledger.summed(portion.ledger for portion in own)
     return {
         "format_version": FORMAT_VERSION,
         "defrag_version": job.recipe["defrag_version"],
@@ -130,7 +128,7 @@ def _packed(
         "fields": {f.name: types[f.column] for f in job.tokenizing.fields if f.use == KEPT},
         "ties": job.ties,
         "removed": job.recipe["removed"],
-        "ledger": ledger.placed(_ledger(own), packed["tokens"], plans[-1]["dropped"]),
+        "ledger": ledger.placed(unplaced, packed["tokens"], plans[-1]["dropped"]),
         "report": report,
         "files": files | {name: s["files"][name] for s in shards for name in s["files"]},
     }

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
@@ -22,12 +21,8 @@ from .workers import Workers
 
 # Some of a source's blocks, with their numbers.
 Share = Iterable[tuple[int, LazyRows]]
-
-
-class StoredBlock(NamedTuple):
-    source: int
-    number: int
-    summary: BlockSummary
+# By a block's source, and its number there.
+Summaries = dict[tuple[int, int], BlockSummary]
 
 
 def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> list[BlockSummary]:
@@ -36,7 +31,7 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
     keys = [int(digest_of(own)[:15], 16) for own in entries]
     size = sum(source.size for source in sources)
 
-    def tokenize_all() -> list[StoredBlock]:
+    def tokenize_all() -> Summaries:
         fast, tasks = job.fast and job.tokenizer.trusts_fast, []
         job.blocks(fast).mkdir(exist_ok=True)
         for number, source in enumerate(sources):
@@ -45,13 +40,12 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
             tasks += [(job, fast, number, keys[number], share) for share in own]
         in_bytes = size, _bytes_done(job.blocks(fast))
         found = workers.run("tokenizing", tokenize_share, tasks, "B", in_bytes, start_numba)
-        return sorted((block for share in found for block in share), key=lambda block: block[:2])
+        return dict(sorted(block for share in found for block in share.items()))
 
     blocks = job.tokenizing.with_fallback(tokenize_all)
-    summaries = [block.summary for block in blocks]
-    job.tokenizing.check(summaries, names_of(sources))
+    job.tokenizing.check(summaries := list(blocks.values()), names_of(sources))
     index = index_of(summaries)
-    index["source"], index["number"] = np.array([block[:2] for block in blocks]).T
+    index["source"], index["number"] = np.array(list(blocks)).T
     lines = offsets_of([block["line_count"] for block in summaries])[:-1]
     index["first_line"] = lines - lines[np.searchsorted(index["source"], index["source"])]
     index["input"] = offsets_of(list(map(len, entries)))[index["source"]]
@@ -60,8 +54,8 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
     return summaries
 
 
-def tokenize_share(job: Job, fast: bool, source: int, key: int, share: Share) -> list[StoredBlock]:
-    found = []
+def tokenize_share(job: Job, fast: bool, source: int, key: int, share: Share) -> Summaries:
+    found = {}
     if not fast:  # another process, or an earlier run, may have found the mistake
         job.tokenizer.trusts_fast = False
     for number, read in share:
@@ -71,7 +65,7 @@ def tokenize_share(job: Job, fast: bool, source: int, key: int, share: Share) ->
         stored = Block.open(path) if path.exists() else None
         if (block := job.tokenizing.block(read, stored)) is not stored:
             block.save(path)
-        found.append(StoredBlock(source, number, block.summary))
+        found[source, number] = block.summary
     return found
 
 

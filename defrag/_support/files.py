@@ -50,10 +50,6 @@ def atomic(path: Path, durable: bool = True) -> Iterator[BinaryIO]:
         partial.unlink(missing_ok=True)
 
 
-def read_json(path: Path) -> Any:
-    return json.loads(path.read_bytes())
-
-
 class Checksum(TypedDict):
     bytes: int
     xxh3_128: str

@@ -7,9 +7,8 @@ from .._support.errors import require
 require("torch", "torch")
 
 from .._serve.masking import Masking  # noqa: E402
-from ._collator import Collator  # noqa: E402
+from ._collator import Collator, weighted_loss  # noqa: E402
 from ._jsonl import JsonlRecords  # noqa: E402
-from ._loss import weighted_loss  # noqa: E402
 from ._on_the_fly import OnTheFlyStream  # noqa: E402
 from ._packed import PackedDataset, PackedStream  # noqa: E402
 from ._sorted_batches import LengthSortedSampler  # noqa: E402

@@ -1,4 +1,5 @@
-"""From samples to a batch in which attention and labels stop at span boundaries."""
+"""From samples to a batch in which attention and labels stop at span boundaries; and the loss in
+which each of its fine-tuning examples counts the same, however long its answer."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -166,3 +167,14 @@ def _stacked(rows: Sequence[Any], fill: int) -> Array:
     for number, row in enumerate(rows):
         stack[number, : len(row)] = np.asarray(row)
     return stack
+
+
+def weighted_loss(
+    logits: torch.Tensor, labels: torch.Tensor, loss_weights: torch.Tensor
+) -> torch.Tensor:
+    """The sum of the examples' mean losses. Labels and weights are as the collator gives them."""
+    labels, weights = labels[:, 1:].to(logits.device), loss_weights[:, 1:].to(logits.device)
+    trained = labels != IGNORED
+    predictions = logits[:, :-1][trained].float()
+    losses = torch.nn.functional.cross_entropy(predictions, labels[trained], reduction="none")
+    return (losses * weights[trained]).sum()

@@ -6,7 +6,7 @@ import torch
 from transformers import Trainer
 
 from .._support.errors import DefragError
-from ._loss import weighted_loss
+from ._collator import weighted_loss
 
 
 class WeightedLossTrainer(Trainer):  # type: ignore[misc]

@@ -1,12 +1,12 @@
 """Hugging Face data sets: whatever `datasets.load_dataset` opens, and `save_to_disk` folders."""
 
+import json
 from collections.abc import Sequence
 from pathlib import Path
 
 import pyarrow as pa
 
 from ..._support.errors import DefragError, first_line, require
-from ..._support.files import read_json
 from .. import spool
 from ..source import InputFormat, Reading, Source
 from ..streams import File
@@ -30,8 +30,8 @@ def saved_dataset(folder: Path, split: str | None) -> list[File]:
     """The files of a `save_to_disk` folder. Others beside them may be caches of `map`."""
     try:
         if (listing := folder / "dataset_dict.json").exists():
-            folder /= _chosen_split(str(folder), read_json(listing)["splits"], split)
-        entries = read_json(folder / "state.json")["_data_files"]
+            folder /= _chosen_split(str(folder), json.loads(listing.read_bytes())["splits"], split)
+        entries = json.loads((folder / "state.json").read_bytes())["_data_files"]
         names = [Path(entry["filename"]).name for entry in entries]
     except DefragError:
         raise

@@ -73,9 +73,8 @@ def _plain_type(kind: Any) -> Any:
 
 class Parquet(_TableFile):
     def _batches(self, raw: BinaryIO) -> Iterator[Any]:
-        file = pq.ParquetFile(
-            raw, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True
-        )
+        options = {"buffer_size": 1 << 20, "pre_buffer": False, "page_checksum_verification": True}
+        file = pq.ParquetFile(raw, **options)
         plain, rows = _plain_schema(file.schema_arrow), 0
         for group in range(file.num_row_groups):
             for batch in file.iter_batches(1, [group], use_threads=False):
