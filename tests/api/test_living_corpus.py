@@ -291,6 +291,27 @@ def test_the_two_folders_are_published_together(records, tmp_path, monkeypatch, 
     assert defrag.verify(packed, records[:60]) and defrag.verify(valid(packed), records[:60])
 
 
+@pytest.mark.parametrize("killed", ["shuffle", "remove"])
+def test_a_shuffle_in_place_is_done_once_whatever_was_killed(pack, records, tmp_path, killed):
+    def shuffle(path):
+        return defrag.shuffle(path, path, seed=3, shard_chunks=50, overwrite=True)
+
+    def remove(path):
+        defrag.remove(path, path, ids=records[0]["id"], overwrite=True)
+
+    def interrupt(*paths):
+        raise KeyboardInterrupt
+
+    path = shuffle(pack(records[:60], 256).path).path
+    calm = shutil.copytree(path, tmp_path / "calm")
+    with pytest.MonkeyPatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(output.shutil, "move", interrupt)
+        (shuffle if killed == "shuffle" else remove)(path)
+    if killed == "remove":
+        remove(calm)
+    assert [chunk.ids for chunk in shuffle(path)] == [chunk.ids for chunk in shuffle(calm)]
+
+
 @pytest.mark.parametrize(
     ("options", "said"),
     [
