@@ -114,9 +114,9 @@ def _packed(
 
     packed = total([links, *(s["tally"] for s in shards), *(plan["counts"] for plan in plans)])
     report = report_of(job.packer, packed, total(plan["random"] for plan in plans), has_targets)
-    for note in job.packer.tying.idle(packed) if place.fate == Fate.PLACED else ():
+    for note in (idle := job.packer.tying.idle(packed) if place.fate == Fate.PLACED else []):
         log.warning("%s", note)
-        report["notes"].append(note)
+    report["notes"] = idle + report["notes"]
     report["buffers"], types = len(buffers), merged_types(block["fields"] for block in blocks)
     unplaced = ledger.summed(portion.ledger for portion in own)
     return {

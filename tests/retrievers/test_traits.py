@@ -139,6 +139,6 @@ def test_a_vector_field_arrives_as_float32_arrays_and_another_as_it_was(pack):
 
 
 def test_an_object_gets_the_buffers_and_the_bytes_of_its_name(pack, corpus, packed):
-    assert packer(64, retriever=BM25Retriever()).router == packer(64).router
-    assert packer(64, retriever="rank-bm25").router != packer(64).router
+    assert vars(packer(64, retriever=BM25Retriever()).router) == vars(packer(64).router)
+    assert vars(packer(64, retriever="rank-bm25").router) != vars(packer(64).router)
     assert data_files(pack(corpus, 2048, retriever=BM25Retriever()).path) == data_files(packed.path)

@@ -145,7 +145,8 @@ def test_a_folder_that_is_replaced_is_not_mixed_with_its_successor(pack, tmp_pat
 
 
 def test_a_killed_exports_staging_is_cleared(packed, tmp_path):
-    script = "import defrag, os; from defrag._export import placing; placing.move_in = lambda *_: os._exit(9); "
+    script = "import defrag, os; from defrag._export.part import ExportFormat; "
+    script += "ExportFormat.move_in = lambda *_: os._exit(9); "
     script += f"defrag.export({str(packed.path)!r}, 'a', format='bin')"
     assert subprocess.run(
         [command()[0], "-c", script], cwd=tmp_path
