@@ -17,6 +17,7 @@ from retrievers._shared.values import FieldType
 from .._documents.fields import KEPT, Field
 from .._export.formats.parquet import rows_table, write_tables
 from .._folder.lineage import twin_of
+from .._folder.manifest import source_names
 from .._folder.reader import StoredFolder
 from .._options.options import ATTENTION, Attention, Need, PackOptions, StrPath, TokenizeOptions
 from .._options.settings import Settings, described
@@ -103,7 +104,8 @@ def _as_dataset(folder: StoredFolder, attention: Attention | None, cache: Path) 
     attention = attention or default_attention(folder.layout["has_targets"])
     path = cache / f"{digest_of([folder.manifest['files'], attention])}.arrow"
     batches = (b for shard in folder.shards() for b in shard.batches(np.arange(len(shard))))
-    tables = (rows_table(batch, attention, folder.manifest["fields"]) for batch in batches)
+    fields, sources = folder.manifest["fields"], source_names(folder.manifest)
+    tables = (rows_table(batch, attention, fields, sources) for batch in batches)
     with atomic(path) as file:
         write_tables(tables, partial(pa.ipc.new_stream, file))
     return require("datasets", "torch").Dataset.from_file(str(path))

@@ -4,7 +4,7 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Unpack
 
-from .._folder.lineage import paired, refuse_losing, removals_of, replaced_at
+from .._folder.lineage import paired, refuse_forgetting, refuse_losing, removals_of, replaced_at
 from .._folder.output import output_folder
 from .._options.options import PackOptions, StrPath
 from .._options.settings import Settings, described
@@ -57,8 +57,9 @@ def pack(
         packed = [own for pair in paired(named) for own in pair]
         heritage = inherit(asked, packed, len(named) < len(as_paths(inputs) or [inputs]))
         settings = heritage.settings
-        for twin in replaced[1:]:
-            refuse_losing(twin, packed, is_chosen=bool(settings.options["validation"]))
+        refuse_forgetting(replaced, packed, removed := removals_of([*packed, *replaced]))
+        for beside in replaced[1:]:
+            refuse_losing(beside, packed, settings)
         if replaced[1:] or (heritage.sides and not heritage.is_validation):
             folder.claim_validation()
         packer = Packer(settings, by_source=bool(heritage.sources))
@@ -72,7 +73,7 @@ def pack(
         sources = find_sources(inputs, reading, folder.spool, repacks=True)
         refuse_unused(settings, inputs, sources)
         warn_of_shared_names(sources, packer.fields)
-        sources, removed = bundled(sources), removals_of([*packed, *replaced])
+        sources = bundled(sources)
         recipe = recipe_of(setup, entries_of(sources, reading.digest), removed)
         if not folder.has_made(recipe, named):
             job = Job(setup, folder.begin(recipe))

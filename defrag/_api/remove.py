@@ -13,7 +13,14 @@ import pyarrow as pa
 
 from .._documents.ledger import after_removal
 from .._documents.removals import Removals, has_id, purged, removal, united
-from .._folder.lineage import recipe_of_copy, refuse_forgetting, removals_of, with_twin
+from .._folder.lineage import (
+    recipe_of_copy,
+    refuse_forgetting,
+    refuse_overlap,
+    removals_of,
+    replaced_at,
+    with_validation,
+)
 from .._folder.manifest import SET_ASIDE, Manifest, shard_count
 from .._folder.output import output_folder
 from .._folder.reader import StoredFolder
@@ -80,7 +87,7 @@ def remove(
     if not wanted + lines:
         raise DefragError("name the documents to remove, with --ids or --id")
     with output_folder(Path(output), overwrite) as target:
-        if len(sides := with_twin(stored(folder))) == 2:
+        if len(sides := with_validation(stored(folder))) == 2:
             target.claim_validation()
         wanted = list(dict.fromkeys(wanted + _meant(lines, sides)))
         state = [side.manifest["files"] for side in sides]
@@ -90,7 +97,8 @@ def remove(
         if not (first := found[0].manifest):
             raise DefragError("that would remove every document")
         removed = united([removals_of(sides), *(own.removals for own in found)])
-        refuse_forgetting(target.path, sides, removed)
+        refuse_forgetting(replaced := replaced_at(target.path), sides, removed)
+        refuse_overlap(replaced[len(sides) :], sides)
         matched = {name for own in found for name in own.matched}
         manifests = [own.manifest | {"removed": removed} for own in found if own.manifest]
         for entry in (entry for manifest in manifests for entry in manifest["inputs"]):
@@ -143,13 +151,14 @@ def _without(folder: StoredFolder, ids: set[str], staged: Path, progress: bool) 
     counts.update(documents=len(documents), tokens=sum(span["length"] for span in gone))
     matched, inputs = {span["id"] for span in gone}, manifest["inputs"]
     marks = [
-        removal(name, inputs[number]["name"], sum(digests.values()) % 2**64)
+        removal(name, inputs[number]["fingerprint"], sum(digests.values()) % 2**64)
         for (name, number, _), digests in documents.items()
     ]
     if SET_ASIDE in manifest["files"]:
         for name, file in _purge_set_aside(folder, ids, staged / SET_ASIDE):
             matched.add(name)
-            marks.append(removal(name, file, None))
+            own = (entry["fingerprint"] for entry in inputs if file.startswith(entry["name"]))
+            marks += [removal(name, fingerprint, None) for fingerprint in own]
         files[SET_ASIDE] = describe_file(staged / SET_ASIDE)
     if not (left := total(tallies))["tokens"]:
         return _Outcome(None, counts, matched, united(marks))

@@ -14,7 +14,13 @@ import pyarrow as pa
 
 from .._documents.fields import merged_types, span_bytes
 from .._documents.ledger import blended
-from .._folder.lineage import recipe_of_copy, refuse_forgetting, removals_of
+from .._folder.lineage import (
+    recipe_of_copy,
+    refuse_forgetting,
+    refuse_overlap,
+    removals_of,
+    replaced_at,
+)
 from .._folder.manifest import SET_ASIDE, TOKENIZER, Manifest, PackRun, shard_count
 from .._folder.output import STAGED, output_folder
 from .._folder.reader import StoredFolder, refuse_unlike
@@ -56,13 +62,16 @@ def shuffle(
         progress: Show progress on a terminal.
     """
     given: Any = folders if isinstance(folders, list | tuple) else [folders]
+    if exhausted != "stop" and weights is None:
+        raise DefragError("--exhausted has no effect without --weights")
     with output_folder(Path(output), overwrite) as folder:
         refuse_unlike(inputs := list(map(stored, given)), same_size=True)
         if len(inputs) > 1 and any(own.is_blend for own in inputs):
             raise DefragError("a blend cannot be blended again: name all the folders at once")
         if len({own.layout["job"] for own in inputs}) < len(inputs):
             raise DefragError("one packing is named twice; give it a larger weight instead")
-        refuse_forgetting(folder.path, inputs[:1] if len(inputs) == 1 else [], removals_of(inputs))
+        refuse_forgetting(replaced := replaced_at(folder.path), inputs, removals_of(inputs))
+        refuse_overlap(replaced[1:], inputs)
         blend, first = Blend(list(map(len, inputs)), weights, exhausted, seed), inputs[0].manifest
         if shard_chunks is None:
             shard_chunks = min(_usual_shard(own, len(blend)) for own in inputs)

@@ -37,7 +37,7 @@ class FateRules:
         return [*found, ID] if self.removed else found
 
     def fates(self, documents: Buffer, inputs: Array) -> Array:
-        """For the documents of one block, which came from the `inputs` of these names."""
+        """For the documents of one block, which came from the `inputs` of these fingerprints."""
         fates = np.full(len(documents), Fate.PLACED, np.uint8)
         if self.sides:
             fates[self.sides.held_out(documents, self.eos_id)] = Fate.HELD_OUT

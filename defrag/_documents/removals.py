@@ -1,10 +1,9 @@
 """What a folder remembers of its removed documents, so that no later command brings them back.
 
 An id alone is not enough, since two files may both number their records from 0. So a document is
-known again by its id together with its tokens or its input's name. Only hashes of these are stored.
+known again by its id together with its tokens or its input's fingerprint. Only hashes of these are stored.
 """
 
-import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -16,9 +15,7 @@ Removals = dict[str, list[str]]
 
 def removal(name: str, source: str, digest: int | None) -> Removals:
     """Of one document. A record that was set aside has no tokens."""
-    # Standard input and a Python iterable have one name, whatever they hold.
-    marks = [None if source.startswith("<") else os.path.normpath(source), digest]
-    return {digest_of(name): [digest_of([name, mark]) for mark in marks if mark is not None]}
+    return {digest_of(name): [digest_of([name, mark]) for mark in (source, digest) if mark]}
 
 
 def united(several: Iterable[Mapping[str, list[str]]]) -> Removals:

@@ -34,11 +34,11 @@ class Sides:
         if not match or not 0 < (share := float(match[1]) / (100 if match[2] else 1)) < 1:
             demand = "--validation must be a share such as 1% or 0.01, or none"
             raise DefragError(f"{demand}, not {given!r}")
-        return cls(share, field or options.get("keep_together") or None)
+        return cls(share, (options.get("keep_together") if field is None else field) or None)
 
     def held_out(self, buffer: Buffer, eos_id: int) -> Array:
         """By a hash of the field's value, or else the id, or else the text. These must never change."""
-        keys = buffer.metadata[OWN_ID]
+        keys = list(map(values.id_key, buffer.metadata[OWN_ID]))
         if self.field:
             pairs = zip(buffer.metadata[self.field], keys, strict=True)
             keys = [values.key(value) or name for value, name in pairs]

@@ -1,41 +1,45 @@
 """How folders belong together: the two sides of a split, and a folder and the one that it replaces."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 from .._documents.removals import Removals, united
+from .._documents.sides import Sides
+from .._options.settings import Settings
 from .._support.errors import DefragError
 from .._version import __version__
-from .manifest import InputEntry, Recipe, is_packed, validation_folder
+from .manifest import InputEntry, PackRun, Recipe, is_packed, validation_folder
 from .reader import StoredFolder
 
 
 def are_twins(training: StoredFolder, validation: StoredFolder) -> bool:
-    """Whether they are the two sides of one split, or copies of those."""
+    """Whether they are the two sides of one split, or copies or like blends of those."""
+
+    def numbering(folder: StoredFolder) -> object:
+        return _splits(folder.runs), [entry["fingerprint"] for entry in folder.origins]
+
     are_opposite = validation.is_validation and not training.is_validation
-    return are_opposite and _split_of(training) == _split_of(validation)
+    return are_opposite and numbering(training) == numbering(validation)
 
 
-def _split_of(folder: StoredFolder) -> object:
-    split, inputs = folder.manifest.get("split"), [entry["fingerprint"] for entry in folder.origins]
-    return (split.get("name"), split["records"], inputs) if split else folder
+def _splits(runs: Iterable[PackRun]) -> list[object]:
+    return [(r["split"].get("name"), r["split"]["records"]) if "split" in r else None for r in runs]
+
+
+def with_validation(folder: StoredFolder) -> list[StoredFolder]:
+    """It, and if it has held documents out, the validation folder that lies beside it."""
+    if any(_splits(folder.runs)) and is_packed(path := validation_folder(folder.location)):
+        return [folder, beside] if (beside := StoredFolder(path)).is_validation else [folder]
+    return [folder]
 
 
 def twin_of(folder: StoredFolder) -> StoredFolder | None:
-    """Its validation folder, if that lies beside it."""
-    if "split" not in folder.manifest or not is_packed(path := validation_folder(folder.location)):
-        return None
-    return twin if are_twins(folder, twin := StoredFolder(path)) else None
-
-
-def with_twin(folder: StoredFolder) -> list[StoredFolder]:
-    """It, and its validation folder if that lies beside it."""
-    return list(filter(None, [folder, twin_of(folder)]))
+    return next((own for own in with_validation(folder)[1:] if are_twins(folder, own)), None)
 
 
 def replaced_at(path: Path) -> list[StoredFolder]:
-    return with_twin(StoredFolder(path)) if is_packed(path) else []
+    return with_validation(StoredFolder(path)) if is_packed(path) else []
 
 
 def paired(folders: Sequence[StoredFolder]) -> list[list[StoredFolder]]:
@@ -52,25 +56,36 @@ def removals_of(folders: Sequence[StoredFolder]) -> Removals:
     return united(folder.manifest.get("removed", {}) for folder in folders)
 
 
-def refuse_forgetting(output: Path, new: Sequence[StoredFolder], removed: Removals) -> None:
-    """Copies of the `new` folders may replace the output only if they undo no removal and no split."""
-    if united([removed, removals_of(old := replaced_at(output))]) != removed:
-        problem = f"{output} is not replaced: documents were removed from it that the input holds"
-        raise DefragError(f"{problem}; remove them there too, or delete it")
-    for twin in old[1:]:
-        if len(new) < 2 and not any(are_twins(folder, twin) for folder in new):
-            problem = f"{twin.path} would be left over, and may overlap the new data"
-            raise DefragError(f"{problem}: delete it, or choose another folder")
+def refuse_forgetting(old: list[StoredFolder], new: list[StoredFolder], removed: Removals) -> None:
+    """What is made from the `new` folders, without the `removed`, must undo no removal in the `old`."""
+    lost = [own for own in old if "removed" in own.manifest["ledger"]["tokens_left_out"]]
+    unnoted = any("removed" not in own.manifest for own in lost)  # older folders keep no hashes
+    is_in_place = any(own.location.samefile(old[0].location) for own in new if old)
+    if (unnoted and not is_in_place) or united([removed, removals_of(old)]) != removed:
+        problem = f"{old[0].path} is not replaced: documents were removed from it, and may return"
+        raise DefragError(f"{problem}; remove them from the input too, or delete it")
 
 
-def refuse_losing(twin: StoredFolder, inputs: list[StoredFolder], is_chosen: bool) -> None:
-    """The output's validation folder is neither lost, nor left beside data that may overlap it."""
-    problem = f"the output holds documents out in {twin.path}"
-    if not is_chosen:
-        advice = "pass --validation again, or --validation none to train on all and delete it"
-        raise DefragError(f"{problem}: {advice}")
-    if any(are_twins(own, twin) for own in inputs) and not any(f.is_validation for f in inputs):
+def refuse_overlap(staying: list[StoredFolder], new: list[StoredFolder]) -> None:
+    """A validation folder that is `staying` beside the output needs its other side there."""
+    splits = _splits(run for own in new for run in own.runs)
+    for beside in (own for own in staying if not set(_splits(own.runs)).issubset(splits)):
+        problem = f"{beside.path} would be left over, and may overlap the new data"
+        raise DefragError(f"{problem}: delete it, or choose another folder")
+
+
+def refuse_losing(beside: StoredFolder, inputs: list[StoredFolder], settings: Settings) -> None:
+    """The validation folder `beside` the output is replaced, but its documents stay held out."""
+    problem, sides = f"the output holds documents out in {beside.path}", Sides.of(settings.options)
+    ours, runs = set(_splits(beside.runs)), [run for own in inputs for run in own.runs]
+    missing = ours - set(_splits(r for r in runs if "split" in r and r["split"]["is_validation"]))
+    if missing.intersection(_splits(runs)):
         raise DefragError(f"{problem}: name that as an input too")
+    rules = filter(None, (Sides.of(run["settings"]) for run in beside.runs))
+    is_kept = sides and all(sides.field == old.field and sides.share >= old.share for old in rules)
+    if missing and not (is_kept or settings.options["validation"] == "none"):
+        advice = "split as before, or pass --validation none to train on all and delete it"
+        raise DefragError(f"{problem}: {advice}")
 
 
 def recipe_of_copy(folders: Sequence[StoredFolder], how: dict[str, Any]) -> Recipe:

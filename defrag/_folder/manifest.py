@@ -131,7 +131,9 @@ def source_names(manifest: Manifest) -> list[str]:
 
 
 def validation_folder(path: Path) -> Path:
-    return Path(f"{os.path.abspath(path)}-valid")
+    """For a link to a folder, the one beside that folder, if only that exists."""
+    own, real = Path(f"{os.path.abspath(path)}-valid"), Path(f"{os.path.realpath(path)}-valid")
+    return real if real.exists() and not own.exists() else own
 
 
 def is_packed(name: str | os.PathLike[str]) -> bool:

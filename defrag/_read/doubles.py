@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .._documents.fields import Field
 from .._folder.manifest import InputEntry
-from .._support.errors import log
+from .._support.errors import DefragError, log
 from .packed import PackedSource
 from .source import FileRun, FileSource, Source
 from .streams import File
@@ -20,21 +20,27 @@ def entries_of(sources: Sequence[Source], reading: str) -> list[InputEntry]:
 
 
 def without_held(sources: Sequence[Source], reading: str) -> list[Source]:
-    """Without the files that a packed folder among them has read already, in the same way."""
-    folders = (source.folders[0] for source in sources if isinstance(source, PackedSource))
-    entries = (entry for folder in folders if not folder.is_blend for entry in folder.origins)
+    """Without the inputs that a packed folder among them has read already, in the same way."""
     held = {
-        (os.path.normpath(entry["name"]), entry["fingerprint"])
-        for entry in entries
-        if entry.get("reading") == reading and "until" not in entry
+        (os.path.normpath(entry["name"]), entry["fingerprint"]): source
+        for source in sources
+        if isinstance(source, PackedSource) and not source.folders[0].is_blend
+        for entry in source.folders[0].manifest["inputs"]
+        if ("packed" in entry or entry.get("reading") == reading) and "until" not in entry
     }
-    found = []
+    found, names = [], {name for name, _ in held}
     for source in sources:
-        if held and any((os.path.normpath(source.name), mark) in held for mark in _marks(source)):
-            problem = "is in the packed folder already, and is not added more than once"
-            log.warning("%s %s", source.name, problem)
-        else:
+        name = os.path.normpath(source.name)
+        marks = _marks(source) if name in names else []
+        holder = next((held[name, own] for own in marks if (name, own) in held), None)
+        if holder is None or holder is source:
             found.append(source)
+            if marks and source.files:
+                log.warning("%s was packed before, has changed, and is added again in full", name)
+        elif len(holder.folders) == 1 and "split" in holder.folders[0].manifest:
+            raise DefragError(f"{holder.name} holds one side of {name}: name the other side too")
+        else:
+            log.warning("%s is in %s already, and is not added more than once", name, holder.name)
     return found
 
 

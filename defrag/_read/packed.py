@@ -64,7 +64,8 @@ class PackedSource(Source):
 
     def entries(self) -> list[InputEntry]:
         """Its own inputs follow it, since its documents keep their places in those."""
-        return [super().entries()[0] | {"packed": True}, *self.folders[0].origins]
+        earlier = [entry for entry in self.folders[0].manifest["inputs"] if "packed" in entry]
+        return [super().entries()[0] | {"packed": True}, *self.folders[0].origins, *earlier]
 
     def blocks(self) -> Iterator[LazyRows]:
         return (partial(self._read, part) for part in self.slices)
@@ -82,10 +83,11 @@ class PackedSource(Source):
         columns = {IN_PART: arrow.from_numbers(in_part), OWN_ID: own["id"], "id": own["id"]}
         for name, flat in self._gathered(table).items():
             columns[name] = arrow.from_lists(flat, offsets)
-        for name in own.column_names:
-            if ":" in name:
-                text = pa.ExtensionArray.from_storage(pa.json_(arrow.TEXT), arrow.whole(own[name]))
-                columns[name.partition(":")[2]] = text
+        texts: dict[str, Any] = {}
+        for use, _, name in (column.partition(":") for column in own.column_names if ":" in column):
+            text = arrow.whole(own[f"{use}:{name}"])  # one source may keep what another ties by
+            texts[name] = text.fill_null(texts[name]) if name in texts else text
+            columns[name] = pa.ExtensionArray.from_storage(pa.json_(arrow.TEXT), texts[name])
         for folder in self.folders:
             folder.refuse_replaced()
         origins = np.append(arrow.to_numbers(table["origin"]), 0)[first_span].tolist()

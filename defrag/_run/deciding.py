@@ -64,10 +64,10 @@ def _portions(job: Job, block: Block, fates: Array, first_doc: int) -> Iterator[
 
 
 def _inputs(job: Job, store: Store, position: int) -> Array:
-    """The name of each of a block's records' input."""
+    """The fingerprint of the input of each of a block's records."""
     first, origins = store.index["input"][position], store.block(position).origins()
     entries = job.recipe["inputs"][first : first + origins.max(initial=0) + 1]
-    return np.array([entry["name"] for entry in entries], object).take(origins)
+    return np.array([entry["fingerprint"] for entry in entries], object).take(origins)
 
 
 def collect_set_aside(job: Job, positions: list[int]) -> Checksum:

@@ -71,7 +71,9 @@ def inherit(settings: Settings, folders: list[StoredFolder], has_others: bool) -
     least, by = min(rule.share for rule in rules), given["validation_by"]
     if by is None and (by := _agreed("validation_by", (rule.field for rule in rules))):
         found.fields.append(Field(TIE, by))
-    found.settings = found.settings.but(validation=given["validation"] or least, validation_by=by)
+    # An empty field says that sides go by ids, whatever --keep-together is now.
+    share = given["validation"] or least
+    found.settings = found.settings.but(validation=share, validation_by=by or "")
     sides = cast(Sides, Sides.of(found.settings.options))
     is_same_field = all(given["validation_by"] in (None, "", rule.field) for rule in rules)
     is_same = is_same_field and sides.share <= least

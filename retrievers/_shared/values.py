@@ -22,6 +22,7 @@ FieldType = Literal["bool", "int", "float", "string", "json"]
 
 _TYPES: dict[type, FieldType] = {bool: "bool", int: "int", float: "float", str: "string"}
 _TRUTHS = {"True": "true", "TRUE": "true", "False": "false", "FALSE": "false"}
+_TIME = re.compile(r"^(\d{4}-\d\d-\d\d) (?=\d\d:\d\d)")  # as tables print it; JSON has a T there
 _NUMBER = re.compile(r"\s*[-+]?(?:(?:\d+(?:\.\d*)?|\.\d+)(?:[eE][-+]?\d{1,3})?|Infinity|inf)\s*")
 # A list as Python prints it, or as numpy does: without commas, and with ... for most of a long one.
 _QUOTED = r"""'(?:[^'\\]|\\.)*+'|"(?:[^"\\]|\\.)*+\""""
@@ -109,7 +110,7 @@ def key(value: Any) -> str | None:
     if not isinstance(value, str | int | float | list | dict | None):
         value = _plain(value)
     if isinstance(value := _unprinted(value), str):
-        return _TRUTHS.get(value) or id_key(value) or None
+        return _TRUTHS.get(value) or id_key(_TIME.sub(r"\1T", value)) or None
     text = _encode_sorted(int(value) if isinstance(value, float) and value.is_integer() else value)
     return None if text in ("null", "[]", "NaN") else text
 

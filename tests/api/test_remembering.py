@@ -2,8 +2,10 @@
 
 import json
 import shutil
+from datetime import datetime
 from pathlib import Path
 
+import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from support import cli, data_files, jsonl, load, write
@@ -68,7 +70,7 @@ def test_repacks_keep_sides_and_numbers_and_do_not_grow(pack):
         before, folder = folder, pack([folder, valid(folder)] if seed else folder, seed=seed)
         assert defrag.verify(folder, before.path) and defrag.verify(valid(folder), before.path)
     assert (ids(folder), ids(valid(folder))) == (ids(first), ids(valid(first)))
-    assert manifest(folder)["split"]["records"] == 100 and len(manifest(folder)["inputs"]) == 2
+    assert manifest(folder)["split"]["records"] == 100 and len(manifest(folder)["inputs"]) == 4
 
 
 def test_no_other_rule_moves_a_held_out_document_but_none_does(pack):
@@ -95,6 +97,14 @@ def test_replacing_a_split_folder_neither_leaks_nor_loses_its_other_side(here):
     held = ids("P-valid")
     with pytest.raises(DefragError, match="--validation none"):
         again("a.jsonl", "P")
+    for other in ({"validation": "10%"}, {"validation": "30%", "keep_together": "repo"}):
+        with pytest.raises(DefragError, match="split as before"):
+            again("a.jsonl", "P", **other)
+    Path("link").symlink_to("P")
+    with pytest.raises(DefragError, match="split as before"):
+        again("a.jsonl", "link")
+    with pytest.raises(DefragError, match="holds one side of a"):
+        again("P-valid a.jsonl", "Q", validation="none")
     defrag.shuffle("P", "copy")
     with pytest.raises(DefragError, match="name that as an input too"):
         again("copy b.jsonl", "P")
@@ -288,3 +298,64 @@ def test_a_released_blend_keeps_its_sets_and_sources(pack):
     assert {(s["source_name"], s["id"][0]) for s in new.trace(chunk=range(len(new)))} == {
         ("kept", "n"), ("memos", "m"),
     }  # fmt: skip
+
+
+def test_blends_of_both_sides_are_a_split_too(here):
+    for name in "ab":
+        again(f"{name}.jsonl", name, validation="30%")
+    for _ in range(2):
+        defrag.shuffle(["a", "b"], "X", overwrite=True)
+        defrag.shuffle(["a-valid", "b-valid"], "X-valid", overwrite=True)
+    gone, *held = ids("X-valid")
+    defrag.remove("X", "X", ids=gone, overwrite=True)
+    assert ids(valid(again("X", "X"))) == held and len(ids("X")) == 139 - len(held)
+    defrag.shuffle(["a", "b"], "Y"), defrag.shuffle("a-valid", "Y-valid")
+    with pytest.raises(DefragError, match="name that as an input too"):
+        again("Y", "Y")
+
+
+def test_a_packed_folder_is_added_once_and_a_changed_file_with_a_warning(here, caplog):
+    again("a.jsonl", "P"), again("b.jsonl", "B")
+    assert [len(ids(again("P B", "P"))) for _ in range(3)] == [140] * 3
+    write(Path("a.jsonl"), jsonl(notes(101, "a")))
+    again("P a.jsonl", "Q")
+    assert "a.jsonl was packed before, has changed" in caplog.text
+
+
+def test_one_source_may_keep_what_another_ties_by(here):
+    again("a.jsonl", "a", keep_together="repo"), again("b.jsonl", "b", keep_field="repo")
+    folder = again(str(defrag.shuffle(["a", "b"], "mix").path), "Q")
+    assert all(span["field:repo"] for span in load(folder)[1])
+
+
+def test_a_new_document_with_a_removed_ones_id_and_file_name_is_packed(here):
+    defrag.remove(again("a.jsonl", "P"), "P", ids="a3", overwrite=True)
+    assert "a3" not in ids(again(str(Path("a.jsonl").absolute()), "P", eos=0))
+    write(Path("a.jsonl"), jsonl([{"id": "a3", "text": "the next day's"}]))
+    assert "a3" in ids(again("P a.jsonl", "P"))
+
+
+def test_new_sets_leave_the_rule_of_sides_alone(here):
+    again("a.jsonl", "P", validation="30%", keep_field="repo")
+    shutil.copy("a.jsonl", "copy.jsonl")
+    again("P", "Q", keep_together="repo")
+    assert ids(valid(again("Q copy.jsonl", "R"))) == sorted(2 * ids("P-valid"))
+
+
+def test_sides_are_the_same_from_a_table_that_pandas_wrote(pack, tmp_path):
+    records = [{"id": i, "text": "x", "at": datetime(2020, 1, 1, i % 24)} for i in range(60)]
+    table = pa.Table.from_pylist([record | {"id": float(record["id"])} for record in records])
+    pq.write_table(table, tmp_path / "t.parquet")
+    for by in (None, "at"):
+        sides = (
+            pack(own, validation=0.3, validation_by=by) for own in (records, tmp_path / "t.parquet")
+        )
+        ours, theirs = ({span["doc"] for span in load(valid(side))[1]} for side in sides)
+        assert ours == theirs
+
+
+def test_a_released_folders_removals_are_not_packed_over(here):
+    shutil.copytree(RELEASED / "blend", "P")
+    with pytest.raises(DefragError, match="documents were removed from it"):
+        again("a.jsonl", "P")
+    assert ids(again("P", "P")) == ids(RELEASED / "blend")

@@ -105,17 +105,22 @@ class Commands(RuleBasedStateMachine):
         self.scratch.cleanup()
 
     def run(self, command, output, expected, kill, source=None):
-        # One side alone replaces a split folder only where that loses nothing and leaks nothing.
-        may_refuse = source and not source.has_twin and self.old(output).has_twin
+        # These are refused unless the folders show that nothing is lost, doubled or leaked.
+        old, is_one_side = self.old(output), source and source.by and not source.has_twin
+        may_refuse = is_one_side or (old.has_twin and (source and not source.has_twin))
+        may_refuse = may_refuse or (old.has_twin and expected and expected.by != old.by)
         if kill is not None:
             killed_at(kill, command)
         try:
             command()
         except defrag.DefragError as error:
-            assert re.search("holds documents out|not replaced|left over", str(error))
+            assert re.search(
+                "holds documents out|not replaced|left over|holds one side", str(error)
+            )
             assert expected is None or may_refuse
         else:
             assert expected is not None
+            assert source or all(expected.held.get(doc, True) for doc in old.held if old.held[doc])
             self.models[output] = expected
 
     def source(self, name):

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from retrievers._shared.candidates import link_strengths
+from retrievers._shared.candidates import LINK_SCORE, link_strengths
 
 from ...._support.arrays import Array, places_in_runs
 from ...best_fit import best_fit, by_key
@@ -108,7 +108,8 @@ def _contracted(fragments: Items, bundle_of: Array, has_links: bool) -> Items:
     links = link_strengths(scores).clip(0, 1) if has_links else np.zeros_like(scores)
     thresholds = np.bincount(bundle_of, near.thresholds) / counts
     if near.by_chance:
-        thresholds = np.where(counts > 1, np.minimum(_EVIDENCE * thresholds, 1), thresholds)
+        raised = np.minimum(_EVIDENCE * thresholds, LINK_SCORE if has_links else 1)
+        thresholds = np.where(counts > 1, raised, thresholds)
     sizes = np.bincount(bundle_of, fragments.sizes).astype(np.int64)
     # A bundle that is mostly near-duplicates, as a fork is, takes the family of the longest of them.
     copied = np.where(family >= 0, fragments.sizes, 0)
