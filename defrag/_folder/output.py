@@ -271,4 +271,5 @@ def _differences(old: Recipe, new: Recipe) -> list[str]:
     makers = "defrag_version", "tokenizer"
     found += [f"the {key} changed" for key in makers if old.get(key) != new.get(key)]
     reordered = list(before) != list(after)
-    return found or ["the order of the inputs changed" if reordered else "the retriever changed"]
+    other = "the retriever changed, or has no fingerprint"
+    return found or ["the order of the inputs changed" if reordered else other]
