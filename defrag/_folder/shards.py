@@ -19,7 +19,7 @@ from .._plan.plan import SPAN_DTYPE, spans
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, ranges, read_only
 from .._support.errors import DefragError
-from .._support.files import Checksum, atomic, describe_file
+from .._support.files import Checksum, atomic, describe_file, load_array
 from .manifest import Layout, shard_file, shard_files
 
 SPAN_COLUMNS = ("offset", "doc", "start", "length", "group")
@@ -180,7 +180,7 @@ def open_rows(folder: Path, layout: Layout, number: int) -> tuple[Array, Array |
 
 def _read_rows(path: Path, shape: tuple[int, int], dtype: str) -> Array:
     try:
-        rows: Array = np.asarray(np.load(path, mmap_mode="r", allow_pickle=False))
+        rows: Array = load_array(path)
     except (ValueError, EOFError) as error:
         raise DefragError(f"{path} is damaged ({error})") from error
     if rows.shape != shape or rows.dtype != dtype:

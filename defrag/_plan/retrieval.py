@@ -10,14 +10,13 @@ from collections.abc import Mapping
 from importlib.metadata import entry_points
 from typing import Any, cast
 
-import numpy as np
-
 import retrievers
 from retrievers import LinkRetriever, MetadataRetriever, Retriever, RetrieverError, traits_of
 
 from .._options.options import Need, PlanOptions
 from .._options.settings import Settings
 from .._support.errors import DefragError
+from .._support.files import load_array
 
 ENTRY_POINTS = "defrag.retrievers"
 # Those that `retrievers` imports, by the names that they give themselves.
@@ -57,7 +56,7 @@ def check_embeddings(options: PlanOptions, records: int) -> None:
     """A file of embeddings with another number of rows belongs to another corpus."""
     if (path := os.fspath(options["embeddings"] or "")).lower().endswith(".npy"):
         try:
-            rows = len(np.load(path, mmap_mode="r"))
+            rows = len(load_array(path))
         except (ValueError, TypeError, EOFError) as error:
             raise DefragError(f"{path} is not a .npy file of numbers") from error
         if rows != records:

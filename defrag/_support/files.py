@@ -96,9 +96,12 @@ def save_array(path: Path, values: Array) -> None:
     seal(path, header.getvalue(), values.ravel().view(np.uint8))
 
 
-def load_array(path: Path) -> Array:
-    """Not checked here, since most readers want only a few rows."""
-    return np.asarray(np.load(path, mmap_mode="r"))
+def load_array(path: Path | str) -> Array:
+    """Mapped, and not checked here, since most readers want only a few rows."""
+    try:
+        return np.asarray(np.load(path, mmap_mode="r"))
+    except SystemError:  # Python 3.11's parser, which reads the header, trips if two threads use it
+        return np.asarray(np.load(path, mmap_mode="r"))
 
 
 def save_value(path: Path, value: Any) -> None:

@@ -17,7 +17,7 @@ from .._read.rows import BadRecord
 from .._read.streams import File
 from .._support.arrays import Array, offsets_of
 from .._support.errors import DefragError
-from .._support.files import atomic, digest_of
+from .._support.files import atomic, digest_of, load_array
 
 
 class JsonlRecords:
@@ -64,4 +64,4 @@ def _offsets(file: File, cache: Path) -> Array:
             stale.unlink(missing_ok=True)
         with atomic(path) as saved:
             np.save(saved, offsets)
-    return np.asarray(np.load(path, mmap_mode="r"))
+    return load_array(path)

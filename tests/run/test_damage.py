@@ -1,9 +1,12 @@
 """Damaged work is made again, finished work outlasts a failure, and the network may falter."""
 
+import ast
+import gc
 import http.server
 import os
 import shutil
 import subprocess
+import sys
 import threading
 from pathlib import Path
 
@@ -16,7 +19,7 @@ from defrag import DefragError
 from defrag._folder import output
 from defrag._folder.following import FollowedFolder
 from defrag._run import stages
-from defrag._support import retrying
+from defrag._support import files, retrying
 from defrag._tokenize.tokenizing import Tokenizing
 from retrievers import BM25Retriever
 
@@ -251,3 +254,25 @@ def test_a_hub_that_does_not_answer_is_not_taken_for_a_missing_file(server, tmp_
         [command()[0], "-c", script], cwd=tmp_path, env=environment, capture_output=True, text=True
     )
     assert said in done.stdout + done.stderr and bool(done.returncode) == (status != 404)
+
+
+def test_an_array_loads_while_another_thread_parses_python(tmp_path):
+    """The collector lets other code run in the middle of a parse, as it lets another thread."""
+    files.save_array(path := tmp_path / "a.npy", np.arange(3))
+    interrupted, threshold = [], gc.get_threshold()
+
+    def interrupt(*_):
+        if (frame := sys._getframe(1)).f_code is ast.parse.__code__ and interrupted in (
+            [],
+            [frame],
+        ):
+            interrupted[:] = [frame]  # only the first parse
+            ast.literal_eval("[[1]]")
+
+    gc.callbacks.append(interrupt)
+    gc.set_threshold(1)
+    try:
+        assert files.load_array(path).tolist() == [0, 1, 2]
+    finally:
+        gc.set_threshold(*threshold)
+        gc.callbacks.remove(interrupt)

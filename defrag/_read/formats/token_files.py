@@ -14,7 +14,7 @@ from ..._options.options import Need
 from ..._support import arrow
 from ..._support.arrays import IGNORED, Array, offsets_of
 from ..._support.errors import DefragError
-from ..._support.files import digest_of
+from ..._support.files import digest_of, load_array
 from ..rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows
 from ..source import FileSource, InputFormat, Reading, Source
 from ..streams import File
@@ -49,7 +49,7 @@ def _refuse_wider_tokens(file: File, guessed: str) -> None:
 
 def _loaded(file: File) -> Array:
     try:
-        array: Array = np.asarray(np.load(file.path, mmap_mode="r", allow_pickle=False))
+        array: Array = load_array(file.path)
     except (ValueError, EOFError) as error:
         hint = "for rows without a header, pass --format id-rows"
         raise file.fault(f"cut off, or not a .npy file of numbers; {hint}") from error
