@@ -35,7 +35,7 @@ from .._serve.order import Blend
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, rows_by_value
 from .._support.errors import DefragError, checked, with_progress
-from .._support.files import describe_file, digest_of, naming
+from .._support.files import digest_of, naming
 
 _PLANNED = SPAN_DTYPE.names or ()
 
@@ -103,7 +103,8 @@ def _shuffled(
     files, tallies = {}, []
     for name in (TOKENIZER,) if len(inputs) > 1 else (TOKENIZER, SET_ASIDE):
         if name in manifest["files"]:
-            files[name] = describe_file(inputs[0].checked_file(name))
+            inputs[0].checked_file(name)
+            files[name] = manifest["files"][name]
             inputs[0].link(name, work / STAGED)
     for shard in with_progress(range(shard_count(manifest)), "writing", progress):
         chunks = _sorted_pile(work / f"pile-{shard}", manifest["has_targets"])

@@ -50,14 +50,15 @@ class Field(NamedTuple):
             except values.BadValue as error:
                 cells.append(None)
                 faults[row] = f"field {self.name!r} {error}"
-        kind = pa.large_binary() if self.use == VECTOR else pa.large_string()
+        kind = pa.large_binary() if self.use == VECTOR else arrow.TEXT
         return arrow.from_strings(cells, kind), faults
 
     def type_of(self, column: Any) -> FieldType | None:
         """None if it has no value. Only a kept field is worth parsing for its exact type."""
         if self.use == KEPT:
             return values.type_of(self.restored(column))
-        return "json" if set(column.to_pylist()) - {None, "null", "NaN"} else None
+        parts = column[:64], column  # the head nearly always settles it
+        return "json" if any(set(p.to_pylist()) - {None, "null", "NaN"} for p in parts) else None
 
     def restored(self, column: Any) -> list[Any]:
         if self.use == VECTOR:

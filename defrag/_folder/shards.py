@@ -1,6 +1,6 @@
 """Chunks with their spans, in memory and as a shard: a chunks file, a spans file, and perhaps targets.
 
-Nothing else decodes a shard's arrays.
+Only `_read/packed.py` also decodes a shard's arrays, to take single documents out.
 """
 
 from collections.abc import Iterator
@@ -23,7 +23,7 @@ from .._support.files import Checksum, atomic, describe_file, load_array
 from .manifest import Layout, shard_file, shard_files
 
 SPAN_COLUMNS = ("offset", "doc", "start", "length", "group")
-_BATCH_TOKENS = 1 << 21
+BATCH_TOKENS = 1 << 21
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 24, 1 << 27
 _MOST_SPANS, MOST_FIELD_BYTES = 1 << 19, 16 << 20
 _USUAL_SHARDS, _MOST_SHARDS = 4096, 100_000
@@ -80,7 +80,7 @@ class Chunks:
         return Chunks(self.tokens[rows], bits, table, offsets_of(counts), self.numbers[rows])
 
     def batches(self, rows: Array) -> Iterator["Chunks"]:
-        step = max(1, _BATCH_TOKENS // self.tokens.shape[1])
+        step = max(1, BATCH_TOKENS // self.tokens.shape[1])
         return (self.take(rows[first : first + step]) for first in range(0, len(rows), step))
 
     def column(self, name: str) -> Array:

@@ -11,7 +11,7 @@ from retrievers._shared import values
 
 from .._documents.buffer import copy_spans
 from .._documents.fields import KEPT, SOURCE, TIE, Field
-from .._folder.shards import Chunks, span_table
+from .._folder.shards import BATCH_TOKENS, Chunks, span_table
 from .._plan.plan import chunk_starts
 from .._support import arrow
 from .._support.arrays import Array
@@ -19,12 +19,10 @@ from .._tokenize.store import Block, Store
 from .inheriting import OTHER_INPUTS
 from .job import Setup
 
-_BATCH_TOKENS = 1 << 21
-
 
 def gather_batches(setup: Setup, store: Store, plan: Array, first: int) -> Iterator[Chunks]:
     """The plan's chunks from the `first` on, a few megabytes at a time."""
-    starts, step = chunk_starts(plan), max(1, _BATCH_TOKENS // setup.settings.chunk_size)
+    starts, step = chunk_starts(plan), max(1, BATCH_TOKENS // setup.settings.chunk_size)
     for start, stop in pairwise([*starts[first:-1:step], len(plan)]):
         yield gather(setup, store, plan[start:stop])
 

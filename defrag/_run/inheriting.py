@@ -85,7 +85,7 @@ def inherit(settings: Settings, folders: list[StoredFolder], has_others: bool) -
     return found
 
 
-def refuse_missing(folders: list[StoredFolder], fields: Iterable[Field], found: Heritage) -> None:
+def refuse_missing(folders: list[StoredFolder], fields: Sequence[Field], found: Heritage) -> None:
     """Fields that are asked for, but that a packed folder has not stored."""
     sides = found.sides
     for folder in folders:

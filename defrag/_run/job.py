@@ -83,6 +83,7 @@ class Job(Setup):
     def store(self) -> Store:
         index, fast = load_array(self.tokens / "index.npy"), self.fast
 
+        @functools.lru_cache(maxsize=1)  # a task asks for one block several times in a row
         def block(position: int) -> Block:
             return Block.open(self.block_path(fast, *index[["source", "number"]][position]))
 

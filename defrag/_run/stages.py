@@ -32,7 +32,7 @@ from .writing import layout_of, write_shards
 
 def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Manifest]:
     """The folder's manifest, and then that of its validation folder, if it has one."""
-    _stage_tokenizer(job, job.shards / STAGED)  # other processes read it there
+    files = _stage_tokenizer(job, job.shards / STAGED)  # other processes read it there
     if damaged := remove_damaged(job, workers):
         log.warning("%s is damaged; making it again, with all that follows from it", damaged)
     blocks = tokenize_inputs(job, sources, workers)
@@ -54,6 +54,8 @@ def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Ma
     manifests = []
     for place in places:
         manifests.append(manifest := _packed(job, place, blocks, portions[place.fate], workers))
+        own = files if place is places[0] else _stage_tokenizer(job, place.staged)
+        manifest["files"] = own | manifest["files"]
         if blended := job.heritage.sources:
             manifest["sources"] = [cast(BlendSource, {"folder": path}) for path in blended]
         manifest["report"] = with_context(manifest, place.staged) | {"validation": held}
@@ -106,7 +108,6 @@ def _packed(
     """Route, plan and write the documents of one folder."""
     records = sum(block["ledger"]["records"] for block in blocks)
     has_targets = any(block["fitted_to"] and block["tokens"] for block in blocks)
-    files = _stage_tokenizer(job, place.staged)
     buffers, links = route(job, place, own, records, workers)
     plans = plan_buffers(job, place, buffers, workers)
     layout = layout_of(job, place, plans, has_targets, sum(portion.field_bytes for portion in own))
@@ -130,5 +131,5 @@ def _packed(
         "removed": job.recipe["removed"],
         "ledger": ledger.placed(unplaced, packed["tokens"], plans[-1]["dropped"]),
         "report": report,
-        "files": files | {name: s["files"][name] for s in shards for name in s["files"]},
+        "files": {name: s["files"][name] for s in shards for name in s["files"]},
     }

@@ -1,1 +1,1 @@
-"""What a trainer is served: samples, the layout of their rows, masking, and their order."""
+"""What a trainer is served: the layout of rows, masking, and their order."""

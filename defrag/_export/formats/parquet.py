@@ -44,7 +44,8 @@ def rows_table(batch: Chunks, attention: str, fields: _Types, sources: Sequence[
     if sources:
         own = arrow.from_numbers(batch.sources(np.arange(len(batch))))
         name = "source_name" if "source" in fields else "source"  # a kept field keeps its name
-        columns |= {name: pa.array(sources).take(own), "corpus_idx": own}
+        names = arrow.from_strings(sources).cast(pa.string())
+        columns |= {name: names.take(own), "corpus_idx": own}
     for name, values in kept_values(batch.table).items():
         columns[name] = lists(_typed(values, fields[name]), batch.starts)
     return pa.table(columns)
