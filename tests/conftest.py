@@ -7,6 +7,8 @@ from hypothesis import HealthCheck, settings
 from support import jsonl, topical, write
 
 import defrag
+from defrag._read import packed as packed_module
+from defrag._read.formats import lines
 
 settings.register_profile(
     "seeded",
@@ -87,3 +89,10 @@ def wide_tokenizer(tmp_path_factory):
     tokenizer.save(str(folder / "tokenizer.json"))
     write(folder / "tokenizer_config.json", '{"eos_token": "w0"}')
     return folder
+
+
+@pytest.fixture
+def small_parts(monkeypatch):
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 16_384)
+    monkeypatch.setattr(packed_module, "BLOCK_BYTES", 65_536)
+    monkeypatch.setattr(packed_module, "_SPANS_PER_PILE", 400)

@@ -1,14 +1,7 @@
-"""Check that a model keeps apart the attention spans of the batches that it will be given."""
+"""`check_isolation`, which imports torch only when it is called."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from typing import Any
-
-from .._support.errors import DefragError, checked_argument, first_line, require
-
-_ROW = 24
-_TOLERANCE = 0.1  # of the change that full attention to the neighbours would make
-_NOT_FOR_THE_MODEL = ("labels", "loss_weights", "fragment_lens", "fragment_nums")
 
 
 def check_isolation(
@@ -23,52 +16,6 @@ def check_isolation(
     The `collator` makes a batch of `batch_size` short chunks, and each span's logits must then be
     those that it has alone. By default it is `Collator()`, or with `mask` that of the 4D mask.
     """
-    torch = require("torch", "torch")
-    from ..training._collator import Collator
+    from ..training._isolation import check
 
-    embeddings, name = model.get_input_embeddings().weight, type(model).__name__
-    collate = collator or Collator(form="mask" if mask else None, dtype=embeddings.dtype)
-    if isinstance(collate, Collator):
-        if collate.masking:
-            raise DefragError("check_isolation is for causal models; this collator masks tokens")
-        collate = replace(collate, extras=())
-    shape = checked_argument("batch_size", batch_size, kind=int, low=1), _ROW
-    seeded = torch.Generator().manual_seed(0)
-    rows = torch.randint(len(embeddings), shape, generator=seeded).tolist()
-    cuts = [_ROW // 2 - number % 4 for number in range(len(rows))]
-    spans = [span for row, cut in zip(rows, cuts, strict=True) for span in (row[:cut], row[cut:])]
-    spans = rows if getattr(collate, "attention", None) == "chunk" else spans
-    batch = dict(collate(list(map(_sample, rows, cuts))))
-
-    def logits(**inputs: Any) -> Any:
-        given = {k: v.to(embeddings.device) if torch.is_tensor(v) else v for k, v in inputs.items()}
-        return model(**{"use_cache": False, **given}).logits.float().flatten(0, 1)
-
-    was_training = model.training
-    model.eval()
-    try:
-        with torch.no_grad():
-            alone = [logits(input_ids=torch.tensor([span])) for span in spans]
-            exposed = logits(input_ids=torch.tensor([rows[0] + spans[-1]]))[_ROW:]
-            packed = logits(**{k: v for k, v in batch.items() if k not in _NOT_FOR_THE_MODEL})
-    except (TypeError, ValueError, RuntimeError, IndexError) as error:
-        raise DefragError(f"{name} does not take these batches: {first_line(error)}") from error
-    finally:
-        model.train(was_training)
-    ids, bar = batch["input_ids"].flatten().tolist(), _TOLERANCE * (exposed - alone[-1]).abs().max()
-    for span, expected in zip(spans, alone, strict=True):
-        start = next((i for i in range(len(ids)) if ids[i : i + len(span)] == span), None)
-        if start is None:
-            raise DefragError("the collator lost or changed tokens")
-        if not (packed[start : start + len(span)] - expected).abs().max() <= bar:
-            raise DefragError(
-                f"{name} does not isolate attention spans in these batches: a span's logits depend on "
-                "its neighbour. Only attention across the whole chunk is then what it seems."
-            )
-
-
-def _sample(row: list[int], cut: int) -> dict[str, list[int]]:
-    """Of two groups. `seq_lengths` is for collators other than ours."""
-    lengths = [cut, len(row) - cut]
-    ours = {"input_ids": row, "fragment_lens": lengths, "fragment_groups": [0, 1]}
-    return ours | {"seq_lengths": lengths}
+    check(model, collator, batch_size, mask)

@@ -5,11 +5,14 @@ from functools import partial
 from pathlib import Path
 from typing import Annotated, TypedDict
 
+import numpy as np
+
 from .._export.part import ExportFormat, Part, source_labels, staging
 from .._export.selection import Selection, Size
 from .._options.options import ATTENTION, Attention, ExportFormatName, StrPath
 from .._options.settings import described, table_of
 from .._packed_folder import Folder, stored
+from .._run.kin import kin_in_folder
 from .._serve.layout import default_attention
 from .._serve.masking import Masking
 from .._support.arrays import Array
@@ -85,7 +88,9 @@ def export(
         raise DefragError("--mask-p, --random-p and --keep-p are for --format masked")
     most = Size.parse("--budget", budget) if budget else None
     held = Size.parse("--validation", validation) if validation else None
-    chunks = Selection(packed, per_source)
+    stem.parent.mkdir(parents=True, exist_ok=True)
+    kin = kin_in_folder(packed, stem.parent) if held else np.zeros((0, 2), np.int64)
+    chunks = Selection(packed, per_source, kin)
     train, held_out = chunks.split(most, held, seed)
     attention = attention or default_attention(has_targets)
     part = partial(Part, packed, attention, batch_size or form.batch_size, seed, masking)
@@ -95,7 +100,6 @@ def export(
 
     outputs: list[Written] = []
     notes, stems, shown = [], [], os.path.dirname(os.path.normpath(output))
-    stem.parent.mkdir(parents=True, exist_ok=True)
     with staging(stem) as staged:
         for source, label in source_labels(chunks.source_names).items():
             own, base = chunks.source == chunks.source_names.get(source, 0), Path(f"{stem}{label}")

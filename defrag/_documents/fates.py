@@ -9,9 +9,8 @@ from .._options.settings import Settings
 from .._support.arrays import Array
 from . import removals
 from .buffer import OWN_ID, Buffer, span_digests
-from .fields import ID, TIE, WAS_HELD_OUT, Field
+from .fields import ID, Field
 from .removals import Removals
-from .sides import Sides
 
 
 class Fate(IntEnum):
@@ -27,20 +26,16 @@ class Fate(IntEnum):
 @dataclass(frozen=True)
 class FateRules:
     settings: Settings
-    sides: Sides | None
     removed: Removals
-    eos_id: int
 
     def fields(self) -> list[Field]:
         """Those that `fates` reads, where the run stores them."""
-        found = [ID, WAS_HELD_OUT, Field(TIE, self.sides.field or "")] if self.sides else []
-        return [*found, ID] if self.removed else found
+        return [ID] if self.removed else []
 
-    def fates(self, documents: Buffer, inputs: Array) -> Array:
+    def fates(self, documents: Buffer, inputs: Array, held_out: Array) -> Array:
         """For the documents of one block, which came from the `inputs` of these fingerprints."""
         fates = np.full(len(documents), Fate.PLACED, np.uint8)
-        if self.sides:
-            fates[self.sides.held_out(documents, self.eos_id)] = Fate.HELD_OUT
+        fates[held_out] = Fate.HELD_OUT
         for row, name in enumerate(documents.metadata[OWN_ID] if self.removed else ()):
             if removals.has_id(self.removed, name):
                 own = documents.starts[[row]], np.zeros(1, np.int64), documents.lengths[[row]]

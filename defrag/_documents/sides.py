@@ -1,7 +1,12 @@
-"""--validation: which documents are held out. A document's side follows from that document alone."""
+"""--validation: which documents are held out.
 
+Each document draws a lot, which follows from that document alone. A family (copies, near-duplicates,
+sets, and whatever those connect) goes by the lot of one member, so the share is the same for all.
+"""
+
+import glob
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -10,10 +15,14 @@ import numpy as np
 from retrievers._shared import values
 from retrievers._shared.kernels import kernel
 
-from .._support.arrays import Array, mix, offsets_of, read_only, rows_by_value
+from .._support.arrays import Array, changes, mix, offsets_of, read_only, rows_by_value
 from .._support.errors import DefragError
 from .buffer import OWN_ID, Buffer
 from .fields import WAS_HELD_OUT
+
+IF_TOO_ALIKE = "to let near-duplicates part, pass --validation-copies exact"
+_TICKET = [("lot", np.uint64), ("side", np.int8)]
+_FEW = 16  # so that a small corpus can hold out a family at all
 
 
 @dataclass(frozen=True)
@@ -22,35 +31,91 @@ class Sides:
     field: str | None
     #: Whether what a packed folder trained on stays training data. What it held out always stays so.
     keeps_training: bool = True
+    #: Whether near-duplicates are kin, and not only exact copies.
+    near: bool = True
 
     @classmethod
     def of(cls, options: Mapping[str, Any]) -> "Sides | None":
         given, field = options.get("validation"), options.get("validation_by")
         if given in (None, "none"):
-            if field:
-                raise DefragError("--validation-by needs --validation with a share")
+            if field or options.get("validation_copies"):
+                flag = "--validation-by" if field else "--validation-copies"
+                raise DefragError(f"{flag} needs --validation with a share")
             return None
         match = re.fullmatch(r"(\d*\.?\d+(?:e-\d+)?) ?(%?)", str(given))
         if not match or not 0 < (share := float(match[1]) / (100 if match[2] else 1)) < 1:
             demand = "--validation must be a share such as 1% or 0.01, or none"
             raise DefragError(f"{demand}, not {given!r}")
-        return cls(share, (options.get("keep_together") if field is None else field) or None)
+        field = (options.get("keep_together") if field is None else field) or None
+        return cls(share, field, near=options.get("validation_copies") != "exact")
 
-    def held_out(self, buffer: Buffer, eos_id: int) -> Array:
-        """By a hash of the field's value, or else the id, or else the text. These must never change."""
+    def tickets(self, buffer: Buffer, eos_id: int, inputs: Sequence[Mapping[str, Any]]) -> Array:
+        """Each document's lot, and the side that it has already: 1 if held out, 0, or -1 for none.
+
+        A lot is a hash of the field's value, or else the id, or else the text. These must never change.
+        """
         keys = list(map(values.id_key, buffer.metadata[OWN_ID]))
-        if self.field:
-            pairs = zip(buffer.metadata[self.field], keys, strict=True)
-            keys = [values.key(value) or name for value, name in pairs]
-        hashes = values.hashes(keys)
+        fields = buffer.metadata[self.field] if self.field else [None] * len(keys)
+        for row, (entry, value) in enumerate(zip(inputs, fields, strict=True)):
+            # A text file's id is its path as it was spelled, and so are its fields if it was named.
+            is_text = "id_prefix" in entry
+            is_named = is_text and not (entry["id_prefix"] or glob.has_magic(entry["name"]))
+            keys[row] = (None if is_named else values.key(value)) or (
+                None if is_text else keys[row]
+            )
+        found: Array = np.zeros(len(keys), _TICKET)
+        found["lot"] = values.hashes(keys)
         if len(rows := np.flatnonzero([not key for key in keys])):
-            hashes[rows] = _by_content(buffer.take(rows), eos_id)
+            found["lot"][rows] = content_hashes(buffer.take(rows), eos_id)
         before = np.array(buffer.metadata.get(WAS_HELD_OUT.name), float)  # NaN if it had no side
         is_settled = ~np.isnan(before) if self.keeps_training else before == 1
-        return np.where(is_settled, before == 1, hashes / 2.0**64 < self.share)
+        found["side"] = np.where(is_settled, before == 1, -1)
+        return found
+
+    def held_out(self, tickets: Array) -> Array:
+        """For documents without kin."""
+        is_drawn = tickets["lot"] / 2.0**64 < self.share
+        return np.asarray(np.where(tickets["side"] < 0, is_drawn, tickets["side"] == 1))
+
+    def held_out_with_kin(self, tickets: Array, copies: Array, sets: Array, records: int) -> Array:
+        """`copies` and `sets` are pairs of the tickets' rows, in a corpus of so many `records`.
+
+        Those that have a side keep it. New ones follow their copies that have one, or else their sets.
+        """
+        tickets, most = tickets.copy(), max(self.share * records, _FEW)
+        for pairs in (copies, np.vstack([copies, sets])):
+            is_new = tickets["side"] < 0
+            family = families(pairs[is_new[pairs].all(axis=1)], np.arange(len(tickets)))
+            sides = tickets["side"].copy()
+            for new, old in (pairs.T, pairs.T[::-1]):
+                follows = is_new[new] & ~is_new[old]
+                np.maximum.at(sides, family[new[follows]], tickets["side"][old[follows]])
+            tickets["side"] = sides[family]
+            by_rank = np.lexsort((mix(tickets["lot"]), family))  # says nothing of who is drawn
+            leaders = by_rank[changes(family[by_rank])]
+            lots = tickets["lot"][leaders][np.searchsorted(family[leaders], family)]
+            # Licence files or a template can tie most of a corpus together, which must not all go.
+            is_joined = np.isin(family, family[lots != tickets["lot"]])
+            is_large = is_joined & (np.bincount(family)[family] > most)
+            if count := (tickets["side"][is_large] == 1).sum():
+                problem = f"{count:,} new documents are alike, and like one that is held out"
+                raise DefragError(f"{problem}; {IF_TOO_ALIKE}")
+        tickets["lot"] = lots
+        return np.asarray(self.held_out(tickets) & ~is_large)
 
 
-def _by_content(buffer: Buffer, eos_id: int) -> Array:
+def families(pairs: Array, members: Array) -> Array:
+    """For each of the `members`, the lowest number that the `pairs` connect it to."""
+    numbers, rows = np.unique(np.append(pairs, members), return_inverse=True)
+    root, (a, b) = np.arange(len(numbers)), rows[: pairs.size].reshape(-1, 2).T
+    while (root[a] != root[b]).any():
+        np.minimum.at(root, np.maximum(root[a], root[b]), np.minimum(root[a], root[b]))
+        while (root != root[root]).any():
+            root = root[root]
+    return np.asarray(numbers[root[rows[pairs.size :]]].reshape(members.shape))
+
+
+def content_hashes(buffer: Buffer, eos_id: int) -> Array:
     """Of the decoded bytes without white space and EOS, which lossless tokenizers agree on."""
     assert buffer.pieces is not None
     letters = np.frombuffer(b"".join(buffer.pieces), np.uint8)

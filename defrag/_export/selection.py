@@ -1,4 +1,4 @@
-"""Choose the chunks of a budget and of a validation set, so that no document is on both sides."""
+"""Choose the chunks of a budget, and of a validation set that has no kin on the training side."""
 
 import re
 from decimal import Decimal
@@ -6,11 +6,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._folder.manifest import source_names
+from .._documents.sides import families
+from .._folder.manifest import record_count, source_names
 from .._folder.reader import StoredFolder
 from .._folder.shards import Chunks
 from .._support import arrow
-from .._support.arrays import Array, changes
+from .._support.arrays import Array, offsets_of
 from .._support.errors import DefragError
 
 _SCALES = {"": 1, "k": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
@@ -45,25 +46,28 @@ def _sources(shard: Chunks, blended: list[str]) -> list[str]:
 class Selection:
     """What a selection needs to know of every chunk: a few numbers, and no tokens."""
 
-    def __init__(self, folder: StoredFolder, by_source: bool) -> None:
+    def __init__(self, folder: StoredFolder, by_source: bool, kin: Array) -> None:
+        """`kin` are pairs of documents that must share a side, numbered across a blend's sources."""
         self.loads, self.source = np.zeros((2, len(folder)), np.int64)
         self.source_names: dict[str, int] = {}
-        shared = []
+        self._folder, shared = folder, []
+        firsts, with_kin = offsets_of(list(map(record_count, folder.runs))), np.unique(kin)
         for shard in folder.shards():
             self.loads[shard.numbers] = shard.loads
-            doc, chunk = shard.column("doc"), shard.column("chunk")
-            if folder.is_blend:  # which numbers documents by source, and may repeat them
-                shared.append(np.stack([shard.column("source"), doc, chunk]))
-            else:  # only a cut document is in two chunks
-                cut = shard.column("length") < shard.column("doc_length")
-                shared.append(np.stack([np.zeros_like(doc), doc, chunk])[:, cut])
+            doc = shard.column("doc") + firsts[shard.column("source") if folder.is_blend else 0]
+            is_cut = shard.column("length") < shard.column("doc_length")
+            ties = (
+                is_cut | np.isin(doc, with_kin) | folder.is_blend
+            )  # a blend may repeat a document
+            shared.append(np.stack([doc, shard.column("chunk")])[:, ties])
             if by_source:
                 known, names = self.source_names, _sources(shard, source_names(folder.manifest))
                 numbers = [known.setdefault(name, len(known)) for name in names]
                 self.source[shard.numbers[shard.loads > 0]] = numbers
-        spans = np.hstack(shared)
-        source, doc, self._chunk = spans[:, np.lexsort(spans[::-1])]
-        self._doc = np.cumsum(changes(source, doc))
+        doc, chunk = np.hstack(shared)
+        _, first, family = np.unique(families(kin, doc), return_index=True, return_inverse=True)
+        #: For each chunk, the lowest one that shared documents or kin connect it to.
+        self._linked = families(np.stack([chunk[first[family]], chunk], 1), np.arange(len(folder)))
 
     def split(self, budget: Size | None, validation: Size | None, seed: int) -> tuple[Array, Array]:
         """Masks of the training chunks and the validation chunks."""
@@ -72,26 +76,37 @@ class Selection:
             return ~held_out, held_out
         rng, free = np.random.default_rng(seed), self.loads > 0  # a removal leaves empty chunks
         if validation:
-            held_out = self._pick(validation, free, rng)
+            held_out = self._pick(validation, free, rng, self._linked)
             free &= ~held_out
-            free[self._chunk[np.isin(self._doc, self._doc[held_out[self._chunk]])]] = False
-            if not held_out.any() or not free.any():
-                asked = f"{validation.amount} {validation.unit}"
-                raise DefragError(f"--validation {asked} leaves one side without a chunk")
+            self._refuse_lopsided(validation, held_out, free)
         if budget:
-            have = int(free.sum() if budget.unit == "chunks" else self.loads[free].sum())
-            if have < budget.amount:
+            if (have := int(self._costs(budget)[free].sum())) < budget.amount:
                 asked = f"{budget.amount:,} {budget.unit}"
                 raise DefragError(f"--budget is {asked}, but only {have:,} are there")
-            if not (free := self._pick(budget, free, rng)).any():
+            singly = np.arange(len(free))
+            if not (free := self._pick(budget, free, rng, self._linked, singly)).any():
                 raise DefragError("--budget is less than one chunk")
         return free, held_out
 
-    def _pick(self, size: Size, free: Array, rng: np.random.Generator) -> Array:
-        """Up to `size`: first whole sets of chunks that share documents, then single chunks."""
-        costs = self.loads if size.unit == "tokens" else np.ones_like(self.loads)
+    def _costs(self, size: Size) -> Array:
+        return self.loads if size.unit == "tokens" else np.ones_like(self.loads)
+
+    def _refuse_lopsided(self, size: Size, held_out: Array, rest: Array) -> None:
+        costs, asked = self._costs(size), f"--validation {size.amount} {size.unit}"
+        if not rest.any() or size.amount < costs[held_out | rest].min():
+            raise DefragError(f"{asked} leaves one side without a chunk")
+        if costs[held_out].sum() < size.amount / 2:
+            problem = "cut documents, copies or sets tie too many chunks together"
+            share, folder = size.amount / costs.sum(), self._folder
+            again = f"defrag pack {folder.path} -o NEW --chunk-size {folder.chunk_size}"
+            advice = f"run '{again} --validation {share:.2g}', and export NEW and NEW-valid"
+            raise DefragError(f"{asked} cannot be set apart, since {problem}: {advice}")
+
+    def _pick(self, size: Size, free: Array, rng: np.random.Generator, *groupings: Array) -> Array:
+        """Up to `size`, in whole sets of the first grouping, and then of the next."""
+        costs = self._costs(size)
         picked, left = np.zeros(len(costs), bool), size.amount
-        for sets in (self._linked(), np.arange(len(costs))):
+        for sets in groupings:
             totals = np.bincount(sets, costs * (free & ~picked), len(costs)).astype(np.int64)
             taken, order = np.zeros(len(costs), bool), rng.permutation(np.flatnonzero(totals))
             while len(order := order[totals[order] <= left]):
@@ -101,13 +116,3 @@ class Selection:
                 order = order[count:]
             picked |= taken[sets] & free
         return picked
-
-    def _linked(self) -> Array:
-        """For each chunk, the lowest chunk that shared documents connect it to."""
-        root, same = np.arange(len(self.loads)), np.diff(self._doc) == 0
-        a, b = self._chunk[:-1][same], self._chunk[1:][same]
-        while (root[a] != root[b]).any():
-            np.minimum.at(root, np.maximum(root[a], root[b]), np.minimum(root[a], root[b]))
-            while (root != root[root]).any():
-                root = root[root]
-        return root

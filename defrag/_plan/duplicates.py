@@ -9,17 +9,20 @@ import numpy as np
 from retrievers import Fragments
 from retrievers._shared.kernels import Arrays, inline, inner, kernel, over_rows, root_of, signed
 
-from .._support.arrays import Array, places_in_runs, ranges
+from .._support.arrays import Array, places_in_runs, read_only
 from .._support.lazy import lazy
 
 SHINGLE = 5
 SIMILARITY = 0.8
 
-_BINS = 64  # of a sketch; more would spare exact comparisons, for a byte a fragment each
+BINS = 64  # of a sketch; more would spare exact comparisons, for a byte a fragment each
+BANDS = BINS // 4
 # A pair at 0.8 agrees in 51 bins on average, with a standard deviation of 3.
 _LIKELY, _POSSIBLE = 42, 28
 _RECENT = 4  # fragments compared in each band's bucket
 _MISSES = 3  # exact comparisons that a fragment may fail before its search ends
+# Between the sides of a split none should be missed, so that search is wider.
+_WORTH_COMPARING, _NEARBY, _PROPOSED = 39, 64, 4
 
 
 class Duplicates:
@@ -47,29 +50,18 @@ class Duplicates:
         _split_runs(nodes, firsts, opens, self.family, self._corpus)
 
 
-def band_index(sketches: Array) -> Array:
-    """For each band, its keys in order, and the fragments that have them."""
-    keys = sketches.view(np.uint32).T
-    order = np.argsort(keys, axis=1).astype(np.uint32)
-    return np.stack([np.take_along_axis(keys, order, 1), order], 1)
-
-
-def likely_pairs(
-    indexed: Array, index: Array, sketches: Array, known: Array
-) -> tuple[Array, Array]:
-    """Rows of `indexed` that are not `known`, and for each the few of `sketches` most like it."""
-    found = []
-    for (keys, rows), own in zip(index, sketches.view(np.uint32).T, strict=True):
-        distinct, first = np.unique(own, return_index=True)
-        starts = np.searchsorted(keys, distinct)
-        counts = np.searchsorted(keys, distinct, "right") - starts
-        pairs = np.stack([rows[ranges(starts, counts)], np.repeat(first, counts)], 1)
-        found.append(pairs[~known[pairs[:, 0]]])
-    a, b = np.unique(np.concatenate(found), axis=0).T
-    agreement = (indexed[a] == sketches[b]).sum(axis=1)
-    order = np.lexsort((-agreement, a))
-    order = order[(places_in_runs(a[order]) < _MISSES) & (agreement[order] >= _POSSIBLE)]
-    return a[order], b[order]
+def likely_pairs(sketches: Array, band: int) -> Array:
+    """Rows that agree in this band and in most bins: the earlier, the later, the bins that differ."""
+    keys = sketches.view(np.uint32)
+    # The next band sorts a crowded bucket, so that those most alike stand near each other.
+    order = np.argsort(keys[:, band].astype(np.uint64) << 32 | keys[:, band - 1], kind="stable")
+    before = places_in_runs(keys[order, band])
+    places = np.flatnonzero(before)
+    others = _likeliest(read_only(sketches), order, places, before[places].clip(max=_NEARBY))
+    is_found = others[:, :, 0] >= 0
+    rows = order[places].repeat(is_found.sum(axis=1))
+    other, agreement = others[is_found].T
+    return np.stack([np.minimum(rows, other), np.maximum(rows, other), BINS - agreement], 1)
 
 
 @inline
@@ -84,8 +76,8 @@ def _shingle(tokens: Array, i: int) -> np.uint64:
 @kernel
 def _sketch(tokens: Array, offsets: Array) -> Array:
     """One hash a 5-gram picks a bin and competes in it; an empty bin borrows from another."""
-    sketches = np.zeros((len(offsets) - 1, _BINS), np.uint8)
-    least, empty = np.empty(_BINS, np.uint64), ~np.uint64(0)
+    sketches = np.zeros((len(offsets) - 1, BINS), np.uint8)
+    least, empty = np.empty(BINS, np.uint64), ~np.uint64(0)
     for row in range(len(sketches)):
         ids = tokens[offsets[row] : offsets[row + 1]]
         if len(ids) < SHINGLE:
@@ -94,7 +86,7 @@ def _sketch(tokens: Array, offsets: Array) -> Array:
         for i in range(len(ids) - SHINGLE + 1):
             hashed = _shingle(ids, i)
             least[hashed >> np.uint64(58)] = min(least[hashed >> np.uint64(58)], hashed)
-        for own in range(_BINS):
+        for own in range(BINS):
             donor, state = own, own + 1
             while least[donor] == empty:
                 state = (state * 0x2C9277B5 + 0xAC564B05) & 0xFFFFFFFF
@@ -106,9 +98,22 @@ def _sketch(tokens: Array, offsets: Array) -> Array:
 @inline
 def _agreement(sketches: Array, a: int, b: int) -> int:
     same = 0
-    for column in range(_BINS):
+    for column in range(BINS):
         same += sketches[a, column] == sketches[b, column]
     return same
+
+
+@kernel
+def _likeliest(sketches: Array, order: Array, places: Array, before: Array) -> Array:
+    """For each place in the `order`, the few rows just before it that agree most, and how much."""
+    found = np.full((len(places), _PROPOSED, 2), -1)
+    for number, place in enumerate(places):
+        for other in order[place - before[number] : place]:
+            agreement = _agreement(sketches, order[place], other)
+            worst = found[number, np.argmin(found[number, :, 1])]
+            if agreement >= _WORTH_COMPARING and agreement > worst[1]:
+                worst[0], worst[1] = other, agreement
+    return found
 
 
 @inner

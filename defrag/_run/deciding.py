@@ -16,6 +16,7 @@ from .._support.arrays import Array
 from .._support.files import Checksum, atomic, describe_file, save_array
 from .._tokenize.store import Block, Store
 from .job import Job
+from .splitting import held_out
 from .workers import Workers
 
 
@@ -38,7 +39,7 @@ def decide(job: Job, workers: Workers) -> list[list[Portion]]:
 
 
 def decide_blocks(job: Job, positions: list[int]) -> list[list[Portion]]:
-    rules = FateRules(job.settings, job.heritage.sides, job.recipe["removed"], job.tokenizer.eos_id)
+    rules = FateRules(job.settings, job.recipe["removed"])
     fields = [field for field in rules.fields() if field in (ID, *job.tokenizing.fields)]
     store, found = job.store(), []
     for position in positions:
@@ -46,7 +47,8 @@ def decide_blocks(job: Job, positions: list[int]) -> list[list[Portion]]:
         documents = store.buffer(store.filled([position]), fields)
         fates = np.full(len(block.table), Fate.NO_TOKENS, np.uint8)
         rows = documents.docs - first_doc
-        fates[rows] = rules.fates(documents, _inputs(job, store, position)[rows])
+        inputs = _inputs(job, store, position)[rows]
+        fates[rows] = rules.fates(documents, inputs, held_out(job, store, documents.docs))
         save_array(job.fates_path(position), fates)
         found.append(list(_portions(job, block, fates, first_doc)))
     return found

@@ -74,6 +74,8 @@ def inherit(settings: Settings, folders: list[StoredFolder], has_others: bool) -
     # An empty field says that sides go by ids, whatever --keep-together is now.
     share = given["validation"] or least
     found.settings = found.settings.but(validation=share, validation_by=by or "")
+    if not (given.get("validation_copies") or all(rule.near for rule in rules)):
+        found.settings = found.settings.but(validation_copies="exact")
     sides = cast(Sides, Sides.of(found.settings.options))
     is_same_field = all(given["validation_by"] in (None, "", rule.field) for rule in rules)
     is_same = is_same_field and sides.share <= least

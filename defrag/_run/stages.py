@@ -8,6 +8,7 @@ from .._documents import ledger
 from .._documents.fates import Fate
 from .._documents.fields import KEPT, merged_types
 from .._documents.ledger import Ledger
+from .._documents.sides import IF_TOO_ALIKE
 from .._folder.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, BlendSource, Manifest, Split
 from .._folder.output import STAGED
 from .._folder.report import HeldOut, report_of
@@ -22,9 +23,9 @@ from .._tokenize.tokenizing import HELD_IN_PART
 from .checking import refuse_damaged, remove_damaged
 from .deciding import Portion, collect_set_aside, decide
 from .job import Destination, Job
-from .leaks import leaked
 from .planning import plan_buffers
 from .regions import route
+from .splitting import settle_kin
 from .storing import tokenize_inputs
 from .workers import Workers
 from .writing import layout_of, write_shards
@@ -40,12 +41,15 @@ def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Ma
     notes = [note for source in sources for note in source.notes]
     notes += job.tokenizing.notices(blocks, lambda position: int(first_lines[position]))
 
+    sides = None if job.heritage.is_validation else job.heritage.sides
+    records = sum(block["ledger"]["records"] for block in blocks)
+    leaked = settle_kin(job, sides, records, workers) if sides else []
     portions = decide(job, workers)
     ledgers = [ledger.summed(portion.ledger for portion in side) for side in portions]
     whole = ledger.summed(ledgers)
     places = _destinations(job, portions)
-    check_embeddings(job.packer.options, records := whole["records"])
-    held = _held_out(job, ledgers[Fate.HELD_OUT], workers) if len(places) > 1 else None
+    check_embeddings(job.packer.options, records)
+    held = _held_out(ledgers[Fate.HELD_OUT], leaked) if len(places) > 1 else None
     if in_part := whole["records_set_aside"].get(HELD_IN_PART):
         log.warning("%d documents are held only in part, and are set aside", in_part)
     if gone := whole["tokens_left_out"].get("removed"):
@@ -91,15 +95,17 @@ def _destinations(job: Job, portions: list[list[Portion]]) -> list[Destination]:
         return [Destination(job, Fate.HELD_OUT)]
     if job.heritage.sides and not (placed and (held or job.heritage.was_split)):
         which = f"{'all' if held else 'none'} of the {placed + held:,} documents"
-        raise DefragError(f"--validation {job.settings.options['validation']} holds out {which}")
+        problem = f"--validation {job.settings.options['validation']} holds out {which}"
+        raise DefragError(f"{problem}. Copies and sets stay on one side; {IF_TOO_ALIKE}")
     training = Destination(job, Fate.PLACED)
     return [training, Destination(job, Fate.HELD_OUT, is_beside=True)] if held else [training]
 
 
-def _held_out(job: Job, own: Ledger, workers: Workers) -> HeldOut:
-    if copies := leaked(job, workers):
-        log.warning("%d held-out documents have a near-duplicate on the training side", len(copies))
-    return HeldOut(documents=own["records"], tokens=own["tokens_in"], near_duplicates=copies)
+def _held_out(own: Ledger, leaked: list[int]) -> HeldOut:
+    if leaked:
+        problem = f"{len(leaked):,} held-out documents have a near-duplicate on the training side"
+        log.warning("%s, since packed inputs keep their sides", problem)
+    return HeldOut(documents=own["records"], tokens=own["tokens_in"], near_duplicates=leaked)
 
 
 def _packed(

@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 
+from .._folder.reader import StoredFolder
 from .._options.options import Attention
 from .._packed_folder import PackedFolder, stored
 from .._serve.layout import RowLayout, aligned, attention_spans, chosen_attention, refuse_too_many
@@ -36,11 +37,9 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         super().__init__(*arguments, **options)
         folder, self._size = stored(self.dataset), self.config.sequence_length
         self._attention = chosen_attention(self.attention, folder.layout["has_targets"])
-        # Under fast_cache_load, the builder leaves the split to its datasets.
-        if self.indices is None:
-            matrix, count = self.config.split_matrix, len(folder)
-            low, high = matrix[self.index_split.value] if matrix else (0, 1)
-            self.indices: Array = np.arange(round(low * count), round(high * count))
+        self._refuse_split(folder)
+        if self.indices is None:  # as under fast_cache_load
+            self.indices: Array = np.arange(len(folder))
         if checked_argument("align", self.align, kind=int, low=1) > 1 or self.max_spans is not None:
             self._check_room()
         if self.align == 1 and folder.chunk_size != self._size:
@@ -50,6 +49,15 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             step = checked_argument("global_batch", self.global_batch, kind=int, low=1)
             self._balancer = Balancer(step, len(self))
             self._costs = attention_costs(folder, self._attention, folder.chunk_size)
+
+    def _refuse_split(self, folder: StoredFolder) -> None:
+        """Megatron splits by row, which would part documents, copies and sets."""
+        if sum(part is not None for part in self.config.split_matrix or ()) > 1:
+            problem = f"split={self.config.split!r} would train on text that it holds out"
+            advice = "pack with --validation, and give DIR and DIR-valid as blend_per_split"
+            raise DefragError(f"{problem}: {advice}")
+        if folder.is_validation and self.index_split.name == "train":
+            raise DefragError(f"{folder.path} is held out: give it as blend_per_split's second")
 
     def _check_room(self) -> None:
         """Now, and not hours into a run."""

@@ -7,13 +7,18 @@ from transformers import Trainer
 
 from .._support.errors import DefragError
 from ._collator import weighted_loss
+from ._isolation import check_in_training
 
 
 class WeightedLossTrainer(Trainer):  # type: ignore[misc]
-    """A step's loss is the mean over all its examples, across accumulation steps and ranks."""
+    """A step's loss is the mean over all its examples, across accumulation steps and ranks.
+
+    It refuses a model that lets packed examples see each other.
+    """
 
     loss_is_scaled_for_ga = True
     _batches_in_step = 1
+    _is_checked = False
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
         super().__init__(*arguments, **options)
@@ -41,6 +46,9 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
         return_outputs: bool = False,
         num_items_in_batch: Any = None,
     ) -> Any:
+        if not self._is_checked:  # only now is the model on its device, with its kernels and types
+            check_in_training(self.model, self.data_collator, inputs)
+            self._is_checked = True
         examples = num_items_in_batch or self._get_num_items_in_batch([inputs], self.args.device)
         for_loss = "labels", "loss_weights"
         outputs = model(**{key: value for key, value in inputs.items() if key not in for_loss})

@@ -15,7 +15,6 @@ from support import (
     data_files,
     jsonl,
     load,
-    topical,
     unpack,
     write,
 )
@@ -24,8 +23,6 @@ import defrag
 from defrag import DefragError
 from defrag._api.export import EXPORT_FORMATS
 from defrag._folder import output
-from defrag._read import packed as packed_module
-from defrag._read.formats import lines
 
 
 def ids_of(folder):
@@ -44,13 +41,6 @@ def rich(records):
         for i, r in enumerate(records)
     ]
     return [*more[:7], {"id": "none", "text": ""}, *more[7:], {"id": "long", "text": "long " * 900}]
-
-
-@pytest.fixture
-def small_parts(monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 16_384)
-    monkeypatch.setattr(packed_module, "BLOCK_BYTES", 65_536)
-    monkeypatch.setattr(packed_module, "_SPANS_PER_PILE", 400)
 
 
 @pytest.mark.parametrize("strategy", ["related", "random"])
@@ -254,20 +244,6 @@ def test_whole_values_are_held_out(pack, records, option):
     packed = pack(records, validation="30%", **{option: "topic"})
     topics = [{records[doc]["topic"] for doc in unpack(f.path)} for f in (packed, valid(packed))]
     assert len(topics[0]) + len(topics[1]) == 12 and defrag.verify(valid(packed), records)
-
-
-def test_near_duplicates_across_the_sides_are_found_in_any_buffer(
-    pack, tmp_path, small_parts, caplog
-):
-    records = topical(400, words=(60, 90))
-    copies = [{"id": f"c{i}", "text": r["text"] + " more"} for i, r in enumerate(records[:200])]
-    packed = pack(
-        write(tmp_path / "a.jsonl", jsonl(records + copies)), validation="20%", buffer_size=50
-    )
-    held = set(unpack(valid(packed).path))
-    expected = [d for d in sorted(held) if d % 400 < 200 and (d + 400) % 800 not in held]
-    assert packed.report()["validation"]["near_duplicates"] == expected
-    assert f"{len(expected)} held-out documents have a near-duplicate" in caplog.text
 
 
 @pytest.mark.parametrize("fails_at", range(8))

@@ -343,7 +343,7 @@ def test_new_sets_leave_the_rule_of_sides_alone(here):
 
 
 def test_sides_are_the_same_from_a_table_that_pandas_wrote(pack, tmp_path):
-    records = [{"id": i, "text": "x", "at": datetime(2020, 1, 1, i % 24)} for i in range(60)]
+    records = [{"id": i, "text": str(i), "at": datetime(2020, 1, 1, i % 24)} for i in range(60)]
     table = pa.Table.from_pylist([record | {"id": float(record["id"])} for record in records])
     pq.write_table(table, tmp_path / "t.parquet")
     for by in (None, "at"):

@@ -164,3 +164,13 @@ def test_the_trl_recipe_isolates_on_a_version_that_needs_padding_free(tmp_path):
         text=True,
     )
     assert done.stdout.split()[-3:] == ["1.17.1", "True", "True"], done.stderr
+
+
+def test_the_weighted_trainer_refuses_a_model_that_leaks(pack, tmp_path):
+    dataset = PackedDataset(pack([{"prompt": f"q{i}", "completion": "a"} for i in range(9)], 32))
+    arguments = transformers.TrainingArguments(tmp_path, max_steps=1, use_cpu=True)
+    model = tiny_model("bloom")
+    before = model.lm_head.weight.clone()
+    with pytest.raises(DefragError, match="BloomForCausalLM does not isolate"):
+        WeightedLossTrainer(model, arguments, Collator(loss_weights=True), dataset).train()
+    assert model.lm_head.weight.equal(before)

@@ -1,0 +1,151 @@
+"""Find the kin in a whole corpus: copies, near-duplicates, and documents that share a field's value.
+
+Each comes as pairs of document numbers, just enough to connect those that belong together.
+"""
+
+import tempfile
+import threading
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+
+from retrievers._shared import values
+
+from .._documents.buffer import Buffer
+from .._documents.fields import TIE, Field
+from .._documents.sides import content_hashes, families
+from .._folder.reader import StoredFolder
+from .._plan.duplicates import BANDS, BINS, Duplicates, likely_pairs
+from .._read.packed import packed_source
+from .._read.rows import TOKENS
+from .._support.arrays import Array, changes, rows_by_value
+from .._support.files import load_array, save_array, seal
+from .._tokenize.load import stored_tokenizer
+from .._tokenize.store import Block, Store
+from .workers import Workers, start_workers, worker_count
+
+_COMPARED = 1 << 17  # tokens; longer documents are judged by their sketches, to spare memory
+_BATCH_PAIRS, _BATCH_TOKENS = 1 << 12, 1 << 22
+_ROUNDS = 8  # each compares every document with the likeliest one that is not yet in its family
+_NO_PAIRS = np.zeros((0, 2), np.int64)
+
+
+@dataclass(frozen=True)
+class Search:
+    store: Callable[[], Store]
+    eos_id: int
+    #: Documents that share the value of one of these are a set.
+    fields: Sequence[Field]
+    scratch: Path
+
+    def path(self, name: object) -> Path:
+        return self.scratch / f"kin-{name}.npy"
+
+    def sketches(self, count: int) -> Array:
+        return np.asarray(np.memmap(self.scratch / "kin.bin", np.uint8, "r", shape=(count, BINS)))
+
+
+def find_kin(search: Search, workers: Workers, near: bool = True) -> tuple[Array, Array]:
+    """The pairs of copies, with the `near` ones, and those of sets."""
+    runs = np.array_split(np.arange(len(search.store().index)), workers.count)
+    workers.run("sketching", _mark, [(search, run.tolist()) for run in runs])
+    ((copies, *sets),) = workers.run("finding copies", _index, [(search,)])
+    if near and len(load_array(search.path("distinct"))):
+        copies = np.vstack([copies, _near_duplicates(search, workers)])
+    return copies, np.vstack([_NO_PAIRS, *sets])
+
+
+def kin_in_folder(folder: StoredFolder, beside: Path) -> Array:
+    """All pairs, numbered as a repack would. The documents are put together again `beside` it."""
+    names = {run.get("ties", run["settings"]).get("keep_together") for run in folder.runs}
+    fields = [Field(TIE, own.name) for own in folder.fields if own.name in names]
+    tokenizer = stored_tokenizer(folder.location, folder.layout["tokenizer"])
+    with tempfile.TemporaryDirectory(prefix=".defrag-", dir=beside) as name:
+        scratch, counts = Path(name), [0]
+        for number, read in enumerate(packed_source("", [folder], scratch / "pile").blocks()):
+            table = read().records
+            columns = {own.column: table[own.name].cast(pa.large_string()) for own in fields}
+            block = pa.table(columns | {"tokens": table[TOKENS], "id": table["id"]})
+            Block(block, {"fitted_to": None}).save(scratch / str(number))  # type: ignore[typeddict-item]
+            counts.append(len(table))
+        index = np.cumsum(counts[:-1]).view([("first_doc", np.int64)])
+        store = Store(index, lambda n: Block.open(scratch / str(n)), tokenizer.vocabulary.pieces)
+        search = Search(lambda: store, tokenizer.eos_id, fields, scratch)
+        with start_workers(worker_count(None), None, 0, threading.Event(), False) as workers:
+            return np.vstack(find_kin(search, workers))
+
+
+def _mark(search: Search, positions: list[int]) -> None:
+    store = search.store()
+    columns = [("doc", "i8"), ("keys", "u8", (1 + len(search.fields),)), ("sketch", "u1", BINS)]
+    for position in positions:
+        buffer = store.buffer(store.filled([position]), search.fields)
+        marks = np.zeros(len(buffer), columns)
+        if len(buffer):
+            found = (map(values.key, buffer.metadata[field.name]) for field in search.fields)
+            hashes = [values.hashes(list(keys)) for keys in found]
+            marks["keys"] = np.stack([content_hashes(buffer, search.eos_id), *hashes], 1)
+            marks["doc"], marks["sketch"] = buffer.docs, _whole(buffer).sketches
+        save_array(search.path(position), marks)
+
+
+def _whole(buffer: Buffer, rows: Array | None = None) -> Duplicates:
+    rows = np.arange(len(buffer)) if rows is None else rows
+    return Duplicates(buffer.fragments(rows, 0 * rows, buffer.lengths[rows]))
+
+
+def _index(search: Search) -> list[Array]:
+    """The pairs that are equal in each key. Also joins the sketches, with each text once."""
+    paths = list(map(search.path, range(len(search.store().index))))
+    docs = np.concatenate([load_array(path)["doc"].copy() for path in paths])
+    found = []
+    for key in range(1 + len(search.fields)):
+        hashes = np.concatenate([load_array(path)["keys"][:, key].copy() for path in paths])
+        _, firsts, value = np.unique(hashes, return_index=True, return_inverse=True)
+        first = docs[firsts[value]]
+        is_later = (first != docs) & (hashes != 0)
+        found.append(np.stack([first[is_later], docs[is_later]], 1))
+    is_distinct = np.ones(docs.max(initial=0) + 1, bool)
+    is_distinct[found[0][:, 1]] = False
+    save_array(search.path("distinct"), docs[is_distinct[docs]])
+    sketches = [own["sketch"][is_distinct[own["doc"]]] for own in map(load_array, paths)]
+    seal(search.scratch / "kin.bin", *(own.ravel() for own in sketches))
+    return found
+
+
+def _near_duplicates(search: Search, workers: Workers) -> Array:
+    bands = workers.run("finding near-duplicates", _in_band, [(search, b) for b in range(BANDS)])
+    # By later document, and then with the likeliest first.
+    untried, found = np.unique(np.vstack(bands), axis=0)[:, [2, 0]], _NO_PAIRS
+    for _ in range(_ROUNDS):
+        family = families(found, untried)
+        if not len(untried := untried[family[:, 0] != family[:, 1]]):
+            break
+        is_next = changes(untried[:, 1])
+        pairs, untried = untried[is_next], untried[~is_next]
+        batches = np.array_split(pairs, workers.count + len(pairs) // _BATCH_PAIRS)
+        alike = workers.run("comparing", _alike, [(search, own) for own in batches if len(own)])
+        found = np.vstack([found, *alike])
+    return found
+
+
+def _in_band(search: Search, band: int) -> Array:
+    """Rows of: the later document, the bins in which the sketches differ, the earlier document."""
+    docs = load_array(search.path("distinct"))
+    earlier, later, differences = likely_pairs(search.sketches(len(docs)), band).T
+    return np.stack([docs[later], differences, docs[earlier]], 1)
+
+
+def _alike(search: Search, pairs: Array) -> Array:
+    docs, rows = np.unique(pairs, return_inverse=True)
+    buffer, rows = search.store().buffer(docs), rows.reshape(pairs.shape)
+    sizes = buffer.lengths[rows].sum(axis=1)
+    is_alike = sizes > 2 * _COMPARED
+    short = np.flatnonzero(~is_alike)
+    for _, at in rows_by_value(np.cumsum(sizes[short]) // _BATCH_TOKENS):
+        both = rows[short[at]].ravel()
+        is_alike[short[at]] = _whole(buffer, both).copies(np.arange(0, len(both) + 1, 2))[1::2]
+    return np.asarray(pairs[is_alike])

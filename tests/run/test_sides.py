@@ -1,0 +1,116 @@
+"""Held out means held out: kin share a side, in every command, and no document is lost."""
+
+import random
+
+import pyarrow.parquet as pq
+import pytest
+from support import jsonl, load, topical, write
+
+import defrag
+from defrag import DefragError
+
+BASE = topical(300, words=(60, 90))
+
+
+def sides(folder):
+    return [{span["id"] for span in load(f"{folder.path}{end}")[1]} for end in ("", "-valid")]
+
+
+def variants(records, mark, change):
+    return [r | {"id": f"{r['id']}/{mark}", "text": change(r["text"])} for r in records]
+
+
+def originals(ids):
+    return {name.split("/")[0] for name in ids}
+
+
+def test_copies_and_near_duplicates_share_a_side_in_any_buffer(pack, tmp_path, small_parts):
+    short = [{"id": f"s{i}", "text": str(i)} for i in range(50)]  # too short for a 5-gram
+    records = BASE + short + variants(BASE + short, "copy", str)
+    for number in range(4):
+        records += variants(BASE, number, lambda text, n=number: f"{text} more {n}")
+    random.Random(0).shuffle(records)
+    folder = pack(write(tmp_path / "a.jsonl", jsonl(records)), validation="20%", buffer_size=200)
+    training, held = sides(folder)
+    assert not originals(training) & originals(held) and len(training | held) == len(records)
+    assert 0.13 < len(held) / len(records) < 0.27  # and not 74%, for any of six being drawn
+    assert folder.report()["validation"]["near_duplicates"] == []
+    assert held < sides(pack(records[::-1], validation="40%", seed=3))[1]
+
+
+def test_a_copy_ties_two_sets_and_a_set_outlasts_another_field(pack):
+    records = [r | {"repo": f"r{i // 3}"} for i, r in enumerate(BASE)]
+    for i in range(0, 300, 6):
+        records[i + 3]["text"] = records[i]["text"]
+    held = sides(pack(records, validation="30%", keep_together="repo"))[1]
+    assert all(len({f"d{i + k}" in held for k in range(6)}) == 1 for i in range(0, 300, 6))
+    records = [r | {"repo": i // 2, "owner": i} for i, r in enumerate(BASE)]
+    held = sides(pack(records, validation="30%", keep_together="repo", validation_by="owner"))[1]
+    assert all((f"d{i}" in held) == (f"d{i + 1}" in held) for i in range(0, 300, 2))
+
+
+def test_what_is_added_follows_the_kin_that_have_a_side(pack, tmp_path):
+    first = pack(BASE, validation="30%")
+    training, held = sides(first)
+    more = write(tmp_path / "b.jsonl", jsonl(variants(BASE, "new", lambda text: text + " more")))
+    assert list(map(originals, sides(pack([first.path, more])))) == [training, held]
+
+
+def test_folders_keep_their_sides_and_say_what_leaks(pack, caplog):
+    one, other = (pack(variants(BASE, mark, str), validation="30%") for mark in "ab")
+    both = pack([one.path, other.path])
+    assert sides(both) == [a | b for a, b in zip(sides(one), sides(other), strict=True)]
+    leaked = originals(sides(one)[1]) ^ originals(sides(other)[1])
+    assert len(both.report()["validation"]["near_duplicates"]) == len(leaked) > 0
+    assert "since packed inputs keep their sides" in caplog.text
+    training, held = sides(pack(both.path, validation="31%"))
+    assert not originals(training) & originals(held)
+
+
+def test_a_family_larger_than_the_share_is_trained_on(pack):
+    template = " ".join(record["text"] for record in BASE[:4])
+    alike = [{"id": f"t{i}", "text": f"{template} {i}"} for i in range(100)]
+    for share in ("5%", "20%"):
+        assert not any(name[0] == "t" for name in sides(pack(BASE + alike, validation=share))[1])
+    with pytest.raises(DefragError, match=r"holds out none.*--validation-copies exact"):
+        pack(alike, validation="20%")
+    parted = pack(alike, validation="20%", validation_copies="exact")
+    assert 10 < len(sides(parted)[1]) < 30
+    assert sides(pack(parted.path, validation="21%"))[0]  # the choice is inherited
+
+
+@pytest.mark.parametrize("options", [{}, {"keep_together": "folder"}])
+def test_a_side_does_not_depend_on_how_a_path_is_spelled(pack, tmp_path, monkeypatch, options):
+    monkeypatch.chdir(tmp_path)
+    files = [write(tmp_path / f"tree/{i // 2}/{i}.txt", r["text"]) for i, r in enumerate(BASE[:60])]
+
+    def held(inputs):
+        return {name.split("/")[-1] for name in sides(pack(inputs, validation=0.3, **options))[1]}
+
+    assert held("tree") == held("./tree/*/*.txt") == held(f"{tmp_path}/tree/")
+    assert held(files) == held([file.relative_to(tmp_path) for file in files])
+    assert options or held(files) == held("tree")
+
+
+@pytest.mark.parametrize("blended", [False, True])
+def test_an_export_keeps_kin_on_one_side_and_loses_nothing(pack, tmp_path, blended):
+    own = [r | {"repo": i // 2} for i, r in enumerate(BASE)]
+    copies = [r | {"repo": None} for r in variants(BASE[:100], "near", lambda text: text + " a")]
+    folder = pack(own + copies, 700, keep_together="repo")
+    if blended:
+        parts = [pack(records, 700, keep_together="repo") for records in (own, own[:2] + copies)]
+        folder = defrag.shuffle(parts, tmp_path / "blend")
+    result = defrag.export(folder, tmp_path / "x", format="parquet", validation="60chunks")
+    rows = [pq.read_table(tmp_path / f"x{end}.parquet")["doc_ids"] for end in ("", "-valid")]
+    training, held = (
+        {int(n[1:]) // 2 for row in r.to_pylist() for n in originals(row)} for r in rows
+    )
+    assert not training & held and result["left_out"]["chunks"] == 0 and 30 <= len(rows[1]) <= 60
+    assert not list(tmp_path.glob(".defrag-*"))
+
+
+def test_an_export_that_cannot_part_its_chunks_names_the_repack(pack, tmp_path):
+    folder = pack(BASE, 257, strategy="random")
+    with pytest.raises(DefragError, match=r"pack \S+ -o NEW --chunk-size 257 --validation 0.00"):
+        defrag.export(folder, tmp_path / "x", format="parquet", validation="2chunks")
+    assert not list(tmp_path.glob("x*"))
