@@ -30,12 +30,22 @@ class BlendShare(TypedDict):
 
 class Blend:
     """When a corpus runs out: `stop` ends there, `repeat` starts it again until the last has run
-    out, and `reweigh` goes on without it. Without weights, every chunk comes once."""
+    out, and `reweigh` goes on without it. Without weights, every chunk comes once. With none of
+    the three chosen, weights that would leave chunks out are refused."""
 
     def __init__(
-        self, sizes: Sequence[int], weights: Sequence[float] | None, exhausted: str, seed: int
+        self,
+        sizes: Sequence[int],
+        weights: Sequence[float] | None,
+        exhausted: str | None,
+        seed: int,
     ) -> None:
-        checked("exhausted", exhausted, kind=str, choices=get_args(Exhausted))
+        checked(
+            "exhausted",
+            "stop" if exhausted is None else exhausted,
+            kind=str,
+            choices=get_args(Exhausted),
+        )
         self.sizes, self.seed = np.array(sizes, np.int64), checked("seed", seed, kind=int, low=0)
         asked = np.array(sizes if weights is None else weights, float)
         positive = np.isfinite(asked) & (asked > 0)
@@ -48,8 +58,14 @@ class Blend:
         #: How many chunks each corpus gives.
         self.counts = self.sizes
         if weights is not None and exhausted != "reweigh":
-            end = last_times.min() if exhausted == "stop" else last_times.max()
+            end = last_times.max() if exhausted == "repeat" else last_times.min()
             self.counts = np.floor(end * self.weights - self._phases + 1 + 1e-6).astype(np.int64)
+        if exhausted is None:
+            if (unused := self.sizes - self.counts).max() > 1:  # more than rounding
+                problem = f"at these weights, {unused.sum()} of {sum(sizes)} chunks would go unused"
+                choices = "'repeat' a corpus that runs out, 'reweigh' the others, or 'stop'"
+                raise DefragError(f"{problem}; choose with `exhausted`: {choices}")
+            self.counts = self.sizes
 
     def __len__(self) -> int:
         return int(self.counts.sum())

@@ -3,54 +3,55 @@
 import itertools
 import shutil
 import tempfile
-from collections.abc import Iterator, Sequence, Sized
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, Unpack
 
-from torch.utils.data import IterableDataset
+import torch.distributed as dist
 
 from retrievers._shared import values
 
+from .._documents.buffer import Buffer
 from .._documents.fields import KEPT
 from .._folder.reader import refuse_mixed_sides
 from .._folder.shards import Chunks
 from .._options.options import PackOptions
 from .._options.settings import Settings, described
 from .._plan.packer import Packer
-from .._read.decoding import COMPRESSED_SUFFIXES
-from .._read.formats.tables import Arrow, Parquet
-from .._read.formats.texts import TextFiles
-from .._read.inputs import Head, Inputs, as_paths, find_sources, packed_inputs, refuse_unused
+from .._plan.plan import joined
+from .._read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
 from .._read.rows import LazyRows, Rows, absent_fields, refuse_absent
-from .._read.source import Source
-from .._read.spool import is_from_table, record_rows, refuse_unless_records
 from .._run.gathering import gather_batches
 from .._run.inheriting import inherit_ties
-from .._run.job import Setup, describe_settings
-from .._support.arrays import random_stream
+from .._run.job import Setup
+from .._support.arrays import Array, random_stream
 from .._support.errors import DefragError, log
 from .._support.files import digest_of
 from .._tokenize.load import TokenizerSource, load_tokenizer
-from ._samples import Sample, padding_sample, sample_of
-from ._stream import Stream, worker
+from ._earlier_states import earlier_position, is_tokenized_as_before
+from ._items import ITEMS_PER_BLOCK, Items
+from ._passes import State
+from ._positions import Position, Served, corpus_digest, records_digest, tokens_digest, unserved
+from ._ranks import Share, has_group, in_worker, worker
+from ._samples import padding_sample, sample_of
+from ._stream import Step, Stream
 
 _BUFFER_DOCUMENTS = 16_384
 _BUFFER_BYTES = 128 << 20  # of input, so that long documents cannot fill the memory
-_ITEMS_PER_BLOCK = 256
 _SETS_REMEMBERED = 1 << 19
-_PLANNER_REVISION = 2
-_READER_REVISION = 2
-# The options that a state's identity covers even when unset. A new one must not change old identities.
-_ALWAYS_STATED = (
-    "format include exclude newline_marker token_dtype split subset limit text_field id_field eos "
-    "bos chat_template allow_control_tokens buffer_size drop_last embedding_model embedding_tokens "
-    "embeddings related_by within seed exact threshold pad_id"
+# The options that say which documents a buffer has. A saved state outlasts a change of any other.
+_OF_POSITION = (
+    "format encoding newline_marker token_dtype limit text_field text_template seed buffer_size "
+    "keep_together"
 )
+_compared = Counter[
+    str
+]()  # how many streams of each setting this rank has compared with the others
 
-# A buffer's first block among this worker's, its first row there, and the next chunk of the buffer.
-Position = tuple[int, int, int]
 # A buffer's first block and row, and its records.
 _Records = tuple[tuple[int, int], list[Rows]]
 
@@ -79,78 +80,154 @@ class OnTheFlyStream(Stream):
         settings.refuse_those_of_pack("a stream")
         packed, paths = packed_inputs(inputs), as_paths(inputs)
         refuse_mixed_sides(packed, has_others=len(packed) < len(paths or ()))
-        # Saved states name the settings, so what a folder from before `ties` had stays uninherited.
+        # Saved states depend on ties, so what a folder from before `ties` had stays uninherited.
         runs = [run for folder in packed for run in folder.runs if "ties" in run]
         heritage = inherit_ties(settings, packed, runs)
         self._settings = settings = heritage.settings
         packer, loaded = Packer(settings), load_tokenizer(tokenizer, settings.options, packed)
         self._setup = Setup(packer, loaded, heritage)
-        self._items: Any = inputs if paths is None else None
+        required, chosen = self._setup.tokenizing.required, dict[str, Any](settings.options)
+        self._items = items = Items(inputs, chosen["limit"], required) if paths is None else None
         # Sets and links reach across blocks, so workers then take turns by whole buffers.
-        self._shares_buffers = packer.tying.clustering and not isinstance(inputs, IterableDataset)
+        self._shares_buffers = packer.tying.clustering and not (items and items.shares_itself)
         self._said: set[str] = set()
-        self._sources, self._used = [], False
-        if paths is None:
-            refuse_unless_records(inputs)
-        else:
+        self._sources, self._is_compared = [], False
+        super().__init__(batch_size, rank, world_size)
+        if paths is not None:
             scratch = tempfile.mkdtemp(prefix="defrag-")
             Finalize(self, shutil.rmtree, [scratch], exitpriority=0)  # never in a forked worker
             self._sources = find_sources(inputs, loaded.reading(settings), Path(scratch))
         refuse_unused(settings, inputs, self._sources)
-        # An input that may be read only once has its fields checked while it is served.
-        self._unchecked: Sequence[str] = self._setup.tokenizing.required
-        if self._unchecked and (paths is not None or isinstance(inputs, Sized)):
-            blocks = (read() for read in self._blocks(0))
-            refuse_absent(absent_fields(self._unchecked, blocks), bool(packed))
-            self._unchecked = []
-        files = [source.fingerprint() for source in self._sources]
-        # A position counts the chunks of a plan, so it holds only while the plans stay the same.
-        is_revised = settings.options["within"] or packer.strategy.retrieves
-        revisions = [_PLANNER_REVISION] if is_revised else []
-        revisions += [_READER_REVISION] if any(map(_has_new_blocks, self._sources)) else []
-        chosen, always = describe_settings(settings), _ALWAYS_STATED.split()
-        stated = {name: value for name, value in chosen.items() if value or name in always}
-        self._identity = digest_of([files, stated, loaded.identity(), *revisions])
-        super().__init__(batch_size, rank, world_size)
+        if required and (items is None or items.is_sized):
+            refuse_absent(
+                absent_fields(required, (read() for read in self._blocks(0))), bool(packed)
+            )
+        given = {name: chosen[name] for name in _OF_POSITION.split() if chosen[name]}
+        self._shape = digest_of([given, chunk_size, loaded.vocabulary.digest, self._shares_buffers])
+        self._corpus = items.digest() if items else corpus_digest(self._sources)
+        self._refuse_split_input(self._ranks.share())
 
-    def _start(self) -> Position:
-        return 0, 0, 0
+    def set_epoch(self, epoch: int) -> None:
+        self._refuse_split_input(self._ranks.share())
+        super().set_epoch(epoch)
 
-    def _batches(self, epoch: int, position: Position) -> Iterator[tuple[list[Sample], Position]]:
-        chunks, size = self._chunks(epoch, position), self._settings.chunk_size
-        while step := list(itertools.islice(chunks, self._global_batch)):
-            batch = [sample_of(own, row) for own, row, _ in step[self._rank :: self._ranks]]
-            kept = [field.name for field in self._setup.tokenizing.fields if field.use == KEPT]
+    def _refuse_split_input(self, share: Share) -> None:
+        """Each rank takes a part of what it plans, so with unlike inputs the other parts are lost."""
+        is_split = bool(self._items and self._items.is_split_by_rank)
+        if share.world_size > 1 and has_group() and not (self._is_compared or in_worker()):
+            self._is_compared = True
+            _compared[self._shape] += 1
+            # Read twice, to notice an input that is used up or shuffled anew by being read.
+            own, again = (self._items.head() if self._items else self._corpus for _ in range(2))
+            # The group's store keeps the first rank's digest, so that no rank waits for another.
+            store, key = dist.distributed_c10d._get_default_store(), f"defrag/{self._shape}"
+            first = store.compare_set(f"{key}/{_compared[self._shape]}", "", own).decode()
+            is_split |= not first == own == again
+        if is_split and share.world_size > 1:
+            problem = "the stream shares its input out itself, so it must be the same on every rank"
+            advice = "do not split it by rank, and seed any shuffle; or pass rank=0, world_size=1"
+            raise DefragError(f"{problem}: {advice}")
+
+    def _identity(self, share: Share) -> str:
+        return digest_of([self._corpus, self._shape])
+
+    def _identity_for(self, state: State, share: Share) -> str:
+        # An earlier release's cannot tell a copy of the corpus from another, so it always goes on.
+        is_earlier = isinstance(state.get("position"), list | tuple)
+        return state["data"] if is_earlier else self._identity(share)
+
+    def _start(self, step: int) -> dict[str, Any]:
+        return Position()._asdict()
+
+    def _for_worker(self, state: State) -> dict[str, Any] | None:
+        return self._start(0) if state["position"] == self._start(0) else None
+
+    def _steps(self, state: State, share: Share) -> Iterator[Step]:
+        self._refuse_split_input(share)
+        chunks, size = self._chunks(state), self._settings.chunk_size
+        kept = [field.name for field in self._setup.tokenizing.fields if field.use == KEPT]
+        while step := list(itertools.islice(chunks, state["global_batch"])):
             shape = size, self._setup.pad_id, step[0][0].target_bits is not None
-            batch += [padding_sample(*shape, kept) for _ in range(self._batch_size - len(batch))]
-            yield [sample | {"epoch": epoch} for sample in batch], step[-1][2]
+            samples = (
+                sample_of(*step[place][:2]) if place < len(step) else padding_sample(*shape, kept)
+                for place in share.places(self._batch_size)
+            )
+            yield [sample | {"epoch": state["epoch"]} for sample in samples], step[-1][2]
 
-    def _chunks(self, epoch: int, position: Position) -> Iterator[tuple[Chunks, int, Position]]:
-        """Each chunk, as a row of some, and the position after it."""
-        *start, skipped = position
-        unseen = [] if any(position) else self._unchecked
-        buffers, (number, workers) = self._buffers(epoch, *start), worker()
-        if self._settings.options["keep_together"]:
-            buffers = self._watching_sets(buffers)
-        if self._shares_buffers:
-            buffers = itertools.islice(buffers, 0 if any(position) else number, None, workers)
-        for (block, row), parts in buffers:
-            if unseen := absent_fields(unseen, parts):
-                log.warning("no record so far has a value in the field %r", unseen[0])
+    def _chunks(self, state: State) -> Iterator[tuple[Chunks, int, Callable[[], Any]]]:
+        """Each chunk, as a row of some, and what gives the position after it."""
+        saved, buffers = self._resumed(state)
+        for start, parts in buffers:
             store, buffer = self._setup.tokenizing.in_memory(parts, None)
+            records = records_digest(parts, in_full=bool(self._items))
+            here = Position(*start, records=records, tokens=tokens_digest(buffer))
+            if saved and saved.chunks and not saved.tokens and is_tokenized_as_before(store):
+                saved = saved._replace(tokens=here.tokens)
             if len(buffer):
-                key = [self._settings.options["seed"], epoch, worker(), block, row]
+                key = [self._settings.options["seed"], state["epoch"], worker(), *start]
                 settings = self._settings.but(seed=int(digest_of(key)[:8], 16), buffer_size=None)
-                plan = (packer := Packer(settings)).plan_all(buffer, 1)
-                for note in packer.idle_fields(buffer):
-                    self._warn_once(f"in a buffer, {note}")
+                plan, skipped = self._plan(Packer(settings), buffer, here, saved)
+                served = Served(buffer.lengths, settings.chunk_size, plan)
                 plan["doc"] = buffer.docs[plan["doc"]]
                 for some in gather_batches(self._setup, store, plan, skipped):
                     for at, chunk in enumerate(some.numbers.tolist()):
-                        yield some, at, (block, row, chunk + 1)
-            skipped = 0
-        if workers == 1:  # which has then seen the whole input
-            refuse_absent(unseen)
+                        yield some, at, partial(_after, here, served, chunk + 1)
+            saved = None
+
+    def _resumed(self, state: State) -> tuple[Position | None, Iterator[_Records]]:
+        """The buffers that are left of the epoch, and the position within the first."""
+        epoch, stored = state["epoch"], state["position"]
+        if stored in (self._start(0), [0, 0, 0], (0, 0, 0)):
+            return None, self._own_buffers(epoch, None)
+        if isinstance(stored, list | tuple):
+            place, saved = Position(*stored), earlier_position(state, self._setup, self._sources)
+            # Those releases did not pass the epoch on, so the input may now have another order.
+            if saved and not (epoch and self._items and self._items.has_epochs):
+                return saved, self._own_buffers(epoch, saved)
+        else:
+            buffers = self._own_buffers(epoch, place := Position(**stored))
+            start, parts = next(buffers, (place[:2], []))
+            if records_digest(parts, in_full=bool(self._items)) == place.records:
+                return place, itertools.chain([(start, parts)], buffers)
+            if self._items:  # files were known by content, so it is their reader that has changed
+                problem = "this state was saved with other data: the items differ, or their order"
+                raise DefragError(f"{problem}; to start the epoch again, load no state")
+        problem = "a saved state's place in the input cannot be told, so its epoch starts again"
+        count = self._reach(epoch, place)
+        log.warning("%s: up to about %d documents may come twice", problem, count)
+        return None, self._own_buffers(epoch, None)
+
+    def _reach(self, epoch: int, place: Position) -> int:
+        """How many records lie before the end of its buffer, judging blocks by the first few."""
+        blocks = [] if self._items else itertools.islice(self._blocks(epoch), 4)
+        each = max((len(read().lines) for read in blocks), default=ITEMS_PER_BLOCK)
+        most = self._settings.options["buffer_size"] or _BUFFER_DOCUMENTS
+        return place.block * each + place.row + most
+
+    def _plan(
+        self, packer: Packer, buffer: Buffer, here: Position, saved: Position | None
+    ) -> tuple[Array, int]:
+        """A plan that holds all that is still to be served, and how many of its chunks to skip."""
+        plan, size = packer.plan_all(buffer, 1), packer.chunk_size
+        for note in packer.idle_fields(buffer):
+            self._warn_once(f"in a buffer, {note}")
+        if saved is None:
+            return plan, 0
+        if saved.tokens == here.tokens:
+            if saved.served in ("", Served(buffer.lengths, size, plan).name(saved.chunks)):
+                return plan, saved.chunks
+            return _plan_of(packer, buffer, *unserved(buffer.lengths, size, saved.served)), 0
+        problem = "a saved state's chunks cannot be made again, so its buffer starts again"
+        log.warning("%s: up to %d documents may come twice", problem, len(buffer))
+        return plan, 0
+
+    def _own_buffers(self, epoch: int, first: Position | None) -> Iterator[_Records]:
+        buffers, (number, workers) = self._buffers(epoch, *(first or Position())[:2]), worker()
+        if self._settings.options["keep_together"]:
+            buffers = self._watching_sets(buffers)
+        if self._shares_buffers:
+            buffers = itertools.islice(buffers, 0 if first else number, None, workers)
+        return buffers
 
     def _warn_once(self, note: str) -> None:
         if note not in self._said:
@@ -214,29 +291,20 @@ class OnTheFlyStream(Stream):
                 order.sort()
             blocks = (read for i in order for read in self._sources[i].blocks())
             return itertools.islice(blocks, number, None, workers)
-        if isinstance(self._items, Iterator) and self._used:
-            raise DefragError("the input is an iterator, and was used up in an earlier epoch")
-        if isinstance(self._items, Iterator) and worker()[1] > 1:
-            # Forked copies of a generator may share a file, and would each miss a part of it.
-            raise DefragError("the input is an iterator, and cannot be shared by workers")
-        self._used = True
-        if isinstance(self._items, IterableDataset):
-            number, workers = 0, 1  # by torch's convention it gives each worker its own items
-        items = itertools.islice(self._items, self._settings.options["limit"])
-        item_blocks = _item_blocks(items, is_from_table(self._items))
+        item_blocks = self._items.blocks(epoch if epoch or self._epoch.was_set else None)
+        if self._items.shares_itself:
+            return item_blocks
         return itertools.islice(item_blocks, number, None, workers)
 
 
-def _has_new_blocks(source: Source) -> bool:
-    """A position counts blocks too, and the first release cut these kinds of input elsewhere."""
-    inner = source.source if isinstance(source, Head) else source
-    if isinstance(inner, TextFiles):
-        return any(file.name.lower().endswith(COMPRESSED_SUFFIXES) for file in inner.files)
-    return isinstance(inner, Parquet | Arrow)
+def _plan_of(packer: Packer, buffer: Buffer, docs: Array, starts: Array, lengths: Array) -> Array:
+    """A plan of these stretches of its documents, each taken as a document."""
+    left = replace(buffer.take(docs), starts=buffer.starts[docs] + starts, lengths=lengths)
+    plan = packer.plan_all(left, 1) if len(left) else joined([])
+    plan["start"] += starts[plan["doc"]]
+    plan["doc"] = docs[plan["doc"]]
+    return plan
 
 
-def _item_blocks(items: Iterator[Any], from_table: bool) -> Iterator[LazyRows]:
-    first = 1
-    while block := list(itertools.islice(items, _ITEMS_PER_BLOCK)):
-        yield partial(record_rows, block, first, from_table)
-        first += len(block)
+def _after(buffer: Position, served: Served, chunks: int) -> dict[str, Any]:
+    return buffer._replace(chunks=chunks, served=served.name(chunks))._asdict()

@@ -21,8 +21,10 @@ from .._serve.order import WINDOW, Balancer, Blend, BlendShare, attention_costs
 from .._support.arrays import Array, rows_by_value
 from .._support.errors import DefragError, checked_argument, log
 from .._support.files import digest_of
+from ._passes import Epoch, State
+from ._ranks import Share, worker
 from ._samples import Sample, fragments_in, padding_sample, sample_of
-from ._stream import Epoch, Stream, worker
+from ._stream import Step, Stream
 
 _WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time
 _STRETCH = 512
@@ -65,7 +67,7 @@ class PackedDataset(Dataset[Sample]):
         *,
         pad_to: int = 1,
         weights: Sequence[float] | None = None,
-        exhausted: Exhausted = "stop",
+        exhausted: Exhausted | None = None,
         chunk_size: int | None = None,
         seed: int = 0,
         follow: float | None = None,
@@ -90,26 +92,26 @@ class PackedDataset(Dataset[Sample]):
         self._stretch = self._count if self._count <= _WHOLE_ORDER else _STRETCH
         self._held: tuple[tuple[int, int], Array, Array] | None = None
         jobs = [folder.layout["job"] for folder in self._folders]
-        self._identity = digest_of([jobs, sizes, self._blend.weights.tolist(), self._count, seed])
-        if weights is not None and (self._blend.counts < sizes).any():
-            used = ", ".join(f"{s['passes']:.0%} of {s['folder']}" for s in self.shares())
-            log.warning("an epoch stops when one corpus runs out, and so uses %s", used)
+        self._digest = digest_of([jobs, sizes, self._blend.weights.tolist(), self._count, seed])
 
         self._pad_to: int = checked_argument("pad_to", pad_to, kind=int, low=1)
-        self._balancer: Balancer | None = None
+        self._length: int = self._count + -self._count % self._pad_to
         self._asked: list[int] = []
         if balance and pad_to == 1:
             raise DefragError("balance needs pad_to: the samples that all ranks take in one step")
-        if balance:
-            self._balance(balance, self._pad_to)
+        self._costs = self._attention_costs(balance) if balance else []
+        self._balancer = self._balancer_for(self._pad_to)
 
     def __len__(self) -> int:
-        return self._count + -self._count % self._pad_to
+        self._epoch.follow_accelerate()  # a sampler asks for the length as it starts an epoch
+        return self._length
 
     def __getitem__(self, index: int) -> Sample:
         if self._balancer and len(self._asked) < _WATCHED:
             self._watch_order(index)
-        return self._at(self._epoch.number, range(len(self))[operator.index(index)])
+        return self._at(
+            self._epoch.number, range(self._length)[operator.index(index)], self._balancer
+        )
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.set(epoch)
@@ -120,22 +122,29 @@ class PackedDataset(Dataset[Sample]):
 
     def state_dict(self) -> dict[str, Any]:
         """The position belongs to the loader's sampler."""
-        return {"data": self._identity, "epoch": self._epoch.number}
+        return {"data": self._identity(self._pad_to), "epoch": self._epoch.number}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("data") != self._identity:
+        if state.get("data") != self._identity(self._pad_to):
             raise DefragError("this state was saved with other data or settings")
         self.set_epoch(state["epoch"])
 
-    def _balance(self, attention: Attention | bool, step: int) -> None:
+    def _attention_costs(self, attention: Attention | bool) -> list[Array]:
         if not all(isinstance(folder, StoredFolder) for folder in self._folders):
             problem = "needs every chunk's spans beforehand, so it cannot follow a run"
             raise DefragError(f"balance {problem}")
         chosen = chosen_attention(attention, self._has_targets)
-        self._costs = [attention_costs(folder, chosen, self._size) for folder in self._folders]
-        self._balancer = Balancer(step, self._count)
-        digests = [xxhash.xxh3_64_hexdigest(costs.tobytes()) for costs in self._costs]
-        self._identity = digest_of([self._identity, digests, step, WINDOW])
+        costs = [attention_costs(folder, chosen, self._size) for folder in self._folders]
+        self._cost_digests = [xxhash.xxh3_64_hexdigest(own.tobytes()) for own in costs]
+        return costs
+
+    def _balancer_for(self, step: int) -> Balancer | None:
+        return Balancer(step, self._count) if self._costs else None
+
+    def _identity(self, step: int) -> str:
+        if not self._costs:
+            return self._digest
+        return digest_of([self._digest, self._cost_digests, step, WINDOW])
 
     def _costs_at(self, epoch: int, first: int, stop: int) -> Array:
         corpora, numbers = self._blend.stretch(first, stop, epoch)
@@ -151,9 +160,11 @@ class PackedDataset(Dataset[Sample]):
             advice = 'with Trainer, set train_sampling_strategy="sequential"'
             log.warning("balance has no effect unless samples are read in order; %s", advice)
 
-    def _at(self, epoch: int, position: int) -> Sample:
+    def _at(self, epoch: int, position: int, balancer: Balancer | None) -> Sample:
         """The sample at any position of any epoch. Beyond the end, it is padding."""
         if position < self._count:
+            if balancer:
+                position = balancer.source(epoch, position, partial(self._costs_at, epoch))
             found = self._read(*self._source(epoch, position))
         else:
             found = padding_sample(self._size, self._pad_id, self._has_targets, self._fields)
@@ -165,8 +176,6 @@ class PackedDataset(Dataset[Sample]):
 
     def _source(self, epoch: int, position: int) -> tuple[int, int]:
         """The folder that is served at this position, and the number of its sample."""
-        if self._balancer:
-            position = self._balancer.source(epoch, position, partial(self._costs_at, epoch))
         first = position - position % self._stretch
         if self._held is None or self._held[0] != (epoch, first):
             stop = min(first + self._stretch, self._count)
@@ -210,7 +219,7 @@ class PackedStream(Stream):
         rank: int | None = None,
         world_size: int | None = None,
         weights: Sequence[float] | None = None,
-        exhausted: Exhausted = "stop",
+        exhausted: Exhausted | None = None,
         chunk_size: int | None = None,
         seed: int = 0,
         follow: float | None = None,
@@ -220,29 +229,43 @@ class PackedStream(Stream):
         self._dataset = PackedDataset(folders, weights=weights, exhausted=exhausted, **options)
         super().__init__(batch_size, rank, world_size)
         if balance:
-            self._dataset._balance(balance, self._global_batch)
-        self._identity, chunks = self._dataset._identity, len(self._dataset)
-        self._steps, rest = divmod(chunks, self._global_batch)
-        if rest and drop_last:
-            log.warning("drop_last leaves %d of %d chunks out of each epoch", rest, chunks)
-        elif rest:
-            self._steps += 1
+            self._dataset._costs = self._dataset._attention_costs(balance)
+        self._drop_last = drop_last
 
     def __len__(self) -> int:
-        return int(self._steps * self._batch_size)
+        share = self._ranks.share()
+        return self._step_count(share) * len(share.places(self._batch_size))
 
-    def set_epoch(self, epoch: int, step: int = 0) -> None:
-        """`step` skips so many batches: a way to resume with another number of loader workers."""
-        self._epoch.set(epoch, step)
+    def set_epoch(self, epoch: int, step: int | None = None) -> None:
+        """`step` skips so many batches of the next pass: a way to resume with other workers."""
+        super().set_epoch(epoch)
+        if step is not None:
+            step = checked_argument("step", step, kind=int, low=0)
+            self._resumption.ask(self._ranks.share().rank, step)
+            self._end_pass()
 
     def shares(self) -> list[BlendShare]:
         return self._dataset.shares()
 
-    def _start(self) -> int:
-        return self._epoch.first_step + worker()[0]
+    def _step_count(self, share: Share) -> int:
+        steps, rest = divmod(self._dataset._count, self._batch_size * share.world_size)
+        return steps + 1 if rest and not self._drop_last else steps
 
-    def _batches(self, epoch: int, position: int) -> Iterator[tuple[list[Sample], int]]:
-        workers, size = worker()[1], self._global_batch
-        for step in range(position, self._steps, workers):
-            places = range(step * size + self._rank, (step + 1) * size, self._ranks)
-            yield [self._dataset._at(epoch, place) for place in places], step + workers
+    def _identity(self, share: Share) -> str:
+        return self._dataset._identity(self._batch_size * share.world_size)
+
+    def _start(self, step: int) -> int:
+        return step + worker()[0]
+
+    def _for_worker(self, state: State) -> int:
+        return self._start(state["position"])
+
+    def _steps(self, state: State, share: Share) -> Iterator[Step]:
+        (number, workers), size, chunks = worker(), state["global_batch"], self._dataset._count
+        if self._drop_last and chunks % size and not number:
+            log.warning("drop_last leaves %d of %d chunks out of this epoch", chunks % size, chunks)
+        balancer = self._dataset._balancer_for(size)
+        for step in range(state["position"], self._step_count(share), workers):
+            places = (step * size + place for place in share.places(self._batch_size))
+            samples = [self._dataset._at(state["epoch"], place, balancer) for place in places]
+            yield samples, partial(int, step + workers)

@@ -7,7 +7,8 @@ from torch.utils.data import Sampler
 
 from .._serve.order import sorted_batches
 from .._support.errors import DefragError, checked_argument
-from ._stream import ranks
+from ._passes import Epoch
+from ._ranks import Ranks, Share
 
 
 class LengthSortedSampler(Sampler[list[int]]):
@@ -25,23 +26,29 @@ class LengthSortedSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._lengths, self._seed, self._epoch = np.array(lengths, np.int64), seed, 0
-        self._rank, self._ranks = ranks(rank, world_size)
-        size: int = checked_argument("batch_size", batch_size, kind=int, low=1)
-        self._global_batch = self._ranks * size
-        if len(self._lengths) < self._ranks:
-            raise DefragError(f"{len(self._lengths)} examples are too few for {self._ranks} ranks")
+        self._lengths, self._seed, self._epoch = np.array(lengths, np.int64), seed, Epoch()
+        self._ranks = Ranks(rank, world_size)
+        self._batch_size: int = checked_argument("batch_size", batch_size, kind=int, low=1)
+        self._step_count(self._ranks.share())
 
     def set_epoch(self, epoch: int) -> None:
-        self._epoch = epoch
+        self._epoch.set(epoch)
 
     def __len__(self) -> int:
-        steps, rest = divmod(len(self._lengths), self._global_batch)
-        return steps + 1 if rest >= self._ranks else steps
+        share = self._ranks.share()
+        return self._step_count(share) * len(share.ranks)
 
     def __iter__(self) -> Iterator[list[int]]:
-        rng = np.random.default_rng([self._seed, self._epoch])
-        steps = sorted_batches(self._lengths, self._global_batch, rng)
-        if len(steps) > len(self):  # too few are left to give each rank one
+        self._epoch.follow_accelerate()
+        share, rng = self._ranks.share(), np.random.default_rng([self._seed, self._epoch.number])
+        steps = sorted_batches(self._lengths, self._batch_size * share.world_size, rng)
+        if len(steps) > self._step_count(share):  # too few are left to give each rank one
             steps[-2:] = [np.concatenate(steps[-2:])]
-        return (step[self._rank :: self._ranks].tolist() for step in steps)
+        return (step[rank :: share.world_size].tolist() for step in steps for rank in share.ranks)
+
+    def _step_count(self, share: Share) -> int:
+        count, ranks = len(self._lengths), share.world_size
+        if count < ranks:
+            raise DefragError(f"{count} examples are too few for {ranks} ranks")
+        steps, rest = divmod(count, self._batch_size * ranks)
+        return steps + 1 if rest >= ranks else steps

@@ -1,124 +1,130 @@
-"""What the datasets share: epochs, each rank's part of a step, and resumable state."""
+"""What the streams share: passes over an epoch in steps, and resumable state."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
-import torch
-import torch.distributed as dist
-from torch.utils.data import IterableDataset, get_worker_info
+from torch.utils.data import IterableDataset
 
 from .._support.errors import DefragError, checked_argument, log
+from ._passes import Epoch, Resumption, Shared, State
+from ._ranks import Ranks, Share, in_worker, worker
 from ._samples import Sample
 
-
-class Epoch:
-    """Kept in shared memory, so that persistent DataLoader workers see it change."""
-
-    def __init__(self) -> None:
-        self._shared = torch.zeros(2, dtype=torch.int64).share_memory_()  # type: ignore[no-untyped-call]
-        #: Whether it has been set since this process last began to iterate.
-        self.is_new = False
-
-    def set(self, number: int, step: int = 0) -> None:
-        self._shared[0] = checked_argument("epoch", number, kind=int, low=0)
-        self._shared[1] = checked_argument("step", step, kind=int, low=0)
-        self.is_new = True
-
-    @property
-    def number(self) -> int:
-        return int(self._shared[0])
-
-    @property
-    def first_step(self) -> int:
-        return int(self._shared[1])
+# A step's samples, and what gives the position after them, which only a saved state needs.
+Step = tuple[list[Sample], Callable[[], Any]]
 
 
 class Stream(IterableDataset[Sample]):
-    """Each step has one global batch, of which rank r takes every world_size-th sample from r.
+    """Each step has one global batch, of which each rank takes its share.
 
     A worker yields whole batches, and its state names the next. Nothing in it depends on the rank,
     so any rank's state resumes any number of ranks at the same global batch size.
     """
 
-    #: A digest of the data and the settings, which a saved state must share.
-    _identity: str
-
     def __init__(self, batch_size: int, rank: int | None, world_size: int | None) -> None:
-        self._rank, self._ranks = ranks(rank, world_size)
+        self._ranks = Ranks(rank, world_size)
         self._batch_size: int = checked_argument("batch_size", batch_size, kind=int, low=1)
-        self._global_batch = self._batch_size * self._ranks
-        self._epoch = Epoch()
-        self._state: dict[str, Any] | None = None
-        self._resuming = False
+        self._epoch, self._resumption, self._is_behind_workers = Epoch(), Resumption(), Shared(1)
+        #: Of the pass that this process makes, and the state that a loader gave this worker.
+        self._state: State | None = None
+        self._loaded: State | None = None
 
     def set_epoch(self, epoch: int) -> None:
+        if epoch != self._epoch.number:
+            self._resumption.step.values[0] = 0
         self._epoch.set(epoch)
+        if self._is_behind_workers.values[0]:
+            self._end_pass()
 
-    def state_dict(self) -> dict[str, Any]:
-        state = self._state or self._fresh_state()
-        if state["taken"]:
+    def state_dict(self) -> State:
+        if self._is_behind_workers.values[0] and not in_worker():
+            problem = "a stream cannot know which of its workers' batches were trained on"
+            raise DefragError(f"{problem}: save the state of torchdata's StatefulDataLoader")
+        state = self._state or self._next_state(self._ranks.share())
+        if state["taken"] % self._batch_size:
             advice = f"the loader's batch_size must be {self._batch_size}"
             raise DefragError(f"state is saved between batches: {advice}")
-        return dict(state)
+        return state | {"position": at() if callable(at := state["position"]) else at}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        fresh = self._fresh_state()
-        names = "data or settings", "global batch size", "number of loader workers"
-        for key, what in zip(("data", "global_batch", "workers"), names, strict=True):
-            if state.get(key) != fresh[key]:
-                values = f"{state.get(key)}, not {fresh[key]}"
-                raise DefragError(f"this state was saved with another {what}: {values}")
-        self._state, self._resuming = dict(state), True
+    def load_state_dict(self, state: State) -> None:
+        self._fitted(state, share := self._ranks.share())
+        if in_worker():
+            self._loaded = dict(state)
+        else:
+            self._resumption.ask(share.rank, state=state)
+            self._end_pass()
 
     def __iter__(self) -> Iterator[Sample]:
         # Not a generator itself: the state must be settled before the first sample is asked for.
-        state = self._state if self._resuming and self._state else self._fresh_state()
-        asked, saved = self._epoch.number, state["epoch"]
-        if self._epoch.is_new and asked > saved:
-            log.warning(f"set_epoch({asked}) takes the place of a saved state from epoch {saved}")
-            state = self._fresh_state()
-        self._state, self._resuming, self._epoch.is_new = state, False, False
-        return self._samples(state)
+        self._state = self._next_state(share := self._ranks.share())
+        self._resumption.use(share.rank)
+        self._loaded, self._epoch.is_new = None, False
+        self._is_behind_workers.values[0] = in_worker()
+        return self._samples(self._state, share, self._ranks.known())
 
-    def _samples(self, state: dict[str, Any]) -> Iterator[Sample]:
-        for batch, after in self._batches(state["epoch"], state["position"]):
-            for sample in batch:
-                state["taken"] = (state["taken"] + 1) % self._batch_size
+    def _samples(self, state: State, share: Share, known: Share | None) -> Iterator[Sample]:
+        identity = self._identity(share)
+        for samples, after in self._steps(dict(state), share):
+            if known is None and self._ranks.known() not in (None, share):
+                raise DefragError("the process group started after this pass: start it first")
+            for sample in samples[state["taken"] :]:
+                state["taken"] = (state["taken"] + 1) % len(samples)
                 if not state["taken"]:
-                    state["position"] = after
+                    state |= {"data": identity, "position": after}
                 yield sample
 
-    def _fresh_state(self) -> dict[str, Any]:
+    def _end_pass(self) -> None:
+        self._state, self._is_behind_workers.values[0] = None, False
+
+    def _next_state(self, share: Share) -> State:
+        step, saved = (0, self._loaded) if self._loaded else self._resumption.pending(share.rank)
+        if saved and self._epoch.is_new and (asked := self._epoch.number) > saved["epoch"]:
+            note = (
+                f"set_epoch({asked}) takes the place of a saved state from epoch {saved['epoch']}"
+            )
+            log.warning(note)
+        elif saved:
+            return self._fitted(saved, share)
         return {
-            "data": self._identity,
-            "global_batch": self._global_batch,
+            "data": self._identity(share),
+            "global_batch": self._batch_size * share.world_size,
             "workers": worker()[1],
             "epoch": self._epoch.number,
-            "position": self._start(),
+            "position": self._start(step),
             "taken": 0,
         }
 
-    def _start(self) -> Any:
-        """This worker's position at the start of an epoch."""
+    def _fitted(self, state: State, share: Share) -> State:
+        """A saved state as this worker's, or an error if it is another stream's."""
+        state = state | ({} if share.is_dealt else {"taken": 0})
+        is_spread = state.get("workers") == 1 < worker()[1]
+        if is_spread and (start := self._for_worker(state)) is not None:
+            state |= {"workers": worker()[1], "position": start}
+        wanted = {
+            "data": ("data or settings", self._identity_for(state, share)),
+            "global_batch": ("global batch size", self._batch_size * share.world_size),
+            "workers": ("number of loader workers", worker()[1]),
+        }
+        for key, (what, own) in wanted.items():
+            if (saved := state.get(key)) != own:
+                raise DefragError(f"this state was saved with another {what}: {saved}, not {own}")
+        return state
+
+    def _identity(self, share: Share) -> str:
+        """A digest of the data and the settings on which a position depends."""
         raise NotImplementedError
 
-    def _batches(self, epoch: int, position: Any) -> Iterator[tuple[list[Sample], Any]]:
-        """This rank's batches from `position` on, each with the position after it."""
+    def _identity_for(self, state: State, share: Share) -> str:
+        """The one that this saved state must have."""
+        return self._identity(share)
+
+    def _start(self, step: int) -> Any:
+        """This worker's position when so many of an epoch's steps are done."""
         raise NotImplementedError
 
+    def _for_worker(self, state: State) -> Any:
+        """This worker's position by a state that was saved without workers, if there is one."""
+        raise NotImplementedError
 
-def ranks(rank: int | None, world_size: int | None) -> tuple[int, int]:
-    """As given, or else as torch.distributed has them."""
-    if (rank is None) != (world_size is None):
-        raise DefragError("give both rank and world_size, or neither")
-    if rank is None or world_size is None:
-        joined = dist.is_available() and dist.is_initialized()
-        return (dist.get_rank(), dist.get_world_size()) if joined else (0, 1)
-    world_size = checked_argument("world_size", world_size, kind=int, low=1)
-    return checked_argument("rank", rank, kind=int, low=0, high=world_size - 1), world_size
-
-
-def worker() -> tuple[int, int]:
-    """This DataLoader worker's number, and how many there are."""
-    info = get_worker_info()
-    return (info.id, info.num_workers) if info else (0, 1)
+    def _steps(self, state: State, share: Share) -> Iterator[Step]:
+        raise NotImplementedError

@@ -36,7 +36,7 @@ def names(samples):
 
 @pytest.mark.parametrize("size", [64, 32])
 def test_steps_are_even_and_each_window_keeps_its_chunks(folders, size):
-    options = {"weights": [3, 1], "chunk_size": size, "batch_size": 8}
+    options = {"weights": [3, 1], "exhausted": "stop", "chunk_size": size, "batch_size": 8}
     plain, even = (list(PackedStream(folders, balance=b, **options)) for b in (False, True))
     assert waiting(costs_of(even)) < 1.05 and waiting(costs_of(plain)) > 1.25
     for first in range(0, len(plain), 512):

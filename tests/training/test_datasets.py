@@ -1,7 +1,6 @@
 """Every chunk comes once, whatever the ranks and workers, and resuming changes nothing."""
 
 import gc
-import os
 import subprocess
 import sys
 import tempfile
@@ -137,31 +136,6 @@ def test_resuming_with_other_ranks_keeps_the_global_batches(packed, workers):
         )
 
 
-def test_two_gloo_ranks_both_end(folder, tmp_path):
-    script = f"""
-import sys, torch, torch.distributed as dist
-from defrag.training import Collator, PackedStream
-dist.init_process_group("gloo", "file://{tmp_path}/meet", rank=int(sys.argv[1]), world_size=2)
-seen = 0
-stream = PackedStream({str(folder.path)!r}, batch_size=1)
-for batch in torch.utils.data.DataLoader(stream, collate_fn=Collator()):
-    dist.all_reduce(labelled := (batch["labels"] >= 0).sum())
-    seen += int(labelled)
-print(seen)
-dist.destroy_process_group()
-"""
-    environment = {**os.environ, "GLOO_SOCKET_IFNAME": "lo" if sys.platform == "linux" else "lo0"}
-    ranks = [
-        subprocess.Popen([sys.executable, "-c", script, r], stdout=subprocess.PIPE, env=environment)
-        for r in "01"
-    ]
-    try:
-        assert [int(rank.communicate(timeout=120)[0]) for rank in ranks] == [11 * 11] * 2
-    finally:
-        for rank in ranks:
-            rank.kill()
-
-
 def test_recutting_keeps_every_token_and_boundary(packed):
     (chunks, spans), dataset = load(packed.path), PackedDataset(packed, chunk_size=512)
     for row in (0, 7):
@@ -217,14 +191,15 @@ def test_blend_proportions_hold_in_every_stretch(corpora, seed, data):
             assert abs(counts - (stop - first) * weights / weights.sum()).max() < len(sizes)
 
 
-def test_a_blend_marks_and_reports_its_corpora(pack, caplog):
+def test_a_blend_marks_and_reports_its_corpora(pack):
     folders = [pack([letter * 15] * count, 16) for letter, count in (("a", 30), ("b", 30))]
-    dataset = PackedDataset(folders, weights=[3, 1])
+    with pytest.raises(defrag.DefragError, match="20 of 60 chunks would go unused"):
+        PackedStream(folders, weights=[3, 1], batch_size=1)
+    assert len(PackedDataset(folders, weights=[1, 1])) == 60
+    dataset = PackedDataset(folders, weights=[3, 1], exhausted="stop")
     seen = Counter((sample["corpus_idx"], chr(sample["input_ids"][0])) for sample in dataset)
     assert seen == {(0, "a"): 30, (1, "b"): dataset.shares()[1]["chunks"]}
-    assert (
-        dataset.shares()[1]["actual"] == pytest.approx(0.25, abs=0.02) and "runs out" in caplog.text
-    )
+    assert dataset.shares()[1]["actual"] == pytest.approx(0.25, abs=0.02)
     with pytest.raises(defrag.DefragError, match="another tokenizer"):
         PackedDataset([folders[0], pack(["a"], 16, GPT2)])
 

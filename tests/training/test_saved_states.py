@@ -1,18 +1,24 @@
-"""States that the last release saved go on with the samples that it served after them.
-
-To write the fixture, run this file with that release and `tests` on PYTHONPATH.
-"""
+"""Saved states go on: with the samples that came after them, or else without losing any."""
 
 import hashlib
 import json
+import os
+import re
+import shutil
+from collections import Counter
 
+import numpy as np
 import pytest
-from support import FIXTURES, topical
+from support import FIXTURES, GPT2, jsonl, topical, write
 
-from defrag.training import OnTheFlyStream
+from defrag import DefragError
+from defrag._read.formats import lines
+from defrag._tokenize.tokenizer import Tokenizer
+from defrag.training import OnTheFlyStream, _positions
 
-SAVED = FIXTURES / "on-the-fly-states.json"
-BATCH, EPOCH, TAKEN = 2, 1, 60
+SAVED = FIXTURES / "on-the-fly-states.json"  # by release 0.2
+RELEASED = FIXTURES / "stream-states"  # see write.py there
+BATCH = 2
 CASES = {
     "default": {},
     "keep_together": {"keep_together": "set"},
@@ -35,15 +41,6 @@ def summary(samples):
     return {"samples": len(rows), "sha256": hashlib.sha256(json.dumps(rows).encode()).hexdigest()}
 
 
-def interrupted(case):
-    stream = opened(case)
-    stream.set_epoch(EPOCH)
-    samples = iter(stream)
-    for _ in range(TAKEN):
-        next(samples)
-    return json.loads(json.dumps({"state": stream.state_dict(), "rest": summary(samples)}))
-
-
 @pytest.mark.parametrize("case", CASES)
 def test_a_released_state_goes_on_with_the_same_samples(case):
     saved, stream = json.loads(SAVED.read_text())[case], opened(case)
@@ -51,8 +48,115 @@ def test_a_released_state_goes_on_with_the_same_samples(case):
     assert chunks_of_buffer > 0 and saved["rest"]["samples"] > 10
     stream.load_state_dict(saved["state"])
     assert summary(stream) == saved["rest"]
-    assert interrupted(case) == saved
 
 
-if __name__ == "__main__":
-    SAVED.write_text(json.dumps({case: interrupted(case) for case in CASES}, indent=1) + "\n")
+def fragments(samples):
+    cut = (s["input_ids"][: sum(s["fragment_lens"])].split(s["fragment_lens"]) for s in samples)
+    return [tuple(own.tolist()) for pieces in cut for own in pieces]
+
+
+def tokens(samples):
+    return Counter(token for own in fragments(samples) for token in own)
+
+
+def may_come_twice(caplog):
+    return sum(map(int, re.findall(r"(\d+) documents may come twice", caplog.text)))
+
+
+def after(stream, count):
+    """Its first samples, and its state then, as it comes back from a file."""
+    samples = iter(stream)
+    taken = [next(samples) for _ in range(count)]
+    return taken, json.loads(json.dumps(stream.state_dict())), samples
+
+
+@pytest.mark.parametrize("is_moved", [False, True])
+@pytest.mark.parametrize("release", ["0.1", "0.2"])
+def test_the_states_of_each_release_go_on_and_lose_nothing(tmp_path, caplog, release, is_moved):
+    shutil.copytree(RELEASED, tmp_path / "copy")
+    for path in (tmp_path / "copy").rglob("*"):
+        os.utime(path, (1, 1) if is_moved else (0, 0))
+    for name, saved in json.loads((RELEASED / f"{release}.json").read_text()).items():
+        caplog.clear()
+        stream = OnTheFlyStream(tmp_path / "copy" / saved["input"], **saved["options"])
+        stream.load_state_dict(saved["state"])
+        assert stream.state_dict() == saved["state"]
+        rest = [int(bytes(own[:3])) for own in fragments(stream)]
+        assert sorted({*saved["served"], *rest}) == list(range(120)), name
+        twice = len(saved["served"]) + len(rest) - 120
+        assert twice <= may_come_twice(caplog), name
+        if not is_moved and (release == "0.2" or name == "best-fit"):
+            assert rest == saved["rest"] and not caplog.text, name
+        elif not is_moved and name in ("related", "within", "compressed"):
+            assert 0 < twice < 50 and "its buffer starts again" in caplog.text, name
+        else:
+            assert len(rest) == 120 and "its epoch starts again" in caplog.text, name
+
+
+def unlike_tokens(count, longest):
+    """Documents in which no token comes twice, but for their EOS."""
+    ends = np.random.default_rng(0).integers(1, longest, count).cumsum()
+    return [own.tolist() for own in np.split(np.arange(ends[-1]), ends[:-1])]
+
+
+@pytest.mark.parametrize(
+    "strategies", [("related", "random", "best-fit"), ("random", "related", "pad")]
+)
+@pytest.mark.parametrize("count", [1, 50, 150])
+def test_a_state_stays_exact_under_other_planners(caplog, strategies, count):
+    documents, seen, state = unlike_tokens(200, 200), [], None
+    for strategy in strategies:
+        options = {"chunk_size": 64, "batch_size": 1, "buffer_size": 80, "strategy": strategy}
+        stream = OnTheFlyStream(documents, tokenizer=GPT2, **options)
+        if state:
+            stream.load_state_dict(state)
+        taken, state, rest = after(stream, count if not seen else 20)
+        seen += taken
+    wanted = Counter(token for own in documents for token in [*own, 50256])
+    assert tokens([*seen, *rest]) == wanted and not caplog.text
+
+
+def test_the_state_of_a_full_buffer_has_a_few_kilobytes():
+    texts = ["x" * n for n in np.random.default_rng(0).integers(1, 100, 16_384)]
+    options = {"tokenizer": "bytes", "chunk_size": 64, "batch_size": 1, "strategy": "best-fit"}
+    _, state, _ = after(OnTheFlyStream(texts, **options), 6000)
+    assert 2000 < len(json.dumps(state)) < 5000
+
+
+def numbered(path=None, word="text"):
+    records = [{"text": f"{i:03d} {word if i == 70 else 'text'}"} for i in range(120)]
+    options = {"tokenizer": "bytes", "chunk_size": 32, "batch_size": 1, "buffer_size": 50}
+    given = path(records) if callable(path) else write(path, jsonl(records))
+    return OnTheFlyStream(given, **options)
+
+
+@pytest.mark.parametrize("kind", ["file", "list", "iterator"])
+def test_a_state_knows_its_corpus_by_content(tmp_path, kind):
+    a, b, c = ({"list": list, "iterator": iter}.get(kind, tmp_path / f"{n}.jsonl") for n in "abc")
+    _, state, rest = after(numbered(a), 25)
+    (copy := numbered(b)).load_state_dict(state)
+    assert fragments(copy) == fragments(rest) != []
+    with pytest.raises(DefragError, match="other data"):
+        (changed := numbered(c, "word")).load_state_dict(state)
+        list(changed)
+
+
+@pytest.mark.parametrize("change", ["unread bytes", "tokens", "blocks"])
+def test_a_state_notices_another_buffer_and_loses_nothing(tmp_path, monkeypatch, caplog, change):
+    monkeypatch.setattr(_positions, "_PROBE_BYTES", 8)
+    taken, state, _ = after(numbered(tmp_path / "a.jsonl"), 25)
+    if change == "tokens":
+        encode = Tokenizer.encode
+
+        def in_capitals(self, texts, *arguments, **options):
+            return encode(self, [text.upper() for text in texts], *arguments, **options)
+
+        monkeypatch.setattr(Tokenizer, "encode", in_capitals)
+    elif change == "blocks":
+        monkeypatch.setattr(lines, "BLOCK_BYTES", 500)
+    stream = numbered(tmp_path / "b.jsonl", "word" if change == "unread bytes" else "text")
+    stream.load_state_dict(state)
+    found = [int(bytes(own[:3])) for own in fragments([*taken, *stream])]
+    assert set(found) == set(range(120))
+    assert 0 < len(found) - 120 <= may_come_twice(caplog)
+    assert f"its {'epoch' if change == 'blocks' else 'buffer'} starts again" in caplog.text
