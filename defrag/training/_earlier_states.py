@@ -1,5 +1,5 @@
-"""On-the-fly states of releases 0.1 and 0.2. Their position is a list: a block, a row, and a count of
-the chunks of a plan. All else that they hold is one digest of files, settings and tokenizer."""
+"""On-the-fly states of releases 0.1 and 0.2. Their position is a list: a block, a row, and a count
+of the chunks of a plan. All else they hold is one digest of files, settings and tokenizer."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -49,7 +49,7 @@ def earlier_position(state: State, setup: Setup, sources: Sequence[Source]) -> P
 
 
 def is_tokenized_as_before(store: Store) -> bool:
-    """Such a state cannot check its tokens, and those releases read chat and its markers otherwise."""
+    """Such a state cannot check its tokens, and its release read chat and markers otherwise."""
     summaries = (store.block(position).summary for position in range(len(store.index)))
     return not any(
         own["fitted_to"] or own["ledger"]["examples_with_control_tokens"] for own in summaries

@@ -112,7 +112,7 @@ class OnTheFlyStream(Stream):
         super().set_epoch(epoch)
 
     def _refuse_split_input(self, share: Share) -> None:
-        """Each rank takes a part of what it plans, so with unlike inputs the other parts are lost."""
+        """Each rank takes a part of what it plans, so unlike inputs lose the other parts."""
         is_split = bool(self._items and self._items.is_split_by_rank)
         if share.world_size > 1 and has_group() and not (self._is_compared or in_worker()):
             self._is_compared = True

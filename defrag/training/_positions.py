@@ -30,7 +30,7 @@ class Position(NamedTuple):
 
 
 def corpus_digest(sources: Sequence[Source]) -> str:
-    """Of every file's size, and of evenly spread stretches, which in a small corpus are all of it."""
+    """Of every file's size, and of evenly spread stretches: in a small corpus, all of it."""
     files, digest = [file for source in sources for file in source.files], xxhash.xxh3_64()
     probed = files[:: len(files) // _PROBES + 1]
     for file in probed:
