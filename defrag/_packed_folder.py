@@ -29,7 +29,7 @@ class PackedFolder:
 
     def __init__(self, path: StrPath) -> None:
         self.path = Path(path)
-        self._stored = StoredFolder(self.path)
+        self._stored = stored(self.path)
 
     def __repr__(self) -> str:
         return f"<PackedFolder {self.path}: {len(self)} chunks of {self.chunk_size} tokens>"
@@ -108,6 +108,12 @@ Folder = StrPath | PackedFolder
 
 
 def stored(folder: Folder) -> StoredFolder:
+    """With all its files there, at their sizes."""
+    (found := _as_it_is(folder)).refuse_incomplete()
+    return found
+
+
+def _as_it_is(folder: Folder) -> StoredFolder:
     return folder._stored if isinstance(folder, PackedFolder) else StoredFolder(Path(folder))
 
 
@@ -118,4 +124,4 @@ def verify(folder: Folder, inputs: Inputs | None = None, *, progress: bool = Tru
     With `inputs`, as `pack` was given them, every source token is accounted for too. `progress` is
     shown on a terminal.
     """
-    return audit(stored(folder), inputs, progress)
+    return audit(_as_it_is(folder), inputs, progress)

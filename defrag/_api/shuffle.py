@@ -127,7 +127,7 @@ def _deal(inputs: list[StoredFolder], blend: Blend, step: int, work: Path, progr
         (places,) = np.nonzero(corpora == corpus)
         shards, rows = np.divmod(numbers[places], folder.layout["chunks_per_shard"])
         for number, at in with_progress(list(rows_by_value(shards)), "dealing", progress):
-            shard = folder.checked_shard(number)
+            shard = folder.shard(number)
             drawn += int(shard.loads[np.unique(rows[at])].sum())
             for pile, among in rows_by_value(places[at] // step):
                 batch = shard.take(rows[at[among]])

@@ -8,10 +8,10 @@ from typing import TypeVar, cast
 
 from .._support.errors import DefragError
 from .._support.files import load_value
-from .manifest import MANIFEST, WORK, Layout, read_manifest
+from .access import Files
+from .manifest import MANIFEST, WORK, Layout
 from .output import FAILED, LAYOUT, LOCK, STAGED, job_folder, shard_marker
-from .reader import Shards
-from .shards import Chunks, open_shard
+from .reader import Shards, StoredFolder
 
 T = TypeVar("T")
 
@@ -22,31 +22,45 @@ class FollowedFolder(Shards):
     """Waits up to `timeout` seconds for the shuffle to be decided, and as long for each shard."""
 
     def __init__(self, path: Path, timeout: float) -> None:
-        def layout() -> Layout:
+        def layout_and_side() -> tuple[Layout, bool]:
             if not (work := job_folder(path)):
-                return self._finished()
+                return (finished := self._finished()).layout, finished.is_validation
             if not (found := load_value(work / LAYOUT)):
                 raise FileNotFoundError
-            return cast(Layout, found)
+            return cast(Layout, found), found.get("is_validation", False)
 
         self.path, self._timeout, self._seen_writer = path, timeout, False
-        super().__init__(path, self._wait_for("its shuffle", layout))
+        self._staged: dict[int, Files] = {}
+        self._published: StoredFolder | None = None
+        layout, self.is_validation = self._wait_for("its shuffle", layout_and_side)
+        super().__init__(path, layout)
 
-    def shard(self, number: int) -> Chunks:
-        def attempt() -> Chunks:
+    def reading(self, number: int, read: Callable[[Files], T]) -> T:
+        def attempt() -> T:
             work = job_folder(self.path)
             if work and work.name == self.layout["job"]:
-                shard_marker(work, number).stat()
-                return open_shard(work / STAGED, self.layout, number)
-            if self._finished()["job"] != self.layout["job"]:
+                if not (marker := load_value(shard_marker(work, number))):
+                    raise FileNotFoundError
+                self._staged[number] = Files(work / STAGED, work / STAGED, marker["files"])
+                return read(self._staged[number])
+            if (finished := self._finished()).layout["job"] != self.layout["job"]:
                 raise DefragError(f"{self.path} no longer holds the packing that was followed")
-            return open_shard(self.path, self.layout, number)
+            self._published = finished
+            return finished.reading(number, read)
 
+        if self._published:
+            return self._published.reading(number, read)
+        if number in self._staged:
+            try:
+                return read(self._staged[number])
+            except FileNotFoundError:  # it is being published
+                del self._staged[number]
         return self._wait_for(f"shard {number}", attempt)
 
-    def _finished(self) -> Layout:
+    def _finished(self) -> StoredFolder:
         (self.path / MANIFEST).stat()
-        return read_manifest(self.path)
+        (finished := StoredFolder(self.path)).refuse_incomplete()
+        return finished
 
     def _wait_for(self, what: str, attempt: Callable[[], T]) -> T:
         deadline = time.monotonic() + self._timeout

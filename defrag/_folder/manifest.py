@@ -21,7 +21,8 @@ TOKENIZER = "tokenizer.json"
 SET_ASIDE = "set-aside.jsonl"
 WORK = ".defrag-work"
 
-_SHARD_FILE = re.compile(r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet")
+_SHARD_FILE = re.compile(r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet|index-\d{5}\.bin")
+_SUFFIXES = {"chunks": "npy", "targets": "npy", "spans": "parquet", "index": "bin"}
 
 
 class Chat(TypedDict):
@@ -144,10 +145,11 @@ def is_packed(name: str | os.PathLike[str]) -> bool:
 
 
 def shard_file(kind: str, shard: int) -> str:
-    return f"{kind}-{shard:05d}.{'parquet' if kind == 'spans' else 'npy'}"
+    return f"{kind}-{shard:05d}.{_SUFFIXES[kind]}"
 
 
 def shard_files(shard: int, has_targets: bool) -> list[str]:
+    """Without its index, which older folders lack."""
     kinds = ("chunks", "spans", "targets") if has_targets else ("chunks", "spans")
     return [shard_file(kind, shard) for kind in kinds]
 

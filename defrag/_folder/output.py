@@ -4,7 +4,7 @@ DIR/.defrag-work/job.json           what is being made, from what
 DIR/.defrag-work/<stage>/           a stage's results, named by all that they depend on
 DIR/.defrag-work/<job>/             the last stage's
 DIR/.defrag-work/<job>/staged/      the new packed folder
-DIR/.defrag-work/<job>/layout.json  its shape, once the shuffle is decided
+DIR/.defrag-work/<job>/layout.json  its shape and side, once the shuffle is decided
 DIR/.defrag-work/<job>/shard-N.json marks a staged shard as finished
 DIR/.defrag-work/<job>/valid/       the same for DIR-valid, which is published with DIR
 DIR/.defrag-work/failed             why the last run stopped, if by an error

@@ -1,65 +1,131 @@
-"""Random access to a packed folder. Chunk files are mapped, and spans are read a shard at a time."""
+"""A packed folder, read by the chunk or by the shard. All that is read is checked."""
 
 import os
 import shutil
+from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
 from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
 
 from .._documents.fields import KEPT, TIE, Field
+from .._support.arrays import Array
 from .._support.errors import DefragError
-from .._support.files import describe_file
-from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_files
-from .shards import Chunk, Chunks, open_shard
+from .._support.files import marks_of
+from .access import Files
+from .index import checked_record
+from .manifest import (
+    MANIFEST,
+    InputEntry,
+    Layout,
+    PackRun,
+    read_manifest,
+    shard_count,
+    shard_file,
+    shard_files,
+)
+from .shards import Chunk, Chunks, OneChunk, Shard, open_rows, open_spans, row_forms, served_columns
 
-_OPEN_SHARDS = 128  # each holds a file descriptor or two
+T = TypeVar("T")
+
 _HELD_BYTES = 512 << 20
+# The spans files that this process has decoded last for single chunks, by their checksums.
+_held_spans: OrderedDict[tuple[str, range], tuple[Any, Array]] = OrderedDict()
 
 
-class Shards:
+class Shards(ABC):
     """A sequence of chunks in training order."""
 
     is_validation = False
 
     def __init__(self, path: Path, layout: Layout) -> None:
         self.path, self.location, self.layout = path, path.absolute(), layout
-        self.chunk_size = layout["chunk_size"]
-        self._open: OrderedDict[int, Chunks] = OrderedDict()
+        self.chunk_size, self._forms = layout["chunk_size"], row_forms(layout)
 
-    def __getstate__(self) -> object:
-        return {**self.__dict__, "_open": OrderedDict()}
+    @abstractmethod
+    def reading(self, number: int, read: Callable[[Files], T]) -> T:
+        """Calls `read` with the files among which that shard lies."""
 
     def __len__(self) -> int:
         return self.layout["chunks"]
 
     def __getitem__(self, index: int) -> Chunk:
-        shard, row = self.locate(index)
-        return shard[row]
+        chunks, row = self.locate(index)
+        return chunks[row]
 
     def locate(self, index: int) -> tuple[Chunks, int]:
-        """A chunk's shard, which is then kept open for a while, and its row there."""
-        if not 0 <= index < len(self):
-            raise DefragError(f"{self.path} has chunks 0 to {len(self) - 1}, not {index}")
-        number, row = divmod(index, self.layout["chunks_per_shard"])
-        if (shard := self._open.get(number)) is None:
-            shard = self._open[number] = self.shard(number)
-            fitting = 1 + _HELD_BYTES // (1 + shard.table.nbytes + shard.spans.nbytes)
-            while len(self._open) > min(fitting, _OPEN_SHARDS):
-                self._open.popitem(last=False)
-        return shard, row
+        """Chunks among which this one is, and its row there."""
+        number, row = self._place(index)
+        return self.reading(number, partial(self._chunk, number, row)), 0
+
+    def spans_of(self, index: int) -> Any:
+        """A chunk's rows of the spans file."""
+        number, row = self._place(index)
+        return self.reading(number, partial(self._spans_of, number, row))
 
     def shard(self, number: int) -> Chunks:
-        return open_shard(self.location, self.layout, number)
+        table, starts = self.reading(number, partial(self._spans, number))
+        return Shard(table, starts, self._chunks_in(number).start, partial(self.rows, number))
 
     def shards(self) -> Iterator[Chunks]:
         return map(self.shard, range(shard_count(self.layout)))
 
+    def rows(self, number: int, kind: str) -> Any:
+        """A shard's "chunks" or "targets", mapped; None if the folder has none."""
+        if kind not in self._forms:
+            return None
+        (width, dtype), name = self._forms[kind], shard_file(kind, number)
+        shape = len(self._chunks_in(number)), width
+        return self.reading(number, lambda files: open_rows(files.checked(name), shape, dtype))
+
+    def _place(self, index: int) -> tuple[int, int]:
+        if not 0 <= index < len(self):
+            raise DefragError(f"{self.path} has chunks 0 to {len(self) - 1}, not {index}")
+        return divmod(int(index), self.layout["chunks_per_shard"])
+
+    def _chunks_in(self, number: int) -> range:
+        step = self.layout["chunks_per_shard"]
+        return range(len(self))[number * step : (number + 1) * step]
+
+    def _spans(self, number: int, files: Files) -> tuple[Any, Array]:
+        return open_spans(files.checked(shard_file("spans", number)), self._chunks_in(number))
+
+    def _spans_of(self, number: int, row: int, files: Files) -> Any:
+        key = files.listed[shard_file("spans", number)]["xxh3_128"], self._chunks_in(number)
+        if (held := _held_spans.get(key)) is None:
+            held = _held_spans[key] = self._spans(number, files)
+            fitting = 1 + _HELD_BYTES // (1 + held[0].nbytes)
+            while len(_held_spans) > fitting:
+                _held_spans.popitem(last=False)
+        table, starts = held
+        return table[starts[row] : starts[row + 1]]
+
+    def _chunk(self, number: int, row: int, files: Files) -> Chunks:
+        chunks, rows = self._chunks_in(number), []
+        for kind, (width, dtype) in self._forms.items():
+            name, size = shard_file(kind, number), width * dtype.itemsize
+            # Counted from the end, so that the header need not be read.
+            start = files.listed[name]["bytes"] - (len(chunks) - row) * size
+            rows.append(np.frombuffer(files.read(name, start, size), dtype).reshape(1, width))
+        if shard_file("index", number) in files.listed:
+            columns = checked_record(files, number, row, rows)
+        else:  # an older folder has checksums only for whole files
+            for kind in self._forms:
+                files.checked(shard_file(kind, number))
+            columns = served_columns(self._spans_of(number, row, files)).to_pydict()
+        bits, starts = rows[1] if len(rows) > 1 else None, np.array([0, len(columns["doc"])])
+        return OneChunk(rows[0], bits, columns, starts, np.array([chunks[row]]))
+
 
 class StoredFolder(Shards):
-    """A finished one."""
+    """A finished one. It opens even if it is damaged, since it may be there to be replaced."""
 
     def __init__(self, path: Path) -> None:
-        self._seen = _marks(path)
+        self._manifest_path = path.absolute() / MANIFEST
+        self._seen = marks_of(self._manifest_path)
         self.manifest = manifest = read_manifest(path)
         #: A blend may repeat a document or hold a part of one, and numbers them by source.
         self.is_blend = manifest["report"]["strategy"] == "blend"
@@ -69,6 +135,7 @@ class StoredFolder(Shards):
         self.held_out = [run["split"]["is_validation"] if "split" in run else None for run in runs]
         self.is_validation = all(self.held_out)
         super().__init__(path, manifest)
+        self._files = Files(path, self.location, manifest["files"])
 
     @property
     def fields(self) -> list[Field]:
@@ -82,28 +149,37 @@ class StoredFolder(Shards):
         """The inputs that its documents were first read from."""
         return [entry for entry in self.manifest["inputs"] if "packed" not in entry]
 
-    def shard(self, number: int) -> Chunks:
+    def reading(self, number: int, read: Callable[[Files], T]) -> T:
         try:
-            return super().shard(number)
+            return read(self._files)
+        except FileNotFoundError as error:
+            raise DefragError(f"{error.filename} is missing: the folder is incomplete") from error
         finally:  # afterwards: a new packing's manifest is the first to go, and the last to come
             self.refuse_replaced()
 
+    def refuse_incomplete(self) -> None:
+        """Before the work, and not when it comes to the file."""
+        listed, count = self.manifest["files"].keys(), shard_count(self.layout)
+        needed = {name for n in range(count) for name in shard_files(n, self.layout["has_targets"])}
+        if needed - listed or shard_file("chunks", count) in listed:
+            raise self._files.damaged(MANIFEST, f"it does not list the files of {count} shards")
+        self.reading(0, Files.refuse_incomplete)
+
     def refuse_replaced(self) -> None:
-        if (now := _marks(self.location)) != self._seen:
+        if (now := marks_of(self._manifest_path)) != self._seen:
             if now is None or read_manifest(self.location)["files"] != self.manifest["files"]:
-                raise DefragError(f"{self.path} was replaced or removed while it was being read")
+                problem = f"{self.path} was replaced or removed while it was being read"
+                raise DefragError(f"{problem}; after `remove`, a loader goes on from its state")
             self._seen = now
 
     def checked_shard(self, number: int) -> Chunks:
-        """For a copy, which would give damaged tokens a sound checksum."""
+        """With all of it checked now, and not as it is used."""
         for name in shard_files(number, self.layout["has_targets"]):
             self.checked_file(name)
         return self.shard(number)
 
     def checked_file(self, name: str) -> Path:
-        if describe_file(self.location / name) != self.manifest["files"][name]:
-            raise DefragError(f"{self.path / name} is damaged: its checksum differs")
-        return self.location / name
+        return self.reading(0, lambda files: files.checked(name))
 
     def link(self, name: str, folder: Path) -> None:
         """No file of a packed folder is ever changed in place, so another folder can share one."""
@@ -112,14 +188,6 @@ class StoredFolder(Shards):
             os.link((self.location / name).resolve(), folder / name)
         except OSError:  # another file system, or one without links
             shutil.copyfile(self.location / name, folder / name)
-
-
-def _marks(folder: Path) -> tuple[int, int, int] | None:
-    try:
-        status = (folder / MANIFEST).stat()
-    except (FileNotFoundError, NotADirectoryError):
-        return None
-    return status.st_ino, status.st_mtime_ns, status.st_size
 
 
 def refuse_unlike(folders: Sequence[Shards], same_size: bool) -> None:

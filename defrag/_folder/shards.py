@@ -1,9 +1,9 @@
-"""Chunks with their spans, in memory and as a shard: a chunks file, a spans file, and perhaps targets.
+"""Chunks with their spans, in memory and as a shard: files of chunks, spans, index and perhaps targets.
 
 Only `_read/packed.py` also decodes a shard's arrays, to take single documents out.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
@@ -13,16 +13,20 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from retrievers._shared import values
+
 from .._documents.buffer import span_digests
-from .._documents.fields import KEPT_PREFIX, kept_values
+from .._documents.fields import KEPT_PREFIX
 from .._plan.plan import SPAN_DTYPE, spans
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, ranges, read_only
 from .._support.errors import DefragError
 from .._support.files import Checksum, atomic, describe_file, load_array
+from .index import write_index
 from .manifest import Layout, shard_file, shard_files
 
 SPAN_COLUMNS = ("offset", "doc", "start", "length", "group")
+_SPAN = np.dtype([(name, np.int64) for name in SPAN_COLUMNS])
 BATCH_TOKENS = 1 << 21
 _FEWEST_TOKENS, _MOST_TOKENS = 1 << 24, 1 << 27
 _MOST_SPANS, MOST_FIELD_BYTES = 1 << 19, 16 << 20
@@ -38,21 +42,20 @@ class Chunk:
     tokens: Array
     spans: Array
     targets: Array | None = None
-    _table: Any = field(default=None, repr=False)
-    _first: int = field(default=0, repr=False)
+    _owner: Any = field(default=None, repr=False)
+    _row: int = field(default=0, repr=False)
 
     @property
     def ids(self) -> list[str | None]:
         """Each span's document id, as the input gave it."""
-        return list(self._rows()["id"].to_pylist())
+        return list(self._owner.listed("id", self._row))
 
     @property
     def fields(self) -> dict[str, list[Any]]:
         """Each kept field, with a value for each span."""
-        return kept_values(self._rows())
-
-    def _rows(self) -> Any:
-        return self._table.slice(self._first, len(self.spans))
+        kept = (name for name in self._owner.column_names if name.startswith(KEPT_PREFIX))
+        texts = {name: self._owner.listed(name, self._row) for name in kept}
+        return {name.removeprefix(KEPT_PREFIX): values.restored(texts[name]) for name in texts}
 
 
 @dataclass(frozen=True)
@@ -67,11 +70,11 @@ class Chunks:
     numbers: Array
 
     def __len__(self) -> int:
-        return len(self.tokens)
+        return len(self.numbers)
 
     def __getitem__(self, row: int) -> Chunk:
         first, stop = self.starts[row], self.starts[row + 1]
-        return Chunk(self.tokens[row], self.spans[first:stop], self.targets(row), self.table, first)
+        return Chunk(self.tokens[row], self.spans[first:stop], self.targets(row), self, row)
 
     def take(self, rows: Array) -> "Chunks":
         counts = self.starts[rows + 1] - self.starts[rows]
@@ -83,8 +86,16 @@ class Chunks:
         step = max(1, BATCH_TOKENS // self.tokens.shape[1])
         return (self.take(rows[first : first + step]) for first in range(0, len(rows), step))
 
+    @property
+    def column_names(self) -> list[str]:
+        return list(self.table.column_names)
+
     def column(self, name: str) -> Array:
         return arrow.to_numbers(self.table[name])
+
+    def listed(self, name: str, row: int) -> list[Any]:
+        """One chunk's values in a column."""
+        return list(self.table[name][self.starts[row] : self.starts[row + 1]].to_pylist())
 
     def sources(self, rows: Array) -> Array:
         """In a blend, the folder that each of these chunks came from. They must have spans."""
@@ -102,14 +113,14 @@ class Chunks:
 
     @cached_property
     def spans(self) -> Array:
-        found = np.empty(len(self.table), [(name, np.int64) for name in SPAN_COLUMNS])
+        found = np.empty(self.starts[-1], _SPAN)
         for name in SPAN_COLUMNS:
             found[name] = self.column(name)
         return read_only(found)
 
-    @cached_property
+    @property
     def has_fields(self) -> bool:
-        return any(name.startswith(KEPT_PREFIX) for name in self.table.column_names)
+        return any(name.startswith(KEPT_PREFIX) for name in self.column_names)
 
     @cached_property
     def loads(self) -> Array:
@@ -126,6 +137,40 @@ class Chunks:
         offsets, starts, lengths = (self.spans[n].copy() for n in ("offset", "start", "length"))
         flags = None if targets is None else targets.view(np.uint8).ravel()
         return span_digests(self.tokens.ravel(), flags, corners + offsets, starts, lengths)
+
+
+class OneChunk(Chunks):
+    """As a loader reads it. Arrow would cost more than all the rest, so its `table` is a dict of
+    lists: the `served_columns`. It cannot be taken from."""
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self.table)
+
+    def column(self, name: str) -> Array:
+        return np.array(self.table[name], np.int64)
+
+    def listed(self, name: str, row: int) -> list[Any]:
+        return list(self.table[name])
+
+
+class Shard(Chunks):
+    """Its tokens and targets are opened, and so checked, only if they are used."""
+
+    def __init__(self, table: Any, starts: Array, first: int, rows: Callable[[str], Any]) -> None:
+        numbers = first + np.arange(len(starts) - 1)
+        vars(self).update(table=table, starts=starts, numbers=numbers, _rows=rows)
+
+    def __getattr__(self, name: str) -> Any:
+        if not (kind := {"tokens": "chunks", "target_bits": "targets"}.get(name)):
+            raise AttributeError(name)
+        return vars(self).setdefault(name, self._rows(kind))
+
+
+def served_columns(table: Any) -> Any:
+    """What a loader needs of some rows of a spans file."""
+    needed = (*SPAN_COLUMNS, "id", "source")
+    return table.select([n for n in table.column_names if n in needed or n.startswith(KEPT_PREFIX)])
 
 
 def chunks_per_shard(chunks: int, spans: int, field_bytes: int, chunk_size: int) -> int:
@@ -154,31 +199,36 @@ def write_shard(folder: Path, shard: int, chunks: Chunks) -> dict[str, Checksum]
     with atomic(folder / shard_file("spans", shard)) as file:
         pq.write_table(chunks.table, file, compression="zstd", use_dictionary=False)
     names = shard_files(shard, chunks.target_bits is not None)
-    return {name: describe_file(folder / name) for name in names}
+    files, index = (
+        {name: describe_file(folder / name) for name in names},
+        shard_file("index", shard),
+    )
+    arrays = [own for own in (chunks.tokens, chunks.target_bits) if own is not None]
+    columns, starts = served_columns(chunks.table), chunks.starts.tolist()
+    return files | {index: write_index(folder / index, files, columns, starts, arrays)}
 
 
-def open_shard(folder: Path, layout: Layout, number: int) -> Chunks:
-    tokens, bits = open_rows(folder, layout, number)
-    first, rows = number * layout["chunks_per_shard"], len(tokens)
-    table = read_spans(path := folder / shard_file("spans", number))
+def row_forms(layout: Layout) -> dict[str, tuple[int, np.dtype[Any]]]:
+    """For each kind of file that has a row for each chunk: its width and type."""
+    forms = {"chunks": (layout["chunk_size"], np.dtype(layout["dtype"]))}
+    if layout["has_targets"]:
+        forms["targets"] = -(-layout["chunk_size"] // 8), np.dtype(np.uint8)
+    return forms
+
+
+def open_spans(path: Path, chunks: range) -> tuple[Any, Array]:
+    """The table, and where the rows of each of these chunks start."""
+    table = read_spans(path)
     if missing := {"chunk", *SPAN_COLUMNS} - set(table.column_names):
         raise DefragError(f"{path} has no column {min(missing)!r}")
-    starts = np.searchsorted(arrow.to_numbers(table["chunk"]), np.arange(first, first + rows + 1))
+    edges = np.arange(chunks.start, chunks.stop + 1)
+    starts = np.searchsorted(arrow.to_numbers(table["chunk"]), edges)
     if starts[0] != 0 or starts[-1] != len(table):
-        raise DefragError(f"{path} does not describe chunks {first} to {first + rows - 1}")
-    return Chunks(tokens, bits, table, starts, np.arange(first, first + rows))
+        raise DefragError(f"{path} does not describe chunks {chunks[0]} to {chunks[-1]}")
+    return table, starts
 
 
-def open_rows(folder: Path, layout: Layout, number: int) -> tuple[Array, Array | None]:
-    """A shard's tokens, and its target bits."""
-    step, size, bits = layout["chunks_per_shard"], layout["chunk_size"], None
-    rows = min(step, layout["chunks"] - number * step)
-    if layout["has_targets"]:
-        bits = _read_rows(folder / shard_file("targets", number), (rows, -(-size // 8)), "uint8")
-    return _read_rows(folder / shard_file("chunks", number), (rows, size), layout["dtype"]), bits
-
-
-def _read_rows(path: Path, shape: tuple[int, int], dtype: str) -> Array:
+def open_rows(path: Path, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
     try:
         rows: Array = load_array(path)
     except (ValueError, EOFError) as error:

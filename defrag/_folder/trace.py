@@ -34,14 +34,13 @@ class Span(TypedDict):
 
 
 def chunk_spans(folder: StoredFolder, chunk: int) -> list[Span]:
-    shard, row = folder.locate(chunk)
-    return _located(shard.table[shard.starts[row] : shard.starts[row + 1]], folder.manifest)
+    return _located(folder.spans_of(chunk), folder.manifest)
 
 
 def document_spans(folder: StoredFolder, column: str, wanted: list[Any]) -> list[Span]:
     found, sought = [], set(wanted)
     for number in range(shard_count(folder.layout)):
-        path = folder.location / shard_file("spans", number)
+        path = folder.checked_file(shard_file("spans", number))
         if len(rows := rows_among(read_spans(path, [column])[column], sought)):
             found += _located(read_spans(path).take(arrow.from_numbers(rows)), folder.manifest)
     folder.refuse_replaced()

@@ -20,7 +20,7 @@ from .._documents.buffer import OWN_ID, copy_spans
 from .._documents.fields import SOURCE, WAS_HELD_OUT, span_bytes
 from .._folder.manifest import InputEntry, record_count, shard_count
 from .._folder.reader import StoredFolder
-from .._folder.shards import MOST_FIELD_BYTES, open_rows
+from .._folder.shards import MOST_FIELD_BYTES
 from .._options.options import Need
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges, rows_by_value
@@ -88,8 +88,6 @@ class PackedSource(Source):
             text = arrow.whole(own[f"{use}:{name}"])  # one source may keep what another ties by
             texts[name] = text.fill_null(texts[name]) if name in texts else text
             columns[name] = pa.ExtensionArray.from_storage(pa.json_(arrow.TEXT), texts[name])
-        for folder in self.folders:
-            folder.refuse_replaced()
         origins = np.append(arrow.to_numbers(table["origin"]), 0)[first_span].tolist()
         size = int(offsets[-1]) * self._dtype.itemsize
         return Rows(pa.table(columns), self.name, lines.tolist(), size, size, origins=origins)
@@ -106,10 +104,10 @@ class PackedSource(Source):
             folder = self.folders[side]
             shards, rows = np.divmod(chunks, folder.layout["chunks_per_shard"])
             for number, among in rows_by_value(shards[own]):
-                at, (tokens, bits) = own[among], open_rows(folder.location, folder.layout, number)
+                at, tokens = own[among], folder.rows(number, "chunks")
                 origins = rows[at] * folder.chunk_size + offsets[at]
                 copy_spans(tokens.ravel(), origins, found[TOKENS], places[at], lengths[at])
-                if bits is not None:
+                if (bits := folder.rows(number, "targets")) is not None:
                     bit = ranges(rows[at] * bits.shape[1] * 8 + offsets[at], lengths[at])
                     targets = bits.ravel()[bit >> 3] >> (~bit & 7) & 1  # the highest bit is first
                     found[TARGETS][ranges(places[at], lengths[at])] = targets
@@ -117,6 +115,8 @@ class PackedSource(Source):
 
 
 def packed_source(name: str, folders: list[StoredFolder], scratch: Path) -> PackedSource:
+    for folder in folders:
+        folder.refuse_incomplete()
     edges, used = _pile_edges(folders), [set[str]() for _ in folders[0].runs]
     piles = [Path(f"{scratch.absolute()}-{number}") for number in range(len(edges) - 1)]
     for pile in piles:

@@ -46,7 +46,7 @@ def layout_of(
         "tokenizer": job.tokenizer.identity(),
     }
     save_array(place.plans / "first-chunks.npy", offsets_of([plan["chunks"] for plan in plans]))
-    save_value(place.shards / LAYOUT, layout)
+    save_value(place.shards / LAYOUT, {**layout, "is_validation": place.fate == Fate.HELD_OUT})
     return layout
 
 

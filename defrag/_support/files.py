@@ -61,6 +61,15 @@ def describe_file(path: Path) -> Checksum:
         return {"bytes": file.tell(), "xxh3_128": digest.hexdigest()}
 
 
+def marks_of(path: Path) -> tuple[int, int, int] | None:
+    """A file's size, and what else shows that it has changed. None if it is missing."""
+    try:
+        status = path.stat()
+    except (FileNotFoundError, NotADirectoryError):
+        return None
+    return status.st_size, status.st_ino, status.st_mtime_ns
+
+
 def are_whole(folder: Path, files: Mapping[str, Checksum]) -> bool:
     expected = ((folder / name, checksum) for name, checksum in files.items())
     return all(path.is_file() and describe_file(path) == checksum for path, checksum in expected)
