@@ -45,7 +45,7 @@ def shuffle(
     output: StrPath,
     *,
     weights: Sequence[float] | None = None,
-    exhausted: Exhausted = "stop",
+    exhausted: Exhausted | None = None,
     seed: int = 0,
     shard_chunks: int | None = None,
     overwrite: bool = False,
@@ -56,13 +56,14 @@ def shuffle(
     Args:
         weights: The folders' shares of chunks. By default every chunk comes once.
         exhausted: When a folder runs out: end there, start it again, or go on without it.
+            Needed with weights, since each of these gives something up.
         seed: Of the shuffle.
         shard_chunks: Chunks in each file.
         overwrite: Replace an existing output.
         progress: Show progress on a terminal.
     """
     given: Any = folders if isinstance(folders, list | tuple) else [folders]
-    if exhausted != "stop" and weights is None:
+    if exhausted not in (None, "stop") and weights is None:
         raise DefragError("--exhausted has no effect without --weights")
     with output_folder(Path(output), overwrite) as folder:
         refuse_unlike(inputs := list(map(stored, given)), same_size=True)
@@ -72,15 +73,25 @@ def shuffle(
             raise DefragError("one packing is named twice; give it a larger weight instead")
         refuse_forgetting(replaced := replaced_at(folder.path), inputs, removals_of(inputs))
         refuse_overlap(replaced[1:], inputs)
-        blend, first = Blend(list(map(len, inputs)), weights, exhausted, seed), inputs[0].manifest
+        blend = Blend(list(map(len, inputs)), weights, exhausted or "stop", seed)
+        if exhausted is None and (lost := blend.sizes.sum() - len(blend)):
+            raise DefragError(
+                f"with these weights a folder runs out; choose --exhausted stop to leave {lost:,} of "
+                f"{blend.sizes.sum():,} chunks out, repeat to start it again, or reweigh to go on without it"
+            )
         if shard_chunks is None:
             shard_chunks = min(_usual_shard(own, len(blend)) for own in inputs)
         step = checked("shard_chunks", shard_chunks, kind=int, low=-(-len(blend) // 100_000))
         shares = blend.weights.tolist()
-        how = {"seed": seed, "weights": shares, "exhausted": exhausted, "shard_chunks": step}
+        how = {
+            "seed": seed,
+            "weights": shares,
+            "exhausted": exhausted or "stop",
+            "shard_chunks": step,
+        }
         recipe = recipe_of_copy(inputs, how)
         if not folder.has_made(recipe, inputs):
-            manifest = first | {"job": digest_of(recipe), "shuffled": how}
+            manifest = inputs[0].manifest | {"job": digest_of(recipe), "shuffled": how}
             manifest |= {"chunks": len(blend), "chunks_per_shard": step}
             (work,) = folder.begin(recipe)
             folder.publish(_shuffled(inputs, blend, manifest, work, progress))
