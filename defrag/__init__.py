@@ -10,7 +10,7 @@ if TYPE_CHECKING:
     from ._api.check_isolation import check_isolation
     from ._api.compare import compare
     from ._api.datasets import pack_batch, pack_dataset
-    from ._api.defragment import DefragmentConfig, defragment
+    from ._api.defragment import DefragmentConfig, defragment, flush_fragments
     from ._api.export import export
     from ._api.pack import pack
     from ._api.remove import remove
@@ -20,7 +20,8 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Chunk", "DefragError", "DefragmentConfig", "PackedFolder", "__version__", "check_isolation",
-    "compare", "defragment", "export", "pack", "pack_batch", "pack_dataset", "remove", "shuffle", "verify",
+    "compare", "defragment", "export", "flush_fragments", "pack", "pack_batch", "pack_dataset",
+    "remove", "shuffle", "verify",
 ]  # fmt: skip
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow. The other names
@@ -29,6 +30,7 @@ _HOMES = {
     "Chunk": "._folder.shards",
     "DefragmentConfig": "._api.defragment",
     "PackedFolder": "._packed_folder",
+    "flush_fragments": "._api.defragment",
     "pack_batch": "._api.datasets",
     "pack_dataset": "._api.datasets",
     "verify": "._packed_folder",

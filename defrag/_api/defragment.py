@@ -1,5 +1,6 @@
 """`defragment`: the packing core, for a loader that keeps its own buffer of items."""
 
+import sys
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -16,7 +17,7 @@ from .._plan.packer import Packer
 from .._plan.plan import chunk_starts
 from .._plan.retrieval import checked_retriever
 from .._read.rows import Rows
-from .._support.arrays import Array, offsets_of
+from .._support.arrays import IGNORED, Array, offsets_of
 from .._support.errors import DefragError, checked_argument, log
 from .._tokenize.vocabulary import Vocabulary
 
@@ -25,7 +26,7 @@ from .._tokenize.vocabulary import Vocabulary
 class DefragmentConfig:
     """The caller's buffer holds `fragments_buffer_size` items, and is planned again when the share
     `turnover` of it is new. With `caller_emits_full_chunks`, the caller has itself emitted the full
-    chunks at the start of a long document, and only the rest is packed. None is True, with a warning."""
+    chunks at the start of a long document, and only the rest is packed. It must be given."""
 
     fragments_buffer_size: int = 4096
     caller_emits_full_chunks: bool | None = None
@@ -37,13 +38,21 @@ class DefragmentConfig:
         checked_argument("turnover", self.turnover, kind=float, low=0, high=1)
         checked_argument("seed", self.seed, kind=int, low=0)
         if self.caller_emits_full_chunks is None:
-            vars(self).update(caller_emits_full_chunks=True, _warns=True)
+            # Now, since a loader may take a later error for the end of its data.
+            raise DefragError(
+                "set caller_emits_full_chunks: True if your loop itself yields the full chunks of a "
+                "long document, as CorpusDataset does, or False to have all of it packed"
+            )
 
 
 class _Entry(dict[str, Any]):
-    """A copy of the caller's item that knows which of its tokens are still to be packed."""
+    """A copy of the caller's item, of which `tokens_left` are to be packed, from `next_token` on."""
 
     rest: Array
+
+    def keep(self, start: int, rest: Array) -> "_Entry":
+        self.rest, self["next_token"], self["tokens_left"] = rest, start, len(rest)
+        return self
 
 
 class _PlannedBuffer(list[Any]):
@@ -66,7 +75,8 @@ def defragment(
 ) -> tuple[list[Any], list[int] | None]:
     """Take one chunk of exactly `chunk_size` ids out of the buffer; None when too few are left.
 
-    Items have `token` (ids without EOS) and perhaps `contents`. Go on with the buffer returned.
+    Items have `token` (ids without EOS) and perhaps `contents`. Go on with the buffer returned,
+    whose items count their `tokens_left`, and end with `flush_fragments`.
     """
     try:
         return _next_chunk(retriever, fragments_buffer, chunk_size, defragment_config, tokenizer)
@@ -74,6 +84,25 @@ def defragment(
         # The loader this is made for takes any exception for the end of its data.
         log.error("defragment failed: %s", error, exc_info=not isinstance(error, DefragError))
         raise
+
+
+def flush_fragments(
+    retriever: Retriever,
+    fragments_buffer: Sequence[Mapping[str, Any]],
+    chunk_size: int,
+    defragment_config: DefragmentConfig,
+    tokenizer: Any,
+) -> Iterator[dict[str, list[int]]]:
+    """All that the buffer holds, as `input_ids` and `labels`. EOS pads the last, with labels of -100."""
+    config = replace(defragment_config, fragments_buffer_size=sys.maxsize)  # so it is never full
+    buffer, chunk = defragment(retriever, fragments_buffer, chunk_size, config, tokenizer)
+    while chunk:
+        yield {"input_ids": chunk, "labels": list(chunk)}
+        buffer, chunk = defragment(retriever, buffer, chunk_size, config, tokenizer)
+    if chunk := _taken(buffer, [(entry, len(entry.rest)) for entry in buffer]):
+        padding = chunk_size - len(chunk)
+        labels = chunk + [IGNORED] * padding
+        yield {"input_ids": chunk + [tokenizer.eos_token_id] * padding, "labels": labels}
 
 
 def _next_chunk(
@@ -102,13 +131,16 @@ def _next_chunk(
         buffer.pieces = buffer.pieces or _pieces(tokenizer)
         buffer.chunks = _plan(buffer, checked_retriever(retriever), size, config)
         buffer.arrivals = 0
+    return buffer, _taken(buffer, buffer.chunks.popleft())
 
+
+def _taken(buffer: list[_Entry], spans: list[tuple[_Entry, int]]) -> list[int]:
     chunk: list[int] = []
-    for entry, length in buffer.chunks.popleft():
+    for entry, length in spans:
         chunk += entry.rest[:length].tolist()
-        entry.rest = entry.rest[length:]
-    buffer[:] = [entry for entry in entries if len(entry.rest)]
-    return buffer, chunk
+        entry.keep(entry["next_token"] + length, entry.rest[length:])
+    buffer[:] = [entry for entry in buffer if len(entry.rest)]
+    return chunk
 
 
 def _entries(item: Any, size: int, config: DefragmentConfig, tokenizer: Any) -> Iterator[_Entry]:
@@ -120,16 +152,11 @@ def _entries(item: Any, size: int, config: DefragmentConfig, tokenizer: Any) -> 
     if tokens.dtype.kind not in "iu" or tokens.min() < 0 or tokens.max() >= 1 << 31:
         raise DefragError("an item's 'token' holds something that is not a token id")
     first = len(tokens) // size * size if config.caller_emits_full_chunks else 0
-    if first and vars(config).pop("_warns", False):
-        log.warning(
-            f"defragment skips the first {first} tokens of a long document, taking it that the caller has "
-            "emitted its full chunks. If so, set caller_emits_full_chunks=True in DefragmentConfig; if "
-            "not, set it to False, or such tokens are lost."
-        )
+    if "tokens_left" in item:  # a plain copy of an entry, as from a checkpoint
+        first = item["next_token"]
+        tokens = tokens[: first + item["tokens_left"]]
     for start in range(first, len(tokens), size):
-        entry = _Entry(item)
-        entry.rest = tokens[start : start + size].astype(np.uint32)
-        yield entry
+        yield _Entry(item).keep(start, tokens[start : start + size].astype(np.uint32))
 
 
 def _pieces(tokenizer: Any) -> tuple[bytes, ...] | None:

@@ -91,7 +91,7 @@ with tempfile.TemporaryDirectory() as scratch:
         return theirs.CorpusDataset(lines, only_eos, chunk_size=args.chunk_size, **options)
 
     related = dataset(
-        full, defragment_config=defrag.DefragmentConfig(fragments_buffer_size=BUFFER),
+        full, defragment_config=defrag.DefragmentConfig(BUFFER, caller_emits_full_chunks=True),
         defragmentation_fn=defrag.defragment, retriever=BM25Retriever(),
     )  # fmt: skip
     chunks = [sample["input_ids"] for sample in related]  # also compiles the kernels
