@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .._support.errors import DefragError
 from .._support.files import Checksum, describe_file, marks_of
+from .manifest import MANIFEST, Layout, shard_count, shard_file, shard_files
 
 
 class Files:
@@ -14,7 +15,11 @@ class Files:
         self.path, self.listed, self._location = path, listed, location
         self._found_sound: dict[str, tuple[int, int, int]] = {}
 
-    def refuse_incomplete(self) -> None:
+    def refuse_incomplete(self, layout: Layout) -> None:
+        count, has_targets = shard_count(layout), layout["has_targets"]
+        needed = {name for number in range(count) for name in shard_files(number, has_targets)}
+        if needed - self.listed.keys() or shard_file("chunks", count) in self.listed:
+            raise self.damaged(MANIFEST, f"it does not list the files of {count} shards")
         for name, entry in self.listed.items():
             if not (marks := marks_of(self._location / name)):
                 raise DefragError(f"{self.path / name} is missing: the folder is incomplete")
@@ -34,9 +39,8 @@ class Files:
         """A part of a file, which the caller checks."""
         if not 0 <= start <= start + size <= self.listed[name]["bytes"]:
             raise self.damaged(name, "a part lies beyond its end")
-        with open(
-            f"{self._location}/{name}", "rb", buffering=0
-        ) as file:  # pathlib is too slow here
+        # This runs for every sample, and pathlib would take as long as the read.
+        with open(f"{self._location}/{name}", "rb", buffering=0) as file:
             file.seek(start)
             found = file.read(size)
         if len(found) < size:

@@ -17,23 +17,14 @@ from .._support.errors import DefragError
 from .._support.files import marks_of
 from .access import Files
 from .index import checked_record
-from .manifest import (
-    MANIFEST,
-    InputEntry,
-    Layout,
-    PackRun,
-    read_manifest,
-    shard_count,
-    shard_file,
-    shard_files,
-)
+from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_file
 from .shards import Chunk, Chunks, OneChunk, Shard, open_rows, open_spans, row_forms, served_columns
 
 T = TypeVar("T")
 
 _HELD_BYTES = 512 << 20
-# The spans files that this process has decoded last for single chunks, by their checksums.
-_held_spans: OrderedDict[tuple[str, range], tuple[Any, Array]] = OrderedDict()
+# For the whole process: the spans of shards without an index, by their files' checksums.
+_held_spans: OrderedDict[object, tuple[Any, Array]] = OrderedDict()
 
 
 class Shards(ABC):
@@ -58,13 +49,10 @@ class Shards(ABC):
 
     def locate(self, index: int) -> tuple[Chunks, int]:
         """Chunks among which this one is, and its row there."""
-        number, row = self._place(index)
+        if not 0 <= index < len(self):
+            raise DefragError(f"{self.path} has chunks 0 to {len(self) - 1}, not {index}")
+        number, row = divmod(int(index), self.layout["chunks_per_shard"])
         return self.reading(number, partial(self._chunk, number, row)), 0
-
-    def spans_of(self, index: int) -> Any:
-        """A chunk's rows of the spans file."""
-        number, row = self._place(index)
-        return self.reading(number, partial(self._spans_of, number, row))
 
     def shard(self, number: int) -> Chunks:
         table, starts = self.reading(number, partial(self._spans, number))
@@ -81,11 +69,6 @@ class Shards(ABC):
         shape = len(self._chunks_in(number)), width
         return self.reading(number, lambda files: open_rows(files.checked(name), shape, dtype))
 
-    def _place(self, index: int) -> tuple[int, int]:
-        if not 0 <= index < len(self):
-            raise DefragError(f"{self.path} has chunks 0 to {len(self) - 1}, not {index}")
-        return divmod(int(index), self.layout["chunks_per_shard"])
-
     def _chunks_in(self, number: int) -> range:
         step = self.layout["chunks_per_shard"]
         return range(len(self))[number * step : (number + 1) * step]
@@ -93,15 +76,19 @@ class Shards(ABC):
     def _spans(self, number: int, files: Files) -> tuple[Any, Array]:
         return open_spans(files.checked(shard_file("spans", number)), self._chunks_in(number))
 
-    def _spans_of(self, number: int, row: int, files: Files) -> Any:
+    def _unindexed_record(self, number: int, row: int, files: Files) -> dict[str, list[Any]]:
+        """An older folder has checksums only for whole files, and spans only by the shard."""
+        for kind in self._forms:
+            files.checked(shard_file(kind, number))
+        # Shards whose chunks were all emptied have the same spans file.
         key = files.listed[shard_file("spans", number)]["xxh3_128"], self._chunks_in(number)
         if (held := _held_spans.get(key)) is None:
-            held = _held_spans[key] = self._spans(number, files)
-            fitting = 1 + _HELD_BYTES // (1 + held[0].nbytes)
-            while len(_held_spans) > fitting:
+            table, starts = self._spans(number, files)
+            held = _held_spans[key] = served_columns(table), starts
+            while len(_held_spans) > 1 + _HELD_BYTES // (1 + held[0].nbytes):
                 _held_spans.popitem(last=False)
         table, starts = held
-        return table[starts[row] : starts[row + 1]]
+        return dict(table[starts[row] : starts[row + 1]].to_pydict())
 
     def _chunk(self, number: int, row: int, files: Files) -> Chunks:
         chunks, rows = self._chunks_in(number), []
@@ -112,10 +99,8 @@ class Shards(ABC):
             rows.append(np.frombuffer(files.read(name, start, size), dtype).reshape(1, width))
         if shard_file("index", number) in files.listed:
             columns = checked_record(files, number, row, rows)
-        else:  # an older folder has checksums only for whole files
-            for kind in self._forms:
-                files.checked(shard_file(kind, number))
-            columns = served_columns(self._spans_of(number, row, files)).to_pydict()
+        else:
+            columns = self._unindexed_record(number, row, files)
         bits, starts = rows[1] if len(rows) > 1 else None, np.array([0, len(columns["doc"])])
         return OneChunk(rows[0], bits, columns, starts, np.array([chunks[row]]))
 
@@ -159,11 +144,7 @@ class StoredFolder(Shards):
 
     def refuse_incomplete(self) -> None:
         """Before the work, and not when it comes to the file."""
-        listed, count = self.manifest["files"].keys(), shard_count(self.layout)
-        needed = {name for n in range(count) for name in shard_files(n, self.layout["has_targets"])}
-        if needed - listed or shard_file("chunks", count) in listed:
-            raise self._files.damaged(MANIFEST, f"it does not list the files of {count} shards")
-        self.reading(0, Files.refuse_incomplete)
+        self.reading(0, lambda files: files.refuse_incomplete(self.layout))
 
     def refuse_replaced(self) -> None:
         if (now := marks_of(self._manifest_path)) != self._seen:
@@ -174,8 +155,8 @@ class StoredFolder(Shards):
 
     def checked_shard(self, number: int) -> Chunks:
         """With all of it checked now, and not as it is used."""
-        for name in shard_files(number, self.layout["has_targets"]):
-            self.checked_file(name)
+        for kind in self._forms:
+            self.checked_file(shard_file(kind, number))
         return self.shard(number)
 
     def checked_file(self, name: str) -> Path:

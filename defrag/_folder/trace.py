@@ -34,7 +34,10 @@ class Span(TypedDict):
 
 
 def chunk_spans(folder: StoredFolder, chunk: int) -> list[Span]:
-    return _located(folder.spans_of(chunk), folder.manifest)
+    folder.locate(chunk)  # which refuses a wrong number
+    number, row = divmod(chunk, folder.layout["chunks_per_shard"])
+    shard = folder.shard(number)
+    return _located(shard.table[shard.starts[row] : shard.starts[row + 1]], folder.manifest)
 
 
 def document_spans(folder: StoredFolder, column: str, wanted: list[Any]) -> list[Span]:

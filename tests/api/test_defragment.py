@@ -1,6 +1,7 @@
 """`defragment` under a caller that behaves as the loaders it is made for do."""
 
 import copy
+import json
 from collections import Counter
 from itertools import pairwise
 from types import SimpleNamespace
@@ -12,7 +13,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from support import EOS, GPT2
 
-from defrag import DefragError, DefragmentConfig, defragment
+from defrag import DefragError, DefragmentConfig, defragment, flush_fragments
 from retrievers import (
     BM25Retriever,
     DenseRetriever,
@@ -112,7 +113,7 @@ def test_every_retriever_relates_contents(records, retriever):
         }
         for i, r in enumerate(records[:200])
     ]
-    chunks = list(Caller(items, 40, DefragmentConfig(fragments_buffer_size=128), retriever))
+    chunks = list(Caller(items, 40, DefragmentConfig(128, True), retriever))
     topics = [[records[token - 1000]["topic"] for token in chunk[::10]] for chunk in chunks]
     assert np.mean([a == b for chunk in topics for a, b in pairwise(chunk)]) > 0.3
 
@@ -127,7 +128,7 @@ def test_ids_alone_are_enough_in_workers_over_epochs(records, real_tokenizer):
         tuple(item["token"]): record["topic"] for item, record in zip(items, records, strict=True)
     }
     used = tokenizer if real_tokenizer else SimpleNamespace(eos_token_id=50256)
-    dataset = Caller(items, 1024, DefragmentConfig(fragments_buffer_size=200), tokenizer=used)
+    dataset = Caller(items, 1024, DefragmentConfig(200, True), tokenizer=used)
     loader = torch.utils.data.DataLoader(
         dataset, batch_size=None, num_workers=2, persistent_workers=True
     )
@@ -145,7 +146,7 @@ def test_ids_alone_are_enough_in_workers_over_epochs(records, real_tokenizer):
 
 
 def test_one_item_object_may_come_many_times():
-    chunks = list(Caller(numbered([3]) * 40, 8, DefragmentConfig(fragments_buffer_size=8)))
+    chunks = list(Caller(numbered([3]) * 40, 8, DefragmentConfig(8, True)))
     assert chunks == [[1000, 1001, 1002, EOS] * 2] * 20
 
 
@@ -160,13 +161,33 @@ def test_one_item_object_may_come_many_times():
 )
 def test_errors_are_logged_before_they_are_raised(items, retriever, message, caplog):
     with pytest.raises(DefragError, match=message):
-        defragment(retriever, items, 64, DefragmentConfig(fragments_buffer_size=4), ONLY_EOS)
+        defragment(retriever, items, 64, DefragmentConfig(4, True), ONLY_EOS)
     assert message in caplog.text
 
 
-@pytest.mark.parametrize(("stated", "warnings"), [({}, 1), ({"caller_emits_full_chunks": True}, 0)])
-def test_skipping_tokens_by_default_is_said_once(caplog, stated, warnings):
-    config = DefragmentConfig(fragments_buffer_size=60, **stated)
-    list(Caller(numbered([5, 90, 7, 90]), 40, config))
-    assert config.caller_emits_full_chunks is True
-    assert caplog.text.count("caller_emits_full_chunks") == warnings
+def test_the_caller_must_say_who_emits_full_chunks_before_any_work():
+    with pytest.raises(DefragError, match="set caller_emits_full_chunks"):
+        DefragmentConfig(fragments_buffer_size=60)
+
+
+@pytest.mark.parametrize("emits", [False, True])
+@pytest.mark.parametrize("hand_back", [list, lambda buffer: json.loads(json.dumps(buffer))])
+@pytest.mark.parametrize("lengths", [[5, 90, 7, 31, 12, 47], [15], [1, 1, 1, 1], []], ids=str)
+def test_a_loop_ends_with_every_token_out_once(lengths, hand_back, emits):
+    items, config, buffer, out = numbered(lengths), DefragmentConfig(5, emits), [], []
+    given = [[*item["token"], EOS] for item in items]
+    for item, ids in zip(items, given, strict=True):
+        out += ids[: len(ids) // 16 * 16] if emits else []
+        buffer.append(item)
+        while len(buffer) >= 5:
+            buffer, chunk = defragment(BM25Retriever(), hand_back(buffer), 16, config, ONLY_EOS)
+            out += chunk
+            arrived = sum(map(len, given[: given.index(ids) + 1]))
+            assert sum(entry["tokens_left"] for entry in buffer) == arrived - len(out)
+    config = DefragmentConfig(2, emits)  # a full buffer may hold less than a chunk by now
+    for last in flush_fragments(BM25Retriever(), hand_back(buffer), 16, config, ONLY_EOS):
+        real = [label for label in last["labels"] if label != -100]
+        assert len(last["labels"]) == 16 and real
+        assert last["input_ids"] == real + [EOS] * (16 - len(real))
+        out += real
+    assert sorted(out) == sorted(token for ids in given for token in ids)
