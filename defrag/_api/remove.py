@@ -5,7 +5,7 @@ import json
 import os
 import re
 import unicodedata
-from collections import ChainMap, Counter, defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Annotated, Any, NamedTuple, TypedDict, cast
@@ -39,7 +39,7 @@ from .._serve.context import short_context_notes, with_context
 from .._serve.layout import default_attention
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges
-from .._support.errors import DefragError, with_progress
+from .._support.errors import DefragError, log, with_progress
 from .._support.files import Checksum, atomic, describe_file, digest_of
 
 # What one id is often written with and without: a URL's scheme, ".0", leading zeros, punctuation.
@@ -62,8 +62,6 @@ class _Outcome(NamedTuple):
     #: The ids that were found, and what is to be remembered of their documents.
     matched: set[str]
     removals: Removals
-    #: Their lengths, by the digests of their tokens.
-    lengths: dict[int, int]
 
 
 @described
@@ -73,8 +71,6 @@ def remove(
     *,
     ids: str | Iterable[str | int] = (),
     id_files: Iterable[StrPath] = (),
-    missing_ok: bool = False,
-    keep_copies: bool = False,
     overwrite: bool = False,
     progress: bool = True,
 ) -> Removed:
@@ -85,8 +81,6 @@ def remove(
 
     Args:
         id_files: Files with further ids, one a line; "-" is standard input.
-        missing_ok: The ids are meant for other folders too, so any of them may match nothing.
-        keep_copies: Go on though other documents have the same tokens as one that is removed.
         overwrite: Replace an existing output, which may be the folder itself.
         progress: Show progress on a terminal.
     """
@@ -106,7 +100,7 @@ def remove(
         target.begin(recipe_of_copy(sides, {"ids": digest_of(wanted), "files": digest_of(state)}))
         places = zip(sides, target.staged, strict=True)
         found = [_without(side, set(wanted), staged, progress) for side, staged in places]
-        if not found[0].manifest:
+        if not (first := found[0].manifest):
             raise DefragError("that would remove every document")
         removed = united([removals_of(sides), *(own.removals for own in found)])
         refuse_forgetting(replaced := replaced_at(target.path), sides, removed)
@@ -115,19 +109,15 @@ def remove(
         unmatched = [name for name in wanted if name not in matched]
         if unknown := [name for name in unmatched if not has_id(removed, name)]:
             _refuse_misspelled(sides, unknown, matched)
-            # A list of which a small part is here is for many folders, unless a side is missing.
-            is_lone = "split" in sides[0].manifest and len(sides) == 1
-            is_for_many = 0 < len(wanted) - len(unknown) < len(unknown) and not is_lone
-            if not (missing_ok or is_for_many):
-                problem = f"{len(unknown):,} of the ids match nothing, such as {unknown[0]!r}"
-                raise DefragError(f"{problem}; if they are in other folders, pass --missing-ok")
-        if not keep_copies:
-            _refuse_copies(sides, matched, dict(ChainMap(*(own.lengths for own in found))))
         manifests = [own.manifest | {"removed": removed} for own in found if own.manifest]
         for entry in (entry for manifest in manifests for entry in manifest["inputs"]):
             if entry["name"] in matched:  # a file that was named by itself has its name for an id
                 entry["name"] = "(removed)"
         target.publish(*manifests)
+    if unmatched:
+        is_lone = "split" in first and len(sides) == 1
+        hint = "; they may be on its other side" if is_lone else ""
+        log.warning("%d of the ids match nothing%s", len(unmatched), hint)
     counts = total(own.counts for own in found)
     return cast(Removed, {n: counts[n] for n in Removed.__annotations__} | {"unmatched": unmatched})
 
@@ -152,6 +142,8 @@ def _meant(lines: list[str], folders: list[StoredFolder]) -> list[str]:
 
 
 def _refuse_misspelled(folders: list[StoredFolder], unknown: list[str], gone: set[str]) -> None:
+    """One list may serve many folders, so an absent id is no fault. One that is nearly here is."""
+
     def plain(name: str) -> tuple[str, ...]:
         return tuple(_SPELLING.sub(" ", unicodedata.normalize("NFKC", name).casefold()).split())
 
@@ -160,21 +152,6 @@ def _refuse_misspelled(folders: list[StoredFolder], unknown: list[str], gone: se
         for name in set(shard.table["id"].drop_null().to_pylist()) - gone:
             if given := sought.get(plain(name)):
                 raise DefragError(f"{given!r} matches nothing: write {name!r}, or leave it out")
-
-
-def _refuse_copies(folders: list[StoredFolder], gone: set[str], lengths: dict[int, int]) -> None:
-    """`lengths` are those of the removed documents, by their digests."""
-    spans, digests = [], np.array(list(lengths), np.uint64)
-    for shard in (shard for folder in folders for shard in folder.shards()):
-        if (is_as_long := np.isin(whole := shard.column("doc_length"), [*lengths.values()])).any():
-            may_match = np.isin(shard.digests(None), digests) | (shard.column("length") < whole)
-            spans += _described(shard, np.flatnonzero(is_as_long & may_match))
-    same = (document for document, digest in _digests(spans).items() if digest in lengths)
-    if copies := [
-        repr(name) if name else f"doc {doc}" for name, _, doc in same if name not in gone
-    ]:
-        advice = "remove them too, or pass --keep-copies"
-        raise DefragError(f"copies would stay under other ids; {advice}: {', '.join(copies)}")
 
 
 def _without(folder: StoredFolder, ids: set[str], staged: Path, progress: bool) -> _Outcome:
@@ -190,12 +167,14 @@ def _without(folder: StoredFolder, ids: set[str], staged: Path, progress: bool) 
             counts.update(shards_rewritten=1)
             files |= write_shard(staged, number, shard)
         tallies.append(tally(shard.plan(), size, len(shard)))
-    documents = _digests(gone)
-    lengths = {documents[own["id"], own["input"], own["doc"]]: own["doc_length"] for own in gone}
+    documents = defaultdict[tuple[Any, ...], dict[int, int]](dict)
+    for span in gone:  # a blend may repeat a span
+        documents[span["id"], span["input"], span["doc"]][span["start"]] = span["digest"]
     counts.update(documents=len(documents), tokens=sum(span["length"] for span in gone))
     matched, inputs = {span["id"] for span in gone}, manifest["inputs"]
     marks = [
-        removal(name, inputs[n]["fingerprint"], own) for (name, n, _), own in documents.items()
+        removal(name, inputs[number]["fingerprint"], sum(digests.values()) % 2**64)
+        for (name, number, _), digests in documents.items()
     ]
     if SET_ASIDE in manifest["files"]:
         for name, file in _purge_set_aside(folder, ids, staged / SET_ASIDE):
@@ -204,7 +183,7 @@ def _without(folder: StoredFolder, ids: set[str], staged: Path, progress: bool) 
             marks += [removal(name, fingerprint, None) for fingerprint in own]
         files[SET_ASIDE] = describe_file(staged / SET_ASIDE)
     if not (left := total(tallies))["tokens"]:
-        return _Outcome(None, counts, matched, united(marks), lengths)
+        return _Outcome(None, counts, matched, united(marks))
     for name in manifest["files"].keys() - files.keys():
         folder.link(name, staged)
     manifest["files"] |= files
@@ -212,21 +191,13 @@ def _without(folder: StoredFolder, ids: set[str], staged: Path, progress: bool) 
         spans = [[span["doc"], span["start"], span["length"]] for span in gone]
         manifest["ledger"] = after_removal(manifest["ledger"], spans, folder.is_blend)
         _report_again(manifest, len(documents), left, staged)
-    return _Outcome(manifest, counts, matched, united(marks), lengths)
+    return _Outcome(manifest, counts, matched, united(marks))
 
 
 def _described(shard: Chunks, rows: Array) -> list[dict[str, Any]]:
-    table = shard.table.select(["id", "input", "doc", "start", "length", "doc_length"])
+    table = shard.table.select(["id", "input", "doc", "start", "length"])
     table = table.append_column("digest", arrow.from_numbers(shard.digests(None)))
     return list(table.take(arrow.from_numbers(rows)).to_pylist())
-
-
-def _digests(spans: list[dict[str, Any]]) -> dict[tuple[Any, ...], int]:
-    """Of each document's tokens, by its id, input and number."""
-    documents = defaultdict[tuple[Any, ...], dict[int, int]](dict)
-    for span in spans:  # a blend may repeat a span
-        documents[span["id"], span["input"], span["doc"]][span["start"]] = span["digest"]
-    return {document: sum(own.values()) % 2**64 for document, own in documents.items()}
 
 
 def _closed_up(shard: Chunks, gone: Array, pad_id: int) -> Chunks:

@@ -73,22 +73,16 @@ def shuffle(
             raise DefragError("one packing is named twice; give it a larger weight instead")
         refuse_forgetting(replaced := replaced_at(folder.path), inputs, removals_of(inputs))
         refuse_overlap(replaced[1:], inputs)
-        blend = Blend(list(map(len, inputs)), weights, exhausted or "stop", seed)
-        if exhausted is None and (lost := blend.sizes.sum() - len(blend)):
-            raise DefragError(
-                f"with these weights a folder runs out; choose --exhausted stop to leave {lost:,} of "
-                f"{blend.sizes.sum():,} chunks out, repeat to start it again, or reweigh to go on without it"
-            )
+        blend = Blend(list(map(len, inputs)), weights, exhausted, seed)
         if shard_chunks is None:
             shard_chunks = min(_usual_shard(own, len(blend)) for own in inputs)
         step = checked("shard_chunks", shard_chunks, kind=int, low=-(-len(blend) // 100_000))
-        shares = blend.weights.tolist()
-        how = {
+        how: dict[str, Any] = {
             "seed": seed,
-            "weights": shares,
-            "exhausted": exhausted or "stop",
+            "weights": blend.weights.tolist(),
             "shard_chunks": step,
         }
+        how["exhausted"] = exhausted or ("stop" if weights is None else "reweigh")
         recipe = recipe_of_copy(inputs, how)
         if not folder.has_made(recipe, inputs):
             manifest = inputs[0].manifest | {"job": digest_of(recipe), "shuffled": how}

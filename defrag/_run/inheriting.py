@@ -95,9 +95,19 @@ def refuse_missing(folders: list[StoredFolder], fields: Sequence[Field], found: 
         if sides and sides.field and not is_settled and not _has(folder, sides.field):
             problem = f"{folder.path} has no field {sides.field!r}, only those of --keep-field"
             raise DefragError(f"{problem}, so its documents cannot be held out by that")
+        if sides and not is_settled and found.settings.options["keep_together"] is None:
+            refuse_lost_sets(folder, "pack the text again, or pass --keep-together ''")
         for own in fields:
             if own not in found.fields and not _has(folder, own.name):
                 log.warning("%s has no field %r, only those of --keep-field", folder.path, own.name)
+
+
+def refuse_lost_sets(folder: StoredFolder, advice: str) -> None:
+    """A folder from before `ties` may not know its sets, and a split would part them."""
+    for name in (run.get("ties", run["settings"]).get("keep_together") for run in folder.runs):
+        if name and not _has(folder, name):
+            problem = f"{folder.path} has not kept the field {name!r}"
+            raise DefragError(f"{problem}, so a split would part its sets: {advice}")
 
 
 def _agreed(option: str, names: Iterable[str | None]) -> str | None:

@@ -25,6 +25,7 @@ from .._support.arrays import Array, changes, rows_by_value
 from .._support.files import load_array, save_array, seal
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.store import Block, Store
+from .inheriting import refuse_lost_sets
 from .workers import Workers, start_workers, worker_count
 
 _COMPARED = 1 << 17  # tokens; longer documents are judged by their sketches, to spare memory
@@ -60,6 +61,7 @@ def find_kin(search: Search, workers: Workers, near: bool = True) -> tuple[Array
 
 def kin_in_folder(folder: StoredFolder, beside: Path) -> Array:
     """All pairs, numbered as a repack would. The documents are put together again `beside` it."""
+    refuse_lost_sets(folder, "pack the text again, with --validation")
     names = {run.get("ties", run["settings"]).get("keep_together") for run in folder.runs}
     fields = [Field(TIE, own.name) for own in folder.fields if own.name in names]
     tokenizer = stored_tokenizer(folder.location, folder.layout["tokenizer"])

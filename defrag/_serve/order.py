@@ -40,12 +40,7 @@ class Blend:
         exhausted: str | None,
         seed: int,
     ) -> None:
-        checked(
-            "exhausted",
-            "stop" if exhausted is None else exhausted,
-            kind=str,
-            choices=get_args(Exhausted),
-        )
+        checked("exhausted", exhausted or "stop", kind=str, choices=get_args(Exhausted))
         self.sizes, self.seed = np.array(sizes, np.int64), checked("seed", seed, kind=int, low=0)
         asked = np.array(sizes if weights is None else weights, float)
         positive = np.isfinite(asked) & (asked > 0)
@@ -64,7 +59,7 @@ class Blend:
             if (unused := self.sizes - self.counts).max() > 1:  # more than rounding
                 problem = f"at these weights, {unused.sum()} of {sum(sizes)} chunks would go unused"
                 choices = "'repeat' a corpus that runs out, 'reweigh' the others, or 'stop'"
-                raise DefragError(f"{problem}; choose with `exhausted`: {choices}")
+                raise DefragError(f"{problem}; choose with `exhausted` or --exhausted: {choices}")
             self.counts = self.sizes
 
     def __len__(self) -> int:

@@ -28,6 +28,7 @@ def test_pack_and_report_print_one_table_and_the_api_gives_the_same_bytes(tmp_pa
     assert data_files(tmp_path / "out") == data_files(packed.path)
     assert sorted(os.listdir(tmp_path / "out")) == [
         "chunks-00000.npy",
+        "index-00000.bin",
         "manifest.json",
         "spans-00000.parquet",
     ]

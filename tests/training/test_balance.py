@@ -105,10 +105,9 @@ def test_megatron_balances_aligns_and_loads_fast(folders):
     plain, even = megatron(folder, 64)[0], megatron(folder, 64, balance=True, global_batch=8)[0]
     assert Counter(spans(plain)) == Counter(spans(even))
     assert waiting([np.square(own).sum() for own in spans(even)]) < 1.03
-    for slow, fast in zip(
-        *(megatron(folder, 64, "8,1,1", fast) for fast in (False, True)), strict=True
-    ):
-        assert spans(slow) == spans(fast)
+    assert spans(megatron(folder, 64, fast=True)[0]) == spans(plain)
+    with pytest.raises(defrag.DefragError, match="would train on text that it holds out"):
+        megatron(folder, 64, "8,1,1")
     for sample, aligned in zip(plain, megatron(folder, 96, align=4, max_spans=12)[0], strict=True):
         assert aligned["cu_seqlens"].shape == (13,) and not (aligned["cu_seqlens"] % 4).any()
         for key in ("tokens", "labels", "position_ids"):
