@@ -62,11 +62,13 @@ class Part:
         log.warning("%s", text)
         return text
 
-    def padding_note(self) -> str:
-        if self.folder.manifest["report"]["packed"]["padding"] <= 0:
-            return "There is no padding."
-        advice = "pack with --exact --drop-last to have none"
-        return f"Padding (id {self.pad_id}) is trained on unless the trainer masks it; {advice}."
+    def refuse_padding(self) -> None:
+        """For a trainer that cannot mask it. What a last chunk leaves over may stay."""
+        padded = (shard.numbers[shard.loads < self.size] for shard in self.folder.shards())
+        if (count := sum(self.chosen[numbers].sum() for numbers in padded)) > 1:
+            problem = f"this format's trainer would train on the padding of {count:,} chunks"
+            repack = f"defrag pack {self.folder.path} -o NEW --chunk-size {self.size}"
+            raise DefragError(f"{problem}; to have none: {repack} --exact --drop-last")
 
 
 @dataclass(frozen=True)

@@ -92,14 +92,32 @@ def test_parquet_opens_in_datasets(packed, tmp_path):
         ]
 
 
-def test_nanotron_opens_in_datatrove(packed, tmp_path):
+@pytest.fixture(scope="module")
+def exact(corpus, tmp_path_factory):
+    output = tmp_path_factory.mktemp("exact") / "out"
+    return defrag.pack(corpus, output, tokenizer="bytes", chunk_size=2048, exact=True)
+
+
+@pytest.mark.parametrize("form", ["minillm", "nanotron", "pt-batches"])
+def test_padding_that_cannot_be_masked_is_refused(packed, tmp_path, form):
+    with pytest.raises(DefragError, match=r"train on the padding.*--exact --drop-last"):
+        defrag.export(packed, tmp_path / "x", format=form)
+    assert not os.listdir(tmp_path)
+
+
+def test_chunks_that_async_dataset_would_skip_are_refused(pack, tmp_path):
+    with pytest.raises(DefragError, match="would skip"):
+        defrag.export(pack([[2] * 66], 67), tmp_path / "x", format="pt-batches")
+
+
+def test_nanotron_opens_in_datatrove(exact, tmp_path):
     from datatrove.utils.dataset import DatatroveFolderDataset
 
-    defrag.export(packed, tmp_path / "ds", format="nanotron")
+    defrag.export(exact, tmp_path / "ds", format="nanotron")
     dataset = DatatroveFolderDataset(str(tmp_path / "ds"), 2047, return_positions=True)
-    chunks = load(packed.path)[0]
+    chunks = load(exact.path)[0]
     assert len(dataset) == len(chunks)
-    for number, lengths in enumerate(group_lengths(packed)):
+    for number, lengths in enumerate(group_lengths(exact)):
         assert np.array_equal(dataset[number]["input_ids"], chunks[number])
         expected = [place for n in lengths for place in range(n)][:2047]
         assert dataset[number]["positions"][: len(expected)].tolist() == expected
@@ -123,16 +141,16 @@ def test_flat_bin_and_overwriting(packed, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.bin", "a.mask.bin"]
 
 
-def test_pt_batches_go_out_and_come_back(packed, pack, tmp_path):
-    defrag.export(packed, tmp_path / "pt", format="pt-batches", batch_size=3)
-    defrag.export(packed, tmp_path / "pt", format="pt-batches", batch_size=50, overwrite=True)
+def test_pt_batches_go_out_and_come_back(exact, pack, tmp_path):
+    defrag.export(exact, tmp_path / "pt", format="pt-batches", batch_size=3)
+    defrag.export(exact, tmp_path / "pt", format="pt-batches", batch_size=50, overwrite=True)
     files = sorted((tmp_path / "pt/1/00000").iterdir())
     assert [file.name for file in files] == [f"0000000{n}.pt" for n in range(3)]
-    assert [row["input_ids"] for file in files for row in torch.load(file)] == load(packed.path)[
+    assert [row["input_ids"] for file in files for row in torch.load(file)] == load(exact.path)[
         0
     ].tolist()
     assert list(unpack(pack(tmp_path / "pt", 2048, strategy="pad").path).values()) == real_rows(
-        packed
+        exact
     )
     torch.save([{"input_ids": SimpleNamespace()}], files[1])
     with pytest.raises(DefragError, match=r"00000001\.pt: not a plain list"):
@@ -304,11 +322,11 @@ def test_damaged_tokens_are_not_copied(pack, tmp_path):
 
 
 @pytest.mark.parametrize("form", ["bin", "minillm"])
-def test_an_old_validation_set_is_not_left_to_overlap(packed, tmp_path, form):
-    defrag.export(packed, tmp_path / "x", format=form, validation="2chunks")
-    defrag.export(packed, tmp_path / "x", format=form, validation="3chunks", overwrite=True)
+def test_an_old_validation_set_is_not_left_to_overlap(exact, tmp_path, form):
+    defrag.export(exact, tmp_path / "x", format=form, validation="2chunks")
+    defrag.export(exact, tmp_path / "x", format=form, validation="3chunks", overwrite=True)
     with pytest.raises(DefragError, match="earlier split"):
-        defrag.export(packed, tmp_path / "x", format=form, overwrite=True)
+        defrag.export(exact, tmp_path / "x", format=form, overwrite=True)
 
 
 @pytest.mark.parametrize("attention", ["document", "group"])
@@ -329,19 +347,15 @@ def test_nanotron_gets_document_attention_or_a_warning(pack, corpus, tmp_path, c
 
 
 def test_longalign_rows_survive_its_loader_or_the_export_says_so(pack, tmp_path, caplog):
-    def lost(name, *examples):
+    def exported(name, *examples):
         folder = pack([{"input_ids": ids, "labels": ids} for ids in examples], 16)
         defrag.export(folder, tmp_path / name, format="sorted")
-        inputs, labels = (np.load(tmp_path / name / f"{n}_sort.npy") for n in ("inputs", "labels"))
-        return sum(
-            int((row[ids.argmin() :] >= 0).sum()) for ids, row in zip(inputs, labels, strict=True)
-        )
+        return (np.load(tmp_path / name / f"{n}_sort.npy") for n in ("inputs", "labels"))
 
-    assert lost("sound", [9, 3, 8, 7], [5, 4]) == 0 and "would be lost" not in caplog.text
-    assert (
-        lost("zeros", [9, 0, 8, 7], [5, 4, 0]) == 4
-        and "up to 4 targets would be lost" in caplog.text
-    )
+    for ids, labels in zip(*exported("sound", [9, 3, 8, 7], [5, 4]), strict=True):
+        assert (labels[ids.argmin() :] < 0).all()
+    with pytest.raises(DefragError, match="targets would be lost"):
+        exported("zeros", [9, 0, 8, 7])
     for size in (32_768, 64):
         defrag.export(pack(["a"], size), tmp_path / str(size), format="longalign")
         assert ("first 32 rows" in caplog.text) == (size == 64)

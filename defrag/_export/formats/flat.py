@@ -49,11 +49,13 @@ def megatron(part: Part) -> list[str]:
 
 
 def minillm(part: Part) -> list[str]:
+    part.refuse_padding()
     _indexed(part, "valid_0" if part.is_validation else "train_0", "<u4")
-    return [f"Set --max-length {part.size}. Attention spans the whole chunk.", part.padding_note()]
+    return [f"Set --max-length {part.size}. Attention spans the whole chunk."]
 
 
 def nanotron(part: Part) -> list[str]:
+    part.refuse_padding()
     dtype = np.dtype(part.folder.manifest["dtype"]).newbyteorder("<")
     _flat(part, "00000.ds", dtype)
     with part.open("00000.ds.index") as file:
@@ -82,7 +84,6 @@ def nanotron(part: Part) -> list[str]:
         f"Set sequence_length {part.size - 1}: the reader takes windows of one token more. "
         f"Tokens have {dtype.itemsize} bytes.",
         f"datatrove's reader, if it is given no EOS id, has {part.attention} attention from the index file.",
-        part.padding_note(),
     ]
 
 

@@ -9,6 +9,7 @@ import numpy as np
 from ..._serve.layout import joined
 from ..._serve.order import sorted_batches
 from ..._support.arrays import IGNORED, offsets_of
+from ..._support.errors import DefragError
 from ..part import ExportFormat, Part
 
 _FIRST_ROWS_END = 32_768
@@ -58,7 +59,7 @@ def length_sorted(part: Part) -> list[str]:
     groups = sorted_batches(lengths, part.batch_size, np.random.default_rng(part.seed))
     rows = map(int, np.argsort(np.concatenate(groups)))  # each example's row, in the stored order
     # The loader ends a row at its first smallest id, so even the longest needs a 0 after it.
-    width, lost = int(lengths.max()) + 1, 0
+    width = int(lengths.max()) + 1
     with ExitStack() as stack:
         names = ("inputs_sort.npy", "labels_sort.npy")
         files = [_npy(stack, part, name, "<i8", (len(lengths), width)) for name in names]
@@ -71,14 +72,13 @@ def length_sorted(part: Part) -> list[str]:
                     file.seek(place)
                     file.write(np.append(values[first:stop], np.full(padding, fill)).data)
                 from_first_zero = np.logical_or.accumulate(ids[first:stop] == 0)
-                lost += int((labels[first:stop][from_first_zero] != IGNORED).sum())
-    misread = (
-        f"LongAlign's DataCollatorForLMDataset ends a row at its first id 0, which is a real token here: up "
-        f"to {lost:,} targets would be lost. Make it end rows at their last label instead."
-    )
+                if (labels[first:stop][from_first_zero] != IGNORED).any():
+                    raise DefragError(
+                        "LongAlign's collator ends a row at its first id 0, which is a real token here, "
+                        "so targets would be lost: use --format longalign or parquet"
+                    )
     order = f"Read the rows in order, {part.batch_size} to a global batch"
-    note = f"Each row is one example. {order}; the last batch may be short."
-    return [part.warning(misread), note] if lost else [note]
+    return [f"Each row is one example. {order}; the last batch may be short."]
 
 
 LONGALIGN = ExportFormat("longalign", longalign, carries={"labels", "attention"})
