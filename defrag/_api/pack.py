@@ -11,7 +11,7 @@ from .._options.settings import Settings, described
 from .._packed_folder import PackedFolder
 from .._plan.packer import Packer
 from .._read.bundles import bundled
-from .._read.doubles import entries_of, warn_of_shared_names
+from .._read.doubles import entries_of
 from .._read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
 from .._run.inheriting import inherit, refuse_missing
 from .._run.job import Job, Setup, recipe_of
@@ -72,7 +72,6 @@ def pack(
         reading = loaded.reading(settings, path)
         sources = find_sources(inputs, reading, folder.spool, repacks=True)
         refuse_unused(settings, inputs, sources)
-        warn_of_shared_names(sources, packer.fields)
         sources = bundled(sources)
         recipe = recipe_of(setup, entries_of(sources, reading.digest), removed)
         if not folder.has_made(recipe, named):

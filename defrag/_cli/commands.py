@@ -64,15 +64,17 @@ def packing(settings: type) -> Callable[[Command], Command]:
     ]
     for name, option in declared(settings).items():
         form: dict[str, Any] = {"default": option.default, "multiple": option.repeats}
+        spelling = flag_of(name)
         if option.kind is bool:
-            form = {"is_flag": True}
+            form = {"is_flag": True, "default": option.default}
+            spelling += f"/{flag_of(f'no_{name}')}" if option.default is None else ""
         elif option.choices:
             form["type"] = click.Choice(option.choices)
         elif option.kind in (int, float):
             form |= {"type": option.kind, "metavar": "N"}
         else:
             form |= {"type": str, "metavar": option.metavar}
-        flags.append(click.option(flag_of(name), help=option.text, **form))
+        flags.append(click.option(spelling, help=option.text, **form))
 
     def decorate(command: Command) -> Command:
         for flag in reversed(flags):

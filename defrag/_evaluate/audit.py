@@ -157,11 +157,12 @@ def _check_inputs(
     tokenizer.trusts_fast = False
     # A folder from before `ties` numbered each of its inputs apart, also the two sides of one.
     repacks = "ties" in packed.manifest
-    sources = find_sources(inputs, tokenizer.reading(settings, packed.path), scratch, repacks)
+    reading = tokenizer.reading(settings, packed.path)
+    sources = find_sources(inputs, reading, scratch, repacks, audits=True)
     blocks = (read() for source in bundled(sources) for read in source.blocks())
     set_aside, absent = _set_aside(packed), Counter[str]()
     for rows in with_progress(blocks, "checking inputs", progress):
-        found, _ = Tokenizing(tokenizer, settings).documents(rows, {})
+        found, _ = Tokenizing(tokenizer, settings, audits=True).documents(rows, {})
         lengths, origins = found.lengths, found.offsets[:-1].copy()
         if len(own := documents[first : first + len(lengths)]) < len(lengths):
             problem = f"the folder was packed from only {total:,} records"

@@ -125,7 +125,8 @@ def flags_of(settings: Settings, tokenizer: str) -> str:
             continue
         if name == "strategy" or value != OPTIONS[name].default:
             for one in value if isinstance(value, tuple) else [value]:
-                words += [flag_of(name)] if one is True else [flag_of(name), str(one)]
+                flag = flag_of(f"no_{name}" if one is False else name)
+                words += [flag] if isinstance(one, bool) else [flag, str(one)]
     if isinstance(chosen := settings.options["retriever"], str):
         return shlex.join(words)
     return f"{shlex.join(words)}  # in Python, with {describe_retriever(chosen)}"

@@ -42,6 +42,7 @@ class Need(Flag):
     LINES = auto()
     TOKEN_FILES = auto()
     RECORDS = auto()  # that are still to be tokenized
+    EXAMPLES = auto()  # for fine-tuning
     WHOLE_CORPUS = auto()
     PADDING = auto()
     RETRIEVER = auto()
@@ -101,16 +102,17 @@ class TokenizeOptions(TypedDict, total=False):
     id_field: Annotated[str | None, _of_tokens(Need.RECORDS, "Field with the document's id.")]
     eos: Annotated[str | int | None, _of_tokens(
         _ANY, "End-of-document token or id. Default: the tokenizer's own.", None, "TOKEN")]
-    bos: Annotated[bool, _of_tokens(_ANY, "Start each document with the tokenizer's BOS token.", False)]
+    bos: Annotated[bool | None, _of_tokens(
+        _ANY, "Start each document with BOS. Default: if the tokenizer itself does.")]
     # A block of tokens knows whether on_error or too_long shaped it, so most blocks outlast a change.
     on_error: Annotated[Literal["stop", "skip"], _of_buffers(
         _ANY, "'skip' sets bad records aside in a file.", "stop")]
     chat_template: Annotated[StrPath | None, _of_tokens(
-        _ANY, "Jinja. Default: the tokenizer's.", None, "FILE")]
+        Need.EXAMPLES, "Jinja. Default: the tokenizer's.", None, "FILE")]
     too_long: Annotated[Literal["stop", "truncate", "skip"], _of_buffers(
-        _ANY, "For a fine-tuning example longer than a chunk.", "stop")]
-    allow_control_tokens: Annotated[bool, _of_tokens(
-        _ANY, "Count messages that spell a special token, instead of refusing them.", False)]
+        Need.EXAMPLES, "For a fine-tuning example longer than a chunk.", "stop")]
+    allow_control_tokens: Annotated[bool | None, _of_tokens(
+        _ANY, "A spelled special token is that token. Default: only in text that a template made.")]
 
 
 class RouteOptions(TypedDict, total=False):

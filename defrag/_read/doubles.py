@@ -1,12 +1,11 @@
 """Inputs that overlap: a file named twice or beside a packing of it, and folders with equal paths."""
 
-import itertools
 import os
 from collections import Counter
 from collections.abc import Sequence
 
-from .._documents.fields import Field
 from .._folder.manifest import InputEntry
+from .._options.options import PackOptions
 from .._support.errors import DefragError, log
 from .packed import PackedSource
 from .source import FileRun, FileSource, Source
@@ -35,8 +34,6 @@ def without_held(sources: Sequence[Source], reading: str) -> list[Source]:
         holder = next((held[name, own] for own in marks if (name, own) in held), None)
         if holder is None or holder is source:
             found.append(source)
-            if marks and source.files:
-                log.warning("%s was packed before, has changed, and is added again in full", name)
         elif len(holder.folders) == 1 and "split" in holder.folders[0].manifest:
             raise DefragError(f"{holder.name} holds one side of {name}: name the other side too")
         else:
@@ -44,23 +41,34 @@ def without_held(sources: Sequence[Source], reading: str) -> list[Source]:
     return found
 
 
-def warn_of_doubles(sources: Sequence[Source]) -> None:
+def refuse_doubles(sources: Sequence[Source], options: PackOptions) -> None:
     paths = Counter(file.path for source in sources for file in source.files)
-    if repeats := [File.public_name(path) for path, count in paths.items() if count > 1]:
-        more = f" and {len(repeats) - 1} more are" if len(repeats) > 1 else " is"
-        log.warning("%s%s named more than once, and packed each time", repeats[0], more)
-    if packed := [used for s in sources if isinstance(s, PackedSource) for used in s.used]:
-        raw = {mark for s in sources if not isinstance(s, PackedSource) for mark in _marks(s)}
-        if any(ours & theirs for ours, theirs in itertools.combinations([*packed, raw], 2)):
-            problem = "the inputs hold one file's documents more than once, and each copy is packed"
-            log.warning("%s: name only one packing of it", problem)
-
-
-def warn_of_shared_names(sources: Sequence[Source], fields: Sequence[Field]) -> None:
+    for name in (File.public_name(path) for path, count in paths.items() if count > 1):
+        advice = "to repeat data, blend packed folders with 'defrag shuffle --weights'"
+        raise DefragError(f"{name} is named more than once; {advice}")
     folders = {source.prefix for source in sources if isinstance(source, FileRun)} - {""}
-    if len(folders) > 1 and any(field.name in ("root", "folder") for field in fields):
-        problem = "paths count from each input folder, so equal ones in two are taken for one"
-        log.warning("%s; for a tree of repositories, name the folder above them", problem)
+    if len(folders) > 1 and {options["keep_together"], options["related_by"]} & {"root", "folder"}:
+        problem = "paths count from each input folder, so equal ones in two would be taken for one"
+        raise DefragError(f"{problem}: name the folder above them, and choose with --include")
+    if packed := [source for source in sources if isinstance(source, PackedSource)]:
+        _refuse_packed_twice(packed, [source for source in sources if source.files])
+
+
+def _refuse_packed_twice(packed: list[PackedSource], added: list[Source]) -> None:
+    origins = [(e["name"], e["fingerprint"]) for own in packed for e in own.folders[0].origins]
+    known = origins + [(source.name, mark) for source in added for mark in _marks(source)]
+    uses = Counter(mark for source in packed for used in source.used for mark in used)
+    uses.update({mark for _, mark in known[len(origins) :]})
+    # Small files of other names may have the same size and time.
+    files = Counter(mark for _, mark in {(os.path.basename(name), mark) for name, mark in known})
+    for name in (name for name, mark in known if uses[mark] > files[mark]):
+        raise DefragError(f"the inputs hold {name} more than once: name only one packing of it")
+    earlier = {os.path.normpath(name) for name, _ in origins}
+    for source in added:
+        is_piped = source.files[0].is_copy and "://" not in source.name
+        if os.path.normpath(source.name) in earlier and not is_piped:
+            advice = "pack from the files alone or, if all in it is new, give it another name"
+            raise DefragError(f"{source.name} was packed before, and has changed: {advice}")
 
 
 def _marks(source: Source) -> list[str]:

@@ -5,6 +5,7 @@ import glob
 import itertools
 import operator
 import os
+import re
 import sys
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
@@ -20,7 +21,7 @@ from .._support.errors import DefragError, log
 from .._support.retrying import over_network
 from . import spool
 from .decoding import COMPRESSED_SUFFIXES
-from .doubles import warn_of_doubles, without_held
+from .doubles import refuse_doubles, without_held
 from .folders import Choice, excluded_inputs, matched_files, remote_files, walk
 from .formats.dataset import saved_dataset
 from .packed import packed_source
@@ -31,14 +32,15 @@ from .streams import File
 # A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
 Inputs = StrPath | Iterable[Any]
 
-_NOTES = ("readme", "license", "licence", "dataset_info", "dataset_infos")
+_NOTE = re.compile(r"(^|[/\\])(readme|licen[sc]e)(\.[^/\\]*)?$", re.IGNORECASE)
+_SIDE_FILES = ("dataset_info.json", "dataset_infos.json", ".ds.index", ".ds.metadata")
 
 INPUT_FORMATS = table_of(f"{__package__}.formats", InputFormat, InputFormatName)
 _BY_SUFFIX = {suffix: form.name for form in INPUT_FORMATS.values() for suffix in form.suffixes}
 
 
 def find_sources(
-    inputs: Inputs, reading: Reading, scratch: Path, repacks: bool = False
+    inputs: Inputs, reading: Reading, scratch: Path, repacks: bool = False, audits: bool = False
 ) -> list[Source]:
     """What can be read only once is copied to `scratch`.
 
@@ -57,7 +59,8 @@ def find_sources(
         elif _first_of_pair(os.path.normpath(name)) not in given:
             sources += _sources_of(name, reading, scratch / str(number))
     sources = without_held(sources, reading.digest) if repacks else sources
-    warn_of_doubles(sources)
+    if not audits:  # a folder that exists may well hold doubles
+        refuse_doubles(sources, reading.settings.options)
     return _limited(sources, limit)
 
 
@@ -150,7 +153,8 @@ def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
 
 def _content(name: str, files: list[File], options: ReadOptions) -> list[File]:
     """A folder holds either data files, perhaps with a README, or one document a file."""
-    content = [file for file in files if not _is_note(file)]
+    suffixes = {os.path.splitext(file.name)[1] for file in files if not _NOTE.search(file.name)}
+    content = [file for file in files if not _is_note(file, suffixes)]
     data = [file for file in content if _format_of(file, options) != "text"]
     if not data:
         return files
@@ -160,14 +164,17 @@ def _content(name: str, files: list[File], options: ReadOptions) -> list[File]:
             f"{name} mixes data files ({data[0].name}) with others ({other.name}): choose with "
             "--include or --exclude, or read every file as one document with --format text"
         )
-    if notes := sorted(file.name for file in files if _is_note(file)):
+    if notes := sorted(file.name for file in files if _is_note(file, suffixes)):
         log.warning("%s: not data, so not read: %s", name, ", ".join(notes[:5]))
     return content
 
 
-def _is_note(file: File) -> bool:
-    stem = os.path.basename(file.name).lower().split(".")[0]
-    return stem in _NOTES or file.name.endswith((".ds.index", ".ds.metadata"))
+def _is_note(file: File, suffixes: set[str]) -> bool:
+    """A `license.jsonl` is data, and so is a `license.txt` among data with those `suffixes`."""
+    name = os.path.basename(file.name)
+    is_like_data = name.islower() and os.path.splitext(name)[1] in suffixes
+    is_prose = bool(_NOTE.search(name)) and _format_by_name(name) == "text" and not is_like_data
+    return is_prose or name.endswith(_SIDE_FILES)
 
 
 class Head(Source):

@@ -8,13 +8,13 @@ from .._support.errors import DefragError
 from .rows import Rows, picked
 
 TOKEN_FIELDS = ("input_ids", "tokens", "token")
-TARGET_FIELDS = ("labels", "completion_mask", "assistant_masks")  # the masks are TRL's
+TARGET_FIELDS = ("labels", "completion_mask", "assistant_masks", "loss_mask", "label_mask")
 CHAT_FIELDS = ("messages", "conversations", "conversation")
 # "text" is obvious whatever stands beside it; the others only when they stand alone.
 TEXT_FIELDS = ("text", "contents", "content", "body", "document", "raw_content", "code", "article")
 _PAIR, _ALPACA = ("prompt", "completion"), ("instruction", "output")
 _MEDIA = ("images", "image", "videos", "video", "audios", "audio")
-_PREFERENCE, _VERDICTS = ("chosen", "rejected", "rejected_response"), ("label", "kto_tag")
+_PREFERENCE = ("chosen", "rejected", "rejected_response")
 
 # The fields of a record that its layout depends on, under the names above.
 Record = dict[str, Any]
@@ -29,14 +29,14 @@ class RecordLayout:
 
     kind: str
     fields: tuple[str, ...]
-    #: Why it is refused, or else what the user should know.
+    #: Why it is refused, or else unfit to be packed.
     remark: str = ""
 
 
 def layouts_of(rows: Rows, named: str | None) -> dict[RecordLayout, list[int]]:
     """The rows of each layout. Records whose fields have the same types share one."""
     usual = (*TOKEN_FIELDS, *CHAT_FIELDS, *_PAIR, *TEXT_FIELDS)
-    others = (*TARGET_FIELDS, *_ALPACA, *_MEDIA, *_PREFERENCE, *_VERDICTS)
+    others = (*TARGET_FIELDS, *_ALPACA, *_MEDIA, *_PREFERENCE)
     names = [named, *rows.present(others)] if named else rows.present((*usual, *others))
     shapes = zip([None] * len(rows.lines), *(_shapes(rows, name) for name in names), strict=True)
     alike: dict[Hashable, list[int]] = {}
@@ -76,7 +76,7 @@ def _named_layout(record: Record, name: str) -> RecordLayout:
 
 def _token_layout(record: Record, name: str) -> RecordLayout:
     marks = [mark for mark in TARGET_FIELDS if _is_list_of(record.get(mark), int | float)]
-    return RecordLayout("labelled", (name, marks[0])) if marks else RecordLayout("tokens", (name,))
+    return RecordLayout("labelled", (name, *marks)) if marks else RecordLayout("tokens", (name,))
 
 
 def _usual_layout(record: Record) -> RecordLayout:
@@ -99,7 +99,7 @@ def _usual_layout(record: Record) -> RecordLayout:
         return RecordLayout("refused", (), problem)
     if "text" not in texts and len(others) > 1:
         return RecordLayout("unclear", tuple(others[:2]))
-    hint = "'text' is packed as plain text; --text-field instruction would train only on 'output'"
+    hint = "choose --text-field instruction to train only on 'output', or name the text's field"
     for name in ["text"] if "text" in texts else others or texts:
         if record[name] is not None:
             return RecordLayout("text", (name,), hint if _is_alpaca(record) else "")
@@ -116,8 +116,6 @@ def _refusal(record: Record, named: str | None, layout: RecordLayout) -> RecordL
     has_no_text = layout.kind in ("text", "empty") and not _filled(record, layout.fields)
     if (is_example or has_no_text) and not named and (sides := _filled(record, _PREFERENCE)):
         problem = f"it is preference data, with {' and '.join(map(repr, sides))}, which defrag does not pack"
-    elif is_example and (false := [name for name in _VERDICTS if record.get(name) is False]):
-        problem = f"its {false[0]!r} is false: it is an answer to avoid, which defrag does not pack"
     elif is_example and (media := _filled(record, _MEDIA)):
         problem = f"it has {media[0]!r}, and defrag packs only text"
     else:

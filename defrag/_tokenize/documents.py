@@ -1,7 +1,7 @@
 """A block's documents as flat arrays, and the checks of the texts and ids that they come from."""
 
 import array
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -26,10 +26,12 @@ class Documents:
     #: For fine-tuning: which tokens are trained on, and how many each row lost to truncation.
     targets: Array | None = None
     truncated: Array | None = None
-    #: How many conversations spell a control token.
+    #: How many rows have a spelled control token as that token.
     control_tokens: int = 0
     #: What the user should know, and of which rows.
     notices: dict[str, list[int]] = field(default_factory=dict)
+    #: Why some rows would teach the wrong thing. Unlike bad ones, they have their tokens.
+    unfit: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def merged(
@@ -52,10 +54,19 @@ class Documents:
             if found.targets is not None and part.targets is not None:
                 found.targets[places] = part.targets
             found.bad |= {rows[row]: problem for row, problem in part.bad.items()}
+            found.unfit |= {rows[row]: cause for row, cause in part.unfit.items()}
             found.control_tokens += part.control_tokens
             for notice, own in part.notices.items():
                 found.notices.setdefault(notice, []).extend(rows[row] for row in own)
         return found
+
+    @classmethod
+    def by_flag(
+        cls, flags: list[bool], build: Callable[[list[int], bool], "Documents"], dtype: Any
+    ) -> "Documents":
+        """`build` is given the rows that have one value of the flag, and that value."""
+        rows = {flag: np.flatnonzero(np.equal(flags, flag)).tolist() for flag in set(flags)}
+        return cls.merged([(own, build(own, f)) for f, own in rows.items()], len(flags), dtype)
 
     @property
     def lengths(self) -> Array:

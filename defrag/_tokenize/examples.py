@@ -2,6 +2,7 @@
 
 import json
 import re
+from dataclasses import replace
 from itertools import pairwise
 
 import numpy as np
@@ -13,6 +14,7 @@ from .backends import Encode
 from .chat import ChatTemplate
 from .documents import Documents, id_lists, wrong_type
 from .messages import BadConversation, conversation
+from .spelling import Spelling
 from .tokenizer import Tokenizer, whole_characters
 from .turns import Turns
 
@@ -21,30 +23,29 @@ NO_TARGETS = "no target tokens"
 
 _PREFIXES_AT_ONCE = 512
 _BESIDE_MESSAGES = ("tools", "system", "chat_template_kwargs", "input", "output", "history")
-_STAYS_TEXT = (
-    "a prompt or completion spells a special token, which stays text without --allow-control-tokens"
-)
+_IN_DOUBT = "it spells a special token: choose --allow-control-tokens or --no-allow-control-tokens"
 
 # A text, and the stretches of it that are trained on.
 Marked = tuple[str, list[tuple[int, int]]]
 
 
 def from_labels(rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer) -> Documents:
+    """A token is trained on if the labels and all the masks among the `fields` agree on that."""
     inputs = id_lists(rows, fields[0]).without_padding(rows).with_ids_checked(tokenizer)
-    labels = id_lists(rows, fields[1], fields[1] != "labels").without_padding(rows)
-    sizes, counts = inputs.lengths, labels.lengths
-    for row in np.flatnonzero(sizes != counts).tolist():
-        cause = f"{sizes[row]} token ids, but {counts[row]} labels"
-        inputs.bad.setdefault(row, labels.bad.get(row, BadRecord(cause)))
-    labels.bad = inputs.bad
-    inputs, labels = inputs.without_bad(), labels.without_bad()
-    if fields[1] != "labels":
-        inputs.targets = labels.tokens != 0
-        return inputs
-    inputs.targets = labels.tokens != IGNORED
-    for row in inputs.rows_at(inputs.targets & (labels.tokens != inputs.tokens)):
-        cause = "each label must be its own token id or -100; labels are not shifted"
-        inputs.bad[row] = BadRecord(cause)
+    marks = {n: id_lists(rows, n, n != "labels").without_padding(rows) for n in fields[1:]}
+    for labels in marks.values():
+        sizes, counts = inputs.lengths, labels.lengths
+        for row in np.flatnonzero(sizes != counts).tolist():
+            cause = f"{sizes[row]} token ids, but {counts[row]} labels"
+            inputs.bad.setdefault(row, labels.bad.get(row, BadRecord(cause)))
+    inputs = inputs.without_bad()
+    values = {n: replace(own, bad=inputs.bad).without_bad().tokens for n, own in marks.items()}
+    trained = [own != (IGNORED if name == "labels" else 0) for name, own in values.items()]
+    inputs.targets = np.logical_and.reduce(trained)
+    if "labels" in values:
+        for row in inputs.rows_at(inputs.targets & (values["labels"] != inputs.tokens)):
+            cause = "each label must be its own token id or -100; labels are not shifted"
+            inputs.bad[row] = BadRecord(cause)
     return inputs
 
 
@@ -60,7 +61,7 @@ def from_conversations(
     own_roles = re.compile("|".join(re.findall(r"""['"](\w+)['"]""", usual.source)) or "(?!)")
     names = [*fields, *rows.present(_BESIDE_MESSAGES)]
     marked: list[Marked] = [("", [])] * len(rows.lines)
-    bad, notices, spelled = {}, dict[str, list[int]](), 0
+    bad, unfit, notices, spelled = {}, {}, dict[str, list[int]](), 0
     for row, values in enumerate(zip(*(rows.nested_values(name) for name in names), strict=True)):
         record = dict(zip(names, values, strict=True))
         try:
@@ -77,32 +78,37 @@ def from_conversations(
             bad[row] = BadRecord(str(error))
             continue
         spelled += bool(found)
+        if turns.faults:
+            unfit[row] = turns.faults[0]
         for notice in turns.notices:
             notices.setdefault(notice, []).append(row)
     documents = _marked_documents(marked, tokenizer.for_conversations())
     documents.bad, documents.control_tokens, documents.notices = bad, spelled, notices
+    documents.unfit = unfit
     return documents
 
 
-def from_completions(
-    rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer, allow_control_tokens: bool
-) -> Documents:
+def from_completions(rows: Rows, fields: tuple[str, ...], spelling: Spelling) -> Documents:
     marked: list[Marked] = []
-    bad = {}
+    bad, meant, tokenizer = {}, [], spelling.tokenizer
+    special = tokenizer.vocabulary.special_pattern
     for row, parts in enumerate(zip(*(rows.column(name) for name in fields), strict=True)):
         for part, name in zip(parts, fields, strict=True):
             if part is not None and not isinstance(part, str):
                 bad[row] = wrong_type(part, f"field {name!r} must be text")
         prompt, completion = ("" if row in bad else whole_characters(part or "") for part in parts)
-        marked.append((prompt + completion, [(len(prompt), len(prompt + completion))]))
-    documents = _marked_documents(marked, tokenizer.reference(as_text=not allow_control_tokens))
-    special = tokenizer.vocabulary.special_pattern
+        meant.append(spelling.means_tokens(prompt + completion) or spelling.means_tokens(prompt))
+        text = prompt + (spelling.trimmed(completion) if meant[-1] else completion)
+        marked.append((text, [(len(prompt), len(text))]))
+
+    def encode(some: list[int], meant: bool) -> Documents:
+        return _marked_documents([marked[row] for row in some], tokenizer.reference(not meant))
+
+    documents = Documents.by_flag(meant, encode, tokenizer.dtype)
     spelled = [row for row, (text, _) in enumerate(marked) if special.search(text)]
-    documents.bad = bad
-    if allow_control_tokens:
-        documents.control_tokens = len(spelled)
-    elif spelled:
-        documents.notices[_STAYS_TEXT] = spelled
+    documents.bad, documents.control_tokens = bad, sum(meant[row] for row in spelled)
+    if spelling.allowed is None and tokenizer.definition:
+        documents.unfit = {row: _IN_DOUBT for row in spelled if not meant[row]}
     return documents
 
 

@@ -12,10 +12,10 @@ from typing import Any
 from .._folder.manifest import TOKENIZER, Chat, TokenizerIdentity
 from .._folder.reader import StoredFolder
 from .._options.options import StrPath, TokenizeOptions
-from .._read.record_layout import CHAT_FIELDS
 from .._support.errors import DefragError, log
 from .._support.retrying import is_network_trouble, retried, status_of
 from .backends import PROBES, agree
+from .spelling import Spelling
 from .template import TextTemplate
 from .tokenizer import Tokenizer
 
@@ -23,8 +23,9 @@ from .tokenizer import Tokenizer
 TokenizerSource = StrPath | Any
 Reader = Callable[[str], str | None]
 
-_ROLE_FILES = ("tokenizer_config.json", "special_tokens_map.json", "config.json")
-_ROLE_FILES_MAP_LAST = ("tokenizer_config.json", "config.json", "special_tokens_map.json")
+_CONFIG = "tokenizer_config.json"
+_ROLE_FILES = (_CONFIG, "special_tokens_map.json", "config.json")
+_ROLE_FILES_MAP_LAST = (_CONFIG, "config.json", "special_tokens_map.json")
 
 
 def load_tokenizer(
@@ -38,12 +39,7 @@ def load_tokenizer(
     if (template := options["text_template"]) is not None:
         if options["text_field"]:
             raise DefragError("give --text-field or --text-template, not both")
-        parsed = TextTemplate(template, tokenizer)
-        if {"completion", *CHAT_FIELDS} & {*parsed.fields}:
-            log.warning("--text-template makes plain text, so prompts are trained on too")
-        for token in parsed.unknown_tokens():
-            problem = f"{tokenizer.name} has no token {token}, so that stays text"
-            log.warning("--text-template: %s", problem)
+        TextTemplate(template, Spelling(tokenizer, options["allow_control_tokens"])).check()
     return tokenizer
 
 
@@ -67,8 +63,8 @@ def _of_folders(
                 others[repr(name)] = own | {"vocabulary": ""}
     if options["eos"] is not None:
         others["--eos"] = own | {"eos_id": token_id(tokenizer, options["eos"])}
-    if options["bos"] and own["bos_id"] is None:
-        others["--bos"] = own | {"bos_id": -1}
+    if options["bos"] is not None and options["bos"] != (own["bos_id"] is not None):
+        others["--bos" if options["bos"] else "--no-bos"] = own | {"bos_id": -1}
     for name, other in others.items():
         for key, what in (("vocabulary", "tokenizer"), ("eos_id", "EOS"), ("bos_id", "BOS")):
             if other.get(key) != own.get(key):
@@ -76,7 +72,7 @@ def _of_folders(
                 raise DefragError(f"{problem}; {name} means another {what}")
     if options["chat_template"]:
         config = json.dumps(own["chat"]["variables"] if own["chat"] else {})
-        tokenizer.chat = _chat(tokenizer, {"tokenizer_config.json": config}.get, options)
+        tokenizer.chat = _chat(tokenizer, {_CONFIG: config}.get, options)
     return tokenizer
 
 
@@ -88,15 +84,8 @@ def _named(source: TokenizerSource, options: TokenizeOptions) -> Tokenizer:
             "AutoTokenizer.from_pretrained(name).save_pretrained(folder)"
         )
     tokenizer = Tokenizer(name, definition)
-    chosen = options["eos"]
-    eos = _special(tokenizer, read, "eos") if chosen is None else token_id(tokenizer, chosen)
-    if eos is None:
-        raise DefragError(f"tokenizer {name!r} names no EOS token; choose one with --eos")
-    tokenizer.eos_id = eos
-    if options["bos"]:
-        tokenizer.bos_id = _special(tokenizer, read, "bos")
-        if tokenizer.bos_id is None:
-            raise DefragError(f"--bos: tokenizer {name!r} names no BOS token")
+    tokenizer.eos_id = _eos(tokenizer, read, options)
+    tokenizer.bos_id = None if options["bos"] is False else _bos(tokenizer, read, options)
     tokenizer.chat = _chat(tokenizer, read, options)
     loadable = definition and isinstance(source, str | os.PathLike)
     if tokenizer.chat and loadable and find_spec("transformers"):
@@ -104,6 +93,34 @@ def _named(source: TokenizerSource, options: TokenizeOptions) -> Tokenizer:
         place = (path.parent if path.is_file() else path).absolute() if path.exists() else name
         tokenizer.chat["transformers"] = {"version": version("transformers"), "load": str(place)}
     return tokenizer
+
+
+def _eos(tokenizer: Tokenizer, read: Reader, options: TokenizeOptions) -> int:
+    if options["eos"] is not None:
+        return token_id(tokenizer, options["eos"])
+    closing = tokenizer.vocabulary.closing
+    follows_template = len(closing) == 1 and options["bos"] is not False
+    if not follows_template and (named := _special(tokenizer, read, "eos")) is not None:
+        return named
+    if len(closing) != 1:
+        raise DefragError(f"tokenizer {tokenizer.name!r} names no EOS token; choose one with --eos")
+    return closing[0]
+
+
+def _bos(tokenizer: Tokenizer, read: Reader, options: TokenizeOptions) -> int | None:
+    name, opening = tokenizer.name, tokenizer.vocabulary.opening
+    if len(opening) == 1:
+        return opening[0]
+    if opening and not options["bos"]:
+        problem = f"starts a text with several tokens, {tokenizer.spelled(opening)}"
+        advice = "pass --no-bos, and spell those that you want in --text-template"
+        raise DefragError(f"tokenizer {name!r} {problem}: {advice}")
+    # Some, as DeepSeek's, ask for it only in their configuration.
+    if not (options["bos"] or _config(name, read, _CONFIG).get("add_bos_token")):
+        return None
+    if (named := _special(tokenizer, read, "bos")) is None and options["bos"]:
+        raise DefragError(f"--bos: tokenizer {name!r} names no BOS token")
+    return named
 
 
 def stored_tokenizer(folder: Path, identity: TokenizerIdentity) -> Tokenizer:
@@ -114,7 +131,7 @@ def stored_tokenizer(folder: Path, identity: TokenizerIdentity) -> Tokenizer:
 
 def _chat(tokenizer: Tokenizer, read: Reader, options: TokenizeOptions) -> Chat | None:
     """The templates that transformers would choose, and the special tokens that they may name."""
-    config, path = _config(tokenizer.name, read, "tokenizer_config.json"), options["chat_template"]
+    config, path = _config(tokenizer.name, read, _CONFIG), options["chat_template"]
     stated = config.get("chat_template")
     templates = {"default": stated}
     if isinstance(stated, list):
@@ -187,6 +204,10 @@ def _from_hub(name: str, file: str) -> str | None:
             _note_absent(name, file)
             return None
         if is_optional and constants.HF_HUB_OFFLINE:
+            # It may yet exist. Only a configuration that names the EOS makes that unlikely to matter.
+            if file == _CONFIG or '"eos_token"' not in (_from_hub(name, _CONFIG) or ""):
+                advice = "run once with the network, or name a folder that holds its files"
+                raise DefragError(f"offline, and {name} has no cached {file}: {advice}") from error
             log.warning("offline, and %s of %s is not cached: taking it for absent", file, name)
             return None
         advice = "'bytes' needs no download"
@@ -232,7 +253,7 @@ def _files_of(source: TokenizerSource) -> tuple[str, Reader]:
         template = [{"name": name, "template": source} for name, source in template.items()]
     config = {**getattr(source, "special_tokens_map", {}), "chat_template": template}
     saved = json.dumps(config, default=str)
-    files = {"tokenizer.json": backend.to_str(), "tokenizer_config.json": saved}
+    files = {"tokenizer.json": backend.to_str(), _CONFIG: saved}
     return getattr(source, "name_or_path", "") or type(source).__name__, files.get
 
 

@@ -6,6 +6,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
+from .._read.marks import EITHER_WAY, turn_mark
+
 Message = dict[str, Any]
 
 _ROLES = {
@@ -16,10 +18,9 @@ _ROLES = {
     "system": (),
 }
 _ROLE_OF = {name: role for role, names in _ROLES.items() for name in (role, *names)}
-# A turn is not trained on if one of these is false: OpenAI's, axolotl's, ms-swift's and xtuner's.
-_TRAINS = ("weight", "train", "training", "loss", "loss_scale", "output_with_loss")
 REASONING = ("reasoning_content", "thinking", "reasoning")
-_SYSTEM_LEFT_OUT = "field 'system' is left out, as the messages have a system message"
+_WHOLE_TURNS = "but only whole turns can be left untrained"
+_SYSTEM_LEFT_OUT = "field 'system' differs from the system message: keep one of the two"
 
 
 class BadConversation(Exception):
@@ -34,7 +35,7 @@ class Conversation:
     tools: Any
     #: Further variables for the template.
     options: Mapping[str, Any]
-    notices: tuple[str, ...] = ()
+    faults: tuple[str, ...] = ()
 
     def completed(self) -> "Conversation":
         """With what some templates insist on: wrapped tools, a content, and ids on calls and results."""
@@ -67,7 +68,7 @@ def conversation(
             _append(messages, _message(turn, number, own_roles), first_trained)
     system = extras.get("system")
     own = [message.get("content") for message in messages if message["role"] == "system"]
-    notices = (_SYSTEM_LEFT_OUT,) if system and own and system not in own else ()
+    faults = (_SYSTEM_LEFT_OUT,) if system and own and system not in own else ()
     if system and isinstance(system, str) and not own:
         messages = [{"role": "system", "content": system}, *messages]
         first_trained += 1
@@ -77,7 +78,7 @@ def conversation(
     if not isinstance(options, dict) or not isinstance(tools, list | None):
         raise BadConversation("'tools' must be a list, and 'chat_template_kwargs' an object")
     tools = tools and [parsed(tool, "a tool") for tool in tools]
-    return Conversation(messages, trained, tools, options, notices)
+    return Conversation(messages, trained, tools, options, faults)
 
 
 def parsed(value: Any, name: str) -> Any:
@@ -137,7 +138,7 @@ def _message(given: Message, number: int, own_roles: re.Pattern[str]) -> Message
         message["role"] = _ROLE_OF.get(role.lower(), role)
     for key in ("train_detail", "training_detail"):
         if message.get(key):
-            raise BadConversation(f"{name} has {key!r}, but only whole turns can be left untrained")
+            raise BadConversation(f"{name} has {key!r}, {_WHOLE_TURNS}")
     for key in ("images", "audios", "videos"):
         if message.get(key):
             raise BadConversation(f"{name} has {key!r}, and defrag packs only text")
@@ -221,6 +222,8 @@ def _from_parts(content: Any, name: str, is_result: bool) -> Message:
     found = {"content": ""}
     for part in content if isinstance(content, list) else [content]:
         part = {"text": part} if isinstance(part, str) else part if isinstance(part, dict) else {}
+        if mark := turn_mark(part):
+            raise BadConversation(f"{name} has {mark!r} on a part, {_WHOLE_TURNS}")
         kind = str(part.get("type", "text"))
         texts = [part[key] for key in ("text", kind, "content") if isinstance(part.get(key), str)]
         if not texts or not (kind in REASONING or kind.endswith("text")):
@@ -231,9 +234,9 @@ def _from_parts(content: Any, name: str, is_result: bool) -> Message:
 
 
 def _is_trained(message: Message) -> bool:
-    def is_false(value: Any) -> bool:
-        return value == 0 or str(value).lower() in ("false", "0", "0.0")
-
-    flagged = any(is_false(message[key]) for key in _TRAINS if key in message)
-    is_masked = not is_false(message.get("masked", False))  # torchtune's flag
-    return message["role"] == "assistant" and not flagged and not is_masked
+    if message["role"] != "assistant":
+        return False
+    if (mark := turn_mark(message)) == EITHER_WAY:
+        advice = "call it 'train' if true means to train on the turn, or else 'masked'"
+        raise BadConversation(f"a turn has {mark!r}, which tools read both ways: {advice}")
+    return mark is None

@@ -13,20 +13,22 @@ from retrievers._shared.values import MAX_ID
 from .._documents.buffer import Buffer
 from .._documents.fields import ID, KEPT, Field
 from .._documents.ledger import summed
+from .._options.options import Need
 from .._options.settings import Settings
+from .._read.marks import marked_records
 from .._read.record_layout import RecordLayout, layouts_of
 from .._read.rows import IN_PART, TARGETS, TOKENS, BadRecord, LazyRows, Rows, refuse_absent
 from .._support import arrow
 from .._support.errors import DefragError, log
 from . import examples
 from .documents import Documents, checked_text, id_lists
+from .spelling import Spelling
 from .store import Block, BlockSummary, Store, index_of
 from .template import TextTemplate
 from .tokenizer import BackendMismatch, Tokenizer
 
 T = TypeVar("T")
 
-WITHOUT_BOS = "the tokenizer itself would start each text with a BOS token, but --bos is off"
 HELD_IN_PART = "held only in part"
 
 
@@ -40,6 +42,8 @@ class Tokenizing:
     cuts: bool = False
     #: Those of the fields that all records may lack.
     optional: Sequence[Field] = ()
+    #: What a folder holds is checked, even if it would be refused today.
+    audits: bool = False
 
     def __post_init__(self) -> None:
         self.chunk_size, self.options = self.settings.chunk_size, self.settings.options
@@ -68,6 +72,8 @@ class Tokenizing:
         if block.summary["fitted_to"] and block.summary["tokens"] and self.cuts:
             advice = "use related without --exact, best-fit or pad"
             raise DefragError(f"fine-tuning examples are never split: {advice}")
+        if block.summary["tokens"] and not block.summary["fitted_to"]:
+            self.settings.refuse(Need.EXAMPLES, "on plain documents")
         return block.with_fields(columns) if columns else block
 
     def documents(
@@ -80,6 +86,7 @@ class Tokenizing:
         too_long, on_error = self.options["too_long"], self.options["on_error"]
         ids = rows.document_ids(self.options["id_field"])
         documents = _from_packed(rows) if rows.is_packed else self._from_records(rows)
+        faults = faults if self.audits else documents.unfit | dict(faults)
         documents.bad = {row: BadRecord(cause) for row, cause in faults.items()} | documents.bad
         for row, name in enumerate(ids):
             if name and len(name) > MAX_ID:
@@ -113,19 +120,19 @@ class Tokenizing:
 
     def _of_layout(self, rows: Rows, layout: RecordLayout) -> Documents:
         tokenizer, allowed = self.tokenizer, self.options["allow_control_tokens"]
-        kind, fields = layout.kind, layout.fields
+        kind, fields, spelling = layout.kind, layout.fields, Spelling(tokenizer, allowed)
         if template := self.options["text_template"]:
-            documents = TextTemplate(template, tokenizer).documents(rows)
+            documents = TextTemplate(template, spelling).documents(rows)
         elif kind == "text":
-            documents = _from_texts(rows, fields[0], tokenizer)
+            documents = _from_texts(rows, fields[0], spelling)
         elif kind == "tokens":
             documents = id_lists(rows, fields[0]).without_padding(rows).with_ids_checked(tokenizer)
         elif kind == "labelled":
             documents = examples.from_labels(rows, fields, tokenizer)
         elif kind == "completion":
-            documents = examples.from_completions(rows, fields, tokenizer, allowed)
+            documents = examples.from_completions(rows, fields, spelling)
         elif kind == "conversation":
-            documents = examples.from_conversations(rows, fields, tokenizer, allowed)
+            documents = examples.from_conversations(rows, fields, tokenizer, bool(allowed))
         else:
             documents = Documents(np.zeros(0), np.zeros(len(rows.lines) + 1, np.int64))
             if kind == "refused":
@@ -134,16 +141,15 @@ class Tokenizing:
         documents.tokens = documents.tokens.astype(tokenizer.dtype, copy=False)
         # Conversations end as their template does, and labelled ids and ready chunks as they came.
         if kind in ("text", "tokens", "completion") and not rows.verbatim:
-            may_have = kind == "tokens" or (kind == "completion" and allowed)
+            # An EOS that is an ordinary token, such as a line break, may be a text's own last one.
+            is_special = tokenizer.eos_id in tokenizer.vocabulary.special.values()
+            may_have = kind == "tokens" or (is_special and allowed is not False)
             documents = documents.with_marker(tokenizer.eos_id, True, may_have)
             if tokenizer.bos_id is not None:
-                documents = documents.with_marker(tokenizer.bos_id, False, may_have)
-            elif kind != "tokens" and (bos := tokenizer.vocabulary.opening) is not None:
-                filled = np.flatnonzero(documents.lengths)
-                firsts = documents.tokens[documents.offsets[filled]]
-                documents.notices[WITHOUT_BOS] = filled[firsts != bos].tolist()
+                documents = documents.with_marker(tokenizer.bos_id, False, True)
         if layout.remark and kind != "refused":
-            documents.notices[layout.remark] = list(range(len(rows.lines)))
+            documents.unfit |= dict.fromkeys(range(len(rows.lines)), layout.remark)
+        documents.unfit |= marked_records(rows, documents.targets is not None, fields)
         return documents
 
     def with_fallback(self, tokenize_all: Callable[[], T]) -> T:
@@ -216,8 +222,16 @@ def _from_packed(rows: Rows) -> Documents:
     return documents
 
 
-def _from_texts(rows: Rows, name: str, tokenizer: Tokenizer) -> Documents:
-    texts = [checked_text(value, name) for value in rows.column(name)]
-    bad = {row: text for row, text in enumerate(texts) if isinstance(text, BadRecord)}
-    encoded = tokenizer.encode([text if isinstance(text, str) else "" for text in texts])
-    return Documents(*encoded, bad)
+def _from_texts(rows: Rows, name: str, spelling: Spelling) -> Documents:
+    values = [checked_text(value, name) for value in rows.column(name)]
+    texts = [value if isinstance(value, str) else "" for value in values]
+
+    def encode(some: list[int], meant: bool) -> Documents:
+        own = [spelling.trimmed(texts[row]) if meant else texts[row] for row in some]
+        return Documents(*spelling.tokenizer.encode(own, as_text=not meant))
+
+    meant = list(map(spelling.means_tokens, texts))
+    documents = Documents.by_flag(meant, encode, spelling.tokenizer.dtype)
+    documents.control_tokens = 0 if spelling.allowed else sum(meant)
+    documents.bad = {row: value for row, value in enumerate(values) if isinstance(value, BadRecord)}
+    return documents

@@ -19,9 +19,7 @@ Stretch = tuple[int, int]
 # Where in a text each anchor first stands, by its message's number and its kind.
 Places = dict[tuple[int, str], int]
 
-NO_END = (
-    "the chat template puts no end marker after a trained turn, so the model cannot learn to stop"
-)
+_NO_END = "puts no end marker after a trained turn, so the model cannot learn to stop"
 # In the text, the reasoning or a call of the message with that number.
 _ANCHOR = re.compile(r"Qz(\d+)(t|r|c\d+)zQ")
 _LIKE_A_MARKER = r"<[^<>\s]{1,40}>|\[/?[A-Z_]{3,20}\]"
@@ -35,8 +33,9 @@ class Turns:
         self._marker = _markers(special)
         self._conversation, self.text = template.accepted(given)
         self._messages = self._conversation.messages
-        #: Sentences on what is amiss.
-        self.notices = set(given.notices)
+        #: Why it would teach the wrong thing; and what the template leaves out by design.
+        self.faults, self.notices = list(given.faults), set[str]()
+        self._unended = set[int]()
 
     def stretches(self) -> list[Stretch]:
         trained = self._conversation.trained
@@ -48,7 +47,9 @@ class Turns:
         if not (self._template.has_marks and are_apart and (marks := self._marks())):
             found = [stretch for number in trained for stretch in self._turn(number)]
             if any(start == end for start, end in found):
-                self.notices.add("the chat template leaves nothing of a trained turn")
+                self._blame("leaves nothing of a trained turn")
+            if trained and self._unended.issuperset(trained):
+                self._blame(_NO_END)
             return found
         if answers == trained:
             return marks
@@ -59,6 +60,10 @@ class Turns:
             return max(own, key=lambda n: max(min(mark[1], b) - max(mark[0], a) for a, b in own[n]))
 
         return [mark for mark in marks if answers and owner(mark) in trained]
+
+    def _blame(self, fault: str) -> None:
+        advice = "give another with --chat-template, mend the record, or pass --on-error skip"
+        self.faults.append(f"the chat template {fault}: {advice}")
 
     def _marks(self) -> list[Stretch]:
         """None of them, if marking changes the text."""
@@ -110,15 +115,15 @@ class Turns:
         place, unmatched = self._lined_up(number + 1, False, stand_in)
         end = len(self.text[:place].rstrip())
         following = self._marker.match(self.text, len(self.text) - len(self.text[place:].lstrip()))
-        if not self._template.after_answer.strip():  # the next role's marker stops the model
-            if following and self._special.match(following[0]):
-                return following.end()
-            if number in self._conversation.trained:
-                self.notices.add(NO_END)
-            return end
         message = self._messages[number]
         own = message.get("content", "").strip()
         ends_in_text = self.text.endswith(own, 0, end) if own else not message.get("tool_calls")
+        if not self._template.after_answer.strip():  # the next role's marker stops the model
+            if following and self._special.match(following[0]):
+                return following.end()
+            if ends_in_text or message.get("tool_calls"):
+                self._unended.add(number)
+            return end
         is_closed = any(  # a tag at the end of the answer's own text closes nothing
             found.end() == end and (not ends_in_text or found[0] in self._template.after_answer)
             for found in self._marker.finditer(self.text, max(end - 64, 0), end)
@@ -184,7 +189,11 @@ class Turns:
 
     def _find_dropped(self) -> None:
         if self._conversation.tools and "tools" not in self._template.source:
-            self.notices.add("the chat template drops the list of tools")
+            told = "".join(m.get("content", "") for m in self._messages if m["role"] != "assistant")
+            names = re.findall(r"'name': '([^']+)'", repr(self._conversation.tools))
+            if not all(name in told for name in names):
+                self._blame("drops the list of tools")
+        asked = max((n for n, m in enumerate(self._messages) if m["role"] == "user"), default=0)
         for number, message in enumerate(self._messages):
             text, role = message.get("content", ""), message["role"]
             is_plain = not message.keys() & {"tool_calls", "thinking"}
@@ -192,12 +201,16 @@ class Turns:
                 continue
             kinds = {found[2] for found in _ANCHOR.finditer(repr(self._anchored.messages[number]))}
             dropped = {kind for kind in kinds if (number, kind) not in self._anchored_text[1]}
-            if "t" in dropped and text.strip():
-                self.notices.add(f"the chat template drops the text of a message from {role!r}")
             if any(kind[0] == "c" for kind in dropped):
-                self.notices.add("the chat template drops a tool call")
+                self._blame("drops a tool call")
+            if "t" in dropped and text.strip() and message.get("tool_calls"):
+                self.notices.add("the chat template writes a turn's calls without its text")
+            elif "t" in dropped and text.strip():
+                self._blame(f"drops the text of a message from {role!r}")
             if "r" in dropped and number in self._conversation.trained:
-                self.notices.add("the chat template drops the reasoning of a trained turn")
+                if number > asked:
+                    self._blame("drops the reasoning of a trained turn")
+                self.notices.add("the chat template drops the reasoning before the last question")
 
 
 @functools.cache

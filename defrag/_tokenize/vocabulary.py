@@ -24,8 +24,9 @@ class Vocabulary:
     byte_level: bool = True
     continuing_prefix: str = ""
     word_suffix: str = ""
-    #: The id of the BOS token that the tokenizer puts before a text, if it does.
-    opening: int | None = None
+    #: The ids that the tokenizer's own template puts before a text, and after it.
+    opening: tuple[int, ...] = ()
+    closing: tuple[int, ...] = ()
 
     @classmethod
     def of_bytes(cls) -> "Vocabulary":
@@ -42,8 +43,8 @@ class Vocabulary:
         special = {token["content"]: token["id"] for token in extras if token.get("special")}
         byte_level = b"ByteLevel" in orjson.dumps([spec.get("pre_tokenizer"), spec.get("decoder")])
         prefix, suffix = model.get("continuing_subword_prefix"), model.get("end_of_word_suffix")
-        opening = added.get(_opening(spec.get("post_processor") or {}))
-        return cls(ids | added, special, added, byte_level, prefix or "", suffix or "", opening)
+        ends = _ends(spec.get("post_processor") or {})
+        return cls(ids | added, special, added, byte_level, prefix or "", suffix or "", *ends)
 
     @cached_property
     def size(self) -> int:
@@ -83,9 +84,17 @@ class Vocabulary:
         return token.replace("▁", " ").encode()
 
 
-def _opening(processor: Any) -> str:
+def _ends(processor: Any) -> tuple[tuple[int, ...], tuple[int, ...]]:
     for step in processor.get("processors", [processor]):
-        first, *rest = step.get("single") or [{}]
-        if "SpecialToken" in first and len(rest) == 1:  # an encoder's [CLS] comes with a [SEP]
-            return str(first["SpecialToken"]["id"])
-    return ""
+        if "cls" in step:  # BERT's and RoBERTa's own kinds
+            return (step["cls"][1],), (step["sep"][1],)
+        if "single" in step:
+            before, after = list[int](), list[int]()
+            side = before
+            for piece in step["single"]:
+                if "Sequence" in piece:
+                    side = after
+                else:
+                    side += step["special_tokens"][piece["SpecialToken"]["id"]]["ids"]
+            return tuple(before), tuple(after)
+    return (), ()

@@ -6,6 +6,7 @@ import gzip
 import http.server
 import io
 import json
+import os
 import threading
 
 import numpy as np
@@ -256,10 +257,34 @@ def test_a_pair_named_by_both_its_files_is_read_once(pack, tmp_path):
     assert one == both
 
 
-def test_a_file_named_twice_and_records_read_as_text_are_warned_of(pack, tmp_path, caplog):
+def test_records_without_a_suffix_and_a_file_named_twice_are_refused(pack, tmp_path):
     path = write(tmp_path / "part-00000", jsonl(RECORDS))
-    assert pack([path, path]).report()["ledger"]["records"] == 2
-    assert "named more than once" in caplog.text and "--format jsonl" in caplog.text
+    with pytest.raises(DefragError, match="--format jsonl"):
+        pack(path)
+    assert pack(path, format="text").report()["ledger"]["records"] == 1
+    with pytest.raises(DefragError, match="named more than once"):
+        pack([path, path], format="jsonl")
+
+
+@pytest.mark.parametrize(("suffix", "form"), [(".jsonl", None), (".txt", "jsonl"), ("", "jsonl")])
+def test_data_that_is_named_like_a_note_is_read(pack, tmp_path, suffix, form):
+    for name in ("license", "python"):
+        write(tmp_path / "in" / f"{name}{suffix}", jsonl([{"text": name}]))
+    write(tmp_path / "in" / "README.txt", "About these.")
+    assert_holds(pack(tmp_path / "in", format=form).path, byte_ids(["license", "python"]))
+
+
+def test_equal_paths_in_two_folders_are_not_one_set(pack, tmp_path):
+    folders = [write(tmp_path / name / "src/a.py", name).parent.parent for name in "xy"]
+    with pytest.raises(DefragError, match="name the folder above them"):
+        pack(folders, keep_together="root")
+
+
+def test_files_of_one_size_and_time_are_no_doubles(pack, tmp_path):
+    paths = [write(tmp_path / f"{name}.jsonl", jsonl([{"text": name}])) for name in "abcd"]
+    for path in paths:
+        os.utime(path, (0, 0))
+    assert_holds(pack([pack(paths[:2]), pack(paths[2:])]).path, byte_ids("abcd"))
 
 
 def test_wide_tokens_are_not_read_as_narrow_ones(pack, tmp_path):

@@ -169,8 +169,8 @@ def test_an_ambiguous_file_gets_its_cause(pack, tmp_path, caplog):
     )
     with pytest.raises(DefragError, match="remove any title above it"):
         pack(write(tmp_path / "a.csv", "My export,\r\n,\r\nid,text\r\n1,a\r\n"))
-    pack([write(tmp_path / "a.txt", "plain"), write(tmp_path / "b.jl", ONE)])
-    assert "b.jl is read as one text" in caplog.text
+    with pytest.raises(DefragError, match=r"b\.jl holds JSON"):
+        pack([write(tmp_path / "a.txt", "plain"), write(tmp_path / "b.jl", ONE)], on_error="skip")
 
 
 @pytest.mark.parametrize(
@@ -321,7 +321,7 @@ def test_a_long_run_goes_in_pieces_and_keeps_its_ids(pack, monkeypatch, name):
     runs = ["a" * 40_003, "7" * 30_001, "富士山" * 9001, "ab cd, " * 7000, "=" * 30_001]
     reference = Tokenizer.from_pretrained(name)
     reference.no_truncation()
-    found = unpack(pack(runs, 4096, name, eos=1).path)
+    found = unpack(pack(runs, 4096, name, eos=1, bos=False).path)
     assert [found[doc][:-1] for doc in range(5)] == [
         reference.encode(run, add_special_tokens=False).ids for run in runs
     ]

@@ -160,6 +160,13 @@ def applied(tokenizer, record, **options):
         return None
 
 
+def has_lost_something(record, text):
+    if "tools" not in record:
+        return record["messages"][-1]["reasoning_content"] not in text
+    calls = sum(len(message.get("tool_calls", ())) for message in record["messages"])
+    return "Looks it up." not in text or text.count("city") <= calls
+
+
 @pytest.mark.parametrize(
     "name", [name for name in TWINNED if not re.match("idefics|smolvlm|llava", name)]
 )
@@ -174,8 +181,11 @@ def test_real_templates_without_their_marks(pack, name):
     for template in (unmarked(own), unmarked(twin), twin):
         tokenizer.chat_template = template
         records = [record for record in CONVERSATIONS if applied(tokenizer, record)]
-        found = examples(pack(records, 8192, tokenizer, strategy="pad", workers=1))
+        found = examples(pack(records, 8192, tokenizer, strategy="pad", workers=1, on_error="skip"))
         for doc, record in enumerate(records):
+            if doc not in found:
+                assert has_lost_something(record, applied(tokenizer, record, tokenize=False))
+                continue
             ids, trained = found[doc]
             assert ids == applied(tokenizer, record)["input_ids"]
             learnt = tokenizer.decode([token for token, on in zip(ids, trained, strict=True) if on])
@@ -279,6 +289,8 @@ def called(turn):
                 {"training": False},
                 {"loss": False},
                 {"masked": True},
+                {"loss_weight": 0.0},
+                {"Label": "False"},
             )
         ),
     ],
@@ -374,20 +386,22 @@ def test_the_template_and_its_variables_are_those_that_transformers_takes(pack, 
         (" if m.role != 'tool'", "drops the text of a message from 'tool'"),
     ],
 )
-def test_what_a_template_drops_is_said_once(pack, caplog, dropped, said):
+def test_what_a_template_drops_is_refused(pack, dropped, said):
     template = (
         PLAIN.replace(dropped, "")
         if dropped in PLAIN
         else PLAIN.replace("in messages", "in messages" + dropped)
     )
-    first = {"text": ""}
-    notes = pack([first, *[CONVERSATIONS[2]] * 3], 999, tokenizer_for(template)).report()["notes"]
-    (note,) = (note for note in notes if "chat template" in note)
-    assert (
-        said in note
-        and note.endswith("3 records, first at <input>, line 2")
-        and caplog.text.count(said) == 1
-    )
+    record = CONVERSATIONS[2] | {"messages": CONVERSATIONS[2]["messages"][:5]}
+    with pytest.raises(DefragError, match=f"line 2: the chat template .*{said}"):
+        pack([{"text": ""}, record], 999, tokenizer_for(template))
+
+
+def test_reasoning_that_is_dropped_from_earlier_turns_is_said_once(pack, caplog):
+    tokenizer = tokenizer_for((TEMPLATES / "qwen3.jinja").read_text())
+    notes = pack([{"text": ""}, *[CONVERSATIONS[1]] * 3], 999, tokenizer).report()["notes"]
+    (note,) = (note for note in notes if "drops the reasoning" in note)
+    assert note.endswith("3 records, first at <input>, line 2") and caplog.text.count(note) == 1
 
 
 @pytest.mark.parametrize(
@@ -402,7 +416,9 @@ def test_what_a_template_drops_is_said_once(pack, caplog, dropped, said):
             {"prompt": "q", "chosen": "a", "rejected": "b"},
             "preference data, with 'chosen' and 'rejected'",
         ),
-        ({"prompt": "q", "completion": "a", "label": False}, "'label' is false"),
+        ({"prompt": "q", "completion": "a", "label": False}, "'label' is False"),
+        ({"messages": [user("q"), answer("a", mask=0)]}, "read both ways"),
+        ({"messages": [user("q"), answer([{"text": "a", "train": False}])]}, "only whole turns"),
     ],
 )
 def test_images_and_preferences_are_refused_by_name(pack, plain, record, said):
@@ -410,17 +426,13 @@ def test_images_and_preferences_are_refused_by_name(pack, plain, record, said):
         pack([{"prompt": "q", "completion": "a", "label": True}, record], tokenizer=plain)
 
 
-def test_a_tokenizer_that_adds_bos_and_spelled_markers(pack, caplog):
-    built = byte_level()
-    built.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
-    tokenizer = PreTrainedTokenizerFast(tokenizer_object=built, bos_token="<s>", eos_token="</s>")
-    record = {"prompt": "<s>q", "completion": "a</s>"}
-    assert marked(pack([record], tokenizer=tokenizer, allow_control_tokens=True, bos=True)) == [
-        "<s>q[[a</s>]]"
-    ]
-    assert "--" not in caplog.text
-    pack([record], tokenizer=tokenizer)
-    assert "--bos is off" in caplog.text and "stays text" in caplog.text
+@pytest.mark.parametrize("opening", ["", "{{ bos_token }}"])
+def test_a_conversation_has_only_its_templates_bos(pack, opening):
+    tokenizer = tokenizer_for(opening + PLAIN)
+    adds_bos = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", 256)])
+    tokenizer.backend_tokenizer.post_processor = adds_bos
+    (text,) = marked(pack([{"messages": [user("q"), answer("a")]}], tokenizer=tokenizer))
+    assert text == ("<s>" if opening else "") + ANSWERED
 
 
 def test_show_marks_the_trained_tokens(pack, plain):
@@ -468,9 +480,9 @@ def test_odd_turns_through_real_templates(pack, name, messages, expected):
     assert expected in marked(pack([{"messages": messages}], 4096, tokenizer, workers=1))[0]
 
 
-def test_a_second_system_text_and_a_messages_images_do_not_vanish(pack, plain, caplog):
-    pack([{"messages": [SYSTEM, user("q"), answer("a")], "system": "Other."}], 256, plain)
-    assert "field 'system' is left out" in caplog.text
+def test_a_second_system_text_and_a_messages_images_do_not_vanish(pack, plain):
+    with pytest.raises(DefragError, match="'system' differs"):
+        pack([{"messages": [SYSTEM, user("q"), answer("a")], "system": "Other."}], 256, plain)
     with pytest.raises(DefragError, match="has 'images'"):
         pack([{"messages": [user("q") | {"images": ["a.png"]}, answer("a")]}], 256, plain)
     with pytest.raises(DefragError, match="'history' must be a list"):

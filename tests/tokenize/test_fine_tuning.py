@@ -37,7 +37,7 @@ def examples(folder):
 def labelled(count=14):
     rng = np.random.default_rng(0)
     rows = [
-        (rng.integers(256, size=rng.integers(6, 30)).tolist(), rng.integers(1, 5))
+        (rng.integers(1, 256, size=rng.integers(6, 30)).tolist(), rng.integers(1, 5))
         for _ in range(count)
     ]
     return [{"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]} for ids, prompt in rows]
@@ -298,7 +298,7 @@ def test_trls_masks_are_targets_and_late_labels_are_refused(pack):
 def test_sharegpts_system_tools_and_weights(pack, tmp_path, monkeypatch):
     template = (
         "{{ strftime_now('%Y') }}{{ tools[0].name }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
-        "{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
+        ".{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"
     )
     turns = [("human", "q", 1), ("gpt", "bad", 0), ("human", "r", 1), ("gpt", "good", 1)]
     record = {
@@ -311,8 +311,8 @@ def test_sharegpts_system_tools_and_weights(pack, tmp_path, monkeypatch):
     monkeypatch.setenv("SOURCE_DATE_EPOCH", "0")
     folder = pack(path, **options)
     text, trained = map(bytes, examples(folder)[0])
-    assert text == b"1970add[system]s[user]q[assistant]bad[user]r[assistant]good"
-    assert trained == b"good"
+    assert text == b"1970add[system]s.[user]q.[assistant]bad.[user]r.[assistant]good."
+    assert trained == b"good."
     monkeypatch.delenv("SOURCE_DATE_EPOCH")
     defrag.verify(folder.path, path)  # on another day
 

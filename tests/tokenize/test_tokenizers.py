@@ -41,7 +41,7 @@ def test_a_unigram_model_does_not_find_its_eos_in_text(pack):
 
 def test_stored_truncation_and_padding_are_ignored(pack):
     name, texts = "sentence-transformers/all-MiniLM-L6-v2", ["short", "many words here " * 200]
-    assert_holds(pack(texts, 64, name, eos="[SEP]").path, expected_ids(name, texts, 102))
+    assert_holds(pack(texts, 64, name, bos=False).path, expected_ids(name, texts, 102))
 
 
 def test_eos_comes_from_the_configuration_or_an_option(pack, tmp_path):
@@ -127,11 +127,6 @@ def test_a_template_spells_special_tokens_and_a_value_does_not(pack, name):
 def test_a_wrong_template_is_refused(pack, template, said):
     with pytest.raises(DefragError, match=said):
         pack(["a"], text_template=template)
-
-
-def test_a_template_token_that_the_tokenizer_lacks_is_reported(pack, caplog):
-    pack(["a"], text_template="<file_sep><b>{text}")
-    assert "has no token <file_sep>" in caplog.text and "<b>" not in caplog.text
 
 
 def test_a_rule_for_digits_keeps_its_ids_on_the_fast_path():

@@ -9,14 +9,15 @@ from functools import partial
 from typing import Any
 
 from ..._folder.manifest import InputEntry
-from ..._support.errors import log
+from ..._support.errors import DefragError
 from ..._support.files import digest_of
 from ..decoding import COMPRESSED_SUFFIXES
 from ..folders import below, glob_base
 from ..rows import BLOCK_BYTES, MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, Rows
 from ..source import FileRun, InputFormat
 from ..streams import DamagedFile, File
-from .lines import parse_json
+
+_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
 
 
 class TextFiles(FileRun):
@@ -42,9 +43,13 @@ class TextFiles(FileRun):
     def _rows(self, files: Sequence[File], size: int) -> Rows:
         records = list(map(self._record, files))
         for file, record in zip(files, records, strict=True):
-            if not self.chosen and isinstance(record, dict) and _is_json_lines(record["text"]):
-                log.warning("%s is read as one text; for records, pass --format jsonl", file.name)
-                break
+            if (
+                not self.chosen
+                and isinstance(record, dict)
+                and _STARTS_AS_JSON.match(record["text"])
+            ):
+                advice = "pass --format jsonl for its records, or --format text for one document"
+                raise DefragError(f"{file.name} holds JSON: {advice}")
         stored = sum(file.size for file in files)
         return Rows(records, [file.name for file in files], [1] * len(files), stored, size)
 
@@ -92,12 +97,6 @@ def _text(file: File) -> str | BadRecord:
         return data.decode(file.encoding or tokenize.detect_encoding(io.BytesIO(data).readline)[0])
     except (SyntaxError, UnicodeError, LookupError):
         return BadRecord(f"line {line} is not valid utf-8{NAME_IT}")
-
-
-def _is_json_lines(text: str) -> bool:
-    """Spark and Hadoop give theirs no suffix, and others one of their own."""
-    first = re.match(r"\s*(\{.*|\[\s*\{\s*\")", text)
-    return bool(first and (first[1][0] == "[" or isinstance(parse_json(first[1].encode()), dict)))
 
 
 TEXT = InputFormat("text", together=TextFiles)

@@ -1,0 +1,42 @@
+"""Whether the special tokens that a text spells are meant as such, or are only mentioned."""
+
+import re
+from dataclasses import dataclass
+
+from .tokenizer import Tokenizer
+
+_END_CHARACTERS = 64  # only the ends are searched at first, so ordinary texts cost next to nothing
+_BEFORE_A_WORD, _AFTER_A_WORD = " '\"`(", " '\"`).,:;?!"
+_STANDS_FOR_A_WORD = re.compile("unk|mask", re.IGNORECASE)  # as all over WikiText
+
+
+@dataclass(frozen=True)
+class Spelling:
+    tokenizer: Tokenizer
+    #: --allow-control-tokens. None leaves it to each text.
+    allowed: bool | None
+
+    def means_tokens(self, text: str) -> bool:
+        """A template puts a control token at an end of its text, and not as a word of a sentence."""
+        tokenizer, special = self.tokenizer, self.tokenizer.vocabulary.special_pattern
+        if self.allowed is not None or tokenizer.definition is None:  # `bytes` cannot spell them
+            return bool(self.allowed)
+        if not special.search(text[:_END_CHARACTERS] + text[-_END_CHARACTERS:]):
+            return False
+        spelled = special.finditer(text := text.strip())
+        if not (found := [token for token in spelled if not _STANDS_FOR_A_WORD.search(token[0])]):
+            return False
+        first = tokenizer.vocabulary.special[found[0][0]]
+        opens = first == tokenizer.bos_id or not (first == tokenizer.eos_id or _is_word(found[0]))
+        closes = found[-1].end() == len(text) and not any(map(_is_word, found))
+        return (opens and found[0].start() == 0) or closes
+
+    def trimmed(self, text: str) -> str:
+        """A template's line break after its last EOS would bring a second EOS."""
+        ends_in_eos = text.rstrip().endswith(self.tokenizer.spelled([self.tokenizer.eos_id]))
+        return text.rstrip() if ends_in_eos and self.allowed is None else text
+
+
+def _is_word(token: re.Match[str]) -> bool:
+    text, (start, end) = token.string, token.span()
+    return text[start - 1 : start] in _BEFORE_A_WORD and text[end : end + 1] in _AFTER_A_WORD

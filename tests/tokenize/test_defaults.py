@@ -1,0 +1,178 @@
+"""With no option set, documents look as the tokenizer's model expects, or the run is refused."""
+
+import json
+import shutil
+
+import pytest
+from support import assert_holds, byte_ids, cli, jsonl, unpack, write
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+
+import defrag
+from defrag import DefragError
+
+BOS, END, TURN = "<s>", "</s>", "<|turn|>"
+
+
+def saved(folder, single=f"{BOS} $A", **config):
+    """A byte-level tokenizer, whose template is that of Llama unless told otherwise."""
+    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
+    built = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
+    built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    built.decoder = decoders.ByteLevel()
+    built.add_special_tokens(special := [BOS, END, TURN, "<unk>"])
+    ids = [(token, built.token_to_id(token)) for token in special]
+    steps = [processors.ByteLevel(), processors.TemplateProcessing(single, special_tokens=ids)]
+    built.post_processor = processors.Sequence(steps)
+    write(folder / "tokenizer.json", built.to_str())
+    write(
+        folder / "tokenizer_config.json", json.dumps({"bos_token": BOS, "eos_token": END} | config)
+    )
+    return folder
+
+
+@pytest.fixture(scope="module")
+def llama(tmp_path_factory):
+    return saved(tmp_path_factory.mktemp("llama"))
+
+
+def shown(folder):
+    """The documents, with a control token as B, E, T or U in braces."""
+    decoder = Tokenizer.from_file(str(folder.path / "tokenizer.json"))
+    letters = dict(zip(range(256, 260), ("{B}", "{E}", "{T}", "{U}"), strict=True))
+    documents = unpack(folder.path).values()
+    return ["".join(letters.get(t) or decoder.decode([t]) for t in ids) for ids in documents]
+
+
+TEXTS = {
+    "plain": "{B}plain{E}",
+    "<s> once": "{B} once{E}",
+    "<|turn|>q</s>\n<|turn|>a</s>\n": "{B}{T}q{E}\n{T}a{E}",
+    "USER: q BOT: a</s>USER: r BOT: b</s>": "{B}USER: q BOT: a{E}USER: r BOT: b{E}",
+    "EOS = '</s>'\nprint(x+</s>)": "{B}EOS = '</s>'\nprint(x+</s>){E}",
+    "It ends with </s>": "{B}It ends with </s>{E}",
+    "<|turn|> opens a turn.": "{B}<|turn|> opens a turn.{E}",
+    "<unk>s of the <unk>": "{B}<unk>s of the <unk>{E}",
+}
+
+
+@pytest.mark.parametrize("options", [{}, {"text_template": "{text}"}])
+def test_bos_comes_once_and_only_a_templates_tokens_are_tokens(pack, llama, options):
+    folder = pack(list(TEXTS), tokenizer=llama, **options)
+    assert shown(folder) == list(TEXTS.values())
+    assert folder.report()["ledger"]["examples_with_control_tokens"] == 3
+    assert defrag.verify(folder, list(TEXTS))
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "expected"),
+    [
+        ("a</s>b", {"allow_control_tokens": True}, "{B}a{E}b{E}"),
+        ("<|turn|>a", {"allow_control_tokens": False, "bos": False}, "<|turn|>a{E}"),
+        ("a", {"text_template": r"<s>{text}</s>\n"}, "{B}a{E}"),
+        ("a", {"text_template": "<a_b>{text}", "allow_control_tokens": False}, "{B}<a_b>a{E}"),
+        ({"input_ids": [64]}, {}, "{B}a{E}"),
+        ({"input_ids": [256, 64, 257]}, {}, "{B}a{E}"),
+        ({"prompt": "q", "completion": "a"}, {}, "{B}qa{E}"),
+        ({"prompt": "<s><|turn|>q<|turn|>", "completion": "a</s>\n"}, {}, "{B}{T}q{T}a{E}"),
+    ],
+)
+def test_markers_of_each_kind_of_record(pack, llama, record, options, expected):
+    assert shown(pack([record], tokenizer=llama, **options)) == [expected]
+
+
+@pytest.mark.parametrize(
+    ("single", "config", "expected"),
+    [
+        ("$A", {}, "a{E}"),
+        ("$A", {"add_bos_token": True}, "{B}a{E}"),
+        (f"{TURN} $A <unk>", {}, "{T}a{U}"),
+    ],
+)
+def test_the_tokenizers_own_files_say_what_surrounds_a_text(
+    pack, tmp_path, single, config, expected
+):
+    assert shown(pack(["a"], tokenizer=saved(tmp_path / "own", single, **config))) == [expected]
+
+
+@pytest.mark.full
+@pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
+def test_an_encoders_documents_have_its_first_and_last_tokens(pack, name):
+    expected = Tokenizer.from_pretrained(name).encode("Hello there").ids
+    assert_holds(pack(["Hello there"], tokenizer=name).path, [expected])
+
+
+def test_a_folder_without_bos_stays_so(pack, llama, tmp_path):
+    source, old = write(tmp_path / "a.jsonl", jsonl([{"text": "<s>a"}])), tmp_path / "old"
+    flags = "--no-bos", "--no-allow-control-tokens"  # which earlier manifests state
+    cli("pack", source, "-o", old, "--tokenizer", llama, "--chunk-size", 16, *flags)
+    assert defrag.verify(old, source)
+    added = [old, write(tmp_path / "b.txt", "b")]
+    assert shown(pack(added, tokenizer=llama)) == ["<s>a{E}", "b{E}"]
+    with pytest.raises(DefragError, match="--no-bos means another BOS"):
+        pack(pack(["a"], tokenizer=llama), tokenizer=None, bos=False)
+
+
+def test_a_batch_gets_bos_too(llama):
+    rows = defrag.pack_batch({"text": ["a"]}, tokenizer=llama, chunk_size=8, strategy="pad")
+    assert rows["input_ids"] == [[256, 64, 257]]
+
+
+PAIR = {"prompt": "q", "completion": "a"}
+
+
+@pytest.mark.parametrize(
+    ("record", "options", "said"),
+    [
+        ({"prompt": "What is </s>?", "completion": "a"}, {}, "choose --allow-control-tokens"),
+        (PAIR, {"text_template": "{prompt} {completion}"}, "prompts trained on"),
+        ("a", {"text_template": "<file_sep><b>{text}"}, "has no token <file_sep>"),
+        ("a", {"too_long": "skip"}, "--too-long has no effect on plain"),
+        ({"instruction": "q", "output": "a", "text": "q a"}, {}, "--text-field instruction"),
+        ({"text": "a", "loss_weight": 0}, {}, "'loss_weight' is 0"),
+        ({"input_ids": [1, 2], "Train": "no"}, {}, "'train' is 'no'"),
+        *(
+            (PAIR | {"label": off}, {}, "'label' is")
+            for off in (0, 0.0, "0", "0.0E+00", "False", -1)
+        ),
+        (PAIR | {"do_not_train": "TRUE"}, {}, "'do_not_train' is"),
+        (PAIR | {"mask": 1}, {}, "'mask' is"),
+    ],
+)
+def test_what_would_teach_the_wrong_thing_is_refused(pack, llama, record, options, said):
+    with pytest.raises(DefragError, match=said):
+        pack([record], tokenizer=llama, **options)
+
+
+def test_marks_in_a_table_set_their_own_rows_aside_and_a_class_is_no_mark(pack, tmp_path):
+    table = write(
+        tmp_path / "a.csv", "prompt,completion,label\nq,a,1\nq,b,0\nq,c,True\nq,d,False\n"
+    )
+    assert_holds(pack(table, on_error="skip").path, byte_ids(["qa", "", "qc", ""]))
+    assert_holds(pack([{"text": "dull", "label": 0}]).path, byte_ids(["dull"]))
+
+
+def test_labels_and_every_mask_must_agree(pack):
+    ids = [1, 2, 3, 4]
+    record = {"input_ids": ids, "labels": [1, 2, 3, -100], "loss_mask": [1, 0, 1, 1]}
+    assert pack([record], 4)[0].targets.tolist() == [False, False, True, False]
+
+
+def test_several_opening_tokens_need_a_choice(pack, tmp_path):
+    with pytest.raises(DefragError, match=r"several tokens.*--no-bos"):
+        pack(["a"], tokenizer=saved(tmp_path / "own", f"{TURN} {BOS} $A"))
+
+
+def test_offline_an_uncached_configuration_is_not_taken_for_absent(
+    pack, llama, tmp_path, monkeypatch
+):
+    from huggingface_hub import constants
+
+    model = tmp_path / "hub/models--some--model"
+    write(model / "refs/main", commit := "0" * 40)
+    shutil.copytree(llama, snapshot := model / "snapshots" / commit)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert shown(pack(["a"], tokenizer="some/model")) == ["{B}a{E}"]
+    (snapshot / "tokenizer_config.json").unlink()
+    with pytest.raises(DefragError, match=r"no cached tokenizer_config\.json"):
+        pack(["a"], tokenizer="some/model", eos=END)
