@@ -129,6 +129,8 @@ class SplitOptions(TypedDict, total=False):
         "'none' trains on all, also on what a packed folder held out.", None, "SHARE")]
     validation_by: Annotated[str | None, _of_buffers(
         Need.WHOLE_CORPUS, "Hold out whole values of this field. Default: that of --keep-together.")]
+    validation_copies: Annotated[Literal["near", "exact"] | None, _of_buffers(
+        Need.WHOLE_CORPUS, "The copies that must share a side. Default: near-duplicates too.")]
 
 
 class WriteOptions(TypedDict, total=False):

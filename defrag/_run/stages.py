@@ -19,7 +19,6 @@ from .._serve.context import with_context
 from .._support.errors import DefragError, log
 from .._support.files import Checksum, atomic, describe_file
 from .._tokenize.store import BlockSummary
-from .._tokenize.tokenizing import HELD_IN_PART
 from .checking import refuse_damaged, remove_damaged
 from .deciding import Portion, collect_set_aside, decide
 from .job import Destination, Job
@@ -50,8 +49,6 @@ def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Ma
     places = _destinations(job, portions)
     check_embeddings(job.packer.options, records)
     held = _held_out(ledgers[Fate.HELD_OUT], leaked) if len(places) > 1 else None
-    if in_part := whole["records_set_aside"].get(HELD_IN_PART):
-        log.warning("%d documents are held only in part, and are set aside", in_part)
     if gone := whole["tokens_left_out"].get("removed"):
         log.warning("documents that were removed earlier stay out, with %d tokens", gone)
 

@@ -26,8 +26,10 @@ class Spelling:
         spelled = special.finditer(text := text.strip())
         if not (found := [token for token in spelled if not _STANDS_FOR_A_WORD.search(token[0])]):
             return False
-        first = tokenizer.vocabulary.special[found[0][0]]
-        opens = first == tokenizer.bos_id or not (first == tokenizer.eos_id or _is_word(found[0]))
+        first, last = (tokenizer.vocabulary.special[found[end][0]] for end in (0, -1))
+        opens = not (first == tokenizer.eos_id or _is_word(found[0]))
+        if first == tokenizer.bos_id:  # unless it is HTML, as in "<s>was</s> now"
+            opens = last != tokenizer.eos_id
         closes = found[-1].end() == len(text) and not any(map(_is_word, found))
         return (opens and found[0].start() == 0) or closes
 

@@ -94,7 +94,7 @@ class Tokenizing:
                 documents.bad[row], ids[row] = BadRecord(cause), None
         if documents.targets is not None:
             documents = examples.fitted(documents, self.chunk_size, too_long == "truncate")
-        choices = {examples.TOO_LONG: too_long, HELD_IN_PART: "skip"}
+        choices = {examples.TOO_LONG: too_long, HELD_IN_PART: "skip" if self.audits else on_error}
         for row, problem in sorted(documents.bad.items()):
             if choices.get(problem.reason, on_error) != "skip":
                 raise DefragError(f"{rows.place(row)}: {problem.cause}{rows.hint}")

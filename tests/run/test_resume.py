@@ -140,7 +140,7 @@ def test_changes_are_named_and_never_mixed_in(here, running, pack):
     running.kill()
     running.wait()
     os.remove("hold")
-    assert "--bos was False, is True" in cli(*FLAGS, "--bos", ok=False).stderr
+    assert "--bos was None, is True" in cli(*FLAGS, "--bos", ok=False).stderr
     write(here / "in/1.jsonl", jsonl(topical(30, seed=7)))
     assert "input in/1.jsonl changed" in cli(*FLAGS, ok=False).stderr
     cli(*FLAGS, "--overwrite")
