@@ -216,7 +216,7 @@ def _from_packed(rows: Rows) -> Documents:
     documents = id_lists(rows, TOKENS)
     if TARGETS in rows.records.column_names:
         documents.targets = id_lists(rows, TARGETS).tokens != 0
-    lengths, cause = documents.lengths, f"{rows.files} holds only a part of it"
+    lengths, cause = documents.lengths, "only a part of it is there; --on-error skip sets it aside"
     for row in np.flatnonzero(arrow.to_numbers(rows.records[IN_PART])).tolist():
         documents.bad[row] = BadRecord(cause, reason=HELD_IN_PART, tokens=int(lengths[row]))
     return documents

@@ -104,13 +104,15 @@ def test_parts_are_set_aside_and_repeats_taken_once(pack, records, tmp_path, cap
     texts = [record["text"] for record in records[:60]]
     cut, other = pack(texts, 300, strategy="random", drop_last=True), pack(["short"] * 9, 300)
     blend = defrag.shuffle([cut, other], tmp_path / "blend", weights=[1, 1], exhausted="repeat")
-    again = pack(blend, 1024)
+    with pytest.raises(DefragError, match="only a part of it is there; --on-error skip"):
+        pack(blend, 1024)
+    again = pack(blend, 1024, on_error="skip")
     gone = {doc for doc, _, _ in cut.report()["ledger"]["spans_left_out"]}
     assert_holds(
         again.path, byte_ids(["" if i in gone else t for i, t in enumerate(texts)] + ["short"] * 9)
     )
     assert again.report()["ledger"]["records_set_aside"] == {"held only in part": 1}
-    assert "more than once" in caplog.text and "held only in part" in caplog.text
+    assert "more than once" in caplog.text
     assert defrag.verify(again, blend)["against_inputs"]
 
 
@@ -160,7 +162,7 @@ def test_a_folder_with_emptied_chunks_serves_every_reader(thinned, pack, tmp_pat
 
     before, after, _ = thinned
     placed, empty = after.report()["ledger"]["tokens_placed"], before.trace(id="long")[0]["chunk"]
-    for name in EXPORT_FORMATS:
+    for name in EXPORT_FORMATS.keys() - {"minillm", "nanotron", "pt-batches"}:  # those that mask
         options = {"mask_token": 259} if name == "masked" else {}
         assert (
             defrag.export(after, tmp_path / name, format=name, **options)["outputs"][0]["tokens"]
@@ -186,13 +188,13 @@ def test_a_whole_shard_may_be_emptied(pack, tmp_path):
     assert sorted(chunk.ids for chunk in defrag.PackedFolder(tmp_path / "b")) == [[], ["b"], ["c"]]
 
 
-def test_two_packings_of_one_file_are_reported(pack, corpus, packed, tmp_path, caplog):
+def test_two_packings_of_one_file_are_refused(pack, corpus, packed, tmp_path):
     sides = pack(corpus, validation="10%")
     pack([sides, valid(sides)])
-    assert "more than once" not in caplog.text
-    pack(defrag.shuffle([packed, pack(packed, 2048, seed=1)], tmp_path / "blend"))
-    pack([packed, corpus])
-    assert caplog.text.count("more than once") == 2
+    blend = defrag.shuffle([packed, pack(packed, 2048, seed=1)], tmp_path / "blend")
+    for inputs in (blend, [packed, corpus]):
+        with pytest.raises(DefragError, match="more than once"):
+            pack(inputs)
 
 
 def test_removing_in_place_and_twice(pack, records):

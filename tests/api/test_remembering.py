@@ -167,9 +167,8 @@ def test_a_file_is_added_once(here, caplog):
     again("a.jsonl b.jsonl", "P")  # which bundles the two
     assert ids(again("P b.jsonl", "Q")) == ids("P") and "not added more than once" in caplog.text
     assert defrag.verify("Q", [Path("P"), Path("b.jsonl")])
-    caplog.clear()
-    assert len(ids(again("P b.jsonl", "Q", text_field="repo"))) == 180
-    assert "each copy is packed" in caplog.text
+    with pytest.raises(DefragError, match="more than once"):
+        again("P b.jsonl", "Q", text_field="repo")
 
 
 def test_a_removal_reaches_both_sides_and_outlasts_earlier_commands(here):
@@ -314,12 +313,12 @@ def test_blends_of_both_sides_are_a_split_too(here):
         again("Y", "Y")
 
 
-def test_a_packed_folder_is_added_once_and_a_changed_file_with_a_warning(here, caplog):
+def test_a_packed_folder_is_added_once_and_a_changed_file_refused(here):
     again("a.jsonl", "P"), again("b.jsonl", "B")
     assert [len(ids(again("P B", "P"))) for _ in range(3)] == [140] * 3
     write(Path("a.jsonl"), jsonl(notes(101, "a")))
-    again("P a.jsonl", "Q")
-    assert "a.jsonl was packed before, has changed" in caplog.text
+    with pytest.raises(DefragError, match="was packed before, and has changed"):
+        again("P a.jsonl", "Q")
 
 
 def test_one_source_may_keep_what_another_ties_by(here):

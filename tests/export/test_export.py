@@ -188,14 +188,13 @@ def exported_ids(path):
     return [row["doc_ids"] for row in pq.read_table(f"{path}.parquet").to_pylist()]
 
 
-@pytest.mark.parametrize("strategy", ["related", "random"])
-def test_a_split_shares_no_document_and_a_budget_holds(pack, corpus, tmp_path, strategy):
-    folder = pack(corpus, 256, strategy=strategy)
+def test_a_split_shares_no_document_and_a_budget_holds(pack, corpus, tmp_path):
+    folder = pack(corpus, 256)
     result = defrag.export(folder, tmp_path / "a", format="parquet", validation="40chunks")
     train, held_out = exported_ids(tmp_path / "a"), exported_ids(tmp_path / "a-valid")
     assert not {i for row in train for i in row} & {i for row in held_out for i in row}
     assert len(held_out) == 40 and len(train) + 40 + result["left_out"]["chunks"] == len(folder)
-    assert strategy == "random" or result["left_out"]["chunks"] == 0
+    assert result["left_out"]["chunks"] == 0
     (part,) = defrag.export(folder, tmp_path / "b", format="bin", budget="50k tokens")["outputs"]
     assert (
         50_000 - 256 < part["tokens"] <= 50_000

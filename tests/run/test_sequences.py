@@ -21,7 +21,12 @@ import defrag
 
 FILES = {
     file: [
-        {"id": f"{file}{i}", "text": f"{file}, number {i}", "repo": f"r{i % 8}", "topic": i % 3}
+        {
+            "id": f"{file}{i}",
+            "text": f"{file}{i}, {i}{file}{i}",
+            "repo": f"r{i % 8}",
+            "topic": i % 3,
+        }
         for i in range(size)
     ]
     for file, size in (("a", 24), ("b", 16), ("c", 20))

@@ -46,6 +46,7 @@ def shown(folder):
 TEXTS = {
     "plain": "{B}plain{E}",
     "<s> once": "{B} once{E}",
+    "<s>was</s> now": "{B}<s>was</s> now{E}",
     "<|turn|>q</s>\n<|turn|>a</s>\n": "{B}{T}q{E}\n{T}a{E}",
     "USER: q BOT: a</s>USER: r BOT: b</s>": "{B}USER: q BOT: a{E}USER: r BOT: b{E}",
     "EOS = '</s>'\nprint(x+</s>)": "{B}EOS = '</s>'\nprint(x+</s>){E}",
