@@ -192,9 +192,9 @@ def test_two_packings_of_one_file_are_refused(pack, corpus, packed, tmp_path):
     sides = pack(corpus, validation="10%")
     pack([sides, valid(sides)])
     blend = defrag.shuffle([packed, pack(packed, 2048, seed=1)], tmp_path / "blend")
-    for inputs in (blend, [packed, corpus]):
-        with pytest.raises(DefragError, match="more than once"):
-            pack(inputs)
+    with pytest.raises(DefragError, match="more than once"):
+        pack(blend)
+    assert unpack(pack([packed, corpus]).path) == unpack(packed.path)
 
 
 def test_removing_in_place_and_twice(pack, records):
