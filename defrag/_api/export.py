@@ -109,7 +109,9 @@ def export(
                     place = form.validation_stem(base) if is_validation else base
                     form.refuse_in_the_way(place, overwrite)
                     stems.append(place)
-                    notes += form.write(part(chosen, staged / place.name, is_validation))
+                    notes += form.write(
+                        part(chosen, staged / place.name, is_validation or packed.is_validation)
+                    )
                     path, size = os.path.join(shown, place.name), amount(chosen)
                     outputs.append({"path": path, "split": split, "source": source or None, **size})
                 elif split == "validation":

@@ -4,7 +4,14 @@ from concurrent.futures import Executor
 from pathlib import Path
 from typing import Unpack
 
-from .._folder.lineage import paired, refuse_forgetting, refuse_losing, removals_of, replaced_at
+from .._folder.lineage import (
+    paired,
+    refuse_forgetting,
+    refuse_lone_sides,
+    removals_of,
+    replaced_at,
+    unread_validation,
+)
 from .._folder.output import output_folder
 from .._options.options import PackOptions, StrPath
 from .._options.settings import Settings, described
@@ -55,11 +62,13 @@ def pack(
     ):
         named, replaced = packed_inputs(inputs), replaced_at(path)
         packed = [own for pair in paired(named) for own in pair]
-        heritage = inherit(asked, packed, len(named) < len(as_paths(inputs) or [inputs]))
+        count = len(as_paths(inputs) or [inputs])
+        if count > 1 and asked.options["validation"] != "none":
+            refuse_lone_sides(paired(named))
+        heritage = inherit(asked, packed, len(named) < count)
         settings = heritage.settings
         refuse_forgetting(replaced, packed, removed := removals_of([*packed, *replaced]))
-        for beside in replaced[1:]:
-            refuse_losing(beside, packed, settings)
+        unread = unread_validation(replaced, packed, settings)
         if replaced[1:] or (heritage.sides and not heritage.is_validation):
             folder.claim_validation()
         packer = Packer(settings, by_source=bool(heritage.sources))
@@ -81,6 +90,6 @@ def pack(
                 compiling_beside(packer, loaded.dtype.name, 1 if executor else count),
                 start_workers(count, executor, size, job.stop, progress) as pool,
             ):
-                manifests = run_stages(job, sources, pool)
+                manifests = run_stages(job, sources, pool, unread)
             folder.publish(*manifests)
     return PackedFolder(output)

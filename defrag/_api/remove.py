@@ -148,9 +148,17 @@ def _refuse_misspelled(folders: list[StoredFolder], unknown: list[str], gone: se
         return tuple(_SPELLING.sub(" ", unicodedata.normalize("NFKC", name).casefold()).split())
 
     sought = {plain(name): name for name in unknown}
+    # A text file's id is a path, of which the user may give more or less.
+    prefixes = {own["id_prefix"] for own in folders[0].origins if "id_prefix" in own}
+    paths = {os.path.abspath(name): name for name in unknown}
     for shard in (shard for folder in folders for shard in folder.shards()):
         for name in set(shard.table["id"].drop_null().to_pylist()) - gone:
-            if given := sought.get(plain(name)):
+            spellings = [sought.get(plain(name))]
+            if prefixes:
+                spellings += [paths.get(os.path.abspath(prefix + name)) for prefix in prefixes]
+                tails = (name[found.end() :] for found in re.finditer("/", name))
+                spellings += [sought.get(plain(tail)) for tail in tails]
+            for given in filter(None, spellings):
                 raise DefragError(f"{given!r} matches nothing: write {name!r}, or leave it out")
 
 

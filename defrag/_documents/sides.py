@@ -4,7 +4,6 @@ Each document draws a lot, which follows from that document alone. A family (cop
 sets, and whatever those connect) goes by the lot of one member, so the share is the same for all.
 """
 
-import glob
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -56,13 +55,13 @@ class Sides:
         """
         keys = list(map(values.id_key, buffer.metadata[OWN_ID]))
         fields = buffer.metadata[self.field] if self.field else [None] * len(keys)
+        # A text file's id and folder depend on how its path was spelled.
+        is_of_path = self.field in ("path", "folder")
         for row, (entry, value) in enumerate(zip(inputs, fields, strict=True)):
-            # A text file's id is its path as it was spelled, and so are its fields if it was named.
-            is_text = "id_prefix" in entry
-            is_named = is_text and not (entry["id_prefix"] or glob.has_magic(entry["name"]))
-            keys[row] = (None if is_named else values.key(value)) or (
-                None if is_text else keys[row]
-            )
+            if "id_prefix" in entry:
+                keys[row] = None if is_of_path else values.key(value)
+            else:
+                keys[row] = values.key(value) or keys[row]
         found: Array = np.zeros(len(keys), _TICKET)
         found["lot"] = values.hashes(keys)
         if len(rows := np.flatnonzero([not key for key in keys])):
@@ -83,6 +82,7 @@ class Sides:
         Those that have a side keep it. New ones follow their copies that have one, or else their sets.
         """
         tickets, most = tickets.copy(), max(self.share * records, _FEW)
+        unit = families(sets, np.arange(len(tickets)))
         for pairs in (copies, np.vstack([copies, sets])):
             is_new = tickets["side"] < 0
             family = families(pairs[is_new[pairs].all(axis=1)], np.arange(len(tickets)))
@@ -91,16 +91,15 @@ class Sides:
                 follows = is_new[new] & ~is_new[old]
                 np.maximum.at(sides, family[new[follows]], tickets["side"][old[follows]])
             tickets["side"] = sides[family]
-            by_rank = np.lexsort((mix(tickets["lot"]), family))  # says nothing of who is drawn
-            leaders = by_rank[changes(family[by_rank])]
-            lots = tickets["lot"][leaders][np.searchsorted(family[leaders], family)]
             # Licence files or a template can tie most of a corpus together, which must not all go.
-            is_joined = np.isin(family, family[lots != tickets["lot"]])
+            is_joined = np.isin(family, family[unit != unit[family]])
             is_large = is_joined & (np.bincount(family)[family] > most)
             if count := (tickets["side"][is_large] == 1).sum():
                 problem = f"{count:,} new documents are alike, and like one that is held out"
                 raise DefragError(f"{problem}; {IF_TOO_ALIKE}")
-        tickets["lot"] = lots
+        by_rank = np.lexsort((mix(tickets["lot"]), family))  # says nothing of who is drawn
+        leaders = by_rank[changes(family[by_rank])]
+        tickets["lot"] = tickets["lot"][leaders][np.searchsorted(family[leaders], family)]
         return np.asarray(self.held_out(tickets) & ~is_large)
 
 

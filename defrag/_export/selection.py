@@ -99,6 +99,8 @@ class Selection:
             problem = "cut documents, copies or sets tie too many chunks together"
             share, folder = size.amount / costs.sum(), self._folder
             again = f"defrag pack {folder.path} -o NEW --chunk-size {folder.chunk_size}"
+            if folder.manifest["report"]["packed"]["padding"] == 0:
+                again += " --exact --drop-last --on-error skip"
             advice = f"run '{again} --validation {share:.2g}', and export NEW and NEW-valid"
             raise DefragError(f"{asked} cannot be set apart, since {problem}: {advice}")
 

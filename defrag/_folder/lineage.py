@@ -74,8 +74,23 @@ def refuse_overlap(staying: list[StoredFolder], new: list[StoredFolder]) -> None
         raise DefragError(f"{problem}: delete it, or choose another folder")
 
 
-def refuse_losing(beside: StoredFolder, inputs: list[StoredFolder], settings: Settings) -> None:
-    """The validation folder `beside` the output is replaced, but its documents stay held out."""
+def refuse_lone_sides(pairs: list[list[StoredFolder]]) -> None:
+    """Other inputs can be kept apart from held-out documents only if those are read."""
+    for folder, *twin in filter(None, pairs):
+        if not twin and not folder.is_validation and folder.manifest["report"].get("validation"):
+            problem = (
+                f"{folder.path} holds one side of a split, and other inputs may copy the other"
+            )
+            raise DefragError(f"{problem}: name that too, or pass --validation none")
+
+
+def unread_validation(
+    replaced: list[StoredFolder], inputs: list[StoredFolder], settings: Settings
+) -> StoredFolder | None:
+    """The output's validation folder, if it is none of the inputs. Its documents must stay held out."""
+    if len(replaced) < 2:
+        return None
+    beside = replaced[1]
     problem, sides = f"the output holds documents out in {beside.path}", Sides.of(settings.options)
     ours, runs = set(_splits(beside.runs)), [run for own in inputs for run in own.runs]
     missing = ours - set(_splits(r for r in runs if "split" in r and r["split"]["is_validation"]))
@@ -86,6 +101,7 @@ def refuse_losing(beside: StoredFolder, inputs: list[StoredFolder], settings: Se
     if missing and not (is_kept or settings.options["validation"] == "none"):
         advice = "split as before, or pass --validation none to train on all and delete it"
         raise DefragError(f"{problem}: {advice}")
+    return beside if missing else None
 
 
 def recipe_of_copy(folders: Sequence[StoredFolder], how: dict[str, Any]) -> Recipe:

@@ -176,6 +176,7 @@ def refuse_unlike(folders: Sequence[Shards], same_size: bool) -> None:
     if not folders:
         raise DefragError("no folders were given")
     refuse_mixed_sides(folders)
+    _refuse_unsplit_twins([own for own in folders if isinstance(own, StoredFolder)])
     for folder in folders[1:]:
         ours, theirs = folders[0].layout, folder.layout
         differences = {  # one vocabulary may be saved in several ways
@@ -185,6 +186,14 @@ def refuse_unlike(folders: Sequence[Shards], same_size: bool) -> None:
         }
         for what in filter(differences.get, differences):
             raise DefragError(f"{folder.path} has another {what} than {folders[0].path}")
+
+
+def _refuse_unsplit_twins(folders: list[StoredFolder]) -> None:
+    split = {e["fingerprint"]: f for f in folders if set(f.held_out) == {False} for e in f.origins}
+    for folder in (own for own in folders if set(own.held_out) == {None}):
+        for entry in (entry for entry in folder.origins if entry["fingerprint"] in split):
+            problem = f"{split[entry['fingerprint']].path} holds out a part of {entry['name']}"
+            raise DefragError(f"{problem}, and {folder.path} has it all: split both alike")
 
 
 def refuse_mixed_sides(folders: Sequence[Shards], has_others: bool = False) -> None:

@@ -62,7 +62,8 @@ def find_kin(search: Search, workers: Workers, near: bool = True) -> tuple[Array
 def kin_in_folder(folder: StoredFolder, beside: Path) -> Array:
     """All pairs, numbered as a repack would. The documents are put together again `beside` it."""
     refuse_lost_sets(folder, "pack the text again, with --validation")
-    names = {run.get("ties", run["settings"]).get("keep_together") for run in folder.runs}
+    ties = [run.get("ties", run["settings"]) for run in folder.runs]
+    names = {own.get(option) for own in ties for option in ("keep_together", "validation_by")}
     fields = [Field(TIE, own.name) for own in folder.fields if own.name in names]
     tokenizer = stored_tokenizer(folder.location, folder.layout["tokenizer"])
     with tempfile.TemporaryDirectory(prefix=".defrag-", dir=beside) as name:
@@ -78,6 +79,12 @@ def kin_in_folder(folder: StoredFolder, beside: Path) -> Array:
         search = Search(lambda: store, tokenizer.eos_id, fields, scratch)
         with start_workers(worker_count(None), None, 0, threading.Event(), False) as workers:
             return np.vstack(find_kin(search, workers))
+
+
+def contents_of(search: Search, position: int) -> tuple[Array, Array]:
+    """After `find_kin`: a block's documents, and the hashes of their texts."""
+    marks = load_array(search.path(position))
+    return marks["doc"], marks["keys"][:, 0]
 
 
 def _mark(search: Search, positions: list[int]) -> None:

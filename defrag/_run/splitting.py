@@ -1,14 +1,25 @@
 """Give each document its side of a validation split: by its own lot, or together with its kin."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 
+from .._documents.buffer import Buffer
+from .._documents.fates import Fate
 from .._documents.fields import ID, TIE, WAS_HELD_OUT, Field
-from .._documents.sides import Sides, families
+from .._documents.sides import Sides, content_hashes, families
+from .._folder.reader import StoredFolder
+from .._read.packed import packed_source
+from .._read.rows import TOKENS
 from .._support.arrays import Array
+from .._support.errors import DefragError
 from .._support.files import load_array, save_array
+from .._tokenize.documents import id_lists
+from .._tokenize.load import stored_tokenizer
 from .._tokenize.store import Store
 from .job import Job
-from .kin import Search, find_kin
+from .kin import Search, contents_of, find_kin
 from .workers import Workers
 
 _WITH_KIN, _HELD_OUT = "with-kin.npy", "held-out-kin.npy"
@@ -17,11 +28,7 @@ _WITH_KIN, _HELD_OUT = "with-kin.npy", "held-out-kin.npy"
 def settle_kin(job: Job, sides: Sides, records: int, workers: Workers) -> list[int]:
     """Save the sides of those that have kin. Gives the held-out ones with a copy in training,
     which only the sides that packed inputs bring along can cause."""
-    names = dict.fromkeys([sides.field, job.ties.get("keep_together")])
-    fields = [Field(TIE, name) for name in names if name]
-    copies, sets = find_kin(
-        Search(job.store, job.tokenizer.eos_id, fields, job.buffers), workers, sides.near
-    )
+    copies, sets = find_kin(_search(job, sides), workers, sides.near)
     docs, held_out = np.unique(np.vstack([copies, sets])), np.zeros(0, bool)
     if len(docs):
         parts = [(job, sides, own) for own in np.array_split(docs, workers.count) if len(own)]
@@ -32,6 +39,33 @@ def settle_kin(job: Job, sides: Sides, records: int, workers: Workers) -> list[i
     save_array(job.buffers / _HELD_OUT, held_out)
     family = families(copies, docs)
     return list(docs[held_out & np.isin(family, family[~held_out])].tolist())
+
+
+def _search(job: Job, sides: Sides) -> Search:
+    names = dict.fromkeys([sides.field, job.ties.get("keep_together")])
+    return Search(job.store, job.tokenizer.eos_id, [Field(TIE, n) for n in names if n], job.buffers)
+
+
+def refuse_training_on(old: StoredFolder, job: Job, sides: Sides) -> None:
+    """`old` is a validation folder that this run replaces without reading it. A family's lot can
+    change with the corpus, and the rule with the release."""
+    pieces, held = stored_tokenizer(old.location, old.layout["tokenizer"]).vocabulary.pieces, []
+    with tempfile.TemporaryDirectory(dir=job.buffers.parent) as scratch:
+        for read in packed_source("", [old], Path(scratch, "pile")).blocks():
+            texts = id_lists(read(), TOKENS)
+            rows = np.flatnonzero(texts.lengths)
+            places = 0 * rows, texts.offsets[rows], texts.lengths[rows]
+            buffer = Buffer([texts.tokens], *places, rows, pieces)
+            held.append(content_hashes(buffer, old.layout["tokenizer"]["eos_id"]))
+    store, known, count = job.store(), np.concatenate(held), 0
+    for position in range(len(store.index)):
+        docs, contents = contents_of(_search(job, sides), position)
+        count += np.isin(
+            docs[np.isin(contents, known)], job.docs(store, [position], Fate.PLACED)
+        ).sum()
+    if count:
+        problem = f"the output holds documents out in {old.path}, and {count:,} would be trained on"
+        raise DefragError(f"{problem}: add to that folder by naming it as an input, or delete both")
 
 
 def held_out(job: Job, store: Store, docs: Array) -> Array:

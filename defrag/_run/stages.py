@@ -11,6 +11,7 @@ from .._documents.ledger import Ledger
 from .._documents.sides import IF_TOO_ALIKE
 from .._folder.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, BlendSource, Manifest, Split
 from .._folder.output import STAGED
+from .._folder.reader import StoredFolder
 from .._folder.report import HeldOut, report_of
 from .._plan.counts import total
 from .._plan.retrieval import check_embeddings
@@ -24,14 +25,19 @@ from .deciding import Portion, collect_set_aside, decide
 from .job import Destination, Job
 from .planning import plan_buffers
 from .regions import route
-from .splitting import settle_kin
+from .splitting import refuse_training_on, settle_kin
 from .storing import tokenize_inputs
 from .workers import Workers
 from .writing import layout_of, write_shards
 
 
-def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Manifest]:
-    """The folder's manifest, and then that of its validation folder, if it has one."""
+def run_stages(
+    job: Job, sources: Sequence[Source], workers: Workers, unread: StoredFolder | None
+) -> list[Manifest]:
+    """The folder's manifest, and then that of its validation folder, if it has one.
+
+    `unread` is a validation folder that they replace, and that is not among the sources.
+    """
     files = _stage_tokenizer(job, job.shards / STAGED)  # other processes read it there
     if damaged := remove_damaged(job, workers):
         log.warning("%s is damaged; making it again, with all that follows from it", damaged)
@@ -44,6 +50,8 @@ def run_stages(job: Job, sources: Sequence[Source], workers: Workers) -> list[Ma
     records = sum(block["ledger"]["records"] for block in blocks)
     leaked = settle_kin(job, sides, records, workers) if sides else []
     portions = decide(job, workers)
+    if sides and unread:
+        refuse_training_on(unread, job, sides)
     ledgers = [ledger.summed(portion.ledger for portion in side) for side in portions]
     whole = ledger.summed(ledgers)
     places = _destinations(job, portions)

@@ -29,7 +29,7 @@ class Spelling:
         first, last = (tokenizer.vocabulary.special[found[end][0]] for end in (0, -1))
         opens = not (first == tokenizer.eos_id or _is_word(found[0]))
         if first == tokenizer.bos_id:  # unless it is HTML, as in "<s>was</s> now"
-            opens = last != tokenizer.eos_id
+            opens = last != tokenizer.eos_id or found[-1].end() == len(text)
         closes = found[-1].end() == len(text) and not any(map(_is_word, found))
         return (opens and found[0].start() == 0) or closes
 

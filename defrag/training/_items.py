@@ -24,7 +24,7 @@ class Items:
     def __init__(self, items: Any, limit: int | None, fields: Sequence[str]) -> None:
         refuse_unless_records(items)
         self._items, self._limit, self._fields = items, limit, fields
-        self._is_used, self._first_blocks = False, Shared(SLOTS)
+        self._is_used, self._first_blocks = False, Shared(SLOTS, 2)
         #: By torch's convention, such an input gives each worker its own items.
         self.shares_itself = isinstance(items, IterableDataset)
         self.has_epochs, self.is_sized = hasattr(items, "set_epoch"), isinstance(items, Sized)
@@ -57,18 +57,25 @@ class Items:
             items = copy.deepcopy(items) if in_worker() and is_from_table(items) else items
             items.set_epoch(epoch)
         blocks, ahead = itertools.tee(self._blocks(items))
-        if (read := next(ahead, None)) and self.shares_itself:
-            self._refuse_repeats(int(digest_of([epoch, worker()[1], str(read().records)])[:15], 16))
+        if read := next(ahead, None):
+            self._compare_workers(digest_of([epoch, worker()[1]]), digest_of(str(read().records)))
         if read and not self.is_sized:
             reads = itertools.chain([read], itertools.islice(ahead, _BLOCKS_AHEAD - 1))
             refuse_absent(absent_fields(self._fields, (read() for read in reads)))
         return blocks
 
-    def _refuse_repeats(self, first_block: int) -> None:
-        self._first_blocks.values[worker()[0]] = first_block
-        if (self._first_blocks.values == first_block).sum() > 1:
+    def _compare_workers(self, which_pass: str, first_block: str) -> None:
+        """Their items must all differ if the input shares itself out, and else be the same."""
+        seen, own = self._first_blocks.values, [int(d[:15], 16) for d in (which_pass, first_block)]
+        seen[worker()[0]] = 0  # so that no other worker reads a half-written row
+        seen[worker()[0], 1], seen[worker()[0], 0] = own[1], own[0]
+        is_same = seen[seen[:, 0] == own[0], 1] == own[1]
+        if self.shares_itself and is_same.sum() > 1:
             advice = "share them out by get_worker_info(), or give a plain iterable"
             raise DefragError(f"the IterableDataset gives each worker the same items: {advice}")
+        if not self.shares_itself and not is_same.all():
+            advice = "seed its shuffle, or make it an IterableDataset if it shares itself out"
+            raise DefragError(f"the input gives each worker other items: {advice}")
 
     def _blocks(self, source: Any) -> Iterator[LazyRows]:
         items, first = itertools.islice(source, self._limit), 1

@@ -11,8 +11,6 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, Unpack
 
-import torch.distributed as dist
-
 from retrievers._shared import values
 
 from .._documents.buffer import Buffer
@@ -36,7 +34,7 @@ from ._earlier_states import earlier_position, is_tokenized_as_before
 from ._items import ITEMS_PER_BLOCK, Items
 from ._passes import State
 from ._positions import Position, Served, corpus_digest, records_digest, tokens_digest, unserved
-from ._ranks import Share, has_group, in_worker, worker
+from ._ranks import Share, first_given, has_group, worker
 from ._samples import padding_sample, sample_of
 from ._stream import Step, Stream
 
@@ -48,9 +46,7 @@ _OF_POSITION = (
     "format encoding newline_marker token_dtype limit text_field text_template seed buffer_size "
     "keep_together"
 )
-_compared = Counter[
-    str
-]()  # how many streams of each setting this rank has compared with the others
+_made = Counter[str]()  # streams of each setting
 
 # A buffer's first block and row, and its records.
 _Records = tuple[tuple[int, int], list[Rows]]
@@ -91,7 +87,7 @@ class OnTheFlyStream(Stream):
         # Sets and links reach across blocks, so workers then take turns by whole buffers.
         self._shares_buffers = packer.tying.clustering and not (items and items.shares_itself)
         self._said: set[str] = set()
-        self._sources, self._is_compared = [], False
+        self._sources, self._is_compared, self._folders = [], False, packed
         super().__init__(batch_size, rank, world_size)
         if paths is not None:
             scratch = tempfile.mkdtemp(prefix="defrag-")
@@ -104,6 +100,8 @@ class OnTheFlyStream(Stream):
             )
         given = {name: chosen[name] for name in _OF_POSITION.split() if chosen[name]}
         self._shape = digest_of([given, chunk_size, loaded.vocabulary.digest, self._shares_buffers])
+        _made[self._shape] += 1
+        self._name = f"defrag/{self._shape}/{_made[self._shape]}"  # the same on every rank
         self._corpus = items.digest() if items else corpus_digest(self._sources)
         self._refuse_split_input(self._ranks.share())
 
@@ -114,15 +112,11 @@ class OnTheFlyStream(Stream):
     def _refuse_split_input(self, share: Share) -> None:
         """Each rank takes a part of what it plans, so unlike inputs lose the other parts."""
         is_split = bool(self._items and self._items.is_split_by_rank)
-        if share.world_size > 1 and has_group() and not (self._is_compared or in_worker()):
+        if share.world_size > 1 and has_group() and not self._is_compared:
             self._is_compared = True
-            _compared[self._shape] += 1
             # Read twice, to notice an input that is used up or shuffled anew by being read.
             own, again = (self._items.head() if self._items else self._corpus for _ in range(2))
-            # The group's store keeps the first rank's digest, so that no rank waits for another.
-            store, key = dist.distributed_c10d._get_default_store(), f"defrag/{self._shape}"
-            first = store.compare_set(f"{key}/{_compared[self._shape]}", "", own).decode()
-            is_split |= not first == own == again
+            is_split |= not first_given(f"{self._name}/{worker()}", own) == own == again
         if is_split and share.world_size > 1:
             problem = "the stream shares its input out itself, so it must be the same on every rank"
             advice = "do not split it by rank, and seed any shuffle; or pass rank=0, world_size=1"
@@ -147,6 +141,8 @@ class OnTheFlyStream(Stream):
         chunks, size = self._chunks(state), self._settings.chunk_size
         kept = [field.name for field in self._setup.tokenizing.fields if field.use == KEPT]
         while step := list(itertools.islice(chunks, state["global_batch"])):
+            for folder in self._folders:
+                folder.refuse_replaced()
             shape = size, self._setup.pad_id, step[0][0].target_bits is not None
             samples = (
                 sample_of(*step[place][:2]) if place < len(step) else padding_sample(*shape, kept)

@@ -9,6 +9,7 @@ import numpy as np
 import xxhash
 
 from .._documents.buffer import Buffer
+from .._read.packed import PackedSource
 from .._read.rows import Rows
 from .._read.source import Source
 from .._support.arrays import Array, changes, offsets_of, ranges
@@ -40,8 +41,13 @@ def corpus_digest(sources: Sequence[Source]) -> str:
             for number in range(probes):
                 raw.seek(last * number // max(probes - 1, 1))
                 digest.update(raw.read(_PROBE_BYTES))
-    sizes = [[file.size for file in source.files] or source.fingerprint() for source in sources]
-    return digest_of([sizes, digest.hexdigest()])
+    return digest_of([list(map(_outline, sources)), digest.hexdigest()])
+
+
+def _outline(source: Source) -> object:
+    if isinstance(source, PackedSource):  # a removal keeps the job, so a state outlasts it
+        return source.folders[0].layout["job"]
+    return [file.size for file in source.files] or source.fingerprint()
 
 
 def records_digest(parts: Sequence[Rows], in_full: bool) -> str:

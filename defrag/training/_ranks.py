@@ -84,6 +84,16 @@ def has_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
+def first_given(key: str, value: str) -> str:
+    """The value of whichever rank came first. The group's store keeps it, so that none waits."""
+    store = dist.distributed_c10d._get_default_store()
+    if in_worker():  # a forked process must not share its parent's connection
+        if not hasattr(store, "clone"):
+            raise DefragError("with this torch, call set_epoch once the process group has started")
+        store = store.clone()
+    return str(store.compare_set(key, "", value).decode())
+
+
 def in_worker() -> bool:
     return get_worker_info() is not None
 

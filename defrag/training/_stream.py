@@ -33,7 +33,7 @@ class Stream(IterableDataset[Sample]):
         if epoch != self._epoch.number:
             self._resumption.step.values[0] = 0
         self._epoch.set(epoch)
-        if self._is_behind_workers.values[0]:
+        if self._is_behind_workers.values[0] or (self._state and self._state["epoch"] != epoch):
             self._end_pass()
 
     def state_dict(self) -> State:
@@ -58,6 +58,8 @@ class Stream(IterableDataset[Sample]):
         # Not a generator itself: the state must be settled before the first sample is asked for.
         self._state = self._next_state(share := self._ranks.share())
         self._resumption.use(share.rank)
+        if self._state["epoch"] > self._epoch.number:  # a resumed run does not fall back to epoch 0
+            self._epoch.set(self._state["epoch"])
         self._loaded, self._epoch.is_new = None, False
         self._is_behind_workers.values[0] = in_worker()
         return self._samples(self._state, share, self._ranks.known())

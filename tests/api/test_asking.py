@@ -1,6 +1,7 @@
 """`remove` and `shuffle` ask before they leave what was to go, or lose what was to stay."""
 
 import pytest
+from support import write
 
 import defrag
 from defrag import DefragError
@@ -45,3 +46,10 @@ def test_weights_that_would_leave_chunks_out_need_a_choice(folder, pack, tmp_pat
     assert len(defrag.shuffle(folders, tmp_path / "stop", weights=[1, 1], exhausted="stop")) < 6
     whole = defrag.shuffle(folders, tmp_path / "all", weights=[1, 1], exhausted="reweigh")
     assert ids(whole) == {*NAMES, "other"}
+
+
+def test_a_text_file_is_not_missed_for_how_its_path_starts(pack, tmp_path):
+    files = [write(tmp_path / "tree/a" / name, name) for name in ("b.txt", "c.txt")]
+    for inputs, given in ((tmp_path / "tree", str(files[0])), (files, "a/b.txt")):
+        with pytest.raises(DefragError, match=r"write '.*a/b.txt'"):
+            defrag.remove(pack(inputs), tmp_path / "out", ids=given)

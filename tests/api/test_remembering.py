@@ -106,7 +106,7 @@ def test_replacing_a_split_folder_neither_leaks_nor_loses_its_other_side(here):
     with pytest.raises(DefragError, match="holds one side of a"):
         again("P-valid a.jsonl", "Q", validation="none")
     defrag.shuffle("P", "copy")
-    with pytest.raises(DefragError, match="name that as an input too"):
+    with pytest.raises(DefragError, match=r"name that( as an input)? too"):
         again("copy b.jsonl", "P")
     with pytest.raises(DefragError, match="left over"):
         defrag.shuffle(again("a.jsonl", "other", validation="10%"), "P", overwrite=True)

@@ -87,9 +87,13 @@ def test_a_side_does_not_depend_on_how_a_path_is_spelled(pack, tmp_path, monkeyp
     def held(inputs):
         return {name.split("/")[-1] for name in sides(pack(inputs, validation=0.3, **options))[1]}
 
-    assert held("tree") == held("./tree/*/*.txt") == held(f"{tmp_path}/tree/")
-    assert held(files) == held([file.relative_to(tmp_path) for file in files])
-    assert options or held(files) == held("tree")
+    spellings = (
+        "./tree/*/*.txt",
+        f"{tmp_path}/tree/",
+        files,
+        [f.relative_to(tmp_path) for f in files],
+    )
+    assert [held(inputs) for inputs in spellings] == [held("tree")] * 4
 
 
 @pytest.mark.parametrize("blended", [False, True])
@@ -114,3 +118,19 @@ def test_an_export_that_cannot_part_its_chunks_names_the_repack(pack, tmp_path):
     with pytest.raises(DefragError, match=r"pack \S+ -o NEW --chunk-size 257 --validation 0.00"):
         defrag.export(folder, tmp_path / "x", format="parquet", validation="2chunks")
     assert not list(tmp_path.glob("x*"))
+
+
+def test_no_command_brings_a_held_out_text_into_training(pack, tmp_path):
+    source = write(tmp_path / "a.jsonl", jsonl(BASE))
+    folder, how = pack(source, validation="30%"), {"tokenizer": "bytes", "chunk_size": 256}
+    held, copies = sides(folder)[1], jsonl(variants(BASE, "copy", str))
+    with pytest.raises(DefragError, match="has it all"):
+        defrag.shuffle([folder, pack(source)], tmp_path / "blend")
+    lone = defrag.shuffle(folder, tmp_path / "lone")
+    with pytest.raises(DefragError, match="holds one side of a split"):
+        pack([lone.path, write(tmp_path / "b.jsonl", copies)])
+    defrag.pack(source, folder.path, **how, validation="30%", overwrite=True, seed=1)
+    write(source, jsonl(BASE) + copies)
+    with pytest.raises(DefragError, match=r"and \d+ would be trained on"):
+        defrag.pack(source, folder.path, **how, validation="30%", overwrite=True)
+    assert sides(folder)[1] == held

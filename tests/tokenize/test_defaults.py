@@ -9,6 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import defrag
 from defrag import DefragError
+from defrag._read.marks import turn_mark
 
 BOS, END, TURN = "<s>", "</s>", "<|turn|>"
 
@@ -46,6 +47,7 @@ def shown(folder):
 TEXTS = {
     "plain": "{B}plain{E}",
     "<s> once": "{B} once{E}",
+    "<s> both </s>": "{B} both {E}",
     "<s>was</s> now": "{B}<s>was</s> now{E}",
     "<|turn|>q</s>\n<|turn|>a</s>\n": "{B}{T}q{E}\n{T}a{E}",
     "USER: q BOT: a</s>USER: r BOT: b</s>": "{B}USER: q BOT: a{E}USER: r BOT: b{E}",
@@ -60,7 +62,7 @@ TEXTS = {
 def test_bos_comes_once_and_only_a_templates_tokens_are_tokens(pack, llama, options):
     folder = pack(list(TEXTS), tokenizer=llama, **options)
     assert shown(folder) == list(TEXTS.values())
-    assert folder.report()["ledger"]["examples_with_control_tokens"] == 3
+    assert folder.report()["ledger"]["examples_with_control_tokens"] == 4
     assert defrag.verify(folder, list(TEXTS))
 
 
@@ -130,6 +132,7 @@ PAIR = {"prompt": "q", "completion": "a"}
         ("a", {"too_long": "skip"}, "--too-long has no effect on plain"),
         ({"instruction": "q", "output": "a", "text": "q a"}, {}, "--text-field instruction"),
         ({"text": "a", "loss_weight": 0}, {}, "'loss_weight' is 0"),
+        ({"text": "a", "lossWeight": 0}, {}, "'lossWeight' is 0"),
         ({"input_ids": [1, 2], "Train": "no"}, {}, "'train' is 'no'"),
         *(
             (PAIR | {"label": off}, {}, "'label' is")
@@ -177,3 +180,13 @@ def test_offline_an_uncached_configuration_is_not_taken_for_absent(
     (snapshot / "tokenizer_config.json").unlink()
     with pytest.raises(DefragError, match=r"no cached tokenizer_config\.json"):
         pack(["a"], tokenizer="some/model", eos=END)
+
+
+def test_a_turns_mark_is_known_in_other_spellings():
+    marks = [
+        {"lossWeight": 0},
+        {"loss-weight": "0"},
+        {"is_trainable": False},
+        {"meta": {"weight": 0}},
+    ]
+    assert all(map(turn_mark, marks)) and not turn_mark({"should_train": True, "island": 0})

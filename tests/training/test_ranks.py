@@ -174,6 +174,7 @@ def one_of_two_ranks(home, rank, made_before_forking):
 
     torch.set_num_threads(1)
     early, sampler = opened(home, "files"), LengthSortedSampler(ALL, 2)
+    split = OnTheFlyStream(TEXTS[rank::2], batch_size=1, seed=9, **ONE_A_CHUNK)
     begun = iter(opened(home, "packed"))
     os.environ["GLOO_SOCKET_IFNAME"] = "lo" if sys.platform == "linux" else "lo0"
     dist.init_process_group("gloo", (home / "meet").as_uri(), rank=rank, world_size=2)
@@ -190,7 +191,10 @@ def one_of_two_ranks(home, rank, made_before_forking):
     for turn in range(2):
         if turn == rank == 0:
             OnTheFlyStream(Unshared(TEXTS[::2]), batch_size=1, **ONE_A_CHUNK)
+            list(DataLoader(split, collate_fn=len, num_workers=1))
         elif turn == rank:
+            with pytest.raises(DefragError, match="do not split it by rank"):
+                list(DataLoader(split, collate_fn=len, num_workers=1))
             with pytest.raises(DefragError, match="do not split it by rank"):
                 OnTheFlyStream(Unshared(TEXTS[1::2]), batch_size=1, **ONE_A_CHUNK)
         dist.barrier()

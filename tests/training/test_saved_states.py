@@ -10,11 +10,13 @@ from collections import Counter
 import numpy as np
 import pytest
 from support import FIXTURES, GPT2, jsonl, topical, write
+from torch.utils.data import DataLoader
 
+import defrag
 from defrag import DefragError
 from defrag._read.formats import lines
 from defrag._tokenize.tokenizer import Tokenizer
-from defrag.training import OnTheFlyStream, _positions
+from defrag.training import OnTheFlyStream, PackedStream, _positions
 
 SAVED = FIXTURES / "on-the-fly-states.json"  # by release 0.2
 RELEASED = FIXTURES / "stream-states"  # see write.py there
@@ -160,3 +162,34 @@ def test_a_state_notices_another_buffer_and_loses_nothing(tmp_path, monkeypatch,
     assert set(found) == set(range(120))
     assert 0 < len(found) - 120 <= may_come_twice(caplog)
     assert f"its {'epoch' if change == 'blocks' else 'buffer'} starts again" in caplog.text
+
+
+def test_a_state_and_the_next_pass_have_the_right_epoch(packed):
+    stream, resumed = (PackedStream(packed, batch_size=1) for _ in range(2))
+    list(stream)
+    stream.set_epoch(3)
+    resumed.load_state_dict(stream.state_dict())
+    assert [[sample["epoch"] for sample in resumed] for _ in range(2)] == [[3] * len(packed)] * 2
+
+
+def test_on_the_fly_a_removal_stops_the_pass_and_the_state_goes_on(pack, records):
+    folder, how = pack(records[:50], 700), {"chunk_size": 700, "batch_size": 1, "strategy": "pad"}
+    samples = iter(stream := OnTheFlyStream(folder.path, **how))
+    next(samples)
+    state = stream.state_dict()
+    defrag.remove(folder.path, folder.path, ids="d7", overwrite=True)
+    with pytest.raises(defrag.DefragError, match="was replaced"):
+        next(samples)
+    (resumed := OnTheFlyStream(folder.path, **how)).load_state_dict(state)
+    assert len(list(resumed)) == 49
+
+
+class Unseeded:
+    def __iter__(self):
+        return (f"{os.getpid()} {number}" for number in range(600))
+
+
+def test_workers_that_are_given_unlike_items_are_refused():
+    stream = OnTheFlyStream(Unseeded(), tokenizer="bytes", chunk_size=64, batch_size=1)
+    with pytest.raises(defrag.DefragError, match="gives each worker other items"):
+        list(DataLoader(stream, collate_fn=len, num_workers=2))
