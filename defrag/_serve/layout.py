@@ -2,15 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from itertools import pairwise
+from itertools import accumulate, pairwise
 
 import numpy as np
 
 from .._folder.shards import Chunk, Chunks
 from .._options.options import ATTENTION, Attention
 from .._support.arrays import IGNORED, Array, changes, offsets_of, ranges
-from .._support.errors import DefragError, checked_argument
+from .._support.errors import checked_argument
 from .masking import Masking
+from .stops import Stops
 
 Lengths = Sequence[Sequence[int]]  # a list for each row
 
@@ -53,7 +54,7 @@ def attention_spans(chunks: Chunks, attention: str) -> tuple[Array, Array]:
 
 @dataclass(frozen=True)
 class RowLayout:
-    """Rows of one width. Attention and positions follow from `between_stops` alone, and labels
+    """Rows of one width. Attention and positions follow from `stops` alone, and labels
     from `labelled` alone, so a further stop costs no label."""
 
     #: The text, and what the model reads of it, which differs only after `masked`.
@@ -62,8 +63,7 @@ class RowLayout:
     #: True where a token is not padding, and where it is trained on.
     real: Array
     labelled: Array
-    #: The distances between the places where attention stops. They cover all rows, with padding.
-    between_stops: Array
+    stops: Stops
     #: Each row's examples and attention spans, without padding.
     examples: Lengths
     spans: Lengths
@@ -81,7 +81,7 @@ class RowLayout:
         labelled = real.copy() if targets is None else real & targets
         # A span's first token has no label, or a stranger would be trained to predict it.
         labelled.put(lengths.cumsum() - lengths, False)
-        return cls(tokens, tokens, real, labelled, lengths, examples, spans)
+        return cls(tokens, tokens, real, labelled, Stops(lengths, tokens.shape), examples, spans)
 
     @classmethod
     def of_chunks(cls, chunks: Chunks, attention: str) -> "RowLayout":
@@ -119,21 +119,12 @@ class RowLayout:
         real[0, ranges(offsets_of(lengths)[: len(spans)], spans)] = True
         moved = (self.tokens, self.inputs, self.labelled)
         tokens, inputs, labelled = (_placed(values[self.real], real) for values in moved)
-        return RowLayout(tokens, inputs, real, labelled, lengths, examples, [spans.tolist()])
+        stops = Stops(lengths, real.shape, _chunk_offsets(self.spans, lengths, align)[None])
+        return RowLayout(tokens, inputs, real, labelled, stops, examples, [spans.tolist()])
 
     def labels(self) -> Array:
         """Not shifted."""
         return np.where(self.labelled, self.tokens.astype(np.int64, copy=False), IGNORED)
-
-    def positions(self) -> Array:
-        lengths = self.between_stops
-        return ranges(np.zeros_like(lengths), lengths).reshape(self.real.shape)
-
-    def span_numbers(self) -> Array:
-        """Each token's span, counted from its row's start."""
-        lengths = self.between_stops
-        numbers = np.arange(len(lengths), dtype=np.int32).repeat(lengths).reshape(self.real.shape)
-        return numbers - numbers[:, :1]
 
     def loss_weights(self) -> Array:
         """On each example's labels, one over their number."""
@@ -142,23 +133,20 @@ class RowLayout:
         weights = (1 / np.maximum(counts, 1)).astype(np.float32)
         return _placed(weights.repeat(counts), self.labelled)
 
-    def cu_seqlens(self, max_spans: int | None) -> Array:
-        """Where attention stops, from 0, with empty spans added so that there are `max_spans`."""
-        stops = offsets_of(self.between_stops).astype(np.int32)
-        if max_spans is None:
-            return stops
-        refuse_too_many(len(stops) - 1, max_spans)
-        return np.pad(stops, (0, max_spans + 1 - len(stops)), "edge")
-
 
 def aligned(lengths: Array, align: int) -> Array:
     """Each rounded up to a multiple of `align`."""
     return np.asarray(lengths + -lengths % align)
 
 
-def refuse_too_many(spans: int, max_spans: int | None) -> None:
-    if max_spans is not None and spans > max_spans:
-        raise DefragError(f"there are {spans} attention spans, but max_spans is {max_spans}")
+def _chunk_offsets(spans: Lengths, lengths: Array, align: int) -> Array:
+    """For the `spans` in one row, where they have these `lengths` with their padding."""
+    starts = joined([[0, *accumulate(row)][:-1] for row in spans])
+    if not len(starts):
+        return np.zeros(lengths.sum(), np.int32)
+    sizes = aligned(joined(spans), align)
+    offsets = ranges(starts, sizes).astype(np.int32)[::align].repeat(align)
+    return np.append(offsets, offsets[-1:].repeat(lengths.sum() - len(offsets)))
 
 
 def joined(rows: Lengths) -> Array:

@@ -12,6 +12,7 @@ from ._jsonl import JsonlRecords  # noqa: E402
 from ._on_the_fly import OnTheFlyStream  # noqa: E402
 from ._packed import PackedDataset, PackedStream  # noqa: E402
 from ._sorted_batches import LengthSortedSampler  # noqa: E402
+from ._window import GrowingWindow  # noqa: E402
 
 if TYPE_CHECKING:
     from ._megatron import MegatronPackedDataset as MegatronPackedDataset
@@ -19,6 +20,7 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Collator",
+    "GrowingWindow",
     "JsonlRecords",
     "LengthSortedSampler",
     "Masking",

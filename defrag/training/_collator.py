@@ -11,6 +11,7 @@ import torch
 from .._options.options import ATTENTION, Attention
 from .._serve.layout import RowLayout, aligned, attention_lengths, default_attention
 from .._serve.masking import Masking
+from .._serve.stops import Stops
 from .._support.arrays import IGNORED, Array
 from .._support.errors import DefragError, checked_argument
 
@@ -26,6 +27,8 @@ class Collator:
         attention: What a token sees. By default "group", or "document" for fine-tuning data.
         form: "position_ids", "padding_free" (one row, with cu_seq_lens) or "mask" (4D, additive).
             By default the first, or with `masking` the last.
+        window: Attention also stops, and positions restart, at each multiple of this from a chunk's
+            start. No label is lost there. `GrowingWindow` does the same by the step.
         fragments: Add `fragment_lens` (the attention spans, padded with -1) and `fragment_nums`.
         loss_weights: Add `loss_weights`: on an example's target tokens, one over their number.
         masking: Make masked-LM data; attention then goes both ways within a span.
@@ -48,6 +51,7 @@ class Collator:
     max_spans: int | None = None
     kernel_inputs: bool = True
     extras: Sequence[str] = ()
+    window: int | None = None
 
     def __post_init__(self) -> None:
         checked_argument("attention", self.attention or "group", kind=str, choices=ATTENTION)
@@ -60,6 +64,8 @@ class Collator:
         checked_argument("align", self.align, kind=int, low=1)
         if self.align > 1 and (form != "padding_free" or self.masking):
             raise DefragError('align needs form="padding_free", and a causal model')
+        if self.window is not None:
+            checked_argument("window", self.window, kind=int, low=1)
         if self.max_spans is not None:
             checked_argument("max_spans", self.max_spans, kind=int, low=1)
             if form == "mask" or (form == "position_ids" and not self.kernel_inputs):
@@ -74,13 +80,13 @@ class Collator:
             layout = layout.masked(self.masking, [sample.get("epoch", 0) for sample in samples])
         if self.form == "padding_free":
             layout = layout.in_one_row(self.align)
-        batch = self._model_inputs(layout)
+        stops = layout.stops.windowed(self.window)
+        batch = self._model_inputs(layout, stops)
         if self.loss_weights:
             batch["loss_weights"] = torch.from_numpy(layout.loss_weights())
         if self.fragments:
-            lengths = [aligned(np.array(row), self.align) for row in spans]
-            batch["fragment_lens"] = torch.from_numpy(_stacked(lengths, -1))
-            batch["fragment_nums"] = torch.tensor(list(map(len, spans)), dtype=torch.int32)
+            loads = [aligned(np.array(row, int), self.align).sum() for row in spans]
+            batch |= fragments_of(stops, np.array(loads))
         if "corpus_idx" in samples[0]:
             batch["corpus_idx"] = torch.tensor([sample["corpus_idx"] for sample in samples])
         for name in [self.extras] if isinstance(self.extras, str) else self.extras:
@@ -119,11 +125,11 @@ class Collator:
             raise DefragError("a sample's seq_lengths, position_ids or doc_lengths do not cover it")
         return lengths, examples
 
-    def _model_inputs(self, layout: RowLayout) -> dict[str, Any]:
+    def _model_inputs(self, layout: RowLayout, stops: Stops) -> dict[str, Any]:
         batch: dict[str, Any] = {
             "input_ids": torch.from_numpy(layout.inputs),
             "labels": torch.from_numpy(layout.labels()),
-            "position_ids": torch.from_numpy(layout.positions()),
+            "position_ids": torch.from_numpy(stops.positions()),
         }
         # max_spans is for whole compiled graphs, which take only plain tensors.
         if not layout.labelled.any() and self.max_spans is None:
@@ -131,24 +137,42 @@ class Collator:
 
             batch["labels"] = batch["labels"].as_subclass(NoLabels)
         if self.form == "mask":
-            batch["attention_mask"] = self._mask(torch.from_numpy(layout.span_numbers()))
+            batch["attention_mask"] = self._mask(stops)
         # With chunk attention, only padding follows a row's span, so kernels have nothing to part.
-        is_needed = self.form == "padding_free" or self.attention != "chunk" or self.max_spans
-        if is_needed and self.kernel_inputs and not self.masking:
-            batch["seq_idx"] = torch.from_numpy(layout.span_numbers())
+        is_parted = self.attention != "chunk" or self.max_spans or self.window
+        if (is_parted or self.form == "padding_free") and self.kernel_inputs and not self.masking:
+            batch["seq_idx"] = torch.from_numpy(stops.span_numbers())
+            if stops.offsets is not None:
+                batch["chunk_offsets"] = torch.from_numpy(stops.offsets)
         if self.form == "padding_free" or (self.form == "position_ids" and "seq_idx" in batch):
-            stops = torch.from_numpy(layout.cu_seqlens(self.max_spans))
-            batch["cu_seq_lens_q"] = batch["cu_seq_lens_k"] = stops
-            batch["max_length_q"] = batch["max_length_k"] = int(layout.between_stops.max())
+            batch |= varlen_inputs(stops, self.max_spans)
         return batch
 
-    def _mask(self, span: torch.Tensor) -> torch.Tensor:
+    def _mask(self, stops: Stops) -> torch.Tensor:
         """Additive, because eager attention would add a boolean mask, and so leak."""
-        hidden = span[:, None, :, None] != span[:, None, None, :]
+        hidden = across_stops(torch.from_numpy(stops.span_numbers()))
         if not self.masking:
             hidden |= torch.ones(hidden.shape[2:], dtype=torch.bool).triu(1)
         mask = torch.zeros(hidden.shape, dtype=self.dtype)
         return mask.masked_fill_(hidden, torch.finfo(self.dtype).min)
+
+
+def across_stops(span_numbers: torch.Tensor) -> torch.Tensor:
+    """In the shape of a 4D mask, the pairs of tokens that have a stop between them."""
+    return span_numbers[:, None, :, None] != span_numbers[:, None, None, :]
+
+
+def varlen_inputs(stops: Stops, max_spans: int | None) -> dict[str, Any]:
+    """What flash attention goes by."""
+    ends, longest = torch.from_numpy(stops.cu_seqlens(max_spans)), int(stops.lengths.max())
+    lengths = {"max_length_q": longest, "max_length_k": longest}
+    return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, **lengths}
+
+
+def fragments_of(stops: Stops, loads: Array) -> dict[str, torch.Tensor]:
+    lengths = stops.by_chunk(loads)
+    counts = torch.tensor(list(map(len, lengths)), dtype=torch.int32)
+    return {"fragment_lens": torch.from_numpy(_stacked(lengths, -1)), "fragment_nums": counts}
 
 
 def _targets(samples: Sequence[Mapping[str, Any]], shape: tuple[int, ...]) -> Array:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from itertools import groupby
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from .._support.errors import DefragError, checked_argument, first_line
 from ._collator import Collator
 
-_ROW = 24
+_ROW, _WINDOW = 24, 16
 _TOLERANCE = 0.1  # of the change that full attention to the neighbours would make
 _NOT_FOR_THE_MODEL = ("labels", "loss_weights", "fragment_lens", "fragment_nums")
 
@@ -23,14 +24,16 @@ def check(
     if isinstance(collate, Collator):
         if collate.masking:
             raise DefragError("check_isolation is for causal models; this collator masks tokens")
-        collate = replace(collate, extras=())
+        window = collate.window and _WINDOW  # any size will do that cuts these rows
+        collate = replace(
+            collate, extras=(), window=window, max_spans=collate.max_spans and 1 << 10
+        )
     shape = checked_argument("batch_size", batch_size, kind=int, low=1), _ROW
     seeded = torch.Generator().manual_seed(0)
     rows = torch.randint(table.num_embeddings, shape, generator=seeded).tolist()
     cuts = [_ROW // 2 - number % 4 for number in range(len(rows))]
-    spans = [span for row, cut in zip(rows, cuts, strict=True) for span in (row[:cut], row[cut:])]
-    spans = rows if getattr(collate, "attention", None) == "chunk" else spans
     batch = dict(collate(list(map(_sample, rows, cuts))))
+    spans = _spans(rows, cuts, collate)
 
     def logits(**inputs: Any) -> Any:
         given = {
@@ -76,6 +79,17 @@ def _embedding_table(model: Any) -> Any:
         if isinstance(module, torch.nn.Embedding):
             return module
     raise DefragError(f"{type(model).__name__} has no embedding table, so it cannot be checked")
+
+
+def _spans(rows: list[list[int]], cuts: list[int], collator: Any) -> list[list[int]]:
+    """The pieces of the rows that the collator must keep apart."""
+    is_whole, found = getattr(collator, "attention", None) == "chunk", []
+    window, align = getattr(collator, "window", None) or _ROW, getattr(collator, "align", 1)
+    for row, cut in zip(rows, cuts, strict=True):
+        for first, stop in [(0, _ROW)] if is_whole else [(0, cut), (cut, _ROW)]:
+            for _, blocks in groupby(range(first, stop, align), lambda start: start // window):
+                found.append([token for at in blocks for token in row[at : min(at + align, stop)]])
+    return found
 
 
 def _sample(row: list[int], cut: int) -> dict[str, list[int]]:

@@ -10,10 +10,12 @@ from megatron.core.datasets.megatron_dataset import MegatronDataset
 from .._folder.reader import StoredFolder
 from .._options.options import Attention
 from .._packed_folder import PackedFolder, stored
-from .._serve.layout import RowLayout, aligned, attention_spans, chosen_attention, refuse_too_many
+from .._serve.layout import RowLayout, aligned, attention_spans, chosen_attention
 from .._serve.order import Balancer, attention_costs
+from .._serve.stops import refuse_too_many
 from .._support.arrays import Array, offsets_of, rows_by_value, shuffled
 from .._support.errors import DefragError, checked_argument
+from ._window import GrowingWindow
 
 
 class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
@@ -31,6 +33,8 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
     max_spans: int | None = None
     #: Give the chunks of each step, of `global_batch` samples, a like attention cost.
     balance: bool = False
+    #: A window for the training split. Both this and `balance` need the size of a step.
+    window: GrowingWindow | None = None
     global_batch: int | None = None
 
     def __init__(self, *arguments: Any, **options: Any) -> None:
@@ -40,14 +44,21 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         self._refuse_split(folder)
         if self.indices is None:  # as under fast_cache_load
             self.indices: Array = np.arange(len(folder))
+        if self.window and self.index_split.name != "train":
+            self.window = None
+        if self.window or self.balance:
+            self._step = checked_argument("global_batch", self.global_batch, kind=int, low=1)
+        blend = self.config.blend or self.config.blend_per_split[self.index_split.value]
+        if self.window and len(blend[0]) > 1:
+            problem = "in a blend of Megatron's, a dataset cannot tell the step that a window needs"
+            raise DefragError(f"{problem}: blend the folders with 'defrag shuffle'")
         if checked_argument("align", self.align, kind=int, low=1) > 1 or self.max_spans is not None:
             self._check_room()
         if self.align == 1 and folder.chunk_size != self._size:
             problem = f"has chunks of {folder.chunk_size} tokens, not {self._size}"
             raise DefragError(f"{folder.path} {problem}")
         if self.balance:
-            step = checked_argument("global_batch", self.global_batch, kind=int, low=1)
-            self._balancer = Balancer(step, len(self))
+            self._balancer = Balancer(self._step, len(self))
             self._costs = attention_costs(folder, self._attention, folder.chunk_size)
 
     def _refuse_split(self, folder: StoredFolder) -> None:
@@ -64,7 +75,8 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         needed = 0
         for shard in stored(self.dataset).shards():
             spans, by_chunk = attention_spans(shard, self._attention)
-            refuse_too_many(np.diff(by_chunk).max(), self.max_spans)
+            cuts = (shard.tokens.shape[1] - 1) // self.window.start if self.window else 0
+            refuse_too_many(np.diff(by_chunk).max() + cuts, self.max_spans)
             needed = max(needed, np.diff(offsets_of(aligned(spans, self.align))[by_chunk]).max())
         if needed > self._size or self._size % self.align:
             wanted = f"must be a multiple of {self.align}, and at least {needed}"
@@ -96,13 +108,15 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             place = self._balancer.source(0, place, lambda *at: self._costs[self._chunks_at(*at)])
         chunk = self.dataset[self._chunks_at(place, place + 1)[0]]
         layout = RowLayout.of_chunk(chunk, self._attention).in_one_row(self.align, self._size)
+        window = self.window.at((index or 0) % len(self) // self._step) if self.window else None
+        stops = layout.stops.windowed(window)
         tokens = torch.from_numpy(layout.tokens[0].astype(np.int64))
         trained = torch.from_numpy(layout.labelled[0]).float()
         return {
             "tokens": tokens,
             "labels": tokens.roll(-1),
             "loss_mask": torch.zeros_like(trained) if index is None else trained.roll(-1),
-            "position_ids": torch.from_numpy(layout.positions()[0]),
-            "cu_seqlens": torch.from_numpy(layout.cu_seqlens(self.max_spans or self._size)),
-            "max_seqlen": torch.tensor(layout.between_stops.max(), dtype=torch.int32),
+            "position_ids": torch.from_numpy(stops.positions()[0]),
+            "cu_seqlens": torch.from_numpy(stops.cu_seqlens(self.max_spans or self._size)),
+            "max_seqlen": torch.tensor(stops.lengths.max(), dtype=torch.int32),
         }

@@ -61,7 +61,7 @@ def nanotron(part: Part) -> list[str]:
     with part.open("00000.ds.index") as file:
         written, eos = 0, part.folder.layout["tokenizer"]["eos_id"]
         for layout in part.layouts(part.attention):
-            file.write((written + layout.between_stops.cumsum()).astype("<u8").data)
+            file.write((written + layout.stops.lengths.cumsum()).astype("<u8").data)
             written += layout.tokens.size
     name = re.sub(r"[\n|]", "_", part.folder.manifest["tokenizer"]["name"])
     with part.open("00000.ds.metadata") as file:

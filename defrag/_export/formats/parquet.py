@@ -36,7 +36,7 @@ def rows_table(batch: Chunks, attention: str, fields: _Types, sources: Sequence[
     columns = {
         "input_ids": lists(layout.tokens[layout.real], rows),
         "labels": lists(layout.labels()[layout.real], rows),
-        "position_ids": lists(layout.positions()[layout.real], rows),
+        "position_ids": lists(layout.stops.positions()[layout.real], rows),
         "seq_lengths": lists(joined(layout.spans), offsets_of(list(map(len, layout.spans)))),
         "doc_ids": lists(arrow.whole(batch.table["id"]).cast(pa.string()), batch.starts),
         "doc_lengths": lists(batch.column("length"), batch.starts),

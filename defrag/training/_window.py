@@ -1,0 +1,88 @@
+"""An attention window that grows during training. Only the mask changes, so it suits any folder."""
+
+from collections.abc import Mapping
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import Any, TypeVar
+
+import torch
+
+from .._serve.stops import Stops
+from .._support.errors import DefragError, checked_argument
+from ._collator import Collator, across_stops, fragments_of, varlen_inputs
+from ._isolation import check_in_training
+
+AnyTrainer = TypeVar("AnyTrainer")
+
+
+@dataclass(frozen=True)
+class GrowingWindow:
+    """Grows evenly from `start` tokens to `end`, usually the chunk size, over `steps` of the optimizer.
+
+    Args:
+        steps: About two thirds of the run's. From then on, the window stays at `end`.
+        kernel_inputs: As the collator's. A batch that had one span a row gets them now, as it has several.
+    """
+
+    start: int = 32
+    _: KW_ONLY
+    end: int
+    steps: int
+    kernel_inputs: bool = True
+
+    def __post_init__(self) -> None:
+        checked_argument("start", self.start, kind=int, low=1)
+        checked_argument("end", self.end, kind=int, low=self.start)
+        checked_argument("steps", self.steps, kind=int, low=1)
+
+    def at(self, step: int) -> int:
+        """The window once the optimizer has made so many steps."""
+        done = min(checked_argument("step", step, kind=int, low=0), self.steps)
+        return int(self.start + (self.end - self.start) * done // self.steps)
+
+    def apply(self, batch: Mapping[str, Any], step: int) -> dict[str, Any]:
+        """A collated `batch`, on any device, under the window of this `step`. It is not changed itself."""
+        stops, found = _stops_of(batch).windowed(self.at(step)), dict[str, Any]()
+        device, mask = batch["position_ids"].device, batch.get("attention_mask")
+        numbers = torch.from_numpy(stops.span_numbers()).to(device)
+        found["position_ids"] = torch.from_numpy(stops.positions())
+        if mask is not None:
+            lowest = torch.finfo(mask.dtype).min
+            found["attention_mask"] = mask.masked_fill(across_stops(numbers), lowest)
+        if (ends := batch.get("cu_seq_lens_q")) is not None:
+            is_padded = ends[-1] == ends[-2]  # to the length that max_spans asks for
+            found |= varlen_inputs(stops, len(ends) - 1 if is_padded else None)
+        elif mask is None and self.kernel_inputs:
+            found |= varlen_inputs(stops, None)
+        if "seq_idx" in batch or (ends is None and self.kernel_inputs):
+            found["seq_idx"] = numbers
+        if "fragment_lens" in batch:
+            found |= fragments_of(stops, batch["fragment_lens"].clip(min=0).sum(1).cpu().numpy())
+        return {**batch, **{k: v.to(device) if torch.is_tensor(v) else v for k, v in found.items()}}
+
+    def attach(self, trainer: AnyTrainer) -> AnyTrainer:
+        """Make a transformers or TRL trainer train under this window. It evaluates without."""
+        own: Any = trainer
+        collator, train_on, is_checked = own.data_collator, own.training_step, False
+        if not isinstance(collator, Collator):
+            raise DefragError("a growing window needs defrag's Collator as the trainer's collator")
+
+        def training_step(model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
+            nonlocal is_checked
+            if not is_checked:  # only now is the model on its device, with its kernels and types
+                check_in_training(own.model, replace(collator, window=self.start), inputs)
+                is_checked = True
+            return train_on(model, self.apply(inputs, own.state.global_step), *others, **options)
+
+        own.training_step = training_step
+        return trainer
+
+
+def _stops_of(batch: Mapping[str, Any]) -> Stops:
+    mask, offsets = batch.get("attention_mask"), batch.get("chunk_offsets")
+    if "position_ids" not in batch or (mask is not None and mask.ndim != 4):
+        raise DefragError("a window needs a batch of defrag's Collator: positions, and no 2D mask")
+    if "cu_seq_lens_q" in batch and "seq_idx" not in batch:
+        problem = "this padding-free batch does not say where its chunks start"
+        raise DefragError(f"{problem}: keep kernel_inputs, or use Collator(window=...)")
+    positions = batch["position_ids"].cpu().numpy()
+    return Stops.of_positions(positions, None if offsets is None else offsets.cpu().numpy())
