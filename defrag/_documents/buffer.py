@@ -54,6 +54,11 @@ class Buffer:
         ids = fields.pop(OWN_ID, None)
         return Fragments(tokens, offsets, self.pieces, fields, own.docs, threads, self.timed, ids)
 
+    def whole(self, threads: int = 1) -> Fragments:
+        """Each document as one fragment."""
+        rows = np.arange(len(self))
+        return self.fragments(rows, 0 * rows, self.lengths, threads)
+
 
 def copy_spans(source: Array, origins: Array, target: Array, places: Array, lengths: Array) -> None:
     """target[places[i]:][:lengths[i]] = source[origins[i]:][:lengths[i]], for each i."""

@@ -5,9 +5,10 @@ Each comes as pairs of document numbers, just enough to connect those that belon
 
 import tempfile
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -21,6 +22,7 @@ from .._folder.reader import StoredFolder
 from .._plan.duplicates import BANDS, BINS, Duplicates, likely_pairs
 from .._read.packed import packed_source
 from .._read.rows import TOKENS
+from .._support import arrow
 from .._support.arrays import Array, changes, rows_by_value
 from .._support.files import load_array, save_array, seal
 from .._tokenize.load import stored_tokenizer
@@ -65,20 +67,44 @@ def kin_in_folder(folder: StoredFolder, beside: Path) -> Array:
     ties = [run.get("ties", run["settings"]) for run in folder.runs]
     names = {own.get(option) for own in ties for option in ("keep_together", "validation_by")}
     fields = [Field(TIE, own.name) for own in folder.fields if own.name in names]
-    tokenizer = stored_tokenizer(folder.location, folder.layout["tokenizer"])
-    with tempfile.TemporaryDirectory(prefix=".defrag-", dir=beside) as name:
-        scratch, counts = Path(name), [0]
-        for number, read in enumerate(packed_source("", [folder], scratch / "pile").blocks()):
+    pieces = stored_tokenizer(folder.location, folder.layout["tokenizer"]).vocabulary.pieces
+
+    def tables(scratch: Path) -> Iterator[Any]:
+        for read in packed_source("", [folder], scratch / "pile").blocks():
             table = read().records
             columns = {own.column: table[own.name].cast(pa.large_string()) for own in fields}
-            block = pa.table(columns | {"tokens": table[TOKENS], "id": table["id"]})
-            Block(block, {"fitted_to": None}).save(scratch / str(number))  # type: ignore[typeddict-item]
-            counts.append(len(table))
-        index = np.cumsum(counts[:-1]).view([("first_doc", np.int64)])
-        store = Store(index, lambda n: Block.open(scratch / str(n)), tokenizer.vocabulary.pieces)
-        search = Search(lambda: store, tokenizer.eos_id, fields, scratch)
-        with start_workers(worker_count(None), None, 0, threading.Event(), False) as workers:
-            return np.vstack(find_kin(search, workers))
+            yield pa.table(columns | {"tokens": table[TOKENS], "id": table["id"]})
+
+    eos_id = folder.layout["tokenizer"]["eos_id"]
+    with tempfile.TemporaryDirectory(prefix=".defrag-", dir=beside) as name:
+        return _kin_in(tables(Path(name)), pieces, eos_id, fields, Path(name), worker_count(None))
+
+
+def copies_in_memory(buffer: Buffer, threads: int) -> Array:
+    """As pairs of its rows."""
+    batches = rows_by_value(np.cumsum(buffer.lengths) // _BATCH_TOKENS)
+    parts = (buffer.take(rows).whole() for _, rows in batches)
+    tables = (pa.table({"tokens": arrow.from_lists(own.tokens, own.offsets)}) for own in parts)
+    with tempfile.TemporaryDirectory() as name:
+        return _kin_in(tables, buffer.pieces or (), -1, [], Path(name), threads)
+
+
+def _kin_in(
+    tables: Iterable[Any],
+    pieces: Sequence[bytes],
+    eos_id: int,
+    fields: list[Field],
+    scratch: Path,
+    threads: int,
+) -> Array:
+    counts = [0]
+    for number, table in enumerate(tables):
+        Block(table, {"fitted_to": None}).save(scratch / str(number))  # type: ignore[typeddict-item]
+        counts.append(len(table))
+    index = np.cumsum(counts[:-1]).view([("first_doc", np.int64)])
+    store = Store(index, lambda position: Block.open(scratch / str(position)), pieces)
+    with start_workers(threads, None, 0, threading.Event(), False) as workers:
+        return np.vstack(find_kin(Search(lambda: store, eos_id, fields, scratch), workers))
 
 
 def contents_of(search: Search, position: int) -> tuple[Array, Array]:
@@ -97,13 +123,8 @@ def _mark(search: Search, positions: list[int]) -> None:
             found = (map(values.key, buffer.metadata[field.name]) for field in search.fields)
             hashes = [values.hashes(list(keys)) for keys in found]
             marks["keys"] = np.stack([content_hashes(buffer, search.eos_id), *hashes], 1)
-            marks["doc"], marks["sketch"] = buffer.docs, _whole(buffer).sketches
+            marks["doc"], marks["sketch"] = buffer.docs, Duplicates(buffer.whole()).sketches
         save_array(search.path(position), marks)
-
-
-def _whole(buffer: Buffer, rows: Array | None = None) -> Duplicates:
-    rows = np.arange(len(buffer)) if rows is None else rows
-    return Duplicates(buffer.fragments(rows, 0 * rows, buffer.lengths[rows]))
 
 
 def _index(search: Search) -> list[Array]:
@@ -155,6 +176,6 @@ def _alike(search: Search, pairs: Array) -> Array:
     is_alike = sizes > 2 * _COMPARED
     short = np.flatnonzero(~is_alike)
     for _, at in rows_by_value(np.cumsum(sizes[short]) // _BATCH_TOKENS):
-        both = rows[short[at]].ravel()
-        is_alike[short[at]] = _whole(buffer, both).copies(np.arange(0, len(both) + 1, 2))[1::2]
+        both = buffer.take(rows[short[at]].ravel())
+        is_alike[short[at]] = Duplicates(both.whole()).copies(np.arange(0, len(both) + 1, 2))[1::2]
     return np.asarray(pairs[is_alike])

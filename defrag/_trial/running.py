@@ -1,0 +1,87 @@
+"""A whole trial: size it, prepare its corpus, and run the arms a seed at a time."""
+
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+
+from .._documents.buffer import Buffer
+from .._options.settings import Settings
+from .._support.arrays import Array
+from .._support.errors import log
+from .._support.files import digest_of, load_value, save_value
+from .arms import Arm, Bench
+from .corpus import first, in_related_order, openings, retokenized
+from .held_out import Pairs
+from .model import Shape
+from .sizing import SCORING_SHARE, Size, choose_size
+
+_LONGEST = 32  # chunks of a document
+_SPARE = 1.3  # since the length in the trial's tokens is a guess
+
+
+@dataclass(frozen=True)
+class Budget:
+    minutes: float
+    seeds: int
+    deadline: float
+    device: str
+    threads: int
+
+
+def prepare(
+    pool: Buffer,
+    scale: float,
+    settings: Settings,
+    relatives: str | None,
+    arms: int,
+    budget: Budget,
+    folder: Path,
+) -> Bench:
+    """A token of the trial's is about `scale` of the `pool`'s."""
+    pool = openings(pool, _LONGEST * (width := settings.chunk_size) * scale)
+    pairs, available = (
+        Pairs(pool, relatives, scale, budget.threads),
+        int(pool.lengths.sum() / scale),
+    )
+    order = in_related_order(pool, settings, scale, budget.threads)
+    # Stored, since speeds vary: a trial that is run again must choose the same, to find its runs.
+    given = [width, len(pool), available, budget.minutes, budget.seeds, budget.device]
+    if stored := load_value(path := folder / f"size-{digest_of(given)}.json"):
+        size = Size(Shape(*stored[0]), *stored[1:])
+    else:
+        size = choose_size(budget.device, width, available, arms * budget.seeds, budget.deadline)
+        save_value(path, size)
+    pairs.keep(int(SCORING_SHARE * size.tokens) // width)
+    longest = max(4 * width, size.tokens / 50)  # so that no book fills a short trial
+    rest = openings(pool.take(pairs.without_copies(order)), longest * scale)
+    part, held = first(rest, _SPARE * size.tokens * scale), pool.take(pairs.rows.ravel())
+    corpus, texts = retokenized(part, held, size.shape.vocabulary)
+    probes = pairs.probes(texts, width)
+    return Bench(first(corpus, size.tokens), probes, size, budget.device, folder, budget.threads)
+
+
+def described_setup(bench: Bench, arms: int, seeds: int, width: int) -> str:
+    size, tokens = bench.size, int(bench.corpus.lengths.sum())
+    device = "the CPU" if bench.device == "cpu" else torch.cuda.get_device_name(bench.device)
+    minutes = arms * seeds * (1 + SCORING_SHARE) * tokens / size.tokens_a_second / 60
+    return (
+        f"{arms} arms with {seeds} seeds on {device}, about {minutes:.1f} minutes. Each trains "
+        f"{size.shape.parameters / 1e6:.2g} M parameters on {tokens:,} tokens of {len(bench.corpus):,} "
+        f"documents, {size.chunks_a_step} x {width:,} a step, and scores {2 * bench.probes[-1].pair + 2} texts."
+    )
+
+
+def run_all(
+    bench: Bench, arms: list[Arm], budget: Budget, progress: bool
+) -> dict[str, list[Array]]:
+    runs, longest = {arm.name: list[Array]() for arm in arms}, 0.0
+    for seed in range(budget.seeds):
+        if (started := time.monotonic()) + longest > budget.deadline and seed:
+            log.warning("no time is left for seed %d; the same command goes on from here", seed + 1)
+            break
+        for arm in arms:
+            runs[arm.name].append(bench.run(arm, seed, progress))
+        longest = time.monotonic() - started
+    return runs

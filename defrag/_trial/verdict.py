@@ -1,0 +1,108 @@
+"""What the runs show. Only held-out losses are compared: training losses are on other contexts."""
+
+from collections.abc import Mapping
+from typing import Annotated, TypedDict
+
+import numpy as np
+
+from .._evaluate.metrics import estimate
+from .._evaluate.results import Estimate
+from .._support.arrays import Array
+from .arms import Arm
+from .held_out import CONTEXTS
+
+BY_DOCUMENT, RANDOM = "best-fit, document, window", "random, chunk, window"
+_STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # at 95%, by degrees of freedom
+
+
+class ArmResult(TypedDict):
+    name: Annotated[str, "Its strategy, its attention, and whether the window grows."]
+    losses: Annotated[dict[str, float], "Held-out nats a token, by context, and their 'mean'."]
+    saved: Annotated[dict[str, Estimate], "Against the control: by document if alone, else random."]
+
+
+class Trial(TypedDict):
+    verdict: Annotated[list[str], "What it all means, and the flags and the collator to use."]
+    winner: Annotated[str, "The arm with the lowest mean loss."]
+    too_small: Annotated[bool, "Whether the run cannot tell the user's arms from the controls."]
+    setup: Annotated[str, "What was trained, in words."]
+    seeds: Annotated[int, "Those that every arm has finished."]
+    arms: Annotated[list[ArmResult], "The controls, and then the user's."]
+    plot: Annotated[str, "The path of an SVG file."]
+
+
+class Scores:
+    """Of runs[arm][seed], as `score` gives them."""
+
+    def __init__(self, runs: Mapping[str, list[Array]]) -> None:
+        self.seeds = min(map(len, runs.values()))
+        #: For each arm and context, [seed, pair]: these add up to the seed's nats a token.
+        self._parts: dict[str, dict[str, Array]] = {}
+        for name, own in runs.items():
+            sums, tokens = np.array(own[: self.seeds]).transpose(3, 1, 0, 2)
+            *parts, after_eos = sums / tokens.sum(-1, keepdims=True)
+            parts[0] = min(parts[0], after_eos, key=np.sum)
+            self._parts[name] = dict(zip(CONTEXTS, parts, strict=True)) | {
+                "mean": np.mean(parts, 0)
+            }
+        self._weights = tokens[0, 0] / tokens[0, 0].sum()
+
+    def loss(self, arm: str, context: str = "mean") -> float:
+        return float(self._parts[arm][context].sum(1).mean())
+
+    def saved(self, arm: str, other: str, context: str = "mean") -> Estimate:
+        return interval(self._parts[other][context] - self._parts[arm][context], self._weights)
+
+    def worth_of_a_relative(self, arm: str) -> Estimate:
+        return interval(self._parts[arm]["stranger"] - self._parts[arm]["relative"], self._weights)
+
+    def result(self, arm: str) -> ArmResult:
+        losses = {context: self.loss(arm, context) for context in self._parts[arm]}
+        saved = {c: self.saved(arm, BY_DOCUMENT if c == "alone" else RANDOM, c) for c in losses}
+        return {"name": arm, "losses": losses, "saved": saved}
+
+
+def interval(parts: Array, weights: Array) -> Estimate:
+    """The mean of parts[seed].sum(), with a 95% interval over both seeds and pairs."""
+    by_pairs, by_seed = estimate(parts.mean(0), weights), parts.sum(1)
+    mean, over_seeds = by_pairs["mean"], 0.0
+    if (seeds := len(by_seed)) > 1:
+        over_seeds = _student(seeds) * by_seed.std(ddof=1) / seeds**0.5
+    half = float(np.hypot(over_seeds, (by_pairs["high"] - mean) * _student(len(weights)) / 1.96))
+    return {"mean": mean, "low": mean - half, "high": mean + half}
+
+
+def _student(count: int) -> float:
+    return _STUDENT[count - 2] if count - 2 < len(_STUDENT) else 1.96 + 2.7 / (count - 1)
+
+
+def judged(scores: Scores, arms: list[Arm]) -> tuple[Arm, bool, list[str]]:
+    """The winner, whether the run was too small to tell, and all that in words."""
+    ranked = sorted(arms, key=lambda arm: scores.loss(arm.name))
+    winner, lines = ranked[0], []
+    for arm in (arm for arm in arms if not arm.is_control):
+        saved = scores.result(arm.name)["saved"]
+        lines.append(
+            f"{arm.name}: for a text alone, {_against(saved['alone'], 'masking by document')}; "
+            f"after a relative, {_against(saved['relative'], 'random packing')}; with the relative "
+            f"far back, {_against(saved['far relative'], 'it')}."
+        )
+    window = scores.saved(RANDOM, RANDOM.removesuffix(", window"))
+    lines.append(f"With the window, random packing is {_against(window, 'itself without')}.")
+    rival = next((arm for arm in ranked if arm.is_control != winner.is_control), ranked[1])
+    lead = scores.saved(winner.name, rival.name)
+    doubts = {
+        "only one seed has finished": scores.seeds < 2,
+        "the model has not learned to use a relative": scores.worth_of_a_relative(RANDOM)["low"]
+        <= 0,
+        "that lead is within its interval": lead["low"] <= 0,
+    }
+    lines.append(f"Over all six contexts, [{winner.name}] is {_against(lead, f'[{rival.name}]')}.")
+    if doubt := next(filter(doubts.get, doubts), None):
+        lines.append(f"This run was too small to tell: {doubt}. Give it more --minutes, or a GPU.")
+    return winner, bool(doubt), lines
+
+
+def _against(saved: Estimate, other: str) -> str:
+    how = "better than" if saved["low"] > 0 else "worse than" if saved["high"] < 0 else "not clearly unlike"
+    return f"{how} {other} ({saved['mean']:+.3f} ± {saved['high'] - saved['mean']:.3f} nats saved)"

@@ -1,1 +1,0 @@
-"""The parts of eval/train_trial.py."""
