@@ -104,5 +104,11 @@ def judged(scores: Scores, arms: list[Arm]) -> tuple[Arm, bool, list[str]]:
 
 
 def _against(saved: Estimate, other: str) -> str:
-    how = "better than" if saved["low"] > 0 else "worse than" if saved["high"] < 0 else "not clearly unlike"
+    how = (
+        "better than"
+        if saved["low"] > 0
+        else "worse than"
+        if saved["high"] < 0
+        else "not clearly unlike"
+    )
     return f"{how} {other} ({saved['mean']:+.3f} ± {saved['high'] - saved['mean']:.3f} nats saved)"

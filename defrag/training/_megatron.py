@@ -11,11 +11,11 @@ from .._folder.reader import StoredFolder
 from .._options.options import Attention
 from .._packed_folder import PackedFolder, stored
 from .._serve.layout import RowLayout, aligned, attention_spans, chosen_attention
-from .._serve.order import Balancer, attention_costs
+from .._serve.order import Balancer
 from .._serve.stops import refuse_too_many
 from .._support.arrays import Array, offsets_of, rows_by_value, shuffled
 from .._support.errors import DefragError, checked_argument
-from ._window import GrowingWindow
+from ._window import GrowingWindow, WindowCosts
 
 
 class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
@@ -59,7 +59,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             raise DefragError(f"{folder.path} {problem}")
         if self.balance:
             self._balancer = Balancer(self._step, len(self))
-            self._costs = attention_costs(folder, self._attention, folder.chunk_size)
+            self._costs = WindowCosts(folder, self._attention, folder.chunk_size, self.window)
 
     def _refuse_split(self, folder: StoredFolder) -> None:
         """Megatron splits by row, which would part documents, copies and sets."""
@@ -101,14 +101,17 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             rows[at] = shuffled(rows[at], len(self.indices), self.config.random_seed, epoch)
         return np.asarray(self.indices[rows])
 
+    def _costs_at(self, first: int, stop: int, step: int) -> Array:
+        return np.asarray(self._costs.at(step)[self._chunks_at(first, stop)])
+
     def __getitem__(self, index: int | None) -> dict[str, torch.Tensor]:
         """Megatron asks for index None to pad a batch."""
         place = range(len(self))[index or 0]
+        window = self.window.at(place // self._step) if self.window else None
         if self.balance:
-            place = self._balancer.source(0, place, lambda *at: self._costs[self._chunks_at(*at)])
+            place = self._balancer.source(0, place, self._costs_at)
         chunk = self.dataset[self._chunks_at(place, place + 1)[0]]
         layout = RowLayout.of_chunk(chunk, self._attention).in_one_row(self.align, self._size)
-        window = self.window.at((index or 0) % len(self) // self._step) if self.window else None
         stops = layout.stops.windowed(window)
         tokens = torch.from_numpy(layout.tokens[0].astype(np.int64))
         trained = torch.from_numpy(layout.labelled[0]).float()

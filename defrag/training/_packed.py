@@ -17,7 +17,7 @@ from .._folder.reader import Shards, StoredFolder, refuse_unlike
 from .._options.options import Attention, Exhausted
 from .._packed_folder import Folder, PackedFolder, stored
 from .._serve.layout import chosen_attention
-from .._serve.order import WINDOW, Balancer, Blend, BlendShare, attention_costs
+from .._serve.order import STRETCH, Balancer, Blend, BlendShare
 from .._support.arrays import Array, rows_by_value
 from .._support.errors import DefragError, checked_argument, log
 from .._support.files import digest_of
@@ -25,9 +25,10 @@ from ._passes import Epoch, State
 from ._ranks import Share, worker
 from ._samples import Sample, fragments_in, padding_sample, sample_of
 from ._stream import Step, Stream
+from ._window import GrowingWindow, WindowCosts
 
 _WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time
-_STRETCH = 512
+_AT_A_TIME = 512
 _WATCHED = 32  # samples
 
 
@@ -59,6 +60,7 @@ class PackedDataset(Dataset[Sample]):
         follow: Seconds to wait for each shard of a `pack` that is still writing.
         balance: Give the chunks of each step a like attention cost, under the default attention or
             the one named. A step is `pad_to` samples, which must then be read in order.
+        balance_window: The window that training will apply, so that `balance` allows for it.
     """
 
     def __init__(
@@ -72,6 +74,7 @@ class PackedDataset(Dataset[Sample]):
         seed: int = 0,
         follow: float | None = None,
         balance: bool | Attention = False,
+        balance_window: GrowingWindow | int | None = None,
     ) -> None:
         self._blended = isinstance(folders, list | tuple)
         given: Any = folders if self._blended else [folders]
@@ -89,7 +92,7 @@ class PackedDataset(Dataset[Sample]):
         self._blend, self._epoch = Blend(sizes, weights, exhausted, seed), Epoch()
         #: How many samples are not padding.
         self._count = len(self._blend)
-        self._stretch = self._count if self._count <= _WHOLE_ORDER else _STRETCH
+        self._stretch = self._count if self._count <= _WHOLE_ORDER else _AT_A_TIME
         self._held: tuple[tuple[int, int], Array, Array] | None = None
         jobs = [folder.layout["job"] for folder in self._folders]
         self._digest = digest_of([jobs, sizes, self._blend.weights.tolist(), self._count, seed])
@@ -99,7 +102,7 @@ class PackedDataset(Dataset[Sample]):
         self._asked: list[int] = []
         if balance and pad_to == 1:
             raise DefragError("balance needs pad_to: the samples that all ranks take in one step")
-        self._costs = self._attention_costs(balance) if balance else []
+        self._costs = self._attention_costs(balance, balance_window)
         self._balancer = self._balancer_for(self._pad_to)
 
     def __len__(self) -> int:
@@ -129,13 +132,19 @@ class PackedDataset(Dataset[Sample]):
             raise DefragError("this state was saved with other data or settings")
         self.set_epoch(state["epoch"])
 
-    def _attention_costs(self, attention: Attention | bool) -> list[Array]:
+    def _attention_costs(
+        self, attention: Attention | bool, window: GrowingWindow | int | None
+    ) -> list[WindowCosts]:
+        if not attention:
+            if window:
+                raise DefragError("balance_window has no effect without balance")
+            return []
         if not all(isinstance(folder, StoredFolder) for folder in self._folders):
             problem = "needs every chunk's spans beforehand, so it cannot follow a run"
             raise DefragError(f"balance {problem}")
         chosen = chosen_attention(attention, self._has_targets)
-        costs = [attention_costs(folder, chosen, self._size) for folder in self._folders]
-        self._cost_digests = [xxhash.xxh3_64_hexdigest(own.tobytes()) for own in costs]
+        costs = [WindowCosts(folder, chosen, self._size, window) for folder in self._folders]
+        self._cost_digests = [xxhash.xxh3_64_hexdigest(own.table.tobytes()) for own in costs]
         return costs
 
     def _balancer_for(self, step: int) -> Balancer | None:
@@ -144,13 +153,13 @@ class PackedDataset(Dataset[Sample]):
     def _identity(self, step: int) -> str:
         if not self._costs:
             return self._digest
-        return digest_of([self._digest, self._cost_digests, step, WINDOW])
+        return digest_of([self._digest, self._cost_digests, step, STRETCH])
 
-    def _costs_at(self, epoch: int, first: int, stop: int) -> Array:
+    def _costs_at(self, epoch: int, first: int, stop: int, step: int) -> Array:
         corpora, numbers = self._blend.stretch(first, stop, epoch)
         found = np.empty(len(numbers))
         for corpus, at in rows_by_value(corpora):
-            found[at] = self._costs[corpus][numbers[at]]
+            found[at] = self._costs[corpus].at(step)[numbers[at]]
         return found
 
     def _watch_order(self, index: int) -> None:
@@ -224,12 +233,12 @@ class PackedStream(Stream):
         seed: int = 0,
         follow: float | None = None,
         balance: bool | Attention = False,
+        balance_window: GrowingWindow | int | None = None,
     ) -> None:
         options: dict[str, Any] = {"chunk_size": chunk_size, "seed": seed, "follow": follow}
         self._dataset = PackedDataset(folders, weights=weights, exhausted=exhausted, **options)
         super().__init__(batch_size, rank, world_size)
-        if balance:
-            self._dataset._costs = self._dataset._attention_costs(balance)
+        self._dataset._costs = self._dataset._attention_costs(balance, balance_window)
         self._drop_last = drop_last
 
     def __len__(self) -> int:

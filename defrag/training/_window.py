@@ -4,14 +4,20 @@ from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeVar
 
+import numpy as np
 import torch
 
+from .._folder.reader import Shards
+from .._options.options import Attention
+from .._serve.order import attention_costs
 from .._serve.stops import Stops
+from .._support.arrays import Array
 from .._support.errors import DefragError, checked_argument
 from ._collator import Collator, across_stops, fragments_of, varlen_inputs
 from ._isolation import check_in_training
 
 AnyTrainer = TypeVar("AnyTrainer")
+_RUNGS = 8
 
 
 @dataclass(frozen=True)
@@ -75,6 +81,25 @@ class GrowingWindow:
 
         own.training_step = training_step
         return trainer
+
+
+class WindowCosts:
+    """Each sample's attention cost in a folder, at a few of the windows that a run passes through."""
+
+    def __init__(
+        self, folder: Shards, attention: Attention, size: int, window: GrowingWindow | int | None
+    ) -> None:
+        if not isinstance(window, GrowingWindow):
+            window = GrowingWindow(window or size, end=window or size, steps=1)
+        self._window = window
+        self._sizes = sorted(
+            {window.at(-(-window.steps * n // _RUNGS)) for n in range(1, _RUNGS + 1)}
+        )
+        self.table = attention_costs(folder, attention, size, self._sizes)
+
+    def at(self, step: int) -> Array:
+        nearest = np.abs(np.subtract(self._sizes, self._window.at(step))).argmin()
+        return np.asarray(self.table[nearest])
 
 
 def _stops_of(batch: Mapping[str, Any]) -> Stops:

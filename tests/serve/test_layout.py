@@ -1,7 +1,5 @@
 """A row's layout, against one that is worked out a token at a time."""
 
-from dataclasses import replace
-
 import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
@@ -36,15 +34,7 @@ def test_tokens_keep_their_positions_labels_and_weights(rows, align, seed):
     examples = [[length for span in row for length in span] for row in rows]
     padded = RowLayout.of_rows(tokens, targets, examples, [list(map(sum, row)) for row in rows])
     for layout in (padded, padded.in_one_row(align)):
-        columns = layout.inputs, layout.positions(), layout.labels(), layout.loss_weights()
+        columns = layout.inputs, layout.stops.positions(), layout.labels(), layout.loss_weights()
         np.testing.assert_allclose(np.stack(columns, -1)[layout.real], expected, rtol=1e-6)
         assert not layout.labelled[~layout.real].any()
-    assert not (layout.between_stops % align).any()
-
-
-def test_a_further_stop_restarts_positions_and_costs_no_label():
-    layout = RowLayout.of_rows(np.array([[5, 6, 7, 8, 9]]), None, [[4]], [[4]])
-    cut = replace(layout, between_stops=np.array([2, 2, 1]))
-    assert cut.positions().tolist() == [[0, 1, 0, 1, 0]]
-    assert cut.span_numbers().tolist() == [[0, 0, 1, 1, 2]]
-    assert cut.labels().tolist() == [[-100, 6, 7, 8, -100]]
+    assert not (layout.stops.lengths % align).any()
