@@ -15,13 +15,14 @@ if TYPE_CHECKING:
     from ._api.pack import pack
     from ._api.remove import remove
     from ._api.shuffle import shuffle
+    from ._api.trial import trial
     from ._folder.shards import Chunk
     from ._packed_folder import PackedFolder, verify
 
 __all__ = [
     "Chunk", "DefragError", "DefragmentConfig", "PackedFolder", "__version__", "check_isolation",
     "compare", "defragment", "export", "flush_fragments", "pack", "pack_batch", "pack_dataset",
-    "remove", "shuffle", "verify",
+    "remove", "shuffle", "trial", "verify",
 ]  # fmt: skip
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow. The other names

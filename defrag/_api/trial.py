@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Unpack
 
 from .._documents.fields import TIE, Field
-from .._evaluate.contenders import flags_of
 from .._evaluate.drawing import read_sample
 from .._options.options import ATTENTION, Attention, PackOptions, StrPath
 from .._options.settings import Settings, described
@@ -15,15 +14,10 @@ from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
 from .._run.inheriting import inherit_ties
 from .._run.workers import worker_count
-from .._support.errors import checked, log
+from .._support.errors import checked, require
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
-from .._trial.arms import RAMP, Arm, arms_of
-from .._trial.corpus import BYTES_A_TOKEN
-from .._trial.plot import write_plot
-from .._trial.running import Budget, described_setup, prepare, run_all
-from .._trial.training import chosen_device
-from .._trial.verdict import Scores, Trial, judged
+from .._trial.results import Trial
 
 
 @described
@@ -59,40 +53,22 @@ def trial(
     """
     minutes = checked("minutes", minutes, kind=float, low=0.01)
     seeds, deadline = checked("seeds", seeds, kind=int, low=2), time.monotonic() + 60 * minutes
-    budget = Budget(minutes, seeds, deadline, chosen_device(device), worker_count(workers))
+    require("torch", "torch")
+    from .._trial.running import Budget, run_trial
+    from .._trial.training import chosen_device
+
+    budget = Budget(
+        minutes, seeds, deadline, chosen_device(device), worker_count(workers), progress
+    )
     given = [attention] if isinstance(attention, str) else attention
     modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in given]
     asked = Settings.of(checked("chunk_size", chunk_size, kind=int, low=32), options)
     packed, most = packed_inputs(inputs), checked("sample", sample, kind=int, low=1)
     heritage = inherit_ties(asked, packed, [run for folder in packed for run in folder.runs])
-    settings, arms = heritage.settings, arms_of(heritage.settings, modes)
-    (packer := Packer(settings)).prepare()
+    (packer := Packer(settings := heritage.settings)).prepare()
     loaded = load_tokenizer(tokenizer or (None if packed else "bytes"), settings.options, packed)
     (folder := Path(output)).mkdir(parents=True, exist_ok=True)
     fields = packer.fields + ([Field(TIE, relatives)] if relatives else [])
     pool, records = read_sample(inputs, Tokenizing(loaded, settings, fields), most)
     check_embeddings(settings.options, records)
-
-    scale = BYTES_A_TOKEN if loaded.definition is None else 1
-    bench = prepare(pool, scale, settings, relatives, len(arms), budget, folder)
-    setup = described_setup(bench, len(arms), seeds, chunk_size)
-    if progress:
-        log.warning("%s", setup)
-    scores = Scores(run_all(bench, arms, budget, progress))
-    winner, too_small, lines = judged(scores, arms)
-    results = [scores.result(arm.name) for arm in arms]
-    write_plot(plot := folder / "trial.svg", results)
-    lines += _recipe(winner, loaded.name if tokenizer or packed else "YOURS", too_small)
-    return {
-        "verdict": lines, "winner": winner.name, "too_small": too_small, "setup": setup,
-        "seeds": scores.seeds, "arms": results, "plot": str(plot),
-    }  # fmt: skip
-
-
-def _recipe(arm: Arm, tokenizer: str, too_small: bool) -> list[str]:
-    size, best = arm.settings.chunk_size, "The best so far packs" if too_small else "Pack"
-    window = f" under GrowingWindow(end={size}, steps=int({RAMP} * total_steps))"
-    return [
-        f"{best} with: {flags_of(arm.settings, tokenizer)}",
-        f'Train with: Collator(attention="{arm.attention}"){window if arm.window else ""}',
-    ]
+    return run_trial(pool, loaded, settings, modes, relatives, budget, folder)

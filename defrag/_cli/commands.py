@@ -36,6 +36,7 @@ _DENSE = "embedding_model embedding_tokens embedding_device embeddings"
 _SECTIONS = {
     "Everyday": [*_NEEDED.split(), *_EVERYDAY.split()],
     "Measuring": ["sample", "topic_field", "model", "model_documents", "attention", "html"],
+    "The trial": ["minutes", "seeds", "relatives", "device"],
     "Finding and reading input": list(declared(options.ReadOptions)),
     "From records to tokens": list(declared(options.TokenizeOptions)),
     "Your own links and sets": _STRUCTURE.split(),
@@ -191,6 +192,22 @@ def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) 
 def compare(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Measure what strategies and retrievers would buy on a corpus."""
     _print(defrag.compare(list(map(_Input, inputs)), **settings), as_json, tables.comparison)
+
+
+@commands.command(cls=_Packing)
+@packing(PackOptions)
+@click.option("-o", "--output", default="defrag-trial", metavar="DIR", help="For runs and a plot.")
+@click.option("--minutes", default=10.0, metavar="N", help="Sizes the models and their data.")
+@several("--attention", "attention", "group,chunk", "Your packing is an arm with each.")
+@click.option("--seeds", default=3, metavar="N", help="Runs of each arm.")
+@click.option("--relatives", metavar="FIELD", help="Links or shared values. Default: by BM25.")
+@click.option("--sample", default=100_000, metavar="N", help="Most records to choose from.")
+@click.option("--device", metavar="NAME", help="As cpu or cuda:1. Default: a GPU, if any.")
+@workers_flag
+@json_flag
+def trial(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
+    """Train small models on your packing and on fair controls. Text needs no tokenizer."""
+    _print(defrag.trial(list(map(_Input, inputs)), **settings), as_json, tables.trial)
 
 
 @commands.command()

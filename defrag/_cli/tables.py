@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from .._evaluate.results import Comparison
     from .._folder.report import Report
     from .._folder.trace import Span
+    from .._trial.results import Trial
 
 _PREVIEW = 88
 
@@ -94,6 +95,13 @@ def ledger(counts: "Ledger") -> list[str]:
     repeated = f" + {counts['tokens_repeated']:,} repeated" if counts["tokens_repeated"] else ""
     tokens = f"tokens: {counts['tokens_in']:,} in{repeated} = {counts['tokens_placed']:,} placed"
     return [records, f"{tokens} + {sum(left_out.values()):,} left out{itemized(left_out)}"]
+
+
+def trial(found: "Trial") -> str:
+    head = ["held-out nats a token", *found["arms"][0]["losses"]]
+    rows = [[arm["name"], *map("{:.3f}".format, arm["losses"].values())] for arm in found["arms"]]
+    lines = [*found["verdict"], f"The plot is {found['plot']}."]
+    return "\n\n".join([found["setup"], grid([head, *rows]), "\n".join(map(printable, lines))])
 
 
 def export(result: "Exported") -> str:

@@ -13,7 +13,6 @@ from .._plan.packer import Packer
 from .._support.arrays import Array, offsets_of, rows_by_value
 from .._tokenize.vocabulary import Vocabulary
 
-BYTES_A_TOKEN = 3.5
 _LEARNED = _BATCH = 1 << 24  # tokens of the pool
 
 

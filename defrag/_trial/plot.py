@@ -7,7 +7,8 @@ import jinja2
 
 from .._support.files import atomic
 from .held_out import CONTEXTS
-from .verdict import BY_DOCUMENT, RANDOM, ArmResult
+from .results import ArmResult
+from .verdict import BY_DOCUMENT, RANDOM
 
 
 def write_plot(path: Path, arms: list[ArmResult]) -> None:

@@ -1,5 +1,6 @@
 """A whole trial: size it, prepare its corpus, and run the arms a seed at a time."""
 
+import sys
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -7,16 +8,22 @@ from pathlib import Path
 import torch
 
 from .._documents.buffer import Buffer
+from .._options.options import Attention
 from .._options.settings import Settings
 from .._support.arrays import Array
 from .._support.errors import log
 from .._support.files import digest_of, load_value, save_value
-from .arms import Arm, Bench
+from .._tokenize.tokenizer import Tokenizer
+from .arms import Arm, Bench, arms_of
 from .corpus import first, in_related_order, openings, retokenized
 from .held_out import Pairs
 from .model import Shape
+from .plot import write_plot
+from .results import Trial
 from .sizing import SCORING_SHARE, Size, choose_size
+from .verdict import Scores, judged, recipe
 
+_BYTES_A_TOKEN = 3.5
 _LONGEST = 32  # chunks of a document
 _SPARE = 1.3  # since the length in the trial's tokens is a guess
 
@@ -28,6 +35,34 @@ class Budget:
     deadline: float
     device: str
     threads: int
+    progress: bool
+
+
+def run_trial(
+    pool: Buffer,
+    tokenizer: Tokenizer,
+    settings: Settings,
+    attention: list[Attention],
+    relatives: str | None,
+    budget: Budget,
+    folder: Path,
+) -> Trial:
+    arms, is_bytes = arms_of(settings, attention), tokenizer.definition is None
+    bench = prepare(
+        pool, _BYTES_A_TOKEN if is_bytes else 1, settings, relatives, len(arms), budget, folder
+    )
+    setup = described_setup(bench, len(arms), budget.seeds, settings.chunk_size)
+    if budget.progress:
+        print(setup, file=sys.stderr)
+    scores = Scores(_run_all(bench, arms, budget))
+    winner, too_small, lines = judged(scores, arms)
+    results = [scores.result(arm.name) for arm in arms]
+    write_plot(plot := folder / "trial.svg", results)
+    lines += recipe(winner, "YOURS" if is_bytes else tokenizer.name, too_small)
+    return {
+        "verdict": lines, "winner": winner.name, "too_small": too_small, "setup": setup,
+        "seeds": scores.seeds, "arms": results, "plot": str(plot),
+    }  # fmt: skip
 
 
 def prepare(
@@ -73,15 +108,13 @@ def described_setup(bench: Bench, arms: int, seeds: int, width: int) -> str:
     )
 
 
-def run_all(
-    bench: Bench, arms: list[Arm], budget: Budget, progress: bool
-) -> dict[str, list[Array]]:
+def _run_all(bench: Bench, arms: list[Arm], budget: Budget) -> dict[str, list[Array]]:
     runs, longest = {arm.name: list[Array]() for arm in arms}, 0.0
     for seed in range(budget.seeds):
         if (started := time.monotonic()) + longest > budget.deadline and seed:
             log.warning("no time is left for seed %d; the same command goes on from here", seed + 1)
             break
         for arm in arms:
-            runs[arm.name].append(bench.run(arm, seed, progress))
+            runs[arm.name].append(bench.run(arm, seed, budget.progress))
         longest = time.monotonic() - started
     return runs

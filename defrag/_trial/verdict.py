@@ -1,34 +1,19 @@
 """What the runs show. Only held-out losses are compared: training losses are on other contexts."""
 
 from collections.abc import Mapping
-from typing import Annotated, TypedDict
 
 import numpy as np
 
+from .._evaluate.contenders import flags_of
 from .._evaluate.metrics import estimate
 from .._evaluate.results import Estimate
 from .._support.arrays import Array
-from .arms import Arm
+from .arms import RAMP, Arm
 from .held_out import CONTEXTS
+from .results import ArmResult
 
 BY_DOCUMENT, RANDOM = "best-fit, document, window", "random, chunk, window"
 _STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # at 95%, by degrees of freedom
-
-
-class ArmResult(TypedDict):
-    name: Annotated[str, "Its strategy, its attention, and whether the window grows."]
-    losses: Annotated[dict[str, float], "Held-out nats a token, by context, and their 'mean'."]
-    saved: Annotated[dict[str, Estimate], "Against the control: by document if alone, else random."]
-
-
-class Trial(TypedDict):
-    verdict: Annotated[list[str], "What it all means, and the flags and the collator to use."]
-    winner: Annotated[str, "The arm with the lowest mean loss."]
-    too_small: Annotated[bool, "Whether the run cannot tell the user's arms from the controls."]
-    setup: Annotated[str, "What was trained, in words."]
-    seeds: Annotated[int, "Those that every arm has finished."]
-    arms: Annotated[list[ArmResult], "The controls, and then the user's."]
-    plot: Annotated[str, "The path of an SVG file."]
 
 
 class Scores:
@@ -112,3 +97,12 @@ def _against(saved: Estimate, other: str) -> str:
         else "not clearly unlike"
     )
     return f"{how} {other} ({saved['mean']:+.3f} ± {saved['high'] - saved['mean']:.3f} nats saved)"
+
+
+def recipe(arm: Arm, tokenizer: str, too_small: bool) -> list[str]:
+    size, best = arm.settings.chunk_size, "The best so far packs" if too_small else "Pack"
+    window = f" under GrowingWindow(end={size}, steps=int({RAMP} * total_steps))"
+    return [
+        f"{best} with: {flags_of(arm.settings, tokenizer)}",
+        f'Train with: Collator(attention="{arm.attention}"){window if arm.window else ""}',
+    ]
