@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from .._support.arrays import Array, changes, offsets_of, ranges
+from .._support.arrays import Array, changes, offsets_of
 from .._support.errors import DefragError
 
 
@@ -20,7 +20,8 @@ class Stops:
     @classmethod
     def of_positions(cls, positions: Array, offsets: Array | None) -> "Stops":
         starts = np.flatnonzero(positions == 0)
-        return cls(np.diff(starts, append=positions.size), positions.shape, offsets)
+        lengths = np.concatenate([starts[1:], [positions.size]]) - starts
+        return cls(lengths, positions.shape, offsets)
 
     def windowed(self, window: int | None) -> "Stops":
         """With a further stop at each multiple of `window` from a chunk's start."""
@@ -31,15 +32,20 @@ class Stops:
             cuts = np.arange(rows)[:, None] * width + np.arange(0, width, window)
         else:
             cuts = np.flatnonzero(changes(self.offsets.ravel() // window))
-        return replace(self, lengths=np.diff(np.union1d(offsets_of(self.lengths), cuts)))
+        stops = np.sort(np.concatenate([self.lengths.cumsum(), cuts.ravel()]))
+        lengths = stops[1:] - stops[:-1]
+        return replace(self, lengths=lengths[lengths > 0])
 
     def positions(self) -> Array:
-        return ranges(np.zeros_like(self.lengths), self.lengths).reshape(self.shape)
+        starts = offsets_of(self.lengths)[:-1] % self.shape[1]
+        found = starts.repeat(self.lengths).reshape(self.shape)
+        return np.asarray(np.subtract(np.arange(self.shape[1]), found, out=found))
 
     def span_numbers(self) -> Array:
         """Each token's span, counted from its row's start."""
-        numbers = np.arange(len(self.lengths), dtype=np.int32).repeat(self.lengths)
-        return np.asarray(numbers.reshape(self.shape) - numbers.reshape(self.shape)[:, :1])
+        rows = offsets_of(self.lengths)[:-1] // self.shape[1]
+        numbers = np.arange(len(rows)) - rows.searchsorted(rows)
+        return np.asarray(numbers.astype(np.int32).repeat(self.lengths).reshape(self.shape))
 
     def cu_seqlens(self, max_spans: int | None) -> Array:
         """From 0, with empty spans added so that there are `max_spans`."""

@@ -150,16 +150,12 @@ class Collator:
 
     def _mask(self, stops: Stops) -> torch.Tensor:
         """Additive, because eager attention would add a boolean mask, and so leak."""
-        hidden = across_stops(torch.from_numpy(stops.span_numbers()))
+        span = torch.from_numpy(stops.span_numbers())
+        hidden = span[:, None, :, None] != span[:, None, None, :]
         if not self.masking:
             hidden |= torch.ones(hidden.shape[2:], dtype=torch.bool).triu(1)
         mask = torch.zeros(hidden.shape, dtype=self.dtype)
         return mask.masked_fill_(hidden, torch.finfo(self.dtype).min)
-
-
-def across_stops(span_numbers: torch.Tensor) -> torch.Tensor:
-    """In the shape of a 4D mask, the pairs of tokens that have a stop between them."""
-    return span_numbers[:, None, :, None] != span_numbers[:, None, None, :]
 
 
 def varlen_inputs(stops: Stops, max_spans: int | None) -> dict[str, Any]:

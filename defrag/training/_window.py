@@ -13,7 +13,7 @@ from .._serve.order import attention_costs
 from .._serve.stops import Stops
 from .._support.arrays import Array
 from .._support.errors import DefragError, checked_argument
-from ._collator import Collator, across_stops, fragments_of, varlen_inputs
+from ._collator import Collator, fragments_of, varlen_inputs
 from ._isolation import check_in_training
 
 AnyTrainer = TypeVar("AnyTrainer")
@@ -47,23 +47,28 @@ class GrowingWindow:
 
     def apply(self, batch: Mapping[str, Any], step: int) -> dict[str, Any]:
         """A collated `batch`, on any device, under the window of this `step`. It is not changed itself."""
-        stops, found = _stops_of(batch).windowed(self.at(step)), dict[str, Any]()
-        device, mask = batch["position_ids"].device, batch.get("attention_mask")
-        numbers = torch.from_numpy(stops.span_numbers()).to(device)
-        found["position_ids"] = torch.from_numpy(stops.positions())
+        stops, mask = (
+            _stops_of(batch).windowed(window := self.at(step)),
+            batch.get("attention_mask"),
+        )
+        found: dict[str, Any] = {"position_ids": torch.from_numpy(stops.positions())}
         if mask is not None:
-            lowest = torch.finfo(mask.dtype).min
-            found["attention_mask"] = mask.masked_fill(across_stops(numbers), lowest)
+            found["attention_mask"] = mask = mask.clone()
+            for cut in range(window, mask.shape[-1], window):
+                own = slice(cut, cut + window)
+                mask[..., own, :cut] = mask[..., :cut, own] = torch.finfo(mask.dtype).min
         if (ends := batch.get("cu_seq_lens_q")) is not None:
-            is_padded = ends[-1] == ends[-2]  # to the length that max_spans asks for
+            is_padded = len({*ends[-2:].tolist()}) == 1  # to the length that max_spans asks for
             found |= varlen_inputs(stops, len(ends) - 1 if is_padded else None)
         elif mask is None and self.kernel_inputs:
             found |= varlen_inputs(stops, None)
         if "seq_idx" in batch or (ends is None and self.kernel_inputs):
-            found["seq_idx"] = numbers
+            found["seq_idx"] = torch.from_numpy(stops.span_numbers())
         if "fragment_lens" in batch:
             found |= fragments_of(stops, batch["fragment_lens"].clip(min=0).sum(1).cpu().numpy())
-        return {**batch, **{k: v.to(device) if torch.is_tensor(v) else v for k, v in found.items()}}
+        if not (positions := batch["position_ids"]).is_cpu:
+            found |= {k: v.to(positions.device) for k, v in found.items() if torch.is_tensor(v)}
+        return {**batch, **found}
 
     def attach(self, trainer: AnyTrainer) -> AnyTrainer:
         """Make a transformers or TRL trainer train under this window. It evaluates without."""
