@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from functools import cache
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from retrievers._shared import values
 from .._documents.buffer import OWN_ID, Buffer
 from .._documents.sides import families
 from .._run.kin import copies_in_memory
-from .._support.arrays import Array, random_stream, rows_by_value
+from .._support.arrays import Array, mix, random_stream, rows_by_value
 from .._support.errors import DefragError
 
 # An arm may never have seen a text start at position 0, or never one after an EOS. So "alone" is
@@ -22,6 +23,7 @@ AFTER_EOS = "after an EOS"
 CONTEXTS = ("alone", "relative", "stranger", "among strangers", "far relative", "own end")
 _MOST_PAIRS, _FEWEST_PAIRS, _SHARE = 300, 3, 0.03  # of the documents
 _SHORTEST, _CANDIDATES = 12, 8
+_PASSAGE, _AT_A_TIME = 32, 1 << 22  # tokens
 
 
 class Probe(NamedTuple):
@@ -63,19 +65,46 @@ class Pairs:
     def without_copies(self, rows: Array) -> Array:
         return np.asarray(rows[~np.isin(self._family[rows], self._family[self.rows])])
 
-    def probes(self, texts: Buffer, size: int) -> list[Probe]:
-        """`texts` are those of the pairs, in order. Other pairs supply the strangers."""
-        found, rng = [], random_stream(0, "contexts")
-        for number, (one, other) in enumerate(self.rows.tolist()):
-            is_other = np.arange(len(texts)) // 2 != number
-            is_stranger = is_other & ~np.isin(
-                self.rows.ravel(), self._relatives(one) + self._relatives(other)
-            )
-            strangers = np.flatnonzero(is_stranger if is_stranger.any() else is_other)
-            for text in (2 * number, 2 * number + 1):
-                contexts = _contexts(texts, text, text ^ 1, strangers, size, rng)
+    def probes(self, held: Buffer, training: Buffer, size: int) -> list[Probe]:
+        """`held` has the pairs' documents, in order. Other pairs supply the strangers."""
+        texts, eos = _own_passages(held, training), len(held.pieces or ()) - 1
+        is_kept = np.reshape([len(own) for own in texts], (-1, 2)).min(axis=1) > _SHORTEST // 2
+        if is_kept.sum() < 2:
+            raise DefragError("too little is left of the held-out texts without their boilerplate")
+        found, rng, pairs = [], random_stream(0, "contexts"), np.arange(len(texts)) // 2
+        for number, pair in enumerate(np.flatnonzero(is_kept).tolist()):
+            is_other = is_kept[pairs] & (pairs != pair)
+            related = [row for own in self.rows[pair].tolist() for row in self._relatives(own)]
+            is_stranger = is_other & ~np.isin(self.rows.ravel(), related)
+            strangers = [
+                texts[i] for i in np.flatnonzero(is_stranger if is_stranger.any() else is_other)
+            ]
+            for text in (2 * pair, 2 * pair + 1):
+                contexts = _contexts(texts[text], texts[text ^ 1], strangers, eos, size, rng)
                 found += [Probe(name, number, before, scored) for name, before, scored in contexts]
         return found
+
+
+def _own_passages(held: Buffer, training: Buffer) -> list[Array]:
+    """Each text without the passages that are also trained on, such as a licence, and without EOS,
+    whose place in a text that was cut would follow from its position."""
+    whole = held.whole()
+    passages, copied = _passages(whole.tokens), []
+    distinct, tokens = np.unique(passages), training.whole().tokens
+    for first in range(0, len(tokens), _AT_A_TIME):
+        own = _passages(tokens[first : first + _AT_A_TIME + _PASSAGE - 1])
+        copied.append(own[distinct.take(distinct.searchsorted(own), mode="clip") == own])
+    is_own = np.convolve(np.isin(passages, np.concatenate(copied)), np.ones(_PASSAGE)) == 0
+    ends = pairwise(whole.offsets.tolist())
+    return [whole.tokens[a : b - 1][is_own[a : b - 1]] for a, b in ends]
+
+
+def _passages(tokens: Array) -> Array:
+    """A hash of each run of _PASSAGE tokens, by doubling."""
+    hashes, length = mix(tokens), 1
+    while length < _PASSAGE:
+        hashes, length = mix(hashes[:-length]) + hashes[length:], 2 * length
+    return hashes
 
 
 def _relatives(corpus: Buffer, field: str | None, threads: int) -> Callable[[int], list[int]]:
@@ -92,14 +121,10 @@ def _relatives(corpus: Buffer, field: str | None, threads: int) -> Callable[[int
 
 
 def _contexts(
-    corpus: Buffer, text: int, relative: int, strangers: Array, size: int, rng: Generator
+    whole: Array, relative: Array, strangers: list[Array], eos_id: int, size: int, rng: Generator
 ) -> Iterator[tuple[str, Array, Array]]:
     """No text is longer than a quarter of a chunk, so that every context fits one."""
-    eos, most = np.array([len(corpus.pieces or ()) - 1]), size // 4
-
-    def tokens(row: int) -> Array:
-        """Without EOS, whose place in a text that was cut would follow from its position."""
-        return corpus.arrays[0][corpus.starts[row] :][: corpus.lengths[row] - 1]
+    eos, most = np.array([eos_id]), size // 4
 
     def ended(own: Array, length: int = most) -> Array:
         return np.append(own[: length - 1], eos)
@@ -107,14 +132,13 @@ def _contexts(
     def filler(length: int) -> Array:
         found = eos[:0]
         while len(found) < length:
-            found = np.append(found, ended(tokens(rng.choice(strangers))))
+            found = np.append(found, ended(strangers[rng.integers(len(strangers))]))
         return ended(found, length)
 
     def far_back(first: Array, scored: Array) -> Array:
         return np.append(first, filler(size - len(first) - len(scored)))
 
-    whole, near = tokens(text), ended(tokens(relative))
-    own, half = whole[:most], min(len(whole) // 2, most)
+    near, own, half = ended(relative), whole[:most], min(len(whole) // 2, most)
     among = [near, filler(len(near)), filler(len(near))]
     yield "alone", eos[:0], own
     yield AFTER_EOS, eos, own

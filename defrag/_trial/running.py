@@ -93,8 +93,8 @@ def prepare(
     rest = openings(pool.take(pairs.without_copies(order)), longest * scale)
     part, held = first(rest, _SPARE * size.tokens * scale), pool.take(pairs.rows.ravel())
     corpus, texts = retokenized(part, held, size.shape.vocabulary)
-    probes = pairs.probes(texts, width)
-    return Bench(first(corpus, size.tokens), probes, size, budget.device, folder, budget.threads)
+    probes = pairs.probes(texts, corpus := first(corpus, size.tokens), width)
+    return Bench(corpus, probes, size, budget.device, folder, budget.threads)
 
 
 def described_setup(bench: Bench, arms: int, seeds: int, width: int) -> str:
