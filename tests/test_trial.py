@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import cli, topical, write
 
+import defrag
 from defrag._documents.fields import TIE, Field
 from defrag._evaluate.drawing import read_sample
 from defrag._options.settings import Settings
@@ -21,6 +22,7 @@ from defrag._trial.training import score, steps_of
 from defrag._trial.verdict import Scores, interval, judged
 
 SETTINGS = Settings.of(128, {})
+LICENCE = " ".join(f"clause{number}" for number in range(20))
 
 
 def bench_of(records, relatives, folder, monkeypatch):
@@ -54,6 +56,7 @@ def test_the_model_keeps_spans_apart_on_either_path(monkeypatch):
 @pytest.mark.parametrize("relatives", [None, "topic", "links"])
 def test_no_text_or_context_has_a_copy_in_training(tmp_path, monkeypatch, relatives):
     records = topical(200, words=(60, 90))
+    records = [r | {"text": f"{LICENCE} {r['text']}"} for r in records]
     records = [r | {"links": [f"d{i ^ 1}"]} for i, r in enumerate(records)]
     copies = [r | {"id": f"c{i}", "text": r["text"] + " more"} for i, r in enumerate(records)]
     bench = bench_of(records + copies, relatives, tmp_path, monkeypatch)
@@ -127,7 +130,7 @@ def test_a_verdict_needs_a_clear_lead_and_a_model_that_uses_context(lead, worth,
         return np.stack([losses * 9, np.full((7, 40), 9)], -1)
 
     winner, too_small, lines = judged(
-        Scores({a.name: [run(a) for _ in range(3)] for a in arms}), arms
+        Scores({a.name: [run(a) for _ in range(3)] for a in arms}), arms, ""
     )
     assert too_small == bool(doubt)
     assert doubt in lines[-1] if doubt else winner.name == "related, chunk, window"
@@ -146,3 +149,13 @@ def test_a_source_tree_gets_a_verdict_and_is_not_trained_on_twice(tmp_path):
     assert again["seeds"] == 2 and len(list((tmp_path / "t").glob("*.npy"))) == 10
     assert all(path.stat().st_mtime_ns == written for path, written in runs.items())
     assert len(ElementTree.parse(again["plot"]).findall(".//{*}circle")) == 30
+
+
+def test_examples_get_no_packing_that_cuts_them_and_ids_need_their_tokenizer(tmp_path, monkeypatch):
+    monkeypatch.setattr(running, "choose_size", lambda *_: Size(SHAPES[0], 8, 600, 1.0))
+    how = {"chunk_size": 64, "output": tmp_path, "seeds": 2, "attention": "group", "workers": 1}
+    examples = [{"prompt": r["text"], "completion": r["id"]} for r in topical(100)]
+    result = defrag.trial(examples, **how)
+    assert "random" not in result["winner"] and "cover prompts too" in " ".join(result["verdict"])
+    with pytest.raises(defrag.DefragError, match="need their --tokenizer"):
+        defrag.trial([{"input_ids": [5000, 1]}] * 9, **how)

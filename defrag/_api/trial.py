@@ -1,5 +1,6 @@
 """`trial`: whether a model learns more from a packing, by training small ones."""
 
+import re
 import time
 from collections.abc import Sequence
 from pathlib import Path
@@ -8,13 +9,13 @@ from typing import Unpack
 from .._documents.fields import TIE, Field
 from .._evaluate.drawing import read_sample
 from .._options.options import ATTENTION, Attention, PackOptions, StrPath
-from .._options.settings import Settings, described
+from .._options.settings import MAX_CHUNK_SIZE, Settings, described
 from .._plan.packer import Packer
 from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
 from .._run.inheriting import inherit_ties
 from .._run.workers import worker_count
-from .._support.errors import checked, require
+from .._support.errors import DefragError, checked, require
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from .._trial.results import Trial
@@ -69,6 +70,13 @@ def trial(
     loaded = load_tokenizer(tokenizer or (None if packed else "bytes"), settings.options, packed)
     (folder := Path(output)).mkdir(parents=True, exist_ok=True)
     fields = packer.fields + ([Field(TIE, relatives)] if relatives else [])
-    pool, records = read_sample(inputs, Tokenizing(loaded, settings, fields), most)
+    # Without a tokenizer, text is read as bytes, in which every example is longer.
+    reading = settings if loaded.definition else Settings(MAX_CHUNK_SIZE, settings.options)
+    try:
+        pool, records = read_sample(inputs, Tokenizing(loaded, reading, fields), most)
+    except DefragError as error:
+        if tokenizer or packed or not re.search("of bytes|'bytes'", str(error)):
+            raise
+        raise DefragError("token ids and conversations need their --tokenizer") from error
     check_embeddings(settings.options, records)
     return run_trial(pool, loaded, settings, modes, relatives, budget, folder)

@@ -25,7 +25,7 @@ json_flag = switch("--json", "as_json", help="Print JSON instead of a table.")
 overwrite_flag = switch("--overwrite", help="Replace an existing output.")
 workers_flag = click.option("--workers", type=int, metavar="N", help="Cores to use. Default: all.")
 
-_TOKENIZER_HELP = "A Hugging Face name, a path, or 'bytes'. Required, unless an input is packed."
+_TOKENIZER_HELP = "A Hugging Face name, a path, or 'bytes'. A packed input brings its own."
 _STYLE = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
 
 _NEEDED = "output tokenizer chunk_size"

@@ -27,7 +27,7 @@ def read_sample(inputs: Inputs, tokenizing: Tokenizing, size: int) -> tuple[Buff
         sources = find_sources(inputs, tokenizing.tokenizer.reading(settings), Path(scratch))
         refuse_unused(settings, inputs, sources)
         parts, records = _draw(bundled(sources), size, rng)
-    _, buffer = tokenizing.in_memory([rows for rows, _, _ in parts], names_of(sources))
+        _, buffer = tokenizing.in_memory([rows for rows, _, _ in parts], names_of(sources))
     docs = np.concatenate([docs for _, docs, _ in parts])
     return replace(buffer, docs=docs[buffer.docs]), records
 

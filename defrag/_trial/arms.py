@@ -71,6 +71,8 @@ class Bench:
     device: str
     folder: Path
     threads: int
+    #: Runs that were not found in the folder.
+    trained: int = 0
     _plans: dict[str, Array] = field(default_factory=dict)
 
     def run(self, arm: Arm, seed: int, progress: bool) -> Array:
@@ -80,7 +82,10 @@ class Bench:
             self._plans[key] = Packer(settings).plan_all(self.corpus, self.threads)
         plan, rows = self._plans[key], self.size.chunks_a_step
         content = xxhash.xxh3_128(plan.tobytes())
-        for tokens in (self.corpus.arrays[0], *(probe.before for probe in self.probes)):
+        for tokens in (
+            self.corpus.arrays[0],
+            *(part for probe in self.probes for part in probe[2:]),
+        ):
             content.update(tokens.tobytes())
         what = [__version__, arm.name, settings.options["seed"], self.size.shape, rows]
         if not is_sound(path := self.folder / f"{digest_of([*what, content.hexdigest()])}.npy"):
@@ -92,5 +97,6 @@ class Bench:
             label = f"seed {seed + 1}: {arm.name}"
             shown = zip(with_progress(range(count), label, progress, "step"), batches, strict=True)
             train(model, (batch for _, batch in shown), count, self.device)
+            self.trained += 1
             save_array(path, score(model, self.probes, rows, width, self.device))
         return load_array(path).copy()

@@ -10,6 +10,7 @@ import torch
 from .._documents.buffer import Buffer
 from .._options.options import Attention
 from .._options.settings import Settings
+from .._plan.packer import Packer
 from .._support.arrays import Array
 from .._support.errors import log
 from .._support.files import digest_of, load_value, save_value
@@ -24,6 +25,8 @@ from .sizing import SCORING_SHARE, Size, choose_size
 from .verdict import Scores, judged, recipe
 
 _BYTES_A_TOKEN = 3.5
+_MORE_TIME = "Give it more --minutes, or a GPU."
+_MORE_DATA = "It used all the data that it drew: give it more, or more --seeds."
 _LONGEST = 32  # chunks of a document
 _SPARE = 1.3  # since the length in the trial's tokens is a guess
 
@@ -55,7 +58,12 @@ def run_trial(
     if budget.progress:
         print(setup, file=sys.stderr)
     scores = Scores(_run_all(bench, arms, budget))
-    winner, too_small, lines = judged(scores, arms)
+    remedy = _MORE_TIME if bench.corpus.lengths.sum() >= bench.size.tokens else _MORE_DATA
+    is_plain = pool.targets is None
+    usable = [arm for arm in arms if is_plain or not Packer(arm.settings).cuts]
+    winner, too_small, lines = judged(scores, usable, remedy)
+    if not is_plain:
+        lines.append("The examples were taken as plain text, so these losses cover prompts too.")
     results = [scores.result(arm.name) for arm in arms]
     write_plot(plot := folder / "trial.svg", results)
     lines += recipe(winner, "YOURS" if is_bytes else tokenizer.name, too_small)
@@ -82,7 +90,7 @@ def prepare(
     )
     order = in_related_order(pool, settings, scale, budget.threads)
     # Stored, since speeds vary: a trial that is run again must choose the same, to find its runs.
-    given = [width, len(pool), available, budget.minutes, budget.seeds, budget.device]
+    given = [width, len(pool), available, budget.minutes, arms * budget.seeds, budget.device]
     if stored := load_value(path := folder / f"size-{digest_of(given)}.json"):
         size = Size(Shape(*stored[0]), *stored[1:])
     else:
@@ -109,9 +117,10 @@ def described_setup(bench: Bench, arms: int, seeds: int, width: int) -> str:
 
 
 def _run_all(bench: Bench, arms: list[Arm], budget: Budget) -> dict[str, list[Array]]:
+    """Two seeds always finish, since an interval needs them."""
     runs, longest = {arm.name: list[Array]() for arm in arms}, 0.0
     for seed in range(budget.seeds):
-        if (started := time.monotonic()) + longest > budget.deadline and seed:
+        if (started := time.monotonic()) + longest > budget.deadline and seed > 1 and bench.trained:
             log.warning("no time is left for seed %d; the same command goes on from here", seed + 1)
             break
         for arm in arms:

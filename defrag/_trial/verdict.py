@@ -50,9 +50,8 @@ class Scores:
 def interval(parts: Array, weights: Array) -> Estimate:
     """The mean of parts[seed].sum(), with a 95% interval over both seeds and pairs."""
     by_pairs, by_seed = estimate(parts.mean(0), weights), parts.sum(1)
-    mean, over_seeds = by_pairs["mean"], 0.0
-    if (seeds := len(by_seed)) > 1:
-        over_seeds = _student(seeds) * by_seed.std(ddof=1) / seeds**0.5
+    mean, seeds = by_pairs["mean"], len(by_seed)
+    over_seeds = _student(seeds) * by_seed.std(ddof=1) / seeds**0.5
     half = float(np.hypot(over_seeds, (by_pairs["high"] - mean) * _student(len(weights)) / 1.96))
     return {"mean": mean, "low": mean - half, "high": mean + half}
 
@@ -61,8 +60,11 @@ def _student(count: int) -> float:
     return _STUDENT[count - 2] if count - 2 < len(_STUDENT) else 1.96 + 2.7 / (count - 1)
 
 
-def judged(scores: Scores, arms: list[Arm]) -> tuple[Arm, bool, list[str]]:
-    """The winner, whether the run was too small to tell, and all that in words."""
+def judged(scores: Scores, arms: list[Arm], remedy: str) -> tuple[Arm, bool, list[str]]:
+    """The winner, whether the run was too small to tell, and all that in words.
+
+    The winner is one of these `arms`, and `remedy` says how to make the run larger.
+    """
     ranked = sorted(arms, key=lambda arm: scores.loss(arm.name))
     winner, lines = ranked[0], []
     for arm in (arm for arm in arms if not arm.is_control):
@@ -77,14 +79,13 @@ def judged(scores: Scores, arms: list[Arm]) -> tuple[Arm, bool, list[str]]:
     rival = next((arm for arm in ranked if arm.is_control != winner.is_control), ranked[1])
     lead = scores.saved(winner.name, rival.name)
     doubts = {
-        "only one seed has finished": scores.seeds < 2,
         "the model has not learned to use a relative": scores.worth_of_a_relative(RANDOM)["low"]
         <= 0,
         "that lead is within its interval": lead["low"] <= 0,
     }
     lines.append(f"Over all six contexts, [{winner.name}] is {_against(lead, f'[{rival.name}]')}.")
     if doubt := next(filter(doubts.get, doubts), None):
-        lines.append(f"This run was too small to tell: {doubt}. Give it more --minutes, or a GPU.")
+        lines.append(f"This run was too small to tell: {doubt}. {remedy}")
     return winner, bool(doubt), lines
 
 

@@ -75,7 +75,8 @@ class GrowingWindow:
         own: Any = trainer
         collator, train_on, is_checked = own.data_collator, own.training_step, False
         if not isinstance(collator, Collator):
-            raise DefragError("a growing window needs defrag's Collator as the trainer's collator")
+            advice = "pass data_collator=Collator(), and to TRL no padding_free"
+            raise DefragError(f"a growing window needs defrag's batches: {advice}")
 
         def training_step(model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
             nonlocal is_checked
