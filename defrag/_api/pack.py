@@ -62,10 +62,10 @@ def pack(
     ):
         named, replaced = packed_inputs(inputs), replaced_at(path)
         packed = [own for pair in paired(named) for own in pair]
-        count = len(as_paths(inputs) or [inputs])
-        if count > 1 and asked.options["validation"] != "none":
+        given = len(as_paths(inputs) or [inputs])
+        if given > 1 and asked.options["validation"] != "none":
             refuse_lone_sides(paired(named))
-        heritage = inherit(asked, packed, len(named) < count)
+        heritage = inherit(asked, packed, len(named) < given)
         settings = heritage.settings
         refuse_forgetting(replaced, packed, removed := removals_of([*packed, *replaced]))
         unread = unread_validation(replaced, packed, settings)
