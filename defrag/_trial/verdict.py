@@ -75,7 +75,7 @@ def judged(scores: Scores, arms: list[Arm], remedy: str) -> tuple[Arm, bool, lis
             f"far back, {_against(saved['far relative'], 'it')}."
         )
     window = scores.saved(RANDOM, RANDOM.removesuffix(", window"))
-    lines.append(f"With the window, random packing is {_against(window, 'itself without')}.")
+    lines.append(f"With the window, random packing is {_against(window, 'without it')}.")
     rival = next((arm for arm in ranked if arm.is_control != winner.is_control), ranked[1])
     lead = scores.saved(winner.name, rival.name)
     doubts = {
@@ -95,7 +95,7 @@ def _against(saved: Estimate, other: str) -> str:
         if saved["low"] > 0
         else "worse than"
         if saved["high"] < 0
-        else "not clearly unlike"
+        else "hard to tell from"
     )
     return f"{how} {other} ({saved['mean']:+.3f} ± {saved['high'] - saved['mean']:.3f} nats saved)"
 
