@@ -236,7 +236,7 @@ def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
 @click.argument("folders", nargs=-1, required=True, metavar="DIR...")
 @required("-o", "--output", metavar="DIR", help="The folder to write.")
 @click.option("--weights", metavar="A,B", help="Their shares of chunks. Default: every chunk once.")
-@click.option("--exhausted", type=choice(Exhausted), default="stop", help="When a folder runs out.")
+@click.option("--exhausted", type=choice(Exhausted), help="When a folder runs out.")
 @click.option("--seed", default=0, metavar="N", help="Seed of the shuffle.")
 @click.option("--shard-chunks", type=int, metavar="N", help="Chunks in each file.")
 @overwrite_flag

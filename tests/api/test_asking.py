@@ -1,7 +1,7 @@
 """`remove` and `shuffle` ask before they leave what was to go, or lose what was to stay."""
 
 import pytest
-from support import write
+from support import cli, write
 
 import defrag
 from defrag import DefragError
@@ -43,6 +43,15 @@ def test_weights_that_would_leave_chunks_out_need_a_choice(folder, pack, tmp_pat
     folders = [folder, pack([{"id": "other", "text": "other"}], 32)]
     with pytest.raises(DefragError, match=r"\d of 6 chunks would go unused.*--exhausted"):
         defrag.shuffle(folders, tmp_path / "out", weights=[1, 1])
+    command = [
+        "shuffle",
+        *(own.path for own in folders),
+        "-o",
+        tmp_path / "out",
+        "--weights",
+        "1,1",
+    ]
+    assert "would go unused" in cli(*command, ok=False).stderr
     assert len(defrag.shuffle(folders, tmp_path / "stop", weights=[1, 1], exhausted="stop")) < 6
     whole = defrag.shuffle(folders, tmp_path / "all", weights=[1, 1], exhausted="reweigh")
     assert ids(whole) == {*NAMES, "other"}
