@@ -61,10 +61,11 @@ def pack(
         output_folder(path, overwrite) as folder,
     ):
         named, replaced = packed_inputs(inputs), replaced_at(path)
-        packed = [own for pair in paired(named) for own in pair]
+        pairs = paired(named)
+        packed = [own for pair in pairs for own in pair]
         given = len(as_paths(inputs) or [inputs])
         if given > 1 and asked.options["validation"] != "none":
-            refuse_lone_sides(paired(named))
+            refuse_lone_sides(pairs)
         heritage = inherit(asked, packed, len(named) < given)
         settings = heritage.settings
         refuse_forgetting(replaced, packed, removed := removals_of([*packed, *replaced]))

@@ -14,7 +14,7 @@ SHAPES = [
     Shape(64, 2, 2048), Shape(128, 3, 4096), Shape(256, 4, 8192), Shape(384, 6, 8192),
     Shape(512, 8, 16_384), Shape(768, 12, 16_384),
 ]  # fmt: skip
-_TOKENS_A_PARAMETER = 3  # with fewer, the next smaller model learns more
+_TOKENS_A_PARAMETER = 3  # so that no model is chosen that its data cannot feed
 _EFFICIENCY = 0.2  # of training, against a bare matrix product
 _FEWEST_STEPS = 4
 # Of the time left, this much is planned for training, and a quarter of that for scoring.
