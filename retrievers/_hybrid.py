@@ -6,9 +6,9 @@ from typing import Any, ClassVar
 import numpy as np
 
 from ._bm25.retriever import BM25Retriever
-from ._chance import mixed
 from ._dense.retriever import DenseRetriever
 from ._protocol import Array, Fragments, Retriever, RetrieverError, Search
+from ._shared.asking import CheckedSearch, mixed
 from ._shared.candidates import best_candidates
 
 _DEPTH = 4  # candidates taken from each side, for each one returned
@@ -39,11 +39,13 @@ class HybridRetriever:
         return [(self.sparse, 1 - self.dense_weight), (self.dense, self.dense_weight)]
 
     def index(self, fragments: Fragments) -> Search:
-        sides = [(side, side.index(fragments), weight) for side, weight in self._weighted_parts()]
+        sides = [
+            (CheckedSearch(side, fragments), weight) for side, weight in self._weighted_parts()
+        ]
 
         def fused(queries: Array, k: int, allowed: Array | None) -> tuple[Array, Array]:
             all_ids, gains, base = [], [], np.zeros((len(queries), 1), np.float32)
-            for _, side, weight in sides:
+            for side, weight in sides:
                 ids, scores = side(queries, _DEPTH * k, allowed)
                 unseen = _UNSEEN * scores[:, -1:]
                 all_ids.append(ids)

@@ -65,15 +65,9 @@ class Fragments:
 class Retriever(Protocol):
     """Says which fragments are alike. It keeps no state, so one object serves many buffers.
 
-    It may also have any of the attributes of `Traits`.
+    Its scores lie in 0..1 and compare across queries. Two fragments are related if they score above
+    chance, or above its `threshold` if it has one. It may have any other attribute of `Traits` too.
     """
-
-    @property
-    def threshold(self) -> float | None:
-        """Scores lie in 0..1 and compare across queries; above this, two fragments are related.
-
-        None leaves that to chance, as the built-in retrievers do.
-        """
 
     def index(self, fragments: Fragments) -> Search:
         """Index the fragments, and return the function that searches them."""
@@ -94,7 +88,7 @@ class Traits:
         if given is None and isinstance(of_class, float):
             given = of_class  # a subclass's, which the default of its base's field would hide
         # By default, the bytes are enough for an embedding.
-        usual, by_chance, extra_bytes = getattr(retriever, "usual_threshold", None), True, 4000
+        usual, by_chance, extra_bytes = getattr(retriever, "usual_threshold", 0.3), True, 4000
         if weighted:
             usual = sum(weight * Traits(part).threshold for part, weight in weighted)
             by_chance = any(part.by_chance for part in self._parts)

@@ -218,6 +218,7 @@ def _closed_up(shard: Chunks, gone: Array, pad_id: int) -> Chunks:
     groups = np.cumsum(changes(shard.column("chunk"), shard.column("group")))
     plan["score"][groups[rows] == np.r_[0, groups[gone]][np.searchsorted(gone, rows)]] = 0
     plan["border"][np.isin(groups[rows], [groups[gone], groups[gone] + 1])] = 0
+    plan["fit"][np.isin(groups[rows], groups[gone])] = 0
     plan["offset"] = running_in_chunk(plan, plan["length"])
     plan["group"] = running_in_chunk(plan, opens) + opens - 1
     old, new = ranges(before, plan["length"]), ranges(corners + plan["offset"], plan["length"])
@@ -248,8 +249,9 @@ def _purge_set_aside(folder: StoredFolder, ids: set[str], path: Path) -> list[tu
 
 
 def _report_again(manifest: Manifest, documents: int, counts: Tally, staged: Path) -> None:
-    """What only the planner could count is no longer known."""
-    report, size = manifest["report"] | {"links": None, "sets": None}, manifest["chunk_size"]
+    """What only the planner could count is no longer known, and boilerplate may quote them."""
+    report = manifest["report"] | {"links": None, "sets": None, "boilerplate": None}
+    size = manifest["chunk_size"]
     before = report["packed"]
     report["packed"] = figures(counts, size, before["related_context"] is not None)
     report["packed"] |= {"near_duplicates": None, "near_duplicates_kept_apart": None}

@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from .._trial.results import Trial
 
 _PREVIEW = 88
+_WORTH_NAMING = 0.0005  # a share of the tokens; less would be shown as 0.0%
 
 
 def grid(rows: Sequence[Sequence[object]]) -> str:
@@ -41,9 +42,19 @@ def report(found: "Report") -> str:
         seen.append((context["attention"] + source, context_cells(context)))
     figures = grid(figures_table(f"chunk size {found['chunk_size']:,}", columns))
     row_for_each_mode = list(zip(*figures_table("attention", seen), strict=True))
-    lines = [*_threshold(found), *_structure(found), *ledger(found["ledger"])]
+    lines = [*_threshold(found), *_boilerplate(found), *_structure(found), *ledger(found["ledger"])]
     lines += map(printable, found["notes"])
     return "\n\n".join([figures, grid(row_for_each_mode), "\n".join(lines)])
+
+
+def _boilerplate(found: "Report") -> list[str]:
+    if not (seen := found.get("boilerplate")) or seen["share"] < _WORTH_NAMING:
+        return []
+    lines = [f"boilerplate: {seen['share']:.1%} of the tokens, which stay but relate nothing"]
+    for passage in seen["commonest"]:
+        counts = "  {share:6.2%} {times:>7,} times  ".format_map(passage)
+        lines.append(counts + printable(passage["text"])[: _PREVIEW - len(counts)])
+    return lines
 
 
 def _structure(found: "Report") -> list[str]:
@@ -64,7 +75,7 @@ def _threshold(found: "Report") -> list[str]:
     if not used["by_chance"]:
         return [f"groups: scores above a fixed threshold of {used['low']:g}"]
     fixed = ", or a fixed threshold where fragments were too few" if used["by_chance"] < 1 else ""
-    levels = f"mostly {used['low']:.2f} to {used['high']:.2f} by length"
+    levels = f"mostly {used['low']:.2f} to {used['high']:.2f} by kind and length"
     return [f"groups: scores above chance, {levels}{fixed}"]
 
 
@@ -157,7 +168,8 @@ def chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
         lines.append(f"  {describe_span(span)}")
         if not opens:
             terms = printable(", ".join(span["shared_terms"]) or "no words")
-            lines.append(f"      score {span['score']:.2f}; shares {terms}")
+            fit = f", fit {span['fit']:.2f}" if span.get("fit") else ""
+            lines.append(f"      score {span['score']:.2f}{fit}; shares {terms}")
         preview = " ".join(span["text"][: 4 * _PREVIEW].split())[:_PREVIEW]
         lines += [f"      {line}" for line in _marked(span) or [printable(preview)]]
     return "\n".join(lines)

@@ -8,8 +8,9 @@ import numpy as np
 
 from retrievers import Fragments
 from retrievers._shared.kernels import kernel
+from retrievers._shared.stretches import copy_spans
 
-from .._support.arrays import Array, offsets_of, read_only, rows_by_value
+from .._support.arrays import Array, offsets_of, rows_by_value
 
 OWN_ID = "<id>"  # as a field's name: the document's id, whichever field it came from
 
@@ -58,23 +59,6 @@ class Buffer:
         """Each document as one fragment."""
         rows = np.arange(len(self))
         return self.fragments(rows, 0 * rows, self.lengths, threads)
-
-
-def copy_spans(source: Array, origins: Array, target: Array, places: Array, lengths: Array) -> None:
-    """target[places[i]:][:lengths[i]] = source[origins[i]:][:lengths[i]], for each i."""
-    for starts, size in ((origins, len(source)), (places, len(target))):
-        if len(starts) and (starts.min() < 0 or (starts + lengths).max() > size):
-            raise IndexError("a span lies outside its array")
-    origins, places, lengths = (values.astype(np.int64) for values in (origins, places, lengths))
-    _copy(read_only(source), origins, target, places, lengths)
-
-
-@kernel
-def _copy(source: Array, origins: Array, target: Array, places: Array, lengths: Array) -> None:
-    for span in range(len(lengths)):
-        read, written = source[origins[span] :], target[places[span] :]
-        for i in range(lengths[span]):
-            written[i] = read[i]
 
 
 @kernel

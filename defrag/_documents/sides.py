@@ -12,9 +12,9 @@ from typing import Any
 import numpy as np
 
 from retrievers._shared import values
-from retrievers._shared.kernels import kernel
+from retrievers._shared.kernels import kernel, read_only
 
-from .._support.arrays import Array, changes, mix, offsets_of, read_only, rows_by_value
+from .._support.arrays import Array, changes, mix, offsets_of, rows_by_value
 from .._support.errors import DefragError
 from .buffer import OWN_ID, Buffer
 from .fields import WAS_HELD_OUT

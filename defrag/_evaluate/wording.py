@@ -22,6 +22,7 @@ _ROWS: _Rows = {
     "documents_cut": ("documents cut", _COUNT),
     "needless_cuts": ("needless cuts", _COUNT),
     "related_context": ("tokens with related context", _SHARE),
+    "fit": ("their fit to the whole group", "{:.2f}"),
     "near_duplicates": ("documents with a near-duplicate", _COUNT),
     "near_duplicates_kept_apart": ("near-duplicates kept apart", _COUNT),
     "near_duplicate_rate": ("tokens after a near-duplicate", "{:.2%}"),
@@ -47,7 +48,10 @@ _GAIN_HEADER = ("packing", "attention", "loss", "over random", "over alone", "co
 def figures_table(corner: str, columns: _Columns, rows: _Rows = _ROWS) -> Table:
     """Figures that were not measured have no row."""
     return [[corner, *(name for name, _ in columns)]] + [
-        [label, *("-" if found[key] is None else form.format(found[key]) for _, found in columns)]
+        [
+            label,
+            *("-" if found.get(key) is None else form.format(found[key]) for _, found in columns),
+        ]
         for key, (label, form) in rows.items()
         if any(found.get(key) is not None for _, found in columns)
     ]

@@ -6,6 +6,7 @@ from typing import Annotated, NotRequired, TypedDict
 import numpy as np
 
 from .._documents.ledger import Ledger
+from .._plan.boilerplate import BoilerplateReport, boilerplate_report
 from .._plan.counts import CHUNKS_WITH, THRESHOLD, Tally, histogram
 from .._plan.packer import Packer
 from .._plan.retrieval import describe_retriever
@@ -30,6 +31,7 @@ class Shape(TypedDict):
 
 class Figures(Shape):
     related_context: Annotated[float | None, "Share of tokens that follow a relative in a group."]
+    fit: NotRequired[Annotated[float | None, "Those tokens' mean share of a group that is near."]]
     near_duplicates: Annotated[int | None, "Documents with a near-duplicate in their buffer."]
     near_duplicates_kept_apart: Annotated[int | None, "Those that share no chunk with one."]
 
@@ -72,6 +74,7 @@ class StoredReport(TypedDict):
     packed: Annotated[Figures, "This packing."]
     random: Annotated[Figures | None, "Random packing of the same documents."]
     threshold: NotRequired[Annotated[Threshold | None, "The score above which groups formed."]]
+    boilerplate: NotRequired[Annotated[BoilerplateReport | None, "What retrieval passed over."]]
     context: NotRequired[Annotated[list[Context], "What tokens see under each attention mode."]]
     links: NotRequired[Annotated[Links | None, "With --link-field."]]
     sets: NotRequired[Annotated[Sets | None, "With --keep-together."]]
@@ -108,6 +111,7 @@ def report_of(packer: Packer, packed: Tally, random: Tally, has_targets: bool) -
         "packed": ours,
         "random": figures(random, size, strategy.retrieves),
         "threshold": _threshold(packed),
+        "boilerplate": boilerplate_report(packed),
         "links": links if tying.link_field else None,
         "sets": sets if tying.keep_together else None,
         "notes": notes,
@@ -123,10 +127,11 @@ def _threshold(counts: Mapping[str, int]) -> Threshold | None:
 
 
 def figures(counts: Mapping[str, int], chunk_size: int, retrieved: bool) -> Figures:
-    duplicates = counts["near_duplicates"]
+    duplicates, with_fit = counts["near_duplicates"], counts["tokens_with_fit"]
     return {
         **shape(counts, chunk_size),
         "related_context": counts["related_tokens"] / counts["tokens"] if retrieved else None,
+        "fit": counts["fitting_tokens"] / with_fit if with_fit else None,
         "near_duplicates": duplicates,
         "near_duplicates_kept_apart": duplicates - counts["near_duplicates_together"],
     }

@@ -14,12 +14,13 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from retrievers._shared import values
+from retrievers._shared.kernels import read_only
 
 from .._documents.buffer import span_digests
 from .._documents.fields import KEPT_PREFIX
 from .._plan.plan import SPAN_DTYPE, spans
 from .._support import arrow
-from .._support.arrays import Array, offsets_of, ranges, read_only
+from .._support.arrays import Array, offsets_of, ranges
 from .._support.errors import DefragError
 from .._support.files import Checksum, atomic, describe_file, load_array
 from .index import write_index
@@ -182,8 +183,9 @@ def chunks_per_shard(chunks: int, spans: int, field_bytes: int, chunk_size: int)
 
 
 def span_table(spans: Array, **others: Any) -> Any:
+    wide = {"f": "f4", "i": "i8"}
     columns = {
-        name: arrow.from_numbers(spans[name].astype("f4" if name in ("score", "border") else "i8"))
+        name: arrow.from_numbers(spans[name].astype(wide[spans.dtype[name].kind]))
         for name in spans.dtype.names or ()
     }
     return pa.table(columns | others)

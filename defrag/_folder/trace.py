@@ -24,6 +24,7 @@ class Span(TypedDict):
     group: Annotated[int, "From 0 in each chunk."]
     score: Annotated[float, "The best with an earlier fragment of its group; 0 for the first."]
     border: NotRequired[Annotated[float, "For a first: with the group before, if neighbours."]]
+    fit: NotRequired[Annotated[float, "Share of its group that is near it; 0 if alone."]]
     id: Annotated[str | None, "The record's own id."]
     file: Annotated[str, "The input that it came from."]
     line: Annotated[int, "Its line or row there, from 1."]

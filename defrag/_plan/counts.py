@@ -27,6 +27,8 @@ def tally(plan: Array, chunk_size: int, chunks: int = 0) -> Tally:
         "documents_cut": (heads["length"] < heads["doc_length"]).sum(),
         "fewest_fragments": (-(-heads["doc_length"] // chunk_size)).sum(),
         "related_tokens": plan["length"][follows].sum(dtype=np.int64),
+        "fitting_tokens": (plan["length"] * plan["fit"])[follows].round().sum(),
+        "tokens_with_fit": plan["length"][follows & (plan["fit"] > 0)].sum(dtype=np.int64),
     }
     return {name: int(count) for name, count in counts.items()} | _binned(CHUNKS_WITH, per_chunk)
 

@@ -7,9 +7,18 @@ that such pairs connect.
 import numpy as np
 
 from retrievers import Fragments
-from retrievers._shared.kernels import Arrays, inline, inner, kernel, over_rows, root_of, signed
+from retrievers._shared.kernels import (
+    Arrays,
+    inline,
+    inner,
+    kernel,
+    over_rows,
+    read_only,
+    root_of,
+    signed,
+)
 
-from .._support.arrays import Array, places_in_runs, read_only
+from .._support.arrays import Array, places_in_runs
 from .._support.lazy import lazy
 
 SHINGLE = 5

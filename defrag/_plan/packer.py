@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from retrievers import Retriever, RetrieverError, traits_of
+from retrievers import Retriever, traits_of
 
 from .._documents.buffer import Buffer
 from .._documents.fields import READ, TIE, VECTOR, Field
@@ -16,12 +16,12 @@ from .._documents.ties import Ties, Tying, keys_by
 from .._options.options import StrategyName
 from .._options.settings import Settings, table_of
 from .._support.arrays import Array, changes, offsets_of, random_stream, rows_by_value
-from .._support.errors import DefragError
+from .asked_order import links_in_runs
 from .clusters import Clusters
 from .counts import Tally, tally, tally_duplicates, tally_thresholds, total
-from .groups import grouped, links_in_runs
+from .groups import grouped
 from .plan import chunk_count, concatenated, in_training_order, joined, without_partial_chunks
-from .retrieval import make_retriever
+from .retrieval import as_defrag_errors, make_retriever
 from .routing import Router
 from .strategy import Relations, Strategy, Task
 
@@ -69,10 +69,8 @@ class Packer:
 
     def prepare(self) -> None:
         """Load what the retriever needs, so that a failure comes before hours of reading."""
-        try:
+        with as_defrag_errors():
             self.traits.prepare()
-        except RetrieverError as error:
-            raise DefragError(str(error)) from error
 
     def plan_all(self, buffer: Buffer, threads: int) -> Array:
         """Route, plan and shuffle documents in memory, as the stages of `pack` do. `doc` is a row."""
@@ -117,6 +115,7 @@ class Packer:
                     random = grouped(random, relations, is_cut=False, bundle_of=None)
                     near = relations.neighbours
                     counts.append(tally_thresholds(near.thresholds, near.by_chance))
+                    counts.append(relations.boilerplate.tally(relations.fragments))
                 seen = relations or Relations(task, task.pieces()[1])
                 families = np.append(seen.duplicates.family, -1)[seen.node_of]
                 counts += [tally_duplicates(plan, families), _tally_links(plan, ties, size)]

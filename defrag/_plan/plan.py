@@ -18,6 +18,8 @@ _COLUMNS = [
     ("doc_length", np.int64),
     # For a group's first: the best score with the group before, if they hold neighbours.
     ("border", np.float32),
+    # The share of its group's other fragments that are its relatives, or have one in common with it.
+    ("fit", np.float32),
 ]
 SPAN_DTYPE = np.dtype(_COLUMNS)
 
@@ -50,7 +52,7 @@ def laid_out(table: Array) -> Array:
     plan["chunk"] = np.cumsum(changes(plan["chunk"])) - 1
     plan["offset"] = running_in_chunk(plan, plan["length"])
     plan["group"] = running_in_chunk(plan, np.ones(len(plan), np.int64))
-    plan["score"] = plan["border"] = 0
+    plan["score"] = plan["border"] = plan["fit"] = 0
     return plan
 
 

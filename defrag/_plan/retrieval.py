@@ -6,7 +6,8 @@ import numbers
 import os
 import pkgutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from importlib.metadata import entry_points
 from typing import Any, cast
 
@@ -28,6 +29,14 @@ _PARAMETERS = {
 }  # fmt: skip
 
 
+@contextmanager
+def as_defrag_errors() -> Iterator[None]:
+    try:
+        yield
+    except RetrieverError as error:
+        raise DefragError(str(error)) from error
+
+
 def make_retriever(settings: Settings) -> tuple[Retriever, str | None]:
     """With the field of links that the planner is to follow."""
     options = settings.options
@@ -37,10 +46,8 @@ def make_retriever(settings: Settings) -> tuple[Retriever, str | None]:
     if options["embeddings"]:
         settings.refuse(Need.ENCODER, "on your own --embeddings")
     embedding = {to: given for name, to in _PARAMETERS.items() if (given := options.get(name))}
-    try:
+    with as_defrag_errors():
         found = checked_retriever(_named(chosen, embedding) if isinstance(chosen, str) else chosen)
-    except RetrieverError as error:
-        raise DefragError(str(error)) from error
     links = options["link_field"] or traits_of(found).link_field
     # The planner does its work. A subclass may do more, and so is left in place.
     if type(found) is LinkRetriever and found.link_field == links:
@@ -87,7 +94,7 @@ def checked_retriever(retriever: Any) -> Retriever:
         problem = "is not an object with an index(fragments) method"
         raise DefragError(f"retriever {retriever!r} {problem}")
     if not isinstance(threshold, numbers.Real) or not 0 <= float(threshold) <= 1:
-        raise DefragError(f"retriever {type(retriever).__name__} needs a `threshold` from 0 to 1")
+        raise DefragError(f"retriever {type(retriever).__name__}: a `threshold` lies from 0 to 1")
     return cast(Retriever, retriever)
 
 
@@ -101,7 +108,7 @@ def describe_retriever(retriever: Any) -> str:
         values = getattr(retriever, "__dict__", {})
     shown = []
     for name, value in values.items():
-        is_inner = hasattr(value, "threshold")
+        is_inner = hasattr(value, "index") and not isinstance(value, str | Sequence)
         if not name.startswith("_") and (is_inner or isinstance(value, str | int | float)):
             shown.append(f"{name}={describe_retriever(value) if is_inner else repr(value)}")
     return f"{type(retriever).__name__}({', '.join(shown)})"

@@ -13,9 +13,11 @@ from .._documents.ties import Ties
 from .._options.options import Need, PlanOptions, StrategyName
 from .._support.arrays import Array
 from .._support.lazy import lazy
+from .boilerplate import Boilerplate
 from .duplicates import Duplicates
-from .neighbours import CheckedSearch, Graph, Neighbours
+from .neighbours import Graph, Neighbours
 from .plan import concatenated, spans, split_long
+from .searching import NodeSearch, text_numbers
 
 USUAL_NEIGHBOURS = 16  # In-Context Pretraining's
 
@@ -81,23 +83,29 @@ class Relations:
         return Duplicates(self.fragments)
 
     @lazy
-    def search(self) -> CheckedSearch:
-        assert self.task.retriever is not None
-        links = None
-        if (pairs := self.task.ties.links) is not None:
+    def boilerplate(self) -> Boilerplate:
+        return Boilerplate.of(self.fragments, self.duplicates.family)
+
+    def search(self) -> NodeSearch:
+        """A new one. Its index is the largest thing that a worker holds, so it is not kept."""
+        task, links = self.task, None
+        assert task.retriever is not None
+        if (pairs := task.ties.links) is not None:
             ends = self.node_of[np.stack(pairs)]
             sources, targets = ends[:, (ends >= 0).all(axis=0)]
             links = FollowedLinks(sources, targets, len(self.nodes))
-        return CheckedSearch(self.task.retriever, self.fragments, links)
+        content, keys = self.boilerplate.cut_from(self.fragments), task.keys_of(self.nodes["doc"])
+        text_of = text_numbers(content, self.duplicates.family, task.retriever, keys)
+        return NodeSearch(task.retriever, content, text_of, links)
 
     @lazy
     def neighbours(self) -> Neighbours:
         task, threshold = self.task, self.task.options["threshold"]
         if task.keys is None:
-            return self.search.neighbours(self.k, threshold)
+            return self.search().neighbours(self.k, threshold)
         # Each of these values has too few fragments to tell what chance gives within it.
         threshold = traits_of(task.retriever).threshold if threshold is None else threshold
-        found, keys = self.search.neighbours(self.k, threshold), task.keys[self.nodes["doc"]]
+        found, keys = self.search().neighbours(self.k, threshold), task.keys[self.nodes["doc"]]
         return found.only(keys[found.ids] == keys[:, None])
 
     @lazy

@@ -15,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 
 from retrievers._shared import values
+from retrievers._shared.stretches import copy_spans
 
-from .._documents.buffer import OWN_ID, copy_spans
+from .._documents.buffer import OWN_ID
 from .._documents.fields import SOURCE, WAS_HELD_OUT, span_bytes
 from .._folder.manifest import InputEntry, record_count, shard_count
 from .._folder.reader import StoredFolder

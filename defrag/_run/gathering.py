@@ -8,8 +8,8 @@ import numpy as np
 import pyarrow as pa
 
 from retrievers._shared import values
+from retrievers._shared.stretches import copy_spans
 
-from .._documents.buffer import copy_spans
 from .._documents.fields import KEPT, SOURCE, TIE, Field
 from .._folder.shards import BATCH_TOKENS, Chunks, span_table
 from .._plan.plan import chunk_starts

@@ -46,13 +46,6 @@ def places_in_runs(values: Array) -> Array:
     return np.asarray(places - np.maximum.accumulate(np.where(changes(values), places, 0)))
 
 
-def read_only(values: Array) -> Array:
-    """A view that is frozen as mapped files are, so that one compiled kernel serves both."""
-    view = values.view()
-    view.flags.writeable = False
-    return view
-
-
 def random_stream(seed: int, stage: str, number: int = 0) -> np.random.Generator:
     """Each task has its own, so the order in which tasks run cannot matter."""
     return np.random.default_rng([seed, number, *stage.encode()])

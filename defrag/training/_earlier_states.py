@@ -42,7 +42,8 @@ def earlier_position(state: State, setup: Setup, sources: Sequence[Source]) -> P
     for bos_id in (tokenizer["bos_id"], None):  # documents then had a BOS only on request
         parts = [files, stated | {"bos": bos_id is not None}, tokenizer | {"bos_id": bos_id}]
         if state["data"] == digest_of(parts + revisions):
-            return Position(block, row, chunks if bos_id == tokenizer["bos_id"] else 0)
+            is_same_plan = bos_id == tokenizer["bos_id"] and not packer.strategy.retrieves
+            return Position(block, row, chunks if is_same_plan else 0)
         if state["data"] == digest_of(parts) and not (has_new_blocks or shares_otherwise):
             return Position(block, row)
     return None

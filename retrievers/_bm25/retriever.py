@@ -9,7 +9,7 @@ from typing import ClassVar
 
 import numpy as np
 
-from .._chance import bands_of, levels, with_chance
+from .._chance import by_decoys, with_chance
 from .._protocol import Array, Fragments, RetrieverError, Search
 from .._shared.kernels import each, over_rows
 from . import signatures, sparse
@@ -50,14 +50,13 @@ class BM25Retriever:
 
     def index(self, fragments: Fragments) -> Search:
         index, threads = sparse.invert(*self.signatures(fragments)), fragments.threads
-        entries, offsets, lengths = index.entries, index.offsets, np.diff(fragments.offsets)
+        search, rows = self._search(index, threads), np.arange(len(fragments))
 
-        def chance() -> Array:
-            # Within bands of length, since long fragments keep other terms than short ones have.
-            decoys = sparse.invert(*sparse.dealt(entries, offsets, bands_of(lengths)), offsets)
-            return levels(self._search(decoys, threads), lengths, lengths)
+        def decoys(band_of: Array) -> Search:
+            dealt = sparse.dealt(index.entries, index.offsets, band_of)
+            return self._search(sparse.invert(*dealt, index.offsets), threads)
 
-        return with_chance(self._search(index, threads), len(fragments), chance)
+        return with_chance(search, len(rows), lambda: by_decoys(fragments, search, rows, decoys))
 
     def _search(self, index: sparse.Index, threads: int) -> Search:
         size = len(index.offsets) - 1

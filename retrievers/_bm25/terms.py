@@ -2,32 +2,34 @@
 
 A term is a lower-cased word, or a pair of neighbouring characters in a script without spaces.
 Terms are hashed to TERM_BITS bits. A word's hash is a polynomial of its characters, so the hashes
-of its tokens combine into it however the word was split.
+of its tokens combine into it however the word was split. A mark is added to the character before
+it, and a composed character is the sum of its parts, so every form in Unicode gives one hash.
 """
 
 import functools
-import re
 import unicodedata
 from collections.abc import Sequence
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 
 from .._protocol import Array, Fragments, RetrieverError
 from .._shared.kernels import Arrays, inline, inner, kernel, over_rows, prefetch, signed, unsigned
+from .._spelling import decomposed
 
 TERM_BITS = 22
 TERMS = 1 << TERM_BITS
 
 _AHEAD = 32  # words whose tallies are fetched early
 _BASE = 0x01000193
-_SEPARATOR, _UNSPACED = 0, 1  # in the character table; any other value is a lower-case letter
+_SEPARATOR, _LETTER, _UNSPACED, _MARK = range(4)  # kinds of character
 _BYTEWISE = 2  # in the token table, where real multipliers are odd or 0
 # Thai, Lao, Tibetan, Myanmar, Khmer, kana, Han and Hangul.
 _UNSPACED_RANGES = (
-    (0x0E00, 0x109F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x3400, 0x9FFF), (0xAC00, 0xD7AF),
-    (0xF900, 0xFAFF), (0xFF66, 0xFF9F),
+    (0x0E00, 0x109F), (0x1100, 0x115F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x3400, 0x9FFF),
 )  # fmt: skip
+_SYLLABLE_ENDS = slice(0x1160, 0x1200)  # in Hangul, the vowels and last consonants
 
 
 class TermCounts(NamedTuple):
@@ -69,11 +71,17 @@ def count_terms(fragments: Fragments) -> list[TermCounts]:
 
 def spell_terms(text: str) -> dict[int, str]:
     """The words and character pairs of a text, by their term numbers."""
-    words = list(dict.fromkeys(re.findall(r"[^\W_]+", text.lower())))
-    characters = _character_table()
-    for word in words[:]:
-        if any(ord(c) < len(characters) and characters[ord(c)] == _UNSPACED for c in word):
-            words += [word[i : i + 2] for i in range(len(word) - 1)]
+    kinds, words = _character_table()[:, 0], []
+
+    def kind(character: str) -> int:
+        return int(kinds[ord(character)]) if ord(character) < len(kinds) else _SEPARATOR
+
+    runs = groupby(text.lower(), lambda character: kind(character) != _SEPARATOR)
+    for word in dict.fromkeys("".join(run) for is_word, run in runs if is_word):
+        words.append(word)
+        if _UNSPACED in map(kind, word):
+            starts = [*(i for i, c in enumerate(word) if kind(c) != _MARK), len(word)]
+            words += [word[start:stop] for start, stop in zip(starts, starts[2:], strict=False)]
     (found,) = count_terms(Fragments.from_texts(words))
     single = np.flatnonzero(np.diff(found.offsets) == 1)
     return {int(found.terms[found.offsets[i]]): words[i] for i in single}
@@ -81,13 +89,28 @@ def spell_terms(text: str) -> dict[int, str]:
 
 @functools.cache
 def _character_table() -> Array:
-    table = np.zeros(0x10000, np.uint32)
+    """For each: its kind, and how it moves a hash, which is by a multiplier and then an addend."""
+    codes = np.arange(0x10000)
+    by_category = {"L": _LETTER, "N": _LETTER, "M": _MARK}
+    kinds = np.array([by_category.get(unicodedata.category(chr(c))[0], 0) for c in range(0x10000)])
     for first, last in _UNSPACED_RANGES:
-        table[first : last + 1] = _UNSPACED
-    for code in np.flatnonzero(table == _SEPARATOR).tolist():
-        if unicodedata.category(chr(code))[0] in "LNM":
-            table[code] = ord(chr(code).lower()[0])
-    return table
+        kinds[first : last + 1][kinds[first : last + 1] != _MARK] = _UNSPACED
+    kinds[_SYLLABLE_ENDS] = _MARK
+    is_mark = kinds == _MARK
+    addends = np.where(is_mark, codes * 0x2C1B3C6D & 0xFFFFFFFF, codes)
+    simple = np.c_[kinds, np.where(is_mark, 1, _BASE), addends] * (kinds != _SEPARATOR)[:, None]
+    spelled = decomposed("\0".join(map(chr, range(1, 0x10000)))).casefold().split("\0")
+    table, rows = simple.astype(np.uint32), simple.tolist()
+    for code, parts in enumerate(spelled, 1):
+        if not parts:
+            table[code] = _MARK, 1, 0
+        elif parts != chr(code) and rows[code][0] and max(parts) <= "\uffff":
+            kind, multiplier, addend = rows[ord(parts[0])]
+            for _, times, plus in (rows[ord(part)] for part in parts[1:]):
+                multiplier, addend = multiplier * times, addend * times + plus
+            if multiplier:  # or else it holds a separator, as a fraction does
+                table[code] = kind, multiplier & 0xFFFFFFFF, addend & 0xFFFFFFFF
+    return np.asarray(table)
 
 
 @functools.lru_cache(maxsize=4)
@@ -102,7 +125,7 @@ def _raw_id_table(size: int) -> TokenTable:
     """Every id is a word of its own."""
     steps = np.zeros((size, 2), np.uint32)
     steps[:, 1] = np.arange(1, size + 1)
-    return TokenTable(steps, np.zeros(0, np.uint8), np.zeros(1, np.int64), np.zeros(0, np.uint32))
+    return TokenTable(steps, np.zeros(0, np.uint8), np.zeros(1, np.int64), steps[:0])
 
 
 @kernel
@@ -112,8 +135,8 @@ def _word_steps(data: Array, starts: Array, characters: Array) -> Array:
     for token in range(len(steps)):
         multiplier, addend = 1 if starts[token + 1] > starts[token] else 0, 0
         for byte in data[starts[token] : starts[token + 1]]:
-            letter = signed(characters[byte])
-            if byte >= 0x80 or (letter == _SEPARATOR and addend):
+            letter = signed(characters[byte, 2])
+            if byte >= 0x80 or (not letter and addend):
                 multiplier = _BYTEWISE
                 break
             multiplier = multiplier * _BASE & 0xFFFFFFFF if letter else 0
@@ -132,7 +155,7 @@ def _term(hashed: int) -> int:
 def _words(ids: Array, table: TokenTable, out: Array) -> int:
     """Write the hashes of the words in `ids` to `out`, and return their number."""
     steps, data, starts, characters = table
-    n = word = code = bytes_due = previous = 0
+    n = word = code = bytes_due = previous = paired = 0
     for token in ids:
         multiplier = signed(steps[token, 0])
         if multiplier != _BYTEWISE:
@@ -154,14 +177,21 @@ def _words(ids: Array, table: TokenTable, out: Array) -> int:
                     continue
             else:
                 code = byte
-            letter = signed(characters[code]) if 0 <= code <= 0xFFFF else _SEPARATOR
-            if letter > _UNSPACED:
-                word = (word * _BASE + letter) & 0xFFFFFFFF
+            known = code if 0 <= code <= 0xFFFF else 0
+            kind, addend = characters[known, 0], signed(characters[known, 2])
+            if kind == _MARK and previous:
+                previous += addend
+                if paired:
+                    out[n - 1] += addend
+                continue
+            if kind in (_LETTER, _MARK):
+                word = (word * characters[known, 1] + addend) & 0xFFFFFFFF
             elif word:
                 out[n], n, word = word, n + 1, 0
-            if letter == _UNSPACED and previous:
-                out[n], n = (previous * _BASE + code) & 0xFFFFFFFF, n + 1
-            previous = code if letter == _UNSPACED else 0
+            paired = kind == _UNSPACED and previous != 0
+            if paired:
+                out[n], n = (previous * _BASE + addend) & 0xFFFFFFFF, n + 1
+            previous = addend if kind == _UNSPACED else 0
     out[n] = word
     return n + (word != 0)
 

@@ -1,19 +1,19 @@
 """Dense retrieval: a sentence-transformers model, or the user's own embeddings, searched by FAISS."""
 
 import importlib.util
-import itertools
 import os
 import re
-from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
 
 import numpy as np
 
-from .._chance import FALSE_RATE, levels, with_chance
-from .._protocol import Array, Fragments, RetrieverError, Search, traits_of
+from .._chance import by_pairs, with_chance
+from .._protocol import Array, Fragments, RetrieverError, Search
+from .._shared.asking import by_dealt_words
 from .._shared.kernels import cache_folder
+from .._spelling import one_spelling
 from .encoder import Encoder, file_marks
 from .vectors import vector_search
 
@@ -21,7 +21,6 @@ _PRECISIONS = ("auto", "float32", "bfloat16")
 _CHARACTERS_PER_TOKEN = 4
 _READ_AHEAD = 8  # times the cap on tokens: enough text to still reach it once condensed
 _WORD = re.compile(r"[^\s!-/:-@\[-`{-~]+")  # anything but white space and ASCII punctuation
-_DECOYS = 2048  # each costs an embedding; with fewer, chance is extrapolated further
 _CENTRE_AFTER = 32  # fragments; the mean of fewer says more about them than about the model
 
 
@@ -86,36 +85,28 @@ class DenseRetriever:
     def index(self, fragments: Fragments) -> Search:
         if not len(fragments):
             return vector_search(np.zeros((0, 1), np.float32), 1)
-        size, threads, rng = len(fragments), fragments.threads, np.random.default_rng(0)
-        fits, drawn = self.max_tokens * _CHARACTERS_PER_TOKEN, rng.permutation(size)[:_DECOYS]
-        lengths = np.diff(fragments.offsets)
-
-        def openings(rows: Iterable[int]) -> Iterator[str]:
-            return (fragments.text(i, 3 * fits * _READ_AHEAD)[: fits * _READ_AHEAD] for i in rows)
+        vectors = self._own(fragments) if self.embeddings else self._embedded(fragments)
+        search = vector_search(vectors := _centred(vectors), fragments.threads)
 
         def chance() -> Array:
             if self.embeddings:
-                decoys = _with_dealt_components(_centred(self._own(fragments)[drawn]), rng)
-                # A few clear topics outlast the dealing. Random directions seldom score above this.
-                random = np.sqrt(2 * np.log(size / FALSE_RATE) / decoys.shape[1])
-                most = max(traits_of(self).threshold, random)
-            else:
-                decoys, most = self._embedded(_with_dealt_words(openings(drawn), rng), fragments), 1
-            found = levels(vector_search(_centred(decoys), threads), lengths[drawn], lengths)
-            return found.clip(max=most)
+                return by_pairs(fragments, lambda rows: vectors[rows] @ vectors[rows].T)
+            return by_dealt_words(self, fragments, search)
 
-        texts = openings(range(size))
-        vectors = self._own(fragments) if self.embeddings else self._embedded(texts, fragments)
-        return with_chance(vector_search(_centred(vectors), threads), size, chance)
+        return with_chance(search, len(fragments), chance)
 
-    def _embedded(self, openings: Iterable[str], fragments: Fragments) -> Array:
+    def _embedded(self, fragments: Fragments) -> Array:
+        """Zero for a fragment without words, whatever the model makes of that."""
         fits = self.max_tokens * _CHARACTERS_PER_TOKEN
+        most, rows = fits * _READ_AHEAD, range(len(fragments))
+        openings = (one_spelling(fragments.text(i, 3 * most))[:most] for i in rows)
         texts = [text if len(text) <= fits else _condensed(text) for text in openings]
         cache = None
         if self.cache is not False:
             cache = cache_folder("embeddings") if self.cache is True else Path(self.cache)
         vectors = self._encoder.embed(texts, cache, fragments.threads, not fragments.timed)
-        return vectors.astype(np.float32)
+        has_words = np.array([bool(_WORD.search(text)) for text in texts])
+        return np.asarray(vectors.astype(np.float32) * has_words[:, None])
 
     def _own(self, fragments: Fragments) -> Array:
         docs = np.arange(len(fragments)) if fragments.docs is None else fragments.docs
@@ -147,22 +138,11 @@ def _condensed(text: str) -> str:
     return " ".join(words.values()) or text
 
 
-def _with_dealt_words(texts: Iterable[str], rng: np.random.Generator) -> list[str]:
-    words = [re.findall(r"\S{1,16}", text) for text in texts]  # some scripts have no spaces
-    dealt = iter(rng.permutation(np.array([word for own in words for word in own], object)))
-    return [" ".join(itertools.islice(dealt, len(own))) for own in words]
-
-
-def _with_dealt_components(vectors: Array, rng: np.random.Generator) -> Array:
-    """Along the principal axes, so that the decoys have no more dimensions than the vectors use."""
-    axes = np.linalg.eigh(vectors.T @ vectors)[1]
-    return rng.permuted(vectors @ axes, axis=0)
-
-
 def _centred(vectors: Array) -> Array:
-    vectors = _unit(vectors)
-    vectors -= vectors.sum(axis=0) / (len(vectors) + _CENTRE_AFTER)
-    return _unit(vectors)
+    """A zero vector stands for no embedding, so it stays zero, and matches nothing."""
+    vectors, is_given = _unit(vectors), vectors.any(axis=1, keepdims=True)
+    mean = vectors.sum(axis=0) / np.float32(is_given.sum() + _CENTRE_AFTER)
+    return _unit(np.subtract(vectors, mean, out=vectors, where=is_given))
 
 
 def _unit(vectors: Array) -> Array:

@@ -3,12 +3,10 @@
 from dataclasses import dataclass, field
 from typing import ClassVar
 
-import numpy as np
-
 from .._bm25.retriever import BM25Retriever
-from .._chance import mixed
 from .._protocol import Array, Fragments, Retriever, RetrieverError, Search
 from .._shared import values
+from .._shared.asking import CheckedSearch, mixed
 from .._shared.candidates import FollowedLinks
 
 
@@ -35,9 +33,9 @@ class LinkRetriever:
         if self.link_field not in fragments.metadata or fragments.ids is None:
             raise RetrieverError(f"the fragments need ids, and the field {self.link_field!r}")
         pairs = values.link_pairs(fragments.metadata[self.link_field], fragments.ids)
-        by_text, links = self.text.index(fragments), FollowedLinks(*pairs, len(fragments))
+        by_text, links = CheckedSearch(self.text, fragments), FollowedLinks(*pairs, len(fragments))
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
-            return links.merged(queries, k, allowed, *map(np.asarray, by_text(queries, k, allowed)))
+            return links.merged(queries, k, allowed, *by_text(queries, k, allowed))
 
-        return mixed(search, [(self.text, by_text, 1)])
+        return mixed(search, [(by_text, 1)])

@@ -7,9 +7,9 @@ from typing import ClassVar
 import numpy as np
 
 from .._bm25.retriever import BM25Retriever
-from .._chance import mixed
 from .._protocol import Array, Fragments, Retriever, RetrieverError, Search, traits_of
 from .._shared import values
+from .._shared.asking import CheckedSearch, mixed
 from .._shared.candidates import best_candidates
 
 _SHARED = 0.51  # the least score of a shared value; text alone stays below it
@@ -38,7 +38,10 @@ class MetadataRetriever:
     def index(self, fragments: Fragments) -> Search:
         if self.field not in fragments.metadata:
             raise RetrieverError(f"the fragments have no field {self.field!r}")
-        by_text, value = self.text.index(fragments), values.numbers(fragments.metadata[self.field])
+        by_text, value = (
+            CheckedSearch(self.text, fragments),
+            values.numbers(fragments.metadata[self.field]),
+        )
         order = np.argsort(value, kind="stable")
         rank = np.argsort(order)
 
@@ -56,4 +59,4 @@ class MetadataRetriever:
             scores = _SHARED * shared + (1 - _SHARED) * np.hstack([scores, nearness])
             return best_candidates(ids, scores, k, np.maximum)
 
-        return mixed(search, [(self.text, by_text, 1 - _SHARED)])
+        return mixed(search, [(by_text, 1 - _SHARED)])

@@ -1,1 +1,1 @@
-"""The only private modules that defrag imports: kernels, fields' values, and candidates."""
+"""The only private modules that defrag imports."""

@@ -94,6 +94,13 @@ def _prefetch(typing: Any, values: Any, index: Any) -> Any:
 prefetch = cast(Callable[[Any, Any], None], _prefetch)
 
 
+def read_only(values: Array) -> Array:
+    """A view that is frozen as mapped files are, so that one compiled kernel serves both."""
+    view = values.view()
+    view.flags.writeable = False
+    return view
+
+
 def each(work: Callable[[P], T], parts: Sequence[P]) -> list[T]:
     """Call work on each part, one thread a part."""
     if len(parts) == 1:

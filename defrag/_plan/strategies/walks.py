@@ -9,6 +9,7 @@ from retrievers._shared.kernels import kernel, signed
 from ..._support.arrays import Array, rows_by_value
 from ..neighbours import undirected
 from ..plan import joined, spans
+from ..searching import NodeSearch
 from ..strategy import Relations, Strategy, Task
 
 CHAIN_BUFFER = 4096
@@ -19,7 +20,8 @@ def _chain(task: Task) -> tuple[Array, Relations]:
     full, short = task.pieces()
     relations, keys = Relations(task, short), task.keys_of(short["doc"])
     left = short["start"].tolist(), short["length"].tolist()
-    rows = [row for _, own in rows_by_value(keys) for row in _chained(relations, own, *left)]
+    search, parts = relations.search(), rows_by_value(keys)
+    rows = [row for _, own in parts for row in _chained(task, search, own, *left)]
     nodes, first, length = np.array(rows, np.int64).reshape(-1, 3).T
     stream = short[nodes]
     stream["start"], stream["length"] = first, length
@@ -27,10 +29,10 @@ def _chain(task: Task) -> tuple[Array, Relations]:
 
 
 def _chained(
-    relations: Relations, nodes: Array, starts: list[int], lengths: list[int]
+    task: Task, search: NodeSearch, nodes: Array, starts: list[int], lengths: list[int]
 ) -> Iterator[tuple[int, int, int]]:
     """The node, start and length of each span. `starts` and `lengths` say what is left of each node."""
-    search, chunk_size, rng = relations.search, relations.task.chunk_size, relations.task.rng
+    chunk_size, rng = task.chunk_size, task.rng
     arrivals = rng.permutation(nodes).tolist()
     waiting, allowed = [], np.zeros(len(starts), bool)
     room, node, in_buffer = chunk_size, -1, 0

@@ -31,7 +31,7 @@ def _plan(task: Task) -> tuple[Array, Relations]:
         chunk_of = by_key(keys, items.sizes, size, lambda rows: assign(items.among(rows)))
     short["chunk"] = chunk_of[item_of]
     graph = relations.graph if task.ties.sets is None else items.neighbours.graph()
-    plan = laid_out(short[related_order(chunk_of, relations.fragments, graph, item_of)])
+    plan = laid_out(short[related_order(chunk_of, relations, graph, item_of)])
     return joined([full, _exact(plan, task) if options["exact"] else plan]), relations
 
 
