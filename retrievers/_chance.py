@@ -88,7 +88,7 @@ def _bands_of_lengths(lengths: Array) -> Iterator[Array]:
 
 def _tail(best: Array) -> tuple[float, float]:
     """The score that few of these reach, and by how much those exceed it."""
-    bar = float(np.quantile(best, 1 - _FALSE_RATE))
+    bar = float(np.interp(1 - _FALSE_RATE, np.linspace(0, 1, len(best)), np.sort(best)))
     return bar, float((best - bar).clip(min=0).mean() / _FALSE_RATE)
 
 
@@ -127,7 +127,7 @@ def _best_of_strangers(scores: Array, count: int) -> float:
 
 def _valley(scores: Array) -> float:
     """Where a few clear subjects make a second heap of high scores, the gap below it. Else 1."""
-    shares = np.histogram(scores, _BINS, (0, 1))[0] / len(scores)
+    shares = np.histogram(scores.clip(0, 1), _BINS, (0, 1))[0] / len(scores)
     lower, higher = np.maximum.accumulate(shares), np.maximum.accumulate(shares[::-1])[::-1]
     gaps = np.flatnonzero((2 * shares < np.minimum(lower, higher)) & (higher > _HEAP))
     return (

@@ -18,9 +18,9 @@ from ._shared.stretches import made_of
 _TOKENS, _SAMPLE, _SLOTS, _CLUSTERS, _ROUNDS = 160, 4096, 1 << 13, 16, 8
 _PRIOR = 8000  # terms of the whole sample that a cluster starts with, so that a small one can grow
 _COMMONEST = 100  # terms by which two clusters are compared
-# By what share their uses of those must differ. Samples of one kind differ by a hundredth, news and
-# an encyclopedia by a tenth, prose and code by half, and two languages by most.
-_APART = 0.125
+# By what share their uses of those must differ. Samples of one kind differ by nothing, an encyclopedia
+# and a technical dictionary by a seventh, prose and code by nearly half, and two languages by most.
+_APART = 0.09
 # A cluster of fewer sampled fragments, or with fewer distinct terms, is a subject, and not a kind.
 _FEWEST, _NARROWEST = 32, 500
 _STEPS = 256  # logarithms are whole numbers of these, so that all processors agree
@@ -97,10 +97,10 @@ def _merged(uses: Array, sizes: Array) -> Array:
 
 
 def _differences(uses: Array, totals: Array, firsts: Array, seconds: Array) -> Array:
-    """For pairs of clusters, on their commonest terms, beyond what sampling explains."""
+    """For pairs of clusters, on their commonest terms, beyond two standard errors."""
     a, b = (uses[rows] / totals[rows, None].clip(min=1) for rows in (firsts, seconds))
     both = a + b
     least = np.sort(both, axis=1)[:, -_COMMONEST:].min(axis=1, keepdims=True, initial=2)
     noise = np.sqrt(both / 2 * (1 / totals[firsts, None] + 1 / totals[seconds, None]))
-    excess = (abs(a - b) - noise).sum(axis=1, where=both >= least)
+    excess = (abs(a - b) - 2 * noise).sum(axis=1, where=both >= least)
     return np.asarray(excess / both.sum(axis=1, where=both >= least).clip(min=1e-9))

@@ -82,13 +82,15 @@ class Boilerplate(NamedTuple):
         passages = np.minimum.reduceat(np.where(is_usual, hashes, ~np.uint32(0)), first)
         return cls(starts[is_long], stops[is_long], passages[is_long])
 
-    def cut_from(self, fragments: Fragments) -> Fragments:
-        if not len(self.starts):
+    def cut_from(self, fragments: Fragments, rows: Array) -> Fragments:
+        """These rows, which ascend, without it."""
+        if not len(self.starts) and len(rows) == len(fragments):
             return fragments
         starts = np.sort(np.r_[fragments.offsets[:-1], self.stops], kind="stable")
         stops = np.sort(np.r_[self.starts, fragments.offsets[1:]], kind="stable")
         counts = 1 + np.diff(self.starts.searchsorted(fragments.offsets))
-        return made_of(fragments, np.arange(len(fragments)), starts, stops - starts, counts)
+        kept = ranges(offsets_of(counts)[rows], counts[rows])
+        return made_of(fragments, rows, starts[kept], (stops - starts)[kept], counts[rows])
 
     def tally(self, fragments: Fragments) -> dict[str, int]:
         """Each of the commonest passages is quoted from an occurrence of the usual length."""

@@ -1,17 +1,20 @@
 """Search a buffer's nodes by what is their own: without boilerplate, and with copies as one."""
 
+from collections.abc import Callable
+
 import numpy as np
 
 from retrievers import Fragments, Retriever, traits_of
 from retrievers._shared import values
 from retrievers._shared.asking import CheckedSearch
 from retrievers._shared.candidates import LINK_SCORE, FollowedLinks
-from retrievers._shared.stretches import taken
 
 from .._support.arrays import Array, offsets_of
 from .duplicates import Duplicates
 from .neighbours import Neighbours
 from .retrieval import as_defrag_errors
+
+Content = Callable[[Array], Fragments]  # these nodes, without their boilerplate
 
 
 class NodeSearch:
@@ -22,15 +25,14 @@ class NodeSearch:
 
     @as_defrag_errors()
     def __init__(
-        self, retriever: Retriever, content: Fragments, text_of: Array, links: FollowedLinks | None
+        self, retriever: Retriever, content: Content, text_of: Array, links: FollowedLinks | None
     ) -> None:
         self._text_of, self._links = text_of, links
         self._copies, self._counts = np.argsort(text_of, kind="stable"), np.bincount(text_of)
         self._firsts = offsets_of(self._counts)[:-1]
         self._turn = np.argsort(self._copies) - self._firsts[text_of]
-        self._has_copies = len(self._counts) < len(content)
-        texts = taken(content, self._copies[self._firsts]) if self._has_copies else content
-        self._search = CheckedSearch(retriever, texts)
+        self._has_copies = len(self._counts) < len(text_of)
+        self._search = CheckedSearch(retriever, content(self._copies[self._firsts]))
 
     @as_defrag_errors()
     def __call__(self, queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
@@ -63,11 +65,11 @@ class NodeSearch:
         return Neighbours(ids, scores, links, levels, by_chance)
 
 
-def text_numbers(content: Fragments, family: Array, retriever: Retriever, keys: Array) -> Array:
+def text_numbers(content: Content, family: Array, retriever: Retriever, keys: Array) -> Array:
     """Equal for nodes that the retriever need not tell apart; numbered as they first occur."""
-    first, members = np.arange(len(content)), np.flatnonzero(family >= 0)
+    first, members = np.arange(len(family)), np.flatnonzero(family >= 0)
     if len(members):
-        own, traits = taken(content, members), traits_of(retriever)
+        own, traits = content(members), traits_of(retriever)
         # Boilerplate alone can make near-duplicates of short texts.
         text = Duplicates(own).family
         read = (name for name in traits.fields if name not in traits.vector_fields)

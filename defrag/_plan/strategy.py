@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 
@@ -94,7 +95,8 @@ class Relations:
             ends = self.node_of[np.stack(pairs)]
             sources, targets = ends[:, (ends >= 0).all(axis=0)]
             links = FollowedLinks(sources, targets, len(self.nodes))
-        content, keys = self.boilerplate.cut_from(self.fragments), task.keys_of(self.nodes["doc"])
+        content = partial(self.boilerplate.cut_from, self.fragments)
+        keys = task.keys_of(self.nodes["doc"])
         text_of = text_numbers(content, self.duplicates.family, task.retriever, keys)
         return NodeSearch(task.retriever, content, text_of, links)
 

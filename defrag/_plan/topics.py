@@ -29,7 +29,9 @@ def topic_of(
     def signatures(rows: Array) -> tuple[Array, Array, Array]:
         lengths = region.lengths[rows].clip(max=_OPENING)
         openings = region.fragments(rows, np.zeros_like(rows), lengths, threads)
-        content = Boilerplate.of(openings, Duplicates(openings).family).cut_from(openings)
+        content = Boilerplate.of(openings, Duplicates(openings).family).cut_from(
+            openings, np.arange(len(rows))
+        )
         terms, weights, offsets = _SIGNER.signatures(content)
         return terms % _FEATURES, weights, offsets
 

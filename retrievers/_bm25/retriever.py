@@ -12,6 +12,7 @@ import numpy as np
 from .._chance import by_decoys, with_chance
 from .._protocol import Array, Fragments, RetrieverError, Search
 from .._shared.kernels import each, over_rows
+from .._shared.stretches import copy_spans
 from . import signatures, sparse
 from .terms import TERMS, TermCounts, count_terms, spell_terms
 
@@ -20,6 +21,7 @@ from .terms import TERMS, TermCounts, count_terms, spell_terms
 _POSTINGS_PER_NEIGHBOUR, _LEAST_POSTINGS, _POSTINGS_PER_TERM = 160, 3000, 64
 # The signature of a long fragment grows with its words, which trades memory for recall.
 _WORDS_PER_TERM, _MOST_GROWTH = 8, 3
+_DECOYS = 8192  # or a quarter of the buffer; with fewer, chance is extrapolated further
 
 
 def idf_by_frequency(fragments: int) -> Array:
@@ -50,13 +52,18 @@ class BM25Retriever:
 
     def index(self, fragments: Fragments) -> Search:
         index, threads = sparse.invert(*self.signatures(fragments)), fragments.threads
-        search, rows = self._search(index, threads), np.arange(len(fragments))
+        search, size = self._search(index, threads), len(fragments)
+        drawn = np.sort(np.random.default_rng(0).permutation(size)[: max(_DECOYS, size // 4)])
 
         def decoys(band_of: Array) -> Search:
-            dealt = sparse.dealt(index.entries, index.offsets, band_of)
-            return self._search(sparse.invert(*dealt, index.offsets), threads)
+            sizes = np.diff(index.offsets)[drawn]
+            offsets = np.r_[0, np.cumsum(sizes)].astype(index.offsets.dtype)
+            entries = np.empty(offsets[-1], index.entries.dtype)
+            copy_spans(index.entries, index.offsets[drawn], entries, offsets[:-1], sizes)
+            dealt = sparse.dealt(entries, offsets, band_of)
+            return self._search(sparse.invert(*dealt, offsets), threads)
 
-        return with_chance(search, len(rows), lambda: by_decoys(fragments, search, rows, decoys))
+        return with_chance(search, size, lambda: by_decoys(fragments, search, drawn, decoys))
 
     def _search(self, index: sparse.Index, threads: int) -> Search:
         size = len(index.offsets) - 1

@@ -90,26 +90,25 @@ def spell_terms(text: str) -> dict[int, str]:
 @functools.cache
 def _character_table() -> Array:
     """For each: its kind, and how it moves a hash, which is by a multiplier and then an addend."""
-    codes = np.arange(0x10000)
-    by_category = {"L": _LETTER, "N": _LETTER, "M": _MARK}
-    kinds = np.array([by_category.get(unicodedata.category(chr(c))[0], 0) for c in range(0x10000)])
+    codes, characters = np.arange(0x10000, dtype=np.uint32), list(map(chr, range(0x10000)))
+    categories = np.array(list(map(unicodedata.category, characters)), "U1")
+    kinds = np.isin(categories, ["L", "N"]) * np.uint32(_LETTER)
     for first, last in _UNSPACED_RANGES:
-        kinds[first : last + 1][kinds[first : last + 1] != _MARK] = _UNSPACED
-    kinds[_SYLLABLE_ENDS] = _MARK
-    is_mark = kinds == _MARK
-    addends = np.where(is_mark, codes * 0x2C1B3C6D & 0xFFFFFFFF, codes)
-    simple = np.c_[kinds, np.where(is_mark, 1, _BASE), addends] * (kinds != _SEPARATOR)[:, None]
-    spelled = decomposed("\0".join(map(chr, range(1, 0x10000)))).casefold().split("\0")
-    table, rows = simple.astype(np.uint32), simple.tolist()
-    for code, parts in enumerate(spelled, 1):
-        if not parts:
-            table[code] = _MARK, 1, 0
-        elif parts != chr(code) and rows[code][0] and max(parts) <= "\uffff":
-            kind, multiplier, addend = rows[ord(parts[0])]
-            for _, times, plus in (rows[ord(part)] for part in parts[1:]):
-                multiplier, addend = multiplier * times, addend * times + plus
-            if multiplier:  # or else it holds a separator, as a fraction does
-                table[code] = kind, multiplier & 0xFFFFFFFF, addend & 0xFFFFFFFF
+        kinds[first : last + 1] = _UNSPACED
+    kinds[categories == "M"] = kinds[_SYLLABLE_ENDS] = _MARK
+    table = np.c_[kinds, np.full_like(codes, _BASE), codes] * (kinds != _SEPARATOR)[:, None]
+    table[kinds == _MARK, 1:] = np.c_[np.ones_like(codes), codes * 0x2C1B3C6D][kinds == _MARK]
+    spelled = np.array(decomposed("\0".join(["", *characters[1:]])).casefold().split("\0"))
+    changed = np.flatnonzero(spelled != np.array(characters))
+    parts = spelled[changed, None].view(np.uint32).clip(max=0xFFFF)  # and then zeros
+    folded = np.where(parts[:, :1], table[parts[:, 0]], np.array([_MARK, 1, 0], np.uint32))
+    for column in parts.T[1:]:
+        _, multipliers, addends = table[column[rows := np.flatnonzero(column)]].T
+        folded[rows, 1:] *= multipliers[:, None]
+        folded[rows, 2] += addends
+    # A symbol stays a separator, and a fraction, which holds one, stays as it is.
+    is_folded = (folded[:, 1] > 0) & ((kinds[changed] != _SEPARATOR) | (parts[:, 0] == 0))
+    table[changed[is_folded]] = folded[is_folded]
     return np.asarray(table)
 
 

@@ -11,7 +11,7 @@ from .stretches import made_of, taken
 
 _ROUNDING = 1e-3
 _DECOYS = 2048  # each costs what a fragment does; with fewer, chance is extrapolated further
-_LONGEST_WORD = 8  # tokens; some scripts have no spaces
+_LONGEST_WORD = 24  # bytes; some scripts have no spaces
 
 
 class CheckedSearch:
@@ -101,12 +101,11 @@ def _dealt(fragments: Fragments, rows: Array, band_of: Array) -> Fragments:
     own = taken(fragments, rows)
     opens = np.ones(len(own.tokens), bool)
     if own.pieces is not None:
-        first = np.array([piece[0] if piece else ord(" ") for piece in own.pieces])[own.tokens]
-        opens = first <= ord(" ")
-        places = np.arange(len(opens))
+        first = np.array([(piece or b" ")[0] for piece in own.pieces], np.uint8)[own.tokens]
+        places = np.cumsum(np.array(list(map(len, own.pieces)))[own.tokens])
+        opens, characters = first <= ord(" "), np.flatnonzero(first >> 6 != 0b10)
         in_word = places - np.maximum.accumulate(np.where(opens, places, 0))
-        starts_character = first >> 6 != 0b10
-        opens |= (in_word % _LONGEST_WORD == 0) & starts_character
+        opens[characters] |= np.diff(in_word[characters] // _LONGEST_WORD, prepend=0) > 0
     opens[own.offsets[:-1][np.diff(own.offsets) > 0]] = True
     starts = np.flatnonzero(opens)
     lengths, counts = np.diff(starts, append=len(opens)), np.diff(starts.searchsorted(own.offsets))

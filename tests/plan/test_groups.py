@@ -112,7 +112,7 @@ def test_chance_follows_the_embeddings_dimensions(pack, tmp_path, retriever, dim
     ]
     texts[2901::2] = [" ".join(text.split()[::-1]) for text in texts[2901::2]]
     folder = pack(texts, 2048, retriever=retriever, embeddings=path)
-    assert followers(folder, range(2900)) < 0.06 and pairs_in_one_group(folder) >= 45
+    assert followers(folder, range(2900)) < 0.02 and pairs_in_one_group(folder) >= 40
 
 
 @pytest.mark.full

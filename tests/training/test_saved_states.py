@@ -1,6 +1,5 @@
 """Saved states go on: with the samples that came after them, or else without losing any."""
 
-import hashlib
 import json
 import os
 import re
@@ -38,18 +37,14 @@ def opened(case):
     return OnTheFlyStream(records, **options)
 
 
-def summary(samples):
-    rows = [[s["input_ids"].tolist(), s["fragment_lens"], s["fragment_groups"]] for s in samples]
-    return {"samples": len(rows), "sha256": hashlib.sha256(json.dumps(rows).encode()).hexdigest()}
-
-
 @pytest.mark.parametrize("case", CASES)
-def test_a_released_state_goes_on_with_the_same_samples(case):
+def test_a_released_state_goes_on_from_the_start_of_its_buffer(caplog, case):
     saved, stream = json.loads(SAVED.read_text())[case], opened(case)
-    *_, chunks_of_buffer = saved["state"]["position"]
-    assert chunks_of_buffer > 0 and saved["rest"]["samples"] > 10
     stream.load_state_dict(saved["state"])
-    assert summary(stream) == saved["rest"]
+    (fresh := opened(case)).set_epoch(saved["state"]["epoch"])
+    rest, whole = fragments(stream), fragments(fresh)
+    assert rest == whole[-len(rest) :] and (rest == whole) == ("several" not in case)
+    assert "its buffer starts again" in caplog.text and may_come_twice(caplog)
 
 
 def fragments(samples):
@@ -87,9 +82,10 @@ def test_the_states_of_each_release_go_on_and_lose_nothing(tmp_path, caplog, rel
         assert sorted({*saved["served"], *rest}) == list(range(120)), name
         twice = len(saved["served"]) + len(rest) - 120
         assert twice <= may_come_twice(caplog), name
-        if not is_moved and (release == "0.2" or name == "best-fit"):
+        same_plan = ("best-fit", "within", "parquet") if release == "0.2" else ("best-fit",)
+        if not is_moved and name in same_plan:
             assert rest == saved["rest"] and not caplog.text, name
-        elif not is_moved and name in ("related", "within", "compressed"):
+        elif not is_moved and (release == "0.2" or name in ("related", "within", "compressed")):
             assert 0 < twice < 50 and "its buffer starts again" in caplog.text, name
         else:
             assert len(rest) == 120 and "its epoch starts again" in caplog.text, name

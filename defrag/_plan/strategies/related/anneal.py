@@ -46,7 +46,7 @@ class Problem(NamedTuple):
     def of(cls, sizes: Array, capacity: int, family: Array, graph: Graph) -> "Problem":
         by_size = np.argsort(sizes, kind="stable").astype(np.uint32)
         fitting = np.cumsum(np.bincount(sizes)).astype(np.int32)
-        scan_limit = 8 + int(sizes.sum() // (2 * (family >= 0).sum() + 1))
+        scan_limit = 8 + int(4 * sizes.sum(dtype=np.int64) // ((family >= 0).sum() + 1))
         return cls(sizes, capacity, family, *graph, by_size, fitting, scan_limit)
 
 
