@@ -5,12 +5,13 @@ import operator
 from collections.abc import Iterator, Sequence
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Literal, cast
+from typing import Any, cast, get_args
 
 import numpy as np
 
 from ._evaluate.audit import Verified, audit
-from ._evaluate.explain import ExplainedSpan, explain, with_largest_groups
+from ._evaluate.explain import ExplainedSpan, Notable, explain, notable
+from ._evaluate.pages import folder_page
 from ._folder.reader import StoredFolder
 from ._folder.report import Report
 from ._folder.shards import Chunk
@@ -20,6 +21,7 @@ from ._options.settings import described
 from ._read.inputs import Inputs
 from ._serve.context import with_context
 from ._support.errors import DefragError, checked, checked_argument
+from ._support.files import refuse_unwritable, write_text
 from ._tokenize.load import stored_tokenizer
 from ._tokenize.tokenizer import Tokenizer
 
@@ -63,22 +65,28 @@ class PackedFolder:
         manifest = self._stored.manifest
         if "context" not in (found := manifest["report"]):  # as in the first release's folders
             found = with_context(manifest, self._stored.location)
-        unmeasured = dict.fromkeys(("threshold", "links", "sets", "validation"))
+        unmeasured = dict.fromkeys(("threshold", "boilerplate", "links", "sets", "validation"))
         return cast(Report, copy.deepcopy({**unmeasured, **found, "ledger": manifest["ledger"]}))
 
-    def find(self, by: Literal["largest", "random"], count: int = 3, seed: int = 0) -> list[int]:
-        """The numbers of `count` chunks worth a look: with the largest groups, or drawn by `seed`."""
-        checked_argument("by", by, kind=str, choices=("largest", "random"))
+    def write_page(self, path: StrPath, *, overwrite: bool = False) -> None:
+        """What `defrag report --html` writes: one page about the folder. It holds some of its text."""
+        refuse_unwritable([path], overwrite)
+        write_text(path, folder_page(self._stored, self._tokenizer, self.report()))
+
+    def find(self, by: Notable, count: int = 3, seed: int = 0) -> list[int]:
+        """The numbers of `count` chunks worth a look: with the largest groups, with those whose
+        scores and fits are lowest, or drawn by `seed`."""
+        checked_argument("by", by, kind=str, choices=get_args(Notable))
         count = min(checked(by, count, kind=int, low=1), len(self))
-        if by == "largest":
-            return with_largest_groups(self._stored, count)
+        if by != "random":
+            return notable((shard.plan() for shard in self._stored.shards()), by, count)
         rng = np.random.default_rng(checked("seed", seed, kind=int, low=0))
         return list(rng.choice(len(self), count, replace=False).tolist())
 
     @described
     def explain(self, index: int) -> list[ExplainedSpan]:
         """What `defrag show --json` prints: a chunk's documents, and why they are together."""
-        return explain(self._stored, self._tokenizer, index)
+        return explain(self._stored, self._tokenizer, [index])[0]
 
     @described
     def trace(

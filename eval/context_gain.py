@@ -12,7 +12,7 @@ import torch
 from common import corpus_parser
 
 import defrag
-from defrag._evaluate.context_gain import load_model, token_losses
+from defrag._evaluate.context_gain import copied_ngrams, load_model, token_losses
 
 parser = corpus_parser(__doc__, chunk_size=1024)
 parser.add_argument("--model", default="distilbert/distilgpt2")
@@ -45,8 +45,9 @@ with tempfile.TemporaryDirectory() as scratch:
             sums[doc][2] += length - 1
             first = chunk.spans["offset"][chunk.spans["group"] == group][0]
             if first < offset:
-                alone, _ = token_losses(model, chunk.tokens[offset : offset + length], length)
-                grouped, copied = token_losses(model, chunk.tokens[first : offset + length], length)
+                alone = token_losses(model, chunk.tokens[offset : offset + length], length)
+                seen = chunk.tokens[first : offset + length]
+                grouped, copied = token_losses(model, seen, length), copied_ngrams(seen, length)
                 saved = (alone - grouped)[1:]
                 sums[doc][:2] += saved.sum(), saved[copied[1:]].sum()
                 rows.append((folder.trace(chunk=number)[place]["score"], saved.sum(), length - 1))

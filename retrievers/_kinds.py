@@ -28,14 +28,18 @@ _STEPS = 256  # logarithms are whole numbers of these, so that all processors ag
 
 def kinds_of(fragments: Fragments) -> Array:
     """Each fragment's kind, from 0. Every kind has some dozens of fragments, or is the only one."""
+    if (clusters := min(len(fragments) // (2 * _FEWEST), _CLUSTERS)) < 2:
+        return np.zeros(len(fragments), np.int64)
     counted = _slots_of(fragments, np.arange(len(fragments)))
     rng = np.random.default_rng(0)
     sample = _slots_of(fragments, np.sort(rng.permutation(len(fragments))[:_SAMPLE]))
-    cluster = rng.integers(_CLUSTERS, size=len(sample.lengths))
+    cluster = rng.integers(clusters, size=len(sample.lengths))
     for _ in range(_ROUNDS):
-        cluster = _likeliest(sample, _uses(sample, cluster), cluster)
-    cluster = _merged(_uses(sample, cluster), np.bincount(cluster, minlength=_CLUSTERS))[cluster]
-    found = _likeliest(counted, _uses(sample, cluster), np.full(len(fragments), -1))
+        cluster = _likeliest(sample, _uses(sample, cluster, clusters), cluster)
+    cluster = _merged(_uses(sample, cluster, clusters), np.bincount(cluster, minlength=clusters))[
+        cluster
+    ]
+    found = _likeliest(counted, _uses(sample, cluster, clusters), np.full(len(fragments), -1))
     return np.asarray(np.unique(found, return_inverse=True)[1])
 
 
@@ -48,10 +52,10 @@ def _slots_of(fragments: Fragments, rows: Array) -> TermCounts:
     return counted._replace(terms=counted.terms % _SLOTS)
 
 
-def _uses(counted: TermCounts, cluster: Array) -> Array:
+def _uses(counted: TermCounts, cluster: Array, clusters: int) -> Array:
     """For each slot, how many fragments of each cluster have it."""
-    cells = counted.terms * _CLUSTERS + np.repeat(cluster, np.diff(counted.offsets))
-    return np.bincount(cells, minlength=_SLOTS * _CLUSTERS).reshape(_SLOTS, _CLUSTERS)
+    cells = counted.terms * clusters + np.repeat(cluster, np.diff(counted.offsets))
+    return np.bincount(cells, minlength=_SLOTS * clusters).reshape(_SLOTS, clusters)
 
 
 def _likeliest(counted: TermCounts, uses: Array, own: Array) -> Array:
@@ -62,7 +66,7 @@ def _likeliest(counted: TermCounts, uses: Array, own: Array) -> Array:
     odds = (counts + prior) / (sizes + _PRIOR).astype(np.float32)
     without = ((counts - 1).clip(min=0) + prior) / (sizes + _PRIOR).astype(np.float32)
     logs = tuple((np.log(table) * _STEPS).astype(np.int32) for table in (odds, without))
-    scores = np.zeros((len(own), _CLUSTERS), np.int32)
+    scores = np.zeros((len(own), len(sizes)), np.int32)
     _add_logs(counted.terms, counted.offsets, own, logs, scores)
     return np.asarray(np.where(sizes > 0, scores, np.iinfo(np.int32).min).argmax(axis=1))
 
@@ -72,7 +76,7 @@ def _add_logs(terms: Array, offsets: Array, own: Array, logs: Arrays, scores: Ar
     usual, without = logs
     for row, cluster in enumerate(own):
         for term in terms[offsets[row] : offsets[row + 1]]:
-            for other in range(_CLUSTERS):
+            for other in range(scores.shape[1]):
                 scores[row, other] += usual[term, other]
             if cluster >= 0:
                 scores[row, cluster] += without[term, cluster] - usual[term, cluster]
@@ -80,7 +84,7 @@ def _add_logs(terms: Array, offsets: Array, own: Array, logs: Arrays, scores: Ar
 
 def _merged(uses: Array, sizes: Array) -> Array:
     """Each cluster's kind. The closest are joined, while they are alike or one is no kind."""
-    kind_of, uses, sizes = np.arange(_CLUSTERS), uses.T.copy(), sizes.copy()
+    kind_of, uses, sizes = np.arange(len(sizes)), uses.T.copy(), sizes.copy()
     # Only these can be among the commonest, and ranking all would take longer than the fitting.
     common = (uses * _COMMONEST * 20 > uses.sum(axis=1, keepdims=True)).any(axis=0)
     while len(kinds := np.flatnonzero(sizes).tolist()) > 1:

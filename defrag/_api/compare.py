@@ -1,30 +1,37 @@
 """`compare`: what strategies and retrievers would buy on a corpus."""
 
+import csv as csv_module
+import io
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from itertools import product
 from pathlib import Path
 from typing import Any, Unpack
 
-from retrievers import Retriever
-
+from .._documents.buffer import Buffer
 from .._documents.fields import TIE, Field
-from .._evaluate.contenders import Yardstick, contenders_of, flags_of, timed_plan
+from .._evaluate.contenders import OWN_OPTIONS, Entries, contenders_of, entries_of, flags_of, listed
 from .._evaluate.context_gain import ALONE, context_gain, load_model
 from .._evaluate.drawing import read_sample
-from .._evaluate.page import write_page
+from .._evaluate.pages import comparison_page, comparison_plot
 from .._evaluate.results import Comparison
-from .._evaluate.verdict import verdict
+from .._evaluate.sweeps import Sweep, joined
+from .._evaluate.verdict import better_threshold, rank, verdict
+from .._evaluate.wording import csv_rows
+from .._evaluate.yardstick import Yardstick
 from .._options.options import ATTENTION, Attention, CompareOptions, StrategyName, StrPath
 from .._options.settings import OPTIONS, Settings, described
-from .._plan.packer import Packer
+from .._plan.packer import STRATEGIES, Packer
 from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
+from .._run.job import describe_settings
 from .._run.workers import worker_count
 from .._serve.layout import default_attention
-from .._support.errors import DefragError, checked, log, with_progress
+from .._support.errors import DefragError, checked, log
+from .._support.files import refuse_unwritable, write_text
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
+from .._version import __version__
 from .check_isolation import check_isolation
 
 
@@ -33,16 +40,21 @@ def compare(
     inputs: Inputs,
     *,
     tokenizer: TokenizerSource | None = None,
-    chunk_size: int,
+    chunk_size: int | None = None,
     strategies: Sequence[StrategyName] = ("related",),
-    retrievers: Sequence[str | Retriever] = ("bm25",),
+    retrievers: Entries = ("bm25",),
+    seeds: int = 1,
+    sweep: Mapping[str, Sequence[object]] | None = None,
     sample: int = 100_000,
     topic_field: str | None = None,
     link_field: str | None = None,
+    with_links: bool = False,
     model: Any = None,
     model_documents: int = 100,
     attention: Sequence[Attention] = ATTENTION,
     html: StrPath | None = None,
+    csv: StrPath | None = None,
+    plot: StrPath | None = None,
     overwrite: bool = False,
     workers: int | None = None,
     progress: bool = True,
@@ -52,72 +64,135 @@ def compare(
 
     Args:
         inputs, tokenizer, chunk_size, workers, progress: As for `pack`.
+        retrievers: A list, or a dict by names of your own. Each is a retriever as for `pack`, or a
+            dict of a "retriever" and the options that it alone has.
+        seeds: How many to run, from `seed` on. All have the same sample.
+        sweep: One option and its values, at each of which all contenders run.
         sample: Most records to use.
-        topic_field, link_field: Fields of topics and of linked ids, for topic and link mates.
-            Each contender then also runs with the links, which is marked.
+        topic_field, link_field: Fields of topics and of linked ids, which judge the contenders.
+        with_links: Also run each contender with the links, which is marked.
         model: A causal language model, or its name or path, for the context gain.
         model_documents, attention: How many documents it scores, and under which attention modes.
-        html, overwrite: A page to write, and whether it may replace one.
+        html, csv, plot, overwrite: A page, a table and an SVG plot to write, and whether they may
+            replace files.
     """
     for name in options.keys() & (OPTIONS.keys() - CompareOptions.__annotations__.keys()):
         why = "it tries several ways, and writes no folder"
         raise DefragError(f"compare has no option {name!r}: {why}")
-    if html and os.path.exists(html) and not overwrite:
-        raise DefragError(f"{html} exists; choose another name, or pass --overwrite")
-    if html and not Path(html).parent.is_dir():
-        raise DefragError(f"{Path(html).parent}: no such folder")
-    base, threads = Settings.of(chunk_size, options), worker_count(workers)
-    size = base.chunk_size
-    most = checked("sample", sample, kind=int, low=1)
+    refuse_unwritable([path for path in (html, csv, plot) if path], overwrite)
+    if with_links and not link_field:
+        raise DefragError("--with-links needs a --link-field")
+    if plot and Path(plot).suffix.lower() != ".svg":
+        raise DefragError(f"--plot writes SVG, so name it {Path(plot).with_suffix('.svg')}")
+    most, count = (
+        checked("sample", sample, kind=int, low=1),
+        checked("seeds", seeds, kind=int, low=1),
+    )
     scored = checked("model_documents", model_documents, kind=int, low=2)
-    modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in _listed(attention)]
-    settings = contenders_of(base, _listed(strategies), _listed(retrievers), link_field)
-    contenders = {name: Packer(own) for name, own in settings.items()}
-    fields = [field for packer in contenders.values() for field in packer.fields]
+    modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in listed(attention)]
+    entries = entries_of(retrievers)
+    swept = Sweep.of(sweep or {}, {"chunk_size": chunk_size, **options}, entries)
+    twins = link_field if with_links else None
+    rounds = [contenders_of(base, listed(strategies), entries, twins) for base in swept.bases]
+    packers = [Packer(settings) for contenders in rounds for settings in contenders.values()]
+    fields = [field for packer in packers for field in packer.fields]
     fields += [Field(TIE, name) for name in (topic_field, link_field) if name]
-    loaded = load_tokenizer(tokenizer, base.options, packed_inputs(inputs))
-    language_model = None
+    loaded = load_tokenizer(tokenizer, swept.bases[0].options, packed_inputs(inputs))
     if model is not None:
-        language_model = load_model(model, loaded, size)
-        check_isolation(language_model)
-    for packer in contenders.values():
+        model = load_model(model, loaded, max(base.chunk_size for base in swept.bases))
+        check_isolation(model)
+    for packer in packers:
         packer.prepare()
-    buffer, records = read_sample(inputs, Tokenizing(loaded, base, fields), most)
-    check_embeddings(base.options, records)
+    paths = [os.fspath(path) for path in listed(inputs) if isinstance(path, os.PathLike)]
+    paths = [inputs] if isinstance(inputs, str) else paths
+    asked = {"inputs": paths, "sample": most, "topic_field": topic_field, "link_field": link_field}
 
-    plans, seconds, gain = {}, {}, None
-    notes = (note for packer in contenders.values() for note in packer.idle_fields(buffer))
-    for note in dict.fromkeys(notes):
-        log.warning("%s", note)
-    for name in with_progress(contenders, "comparing", progress):
-        plans[name], seconds[name] = timed_plan(contenders[name], buffer, threads)
-    yardstick = Yardstick(buffer, size, plans["random"], topic_field, link_field)
-    default = default_attention(buffer.targets is not None)
-    if language_model is not None:
-        views = {("random", "chunk"): plans["random"], (ALONE, "document"): yardstick.alone}
-        for name, mode in product(plans, [*modes, default]):  # the verdict needs the default
-            if mode != "group" or contenders[name].strategy.retrieves:  # else it is "document"
-                views[name, mode] = plans[name]
-        gain = context_gain(language_model, buffer, views, base, scored, progress)
-    result: Comparison = {
-        "verdict": [],
-        "default_attention": default,
-        "winner": "",
-        "tokenizer": loaded.name,
-        "chunk_size": size,
-        "records": records,
-        "documents": len(buffer),
-        "tokens": int(buffer.lengths.sum()),
-        "sampled": records > most,
-        "packings": [yardstick.measure(n, contenders[n], plans[n], seconds[n]) for n in plans],
-        "context_gain": gain,
-    }
-    result["winner"], lines = verdict(result)
-    result["verdict"] = [*lines, f"Pack with: {flags_of(settings[result['winner']], loaded.name)}"]
+    buffer: Buffer | None = None
+    results, shown = list[Comparison](), []
+    for base, contenders in zip(swept.bases, rounds, strict=True):
+        if buffer is None or buffer.targets is not None or swept.option not in _AFTER_READING:
+            loaded = (
+                load_tokenizer(tokenizer, base.options, packed_inputs(inputs))
+                if results
+                else loaded
+            )
+            buffer, records = read_sample(inputs, Tokenizing(loaded, base, fields), most)
+            _check_sample(packers, buffer, records)
+        yardstick = Yardstick(
+            buffer, base.chunk_size, topic_field, link_field, worker_count(workers)
+        )
+        numbers = [base.options["seed"] + number for number in range(count)]
+        packings, plans = yardstick.measure(contenders, numbers, loaded.name, progress)
+        default, gain = default_attention(buffer.targets is not None), None
+        if model is not None:
+            views = {("random", "chunk"): plans["random"], (ALONE, "document"): yardstick.alone}
+            for name, mode in product(plans, [*modes, default]):  # the verdict needs the default
+                # Without a retriever, group attention is document attention.
+                if mode != "group" or STRATEGIES[contenders[name].options["strategy"]].retrieves:
+                    views[name, mode] = plans[name]
+            gain = context_gain(model, buffer, views, base, scored, progress)
+        result: Comparison = {
+            "verdict": [],
+            "default_attention": default,
+            "winner": "",
+            "ranked_by": rank(packings),
+            "sweep": None,
+            "seeds": numbers,
+            "version": __version__,
+            "settings": asked | _shared(base),
+            "tokenizer": loaded.name,
+            "chunk_size": base.chunk_size,
+            "records": records,
+            "documents": len(buffer),
+            "tokens": int(buffer.lengths.sum()),
+            "sampled": records > most,
+            "packings": packings,
+            "context_gain": gain,
+        }
+        _conclude(result, contenders, swept, buffer)
+        results.append(result)
+        shown.append((plans, buffer))
+    best, result = joined(swept, results)
     if html:
-        write_page(Path(html), result, plans, buffer)
+        write_text(html, comparison_page(result, *shown[best]))
+    if plot:
+        write_text(plot, comparison_plot(result))
+    if csv:
+        rows, text = list(csv_rows(result)), io.StringIO()
+        csv_module.writer(text).writerows([rows[0], *(row.values() for row in rows)])
+        write_text(csv, text.getvalue())
     return result
 
 
-def _listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple) else [values]
+_AFTER_READING = {*OWN_OPTIONS, "chunk_size"}
+
+
+def _shared(base: Settings) -> dict[str, object]:
+    known = {"chunk_size", *CompareOptions.__annotations__}
+    return {name: value for name, value in describe_settings(base).items() if name in known}
+
+
+def _check_sample(packers: list[Packer], buffer: Buffer, records: int) -> None:
+    for packer in packers:
+        check_embeddings(packer.options, records)
+    for note in dict.fromkeys(note for packer in packers for note in packer.idle_fields(buffer)):
+        log.warning("%s", note)
+
+
+def _conclude(
+    result: Comparison, contenders: Mapping[str, Settings], swept: Sweep, buffer: Buffer
+) -> None:
+    """Fill in the winner and the verdict."""
+    result["winner"], lines = verdict(result)
+    settings, packer = contenders[result["winner"]], Packer(contenders[result["winner"]])
+    (packing,) = (p for p in result["packings"] if p["name"] == result["winner"])
+    if threshold := better_threshold(packing, result["default_attention"]):
+        lines.insert(1, "Its own threshold wastes much of that, so the flags have the matched one.")
+        settings = settings.but(threshold=threshold)
+    buffers = packer.router.buffer_count(packer.router.costs(buffer.lengths).sum(), len(buffer))
+    if swept.is_unrouted:
+        settings = settings.but(routing=OPTIONS["routing"].default)
+    elif buffers > 1 and packer.router.by_topic:
+        routed = f"Routing over the whole sample fills its {buffers:,} buffers, and does part of the work"
+        lines.insert(1, f"{routed}; --routing random shows what such a buffer gives alone.")
+    result["verdict"] = [*lines, f"Pack with: {flags_of(settings, result['tokenizer'])}"]

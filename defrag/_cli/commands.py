@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, get_args
 
 import click
+from click.core import ParameterSource
 
 import defrag
 
@@ -26,17 +27,22 @@ overwrite_flag = switch("--overwrite", help="Replace an existing output.")
 workers_flag = click.option("--workers", type=int, metavar="N", help="Cores to use. Default: all.")
 
 _TOKENIZER_HELP = "A Hugging Face name, a path, or 'bytes'. A packed input brings its own."
+_RETRIEVERS_HELP = (
+    "Retrievers for each strategy that uses one. One may have a name and options of its own, as in "
+    "lsa=dense,embeddings=lsa.npy."
+)
 _STYLE = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
 
 _NEEDED = "output tokenizer chunk_size"
 _EVERYDAY = "text_field strategy strategies retriever retrievers overwrite"
 _STRUCTURE = "link_field related_by keep_together order_by within"
+_MEASURING = "seeds sweep sample topic_field with_links model model_documents attention"
 _DENSE = "embedding_model embedding_tokens embedding_device embeddings"
 # A flag stands under the first title that lists it.
 _SECTIONS = {
     "Everyday": [*_NEEDED.split(), *_EVERYDAY.split()],
-    "Measuring": ["sample", "topic_field", "model", "model_documents", "attention", "html"],
-    "The trial": ["minutes", "seeds", "relatives", "device"],
+    "Measuring": [*_MEASURING.split(), "html", "csv", "plot"],
+    "The trial": ["minutes", "relatives", "device"],
     "Finding and reading input": list(declared(options.ReadOptions)),
     "From records to tokens": list(declared(options.TokenizeOptions)),
     "Your own links and sets": _STRUCTURE.split(),
@@ -56,12 +62,14 @@ def several(flag: str, name: str, default: str, text: str) -> Callable[[Command]
     return repeated(flag, name, default=[default], callback=split, metavar="A,B", help=text)
 
 
-def packing(settings: type) -> Callable[[Command], Command]:
+def packing(settings: type, needs_size: bool = True) -> Callable[[Command], Command]:
     """The inputs, the tokenizer, the chunk size, and a flag for each setting."""
     flags = [
         click.argument("inputs", nargs=-1, required=True, metavar="INPUT..."),
         click.option("--tokenizer", metavar="NAME", help=_TOKENIZER_HELP),
-        required("--chunk-size", type=int, metavar="N", help="Tokens in a chunk."),
+        click.option(
+            "--chunk-size", required=needs_size, type=int, metavar="N", help="Tokens in a chunk."
+        ),
     ]
     for name, option in declared(settings).items():
         form: dict[str, Any] = {"default": option.default, "multiple": option.repeats}
@@ -147,16 +155,22 @@ def pack(inputs: tuple[str, ...], output: str, as_json: bool, **settings: Any) -
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
+@click.option("--html", metavar="FILE", help="Also write a page with plots, and chunks to read.")
+@overwrite_flag
 @json_flag
-def report(folder: str, as_json: bool) -> None:
+def report(folder: str, html: str | None, overwrite: bool, as_json: bool) -> None:
     """Print a packed folder's figures beside random packing's."""
-    _print(defrag.PackedFolder(folder).report(), as_json, tables.report)
+    packed = defrag.PackedFolder(folder)
+    if html:
+        packed.write_page(html, overwrite=overwrite)
+    _print(packed.report(), as_json, tables.report)
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("chunk", type=int, required=False)
 @click.option("--largest", type=int, metavar="N", help="The N chunks with the largest groups.")
+@click.option("--weakest", type=int, metavar="N", help="The N chunks with the weakest groups.")
 @click.option("--random", type=int, metavar="N", help="N chunks at random.")
 @click.option("--seed", default=0, metavar="N", help="Of --random.")
 @json_flag
@@ -164,8 +178,8 @@ def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) 
     """Show a chunk's documents, and why they are together. By default, the largest group's."""
     packed = defrag.PackedFolder(folder)
     if sum(way is not None for way in (chunk, *ways.values())) > 1:
-        raise click.UsageError("give one of CHUNK, --largest and --random")
-    by: Any = "largest" if ways["random"] is None else "random"
+        raise click.UsageError("give one of CHUNK, --largest, --weakest and --random")
+    by: Any = next((way for way in ways if ways[way] is not None), "largest")
     count = 1 if ways[by] is None else ways[by]
     numbers = packed.find(by, count, seed) if chunk is None else [chunk]
     spans = [span for number in numbers for span in packed.explain(number)]
@@ -176,21 +190,31 @@ def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) 
 
 
 @commands.command(cls=_Packing)
-@packing(CompareOptions)
+@packing(CompareOptions, needs_size=False)
 @several("--strategy", "strategies", "related", "Strategies to run beside random and best-fit.")
-@several("--retriever", "retrievers", "bm25", "Retrievers for each strategy that uses one.")
+@repeated("--retriever", "retrievers", default=["bm25"], metavar="A,B", help=_RETRIEVERS_HELP)
+@click.option("--seeds", default=1, metavar="N", help="Runs of each contender, on one sample.")
+@click.option("--sweep", metavar="OPTION=A,B", help="Run all contenders at each of these values.")
 @click.option("--sample", default=100_000, metavar="N", help="Most records to use.")
 @click.option("--topic-field", metavar="FIELD", help="A field of topics, for topic mates.")
-@click.option("--link-field", metavar="FIELD", help="Linked ids, for link mates and a contender.")
+@click.option("--link-field", metavar="FIELD", help="A field of linked ids, for link mates.")
+@switch("--with-links", help="Also run each contender with those links.")
 @click.option("--model", metavar="NAME", help="A causal language model, for the context gain.")
 @click.option("--model-documents", default=100, metavar="N", help="Documents it scores.")
 @several("--attention", "attention", "chunk,group,document", "Attention modes it tries.")
 @click.option("--html", metavar="FILE", help="Also write the report as a web page.")
+@click.option("--csv", metavar="FILE", help="Also write the table, with intervals and settings.")
+@click.option("--plot", metavar="FILE", help="Also draw the figure that decides, as SVG.")
 @workers_flag
 @overwrite_flag
 @json_flag
-def compare(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
+def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **settings: Any) -> None:
     """Measure what strategies and retrievers would buy on a corpus."""
+    if sweep is not None:
+        option, _, values = sweep.partition("=")
+        settings["sweep"] = {option.strip(): [v.strip() for v in values.split(",") if v.strip()]}
+    if click.get_current_context().get_parameter_source("routing") is ParameterSource.DEFAULT:
+        del settings["routing"]
     _print(defrag.compare(list(map(_Input, inputs)), **settings), as_json, tables.comparison)
 
 

@@ -1,17 +1,23 @@
 """Results as text for a terminal."""
 
 import itertools
+import textwrap
 from collections import Counter
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
 
-from .._evaluate.wording import comparison_tables, context_cells, figures_table
+from .._evaluate.wording import (
+    comparison_tables,
+    ledger_lines,
+    report_tables,
+    structure_lines,
+    threshold_lines,
+)
 from .._support.errors import printable
 
 if TYPE_CHECKING:
     from .._api.export import Exported
     from .._api.remove import Removed
-    from .._documents.ledger import Ledger
     from .._evaluate.audit import Verified
     from .._evaluate.explain import ExplainedSpan
     from .._evaluate.results import Comparison
@@ -19,32 +25,27 @@ if TYPE_CHECKING:
     from .._folder.trace import Span
     from .._trial.results import Trial
 
-_PREVIEW = 88
+_PREVIEW, _WIDTH, _NARROW = 88, 100, "  "
 _WORTH_NAMING = 0.0005  # a share of the tokens; less would be shown as 0.0%
 
 
-def grid(rows: Sequence[Sequence[object]]) -> str:
+def grid(rows: Sequence[Sequence[object]], gap: str = "   ") -> str:
     """The first column to the left, the others to the right."""
     cells = [[printable(cell) for cell in row] for row in rows]
     widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
     lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
-    return "\n".join("   ".join(line).rstrip() for line in lines)
+    return "\n".join(gap.join(line).rstrip() for line in lines)
 
 
 def report(found: "Report") -> str:
-    name = found["strategy"] + (f" ({found['retriever']})" if found["retriever"] else "")
-    columns = [(name, found["packed"])]
-    if found["random"]:
-        columns.append(("random", found["random"]))
-    seen = []
-    for context in found["context"]:
-        source = "" if context["source"] is None else f", source {context['source']}"
-        seen.append((context["attention"] + source, context_cells(context)))
-    figures = grid(figures_table(f"chunk size {found['chunk_size']:,}", columns))
-    row_for_each_mode = list(zip(*figures_table("attention", seen), strict=True))
-    lines = [*_threshold(found), *_boilerplate(found), *_structure(found), *ledger(found["ledger"])]
+    lines = [
+        *threshold_lines(found),
+        *_boilerplate(found),
+        *structure_lines(found),
+        *ledger_lines(found["ledger"]),
+    ]
     lines += map(printable, found["notes"])
-    return "\n\n".join([figures, grid(row_for_each_mode), "\n".join(lines)])
+    return "\n\n".join([*map(grid, report_tables(found)), "\n".join(lines)])
 
 
 def _boilerplate(found: "Report") -> list[str]:
@@ -57,55 +58,30 @@ def _boilerplate(found: "Report") -> list[str]:
     return lines
 
 
-def _structure(found: "Report") -> list[str]:
-    links = "links: {kept:,} kept in a group, {parted:,} parted, {dangling:,} dangling"
-    sets = "sets: {whole:,} whole in a group, {parted:,} parted"
-    lines = (links, found["links"]), (sets, found["sets"])
-    shown = [line.format_map(counts) for line, counts in lines if counts]
-    if held := found["validation"]:
-        size = f"{held['documents']:,} documents and {held['tokens']:,} tokens are held out"
-        copies = f"{len(held['near_duplicates']):,} have a near-duplicate on the training side"
-        shown.append(f"validation: {size}; {copies}")
-    return shown
-
-
-def _threshold(found: "Report") -> list[str]:
-    if not (used := found["threshold"]):
-        return []
-    if not used["by_chance"]:
-        return [f"groups: scores above a fixed threshold of {used['low']:g}"]
-    fixed = ", or a fixed threshold where fragments were too few" if used["by_chance"] < 1 else ""
-    levels = f"mostly {used['low']:.2f} to {used['high']:.2f} by kind and length"
-    return [f"groups: scores above chance, {levels}{fixed}"]
-
-
 def chunks(spans: list["ExplainedSpan"], found: "Report") -> str:
     each = itertools.groupby(spans, lambda span: span["chunk"])
     shown = [chunk(list(own), found["chunk_size"]) for _, own in each]
-    return "\n\n".join([*shown, *_threshold(found)])
+    return "\n\n".join([*shown, *threshold_lines(found)])
 
 
 def comparison(result: "Comparison") -> str:
-    captioned = comparison_tables(result).items()
-    tables = [f"{printable(caption)}\n{grid(rows)}" for caption, rows in captioned]
-    return "\n\n".join([*tables, "\n".join(map(printable, result["verdict"]))])
+    parts = []
+    for caption, rows in comparison_tables(result).items():
+        room = _WIDTH - max(map(len, grid([["", *row[1:]] for row in rows], _NARROW).split("\n")))
+        named = [[_shortened(printable(row[0]), max(room, 8)), *row[1:]] for row in rows]
+        parts.append("\n".join([*_wrapped(caption.split("\n")), grid(named, _NARROW)]))
+    *sentences, flags = result["verdict"]
+    made = f"defrag {result['version']}, seeds {', '.join(map(str, result['seeds']))}."
+    return "\n\n".join([*parts, "\n".join([*_wrapped([*sentences, made]), printable(flags)])])
 
 
-def ledger(counts: "Ledger") -> list[str]:
-    def itemized(reasons: dict[str, int]) -> str:
-        listed = ", ".join(f"{count:,} {printable(reason)}" for reason, count in reasons.items())
-        return f" ({listed})" if listed else ""
+def _wrapped(lines: list[str]) -> list[str]:
+    return [textwrap.fill(printable(line), _WIDTH, break_on_hyphens=False) for line in lines]
 
-    aside, left_out = counts["records_set_aside"], counts["tokens_left_out"]
-    records = f"records: {counts['records']:,} read, {counts['empty_documents']:,} empty"
-    records += f", {sum(aside.values()):,} set aside{itemized(aside)}"
-    if truncated := counts["examples_truncated"]:
-        records += f", {truncated:,} truncated"
-    if with_control := counts["examples_with_control_tokens"]:
-        records += f", {with_control:,} with control tokens"
-    repeated = f" + {counts['tokens_repeated']:,} repeated" if counts["tokens_repeated"] else ""
-    tokens = f"tokens: {counts['tokens_in']:,} in{repeated} = {counts['tokens_placed']:,} placed"
-    return [records, f"{tokens} + {sum(left_out.values()):,} left out{itemized(left_out)}"]
+
+def _shortened(name: str, most: int) -> str:
+    """In the middle, since names tend to differ at their ends."""
+    return name if len(name) <= most else f"{name[: (most - 1) // 2]}…{name[-(most // 2) :]}"
 
 
 def trial(found: "Trial") -> str:

@@ -4,7 +4,7 @@ Each attention span is run alone, which is what an isolating model computes for 
 Spans that several packings have in common are run once.
 """
 
-from collections.abc import Mapping
+from collections.abc import Container, Mapping
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,8 @@ from .._serve.layout import span_openers
 from .._support.arrays import Array, offsets_of, random_stream
 from .._support.errors import DefragError, first_line, require, with_progress
 from .._tokenize.tokenizer import Tokenizer
-from .results import ContextGain, Estimate, Gain
+from .estimates import Estimate
+from .results import ContextGain, Gain
 
 ALONE = "each document alone"
 COPIED_NGRAM = 4
@@ -58,11 +59,13 @@ def context_gain(
     offsets = offsets_of(scored)
     contexts = {view: _contexts(plan, view[1], docs, scored) for view, plan in views.items()}
     distinct = dict.fromkeys(context for found in contexts.values() for context in found)
-    results, was_training = {}, model.training
+    results: dict[_InView, list[Array]] = {}
+    was_training = model.training
     try:
-        for context in with_progress(distinct, "context gain", progress, "span"):
-            tokens = buffer.gather(*np.array(context).T)
-            results[context] = token_losses(model.eval(), tokens, context[-1][2])
+        longest_first = sorted(distinct, key=len, reverse=True)
+        for context in with_progress(longest_first, "context gain", progress, "span"):
+            if context not in results:
+                results |= _scored(model.eval(), buffer, context, distinct)
     finally:
         model.train(was_training)
 
@@ -105,6 +108,24 @@ def context_gain(
     return {"model": name, "documents": len(docs), "tokens": int(paired.sum()), "rows": rows}
 
 
+def _scored(
+    model: Any, buffer: Buffer, span: _InView, wanted: Container[_InView]
+) -> dict[_InView, list[Array]]:
+    """The losses and the copied tokens of each wanted fragment of this span, in one pass."""
+    tokens, edges = buffer.gather(*np.array(span).T), offsets_of([own[2] for own in span])
+    rows = [row for row in range(len(span)) if span[: row + 1] in wanted]
+    losses = np.r_[
+        np.zeros(edges[rows[0]]), token_losses(model, tokens, edges[-1] - edges[rows[0]])
+    ]
+    return {
+        span[: row + 1]: [
+            losses[edges[row] : edges[row + 1]],
+            copied_ngrams(tokens[: edges[row + 1]], span[row][2]),
+        ]
+        for row in rows
+    }
+
+
 def _contexts(plan: Array, attention: str, docs: Array, scored: Array) -> list[_InView]:
     opens = span_openers(plan["chunk"], plan["group"], attention)
     first = np.maximum.accumulate(np.where(opens, np.arange(len(plan)), 0))
@@ -113,12 +134,12 @@ def _contexts(plan: Array, attention: str, docs: Array, scored: Array) -> list[_
     return [tuple(plan[["doc", "start", "length"]][first[row] : row + 1].tolist()) for row in rows]
 
 
-def token_losses(model: Any, tokens: Array, length: int) -> tuple[Array, Array]:
-    """For each of the last `length` tokens: its loss, and whether it ends an n-gram of the others."""
+def token_losses(model: Any, tokens: Array, length: int) -> Array:
+    """Of the last `length` tokens. The very first has none."""
     import torch
 
     tokens = tokens.astype(np.int64)
-    ids, predicted = torch.from_numpy(tokens).to(model.device), min(length, len(tokens) - 1)
+    ids, predicted = torch.from_numpy(tokens).to(model.device), int(min(length, len(tokens) - 1))
     losses = np.full(length, np.nan)
     if predicted:
         with torch.no_grad():
@@ -126,7 +147,7 @@ def token_losses(model: Any, tokens: Array, length: int) -> tuple[Array, Array]:
             logits = output.logits[0, -predicted:].float()
             loss = torch.nn.functional.cross_entropy(logits, ids[-predicted:], reduction="none")
         losses[-predicted:] = loss.cpu().numpy()
-    return losses, copied_ngrams(tokens, length)
+    return losses
 
 
 def copied_ngrams(tokens: Array, length: int) -> Array:

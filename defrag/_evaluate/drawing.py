@@ -20,9 +20,11 @@ _Part = tuple[Rows, Array, Array]
 
 
 def read_sample(inputs: Inputs, tokenizing: Tokenizing, size: int) -> tuple[Buffer, int]:
-    """The documents of at most `size` records, and how many records the input has."""
-    settings = tokenizing.settings
-    rng = random_stream(settings.options["seed"], "sample")
+    """The documents of at most `size` records, and how many records the input has.
+
+    The seed has no say in it, so that runs with several seeds are on the same documents.
+    """
+    settings, rng = tokenizing.settings, random_stream(0, "sample")
     with tempfile.TemporaryDirectory() as scratch:
         sources = find_sources(inputs, tokenizing.tokenizer.reading(settings), Path(scratch))
         refuse_unused(settings, inputs, sources)

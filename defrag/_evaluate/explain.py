@@ -2,8 +2,8 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Sequence
-from typing import Annotated, NotRequired, TypedDict, cast
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Annotated, Literal, NotRequired, TypedDict, cast
 
 import numpy as np
 
@@ -12,10 +12,13 @@ from retrievers import BM25Retriever, Fragments
 from .._folder.reader import StoredFolder
 from .._folder.shards import Chunk
 from .._folder.trace import Span, chunk_spans
+from .._plan.boilerplate import without_boilerplate
 from .._support.arrays import Array, changes, offsets_of
 from .._tokenize.tokenizer import Tokenizer
 
-_BACKGROUND_TOKENS = 1 << 21  # of other chunks, which tell the rare terms from the common
+Notable = Literal["largest", "weakest", "random"]
+
+BACKGROUND_TOKENS = 1 << 21  # of other chunks, which tell the rare terms from the common
 _TERMS_SHOWN = 6
 
 
@@ -31,53 +34,71 @@ class ExplainedSpan(Span):
     text: Annotated[str, "Its tokens, decoded."]
 
 
-def explain(folder: StoredFolder, tokenizer: Tokenizer, index: int) -> list[ExplainedSpan]:
-    if not (spans := chunk_spans(folder, index)):
-        return []
-    background = _with_background(folder, index, tokenizer.vocabulary.pieces)
-    terms, weights, offsets = BM25Retriever(signature_size=None).signatures(background)
-    rows: list[ExplainedSpan] = []
-    before: list[dict[int, float]] = []
-    for _, group in itertools.groupby(spans, lambda span: span["group"]):
-        signatures, earlier, first = [], Counter[int](), len(rows)
-        for span in group:
-            text, at = background.text(len(rows)), slice(offsets[len(rows)], offsets[len(rows) + 1])
-            own = dict(zip(terms[at].tolist(), weights[at].tolist(), strict=True))
-            signatures.append(own)
-            spelled = BM25Retriever.spell(text) if earlier else {}
-            shared = own.keys() & earlier.keys() & spelled.keys()
-            words = [spelled[term] for term in sorted(shared, key=lambda t: -own[t] * earlier[t])]
-            more = {"shared_terms": words[:_TERMS_SHOWN], "word_border": None, "text": text}
-            rows.append(cast(ExplainedSpan, {**span, **more}))
-            earlier |= Counter(own)
-        pairs = itertools.product(signatures, before)
-        cosines = (sum(a[t] * b[t] for t in a.keys() & b.keys()) for a, b in pairs)
-        rows[first]["word_border"], before = max(cosines, default=None), signatures
-    if (targets := folder[index].targets) is not None:
-        for row, tokens in zip(rows, _fragments(folder[index]), strict=True):
-            trained = targets[row["offset"] :][: row["length"]]
-            starts = np.flatnonzero(changes(trained))
-            runs = zip(trained[starts].tolist(), np.split(tokens, starts[1:]), strict=True)
-            row["runs"] = [Run(trained=on, text=tokenizer.spelled(ids)) for on, ids in runs]
-    return rows
+def explain(
+    folder: StoredFolder, tokenizer: Tokenizer, indexes: Sequence[int]
+) -> list[list[ExplainedSpan]]:
+    spans = [chunk_spans(folder, index) for index in indexes]
+    if not any(spans):
+        return [[] for _ in indexes]
+    others = range(min(len(folder), BACKGROUND_TOKENS // folder.chunk_size))
+    chunks = [*indexes, *(other for other in others if other not in indexes)]
+    parts = [tokens for number in chunks for tokens in _fragments(folder[number])]
+    offsets, pieces = offsets_of([len(part) for part in parts]), tokenizer.vocabulary.pieces
+    explained = with_reasons(spans, Fragments(np.concatenate(parts), offsets, pieces))
+    for index, rows in zip(indexes, explained, strict=True):
+        if (targets := folder[index].targets) is not None:
+            for row, tokens in zip(rows, _fragments(folder[index]), strict=True):
+                trained = targets[row["offset"] :][: row["length"]]
+                starts = np.flatnonzero(changes(trained))
+                runs = zip(trained[starts].tolist(), np.split(tokens, starts[1:]), strict=True)
+                row["runs"] = [Run(trained=on, text=tokenizer.spelled(ids)) for on, ids in runs]
+    return explained
 
 
-def with_largest_groups(folder: StoredFolder, count: int) -> list[int]:
-    """The chunks whose largest group has the most fragments."""
-    sizes = np.zeros(len(folder), np.int64)
-    for shard in folder.shards():
-        (firsts,) = np.nonzero(changes(chunk := shard.column("chunk"), shard.column("group")))
-        np.maximum.at(sizes, chunk[firsts], np.diff(firsts, append=len(chunk)))
-    return list(np.argsort(-sizes, kind="stable")[:count].tolist())
+def with_reasons(chunks: list[list[Span]], fragments: Fragments) -> list[list[ExplainedSpan]]:
+    """The `fragments` are those of the spans, and then others as a background."""
+    content, numbers = without_boilerplate(fragments), itertools.count()
+    terms, weights, offsets = BM25Retriever(signature_size=None).signatures(content)
+
+    def explained(spans: list[Span]) -> Iterator[ExplainedSpan]:
+        before: list[dict[int, float]] = []
+        for _, group in itertools.groupby(spans, lambda span: span["group"]):
+            signatures, earlier, rows = [], Counter[int](), []
+            for span, number in zip(group, numbers, strict=False):
+                text, at = fragments.text(number), slice(offsets[number], offsets[number + 1])
+                own = dict(zip(terms[at].tolist(), weights[at].tolist(), strict=True))
+                signatures.append(own)
+                spelled = BM25Retriever.spell(text) if earlier else {}
+                shared = own.keys() & earlier.keys() & spelled.keys()
+                words = [spelled[t] for t in sorted(shared, key=lambda t: -own[t] * earlier[t])]
+                more = {"shared_terms": words[:_TERMS_SHOWN], "word_border": None, "text": text}
+                rows.append(cast(ExplainedSpan, {**span, **more}))
+                earlier |= Counter(own)
+            pairs = itertools.product(signatures, before)
+            cosines = (sum(a[t] * b[t] for t in a.keys() & b.keys()) for a, b in pairs)
+            rows[0]["word_border"], before = max(cosines, default=None), signatures
+            yield from rows
+
+    return [list(explained(spans)) for spans in chunks]
+
+
+def notable(plans: Iterable[Array], by: Notable, count: int) -> list[int]:
+    """The chunks whose largest group has the most fragments, or whose groups hold least well."""
+    chunks, keys = [], []
+    for plan in plans:
+        numbers, row_of = np.unique(plan["chunk"], return_inverse=True)
+        opens, key = changes(plan["chunk"], plan["group"]), np.zeros(len(numbers))
+        if by == "largest":
+            np.minimum.at(key, row_of[opens], -np.diff(np.flatnonzero(opens), append=len(plan)))
+        else:  # an older folder has no fits
+            holds = plan["score"] * np.where(plan["fit"] > 0, plan["fit"], 1)
+            followers = np.bincount(row_of, ~opens)
+            key = np.where(followers, np.bincount(row_of, holds) / followers.clip(min=1), np.inf)
+        chunks.append(numbers)
+        keys.append(key)
+    order = np.argsort(np.concatenate(keys), kind="stable")
+    return list(np.concatenate(chunks)[order[:count]].tolist())
 
 
 def _fragments(chunk: Chunk) -> list[Array]:
     return [chunk.tokens[span["offset"] :][: span["length"]] for span in chunk.spans]
-
-
-def _with_background(folder: StoredFolder, index: int, pieces: Sequence[bytes]) -> Fragments:
-    """The chunk's own fragments come first."""
-    others = range(min(len(folder), _BACKGROUND_TOKENS // folder.chunk_size))
-    chunks = [index, *(other for other in others if other != index)]
-    parts = [tokens for number in chunks for tokens in _fragments(folder[number])]
-    return Fragments(np.concatenate(parts), offsets_of([len(part) for part in parts]), pieces)

@@ -1,20 +1,16 @@
-"""Measures of a packing that need no retriever and no model: only tokens, and labels if there are any."""
+"""Measures of a packing that need only its tokens."""
 
-from collections import Counter
-from collections.abc import Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple
 
 import numpy as np
 
 from retrievers import Fragments
-from retrievers._shared import values
 from retrievers._shared.kernels import kernel, signed
 
 from .._plan.duplicates import Duplicates
 from .._plan.plan import chunk_starts
 from .._support.arrays import Array
-from .results import Estimate, TokenMetrics
+from .results import TokenMetrics
 
 _UNIGRAM_PRIOR = 2000.0
 _BIGRAM_PRIOR = 4.0
@@ -47,47 +43,6 @@ def zipf_coefficient(tokens: Array) -> float | None:
     ranks = np.log(np.arange(1, len(counts) + 1))
     ranks -= ranks.mean()
     return float(-(ranks @ np.log(counts)) / (ranks @ ranks))
-
-
-def estimate(sums: Array, counts: Array) -> Estimate:
-    """sums.sum() / counts.sum(), and its 95% interval if the rows are independent documents."""
-    mean = float(sums.sum() / counts.sum())
-    half = float(1.96 * np.linalg.norm(sums - mean * counts) / counts.sum())
-    return {"mean": mean, "low": mean - half, "high": mean + half}
-
-
-class Mates(NamedTuple):
-    """A document has a mate if another in its attention span offers a label that it wants."""
-
-    wanted: Sequence[set[Any]]
-    offered: Sequence[set[Any]]
-
-    @classmethod
-    def by_topic(cls, topics: Sequence[Any]) -> "Mates":
-        labels = list(map(_labels, topics))
-        return cls(labels, labels)
-
-    @classmethod
-    def by_link(cls, links: Sequence[Any], ids: Sequence[str | None]) -> "Mates":
-        row_of = {values.key(name): row for row, name in reversed(list(enumerate(ids)))}
-        targets = [{row_of[name] for name in _labels(value) if name in row_of} for value in links]
-        return cls(targets, [{row} for row in range(len(ids))])
-
-    def share(self, plan: Array, starts: Array) -> Estimate | None:
-        """Of the documents that want anything, those that have a mate."""
-        docs, has_mate = plan["doc"].tolist(), np.zeros(len(self.wanted), bool)
-        for span in (set(docs[a:b]) for a, b in pairwise(starts.tolist()) if b - a > 1):
-            offers = Counter(label for doc in span for label in self.offered[doc])
-            for doc in span:
-                shared = (label for label in self.wanted[doc] if label in offers)
-                if any(offers[label] > 1 or label not in self.offered[doc] for label in shared):
-                    has_mate[doc] = True
-        found = has_mate[list(map(bool, self.wanted))]
-        return estimate(found, np.ones(len(found))) if len(found) else None
-
-
-def _labels(value: Any) -> set[str]:
-    return set(filter(None, map(values.key, values.listed(value))))
 
 
 def _mean(found: list[float]) -> float | None:

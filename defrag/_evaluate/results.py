@@ -3,20 +3,32 @@
 from typing import Annotated, TypedDict
 
 from .._folder.report import Context, Shape
+from .estimates import Estimate
 
 
-class Estimate(TypedDict):
-    mean: Annotated[float, "The figure."]
-    low: Annotated[float, "The start of its 95% interval."]
-    high: Annotated[float, "The end."]
+class Related(TypedDict):
+    forecast: Annotated[
+        Estimate, "Bits a token that a model would save, against each document alone."
+    ]
+    topic_mates: Annotated[Estimate | None, "Share of documents in a span with one of their topic."]
+    link_mates: Annotated[Estimate | None, "The same with one that they link to."]
 
 
-class Seen(Context):
+class Net(Related):
+    cache_gain: Annotated[Estimate, "Bits a token that one cache for the whole span saves."]
+
+
+class Seen(Context, Related):
     related_context: Annotated[float, "Share of tokens that follow a relative in their span."]
     cache_gain: Annotated[Estimate, "Bits a token saved against random with chunk attention."]
     cache_gain_over_alone: Annotated[Estimate, "The same against each document alone."]
-    topic_mates: Annotated[Estimate | None, "Share of documents in a span with one of their topic."]
-    link_mates: Annotated[Estimate | None, "The same with one that they link to."]
+    gain_from_beyond: Annotated[dict[str, float], "Shares of the forecast gain, by tokens back."]
+    net: Annotated[Net, "The figures less what spans of the same sizes get by chance."]
+
+
+class Matched(Related):
+    threshold: Annotated[float | None, "The score above which its groups formed."]
+    net: Annotated[Related, "The figures less what groups of the same sizes get by chance."]
 
 
 class TokenMetrics(TypedDict):
@@ -28,9 +40,18 @@ class TokenMetrics(TypedDict):
 
 class Packing(Shape, TokenMetrics):
     name: Annotated[str, "Its strategy and retriever."]
+    swept: Annotated[str | None, "Its value of the option that is swept."]
+    flags: Annotated[str, "What gives `pack` its settings."]
+    rank: Annotated[int | None, "Among the contenders, from 1, whatever their thresholds."]
+    by_chance: Annotated[bool, "Whether chance, and no fixed threshold, decides its groups."]
     seconds: Annotated[float, "To retrieve and plan."]
     given_the_links: Annotated[bool, "Whether it was packed by the links that it is scored on."]
     attention: Annotated[dict[str, Seen], "By mode."]
+    matched: Annotated[
+        Matched, "Group attention, at the operating point that all contenders share."
+    ]
+    precision_at_10: Annotated[Estimate | None, "Share of the nearest ten with a topic in common."]
+    recall_at_10: Annotated[Estimate | None, "Share of a document's links among its nearest ten."]
     cache_bits: Annotated[float, "Bits a token of a cache model that restarts in each chunk."]
 
 
@@ -55,6 +76,11 @@ class Comparison(TypedDict):
     verdict: Annotated[list[str], "What it all means. The last line has the flags to use."]
     default_attention: Annotated[str, "The mode that the verdict speaks of."]
     winner: Annotated[str, "The packing to use."]
+    ranked_by: Annotated[str, "The figure that gives the ranks."]
+    sweep: Annotated[str | None, "The option that is swept."]
+    seeds: Annotated[list[int], "Each figure is the mean over these."]
+    version: Annotated[str, "Of defrag."]
+    settings: Annotated[dict[str, object], "The inputs, and every option."]
     tokenizer: Annotated[str, "Its name."]
     chunk_size: Annotated[int, "Tokens in a chunk."]
     records: Annotated[int, "In the input."]

@@ -1,17 +1,38 @@
-"""What a comparison means under the default attention: one winner, and the evidence on it.
+"""What a comparison means under the default attention: ranks, one winner, and the evidence on it.
 
-Whether related packing pays at all is for a real model to say, or without one for the cache model.
-Among the packings that do, the model chooses, or else the corpus's labels, or else the cache model.
+Ranks are taken at the matched operating point, so no threshold bears on them. Whether related
+packing pays at all is for a real model to say, or without one for the forecast.
 """
 
 from .._serve.context import short_context_notes
 from .contenders import BASELINES
-from .results import Comparison, Estimate, Gain, Packing
+from .estimates import Estimate
+from .results import Comparison, Gain, Packing, Related
 
-_CLEAR_GAIN = 0.01  # bits a token; chance groups in unrelated text earn a few thousandths
-_BY_MODEL, _BY_CACHE = "context gain", "cache gain"
+_CLEAR_GAIN = 0.002  # bits a token; matched groups in unrelated text earn up to that
+_BY_MODEL, _FORECAST = "context gain", "forecast"
 _ALONE = "a token over each document alone"
-_UNITS = {_BY_MODEL: f" nats {_ALONE}", _BY_CACHE: f" bits {_ALONE}"}
+_UNITS = {_BY_MODEL: f" nats {_ALONE}", _FORECAST: f" bits {_ALONE}"}
+
+
+def ranking_figures(found: Related, net: Related) -> dict[str, Estimate]:
+    """The weightiest first. Strangers add nothing to the forecast, and its net would hide cuts."""
+    mates = {"link mates": net["link_mates"], "topic mates": net["topic_mates"]}
+    return {name: mate for name, mate in mates.items() if mate} | {_FORECAST: found["forecast"]}
+
+
+def at_matched(packing: Packing) -> dict[str, Estimate]:
+    return ranking_figures(packing["matched"], packing["matched"]["net"])
+
+
+def rank(packings: list[Packing]) -> str:
+    """Fill in the ranks, and name the figure. One that was given the links would judge itself."""
+    by = next(iter(at_matched(packings[0])))
+    ranked = [p for p in packings if p["name"] not in BASELINES and not p["given_the_links"]]
+    for packing in ranked:
+        own = at_matched(packing)[by]["mean"]
+        packing["rank"] = 1 + sum(at_matched(other)[by]["mean"] > own for other in ranked)
+    return by
 
 
 def verdict(result: Comparison) -> tuple[str, list[str]]:
@@ -19,20 +40,21 @@ def verdict(result: Comparison) -> tuple[str, list[str]]:
     mode, packings = result["default_attention"], {p["name"]: p for p in result["packings"]}
     evidence = {name: _evidence(result, p) for name, p in packings.items() if name not in BASELINES}
     given = [name for name in evidence if packings[name]["given_the_links"]]
-    if not result["context_gain"] and len(given) < len(evidence):  # it would be its own judge
+    if not result["context_gain"] and len(given) < len(evidence):
         evidence = {name: found for name, found in evidence.items() if name not in given}
-    judge, bar = (_BY_MODEL, 0.0) if result["context_gain"] else (_BY_CACHE, _CLEAR_GAIN)
+    judge, bar = (_BY_MODEL, 0.0) if result["context_gain"] else (_FORECAST, _CLEAR_GAIN)
     opening = f"With {mode} attention, the default,"
     judged = {name: found[judge] for name, found in evidence.items() if judge in found}
-    if paying := [name for name, gain in judged.items() if gain["low"] > bar]:
+    paying = [name for name, gain in judged.items() if gain["low"] > bar and mode != "document"]
+    if paying:
         by = next(iter(evidence[paying[0]]))
         winner, *others = sorted(paying, key=lambda name: -evidence[name][by]["mean"])
         lines = [f"{opening} {winner} is best by {by}.", _figures(result, packings[winner])]
         if close := [n for n in others if evidence[n][by]["high"] >= evidence[winner][by]["low"]]:
-            lines.append(f"Its {by} is not clearly ahead of {' and '.join(close)}.")
-        row, seen = _model_row(result, packings[winner]), packings[winner]["attention"][mode]
-        if (row["over_random"] if row else seen["cache_gain"])["low"] <= 0:
+            lines.append(f"It is not clearly ahead of {' and '.join(close)}.")
+        if (row := _model_row(result, packings[winner])) and row["over_random"]["low"] <= 0:
             lines.append(f"By {judge} it is not clearly ahead of random with chunk attention.")
+        lines += _reach(packings[winner], mode)
     else:
         winner = BASELINES[1]
         reason = f"no {judge} over each document alone is clearly above {bar:g}"
@@ -49,8 +71,25 @@ def verdict(result: Comparison) -> tuple[str, list[str]]:
             "relatedness, because most of each document's neighbours are not in it."
         )
     if not result["context_gain"]:
-        lines.append("Cache gain also rewards repeated text; --model asks a real language model.")
-    return winner, [*lines, "This is a forecast. It does not replace a training run."]
+        lines.append("The forecast also rewards repeated text; --model asks a real language model.")
+    return winner, [*lines, "None of this replaces a training run."]
+
+
+def better_threshold(packing: Packing, mode: str) -> float | None:
+    """The matched one, if the contender's own is fixed and clearly wastes what it finds."""
+    own, matched = packing["attention"][mode]["forecast"], packing["matched"]
+    is_wasteful = not packing["by_chance"] and own["high"] < matched["forecast"]["low"]
+    return round(matched["threshold"], 3) if is_wasteful and matched["threshold"] else None
+
+
+def _reach(packing: Packing, mode: str) -> list[str]:
+    beyond = packing["attention"][mode]["gain_from_beyond"].items()
+    shares = ", ".join(f"{share:.0%} more than {int(distance):,}" for distance, share in beyond)
+    return (
+        [f"Useful context lies so many tokens back: {shares}."]
+        if any(dict(beyond).values())
+        else []
+    )
 
 
 def _model_row(result: Comparison, packing: Packing) -> Gain | None:
@@ -60,24 +99,14 @@ def _model_row(result: Comparison, packing: Packing) -> Gain | None:
 
 
 def _evidence(result: Comparison, packing: Packing) -> dict[str, Estimate]:
-    """The weightiest first."""
-    seen, row = packing["attention"][result["default_attention"]], _model_row(result, packing)
-    found = {
-        _BY_MODEL: row["over_alone"] if row else None,
-        "link mates": seen["link_mates"],
-        "topic mates": seen["topic_mates"],
-        _BY_CACHE: seen["cache_gain_over_alone"],
-    }
-    return {name: estimate for name, estimate in found.items() if estimate}
+    row = _model_row(result, packing)
+    return ({_BY_MODEL: row["over_alone"]} if row else {}) | at_matched(packing)
 
 
 def _figures(result: Comparison, packing: Packing) -> str:
     listed = "; ".join(
-        "{} {mean:.3f} [{low:.3f}, {high:.3f}]".format(name, **found) + _UNITS.get(name, "")
+        "{} {mean:.3f} [{low:.3f}, {high:.3f}]".format(name, **found)
+        + _UNITS.get(name, " net of chance")
         for name, found in _evidence(result, packing).items()
     )
-    related = packing["attention"][result["default_attention"]]["related_context"]
-    return (
-        f"In {packing['name']}, {related:.1%} of tokens follow a relative, at a fill of "
-        f"{packing['fill']:.1%} with {packing['needless_cuts']:,} needless cuts. With 95% intervals: {listed}."
-    )
+    return f"{packing['name']}, with 95% intervals: {listed}."

@@ -1,10 +1,15 @@
-"""The rows of the evaluator's tables, for the terminal and the page alike."""
+"""The tables and lines of reports and comparisons, for the terminal and the page alike."""
 
-from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+from .._support.errors import printable
 
 if TYPE_CHECKING:
-    from .._folder.report import Context
+    from .._documents.ledger import Ledger
+    from .._folder.report import Context, Report
+    from .estimates import Estimate
     from .results import Comparison, Gain, Packing
 
 Table = list[list[str]]
@@ -29,20 +34,30 @@ _ROWS: _Rows = {
     "burstiness": ("burstiness (Zipf coefficient)", _DECIMAL),
     "diversity_within": ("diversity within chunks", _DECIMAL),
     "diversity_between": ("diversity between chunks", _DECIMAL),
-    "seconds": ("seconds to retrieve and plan", "{:.2f}"),
     "median_span": ("median span", _COUNT),
     "2048": ("see over 2k", _SHARE),
     "8192": ("see over 8k", _SHARE),
     "32768": ("see over 32k", _SHARE),
 }
-_SEEN = {
-    "cache_gain": ("cache gain over random with chunk attention", "{0[mean]:.3f}"),
-    "cache_gain_over_alone": ("cache gain over alone", "{0[mean]:.3f}"),
-    "topic_mates": ("topic mates", "{0[mean]:.3f}"),
-    "link_mates": ("link mates", "{0[mean]:.3f}"),
-    **{key: _ROWS[key] for key in ("median_span", "2048", "8192", "32768")},
+_RELATED = {"topic_mates": "topic mates", "link_mates": "link mates", "forecast": "forecast bits"}
+_AS_PACKED: _Rows = {
+    "fill": ("fill", _SHARE),
+    "fragments_per_chunk": ("fragments /chunk", "{:.1f}"),
+    "needless_cuts": ("needless cuts", _COUNT),
+    "related_context": ("related context", _SHARE),
+    **{f"net_{key}": (label, _DECIMAL) for key, label in _RELATED.items()},
 }
-_GAIN_HEADER = ("packing", "attention", "loss", "over random", "over alone", "copied", "not copied")
+_MATCHED: _Rows = {
+    "rank": ("rank", _COUNT),
+    **{f"matched_net_{key}": (label, _DECIMAL) for key, label in _RELATED.items()},
+    "precision_at_10": ("topic P@10", _DECIMAL),
+    "recall_at_10": ("link R@10", _DECIMAL),
+    "seconds": ("secs", "{:.1f}"),
+}
+_GAIN_HEADS = [
+    ["", "", "", "over", "over", "", "not"],
+    ["", "attention", "loss", "random", "alone", "copied", "copied"],
+]
 
 
 def figures_table(corner: str, columns: _Columns, rows: _Rows = _ROWS) -> Table:
@@ -61,31 +76,141 @@ def context_cells(context: "Context") -> Mapping[str, object]:
     return {**context, **context["seeing_more_than"]}
 
 
+def report_tables(found: "Report") -> list[Table]:
+    name = found["strategy"] + (f" ({found['retriever']})" if found["retriever"] else "")
+    columns = [(name, found["packed"])]
+    if found["random"]:
+        columns.append(("random", found["random"]))
+    seen = []
+    for context in found["context"]:
+        source = "" if context["source"] is None else f", source {context['source']}"
+        seen.append((context["attention"] + source, context_cells(context)))
+    figures = figures_table(f"chunk size {found['chunk_size']:,}", columns)
+    return [figures, list(map(list, zip(*figures_table("attention", seen), strict=True)))]
+
+
+def structure_lines(found: "Report") -> list[str]:
+    links = "links: {kept:,} kept in a group, {parted:,} parted, {dangling:,} dangling"
+    sets = "sets: {whole:,} whole in a group, {parted:,} parted"
+    lines = (links, found["links"]), (sets, found["sets"])
+    shown = [line.format_map(counts) for line, counts in lines if counts]
+    if held := found["validation"]:
+        size = f"{held['documents']:,} documents and {held['tokens']:,} tokens are held out"
+        copies = f"{len(held['near_duplicates']):,} have a near-duplicate on the training side"
+        shown.append(f"validation: {size}; {copies}")
+    return shown
+
+
+def threshold_lines(found: "Report") -> list[str]:
+    if not (used := found["threshold"]):
+        return []
+    if not used["by_chance"]:
+        return [f"groups: scores above a fixed threshold of {used['low']:g}"]
+    fixed = ", or a fixed threshold where fragments were too few" if used["by_chance"] < 1 else ""
+    levels = f"mostly {used['low']:.2f} to {used['high']:.2f} by kind and length"
+    return [f"groups: scores above chance, {levels}{fixed}"]
+
+
+def ledger_lines(counts: "Ledger") -> list[str]:
+    def itemized(reasons: dict[str, int]) -> str:
+        listed = ", ".join(f"{count:,} {printable(reason)}" for reason, count in reasons.items())
+        return f" ({listed})" if listed else ""
+
+    aside, left_out = counts["records_set_aside"], counts["tokens_left_out"]
+    records = f"records: {counts['records']:,} read, {counts['empty_documents']:,} empty"
+    records += f", {sum(aside.values()):,} set aside{itemized(aside)}"
+    if truncated := counts["examples_truncated"]:
+        records += f", {truncated:,} truncated"
+    if with_control := counts["examples_with_control_tokens"]:
+        records += f", {with_control:,} with control tokens"
+    repeated = f" + {counts['tokens_repeated']:,} repeated" if counts["tokens_repeated"] else ""
+    tokens = f"tokens: {counts['tokens_in']:,} in{repeated} = {counts['tokens_placed']:,} placed"
+    return [records, f"{tokens} + {sum(left_out.values()):,} left out{itemized(left_out)}"]
+
+
 def comparison_tables(result: "Comparison") -> dict[str, Table]:
-    """Each table by its caption."""
-    packings, default = result["packings"], result["default_attention"]
-    caption = "{documents:,} documents, {tokens:,} tokens of {tokenizer}".format_map(result)
-    corner = f"chunk size {result['chunk_size']:,}"
-    tables = {caption: figures_table(corner, [(_title(p), p) for p in packings])}
-    for mode in sorted(packings[0]["attention"], key=lambda mode: mode != default):
-        columns = [(_title(p), context_cells(p["attention"][mode])) for p in packings]
-        which = f"{mode} attention, the default" if mode == default else f"{mode} attention"
-        tables[f"What tokens see with {which}"] = figures_table("", columns, _SEEN)
+    """Each table by its caption. It has two lines of heads."""
+    mode, seeds, packings = result["default_attention"], result["seeds"], result["packings"]
+    sample = "{documents:,} documents and {tokens:,} tokens".format_map(result)
+    sample += "" if result["sweep"] == "chunk_size" else f" in chunks of {result['chunk_size']:,}"
+    spread = f"; means ± standard deviations of {len(seeds)} seeds" if seeds[1:] else ""
+    captions = (
+        f"{sample}{spread}.\nAs packed, with {mode} attention. Mates and forecast are net of chance.",
+        "Matched: each keeps as many of its best pairs, whatever its threshold. "
+        f"Ranks are by {result['ranked_by']}.",
+    )
+    tables, rows = {}, [figures_of(packing, mode) for packing in packings]
+    for caption, columns in zip(captions, (_AS_PACKED, _MATCHED), strict=True):
+        shown = [key for key in columns if any(row[key] is not None for row in rows)]
+        swept = [(result["sweep"] or "").replace("_", " ")] if result["sweep"] else []
+        heads = [
+            head.rpartition(" ")[::2] for head in ("", *swept, *(columns[k][0] for k in shown))
+        ]
+        tables[caption] = [*map(list, zip(*heads, strict=True))] + [
+            [title(packing, packings), *(packing["swept"] or "" for _ in swept)]
+            + [_cell(row[key], columns[key][1]) for key in shown]
+            for packing, row in zip(packings, rows, strict=True)
+        ]
     if gain := result["context_gain"]:
         caption = (
             f"Context gain with {gain['model']}: nats saved a token, with 95% intervals, on "
             f"{gain['tokens']:,} tokens of {gain['documents']:,} documents"
         )
-        tables[caption] = [list(_GAIN_HEADER), *map(_gain_cells, gain["rows"])]
+        tables[caption] = [*_GAIN_HEADS, *map(_gain_cells, gain["rows"])]
     return tables
 
 
-def _title(packing: "Packing") -> str:
-    return packing["name"] + ("*" if packing["given_the_links"] else "")
+def figures_of(packing: "Packing", mode: str) -> dict[str, Any]:
+    """Those of the tables, by the names of their columns."""
+    net, matched = packing["attention"][mode]["net"], packing["matched"]["net"]
+    found = {
+        **packing,
+        "fragments_per_chunk": packing["fragments_per_chunk"]["mean"],
+        "related_context": packing["attention"][mode]["related_context"],
+        **{f"net_{name}": figure for name, figure in net.items()},
+        **{f"matched_net_{name}": figure for name, figure in matched.items()},
+    }
+    return {key: found[key] for key in (*_AS_PACKED, *_MATCHED)}
+
+
+def title(packing: "Packing", among: list["Packing"]) -> str:
+    """Without the strategy, where all contenders have the default one."""
+    name = packing["name"]
+    if all(other["name"].startswith("related (") for other in among if "(" in other["name"]):
+        name = re.sub(r"^related \((.*)\)", r"\1", name, flags=re.DOTALL)
+    return name + ("*" if packing["given_the_links"] else "")
+
+
+def _cell(figure: "Estimate | float | None", form: str) -> str:
+    if not isinstance(figure, dict):
+        return "-" if figure is None else form.format(figure)
+    spread = form.format(figure["spread"]).removeprefix("0") if "spread" in figure else ""
+    return form.format(round(figure["mean"], 3) + 0.0) + (spread and f"±{spread}")
+
+
+def csv_rows(result: "Comparison") -> Iterator[dict[str, object]]:
+    """Both tables side by side, with each estimate's spread and interval, and how it was made."""
+    for packing in result["packings"]:
+        row: dict[str, object] = {"contender": packing["name"]}
+        row |= {result["sweep"]: packing["swept"]} if result["sweep"] else {}
+        for key, figure in figures_of(packing, result["default_attention"]).items():
+            if isinstance(figure, dict):
+                ends = {f"{key}_{end}": figure.get(end) for end in ("spread", "low", "high")}
+                row |= {key: figure["mean"], **ends}
+            else:
+                row[key] = figure
+        row |= {name: result["settings"][name] for name in ("inputs", "topic_field", "link_field")}
+        row |= {"documents": result["documents"], "seeds": result["seeds"]}
+        row |= {"version": result["version"], "settings": f"pack {packing['flags']}"}
+        yield {key: _not_a_formula(value) for key, value in row.items()}
+
+
+def _not_a_formula(value: object) -> object:
+    return f"'{value}" if isinstance(value, str) and value[:1] in "=+-@\t\r" else value
 
 
 def _gain_cells(row: "Gain") -> list[str]:
-    interval = "{mean:+.3f} [{low:+.3f}, {high:+.3f}]".format_map
+    interval = "{mean:+.3f} [{low:+.3f},{high:+.3f}]".format_map
     gains = map(interval, (row["over_random"], row["over_alone"]))
     parts = (f"{p['mean']:+.3f}" for p in (row["over_alone_copied"], row["over_alone_not_copied"]))
     return [row["name"], row["attention"], f"{row['loss']:.3f}", *gains, *parts]

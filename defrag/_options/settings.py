@@ -5,7 +5,7 @@ import importlib
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from types import UnionType
@@ -45,6 +45,24 @@ def declared(options: type) -> dict[str, Option]:
 OPTIONS = declared(PackOptions)
 
 
+def refuse_unknown(name: str, known: Collection[str]) -> None:
+    if name not in known:
+        hint = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, known, 1))
+        raise DefragError(f"there is no option {name!r}{hint}")
+
+
+def typed(name: str, value: object) -> object:
+    """An option's value, from text where its flag would take that."""
+    kind = OPTIONS[name].kind if name in OPTIONS else int
+    if not isinstance(value, str) or kind not in (int, float, bool):
+        return value
+    try:
+        return {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
+    except (KeyError, ValueError) as error:
+        problem = f"must be of type {kind.__name__}, not {value!r}"
+        raise DefragError(f"{flag_of(name)} {problem}") from error
+
+
 @dataclass(frozen=True)
 class Settings:
     """Every option has a value. A stage asks for its own part of them by its type."""
@@ -54,9 +72,8 @@ class Settings:
 
     @classmethod
     def of(cls, chunk_size: int, given: Mapping[str, object]) -> "Settings":
-        for name in given.keys() - OPTIONS.keys():
-            hint = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, OPTIONS, 1))
-            raise DefragError(f"there is no option {name!r}{hint}")
+        for name in given:
+            refuse_unknown(name, OPTIONS)
         found: Any = {name: _checked(name, option, given) for name, option in OPTIONS.items()}
         return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), found)
 

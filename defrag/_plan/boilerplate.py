@@ -18,6 +18,7 @@ from retrievers._shared.kernels import Arrays, inline, kernel, over_rows, prefet
 from retrievers._shared.stretches import made_of
 
 from .._support.arrays import Array, changes, offsets_of, ranges
+from .duplicates import Duplicates
 
 # Bytes without white space, and documents. Less of either would take names and quotations too,
 # which do relate texts.
@@ -107,6 +108,11 @@ class Boilerplate(NamedTuple):
             name = str(self.passages[usual])
             counts |= {f"{_PASSAGE}{name} {text}": int(tokens[number]), f"times {name}": len(own)}
         return counts
+
+
+def without_boilerplate(fragments: Fragments) -> Fragments:
+    found = Boilerplate.of(fragments, Duplicates(fragments).family)
+    return found.cut_from(fragments, np.arange(len(fragments)))
 
 
 def boilerplate_report(counts: Mapping[str, int]) -> BoilerplateReport | None:

@@ -1,7 +1,7 @@
 """The one driver of the strategies: `pack`, `compare`, the stream and `defragment` all plan here."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -20,6 +20,7 @@ from .asked_order import links_in_runs
 from .clusters import Clusters
 from .counts import Tally, tally, tally_duplicates, tally_thresholds, total
 from .groups import grouped
+from .neighbours import Neighbours
 from .plan import chunk_count, concatenated, in_training_order, joined, without_partial_chunks
 from .retrieval import as_defrag_errors, make_retriever
 from .routing import Router
@@ -64,6 +65,8 @@ class Packer:
             for name in traits.fields
             if Field(TIE, name) not in self.tying.fields
         ]
+        #: Is shown the neighbours of each task, and their nodes' documents.
+        self.watcher: Callable[[Array, Neighbours], None] | None = None
         extra_bytes = traits.extra_bytes if self.retriever else 0
         self.router = Router(settings, strategy, self.tying, extra_bytes)
 
@@ -107,6 +110,8 @@ class Packer:
             plan, relations = self.strategy.plan(task)
             if relations:
                 plan = grouped(plan, relations, self.cuts, relations.bundle_of)
+                if self.watcher:
+                    self.watcher(docs[rows[relations.nodes["doc"]]], relations.neighbours)
             # Drawn even if unused, so that counting does not change the next part's plan.
             order = None if self.strategy.is_baseline else rng.permutation(len(rows))
             if counted:

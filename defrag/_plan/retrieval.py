@@ -98,17 +98,23 @@ def checked_retriever(retriever: Any) -> Retriever:
     return cast(Retriever, retriever)
 
 
-def describe_retriever(retriever: Any) -> str:
-    """Its name, or its class and plain attributes: the same from one run to the next."""
+def describe_retriever(retriever: Any, briefly: bool = False) -> str:
+    """Its name, or its class and plain attributes: the same from one run to the next.
+
+    `briefly` leaves out the fields that have their defaults.
+    """
     if isinstance(retriever, str):
         return retriever
     if dataclasses.is_dataclass(retriever):
-        values = {f.name: getattr(retriever, f.name) for f in dataclasses.fields(retriever)}
+        fields = ((f, getattr(retriever, f.name)) for f in dataclasses.fields(retriever))
+        values = {f.name: v for f, v in fields if not (briefly and repr(v) == repr(f.default))}
     else:
         values = getattr(retriever, "__dict__", {})
     shown = []
     for name, value in values.items():
         is_inner = hasattr(value, "index") and not isinstance(value, str | Sequence)
         if not name.startswith("_") and (is_inner or isinstance(value, str | int | float)):
-            shown.append(f"{name}={describe_retriever(value) if is_inner else repr(value)}")
+            shown.append(
+                f"{name}={describe_retriever(value, briefly) if is_inner else repr(value)}"
+            )
     return f"{type(retriever).__name__}({', '.join(shown)})"

@@ -11,8 +11,7 @@ from retrievers._shared.kernels import kernel
 
 from .._documents.buffer import Buffer
 from .._support.arrays import Array
-from .boilerplate import Boilerplate
-from .duplicates import Duplicates
+from .boilerplate import without_boilerplate
 
 MOST_TOPICS = 64
 # Each of these buys purer topics with time: tokens read of a document, documents that the topics
@@ -29,10 +28,7 @@ def topic_of(
     def signatures(rows: Array) -> tuple[Array, Array, Array]:
         lengths = region.lengths[rows].clip(max=_OPENING)
         openings = region.fragments(rows, np.zeros_like(rows), lengths, threads)
-        content = Boilerplate.of(openings, Duplicates(openings).family).cut_from(
-            openings, np.arange(len(rows))
-        )
-        terms, weights, offsets = _SIGNER.signatures(content)
+        terms, weights, offsets = _SIGNER.signatures(without_boilerplate(openings))
         return terms % _FEATURES, weights, offsets
 
     # Every batch is a random sample, so that each one's term frequencies stand for the region's.

@@ -10,7 +10,7 @@ import io
 import json
 import os
 import uuid
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, BinaryIO, TypedDict
@@ -19,6 +19,7 @@ import numpy as np
 import xxhash
 
 from .arrays import Array
+from .errors import DefragError
 
 PARTIAL = ".partial"
 SEAL_BYTES = 16
@@ -120,3 +121,20 @@ def save_value(path: Path, value: Any) -> None:
 def load_value(path: Path) -> Any:
     """None if the file is missing or damaged."""
     return json.loads(path.read_bytes()[:-SEAL_BYTES]) if is_sound(path) else None
+
+
+def refuse_unwritable(paths: Iterable[str | os.PathLike[str]], overwrite: bool) -> None:
+    """For single files of results, before the work that leads to them."""
+    seen = set()
+    for path in map(Path, paths):
+        if path.is_dir() or path.resolve() in seen or (path.exists() and not overwrite):
+            hint = ", or pass --overwrite" if path.is_file() and not overwrite else ""
+            raise DefragError(f"{path} is taken; choose another name{hint}")
+        if not path.parent.is_dir():
+            raise DefragError(f"{path.parent}: no such folder")
+        seen.add(path.resolve())
+
+
+def write_text(path: str | os.PathLike[str], text: str) -> None:
+    with atomic(Path(path)) as file:
+        file.write(text.encode(errors="backslashreplace"))

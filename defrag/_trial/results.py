@@ -2,7 +2,7 @@
 
 from typing import Annotated, TypedDict
 
-from .._evaluate.results import Estimate
+from .._evaluate.estimates import Estimate
 
 
 class ArmResult(TypedDict):

@@ -5,15 +5,13 @@ from collections.abc import Mapping
 import numpy as np
 
 from .._evaluate.contenders import flags_of
-from .._evaluate.metrics import estimate
-from .._evaluate.results import Estimate
+from .._evaluate.estimates import Estimate, estimate, student
 from .._support.arrays import Array
 from .arms import RAMP, Arm
 from .held_out import CONTEXTS
 from .results import ArmResult
 
 BY_DOCUMENT, RANDOM = "best-fit, document, window", "random, chunk, window"
-_STUDENT = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)  # at 95%, by degrees of freedom
 
 
 class Scores:
@@ -51,13 +49,9 @@ def interval(parts: Array, weights: Array) -> Estimate:
     """The mean of parts[seed].sum(), with a 95% interval over both seeds and pairs."""
     by_pairs, by_seed = estimate(parts.mean(0), weights), parts.sum(1)
     mean, seeds = by_pairs["mean"], len(by_seed)
-    over_seeds = _student(seeds) * by_seed.std(ddof=1) / seeds**0.5
-    half = float(np.hypot(over_seeds, (by_pairs["high"] - mean) * _student(len(weights)) / 1.96))
+    over_seeds = student(seeds) * by_seed.std(ddof=1) / seeds**0.5
+    half = float(np.hypot(over_seeds, (by_pairs["high"] - mean) * student(len(weights)) / 1.96))
     return {"mean": mean, "low": mean - half, "high": mean + half}
-
-
-def _student(count: int) -> float:
-    return _STUDENT[count - 2] if count - 2 < len(_STUDENT) else 1.96 + 2.7 / (count - 1)
 
 
 def judged(scores: Scores, arms: list[Arm], remedy: str) -> tuple[Arm, bool, list[str]]:

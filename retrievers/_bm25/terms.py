@@ -9,7 +9,6 @@ it, and a composed character is the sum of its parts, so every form in Unicode g
 import functools
 import unicodedata
 from collections.abc import Sequence
-from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
@@ -71,16 +70,12 @@ def count_terms(fragments: Fragments) -> list[TermCounts]:
 
 def spell_terms(text: str) -> dict[int, str]:
     """The words and character pairs of a text, by their term numbers."""
-    kinds, words = _character_table()[:, 0], []
-
-    def kind(character: str) -> int:
-        return int(kinds[ord(character)]) if ord(character) < len(kinds) else _SEPARATOR
-
-    runs = groupby(text.lower(), lambda character: kind(character) != _SEPARATOR)
-    for word in dict.fromkeys("".join(run) for is_word, run in runs if is_word):
-        words.append(word)
-        if _UNSPACED in map(kind, word):
-            starts = [*(i for i, c in enumerate(word) if kind(c) != _MARK), len(word)]
+    kinds, codes = _character_table()[:, 0], np.array([f"{text.lower()} "]).view(np.uint32)
+    spaced = np.where(kinds.take(codes, mode="clip"), codes, np.uint32(ord(" ")))
+    words = list(dict.fromkeys(spaced.tobytes().decode("utf-32").split()))
+    for word in [word for word in words if not word.isascii()]:
+        if _UNSPACED in (own := kinds[list(map(ord, word))]):
+            starts = [*np.flatnonzero(own != _MARK), len(word)]
             words += [word[start:stop] for start, stop in zip(starts, starts[2:], strict=False)]
     (found,) = count_terms(Fragments.from_texts(words))
     single = np.flatnonzero(np.diff(found.offsets) == 1)
