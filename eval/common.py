@@ -2,11 +2,12 @@
 
 import argparse
 import json
-from collections.abc import Iterable
+import sys
 from typing import Any
 
 import fsspec
 
+from defrag._cli import main
 from defrag._documents.buffer import Buffer
 from defrag._evaluate.drawing import read_sample
 from defrag._options.settings import Settings
@@ -42,33 +43,20 @@ def corpus_parser(description: str | None, chunk_size: int = 2048) -> argparse.A
     return parser
 
 
-def compare_parser(description: str | None) -> argparse.ArgumentParser:
-    parser = corpus_parser(description)
-    parser.add_argument("--sample", type=int, default=100_000)
-    parser.add_argument("--topic-field")
-    parser.add_argument("--link-field")
-    return parser
-
-
-def related(result: dict[str, Any]) -> dict[str, Any]:
-    """The default packing of a comparison, and not the one that is given the links."""
-    return next(row for row in result["packings"] if row["name"].startswith("related"))
-
-
-def print_packings(label: str, packings: Iterable[tuple[object, dict[str, Any]]]) -> None:
-    """A Markdown table, a row at a time. The first figures are those of group attention."""
-    seen = ("cache_gain_over_alone", "topic_mates", "link_mates")
-    whole = ("cache_gain", "topic_mates", "link_mates")
-    own = ("fill", "near_duplicate_rate", "seconds")
-    names = [label, "related context", *(f"seen {key}" for key in seen)]
-    names += [*whole, *own, "needless cuts"]
-    print(f"| {' | '.join(names).replace('_', ' ')} |\n{'|---' * len(names)}|")
-    for name, row in packings:
-        group, chunk = row["attention"]["group"], row["attention"]["chunk"]
-        figures = [group["related_context"], *(group[key] and group[key]["mean"] for key in seen)]
-        figures += [chunk[key] and chunk[key]["mean"] for key in whole]
-        cells = ["" if x is None else f"{x:.3f}" for x in (*figures, *(row[key] for key in own))]
-        print(f"| {name} | {' | '.join(cells)} | {row['needless_cuts']:,} |", flush=True)
+def run_compare(description: str | None, defaults: dict[str, str]) -> None:
+    """`defrag compare` with the script's arguments, and with these flags where they are not given."""
+    given = sys.argv[1:]
+    defaults = {"--tokenizer": "openai-community/gpt2"} | defaults
+    if {"-h", "--help"} & {*given}:
+        print(
+            description, "Unless given:", *(" ".join(pair) for pair in defaults.items()), sep="\n"
+        )
+    elif not given or given[0].startswith("-"):
+        given.insert(0, str(stdlib_corpus()))
+        defaults |= {"--topic-field": "topics", "--link-field": "links"}
+    flags = {word.partition("=")[0] for word in given}
+    sys.argv[1:] = ["compare", *given, *(f"{f}={v}" for f, v in defaults.items() if f not in flags)]
+    main()
 
 
 def read_texts(corpus: str) -> list[str]:

@@ -1,17 +1,8 @@
-"""Compare retrievers, and the published strategies, on one corpus."""
+"""Compare retrievers on one corpus."""
 
 from importlib.util import find_spec
 
-from common import compare_parser, print_packings
+from common import run_compare
 
-import defrag
-
-parser = compare_parser(__doc__)
-dense = ["dense", "hybrid"] if find_spec("sentence_transformers") else []
-text = "Default: bm25; and dense and hybrid if the dense extra is installed."
-parser.add_argument("--retrievers", nargs="+", default=["bm25", *dense], help=text)
-parser.add_argument("--strategies", nargs="+", default=["related"])
-options = vars(parser.parse_args())
-
-result = defrag.compare(options.pop("corpus"), **options)
-print_packings("packing", ((row["name"], row) for row in result["packings"]))
+retrievers = "bm25,dense,hybrid" if find_spec("sentence_transformers") else "bm25"
+run_compare(__doc__, {"--chunk-size": "2048", "--retriever": retrievers, "--seeds": "3"})

@@ -1,19 +1,6 @@
-"""How much of what random buffers lose against one buffer does routing by similarity win back?"""
+"""What buffers gain by being filled with similar documents, and not at random."""
 
-from common import compare_parser, print_packings, related
+from common import run_compare
 
-import defrag
-
-parser = compare_parser(__doc__)
-parser.add_argument("--buffers", type=int, default=16)
-options = vars(parser.parse_args())
-
-corpus, buffers = options.pop("corpus"), options.pop("buffers")
-whole = defrag.compare(corpus, **options)
-rows = {"one buffer": related(whole)}
-for routing in ("similar", "random"):
-    size = -(-whole["documents"] // buffers)
-    rows[routing] = related(defrag.compare(corpus, buffer_size=size, routing=routing, **options))
-print_packings("routing", rows.items())
-one, similar, random = (row["attention"]["chunk"]["cache_gain"]["mean"] for row in rows.values())
-print(f"routing wins back {(similar - random) / (one - random):.0%}")
+sweep = "routing=random,similar"
+run_compare(__doc__, {"--chunk-size": "2048", "--buffer-size": "1024", "--sweep": sweep})

@@ -1,15 +1,18 @@
 """Two changes to a plan that make its figures comparable with those of others."""
 
+import math
+
 import numpy as np
 
-from retrievers._shared.kernels import kernel, root_of
+from retrievers._shared.kernels import kernel
 
-from .._plan.plan import chunk_count, running_in_chunk
+from .._plan.plan import running_in_chunk
 from .._support.arrays import Array, changes
 
 _ALIKE = 64  # fragments of about one length, which change places
-#: Of the fragments that follow another in their chunk, so many follow a relative once it is matched.
-MATCHED_SHARE = 0.5
+_PAIRED = float(
+    __import__("os").environ.get("PS", 0.5)
+)  # of the pairs that the chunks have room for
 
 
 def with_strangers(plan: Array, rng: np.random.Generator) -> Array:
@@ -22,8 +25,11 @@ def with_strangers(plan: Array, rng: np.random.Generator) -> Array:
 
 
 def matched(plan: Array, ids: Array, scores: Array) -> tuple[Array, float]:
-    """The same chunks, grouped by as many of their best pairs as any other retriever gets; and the
-    threshold that does so. `ids` and `scores` are each document's neighbours."""
+    """The same chunks, with the best pairs as their groups; and the score of the weakest of those.
+
+    So every retriever has as many groups, of one size. Larger ones would favour some shapes of graph.
+    `ids` and `scores` are each document's neighbours.
+    """
     keys = plan["chunk"] * len(ids) + plan["doc"]
     order, near = np.argsort(keys), ids[plan["doc"]]
     wanted = plan["chunk"][:, None] * len(ids) + near
@@ -32,21 +38,21 @@ def matched(plan: Array, ids: Array, scores: Array) -> tuple[Array, float]:
     strengths = scores[plan["doc"][rows], columns]
     best_first = np.argsort(-strengths, kind="stable")
     pairs = np.c_[rows, found[rows, columns]][best_first]
-    first_of, used = _joined(
-        pairs, len(plan), round(MATCHED_SHARE * (len(plan) - chunk_count(plan)))
+    first_of, used = _paired(
+        pairs, len(plan), math.ceil(_PAIRED * (np.bincount(plan["chunk"]) // 2).sum())
     )
     plan, opens = plan[np.argsort(first_of, kind="stable")], changes(np.sort(first_of))
     plan["group"] = running_in_chunk(plan, opens) + opens - 1
-    return plan, float(np.append(strengths[best_first], 0)[used])
+    return plan, float(np.append(0, strengths[best_first])[used])
 
 
 @kernel
-def _joined(pairs: Array, size: int, joins: int) -> tuple[Array, int]:
-    """The first row of each row's group, and how many of the pairs it took."""
-    parent, used = np.arange(size), 0
-    while joins and used < len(pairs):
-        a, b = root_of(parent, pairs[used, 0]), root_of(parent, pairs[used, 1])
-        parent[max(a, b)], joins, used = min(a, b), joins - (a != b), used + 1
-    for row in range(size):
-        parent[row] = root_of(parent, row)
-    return parent, used
+def _paired(pairs: Array, size: int, wanted: int) -> tuple[Array, int]:
+    """The first row of each row's pair, and how many of the `pairs` were looked at."""
+    first_of, is_free, used = np.arange(size), np.ones(size, np.bool_), 0
+    while wanted and used < len(pairs):
+        a, b, used = pairs[used, 0], pairs[used, 1], used + 1
+        if is_free[a] and is_free[b]:
+            is_free[a] = is_free[b] = False
+            first_of[max(a, b)], wanted = min(a, b), wanted - 1
+    return first_of, used

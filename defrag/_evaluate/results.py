@@ -27,7 +27,7 @@ class Seen(Context, Related):
 
 
 class Matched(Related):
-    threshold: Annotated[float | None, "The score above which its groups formed."]
+    threshold: Annotated[float | None, "The score of its weakest pair."]
     net: Annotated[Related, "The figures less what groups of the same sizes get by chance."]
 
 
@@ -47,9 +47,7 @@ class Packing(Shape, TokenMetrics):
     seconds: Annotated[float, "To retrieve and plan."]
     given_the_links: Annotated[bool, "Whether it was packed by the links that it is scored on."]
     attention: Annotated[dict[str, Seen], "By mode."]
-    matched: Annotated[
-        Matched, "Group attention, at the operating point that all contenders share."
-    ]
+    matched: Annotated[Matched, "With as many of its best pairs as groups as any other has."]
     precision_at_10: Annotated[Estimate | None, "Share of the nearest ten with a topic in common."]
     recall_at_10: Annotated[Estimate | None, "Share of a document's links among its nearest ten."]
     cache_bits: Annotated[float, "Bits a token of a cache model that restarts in each chunk."]

@@ -9,7 +9,7 @@ from .contenders import BASELINES
 from .estimates import Estimate
 from .results import Comparison, Gain, Packing, Related
 
-_CLEAR_GAIN = 0.002  # bits a token; matched groups in unrelated text earn up to that
+_CLEAR_GAIN = 0.002  # bits a token; chance groups in unrelated text earn less
 _BY_MODEL, _FORECAST = "context gain", "forecast"
 _ALONE = "a token over each document alone"
 _UNITS = {_BY_MODEL: f" nats {_ALONE}", _FORECAST: f" bits {_ALONE}"}
@@ -45,6 +45,10 @@ def verdict(result: Comparison) -> tuple[str, list[str]]:
     judge, bar = (_BY_MODEL, 0.0) if result["context_gain"] else (_FORECAST, _CLEAR_GAIN)
     opening = f"With {mode} attention, the default,"
     judged = {name: found[judge] for name, found in evidence.items() if judge in found}
+    for name in judged if judge == _FORECAST else ():
+        # Even in unrelated text the best pairs share a word, so chance is the better test.
+        if packings[name]["by_chance"]:
+            judged[name] = packings[name]["attention"][mode]["forecast"]
     paying = [name for name, gain in judged.items() if gain["low"] > bar and mode != "document"]
     if paying:
         by = next(iter(evidence[paying[0]]))
@@ -60,7 +64,7 @@ def verdict(result: Comparison) -> tuple[str, list[str]]:
         reason = f"no {judge} over each document alone is clearly above {bar:g}"
         reason = "an example sees only itself" if mode == "document" else reason
         lines = [f"{opening} nothing beats the baselines: {reason}. So {winner} will do."]
-        lines += [_figures(result, packings[name]) for name in evidence if mode != "document"]
+        lines += [_figures(result, packings[name]) for name in evidence if judge == _BY_MODEL]
     for name in given:
         caveat = "was packed by the links that it is scored on, so its link mates prove nothing"
         lines.append(f"* {name} {caveat} more. {_figures(result, packings[name])}")
@@ -70,7 +74,7 @@ def verdict(result: Comparison) -> tuple[str, list[str]]:
             f"These are {result['documents']:,} of {result['records']:,} records. A sample understates "
             "relatedness, because most of each document's neighbours are not in it."
         )
-    if not result["context_gain"]:
+    if paying and not result["context_gain"]:
         lines.append("The forecast also rewards repeated text; --model asks a real language model.")
     return winner, [*lines, "None of this replaces a training run."]
 
@@ -83,13 +87,10 @@ def better_threshold(packing: Packing, mode: str) -> float | None:
 
 
 def _reach(packing: Packing, mode: str) -> list[str]:
-    beyond = packing["attention"][mode]["gain_from_beyond"].items()
-    shares = ", ".join(f"{share:.0%} more than {int(distance):,}" for distance, share in beyond)
-    return (
-        [f"Useful context lies so many tokens back: {shares}."]
-        if any(dict(beyond).values())
-        else []
-    )
+    beyond = packing["attention"][mode]["gain_from_beyond"]
+    shares = ", ".join(f"{share:.0%} over {int(distance):,}" for distance, share in beyond.items())
+    line = f"Of its forecast gain, this much comes from far back: {shares} tokens."
+    return [line] if any(beyond.values()) else []
 
 
 def _model_row(result: Comparison, packing: Packing) -> Gain | None:

@@ -136,7 +136,7 @@ def comparison_tables(result: "Comparison") -> dict[str, Table]:
     spread = f"; means ± standard deviations of {len(seeds)} seeds" if seeds[1:] else ""
     captions = (
         f"{sample}{spread}.\nAs packed, with {mode} attention. Mates and forecast are net of chance.",
-        "Matched: each keeps as many of its best pairs, whatever its threshold. "
+        "Matched: the groups are as many of its best pairs, whatever its threshold. "
         f"Ranks are by {result['ranked_by']}.",
     )
     tables, rows = {}, [figures_of(packing, mode) for packing in packings]

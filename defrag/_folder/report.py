@@ -106,10 +106,10 @@ def report_of(packer: Packer, packed: Tally, random: Tally, has_targets: bool) -
     sets = Sets(whole=packed["sets whole"], parted=packed["sets"] - packed["sets whole"])
     return {
         "strategy": strategy.name,
-        "retriever": describe_retriever(options["retriever"]) if strategy.retrieves else None,
+        "retriever": describe_retriever(options["retriever"], True) if strategy.retrieves else None,
         "chunk_size": size,
         "packed": ours,
-        "random": figures(random, size, strategy.retrieves),
+        "random": figures(random, size, strategy.retrieves) | {"fit": None},
         "threshold": _threshold(packed),
         "boilerplate": boilerplate_report(packed),
         "links": links if tying.link_field else None,

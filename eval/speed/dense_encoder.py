@@ -9,7 +9,8 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 
 import defrag
-from eval.common import corpus_parser, print_packings, read_texts
+from defrag._cli.tables import comparison
+from eval.common import corpus_parser, read_texts
 from retrievers import DenseRetriever, Fragments
 from retrievers._dense.vectors import vector_search
 
@@ -41,9 +42,9 @@ with tempfile.TemporaryDirectory() as scratch:
     vectors = np.load(path)
     result = defrag.compare(
         args.corpus, tokenizer=args.tokenizer, chunk_size=args.chunk_size, topic_field=args.topic_field,
-        retrievers=[DenseRetriever(embeddings=path), "dense"],
+        retrievers={"plain": DenseRetriever(embeddings=path), "tuned": "dense"},
     )  # fmt: skip
-print_packings("encoder", zip(encoders, result["packings"][2:], strict=True))
+print(comparison(result))
 
 queries = np.arange(len(vectors))
 exact, approximate = (

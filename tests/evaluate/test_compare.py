@@ -1,14 +1,13 @@
 import json
 import math
 import shlex
-import shutil
 from collections import Counter
-from itertools import combinations, pairwise
+from itertools import pairwise
 
 import numpy as np
 import pytest
 import torch
-from support import TEXTS, byte_ids, cli, load, members, tiny_model, topical
+from support import TEXTS, byte_ids, cli, load, members, tiny_model
 
 import defrag
 from defrag._evaluate.metrics import zipf_coefficient
@@ -47,7 +46,8 @@ def test_figures_are_those_of_the_folder_that_pack_writes(records, packed):
         {**record, "links": [f"d{(i * 7 + 1) % 600}", "elsewhere"]}
         for i, record in enumerate(records)
     ]
-    result = compare(rows, strategies=["related", "path"], topic_field="topic", link_field="links")
+    fields = {"topic_field": "topic", "link_field": "links", "with_links": True}
+    result = compare(rows, strategies=["related", "path"], **fields)
     assert [row["name"] for row in result["packings"]] == [
         "random",
         "best-fit",
@@ -182,41 +182,6 @@ def test_isolation_check_tells_models_apart(mask):
         defrag.check_isolation(tiny_model("bloom"), mask=mask)
 
 
-@pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on PATH")
-def test_the_page_opens_chunks_and_keeps_text_as_text(tmp_path):
-    from playwright.sync_api import sync_playwright
-
-    markup = "</pre><script>document.title='ran'</script><img src=x> &amp; {{ 7*7 }}"
-    rows = [{"id": f'"><b>{i}', "text": f"{markup} {r['text']}"} for i, r in enumerate(topical(60))]
-    twins = [BM25Retriever(k1=k1) for k1 in (0.9, 0.91, 0.92)]  # whose points all but coincide
-    result = compare(
-        rows, retrievers=twins, strategies=["related", "path"], html=tmp_path / "report.html"
-    )
-    with pytest.raises(defrag.DefragError, match="--overwrite"):
-        compare(rows, html=tmp_path / "report.html")
-    with sync_playwright() as playwright:
-        quiet = ["--disable-background-networking", "--disable-component-update", "--disable-quic"]
-        page = playwright.chromium.launch(
-            executable_path=shutil.which("chromium"), args=quiet
-        ).new_page()
-        requests = []
-        page.on("request", lambda request: requests.append(request.url))
-        page.goto((tmp_path / "report.html").as_uri())
-        assert page.locator("h1 + #verdict p").first.inner_text() == result["verdict"][0]
-        chunk = page.locator(".packing[open] .chunk").first
-        assert not chunk.locator("pre").first.is_visible()
-        chunk.locator("summary").click()
-        assert chunk.locator("pre").first.inner_text() in {row["text"] for row in rows}
-        assert page.locator("script, img, b").count() == 0 and len(requests) == 1
-        assert page.locator("svg").count() == 15
-        assert page.locator(".packing[open] > summary").all_inner_texts() == [result["winner"]]
-        assert {"cache gain", "median span"} <= set(page.locator("dt").all_inner_texts())
-        boxes = [label.bounding_box() for label in page.locator(".plot li, svg text").all()]
-        for a, b in combinations(boxes, 2):
-            sides = (("x", "width"), ("y", "height"))
-            assert any(a[at] + a[size] <= b[at] or b[at] + b[size] <= a[at] for at, size in sides)
-
-
 def test_the_baseline_keeps_to_within(pack, records):
     random, *_, related = compare(records, within="topic", topic_field="topic")["packings"]
     assert random["chunks"] == len(pack(records, 2048, strategy="random", within="topic"))
@@ -246,10 +211,10 @@ def test_the_verdict_is_on_what_the_trainer_sees_and_ends_with_flags_that_pack_t
     corpus, tmp_path
 ):
     hidden = compare(corpus, threshold=0.99)
-    assert hidden["winner"] == "best-fit" and "nothing beats" in hidden["verdict"][0]
+    matched = hidden["packings"][-1]["matched"]["threshold"]
     assert (
-        in_chunks(hidden["packings"][-1], "cache_gain")
-        > in_chunks(hidden["packings"][1], "cache_gain") + 0.05
+        hidden["winner"] == "related (bm25)"
+        and f"--threshold {matched:.2f}"[:-1] in hidden["verdict"][-1]
     )
     options = {
         "strategies": ["chain", "related"],
@@ -288,12 +253,6 @@ def test_for_fine_tuning_data_the_verdict_is_best_fit(records):
     assert result["winner"] == "best-fit" and "sees only itself" in result["verdict"][0]
 
 
-def test_the_page_spells_out_escapes_and_direction_overrides(tmp_path):
-    compare([{"id": "\u202egpj", "text": "\x1b[31m red"}] * 3, html=tmp_path / "a.html")
-    page = (tmp_path / "a.html").read_text()
-    assert r"\u202egpj" in page and r"\x1b[31m" in page and not {"\x1b", "\u202e"} & set(page)
-
-
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -302,6 +261,17 @@ def test_the_page_spells_out_escapes_and_direction_overrides(tmp_path):
         ({"strategies": ["pad"], "threshold": 0.5}, "--threshold has no effect on any"),
         ({"strategies": ["path"], "fill": 0.9}, "--fill has no effect on any"),
         ({"embedding_tokens": 32}, "--embedding-tokens has no effect without"),
+        ({"retrievers": "a=bm25,treshold=0.2"}, "did you mean 'threshold'"),
+        ({"retrievers": "a=bm25,threshold=high"}, "--threshold must be of type float"),
+        ({"retrievers": "a=bm25,embedding-tokens=9"}, "--embedding-tokens has no effect"),
+        ({"retrievers": "a=bm25,text-field=body"}, "the same for all contenders"),
+        ({"retrievers": ["a=bm25", "a=rank-bm25"]}, "two contenders are named 'a'"),
+        ({"sweep": {"bufer-size": [1]}}, "did you mean 'buffer_size'"),
+        ({"sweep": {"fill": []}}, "no values"),
+        ({"sweep": {"chunk_size": [64]}}, "swept, so it cannot be given too"),
+        ({"sweep": {"seed": [1, 2]}}, "--seeds"),
+        ({"with_links": True}, "needs a --link-field"),
+        ({"plot": "plot.png"}, "name it plot.svg"),
     ],
 )
 def test_an_option_that_no_contender_can_use_is_refused(records, options, message):

@@ -382,7 +382,7 @@ def test_absent_fields_and_strategies_without_groups_are_refused(pack, records, 
 
 def test_compare_adds_a_marked_contender_that_cannot_win_by_its_own_links():
     options = {"tokenizer": "bytes", "chunk_size": 4096, "link_field": "links"}
-    result = defrag.compare(paired()[0], **options)
+    result = defrag.compare(paired()[0], with_links=True, **options)
     *_, plain, linked = result["packings"]
     assert (plain["given_the_links"], linked["given_the_links"]) == (False, True)
     assert plain["attention"]["chunk"]["link_mates"]["mean"] < 0.1

@@ -56,8 +56,9 @@ def _panel(result: Comparison, name: str, how: str, found: list[Estimate]) -> di
             (figure - low) / (high - low) for figure in (own["low"], own["mean"], own["high"])
         ]
         series.setdefault(title(packing, result["packings"]), []).append([*places, own["mean"]])
+    against = "bits over each alone" if name == "forecast" else "net of chance"
     return {
-        "title": f"{name.capitalize()}{' bits' if name == 'forecast' else ' net of chance'}, {how}",
+        "title": f"{name.capitalize()} {against}, {how}",
         "ticks": [
             ((n * step - low) / (high - low), f"{n * step:g}") for n in range(first, last + 1)
         ],
