@@ -10,9 +10,7 @@ from .._plan.plan import running_in_chunk
 from .._support.arrays import Array, changes
 
 _ALIKE = 64  # fragments of about one length, which change places
-_PAIRED = float(
-    __import__("os").environ.get("PS", 0.5)
-)  # of the pairs that the chunks have room for
+_PAIRED = 0.75  # of the pairs that the chunks have room for
 
 
 def with_strangers(plan: Array, rng: np.random.Generator) -> Array:
