@@ -11,18 +11,20 @@ if TYPE_CHECKING:
     from ._api.compare import compare
     from ._api.datasets import pack_batch, pack_dataset
     from ._api.defragment import DefragmentConfig, defragment, flush_fragments
+    from ._api.estimate import estimate
     from ._api.export import export
     from ._api.pack import pack
     from ._api.remove import remove
     from ._api.shuffle import shuffle
     from ._api.trial import trial
+    from ._folder.recipes import read_recipe
     from ._folder.shards import Chunk
     from ._packed_folder import PackedFolder, verify
 
 __all__ = [
     "Chunk", "DefragError", "DefragmentConfig", "PackedFolder", "__version__", "check_isolation",
-    "compare", "defragment", "export", "flush_fragments", "pack", "pack_batch", "pack_dataset",
-    "remove", "shuffle", "trial", "verify",
+    "compare", "defragment", "estimate", "export", "flush_fragments", "pack", "pack_batch", "pack_dataset",
+    "read_recipe", "remove", "shuffle", "trial", "verify",
 ]  # fmt: skip
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow. The other names
@@ -34,6 +36,7 @@ _HOMES = {
     "flush_fragments": "._api.defragment",
     "pack_batch": "._api.datasets",
     "pack_dataset": "._api.datasets",
+    "read_recipe": "._folder.recipes",
     "verify": "._packed_folder",
 }
 

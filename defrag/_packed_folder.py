@@ -10,9 +10,12 @@ from typing import Any, cast, get_args
 import numpy as np
 
 from ._evaluate.audit import Verified, audit
+from ._evaluate.card import card
 from ._evaluate.explain import ExplainedSpan, Notable, explain, notable
 from ._evaluate.pages import folder_page
+from ._folder.left_out import LeftOut, left_out_among
 from ._folder.reader import StoredFolder
+from ._folder.recipes import recipe_text
 from ._folder.report import Report
 from ._folder.shards import Chunk
 from ._folder.trace import Span, chunk_spans, document_spans
@@ -65,7 +68,9 @@ class PackedFolder:
         manifest = self._stored.manifest
         if "context" not in (found := manifest["report"]):  # as in the first release's folders
             found = with_context(manifest, self._stored.location)
-        unmeasured = dict.fromkeys(("threshold", "boilerplate", "links", "sets", "validation"))
+        unmeasured = dict.fromkeys(
+            ("threshold", "boilerplate", "links", "sets", "validation", "mix", "contamination")
+        )
         return cast(Report, copy.deepcopy({**unmeasured, **found, "ledger": manifest["ledger"]}))
 
     def write_page(self, path: StrPath, *, overwrite: bool = False) -> None:
@@ -96,7 +101,10 @@ class PackedFolder:
         doc: int | Sequence[int] | None = None,
         id: str | Sequence[str] | None = None,
     ) -> list[Span]:
-        """The spans of chunks, or of documents by number (`doc`) or `id`, with their origins."""
+        """The spans of chunks, or of documents by number (`doc`) or `id`, with their origins.
+
+        A document that `left_out` knows has none.
+        """
         if len(given := [one for one in (chunk, doc, id) if one is not None]) != 1:
             raise DefragError("name one of --id, --doc and --chunk")
         wanted: list[Any] = list(given[0]) if np.ndim(given[0]) else given  # type: ignore[arg-type]
@@ -106,6 +114,26 @@ class PackedFolder:
             return document_spans(self._stored, "id", list(map(str, wanted)))
         docs = [checked("doc", one, kind=int, low=0, high=(1 << 63) - 1) for one in wanted]
         return document_spans(self._stored, "doc", docs)
+
+    @described
+    def left_out(self, *, doc: Sequence[int] = (), id: Sequence[str] = ()) -> list[LeftOut]:
+        """Those of these records that `pack` did not choose, with the reasons."""
+        ids = {id} if isinstance(id, str) else set(map(str, id))
+        wanted: dict[str, set[Any]] = {"doc": set(np.ravel(doc).tolist()), "id": ids}
+        return [
+            row
+            for by in wanted
+            if wanted[by]
+            for row in left_out_among(self._stored, by, wanted[by])
+        ]
+
+    def recipe(self) -> str:
+        """What `defrag report --recipe` prints: the TOML for `pack --config` that makes it again."""
+        return recipe_text(self._stored.manifest)
+
+    def card(self) -> str:
+        """What `defrag report --card` prints: a data card in Markdown."""
+        return card(self._stored, self.report())
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:

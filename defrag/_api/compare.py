@@ -27,7 +27,7 @@ from .._read.inputs import Inputs, packed_inputs
 from .._run.job import describe_settings
 from .._run.workers import worker_count
 from .._serve.layout import default_attention
-from .._support.errors import DefragError, checked, log
+from .._support.errors import DefragError, checked, count_of, log
 from .._support.files import refuse_unwritable, write_text
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
@@ -45,7 +45,7 @@ def compare(
     retrievers: Entries = ("bm25",),
     seeds: int = 1,
     sweep: Mapping[str, Sequence[object]] | None = None,
-    sample: int = 100_000,
+    sample: int | str = 100_000,
     topic_field: str | None = None,
     link_field: str | None = None,
     with_links: bool = False,
@@ -85,7 +85,7 @@ def compare(
     if plot and Path(plot).suffix.lower() != ".svg":
         raise DefragError(f"--plot writes SVG, so name it {Path(plot).with_suffix('.svg')}")
     most, count = (
-        checked("sample", sample, kind=int, low=1),
+        checked("sample", count_of("sample", sample), kind=int, low=1),
         checked("seeds", seeds, kind=int, low=1),
     )
     scored = checked("model_documents", model_documents, kind=int, low=2)

@@ -86,8 +86,8 @@ def export(
         )  # fmt: skip
     elif (mask_p, random_p, keep_p) != (Masking.mask_p, Masking.random_p, Masking.keep_p):
         raise DefragError("--mask-p, --random-p and --keep-p are for --format masked")
-    most = Size.parse("--budget", budget) if budget else None
-    held = Size.parse("--validation", validation) if validation else None
+    most = Size.parse("budget", budget) if budget else None
+    held = Size.parse("validation", validation) if validation else None
     stem.parent.mkdir(parents=True, exist_ok=True)
     kin = kin_in_folder(packed, stem.parent) if held else np.zeros((0, 2), np.int64)
     chunks = Selection(packed, per_source, kin)

@@ -13,13 +13,16 @@ from .._folder.lineage import (
     unread_validation,
 )
 from .._folder.output import output_folder
+from .._folder.recipes import recipe_of_run
 from .._options.options import PackOptions, StrPath
 from .._options.settings import Settings, described
 from .._packed_folder import PackedFolder
 from .._plan.packer import Packer
 from .._read.bundles import bundled
 from .._read.doubles import entries_of
+from .._read.evaluation import Evaluation
 from .._read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
+from .._read.streams import File
 from .._run.inheriting import inherit, refuse_missing
 from .._run.job import Job, Setup, recipe_of
 from .._run.stages import run_stages
@@ -79,11 +82,16 @@ def pack(
             raise DefragError(f"--pad-id {pad_id} does not fit the tokens' type, {loaded.dtype}")
         refuse_missing(packed, setup.tokenizing.fields, heritage)
         packer.prepare()
+        evaluation = Evaluation.read(
+            settings.options["decontaminate"], settings.options["question_field"]
+        )
         reading = loaded.reading(settings, path)
         sources = find_sources(inputs, reading, folder.spool, repacks=True)
         refuse_unused(settings, inputs, sources)
         sources = bundled(sources)
-        recipe = recipe_of(setup, entries_of(sources, reading.digest), removed)
+        # A folder that holds only a choice of a file's records cannot stand for that file.
+        entries = entries_of(sources, None if settings.chooses else reading.digest)
+        recipe = recipe_of(setup, entries, removed, evaluation.digest if evaluation else "")
         if not folder.has_made(recipe, named):
             job = Job(setup, folder.begin(recipe))
             size = sum(source.size for source in sources)
@@ -91,6 +99,10 @@ def pack(
                 compiling_beside(packer, loaded.dtype.name, 1 if executor else count),
                 start_workers(count, executor, size, job.stop, progress) as pool,
             ):
-                manifests = run_stages(job, sources, pool, unread)
+                manifests = run_stages(job, sources, pool, unread, evaluation)
+            is_in_place = any(own.path.samefile(old.path) for own in named for old in replaced)
+            if (paths := as_paths(inputs)) and not (is_in_place or removed):
+                names = [File.public_name(name) if "://" in name else name for name in paths]
+                manifests[0]["recipe"] = recipe_of_run(names, tokenizer, asked)
             folder.publish(*manifests)
     return PackedFolder(output)

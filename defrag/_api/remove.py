@@ -13,8 +13,12 @@ from typing import Annotated, Any, NamedTuple, TypedDict, cast
 import numpy as np
 import pyarrow as pa
 
+from retrievers import Fragments
+
+from .._documents.contamination import Contamination, Found
 from .._documents.ledger import after_removal
 from .._documents.removals import Removals, has_id, purged, removal, united
+from .._folder.left_out import purge
 from .._folder.lineage import (
     recipe_of_copy,
     refuse_forgetting,
@@ -23,24 +27,28 @@ from .._folder.lineage import (
     replaced_at,
     with_validation,
 )
-from .._folder.manifest import SET_ASIDE, Manifest, shard_count
+from .._folder.manifest import LEFT_OUT, SET_ASIDE, Manifest, record_count, shard_count
 from .._folder.output import output_folder
 from .._folder.reader import StoredFolder
 from .._folder.report import figures
 from .._folder.shards import Chunks, span_table, write_shard
 from .._folder.trace import rows_among
 from .._options.options import StrPath
-from .._options.settings import described
+from .._options.settings import Settings, described
 from .._packed_folder import Folder, stored
 from .._plan.counts import Tally, tally, total
 from .._plan.plan import running_in_chunk
-from .._read.rows import Rows
+from .._read.evaluation import Evaluation
+from .._read.packed import packed_source
+from .._read.rows import TOKENS, Rows
 from .._serve.context import short_context_notes, with_context
 from .._serve.layout import default_attention
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges
-from .._support.errors import DefragError, log, with_progress
+from .._support.errors import DefragError, checked, log, with_progress
 from .._support.files import Checksum, atomic, describe_file, digest_of
+from .._tokenize.documents import id_lists
+from .._tokenize.load import stored_tokenizer
 
 # What one id is often written with and without: a URL's scheme, ".0", leading zeros, punctuation.
 _SPELLING = re.compile(r"^https?://(www\.)?|\.0$|\b0+(?=\d)|[\W_]+")
@@ -53,6 +61,7 @@ class Removed(TypedDict):
     chunks_emptied: Annotated[int, "Those of them that are now all padding."]
     shards_rewritten: Annotated[int, "The others are the same files."]
     unmatched: Annotated[list[str], "The ids that no record has."]
+    contamination: Annotated[list[Contamination], "What matched, for each evaluation file."]
 
 
 class _Outcome(NamedTuple):
@@ -71,6 +80,9 @@ def remove(
     *,
     ids: str | Iterable[str | int] = (),
     id_files: Iterable[StrPath] = (),
+    docs: Iterable[int] = (),
+    decontaminate: StrPath | Iterable[StrPath] = (),
+    question_field: str | Iterable[str] = (),
     overwrite: bool = False,
     progress: bool = True,
 ) -> Removed:
@@ -81,6 +93,8 @@ def remove(
 
     Args:
         id_files: Files with further ids, one a line; "-" is standard input.
+        docs: Further documents, by their positions in the input.
+        decontaminate, question_field: Also those that hold an item of these files, as for `pack`.
         overwrite: Replace an existing output, which may be the folder itself.
         progress: Show progress on a terminal.
     """
@@ -89,17 +103,26 @@ def remove(
     wanted = list(map(str, [ids] if isinstance(ids, str | int) else ids))
     files = [id_files] if isinstance(id_files, str | os.PathLike) else id_files
     lines = [line for file in files for line in _lines(file)]
-    if not wanted + lines:
-        raise DefragError("name the documents to remove, with --ids or --id")
+    numbers = {checked("doc", doc, kind=int, low=0) for doc in docs}
+    own = Settings.of(2, {"decontaminate": decontaminate, "question_field": question_field}).options
+    evaluation = Evaluation.read(own["decontaminate"], own["question_field"])
+    if not (wanted or lines or numbers or evaluation):
+        raise DefragError(
+            "name the documents to remove, with --ids, --id, --doc or --decontaminate"
+        )
     with output_folder(Path(output), overwrite) as target:
         if len(sides := with_validation(stored(folder))) == 2:
             target.claim_validation()
             sides[1].refuse_incomplete()
         wanted = list(dict.fromkeys(wanted + _meant(lines, sides)))
+        _refuse_unknown(numbers, sides[0])
         state = [side.manifest["files"] for side in sides]
-        target.begin(recipe_of_copy(sides, {"ids": digest_of(wanted), "files": digest_of(state)}))
+        asked = [wanted, sorted(numbers), evaluation and evaluation.digest]
+        target.begin(recipe_of_copy(sides, {"ids": digest_of(asked), "files": digest_of(state)}))
+        matches = _contaminated(sides, evaluation, target.spool) if evaluation else []
+        numbers |= {found["doc"] for _, found in matches}
         places = zip(sides, target.staged, strict=True)
-        found = [_without(side, set(wanted), staged, progress) for side, staged in places]
+        found = [_without(side, set(wanted), numbers, staged, progress) for side, staged in places]
         if not (first := found[0].manifest):
             raise DefragError("that would remove every document")
         removed = united([removals_of(sides), *(own.removals for own in found)])
@@ -119,7 +142,34 @@ def remove(
         hint = "; they may be on its other side" if is_lone else ""
         log.warning("%d of the ids match nothing%s", len(unmatched), hint)
     counts = total(own.counts for own in found)
-    return cast(Removed, {n: counts[n] for n in Removed.__annotations__} | {"unmatched": unmatched})
+    lists = {
+        "unmatched": unmatched,
+        "contamination": evaluation.with_matches(matches) if evaluation else [],
+    }
+    return cast(Removed, {name: counts[name] for name in Removed.__annotations__} | lists)
+
+
+def _refuse_unknown(docs: set[int], folder: StoredFolder) -> None:
+    if docs and folder.is_blend:
+        raise DefragError("each source of a blend numbers its own documents: use --id, not --doc")
+    if max(docs, default=-1) >= (count := record_count(folder.manifest)):
+        raise DefragError(f"--doc {max(docs)}: the documents are numbered from 0 to {count - 1}")
+
+
+def _contaminated(
+    sides: list[StoredFolder], evaluation: Evaluation, scratch: Path
+) -> list[tuple[int, Found]]:
+    """Documents are put together again first, since an item may lie across a cut."""
+    pieces = stored_tokenizer(sides[0].location, sides[0].layout["tokenizer"]).vocabulary.pieces
+    first, found = 0, []
+    for rows in (read() for read in packed_source("", sides, scratch / "pile").blocks()):
+        texts, ids = id_lists(rows, TOKENS), rows.document_ids(None)
+        for row, file, line, words in evaluation.questions.matches(
+            Fragments(texts.tokens, texts.offsets, pieces)
+        ):
+            found.append((file, Found(doc=first + row, id=ids[row], line=line, words=words)))
+        first += len(ids)
+    return found
 
 
 def _lines(file: StrPath) -> list[str]:
@@ -162,12 +212,21 @@ def _refuse_misspelled(folders: list[StoredFolder], unknown: list[str], gone: se
                 raise DefragError(f"{given!r} matches nothing: write {name!r}, or leave it out")
 
 
-def _without(folder: StoredFolder, ids: set[str], staged: Path, progress: bool) -> _Outcome:
+def _without(
+    folder: StoredFolder, ids: set[str], docs: set[int], staged: Path, progress: bool
+) -> _Outcome:
+    """The `docs` of a blend are numbered across its sources."""
+    firsts = offsets_of(list(map(record_count, folder.runs)))
     manifest, size = copy.deepcopy(folder.manifest), folder.chunk_size
     gone, tallies, files, counts = list[dict[str, Any]](), [], dict[str, Checksum](), Counter[str]()
     for number in with_progress(range(shard_count(manifest)), "removing", progress):
         shard = folder.shard(number)
-        if len(rows := rows_among(shard.table["id"], ids)):
+        own = shard.column("doc") + firsts[shard.column("source") if folder.is_blend else 0]
+        if len(
+            rows := np.union1d(
+                rows_among(shard.table["id"], ids), np.flatnonzero(np.isin(own, list(docs)))
+            )
+        ):
             gone += _described(before := shard, rows)
             shard = _closed_up(before, rows, manifest["pad_id"])
             changed = shard.loads[shard.loads < before.loads]
@@ -175,35 +234,52 @@ def _without(folder: StoredFolder, ids: set[str], staged: Path, progress: bool) 
             counts.update(shards_rewritten=1)
             files |= write_shard(staged, number, shard)
         tallies.append(tally(shard.plan(), size, len(shard)))
-    documents = defaultdict[tuple[Any, ...], dict[int, int]](dict)
+    passes = defaultdict[tuple[Any, ...], dict[int, int]](dict)
     for span in gone:  # a blend may repeat a span
-        documents[span["id"], span["input"], span["doc"]][span["start"]] = span["digest"]
+        passes[span["id"], span["input"], span["doc"], span["repeat"]][span["start"]] = span[
+            "digest"
+        ]
+    documents = {key[:3] for key in passes}
     counts.update(documents=len(documents), tokens=sum(span["length"] for span in gone))
     matched, inputs = {span["id"] for span in gone}, manifest["inputs"]
     marks = [
         removal(name, inputs[number]["fingerprint"], sum(digests.values()) % 2**64)
-        for (name, number, _), digests in documents.items()
+        for (name, number, *_), digests in passes.items()
     ]
     if SET_ASIDE in manifest["files"]:
         for name, file in _purge_set_aside(folder, ids, staged / SET_ASIDE):
             matched.add(name)
-            own = (entry["fingerprint"] for entry in inputs if file.startswith(entry["name"]))
-            marks += [removal(name, fingerprint, None) for fingerprint in own]
+            holders = (entry["fingerprint"] for entry in inputs if file.startswith(entry["name"]))
+            marks += [removal(name, fingerprint, None) for fingerprint in holders]
         files[SET_ASIDE] = describe_file(staged / SET_ASIDE)
+    if LEFT_OUT in manifest["files"]:  # a larger budget must not bring them in
+        for row in purge(folder, ids, docs, staged / LEFT_OUT):
+            matched.add(row["id"])
+            marks.append(removal(row["id"], inputs[row["input"]]["fingerprint"], None))
+        files[LEFT_OUT] = describe_file(staged / LEFT_OUT)
+    if matched:
+        manifest["recipe"] = None  # it would bring them back
+        for listed in manifest["report"].get("contamination") or ():
+            listed["matches"] = [
+                m for m in listed["matches"] if m["id"] not in ids and m["doc"] not in docs
+            ]
     if not (left := total(tallies))["tokens"]:
         return _Outcome(None, counts, matched, united(marks))
     for name in manifest["files"].keys() - files.keys():
         folder.link(name, staged)
     manifest["files"] |= files
     if gone:
-        spans = [[span["doc"], span["start"], span["length"]] for span in gone]
-        manifest["ledger"] = after_removal(manifest["ledger"], spans, folder.is_blend)
+        repeats = [] if folder.is_blend else [span for span in gone if span["repeat"]]
+        spans = [[s["doc"], s["start"], s["length"]] for s in gone if not (repeats and s["repeat"])]
+        repeated = sum(span["length"] for span in repeats)
+        manifest["ledger"] = after_removal(manifest["ledger"], spans, repeated, folder.is_blend)
         _report_again(manifest, len(documents), left, staged)
     return _Outcome(manifest, counts, matched, united(marks))
 
 
 def _described(shard: Chunks, rows: Array) -> list[dict[str, Any]]:
     table = shard.table.select(["id", "input", "doc", "start", "length"])
+    table = table.append_column("repeat", arrow.from_numbers(shard.plan()["repeat"].copy()))
     table = table.append_column("digest", arrow.from_numbers(shard.digests(None)))
     return list(table.take(arrow.from_numbers(rows)).to_pylist())
 
@@ -250,7 +326,7 @@ def _purge_set_aside(folder: StoredFolder, ids: set[str], path: Path) -> list[tu
 
 def _report_again(manifest: Manifest, documents: int, counts: Tally, staged: Path) -> None:
     """What only the planner could count is no longer known, and boilerplate may quote them."""
-    report = manifest["report"] | {"links": None, "sets": None, "boilerplate": None}
+    report = manifest["report"] | {"links": None, "sets": None, "boilerplate": None, "mix": None}
     size = manifest["chunk_size"]
     before = report["packed"]
     report["packed"] = figures(counts, size, before["related_context"] is not None)

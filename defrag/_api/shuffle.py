@@ -21,7 +21,7 @@ from .._folder.lineage import (
     removals_of,
     replaced_at,
 )
-from .._folder.manifest import SET_ASIDE, TOKENIZER, Manifest, PackRun, shard_count
+from .._folder.manifest import LEFT_OUT, SET_ASIDE, TOKENIZER, Manifest, PackRun, shard_count
 from .._folder.output import STAGED, output_folder
 from .._folder.reader import StoredFolder, refuse_unlike
 from .._folder.report import StoredReport, figures
@@ -85,7 +85,11 @@ def shuffle(
         how["exhausted"] = exhausted or ("stop" if weights is None else "reweigh")
         recipe = recipe_of_copy(inputs, how)
         if not folder.has_made(recipe, inputs):
-            manifest = inputs[0].manifest | {"job": digest_of(recipe), "shuffled": how}
+            manifest = inputs[0].manifest | {
+                "job": digest_of(recipe),
+                "shuffled": how,
+                "recipe": None,
+            }
             manifest |= {"chunks": len(blend), "chunks_per_shard": step}
             (work,) = folder.begin(recipe)
             folder.publish(_shuffled(inputs, blend, manifest, work, progress))
@@ -106,7 +110,7 @@ def _shuffled(
         stale.unlink()
     drawn = _deal(inputs, blend, manifest["chunks_per_shard"], work, progress)
     files, tallies = {}, []
-    for name in (TOKENIZER,) if len(inputs) > 1 else (TOKENIZER, SET_ASIDE):
+    for name in (TOKENIZER,) if len(inputs) > 1 else (TOKENIZER, SET_ASIDE, LEFT_OUT):
         if name in manifest["files"]:
             inputs[0].checked_file(name)
             files[name] = manifest["files"][name]

@@ -15,7 +15,7 @@ from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
 from .._run.inheriting import inherit_ties
 from .._run.workers import worker_count
-from .._support.errors import DefragError, checked, require
+from .._support.errors import DefragError, checked, count_of, flag_of, require
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from .._trial.results import Trial
@@ -32,7 +32,7 @@ def trial(
     attention: Sequence[Attention] = ("group", "chunk"),
     seeds: int = 3,
     relatives: str | None = None,
-    sample: int = 100_000,
+    sample: int | str = 100_000,
     device: str | None = None,
     workers: int | None = None,
     progress: bool = True,
@@ -64,7 +64,14 @@ def trial(
     given = [attention] if isinstance(attention, str) else attention
     modes = [checked("attention", mode, kind=str, choices=ATTENTION) for mode in given]
     asked = Settings.of(checked("chunk_size", chunk_size, kind=int, low=32), options)
-    packed, most = packed_inputs(inputs), checked("sample", sample, kind=int, low=1)
+    for name in asked.chooses:
+        raise DefragError(
+            f"{flag_of(name)} needs `pack`; run the trial on the folder that it makes"
+        )
+    packed, most = (
+        packed_inputs(inputs),
+        checked("sample", count_of("sample", sample), kind=int, low=1),
+    )
     heritage = inherit_ties(asked, packed, [run for folder in packed for run in folder.runs])
     (packer := Packer(settings := heritage.settings)).prepare()
     loaded = load_tokenizer(tokenizer or (None if packed else "bytes"), settings.options, packed)

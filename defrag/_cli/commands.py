@@ -12,7 +12,14 @@ from click.core import ParameterSource
 import defrag
 
 from .._options import options
-from .._options.options import Attention, CompareOptions, Exhausted, ExportFormatName, PackOptions
+from .._options.options import (
+    Attention,
+    CompareOptions,
+    Exhausted,
+    ExportFormatName,
+    Name,
+    PackOptions,
+)
 from .._options.settings import declared
 from .._support.errors import flag_of
 from . import tables
@@ -45,6 +52,7 @@ _SECTIONS = {
     "The trial": ["minutes", "relatives", "device"],
     "Finding and reading input": list(declared(options.ReadOptions)),
     "From records to tokens": list(declared(options.TokenizeOptions)),
+    "Choosing documents": [*declared(options.ChoiceOptions), "config", "dry_run"],
     "Your own links and sets": _STRUCTURE.split(),
     "Dense retrieval": _DENSE.split(),
     "Filling chunks": list(declared(options.PlanOptions)),
@@ -62,10 +70,12 @@ def several(flag: str, name: str, default: str, text: str) -> Callable[[Command]
     return repeated(flag, name, default=[default], callback=split, metavar="A,B", help=text)
 
 
-def packing(settings: type, needs_size: bool = True) -> Callable[[Command], Command]:
+def packing(
+    settings: type, needs_size: bool = True, needs_inputs: bool = True
+) -> Callable[[Command], Command]:
     """The inputs, the tokenizer, the chunk size, and a flag for each setting."""
     flags = [
-        click.argument("inputs", nargs=-1, required=True, metavar="INPUT..."),
+        click.argument("inputs", nargs=-1, required=needs_inputs, metavar="INPUT..."),
         click.option("--tokenizer", metavar="NAME", help=_TOKENIZER_HELP),
         click.option(
             "--chunk-size", required=needs_size, type=int, metavar="N", help="Tokens in a chunk."
@@ -79,7 +89,7 @@ def packing(settings: type, needs_size: bool = True) -> Callable[[Command], Comm
             spelling += f"/{flag_of(f'no_{name}')}" if option.default is None else ""
         elif option.choices:
             form["type"] = click.Choice(option.choices)
-        elif option.kind in (int, float):
+        elif option.kind in (int, float) and not option.counts:
             form |= {"type": option.kind, "metavar": "N"}
         else:
             form |= {"type": str, "metavar": option.metavar}
@@ -129,41 +139,59 @@ def choice(names: Any) -> Any:
     return click.Choice(get_args(names))
 
 
-class _Input(str):
-    """A name that the API takes for a path. pathlib would rewrite a URL, or `./-`."""
-
-    def __fspath__(self) -> str:
-        return str(self)
-
-
 def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
     click.echo(json.dumps(result, indent=2) if as_json else as_text(result))
 
 
 @commands.command(cls=_Packing)
-@required("-o", "--output", metavar="DIR", help="The folder to write.")
-@packing(PackOptions)
+@click.option("-o", "--output", metavar="DIR", help="The folder to write.")
+@packing(PackOptions, needs_size=False, needs_inputs=False)
+@click.option("--config", metavar="FILE", help="A recipe in TOML. Flags override it.")
+@switch("--dry-run", help="Estimate tokens, disk and time from a sample, and write nothing.")
 @workers_flag
 @click.option("--scheduler", metavar="ADDRESS", help="A Dask cluster, with a shared file system.")
 @overwrite_flag
 @json_flag
-def pack(inputs: tuple[str, ...], output: str, as_json: bool, **settings: Any) -> None:
+@click.pass_context
+def pack(
+    ctx: click.Context, /, config: str | None, dry_run: bool, as_json: bool, **flags: Any
+) -> None:
     """Pack files, globs, folders or packed folders into fixed-length chunks."""
-    packed = defrag.pack(list(map(_Input, inputs)), output, **settings)
-    _print(packed.report(), as_json, tables.report)
+    flags["inputs"] = list(map(Name, flags["inputs"]))
+    given = [
+        name for name in flags if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
+    ]
+    settings = flags | (defrag.read_recipe(config) if config else {})
+    settings |= {name: flags[name] for name in given if flags[name] != []}
+    needed = ("inputs", "chunk_size") if dry_run else ("inputs", "output", "chunk_size")
+    for parameter in ctx.command.params:
+        if parameter.name in needed and settings[parameter.name] in (None, []):
+            raise click.MissingParameter(ctx=ctx, param=parameter)
+    if dry_run:
+        own = {k: v for k, v in settings.items() if k not in ("output", "scheduler", "overwrite")}
+        _print(defrag.estimate(**own), as_json, tables.estimated)
+    else:
+        _print(defrag.pack(**settings).report(), as_json, tables.report)
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.option("--html", metavar="FILE", help="Also write a page with plots, and chunks to read.")
+@switch("--recipe", help="Print the recipe that makes this folder again.")
+@switch("--card", help="Print a data card, in Markdown.")
 @overwrite_flag
 @json_flag
-def report(folder: str, html: str | None, overwrite: bool, as_json: bool) -> None:
+def report(folder: str, html: str | None, overwrite: bool, **forms: bool) -> None:
     """Print a packed folder's figures beside random packing's."""
+    if sum(forms.values()) > 1:
+        raise click.UsageError("give one of --recipe, --card and --json")
     packed = defrag.PackedFolder(folder)
     if html:
         packed.write_page(html, overwrite=overwrite)
-    _print(packed.report(), as_json, tables.report)
+    if forms["recipe"] or forms["card"]:
+        click.echo(packed.recipe() if forms["recipe"] else packed.card(), nl=False)
+    else:
+        _print(packed.report(), forms["as_json"], tables.report)
 
 
 @commands.command()
@@ -195,7 +223,7 @@ def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) 
 @repeated("--retriever", "retrievers", default=["bm25"], metavar="A,B", help=_RETRIEVERS_HELP)
 @click.option("--seeds", default=1, metavar="N", help="Runs of each contender, on one sample.")
 @click.option("--sweep", metavar="OPTION=A,B", help="Run all contenders at each of these values.")
-@click.option("--sample", default=100_000, metavar="N", help="Most records to use.")
+@click.option("--sample", default="100k", metavar="N", help="Most records to use.")
 @click.option("--topic-field", metavar="FIELD", help="A field of topics, for topic mates.")
 @click.option("--link-field", metavar="FIELD", help="A field of linked ids, for link mates.")
 @switch("--with-links", help="Also run each contender with those links.")
@@ -215,7 +243,7 @@ def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **setting
         settings["sweep"] = {option.strip(): [v.strip() for v in values.split(",") if v.strip()]}
     if click.get_current_context().get_parameter_source("routing") is ParameterSource.DEFAULT:
         del settings["routing"]
-    _print(defrag.compare(list(map(_Input, inputs)), **settings), as_json, tables.comparison)
+    _print(defrag.compare(list(map(Name, inputs)), **settings), as_json, tables.comparison)
 
 
 @commands.command(cls=_Packing)
@@ -225,13 +253,13 @@ def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **setting
 @several("--attention", "attention", "group,chunk", "Your packing is an arm with each.")
 @click.option("--seeds", default=3, metavar="N", help="Runs of each arm.")
 @click.option("--relatives", metavar="FIELD", help="Links or shared values. Default: by BM25.")
-@click.option("--sample", default=100_000, metavar="N", help="Most records to choose from.")
+@click.option("--sample", default="100k", metavar="N", help="Most records to choose from.")
 @click.option("--device", metavar="NAME", help="As cpu or cuda:1. Default: a GPU, if any.")
 @workers_flag
 @json_flag
 def trial(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Train small models on your packing and on fair controls. Text needs no tokenizer."""
-    _print(defrag.trial(list(map(_Input, inputs)), **settings), as_json, tables.trial)
+    _print(defrag.trial(list(map(Name, inputs)), **settings), as_json, tables.trial)
 
 
 @commands.command()
@@ -239,7 +267,7 @@ def trial(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
 @required("--format", type=choice(ExportFormatName), help="The trainer's.")
 @required("-o", "--output", metavar="PATH", help="A prefix or a folder.")
 @click.option("--attention", type=choice(Attention), help="Default: group; document for examples.")
-@click.option("--budget", metavar="SIZE", help="Training data to write, as 2Btokens or 500chunks.")
+@click.option("--budget", metavar="SIZE", help="Training data to write, as 2B tokens or 500chunks.")
 @click.option("--validation", metavar="SIZE", help="Data to hold out, by document.")
 @switch("--per-source", help="One output for each source of a blend, or --within value.")
 @click.option("--batch-size", type=int, metavar="N", help="For sorted (8) and pt-batches (1024).")
@@ -278,7 +306,7 @@ def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **sett
 @json_flag
 def verify(folder: str, inputs: tuple[str, ...], as_json: bool) -> None:
     """Check a folder's files, spans and ledger; with its inputs, every token too."""
-    _print(defrag.verify(folder, list(map(_Input, inputs)) or None), as_json, tables.verified)
+    _print(defrag.verify(folder, list(map(Name, inputs)) or None), as_json, tables.verified)
 
 
 @commands.command()
@@ -289,8 +317,10 @@ def verify(folder: str, inputs: tuple[str, ...], as_json: bool) -> None:
 @json_flag
 def trace(folder: str, as_json: bool, **wanted: Any) -> None:
     """From a document to its chunks, or from a chunk to its files and lines. Flags may be repeated."""
-    given = {name: values for name, values in wanted.items() if values}
-    _print(defrag.PackedFolder(folder).trace(**given), as_json, tables.trace)
+    packed, given = defrag.PackedFolder(folder), {by: own for by, own in wanted.items() if own}
+    gone: list[Any] = packed.left_out(**given) if [*given] in (["id"], ["doc"]) else []
+    spans = packed.trace(**given)
+    _print([*spans, *gone], as_json, lambda _: tables.trace(spans, gone))
 
 
 @commands.command()
@@ -298,6 +328,9 @@ def trace(folder: str, as_json: bool, **wanted: Any) -> None:
 @required("-o", "--output", metavar="DIR", help="The folder to write.")
 @repeated("--ids", "id_files", metavar="FILE", help="A file with one id a line.")
 @repeated("--id", "ids", metavar="ID", help="One id; may be repeated.")
+@repeated("--doc", "docs", type=int, metavar="N", help="A document, by its position in the input.")
+@repeated("--decontaminate", metavar="FILE", help="Those that hold an item of this evaluation set.")
+@repeated("--question-field", metavar="FIELD", help="Has such an item's question.")
 @overwrite_flag
 @json_flag
 def remove(folder: str, output: str, as_json: bool, **settings: Any) -> None:

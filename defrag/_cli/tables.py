@@ -4,10 +4,13 @@ import itertools
 import textwrap
 from collections import Counter
 from collections.abc import Sequence
+from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from .._evaluate.wording import (
+    choice_lines,
     comparison_tables,
+    contamination_lines,
     ledger_lines,
     report_tables,
     structure_lines,
@@ -16,11 +19,13 @@ from .._evaluate.wording import (
 from .._support.errors import printable
 
 if TYPE_CHECKING:
+    from .._api.estimate import Estimated
     from .._api.export import Exported
     from .._api.remove import Removed
     from .._evaluate.audit import Verified
     from .._evaluate.explain import ExplainedSpan
     from .._evaluate.results import Comparison
+    from .._folder.left_out import LeftOut
     from .._folder.report import Report
     from .._folder.trace import Span
     from .._trial.results import Trial
@@ -42,6 +47,7 @@ def report(found: "Report") -> str:
         *threshold_lines(found),
         *_boilerplate(found),
         *structure_lines(found),
+        *choice_lines(found),
         *ledger_lines(found["ledger"]),
     ]
     lines += map(printable, found["notes"])
@@ -108,11 +114,42 @@ def verified(found: "Verified") -> str:
     return f"{counts}\nName the inputs as well to check each token against its source."
 
 
-def trace(spans: list["Span"]) -> str:
+def trace(spans: list["Span"], gone: list["LeftOut"]) -> str:
+    from .._folder.left_out import why
+
     keys = ("file", "line", "id", "doc", "start", "length", "chunk", "offset")
     extras = list(_extras(spans[0])) if spans else []
     rows = ([*map(span.get, keys), *_extras(span).values()] for span in spans)
-    return grid([[*keys, *extras], *(["" if v is None else v for v in row] for row in rows)])
+    table = grid([[*keys, *extras], *(["" if v is None else v for v in row] for row in rows)])
+    place = "doc {doc}, id {id}, from {file}, line {line}".format_map
+    lines = [printable(f"{place(row)} was left out: {why(row)}") for row in gone]
+    return "\n".join([table, *lines] if spans or not gone else lines)
+
+
+def estimated(found: "Estimated") -> str:
+    reasons = list(dict.fromkeys(why for own in found["inputs"] for why in own["left_out"]))
+    rows = [["about", "read", "records", "tokens", *reasons, "left"]]
+    for own in found["inputs"]:
+        gone = [own["left_out"].get(why, 0) for why in reasons]
+        counts = own["records"], own["tokens"], *gone, own["tokens"] - sum(gone)
+        rows.append([_shortened(own["input"], 32), f"{own['sampled']:.0%}", *map(_about, counts)])
+    lines = [
+        f"--share {name} can draw from {_about(n)} tokens." for name, n in found["shares"].items()
+    ]
+    size, work = (
+        f"{count / 1e9:,.2f} GB" for count in (found["folder_bytes"], found["work_bytes"])
+    )
+    lines.append(
+        f"About {_about(found['tokens'])} tokens would be placed, in {size}, with "
+        f"{work} more for the work. It would take about "
+        f"{timedelta(seconds=round(found['seconds']))} on this machine."
+    )
+    return "\n".join([grid(rows), "", *_wrapped([*lines, *found["notes"]])])
+
+
+def _about(count: int) -> str:
+    power = min((len(str(round(float(f"{count:.3g}")))) - 1) // 3, 4)
+    return f"{count / 1000**power:.3g}{['', 'k', 'M', 'B', 'T'][power]}"
 
 
 def _extras(span: "Span") -> dict[str, object]:
@@ -127,7 +164,9 @@ def removed(result: "Removed") -> str:
         "{chunks_emptied:,} are now empty; {shards_rewritten:,} shards were rewritten"
     )
     unmatched = (f"matches nothing: {printable(name)}" for name in result["unmatched"])
-    return "\n".join([line.format_map(result), *unmatched])
+    return "\n".join(
+        [line.format_map(result), *unmatched, *contamination_lines(result["contamination"])]
+    )
 
 
 def chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:

@@ -55,6 +55,15 @@ class Buffer:
         ids = fields.pop(OWN_ID, None)
         return Fragments(tokens, offsets, self.pieces, fields, own.docs, threads, self.timed, ids)
 
+    def digests(self) -> Array:
+        """A hash of each document's tokens and targets."""
+        found = np.zeros(len(self), np.uint64)
+        for number, at in rows_by_value(self.array_of):
+            targets = self.targets[number] if self.targets else None
+            own = self.starts[at], 0 * self.starts[at], self.lengths[at]
+            found[at] = span_digests(self.arrays[number], targets, *own)
+        return found
+
     def whole(self, threads: int = 1) -> Fragments:
         """Each document as one fragment."""
         rows = np.arange(len(self))

@@ -2,30 +2,38 @@
 
 from collections import Counter
 from collections.abc import Collection, Iterable
-from typing import Annotated, Any, TypedDict, cast, get_args
+from typing import Annotated, Any, NotRequired, TypedDict, cast, get_type_hints
 
 import numpy as np
 
 from .._support.arrays import Array
-from .fates import Fate
+from .fates import LISTED, Fate
 
 
 class Ledger(TypedDict):
     records: Annotated[int, "Records read."]
     empty_documents: Annotated[int, "Those without a token."]
     records_set_aside: Annotated[dict[str, int], "Those that were skipped, by reason."]
+    records_left_out: NotRequired[
+        Annotated[dict[str, int], "Those that were not chosen, by reason."]
+    ]
     examples_truncated: Annotated[int, "Fine-tuning examples that lost their end."]
     examples_with_control_tokens: Annotated[int, "Those that spell a special token."]
     tokens_in: Annotated[int, "With the repeated ones, the sum of those placed and left out."]
-    tokens_repeated: Annotated[int, "Drawn again by a blend."]
+    tokens_repeated: Annotated[int, "Drawn again by a blend or a mix."]
     tokens_placed: Annotated[int, "In the chunks."]
     tokens_left_out: Annotated[dict[str, int], "By reason."]
-    spans_left_out: Annotated[list[list[int]], "Document, start and length of each."]
+    spans_left_out: Annotated[
+        list[list[int]], "Document, start and length of those removed or dropped."
+    ]
+
+
+_KINDS = get_type_hints(Ledger)
 
 
 def summed(ledgers: Iterable[Ledger]) -> Ledger:
     """With none given, an empty ledger."""
-    found: Any = {key: get_args(hint)[0]() for key, hint in Ledger.__annotations__.items()}
+    found: Any = {key: kind() for key, kind in _KINDS.items()}
     for ledger in ledgers:
         for key, value in ledger.items():
             if isinstance(value, dict):
@@ -60,24 +68,42 @@ def by_fate(ledger: Ledger, fates: Array, lengths: Array, first_doc: int) -> lis
     rest = ledger.copy()
     rest["records"] -= valid["records"]
     rest["tokens_in"] -= valid["tokens_in"]
-    for fate in (fate for fate in Fate if fate > Fate.NO_TOKENS):
-        (rows,) = np.nonzero(fates == fate)
-        rest = _left_out(rest, fate.name, np.c_[first_doc + rows, 0 * rows, lengths[rows]].tolist())
+    (rows,) = np.nonzero(fates == Fate.REMOVED)
+    rest = _left_out(
+        rest, Fate.REMOVED.reason, np.c_[first_doc + rows, 0 * rows, lengths[rows]].tolist()
+    )
+    # A filter spares tokenizing, so its records seemed empty.
+    rest["empty_documents"] -= int(((fates > Fate.REMOVED) & (lengths == 0)).sum())
+    chosen = summed([]) | {
+        "records_left_out": {fate.reason: int((fates == fate).sum()) for fate in LISTED},
+        "tokens_left_out": {fate.reason: int(lengths[fates == fate].sum()) for fate in LISTED},
+    }
+    rest = summed([rest, chosen])
     return [rest, valid]
 
 
 def placed(ledger: Ledger, tokens: int, dropped: list[list[int]]) -> Ledger:
-    """The three counts come from three different stages, so their balance is a real check."""
-    found = _left_out(ledger, "last partial chunk", dropped) | {"tokens_placed": tokens}
+    """The three counts come from three different stages, so their balance is a real check.
+
+    A `dropped` span is a document, a start, a length, and its number as a repeat.
+    """
+    first = [span[:3] for span in dropped if not span[3]]
+    found = _left_out(ledger, "last partial chunk", first) | {"tokens_placed": tokens}
+    found["tokens_repeated"] -= sum(length for _, _, length, repeat in dropped if repeat)
     if not balances(found):
         raise RuntimeError(f"the ledger does not balance: {found}")
     return found
 
 
-def after_removal(ledger: Ledger, spans: list[list[int]], is_blend: bool) -> Ledger:
-    """A blend numbers its documents by source, and so lists no spans."""
-    found = _left_out(ledger, Fate.REMOVED.name, spans)
-    found["tokens_placed"] -= sum(length for _, _, length in spans)
+def of_repeats(tokens: int) -> Ledger:
+    return summed([]) | {"tokens_repeated": tokens}
+
+
+def after_removal(ledger: Ledger, spans: list[list[int]], repeated: int, is_blend: bool) -> Ledger:
+    """With so many tokens of their repeats. A blend numbers documents by source, so it lists no spans."""
+    found = _left_out(ledger, Fate.REMOVED.reason, spans)
+    found["tokens_placed"] -= sum(length for _, _, length in spans) + repeated
+    found["tokens_repeated"] -= repeated
     return found | {"spans_left_out": []} if is_blend else found
 
 
@@ -94,7 +120,7 @@ def blended(sources: Iterable[Ledger], drawn: int, tokens: int) -> Ledger:
 
 
 def _left_out(ledger: Ledger, reason: str, spans: list[list[int]]) -> Ledger:
-    tokens = {reason.lower().replace("_", " "): sum(length for _, _, length in spans)}
+    tokens = {reason: sum(length for _, _, length in spans)}
     return summed([ledger, summed([]) | {"tokens_left_out": tokens, "spans_left_out": spans}])
 
 
@@ -104,5 +130,6 @@ def balances(ledger: Ledger) -> bool:
 
 
 def document_count(ledger: Ledger) -> int:
-    """The records that have tokens."""
-    return ledger["records"] - ledger["empty_documents"] - sum(ledger["records_set_aside"].values())
+    """The records that have tokens, and were chosen."""
+    others = (*ledger["records_set_aside"].values(), *ledger.get("records_left_out", {}).values())
+    return ledger["records"] - ledger["empty_documents"] - sum(others)

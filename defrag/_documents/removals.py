@@ -13,9 +13,10 @@ from .._support.files import digest_of
 Removals = dict[str, list[str]]
 
 
-def removal(name: str, source: str, digest: int | None) -> Removals:
-    """Of one document. A record that was set aside has no tokens."""
-    return {digest_of(name): [digest_of([name, mark]) for mark in (source, digest) if mark]}
+def removal(name: str | None, source: str, digest: int | None) -> Removals:
+    """Of one document. A record that was set aside has no tokens; one without an id has only those."""
+    marks = (digest,) if name is None else (source, digest)
+    return {digest_of(name): [digest_of([name, mark]) for mark in marks if mark]}
 
 
 def united(several: Iterable[Mapping[str, list[str]]]) -> Removals:

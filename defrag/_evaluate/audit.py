@@ -16,6 +16,7 @@ import numpy as np
 from .._documents.buffer import span_digests
 from .._documents.ledger import Ledger, balances, document_count
 from .._folder import manifest
+from .._folder.left_out import left_out_batches
 from .._folder.reader import StoredFolder
 from .._folder.shards import Chunks
 from .._options.options import ReadOptions, TokenizeOptions
@@ -29,8 +30,14 @@ from .._support.files import describe_file
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.tokenizing import Tokenizing
 
-_DOCUMENT = np.dtype([("length", np.int64), ("placed", np.int64), ("digest", np.uint64)])
-_READING = {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__}
+_DOCUMENT = np.dtype(
+    [
+        ("length", np.int64), ("placed", np.int64), ("digest", np.uint64),
+        ("repeated", np.int64), ("repeats_digest", np.uint64),
+        ("listed", np.int64),  # if the table of those left out has it: its tokens there, plus one
+    ]
+)  # fmt: skip
+_READING = {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__, "where"}
 
 
 class Verified(TypedDict):
@@ -58,6 +65,8 @@ def audit(packed: StoredFolder, inputs: Inputs | None, progress: bool) -> Verifi
                 pieces.append(_add_to_documents(documents, shard, name))
         if not packed.is_blend:
             _check_tiling(documents, np.concatenate(pieces), left_out, ledger)
+            _check_repeats(documents, packed)
+            _check_left_out(documents, packed)
         if placed != (stated := ledger["tokens_placed"]):
             raise DefragError(f"the spans hold {placed:,} tokens, but the ledger says {stated:,}")
         if not balances(ledger):
@@ -120,11 +129,46 @@ def _add_to_documents(documents: Array, shard: Chunks, name: Path) -> Array:
     doc, start, length = (shard.spans[key] for key in ("doc", "start", "length"))
     if doc.min(initial=0) < 0 or doc.max(initial=0) >= len(documents):
         raise DefragError(f"{name}: a span names a document that the input did not have")
-    whole_lengths = shard.column("doc_length")
-    documents["length"][doc] = whole_lengths
-    np.add.at(documents["placed"], doc, length)
-    np.add.at(documents["digest"], doc, shard.digests(shard.targets()))
-    return np.stack([doc, start, length], 1)[length < whole_lengths]
+    whole_lengths, digests = shard.column("doc_length"), shard.digests(shard.targets())
+    documents["length"][doc], again = whole_lengths, shard.plan()["repeat"] > 0
+    for own, tokens, digest in (
+        (~again, "placed", "digest"),
+        (again, "repeated", "repeats_digest"),
+    ):
+        np.add.at(documents[tokens], doc[own], length[own])
+        np.add.at(documents[digest], doc[own], digests[own])
+    return np.stack([doc, start, length], 1)[(length < whole_lengths) & ~again]
+
+
+def _check_repeats(documents: Array, packed: StoredFolder) -> None:
+    docs = np.flatnonzero(documents["repeated"])
+    own, ledger = documents[docs], packed.manifest["ledger"]
+    times, rest = np.divmod(own["repeated"], own["length"])
+    wrong = (rest > 0) | (own["repeats_digest"] != own["digest"] * times.astype(np.uint64))
+    if packed.manifest["settings"].get("drop_last"):  # which may take a part of any pass
+        wrong &= (rest == 0) & ~np.isin(docs, [span[0] for span in ledger["spans_left_out"]])
+    if wrong.any():
+        raise DefragError(
+            f"document {docs[wrong.argmax()]}: its repeats have other tokens than it has"
+        )
+    if (found := int(own["repeated"].sum())) != ledger["tokens_repeated"]:
+        problem = f"the spans repeat {found:,} tokens"
+        raise DefragError(f"{problem}, but the ledger says {ledger['tokens_repeated']:,}")
+
+
+def _check_left_out(documents: Array, packed: StoredFolder) -> None:
+    ledger, records, tokens = packed.manifest["ledger"], Counter[str](), Counter[str]()
+    for batch in left_out_batches(packed, ["doc", "tokens", "reason"]):
+        docs, lengths, reasons = (column.to_numpy(zero_copy_only=False) for column in batch.columns)
+        if not ((docs >= 0) & (docs < len(documents))).all() or documents["length"][docs].any():
+            raise DefragError(f"{manifest.LEFT_OUT} lists a document that is placed, or is none")
+        documents["listed"][docs] = lengths + 1
+        records.update(reasons)
+        tokens.update({reason: int(lengths[reasons == reason].sum()) for reason in set(reasons)})
+    is_same = all(ledger["tokens_left_out"].get(reason, 0) == n for reason, n in tokens.items())
+    is_each_once = np.count_nonzero(documents["listed"]) == records.total()
+    if records != Counter(ledger.get("records_left_out", {})) or not (is_same and is_each_once):
+        raise DefragError(f"{manifest.LEFT_OUT} does not agree with the ledger")
 
 
 def _check_tiling(documents: Array, pieces: Array, left_out: Array, ledger: Ledger) -> None:
@@ -132,7 +176,7 @@ def _check_tiling(documents: Array, pieces: Array, left_out: Array, ledger: Ledg
     unseen = left_out[documents["length"][left_out[:, 0]] == 0, 0]  # left out entirely
     documents["length"][unseen] = documents["placed"][unseen]
     if len(wrong := np.flatnonzero(documents["placed"] != documents["length"])):
-        length, placed, _ = documents[wrong[0]].tolist()
+        length, placed, *_ = documents[wrong[0]].tolist()
         fault = "a span is repeated" if placed > length else "a span is missing"
         problem = f"has {length} tokens, but its spans hold {placed}"
         raise DefragError(f"document {wrong[0]} {problem}: {fault}")
@@ -161,13 +205,19 @@ def _check_inputs(
     sources = find_sources(inputs, reading, scratch, repacks, audits=True)
     blocks = (read() for source in bundled(sources) for read in source.blocks())
     set_aside, absent = _set_aside(packed), Counter[str]()
+    tokenizing = Tokenizing(tokenizer, settings, audits=True)
     for rows in with_progress(blocks, "checking inputs", progress):
-        found, _ = Tokenizing(tokenizer, settings, audits=True).documents(rows, {})
+        found, _ = tokenizing.documents(rows, {})
         lengths, origins = found.lengths, found.offsets[:-1].copy()
         if len(own := documents[first : first + len(lengths)]) < len(lengths):
             problem = f"the folder was packed from only {total:,} records"
             raise DefragError(f"{rows.place(len(own))}: {problem}")
         lengths[np.isin(first + np.arange(len(lengths)), set_aside)] = 0
+        is_listed = own["listed"] > 0
+        if (wrong := is_listed & (own["listed"] != lengths + 1)).any():
+            problem = f"it has other tokens than {manifest.LEFT_OUT} says"
+            raise DefragError(f"{rows.place(int(wrong.argmax()))}: {problem}")
+        lengths[is_listed] = 0
         if "split" in packed.manifest:  # what it lacks is on the other side, and is counted below
             elsewhere = (own["length"] == 0) & (lengths > 0)
             absent.update(documents=int(elsewhere.sum()), tokens=int(lengths[elsewhere].sum()))

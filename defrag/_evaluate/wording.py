@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 from .._support.errors import printable
 
 if TYPE_CHECKING:
+    from .._documents.contamination import Contamination
     from .._documents.ledger import Ledger
     from .._folder.report import Context, Report
     from .estimates import Estimate
@@ -101,6 +102,30 @@ def structure_lines(found: "Report") -> list[str]:
     return shown
 
 
+def choice_lines(found: "Report") -> list[str]:
+    lines, drawn = [], sum(own["tokens"] for own in found.get("mix") or ())
+    for own in found.get("mix") or ():
+        got = (
+            f"{own['tokens'] / drawn:.1%} with {own['tokens']:,} of its {own['available']:,} tokens"
+        )
+        lines.append(f"mix: {own['value']} was asked for {own['asked']:.1%}, and has {got}")
+    return [*map(printable, lines), *contamination_lines(found.get("contamination") or [])]
+
+
+def contamination_lines(files: list["Contamination"]) -> list[str]:
+    lines = []
+    for file in files:
+        unusable = f"; {file['unusable']:,} could not be looked for" if file["unusable"] else ""
+        lines.append(
+            "{file}: {documents:,} documents hold one of its {items:,} items".format_map(file)
+            + unusable
+        )
+        for match in file["matches"][:5]:
+            name = f"doc {match['doc']}" if match["id"] is None else match["id"]
+            lines.append(f"  {name:.40} has line {match['line']}: {match['words']:.80}")
+    return list(map(printable, lines))
+
+
 def threshold_lines(found: "Report") -> list[str]:
     if not (used := found["threshold"]):
         return []
@@ -119,6 +144,8 @@ def ledger_lines(counts: "Ledger") -> list[str]:
     aside, left_out = counts["records_set_aside"], counts["tokens_left_out"]
     records = f"records: {counts['records']:,} read, {counts['empty_documents']:,} empty"
     records += f", {sum(aside.values()):,} set aside{itemized(aside)}"
+    if unchosen := counts.get("records_left_out"):
+        records += f", {sum(unchosen.values()):,} left out{itemized(unchosen)}"
     if truncated := counts["examples_truncated"]:
         records += f", {truncated:,} truncated"
     if with_control := counts["examples_with_control_tokens"]:

@@ -1,7 +1,5 @@
 """Choose the chunks of a budget, and of a validation set that has no kin on the training side."""
 
-import re
-from decimal import Decimal
 from typing import NamedTuple
 
 import numpy as np
@@ -12,9 +10,7 @@ from .._folder.reader import StoredFolder
 from .._folder.shards import Chunks
 from .._support import arrow
 from .._support.arrays import Array, offsets_of
-from .._support.errors import DefragError
-
-_SCALES = {"": 1, "k": 10**3, "M": 10**6, "B": 10**9, "G": 10**9, "T": 10**12}
+from .._support.errors import DefragError, checked, count_of
 
 
 class Size(NamedTuple):
@@ -22,13 +18,10 @@ class Size(NamedTuple):
     unit: str
 
     @classmethod
-    def parse(cls, flag: str, text: str) -> "Size":
-        pattern = r"(\d[\d_]*\.?\d*) ?([kMBGT]?)[ -]?(token|chunk)s?"
-        match = re.fullmatch(pattern, str(text).replace("K", "k"))
-        if not match or not Decimal(match[1]):
-            examples = "500chunks or 2.5Btokens"
-            raise DefragError(f"{flag} must be a size such as {examples}, not {text!r}")
-        return cls(int(Decimal(match[1]) * _SCALES[match[2]]), match[3] + "s")
+    def parse(cls, name: str, text: str | int) -> "Size":
+        """Tokens, unless it says chunks."""
+        unit = "chunk" if "chunk" in str(text) else "token"
+        return cls(checked(name, count_of(name, text, unit), kind=int, low=1), f"{unit}s")
 
 
 def _sources(shard: Chunks, blended: list[str]) -> list[str]:

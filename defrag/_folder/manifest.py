@@ -19,6 +19,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 SET_ASIDE = "set-aside.jsonl"
+LEFT_OUT = "left-out.parquet"
 WORK = ".defrag-work"
 
 _SHARD_FILE = re.compile(r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet|index-\d{5}\.bin")
@@ -116,6 +117,8 @@ class Manifest(Layout, PackRun):
     shuffled: NotRequired[dict[str, object]]
     sources: NotRequired[list[BlendSource]]
     fields: NotRequired[dict[str, FieldType | None]]
+    #: The arguments of `pack` that make these chunks again, if there are such.
+    recipe: NotRequired[dict[str, Any] | None]
     removed: NotRequired[Removals]
 
 
@@ -129,6 +132,13 @@ def source_names(manifest: Manifest) -> list[str]:
     paths = [source["folder"] for source in manifest.get("sources", ())]
     names = [Path(path).name for path in paths]
     return [n if n and names.count(n) == 1 else p for n, p in zip(names, paths, strict=True)]
+
+
+def file_of(source: InputEntry, name: str | None) -> str:
+    """That a record of this input came from. A text file's id is its path."""
+    return (
+        source["id_prefix"] + name if "id_prefix" in source and name is not None else source["name"]
+    )
 
 
 def validation_folder(path: Path) -> Path:
@@ -160,7 +170,7 @@ def shard_count(layout: Layout) -> int:
 
 def is_our_name(name: str) -> bool:
     """Only such names are ever opened or removed, so a manifest cannot point out of its folder."""
-    return name in (TOKENIZER, SET_ASIDE) or _SHARD_FILE.fullmatch(name) is not None
+    return name in (TOKENIZER, SET_ASIDE, LEFT_OUT) or _SHARD_FILE.fullmatch(name) is not None
 
 
 def our_files(folder: Path) -> list[Path]:

@@ -5,7 +5,9 @@ from typing import Annotated, NotRequired, TypedDict
 
 import numpy as np
 
+from .._documents.contamination import Contamination
 from .._documents.ledger import Ledger
+from .._documents.shares import Drawn
 from .._plan.boilerplate import BoilerplateReport, boilerplate_report
 from .._plan.counts import CHUNKS_WITH, THRESHOLD, Tally, histogram
 from .._plan.packer import Packer
@@ -79,6 +81,8 @@ class StoredReport(TypedDict):
     links: NotRequired[Annotated[Links | None, "With --link-field."]]
     sets: NotRequired[Annotated[Sets | None, "With --keep-together."]]
     validation: NotRequired[Annotated[HeldOut | None, "With --validation."]]
+    mix: NotRequired[Annotated[list[Drawn] | None, "With --budget or --share."]]
+    contamination: NotRequired[Annotated[list[Contamination] | None, "With --decontaminate."]]
     notes: Annotated[list[str], "What the reader should know."]
 
 

@@ -183,7 +183,7 @@ def chunks_per_shard(chunks: int, spans: int, field_bytes: int, chunk_size: int)
 
 
 def span_table(spans: Array, **others: Any) -> Any:
-    wide = {"f": "f4", "i": "i8"}
+    wide = {"f": "f4", "i": "i8", "u": "i8"}
     columns = {
         name: arrow.from_numbers(spans[name].astype(wide[spans.dtype[name].kind]))
         for name in spans.dtype.names or ()

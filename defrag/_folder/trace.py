@@ -9,7 +9,8 @@ from .._documents.fields import kept_values
 from .._support import arrow
 from .._support.arrays import Array
 from .._support.errors import DefragError, log
-from .manifest import Manifest, shard_count, shard_file, source_names
+from .left_out import left_out_among
+from .manifest import Manifest, file_of, shard_count, shard_file, source_names
 from .reader import StoredFolder
 from .shards import read_spans
 
@@ -25,6 +26,7 @@ class Span(TypedDict):
     score: Annotated[float, "The best with an earlier fragment of its group; 0 for the first."]
     border: NotRequired[Annotated[float, "For a first: with the group before, if neighbours."]]
     fit: NotRequired[Annotated[float, "Share of its group that is near it; 0 if alone."]]
+    repeat: NotRequired[Annotated[int, "With --max-repeats, its pass over its document, from 0."]]
     id: Annotated[str | None, "The record's own id."]
     file: Annotated[str, "The input that it came from."]
     line: Annotated[int, "Its line or row there, from 1."]
@@ -49,12 +51,17 @@ def document_spans(folder: StoredFolder, column: str, wanted: list[Any]) -> list
             found += _located(read_spans(path).take(arrow.from_numbers(rows)), folder.manifest)
     folder.refuse_replaced()
     held = {span.get(column) for span in found}
+    listed: list[Any] = left_out_among(folder, column, sought - held) if sought - held else []
+    held |= {row[column] for row in listed}
     if missing := ", ".join(str(one) for one in wanted if one not in held):
         problem = f"no chunk holds {column} {missing}: it is unknown, empty, or was left out"
-        if not found:
+        if not held:
             raise DefragError(problem)
         log.warning("%s", problem)
-    return sorted(found, key=lambda span: (span.get("source", 0), span["doc"], span["start"]))
+    return sorted(
+        found,
+        key=lambda span: (span.get("source", 0), span["doc"], span.get("repeat", 0), span["start"]),
+    )
 
 
 def rows_among(column: Any, wanted: Set[Any]) -> Array:
@@ -66,9 +73,7 @@ def _located(table: Any, manifest: Manifest) -> list[Span]:
     fields, names = kept_values(table), source_names(manifest)
     rows = table.select([name for name in table.column_names if ":" not in name]).to_pylist()
     for number, row in enumerate(rows):
-        source = manifest["inputs"][row.pop("input")]
-        by_id = "id_prefix" in source and row["id"] is not None
-        row["file"] = source["id_prefix"] + row["id"] if by_id else source["name"]
+        row["file"] = file_of(manifest["inputs"][row.pop("input")], row["id"])
         if fields:
             row["fields"] = {name: values[number] for name, values in fields.items()}
         if names:

@@ -1,7 +1,7 @@
 """Every option that shapes a packing, by stage. Flags, checks and `help()` all follow from these."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from enum import Enum, Flag, auto
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Literal, NamedTuple, TypedDict, get_args
@@ -24,6 +24,13 @@ TokenType = Literal["uint16", "uint32", "int32", "int64"]
 StrPath = str | os.PathLike[str]
 
 ATTENTION: tuple[Attention, ...] = get_args(Attention)
+
+
+class Name(str):
+    """One that the API takes for a path. pathlib would rewrite a URL, or `./-`."""
+
+    def __fspath__(self) -> str:
+        return str(self)
 
 
 class Stage(Enum):
@@ -63,6 +70,10 @@ class Option(NamedTuple):
     metavar: str = "FIELD"
     low: float | None = None
     high: float | None = None
+    #: What it counts, if it may be written as 10B is.
+    counts: str = ""
+    #: Whether it may name files, which a recipe then counts from its own folder.
+    is_path: bool = False
     #: `declared` fills these in from its type. The kind is `object` where several types will do.
     kind: type = object
     choices: tuple[str, ...] = ()
@@ -70,6 +81,7 @@ class Option(NamedTuple):
 
 
 _of_tokens, _of_buffers, _of_plans, _of_shards = (partial(Option, stage) for stage in Stage)
+_count = partial(_of_buffers, default=None, metavar="N", low=1)
 _ANY = Need.NOTHING
 _EMBEDDINGS = Need.RETRIEVER | Need.EMBEDDINGS
 _ENCODER = _EMBEDDINGS | Need.ENCODER
@@ -91,7 +103,7 @@ class ReadOptions(TypedDict, total=False):
         Need.TOKEN_FILES, "Of flat token files. Default: the smallest that fits.")]
     split: Annotated[str | None, _of_tokens(Need.FILES, "Of a Hugging Face data set.", None, "NAME")]
     subset: Annotated[str | None, _of_tokens(Need.FILES, "Its configuration.", None, "NAME")]
-    limit: Annotated[int | None, _of_buffers(Need.READING, "Read only the first so many records.", low=1)]
+    limit: Annotated[int | None, _count(Need.READING, "Read only the first so many records.", counts="record")]
 
 
 class TokenizeOptions(TypedDict, total=False):
@@ -108,7 +120,7 @@ class TokenizeOptions(TypedDict, total=False):
     on_error: Annotated[Literal["stop", "skip"], _of_buffers(
         _ANY, "'skip' sets bad records aside in a file.", "stop")]
     chat_template: Annotated[StrPath | None, _of_tokens(
-        Need.EXAMPLES, "Jinja. Default: the tokenizer's.", None, "FILE")]
+        Need.EXAMPLES, "Jinja. Default: the tokenizer's.", None, "FILE", is_path=True)]
     too_long: Annotated[Literal["stop", "truncate", "skip"], _of_buffers(
         Need.EXAMPLES, "For a fine-tuning example longer than a chunk.", "stop")]
     allow_control_tokens: Annotated[bool | None, _of_tokens(
@@ -117,10 +129,35 @@ class TokenizeOptions(TypedDict, total=False):
 
 class RouteOptions(TypedDict, total=False):
     memory: Annotated[str | int, _of_buffers(_ANY, "For each worker; sizes the buffer.", "2GB", "SIZE")]
-    buffer_size: Annotated[int | None, _of_buffers(
-        _ANY, "Most documents in a buffer. Default: what the memory holds.", low=1)]
+    buffer_size: Annotated[int | None, _count(
+        _ANY, "Most documents in a buffer. Default: what the memory holds.", counts="document")]
     routing: Annotated[Literal["similar", "random"], _of_buffers(
         _ANY, "How documents are dealt to several buffers.", "similar")]
+
+
+class ChoiceOptions(TypedDict, total=False):
+    where: Annotated[str | None, _of_tokens(
+        Need.WHOLE_CORPUS, "Keep the records for which this SQL is true, as lang = 'en'.", None, "EXPR")]
+    min_tokens: Annotated[int | str | None, _count(
+        Need.WHOLE_CORPUS, "Leave shorter documents out.", counts="token")]
+    max_tokens: Annotated[int | str | None, _count(
+        Need.WHOLE_CORPUS, "Leave longer documents out.", counts="token")]
+    decontaminate: Annotated[Sequence[StrPath], _of_buffers(
+        Need.WHOLE_CORPUS, "Leave out documents that hold an item of this evaluation set. May be repeated.",
+        (), "FILE", is_path=True)]
+    question_field: Annotated[Sequence[str], _of_buffers(
+        Need.WHOLE_CORPUS, "Has the question of such an item. Default: the usual names.", ())]
+    dedupe: Annotated[Literal["exact", "near"] | None, _of_buffers(
+        Need.WHOLE_CORPUS, "Leave out documents that match an earlier one which is kept.")]
+    budget: Annotated[int | str | None, _count(
+        Need.WHOLE_CORPUS, "Draw documents for so many tokens, as 10B.", counts="token")]
+    mix: Annotated[str | None, _of_buffers(
+        Need.WHOLE_CORPUS, "The field whose values have shares; or 'input', for the inputs.")]
+    share: Annotated[Sequence[str] | Mapping[str, float], _of_buffers(
+        Need.WHOLE_CORPUS, "A value's share of the tokens, as books=0.3. books@8k is those of so many "
+        "tokens or more, and * is any value. May be repeated.", (), "VALUE=SHARE")]
+    max_repeats: Annotated[float | None, _of_buffers(
+        Need.WHOLE_CORPUS, "Passes over a value that has too few tokens. Default: 1.", low=1, high=250)]
 
 
 class SplitOptions(TypedDict, total=False):
@@ -153,13 +190,14 @@ class _Contender(TypedDict, total=False):
 
 class _Tuning(TypedDict, total=False):
     embedding_model: Annotated[StrPath | None, _of_plans(
-        _ENCODER, "For dense and hybrid. Default: all-MiniLM-L6-v2.", None, "NAME")]
+        _ENCODER, "For dense and hybrid. Default: all-MiniLM-L6-v2.", None, "NAME", is_path=True)]
     embedding_tokens: Annotated[int | None, _of_plans(
         _ENCODER, "Tokens it reads of each document. Default: 64.", low=4)]
     embedding_device: Annotated[str | None, _of_plans(
         _ENCODER, "Where it runs, as cpu or cuda:1. Default: the GPUs, if any.", None, "DEVICE")]
     embeddings: Annotated[StrPath | None, _of_plans(
-        _EMBEDDINGS, "Your own for dense and hybrid: a field, or a .npy file.", None, "FIELD|FILE")]
+        _EMBEDDINGS, "Your own for dense and hybrid: a field, or a .npy file.", None, "FIELD|FILE",
+        is_path=True)]
     related_by: Annotated[str | None, _of_buffers(
         Need.RETRIEVER, "Documents that share its value are related.")]
     keep_together: Annotated[str | None, _of_buffers(
@@ -185,5 +223,5 @@ class CompareOptions(_Tuning, RouteOptions, ReadOptions, TokenizeOptions):
     pass
 
 
-class PackOptions(_Contender, CompareOptions, WriteOptions, SplitOptions):
+class PackOptions(_Contender, CompareOptions, WriteOptions, SplitOptions, ChoiceOptions):
     pass

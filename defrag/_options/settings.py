@@ -5,14 +5,14 @@ import importlib
 import inspect
 import pkgutil
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from difflib import get_close_matches
 from types import UnionType
 from typing import Any, Literal, NotRequired, TypeVar, Union, get_args, get_origin, is_typeddict
 
-from .._support.errors import DefragError, checked, flag_of
-from .options import Need, Option, PackOptions, Stage
+from .._support.errors import DefragError, checked, count_of, flag_of
+from .options import ChoiceOptions, Need, Option, PackOptions, Stage
 
 MAX_CHUNK_SIZE = 1 << 24
 T = TypeVar("T")
@@ -24,8 +24,11 @@ def _checked(name: str, option: Option, given: Mapping[str, Any]) -> Any:
     if value is None and option.default is None:
         return None
     if option.repeats:
-        values = [value] if isinstance(value, str) else value
-        return tuple(checked(name, one, kind=kind) for one in values)
+        if isinstance(value, Mapping):
+            value = [f"{key}={own}" for key, own in value.items()]
+        is_several = isinstance(value, Iterable) and not isinstance(value, str)
+        return tuple(checked(name, one, kind=kind) for one in (value if is_several else [value]))
+    value = count_of(name, value, option.counts) if option.counts else value
     return checked(name, value, kind=kind, choices=option.choices, low=option.low, high=option.high)
 
 
@@ -54,6 +57,8 @@ def refuse_unknown(name: str, known: Collection[str]) -> None:
 def typed(name: str, value: object) -> object:
     """An option's value, from text where its flag would take that."""
     kind = OPTIONS[name].kind if name in OPTIONS else int
+    if name in OPTIONS and OPTIONS[name].counts:
+        return count_of(name, value, OPTIONS[name].counts)
     if not isinstance(value, str) or kind not in (int, float, bool):
         return value
     try:
@@ -76,6 +81,11 @@ class Settings:
             refuse_unknown(name, OPTIONS)
         found: Any = {name: _checked(name, option, given) for name, option in OPTIONS.items()}
         return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), found)
+
+    @property
+    def chooses(self) -> list[str]:
+        """The options that are given to choose among the documents."""
+        return [name for name in ChoiceOptions.__annotations__ if self.options.get(name)]
 
     def but(self, **changes: object) -> "Settings":
         return self.of(self.chunk_size, {**self.options, **changes})

@@ -20,6 +20,8 @@ _COLUMNS = [
     ("border", np.float32),
     # The share of its group's other fragments that are its relatives, or have one in common with it.
     ("fit", np.float32),
+    # In which further pass over its document it was placed; 0 for the first.
+    ("repeat", np.uint8),
 ]
 SPAN_DTYPE = np.dtype(_COLUMNS)
 

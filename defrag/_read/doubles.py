@@ -12,10 +12,12 @@ from .source import FileRun, FileSource, Source
 from .streams import File
 
 
-def entries_of(sources: Sequence[Source], reading: str) -> list[InputEntry]:
+def entries_of(sources: Sequence[Source], reading: str | None) -> list[InputEntry]:
     """For the manifest. `reading` is the digest by which `without_held` knows a file again."""
     entries = ((entry, source.files) for source in sources for entry in source.entries())
-    return [entry | {"reading": reading} if files else entry for entry, files in entries]
+    return [
+        entry | {"reading": reading} if files and reading else entry for entry, files in entries
+    ]
 
 
 def without_held(sources: Sequence[Source], reading: str) -> list[Source]:

@@ -158,6 +158,7 @@ def _span_tables(folders: list[StoredFolder], most_shards: int | None = None) ->
                 "origin": origins[shard.column("input")],
                 "packing": packing,
                 "folder": zeros + side,
+                "repeat": shard.column("repeat") if "repeat" in shard.column_names else zeros,
             }
             found = {name: arrow.from_numbers(own) for name, own in numbers.items()}
             found |= {name: shard.table[name] for name in _USED}
@@ -198,11 +199,14 @@ def _sort(pile: Path, schema: Any) -> tuple[Any, int]:
     """Rewrite it in order, with each span once. Gives its table, and counts the repeated documents."""
     messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(pile.read_bytes()))
     table = pa.Table.from_batches([pa.ipc.read_record_batch(m, schema) for m in messages], schema)
-    doc, start, side = (arrow.to_numbers(table[name]) for name in ("doc", "start", "folder"))
-    order = np.lexsort((start, doc))
+    names = "doc", "start", "folder", "repeat"
+    doc, start, side, repeat = (arrow.to_numbers(table[name]) for name in names)
+    order = np.lexsort((start, repeat, doc))
     # A document that is on both sides counts as held out.
     order = order[(side[order] == 1) | ~np.isin(doc[order], doc[side == 1])]
-    is_new = changes(doc[order], start[order])
+    # A repeat may be cut elsewhere, so one pass alone is taken.
+    first_pass = repeat[order][opens := changes(doc[order])][np.cumsum(opens) - 1]
+    is_new = changes(doc[order], start[order]) & (repeat[order] == first_pass)
     table = table.take(arrow.from_numbers(order[is_new])).combine_chunks()
     with pile.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
         writer.write_table(table)

@@ -1,10 +1,12 @@
 """What every reader gives: blocks of records, which know their places in the input and their fields."""
 
 import json
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import lru_cache, partial
 from typing import Any, TypeVar
+from urllib.parse import unquote
 
 import numpy as np
 import pyarrow as pa
@@ -128,8 +130,19 @@ class Rows:
         return values
 
     def field_values(self, path: str) -> list[Any]:
-        """A field that records may lack: None stands in for it."""
-        return [None if isinstance(value, BadRecord) else value for value in self.column(path)]
+        """A field that records may lack. Then it comes from their file's path, or is None."""
+        found = self.column(path)
+        for row in (row for row, value in enumerate(found) if isinstance(value, BadRecord)):
+            found[row] = (
+                None if self.is_packed else path_fields(self.file_of(row)).get(path.lower())
+            )
+        return found
+
+    def field_names(self) -> list[str]:
+        """Some, for a message."""
+        first = self.records[:1] if isinstance(self.records, list) else self.records[:1].to_pylist()
+        found = [name for record in first for name in _dotted(record) if not name.startswith("<")]
+        return found + ([] if self.is_packed or not first else list(path_fields(self.file_of(0))))
 
     def nested_values(self, path: str) -> list[Any]:
         """As `field_values`, without the nulls by which a table gives every object every key."""
@@ -217,6 +230,23 @@ def lookup(record: Any, path: str) -> Any:
             return record[name]
     outer, dot, inner = path.partition(".")
     return lookup(lookup(record, outer), inner) if dot else MISSING
+
+
+@lru_cache(maxsize=64)
+def path_fields(file: str) -> dict[str, Any]:
+    """The name of its `folder`, and its partitions, as in `lang=de/year=2020/`."""
+    *folders, _ = re.split(r"[/\\]", file)
+    found: dict[str, Any] = {"folder": folders[-1]} if folders and folders[-1].strip(".") else {}
+    for key, _, text in (name.partition("=") for name in folders if "=" in name):
+        is_number = re.fullmatch(r"0|-?[1-9]\d{0,17}", text)
+        value = int(text) if is_number else unquote(text)
+        found[key.lower()] = None if text == "__HIVE_DEFAULT_PARTITION__" else value
+    return found
+
+
+def _dotted(record: Any) -> Iterator[str]:
+    for name, value in record.items() if isinstance(record, Mapping) else ():
+        yield from [f"{name}.{inner}" for inner in _dotted(value)] or [str(name)]
 
 
 def absent_fields(wanted: Sequence[str], blocks: Iterable[Rows]) -> Sequence[str]:

@@ -1,22 +1,29 @@
-"""Stage 2: decide the fate of every record. The later stages and the ledgers follow from that."""
+"""Stage 2, last part: settle the fate of every record. The later stages and the ledgers follow from that."""
 
 import json
 from collections.abc import Iterator
-from typing import NamedTuple
+from itertools import zip_longest
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
 
 from .._documents import ledger, removals
-from .._documents.fates import Fate, FateRules
-from .._documents.fields import ID, span_bytes
+from .._documents.fates import Fate
+from .._documents.fields import span_bytes
 from .._documents.ledger import Ledger
-from .._folder.manifest import SET_ASIDE
+from .._folder.left_out import LEFT_OUT_SCHEMA
+from .._folder.manifest import LEFT_OUT, SET_ASIDE
 from .._folder.output import STAGED
+from .._support import arrow
 from .._support.arrays import Array
-from .._support.files import Checksum, atomic, describe_file, save_array
+from .._support.files import Checksum, atomic, describe_file, load_array, save_array
 from .._tokenize.store import Block, Store
+from .deduping import copies_in
 from .job import Job
-from .splitting import held_out
+from .mixing import NO_SHARE, passes_in
+from .screening import fingerprints, matches_in
 from .workers import Workers
 
 
@@ -30,46 +37,92 @@ class Portion(NamedTuple):
     field_bytes: int
 
 
-def decide(job: Job, workers: Workers) -> list[list[Portion]]:
-    """Save each block's fates. Gives the blocks' portions of those PLACED, and of those HELD_OUT."""
-    runs = np.array_split(np.arange(len(job.store().index)), workers.count)
-    found = workers.run("deciding", decide_blocks, [(job, run.tolist()) for run in runs])
-    blocks = [block for run in found for block in run]
-    return [[block[fate] for block in blocks] for fate in (Fate.PLACED, Fate.HELD_OUT)]
+def decide(job: Job, records: int, workers: Workers) -> list[list[Portion]]:
+    """Save each block's fates. Gives the blocks' portions of those PLACED, of those HELD_OUT, and of
+    each further pass over the first."""
+    blocks = workers.over_blocks("deciding", decide_blocks, (job, records), len(job.store().index))
+    nothing = Portion(ledger.summed([]), 0, 0, 0)
+    return list(map(list, zip_longest(*blocks, fillvalue=nothing)))
 
 
-def decide_blocks(job: Job, positions: list[int]) -> list[list[Portion]]:
-    rules = FateRules(job.settings, job.recipe["removed"])
-    fields = [field for field in rules.fields() if field in (ID, *job.tokenizing.fields)]
-    store, found = job.store(), []
+def decide_blocks(given: tuple[Job, int], positions: list[int]) -> list[list[Portion]]:
+    (job, records), found = given, []
+    store = job.store()
     for position in positions:
-        block, first_doc = store.block(position), int(store.index["first_doc"][position])
-        documents = store.buffer(store.filled([position]), fields)
-        fates = np.full(len(block.table), Fate.NO_TOKENS, np.uint8)
-        rows = documents.docs - first_doc
-        inputs = _inputs(job, store, position)[rows]
-        fates[rows] = rules.fates(documents, inputs, held_out(job, store, documents.docs))
-        save_array(job.fates_path(position), fates)
-        found.append(list(_portions(job, block, fates, first_doc)))
+        fates, first = (
+            np.array(load_array(job.screened_path(position))),
+            int(store.index["first_doc"][position]),
+        )
+        fates[copies_in(job, first, first + len(fates))[1] - first] = Fate.DUPLICATE
+        passes = np.ones_like(fates)
+        if job.shares:
+            docs, times = passes_in(job, first, first + len(fates), records)
+            fates[docs[times == NO_SHARE] - first] = Fate.NOT_IN_THE_MIX
+            fates[docs[times == 0] - first] = Fate.NOT_DRAWN
+            passes[docs - first] = times.clip(min=1)
+        save_array(job.fates_path(position), np.stack([fates, passes]))
+        found.append(list(_portions(job, store.block(position), fates, passes, first)))
     return found
 
 
-def _portions(job: Job, block: Block, fates: Array, first_doc: int) -> Iterator[Portion]:
+def _portions(
+    job: Job, block: Block, fates: Array, passes: Array, first_doc: int
+) -> Iterator[Portion]:
     costs = job.packer.router.costs(lengths := np.diff(block.offsets))
     sizes = span_bytes(block.table) * (1 + lengths // job.packer.chunk_size)
+
+    def portion(own: Ledger, chosen: Array) -> Portion:
+        return Portion(own, int(chosen.sum()), int(costs[chosen].sum()), int(sizes[chosen].sum()))
+
     ledgers = ledger.by_fate(block.summary["ledger"], fates, lengths, first_doc)
     if job.heritage.is_validation:  # then there is no training side to answer for anything
         ledgers = [ledger.summed([]), ledger.summed(ledgers)]
-    for fate, own in enumerate(ledgers):
-        chosen = fates == fate
-        yield Portion(own, int(chosen.sum()), int(costs[chosen].sum()), int(sizes[chosen].sum()))
+    yield from (portion(own, fates == fate) for fate, own in enumerate(ledgers))
+    for repeat in range(1, passes[is_first := fates == job.heritage.is_validation].max(initial=0)):
+        chosen = is_first & (passes > repeat)
+        yield portion(ledger.of_repeats(int(lengths[chosen].sum())), chosen)
 
 
-def _inputs(job: Job, store: Store, position: int) -> Array:
-    """The fingerprint of the input of each of a block's records."""
-    first, origins = store.index["input"][position], store.block(position).origins()
-    entries = job.recipe["inputs"][first : first + origins.max(initial=0) + 1]
-    return np.array([entry["fingerprint"] for entry in entries], object).take(origins)
+def collect_left_out(job: Job, evaluation_files: list[str]) -> Checksum:
+    """Write the records that were not chosen, each with its reason."""
+    store, path = job.store(), job.shards / STAGED / LEFT_OUT
+    with (
+        atomic(path) as file,
+        pq.ParquetWriter(file, LEFT_OUT_SCHEMA, compression="zstd") as writer,
+    ):
+        for position in range(len(store.index)):
+            fates = load_array(job.fates_path(position))[0]
+            if len(rows := np.flatnonzero(fates > Fate.REMOVED)):
+                writer.write_table(_listed(job, store, position, fates, rows, evaluation_files))
+    return describe_file(path)
+
+
+def _listed(
+    job: Job, store: Store, position: int, fates: Array, rows: Array, files: list[str]
+) -> Any:
+    block, entry = store.block(position), store.index[position]
+    docs, ids = (
+        entry["first_doc"] + rows,
+        block.table["id"].take(arrow.from_numbers(rows)).to_pylist(),
+    )
+    if removed := job.recipe["removed"]:  # a filter may have met it before its removal did
+        ids = [None if removals.has_id(removed, name) else name for name in ids]
+    kept, copies = copies_in(job, docs[0], docs[-1] + 1)
+    matches = {
+        found["doc"]: (files[file], found["line"], found["words"])
+        for file, found in matches_in(job, position)[::-1]
+    }
+    columns = [
+        docs,
+        ids,
+        entry["input"] + block.origins()[rows],
+        entry["first_line"] + arrow.to_numbers(block.table["line"])[rows],
+        np.diff(block.offsets)[rows],
+        np.array([fate.reason for fate in Fate], object)[fates[rows]],
+        list(map(dict(zip(copies.tolist(), kept.tolist(), strict=True)).get, docs.tolist())),
+        *zip(*(matches.get(doc, (None, None, None)) for doc in docs.tolist()), strict=True),
+    ]
+    return pa.table(columns, schema=LEFT_OUT_SCHEMA)
 
 
 def collect_set_aside(job: Job, positions: list[int]) -> Checksum:
@@ -77,7 +130,7 @@ def collect_set_aside(job: Job, positions: list[int]) -> Checksum:
     store, path = job.store(), job.shards / STAGED / SET_ASIDE
     with atomic(path) as file:
         for position in positions:
-            table, inputs = store.block(position).table, _inputs(job, store, position)
+            table, inputs = store.block(position).table, fingerprints(job, store, position)
             first_doc, first_line = store.index[["first_doc", "first_line"]][position].tolist()
             for row, text in enumerate(table["set aside"].to_pylist()):
                 if text is not None:

@@ -1,5 +1,6 @@
 """What every task is given: the options, and where the work of each stage lies."""
 
+import copy
 import functools
 import json
 import os
@@ -14,6 +15,7 @@ import numpy as np
 from .._documents.fates import Fate
 from .._documents.fields import KEPT, TIE, Field, refuse_taken
 from .._documents.removals import Removals
+from .._documents.shares import Shares
 from .._documents.ties import TIE_OPTIONS
 from .._folder.manifest import InputEntry, Recipe
 from .._folder.output import JOB, STAGED, VALID
@@ -48,6 +50,8 @@ class Setup:
         refuse_taken(kept)
         fields = heritage.fields + [Field(KEPT, name) for name in kept]
         fields += [Field(TIE, name) for name in self.ties.values()] + packer.fields
+        self.shares = Shares.of(settings.options)
+        fields += self.shares.fields if self.shares else []
         self.tokenizing = Tokenizing(tokenizer, settings, fields, packer.cuts, heritage.fields)
 
 
@@ -92,10 +96,17 @@ class Job(Setup):
     def fates_path(self, position: int) -> Path:
         return self.buffers / f"fates-{position}.npy"
 
-    def docs(self, store: Store, positions: Sequence[int], fate: Fate) -> Array:
-        """The numbers of these blocks' documents that have this fate."""
-        rows = ((p, np.flatnonzero(load_array(self.fates_path(p)) == fate)) for p in positions)
-        return np.concatenate([store.index["first_doc"][p] + own for p, own in rows])
+    def screened_path(self, position: int) -> Path:
+        return self.buffers / f"screened-{position}.npy"
+
+    def docs(self, store: Store, positions: Sequence[int], fate: Fate, repeat: int = 0) -> Array:
+        """The numbers of these blocks' documents that have this fate, and are placed that often again."""
+        found = []
+        for position in positions:
+            fates, passes = load_array(self.fates_path(position))
+            rows = np.flatnonzero((fates == fate) & (passes > repeat))
+            found.append(store.index["first_doc"][position] + rows)
+        return np.concatenate(found)
 
 
 class Destination:
@@ -105,9 +116,19 @@ class Destination:
         self.fate, self.name = fate, f"{job.shards.name}-{VALID}" if is_beside else job.shards.name
         own = [folder / VALID if is_beside else folder for folder in job.folders[1:]]
         self.buffers, self.plans, self.shards = own
-        self.staged = self.shards / STAGED
+        self.staged, self.repeat = self.shards / STAGED, 0
         for folder in own:
             folder.mkdir(exist_ok=True)
+
+    def in_pass(self, repeat: int) -> "Destination":
+        """Each pass has buffers of its own, so that no document meets its repeat."""
+        own = copy.copy(self)
+        own.repeat, own.buffers = (
+            repeat,
+            self.buffers / f"pass-{repeat}" if repeat else self.buffers,
+        )
+        own.buffers.mkdir(exist_ok=True)
+        return own
 
 
 def describe_settings(settings: Settings) -> dict[str, object]:
@@ -117,14 +138,17 @@ def describe_settings(settings: Settings) -> dict[str, object]:
     return found | {"retriever": describe_retriever(settings.options["retriever"])}
 
 
-def recipe_of(setup: Setup, inputs: list[InputEntry], removed: Removals) -> Recipe:
-    """A stage's folder is named by a digest of the stage before and of what else it depends on."""
+def recipe_of(setup: Setup, inputs: list[InputEntry], removed: Removals, items: str) -> Recipe:
+    """A stage's folder is named by a digest of the stage before and of what else it depends on.
+
+    `items` is a digest of those of --decontaminate.
+    """
     packer, settings, identity = setup.packer, setup.settings, setup.tokenizer.identity()
     tokens = digest_of([__version__, identity, settings.spoiling(Stage.TOKENS)])
     # A field decides which documents there are only where a bad value sets its record aside.
     checked = setup.tokenizing.fields if settings.options["on_error"] == "skip" else ()
     routing = settings.spoiling(Stage.BUFFERS), repr(vars(packer.router))
-    buffers = digest_of([tokens, inputs, checked, removed, *routing])
+    buffers = digest_of([tokens, inputs, checked, removed, items, *routing])
     retriever = packer.traits.fingerprint or uuid.uuid4().hex
     plans = digest_of([buffers, settings.spoiling(Stage.PLANS) | {"retriever": retriever}])
     return {

@@ -43,6 +43,9 @@ class Search:
     #: Documents that share the value of one of these are a set.
     fields: Sequence[Field]
     scratch: Path
+    #: To leave copies out: the documents of a block that are searched. Copies then have equal tokens,
+    #: and not only equal letters, and no sketch is trusted.
+    among: Callable[[Store, int], Array] | None = None
 
     def path(self, name: object) -> Path:
         return self.scratch / f"kin-{name}.npy"
@@ -53,8 +56,7 @@ class Search:
 
 def find_kin(search: Search, workers: Workers, near: bool = True) -> tuple[Array, Array]:
     """The pairs of copies, with the `near` ones, and those of sets."""
-    runs = np.array_split(np.arange(len(search.store().index)), workers.count)
-    workers.run("sketching", _mark, [(search, run.tolist()) for run in runs])
+    workers.over_blocks("sketching", _mark, search, len(search.store().index))
     ((copies, *sets),) = workers.run("finding copies", _index, [(search,)])
     if near and len(load_array(search.path("distinct"))):
         copies = np.vstack([copies, _near_duplicates(search, workers)])
@@ -113,18 +115,21 @@ def contents_of(search: Search, position: int) -> tuple[Array, Array]:
     return marks["doc"], marks["keys"][:, 0]
 
 
-def _mark(search: Search, positions: list[int]) -> None:
+def _mark(search: Search, positions: list[int]) -> list[None]:
     store = search.store()
     columns = [("doc", "i8"), ("keys", "u8", (1 + len(search.fields),)), ("sketch", "u1", BINS)]
     for position in positions:
-        buffer = store.buffer(store.filled([position]), search.fields)
+        docs = search.among(store, position) if search.among else store.filled([position])
+        buffer = store.buffer(docs, search.fields)
         marks = np.zeros(len(buffer), columns)
         if len(buffer):
             found = (map(values.key, buffer.metadata[field.name]) for field in search.fields)
             hashes = [values.hashes(list(keys)) for keys in found]
-            marks["keys"] = np.stack([content_hashes(buffer, search.eos_id), *hashes], 1)
+            own = buffer.digests() if search.among else content_hashes(buffer, search.eos_id)
+            marks["keys"] = np.stack([own, *hashes], 1)
             marks["doc"], marks["sketch"] = buffer.docs, Duplicates(buffer.whole()).sketches
         save_array(search.path(position), marks)
+    return []
 
 
 def _index(search: Search) -> list[Array]:
@@ -147,19 +152,27 @@ def _index(search: Search) -> list[Array]:
 
 
 def _near_duplicates(search: Search, workers: Workers) -> Array:
-    bands = workers.run("finding near-duplicates", _in_band, [(search, b) for b in range(BANDS)])
-    # By later document, and then with the likeliest first.
-    untried, found = np.unique(np.vstack(bands), axis=0)[:, [2, 0]], _NO_PAIRS
+    untried, found = likely_copies(search, workers), _NO_PAIRS
     for _ in range(_ROUNDS):
         family = families(found, untried)
         if not len(untried := untried[family[:, 0] != family[:, 1]]):
             break
         is_next = changes(untried[:, 1])
         pairs, untried = untried[is_next], untried[~is_next]
-        batches = np.array_split(pairs, workers.count + len(pairs) // _BATCH_PAIRS)
-        alike = workers.run("comparing", _alike, [(search, own) for own in batches if len(own)])
-        found = np.vstack([found, *alike])
+        found = np.vstack([found, really_alike(search, pairs, workers)])
     return found
+
+
+def likely_copies(search: Search, workers: Workers) -> Array:
+    """After `find_kin`: pairs of an earlier and a later document, by the later, the likeliest first."""
+    bands = workers.run("finding near-duplicates", _in_band, [(search, b) for b in range(BANDS)])
+    return np.unique(np.vstack(bands), axis=0)[:, [2, 0]]
+
+
+def really_alike(search: Search, pairs: Array, workers: Workers) -> Array:
+    batches = np.array_split(pairs, workers.count + len(pairs) // _BATCH_PAIRS)
+    alike = workers.run("comparing", _alike, [(search, own) for own in batches if len(own)])
+    return np.vstack([_NO_PAIRS, *alike])
 
 
 def _in_band(search: Search, band: int) -> Array:
@@ -173,8 +186,8 @@ def _alike(search: Search, pairs: Array) -> Array:
     docs, rows = np.unique(pairs, return_inverse=True)
     buffer, rows = search.store().buffer(docs), rows.reshape(pairs.shape)
     sizes = buffer.lengths[rows].sum(axis=1)
-    is_alike = sizes > 2 * _COMPARED
-    short = np.flatnonzero(~is_alike)
+    is_long = sizes > (_BATCH_TOKENS if search.among else 2 * _COMPARED)
+    is_alike, short = is_long & (search.among is None), np.flatnonzero(~is_long)
     for _, at in rows_by_value(np.cumsum(sizes[short]) // _BATCH_TOKENS):
         both = buffer.take(rows[short[at]].ravel())
         is_alike[short[at]] = Duplicates(both.whole()).copies(np.arange(0, len(both) + 1, 2))[1::2]

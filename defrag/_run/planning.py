@@ -1,6 +1,7 @@
 """Stage 4: plan each buffer, and join the partial chunks that cutting leaves at their ends."""
 
 from collections import Counter
+from itertools import groupby
 from pathlib import Path
 from typing import TypedDict
 
@@ -25,13 +26,13 @@ class PlanSummary(TypedDict):
 
 
 def plan_buffers(
-    job: Job, place: Destination, buffers: list[str], workers: Workers
+    job: Job, buffers: list[tuple[Destination, str]], workers: Workers
 ) -> list[PlanSummary]:
     """One summary a plan: a plan for each buffer, and a last one for their partial chunks."""
     threads = workers.threads_each(len(buffers))
-    tasks = [(job, place, number, name, threads) for number, name in enumerate(buffers)]
+    tasks = [(job, place, number, name, threads) for number, (place, name) in enumerate(buffers)]
     plans = workers.run("planning", plan_buffer, tasks, unit="buffer")
-    return plans + workers.run("joining", plan_ends, [(job, place, len(buffers))])
+    return plans + workers.run("joining", plan_ends, [(job, buffers[0][0], len(buffers))])
 
 
 def plan_buffer(job: Job, place: Destination, number: int, name: str, threads: int) -> PlanSummary:
@@ -40,6 +41,7 @@ def plan_buffer(job: Job, place: Destination, number: int, name: str, threads: i
     docs, packer = load_array(place.buffers / name), job.packer
     buffer = job.store().buffer(docs, packer.fields)
     planned = packer.plan_buffer(buffer, docs, packer.random(number), threads, True)
+    planned.plan["repeat"] = planned.ends["repeat"] = place.repeat
     if packer.tying.keep_together:
         oversize = load_value(place.buffers / TIED)["oversize"]
         sets = packer.tying.set_hashes(buffer)
@@ -51,9 +53,11 @@ def plan_ends(job: Job, place: Destination, buffers: int) -> PlanSummary:
     if done := _finished(place.plans, buffers):
         return done
     ends = [load_array(place.plans / f"ends-{number}.npy") for number in range(buffers)]
-    plan, dropped = job.packer.join_ends(ends)
+    passes = groupby((own for own in ends if len(own)), lambda own: own["repeat"][0])
+    parts = [job.packer.join_ends(list(own)) for _, own in passes]
+    plan, dropped = (joined([own[side] for own in parts]) for side in (0, 1))
     counts = Counter({"ends regrouped": int(not np.array_equal(plan, joined(ends)))})
-    left_out = list(map(list, dropped[["doc", "start", "length"]].tolist()))
+    left_out = list(map(list, dropped[["doc", "start", "length", "repeat"]].tolist()))
     return _finish(place.plans, buffers, Planned(plan, plan[:0], counts, Counter()), left_out)
 
 

@@ -69,7 +69,7 @@ def tie(job: Job, place: Destination, positions: list[int], records: int, count:
     if (done := load_value(marker := place.buffers / TIED)) and (place.buffers / _ROOTS).exists():
         return cast(Tied, done)
     store, router = job.store(), job.packer.router
-    docs = (job.docs(store, [position], place.fate) for position in positions)
+    docs = (job.docs(store, [position], place.fate, place.repeat) for position in positions)
     buffers = (store.buffer(own, router.tying.clustering) for own in docs)
     found = router.clusters(buffers, records, place.buffers)
     save_array(place.buffers / _ROOTS, found.roots)
@@ -103,7 +103,7 @@ def route_region(
             found.append(start + np.flatnonzero((some >= members[0]) & (some < members[1])))
         roots = every[docs := np.concatenate(found)]
     else:
-        docs = job.docs(store, members, place.fate)
+        docs = job.docs(store, members, place.fate, place.repeat)
     region, names = store.buffer(docs, router.tying.sorting), []
     for number, rows in enumerate(router.deal(region, buffers, first, threads, roots)):
         names.append(f"{first}-{number}.npy")

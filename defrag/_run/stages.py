@@ -9,22 +9,34 @@ from .._documents.fates import Fate
 from .._documents.fields import KEPT, merged_types
 from .._documents.ledger import Ledger
 from .._documents.sides import IF_TOO_ALIKE
-from .._folder.manifest import FORMAT_VERSION, SET_ASIDE, TOKENIZER, BlendSource, Manifest, Split
+from .._folder.manifest import (
+    FORMAT_VERSION,
+    LEFT_OUT,
+    SET_ASIDE,
+    TOKENIZER,
+    BlendSource,
+    Manifest,
+    Split,
+)
 from .._folder.output import STAGED
 from .._folder.reader import StoredFolder
 from .._folder.report import HeldOut, report_of
 from .._plan.counts import total
 from .._plan.retrieval import check_embeddings
+from .._read.evaluation import Evaluation
 from .._read.source import Source
 from .._serve.context import with_context
 from .._support.errors import DefragError, log
 from .._support.files import Checksum, atomic, describe_file
 from .._tokenize.store import BlockSummary
 from .checking import refuse_damaged, remove_damaged
-from .deciding import Portion, collect_set_aside, decide
+from .deciding import Portion, collect_left_out, collect_set_aside, decide
+from .deduping import find_copies
 from .job import Destination, Job
+from .mixing import draw
 from .planning import plan_buffers
 from .regions import route
+from .screening import screen
 from .splitting import refuse_training_on, settle_kin
 from .storing import tokenize_inputs
 from .workers import Workers
@@ -32,7 +44,11 @@ from .writing import layout_of, write_shards
 
 
 def run_stages(
-    job: Job, sources: Sequence[Source], workers: Workers, unread: StoredFolder | None
+    job: Job,
+    sources: Sequence[Source],
+    workers: Workers,
+    unread: StoredFolder | None,
+    evaluation: Evaluation | None,
 ) -> list[Manifest]:
     """The folder's manifest, and then that of its validation folder, if it has one.
 
@@ -49,12 +65,16 @@ def run_stages(
     sides = None if job.heritage.is_validation else job.heritage.sides
     records = sum(block["ledger"]["records"] for block in blocks)
     leaked = settle_kin(job, sides, records, workers) if sides else []
-    portions = decide(job, workers)
+    contamination = screen(job, evaluation, workers)
+    if job.settings.options["dedupe"]:
+        find_copies(job, workers)
+    drawn = draw(job, job.shares, records, workers) if job.shares else None
+    portions = decide(job, records, workers)
     if sides and unread:
         refuse_training_on(unread, job, sides)
     ledgers = [ledger.summed(portion.ledger for portion in side) for side in portions]
     whole = ledger.summed(ledgers)
-    places = _destinations(job, portions)
+    places = _destinations(job, portions[:2], whole)
     check_embeddings(job.packer.options, records)
     held = _held_out(ledgers[Fate.HELD_OUT], leaked) if len(places) > 1 else None
     if gone := whole["tokens_left_out"].get("removed"):
@@ -62,7 +82,8 @@ def run_stages(
 
     manifests = []
     for place in places:
-        manifests.append(manifest := _packed(job, place, blocks, portions[place.fate], workers))
+        passes = [portions[place.fate], *(portions[2:] if place is places[0] else ())]
+        manifests.append(manifest := _packed(job, place, blocks, passes, workers))
         own = files if place is places[0] else _stage_tokenizer(job, place.staged)
         manifest["files"] = own | manifest["files"]
         if blended := job.heritage.sources:
@@ -73,6 +94,12 @@ def run_stages(
             name = job.heritage.split.get("name") if job.heritage.split else places[0].name
             is_held = place.fate == Fate.HELD_OUT
             manifest["split"] = Split(is_validation=is_held, records=records, name=name)
+    manifests[0]["report"] |= {"mix": drawn, "contamination": contamination}
+    if whole.get("records_left_out"):
+        names = [own["file"] for own in contamination or ()]
+        (manifests[0]["files"][LEFT_OUT],) = workers.run(
+            "listing", collect_left_out, [(job, names)]
+        )
     if with_bad := [i for i, block in enumerate(blocks) if block["ledger"]["records_set_aside"]]:
         (entry,) = workers.run("setting aside", collect_set_aside, [(job, with_bad)])
         manifests[0]["files"][SET_ASIDE] = entry
@@ -91,11 +118,12 @@ def _stage_tokenizer(job: Job, staged: Path) -> dict[str, Checksum]:
     return {TOKENIZER: describe_file(staged / TOKENIZER)}
 
 
-def _destinations(job: Job, portions: list[list[Portion]]) -> list[Destination]:
+def _destinations(job: Job, portions: list[list[Portion]], whole: Ledger) -> list[Destination]:
     placed, held = (sum(portion.documents for portion in side) for side in portions)
     if not placed + held:
         advice = "if they were removed earlier, choose another output"
-        raise DefragError(f"no document is left; {advice}")
+        reasons = ", ".join(f"{n:,} {why}" for why, n in whole.get("records_left_out", {}).items())
+        raise DefragError(f"no document is left; {reasons or advice}")
     if job.heritage.is_validation:
         return [Destination(job, Fate.HELD_OUT)]
     if job.heritage.sides and not (placed and (held or job.heritage.was_split)):
@@ -114,17 +142,25 @@ def _held_out(own: Ledger, leaked: list[int]) -> HeldOut:
 
 
 def _packed(
-    job: Job, place: Destination, blocks: list[BlockSummary], own: list[Portion], workers: Workers
+    job: Job,
+    place: Destination,
+    blocks: list[BlockSummary],
+    passes: list[list[Portion]],
+    workers: Workers,
 ) -> Manifest:
     """Route, plan and write the documents of one folder."""
     records = sum(block["ledger"]["records"] for block in blocks)
     has_targets = any(block["fitted_to"] and block["tokens"] for block in blocks)
-    buffers, links = route(job, place, own, records, workers)
-    plans = plan_buffers(job, place, buffers, workers)
+    own, buffers, links = [portion for one in passes for portion in one], [], []
+    for repeat, portions in enumerate(passes):
+        names, counts = route(job, within := place.in_pass(repeat), portions, records, workers)
+        buffers += [(within, name) for name in names]
+        links.append(counts)
+    plans = plan_buffers(job, buffers, workers)
     layout = layout_of(job, place, plans, has_targets, sum(portion.field_bytes for portion in own))
     shards = write_shards(job, place, layout, workers)
 
-    packed = total([links, *(s["tally"] for s in shards), *(plan["counts"] for plan in plans)])
+    packed = total([*links, *(s["tally"] for s in shards), *(plan["counts"] for plan in plans)])
     report = report_of(job.packer, packed, total(plan["random"] for plan in plans), has_targets)
     for note in (idle := job.packer.tying.idle(packed) if place.fate == Fate.PLACED else []):
         log.warning("%s", note)

@@ -46,6 +46,16 @@ class Workers:
     def threads_each(self, tasks: int) -> int:
         return max(1, self.count // max(tasks, 1)) if self.local else 1
 
+    def over_blocks(
+        self, stage: str, task: Callable[[Any, list[int]], list[T]], given: Any, blocks: int
+    ) -> list[T]:
+        """task(given, positions) for runs of the blocks; their results end to end."""
+        step = -(-blocks // (4 * self.count))
+        runs = [
+            (given, list(range(blocks)[first : first + step])) for first in range(0, blocks, step)
+        ]
+        return [result for run in self.run(stage, task, runs) for result in run]
+
     def run(
         self,
         stage: str,

@@ -4,7 +4,10 @@ import importlib
 import logging
 import numbers
 import os
+import re
 from collections.abc import Collection, Iterable, Iterator
+from decimal import Decimal
+from fractions import Fraction
 from functools import partial
 from types import ModuleType
 from typing import Any, TypeVar
@@ -12,6 +15,7 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 
 log = logging.getLogger("defrag")
+_SCALES = {"": 1, "k": 10**3, "m": 10**6, "b": 10**9, "g": 10**9, "t": 10**12}
 
 
 class DefragError(ValueError):
@@ -74,3 +78,16 @@ checked_argument = partial(checked, has_flag=False)
 
 def flag_of(name: str) -> str:
     return "--" + name.replace("_", "-")
+
+
+def count_of(name: str, value: object, unit: str = "") -> int:
+    """A whole number, also as people write it: 1_000, 500k or 2.5B, perhaps with its `unit`."""
+    if isinstance(value, float) and value.is_integer():
+        value = int(value)
+    if not isinstance(value, str):
+        return int(checked(name, value, kind=int))
+    pattern = rf"(\d[\d_]*\.?\d*(?:e\d\d?)?) ?([kmbgt]?)[ -]?(?:{unit}s?)?"
+    match = re.fullmatch(pattern, value.strip().lower())
+    if not match or (count := Fraction(Decimal(match[1])) * _SCALES[match[2]]).denominator > 1:
+        raise DefragError(f"{flag_of(name)} must be a count such as 500k or 2.5B, not {value!r}")
+    return int(count)

@@ -32,6 +32,9 @@ class Documents:
     notices: dict[str, list[int]] = field(default_factory=dict)
     #: Why some rows would teach the wrong thing. Unlike bad ones, they have their tokens.
     unfit: dict[int, str] = field(default_factory=dict)
+    #: Under --where: each row's fate, which is 0 if it passed; and those of its fields that some have.
+    filtered: Array | None = None
+    filtered_by: list[str] = field(default_factory=list)
 
     @classmethod
     def merged(

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, TypedDict
+from typing import Any, NotRequired, TypedDict
 
 import numpy as np
 import pyarrow as pa
@@ -46,6 +46,9 @@ class BlockSummary(TypedDict):
     first_file: str
     input_bytes: int
     line_count: int
+    #: Under --where: those of its fields that some record has, and the first record's own.
+    filtered_by: NotRequired[list[str]]
+    field_names: NotRequired[list[str]]
 
 
 class Block:
@@ -88,6 +91,12 @@ class Block:
             input_bytes=rows.input_bytes,
             line_count=rows.line_count,
         )
+        if documents.filtered is not None:
+            columns["filtered"] = arrow.from_numbers(documents.filtered)
+            summary |= {
+                "filtered_by": documents.filtered_by,
+                "field_names": rows.field_names()[:30],
+            }
         return cls(pa.table(columns), summary)
 
     @classmethod

@@ -11,6 +11,7 @@ import numpy as np
 from retrievers._shared.values import MAX_ID
 
 from .._documents.buffer import Buffer
+from .._documents.fates import Fate
 from .._documents.fields import ID, KEPT, Field
 from .._documents.ledger import summed
 from .._options.options import Need
@@ -18,7 +19,9 @@ from .._options.settings import Settings
 from .._read.marks import marked_records
 from .._read.record_layout import RecordLayout, layouts_of
 from .._read.rows import IN_PART, TARGETS, TOKENS, BadRecord, LazyRows, Rows, refuse_absent
+from .._read.where import Where
 from .._support import arrow
+from .._support.arrays import Array
 from .._support.errors import DefragError, log
 from . import examples
 from .documents import Documents, checked_text, id_lists
@@ -49,6 +52,7 @@ class Tokenizing:
         self.chunk_size, self.options = self.settings.chunk_size, self.settings.options
         self.fields = list(dict.fromkeys(self.fields))
         names = [field.name for field in self.fields if field not in self.optional]
+        self.where = None if (where := self.options["where"]) is None else Where(where)
         self.required = list(filter(None, [*names, self.options["id_field"]]))
 
     def block(self, read: LazyRows, stored: Block | None = None) -> Block:
@@ -85,8 +89,11 @@ class Tokenizing:
         """
         too_long, on_error = self.options["too_long"], self.options["on_error"]
         ids = rows.document_ids(self.options["id_field"])
-        documents = _from_packed(rows) if rows.is_packed else self._from_records(rows)
-        faults = faults if self.audits else documents.unfit | dict(faults)
+        documents, filtered, filtered_by = self._passing(rows)
+        faults = {
+            row: cause for row, cause in faults.items() if filtered is None or not filtered[row]
+        }
+        faults = faults if self.audits else documents.unfit | faults
         documents.bad = {row: BadRecord(cause) for row, cause in faults.items()} | documents.bad
         for row, name in enumerate(ids):
             if name and len(name) > MAX_ID:
@@ -98,7 +105,29 @@ class Tokenizing:
         for row, problem in sorted(documents.bad.items()):
             if choices.get(problem.reason, on_error) != "skip":
                 raise DefragError(f"{rows.place(row)}: {problem.cause}{rows.hint}")
-        return documents.without_bad(), ids
+        return replace(documents.without_bad(), filtered=filtered, filtered_by=filtered_by), ids
+
+    def _passing(self, rows: Rows) -> tuple[Documents, Array | None, list[str]]:
+        """Records that fail --where are not tokenized. With their fates, and its fields that some have."""
+        build = _from_packed if rows.is_packed else self._from_records
+        if self.where is None or not len(rows.lines):
+            return build(rows), None, []
+        is_true, is_unknown, given = self.where.judged(rows)
+        if rows.is_packed:  # it has an empty record for each document that it does not hold
+            is_true |= id_lists(rows, TOKENS).lengths == 0
+        elif isinstance(rows.records, list):  # a filter must not hide what cannot be read
+            is_true |= [isinstance(record, BadRecord) for record in rows.records]
+        fates = np.where(is_unknown, Fate.NO_VALUE_TO_FILTER_BY, Fate.FILTERED_OUT) * ~is_true
+        kept, nothing = (
+            np.flatnonzero(is_true).tolist(),
+            Documents(np.zeros(0), np.zeros(1, np.int64)),
+        )
+        parts = [(kept, build(rows.take(kept)) if kept else nothing), ([], nothing)]
+        return (
+            Documents.merged(parts, len(fates), self.tokenizer.dtype),
+            fates.astype(np.uint8),
+            given,
+        )
 
     def _from_records(self, rows: Rows) -> Documents:
         if self.options["text_template"]:
@@ -170,9 +199,17 @@ class Tokenizing:
             raise DefragError(f"{found}: pack them apart")
         if whole_input is None:
             return
+        for name in self.where.fields if self.where else ():
+            if not any(name in block.get("filtered_by", ()) for block in blocks):
+                names = dict.fromkeys(
+                    own for block in blocks for own in block.get("field_names", ())
+                )
+                problem = f"--where: no record has a value in the field {name!r}"
+                raise DefragError(f"{problem}; there are {', '.join(list(names)[:30]) or 'none'}")
         if not kinds:
             ledger = summed(block["ledger"] for block in blocks)
             problem = "every document is empty" if ledger["records"] else "no documents"
+            problem = "no document passes --where" if self.where and ledger["records"] else problem
             if reasons := ledger["records_set_aside"]:
                 problem = f"no document is left; set aside: {reasons}"
             raise DefragError(f"{whole_input}: {problem}")

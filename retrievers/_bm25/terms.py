@@ -7,28 +7,20 @@ it, and a composed character is the sum of its parts, so every form in Unicode g
 """
 
 import functools
-import unicodedata
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from .._protocol import Array, Fragments, RetrieverError
+from .._shared.characters import BASE, LETTER, MARK, UNSPACED, character_table
 from .._shared.kernels import Arrays, inline, inner, kernel, over_rows, prefetch, signed, unsigned
-from .._spelling import decomposed
 
 TERM_BITS = 22
 TERMS = 1 << TERM_BITS
 
 _AHEAD = 32  # words whose tallies are fetched early
-_BASE = 0x01000193
-_SEPARATOR, _LETTER, _UNSPACED, _MARK = range(4)  # kinds of character
 _BYTEWISE = 2  # in the token table, where real multipliers are odd or 0
-# Thai, Lao, Tibetan, Myanmar, Khmer, kana, Han and Hangul.
-_UNSPACED_RANGES = (
-    (0x0E00, 0x109F), (0x1100, 0x115F), (0x1780, 0x17FF), (0x3040, 0x30FF), (0x3400, 0x9FFF),
-)  # fmt: skip
-_SYLLABLE_ENDS = slice(0x1160, 0x1200)  # in Hangul, the vowels and last consonants
 
 
 class TermCounts(NamedTuple):
@@ -70,48 +62,23 @@ def count_terms(fragments: Fragments) -> list[TermCounts]:
 
 def spell_terms(text: str) -> dict[int, str]:
     """The words and character pairs of a text, by their term numbers."""
-    kinds, codes = _character_table()[:, 0], np.array([f"{text.lower()} "]).view(np.uint32)
+    kinds, codes = character_table()[:, 0], np.array([f"{text.lower()} "]).view(np.uint32)
     spaced = np.where(kinds.take(codes, mode="clip"), codes, np.uint32(ord(" ")))
     words = list(dict.fromkeys(spaced.tobytes().decode("utf-32").split()))
     for word in [word for word in words if not word.isascii()]:
-        if _UNSPACED in (own := kinds[list(map(ord, word))]):
-            starts = [*np.flatnonzero(own != _MARK), len(word)]
+        if UNSPACED in (own := kinds[list(map(ord, word))]):
+            starts = [*np.flatnonzero(own != MARK), len(word)]
             words += [word[start:stop] for start, stop in zip(starts, starts[2:], strict=False)]
     (found,) = count_terms(Fragments.from_texts(words))
     single = np.flatnonzero(np.diff(found.offsets) == 1)
     return {int(found.terms[found.offsets[i]]): words[i] for i in single}
 
 
-@functools.cache
-def _character_table() -> Array:
-    """For each: its kind, and how it moves a hash, which is by a multiplier and then an addend."""
-    codes, characters = np.arange(0x10000, dtype=np.uint32), list(map(chr, range(0x10000)))
-    categories = np.array(list(map(unicodedata.category, characters)), "U1")
-    kinds = np.isin(categories, ["L", "N"]) * np.uint32(_LETTER)
-    for first, last in _UNSPACED_RANGES:
-        kinds[first : last + 1] = _UNSPACED
-    kinds[categories == "M"] = kinds[_SYLLABLE_ENDS] = _MARK
-    table = np.c_[kinds, np.full_like(codes, _BASE), codes] * (kinds != _SEPARATOR)[:, None]
-    table[kinds == _MARK, 1:] = np.c_[np.ones_like(codes), codes * 0x2C1B3C6D][kinds == _MARK]
-    spelled = np.array(decomposed("\0".join(["", *characters[1:]])).casefold().split("\0"))
-    changed = np.flatnonzero(spelled != np.array(characters))
-    parts = spelled[changed, None].view(np.uint32).clip(max=0xFFFF)  # and then zeros
-    folded = np.where(parts[:, :1], table[parts[:, 0]], np.array([_MARK, 1, 0], np.uint32))
-    for column in parts.T[1:]:
-        _, multipliers, addends = table[column[rows := np.flatnonzero(column)]].T
-        folded[rows, 1:] *= multipliers[:, None]
-        folded[rows, 2] += addends
-    # A symbol stays a separator, and a fraction, which holds one, stays as it is.
-    is_folded = (folded[:, 1] > 0) & ((kinds[changed] != _SEPARATOR) | (parts[:, 0] == 0))
-    table[changed[is_folded]] = folded[is_folded]
-    return np.asarray(table)
-
-
 @functools.lru_cache(maxsize=4)
 def _token_table(pieces: Sequence[bytes]) -> TokenTable:
     data = np.frombuffer(b"".join(pieces), np.uint8).copy()
     starts = np.cumsum([0, *map(len, pieces)], dtype=np.int64)
-    characters = _character_table()
+    characters = character_table()
     return TokenTable(_word_steps(data, starts, characters), data, starts, characters)
 
 
@@ -133,8 +100,8 @@ def _word_steps(data: Array, starts: Array, characters: Array) -> Array:
             if byte >= 0x80 or (not letter and addend):
                 multiplier = _BYTEWISE
                 break
-            multiplier = multiplier * _BASE & 0xFFFFFFFF if letter else 0
-            addend = (addend * _BASE + letter) & 0xFFFFFFFF
+            multiplier = multiplier * BASE & 0xFFFFFFFF if letter else 0
+            addend = (addend * BASE + letter) & 0xFFFFFFFF
         steps[token, 0], steps[token, 1] = multiplier, addend
     return steps
 
@@ -173,19 +140,19 @@ def _words(ids: Array, table: TokenTable, out: Array) -> int:
                 code = byte
             known = code if 0 <= code <= 0xFFFF else 0
             kind, addend = characters[known, 0], signed(characters[known, 2])
-            if kind == _MARK and previous:
+            if kind == MARK and previous:
                 previous += addend
                 if paired:
                     out[n - 1] += addend
                 continue
-            if kind in (_LETTER, _MARK):
+            if kind in (LETTER, MARK):
                 word = (word * characters[known, 1] + addend) & 0xFFFFFFFF
             elif word:
                 out[n], n, word = word, n + 1, 0
-            paired = kind == _UNSPACED and previous != 0
+            paired = kind == UNSPACED and previous != 0
             if paired:
-                out[n], n = (previous * _BASE + addend) & 0xFFFFFFFF, n + 1
-            previous = addend if kind == _UNSPACED else 0
+                out[n], n = (previous * BASE + addend) & 0xFFFFFFFF, n + 1
+            previous = addend if kind == UNSPACED else 0
     out[n] = word
     return n + (word != 0)
 

@@ -12,8 +12,8 @@ import numpy as np
 from .._chance import by_pairs, with_chance
 from .._protocol import Array, Fragments, RetrieverError, Search
 from .._shared.asking import by_dealt_words
+from .._shared.characters import one_spelling
 from .._shared.kernels import cache_folder
-from .._spelling import one_spelling
 from .encoder import Encoder, file_marks
 from .vectors import vector_search
 

@@ -43,11 +43,11 @@ def test_the_documented_additions_work(tmp_path, records):
         "pack a.poems -o a --tokenizer bytes --chunk-size 8 --strategy in-order",
         "export a --format ids -o a-ids",
         "pack a.jsonl -o b --tokenizer bytes --chunk-size 2048 --retriever exact",
-        "pack a.jsonl -o c --tokenizer bytes --chunk-size 2048 --min-tokens 300",
+        "pack a.jsonl -o c --tokenizer bytes --chunk-size 2048 --every 2",
         "verify c a.jsonl",
     ):
         subprocess.run([sys.executable, "-m", "defrag", *line.split()], cwd=tmp_path, check=True)
     assert (tmp_path / "a-ids.txt").read_text() == "111 110 101 256 116 119 111 256\n"
-    short = [size for record in records[:20] if (size := len(record["text"]) + 1) < 300]
+    others = [len(record["text"]) + 1 for record in records[1:20:2]]
     ledger = defrag.PackedFolder(tmp_path / "c").report()["ledger"]
-    assert ledger["tokens_left_out"] == {"too short": sum(short)}
+    assert ledger["tokens_left_out"] == {"passed over": sum(others)}

@@ -15,7 +15,7 @@ from ..._folder.shards import Chunks
 from ..._support.arrays import Array, changes
 from ..._tokenize.tokenizer import Tokenizer
 from ..explain import explain, notable
-from ..wording import ledger_lines, report_tables, structure_lines, threshold_lines
+from ..wording import choice_lines, ledger_lines, report_tables, structure_lines, threshold_lines
 from .rendering import chunks_shown, rendered
 
 _SPANS, _SHARDS = 250_000, 64  # shards are read until there are so many of either
@@ -50,7 +50,12 @@ def folder_page(folder: StoredFolder, tokenizer: Tokenizer, report: Report) -> s
         manifest=folder.manifest,
         report=report,
         tables=report_tables(report),
-        lines=[*ledger_lines(report["ledger"]), *threshold_lines(report), *structure_lines(report)],
+        lines=[
+            *ledger_lines(report["ledger"]),
+            *threshold_lines(report),
+            *structure_lines(report),
+            *choice_lines(report),
+        ],
         sampled=sum(map(len, shards)),
         shares=dict(_by_value(folder, shards, lengths)),
         sizes={name: _by_power(own, lengths) for name, own in sizes.items()},

@@ -1,0 +1,193 @@
+"""`estimate`: what `pack` would give and take, from a few blocks of each input."""
+
+import tempfile
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import islice
+from pathlib import Path
+from typing import Annotated, TypedDict, Unpack
+
+import numpy as np
+
+from .._documents.fates import Fate, FateRules
+from .._documents.shares import BY_INPUT
+from .._options.options import Name, PackOptions
+from .._options.settings import Settings, described
+from .._plan.packer import Packer
+from .._read.bundles import bundled
+from .._read.evaluation import Evaluation
+from .._read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
+from .._read.rows import BLOCK_BYTES, Rows
+from .._read.source import Source
+from .._run.inheriting import inherit
+from .._run.job import Setup
+from .._run.workers import worker_count
+from .._support import arrow
+from .._support.errors import DefragError
+from .._tokenize.load import TokenizerSource, load_tokenizer
+from .._tokenize.store import Block, Store, index_of
+from .._tokenize.tokenizing import Tokenizing
+
+_BLOCKS, _SEEKING = 12, 1.0  # read in all; and the seconds spent on passing over a file's others
+_PLANNING = 1.3  # its time with BM25 and that of writing, against tokenizing
+
+
+class Yield(TypedDict):
+    input: Annotated[str, "As it was named."]
+    sampled: Annotated[float, "The share of its bytes that was read."]
+    records: Annotated[int, "In all of it."]
+    tokens: Annotated[int, "Theirs."]
+    left_out: Annotated[dict[str, int], "Tokens, by the first rule that would take them."]
+
+
+class Estimated(TypedDict):
+    inputs: Annotated[list[Yield], "Each of them."]
+    shares: Annotated[dict[str, int], "The tokens that each share can draw from."]
+    tokens: Annotated[int, "That would be placed."]
+    folder_bytes: Annotated[int, "The folder's size."]
+    work_bytes: Annotated[int, "Needed beside that until the run ends."]
+    seconds: Annotated[float, "On this machine."]
+    notes: Annotated[list[str], "What is not counted, and what would stop the run."]
+
+
+@described
+def estimate(
+    inputs: Inputs,
+    *,
+    tokenizer: TokenizerSource | None = None,
+    chunk_size: int,
+    workers: int | None = None,
+    **options: Unpack[PackOptions],
+) -> Estimated:
+    """What `defrag pack --dry-run` prints. The arguments are those of `pack`; nothing is written."""
+    packed, names = packed_inputs(inputs), as_paths(inputs)
+    heritage = inherit(
+        Settings.of(chunk_size, options), packed, len(packed) < len(names or [inputs])
+    )
+    loaded = load_tokenizer(tokenizer, (settings := heritage.settings).options, packed)
+    setup = Setup(Packer(settings, bool(heritage.sources)), loaded, heritage)
+    sample = _Sample(setup)
+    named: list[Inputs] = [[Name(name)] for name in names] if names else [inputs]
+    with tempfile.TemporaryDirectory() as scratch:
+        folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in named]
+        reading = loaded.reading(settings)
+        sources = [
+            find_sources(own, reading, folder) for own, folder in zip(named, folders, strict=True)
+        ]
+        refuse_unused(settings, inputs, [source for own in sources for source in own])
+        blocks = max(2, _BLOCKS // len(named))
+        yields = [
+            sample.add(n, bundled(own), blocks)
+            for n, own in zip(names or ["<python>"], sources, strict=True)
+        ]
+    tokens, shares = sum(own["tokens"] - sum(own["left_out"].values()) for own in yields), {}
+    notes = (
+        ["Duplicates do not show in a sample, and are not counted."]
+        if settings.options["dedupe"]
+        else []
+    )
+    if setup.shares:
+        available = np.array([round(sample.by_share[n]) for n in range(len(setup.shares.shares))])
+        shares = {s.name: n for s, n in zip(setup.shares.shares, available.tolist(), strict=True)}
+        try:
+            tokens = int(setup.shares.wanted(available).sum())
+        except DefragError as error:
+            notes.append(f"By this sample, {error}.")
+    if setup.packer.traits.extra_bytes and setup.packer.retriever:
+        notes.append("The time is that with BM25; this retriever's own comes on top.")
+    read, size = sum(own["tokens"] for own in yields), loaded.dtype.itemsize
+    stored = read - sum(n for own in yields for why, n in own["left_out"].items() if why in _UNREAD)
+    seconds = sample.seconds * (stored + _PLANNING * tokens) / max(read, 1) / worker_count(workers)
+    return {
+        "inputs": yields,
+        "shares": shares,
+        "tokens": tokens,
+        "folder_bytes": round(tokens * size / settings.options["fill"]),
+        "work_bytes": stored * size,
+        "seconds": seconds,
+        "notes": notes,
+    }
+
+
+_UNREAD = (Fate.FILTERED_OUT.reason, Fate.NO_VALUE_TO_FILTER_BY.reason)
+
+
+class _Sample:
+    """Its counts are scaled up to the whole input."""
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self.by_share, self.seconds = setup, Counter[int](), 0.0
+        options = setup.settings.options
+        self._evaluation = Evaluation.read(options["decontaminate"], options["question_field"])
+        # What a filter would spare is tokenized too, and may well be unreadable.
+        self._unfiltered = replace(
+            setup.tokenizing, settings=setup.settings.but(where=None, on_error="skip")
+        )
+
+    def add(self, name: str, sources: Sequence[Source], most: int) -> Yield:
+        tokens, by_share, blocks, seconds = Counter[int](), Counter[int](), [], 0.0
+        for rows in _spread(sources, most):
+            blocks.append(block := _block(self._setup.tokenizing, rows))
+            started = time.perf_counter()
+            whole = _block(self._unfiltered, rows)
+            seconds += time.perf_counter() - started
+            fates, classes = self._fates(block, name if rows.is_packed else rows.file_of(0))
+            for fate, share, length in zip(
+                fates, classes, np.diff(whole.offsets).tolist(), strict=True
+            ):
+                tokens[fate] += length
+                by_share[share] += length * (fate == Fate.PLACED)
+        sampled = sum(b.summary["input_bytes"] for b in blocks) / max(
+            sum(s.size for s in sources), 1
+        )
+        scale = 1 / min(sampled or 1, 1)
+        self.by_share.update({share: round(count * scale) for share, count in by_share.items()})
+        self.seconds += seconds * scale
+        return {
+            "input": name,
+            "sampled": 1 / scale,
+            "records": round(sum(len(block.table) for block in blocks) * scale),
+            "tokens": round(tokens.total() * scale),
+            "left_out": {
+                Fate(f).reason: round(n * scale) for f, n in sorted(tokens.items()) if f and n
+            },
+        }
+
+    def _fates(self, block: Block, file: str) -> tuple[list[int], list[int]]:
+        """With each record's share."""
+        setup, shares = self._setup, self._setup.shares
+        store = Store(index_of([block.summary]), lambda _: block, setup.tokenizer.vocabulary.pieces)
+        documents = store.buffer(rows := store.filled([0]), shares.fields if shares else ())
+        fates, classes = np.zeros((2, len(block.table)), int)
+        if "filtered" in block.table.column_names:
+            fates += arrow.to_numbers(block.table["filtered"])
+        fates[rows] = FateRules(setup.settings, {}).fates(documents, rows, rows < 0)
+        if self._evaluation and len(rows):
+            for match in self._evaluation.questions.matches(documents.whole()):
+                fates[rows[match.row]] = fates[rows[match.row]] or Fate.CONTAMINATED
+        if shares:
+            others = [file if shares.mix == BY_INPUT else None] * len(rows)
+            labels = shares.labels(documents.metadata.get(shares.mix or "", others))
+            classes[rows] = shares.classes(labels, documents.lengths)
+            fates[(classes < 0) & (fates == Fate.PLACED)] = Fate.NOT_IN_THE_MIX
+        return fates.tolist(), classes.tolist()
+
+
+def _block(tokenizing: Tokenizing, rows: Rows) -> Block:
+    return tokenizing.with_fallback(lambda: tokenizing.block(lambda: rows))
+
+
+def _spread(sources: Sequence[Source], most: int) -> Iterator[Rows]:
+    """Blocks from evenly spaced files; and from all over each, if that is quick."""
+    chosen = sources[:: -(-len(sources) // most)]
+    for source in chosen:
+        count, spent = -(-most // len(chosen)), 0.0
+        blocks = islice(source.blocks(), 0, None, max(1, source.size // BLOCK_BYTES // count))
+        while count and spent < _SEEKING:
+            started = time.perf_counter()
+            if (read := next(blocks, None)) is None:
+                break
+            count, spent = count - 1, spent + time.perf_counter() - started
+            yield read()
