@@ -1,6 +1,6 @@
 """Every example in the README and the docs runs, a page at a time, in an empty folder.
 
-A Python block with title="name" is saved under that name. A block in a language other than `sh` or
+A block with title="name" is saved under that name. A block in a language other than `sh` or
 `python` is not run. Only what the page tells the user to install can be imported: see
 `told_to_install` for the wordings that count.
 """
@@ -17,7 +17,7 @@ from support import jsonl, topical, write
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-BLOCK = re.compile(r'^```(sh|python)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+BLOCK = re.compile(r'^```(sh|python|toml)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
 @pytest.mark.parametrize(
@@ -41,6 +41,8 @@ def test_examples_run(page, tmp_path, tmp_path_factory):
         script = write(
             tmp_path / (title or f"example.{language}"), "".join(block[2] for block in blocks)
         )
+        if language == "toml":
+            continue
         runner = ["bash", "-e"] if language == "sh" else [scripts / "python"]
         done = subprocess.run(
             [*runner, script], cwd=tmp_path, env=environment, capture_output=True, text=True
