@@ -21,7 +21,7 @@ from .._plan.packer import Packer
 from .._read.bundles import bundled
 from .._read.doubles import entries_of
 from .._read.evaluation import Evaluation
-from .._read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
+from .._read.inputs import Inputs, announce, as_paths, find_sources, packed_inputs, refuse_unused
 from .._read.streams import File
 from .._run.inheriting import inherit, refuse_missing
 from .._run.job import Job, Setup, recipe_of
@@ -88,6 +88,7 @@ def pack(
         reading = loaded.reading(settings, path)
         sources = find_sources(inputs, reading, folder.spool, repacks=True)
         refuse_unused(settings, inputs, sources)
+        announce(sources, settings.options["text_field"], bool(settings.options["text_template"]))
         sources = bundled(sources)
         # A folder that holds only a choice of a file's records cannot stand for that file.
         entries = entries_of(sources, None if settings.chooses else reading.digest)

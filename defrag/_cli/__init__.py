@@ -26,6 +26,7 @@ def main() -> None:
     handler.setFormatter(_Lines())
     log = logging.getLogger("defrag")
     log.addHandler(handler)
+    log.setLevel(logging.INFO)
     log.propagate = False
     if not sys.stderr.isatty():
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 StrategyName = Literal["related", "best-fit", "random", "pad", "chain", "path"]
 InputFormatName = Literal[
     "jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "lines", "megatron", "tokens", "id-rows",
-    "pt-batches", "dataset",
+    "pt-batches", "dataset", "separated", "wet", "wikiextractor", "tar", "mds",
 ]  # fmt: skip
 ExportFormatName = Literal[
     "megatron", "minillm", "parquet", "nanotron", "bin", "longalign", "sorted", "pt-batches", "masked",
@@ -47,6 +47,7 @@ class Need(Flag):
     FOLDERS = auto()
     TEXT = auto()
     LINES = auto()
+    SEPARATED = auto()
     TOKEN_FILES = auto()
     RECORDS = auto()  # that are still to be tokenized
     EXAMPLES = auto()  # for fine-tuning
@@ -58,7 +59,7 @@ class Need(Flag):
     FILL_TARGET = auto()
     WHOLE_SETS = auto()
     CUTS = auto()
-    ANY_FILES = FILES | FOLDERS | TEXT | LINES | TOKEN_FILES
+    ANY_FILES = FILES | FOLDERS | TEXT | LINES | SEPARATED | TOKEN_FILES
 
 
 class Option(NamedTuple):
@@ -99,9 +100,17 @@ class ReadOptions(TypedDict, total=False):
         Need.TEXT, "Of text, JSON and CSV. Default: UTF-8, or as a byte-order mark says.", None, "NAME")]
     newline_marker: Annotated[str | None, _of_tokens(
         Need.LINES, "Text has one document a line, and this stands for a newline.", None, "TEXT")]
+    separator: Annotated[str | None, _of_tokens(
+        Need.SEPARATED, "Text files hold many documents, with this line between them; '' for a blank one.",
+        None, "LINE")]
+    rows: Annotated[Literal["in-order", "shuffled", "whole"] | None, _of_tokens(
+        Need.RECORDS | Need.READING, "Rows of token ids were concatenated and cut: "
+        "join them again, split each, or keep them.")]
     token_dtype: Annotated[TokenType | None, _of_tokens(
         Need.TOKEN_FILES, "Of flat token files. Default: the smallest that fits.")]
-    split: Annotated[str | None, _of_tokens(Need.FILES, "Of a Hugging Face data set.", None, "NAME")]
+    split: Annotated[str | None, _of_tokens(
+        Need.FILES, "Of a data set. In a folder, the default is train, and 'all' reads every one.",
+        None, "NAME")]
     subset: Annotated[str | None, _of_tokens(Need.FILES, "Its configuration.", None, "NAME")]
     limit: Annotated[int | None, _count(Need.READING, "Read only the first so many records.", counts="record")]
 

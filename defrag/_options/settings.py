@@ -95,7 +95,10 @@ class Settings:
 
     def needing(self, needs: Need) -> dict[str, object]:
         """The options that were given, and act on any of these."""
-        given = {n: v for n, v in self.options.items() if v not in ("", OPTIONS[n].default)}
+        given = {n: v for n, v in self.options.items() if v != OPTIONS[n].default}
+        given = {
+            n: v for n, v in given.items() if v != "" or n == "separator"
+        }  # '' switches others off
         return {name: given[name] for name in given if OPTIONS[name].needs & needs}
 
     def refuse(self, lacking: Need, where: str) -> None:

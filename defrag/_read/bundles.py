@@ -67,7 +67,11 @@ def _kind(rows: Rows) -> tuple[object, ...]:
 
 
 def _joined(parts: list[Rows]) -> Rows:
-    own = [part.records for part in parts]
+    own, notices, first = [part.records for part in parts], dict[str, list[int]](), 0
+    for part in parts:
+        for notice, rows in part.notices.items():
+            notices.setdefault(notice, []).extend(first + row for row in rows)
+        first += len(part.lines)
     return replace(
         parts[0],
         records=list(itertools.chain(*own)) if isinstance(own[0], list) else pa.concat_tables(own),
@@ -77,5 +81,6 @@ def _joined(parts: list[Rows]) -> Rows:
         input_bytes=sum(part.input_bytes for part in parts),
         size=sum(part.size for part in parts),
         line_count=0,
+        notices=notices,
         lines_before=int,
     )

@@ -12,6 +12,7 @@ from .._support.errors import DefragError, log
 from .._support.files import digest_of
 from .formats.texts import TextFiles
 from .inputs import find_sources
+from .layouts import ALL_SPLITS
 from .rows import BadRecord, Rows, absent_fields, refuse_absent
 from .source import Reading, Source
 from .streams import File
@@ -44,7 +45,7 @@ class Evaluation:
             return None
         files, items = dict[str, int](), list[Item]()
         unseen = set(fields)
-        reading = Reading(Settings.of(2, {}), 0, "uint16", None)
+        reading = Reading(Settings.of(2, {"split": ALL_SPLITS}), 0, "uint16", None)
         for name in dict.fromkeys(names):
             count = len(items)
             with tempfile.TemporaryDirectory() as scratch:

@@ -9,6 +9,7 @@ from pathlib import Path, PurePath
 
 from .._folder.manifest import validation_folder
 from .._options.options import ReadOptions
+from .._support.errors import log
 from .streams import File, file_system
 
 _NEVER_DATA = ("_SUCCESS", "__pycache__", "_metadata", "_common_metadata", "Thumbs.db")
@@ -72,15 +73,42 @@ def walk(folder: str, choice: Choice, output: Path | None) -> list[str]:
     def refuse(error: OSError) -> None:
         raise error
 
-    paths, visited = list[str](), set(_written(output))
-    for root, folders, names in os.walk(folder, onerror=refuse, followlinks=True):
-        if os.path.realpath(root) in visited:
-            folders.clear()
-            continue
-        visited.add(os.path.realpath(root))
-        folders[:] = [f for f in sorted(folders) if choice.takes_folder(os.path.join(root, f))]
-        paths += filter(choice.takes_file, (os.path.join(root, name) for name in names))
+    paths, visited, tops = list[str](), set(_written(output)), [folder]
+    for top in tops:  # links come last, so that a folder is known by its own path if it can be
+        for root, folders, names in os.walk(top, onerror=refuse):
+            if os.path.realpath(root) in visited:
+                folders.clear()
+                continue
+            visited.add(os.path.realpath(root))
+            folders[:] = [f for f in sorted(folders) if choice.takes_folder(os.path.join(root, f))]
+            tops += filter(os.path.islink, (os.path.join(root, name) for name in folders))
+            paths += filter(choice.takes_file, (os.path.join(root, name) for name in names))
     return sorted(paths, key=path_order)
+
+
+def each_once(paths: list[str]) -> list[str]:
+    """Of the names of one file, its own if that is among them, and else the first."""
+    real, own = real_paths(paths), dict[str, str]()
+    if len(set(real)) == len(paths):
+        return paths
+    for place, path in sorted(
+        zip(real, paths, strict=True), key=lambda p: p[0] != os.path.abspath(p[1])
+    ):
+        own.setdefault(place, path)
+    links = [path for place, path in zip(real, paths, strict=True) if own[place] != path]
+    log.warning("%d links lead to files that are read already, such as %s", len(links), links[0])
+    return sorted(own.values(), key=path_order)
+
+
+def real_paths(paths: Sequence[str]) -> list[str]:
+    """Faster than realpath, which would look at every folder of every file."""
+    folder = functools.cache(os.path.realpath)
+    return [
+        os.path.realpath(path)
+        if os.path.islink(path)
+        else os.path.join(folder(os.path.dirname(path)), os.path.basename(path))
+        for path in paths
+    ]
 
 
 def _written(output: Path | None) -> list[str]:

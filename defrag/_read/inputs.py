@@ -3,12 +3,15 @@
 import functools
 import glob
 import itertools
+import logging
 import operator
 import os
 import re
 import sys
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -19,21 +22,34 @@ from .._options.options import InputFormatName, Need, ReadOptions, StrPath
 from .._options.settings import Settings, table_of
 from .._support.errors import DefragError, log
 from .._support.retrying import over_network
-from . import spool
+from . import layouts, spool
 from .decoding import COMPRESSED_SUFFIXES
 from .doubles import refuse_doubles, without_held
-from .folders import Choice, excluded_inputs, matched_files, remote_files, walk
+from .folders import (
+    Choice,
+    below,
+    each_once,
+    excluded_inputs,
+    glob_base,
+    matched_files,
+    remote_files,
+    walk,
+)
 from .formats.dataset import saved_dataset
+from .formats.token_files import join_shards
 from .packed import packed_source
+from .record_layout import layouts_of
+from .reshaping import reshaped
 from .rows import LazyRows
-from .source import InputFormat, Reading, Source
+from .source import InputFormat, Reading, Source, Wrapper
 from .streams import File
 
 # A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
 Inputs = StrPath | Iterable[Any]
 
 _NOTE = re.compile(r"(^|[/\\])(readme|licen[sc]e)(\.[^/\\]*)?$", re.IGNORECASE)
-_SIDE_FILES = ("dataset_info.json", "dataset_infos.json", ".ds.index", ".ds.metadata")
+_FEW = 16  # entries of a folder of text files; among more, `test` is a name like any other
+_WITH_FIELDS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "mds", "records")
 
 INPUT_FORMATS = table_of(f"{__package__}.formats", InputFormat, InputFormatName)
 _BY_SUFFIX = {suffix: form.name for form in INPUT_FORMATS.values() for suffix in form.suffixes}
@@ -48,7 +64,9 @@ def find_sources(
     """
     limit = reading.options["limit"]
     if (names := as_paths(inputs)) is None:
-        return _limited([spool.from_python(inputs, scratch / "input", limit)], limit)
+        return _limited(
+            reshaped([spool.from_python(inputs, scratch / "input", limit)], reading), limit
+        )
     names, sources = _not_excluded(names, reading.options), list[Source]()
     given, folders = set(map(os.path.normpath, names)), packed_inputs(list(map(Path, names)))
     groups = iter(paired(folders) if repacks else ([folder] for folder in folders))
@@ -57,7 +75,14 @@ def find_sources(
             if sides := next(groups):  # none, if it came with its other side
                 sources.append(packed_source(name, sides, scratch / str(number)))
         elif _first_of_pair(os.path.normpath(name)) not in given:
-            sources += _sources_of(name, reading, scratch / str(number))
+            sources += reshaped(list(_sources_of(name, reading, scratch / str(number))), reading)
+    if not reading.options["split"] and len(files := list(filter(os.path.isfile, names))) > 1:
+        base = os.path.dirname(os.path.commonprefix(files))
+        if any(layouts.split_of(below(base, file)) in (None, "train") for file in files):
+            layouts.warn_of_held_out([below(base, file) for file in files])
+    if not sources:
+        raise DefragError(f"{names[0]}: no files to read")
+    join_shards(sources)
     sources = without_held(sources, reading.digest) if repacks else sources
     if not audits:  # a folder that exists may well hold doubles
         refuse_doubles(sources, reading.settings.options)
@@ -73,6 +98,27 @@ def refuse_unused(settings: Settings, inputs: Inputs, sources: Sequence[Source])
     elif meets := [source.meets for source in sources if source.files]:
         meets += [] if all(map(os.path.isfile, names)) else [Need.FOLDERS]
         settings.refuse(Need.ANY_FILES & ~functools.reduce(operator.or_, meets), "on these files")
+
+
+def announce(sources: Sequence[Source], text_field: str | None, has_template: bool) -> None:
+    """Say what is about to be read, so that a mistake shows before the long work."""
+    if not log.isEnabledFor(logging.INFO):
+        return
+    for form in dict.fromkeys(source.format for source in sources):
+        own = [source for source in sources if source.format == form]
+        count, fields = sum(len(source.files) for source in own) or len(own), ""
+        if (
+            form in _WITH_FIELDS
+            and not has_template
+            and (read := next(iter(own[0].blocks()), None))
+        ):
+            found = layouts_of((rows := read()).take(range(min(len(rows.lines), 64))), text_field)
+            fields = ", ".join(dict.fromkeys(name for layout in found for name in layout.fields))
+        size = sum(source.size for source in own) / 1e6
+        what = f"{count:,} {'file' if own[0].files else 'input'}{'s' * (count > 1)} as {form}"
+        log.info(
+            "reading %s, %s MB%s", what, f"{size:,.1f}", fields and f", from the field {fields}"
+        )
 
 
 def _not_excluded(names: list[str], options: ReadOptions) -> list[str]:
@@ -116,10 +162,10 @@ def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
     prefix = ""
     if not chosen and any(map(os.path.isfile, marks)):
         files = saved_dataset(Path(name), options["split"])
-    elif options["split"] or options["subset"]:
-        needs = "need --format dataset, or a save_to_disk folder"
-        raise DefragError(f"{name}: --split and --subset {needs}")
-    elif name == "-":
+        return _file_sources(name, files, reading, "")
+    if options["subset"]:
+        raise DefragError(f"{name}: --subset needs --format dataset; else name the subset's folder")
+    if name == "-":
         shown = "<stdin>" if chosen or options["newline_marker"] else "<stdin>.jsonl"
         files = [spool.from_stream(sys.stdin.buffer, scratch, shown)]
     elif name.startswith(("http://", "https://")):
@@ -128,7 +174,9 @@ def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
         files, prefix = over_network(lambda: remote_files(name, options), File.public_name(name))
     elif os.path.isdir(name):
         prefix = os.path.join(name, "")
-        files = list(map(File.local, walk(name, Choice(options, prefix), reading.output)))
+        files = list(
+            map(File.local, each_once(walk(name, Choice(options, prefix), reading.output)))
+        )
     elif os.path.isfile(name):
         files = [File.local(name)]
     elif os.path.exists(name):
@@ -138,7 +186,9 @@ def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
     elif os.path.isfile(name + ".idx"):
         files = [File.local(name + ".idx")]
     elif matches := glob.glob(name, recursive=True):
-        files = list(map(File.local, matched_files(name, matches, options, reading.output)))
+        files = list(
+            map(File.local, each_once(matched_files(name, matches, options, reading.output)))
+        )
     else:
         hint = "for a data set on the hub, pass --format dataset"
         raise DefragError(f"{name}: no such file or folder; {hint}")
@@ -148,42 +198,70 @@ def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
             raise DefragError(f"{place} is a packed folder: name it by itself, as a local path")
     if not files:
         raise DefragError(f"{name}: no files to read")
-    return _file_sources(name, _content(name, files, options) if prefix else files, reading, prefix)
+    if prefix or len(files) > 1:
+        files = _content(name, files, options, prefix)
+    elif options["split"] not in (None, layouts.ALL_SPLITS):
+        layouts.in_split(name, [os.path.basename(files[0].name)], options["split"])
+    return _file_sources(
+        name, files if chosen == "text" else layouts.live_files(files), reading, prefix
+    )
 
 
-def _content(name: str, files: list[File], options: ReadOptions) -> list[File]:
-    """A folder holds either data files, perhaps with a README, or one document a file."""
+def _content(name: str, files: list[File], options: ReadOptions, prefix: str) -> list[File]:
+    """A folder holds either data files, with what their writers leave beside them, or one document a file."""
+    base = prefix or glob_base(name)
+    paths = {file: below(base, file.name) for file in files}
+    rules = dict(zip(files, layouts.is_no_data(list(paths.values())), strict=True))
     suffixes = {os.path.splitext(file.name)[1] for file in files if not _NOTE.search(file.name)}
-    content = [file for file in files if not _is_note(file, suffixes)]
-    data = [file for file in content if _format_of(file, options) != "text"]
-    if not data:
+    notes = {file for file in files if prefix and _is_note(file, suffixes)}
+    content = [file for file in files if file not in notes and not rules[file]]
+    if not (data := [file for file in content if _format_of(file, options) != "text"]):
+        if (
+            len(tops := {path.partition("/")[0] for path in paths.values()}) < _FEW
+            and not options["format"]
+        ):
+            layouts.warn_of_held_out(sorted(tops) if "train" in map(layouts.split_of, tops) else ())
+        if options["split"]:
+            return list(
+                compress(files, layouts.in_split(name, list(paths.values()), options["split"]))
+            )
         return files
-    if not options["include"] and len(data) < len(content):
+    layouts.refuse_unreadable(name, list(paths.values()), base or ".")
+    if data[0].is_remote and any("_delta_log/" in path for path in paths.values()):
+        raise DefragError(f"{name} is a Delta table, which must be local")
+    if prefix and not options["include"] and len(data) < len(content):
         other = next(file for file in content if _format_of(file, options) == "text")
         raise DefragError(
             f"{name} mixes data files ({data[0].name}) with others ({other.name}): choose with "
             "--include or --exclude, or read every file as one document with --format text"
         )
-    if notes := sorted(file.name for file in files if _is_note(file, suffixes)):
-        log.warning("%s: not data, so not read: %s", name, ", ".join(notes[:5]))
-    return content
+    if notes:
+        log.warning(
+            "%s: not data, so not read: %s", name, ", ".join(sorted(f.name for f in notes)[:5])
+        )
+    for rule, count in Counter(filter(None, rules.values())).items():
+        example = next(paths[file] for file in files if rules[file] == rule)
+        say = log.warning if rule.matters else log.info
+        say("%s: %d files are not read, such as %s, which is %s", name, count, example, rule.what)
+    content = list(compress(content, layouts.without_subsets(name, [paths[f] for f in content])))
+    return list(
+        compress(content, layouts.in_split(name, [paths[f] for f in content], options["split"]))
+    )
 
 
 def _is_note(file: File, suffixes: set[str]) -> bool:
     """A `license.jsonl` is data, and so is a `license.txt` among data with those `suffixes`."""
     name = os.path.basename(file.name)
     is_like_data = name.islower() and os.path.splitext(name)[1] in suffixes
-    is_prose = bool(_NOTE.search(name)) and _format_by_name(name) == "text" and not is_like_data
-    return is_prose or name.endswith(_SIDE_FILES)
+    return bool(_NOTE.search(name)) and _format_by_name(name) == "text" and not is_like_data
 
 
-class Head(Source):
+class Head(Wrapper):
     """A source up to a row of one of its blocks."""
 
     def __init__(self, source: Source, last_block: int, rows: int) -> None:
-        self.source, self.last_block, self.rows = source, last_block, rows
-        shared = "name", "size", "files", "max_readers", "meets", "fingerprint", "notes"
-        vars(self).update({name: getattr(source, name) for name in shared})
+        super().__init__(source)
+        self.last_block, self.rows = last_block, rows
 
     def entries(self) -> list[InputEntry]:
         return [entry | {"until": [self.last_block, self.rows]} for entry in self.source.entries()]
@@ -216,6 +294,8 @@ def _format_by_name(name: str) -> str:
 
 def _format_of(file: File, options: ReadOptions) -> str:
     by_name = _format_by_name(file.name)
+    if by_name == "text" and options["separator"] is not None:
+        by_name = "separated"
     lines = by_name == "text" and options["newline_marker"] is not None
     return options["format"] or ("lines" if lines else by_name)
 
@@ -228,13 +308,19 @@ def _file_sources(name: str, files: list[File], reading: Reading, prefix: str) -
         form, run = INPUT_FORMATS[chosen], list(alike)
         if form.local_only and run[0].is_remote:
             raise run[0].fault("files of token ids must be local")
+        found: list[Source] = []
         if form.together:
-            yield form.together(name, run, prefix, chosen=bool(reading.options["format"]))
+            found = [form.together(name, run, prefix, chosen=bool(reading.options["format"]))]
         elif form.each:  # the two files of a pair are one source
-            yield from (form.each(f, reading) for f in run if _first_of_pair(f.path) not in paths)
+            found = [form.each(f, reading) for f in run if _first_of_pair(f.path) not in paths]
+        for source in found:
+            source.format = chosen
+        yield from found
 
 
 def _first_of_pair(path: str) -> str | None:
     if os.path.basename(path) == "labels.npy":
         return path.removesuffix("labels.npy") + "inputs.npy"
+    if path.endswith((".csv.gz", ".ds.index")):
+        return path.removesuffix(".index").replace(".csv.gz", ".npy")
     return path.removesuffix(".idx") + ".bin" if path.endswith(".idx") else None

@@ -50,7 +50,7 @@ class PackedSource(Source):
     slices: list[_Slice]
     #: For itself, or each source of a blend: the fingerprints of the inputs that its documents came from.
     used: list[set[str]]
-    meets = Need.NOTHING
+    meets, format = Need.NOTHING, "a packed folder"
 
     def __post_init__(self) -> None:
         self._dtype = np.dtype(self.folders[0].layout["dtype"])

@@ -26,6 +26,7 @@ TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MB
 # The columns in which a packed folder gives its documents: their tokens and targets, and whether it holds
 # only a part.
 TOKENS, TARGETS, IN_PART = "<tokens>", "<targets>", "<in part>"
+UNFINISHED = "a file of tokens ends without an EOS, perhaps in mid-document"
 NAME_IT = "; --encoding names another"
 ID_FIELDS = ("id", "_id", "doc_id", "docid", "document_id")
 NAME_THE_FIELD = "; --text-field names the one to pack"
@@ -68,6 +69,8 @@ class Rows:
     origins: Sequence[int] | None = None
     #: Added to the message about a bad record.
     hint: str = ""
+    #: What the user should know, and of which rows.
+    notices: dict[str, list[int]] = field(default_factory=dict)
 
     @property
     def is_packed(self) -> bool:
@@ -85,7 +88,11 @@ class Rows:
                 records = pa.concat_tables([self.records[:0], *single_rows])
         origins = None if self.origins is None else [self.origins[row] for row in rows]
         lines = [self.lines[row] for row in rows]
-        return replace(self, records=records, files=files, lines=lines, origins=origins)
+        noted = {notice: set(own) for notice, own in self.notices.items()}
+        notices = {n: [i for i, row in enumerate(rows) if row in own] for n, own in noted.items()}
+        return replace(
+            self, records=records, files=files, lines=lines, origins=origins, notices=notices
+        )
 
     def file_of(self, row: int) -> str:
         return self.files if isinstance(self.files, str) else self.files[row]
@@ -111,7 +118,21 @@ class Rows:
         return None if found is MISSING else arrow.whole(found)
 
     def column(self, path: str) -> list[Any]:
-        """One field of every record. A BadRecord stands in where the field is missing."""
+        """One field of every record, or else of its file's path. A BadRecord stands in for neither."""
+        found, name = self._own_column(path), path.lower()
+        files = (
+            () if self.is_packed else {self.files} if isinstance(self.files, str) else {*self.files}
+        )
+        if any((name == "folder" or "=" in file) and name in path_fields(file) for file in files):
+            for row, value in enumerate(found):
+                is_record = not isinstance(self.records, list) or isinstance(
+                    self.records[row], Mapping
+                )
+                if isinstance(value, BadRecord) and is_record:
+                    found[row] = path_fields(self.file_of(row)).get(name, value)
+        return found
+
+    def _own_column(self, path: str) -> list[Any]:
         records = self.records
         if not isinstance(records, list):
             outer, _, inner = path.partition(".")
@@ -130,13 +151,8 @@ class Rows:
         return values
 
     def field_values(self, path: str) -> list[Any]:
-        """A field that records may lack. Then it comes from their file's path, or is None."""
-        found = self.column(path)
-        for row in (row for row, value in enumerate(found) if isinstance(value, BadRecord)):
-            found[row] = (
-                None if self.is_packed else path_fields(self.file_of(row)).get(path.lower())
-            )
-        return found
+        """A field that records may lack: None stands in for it."""
+        return [None if isinstance(value, BadRecord) else value for value in self.column(path)]
 
     def field_names(self) -> list[str]:
         """Some, for a message."""

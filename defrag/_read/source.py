@@ -21,6 +21,8 @@ class Source:
     name: str
     size: int
     files: Sequence[File] = ()
+    #: For the user.
+    format = "records"
     #: What the reader of a report should know.
     notes: Sequence[str] = ()
     #: Which of the options for reading can act on it.
@@ -42,6 +44,19 @@ class Source:
     def entries(self) -> list[InputEntry]:
         """What the manifest says of it."""
         return [InputEntry(name=self.name, bytes=self.size, fingerprint=self.fingerprint())]
+
+
+class Wrapper(Source):
+    """Another source, with other blocks."""
+
+    def __init__(self, source: Source) -> None:
+        shared = "name", "size", "files", "format", "max_readers", "meets", "fingerprint", "notes"
+        vars(self).update({name: getattr(source, name) for name in shared}, source=source)
+
+    source: Source
+
+    def entries(self) -> list[InputEntry]:
+        return self.source.entries()
 
 
 def names_of(sources: Sequence[Source]) -> str:

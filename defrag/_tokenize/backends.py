@@ -92,7 +92,7 @@ def fast_backend(
         built.no_truncation()
         built.no_padding()
     except (ImportError, ValueError) as error:
-        log.info("not using fastokens: %s", error)
+        log.debug("not using fastokens: %s", error)
         return None
 
     def encode(texts: list[str]) -> tuple[Array, Array]:

@@ -235,7 +235,7 @@ def _note_absent(name: str, file: str) -> None:
             note.parent.mkdir(parents=True, exist_ok=True)
             note.touch()
         except OSError as error:  # a read-only cache only means asking again
-            log.info("cannot note that %s has no %s (%s)", name, file, error)
+            log.debug("cannot note that %s has no %s (%s)", name, file, error)
 
 
 def _files_of(source: TokenizerSource) -> tuple[str, Reader]:

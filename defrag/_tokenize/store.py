@@ -83,7 +83,7 @@ class Block:
             has_ids=any(ids),
             notices={
                 notice: (len(own), rows.file_of(min(own)), int(rows.lines[min(own)]))
-                for notice, found in documents.notices.items()
+                for notice, found in (rows.notices | documents.notices).items()
                 if (own := [row for row in found if row not in documents.bad])
             },
             allowed_by=options if bad or lost.any() else [],
@@ -140,7 +140,7 @@ class Block:
 
 def _set_aside(rows: Rows, row: int, name: str | None, problem: BadRecord) -> str:
     """The part of its entry in the set-aside file that is known here."""
-    record = None if problem.cause == TOO_LARGE or rows.is_packed else rows.record_at(row)
+    record = None if problem.cause.startswith(TOO_LARGE) or rows.is_packed else rows.record_at(row)
     entry = {"file": rows.file_of(row), "id": name, "reason": problem.reason}
     shown = record.raw if isinstance(record, BadRecord) else record
     return json.dumps(entry | {"cause": problem.cause, "record": shown}, default=str)

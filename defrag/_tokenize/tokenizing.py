@@ -12,7 +12,7 @@ from retrievers._shared.values import MAX_ID
 
 from .._documents.buffer import Buffer
 from .._documents.fates import Fate
-from .._documents.fields import ID, KEPT, Field
+from .._documents.fields import ID, KEPT, VECTOR, Field
 from .._documents.ledger import summed
 from .._options.options import Need
 from .._options.settings import Settings
@@ -33,6 +33,7 @@ from .tokenizer import BackendMismatch, Tokenizer
 T = TypeVar("T")
 
 HELD_IN_PART = "held only in part"
+_SHORTEST_CHUNK = 32  # tokens; shorter rows may be of one length by chance
 
 
 @dataclass
@@ -78,6 +79,14 @@ class Tokenizing:
             raise DefragError(f"fine-tuning examples are never split: {advice}")
         if block.summary["tokens"] and not block.summary["fitted_to"]:
             self.settings.refuse(Need.EXAMPLES, "on plain documents")
+        for field in (field for field in columns if field.use == VECTOR):
+            lacking = np.flatnonzero(
+                np.array(columns[field].is_null()) & (np.diff(block.offsets) > 0)
+            )
+            if len(lacking):
+                place = rows().file_of(lacking[0]), int(rows().lines[lacking[0]])
+                notice = f"no embedding in {field.name!r}, so related to nothing"
+                block.summary["notices"][notice] = len(lacking), *place
         return block.with_fields(columns) if columns else block
 
     def documents(
@@ -167,6 +176,10 @@ class Tokenizing:
             if kind == "refused":
                 documents.bad = dict.fromkeys(range(len(rows.lines)), BadRecord(layout.remark))
         documents = documents.without_bad()
+        if kind in ("tokens", "labelled") and not (
+            self.audits or self.options["rows"] or rows.verbatim
+        ):
+            _refuse_cut_rows(rows, documents, tokenizer.eos_id)
         documents.tokens = documents.tokens.astype(tokenizer.dtype, copy=False)
         # Conversations end as their template does, and labelled ids and ready chunks as they came.
         if kind in ("text", "tokens", "completion") and not rows.verbatim:
@@ -247,6 +260,27 @@ class Tokenizing:
         store = Store(index_of(summaries), blocks.__getitem__, self.tokenizer.vocabulary.pieces)
         needed = [field for field in self.fields if field.use != KEPT]
         return store, store.buffer(store.filled(range(len(blocks))), [*needed, ID])
+
+
+def _refuse_cut_rows(rows: Rows, documents: Documents, eos_id: int) -> None:
+    """Rows of one length, with an EOS inside some and at the end of few, are no documents."""
+    lengths, is_all_trained = (
+        documents.lengths,
+        documents.targets is None or documents.targets.mean() > 0.95,
+    )
+    if (
+        len(lengths) < 3
+        or lengths[0] < _SHORTEST_CHUNK
+        or np.ptp(lengths[:-1])
+        or not is_all_trained
+    ):
+        return
+    is_eos = documents.tokens[: documents.offsets[-2]].reshape(-1, lengths[0]) == eos_id
+    if is_eos[:, 1:-1].any() and is_eos[:, -1].mean() < 0.5:
+        raise DefragError(
+            f"{rows.place(0)}: these rows were already concatenated and cut, with an EOS inside them. Pass "
+            "--rows in-order to recover their documents, --rows shuffled to split each row, or --rows whole"
+        )
 
 
 def _from_packed(rows: Rows) -> Documents:

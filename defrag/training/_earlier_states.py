@@ -53,7 +53,8 @@ def is_tokenized_as_before(store: Store) -> bool:
     """Such a state cannot check its tokens, and its release read chat and markers otherwise."""
     summaries = (store.block(position).summary for position in range(len(store.index)))
     return not any(
-        own["fitted_to"] or own["ledger"]["examples_with_control_tokens"] for own in summaries
+        own["fitted_to"] or own["notices"] or own["ledger"]["examples_with_control_tokens"]
+        for own in summaries
     )
 
 

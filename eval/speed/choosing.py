@@ -1,7 +1,7 @@
 """--dedupe near and --decontaminate beside datatrove's MinHash and n-gram filter, on planted cases.
 
 defrag's time is that of a whole `pack`; datatrove's is that of its filters alone. It needs
-`pip install spacy regex`.
+`pip install spacy regex 'xxhash<4'`.
 """
 
 import json

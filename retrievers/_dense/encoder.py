@@ -21,7 +21,7 @@ _CPU_BATCH, _GPU_BATCH = 1024, 65536  # tokens; on a CPU, a batch should stay in
 _SAVE_EVERY = 4096  # texts; an interrupted run keeps what it had embedded
 # Models that were trained with a prefix, but whose configuration does not say so.
 _PREFIXES = {
-    r"(^|[/-])e5-(?!mistral)(?!.*instruct)": "query: ",
+    r"(^|[/_-])e5-(?!mistral)(?!.*instruct)": "query: ",
     r"nomic-embed-text": "clustering: ",
 }
 _SCHEMA = "CREATE TABLE IF NOT EXISTS vectors (key BLOB PRIMARY KEY, vector BLOB)"

@@ -3,6 +3,7 @@
 import importlib.util
 import os
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, ClassVar
@@ -112,7 +113,7 @@ class DenseRetriever:
         docs = np.arange(len(fragments)) if fragments.docs is None else fragments.docs
         try:
             if self.fields:
-                vectors = np.array(fragments.metadata[self.fields[0]], np.float32)
+                vectors = _stacked(fragments.metadata[self.fields[0]], docs)
             else:
                 stored = np.load(os.fspath(self.embeddings or ""), mmap_mode="r")
                 if fragments.docs is None and len(stored) != len(fragments):
@@ -127,6 +128,18 @@ class DenseRetriever:
             problem = f"document {bad[0]} has NaN or infinity"
             raise RetrieverError(f"embeddings {self.embeddings}: {problem}")
         return vectors
+
+
+def _stacked(given: Sequence[Any], docs: Array) -> Array:
+    """A document without one gets zeros, and so is related to nothing."""
+    sizes = np.array([0 if vector is None else len(vector) for vector in given])
+    width = np.bincount(sizes[sizes > 0], minlength=2)[1:].argmax() + 1
+    if len(odd := np.flatnonzero((sizes != width) & (sizes > 0))):
+        raise ValueError(f"document {docs[odd[0]]} has {sizes[odd[0]]} numbers, and others {width}")
+    vectors = np.zeros((len(sizes), width), np.float32)
+    for row in np.flatnonzero(sizes).tolist():
+        vectors[row] = given[row]
+    return vectors
 
 
 def _condensed(text: str) -> str:

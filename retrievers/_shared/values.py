@@ -65,9 +65,12 @@ def stored_kept(value: Any) -> str:
 
 
 def stored_vector(value: Any) -> bytes | None:
-    """An embedding, as float32."""
+    """An embedding, as float32. As text, it is its numbers with commas or spaces between them."""
+    if isinstance(value, str):
+        value = value.strip().strip("[](){}").replace(",", " ").split() or None
     try:
-        return None if value is None else np.array(listed(value), np.float32).tobytes()
+        is_absent = value is None or (isinstance(value, float) and value != value)
+        return None if is_absent else np.array(listed(value), np.float32).tobytes()
     except (TypeError, ValueError, OverflowError) as error:
         raise BadValue("must be a vector of numbers") from error
 

@@ -8,6 +8,7 @@ import pyarrow as pa
 
 from ..._support.errors import DefragError, first_line, require
 from .. import spool
+from ..layouts import ALL_SPLITS
 from ..source import InputFormat, Reading, Source
 from ..streams import File
 
@@ -30,7 +31,10 @@ def saved_dataset(folder: Path, split: str | None) -> list[File]:
     """The files of a `save_to_disk` folder. Others beside them may be caches of `map`."""
     try:
         if (listing := folder / "dataset_dict.json").exists():
-            folder /= _chosen_split(str(folder), json.loads(listing.read_bytes())["splits"], split)
+            splits = json.loads(listing.read_bytes())["splits"]
+            if split == ALL_SPLITS and split not in splits:
+                return [file for own in splits for file in saved_dataset(folder / own, None)]
+            folder /= _chosen_split(str(folder), splits, split)
         entries = json.loads((folder / "state.json").read_bytes())["_data_files"]
         names = [Path(entry["filename"]).name for entry in entries]
     except DefragError:

@@ -2,22 +2,21 @@
 
 import io
 import os
-import re
 import tokenize
 from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any
 
 from ..._folder.manifest import InputEntry
-from ..._support.errors import DefragError
 from ..._support.files import digest_of
 from ..decoding import COMPRESSED_SUFFIXES
 from ..folders import below, glob_base
+from ..layouts import SNIFFED, refuse_many_in_one
 from ..rows import BLOCK_BYTES, MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, Rows
 from ..source import FileRun, InputFormat
 from ..streams import DamagedFile, File
 
-_STARTS_AS_JSON = re.compile(r'\s*(\[\s*)?\{\s*"[^"]*"\s*:')
+_TOO_LARGE = BadRecord(f"{TOO_LARGE}; if it holds many documents, pass --separator or a --format")
 
 
 class TextFiles(FileRun):
@@ -42,19 +41,16 @@ class TextFiles(FileRun):
 
     def _rows(self, files: Sequence[File], size: int) -> Rows:
         records = list(map(self._record, files))
-        for file, record in zip(files, records, strict=True):
-            if (
-                not self.chosen
-                and isinstance(record, dict)
-                and _STARTS_AS_JSON.match(record["text"])
-            ):
-                advice = "pass --format jsonl for its records, or --format text for one document"
-                raise DefragError(f"{file.name} holds JSON: {advice}")
         stored = sum(file.size for file in files)
         return Rows(records, [file.name for file in files], [1] * len(files), stored, size)
 
     def _record(self, file: File) -> Any:
-        if isinstance(text := _text(file), BadRecord):
+        data = _bytes(file)
+        if not self.chosen and isinstance(data, bytes):
+            refuse_many_in_one(file.name, data[:SNIFFED])
+        if isinstance(
+            text := data if isinstance(data, BadRecord) else text_of(data, file.encoding), BadRecord
+        ):
             return text
         # Below the folder that was named, or that precedes a glob's first wildcard.
         path = below(self.prefix or glob_base(self.name), file.name)
@@ -71,7 +67,7 @@ def _decoded_size(file: File) -> int:
 def _bytes(file: File) -> bytes | BadRecord:
     """A fault of the file is one of its only record."""
     if file.size > MAX_RECORD_BYTES:
-        return BadRecord(TOO_LARGE)
+        return _TOO_LARGE
     if not (file.is_remote or os.path.isfile(file.path)):
         return BadRecord("a dangling link, or no regular file; leave it out with --exclude")
     try:
@@ -81,12 +77,10 @@ def _bytes(file: File) -> bytes | BadRecord:
         return BadRecord(str(error.strerror))
     except DamagedFile as error:
         return BadRecord(str(error).removeprefix(f"{file.name}: "))
-    return BadRecord(TOO_LARGE) if len(data) > MAX_RECORD_BYTES else data
+    return _TOO_LARGE if len(data) > MAX_RECORD_BYTES else data
 
 
-def _text(file: File) -> str | BadRecord:
-    if isinstance(data := _bytes(file), BadRecord):
-        return data
+def text_of(data: bytes, encoding: str | None) -> str | BadRecord:
     if b"\0" in data[:8192]:
         return BadRecord("a binary file, not text; leave it out with --exclude")
     try:
@@ -94,7 +88,7 @@ def _text(file: File) -> str | BadRecord:
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
     try:  # a source file may declare its encoding
-        return data.decode(file.encoding or tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+        return data.decode(encoding or tokenize.detect_encoding(io.BytesIO(data).readline)[0])
     except (SyntaxError, UnicodeError, LookupError):
         return BadRecord(f"line {line} is not valid utf-8{NAME_IT}")
 

@@ -1,10 +1,14 @@
 """Files that hold only token ids: Megatron's, flat ones, .npy arrays, and rows that are already chunks."""
 
+import csv
+import io
 import os
+import re
 import struct
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -12,10 +16,10 @@ import pyarrow as pa
 
 from ..._options.options import Need
 from ..._support import arrow
-from ..._support.arrays import IGNORED, Array, offsets_of
+from ..._support.arrays import IGNORED, Array, changes, offsets_of
 from ..._support.errors import DefragError
 from ..._support.files import digest_of, load_array
-from ..rows import BLOCK_BYTES, BLOCK_RECORDS, LazyRows, Rows
+from ..rows import BLOCK_BYTES, BLOCK_RECORDS, UNFINISHED, LazyRows, Rows
 from ..source import FileSource, InputFormat, Reading, Source
 from ..streams import File
 
@@ -24,6 +28,8 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 # Code 9 is MiniLLM's.
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
 ID_COLUMNS = 3
+_LLM_C = {20240520: "<u2", 20240801: "<u4"}  # by its magic number
+_NUMBERED = re.compile(r"(.*?)(\d+)([^\d/]*)")
 
 
 def _token_rows(name: str, tokens: Array, lengths: Array, first: int, **columns: Any) -> Rows:
@@ -51,7 +57,7 @@ def _loaded(file: File) -> Array:
     try:
         array: Array = load_array(file.path)
     except (ValueError, EOFError) as error:
-        hint = "for rows without a header, pass --format id-rows"
+        hint = "without a header, name its --token-dtype, or for rows --format id-rows"
         raise file.fault(f"cut off, or not a .npy file of numbers; {hint}") from error
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
         raise file.fault(f"holds {array.dtype} of shape {array.shape}, not token ids")
@@ -114,10 +120,28 @@ class FlatTokens(_Seekable):
     #: None for a .npy file.
     dtype: str | None
     eos_id: int
+    header: int = 0
+    #: Of shards that were cut in mid-document: whether the one before has this one's start, and the
+    #: later ones that have the rest of its last document.
+    is_continuation: bool = False
+    later: Sequence["FlatTokens"] = ()
+
+    def fingerprint(self) -> str:
+        own = self.file.fingerprint()
+        others = [self.is_continuation, *(shard.file.fingerprint() for shard in self.later)]
+        return digest_of([own, others]) if any(others) else own
+
+    def tokens(self) -> Array:
+        if self.dtype is None:
+            return _loaded(self.file)
+        return _mapped(self.file, self.dtype)[self.header // np.dtype(self.dtype).itemsize :]
+
+    def opening(self) -> Array:
+        """Up to its first EOS."""
+        return (tokens := self.tokens())[: self._end_of(tokens, 0)]
 
     def blocks(self) -> Iterator[LazyRows]:
-        tokens = _loaded(self.file) if self.dtype is None else _mapped(self.file, self.dtype)
-        step = BLOCK_BYTES // 4
+        tokens, step = self.tokens(), BLOCK_BYTES // 4
         if tokens.ndim == 2:
             step = max(1, step // max(tokens.shape[1], 1))
             for first in range(0, len(tokens), step):
@@ -125,7 +149,11 @@ class FlatTokens(_Seekable):
                 lengths = np.full(len(rows), rows.shape[1])
                 yield partial(_token_rows, self.name, rows.ravel(), lengths, first)
             return
-        if len(tokens) > 1 and self._end_of(tokens, 0) is None:
+        if self.is_continuation:
+            tokens = tokens[len(self.opening()) :]
+        elif len(tokens) > 1 and not any(
+            self.eos_id in s.opening()[-1:] for s in (self, *self.later)
+        ):
             problem = f"has no EOS ({self.eos_id}) as {tokens.dtype.name}"
             raise self.file.fault(f"{problem}; check --eos and --token-dtype")
         for start in range(0, len(tokens), step):
@@ -144,10 +172,87 @@ class FlatTokens(_Seekable):
         edges = np.r_[[] if start else [0], begins].astype(np.int64)
         end = (self._end_of(tokens, stop - 1) or len(tokens)) if len(edges) else stop
         edges = np.append(edges, end)
-        rows = _token_rows(self.name, tokens[edges[0] : edges[-1]], np.diff(edges), 0)
+        own, lengths = tokens[edges[0] : edges[-1]], np.diff(edges)
+        if self.later and len(lengths) and end == len(tokens):
+            own = np.concatenate([own, *(shard.opening() for shard in self.later)])
+            lengths[-1] += len(own) - lengths.sum()
+        rows = _without_lone_eos(self.name, own, lengths, 0, self.eos_id)
+        rows.input_bytes = (stop - start) * tokens.itemsize
+        if len(own) and own[-1] != self.eos_id:
+            rows.notices[UNFINISHED] = [len(lengths) - 1]
         rows.line_count = len(edges) - 1
         rows.lines_before = lambda: int(np.count_nonzero(tokens[: edges[0]] == self.eos_id))
         return rows
+
+
+def _without_lone_eos(
+    name: str, tokens: Array, lengths: Array, first: int, eos_id: int, **more: Any
+) -> Rows:
+    """Those come from padding, or from an EOS on both sides of each document."""
+    starts, lone = offsets_of(lengths)[:-1], np.flatnonzero(lengths == 1)
+    if len(lone := lone[tokens[starts[lone]] == eos_id]):
+        tokens, lengths = (
+            np.delete(tokens, starts[lone]),
+            lengths - np.isin(np.arange(len(lengths)), lone),
+        )
+    notices = {"nothing but an EOS, so counted as empty": lone.tolist()}
+    return replace(_token_rows(name, tokens, lengths, first, **more), notices=notices)
+
+
+def join_shards(sources: Sequence[Source]) -> None:
+    """Where a numbered file ends in mid-document, the next number has the rest."""
+    for before, own in reversed(list(pairwise(sources))):
+        if not (isinstance(before, FlatTokens) and isinstance(own, FlatTokens)):
+            continue
+        first, second = (_NUMBERED.fullmatch(source.file.path) for source in (before, own))
+        if (
+            first
+            and second
+            and (first[1], int(first[2]) + 1, first[3]) == (second[1], int(second[2]), second[3])
+        ):
+            tokens, next_tokens = before.tokens(), own.tokens()
+            if tokens.ndim == next_tokens.ndim == 1 and len(tokens) and tokens[-1] != before.eos_id:
+                before.later = [own, *(() if own.eos_id in own.opening()[-1:] else own.later)]
+                own.is_continuation = True
+
+
+class Bounded(_Paired):
+    """Flat tokens whose documents' ends are in another file: datatrove's index, or Dolma's table."""
+
+    meets = Need.FILES | Need.TOKEN_FILES
+
+    def __init__(self, file: File, other: File, reading: Reading) -> None:
+        super().__init__(file, other)
+        self._dtype, self._eos_id = reading.options["token_dtype"], reading.eos_id
+
+    def blocks(self) -> Iterator[LazyRows]:
+        edges, ids = self._index()
+        fitting = {2 * edges[-1]: "<u2", 4 * edges[-1]: "<u4"}.get(self.size, "<u2")
+        tokens = _mapped(self.file, self._dtype or fitting)
+        if edges[-1] != len(tokens) or (np.diff(edges) < 0).any():
+            raise self.file.fault(f"cut off, or not the file that {self.other.name} describes")
+
+        def read(first: int, stop: int) -> Rows:
+            names = {"id": arrow.from_strings(ids[first:stop])} if ids else {}
+            own, lengths = tokens[edges[first] : edges[stop]], np.diff(edges[first : stop + 1])
+            return _without_lone_eos(self.name, own, lengths, first, self._eos_id, **names)
+
+        weights = edges[:-1] // (BLOCK_BYTES // 4) + np.arange(len(edges) - 1) // BLOCK_RECORDS
+        firsts = [*np.flatnonzero(changes(weights)).tolist(), len(weights)]
+        return (partial(read, first, stop) for first, stop in pairwise(firsts))
+
+    def _index(self) -> tuple[Array, list[str]]:
+        if self.other.name.endswith(".index"):
+            return np.r_[0, _mapped(self.other, "<i8")], []
+        with self.other.open() as (stream, _):
+            try:
+                rows = [
+                    (int(end), name)
+                    for _, end, name, *_ in csv.reader(io.TextIOWrapper(stream, "utf-8"))
+                ]
+            except (ValueError, csv.Error) as error:
+                raise self.other.fault("not Dolma's table of starts, ends and ids") from error
+        return np.array([0, *(end for end, _ in rows)]), [name for _, name in rows]
 
 
 class LabelledArrays(_Paired):
@@ -202,6 +307,16 @@ def _megatron(file: File, reading: Reading) -> Source:
     return Megatron(File.local(stem + ".bin"), File.local(stem + ".idx"))
 
 
+def _header(file: File, head: bytes) -> tuple[str, int] | None:
+    """The type of the tokens that follow llm.c's or litgpt's, and its bytes."""
+    if head.startswith(b"LITPKDS") and len(head) == 24 and head[15] in MEGATRON_DTYPES:
+        return MEGATRON_DTYPES[head[15]], 24
+    magic, _, count = struct.unpack("<3i", head[:12].ljust(12, b"\0"))
+    if (dtype := _LLM_C.get(magic)) and file.size != 1024 + count * np.dtype(dtype).itemsize:
+        raise file.fault(f"cut off: its header counts {count:,} tokens")
+    return (dtype, 1024) if dtype else None
+
+
 def _tokens(file: File, reading: Reading) -> Source:
     stem, suffix = os.path.splitext(file.name)
     if not reading.options["format"] and os.path.exists(stem + ".idx"):
@@ -210,8 +325,13 @@ def _tokens(file: File, reading: Reading) -> Source:
     if name == "inputs.npy" and os.path.exists(labels := os.path.join(folder, "labels.npy")):
         return LabelledArrays(file, File.local(labels))
     with file.open_raw() as raw:
-        has_header = raw.read(6) == b"\x93NUMPY"
-    dtype = reading.options["token_dtype"]
+        head = raw.read(24)
+    dtype, has_header = reading.options["token_dtype"], head.startswith(b"\x93NUMPY")
+    if header := _header(file, head):
+        return FlatTokens(file, header[0], reading.eos_id, header[1])
+    side = f"{file.name}.index" if suffix == ".ds" else f"{stem}.csv.gz"
+    if suffix in (".ds", ".npy") and not has_header and os.path.exists(side):
+        return Bounded(file, File.local(side), reading)
     if has_header or (suffix == ".npy" and not dtype):
         return FlatTokens(file, None, reading.eos_id)
     if not dtype:

@@ -1,0 +1,243 @@
+"""Files of many documents: between separators, WikiExtractor's, WET, tar and WebDataset, and MDS."""
+
+import io
+import itertools
+import json
+import re
+import tarfile
+from collections.abc import Iterator
+from dataclasses import dataclass
+from html import unescape
+from typing import Any
+
+import numpy as np
+
+from ..._options.options import Need
+from ..._support.errors import DefragError, first_line
+from ..decoding import decoded
+from ..rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRows, in_blocks
+from ..source import FileSource, InputFormat, Reading
+from ..streams import File
+from .lines import parse_json
+from .texts import text_of
+
+# A record, its line or its number, and its bytes.
+Records = Iterator[tuple[Any, int, int]]
+
+
+class _Stream(FileSource):
+    shares_a_queue = True
+
+    def records(self, stream: Any) -> Records:
+        raise NotImplementedError
+
+    def blocks(self) -> Iterator[LazyRows]:
+        with self.file.open() as (stream, raw):
+            yield from in_blocks(self.records(stream), self.name, raw.tell)
+
+    def lines(self, stream: Any) -> Iterator[tuple[int, bytes]]:
+        """With plain line ends, and without a byte-order mark."""
+        for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_BYTES), b""), 1):
+            line = line.removeprefix(b"\xef\xbb\xbf") if number == 1 else line
+            yield number, line[:-2] + b"\n" if line.endswith(b"\r\n") else line
+
+    def held(self, parts: bytearray, more: bytes, line: int) -> None:
+        parts += more
+        if len(parts) > MAX_RECORD_BYTES:
+            raise self.file.fault(TOO_LARGE, line)
+
+
+def _record(data: bytes, line: int, **fields: object) -> tuple[Any, int, int]:
+    text = text_of(data, "utf-8")
+    return text if isinstance(text, BadRecord) else {"text": text, **fields}, line, len(data)
+
+
+@dataclass
+class Separated(_Stream):
+    """A separator that is spelled like a special token also counts within a line."""
+
+    meets = Need.FILES | Need.TEXT | Need.SEPARATED
+    separator: str
+
+    def records(self, stream: Any) -> Records:
+        mark, document, first, is_seen = self.separator.strip().encode(), bytearray(), 1, False
+        is_token = bool(re.fullmatch(rb"<\S+>", mark))
+        for number, line in itertools.chain(self.lines(stream), [(0, mark)]):
+            *ended, rest = (
+                line.split(mark) if is_token else [b"", b""] if line.strip() == mark else [line]
+            )
+            for part in ended:
+                if data := bytes(document + part).strip(b"\n"):
+                    yield _record(data, first)
+                document, is_seen = bytearray(), is_seen or number > 0
+            first = first if document.strip(b"\n")[:1] else number
+            self.held(document, rest, first)
+        if not is_seen and self.size > 1 << 20:
+            raise self.file.fault(f"it has no line {self.separator!r}, which --separator names")
+
+
+class WikiExtractor(_Stream):
+    def records(self, stream: Any) -> Records:
+        fields, document, first = None, bytearray(), 0
+        for number, line in self.lines(stream):
+            if fields is not None and line.strip() == b"</doc>":
+                yield _record(bytes(document).strip(b"\n"), first, **fields)
+                fields = None
+            elif fields is not None:
+                self.held(document, line, first)
+            elif line.startswith(b"<doc "):
+                pairs = re.findall(r'(\w+)="(.*?)"(?= \w+="|>)', line.decode(errors="replace"))
+                fields, document, first = {k: unescape(v) for k, v in pairs}, bytearray(), number
+            elif line.strip():
+                raise self.file.fault("this lies outside any <doc>", number)
+        if fields is not None:
+            raise self.file.fault("cut off in this <doc>", first)
+
+
+class Wet(_Stream):
+    meets = Need.FILES
+
+    def records(self, stream: Any) -> Records:
+        from warcio.archiveiterator import (  # type: ignore[import-untyped]
+            ArchiveIterator,
+            ArchiveLoadFailed,
+        )
+
+        try:
+            for number, page in enumerate(ArchiveIterator(stream), 1):
+                if page.rec_type == "response":
+                    raise self.file.fault(
+                        "it holds raw pages; use its WET file, or extract their text"
+                    )
+                if len(data := page.raw_stream.read(MAX_RECORD_BYTES)) != page.length:
+                    raise self.file.fault(f"record {number} is cut off, or too large")
+                if page.rec_type == "conversion":
+                    own = {
+                        name: page.rec_headers.get_header(f"WARC-{key}")
+                        for name, key in _WET.items()
+                    }
+                    yield _record(data, number, **own)
+        except (
+            ArchiveLoadFailed,
+            AttributeError,
+        ) as error:  # the second, for a head that is cut off
+            raise self.file.fault(f"not a whole WET file ({first_line(error):.80})") from error
+
+
+_WET = {
+    "id": "Record-ID",
+    "url": "Target-URI",
+    "date": "Date",
+    "language": "Identified-Content-Language",
+}
+
+
+class Tar(_Stream):
+    """A member is a document, unless it is JSON lines or another archive. In WebDataset's manner, a
+    `.json` gives the fields of the `.txt` beside it, and their images are passed over."""
+
+    meets = Need.FILES
+
+    def records(self, stream: Any) -> Records:
+        try:
+            for number, (record, size) in enumerate(self._of_archive(stream), 1):
+                yield record, number, size
+        except tarfile.TarError as error:
+            raise self.file.fault(f"cut off, or not a tar archive ({error})") from error
+
+    def _of_archive(self, stream: Any) -> Iterator[tuple[Any, int]]:
+        for key, group in itertools.groupby(
+            self._members(stream), lambda m: re.sub(r"\.[^/]*$", "", m[0])
+        ):
+            members = dict(group)
+            fields = parse_json(members.pop(f"{key}.json")) if f"{key}.json" in members else {}
+            if not isinstance(fields, dict) or (fields and f"{key}.txt" not in members):
+                yield fields, 0
+            is_sample = bool(fields) or f"{key}.txt" in members
+            for path, data in members.items():
+                inner = decoded(io.BufferedReader(io.BytesIO(data)), None)
+                if len(data := inner.read(MAX_RECORD_BYTES + 1)) > MAX_RECORD_BYTES:
+                    yield BadRecord(f"{path}: {TOO_LARGE}"), 0
+                elif data[257:262] == b"ustar":
+                    yield from self._of_archive(io.BytesIO(data))
+                elif re.search(r"\.(jsonl|ndjson)(\.\w+)?$", path):
+                    yield from (
+                        (parse_json(line), len(line)) for line in data.splitlines() if line.strip()
+                    )
+                elif isinstance(text := text_of(data, None), str):
+                    own = fields if path == f"{key}.txt" and isinstance(fields, dict) else {}
+                    place = {"id": path, "path": path, "folder": path.rpartition("/")[0] or "."}
+                    yield place | own | {"text": text}, len(data)
+                elif not is_sample or path == f"{key}.txt":
+                    yield BadRecord(f"{path}: {text.cause.partition(';')[0]}"), 0
+
+    def _members(self, stream: Any) -> Iterator[tuple[str, bytes]]:
+        with tarfile.open(fileobj=stream, mode="r|") as archive:
+            while member := archive.next():
+                archive.members.clear()  # type: ignore[attr-defined]  # which would grow with the archive
+                path = member.name.removeprefix("./")
+                if member.isfile() and not re.search(r"(^|/)\.", path):
+                    if member.size > MAX_RECORD_BYTES:
+                        raise self.file.fault(f"{path}: {TOO_LARGE}; unpack the archive")
+                    yield path, archive.extractfile(member).read()  # type: ignore[union-attr]
+            # tarfile takes an archive that is cut between two members for a whole one.
+            if len(archive.fileobj.read(512)) < 512:
+                raise tarfile.ReadError("it has no end marker")
+
+
+class Mds(_Stream):
+    """A shard of MosaicML's streaming format. Columns of pickles, images or bytes read as null."""
+
+    meets = Need.FILES
+
+    def records(self, stream: Any) -> Records:
+        try:
+            count = int.from_bytes(stream.read(4), "little")
+            edges = np.frombuffer(
+                stream.read(min(4 * (count + 1), MAX_RECORD_BYTES)), "<u4", count + 1
+            ).astype(int)
+            layout = json.loads(stream.read(edges[0] - 4 * (count + 2)))
+            columns = list(
+                zip(*(layout[f"column_{k}"] for k in ("names", "encodings", "sizes")), strict=True)
+            )
+            for number, size in enumerate(np.diff(edges).tolist(), 1):
+                if len(data := stream.read(size)) < size:
+                    raise ValueError("it ends early")
+                sample = io.BytesIO(data)
+                sizes = [own or int.from_bytes(sample.read(4), "little") for _, _, own in columns]
+                pairs = zip(columns, sizes, strict=True)
+                yield (
+                    {name: _mds_value(kind, sample.read(n)) for (name, kind, _), n in pairs},
+                    number,
+                    size,
+                )
+        except (ValueError, KeyError, IndexError) as error:
+            raise self.file.fault(f"cut off, or not an MDS shard ({error})") from error
+
+
+def _mds_value(kind: str, data: bytes) -> Any:
+    kind, *given = kind.split(":")
+    if kind in ("str", "json"):
+        return data.decode() if kind == "str" else json.loads(data)
+    if re.fullmatch(r"int|u?int\d+|float\d+", kind):
+        return np.frombuffer(data, "int64" if kind == "int" else kind).item()
+    if kind != "ndarray":
+        return None
+    if not given:  # then its first byte says the type, by its bits and a letter
+        given, data = [f"{'uif'[data[0] & 3]}{data[0] >> 3}"], data[1:]
+    if len(given) == 1:  # then a byte says how many dimensions follow, and how wide
+        data = data[1 + ((data[0] >> 2) << (data[0] & 3)) :]
+    return np.frombuffer(data, given[0]).tolist()
+
+
+def _separated(file: File, reading: Reading) -> Separated:
+    if (separator := reading.options["separator"]) is None:
+        raise DefragError("--format separated needs a --separator")
+    return Separated(file, separator)
+
+
+SEPARATED = InputFormat("separated", (), _separated)
+WIKIEXTRACTOR = InputFormat("wikiextractor", (), lambda file, _: WikiExtractor(file))
+WET = InputFormat("wet", (".wet", ".warc"), lambda file, _: Wet(file))
+TAR = InputFormat("tar", (".tar", ".tgz"), lambda file, _: Tar(file))
+MDS = InputFormat("mds", (".mds",), lambda file, _: Mds(file))
