@@ -30,7 +30,7 @@ from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.store import Block, Store, index_of
 from .._tokenize.tokenizing import Tokenizing
 
-_BLOCKS, _SEEKING = 12, 1.0  # read in all; and the seconds spent on passing over a file's others
+_BLOCKS, _SEEKING = 8, 1.0  # read in all; and the seconds spent on passing over a file's others
 _PLANNING = 1.3  # its time with BM25 and that of writing, against tokenizing
 
 
@@ -99,7 +99,7 @@ def estimate(
         notes.append("The time is that with BM25; this retriever's own comes on top.")
     read, size = sum(own["tokens"] for own in yields), loaded.dtype.itemsize
     stored = read - sum(n for own in yields for why, n in own["left_out"].items() if why in _UNREAD)
-    seconds = sample.seconds * (stored + _PLANNING * tokens) / max(read, 1) / worker_count(workers)
+    seconds = sample.seconds * (1 + _PLANNING * tokens / max(stored, 1)) / worker_count(workers)
     return {
         "inputs": yields,
         "shares": shares,
@@ -128,12 +128,12 @@ class _Sample:
 
     def add(self, name: str, sources: Sequence[Source], most: int) -> Yield:
         tokens, by_share, blocks, seconds = Counter[int](), Counter[int](), [], 0.0
-        for rows in _spread(sources, most):
-            blocks.append(block := _block(self._setup.tokenizing, rows))
+        for rows, reading in _spread(sources, most):
             started = time.perf_counter()
-            whole = _block(self._unfiltered, rows)
-            seconds += time.perf_counter() - started
+            blocks.append(block := _block(self._setup.tokenizing, rows))
             fates, classes = self._fates(block, name if rows.is_packed else rows.file_of(0))
+            seconds += reading + time.perf_counter() - started
+            whole = _block(self._unfiltered, rows) if self._setup.tokenizing.where else block
             for fate, share, length in zip(
                 fates, classes, np.diff(whole.offsets).tolist(), strict=True
             ):
@@ -179,8 +179,8 @@ def _block(tokenizing: Tokenizing, rows: Rows) -> Block:
     return tokenizing.with_fallback(lambda: tokenizing.block(lambda: rows))
 
 
-def _spread(sources: Sequence[Source], most: int) -> Iterator[Rows]:
-    """Blocks from evenly spaced files; and from all over each, if that is quick."""
+def _spread(sources: Sequence[Source], most: int) -> Iterator[tuple[Rows, float]]:
+    """Blocks from evenly spaced files, and from all over each if that is quick; with their seconds."""
     chosen = sources[:: -(-len(sources) // most)]
     for source in chosen:
         count, spent = -(-most // len(chosen)), 0.0
@@ -190,4 +190,5 @@ def _spread(sources: Sequence[Source], most: int) -> Iterator[Rows]:
             if (read := next(blocks, None)) is None:
                 break
             count, spent = count - 1, spent + time.perf_counter() - started
-            yield read()
+            started = time.perf_counter()
+            yield read(), time.perf_counter() - started

@@ -1,5 +1,6 @@
 """The items of evaluation sets, from files in any input format."""
 
+import os
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -51,6 +52,9 @@ class Evaluation:
             with tempfile.TemporaryDirectory() as scratch:
                 for source in find_sources(name, reading, Path(scratch)):
                     for file, line, question, answers in _items(source, fields, unseen):
+                        file = (
+                            os.path.abspath(file) if os.path.exists(file) else file
+                        )  # as in a recipe
                         items.append(
                             Item(question, answers, files.setdefault(file, len(files)), line)
                         )
