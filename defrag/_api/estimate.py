@@ -12,6 +12,7 @@ from typing import Annotated, TypedDict, Unpack
 import numpy as np
 
 from .._documents.fates import Fate, FateRules
+from .._documents.fields import SOURCE
 from .._documents.shares import BY_INPUT
 from .._options.options import Name, PackOptions
 from .._options.settings import Settings, described
@@ -158,8 +159,11 @@ class _Sample:
     def _fates(self, block: Block, file: str) -> tuple[list[int], list[int]]:
         """With each record's share."""
         setup, shares = self._setup, self._setup.shares
+        blended = [SOURCE] if setup.heritage.sources else []
         store = Store(index_of([block.summary]), lambda _: block, setup.tokenizer.vocabulary.pieces)
-        documents = store.buffer(rows := store.filled([0]), shares.fields if shares else ())
+        documents = store.buffer(
+            rows := store.filled([0]), [*shares.fields, *blended] if shares else ()
+        )
         fates, classes = np.zeros((2, len(block.table)), int)
         if "filtered" in block.table.column_names:
             fates += arrow.to_numbers(block.table["filtered"])
@@ -168,8 +172,11 @@ class _Sample:
             for match in self._evaluation.questions.matches(documents.whole()):
                 fates[rows[match.row]] = fates[rows[match.row]] or Fate.CONTAMINATED
         if shares:
-            others = [file if shares.mix == BY_INPUT else None] * len(rows)
-            labels = shares.labels(documents.metadata.get(shares.mix or "", others))
+            sources = documents.metadata.get(SOURCE.name, [None] * len(rows))
+            others = [source or file if shares.mix == BY_INPUT else None for source in sources]
+            labels = shares.labels(
+                documents.metadata[shares.mix or ""] if shares.fields else others
+            )
             classes[rows] = shares.classes(labels, documents.lengths)
             fates[(classes < 0) & (fates == Fate.PLACED)] = Fate.NOT_IN_THE_MIX
         return fates.tolist(), classes.tolist()

@@ -16,7 +16,7 @@ from .._plan.packer import Packer
 from .._serve.context import contexts_of
 from .._serve.layout import span_openers
 from .._support.arrays import Array, random_stream
-from .._support.errors import with_progress
+from .._support.errors import log, with_progress
 from . import controls, metrics
 from .contenders import flags_of
 from .estimates import Estimate, estimate, over_seeds
@@ -53,6 +53,9 @@ class Yardstick:
                 Labels.of_links(fields[links], fields[OWN_ID]) if links else None,
             )
         ]
+        if links and self._labels[1] is None:
+            problem = "no link names another document's id; --id-field says where the ids are"
+            log.warning("--link-field %s judges nothing: %s", links, problem)
         #: The plan that has each document alone.
         self.alone = alone = Packer(Settings.of(size, {"strategy": "pad"})).plan_all(buffer, 1)
         self._forecast, apart = Forecast(buffer), np.ones(len(alone), bool)

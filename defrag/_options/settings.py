@@ -25,11 +25,23 @@ def _checked(name: str, option: Option, given: Mapping[str, Any]) -> Any:
         return None
     if option.repeats:
         if isinstance(value, Mapping):
-            value = [f"{key}={own}" for key, own in value.items()]
+            value = _assignments(value)
         is_several = isinstance(value, Iterable) and not isinstance(value, str)
         return tuple(checked(name, one, kind=kind) for one in (value if is_several else [value]))
     value = count_of(name, value, option.counts) if option.counts else value
     return checked(name, value, kind=kind, choices=option.choices, low=option.low, high=option.high)
+
+
+def _assignments(given: Mapping[str, Any]) -> list[str]:
+    """TOML takes a key with a dot for a table."""
+    found = []
+    for key, own in given.items():
+        found += (
+            [f"{key}.{one}" for one in _assignments(own)]
+            if isinstance(own, Mapping)
+            else [f"{key}={own}"]
+        )
+    return found
 
 
 def declared(options: type) -> dict[str, Option]:

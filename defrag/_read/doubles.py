@@ -56,18 +56,20 @@ def refuse_doubles(sources: Sequence[Source], options: PackOptions) -> None:
         problem = "paths count from each input folder, so equal ones in two would be taken for one"
         raise DefragError(f"{problem}: name the folder above them, and choose with --include")
     if packed := [source for source in sources if isinstance(source, PackedSource)]:
-        _refuse_packed_twice(packed, [source for source in sources if source.files])
+        added = [source for source in sources if source.files]
+        _refuse_packed_twice(packed, added, bool(options["dedupe"]))
 
 
-def _refuse_packed_twice(packed: list[PackedSource], added: list[Source]) -> None:
+def _refuse_packed_twice(packed: list[PackedSource], added: list[Source], dedupes: bool) -> None:
     origins = [(e["name"], e["fingerprint"]) for own in packed for e in own.folders[0].origins]
     known = origins + [(source.name, mark) for source in added for mark in _marks(source)]
     uses = Counter(mark for source in packed for used in source.used for mark in used)
     uses.update({mark for _, mark in known[len(origins) :]})
     # Small files of other names may have the same size and time.
     files = Counter(mark for _, mark in {(os.path.basename(name), mark) for name, mark in known})
-    for name in (name for name, mark in known if uses[mark] > files[mark]):
-        raise DefragError(f"the inputs hold {name} more than once: name only one packing of it")
+    for name in (name for name, mark in known if uses[mark] > files[mark] and not dedupes):
+        advice = "name only one packing of it, or pass --dedupe exact"
+        raise DefragError(f"the inputs hold {name} more than once: {advice}")
     earlier = {os.path.normpath(name) for name, _ in origins}
     for source in added:
         is_piped = source.files[0].is_copy and "://" not in source.name

@@ -2,6 +2,7 @@
 
 import os
 import tempfile
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -89,22 +90,29 @@ class Evaluation:
 def _items(
     source: Source, fields: Sequence[str], unseen: set[str]
 ) -> Iterator[tuple[str, int, str, list[str]]]:
-    """Each one's file, line, question and answers. A lone text file has an item on each line.
+    """Each one's file, line, question and answers. A text file has an item on each line.
 
     Those of the `fields` that it has are taken out of `unseen`.
     """
     for rows in (read() for read in source.blocks()):
-        if isinstance(source, TextFiles) and not source.prefix:
+        if isinstance(source, TextFiles):
             for row, text in enumerate(rows.field_values("text")):
                 lines = enumerate(_first_text(rows, row, [text]).splitlines(), 1)
                 yield from ((rows.file_of(row), n, line, []) for n, line in lines if line.strip())
             continue
         unseen.intersection_update(absent_fields(list(unseen), [rows]))
-        questions = zip(*map(rows.field_values, [*fields, *_QUESTIONS.split()]), strict=True)
+        columns = {name: rows.field_values(name) for name in (*fields, *_QUESTIONS.split())}
+        # An instruction that several items share is their task, and the input their question.
+        tasks = Counter(map(str, columns["instruction"]))
+        pairs = zip(columns["instruction"], columns["input"], strict=True)
+        columns["instruction"] = [
+            own if own and tasks[str(task)] > 1 and task else task for task, own in pairs
+        ]
+        questions = zip(*columns.values(), strict=True)
         answers = zip(*map(rows.field_values, _ANSWERS.split()), strict=True)
         before = rows.lines_before()
         for row, (asked, answered) in enumerate(zip(questions, answers, strict=True)):
-            file = source.name if isinstance(source, TextFiles) else rows.file_of(row)
+            file = rows.file_of(row)
             own = [text for value in answered for text in _texts(value)]
             yield file, before + rows.lines[row], _first_text(rows, row, asked), own
 

@@ -8,6 +8,7 @@ import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
+from itertools import product
 from typing import NamedTuple
 from urllib.parse import unquote
 
@@ -119,11 +120,14 @@ def refuse_unreadable(name: str, paths: Sequence[str], folder: str) -> None:
 
 
 def split_of(path: str) -> str | None:
-    """By the outermost part of the path that names one. A partition's value counts only under `split`."""
-    for part in path.lower().split("/"):
-        word = part.removeprefix("split=")
-        for split, words in SPLITS.items() if "=" not in word else ():
-            if re.search(rf"(^|[-._ \d])({words})([-._ \d]|$)", word):
+    """By the innermost part of the path that is a split's name, or else that holds one as a word.
+
+    A partition's value counts only under `split`.
+    """
+    parts = [part.removeprefix("split=") for part in path.lower().split("/")[::-1]]
+    for form in (r"^({})([-._]?\d|\.|$)", r"(^|[-._ \d])({})([-._ \d]|$)"):
+        for part, (split, words) in product(parts, SPLITS.items()):
+            if "=" not in part and re.search(form.format(words), part):
                 return split
     return None
 
@@ -134,12 +138,17 @@ def in_split(name: str, paths: Sequence[str], wanted: str | None) -> list[bool]:
     if wanted == ALL_SPLITS:
         return [True] * len(paths)
     if wanted:
-        if (own := split_of(wanted)) is None or own not in splits:
+        own = next((split for split, words in SPLITS.items() if wanted in words.split("|")), None)
+        named = re.compile(rf"(^|[-./=]){re.escape(wanted)}([-./]|_?\d)")
+        found = (
+            [split == own for split in splits] if own else [bool(named.search(p)) for p in paths]
+        )
+        if not any(found):
             there = ", ".join(dict.fromkeys(filter(None, splits)))
             raise DefragError(
                 f"{name} has {f'the splits {there}' if there else 'no splits'}, not {wanted!r}"
             )
-        return [split == own for split in splits]
+        return found
     is_held = [split not in (None, "train") for split in splits]
     if "train" not in splits:
         warn_of_held_out(paths if not all(is_held) else ())

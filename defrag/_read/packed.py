@@ -54,7 +54,8 @@ class PackedSource(Source):
 
     def __post_init__(self) -> None:
         self._dtype = np.dtype(self.folders[0].layout["dtype"])
-        tokens = sum(folder.manifest["ledger"]["tokens_placed"] for folder in self.folders)
+        ledgers = [folder.manifest["ledger"] for folder in self.folders]
+        tokens = sum(own["tokens_placed"] - own["tokens_repeated"] for own in ledgers)
         self.size = tokens * self._dtype.itemsize
 
     def max_readers(self) -> int:
@@ -137,7 +138,7 @@ def packed_source(name: str, folders: list[StoredFolder], scratch: Path) -> Pack
         slices += _sliced(pile, table, range(first, stop), folders[0])
         repeated += twice
     source = PackedSource(name, folders, slices, used)
-    if repeated:  # as a blend may
+    if repeated and name:  # as a blend may; without a name it is only searched
         source.notes = [f"{name} holds {repeated:,} documents more than once; each is taken once."]
         log.warning("%s", *source.notes)
     return source

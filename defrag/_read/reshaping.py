@@ -12,7 +12,7 @@ from .._support import arrow
 from .._support.arrays import Array
 from .._support.errors import DefragError
 from .._support.files import digest_of
-from .record_layout import TOKEN_FIELDS
+from .record_layout import TARGET_FIELDS, TOKEN_FIELDS
 from .rows import MAX_RECORD_BYTES, TOO_LARGE, UNFINISHED, BadRecord, LazyRows, Rows
 from .source import Reading, Source, Wrapper
 
@@ -83,9 +83,7 @@ class Recut(Wrapper):
             tokens, edges = self._tokens(rows)
             joined = np.r_[rest, tokens]
             ends = np.r_[0, 1 + np.flatnonzero(joined == self._eos_id)]
-            yield partial(
-                self._rows, rows, joined, ends, (ends[:-1] - len(rest)).clip(min=0), edges
-            )
+            yield partial(self._rows, rows, joined, ends, edges + len(rest))
             if len(rest := joined[ends[-1] :]) > MAX_RECORD_BYTES // 4:
                 raise DefragError(f"{rows.place(0)}: {TOO_LARGE}; is {self._eos_id} its --eos?")
             last = rows if len(rows.lines) else last
@@ -99,34 +97,61 @@ class Recut(Wrapper):
             )
 
     def _apart(self, read: LazyRows) -> Rows:
+        if self._how == "whole":
+            return replace(read(), verbatim=True)
         tokens, edges = self._tokens(rows := read())
-        inner = 1 + np.flatnonzero(tokens == self._eos_id) if self._how == "shuffled" else edges
-        ends = np.union1d(edges, inner)
-        return replace(self._rows(rows, tokens, ends, ends[:-1], edges), verbatim=True)
+        ends = np.union1d(edges, 1 + np.flatnonzero(tokens == self._eos_id))
+        return replace(self._rows(rows, tokens, ends, edges), verbatim=True)
 
-    def _rows(self, rows: Rows, tokens: Array, ends: Array, starts: Array, edges: Array) -> Rows:
-        """A document has the line of the row in which it `starts`."""
-        origins = (edges.searchsorted(starts, "right") - 1).tolist()
-        lists = arrow.from_lists(tokens[: ends[-1]], ends)
-        return _in_place_of(rows, origins, pa.table({self._field or "input_ids": lists}))
+    def _rows(self, rows: Rows, tokens: Array, ends: Array, edges: Array) -> Rows:
+        """A document has the line and the plain fields of the row in which it ends."""
+        origins = (edges.searchsorted(ends[1:]) - 1).tolist()
+        name, lists = self._name(rows), arrow.from_lists(tokens[: ends[-1]], ends)
+        if isinstance(rows.records, list):
+            plain = [
+                {k: v for k, v in own.items() if not isinstance(v, list)} for own in rows.records
+            ]
+            records = [
+                plain[row] | {name: ids}
+                for row, ids in zip(origins, lists.to_pylist(), strict=True)
+            ]
+            return _in_place_of(rows, origins, records)
+        names = [own.name for own in rows.records.schema if not hasattr(own.type, "value_field")]
+        table = (
+            replace(rows, records=rows.records.select(names)).take(origins).records
+            if names
+            else None
+        )
+        columns = {own: table[own] for own in names} if table is not None else {}
+        return _in_place_of(rows, origins, pa.table(columns | {name: lists}))
+
+    def _name(self, rows: Rows) -> str:
+        return self._field or next(iter(rows.present(TOKEN_FIELDS)), "input_ids")
 
     def _tokens(self, rows: Rows) -> tuple[Array, Array]:
         """End to end, and where each row starts."""
-        name = self._field or next(iter(rows.present(TOKEN_FIELDS)), "input_ids")
-        try:
-            own = rows.arrow_column(name)
-            lists = (pa.array(rows.column(name)) if own is None else own).cast(
-                pa.large_list(pa.int64())
-            )
-            is_whole = not (lists.null_count or lists.flatten().null_count)
-        except (pa.ArrowException, OverflowError):
-            is_whole = False
-        if not is_whole:
-            raise DefragError(
-                f"{rows.place(0)} or later: --rows needs token ids in the field {name!r}"
-            )
-        edges = arrow.to_numbers(lists.offsets)
-        return arrow.to_numbers(lists.flatten()), edges - edges[0]
+        tokens, edges = _id_lists(rows, self._name(rows))
+        for name in rows.present(("attention_mask", *TARGET_FIELDS)):
+            own = _id_lists(rows, name)[0]
+            if not (np.array_equal(own, tokens) if name == "labels" else own.all()):
+                problem = f"--rows {self._how} would lose what {name!r} masks"
+                raise DefragError(f"{rows.place(0)} or later: {problem}; pass --rows whole")
+        return tokens, edges
+
+
+def _id_lists(rows: Rows, name: str) -> tuple[Array, Array]:
+    try:
+        own = rows.arrow_column(name)
+        lists = (pa.array(rows.column(name)) if own is None else own).cast(
+            pa.large_list(pa.int64())
+        )
+        is_whole = not (lists.null_count or lists.flatten().null_count)
+    except (pa.ArrowException, OverflowError):
+        is_whole = False
+    if not is_whole:
+        raise DefragError(f"{rows.place(0)} or later: --rows needs token ids in the field {name!r}")
+    edges = arrow.to_numbers(lists.offsets)
+    return arrow.to_numbers(lists.flatten()), edges - edges[0]
 
 
 def _in_place_of(rows: Rows, origins: list[int], records: Any) -> Rows:

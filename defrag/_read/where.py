@@ -5,8 +5,10 @@ whose values are all text, gives what JSON does.
 """
 
 import json
+import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from datetime import UTC, date, datetime, time
 from typing import Any
 
 import numpy as np
@@ -26,7 +28,7 @@ _CLOSED = (
 _REFUSED = ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE")
 _UNSTEADY = (
     "SELECT function_name FROM duckdb_functions() GROUP BY 1 HAVING "
-    "bool_or(stability <> 'CONSISTENT') OR bool_and(function_type = 'aggregate')"
+    "bool_and(stability <> 'CONSISTENT') OR bool_and(function_type = 'aggregate')"
 )
 _Node = dict[str, Any]
 
@@ -40,15 +42,23 @@ def _truth(value: Any) -> bool:
     return {"true": True, "1": True, "false": False, "0": False}[str(values.key(value)).lower()]
 
 
-def _text(value: Any) -> str | None:
+def _text(value: Any) -> object:
+    """A time stays one, so that the text it is compared with is read as a time."""
+    if isinstance(value, date | time):
+        return value
     return values.as_id(value) if isinstance(value, str) else values.key(value)
 
 
+def _time(value: Any) -> object:
+    found = value if isinstance(value, date) else datetime.fromisoformat(value.strip())
+    is_zoned = isinstance(found, datetime) and found.tzinfo
+    return found.astimezone(UTC).replace(tzinfo=None) if is_zoned else found  # type: ignore[attr-defined]
+
+
 _AS: dict[str, Callable[[Any], object]] = {
-    "a number": _number,
-    "true or false": _truth,
-    "text": _text,
-}
+    "a number": _number, "true or false": _truth, "text": _text, "a time": _time,
+}  # fmt: skip
+_NUMERAL = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
 
 
 class Where:
@@ -74,13 +84,24 @@ class Where:
 
     def judged(self, rows: Rows) -> tuple[Array, Array, list[str]]:
         """For which records it is true, for which unknown, and the fields that some have."""
-        found = {name: rows.field_values(name) for name in self.fields}
-        columns = (_column(rows, name, found[name], kind) for name, kind in self._columns)
-        table = pa.table({f"c{number}": column for number, column in enumerate(columns)})
-        with self._explained(rows), self._database.cursor() as cursor:
-            answers = cursor.register("records", table).sql(self._query)
-            answers = pa.table(answers.arrow()).column(0)
-        if len(answers) != len(table) or not (
+        import duckdb
+
+        found = {name: _values(rows, name) for name in self.fields}
+
+        def answered(with_numerals: bool) -> Any:
+            own = (_column(rows, n, found[n], kind, with_numerals) for n, kind in self._columns)
+            table = pa.table({f"c{number}": column for number, column in enumerate(own)})
+            with self._database.cursor() as cursor:
+                return pa.table(cursor.register("records", table).sql(self._query).arrow()).column(
+                    0
+                )
+
+        with self._explained(rows):
+            try:
+                answers = answered(with_numerals=True)
+            except duckdb.BinderException:  # as for the length of a postcode
+                answers = answered(with_numerals=False)
+        if len(answers) != len(rows.lines) or not (
             answers.type == pa.bool_() or not answers.drop_null()
         ):
             raise DefragError("--where must be true or false for each record, as score >= 3 is")
@@ -95,7 +116,8 @@ class Where:
         name = node.get("function_name", "")
         if node["class"] in _REFUSED or (name.isidentifier() and self._is_unsteady(name)):
             problem = f"cannot use {name or node['class'].lower()}"
-            raise DefragError(f"--where {problem}: it must follow from each record alone")
+            hint = "; for a list, write 'a' IN tags" if node["class"] == "SUBQUERY" else ""
+            raise DefragError(f"--where {problem}: it must follow from each record alone{hint}")
         inner, kind = list(_children(node)), None
         if node["class"] == "CONJUNCTION" or node["type"] == "OPERATOR_NOT":
             kind = "true or false"
@@ -111,6 +133,8 @@ class Where:
         value = self._one(self._sql(constant))
         if isinstance(value, bool | str):
             return "text" if isinstance(value, str) else "true or false"
+        if isinstance(value, date):
+            return "a time"
         return "a number" if hasattr(value, "as_integer_ratio") else None
 
     def _sql(self, node: _Node) -> str:
@@ -147,17 +171,35 @@ def _is_constant(node: _Node) -> bool:
     return is_plain and all(map(_is_constant, _children(node)))
 
 
-def _column(rows: Rows, name: str, found: list[Any], kind: str | None) -> Any:
+def _values(rows: Rows, name: str) -> list[Any]:
+    """A single-precision 0.7 is that, and not the 0.699999988 that it widens to."""
+    column, found = rows.arrow_column(name), rows.field_values(name)
+    if column is None or column.type != pa.float32():
+        return found
+    return [value and float(str(np.float32(value))) for value in found]
+
+
+def _column(rows: Rows, name: str, found: list[Any], kind: str | None, with_numerals: bool) -> Any:
+    """`with_numerals`, text that is all numbers is read so, where the condition does not say."""
+    if kind is None and (own := rows.arrow_column(name)) is not None and pa.types.is_map(own.type):
+        return own
+    given = (value for value in found if value is not None and value != "")
+    if (
+        kind is None
+        and with_numerals
+        and all(isinstance(v, str) and _NUMERAL.fullmatch(v) for v in given)
+    ):
+        kind = "a number"
     cells = []
     for row, value in enumerate(found):
-        is_blank = isinstance(value, str) and not value.strip() and kind not in (None, "text")
+        is_blank = isinstance(value, str) and not value.strip() and kind != "text"
         try:
             cell = None if value is None or is_blank else _AS[kind](value) if kind else value
-        except (KeyError, TypeError, ValueError, OverflowError) as error:
+        except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
             problem = f"--where needs {kind} in the field {name!r}, not {value!r:.60}"
             raise DefragError(f"{rows.place(row)}: {problem}") from error
         cells.append(None if cell != cell else cell)  # in SQL, NaN is above all numbers
     try:
         return pa.array(cells)
     except (pa.ArrowException, OverflowError, UnicodeError):  # several types, which a cast can read
-        return pa.array([None if cell is None else _text(cell) for cell in cells], pa.string())
+        return pa.array([None if cell is None else str(_text(cell)) for cell in cells], pa.string())

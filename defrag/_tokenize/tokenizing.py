@@ -53,7 +53,7 @@ class Tokenizing:
         self.chunk_size, self.options = self.settings.chunk_size, self.settings.options
         self.fields = list(dict.fromkeys(self.fields))
         names = [field.name for field in self.fields if field not in self.optional]
-        self.where = None if (where := self.options["where"]) is None else Where(where)
+        self.where = Where(where) if (where := self.options["where"]) else None
         self.required = list(filter(None, [*names, self.options["id_field"]]))
 
     def block(self, read: LazyRows, stored: Block | None = None) -> Block:

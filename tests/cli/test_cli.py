@@ -21,7 +21,7 @@ def pack_arguments(corpus, output):
 
 def test_pack_and_report_print_one_table_and_the_api_gives_the_same_bytes(tmp_path, corpus, packed):
     done = cli(*pack_arguments(corpus, tmp_path / "out"))
-    assert done.stderr == ""
+    assert done.stderr == "defrag: reading 1 file as jsonl, 0.2 MB, from the field text\n"
     assert done.stdout == cli("report", tmp_path / "out").stdout
     assert "related (bm25)" in done.stdout and "0 left out" in done.stdout
     assert json.loads(cli("report", tmp_path / "out", "--json").stdout) == packed.report()

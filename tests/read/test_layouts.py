@@ -344,3 +344,52 @@ def test_the_command_says_what_it_is_about_to_read():
     )
     said = cli("pack", "d", "-o", "out", "--tokenizer", "bytes", "--chunk-size", 8).stderr
     assert "reading 2 files as jsonl, 0.0 MB, from the field content" in said and "x.md5" in said
+
+
+def test_a_split_is_known_by_its_own_name(pack):
+    parts = {"train_sft-0": TEXTS[:4], "train_gen-0": TEXTS[4:8], "test_sft-0": TEXTS[8:]}
+    put({f"d/training_data/{name}.jsonl": texts for name, texts in parts.items()})
+    holds(pack("d", split="train_sft"), "d", WHOLE[:4])
+    assert pack("d").report()["ledger"]["records"] == 8
+    with pytest.raises(defrag.DefragError, match="not 'test_gen'"):
+        pack("d", split="test_gen")
+
+
+@pytest.mark.parametrize("name", ["s-{:05}-of-00012.bin", "s_{}.bin"])
+def test_shards_are_joined_by_their_numbers(pack, name):
+    put({f"d/{name.format(i)}": part.tobytes() for i, part in enumerate(np.array_split(FLAT, 12))})
+    lengths = {span["doc"]: span["doc_length"] for span in load(pack("d").path)[1]}
+    assert sorted(lengths.values()) == sorted(map(len, WHOLE))
+
+
+def test_an_archives_json_is_never_text(pack):
+    records = [json.dumps({"text": text}).encode() for text in TEXTS]
+    dotted = {f"2101.{name}": data for name, data in SAMPLES.items()} | {"2101.011.cls": b"3"}
+    put({"a.tar": tar(dotted), "b.tar": tar({"a.json.gz": gzip.compress(b"\n".join(records))})})
+    put({"c.tar": tar({f"2101.{i:03}.json": record for i, record in enumerate(records)})})
+    for name in ("a.tar", "b.tar", "c.tar"):
+        holds(pack(name), name)
+    for other in ("README.md", "test.jsonl"):
+        put({"d.tar": tar(dict.fromkeys(["train.jsonl", other], b"\n".join(records)))})
+        with pytest.raises(defrag.DefragError, match="unpack it"):
+            pack("d.tar")
+
+
+def test_recut_rows_keep_their_fields_and_lose_no_mask(pack):
+    ids = [[1, EOS, 2, 3], [4, EOS, 5, EOS]]
+    pq.write_table(pa.table({"input_ids": ids, "n": [0, 1]}), "a.parquet")
+    assert_holds(
+        pack("a.parquet", rows="in-order", where="n = 1").path, [[], [2, 3, 4, EOS], [5, EOS]]
+    )
+    masked = [{"input_ids": row, "labels": [-100, *row[1:]]} for row in ids]
+    assert pack(masked, 4, rows="whole")[0].targets.tolist() == [False, True, True, True]
+    with pytest.raises(defrag.DefragError, match="would lose what 'labels' masks"):
+        pack(masked, rows="shuffled")
+
+
+def test_a_separator_that_parts_nothing_is_noted(pack, caplog):
+    put({"a.txt": "one\n\ntwo"})
+    pack("a.txt", separator="")
+    assert "parts nothing" not in caplog.text
+    pack("a.txt", separator=r"\n\n")
+    assert "parts nothing" in caplog.text

@@ -5,6 +5,7 @@ import json
 import re
 from collections import Counter
 from concurrent.futures import ProcessPoolExecutor
+from datetime import datetime
 from multiprocessing import get_context
 
 import numpy as np
@@ -362,3 +363,37 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(pack, tmp_path):
         re.search("the input has .* 1,000,000,000 are needed", said)
         and not (tmp_path / "out").exists()
     )
+
+
+@pytest.mark.parametrize(
+    ("condition", "kept"),
+    [
+        ("at >= '2022-01-01 12:00:00'", "12"), ("at > '2022-01-01'", "12"), ("hour(at) = 12", "1"),
+        ("day < DATE '2022-01-02'", "0"), ("single >= 0.7", "12"), ("n > m", "1"), ("abs(n) > 9", "1"),
+        ("n IS NULL OR n < 10", "02"), ("coalesce(n, 0) < 5", "2"), ("length(m) = 1", "1"),
+        ("counts['k'] > 1", "2"), ("'a' IN tags", "0"), ("n::INT = 9", "0"), ("", "012"),
+    ],
+)  # fmt: skip
+def test_a_condition_means_what_it_says(pack, tmp_path, condition, kept):
+    columns = {
+        "id": list("012"),
+        "text": list("abc"),
+        "at": pa.array([datetime(2022, 1, 1, hour) for hour in (0, 12, 23)]),
+        "day": ["2022-01-01", "2022-01-02T05:00:00Z", None],
+        "single": pa.array([0.1, 0.7, 0.9], pa.float32()),
+        "n": ["9", "10", ""],
+        "m": ["10", "9", "30"],
+        "counts": pa.array([[("k", n)] for n in range(3)], pa.map_(pa.string(), pa.int64())),
+        "tags": [["a"], ["b"], []],
+    }
+    pq.write_table(pa.table(columns), path := tmp_path / "a.parquet")
+    assert sorted(placed(pack(path, where=condition.replace("at", '"at"')).path)) == list(kept)
+
+
+def test_two_choices_of_one_file_are_joined_with_dedupe(pack, corpus):
+    parts = [
+        pack(corpus, where=condition).path for condition in ("repo < 20", "repo BETWEEN 10 AND 29")
+    ]
+    with pytest.raises(defrag.DefragError, match="--dedupe exact"):
+        pack(parts)
+    assert placed(pack(parts, dedupe="exact").path) == Counter(f"d{i}" for i in range(150))

@@ -83,6 +83,11 @@ def test_a_short_question_needs_its_answer(pack, tmp_path, caplog):
             ],
             {},
         ),
+        (
+            "a.jsonl",
+            [{"instruction": PASSAGE, "input": own} for own in (QUESTION, PASSAGE[::-1])],
+            {},
+        ),
         ("a.jsonl", [{"question": {"stem": QUESTION}}], {}),
         ("a.jsonl", [{"text": PASSAGE, "frage": QUESTION}], {"question_field": "frage"}),
     ],

@@ -6,16 +6,19 @@ import json
 import re
 import tarfile
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from html import unescape
+from os.path import splitext
 from typing import Any
 
 import numpy as np
 
 from ..._options.options import Need
 from ..._support.errors import DefragError, first_line
-from ..decoding import decoded
-from ..rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRows, in_blocks
+from ..decoding import COMPRESSED_SUFFIXES, decoded
+from ..layouts import split_of
+from ..rows import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, LazyRows, Rows, in_blocks
 from ..source import FileSource, InputFormat, Reading
 from ..streams import File
 from .lines import parse_json
@@ -60,7 +63,7 @@ class Separated(_Stream):
     separator: str
 
     def records(self, stream: Any) -> Records:
-        mark, document, first, is_seen = self.separator.strip().encode(), bytearray(), 1, False
+        mark, document, first = self.separator.strip().encode(), bytearray(), 1
         is_token = bool(re.fullmatch(rb"<\S+>", mark))
         for number, line in itertools.chain(self.lines(stream), [(0, mark)]):
             *ended, rest = (
@@ -69,11 +72,16 @@ class Separated(_Stream):
             for part in ended:
                 if data := bytes(document + part).strip(b"\n"):
                     yield _record(data, first)
-                document, is_seen = bytearray(), is_seen or number > 0
+                document = bytearray()
             first = first if document.strip(b"\n")[:1] else number
             self.held(document, rest, first)
-        if not is_seen and self.size > 1 << 20:
-            raise self.file.fault(f"it has no line {self.separator!r}, which --separator names")
+
+    def blocks(self) -> Iterator[LazyRows]:
+        return (partial(self._noted, read) for read in super().blocks())
+
+    def _noted(self, read: LazyRows) -> Rows:
+        is_all = list((rows := read()).lines) == [1] and rows.input_bytes >= self.size
+        return replace(rows, notices={"a file in which --separator parts nothing": [0] * is_all})
 
 
 class WikiExtractor(_Stream):
@@ -134,7 +142,7 @@ _WET = {
 
 class Tar(_Stream):
     """A member is a document, unless it is JSON lines or another archive. In WebDataset's manner, a
-    `.json` gives the fields of the `.txt` beside it, and their images are passed over."""
+    `.json` gives the fields of the `.txt` beside it, and their images and labels are passed over."""
 
     meets = Need.FILES
 
@@ -146,30 +154,37 @@ class Tar(_Stream):
             raise self.file.fault(f"cut off, or not a tar archive ({error})") from error
 
     def _of_archive(self, stream: Any) -> Iterator[tuple[Any, int]]:
-        for key, group in itertools.groupby(
-            self._members(stream), lambda m: re.sub(r"\.[^/]*$", "", m[0])
-        ):
-            members = dict(group)
-            fields = parse_json(members.pop(f"{key}.json")) if f"{key}.json" in members else {}
-            if not isinstance(fields, dict) or (fields and f"{key}.txt" not in members):
-                yield fields, 0
-            is_sample = bool(fields) or f"{key}.txt" in members
+        seen: dict[bool, str] = {}  # a member of JSON lines, and one that is a document
+        for stem, group in itertools.groupby(self._members(stream), lambda m: splitext(m[0])[0]):
+            members, fields = dict(group), {}
+            if is_sample := f"{stem}.txt" in members:
+                fields = parse_json(members.pop(f"{stem}.json", b"{}"))
+                members.pop(f"{stem}.cls", None)
             for path, data in members.items():
-                inner = decoded(io.BufferedReader(io.BytesIO(data)), None)
-                if len(data := inner.read(MAX_RECORD_BYTES + 1)) > MAX_RECORD_BYTES:
-                    yield BadRecord(f"{path}: {TOO_LARGE}"), 0
-                elif data[257:262] == b"ustar":
+                if data[257:262] == b"ustar":
                     yield from self._of_archive(io.BytesIO(data))
-                elif re.search(r"\.(jsonl|ndjson)(\.\w+)?$", path):
-                    yield from (
-                        (parse_json(line), len(line)) for line in data.splitlines() if line.strip()
-                    )
+                elif path.endswith((".json", ".jsonl", ".ndjson")):
+                    if len(records := _json_records(data)) > 1:
+                        seen[True] = path
+                    yield from ((record, len(data) // len(records)) for record in records)
                 elif isinstance(text := text_of(data, None), str):
-                    own = fields if path == f"{key}.txt" and isinstance(fields, dict) else {}
+                    own, seen[False] = fields if path == f"{stem}.txt" else {}, path
                     place = {"id": path, "path": path, "folder": path.rpartition("/")[0] or "."}
-                    yield place | own | {"text": text}, len(data)
-                elif not is_sample or path == f"{key}.txt":
+                    yield place | own | {"text": text} if isinstance(own, dict) else own, len(data)
+                elif not is_sample or path == f"{stem}.txt":
                     yield BadRecord(f"{path}: {text.cause.partition(';')[0]}"), 0
+            if True in seen and (False in seen or split_of(seen[True]) not in (None, "train")):
+                problem = (
+                    f"it holds {' and '.join(seen.values())}, which may not all be training data"
+                )
+                raise DefragError(f"{self.name}: {problem}; unpack it, and name the folder")
+
+    def _unpacked(self, path: str, data: bytes) -> tuple[str, bytes]:
+        if len(data) <= MAX_RECORD_BYTES:
+            data = decoded(io.BufferedReader(io.BytesIO(data)), None).read(MAX_RECORD_BYTES + 1)
+        if len(data) > MAX_RECORD_BYTES:
+            raise self.file.fault(f"{path}: {TOO_LARGE}; unpack the archive")
+        return splitext(path)[0] if path.endswith(COMPRESSED_SUFFIXES) else path, data
 
     def _members(self, stream: Any) -> Iterator[tuple[str, bytes]]:
         with tarfile.open(fileobj=stream, mode="r|") as archive:
@@ -177,12 +192,18 @@ class Tar(_Stream):
                 archive.members.clear()  # type: ignore[attr-defined]  # which would grow with the archive
                 path = member.name.removeprefix("./")
                 if member.isfile() and not re.search(r"(^|/)\.", path):
-                    if member.size > MAX_RECORD_BYTES:
-                        raise self.file.fault(f"{path}: {TOO_LARGE}; unpack the archive")
-                    yield path, archive.extractfile(member).read()  # type: ignore[union-attr]
+                    content: Any = archive.extractfile(member)
+                    yield self._unpacked(path, content.read(MAX_RECORD_BYTES + 1))
             # tarfile takes an archive that is cut between two members for a whole one.
             if len(archive.fileobj.read(512)) < 512:
                 raise tarfile.ReadError("it has no end marker")
+
+
+def _json_records(data: bytes) -> list[Any]:
+    """One value, an array of them, or one on each line."""
+    if isinstance(whole := parse_json(data), BadRecord):
+        return [parse_json(line) for line in data.splitlines() if line.strip()]
+    return whole if isinstance(whole, list) else [whole]
 
 
 class Mds(_Stream):

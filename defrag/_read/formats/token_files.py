@@ -29,7 +29,7 @@ MEGATRON_HEADER = struct.Struct("<9sQBQQ")
 MEGATRON_DTYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2", 9: "<u4"}
 ID_COLUMNS = 3
 _LLM_C = {20240520: "<u2", 20240801: "<u4"}  # by its magic number
-_NUMBERED = re.compile(r"(.*?)(\d+)([^\d/]*)")
+_NUMBERED = re.compile(r"(.*?)(\d+)((?:-of-\d+)?[^\d/]*)")
 
 
 def _token_rows(name: str, tokens: Array, lengths: Array, first: int, **columns: Any) -> Rows:
@@ -201,17 +201,13 @@ def _without_lone_eos(
 
 def join_shards(sources: Sequence[Source]) -> None:
     """Where a numbered file ends in mid-document, the next number has the rest."""
-    for before, own in reversed(list(pairwise(sources))):
-        if not (isinstance(before, FlatTokens) and isinstance(own, FlatTokens)):
-            continue
-        first, second = (_NUMBERED.fullmatch(source.file.path) for source in (before, own))
-        if (
-            first
-            and second
-            and (first[1], int(first[2]) + 1, first[3]) == (second[1], int(second[2]), second[3])
-        ):
-            tokens, next_tokens = before.tokens(), own.tokens()
-            if tokens.ndim == next_tokens.ndim == 1 and len(tokens) and tokens[-1] != before.eos_id:
+    flat = (source for source in sources if isinstance(source, FlatTokens))
+    names = ((_NUMBERED.fullmatch(source.file.path), source) for source in flat)
+    shards = {(name[1], name[3], int(name[2])): source for name, source in names if name}
+    for start, end, number in sorted(shards, reverse=True):
+        if (own := shards.get((start, end, number + 1))) and own.tokens().ndim == 1:
+            tokens = (before := shards[start, end, number]).tokens()
+            if tokens.ndim == 1 and len(tokens) and tokens[-1] != before.eos_id:
                 before.later = [own, *(() if own.eos_id in own.opening()[-1:] else own.later)]
                 own.is_continuation = True
 
