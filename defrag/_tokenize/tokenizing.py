@@ -212,7 +212,8 @@ class Tokenizing:
             raise DefragError(f"{found}: pack them apart")
         if whole_input is None:
             return
-        for name in self.where.fields if self.where else ():
+        has_records = any(block["ledger"]["records"] for block in blocks)
+        for name in self.where.fields if self.where and has_records else ():
             if not any(name in block.get("filtered_by", ()) for block in blocks):
                 names = dict.fromkeys(
                     own for block in blocks for own in block.get("field_names", ())

@@ -222,6 +222,7 @@ COLLECTIONS = {
     "records.tgz": (tar({"a.jsonl": jsonl({"text": t} for t in TEXTS).encode()}, "w:gz"), {}),
     "shard.00000.mds": (mds(TEXTS), {"where": "n = 7"}),
     "inline.txt": ("<|endoftext|>".join(TEXTS), SEPARATOR),
+    "spaced.txt": (" \n\n<|endoftext|> \n \n".join(TEXTS), SEPARATOR),
     "blank.txt": ("\n \n\n".join(TEXTS), {"separator": ""}),
     "wiki_01": (WIKI, {"format": "wikiextractor", "where": "title = 'A & B'"}),
 }

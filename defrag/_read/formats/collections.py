@@ -50,6 +50,11 @@ class _Stream(FileSource):
             raise self.file.fault(TOO_LARGE, line)
 
 
+def _trimmed(data: bytearray) -> bytes:
+    """Without the blank lines around it. Its first line keeps its indent."""
+    return re.sub(rb"\A\s*[\r\n]", b"", bytes(data)).rstrip()
+
+
 def _record(data: bytes, line: int, **fields: object) -> tuple[Any, int, int]:
     text = text_of(data, "utf-8")
     return text if isinstance(text, BadRecord) else {"text": text, **fields}, line, len(data)
@@ -70,10 +75,10 @@ class Separated(_Stream):
                 line.split(mark) if is_token else [b"", b""] if line.strip() == mark else [line]
             )
             for part in ended:
-                if data := bytes(document + part).strip(b"\n"):
+                if data := _trimmed(document + part):
                     yield _record(data, first)
                 document = bytearray()
-            first = first if document.strip(b"\n")[:1] else number
+            first = first if document and not document.isspace() else number
             self.held(document, rest, first)
 
     def blocks(self) -> Iterator[LazyRows]:
@@ -89,7 +94,7 @@ class WikiExtractor(_Stream):
         fields, document, first = None, bytearray(), 0
         for number, line in self.lines(stream):
             if fields is not None and line.strip() == b"</doc>":
-                yield _record(bytes(document).strip(b"\n"), first, **fields)
+                yield _record(_trimmed(document), first, **fields)
                 fields = None
             elif fields is not None:
                 self.held(document, line, first)
