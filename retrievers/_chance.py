@@ -37,10 +37,14 @@ def with_chance(search: Search, size: int, chance: Callable[[], Array]) -> Searc
 
 
 def by_decoys(
-    fragments: Fragments, search: Search, drawn: Array, decoys_of: Callable[[Array], Search]
+    fragments: Fragments,
+    kinds: Array,
+    search: Search,
+    drawn: Array,
+    decoys_of: Callable[[Array], Search],
 ) -> Array:
     """`decoys_of(band_of)` searches the `drawn` fragments, their contents dealt out in each band."""
-    kinds, lengths = kinds_of(fragments), np.diff(fragments.offsets)
+    lengths = np.diff(fragments.offsets)
     bands = [
         rows[band]
         for rows in _rows_by_kind(kinds[drawn])

@@ -4,12 +4,16 @@ Each fragment becomes a vector of BM25 term weights, cut to its heaviest terms. 
 pair is the cosine of their vectors, which is symmetric and compares across queries.
 """
 
+import operator
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import ClassVar
+from functools import cache, partial
+from typing import Any, ClassVar
 
 import numpy as np
 
 from .._chance import by_decoys, with_chance
+from .._kinds import kinds_of
 from .._protocol import Array, Fragments, RetrieverError, Search
 from .._shared.kernels import each, over_rows
 from .._shared.stretches import copy_spans
@@ -51,7 +55,17 @@ class BM25Retriever:
             raise RetrieverError("BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size")
 
     def index(self, fragments: Fragments) -> Search:
-        index, threads = sparse.invert(*self.signatures(fragments)), fragments.threads
+        signed, threads, kinds = (
+            self.signatures(fragments),
+            fragments.threads,
+            cache(partial(kinds_of, fragments)),
+        )
+        # Inverting takes one core, so in a large buffer another finds the kinds meanwhile.
+        beside = (
+            [kinds] if threads > 1 and len(fragments) > _DECOYS and self.threshold is None else []
+        )
+        work: list[Callable[[], Any]] = [partial(sparse.invert, *signed), *beside]
+        index = each(operator.call, work)[0]
         search, size = self._search(index, threads), len(fragments)
         drawn = np.sort(np.random.default_rng(0).permutation(size)[: max(_DECOYS, size // 4)])
 
@@ -63,7 +77,9 @@ class BM25Retriever:
             dealt = sparse.dealt(entries, offsets, band_of)
             return self._search(sparse.invert(*dealt, offsets), threads)
 
-        return with_chance(search, size, lambda: by_decoys(fragments, search, drawn, decoys))
+        return with_chance(
+            search, size, lambda: by_decoys(fragments, kinds(), search, drawn, decoys)
+        )
 
     def _search(self, index: sparse.Index, threads: int) -> Search:
         size = len(index.offsets) - 1

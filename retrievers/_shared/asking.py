@@ -5,6 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from .._chance import FEWEST, by_decoys, by_pairs, with_chance
+from .._kinds import kinds_of
 from .._protocol import Array, Fragments, Retriever, RetrieverError, Search, traits_of
 from .kernels import kernel
 from .stretches import made_of, taken
@@ -93,7 +94,7 @@ def by_dealt_words(retriever: Retriever, fragments: Fragments, search: Search) -
     def decoys(band_of: Array) -> Search:
         return CheckedSearch(retriever, _dealt(fragments, drawn, band_of))
 
-    return by_decoys(fragments, search, drawn, decoys)
+    return by_decoys(fragments, kinds_of(fragments), search, drawn, decoys)
 
 
 def _dealt(fragments: Fragments, rows: Array, band_of: Array) -> Fragments:
