@@ -17,6 +17,7 @@ from .._serve.layout import default_attention
 from .._serve.masking import Masking
 from .._support.arrays import Array
 from .._support.errors import DefragError, checked
+from .._support.files import local_output
 from .._tokenize.load import stored_tokenizer, token_id
 
 EXPORT_FORMATS = table_of("defrag._export.formats", ExportFormat, ExportFormatName)
@@ -70,7 +71,7 @@ def export(
         mask_p, random_p, keep_p: A token's chance of being masked, replaced, or kept but predicted.
         overwrite: Replace an existing output.
     """
-    packed, stem = stored(folder), Path(os.path.abspath(output))
+    packed, stem = stored(folder), Path(os.path.abspath(local_output(output)))
     has_targets = packed.layout["has_targets"]
     form = _checked_format(format, has_targets, attention, batch_size, mask_token is not None)
     stem = stem.with_suffix("") if stem.suffix in form.suffixes else stem

@@ -1,7 +1,6 @@
 """`pack`: from inputs to a packed folder."""
 
 from concurrent.futures import Executor
-from pathlib import Path
 from typing import Unpack
 
 from .._folder.lineage import (
@@ -29,6 +28,7 @@ from .._run.stages import run_stages
 from .._run.warming import compiling_beside
 from .._run.workers import cluster, start_workers
 from .._support.errors import DefragError
+from .._support.files import local_output
 from .._tokenize.load import TokenizerSource, load_tokenizer
 
 
@@ -58,7 +58,7 @@ def pack(
         executor, scheduler: Run the tasks on this executor, or on the Dask cluster at this address.
         progress: Show progress on a terminal.
     """
-    asked, path = Settings.of(chunk_size, options), Path(output)
+    asked, path = Settings.of(chunk_size, options), local_output(output)
     with (
         cluster(scheduler, executor, workers) as (executor, count),
         output_folder(path, overwrite) as folder,

@@ -46,7 +46,7 @@ from .._serve.layout import default_attention
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges
 from .._support.errors import DefragError, checked, log, with_progress
-from .._support.files import Checksum, atomic, describe_file, digest_of
+from .._support.files import Checksum, atomic, describe_file, digest_of, local_output
 from .._tokenize.documents import id_lists
 from .._tokenize.load import stored_tokenizer
 
@@ -110,7 +110,7 @@ def remove(
         raise DefragError(
             "name the documents to remove, with --ids, --id, --doc or --decontaminate"
         )
-    with output_folder(Path(output), overwrite) as target:
+    with output_folder(local_output(output), overwrite) as target:
         if len(sides := with_validation(stored(folder))) == 2:
             target.claim_validation()
             sides[1].refuse_incomplete()

@@ -35,7 +35,7 @@ from .._serve.order import Blend
 from .._support import arrow
 from .._support.arrays import Array, offsets_of, rows_by_value
 from .._support.errors import DefragError, checked, with_progress
-from .._support.files import digest_of, naming
+from .._support.files import digest_of, local_output, naming
 
 _PLANNED = SPAN_DTYPE.names or ()
 
@@ -65,7 +65,7 @@ def shuffle(
     given: Any = folders if isinstance(folders, list | tuple) else [folders]
     if exhausted not in (None, "stop") and weights is None:
         raise DefragError("--exhausted has no effect without --weights")
-    with output_folder(Path(output), overwrite) as folder:
+    with output_folder(local_output(output), overwrite) as folder:
         refuse_unlike(inputs := list(map(stored, given)), same_size=True)
         if len(inputs) > 1 and any(own.is_blend for own in inputs):
             raise DefragError("a blend cannot be blended again: name all the folders at once")

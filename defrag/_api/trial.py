@@ -3,7 +3,6 @@
 import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Unpack
 
 from .._documents.fields import TIE, Field
@@ -16,6 +15,7 @@ from .._read.inputs import Inputs, packed_inputs
 from .._run.inheriting import inherit_ties
 from .._run.workers import worker_count
 from .._support.errors import DefragError, checked, count_of, flag_of, require
+from .._support.files import local_output
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from .._trial.results import Trial
@@ -75,7 +75,7 @@ def trial(
     heritage = inherit_ties(asked, packed, [run for folder in packed for run in folder.runs])
     (packer := Packer(settings := heritage.settings)).prepare()
     loaded = load_tokenizer(tokenizer or (None if packed else "bytes"), settings.options, packed)
-    (folder := Path(output)).mkdir(parents=True, exist_ok=True)
+    (folder := local_output(output)).mkdir(parents=True, exist_ok=True)
     fields = packer.fields + ([Field(TIE, relatives)] if relatives else [])
     # Without a tokenizer, text is read as bytes, in which every example is longer.
     reading = settings if loaded.definition else Settings(MAX_CHUNK_SIZE, settings.options)

@@ -6,10 +6,11 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
+from typing import Any
 
 from .._folder.manifest import validation_folder
 from .._options.options import ReadOptions
-from .._support.errors import log
+from .._support.errors import DefragError, log
 from .streams import File, file_system
 
 _NEVER_DATA = ("_SUCCESS", "__pycache__", "_metadata", "_common_metadata", "Thumbs.db")
@@ -150,19 +151,41 @@ def excluded_inputs(names: list[str], options: ReadOptions) -> list[str]:
     return excluded
 
 
+def _kind(system: Any, path: str) -> str | None:
+    """fsspec's own `isdir` would take a failed request for a no."""
+    try:
+        return str(system.info(path)["type"])
+    except FileNotFoundError:
+        return None
+
+
+def _strictly(system: Any) -> dict[str, str]:
+    """fsspec's own `find` would leave out a folder that it cannot list."""
+    from fsspec import AbstractFileSystem
+
+    return {"on_error": "raise"} if type(system).find is AbstractFileSystem.find else {}
+
+
 def remote_files(url: str, options: ReadOptions) -> tuple[list[File], str]:
     """The files that an fsspec URL names and, if it is a folder, what their names start with."""
     system, path = file_system(url)
     root = path.rstrip("/") + "/" if path else ""
-    if is_folder := system.isdir(path) or not path:
-        found, choice = system.find(path, detail=True), Choice(options, root)
-    elif system.isfile(path):
+    kind, strictly = _kind(system, path) if path else "directory", _strictly(system)
+    if is_folder := kind == "directory":
+        found, choice = system.find(path, detail=True, **strictly), Choice(options, root)
+    elif kind == "file":
         found, choice = {path: system.info(path)}, Choice(options, root)
     else:
-        found, choice = system.glob(path, detail=True), _glob_choice(path, options)
+        found, choice = system.glob(path, detail=True, **strictly), _glob_choice(path, options)
         for name, info in list(found.items()):
             if info["type"] == "directory" and "**" not in path:
-                found |= system.find(name, detail=True)
+                found |= system.find(name, detail=True, **strictly)
+    for name, info in found.items():
+        if info["type"] not in ("file", "directory") and choice.takes_file(name):
+            problem = (
+                "a link, which a URL's listing does not follow: name its target, or a local path"
+            )
+            raise DefragError(f"{File.public_name(system.unstrip_protocol(name))} is {problem}")
     # The URL may hold a host, credentials or an archive's own URL, which the file system's names lack.
     inner, chained, outer = url.partition("::")
     start = inner.rstrip("/").removesuffix(path.rstrip("/")) if path else inner

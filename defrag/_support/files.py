@@ -9,6 +9,7 @@ import hashlib
 import io
 import json
 import os
+import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -123,10 +124,20 @@ def load_value(path: Path) -> Any:
     return json.loads(path.read_bytes()[:-SEAL_BYTES]) if is_sound(path) else None
 
 
+def local_output(name: str | os.PathLike[str]) -> Path:
+    """pathlib would make a URL a folder named `s3:`."""
+    if re.match(r"\w{2,}://", text := os.fspath(name)):
+        scheme = text.partition("/")[0]
+        raise DefragError(
+            f"the output must be a local path, not a URL ({scheme}//...); copy it there afterwards"
+        )
+    return Path(name)
+
+
 def refuse_unwritable(paths: Iterable[str | os.PathLike[str]], overwrite: bool) -> None:
     """For single files of results, before the work that leads to them."""
     seen = set()
-    for path in map(Path, paths):
+    for path in map(local_output, paths):
         if path.is_dir() or path.resolve() in seen or (path.exists() and not overwrite):
             hint = ", or pass --overwrite" if path.is_file() and not overwrite else ""
             raise DefragError(f"{path} is taken; choose another name{hint}")

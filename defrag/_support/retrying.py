@@ -34,9 +34,16 @@ def status_of(error: BaseException | None) -> int | None:
     return None
 
 
+def _is_lost_connection(error: Exception) -> bool:
+    """In httpx, that is no OSError."""
+    return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+
+
 def is_network_trouble(error: Exception) -> bool:
     if (status := status_of(error)) is not None:
         return status in (408, 429) or status >= 500
+    if _is_lost_connection(error):
+        return True
     of_own_file = getattr(error, "filename", None) is not None
     return isinstance(error, OSError) and not isinstance(error, _LASTING) and not of_own_file
 
@@ -44,8 +51,9 @@ def is_network_trouble(error: Exception) -> bool:
 def over_network(work: Callable[[], T], name: str) -> T:
     try:
         return retried(work, name, is_network_trouble)
-    except OSError as error:
-        if isinstance(error, FileNotFoundError) or (error.errno and error.filename):
+    except Exception as error:
+        is_remote = isinstance(error, OSError) and not (error.errno and error.filename)
+        if isinstance(error, FileNotFoundError) or not (is_remote or _is_lost_connection(error)):
             raise
         cause = first_line(error) or type(error).__name__
         raise DefragError(f"{name}: cannot be read ({cause})") from error
