@@ -2,7 +2,7 @@
 
 import json
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any, get_args
 
@@ -103,9 +103,25 @@ def packing(
     return decorate
 
 
+def _with_flags_repeated(args: list[str]) -> Iterator[str]:
+    """Two flags take all values up to the next flag. Otherwise the files of a shell's glob after
+    --decontaminate would, but for the first, be trained on."""
+    flag, has_value = None, False
+    for word in args:
+        if word.startswith("-"):
+            name, _, value = word.partition("=")
+            flag, has_value = name if name in ("--decontaminate", "--share") else None, bool(value)
+        elif flag and has_value:
+            yield flag
+        else:
+            has_value = True
+        yield word
+
+
 class _Command(click.Command):
     def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
         """click itself would keep the last value of a flag that is given twice."""
+        args = list(_with_flags_repeated(args))
         _, _, given = self.make_parser(ctx).parse_args(list(args))
         for flag, count in Counter(given).items():
             if count > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag):
@@ -329,7 +345,7 @@ def trace(folder: str, as_json: bool, **wanted: Any) -> None:
 @repeated("--ids", "id_files", metavar="FILE", help="A file with one id a line.")
 @repeated("--id", "ids", metavar="ID", help="One id; may be repeated.")
 @repeated("--doc", "docs", type=int, metavar="N", help="A document, by its position in the input.")
-@repeated("--decontaminate", metavar="FILE", help="Those that hold an item of this evaluation set.")
+@repeated("--decontaminate", metavar="FILE...", help="Those that hold an item of these sets.")
 @repeated("--question-field", metavar="FIELD", help="Has such an item's question.")
 @overwrite_flag
 @json_flag

@@ -152,8 +152,8 @@ class ChoiceOptions(TypedDict, total=False):
     max_tokens: Annotated[int | str | None, _count(
         Need.WHOLE_CORPUS, "Leave longer documents out.", counts="token")]
     decontaminate: Annotated[Sequence[StrPath], _of_buffers(
-        Need.WHOLE_CORPUS, "Leave out documents that hold an item of this evaluation set. May be repeated.",
-        (), "FILE", is_path=True)]
+        Need.WHOLE_CORPUS, "Leave out documents that hold an item of these evaluation sets.",
+        (), "FILE...", is_path=True)]
     question_field: Annotated[Sequence[str], _of_buffers(
         Need.WHOLE_CORPUS, "Has the question of such an item. Default: the usual names.", ())]
     dedupe: Annotated[Literal["exact", "near"] | None, _of_buffers(
@@ -164,7 +164,7 @@ class ChoiceOptions(TypedDict, total=False):
         Need.WHOLE_CORPUS, "The field whose values have shares; or 'input', for the inputs.")]
     share: Annotated[Sequence[str] | Mapping[str, float], _of_buffers(
         Need.WHOLE_CORPUS, "A value's share of the tokens, as books=0.3. books@8k is those of so many "
-        "tokens or more, and * is any value. May be repeated.", (), "VALUE=SHARE")]
+        "tokens or more, and * is any value.", (), "VALUE=SHARE...")]
     max_repeats: Annotated[float | None, _of_buffers(
         Need.WHOLE_CORPUS, "Passes over a value that has too few tokens. Default: 1.", low=1, high=250)]
 

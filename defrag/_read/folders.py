@@ -159,27 +159,32 @@ def _kind(system: Any, path: str) -> str | None:
         return None
 
 
-def _strictly(system: Any) -> dict[str, str]:
-    """fsspec's own `find` would leave out a folder that it cannot list."""
+def _strict(system: Any) -> Any:
+    """fsspec's own `find` leaves out a folder that it cannot list, and `on_error` holds only for the
+    first. So this is a private copy of the file system, in which it holds for all."""
     from fsspec import AbstractFileSystem
 
-    return {"on_error": "raise"} if type(system).find is AbstractFileSystem.find else {}
+    if (kind := type(system)).find is not AbstractFileSystem.find:
+        return system
+    own = kind(*system.storage_args, **system.storage_options | {"skip_instance_cache": True})
+    own.walk = functools.partial(own.walk, on_error="raise")
+    return own
 
 
 def remote_files(url: str, options: ReadOptions) -> tuple[list[File], str]:
     """The files that an fsspec URL names and, if it is a folder, what their names start with."""
     system, path = file_system(url)
     root = path.rstrip("/") + "/" if path else ""
-    kind, strictly = _kind(system, path) if path else "directory", _strictly(system)
+    kind, system = _kind(system, path) if path else "directory", _strict(system)
     if is_folder := kind == "directory":
-        found, choice = system.find(path, detail=True, **strictly), Choice(options, root)
+        found, choice = system.find(path, detail=True), Choice(options, root)
     elif kind == "file":
         found, choice = {path: system.info(path)}, Choice(options, root)
     else:
-        found, choice = system.glob(path, detail=True, **strictly), _glob_choice(path, options)
+        found, choice = system.glob(path, detail=True), _glob_choice(path, options)
         for name, info in list(found.items()):
             if info["type"] == "directory" and "**" not in path:
-                found |= system.find(name, detail=True, **strictly)
+                found |= system.find(name, detail=True)
     for name, info in found.items():
         if info["type"] not in ("file", "directory") and choice.takes_file(name):
             problem = (

@@ -210,7 +210,7 @@ def test_own_embeddings_as_a_field_or_a_file(pack, records, tmp_path):
     assert data_files(by_field.path) == data_files(by_file.path)
     with pytest.raises(DefragError, match="201 rows, but the input has 200 records"):
         pack(rows[1:], 2048, retriever="dense", embeddings=tmp_path / "v.npy")
-    with pytest.raises(DefragError, match="document 200 has 1 numbers"):
+    with pytest.raises(DefragError, match="document 201 has 1 numbers"):
         pack([*rows, {"text": "short", "v": [1]}], 2048, retriever="dense", embeddings="v")
 
 

@@ -145,3 +145,13 @@ def test_remove_finds_an_item_across_a_cut_and_takes_documents_by_number(pack, t
     assert defrag.remove(blend, tmp_path / "b", decontaminate=items)["documents"] == 1
     with pytest.raises(defrag.DefragError, match="numbered from 0 to 30"):
         defrag.remove(folder, tmp_path / "c", docs=[31])
+
+
+def test_the_files_of_a_shells_glob_are_all_evaluation_sets(tmp_path):
+    corpus = write(tmp_path / "a.jsonl", jsonl({"text": t} for t in [*FILLER, around(QUESTION)]))
+    files = [write(tmp_path / f"{n}.txt", text) for n, text in enumerate([PASSAGE, QUESTION])]
+    flags = ["--share", "*@300=0.5", "*=0.5", "--tokenizer", "bytes", "--chunk-size", 64]
+    cli("pack", corpus, "--decontaminate", *files, "-o", tmp_path / "out", *flags)
+    report = defrag.PackedFolder(tmp_path / "out").report()
+    assert report["ledger"]["records"] == 31 and len(report["mix"]) == 2
+    assert [own["documents"] for own in report["contamination"]] == [0, 1]
