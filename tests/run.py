@@ -24,5 +24,5 @@ pip = (PYTHON, "-m", "pip", "install", "--quiet")
 if "--quick" in sys.argv:
     run(*pip, "pytest", "pytest-xdist", "hypothesis", "--editable", ".")
 else:
-    run(*pip, "-r", "tests/requirements.txt", "--editable", ".[dense,torch,dask,delta]")
+    run(*pip, "-r", "tests/requirements.txt", "--editable", ".[dense,torch,dask,delta,s3]")
 run(PYTHON, "-m", "pytest", "--numprocesses", "2", *sys.argv[1:])
