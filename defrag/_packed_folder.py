@@ -25,6 +25,7 @@ from ._read.inputs import Inputs
 from ._serve.context import with_context
 from ._support.errors import DefragError, checked, checked_argument
 from ._support.files import refuse_unwritable, write_text
+from ._support.stores import Url, place_of
 from ._tokenize.load import stored_tokenizer
 from ._tokenize.tokenizer import Tokenizer
 
@@ -33,14 +34,15 @@ class PackedFolder:
     """A finished packed folder: a sequence of chunks in training order."""
 
     def __init__(self, path: StrPath) -> None:
-        self.path = Path(path)
-        self._stored = stored(self.path)
+        self._stored = stored(place := place_of(path))
+        #: A Path or, for a folder in a store, its URL.
+        self.path: Any = place.text if isinstance(place, Url) else place
 
     def __repr__(self) -> str:
         return f"<PackedFolder {self.path}: {len(self)} chunks of {self.chunk_size} tokens>"
 
     def __fspath__(self) -> str:
-        return str(self._stored.location)
+        return self.path if isinstance(self.path, str) else str(self._stored.location)
 
     def __len__(self) -> int:
         return len(self._stored)
@@ -143,14 +145,14 @@ class PackedFolder:
 Folder = StrPath | PackedFolder
 
 
-def stored(folder: Folder) -> StoredFolder:
+def stored(folder: Folder | Url) -> StoredFolder:
     """With all its files there, at their sizes."""
     (found := _as_it_is(folder)).refuse_incomplete()
     return found
 
 
-def _as_it_is(folder: Folder) -> StoredFolder:
-    return folder._stored if isinstance(folder, PackedFolder) else StoredFolder(Path(folder))
+def _as_it_is(folder: Folder | Url) -> StoredFolder:
+    return folder._stored if isinstance(folder, PackedFolder) else StoredFolder(place_of(folder))
 
 
 @described

@@ -24,7 +24,7 @@ from .._read.rows import BLOCK_BYTES, Rows
 from .._read.source import Source
 from .._run.inheriting import inherit
 from .._run.job import Setup
-from .._run.workers import worker_count
+from .._support.workers import worker_count
 from .._support import arrow
 from .._support.errors import DefragError
 from .._tokenize.load import TokenizerSource, load_tokenizer

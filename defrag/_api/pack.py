@@ -1,6 +1,7 @@
 """`pack`: from inputs to a packed folder."""
 
 from concurrent.futures import Executor
+from functools import partial
 from typing import Unpack
 
 from .._folder.lineage import (
@@ -26,9 +27,10 @@ from .._run.inheriting import inherit, refuse_missing
 from .._run.job import Job, Setup, recipe_of
 from .._run.stages import run_stages
 from .._run.warming import compiling_beside
-from .._run.workers import cluster, start_workers
+from .._support.workers import start_workers
+from .._support.stores import is_same, public_name
 from .._support.errors import DefragError
-from .._support.files import local_output
+from .._read.source import decoded_size
 from .._tokenize.load import TokenizerSource, load_tokenizer
 
 
@@ -40,6 +42,7 @@ def pack(
     tokenizer: TokenizerSource | None = None,
     chunk_size: int,
     overwrite: bool = False,
+    work: StrPath | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
@@ -54,16 +57,17 @@ def pack(
         tokenizer: A Hugging Face name, a path, a tokenizer object, or "bytes". With a packed
             folder among the inputs, it is that folder's.
         overwrite: Replace an existing output, once the new one is finished.
+        work: If the output is a URL, a folder on a disk for the work. By default in the cache.
         workers: Cores to use, or tasks that the executor runs at once. By default all cores.
         executor, scheduler: Run the tasks on this executor, or on the Dask cluster at this address.
         progress: Show progress on a terminal.
     """
-    asked, path = Settings.of(chunk_size, options), local_output(output)
+    asked = Settings.of(chunk_size, options)
     with (
-        cluster(scheduler, executor, workers) as (executor, count),
-        output_folder(path, overwrite) as folder,
+        start_workers(workers, executor, scheduler, progress) as threads,
+        output_folder(output, overwrite, threads, work) as folder,
     ):
-        named, replaced = packed_inputs(inputs), replaced_at(path)
+        named, replaced = packed_inputs(inputs), replaced_at(folder.path)
         pairs = paired(named)
         packed = [own for pair in pairs for own in pair]
         given = len(as_paths(inputs) or [inputs])
@@ -85,7 +89,7 @@ def pack(
         evaluation = Evaluation.read(
             settings.options["decontaminate"], settings.options["question_field"]
         )
-        reading = loaded.reading(settings, path)
+        reading = loaded.reading(settings, folder.home)
         sources = find_sources(inputs, reading, folder.spool, repacks=True)
         refuse_unused(settings, inputs, sources)
         announce(sources, settings.options["text_field"], bool(settings.options["text_template"]))
@@ -94,16 +98,15 @@ def pack(
         entries = entries_of(sources, None if settings.chooses else reading.digest)
         recipe = recipe_of(setup, entries, removed, evaluation.digest if evaluation else "")
         if not folder.has_made(recipe, named):
-            job = Job(setup, folder.begin(recipe))
-            size = sum(source.size for source in sources)
+            job = Job(setup, folder.begin(recipe), threads.stop)
             with (
-                compiling_beside(packer, loaded.dtype.name, 1 if executor else count),
-                start_workers(count, executor, size, job.stop, progress) as pool,
+                compiling_beside(packer, loaded.dtype.name, threads.count if threads.local else 1),
+                threads.sized(partial(decoded_size, sources)) as pool,
             ):
                 manifests = run_stages(job, sources, pool, unread, evaluation)
-            is_in_place = any(own.path.samefile(old.path) for own in named for old in replaced)
+            is_in_place = any(is_same(own.path, old.path) for own in named for old in replaced)
             if (paths := as_paths(inputs)) and not (is_in_place or removed):
-                names = [File.public_name(name) if "://" in name else name for name in paths]
+                names = [public_name(name) if "://" in name else name for name in paths]
                 manifests[0]["recipe"] = recipe_of_run(names, tokenizer, asked)
             folder.publish(*manifests)
     return PackedFolder(output)

@@ -8,6 +8,7 @@ from typing import TypeVar, cast
 
 from .._support.errors import DefragError
 from .._support.files import load_value
+from .._support.locking import Lock
 from .access import Files
 from .manifest import MANIFEST, WORK, Layout
 from .output import FAILED, LAYOUT, LOCK, STAGED, job_folder, shard_marker
@@ -21,6 +22,8 @@ _POLL_SECONDS = 0.2
 class FollowedFolder(Shards):
     """Waits up to `timeout` seconds for the shuffle to be decided, and as long for each shard."""
 
+    path: Path
+
     def __init__(self, path: Path, timeout: float) -> None:
         def layout_and_side() -> tuple[Layout, bool]:
             if not (work := job_folder(path)):
@@ -30,6 +33,7 @@ class FollowedFolder(Shards):
             return cast(Layout, found), found.get("is_validation", False)
 
         self.path, self._timeout, self._seen_writer = path, timeout, False
+        self._lock = Lock(path / LOCK, path)
         self._staged: dict[int, Files] = {}
         self._published: StoredFolder | None = None
         layout, self.is_validation = self._wait_for("its shuffle", layout_and_side)
@@ -66,7 +70,7 @@ class FollowedFolder(Shards):
         deadline = time.monotonic() + self._timeout
         while True:
             # Asked first: a writer that finishes between the two steps must not look dead.
-            is_locked = self._is_locked()
+            is_locked = self._lock.is_held() is not False
             abandoned = not is_locked and (self._seen_writer or job_folder(self.path) is not None)
             self._seen_writer |= is_locked
             try:
@@ -81,18 +85,3 @@ class FollowedFolder(Shards):
                     problem = f"{self.path}: waited {self._timeout:g} s for {what}"
                     raise DefragError(problem) from error
             time.sleep(_POLL_SECONDS)
-
-    def _is_locked(self) -> bool:
-        """Asked without writing, since a trainer may see the folder read-only."""
-        if sys.platform == "win32":
-            return (self.path / LOCK).exists()
-        import fcntl
-
-        try:
-            with (self.path / LOCK).open("rb") as file:
-                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-        except FileNotFoundError:
-            return False
-        except BlockingIOError:
-            return True
-        return False

@@ -8,6 +8,7 @@ from .._documents.removals import Removals, united
 from .._documents.sides import Sides
 from .._options.settings import Settings
 from .._support.errors import DefragError
+from .._support.stores import Place, is_same
 from .._version import __version__
 from .manifest import InputEntry, PackRun, Recipe, is_packed, validation_folder
 from .reader import StoredFolder
@@ -38,7 +39,7 @@ def twin_of(folder: StoredFolder) -> StoredFolder | None:
     return next((own for own in with_validation(folder)[1:] if are_twins(folder, own)), None)
 
 
-def replaced_at(path: Path) -> list[StoredFolder]:
+def replaced_at(path: Place) -> list[StoredFolder]:
     return with_validation(StoredFolder(path)) if is_packed(path) else []
 
 
@@ -60,7 +61,7 @@ def refuse_forgetting(old: list[StoredFolder], new: list[StoredFolder], removed:
     """What is made from the `new` folders, without the `removed`, must undo no removal in the `old`."""
     lost = [own for own in old if "removed" in own.manifest["ledger"]["tokens_left_out"]]
     unnoted = any("removed" not in own.manifest for own in lost)  # older folders keep no hashes
-    is_in_place = any(own.location.samefile(old[0].location) for own in new if old)
+    is_in_place = any(is_same(own.location, old[0].location) for own in new if old)
     if (unnoted and not is_in_place) or united([removed, removals_of(old)]) != removed:
         problem = f"{old[0].path} is not replaced: documents were removed from it, and may return"
         raise DefragError(f"{problem}; remove them from the input too, or delete it")

@@ -5,7 +5,7 @@ import json
 import os
 import re
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, cast, get_origin, is_typeddict
+from typing import Any, NotRequired, TypedDict, TypeVar, cast, get_origin, is_typeddict
 
 from retrievers._shared.values import FieldType
 
@@ -13,7 +13,10 @@ from .._documents.ledger import Ledger
 from .._documents.removals import Removals
 from .._support.errors import DefragError
 from .._support.files import Checksum
+from .._support.stores import Place, Url
 from .report import StoredReport
+
+P = TypeVar("P", Path, Url)
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -141,17 +144,20 @@ def file_of(source: InputEntry, name: str | None) -> str:
     )
 
 
-def validation_folder(path: Path) -> Path:
+def validation_folder(path: P) -> P:
     """For a link to a folder, the one beside that folder, if only that exists."""
+    if isinstance(path, Url):
+        return Url(f"{path.text}-valid")
     own, real = Path(f"{os.path.abspath(path)}-valid"), Path(f"{os.path.realpath(path)}-valid")
     return real if real.exists() and not own.exists() else own
 
 
-def is_packed(name: str | os.PathLike[str]) -> bool:
+def is_packed(name: str | Place) -> bool:
     """Also one that is damaged, so that opening it says so."""
-    path = Path(name)
-    shards = itertools.chain(path.glob("chunks-0*.npy"), path.glob("spans-0*.parquet"))
-    return os.path.isfile(path / MANIFEST) and any(shards)
+    path = Path(name) if isinstance(name, str) else name
+    manifest = path / MANIFEST
+    is_there = manifest.is_file() if isinstance(manifest, Url) else os.path.isfile(manifest)
+    return is_there and any(any(path.glob(own)) for own in ("chunks-0*.npy", "spans-0*.parquet"))
 
 
 def shard_file(kind: str, shard: int) -> str:
@@ -173,19 +179,24 @@ def is_our_name(name: str) -> bool:
     return name in (TOKENIZER, SET_ASIDE, LEFT_OUT) or _SHARD_FILE.fullmatch(name) is not None
 
 
-def our_files(folder: Path) -> list[Path]:
-    return sorted(path for path in folder.glob("*") if is_our_name(path.name))
+def our_files(folder: Place) -> list[Place]:
+    return [folder / name for name in sorted(filter(is_our_name, names_in(folder)))]
 
 
-def read_manifest(folder: Path) -> Manifest:
+def names_in(folder: Place) -> list[str]:
+    return [entry.name for entry in folder.glob("*")]
+
+
+def read_manifest(folder: Place) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         if (folder / WORK).exists():
-            raise DefragError(f"{folder} is unfinished; the same pack command will resume it")
+            raise DefragError(f"{folder} is unfinished; the same command will resume it")
         problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise DefragError(f"{folder} is not a packed folder: {problem}")
+    content = path.read_bytes()
     try:
-        manifest = dict(json.loads(path.read_bytes()))
+        manifest = dict(json.loads(content))
     except (ValueError, TypeError, RecursionError) as error:
         raise DefragError(f"{path} is damaged ({error})") from error
     version = manifest.get("format_version")

@@ -9,6 +9,8 @@ DIR/.defrag-work/<job>/shard-N.json marks a staged shard as finished
 DIR/.defrag-work/<job>/valid/       the same for DIR-valid, which is published with DIR
 DIR/.defrag-work/failed             why the last run stopped, if by an error
 DIR/.defrag-work/publishing         present while the staged files move into DIR
+
+For a URL, all that lies in a local folder, from which the staged files are sent.
 """
 
 import json
@@ -18,11 +20,14 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import Any
 
-import filelock
-
+from .._options.options import StrPath
+from .._support.locking import Lock
+from .._support.stores import Place, Url, is_same, place_of
+from .._support.workers import Workers
+from .sending import Delivery, manifest_mark, work_folder
 from .._support.errors import DefragError, first_line, flag_of, log
-from .._support.files import are_whole, atomic, describe_file, digest_of, load_value, save_value
-from .manifest import MANIFEST, WORK, Manifest, Recipe, our_files, read_manifest, validation_folder
+from .._support.files import Checksum, are_whole, atomic, describe_file, digest_of, load_value, save_value
+from .manifest import MANIFEST, WORK, Manifest, Recipe, names_in, our_files, read_manifest, validation_folder
 from .reader import StoredFolder
 
 LOCK = ".defrag-lock"
@@ -32,36 +37,37 @@ LAYOUT = "layout.json"
 _PUBLISHING = "publishing"
 VALID = "valid"
 FAILED = "failed"
+_RECEIPTS = "receipts"
 _OLD_MANIFEST = "old-manifest.json"
 
 
 @contextmanager
-def output_folder(path: Path, overwrite: bool) -> Iterator["Output"]:
-    """Open packed inputs only within this: it finishes an interrupted run's move into `path`."""
-    if path.exists() and not path.is_dir():
-        raise DefragError(f"{path} exists and is not a folder")
-    created = not path.exists()
-    path.mkdir(parents=True, exist_ok=True)
-    lock = filelock.FileLock(path / LOCK)
+def output_folder(
+    name: StrPath, overwrite: bool, workers: Workers, work: StrPath | None = None
+) -> Iterator["Output"]:
+    """Open packed inputs only within this: it finishes an interrupted run's move into its place."""
+    home = work_folder(path := place_of(name), work)
+    if home.exists() and not home.is_dir():
+        raise DefragError(f"{home} exists and is not a folder")
+    created = not home.exists() or home != path
+    home.mkdir(parents=True, exist_ok=True)
     try:
-        lock.acquire(timeout=1)  # a reader that follows the folder may hold it for a moment
-    except filelock.Timeout as error:
-        raise DefragError(f"another run is writing to {path}") from error
-    output = Output(path, overwrite)
-    try:
-        output.prepare()
-        yield output
-    except Exception as error:
-        output.mark_failed(error)
-        raise
+        with Lock(home / LOCK, path) as lock:
+            kind = SentOutput if isinstance(path, Url) else Output
+            output = kind(path, home, overwrite, lock, workers)
+            try:
+                output.prepare()
+                yield output
+            except Exception as error:
+                if lock.is_ours():
+                    output.mark_failed(error)
+                raise
+            finally:
+                if lock.is_ours() and not output.has_work():
+                    output.discard_work()
     finally:
-        if not output.has_work():
-            output.discard_work()
-        lock.release()
-        with suppress(PermissionError):  # on Windows, another run has it open by now
-            (path / LOCK).unlink(missing_ok=True)
-        if created and not any(path.iterdir()):
-            path.rmdir()
+        if created and not any(home.iterdir()):
+            home.rmdir()
 
 
 def job_folder(path: Path) -> Path | None:
@@ -75,16 +81,18 @@ def shard_marker(work: Path, shard: int) -> Path:
 
 
 class Output:
-    def __init__(self, path: Path, overwrite: bool) -> None:
-        self.path, self._overwrite = path, overwrite
-        self._places = [path]
-        self._root = path.absolute() / WORK
+    def __init__(self, path: Any, home: Path, overwrite: bool, lock: Lock, pool: Workers) -> None:
+        self.path, self._overwrite, self._lock, self._workers = path, overwrite, lock, pool
+        self._places: list[Place] = [path]
+        self.home, self._root = home, home.absolute() / WORK
         self.spool = self._root / "spool"
         #: The job that has begun, and until it is published, the folder of its last stage.
         self._job: Recipe | None = None
         self._work: Any = None
         #: The job of an interrupted run that had only its files left to move in.
         self._recovered: Any = None
+        #: In a store, which has no locks: what each of the places held when this run began.
+        self._replaced: list[str | None] = []
 
     def prepare(self) -> None:
         if (self._root / _PUBLISHING).exists():
@@ -99,7 +107,7 @@ class Output:
         if self._recovered is None:
             self._refuse_existing()
 
-    def _moves(self, work: Path) -> list[tuple[Path, Path]]:
+    def _moves(self, work: Path) -> list[tuple[Path, Any]]:
         """For the folder and for its validation folder: where it is built, and where it goes."""
         return [(work / STAGED, self.path), (work / VALID / STAGED, validation_folder(self.path))]
 
@@ -108,14 +116,17 @@ class Output:
         marker = load_value(self._root / _PUBLISHING)
         if marker and self._is_whole(marker):
             self._recovered = marker["job"]
-            self._move_in(self._root / digest_of(marker["job"]), len(marker["files"]))
+            self._move_in(marker)
             return
         log.warning("the files on their way into %s are damaged; making them again", self.path)
+        self._take_back()
+        (self._root / _PUBLISHING).unlink()
+
+    def _take_back(self) -> None:
         self._overwrite, is_split = True, any(self._root.glob(f"*/{VALID}/{STAGED}"))
         for place in [self.path, validation_folder(self.path)] if is_split else [self.path]:
             for entry in [*place.glob(MANIFEST), *our_files(place)]:
                 entry.unlink()
-        (self._root / _PUBLISHING).unlink()
 
     def _is_whole(self, marker: Any) -> bool:
         """Each file, whether it has moved yet or not."""
@@ -140,7 +151,7 @@ class Output:
         """Whether an interrupted run turned out to have done this job, from these packed `inputs`."""
         if self._recovered is None:
             return False
-        if not any(own.location.samefile(self.path) for own in inputs):
+        if not any(is_same(own.location, self.path) for own in inputs):
             return digest_of(self._recovered) == digest_of(job)
         return _asked(self._recovered) == _asked(job)  # a run in place has changed its own input
 
@@ -181,13 +192,15 @@ class Output:
     def publish(self, *manifests: Manifest) -> None:
         """The folder's own, and perhaps that of its validation folder."""
         files, folders = [], self.staged
-        work, self._work = self._work, None
+        self._lock.refuse_lost()
+        self._work = None
         for staged, manifest in zip(folders, manifests, strict=False):
             with atomic(staged / MANIFEST) as file:
                 file.write(json.dumps(manifest, indent=1).encode() + b"\n")
             files.append(manifest["files"] | {MANIFEST: describe_file(staged / MANIFEST)})
-        save_value(self._root / _PUBLISHING, {"job": self._job, "files": files})
-        self._move_in(work, len(files))
+        marker = {"job": self._job, "files": files, "replaced": self._replaced}
+        save_value(self._root / _PUBLISHING, marker)
+        self._move_in(marker)
 
     def discard_work(self) -> None:
         entries = self._root.glob("*")
@@ -195,16 +208,16 @@ class Output:
             _remove(entry)
         _remove(self._root)
 
-    def _move_in(self, work: Path, folders: int) -> None:
+    def _move_in(self, marker: Any) -> None:
         """Safe to repeat from any point. DIR has no manifest while old and new files mix."""
-        (staged, _), (valid, beside) = self._moves(work)
+        (staged, _), (valid, beside) = self._moves(self._root / digest_of(marker["job"]))
         if (staged / MANIFEST).exists():
             _vacate(self.path, staged)
             if (valid / MANIFEST).exists():
                 beside.mkdir(exist_ok=True)
                 _vacate(beside, valid)
                 _fill(beside, valid)
-            elif folders == 1 and valid.exists() and beside.exists():
+            elif len(marker["files"]) == 1 and valid.exists() and beside.exists():
                 _vacate(beside, valid)
                 if not any(beside.iterdir()):
                     beside.rmdir()
@@ -212,8 +225,10 @@ class Output:
         self.discard_work()
 
     def _refuse_existing(self) -> None:
-        for path in filter(Path.exists, self._places):
-            names = sorted(e.name for e in path.iterdir() if e.name not in (WORK, LOCK))
+        for path in self._places:
+            if isinstance(path, Url) and Delivery.is_unfinished(path):
+                continue  # `begin` asks whose it is
+            names = sorted(name for name in names_in(path) if name not in (WORK, LOCK))
             if names and not self._overwrite:
                 holds = "already holds a packing" if MANIFEST in names else "is not empty"
                 raise DefragError(f"{path} {holds}; choose another folder, or pass --overwrite")
@@ -221,6 +236,49 @@ class Output:
             for file in our_files(path):
                 if file.name not in ours:
                     raise DefragError(f"{file} is in the way: no manifest lists it")
+
+
+class SentOutput(Output):
+    """In a store. The staged files stay until all have arrived."""
+
+    def _refuse_existing(self) -> None:
+        self._replaced = list(map(manifest_mark, self._places))
+        super()._refuse_existing()
+
+    def begin(self, job: Recipe) -> list[Path]:
+        for place in self._places:
+            Delivery(place, digest_of(job)).refuse_other(self._overwrite)
+        if not self._replaced:  # an interrupted upload was finished first
+            self._replaced = list(map(manifest_mark, self._places))
+        log.info("working in %s", self.home)
+        return super().begin(job)
+
+    def _deliveries(self, marker: Any) -> list[tuple[Delivery, Path, dict[str, Checksum], Any]]:
+        """With the staged folder, its files, and the old manifest's mark; those that are still owed."""
+        job, found = digest_of(marker["job"]), []
+        parts = self._moves(self._root / job), [*marker["files"], {}], marker["replaced"]
+        for (staged, place), files, old in zip(*parts, strict=False):
+            if not (delivery := Delivery(place, job)).has_arrived(files.get(MANIFEST)):
+                found.append((delivery, staged, files, old))
+        return found
+
+    def _is_whole(self, marker: Any) -> bool:
+        return all(are_whole(staged, files) for _, staged, files, _ in self._deliveries(marker))
+
+    def _take_back(self) -> None:
+        """What was sent has no manifest, and is marked as unfinished."""
+
+    def _move_in(self, marker: Any) -> None:
+        owed = self._deliveries(marker)
+        for delivery, _, _, old in owed:
+            if manifest_mark(delivery.place) not in (None, old):
+                (self._root / _PUBLISHING).unlink()
+                raise DefragError(f"another run has written {delivery.place} since this one began")
+        for delivery, *_ in owed:
+            delivery.vacate(bool(marker["job"].get("removed")) or len(marker["replaced"]) > 1)
+        for delivery, staged, files, _ in reversed(owed):
+            delivery.fill(staged, list(files), self._root / _RECEIPTS, self._workers)
+        self.discard_work()
 
 
 def _asked(job: Recipe) -> str:

@@ -5,7 +5,7 @@ import shutil
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
-from functools import partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -14,8 +14,10 @@ import numpy as np
 from .._documents.fields import KEPT, TIE, Field
 from .._support.arrays import Array
 from .._support.errors import DefragError
-from .._support.files import marks_of
+from .._support.files import Checksum, digest_of
+from .._support.stores import Place, Url
 from .access import Files
+from .caching import CachedFiles
 from .index import checked_record
 from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_file
 from .shards import Chunk, Chunks, OneChunk, Shard, open_rows, open_spans, row_forms, served_columns
@@ -32,7 +34,7 @@ class Shards(ABC):
 
     is_validation = False
 
-    def __init__(self, path: Path, layout: Layout) -> None:
+    def __init__(self, path: Place, layout: Layout) -> None:
         self.path, self.location, self.layout = path, path.absolute(), layout
         self.chunk_size, self._forms = layout["chunk_size"], row_forms(layout)
 
@@ -108,10 +110,11 @@ class Shards(ABC):
 class StoredFolder(Shards):
     """A finished one. It opens even if it is damaged, since it may be there to be replaced."""
 
-    def __init__(self, path: Path) -> None:
-        self._manifest_path = path.absolute() / MANIFEST
-        self._seen = marks_of(self._manifest_path)
+    def __init__(self, path: Place) -> None:
+        self._files = CachedFiles(path, {}) if isinstance(path, Url) else Files(path, path.absolute(), {})
+        self._seen = self._files.manifest_marks()
         self.manifest = manifest = read_manifest(path)
+        self._files.listed = manifest["files"]
         #: A blend may repeat a document or hold a part of one, and numbers them by source.
         self.is_blend = manifest["report"]["strategy"] == "blend"
         runs: Sequence[PackRun] = manifest["sources"] if self.is_blend else [manifest]
@@ -120,7 +123,14 @@ class StoredFolder(Shards):
         self.held_out = [run["split"]["is_validation"] if "split" in run else None for run in runs]
         self.is_validation = all(self.held_out)
         super().__init__(path, manifest)
-        self._files = Files(path, self.location, manifest["files"])
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A manifest grows with the folder, so another process reads it for itself, once."""
+        return _reopened, (self.path, self.location, self._digest)
+
+    @cached_property
+    def _digest(self) -> str:
+        return digest_of(self.manifest["files"])
 
     @property
     def fields(self) -> list[Field]:
@@ -135,23 +145,33 @@ class StoredFolder(Shards):
         return [entry for entry in self.manifest["inputs"] if "packed" not in entry]
 
     def reading(self, number: int, read: Callable[[Files], T]) -> T:
+        has_failed = True
         try:
-            return read(self._files)
-        except FileNotFoundError as error:
-            raise DefragError(f"{error.filename} is missing: the folder is incomplete") from error
+            for tries_left in (2, 1, 0):
+                try:
+                    found, has_failed = read(self._files), False
+                    break
+                except FileNotFoundError as error:
+                    is_copy = isinstance(self.path, Url) and os.path.isabs(str(error.filename))
+                    if not (is_copy and tries_left):  # which another process may have dropped
+                        problem = f"{error.filename} is missing: the folder is incomplete"
+                        raise DefragError(problem) from error
+            return found
         finally:  # afterwards: a new packing's manifest is the first to go, and the last to come
-            self.refuse_replaced()
+            self.refuse_replaced(has_failed)
 
     def refuse_incomplete(self) -> None:
         """Before the work, and not when it comes to the file."""
         self.reading(0, lambda files: files.refuse_incomplete(self.layout))
 
-    def refuse_replaced(self) -> None:
-        if (now := marks_of(self._manifest_path)) != self._seen:
+    def refuse_replaced(self, at_once: bool = True) -> None:
+        if (now := self._files.manifest_marks(at_once)) != self._seen:
             if now is None or read_manifest(self.location)["files"] != self.manifest["files"]:
-                problem = f"{self.path} was replaced or removed while it was being read"
-                raise DefragError(f"{problem}; after `remove`, a loader goes on from its state")
+                raise _replaced(self.path)
             self._seen = now
+
+    def measured(self, name: str) -> Checksum:
+        return self.reading(0, lambda files: files.measured(name))
 
     def checked_shard(self, number: int) -> Chunks:
         """With all of it checked now, and not as it is used."""
@@ -165,10 +185,24 @@ class StoredFolder(Shards):
     def link(self, name: str, folder: Path) -> None:
         """No file of a packed folder is ever changed in place, so another folder can share one."""
         (folder / name).unlink(missing_ok=True)
+        own = self.location / name if isinstance(self.location, Path) else self.checked_file(name)
         try:
-            os.link((self.location / name).resolve(), folder / name)
+            os.link(own.resolve(), folder / name)
         except OSError:  # another file system, or one without links
-            shutil.copyfile(self.location / name, folder / name)
+            shutil.copyfile(own, folder / name)
+
+
+def _replaced(path: Place) -> DefragError:
+    problem = f"{path} was replaced or removed while it was being read"
+    return DefragError(f"{problem}; after `remove`, a loader goes on from its state")
+
+
+@lru_cache(maxsize=64)
+def _reopened(path: Place, location: Place, digest: str) -> StoredFolder:
+    if (folder := StoredFolder(location))._digest != digest:
+        raise _replaced(path)
+    folder.path = folder._files.path = path
+    return folder
 
 
 def refuse_unlike(folders: Sequence[Shards], same_size: bool) -> None:

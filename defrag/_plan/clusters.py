@@ -3,6 +3,7 @@
 This sees the whole corpus, so it holds only numbers, in arrays that may be files on disk.
 """
 
+import math
 import tempfile
 from collections.abc import Iterable
 from pathlib import Path
@@ -14,6 +15,7 @@ from retrievers._shared.kernels import Arrays, inline, kernel, root_of, signed
 
 from .._documents.ties import HashedTies
 from .._support.arrays import Array
+from .._support.files import naming
 
 # Links join ever larger clusters, up to these shares of a buffer, so that none starves its neighbours.
 _GROWTH = (1 / 512, 1 / 64, 1 / 8)
@@ -37,8 +39,12 @@ def clusters(parts: _Parts, records: int, capacity: int, scratch: Path | None) -
     def zeros(*shape: int) -> Array:
         if scratch is None:
             return np.zeros(shape, np.int64)
-        with tempfile.TemporaryFile(dir=scratch) as file:
-            return np.asarray(np.memmap(file, np.int64, "w+", shape=shape))
+        with naming(scratch), tempfile.TemporaryFile(dir=scratch) as file:
+            # Written out, since a full disk kills a process that touches a hole in a mapped file.
+            size = 8 * math.prod(shape)
+            file.writelines(bytes(min(left, 1 << 20)) for left in range(size, 0, -(1 << 20)))
+            file.flush()
+            return np.asarray(np.memmap(file, np.int64, "r+", shape=shape))
 
     parent, loads = zeros(2, records)
     by_id, by_set = zeros(2, 2 * records + 1, 2)  # hash tables, from a hash to a document

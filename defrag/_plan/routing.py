@@ -12,7 +12,7 @@ from .._documents.buffer import Buffer
 from .._documents.ties import Tying, keys_by
 from .._options.settings import Settings
 from .._support.arrays import Array, changes, offsets_of, random_stream
-from .._support.errors import DefragError
+from .._support.errors import DefragError, bytes_of
 from .clusters import Clusters, clusters
 from .strategy import Strategy
 from .topics import MOST_TOPICS, topic_of
@@ -26,11 +26,7 @@ _LINK_BYTES = 4000  # a document's links as Python strings, if it has some fifty
 
 
 def _buffer_bytes(memory: str | int) -> int:
-    match = re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])i?)?B?", str(memory), re.IGNORECASE)
-    if not match:
-        raise DefragError(f"--memory must be a size such as 4GB, not {memory!r}")
-    power = "BKMGT".index((match[2] or "B").upper())
-    if (size := int(float(match[1]) * 1024**power)) < 512 << 20:
+    if (size := bytes_of("--memory", memory)) < 512 << 20:
         raise DefragError(f"--memory must be at least 512MB, not {memory}")
     return int((size - _BASE_BYTES) * _BUFFER_SHARE)
 

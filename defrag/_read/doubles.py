@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from .._folder.manifest import InputEntry
 from .._options.options import PackOptions
+from .._support.stores import public_name
 from .._support.errors import DefragError, log
 from .folders import real_paths
 from .packed import PackedSource
@@ -48,7 +49,7 @@ def refuse_doubles(sources: Sequence[Source], options: PackOptions) -> None:
     files = [file for source in sources for file in source.files]
     paths = Counter(real_paths([file.path for file in files if not file.is_remote]))
     paths.update(file.path for file in files if file.is_remote)
-    for name in (File.public_name(path) for path, count in paths.items() if count > 1):
+    for name in (public_name(path) for path, count in paths.items() if count > 1):
         advice = "to repeat data, blend packed folders with 'defrag shuffle --weights'"
         raise DefragError(f"{name} is named more than once, perhaps through a link; {advice}")
     folders = {source.prefix for source in sources if isinstance(source, FileRun)} - {""}

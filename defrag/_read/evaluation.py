@@ -10,6 +10,7 @@ from typing import Any
 
 from .._documents.contamination import Contamination, Found, Item, Questions
 from .._options.settings import Settings
+from .._support.stores import public_name
 from .._support.errors import DefragError, log
 from .._support.files import digest_of
 from .formats.texts import TextFiles
@@ -60,7 +61,7 @@ class Evaluation:
                             Item(question, answers, files.setdefault(file, len(files)), line)
                         )
             if len(items) == count:
-                raise DefragError(f"--decontaminate {File.public_name(name)}: it has no items")
+                raise DefragError(f"--decontaminate {public_name(name)}: it has no items")
         refuse_absent(unseen)
         questions, is_unusable = Questions.of(items)
         found = []

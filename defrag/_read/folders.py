@@ -11,7 +11,8 @@ from typing import Any
 from .._folder.manifest import validation_folder
 from .._options.options import ReadOptions
 from .._support.errors import DefragError, log
-from .streams import File, file_system
+from .._support.stores import details_of, file_system, public_name, strict
+from .streams import File
 
 _NEVER_DATA = ("_SUCCESS", "__pycache__", "_metadata", "_common_metadata", "Thumbs.db")
 
@@ -138,7 +139,7 @@ def matched_files(
 
 def excluded_inputs(names: list[str], options: ReadOptions) -> list[str]:
     """A shell has expanded its globs before we see them, so --exclude holds for named files too."""
-    paths = [File.public_name(name).rstrip("/") for name in names]
+    paths = [public_name(name).rstrip("/") for name in names]
     base = re.sub(r"[^/\\]*$", "", os.path.commonprefix(paths))
     choice = Choice(options | {"include": ()}, base, hidden_too=True)
     excluded = []
@@ -151,31 +152,13 @@ def excluded_inputs(names: list[str], options: ReadOptions) -> list[str]:
     return excluded
 
 
-def _kind(system: Any, path: str) -> str | None:
-    """fsspec's own `isdir` would take a failed request for a no."""
-    try:
-        return str(system.info(path)["type"])
-    except FileNotFoundError:
-        return None
-
-
-def _strict(system: Any) -> Any:
-    """fsspec's own `find` leaves out a folder that it cannot list, and `on_error` holds only for the
-    first. So this is a private copy of the file system, in which it holds for all."""
-    from fsspec import AbstractFileSystem
-
-    if (kind := type(system)).find is not AbstractFileSystem.find:
-        return system
-    own = kind(*system.storage_args, **system.storage_options | {"skip_instance_cache": True})
-    own.walk = functools.partial(own.walk, on_error="raise")
-    return own
-
-
 def remote_files(url: str, options: ReadOptions) -> tuple[list[File], str]:
     """The files that an fsspec URL names and, if it is a folder, what their names start with."""
     system, path = file_system(url)
+    system.invalidate_cache()  # an earlier call's listing would lack the files added since
     root = path.rstrip("/") + "/" if path else ""
-    kind, system = _kind(system, path) if path else "directory", _strict(system)
+    kind = (details_of(system, path) or {}).get("type") if path else "directory"
+    system = strict(system)
     if is_folder := kind == "directory":
         found, choice = system.find(path, detail=True), Choice(options, root)
     elif kind == "file":
@@ -190,7 +173,7 @@ def remote_files(url: str, options: ReadOptions) -> tuple[list[File], str]:
             problem = (
                 "a link, which a URL's listing does not follow: name its target, or a local path"
             )
-            raise DefragError(f"{File.public_name(system.unstrip_protocol(name))} is {problem}")
+            raise DefragError(f"{public_name(system.unstrip_protocol(name))} is {problem}")
     # The URL may hold a host, credentials or an archive's own URL, which the file system's names lack.
     inner, chained, outer = url.partition("::")
     start = inner.rstrip("/").removesuffix(path.rstrip("/")) if path else inner
@@ -202,4 +185,4 @@ def remote_files(url: str, options: ReadOptions) -> tuple[list[File], str]:
     names = [name for name, info in found.items() if info["type"] == "file"]
     names = sorted(names if names == [path] else filter(choice.takes_file, names), key=path_order)
     files = [File.remote(as_url(name), found[name]) for name in names]
-    return files, File.public_name(as_url(root)) if is_folder else ""
+    return files, public_name(as_url(root)) if is_folder else ""

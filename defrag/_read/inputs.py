@@ -20,6 +20,7 @@ from .._folder.manifest import MANIFEST, InputEntry, is_packed
 from .._folder.reader import StoredFolder
 from .._options.options import InputFormatName, Need, ReadOptions, StrPath
 from .._options.settings import Settings, table_of
+from .._support.stores import public_name
 from .._support.errors import DefragError, log
 from .._support.retrying import over_network
 from . import layouts, spool
@@ -123,7 +124,7 @@ def announce(sources: Sequence[Source], text_field: str | None, has_template: bo
 
 def _not_excluded(names: list[str], options: ReadOptions) -> list[str]:
     if out := excluded_inputs(names, options) if options["exclude"] else []:
-        example = f"such as {File.public_name(out[0])}"
+        example = f"such as {public_name(out[0])}"
         if len(out) == len(names):
             raise DefragError(f"--exclude leaves out every input, {example}")
         log.warning("--exclude leaves out %d of the inputs that are named, %s", len(out), example)
@@ -156,6 +157,7 @@ def _looks_like_path(text: str) -> bool:
 
 def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
     options, chosen = reading.options, reading.options["format"]
+    name = name if "::" in name else name.removeprefix("file://")  # so that links are followed
     if chosen and (fetch := INPUT_FORMATS[chosen].fetch):
         return [fetch(name, reading, scratch)]
     marks = (os.path.join(name, mark) for mark in ("state.json", "dataset_dict.json"))
@@ -171,7 +173,7 @@ def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
     elif name.startswith(("http://", "https://")):
         files = [spool.download(name, scratch)]
     elif "://" in name:
-        files, prefix = over_network(lambda: remote_files(name, options), File.public_name(name))
+        files, prefix = over_network(lambda: remote_files(name, options), public_name(name))
     elif os.path.isdir(name):
         prefix = os.path.join(name, "")
         files = list(

@@ -63,6 +63,14 @@ def names_of(sources: Sequence[Source]) -> str:
     return sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
 
 
+def decoded_size(sources: Sequence[Source]) -> int:
+    """About, by how far the largest one's first block grows."""
+    size, largest = sum(source.size for source in sources), max(sources, key=lambda own: own.size)
+    if not (read := next(iter(largest.blocks()), None)):
+        return size
+    return size * (rows := read()).size // max(min(rows.input_bytes, rows.size), 1)
+
+
 @dataclass
 class FileSource(Source):
     """The part of a Source that all one-file formats share."""

@@ -12,6 +12,7 @@ from typing import Any, BinaryIO
 import orjson
 import pyarrow as pa
 
+from .._support.stores import public_name
 from .._support.errors import DefragError
 from .._support.files import atomic, describe_file
 from .._support.retrying import over_network
@@ -68,8 +69,8 @@ def download(url: str, path: Path) -> File:
         except http.client.HTTPException as error:
             raise ConnectionError(type(error).__name__) from error
 
-    over_network(fetch, File.public_name(url))
-    return _spooled(path, File.public_name(url))
+    over_network(fetch, public_name(url))
+    return _spooled(path, public_name(url))
 
 
 def _write_dataset(dataset: Any, file: Any, limit: int | None) -> None:

@@ -2,8 +2,7 @@
 
 import io
 import os
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, BinaryIO
@@ -11,11 +10,12 @@ from typing import Any, BinaryIO
 from .._support.errors import DefragError
 from .._support.files import digest_of
 from .._support.retrying import over_network
+from .._support.stores import VERSION_KEYS, file_system, public_name
 from .decoding import COMPRESSED_SUFFIXES, DAMAGE, decoded
 from .rows import NAME_IT
 
 _SHORTEST_ARCHIVE = 9  # bytes; a shorter file may have lost even the mark of its format
-_VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified")
+_MOST_AHEAD = 16 << 20
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -23,22 +23,17 @@ class DamagedFile(DefragError):
     """Reading it again will not help."""
 
 
-def file_system(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    try:
-        system, path = fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise DefragError(f"{File.public_name(url)}: {error}") from error
-    return system, path
-
-
 class _Remote(io.RawIOBase):
-    """fsspec's files differ in what they offer; beneath a BufferedReader they are all alike."""
+    """fsspec's files differ in what they offer; beneath a BufferedReader they are all alike.
+
+    They would fetch up to 50 MB for each small read. This reads ahead only as a run of reads grows.
+    """
 
     def __init__(self, file: "File") -> None:
         self._file, self._place = file, 0
         self._opened: Any = None
+        #: What was fetched last, and from where; and where the run of reads began.
+        self._held, self._held_at, self._run_at = memoryview(b""), 0, 0
 
     def readable(self) -> bool:
         return True
@@ -51,7 +46,12 @@ class _Remote(io.RawIOBase):
         return self._place
 
     def readinto(self, target: Any) -> int:
-        data = over_network(lambda: self._read(len(target)), self._file.name)
+        if not 0 <= (skipped := self._place - self._held_at) < len(self._held):
+            self._run_at = self._run_at if skipped == len(self._held) else self._place
+            size = max(len(target), min((self._place - self._run_at) // 8, _MOST_AHEAD))
+            self._held = memoryview(over_network(lambda: self._read(size), self._file.name))
+            self._held_at, skipped = self._place, 0
+        data = self._held[skipped : skipped + len(target)]
         target[: len(data)], self._place = data, self._place + len(data)
         return len(data)
 
@@ -59,7 +59,7 @@ class _Remote(io.RawIOBase):
         opened, self._opened = self._opened, None  # so that it is opened anew after a failure
         if opened is None:
             self._system, path = file_system(self._file.path)  # an archive closes with its system
-            opened = self._system.open(path, "rb")
+            opened = self._system.open(path, "rb", cache_type="none")
         if opened.tell() != self._place:
             opened.seek(self._place)
         data, self._opened = opened.read(size), opened
@@ -95,16 +95,8 @@ class File:
 
     @classmethod
     def remote(cls, url: str, info: dict[str, Any]) -> "File":
-        marks = [info[key] for key in _VERSION_KEYS if key in info]
-        return cls(url, cls.public_name(url), info["size"], str(marks[:1]))
-
-    @staticmethod
-    def public_name(url: str) -> str:
-        """Without a password or a signed query, since names go into messages and the manifest."""
-        inner, *outer = (re.sub(r"(?<=://)[^/]*@|\?.*", "", part) for part in url.split("::"))
-        # An archive's URL comes before its member's, so that a name ends in the file's own suffix.
-        is_chain = re.match(r"\w+://(?!\[)", url) and not url.startswith("http")
-        return "::".join([*outer[::-1], inner] if is_chain else [inner, *outer])
+        marks = [info[key] for key in VERSION_KEYS if key in info]
+        return cls(url, public_name(url), info["size"], str(marks[:1]))
 
     @property
     def is_remote(self) -> bool:
@@ -117,20 +109,19 @@ class File:
     def open_raw(self) -> BinaryIO:
         if not self.is_remote:
             return open(self.path, "rb")
-        return io.BufferedReader(_Remote(self), 1 << 20)
+        return io.BufferedReader(_Remote(self), 1 << 18)
 
-    def has_changed(self) -> bool:
+    def _has_changed(self) -> bool:
         try:
             if not self.is_remote:
                 now = self if self.is_copy else self.local(self.path)
                 return (now.size, now.version) != (self.size, self.version)
             system, path = file_system(self.path)
-            system.invalidate_cache(path)
             info = over_network(lambda: system.info(path), self.name)
         except FileNotFoundError:
             return True
         # A store may list a file with other details than it gives for that file alone.
-        versions = [str([info[key]]) for key in _VERSION_KEYS if key in info]
+        versions = [str([info[key]]) for key in VERSION_KEYS if key in info]
         is_same = not versions or self.version in ("[]", *versions)
         return info["size"] != self.size or not is_same
 
@@ -160,3 +151,11 @@ class File:
         if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
             raise self.fault("a Git LFS pointer, not the data; run 'git lfs pull'")
         raw.seek(0)
+
+
+def refuse_changed(files: Sequence[File]) -> None:
+    # All before any: a hub lists a whole folder to answer for one file, and then remembers it.
+    for system, path in (file_system(file.path) for file in files if file.is_remote):
+        system.invalidate_cache(path)
+    for file in filter(File._has_changed, files):
+        raise DefragError(f"{file.name} changed while it was being packed; run the command again")

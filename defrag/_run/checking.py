@@ -8,7 +8,7 @@ from .._folder.output import STAGED
 from .._support.errors import DefragError
 from .._support.files import PARTIAL, are_whole, is_sound
 from .job import Destination, Job
-from .workers import Workers
+from .._support.workers import Workers
 
 
 def remove_damaged(job: Job, workers: Workers) -> Path | None:

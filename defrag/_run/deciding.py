@@ -24,7 +24,7 @@ from .deduping import copies_in
 from .job import Job
 from .mixing import NO_SHARE, passes_in
 from .screening import fingerprints, matches_in
-from .workers import Workers
+from .._support.workers import Workers
 
 
 class Portion(NamedTuple):

@@ -11,7 +11,7 @@ from .._support.files import load_array, save_array
 from .._tokenize.store import Store
 from .job import Job
 from .kin import Search, find_kin, likely_copies, really_alike
-from .workers import Workers
+from .._support.workers import Workers
 
 _ROUNDS, _AT_ONCE = 16, 2  # in each round, a kept document is compared with so many more
 _COPIES = "copies.npy"

@@ -28,7 +28,7 @@ from .._support.files import load_array, save_array, seal
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.store import Block, Store
 from .inheriting import refuse_lost_sets
-from .workers import Workers, start_workers, worker_count
+from .._support.workers import Workers, start_workers, worker_count
 
 _COMPARED = 1 << 17  # tokens; longer documents are judged by their sketches, to spare memory
 _BATCH_PAIRS, _BATCH_TOKENS = 1 << 12, 1 << 22
@@ -105,7 +105,7 @@ def _kin_in(
         counts.append(len(table))
     index = np.cumsum(counts[:-1]).view([("first_doc", np.int64)])
     store = Store(index, lambda position: Block.open(scratch / str(position)), pieces)
-    with start_workers(threads, None, 0, threading.Event(), False) as workers:
+    with start_workers(threads) as workers:
         return np.vstack(find_kin(Search(lambda: store, eos_id, fields, scratch), workers))
 
 

@@ -18,7 +18,7 @@ from .._support.files import load_array, save_array
 from .._tokenize.store import Store
 from .deduping import copies_in
 from .job import Job
-from .workers import Workers
+from .._support.workers import Workers
 
 _MARK = [("doc", "i8"), ("lot", "u8"), ("tokens", "i8"), ("label", "i4"), ("trains", "?")]
 _DOCUMENTS_PER_PART, _NAMED = 1 << 21, 8

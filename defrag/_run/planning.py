@@ -13,7 +13,7 @@ from .._plan.plan import chunk_count, chunk_starts, joined
 from .._support.files import load_array, load_value, save_array, save_value
 from .job import Destination, Job
 from .regions import TIED
-from .workers import Workers
+from .._support.workers import Workers
 
 
 class PlanSummary(TypedDict):

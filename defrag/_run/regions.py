@@ -17,7 +17,7 @@ from .._support.arrays import random_stream, rows_by_value
 from .._support.files import load_array, load_value, save_array, save_value
 from .deciding import Portion
 from .job import Destination, Job
-from .workers import Workers
+from .._support.workers import Workers
 
 _BUFFERS_PER_REGION = 32
 _DOCUMENTS_PER_REGION = 4_000_000

@@ -12,7 +12,7 @@ from .._support.files import load_array, load_value, save_array, save_value
 from .._tokenize.store import Store
 from .job import Job
 from .splitting import held_out
-from .workers import Workers
+from .._support.workers import Workers
 
 
 def screen(job: Job, evaluation: Evaluation | None, workers: Workers) -> list[Contamination] | None:

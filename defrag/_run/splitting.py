@@ -20,7 +20,7 @@ from .._tokenize.load import stored_tokenizer
 from .._tokenize.store import Store
 from .job import Job
 from .kin import Search, contents_of, find_kin
-from .workers import Workers
+from .._support.workers import Workers
 
 _WITH_KIN, _HELD_OUT = "with-kin.npy", "held-out-kin.npy"
 

@@ -25,6 +25,7 @@ from .._plan.counts import total
 from .._plan.retrieval import check_embeddings
 from .._read.evaluation import Evaluation
 from .._read.source import Source
+from .._read.streams import refuse_changed
 from .._serve.context import with_context
 from .._support.errors import DefragError, log
 from .._support.files import Checksum, atomic, describe_file
@@ -39,7 +40,7 @@ from .regions import route
 from .screening import screen
 from .splitting import refuse_training_on, settle_kin
 from .storing import tokenize_inputs
-from .workers import Workers
+from .._support.workers import Workers
 from .writing import layout_of, write_shards
 
 
@@ -105,8 +106,9 @@ def run_stages(
         manifests[0]["files"][SET_ASIDE] = entry
         manifests[0]["report"]["notes"].append(f"The records set aside are in {SET_ASIDE}.")
     refuse_damaged(job, dict(zip(places, manifests, strict=True)), workers)
-    for file in (file for source in sources for file in source.files if file.has_changed()):
-        raise DefragError(f"{file.name} changed while it was being packed; run the command again")
+    inputs = [file for source in sources for file in source.files]
+    tasks = [(inputs[first : first + 1024],) for first in range(0, len(inputs), 1024)]
+    workers.run("checking", refuse_changed, tasks)
     return manifests
 
 

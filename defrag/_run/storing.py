@@ -17,7 +17,7 @@ from .._support.files import digest_of, save_array
 from .._tokenize.store import Block, BlockSummary, index_of
 from .._tokenize.tokenizer import BackendMismatch
 from .job import Job
-from .workers import Workers
+from .._support.workers import Workers
 
 # Some of a source's blocks, with their numbers.
 Share = Iterable[tuple[int, LazyRows]]

@@ -18,7 +18,7 @@ from .._support.files import Checksum, are_whole, load_array, load_value, save_a
 from .gathering import gather
 from .job import Destination, Job
 from .planning import PlanSummary
-from .workers import Workers
+from .._support.workers import Workers
 
 
 class ShardSummary(TypedDict):

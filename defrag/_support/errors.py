@@ -91,3 +91,9 @@ def count_of(name: str, value: object, unit: str = "") -> int:
     if not match or (count := Fraction(Decimal(match[1])) * _SCALES[match[2]]).denominator > 1:
         raise DefragError(f"{flag_of(name)} must be a count such as 500k or 2.5B, not {value!r}")
     return int(count)
+
+
+def bytes_of(name: str, size: object) -> int:
+    if not (match := re.fullmatch(r"(\d+\.?\d*) ?(?:([KMGT])i?)?B?", str(size), re.IGNORECASE)):
+        raise DefragError(f"{name} must be a size such as 4GB, not {size!r}")
+    return int(float(match[1]) * 1024 ** "BKMGT".index((match[2] or "B").upper()))

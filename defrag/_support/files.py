@@ -9,7 +9,6 @@ import hashlib
 import io
 import json
 import os
-import re
 import uuid
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -21,6 +20,7 @@ import xxhash
 
 from .arrays import Array
 from .errors import DefragError
+from .stores import local_output
 
 PARTIAL = ".partial"
 SEAL_BYTES = 16
@@ -122,16 +122,6 @@ def save_value(path: Path, value: Any) -> None:
 def load_value(path: Path) -> Any:
     """None if the file is missing or damaged."""
     return json.loads(path.read_bytes()[:-SEAL_BYTES]) if is_sound(path) else None
-
-
-def local_output(name: str | os.PathLike[str]) -> Path:
-    """pathlib would make a URL a folder named `s3:`."""
-    if re.match(r"\w{2,}://", text := os.fspath(name)):
-        scheme = text.partition("/")[0]
-        raise DefragError(
-            f"the output must be a local path, not a URL ({scheme}//...); copy it there afterwards"
-        )
-    return Path(name)
 
 
 def refuse_unwritable(paths: Iterable[str | os.PathLike[str]], overwrite: bool) -> None:

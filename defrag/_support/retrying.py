@@ -9,6 +9,11 @@ T = TypeVar("T")
 
 _FIRST_WAIT = 0.5  # seconds
 _LASTING = (FileNotFoundError, PermissionError, IsADirectoryError)
+# In httpx, botocore and aiohttp, a lost connection is no OSError.
+_LOST = {
+    "TransportError", "ConnectionError", "HTTPClientError", "IncompleteReadError",
+    "ClientConnectionError", "ClientPayloadError",
+}  # fmt: skip
 
 
 def retried(work: Callable[[], T], name: str, is_passing: Callable[[Any], bool]) -> T:
@@ -35,8 +40,12 @@ def status_of(error: BaseException | None) -> int | None:
 
 
 def _is_lost_connection(error: Exception) -> bool:
-    """In httpx, that is no OSError."""
-    return any(kind.__name__ == "TransportError" for kind in type(error).__mro__)
+    return any(kind.__name__ in _LOST for kind in type(error).__mro__)
+
+
+def _is_of_a_store(error: Exception) -> bool:
+    """Such as missing credentials."""
+    return any(kind.__module__.startswith("botocore") for kind in type(error).__mro__)
 
 
 def is_network_trouble(error: Exception) -> bool:
@@ -48,12 +57,13 @@ def is_network_trouble(error: Exception) -> bool:
     return isinstance(error, OSError) and not isinstance(error, _LASTING) and not of_own_file
 
 
-def over_network(work: Callable[[], T], name: str) -> T:
+def over_network(work: Callable[[], T], name: str, failure: str = "cannot be read") -> T:
     try:
         return retried(work, name, is_network_trouble)
     except Exception as error:
         is_remote = isinstance(error, OSError) and not (error.errno and error.filename)
-        if isinstance(error, FileNotFoundError) or not (is_remote or _is_lost_connection(error)):
+        is_remote = is_remote or _is_lost_connection(error) or _is_of_a_store(error)
+        if isinstance(error, FileNotFoundError) or not is_remote:
             raise
         cause = first_line(error) or type(error).__name__
-        raise DefragError(f"{name}: cannot be read ({cause})") from error
+        raise DefragError(f"{name}: {failure} ({cause})") from error

@@ -12,6 +12,7 @@ from typing import Any
 from .._folder.manifest import TOKENIZER, Chat, TokenizerIdentity
 from .._folder.reader import StoredFolder
 from .._options.options import StrPath, TokenizeOptions
+from .._support.stores import Place
 from .._support.errors import DefragError, log
 from .._support.retrying import is_network_trouble, retried, status_of
 from .backends import PROBES, agree
@@ -123,7 +124,7 @@ def _bos(tokenizer: Tokenizer, read: Reader, options: TokenizeOptions) -> int | 
     return named
 
 
-def stored_tokenizer(folder: Path, identity: TokenizerIdentity) -> Tokenizer:
+def stored_tokenizer(folder: Place, identity: TokenizerIdentity) -> Tokenizer:
     definition = (folder / TOKENIZER).read_bytes().decode() if identity["xxh3_128"] else None
     name, chat = identity["name"], identity["chat"]
     return Tokenizer(name, definition, identity["eos_id"], identity["bos_id"], chat)

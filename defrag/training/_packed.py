@@ -21,6 +21,7 @@ from .._serve.order import STRETCH, Balancer, Blend, BlendShare
 from .._support.arrays import Array, rows_by_value
 from .._support.errors import DefragError, checked_argument, log
 from .._support.files import digest_of
+from .._support.stores import Url, place_of
 from ._passes import Epoch, State
 from ._ranks import Share, worker
 from ._samples import Sample, fragments_in, padding_sample, sample_of
@@ -35,7 +36,9 @@ _WATCHED = 32  # samples
 def _opened(folder: Folder, follow: float | None) -> Shards:
     if follow is None or isinstance(folder, PackedFolder):
         return stored(folder)
-    followed = FollowedFolder(Path(folder), checked_argument("follow", follow, kind=float, low=0))
+    if isinstance(path := place_of(folder), Url):
+        raise DefragError(f"follow needs a disk: nothing arrives in {path} before all is packed")
+    followed = FollowedFolder(path, checked_argument("follow", follow, kind=float, low=0))
     # A finished folder says more of itself: its side, its sources and its fields.
     return followed if job_folder(followed.path) else stored(folder)
 

@@ -46,7 +46,7 @@ def folder_page(folder: StoredFolder, tokenizer: Tokenizer, report: Report) -> s
     }
     return rendered(
         "folder.html",
-        name=folder.path.name or folder.path.resolve().name,
+        name=folder.location.name,
         manifest=folder.manifest,
         report=report,
         tables=report_tables(report),

@@ -7,12 +7,13 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent import futures
 from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any, TypeVar
 
 from tqdm import tqdm
 
-from .._support.errors import DefragError, checked, log, require
+from .errors import DefragError, checked, log, require
 
 T = TypeVar("T")
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 # limits how many threads can be kept busy; with two, processes are no faster.
 _MOST_THREADS = 4
 _BYTES_WORTH_PROCESSES = 256 << 20
+_PROCESS_BYTES = 512 << 20  # the least that a worker can do with
 _RESUME = "run the command again to resume"
 
 
@@ -28,7 +30,23 @@ def worker_count(workers: int | None) -> int:
         return int(checked("workers", workers, kind=int, low=1, high=1 << 16))
     import loky  # knows of affinity masks and container limits
 
-    return int(loky.cpu_count())
+    cores = int(loky.cpu_count())
+    return min(cores, max(usable_memory() // _PROCESS_BYTES, _MOST_THREADS))
+
+
+def usable_memory(root: Path = Path("/")) -> int:
+    """The machine's bytes, or fewer if a control group limits them, as containers and Slurm do."""
+    import psutil
+
+    limits, groups = [int(psutil.virtual_memory().total)], root / "proc/self/cgroup"
+    for line in groups.read_text().splitlines() if groups.exists() else ():
+        _, controllers, own = line.split(":", 2)
+        top, name = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
+        for group in (Path(own), *Path(own).parents) if controllers in ("", "memory") else ():
+            file = root / "sys/fs/cgroup" / top / group.relative_to("/") / name
+            if os.access(file, os.R_OK) and (text := file.read_text().strip()).isdigit():
+                limits.append(int(text))
+    return min(limits)
 
 
 @dataclass(frozen=True)
@@ -38,6 +56,10 @@ class Workers:
     #: Whether they share one machine, so that a lone task may use the cores of the idle ones.
     local: bool
     show_progress: bool
+    #: Set to end the tasks on this process's threads early.
+    stop: threading.Event = field(default_factory=threading.Event)
+    #: Tasks that are handed out at a time. By default, enough to keep all workers busy.
+    at_once: int | None = None
 
     @property
     def one_process(self) -> bool:
@@ -45,6 +67,35 @@ class Workers:
 
     def threads_each(self, tasks: int) -> int:
         return max(1, self.count // max(tasks, 1)) if self.local else 1
+
+    def within_memory(self, bytes_each: int) -> "Workers":
+        """For tasks that take so much. A cluster's memory is its owner's to share out."""
+        if not self.local or (fitting := usable_memory() // bytes_each) >= self.count:
+            return self
+        sizes = bytes_each / 2**30, usable_memory() / 2**30
+        advice = "a lower --memory allows more" if fitting else "if it is killed, lower --memory"
+        log.warning("tasks of %.1f GB in %.1f GB: %d at a time; %s", *sizes, fitting or 1, advice)
+        return replace(self, at_once=fitting or 1)
+
+    @contextmanager
+    def sized(self, work_bytes: Callable[[], int]) -> Iterator["Workers"]:
+        """These, or local processes where the work, in decoded bytes, is worth starting them."""
+        is_many = self.one_process and self.count > _MOST_THREADS
+        if not is_many or work_bytes() < _BYTES_WORTH_PROCESSES:
+            yield self
+            return
+        import loky  # starts clean interpreters, and needs no __main__ guard in the caller
+
+        single = _thread_limits(1) | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        start = {"env": single, "initializer": _end_with, "initargs": (os.getpid(),)}
+        processes = loky.ProcessPoolExecutor(self.count, timeout=60, **start)
+        try:
+            yield replace(self, executor=processes)
+        except futures.BrokenExecutor as error:
+            problem = "a worker was killed, perhaps for memory"
+            raise ChildProcessError(f"{problem}; {_RESUME}") from error
+        finally:
+            processes.shutdown(kill_workers=True)
 
     def over_blocks(
         self, stage: str, task: Callable[[Any, list[int]], list[T]], given: Any, blocks: int
@@ -76,7 +127,7 @@ class Workers:
         bar = tqdm(None, stage, size, unit=unit, unit_scale=scaled, disable=hidden, leave=False)
         try:
             while waiting or running:
-                while waiting and len(running) < 4 * self.count:
+                while waiting and len(running) < (self.at_once or 4 * self.count):
                     number, given = waiting.pop()
                     running[self.executor.submit(task, *given)] = number
                 for future in futures.wait(running, 0.5, futures.FIRST_COMPLETED).done:
@@ -89,19 +140,30 @@ class Workers:
         finally:
             for future in running:
                 future.cancel()
+            if running and self.one_process:  # none may write on once the output's lock is gone
+                self.stop.set()
+                futures.wait(running)
+                self.stop.clear()
             bar.close()
         log.debug("%s took %.3f s", stage, time.perf_counter() - started)
         return [results[number] for number in range(len(arguments))]
 
 
 @contextmanager
-def cluster(
-    scheduler: str | None, executor: Executor | None, workers: int | None
-) -> Iterator[tuple[Executor | None, int]]:
-    """The executor, if the work is not local, and how many tasks it runs at once."""
+def start_workers(
+    workers: int | None,
+    executor: Executor | None = None,
+    scheduler: str | None = None,
+    progress: bool = False,
+) -> Iterator[Workers]:
+    """From the arguments that every command has."""
     count = worker_count(workers)
-    if scheduler is None:
-        yield executor, count
+    if scheduler is None and executor is None:
+        with _tokenizer_threads(count), ThreadPoolExecutor(count) as threads:
+            yield Workers(threads, count, True, progress)
+        return
+    if scheduler is None and executor is not None:
+        yield Workers(executor, count, False, progress)
         return
     if executor is not None:
         raise DefragError("give a scheduler or an executor, not both")
@@ -116,36 +178,23 @@ def cluster(
             client.wait_for_workers(1)
         try:
             count = workers or max(sum(client.nthreads().values()), 1)
-            yield client.get_executor(pure=False), count
+            yield Workers(client.get_executor(pure=False), count, False, progress)
         except (distributed.KilledWorker, futures.CancelledError) as error:
             # Not a DefragError: the work so far is good, and must be kept.
             raise ConnectionError(f"the cluster lost a task ({error}); {_RESUME}") from error
 
 
-@contextmanager
-def start_workers(
-    count: int, executor: Executor | None, input_bytes: int, stop: threading.Event, progress: bool
-) -> Iterator[Workers]:
-    if executor is not None:
-        yield Workers(executor, count, False, progress)
-    elif count <= _MOST_THREADS or input_bytes < _BYTES_WORTH_PROCESSES:
-        with _tokenizer_threads(count), ThreadPoolExecutor(count) as threads:
-            try:
-                yield Workers(threads, count, True, progress)
-            finally:
-                stop.set()
-    else:
-        import loky  # starts clean interpreters, and needs no __main__ guard in the caller
+def _end_with(parent: int) -> None:
+    """A worker whose driver was killed would write on, beside the run that resumes."""
+    import psutil
 
-        single = _thread_limits(1) | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
-        processes = loky.ProcessPoolExecutor(count, timeout=60, env=single)
-        try:
-            yield Workers(processes, count, True, progress)
-        except futures.BrokenExecutor as error:
-            problem = "a worker was killed, perhaps for memory"
-            raise ChildProcessError(f"{problem}; {_RESUME}") from error
-        finally:
-            processes.shutdown(kill_workers=True)
+    def watch() -> None:
+        while psutil.Process().ppid() == first and psutil.pid_exists(parent):
+            time.sleep(0.2)
+        os._exit(1)
+
+    first = psutil.Process().ppid()
+    threading.Thread(target=watch, daemon=True).start()
 
 
 def _thread_limits(count: int) -> dict[str, str]:

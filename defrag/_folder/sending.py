@@ -1,0 +1,110 @@
+"""Send finished files to a store, which can neither rename nor lock.
+
+While they are on their way, an object beside them says so, and the file that readers open first is
+absent. A local receipt for each lets a killed upload go on.
+"""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from retrievers._shared.kernels import cache_folder
+
+from .._options.options import StrPath
+from .._support.errors import DefragError
+from .._support.files import Checksum, describe_file, digest_of, load_value, save_value
+from .._support.stores import Place, Url, local_output
+from .._support.workers import Workers
+from .manifest import MANIFEST, WORK, our_files
+
+
+def work_folder(output: Place, work: StrPath | None) -> Path:
+    """Where an output is made: in its own place, if that is on a disk."""
+    if isinstance(output, Path):
+        if work is not None:
+            raise DefragError("--work has no effect unless the output is a URL")
+        return output
+    (output / WORK).exists()  # so that a store which is out of reach says so before the work
+    return (cache_folder("work") if work is None else local_output(work)) / digest_of(str(output))
+
+
+def send(files: Sequence[tuple[Path, Url]], receipts: Path, workers: Workers) -> None:
+    """Afterwards all of them are there, as they were sent."""
+    receipts.mkdir(exist_ok=True)
+    tasks = [(local, url, receipts / digest_of(str(url))) for local, url in files]
+    marks = workers.run("sending", _send, tasks, unit="file")
+    now = workers.run("checking", Url.marks, [(url,) for _, url in files], unit="file")
+    for (_, url), sent, found in zip(files, marks, now, strict=True):
+        if sent != found:
+            raise DefragError(f"{url} changed after it was sent; is another run writing there?")
+
+
+def _send(local: Path, url: Url, receipt: Path) -> tuple[int, str] | None:
+    checksum, earlier = describe_file(local), load_value(receipt)
+    if earlier and earlier == [checksum, list((marks := url.marks()) or ())]:
+        return marks
+    receipt.unlink(missing_ok=True)
+    url.copy_from(local)
+    if not (marks := url.marks()) or marks[0] != checksum["bytes"]:
+        raise DefragError(f"{url} did not arrive whole; run the command again")
+    save_value(receipt, [checksum, marks])
+    return marks
+
+
+def manifest_mark(place: Any) -> str | None:
+    path = place / MANIFEST
+    return xxhash.xxh3_128_hexdigest(path.read_bytes()) if path.is_file() else None
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """Of a packed folder, which this `job` makes."""
+
+    place: Any
+    job: str
+
+    @staticmethod
+    def is_unfinished(place: Url) -> bool:
+        return (place / WORK).is_file() and not (place / MANIFEST).is_file()
+
+    def _notice(self) -> dict[str, Any]:
+        path = self.place / WORK
+        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+
+    def refuse_other(self, overwrite: bool) -> None:
+        if self.is_unfinished(self.place) and (notice := self._notice())["job"] != self.job:
+            problem = f"{self.place} holds an unfinished upload from other input, settings or --work"
+            if notice["remembers"]:
+                lost = "which knew of removed or held-out documents"
+                raise DefragError(f"{problem}, {lost}: finish that, or delete it")
+            if not overwrite:
+                raise DefragError(f"{problem}; finish that, or go on with --overwrite")
+
+    def has_arrived(self, manifest: Checksum | None) -> bool:
+        """Without a `manifest`, whether the old folder is gone."""
+        if manifest_mark(self.place) != (manifest and manifest["xxh3_128"]):
+            return False
+        if manifest and self._notice():
+            (self.place / WORK).unlink()
+        return not self._notice()
+
+    def vacate(self, remembers: bool) -> None:
+        """`remembers`: the manifest that goes may be the only record of removals or of a split."""
+        notice = {"job": self.job, "remembers": remembers}
+        (self.place / WORK).write_bytes(json.dumps(notice).encode())
+        (self.place / MANIFEST).unlink()
+
+    def fill(self, staged: Path, names: list[str], receipts: Path, workers: Workers) -> None:
+        new = set(names)
+        stale = [(url,) for url in our_files(self.place) if url.name not in new]
+        workers.run("deleting", Url.unlink, stale, unit="file")
+        send([(staged / n, self.place / n) for n in names if n != MANIFEST], receipts, workers)
+        if self._notice().get("job") != self.job:
+            raise DefragError(f"another run has taken over {self.place}")
+        if names:
+            send([(staged / MANIFEST, self.place / MANIFEST)], receipts, workers)
+        (self.place / WORK).unlink()

@@ -1,0 +1,126 @@
+"""One writer for an output, without flock, which cluster file systems lack or keep to each node.
+
+A lock is a file that is created exclusively. It names its holder, who keeps touching it. So the
+holder's own machine can ask after the process, and any other can watch the file's time.
+"""
+
+import json
+import os
+import socket
+import threading
+import time
+import uuid
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from .errors import DefragError, log
+from .files import naming
+
+_BEAT, _SILENCE = 2.0, 60.0  # seconds between touches, and without one until the holder is dead
+_CLOCK_SKEW = 600.0  # seconds that two machines' clocks may be apart
+_POLL = 0.1
+
+
+def _machine() -> str:
+    """The same for all processes that see each other's ids, which two containers do not."""
+    boot, ids = Path("/proc/sys/kernel/random/boot_id"), Path("/proc/self/ns/pid")
+    linux = [boot.read_text().strip(), os.readlink(ids)] if boot.exists() and ids.exists() else []
+    return " ".join([socket.gethostname(), *linux])
+
+
+def _is_running(holder: dict[str, Any]) -> bool:
+    import psutil
+
+    try:
+        process = psutil.Process(holder["pid"])
+        is_same = process.create_time() < holder["since"] + _SILENCE  # an id is used again
+        return is_same and process.status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
+
+
+class Lock:
+    def __init__(self, path: Path, output: object, waits: bool = False) -> None:
+        """Unless it `waits`, a second holder is refused."""
+        self._path, self._output, self._waits = path.absolute(), output, waits
+        #: The file as it was last seen, and since when.
+        self._seen: tuple[object, float] = None, 0.0
+        self._record: bytes | None = None
+        self._own, self._released = b"", threading.Event()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Lock, (self._path, self._output, self._waits)
+
+    def is_held(self) -> bool | None:
+        """None while that cannot be told. It writes nothing, so a reader may ask."""
+        try:
+            with self._path.open("rb") as file:  # opening makes NFS forget the time that it knew
+                record, touched = file.read(), os.fstat(file.fileno()).st_mtime
+        except FileNotFoundError:
+            self._record = None
+            return False
+        self._record = record
+        try:
+            holder = json.loads(record)
+        except ValueError:  # it is being written, or never will be
+            holder = None
+        if holder and holder["machine"] == _machine():
+            return _is_running(holder)
+        before, since = self._seen
+        if before != (record, touched):
+            self._seen = (record, touched), (since := time.monotonic())
+            if before and holder:
+                return True
+        is_silent = time.monotonic() - since > (_SILENCE if holder else _BEAT)
+        return False if is_silent or time.time() - touched > _CLOCK_SKEW else None
+
+    def __enter__(self) -> "Lock":
+        holder = {"machine": _machine(), "pid": os.getpid(), "since": time.time()}
+        self._own = json.dumps(holder | {"run": uuid.uuid4().hex}).encode()
+        polls = 0
+        while not self._create():
+            if (is_held := self.is_held()) and not self._waits:
+                raise DefragError(f"another run is writing to {self._output}")
+            if is_held is False:
+                with suppress(FileNotFoundError):
+                    if self._path.read_bytes() == self._record:  # and not a new holder's by now
+                        self._path.unlink()
+                continue
+            if (polls := polls + 1) == int(2 * _BEAT / _POLL) and not self._waits:
+                log.warning("%s is locked by another machine; waiting for a sign of life", self._output)
+            time.sleep(_POLL)
+        threading.Thread(target=self._beat, daemon=True).start()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._released.set()
+        if self.is_ours():
+            self._path.unlink()
+
+    def is_ours(self) -> bool:
+        try:
+            return self._path.read_bytes() == self._own
+        except FileNotFoundError:
+            return False
+
+    def refuse_lost(self) -> None:
+        """Before a step that cannot be undone: a run that stood still may have been taken for dead."""
+        if not self.is_ours():
+            raise DefragError(f"another run has taken over {self._output}")
+
+    def _create(self) -> bool:
+        try:
+            with naming(self._path), self._path.open("xb") as file:
+                file.write(self._own)
+        except FileExistsError:
+            return False
+        except OSError:
+            self._path.unlink(missing_ok=True)
+            raise
+        return True
+
+    def _beat(self) -> None:
+        while not self._released.wait(_BEAT):
+            with suppress(OSError):  # if it costs us the lock, `refuse_lost` says so
+                os.utime(self._path)
