@@ -4,8 +4,7 @@ import copy
 import operator
 from collections.abc import Iterator, Sequence
 from functools import cached_property
-from pathlib import Path
-from typing import Any, cast, get_args
+from typing import Any, Unpack, cast, get_args
 
 import numpy as np
 
@@ -26,6 +25,7 @@ from ._serve.context import with_context
 from ._support.errors import DefragError, checked, checked_argument
 from ._support.files import refuse_unwritable, write_text
 from ._support.stores import Url, place_of
+from ._support.workers import ALONE, Running, start_workers
 from ._tokenize.load import stored_tokenizer
 from ._tokenize.tokenizer import Tokenizer
 
@@ -69,7 +69,7 @@ class PackedFolder:
         """The figures that `defrag report --json` prints."""
         manifest = self._stored.manifest
         if "context" not in (found := manifest["report"]):  # as in the first release's folders
-            found = with_context(manifest, self._stored.location)
+            found = with_context(manifest, self._stored.checked_file, ALONE)
         unmeasured = dict.fromkeys(
             ("threshold", "boilerplate", "links", "sets", "validation", "mix", "contamination")
         )
@@ -156,10 +156,18 @@ def _as_it_is(folder: Folder | Url) -> StoredFolder:
 
 
 @described
-def verify(folder: Folder, inputs: Inputs | None = None, *, progress: bool = True) -> Verified:
+def verify(
+    folder: Folder,
+    inputs: Inputs | None = None,
+    *,
+    work: StrPath | None = None,
+    **options: Unpack[Running],
+) -> Verified:
     """Raise DefragError, naming the fault, unless the `folder` is sound; else say what was checked.
 
-    With `inputs`, as `pack` was given them, every source token is accounted for too. `progress` is
-    shown on a terminal.
+    With `inputs`, as `pack` was given them, every source token is accounted for too. `work` is a
+    folder for scratch files, which all workers must see: by default a temporary one, or for a
+    cluster one beside the `folder`.
     """
-    return audit(_as_it_is(folder), inputs, progress)
+    with start_workers(**options) as workers:
+        return audit(_as_it_is(folder), inputs, work, workers)

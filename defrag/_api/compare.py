@@ -25,10 +25,10 @@ from .._plan.packer import STRATEGIES, Packer
 from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
 from .._run.job import describe_settings
-from .._support.workers import worker_count
 from .._serve.layout import default_attention
 from .._support.errors import DefragError, checked, count_of, log
 from .._support.files import refuse_unwritable, write_text
+from .._support.workers import worker_count
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from .._version import __version__

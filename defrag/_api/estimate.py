@@ -24,9 +24,9 @@ from .._read.rows import BLOCK_BYTES, Rows
 from .._read.source import Source
 from .._run.inheriting import inherit
 from .._run.job import Setup
-from .._support.workers import worker_count
 from .._support import arrow
 from .._support.errors import DefragError
+from .._support.workers import worker_count
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.store import Block, Store, index_of
 from .._tokenize.tokenizing import Tokenizing

@@ -3,12 +3,13 @@
 import os
 from functools import partial
 from pathlib import Path
-from typing import Annotated, TypedDict
+from typing import Annotated, TypedDict, Unpack
 
 import numpy as np
 
-from .._export.part import ExportFormat, Part, source_labels, staging
+from .._export.part import ExportFormat, Part, source_labels
 from .._export.selection import Selection, Size
+from .._export.staging import staging
 from .._options.options import ATTENTION, Attention, ExportFormatName, StrPath
 from .._options.settings import described, table_of
 from .._packed_folder import Folder, stored
@@ -17,7 +18,8 @@ from .._serve.layout import default_attention
 from .._serve.masking import Masking
 from .._support.arrays import Array
 from .._support.errors import DefragError, checked
-from .._support.files import local_output
+from .._support.stores import Url, place_of
+from .._support.workers import Running, start_workers
 from .._tokenize.load import stored_tokenizer, token_id
 
 EXPORT_FORMATS = table_of("defrag._export.formats", ExportFormat, ExportFormatName)
@@ -58,6 +60,8 @@ def export(
     random_p: float = Masking.random_p,
     keep_p: float = Masking.keep_p,
     overwrite: bool = False,
+    work: StrPath | None = None,
+    **options: Unpack[Running],
 ) -> Exported:
     """Write a packed `folder` in a trainer's `format`, at the prefix or folder `output`.
 
@@ -70,12 +74,15 @@ def export(
         mask_token: For "masked": the token, or its id.
         mask_p, random_p, keep_p: A token's chance of being masked, replaced, or kept but predicted.
         overwrite: Replace an existing output.
+        work: As for `pack`, if the output is a URL.
     """
-    packed, stem = stored(folder), Path(os.path.abspath(local_output(output)))
+    packed, given = stored(folder), place_of(output)
+    stem = given if isinstance(given, Url) else Path(os.path.abspath(given))
     has_targets = packed.layout["has_targets"]
     form = _checked_format(format, has_targets, attention, batch_size, mask_token is not None)
-    stem = stem.with_suffix("") if stem.suffix in form.suffixes else stem
-    if stem.is_relative_to(packed.location):
+    if (suffix := os.path.splitext(stem.name))[1] in form.suffixes:
+        stem = stem.with_name(suffix[0])
+    if f"{stem}/".startswith(f"{packed.location}/"):
         raise DefragError(f"{output} is inside the packed folder; choose another place")
     seed, masking = checked("seed", seed, kind=int, low=0), None
     if mask_token is not None:
@@ -89,35 +96,55 @@ def export(
         raise DefragError("--mask-p, --random-p and --keep-p are for --format masked")
     most = Size.parse("budget", budget) if budget else None
     held = Size.parse("validation", validation) if validation else None
-    stem.parent.mkdir(parents=True, exist_ok=True)
-    kin = kin_in_folder(packed, stem.parent) if held else np.zeros((0, 2), np.int64)
-    chunks = Selection(packed, per_source, kin)
-    train, held_out = chunks.split(most, held, seed)
     attention = attention or default_attention(has_targets)
-    part = partial(Part, packed, attention, batch_size or form.batch_size, seed, masking)
+    with (
+        start_workers(**options) as threads,
+        staging(stem, work) as staged,
+        threads.sized(lambda: sum(packed.shard_bytes())) as workers,
+    ):
+        kin = (
+            kin_in_folder(packed, staged.files.parent, workers)
+            if held
+            else np.zeros((0, 2), np.int64)
+        )
+        chunks = Selection(packed, per_source, kin if held or most else None, workers)
+        train, held_out = chunks.split(most, held, seed)
+        part = partial(
+            Part, packed, attention, batch_size or form.batch_size, seed, masking, workers
+        )
 
-    def amount(chosen: Array) -> Amount:
-        return {"chunks": int(chosen.sum()), "tokens": int(chunks.loads[chosen].sum())}
+        def amount(chosen: Array) -> Amount:
+            return {"chunks": int(chosen.sum()), "tokens": int(chunks.loads[chosen].sum())}
 
-    outputs: list[Written] = []
-    notes, stems, shown = [], [], os.path.dirname(os.path.normpath(output))
-    with staging(stem) as staged:
+        outputs: list[Written] = []
+        notes, stems, overwrite = [], [], overwrite or staged.resumes()
+        shown = (
+            str(given.parent)
+            if isinstance(given, Url)
+            else os.path.dirname(os.path.normpath(given))
+        )
         for source, label in source_labels(chunks.source_names).items():
-            own, base = chunks.source == chunks.source_names.get(source, 0), Path(f"{stem}{label}")
+            own, base = (
+                chunks.source == chunks.source_names.get(source, 0),
+                stem.with_name(stem.name + label),
+            )
             for split, chosen in (("train", train & own), ("validation", held_out & own)):
                 if chosen.any():
                     is_validation = split == "validation"
                     place = form.validation_stem(base) if is_validation else base
                     form.refuse_in_the_way(place, overwrite)
                     stems.append(place)
-                    notes += form.write(
-                        part(chosen, staged / place.name, is_validation or packed.is_validation)
+                    own_chunks = (
+                        np.flatnonzero(chosen),
+                        int((chunks.loads[chosen] < packed.chunk_size).sum()),
                     )
+                    is_held = is_validation or packed.is_validation
+                    notes += form.write(part(*own_chunks, staged.files / place.name, is_held))
                     path, size = os.path.join(shown, place.name), amount(chosen)
                     outputs.append({"path": path, "split": split, "source": source or None, **size})
                 elif split == "validation":
                     form.refuse_old_validation(base)
-        form.move_in(staged, stems)
+        staged.move_in(form, stems, workers)
     unused, notes = amount(~(train | held_out)), list(dict.fromkeys(notes))
     return {"format": format, "outputs": outputs, "left_out": unused, "notes": notes}
 

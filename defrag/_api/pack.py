@@ -22,15 +22,14 @@ from .._read.bundles import bundled
 from .._read.doubles import entries_of
 from .._read.evaluation import Evaluation
 from .._read.inputs import Inputs, announce, as_paths, find_sources, packed_inputs, refuse_unused
-from .._read.streams import File
+from .._read.source import decoded_size
 from .._run.inheriting import inherit, refuse_missing
 from .._run.job import Job, Setup, recipe_of
 from .._run.stages import run_stages
 from .._run.warming import compiling_beside
-from .._support.workers import start_workers
-from .._support.stores import is_same, public_name
 from .._support.errors import DefragError
-from .._read.source import decoded_size
+from .._support.stores import is_same, public_name
+from .._support.workers import start_workers
 from .._tokenize.load import TokenizerSource, load_tokenizer
 
 
@@ -90,7 +89,7 @@ def pack(
             settings.options["decontaminate"], settings.options["question_field"]
         )
         reading = loaded.reading(settings, folder.home)
-        sources = find_sources(inputs, reading, folder.spool, repacks=True)
+        sources = find_sources(inputs, reading, folder.spool, True, workers=threads)
         refuse_unused(settings, inputs, sources)
         announce(sources, settings.options["text_field"], bool(settings.options["text_template"]))
         sources = bundled(sources)
@@ -98,7 +97,7 @@ def pack(
         entries = entries_of(sources, None if settings.chooses else reading.digest)
         recipe = recipe_of(setup, entries, removed, evaluation.digest if evaluation else "")
         if not folder.has_made(recipe, named):
-            job = Job(setup, folder.begin(recipe), threads.stop)
+            job = Job(setup, folder.begin(recipe))
             with (
                 compiling_beside(packer, loaded.dtype.name, threads.count if threads.local else 1),
                 threads.sized(partial(decoded_size, sources)) as pool,

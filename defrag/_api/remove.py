@@ -6,16 +6,16 @@ import os
 import re
 import unicodedata
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypedDict, cast
+from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
 
 import numpy as np
 import pyarrow as pa
 
 from retrievers import Fragments
 
-from .._documents.contamination import Contamination, Found
+from .._documents.contamination import Contamination, Found, Questions
 from .._documents.ledger import after_removal
 from .._documents.removals import Removals, has_id, purged, removal, united
 from .._folder.left_out import purge
@@ -39,16 +39,19 @@ from .._packed_folder import Folder, stored
 from .._plan.counts import Tally, tally, total
 from .._plan.plan import running_in_chunk
 from .._read.evaluation import Evaluation
-from .._read.packed import packed_source
+from .._read.packed import PackedSource, packed_source
 from .._read.rows import TOKENS, Rows
 from .._serve.context import short_context_notes, with_context
 from .._serve.layout import default_attention
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges
-from .._support.errors import DefragError, checked, log, with_progress
-from .._support.files import Checksum, atomic, describe_file, digest_of, local_output
+from .._support.errors import DefragError, checked, log
+from .._support.files import Checksum, atomic, describe_file, digest_of
+from .._support.workers import Running, Workers, start_workers
 from .._tokenize.documents import id_lists
 from .._tokenize.load import stored_tokenizer
+
+T = TypeVar("T")
 
 # What one id is often written with and without: a URL's scheme, ".0", leading zeros, punctuation.
 _SPELLING = re.compile(r"^https?://(www\.)?|\.0$|\b0+(?=\d)|[\W_]+")
@@ -84,7 +87,8 @@ def remove(
     decontaminate: StrPath | Iterable[StrPath] = (),
     question_field: str | Iterable[str] = (),
     overwrite: bool = False,
-    progress: bool = True,
+    work: StrPath | None = None,
+    **options: Unpack[Running],
 ) -> Removed:
     """Write the packed `folder` to `output` without the documents that have these `ids`.
 
@@ -96,7 +100,7 @@ def remove(
         docs: Further documents, by their positions in the input.
         decontaminate, question_field: Also those that hold an item of these files, as for `pack`.
         overwrite: Replace an existing output, which may be the folder itself.
-        progress: Show progress on a terminal.
+        work: As for `pack`, if the output is a URL.
     """
     if isinstance(ids, os.PathLike):
         raise DefragError("ids must be the ids themselves; a file of them goes into id_files")
@@ -110,19 +114,23 @@ def remove(
         raise DefragError(
             "name the documents to remove, with --ids, --id, --doc or --decontaminate"
         )
-    with output_folder(local_output(output), overwrite) as target:
+    with (
+        start_workers(**options) as threads,
+        output_folder(output, overwrite, threads, work) as target,
+        threads.sized(lambda: sum(stored(folder).shard_bytes())) as workers,
+    ):
         if len(sides := with_validation(stored(folder))) == 2:
             target.claim_validation()
             sides[1].refuse_incomplete()
-        wanted = list(dict.fromkeys(wanted + _meant(lines, sides)))
+        wanted = list(dict.fromkeys(wanted + _meant(lines, sides, workers)))
         _refuse_unknown(numbers, sides[0])
         state = [side.manifest["files"] for side in sides]
         asked = [wanted, sorted(numbers), evaluation and evaluation.digest]
         target.begin(recipe_of_copy(sides, {"ids": digest_of(asked), "files": digest_of(state)}))
-        matches = _contaminated(sides, evaluation, target.spool) if evaluation else []
+        matches = _contaminated(sides, evaluation, target.spool, workers) if evaluation else []
         numbers |= {found["doc"] for _, found in matches}
         places = zip(sides, target.staged, strict=True)
-        found = [_without(side, set(wanted), numbers, staged, progress) for side, staged in places]
+        found = [_without(side, set(wanted), numbers, staged, workers) for side, staged in places]
         if not (first := found[0].manifest):
             raise DefragError("that would remove every document")
         removed = united([removals_of(sides), *(own.removals for own in found)])
@@ -131,7 +139,7 @@ def remove(
         matched = {name for own in found for name in own.matched}
         unmatched = [name for name in wanted if name not in matched]
         if unknown := [name for name in unmatched if not has_id(removed, name)]:
-            _refuse_misspelled(sides, unknown, matched)
+            _over_shards(sides, workers, _refuse_misspelled, unknown, matched)
         manifests = [own.manifest | {"removed": removed} for own in found if own.manifest]
         for entry in (entry for manifest in manifests for entry in manifest["inputs"]):
             if entry["name"] in matched:  # a file that was named by itself has its name for an id
@@ -156,19 +164,31 @@ def _refuse_unknown(docs: set[int], folder: StoredFolder) -> None:
         raise DefragError(f"--doc {max(docs)}: the documents are numbered from 0 to {count - 1}")
 
 
+def _over_shards(
+    folders: list[StoredFolder], workers: Workers, task: Callable[..., T], *given: Any
+) -> list[T]:
+    runs = ((own, run) for own in folders for run in workers.runs_of(shard_count(own.layout)))
+    return workers.run("removing", task, [(*own, *given) for own in runs])
+
+
 def _contaminated(
-    sides: list[StoredFolder], evaluation: Evaluation, scratch: Path
+    sides: list[StoredFolder], evaluation: Evaluation, scratch: Path, workers: Workers
 ) -> list[tuple[int, Found]]:
     """Documents are put together again first, since an item may lie across a cut."""
-    pieces = stored_tokenizer(sides[0].location, sides[0].layout["tokenizer"]).vocabulary.pieces
-    first, found = 0, []
-    for rows in (read() for read in packed_source("", sides, scratch / "pile").blocks()):
-        texts, ids = id_lists(rows, TOKENS), rows.document_ids(None)
-        for row, file, line, words in evaluation.questions.matches(
+    parts = packed_source("", sides, scratch / "pile", workers).in_runs(workers)
+    found = workers.run("screening", _matches, [(own, evaluation.questions) for own in parts])
+    return [match for own in found for match in own]
+
+
+def _matches(source: PackedSource, questions: Questions) -> list[tuple[int, Found]]:
+    folder, found = source.folders[0], []
+    pieces = stored_tokenizer(folder.location, folder.layout["tokenizer"]).vocabulary.pieces
+    for part, read in zip(source.slices, source.blocks(), strict=True):
+        texts, ids = id_lists(rows := read(), TOKENS), rows.document_ids(None)
+        for row, file, line, words in questions.matches(
             Fragments(texts.tokens, texts.offsets, pieces)
         ):
-            found.append((file, Found(doc=first + row, id=ids[row], line=line, words=words)))
-        first += len(ids)
+            found.append((file, Found(doc=part.docs[row], id=ids[row], line=line, words=words)))
     return found
 
 
@@ -182,16 +202,23 @@ def _lines(file: StrPath) -> list[str]:
         raise DefragError(f"{file}: not valid UTF-8; save it as UTF-8") from error
 
 
-def _meant(lines: list[str], folders: list[StoredFolder]) -> list[str]:
+def _meant(lines: list[str], folders: list[StoredFolder], workers: Workers) -> list[str]:
     """Spaces around a line are taken for a slip, unless a document has or had an id with them."""
     spaced, removed = {line for line in lines if line != line.strip()}, removals_of(folders)
     exact = {line for line in spaced if has_id(removed, line)}
-    for shard in (shard for folder in folders if spaced for shard in folder.shards()):
-        exact |= spaced.intersection(shard.table["id"].to_pylist())
+    exact.update(*_over_shards(folders if spaced else [], workers, _held, spaced))
     return [line if line in exact else line.strip() for line in lines]
 
 
-def _refuse_misspelled(folders: list[StoredFolder], unknown: list[str], gone: set[str]) -> None:
+def _held(folder: StoredFolder, shards: range, ids: set[str]) -> set[str]:
+    return {
+        own for n in shards for own in ids.intersection(folder.shard(n).table["id"].to_pylist())
+    }
+
+
+def _refuse_misspelled(
+    folder: StoredFolder, shards: range, unknown: list[str], gone: set[str]
+) -> None:
     """One list may serve many folders, so an absent id is no fault. One that is nearly here is."""
 
     def plain(name: str) -> tuple[str, ...]:
@@ -199,9 +226,9 @@ def _refuse_misspelled(folders: list[StoredFolder], unknown: list[str], gone: se
 
     sought = {plain(name): name for name in unknown}
     # A text file's id is a path, of which the user may give more or less.
-    prefixes = {own["id_prefix"] for own in folders[0].origins if "id_prefix" in own}
+    prefixes = {own["id_prefix"] for own in folder.origins if "id_prefix" in own}
     paths = {os.path.abspath(name): name for name in unknown}
-    for shard in (shard for folder in folders for shard in folder.shards()):
+    for shard in map(folder.shard, shards):
         for name in set(shard.table["id"].drop_null().to_pylist()) - gone:
             spellings = [sought.get(plain(name))]
             if prefixes:
@@ -212,28 +239,49 @@ def _refuse_misspelled(folders: list[StoredFolder], unknown: list[str], gone: se
                 raise DefragError(f"{given!r} matches nothing: write {name!r}, or leave it out")
 
 
-def _without(
-    folder: StoredFolder, ids: set[str], docs: set[int], staged: Path, progress: bool
-) -> _Outcome:
+class _Rewritten(NamedTuple):
+    gone: list[dict[str, Any]]
+    files: dict[str, Checksum]
+    counts: Counter[str]
+    #: Of what is left.
+    tally: Counter[str]
+
+
+def _rewrite(
+    folder: StoredFolder, shards: range, ids: set[str], docs: set[int], staged: Path
+) -> _Rewritten:
     """The `docs` of a blend are numbered across its sources."""
-    firsts = offsets_of(list(map(record_count, folder.runs)))
-    manifest, size = copy.deepcopy(folder.manifest), folder.chunk_size
-    gone, tallies, files, counts = list[dict[str, Any]](), [], dict[str, Checksum](), Counter[str]()
-    for number in with_progress(range(shard_count(manifest)), "removing", progress):
+    firsts, sought = (
+        offsets_of(list(map(record_count, folder.runs))),
+        np.array(list(docs), np.int64),
+    )
+    found = _Rewritten([], {}, Counter(), Counter())
+    for number in shards:
         shard = folder.shard(number)
         own = shard.column("doc") + firsts[shard.column("source") if folder.is_blend else 0]
-        if len(
-            rows := np.union1d(
-                rows_among(shard.table["id"], ids), np.flatnonzero(np.isin(own, list(docs)))
-            )
-        ):
-            gone += _described(before := shard, rows)
-            shard = _closed_up(before, rows, manifest["pad_id"])
+        rows = np.union1d(rows_among(shard.table["id"], ids), np.flatnonzero(np.isin(own, sought)))
+        if len(rows):
+            found.gone.extend(_described(before := shard, rows))
+            shard = _closed_up(before, rows, folder.layout["pad_id"])
             changed = shard.loads[shard.loads < before.loads]
-            counts.update(chunks_changed=len(changed), chunks_emptied=changed.tolist().count(0))
-            counts.update(shards_rewritten=1)
-            files |= write_shard(staged, number, shard)
-        tallies.append(tally(shard.plan(), size, len(shard)))
+            found.counts.update(
+                chunks_changed=len(changed), chunks_emptied=changed.tolist().count(0)
+            )
+            found.counts.update(shards_rewritten=1)
+            found.files.update(write_shard(staged, number, shard))
+        found.tally.update(tally(shard.plan(), folder.chunk_size, len(shard)))
+    return found
+
+
+def _without(
+    folder: StoredFolder, ids: set[str], docs: set[int], staged: Path, workers: Workers
+) -> _Outcome:
+    manifest, parts = (
+        copy.deepcopy(folder.manifest),
+        _over_shards([folder], workers, _rewrite, ids, docs, staged),
+    )
+    gone, counts = [span for own in parts for span in own.gone], total(own.counts for own in parts)
+    files = {name: entry for own in parts for name, entry in own.files.items()}
     passes = defaultdict[tuple[Any, ...], dict[int, int]](dict)
     for span in gone:  # a blend may repeat a span
         passes[span["id"], span["input"], span["doc"], span["repeat"]][span["start"]] = span[
@@ -263,7 +311,7 @@ def _without(
             listed["matches"] = [
                 m for m in listed["matches"] if m["id"] not in ids and m["doc"] not in docs
             ]
-    if not (left := total(tallies))["tokens"]:
+    if not (left := total(own.tally for own in parts))["tokens"]:
         return _Outcome(None, counts, matched, united(marks))
     for name in manifest["files"].keys() - files.keys():
         folder.link(name, staged)
@@ -273,7 +321,7 @@ def _without(
         spans = [[s["doc"], s["start"], s["length"]] for s in gone if not (repeats and s["repeat"])]
         repeated = sum(span["length"] for span in repeats)
         manifest["ledger"] = after_removal(manifest["ledger"], spans, repeated, folder.is_blend)
-        _report_again(manifest, len(documents), left, staged)
+        _report_again(manifest, len(documents), left, staged, workers)
     return _Outcome(manifest, counts, matched, united(marks))
 
 
@@ -324,7 +372,9 @@ def _purge_set_aside(folder: StoredFolder, ids: set[str], path: Path) -> list[tu
     return matched
 
 
-def _report_again(manifest: Manifest, documents: int, counts: Tally, staged: Path) -> None:
+def _report_again(
+    manifest: Manifest, documents: int, counts: Tally, staged: Path, workers: Workers
+) -> None:
     """What only the planner could count is no longer known, and boilerplate may quote them."""
     report = manifest["report"] | {"links": None, "sets": None, "boilerplate": None, "mix": None}
     size = manifest["chunk_size"]
@@ -337,4 +387,4 @@ def _report_again(manifest: Manifest, documents: int, counts: Tally, staged: Pat
     stale = short_context_notes(report.get("context", []), size, attention)
     report["notes"] = [note for note in report["notes"] if note not in stale]
     report["notes"].append(f"{documents:,} documents were removed after packing.")
-    manifest["report"] = with_context(manifest | {"report": report}, staged)
+    manifest["report"] = with_context(manifest | {"report": report}, staged.joinpath, workers)

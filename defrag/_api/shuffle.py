@@ -1,13 +1,12 @@
 """`shuffle`: re-order and re-shard a packed folder, or blend several.
 
-Their chunks are dealt onto piles on disk, and each pile is then sorted into a shard.
+Their spans are dealt onto piles on disk, and each pile is then sorted into a shard.
 """
 
-import io
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Unpack, cast
 
 import numpy as np
 import pyarrow as pa
@@ -21,25 +20,38 @@ from .._folder.lineage import (
     removals_of,
     replaced_at,
 )
-from .._folder.manifest import LEFT_OUT, SET_ASIDE, TOKENIZER, Manifest, PackRun, shard_count
+from .._folder.manifest import (
+    LEFT_OUT,
+    SET_ASIDE,
+    TOKENIZER,
+    Layout,
+    Manifest,
+    PackRun,
+    shard_count,
+)
 from .._folder.output import STAGED, output_folder
+from .._folder.pieces import TARGETS, TOKENS, Carried, assembled_shard
 from .._folder.reader import StoredFolder, refuse_unlike
 from .._folder.report import StoredReport, figures
 from .._folder.shards import Chunks, chunks_per_shard, span_table, write_shard
 from .._options.options import Exhausted, StrPath
+from .._options.settings import described
 from .._packed_folder import Folder, PackedFolder, stored
 from .._plan.counts import Tally, tally, total
 from .._plan.plan import SPAN_DTYPE
 from .._serve.context import with_context
 from .._serve.order import Blend
 from .._support import arrow
-from .._support.arrays import Array, offsets_of, rows_by_value
-from .._support.errors import DefragError, checked, with_progress
-from .._support.files import digest_of, local_output, naming
+from .._support.arrays import Array, offsets_of, ranges
+from .._support.errors import DefragError, checked
+from .._support.files import Checksum, digest_of
+from .._support.piles import Dealt, Pile, Piles, loads, piles
+from .._support.workers import Running, Workers, start_workers
 
 _PLANNED = SPAN_DTYPE.names or ()
 
 
+@described
 def shuffle(
     folders: Folder | Sequence[Folder],
     output: StrPath,
@@ -49,7 +61,8 @@ def shuffle(
     seed: int = 0,
     shard_chunks: int | None = None,
     overwrite: bool = False,
-    progress: bool = True,
+    work: StrPath | None = None,
+    **options: Unpack[Running],
 ) -> PackedFolder:
     """Shuffle and re-shard a packed folder, or blend several `folders`, into `output`, and open it.
 
@@ -60,12 +73,15 @@ def shuffle(
         seed: Of the shuffle.
         shard_chunks: Chunks in each file.
         overwrite: Replace an existing output.
-        progress: Show progress on a terminal.
+        work: As for `pack`, if the output is a URL.
     """
     given: Any = folders if isinstance(folders, list | tuple) else [folders]
     if exhausted not in (None, "stop") and weights is None:
         raise DefragError("--exhausted has no effect without --weights")
-    with output_folder(local_output(output), overwrite) as folder:
+    with (
+        start_workers(**options) as threads,
+        output_folder(output, overwrite, threads, work) as folder,
+    ):
         refuse_unlike(inputs := list(map(stored, given)), same_size=True)
         if len(inputs) > 1 and any(own.is_blend for own in inputs):
             raise DefragError("a blend cannot be blended again: name all the folders at once")
@@ -91,8 +107,10 @@ def shuffle(
                 "recipe": None,
             }
             manifest |= {"chunks": len(blend), "chunks_per_shard": step}
-            (work,) = folder.begin(recipe)
-            folder.publish(_shuffled(inputs, blend, manifest, work, progress))
+            (scratch,) = folder.begin(recipe)
+            with threads.sized(lambda: 2 * len(blend) * inputs[0].chunk_size) as workers:
+                manifest = _shuffled(inputs, blend, manifest, scratch, workers)
+            folder.publish(manifest)
     return PackedFolder(output)
 
 
@@ -103,83 +121,113 @@ def _usual_shard(folder: StoredFolder, chunks: int) -> int:
 
 
 def _shuffled(
-    inputs: list[StoredFolder], blend: Blend, manifest: Manifest, work: Path, progress: bool
+    inputs: list[StoredFolder], blend: Blend, manifest: Manifest, work: Path, workers: Workers
 ) -> Manifest:
     """`manifest` is the first folder's, with the new layout. Gives it complete."""
-    for stale in work.glob("pile-*"):
-        stale.unlink()
-    drawn = _deal(inputs, blend, manifest["chunks_per_shard"], work, progress)
-    files, tallies = {}, []
+    files, tallies, staged = {}, [], work / STAGED
     for name in (TOKENIZER,) if len(inputs) > 1 else (TOKENIZER, SET_ASIDE, LEFT_OUT):
         if name in manifest["files"]:
             inputs[0].checked_file(name)
             files[name] = manifest["files"][name]
-            inputs[0].link(name, work / STAGED)
-    for shard in with_progress(range(shard_count(manifest)), "writing", progress):
-        chunks = _sorted_pile(work / f"pile-{shard}", manifest["has_targets"])
-        chunks.tokens[~chunks.real] = manifest["pad_id"]
-        files |= write_shard(work / STAGED, shard, chunks)
-        tallies.append(tally(chunks.plan(), manifest["chunk_size"], len(chunks)))
+            inputs[0].link(name, staged)
+    layout = cast(Layout, {key: dict(manifest)[key] for key in Layout.__annotations__})
+    with piles(work / "piles", shard_count(layout), workers, in_sections=True) as new:
+        dealers = _dealers(inputs, blend, layout["chunks_per_shard"], new, workers.count)
+        dealt, drawn = zip(*workers.run("dealing", _Dealer.deal, dealers), strict=True)
+        tasks = [(layout, staged, shard, dealers[0][0]) for shard in range(new.count)]
+        for own, counts in new.each(workers, "writing", _write, dealt, tasks, "shard"):
+            files |= own
+            tallies.append(counts)
     manifest = manifest | {"files": files}
     if len(inputs) > 1:
-        manifest = _blended(manifest, inputs, blend, total(tallies), drawn)
-        manifest["report"] = with_context(manifest, work / STAGED)
+        manifest = _blended(manifest, inputs, blend, total(tallies), sum(drawn))
+        manifest["report"] = with_context(manifest, staged.joinpath, workers)
     return manifest
 
 
-def _deal(inputs: list[StoredFolder], blend: Blend, step: int, work: Path, progress: bool) -> int:
-    """Append each chunk to the pile of its new shard. Gives the tokens drawn, without repeats."""
-    corpora, numbers = blend.stretch(0, len(blend), 0, stored_first=False)
-    drawn, earlier_inputs = 0, 0
-    fields = dict.fromkeys(field.column for folder in inputs for field in folder.fields)
+@dataclass(frozen=True)
+class _Dealer:
+    """Puts the spans of one folder on the piles of their new shards."""
+
+    folder: StoredFolder
+    corpus: int
+    blend: Blend
+    step: int
+    piles: Piles
+    #: In a blend: the inputs of the folders before this one, and the columns of all their fields.
+    blended: tuple[int, list[str]] | None
+
+    def deal(self, shards: range, laps: range) -> tuple[list[Dealt], int]:
+        """In these passes over the folder. Also gives the tokens drawn, without repeats."""
+        table, places, drawn = self.spans(shards, laps)
+        name = f"{self.corpus}-{shards.start}-{laps.start}"
+        return self.piles.deal(name, table, places // self.step), drawn
+
+    def spans(self, numbers: range, laps: range) -> tuple[Any, Array, int]:
+        shards, tables, taken, drawn = list(map(self.folder.shard, numbers)), [], [], 0
+        for shard in shards:
+            rows, places = self.blend.places(self.corpus, shard.numbers, laps)
+            drawn += 0 if laps.start else int(shard.loads[np.unique(rows)].sum())
+            counts = np.diff(shard.starts)[rows]
+            spans = ranges(shard.starts[rows], counts)
+            tables.append(self._renumbered(shard, spans, np.repeat(places, counts)))
+            taken.append(
+                np.repeat(rows, counts) * self.folder.chunk_size + shard.column("offset")[spans]
+            )
+        places = arrow.to_numbers((table := pa.concat_tables(tables))["chunk"])
+        order = np.argsort(places, kind="stable")
+        table, layout = table.take(arrow.from_numbers(order)), self.folder.layout
+        tokens = Carried(arrow.to_numbers(table["length"]), layout["dtype"], layout["has_targets"])
+        new_rows = np.split(np.argsort(order), np.cumsum(list(map(len, taken)))[:-1])
+        for rows, origins in zip(new_rows, taken, strict=True):
+            shard = shards.pop(0)  # so that its files are let go
+            if len(rows):
+                tokens.copy(TOKENS, rows, shard.tokens.ravel(), origins)
+                if (targets := shard.targets()) is not None:
+                    tokens.copy(TARGETS, rows, targets.view(np.uint8).ravel(), origins)
+        return tokens.added_to(table), places[order], drawn
+
+    def _renumbered(self, shard: Chunks, rows: Array, places: Array) -> Any:
+        plan, table = shard.plan()[rows], shard.table.take(arrow.from_numbers(rows))
+        plan["chunk"] = places
+        if not self.blended:
+            return span_table(
+                plan, **{n: table[n] for n in table.column_names if n not in _PLANNED}
+            )
+        earlier_inputs, fields = self.blended
+        others = {
+            "id": table["id"],
+            "input": arrow.from_numbers(shard.column("input")[rows] + earlier_inputs),
+            "line": table["line"],
+            **{name: arrow.texts(table, name) for name in fields},
+            "source": arrow.from_numbers(np.full(len(table), self.corpus)),
+        }
+        return span_table(plan, **others)
+
+
+def _dealers(
+    inputs: list[StoredFolder], blend: Blend, step: int, new: Piles, workers: int
+) -> list[tuple[_Dealer, range, range]]:
+    fields = list(dict.fromkeys(field.column for folder in inputs for field in folder.fields))
+    earlier, found = offsets_of([len(folder.manifest["inputs"]) for folder in inputs]).tolist(), []
     for corpus, folder in enumerate(inputs):
-        (places,) = np.nonzero(corpora == corpus)
-        shards, rows = np.divmod(numbers[places], folder.layout["chunks_per_shard"])
-        for number, at in with_progress(list(rows_by_value(shards)), "dealing", progress):
-            shard = folder.shard(number)
-            drawn += int(shard.loads[np.unique(rows[at])].sum())
-            for pile, among in rows_by_value(places[at] // step):
-                batch = shard.take(rows[at[among]])
-                batch = replace(batch, numbers=places[at[among]])
-                plan, table = batch.plan(), batch.table
-                plan["chunk"] = np.repeat(batch.numbers, np.diff(batch.starts))
-                others = {n: table[n] for n in table.column_names if n not in _PLANNED}
-                if len(inputs) > 1:
-                    others = {
-                        "id": table["id"],
-                        "input": arrow.from_numbers(batch.column("input") + earlier_inputs),
-                        "line": table["line"],
-                        **{name: arrow.texts(table, name) for name in fields},
-                        "source": arrow.from_numbers(np.full(len(table), corpus)),
-                    }
-                _append(work / f"pile-{pile}", replace(batch, table=span_table(plan, **others)))
-        earlier_inputs += len(folder.manifest["inputs"])
-    return drawn
+        blended = (earlier[corpus], fields) if len(inputs) > 1 else None
+        dealer, sizes = _Dealer(folder, corpus, blend, step, new, blended), folder.shard_bytes()
+        # A small folder may be repeated many times, and a task then takes some of its passes.
+        for laps in loads([sum(sizes)] * max(-(-int(blend.counts[corpus]) // len(folder)), 1)):
+            found += [(dealer, run, laps) for run in loads(np.array(sizes) * len(laps), workers)]
+    return found
 
 
-def _append(pile: Path, batch: Chunks) -> None:
-    sink = pa.BufferOutputStream()
-    with pa.ipc.new_stream(sink, batch.table.schema) as writer:
-        writer.write_table(batch.table)
-    bits = np.zeros(0, np.uint8) if batch.target_bits is None else batch.target_bits
-    counts = np.stack([batch.numbers, np.diff(batch.starts)], 1)
-    with naming(pile), pile.open("ab") as file:
-        for array in (batch.tokens, bits, np.frombuffer(sink.getvalue(), np.uint8), counts):
-            np.save(held := io.BytesIO(), array)  # into a file, it would hide why a write failed
-            file.write(held.getbuffer())
-
-
-def _sorted_pile(pile: Path, has_targets: bool) -> Chunks:
-    arrays: list[Array] = []
-    with pile.open("rb") as file:
-        while file.peek(1):
-            arrays.append(np.load(file))
-    pile.unlink()
-    table = pa.concat_tables([pa.ipc.open_stream(pa.py_buffer(d)).read_all() for d in arrays[2::4]])
-    bits = np.concatenate(arrays[1::4]) if has_targets else None
-    numbers, counts = np.concatenate(arrays[3::4]).T
-    chunks = Chunks(np.concatenate(arrays[::4]), bits, table, offsets_of(counts), numbers)
-    return chunks.take(np.argsort(numbers))
+def _write(
+    layout: Layout, staged: Path, shard: int, dealer: _Dealer, pile: Pile
+) -> tuple[dict[str, Checksum], Tally]:
+    if (table := pile.table()) is None:  # all its chunks were emptied by a removal
+        table, _, _ = dealer.spans(range(1), range(0))
+    chunks = assembled_shard(table, layout, shard)
+    return write_shard(staged, shard, chunks), tally(
+        chunks.plan(), layout["chunk_size"], len(chunks)
+    )
 
 
 def _blended(

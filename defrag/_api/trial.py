@@ -13,9 +13,9 @@ from .._plan.packer import Packer
 from .._plan.retrieval import check_embeddings
 from .._read.inputs import Inputs, packed_inputs
 from .._run.inheriting import inherit_ties
-from .._support.workers import worker_count
 from .._support.errors import DefragError, checked, count_of, flag_of, require
 from .._support.stores import local_output
+from .._support.workers import worker_count
 from .._tokenize.load import TokenizerSource, load_tokenizer
 from .._tokenize.tokenizing import Tokenizing
 from .._trial.results import Trial

@@ -32,6 +32,17 @@ repeated = partial(click.option, multiple=True)
 json_flag = switch("--json", "as_json", help="Print JSON instead of a table.")
 overwrite_flag = switch("--overwrite", help="Replace an existing output.")
 workers_flag = click.option("--workers", type=int, metavar="N", help="Cores to use. Default: all.")
+_WORK = "A folder on a disk for the work, if the output is a URL. Default: in the cache."
+
+
+def running(work: str = _WORK) -> Callable[[Command], Command]:
+    """The flags of every command that goes through a whole folder."""
+    cluster = "A Dask cluster, with a shared file system."
+    scheduler = click.option("--scheduler", metavar="ADDRESS", help=cluster)
+    return lambda command: workers_flag(
+        scheduler(click.option("--work", metavar="DIR", help=work)(command))
+    )
+
 
 _TOKENIZER_HELP = "A Hugging Face name, a path, or 'bytes'. A packed input brings its own."
 _RETRIEVERS_HELP = (
@@ -57,7 +68,7 @@ _SECTIONS = {
     "Dense retrieval": _DENSE.split(),
     "Filling chunks": list(declared(options.PlanOptions)),
     "What the folder holds": [*declared(options.WriteOptions), *declared(options.SplitOptions)],
-    "Large runs": [*declared(options.RouteOptions), "workers", "scheduler"],
+    "Large runs": [*declared(options.RouteOptions), "workers", "scheduler", "work"],
 }
 
 
@@ -164,8 +175,7 @@ def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
 @packing(PackOptions, needs_size=False, needs_inputs=False)
 @click.option("--config", metavar="FILE", help="A recipe in TOML. Flags override it.")
 @switch("--dry-run", help="Estimate tokens, disk and time from a sample, and write nothing.")
-@workers_flag
-@click.option("--scheduler", metavar="ADDRESS", help="A Dask cluster, with a shared file system.")
+@running()
 @overwrite_flag
 @json_flag
 @click.pass_context
@@ -184,7 +194,11 @@ def pack(
         if parameter.name in needed and settings[parameter.name] in (None, []):
             raise click.MissingParameter(ctx=ctx, param=parameter)
     if dry_run:
-        own = {k: v for k, v in settings.items() if k not in ("output", "scheduler", "overwrite")}
+        own = {
+            k: v
+            for k, v in settings.items()
+            if k not in ("output", "scheduler", "overwrite", "work")
+        }
         _print(defrag.estimate(**own), as_json, tables.estimated)
     else:
         _print(defrag.pack(**settings).report(), as_json, tables.report)
@@ -292,6 +306,7 @@ def trial(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
 @click.option("--mask-p", type=float, metavar="P", help="A token's chance of being masked (0.12),")
 @click.option("--random-p", type=float, metavar="P", help="replaced at random (0.015),")
 @click.option("--keep-p", type=float, metavar="P", help="or kept but predicted (0.015).")
+@running()
 @overwrite_flag
 @json_flag
 def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
@@ -307,6 +322,7 @@ def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
 @click.option("--exhausted", type=choice(Exhausted), help="When a folder runs out.")
 @click.option("--seed", default=0, metavar="N", help="Seed of the shuffle.")
 @click.option("--shard-chunks", type=int, metavar="N", help="Chunks in each file.")
+@running()
 @overwrite_flag
 @json_flag
 def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **settings: Any) -> None:
@@ -319,10 +335,11 @@ def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **sett
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("inputs", nargs=-1, metavar="[INPUT...]")
+@running("A folder for scratch files. Default: a temporary one, or on a cluster beside DIR.")
 @json_flag
-def verify(folder: str, inputs: tuple[str, ...], as_json: bool) -> None:
+def verify(folder: str, inputs: tuple[str, ...], as_json: bool, **how: Any) -> None:
     """Check a folder's files, spans and ledger; with its inputs, every token too."""
-    _print(defrag.verify(folder, list(map(Name, inputs)) or None), as_json, tables.verified)
+    _print(defrag.verify(folder, list(map(Name, inputs)) or None, **how), as_json, tables.verified)
 
 
 @commands.command()
@@ -347,6 +364,7 @@ def trace(folder: str, as_json: bool, **wanted: Any) -> None:
 @repeated("--doc", "docs", type=int, metavar="N", help="A document, by its position in the input.")
 @repeated("--decontaminate", metavar="FILE...", help="Those that hold an item of these sets.")
 @repeated("--question-field", metavar="FIELD", help="Has such an item's question.")
+@running()
 @overwrite_flag
 @json_flag
 def remove(folder: str, output: str, as_json: bool, **settings: Any) -> None:

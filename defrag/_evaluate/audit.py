@@ -4,40 +4,32 @@ Each document gets a sum of hashes of (position, token), which does not depend o
 With its spans tiling it, equal sums on both sides show that each token is there once, unchanged.
 """
 
-import json
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Annotated, TypedDict
+from typing import Annotated, Any, TypedDict
 
 import numpy as np
+import pyarrow as pa
 
-from .._documents.buffer import span_digests
-from .._documents.ledger import Ledger, balances, document_count
+from .._documents.ledger import balances, document_count
 from .._folder import manifest
 from .._folder.left_out import left_out_batches
 from .._folder.reader import StoredFolder
 from .._folder.shards import Chunks
-from .._options.options import ReadOptions, TokenizeOptions
-from .._options.settings import Settings
+from .._options.options import StrPath
 from .._plan.plan import running_in_chunk, spans
-from .._read.bundles import bundled
-from .._read.inputs import Inputs, find_sources
+from .._read.inputs import Inputs
+from .._support import arrow
 from .._support.arrays import Array, changes
-from .._support.errors import DefragError, with_progress
-from .._support.files import describe_file
-from .._tokenize.load import stored_tokenizer
-from .._tokenize.tokenizing import Tokenizing
+from .._support.errors import DefragError
+from .._support.piles import Dealt, Pile, Piles, loads, piles
+from .._support.workers import Workers
+from .against_inputs import DOCUMENT, Documents, check_inputs
 
-_DOCUMENT = np.dtype(
-    [
-        ("length", np.int64), ("placed", np.int64), ("digest", np.uint64),
-        ("repeated", np.int64), ("repeats_digest", np.uint64),
-        ("listed", np.int64),  # if the table of those left out has it: its tokens there, plus one
-    ]
-)  # fmt: skip
-_READING = {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__, "where"}
+_DOCUMENTS_IN_A_PART = 1 << 19
+# What a row on a pile stands for.
+_PLACED, _REPEATED, _DROPPED, _LISTED = range(4)
 
 
 class Verified(TypedDict):
@@ -48,60 +40,111 @@ class Verified(TypedDict):
     against_inputs: Annotated[bool, "Whether each token was checked against its source."]
 
 
-def audit(packed: StoredFolder, inputs: Inputs | None, progress: bool) -> Verified:
-    ledger, shards = packed.manifest["ledger"], range(manifest.shard_count(packed.layout))
+def audit(
+    packed: StoredFolder, inputs: Inputs | None, work: StrPath | None, threads: Workers
+) -> Verified:
+    ledger, records = packed.manifest["ledger"], max(manifest.record_count(packed.manifest), 1)
     if packed.is_blend and inputs is not None:
         raise DefragError(f"{packed.path} is a blend: verify its sources against their inputs")
-    _check_files(packed, shards, progress)
-    with tempfile.TemporaryDirectory() as scratch:
-        records, placed, span_count = max(manifest.record_count(packed.manifest), 1), 0, 0
-        documents = np.memmap(Path(scratch, "documents"), _DOCUMENT, "w+", shape=records)
-        pieces = [left_out := np.array(ledger["spans_left_out"], np.int64).reshape(-1, 3)]
-        for number in with_progress(shards, "checking spans", progress):
-            shard, name = packed.shard(number), packed.path / manifest.shard_file("spans", number)
-            _check_shard(shard, packed.layout, name)
-            placed, span_count = placed + int(shard.loads.sum()), span_count + len(shard.spans)
+    if work is None and not threads.local:  # a temporary folder is one machine's own
+        if not isinstance(packed.location, Path):
+            raise DefragError("on a cluster, --work must name a folder that all workers see")
+        work = packed.location.parent
+    with (
+        tempfile.TemporaryDirectory(prefix=".defrag-", dir=work) as name,
+        threads.sized(lambda: 2 * ledger["tokens_placed"]) as workers,
+    ):
+        documents = Documents(Path(name).absolute(), records, _DOCUMENTS_IN_A_PART)
+        with piles(documents.folder / "spans", documents.parts, workers) as by_document:
+            dealt, counts = _check_files(packed, by_document, documents.step, workers)
             if not packed.is_blend:  # which may repeat a document, or hold only part of one
-                pieces.append(_add_to_documents(documents, shard, name))
-        if not packed.is_blend:
-            _check_tiling(documents, np.concatenate(pieces), left_out, ledger)
-            _check_repeats(documents, packed)
-            _check_left_out(documents, packed)
-        if placed != (stated := ledger["tokens_placed"]):
+                dealt += workers.run(
+                    "listing", _deal_others, [(packed, by_document, documents.step)]
+                )
+                tasks = [
+                    (packed, documents, part, inputs is not None) for part in range(documents.parts)
+                ]
+                for own in by_document.each(
+                    workers, "checking documents", _check_part, dealt, tasks
+                ):
+                    counts.update(own)
+                _check_counts(packed, counts)
+        if (placed := counts["tokens"]) != (stated := ledger["tokens_placed"]):
             raise DefragError(f"the spans hold {placed:,} tokens, but the ledger says {stated:,}")
         if not balances(ledger):
             raise DefragError("the ledger does not balance")
         if inputs is not None:
-            _check_inputs(packed, inputs, documents, Path(scratch), progress)
+            check_inputs(packed, inputs, documents, workers)
     return {
         "files": len(packed.manifest["files"]),
         "chunks": len(packed),
-        "spans": span_count,
+        "spans": counts["spans"],
         "tokens": placed,
         "against_inputs": inputs is not None,
     }
 
 
-def _check_files(packed: StoredFolder, shards: range, progress: bool) -> None:
-    listed, names = packed.manifest["files"], {entry.name for entry in packed.path.iterdir()}
-    needed = (manifest.shard_files(number, packed.layout["has_targets"]) for number in shards)
-    unlisted = set(filter(manifest.is_our_name, names)).union(*needed) - listed.keys()
+def _check_files(
+    packed: StoredFolder, by_document: Piles, step: int, workers: Workers
+) -> tuple[list[list[Dealt]], Counter[str]]:
+    """Each shard's spans are checked right after its files, so that those are read once."""
+    listed, names = packed.manifest["files"], set(manifest.names_in(packed.location))
+    shards = range(manifest.shard_count(packed.layout))
+    needed = {
+        name for n in shards for name in manifest.shard_files(n, packed.layout["has_targets"])
+    }
+    unlisted = (needed | set(filter(manifest.is_our_name, names))) - listed.keys()
     faults = [f"{name} is not in the manifest" for name in sorted(unlisted)]
-    for name, entry in with_progress(listed.items(), "checking files", progress):
-        if name not in names:
-            faults.append(f"{name} is missing")
-        elif (found := describe_file(packed.path / name)) != entry:
-            twin = next((other for other in listed if listed[other] == found), None)
-            size = f"it has {found['bytes']:,} bytes, not {entry['bytes']:,}"
-            damage = size if found["bytes"] != entry["bytes"] else "its checksum differs"
-            fault = f"is swapped: it holds {twin}" if twin else f"is damaged: {damage}"
-            faults.append(f"{name} {fault}")
+    faults += [f"{name} is missing" for name in listed if name not in names]
+    left = dict.fromkeys(name for name in listed if name in names)
+
+    def files_of(shard: int) -> list[str]:
+        own = (manifest.shard_file(kind, shard) for kind in ("chunks", "spans", "targets", "index"))
+        return [name for name in own if left.pop(name, True) is None]
+
+    runs = [] if faults else loads(packed.shard_bytes(), workers.count)
+    tasks: list[Any] = [(packed, {n: files_of(n) for n in run}, by_document, step) for run in runs]
+    tasks += [(packed, {None: [name]}, by_document, step) for name in left]
+    dealt, counts = [], Counter[str]()
+    for damage, own, found in workers.results("checking files", _check_shards, tasks):
+        faults += damage
+        dealt.append(own)
+        counts.update(found)
     if faults:
         more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
         raise DefragError(f"{packed.path}: {'; '.join(faults[:8])}{more}")
+    return dealt, counts
 
 
-def _check_shard(shard: Chunks, layout: manifest.Layout, name: Path) -> None:
+def _damage(packed: StoredFolder, name: str) -> str | None:
+    listed = packed.manifest["files"]
+    if (found := packed.measured(name)) == (entry := listed[name]):
+        return None
+    twin = next((other for other in listed if listed[other] == found), None)
+    size = f"it has {found['bytes']:,} bytes, not {entry['bytes']:,}"
+    damage = size if found["bytes"] != entry["bytes"] else "its checksum differs"
+    return f"{name} is swapped: it holds {twin}" if twin else f"{name} is damaged: {damage}"
+
+
+def _check_shards(
+    packed: StoredFolder, files: dict[int | None, list[str]], by_document: Piles, step: int
+) -> tuple[list[str], list[Dealt], Counter[str]]:
+    faults, rows, counts = list[str](), [], Counter[str]()
+    for number, names in files.items():
+        faults += filter(None, (_damage(packed, name) for name in names))
+        if number is not None and not faults:
+            shard, name = (
+                packed.shard(number),
+                f"{packed.path}/{manifest.shard_file('spans', number)}",
+            )
+            _check_shard(shard, packed.layout, name)
+            counts.update(tokens=int(shard.loads.sum()), spans=len(shard.spans))
+            if not packed.is_blend:
+                rows.append(_rows_of(shard, manifest.record_count(packed.manifest), name))
+    return faults, _deal(by_document, min(files, key=str), rows, step), counts
+
+
+def _check_shard(shard: Chunks, layout: manifest.Layout, name: str) -> None:
     chunk, own = shard.column("chunk"), shard.spans
     ends, steps = own["offset"] + own["length"], np.diff(own["group"], prepend=0)
     expected = running_in_chunk(spans(doc=own["doc"], chunk=chunk), own["length"])
@@ -124,133 +167,107 @@ def _check_shard(shard: Chunks, layout: manifest.Layout, name: Path) -> None:
             raise DefragError(f"{name}, chunk {number}: its padding or its token ids are wrong")
 
 
-def _add_to_documents(documents: Array, shard: Chunks, name: Path) -> Array:
-    """Gives (doc, start, length) for the spans of cut documents."""
+def _rows(kind: Any, doc: Any, start: Any, length: Any, whole: Any = 0, digest: Any = 0) -> Array:
+    return np.stack(np.broadcast_arrays(kind, doc, start, length, whole, digest)).astype(np.int64)
+
+
+def _rows_of(shard: Chunks, records: int, name: str) -> Array:
     doc, start, length = (shard.spans[key] for key in ("doc", "start", "length"))
-    if doc.min(initial=0) < 0 or doc.max(initial=0) >= len(documents):
+    if doc.min(initial=0) < 0 or doc.max(initial=0) >= max(records, 1):
         raise DefragError(f"{name}: a span names a document that the input did not have")
-    whole_lengths, digests = shard.column("doc_length"), shard.digests(shard.targets())
-    documents["length"][doc], again = whole_lengths, shard.plan()["repeat"] > 0
-    for own, tokens, digest in (
-        (~again, "placed", "digest"),
-        (again, "repeated", "repeats_digest"),
-    ):
-        np.add.at(documents[tokens], doc[own], length[own])
-        np.add.at(documents[digest], doc[own], digests[own])
-    return np.stack([doc, start, length], 1)[(length < whole_lengths) & ~again]
+    kind = np.where(shard.plan()["repeat"] > 0, _REPEATED, _PLACED)
+    digests = shard.digests(shard.targets()).view(np.int64)
+    return _rows(kind, doc, start, length, shard.column("doc_length"), digests)
 
 
-def _check_repeats(documents: Array, packed: StoredFolder) -> None:
-    docs = np.flatnonzero(documents["repeated"])
-    own, ledger = documents[docs], packed.manifest["ledger"]
-    times, rest = np.divmod(own["repeated"], own["length"])
-    wrong = (rest > 0) | (own["repeats_digest"] != own["digest"] * times.astype(np.uint64))
-    if packed.manifest["settings"].get("drop_last"):  # which may take a part of any pass
-        wrong &= (rest == 0) & ~np.isin(docs, [span[0] for span in ledger["spans_left_out"]])
-    if wrong.any():
-        raise DefragError(
-            f"document {docs[wrong.argmax()]}: its repeats have other tokens than it has"
-        )
-    if (found := int(own["repeated"].sum())) != ledger["tokens_repeated"]:
-        problem = f"the spans repeat {found:,} tokens"
-        raise DefragError(f"{problem}, but the ledger says {ledger['tokens_repeated']:,}")
+def _deal(by_document: Piles, dealer: object, rows: list[Array], step: int) -> list[Dealt]:
+    columns = np.hstack([_rows(0, np.zeros(0), 0, 0), *rows])
+    table = pa.table({str(number): arrow.from_numbers(own) for number, own in enumerate(columns)})
+    return by_document.deal(dealer, table, columns[1] // step)
 
 
-def _check_left_out(documents: Array, packed: StoredFolder) -> None:
+def _deal_others(packed: StoredFolder, by_document: Piles, step: int) -> list[Dealt]:
+    """The spans that the ledger lists, and the records in the table of those left out."""
     ledger, records, tokens = packed.manifest["ledger"], Counter[str](), Counter[str]()
+    dropped = np.array(ledger["spans_left_out"], np.int64).reshape(-1, 3)
+    rows, dealt = [_rows(_DROPPED, *dropped.T)], list[Dealt]()
+
+    def deal() -> None:
+        if any(
+            ((own[1] < 0) | (own[1] >= manifest.record_count(packed.manifest))).any()
+            for own in rows
+        ):
+            raise DefragError(f"the ledger or {manifest.LEFT_OUT} lists a document that is none")
+        dealt.extend(_deal(by_document, f"others-{len(dealt)}", rows, step))
+        rows.clear()
+
     for batch in left_out_batches(packed, ["doc", "tokens", "reason"]):
         docs, lengths, reasons = (column.to_numpy(zero_copy_only=False) for column in batch.columns)
-        if not ((docs >= 0) & (docs < len(documents))).all() or documents["length"][docs].any():
-            raise DefragError(f"{manifest.LEFT_OUT} lists a document that is placed, or is none")
-        documents["listed"][docs] = lengths + 1
+        rows.append(_rows(_LISTED, docs, 0, lengths))
         records.update(reasons)
         tokens.update({reason: int(lengths[reasons == reason].sum()) for reason in set(reasons)})
+        if len(rows) > 16:
+            deal()
+    deal()
     is_same = all(ledger["tokens_left_out"].get(reason, 0) == n for reason, n in tokens.items())
-    is_each_once = np.count_nonzero(documents["listed"]) == records.total()
-    if records != Counter(ledger.get("records_left_out", {})) or not (is_same and is_each_once):
+    if records != Counter(ledger.get("records_left_out", {})) or not is_same:
         raise DefragError(f"{manifest.LEFT_OUT} does not agree with the ledger")
+    return dealt
 
 
-def _check_tiling(documents: Array, pieces: Array, left_out: Array, ledger: Ledger) -> None:
-    np.add.at(documents["placed"], left_out[:, 0], left_out[:, 2])
-    unseen = left_out[documents["length"][left_out[:, 0]] == 0, 0]  # left out entirely
-    documents["length"][unseen] = documents["placed"][unseen]
-    if len(wrong := np.flatnonzero(documents["placed"] != documents["length"])):
-        length, placed, *_ = documents[wrong[0]].tolist()
-        fault = "a span is repeated" if placed > length else "a span is missing"
-        problem = f"has {length} tokens, but its spans hold {placed}"
-        raise DefragError(f"document {wrong[0]} {problem}: {fault}")
-    doc, start, length = pieces[np.lexsort((pieces[:, 1], pieces[:, 0]))].T
-    if len(wrong := doc[start != running_in_chunk(spans(doc=doc, chunk=doc), length)]):
-        fault = "its spans overlap, so tokens are repeated and lost"
-        raise DefragError(f"document {wrong[0]}: {fault}")
-    expected = document_count(ledger)
-    if (found := np.count_nonzero(documents["length"])) != expected:
+def _check_part(
+    packed: StoredFolder, documents: Documents, part: int, saves: bool, pile: Pile
+) -> Counter[str]:
+    first, table = part * documents.step, pile.table()
+    columns = list(map(arrow.to_numbers, table.columns)) if table else _rows(0, np.zeros(0), 0, 0)
+    kind, doc, start, length, whole, digest = columns
+    own, row = np.zeros(min(documents.step, documents.count - first), DOCUMENT), doc - first
+
+    def summed(values: Array, *kinds: int) -> Array:
+        found, chosen = np.zeros(len(own), values.dtype), np.isin(kind, kinds)
+        np.add.at(found, row[chosen], values[chosen])
+        return found
+
+    own["length"] = placed = summed(length, _PLACED, _DROPPED)  # holds for one that is all left out
+    own["length"][row[kind <= _REPEATED]] = whole[kind <= _REPEATED]
+    own["digest"], own["listed"] = (
+        summed(digest.view(np.uint64), _PLACED),
+        summed(length + 1, _LISTED),
+    )
+    if len(wrong := np.flatnonzero(placed != own["length"])):
+        size, held = own["length"][wrong[0]], placed[wrong[0]]
+        fault = "a span is repeated" if held > size else "a span is missing"
+        raise DefragError(
+            f"document {first + wrong[0]} has {size} tokens, but its spans hold {held}: {fault}"
+        )
+    (pieces,) = np.nonzero(np.isin(kind, (_PLACED, _DROPPED)))
+    pieces = pieces[np.lexsort((start[pieces], doc[pieces]))]
+    due = running_in_chunk(spans(doc=doc[pieces], chunk=doc[pieces]), length[pieces])
+    if len(wrong := doc[pieces][start[pieces] != due]):
+        raise DefragError(
+            f"document {wrong[0]}: its spans overlap, so tokens are repeated and lost"
+        )
+    times, rest = np.divmod(repeated := summed(length, _REPEATED), own["length"].clip(min=1))
+    differs = summed(digest.view(np.uint64), _REPEATED) != own["digest"] * times.astype(np.uint64)
+    wrong = (rest > 0) | differs
+    if packed.manifest["settings"].get("drop_last"):  # which may take a part of any pass
+        wrong &= (rest == 0) & (summed(length, _DROPPED) == 0)
+    if wrong.any():
+        raise DefragError(
+            f"document {first + wrong.argmax()}: its repeats have other tokens than it has"
+        )
+    if own["length"][own["listed"] > 0].any():
+        raise DefragError(f"{manifest.LEFT_OUT} lists a document that is placed")
+    if np.count_nonzero(own["listed"]) != np.count_nonzero(kind == _LISTED):
+        raise DefragError(f"{manifest.LEFT_OUT} does not agree with the ledger")
+    if saves:
+        documents.save(part, own)
+    return Counter(documents=int(np.count_nonzero(own["length"])), repeated=int(repeated.sum()))
+
+
+def _check_counts(packed: StoredFolder, counts: Counter[str]) -> None:
+    ledger = packed.manifest["ledger"]
+    if (found := counts["documents"]) != (expected := document_count(ledger)):
         raise DefragError(f"the spans name {found:,} documents, but the ledger counts {expected:,}")
-
-
-def _check_inputs(
-    packed: StoredFolder, inputs: Inputs, documents: Array, scratch: Path, progress: bool
-) -> None:
-    """Tokenized by `tokenizers` itself, so that the fast back end is audited too."""
-    size, first, total = packed.chunk_size, 0, len(documents)
-    left_out = np.array(packed.manifest["ledger"]["spans_left_out"], np.int64).reshape(-1, 3)
-    recorded = packed.manifest["settings"]
-    settings = Settings.of(size, {name: recorded[name] for name in recorded.keys() & _READING})
-    tokenizer = stored_tokenizer(packed.location, packed.layout["tokenizer"])
-    tokenizer.trusts_fast = False
-    # A folder from before `ties` numbered each of its inputs apart, also the two sides of one.
-    repacks = "ties" in packed.manifest
-    reading = tokenizer.reading(settings, packed.path)
-    sources = find_sources(inputs, reading, scratch, repacks, audits=True)
-    blocks = (read() for source in bundled(sources) for read in source.blocks())
-    set_aside, absent = _set_aside(packed), Counter[str]()
-    tokenizing = Tokenizing(tokenizer, settings, audits=True)
-    for rows in with_progress(blocks, "checking inputs", progress):
-        found, _ = tokenizing.documents(rows, {})
-        lengths, origins = found.lengths, found.offsets[:-1].copy()
-        if len(own := documents[first : first + len(lengths)]) < len(lengths):
-            problem = f"the folder was packed from only {total:,} records"
-            raise DefragError(f"{rows.place(len(own))}: {problem}")
-        lengths[np.isin(first + np.arange(len(lengths)), set_aside)] = 0
-        is_listed = own["listed"] > 0
-        if (wrong := is_listed & (own["listed"] != lengths + 1)).any():
-            problem = f"it has other tokens than {manifest.LEFT_OUT} says"
-            raise DefragError(f"{rows.place(int(wrong.argmax()))}: {problem}")
-        lengths[is_listed] = 0
-        if "split" in packed.manifest:  # what it lacks is on the other side, and is counted below
-            elsewhere = (own["length"] == 0) & (lengths > 0)
-            absent.update(documents=int(elsewhere.sum()), tokens=int(lengths[elsewhere].sum()))
-            lengths[elsewhere] = 0
-        if not (wrong := lengths != own["length"]).any():
-            targets = None if found.targets is None else found.targets.view(np.uint8)
-            digests = span_digests(found.tokens, targets, origins, 0 * lengths, lengths)
-            here = (left_out[:, 0] >= first) & (left_out[:, 0] < first + len(lengths))
-            doc, start, length = left_out[here].T.copy()
-            gone = span_digests(found.tokens, targets, origins[doc - first] + start, start, length)
-            np.subtract.at(digests, doc - first, gone)
-            wrong = digests != own["digest"]
-        if wrong.any():
-            problem = f"document {first + wrong.argmax()} has other tokens in the folder"
-            earlier = [entry["name"] for entry in packed.manifest["inputs"] if "packed" in entry]
-            if earlier and not rows.is_packed and not own["length"][wrong.argmax()]:
-                advice = f"verify that against {earlier[0]}"
-                problem = f"it is not in the folder, which was repacked: {advice}"
-            raise DefragError(f"{rows.place(int(wrong.argmax()))}: {problem}")
-        first += len(lengths)
-    if first != total:
-        problem = f"the folder was packed from {total:,}"
-        raise DefragError(f"the inputs have {first:,} records, but {problem}")
-    held: Mapping[str, object] = packed.manifest["report"].get("validation") or {}
-    if not packed.is_validation and any(absent[name] != held.get(name, 0) for name in absent):
-        problem = "lacks {documents:,} documents with {tokens:,} tokens".format_map(absent)
-        doubt = "which is not what it held out; was it repacked from others?"
-        raise DefragError(f"the folder {problem}, {doubt}")
-
-
-def _set_aside(packed: StoredFolder) -> list[int]:
-    """Also for a fault in a field, which is not read here."""
-    if manifest.SET_ASIDE not in packed.manifest["files"]:
-        return []
-    with packed.checked_file(manifest.SET_ASIDE).open("rb") as file:
-        return [json.loads(line)["doc"] for line in file]
+    if (found := counts["repeated"]) != (expected := ledger["tokens_repeated"]):
+        raise DefragError(f"the spans repeat {found:,} tokens, but the ledger says {expected:,}")

@@ -91,7 +91,7 @@ def card(folder: StoredFolder, report: Report) -> str:
     )
     head = (
         "---\ntask_categories:\n- text-generation\ntags:\n- defrag\n- pretokenized\nviewer: false\n---\n\n"
-        f"# {_escaped(folder.path.resolve().name)}\n\n"
+        f"# {_escaped(folder.location.name)}\n\n"
         f"{placed:,} tokens{repeated} in {packed['chunks']:,} chunks "
         f"of {report['chunk_size']:,}, which are {packed['fill']:.1%} full. Packed by defrag "
         f"{manifest['defrag_version']} with the strategy {report['strategy']}."

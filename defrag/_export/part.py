@@ -1,14 +1,12 @@
-"""What an export format declares, what it is given, and how its files move in once all are whole."""
+"""What an export format declares, and what it is given."""
 
 import re
-import shutil
-from collections.abc import Callable, Collection, Iterable, Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import pairwise
 from pathlib import Path
-from typing import BinaryIO, Literal
+from typing import Any, BinaryIO, Literal, TypeVar
 
-import filelock
 import numpy as np
 
 from .._folder.reader import StoredFolder
@@ -16,46 +14,77 @@ from .._folder.shards import Chunks
 from .._options.options import ExportFormatName
 from .._serve.layout import RowLayout
 from .._serve.masking import Masking
-from .._support.arrays import Array
+from .._support.arrays import Array, changes, rows_by_value
 from .._support.errors import DefragError, log
-from .._support.files import digest_of, naming
+from .._support.files import naming
+from .._support.stores import Place, sizes_below
+from .._support.workers import ALONE, Workers
+
+T = TypeVar("T")
 
 
 @dataclass
 class Part:
-    """The chunks of one output, and where its files go."""
+    """The chunks of one output, or a task's piece of those, and where its files go."""
 
     folder: StoredFolder
     attention: str
     batch_size: int
     seed: int
     masking: Masking | None
-    chosen: Array
+    workers: Workers
+    #: Their numbers, ascending, and how many of them are padded.
+    numbers: Array
+    padded: int
     #: The path that the format names its files after.
     stem: Path
     is_validation: bool
+    #: The chunks of the output that come before a piece.
+    first: int = 0
 
     def __post_init__(self) -> None:
         self.size, self.pad_id = self.folder.chunk_size, self.folder.layout["pad_id"]
         self.largest_id = max(self.folder.layout["tokenizer"]["vocab_size"] - 1, self.pad_id)
 
     def __len__(self) -> int:
-        return int(self.chosen.sum())
+        return len(self.numbers)
+
+    def each(
+        self, task: Callable[..., T], *given: Any, multiple: int = 0, own: Sequence[Any] = ()
+    ) -> Iterator[T]:
+        """task(piece, *given) on the workers, in order. A piece is a shard's chunks, or about as many
+        that are a `multiple` of this. If there are values of their `own`, each gets its one last."""
+        step = self.folder.layout["chunks_per_shard"]
+        firsts: Any = np.flatnonzero(changes(self.numbers // step)).tolist()
+        firsts = range(0, len(self), step + -step % multiple) if multiple else firsts
+        pieces = (
+            replace(self, workers=ALONE, numbers=self.numbers[first:stop], first=first)
+            for first, stop in pairwise([*firsts, len(self)])
+        )
+        tasks = [(piece, *given, *own[n : n + 1]) for n, piece in enumerate(pieces)]
+        return self.workers.results("writing", _named, [(task, *own) for own in tasks], "shard")
+
+    def in_one_task(self, task: Callable[["Part"], None]) -> None:
+        self.workers.run("writing", _named, [(task, replace(self, workers=ALONE))])
 
     def batches(self) -> Iterator[Chunks]:
-        step = self.folder.layout["chunks_per_shard"]
-        for number in np.unique(np.flatnonzero(self.chosen) // step).tolist():
-            rows = np.flatnonzero(self.chosen[number * step :][:step])
-            yield from self.folder.checked_shard(number).batches(rows)
+        shards, rows = np.divmod(self.numbers, self.folder.layout["chunks_per_shard"])
+        for number, at in rows_by_value(shards):
+            yield from self.folder.checked_shard(number).batches(rows[at])
 
     def layouts(self, attention: str) -> Iterator[RowLayout]:
         return (RowLayout.of_chunks(batch, attention) for batch in self.batches())
 
-    def open(self, name: str) -> BinaryIO:
-        """A name that starts with a dot extends the stem; any other is a file below it."""
+    def open(self, name: str, at: int | None = None) -> BinaryIO:
+        """A name that starts with a dot extends the stem; any other is a file below it.
+
+        Tasks write to their own places of one file, `at` these bytes, once it has been created.
+        """
         path = Path(f"{self.stem}{name}") if name.startswith(".") else self.stem / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        return path.open("wb")
+        file = path.open("wb" if at is None else "r+b")
+        file.seek(at or 0)
+        return file
 
     def warning(self, text: str) -> str:
         """A note on something that the trainer gets wrong in silence."""
@@ -64,11 +93,15 @@ class Part:
 
     def refuse_padding(self) -> None:
         """For a trainer that cannot mask it. What a last chunk leaves over may stay."""
-        padded = (shard.numbers[shard.loads < self.size] for shard in self.folder.shards())
-        if (count := sum(self.chosen[numbers].sum() for numbers in padded)) > 1:
-            problem = f"this format's trainer would train on the padding of {count:,} chunks"
+        if self.padded > 1:
+            problem = f"this format's trainer would train on the padding of {self.padded:,} chunks"
             repack = f"defrag pack {self.folder.path} -o NEW --chunk-size {self.size}"
             raise DefragError(f"{problem}; to have none: {repack} --exact --drop-last")
+
+
+def _named(task: Callable[..., T], piece: Part, *given: Any) -> T:
+    with naming(piece.stem):
+        return task(piece, *given)
 
 
 @dataclass(frozen=True)
@@ -86,60 +119,36 @@ class ExportFormat:
     #: A glob, if the validation set lies in the training set's folder.
     validation_files: str | None = None
     #: Refuses a stem at which the trainer would go wrong.
-    check: Callable[[Path], None] | None = None
+    check: Callable[[Place], None] | None = None
+    #: Matches the end of the file without which the trainer reads none. It is the last to arrive.
+    opened_first: str = ""
 
-    def validation_stem(self, stem: Path) -> Path:
-        return stem if self.validation_files else Path(f"{stem}-valid")
+    def validation_stem(self, stem: Place) -> Place:
+        return stem if self.validation_files else stem.with_name(f"{stem.name}-valid")
 
-    def refuse_in_the_way(self, stem: Path, overwrite: bool) -> None:
+    def refuse_in_the_way(self, stem: Place, overwrite: bool) -> None:
         if self.check:
             self.check(stem)
         if (taken := self._taken(stem)) and not overwrite:
             raise DefragError(f"{taken[0]} exists; choose another path, or pass --overwrite")
 
-    def refuse_old_validation(self, stem: Path) -> None:
+    def refuse_old_validation(self, stem: Place) -> None:
         inside = self.validation_files
-        old = list(stem.glob(inside)) if inside else self._taken(self.validation_stem(stem))
+        old = [*stem.glob(inside)] if inside else self._taken(self.validation_stem(stem))
         if old and self._taken(stem):
             problem = "is from an earlier split, and would overlap the new training data"
             raise DefragError(f"{old[0]} {problem}: remove it")
 
-    def _taken(self, stem: Path) -> list[Path]:
+    def _taken(self, stem: Place) -> list[Place]:
         if self.suffixes:
-            return [path for suffix in self.suffixes if (path := Path(f"{stem}{suffix}")).exists()]
+            return [
+                own for end in self.suffixes if (own := stem.with_name(stem.name + end)).exists()
+            ]
         return [stem] if stem.is_file() or any(stem.glob("*")) else []
 
-    def move_in(self, staging: Path, stems: list[Path]) -> None:
-        if self.numbered:
-            for stem in stems:
-                for old in list(stem.rglob("*")):
-                    if re.fullmatch(self.numbered, old.relative_to(stem).as_posix()):
-                        old.unlink()
-        for file in sorted(path for path in staging.rglob("*") if path.is_file()):
-            target = stems[0].parent / file.relative_to(staging)
-            target.parent.mkdir(parents=True, exist_ok=True)
-            file.replace(target)
-
-
-@contextmanager
-def staging(stem: Path) -> Iterator[Path]:
-    """A folder beside the output. Its name is always the same, so a killed export's is cleared."""
-    folder = stem.with_name(f".defrag-export-{digest_of(stem.name)}")
-    folder.mkdir(exist_ok=True)
-    lock = filelock.FileLock(folder / "lock")
-    try:
-        lock.acquire(timeout=0)
-    except filelock.Timeout as error:
-        raise DefragError(f"another export is writing to {stem}") from error
-    try:
-        if (files := folder / "files").exists():
-            shutil.rmtree(files)
-        files.mkdir()
-        with naming(stem):
-            yield files
-    finally:
-        lock.release()
-        shutil.rmtree(folder)
+    def numbered_files(self, stem: Place) -> list[Place]:
+        names = sizes_below(stem) if self.numbered else ()
+        return [stem / name for name in names if re.fullmatch(self.numbered or "", name)]
 
 
 def source_labels(names: Iterable[str]) -> dict[str, str]:

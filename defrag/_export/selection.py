@@ -5,12 +5,13 @@ from typing import NamedTuple
 import numpy as np
 
 from .._documents.sides import families
-from .._folder.manifest import record_count, source_names
+from .._folder.manifest import record_count, shard_count, source_names
 from .._folder.reader import StoredFolder
 from .._folder.shards import Chunks
 from .._support import arrow
 from .._support.arrays import Array, offsets_of
 from .._support.errors import DefragError, checked, count_of
+from .._support.workers import Workers
 
 
 class Size(NamedTuple):
@@ -36,31 +37,49 @@ def _sources(shard: Chunks, blended: list[str]) -> list[str]:
     raise DefragError(f"--per-source needs {needed}")
 
 
+def _looked_at(
+    folder: StoredFolder, shards: range, by_source: bool, with_kin: Array | None
+) -> tuple[Array, list[str], Array]:
+    """The chunks' loads, the sources of those that have any, and pairs of a document and a chunk."""
+    loads, names, shared = [], [], [np.zeros((2, 0), np.int64)]
+    firsts = offsets_of(list(map(record_count, folder.runs)))
+    for shard in map(folder.shard, shards):
+        loads.append(shard.loads.astype(np.int32))
+        names += _sources(shard, source_names(folder.manifest)) if by_source else []
+        if with_kin is not None:
+            doc = shard.column("doc") + firsts[shard.column("source") if folder.is_blend else 0]
+            is_cut = shard.column("length") < shard.column("doc_length")
+            ties = is_cut | np.isin(doc, with_kin) | folder.is_blend  # which may repeat a document
+            shared.append(np.stack([doc, shard.column("chunk")])[:, ties])
+    return np.concatenate(loads), names, np.hstack(shared)
+
+
 class Selection:
     """What a selection needs to know of every chunk: a few numbers, and no tokens."""
 
-    def __init__(self, folder: StoredFolder, by_source: bool, kin: Array) -> None:
-        """`kin` are pairs of documents that must share a side, numbered across a blend's sources."""
-        self.loads, self.source = np.zeros((2, len(folder)), np.int64)
+    def __init__(
+        self, folder: StoredFolder, by_source: bool, kin: Array | None, workers: Workers
+    ) -> None:
+        """`kin` are pairs of documents that must share a side, numbered across a blend's sources.
+        Without them, it can only take all chunks."""
+        self.loads, self.source = np.zeros((2, len(folder)), np.int32)
         self.source_names: dict[str, int] = {}
-        self._folder, shared = folder, []
-        firsts, with_kin = offsets_of(list(map(record_count, folder.runs))), np.unique(kin)
-        for shard in folder.shards():
-            self.loads[shard.numbers] = shard.loads
-            doc = shard.column("doc") + firsts[shard.column("source") if folder.is_blend else 0]
-            is_cut = shard.column("length") < shard.column("doc_length")
-            ties = (
-                is_cut | np.isin(doc, with_kin) | folder.is_blend
-            )  # a blend may repeat a document
-            shared.append(np.stack([doc, shard.column("chunk")])[:, ties])
+        self._folder, shared, first = folder, [], 0
+        given = by_source, None if kin is None else np.unique(kin)
+        tasks = [(folder, run, *given) for run in workers.runs_of(shard_count(folder.layout))]
+        for loads, names, pairs in workers.results("measuring", _looked_at, tasks):
+            own, known = slice(first, first := first + len(loads)), self.source_names
+            self.loads[own] = loads
+            shared.append(pairs)
             if by_source:
-                known, names = self.source_names, _sources(shard, source_names(folder.manifest))
-                numbers = [known.setdefault(name, len(known)) for name in names]
-                self.source[shard.numbers[shard.loads > 0]] = numbers
-        doc, chunk = np.hstack(shared)
-        _, first, family = np.unique(families(kin, doc), return_index=True, return_inverse=True)
-        #: For each chunk, the lowest one that shared documents or kin connect it to.
-        self._linked = families(np.stack([chunk[first[family]], chunk], 1), np.arange(len(folder)))
+                self.source[own][loads > 0] = [known.setdefault(name, len(known)) for name in names]
+        if kin is not None:
+            doc, chunk = np.hstack(shared)
+            _, one, family = np.unique(families(kin, doc), return_index=True, return_inverse=True)
+            #: For each chunk, the lowest one that shared documents or kin connect it to.
+            self._linked = families(
+                np.stack([chunk[one[family]], chunk], 1), np.arange(len(folder))
+            )
 
     def split(self, budget: Size | None, validation: Size | None, seed: int) -> tuple[Array, Array]:
         """Masks of the training chunks and the validation chunks."""

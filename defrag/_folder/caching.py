@@ -20,7 +20,10 @@ from .manifest import MANIFEST
 
 _LIMIT, _USUAL_LIMIT = "DEFRAG_CACHE_SIZE", "10GB"
 _IN_A_ROW = 16  # reads of one shard, after which the rest of it is likely to follow
-_UNUSED, _TRUSTED = 3600.0, 10.0  # seconds: until a copy may go for any other; of a look at the manifest
+_UNUSED, _TRUSTED = (
+    3600.0,
+    10.0,
+)  # seconds: until a copy may go for any other; of a look at the manifest
 
 
 class CachedFiles(Files):
@@ -89,8 +92,8 @@ class CachedFiles(Files):
         copies = []
         for entry in os.scandir(self._location):
             with suppress(FileNotFoundError):  # another process is making room too
-                own = entry.stat()
-                copies.append((max(own.st_atime, own.st_mtime), own.st_size, entry.name))
+                file = entry.stat()
+                copies.append((max(file.st_atime, file.st_mtime), file.st_size, entry.name))
         excess = sum(own for _, own, _ in copies) + size - self._limit
         for used, own, name in sorted(copies):
             is_busy = name.startswith(".") or not for_any  # a dot: it is being fetched

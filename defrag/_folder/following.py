@@ -1,6 +1,5 @@
 """Read a folder while `pack` is still writing its shards."""
 
-import sys
 import time
 from collections.abc import Callable
 from pathlib import Path

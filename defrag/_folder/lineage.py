@@ -1,7 +1,6 @@
 """How folders belong together: the two sides of a split, and a folder and the one that it replaces."""
 
 from collections.abc import Iterable, Sequence
-from pathlib import Path
 from typing import Any
 
 from .._documents.removals import Removals, united

@@ -1,11 +1,10 @@
 """The manifest, and the names of a packed folder's files."""
 
-import itertools
 import json
 import os
 import re
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, TypeVar, cast, get_origin, is_typeddict
+from typing import Any, NotRequired, TypedDict, cast, get_origin, is_typeddict
 
 from retrievers._shared.values import FieldType
 
@@ -15,8 +14,6 @@ from .._support.errors import DefragError
 from .._support.files import Checksum
 from .._support.stores import Place, Url
 from .report import StoredReport
-
-P = TypeVar("P", Path, Url)
 
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
@@ -144,7 +141,7 @@ def file_of(source: InputEntry, name: str | None) -> str:
     )
 
 
-def validation_folder(path: P) -> P:
+def validation_folder(path: Place) -> Place:
     """For a link to a folder, the one beside that folder, if only that exists."""
     if isinstance(path, Url):
         return Url(f"{path.text}-valid")

@@ -21,14 +21,31 @@ from pathlib import Path
 from typing import Any
 
 from .._options.options import StrPath
+from .._support.errors import DefragError, first_line, flag_of, log
+from .._support.files import (
+    Checksum,
+    are_whole,
+    atomic,
+    describe_file,
+    digest_of,
+    load_value,
+    save_value,
+)
 from .._support.locking import Lock
 from .._support.stores import Place, Url, is_same, place_of
 from .._support.workers import Workers
-from .sending import Delivery, manifest_mark, work_folder
-from .._support.errors import DefragError, first_line, flag_of, log
-from .._support.files import Checksum, are_whole, atomic, describe_file, digest_of, load_value, save_value
-from .manifest import MANIFEST, WORK, Manifest, Recipe, names_in, our_files, read_manifest, validation_folder
+from .manifest import (
+    MANIFEST,
+    WORK,
+    Manifest,
+    Recipe,
+    names_in,
+    our_files,
+    read_manifest,
+    validation_folder,
+)
 from .reader import StoredFolder
+from .sending import Delivery, manifest_mark, work_folder
 
 LOCK = ".defrag-lock"
 JOB = "job.json"
@@ -256,7 +273,7 @@ class SentOutput(Output):
     def _deliveries(self, marker: Any) -> list[tuple[Delivery, Path, dict[str, Checksum], Any]]:
         """With the staged folder, its files, and the old manifest's mark; those that are still owed."""
         job, found = digest_of(marker["job"]), []
-        parts = self._moves(self._root / job), [*marker["files"], {}], marker["replaced"]
+        parts: Any = self._moves(self._root / job), [*marker["files"], {}], marker["replaced"]
         for (staged, place), files, old in zip(*parts, strict=False):
             if not (delivery := Delivery(place, job)).has_arrived(files.get(MANIFEST)):
                 found.append((delivery, staged, files, old))

@@ -19,7 +19,7 @@ from .._support.stores import Place, Url
 from .access import Files
 from .caching import CachedFiles
 from .index import checked_record
-from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_file
+from .manifest import InputEntry, Layout, PackRun, read_manifest, shard_count, shard_file
 from .shards import Chunk, Chunks, OneChunk, Shard, open_rows, open_spans, row_forms, served_columns
 
 T = TypeVar("T")
@@ -111,7 +111,9 @@ class StoredFolder(Shards):
     """A finished one. It opens even if it is damaged, since it may be there to be replaced."""
 
     def __init__(self, path: Place) -> None:
-        self._files = CachedFiles(path, {}) if isinstance(path, Url) else Files(path, path.absolute(), {})
+        self._files = (
+            CachedFiles(path, {}) if isinstance(path, Url) else Files(path, path.absolute(), {})
+        )
         self._seen = self._files.manifest_marks()
         self.manifest = manifest = read_manifest(path)
         self._files.listed = manifest["files"]
@@ -172,6 +174,17 @@ class StoredFolder(Shards):
 
     def measured(self, name: str) -> Checksum:
         return self.reading(0, lambda files: files.measured(name))
+
+    def shard_bytes(self) -> list[int]:
+        """About what each takes in memory. Its spans are compressed, and its targets bits."""
+        growth, files = {"chunks": 1, "spans": 8, "targets": 8}, self.manifest["files"]
+        return [
+            sum(
+                files[shard_file(kind, n)]["bytes"] * growth[kind]
+                for kind in (*self._forms, "spans")
+            )
+            for n in range(shard_count(self.layout))
+        ]
 
     def checked_shard(self, number: int) -> Chunks:
         """With all of it checked now, and not as it is used."""

@@ -14,7 +14,7 @@ from .manifest import Manifest
 
 _ARGUMENTS = {
     "inputs": list, "output": str, "tokenizer": str, "chunk_size": int, "workers": int, "scheduler": str,
-    "overwrite": bool,
+    "overwrite": bool, "work": str,
 }  # fmt: skip
 _ALWAYS_STATED = ("strategy", "seed", "memory")
 
@@ -74,12 +74,20 @@ def _with_paths_from(folder: str, arguments: Mapping[str, Any]) -> dict[str, Any
             return value
         path = os.path.join(folder, os.path.expanduser(value))
         # A tokenizer or a model may be named on the hub, and embeddings by a field.
-        is_local = name in ("output", "decontaminate", "chat_template") or value.startswith(".")
+        is_local = name in ("output", "work", "decontaminate", "chat_template") or value.startswith(
+            "."
+        )
         is_local |= name == "inputs" and arguments.get("format") != "dataset"
         is_local |= os.path.exists(path) and value != "bytes" and name != "embeddings"
         if glob.has_magic(value) and not os.path.exists(path):
             path = os.path.join(glob.escape(folder), os.path.expanduser(value))
         return path if is_local or value.lower().endswith(".npy") else value
 
-    paths = {"inputs", "output", "tokenizer", *(name for name in OPTIONS if OPTIONS[name].is_path)}
+    paths = {
+        "inputs",
+        "output",
+        "work",
+        "tokenizer",
+        *(name for name in OPTIONS if OPTIONS[name].is_path),
+    }
     return {name: located(name, v) if name in paths else v for name, v in arguments.items()}

@@ -77,7 +77,9 @@ class Delivery:
 
     def refuse_other(self, overwrite: bool) -> None:
         if self.is_unfinished(self.place) and (notice := self._notice())["job"] != self.job:
-            problem = f"{self.place} holds an unfinished upload from other input, settings or --work"
+            problem = (
+                f"{self.place} holds an unfinished upload from other input, settings or --work"
+            )
             if notice["remembers"]:
                 lost = "which knew of removed or held-out documents"
                 raise DefragError(f"{problem}, {lost}: finish that, or delete it")

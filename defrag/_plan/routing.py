@@ -1,7 +1,6 @@
 """Deal documents out to buffers that fit in a worker's memory."""
 
 import math
-import re
 from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path

@@ -6,12 +6,11 @@ from collections.abc import Sequence
 
 from .._folder.manifest import InputEntry
 from .._options.options import PackOptions
-from .._support.stores import public_name
 from .._support.errors import DefragError, log
+from .._support.stores import public_name
 from .folders import real_paths
 from .packed import PackedSource
 from .source import FileRun, FileSource, Source
-from .streams import File
 
 
 def entries_of(sources: Sequence[Source], reading: str | None) -> list[InputEntry]:

@@ -10,15 +10,14 @@ from typing import Any
 
 from .._documents.contamination import Contamination, Found, Item, Questions
 from .._options.settings import Settings
-from .._support.stores import public_name
 from .._support.errors import DefragError, log
 from .._support.files import digest_of
+from .._support.stores import public_name
 from .formats.texts import TextFiles
 from .inputs import find_sources
 from .layouts import ALL_SPLITS
 from .rows import BadRecord, Rows, absent_fields, refuse_absent
 from .source import Reading, Source
-from .streams import File
 
 # A record's question is in the first of these that it has.
 _QUESTIONS = (

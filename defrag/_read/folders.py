@@ -6,7 +6,6 @@ import os
 import re
 from collections.abc import Sequence
 from pathlib import Path, PurePath
-from typing import Any
 
 from .._folder.manifest import validation_folder
 from .._options.options import ReadOptions
@@ -115,7 +114,7 @@ def real_paths(paths: Sequence[str]) -> list[str]:
 
 def _written(output: Path | None) -> list[str]:
     folders = (output, validation_folder(output)) if output else ()
-    return [os.path.realpath(folder) for folder in folders]
+    return [os.path.realpath(str(folder)) for folder in folders]
 
 
 def matched_files(

@@ -20,9 +20,10 @@ from .._folder.manifest import MANIFEST, InputEntry, is_packed
 from .._folder.reader import StoredFolder
 from .._options.options import InputFormatName, Need, ReadOptions, StrPath
 from .._options.settings import Settings, table_of
-from .._support.stores import public_name
 from .._support.errors import DefragError, log
 from .._support.retrying import over_network
+from .._support.stores import public_name
+from .._support.workers import ALONE, Workers
 from . import layouts, spool
 from .decoding import COMPRESSED_SUFFIXES
 from .doubles import refuse_doubles, without_held
@@ -41,7 +42,7 @@ from .formats.token_files import join_shards
 from .packed import packed_source
 from .record_layout import layouts_of
 from .reshaping import reshaped
-from .rows import LazyRows
+from .rows import LazyRows, Rows
 from .source import InputFormat, Reading, Source, Wrapper
 from .streams import File
 
@@ -57,7 +58,12 @@ _BY_SUFFIX = {suffix: form.name for form in INPUT_FORMATS.values() for suffix in
 
 
 def find_sources(
-    inputs: Inputs, reading: Reading, scratch: Path, repacks: bool = False, audits: bool = False
+    inputs: Inputs,
+    reading: Reading,
+    scratch: Path,
+    repacks: bool = False,
+    audits: bool = False,
+    workers: Workers = ALONE,
 ) -> list[Source]:
     """What can be read only once is copied to `scratch`.
 
@@ -74,7 +80,7 @@ def find_sources(
     for number, name in enumerate(names):
         if is_packed(name):
             if sides := next(groups):  # none, if it came with its other side
-                sources.append(packed_source(name, sides, scratch / str(number)))
+                sources.append(packed_source(name, sides, scratch / str(number), workers))
         elif _first_of_pair(os.path.normpath(name)) not in given:
             sources += reshaped(list(_sources_of(name, reading, scratch / str(number))), reading)
     if not reading.options["split"] and len(files := list(filter(os.path.isfile, names))) > 1:
@@ -271,9 +277,12 @@ class Head(Wrapper):
     def blocks(self) -> Iterator[LazyRows]:
         for number, read in enumerate(self.source.blocks()):
             if number == self.last_block:
-                yield lambda: read().take(range(self.rows))  # noqa: B023 - the loop ends here
+                yield functools.partial(self._first_rows, read)
                 return
             yield read
+
+    def _first_rows(self, read: LazyRows) -> Rows:
+        return read().take(range(self.rows))
 
 
 def _limited(sources: list[Source], left: int | None) -> list[Source]:

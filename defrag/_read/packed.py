@@ -6,7 +6,7 @@ The spans are first sorted by document into files of bounded size. A block is a 
 import itertools
 import math
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -26,7 +26,9 @@ from .._options.options import Need
 from .._support import arrow
 from .._support.arrays import Array, changes, offsets_of, ranges, rows_by_value
 from .._support.errors import log
-from .._support.files import digest_of
+from .._support.files import atomic, digest_of
+from .._support.piles import Dealt, Pile, Piles, loads, piles
+from .._support.workers import ALONE, Workers
 from .rows import BLOCK_BYTES, BLOCK_RECORDS, IN_PART, TARGETS, TOKENS, LazyRows, Rows
 from .source import Source
 
@@ -68,6 +70,11 @@ class PackedSource(Source):
         """Its own inputs follow it, since its documents keep their places in those."""
         earlier = [entry for entry in self.folders[0].manifest["inputs"] if "packed" in entry]
         return [super().entries()[0] | {"packed": True}, *self.folders[0].origins, *earlier]
+
+    def in_runs(self, workers: Workers) -> list["PackedSource"]:
+        """Its blocks, shared out."""
+        runs = workers.runs_of(len(self.slices))
+        return [replace(self, slices=self.slices[run.start : run.stop]) for run in runs]
 
     def blocks(self) -> Iterator[LazyRows]:
         return (partial(self._read, part) for part in self.slices)
@@ -116,27 +123,27 @@ class PackedSource(Source):
         return found
 
 
-def packed_source(name: str, folders: list[StoredFolder], scratch: Path) -> PackedSource:
+def packed_source(
+    name: str, folders: list[StoredFolder], scratch: Path, workers: Workers = ALONE
+) -> PackedSource:
     for folder in folders:
         folder.refuse_incomplete()
     edges, used = _pile_edges(folders), [set[str]() for _ in folders[0].runs]
-    piles = [Path(f"{scratch.absolute()}-{number}") for number in range(len(edges) - 1)]
-    for pile in piles:
-        pile.write_bytes(b"")
-    fingerprints = np.array(["", *(entry["fingerprint"] for entry in folders[0].origins)])
-    for table in _span_tables(folders):
-        for own, rows in rows_by_value(arrow.to_numbers(table["packing"])):
-            used[own].update(fingerprints[np.unique(arrow.to_numbers(table["origin"])[rows])])
-        docs = arrow.to_numbers(table["doc"])
-        for number, rows in rows_by_value(np.searchsorted(edges, docs, "right") - 1):
-            batches = table.take(arrow.from_numbers(rows)).to_batches()
-            with piles[number].open("ab") as file:
-                file.writelines(batch.serialize() for batch in batches)
-    slices, repeated = list[_Slice](), 0
-    for pile, (first, stop) in zip(piles, itertools.pairwise(edges), strict=True):
-        table, twice = _sort(pile, table.schema)
-        slices += _sliced(pile, table, range(first, stop), folders[0])
-        repeated += twice
+    fingerprints = ["", *(entry["fingerprint"] for entry in folders[0].origins)]
+    with piles(scratch := scratch.absolute(), len(edges) - 1, workers) as by_document:
+        dealers = [
+            (folders, side, run, by_document, np.array(edges))
+            for side, folder in enumerate(folders)
+            for run in loads(folder.shard_bytes(), workers.count)
+        ]
+        dealt = []
+        for own, seen in workers.results("dealing", _deal, dealers):
+            dealt.append(own)
+            for packing, origin in seen:
+                used[packing].add(fingerprints[origin])
+        tasks = [(folders, Path(f"{scratch}-{d[0]}"), range(*d)) for d in itertools.pairwise(edges)]
+        found = list(by_document.each(workers, "sorting", _sort, dealt, tasks))
+    slices, repeated = [part for own, _ in found for part in own], sum(n for _, n in found)
     source = PackedSource(name, folders, slices, used)
     if repeated and name:  # as a blend may; without a name it is only searched
         source.notes = [f"{name} holds {repeated:,} documents more than once; each is taken once."]
@@ -144,30 +151,40 @@ def packed_source(name: str, folders: list[StoredFolder], scratch: Path) -> Pack
     return source
 
 
-def _span_tables(folders: list[StoredFolder], most_shards: int | None = None) -> Iterator[Any]:
+def _deal(
+    folders: list[StoredFolder], side: int, shards: range, by_document: Piles, edges: Array
+) -> tuple[list[Dealt], list[list[int]]]:
+    """Also gives the pairs of a packing and an origin that occur."""
+    table = pa.concat_tables(_span_tables(folders, side, shards))
+    docs, *pairs = (arrow.to_numbers(table[name]) for name in ("doc", "packing", "origin"))
+    dealt = by_document.deal(f"{side}-{shards.start}", table, edges.searchsorted(docs, "right") - 1)
+    return dealt, np.unique(np.stack(pairs, 1), axis=0).tolist()
+
+
+def _span_tables(folders: list[StoredFolder], side: int, shards: range) -> Iterator[Any]:
     """The spans of each shard, with the documents numbered across a blend's sources."""
     columns = dict.fromkeys(field.column for folder in folders for field in folder.fields)
-    for side, folder in enumerate(folders):
-        manifest, firsts = folder.manifest, offsets_of(list(map(record_count, folder.runs)))
-        origins = np.cumsum(["packed" not in entry for entry in manifest["inputs"]])
-        sources = _as_json(source["folder"] for source in manifest.get("sources", ()))
-        for shard in map(folder.checked_shard, range(shard_count(manifest))[:most_shards]):
-            zeros = np.zeros(len(shard.table), np.int64)
-            packing = shard.column("source") if folder.is_blend else zeros
-            numbers = {
-                "doc": shard.column("doc") + firsts[packing],
-                "origin": origins[shard.column("input")],
-                "packing": packing,
-                "folder": zeros + side,
-                "repeat": shard.column("repeat") if "repeat" in shard.column_names else zeros,
-            }
-            found = {name: arrow.from_numbers(own) for name, own in numbers.items()}
-            found |= {name: shard.table[name] for name in _USED}
-            found |= {name: arrow.texts(shard.table, name) for name in columns}
-            found[WAS_HELD_OUT.column] = _as_json(folder.held_out).take(found["packing"])
-            if len(sources):
-                found[SOURCE.column] = sources.take(shard.table["source"])
-            yield pa.table(found)
+    manifest = (folder := folders[side]).manifest
+    firsts = offsets_of(list(map(record_count, folder.runs)))
+    origins = np.cumsum(["packed" not in entry for entry in manifest["inputs"]])
+    sources = _as_json(source["folder"] for source in manifest.get("sources", ()))
+    for shard in map(folder.checked_shard, shards):
+        zeros = np.zeros(len(shard.table), np.int64)
+        packing = shard.column("source") if folder.is_blend else zeros
+        numbers = {
+            "doc": shard.column("doc") + firsts[packing],
+            "origin": origins[shard.column("input")],
+            "packing": packing,
+            "folder": zeros + side,
+            "repeat": shard.column("repeat") if "repeat" in shard.column_names else zeros,
+        }
+        found = {name: arrow.from_numbers(own) for name, own in numbers.items()}
+        found |= {name: shard.table[name] for name in _USED}
+        found |= {name: arrow.texts(shard.table, name) for name in columns}
+        found[WAS_HELD_OUT.column] = _as_json(folder.held_out).take(found["packing"])
+        if len(sources):
+            found[SOURCE.column] = sources.take(shard.table["source"])
+        yield pa.table(found)
 
 
 def _as_json(found: Iterable[object]) -> Any:
@@ -185,21 +202,23 @@ def _pile_edges(folders: list[StoredFolder]) -> list[int]:
     records = sum(map(record_count, folders[0].runs))
     per_chunk = (f.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] for f in folders)
     spans = sum(mean * len(folder) for mean, folder in zip(per_chunk, folders, strict=True))
-    piles = max(spans, records) // _SPANS_PER_PILE + 1
-    edges = [*range(0, records, math.ceil(records / piles)), records]
+    count = max(spans, records) // _SPANS_PER_PILE + 1
+    edges = [*range(0, records, math.ceil(records / count)), records]
     # Chunks are shuffled, so one shard shows which documents have heavy fields.
-    first_shards = _span_tables(folders, 1) if folders[0].fields else ()
-    for folder, table in zip(folders, first_shards, strict=False):
+    for side, folder in enumerate(folders if folders[0].fields else ()):
+        (table,) = _span_tables(folders, side, range(1))
         order = np.argsort(docs := arrow.to_numbers(table["doc"]))
         weights = np.cumsum(_field_bytes(table, folder)[order]) * shard_count(folder.layout)
         edges += docs[order][changes(weights // (2 * MOST_FIELD_BYTES))][1:].tolist()
     return sorted(set(edges))
 
 
-def _sort(pile: Path, schema: Any) -> tuple[Any, int]:
-    """Rewrite it in order, with each span once. Gives its table, and counts the repeated documents."""
-    messages = pa.ipc.MessageReader.open_stream(pa.py_buffer(pile.read_bytes()))
-    table = pa.Table.from_batches([pa.ipc.read_record_batch(m, schema) for m in messages], schema)
+def _sort(
+    folders: list[StoredFolder], path: Path, docs: range, pile: Pile
+) -> tuple[list[_Slice], int]:
+    """Write it in order, with each span once. Also counts the repeated documents."""
+    if (table := pile.table()) is None:
+        table = next(_span_tables(folders, 0, range(1)))[:0]
     names = "doc", "start", "folder", "repeat"
     doc, start, side, repeat = (arrow.to_numbers(table[name]) for name in names)
     order = np.lexsort((start, repeat, doc))
@@ -209,9 +228,9 @@ def _sort(pile: Path, schema: Any) -> tuple[Any, int]:
     first_pass = repeat[order][opens := changes(doc[order])][np.cumsum(opens) - 1]
     is_new = changes(doc[order], start[order]) & (repeat[order] == first_pass)
     table = table.take(arrow.from_numbers(order[is_new])).combine_chunks()
-    with pile.open("wb") as file, pa.ipc.new_file(file, schema) as writer:
+    with atomic(path, durable=False) as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
-    return table, len(np.unique(doc[order[~is_new]]))
+    return _sliced(path, table, docs, folders[0]), len(np.unique(doc[order[~is_new]]))
 
 
 def _sliced(pile: Path, table: Any, docs: range, folder: StoredFolder) -> list[_Slice]:

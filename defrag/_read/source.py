@@ -12,8 +12,6 @@ from .._support.files import digest_of
 from .rows import BLOCK_BYTES, LazyRows
 from .streams import File
 
-_MAX_STREAM_READERS = 8  # each decompresses the whole file, so more of them only waste time
-
 
 class Source:
     """An input. Its blocks depend on its content alone, never on who reads them."""
@@ -27,12 +25,16 @@ class Source:
     notes: Sequence[str] = ()
     #: Which of the options for reading can act on it.
     meets = Need.FILES | Need.TEXT
-    #: Whether its blocks may be read after later ones were found, so that threads can take turns.
+    #: Whether its blocks may be read after later ones were found, and by another process.
     shares_a_queue = False
 
     def max_readers(self) -> int:
-        """How many tasks can usefully share it: each passes over the blocks of the others."""
+        """How many tasks can share it, each passing over the blocks of the others at no cost."""
         return 1 + self.size // BLOCK_BYTES
+
+    def parts(self) -> Sequence["Source"]:
+        """Its records, as sources that can each be read without the others."""
+        return [self]
 
     def fingerprint(self) -> str:
         """Changes when the content does."""
@@ -52,6 +54,7 @@ class Wrapper(Source):
     def __init__(self, source: Source) -> None:
         shared = "name", "size", "files", "format", "max_readers", "meets", "fingerprint", "notes"
         vars(self).update({name: getattr(source, name) for name in shared}, source=source)
+        self.shares_a_queue = source.shares_a_queue
 
     source: Source
 
@@ -76,12 +79,13 @@ class FileSource(Source):
     """The part of a Source that all one-file formats share."""
 
     file: File
+    shares_a_queue = True
 
     def __post_init__(self) -> None:
         self.name, self.size, self.files = self.file.name, self.file.size, [self.file]
 
     def max_readers(self) -> int:
-        return min(_MAX_STREAM_READERS, 1 + 4 * self.size // BLOCK_BYTES)
+        return 1
 
     def fingerprint(self) -> str:
         return self.file.fingerprint()

@@ -12,10 +12,10 @@ from typing import Any, BinaryIO
 import orjson
 import pyarrow as pa
 
-from .._support.stores import public_name
 from .._support.errors import DefragError
 from .._support.files import atomic, describe_file
 from .._support.retrying import over_network
+from .._support.stores import public_name
 from .formats.lines import MAX_DEPTH, JsonLines, is_too_deep, parse_json
 from .formats.tables import Arrow
 from .record_layout import CHAT_FIELDS

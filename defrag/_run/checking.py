@@ -7,8 +7,8 @@ from .._folder.manifest import Manifest
 from .._folder.output import STAGED
 from .._support.errors import DefragError
 from .._support.files import PARTIAL, are_whole, is_sound
-from .job import Destination, Job
 from .._support.workers import Workers
+from .job import Destination, Job
 
 
 def remove_damaged(job: Job, workers: Workers) -> Path | None:

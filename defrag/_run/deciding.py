@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from itertools import zip_longest
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,13 +19,23 @@ from .._folder.manifest import LEFT_OUT, SET_ASIDE
 from .._folder.output import STAGED
 from .._support import arrow
 from .._support.arrays import Array
-from .._support.files import Checksum, atomic, describe_file, load_array, save_array
+from .._support.files import (
+    SEAL_BYTES,
+    Checksum,
+    atomic,
+    describe_file,
+    load_array,
+    save_array,
+    seal,
+)
+from .._support.workers import Workers
 from .._tokenize.store import Block, Store
 from .deduping import copies_in
 from .job import Job
 from .mixing import NO_SHARE, passes_in
 from .screening import fingerprints, matches_in
-from .._support.workers import Workers
+
+_SPAN_BYTES = 300  # its row in a table, and the arrays by which that is sorted
 
 
 class Portion(NamedTuple):
@@ -35,19 +46,20 @@ class Portion(NamedTuple):
     #: The bytes that planning them takes, and that their fields take in the spans files.
     cost: int
     field_bytes: int
+    #: About what they take on their way out of the token store.
+    weight: int
 
 
-def decide(job: Job, records: int, workers: Workers) -> list[list[Portion]]:
+def decide(job: Job, workers: Workers) -> list[list[Portion]]:
     """Save each block's fates. Gives the blocks' portions of those PLACED, of those HELD_OUT, and of
     each further pass over the first."""
-    blocks = workers.over_blocks("deciding", decide_blocks, (job, records), len(job.store().index))
-    nothing = Portion(ledger.summed([]), 0, 0, 0)
+    blocks = workers.over_blocks("deciding", decide_blocks, job, len(job.store().index))
+    nothing = Portion(ledger.summed([]), 0, 0, 0, 0)
     return list(map(list, zip_longest(*blocks, fillvalue=nothing)))
 
 
-def decide_blocks(given: tuple[Job, int], positions: list[int]) -> list[list[Portion]]:
-    (job, records), found = given, []
-    store = job.store()
+def decide_blocks(job: Job, positions: list[int]) -> list[list[Portion]]:
+    store, found = job.store(), []
     for position in positions:
         fates, first = (
             np.array(load_array(job.screened_path(position))),
@@ -56,7 +68,7 @@ def decide_blocks(given: tuple[Job, int], positions: list[int]) -> list[list[Por
         fates[copies_in(job, first, first + len(fates))[1] - first] = Fate.DUPLICATE
         passes = np.ones_like(fates)
         if job.shares:
-            docs, times = passes_in(job, first, first + len(fates), records)
+            docs, times = passes_in(job, position)
             fates[docs[times == NO_SHARE] - first] = Fate.NOT_IN_THE_MIX
             fates[docs[times == 0] - first] = Fate.NOT_DRAWN
             passes[docs - first] = times.clip(min=1)
@@ -70,9 +82,13 @@ def _portions(
 ) -> Iterator[Portion]:
     costs = job.packer.router.costs(lengths := np.diff(block.offsets))
     sizes = span_bytes(block.table) * (1 + lengths // job.packer.chunk_size)
+    row_bytes = (block.table.nbytes - block.table["tokens"].nbytes) // max(len(lengths), 1)
+    weights = lengths * job.tokenizer.dtype.itemsize + sizes + row_bytes + _SPAN_BYTES
 
     def portion(own: Ledger, chosen: Array) -> Portion:
-        return Portion(own, int(chosen.sum()), int(costs[chosen].sum()), int(sizes[chosen].sum()))
+        return Portion(
+            own, int(chosen.sum()), *(int(a[chosen].sum()) for a in (costs, sizes, weights))
+        )
 
     ledgers = ledger.by_fate(block.summary["ledger"], fates, lengths, first_doc)
     if job.heritage.is_validation:  # then there is no training side to answer for anything
@@ -83,17 +99,32 @@ def _portions(
         yield portion(ledger.of_repeats(int(lengths[chosen].sum())), chosen)
 
 
-def collect_left_out(job: Job, evaluation_files: list[str]) -> Checksum:
+def collect_left_out(job: Job, evaluation_files: list[str], workers: Workers) -> Checksum:
     """Write the records that were not chosen, each with its reason."""
-    store, path = job.store(), job.shards / STAGED / LEFT_OUT
+    given, blocks = (job, evaluation_files), len(job.store().index)
+    parts = workers.over_blocks("listing", _list_blocks, given, blocks)
+    return workers.run("listing", _join_lists, [(parts, job.shards / STAGED / LEFT_OUT)])[0]
+
+
+def _list_blocks(given: tuple[Job, list[str]], positions: list[int]) -> list[Path]:
+    (job, files), store = given, given[0].store()
+    with pa.ipc.new_stream(sink := pa.BufferOutputStream(), LEFT_OUT_SCHEMA) as writer:
+        for position in positions:
+            fates = load_array(job.fates_path(position))[0]
+            if len(rows := np.flatnonzero(fates > Fate.REMOVED)):
+                writer.write_table(_listed(job, store, position, fates, rows, files))
+    seal(path := job.shards / f"left-out-{positions[0]}.arrows", sink.getvalue())
+    return [path]
+
+
+def _join_lists(parts: list[Path], path: Path) -> Checksum:
     with (
         atomic(path) as file,
         pq.ParquetWriter(file, LEFT_OUT_SCHEMA, compression="zstd") as writer,
     ):
-        for position in range(len(store.index)):
-            fates = load_array(job.fates_path(position))[0]
-            if len(rows := np.flatnonzero(fates > Fate.REMOVED)):
-                writer.write_table(_listed(job, store, position, fates, rows, evaluation_files))
+        for part in parts:
+            for batch in pa.ipc.open_stream(part.read_bytes()[:-SEAL_BYTES]):
+                writer.write_batch(batch)
     return describe_file(path)
 
 

@@ -8,10 +8,10 @@ from .._documents.fates import Fate
 from .._documents.sides import families
 from .._support.arrays import Array, changes, places_in_runs
 from .._support.files import load_array, save_array
+from .._support.workers import Workers
 from .._tokenize.store import Store
 from .job import Job
 from .kin import Search, find_kin, likely_copies, really_alike
-from .._support.workers import Workers
 
 _ROUNDS, _AT_ONCE = 16, 2  # in each round, a kept document is compared with so many more
 _COPIES = "copies.npy"
@@ -22,7 +22,7 @@ def find_copies(job: Job, workers: Workers) -> None:
     (scratch := job.buffers / "copies").mkdir(exist_ok=True)
     search = Search(job.store, -1, [], scratch, partial(_screened, job))
     found, _ = find_kin(search, workers, near=False)
-    if job.settings.options["dedupe"] == "near" and len(load_array(search.path("distinct"))):
+    if job.settings.options["dedupe"] == "near":
         near = _near(search, workers)
         # An exact copy matches whatever its original does.
         found = np.vstack([near, np.c_[_kept_for(found[:, 0], near), found[:, 1]]])
@@ -44,7 +44,8 @@ def _screened(job: Job, store: Store, position: int) -> Array:
 
 def _near(search: Search, workers: Workers) -> Array:
     """Pairs of a kept document and a later one that goes for it."""
-    likely = likely_copies(search, workers)
+    if not len(likely := likely_copies(search, workers)):
+        return likely
     # Sketches propose close ones, so that in a large family most would never meet its first.
     later = likely[changes(likely[:, 1]), 1]
     likely = np.vstack([np.c_[families(likely, later), later], likely])

@@ -1,6 +1,6 @@
 """From a plan and the token store to chunks: the one way, for a shard, a stream and a batch alike."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -8,9 +8,9 @@ import numpy as np
 import pyarrow as pa
 
 from retrievers._shared import values
-from retrievers._shared.stretches import copy_spans
 
 from .._documents.fields import KEPT, SOURCE, TIE, Field
+from .._folder.pieces import TARGETS, TOKENS, Carried, assembled
 from .._folder.shards import BATCH_TOKENS, Chunks, span_table
 from .._plan.plan import chunk_starts
 from .._support import arrow
@@ -18,6 +18,9 @@ from .._support.arrays import Array
 from .._tokenize.store import Block, Store
 from .inheriting import OTHER_INPUTS
 from .job import Setup
+
+# Of a block, its entry in the index, some of its rows, and whether each is for a first span.
+Describe = Callable[[Setup, Block, Array, Array, Array], Any]
 
 
 def gather_batches(setup: Setup, store: Store, plan: Array, first: int) -> Iterator[Chunks]:
@@ -29,26 +32,31 @@ def gather_batches(setup: Setup, store: Store, plan: Array, first: int) -> Itera
 
 def gather(setup: Setup, store: Store, spans: Array) -> Chunks:
     """`spans` are those of consecutive chunks."""
-    numbers, size = np.unique(spans["chunk"]), setup.settings.chunk_size
-    rows = {"tokens": np.full((len(numbers), size), setup.pad_id, setup.tokenizer.dtype)}
-    places = np.searchsorted(numbers, spans["chunk"]) * size + spans["offset"]
-    parts, order, nothing = [], [], (0, places, places)
-    for position, at, own in store.locate(spans["doc"]) if len(spans) else [nothing]:
+    table = fetched(setup, store, span_table(spans), described)
+    return assembled(table, np.unique(spans["chunk"]), setup.settings.chunk_size, setup.pad_id)
+
+
+def fetched(setup: Setup, store: Store, spans: Any, describe: Describe) -> Any:
+    """A table with doc, start and length, with the columns that `describe` adds, and the tokens."""
+    docs, starts, lengths = (arrow.to_numbers(spans[name]) for name in ("doc", "start", "length"))
+    tokens, parts, order = None, [], []
+    for position, at, own in store.locate(docs) if len(docs) else [(0, docs, docs)]:
         block, entry = store.block(position), store.index[position]
-        if block.summary["fitted_to"] and "targets" not in rows:
-            rows["targets"] = np.zeros(rows["tokens"].shape, np.uint8)
-        origins, lengths = block.offsets[own] + spans["start"][at], spans["length"][at]
-        for name, filled in rows.items():
-            copy_spans(block.flat(name), origins, filled.ravel(), places[at], lengths)
-        parts.append(_described(setup, block, entry, own, spans["start"][at] == 0))
+        has_targets = bool(block.summary["fitted_to"])
+        tokens = tokens or Carried(lengths, setup.tokenizer.dtype, has_targets)
+        tokens.copy(TOKENS, at, block.flat("tokens"), origins := block.offsets[own] + starts[at])
+        if has_targets:
+            tokens.copy(TARGETS, at, block.flat("targets"), origins)
+        parts.append(describe(setup, block, entry, own, starts[at] == 0))
         order.append(at)
+    assert tokens is not None
     table = pa.concat_tables(parts).take(arrow.from_numbers(np.argsort(np.concatenate(order))))
-    table = span_table(spans, **{name: arrow.whole(table[name]) for name in table.column_names})
-    bits = np.packbits(rows["targets"], axis=1) if "targets" in rows else None
-    return Chunks(rows["tokens"], bits, table, chunk_starts(spans), numbers)
+    for name in table.column_names:
+        spans = spans.append_column(name, arrow.whole(table[name]))
+    return tokens.added_to(spans)
 
 
-def _described(setup: Setup, block: Block, entry: Array, rows: Array, is_first: Array) -> Any:
+def described(setup: Setup, block: Block, entry: Array, rows: Array, is_first: Array) -> Any:
     """The columns of the spans file that say whose the spans are."""
     # A tie may be large, and only a repack reads it, so a document's first span alone has it.
     taken = {KEPT: arrow.from_numbers(rows), TIE: arrow.from_numbers(rows, is_first)}

@@ -4,7 +4,6 @@ import copy
 import functools
 import json
 import os
-import threading
 import uuid
 from collections.abc import Sequence
 from pathlib import Path
@@ -58,11 +57,9 @@ class Setup:
 class Job(Setup):
     """A packing on disk. `folders` hold the work of each `Stage`."""
 
-    def __init__(self, setup: Setup, folders: list[Path], stop: threading.Event) -> None:
+    def __init__(self, setup: Setup, folders: list[Path]) -> None:
         super().__init__(setup.packer, setup.tokenizer, setup.heritage)
         self.tokens, self.buffers, _, self.shards = self.folders = folders
-        #: Set to end the tasks on this process's threads early.
-        self.stop = stop
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tokenizer is megabytes, so other processes read it from the work folder, once.
@@ -164,7 +161,7 @@ def recipe_of(setup: Setup, inputs: list[InputEntry], removed: Removals, items: 
 def _revived(folders: list[Path], heritage: Heritage, identity: str) -> Job:
     packer = Packer(heritage.settings, by_source=bool(heritage.sources))
     setup = Setup(packer, _tokenizer(folders[-1], identity), heritage)
-    return Job(setup, folders, threading.Event())
+    return Job(setup, folders)
 
 
 @functools.lru_cache(maxsize=2)

@@ -13,14 +13,18 @@ from retrievers._shared import values
 from .._documents.fates import Fate
 from .._documents.fields import SOURCE, TIE, Field
 from .._documents.shares import BY_INPUT, Drawn, Shares
+from .._support import arrow
 from .._support.arrays import Array, changes, mix
 from .._support.files import load_array, save_array
+from .._support.piles import Dealt, Pile, Piles, loads, piles
+from .._support.workers import Workers
 from .._tokenize.store import Store
 from .deduping import copies_in
 from .job import Job
-from .._support.workers import Workers
 
 _MARK = [("doc", "i8"), ("lot", "u8"), ("tokens", "i8"), ("label", "i4"), ("trains", "?")]
+_DRAWN = [("doc", "i8"), ("passes", "i8")]
+_BYTES_EACH = 64  # a mark, and its copy
 _DOCUMENTS_PER_PART, _NAMED = 1 << 21, 8
 #: In place of a number of passes.
 NO_SHARE = -1
@@ -38,34 +42,39 @@ class _Units(NamedTuple):
 
 def draw(job: Job, shares: Shares, records: int, workers: Workers) -> list[Drawn]:
     """Save how often each document is placed."""
-    seen = workers.over_blocks("drawing lots", _mark, job, len(job.store().index))
-    parts = [(job, part, _parts(records)) for part in range(_parts(records))]
-    in_parts = np.array(workers.run("weighing", _weigh, parts))
+    first_docs, parts = job.store().index["first_doc"], 1 + records // _DOCUMENTS_PER_PART
+    runs = loads(np.diff(first_docs, append=records) * _BYTES_EACH, workers.count)
+    with piles(job.shards / "lots", parts, workers) as by_lot:
+        dealt, named = zip(
+            *workers.run("drawing lots", _mark, [(job, by_lot, r) for r in runs]), strict=True
+        )
+        weighed = by_lot.each(workers, "weighing", _weigh, dealt, [(job, n) for n in range(parts)])
+        in_parts, seen = np.array(list(weighed)), {name for own in named for name in own}
     available = in_parts.sum(axis=0)
-    passes, rest = np.divmod(shares.wanted(available, sorted(set(seen))[:_NAMED]), available)
+    passes, rest = np.divmod(shares.wanted(available, sorted(seen)[:_NAMED]), available)
     rests = rest - (np.cumsum(in_parts, axis=0) - in_parts)
-    tasks = [(*part, passes, own) for part, own in zip(parts, rests, strict=True)]
-    drawn = np.sum(workers.run("drawing", _draw, tasks), axis=0)
+    with piles(job.shards / "draws", len(runs), workers) as by_doc:
+        edges = first_docs[[run.start for run in runs]]
+        tasks = [(job, part, passes, own, by_doc, edges) for part, own in enumerate(rests)]
+        dealt, tokens = zip(*workers.run("drawing", _draw, tasks), strict=True)
+        list(by_doc.each(workers, "drawing", _save_passes, dealt, [(job, run) for run in runs]))
+    drawn = np.sum(tokens, axis=0)
     own = zip(shares.shares, drawn.tolist(), available.tolist(), strict=True)
     return [Drawn(value=s.name, asked=s.share, tokens=got, available=had) for s, got, had in own]
 
 
-def passes_in(job: Job, first: int, stop: int, records: int) -> Array:
-    """After `draw`: the documents among these numbers that took part, and their passes."""
-    parts = (load_array(job.buffers / f"drawn-{part}.npy") for part in range(_parts(records)))
-    return np.hstack([own[:, slice(*own[0].searchsorted([first, stop]))] for own in parts])
+def passes_in(job: Job, position: int) -> Array:
+    """After `draw`: those of a block's documents that took part, and their passes."""
+    return load_array(job.buffers / f"drawn-{position}.npy")
 
 
-def _parts(records: int) -> int:
-    return 1 + records // _DOCUMENTS_PER_PART
-
-
-def _mark(job: Job, positions: list[int]) -> list[str]:
-    """Gives some of the values, for a message."""
+def _mark(job: Job, by_lot: Piles, positions: range) -> tuple[list[Dealt], list[str]]:
+    """Also gives some of the values, for a message."""
     store, shares, seen = job.store(), cast(Shares, job.shares), set[str]()
     sets = [Field(TIE, name)] if (name := job.ties.get("keep_together")) else []
     blended = [SOURCE] if job.heritage.sources else []
     salt = mix(np.array([job.settings.options["seed"] % 2**64], np.uint64))
+    every = []
     for position in positions:
         fates, first = (
             np.array(load_array(job.screened_path(position))),
@@ -90,11 +99,13 @@ def _mark(job: Job, positions: list[int]) -> list[str]:
             np.where(keys, keys.astype(np.uint64), buffer.docs.astype(np.uint64)) ^ salt
         )
         marks["trains"] = fates[rows] == job.heritage.is_validation
-        save_array(job.buffers / f"lots-{position}.npy", marks)
+        every.append(marks)
         seen.update(
             f"{value!s:.60}" for value in found[:: len(rows) // 64 + 1] if value is not None
         )
-    return sorted(seen)[:_NAMED]
+    marks = np.concatenate(every)
+    parts = ((marks["lot"] >> 32) * by_lot.count >> 32).astype(np.int64)
+    return by_lot.deal(positions.start, arrow.from_records(marks), parts), sorted(seen)[:_NAMED]
 
 
 def _input_names(job: Job, store: Store, position: int) -> Array:
@@ -104,11 +115,8 @@ def _input_names(job: Job, store: Store, position: int) -> Array:
     return np.array([job.recipe["inputs"][number]["name"] for number in numbers], object)
 
 
-def _units(job: Job, part: int, parts: int) -> _Units:
+def _units(job: Job, marks: Array) -> _Units:
     """A set has its first document's value, and the length of all."""
-    every = (load_array(job.buffers / f"lots-{n}.npy") for n in range(len(job.store().index)))
-    marks = np.concatenate([own[(own["lot"] >> 32) * parts >> 32 == part] for own in every])
-    marks = marks[np.argsort(marks["lot"], kind="stable")]
     unit_of = np.cumsum(opens := changes(marks["lot"])) - 1
     lengths, tokens = (np.bincount(unit_of, marks["tokens"] * n) for n in (1, marks["trains"]))
     classes = cast(Shares, job.shares).classes(marks["label"][opens], lengths)
@@ -120,20 +128,34 @@ def _by_share(job: Job, units: _Units, tokens: Array) -> Array:
     return np.bincount(units.classes + 1, tokens, count + 1)[1:].astype(np.int64)
 
 
-def _weigh(job: Job, part: int, parts: int) -> Array:
-    return _by_share(job, units := _units(job, part, parts), units.tokens)
+def _weigh(job: Job, part: int, pile: Pile) -> Array:
+    marks = arrow.to_records(pile.table(), _MARK)
+    save_array(
+        job.buffers / f"lots-{part}.npy", marks := marks[np.lexsort((marks["doc"], marks["lot"]))]
+    )
+    return _by_share(job, units := _units(job, marks), units.tokens)
 
 
-def _draw(job: Job, part: int, parts: int, passes: Array, rests: Array) -> Array:
+def _draw(
+    job: Job, part: int, passes: Array, rests: Array, by_doc: Piles, edges: Array
+) -> tuple[list[Dealt], Array]:
     """Each share has whole `passes`, and so many tokens more from this part on. Gives its tokens here."""
-    units = _units(job, part, parts)
+    units = _units(job, load_array(job.buffers / f"lots-{part}.npy"))
     times = np.full(len(units.classes), NO_SHARE)
     for number, (whole, rest) in enumerate(zip(passes, rests, strict=True)):
         tokens = units.tokens[own := units.classes == number]
         times[own] = whole + (np.cumsum(tokens) - tokens / 2 < rest)
-    order = np.argsort(units.docs)
-    save_array(
-        job.buffers / f"drawn-{part}.npy",
-        np.stack([units.docs, times[units.unit_of]])[:, order].copy(),
+    drawn = np.empty(len(units.docs), _DRAWN)
+    drawn["doc"], drawn["passes"] = units.docs, times[units.unit_of]
+    dealt = by_doc.deal(
+        part, arrow.from_records(drawn), edges.searchsorted(units.docs, "right") - 1
     )
-    return _by_share(job, units, units.tokens * times)
+    return dealt, _by_share(job, units, units.tokens * times)
+
+
+def _save_passes(job: Job, positions: range, pile: Pile) -> None:
+    drawn = arrow.to_records(pile.table(), _DRAWN)
+    drawn, first_docs = drawn[np.argsort(drawn["doc"])], job.store().index["first_doc"]
+    cuts = drawn["doc"].searchsorted(first_docs[positions.start + 1 : positions.stop])
+    for position, own in zip(positions, np.split(drawn, cuts), strict=True):
+        save_array(job.buffers / f"drawn-{position}.npy", np.stack([own["doc"], own["passes"]]))

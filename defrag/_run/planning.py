@@ -1,19 +1,30 @@
 """Stage 4: plan each buffer, and join the partial chunks that cutting leaves at their ends."""
 
 from collections import Counter
+from functools import partial
 from itertools import groupby
 from pathlib import Path
-from typing import TypedDict
+from typing import Any, TypedDict
 
 import numpy as np
+import pyarrow as pa
 
+from .._documents.buffer import Buffer
+from .._documents.fields import ID
+from .._folder.pieces import TARGETS, TOKENS, carried
 from .._plan.counts import Tally, tally_sets
 from .._plan.packer import Planned
-from .._plan.plan import chunk_count, chunk_starts, joined
+from .._plan.plan import chunk_count, joined
+from .._support import arrow
+from .._support.arrays import Array
+from .._support.errors import bytes_of
 from .._support.files import load_array, load_value, save_array, save_value
-from .job import Destination, Job
-from .regions import TIED
+from .._support.piles import Pile, loads
 from .._support.workers import Workers
+from .._tokenize.store import Block
+from .fetching import FOR, Wishes, fetching
+from .job import Destination, Job, Setup
+from .regions import TIED
 
 
 class PlanSummary(TypedDict):
@@ -26,20 +37,64 @@ class PlanSummary(TypedDict):
 
 
 def plan_buffers(
-    job: Job, buffers: list[tuple[Destination, str]], workers: Workers
+    job: Job, buffers: list[tuple[Destination, str]], weights: Array, workers: Workers
 ) -> list[PlanSummary]:
-    """One summary a plan: a plan for each buffer, and a last one for their partial chunks."""
-    threads = workers.threads_each(len(buffers))
-    tasks = [(job, place, number, name, threads) for number, (place, name) in enumerate(buffers)]
-    plans = workers.run("planning", plan_buffer, tasks, unit="buffer")
-    return plans + workers.run("joining", plan_ends, [(job, buffers[0][0], len(buffers))])
+    """One summary a plan: a plan for each buffer, and a last one for their partial chunks.
+
+    `weights` are the bytes that they ask of each block.
+    """
+    plans = buffers[0][0].plans
+    done = {n: own for n in range(len(buffers)) if (own := _finished(plans, n))}
+    left = [number for number in range(len(buffers)) if number not in done]
+    threads = workers.threads_each(len(left))
+    tasks = [None if n in done else (job, *own, n, threads) for n, own in enumerate(buffers)]
+    if len(buffers) > 1 and left:
+        paths = [(number, buffers[number][0].buffers / buffers[number][1]) for number in left]
+        runs = loads([8 * path.stat().st_size for _, path in paths], workers.count)
+        wishes = Wishes([partial(_wishes, paths[r.start : r.stop]) for r in runs], weights, _fields)
+        with fetching(job, wishes, len(buffers), workers, in_sections=False) as (piles, dealt):
+            pool = workers.within_memory(
+                bytes_of("--memory", job.settings.options["memory"]), len(left)
+            )
+            done |= zip(
+                left, piles.each(pool, "planning", plan_buffer, dealt, tasks, "buffer"), strict=True
+            )
+    elif left:  # it is the whole store, which it reads in order
+        (done[0],) = workers.run("planning", plan_buffer, [(job, *buffers[0], 0, threads, None)])
+    ends = workers.run("joining", plan_ends, [(job, buffers[0][0], len(buffers))])
+    return [done[number] for number in range(len(buffers))] + ends
 
 
-def plan_buffer(job: Job, place: Destination, number: int, name: str, threads: int) -> PlanSummary:
-    if done := _finished(place.plans, number):
-        return done
+def _wishes(buffers: list[tuple[int, Path]]) -> Any:
+    docs = [np.array(load_array(path), np.int64) for _, path in buffers]
+    numbers = np.repeat([number for number, _ in buffers], list(map(len, docs)))
+    return pa.table(
+        {"doc": arrow.from_numbers(np.concatenate(docs)), FOR: arrow.from_numbers(numbers)}
+    )
+
+
+def _fields(setup: Setup, block: Block, _: Array, rows: Array, __: Array) -> Any:
+    columns = dict.fromkeys(field.column for field in (*setup.packer.fields, ID))
+    return block.table.select(list(columns)).take(arrow.from_numbers(rows))
+
+
+def _buffer_of(job: Job, table: Any) -> Buffer:
+    arrays, starts = zip(*carried(table[TOKENS]), strict=True)
+    array_of = np.repeat(np.arange(len(arrays)), list(map(len, starts)))
+    docs, lengths = (arrow.to_numbers(table[name]) for name in ("doc", "length"))
+    fields = (*job.packer.fields, ID) if job.packer.fields else ()
+    values = {field.name: field.restored(table[field.column]) for field in fields}
+    targets = [own for own, _ in carried(table[TARGETS])] if TARGETS in table.column_names else None
+    places, pieces = (array_of, np.concatenate(starts), lengths), job.tokenizer.vocabulary.pieces
+    return Buffer(arrays, *places, docs, pieces, values, targets).take(np.argsort(docs))
+
+
+def plan_buffer(
+    job: Job, place: Destination, name: str, number: int, threads: int, pile: Pile | None
+) -> PlanSummary:
     docs, packer = load_array(place.buffers / name), job.packer
-    buffer = job.store().buffer(docs, packer.fields)
+    table = pile and pile.table(mapped=True)
+    buffer = _buffer_of(job, table) if table else job.store().buffer(docs, packer.fields)
     planned = packer.plan_buffer(buffer, docs, packer.random(number), threads, True)
     planned.plan["repeat"] = planned.ends["repeat"] = place.repeat
     if packer.tying.keep_together:
@@ -62,13 +117,13 @@ def plan_ends(job: Job, place: Destination, buffers: int) -> PlanSummary:
 
 
 def _finished(folder: Path, number: int) -> PlanSummary | None:
-    paths = (folder / f"{name}-{number}.npy" for name in ("plan", "starts", "ends"))
+    paths = (folder / f"{name}-{number}.npy" for name in ("plan", "ends"))
     return load_value(folder / f"plan-{number}.json") if all(map(Path.exists, paths)) else None
 
 
 def _finish(folder: Path, number: int, planned: Planned, left_out: list[list[int]]) -> PlanSummary:
     plan, ends, counts, baseline = planned
-    for name, array in {"ends": ends, "plan": plan, "starts": chunk_starts(plan)}.items():
+    for name, array in {"ends": ends, "plan": plan}.items():
         save_array(folder / f"{name}-{number}.npy", array)
     summary = PlanSummary(
         chunks=chunk_count(plan), spans=len(plan), counts=counts, random=baseline, dropped=left_out

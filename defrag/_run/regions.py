@@ -7,17 +7,19 @@ Nothing here depends on the number of workers.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypedDict, cast
+from typing import NamedTuple, TypedDict
 
 import numpy as np
 
+from .._documents.ties import HashedTies
+from .._plan.clusters import clusters
 from .._plan.counts import Tally
 from .._plan.routing import even_parts
-from .._support.arrays import random_stream, rows_by_value
+from .._support.arrays import Array, random_stream, rows_by_value
 from .._support.files import load_array, load_value, save_array, save_value
+from .._support.workers import Workers
 from .deciding import Portion
 from .job import Destination, Job
-from .._support.workers import Workers
 
 _BUFFERS_PER_REGION = 32
 _DOCUMENTS_PER_REGION = 4_000_000
@@ -49,7 +51,9 @@ def route(
     count = math.ceil(router.buffer_count(costs.sum(), 1) / _BUFFERS_PER_REGION)
     count = max(count, math.ceil(docs.sum() / _DOCUMENTS_PER_REGION))
     if router.tying.clustering:
-        (tied,) = workers.run("tying", tie, [(job, place, positions.tolist(), records, count)])
+        if not ((tied := load_value(place.buffers / TIED)) and (place.buffers / _ROOTS).exists()):
+            workers.over_blocks("hashing", _hash_ties, (job, place), len(loads))
+            (tied,) = workers.run("tying", tie, [(job, place, positions.tolist(), records, count)])
         regions, counts = tied["regions"], tied["counts"]
     else:
         regions, counts, weights = [], {}, costs + docs * (costs.sum() // docs.sum())
@@ -64,14 +68,30 @@ def route(
     return [name for own in names for name in own], counts
 
 
+def _hash_ties(given: tuple[Job, Destination], positions: list[int]) -> list[None]:
+    """Reading the fields is most of the work, and leaves only numbers to the one task that joins them."""
+    (job, place), store, router = given, given[0].store(), given[0].packer.router
+    for position in positions:
+        if len(docs := job.docs(store, [position], place.fate, place.repeat)):
+            ties = router.tying.hashed(buffer := store.buffer(docs, router.tying.clustering))
+            own = docs, router.costs(buffer.lengths), ties.ids, ties.sets
+            save_array(place.buffers / f"ties-{position}.npy", np.stack(own))
+            save_array(
+                place.buffers / f"links-{position}.npy", np.stack([ties.sources, ties.targets])
+            )
+    return []
+
+
 def tie(job: Job, place: Destination, positions: list[int], records: int, count: int) -> Tied:
     """Save each document's cluster, and part the clusters into `count` regions of even cost."""
-    if (done := load_value(marker := place.buffers / TIED)) and (place.buffers / _ROOTS).exists():
-        return cast(Tied, done)
-    store, router = job.store(), job.packer.router
-    docs = (job.docs(store, [position], place.fate, place.repeat) for position in positions)
-    buffers = (store.buffer(own, router.tying.clustering) for own in docs)
-    found = router.clusters(buffers, records, place.buffers)
+
+    def hashed(position: int) -> tuple[Array, Array, HashedTies]:
+        paths = (place.buffers / f"{name}-{position}.npy" for name in ("ties", "links"))
+        docs, costs, *ties = (row.copy() for path in paths for row in load_array(path))
+        return docs, costs, HashedTies(*ties)
+
+    router = job.packer.router
+    found = clusters(map(hashed, positions), records, router.capacity, place.buffers)
     save_array(place.buffers / _ROOTS, found.roots)
     share, regions, first, held = found.costs.sum() / count, [], 0, 0
     for start in range(0, records, _SLICE):
@@ -85,7 +105,7 @@ def tie(job: Job, place: Destination, positions: list[int], records: int, count:
         regions.append(Region([first, records], router.buffer_count(held, 1)))
     counts = {"links": found.links, "links dangling": found.dangling, "sets": len(found.oversize)}
     tied = Tied(regions=regions, counts=counts, oversize=found.oversize)
-    save_value(marker, tied)
+    save_value(place.buffers / TIED, tied)
     return tied
 
 

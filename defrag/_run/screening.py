@@ -9,10 +9,10 @@ from .._read.evaluation import Evaluation
 from .._support import arrow
 from .._support.arrays import Array
 from .._support.files import load_array, load_value, save_array, save_value
+from .._support.workers import Workers
 from .._tokenize.store import Store
 from .job import Job
 from .splitting import held_out
-from .._support.workers import Workers
 
 
 def screen(job: Job, evaluation: Evaluation | None, workers: Workers) -> list[Contamination] | None:

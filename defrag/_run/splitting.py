@@ -10,19 +10,20 @@ from .._documents.fates import Fate
 from .._documents.fields import ID, TIE, WAS_HELD_OUT, Field
 from .._documents.sides import Sides, content_hashes, families
 from .._folder.reader import StoredFolder
-from .._read.packed import packed_source
+from .._read.packed import PackedSource, packed_source
 from .._read.rows import TOKENS
 from .._support.arrays import Array
 from .._support.errors import DefragError
 from .._support.files import load_array, save_array
+from .._support.workers import Workers
 from .._tokenize.documents import id_lists
 from .._tokenize.load import stored_tokenizer
 from .._tokenize.store import Store
 from .job import Job
 from .kin import Search, contents_of, find_kin
-from .._support.workers import Workers
 
 _WITH_KIN, _HELD_OUT = "with-kin.npy", "held-out-kin.npy"
+_WAS_HELD_OUT = "was-held-out.npy"
 
 
 def settle_kin(job: Job, sides: Sides, records: int, workers: Workers) -> list[int]:
@@ -46,26 +47,40 @@ def _search(job: Job, sides: Sides) -> Search:
     return Search(job.store, job.tokenizer.eos_id, [Field(TIE, n) for n in names if n], job.buffers)
 
 
-def refuse_training_on(old: StoredFolder, job: Job, sides: Sides) -> None:
+def refuse_training_on(old: StoredFolder, job: Job, sides: Sides, workers: Workers) -> None:
     """`old` is a validation folder that this run replaces without reading it. A family's lot can
     change with the corpus, and the rule with the release."""
-    pieces, held = stored_tokenizer(old.location, old.layout["tokenizer"]).vocabulary.pieces, []
     with tempfile.TemporaryDirectory(dir=job.buffers.parent) as scratch:
-        for read in packed_source("", [old], Path(scratch, "pile")).blocks():
-            texts = id_lists(read(), TOKENS)
-            rows = np.flatnonzero(texts.lengths)
-            places = 0 * rows, texts.offsets[rows], texts.lengths[rows]
-            buffer = Buffer([texts.tokens], *places, rows, pieces)
-            held.append(content_hashes(buffer, old.layout["tokenizer"]["eos_id"]))
-    store, known, count = job.store(), np.concatenate(held), 0
-    for position in range(len(store.index)):
-        docs, contents = contents_of(_search(job, sides), position)
-        count += np.isin(
-            docs[np.isin(contents, known)], job.docs(store, [position], Fate.PLACED)
-        ).sum()
-    if count:
+        source = packed_source("", [old], Path(scratch, "pile"), workers)
+        held = workers.run("hashing", _contents, [(own,) for own in source.in_runs(workers)])
+    save_array(job.buffers / _WAS_HELD_OUT, np.unique(np.concatenate(held)))
+    if count := sum(
+        workers.over_blocks("comparing", _trained_on, (job, sides), len(job.store().index))
+    ):
         problem = f"the output holds documents out in {old.path}, and {count:,} would be trained on"
         raise DefragError(f"{problem}: add to that folder by naming it as an input, or delete both")
+
+
+def _contents(source: PackedSource) -> Array:
+    identity, held = source.folders[0].layout["tokenizer"], []
+    pieces = stored_tokenizer(source.folders[0].location, identity).vocabulary.pieces
+    for texts in (id_lists(read(), TOKENS) for read in source.blocks()):
+        rows = np.flatnonzero(texts.lengths)
+        buffer = Buffer(
+            [texts.tokens], 0 * rows, texts.offsets[rows], texts.lengths[rows], rows, pieces
+        )
+        held.append(content_hashes(buffer, identity["eos_id"]))
+    return np.concatenate(held)
+
+
+def _trained_on(given: tuple[Job, Sides], positions: list[int]) -> list[int]:
+    (job, sides), counts = given, []
+    store, known = job.store(), load_array(job.buffers / _WAS_HELD_OUT)
+    for position in positions:
+        docs, contents = contents_of(_search(job, sides), position)
+        is_known = known.searchsorted(contents) < known.searchsorted(contents, "right")
+        counts.append(int(np.isin(docs[is_known], job.docs(store, [position], Fate.PLACED)).sum()))
+    return counts
 
 
 def held_out(job: Job, store: Store, docs: Array) -> Array:

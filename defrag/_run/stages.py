@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import cast
 
+import numpy as np
+
 from .._documents import ledger
 from .._documents.fates import Fate
 from .._documents.fields import KEPT, merged_types
@@ -29,6 +31,7 @@ from .._read.streams import refuse_changed
 from .._serve.context import with_context
 from .._support.errors import DefragError, log
 from .._support.files import Checksum, atomic, describe_file
+from .._support.workers import Workers
 from .._tokenize.store import BlockSummary
 from .checking import refuse_damaged, remove_damaged
 from .deciding import Portion, collect_left_out, collect_set_aside, decide
@@ -40,7 +43,6 @@ from .regions import route
 from .screening import screen
 from .splitting import refuse_training_on, settle_kin
 from .storing import tokenize_inputs
-from .._support.workers import Workers
 from .writing import layout_of, write_shards
 
 
@@ -70,9 +72,9 @@ def run_stages(
     if job.settings.options["dedupe"]:
         find_copies(job, workers)
     drawn = draw(job, job.shares, records, workers) if job.shares else None
-    portions = decide(job, records, workers)
+    portions = decide(job, workers)
     if sides and unread:
-        refuse_training_on(unread, job, sides)
+        refuse_training_on(unread, job, sides, workers)
     ledgers = [ledger.summed(portion.ledger for portion in side) for side in portions]
     whole = ledger.summed(ledgers)
     places = _destinations(job, portions[:2], whole)
@@ -89,7 +91,8 @@ def run_stages(
         manifest["files"] = own | manifest["files"]
         if blended := job.heritage.sources:
             manifest["sources"] = [cast(BlendSource, {"folder": path}) for path in blended]
-        manifest["report"] = with_context(manifest, place.staged) | {"validation": held}
+        manifest["report"] = with_context(manifest, place.staged.joinpath, workers)
+        manifest["report"]["validation"] = held
         manifest["report"]["notes"] += notes
         if job.heritage.sides:
             name = job.heritage.split.get("name") if job.heritage.split else places[0].name
@@ -98,9 +101,7 @@ def run_stages(
     manifests[0]["report"] |= {"mix": drawn, "contamination": contamination}
     if whole.get("records_left_out"):
         names = [own["file"] for own in contamination or ()]
-        (manifests[0]["files"][LEFT_OUT],) = workers.run(
-            "listing", collect_left_out, [(job, names)]
-        )
+        manifests[0]["files"][LEFT_OUT] = collect_left_out(job, names, workers)
     if with_bad := [i for i, block in enumerate(blocks) if block["ledger"]["records_set_aside"]]:
         (entry,) = workers.run("setting aside", collect_set_aside, [(job, with_bad)])
         manifests[0]["files"][SET_ASIDE] = entry
@@ -158,9 +159,10 @@ def _packed(
         names, counts = route(job, within := place.in_pass(repeat), portions, records, workers)
         buffers += [(within, name) for name in names]
         links.append(counts)
-    plans = plan_buffers(job, buffers, workers)
+    weights = np.sum([[portion.weight for portion in one] for one in passes], axis=0)
+    plans = plan_buffers(job, buffers, weights, workers)
     layout = layout_of(job, place, plans, has_targets, sum(portion.field_bytes for portion in own))
-    shards = write_shards(job, place, layout, workers)
+    shards = write_shards(job, place, layout, [plan["spans"] for plan in plans], weights, workers)
 
     packed = total([*links, *(s["tally"] for s in shards), *(plan["counts"] for plan in plans)])
     report = report_of(job.packer, packed, total(plan["random"] for plan in plans), has_targets)

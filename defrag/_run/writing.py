@@ -1,24 +1,30 @@
 """Stage 5: shuffle the chunks of all plans, and gather their tokens into shards.
 
-The shuffle is a function of the seed, so each task works out its own rows and no one holds it.
+The shuffle is a function of the seed, so each plan works out where its chunks go, and no one holds it.
 """
 
-from typing import TypedDict, cast
+from functools import partial
+from typing import Any, TypedDict, cast
 
 import numpy as np
 
 from .._documents.fates import Fate
 from .._folder.manifest import Layout, shard_count
 from .._folder.output import LAYOUT, shard_marker
-from .._folder.shards import chunks_per_shard, write_shard
+from .._folder.pieces import assembled_shard
+from .._folder.shards import chunks_per_shard, span_table, write_shard
 from .._plan.counts import Tally, tally
-from .._support.arrays import Array, offsets_of, ranges, rows_by_value, shuffled
+from .._plan.plan import SPAN_DTYPE
+from .._support import arrow
+from .._support.arrays import Array, offsets_of, shuffled
 from .._support.errors import DefragError
 from .._support.files import Checksum, are_whole, load_array, load_value, save_array, save_value
-from .gathering import gather
+from .._support.piles import Pile, loads
+from .._support.workers import Workers
+from .fetching import FOR, Wishes, fetching
+from .gathering import described
 from .job import Destination, Job
 from .planning import PlanSummary
-from .._support.workers import Workers
 
 
 class ShardSummary(TypedDict):
@@ -50,33 +56,49 @@ def layout_of(
     return layout
 
 
-def write_shards(job: Job, place: Destination, layout: Layout, pool: Workers) -> list[ShardSummary]:
-    tasks = [(job, place, layout, shard) for shard in range(shard_count(layout))]
-    return pool.run("writing", gather_shard, tasks, unit="shard")
+def write_shards(
+    job: Job, place: Destination, layout: Layout, spans: list[int], weights: Array, pool: Workers
+) -> list[ShardSummary]:
+    """From plans with so many `spans`, which ask these `weights` of the blocks."""
+    shards = range(shard_count(layout))
+    marked = [shard for shard in shards if shard_marker(place.shards, shard).exists()]
+    found = pool.run("checking", _finished, [(place, shard) for shard in marked], unit="shard")
+    done = {shard: own for shard, own in zip(marked, found, strict=True) if own}
+    if missing := [shard for shard in shards if shard not in done]:
+        runs = loads(np.array(spans) * 4 * SPAN_DTYPE.itemsize, pool.count)
+        seed = job.packer.options["seed"]
+        wishes = Wishes(
+            [partial(_wishes, place, layout, seed, run) for run in runs], weights, described
+        )
+        tasks = [None if shard in done else (place, layout, shard) for shard in shards]
+        with fetching(job, wishes, len(shards), pool, in_sections=True) as (piles, dealt):
+            written = piles.each(pool, "writing", gather_shard, dealt, tasks, "shard")
+            done |= zip(missing, written, strict=True)
+    return [done[shard] for shard in shards]
 
 
-def gather_shard(job: Job, place: Destination, layout: Layout, shard: int) -> ShardSummary:
-    marker = shard_marker(place.shards, shard)
-    if (done := load_value(marker)) and are_whole(place.staged, done["files"]):
-        return cast(ShardSummary, done)
-    first, size = shard * layout["chunks_per_shard"], layout["chunk_size"]
-    rows = np.arange(first, min(first + layout["chunks_per_shard"], layout["chunks"]))
-    spans = _spans_of(place, rows, shuffled(rows, layout["chunks"], job.packer.options["seed"]))
-    files = write_shard(place.staged, shard, gather(job, job.store(), spans))
-    summary = ShardSummary(files=files, tally=tally(spans, size))
-    save_value(marker, summary)
-    return summary
+def _finished(place: Destination, shard: int) -> ShardSummary | None:
+    done = load_value(shard_marker(place.shards, shard))
+    return cast(ShardSummary, done) if done and are_whole(place.staged, done["files"]) else None
 
 
-def _spans_of(place: Destination, rows: Array, planned: Array) -> Array:
-    """The spans of the `planned` chunks, which are numbered across all plans, as chunks `rows`."""
+def _wishes(place: Destination, layout: Layout, seed: int, plans: range) -> Any:
+    """The spans of these plans, in their chunks of the shuffled order."""
     first_chunks, parts = load_array(place.plans / "first-chunks.npy"), []
-    for number, at in rows_by_value(np.searchsorted(first_chunks, planned, "right") - 1):
-        starts = load_array(place.plans / f"starts-{number}.npy")
-        plan = load_array(place.plans / f"plan-{number}.npy")
-        local = planned[at] - first_chunks[number]
-        counts = starts[local + 1] - starts[local]
-        parts.append(plan[ranges(starts[local], counts)])
-        parts[-1]["chunk"] = np.repeat(rows[at], counts)
+    for number in plans:
+        plan, own = np.array(load_array(place.plans / f"plan-{number}.npy")), first_chunks[number:]
+        rows = shuffled(np.arange(own[0], own[1]), layout["chunks"], seed, undone=True)
+        plan["chunk"] = rows[plan["chunk"]]
+        parts.append(plan)
     spans = np.concatenate(parts)
-    return spans[np.argsort(spans["chunk"], kind="stable")]
+    return span_table(
+        spans, **{FOR: arrow.from_numbers(spans["chunk"] // layout["chunks_per_shard"])}
+    )
+
+
+def gather_shard(place: Destination, layout: Layout, shard: int, pile: Pile) -> ShardSummary:
+    chunks = assembled_shard(pile.table(), layout, shard)
+    files = write_shard(place.staged, shard, chunks)
+    summary = ShardSummary(files=files, tally=tally(chunks.plan(), layout["chunk_size"]))
+    save_value(shard_marker(place.shards, shard), summary)
+    return summary

@@ -2,7 +2,7 @@
 
 import itertools
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -13,17 +13,23 @@ from .._folder.shards import read_spans
 from .._options.options import ATTENTION
 from .._support import arrow
 from .._support.arrays import Array
+from .._support.workers import Workers
 from .layout import default_attention, span_openers
 
 _DISTANCES = (2048, 8192, 32_768)
 _SHORT = 4  # spans are short when the median one fits so many times in a chunk
 _Spans = Array | Mapping[str, Array]  # a plan, or the columns of a spans file
+_Counts = dict[tuple[int | None, str], Counter[int]]  # of span lengths, by source and attention
 
 
 def contexts_of(tables: Iterable[_Spans], chunk_size: int, sources: int = 0) -> list[Context]:
     """From the spans of whole chunks. A blend's `sources` get rows of their own."""
+    return _contexts([_counted(tables, sources)], chunk_size)
+
+
+def _counted(tables: Iterable[_Spans], sources: int) -> _Counts:
     keys = itertools.product([None, *range(sources)], ATTENTION)
-    counts: dict[tuple[int | None, str], Counter[int]] = {key: Counter() for key in keys}
+    counts: _Counts = {key: Counter() for key in keys}
     for table in tables:
         for attention in ATTENTION:
             (firsts,) = np.nonzero(span_openers(table["chunk"], table["group"], attention))
@@ -31,6 +37,13 @@ def contexts_of(tables: Iterable[_Spans], chunk_size: int, sources: int = 0) -> 
             counts[None, attention].update(lengths.tolist())
             for own in range(sources):
                 counts[own, attention].update(lengths[table["source"][firsts] == own].tolist())
+    return counts
+
+
+def _contexts(parts: Iterable[_Counts], chunk_size: int) -> list[Context]:
+    counts: _Counts = {}
+    for key, own in (entry for part in parts for entry in part.items()):
+        counts.setdefault(key, Counter()).update(own)
     return [_context(*key, found, chunk_size) for key, found in counts.items() if found]
 
 
@@ -57,14 +70,17 @@ def short_context_notes(contexts: list[Context], chunk_size: int, attention: str
     return notes
 
 
-def with_context(manifest: Manifest, folder: Path) -> StoredReport:
-    """Its report, with what the spans in `folder` let tokens see."""
+def _in_shards(file: Callable[[str], Path], shards: range, sources: int) -> _Counts:
+    columns = ["chunk", "group", "length", "source"] if sources else ["chunk", "group", "length"]
+    tables = (read_spans(file(shard_file("spans", number)), columns) for number in shards)
+    return _counted(({n: arrow.to_numbers(own[n]) for n in columns} for own in tables), sources)
+
+
+def with_context(manifest: Manifest, file: Callable[[str], Path], workers: Workers) -> StoredReport:
+    """Its report, with what its spans let tokens see. `file` finds a file by its name."""
     report, size = manifest["report"], manifest["chunk_size"]
     sources = len(manifest.get("sources", ()))
-    columns = ["chunk", "group", "length", "source"] if sources else ["chunk", "group", "length"]
-    paths = (folder / shard_file("spans", number) for number in range(shard_count(manifest)))
-    tables = (read_spans(path, columns) for path in paths)
-    spans = ({name: arrow.to_numbers(table[name]) for name in columns} for table in tables)
-    contexts = contexts_of(spans, size, sources)
+    tasks = [(file, run, sources) for run in workers.runs_of(shard_count(manifest))]
+    contexts = _contexts(workers.results("measuring", _in_shards, tasks), size)
     notes = short_context_notes(contexts, size, default_attention(manifest["has_targets"]))
     return report | {"context": contexts, "notes": [*report["notes"], *notes]}

@@ -88,6 +88,25 @@ class Blend:
                     numbers[own] = shuffled(numbers[own] % size, size, *key)
         return corpora, numbers
 
+    def places(self, corpus: int, chunks: Array, laps: range) -> tuple[Array, Array]:
+        """The reverse of a shuffled `stretch` in epoch 0: which of a corpus's `chunks` come in these
+        passes over it, and at what positions."""
+        size, found = int(self.sizes[corpus]), [np.zeros(0, np.int64)]
+        for lap in laps:
+            found.append(
+                lap * size + shuffled(chunks, size, self.seed, 0, corpus, lap, undone=True)
+            )
+        (taken,) = np.nonzero((turns := np.concatenate(found)) < self.counts[corpus])
+        times, places = (turns[taken] + self._phases[corpus]) / self.weights[corpus], turns[taken]
+        for other in np.delete(np.arange(len(self.sizes)), corpus):
+            phase, weight = self._phases[other], self.weights[other]
+            # The turns near the time are tried, so that rounding and ties fall as they do in `_turns`.
+            before = (times * weight - phase).astype(np.int64) - 1
+            near = (before[:, None] + np.arange(4) + phase) / weight
+            is_earlier = near <= times[:, None] if other < corpus else near < times[:, None]
+            places += (before + is_earlier.sum(axis=1)).clip(0, self.counts[other])
+        return taken % len(chunks), places
+
     def _turns(self, first: int, stop: int) -> tuple[Array, Array]:
         """Whose turn each position is, and how many turns that corpus had before."""
         if len(self.sizes) == 1:

@@ -59,20 +59,22 @@ def mix(values: Array) -> Array:
     return x ^ (x >> np.uint64(31))
 
 
-def shuffled(positions: Array, size: int, *seed: int) -> Array:
-    """What a seeded shuffle of range(size) puts at these positions, without building the shuffle.
+def shuffled(positions: Array, size: int, *seed: int, undone: bool = False) -> Array:
+    """What a seeded shuffle of range(size) puts at these positions, without building the shuffle; or
+    if it is `undone`, where it puts these values.
 
     A Feistel network permutes a power of four; values beyond `size` walk on until they are back.
     """
     half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
     low = (np.uint64(1) << half) - np.uint64(1)
     keys = np.random.SeedSequence(seed).generate_state(8, np.uint64)
-    values = np.array(positions, np.uint64)
+    values, way = np.array(positions, np.uint64), -1 if undone else 1
     walking = np.arange(len(values))
     while len(walking):
-        left, right = values[walking] >> half, values[walking] & low
-        for key in keys:
+        left, right = (values[walking] >> half, values[walking] & low)[::way]
+        for key in keys[::way]:
             left, right = right, left ^ (mix(right + key) & low)
+        left, right = (left, right)[::way]
         values[walking] = left << half | right
         walking = walking[values[walking] >= size]
     return values.astype(np.int64)

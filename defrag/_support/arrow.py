@@ -59,3 +59,17 @@ def to_numbers(column: Any) -> Array:
     if not len(values):
         return np.zeros(0, dtype)
     return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize)
+
+
+def from_records(records: Array) -> Any:
+    """A structured array as a table, whose one column has each record's bytes."""
+    records = np.ascontiguousarray(records)
+    buffers = [None, pa.py_buffer(records.view(np.uint8))]
+    return pa.table({"": pa.Array.from_buffers(pa.binary(records.itemsize), len(records), buffers)})
+
+
+def to_records(table: Any, dtype: Any) -> Array:
+    """No table has no records."""
+    size, parts = np.dtype(dtype).itemsize, filter(len, table[""].chunks if table else ())
+    found = (np.frombuffer(own.buffers()[1], dtype, len(own), own.offset * size) for own in parts)
+    return np.concatenate([np.zeros(0, dtype), *found])

@@ -35,7 +35,7 @@ def _is_running(holder: dict[str, Any]) -> bool:
     try:
         process = psutil.Process(holder["pid"])
         is_same = process.create_time() < holder["since"] + _SILENCE  # an id is used again
-        return is_same and process.status() != psutil.STATUS_ZOMBIE
+        return bool(is_same and process.status() != psutil.STATUS_ZOMBIE)
     except psutil.NoSuchProcess:
         return False
 
@@ -88,7 +88,9 @@ class Lock:
                         self._path.unlink()
                 continue
             if (polls := polls + 1) == int(2 * _BEAT / _POLL) and not self._waits:
-                log.warning("%s is locked by another machine; waiting for a sign of life", self._output)
+                log.warning(
+                    "%s is locked by another machine; waiting for a sign of life", self._output
+                )
             time.sleep(_POLL)
         threading.Thread(target=self._beat, daemon=True).start()
         return self

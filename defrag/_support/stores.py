@@ -8,7 +8,7 @@ import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, BinaryIO, TypeAlias, TypeVar
+from typing import Any, BinaryIO, Literal, TypeAlias, TypeVar
 
 from .errors import DefragError
 from .retrying import over_network
@@ -118,7 +118,9 @@ class Url:
             found = strict(system).find(path, detail=True) if details_of(system, path) else {}
             own = {name.lstrip("/"): found[name] for name in found if found[name]["type"] == "file"}
             root = path.strip("/") + "/"
-            return {n[len(root) :]: marks_in(own[n]) for n in own if n.startswith(root) and n != root}
+            return {
+                n[len(root) :]: marks_in(own[n]) for n in own if n.startswith(root) and n != root
+            }
 
         return self._ask(below)
 
@@ -148,7 +150,7 @@ class Url:
 
         self._ask(put, "cannot be written")
 
-    def unlink(self) -> None:
+    def unlink(self, missing_ok: Literal[True] = True) -> None:
         def delete(system: Any, path: str) -> None:
             if details_of(system, path):  # a try whose answer was lost may have done it
                 system.rm_file(path)
@@ -168,7 +170,9 @@ def place_of(name: "str | os.PathLike[str] | Url") -> Place:
             raise DefragError(f"{text}: a URL has two slashes; pass it as a string, not as a Path")
         return Path(text)
     if "::" in text or text.startswith(("http://", "https://")):
-        raise DefragError(f"{public_name(text)}: a folder must be local or in a store, such as s3://")
+        raise DefragError(
+            f"{public_name(text)}: a folder must be local or in a store, such as s3://"
+        )
     return Url(text.rstrip("/"))
 
 
@@ -188,5 +192,7 @@ def is_same(one: Place, other: Place) -> bool:
 
 def local_output(name: str | os.PathLike[str]) -> Path:
     if isinstance(place := place_of(name), Url):
-        raise DefragError(f"this output must be a local path, not {place}; copy it there afterwards")
+        raise DefragError(
+            f"this output must be a local path, not {place}; copy it there afterwards"
+        )
     return place

@@ -9,19 +9,21 @@ from concurrent.futures import Executor, ThreadPoolExecutor
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Annotated, Any, TypedDict, TypeVar
 
 from tqdm import tqdm
 
 from .errors import DefragError, checked, log, require
 
 T = TypeVar("T")
+_Arguments = Sequence[tuple[Any, ...]]
 
 # Threads start at once, and kernels and tokenizers release the GIL. Parsing records does not, so it
 # limits how many threads can be kept busy; with two, processes are no faster.
 _MOST_THREADS = 4
 _BYTES_WORTH_PROCESSES = 256 << 20
 _PROCESS_BYTES = 512 << 20  # the least that a worker can do with
+_LONGEST_RUN = 256  # blocks or shards in a task, so that its memory does not grow with the corpus
 _RESUME = "run the command again to resume"
 
 
@@ -61,6 +63,10 @@ class Workers:
     #: Tasks that are handed out at a time. By default, enough to keep all workers busy.
     at_once: int | None = None
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Within a task, there are no others to hand work to."""
+        return Workers, (_AtOnce(), 1, True, False)
+
     @property
     def one_process(self) -> bool:
         return self.local and isinstance(self.executor, ThreadPoolExecutor)
@@ -68,9 +74,9 @@ class Workers:
     def threads_each(self, tasks: int) -> int:
         return max(1, self.count // max(tasks, 1)) if self.local else 1
 
-    def within_memory(self, bytes_each: int) -> "Workers":
+    def within_memory(self, bytes_each: int, tasks: int) -> "Workers":
         """For tasks that take so much. A cluster's memory is its owner's to share out."""
-        if not self.local or (fitting := usable_memory() // bytes_each) >= self.count:
+        if not self.local or (fitting := usable_memory() // bytes_each) >= min(self.count, tasks):
             return self
         sizes = bytes_each / 2**30, usable_memory() / 2**30
         advice = "a lower --memory allows more" if fitting else "if it is killed, lower --memory"
@@ -100,38 +106,49 @@ class Workers:
     def over_blocks(
         self, stage: str, task: Callable[[Any, list[int]], list[T]], given: Any, blocks: int
     ) -> list[T]:
-        """task(given, positions) for runs of the blocks; their results end to end."""
-        step = -(-blocks // (4 * self.count))
-        runs = [
-            (given, list(range(blocks)[first : first + step])) for first in range(0, blocks, step)
-        ]
-        return [result for run in self.run(stage, task, runs) for result in run]
+        """task(given, positions) for runs of the blocks, or of shards; their results end to end."""
+        runs = [(given, list(run)) for run in self.runs_of(blocks)]
+        return [result for run in self.results(stage, task, runs) for result in run]
+
+    def runs_of(self, count: int, longest: int = _LONGEST_RUN) -> list[range]:
+        """Enough to share so many things out evenly."""
+        step = max(min(-(-count // (8 * self.count)), longest), 1)
+        return [range(count)[first : first + step] for first in range(0, count, step)]
 
     def run(
+        self, stage: str, task: Callable[..., T], arguments: _Arguments, *how: Any, **named: Any
+    ) -> list[T]:
+        return list(self.results(stage, task, arguments, *how, **named))
+
+    def results(
         self,
         stage: str,
         task: Callable[..., T],
-        arguments: Sequence[tuple[Any, ...]],
+        arguments: _Arguments,
         unit: str = "task",
         meter: tuple[int, Callable[[], int]] | None = None,
         meanwhile: Callable[[], None] | None = None,
-    ) -> list[T]:
+    ) -> Iterator[T]:
         """task(*a) for each a, in order. Progress is in tasks, or by a `meter`: a total and a count."""
         started = time.perf_counter()
-        results: dict[int, T] = {}
         running: dict[futures.Future[T], int] = {}
-        waiting = list(enumerate(arguments))[::-1]
-        scaled = meter is not None
+        ready: dict[int, T] = {}
+        waiting, given_out = list(enumerate(arguments))[::-1], 0
         hidden = None if self.show_progress else True  # None: shown on a terminal only
-        size, done = meter or (len(arguments), lambda: len(results))
-        bar = tqdm(None, stage, size, unit=unit, unit_scale=scaled, disable=hidden, leave=False)
+        size, done = meter or (len(arguments), lambda: given_out + len(ready))
+        bar = tqdm(
+            None, stage, size, unit=unit, unit_scale=bool(meter), disable=hidden, leave=False
+        )
         try:
             while waiting or running:
                 while waiting and len(running) < (self.at_once or 4 * self.count):
                     number, given = waiting.pop()
                     running[self.executor.submit(task, *given)] = number
                 for future in futures.wait(running, 0.5, futures.FIRST_COMPLETED).done:
-                    results[running.pop(future)] = future.result()
+                    ready[running.pop(future)] = future.result()
+                while given_out in ready:
+                    yield ready.pop(given_out)
+                    given_out += 1
                 if meanwhile:  # not at once: the tasks need the GIL most as they start
                     meanwhile()
                     meanwhile = None
@@ -146,15 +163,25 @@ class Workers:
                 self.stop.clear()
             bar.close()
         log.debug("%s took %.3f s", stage, time.perf_counter() - started)
-        return [results[number] for number in range(len(arguments))]
+
+
+class _AtOnce(Executor):
+    def submit(self, task: Callable[..., T], /, *given: Any, **named: Any) -> futures.Future[T]:
+        future: futures.Future[T] = futures.Future()
+        future.set_result(task(*given, **named))
+        return future
+
+
+#: For a caller that has no workers.
+ALONE = Workers(_AtOnce(), 1, True, False, at_once=1)
 
 
 @contextmanager
 def start_workers(
-    workers: int | None,
+    workers: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
-    progress: bool = False,
+    progress: bool = True,
 ) -> Iterator[Workers]:
     """From the arguments that every command has."""
     count = worker_count(workers)
@@ -212,3 +239,12 @@ def _tokenizer_threads(count: int) -> Iterator[None]:
     finally:
         for name in unset:
             os.environ.pop(name, None)
+
+
+class Running(TypedDict, total=False):
+    """Who does a command's work. The result is the same for all."""
+
+    workers: Annotated[int | None, "Cores to use, or tasks that the executor runs at once."]
+    executor: Annotated[Executor | None, "Run the tasks on this."]
+    scheduler: Annotated[str | None, "Run the tasks on the Dask cluster at this address."]
+    progress: Annotated[bool, "Show progress on a terminal, which is the default."]

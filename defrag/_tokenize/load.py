@@ -12,9 +12,9 @@ from typing import Any
 from .._folder.manifest import TOKENIZER, Chat, TokenizerIdentity
 from .._folder.reader import StoredFolder
 from .._options.options import StrPath, TokenizeOptions
-from .._support.stores import Place
 from .._support.errors import DefragError, log
 from .._support.retrying import is_network_trouble, retried, status_of
+from .._support.stores import Place
 from .backends import PROBES, agree
 from .spelling import Spelling
 from .template import TextTemplate

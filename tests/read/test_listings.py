@@ -1,4 +1,4 @@
-"""A store that fails in part loses no file, and a URL is not taken for a local folder."""
+"""A store that fails in part loses no file."""
 
 import fsspec
 import httpx
@@ -47,17 +47,5 @@ def test_a_link_that_a_listing_does_not_follow_is_refused(pack, tmp_path):
         write(tmp_path / name / "x.jsonl", '{"text": "a"}')
     (tmp_path / "c/b").symlink_to(tmp_path / "elsewhere")
     with pytest.raises(defrag.DefragError, match="c/b is a link"):
-        pack(f"file://{tmp_path}/c")
-
-
-def test_a_url_is_no_output(packed, tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    for run in (
-        lambda url: defrag.pack(["a"], url, tokenizer="bytes", chunk_size=8),
-        lambda url: defrag.shuffle([packed], url),
-        lambda url: defrag.export(packed, url, format="bin"),
-        lambda url: defrag.remove(packed, url, ids="d1"),
-    ):
-        with pytest.raises(defrag.DefragError, match="must be a local path"):
-            run("s3://bucket/packed")
-    assert not list(tmp_path.iterdir())
+        pack(f"local://{tmp_path}/c")
+    assert pack(f"file://{tmp_path}/c").report()["ledger"]["records"] == 2

@@ -103,7 +103,7 @@ def test_a_follower_learns_of_a_writer_that_failed_at_once(here):
         FollowedFolder(Path("out"), 600)
 
 
-@pytest.mark.parametrize("named", ["a.jsonl", "file://{}/a.jsonl"])
+@pytest.mark.parametrize("named", ["a.jsonl", "local://{}/a.jsonl"])
 def test_an_input_that_changes_during_a_run_is_never_published(here, named):
     Meddling.deed = lambda: write(Path("a.jsonl"), Path("a.jsonl").read_text().replace("b", "c"))
     with pytest.raises(DefragError, match=r"a\.jsonl changed while"):
@@ -148,8 +148,8 @@ def test_a_folder_that_is_replaced_is_not_mixed_with_its_successor(pack, tmp_pat
 
 
 def test_a_killed_exports_staging_is_cleared(packed, tmp_path):
-    script = "import defrag, os; from defrag._export.part import ExportFormat; "
-    script += "ExportFormat.move_in = lambda *_: os._exit(9); "
+    script = "import defrag, os; from defrag._export.staging import Staging; "
+    script += "Staging.move_in = lambda *_: os._exit(9); "
     script += f"defrag.export({str(packed.path)!r}, 'a', format='bin')"
     assert subprocess.run(
         [command()[0], "-c", script], cwd=tmp_path

@@ -29,7 +29,8 @@ from support import (
 import defrag
 from defrag._documents.buffer import Buffer
 from defrag._read.bundles import SMALL_BYTES
-from defrag._run import regions, workers, writing
+from defrag._run import regions, writing
+from defrag._support import workers
 from defrag._support.arrays import shuffled
 
 

@@ -1,28 +1,51 @@
 """Formats that hold the chunks end to end: Megatron's, MiniLLM's, nanotron's, and a plain one."""
 
 import re
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from ..._read.formats.token_files import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
+from ..._support.arrays import Array
 from ..._support.errors import DefragError
+from ..._support.stores import Place
 from ..part import ExportFormat, Part
 
 _BUILDERS_UINT16_LIMIT = 65_500  # Megatron's own
 
 
-def _flat(part: Part, name: str, dtype: Any) -> None:
-    with part.open(name) as file:
-        for batch in part.batches():
-            file.write(batch.tokens.astype(dtype).data)
+def _flat(
+    part: Part, name: str, dtype: Any, more: Callable[..., Any] | None = None
+) -> Iterator[Any]:
+    """Gives what more(piece) then does for each piece."""
+    part.open(name).close()
+    return part.each(_put, name, dtype, more)
+
+
+def _put(piece: Part, name: str, dtype: Any, more: Callable[..., Any] | None) -> Any:
+    with piece.open(name, piece.first * piece.size * np.dtype(dtype).itemsize) as file:
+        for batch in piece.batches():
+            file.write(batch.tokens.astype(dtype, copy=False).data)
+    return more and more(piece)
+
+
+def _span_ends(piece: Part) -> Array:
+    lengths = np.concatenate([layout.stops.lengths for layout in piece.layouts(piece.attention)])
+    return np.asarray(piece.first * piece.size + lengths.cumsum(), "<u8")
+
+
+def _put_mask(piece: Part) -> None:
+    with piece.open(".mask.bin", piece.first * piece.size) as file:
+        for layout in piece.layouts("document" if piece.folder.layout["has_targets"] else "chunk"):
+            file.write(layout.labelled.data)
 
 
 def _indexed(part: Part, name: str, wide: str) -> None:
     """Megatron's layout, with each chunk as an entry and as a document."""
     dtype, count = "<u2" if part.largest_id < _BUILDERS_UINT16_LIMIT else wide, len(part)
-    _flat(part, f"{name}.bin", dtype)
+    list(_flat(part, f"{name}.bin", dtype))
     code = {kind: number for number, kind in MEGATRON_DTYPES.items()}[dtype]
     with part.open(f"{name}.idx") as file:
         file.write(MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, code, count, count + 1))
@@ -57,12 +80,9 @@ def minillm(part: Part) -> list[str]:
 def nanotron(part: Part) -> list[str]:
     part.refuse_padding()
     dtype = np.dtype(part.folder.manifest["dtype"]).newbyteorder("<")
-    _flat(part, "00000.ds", dtype)
     with part.open("00000.ds.index") as file:
-        written, eos = 0, part.folder.layout["tokenizer"]["eos_id"]
-        for layout in part.layouts(part.attention):
-            file.write((written + layout.stops.lengths.cumsum()).astype("<u8").data)
-            written += layout.tokens.size
+        file.writelines(ends.data for ends in _flat(part, "00000.ds", dtype, _span_ends))
+    written, eos = len(part) * part.size, part.folder.layout["tokenizer"]["eos_id"]
     name = re.sub(r"[\n|]", "_", part.folder.manifest["tokenizer"]["name"])
     with part.open("00000.ds.metadata") as file:
         file.write(f"{name}|{dtype.itemsize}\n{written}\n{written / 1e6:.3g} MT".encode())
@@ -89,10 +109,8 @@ def nanotron(part: Part) -> list[str]:
 
 def flat_bin(part: Part) -> list[str]:
     dtype = part.folder.layout["dtype"]
-    _flat(part, ".bin", np.dtype(dtype).newbyteorder("<"))
-    with part.open(".mask.bin") as file:
-        for layout in part.layouts("document" if part.folder.layout["has_targets"] else "chunk"):
-            file.write(layout.labelled.data)
+    part.open(".mask.bin").close()
+    list(_flat(part, ".bin", np.dtype(dtype).newbyteorder("<"), _put_mask))
     return [
         f"Tokens are {dtype}. Read them in slices of {part.size}, as OLMo-core does; "
         "nanoGPT's random offsets cut across chunks.",
@@ -100,13 +118,17 @@ def flat_bin(part: Part) -> list[str]:
     ]
 
 
-def _refuse_megatrons_cache(stem: Path) -> None:
+def _refuse_megatrons_cache(stem: Place) -> None:
     if (cache := stem / "cache").exists():
         problem = "is Megatron's index of an earlier export, and would serve its samples"
         raise DefragError(f"{cache} {problem}: remove it")
 
 
-MEGATRON = ExportFormat("megatron", megatron, (".bin", ".idx"), check=_refuse_megatrons_cache)
-MINILLM = ExportFormat("minillm", minillm, validation_files="valid_0.*")
-NANOTRON = ExportFormat("nanotron", nanotron, carries={"attention"})
-BIN = ExportFormat("bin", flat_bin, (".bin", ".mask.bin"), carries={"labels"})
+MEGATRON = ExportFormat(
+    "megatron", megatron, (".bin", ".idx"), check=_refuse_megatrons_cache, opened_first=r"\.idx"
+)
+MINILLM = ExportFormat("minillm", minillm, validation_files="valid_0.*", opened_first=r"\.idx")
+NANOTRON = ExportFormat("nanotron", nanotron, carries={"attention"}, opened_first=r"\.ds")
+BIN = ExportFormat(
+    "bin", flat_bin, (".bin", ".mask.bin"), carries={"labels"}, opened_first=r"(?<!\.mask)\.bin"
+)

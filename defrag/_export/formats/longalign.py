@@ -2,41 +2,54 @@
 
 from contextlib import ExitStack
 from itertools import pairwise
-from typing import BinaryIO
 
 import numpy as np
 
 from ..._serve.layout import joined
 from ..._serve.order import sorted_batches
-from ..._support.arrays import IGNORED, offsets_of
+from ..._support.arrays import IGNORED, Array, offsets_of
 from ..._support.errors import DefragError
 from ..part import ExportFormat, Part
 
 _FIRST_ROWS_END = 32_768
+_PACKED = {"inputs_pack.npy": "<i8", "labels_pack.npy": "<i8", "weights_pack.npy": "<f4"}
+_SORTED = ("inputs_sort.npy", "labels_sort.npy")
 
 
-def _npy(stack: ExitStack, part: Part, name: str, dtype: str, shape: tuple[int, int]) -> BinaryIO:
-    """Not numpy's open_memmap: on a full disk, a mapped file kills the process without a message."""
-    file, header = stack.enter_context(part.open(name)), {"descr": dtype, "shape": shape}
-    np.lib.format.write_array_header_1_0(file, {**header, "fortran_order": False})
-    return file
+def _create(part: Part, name: str, dtype: str, shape: tuple[int, int]) -> int:
+    """Gives where its rows start. Not numpy's open_memmap: on a full disk, a mapped file kills the
+    process without a message."""
+    with part.open(name) as file:
+        np.lib.format.write_array_header_1_0(
+            file, {"descr": dtype, "shape": shape, "fortran_order": False}
+        )
+        return file.tell()
 
 
-def longalign(part: Part) -> list[str]:
+def _put_packed(piece: Part, starts: list[int]) -> str:
+    """Gives the rows of the masks' file."""
     with ExitStack() as stack:
         inputs, labels, weights = (
-            _npy(stack, part, f"{name}_pack.npy", dtype, (len(part), part.size))
-            for name, dtype in (("inputs", "<i8"), ("labels", "<i8"), ("weights", "<f4"))
+            stack.enter_context(
+                piece.open(name, start + piece.first * piece.size * np.dtype(kind).itemsize)
+            )
+            for (name, kind), start in zip(_PACKED.items(), starts, strict=True)
         )
-        masks, separator = stack.enter_context(part.open("attention_masks_pack.json")), "["
-        for layout in part.layouts(part.attention):
+        masks = []
+        for layout in piece.layouts(piece.attention):
             inputs.write(np.where(layout.real, layout.tokens, 0).astype("<i8").data)
             labels.write(layout.labels().data)
             weights.write(layout.loss_weights().data)
-            for row in layout.spans:
-                # The last entry closes the padding, also where there is none: the trainer counts on it.
-                masks.write(f"{separator}{[*offsets_of(row).tolist(), part.size]}".encode())
-                separator = ",\n"
+            # The last entry closes the padding, also where there is none: the trainer counts on it.
+            masks += [str([*offsets_of(row).tolist(), piece.size]) for row in layout.spans]
+    return ",\n".join(masks)
+
+
+def longalign(part: Part) -> list[str]:
+    starts = [_create(part, name, kind, (len(part), part.size)) for name, kind in _PACKED.items()]
+    with part.open("attention_masks_pack.json") as masks:
+        for number, rows in enumerate(part.each(_put_packed, starts)):
+            masks.write(((",\n" if number else "[") + rows).encode())
         masks.write(b"]\n")
     notes = [
         f"Train with --batch_method pack and a batch of one row of {part.size} tokens; the "
@@ -54,17 +67,18 @@ def longalign(part: Part) -> list[str]:
     return [part.warning(misread), *notes]
 
 
-def length_sorted(part: Part) -> list[str]:
-    lengths = np.concatenate([batch.column("length") for batch in part.batches()])
-    groups = sorted_batches(lengths, part.batch_size, np.random.default_rng(part.seed))
-    rows = map(int, np.argsort(np.concatenate(groups)))  # each example's row, in the stored order
-    # The loader ends a row at its first smallest id, so even the longest needs a 0 after it.
-    width = int(lengths.max()) + 1
+def _lengths(piece: Part) -> Array:
+    return np.concatenate([batch.column("length") for batch in piece.batches()])
+
+
+def _put_sorted(piece: Part, start: int, width: int, places: Array) -> None:
+    """`places` are the rows of its examples."""
     with ExitStack() as stack:
-        names = ("inputs_sort.npy", "labels_sort.npy")
-        files = [_npy(stack, part, name, "<i8", (len(lengths), width)) for name in names]
-        start = files[0].tell()
-        for layout in part.layouts("document"):
+        files, rows = (
+            [stack.enter_context(piece.open(name, 0)) for name in _SORTED],
+            map(int, places),
+        )
+        for layout in piece.layouts("document"):
             ids, labels = layout.tokens[layout.real].astype("<i8"), layout.labels()[layout.real]
             for first, stop in pairwise(offsets_of(joined(layout.examples)).tolist()):
                 place, padding = start + next(rows) * width * 8, width - (stop - first)
@@ -77,9 +91,23 @@ def length_sorted(part: Part) -> list[str]:
                         "LongAlign's collator ends a row at its first id 0, which is a real token here, "
                         "so targets would be lost: use --format longalign or parquet"
                     )
+
+
+def length_sorted(part: Part) -> list[str]:
+    lengths = np.concatenate(by_piece := list(part.each(_lengths)))
+    groups = sorted_batches(lengths, part.batch_size, np.random.default_rng(part.seed))
+    rows = np.split(np.argsort(np.concatenate(groups)), np.cumsum(list(map(len, by_piece))))
+    # The loader ends a row at its first smallest id, so even the longest needs a 0 after it.
+    width = int(lengths.max()) + 1
+    start, _ = (_create(part, name, "<i8", (len(lengths), width)) for name in _SORTED)
+    list(part.each(_put_sorted, start, width, own=rows))
     order = f"Read the rows in order, {part.batch_size} to a global batch"
     return [f"Each row is one example. {order}; the last batch may be short."]
 
 
-LONGALIGN = ExportFormat("longalign", longalign, carries={"labels", "attention"})
-SORTED = ExportFormat("sorted", length_sorted, carries={"labels"}, batch_size=8)
+LONGALIGN = ExportFormat(
+    "longalign", longalign, carries={"labels", "attention"}, opened_first=r"/inputs_pack\.npy"
+)
+SORTED = ExportFormat(
+    "sorted", length_sorted, carries={"labels"}, batch_size=8, opened_first=r"/inputs_sort\.npy"
+)

@@ -1,10 +1,10 @@
 """Headerless rows for a masked language model."""
 
-import itertools
+from dataclasses import replace
 
 import numpy as np
 
-from ..._folder.shards import Chunks
+from ..._folder.shards import BATCH_TOKENS, Chunks
 from ..._read.formats.token_files import ID_COLUMNS
 from ..._serve.layout import RowLayout
 from ..._serve.masking import Masking
@@ -19,13 +19,19 @@ def masked(part: Part) -> list[str]:
     assert part.masking is not None
     if max(part.largest_id, part.masking.mask_id) > 0xFFFF:
         raise DefragError("the masked format holds uint16 ids, which this vocabulary does not fit")
-    own_ids, batches = part.folder.manifest["settings"].get("format") == "id-rows", part.batches()
-    for number, first in enumerate(batches):
-        with part.open(f"{number}.npy") as file:
-            for batch in itertools.chain([first], itertools.islice(batches, _BATCHES_PER_FILE - 1)):
-                file.write(_rows(batch, part.masking, own_ids).astype("<u2").data)
+    rows = max(1, BATCH_TOKENS // part.size) * _BATCHES_PER_FILE
+    list(part.each(_write, rows, multiple=rows))
     row = f"{ID_COLUMNS} ids, then input, target and mask of {part.size} each"
     return [f"The files have no header. A uint16 row is {row}."]
+
+
+def _write(piece: Part, rows: int) -> None:
+    assert piece.masking is not None
+    own_ids = piece.folder.manifest["settings"].get("format") == "id-rows"
+    for first in range(0, len(piece), rows):
+        with piece.open(f"{(piece.first + first) // rows}.npy") as file:
+            for batch in replace(piece, numbers=piece.numbers[first : first + rows]).batches():
+                file.write(_rows(batch, piece.masking, own_ids).astype("<u2").data)
 
 
 def _rows(batch: Chunks, masking: Masking, own_ids: bool) -> Array:
@@ -37,4 +43,6 @@ def _rows(batch: Chunks, masking: Masking, own_ids: bool) -> Array:
     return np.hstack([ids, layout.inputs, layout.tokens, layout.labelled])
 
 
-MASKED = ExportFormat("masked", masked, carries={"masking"}, numbered=r"\d+\.npy")
+MASKED = ExportFormat(
+    "masked", masked, carries={"masking"}, numbered=r"\d+\.npy", opened_first=r"/0\.npy"
+)

@@ -70,11 +70,15 @@ def write_tables(tables: Iterator[Any], open_writer: Callable[[Any], Any]) -> No
             writer.write_table(table)
 
 
-def parquet(part: Part) -> list[str]:
+def _write(part: Part) -> None:
     fields, sources = part.folder.manifest.get("fields", {}), source_names(part.folder.manifest)
     tables = (rows_table(batch, part.attention, fields, sources) for batch in part.batches())
     with part.open(".parquet") as file:
         write_tables(tables, partial(pq.ParquetWriter, file, compression="zstd"))
+
+
+def parquet(part: Part) -> list[str]:
+    part.in_one_task(_write)  # a Parquet file has one writer
     return [
         f"Rows have no padding, and seq_lengths gives {part.attention} attention.",
         "With TRL set packing=False, max_length=None and padding_free=True; with Trainer use our Collator.",

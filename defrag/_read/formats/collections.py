@@ -29,8 +29,6 @@ Records = Iterator[tuple[Any, int, int]]
 
 
 class _Stream(FileSource):
-    shares_a_queue = True
-
     def records(self, stream: Any) -> Records:
         raise NotImplementedError
 

@@ -65,7 +65,7 @@ def _loaded(file: File) -> Array:
 
 
 class _Seekable(FileSource):
-    meets, max_readers = Need.FILES, Source.max_readers
+    meets, max_readers, shares_a_queue = Need.FILES, Source.max_readers, False
 
 
 class _Paired(_Seekable):
