@@ -15,12 +15,20 @@ from support import GPT2, SMOL, TEXTS, jsonl, load, topic_purity, unpack, write
 
 import defrag
 
+PIP = sys.executable, "-m", "pip", "--quiet", "--python"
+# More optimizing would only cost time; with less, kernels cannot be kept.
+QUICK = {"NUMBA_OPT": "1"}
+
 
 @pytest.fixture(scope="module")
-def wheel(tmp_path_factory):
-    folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "build", "--wheel", "-o", folder, ROOT)
-    return next(folder.glob("*.whl"))
+def oldest(tmp_path_factory):
+    """The Python of an environment at the lowest bounds, and the wheel that was built there."""
+    folder = tmp_path_factory.mktemp("oldest")
+    python = install(folder / "env", *lowest_bounds(), "hatchling==1.21.0", "build")
+    # Without isolation, which would install it all again. The build's requirements are still checked.
+    run(python, "-m", "build", "-nw", "-o", folder, ROOT, env=os.environ | QUICK, cwd=folder)
+    run(*PIP, python, "install", "--no-deps", wheel := next(folder.glob("*.whl")))
+    return python, wheel
 
 
 def run(*command, **options):
@@ -32,16 +40,16 @@ def run(*command, **options):
 def install(folder, *requirements):
     venv.create(folder)
     python = folder / "bin/python"
-    flags = "--quiet", "--no-compile"
-    run(sys.executable, "-m", "pip", "--python", python, "install", *flags, *requirements)
+    run(*PIP, python, "install", "--no-compile", *requirements)
     return python
 
 
-def test_the_lowest_bounds_do_what_the_newest_releases_do(wheel, tmp_path, pack, records):
-    python = install(tmp_path / "env", wheel, *lowest_bounds())
-    # The old hub client has to download for itself, and optimizing kernels would only cost time.
-    environment = {**os.environ, "HF_HOME": str(tmp_path / "hub"), "NUMBA_OPT": "0"}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
+def test_the_lowest_bounds_do_what_the_newest_releases_do(oldest, tmp_path, pack, records):
+    python, _ = oldest
+    # The old hub client has to download for itself.
+    environment = {**os.environ, "HF_HOME": str(tmp_path / "hub"), **QUICK}
+    for name in ("PYTHONDONTWRITEBYTECODE", "NUMBA_CACHE_DIR"):
+        environment.pop(name, None)
 
     def old(*arguments):
         return run(python.with_name("defrag"), *arguments, cwd=tmp_path, env=environment)
@@ -57,6 +65,8 @@ def test_the_lowest_bounds_do_what_the_newest_releases_do(wheel, tmp_path, pack,
     packs_alike("jsonl", corpus, GPT2, "--keep-field", "topic", "--keep-field", "meta")
     assert topic_purity(tmp_path / "jsonl", rows) > 0.8
     old("verify", "jsonl", corpus)
+    # All those kernels came with the wheel.
+    assert {path.parent.parent.name for path in python.parents[1].rglob("*.nbi")} == {"retrievers"}
 
     for number, text in enumerate(TEXTS):
         write(tmp_path / f"texts/{number}.txt", text + " <|endoftext|>")
@@ -82,8 +92,8 @@ def test_the_lowest_bounds_do_what_the_newest_releases_do(wheel, tmp_path, pack,
     assert pq.read_table(theirs).to_pylist() == pq.read_table(ours).to_pylist() != []
 
 
-def test_a_read_only_wheel_install_compiles_once(wheel, tmp_path, pack):
-    python = install(tmp_path / "env", wheel)
+def test_a_read_only_install_compiles_once_if_its_kernels_do_not_fit(oldest, tmp_path, pack):
+    python = install(tmp_path / "env", oldest[1])
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     assert not (site / "torch").exists()
     # A file in the cache folder's place stops even root from writing there.
@@ -93,7 +103,9 @@ def test_a_read_only_wheel_install_compiles_once(wheel, tmp_path, pack):
     corpus = write(tmp_path / "a.jsonl", jsonl({"text": text + " <|endoftext|>"} for text in TEXTS))
     hub = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HOME": hub}
-    environment.pop("NUMBA_CACHE_DIR", None)
+    environment |= QUICK  # as in the build, so that only the releases differ
+    for name in ("DEFRAG_CACHE", "NUMBA_CACHE_DIR"):
+        environment.pop(name, None)
     flags = ["--tokenizer", GPT2, "--chunk-size", "64", "--strategy", "best-fit", "--json"]
     first, second = (
         subprocess.run(

@@ -3,11 +3,11 @@
 numba compiles one kernel at a time in a process, but processes share its cache on disk.
 """
 
-import gc
 import subprocess
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from typing import Any
 
 import numpy as np
 
@@ -27,13 +27,29 @@ def compiling_beside(packer: Packer, dtype: str, cores: int) -> Iterator[None]:
     if cores < 2 or packer.strategy is not RELATED or not awaits_caching(anneal._sweeps):
         yield
         return
-    script = f"import sys; sys.path[:] = {sys.path!r}; from {__name__} import _plan"
-    command, quiet = [sys.executable, "-c", f"{script}; _plan({dtype!r})"], subprocess.DEVNULL
-    with subprocess.Popen(command, stdin=quiet, stdout=quiet, stderr=quiet) as helper:
+    with child(_plan, dtype, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
+        yield
+
+
+@contextmanager
+def child(work: Callable[..., None], *given: str, **how: Any) -> Iterator[subprocess.Popen[bytes]]:
+    """work(*given) in a new interpreter, which ends with this block or this process.
+
+    Its input is a pipe, which the system closes even after kill -9.
+    """
+    script = f"""
+import gc, os, sys, threading
+threading.Thread(target=lambda: (os.read(0, 1), os._exit(1)), daemon=True).start()
+gc.disable()
+sys.path[:] = {list(map(str, sys.path))!r}
+from {work.__module__} import {work.__name__} as work
+work(*{given!r})
+"""
+    with subprocess.Popen([sys.executable, "-Pc", script], stdin=subprocess.PIPE, **how) as process:
         try:
-            yield
+            yield process
         finally:
-            helper.terminate()
+            process.kill()
 
 
 class _Next:
@@ -49,7 +65,6 @@ class _Next:
 
 
 def _plan(dtype: str) -> None:
-    gc.disable()
     rows, rng = np.arange(16), np.random.default_rng(0)
     buffer = Buffer([np.arange(128, dtype=dtype)], 0 * rows, 8 * rows, 0 * rows + 8, rows, None)
     Packer(Settings.of(32, {"retriever": _Next()})).plan_buffer(buffer, rows, rng)

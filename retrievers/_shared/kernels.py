@@ -1,36 +1,30 @@
 """Helpers for numba kernels.
 
-A kernel is compiled on first use, cached on disk, and free of the GIL.
-numba keeps its cache beside the source, or in the user's cache folder when the install is
-read-only. It does not notice changes in other files, so kernels call only their own file's
-and the helpers here. After changing one of those, delete the cache.
+A kernel is compiled on first use, kept on disk by `kernel_cache.py`, and free of the GIL.
 """
 
-import logging
-import os
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from llvmlite import ir
 from numba.core import cgutils, event
-from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.extending import intrinsic
 
 from .._protocol import Array
+from .kernel_cache import KernelCache, is_ours, say_once
+from .kernel_cache import cache_folder as cache_folder
 
 P = TypeVar("P")
 T = TypeVar("T")
 F = TypeVar("F", bound=Callable[..., Any])
 Arrays = tuple[Array, ...]
 
-log = logging.getLogger("defrag")
-_uncached: list[str] = []
 _INTERNAL = {"no_cpython_wrapper": True, "no_cfunc_wrapper": True}  # which halves compiling
 
 # In a kernel, unsigned and signed integers mix to a float; this makes a plain signed one.
@@ -40,12 +34,9 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 
 
 def kernel(function: F) -> F:
-    options = {"nogil": True, "error_model": "numpy", "no_cfunc_wrapper": True}
-    try:
-        return cast(F, numba.njit(cache=True, **options)(function))
-    except RuntimeError:  # numba found no folder that it may write to
-        _uncached.append(function.__name__)
-        return cast(F, numba.njit(**options)(function))
+    compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
+    compiled._cache = KernelCache(compiled)
+    return cast(F, compiled)
 
 
 def inner(function: F) -> F:
@@ -118,37 +109,22 @@ def over_rows(work: Callable[[int, int], T], offsets: Array, threads: int) -> li
     return each(lambda bounds: work(*bounds), list(pairwise([0, *cuts.tolist(), rows])))
 
 
-def cache_folder(kind: str) -> Path:
-    home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
-    return Path(os.environ.get("DEFRAG_CACHE") or Path(home, "defrag")) / kind
-
-
 def awaits_caching(function: Any) -> bool:
-    """Whether this kernel has a cache folder, and was never compiled into it."""
-    folder, name = function.stats.cache_path, function.py_func.__name__
-    return folder is not None and not any(Path(folder).glob(f"*.{name}-*.nbi"))
+    """Whether this kernel is neither in memory nor, for any signature, on disk."""
+    return not function.signatures and bool(function._cache.is_empty())
 
 
 def start_numba() -> None:
-    """The half second that precedes the first kernel, for a caller who is waiting anyway."""
-    with global_compiler_lock:
-        cpu_target.target_context.refresh()
+    """What precedes the first kernel, for a caller who is waiting anyway."""
+    rtsys.initialize(cpu_target.target_context)
 
 
 class _CompileNotice(event.Listener):  # type: ignore[misc]
-    """Explains the pause of a first run, once."""
-
-    said = False
+    """Explains the pause of a first run."""
 
     def on_start(self, started: Any) -> None:
-        module = started.data["dispatcher"].py_func.__module__ or ""
-        if self.said or not module.startswith(("defrag.", "retrievers.")):
-            return
-        self.said = True
-        if _uncached:
-            log.warning("compiling kernels; set NUMBA_CACHE_DIR to a writable folder to keep them")
-        else:
-            log.warning("compiling kernels, which takes some ten seconds; later runs load them")
+        if is_ours(started.data["dispatcher"].py_func.__module__ or ""):
+            say_once("compiling kernels, which takes some ten seconds; later runs load them")
 
     def on_end(self, ended: Any) -> None:
         """Nothing to add."""
