@@ -24,7 +24,7 @@ FULL_FILES = (
     "training", "test_compare.py", "test_conversations.py",
     "test_defragment.py", "test_docs.py", "test_export.py",
     "test_fine_tuning.py", "test_install.py", "test_listings.py", "test_retrievers.py", "test_declared.py",
-    "test_tokenizers.py", "test_trial.py",
+    "test_stores.py", "test_tokenizers.py", "test_trial.py",
 )  # fmt: skip
 
 

@@ -9,7 +9,6 @@ from pathlib import Path
 
 from .._folder.sending import send, work_folder
 from .._options.options import StrPath
-from .._support.errors import DefragError
 from .._support.files import digest_of, naming
 from .._support.locking import Lock
 from .._support.stores import Place, Url, sizes_below
@@ -61,11 +60,9 @@ class Staging:
 @contextmanager
 def staging(stem: Place, work: StrPath | None) -> Iterator[Staging]:
     """Its name is always the same, so a killed export's is cleared."""
-    folder = work_folder(stem, work).absolute()
+    folder = work_folder(stem, work, is_prefix=True).absolute()
     if isinstance(stem, Path):
         folder = stem.with_name(f".defrag-export-{digest_of(stem.name)}")
-    elif "/" not in stem.text.partition("://")[2]:
-        raise DefragError(f"{stem} is a bucket: name a path in it")
     folder.mkdir(parents=True, exist_ok=True)
     try:
         with (

@@ -21,14 +21,21 @@ from .._support.stores import Place, Url, local_output
 from .._support.workers import Workers
 from .manifest import MANIFEST, WORK, our_files
 
+_PROBE = ".defrag-probe"
 
-def work_folder(output: Place, work: StrPath | None) -> Path:
+
+def work_folder(output: Place, work: StrPath | None, is_prefix: bool = False) -> Path:
     """Where an output is made: in its own place, if that is on a disk."""
     if isinstance(output, Path):
         if work is not None:
             raise DefragError("--work has no effect unless the output is a URL")
         return output
-    (output / WORK).exists()  # so that a store which is out of reach says so before the work
+    if "/" not in output.text.partition("://")[2]:
+        raise DefragError(f"{output} is a bucket: name a path in it")
+    # A store that will refuse the result says so before the work.
+    probe = output.with_name(output.name + _PROBE) if is_prefix else output / _PROBE
+    probe.write_bytes(b"")
+    probe.unlink()
     return (cache_folder("work") if work is None else local_output(work)) / digest_of(str(output))
 
 

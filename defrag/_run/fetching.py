@@ -30,16 +30,16 @@ class Wishes(NamedTuple):
 
 @contextmanager
 def fetching(
-    job: Job, wishes: Wishes, count: int, workers: Workers, in_sections: bool
+    stage: str, job: Job, wishes: Wishes, count: int, workers: Workers, in_sections: bool
 ) -> Iterator[tuple[Piles, list[list[Dealt]]]]:
     runs = loads(wishes.weights, workers.count)
     first_docs = job.store().index["first_doc"][[run.start for run in runs]]
     with piles(job.shards / "tokens", count, workers, in_sections) as filled:
         with piles(job.shards / "wishes", len(runs), workers) as asked:
             tasks = [(asked, number, part, first_docs) for number, part in enumerate(wishes.parts)]
-            wished = workers.run("dealing", _wish, tasks)
+            wished = workers.run(stage, _wish, tasks)
             tasks_of_runs = [(job, filled, number, wishes.describe) for number in range(len(runs))]
-            dealt = list(asked.each(workers, "dealing", _serve, wished, tasks_of_runs))
+            dealt = list(asked.each(workers, stage, _serve, wished, tasks_of_runs))
         yield filled, dealt
 
 

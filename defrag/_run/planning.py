@@ -52,7 +52,9 @@ def plan_buffers(
         paths = [(number, buffers[number][0].buffers / buffers[number][1]) for number in left]
         runs = loads([8 * path.stat().st_size for _, path in paths], workers.count)
         wishes = Wishes([partial(_wishes, paths[r.start : r.stop]) for r in runs], weights, _fields)
-        with fetching(job, wishes, len(buffers), workers, in_sections=False) as (piles, dealt):
+        with fetching(
+            "dealing to buffers", job, wishes, len(buffers), workers, in_sections=False
+        ) as (piles, dealt):
             pool = workers.within_memory(
                 bytes_of("--memory", job.settings.options["memory"]), len(left)
             )

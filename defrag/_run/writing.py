@@ -71,7 +71,10 @@ def write_shards(
             [partial(_wishes, place, layout, seed, run) for run in runs], weights, described
         )
         tasks = [None if shard in done else (place, layout, shard) for shard in shards]
-        with fetching(job, wishes, len(shards), pool, in_sections=True) as (piles, dealt):
+        with fetching("dealing to shards", job, wishes, len(shards), pool, in_sections=True) as (
+            piles,
+            dealt,
+        ):
             written = piles.each(pool, "writing", gather_shard, dealt, tasks, "shard")
             done |= zip(missing, written, strict=True)
     return [done[shard] for shard in shards]

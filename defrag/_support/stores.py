@@ -148,7 +148,10 @@ class Url:
                 system.makedirs(system._parent(path), exist_ok=True)
             request(system, path)
 
-        self._ask(put, "cannot be written")
+        try:
+            self._ask(put, "cannot be written")
+        except FileNotFoundError as error:
+            raise DefragError(f"{self}: cannot be written ({error.__cause__})") from error
 
     def unlink(self, missing_ok: Literal[True] = True) -> None:
         def delete(system: Any, path: str) -> None:

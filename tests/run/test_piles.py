@@ -1,0 +1,168 @@
+"""However the work is parted and whoever does it, every command gives the same bytes."""
+
+import json
+import tempfile
+from concurrent.futures import ProcessPoolExecutor
+from multiprocessing import get_context
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from support import assert_holds, byte_ids, jsonl, write
+
+import defrag
+from defrag._evaluate import audit
+from defrag._options.settings import Settings
+from defrag._read import rows
+from defrag._read.formats import lines, tables
+from defrag._read.inputs import find_sources
+from defrag._read.sharing import shared_out
+from defrag._read.source import Reading
+from defrag._run import kin, mixing, writing
+from defrag._serve.order import Blend
+from defrag._support import arrow, piles
+from defrag._support.workers import ALONE, start_workers
+
+
+@settings(max_examples=30)
+@given(st.integers(1, 60), st.lists(st.lists(st.integers(0, 59)), max_size=5), st.booleans())
+def test_each_row_reaches_its_pile_once(count, dealers, in_sections):
+    with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
+        patch.setattr(piles, "_FAN", 4)
+        with piles.piles(Path(name, "piles"), count, ALONE, in_sections) as own:
+            dealt, expected = [], [[] for _ in range(count)]
+            for dealer, targets in enumerate(np.array(own, int) % count for own in dealers):
+                values = 1000 * dealer + np.arange(len(targets))
+                dealt.append(own.deal(dealer, pa.table({"v": arrow.from_numbers(values)}), targets))
+                for value, target in zip(values, targets, strict=True):
+                    expected[target].append(value)
+
+            def read(pile):
+                return sorted(value for table in pile.tables() for value in table["v"].to_pylist())
+
+            assert list(own.each(ALONE, "", read, dealt, [()] * count)) == expected
+        assert not list(Path(name).iterdir())
+
+
+def test_no_damaged_byte_of_a_pile_is_read(tmp_path):
+    with piles.piles(tmp_path / "piles", 3, ALONE) as own:
+        ((path, *_),) = own.deal("a", pa.table({"v": [1, 2]}), np.array([0, 2]))
+        data = path.read_bytes()
+        cut = [data[:size] for size in range(0, len(data), 7)]
+        flipped = [data[:i] + bytes([data[i] ^ 1]) + data[i + 1 :] for i in range(0, len(data), 5)]
+        for damaged in (*cut, *flipped, bytes(len(data))):
+            path.write_bytes(damaged)
+            try:
+                found = [piles.Pile([(path, number)]).table() for number in range(3)]
+            except defrag.DefragError:
+                continue
+            assert [table and table["v"].to_pylist() for table in found] == [[1], None, [2]]
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 5)), min_size=1, max_size=4),
+    st.sampled_from(["stop", "repeat", "reweigh"]),
+    st.integers(0, 9),
+)
+def test_a_chunk_knows_its_places_in_a_blend(corpora, exhausted, seed):
+    sizes, weights = zip(*corpora, strict=True)
+    blend, found = Blend(sizes, weights, exhausted, seed), {}
+    for corpus, size in enumerate(sizes):
+        chunks, places = blend.places(corpus, np.arange(size), range(250))
+        found |= {place: (corpus, chunk) for chunk, place in zip(chunks, places, strict=True)}
+    assert found == dict(enumerate(zip(*blend.stretch(0, len(blend), 0, False), strict=True)))
+
+
+def everything(folder, corpus, **how):
+    """The files that all commands make."""
+    choice = {"dedupe": "near", "budget": 120_000, "validation": "10%", "link_field": "links"}
+    packed = defrag.pack(
+        corpus, folder / "p", tokenizer="bytes", chunk_size=512, buffer_size=90, **choice, **how
+    )
+    defrag.pack(
+        packed.path, folder / "again", chunk_size=300, strategy="best-fit", link_field="", **how
+    )
+    defrag.shuffle(packed, folder / "s", shard_chunks=7, **how)
+    defrag.remove(folder / "s", folder / "s", ids=packed[0].ids, overwrite=True, **how)
+    for form in ("megatron", "bin", "longalign", "sorted", "parquet"):
+        defrag.export(folder / "s", folder / f"x/{form}", format=form, budget="150chunks", **how)
+    defrag.export(packed, folder / "x/split", format="bin", validation="20chunks", **how)
+    assert defrag.verify(packed, corpus, **how) and defrag.verify(folder / "s", **how)
+    found = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
+    return {
+        name: json.loads(data)["ledger"]
+        if name.suffix == ".json" and name.parts[0] != "x"
+        else data
+        for name, data in found.items()
+    }
+
+
+@pytest.fixture(scope="module")
+def linked(tmp_path_factory, records):
+    copies = [
+        own | {"id": f"c{n}", "text": own["text"] + " x" * (n % 2)}
+        for n, own in enumerate(records[::9])
+    ]
+    every = [
+        own | {"links": [f"d{n * 7 % 600}"] * (n % 3 == 0)}
+        for n, own in enumerate(records + copies)
+    ]
+    return write(
+        tmp_path_factory.mktemp("linked") / "a.jsonl.zst",
+        pa.compress(jsonl(every).encode(), "zstd", True),
+    )
+
+
+def test_small_parts_and_further_rounds_change_nothing(linked, tmp_path, monkeypatch):
+    monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 9)
+    monkeypatch.setattr(lines, "BLOCK_BYTES", 20_000)
+    expected = everything(tmp_path / "whole", linked, workers=1)
+    monkeypatch.setattr(piles, "_FAN", 3)
+    monkeypatch.setattr(piles, "LOAD_BYTES", 30_000)
+    monkeypatch.setattr(audit, "_DOCUMENTS_IN_A_PART", 70)
+    monkeypatch.setattr(kin, "_DOCUMENTS_IN_A_PART", 200)
+    monkeypatch.setattr(mixing, "_DOCUMENTS_PER_PART", 100)
+    assert everything(tmp_path / "parted", linked, workers=3) == expected
+
+
+@pytest.mark.full
+def test_other_processes_change_nothing(linked, tmp_path):
+    with ProcessPoolExecutor(1, get_context("spawn")) as executor:
+        found = everything(tmp_path / "there", linked, workers=2, executor=executor)
+    assert found == everything(tmp_path / "here", linked, workers=1)
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.zst", "a.csv"])
+def test_processes_share_a_file_and_decode_it_once(records, tmp_path, monkeypatch, pack, name):
+    for module in (rows, lines, tables):
+        monkeypatch.setattr(module, "BLOCK_BYTES", 4000)
+    monkeypatch.setattr("defrag._read.sharing.BLOCK_BYTES", 4000)
+    pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet", 25)
+    write(tmp_path / "a.jsonl.zst", pa.compress(jsonl(records).encode(), "zstd", True))
+    write(
+        tmp_path / "a.csv", "id,text\n" + "".join(f"{own['id']},{own['text']}\n" for own in records)
+    )
+    (source,) = find_sources(
+        tmp_path / name, Reading(Settings.of(8, {}), 0, "uint16", None), tmp_path
+    )
+    decoded, real = [], type(source).blocks
+    monkeypatch.setattr(
+        type(source), "blocks", lambda self: (decoded.append(1) or b for b in real(self))
+    )
+    with (
+        start_workers(4, ALONE.executor) as others,
+        shared_out([source], others, tmp_path) as shares,
+    ):
+        blocks = sorted(
+            (number, read().document_ids(None)) for _, own in shares for number, read in own
+        )
+    assert len(shares) >= 4 and len(decoded) == len(blocks) > 20
+    assert [name for _, ids in blocks for name in ids] == [record["id"] for record in records]
+    packed = pack(tmp_path / name, strategy="pad", workers=4, executor=ALONE.executor)
+    assert_holds(packed.path, byte_ids(record["text"] for record in records))
+    assert packed.trace(id="d599")[0]["line"] == 600 + name.endswith("csv")

@@ -1,0 +1,318 @@
+"""Folders in a real S3 server on the loopback, which can be told to fail."""
+
+import io
+import itertools
+import logging
+import os
+import pickle
+import subprocess
+import sys
+import threading
+import uuid
+from collections import Counter
+from pathlib import Path
+
+import fsspec
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+import pytest
+from moto.server import DomainDispatcherApplication, create_backend_app
+from support import cli, data_files, jsonl, topical, write
+from werkzeug.serving import make_server
+
+import defrag
+from defrag import DefragError, PackedFolder
+from defrag._folder import caching
+from defrag._run import writing
+from defrag._support import retrying
+from defrag._tokenize.tokenizing import Tokenizing
+
+RECORDS = topical(120)
+OPTIONS = {"tokenizer": "bytes", "chunk_size": 512, "workers": 1, "strategy": "best-fit"}
+
+
+class Store:
+    """`fault(method, key)` may give a status to answer with."""
+
+    def __init__(self):
+        self._app, self.requests, self.sent = DomainDispatcherApplication(create_backend_app), [], 0
+        self.fault = lambda method, key: None
+
+    def __call__(self, environ, respond):
+        request = environ["REQUEST_METHOD"], environ["PATH_INFO"].split("/", 2)[-1]
+        if status := self.fault(*request):
+            environ["wsgi.input"].read(int(environ.get("CONTENT_LENGTH") or 0))
+            respond(f"{status} No", [("Content-Length", "0")])
+            return []
+        self.requests.append(request)
+        body = b"".join(self._app(environ, respond))
+        self.sent += len(body)
+        return [body]
+
+    def counts(self, method):
+        return Counter(key for own, key in self.requests if own == method)
+
+    def files(self, path):
+        self.system.invalidate_cache()
+        root = f"{self.url}/{path}".removeprefix("s3://")
+        return {key[len(root) + 1 :]: self.system.cat_file(key) for key in self.system.find(root)}
+
+
+@pytest.fixture(scope="module")
+def server():
+    logging.getLogger("werkzeug").setLevel(logging.ERROR)
+    running = make_server("127.0.0.1", 0, store := Store(), threaded=True)
+    threading.Thread(target=running.serve_forever, daemon=True).start()
+    with pytest.MonkeyPatch.context() as patch:
+        settings = {
+            "ENDPOINT_URL": f"http://127.0.0.1:{running.server_port}", "ACCESS_KEY_ID": "a",
+            "SECRET_ACCESS_KEY": "b", "DEFAULT_REGION": "us-east-1", "EC2_METADATA_DISABLED": "true",
+            "MAX_ATTEMPTS": "1",
+        }  # fmt: skip
+        for name, value in settings.items():
+            patch.setenv(f"AWS_{name}", value)
+        for name in ("NO_PROXY", "no_proxy"):
+            patch.setenv(name, "127.0.0.1")
+        store.system = fsspec.filesystem("s3")
+        yield store
+    running.shutdown()
+
+
+@pytest.fixture
+def s3(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(retrying, "_FIRST_WAIT", 0)
+    monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 32)
+    monkeypatch.setenv("DEFRAG_CACHE", str(tmp_path / "cache"))
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "a.jsonl", jsonl(RECORDS))
+    server.fault, server.url = lambda *_: None, f"s3://{uuid.uuid4().hex}"
+    server.system.mkdir(server.url)
+    server.requests.clear()
+    return server
+
+
+def local_files(folder):
+    return {p.relative_to(folder).as_posix(): p.read_bytes() for p in Path(folder).rglob("*.*")}
+
+
+def tokens_of(chunks):
+    return [chunk.tokens.tolist() for chunk in chunks]
+
+
+def cache_bytes():
+    return sum(path.stat().st_size for path in Path("cache/folders").iterdir())
+
+
+def refusing(number):
+    """From the so-manyth request that changes something on."""
+    changes = itertools.count()
+
+    def fault(method, key):
+        is_change = method in ("PUT", "DELETE") and not (number >= 0 and key.endswith("probe"))
+        return is_change and next(changes) >= number and 403
+
+    return fault
+
+
+def test_a_packed_url_has_the_bytes_of_a_local_folder_and_trains(s3):
+    from torch.utils.data import DataLoader
+
+    from defrag.training import Collator, PackedStream
+
+    failures = itertools.cycle([None] * 6 + [500])
+    s3.fault = lambda *_: next(failures)
+    sent, here = (
+        defrag.pack("a.jsonl", o, validation="20%", **OPTIONS) for o in (f"{s3.url}/p", "p")
+    )
+    s3.fault = lambda *_: None
+    assert s3.files("p") == local_files("p") and s3.files("p-valid") == local_files("p-valid")
+    assert [key for method, key in s3.requests if method == "PUT"][-1] == "p/manifest.json"
+    assert sorted(os.listdir()) == ["a.jsonl", "cache", "p", "p-valid"] and not os.listdir(
+        "cache/work"
+    )
+    assert sent.report() == here.report() and sent.explain(3) == here.explain(3)
+    assert tokens_of(pickle.loads(pickle.dumps(sent))) == tokens_of(here)
+    assert "tokens" in cli("verify", sent.path, "a.jsonl").stdout
+
+    def batches(folder):
+        stream = PackedStream(folder, batch_size=4, seed=1)
+        return [
+            b["input_ids"].tolist()
+            for b in DataLoader(stream, 4, num_workers=2, collate_fn=Collator())
+        ]
+
+    assert batches(f"{s3.url}/p") == batches("p")
+    with pytest.raises(DefragError, match="already holds a packing"):
+        defrag.pack("a.jsonl", sent.path, validation="20%", **OPTIONS)
+
+
+def test_an_upload_that_stops_anywhere_never_looks_finished_and_resumes(s3, monkeypatch):
+    options, url = OPTIONS | {"overwrite": True, "limit": 50, "work": "work"}, f"{s3.url}/p"
+    defrag.pack("a.jsonl", "old", **OPTIONS)
+    defrag.pack("a.jsonl", "new", **options | {"work": None})
+    old, new = local_files("old"), local_files("new")
+    for number in itertools.count():
+        s3.system.pipe({f"{url}/{name}": data for name, data in old.items()})
+        s3.requests.clear()
+        s3.fault = refusing(number)
+        try:
+            defrag.pack("a.jsonl", url, **options)
+            break
+        except DefragError as error:
+            assert "cannot be" in str(error)
+        s3.fault = lambda *_: None
+        if "manifest.json" in (found := s3.files("p")):
+            found.pop(".defrag-work", None)
+            assert found in (old, new)
+        else:
+            with pytest.raises(DefragError, match="is unfinished"):
+                PackedFolder(url)
+        with monkeypatch.context() as patch:
+            patch.setattr(Tokenizing, "documents", None)
+            defrag.pack("a.jsonl", url, **options)
+        assert s3.files("p") == new and not os.listdir("work")
+        assert {n for key, n in s3.counts("PUT").items() if ".defrag" not in key} == {1}
+    assert number > len(new)
+
+
+def test_kill_9_during_an_upload(s3):
+    arguments = (
+        "pack",
+        "a.jsonl",
+        "-o",
+        f"{s3.url}/p",
+        "--tokenizer",
+        "bytes",
+        "--chunk-size",
+        "512",
+    )
+    arguments += "--strategy", "pad", "--workers", "1"
+    with subprocess.Popen([sys.executable, "-m", "defrag", *arguments]) as run:
+        s3.fault = lambda method, key: (
+            (method, key) == ("PUT", "p/spans-00000.parquet") and (run.kill() or 500)
+        )
+    s3.fault = lambda *_: None
+    assert run.returncode == -9 and "unfinished" in cli("report", f"{s3.url}/p", ok=False).stderr
+    with pytest.raises(DefragError, match="holds an unfinished upload"):
+        defrag.pack("a.jsonl", f"{s3.url}/p", work="elsewhere", **OPTIONS)
+    cli(*arguments)
+    assert s3.counts("PUT")["p/chunks-00000.npy"] == 1 and defrag.verify(f"{s3.url}/p", "a.jsonl")
+
+
+def test_a_run_that_finished_meanwhile_is_not_overwritten(s3, monkeypatch):
+    real = writing.gather_shard
+
+    def overtaken(*task):
+        monkeypatch.setattr(writing, "gather_shard", real)
+        defrag.pack(["another"], f"{s3.url}/p", work="elsewhere", **OPTIONS)
+        return real(*task)
+
+    monkeypatch.setattr(writing, "gather_shard", overtaken)
+    with pytest.raises(DefragError, match="another run has written"):
+        defrag.pack("a.jsonl", f"{s3.url}/p", **OPTIONS)
+    assert defrag.verify(f"{s3.url}/p", ["another"])
+
+
+def test_shuffle_remove_and_export_go_from_and_to_a_store(s3):
+    for root in (s3.url, "here"):
+        defrag.pack("a.jsonl", f"{root}/p", **OPTIONS)
+        defrag.shuffle(f"{root}/p", f"{root}/s", seed=2, shard_chunks=50)
+        defrag.remove(f"{root}/s", f"{root}/s", ids="d3", overwrite=True)
+        for form in ("megatron", "longalign"):
+            defrag.export(f"{root}/s", f"{root}/x/{form}", format=form, validation="10chunks")
+        with pytest.raises(DefragError, match="documents were removed from it"):
+            defrag.shuffle(f"{root}/p", f"{root}/s", overwrite=True)
+        with pytest.raises(DefragError, match=r"megatron\.bin exists"):
+            defrag.export(f"{root}/s", f"{root}/x/megatron", format="megatron")
+    assert data_files("here/s").items() <= s3.files("s").items() and s3.files("x") == local_files(
+        "here/x"
+    )
+
+
+def test_a_stopped_export_has_no_index_and_resumes(s3):
+    here = defrag.pack("a.jsonl", "p", **OPTIONS)
+    defrag.export(here, "x/a", format="megatron")
+    s3.fault = refusing(2)
+    with pytest.raises(DefragError, match="cannot be written"):
+        defrag.export(here, f"{s3.url}/x/a", format="megatron")
+    s3.fault = lambda *_: None
+    assert sorted(s3.files("x")) == ["a.bin", "a.unfinished"]
+    defrag.export(here, f"{s3.url}/x/a", format="megatron")
+    assert s3.files("x") == local_files("x") and s3.counts("PUT")["x/a.bin"] == 1
+
+
+def test_the_cache_is_bounded_and_a_shuffled_epoch_does_not_thrash_it(s3, monkeypatch):
+    here = defrag.pack("a.jsonl", "p", **OPTIONS)
+    s3.system.put("p", f"{s3.url}/p", recursive=True)
+    size, limit = sum(map(len, local_files("p").values())), 40_000
+    monkeypatch.setenv("DEFRAG_CACHE_SIZE", str(limit))
+    there = PackedFolder(f"{s3.url}/p")
+    for order in (range(len(here)), np.random.default_rng(0).permutation(len(here))):
+        s3.sent = 0
+        for number in order:
+            assert there[number].tokens.tolist() == here[number].tokens.tolist()
+            assert cache_bytes() <= limit < size
+        assert s3.sent < 1.3 * size
+    assert defrag.verify(there) and cache_bytes() <= limit
+
+
+def test_damage_in_the_cache_is_mended_and_in_the_store_named(s3, monkeypatch):
+    there = defrag.pack("a.jsonl", url := f"{s3.url}/p", **OPTIONS)
+    expected = tokens_of(there)
+    s3.requests.clear()
+    assert tokens_of(PackedFolder(url)) == expected and "p/chunks-00000.npy" not in s3.counts("GET")
+    for path in Path("cache/folders").iterdir():
+        path.write_bytes(path.read_bytes()[::-1])
+    assert tokens_of(there) == expected
+    s3.system.pipe_file(name := f"{url}/chunks-00001.npy", s3.system.cat_file(name)[::-1])
+    with pytest.raises(DefragError, match=r"chunks-00001\.npy is damaged"):
+        defrag.verify(url)
+    monkeypatch.setattr(caching, "_TRUSTED", 0)
+    defrag.remove(defrag.pack("a.jsonl", "p", **OPTIONS), url, ids="d0", overwrite=True)
+    with pytest.raises(DefragError, match="was replaced"):
+        there[0]
+
+
+@pytest.mark.parametrize("name", ["a.parquet", "a.jsonl", "a.jsonl.zst"])
+def test_an_input_is_fetched_about_once(s3, name):
+    rng = np.random.default_rng(0)
+    rows = [{"text": "a", "html": rng.bytes(2000).hex(), "id": str(i)} for i in range(5000)]
+    pq.write_table(pa.Table.from_pylist(rows), table := io.BytesIO(), 500)
+    text = jsonl(rows).encode()
+    data = {"parquet": table.getvalue(), "jsonl": text, "zst": pa.compress(text, "zstd", True)}
+    s3.system.pipe_file(f"{s3.url}/{name}", data := data[name.rpartition(".")[2]])
+    s3.sent = 0
+    assert (
+        defrag.pack(f"{s3.url}/{name}", "p", **OPTIONS | {"workers": 3}).report()["ledger"][
+            "records"
+        ]
+        == 5000
+    )
+    assert s3.sent < 1.3 * len(data)
+
+
+def test_a_file_that_was_added_is_listed_and_calls_grow_linearly(s3):
+    calls = []
+    for count in (8, 32):
+        other = fsspec.filesystem("s3", skip_instance_cache=True)
+        other.pipe(
+            {f"{s3.url}/in/{n}.jsonl": jsonl(RECORDS[n : n + 1]).encode() for n in range(count)}
+        )
+        s3.requests.clear()
+        assert (
+            defrag.pack(f"{s3.url}/in", f"p{count}", **OPTIONS).report()["ledger"]["records"]
+            == count
+        )
+        calls.append(len(s3.requests))
+    assert calls[1] <= 4 * calls[0]
+
+
+def test_a_store_that_refuses_says_so_before_the_work(s3):
+    with pytest.raises(DefragError, match="no such folder"):
+        PackedFolder(f"{s3.url}/absent")
+    with pytest.raises(DefragError, match="two slashes"):
+        defrag.pack("a.jsonl", Path(f"{s3.url}/p"), **OPTIONS)
+    for url, s3.fault in (("s3://no-such-bucket/p", s3.fault), (f"{s3.url}/p", refusing(-1))):
+        with pytest.raises(DefragError, match="cannot be written"):
+            defrag.pack("absent.jsonl", url, **OPTIONS)
