@@ -35,7 +35,7 @@ PACKAGE = Path(__file__).parent.parent
 PORTABLE = "generic"
 NOT_KEPT = "cannot keep the kernels"
 _MOST_FILES = 1000  # in a folder, of some 50 kB each; a pack needs 30
-_SEAL_BYTES = 16
+_FORMAT, _SEAL_BYTES = 1, 16
 
 
 def cache_folder(kind: str) -> Path:
@@ -70,8 +70,11 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         if compiled.library.has_dynamic_globals:  # from a large constant array, or NUMBA_OPT=0
             say_once(f"{NOT_KEPT}: some hold an address of this process")
             return
-        name = self._names(signature)[0]
-        content = serialize.dumps(compiled._replace(type_annotation=None)._reduce())
+        *parts, scopes = compiled._replace(type_annotation=None)._reduce()
+        # Loading imports the module of each scope. This one imports scipy, for half a second, and
+        # its scope serves only calls from Python.
+        scopes = [own for own in scopes if own.globals["__name__"] != "numba.np.arraymath"]
+        name, content = self._names(signature)[0], serialize.dumps((*parts, scopes))
         if not any(_write(folder / name, content) for folder in _writable()):
             say_once(f"{NOT_KEPT}; set NUMBA_CACHE_DIR to a writable folder with room")
 
@@ -83,7 +86,7 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         function = self.dispatcher.py_func
         tools = sys.implementation.cache_tag, numba.__version__, llvmlite.__version__
         flags = config.OPT, config.BOUNDSCHECK, config.USING_SVML, np.__version__.split(".")[0]
-        digest = _digest(tools, flags, processor, function.__module__, self._code)
+        digest = _digest(_FORMAT, tools, flags, processor, function.__module__, self._code)
         return f"{function.__module__.rpartition('.')[2]}.{function.__name__}-{digest}"
 
     @functools.cached_property
