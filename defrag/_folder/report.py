@@ -9,7 +9,7 @@ from .._documents.contamination import Contamination
 from .._documents.ledger import Ledger
 from .._documents.shares import Drawn
 from .._plan.boilerplate import BoilerplateReport, boilerplate_report
-from .._plan.counts import CHUNKS_WITH, THRESHOLD, Tally, histogram
+from .._plan.counts import CHUNKS_WITH, THRESHOLD, UNBOUNDED_CHUNKS, Tally, histogram
 from .._plan.packer import Packer
 from .._plan.retrieval import describe_retriever
 from .._support.arrays import Array
@@ -62,6 +62,12 @@ class Sets(TypedDict):
     parted: Annotated[int, "The others: too large for a chunk, or parted by --within."]
 
 
+class SpanBound(TypedDict):
+    most: Annotated[int, "Fragments in a chunk."]
+    fill_without: Annotated[float, "That of the same packing without the bound."]
+    fill_cost: Annotated[float, "By how much the bound lowered it."]
+
+
 class HeldOut(TypedDict):
     documents: Annotated[int, "In the validation folder."]
     tokens: Annotated[int, "Theirs."]
@@ -80,6 +86,7 @@ class StoredReport(TypedDict):
     context: NotRequired[Annotated[list[Context], "What tokens see under each attention mode."]]
     links: NotRequired[Annotated[Links | None, "With --link-field."]]
     sets: NotRequired[Annotated[Sets | None, "With --keep-together."]]
+    max_spans: NotRequired[Annotated[SpanBound | None, "With --max-spans, as it was packed."]]
     validation: NotRequired[Annotated[HeldOut | None, "With --validation."]]
     mix: NotRequired[Annotated[list[Drawn] | None, "With --budget or --share."]]
     contamination: NotRequired[Annotated[list[Contamination] | None, "With --decontaminate."]]
@@ -100,9 +107,17 @@ def report_of(packer: Packer, packed: Tally, random: Tally, has_targets: bool) -
     random["chunks"] = -(-random["tokens"] // size)  # as if it were one buffer
     ours = figures(packed, size, strategy.retrieves)
     notes, tying = [], packer.tying
-    if strategy.aims_at_fill and not packer.cuts and ours["fill"] < options["fill"]:
+    free, bound = ours["fill"], None
+    if most := options["max_spans"]:
+        free = packed["tokens"] / (packed[UNBOUNDED_CHUNKS] * size)
+        bound = SpanBound(most=most, fill_without=free, fill_cost=max(free - ours["fill"], 0.0))
+        cost = f"cost {bound['fill_cost']:.2%} of fill" if bound["fill_cost"] else "cost no fill"
+        notes.append(f"--max-spans {most} {cost}: {ours['fill']:.2%}, and {free:.2%} without it.")
+    if strategy.aims_at_fill and not packer.cuts and max(free, ours["fill"]) < options["fill"]:
         whole = "sets" if tying.keep_together else "documents"
-        advice = "" if has_targets or tying.keep_together else "; --exact cuts documents instead"
+        advice = (
+            "" if has_targets or tying.keep_together or most else "; --exact cuts documents instead"
+        )
         problem = f"The fill target of {options['fill']:g} is out of reach with whole {whole}"
         notes.append(f"{problem}, so chunks are padded{advice}.")
     kept = packed["links in full chunks" if packed["ends regrouped"] else "links kept"]
@@ -118,6 +133,7 @@ def report_of(packer: Packer, packed: Tally, random: Tally, has_targets: bool) -
         "boilerplate": boilerplate_report(packed),
         "links": links if tying.link_field else None,
         "sets": sets if tying.keep_together else None,
+        "max_spans": bound,
         "notes": notes,
     }
 

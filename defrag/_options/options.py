@@ -59,6 +59,7 @@ class Need(Flag):
     FILL_TARGET = auto()
     WHOLE_SETS = auto()
     CUTS = auto()
+    SLOTS = auto()  # a strategy that can close a chunk by its count of fragments
     ANY_FILES = FILES | FOLDERS | TEXT | LINES | SEPARATED | TOKEN_FILES
 
 
@@ -217,6 +218,8 @@ class _Tuning(TypedDict, total=False):
     fill: Annotated[float, _of_plans(
         Need.FILL_TARGET, "Share of chunk space that 'related' fills with real tokens.", 0.99, low=0.1, high=1)]
     exact: Annotated[bool, _of_plans(Need.CUTS, "Let 'related' cut documents to leave no padding.", False)]
+    max_spans: Annotated[int | None, _of_plans(
+        Need.SLOTS, "Most fragments in a chunk. The report says what that cost in fill.", None, "N", low=1)]
     threshold: Annotated[float | None, _of_plans(
         Need.RETRIEVER, "Score above which documents are related. Default: what chance gives.", low=0, high=1)]
     effort: Annotated[float, _of_plans(

@@ -7,6 +7,7 @@ import numpy as np
 from retrievers._shared.kernels import inline, kernel
 
 from .._support.arrays import Array, offsets_of, rows_by_value
+from .slots import Slots, fullness, refitted
 
 _TIGHT_TRIES, _TIGHT_STEPS = 8, 20_000  # a step adds one item to the sums that a chunk can reach
 
@@ -16,6 +17,12 @@ def best_fit(sizes: Array, capacity: int, loads: Array | None = None) -> Array:
     sizes = sizes.astype(np.int64)
     loads = np.zeros(0, np.int64) if loads is None else loads.astype(np.int64)
     return _best_fit(sizes, np.argsort(-sizes, kind="stable"), capacity, loads)
+
+
+def bounded_fit(sizes: Array, capacity: int, slots: Slots | None) -> Array:
+    """Best fit, mended where it leaves a chunk with too many fragments."""
+    chunk_of = best_fit(sizes, capacity)
+    return refitted(chunk_of, sizes, capacity, slots, chunk_of.max() + 1) if slots else chunk_of
 
 
 def tight_fit(sizes: Array, capacity: int, chunks: int, rng: np.random.Generator) -> Array | None:
@@ -40,11 +47,13 @@ def tight_fit(sizes: Array, capacity: int, chunks: int, rng: np.random.Generator
     return None
 
 
-def by_key(keys: Array, sizes: Array, capacity: int, place: Callable[[Array], Array]) -> Array:
+def by_key(
+    keys: Array, sizes: Array, capacity: int, slots: Slots | None, place: Callable[[Array], Array]
+) -> Array:
     """Each item's chunk, where keys share none. place(rows) is asked only if a key needs several."""
     keys, own = np.unique(keys, return_inverse=True)[1], np.zeros(len(keys), np.int64)
-    loads = np.bincount(keys, sizes)
-    counts, (large,) = np.ones(len(loads), np.int64), np.nonzero(loads[keys] > capacity)
+    full = fullness(keys, sizes, capacity, slots)
+    counts, (large,) = np.ones(len(full), np.int64), np.nonzero(full[keys] > 1)
     for key, at in rows_by_value(keys[large]):
         used, own[large[at]] = np.unique(place(large[at]), return_inverse=True)
         counts[key] = len(used)

@@ -11,6 +11,7 @@ from .plan import chunk_starts
 Tally = dict[str, int]
 
 CHUNKS_WITH, THRESHOLD = "chunks with ", "threshold "  # histograms: each is followed by a value
+UNBOUNDED_CHUNKS = "unbounded chunks"  # what the plan needed without --max-spans
 
 
 def tally(plan: Array, chunk_size: int, chunks: int = 0) -> Tally:

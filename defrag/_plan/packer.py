@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from copy import deepcopy
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -16,9 +17,10 @@ from .._documents.ties import Ties, Tying, keys_by
 from .._options.options import StrategyName
 from .._options.settings import Settings, table_of
 from .._support.arrays import Array, changes, offsets_of, random_stream, rows_by_value
+from .._support.errors import DefragError
 from .asked_order import links_in_runs
 from .clusters import Clusters
-from .counts import Tally, tally, tally_duplicates, tally_thresholds, total
+from .counts import UNBOUNDED_CHUNKS, Tally, tally, tally_duplicates, tally_thresholds, total
 from .groups import grouped
 from .neighbours import Neighbours
 from .plan import chunk_count, concatenated, in_training_order, joined, without_partial_chunks
@@ -51,6 +53,9 @@ class Packer:
         self.cuts = strategy.cuts or options["exact"]
         exactly = f"{'with' if options['exact'] else 'without'} --exact"
         where = f"on the {strategy.name} strategy {exactly if strategy.aims_at_fill else ''}"
+        if options["max_spans"] and self.cuts:
+            problem = f"--max-spans pads chunks, so it cannot be met {where.rstrip()}"
+            raise DefragError(f"{problem}: use related without --exact, best-fit or pad")
         settings.refuse(strategy.lacks(options["exact"]), where.rstrip())
         self.retriever: Retriever | None
         self.retriever, links = make_retriever(settings) if strategy.retrieves else (None, None)
@@ -108,6 +113,12 @@ class Packer:
             ties = self.tying.of(own := buffer.take(rows))
             task = Task(own, size, self.options, self.retriever, rng, threads, ties, keys)
             plan, relations = self.strategy.plan(task)
+            if most := self.options["max_spans"]:
+                counts.append({UNBOUNDED_CHUNKS: chunk_count(plan)})
+                if np.bincount(plan["chunk"]).max(initial=0) > most:
+                    # A copy leaves the next part's first plan what it is without the option.
+                    again = replace(task, max_spans=most, relations=relations, rng=deepcopy(rng))
+                    plan, relations = self.strategy.plan(again)
             if relations:
                 plan = grouped(plan, relations, self.cuts, relations.bundle_of)
                 if self.watcher:

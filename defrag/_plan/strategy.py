@@ -36,6 +36,10 @@ class Task:
     ties: Ties
     #: Only documents with equal keys may share a chunk. None if all may.
     keys: Array | None = None
+    #: The most fragments in a chunk, once a plan without that bound has broken it; and what was
+    #: retrieved for that plan.
+    max_spans: int | None = None
+    relations: "Relations | None" = None
 
     def keys_of(self, docs: Array) -> Array:
         return np.zeros(len(docs), np.int64) if self.keys is None else self.keys[docs]
@@ -127,6 +131,8 @@ class Strategy:
     aims_at_fill: bool = False
     #: Whether it can do what --keep-together asks.
     keeps_sets: bool = False
+    #: Whether it keeps to a task's `max_spans`.
+    bounds_spans: bool = False
     #: Whether it is the shuffle of the whole input that the others are measured against.
     is_baseline: bool = False
 
@@ -136,6 +142,7 @@ class Strategy:
             Need.RETRIEVER: self.retrieves,
             Need.FILL_TARGET: self.aims_at_fill,
             Need.WHOLE_SETS: self.keeps_sets and not exact,
+            Need.SLOTS: self.bounds_spans and not exact,
             Need.CUTS: self.cuts or (self.aims_at_fill and exact),
         }
         return Need(sum(need.value for need in has if not has[need]))

@@ -3,8 +3,9 @@
 import numpy as np
 
 from ..._support.arrays import Array
-from ..best_fit import best_fit, by_key
+from ..best_fit import bounded_fit, by_key
 from ..plan import joined, laid_out
+from ..slots import Slots
 from ..strategy import Strategy, Task
 
 
@@ -12,7 +13,12 @@ def _best_fit(task: Task) -> tuple[Array, None]:
     full, short = task.pieces()
     short = task.rng.permutation(short)
     keys, sizes, size = task.keys_of(short["doc"]), short["length"], task.chunk_size
-    short["chunk"] = by_key(keys, sizes, size, lambda rows: best_fit(sizes[rows], size))
+    slots = Slots.of(len(short), task.max_spans)
+
+    def place(rows: Array) -> Array:
+        return bounded_fit(sizes[rows], size, slots and slots.among(rows))
+
+    short["chunk"] = by_key(keys, sizes, size, slots, place)
     return joined([full, laid_out(short)]), None
 
 
@@ -26,6 +32,6 @@ def _pad(task: Task) -> tuple[Array, None]:
     return joined([full, short]), None
 
 
-BEST_FIT = Strategy("best-fit", _best_fit)
+BEST_FIT = Strategy("best-fit", _best_fit, bounds_spans=True)
 RANDOM = Strategy("random", _random, cuts=True, is_baseline=True)
-PAD = Strategy("pad", _pad)
+PAD = Strategy("pad", _pad, bounds_spans=True)

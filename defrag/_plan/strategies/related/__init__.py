@@ -3,9 +3,9 @@
 import numpy as np
 
 from ...._support.arrays import Array, rows_by_value
-from ...best_fit import by_key
 from ...groups import related_order
 from ...plan import cut_to_gaps, joined, laid_out
+from ...slots import Slots
 from ...strategy import Relations, Strategy, Task
 from .assign import Items, assign, budget_for
 from .sets import bundled
@@ -16,9 +16,10 @@ def _plan(task: Task) -> tuple[Array, Relations]:
     if not len(short):
         return full, Relations(task, short)
     budget = budget_for(short["length"], size, options["effort"])
-    relations = Relations(task, short, budget.neighbours)
+    relations = task.relations or Relations(task, short, budget.neighbours)
     near, family = relations.neighbours, relations.duplicates.family
-    items = Items(short["length"], near, family, size, budget, task.rng)
+    slots = Slots.of(len(short), task.max_spans)
+    items = Items(short["length"], near, family, size, budget, task.rng, slots)
     item_of = np.arange(len(short))
     allowance = int(task.buffer.lengths.sum() / (options["fill"] * size)) - len(full)
     if task.ties.sets is not None:
@@ -28,7 +29,7 @@ def _plan(task: Task) -> tuple[Array, Relations]:
     else:
         keys = np.zeros(len(items.sizes), np.int64)
         keys[item_of] = task.keys[short["doc"]]
-        chunk_of = by_key(keys, items.sizes, size, lambda rows: assign(items.among(rows)))
+        chunk_of = items.by_key(keys, lambda rows: assign(items.among(rows)))
     short["chunk"] = chunk_of[item_of]
     graph = relations.graph if task.ties.sets is None else items.neighbours.graph()
     plan = laid_out(short[related_order(chunk_of, relations, graph, item_of)])
@@ -54,4 +55,6 @@ def _gaps_closed(plan: Array, chunk_size: int) -> Array:
     return laid_out(np.concatenate([plan[~donors], cut_to_gaps(plan[donors], gaps)]))
 
 
-RELATED = Strategy("related", _plan, retrieves=True, aims_at_fill=True, keeps_sets=True)
+RELATED = Strategy(
+    "related", _plan, retrieves=True, aims_at_fill=True, keeps_sets=True, bounds_spans=True
+)

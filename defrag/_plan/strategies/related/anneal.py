@@ -3,7 +3,7 @@
 The objective is the weight of the edges inside chunks, less a penalty for each token by which a
 chunk overflows, and less a cost for each near-duplicate. A chunk's penalty rises each time it is
 found overfull and sinks while it is not. That lets a good neighbour in first, and finds who has to
-leave afterwards.
+leave afterwards. Under --max-spans, each fragment too many counts as so many tokens of overflow.
 
 A sweep visits each chunk once. The visit adds up each fragment's weight towards that chunk, after
 which any swap with one of its members costs a few additions to score. Indices are unsigned, which
@@ -18,6 +18,7 @@ from retrievers._shared.kernels import kernel, signed, step
 
 from ...._support.arrays import Array
 from ...neighbours import Graph
+from ...slots import Slots
 
 # Proposals for one fragment: more find better moves, in proportionally more time.
 _CHUNKS_TRIED, _PARTNERS_TRIED = 16, 8
@@ -41,13 +42,21 @@ class Problem(NamedTuple):
     fitting: Array
     #: Members searched for a near-duplicate. Only crowded chunks full of them ever reach this.
     scan_limit: int
+    #: The slots that each takes, those of a chunk, and the tokens that one too many counts as:
+    #: 0 without a bound.
+    taken: Array
+    most: int
+    slot_size: int
 
     @classmethod
-    def of(cls, sizes: Array, capacity: int, family: Array, graph: Graph) -> "Problem":
+    def of(
+        cls, sizes: Array, capacity: int, family: Array, graph: Graph, slots: Slots | None = None
+    ) -> "Problem":
         by_size = np.argsort(sizes, kind="stable").astype(np.uint32)
         fitting = np.cumsum(np.bincount(sizes)).astype(np.int32)
         scan_limit = 8 + int(4 * sizes.sum(dtype=np.int64) // ((family >= 0).sum() + 1))
-        return cls(sizes, capacity, family, *graph, by_size, fitting, scan_limit)
+        bound = (*slots, int(sizes.mean())) if slots else (np.zeros_like(sizes), 0, 0)
+        return cls(sizes, capacity, family, *graph, by_size, fitting, scan_limit, *bound)
 
 
 class Schedule(NamedTuple):
@@ -63,6 +72,7 @@ class State(NamedTuple):
     chunk_of: Array
     loads: Array
     counts: Array
+    taken: Array
     #: By how much each chunk's penalty has risen.
     rises: Array
     #: A chunk's members form a ring, from its head.
@@ -83,8 +93,9 @@ def state_of(problem: Problem, chunk_of: Array, chunks: int) -> State:
     nodes = len(chunk_of)
     after, before, contacts, members = np.empty((4, nodes + 1), np.uint32)
     to_own, to_visited, to_node = np.zeros((3, nodes), np.float32)
+    counts, taken = np.zeros((2, chunks), np.int32)
     state = State(
-        chunk_of, np.zeros(chunks, np.int64), np.zeros(chunks, np.int32), np.ones(chunks, np.float32),
+        chunk_of, np.zeros(chunks, np.int64), counts, taken, np.ones(chunks, np.float32),
         np.full(chunks, -1, np.int32), after, before, to_own, to_visited, to_node,
         np.zeros(chunks, np.float32), contacts, members,
     )  # fmt: skip
@@ -111,7 +122,7 @@ def _sweeps(p: Problem, s: State, schedule: Schedule, seed: int) -> None:
     for sweep in range(len(schedule.penalties)):
         heat, penalty = schedule.temperatures[sweep], schedule.penalties[sweep]
         for home in range(len(s.loads)):
-            if schedule.visits_all[sweep] or s.loads[home] > p.capacity:
+            if schedule.visits_all[sweep] or _is_overfull(p, s, home):
                 for node in s.members[: begin_visit(p, s, home)]:
                     contacts = select(p, s, node)
                     chunk, partner, random = _best_move(p, s, node, contacts, heat, penalty, random)
@@ -130,7 +141,7 @@ def _best_move(
     """The chunk to go to and the partner to swap with, or -1. Noise makes this a draw by gain."""
     home, clashes = s.chunk_of[node], has_duplicate(p, s, node, node, node)
     leaving = leaving_gain(p, s, node, clashes, penalty)
-    strangers = _STRANGERS_TRIED if s.loads[home] > p.capacity or clashes else 1
+    strangers = _STRANGERS_TRIED if _is_overfull(p, s, home) or clashes else 1
     random = _next_random(random)
     best, best_chunk, best_partner = heat * _GUMBEL[random & np.uint64(1023)] + 1e-5, -1, -1
     for attempt in range(strangers + min(contacts, _CHUNKS_TRIED)):
@@ -188,26 +199,36 @@ def _propose_stranger(p: Problem, s: State, node: Any, attempt: int, draw: int) 
 
 
 @step
-def _overflow(p: Problem, s: State, chunk: Any, added: int, penalty: float) -> Any:
-    return penalty * s.rises[chunk] * max(s.loads[chunk] - p.capacity + added, 0)
+def _is_overfull(p: Problem, s: State, chunk: Any) -> Any:
+    return s.loads[chunk] > p.capacity or s.taken[chunk] > p.most
+
+
+@step
+def _overflow(p: Problem, s: State, chunk: Any, added: int, slots: int, penalty: float) -> Any:
+    tokens = max(s.loads[chunk] - p.capacity + added, 0)
+    if p.slot_size:
+        tokens += p.slot_size * max(s.taken[chunk] - p.most + slots, 0)
+    return penalty * s.rises[chunk] * tokens
 
 
 @step
 def leaving_gain(p: Problem, s: State, node: Any, clashes: bool, penalty: float) -> Any:
     """The part of a gain that all of a node's moves share."""
-    return _overflow(p, s, s.chunk_of[node], 0, penalty) - s.to_own[node] + DUPLICATE_COST * clashes
+    return (
+        _overflow(p, s, s.chunk_of[node], 0, 0, penalty) - s.to_own[node] + DUPLICATE_COST * clashes
+    )
 
 
 @step
 def entering_gain(p: Problem, s: State, leaving: float, chunk: Any, penalty: float) -> Any:
     """The part that its moves to one chunk share: the `base` of the next two."""
-    return leaving + s.by_chunk[chunk] + _overflow(p, s, chunk, 0, penalty)
+    return leaving + s.by_chunk[chunk] + _overflow(p, s, chunk, 0, 0, penalty)
 
 
 @step
 def move_gain(p: Problem, s: State, node: Any, chunk: Any, base: float, penalty: float) -> Any:
-    gain = base - _overflow(p, s, s.chunk_of[node], -p.sizes[node], penalty)
-    return gain - _overflow(p, s, chunk, p.sizes[node], penalty)
+    gain = base - _overflow(p, s, s.chunk_of[node], -p.sizes[node], -p.taken[node], penalty)
+    return gain - _overflow(p, s, chunk, p.sizes[node], p.taken[node], penalty)
 
 
 @step
@@ -216,7 +237,9 @@ def swap_gain(
 ) -> Any:
     home, shift = s.chunk_of[node], p.sizes[node] - p.sizes[partner]
     gain = base + (s.to_visited[partner] - s.to_own[partner] - 2 * s.to_node[partner])
-    return gain - (_overflow(p, s, home, -shift, penalty) + _overflow(p, s, chunk, shift, penalty))
+    slots = p.taken[node] - p.taken[partner] if p.slot_size else 0
+    there = _overflow(p, s, chunk, shift, slots, penalty)
+    return gain - (_overflow(p, s, home, -shift, -slots, penalty) + there)
 
 
 @step
@@ -242,6 +265,7 @@ def apply_move(p: Problem, s: State, node: int, old: int, new: int, towards_visi
         s.to_own[other] += weight * (signed(s.chunk_of[other] == new) - (s.chunk_of[other] == old))
         s.to_own[node] += weight * (s.chunk_of[other] == new)
     s.loads[old], s.counts[old] = s.loads[old] - p.sizes[node], s.counts[old] - 1
+    s.taken[old] -= p.taken[node]
     s.after[s.before[node]], s.before[s.after[node]] = s.after[node], s.before[node]
     s.head[old] = s.after[node] if s.counts[old] else -1
     _enter(p, s, node, new)
@@ -251,6 +275,7 @@ def apply_move(p: Problem, s: State, node: int, old: int, new: int, towards_visi
 def _enter(p: Problem, s: State, node: Any, chunk: Any) -> None:
     s.chunk_of[node], first = chunk, s.head[chunk]
     s.loads[chunk], s.counts[chunk] = s.loads[chunk] + p.sizes[node], s.counts[chunk] + 1
+    s.taken[chunk] += p.taken[node]
     if first < 0:
         s.head[chunk] = s.after[node] = s.before[node] = node
     else:
@@ -276,7 +301,7 @@ def _end_visit(p: Problem, s: State, chunk: int) -> None:
         for edge in range(p.offsets[node], p.offsets[node + 1]):
             s.to_visited[p.targets[edge]] = 0
         node = s.after[node]
-    change = _RISE if s.loads[chunk] > p.capacity else _FALL
+    change = _RISE if _is_overfull(p, s, chunk) else _FALL
     s.rises[chunk] = min(max(s.rises[chunk] * change, 1), _MOST_RISE)
 
 

@@ -6,6 +6,7 @@
 4. Repack by best fit whatever still overflows, which is rare and always succeeds.
 """
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -14,8 +15,9 @@ import numpy as np
 from retrievers._shared.kernels import Arrays, kernel, root_of, signed
 
 from ...._support.arrays import Array
-from ...best_fit import best_fit, tight_fit
+from ...best_fit import best_fit, bounded_fit, by_key, tight_fit
 from ...neighbours import Neighbours, undirected
+from ...slots import Slots, fullness, refitted
 from .anneal import Problem, Schedule, anneal
 
 _EDGES = 12  # a fragment's heaviest; each costs time in every sweep, and later ones add little
@@ -69,10 +71,14 @@ class Items:
     capacity: int
     budget: Budget
     rng: np.random.Generator
+    slots: Slots | None = None
 
     def among(self, rows: Array) -> "Items":
-        own = self.neighbours.among(rows)
-        return replace(self, sizes=self.sizes[rows], neighbours=own, family=self.family[rows])
+        own = replace(self, sizes=self.sizes[rows], slots=self.slots and self.slots.among(rows))
+        return replace(own, neighbours=self.neighbours.among(rows), family=self.family[rows])
+
+    def by_key(self, keys: Array, place: Callable[[Array], Array]) -> Array:
+        return by_key(keys, self.sizes, self.capacity, self.slots, place)
 
 
 def _edges(sizes: Array, neighbours: Neighbours, family: Array, capacity: int) -> Arrays:
@@ -103,21 +109,30 @@ def assign(items: Items, allowance: int | None = None, insist: bool = False) -> 
     By default it allows as few as could hold the tokens. With `insist`, a tighter search than best
     fit's gets a turn first.
     """
-    sizes, capacity = items.sizes.astype(np.int32), items.capacity
+    sizes, capacity, slots = items.sizes.astype(np.int32), items.capacity, items.slots
     if np.sort(sizes)[:2].sum() > capacity:  # no two fit together
         return np.arange(len(sizes))
     allowance = -(-int(sizes.sum()) // capacity) if allowance is None else allowance
     ids, weights = _edges(sizes, items.neighbours, items.family, capacity)
-    problem = Problem.of(sizes, capacity, items.family, undirected(ids, weights))
+    problem = Problem.of(sizes, capacity, items.family, undirected(ids, weights), slots)
     budget, rng = items.budget, items.rng
+
+    def fits(chunk_of: Array) -> bool:
+        return bool(fullness(chunk_of, sizes, capacity, slots).max() <= 1)
 
     def fits_after(chunk_of: Array, chunks: int, schedule: Schedule) -> bool:
         anneal(problem, chunk_of, chunks, schedule, int(rng.integers(1 << 62)))
-        return bool(np.bincount(chunk_of, sizes).max() <= capacity)
+        return fits(chunk_of)
 
-    enough = int(best_fit(sizes, capacity).max()) + 1
+    # For the first guess, an item is as large as its share of a chunk's slots, if that is more.
+    bulks = sizes
+    fewest, plain = sizes.sum() / capacity, bounded_fit(sizes, capacity, slots)
+    if slots:
+        bulks = np.maximum(sizes, slots.taken * (capacity / slots.most)).astype(np.int32)
+        fewest = max(fewest, slots.taken.sum() / slots.most)
+    enough = int(plain.max()) + 1
     tries = [min(max(allowance, enough), len(sizes))]
-    if max(sizes.sum() / capacity, enough * _BELOW_BEST_FIT) <= allowance < enough:
+    if max(fewest, enough * _BELOW_BEST_FIT) <= allowance < enough:
         tries.insert(0, allowance)
     schedule = _schedule(budget, float(sizes.mean()))
 
@@ -128,12 +143,16 @@ def assign(items: Items, allowance: int | None = None, insist: bool = False) -> 
 
     for chunks in tries:
         is_short = insist and chunks > allowance
-        if is_short and (tight := tight_fit(sizes, capacity, chunks - 1, rng)) is not None:
+        tight = tight_fit(sizes, capacity, chunks - 1, rng) if is_short else None
+        if tight is not None and fits(tight):
             return mended(tight, int(tight.max()) + 1)
-        chunk_of = _first_guess(sizes, ids, weights, capacity, chunks)
+        chunk_of = _first_guess(bulks, ids, weights, capacity, chunks)
         if fits_after(chunk_of, chunks, schedule):
             return chunk_of
-    return mended(_repacked(chunk_of, sizes, capacity, chunks), chunks)
+    if not slots:
+        return mended(_repacked(chunk_of, sizes, capacity, chunks), chunks)
+    chunk_of = refitted(chunk_of, sizes, capacity, slots, chunks)
+    return mended(chunk_of if chunk_of.max() < chunks else plain, chunks)
 
 
 def _schedule(budget: Budget, mean_size: float) -> Schedule:

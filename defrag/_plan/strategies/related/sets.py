@@ -10,7 +10,7 @@ import numpy as np
 from retrievers._shared.candidates import LINK_SCORE, link_strengths
 
 from ...._support.arrays import Array, places_in_runs
-from ...best_fit import best_fit, by_key
+from ...best_fit import bounded_fit
 from ...neighbours import Neighbours
 from ...strategy import Relations
 from .assign import Items, assign
@@ -43,18 +43,19 @@ def bundled(fragments: Items, relations: Relations, allowance: int) -> tuple[Ite
 
 def _parted(fragments: Items, sets: Array, ranks: Array, allowance: int | None) -> Array:
     """Sets are parted where least is lost, unless that leaves gaps that nothing can fill."""
-    sizes, capacity = fragments.sizes, fragments.capacity
+    sizes, capacity, slots = fragments.sizes, fragments.capacity, fragments.slots
     no_families = np.full(len(sizes), -1, np.int32)
     near = _with_next(fragments.neighbours, sets, ranks)
     items = replace(fragments, neighbours=near, family=no_families)
-    free = by_key(sets, sizes, capacity, lambda rows: assign(items.among(rows), insist=True))
+    free = items.by_key(sets, lambda rows: assign(items.among(rows), insist=True))
 
     def chunks(bundle_of: Array) -> int:
-        return int(best_fit(np.bincount(bundle_of, sizes), capacity).max()) + 1
+        summed = np.bincount(bundle_of, sizes), capacity, slots and slots.summed(bundle_of)
+        return int(bounded_fit(*summed).max()) + 1
 
     if allowance is None or chunks(free) <= allowance + 1:
         return free
-    tight = by_key(sets, sizes, capacity, lambda rows: _tightly(items.among(rows), free[rows]))
+    tight = items.by_key(sets, lambda rows: _tightly(items.among(rows), free[rows]))
     enough = max(allowance, chunks(tight)) + 1
     for share in (0, 0.125, 0.25, 0.5, 0.75):
         chosen = sets * share % 1 + share >= 1  # that share of the sets, evenly spread
@@ -75,7 +76,10 @@ def _tightly(items: Items, free: Array) -> Array:
     scores, links = np.pad(near.scores, more), np.pad(near.links, more)
     near = Neighbours(ids, scores, links, np.append(near.thresholds, 1), near.by_chance)
     sizes, family = np.append(items.sizes, room), np.append(items.family, np.int32(-1))
-    found = assign(replace(items, sizes=sizes, neighbours=near, family=family), parts)[:-1]
+    slots = items.slots and items.slots._replace(taken=np.append(items.slots.taken, np.int32(0)))
+    found = assign(replace(items, sizes=sizes, neighbours=near, family=family, slots=slots), parts)[
+        :-1
+    ]
     return found if len(np.unique(found)) <= parts else free
 
 
@@ -116,4 +120,5 @@ def _contracted(fragments: Items, bundle_of: Array, has_links: bool) -> Items:
     families = family[np.lexsort((copied, bundle_of))[np.cumsum(counts) - 1]]
     families[2 * np.bincount(bundle_of, copied) < sizes] = -1
     neighbours = Neighbours(ids, scores, links, thresholds, near.by_chance)
-    return replace(fragments, sizes=sizes, neighbours=neighbours, family=families)
+    slots = fragments.slots and fragments.slots.summed(bundle_of)
+    return replace(fragments, sizes=sizes, neighbours=neighbours, family=families, slots=slots)
