@@ -19,6 +19,7 @@ from .._export.formats.parquet import rows_table, write_tables
 from .._folder.lineage import twin_of
 from .._folder.manifest import source_names
 from .._folder.reader import StoredFolder
+from .._folder.report import most_fragments
 from .._options.options import ATTENTION, Attention, Need, PackOptions, StrPath, TokenizeOptions
 from .._options.settings import Settings, described
 from .._packed_folder import stored
@@ -98,6 +99,8 @@ def pack_dataset(
 
 
 def _as_dataset(folder: StoredFolder, attention: Attention | None, cache: Path) -> Any:
+    from .packed_rows import PackedRows
+
     ledger = folder.manifest["ledger"]
     if any(lost := (ledger["records_set_aside"], ledger["tokens_left_out"])):
         log.warning("records set aside: %s; tokens left out: %s; `output` keeps the details", *lost)
@@ -108,7 +111,9 @@ def _as_dataset(folder: StoredFolder, attention: Attention | None, cache: Path) 
     tables = (rows_table(batch, attention, fields, sources) for batch in batches)
     with atomic(path) as file:
         write_tables(tables, partial(pa.ipc.new_stream, file))
-    return require("datasets", "torch").Dataset.from_file(str(path))
+    rows = PackedRows.from_file(str(path))
+    rows.is_parted = attention != "chunk" and most_fragments(folder.manifest["report"]) > 1
+    return rows
 
 
 @described

@@ -97,6 +97,10 @@ class Report(StoredReport):
     ledger: Annotated[Ledger, "Every record and token."]
 
 
+def most_fragments(report: StoredReport) -> int:
+    return report["packed"]["fragments_per_chunk"]["max"]
+
+
 def quantile(values: Array, weights: Array, share: float) -> float:
     """`values` must ascend."""
     return float(values[np.searchsorted(np.cumsum(weights), share * weights.sum())])

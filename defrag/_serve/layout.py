@@ -52,6 +52,21 @@ def attention_spans(chunks: Chunks, attention: str) -> tuple[Array, Array]:
     return np.diff(edges), offsets_of(opens)[chunks.starts]
 
 
+def span_counts(
+    chunks: Chunks, width: int, attention: str, size: int, window: int, align: int | None
+) -> Array:
+    """How many entries of `cu_seq_lens` each sample of `size` tokens takes, in chunks of `width`: in a
+    padding-free batch with this `align`, or for None in a padded row."""
+    lengths, by_chunk = attention_spans(chunks, attention)
+    padding = offsets_of(width - chunks.loads)[:-1].repeat(np.diff(by_chunk))
+    edges = np.union1d(offsets_of(lengths)[1:] + padding, range(0, len(chunks) * width + 1, size))
+    starts, lengths, step = edges[:-1], np.diff(edges), align or 1
+    first, blocks = starts % size, -(-lengths // step)
+    windows = (first + (blocks - 1) * step) // window - first // window + 1
+    is_counted = (starts % width < chunks.loads[starts // width]) | (align is None)
+    return np.bincount(starts // size, np.minimum(windows, blocks) * is_counted).astype(np.int64)
+
+
 @dataclass(frozen=True)
 class RowLayout:
     """Rows of one width. Attention and positions follow from `stops` alone, and labels

@@ -11,9 +11,12 @@ import torch
 from .._options.options import ATTENTION, Attention
 from .._serve.layout import RowLayout, aligned, attention_lengths, default_attention
 from .._serve.masking import Masking
+from .._serve.parallelism import Parallelism, calling_trainer
 from .._serve.stops import Stops
 from .._support.arrays import IGNORED, Array
 from .._support.errors import DefragError, checked_argument
+from ._bounds import Bounds
+from ._ranks import in_worker
 
 Form = Literal["position_ids", "padding_free", "mask"]
 _IF_STRIPPED = "if Trainer stripped them, set remove_unused_columns=False"
@@ -34,7 +37,8 @@ class Collator:
         masking: Make masked-LM data; attention then goes both ways within a span.
         dtype: The type of the 4D mask, which must be the model's.
         align: With "padding_free", pad each attention span to a multiple of this, without labels.
-        max_spans: Give cu_seq_lens this many entries and one more. More spans are an error.
+        max_spans: Give cu_seq_lens this many entries and one more. If a dataset's batches could
+            have more spans, the first one is an error. Its `max_spans` gives a safe value.
         kernel_inputs: Add cu_seq_lens and `seq_idx`, without which flash attention leaks in a batch of
             several rows, and linear-attention and convolution layers always do.
         extras: Keys of the samples to add, as a list with one entry a row: "chunk", "docs" or a kept
@@ -74,6 +78,8 @@ class Collator:
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
         spans, examples = zip(*map(self._boundaries, samples), strict=True)
+        for bounds in {getattr(sample, "bounds", None) for sample in samples}:
+            self._refuse_small_max_spans(bounds, len(samples))
         tokens = _stacked([sample["input_ids"] for sample in samples], 0)
         layout = RowLayout.of_rows(tokens, _targets(samples, tokens.shape), examples, spans)
         if self.masking:
@@ -93,8 +99,33 @@ class Collator:
             if not any(name in sample for sample in samples):
                 raise DefragError(f"extras: samples have no {name!r}, only {', '.join(samples[0])}")
             batch[name] = [sample.get(name) for sample in samples]
+        is_parted = self._is_parted(samples, spans, tokens.shape[1])
+        batch = self._parallelism().fitted(batch, is_parted, self.form == "padding_free")
         # With a cache, transformers takes no notice of restarting positions.
         return batch if self.masking else batch | {"use_cache": False}
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A spawned loader worker sees neither the Trainer nor accelerate's state."""
+        return vars(self) | {"_inherited": self._parallelism()}
+
+    def _parallelism(self) -> Parallelism:
+        trainer = calling_trainer()
+        inherited = vars(self).get("_inherited") if in_worker() and trainer is None else None
+        return inherited or Parallelism.of(trainer)
+
+    def _refuse_small_max_spans(self, bounds: Bounds | None, rows: int) -> None:
+        if bounds and self.max_spans:
+            align = self.align if self.form == "padding_free" else None
+            bounds.refuse(self.max_spans, rows, self.attention, self.window, align)
+
+    def _is_parted(self, samples: Sequence[Any], spans: Sequence[list[int]], width: int) -> bool:
+        """Whether attention stops among a row's real tokens, in this batch or a later one."""
+        if (self.window or width) < width or (self.form == "padding_free" and len(samples) > 1):
+            return True
+        if "fragment_groups" not in samples[0]:
+            return any(len(own) > 1 for own in spans)
+        fragments = (getattr(getattr(one, "bounds", None), "fragments", None) for one in samples)
+        return self.attention != "chunk" and any(most != 1 for most in fragments)
 
     def _boundaries(self, sample: Mapping[str, Any]) -> tuple[list[int], list[int]]:
         """The lengths of a sample's attention spans, and of its examples."""

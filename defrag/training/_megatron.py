@@ -5,9 +5,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from megatron.core import parallel_state
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 
 from .._folder.reader import StoredFolder
+from .._folder.report import most_fragments
 from .._options.options import Attention
 from .._packed_folder import PackedFolder, stored
 from .._serve.layout import RowLayout, aligned, attention_spans, chosen_attention
@@ -52,7 +54,9 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         if self.window and len(blend[0]) > 1:
             problem = "in a blend of Megatron's, a dataset cannot tell the step that a window needs"
             raise DefragError(f"{problem}: blend the folders with 'defrag shuffle'")
-        if checked_argument("align", self.align, kind=int, low=1) > 1 or self.max_spans is not None:
+        checked_argument("align", self.align, kind=int, low=1)
+        self._check_alignment(folder)
+        if self.align > 1 or self.max_spans is not None:
             self._check_room()
         if self.align == 1 and folder.chunk_size != self._size:
             problem = f"has chunks of {folder.chunk_size} tokens, not {self._size}"
@@ -69,6 +73,18 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             raise DefragError(f"{problem}: {advice}")
         if folder.is_validation and self.index_split.name == "train":
             raise DefragError(f"{folder.path} is held out: give it as blend_per_split's second")
+
+    def _check_alignment(self, folder: StoredFolder) -> None:
+        """Context parallelism cuts each span into two equal pieces for each of its ranks."""
+        config, group = vars(self.config), parallel_state.get_context_parallel_group(False)
+        ranks = max(config.get("context_parallel_size") or 1, group.size() if group else 1)
+        if config.get("hybrid_context_parallel"):  # a span may then go to any number of ranks
+            ranks *= config["data_parallel_size"] * (config["sequence_parallel_size"] or 1)
+        is_whole = self._attention == "chunk" or most_fragments(folder.manifest["report"]) == 1
+        unit = self._size if is_whole and not self.window else self.align
+        if ranks > 1 and unit % (2 * ranks):
+            problem = f"context parallelism needs each span to be a multiple of {2 * ranks} tokens"
+            raise DefragError(f"{problem}: set align = {2 * ranks} in a subclass")
 
     def _check_room(self) -> None:
         """Now, and not hours into a run."""

@@ -30,6 +30,7 @@ from .._support.arrays import Array, random_stream
 from .._support.errors import DefragError, log
 from .._support.files import digest_of
 from .._tokenize.load import TokenizerSource, load_tokenizer
+from ._bounds import Bounds
 from ._earlier_states import earlier_position, is_tokenized_as_before
 from ._items import ITEMS_PER_BLOCK, Items
 from ._passes import State
@@ -86,6 +87,7 @@ class OnTheFlyStream(Stream):
         self._items = items = Items(inputs, chosen["limit"], required) if paths is None else None
         # Sets and links reach across blocks, so workers then take turns by whole buffers.
         self._shares_buffers = packer.tying.clustering and not (items and items.shares_itself)
+        self._bounds = Bounds(chunk_size, settings.options["max_spans"])
         self._said: set[str] = set()
         self._sources, self._is_compared, self._folders = [], False, packed
         super().__init__(batch_size, rank, world_size)

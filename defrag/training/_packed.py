@@ -13,6 +13,7 @@ from .._folder.following import FollowedFolder
 from .._folder.manifest import source_names
 from .._folder.output import job_folder
 from .._folder.reader import Shards, StoredFolder, refuse_unlike
+from .._folder.report import most_fragments
 from .._options.options import Attention, Exhausted
 from .._packed_folder import Folder, PackedFolder, stored
 from .._serve.layout import chosen_attention
@@ -21,11 +22,12 @@ from .._support.arrays import Array, rows_by_value
 from .._support.errors import DefragError, checked_argument, log
 from .._support.files import digest_of
 from .._support.stores import Url, place_of
+from ._bounds import Bounds
 from ._passes import Epoch, State
 from ._ranks import Share, worker
 from ._samples import Sample, fragments_in, padding_sample, sample_of
 from ._stream import Step, Stream
-from ._window import GrowingWindow, WindowCosts
+from ._window import GrowingWindow, WindowCosts, smallest
 
 _WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time
 _AT_A_TIME = 512
@@ -90,6 +92,9 @@ class PackedDataset(Dataset[Sample]):
         manifests = [f.manifest for f in self._folders if isinstance(f, StoredFolder)]
         self._fields = [name for manifest in manifests for name in manifest.get("fields", ())]
         self._has_sources = any(map(source_names, manifests))
+        is_finished = len(manifests) == len(self._folders)
+        most = max(most_fragments(own["report"]) for own in manifests) if is_finished else None
+        self._bounds = Bounds(self._size, most, self._folders, exhausted == "repeat")
 
         self._blend, self._epoch = Blend(sizes, weights, exhausted, seed), Epoch()
         #: How many samples are not padding.
@@ -120,6 +125,10 @@ class PackedDataset(Dataset[Sample]):
 
     def set_epoch(self, epoch: int) -> None:
         self._epoch.set(epoch)
+
+    def max_spans(self, batch_size: int, window: GrowingWindow | int | None = None) -> int:
+        """A `max_spans` for the collator that no batch of this size exceeds, under this window."""
+        return self._bounds.enough(batch_size, smallest(window))
 
     def shares(self) -> list[BlendShare]:
         """For each folder: the share asked for, the actual one, its chunks, and its passes."""
@@ -182,7 +191,7 @@ class PackedDataset(Dataset[Sample]):
             found.update(chunk=-1, docs=[])
             if self._blended or self._has_sources:
                 found["corpus_idx"] = -1
-        found["epoch"] = epoch
+        found["epoch"], found.bounds = epoch, self._bounds
         return found
 
     def _source(self, epoch: int, position: int) -> tuple[int, int]:
@@ -241,7 +250,7 @@ class PackedStream(Stream):
         self._dataset = PackedDataset(folders, weights=weights, exhausted=exhausted, **options)
         super().__init__(batch_size, rank, world_size)
         self._dataset._costs = self._dataset._attention_costs(balance, balance_window)
-        self._drop_last = drop_last
+        self._drop_last, self._bounds = drop_last, self._dataset._bounds
 
     def __len__(self) -> int:
         share = self._ranks.share()

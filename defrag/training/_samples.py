@@ -9,10 +9,17 @@ import torch
 
 from .._folder.shards import Chunks
 from .._support.arrays import Array
+from ._bounds import Bounds
 
 
 class Sample(UserDict[str, Any]):
     """Not a dict, because Trainer strips a dict's unknown keys before the collator sees them."""
+
+    #: Those of its dataset, by which a collator knows of the batches to come.
+    bounds: Bounds | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"data": self.data}
 
 
 def sample_of(chunks: Chunks, row: int, cut: slice = slice(None)) -> Sample:

@@ -6,9 +6,11 @@ from typing import Any
 from torch.utils.data import IterableDataset
 
 from .._support.errors import DefragError, checked_argument, log
+from ._bounds import Bounds
 from ._passes import Epoch, Resumption, Shared, State
 from ._ranks import Ranks, Share, in_worker, worker
 from ._samples import Sample
+from ._window import GrowingWindow, smallest
 
 # A step's samples, and what gives the position after them, which only a saved state needs.
 Step = tuple[list[Sample], Callable[[], Any]]
@@ -20,6 +22,8 @@ class Stream(IterableDataset[Sample]):
     A worker yields whole batches, and its state names the next. Nothing in it depends on the rank,
     so any rank's state resumes any number of ranks at the same global batch size.
     """
+
+    _bounds: Bounds
 
     def __init__(self, batch_size: int, rank: int | None, world_size: int | None) -> None:
         self._ranks = Ranks(rank, world_size)
@@ -35,6 +39,10 @@ class Stream(IterableDataset[Sample]):
         self._epoch.set(epoch)
         if self._is_behind_workers.values[0] or (self._state and self._state["epoch"] != epoch):
             self._end_pass()
+
+    def max_spans(self, batch_size: int, window: GrowingWindow | int | None = None) -> int:
+        """A `max_spans` for the collator that no batch of this size exceeds, under this window."""
+        return self._bounds.enough(batch_size, smallest(window))
 
     def state_dict(self) -> State:
         if self._is_behind_workers.values[0] and not in_worker():
@@ -73,6 +81,7 @@ class Stream(IterableDataset[Sample]):
                 state["taken"] = (state["taken"] + 1) % len(samples)
                 if not state["taken"]:
                     state |= {"data": identity, "position": after}
+                sample.bounds = self._bounds
                 yield sample
 
     def _end_pass(self) -> None:

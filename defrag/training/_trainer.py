@@ -5,6 +5,7 @@ from typing import Any
 import torch
 from transformers import Trainer
 
+from .._serve.parallelism import Parallelism
 from .._support.errors import DefragError
 from ._collator import weighted_loss
 from ._isolation import check_in_training
@@ -31,6 +32,7 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
 
     def _get_num_items_in_batch(self, batch_samples: list[Any], device: torch.device) -> Any:
         """The examples of a whole step. Each one's weights add up to one."""
+        Parallelism.of(self).refuse_parted_rows("the weighted loss")
         if any("loss_weights" not in batch for batch in batch_samples):
             raise DefragError("WeightedLossTrainer needs Collator(loss_weights=True)")
         self._batches_in_step = len(batch_samples)

@@ -10,6 +10,7 @@ import torch
 from .._folder.reader import Shards
 from .._options.options import Attention
 from .._serve.order import attention_costs
+from .._serve.parallelism import Parallelism
 from .._serve.stops import Stops
 from .._support.arrays import Array
 from .._support.errors import DefragError, checked_argument
@@ -47,6 +48,7 @@ class GrowingWindow:
 
     def apply(self, batch: Mapping[str, Any], step: int) -> dict[str, Any]:
         """A collated `batch`, on any device, under the window of this `step`. It is not changed itself."""
+        Parallelism.of(None).refuse_parted_rows("a growing window")
         stops, mask = (
             _stops_of(batch).windowed(window := self.at(step)),
             batch.get("attention_mask"),
@@ -80,13 +82,23 @@ class GrowingWindow:
 
         def training_step(model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
             nonlocal is_checked
+            step, parallelism = own.state.global_step, Parallelism.of(own)
             if not is_checked:  # only now is the model on its device, with its kernels and types
-                check_in_training(own.model, replace(collator, window=self.start), inputs)
+                parallelism.refuse_parted_rows("a growing window")
+                windowed = replace(collator, window=self.at(step))
+                if bounds := getattr(own.train_dataset, "_bounds", None):
+                    windowed._refuse_small_max_spans(bounds, own.args.train_batch_size)
+                check_in_training(own.model, windowed, inputs)
                 is_checked = True
-            return train_on(model, self.apply(inputs, own.state.global_step), *others, **options)
+            inputs = parallelism.fitted(self.apply(inputs, step), True, is_padding_free=False)
+            return train_on(model, inputs, *others, **options)
 
         own.training_step = training_step
         return trainer
+
+
+def smallest(window: GrowingWindow | int | None) -> int | None:
+    return window.start if isinstance(window, GrowingWindow) else window
 
 
 class WindowCosts:

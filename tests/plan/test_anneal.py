@@ -7,16 +7,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from defrag._plan.neighbours import undirected
+from defrag._plan.slots import Slots
 from defrag._plan.strategies.related import anneal as a
 
 NODES, CHUNKS, PENALTY = 14, 4, 0.3
 
 
-def random_problem(rng):
+def random_problem(rng, is_bounded=False):
     others = np.array([rng.permutation(np.delete(np.arange(NODES), i))[:3] for i in range(NODES)])
     graph = undirected(others.astype(np.int32), rng.random(others.shape))
     family = rng.integers(-4, 2, NODES).clip(min=-1).astype(np.int32)
-    problem = a.Problem.of(rng.integers(5, 20, NODES).astype(np.int32), 45, family, graph)
+    slots = Slots(rng.integers(1, 3, NODES).astype(np.int32), 5) if is_bounded else None
+    problem = a.Problem.of(rng.integers(5, 20, NODES).astype(np.int32), 45, family, graph, slots)
     return problem._replace(scan_limit=NODES), rng.permutation(NODES).astype(np.uint32) % CHUNKS
 
 
@@ -24,6 +26,7 @@ def objective(p, chunk_of, rises=1):
     sources = np.repeat(np.arange(NODES), np.diff(p.offsets))
     inside = p.weights[chunk_of[sources] == chunk_of[p.targets]].sum(dtype=float) / 2
     overflow = (np.bincount(chunk_of, p.sizes, CHUNKS) - p.capacity).clip(min=0)
+    overflow += p.slot_size * (np.bincount(chunk_of, p.taken, CHUNKS) - p.most).clip(min=0)
     kin = [(chunk, family) for chunk, family in zip(chunk_of, p.family, strict=True) if family >= 0]
     return (
         inside - PENALTY * (rises * overflow).sum() - a.DUPLICATE_COST * (len(kin) - len(set(kin)))
@@ -54,9 +57,9 @@ def score_and_apply(p, s, node, partner, swaps):
 
 
 @settings(max_examples=60)
-@given(st.integers(0, 1 << 30))
-def test_each_gain_in_a_series_of_moves_is_the_objectives(seed):
-    problem, chunk_of = random_problem(rng := np.random.default_rng(seed))
+@given(st.integers(0, 1 << 30), st.booleans())
+def test_each_gain_in_a_series_of_moves_is_the_objectives(seed, is_bounded):
+    problem, chunk_of = random_problem(rng := np.random.default_rng(seed), is_bounded)
     state = a.state_of(problem, chunk_of, CHUNKS)
     state.rises[:] = rng.uniform(1, 3, CHUNKS)
     for node, partner, swaps in rng.integers((NODES, NODES, 2), size=(40, 3)):

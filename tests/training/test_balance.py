@@ -78,7 +78,7 @@ def test_trainer_reads_a_balanced_dataset_in_order(folders, tmp_path, caplog):
     assert caplog.text.count("unless samples are read in order") == 1
 
 
-def megatron(folder, length, split="1,0,0", fast=False, **options):
+def megatron(folder, length, split="1,0,0", fast=False, config=None, **options):
     from megatron.core.datasets.blended_megatron_dataset_builder import (
         BlendedMegatronDatasetBuilder,
     )
@@ -89,7 +89,7 @@ def megatron(folder, length, split="1,0,0", fast=False, **options):
     config = GPTDatasetConfig(
         random_seed=1, sequence_length=length, blend=([str(folder.path)], None), split=split,
         tokenizer=SimpleNamespace(vocab_size=260, eod=256, unique_identifiers={}),
-        reset_position_ids=False, reset_attention_mask=False, eod_mask_loss=False,
+        reset_position_ids=False, reset_attention_mask=False, eod_mask_loss=False, **config or {},
     )  # fmt: skip
     config.fast_cache_load = fast
     kind = type("Own", (MegatronPackedDataset,), options)
