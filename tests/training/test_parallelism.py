@@ -113,8 +113,10 @@ def test_data_parallel_gets_every_row_isolated(first_step, flash_model, monkeypa
         assert [len(part["input_ids"]) for part in parts] == [rows] * 4
         for part in parts:
             assert_isolated(model, part)
-    with pytest.raises(DefragError, match="cu_seq_lens, which Trainer would cut up"):
-        first_step(Collator(), gpus=2, model=flash_model, window=window)
+    (hybrid := tiny_model()).config.layer_types = ["linear_attention", "full_attention"]
+    for model in (flash_model, hybrid):
+        with pytest.raises(DefragError, match="cu_seq_lens, which Trainer would cut up"):
+            first_step(Collator(), gpus=2, model=model, window=window)
 
 
 @pytest.mark.parametrize("workers", [0, 1])
@@ -148,6 +150,16 @@ def test_context_parallelism_takes_only_whole_chunks(first_step, pack):
     for options in ({"window": 8}, {"form": "padding_free"}):
         with pytest.raises(DefragError, match="context parallelism"):
             first_step(Collator(attention="chunk", **options), CONTEXT)
+
+
+def test_context_parallelism_is_noticed_in_a_plain_loop(folder, monkeypatch):
+    config, samples = ParallelismConfig(**CONTEXT), [PackedDataset(folder)[0]]
+    monkeypatch.setitem(AcceleratorState._shared_state, "parallelism_config", config)
+    with pytest.raises(DefragError, match="context parallelism"):
+        Collator()(samples)
+    whole = Collator(attention="chunk")(samples)
+    with pytest.raises(DefragError, match="needs whole rows"):
+        GrowingWindow(8, end=96, steps=2).apply(whole, 0)
 
 
 def test_sequence_parallelism_needs_flash_attention_and_one_row(first_step, flash_model):
