@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from ._api.remove import remove
     from ._api.shuffle import shuffle
     from ._api.trial import trial
+    from ._api.warm import warm
     from ._folder.recipes import read_recipe
     from ._folder.shards import Chunk
     from ._packed_folder import PackedFolder, verify
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 __all__ = [
     "Chunk", "DefragError", "DefragmentConfig", "PackedFolder", "__version__", "check_isolation",
     "compare", "defragment", "estimate", "export", "flush_fragments", "pack", "pack_batch", "pack_dataset",
-    "read_recipe", "remove", "shuffle", "trial", "verify",
+    "read_recipe", "remove", "shuffle", "trial", "verify", "warm",
 ]  # fmt: skip
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow. The other names

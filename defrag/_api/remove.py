@@ -377,6 +377,7 @@ def _report_again(
 ) -> None:
     """What only the planner could count is no longer known, and boilerplate may quote them."""
     report = manifest["report"] | {"links": None, "sets": None, "boilerplate": None, "mix": None}
+    report["max_spans"] = None
     size = manifest["chunk_size"]
     before = report["packed"]
     report["packed"] = figures(counts, size, before["related_context"] is not None)

@@ -370,3 +370,9 @@ def trace(folder: str, as_json: bool, **wanted: Any) -> None:
 def remove(folder: str, output: str, as_json: bool, **settings: Any) -> None:
     """Take documents out of a packed folder. Every chunk keeps its number."""
     _print(defrag.remove(folder, output, **settings), as_json, tables.removed)
+
+
+@commands.command()
+def warm() -> None:
+    """Compile the kernels of the common jobs, as when building an image."""
+    click.echo(defrag.warm())

@@ -16,7 +16,6 @@ from .._serve.layout import RowLayout
 from .._serve.masking import Masking
 from .._support.arrays import Array, changes, rows_by_value
 from .._support.errors import DefragError, log
-from .._support.files import naming
 from .._support.stores import Place, sizes_below
 from .._support.workers import ALONE, Workers
 
@@ -62,10 +61,10 @@ class Part:
             for first, stop in pairwise([*firsts, len(self)])
         )
         tasks = [(piece, *given, *own[n : n + 1]) for n, piece in enumerate(pieces)]
-        return self.workers.results("writing", _named, [(task, *own) for own in tasks], "shard")
+        return self.workers.results("writing", task, tasks, "shard")
 
     def in_one_task(self, task: Callable[["Part"], None]) -> None:
-        self.workers.run("writing", _named, [(task, replace(self, workers=ALONE))])
+        self.workers.run("writing", task, [(replace(self, workers=ALONE),)])
 
     def batches(self) -> Iterator[Chunks]:
         shards, rows = np.divmod(self.numbers, self.folder.layout["chunks_per_shard"])
@@ -97,11 +96,6 @@ class Part:
             problem = f"this format's trainer would train on the padding of {self.padded:,} chunks"
             repack = f"defrag pack {self.folder.path} -o NEW --chunk-size {self.size}"
             raise DefragError(f"{problem}; to have none: {repack} --exact --drop-last")
-
-
-def _named(task: Callable[..., T], piece: Part, *given: Any) -> T:
-    with naming(piece.stem):
-        return task(piece, *given)
 
 
 @dataclass(frozen=True)

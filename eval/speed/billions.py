@@ -132,10 +132,8 @@ def show(title: str, stages: dict[str, list[float]], tokens: int) -> None:
     every = np.array(list(stages.values()))
     for stage, own in (stages | {"all": [*every[:, :3].sum(axis=0), every[:, 3].max()]}).items():
         seconds, cpu, read, peak = own
-        print(
-            f"| {stage} | {seconds:.1f} | {seconds / tokens * 1e9:.2f} | {cpu:.1f} | {read / 1e9:.1f} | {peak / 1e6:.0f} |",
-            flush=True,
-        )
+        cells = f"{seconds:.1f} | {seconds / tokens * 1e9:.2f} | {cpu:.1f} | {read / 1e9:.1f}"
+        print(f"| {stage} | {cells} | {peak / 1e6:.0f} |", flush=True)
 
 
 def run_all(files: list[Path], kills: bool, workers: list[int]) -> None:

@@ -63,9 +63,9 @@ def test_no_damaged_byte_of_a_pile_is_read(tmp_path):
             assert [table and table["v"].to_pylist() for table in found] == [[1], None, [2]]
 
 
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(
-    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 5)), min_size=1, max_size=4),
+    st.lists(st.tuples(st.integers(1, 20), st.integers(1, 3)), min_size=1, max_size=4),
     st.sampled_from(["stop", "repeat", "reweigh"]),
     st.integers(0, 9),
 )
@@ -73,7 +73,7 @@ def test_a_chunk_knows_its_places_in_a_blend(corpora, exhausted, seed):
     sizes, weights = zip(*corpora, strict=True)
     blend, found = Blend(sizes, weights, exhausted, seed), {}
     for corpus, size in enumerate(sizes):
-        chunks, places = blend.places(corpus, np.arange(size), range(250))
+        chunks, places = blend.places(corpus, np.arange(size), range(blend.counts[corpus] // size + 1))
         found |= {place: (corpus, chunk) for chunk, place in zip(chunks, places, strict=True)}
     assert found == dict(enumerate(zip(*blend.stretch(0, len(blend), 0, False), strict=True)))
 

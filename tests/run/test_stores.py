@@ -148,8 +148,8 @@ def test_a_packed_url_has_the_bytes_of_a_local_folder_and_trains(s3):
 
 
 def test_an_upload_that_stops_anywhere_never_looks_finished_and_resumes(s3, monkeypatch):
-    options, url = OPTIONS | {"overwrite": True, "limit": 50, "work": "work"}, f"{s3.url}/p"
-    defrag.pack("a.jsonl", "old", **OPTIONS)
+    options, url = OPTIONS | {"overwrite": True, "limit": 20, "work": "work"}, f"{s3.url}/p"
+    defrag.pack("a.jsonl", "old", limit=60, **OPTIONS)
     defrag.pack("a.jsonl", "new", **options | {"work": None})
     old, new = local_files("old"), local_files("new")
     for number in itertools.count():
@@ -204,8 +204,9 @@ def test_a_run_that_finished_meanwhile_is_not_overwritten(s3, monkeypatch):
     real = writing.gather_shard
 
     def overtaken(*task):
-        monkeypatch.setattr(writing, "gather_shard", real)
-        defrag.pack(["another"], f"{s3.url}/p", work="elsewhere", **OPTIONS)
+        if writing.gather_shard is not real:
+            monkeypatch.setattr(writing, "gather_shard", real)
+            defrag.pack(["another"], f"{s3.url}/p", work="elsewhere", **OPTIONS)
         return real(*task)
 
     monkeypatch.setattr(writing, "gather_shard", overtaken)
@@ -313,6 +314,7 @@ def test_a_store_that_refuses_says_so_before_the_work(s3):
         PackedFolder(f"{s3.url}/absent")
     with pytest.raises(DefragError, match="two slashes"):
         defrag.pack("a.jsonl", Path(f"{s3.url}/p"), **OPTIONS)
-    for url, s3.fault in (("s3://no-such-bucket/p", s3.fault), (f"{s3.url}/p", refusing(-1))):
+    for url, fault in (("s3://no-such-bucket/p", s3.fault), (f"{s3.url}/p", refusing(-1))):
+        s3.fault = fault
         with pytest.raises(DefragError, match="cannot be written"):
             defrag.pack("absent.jsonl", url, **OPTIONS)
