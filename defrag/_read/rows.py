@@ -16,6 +16,7 @@ from retrievers._shared.values import as_id
 from .._documents.buffer import OWN_ID
 from .._support import arrow
 from .._support.errors import DefragError
+from .json_columns import JsonColumns
 
 T = TypeVar("T")
 
@@ -26,6 +27,7 @@ TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MB
 # The columns in which a packed folder gives its documents: their tokens and targets, and whether it holds
 # only a part.
 TOKENS, TARGETS, IN_PART = "<tokens>", "<targets>", "<in part>"
+NO_ROOM = "no room"
 UNFINISHED = "a file of tokens ends without an EOS, perhaps in mid-document"
 NAME_IT = "; --encoding names another"
 ID_FIELDS = ("id", "_id", "doc_id", "docid", "document_id")
@@ -48,7 +50,7 @@ class BadRecord:
 class Rows:
     """One block of records."""
 
-    #: A list of parsed records, or a pyarrow table.
+    #: A list of parsed records, or a pyarrow table; or JsonColumns, for whoever asks `by_columns`.
     records: Any
     #: The file's name, or one name a record.
     files: str | Sequence[str]
@@ -74,11 +76,11 @@ class Rows:
 
     @property
     def is_packed(self) -> bool:
-        return not isinstance(self.records, list) and TOKENS in self.records.column_names
+        return not isinstance(self.records, Sequence) and TOKENS in self.records.column_names
 
     def take(self, rows: Sequence[int]) -> "Rows":
         files = self.files if isinstance(self.files, str) else [self.files[row] for row in rows]
-        if isinstance(self.records, list):
+        if isinstance(self.records, Sequence):
             records = [self.records[row] for row in rows]
         else:
             try:
@@ -103,13 +105,13 @@ class Rows:
             return file
         if self.is_packed:
             return f"{file}, the document from line {self.lines[row]}"
-        unit = "line" if isinstance(self.records, list) else "row"
+        unit = "line" if isinstance(self.records, Sequence) else "row"
         return f"{file}, {unit} {self.lines_before() + self.lines[row]}"
 
     def arrow_column(self, path: str) -> Any:
         """A column of a table, or a member of one; otherwise None."""
-        if isinstance(table := self.records, list):
-            return None
+        if isinstance(table := self.records, Sequence):
+            return table.columns.get(path) if isinstance(table, JsonColumns) else None
         found = lookup(dict(zip(table.column_names, table.columns, strict=True)), path)
         outer, _, member = path.rpartition(".")
         struct = self.arrow_column(outer) if found is MISSING and outer else None
@@ -125,7 +127,7 @@ class Rows:
         )
         if any((name == "folder" or "=" in file) and name in path_fields(file) for file in files):
             for row, value in enumerate(found):
-                is_record = not isinstance(self.records, list) or isinstance(
+                is_record = not isinstance(self.records, Sequence) or isinstance(
                     self.records[row], Mapping
                 )
                 if isinstance(value, BadRecord) and is_record:
@@ -133,11 +135,10 @@ class Rows:
         return found
 
     def _own_column(self, path: str) -> list[Any]:
-        records = self.records
-        if not isinstance(records, list):
+        if (found := self.arrow_column(path)) is not None:
+            return self._to_python(found)
+        if not isinstance(records := self.records, Sequence):
             outer, _, inner = path.partition(".")
-            if (found := self.arrow_column(path)) is not None:
-                return self._to_python(found)
             if (found := self.arrow_column(outer)) is None:
                 return [_missing(dict.fromkeys(records.column_names), path)] * len(records)
             records = [{} if value is None else value for value in self._to_python(found)]
@@ -156,7 +157,9 @@ class Rows:
 
     def field_names(self) -> list[str]:
         """Some, for a message."""
-        first = self.records[:1] if isinstance(self.records, list) else self.records[:1].to_pylist()
+        first = (
+            self.records[:1] if isinstance(self.records, Sequence) else self.records[:1].to_pylist()
+        )
         found = [name for record in first for name in _dotted(record) if not name.startswith("<")]
         return found + ([] if self.is_packed or not first else list(path_fields(self.file_of(0))))
 
@@ -186,7 +189,7 @@ class Rows:
 
     def record_at(self, row: int, names: Sequence[str] | None = None) -> Any:
         """Of a table, only these fields."""
-        if isinstance(self.records, list):
+        if isinstance(self.records, Sequence):
             return self.records[row]
         one, found = replace(self, records=self.records.slice(row, 1), lines=[self.lines[row]]), {}
         for name in one.records.column_names if names is None else names:
@@ -209,6 +212,23 @@ class Rows:
 
 
 LazyRows = Callable[[], Rows]
+
+
+class LazyLines(partial[Rows]):
+    """LazyRows that take the `room` of `by_columns`."""
+
+
+def by_columns(read: LazyRows, room: int) -> Rows:
+    """Faster for a caller who reads a few fields of the records, and only through `Rows`.
+
+    A line of more bytes than there is `room` for is not parsed.
+    """
+    return read(room=room) if isinstance(read, LazyLines) else read()
+
+
+def without_room(size: int, room: int) -> BadRecord:
+    problem = f"a record of {size >> 20} MB is more than --memory has room for ({room >> 20} MB)"
+    return BadRecord(f"{problem}; --memory 2GB is enough for any", reason=NO_ROOM)
 
 
 def gathered(parts: Iterable[tuple[T, int, int]]) -> Iterator[tuple[list[T], int]]:

@@ -14,6 +14,7 @@ from .._support.arrays import Array, offsets_of, ranges
 from .tokenizer import Tokenizer
 
 _MASK = "attention_mask"
+_LONG = 1 << 12  # tokens
 
 
 @dataclass
@@ -134,7 +135,13 @@ class Documents:
         edges, targets = edges[needs], self.targets
         if targets is not None:
             targets = np.insert(targets, edges, targets[edges - 1] if at_end else False)
-        tokens, offsets = np.insert(self.tokens, edges, marker), self.offsets + offsets_of(needs)
+        if len(self.tokens) > _LONG * len(edges):  # np.insert would add a mask over all the tokens
+            first, *others = np.split(self.tokens, edges)
+            mark = np.array([marker], first.dtype)
+            tokens = np.concatenate([first, *(part for own in others for part in (mark, own))])
+        else:
+            tokens = np.insert(self.tokens, edges, marker)
+        offsets = self.offsets + offsets_of(needs)
         return replace(self, tokens=tokens, offsets=offsets, targets=targets)
 
 

@@ -15,7 +15,8 @@ from .chat import ChatTemplate
 from .documents import Documents, id_lists, wrong_type
 from .messages import BadConversation, conversation
 from .spelling import Spelling
-from .tokenizer import Tokenizer, whole_characters
+from .texts import whole_characters
+from .tokenizer import Tokenizer
 from .turns import Turns
 
 TOO_LONG = "too long"

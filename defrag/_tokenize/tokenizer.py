@@ -14,18 +14,21 @@ import xxhash
 from .._folder.manifest import Chat, TokenizerIdentity
 from .._options.settings import Settings
 from .._read.source import Reading
-from .._support.arrays import Array
+from .._support.arrays import Array, offsets_of
 from .._support.errors import DefragError
 from . import backends
 from .backends import Encode
+from .fast import FastBackend, fast_backend
+from .texts import Texts
 from .vocabulary import Vocabulary
 
 T = TypeVar("T")
 
 _CHECK_EVERY = 2048  # texts; the first of each batch is always checked
-_CHECK_CHARACTERS = 4000
-_PIECE_CHARACTERS = 1 << 19
-_SEAM_CONTEXT = 2048
+_CHECK_BYTES = 4000
+# The libraries need up to some hundred bytes a token while they work, so books go in pieces.
+_BATCH_BYTES, _PIECE_BYTES = 1 << 20, 1 << 19
+_SEAM_CONTEXT = 4096
 
 
 class BackendMismatch(Exception):
@@ -96,18 +99,30 @@ class Tokenizer:
         pieces = (special.get(number) or self.vocabulary.pieces[number] for number in ids)
         return b"".join(pieces).decode(errors="replace")
 
-    def encode(self, texts: list[str], as_text: bool = True) -> tuple[Array, Array]:
+    def encode(self, texts: list[str] | Texts, as_text: bool = True) -> tuple[Array, Array]:
         """Ids and their offsets, with nothing added. `as_text` keeps a spelled special token text."""
-        encode = reference = self.reference(as_text)
-        if self.trusts_fast and (candidate := self._fast(as_text)):
-            encode = candidate
-            sample = [whole_characters(t[:_CHECK_CHARACTERS]) for t in texts[::_CHECK_EVERY]]
-            if not backends.agree(encode, reference, sample):
-                raise BackendMismatch
-        try:
-            return _in_pieces(encode, texts)
-        except (TypeError, UnicodeError):  # how the libraries refuse half an emoji
-            return _in_pieces(encode, [whole_characters(text) for text in texts])
+        texts = Texts.of(texts) if isinstance(texts, list) else texts
+        if self.definition is None:
+            return texts.data, texts.offsets
+        reference, fast = self.reference(as_text), self._fast(as_text)
+        sample = [texts.text(row, _CHECK_BYTES) for row in range(0, len(texts), _CHECK_EVERY)]
+        if fast and not fast.agrees(sample):
+            raise BackendMismatch
+
+        def encode(some: Texts) -> tuple[Array, Array]:
+            ids, offsets = fast.encode(some) if fast else reference(some.strings())
+            return ids.astype(self.dtype, copy=False), offsets
+
+        parts, lengths = [np.zeros(0, self.dtype)], [np.zeros(0, np.int64)]
+        for batch in texts.batches(_BATCH_BYTES):
+            if len(batch) == 1:
+                own = list(_pieces(encode, batch.data))
+                offsets = offsets_of([sum(map(len, own))])
+            else:
+                *own, offsets = encode(batch)
+            parts += own
+            lengths.append(np.diff(offsets))
+        return np.concatenate(parts), offsets_of(np.concatenate(lengths))
 
     def reference(self, as_text: bool = True) -> Encode:
         if self.definition is None:
@@ -129,39 +144,33 @@ class Tokenizer:
             rebuilt = self._once("chat", backends.transformers_backend, place)
         return rebuilt or self.reference(as_text=False)
 
-    def _fast(self, as_text: bool) -> Encode | None:
-        if self.definition is None or backends.reference_is_fast() or backends.threads_lost():
+    def _fast(self, as_text: bool) -> FastBackend | None:
+        if not self.trusts_fast or backends.reference_is_fast():
             return None
-        given = self.definition, self.reference(as_text), list(self.vocabulary.special), as_text
-        return self._once(f"fast {as_text}", backends.fast_backend, *given)
+        given = self.definition, self.reference(as_text), list(self.vocabulary.added), as_text
+        return self._once(f"fast {as_text}", fast_backend, *given)
 
 
-def whole_characters(text: str) -> str:
-    """Half of a surrogate pair has no UTF-8 form, and becomes U+FFFD."""
-    return text.encode("utf-16", errors="surrogatepass").decode("utf-16", errors="replace")
-
-
-def _in_pieces(encode: Encode, texts: list[str]) -> tuple[Array, Array]:
-    """The libraries need some hundred bytes a token while they work, so books go in pieces."""
-    if encode is backends.encode_bytes or max(map(len, texts), default=0) <= 2 * _PIECE_CHARACTERS:
-        return encode(texts)
-    return backends.flatten([np.concatenate(list(_pieces(encode, text))) for text in texts])
-
-
-def _pieces(encode: Encode, text: str) -> Iterator[Array]:
+def _pieces(encode: Callable[[Texts], tuple[Array, Array]], text: Array) -> Iterator[Array]:
     """A piece ends at a seam: a place from which on a text has the same ids alone as in its context."""
-    start, size = 0, _PIECE_CHARACTERS
-    while len(text) - start > 2 * size:
-        mark, stop = start + size, start + size + 2 * _SEAM_CONTEXT
-        ids = encode([text[start:stop]])[0]
-        found = re.finditer(r"(?<=\S)\s", text[mark : mark + _SEAM_CONTEXT])
+
+    def ids_of(start: int, stop: int) -> Array:
+        return encode(Texts(text[start:stop], offsets_of([stop - start])))[0]
+
+    start, size = 0, _PIECE_BYTES
+    while len(text) - start > size + max(size, 2 * _SEAM_CONTEXT):
+        mark = start + size
+        near = text[mark : mark + 2 * _SEAM_CONTEXT]
+        *characters, stop = (mark + np.flatnonzero(near & 0xC0 != 0x80)).tolist()
+        ids = ids_of(start, stop)
+        found = re.finditer(rb"(?<=\S)\s", near[:_SEAM_CONTEXT].tobytes())
         spaces = (mark + match.start() for match in found)
-        for seam in itertools.chain(spaces, range(mark, mark + _SEAM_CONTEXT // 4)):
-            tail = encode([text[seam:stop]])[0]
+        for seam in itertools.chain(spaces, characters[: _SEAM_CONTEXT // 8]):
+            tail = ids_of(seam, stop)
             if len(tail) and np.array_equal(tail, ids[-len(tail) :]):
                 yield ids[: -len(tail)]
-                start, size = seam, _PIECE_CHARACTERS
+                start, size = seam, _PIECE_BYTES
                 break
         else:
             size *= 2
-    yield encode([text[start:]])[0]
+    yield ids_of(start, len(text))

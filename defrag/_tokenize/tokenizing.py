@@ -18,21 +18,37 @@ from .._options.options import Need
 from .._options.settings import Settings
 from .._read.marks import marked_records
 from .._read.record_layout import RecordLayout, layouts_of
-from .._read.rows import IN_PART, TARGETS, TOKENS, BadRecord, LazyRows, Rows, refuse_absent
+from .._read.rows import (
+    IN_PART,
+    MAX_RECORD_BYTES,
+    NO_ROOM,
+    TARGETS,
+    TOKENS,
+    BadRecord,
+    LazyRows,
+    Rows,
+    by_columns,
+    refuse_absent,
+    without_room,
+)
 from .._read.where import Where
 from .._support import arrow
 from .._support.arrays import Array
-from .._support.errors import DefragError, log
+from .._support.errors import DefragError, bytes_of, log
 from . import examples
 from .documents import Documents, checked_text, id_lists
 from .spelling import Spelling
 from .store import Block, BlockSummary, Store, index_of
 from .template import TextTemplate
+from .texts import Texts
 from .tokenizer import BackendMismatch, Tokenizer
 
 T = TypeVar("T")
 
 HELD_IN_PART = "held only in part"
+# What a worker holds beside a long text, and for each of its bytes: the line, a string, UTF-8, and twice
+# the ids. Under `bytes` those are more.
+_BASE_BYTES, _TEXT_COST, _TEXT_COST_OF_BYTES = 260 << 20, 5, 6.5
 _SHORTEST_CHUNK = 32  # tokens; shorter rows may be of one length by chance
 
 
@@ -55,10 +71,15 @@ class Tokenizing:
         names = [field.name for field in self.fields if field not in self.optional]
         self.where = Where(where) if (where := self.options["where"]) else None
         self.required = list(filter(None, [*names, self.options["id_field"]]))
+        spare = max(bytes_of("--memory", self.options["memory"]) - _BASE_BYTES, _BASE_BYTES // 2)
+        cost = _TEXT_COST if self.tokenizer.definition else _TEXT_COST_OF_BYTES
+        #: The bytes of the longest record that --memory allows.
+        self.room = MAX_RECORD_BYTES if self.audits else min(int(spare / cost), MAX_RECORD_BYTES)
 
     def block(self, read: LazyRows, stored: Block | None = None) -> Block:
         """The block of these records. One `stored` by an earlier run gives all that still holds."""
-        block, rows, size, options = stored, cache(read), self.chunk_size, self.options
+        block, size, options = stored, self.chunk_size, self.options
+        rows = cache(partial(by_columns, read, self.room))
         stored_fields = sorted(field.column for field in self.fields)
         allowing = [options["on_error"], options["too_long"], *stored_fields]
         if block and block.summary["fitted_to"] not in (None, size):
@@ -111,6 +132,7 @@ class Tokenizing:
         if documents.targets is not None:
             documents = examples.fitted(documents, self.chunk_size, too_long == "truncate")
         choices = {examples.TOO_LONG: too_long, HELD_IN_PART: "skip" if self.audits else on_error}
+        choices[NO_ROOM] = "stop"  # which documents a folder has must not depend on --memory
         for row, problem in sorted(documents.bad.items()):
             if choices.get(problem.reason, on_error) != "skip":
                 raise DefragError(f"{rows.place(row)}: {problem.cause}{rows.hint}")
@@ -162,7 +184,7 @@ class Tokenizing:
         if template := self.options["text_template"]:
             documents = TextTemplate(template, spelling).documents(rows)
         elif kind == "text":
-            documents = _from_texts(rows, fields[0], spelling)
+            documents = _from_texts(rows, fields[0], spelling, self.room)
         elif kind == "tokens":
             documents = id_lists(rows, fields[0]).without_padding(rows).with_ids_checked(tokenizer)
         elif kind == "labelled":
@@ -294,8 +316,14 @@ def _from_packed(rows: Rows) -> Documents:
     return documents
 
 
-def _from_texts(rows: Rows, name: str, spelling: Spelling) -> Documents:
+def _from_texts(rows: Rows, name: str, spelling: Spelling, room: int) -> Documents:
+    column = Texts.of_column(rows.arrow_column(name))
+    if column and np.diff(column.offsets).max() <= room and not spelling.some_mean_tokens(column):
+        return Documents(*spelling.tokenizer.encode(column))
     values = [checked_text(value, name) for value in rows.column(name)]
+    values = [
+        without_room(len(v), room) if isinstance(v, str) and len(v) > room else v for v in values
+    ]
     texts = [value if isinstance(value, str) else "" for value in values]
 
     def encode(some: list[int], meant: bool) -> Documents:

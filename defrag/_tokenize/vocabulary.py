@@ -13,6 +13,7 @@ BYTES_SPECIALS = {"<eos>": 256, "<bos>": 257, "<pad>": 258, "<mask>": 259}
 # Byte-level BPE spells the bytes that do not print with the characters from U+0100 on.
 _PRINTING = {*range(33, 127), *range(161, 173), *range(174, 256)}
 _BYTE_OF_CHARACTER = {256 + i: byte for i, byte in enumerate(sorted(set(range(256)) - _PRINTING))}
+BYTE_CHARACTERS = [chr(point) for point in sorted({*_PRINTING, *_BYTE_OF_CHARACTER})]
 
 
 @dataclass

@@ -1,8 +1,10 @@
 """Inputs that are small on disk but large in memory, under --memory 512MB; and very many small files."""
 
 import argparse
+import base64
 import gzip
 import json
+import random
 import tempfile
 from pathlib import Path
 
@@ -33,6 +35,8 @@ with tempfile.TemporaryDirectory() as temporary:
     long_id = [{"id": "x" * (1 << 20), "text": LINE * 200_000}, {"text": LINE}]
     (root / "id.jsonl").write_text("\n".join(map(json.dumps, long_id)))
     (root / "letter.txt").write_text("a" * 50_000_000)
+    (root / "book.jsonl").write_text(json.dumps({"text": LINE * 800_000}))
+    (root / "noise.txt").write_bytes(base64.encodebytes(random.Random(0).randbytes(30_000_000)))
     measure(limited(root / "logs/0.log.gz"))  # compiles the kernels
     race(
         {
@@ -40,6 +44,8 @@ with tempfile.TemporaryDirectory() as temporary:
             "150 small .gz logs": limited(root / "logs"),
             "a 1 MB id, set aside": limited(root / "id.jsonl", "--on-error", "skip"),
             "50 MB of one letter": limited(root / "letter.txt"),
+            "one record of 50 MB": limited(root / "book.jsonl"),
+            "40 MB in which no word recurs": limited(root / "noise.txt"),
         },
         args.runs,
     )

@@ -14,7 +14,7 @@ from support import EOS, GPT2, SMOL, TEXTS, assert_holds, topical, unpack, write
 from tokenizers import Tokenizer
 
 from defrag import DefragError, verify
-from defrag._tokenize import backends
+from defrag._tokenize import fast
 from defrag._tokenize import tokenizer as tokenizer_module
 
 
@@ -78,21 +78,20 @@ def test_half_an_emoji_becomes_a_replacement_character(pack, name):
 
 
 def test_a_mismatch_sends_everything_through_tokenizers(pack, monkeypatch, caplog):
-    real = backends.fast_backend
-
-    def faulty(*arguments):
-        encode = real(*arguments)
-        assert encode is not None, "GPT-2 should be on the fast path"
-        return lambda texts: encode([text.replace("Glaciers", "Rivers") for text in texts])
-
-    monkeypatch.setattr(backends, "fast_backend", faulty)
+    real = fast.FastBackend._ids
+    monkeypatch.setattr(
+        fast.FastBackend,
+        "_ids",
+        lambda self, text: real(self, text.replace(b"Glaciers", b"Rivers")),
+    )
     assert_holds(pack(TEXTS, 64, GPT2).path, expected_ids(GPT2, TEXTS, 50256))
     assert "tokenizing everything again" in caplog.text
 
 
 def test_a_long_text_tokenized_in_pieces_has_the_same_ids(pack, monkeypatch):
-    monkeypatch.setattr(tokenizer_module, "_PIECE_CHARACTERS", 1000)
-    texts = ["  \n\n".join(record["text"] for record in topical(60)), "short"]
+    monkeypatch.setattr(tokenizer_module, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr(tokenizer_module, "_BATCH_BYTES", 2000)
+    texts = ["é  \n\n".join(record["text"] for record in topical(60)), "short", "京都の寺🌊" * 2000]
     assert_holds(pack(texts, 512, GPT2).path, expected_ids(GPT2, texts, 50256))
 
 
@@ -127,17 +126,6 @@ def test_a_template_spells_special_tokens_and_a_value_does_not(pack, name):
 def test_a_wrong_template_is_refused(pack, template, said):
     with pytest.raises(DefragError, match=said):
         pack(["a"], text_template=template)
-
-
-def test_a_rule_for_digits_keeps_its_ids_on_the_fast_path():
-    definition = Tokenizer.from_pretrained(SMOL).to_str()
-    reference = backends.reference_backend(definition, as_text=True)
-    assert '"Digits"' not in backends._without_digit_rule(definition, reference)[0]
-    rng, letters = np.random.default_rng(0), [*"a Z09\n\t'.½²٣①Ⅷ五𝟘", "'s", "  ", "<|im_end|>"]
-    texts = ["".join(rng.choice(letters, rng.integers(12))) for _ in range(3000)]
-    fast = backends.fast_backend(definition, reference, [])
-    assert backends.agree(fast, reference, texts)
-    assert backends.agree(fast, reference, ["one", "a byte without a token: \x04!", "2"])
 
 
 def test_a_file_that_a_mirror_lacks_is_asked_for_once(tmp_path):

@@ -11,7 +11,18 @@ from typing import Any
 import orjson
 
 from ..._options.options import Need
-from ..rows import BLOCK_BYTES, MAX_RECORD_BYTES, NAME_IT, TOO_LARGE, BadRecord, LazyRows, Rows
+from ..json_columns import JsonColumns
+from ..rows import (
+    BLOCK_BYTES,
+    MAX_RECORD_BYTES,
+    NAME_IT,
+    TOO_LARGE,
+    BadRecord,
+    LazyLines,
+    LazyRows,
+    Rows,
+    without_room,
+)
 from ..source import FileSource, InputFormat
 
 MAX_DEPTH = 900  # Python itself stops at 1,000
@@ -69,18 +80,20 @@ def _parsed_by_python(line: bytes) -> Any:
     return BadRecord(cause, line[:_RAW_KEPT].decode(errors="backslashreplace"))
 
 
-def _rest_of_line(stream: Any, data: bytes) -> bytes | None:
+def _rest_of_line(stream: Any, data: bytes) -> bytearray | None:
     """What finishes the last line of `data`; None as soon as that proves too long."""
-    pieces, room = [data[-1:] or b"\n"], MAX_RECORD_BYTES
-    while not pieces[-1].endswith(b"\n") and (piece := stream.readline(min(room + 1, 1 << 20))):
-        pieces.append(piece)
-        if (room := room - len(piece)) < 0 and not piece.endswith(b"\n"):
+    rest, piece = bytearray(), data or b"\n"
+    while not piece.endswith(b"\n"):
+        if len(rest) > MAX_RECORD_BYTES:
             return None
-    return b"".join(pieces[1:])
+        if not (piece := stream.readline(min(MAX_RECORD_BYTES + 1 - len(rest), 1 << 20))):
+            break
+        rest += piece
+    return rest
 
 
 class JsonLines(FileSource):
-    shares_a_queue = True
+    shares_a_queue = is_json = True
 
     def parse(self, line: bytes) -> Any:
         return parse_json(line)
@@ -93,15 +106,15 @@ class JsonLines(FileSource):
         with self.file.open() as (stream, raw):
             if stream is raw:
                 for start in range(0, self.size, BLOCK_BYTES):
-                    yield partial(self._read_at, start)
+                    yield LazyLines(self._read_at, start)
                 return
             consumed = 0
             for number, (data, rest) in enumerate(_stream_blocks(stream)):
                 before = partial(self._lines_before_block, number)
-                yield partial(self._rows, data, rest, raw.tell() - consumed, before)
+                yield LazyLines(self._rows, data, rest, raw.tell() - consumed, before)
                 consumed = raw.tell()
 
-    def _read_at(self, start: int) -> Rows:
+    def _read_at(self, start: int, room: int | None = None) -> Rows:
         """The lines that begin in [start, start + BLOCK_BYTES)."""
         stop = min(start + BLOCK_BYTES, self.size)
         with self.file.open_raw() as raw:
@@ -113,26 +126,42 @@ class JsonLines(FileSource):
             if first + len(data) < stop:
                 raise self.file.fault("the file shrank while it was being read")
             before = partial(self._lines_before, first)
-            return self._rows(data, _rest_of_line(raw, data), stop - start, before)
+            return self._rows(data, _rest_of_line(raw, data), stop - start, before, room)
 
     def _rows(
-        self, data: bytes, rest: bytes | None, input_bytes: int, before: Callable[[], int]
+        self,
+        data: bytes,
+        rest: bytearray | None,
+        input_bytes: int,
+        before: Callable[[], int],
+        room: int | None = None,
     ) -> Rows:
-        lines = data.split(b"\n")
-        last = lines.pop() + (rest or b"").removesuffix(b"\n")
-        if last and rest is not None:
-            lines.append(last)
+        size = len(data) + len(rest or b"")
+        is_usual = self.is_json and rest is not None and 0 < size <= 2 * BLOCK_BYTES
+        if room and is_usual and (columns := JsonColumns.of(data + (rest or b""), parse_json)):
+            count = len(columns)
+            return Rows(columns, self.name, range(1, count + 1), input_bytes, size, count, before)
+        *lines, start = data.split(b"\n")
+        refused = BadRecord(TOO_LARGE) if rest is None else None
+        if rest is not None and (start or rest[:1].strip(b"\n")):
+            length = len(start) + len(rest) - rest.endswith(b"\n")
+            if room and room < length <= MAX_RECORD_BYTES:
+                refused = without_room(length, room)
+            else:  # in one copy, since it may be long
+                lines.append(start + memoryview(rest)[: length - len(start)])
+        del rest
         records, numbers = [], []
         for number, line in enumerate(lines, 1):
             line = line.removeprefix(codecs.BOM_UTF8)  # `cat` leaves them in mid-file
             if line and not line.isspace():
                 records.append(self.parse(line))
                 numbers.append(number)
-        if rest is None:
-            records.append(BadRecord(TOO_LARGE))
+        if refused:
+            records.append(refused)
             numbers.append(len(lines) + 1)
-        size, line_count = len(data) + len(rest or b""), len(lines) + (rest is None)
-        return Rows(records, self.name, numbers, input_bytes, size, line_count, before)
+        return Rows(
+            records, self.name, numbers, input_bytes, size, len(lines) + bool(refused), before
+        )
 
     def _lines_before(self, stop: int) -> int:
         with self.file.open_raw() as raw:
@@ -142,7 +171,9 @@ class JsonLines(FileSource):
     def _lines_before_block(self, number: int) -> int:
         with self.file.open() as (stream, _):
             earlier = islice(_stream_blocks(stream), number)
-            return sum(data.count(b"\n") + (rest != b"") for data, rest in earlier)
+            return sum(
+                data.count(b"\n") + (rest is None or len(rest) > 0) for data, rest in earlier
+            )
 
 
 @dataclass
@@ -151,6 +182,7 @@ class TextLines(JsonLines):
 
     newline_marker: str | None
     meets = Need.FILES | Need.TEXT | Need.LINES
+    is_json = False
 
     def parse(self, line: bytes) -> Any:
         try:
@@ -161,7 +193,7 @@ class TextLines(JsonLines):
         return {"text": text.replace(self.newline_marker, "\n") if self.newline_marker else text}
 
 
-def _stream_blocks(stream: Any) -> Iterator[tuple[bytes, bytes | None]]:
+def _stream_blocks(stream: Any) -> Iterator[tuple[bytes, bytearray | None]]:
     while data := stream.read(BLOCK_BYTES):
         rest = _rest_of_line(stream, data)
         yield data, rest
