@@ -42,7 +42,7 @@ from .formats.token_files import join_shards
 from .packed import packed_source
 from .record_layout import layouts_of
 from .reshaping import reshaped
-from .rows import LazyRows, Rows
+from .rows import BLOCK_BYTES, LazyRows, Rows, by_columns
 from .source import InputFormat, Reading, Source, Wrapper
 from .streams import File
 
@@ -119,7 +119,8 @@ def announce(sources: Sequence[Source], text_field: str | None, has_template: bo
             and not has_template
             and (read := next(iter(own[0].blocks()), None))
         ):
-            found = layouts_of((rows := read()).take(range(min(len(rows.lines), 64))), text_field)
+            rows = by_columns(read, 2 * BLOCK_BYTES)
+            found = layouts_of(rows.take(range(min(len(rows.lines), 64))), text_field)
             fields = ", ".join(dict.fromkeys(name for layout in found for name in layout.fields))
         size = sum(source.size for source in own) / 1e6
         what = f"{count:,} {'file' if own[0].files else 'input'}{'s' * (count > 1)} as {form}"

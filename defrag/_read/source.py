@@ -9,7 +9,7 @@ from .._options.options import InputFormatName, Need, ReadOptions
 from .._options.settings import Settings
 from .._support.errors import DefragError
 from .._support.files import digest_of
-from .rows import BLOCK_BYTES, LazyRows
+from .rows import BLOCK_BYTES, LazyRows, by_columns
 from .streams import File
 
 
@@ -71,7 +71,8 @@ def decoded_size(sources: Sequence[Source]) -> int:
     size, largest = sum(source.size for source in sources), max(sources, key=lambda own: own.size)
     if not (read := next(iter(largest.blocks()), None)):
         return size
-    return size * (rows := read()).size // max(min(rows.input_bytes, rows.size), 1)
+    rows = by_columns(read, 2 * BLOCK_BYTES)
+    return size * rows.size // max(min(rows.input_bytes, rows.size), 1)
 
 
 @dataclass

@@ -15,7 +15,8 @@ from .decoding import COMPRESSED_SUFFIXES, DAMAGE, decoded
 from .rows import NAME_IT
 
 _SHORTEST_ARCHIVE = 9  # bytes; a shorter file may have lost even the mark of its format
-_MOST_AHEAD = 16 << 20
+_HEAD, _MOST_AHEAD, _MOST_HEADS = 1 << 18, 16 << 20, 32
+_heads: dict["File", bytes] = {}
 _LFS_POINTER = b"version https://git-lfs"
 
 
@@ -49,11 +50,23 @@ class _Remote(io.RawIOBase):
         if not 0 <= (skipped := self._place - self._held_at) < len(self._held):
             self._run_at = self._run_at if skipped == len(self._held) else self._place
             size = max(len(target), min((self._place - self._run_at) // 8, _MOST_AHEAD))
-            self._held = memoryview(over_network(lambda: self._read(size), self._file.name))
+            self._held = memoryview(self._fetch(size))
             self._held_at, skipped = self._place, 0
         data = self._held[skipped : skipped + len(target)]
         target[: len(data)], self._place = data, self._place + len(data)
         return len(data)
+
+    def _fetch(self, size: int) -> bytes:
+        """A file is opened several times in a row to see what it is, and a small one is then all there."""
+        is_head = self._place == 0 and size == _HEAD and self._file.version != "[]"
+        if is_head and (head := _heads.get(self._file)):
+            return head
+        data = over_network(lambda: self._read(size), self._file.name)
+        if is_head:
+            _heads[self._file] = data
+            for old in list(_heads)[:-_MOST_HEADS]:
+                _heads.pop(old, None)
+        return data
 
     def _read(self, size: int) -> bytes:
         opened, self._opened = self._opened, None  # so that it is opened anew after a failure
@@ -109,7 +122,7 @@ class File:
     def open_raw(self) -> BinaryIO:
         if not self.is_remote:
             return open(self.path, "rb")
-        return io.BufferedReader(_Remote(self), 1 << 18)
+        return io.BufferedReader(_Remote(self), _HEAD)
 
     def _has_changed(self) -> bool:
         try:

@@ -24,6 +24,7 @@ _MOST_THREADS = 4
 _BYTES_WORTH_PROCESSES = 256 << 20
 _PROCESS_BYTES = 512 << 20  # the least that a worker can do with
 _LONGEST_RUN = 256  # blocks or shards in a task, so that its memory does not grow with the corpus
+_TOKENIZER_THREADS = "RAYON_NUM_THREADS"
 _RESUME = "run the command again to resume"
 
 
@@ -92,7 +93,7 @@ class Workers:
             return
         import loky  # starts clean interpreters, and needs no __main__ guard in the caller
 
-        single = _thread_limits(1) | {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
+        single = dict.fromkeys((_TOKENIZER_THREADS, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         start = {"env": single, "initializer": _end_with, "initargs": (os.getpid(),)}
         processes = loky.ProcessPoolExecutor(self.count, timeout=60, **start)
         try:
@@ -176,6 +177,15 @@ class _AtOnce(Executor):
 ALONE = Workers(_AtOnce(), 1, True, False, at_once=1)
 
 
+class Running(TypedDict, total=False):
+    """Who does a command's work. The result is the same for all."""
+
+    workers: Annotated[int | None, "Cores to use, or tasks that the executor runs at once."]
+    executor: Annotated[Executor | None, "Run the tasks on this."]
+    scheduler: Annotated[str | None, "Run the tasks on the Dask cluster at this address."]
+    progress: Annotated[bool, "Show progress on a terminal, which is the default."]
+
+
 @contextmanager
 def start_workers(
     workers: int | None = None,
@@ -224,27 +234,13 @@ def _end_with(parent: int) -> None:
     threading.Thread(target=watch, daemon=True).start()
 
 
-def _thread_limits(count: int) -> dict[str, str]:
-    """fastokens works on its caller's thread; `tokenizers` has one pool for all callers."""
-    return {"FASTOKENS_BPE_THREADS": "1", "RAYON_NUM_THREADS": str(count)}
-
-
 @contextmanager
 def _tokenizer_threads(count: int) -> Iterator[None]:
-    """The tokenizer libraries size their thread pools from the environment, at first use."""
-    unset = {name: value for name, value in _thread_limits(count).items() if name not in os.environ}
-    os.environ.update(unset)
+    """`tokenizers` has one pool of threads for all callers, sized from the environment at first use."""
+    is_unset = _TOKENIZER_THREADS not in os.environ
+    os.environ.setdefault(_TOKENIZER_THREADS, str(count))
     try:
         yield
     finally:
-        for name in unset:
-            os.environ.pop(name, None)
-
-
-class Running(TypedDict, total=False):
-    """Who does a command's work. The result is the same for all."""
-
-    workers: Annotated[int | None, "Cores to use, or tasks that the executor runs at once."]
-    executor: Annotated[Executor | None, "Run the tasks on this."]
-    scheduler: Annotated[str | None, "Run the tasks on the Dask cluster at this address."]
-    progress: Annotated[bool, "Show progress on a terminal, which is the default."]
+        if is_unset:
+            os.environ.pop(_TOKENIZER_THREADS, None)

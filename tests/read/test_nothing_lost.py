@@ -317,7 +317,8 @@ def test_small_files_share_blocks_and_keep_their_places(pack, tmp_path, monkeypa
 def test_a_long_run_goes_in_pieces_and_keeps_its_ids(pack, monkeypatch, name):
     from tokenizers import Tokenizer
 
-    monkeypatch.setattr(tokenizer_module, "_PIECE_CHARACTERS", 5001)
+    monkeypatch.setattr(tokenizer_module, "_PIECE_BYTES", 5001)
+    monkeypatch.setattr(tokenizer_module, "_BATCH_BYTES", 5001)
     runs = ["a" * 40_003, "7" * 30_001, "富士山" * 9001, "ab cd, " * 7000, "=" * 30_001]
     reference = Tokenizer.from_pretrained(name)
     reference.no_truncation()

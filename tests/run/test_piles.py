@@ -73,7 +73,9 @@ def test_a_chunk_knows_its_places_in_a_blend(corpora, exhausted, seed):
     sizes, weights = zip(*corpora, strict=True)
     blend, found = Blend(sizes, weights, exhausted, seed), {}
     for corpus, size in enumerate(sizes):
-        chunks, places = blend.places(corpus, np.arange(size), range(blend.counts[corpus] // size + 1))
+        chunks, places = blend.places(
+            corpus, np.arange(size), range(blend.counts[corpus] // size + 1)
+        )
         found |= {place: (corpus, chunk) for chunk, place in zip(chunks, places, strict=True)}
     assert found == dict(enumerate(zip(*blend.stretch(0, len(blend), 0, False), strict=True)))
 

@@ -306,7 +306,7 @@ def test_a_file_that_was_added_is_listed_and_calls_grow_linearly(s3):
             == count
         )
         calls.append(len(s3.requests))
-    assert calls[1] <= 4 * calls[0]
+    assert calls[1] <= 4 * calls[0] and s3.counts("GET")["in/31.jsonl"] == 1
 
 
 def test_a_store_that_refuses_says_so_before_the_work(s3):
