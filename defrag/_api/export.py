@@ -117,7 +117,7 @@ def export(
             return {"chunks": int(chosen.sum()), "tokens": int(chunks.loads[chosen].sum())}
 
         outputs: list[Written] = []
-        notes, stems, overwrite = [], [], overwrite or staged.resumes()
+        notes, stems, ours = [], [], staged.left_by_us()
         shown = (
             str(given.parent)
             if isinstance(given, Url)
@@ -132,7 +132,7 @@ def export(
                 if chosen.any():
                     is_validation = split == "validation"
                     place = form.validation_stem(base) if is_validation else base
-                    form.refuse_in_the_way(place, overwrite)
+                    form.refuse_in_the_way(place, overwrite, ours)
                     stems.append(place)
                     own_chunks = (
                         np.flatnonzero(chosen),

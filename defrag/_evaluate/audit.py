@@ -24,6 +24,7 @@ from .._support import arrow
 from .._support.arrays import Array, changes
 from .._support.errors import DefragError
 from .._support.piles import Dealt, Pile, Piles, loads, piles
+from .._support.stores import local_output
 from .._support.workers import Workers
 from .against_inputs import DOCUMENT, Documents, check_inputs
 
@@ -50,6 +51,8 @@ def audit(
         if not isinstance(packed.location, Path):
             raise DefragError("on a cluster, --work must name a folder that all workers see")
         work = packed.location.parent
+    if work is not None:
+        (work := local_output(work)).mkdir(parents=True, exist_ok=True)
     with (
         tempfile.TemporaryDirectory(prefix=".defrag-", dir=work) as name,
         threads.sized(lambda: 2 * ledger["tokens_placed"]) as workers,

@@ -1,5 +1,6 @@
 """What an export format declares, and what it is given."""
 
+import os
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -40,6 +41,8 @@ class Part:
     is_validation: bool
     #: The chunks of the output that come before a piece.
     first: int = 0
+    #: Whether other pieces may be written on other machines.
+    is_spread: bool = False
 
     def __post_init__(self) -> None:
         self.size, self.pad_id = self.folder.chunk_size, self.folder.layout["pad_id"]
@@ -56,8 +59,9 @@ class Part:
         step = self.folder.layout["chunks_per_shard"]
         firsts: Any = np.flatnonzero(changes(self.numbers // step)).tolist()
         firsts = range(0, len(self), step + -step % multiple) if multiple else firsts
+        whole = replace(self, workers=ALONE, is_spread=not self.workers.local)
         pieces = (
-            replace(self, workers=ALONE, numbers=self.numbers[first:stop], first=first)
+            replace(whole, numbers=self.numbers[first:stop], first=first)
             for first, stop in pairwise([*firsts, len(self)])
         )
         tasks = [(piece, *given, *own[n : n + 1]) for n, piece in enumerate(pieces)]
@@ -81,8 +85,13 @@ class Part:
         """
         path = Path(f"{self.stem}{name}") if name.startswith(".") else self.stem / name
         path.parent.mkdir(parents=True, exist_ok=True)
-        file = path.open("wb" if at is None else "r+b")
-        file.seek(at or 0)
+        if at is None:
+            return path.open("wb")
+        # NFS would otherwise write whole pages back, over what another machine has put beside ours.
+        flags = (
+            os.O_WRONLY | getattr(os, "O_BINARY", 0) | getattr(os, "O_DSYNC", 0) * self.is_spread
+        )
+        (file := os.fdopen(os.open(path, flags), "wb")).seek(at)
         return file
 
     def warning(self, text: str) -> str:
@@ -120,10 +129,13 @@ class ExportFormat:
     def validation_stem(self, stem: Place) -> Place:
         return stem if self.validation_files else stem.with_name(f"{stem.name}-valid")
 
-    def refuse_in_the_way(self, stem: Place, overwrite: bool) -> None:
+    def refuse_in_the_way(self, stem: Place, overwrite: bool, ours: list[str]) -> None:
         if self.check:
             self.check(stem)
-        if (taken := self._taken(stem)) and not overwrite:
+        taken = [
+            p for p in self._taken(stem) if not any(f"{own}/".startswith(f"{p}/") for own in ours)
+        ]
+        if taken and not overwrite:
             raise DefragError(f"{taken[0]} exists; choose another path, or pass --overwrite")
 
     def refuse_old_validation(self, stem: Place) -> None:

@@ -2,14 +2,16 @@
 
 import re
 import shutil
+import uuid
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
-from .._folder.sending import send, work_folder
+from .._folder.sending import Notice, send, work_folder
 from .._options.options import StrPath
-from .._support.files import digest_of, naming
+from .._support.files import digest_of, load_value, naming, save_value
 from .._support.locking import Lock
 from .._support.stores import Place, Url, sizes_below
 from .._support.workers import Workers
@@ -24,13 +26,20 @@ class Staging:
     files: Path
     lock: Lock
 
-    def resumes(self) -> bool:
-        """Whether what lies in the place was left by an upload from this folder."""
-        return any(self.folder.glob("receipts/*")) and self._notice.is_file()
+    def left_by_us(self) -> list[str]:
+        """The URLs that an unfinished upload from this folder was writing."""
+        if not isinstance(url := self._notice_place, Url) or not (found := Notice(url, "").read()):
+            return []
+        owner, urls = load_value(self._receipts / "begun") or (None, [])
+        return list(urls) if owner == found["owner"] else []
 
     @property
-    def _notice(self) -> Place:
+    def _notice_place(self) -> Place:
         return self.stem.with_name(f"{self.stem.name}.unfinished")
+
+    @property
+    def _receipts(self) -> Path:
+        return self.folder / "receipts"
 
     def move_in(self, form: ExportFormat, stems: list[Place], workers: Workers) -> None:
         """The files that a trainer opens first go first and come last, so it never reads a part."""
@@ -38,23 +47,26 @@ class Staging:
         targets = {name: self.stem.parent / name for name in sorted(sizes_below(self.files))}
         last = [name for name in targets if re.search(f"(?:{form.opened_first})$", name)]
         old = {own for stem in stems for own in form.numbered_files(stem)} - {*targets.values()}
-        if isinstance(notice := self._notice, Url):
-            (self.folder / "receipts").mkdir(exist_ok=True)
-            (self.folder / "receipts/begun").touch()
-            notice.write_bytes(b"The same export command finishes this.\n")
+        url, notice = self._notice_place, None
+        if isinstance(url, Url):
+            owner, _ = load_value(self._receipts / "begun") or (uuid.uuid4().hex, [])
+            urls = [*self.left_by_us(), *map(str, targets.values())]
+            self._receipts.mkdir(exist_ok=True)
+            save_value(self._receipts / "begun", [owner, urls])
+            (notice := Notice(url, owner)).post(advice="The same export command finishes this.")
         for place in (*(targets[name] for name in last if len(targets) > 1), *old):
             place.unlink(missing_ok=True)
         for names in (targets.keys() - last, last):
-            moves = [(self.files / name, targets[name]) for name in sorted(names)]
-            if urls := [(file, place) for file, place in moves if isinstance(place, Url)]:
-                send(urls, self.folder / "receipts", workers)
+            moves: Any = [(self.files / name, targets[name]) for name in sorted(names)]
+            if notice:
+                send(moves, self._receipts, notice, workers)
+                continue
             for file, place in moves:
-                if isinstance(place, Path):
-                    place.parent.mkdir(parents=True, exist_ok=True)
-                    file.replace(place)
-        if isinstance(notice, Url):
-            notice.unlink()
-            shutil.rmtree(self.folder / "receipts")
+                place.parent.mkdir(parents=True, exist_ok=True)
+                file.replace(place)
+        if notice:
+            notice.url.unlink()
+            shutil.rmtree(self._receipts)
 
 
 @contextmanager
@@ -69,8 +81,11 @@ def staging(stem: Place, work: StrPath | None) -> Iterator[Staging]:
             Lock(folder / "lock", stem) as lock,
             naming(stem if isinstance(stem, Path) else folder),
         ):
-            if (scratch := folder / "scratch").exists():
-                shutil.rmtree(scratch)
+            for stale in folder.glob("scratch-*"):
+                shutil.rmtree(stale)
+            scratch = (
+                folder / f"scratch-{uuid.uuid4().hex}"
+            )  # a run that only stood still writes on
             (files := scratch / "files").mkdir(parents=True)
             try:
                 yield Staging(stem, folder, files, lock)

@@ -61,7 +61,7 @@ class CachedFiles(Files):
 
     def checked(self, name: str) -> Path:
         path = super().checked(name)
-        with suppress(PermissionError):  # another user's copy
+        with suppress(OSError):  # another user's copy, or one that its reader will find gone
             os.utime(path, ns=(time.time_ns(), path.stat().st_mtime_ns))
         return path
 

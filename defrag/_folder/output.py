@@ -215,7 +215,8 @@ class Output:
             with atomic(staged / MANIFEST) as file:
                 file.write(json.dumps(manifest, indent=1).encode() + b"\n")
             files.append(manifest["files"] | {MANIFEST: describe_file(staged / MANIFEST)})
-        marker = {"job": self._job, "files": files, "replaced": self._replaced}
+        marker: Any = {"job": self._job, "files": files, "replaced": self._replaced}
+        marker["remembers"] = len(self._places) > 1 or any(own.get("removed") for own in manifests)
         save_value(self._root / _PUBLISHING, marker)
         self._move_in(marker)
 
@@ -271,13 +272,11 @@ class SentOutput(Output):
         return super().begin(job)
 
     def _deliveries(self, marker: Any) -> list[tuple[Delivery, Path, dict[str, Checksum], Any]]:
-        """With the staged folder, its files, and the old manifest's mark; those that are still owed."""
-        job, found = digest_of(marker["job"]), []
+        """Those that are still owed, with the staged folder, its files, and the old manifest's mark."""
+        job = digest_of(marker["job"])
         parts: Any = self._moves(self._root / job), [*marker["files"], {}], marker["replaced"]
-        for (staged, place), files, old in zip(*parts, strict=False):
-            if not (delivery := Delivery(place, job)).has_arrived(files.get(MANIFEST)):
-                found.append((delivery, staged, files, old))
-        return found
+        own = zip(*parts, strict=False)
+        return [(Delivery(place, job), staged, files, old) for (staged, place), files, old in own]
 
     def _is_whole(self, marker: Any) -> bool:
         return all(are_whole(staged, files) for _, staged, files, _ in self._deliveries(marker))
@@ -287,14 +286,16 @@ class SentOutput(Output):
 
     def _move_in(self, marker: Any) -> None:
         owed = self._deliveries(marker)
-        for delivery, _, _, old in owed:
-            if manifest_mark(delivery.place) not in (None, old):
+        for delivery, _, files, old in owed:
+            own = files[MANIFEST]["xxh3_128"] if files else None
+            if manifest_mark(delivery.place) not in (None, old, own):
                 (self._root / _PUBLISHING).unlink()
                 raise DefragError(f"another run has written {delivery.place} since this one began")
         for delivery, *_ in owed:
-            delivery.vacate(bool(marker["job"].get("removed")) or len(marker["replaced"]) > 1)
+            delivery.vacate(marker["remembers"])
         for delivery, staged, files, _ in reversed(owed):
             delivery.fill(staged, list(files), self._root / _RECEIPTS, self._workers)
+        save_value(self._root / _PUBLISHING, marker | {"replaced": []})  # none is owed now
         self.discard_work()
 
 

@@ -1,7 +1,10 @@
 """A packed folder, read by the chunk or by the shard. All that is read is checked."""
 
+import itertools
+import json
 import os
 import shutil
+import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
 from collections.abc import Callable, Iterator, Sequence
@@ -14,8 +17,9 @@ import numpy as np
 from .._documents.fields import KEPT, TIE, Field
 from .._support.arrays import Array
 from .._support.errors import DefragError
-from .._support.files import Checksum, digest_of
+from .._support.files import Checksum, digest_of, write_text
 from .._support.stores import Place, Url
+from .._support.workers import Workers
 from .access import Files
 from .caching import CachedFiles
 from .index import checked_record
@@ -24,6 +28,7 @@ from .shards import Chunk, Chunks, OneChunk, Shard, open_rows, open_spans, row_f
 
 T = TypeVar("T")
 
+_TRIES = 50
 _HELD_BYTES = 512 << 20
 # For the whole process: the spans of shards without an index, by their files' checksums.
 _held_spans: OrderedDict[object, tuple[Any, Array]] = OrderedDict()
@@ -128,11 +133,11 @@ class StoredFolder(Shards):
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A manifest grows with the folder, so another process reads it for itself, once."""
-        return _reopened, (self.path, self.location, self._digest)
+        return _reopened, (self.path, self.location, *self._digests)
 
     @cached_property
-    def _digest(self) -> str:
-        return digest_of(self.manifest["files"])
+    def _digests(self) -> tuple[str, str]:
+        return digest_of(self.manifest["files"]), digest_of(self.manifest)
 
     @property
     def fields(self) -> list[Field]:
@@ -149,15 +154,21 @@ class StoredFolder(Shards):
     def reading(self, number: int, read: Callable[[Files], T]) -> T:
         has_failed = True
         try:
-            for tries_left in (2, 1, 0):
+            for tries in itertools.count():
                 try:
                     found, has_failed = read(self._files), False
                     break
                 except FileNotFoundError as error:
                     is_copy = isinstance(self.path, Url) and os.path.isabs(str(error.filename))
-                    if not (is_copy and tries_left):  # which another process may have dropped
+                    if not is_copy:
                         problem = f"{error.filename} is missing: the folder is incomplete"
                         raise DefragError(problem) from error
+                    if tries == _TRIES:
+                        problem = "others push its files out of the cache before they are read"
+                        raise DefragError(
+                            f"{self.path}: {problem}; raise DEFRAG_CACHE_SIZE"
+                        ) from error
+                    time.sleep(tries / 100)
             return found
         finally:  # afterwards: a new packing's manifest is the first to go, and the last to come
             self.refuse_replaced(has_failed)
@@ -195,14 +206,29 @@ class StoredFolder(Shards):
     def checked_file(self, name: str) -> Path:
         return self.reading(0, lambda files: files.checked(name))
 
+    def on_disk(self, copy: Path, workers: Workers) -> "StoredFolder":
+        """For a reader that comes to every shard again and again, which no cache would outlast."""
+        if isinstance(self.location, Path):
+            return self
+        copy.mkdir(exist_ok=True)
+        workers.run(
+            "fetching", self.link, [(name, copy) for name in self.manifest["files"]], "file"
+        )
+        write_text(copy / MANIFEST, json.dumps(self.manifest))
+        return StoredFolder(copy)
+
     def link(self, name: str, folder: Path) -> None:
         """No file of a packed folder is ever changed in place, so another folder can share one."""
         (folder / name).unlink(missing_ok=True)
-        own = self.location / name if isinstance(self.location, Path) else self.checked_file(name)
-        try:
-            os.link(own.resolve(), folder / name)
-        except OSError:  # another file system, or one without links
-            shutil.copyfile(own, folder / name)
+
+        def share(files: Files) -> None:
+            own = files.local(name) if isinstance(self.location, Path) else files.checked(name)
+            try:
+                os.link(own.resolve(), folder / name)
+            except OSError:  # another file system, or one without links
+                shutil.copyfile(own, folder / name)
+
+        self.reading(0, share)
 
 
 def _replaced(path: Place) -> DefragError:
@@ -210,9 +236,26 @@ def _replaced(path: Place) -> DefragError:
     return DefragError(f"{problem}; after `remove`, a loader goes on from its state")
 
 
+class _Gone:
+    """An error while unpickling would look like the death of a worker."""
+
+    def __init__(self, error: DefragError) -> None:
+        self._error = error
+
+    def __getattr__(self, name: str) -> Any:
+        raise self._error
+
+
+def _reopened(*which: Any) -> object:
+    try:
+        return _opened_once(*which)
+    except DefragError as error:
+        return _Gone(error)
+
+
 @lru_cache(maxsize=64)
-def _reopened(path: Place, location: Place, digest: str) -> StoredFolder:
-    if (folder := StoredFolder(location))._digest != digest:
+def _opened_once(path: Place, location: Place, files: str, _whole: str) -> StoredFolder:
+    if (folder := StoredFolder(location))._digests[0] != files:
         raise _replaced(path)
     folder.path = folder._files.path = path
     return folder

@@ -16,7 +16,7 @@ from retrievers._shared.kernels import cache_folder
 
 from .._options.options import StrPath
 from .._support.errors import DefragError
-from .._support.files import Checksum, describe_file, digest_of, load_value, save_value
+from .._support.files import describe_file, digest_of, load_value, save_value
 from .._support.stores import Place, Url, local_output
 from .._support.workers import Workers
 from .manifest import MANIFEST, WORK, our_files
@@ -39,22 +39,45 @@ def work_folder(output: Place, work: StrPath | None, is_prefix: bool = False) ->
     return (cache_folder("work") if work is None else local_output(work)) / digest_of(str(output))
 
 
-def send(files: Sequence[tuple[Path, Url]], receipts: Path, workers: Workers) -> None:
+@dataclass(frozen=True)
+class Notice:
+    """The object that says whose upload is under way. The last run to post it goes on."""
+
+    url: Url
+    owner: str
+
+    def read(self) -> dict[str, Any]:
+        return dict(json.loads(self.url.read_bytes())) if self.url.is_file() else {}
+
+    def post(self, **more: object) -> None:
+        self.url.write_bytes(json.dumps({"owner": self.owner, **more}).encode())
+
+    def refuse_lost(self) -> None:
+        if self.read().get("owner") != self.owner:
+            advice = "a file of each may be there, so run one of them again with --overwrite"
+            raise DefragError(f"another run has taken over {self.url.parent}; {advice}")
+
+
+def send(
+    files: Sequence[tuple[Path, Url]], receipts: Path, notice: Notice, workers: Workers
+) -> None:
     """Afterwards all of them are there, as they were sent."""
     receipts.mkdir(exist_ok=True)
-    tasks = [(local, url, receipts / digest_of(str(url))) for local, url in files]
+    tasks = [(local, url, receipts / digest_of(str(url)), notice) for local, url in files]
     marks = workers.run("sending", _send, tasks, unit="file")
     now = workers.run("checking", Url.marks, [(url,) for _, url in files], unit="file")
+    notice.refuse_lost()
     for (_, url), sent, found in zip(files, marks, now, strict=True):
         if sent != found:
             raise DefragError(f"{url} changed after it was sent; is another run writing there?")
 
 
-def _send(local: Path, url: Url, receipt: Path) -> tuple[int, str] | None:
+def _send(local: Path, url: Url, receipt: Path, notice: Notice) -> tuple[int, str] | None:
     checksum, earlier = describe_file(local), load_value(receipt)
     if earlier and earlier == [checksum, list((marks := url.marks()) or ())]:
         return marks
     receipt.unlink(missing_ok=True)
+    notice.refuse_lost()
     url.copy_from(local)
     if not (marks := url.marks()) or marks[0] != checksum["bytes"]:
         raise DefragError(f"{url} did not arrive whole; run the command again")
@@ -78,12 +101,12 @@ class Delivery:
     def is_unfinished(place: Url) -> bool:
         return (place / WORK).is_file() and not (place / MANIFEST).is_file()
 
-    def _notice(self) -> dict[str, Any]:
-        path = self.place / WORK
-        return dict(json.loads(path.read_bytes())) if path.is_file() else {}
+    @property
+    def _notice(self) -> Notice:
+        return Notice(self.place / WORK, self.job)
 
     def refuse_other(self, overwrite: bool) -> None:
-        if self.is_unfinished(self.place) and (notice := self._notice())["job"] != self.job:
+        if self.is_unfinished(self.place) and (notice := self._notice.read())["owner"] != self.job:
             problem = (
                 f"{self.place} holds an unfinished upload from other input, settings or --work"
             )
@@ -93,27 +116,18 @@ class Delivery:
             if not overwrite:
                 raise DefragError(f"{problem}; finish that, or go on with --overwrite")
 
-    def has_arrived(self, manifest: Checksum | None) -> bool:
-        """Without a `manifest`, whether the old folder is gone."""
-        if manifest_mark(self.place) != (manifest and manifest["xxh3_128"]):
-            return False
-        if manifest and self._notice():
-            (self.place / WORK).unlink()
-        return not self._notice()
-
     def vacate(self, remembers: bool) -> None:
         """`remembers`: the manifest that goes may be the only record of removals or of a split."""
-        notice = {"job": self.job, "remembers": remembers}
-        (self.place / WORK).write_bytes(json.dumps(notice).encode())
+        self._notice.post(remembers=remembers)
         (self.place / MANIFEST).unlink()
 
     def fill(self, staged: Path, names: list[str], receipts: Path, workers: Workers) -> None:
+        self._notice.refuse_lost()
         new = set(names)
         stale = [(url,) for url in our_files(self.place) if url.name not in new]
         workers.run("deleting", Url.unlink, stale, unit="file")
-        send([(staged / n, self.place / n) for n in names if n != MANIFEST], receipts, workers)
-        if self._notice().get("job") != self.job:
-            raise DefragError(f"another run has taken over {self.place}")
-        if names:
-            send([(staged / MANIFEST, self.place / MANIFEST)], receipts, workers)
-        (self.place / WORK).unlink()
+        for own in (new - {MANIFEST}, new & {MANIFEST}):
+            send(
+                [(staged / n, self.place / n) for n in sorted(own)], receipts, self._notice, workers
+            )
+        self._notice.url.unlink()

@@ -150,7 +150,7 @@ def _widened(
 @functools.lru_cache(maxsize=4)
 def _token_sizes(pieces: Sequence[bytes]) -> Array:
     """The last is that of an id whose meaning is unknown."""
-    sizes = [*(len(piece.strip()) for piece in pieces), _USUAL_BYTES]
+    sizes = [*map(len, map(bytes.strip, pieces)), _USUAL_BYTES]
     return np.minimum(sizes, _MOST_BYTES).astype(np.uint8)
 
 

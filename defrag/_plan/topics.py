@@ -7,7 +7,7 @@ rest are scored a batch at a time, so its memory does not grow with their tokens
 import numpy as np
 
 from retrievers import BM25Retriever
-from retrievers._shared.kernels import kernel
+from retrievers._shared.kernels import each, kernel
 
 from .._documents.buffer import Buffer
 from .._support.arrays import Array
@@ -25,7 +25,7 @@ def topic_of(
 ) -> Array:
     """Each document's topic. The topics' total costs are about equal."""
 
-    def signatures(rows: Array) -> tuple[Array, Array, Array]:
+    def signatures(rows: Array, threads: int) -> tuple[Array, Array, Array]:
         lengths = region.lengths[rows].clip(max=_OPENING)
         openings = region.fragments(rows, np.zeros_like(rows), lengths, threads)
         terms, weights, offsets = _SIGNER.signatures(without_boilerplate(openings))
@@ -34,14 +34,21 @@ def topic_of(
     # Every batch is a random sample, so that each one's term frequencies stand for the region's.
     batches = np.array_split(rng.permutation(len(region)), -(-len(region) // _SAMPLE))
     sample, *others = map(np.sort, batches)
-    signed, topic = signatures(sample), np.zeros(len(region), np.int64)
+    signed, topic = signatures(sample, threads), np.zeros(len(region), np.int64)
     topic[sample] = rng.integers(topics, size=len(sample))
     for _ in range(_ROUNDS):
         sums = _sums(*signed, topic[sample], topics)
         topic[sample] = _balanced(_affinities(*signed, sums, topic[sample]), costs[sample])
-    for rows in others:
-        affinities = _affinities(*signatures(rows), sums, np.full(len(rows), -1))
-        topic[rows] = _balanced(affinities, costs[rows])
+    count = max(min(threads, len(others)), 1)
+
+    def place(first: int) -> None:
+        for rows in others[first::count]:
+            affinities = _affinities(
+                *signatures(rows, threads // count), sums, np.full(len(rows), -1)
+            )
+            topic[rows] = _balanced(affinities, costs[rows])
+
+    each(place, range(count))
     return topic
 
 

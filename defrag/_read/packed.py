@@ -128,9 +128,11 @@ def packed_source(
 ) -> PackedSource:
     for folder in folders:
         folder.refuse_incomplete()
+    scratch = scratch.absolute()
+    folders = [own.on_disk(Path(f"{scratch}-copy{n}"), workers) for n, own in enumerate(folders)]
     edges, used = _pile_edges(folders), [set[str]() for _ in folders[0].runs]
     fingerprints = ["", *(entry["fingerprint"] for entry in folders[0].origins)]
-    with piles(scratch := scratch.absolute(), len(edges) - 1, workers) as by_document:
+    with piles(scratch, len(edges) - 1, workers) as by_document:
         dealers = [
             (folders, side, run, by_document, np.array(edges))
             for side, folder in enumerate(folders)

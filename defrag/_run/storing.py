@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 
+from retrievers._shared.characters import character_table
 from retrievers._shared.kernels import start_numba
 
 from .._read.sharing import Share, shared_out
@@ -26,12 +27,19 @@ def tokenize_inputs(job: Job, sources: Sequence[Source], workers: Workers) -> li
     keys = [int(digest_of(own)[:15], 16) for own in entries]
     size = sum(source.size for source in sources)
 
+    def meanwhile() -> None:
+        """What planning would begin with, on one core."""
+        start_numba()
+        if workers.one_process and job.packer.retriever:
+            character_table()
+            _ = job.tokenizer.vocabulary.pieces
+
     def tokenize_all() -> Summaries:
         job.blocks(fast := job.fast and job.tokenizer.trusts_fast).mkdir(exist_ok=True)
         with shared_out(sources, workers, job.shards) as shares:
             tasks = [(job, fast, number, keys[number], share) for number, share in shares]
             in_bytes = size, _bytes_done(job.blocks(fast))
-            found = workers.run("tokenizing", tokenize_share, tasks, "B", in_bytes, start_numba)
+            found = workers.run("tokenizing", tokenize_share, tasks, "B", in_bytes, meanwhile)
         return dict(sorted(block for share in found for block in share.items()))
 
     blocks = job.tokenizing.with_fallback(tokenize_all)

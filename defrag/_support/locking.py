@@ -29,15 +29,15 @@ def _machine() -> str:
     return " ".join([socket.gethostname(), *linux])
 
 
-def _is_running(holder: dict[str, Any]) -> bool:
+def _start_of(pid: int) -> float | None:
+    """None unless it is running."""
     import psutil
 
     try:
-        process = psutil.Process(holder["pid"])
-        is_same = process.create_time() < holder["since"] + _SILENCE  # an id is used again
-        return bool(is_same and process.status() != psutil.STATUS_ZOMBIE)
+        process = psutil.Process(pid)
+        return None if process.status() == psutil.STATUS_ZOMBIE else float(process.create_time())
     except psutil.NoSuchProcess:
-        return False
+        return None
 
 
 class Lock:
@@ -65,8 +65,10 @@ class Lock:
             holder = json.loads(record)
         except ValueError:  # it is being written, or never will be
             holder = None
-        if holder and holder["machine"] == _machine():
-            return _is_running(holder)
+        # With another start, either the id is used again or the clock was set: the file's time tells.
+        is_here = holder and holder["machine"] == _machine()
+        if is_here and (start := _start_of(holder["pid"])) in (None, holder["since"]):
+            return start is not None
         before, since = self._seen
         if before != (record, touched):
             self._seen = (record, touched), (since := time.monotonic())
@@ -76,7 +78,7 @@ class Lock:
         return False if is_silent or time.time() - touched > _CLOCK_SKEW else None
 
     def __enter__(self) -> "Lock":
-        holder = {"machine": _machine(), "pid": os.getpid(), "since": time.time()}
+        holder = {"machine": _machine(), "pid": os.getpid(), "since": _start_of(os.getpid())}
         self._own = json.dumps(holder | {"run": uuid.uuid4().hex}).encode()
         polls = 0
         while not self._create():
@@ -89,7 +91,8 @@ class Lock:
                 continue
             if (polls := polls + 1) == int(2 * _BEAT / _POLL) and not self._waits:
                 log.warning(
-                    "%s is locked by another machine; waiting for a sign of life", self._output
+                    "%s is locked by a run that cannot be seen from here; waiting for a sign of life",
+                    self._output,
                 )
             time.sleep(_POLL)
         threading.Thread(target=self._beat, daemon=True).start()

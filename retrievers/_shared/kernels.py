@@ -36,6 +36,8 @@ unsigned = cast(Callable[[Any], int], np.uint64)
 def kernel(function: F) -> F:
     compiled = numba.njit(function, nogil=True, error_model="numpy", no_cfunc_wrapper=True)
     compiled._cache = KernelCache(compiled)
+    # It would import every installed extension of numba, which only compiling needs, and does itself.
+    compiled._compilation_chain_init_hook = lambda: None
     return cast(F, compiled)
 
 

@@ -34,6 +34,12 @@ def test_a_run_on_another_machine_is_alive_while_it_touches_its_lock(elsewhere):
     assert not elsewhere.exists()
 
 
+def test_a_process_with_a_dead_holders_id_does_not_keep_its_lock(tmp_path):
+    holder = {"machine": locking._machine(), "pid": os.getpid(), "since": time.time()}
+    os.utime(path := write(tmp_path / "lock", json.dumps(holder)), (0, 0))
+    assert Lock(path, "out").is_held() is False
+
+
 def test_a_run_that_was_taken_for_dead_publishes_and_deletes_nothing(pack, tmp_path):
     def texts():
         write(tmp_path / "packed-0/.defrag-lock", "another's")
@@ -62,7 +68,7 @@ def test_no_worker_outlives_a_killed_driver():
         driver.kill()
     assert worker in [child.pid for child in children]
     deadline = time.monotonic() + 30
-    while any(locking._is_running({"pid": own.pid, "since": time.time()}) for own in children):
+    while any(locking._start_of(own.pid) for own in children):
         assert time.monotonic() < deadline
         time.sleep(0.1)
 

@@ -10,6 +10,7 @@ import sys
 import threading
 import uuid
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
@@ -172,7 +173,11 @@ def test_an_upload_that_stops_anywhere_never_looks_finished_and_resumes(s3, monk
             patch.setattr(Tokenizing, "documents", None)
             defrag.pack("a.jsonl", url, **options)
         assert s3.files("p") == new and not os.listdir("work")
-        assert {n for key, n in s3.counts("PUT").items() if ".defrag" not in key} == {1}
+        assert {
+            n
+            for key, n in s3.counts("PUT").items()
+            if ".defrag" not in key and "manifest" not in key
+        } == {1}
     assert number > len(new)
 
 
@@ -190,7 +195,7 @@ def test_kill_9_during_an_upload(s3):
     arguments += "--strategy", "pad", "--workers", "1"
     with subprocess.Popen([sys.executable, "-m", "defrag", *arguments]) as run:
         s3.fault = lambda method, key: (
-            (method, key) == ("PUT", "p/spans-00000.parquet") and (run.kill() or 500)
+            (method, key) == ("PUT", "p/index-00000.bin") and (run.kill() or 500)
         )
     s3.fault = lambda *_: None
     assert run.returncode == -9 and "unfinished" in cli("report", f"{s3.url}/p", ok=False).stderr
@@ -243,6 +248,45 @@ def test_a_stopped_export_has_no_index_and_resumes(s3):
     assert s3.files("x") == local_files("x") and s3.counts("PUT")["x/a.bin"] == 1
 
 
+def test_an_export_replaces_only_its_own_leftovers_and_yields_to_a_later_one(s3):
+    here, stem = defrag.pack("a.jsonl", "p", **OPTIONS), f"{s3.url}/x/a"
+    s3.system.pipe_file(f"{stem}.bin", b"the user's")
+    s3.fault = refusing(1)
+    with pytest.raises(DefragError, match="cannot be written"):
+        defrag.export(here, stem, format="parquet")
+    s3.fault = lambda *_: None
+    with pytest.raises(DefragError, match=r"a\.bin exists"):
+        defrag.export(here, stem, format="bin")
+
+    def overtake(*request):
+        if request == ("PUT", "x/a.mask.bin"):
+            s3.system.pipe_file(f"{stem}.unfinished", b'{"owner": "another"}')
+
+    s3.fault = overtake
+    with pytest.raises(DefragError, match="has taken over"):
+        defrag.export(here, stem, format="bin", overwrite=True)
+    assert "a.bin" not in s3.files("x")
+
+
+def test_a_stopped_upload_forgets_no_removal(s3):
+    defrag.remove(defrag.pack("a.jsonl", "p", limit=20, **OPTIONS), url := f"{s3.url}/p", ids="d5")
+    s3.fault = refusing(3)
+    with pytest.raises(DefragError, match="cannot be"):
+        defrag.shuffle(url, url, seed=1, overwrite=True)
+    s3.fault = lambda *_: None
+    with pytest.raises(DefragError, match="knew of removed"):
+        defrag.pack("a.jsonl", url, overwrite=True, work="elsewhere", **OPTIONS)
+
+
+def test_many_readers_share_a_tiny_cache(s3, monkeypatch):
+    expected = tokens_of(defrag.pack("a.jsonl", "p", **OPTIONS))
+    monkeypatch.setenv("DEFRAG_CACHE_SIZE", "70000")
+    url = f"local://{Path.cwd()}/p"
+    with ThreadPoolExecutor(4) as threads:
+        found = [threads.submit(lambda: tokens_of(PackedFolder(url))) for _ in range(3)]
+        assert defrag.verify(url, workers=4) and all(own.result() == expected for own in found)
+
+
 def test_the_cache_is_bounded_and_a_shuffled_epoch_does_not_thrash_it(s3, monkeypatch):
     here = defrag.pack("a.jsonl", "p", **OPTIONS)
     s3.system.put("p", f"{s3.url}/p", recursive=True)
@@ -269,6 +313,7 @@ def test_damage_in_the_cache_is_mended_and_in_the_store_named(s3, monkeypatch):
     s3.system.pipe_file(name := f"{url}/chunks-00001.npy", s3.system.cat_file(name)[::-1])
     with pytest.raises(DefragError, match=r"chunks-00001\.npy is damaged"):
         defrag.verify(url)
+    assert defrag.verify(defrag.pack("a.jsonl", url, overwrite=True, **OPTIONS))
     monkeypatch.setattr(caching, "_TRUSTED", 0)
     defrag.remove(defrag.pack("a.jsonl", "p", **OPTIONS), url, ids="d0", overwrite=True)
     with pytest.raises(DefragError, match="was replaced"):
