@@ -23,7 +23,7 @@ from .._support.workers import Workers
 from .access import Files
 from .caching import CachedFiles
 from .index import checked_record
-from .manifest import InputEntry, Layout, PackRun, read_manifest, shard_count, shard_file
+from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_file
 from .shards import Chunk, Chunks, OneChunk, Shard, open_rows, open_spans, row_forms, served_columns
 
 T = TypeVar("T")

@@ -108,12 +108,16 @@ class Piles:
         for file in (file for own in dealt for file in own):
             sections.setdefault(file.path.parent, []).append(file)
         for number, first in enumerate(range(0, self.count, self.section)):
-            files = sections.get(folder := self.folder / str(number), [])
-            stretches = _stretches(self._regrouped(files, workers))
+            files = sections.get(self.folder / str(number), [])
+            stretches = _stretches(files := self._regrouped(files, workers))
             own = enumerate(arguments[first : first + self.section], first)
             tasks = [(*given, Pile(stretches.get(i, []))) for i, given in own if given is not None]
             yield from workers.results(stage, task, tasks, unit)
-            shutil.rmtree(folder)
+            workers.run(
+                stage,
+                _delete,
+                [(files[run.start : run.stop],) for run in workers.runs_of(len(files))],
+            )
 
     def _regrouped(self, files: list[Dealt], workers: Workers) -> list[Dealt]:
         coarse = [file for file in files if file.piles.step > 1]
@@ -122,8 +126,7 @@ class Piles:
             for number, load in enumerate(loads([sizes[path] for path, _ in own])):
                 tasks.append((self, f"group-{group}-{number}", Pile(own[load.start : load.stop])))
         fine = workers.run("regrouping", _regroup, tasks) if tasks else []
-        for file in coarse:
-            file.path.unlink()
+        _delete(coarse)
         return [file for own in (files, *fine) for file in own if file.piles.step == 1]
 
 
@@ -162,6 +165,11 @@ def _write(path: Path, tables: list[Any]) -> int:
         file.seek(0)
         file.writelines(entries)
     return place
+
+
+def _delete(files: list[Dealt]) -> None:
+    for file in files:
+        file.path.unlink(missing_ok=True)
 
 
 def _stretches(files: list[Dealt]) -> dict[int, list[tuple[Path, int]]]:
