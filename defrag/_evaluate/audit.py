@@ -165,8 +165,11 @@ def _check_shard(shard: Chunks, layout: manifest.Layout, name: str) -> None:
         if where.any():
             raise DefragError(f"{name}, chunk {chunk[where.argmax()]}: {fault}")
     pad_id, vocab_size = layout["pad_id"], layout["tokenizer"]["vocab_size"]
-    for number, tokens, load in zip(shard.numbers, shard.tokens, shard.loads.tolist(), strict=True):
-        if (tokens[load:] != pad_id).any() or tokens[:load].max(initial=0) >= vocab_size:
+    for batch in shard.batches(np.arange(len(shard))):
+        real, tokens = batch.real, batch.tokens
+        for number in batch.numbers[
+            ((tokens >= vocab_size) & real | (tokens != pad_id) & ~real).any(axis=1)
+        ]:
             raise DefragError(f"{name}, chunk {number}: its padding or its token ids are wrong")
 
 

@@ -130,7 +130,9 @@ class Chunks:
     @cached_property
     def real(self) -> Array:
         """Where the chunks are not padding."""
-        return np.asarray(np.arange(self.tokens.shape[1]) < self.loads[:, None])
+        return np.asarray(
+            np.arange(self.tokens.shape[1], dtype=np.int32) < self.loads.astype(np.int32)[:, None]
+        )
 
     def digests(self, targets: Array | None) -> Array:
         """Of each span's tokens, and perhaps their `targets`."""
