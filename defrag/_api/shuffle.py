@@ -30,7 +30,7 @@ from .._folder.manifest import (
     shard_count,
 )
 from .._folder.output import STAGED, output_folder
-from .._folder.pieces import TARGETS, TOKENS, Carried, assembled_shard
+from .._folder.pieces import assembled_shard, with_tokens
 from .._folder.reader import StoredFolder, refuse_unlike
 from .._folder.report import StoredReport, figures
 from .._folder.shards import Chunks, chunks_per_shard, span_table, write_shard
@@ -164,28 +164,17 @@ class _Dealer:
         return self.piles.deal(name, table, places // self.step), drawn
 
     def spans(self, numbers: range, laps: range) -> tuple[Any, Array, int]:
-        shards, tables, taken, drawn = list(map(self.folder.shard, numbers)), [], [], 0
-        for shard in shards:
+        tables, chunks, drawn = [], [], 0
+        for shard in map(self.folder.shard, numbers):
             rows, places = self.blend.places(self.corpus, shard.numbers, laps)
             drawn += 0 if laps.start else int(shard.loads[np.unique(rows)].sum())
             counts = np.diff(shard.starts)[rows]
             spans = ranges(shard.starts[rows], counts)
             tables.append(self._renumbered(shard, spans, np.repeat(places, counts)))
-            taken.append(
-                np.repeat(rows, counts) * self.folder.chunk_size + shard.column("offset")[spans]
-            )
+            chunks.append(np.repeat(shard.numbers[rows], counts))
         places = arrow.to_numbers((table := pa.concat_tables(tables))["chunk"])
-        order = np.argsort(places, kind="stable")
-        table, layout = table.take(arrow.from_numbers(order)), self.folder.layout
-        tokens = Carried(arrow.to_numbers(table["length"]), layout["dtype"], layout["has_targets"])
-        new_rows = np.split(np.argsort(order), np.cumsum(list(map(len, taken)))[:-1])
-        for rows, origins in zip(new_rows, taken, strict=True):
-            shard = shards.pop(0)  # so that its files are let go
-            if len(rows):
-                tokens.copy(TOKENS, rows, shard.tokens.ravel(), origins)
-                if (targets := shard.targets()) is not None:
-                    tokens.copy(TARGETS, rows, targets.view(np.uint8).ravel(), origins)
-        return tokens.added_to(table), places[order], drawn
+        table = table.take(arrow.from_numbers(order := np.argsort(places, kind="stable")))
+        return with_tokens(table, self.folder, np.concatenate(chunks)[order]), places[order], drawn
 
     def _renumbered(self, shard: Chunks, rows: Array, places: Array) -> Any:
         plan, table = shard.plan()[rows], shard.table.take(arrow.from_numbers(rows))

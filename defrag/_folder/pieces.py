@@ -9,8 +9,9 @@ import pyarrow as pa
 from retrievers._shared.stretches import copy_spans
 
 from .._support import arrow
-from .._support.arrays import Array, offsets_of
+from .._support.arrays import Array, offsets_of, rows_by_value
 from .manifest import Layout
+from .reader import Shards
 from .shards import Chunks
 
 TOKENS, TARGETS = "<tokens>", "<targets>"
@@ -22,15 +23,50 @@ class Carried:
     def __init__(self, lengths: Array, dtype: Any, has_targets: bool) -> None:
         self._lengths, self._offsets = lengths, offsets_of(lengths)
         kinds = {TOKENS: dtype, TARGETS: np.uint8} if has_targets else {TOKENS: dtype}
-        self._flat = {name: np.empty(self._offsets[-1], kind) for name, kind in kinds.items()}
+        self.flat = {name: np.empty(self._offsets[-1], kind) for name, kind in kinds.items()}
 
     def copy(self, name: str, rows: Array, source: Array, origins: Array) -> None:
-        copy_spans(source, origins, self._flat[name], self._offsets[rows], self._lengths[rows])
+        copy_spans(source, origins, self.flat[name], self._offsets[rows], self._lengths[rows])
+
+    def copy_from(self, folder: Shards, rows: Array, chunks: Array, offsets: Array) -> None:
+        """These rows lie at those places of a folder."""
+        shards, own = np.divmod(chunks, folder.layout["chunks_per_shard"])
+        for number, at in rows_by_value(shards):
+            origins = own[at] * folder.chunk_size + offsets[at]
+            self.copy(TOKENS, rows[at], folder.rows(number, "chunks").ravel(), origins)
+            if (bits := folder.rows(number, "targets")) is not None:
+                used, place = np.unique(own[at], return_inverse=True)
+                targets = np.unpackbits(bits[used], 1, folder.chunk_size).ravel()
+                self.copy(TARGETS, rows[at], targets, place * folder.chunk_size + offsets[at])
 
     def added_to(self, table: Any) -> Any:
-        for name, flat in self._flat.items():
+        for name, flat in self.flat.items():
             table = table.append_column(name, arrow.from_lists(flat, self._offsets))
         return table
+
+
+def with_tokens(table: Any, folder: Shards, chunks: Array) -> Any:
+    """Spans that lie in these `chunks` of a folder, with their tokens."""
+    lengths, offsets = (arrow.to_numbers(table[name]) for name in ("length", "offset"))
+    found = Carried(lengths, folder.layout["dtype"], folder.layout["has_targets"])
+    found.copy_from(folder, np.arange(len(table)), chunks, offsets)
+    return found.added_to(table)
+
+
+def taken(table: Any, rows: Array) -> Any:
+    """In one piece. Arrow itself would take the tokens one by one."""
+    names = [name for name in (TOKENS, TARGETS) if name in table.column_names]
+    spans = table.drop_columns(names).take(arrow.from_numbers(rows)).combine_chunks()
+    if not names:
+        return spans
+    dtype = str(table[TOKENS].type.value_type)
+    found = Carried(arrow.to_numbers(spans["length"]), dtype, TARGETS in names)
+    for name in names:
+        values, origins = zip(*carried(table[name]), strict=True)
+        firsts = offsets_of(list(map(len, origins)))
+        for part, at in rows_by_value(firsts.searchsorted(rows, "right") - 1):
+            found.copy(name, at, values[part], origins[part][rows[at] - firsts[part]])
+    return found.added_to(spans)
 
 
 def carried(column: Any) -> Iterator[tuple[Array, Array]]:

@@ -1,7 +1,6 @@
 """A packed folder, read by the chunk or by the shard. All that is read is checked."""
 
 import itertools
-import json
 import os
 import shutil
 import time
@@ -17,13 +16,12 @@ import numpy as np
 from .._documents.fields import KEPT, TIE, Field
 from .._support.arrays import Array
 from .._support.errors import DefragError
-from .._support.files import Checksum, digest_of, write_text
+from .._support.files import Checksum, digest_of
 from .._support.stores import Place, Url
-from .._support.workers import Workers
 from .access import Files
 from .caching import CachedFiles
 from .index import checked_record
-from .manifest import MANIFEST, InputEntry, Layout, PackRun, read_manifest, shard_count, shard_file
+from .manifest import InputEntry, Layout, PackRun, read_manifest, shard_count, shard_file
 from .shards import Chunk, Chunks, OneChunk, Shard, open_rows, open_spans, row_forms, served_columns
 
 T = TypeVar("T")
@@ -205,17 +203,6 @@ class StoredFolder(Shards):
 
     def checked_file(self, name: str) -> Path:
         return self.reading(0, lambda files: files.checked(name))
-
-    def on_disk(self, copy: Path, workers: Workers) -> "StoredFolder":
-        """For a reader that comes to every shard again and again, which no cache would outlast."""
-        if isinstance(self.location, Path):
-            return self
-        copy.mkdir(exist_ok=True)
-        workers.run(
-            "fetching", self.link, [(name, copy) for name in self.manifest["files"]], "file"
-        )
-        write_text(copy / MANIFEST, json.dumps(self.manifest))
-        return StoredFolder(copy)
 
     def link(self, name: str, folder: Path) -> None:
         """No file of a packed folder is ever changed in place, so another folder can share one."""

@@ -1,6 +1,7 @@
 """A packed folder as an input: its documents, put together again from their spans.
 
-The spans are first sorted by document into files of bounded size. A block is a slice of one.
+The spans are first sorted by document into files of bounded size. A block is a slice of one. Those of
+a large folder carry their tokens there, since fetching each from its shard would read at random.
 """
 
 import itertools
@@ -15,24 +16,26 @@ import numpy as np
 import pyarrow as pa
 
 from retrievers._shared import values
-from retrievers._shared.stretches import copy_spans
 
 from .._documents.buffer import OWN_ID
 from .._documents.fields import SOURCE, WAS_HELD_OUT, span_bytes
 from .._folder.manifest import InputEntry, record_count, shard_count
+from .._folder.pieces import Carried, taken, with_tokens
 from .._folder.reader import StoredFolder
 from .._folder.shards import MOST_FIELD_BYTES
 from .._options.options import Need
 from .._support import arrow
-from .._support.arrays import Array, changes, offsets_of, ranges, rows_by_value
+from .._support.arrays import Array, changes, offsets_of, rows_by_value
 from .._support.errors import log
 from .._support.files import atomic, digest_of
 from .._support.piles import Dealt, Pile, Piles, loads, piles
+from .._support.stores import Url
 from .._support.workers import ALONE, Workers
 from .rows import BLOCK_BYTES, BLOCK_RECORDS, IN_PART, TARGETS, TOKENS, LazyRows, Rows
 from .source import Source
 
 _SPANS_PER_PILE = 1 << 19
+_CARRIED_FROM = 256 << 20  # bytes; a smaller folder is soon all in the system's cache
 _USED = ("chunk", "offset", "start", "length", "doc_length", "id", "line")
 
 
@@ -103,38 +106,30 @@ class PackedSource(Source):
 
     def _gathered(self, table: Any) -> dict[str, Array]:
         """The spans' tokens end to end, and their targets."""
-        names = "folder", "chunk", "offset", "length"
-        folders, chunks, offsets, lengths = (arrow.to_numbers(table[name]) for name in names)
-        places = offsets_of(lengths)
-        found = {TOKENS: np.empty(places[-1], self._dtype)}
-        if self.folders[0].layout["has_targets"]:
-            found[TARGETS] = np.empty(places[-1], np.uint8)
-        for side, own in rows_by_value(folders):
-            folder = self.folders[side]
-            shards, rows = np.divmod(chunks, folder.layout["chunks_per_shard"])
-            for number, among in rows_by_value(shards[own]):
-                at, tokens = own[among], folder.rows(number, "chunks")
-                origins = rows[at] * folder.chunk_size + offsets[at]
-                copy_spans(tokens.ravel(), origins, found[TOKENS], places[at], lengths[at])
-                if (bits := folder.rows(number, "targets")) is not None:
-                    bit = ranges(rows[at] * bits.shape[1] * 8 + offsets[at], lengths[at])
-                    targets = bits.ravel()[bit >> 3] >> (~bit & 7) & 1  # the highest bit is first
-                    found[TARGETS][ranges(places[at], lengths[at])] = targets
-        return found
+        if own := {TOKENS, TARGETS} & set(table.column_names):
+            return {name: arrow.to_numbers(arrow.whole(table[name]).flatten()) for name in own}
+        sides, chunks, lengths = (arrow.to_numbers(table[n]) for n in ("folder", "chunk", "length"))
+        found = Carried(lengths, self._dtype, self.folders[0].layout["has_targets"])
+        for side, rows in rows_by_value(sides):
+            found.copy_from(
+                self.folders[side], rows, chunks[rows], arrow.to_numbers(table["offset"])[rows]
+            )
+        return found.flat
 
 
 def packed_source(
     name: str, folders: list[StoredFolder], scratch: Path, workers: Workers = ALONE
 ) -> PackedSource:
+    """Without workers it leaves the tokens where they are, so that a stream starts at once."""
     for folder in folders:
         folder.refuse_incomplete()
-    scratch = scratch.absolute()
-    folders = [own.on_disk(Path(f"{scratch}-copy{n}"), workers) for n, own in enumerate(folders)]
-    edges, used = _pile_edges(folders), [set[str]() for _ in folders[0].runs]
+    is_large = sum(size for folder in folders for size in folder.shard_bytes()) > _CARRIED_FROM
+    carries = workers is not ALONE and (is_large or isinstance(folders[0].location, Url))
+    edges, used = _pile_edges(folders, carries), [set[str]() for _ in folders[0].runs]
     fingerprints = ["", *(entry["fingerprint"] for entry in folders[0].origins)]
-    with piles(scratch, len(edges) - 1, workers) as by_document:
+    with piles(scratch := scratch.absolute(), len(edges) - 1, workers, carries) as by_document:
         dealers = [
-            (folders, side, run, by_document, np.array(edges))
+            (folders, side, run, by_document, np.array(edges), carries)
             for side, folder in enumerate(folders)
             for run in loads(folder.shard_bytes(), workers.count)
         ]
@@ -154,12 +149,20 @@ def packed_source(
 
 
 def _deal(
-    folders: list[StoredFolder], side: int, shards: range, by_document: Piles, edges: Array
+    folders: list[StoredFolder],
+    side: int,
+    run: range,
+    by_document: Piles,
+    edges: Array,
+    carries: bool,
 ) -> tuple[list[Dealt], list[list[int]]]:
     """Also gives the pairs of a packing and an origin that occur."""
-    table = pa.concat_tables(_span_tables(folders, side, shards))
+    table = pa.concat_tables(_span_tables(folders, side, run))
+    table = table.take(arrow.from_numbers(np.argsort(arrow.to_numbers(table["doc"]))))
     docs, *pairs = (arrow.to_numbers(table[name]) for name in ("doc", "packing", "origin"))
-    dealt = by_document.deal(f"{side}-{shards.start}", table, edges.searchsorted(docs, "right") - 1)
+    if carries:
+        table = with_tokens(table, folders[side], arrow.to_numbers(table["chunk"]))
+    dealt = by_document.deal(f"{side}-{run.start}", table, edges.searchsorted(docs, "right") - 1)
     return dealt, np.unique(np.stack(pairs, 1), axis=0).tolist()
 
 
@@ -199,19 +202,23 @@ def _field_bytes(table: Any, folder: StoredFolder) -> Array:
     return span_bytes(table) if has_ties else np.zeros(len(table), np.int64)
 
 
-def _pile_edges(folders: list[StoredFolder]) -> list[int]:
+def _pile_edges(folders: list[StoredFolder], carries: bool) -> list[int]:
     """The first document of each pile, and the number of all."""
     records = sum(map(record_count, folders[0].runs))
     per_chunk = (f.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] for f in folders)
     spans = sum(mean * len(folder) for mean, folder in zip(per_chunk, folders, strict=True))
     count = max(spans, records) // _SPANS_PER_PILE + 1
     edges = [*range(0, records, math.ceil(records / count)), records]
-    # Chunks are shuffled, so one shard shows which documents have heavy fields.
-    for side, folder in enumerate(folders if folders[0].fields else ()):
+    # Chunks are shuffled, so one shard shows which documents have heavy fields, or many tokens.
+    for side, folder in enumerate(folders if folders[0].fields or carries else ()):
         (table,) = _span_tables(folders, side, range(1))
         order = np.argsort(docs := arrow.to_numbers(table["doc"]))
         weights = np.cumsum(_field_bytes(table, folder)[order]) * shard_count(folder.layout)
         edges += docs[order][changes(weights // (2 * MOST_FIELD_BYTES))][1:].tolist()
+        if carries and len(docs):
+            shares = np.cumsum(arrow.to_numbers(table["length"])[order], dtype=float)
+            shares *= sum(folder.shard_bytes()) / shares[-1] / (_CARRIED_FROM // 2)
+            edges += docs[order][changes(shares.astype(np.int64))][1:].tolist()
     return sorted(set(edges))
 
 
@@ -219,7 +226,7 @@ def _sort(
     folders: list[StoredFolder], path: Path, docs: range, pile: Pile
 ) -> tuple[list[_Slice], int]:
     """Write it in order, with each span once. Also counts the repeated documents."""
-    if (table := pile.table()) is None:
+    if (table := pile.table(mapped=True)) is None:
         table = next(_span_tables(folders, 0, range(1)))[:0]
     names = "doc", "start", "folder", "repeat"
     doc, start, side, repeat = (arrow.to_numbers(table[name]) for name in names)
@@ -229,7 +236,7 @@ def _sort(
     # A repeat may be cut elsewhere, so one pass alone is taken.
     first_pass = repeat[order][opens := changes(doc[order])][np.cumsum(opens) - 1]
     is_new = changes(doc[order], start[order]) & (repeat[order] == first_pass)
-    table = table.take(arrow.from_numbers(order[is_new])).combine_chunks()
+    table = taken(table, order[is_new])
     with atomic(path, durable=False) as file, pa.ipc.new_file(file, table.schema) as writer:
         writer.write_table(table)
     return _sliced(path, table, docs, folders[0]), len(np.unique(doc[order[~is_new]]))

@@ -14,6 +14,8 @@ import pyarrow as pa
 from retrievers._shared.values import as_id
 
 from .._documents.buffer import OWN_ID
+from .._folder.pieces import TARGETS as TARGETS
+from .._folder.pieces import TOKENS as TOKENS
 from .._support import arrow
 from .._support.errors import DefragError
 from .json_columns import JsonColumns
@@ -24,9 +26,8 @@ BLOCK_BYTES = 8 << 20
 BLOCK_RECORDS = 1 << 18
 MAX_RECORD_BYTES = 256 << 20
 TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MB"
-# The columns in which a packed folder gives its documents: their tokens and targets, and whether it holds
-# only a part.
-TOKENS, TARGETS, IN_PART = "<tokens>", "<targets>", "<in part>"
+# Beside TOKENS and TARGETS, a packed folder gives its documents with whether it holds only a part.
+IN_PART = "<in part>"
 NO_ROOM = "no room"
 UNFINISHED = "a file of tokens ends without an EOS, perhaps in mid-document"
 NAME_IT = "; --encoding names another"

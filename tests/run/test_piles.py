@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from support import assert_holds, byte_ids, jsonl, write
+from support import assert_holds, byte_ids, data_files, jsonl, write
 
 import defrag
 from defrag._evaluate import audit
@@ -128,6 +128,7 @@ def test_small_parts_and_further_rounds_change_nothing(linked, tmp_path, monkeyp
     monkeypatch.setattr(piles, "LOAD_BYTES", 30_000)
     monkeypatch.setattr(audit, "_DOCUMENTS_IN_A_PART", 70)
     monkeypatch.setattr(kin, "_DOCUMENTS_IN_A_PART", 200)
+    monkeypatch.setattr("defrag._read.packed._CARRIED_FROM", 40_000)
     monkeypatch.setattr(mixing, "_DOCUMENTS_PER_PART", 100)
     assert everything(tmp_path / "parted", linked, workers=3) == expected
 
@@ -168,3 +169,12 @@ def test_processes_share_a_file_and_decode_it_once(records, tmp_path, monkeypatc
     packed = pack(tmp_path / name, strategy="pad", workers=4, executor=ALONE.executor)
     assert_holds(packed.path, byte_ids(record["text"] for record in records))
     assert packed.trace(id="d599")[0]["line"] == 600 + name.endswith("csv")
+
+
+def test_examples_keep_their_targets_through_piles(pack, records, monkeypatch):
+    examples = [{"prompt": own["id"], "completion": own["text"][:200]} for own in records]
+    first = pack(examples, 301, strategy="best-fit")
+    expected = data_files(pack(first.path, 500, strategy="best-fit").path)
+    monkeypatch.setattr("defrag._read.packed._CARRIED_FROM", 20_000)
+    again = pack(first.path, 500, strategy="best-fit")
+    assert data_files(again.path) == expected and defrag.verify(again, examples)
