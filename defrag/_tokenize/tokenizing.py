@@ -289,7 +289,7 @@ def _refuse_cut_rows(rows: Rows, documents: Documents, eos_id: int) -> None:
     """Rows of one length, with an EOS inside some and at the end of few, are no documents."""
     lengths, is_all_trained = (
         documents.lengths,
-        documents.targets is None or documents.targets.mean() > 0.95,
+        documents.targets is None or documents.targets.sum() > 0.95 * len(documents.targets),
     )
     if (
         len(lengths) < 3

@@ -267,10 +267,10 @@ SLOW_WRITER = """
 import os, sys, time, defrag
 from defrag._run import writing
 gather, writing.chunks_per_shard = writing.gather_shard, lambda *_: 10
-def held(job, place, layout, shard):
+def held(place, layout, shard, pile):
     while shard == 2 and not os.path.exists("go"):
         time.sleep(0.05)
-    return gather(job, place, layout, shard)
+    return gather(place, layout, shard, pile)
 writing.gather_shard = held
 defrag.pack(sys.argv[1], "out", tokenizer="bytes", chunk_size=2048, workers=1)
 """
