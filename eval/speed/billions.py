@@ -1,8 +1,5 @@
 """Pack, verify, shuffle and export billions of tokens, and a tenth of that: each stage's time, memory
 and bytes read. The large run is killed once. Linux only; it needs 7 GB of disk for a billion tokens.
-
-The text is a corpus again and again. In each copy, words and parts of words are swapped for about as
-common ones, so no copy is a near-duplicate, and most rare words are new to a tokenizer's cache.
 """
 
 import json
@@ -14,62 +11,9 @@ import subprocess
 import sys
 import threading
 import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-import numba
 import numpy as np
-import zstandard
-
-KEPT, SWAP_WITHIN = 100, 32
-OPENING = b'{"text":"'
-
-
-def write_copies(corpus: str, tokenizer: str, tokens: float, folder: Path) -> list[Path]:
-    from eval.common import tokenized
-
-    buffer = tokenized(corpus, tokenizer)
-    whole, pieces = buffer.whole(), buffer.pieces
-    ids = whole.tokens
-    special = {ord('"'): b'\\"', ord("\\"): b"\\\\"} | {c: b"\\u%04x" % c for c in range(32)}
-    spelled = [b"".join(special.get(c, bytes([c])) for c in piece) for piece in pieces]
-    spelled[ids[whole.offsets[1] - 1]] = b'"}\n' + OPENING  # the EOS
-    letters, edges = np.frombuffer(b"".join(spelled), np.uint8), np.cumsum([0, *map(len, spelled)])
-    common = np.argsort(-np.bincount(ids, minlength=len(pieces)))[KEPT : len(np.unique(ids))]
-    words = [token for token in common if pieces[token][:1] == b" " and pieces[token][1:].isalpha()]
-    parts = [token for token in common if pieces[token].isalpha() and pieces[token].islower()]
-
-    def write(copy: int) -> Path:
-        if not (path := folder / f"{copy:05d}.jsonl.zst").exists():
-            rng, new = np.random.default_rng(copy), np.arange(len(pieces))
-            for own in map(np.array, (words, parts)):
-                new[own] = own[
-                    np.argsort(np.arange(len(own)) // SWAP_WITHIN + rng.random(len(own)))
-                ]
-            text = _spelled(ids, edges[new], np.diff(edges)[new], letters)[: -len(OPENING)]
-            with zstandard.open(
-                part := path.with_name("part" + path.name), "wb", zstandard.ZstdCompressor(1)
-            ) as file:
-                file.write(OPENING)
-                file.write(text.data)
-            part.rename(path)
-        return path
-
-    folder.mkdir(parents=True, exist_ok=True)
-    with ThreadPoolExecutor(os.cpu_count()) as threads:
-        return list(threads.map(write, range(round(tokens / len(ids)))))
-
-
-@numba.njit(nogil=True)
-def _spelled(ids, starts, sizes, letters):
-    size = 0
-    for token in ids:
-        size += sizes[token]
-    text, place = np.empty(size, np.uint8), 0
-    for token in ids:
-        for letter in range(starts[token], starts[token] + sizes[token]):
-            text[place], place = letters[letter], place + 1
-    return text
 
 
 class Meter(logging.Handler):
@@ -163,7 +107,8 @@ def run_all(files: list[Path], kills: bool, workers: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    from eval.common import corpus_parser
+    from eval.common import corpus_parser  # not in the metered process
+    from eval.speed.copies import write_copies
 
     parser = corpus_parser(__doc__, chunk_size=8192)
     parser.add_argument("--tokens", type=float, default=1e10)

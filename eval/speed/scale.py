@@ -1,4 +1,4 @@
-"""Time and memory at ten times a corpus, with one worker and two, and on awkward corpora."""
+"""Time and memory at four times a corpus, with one worker and two, and on awkward corpora."""
 
 import tempfile
 from collections.abc import Iterable, Iterator
@@ -7,36 +7,11 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-import defrag
-from eval.common import corpus_parser
+from eval.common import corpus_parser, read_texts, tokenized
+from eval.speed.copies import write_copies
 from eval.speed.timing import measure, pack, race, twice_at_once
 
-COPIES = 10
-KEPT_WORDS, SWAP_WITHIN = 100, 32
-
-
-def copies(folder: defrag.PackedFolder, count: int) -> Iterator[str]:
-    """The fragments' texts again and again, each time with words swapped for about as common ones.
-
-    The copies have the corpus's statistics, but are not its near-duplicates.
-    """
-    pieces = np.array(folder._tokenizer.vocabulary.pieces, object)
-    frequency = sum(np.bincount(chunk.tokens, minlength=len(pieces)) for chunk in folder)
-    is_word = [piece[:1] == b" " and piece[1:].isalpha() for piece in pieces]
-    words = np.array([token for token in np.argsort(-frequency) if is_word[token]])[KEPT_WORDS:]
-    parts: dict[int, dict[int, np.ndarray]] = {}
-    for chunk in folder:
-        for offset, doc, start, length, _ in chunk.spans.tolist():
-            parts.setdefault(doc, {})[start] = chunk.tokens[offset : offset + length]
-    for copy in range(count):
-        order = np.arange(len(words)) // SWAP_WITHIN + np.random.default_rng(copy).random(
-            len(words)
-        )
-        spelled = pieces.copy()
-        spelled[words] = pieces[words[np.argsort(order)]]
-        for _, own in sorted(parts.items()):
-            tokens = np.concatenate([own[start] for start in sorted(own)])
-            yield b"".join(spelled[tokens].tolist()).decode(errors="replace")
+COPIES = 4
 
 
 def tiny(count: int, shared: str = "") -> Iterator[str]:
@@ -69,14 +44,10 @@ with tempfile.TemporaryDirectory() as temporary:
         scratch / f"{name}.jsonl" for name in ("once", "large", "small", "same", "common")
     )
     if not common.exists():
-        packed = defrag.pack(
-            args.corpus,
-            Path(temporary, "out"),
-            tokenizer=args.tokenizer,
-            chunk_size=args.chunk_size,
-        )
-        written(once, copies(packed, 1))
-        written(large, copies(packed, COPIES))
+        tokens = COPIES * int(tokenized(args.corpus, args.tokenizer).lengths.sum())
+        files = write_copies(args.corpus, args.tokenizer, tokens, Path(temporary, "copies"))
+        written(once, read_texts(str(files[0])))
+        written(large, (text for file in files for text in read_texts(str(file))))
         written(small, tiny(5_000_000))
         written(same, ["The very same short document, over and over and over again."] * 1_000_000)
         written(common, tiny(1_000_000, "everywhere "))
@@ -85,8 +56,8 @@ with tempfile.TemporaryDirectory() as temporary:
         costs = race(
             {
                 "the corpus": pack(once, *job, "--workers", 2),
-                "ten times, two workers": pack(large, *job, "--workers", 2),
-                "ten times, one worker": pack(large, *job, "--workers", 1),
+                "four times, two workers": pack(large, *job, "--workers", 2),
+                "four times, one worker": pack(large, *job, "--workers", 1),
                 "the corpus, one worker": pack(once, *job, "--workers", 1),
                 "two such runs at once": twice_at_once(pack(once, *job, "--workers", 1)),
             },
@@ -94,7 +65,7 @@ with tempfile.TemporaryDirectory() as temporary:
         )
         base, two, one, alone, together = (cost.seconds for cost in costs.values())
         print(
-            f"ten times the corpus takes {two / base:.1f} times as long; two workers are "
+            f"four times the corpus takes {two / base:.1f} times as long; two workers are "
             f"{one / two:.2f} times as fast as one, and two separate runs {2 * alone / together:.2f}"
         )
     if args.only != "large":

@@ -1,11 +1,13 @@
 """Each stage of a `pack` beside its floor: the part of it that no packer could leave out."""
 
 import os
+import re
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -46,14 +48,15 @@ def stages() -> dict[str, float]:
         started = time.perf_counter()
         done = subprocess.run([sys.executable, "-c", RUN, *given], capture_output=True, check=True)
         total = time.perf_counter() - started
-    lines = [line.split() for line in done.stderr.decode().splitlines() if " took " in line]
-    took = {words[0]: float(words[-2]) for words in lines}
-    return {
-        "starting and ending": total - sum(took.values()),
+    took: Counter[str] = Counter()
+    for name, seconds in re.findall(r"(.+) took ([\d.]+) s", done.stderr.decode()):
+        took[name] += float(seconds)
+    stages = {
         "tokenizing": took["tokenizing"],
         "planning": took["routing"] + took["planning"] + took["joining"],
-        "writing": took["writing"],
+        "writing": took["dealing to shards"] + took["writing"] + took["measuring"],
     }
+    return stages | {"starting and ending": total - sum(stages.values())}
 
 
 def importing() -> None:
