@@ -51,7 +51,8 @@ def _wish(asked: Piles, number: int, part: Callable[[], Any], first_docs: Array)
 def _serve(job: Job, filled: Piles, number: int, describe: Describe, asked: Pile) -> list[Dealt]:
     if (table := asked.table()) is None:
         return []
-    store, wanted, docs = job.store(), *(arrow.to_numbers(table[name]) for name in (FOR, "doc"))
+    store = job.store(prefetch=True)
+    wanted, docs = (arrow.to_numbers(table[name]) for name in (FOR, "doc"))
     order = np.lexsort((docs, wanted))
     table = table.drop_columns([FOR]).take(arrow.from_numbers(order))
     if "length" not in table.column_names:  # whole documents

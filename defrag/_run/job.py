@@ -81,12 +81,14 @@ class Job(Setup):
         """Read where it is needed, since it grows with the inputs."""
         return cast(Recipe, load_value(self.shards.with_name(JOB)))
 
-    def store(self) -> Store:
+    def store(self, prefetch: bool = False) -> Store:
+        """`prefetch` is for a task that goes through all tokens of the blocks that it opens."""
         index, fast = load_array(self.tokens / "index.npy"), self.fast
 
         @functools.lru_cache(maxsize=1)  # a task asks for one block several times in a row
         def block(position: int) -> Block:
-            return Block.open(self.block_path(fast, *index[["source", "number"]][position]))
+            path = self.block_path(fast, *index[["source", "number"]][position])
+            return Block.open(path, prefetch)
 
         return Store(index, block, self.tokenizer.vocabulary.pieces)
 

@@ -42,7 +42,8 @@ _NO_PAIRS = np.zeros((0, 2), np.int64)
 
 @dataclass(frozen=True)
 class Search:
-    store: Callable[[], Store]
+    #: Like `Job.store`.
+    store: Callable[..., Store]
     eos_id: int
     #: Documents that share the value of one of these are a set.
     fields: Sequence[Field]
@@ -120,9 +121,11 @@ def _save(table: Any, path: Path) -> int:
     return len(table)
 
 
-def _store_in(scratch: Path, first_docs: Array, pieces: Callable[[], Sequence[bytes]]) -> Store:
+def _store_in(
+    scratch: Path, first_docs: Array, pieces: Callable[[], Sequence[bytes]], prefetch: bool = False
+) -> Store:
     index = first_docs.view([("first_doc", np.int64)])
-    return Store(index, lambda position: Block.open(scratch / str(position)), pieces())
+    return Store(index, lambda position: Block.open(scratch / str(position), prefetch), pieces())
 
 
 def contents_of(search: Search, position: int) -> tuple[Array, Array]:
@@ -133,7 +136,7 @@ def contents_of(search: Search, position: int) -> tuple[Array, Array]:
 
 def _mark(search: Search, by_hash: Piles, positions: range) -> list[Dealt]:
     """Deal each document by its text's hash, and by that of each of its fields."""
-    store, parts, found, targets = search.store(), search.parts, [], []
+    store, parts, found, targets = search.store(prefetch=True), search.parts, [], []
     for position in positions:
         docs = search.among(store, position) if search.among else store.filled([position])
         buffer = store.buffer(docs, search.fields)

@@ -96,7 +96,9 @@ def plan_buffer(
 ) -> PlanSummary:
     docs, packer = load_array(place.buffers / name), job.packer
     table = pile and pile.table(mapped=True)
-    buffer = _buffer_of(job, table) if table else job.store().buffer(docs, packer.fields)
+    buffer = (
+        _buffer_of(job, table) if table else job.store(prefetch=True).buffer(docs, packer.fields)
+    )
     planned = packer.plan_buffer(buffer, docs, packer.random(number), threads, True)
     planned.plan["repeat"] = planned.ends["repeat"] = place.repeat
     if packer.tying.keep_together:

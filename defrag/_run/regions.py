@@ -115,7 +115,8 @@ def route_region(
     done = load_value(marker := place.buffers / f"{first}.json")
     if done and all(marker.with_name(name).exists() for name in done):
         return list(done)
-    store, router, roots = job.store(), job.packer.router, None
+    router, roots = job.packer.router, None
+    store = job.store(prefetch=router.by_topic and buffers > 1 and not router.tying.clustering)
     if router.tying.clustering:
         every, found = load_array(place.buffers / _ROOTS), []
         for start in range(members[0], len(every), _SLICE):

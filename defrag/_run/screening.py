@@ -37,7 +37,7 @@ def _screen(job: Job, positions: list[int]) -> list[int]:
         questions = Questions(
             *(load_array(job.buffers / f"questions-{n}.npy") for n in Questions._fields)
         )
-    store, matched = job.store(), []
+    store, matched = job.store(prefetch=bool(questions or job.heritage.sides)), []
     for position in positions:
         block, first_doc = store.block(position), int(store.index["first_doc"][position])
         documents = store.buffer(store.filled([position]), fields)

@@ -100,9 +100,13 @@ class Block:
         return cls(pa.table(columns), summary)
 
     @classmethod
-    def open(cls, path: Path) -> "Block":
+    def open(cls, path: Path, prefetch: bool = False) -> "Block":
+        """`prefetch` has the disk read all of it at once, and else only the pages that are touched."""
         with pa.memory_map(str(path)) as mapped:
-            table = pa.ipc.open_file(mapped.read_buffer(mapped.size() - SEAL_BYTES)).read_all()
+            # Arrow prefetches whatever is "read" from a map.
+            size = mapped.size() - SEAL_BYTES
+            start = mapped.read_buffer(size if prefetch else 1)
+        table = pa.ipc.open_file(pa.foreign_buffer(start.address, size, start)).read_all()
         return cls(table, json.loads(table.schema.metadata[b"summary"]))
 
     def save(self, path: Path) -> None:

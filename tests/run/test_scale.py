@@ -10,6 +10,8 @@ from contextlib import ExitStack
 from multiprocessing import get_context
 
 import numpy as np
+import psutil
+import pyarrow as pa
 import pytest
 from support import (
     STRATEGIES,
@@ -30,8 +32,9 @@ import defrag
 from defrag._documents.buffer import Buffer
 from defrag._read.bundles import SMALL_BYTES
 from defrag._run import regions, writing
-from defrag._support import workers
+from defrag._support import arrow, workers
 from defrag._support.arrays import shuffled
+from defrag._tokenize.store import Block
 
 
 @pytest.fixture(scope="module")
@@ -253,3 +256,22 @@ def test_buffers_keep_to_their_size_and_memory_at_once():
     for rows in router.deal(region, count, 0, 1):
         assert len(rows) <= 10_000
         assert packer(8192).router.costs(lengths[rows]).sum() < 70e6
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="it empties and watches Linux's page cache")
+def test_the_lengths_of_a_block_are_read_without_its_tokens(tmp_path):
+    size, path = 4 << 20, tmp_path / "block"
+    tokens = arrow.from_lists(np.ones(size, np.uint8), np.array([0, 5, size]))
+    Block(pa.table({"tokens": tokens}), {}).save(path)
+
+    def bytes_from_disk(read):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+        before = psutil.Process().io_counters().read_bytes
+        read()
+        return psutil.Process().io_counters().read_bytes - before
+
+    if not 0 < bytes_from_disk(lambda: np.memmap(path, mode="r")[[0, -1]]) < size / 3:
+        pytest.skip("this file system does not count what it reads, or reads far ahead by itself")
+    assert bytes_from_disk(lambda: Block.open(path).offsets.tolist()) < size / 2
