@@ -17,7 +17,7 @@ from .._options.options import ReadOptions, TokenizeOptions
 from .._options.settings import Settings
 from .._read.bundles import bundled
 from .._read.inputs import Inputs, find_sources
-from .._read.rows import Rows
+from .._read.rows import MAX_RECORD_BYTES, Rows, by_columns
 from .._read.sharing import Share, shared_out
 from .._support.arrays import Array, offsets_of
 from .._support.errors import DefragError
@@ -87,7 +87,7 @@ def check_inputs(packed: StoredFolder, inputs: Inputs, held: Documents, workers:
 
 
 def _counted(source: int, share: Share) -> list[tuple[tuple[int, int], int]]:
-    return [((source, number), len(read().lines)) for number, read in share]
+    return [((source, n), len(by_columns(read, MAX_RECORD_BYTES).lines)) for n, read in share]
 
 
 def _check_share(

@@ -24,7 +24,7 @@ _MOST_THREADS = 4
 _BYTES_WORTH_PROCESSES = 256 << 20
 _PROCESS_BYTES = 512 << 20  # the least that a worker can do with
 _LONGEST_RUN = 256  # blocks or shards in a task, so that its memory does not grow with the corpus
-_TOKENIZER_THREADS = "RAYON_NUM_THREADS"
+TOKENIZER_THREADS = "RAYON_NUM_THREADS"
 _RESUME = "run the command again to resume"
 
 
@@ -93,7 +93,7 @@ class Workers:
             return
         import loky  # starts clean interpreters, and needs no __main__ guard in the caller
 
-        single = dict.fromkeys((_TOKENIZER_THREADS, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
+        single = dict.fromkeys((TOKENIZER_THREADS, "OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"), "1")
         start = {"env": single, "initializer": _end_with, "initargs": (os.getpid(),)}
         processes = loky.ProcessPoolExecutor(self.count, timeout=60, **start)
         try:
@@ -237,10 +237,10 @@ def _end_with(parent: int) -> None:
 @contextmanager
 def _tokenizer_threads(count: int) -> Iterator[None]:
     """`tokenizers` has one pool of threads for all callers, sized from the environment at first use."""
-    is_unset = _TOKENIZER_THREADS not in os.environ
-    os.environ.setdefault(_TOKENIZER_THREADS, str(count))
+    is_unset = TOKENIZER_THREADS not in os.environ
+    os.environ.setdefault(TOKENIZER_THREADS, str(count))
     try:
         yield
     finally:
         if is_unset:
-            os.environ.pop(_TOKENIZER_THREADS, None)
+            os.environ.pop(TOKENIZER_THREADS, None)

@@ -1,14 +1,16 @@
 """`tokenizers`, which defines the right ids, behind one function."""
 
+import os
 from collections.abc import Callable
 from functools import partial
-from typing import Any
+from typing import Any, cast
 
 import numpy as np
 import orjson
 
 from .._support.arrays import Array, offsets_of
 from .._support.errors import log
+from .._support.workers import TOKENIZER_THREADS
 
 # encode(texts) -> (ids, offsets). A back end made with as_text keeps a spelled-out special token
 # as text.
@@ -44,6 +46,10 @@ def reference_backend(definition: str, as_text: bool) -> Encode:
 
     built: Any = tokenizers.Tokenizer.from_str(_without_surprises(definition, as_text))
     if reference_is_fast():
+        if (
+            threads := os.environ.get(TOKENIZER_THREADS, "")
+        ).isdecimal():  # it does not look itself
+            cast(Any, tokenizers).set_max_threads(int(threads) or None)
         specials = {"add_special_tokens": False, "encode_special_tokens": as_text}
         encode = partial(built.compile().encode_batch, **specials)
         return lambda texts: flatten([np.from_dlpack(one.ids_dlpack) for one in encode(texts)])

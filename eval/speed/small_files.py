@@ -17,7 +17,11 @@ with (
     tempfile.TemporaryDirectory() as scratch,
     fsspec.open(args.corpus, compression="infer") as file,
 ):
-    one, many, lines = Path(scratch, "one.jsonl"), Path(scratch, "many"), file.readlines()
+    one, many, lines = (
+        Path(scratch, "one.jsonl"),
+        Path(scratch, "many"),
+        file.read().splitlines(keepends=True),
+    )
     one.write_bytes(b"".join(lines))
     many.mkdir()
     for number in range(args.files):

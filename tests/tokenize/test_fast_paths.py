@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import tokenizers
 from huggingface_hub import hf_hub_download
 from support import GPT2, SMOL, write
 from tokenizers import AddedToken
@@ -17,6 +18,7 @@ from defrag._read.json_columns import JsonColumns
 from defrag._read.rows import by_columns
 from defrag._read.streams import File
 from defrag._tokenize import fast
+from defrag._tokenize.backends import reference_backend, reference_is_fast
 from defrag._tokenize.tokenizer import Tokenizer
 from eval.differential import in_contexts, mismatches, mixtures, runs, variant
 
@@ -112,3 +114,12 @@ def test_a_document_too_long_for_the_memory_is_refused(pack, tmp_path, name):
     path = write(tmp_path / name, text if name == "c.txt" else json.dumps({"text": text}))
     with pytest.raises(DefragError, match=r"40 MB is more than --memory has room for \(38 MB\)"):
         pack(path, memory="512MB", on_error="skip")
+
+
+@pytest.mark.skipif(not reference_is_fast(), reason="before 1.0 it reads the variable itself")
+def test_tokenizers_keeps_to_the_workers_cores(monkeypatch):
+    monkeypatch.setenv("RAYON_NUM_THREADS", "1")
+    reference_backend(
+        json.dumps({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}), as_text=False
+    )
+    assert tokenizers.get_max_threads() == 1
