@@ -139,7 +139,8 @@ def remove(
         matched = {name for own in found for name in own.matched}
         unmatched = [name for name in wanted if name not in matched]
         if unknown := [name for name in unmatched if not has_id(removed, name)]:
-            _over_shards(sides, workers, _refuse_misspelled, unknown, matched)
+            forms = ({form(name): name for name in unknown} for form in (_plain, os.path.abspath))
+            _over_shards(sides, workers, _refuse_misspelled, *forms, matched)
         manifests = [own.manifest | {"removed": removed} for own in found if own.manifest]
         for entry in (entry for manifest in manifests for entry in manifest["inputs"]):
             if entry["name"] in matched:  # a file that was named by itself has its name for an id
@@ -216,25 +217,30 @@ def _held(folder: StoredFolder, shards: range, ids: set[str]) -> set[str]:
     }
 
 
+def _plain(name: str) -> str:
+    return " ".join(_SPELLING.sub(" ", unicodedata.normalize("NFKC", name).casefold()).split())
+
+
 def _refuse_misspelled(
-    folder: StoredFolder, shards: range, unknown: list[str], gone: set[str]
+    folder: StoredFolder,
+    shards: range,
+    sought: dict[str, str],
+    paths: dict[str, str],
+    gone: set[str],
 ) -> None:
-    """One list may serve many folders, so an absent id is no fault. One that is nearly here is."""
+    """One list may serve many folders, so an absent id is no fault. One that is nearly here is.
 
-    def plain(name: str) -> tuple[str, ...]:
-        return tuple(_SPELLING.sub(" ", unicodedata.normalize("NFKC", name).casefold()).split())
-
-    sought = {plain(name): name for name in unknown}
+    The absent ids come by their plain spellings, and as absolute paths.
+    """
     # A text file's id is a path, of which the user may give more or less.
     prefixes = {own["id_prefix"] for own in folder.origins if "id_prefix" in own}
-    paths = {os.path.abspath(name): name for name in unknown}
     for shard in map(folder.shard, shards):
         for name in set(shard.table["id"].drop_null().to_pylist()) - gone:
-            spellings = [sought.get(plain(name))]
+            spellings = [sought.get(_plain(name))]
             if prefixes:
                 spellings += [paths.get(os.path.abspath(prefix + name)) for prefix in prefixes]
                 tails = (name[found.end() :] for found in re.finditer("/", name))
-                spellings += [sought.get(plain(tail)) for tail in tails]
+                spellings += [sought.get(_plain(tail)) for tail in tails]
             for given in filter(None, spellings):
                 raise DefragError(f"{given!r} matches nothing: write {name!r}, or leave it out")
 

@@ -1,5 +1,6 @@
 """Repacking, removing, holding out, and kept fields."""
 
+import importlib
 import json
 import shutil
 
@@ -346,3 +347,14 @@ def test_a_stored_blend_knows_its_sources(pack, records, tmp_path):
     outputs = defrag.export(blend, tmp_path / "x", format="bin", per_source=True)["outputs"]
     assert [o["path"][-10:] for o in outputs] == ["x-packed_0", "x-packed_1"]
     assert "from packed-1" in cli("show", blend.path, "--random", len(blend)).stdout
+
+
+def test_an_absent_id_is_spelled_once_however_many_shards_there_are(pack, tmp_path, monkeypatch):
+    module, seen = importlib.import_module("defrag._api.remove"), []
+    packed = pack([{"id": i, "text": f"{i:060}"} for i in range(20)], chunk_size=64)
+    defrag.shuffle(packed, tmp_path / "many", shard_chunks=1)
+    plain = module._plain
+    monkeypatch.setattr(module, "_plain", lambda name: seen.append(name) or plain(name))
+    removed = defrag.remove(tmp_path / "many", tmp_path / "less", ids=[3, "absent"])
+    assert removed["unmatched"] == ["absent"]
+    assert seen.count("absent") == 1
