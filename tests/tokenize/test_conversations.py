@@ -108,7 +108,7 @@ KEPT_DIFFERENCES = {
     "gemma4_v10": r"<\|channel>thought",
     "deepseekv4_1|laguna": "</think>",
     "diffusion_gemma": r"<\|turn>model",
-    "qwen3_5_nothink|laguna": r"(<think>)?(Halveit\.|Again\.|Ask\.|Tell\.)(</think>)?",
+    "qwen3_5_nothink|laguna|minicpmv4": r"(<think>)?(Halveit\.|Again\.|Ask\.|Tell\.)(</think>)?",
 }
 
 
@@ -161,6 +161,8 @@ def applied(tokenizer, record, **options):
 
 
 def has_lost_something(record, text):
+    if SYSTEM in record["messages"] and SYSTEM["content"] not in text:
+        return True  # Mistral's older templates write it only before a last question
     if "tools" not in record:
         return record["messages"][-1]["reasoning_content"] not in text
     calls = sum(len(message.get("tool_calls", ())) for message in record["messages"])
