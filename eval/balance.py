@@ -9,7 +9,7 @@ from common import corpus_parser
 
 import defrag
 from defrag._serve.layout import attention_lengths
-from defrag._serve.order import WINDOW
+from defrag._serve.order import STRETCH
 from defrag.training import PackedDataset
 
 parser = corpus_parser(__doc__, chunk_size=8192)
@@ -21,14 +21,14 @@ TOPICS = 20
 
 
 def swing(values: np.ndarray) -> float:
-    """The standard deviation of the columns' means over every run of WINDOW steps."""
-    if len(values) <= WINDOW or not values.size:
+    """The standard deviation of the columns' means over every run of STRETCH steps."""
+    if len(values) <= STRETCH or not values.size:
         return np.nan
-    runs = np.lib.stride_tricks.sliding_window_view(values, WINDOW, axis=0).mean(axis=-1)
+    runs = np.lib.stride_tricks.sliding_window_view(values, STRETCH, axis=0).mean(axis=-1)
     return float(np.sqrt(((runs - values.mean(axis=0)) ** 2).mean()))
 
 
-with fsspec.open(args.corpus, compression="infer") as lines:
+with fsspec.open(args.corpus, "rt", compression="infer", encoding="utf-8") as lines:
     labels = [np.atleast_1d(json.loads(line).get(args.topic_field, [])) for line in lines]
 names, counts = np.unique(np.concatenate(labels), return_counts=True)
 topics = np.array([np.isin(names[np.argsort(-counts)[:TOPICS]], own) for own in labels])
@@ -54,4 +54,4 @@ with tempfile.TemporaryDirectory() as scratch:
                 found.append([waits, swing(mix[:, :1]), swing(mix[:, 1:])])
             cells = ("-" if np.isnan(x) else f"{x:.3g}" for x in np.mean(found, axis=0))
             print(f"| {ranks} | {balance} |", " | ".join(cells), "|")
-print(f"\nA swing needs an epoch of over {WINDOW} steps, and that of topics needs --topic-field.")
+print(f"\nA swing needs an epoch of over {STRETCH} steps, and that of topics needs --topic-field.")

@@ -5,6 +5,7 @@ A block with title="name" is saved under that name. A block in a language other 
 `told_to_install` for the wordings that count.
 """
 
+import ast
 import os
 import re
 import subprocess
@@ -69,3 +70,11 @@ def test_a_page_gets_only_what_it_names(text, expected, tmp_path):
 def test_links_lead_somewhere(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
+
+
+@pytest.mark.parametrize("script", sorted(ROOT.glob("eval/**/*.py")), ids=lambda p: p.name)
+def test_benchmarks_import_only_names_that_exist(script):
+    """They take too long to run here, and a private name may change under them."""
+    for node in ast.walk(ast.parse(script.read_text())):
+        if isinstance(node, ast.ImportFrom) and re.match("defrag|retrievers", node.module or ""):
+            exec(ast.unparse(node), {})
