@@ -69,6 +69,7 @@ SPLITS = {
     "validation": "validation|valid|val|dev",
     "test": "test|testing|eval|evaluation",
 }
+_ANY_SPLIT = re.compile("|".join(SPLITS.values()))
 # What a file that would be one document holds, by its start; and the flag that reads it.
 MANY_IN_ONE = (
     (rb'\A(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"]*"\s*:', "JSON", "--format jsonl"),
@@ -124,6 +125,8 @@ def split_of(path: str) -> str | None:
 
     A partition's value counts only under `split`.
     """
+    if not _ANY_SPLIT.search(path.lower()):  # most paths, of which there may be millions
+        return None
     parts = [part.removeprefix("split=") for part in path.lower().split("/")[::-1]]
     for form in (r"^({})([-._]?\d|\.|$)", r"(^|[-._ \d])({})([-._ \d]|$)"):
         for part, (split, words) in product(parts, SPLITS.items()):

@@ -4,7 +4,7 @@ import io
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from typing import Any, BinaryIO
 
 from .._support.errors import DefragError
@@ -97,6 +97,7 @@ class File:
     encoding: str | None = None
     #: Whether it is our own copy of what could be read only once.
     is_copy: bool = False
+    _held: bytes | None = field(default=None, repr=False, compare=False)
 
     @classmethod
     def local(cls, name: str) -> "File":
@@ -119,7 +120,14 @@ class File:
         with self.open_raw() as raw:
             return digest_of([self.size, self.version, raw.read(1 << 12).hex()])
 
+    def in_memory(self) -> "File":
+        """The same file, which then opens without a call to the system."""
+        with self.open_raw() as raw:
+            return replace(self, _held=raw.read())
+
     def open_raw(self) -> BinaryIO:
+        if self._held is not None:
+            return io.BytesIO(self._held)
         if not self.is_remote:
             return open(self.path, "rb")
         return io.BufferedReader(_Remote(self), _HEAD)

@@ -1,5 +1,6 @@
 import bz2
 import gzip
+import io
 import json
 import lzma
 from pathlib import Path
@@ -10,6 +11,8 @@ from support import TEXTS, assert_holds, byte_ids, jsonl, load, topical, write
 
 from defrag import DefragError
 from defrag._read.formats import lines
+from defrag._read.formats.json_array import JSONL
+from defrag._read.streams import File
 
 RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
 CLEAN, FRONT, BACK = (jsonl(part).encode() for part in (RECORDS, RECORDS[:2], RECORDS[2:]))
@@ -130,3 +133,12 @@ def test_block_edges_lose_no_line_and_no_line_number(
     assert all(span["line"] == 2 * span["doc"] + 1 for span in load(folder.path)[1])
     with pytest.raises(DefragError, match="line 81: not valid JSON"):
         pack(write(tmp_path / "b.jsonl", compress(content + b"{\n")), workers=3)
+
+
+def test_a_small_file_is_opened_once(tmp_path, monkeypatch):
+    path = write(tmp_path / "a.jsonl", jsonl([{"text": "one"}, {"text": "two"}]))
+    source, opened = JSONL.each(File.local(str(path)), None), []
+    monkeypatch.setattr("builtins.open", lambda *how: opened.append(how) or io.FileIO(*how))
+    records = [record for read in source.blocks() for record in read().records]
+    assert records == [{"text": "one"}, {"text": "two"}]
+    assert len(opened) == 1

@@ -116,10 +116,10 @@ def _by_content(file: File) -> Source:
 
 
 class _SmallJson(FileSource):
-    """Not opened until it is read, since there may be very many."""
+    """Opened once, and not until it is read, since there may be very many."""
 
     def blocks(self) -> Iterator[LazyRows]:
-        return _by_content(self.file).blocks()
+        return _by_content(self.file.in_memory()).blocks()
 
 
 JSONL = InputFormat("jsonl", (".jsonl", ".ndjson"), _json_source)
