@@ -142,3 +142,9 @@ def test_a_small_file_is_opened_once(tmp_path, monkeypatch):
     records = [record for read in source.blocks() for record in read().records]
     assert records == [{"text": "one"}, {"text": "two"}]
     assert len(opened) == 1
+
+
+@pytest.mark.parametrize("between", [b"\r", b" ", b""])
+def test_records_that_share_a_line_are_refused_with_the_cause(tmp_path, pack, between):
+    with pytest.raises(DefragError, match=r"line 1: .*a line holds one record, and ends in \\n"):
+        pack(write(tmp_path / "a.jsonl", CLEAN.replace(b"\n", between)))

@@ -73,6 +73,8 @@ def _parsed_by_python(line: bytes) -> Any:
         cause = f"not valid UTF-8 at byte {error.start + 1}{NAME_IT}"
     except json.JSONDecodeError as error:
         cause = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        if error.msg == "Extra data":
+            cause += "; a line holds one record, and ends in \\n or \\r\\n"
     except RecursionError:
         cause = TOO_DEEP
     except ValueError as error:  # a number of thousands of digits
