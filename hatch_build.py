@@ -19,7 +19,7 @@ from packaging.requirements import Requirement
 from packaging.version import Version
 
 WITH_KERNELS = os.environ.get("DEFRAG_BUILD_KERNELS") != "0"
-WARM = "from defrag._api.warm import warm; warm()"
+WARM = "from defrag.api.warm import warm; warm()"
 
 
 def get_requires_for_build_wheel(config_settings=None):

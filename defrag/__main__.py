@@ -1,4 +1,4 @@
-from ._cli import main
+from defrag.cli.commands import main
 
 if __name__ == "__main__":
     main()

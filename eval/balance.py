@@ -8,8 +8,8 @@ import numpy as np
 from common import corpus_parser
 
 import defrag
-from defrag._serve.layout import attention_lengths
-from defrag._serve.order import STRETCH
+from defrag.batches.layout import attention_lengths
+from defrag.batches.order import STRETCH
 from defrag.training import PackedDataset
 
 parser = corpus_parser(__doc__, chunk_size=8192)

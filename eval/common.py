@@ -7,12 +7,12 @@ from typing import Any
 
 import fsspec
 
-from defrag._cli import main
-from defrag._documents.buffer import Buffer
-from defrag._evaluate.drawing import read_sample
-from defrag._options.settings import Settings
-from defrag._tokenize.load import load_tokenizer
-from defrag._tokenize.tokenizing import Tokenizing
+from defrag.cli.commands import main
+from defrag.documents.buffer import Buffer
+from defrag.experiments.sampling import read_sample
+from defrag.options import Settings
+from defrag.tokenize.blocks import Tokenizing
+from defrag.tokenize.load import load_tokenizer
 
 if __package__:
     from .stdlib_corpus import stdlib_corpus

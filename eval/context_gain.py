@@ -12,7 +12,7 @@ import torch
 from common import corpus_parser
 
 import defrag
-from defrag._evaluate.context_gain import copied_ngrams, load_model, token_losses
+from defrag.experiments.context_gain import copied_ngrams, load_model, token_losses
 
 parser = corpus_parser(__doc__, chunk_size=1024)
 parser.add_argument("--model", default="distilbert/distilgpt2")

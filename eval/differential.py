@@ -14,9 +14,9 @@ from typing import Any
 
 import numpy as np
 
-from defrag._tokenize.load import _reader
-from defrag._tokenize.texts import Texts
-from defrag._tokenize.tokenizer import Tokenizer
+from defrag.tokenize.backends import Texts
+from defrag.tokenize.load import _reader
+from defrag.tokenize.tokenizer import Tokenizer
 from eval.common import read_texts
 
 SPACES = [

@@ -9,12 +9,12 @@ from itertools import combinations
 import numpy as np
 from common import corpus_parser, tokenized
 
-from defrag._evaluate.context_gain import ALONE, context_gain, load_model
-from defrag._evaluate.forecast import Forecast
-from defrag._options.settings import Settings
-from defrag._plan.packer import Packer
-from defrag._serve.layout import span_openers
-from defrag._tokenize.load import load_tokenizer
+from defrag.batches.layout import span_openers
+from defrag.experiments.context_gain import ALONE, context_gain, load_model
+from defrag.experiments.measures import Forecast
+from defrag.options import Settings
+from defrag.plan.planner import Packer
+from defrag.tokenize.load import load_tokenizer
 
 parser = corpus_parser(__doc__, chunk_size=1024)
 parser.set_defaults(tokenizer="distilbert/distilgpt2")

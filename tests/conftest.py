@@ -7,8 +7,8 @@ from hypothesis import HealthCheck, settings
 from support import jsonl, topical, write
 
 import defrag
-from defrag._read import packed as packed_module
-from defrag._read.formats import lines
+from defrag.read import json_files as lines
+from defrag.read import packed as packed_module
 
 settings.register_profile(
     "seeded",

@@ -148,14 +148,14 @@ def tiny_model(kind="llama", vocab_size=260, **options):
 
 
 def packer(chunk_size, **options):
-    from defrag._options.settings import Settings
-    from defrag._plan.packer import Packer
+    from defrag.options import Settings
+    from defrag.plan.planner import Packer
 
     return Packer(Settings.of(chunk_size, options))
 
 
 def planned(buffer, chunk_size, rng, **options):
     """One buffer's chunks in the order they were planned, with a partial one last."""
-    from defrag._plan.plan import joined
+    from defrag.plan.spans import joined
 
     return joined(list(packer(chunk_size, **options).plan_buffer(buffer, buffer.docs, rng)[:2]))

@@ -9,17 +9,17 @@ import torch
 from support import cli, topical, write
 
 import defrag
-from defrag._documents.fields import TIE, Field
-from defrag._evaluate.drawing import read_sample
-from defrag._options.settings import Settings
-from defrag._plan.packer import Packer
-from defrag._tokenize.load import load_tokenizer
-from defrag._tokenize.tokenizing import Tokenizing
-from defrag._trial import model, running
-from defrag._trial.arms import arms_of
-from defrag._trial.sizing import SHAPES, Size
-from defrag._trial.training import score, steps_of
-from defrag._trial.verdict import Scores, interval, judged
+from defrag.documents.buffer import TIE, Field
+from defrag.experiments.sampling import read_sample
+from defrag.experiments.trial import model, running
+from defrag.experiments.trial.arms import arms_of
+from defrag.experiments.trial.model import score, steps_of
+from defrag.experiments.trial.sizing import SHAPES, Size
+from defrag.experiments.trial.verdict import Scores, interval, judged
+from defrag.options import Settings
+from defrag.plan.planner import Packer
+from defrag.tokenize.blocks import Tokenizing
+from defrag.tokenize.load import load_tokenizer
 
 SETTINGS = Settings.of(128, {})
 LICENCE = " ".join(f"clause{number}" for number in range(20))

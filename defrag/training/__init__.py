@@ -1,22 +1,31 @@
 """Datasets and a collator for torch. Needs the `torch` extra."""
 
+# The check for torch comes first, so that a missing extra gets a clear error.
+# ruff: noqa: E402
+
 from typing import TYPE_CHECKING, Any
 
-from .._support.errors import require
+from defrag.support.errors import require
 
 require("torch", "torch")
 
-from .._serve.masking import Masking  # noqa: E402
-from ._collator import Collator, weighted_loss  # noqa: E402
-from ._jsonl import JsonlRecords  # noqa: E402
-from ._on_the_fly import OnTheFlyStream  # noqa: E402
-from ._packed import PackedDataset, PackedStream  # noqa: E402
-from ._sorted_batches import LengthSortedSampler  # noqa: E402
-from ._window import GrowingWindow  # noqa: E402
+from defrag.batches.masking import Masking
+from defrag.training.collator import (
+    Collator,
+    weighted_loss,
+)
+from defrag.training.inputs import JsonlRecords
+from defrag.training.on_the_fly import OnTheFlyStream
+from defrag.training.packed import (
+    LengthSortedSampler,
+    PackedDataset,
+    PackedStream,
+)
+from defrag.training.window import GrowingWindow
 
 if TYPE_CHECKING:
-    from ._megatron import MegatronPackedDataset as MegatronPackedDataset
-    from ._trainer import WeightedLossTrainer as WeightedLossTrainer
+    from defrag.training.megatron import MegatronPackedDataset as MegatronPackedDataset
+    from defrag.training.trainer import WeightedLossTrainer as WeightedLossTrainer
 
 __all__ = [
     "Collator",
@@ -31,7 +40,7 @@ __all__ = [
 ]
 
 # Public too, but they import their trainers.
-_HOMES = {"MegatronPackedDataset": "._megatron", "WeightedLossTrainer": "._trainer"}
+_HOMES = {"MegatronPackedDataset": ".megatron", "WeightedLossTrainer": ".trainer"}
 
 
 def __getattr__(name: str) -> Any:

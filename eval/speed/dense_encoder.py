@@ -9,10 +9,10 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 
 import defrag
-from defrag._cli.tables import comparison
+from defrag.cli.tables import comparison
 from eval.common import corpus_parser, read_texts
 from retrievers import DenseRetriever, Fragments
-from retrievers._dense.vectors import vector_search
+from retrievers.dense import vector_search
 
 parser = corpus_parser(__doc__)
 parser.add_argument("--topic-field")

@@ -6,8 +6,8 @@ import time
 import bm25s
 import numpy as np
 
-from defrag._options.settings import Settings
-from defrag._plan.packer import Packer
+from defrag.options import Settings
+from defrag.plan.planner import Packer
 from eval.common import corpus_parser, read_texts, tokenized
 
 QUERY_TERMS, NEIGHBOURS = 300, 16

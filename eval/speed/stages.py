@@ -14,11 +14,11 @@ from pathlib import Path
 
 import numpy as np
 
-from defrag._options.settings import Settings
-from defrag._support.workers import _tokenizer_threads, worker_count
-from defrag._tokenize.load import load_tokenizer
+from defrag.options import Settings
+from defrag.support.workers import _tokenizer_threads, worker_count
+from defrag.tokenize.load import load_tokenizer
 from eval.common import corpus_parser, read_texts, tokenized
-from retrievers._bm25.terms import count_terms
+from retrievers.terms import count_terms
 
 # The stages log their times at debug level.
 RUN = """

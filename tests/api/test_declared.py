@@ -8,7 +8,7 @@ import pytest
 from support import FIXTURES
 
 import defrag
-from defrag._options.options import PackOptions
+from defrag.options import PackOptions
 from defrag.training import OnTheFlyStream, PackedStream
 
 

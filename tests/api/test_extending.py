@@ -27,7 +27,7 @@ def test_the_documented_additions_work(tmp_path, records):
             source = (tmp_path / path).read_text()
             assert source.count(before) == 1
             write(tmp_path / path, source.replace(before, before + added))
-    options = tmp_path / "defrag/_options/options.py"
+    options = tmp_path / "defrag/options.py"
     for table, name in (
         ("Strategy", "in-order"),
         ("InputFormat", "poems"),

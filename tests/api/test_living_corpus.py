@@ -22,8 +22,8 @@ from support import (
 
 import defrag
 from defrag import DefragError
-from defrag._api.export import EXPORT_FORMATS
-from defrag._folder import output
+from defrag.api.export import EXPORT_FORMATS
+from defrag.folder import output
 
 
 def ids_of(folder):
@@ -350,7 +350,7 @@ def test_a_stored_blend_knows_its_sources(pack, records, tmp_path):
 
 
 def test_an_absent_id_is_spelled_once_however_many_shards_there_are(pack, tmp_path, monkeypatch):
-    module, seen = importlib.import_module("defrag._api.remove"), []
+    module, seen = importlib.import_module("defrag.api.remove"), []
     packed = pack([{"id": i, "text": f"{i:060}"} for i in range(20)], chunk_size=64)
     defrag.shuffle(packed, tmp_path / "many", shard_chunks=1)
     plain = module._plain

@@ -12,8 +12,8 @@ from support import cli, data_files, jsonl, load, write
 
 import defrag
 from defrag import DefragError
-from defrag._folder import shards
-from defrag._read import packed as packed_module
+from defrag.folder import shards
+from defrag.read import packed as packed_module
 
 RELEASED = Path(__file__).parents[1] / "fixtures/format-1-lineage"
 

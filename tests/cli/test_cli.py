@@ -12,7 +12,7 @@ import pytest
 from support import cli, command, data_files, jsonl, load, members, write
 
 import defrag
-from defrag._cli.commands import commands
+from defrag.cli.commands import commands
 
 
 def pack_arguments(corpus, output):

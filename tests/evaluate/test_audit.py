@@ -11,7 +11,7 @@ from support import FIXTURES, TEXTS, assert_holds, byte_ids, cli, jsonl, load, w
 
 import defrag
 from defrag import DefragError
-from defrag._support.files import describe_file
+from defrag.support.files import describe_file
 
 
 @pytest.fixture

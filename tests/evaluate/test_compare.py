@@ -10,10 +10,10 @@ import torch
 from support import TEXTS, byte_ids, cli, load, members, tiny_model
 
 import defrag
-from defrag._evaluate.metrics import zipf_coefficient
-from defrag._evaluate.verdict import verdict
+from defrag.experiments.measures import zipf_coefficient
+from defrag.experiments.verdict import verdict
 from retrievers import BM25Retriever
-from retrievers._dense.encoder import Encoder
+from retrievers.dense import Encoder
 
 DISTILGPT2 = "distilbert/distilgpt2"
 

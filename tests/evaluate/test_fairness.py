@@ -10,9 +10,9 @@ import pytest
 from support import cli, jsonl, topical, write
 
 import defrag
-from defrag._documents.buffer import Buffer
-from defrag._evaluate.forecast import Forecast
-from defrag._plan.plan import spans
+from defrag.documents.buffer import Buffer
+from defrag.experiments.measures import Forecast
+from defrag.plan.spans import spans
 from retrievers import BM25Retriever, Fragments
 
 FIELDS = {"tokenizer": "bytes", "chunk_size": 4096, "topic_field": "topic"}

@@ -249,7 +249,7 @@ def test_shuffle_reshards_with_spans_following(packed, tmp_path):
 
 
 def test_shuffles_are_uniform(pack, tmp_path):
-    from defrag._support.arrays import shuffled
+    from defrag.support.arrays import shuffled
 
     orders = Counter(tuple(shuffled(np.arange(4), 4, seed)) for seed in range(720))
     assert len(orders) == 24 and stats.chisquare(list(orders.values())).pvalue > 0.001

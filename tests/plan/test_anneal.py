@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from defrag._plan.neighbours import undirected
-from defrag._plan.slots import Slots
-from defrag._plan.strategies.related import anneal as a
+from defrag.plan import annealing as a
+from defrag.plan.best_fit import Slots
+from defrag.plan.retrieval import undirected
 
 NODES, CHUNKS, PENALTY = 14, 4, 0.3
 

@@ -8,8 +8,7 @@ from support import assert_holds, byte_ids, data_files, members, topic_purity
 
 import defrag
 from defrag import DefragError
-from defrag._plan.best_fit import bounded_fit
-from defrag._plan.slots import Slots
+from defrag.plan.best_fit import Slots, bounded_fit
 
 MODES = [
     {},

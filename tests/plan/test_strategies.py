@@ -20,10 +20,10 @@ from support import (
     unpack,
 )
 
-from defrag._documents.buffer import Buffer
-from defrag._plan.best_fit import best_fit
-from defrag._plan.duplicates import Duplicates
-from defrag._plan.strategies.related.assign import budget_for
+from defrag.documents.buffer import Buffer
+from defrag.plan.assign import budget_for
+from defrag.plan.best_fit import best_fit
+from defrag.plan.repetition import Duplicates
 from retrievers import Fragments
 
 MODES = [{"strategy": name} for name in STRATEGIES] + [{"exact": True}]

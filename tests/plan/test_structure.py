@@ -25,7 +25,7 @@ from support import (
 )
 
 import defrag
-from defrag._read.formats import lines
+from defrag.read import json_files as lines
 from retrievers import BM25Retriever, Fragments, LinkRetriever
 
 TIES = ["keep_together", "link_field", "order_by", "related_by", "within"]

@@ -17,7 +17,10 @@ from support import EOS, TEXTS, assert_holds, byte_ids, cli, jsonl, load, topica
 
 import defrag
 from defrag import DefragError
-from defrag._read.formats import json_array, lines, tables, token_files
+from defrag.read import json_files as json_array
+from defrag.read import json_files as lines
+from defrag.read import table_files as tables
+from defrag.read import token_files
 
 RECORDS = [{"ID": f"r{i}", "Text": text} for i, text in enumerate(TEXTS)]
 IDS = byte_ids(TEXTS)
@@ -105,7 +108,7 @@ def test_damage_is_named(pack, tmp_path, name):
 def test_small_blocks_and_several_readers_lose_no_row(pack, tmp_path, monkeypatch, name):
     monkeypatch.setattr(json_array, "_READ", 7)
     monkeypatch.setattr(tables, "BLOCK_BYTES", 900)
-    monkeypatch.setattr("defrag._read.rows.BLOCK_BYTES", 900)
+    monkeypatch.setattr("defrag.read.records.BLOCK_BYTES", 900)
     monkeypatch.setattr(token_files, "BLOCK_BYTES", 400)
     documents = byte_ids(record["text"] for record in topical(50, words=(1, 40)))
     records = [{"tokens": ids} for ids in documents]

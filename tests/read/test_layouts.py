@@ -15,7 +15,7 @@ import pytest
 from support import EOS, assert_holds, byte_ids, cli, jsonl, load, members, topical
 
 import defrag
-from defrag._read.formats import token_files
+from defrag.read import token_files
 
 TEXTS = [record["text"] for record in topical(12, words=(5, 30))]
 WHOLE = byte_ids(TEXTS)

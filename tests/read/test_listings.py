@@ -7,7 +7,7 @@ from fsspec.implementations.memory import MemoryFileSystem
 from support import write
 
 import defrag
-from defrag._support import retrying
+from defrag.support import stores as retrying
 
 
 class Flaky(MemoryFileSystem):

@@ -18,9 +18,11 @@ from support import GPT2, TEXTS, assert_holds, byte_ids, jsonl, load, unpack, wr
 
 import defrag
 from defrag import DefragError
-from defrag._read import rows
-from defrag._read.formats import lines, tables, texts
-from defrag._tokenize import tokenizer as tokenizer_module
+from defrag.read import json_files as lines
+from defrag.read import records as rows
+from defrag.read import table_files as tables
+from defrag.read import text_files as texts
+from defrag.tokenize import tokenizer as tokenizer_module
 
 COMPRESSORS = {
     "gz": gzip.compress,
@@ -276,7 +278,7 @@ def test_one_bad_file_does_not_stop_a_source_tree(pack, tmp_path):
 
 
 def test_blocks_are_sized_by_decoded_bytes(tmp_path, monkeypatch):
-    from defrag._read.streams import File
+    from defrag.read.files import File
 
     for module in (rows, tables, texts):
         monkeypatch.setattr(module, "BLOCK_BYTES", 100_000)

@@ -10,9 +10,9 @@ import zstandard
 from support import TEXTS, assert_holds, byte_ids, jsonl, load, topical, write
 
 from defrag import DefragError
-from defrag._read.formats import lines
-from defrag._read.formats.json_array import JSONL
-from defrag._read.streams import File
+from defrag.read import json_files as lines
+from defrag.read.files import File
+from defrag.read.json_files import JSONL
 
 RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
 CLEAN, FRONT, BACK = (jsonl(part).encode() for part in (RECORDS, RECORDS[:2], RECORDS[2:]))

@@ -7,10 +7,10 @@ import pytest
 from rank_bm25 import BM25Okapi
 from support import GPT2, TEXTS, topical
 
-from defrag._options.settings import Settings
-from defrag._tokenize.load import load_tokenizer
+from defrag.options import Settings
+from defrag.tokenize.load import load_tokenizer
 from retrievers import BM25Retriever, Fragments, RankBM25Retriever
-from retrievers._bm25.terms import count_terms, spell_terms
+from retrievers.terms import count_terms, spell_terms
 
 
 def score_matrix(retriever, texts):

@@ -10,13 +10,13 @@ import pytest
 from numba.core import config
 from support import write
 
-from retrievers._shared import kernel_cache
-from retrievers._shared.kernels import awaits_caching
+from retrievers import kernel_cache
+from retrievers.kernels import awaits_caching
 
 HELPERS = """
 from typing import NamedTuple
 import numpy as np
-from retrievers._shared.kernels import inline
+from retrievers.kernels import inline
 
 SCALE, OFFSET, TABLE = 2, 0, np.array([0, 1])
 Pair = NamedTuple("Pair", [("a", int), ("b", int)])
@@ -27,7 +27,7 @@ def scaled(value):
 """
 KERNEL = """
 from retrievers import toy_helpers
-from retrievers._shared.kernels import kernel
+from retrievers.kernels import kernel
 from retrievers.toy_helpers import scaled
 
 @kernel
@@ -148,7 +148,7 @@ def test_the_oldest_files_make_room(run, named):
 
 def test_a_compiling_child_ends_with_its_killed_parent(tmp_path):
     write(tmp_path / "waits.py", "import time\ndef wait(): print(1, flush=True); time.sleep(90)")
-    script = "from defrag._run.warming import child; import waits\nwith child(waits.wait): input()"
+    script = "from defrag.run.warming import child; import waits\nwith child(waits.wait): input()"
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, **pipes) as parent:
         assert parent.stdout.readline() == b"1\n"

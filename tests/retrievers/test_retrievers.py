@@ -19,8 +19,7 @@ from retrievers import (
     RetrieverError,
     traits_of,
 )
-from retrievers._dense.encoder import Encoder, _default_device
-from retrievers._dense.vectors import vector_search
+from retrievers.dense import Encoder, _default_device, vector_search
 
 PAIRS = [
     "The glacier carved a deep valley as its ice moved down the mountain.",

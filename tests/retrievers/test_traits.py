@@ -9,7 +9,7 @@ import pytest
 from support import data_files, packer
 
 import defrag
-from defrag._run import stages
+from defrag.run import stages
 from retrievers import (
     BM25Retriever,
     DenseRetriever,

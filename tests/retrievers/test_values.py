@@ -9,7 +9,7 @@ import xxhash
 from hypothesis import given
 from hypothesis import strategies as st
 
-from retrievers._shared import values
+from retrievers import values
 
 # Each row is the ways in which one value gets saved.
 SPELLINGS = [

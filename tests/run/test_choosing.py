@@ -15,8 +15,8 @@ import pytest
 from support import cli, data_files, jsonl, load, members, topical, write
 
 import defrag
-from defrag._read.formats import lines
-from defrag._run import mixing
+from defrag.read import json_files as lines
+from defrag.run import mixing
 
 ROWS = [
     r

@@ -12,8 +12,9 @@ import pytest
 from support import write
 
 from defrag import DefragError
-from defrag._support import locking, workers
-from defrag._support.locking import Lock
+from defrag.support import files as locking
+from defrag.support import workers
+from defrag.support.files import Lock
 
 
 @pytest.fixture
@@ -86,7 +87,7 @@ def test_a_control_groups_limit_counts(tmp_path, group, file):
 
 
 def test_no_more_buffers_are_planned_at_once_than_fit(pack, records, monkeypatch):
-    from defrag._run import planning
+    from defrag.run import planning
 
     real, busy, most = planning.plan_buffer, set(), []
 

@@ -16,11 +16,12 @@ from support import GPT2, assert_holds, byte_ids, cli, command, data_files, json
 
 import defrag
 from defrag import DefragError
-from defrag._folder import output
-from defrag._folder.following import FollowedFolder
-from defrag._run import stages
-from defrag._support import files, retrying
-from defrag._tokenize.tokenizing import Tokenizing
+from defrag.folder import output
+from defrag.folder.following import FollowedFolder
+from defrag.run import stages
+from defrag.support import files
+from defrag.support import stores as retrying
+from defrag.tokenize.blocks import Tokenizing
 from retrievers import BM25Retriever
 
 OPTIONS = {
@@ -148,7 +149,7 @@ def test_a_folder_that_is_replaced_is_not_mixed_with_its_successor(pack, tmp_pat
 
 
 def test_a_killed_exports_staging_is_cleared(packed, tmp_path):
-    script = "import defrag, os; from defrag._export.staging import Staging; "
+    script = "import defrag, os; from defrag.exports.staging import Staging; "
     script += "Staging.move_in = lambda *_: os._exit(9); "
     script += f"defrag.export({str(packed.path)!r}, 'a', format='bin')"
     assert subprocess.run(

@@ -15,17 +15,18 @@ from hypothesis import strategies as st
 from support import assert_holds, byte_ids, data_files, jsonl, write
 
 import defrag
-from defrag._evaluate import audit
-from defrag._options.settings import Settings
-from defrag._read import rows
-from defrag._read.formats import lines, tables
-from defrag._read.inputs import find_sources
-from defrag._read.sharing import shared_out
-from defrag._read.source import Reading
-from defrag._run import kin, mixing, writing
-from defrag._serve.order import Blend
-from defrag._support import arrow, piles
-from defrag._support.workers import ALONE, start_workers
+from defrag.batches.order import Blend
+from defrag.options import Settings
+from defrag.read import json_files as lines
+from defrag.read import records as rows
+from defrag.read import table_files as tables
+from defrag.read.inputs import find_sources
+from defrag.read.sources import Reading, shared_out
+from defrag.report import audit
+from defrag.run import kin, mixing, writing
+from defrag.support import external_shuffle as piles
+from defrag.support.arrays import numbers_to_arrow
+from defrag.support.workers import ALONE, start_workers
 
 
 @settings(max_examples=30)
@@ -37,7 +38,7 @@ def test_each_row_reaches_its_pile_once(count, dealers, in_sections):
             dealt, expected = [], [[] for _ in range(count)]
             for dealer, targets in enumerate(np.array(own, int) % count for own in dealers):
                 values = 1000 * dealer + np.arange(len(targets))
-                dealt.append(own.deal(dealer, pa.table({"v": arrow.from_numbers(values)}), targets))
+                dealt.append(own.deal(dealer, pa.table({"v": numbers_to_arrow(values)}), targets))
                 for value, target in zip(values, targets, strict=True):
                     expected[target].append(value)
 
@@ -128,7 +129,7 @@ def test_small_parts_and_further_rounds_change_nothing(linked, tmp_path, monkeyp
     monkeypatch.setattr(piles, "LOAD_BYTES", 30_000)
     monkeypatch.setattr(audit, "_DOCUMENTS_IN_A_PART", 70)
     monkeypatch.setattr(kin, "_DOCUMENTS_IN_A_PART", 200)
-    monkeypatch.setattr("defrag._read.packed._CARRIED_FROM", 40_000)
+    monkeypatch.setattr("defrag.read.packed._CARRIED_FROM", 40_000)
     monkeypatch.setattr(mixing, "_DOCUMENTS_PER_PART", 100)
     assert everything(tmp_path / "parted", linked, workers=3) == expected
 
@@ -144,7 +145,7 @@ def test_other_processes_change_nothing(linked, tmp_path):
 def test_processes_share_a_file_and_decode_it_once(records, tmp_path, monkeypatch, pack, name):
     for module in (rows, lines, tables):
         monkeypatch.setattr(module, "BLOCK_BYTES", 4000)
-    monkeypatch.setattr("defrag._read.sharing.BLOCK_BYTES", 4000)
+    monkeypatch.setattr("defrag.read.sources.BLOCK_BYTES", 4000)
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet", 25)
     write(tmp_path / "a.jsonl.zst", pa.compress(jsonl(records).encode(), "zstd", True))
     write(
@@ -175,6 +176,6 @@ def test_examples_keep_their_targets_through_piles(pack, records, monkeypatch):
     examples = [{"prompt": own["id"], "completion": own["text"][:200]} for own in records]
     first = pack(examples, 301, strategy="best-fit")
     expected = data_files(pack(first.path, 500, strategy="best-fit").path)
-    monkeypatch.setattr("defrag._read.packed._CARRIED_FROM", 20_000)
+    monkeypatch.setattr("defrag.read.packed._CARRIED_FROM", 20_000)
     again = pack(first.path, 500, strategy="best-fit")
     assert data_files(again.path) == expected and defrag.verify(again, examples)

@@ -13,10 +13,10 @@ from support import FIXTURES
 
 import defrag
 from defrag import DefragError, PackedFolder
-from defrag._folder import access, output, shards
-from defrag._folder.following import FollowedFolder
-from defrag._folder.reader import StoredFolder, refuse_mixed_sides
-from defrag._run import stages
+from defrag.folder import access, output, shards
+from defrag.folder.following import FollowedFolder
+from defrag.folder.reader import StoredFolder, refuse_mixed_sides
+from defrag.run import stages
 
 OPTIONS = {"tokenizer": "bytes", "chunk_size": 64, "strategy": "best-fit", "workers": 1}
 RECORDS = [
@@ -43,7 +43,7 @@ def made(tmp_path_factory):
 @pytest.fixture
 def folder(made, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("defrag._folder.reader._held_spans", OrderedDict())
+    monkeypatch.setattr("defrag.folder.reader._held_spans", OrderedDict())
     return shutil.copytree(made / "new", Path("folder"))
 
 

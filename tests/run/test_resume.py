@@ -12,10 +12,10 @@ import pytest
 from support import cli, command, data_files, jsonl, topical, write
 
 import defrag
-from defrag._run import writing
+from defrag.run import writing
 from retrievers import BM25Retriever, DenseRetriever
 
-TOKENIZE = "defrag._tokenize.tokenizing.Tokenizing.documents"
+TOKENIZE = "defrag.tokenize.blocks.Tokenizing.documents"
 OPTIONS = {"tokenizer": "bytes", "chunk_size": 1024, "buffer_size": 30, "workers": 1}
 
 # Forks one run after another. Run n is killed as it makes its n-th change, until one gets through.
@@ -234,7 +234,7 @@ def test_other_embeddings_never_resume_a_plan(here, pack, name):
 
 def test_unfinished_work_of_another_version_is_not_taken_up(here, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("defrag._run.job.__version__", "0.1.0")
+        patch.setattr("defrag.run.job.__version__", "0.1.0")
         interrupted()
     with pytest.raises(defrag.DefragError, match="defrag_version changed"):
         defrag.pack("in", "out", **OPTIONS)

@@ -29,12 +29,12 @@ from support import (
 )
 
 import defrag
-from defrag._documents.buffer import Buffer
-from defrag._read.bundles import SMALL_BYTES
-from defrag._run import regions, writing
-from defrag._support import arrow, workers
-from defrag._support.arrays import shuffled
-from defrag._tokenize.store import Block
+from defrag.documents.buffer import Buffer
+from defrag.documents.store import Block
+from defrag.read.sources import SMALL_BYTES
+from defrag.run import regions, writing
+from defrag.support import workers
+from defrag.support.arrays import lists_to_arrow, shuffled
 
 
 @pytest.fixture(scope="module")
@@ -261,7 +261,7 @@ def test_buffers_keep_to_their_size_and_memory_at_once():
 @pytest.mark.skipif(sys.platform != "linux", reason="it empties and watches Linux's page cache")
 def test_the_lengths_of_a_block_are_read_without_its_tokens(tmp_path):
     size, path = 4 << 20, tmp_path / "block"
-    tokens = arrow.from_lists(np.ones(size, np.uint8), np.array([0, 5, size]))
+    tokens = lists_to_arrow(np.ones(size, np.uint8), np.array([0, 5, size]))
     Block(pa.table({"tokens": tokens}), {}).save(path)
 
     def bytes_from_disk(read):

@@ -24,10 +24,10 @@ from werkzeug.serving import make_server
 
 import defrag
 from defrag import DefragError, PackedFolder
-from defrag._folder import caching
-from defrag._run import writing
-from defrag._support import retrying
-from defrag._tokenize.tokenizing import Tokenizing
+from defrag.folder import caching
+from defrag.run import writing
+from defrag.support import stores as retrying
+from defrag.tokenize.blocks import Tokenizing
 
 RECORDS = topical(120)
 OPTIONS = {"tokenizer": "bytes", "chunk_size": 512, "workers": 1, "strategy": "best-fit"}

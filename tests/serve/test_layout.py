@@ -4,7 +4,7 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from defrag._serve.layout import RowLayout
+from defrag.batches.layout import RowLayout
 
 # Rows of spans of examples' lengths.
 ROWS = st.lists(

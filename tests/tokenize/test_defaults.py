@@ -9,7 +9,7 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 import defrag
 from defrag import DefragError
-from defrag._read.marks import turn_mark
+from defrag.read.record_layout import turn_mark
 
 BOS, END, TURN = "<s>", "</s>", "<|turn|>"
 

@@ -13,13 +13,12 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Reference
 
 from defrag import DefragError
-from defrag._read.formats.lines import JsonLines
-from defrag._read.json_columns import JsonColumns
-from defrag._read.rows import by_columns
-from defrag._read.streams import File
-from defrag._tokenize import fast
-from defrag._tokenize.backends import reference_backend, reference_is_fast
-from defrag._tokenize.tokenizer import Tokenizer
+from defrag.read.files import File
+from defrag.read.json_files import JsonLines
+from defrag.read.records import JsonColumns, by_columns
+from defrag.tokenize import fast
+from defrag.tokenize.backends import reference_backend, reference_is_fast
+from defrag.tokenize.tokenizer import Tokenizer
 from eval.differential import in_contexts, mismatches, mixtures, runs, variant
 
 

@@ -14,8 +14,8 @@ from support import EOS, GPT2, SMOL, TEXTS, assert_holds, topical, unpack, write
 from tokenizers import Tokenizer
 
 from defrag import DefragError, verify
-from defrag._tokenize import fast
-from defrag._tokenize import tokenizer as tokenizer_module
+from defrag.tokenize import fast
+from defrag.tokenize import tokenizer as tokenizer_module
 
 
 def expected_ids(name, texts, eos):

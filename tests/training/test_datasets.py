@@ -16,7 +16,7 @@ from torch.utils.data import DataLoader, DistributedSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 import defrag
-from defrag._serve.order import Blend
+from defrag.batches.order import Blend
 from defrag.training import Collator, JsonlRecords, OnTheFlyStream, PackedDataset, PackedStream
 
 pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes)")

@@ -9,7 +9,7 @@ import pytest
 from support import byte_ids
 
 import defrag
-from defrag._api import datasets as module
+from defrag.api import datasets as module
 
 OPTIONS = {"tokenizer": "bytes", "chunk_size": 512}
 

@@ -13,9 +13,10 @@ from torch.utils.data import DataLoader
 
 import defrag
 from defrag import DefragError
-from defrag._read.formats import lines
-from defrag._tokenize.tokenizer import Tokenizer
-from defrag.training import OnTheFlyStream, PackedStream, _positions
+from defrag.read import json_files as lines
+from defrag.tokenize.tokenizer import Tokenizer
+from defrag.training import OnTheFlyStream, PackedStream
+from defrag.training import positions as _positions
 
 SAVED = FIXTURES / "on-the-fly-states.json"  # by release 0.2
 RELEASED = FIXTURES / "stream-states"  # see write.py there

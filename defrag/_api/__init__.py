@@ -1,1 +1,0 @@
-"""The public functions and classes. Each command has a module."""

@@ -1,1 +1,0 @@
-"""What a document carries: its tokens in a buffer, its fields, its ties, and its fate."""

@@ -1,1 +1,0 @@
-"""Measure packings, and explain them."""

@@ -1,1 +1,0 @@
-"""A packed folder in the forms that trainers read."""

@@ -1,1 +1,0 @@
-"""Each module declares its `ExportFormat`s."""

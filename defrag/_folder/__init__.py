@@ -1,1 +1,0 @@
-"""The packed folder on disk: written, published and read."""

@@ -1,1 +1,0 @@
-"""Every option, declared once, and the checked settings of a run."""

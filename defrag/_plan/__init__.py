@@ -1,1 +1,0 @@
-"""The packing core: turn buffers of documents into tables of spans."""

@@ -1,1 +1,0 @@
-"""Find the inputs, and read them as blocks of records."""

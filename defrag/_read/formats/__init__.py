@@ -1,1 +1,0 @@
-"""The readers. Each module declares its `InputFormat`s."""

@@ -1,1 +1,0 @@
-"""Turn records into blocks of tokens, in memory or on disk."""

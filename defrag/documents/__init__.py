@@ -1,0 +1,1 @@
+"""The table of documents, their tokens and their fields."""

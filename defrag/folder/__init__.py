@@ -1,0 +1,1 @@
+"""The packed folder: how it is written, published and read."""

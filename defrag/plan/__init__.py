@@ -1,0 +1,1 @@
+"""The route and plan steps decide which fragments share a chunk."""

@@ -1,0 +1,1 @@
+"""The read step turns the inputs into blocks of records."""

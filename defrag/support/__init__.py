@@ -1,0 +1,1 @@
+"""Plumbing that every step uses: errors, arrays, files, object stores and workers."""

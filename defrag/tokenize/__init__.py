@@ -1,0 +1,1 @@
+"""The tokenize step turns blocks of records into blocks of tokens."""

@@ -1,1 +1,0 @@
-"""Retrieval by what the records' own fields say."""

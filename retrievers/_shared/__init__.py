@@ -1,1 +1,0 @@
-"""The only private modules that defrag imports."""
