@@ -18,9 +18,12 @@ import orjson
 import pyarrow as pa
 import xxhash
 
-from defrag.support.arrays import Array, offsets_of
+from defrag.support.arrays import Array, offsets_of, strings_to_arrow
 from defrag.support.errors import log
 from defrag.support.workers import TOKENIZER_THREADS
+
+DIGEST = np.dtype("V16")
+NO_DIGEST = bytes(16)
 
 
 @dataclass(frozen=True)
@@ -76,6 +79,15 @@ class Texts:
     def strings(self) -> list[str]:
         return list(map(self.text, range(len(self))))
 
+    def digests(self) -> Array:
+        """Return each text's content hash, which content_hash.py defines, without copying it."""
+        view = self.data.data
+        digests = [
+            xxhash.xxh3_128_digest(view[start:stop]) if start < stop else NO_DIGEST
+            for start, stop in pairwise(self.offsets.tolist())
+        ]
+        return np.frombuffer(b"".join(digests), DIGEST)
+
     def rows_at(self, places: Array) -> Array:
         return self.offsets.searchsorted(places, "right") - 1
 
@@ -88,6 +100,13 @@ class Texts:
         for byte in (1, 2, 3):  # as if each had four
             points = points << 6 | self.data.take(places + byte, mode="clip") & 63
         return places, sizes, points >> 6 * (4 - sizes)
+
+
+def encode_utf8(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError:
+        return whole_characters(text).encode()
 
 
 def whole_characters(text: str) -> str:
@@ -158,6 +177,14 @@ class Vocabulary:
         for number in self.special.values():
             pieces[number] = b""
         return tuple(pieces)
+
+    @cached_property
+    def spellings(self) -> pa.LargeBinaryArray:
+        """Each id's UTF-8 bytes, with special tokens spelled out."""
+        spellings = list(self.pieces)
+        for token, number in self.special.items():
+            spellings[number] = token.encode()
+        return strings_to_arrow(spellings, pa.large_binary())
 
     def _spell(self, token: str) -> bytes:
         if self.word_suffix:

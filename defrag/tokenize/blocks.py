@@ -9,7 +9,7 @@ from typing import TypeVar
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import ID, KEPT, VECTOR, Buffer, Field
+from defrag.documents.buffer import CONTENT_HASH, ID, KEPT, VECTOR, Buffer, Field
 from defrag.documents.store import Block, BlockSummary, Store, index_of
 from defrag.documents.table import Fate, ledger_of_records, sum_ledgers
 from defrag.options import Need, Settings
@@ -38,7 +38,8 @@ from defrag.support.arrays import (
 )
 from defrag.support.errors import DefragError, bytes_of, log
 from defrag.tokenize import examples
-from defrag.tokenize.backends import Texts
+from defrag.tokenize.backends import DIGEST, Texts
+from defrag.tokenize.content_hash import hash_token_ids, hashes_from_arrow
 from defrag.tokenize.documents import Documents, Spelling, checked_text, id_lists
 from defrag.tokenize.template import TextTemplate
 from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer
@@ -83,6 +84,8 @@ class Tokenizing:
         rows = cache(partial(by_columns, read, self.room))
         stored_fields = sorted(field.column for field in self.fields)
         allowing = [options["on_error"], options["too_long"], *stored_fields]
+        if block and CONTENT_HASH not in block.table.column_names:
+            block = None
         if block and block.summary["fitted_to"] not in (None, size):
             block = None
         if block and block.summary["allowed_by"] not in ([], allowing):
@@ -141,7 +144,11 @@ class Tokenizing:
 
     def _passing(self, rows: Rows) -> tuple[Documents, Array | None, list[str]]:
         """Records that fail --where are not tokenized. With their fates, and its fields that some have."""
-        build = _from_packed if rows.is_packed else self._from_records
+        build = (
+            partial(_from_packed, tokenizer=self.tokenizer)
+            if rows.is_packed
+            else self._from_records
+        )
         if self.where is None or not len(rows.lines):
             return build(rows), None, []
         is_true, is_unknown, given = self.where.judged(rows)
@@ -204,6 +211,8 @@ class Tokenizing:
         ):
             _refuse_cut_rows(rows, documents, tokenizer.eos_id)
         documents.tokens = documents.tokens.astype(tokenizer.dtype, copy=False)
+        if kind in ("tokens", "labelled"):
+            _add_hashes_of_ids(documents, tokenizer)
         # Conversations end as their template does, and labelled ids and ready chunks as they came.
         if kind in ("text", "tokens", "completion") and not rows.verbatim:
             # An EOS that is an ordinary token, such as a line break, may be a text's own last one.
@@ -307,8 +316,30 @@ def _refuse_cut_rows(rows: Rows, documents: Documents, eos_id: int) -> None:
         )
 
 
-def _from_packed(rows: Rows) -> Documents:
+def _add_hashes_of_ids(documents: Documents, tokenizer: Tokenizer) -> None:
+    if documents.hashes is None:
+        documents.hashes = np.zeros(len(documents.lengths), DIGEST)
+    rows = np.flatnonzero((documents.lengths > 0) & (documents.hashes == np.zeros(1, DIGEST)))
+    if len(rows):
+        documents.hashes[rows] = hash_token_ids(
+            documents.tokens, documents.offsets, rows, tokenizer
+        )
+
+
+def _hashes_to_arrow(documents: Documents) -> pa.Array:
+    count = len(documents.lengths)
+    hashes = np.zeros(count, DIGEST) if documents.hashes is None else documents.hashes.copy()
+    hashes[list(documents.bad)] = bytes(16)
+    valid = np.packbits(hashes != np.zeros(1, DIGEST), bitorder="little")
+    buffers = [pa.py_buffer(valid), pa.py_buffer(hashes.view(np.uint8))]
+    return pa.Array.from_buffers(pa.binary(16), count, buffers)
+
+
+def _from_packed(rows: Rows, tokenizer: Tokenizer) -> Documents:
     documents = id_lists(rows, TOKENS)
+    if CONTENT_HASH in rows.records.column_names:
+        documents.hashes = hashes_from_arrow(rows.records[CONTENT_HASH])
+    _add_hashes_of_ids(documents, tokenizer)
     if TARGETS in rows.records.column_names:
         documents.targets = id_lists(rows, TARGETS).tokens != 0
     lengths, cause = documents.lengths, "only a part of it is there; --on-error skip sets it aside"
@@ -320,7 +351,7 @@ def _from_packed(rows: Rows) -> Documents:
 def _from_texts(rows: Rows, name: str, spelling: Spelling, room: int) -> Documents:
     column = Texts.of_column(rows.arrow_column(name))
     if column and np.diff(column.offsets).max() <= room and not spelling.some_mean_tokens(column):
-        return Documents(*spelling.tokenizer.encode(column))
+        return Documents(*spelling.tokenizer.encode(column), hashes=column.digests())
     values = [checked_text(value, name) for value in rows.column(name)]
     values = [
         without_room(len(v), room) if isinstance(v, str) and len(v) > room else v for v in values
@@ -328,8 +359,12 @@ def _from_texts(rows: Rows, name: str, spelling: Spelling, room: int) -> Documen
     texts = [value if isinstance(value, str) else "" for value in values]
 
     def encode(some: list[int], meant: bool) -> Documents:
-        own = [spelling.trimmed(texts[row]) if meant else texts[row] for row in some]
-        return Documents(*spelling.tokenizer.encode(own, as_text=not meant))
+        own = Texts.of([texts[row] for row in some])
+        hashes = own.digests()
+        if meant:
+            del own
+            own = Texts.of([spelling.trimmed(texts[row]) for row in some])
+        return Documents(*spelling.tokenizer.encode(own, as_text=not meant), hashes=hashes)
 
     meant = list(map(spelling.means_tokens, texts))
     documents = Documents.by_flag(meant, encode, spelling.tokenizer.dtype)
@@ -346,6 +381,7 @@ def new_block(
         "tokens": lists_to_arrow(documents.tokens, documents.offsets),
         "id": strings_to_arrow(ids),
         "line": numbers_to_arrow(np.asarray(rows.lines, np.int64)),
+        CONTENT_HASH: _hashes_to_arrow(documents),
     }
     if (targets := documents.targets) is not None:
         columns["targets"] = lists_to_arrow(targets.view(np.uint8), documents.offsets)

@@ -15,7 +15,7 @@ import pyarrow as pa
 
 from defrag.read.records import MAX_RECORD_BYTES, TOO_LARGE, BadRecord, Rows
 from defrag.support.arrays import Array, arrow_to_numpy, offsets_of, ranges
-from defrag.tokenize.backends import Texts
+from defrag.tokenize.backends import DIGEST, Texts
 from defrag.tokenize.tokenizer import Tokenizer
 
 _END_CHARACTERS = 64  # only the ends are searched at first, so ordinary texts cost next to nothing
@@ -98,6 +98,8 @@ class Documents:
     #: Under --where: each row's fate, which is 0 if it passed; and those of its fields that some have.
     filtered: Array | None = None
     filtered_by: list[str] = field(default_factory=list)
+    #: Each row's content hash, or NO_DIGEST. None if no row has one.
+    hashes: Array | None = None
 
     @classmethod
     def merged(
@@ -110,6 +112,7 @@ class Documents:
         for rows, part in parts:
             lengths[rows] += part.lengths
         found = cls(np.empty(lengths.sum(), dtype), offsets_of(lengths))
+        found.hashes = np.zeros(count, DIGEST)
         filled_to = found.offsets[:-1].copy()
         if any(part.targets is not None and len(part.tokens) for _, part in parts):
             found.targets = np.zeros(len(found.tokens), bool)
@@ -119,6 +122,8 @@ class Documents:
             found.tokens[places] = part.tokens
             if found.targets is not None and part.targets is not None:
                 found.targets[places] = part.targets
+            if part.hashes is not None:
+                found.hashes[rows] = part.hashes
             found.bad |= {rows[row]: problem for row, problem in part.bad.items()}
             found.unfit |= {rows[row]: cause for row, cause in part.unfit.items()}
             found.control_tokens += part.control_tokens

@@ -10,10 +10,11 @@ import numpy as np
 from defrag.read.records import BadRecord, Rows
 from defrag.support.arrays import IGNORED, Array, offsets_of, ranges
 from defrag.support.errors import DefragError
-from defrag.tokenize.backends import Encode, whole_characters
+from defrag.tokenize.backends import DIGEST, Encode, whole_characters
 from defrag.tokenize.chat import ChatTemplate, Turns
+from defrag.tokenize.content_hash import hash_completion, hash_conversation
 from defrag.tokenize.documents import Documents, Spelling, id_lists, wrong_type
-from defrag.tokenize.messages import BadConversation, conversation
+from defrag.tokenize.messages import BadConversation, conversation, standard_messages
 from defrag.tokenize.tokenizer import Tokenizer
 
 TOO_LONG = "too long"
@@ -60,6 +61,7 @@ def from_conversations(
     names = [*fields, *rows.present(_BESIDE_MESSAGES)]
     marked: list[Marked] = [("", [])] * len(rows.lines)
     bad, unfit, notices, spelled = {}, {}, dict[str, list[int]](), 0
+    hashes = np.zeros(len(rows.lines), DIGEST)
     for row, values in enumerate(zip(*(rows.nested_values(name) for name in names), strict=True)):
         record = dict(zip(names, values, strict=True))
         try:
@@ -75,6 +77,8 @@ def from_conversations(
         except BadConversation as error:
             bad[row] = BadRecord(str(error))
             continue
+        parts = {name: record[name] for name in fields}
+        hashes[row] = hash_conversation(standard_messages(given, parts, record))
         spelled += bool(found)
         if turns.faults:
             unfit[row] = turns.faults[0]
@@ -82,7 +86,7 @@ def from_conversations(
             notices.setdefault(notice, []).append(row)
     documents = _marked_documents(marked, tokenizer.for_conversations())
     documents.bad, documents.control_tokens, documents.notices = bad, spelled, notices
-    documents.unfit = unfit
+    documents.unfit, documents.hashes = unfit, hashes
     return documents
 
 
@@ -90,11 +94,14 @@ def from_completions(rows: Rows, fields: tuple[str, ...], spelling: Spelling) ->
     marked: list[Marked] = []
     bad, meant, tokenizer = {}, [], spelling.tokenizer
     special = tokenizer.vocabulary.special_pattern
+    hashes = np.zeros(len(rows.lines), DIGEST)
     for row, parts in enumerate(zip(*(rows.column(name) for name in fields), strict=True)):
         for part, name in zip(parts, fields, strict=True):
             if part is not None and not isinstance(part, str):
                 bad[row] = wrong_type(part, f"field {name!r} must be text")
         prompt, completion = ("" if row in bad else whole_characters(part or "") for part in parts)
+        if prompt or completion:
+            hashes[row] = hash_completion(prompt, completion)
         meant.append(spelling.means_tokens(prompt + completion) or spelling.means_tokens(prompt))
         text = prompt + (spelling.trimmed(completion) if meant[-1] else completion)
         marked.append((text, [(len(prompt), len(text))]))
@@ -103,6 +110,7 @@ def from_completions(rows: Rows, fields: tuple[str, ...], spelling: Spelling) ->
         return _marked_documents([marked[row] for row in some], tokenizer.reference(not meant))
 
     documents = Documents.by_flag(meant, encode, tokenizer.dtype)
+    documents.hashes = hashes
     spelled = [row for row, (text, _) in enumerate(marked) if special.search(text)]
     documents.bad, documents.control_tokens = bad, sum(meant[row] for row in spelled)
     if spelling.allowed is None and tokenizer.definition:

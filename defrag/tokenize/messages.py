@@ -81,6 +81,19 @@ def conversation(
     return Conversation(messages, trained, tools, options, faults)
 
 
+def standard_messages(
+    given: Conversation, parts: Mapping[str, Any], extras: Mapping[str, Any]
+) -> list[Message]:
+    """Return the messages as they are where no template keeps a role's own name."""
+    roles = [_ROLE_OF.get(message["role"].lower(), message["role"]) for message in given.messages]
+    if roles == [message["role"] for message in given.messages]:
+        return given.messages
+    try:
+        return conversation(parts, extras, re.compile("(?!)")).messages
+    except BadConversation:
+        return [m | {"role": role} for m, role in zip(given.messages, roles, strict=True)]
+
+
 def parsed(value: Any, name: str) -> Any:
     """Tables often hold lists and objects as JSON text."""
     try:

@@ -8,9 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from defrag.read.record_layout import CHAT_FIELDS
+from defrag.read.record_layout import CHAT_FIELDS, TEXT_FIELDS
 from defrag.read.records import NAME_THE_FIELD, BadRecord, Rows
 from defrag.support.errors import DefragError
+from defrag.tokenize.backends import DIGEST
+from defrag.tokenize.content_hash import hash_fields, hash_text
 from defrag.tokenize.documents import Documents, Spelling, checked_text
 
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}  # a shell's quotes hand these on as two characters
@@ -49,14 +51,34 @@ class TextTemplate:
                 problem = f"--text-template: {self._tokenizer.name} has no token {token}"
                 raise DefragError(f"{problem}; to have it as text, pass --no-allow-control-tokens")
 
+    def _usual_text_fields(self, rows: Rows) -> list[str]:
+        """Return the template's name for each record's usual text field, or "" if it has none."""
+        used = {name.lower(): name for name in self.fields if name.lower() in TEXT_FIELDS}
+        if not used:
+            return [""] * len(rows.lines)
+        candidates = ["text"] if list(used) == ["text"] else rows.present(TEXT_FIELDS)
+        with_text: list[list[str]] = [[] for _ in rows.lines]
+        for name in candidates:
+            for row, value in enumerate(rows.column(name)):
+                if isinstance(value, str | bytes):
+                    with_text[row].append(name)
+        return [
+            used.get(names[0], "") if len(names) == 1 or "text" in names else ""
+            for names in with_text
+        ]
+
     def documents(self, rows: Rows) -> Documents:
         """A record with nothing in any of its fields is an empty document."""
         whole, apart, bad, meant = [""] * len(rows.lines), {}, {}, 0
+        hashes, usual = np.zeros(len(whole), DIGEST), self._usual_text_fields(rows)
         for row, own in enumerate(zip(*(rows.column(n) for n in self.fields), strict=True)):
             values = dict(zip(self.fields, map(_as_text, own, self.fields), strict=True))
             if faults := [value for value in values.values() if isinstance(value, BadRecord)]:
                 bad[row] = faults[0]
             elif any(values.values()):
+                strings = {name: str(value) for name, value in values.items()}
+                text = strings.get(usual[row])
+                hashes[row] = hash_text(text) if text else hash_fields(strings)
                 texts = [_filled_in(stretch, values) for stretch in self._stretches]
                 spells = any(map(self._special.search, texts))
                 is_meant = spells and any(self._spelling.means_tokens(str(value)) for value in own)
@@ -67,7 +89,9 @@ class TextTemplate:
                     whole[row] = self._spelling.trimmed(joined) if is_meant else joined
                     meant += is_meant
         encoded = self._tokenizer.encode(whole, as_text=not (self._tokens or meant))
-        parts = [(list(range(len(whole))), Documents(*encoded, bad, control_tokens=meant))]
+        parts = [
+            (list(range(len(whole))), Documents(*encoded, bad, control_tokens=meant, hashes=hashes))
+        ]
         for number, texts_there in enumerate(zip(*apart.values(), strict=True)):
             if number:
                 token = self._tokenizer.vocabulary.special[self._tokens[number - 1]]

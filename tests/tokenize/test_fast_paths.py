@@ -26,6 +26,7 @@ def definition_of(name):
     return Path(hf_hub_download(name, "tokenizer.json")).read_text("utf-8")
 
 
+@pytest.mark.full
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_odd_texts_have_the_ids_of_tokenizers(name):
     tokenizer = Tokenizer(name, definition_of(name))
@@ -35,6 +36,7 @@ def test_odd_texts_have_the_ids_of_tokenizers(name):
     assert mismatches(tokenizer, texts[:1500], as_text=False) == []
 
 
+@pytest.mark.full
 def test_odd_tokenizers_are_right_or_left_to_tokenizers():
     found = []
     for rng in map(random.Random, range(6)):
@@ -44,6 +46,7 @@ def test_odd_tokenizers_are_right_or_left_to_tokenizers():
     assert not any(found) and [] in found and None in found
 
 
+@pytest.mark.full
 def test_overlapping_added_tokens_and_a_repeated_merge():
     reference = Reference.from_str(definition_of(GPT2))
     reference.add_tokens(["foobar", AddedToken("bar", normalized=False)])
@@ -53,6 +56,7 @@ def test_overlapping_added_tokens_and_a_repeated_merge():
     assert mismatches(Tokenizer("repeat", json.dumps(spec)), [], True) is None
 
 
+@pytest.mark.full
 def test_the_cache_of_words_is_dropped_when_memory_grows(monkeypatch):
     tokenizer = Tokenizer(GPT2, definition_of(GPT2))
     before, (copy,) = tokenizer.encode(["some words"]), tokenizer._fast(True)._idle
