@@ -1,7 +1,11 @@
-"""Every option that shapes a packing, by stage. Flags, checks and `help()` all follow from these.
+"""This module declares every option that shapes a packing, and checks the values that users give.
 
-What follows from the declarations in `options.py`: the checked settings of a run, the text of
-`help()`, and the strategy or format that a name stands for, in the file that implements it.
+Each option is declared once, as a key of a TypedDict that is annotated with an `Option`. The
+command-line flags, the checks and the text of `help()` are all derived from that declaration.
+
+The options come in small groups, in the order of the flow. The groups are small so that each public
+function can advertise exactly the options that it accepts. `Settings`, below them, holds the
+checked values of one run.
 """
 
 import inspect
@@ -11,7 +15,6 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass
 from difflib import get_close_matches
 from enum import Enum, Flag, auto
-from functools import partial
 from types import UnionType
 from typing import (
     TYPE_CHECKING,
@@ -23,377 +26,1102 @@ from typing import (
     TypedDict,
     TypeVar,
     Union,
+    cast,
     get_args,
     get_origin,
     is_typeddict,
 )
 
-from defrag.support.errors import DefragError, checked, count_of, flag_of
+from defrag.support.errors import DefragError, check_value, format_flag, parse_count
 
 if TYPE_CHECKING:
     from retrievers import Retriever
 
-# A name here is all that a new strategy or format needs beside its own file.
+F = TypeVar("F", bound=Callable[..., Any])
+
+# A new strategy or format must add its name to one of these three.
 StrategyName = Literal["related", "best-fit", "random", "pad", "chain", "path"]
 InputFormatName = Literal[
-    "jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "lines", "megatron", "tokens", "id-rows",
-    "pt-batches", "dataset", "separated", "wet", "wikiextractor", "tar", "mds",
-]  # fmt: skip
+    "jsonl",
+    "json",
+    "csv",
+    "tsv",
+    "parquet",
+    "arrow",
+    "text",
+    "lines",
+    "megatron",
+    "tokens",
+    "id-rows",
+    "pt-batches",
+    "dataset",
+    "separated",
+    "wet",
+    "wikiextractor",
+    "tar",
+    "mds",
+]
 ExportFormatName = Literal[
-    "megatron", "minillm", "parquet", "nanotron", "bin", "longalign", "sorted", "pt-batches", "masked",
-]  # fmt: skip
+    "megatron",
+    "minillm",
+    "parquet",
+    "nanotron",
+    "bin",
+    "longalign",
+    "sorted",
+    "pt-batches",
+    "masked",
+]
+#: How far back a token may attend: within its chunk, its group of related documents, or its document.
 Attention = Literal["chunk", "group", "document"]
+#: What a blend of corpora does when one of them runs out.
 Exhausted = Literal["stop", "repeat", "reweigh"]
 TokenType = Literal["uint16", "uint32", "int32", "int64"]
 StrPath = str | os.PathLike[str]
 
 ATTENTION: tuple[Attention, ...] = get_args(Attention)
+MAX_CHUNK_SIZE = 1 << 24
 
 
-class Name(str):
-    """One that the API takes for a path. pathlib would rewrite a URL, or `./-`."""
+class PathString(str):
+    """A string that the API takes for a path, where it would take a plain string for a text.
+
+    A `Path` cannot serve, because it would rewrite a URL, or turn the file "./-" into "-".
+    """
 
     def __fspath__(self) -> str:
         return str(self)
 
 
 class Stage(Enum):
-    TOKENS, BUFFERS, PLANS, SHARDS = range(4)
+    """The stages of `pack` that save their work, so that an interrupted run can resume."""
+
+    TOKENS = 0
+    BUFFERS = 1
+    PLANS = 2
+    SHARDS = 3
 
 
 class Need(Flag):
-    """What an option acts on. Where a command, an input or a strategy lacks it, it is refused."""
+    """Something that an option acts on. If a run lacks it, giving that option is an error."""
 
     NOTHING = 0
-    READING = auto()  # the command reads an input itself, and is not handed a batch
-    PATHS = auto()
-    FILES = auto()  # other than packed folders
-    FOLDERS = auto()
-    TEXT = auto()
-    LINES = auto()
-    SEPARATED = auto()
-    TOKEN_FILES = auto()
-    RECORDS = auto()  # that are still to be tokenized
-    EXAMPLES = auto()  # for fine-tuning
-    WHOLE_CORPUS = auto()
-    PADDING = auto()
-    RETRIEVER = auto()
-    EMBEDDINGS = auto()
-    ENCODER = auto()
-    FILL_TARGET = auto()
-    WHOLE_SETS = auto()
-    CUTS = auto()
-    SLOTS = auto()  # a strategy that can close a chunk by its count of fragments
+    READING = auto()  # a command that reads its input itself, and is not handed a batch
+    PATHS = auto()  # inputs that are named by path or URL
+    FILES = auto()  # input files other than packed folders
+    FOLDERS = auto()  # an input that is a folder or a glob
+    TEXT = auto()  # files that have a character encoding: text, JSON or CSV
+    LINES = auto()  # text files with one document on each line
+    SEPARATED = auto()  # text files with a separator between documents
+    TOKEN_FILES = auto()  # flat files of token ids
+    RECORDS = auto()  # records that are still to be tokenized
+    EXAMPLES = auto()  # fine-tuning examples
+    WHOLE_CORPUS = auto()  # a command that sees all documents before it packs any
+    PADDING = auto()  # an output that has padding
+    RETRIEVER = auto()  # a strategy that uses a retriever
+    EMBEDDINGS = auto()  # a retriever that uses embeddings
+    ENCODER = auto()  # embeddings that defrag computes itself
+    FILL_TARGET = auto()  # a strategy that trades relatedness against padding
+    WHOLE_SETS = auto()  # a strategy that can keep a keep-together set in one chunk
+    CUTS = auto()  # a strategy that may cut documents to fill chunks
+    SLOTS = auto()  # a strategy that can close a chunk by its number of fragments
     ANY_FILES = FILES | FOLDERS | TEXT | LINES | SEPARATED | TOKEN_FILES
 
 
+_NEEDS_EMBEDDINGS = Need.RETRIEVER | Need.EMBEDDINGS
+_NEEDS_ENCODER = _NEEDS_EMBEDDINGS | Need.ENCODER
+
+
 class Option(NamedTuple):
-    #: The first stage whose saved work is of no use once the option changes.
-    spoils: Stage
-    needs: Need
+    """Everything about an option other than its name and its Python type."""
+
+    #: What `--help` and `help()` say about it.
     text: str
+    #: The first stage whose saved work is of no use once the option changes.
+    invalidates: Stage
+    needs: Need = Need.NOTHING
     default: Any = None
+    #: The placeholder for its value in `--help`, unless that is a plain number or a choice.
     metavar: str = "FIELD"
+    #: The smallest and the largest value that is allowed.
     low: float | None = None
     high: float | None = None
-    #: What it counts, if it may be written as 10B is.
+    #: What it counts, such as "token", if its value may be written like 500k or 10B.
     counts: str = ""
-    #: Whether it may name files, which a recipe then counts from its own folder.
+    #: Whether it may name files. In a recipe, those are relative to the recipe's folder.
     is_path: bool = False
-    #: `declared` fills these in from its type. The kind is `object` where several types will do.
+
+    # `collect_options` fills in the rest from the option's Python type.
+    #: The type of one value, or `object` if several types will do.
     kind: type = object
     choices: tuple[str, ...] = ()
+    #: Whether it takes several values, so that its flag may be repeated.
     repeats: bool = False
 
 
-_of_tokens, _of_buffers, _of_plans, _of_shards = (partial(Option, stage) for stage in Stage)
-_count = partial(_of_buffers, default=None, metavar="N", low=1)
-_ANY = Need.NOTHING
-_EMBEDDINGS = Need.RETRIEVER | Need.EMBEDDINGS
-_ENCODER = _EMBEDDINGS | Need.ENCODER
+# Reading the input
 
 
-# fmt: off
-class ReadOptions(TypedDict, total=False):
-    format: Annotated[InputFormatName | None, _of_tokens(
-        Need.FILES, "Of the inputs. Default: by their names.")]
-    include: Annotated[Sequence[str], _of_buffers(
-        Need.FOLDERS, "In folders, read only files that match.", (), "GLOB")]
-    exclude: Annotated[Sequence[str], _of_buffers(
-        Need.PATHS, "Skip files and folders that match.", (), "GLOB")]
-    encoding: Annotated[str | None, _of_tokens(
-        Need.TEXT, "Of text, JSON and CSV. Default: UTF-8, or as a byte-order mark says.", None, "NAME")]
-    newline_marker: Annotated[str | None, _of_tokens(
-        Need.LINES, "Text has one document a line, and this stands for a newline.", None, "TEXT")]
-    separator: Annotated[str | None, _of_tokens(
-        Need.SEPARATED, "Text files hold many documents, with this line between them; '' for a blank one.",
-        None, "LINE")]
-    rows: Annotated[Literal["in-order", "shuffled", "whole"] | None, _of_tokens(
-        Need.RECORDS | Need.READING, "Rows of token ids were concatenated and cut: "
-        "join them again, split each, or keep them.")]
-    token_dtype: Annotated[TokenType | None, _of_tokens(
-        Need.TOKEN_FILES, "Of flat token files. Default: the smallest that fits.")]
-    split: Annotated[str | None, _of_tokens(
-        Need.FILES, "Of a data set. In a folder, the default is train, and 'all' reads every one.",
-        None, "NAME")]
-    subset: Annotated[str | None, _of_tokens(Need.FILES, "Its configuration.", None, "NAME")]
-    limit: Annotated[int | None, _count(Need.READING, "Read only the first so many records.", counts="record")]
+class _FileOptions(TypedDict, total=False):
+    format: Annotated[
+        InputFormatName | None,
+        Option(
+            "Read the input files in this format. By default, each file's name decides.",
+            invalidates=Stage.TOKENS,
+            needs=Need.FILES,
+        ),
+    ]
+    include: Annotated[
+        Sequence[str],
+        Option(
+            "In folders and globs, read only the files that match this pattern, such as '*.py'.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.FOLDERS,
+            default=(),
+            metavar="GLOB",
+        ),
+    ]
+    exclude: Annotated[
+        Sequence[str],
+        Option(
+            "Skip the files and folders that match this pattern.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.PATHS,
+            default=(),
+            metavar="GLOB",
+        ),
+    ]
+    encoding: Annotated[
+        str | None,
+        Option(
+            "Decode text, JSON and CSV files with this character encoding. The default is UTF-8, "
+            "unless a byte-order mark names another.",
+            invalidates=Stage.TOKENS,
+            needs=Need.TEXT,
+            metavar="NAME",
+        ),
+    ]
+    newline_marker: Annotated[
+        str | None,
+        Option(
+            "Read text files as one document on each line, in which this text stands for a "
+            "newline.",
+            invalidates=Stage.TOKENS,
+            needs=Need.LINES,
+            metavar="TEXT",
+        ),
+    ]
+    separator: Annotated[
+        str | None,
+        Option(
+            "Split text files into documents wherever this line occurs. Pass '' to split at blank "
+            "lines.",
+            invalidates=Stage.TOKENS,
+            needs=Need.SEPARATED,
+            metavar="LINE",
+        ),
+    ]
 
 
-class TokenizeOptions(TypedDict, total=False):
-    text_field: Annotated[str | None, _of_tokens(
-        Need.RECORDS, "Has the text or token ids; dots reach nested ones.")]
-    text_template: Annotated[str | None, _of_tokens(
-        Need.RECORDS, "Build each document from its fields, as in '{title}\\n{text}'.", None, "TEXT")]
-    id_field: Annotated[str | None, _of_tokens(Need.RECORDS, "Field with the document's id.")]
-    eos: Annotated[str | int | None, _of_tokens(
-        _ANY, "End-of-document token or id. Default: the tokenizer's own.", None, "TOKEN")]
-    bos: Annotated[bool | None, _of_tokens(
-        _ANY, "Start each document with BOS. Default: if the tokenizer itself does.")]
-    # A block of tokens knows whether on_error or too_long shaped it, so most blocks outlast a change.
-    on_error: Annotated[Literal["stop", "skip"], _of_buffers(
-        _ANY, "'skip' sets bad records aside in a file.", "stop")]
-    chat_template: Annotated[StrPath | None, _of_tokens(
-        Need.EXAMPLES, "Jinja. Default: the tokenizer's.", None, "FILE", is_path=True)]
-    too_long: Annotated[Literal["stop", "truncate", "skip"], _of_buffers(
-        Need.EXAMPLES, "For a fine-tuning example longer than a chunk.", "stop")]
-    allow_control_tokens: Annotated[bool | None, _of_tokens(
-        _ANY, "A spelled special token is that token. Default: only in text that a template made.")]
+class _RowsOption(TypedDict, total=False):
+    rows: Annotated[
+        Literal["in-order", "shuffled", "whole"] | None,
+        Option(
+            "Say how to read rows of token ids that were already concatenated and cut: 'in-order' "
+            "joins documents again across rows, 'shuffled' splits each row after every EOS, and "
+            "'whole' keeps each row as it is.",
+            invalidates=Stage.TOKENS,
+            needs=Need.RECORDS | Need.READING,
+        ),
+    ]
 
 
-class RouteOptions(TypedDict, total=False):
-    memory: Annotated[str | int, _of_buffers(_ANY, "For each worker; sizes the buffer.", "2GB", "SIZE")]
-    buffer_size: Annotated[int | None, _count(
-        _ANY, "Most documents in a buffer. Default: what the memory holds.", counts="document")]
-    routing: Annotated[Literal["similar", "random"], _of_buffers(
-        _ANY, "How documents are dealt to several buffers.", "similar")]
+class _StoredDataOptions(TypedDict, total=False):
+    token_dtype: Annotated[
+        TokenType | None,
+        Option(
+            "Read flat files of token ids as integers of this type. The default is the smallest "
+            "type that holds the tokenizer's vocabulary.",
+            invalidates=Stage.TOKENS,
+            needs=Need.TOKEN_FILES,
+        ),
+    ]
+    split: Annotated[
+        str | None,
+        Option(
+            "Read this split of a dataset, such as 'test'. In a folder the default is 'train', "
+            "and 'all' reads every split.",
+            invalidates=Stage.TOKENS,
+            needs=Need.FILES,
+            metavar="NAME",
+        ),
+    ]
+    subset: Annotated[
+        str | None,
+        Option(
+            "Load this configuration of a Hugging Face dataset, such as 'sample-10BT'.",
+            invalidates=Stage.TOKENS,
+            needs=Need.FILES,
+            metavar="NAME",
+        ),
+    ]
 
 
-class ChoiceOptions(TypedDict, total=False):
-    where: Annotated[str | None, _of_tokens(
-        Need.WHOLE_CORPUS, "Keep the records for which this SQL is true, as lang = 'en'.", None, "EXPR")]
-    min_tokens: Annotated[int | str | None, _count(
-        Need.WHOLE_CORPUS, "Leave shorter documents out.", counts="token")]
-    max_tokens: Annotated[int | str | None, _count(
-        Need.WHOLE_CORPUS, "Leave longer documents out.", counts="token")]
-    decontaminate: Annotated[Sequence[StrPath], _of_buffers(
-        Need.WHOLE_CORPUS, "Leave out documents that hold an item of these evaluation sets.",
-        (), "FILE...", is_path=True)]
-    question_field: Annotated[Sequence[str], _of_buffers(
-        Need.WHOLE_CORPUS, "Has the question of such an item. Default: the usual names.", ())]
-    dedupe: Annotated[Literal["exact", "near"] | None, _of_buffers(
-        Need.WHOLE_CORPUS, "Leave out documents that match an earlier one which is kept.")]
-    budget: Annotated[int | str | None, _count(
-        Need.WHOLE_CORPUS, "Draw documents for so many tokens, as 10B.", counts="token")]
-    mix: Annotated[str | None, _of_buffers(
-        Need.WHOLE_CORPUS, "The field whose values have shares; or 'input', for the inputs.")]
-    share: Annotated[Sequence[str] | Mapping[str, float], _of_buffers(
-        Need.WHOLE_CORPUS, "A value's share of the tokens, as books=0.3. books@8k is those of so many "
-        "tokens or more, and * is any value.", (), "VALUE=SHARE...")]
-    max_repeats: Annotated[float | None, _of_buffers(
-        Need.WHOLE_CORPUS, "Passes over a value that has too few tokens. Default: 1.", low=1, high=250)]
+class _LimitOption(TypedDict, total=False):
+    limit: Annotated[
+        int | None,
+        Option(
+            "Read only the first N records of the input.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.READING,
+            counts="record",
+            metavar="N",
+            low=1,
+        ),
+    ]
 
 
-class SplitOptions(TypedDict, total=False):
-    validation: Annotated[str | float | None, _of_buffers(
-        Need.WHOLE_CORPUS, "Hold out this share of documents, such as 1%, as the folder DIR-valid. "
-        "'none' trains on all, also on what a packed folder held out.", None, "SHARE")]
-    validation_by: Annotated[str | None, _of_buffers(
-        Need.WHOLE_CORPUS, "Hold out whole values of this field. Default: that of --keep-together.")]
-    validation_copies: Annotated[Literal["near", "exact"] | None, _of_buffers(
-        Need.WHOLE_CORPUS, "The copies that must share a side. Default: near-duplicates too.")]
+class ReadOptions(_FileOptions, _RowsOption, _StoredDataOptions, _LimitOption):
+    """The options for finding the input files and reading records from them."""
 
 
-class WriteOptions(TypedDict, total=False):
-    pad_id: Annotated[int | None, _of_shards(Need.PADDING, "Token id of padding. Default: EOS.", low=0)]
-    keep_field: Annotated[Sequence[str], _of_shards(
-        _ANY, "Store this field with the spans, for samples and traces.", ())]
+# Turning records into tokens
 
 
-class _Contender(TypedDict, total=False):
-    """What `compare` does not hand on, because it tries several ways or counts every token."""
-
-    strategy: Annotated[StrategyName, _of_plans(_ANY, "How chunks are filled.", "related")]
-    retriever: Annotated["str | Retriever", _of_plans(
-        Need.RETRIEVER, "bm25, dense, hybrid, rank-bm25, an entry point, or module:Class.", "bm25", "NAME")]
-    link_field: Annotated[str | None, _of_buffers(
-        Need.RETRIEVER, "Lists the ids that a document refers to. It is put with them, and after them.")]
-    drop_last: Annotated[bool, _of_plans(
-        Need.CUTS | Need.WHOLE_CORPUS, "Where documents are cut, leave out the last, partial chunk.", False)]
-
-
-class _Tuning(TypedDict, total=False):
-    embedding_model: Annotated[StrPath | None, _of_plans(
-        _ENCODER, "For dense and hybrid. Default: all-MiniLM-L6-v2.", None, "NAME", is_path=True)]
-    embedding_tokens: Annotated[int | None, _of_plans(
-        _ENCODER, "Tokens it reads of each document. Default: 64.", low=4)]
-    embedding_device: Annotated[str | None, _of_plans(
-        _ENCODER, "Where it runs, as cpu or cuda:1. Default: the GPUs, if any.", None, "DEVICE")]
-    embeddings: Annotated[StrPath | None, _of_plans(
-        _EMBEDDINGS, "Your own for dense and hybrid: a field, or a .npy file.", None, "FIELD|FILE",
-        is_path=True)]
-    related_by: Annotated[str | None, _of_buffers(
-        Need.RETRIEVER, "Documents that share its value are related.")]
-    keep_together: Annotated[str | None, _of_buffers(
-        Need.WHOLE_SETS, "Documents that share its value form one group, in one chunk if they fit.")]
-    order_by: Annotated[str | None, _of_plans(Need.RETRIEVER, "Orders each group; numbers by value.")]
-    within: Annotated[str | None, _of_buffers(_ANY, "A chunk holds only one of this field's values.")]
-    seed: Annotated[int, _of_buffers(_ANY, "Seed of every random choice.", 0, low=0)]
-    fill: Annotated[float, _of_plans(
-        Need.FILL_TARGET, "Share of chunk space that 'related' fills with real tokens.", 0.99, low=0.1, high=1)]
-    exact: Annotated[bool, _of_plans(Need.CUTS, "Let 'related' cut documents to leave no padding.", False)]
-    max_spans: Annotated[int | None, _of_plans(
-        Need.SLOTS, "Most fragments in a chunk. The report says what that cost in fill.", None, "N", low=1)]
-    threshold: Annotated[float | None, _of_plans(
-        Need.RETRIEVER, "Score above which documents are related. Default: what chance gives.", low=0, high=1)]
-    effort: Annotated[float, _of_plans(
-        Need.FILL_TARGET, "Time spent on relatedness, against the default.", 1.0, low=0.1, high=100)]
-# fmt: on
+class _TextFieldOption(TypedDict, total=False):
+    text_field: Annotated[
+        str | None,
+        Option(
+            "Take each record's text or token ids from this field. Dots reach a nested field, as "
+            "in 'page.body'. By default, usual names such as 'text' are tried.",
+            invalidates=Stage.TOKENS,
+            needs=Need.RECORDS,
+        ),
+    ]
 
 
-class PlanOptions(_Contender, _Tuning, total=False):
-    pass
+class _RecordOptions(TypedDict, total=False):
+    text_template: Annotated[
+        str | None,
+        Option(
+            "Build each document from its record's fields with this template, such as "
+            "'{title}\\n{text}'.",
+            invalidates=Stage.TOKENS,
+            needs=Need.RECORDS,
+            metavar="TEXT",
+        ),
+    ]
+    id_field: Annotated[
+        str | None,
+        Option(
+            "Take each document's id from this field. By default, usual names such as 'id' are "
+            "tried.",
+            invalidates=Stage.TOKENS,
+            needs=Need.RECORDS,
+        ),
+    ]
+    eos: Annotated[
+        str | int | None,
+        Option(
+            "End each document with this token, given as its text or its id. The default is the "
+            "tokenizer's own end-of-text token (EOS).",
+            invalidates=Stage.TOKENS,
+            metavar="TOKEN",
+        ),
+    ]
+    bos: Annotated[
+        bool | None,
+        Option(
+            "Start each document with the beginning-of-text token (BOS), or do not. By default, "
+            "it is added if the tokenizer itself adds it.",
+            invalidates=Stage.TOKENS,
+        ),
+    ]
+    # A block of tokens records whether `on_error` or `too_long` shaped it. Most blocks therefore
+    # stay valid when those change, and only the later stages are invalidated.
+    on_error: Annotated[
+        Literal["stop", "skip"],
+        Option(
+            "Say what to do with a record that cannot be read: 'stop' with an error, which is the "
+            "default, or 'skip' it and list it in set-aside.jsonl.",
+            invalidates=Stage.BUFFERS,
+            default="stop",
+        ),
+    ]
+    chat_template: Annotated[
+        StrPath | None,
+        Option(
+            "Format conversations with the Jinja template in this file. The default is the "
+            "tokenizer's own chat template.",
+            invalidates=Stage.TOKENS,
+            needs=Need.EXAMPLES,
+            metavar="FILE",
+            is_path=True,
+        ),
+    ]
+    too_long: Annotated[
+        Literal["stop", "truncate", "skip"],
+        Option(
+            "Say what to do with a fine-tuning example that is longer than a chunk: 'stop' with "
+            "an error, which is the default, 'truncate' it, or 'skip' it.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.EXAMPLES,
+            default="stop",
+        ),
+    ]
+    allow_control_tokens: Annotated[
+        bool | None,
+        Option(
+            "Turn text that spells a special token, such as <|endoftext|>, into that token, or "
+            "never do. By default, this is done only in text that has been through a template.",
+            invalidates=Stage.TOKENS,
+        ),
+    ]
 
 
-class CompareOptions(_Tuning, RouteOptions, ReadOptions, TokenizeOptions):
-    pass
+class TokenizeOptions(_TextFieldOption, _RecordOptions):
+    """The options for turning each record into a document of tokens."""
 
 
-class PackOptions(_Contender, CompareOptions, WriteOptions, SplitOptions, ChoiceOptions):
-    pass
+# Selecting documents
 
 
-MAX_CHUNK_SIZE = 1 << 24
-T = TypeVar("T")
-F = TypeVar("F", bound=Callable[..., Any])
+class _FilterOptions(TypedDict, total=False):
+    where: Annotated[
+        str | None,
+        Option(
+            "Keep only the records for which this SQL expression is true, such as lang = 'en'.",
+            invalidates=Stage.TOKENS,
+            needs=Need.WHOLE_CORPUS,
+            metavar="EXPR",
+        ),
+    ]
+    min_tokens: Annotated[
+        int | str | None,
+        Option(
+            "Drop documents that have fewer than N tokens.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+            counts="token",
+            metavar="N",
+            low=1,
+        ),
+    ]
+    max_tokens: Annotated[
+        int | str | None,
+        Option(
+            "Drop documents that have more than N tokens.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+            counts="token",
+            metavar="N",
+            low=1,
+        ),
+    ]
+    decontaminate: Annotated[
+        Sequence[StrPath],
+        Option(
+            "Drop documents that contain a question from the evaluation sets in these files.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+            default=(),
+            metavar="FILE...",
+            is_path=True,
+        ),
+    ]
+    question_field: Annotated[
+        Sequence[str],
+        Option(
+            "Take the questions for --decontaminate from this field. By default, usual names such "
+            "as 'question' and 'prompt' are tried.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+            default=(),
+        ),
+    ]
 
 
-def _checked(name: str, option: Option, given: Mapping[str, Any]) -> Any:
-    value, kind = given.get(name, option.default), option.kind
-    if value is None and option.default is None:
-        return None
-    if option.repeats:
-        if isinstance(value, Mapping):
-            value = _assignments(value)
-        is_several = isinstance(value, Iterable) and not isinstance(value, str)
-        return tuple(checked(name, one, kind=kind) for one in (value if is_several else [value]))
-    value = count_of(name, value, option.counts) if option.counts else value
-    return checked(name, value, kind=kind, choices=option.choices, low=option.low, high=option.high)
+class _DedupeOption(TypedDict, total=False):
+    dedupe: Annotated[
+        Literal["exact", "near"] | None,
+        Option(
+            "Drop documents that duplicate an earlier one: only 'exact' duplicates, or 'near' "
+            "ones too.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+        ),
+    ]
 
 
-def _assignments(given: Mapping[str, Any]) -> list[str]:
-    """TOML takes a key with a dot for a table."""
-    found = []
-    for key, own in given.items():
-        found += (
-            [f"{key}.{one}" for one in _assignments(own)]
-            if isinstance(own, Mapping)
-            else [f"{key}={own}"]
-        )
-    return found
+class _MixOptions(TypedDict, total=False):
+    budget: Annotated[
+        int | str | None,
+        Option(
+            "Sample documents at random until they have this many tokens, such as 10B.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+            counts="token",
+            metavar="N",
+            low=1,
+        ),
+    ]
+    mix: Annotated[
+        str | None,
+        Option(
+            "Treat each value of this field as a source, whose part of the tokens --share sets. "
+            "Pass 'input' to treat each input as a source.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+        ),
+    ]
+    share: Annotated[
+        Sequence[str] | Mapping[str, float],
+        Option(
+            "Give a source of --mix this share of the tokens, as in books=0.3. books@8k=0.3 takes "
+            "only its documents of 8,000 tokens or more, and * stands for all other sources.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+            default=(),
+            metavar="VALUE=SHARE...",
+        ),
+    ]
+    max_repeats: Annotated[
+        float | None,
+        Option(
+            "Use a source's documents up to N times if it has too few tokens for its share. The "
+            "default is 1, which repeats nothing.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+            low=1,
+            high=250,
+        ),
+    ]
 
 
-def declared(options: type) -> dict[str, Option]:
-    found = {}
-    for name, annotated in options.__annotations__.items():
-        hint, option = get_args(annotated)
-        first, *others = get_args(hint) if get_origin(hint) in (Union, UnionType) else [hint]
-        form = get_origin(first)
-        is_plain = isinstance(first, type) and not {int, float} & {*others}
-        kind = str if form else first if is_plain else object
-        choices = get_args(first) if form is Literal else ()
-        found[name] = option._replace(kind=kind, choices=choices, repeats=form is Sequence)
-    return found
+class ChoiceOptions(_FilterOptions, _DedupeOption, _MixOptions):
+    """The options that choose which documents are packed: filters, deduplication and the mix."""
 
 
-OPTIONS = declared(PackOptions)
+class _ValidationOption(TypedDict, total=False):
+    validation: Annotated[
+        str | float | None,
+        Option(
+            "Hold out this share of the documents, such as 1%, in a validation folder named "
+            "DIR-valid. 'none' trains on everything, also on what a packed input had held out.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+            metavar="SHARE",
+        ),
+    ]
 
 
-def refuse_unknown(name: str, known: Collection[str]) -> None:
-    if name not in known:
-        hint = "".join(f"; did you mean {n!r}?" for n in get_close_matches(name, known, 1))
-        raise DefragError(f"there is no option {name!r}{hint}")
+class _ValidationRuleOptions(TypedDict, total=False):
+    validation_by: Annotated[
+        str | None,
+        Option(
+            "Keep documents that share this field's value in the same split, training or "
+            "validation. The default is the field of --keep-together.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+        ),
+    ]
+    validation_copies: Annotated[
+        Literal["near", "exact"] | None,
+        Option(
+            "Say which duplicates must stay in the same split: only 'exact' ones, or 'near' ones "
+            "too, which is the default.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+        ),
+    ]
 
 
-def typed(name: str, value: object) -> object:
-    """An option's value, from text where its flag would take that."""
-    kind = OPTIONS[name].kind if name in OPTIONS else int
-    if name in OPTIONS and OPTIONS[name].counts:
-        return count_of(name, value, OPTIONS[name].counts)
-    if not isinstance(value, str) or kind not in (int, float, bool):
-        return value
-    try:
-        return {"true": True, "false": False}[value.lower()] if kind is bool else kind(value)
-    except (KeyError, ValueError) as error:
-        problem = f"must be of type {kind.__name__}, not {value!r}"
-        raise DefragError(f"{flag_of(name)} {problem}") from error
+class SplitOptions(_ValidationOption, _ValidationRuleOptions):
+    """The options that divide the documents into a training split and a validation split."""
+
+
+# Routing documents to buffers
+
+
+class _MemoryOption(TypedDict, total=False):
+    memory: Annotated[
+        str | int,
+        Option(
+            "Let each worker use this much memory; the default is 2GB. It sets the size of a "
+            "buffer, the set of documents that may be packed together.",
+            invalidates=Stage.BUFFERS,
+            default="2GB",
+            metavar="SIZE",
+        ),
+    ]
+
+
+class _BufferOptions(TypedDict, total=False):
+    buffer_size: Annotated[
+        int | None,
+        Option(
+            "Put at most N documents in a buffer. By default, a buffer takes as many as --memory "
+            "allows.",
+            invalidates=Stage.BUFFERS,
+            counts="document",
+            metavar="N",
+            low=1,
+        ),
+    ]
+    routing: Annotated[
+        Literal["similar", "random"],
+        Option(
+            "How documents are assigned to buffers when one cannot hold them all: 'similar' ones "
+            "go together, which is the default, or they go at 'random'.",
+            invalidates=Stage.BUFFERS,
+            default="similar",
+        ),
+    ]
+
+
+class RouteOptions(_MemoryOption, _BufferOptions):
+    """The options that decide which documents share a buffer, and so may share a chunk."""
+
+
+# Planning the chunks
+
+
+class _MethodOptions(TypedDict, total=False):
+    strategy: Annotated[
+        StrategyName,
+        Option(
+            "Fill chunks with this strategy. The default, 'related', puts related documents "
+            "together and cuts only those that are longer than a chunk.",
+            invalidates=Stage.PLANS,
+            default="related",
+        ),
+    ]
+    retriever: Annotated[
+        "str | Retriever",
+        Option(
+            "Find related documents with this retriever: bm25 (the default), dense, hybrid, "
+            "rank-bm25, the name of an installed plug-in, or module:Class.",
+            invalidates=Stage.PLANS,
+            needs=Need.RETRIEVER,
+            default="bm25",
+            metavar="NAME",
+        ),
+    ]
+
+
+class _LinkFieldOption(TypedDict, total=False):
+    link_field: Annotated[
+        str | None,
+        Option(
+            "Read from this field the ids of the documents that a document links to. It is packed "
+            "with them, and placed after them.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.RETRIEVER,
+        ),
+    ]
+
+
+class _DropLastOption(TypedDict, total=False):
+    drop_last: Annotated[
+        bool,
+        Option(
+            "Drop the last, partly filled chunk of a strategy that concatenates and cuts "
+            "documents.",
+            invalidates=Stage.PLANS,
+            needs=Need.CUTS | Need.WHOLE_CORPUS,
+            default=False,
+        ),
+    ]
+
+
+class _EmbeddingOptions(TypedDict, total=False):
+    embedding_model: Annotated[
+        StrPath | None,
+        Option(
+            "Embed documents with this sentence-transformers model, for the dense and hybrid "
+            "retrievers. The default is all-MiniLM-L6-v2.",
+            invalidates=Stage.PLANS,
+            needs=_NEEDS_ENCODER,
+            metavar="NAME",
+            is_path=True,
+        ),
+    ]
+    embedding_tokens: Annotated[
+        int | None,
+        Option(
+            "Let the embedding model read the first N tokens of each document. The default is 64.",
+            invalidates=Stage.PLANS,
+            needs=_NEEDS_ENCODER,
+            low=4,
+        ),
+    ]
+    embedding_device: Annotated[
+        str | None,
+        Option(
+            "Run the embedding model on this device, such as cpu or cuda:1. By default, it uses "
+            "the GPUs if there are any.",
+            invalidates=Stage.PLANS,
+            needs=_NEEDS_ENCODER,
+            metavar="DEVICE",
+        ),
+    ]
+    embeddings: Annotated[
+        StrPath | None,
+        Option(
+            "Give the dense and hybrid retrievers your own embeddings, from this field or from a "
+            ".npy file with one row for each record.",
+            invalidates=Stage.PLANS,
+            needs=_NEEDS_EMBEDDINGS,
+            metavar="FIELD|FILE",
+            is_path=True,
+        ),
+    ]
+
+
+class _GroupingOptions(TypedDict, total=False):
+    related_by: Annotated[
+        str | None,
+        Option(
+            "Treat documents that share this field's value as related. They may still end up in "
+            "different chunks.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.RETRIEVER,
+        ),
+    ]
+    keep_together: Annotated[
+        str | None,
+        Option(
+            "Put documents that share this field's value, such as a repository's files, side by "
+            "side in one chunk if they fit.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_SETS,
+        ),
+    ]
+    order_by: Annotated[
+        str | None,
+        Option(
+            "Sort each group of related documents by this field. Numbers are sorted by value.",
+            invalidates=Stage.PLANS,
+            needs=Need.RETRIEVER,
+        ),
+    ]
+    within: Annotated[
+        str | None,
+        Option(
+            "Let documents share a chunk only if they have the same value in this field, such as "
+            "a language.",
+            invalidates=Stage.BUFFERS,
+        ),
+    ]
+
+
+class _SeedOption(TypedDict, total=False):
+    seed: Annotated[
+        int,
+        Option(
+            "Seed every random choice with this number. The same input, options and seed give the "
+            "same chunks.",
+            invalidates=Stage.BUFFERS,
+            default=0,
+            low=0,
+        ),
+    ]
+
+
+class _FillingOptions(TypedDict, total=False):
+    fill: Annotated[
+        float,
+        Option(
+            "Let the 'related' strategy fill this share of the chunks' space with real tokens, "
+            "and the rest with padding. The default is 0.99.",
+            invalidates=Stage.PLANS,
+            needs=Need.FILL_TARGET,
+            default=0.99,
+            low=0.1,
+            high=1,
+        ),
+    ]
+    exact: Annotated[
+        bool,
+        Option(
+            "Let the 'related' strategy cut a few documents, so that only the last chunk has "
+            "padding.",
+            invalidates=Stage.PLANS,
+            needs=Need.CUTS,
+            default=False,
+        ),
+    ]
+    max_spans: Annotated[
+        int | None,
+        Option(
+            "Put at most N documents, or pieces of documents, in a chunk. The report says how "
+            "much extra padding that took.",
+            invalidates=Stage.PLANS,
+            needs=Need.SLOTS,
+            metavar="N",
+            low=1,
+        ),
+    ]
+    threshold: Annotated[
+        float | None,
+        Option(
+            "Count two documents as related if the retriever scores them above this, from 0 to 1. "
+            "By default, the threshold is calibrated on shuffled text.",
+            invalidates=Stage.PLANS,
+            needs=Need.RETRIEVER,
+            low=0,
+            high=1,
+        ),
+    ]
+    effort: Annotated[
+        float,
+        Option(
+            "Multiply by this factor the time that the 'related' strategy spends on improving its "
+            "chunks. The default is 1.",
+            invalidates=Stage.PLANS,
+            needs=Need.FILL_TARGET,
+            default=1.0,
+            low=0.1,
+            high=100,
+        ),
+    ]
+
+
+class _TuningOptions(_EmbeddingOptions, _GroupingOptions, _SeedOption, _FillingOptions):
+    """The planning options that every command accepts."""
+
+
+class PlanOptions(_MethodOptions, _LinkFieldOption, _DropLastOption, _TuningOptions):
+    """The options that decide which of a buffer's documents share a chunk, and in which order."""
+
+
+# Writing the folder
+
+
+class _PadIdOption(TypedDict, total=False):
+    pad_id: Annotated[
+        int | None,
+        Option(
+            "Fill the unused space of chunks with this token id. The default is the id of EOS.",
+            invalidates=Stage.SHARDS,
+            needs=Need.PADDING,
+            low=0,
+        ),
+    ]
+
+
+class _KeepFieldOption(TypedDict, total=False):
+    keep_field: Annotated[
+        Sequence[str],
+        Option(
+            "Store this field of each record in the output, so that training samples and traces "
+            "can show it.",
+            invalidates=Stage.SHARDS,
+            default=(),
+        ),
+    ]
+
+
+class WriteOptions(_PadIdOption, _KeepFieldOption):
+    """The options for what is written beside the tokens of the documents."""
+
+
+# What each public function accepts
+
+
+class PackOptions(
+    PlanOptions,
+    RouteOptions,
+    ReadOptions,
+    TokenizeOptions,
+    WriteOptions,
+    SplitOptions,
+    ChoiceOptions,
+):
+    """All options, as `pack` and `estimate` accept them. Manifests and `help()` keep this order."""
+
+
+class AdvancedPackOptions(
+    _LinkFieldOption,
+    _DropLastOption,
+    _EmbeddingOptions,
+    _GroupingOptions,
+    _FillingOptions,
+    _BufferOptions,
+    ReadOptions,
+    _RecordOptions,
+    WriteOptions,
+    _ValidationRuleOptions,
+    _FilterOptions,
+    _MixOptions,
+):
+    """The options of `pack` other than the everyday ones, which it takes as named parameters."""
+
+
+class DatasetPackOptions(
+    PlanOptions,
+    RouteOptions,
+    _RowsOption,
+    _LimitOption,
+    TokenizeOptions,
+    WriteOptions,
+    SplitOptions,
+    ChoiceOptions,
+):
+    """The packing options of `pack_dataset`: all but those for reading files."""
+
+
+class StreamOptions(
+    _MethodOptions,
+    _LinkFieldOption,
+    _TuningOptions,
+    RouteOptions,
+    ReadOptions,
+    TokenizeOptions,
+    WriteOptions,
+):
+    """The options of `OnTheFlyStream`: all but those that need to see the whole corpus."""
+
+
+class BatchOptions(
+    _MethodOptions,
+    _LinkFieldOption,
+    _TuningOptions,
+    RouteOptions,
+    TokenizeOptions,
+    _KeepFieldOption,
+):
+    """The options of `pack_batch`: those of a stream, without those for reading and padding."""
+
+
+class CompareOptions(_TuningOptions, RouteOptions, ReadOptions, TokenizeOptions):
+    """The options that `compare` applies to all its configurations.
+
+    It has its own parameters for strategies, retrievers and links. It counts every token, so it
+    drops none, and it writes no folder.
+    """
+
+
+class TrialOptions(
+    PlanOptions, RouteOptions, ReadOptions, TokenizeOptions, WriteOptions, SplitOptions
+):
+    """The options of `trial`: all but those that choose among the documents."""
+
+
+# From the declarations to checked settings
+
+
+def collect_options(group: type) -> dict[str, Option]:
+    """Return the options of a TypedDict above by name, each completed from its Python type."""
+    options = {}
+    for name, annotation in group.__annotations__.items():
+        hint, option = get_args(annotation)
+        options[name] = _complete_from_type(option, hint)
+    return options
+
+
+def _complete_from_type(option: Option, hint: Any) -> Option:
+    """Return the option with `kind`, `choices` and `is_repeatable` set from its type hint.
+
+    Of a union, the first member decides.
+    """
+    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
+    first, *others = members
+    if get_origin(first) is Literal:
+        return option._replace(kind=str, choices=get_args(first))
+    if get_origin(first) is Sequence:
+        return option._replace(kind=str, repeats=True)
+    may_also_be_number = int in others or float in others
+    if isinstance(first, type) and not may_also_be_number:
+        return option._replace(kind=first)
+    return option._replace(kind=object)
+
+
+#: Every option, by name.
+OPTIONS = collect_options(PackOptions)
 
 
 @dataclass(frozen=True)
 class Settings:
-    """Every option has a value. A stage asks for its own part of them by its type."""
+    """The checked settings of one run: the chunk size, and a value for every option."""
 
     chunk_size: int
     options: PackOptions
 
     @classmethod
-    def of(cls, chunk_size: int, given: Mapping[str, object]) -> "Settings":
-        for name in given:
-            refuse_unknown(name, OPTIONS)
-        found: Any = {name: _checked(name, option, given) for name, option in OPTIONS.items()}
-        return cls(checked("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE), found)
+    def of(cls, chunk_size: int, options: Mapping[str, object]) -> "Settings":
+        """Check the options that a user gave, and give all others their defaults."""
+        for name in options:
+            check_option_name(name, OPTIONS)
+        values = {
+            name: _check_option(name, option, options.get(name, option.default))
+            for name, option in OPTIONS.items()
+        }
+        chunk_size = check_value("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE)
+        return cls(chunk_size, cast(PackOptions, values))
+
+    def but(self, **changes: object) -> "Settings":
+        """Return a copy with these options changed, and checked again."""
+        return self.of(self.chunk_size, {**self.options, **changes})
 
     @property
     def chooses(self) -> list[str]:
-        """The options that are given to choose among the documents."""
+        """The names of the filter, deduplication and mix options that are in use."""
         return [name for name in ChoiceOptions.__annotations__ if self.options.get(name)]
 
-    def but(self, **changes: object) -> "Settings":
-        return self.of(self.chunk_size, {**self.options, **changes})
-
     def spoiling(self, stage: Stage) -> dict[str, object]:
-        return {n: v for n, v in self.options.items() if OPTIONS[n].spoils is stage}
+        """Return the values of the options for which this is the first stage that they invalidate."""
+        return {
+            name: value
+            for name, value in self.options.items()
+            if OPTIONS[name].invalidates is stage
+        }
 
     def needing(self, needs: Need) -> dict[str, object]:
-        """The options that were given, and act on any of these."""
-        given = {n: v for n, v in self.options.items() if v != OPTIONS[n].default}
-        given = {
-            n: v for n, v in given.items() if v != "" or n == "separator"
-        }  # '' switches others off
-        return {name: given[name] for name in given if OPTIONS[name].needs & needs}
-
-    def refuse(self, lacking: Need, where: str) -> None:
-        for name in self.needing(lacking):
-            raise DefragError(f"{flag_of(name)} has no effect {where}")
+        """Return the values of the options that are not at their default and have any of these needs."""
+        in_use = {}
+        for name, value in self.options.items():
+            option = OPTIONS[name]
+            # An empty string switches an option off, but as a separator it means a blank line.
+            is_switched_off = value == "" and name != "separator"
+            if value != option.default and not is_switched_off and option.needs & needs:
+                in_use[name] = value
+        return in_use
 
     def without(self, lacking: Need) -> "Settings":
-        return self.but(**{name: OPTIONS[name].default for name in self.needing(lacking)})
+        """Return a copy in which the options that have any of these needs are at their defaults."""
+        defaults = {name: OPTIONS[name].default for name in self.needing(lacking)}
+        return self.but(**defaults)
+
+    def refuse(self, lacking: Need, where: str) -> None:
+        """Raise an error if an option is in use that needs something which this run is `lacking`.
+
+        `where` ends the message "--flag has no effect ...", as in "on plain documents".
+        """
+        useless = list(self.needing(lacking))
+        if useless:
+            raise DefragError(f"{format_flag(useless[0])} has no effect {where}")
 
     def refuse_those_of_pack(self, caller: str) -> None:
-        """For a caller that sees its input a part at a time."""
+        """Raise an error if an option needs the whole corpus, which `caller` sees only in parts."""
         self.refuse(Need.WHOLE_CORPUS, f"in {caller}; it needs `pack`")
+        # The rows of such a file are found by a record's position in the whole corpus.
         if str(self.options["embeddings"]).lower().endswith(".npy"):
             raise DefragError(f"a file of embeddings needs `pack`, not {caller}")
 
 
-def described(function: F) -> F:
-    """Let `help()` show what the types of its options and result declare."""
-    hints, parts = function.__annotations__, [inspect.cleandoc(function.__doc__ or "")]
-    for title, name in (("Options", "options"), ("Result", "return")):
-        if lines := list(_keys(hints.get(name), "    ")):
-            parts.append("\n".join([f"{title}:", *lines]))
-    function.__doc__ = "\n\n".join(parts)
+def check_option_name(name: str, known: Collection[str]) -> None:
+    """Raise an error, which suggests the closest of the known names, unless `name` is among them."""
+    if name in known:
+        return
+    close_names = get_close_matches(name, known, n=1)
+    hint = f"; did you mean {close_names[0]!r}?" if close_names else ""
+    raise DefragError(f"there is no option {name!r}{hint}")
+
+
+def parse_option_value(name: str, value: object) -> object:
+    """Convert a value that is given as text to its option's type, as the option's flag would.
+
+    Any other value is returned as it is. A name that is no option, such as "chunk_size", is taken
+    for that of an integer.
+    """
+    option = OPTIONS.get(name)
+    if option and option.counts:
+        return parse_count(name, value, option.counts)
+    kind = option.kind if option else int
+    if not isinstance(value, str) or kind not in (int, float, bool):
+        return value
+    try:
+        if kind is bool:
+            return {"true": True, "false": False}[value.lower()]
+        return kind(value)
+    except (KeyError, ValueError) as error:
+        problem = f"must be of type {kind.__name__}, not {value!r}"
+        raise DefragError(f"{format_flag(name)} {problem}") from error
+
+
+def _check_option(name: str, option: Option, value: Any) -> Any:
+    """Return an option's value in its standard form, or raise an error that says what is wrong."""
+    if value is None and option.default is None:
+        return None
+    if option.repeats:
+        return tuple(check_value(name, item, kind=option.kind) for item in _as_items(value))
+    if option.counts:
+        value = parse_count(name, value, option.counts)
+    return check_value(
+        name, value, kind=option.kind, choices=option.choices, low=option.low, high=option.high
+    )
+
+
+def _as_items(value: object) -> Iterable[object]:
+    """Return the items of a repeatable option, which may be given as one, several or a mapping."""
+    if isinstance(value, Mapping):
+        return _flatten_to_assignments(value)
+    if isinstance(value, Iterable) and not isinstance(value, str):
+        return value
+    return [value]
+
+
+def _flatten_to_assignments(mapping: Mapping[str, Any]) -> list[str]:
+    """Return "key=value" for each item. The keys of nested mappings are joined with dots.
+
+    TOML reads `web.jsonl = 0.4` as {"web": {"jsonl": 0.4}}, and this gives the name back.
+    """
+    assignments: list[str] = []
+    for key, value in mapping.items():
+        if isinstance(value, Mapping):
+            assignments.extend(f"{key}.{nested}" for nested in _flatten_to_assignments(value))
+        else:
+            assignments.append(f"{key}={value}")
+    return assignments
+
+
+# The text of help()
+
+
+def document_options_and_result(function: F) -> F:
+    """Append to a function's docstring the keys that the TypedDicts of its signature describe.
+
+    Those of `**options` are listed under "Options", and those of the return type under "Result".
+    """
+    sections = [inspect.cleandoc(function.__doc__ or "")]
+    for title, parameter in (("Options", "options"), ("Result", "return")):
+        lines = list(_describe_keys(function.__annotations__.get(parameter), indent="    "))
+        if lines:
+            sections.append("\n".join([f"{title}:", *lines]))
+    function.__doc__ = "\n\n".join(sections)
     return function
 
 
-def _keys(hint: Any, indent: str) -> Iterator[str]:
-    """The described keys of each TypedDict within the hint."""
-    for inner in get_args(hint):
-        yield from _keys(inner, indent)
-    for name, value in hint.__annotations__.items() if is_typeddict(hint) else ():
-        kind, text = get_args(get_args(value)[0] if get_origin(value) is NotRequired else value)
-        shown = re.sub(r"\b(\w+\.)+|ForwardRef\('|'\)", "", inspect.formatannotation(kind))
-        if isinstance(text, Option):
-            shown, text = f"{shown} = {text.default!r}", text.text
-        yield f"{indent}{name} ({shown}): {text}"
-        yield from _keys(kind, indent + "    ")
+def _describe_keys(hint: Any, indent: str) -> Iterator[str]:
+    """Yield a line for each key of each TypedDict within a type hint. Nested ones are indented.
+
+    Every key must be `Annotated` with a description or an `Option`.
+    """
+    for argument in get_args(hint):
+        yield from _describe_keys(argument, indent)
+    if not is_typeddict(hint):
+        return
+    for name, annotation in hint.__annotations__.items():
+        if get_origin(annotation) is NotRequired:
+            (annotation,) = get_args(annotation)
+        value_type, description = get_args(annotation)
+        type_name = _format_type(value_type)
+        if isinstance(description, Option):
+            yield f"{indent}{name} ({type_name} = {description.default!r}): {description.text}"
+        else:
+            yield f"{indent}{name} ({type_name}): {description}"
+        yield from _describe_keys(value_type, indent + "    ")
+
+
+def _format_type(hint: Any) -> str:
+    """Return a type hint as a reader would write it, without module names or ForwardRef."""
+    return re.sub(r"\b(\w+\.)+|ForwardRef\('|'\)", "", inspect.formatannotation(hint))
+
+
+# TEMPORARY ALIASES
+Name = PathString
+declared = collect_options
+refuse_unknown = check_option_name
+typed = parse_option_value
+described = document_options_and_result

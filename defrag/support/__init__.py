@@ -1,1 +1,1 @@
-"""Plumbing that every step uses: errors, arrays, files, object stores and workers."""
+"""This package holds what every step uses: errors, arrays, files, object stores and workers."""

@@ -1,14 +1,10 @@
-"""Small operations on flat arrays and offsets that several steps share.
+"""This module has the small operations on numpy and Arrow arrays that every step shares.
 
-Between numpy and Arrow by their buffers.
+Many documents are usually held in one flat array, with `offsets` that say where each begins:
+document i is `values[offsets[i] : offsets[i + 1]]`.
 
-pyarrow's own converters import pandas wherever it is installed, which takes longer than packing
-a small corpus.
-
-A cached property for objects that each belong to one thread.
-
-Before Python 3.12, functools' has one lock for all objects of a class, so two threads that plan
-different buffers would take turns.
+The conversions between numpy and Arrow work on the raw buffers. pyarrow's own converters import
+pandas wherever it is installed, which takes longer than packing a small corpus.
 """
 
 from collections.abc import Callable, Iterator, Sequence
@@ -17,145 +13,196 @@ from typing import Any, Generic, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
+T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
 
-IGNORED = -100  # the label of a token that is not trained on
+#: The label of a token that is not trained on, as PyTorch's cross-entropy loss expects it.
+IGNORED_LABEL = -100
+#: The Arrow type of all our text columns. Its 64-bit offsets allow columns of over 2 GB.
+ARROW_TEXT = pa.large_string()
+
+_FEISTEL_ROUNDS = 8
+_NUMPY_FLOAT_TYPES = {"float": "f4", "double": "f8"}  # integer types have the same names in both
 
 
-def offsets_of(lengths: Any) -> Array:
+def lengths_to_offsets(lengths: Any) -> Array:
+    """Return 0 and then the running total of the lengths: [2, 3] gives [0, 2, 5]."""
     offsets = np.zeros(len(lengths) + 1, np.int64)
     np.cumsum(lengths, dtype=np.int64, out=offsets[1:])
     return offsets
 
 
-def ranges(starts: Array, lengths: Array) -> Array:
-    """arange(start, start + length) for each pair, concatenated."""
-    offsets = offsets_of(lengths)
+def concatenate_ranges(starts: Array, lengths: Array) -> Array:
+    """Return `arange(start, start + length)` for each start and length, joined end to end."""
+    offsets = lengths_to_offsets(lengths)
     return np.asarray(np.repeat(starts - offsets[:-1], lengths) + np.arange(offsets[-1]))
 
 
-def changes(*columns: Array) -> Array:
-    """True in the first row, and wherever a column differs from the row before."""
-    changed = np.zeros(len(columns[0]), bool)
-    changed[:1] = True
+def mark_run_starts(*columns: Array) -> Array:
+    """Return a mask of the first row and of each row where any column differs from the last row."""
+    is_start = np.zeros(len(columns[0]), bool)
+    is_start[:1] = True
     for column in columns:
-        changed[1:] |= column[1:] != column[:-1]
-    return changed
+        is_start[1:] |= column[1:] != column[:-1]
+    return is_start
 
 
-def rows_by_value(values: Array) -> Iterator[tuple[int, Array]]:
-    """Each distinct value, ascending, with the rows that hold it."""
+def group_rows_by_value(values: Array) -> Iterator[tuple[int, Array]]:
+    """Yield each distinct integer value, in ascending order, with the rows that hold it."""
     order = np.argsort(values, kind="stable")
-    for first, stop in pairwise([*np.flatnonzero(changes(values[order])), len(values)]):
-        yield int(values[order[first]]), order[first:stop]
+    run_starts = np.flatnonzero(mark_run_starts(values[order]))
+    for start, stop in pairwise([*run_starts, len(values)]):
+        yield int(values[order[start]]), order[start:stop]
 
 
-def places_in_runs(values: Array) -> Array:
-    """For each row, how many equal ones come directly before it."""
-    places = np.arange(len(values))
-    return np.asarray(places - np.maximum.accumulate(np.where(changes(values), places, 0)))
+def index_within_runs(values: Array) -> Array:
+    """Return each row's index in its run of equal values: [7, 7, 7, 4, 7] gives [0, 1, 2, 0, 0]."""
+    rows = np.arange(len(values))
+    run_start_of_row = np.maximum.accumulate(np.where(mark_run_starts(values), rows, 0))
+    return np.asarray(rows - run_start_of_row)
 
 
-def random_stream(seed: int, stage: str, number: int = 0) -> np.random.Generator:
-    """Each task has its own, so the order in which tasks run cannot matter."""
+def make_rng(seed: int, stage: str, number: int = 0) -> np.random.Generator:
+    """Return the random generator of the task with this `number` in this `stage`.
+
+    Each task has its own generator, so the order in which tasks run cannot change the result.
+    """
     return np.random.default_rng([seed, number, *stage.encode()])
 
 
-def mix(values: Array) -> Array:
-    """A 64-bit hash of each value (the SplitMix64 finalizer)."""
+def hash_integers(values: Array) -> Array:
+    """Return a 64-bit hash of each value. It is the finalizer of SplitMix64."""
     x = values.astype(np.uint64)
     x = (x ^ (x >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
     x = (x ^ (x >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
     return x ^ (x >> np.uint64(31))
 
 
-def shuffled(positions: Array, size: int, *seed: int, undone: bool = False) -> Array:
-    """What a seeded shuffle of range(size) puts at these positions, without building the shuffle; or
-    if it is `undone`, where it puts these values.
+def permute_positions(positions: Array, size: int, *seed: int, undone: bool = False) -> Array:
+    """Return what a seeded permutation of `range(size)` has at these positions.
 
-    A Feistel network permutes a power of four; values beyond `size` walk on until they are back.
+    The permutation is never built, so `size` may be far larger than memory. With `inverse`, the
+    inverse permutation is used, which gives the positions at which these values are.
+
+    A Feistel network permutes the numbers below a power of four. A result that is not below `size`
+    is put through the network again until it is ("cycle walking").
     """
-    half = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
-    low = (np.uint64(1) << half) - np.uint64(1)
-    keys = np.random.SeedSequence(seed).generate_state(8, np.uint64)
-    values, way = np.array(positions, np.uint64), -1 if undone else 1
-    walking = np.arange(len(values))
-    while len(walking):
-        left, right = (values[walking] >> half, values[walking] & low)[::way]
-        for key in keys[::way]:
-            left, right = right, left ^ (mix(right + key) & low)
-        left, right = (left, right)[::way]
-        values[walking] = left << half | right
-        walking = walking[values[walking] >= size]
+    half_bits = np.uint64(max(3, ((size - 1).bit_length() + 1) // 2))
+    half_mask = (np.uint64(1) << half_bits) - np.uint64(1)
+    keys = np.random.SeedSequence(seed).generate_state(_FEISTEL_ROUNDS, np.uint64)
+    values = np.array(positions, np.uint64)
+    pending = np.arange(len(values))
+    while len(pending):
+        high = values[pending] >> half_bits
+        low = values[pending] & half_mask
+        if undone:
+            low, high = _apply_feistel_rounds(low, high, keys[::-1], half_mask)
+        else:
+            high, low = _apply_feistel_rounds(high, low, keys, half_mask)
+        values[pending] = high << half_bits | low
+        pending = pending[values[pending] >= size]
     return values.astype(np.int64)
 
 
-ARROW_TEXT = pa.large_string()
+def _apply_feistel_rounds(
+    left: Array, right: Array, keys: Array, half_mask: np.uint64
+) -> tuple[Array, Array]:
+    """Return the two halves of each number after one round of a Feistel network for each key."""
+    for key in keys:
+        mixed = left ^ (hash_integers(right + key) & half_mask)
+        left = right
+        right = mixed
+    return left, right
 
 
-def numbers_to_arrow(values: Array, valid: Array | None = None) -> Any:
+def numbers_to_arrow(values: Array, valid: Array | None = None) -> pa.Array:
+    """Return an Arrow array that shares the values' memory. It is null where `valid` is False."""
     values = np.ascontiguousarray(values)
-    kind = pa.from_numpy_dtype(values.dtype)
-    bits = None if valid is None else pa.py_buffer(np.packbits(valid, bitorder="little"))
-    return pa.Array.from_buffers(kind, len(values), [bits, pa.py_buffer(values)])
+    validity_bitmap = None
+    if valid is not None:
+        validity_bitmap = pa.py_buffer(np.packbits(valid, bitorder="little"))
+    buffers = [validity_bitmap, pa.py_buffer(values)]
+    return pa.Array.from_buffers(pa.from_numpy_dtype(values.dtype), len(values), buffers)
 
 
-def lists_to_arrow(values: Array, offsets: Array) -> Any:
+def lists_to_arrow(values: Array, offsets: Array) -> pa.LargeListArray:
+    """Return an Arrow array of lists, of which list i is `values[offsets[i] : offsets[i + 1]]`."""
     return pa.LargeListArray.from_arrays(numbers_to_arrow(offsets), numbers_to_arrow(values))
 
 
-def strings_to_arrow(values: Sequence[str | bytes | None], kind: Any = ARROW_TEXT) -> Any:
-    present = (value or b"" for value in values)
-    encoded = [v.encode(errors="backslashreplace") if isinstance(v, str) else v for v in present]
-    valid = np.packbits(np.array([v is not None for v in values], bool), bitorder="little")
-    buffers = [valid, offsets_of([len(e) for e in encoded]), b"".join(encoded)]
-    return pa.Array.from_buffers(kind, len(values), list(map(pa.py_buffer, buffers)))
+def strings_to_arrow(
+    values: Sequence[str | bytes | None], kind: pa.DataType = ARROW_TEXT
+) -> pa.Array:
+    """Return an Arrow array of the type `kind`, which is a large string or a large binary.
+
+    None becomes null. Half of a surrogate pair, which UTF-8 cannot hold, is written as an escape.
+    """
+    encoded = [
+        value.encode(errors="backslashreplace") if isinstance(value, str) else (value or b"")
+        for value in values
+    ]
+    is_valid = np.array([value is not None for value in values], bool)
+    validity_bitmap = np.packbits(is_valid, bitorder="little")
+    offsets = lengths_to_offsets([len(value) for value in encoded])
+    buffers = [pa.py_buffer(part) for part in (validity_bitmap, offsets, b"".join(encoded))]
+    return pa.Array.from_buffers(kind, len(values), buffers)
 
 
-def string_lengths(column: Any) -> Array:
-    parts = column.chunks
-    offsets = [np.frombuffer(p.buffers()[1], np.int64, len(p) + 1, 8 * p.offset) for p in parts]
-    return np.concatenate(list(map(np.diff, offsets)))
+def count_string_bytes(column: pa.ChunkedArray) -> Array:
+    """Return the length in bytes of each value in a column of large strings."""
+    lengths = []
+    for part in column.chunks:
+        offsets = np.frombuffer(part.buffers()[1], np.int64, len(part) + 1, 8 * part.offset)
+        lengths.append(np.diff(offsets))
+    return np.concatenate(lengths)
 
 
-def text_column(table: Any, name: str) -> Any:
-    """A column of strings, which are null if the table lacks it."""
-    return table[name] if name in table.column_names else pa.nulls(len(table), ARROW_TEXT)
+def get_text_column(table: pa.Table, name: str) -> Any:
+    """Return the table's column of strings with this name, or a column of nulls if it has none."""
+    if name in table.column_names:
+        return table[name]
+    return pa.nulls(len(table), ARROW_TEXT)
 
 
-def as_one_array(column: Any) -> Any:
-    """A table's column as one array."""
+def as_one_array(column: pa.Array | pa.ChunkedArray) -> pa.Array:
+    """Return a table's column as one contiguous array. It is copied only if it has several parts."""
     if not isinstance(column, pa.ChunkedArray):
         return column
-    return column.chunk(0) if column.num_chunks == 1 else column.combine_chunks()
+    if column.num_chunks == 1:
+        return column.chunk(0)
+    return column.combine_chunks()
 
 
-def arrow_to_numpy(column: Any) -> Array:
-    """A numeric column without nulls, not copied."""
+def arrow_to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
+    """Return a numpy view of a numeric Arrow column, which must have no nulls."""
     values = as_one_array(column)
-    dtype = np.dtype({"float": "f4", "double": "f8"}.get(str(values.type), str(values.type)))
-    if not len(values):
+    type_name = str(values.type)
+    dtype = np.dtype(_NUMPY_FLOAT_TYPES.get(type_name, type_name))
+    if len(values) == 0:
         return np.zeros(0, dtype)
     return np.frombuffer(values.buffers()[1], dtype, len(values), values.offset * dtype.itemsize)
 
 
-def records_to_arrow(records: Array) -> Any:
-    """A structured array as a table, whose one column has each record's bytes."""
-    records = np.ascontiguousarray(records)
-    buffers = [None, pa.py_buffer(records.view(np.uint8))]
-    return pa.table({"": pa.Array.from_buffers(pa.binary(records.itemsize), len(records), buffers)})
+def structs_to_arrow(structs: Array) -> pa.Table:
+    """Return a structured numpy array as a table whose only column has each element's raw bytes."""
+    structs = np.ascontiguousarray(structs)
+    buffers = [None, pa.py_buffer(structs.view(np.uint8))]
+    column = pa.Array.from_buffers(pa.binary(structs.itemsize), len(structs), buffers)
+    return pa.table({"": column})
 
 
-def arrow_to_records(table: Any, dtype: Any) -> Array:
-    """No table has no records."""
-    size, parts = np.dtype(dtype).itemsize, filter(len, table[""].chunks if table else ())
-    found = (np.frombuffer(own.buffers()[1], dtype, len(own), own.offset * size) for own in parts)
-    return np.concatenate([np.zeros(0, dtype), *found])
-
-
-T = TypeVar("T")
+def arrow_to_structs(table: pa.Table | None, dtype: DTypeLike) -> Array:
+    """Return the structured array that `structs_to_arrow` put in a table. None gives an empty one."""
+    itemsize = np.dtype(dtype).itemsize
+    arrays = [np.zeros(0, dtype)]
+    if table:
+        for part in table[""].chunks:
+            if len(part):
+                first_byte = part.offset * itemsize
+                arrays.append(np.frombuffer(part.buffers()[1], dtype, len(part), first_byte))
+    return np.concatenate(arrays)
 
 
 class lazy(Generic[T]):
@@ -165,3 +212,19 @@ class lazy(Generic[T]):
     def __get__(self, instance: Any, owner: type | None = None) -> T:
         value = vars(instance)[self._compute.__name__] = self._compute(instance)
         return value
+
+
+# TEMPORARY ALIASES
+IGNORED = IGNORED_LABEL
+offsets_of = lengths_to_offsets
+ranges = concatenate_ranges
+changes = mark_run_starts
+rows_by_value = group_rows_by_value
+places_in_runs = index_within_runs
+random_stream = make_rng
+mix = hash_integers
+shuffled = permute_positions
+string_lengths = count_string_bytes
+text_column = get_text_column
+records_to_arrow = structs_to_arrow
+arrow_to_records = arrow_to_structs

@@ -1,8 +1,15 @@
-"""Bring rows into another order that is too large for memory, with large reads and in linear time.
+"""This module is the external shuffle, which regroups rows that do not fit in memory together.
 
-Each dealer writes a file in which its rows lie by pile, and a pile's task reads its stretch of each
-file. Those stretches shrink as piles multiply, so beyond `_FAN` piles a dealer sorts only by group
-of piles, and a further round sorts each group. Piles last for one stage of one run.
+It takes linear time and makes only large reads. Packing uses it to move tokens from the order of
+the input to the order of the shards. It has two rounds of tasks:
+
+1. Each scatter task assigns its rows to partitions, and writes a file in which they are sorted by
+   partition. The rows of one partition in one file are a segment.
+2. Each partition's task reads its segment from every file.
+
+Segments shrink as partitions multiply. So a task whose rows span more than `_MAX_FAN_OUT`
+partitions sorts them only by bucket, a range of consecutive partitions, and an extra round
+scatters each bucket again. The files last for one stage of one run.
 """
 
 import math
@@ -11,7 +18,7 @@ import struct
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -19,167 +26,257 @@ import numpy as np
 import pyarrow as pa
 import xxhash
 
-from defrag.support.arrays import Array, arrow_to_numpy, numbers_to_arrow, offsets_of, rows_by_value
+from defrag.support.arrays import (
+    Array,
+    arrow_to_numpy,
+    group_rows_by_value,
+    lengths_to_offsets,
+    numbers_to_arrow,
+)
 from defrag.support.errors import DefragError
-from defrag.support.files import atomic
+from defrag.support.files import open_atomic
 from defrag.support.workers import Workers
 
 T = TypeVar("T")
 
-#: What a dealer holds at a time. A stretch then has at least 1/_FAN of it.
-LOAD_BYTES = 128 << 20
-_FAN = 1024
-_SECTIONS = 8  # each is deleted when its piles are done, so that the disk holds little twice
-_ENTRY = struct.Struct("<3Q")  # a stretch's place, size and checksum
-_PILE = "<pile>"
+#: The bytes that a scatter task holds at a time. More makes larger segments, but takes more memory.
+SCATTER_BYTES = 128 << 20
+#: The most segments in a file. More saves the extra round, but makes the reads smaller.
+_MAX_FAN_OUT = 1024
+#: The most sections. More leaves less data on the disk twice, but workers idle at the end of each.
+_MAX_SECTIONS = 8
+#: A file starts with one such entry for each segment: its offset, its size and its checksum.
+_INDEX_ENTRY = struct.Struct("<3Q")
+#: In a file that is sorted only by bucket, this column has each row's partition.
+_PARTITION_COLUMN = "<partition>"
 
 
-class Dealt(NamedTuple):
-    """A dealer's file. It has a stretch for each of these piles or, with a step, groups of piles."""
+class ScatterFile(NamedTuple):
+    """A file that a scatter task wrote."""
 
     path: Path
-    piles: range
+    #: The partition of each segment. With a step above 1, the first partition of each bucket.
+    partitions: range
     size: int
+
+    @property
+    def is_bucketed(self) -> bool:
+        return self.partitions.step > 1
 
 
 @dataclass(frozen=True)
-class Pile:
-    #: The files, each with the number of this pile's stretch there.
-    stretches: list[tuple[Path, int]]
+class Partition:
+    """The rows that all scatter tasks sent to one partition. They stay on disk until they are read."""
 
-    def tables(self, mapped: bool = False) -> Iterator[Any]:
-        for path, number in self.stretches:
-            with (pa.memory_map if mapped else pa.OSFile)(str(path)) as file:
-                entry = file.read_at(_ENTRY.size, number * _ENTRY.size).ljust(_ENTRY.size)
-                place, size, checksum = _ENTRY.unpack(entry)
-                file.seek(min(place, file.size()))
-                data = file.read_buffer(min(size, file.size() - file.tell()))
-            if xxhash.xxh3_64_intdigest(data, number) != checksum:
-                raise DefragError(f"{path} was damaged during the run; run the command again")
-            if size:
+    #: Each segment is given by its file, and by its number within that file.
+    segments: list[tuple[Path, int]]
+
+    def tables(self, mapped: bool = False) -> Iterator[pa.Table]:
+        """Yield a table for each segment that has rows. With `mapped`, they are memory-mapped."""
+        for path, number in self.segments:
+            data = _read_segment(path, number, mapped=mapped)
+            if len(data):
                 yield pa.ipc.open_stream(data).read_all()
 
     def table(self, mapped: bool = False) -> Any:
-        """None if it is empty."""
-        return pa.concat_tables(tables) if (tables := list(self.tables(mapped))) else None
+        """Return all the rows as one Arrow table, or None if there are none."""
+        tables = list(self.tables(mapped))
+        if not tables:
+            return None
+        return pa.concat_tables(tables)
 
 
 @dataclass(frozen=True)
-class Piles:
+class ExternalShuffle:
+    """A shuffle into `count` partitions. Tasks call `scatter`, and then the driver `map_partitions`.
+
+    Consecutive partitions form a section, whose files have a subfolder of their own. They are
+    deleted as soon as the section's partitions have been processed.
+    """
+
     folder: Path
     count: int
-    #: Piles in a section.
-    section: int
+    partitions_per_section: int
 
-    def deal(self, dealer: object, table: Any, piles: Array) -> list[Dealt]:
-        """Row i goes on piles[i]. Rows that are in that order already are not copied."""
-        if not len(piles):
+    def deal(self, name: object, table: pa.Table, partitions: Array) -> list[ScatterFile]:
+        """Write row i of the table to the partition `partitions[i]`, and return the files written.
+
+        `name` names the files, so each call needs a different one. Rows that are already sorted by
+        partition are not copied.
+        """
+        if len(partitions) == 0:
             return []
-        if (np.diff(piles) < 0).any():
-            order = np.argsort(piles, kind="stable")
-            table, piles = table.take(numbers_to_arrow(order)), piles[order]
-        step = self._group if piles[-1] - piles[0] >= max(_FAN, self._group) else 1
-        if step > 1:
-            table = table.append_column(_PILE, numbers_to_arrow(piles.astype(np.int64)))
-        found = []
-        for section, rows in rows_by_value(piles // self.section):
-            own, path = piles[rows] // step, self.folder / f"{section}/{dealer}"
-            edges = rows[0] + own.searchsorted(np.arange(own[0], own[-1] + 2))
-            size = _write(path, [table[first:stop] for first, stop in pairwise(edges.tolist())])
-            found.append(Dealt(path, range(own[0] * step, (own[-1] + 1) * step, step), size))
-        return found
+        if (np.diff(partitions) < 0).any():
+            order = np.argsort(partitions, kind="stable")
+            table = table.take(numbers_to_arrow(order))
+            partitions = partitions[order]
 
-    @property
-    def _group(self) -> int:
-        return math.isqrt(self.count - 1) + 1
+        step = 1  # the partitions in a segment
+        bucket_size = math.isqrt(self.count - 1) + 1
+        if partitions[-1] - partitions[0] >= max(_MAX_FAN_OUT, bucket_size):
+            step = bucket_size
+            column = numbers_to_arrow(partitions.astype(np.int64))
+            table = table.append_column(_PARTITION_COLUMN, column)
+
+        files = []
+        for section, rows in group_rows_by_value(partitions // self.partitions_per_section):
+            segment_of_row = partitions[rows] // step
+            first = segment_of_row[0]
+            stop = segment_of_row[-1] + 1
+            row_edges = rows[0] + segment_of_row.searchsorted(np.arange(first, stop + 1))
+            segments = [table[start:end] for start, end in pairwise(row_edges.tolist())]
+            path = self.folder / f"{section}/{name}"
+            size = _write_segments(path, segments)
+            files.append(ScatterFile(path, range(first * step, stop * step, step), size))
+        return files
 
     def each(
         self,
         workers: Workers,
         stage: str,
         task: Callable[..., T],
-        dealt: Iterable[list[Dealt]],
+        scattered: Iterable[list[ScatterFile]],
         arguments: Sequence[tuple[Any, ...] | None],
         unit: str = "task",
     ) -> Iterator[T]:
-        """task(*arguments[i], pile i), in order, for those that have arguments."""
-        sections: dict[Path, list[Dealt]] = {}
-        for file in (file for own in dealt for file in own):
-            sections.setdefault(file.path.parent, []).append(file)
-        for number, first in enumerate(range(0, self.count, self.section)):
-            files = sections.get(self.folder / str(number), [])
-            stretches = _stretches(files := self._regrouped(files, workers))
-            own = enumerate(arguments[first : first + self.section], first)
-            tasks = [(*given, Pile(stretches.get(i, []))) for i, given in own if given is not None]
-            yield from workers.results(stage, task, tasks, unit)
-            workers.run(
-                stage,
-                _delete,
-                [(files[run.start : run.stop],) for run in workers.runs_of(len(files))],
-            )
+        """Run `task(*arguments[i], partition_i)` for each partition, and yield the results in order.
 
-    def _regrouped(self, files: list[Dealt], workers: Workers) -> list[Dealt]:
-        coarse = [file for file in files if file.piles.step > 1]
-        sizes, tasks = {file.path: file.size // len(file.piles) for file in coarse}, []
-        for group, own in _stretches(coarse).items():
-            for number, load in enumerate(loads([sizes[path] for path, _ in own])):
-                tasks.append((self, f"group-{group}-{number}", Pile(own[load.start : load.stop])))
-        fine = workers.run("regrouping", _regroup, tasks) if tasks else []
-        _delete(coarse)
-        return [file for own in (files, *fine) for file in own if file.piles.step == 1]
+        `scattered` has what each call of `scatter` returned. A partition whose arguments are None
+        is skipped. `stage` and `unit` label the progress bar.
+        """
+        files_by_folder: dict[Path, list[ScatterFile]] = {}
+        for file in chain.from_iterable(scattered):
+            files_by_folder.setdefault(file.path.parent, []).append(file)
+
+        for section, first in enumerate(range(0, self.count, self.partitions_per_section)):
+            files = files_by_folder.get(self.folder / str(section), [])
+            files = self._split_buckets(files, workers)
+            segments = _index_segments(files)
+            section_arguments = arguments[first : first + self.partitions_per_section]
+            tasks = [
+                (*task_arguments, Partition(segments.get(partition, [])))
+                for partition, task_arguments in enumerate(section_arguments, first)
+                if task_arguments is not None
+            ]
+            yield from workers.results(stage, task, tasks, unit)
+            deletions = [(files[part.start : part.stop],) for part in workers.runs_of(len(files))]
+            workers.run(stage, _delete_files, deletions)
+
+    def _split_buckets(self, files: list[ScatterFile], workers: Workers) -> list[ScatterFile]:
+        """Replace the files that are sorted only by bucket with files sorted by partition."""
+        bucketed = [file for file in files if file.is_bucketed]
+        mean_segment_bytes = {file.path: file.size // len(file.partitions) for file in bucketed}
+        tasks = []
+        for bucket, segments in _index_segments(bucketed).items():
+            sizes = [mean_segment_bytes[path] for path, _ in segments]
+            for number, part in enumerate(split_for_scatter(sizes)):
+                rows = Partition(segments[part.start : part.stop])
+                tasks.append((self, f"bucket-{bucket}-{number}", rows))
+        rescattered = []
+        if tasks:
+            rescattered = workers.run("regrouping", _scatter_bucket, tasks)
+        _delete_files(bucketed)
+        return [file for file in chain(files, *rescattered) if not file.is_bucketed]
 
 
 @contextmanager
-def piles(folder: Path, count: int, workers: Workers, in_sections: bool = False) -> Iterator[Piles]:
-    """Workers idle at the end of each section, so those are only for piles that become output."""
-    sections = min(max(count // (8 * workers.count), 1), _SECTIONS) if in_sections else 1
+def open_external_shuffle(
+    folder: Path, count: int, workers: Workers, in_sections: bool = False
+) -> Iterator[ExternalShuffle]:
+    """Start a shuffle into `count` partitions in an emptied `folder`, and delete that afterwards.
+
+    With `in_sections`, the files are deleted a section at a time, so that the disk holds little
+    twice. Workers idle at the end of each section, so this is only for data that becomes output.
+    """
+    sections = 1
+    if in_sections:
+        sections_that_keep_workers_busy = max(count // (8 * workers.count), 1)
+        sections = min(sections_that_keep_workers_busy, _MAX_SECTIONS)
     if folder.exists():
         shutil.rmtree(folder)
-    for number in range(sections):
-        (folder / str(number)).mkdir(parents=True)
+    for section in range(sections):
+        (folder / str(section)).mkdir(parents=True)
     try:
-        yield Piles(folder, count, max(-(-count // sections), 1))
+        yield ExternalShuffle(folder, count, max(math.ceil(count / sections), 1))
     finally:
         shutil.rmtree(folder, ignore_errors=True)  # after an error, a task may still be writing
 
 
-def loads(sizes: Any, workers: int = 0) -> list[range]:
-    """Runs of things with these sizes, one for each dealer; smaller, if `workers` would idle."""
-    before = offsets_of(sizes)
-    most = min(LOAD_BYTES, max(before[-1] // (4 * workers), 1 << 20)) if workers else LOAD_BYTES
-    return [range(own[0], own[-1] + 1) for _, own in rows_by_value(before[:-1] // most)]
+def split_for_scatter(sizes: Any, workers: int = 0) -> list[range]:
+    """Split items of these sizes in bytes into consecutive ranges, one for each scatter task.
+
+    A range has about `SCATTER_BYTES`. Given the number of `workers`, ranges are made smaller where
+    that is needed to keep them all busy, but not below a megabyte.
+    """
+    offsets = lengths_to_offsets(sizes)
+    task_bytes = SCATTER_BYTES
+    if workers:
+        even_share = offsets[-1] // (4 * workers)
+        task_bytes = min(SCATTER_BYTES, max(even_share, 1 << 20))
+    task_of_item = offsets[:-1] // task_bytes
+    return [range(items[0], items[-1] + 1) for _, items in group_rows_by_value(task_of_item)]
 
 
-def _write(path: Path, tables: list[Any]) -> int:
-    with atomic(path, durable=False) as file:
-        entries, place = [], file.seek(_ENTRY.size * len(tables))
+def _scatter_bucket(shuffle: ExternalShuffle, name: str, bucket: Partition) -> list[ScatterFile]:
+    """Scatter the rows of a bucket to the partitions that are recorded in their extra column."""
+    table = bucket.table()
+    if table is None:
+        return []
+    partitions = arrow_to_numpy(table[_PARTITION_COLUMN])
+    return shuffle.deal(name, table.drop_columns([_PARTITION_COLUMN]), partitions)
+
+
+def _index_segments(files: list[ScatterFile]) -> dict[int, list[tuple[Path, int]]]:
+    """Map each partition, or each bucket's first, to its segments as pairs of file and number."""
+    segments: dict[int, list[tuple[Path, int]]] = {}
+    for file in files:
+        for number, partition in enumerate(file.partitions):
+            segments.setdefault(partition, []).append((file.path, number))
+    return segments
+
+
+def _write_segments(path: Path, tables: list[pa.Table]) -> int:
+    """Write an index and then each table as an Arrow stream. Return the size of the file."""
+    with open_atomic(path, durable=False) as file:
+        index = []
+        offset = file.seek(_INDEX_ENTRY.size * len(tables))
         for number, table in enumerate(tables):
             sink = pa.BufferOutputStream()
             if len(table):
                 with pa.ipc.new_stream(sink, table.schema) as writer:
                     writer.write_table(table)
             data = sink.getvalue()
-            entries.append(_ENTRY.pack(place, len(data), xxhash.xxh3_64_intdigest(data, number)))
-            place += file.write(data)
+            checksum = xxhash.xxh3_64_intdigest(data, seed=number)
+            index.append(_INDEX_ENTRY.pack(offset, len(data), checksum))
+            offset += file.write(data)
         file.seek(0)
-        file.writelines(entries)
-    return place
+        file.writelines(index)
+    return offset
 
 
-def _delete(files: list[Dealt]) -> None:
+def _read_segment(path: Path, number: int, *, mapped: bool) -> pa.Buffer:
+    """Return the bytes of one segment of a file, after verifying their checksum."""
+    open_file = pa.memory_map if mapped else pa.OSFile
+    with open_file(str(path)) as file:
+        # A damaged index may be short or point anywhere. The read is kept within the file, so that
+        # the damage shows as a wrong checksum.
+        entry = file.read_at(_INDEX_ENTRY.size, number * _INDEX_ENTRY.size)
+        offset, size, checksum = _INDEX_ENTRY.unpack(entry.ljust(_INDEX_ENTRY.size))
+        file.seek(min(offset, file.size()))
+        data = file.read_buffer(min(size, file.size() - file.tell()))
+    if xxhash.xxh3_64_intdigest(data, seed=number) != checksum:
+        raise DefragError(f"{path} was damaged during the run; run the command again")
+    return data
+
+
+def _delete_files(files: list[ScatterFile]) -> None:
     for file in files:
         file.path.unlink(missing_ok=True)
 
 
-def _stretches(files: list[Dealt]) -> dict[int, list[tuple[Path, int]]]:
-    found: dict[int, list[tuple[Path, int]]] = {}
-    for file in files:
-        for number, pile in enumerate(file.piles):
-            found.setdefault(pile, []).append((file.path, number))
-    return found
-
-
-def _regroup(piles: Piles, name: str, group: Pile) -> list[Dealt]:
-    if (table := group.table()) is None:
-        return []
-    return piles.deal(name, table.drop_columns([_PILE]), arrow_to_numpy(table[_PILE]))
+# TEMPORARY ALIASES
+Dealt = ScatterFile
+Pile = Partition
+Piles = ExternalShuffle
+piles = open_external_shuffle
+loads = split_for_scatter

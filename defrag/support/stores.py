@@ -1,138 +1,56 @@
-"""Which failures of a network may pass, and so are worth another try.
+"""This module reaches object stores such as S3 through fsspec, and retries failed requests.
 
-A place in an object store. It has those of a Path's methods that defrag needs, and unlike
-fsspec's own, they never take a failed request for an absent file.
+`Url` stands in for a `Path` where a folder is in a store. The rest decides which network failures
+are transient, and so are worth another try. A run on local files calls nothing here.
 """
 
+import errno
 import fnmatch
 import functools
-import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeAlias, TypeVar
 
-from defrag.support.errors import DefragError, first_line, log
+from defrag.support.errors import DefragError, first_line, log, redact_url
 
 T = TypeVar("T")
+#: What fsspec's `info` says about a file: its "size", its "type", and keys that differ by store.
+FileInfo = dict[str, Any]
 
-_FIRST_WAIT = 0.5  # seconds
-_LASTING = (FileNotFoundError, PermissionError, IsADirectoryError)
-# In httpx, botocore and aiohttp, a lost connection is no OSError.
-_LOST = {
-    "TransportError", "ConnectionError", "HTTPClientError", "IncompleteReadError",
-    "ClientConnectionError", "ClientPayloadError",
-}  # fmt: skip
-
-
-def retried(work: Callable[[], T], name: str, is_passing: Callable[[Any], bool]) -> T:
-    from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
-
-    def say(state: Any) -> None:
-        cause = type(state.outcome.exception()).__name__
-        log.warning("%s: %s; trying again in %g s", name, cause, state.next_action.sleep)
-
-    stop, wait = stop_after_attempt(4), wait_exponential(_FIRST_WAIT, exp_base=4)
-    retry = retry_if_exception(is_passing)
-    return Retrying(stop=stop, wait=wait, retry=retry, before_sleep=say, reraise=True)(work)
-
-
-def status_of(error: BaseException | None) -> int | None:
-    """The HTTP status behind an error, as urllib, requests and httpx each have it."""
-    while error is not None:
-        response = getattr(error, "response", None)
-        status = getattr(response, "status_code", getattr(error, "status", None))
-        if isinstance(status, int):
-            return status
-        error = error.__cause__
-    return None
-
-
-def _is_lost_connection(error: Exception) -> bool:
-    return any(kind.__name__ in _LOST for kind in type(error).__mro__)
-
-
-def _is_of_a_store(error: Exception) -> bool:
-    """Such as missing credentials."""
-    return any(kind.__module__.startswith("botocore") for kind in type(error).__mro__)
-
-
-def is_network_trouble(error: Exception) -> bool:
-    if (status := status_of(error)) is not None:
-        return status in (408, 429) or status >= 500
-    if _is_lost_connection(error):
-        return True
-    of_own_file = getattr(error, "filename", None) is not None
-    return isinstance(error, OSError) and not isinstance(error, _LASTING) and not of_own_file
-
-
-def over_network(work: Callable[[], T], name: str, failure: str = "cannot be read") -> T:
-    try:
-        return retried(work, name, is_network_trouble)
-    except Exception as error:
-        is_remote = isinstance(error, OSError) and not (error.errno and error.filename)
-        is_remote = is_remote or _is_lost_connection(error) or _is_of_a_store(error)
-        if isinstance(error, FileNotFoundError) or not is_remote:
-            raise
-        cause = first_line(error) or type(error).__name__
-        raise DefragError(f"{name}: {failure} ({cause})") from error
-
-
-Details = dict[str, Any]
-
+#: The keys of a `FileInfo` whose values change when the file does. The most reliable come first.
 VERSION_KEYS = ("ETag", "etag", "md5Hash", "blob_id", "mtime", "LastModified")
-_PIECE = 16 << 20
 
-
-def public_name(url: str) -> str:
-    """Without a password or a signed query, since names go into messages and the manifest."""
-    inner, *outer = (re.sub(r"(?<=://)[^/]*@|\?.*", "", part) for part in url.split("::"))
-    # An archive's URL comes before its member's, so that a name ends in the file's own suffix.
-    is_chain = re.match(r"\w+://(?!\[)", url) and not url.startswith("http")
-    return "::".join([*outer[::-1], inner] if is_chain else [inner, *outer])
-
-
-def file_system(url: str) -> tuple[Any, str]:
-    import fsspec
-
-    try:
-        system, path = fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise DefragError(f"{public_name(url)}: {error}") from error
-    return system, path
-
-
-def details_of(system: Any, path: str) -> Details | None:
-    try:
-        return dict(system.info(path))
-    except FileNotFoundError:
-        return None
-
-
-def strict(system: Any) -> Any:
-    """fsspec's own `find` leaves out a folder that it cannot list, and `on_error` holds only for the
-    first. So this is a private copy of the file system, in which it holds for all."""
-    from fsspec import AbstractFileSystem
-
-    if (kind := type(system)).find is not AbstractFileSystem.find:
-        return system
-    own = kind(*system.storage_args, **system.storage_options | {"skip_instance_cache": True})
-    own.walk = functools.partial(own.walk, on_error="raise")
-    return own
-
-
-def marks_in(details: Details) -> tuple[int, str]:
-    """A file's size, and what else shows that it has changed."""
-    return details["size"], str(next((details[key] for key in VERSION_KEYS if key in details), ""))
+#: The bytes in one request of a download. More is faster, but a failed request then costs more.
+_DOWNLOAD_BYTES = 16 << 20
+_MAX_ATTEMPTS = 4
+#: The seconds before the first retry. Each further wait is four times as long.
+_FIRST_WAIT = 0.5
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, IsADirectoryError)
+#: In httpx, botocore and aiohttp, a lost connection is not an OSError. Their classes are recognised
+#: by name, since those libraries may not be installed.
+_LOST_CONNECTION_CLASSES = {
+    "TransportError",
+    "ConnectionError",
+    "HTTPClientError",
+    "IncompleteReadError",
+    "ClientConnectionError",
+    "ClientPayloadError",
+}
 
 
 @dataclass(frozen=True, order=True)
 class Url:
+    """A file or folder in an object store, with those methods of a `Path` that defrag needs.
+
+    Unlike fsspec's own methods, these never take a failed request for an absent file.
+    """
+
+    #: The whole URL, which may hold a password. `str()` gives it without.
     text: str
 
     def __str__(self) -> str:
-        return public_name(self.text)
+        return redact_url(self.text)
 
     def __truediv__(self, name: str | Path) -> "Url":
         return Url(f"{self.text}/{name}")
@@ -151,116 +69,238 @@ class Url:
     def absolute(self) -> "Url":
         return self
 
-    def _ask(self, request: Callable[[Any, str], T], failure: str = "cannot be read") -> T:
-        def fresh() -> T:
-            system, path = file_system(self.text)  # each time, since one does not outlast a fork
-            system.invalidate_cache()
-            return request(system, path)
-
-        try:
-            return over_network(fresh, str(self), failure)
-        except FileNotFoundError as error:
-            raise FileNotFoundError(2, "No such file or bucket", str(self)) from error
-
-    def marks(self) -> tuple[int, str] | None:
-        """None unless it is a file."""
-        found = self._ask(details_of)
-        return marks_in(found) if found and found["type"] == "file" else None
+    def exists(self) -> bool:
+        return self._request(fetch_file_info) is not None
 
     def is_file(self) -> bool:
         return self.marks() is not None
 
     def is_dir(self) -> bool:
-        return (self._ask(details_of) or {}).get("type") == "directory"
+        info = self._request(fetch_file_info)
+        return info is not None and info.get("type") == "directory"
 
-    def exists(self) -> bool:
-        return self._ask(details_of) is not None
+    def marks(self) -> tuple[int, str] | None:
+        """Return the file's size and version, which show whether it changed. None if it is no file."""
+        info = self._request(fetch_file_info)
+        if info and info["type"] == "file":
+            return _extract_stamp(info)
+        return None
 
     def listing(self) -> dict[str, tuple[int, str]]:
-        """The marks of all files below it, by their paths from there."""
-
-        def below(system: Any, path: str) -> dict[str, tuple[int, str]]:
-            found = strict(system).find(path, detail=True) if details_of(system, path) else {}
-            own = {name.lstrip("/"): found[name] for name in found if found[name]["type"] == "file"}
-            root = path.strip("/") + "/"
-            return {
-                n[len(root) :]: marks_in(own[n]) for n in own if n.startswith(root) and n != root
-            }
-
-        return self._ask(below)
+        """Return the size and version of every file below this folder, by its relative path."""
+        return self._request(_list_stamps)
 
     def glob(self, pattern: str) -> list["Url"]:
-        names = {name.partition("/")[0] for name in self.listing()}
+        """Return the files and folders directly in this folder whose names match the pattern."""
+        names = {path.partition("/")[0] for path in self.listing()}
         return [self / name for name in fnmatch.filter(names, pattern)]
 
     def read_bytes(self, start: int | None = None, stop: int | None = None) -> bytes:
-        return bytes(self._ask(lambda system, path: system.cat_file(path, start=start, end=stop)))
+        """Return the file's content, or only the bytes from `start` up to `stop`."""
+        data = self._request(lambda system, path: system.cat_file(path, start=start, end=stop))
+        return bytes(data)
 
     def copy_to(self, file: BinaryIO, size: int) -> None:
-        """In pieces, so that a failed request costs only its own."""
-        for start in range(0, size, _PIECE):
-            file.write(self.read_bytes(start, min(start + _PIECE, size)))
+        """Download the file, which has `size` bytes, in pieces that are retried one by one."""
+        for start in range(0, size, _DOWNLOAD_BYTES):
+            file.write(self.read_bytes(start, min(start + _DOWNLOAD_BYTES, size)))
 
     def write_bytes(self, data: bytes) -> None:
-        self._put(lambda system, path: system.pipe_file(path, data))
+        self._upload(lambda system, path: system.pipe_file(path, data))
 
     def copy_from(self, local: Path) -> None:
-        self._put(lambda system, path: system.put_file(str(local), path))
+        """Upload a local file to this URL."""
+        self._upload(lambda system, path: system.put_file(str(local), path))
 
-    def _put(self, request: Callable[[Any, str], None]) -> None:
-        def put(system: Any, path: str) -> None:
-            if not system.async_impl:  # object stores have no folders, and would make a bucket
+    def unlink(self, missing_ok: Literal[True] = True) -> None:
+        """Delete the file if it exists."""
+
+        def delete(system: Any, path: str) -> None:
+            # An earlier attempt, whose answer was lost, may have deleted it already.
+            if fetch_file_info(system, path):
+                system.rm_file(path)
+
+        self._request(delete, "cannot be deleted")
+
+    def _upload(self, write: Callable[[Any, str], None]) -> None:
+        """Call `write(file_system, path)` with retries, after making any folders that it needs."""
+
+        def make_folder_and_write(system: Any, path: str) -> None:
+            # Object stores, which fsspec implements asynchronously, have no folders. There,
+            # `makedirs` would create a bucket.
+            if not system.async_impl:
                 system.makedirs(system._parent(path), exist_ok=True)
-            request(system, path)
+            write(system, path)
 
         try:
-            self._ask(put, "cannot be written")
+            self._request(make_folder_and_write, "cannot be written")
         except FileNotFoundError as error:
             raise DefragError(f"{self}: cannot be written ({error.__cause__})") from error
 
-    def unlink(self, missing_ok: Literal[True] = True) -> None:
-        def delete(system: Any, path: str) -> None:
-            if details_of(system, path):  # a try whose answer was lost may have done it
-                system.rm_file(path)
+    def _request(self, request: Callable[[Any, str], T], failure: str = "cannot be read") -> T:
+        """Return `request(file_system, path)` for this URL, with retries and no cached listings.
 
-        self._ask(delete, "cannot be deleted")
+        `failure` is what the error says about this URL if the request keeps failing.
+        """
 
+        def attempt() -> T:
+            # The file system is looked up each time, because it does not survive a fork.
+            system, path = open_file_system(self.text)
+            system.invalidate_cache()
+            return request(system, path)
 
-Place: TypeAlias = Path | Url
-
-
-def place_of(name: "str | os.PathLike[str] | Url") -> Place:
-    """pathlib would make a URL a folder named `s3:`."""
-    if isinstance(name, Url):
-        return name
-    if not re.match(r"\w{2,}://", text := os.fspath(name).removeprefix("file://")):
-        if re.match(r"(s3a?|gc?s|az|abfss?|hf):/[^/]", text):
-            raise DefragError(f"{text}: a URL has two slashes; pass it as a string, not as a Path")
-        return Path(text)
-    if "::" in text or text.startswith(("http://", "https://")):
-        raise DefragError(
-            f"{public_name(text)}: a folder must be local or in a store, such as s3://"
-        )
-    return Url(text.rstrip("/"))
+        try:
+            return call_over_network(attempt, str(self), failure)
+        except FileNotFoundError as error:
+            raise FileNotFoundError(errno.ENOENT, "No such file or bucket", str(self)) from error
 
 
-def sizes_below(folder: Place) -> dict[str, int]:
-    """Of its files, by their paths from there."""
-    if isinstance(folder, Url):
-        return {name: size for name, (size, _) in folder.listing().items()}
-    files = filter(Path.is_file, folder.rglob("*"))
-    return {path.relative_to(folder).as_posix(): path.stat().st_size for path in files}
+#: Where a packed folder or one of its files is: on a disk or in an object store.
+Location: TypeAlias = Path | Url
 
 
-def is_same(one: Place, other: Place) -> bool:
-    if isinstance(one, Path) and isinstance(other, Path):
-        return one.samefile(other)
-    return one == other
+def open_file_system(url: str) -> tuple[Any, str]:
+    """Return fsspec's file system for a URL, and the URL's path within it."""
+    import fsspec
+
+    try:
+        system, path = fsspec.core.url_to_fs(url)
+    except (ImportError, ValueError) as error:
+        raise DefragError(f"{redact_url(url)}: {error}") from error
+    return system, path
 
 
-def local_output(name: str | os.PathLike[str]) -> Path:
-    if isinstance(place := place_of(name), Url):
-        raise DefragError(
-            f"this output must be a local path, not {place}; copy it there afterwards"
-        )
-    return place
+def fetch_file_info(system: Any, path: str) -> FileInfo | None:
+    """Return what an fsspec file system says about a path, or None if nothing is there."""
+    try:
+        return dict(system.info(path))
+    except FileNotFoundError:
+        return None
+
+
+def with_strict_listing(system: Any) -> Any:
+    """Return an fsspec file system whose `find` raises an error for a folder that it cannot list.
+
+    fsspec's generic `find` silently leaves such a folder out, and its `on_error` holds only for the
+    top folder. So `walk` is patched, on a private copy. A store with its own `find` needs no patch.
+    """
+    from fsspec import AbstractFileSystem
+
+    system_class = type(system)
+    if system_class.find is not AbstractFileSystem.find:
+        return system
+    options = system.storage_options | {"skip_instance_cache": True}
+    private_copy = system_class(*system.storage_args, **options)
+    private_copy.walk = functools.partial(private_copy.walk, on_error="raise")
+    return private_copy
+
+
+def _list_stamps(system: Any, folder: str) -> dict[str, tuple[int, str]]:
+    """Return the size and version of every file below a folder, by its relative path."""
+    if not fetch_file_info(system, folder):
+        return {}
+    prefix = folder.strip("/") + "/"
+    stamps = {}
+    for path, info in with_strict_listing(system).find(folder, detail=True).items():
+        path = path.lstrip("/")
+        if info["type"] == "file" and path.startswith(prefix) and path != prefix:
+            stamps[path.removeprefix(prefix)] = _extract_stamp(info)
+    return stamps
+
+
+def _extract_stamp(info: FileInfo) -> tuple[int, str]:
+    """Return a file's size and its version, which is empty if the store gives none."""
+    for key in VERSION_KEYS:
+        if key in info:
+            return info["size"], str(info[key])
+    return info["size"], ""
+
+
+def call_over_network(work: Callable[[], T], name: str, failure: str = "cannot be read") -> T:
+    """Return `work()`, retrying it after transient network errors.
+
+    If the network or the store is at fault in the end, the error becomes a DefragError that says
+    "`name`: `failure`". FileNotFoundError and all other errors are raised as they are.
+    """
+    try:
+        return call_with_retries(work, name, is_transient_network_error)
+    except Exception as error:
+        if isinstance(error, FileNotFoundError) or not _is_remote_error(error):
+            raise
+        cause = first_line(error) or type(error).__name__
+        raise DefragError(f"{name}: {failure} ({cause})") from error
+
+
+def call_with_retries(work: Callable[[], T], name: str, is_transient: Callable[[Any], bool]) -> T:
+    """Return `work()`, retrying it with exponential backoff after each error that `is_transient`.
+
+    Each retry is logged under `name`. The error of the last attempt is raised.
+    """
+    from tenacity import Retrying, retry_if_exception, stop_after_attempt, wait_exponential
+
+    def log_retry(state: Any) -> None:
+        cause = type(state.outcome.exception()).__name__
+        log.warning("%s: %s; trying again in %g s", name, cause, state.next_action.sleep)
+
+    retrying = Retrying(
+        stop=stop_after_attempt(_MAX_ATTEMPTS),
+        wait=wait_exponential(_FIRST_WAIT, exp_base=4),
+        retry=retry_if_exception(is_transient),
+        before_sleep=log_retry,
+        reraise=True,
+    )
+    return retrying(work)
+
+
+def is_transient_network_error(error: Exception) -> bool:
+    """Return whether an error may pass: a time-out, a rate limit, a 5xx or a lost connection."""
+    status = find_http_status(error)
+    if status is not None:
+        return status in (408, 429) or status >= 500
+    if _is_lost_connection(error):
+        return True
+    if not isinstance(error, OSError) or isinstance(error, _PERMANENT_ERRORS):
+        return False
+    return error.filename is None  # an error that names a file comes from the local disk
+
+
+def find_http_status(error: BaseException | None) -> int | None:
+    """Return the HTTP status in an error of urllib, requests or httpx, or in one of its causes."""
+    while error is not None:
+        response = getattr(error, "response", None)
+        status = getattr(response, "status_code", getattr(error, "status", None))
+        if isinstance(status, int):
+            return status
+        error = error.__cause__
+    return None
+
+
+def _is_remote_error(error: Exception) -> bool:
+    """Return whether an error comes from the network or a store, and not from a local file or a bug."""
+    if isinstance(error, OSError) and not (error.errno and error.filename):
+        return True
+    if _is_lost_connection(error):
+        return True
+    # botocore has classes of its own, for missing credentials among other things.
+    return any(base.__module__.startswith("botocore") for base in type(error).__mro__)
+
+
+def _is_lost_connection(error: Exception) -> bool:
+    return any(base.__name__ in _LOST_CONNECTION_CLASSES for base in type(error).__mro__)
+
+
+# TEMPORARY ALIASES
+Place = Location
+retried = call_with_retries
+status_of = find_http_status
+is_network_trouble = is_transient_network_error
+over_network = call_over_network
+file_system = open_file_system
+details_of = fetch_file_info
+strict = with_strict_listing
+from defrag.support.errors import redact_url as public_name  # noqa
+from defrag.support.files import parse_location as place_of  # noqa
+from defrag.support.files import list_file_sizes as sizes_below  # noqa
+from defrag.support.files import is_same_location as is_same  # noqa
+from defrag.support.files import parse_local_output as local_output  # noqa
+# mypy: implicit-reexport

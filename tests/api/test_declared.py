@@ -8,15 +8,55 @@ import pytest
 from support import FIXTURES
 
 import defrag
-from defrag.options import PackOptions
+from defrag.options import (
+    OPTIONS,
+    AdvancedPackOptions,
+    BatchOptions,
+    ChoiceOptions,
+    DatasetPackOptions,
+    Need,
+    PackOptions,
+    StreamOptions,
+    TrialOptions,
+)
 from defrag.training import OnTheFlyStream, PackedStream
 
 
-@pytest.mark.parametrize("function", [defrag.pack, defrag.pack_dataset, OnTheFlyStream])
-def test_help_lists_every_option(function):
+@pytest.mark.parametrize(
+    ("function", "accepted"),
+    [
+        (defrag.pack, PackOptions),
+        (defrag.pack_dataset, DatasetPackOptions),
+        (OnTheFlyStream, StreamOptions),
+    ],
+)
+def test_help_lists_every_option_that_a_function_accepts(function, accepted):
     shown = pydoc.render_doc(function)
-    assert all(f"{name} (" in shown for name in PackOptions.__annotations__)
+    assert all(f"{name} (" in shown for name in accepted.__annotations__)
     assert "routing (Literal['similar', 'random'] = 'similar'): How documents" in shown
+
+
+@pytest.mark.parametrize(
+    ("group", "lacking"),
+    [
+        (DatasetPackOptions, Need.PATHS | Need.ANY_FILES),
+        (StreamOptions, Need.WHOLE_CORPUS),
+        (
+            BatchOptions,
+            Need.WHOLE_CORPUS | Need.READING | Need.PATHS | Need.ANY_FILES | Need.PADDING,
+        ),
+    ],
+)
+def test_an_option_group_has_exactly_the_options_that_its_function_does_not_refuse(group, lacking):
+    usable = [name for name, option in OPTIONS.items() if not option.needs & lacking]
+    assert list(group.__annotations__) == usable
+
+
+def test_advanced_and_trial_options_leave_out_only_what_they_should():
+    everyday = {"text_field", "strategy", "retriever", "seed", "validation", "dedupe", "memory"}
+    assert AdvancedPackOptions.__annotations__.keys() == OPTIONS.keys() - everyday
+    choosing = ChoiceOptions.__annotations__.keys()
+    assert TrialOptions.__annotations__.keys() == OPTIONS.keys() - choosing
 
 
 def test_results_have_the_keys_that_they_declare(packed, records, tmp_path):
@@ -44,8 +84,8 @@ def test_results_have_the_keys_that_they_declare(packed, records, tmp_path):
         assert "Result:" in function.__doc__
 
 
-def test_a_loaders_state_of_the_first_release_resumes():
-    """Written by that release. Never write it again."""
+def test_a_loader_state_saved_by_the_first_release_resumes():
+    """The fixture was written by that release, and must never be generated again."""
     state = json.loads((FIXTURES / "format-1-stream-state.json").read_text())
     stream = PackedStream(FIXTURES / "format-1", batch_size=1, seed=3)
     stream.load_state_dict(state["state"])

@@ -1,4 +1,4 @@
-"""However the work is parted and whoever does it, every command gives the same bytes."""
+"""The external shuffle loses no row, and commands give the same bytes however work is divided."""
 
 import json
 import tempfile
@@ -17,48 +17,55 @@ from support import assert_holds, byte_ids, data_files, jsonl, write
 import defrag
 from defrag.batches.order import Blend
 from defrag.options import Settings
-from defrag.read import json_files as lines
+from defrag.read import json_files, table_files
 from defrag.read import records as rows
-from defrag.read import table_files as tables
 from defrag.read.inputs import find_sources
 from defrag.read.sources import Reading, shared_out
 from defrag.report import audit
 from defrag.run import kin, mixing, writing
-from defrag.support import external_shuffle as piles
+from defrag.support import external_shuffle
 from defrag.support.arrays import numbers_to_arrow
-from defrag.support.workers import ALONE, start_workers
+from defrag.support.workers import INLINE_WORKERS, start_workers
 
 
 @settings(max_examples=30)
 @given(st.integers(1, 60), st.lists(st.lists(st.integers(0, 59)), max_size=5), st.booleans())
-def test_each_row_reaches_its_pile_once(count, dealers, in_sections):
+def test_each_row_reaches_its_partition_once(count, targets_by_task, in_sections):
     with tempfile.TemporaryDirectory() as name, pytest.MonkeyPatch.context() as patch:
-        patch.setattr(piles, "_FAN", 4)
-        with piles.piles(Path(name, "piles"), count, ALONE, in_sections) as own:
-            dealt, expected = [], [[] for _ in range(count)]
-            for dealer, targets in enumerate(np.array(own, int) % count for own in dealers):
-                values = 1000 * dealer + np.arange(len(targets))
-                dealt.append(own.deal(dealer, pa.table({"v": numbers_to_arrow(values)}), targets))
+        patch.setattr(external_shuffle, "_MAX_FAN_OUT", 4)
+        with external_shuffle.open_external_shuffle(
+            Path(name, "shuffle"), count, INLINE_WORKERS, in_sections
+        ) as shuffle:
+            scattered, expected = [], [[] for _ in range(count)]
+            for task, targets in enumerate(np.array(own, int) % count for own in targets_by_task):
+                values = 1000 * task + np.arange(len(targets))
+                scattered.append(
+                    shuffle.deal(task, pa.table({"v": numbers_to_arrow(values)}), targets)
+                )
                 for value, target in zip(values, targets, strict=True):
                     expected[target].append(value)
 
-            def read(pile):
-                return sorted(value for table in pile.tables() for value in table["v"].to_pylist())
+            def read(partition):
+                return sorted(
+                    value for table in partition.tables() for value in table["v"].to_pylist()
+                )
 
-            assert list(own.each(ALONE, "", read, dealt, [()] * count)) == expected
+            assert list(shuffle.each(INLINE_WORKERS, "", read, scattered, [()] * count)) == expected
         assert not list(Path(name).iterdir())
 
 
-def test_no_damaged_byte_of_a_pile_is_read(tmp_path):
-    with piles.piles(tmp_path / "piles", 3, ALONE) as own:
-        ((path, *_),) = own.deal("a", pa.table({"v": [1, 2]}), np.array([0, 2]))
+def test_no_damaged_byte_of_a_partition_is_read(tmp_path):
+    with external_shuffle.open_external_shuffle(tmp_path / "shuffle", 3, INLINE_WORKERS) as shuffle:
+        ((path, *_),) = shuffle.deal("a", pa.table({"v": [1, 2]}), np.array([0, 2]))
         data = path.read_bytes()
         cut = [data[:size] for size in range(0, len(data), 7)]
         flipped = [data[:i] + bytes([data[i] ^ 1]) + data[i + 1 :] for i in range(0, len(data), 5)]
         for damaged in (*cut, *flipped, bytes(len(data))):
             path.write_bytes(damaged)
             try:
-                found = [piles.Pile([(path, number)]).table() for number in range(3)]
+                found = [
+                    external_shuffle.Partition([(path, number)]).table() for number in range(3)
+                ]
             except defrag.DefragError:
                 continue
             assert [table and table["v"].to_pylist() for table in found] == [[1], None, [2]]
@@ -70,7 +77,7 @@ def test_no_damaged_byte_of_a_pile_is_read(tmp_path):
     st.sampled_from(["stop", "repeat", "reweigh"]),
     st.integers(0, 9),
 )
-def test_a_chunk_knows_its_places_in_a_blend(corpora, exhausted, seed):
+def test_a_blends_positions_of_each_chunk_invert_its_order(corpora, exhausted, seed):
     sizes, weights = zip(*corpora, strict=True)
     blend, found = Blend(sizes, weights, exhausted, seed), {}
     for corpus, size in enumerate(sizes):
@@ -81,8 +88,8 @@ def test_a_chunk_knows_its_places_in_a_blend(corpora, exhausted, seed):
     assert found == dict(enumerate(zip(*blend.stretch(0, len(blend), 0, False), strict=True)))
 
 
-def everything(folder, corpus, **how):
-    """The files that all commands make."""
+def run_all_commands(folder, corpus, **how):
+    """Run every command that writes files, and return those files' contents by name."""
     choice = {"dedupe": "near", "budget": 120_000, "validation": "10%", "link_field": "links"}
     packed = defrag.pack(
         corpus, folder / "p", tokenizer="bytes", chunk_size=512, buffer_size=90, **choice, **how
@@ -121,29 +128,31 @@ def linked(tmp_path_factory, records):
     )
 
 
-def test_small_parts_and_further_rounds_change_nothing(linked, tmp_path, monkeypatch):
+def test_small_partitions_and_extra_shuffle_rounds_give_the_same_bytes(
+    linked, tmp_path, monkeypatch
+):
     monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 9)
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 20_000)
-    expected = everything(tmp_path / "whole", linked, workers=1)
-    monkeypatch.setattr(piles, "_FAN", 3)
-    monkeypatch.setattr(piles, "LOAD_BYTES", 30_000)
+    monkeypatch.setattr(json_files, "BLOCK_BYTES", 20_000)
+    expected = run_all_commands(tmp_path / "whole", linked, workers=1)
+    monkeypatch.setattr(external_shuffle, "_MAX_FAN_OUT", 3)
+    monkeypatch.setattr(external_shuffle, "SCATTER_BYTES", 30_000)
     monkeypatch.setattr(audit, "_DOCUMENTS_IN_A_PART", 70)
     monkeypatch.setattr(kin, "_DOCUMENTS_IN_A_PART", 200)
     monkeypatch.setattr("defrag.read.packed._CARRIED_FROM", 40_000)
     monkeypatch.setattr(mixing, "_DOCUMENTS_PER_PART", 100)
-    assert everything(tmp_path / "parted", linked, workers=3) == expected
+    assert run_all_commands(tmp_path / "parted", linked, workers=3) == expected
 
 
 @pytest.mark.full
-def test_other_processes_change_nothing(linked, tmp_path):
+def test_an_executor_of_other_processes_gives_the_same_bytes(linked, tmp_path):
     with ProcessPoolExecutor(1, get_context("spawn")) as executor:
-        found = everything(tmp_path / "there", linked, workers=2, executor=executor)
-    assert found == everything(tmp_path / "here", linked, workers=1)
+        found = run_all_commands(tmp_path / "there", linked, workers=2, executor=executor)
+    assert found == run_all_commands(tmp_path / "here", linked, workers=1)
 
 
 @pytest.mark.parametrize("name", ["a.parquet", "a.jsonl.zst", "a.csv"])
 def test_processes_share_a_file_and_decode_it_once(records, tmp_path, monkeypatch, pack, name):
-    for module in (rows, lines, tables):
+    for module in (rows, json_files, table_files):
         monkeypatch.setattr(module, "BLOCK_BYTES", 4000)
     monkeypatch.setattr("defrag.read.sources.BLOCK_BYTES", 4000)
     pq.write_table(pa.Table.from_pylist(records), tmp_path / "a.parquet", 25)
@@ -159,7 +168,7 @@ def test_processes_share_a_file_and_decode_it_once(records, tmp_path, monkeypatc
         type(source), "blocks", lambda self: (decoded.append(1) or b for b in real(self))
     )
     with (
-        start_workers(4, ALONE.executor) as others,
+        start_workers(4, INLINE_WORKERS.executor) as others,
         shared_out([source], others, tmp_path) as shares,
     ):
         blocks = sorted(
@@ -167,12 +176,12 @@ def test_processes_share_a_file_and_decode_it_once(records, tmp_path, monkeypatc
         )
     assert len(shares) >= 4 and len(decoded) == len(blocks) > 20
     assert [name for _, ids in blocks for name in ids] == [record["id"] for record in records]
-    packed = pack(tmp_path / name, strategy="pad", workers=4, executor=ALONE.executor)
+    packed = pack(tmp_path / name, strategy="pad", workers=4, executor=INLINE_WORKERS.executor)
     assert_holds(packed.path, byte_ids(record["text"] for record in records))
     assert packed.trace(id="d599")[0]["line"] == 600 + name.endswith("csv")
 
 
-def test_examples_keep_their_targets_through_piles(pack, records, monkeypatch):
+def test_examples_keep_their_targets_through_the_external_shuffle(pack, records, monkeypatch):
     examples = [{"prompt": own["id"], "completion": own["text"][:200]} for own in records]
     first = pack(examples, 301, strategy="best-fit")
     expected = data_files(pack(first.path, 500, strategy="best-fit").path)
