@@ -1,4 +1,8 @@
-"""`PackedFolder` and `verify`: a finished folder as users see it."""
+"""A finished packed folder as users see it: the class `PackedFolder`, and the function `verify`.
+
+This is the public face of the package `defrag.folder`, which reads the files, and of
+`defrag.report`, which audits and presents them.
+"""
 
 import copy
 import operator
@@ -8,12 +12,11 @@ from typing import Any, Unpack, cast, get_args
 
 import numpy as np
 
-from defrag.folder.context import with_context
-from defrag.folder.manifest import recipe_text
+from defrag.folder.manifest import format_recipe
 from defrag.folder.reader import StoredFolder
-from defrag.folder.report import Report
+from defrag.folder.report import Report, StoredReport, add_context_to_report
 from defrag.folder.shards import Chunk
-from defrag.folder.trace import LeftOut, Span, chunk_spans, document_spans, left_out_among
+from defrag.folder.trace import LeftOut, Span, find_left_out, trace_chunk, trace_documents
 from defrag.options import StrPath, described
 from defrag.read.inputs import Inputs
 from defrag.report.audit import Verified, audit
@@ -27,70 +30,96 @@ from defrag.support.workers import ALONE, Running, start_workers
 from defrag.tokenize.load import stored_tokenizer
 from defrag.tokenize.tokenizer import Tokenizer
 
+# Users get None for these sections if the stored report lacks them, as that of a blend does.
+_OPTIONAL_REPORT_SECTIONS = (
+    "threshold",
+    "boilerplate",
+    "links",
+    "sets",
+    "validation",
+    "mix",
+    "contamination",
+)
+_MAX_DOC_NUMBER = (1 << 63) - 1
+
 
 class PackedFolder:
-    """A finished packed folder: a sequence of chunks in training order."""
+    """A finished packed folder, which is a sequence of chunks in training order.
+
+    Attributes:
+        path: The folder as a Path or, if it is in an object store, its URL as a string.
+    """
 
     def __init__(self, path: StrPath) -> None:
-        self._stored = stored(place := place_of(path))
-        #: A Path or, for a folder in a store, its URL.
+        place = place_of(path)
+        self._stored = open_complete_folder(place)
         self.path: Any = place.text if isinstance(place, Url) else place
 
     def __repr__(self) -> str:
         return f"<PackedFolder {self.path}: {len(self)} chunks of {self.chunk_size} tokens>"
 
     def __fspath__(self) -> str:
-        return self.path if isinstance(self.path, str) else str(self._stored.location)
+        """Return the folder's URL or absolute path, so that it can be passed as any path can."""
+        if isinstance(self.path, str):
+            return self.path
+        return str(self._stored.location)
 
     def __len__(self) -> int:
         return len(self._stored)
 
     def __getitem__(self, index: int) -> Chunk:
-        index, count = operator.index(index), len(self)
-        if not -count <= index < count:
-            raise IndexError(f"{self.path} has chunks 0 to {count - 1}, not {index}")
-        return self._stored[index % count]
+        """Read and check one chunk. A negative index counts from the end."""
+        index = operator.index(index)
+        chunk_count = len(self)
+        if not -chunk_count <= index < chunk_count:
+            raise IndexError(f"{self.path} has chunks 0 to {chunk_count - 1}, not {index}")
+        return self._stored[index % chunk_count]
 
     def __iter__(self) -> Iterator[Chunk]:
         return map(self.__getitem__, range(len(self)))
 
     @property
     def chunk_size(self) -> int:
+        """The number of tokens in each chunk, with its padding."""
         return self._stored.chunk_size
 
     @property
     def pad_id(self) -> int:
+        """The token id that fills whatever no span covers."""
         return self._stored.layout["pad_id"]
 
     @described
     def report(self) -> Report:
-        """The figures that `defrag report --json` prints."""
-        manifest = self._stored.manifest
-        if "context" not in (found := manifest["report"]):  # as in the first release's folders
-            found = with_context(manifest, self._stored.checked_file, ALONE)
-        unmeasured = dict.fromkeys(
-            ("threshold", "boilerplate", "links", "sets", "validation", "mix", "contamination")
-        )
-        return cast(Report, copy.deepcopy({**unmeasured, **found, "ledger": manifest["ledger"]}))
+        """Return the figures that `defrag report --json` prints."""
+        report: dict[str, Any] = dict.fromkeys(_OPTIONAL_REPORT_SECTIONS)
+        report.update(_get_report_with_context(self._stored))
+        report["ledger"] = self._stored.manifest["ledger"]
+        return cast(Report, copy.deepcopy(report))
 
     def write_page(self, path: StrPath, *, overwrite: bool = False) -> None:
-        """What `defrag report --html` writes: one page about the folder. It holds some of its text."""
+        """Write the HTML page of `defrag report --html`. It quotes some of the folder's text."""
         refuse_unwritable([path], overwrite)
         write_text(path, folder_page(self._stored, self._tokenizer, self.report()))
 
     def find(self, by: Notable, count: int = 3, seed: int = 0) -> list[int]:
-        """The numbers of `count` chunks worth a look: with the largest groups, with those whose
-        scores and fits are lowest, or drawn by `seed`."""
+        """Return the numbers of `count` chunks that are worth a look.
+
+        Args:
+            by: "largest" finds the chunks with the largest groups, "weakest" those whose groups
+                have the lowest scores and fits, and "random" draws chunks at random.
+            seed: The seed of the random draw.
+        """
         checked_argument("by", by, kind=str, choices=get_args(Notable))
         count = min(checked(by, count, kind=int, low=1), len(self))
-        if by != "random":
-            return notable((shard.plan() for shard in self._stored.shards()), by, count)
-        rng = np.random.default_rng(checked("seed", seed, kind=int, low=0))
-        return list(rng.choice(len(self), count, replace=False).tolist())
+        if by == "random":
+            rng = np.random.default_rng(checked("seed", seed, kind=int, low=0))
+            return list(rng.choice(len(self), count, replace=False).tolist())
+        plans = (shard.plan() for shard in self._stored.shards())
+        return notable(plans, by, count)
 
     @described
     def explain(self, index: int) -> list[ExplainedSpan]:
-        """What `defrag show --json` prints: a chunk's documents, and why they are together."""
+        """Return a chunk's documents and why they are together, as `defrag show --json` does."""
         return explain(self._stored, self._tokenizer, [index])[0]
 
     @described
@@ -101,38 +130,55 @@ class PackedFolder:
         doc: int | Sequence[int] | None = None,
         id: str | Sequence[str] | None = None,
     ) -> list[Span]:
-        """The spans of chunks, or of documents by number (`doc`) or `id`, with their origins.
+        """Return the spans of some chunks or documents, with the files and lines they came from.
 
-        A document that `left_out` knows has none.
+        Pass exactly one argument, with one value or several. A document that was dropped has no
+        spans, and `left_out` tells why.
+
+        Args:
+            chunk: The numbers of chunks.
+            doc: The positions of records in the input, counted from 0.
+            id: The ids that the input gave its records.
         """
-        if len(given := [one for one in (chunk, doc, id) if one is not None]) != 1:
+        arguments: list[Any] = [value for value in (chunk, doc, id) if value is not None]
+        if len(arguments) != 1:
             raise DefragError("name one of --id, --doc and --chunk")
-        wanted: list[Any] = list(given[0]) if np.ndim(given[0]) else given  # type: ignore[arg-type]
+        (argument,) = arguments
+        wanted = [argument] if np.ndim(argument) == 0 else list(argument)
+
         if chunk is not None:
-            return [span for number in wanted for span in chunk_spans(self._stored, number)]
-        if doc is None:
-            return document_spans(self._stored, "id", list(map(str, wanted)))
-        docs = [checked("doc", one, kind=int, low=0, high=(1 << 63) - 1) for one in wanted]
-        return document_spans(self._stored, "doc", docs)
+            return [span for number in wanted for span in trace_chunk(self._stored, number)]
+        if doc is not None:
+            docs = [checked("doc", n, kind=int, low=0, high=_MAX_DOC_NUMBER) for n in wanted]
+            return trace_documents(self._stored, "doc", docs)
+        return trace_documents(self._stored, "id", [str(value) for value in wanted])
 
     @described
     def left_out(self, *, doc: Sequence[int] = (), id: Sequence[str] = ()) -> list[LeftOut]:
-        """Those of these records that `pack` did not choose, with the reasons."""
-        ids = {id} if isinstance(id, str) else set(map(str, id))
-        wanted: dict[str, set[Any]] = {"doc": set(np.ravel(doc).tolist()), "id": ids}
-        return [
-            row
-            for by in wanted
-            if wanted[by]
-            for row in left_out_among(self._stored, by, wanted[by])
-        ]
+        """Return those of the named records that `pack` dropped, each with the reason.
+
+        Args:
+            doc: The positions of records in the input, counted from 0.
+            id: The ids that the input gave its records.
+        """
+        docs = set(np.ravel(doc).tolist())
+        ids = {id} if isinstance(id, str) else {str(value) for value in id}
+        records = []
+        if docs:
+            records += find_left_out(self._stored, "doc", docs)
+        if ids:
+            records += find_left_out(self._stored, "id", ids)
+        return records
 
     def recipe(self) -> str:
-        """What `defrag report --recipe` prints: the TOML for `pack --config` that makes it again."""
-        return recipe_text(self._stored.manifest)
+        """Return the TOML text with which `pack --config` makes this folder again.
+
+        `defrag report --recipe` prints the same.
+        """
+        return format_recipe(self._stored.manifest)
 
     def card(self) -> str:
-        """What `defrag report --card` prints: a data card in Markdown."""
+        """Return a data card in Markdown, as `defrag report --card` prints it."""
         return card(self._stored, self.report())
 
     @cached_property
@@ -140,32 +186,53 @@ class PackedFolder:
         return stored_tokenizer(self._stored.location, self._stored.layout["tokenizer"])
 
 
-Folder = StrPath | PackedFolder
-
-
-def stored(folder: Folder | Url) -> StoredFolder:
-    """With all its files there, at their sizes."""
-    (found := _as_it_is(folder)).refuse_incomplete()
-    return found
-
-
-def _as_it_is(folder: Folder | Url) -> StoredFolder:
-    return folder._stored if isinstance(folder, PackedFolder) else StoredFolder(place_of(folder))
+#: What the public functions accept as a packed folder: its path, its URL, or the opened folder.
+FolderLike = StrPath | PackedFolder
 
 
 @described
 def verify(
-    folder: Folder,
+    folder: FolderLike,
     inputs: Inputs | None = None,
     *,
     work: StrPath | None = None,
     **options: Unpack[Running],
 ) -> Verified:
-    """Raise DefragError, naming the fault, unless the `folder` is sound; else say what was checked.
+    """Check a packed folder, and return what was checked. Raise DefragError if it has a fault.
 
-    With `inputs`, as `pack` was given them, every source token is accounted for too. `work` is a
-    folder for scratch files, which all workers must see: by default a temporary one, or for a
-    cluster one beside the `folder`.
+    Args:
+        inputs: The inputs as `pack` was given them. With these, every token of the inputs is
+            accounted for too.
+        work: A folder for scratch files, which all workers must be able to see. The default is a
+            temporary folder or, on a cluster, one beside `folder`.
     """
     with start_workers(**options) as workers:
-        return audit(_as_it_is(folder), inputs, work, workers)
+        return audit(_open_unchecked(folder), inputs, work, workers)
+
+
+def open_complete_folder(folder: FolderLike | Url) -> StoredFolder:
+    """Open a folder for reading, and raise DefragError if a file is missing or has a wrong size."""
+    stored_folder = _open_unchecked(folder)
+    stored_folder.refuse_incomplete()
+    return stored_folder
+
+
+def _open_unchecked(folder: FolderLike | Url) -> StoredFolder:
+    """Open a folder without looking at any file but its manifest."""
+    if isinstance(folder, PackedFolder):
+        return folder._stored
+    return StoredFolder(place_of(folder))
+
+
+# OLDER RELEASES
+def _get_report_with_context(folder: StoredFolder) -> StoredReport:
+    """Return the stored report. Measure the context statistics, which the first release lacked."""
+    report = folder.manifest["report"]
+    if "context" in report:
+        return report
+    return add_context_to_report(folder.manifest, folder.checked_file, ALONE)
+
+
+# TEMPORARY ALIASES
+Folder = FolderLike
+stored = open_complete_folder

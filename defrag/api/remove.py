@@ -1,4 +1,12 @@
-"""`remove`: take documents out of a packed folder. Every chunk keeps its number, and its shard."""
+"""`remove`: take documents out of a packed folder without packing it again.
+
+Every chunk keeps its number and its shard, so a loader's saved state resumes on the result. Only
+the shards that held a removed document are rewritten, and the others are linked. The manifest
+remembers hashes of what was removed, so that no later command brings it back.
+
+A training folder and the validation folder beside it are always edited together. In this module,
+`splits` is the list of those one or two folders.
+"""
 
 import copy
 import json
@@ -7,16 +15,15 @@ import re
 import unicodedata
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, Unpack, cast
+from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, Unpack
 
 import numpy as np
 import pyarrow as pa
 
-from defrag.batches.layout import default_attention
 from defrag.documents.removals import Removals, has_id, purged, removal, united
-from defrag.documents.table import ledger_after_removal
-from defrag.folder.context import short_context_notes, with_context
+from defrag.documents.table import Ledger, ledger_after_removal
 from defrag.folder.lineage import (
     recipe_of_copy,
     refuse_forgetting,
@@ -25,14 +32,29 @@ from defrag.folder.lineage import (
     replaced_at,
     with_validation,
 )
-from defrag.folder.manifest import LEFT_OUT, SET_ASIDE, Manifest, record_count, shard_count
+from defrag.folder.manifest import (
+    LEFT_OUT,
+    SET_ASIDE,
+    InputEntry,
+    JobDescription,
+    Manifest,
+    count_records,
+    count_shards,
+)
 from defrag.folder.output import output_folder
 from defrag.folder.reader import StoredFolder
-from defrag.folder.report import Contamination, Found, figures
-from defrag.folder.shards import Chunks, span_table, write_shard
-from defrag.folder.trace import purge, rows_among
+from defrag.folder.report import (
+    Contamination,
+    ContaminationMatch,
+    StoredReport,
+    add_context_to_report,
+    compute_figures,
+    describe_short_contexts,
+)
+from defrag.folder.shards import Chunks, build_span_table, default_attention, write_shard
+from defrag.folder.trace import find_matching_rows, purge_left_out
 from defrag.options import Settings, StrPath, described
-from defrag.packed_folder import Folder, stored
+from defrag.packed_folder import FolderLike, open_complete_folder
 from defrag.plan.spans import Tally, running_in_chunk, tally, total
 from defrag.read.packed import PackedSource, packed_source
 from defrag.read.records import TOKENS, Rows
@@ -47,32 +69,68 @@ from retrievers import Fragments
 
 T = TypeVar("T")
 
-# What one id is often written with and without: a URL's scheme, ".0", leading zeros, punctuation.
-_SPELLING = re.compile(r"^https?://(www\.)?|\.0$|\b0+(?=\d)|[\W_]+")
+# The parts that one id is often written with and without: a URL's scheme, a trailing ".0", leading
+# zeros, and punctuation.
+_OPTIONAL_ID_PARTS = re.compile(r"^https?://(www\.)?|\.0$|\b0+(?=\d)|[\W_]+")
 
 
 class Removed(TypedDict):
-    documents: Annotated[int, "Taken out of the chunks."]
-    tokens: Annotated[int, "Theirs."]
-    chunks_changed: Annotated[int, "Those that held one of them."]
-    chunks_emptied: Annotated[int, "Those of them that are now all padding."]
-    shards_rewritten: Annotated[int, "The others are the same files."]
-    unmatched: Annotated[list[str], "The ids that no record has."]
-    contamination: Annotated[list[Contamination], "What matched, for each evaluation file."]
+    """What `remove` did, summed over the folder and its validation folder."""
+
+    documents: Annotated[int, "This many documents were taken out of the chunks."]
+    tokens: Annotated[int, "The removed documents had this many tokens."]
+    chunks_changed: Annotated[int, "This many chunks held a removed document."]
+    chunks_emptied: Annotated[int, "This many of the changed chunks now hold only padding."]
+    shards_rewritten: Annotated[int, "This many shards were rewritten; the others are unchanged."]
+    unmatched: Annotated[list[str], "No record has any of these requested ids."]
+    contamination: Annotated[list[Contamination], "This says what matched each evaluation file."]
 
 
-class _Outcome(NamedTuple):
-    #: None if no document is left.
+class _RemovedSpan(NamedTuple):
+    """A span that was taken out: some columns of its row, and a digest of its tokens."""
+
+    id: str | None
+    input: int
+    doc: int
+    start: int
+    length: int
+    repeat: int
+    digest: int
+
+
+@dataclass
+class _ShardChanges:
+    """What removing did to some shards."""
+
+    removed_spans: list[_RemovedSpan] = field(default_factory=list)
+    #: The checksums of the files that were written anew.
+    checksums: dict[str, Checksum] = field(default_factory=dict)
+    #: The counts for `Removed`, under its keys.
+    counts: Counter[str] = field(default_factory=Counter)
+    #: The tally of all that is left in the shards, whether they were rewritten or not.
+    remaining: Counter[str] = field(default_factory=Counter)
+
+
+class _RemovedRecord(NamedTuple):
+    """A record that was found: its id, and the hashes by which a later run recognises it."""
+
+    id: str | None
+    removal: Removals
+
+
+class _FolderResult(NamedTuple):
+    """What removing did to one folder."""
+
+    #: The new manifest, or None if no document is left.
     manifest: Manifest | None
+    #: The counts for `Removed`, under its keys.
     counts: Counter[str]
-    #: The ids that were found, and what is to be remembered of their documents.
-    matched: set[str]
-    removals: Removals
+    records: list[_RemovedRecord]
 
 
 @described
 def remove(
-    folder: Folder,
+    folder: FolderLike,
     output: StrPath,
     *,
     ids: str | Iterable[str | int] = (),
@@ -86,308 +144,529 @@ def remove(
 ) -> Removed:
     """Write the packed `folder` to `output` without the documents that have these `ids`.
 
-    Every chunk keeps its number, so a loader's saved state resumes on the result. A validation
-    folder beside it is written in the same way, beside the output.
+    Every chunk keeps its number, so a loader's saved state resumes on the result. If a validation
+    folder lies beside `folder`, it is written in the same way, beside the output.
 
     Args:
-        id_files: Files with further ids, one a line; "-" is standard input.
+        id_files: Files with further ids, one on each line. "-" is standard input.
         docs: Further documents, by their positions in the input.
-        decontaminate, question_field: Also those that hold an item of these files, as for `pack`.
+        decontaminate: Evaluation files. Documents that contain one of their items are removed too.
+        question_field: The fields of the evaluation files that hold the items, as for `pack`.
         overwrite: Replace an existing output, which may be the folder itself.
-        work: As for `pack`, if the output is a URL.
+        work: A local folder in which to build the output if that is a URL, as for `pack`.
     """
-    if isinstance(ids, os.PathLike):
-        raise DefragError("ids must be the ids themselves; a file of them goes into id_files")
-    wanted = list(map(str, [ids] if isinstance(ids, str | int) else ids))
-    files = [id_files] if isinstance(id_files, str | os.PathLike) else id_files
-    lines = [line for file in files for line in _lines(file)]
-    numbers = {checked("doc", doc, kind=int, low=0) for doc in docs}
-    own = Settings.of(2, {"decontaminate": decontaminate, "question_field": question_field}).options
-    evaluation = Evaluation.read(own["decontaminate"], own["question_field"])
-    if not (wanted or lines or numbers or evaluation):
+    wanted_ids = _list_ids(ids)
+    id_paths = [id_files] if isinstance(id_files, str | os.PathLike) else id_files
+    id_lines = [line for path in id_paths for line in _read_id_file(path)]
+    wanted_docs = {checked("doc", doc, kind=int, low=0) for doc in docs}
+    evaluation = _read_evaluation(decontaminate, question_field)
+    if not (wanted_ids or id_lines or wanted_docs or evaluation):
         raise DefragError(
             "name the documents to remove, with --ids, --id, --doc or --decontaminate"
         )
+
     with (
         start_workers(**options) as threads,
-        output_folder(output, overwrite, threads, work) as target,
-        threads.sized(lambda: sum(stored(folder).shard_bytes())) as workers,
+        output_folder(output, overwrite, threads, work) as destination,
+        threads.sized(lambda: sum(open_complete_folder(folder).shard_bytes())) as workers,
     ):
-        if len(sides := with_validation(stored(folder))) == 2:
-            target.claim_validation()
-            sides[1].refuse_incomplete()
-        wanted = list(dict.fromkeys(wanted + _meant(lines, sides, workers)))
-        _refuse_unknown(numbers, sides[0])
-        state = [side.manifest["files"] for side in sides]
-        asked = [wanted, sorted(numbers), evaluation and evaluation.digest]
-        target.begin(recipe_of_copy(sides, {"ids": digest_of(asked), "files": digest_of(state)}))
-        matches = _contaminated(sides, evaluation, target.spool, workers) if evaluation else []
-        numbers |= {found["doc"] for _, found in matches}
-        places = zip(sides, target.staged, strict=True)
-        found = [_without(side, set(wanted), numbers, staged, workers) for side, staged in places]
-        if not (first := found[0].manifest):
+        splits = with_validation(open_complete_folder(folder))
+        if len(splits) == 2:
+            destination.claim_validation()
+            splits[1].refuse_incomplete()
+        wanted_ids += _convert_lines_to_ids(id_lines, splits, workers)
+        wanted_ids = list(dict.fromkeys(wanted_ids))
+        _check_doc_numbers(wanted_docs, splits[0])
+        destination.begin(_describe_job(splits, wanted_ids, wanted_docs, evaluation))
+
+        contamination = []
+        if evaluation:
+            matches = _find_contaminated(splits, evaluation, destination.spool, workers)
+            wanted_docs.update(match["doc"] for _, match in matches)
+            contamination = evaluation.with_matches(matches)
+
+        results = [
+            _remove_from_folder(split, set(wanted_ids), wanted_docs, staging_folder, workers)
+            for split, staging_folder in zip(splits, destination.staged, strict=True)
+        ]
+        if results[0].manifest is None:
             raise DefragError("that would remove every document")
-        removed = united([removals_of(sides), *(own.removals for own in found)])
-        refuse_forgetting(replaced := replaced_at(target.path), sides, removed)
-        refuse_overlap(replaced[len(sides) :], sides)
-        matched = {name for own in found for name in own.matched}
-        unmatched = [name for name in wanted if name not in matched]
-        if unknown := [name for name in unmatched if not has_id(removed, name)]:
-            forms = ({form(name): name for name in unknown} for form in (_plain, os.path.abspath))
-            _over_shards(sides, workers, _refuse_misspelled, *forms, matched)
-        manifests = [own.manifest | {"removed": removed} for own in found if own.manifest]
-        for entry in (entry for manifest in manifests for entry in manifest["inputs"]):
-            if entry["name"] in matched:  # a file that was named by itself has its name for an id
-                entry["name"] = "(removed)"
-        target.publish(*manifests)
-    if unmatched:
-        is_lone = "split" in first and len(sides) == 1
-        hint = "; they may be on its other side" if is_lone else ""
-        log.warning("%d of the ids match nothing%s", len(unmatched), hint)
-    counts = total(own.counts for own in found)
-    lists = {
-        "unmatched": unmatched,
-        "contamination": evaluation.with_matches(matches) if evaluation else [],
-    }
-    return cast(Removed, {name: counts[name] for name in Removed.__annotations__} | lists)
+
+        records = [record for result in results for record in result.records]
+        removals = united([removals_of(splits), *(record.removal for record in records)])
+        replaced = replaced_at(destination.path)
+        refuse_forgetting(replaced, splits, removals)
+        refuse_overlap(replaced[len(splits) :], splits)
+
+        matched_ids = {record.id for record in records}
+        unmatched_ids = [doc_id for doc_id in wanted_ids if doc_id not in matched_ids]
+        unknown_ids = [doc_id for doc_id in unmatched_ids if not has_id(removals, doc_id)]
+        if unknown_ids:
+            _check_not_misspelled(unknown_ids, matched_ids, splits, workers)
+        destination.publish(*_finish_manifests(results, removals, matched_ids))
+
+    if unmatched_ids:
+        lacks_other_split = "split" in splits[0].manifest and len(splits) == 1
+        hint = "; they may be on its other side" if lacks_other_split else ""
+        log.warning("%d of the ids match nothing%s", len(unmatched_ids), hint)
+    counts = total(result.counts for result in results)
+    return Removed(
+        documents=counts["documents"],
+        tokens=counts["tokens"],
+        chunks_changed=counts["chunks_changed"],
+        chunks_emptied=counts["chunks_emptied"],
+        shards_rewritten=counts["shards_rewritten"],
+        unmatched=unmatched_ids,
+        contamination=contamination,
+    )
 
 
-def _refuse_unknown(docs: set[int], folder: StoredFolder) -> None:
-    if docs and folder.is_blend:
-        raise DefragError("each source of a blend numbers its own documents: use --id, not --doc")
-    if max(docs, default=-1) >= (count := record_count(folder.manifest)):
-        raise DefragError(f"--doc {max(docs)}: the documents are numbered from 0 to {count - 1}")
+def _describe_job(
+    splits: list[StoredFolder], ids: list[str], docs: set[int], evaluation: Evaluation | None
+) -> JobDescription:
+    """Describe this removal, so that the work of an interrupted run can be recognised."""
+    evaluation_digest = evaluation.digest if evaluation else None
+    request_digest = digest_of([ids, sorted(docs), evaluation_digest])
+    files_digest = digest_of([split.manifest["files"] for split in splits])
+    return recipe_of_copy(splits, {"ids": request_digest, "files": files_digest})
 
 
-def _over_shards(
-    folders: list[StoredFolder], workers: Workers, task: Callable[..., T], *given: Any
+def _finish_manifests(
+    results: list[_FolderResult], removals: Removals, matched_ids: set[str | None]
+) -> list[Manifest]:
+    """Return the manifests of the folders that still have documents, ready to be published."""
+    manifests = []
+    for result in results:
+        if result.manifest is None:
+            continue
+        for input_entry in result.manifest["inputs"]:
+            # A text file that was named as an input has its name for an id, which must not stay.
+            if input_entry["name"] in matched_ids:
+                input_entry["name"] = "(removed)"
+        manifests.append(result.manifest | {"removed": removals})
+    return manifests
+
+
+def _map_over_shards(
+    folders: list[StoredFolder], workers: Workers, task: Callable[..., T], *arguments: Any
 ) -> list[T]:
-    runs = ((own, run) for own in folders for run in workers.runs_of(shard_count(own.layout)))
-    return workers.run("removing", task, [(*own, *given) for own in runs])
+    """Call task(folder, shard_numbers, *arguments) on runs of shards that cover all the folders."""
+    tasks = []
+    for folder in folders:
+        for shard_numbers in workers.runs_of(count_shards(folder.layout)):
+            tasks.append((folder, shard_numbers, *arguments))
+    return workers.run("removing", task, tasks)
 
 
-def _contaminated(
-    sides: list[StoredFolder], evaluation: Evaluation, scratch: Path, workers: Workers
-) -> list[tuple[int, Found]]:
-    """Documents are put together again first, since an item may lie across a cut."""
-    parts = packed_source("", sides, scratch / "pile", workers).in_runs(workers)
-    found = workers.run("screening", _matches, [(own, evaluation.questions) for own in parts])
-    return [match for own in found for match in own]
+# Working out which documents are meant
 
 
-def _matches(source: PackedSource, questions: Questions) -> list[tuple[int, Found]]:
-    folder, found = source.folders[0], []
-    pieces = stored_tokenizer(folder.location, folder.layout["tokenizer"]).vocabulary.pieces
-    for part, read in zip(source.slices, source.blocks(), strict=True):
-        texts, ids = id_lists(rows := read(), TOKENS), rows.document_ids(None)
-        for row, file, line, words in questions.matches(
-            Fragments(texts.tokens, texts.offsets, pieces)
-        ):
-            found.append((file, Found(doc=part.docs[row], id=ids[row], line=line, words=words)))
-    return found
+def _list_ids(ids: str | Iterable[str | int]) -> list[str]:
+    """Return one id or several as a list of strings."""
+    if isinstance(ids, os.PathLike):
+        raise DefragError("ids must be the ids themselves; a file of them goes into id_files")
+    if isinstance(ids, str | int):
+        return [str(ids)]
+    return [str(doc_id) for doc_id in ids]
 
 
-def _lines(file: StrPath) -> list[str]:
+def _read_id_file(path: StrPath) -> list[str]:
+    """Return the lines of a file that are not blank. Spaces around them are kept."""
     import click
 
     try:
-        with click.open_file(os.fspath(file), encoding="utf-8-sig") as lines:
-            return [line.removesuffix("\n") for line in lines if line.strip()]
+        with click.open_file(os.fspath(path), encoding="utf-8-sig") as file:
+            return [line.removesuffix("\n") for line in file if line.strip()]
     except UnicodeDecodeError as error:
-        raise DefragError(f"{file}: not valid UTF-8; save it as UTF-8") from error
+        raise DefragError(f"{path}: not valid UTF-8; save it as UTF-8") from error
 
 
-def _meant(lines: list[str], folders: list[StoredFolder], workers: Workers) -> list[str]:
-    """Spaces around a line are taken for a slip, unless a document has or had an id with them."""
-    spaced, removed = {line for line in lines if line != line.strip()}, removals_of(folders)
-    exact = {line for line in spaced if has_id(removed, line)}
-    exact.update(*_over_shards(folders if spaced else [], workers, _held, spaced))
-    return [line if line in exact else line.strip() for line in lines]
+def _convert_lines_to_ids(
+    lines: list[str], splits: list[StoredFolder], workers: Workers
+) -> list[str]:
+    """Strip the spaces around each line, unless a document has, or had, an id with those spaces."""
+    spaced_lines = {line for line in lines if line != line.strip()}
+    if not spaced_lines:
+        return lines
+    earlier_removals = removals_of(splits)
+    exact_ids = {line for line in spaced_lines if has_id(earlier_removals, line)}
+    for present_ids in _map_over_shards(splits, workers, _find_present_ids, spaced_lines):
+        exact_ids.update(present_ids)
+    return [line if line in exact_ids else line.strip() for line in lines]
 
 
-def _held(folder: StoredFolder, shards: range, ids: set[str]) -> set[str]:
-    return {
-        own for n in shards for own in ids.intersection(folder.shard(n).table["id"].to_pylist())
+def _find_present_ids(folder: StoredFolder, shard_numbers: range, ids: set[str]) -> set[str]:
+    """Return those of the `ids` that a document in these shards has."""
+    present_ids: set[str] = set()
+    for shard_number in shard_numbers:
+        present_ids |= ids.intersection(folder.shard(shard_number).table["id"].to_pylist())
+    return present_ids
+
+
+def _check_doc_numbers(docs: set[int], folder: StoredFolder) -> None:
+    """Raise DefragError unless each of these numbers names one record of the folder."""
+    if not docs:
+        return
+    if folder.is_blend:
+        raise DefragError("each source of a blend numbers its own documents: use --id, not --doc")
+    record_count = count_records(folder.manifest)
+    if max(docs) >= record_count:
+        problem = f"the documents are numbered from 0 to {record_count - 1}"
+        raise DefragError(f"--doc {max(docs)}: {problem}")
+
+
+def _read_evaluation(
+    decontaminate: StrPath | Iterable[StrPath], question_field: str | Iterable[str]
+) -> Evaluation | None:
+    """Read the items of the evaluation files, or return None if no file is named."""
+    # Building settings checks the two options as `pack` does. Any valid chunk size will do.
+    settings = Settings.of(2, {"decontaminate": decontaminate, "question_field": question_field})
+    return Evaluation.read(settings.options["decontaminate"], settings.options["question_field"])
+
+
+def _find_contaminated(
+    splits: list[StoredFolder], evaluation: Evaluation, scratch_folder: Path, workers: Workers
+) -> list[tuple[int, ContaminationMatch]]:
+    """Return the documents that contain an evaluation item, each after its file's number.
+
+    The documents are put together again first, since an item may lie across a cut.
+    """
+    source = packed_source("", splits, scratch_folder / "pile", workers)
+    tasks = [(part, evaluation.questions) for part in source.in_runs(workers)]
+    task_matches = workers.run("screening", _search_documents, tasks)
+    return [match for matches in task_matches for match in matches]
+
+
+def _search_documents(
+    source: PackedSource, questions: Questions
+) -> list[tuple[int, ContaminationMatch]]:
+    """Search one task's documents for evaluation items. Return (evaluation file, match) pairs."""
+    folder = source.folders[0]
+    tokenizer = stored_tokenizer(folder.location, folder.layout["tokenizer"])
+    matches = []
+    for block_slice, read_block in zip(source.slices, source.blocks(), strict=True):
+        block = read_block()
+        token_lists = id_lists(block, TOKENS)
+        documents = Fragments(token_lists.tokens, token_lists.offsets, tokenizer.vocabulary.pieces)
+        ids = block.document_ids(None)
+        for row, file_number, line, words in questions.matches(documents):
+            doc = block_slice.docs[row]
+            match = ContaminationMatch(doc=doc, id=ids[row], line=line, words=words)
+            matches.append((file_number, match))
+    return matches
+
+
+def _check_not_misspelled(
+    unknown_ids: list[str],
+    matched_ids: set[str | None],
+    splits: list[StoredFolder],
+    workers: Workers,
+) -> None:
+    """Raise DefragError if an id that matched nothing is nearly that of a document that stays.
+
+    One list of ids may serve many folders, so an id that is simply absent is no error.
+    """
+    by_spelling = {_normalize_id(doc_id): doc_id for doc_id in unknown_ids}
+    by_path = {os.path.abspath(doc_id): doc_id for doc_id in unknown_ids}
+    _map_over_shards(splits, workers, _check_spellings_in_shards, by_spelling, by_path, matched_ids)
+
+
+def _check_spellings_in_shards(
+    folder: StoredFolder,
+    shard_numbers: range,
+    unknown_by_spelling: dict[str, str],
+    unknown_by_path: dict[str, str],
+    matched_ids: set[str | None],
+) -> None:
+    """Raise DefragError if a document that stays in these shards has an id like an unknown one.
+
+    The two dicts map the normalized spelling and the absolute path of each unknown id to that id.
+    """
+    # A text file's id is its path below some prefix, and the user may give more or less of it.
+    prefixes = {entry["id_prefix"] for entry in folder.origins if "id_prefix" in entry}
+    for shard_number in shard_numbers:
+        stored_ids = folder.shard(shard_number).table["id"].drop_null().to_pylist()
+        for stored_id in set(stored_ids) - matched_ids:
+            candidates = [unknown_by_spelling.get(_normalize_id(stored_id))]
+            if prefixes:
+                for prefix in prefixes:
+                    candidates.append(unknown_by_path.get(os.path.abspath(prefix + stored_id)))
+                for slash in re.finditer("/", stored_id):
+                    path_tail = stored_id[slash.end() :]
+                    candidates.append(unknown_by_spelling.get(_normalize_id(path_tail)))
+            misspelled_ids = [candidate for candidate in candidates if candidate]
+            if misspelled_ids:
+                advice = f"write {stored_id!r}, or leave it out"
+                raise DefragError(f"{misspelled_ids[0]!r} matches nothing: {advice}")
+
+
+def _normalize_id(doc_id: str) -> str:
+    """Return a form of an id that is the same for its usual variants in case and punctuation."""
+    folded = unicodedata.normalize("NFKC", doc_id).casefold()
+    return " ".join(_OPTIONAL_ID_PARTS.sub(" ", folded).split())
+
+
+# Editing one folder
+
+
+def _remove_from_folder(
+    folder: StoredFolder, ids: set[str], docs: set[int], staging_folder: Path, workers: Workers
+) -> _FolderResult:
+    """Write one folder's files to `staging_folder`, without the documents in `ids` or `docs`."""
+    edits = _ShardChanges()
+    for task_edits in _map_over_shards([folder], workers, _edit_shards, ids, docs, staging_folder):
+        edits.removed_spans += task_edits.removed_spans
+        edits.checksums |= task_edits.checksums
+        edits.counts.update(task_edits.counts)
+        edits.remaining.update(task_edits.remaining)
+    document_count = len({(span.id, span.input, span.doc) for span in edits.removed_spans})
+    edits.counts["documents"] = document_count
+    edits.counts["tokens"] = sum(span.length for span in edits.removed_spans)
+
+    # Records that are in no chunk are remembered too, or a later run might pack them, for example
+    # with a larger budget.
+    manifest = copy.deepcopy(folder.manifest)
+    records = _identify_documents(edits.removed_spans, manifest["inputs"])
+    if SET_ASIDE in manifest["files"]:
+        records += _purge_set_aside(folder, ids, staging_folder / SET_ASIDE)
+        edits.checksums[SET_ASIDE] = describe_file(staging_folder / SET_ASIDE)
+    if LEFT_OUT in manifest["files"]:
+        for row in purge_left_out(folder, ids, docs, staging_folder / LEFT_OUT):
+            fingerprint = manifest["inputs"][row["input"]]["fingerprint"]
+            records.append(_RemovedRecord(row["id"], removal(row["id"], fingerprint, None)))
+        edits.checksums[LEFT_OUT] = describe_file(staging_folder / LEFT_OUT)
+    if edits.remaining["tokens"] == 0:
+        return _FolderResult(None, edits.counts, records)
+
+    for name in manifest["files"].keys() - edits.checksums.keys():
+        folder.link_file(name, staging_folder)
+    manifest["files"] |= edits.checksums
+    if records:
+        manifest["recipe"] = None  # it would bring the records back
+        _drop_contamination_quotes(manifest["report"], ids, docs)
+    if edits.removed_spans:
+        manifest["ledger"] = _update_ledger(folder, manifest["ledger"], edits.removed_spans)
+        manifest["report"] = _update_report(manifest, edits.remaining, document_count)
+        manifest["report"] = add_context_to_report(manifest, staging_folder.joinpath, workers)
+    return _FolderResult(manifest, edits.counts, records)
+
+
+def _identify_documents(
+    removed_spans: list[_RemovedSpan], inputs: list[InputEntry]
+) -> list[_RemovedRecord]:
+    """Return what is to be remembered of the documents that these spans belonged to.
+
+    A document's digest is the sum of its spans' digests. Each repeat of a document is summed by
+    itself, since it may be cut in other places.
+    """
+    digests_by_copy: dict[tuple[str | None, int, int, int], dict[int, int]] = defaultdict(dict)
+    for span in removed_spans:
+        # A blend may hold one span several times, and keying by its start counts it once.
+        digests_by_copy[span.id, span.input, span.doc, span.repeat][span.start] = span.digest
+
+    records = []
+    for (doc_id, input_number, _, _), span_digests in digests_by_copy.items():
+        digest = sum(span_digests.values()) % 2**64
+        fingerprint = inputs[input_number]["fingerprint"]
+        records.append(_RemovedRecord(doc_id, removal(doc_id, fingerprint, digest)))
+    return records
+
+
+def _purge_set_aside(
+    folder: StoredFolder, ids: set[str], destination: Path
+) -> list[_RemovedRecord]:
+    """Copy set-aside.jsonl, which quotes bad records, without the content of those with these ids.
+
+    Return the records that were purged.
+    """
+    id_field = folder.manifest["settings"].get("id_field")
+    records = []
+    with folder.checked_file(SET_ASIDE).open("rb") as old_file, atomic(destination) as new_file:
+        for line in old_file:
+            entry = json.loads(line)
+            record_id = _get_set_aside_id(entry, id_field)
+            if record_id in ids:
+                # The entry names only its file, so every input that may contain that file counts.
+                removals = [
+                    removal(record_id, input_entry["fingerprint"], None)
+                    for input_entry in folder.manifest["inputs"]
+                    if entry["file"].startswith(input_entry["name"])
+                ]
+                records.append(_RemovedRecord(record_id, united(removals)))
+                entry = purged(entry)
+            new_file.write(json.dumps(entry).encode() + b"\n")
+    return records
+
+
+# OLDER RELEASES
+def _get_set_aside_id(entry: dict[str, Any], id_field: str | None) -> str | None:
+    """Return the id of a set-aside entry. The first release stored it only inside the record."""
+    if entry.get("id"):
+        return str(entry["id"])
+    return Rows([entry["record"]], "", [1], 0, 0).document_ids(id_field)[0]
+
+
+def _drop_contamination_quotes(report: StoredReport, ids: set[str], docs: set[int]) -> None:
+    """Delete the report's contamination matches that quote one of the removed records."""
+    for contamination in report.get("contamination") or ():
+        contamination["matches"] = [
+            match
+            for match in contamination["matches"]
+            if match["id"] not in ids and match["doc"] not in docs
+        ]
+
+
+def _update_ledger(folder: StoredFolder, ledger: Ledger, spans: list[_RemovedSpan]) -> Ledger:
+    """Return the ledger after these spans were removed.
+
+    Outside a blend, only a document's first use is listed, and its repeats are merely subtracted.
+    """
+    listed_spans = []
+    repeated_tokens = 0
+    for span in spans:
+        if span.repeat > 0 and not folder.is_blend:
+            repeated_tokens += span.length
+        else:
+            listed_spans.append([span.doc, span.start, span.length])
+    return ledger_after_removal(ledger, listed_spans, repeated_tokens, folder.is_blend)
+
+
+def _update_report(manifest: Manifest, remaining: Tally, removed_count: int) -> StoredReport:
+    """Return the report of what remains. The caller measures its context statistics again."""
+    old_report = manifest["report"]
+    chunk_size = manifest["chunk_size"]
+
+    was_retrieved = old_report["packed"]["related_context"] is not None
+    figures = compute_figures(remaining, chunk_size, was_retrieved=was_retrieved)
+    figures |= {"near_duplicates": None, "near_duplicates_kept_apart": None}
+    if old_report["packed"]["needless_cuts"] is None:
+        figures["needless_cuts"] = None
+
+    attention = default_attention(manifest["has_targets"])
+    stale_notes = describe_short_contexts(old_report.get("context", []), chunk_size, attention)
+    notes = [note for note in old_report["notes"] if note not in stale_notes]
+    notes.append(f"{removed_count:,} documents were removed after packing.")
+
+    # What only the planner could count is no longer known, and boilerplate may quote removed text.
+    return old_report | {
+        "links": None,
+        "sets": None,
+        "boilerplate": None,
+        "mix": None,
+        "max_spans": None,
+        "packed": figures,
+        "notes": notes,
     }
 
 
-def _plain(name: str) -> str:
-    return " ".join(_SPELLING.sub(" ", unicodedata.normalize("NFKC", name).casefold()).split())
+# Editing shards
 
 
-def _refuse_misspelled(
-    folder: StoredFolder,
-    shards: range,
-    sought: dict[str, str],
-    paths: dict[str, str],
-    gone: set[str],
-) -> None:
-    """One list may serve many folders, so an absent id is no fault. One that is nearly here is.
+def _edit_shards(
+    folder: StoredFolder, shard_numbers: range, ids: set[str], docs: set[int], staging_folder: Path
+) -> _ShardChanges:
+    """Rewrite those of the shards that hold a document in `ids` or `docs`. This is one task.
 
-    The absent ids come by their plain spellings, and as absolute paths.
+    For a blend, `docs` numbers the documents across all sources, one source after another.
     """
-    # A text file's id is a path, of which the user may give more or less.
-    prefixes = {own["id_prefix"] for own in folder.origins if "id_prefix" in own}
-    for shard in map(folder.shard, shards):
-        for name in set(shard.table["id"].drop_null().to_pylist()) - gone:
-            spellings = [sought.get(_plain(name))]
-            if prefixes:
-                spellings += [paths.get(os.path.abspath(prefix + name)) for prefix in prefixes]
-                tails = (name[found.end() :] for found in re.finditer("/", name))
-                spellings += [sought.get(_plain(tail)) for tail in tails]
-            for given in filter(None, spellings):
-                raise DefragError(f"{given!r} matches nothing: write {name!r}, or leave it out")
+    first_doc_of_source = offsets_of([count_records(run) for run in folder.runs])
+    wanted_docs = np.array(list(docs), np.int64)
+    edits = _ShardChanges()
+    for shard_number in shard_numbers:
+        shard = folder.shard(shard_number, with_hashes=True)
+        span_docs = shard.column("doc")
+        if folder.is_blend:
+            span_docs = span_docs + first_doc_of_source[shard.column("source")]
+        rows_by_id = find_matching_rows(shard.table["id"], ids)
+        rows_by_doc = np.flatnonzero(np.isin(span_docs, wanted_docs))
+        removed_rows = np.union1d(rows_by_id, rows_by_doc)
+
+        if len(removed_rows) > 0:
+            edits.removed_spans += _describe_spans(shard, removed_rows)
+            old_token_counts = shard.loads
+            shard = _delete_spans(shard, removed_rows, folder.layout["pad_id"])
+            is_changed = shard.loads < old_token_counts
+            edits.counts["chunks_changed"] += int(np.count_nonzero(is_changed))
+            edits.counts["chunks_emptied"] += int(np.count_nonzero(shard.loads[is_changed] == 0))
+            edits.counts["shards_rewritten"] += 1
+            edits.checksums |= write_shard(staging_folder, shard_number, shard)
+        edits.remaining.update(tally(shard.plan(), folder.chunk_size, len(shard)))
+    return edits
 
 
-class _Rewritten(NamedTuple):
-    gone: list[dict[str, Any]]
-    files: dict[str, Checksum]
-    counts: Counter[str]
-    #: Of what is left.
-    tally: Counter[str]
-
-
-def _rewrite(
-    folder: StoredFolder, shards: range, ids: set[str], docs: set[int], staged: Path
-) -> _Rewritten:
-    """The `docs` of a blend are numbered across its sources."""
-    firsts, sought = (
-        offsets_of(list(map(record_count, folder.runs))),
-        np.array(list(docs), np.int64),
-    )
-    found = _Rewritten([], {}, Counter(), Counter())
-    for number in shards:
-        shard = folder.shard(number)
-        own = shard.column("doc") + firsts[shard.column("source") if folder.is_blend else 0]
-        rows = np.union1d(rows_among(shard.table["id"], ids), np.flatnonzero(np.isin(own, sought)))
-        if len(rows):
-            found.gone.extend(_described(before := shard, rows))
-            shard = _closed_up(before, rows, folder.layout["pad_id"])
-            changed = shard.loads[shard.loads < before.loads]
-            found.counts.update(
-                chunks_changed=len(changed), chunks_emptied=changed.tolist().count(0)
-            )
-            found.counts.update(shards_rewritten=1)
-            found.files.update(write_shard(staged, number, shard))
-        found.tally.update(tally(shard.plan(), folder.chunk_size, len(shard)))
-    return found
-
-
-def _without(
-    folder: StoredFolder, ids: set[str], docs: set[int], staged: Path, workers: Workers
-) -> _Outcome:
-    manifest, parts = (
-        copy.deepcopy(folder.manifest),
-        _over_shards([folder], workers, _rewrite, ids, docs, staged),
-    )
-    gone, counts = [span for own in parts for span in own.gone], total(own.counts for own in parts)
-    files = {name: entry for own in parts for name, entry in own.files.items()}
-    passes = defaultdict[tuple[Any, ...], dict[int, int]](dict)
-    for span in gone:  # a blend may repeat a span
-        passes[span["id"], span["input"], span["doc"], span["repeat"]][span["start"]] = span[
-            "digest"
-        ]
-    documents = {key[:3] for key in passes}
-    counts.update(documents=len(documents), tokens=sum(span["length"] for span in gone))
-    matched, inputs = {span["id"] for span in gone}, manifest["inputs"]
-    marks = [
-        removal(name, inputs[number]["fingerprint"], sum(digests.values()) % 2**64)
-        for (name, number, *_), digests in passes.items()
-    ]
-    if SET_ASIDE in manifest["files"]:
-        for name, file in _purge_set_aside(folder, ids, staged / SET_ASIDE):
-            matched.add(name)
-            holders = (entry["fingerprint"] for entry in inputs if file.startswith(entry["name"]))
-            marks += [removal(name, fingerprint, None) for fingerprint in holders]
-        files[SET_ASIDE] = describe_file(staged / SET_ASIDE)
-    if LEFT_OUT in manifest["files"]:  # a larger budget must not bring them in
-        for row in purge(folder, ids, docs, staged / LEFT_OUT):
-            matched.add(row["id"])
-            marks.append(removal(row["id"], inputs[row["input"]]["fingerprint"], None))
-        files[LEFT_OUT] = describe_file(staged / LEFT_OUT)
-    if matched:
-        manifest["recipe"] = None  # it would bring them back
-        for listed in manifest["report"].get("contamination") or ():
-            listed["matches"] = [
-                m for m in listed["matches"] if m["id"] not in ids and m["doc"] not in docs
-            ]
-    if not (left := total(own.tally for own in parts))["tokens"]:
-        return _Outcome(None, counts, matched, united(marks))
-    for name in manifest["files"].keys() - files.keys():
-        folder.link(name, staged)
-    manifest["files"] |= files
-    if gone:
-        repeats = [] if folder.is_blend else [span for span in gone if span["repeat"]]
-        spans = [[s["doc"], s["start"], s["length"]] for s in gone if not (repeats and s["repeat"])]
-        repeated = sum(span["length"] for span in repeats)
-        manifest["ledger"] = ledger_after_removal(
-            manifest["ledger"], spans, repeated, folder.is_blend
-        )
-        _report_again(manifest, len(documents), left, staged, workers)
-    return _Outcome(manifest, counts, matched, united(marks))
-
-
-def _described(shard: Chunks, rows: Array) -> list[dict[str, Any]]:
+def _describe_spans(shard: Chunks, rows: Array) -> list[_RemovedSpan]:
+    """Return what must be known of these rows of the shard's spans once they are removed."""
     table = shard.table.select(["id", "input", "doc", "start", "length"])
-    table = table.append_column("repeat", numbers_to_arrow(shard.plan()["repeat"].copy()))
+    table = table.append_column("repeat", numbers_to_arrow(shard.plan()["repeat"]))
     table = table.append_column("digest", numbers_to_arrow(shard.digests(None)))
-    return list(table.take(numbers_to_arrow(rows)).to_pylist())
+    return [_RemovedSpan(**row) for row in table.take(numbers_to_arrow(rows)).to_pylist()]
 
 
-def _closed_up(shard: Chunks, gone: Array, pad_id: int) -> Chunks:
-    """Without these spans. The others move up, so that padding stays at the end of a chunk."""
-    rows, size = np.delete(np.arange(len(shard.table)), gone), shard.tokens.shape[1]
-    plan, table = shard.plan()[rows], shard.table.take(numbers_to_arrow(rows))
-    corners = (plan["chunk"] - shard.numbers[0]) * size
-    before, opens = corners + plan["offset"], changes(plan["chunk"], plan["group"])
-    # A score may have been with a document that is gone, if one came earlier in the group.
-    groups = np.cumsum(changes(shard.column("chunk"), shard.column("group")))
-    plan["score"][groups[rows] == np.r_[0, groups[gone]][np.searchsorted(gone, rows)]] = 0
-    plan["border"][np.isin(groups[rows], [groups[gone], groups[gone] + 1])] = 0
-    plan["fit"][np.isin(groups[rows], groups[gone])] = 0
+def _delete_spans(shard: Chunks, removed_rows: Array, pad_id: int) -> Chunks:
+    """Return a copy of the shard without these rows of its spans, which must be in order.
+
+    The remaining spans move to the front of their chunks, so that padding stays at the end.
+    """
+    kept_rows = np.delete(np.arange(len(shard.table)), removed_rows)
+    plan = shard.plan()[kept_rows]
+    _clear_outdated_scores(plan, shard, kept_rows, removed_rows)
+
+    # Close the gaps, and note where each token moves in the flattened array of chunks.
+    chunk_rows = plan["chunk"] - shard.numbers[0]
+    chunk_positions = chunk_rows * shard.tokens.shape[1]
+    old_positions = ranges(chunk_positions + plan["offset"], plan["length"])
     plan["offset"] = running_in_chunk(plan, plan["length"])
-    plan["group"] = running_in_chunk(plan, opens) + opens - 1
-    old, new = ranges(before, plan["length"]), ranges(corners + plan["offset"], plan["length"])
+    new_positions = ranges(chunk_positions + plan["offset"], plan["length"])
 
-    def moved(values: Array, padding: int) -> Array:
-        found = np.full(values.shape, padding, values.dtype)
-        found.ravel()[new] = values.ravel()[old]
-        return found
+    # Number each chunk's groups from 0 again, since a whole group may have been removed.
+    starts_group = changes(plan["chunk"], plan["group"]).astype(np.int64)
+    groups_started = running_in_chunk(plan, starts_group) + starts_group
+    plan["group"] = groups_started - 1
 
-    targets, ours = shard.targets(), span_table(plan)
-    bits = None if targets is None else np.packbits(moved(targets, 0), axis=1)
-    columns = {n: (ours if n in ours.column_names else table)[n] for n in table.column_names}
-    starts = offsets_of(np.bincount(corners // size, minlength=len(shard)))
-    return Chunks(moved(shard.tokens, pad_id), bits, pa.table(columns), starts, shard.numbers)
+    def move_tokens(old_values: Array, padding: int) -> Array:
+        new_values = np.full(old_values.shape, padding, old_values.dtype)
+        new_values.ravel()[new_positions] = old_values.ravel()[old_positions]
+        return new_values
 
-
-def _purge_set_aside(folder: StoredFolder, ids: set[str], path: Path) -> list[tuple[str, str]]:
-    """Records that were set aside hold text too. Gives the ids that it found, with their files."""
-    matched, id_field = [], folder.manifest["settings"].get("id_field")
-    with folder.checked_file(SET_ASIDE).open("rb") as old, atomic(path) as new:
-        for entry in map(json.loads, old):
-            record = Rows([entry["record"]], "", [1], 0, 0)  # the first release stored no id
-            if (name := entry.get("id") or record.document_ids(id_field)[0]) in ids:
-                matched.append((str(name), entry["file"]))
-                entry = purged(entry)
-            new.write(json.dumps(entry).encode() + b"\n")
-    return matched
+    targets = shard.targets()
+    target_bits = None
+    if targets is not None:
+        target_bits = np.packbits(move_tokens(targets, padding=0), axis=1)
+    return Chunks(
+        tokens=move_tokens(shard.tokens, padding=pad_id),
+        target_bits=target_bits,
+        table=_replace_plan_columns(shard.table.take(numbers_to_arrow(kept_rows)), plan),
+        starts=offsets_of(np.bincount(chunk_rows, minlength=len(shard))),
+        numbers=shard.numbers,
+    )
 
 
-def _report_again(
-    manifest: Manifest, documents: int, counts: Tally, staged: Path, workers: Workers
+def _clear_outdated_scores(
+    plan: Array, shard: Chunks, kept_rows: Array, removed_rows: Array
 ) -> None:
-    """What only the planner could count is no longer known, and boilerplate may quote them."""
-    report = manifest["report"] | {"links": None, "sets": None, "boilerplate": None, "mix": None}
-    report["max_spans"] = None
-    size = manifest["chunk_size"]
-    before = report["packed"]
-    report["packed"] = figures(counts, size, before["related_context"] is not None)
-    report["packed"] |= {"near_duplicates": None, "near_duplicates_kept_apart": None}
-    if before["needless_cuts"] is None:
-        report["packed"]["needless_cuts"] = None
-    attention = default_attention(manifest["has_targets"])
-    stale = short_context_notes(report.get("context", []), size, attention)
-    report["notes"] = [note for note in report["notes"] if note not in stale]
-    report["notes"].append(f"{documents:,} documents were removed after packing.")
-    manifest["report"] = with_context(manifest | {"report": report}, staged.joinpath, workers)
+    """Set to 0 the scores in `plan` that may have been measured against a removed fragment.
+
+    `plan` holds the `kept_rows` of the shard's spans, and is changed in place.
+    """
+    # Number the groups from 1 across the whole shard.
+    group_of_row = np.cumsum(changes(shard.column("chunk"), shard.column("group")))
+    kept_groups = group_of_row[kept_rows]
+    removed_groups = group_of_row[removed_rows]
+
+    # "score" compares a fragment with the earlier ones of its group.
+    removed_before = np.searchsorted(removed_rows, kept_rows)
+    group_of_last_removed = np.append(0, removed_groups)[removed_before]
+    plan["score"][kept_groups == group_of_last_removed] = 0
+    # "border" compares a group with the one before it.
+    plan["border"][np.isin(kept_groups, [removed_groups, removed_groups + 1])] = 0
+    # "fit" compares a fragment with its whole group.
+    plan["fit"][np.isin(kept_groups, removed_groups)] = 0
+
+
+def _replace_plan_columns(table: pa.Table, plan: Array) -> pa.Table:
+    """Return a table of spans with the same columns, and the plan's values where it has them."""
+    plan_table = build_span_table(plan)
+    columns = {}
+    for name in table.column_names:
+        columns[name] = plan_table[name] if name in plan_table.column_names else table[name]
+    return pa.table(columns)

@@ -1,20 +1,22 @@
-"""`shuffle`: re-order and re-shard a packed folder, or blend several.
+"""`shuffle`: put a packed folder's chunks in a new order and new shards, or blend several folders.
 
-Their spans are dealt onto piles on disk, and each pile is then sorted into a shard.
+Chunks keep their content. They move by an external shuffle: tasks read the old shards and scatter
+their spans, with the tokens, to one partition on disk for each new shard. Each partition is then
+sorted and written as a shard.
 """
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Unpack, cast
+from typing import Any, NamedTuple, Unpack, cast
 
 import numpy as np
 import pyarrow as pa
 
 from defrag.batches.order import Blend
-from defrag.documents.buffer import merged_types, span_bytes
+from defrag.documents.buffer import CONTENT_HASH, merged_types, span_bytes
 from defrag.documents.table import ledger_of_blend
-from defrag.folder.context import with_context
 from defrag.folder.lineage import (
     recipe_of_copy,
     refuse_forgetting,
@@ -26,38 +28,40 @@ from defrag.folder.manifest import (
     LEFT_OUT,
     SET_ASIDE,
     TOKENIZER,
-    Layout,
+    BlendSource,
+    FolderLayout,
     Manifest,
     PackRun,
-    shard_count,
+    count_shards,
 )
 from defrag.folder.output import STAGED, output_folder
 from defrag.folder.pieces import assembled_shard, with_tokens
-from defrag.folder.reader import StoredFolder, refuse_unlike
-from defrag.folder.report import StoredReport, figures
-from defrag.folder.shards import Chunks, chunks_per_shard, span_table, write_shard
-from defrag.options import Exhausted, StrPath, described
-from defrag.packed_folder import Folder, PackedFolder, stored
-from defrag.plan.spans import SPAN_DTYPE, Tally, tally, total
-from defrag.support.arrays import (
-    Array,
-    arrow_to_numpy,
-    numbers_to_arrow,
-    offsets_of,
-    ranges,
-    text_column,
+from defrag.folder.reader import StoredFolder, check_blendable
+from defrag.folder.report import StoredReport, add_context_to_report, compute_figures
+from defrag.folder.shards import (
+    HASH_TYPE,
+    Chunks,
+    build_span_table,
+    chunks_per_shard,
+    min_chunks_per_shard,
+    write_shard,
 )
+from defrag.options import Exhausted, StrPath, described
+from defrag.packed_folder import FolderLike, PackedFolder, open_complete_folder
+from defrag.plan.spans import SPAN_DTYPE, Tally, tally, total
+from defrag.support.arrays import Array, arrow_to_numpy, numbers_to_arrow, ranges, text_column
 from defrag.support.errors import DefragError, checked
 from defrag.support.external_shuffle import Dealt, Pile, Piles, loads, piles
 from defrag.support.files import Checksum, digest_of
 from defrag.support.workers import Running, Workers, start_workers
 
-_PLANNED = SPAN_DTYPE.names or ()
+# The columns of a spans file that come from the plan. The others describe the span's record.
+_PLAN_COLUMNS = SPAN_DTYPE.names or ()
 
 
 @described
 def shuffle(
-    folders: Folder | Sequence[Folder],
+    folders: FolderLike | Sequence[FolderLike],
     output: StrPath,
     *,
     weights: Sequence[float] | None = None,
@@ -71,185 +75,327 @@ def shuffle(
     """Shuffle and re-shard a packed folder, or blend several `folders`, into `output`, and open it.
 
     Args:
-        weights: The folders' shares of chunks. By default every chunk comes once.
-        exhausted: When a folder runs out: end there, start it again, or go on without it.
-            Needed with weights, since each of these gives something up.
-        seed: Of the shuffle.
-        shard_chunks: Chunks in each file.
+        weights: Each folder's share of the chunks. By default every chunk is used once.
+        exhausted: What to do when a folder runs out of chunks: "stop" there, "repeat" the folder,
+            or "reweigh" the others and go on without it. Weights need this choice, since each of
+            the three gives something up.
+        seed: The seed of the shuffle.
+        shard_chunks: The number of chunks in each shard.
         overwrite: Replace an existing output.
-        work: As for `pack`, if the output is a URL.
+        work: A local folder in which to build the output if that is a URL, as for `pack`.
     """
-    given: Any = folders if isinstance(folders, list | tuple) else [folders]
+    folder_list: Any = folders if isinstance(folders, list | tuple) else [folders]
     if exhausted not in (None, "stop") and weights is None:
         raise DefragError("--exhausted has no effect without --weights")
     with (
         start_workers(**options) as threads,
-        output_folder(output, overwrite, threads, work) as folder,
+        output_folder(output, overwrite, threads, work) as destination,
     ):
-        refuse_unlike(inputs := list(map(stored, given)), same_size=True)
-        if len(inputs) > 1 and any(own.is_blend for own in inputs):
-            raise DefragError("a blend cannot be blended again: name all the folders at once")
-        if len({own.layout["job"] for own in inputs}) < len(inputs):
-            raise DefragError("one packing is named twice; give it a larger weight instead")
-        refuse_forgetting(replaced := replaced_at(folder.path), inputs, removals_of(inputs))
-        refuse_overlap(replaced[1:], inputs)
-        blend = Blend(list(map(len, inputs)), weights, exhausted, seed)
-        if shard_chunks is None:
-            shard_chunks = min(_usual_shard(own, len(blend)) for own in inputs)
-        step = checked("shard_chunks", shard_chunks, kind=int, low=-(-len(blend) // 100_000))
-        how: dict[str, Any] = {
+        inputs = [open_complete_folder(folder) for folder in folder_list]
+        _check_inputs(inputs)
+        replaced = replaced_at(destination.path)
+        refuse_forgetting(replaced, inputs, removals_of(inputs))
+        refuse_overlap(replaced[1:], inputs)  # a validation folder beside the output would stay
+
+        blend = Blend([len(folder) for folder in inputs], weights, exhausted, seed)
+        shard_size = _choose_shard_size(inputs, len(blend), requested=shard_chunks)
+        if exhausted is None:
+            exhausted = "stop" if weights is None else "reweigh"
+        settings = {
             "seed": seed,
             "weights": blend.weights.tolist(),
-            "shard_chunks": step,
+            "shard_chunks": shard_size,
+            "exhausted": exhausted,
         }
-        how["exhausted"] = exhausted or ("stop" if weights is None else "reweigh")
-        recipe = recipe_of_copy(inputs, how)
-        if not folder.has_made(recipe, inputs):
+
+        job = recipe_of_copy(inputs, settings)
+        if not destination.has_made(job, inputs):
             manifest = inputs[0].manifest | {
-                "job": digest_of(recipe),
-                "shuffled": how,
+                "job": digest_of(job),
+                "shuffled": settings,
                 "recipe": None,
+                "chunks": len(blend),
+                "chunks_per_shard": shard_size,
             }
-            manifest |= {"chunks": len(blend), "chunks_per_shard": step}
-            (scratch,) = folder.begin(recipe)
-            with threads.sized(lambda: 2 * len(blend) * inputs[0].chunk_size) as workers:
-                manifest = _shuffled(inputs, blend, manifest, scratch, workers)
-            folder.publish(manifest)
+            (work_folder,) = destination.begin(job)
+            approximate_bytes = 2 * len(blend) * inputs[0].chunk_size
+            with threads.sized(lambda: approximate_bytes) as workers:
+                manifest = _write_folder(inputs, blend, manifest, work_folder, workers)
+            destination.publish(manifest)
     return PackedFolder(output)
 
 
-def _usual_shard(folder: StoredFolder, chunks: int) -> int:
-    spans = folder.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] * chunks
-    field_bytes = span_bytes((first := folder.shard(0)).table).sum() * chunks // len(first)
-    return chunks_per_shard(chunks, int(spans), int(field_bytes), folder.chunk_size)
+def _check_inputs(inputs: list[StoredFolder]) -> None:
+    """Raise DefragError unless these folders can be shuffled into one."""
+    check_blendable(inputs, same_size=True)
+    if len(inputs) > 1 and any(folder.is_blend for folder in inputs):
+        raise DefragError("a blend cannot be blended again: name all the folders at once")
+    if len({folder.layout["job"] for folder in inputs}) < len(inputs):
+        raise DefragError("one packing is named twice; give it a larger weight instead")
 
 
-def _shuffled(
-    inputs: list[StoredFolder], blend: Blend, manifest: Manifest, work: Path, workers: Workers
+def _choose_shard_size(inputs: list[StoredFolder], chunk_count: int, requested: int | None) -> int:
+    """Return the number of chunks in each new shard: as `requested`, or what suits all inputs."""
+    shard_size = requested
+    if shard_size is None:
+        shard_size = min(_estimate_shard_size(folder, chunk_count) for folder in inputs)
+    smallest = min_chunks_per_shard(chunk_count)
+    return int(checked("shard_chunks", shard_size, kind=int, low=smallest))
+
+
+def _estimate_shard_size(folder: StoredFolder, chunk_count: int) -> int:
+    """Return the shard size that `pack` would choose for `chunk_count` chunks like the folder's."""
+    span_count = folder.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] * chunk_count
+    first_shard = folder.shard(0)
+    field_bytes = span_bytes(first_shard.table).sum() * chunk_count // len(first_shard)
+    return chunks_per_shard(chunk_count, int(span_count), int(field_bytes), folder.chunk_size)
+
+
+def _write_folder(
+    inputs: list[StoredFolder],
+    blend: Blend,
+    manifest: Manifest,
+    work_folder: Path,
+    workers: Workers,
 ) -> Manifest:
-    """`manifest` is the first folder's, with the new layout. Gives it complete."""
-    files, tallies, staged = {}, [], work / STAGED
-    for name in (TOKENIZER,) if len(inputs) > 1 else (TOKENIZER, SET_ASIDE, LEFT_OUT):
-        if name in manifest["files"]:
-            inputs[0].checked_file(name)
-            files[name] = manifest["files"][name]
-            inputs[0].link(name, staged)
-    layout = cast(Layout, {key: dict(manifest)[key] for key in Layout.__annotations__})
-    with piles(work / "piles", shard_count(layout), workers, in_sections=True) as new:
-        dealers = _dealers(inputs, blend, layout["chunks_per_shard"], new, workers.count)
-        dealt, drawn = zip(*workers.run("dealing", _Dealer.deal, dealers), strict=True)
-        tasks = [(layout, staged, shard, dealers[0][0]) for shard in range(new.count)]
-        for own, counts in new.each(workers, "writing", _write, dealt, tasks, "shard"):
-            files |= own
-            tallies.append(counts)
-    manifest = manifest | {"files": files}
+    """Write the new folder's files to the staging folder, and return its complete manifest.
+
+    `manifest` is that of the first input, with the new layout.
+    """
+    staging_folder = work_folder / STAGED
+    checksums = _link_unchanged_files(inputs, staging_folder)
+    # Tasks get only the layout, because a whole manifest is large.
+    layout = cast(FolderLayout, {key: manifest.get(key) for key in FolderLayout.__annotations__})
+    shard_count = count_shards(layout)
+
+    shard_tallies = []
+    with piles(work_folder / "piles", shard_count, workers, in_sections=True) as partitions:
+        scatter_tasks = _plan_scatter_tasks(inputs, blend, layout, partitions, workers.count)
+        scattered = workers.run("dealing", _FolderScatterer.scatter, scatter_tasks)
+        partition_files = [result.partition_files for result in scattered]
+
+        any_scatterer = scatter_tasks[0][0]
+        write_tasks = [
+            (layout, staging_folder, shard_number, any_scatterer)
+            for shard_number in range(shard_count)
+        ]
+        for shard_checksums, shard_tally in partitions.each(
+            workers, "writing", _write_partition, partition_files, write_tasks, "shard"
+        ):
+            checksums |= shard_checksums
+            shard_tallies.append(shard_tally)
+
+    manifest = manifest | {"files": checksums}
     if len(inputs) > 1:
-        manifest = _blended(manifest, inputs, blend, total(tallies), sum(drawn))
-        manifest["report"] = with_context(manifest, staged.joinpath, workers)
+        unique_tokens = sum(result.unique_tokens for result in scattered)
+        manifest = _describe_blend(manifest, inputs, blend, total(shard_tallies), unique_tokens)
+        manifest["report"] = add_context_to_report(manifest, staging_folder.joinpath, workers)
     return manifest
 
 
+def _link_unchanged_files(inputs: list[StoredFolder], staging_folder: Path) -> dict[str, Checksum]:
+    """Link the files that do not depend on the chunks' order, and return their checksums.
+
+    A blend gets only the tokenizer, because the lists of dropped records belong to one folder.
+    """
+    first = inputs[0]
+    names = [TOKENIZER] if len(inputs) > 1 else [TOKENIZER, SET_ASIDE, LEFT_OUT]
+    checksums = {}
+    for name in names:
+        if name in first.manifest["files"]:
+            first.checked_file(name)
+            first.link_file(name, staging_folder)
+            checksums[name] = first.manifest["files"][name]
+    return checksums
+
+
+class _ScatterResult(NamedTuple):
+    """What one scatter task did."""
+
+    partition_files: list[Dealt]
+    #: The tokens that it took from its folder, without counting repeats.
+    unique_tokens: int
+
+
 @dataclass(frozen=True)
-class _Dealer:
-    """Puts the spans of one folder on the piles of their new shards."""
+class _FolderScatterer:
+    """Sends the spans of one input folder, with their tokens, to their new shards' partitions.
+
+    A blend may go through a small folder several times. Each time is called a pass.
+    """
 
     folder: StoredFolder
-    corpus: int
+    #: The folder's position among the inputs.
+    source: int
     blend: Blend
-    step: int
-    piles: Piles
-    #: In a blend: the inputs of the folders before this one, and the columns of all their fields.
-    blended: tuple[int, list[str]] | None
+    #: The number of chunks in a new shard.
+    shard_size: int
+    partitions: Piles
+    #: Whether several folders are blended. The next two attributes matter only then.
+    is_blending: bool
+    #: The blend's manifest lists the inputs of all its folders, and this folder's begin here.
+    first_input: int
+    #: The columns of the kept fields and grouping constraints of all the folders.
+    field_columns: list[str]
+    #: Whether any of the folders has content hashes, so that the output has them.
+    with_hashes: bool
 
-    def deal(self, shards: range, laps: range) -> tuple[list[Dealt], int]:
-        """In these passes over the folder. Also gives the tokens drawn, without repeats."""
-        table, places, drawn = self.spans(shards, laps)
-        name = f"{self.corpus}-{shards.start}-{laps.start}"
-        return self.piles.deal(name, table, places // self.step), drawn
+    def scatter(self, shard_numbers: range, passes: range) -> _ScatterResult:
+        """Write what these passes take from these old shards to the partitions."""
+        table, unique_tokens = self.collect_spans(shard_numbers, passes)
+        new_shards = arrow_to_numpy(table["chunk"]) // self.shard_size
+        task_name = f"{self.source}-{shard_numbers.start}-{passes.start}"
+        return _ScatterResult(self.partitions.deal(task_name, table, new_shards), unique_tokens)
 
-    def spans(self, numbers: range, laps: range) -> tuple[Any, Array, int]:
-        tables, chunks, drawn = [], [], 0
-        for shard in map(self.folder.shard, numbers):
-            rows, places = self.blend.places(self.corpus, shard.numbers, laps)
-            drawn += 0 if laps.start else int(shard.loads[np.unique(rows)].sum())
-            counts = np.diff(shard.starts)[rows]
-            spans = ranges(shard.starts[rows], counts)
-            tables.append(self._renumbered(shard, spans, np.repeat(places, counts)))
-            chunks.append(np.repeat(shard.numbers[rows], counts))
-        places = arrow_to_numpy((table := pa.concat_tables(tables))["chunk"])
-        table = table.take(numbers_to_arrow(order := np.argsort(places, kind="stable")))
-        return with_tokens(table, self.folder, np.concatenate(chunks)[order]), places[order], drawn
+    def collect_spans(self, shard_numbers: range, passes: range) -> tuple[pa.Table, int]:
+        """Return the spans that these passes take from these old shards, and a count of tokens.
 
-    def _renumbered(self, shard: Chunks, rows: Array, places: Array) -> Any:
-        plan, table = shard.plan()[rows], shard.table.take(numbers_to_arrow(rows))
-        plan["chunk"] = places
-        if not self.blended:
-            return span_table(
-                plan, **{n: table[n] for n in table.column_names if n not in _PLANNED}
-            )
-        earlier_inputs, fields = self.blended
-        others = {
-            "id": table["id"],
-            "input": numbers_to_arrow(shard.column("input")[rows] + earlier_inputs),
-            "line": table["line"],
-            **{name: text_column(table, name) for name in fields},
-            "source": numbers_to_arrow(np.full(len(table), self.corpus)),
-        }
-        return span_table(plan, **others)
+        The spans carry their tokens, have their new chunk numbers, and are sorted by those. The
+        count leaves out repeats, so it is 0 unless `passes` begins with the first pass.
+        """
+        tables = []
+        old_chunks = []
+        unique_tokens = 0
+        for shard_number in shard_numbers:
+            shard = self.folder.shard(shard_number, with_hashes=True)
+            # A chunk's row occurs once for each pass that takes it.
+            chunk_rows, new_chunks = self.blend.places(self.source, shard.numbers, passes)
+            if passes.start == 0:
+                unique_tokens += int(shard.loads[np.unique(chunk_rows)].sum())
+            span_counts = np.diff(shard.starts)[chunk_rows]
+            span_rows = ranges(shard.starts[chunk_rows], span_counts)
+            tables.append(self._renumber(shard, span_rows, np.repeat(new_chunks, span_counts)))
+            old_chunks.append(np.repeat(shard.numbers[chunk_rows], span_counts))
+
+        table = pa.concat_tables(tables)
+        order = np.argsort(arrow_to_numpy(table["chunk"]), kind="stable")
+        table = table.take(numbers_to_arrow(order))
+        return with_tokens(table, self.folder, np.concatenate(old_chunks)[order]), unique_tokens
+
+    def _renumber(self, shard: Chunks, span_rows: Array, new_chunks: Array) -> pa.Table:
+        """Return some rows of a shard's spans with new chunk numbers, in the output's columns."""
+        plan = shard.plan()[span_rows]
+        plan["chunk"] = new_chunks
+        table = shard.table.take(numbers_to_arrow(span_rows))
+
+        if self.is_blending:
+            # All folders must give the same columns, so a field that this one lacks is null.
+            columns = {
+                "id": table["id"],
+                "input": numbers_to_arrow(shard.column("input")[span_rows] + self.first_input),
+                "line": table["line"],
+                **{name: text_column(table, name) for name in self.field_columns},
+                "source": numbers_to_arrow(np.full(len(table), self.source)),
+            }
+        else:
+            columns = {
+                name: table[name] for name in table.column_names if name not in _PLAN_COLUMNS
+            }
+        if self.with_hashes:
+            columns[CONTENT_HASH] = _get_hashes_or_nulls(table)
+        return build_span_table(plan, **columns)
 
 
-def _dealers(
-    inputs: list[StoredFolder], blend: Blend, step: int, new: Piles, workers: int
-) -> list[tuple[_Dealer, range, range]]:
-    fields = list(dict.fromkeys(field.column for folder in inputs for field in folder.fields))
-    earlier, found = offsets_of([len(folder.manifest["inputs"]) for folder in inputs]).tolist(), []
-    for corpus, folder in enumerate(inputs):
-        blended = (earlier[corpus], fields) if len(inputs) > 1 else None
-        dealer, sizes = (
-            _Dealer(folder, corpus, blend, step, new, blended),
-            folder.shard_bytes(),
+# OLDER RELEASES
+def _get_hashes_or_nulls(span_table: pa.Table) -> pa.Array | pa.ChunkedArray:
+    """Return the spans' content hashes, or nulls if their folder stores none."""
+    if CONTENT_HASH in span_table.column_names:
+        return span_table[CONTENT_HASH]
+    return pa.nulls(len(span_table), HASH_TYPE)
+
+
+def _plan_scatter_tasks(
+    inputs: list[StoredFolder],
+    blend: Blend,
+    layout: FolderLayout,
+    partitions: Piles,
+    worker_count: int,
+) -> list[tuple[_FolderScatterer, range, range]]:
+    """Divide the scattering into tasks that fit in memory: (scatterer, old shards, passes)."""
+    field_columns = list(dict.fromkeys(f.column for folder in inputs for f in folder.fields))
+    with_hashes = any(folder.has_hashes for folder in inputs)
+    tasks = []
+    first_input = 0
+    for source, folder in enumerate(inputs):
+        scatterer = _FolderScatterer(
+            folder=folder,
+            source=source,
+            blend=blend,
+            shard_size=layout["chunks_per_shard"],
+            partitions=partitions,
+            is_blending=len(inputs) > 1,
+            first_input=first_input,
+            field_columns=field_columns,
+            with_hashes=with_hashes,
         )
-        # A small folder may be repeated many times, and a task then takes some of its passes.
-        for laps in loads([sum(sizes)] * max(-(-int(blend.counts[corpus]) // len(folder)), 1)):
-            found += [(dealer, run, laps) for run in loads(np.array(sizes) * len(laps), workers)]
-    return found
+        first_input += len(folder.manifest["inputs"])
+
+        # A small folder may be repeated many times, and one task then takes several passes.
+        shard_bytes = folder.shard_bytes()
+        pass_count = max(math.ceil(blend.counts[source] / len(folder)), 1)
+        for passes in loads([sum(shard_bytes)] * pass_count):
+            for shard_numbers in loads(np.array(shard_bytes) * len(passes), worker_count):
+                tasks.append((scatterer, shard_numbers, passes))
+    return tasks
 
 
-def _write(
-    layout: Layout, staged: Path, shard: int, dealer: _Dealer, pile: Pile
+def _write_partition(
+    layout: FolderLayout,
+    staging_folder: Path,
+    shard_number: int,
+    any_scatterer: _FolderScatterer,
+    partition: Pile,
 ) -> tuple[dict[str, Checksum], Tally]:
-    if (table := pile.table()) is None:  # all its chunks were emptied by a removal
-        table, _, _ = dealer.spans(range(1), range(0))
-    chunks = assembled_shard(table, layout, shard)
-    return write_shard(staged, shard, chunks), tally(
-        chunks.plan(), layout["chunk_size"], len(chunks)
-    )
+    """Write one partition as a shard, and return the checksums of its files and its tally."""
+    table = partition.table()
+    if table is None:
+        # `remove` emptied all of this shard's chunks. Taking no passes gives an empty table that
+        # has the right columns.
+        table, _ = any_scatterer.collect_spans(shard_numbers=range(1), passes=range(0))
+    chunks = assembled_shard(table, layout, shard_number)
+    checksums = write_shard(staging_folder, shard_number, chunks)
+    return checksums, tally(chunks.plan(), layout["chunk_size"], len(chunks))
 
 
-def _blended(
-    first: Manifest, inputs: list[StoredFolder], blend: Blend, counts: Tally, drawn: int
+def _describe_blend(
+    manifest: Manifest, inputs: list[StoredFolder], blend: Blend, counts: Tally, unique_tokens: int
 ) -> Manifest:
-    manifests, size = [folder.manifest for folder in inputs], first["chunk_size"]
+    """Return the manifest of a blend, given one that still describes only its first input.
+
+    `counts` is the tally of the new shards, and `unique_tokens` counts their tokens without repeats.
+    """
+    input_manifests = [folder.manifest for folder in inputs]
     shares = blend.shares([str(folder.path) for folder in inputs])
-    packed = figures(counts, size, any(m["report"]["retriever"] for m in manifests))
-    packed |= {"needless_cuts": None, "near_duplicates": None, "near_duplicates_kept_apart": None}
+    sources = []
+    for share, input_manifest in zip(shares, input_manifests, strict=True):
+        run_keys = [key for key in PackRun.__annotations__ if key in input_manifest]
+        run = {key: input_manifest.get(key) for key in run_keys}
+        sources.append(cast(BlendSource, {**share, **run}))
+
+    was_retrieved = any(m["report"]["retriever"] for m in input_manifests)
+    figures = compute_figures(counts, manifest["chunk_size"], was_retrieved=was_retrieved)
+    figures |= {"needless_cuts": None, "near_duplicates": None, "near_duplicates_kept_apart": None}
     note = "source {}: {folder}, asked {asked:.1%}, got {actual:.1%} in {passes:.2f} passes"
-    notes = [note.format(number, **share) for number, share in enumerate(shares)]
     report = StoredReport(
-        strategy="blend", retriever=None, chunk_size=size, packed=packed, random=None, notes=notes
+        strategy="blend",
+        retriever=None,
+        chunk_size=manifest["chunk_size"],
+        packed=figures,
+        random=None,
+        notes=[note.format(source, **share) for source, share in enumerate(shares)],
     )
-    sources: list[Any] = [
-        {**share, **{key: m.get(key) for key in PackRun.__annotations__ if key in m}}
-        for share, m in zip(shares, manifests, strict=True)
-    ]
-    first.pop("split", None)
-    first.pop("ties", None)
-    return first | {
-        "inputs": [entry for manifest in manifests for entry in manifest["inputs"]],
+
+    ledgers = [m["ledger"] for m in input_manifests]
+    blend_manifest = manifest | {
+        "inputs": [entry for m in input_manifests for entry in m["inputs"]],
         "settings": {},
         "sources": sources,
-        "fields": merged_types(m.get("fields", {}) for m in manifests),
+        "fields": merged_types(m.get("fields", {}) for m in input_manifests),
         "report": report,
-        "ledger": ledger_of_blend((m["ledger"] for m in manifests), drawn, counts["tokens"]),
+        "ledger": ledger_of_blend(ledgers, unique_tokens, counts["tokens"]),
         "removed": removals_of(inputs),
     }
+    # In a blend, each entry of "sources" has its own split and grouping constraints.
+    blend_manifest.pop("split", None)
+    blend_manifest.pop("ties", None)
+    return blend_manifest

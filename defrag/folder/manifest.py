@@ -1,6 +1,11 @@
-"""The manifest, and the names of a packed folder's files.
+"""The manifest of a packed folder, the names of the folder's files, and recipes.
 
-A recipe: the arguments of `pack`, as a TOML file.
+`manifest.json` describes a finished folder: its layout, what it was made from, its ledger and
+report, and a checksum of every other file. It is written last and read first. docs/format.md is
+the public description of the same format.
+
+A recipe holds the arguments of `pack` as a TOML file. The manifest keeps the recipe that makes the
+same chunks again, and `pack --config` reads one.
 """
 
 import glob
@@ -10,293 +15,481 @@ import re
 import tomllib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, NotRequired, TypedDict, cast, get_origin, is_typeddict
+from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from defrag.documents.removals import Removals
 from defrag.documents.table import Ledger
-from defrag.folder.report import StoredReport
 from defrag.options import OPTIONS, Name, Settings, StrPath, refuse_unknown
 from defrag.support.errors import DefragError
 from defrag.support.files import Checksum
 from defrag.support.stores import Place, Url
 from retrievers.values import FieldType
 
+if TYPE_CHECKING:
+    from defrag.folder.report import StoredReport
+
 FORMAT_VERSION = 1
+
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 SET_ASIDE = "set-aside.jsonl"
 LEFT_OUT = "left-out.parquet"
+#: The subfolder in which an unfinished run keeps its work.
 WORK = ".defrag-work"
 
-_SHARD_FILE = re.compile(r"(chunks|targets)-\d{5}\.npy|spans-\d{5}\.parquet|index-\d{5}\.bin")
-_SUFFIXES = {"chunks": "npy", "targets": "npy", "spans": "parquet", "index": "bin"}
+#: The kinds of file that a shard can have, each with its suffix.
+SHARD_FILE_SUFFIXES = {
+    "chunks": "npy",
+    "targets": "npy",
+    "spans": "parquet",
+    "index": "bin",
+    "hashes": "parquet",
+}
+_SHARD_FILE_PATTERN = re.compile(
+    "|".join(rf"{kind}-\d{{5}}\.{suffix}" for kind, suffix in SHARD_FILE_SUFFIXES.items())
+)
+
+# The keys that every manifest has, with their types in JSON.
+_REQUIRED_KEYS = {
+    "job": str,
+    "chunk_size": int,
+    "chunks": int,
+    "chunks_per_shard": int,
+    "dtype": str,
+    "pad_id": int,
+    "has_targets": bool,
+    "tokenizer": dict,
+    "settings": dict,
+    "ledger": dict,
+    "format_version": int,
+    "defrag_version": str,
+    "inputs": list,
+    "report": dict,
+    "files": dict,
+}
+
+# The arguments of `pack` that a recipe may give besides the options, with their types.
+_RECIPE_ARGUMENTS = {
+    "inputs": list,
+    "output": str,
+    "tokenizer": str,
+    "chunk_size": int,
+    "workers": int,
+    "scheduler": str,
+    "overwrite": bool,
+    "work": str,
+}
+# A stored recipe states these options even if they have their default values.
+_ALWAYS_STATED_OPTIONS = ("strategy", "seed", "memory")
 
 
-class Chat(TypedDict):
+class ChatIdentity(TypedDict):
+    """Everything that decides how a conversation is rendered before it is tokenized."""
+
     template: str
-    #: For conversations with tools, if that is another.
+    #: The template for conversations with tools, if it is a different one.
     tool_template: NotRequired[str]
     variables: dict[str, str]
-    #: The day that the template prints, so that all tasks and `verify` see the same.
+    #: The date that the template prints. It is fixed so that all tasks and `verify` see the same.
     date: NotRequired[str]
-    #: Its version, and what it is to load, where transformers defines the ids.
+    #: If the transformers library defines the token ids: its version, and what it must load.
     transformers: NotRequired[dict[str, str]]
 
 
 class TokenizerIdentity(TypedDict):
+    """The tokenizer that a folder was packed with."""
+
     name: str
+    #: The checksum of the tokenizer's file, or None if it has no file.
     xxh3_128: str | None
+    #: A digest of the vocabulary alone, since one vocabulary may be saved in several ways.
     vocabulary: str
     vocab_size: int
     eos_id: int
     bos_id: int | None
-    chat: Chat | None
+    chat: ChatIdentity | None
 
 
 class InputEntry(TypedDict):
+    """One input of a run: a file, a folder of text files, or another packed folder."""
+
     name: str
     bytes: int
     fingerprint: str
+    #: For text files: this prefix, followed by a record's id, is the path of the record's file.
     id_prefix: NotRequired[str]
+    #: This key is present if the input is itself a packed folder.
     packed: NotRequired[bool]
     #: With --limit: the block and the row at which reading ended.
     until: NotRequired[list[int]]
-    #: A digest of the options that it was read with.
+    #: A digest of the options that the input was read with.
     reading: NotRequired[str]
 
 
-class Recipe(TypedDict):
-    """What is being made, from what."""
+class JobDescription(TypedDict):
+    """What a run is making, and from what. An interrupted run is resumed if this is unchanged."""
 
     defrag_version: str
     settings: dict[str, object]
     tokenizer: TokenizerIdentity
     inputs: list[InputEntry]
-    #: The folders of the stages before the last, in order. Each is kept while its name is listed.
+    #: The names of the work folders of all stages but the last, in order. A work folder is kept
+    #: for as long as its name is listed.
     stages: list[str]
     removed: NotRequired[Removals]
 
 
-class Layout(TypedDict):
-    """All that a reader of chunks needs. It is known before the shards are written."""
+class FolderLayout(TypedDict):
+    """All that a reader of chunks needs to know. It is known before the shards are written."""
 
+    #: A digest of the settings and inputs. `remove` keeps it, so saved loader states still match.
     job: str
     chunk_size: int
     chunks: int
     chunks_per_shard: int
     dtype: str
     pad_id: int
+    #: Whether this is fine-tuning data, which marks the tokens that are trained on.
     has_targets: bool
     tokenizer: TokenizerIdentity
 
 
-class Split(TypedDict):
+class SplitEntry(TypedDict):
+    """The place of a folder in a pair of training and validation folders."""
+
     is_validation: bool
-    #: Of both sides, whose documents are numbered together.
+    #: The number of records in both splits, whose documents are numbered together.
     records: int
-    #: The same for both sides, and for their copies. None from before there were names.
+    #: A name that both splits and their copies share. Folders of older releases have none.
     name: NotRequired[str | None]
 
 
 class PackRun(TypedDict):
-    """What one run of `pack` made: a folder, or a source of a blend."""
+    """What is recorded about one run of `pack`, which made a folder or one source of a blend."""
 
     settings: dict[str, Any]
     ledger: Ledger
-    split: NotRequired[Split]
-    #: The field of each option that ties documents. The spans hold their values.
+    split: NotRequired[SplitEntry]
+    #: Maps each grouping constraint, such as "keep_together", to the record field that it uses.
+    #: The spans files hold the values of those fields.
     ties: NotRequired[dict[str, str]]
 
 
 class BlendSource(PackRun):
-    """It also has its shares. Once the blend is repacked, only `folder` is left."""
+    """One of the folders that were blended.
+
+    The entry also holds the folder's shares of the blend. Once the blend is repacked, only the key
+    `folder` is left.
+    """
 
     folder: str
 
 
-class Manifest(Layout, PackRun):
+class Manifest(FolderLayout, PackRun):
+    """The content of manifest.json."""
+
     format_version: int
     defrag_version: str
     inputs: list[InputEntry]
-    report: StoredReport
+    report: "StoredReport"
+    #: The size and checksum of every other file of the folder, by name.
     files: dict[str, Checksum]
+    #: The settings of `shuffle`, if that command made the folder.
     shuffled: NotRequired[dict[str, object]]
     sources: NotRequired[list[BlendSource]]
+    #: The type of each field that --keep-field kept.
     fields: NotRequired[dict[str, FieldType | None]]
-    #: The arguments of `pack` that make these chunks again, if there are such.
+    #: The arguments of `pack` that make these chunks again, or None if no arguments do.
     recipe: NotRequired[dict[str, Any] | None]
+    #: Hashes by which the documents that `remove` took out are recognised again.
     removed: NotRequired[Removals]
 
 
-def record_count(run: PackRun) -> int:
-    """Its documents' numbers lie below this."""
-    return run["split"]["records"] if "split" in run else run["ledger"]["records"]
-
-
-def source_names(manifest: Manifest) -> list[str]:
-    """Of a blend's folders: their last parts, or their whole paths where those are alike."""
-    paths = [source["folder"] for source in manifest.get("sources", ())]
-    names = [Path(path).name for path in paths]
-    return [n if n and names.count(n) == 1 else p for n, p in zip(names, paths, strict=True)]
-
-
-def file_of(source: InputEntry, name: str | None) -> str:
-    """That a record of this input came from. A text file's id is its path."""
-    return (
-        source["id_prefix"] + name if "id_prefix" in source and name is not None else source["name"]
-    )
-
-
-def validation_folder(path: Place) -> Place:
-    """For a link to a folder, the one beside that folder, if only that exists."""
-    if isinstance(path, Url):
-        return Url(f"{path.text}-valid")
-    own, real = Path(f"{os.path.abspath(path)}-valid"), Path(f"{os.path.realpath(path)}-valid")
-    return real if real.exists() and not own.exists() else own
-
-
-def is_packed(name: str | Place) -> bool:
-    """Also one that is damaged, so that opening it says so."""
-    path = Path(name) if isinstance(name, str) else name
-    manifest = path / MANIFEST
-    is_there = manifest.is_file() if isinstance(manifest, Url) else os.path.isfile(manifest)
-    return is_there and any(any(path.glob(own)) for own in ("chunks-0*.npy", "spans-0*.parquet"))
-
-
-def shard_file(kind: str, shard: int) -> str:
-    return f"{kind}-{shard:05d}.{_SUFFIXES[kind]}"
-
-
-def shard_files(shard: int, has_targets: bool) -> list[str]:
-    """Without its index, which older folders lack."""
-    kinds = ("chunks", "spans", "targets") if has_targets else ("chunks", "spans")
-    return [shard_file(kind, shard) for kind in kinds]
-
-
-def shard_count(layout: Layout) -> int:
-    return -(-layout["chunks"] // layout["chunks_per_shard"])
-
-
-def is_our_name(name: str) -> bool:
-    """Only such names are ever opened or removed, so a manifest cannot point out of its folder."""
-    return name in (TOKENIZER, SET_ASIDE, LEFT_OUT) or _SHARD_FILE.fullmatch(name) is not None
-
-
-def our_files(folder: Place) -> list[Place]:
-    return [folder / name for name in sorted(filter(is_our_name, names_in(folder)))]
-
-
-def names_in(folder: Place) -> list[str]:
-    return [entry.name for entry in folder.glob("*")]
+# Reading the manifest
 
 
 def read_manifest(folder: Place) -> Manifest:
+    """Return the folder's manifest, or raise DefragError if it is missing, too new or damaged."""
     path = folder / MANIFEST
     if not path.is_file():
         if (folder / WORK).exists():
             raise DefragError(f"{folder} is unfinished; the same command will resume it")
         problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
         raise DefragError(f"{folder} is not a packed folder: {problem}")
+
     content = path.read_bytes()
     try:
         manifest = dict(json.loads(content))
     except (ValueError, TypeError, RecursionError) as error:
         raise DefragError(f"{path} is damaged ({error})") from error
+
     version = manifest.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
         problem = f"has format version {version}, and this defrag reads up to {FORMAT_VERSION}"
         raise DefragError(f"{folder} {problem}: upgrade defrag")
-    for key, kind in Manifest.__annotations__.items():
-        plain: Any = dict if is_typeddict(kind) else get_origin(kind) or kind
-        if key in Manifest.__required_keys__ and not isinstance(manifest.get(key), plain):
-            raise DefragError(f"{path} is damaged, or not defrag's: it has no valid {key!r}")
-    for part, keys in (("ledger", Ledger), ("tokenizer", TokenizerIdentity)):
-        if missing := keys.__required_keys__ - manifest[part].keys():
-            raise DefragError(f"{path} is damaged: its {part} has no {min(missing)!r}")
-    if manifest["chunks_per_shard"] < 1 or manifest["dtype"] not in ("uint16", "uint32"):
-        raise DefragError(f"{path} is damaged: its shard size or dtype is impossible")
-    for listed in manifest["files"]:
-        if not is_our_name(listed):
-            raise DefragError(f"{path} lists {listed!r}, which is not a file of a packed folder")
+    _check_manifest_content(manifest, path)
     return cast(Manifest, manifest)
 
 
-_ARGUMENTS = {
-    "inputs": list, "output": str, "tokenizer": str, "chunk_size": int, "workers": int, "scheduler": str,
-    "overwrite": bool, "work": str,
-}  # fmt: skip
-_ALWAYS_STATED = ("strategy", "seed", "memory")
+def _check_manifest_content(manifest: dict[str, Any], path: Place) -> None:
+    """Raise DefragError if a required key is missing or has an impossible value."""
+    for key, expected_type in _REQUIRED_KEYS.items():
+        if not isinstance(manifest.get(key), expected_type):
+            raise DefragError(f"{path} is damaged, or not defrag's: it has no valid {key!r}")
+    for section, section_type in (("ledger", Ledger), ("tokenizer", TokenizerIdentity)):
+        missing_keys = section_type.__required_keys__ - manifest[section].keys()
+        if missing_keys:
+            raise DefragError(f"{path} is damaged: its {section} has no {min(missing_keys)!r}")
+    if manifest["chunks_per_shard"] < 1 or manifest["dtype"] not in ("uint16", "uint32"):
+        raise DefragError(f"{path} is damaged: its shard size or dtype is impossible")
+    for name in manifest["files"]:
+        if not is_data_file_name(name):
+            raise DefragError(f"{path} lists {name!r}, which is not a file of a packed folder")
+
+
+def count_shards(layout: FolderLayout) -> int:
+    """Return the number of shards, of which the last may have fewer chunks than the others."""
+    return (layout["chunks"] + layout["chunks_per_shard"] - 1) // layout["chunks_per_shard"]
+
+
+def count_records(run: PackRun) -> int:
+    """Return how many records the run read. All of its document numbers are below this."""
+    if "split" in run:
+        return run["split"]["records"]
+    return run["ledger"]["records"]
+
+
+def list_source_names(manifest: Manifest) -> list[str]:
+    """Return a name for each source of a blend, or no names if the folder has no sources.
+
+    A source is named by the last part of its path, or by its whole path if that part is ambiguous.
+    """
+    paths = [source["folder"] for source in manifest.get("sources", ())]
+    last_parts = [Path(path).name for path in paths]
+    names = []
+    for path, last_part in zip(paths, last_parts, strict=True):
+        if last_part and last_parts.count(last_part) == 1:
+            names.append(last_part)
+        else:
+            names.append(path)
+    return names
+
+
+def get_record_file(input_entry: InputEntry, record_id: str | None) -> str:
+    """Return the file that a record of this input came from.
+
+    In a folder of text files, each file is one record, and its id is its relative path.
+    """
+    if "id_prefix" in input_entry and record_id is not None:
+        return input_entry["id_prefix"] + record_id
+    return input_entry["name"]
+
+
+# The names of files and folders
+
+
+def shard_file_name(kind: str, shard_number: int) -> str:
+    """Return a name such as "spans-00003.parquet"."""
+    return f"{kind}-{shard_number:05d}.{SHARD_FILE_SUFFIXES[kind]}"
+
+
+def list_required_shard_files(shard_number: int, has_targets: bool) -> list[str]:
+    """Return the names of the files that a shard must have.
+
+    Its index and its content hashes are not required, since folders of older releases lack them.
+    """
+    kinds = ("chunks", "spans", "targets") if has_targets else ("chunks", "spans")
+    return [shard_file_name(kind, shard_number) for kind in kinds]
+
+
+def is_hashes_file_name(name: str) -> bool:
+    """Return whether this names a shard's file of content hashes, which training does not need."""
+    return name.startswith("hashes-")
+
+
+def is_data_file_name(name: str) -> bool:
+    """Return whether a packed folder can have a file of this name, besides its manifest.
+
+    Only such names are ever opened or deleted, so a manifest cannot point outside its folder.
+    """
+    if name in (TOKENIZER, SET_ASIDE, LEFT_OUT):
+        return True
+    return _SHARD_FILE_PATTERN.fullmatch(name) is not None
+
+
+def list_names(folder: Place) -> list[str]:
+    """Return the names of all entries in a local or remote folder."""
+    return [entry.name for entry in folder.glob("*")]
+
+
+def list_data_files(folder: Place) -> list[Place]:
+    """Return the files in `folder` that are named like a packed folder's, except the manifest."""
+    return [folder / name for name in sorted(list_names(folder)) if is_data_file_name(name)]
+
+
+def is_packed(location: str | Place) -> bool:
+    """Return whether this looks like a packed folder.
+
+    A damaged folder counts too, so that opening it reports the damage.
+    """
+    folder = Path(location) if isinstance(location, str) else location
+    path = folder / MANIFEST
+    # Unlike Path.is_file, os.path.isfile never raises, whatever the name is.
+    has_manifest = path.is_file() if isinstance(path, Url) else os.path.isfile(path)
+    if not has_manifest:
+        return False
+    return any(folder.glob("chunks-0*.npy")) or any(folder.glob("spans-0*.parquet"))
+
+
+def locate_validation_folder(folder: Place) -> Place:
+    """Return where the validation folder of `folder` is or would be: at FOLDER-valid.
+
+    If `folder` is a symbolic link, and only its target has a validation folder, return that one.
+    """
+    if isinstance(folder, Url):
+        return Url(f"{folder.text}-valid")
+    beside_folder = Path(f"{os.path.abspath(folder)}-valid")
+    beside_link_target = Path(f"{os.path.realpath(folder)}-valid")
+    if beside_link_target.exists() and not beside_folder.exists():
+        return beside_link_target
+    return beside_folder
+
+
+# Recipes
 
 
 def read_recipe(path: StrPath) -> dict[str, Any]:
-    """The arguments of `pack` that a recipe gives. Its paths count from its own folder."""
+    """Read a TOML recipe, and return it as keyword arguments for `pack`.
+
+    Relative paths in the recipe are taken to start from the recipe's own folder.
+    """
     try:
-        given = tomllib.loads(Path(path).read_text("utf-8-sig"))
-        found = {key.replace("-", "_"): value for key, value in given.items()}
-        if len(found) < len(given):
-            raise DefragError("an option is given in two spellings")
-        if isinstance(found.get("inputs"), str):
-            found["inputs"] = [found["inputs"]]
-        for name, value in found.items():
-            refuse_unknown(name, {*OPTIONS, *_ARGUMENTS})
-            if type(value) is not (kind := _ARGUMENTS.get(name, type(value))):
-                raise DefragError(f"{name} must be of type {kind.__name__}, not {value!r}")
-        Settings.of(2, {name: found[name] for name in found.keys() & OPTIONS.keys()})
+        arguments = _parse_recipe(Path(path).read_text("utf-8-sig"))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, DefragError) as error:
         raise DefragError(f"{path}: {error}") from error
-    found = _with_paths_from(os.path.dirname(path), found)
-    return found | ({"inputs": list(map(Name, found["inputs"]))} if "inputs" in found else {})
+    arguments = _resolve_paths(arguments, base_folder=os.path.dirname(path))
+    if "inputs" in arguments:
+        # `pack` would take a list of plain strings for the texts of documents.
+        arguments["inputs"] = [Name(name) for name in arguments["inputs"]]
+    return arguments
 
 
-def recipe_of_run(
-    inputs: list[str], tokenizer: object, settings: Settings
-) -> dict[str, Any] | None:
-    """None if it has anything that only Python can give."""
-    options: Mapping[str, Any] = settings.options
-    stated = (n for n in options if n in _ALWAYS_STATED or options[n] != OPTIONS[n].default)
-    found = {"inputs": inputs, "tokenizer": tokenizer, "chunk_size": settings.chunk_size}
-    found = {k: v for k, v in found.items() if v is not None} | {
-        name: options[name] for name in stated
-    }
-    found = {k: os.fspath(v) if isinstance(v, os.PathLike) else v for k, v in found.items()}
-    is_plain = all(isinstance(value, str | int | float | list | tuple) for value in found.values())
-    return _with_paths_from(os.getcwd(), found) if is_plain and "-" not in inputs else None
+def build_recipe(inputs: list[str], tokenizer: object, settings: Settings) -> dict[str, Any] | None:
+    """Return the arguments that repeat this run of `pack`, with absolute paths.
+
+    Return None if a file cannot express them: if the run read standard input, or was given a Python
+    object such as a retriever.
+    """
+    arguments: dict[str, Any] = {"inputs": inputs}
+    if tokenizer is not None:
+        arguments["tokenizer"] = tokenizer
+    arguments["chunk_size"] = settings.chunk_size
+    for name, value in settings.options.items():
+        if name in _ALWAYS_STATED_OPTIONS or value != OPTIONS[name].default:
+            arguments[name] = value
+
+    for name, value in arguments.items():
+        if isinstance(value, os.PathLike):
+            arguments[name] = os.fspath(value)
+    fits_in_toml = all(
+        isinstance(value, str | int | float | list | tuple) for value in arguments.values()
+    )
+    if not fits_in_toml or "-" in inputs:
+        return None
+    return _resolve_paths(arguments, base_folder=os.getcwd())
 
 
-def recipe_text(manifest: Manifest) -> str:
+def format_recipe(manifest: Manifest) -> str:
+    """Return the folder's recipe as the text of a TOML file."""
     import tomli_w
 
-    if not (recipe := manifest.get("recipe")):
+    recipe = manifest.get("recipe")
+    if not recipe:
         raise DefragError(
             "this folder has no recipe. One is kept if `pack` makes it from named inputs other than "
             "itself, until it is shuffled or loses documents"
         )
-    head = f"# With defrag {manifest['defrag_version']}: defrag pack --config FILE -o DIR"
-    return f"{head}\n{tomli_w.dumps(recipe)}"
+    heading = f"# With defrag {manifest['defrag_version']}: defrag pack --config FILE -o DIR"
+    return f"{heading}\n{tomli_w.dumps(recipe)}"
 
 
-def _with_paths_from(folder: str, arguments: Mapping[str, Any]) -> dict[str, Any]:
-    def located(name: str, value: Any) -> Any:
-        if isinstance(value, list | tuple):
-            return [located(name, one) for one in value]
-        if "://" in (value := str(value)) or value == "-":
-            return value
-        path = os.path.join(folder, os.path.expanduser(value))
-        # A tokenizer or a model may be named on the hub, and embeddings by a field.
-        is_local = name in ("output", "work", "decontaminate", "chat_template") or value.startswith(
-            "."
+def _parse_recipe(text: str) -> dict[str, Any]:
+    """Parse and check a recipe. Its keys may be spelled with hyphens or with underscores."""
+    as_written = tomllib.loads(text)
+    arguments = {key.replace("-", "_"): value for key, value in as_written.items()}
+    if len(arguments) < len(as_written):
+        raise DefragError("an option is given in two spellings")
+    if isinstance(arguments.get("inputs"), str):
+        arguments["inputs"] = [arguments["inputs"]]
+
+    for name, value in arguments.items():
+        refuse_unknown(name, {*OPTIONS, *_RECIPE_ARGUMENTS})
+        expected_type = _RECIPE_ARGUMENTS.get(name)
+        if expected_type is not None and type(value) is not expected_type:
+            raise DefragError(f"{name} must be of type {expected_type.__name__}, not {value!r}")
+    # Building settings checks the options' values. Any valid chunk size will do for that.
+    options = {name: value for name, value in arguments.items() if name in OPTIONS}
+    Settings.of(2, options)
+    return arguments
+
+
+def _resolve_paths(arguments: Mapping[str, Any], base_folder: str) -> dict[str, Any]:
+    """Return a copy of `pack`'s arguments in which relative paths start from `base_folder`."""
+    path_arguments = {"inputs", "output", "work", "tokenizer"}
+    path_arguments.update(name for name, option in OPTIONS.items() if option.is_path)
+
+    always_local = {"output", "work", "decontaminate", "chat_template"}
+    if arguments.get("format") != "dataset":  # a dataset may be named on the Hugging Face Hub
+        always_local.add("inputs")
+
+    resolved = dict(arguments)
+    for name in path_arguments & arguments.keys():
+        resolved[name] = _resolve_path(
+            name, arguments[name], base_folder, is_always_local=name in always_local
         )
-        is_local |= name == "inputs" and arguments.get("format") != "dataset"
-        is_local |= os.path.exists(path) and value != "bytes" and name != "embeddings"
-        if glob.has_magic(value) and not os.path.exists(path):
-            path = os.path.join(glob.escape(folder), os.path.expanduser(value))
-        return path if is_local or value.lower().endswith(".npy") else value
+    return resolved
 
-    paths = {
-        "inputs",
-        "output",
-        "work",
-        "tokenizer",
-        *(name for name in OPTIONS if OPTIONS[name].is_path),
-    }
-    return {name: located(name, v) if name in paths else v for name, v in arguments.items()}
+
+def _resolve_path(argument: str, value: object, base_folder: str, *, is_always_local: bool) -> Any:
+    """Join an argument's value to `base_folder` if it is a local path, and else leave it alone.
+
+    Not every value is a path: a tokenizer or a model may be named on the Hugging Face Hub, and
+    embeddings may be named by a record field. A list is resolved item by item.
+    """
+    if isinstance(value, list | tuple):
+        return [
+            _resolve_path(argument, item, base_folder, is_always_local=is_always_local)
+            for item in value
+        ]
+    text = str(value)
+    if "://" in text or text == "-":
+        return text
+
+    path = os.path.join(base_folder, os.path.expanduser(text))
+    exists = os.path.exists(path)
+    looks_like_path = text.startswith(".") or text.lower().endswith(".npy")
+    # The built-in tokenizer "bytes", and a field of embeddings, win over a file of the same name.
+    names_existing_file = exists and text != "bytes" and argument != "embeddings"
+    if not (is_always_local or looks_like_path or names_existing_file):
+        return text
+    if glob.has_magic(text) and not exists:
+        # The value is a pattern, but the base folder's name must not be read as one.
+        return os.path.join(glob.escape(base_folder), os.path.expanduser(text))
+    return path
+
+
+# TEMPORARY ALIASES
+Chat = ChatIdentity
+Recipe = JobDescription
+Layout = FolderLayout
+Split = SplitEntry
+record_count = count_records
+shard_count = count_shards
+source_names = list_source_names
+validation_folder = locate_validation_folder
+shard_file = shard_file_name
+shard_files = list_required_shard_files
+is_our_name = is_data_file_name
+our_files = list_data_files
+names_in = list_names
+recipe_of_run = build_recipe

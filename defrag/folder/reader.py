@@ -1,65 +1,96 @@
-"""A packed folder, read by the chunk or by the shard. All that is read is checked."""
+"""Read a packed folder by the chunk or by the shard, and check all that is read.
 
-import itertools
+Everything that comes after packing reads through this module: loaders, exports, reports, repacking,
+`shuffle` and `remove`. It has three layers:
+
+    FolderReader    serves chunks and shards, given some way to reach their files
+    StoredFolder    is the FolderReader of a finished folder, and holds its manifest
+    FolderFiles     reaches the files, and checks them against the manifest's checksums
+
+No file stays open between reads. caching.py adds variants for a folder in an object store, and for
+one that is still being written.
+"""
+
 import os
 import shutil
 import time
 from abc import ABC, abstractmethod
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
+import orjson
+import pyarrow as pa
 
 from defrag.documents.buffer import KEPT, TIE, Field
-from defrag.folder.access import Files
-from defrag.folder.caching import CachedFiles
 from defrag.folder.manifest import (
+    MANIFEST,
+    FolderLayout,
     InputEntry,
-    Layout,
     PackRun,
+    count_shards,
+    is_hashes_file_name,
+    list_required_shard_files,
     read_manifest,
-    shard_count,
-    shard_file,
+    shard_file_name,
 )
 from defrag.folder.shards import (
+    INDEX_ENTRY,
     Chunk,
     Chunks,
-    OneChunk,
+    IndexedChunk,
     Shard,
-    checked_record,
+    append_hashes,
+    compute_chunk_checksum,
+    get_row_formats,
     open_rows,
     open_spans,
-    row_forms,
-    served_columns,
+    select_index_columns,
 )
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError
-from defrag.support.files import Checksum, digest_of
+from defrag.support.files import Checksum, describe_file, digest_of, marks_of
 from defrag.support.stores import Place, Url
 
 T = TypeVar("T")
 
-_TRIES = 50
-_HELD_BYTES = 512 << 20
-# For the whole process: the spans of shards without an index, by their files' checksums.
-_held_spans: OrderedDict[object, tuple[Any, Array]] = OrderedDict()
+# How often a read is tried again when another process evicts the cached copy that it needs.
+_MAX_EVICTION_RETRIES = 50
+# About how much larger a file's content is in memory. Spans are compressed, and targets are bits.
+_MEMORY_PER_STORED_BYTE = {"chunks": 1, "spans": 8, "targets": 8}
+
+# OLDER RELEASES
+# The spans of shards that have no index are cached for the whole process, up to about this size.
+_UNINDEXED_CACHE_BYTES = 512 << 20
+_unindexed_spans_cache: OrderedDict[object, tuple[pa.Table, Array]] = OrderedDict()
 
 
-class Shards(ABC):
-    """A sequence of chunks in training order."""
+class FolderReader(ABC):
+    """A packed folder as a sequence of chunks in training order.
+
+    Attributes:
+        path: The folder as the user named it, for messages.
+        location: The folder's absolute path or URL.
+    """
 
     is_validation = False
 
-    def __init__(self, path: Place, layout: Layout) -> None:
-        self.path, self.location, self.layout = path, path.absolute(), layout
-        self.chunk_size, self._forms = layout["chunk_size"], row_forms(layout)
+    def __init__(self, path: Place, layout: FolderLayout) -> None:
+        self.path = path
+        self.location = path.absolute()
+        self.layout = layout
+        self.chunk_size = layout["chunk_size"]
+        self._row_formats = get_row_formats(layout)
 
     @abstractmethod
-    def reading(self, number: int, read: Callable[[Files], T]) -> T:
-        """Calls `read` with the files among which that shard lies."""
+    def read_shard_files(self, shard_number: int, read: Callable[["FolderFiles"], T]) -> T:
+        """Call `read` with the files that hold this shard, and return its result.
+
+        `read` may be called again if a file disappears while it runs.
+        """
 
     def __len__(self) -> int:
         return self.layout["chunks"]
@@ -69,178 +100,418 @@ class Shards(ABC):
         return chunks[row]
 
     def locate(self, index: int) -> tuple[Chunks, int]:
-        """Chunks among which this one is, and its row there."""
+        """Read and check one chunk. Return a `Chunks` that holds it, and its row there."""
         if not 0 <= index < len(self):
             raise DefragError(f"{self.path} has chunks 0 to {len(self) - 1}, not {index}")
-        number, row = divmod(int(index), self.layout["chunks_per_shard"])
-        return self.reading(number, partial(self._chunk, number, row)), 0
+        shard_number, row = divmod(int(index), self.layout["chunks_per_shard"])
+        chunk = self.read_shard_files(shard_number, partial(self._read_chunk, shard_number, row))
+        return chunk, 0
 
-    def shard(self, number: int) -> Chunks:
-        table, starts = self.reading(number, partial(self._spans, number))
-        return Shard(table, starts, self._chunks_in(number).start, partial(self.rows, number))
+    def shard(self, shard_number: int, *, with_hashes: bool = False) -> Chunks:
+        """Return a shard. Its spans are read now, and its tokens and targets when they are used.
+
+        With `with_hashes`, its table gains the column CONTENT_HASH if the shard has a hashes file.
+        """
+        chunk_numbers = self._get_chunk_numbers(shard_number)
+        spans_name = shard_file_name("spans", shard_number)
+        hashes_name = shard_file_name("hashes", shard_number)
+
+        def read_table(files: FolderFiles) -> tuple[pa.Table, Array]:
+            table, starts = open_spans(files.get_checked_path(spans_name), chunk_numbers)
+            if with_hashes and hashes_name in files.checksums:
+                table = append_hashes(table, files.get_checked_path(hashes_name))
+            return table, starts
+
+        table, starts = self.read_shard_files(shard_number, read_table)
+        return Shard(
+            table,
+            starts,
+            numbers=np.arange(chunk_numbers.start, chunk_numbers.stop),
+            open_tokens=partial(self.rows, shard_number, "chunks"),
+            open_target_bits=partial(self.rows, shard_number, "targets"),
+        )
 
     def shards(self) -> Iterator[Chunks]:
-        return map(self.shard, range(shard_count(self.layout)))
+        """Yield every shard in order, without its content hashes."""
+        for shard_number in range(count_shards(self.layout)):
+            yield self.shard(shard_number)
 
-    def rows(self, number: int, kind: str) -> Any:
-        """A shard's "chunks" or "targets", mapped; None if the folder has none."""
-        if kind not in self._forms:
+    def rows(self, shard_number: int, kind: str) -> Any:
+        """Check and memory-map a shard's "chunks" or "targets" file, which has a row per chunk.
+
+        Return None for the targets of a folder that has none.
+        """
+        if kind not in self._row_formats:
             return None
-        (width, dtype), name = self._forms[kind], shard_file(kind, number)
-        shape = len(self._chunks_in(number)), width
-        return self.reading(number, lambda files: open_rows(files.checked(name), shape, dtype))
+        name = shard_file_name(kind, shard_number)
+        row_count = len(self._get_chunk_numbers(shard_number))
 
-    def _chunks_in(self, number: int) -> range:
-        step = self.layout["chunks_per_shard"]
-        return range(len(self))[number * step : (number + 1) * step]
+        def map_file(files: FolderFiles) -> Array:
+            return open_rows(files.get_checked_path(name), row_count, self._row_formats[kind])
 
-    def _spans(self, number: int, files: Files) -> tuple[Any, Array]:
-        return open_spans(files.checked(shard_file("spans", number)), self._chunks_in(number))
+        return self.read_shard_files(shard_number, map_file)
 
-    def _unindexed_record(self, number: int, row: int, files: Files) -> dict[str, list[Any]]:
-        """An older folder has checksums only for whole files, and spans only by the shard."""
-        for kind in self._forms:
-            files.checked(shard_file(kind, number))
-        # Shards whose chunks were all emptied have the same spans file.
-        key = files.listed[shard_file("spans", number)]["xxh3_128"], self._chunks_in(number)
-        if (held := _held_spans.get(key)) is None:
-            table, starts = self._spans(number, files)
-            held = _held_spans[key] = served_columns(table), starts
-            while len(_held_spans) > 1 + _HELD_BYTES // (1 + held[0].nbytes):
-                _held_spans.popitem(last=False)
-        table, starts = held
-        return dict(table[starts[row] : starts[row + 1]].to_pydict())
+    def _get_chunk_numbers(self, shard_number: int) -> range:
+        """Return the numbers of the chunks in a shard."""
+        shard_size = self.layout["chunks_per_shard"]
+        first = shard_number * shard_size
+        return range(first, min(first + shard_size, len(self)))
 
-    def _chunk(self, number: int, row: int, files: Files) -> Chunks:
-        chunks, rows = self._chunks_in(number), []
-        for kind, (width, dtype) in self._forms.items():
-            name, size = shard_file(kind, number), width * dtype.itemsize
-            # Counted from the end, so that the header need not be read.
-            start = files.listed[name]["bytes"] - (len(chunks) - row) * size
-            rows.append(np.frombuffer(files.read(name, start, size), dtype).reshape(1, width))
-        if shard_file("index", number) in files.listed:
-            columns = checked_record(files, number, row, rows)
+    def _read_chunk(self, shard_number: int, row: int, files: "FolderFiles") -> IndexedChunk:
+        """Read the chunk in one row of a shard, without reading the rest of the shard."""
+        chunk_numbers = self._get_chunk_numbers(shard_number)
+        chunk_rows = []  # the chunk's tokens and then perhaps its targets, each of shape [1, width]
+        for kind, (width, dtype) in self._row_formats.items():
+            name = shard_file_name(kind, shard_number)
+            row_bytes = width * dtype.itemsize
+            # The offset is counted from the file's end, so that its header need not be read.
+            offset = files.checksums[name]["bytes"] - (len(chunk_numbers) - row) * row_bytes
+            data = files.read_range(name, offset, row_bytes)
+            chunk_rows.append(np.frombuffer(data, dtype).reshape(1, width))
+
+        if shard_file_name("index", shard_number) in files.checksums:
+            columns = _read_indexed_spans(files, shard_number, row, chunk_rows)
         else:
-            columns = self._unindexed_record(number, row, files)
-        bits, starts = rows[1] if len(rows) > 1 else None, np.array([0, len(columns["doc"])])
-        return OneChunk(rows[0], bits, columns, starts, np.array([chunks[row]]))
+            kinds = list(self._row_formats)
+            columns = _read_unindexed_spans(files, shard_number, row, chunk_numbers, kinds)
+        target_bits = chunk_rows[1] if self.layout["has_targets"] else None
+        return IndexedChunk(chunk_rows[0], target_bits, columns, chunk_numbers[row])
 
 
-class StoredFolder(Shards):
-    """A finished one. It opens even if it is damaged, since it may be there to be replaced."""
+class StoredFolder(FolderReader):
+    """A finished packed folder, on a local disk or in an object store.
+
+    It opens even if files are missing or damaged, since it may be opened only to be replaced.
+
+    Attributes:
+        is_blend: Whether `shuffle` made it from several folders. A blend may repeat a document or
+            hold only a part of one, and each of its sources numbers its own documents.
+        runs: The runs of `pack` that made it: one for each source of a blend, and otherwise one.
+        held_out: For each run, whether it made a validation split, or None if it made no split.
+    """
 
     def __init__(self, path: Place) -> None:
-        self._files = (
-            CachedFiles(path, {}) if isinstance(path, Url) else Files(path, path.absolute(), {})
-        )
-        self._seen = self._files.manifest_marks()
-        self.manifest = manifest = read_manifest(path)
-        self._files.listed = manifest["files"]
-        #: A blend may repeat a document or hold a part of one, and numbers them by source.
-        self.is_blend = manifest["report"]["strategy"] == "blend"
-        runs: Sequence[PackRun] = manifest["sources"] if self.is_blend else [manifest]
-        self.runs = runs
-        #: For each of those, whether it was held out; None if it is no side of a split.
-        self.held_out = [run["split"]["is_validation"] if "split" in run else None for run in runs]
+        self._files = _open_files(path)
+        # This is taken before the manifest is read, so that no change in between goes unnoticed.
+        self._manifest_stamp = self._files.get_manifest_stamp()
+        self.manifest = read_manifest(path)
+        self._files.checksums = self.manifest["files"]
+        super().__init__(path, self.manifest)
+
+        self.is_blend = self.manifest["report"]["strategy"] == "blend"
+        self.runs: Sequence[PackRun] = [self.manifest]
+        if self.is_blend:
+            self.runs = self.manifest["sources"]
+        self.held_out = [
+            run["split"]["is_validation"] if "split" in run else None for run in self.runs
+        ]
         self.is_validation = all(self.held_out)
-        super().__init__(path, manifest)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """A manifest grows with the folder, so another process reads it for itself, once."""
-        return _reopened, (self.path, self.location, *self._digests)
+        """Pickle only the folder's place and identity, because a manifest grows with the folder.
+
+        The other process reads the manifest for itself, once.
+        """
+        return _reopen_folder, (self.path, self.location, self._files_digest, self._manifest_digest)
 
     @cached_property
-    def _digests(self) -> tuple[str, str]:
-        return digest_of(self.manifest["files"]), digest_of(self.manifest)
+    def _files_digest(self) -> str:
+        return digest_of(self.manifest["files"])
+
+    @cached_property
+    def _manifest_digest(self) -> str:
+        return digest_of(self.manifest)
 
     @property
     def fields(self) -> list[Field]:
-        """Those whose values the spans hold."""
-        ties = {name for run in self.runs for name in run.get("ties", {}).values()}
-        kept = (Field(KEPT, name) for name in self.manifest.get("fields", ()))
-        return [*kept, *(Field(TIE, name) for name in sorted(ties))]
+        """The record fields that the spans hold: kept fields, then those of grouping constraints."""
+        kept_fields = [Field(KEPT, name) for name in self.manifest.get("fields", ())]
+        constraint_names = {name for run in self.runs for name in run.get("ties", {}).values()}
+        return kept_fields + [Field(TIE, name) for name in sorted(constraint_names)]
 
     @property
     def origins(self) -> list[InputEntry]:
-        """The inputs that its documents were first read from."""
+        """The inputs that the documents were first read from, without any packed folders."""
         return [entry for entry in self.manifest["inputs"] if "packed" not in entry]
 
-    def reading(self, number: int, read: Callable[[Files], T]) -> T:
-        has_failed = True
-        try:
-            for tries in itertools.count():
-                try:
-                    found, has_failed = read(self._files), False
-                    break
-                except FileNotFoundError as error:
-                    is_copy = isinstance(self.path, Url) and os.path.isabs(str(error.filename))
-                    if not is_copy:
-                        problem = f"{error.filename} is missing: the folder is incomplete"
-                        raise DefragError(problem) from error
-                    if tries == _TRIES:
-                        problem = "others push its files out of the cache before they are read"
-                        raise DefragError(
-                            f"{self.path}: {problem}; raise DEFRAG_CACHE_SIZE"
-                        ) from error
-                    time.sleep(tries / 100)
-            return found
-        finally:  # afterwards: a new packing's manifest is the first to go, and the last to come
-            self.refuse_replaced(has_failed)
+    @property
+    def has_hashes(self) -> bool:
+        """Whether the folder stores content hashes. Folders of older releases do not."""
+        return any(is_hashes_file_name(name) for name in self.manifest["files"])
 
-    def refuse_incomplete(self) -> None:
-        """Before the work, and not when it comes to the file."""
-        self.reading(0, lambda files: files.refuse_incomplete(self.layout))
+    def read_shard_files(self, shard_number: int, read: Callable[["FolderFiles"], T]) -> T:
+        # All shards of a finished folder are in the same place.
+        return self._read_files(read)
 
-    def refuse_replaced(self, at_once: bool = True) -> None:
-        if (now := self._files.manifest_marks(at_once)) != self._seen:
-            if now is None or read_manifest(self.location)["files"] != self.manifest["files"]:
-                raise _replaced(self.path)
-            self._seen = now
+    def checked_shard(self, shard_number: int, *, with_hashes: bool = True) -> Chunks:
+        """Return a shard whose tokens and targets are checked now, and not when they are used.
 
-    def measured(self, name: str) -> Checksum:
-        return self.reading(0, lambda files: files.measured(name))
-
-    def shard_bytes(self) -> list[int]:
-        """About what each takes in memory. Its spans are compressed, and its targets bits."""
-        growth, files = {"chunks": 1, "spans": 8, "targets": 8}, self.manifest["files"]
-        return [
-            sum(
-                files[shard_file(kind, n)]["bytes"] * growth[kind]
-                for kind in (*self._forms, "spans")
-            )
-            for n in range(shard_count(self.layout))
-        ]
-
-    def checked_shard(self, number: int) -> Chunks:
-        """With all of it checked now, and not as it is used."""
-        for kind in self._forms:
-            self.checked_file(shard_file(kind, number))
-        return self.shard(number)
+        By default its table has the column CONTENT_HASH if the shard has a hashes file. A caller
+        that passes `with_hashes=False` neither reads nor needs that file.
+        """
+        for kind in self._row_formats:
+            self.checked_file(shard_file_name(kind, shard_number))
+        return self.shard(shard_number, with_hashes=with_hashes)
 
     def checked_file(self, name: str) -> Path:
-        return self.reading(0, lambda files: files.checked(name))
+        """Return the local path of one of the folder's files, after checking its checksum."""
+        return self._read_files(lambda files: files.get_checked_path(name))
 
-    def link(self, name: str, folder: Path) -> None:
-        """No file of a packed folder is ever changed in place, so another folder can share one."""
-        (folder / name).unlink(missing_ok=True)
+    def measured(self, name: str) -> Checksum:
+        """Read a file anew, and return the size and checksum that it has now."""
+        return self._read_files(lambda files: files.compute_checksum(name))
 
-        def share(files: Files) -> None:
-            own = files.local(name) if isinstance(self.location, Path) else files.checked(name)
+    def shard_bytes(self) -> list[int]:
+        """Estimate how many bytes each shard takes in memory."""
+        estimates = []
+        for shard_number in range(count_shards(self.layout)):
+            estimate = 0
+            for kind in (*self._row_formats, "spans"):
+                stored_bytes = self.manifest["files"][shard_file_name(kind, shard_number)]["bytes"]
+                estimate += stored_bytes * _MEMORY_PER_STORED_BYTE[kind]
+            estimates.append(estimate)
+        return estimates
+
+    def link_file(self, name: str, destination: Path) -> None:
+        """Hard-link one of the folder's files into the folder `destination`, or else copy it.
+
+        No file of a packed folder is ever changed in place, so two folders can share one.
+        """
+        (destination / name).unlink(missing_ok=True)
+
+        def link_or_copy(files: FolderFiles) -> None:
+            if isinstance(self.location, Url):
+                source = files.get_checked_path(name)  # which fetches it
+            else:
+                source = files.get_local_path(name)
             try:
-                os.link(own.resolve(), folder / name)
-            except OSError:  # another file system, or one without links
-                shutil.copyfile(own, folder / name)
+                os.link(source.resolve(), destination / name)
+            except OSError:  # it is on another file system, or on one without links
+                shutil.copyfile(source, destination / name)
 
-        self.reading(0, share)
+        self._read_files(link_or_copy)
+
+    def refuse_incomplete(self) -> None:
+        """Raise DefragError if a file is missing or has the wrong size, before any work starts."""
+        self._read_files(lambda files: files.check_complete(self.layout))
+
+    def refuse_replaced(self, *, allow_stale: bool = False) -> None:
+        """Raise DefragError if the folder was replaced or deleted since it was opened.
+
+        With `allow_stale`, a recent answer from an object store is trusted, which saves a request.
+        """
+        stamp = self._files.get_manifest_stamp(allow_stale=allow_stale)
+        if stamp == self._manifest_stamp:
+            return
+        if stamp is None or read_manifest(self.location)["files"] != self.manifest["files"]:
+            raise _make_replaced_error(self.path)
+        self._manifest_stamp = stamp  # the manifest was written again, and lists the same files
+
+    def _read_files(self, read: Callable[["FolderFiles"], T]) -> T:
+        """Call `read` with the folder's files, and then check that the folder was not replaced.
+
+        The check comes afterwards because replacing a folder deletes the old manifest first and
+        writes the new one last. If the manifest is unchanged now, the read saw only the old files.
+        """
+        has_succeeded = False
+        try:
+            result = self._retry_if_evicted(read)
+            has_succeeded = True
+            return result
+        finally:
+            self.refuse_replaced(allow_stale=has_succeeded)
+
+    def _retry_if_evicted(self, read: Callable[["FolderFiles"], T]) -> T:
+        """Call `read`, and call it again if the cached copy of a remote file vanished meanwhile."""
+        retries = 0
+        while True:
+            try:
+                return read(self._files)
+            except FileNotFoundError as error:
+                was_cached_copy = isinstance(self.path, Url) and os.path.isabs(str(error.filename))
+                if not was_cached_copy:
+                    problem = f"{error.filename} is missing: the folder is incomplete"
+                    raise DefragError(problem) from error
+                if retries == _MAX_EVICTION_RETRIES:
+                    problem = "others push its files out of the cache before they are read"
+                    raise DefragError(f"{self.path}: {problem}; raise DEFRAG_CACHE_SIZE") from error
+            time.sleep(retries / 100)
+            retries += 1
 
 
-def _replaced(path: Place) -> DefragError:
-    problem = f"{path} was replaced or removed while it was being read"
-    return DefragError(f"{problem}; after `remove`, a loader goes on from its state")
+class FolderFiles:
+    """The files of a packed folder on a local disk, with the checksums that they should have.
+
+    A file's "stamp" is its size, inode and modification time, which change when the file does.
+
+    Attributes:
+        path: The folder as the user named it, for messages.
+        checksums: The expected size and checksum of each file, by name.
+    """
+
+    def __init__(self, path: Place, local_folder: Path, checksums: Mapping[str, Checksum]) -> None:
+        self.path = path
+        self.checksums = checksums
+        self._local_folder = local_folder
+        # The stamp that each file had when its checksum was last found to be right.
+        self._valid_stamps: dict[str, tuple[int, int, int]] = {}
+
+    def get_local_path(self, name: str) -> Path:
+        """Return where the file is on the local disk, without checking it."""
+        return self._local_folder / name
+
+    def get_checked_path(self, name: str) -> Path:
+        """Return the local path of a file, or raise DefragError if its checksum is wrong.
+
+        The file is read for its checksum only the first time, and again whenever it has changed.
+        """
+        path = self.get_local_path(name)
+        stamp = marks_of(path)
+        is_known_valid = stamp is not None and stamp == self._valid_stamps.get(name)
+        if not is_known_valid and not self._validate(name):
+            raise self.make_damage_error(name, "its checksum differs")
+        return path
+
+    def compute_checksum(self, name: str) -> Checksum:
+        """Read a whole file, and return its size and checksum. Remember it if it is valid."""
+        path = self.get_local_path(name)
+        stamp = marks_of(path)
+        checksum = describe_file(path)
+        if checksum == self.checksums[name] and stamp is not None:
+            self._valid_stamps[name] = stamp
+        return checksum
+
+    def read_range(self, name: str, offset: int, size: int) -> bytes:
+        """Return `size` bytes of a file from `offset` on. The caller must check their content."""
+        if not 0 <= offset <= offset + size <= self.checksums[name]["bytes"]:
+            raise self.make_damage_error(name, "a part lies beyond its end")
+        data = self._read_bytes(name, offset, size)
+        if len(data) < size:
+            raise self.make_damage_error(name, "it ends early")
+        return data
+
+    def get_manifest_stamp(self, *, allow_stale: bool = False) -> object:
+        """Return a value that changes when the manifest does, or None if there is no manifest.
+
+        `allow_stale` permits a recent answer. It matters only where asking is slow, as in a store.
+        """
+        return marks_of(self._local_folder / MANIFEST)
+
+    def check_complete(self, layout: FolderLayout) -> None:
+        """Raise DefragError unless the right shards are listed, and the files have their sizes.
+
+        Files of content hashes are passed over, because training must not depend on them.
+        """
+        shard_count = count_shards(layout)
+        required_names = set()
+        for shard_number in range(shard_count):
+            required_names.update(list_required_shard_files(shard_number, layout["has_targets"]))
+        lists_too_few = not required_names <= self.checksums.keys()
+        lists_too_many = shard_file_name("chunks", shard_count) in self.checksums
+        if lists_too_few or lists_too_many:
+            problem = f"it does not list the files of {shard_count} shards"
+            raise self.make_damage_error(MANIFEST, problem)
+
+        sizes = self._list_sizes()
+        for name, expected in self.checksums.items():
+            if is_hashes_file_name(name):
+                continue
+            if name not in sizes:
+                raise DefragError(f"{self.path / name} is missing: the folder is incomplete")
+            if sizes[name] != expected["bytes"]:
+                problem = f"it has {sizes[name]:,} bytes, not {expected['bytes']:,}"
+                raise self.make_damage_error(name, problem)
+
+    def make_damage_error(self, name: str, problem: str) -> DefragError:
+        return DefragError(f"{self.path / name} is damaged: {problem}")
+
+    def _validate(self, name: str) -> bool:
+        """Return whether a file that is not known to be valid has the expected checksum."""
+        return self.compute_checksum(name) == self.checksums[name]
+
+    def _list_sizes(self) -> dict[str, int]:
+        """Return the size of each expected file that exists."""
+        sizes = {}
+        for name in self.checksums:
+            stamp = marks_of(self.get_local_path(name))
+            if stamp is not None:
+                sizes[name] = stamp[0]
+        return sizes
+
+    def _read_bytes(self, name: str, offset: int, size: int) -> bytes:
+        # This runs for every sample, and pathlib would take as long as the read itself.
+        with open(f"{self._local_folder}/{name}", "rb", buffering=0) as file:
+            file.seek(offset)
+            return file.read(size)
 
 
-class _Gone:
-    """An error while unpickling would look like the death of a worker."""
+def _open_files(path: Place) -> FolderFiles:
+    """Return access to a folder's files. The caller sets their checksums from the manifest."""
+    if isinstance(path, Url):
+        from defrag.folder.caching import CachedFiles  # which builds on this module
+
+        return CachedFiles(path, checksums={})
+    return FolderFiles(path, path.absolute(), checksums={})
+
+
+def _read_indexed_spans(
+    files: FolderFiles, shard_number: int, row: int, chunk_rows: list[Array]
+) -> dict[str, list[Any]]:
+    """Return the columns of one chunk's spans from its shard's index, and check the whole chunk.
+
+    `chunk_rows` holds the chunk's tokens and, for fine-tuning data, its target bits.
+    """
+    index_name = shard_file_name("index", shard_number)
+    entry = files.read_range(index_name, row * INDEX_ENTRY.size, INDEX_ENTRY.size)
+    record_offset, record_size, expected_checksum = INDEX_ENTRY.unpack(entry)
+    record = files.read_range(index_name, record_offset, record_size)
+
+    names = list_required_shard_files(shard_number, has_targets=len(chunk_rows) > 1)
+    file_checksums = [files.checksums[name] for name in names]
+    if compute_chunk_checksum(file_checksums, chunk_rows, record) != expected_checksum:
+        for name in (*names, index_name):
+            files.get_checked_path(name)  # raises an error that names the damaged file
+        raise files.make_damage_error(names[0], f"the checksum of row {row} differs")
+    return dict(orjson.loads(record))
+
+
+# OLDER RELEASES
+def _read_unindexed_spans(
+    files: FolderFiles, shard_number: int, row: int, chunk_numbers: range, row_kinds: list[str]
+) -> dict[str, list[Any]]:
+    """Return the columns of one chunk's spans, for a shard that has no index.
+
+    Such a shard has checksums only for whole files, so its files of the `row_kinds` ("chunks" and
+    perhaps "targets") are checked in full. Its spans can only be read all at once, and are cached.
+    """
+    for kind in row_kinds:
+        files.get_checked_path(shard_file_name(kind, shard_number))
+
+    spans_name = shard_file_name("spans", shard_number)
+    # The checksum alone is no key: shards whose chunks were all emptied have equal spans files.
+    key = (files.checksums[spans_name]["xxh3_128"], chunk_numbers)
+    cached = _unindexed_spans_cache.get(key)
+    if cached is None:
+        table, starts = open_spans(files.get_checked_path(spans_name), chunk_numbers)
+        table = select_index_columns(table)
+        cached = (table, starts)
+        _unindexed_spans_cache[key] = cached
+        max_cached_shards = 1 + _UNINDEXED_CACHE_BYTES // (1 + table.nbytes)
+        while len(_unindexed_spans_cache) > max_cached_shards:
+            _unindexed_spans_cache.popitem(last=False)
+
+    table, starts = cached
+    return dict(table[starts[row] : starts[row + 1]].to_pydict())
+
+
+# Sending a folder to another process
+
+
+class _UnavailableFolder:
+    """A stand-in for a folder that could not be reopened. It raises the error when it is used.
+
+    An error that was raised while unpickling would look like the death of a worker.
+    """
 
     def __init__(self, error: DefragError) -> None:
         self._error = error
@@ -249,48 +520,97 @@ class _Gone:
         raise self._error
 
 
-def _reopened(*which: Any) -> object:
+def _reopen_folder(
+    path: Place, location: Place, files_digest: str, manifest_digest: str
+) -> StoredFolder | _UnavailableFolder:
+    """Unpickle a StoredFolder."""
     try:
-        return _opened_once(*which)
+        return _open_once_per_process(path, location, files_digest, manifest_digest)
     except DefragError as error:
-        return _Gone(error)
+        return _UnavailableFolder(error)
 
 
 @lru_cache(maxsize=64)
-def _opened_once(path: Place, location: Place, files: str, _whole: str) -> StoredFolder:
-    if (folder := StoredFolder(location))._digests[0] != files:
-        raise _replaced(path)
-    folder.path = folder._files.path = path
+def _open_once_per_process(
+    path: Place, location: Place, files_digest: str, manifest_digest: str
+) -> StoredFolder:
+    """Open the folder at `location`, and check that it still has the files that the sender saw.
+
+    `manifest_digest` only serves as a part of the cache's key, so a changed manifest is read anew.
+    """
+    folder = StoredFolder(location)
+    if folder._files_digest != files_digest:
+        raise _make_replaced_error(path)
+    # Messages should name the folder as the user did.
+    folder.path = path
+    folder._files.path = path
     return folder
 
 
-def refuse_unlike(folders: Sequence[Shards], same_size: bool) -> None:
-    """Only folders that agree can be blended."""
+def _make_replaced_error(path: Place) -> DefragError:
+    problem = f"{path} was replaced or removed while it was being read"
+    return DefragError(f"{problem}; after `remove`, a loader goes on from its state")
+
+
+# Reading several folders together
+
+
+def check_blendable(folders: Sequence[FolderReader], same_size: bool) -> None:
+    """Raise DefragError unless these folders can be trained on together.
+
+    They must agree in vocabulary and kind of data and, with `same_size`, in chunk size. They must
+    not bring validation documents into training either.
+    """
     if not folders:
         raise DefragError("no folders were given")
-    refuse_mixed_sides(folders)
-    _refuse_unsplit_twins([own for own in folders if isinstance(own, StoredFolder)])
+    check_splits_not_mixed(folders)
+    _check_shared_inputs_are_split([f for f in folders if isinstance(f, StoredFolder)])
+
+    first = folders[0]
     for folder in folders[1:]:
-        ours, theirs = folders[0].layout, folder.layout
-        differences = {  # one vocabulary may be saved in several ways
-            "tokenizer": ours["tokenizer"]["vocabulary"] != theirs["tokenizer"]["vocabulary"],
-            "kind of data": ours["has_targets"] != theirs["has_targets"],
-            "chunk size": same_size and ours["chunk_size"] != theirs["chunk_size"],
-        }
-        for what in filter(differences.get, differences):
-            raise DefragError(f"{folder.path} has another {what} than {folders[0].path}")
+        # Vocabularies are compared, and not files, since one may be saved in several ways.
+        if folder.layout["tokenizer"]["vocabulary"] != first.layout["tokenizer"]["vocabulary"]:
+            difference = "tokenizer"
+        elif folder.layout["has_targets"] != first.layout["has_targets"]:
+            difference = "kind of data"
+        elif same_size and folder.chunk_size != first.chunk_size:
+            difference = "chunk size"
+        else:
+            continue
+        raise DefragError(f"{folder.path} has another {difference} than {first.path}")
 
 
-def _refuse_unsplit_twins(folders: list[StoredFolder]) -> None:
-    split = {e["fingerprint"]: f for f in folders if set(f.held_out) == {False} for e in f.origins}
-    for folder in (own for own in folders if set(own.held_out) == {None}):
-        for entry in (entry for entry in folder.origins if entry["fingerprint"] in split):
-            problem = f"{split[entry['fingerprint']].path} holds out a part of {entry['name']}"
-            raise DefragError(f"{problem}, and {folder.path} has it all: split both alike")
+def check_splits_not_mixed(folders: Sequence[FolderReader], has_others: bool = False) -> None:
+    """Raise DefragError if a validation folder is combined with anything but validation folders.
+
+    `has_others` says that there are further inputs, which are not packed folders.
+    """
+    validation_folders = [folder for folder in folders if folder.is_validation]
+    has_training_data = has_others or len(validation_folders) < len(folders)
+    if validation_folders and has_training_data:
+        problem = f"{validation_folders[0].path} is held out, and the other inputs are not"
+        raise DefragError(f"{problem}; to train on it, repack it with --validation none")
 
 
-def refuse_mixed_sides(folders: Sequence[Shards], has_others: bool = False) -> None:
-    held = [folder for folder in folders if folder.is_validation]
-    if held and (has_others or len(held) < len(folders)):
-        advice = "to train on it, repack it with --validation none"
-        raise DefragError(f"{held[0].path} is held out, and the other inputs are not; {advice}")
+def _check_shared_inputs_are_split(folders: list[StoredFolder]) -> None:
+    """Raise DefragError if one folder holds out a part of an input that another has in full."""
+    training_splits = [folder for folder in folders if set(folder.held_out) == {False}]
+    unsplit_folders = [folder for folder in folders if set(folder.held_out) == {None}]
+
+    split_by_fingerprint = {}
+    for folder in training_splits:
+        for entry in folder.origins:
+            split_by_fingerprint[entry["fingerprint"]] = folder
+
+    for folder in unsplit_folders:
+        for entry in folder.origins:
+            split_folder = split_by_fingerprint.get(entry["fingerprint"])
+            if split_folder is not None:
+                problem = f"{split_folder.path} holds out a part of {entry['name']}"
+                raise DefragError(f"{problem}, and {folder.path} has it all: split both alike")
+
+
+# TEMPORARY ALIASES
+Shards = FolderReader
+refuse_unlike = check_blendable
+refuse_mixed_sides = check_splits_not_mixed

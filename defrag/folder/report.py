@@ -1,199 +1,497 @@
-"""The report of a packing: its shape, and the figures that follow from the counts."""
+"""The report that is stored in a packed folder's manifest: its keys, and how they are computed.
 
-from collections.abc import Mapping
+Most figures follow from tallies, which are counts over a plan that add up across buffers and
+shards. The context statistics, which say how many earlier tokens a token can attend to, are
+measured on the spans files once those are written. The package `defrag.report` presents the result.
+"""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
 from typing import Annotated, NotRequired, TypedDict
 
 import numpy as np
 
 from defrag.documents.table import Ledger
+from defrag.folder.manifest import Manifest, count_shards, shard_file_name
+from defrag.folder.shards import default_attention, mark_attention_starts, read_spans
+from defrag.options import ATTENTION
 from defrag.plan.planner import Packer
 from defrag.plan.repetition import BoilerplateReport, boilerplate_report
 from defrag.plan.retrieval import describe_retriever
 from defrag.plan.spans import CHUNKS_WITH, THRESHOLD, UNBOUNDED_CHUNKS, Tally, histogram
-from defrag.support.arrays import Array
+from defrag.support.arrays import Array, arrow_to_numpy
+from defrag.support.workers import Workers
+
+# For each of these context lengths, the report gives the share of tokens that see more.
+_CONTEXT_LENGTHS = (2048, 8192, 32_768)
+# Contexts are called short if the median attention span fits into a chunk this many times.
+_SHORT_CONTEXT_FACTOR = 4
+
+# A plan (a structured array), or the columns of a spans file by name.
+_SpanColumns = Array | Mapping[str, Array]
+# Maps (source of a blend, attention mode) to the number of attention spans of each length. The
+# source None stands for the whole folder.
+_LengthHistograms = dict[tuple[int | None, str], Counter[int]]
 
 
-class Drawn(TypedDict):
-    value: Annotated[str, "As it was given."]
-    asked: Annotated[float, "Its share."]
-    tokens: Annotated[int, "Those that were drawn, with repeats."]
-    available: Annotated[int, "Those that the other rules left."]
+class MixValueReport(TypedDict):
+    """What was drawn for one value of the field that --mix names."""
+
+    value: Annotated[str, "This is the field's value, spelled as it was given."]
+    asked: Annotated[float, "This share of the tokens was requested for the value."]
+    tokens: Annotated[int, "This many tokens were drawn for the value, counting repeats."]
+    available: Annotated[int, "This many of the value's tokens were left after the other filters."]
 
 
-class Found(TypedDict):
-    doc: Annotated[int, "The document's number."]
-    id: Annotated[str | None, "Its own id."]
-    line: Annotated[int, "The item's line or row in the evaluation file."]
-    words: Annotated[str, "Those of the document that matched."]
+class ContaminationMatch(TypedDict):
+    """A document that contains an item of an evaluation file."""
+
+    doc: Annotated[int, "This is the document's position in the input, counted from 0."]
+    id: Annotated[str | None, "This is the id that the input gave the document."]
+    line: Annotated[int, "The matching item is in this line or row of the evaluation file."]
+    words: Annotated[str, "These words of the document matched the item."]
 
 
 class Contamination(TypedDict):
-    file: Annotated[str, "The evaluation file."]
-    items: Annotated[int, "Its items."]
-    unusable: Annotated[int, "Those that are too short or too much alike to be looked for."]
-    documents: Annotated[int, "Those that hold one of the others."]
-    matches: Annotated[list[Found], "The first of them. left-out.parquet has all."]
+    """What --decontaminate found for one evaluation file."""
+
+    file: Annotated[str, "This is the name of the evaluation file."]
+    items: Annotated[int, "The evaluation file has this many items."]
+    unusable: Annotated[int, "This many items are too short or too alike to be searched for."]
+    documents: Annotated[int, "This many documents contain one of the usable items."]
+    matches: Annotated[
+        list[ContaminationMatch], "These are the first matches; left-out.parquet lists them all."
+    ]
 
 
 class FragmentCounts(TypedDict):
-    mean: Annotated[float, "Over all chunks."]
-    p95: Annotated[int, "The 95th percentile."]
-    max: Annotated[int, "The most."]
+    """The distribution of the number of fragments in a chunk."""
+
+    mean: Annotated[float, "A chunk has this many fragments on average."]
+    p95: Annotated[int, "95% of the chunks have at most this many fragments."]
+    max: Annotated[int, "No chunk has more fragments than this."]
 
 
-class Shape(TypedDict):
-    chunks: Annotated[int, "How many there are."]
-    fill: Annotated[float, "Real tokens / (chunks x chunk size)."]
-    padding: Annotated[int, "Tokens of padding."]
-    fragments_per_chunk: Annotated[FragmentCounts, "Documents, or pieces of them, in a chunk."]
-    fragments_per_document: Annotated[float, "1 if nothing is cut."]
-    documents_cut: Annotated[int, "Those in more than one fragment."]
-    needless_cuts: Annotated[int | None, "Fragments beyond the fewest that the lengths force."]
+class PackingShape(TypedDict):
+    """How full a packing's chunks are, and how often it cuts documents."""
+
+    chunks: Annotated[int, "The packing has this many chunks."]
+    fill: Annotated[float, "This share of the chunks' tokens is not padding."]
+    padding: Annotated[int, "The chunks hold this many tokens of padding."]
+    fragments_per_chunk: Annotated[
+        FragmentCounts, "This says how many documents, or pieces of documents, a chunk holds."
+    ]
+    fragments_per_document: Annotated[
+        float, "A document has this many fragments on average; 1 means that none is cut."
+    ]
+    documents_cut: Annotated[int, "This many documents are cut into several fragments."]
+    needless_cuts: Annotated[
+        int | None, "There are this many more fragments than the documents' lengths require."
+    ]
 
 
-class Figures(Shape):
-    related_context: Annotated[float | None, "Share of tokens that follow a relative in a group."]
-    fit: NotRequired[Annotated[float | None, "Those tokens' mean share of a group that is near."]]
-    near_duplicates: Annotated[int | None, "Documents with a near-duplicate in their buffer."]
-    near_duplicates_kept_apart: Annotated[int | None, "Those that share no chunk with one."]
+class PackingFigures(PackingShape):
+    """A packing's shape, and how related its neighbouring documents are."""
+
+    related_context: Annotated[
+        float | None, "This share of the tokens follows a related document in the same group."
+    ]
+    fit: NotRequired[
+        Annotated[
+            float | None,
+            "A token that follows a related document is near this share of its group, on average.",
+        ]
+    ]
+    near_duplicates: Annotated[
+        int | None, "This many documents have a near-duplicate in their buffer."
+    ]
+    near_duplicates_kept_apart: Annotated[
+        int | None, "This many documents have near-duplicates but share no chunk with any of them."
+    ]
 
 
-class Threshold(TypedDict):
-    by_chance: Annotated[float, "Share of fragments for which it was measured, and not fixed."]
-    low: Annotated[float, "Its 5th percentile over the fragments."]
-    high: Annotated[float, "Its 95th."]
+class ThresholdReport(TypedDict):
+    """The range of the scores above which two fragments counted as related."""
+
+    by_chance: Annotated[
+        float, "For this share of the fragments, the threshold was calibrated on shuffled text."
+    ]
+    low: Annotated[float, "This is the 5th percentile of the fragments' thresholds."]
+    high: Annotated[float, "This is the 95th percentile of the fragments' thresholds."]
 
 
-class Context(TypedDict):
-    attention: Annotated[str, "What a token sees."]
-    source: Annotated[int | None, "In a blend, whose tokens these are; None for all."]
-    median_span: Annotated[int, "Half of the tokens lie in attention spans up to this long."]
-    seeing_more_than: Annotated[dict[str, float], "Shares of tokens, by the tokens in their view."]
+class ContextReport(TypedDict):
+    """How much context the tokens have under one attention mode."""
+
+    attention: Annotated[str, "Attention stops at the end of each document, group or chunk."]
+    source: Annotated[
+        int | None, "The figures are for this source of a blend, or for all tokens if it is None."
+    ]
+    median_span: Annotated[int, "Half of the tokens lie in attention spans of at most this length."]
+    seeing_more_than: Annotated[
+        dict[str, float], "This maps a context length to the share of tokens that see more."
+    ]
 
 
-class Links(TypedDict):
-    kept: Annotated[int, "Both documents are in one group."]
-    parted: Annotated[int, "They are not."]
-    dangling: Annotated[int, "No document has that id."]
+class LinksReport(TypedDict):
+    """What became of the links that --link-field gave."""
+
+    kept: Annotated[int, "This many links have both of their documents in one group."]
+    parted: Annotated[int, "This many links have their documents in different groups."]
+    dangling: Annotated[int, "This many links name an id that no document has."]
 
 
-class Sets(TypedDict):
-    whole: Annotated[int, "Values of several documents that are all in one group."]
-    parted: Annotated[int, "The others: too large for a chunk, or parted by --within."]
+class SetsReport(TypedDict):
+    """What became of the keep-together sets that have more than one document."""
+
+    whole: Annotated[int, "This many keep-together sets lie entirely in one group."]
+    parted: Annotated[int, "This many sets were too large for a chunk, or divided by --within."]
 
 
-class SpanBound(TypedDict):
-    most: Annotated[int, "Fragments in a chunk."]
-    fill_without: Annotated[float, "That of the same packing without the bound."]
-    fill_cost: Annotated[float, "By how much the bound lowered it."]
+class MaxSpansReport(TypedDict):
+    """What the limit of --max-spans cost."""
+
+    most: Annotated[int, "A chunk was allowed at most this many fragments."]
+    fill_without: Annotated[float, "The same packing would have this fill without the limit."]
+    fill_cost: Annotated[float, "The limit lowered the fill by this much."]
 
 
-class HeldOut(TypedDict):
-    documents: Annotated[int, "In the validation folder."]
-    tokens: Annotated[int, "Theirs."]
-    near_duplicates: Annotated[list[int], "The numbers of those with one on the training side."]
+class ValidationReport(TypedDict):
+    """What --validation held out."""
+
+    documents: Annotated[int, "The validation folder has this many documents."]
+    tokens: Annotated[int, "The validation documents have this many tokens."]
+    near_duplicates: Annotated[
+        list[int], "These validation documents have a near-duplicate in the training split."
+    ]
 
 
 class StoredReport(TypedDict):
-    strategy: Annotated[str, "Its name, or 'blend'."]
-    retriever: Annotated[str | None, "Its name, or its class and parameters."]
-    chunk_size: Annotated[int, "Tokens in a chunk."]
-    buffers: NotRequired[Annotated[int, "How many the corpus needed. A blend has none."]]
-    packed: Annotated[Figures, "This packing."]
-    random: Annotated[Figures | None, "Random packing of the same documents."]
-    threshold: NotRequired[Annotated[Threshold | None, "The score above which groups formed."]]
-    boilerplate: NotRequired[Annotated[BoilerplateReport | None, "What retrieval passed over."]]
-    context: NotRequired[Annotated[list[Context], "What tokens see under each attention mode."]]
-    links: NotRequired[Annotated[Links | None, "With --link-field."]]
-    sets: NotRequired[Annotated[Sets | None, "With --keep-together."]]
-    max_spans: NotRequired[Annotated[SpanBound | None, "With --max-spans, as it was packed."]]
-    validation: NotRequired[Annotated[HeldOut | None, "With --validation."]]
-    mix: NotRequired[Annotated[list[Drawn] | None, "With --budget or --share."]]
-    contamination: NotRequired[Annotated[list[Contamination] | None, "With --decontaminate."]]
-    notes: Annotated[list[str], "What the reader should know."]
+    """The report as the manifest stores it."""
+
+    strategy: Annotated[str, "This is the name of the packing strategy, or 'blend' for a blend."]
+    retriever: Annotated[str | None, "This is the retriever's name, or its class and parameters."]
+    chunk_size: Annotated[int, "Each chunk has this many tokens."]
+    buffers: NotRequired[
+        Annotated[int, "The corpus was planned in this many buffers. A blend has no such count."]
+    ]
+    packed: Annotated[PackingFigures, "These figures describe this packing."]
+    random: Annotated[
+        PackingFigures | None, "These figures describe a random packing of the same documents."
+    ]
+    threshold: NotRequired[
+        Annotated[ThresholdReport | None, "Fragments counted as related above this score."]
+    ]
+    boilerplate: NotRequired[
+        Annotated[BoilerplateReport | None, "Retrieval ignored this repeated text."]
+    ]
+    context: NotRequired[
+        Annotated[list[ContextReport], "This says how much a token sees in each attention mode."]
+    ]
+    links: NotRequired[
+        Annotated[LinksReport | None, "With --link-field, this says how many links were kept."]
+    ]
+    sets: NotRequired[
+        Annotated[SetsReport | None, "With --keep-together, this says how many sets stayed whole."]
+    ]
+    max_spans: NotRequired[
+        Annotated[MaxSpansReport | None, "With --max-spans, this says what the limit cost."]
+    ]
+    validation: NotRequired[
+        Annotated[ValidationReport | None, "With --validation, this says what was held out."]
+    ]
+    mix: NotRequired[
+        Annotated[
+            list[MixValueReport] | None, "With --budget or --share, this says what was drawn."
+        ]
+    ]
+    contamination: NotRequired[
+        Annotated[list[Contamination] | None, "With --decontaminate, this says what matched."]
+    ]
+    notes: Annotated[list[str], "These sentences point out what deserves attention."]
 
 
 class Report(StoredReport):
-    ledger: Annotated[Ledger, "Every record and token."]
+    """The report as users get it, which includes the ledger."""
+
+    ledger: Annotated[Ledger, "The ledger accounts for every record and every token."]
 
 
-def most_fragments(report: StoredReport) -> int:
+def get_max_fragments(report: StoredReport) -> int:
+    """Return the largest number of fragments in any chunk."""
     return report["packed"]["fragments_per_chunk"]["max"]
 
 
-def quantile(values: Array, weights: Array, share: float) -> float:
-    """`values` must ascend."""
-    return float(values[np.searchsorted(np.cumsum(weights), share * weights.sum())])
+# Figures that follow from tallies
 
 
-def report_of(packer: Packer, packed: Tally, random: Tally, has_targets: bool) -> StoredReport:
-    size, options, strategy = packer.chunk_size, packer.options, packer.strategy
-    random["chunks"] = -(-random["tokens"] // size)  # as if it were one buffer
-    ours = figures(packed, size, strategy.retrieves)
-    notes, tying = [], packer.tying
-    free, bound = ours["fill"], None
-    if most := options["max_spans"]:
-        free = packed["tokens"] / (packed[UNBOUNDED_CHUNKS] * size)
-        bound = SpanBound(most=most, fill_without=free, fill_cost=max(free - ours["fill"], 0.0))
-        cost = f"cost {bound['fill_cost']:.2%} of fill" if bound["fill_cost"] else "cost no fill"
-        notes.append(f"--max-spans {most} {cost}: {ours['fill']:.2%}, and {free:.2%} without it.")
-    if strategy.aims_at_fill and not packer.cuts and max(free, ours["fill"]) < options["fill"]:
-        whole = "sets" if tying.keep_together else "documents"
-        advice = (
-            "" if has_targets or tying.keep_together or most else "; --exact cuts documents instead"
-        )
-        problem = f"The fill target of {options['fill']:g} is out of reach with whole {whole}"
-        notes.append(f"{problem}, so chunks are padded{advice}.")
-    kept = packed["links in full chunks" if packed["ends regrouped"] else "links kept"]
-    links = Links(kept=kept, parted=packed["links"] - kept, dangling=packed["links dangling"])
-    sets = Sets(whole=packed["sets whole"], parted=packed["sets"] - packed["sets whole"])
+def build_report(packer: Packer, packed: Tally, random: Tally, has_targets: bool) -> StoredReport:
+    """Build the report of a packing, except for its context statistics.
+
+    `packed` holds the counts of the packing itself, and `random` those of a random packing of the
+    same documents, which is the baseline.
+    """
+    chunk_size = packer.chunk_size
+    strategy = packer.strategy
+    figures = compute_figures(packed, chunk_size, was_retrieved=strategy.retrieves)
+
+    # Count the baseline's chunks as if it had been one buffer, so that only its last is partial.
+    random["chunks"] = (random["tokens"] + chunk_size - 1) // chunk_size
+    random_figures = compute_figures(random, chunk_size, was_retrieved=strategy.retrieves)
+    random_figures["fit"] = None
+
+    notes = []
+    best_fill = figures["fill"]
+    max_spans = None
+    if packer.options["max_spans"]:
+        max_spans = _measure_max_spans_cost(packer.options["max_spans"], packed, chunk_size)
+        notes.append(_describe_max_spans_cost(max_spans, figures["fill"]))
+        best_fill = max(best_fill, max_spans["fill_without"])
+    if strategy.aims_at_fill and not packer.cuts and best_fill < packer.options["fill"]:
+        notes.append(_describe_missed_fill(packer, has_targets=has_targets))
+
+    retriever = None
+    if strategy.retrieves:
+        retriever = describe_retriever(packer.options["retriever"], True)
     return {
         "strategy": strategy.name,
-        "retriever": describe_retriever(options["retriever"], True) if strategy.retrieves else None,
-        "chunk_size": size,
-        "packed": ours,
-        "random": figures(random, size, strategy.retrieves) | {"fit": None},
-        "threshold": _threshold(packed),
+        "retriever": retriever,
+        "chunk_size": chunk_size,
+        "packed": figures,
+        "random": random_figures,
+        "threshold": _summarize_thresholds(packed),
         "boilerplate": boilerplate_report(packed),
-        "links": links if tying.link_field else None,
-        "sets": sets if tying.keep_together else None,
-        "max_spans": bound,
+        "links": _summarize_links(packed) if packer.tying.link_field else None,
+        "sets": _summarize_sets(packed) if packer.tying.keep_together else None,
+        "max_spans": max_spans,
         "notes": notes,
     }
 
 
-def _threshold(counts: Mapping[str, int]) -> Threshold | None:
-    values, fragments = histogram(counts, THRESHOLD)
-    if not len(values):
-        return None
-    low, high = (quantile(values, fragments, share) for share in (0.05, 0.95))
-    return {"by_chance": counts["by chance"] / int(fragments.sum()), "low": low, "high": high}
+def compute_figures(
+    counts: Mapping[str, int], chunk_size: int, *, was_retrieved: bool
+) -> PackingFigures:
+    """Compute a packing's figures from its tally.
 
-
-def figures(counts: Mapping[str, int], chunk_size: int, retrieved: bool) -> Figures:
-    duplicates, with_fit = counts["near_duplicates"], counts["tokens_with_fit"]
+    `was_retrieved` says whether a retriever ran. Without one, nothing is known about relatedness.
+    """
+    related_context = None
+    if was_retrieved:
+        related_context = counts["related_tokens"] / counts["tokens"]
+    fit = None
+    if counts["tokens_with_fit"]:
+        fit = counts["fitting_tokens"] / counts["tokens_with_fit"]
     return {
-        **shape(counts, chunk_size),
-        "related_context": counts["related_tokens"] / counts["tokens"] if retrieved else None,
-        "fit": counts["fitting_tokens"] / with_fit if with_fit else None,
-        "near_duplicates": duplicates,
-        "near_duplicates_kept_apart": duplicates - counts["near_duplicates_together"],
+        **compute_shape(counts, chunk_size),
+        "related_context": related_context,
+        "fit": fit,
+        "near_duplicates": counts["near_duplicates"],
+        "near_duplicates_kept_apart": counts["near_duplicates"]
+        - counts["near_duplicates_together"],
     }
 
 
-def shape(counts: Mapping[str, int], chunk_size: int) -> Shape:
-    sizes, frequencies = histogram(counts, CHUNKS_WITH)
-    space, tokens = counts["chunks"] * chunk_size, counts["tokens"]
+def compute_shape(counts: Mapping[str, int], chunk_size: int) -> PackingShape:
+    """Compute a packing's fill, padding and cuts from its tally."""
+    fragment_counts, chunks_with_count = histogram(counts, CHUNKS_WITH)
+    capacity = counts["chunks"] * chunk_size
     return {
         "chunks": counts["chunks"],
-        "fill": tokens / space,
-        "padding": space - tokens,
+        "fill": counts["tokens"] / capacity,
+        "padding": capacity - counts["tokens"],
         "fragments_per_chunk": {
-            "mean": float(np.average(sizes, weights=frequencies)),
-            "p95": int(quantile(sizes, frequencies, 0.95)),
-            "max": int(sizes[-1]),
+            "mean": float(np.average(fragment_counts, weights=chunks_with_count)),
+            "p95": int(_weighted_quantile(fragment_counts, chunks_with_count, 0.95)),
+            "max": int(fragment_counts[-1]),
         },
         "fragments_per_document": counts["fragments"] / max(counts["documents"], 1),
         "documents_cut": counts["documents_cut"],
         "needless_cuts": max(counts["fragments"] - counts["fewest_fragments"], 0),
     }
+
+
+def _measure_max_spans_cost(limit: int, counts: Tally, chunk_size: int) -> MaxSpansReport:
+    """Compare the fill with what the planner would have reached without --max-spans."""
+    fill = counts["tokens"] / (counts["chunks"] * chunk_size)
+    fill_without = counts["tokens"] / (counts[UNBOUNDED_CHUNKS] * chunk_size)
+    fill_cost = max(fill_without - fill, 0.0)
+    return MaxSpansReport(most=limit, fill_without=fill_without, fill_cost=fill_cost)
+
+
+def _describe_max_spans_cost(max_spans: MaxSpansReport, fill: float) -> str:
+    """Return the note that says how much fill --max-spans cost."""
+    fill_cost = max_spans["fill_cost"]
+    cost = f"cost {fill_cost:.2%} of fill" if fill_cost else "cost no fill"
+    fills = f"{fill:.2%}, and {max_spans['fill_without']:.2%} without it"
+    return f"--max-spans {max_spans['most']} {cost}: {fills}."
+
+
+def _describe_missed_fill(packer: Packer, *, has_targets: bool) -> str:
+    """Return the note that the fill target was missed. It suggests --exact where that may cut."""
+    keeps_sets = bool(packer.tying.keep_together)
+    units = "sets" if keeps_sets else "documents"
+    problem = f"The fill target of {packer.options['fill']:g} is out of reach with whole {units}"
+    if has_targets or keeps_sets or packer.options["max_spans"]:
+        return f"{problem}, so chunks are padded."
+    return f"{problem}, so chunks are padded; --exact cuts documents instead."
+
+
+def _summarize_thresholds(counts: Tally) -> ThresholdReport | None:
+    """Return the range of the relatedness thresholds, or None if no threshold was used."""
+    thresholds, fragment_counts = histogram(counts, THRESHOLD)
+    if len(thresholds) == 0:
+        return None
+    return {
+        "by_chance": counts["by chance"] / int(fragment_counts.sum()),
+        "low": _weighted_quantile(thresholds, fragment_counts, 0.05),
+        "high": _weighted_quantile(thresholds, fragment_counts, 0.95),
+    }
+
+
+def _summarize_links(counts: Tally) -> LinksReport:
+    """Count the links whose two documents share a group, and those that do not."""
+    # If the buffers' partial chunks were packed again, only links in full chunks are sure to hold.
+    kept = counts["links in full chunks"] if counts["ends regrouped"] else counts["links kept"]
+    return LinksReport(kept=kept, parted=counts["links"] - kept, dangling=counts["links dangling"])
+
+
+def _summarize_sets(counts: Tally) -> SetsReport:
+    """Count the keep-together sets that lie in one group, and those that do not."""
+    return SetsReport(whole=counts["sets whole"], parted=counts["sets"] - counts["sets whole"])
+
+
+def _weighted_quantile(sorted_values: Array, weights: Array, share: float) -> float:
+    """Return the first value at which the running sum of weights reaches `share` of their total."""
+    position = np.searchsorted(np.cumsum(weights), share * weights.sum())
+    return float(sorted_values[position])
+
+
+# Context statistics
+
+
+def add_context_to_report(
+    manifest: Manifest, locate_file: Callable[[str], Path], workers: Workers
+) -> StoredReport:
+    """Return a copy of the manifest's report with context statistics, and any notes on them.
+
+    This reads all of the folder's spans files. `locate_file` gives the local path of a file's name.
+    """
+    chunk_size = manifest["chunk_size"]
+    source_count = len(manifest.get("sources", ()))
+    tasks = [
+        (locate_file, shard_numbers, source_count)
+        for shard_numbers in workers.runs_of(count_shards(manifest))
+    ]
+    histograms: _LengthHistograms = defaultdict(Counter)
+    for task_histograms in workers.results("measuring", _count_span_lengths_in_shards, tasks):
+        for key, length_counts in task_histograms.items():
+            histograms[key].update(length_counts)
+    contexts = _summarize_histograms(histograms, chunk_size)
+
+    report = manifest["report"]
+    attention = default_attention(manifest["has_targets"])
+    notes = report["notes"] + describe_short_contexts(contexts, chunk_size, attention)
+    return report | {"context": contexts, "notes": notes}
+
+
+def measure_contexts(tables: Iterable[_SpanColumns], chunk_size: int) -> list[ContextReport]:
+    """Return the context statistics of each attention mode, for tables of whole chunks' spans."""
+    return _summarize_histograms(_count_span_lengths(tables, source_count=0), chunk_size)
+
+
+def describe_short_contexts(
+    contexts: list[ContextReport], chunk_size: int, attention: str
+) -> list[str]:
+    """Return a note for each context of this attention mode that is much shorter than a chunk."""
+    notes = []
+    for context in contexts:
+        median = context["median_span"]
+        shares = context["seeing_more_than"]
+        is_short = median * _SHORT_CONTEXT_FACTOR <= chunk_size
+        # Chunks that are too small for any of the reported context lengths need no note.
+        if context["attention"] != attention or not is_short or not shares:
+            continue
+        where = "" if context["source"] is None else f" in source {context['source']}"
+        longest = max(int(length) for length in shares)
+        notes.append(
+            f"The chunks have {chunk_size:,} tokens, but contexts are short{where}: with {attention} "
+            f"attention, half of the tokens lie in spans of at most {median:,}, and "
+            f"{shares[str(longest)]:.1%} see more than {longest:,}."
+        )
+    return notes
+
+
+def _count_span_lengths_in_shards(
+    locate_file: Callable[[str], Path], shard_numbers: range, source_count: int
+) -> _LengthHistograms:
+    """Count the attention spans of each length in these shards. This is one worker's task."""
+    columns = ["chunk", "group", "length"]
+    if source_count:
+        columns.append("source")
+
+    def read_shards_in_turn() -> Iterator[_SpanColumns]:
+        for shard_number in shard_numbers:
+            table = read_spans(locate_file(shard_file_name("spans", shard_number)), columns)
+            yield {name: arrow_to_numpy(table[name]) for name in columns}
+
+    return _count_span_lengths(read_shards_in_turn(), source_count)
+
+
+def _count_span_lengths(tables: Iterable[_SpanColumns], source_count: int) -> _LengthHistograms:
+    """Count the attention spans of each length, under every attention mode.
+
+    They are counted for all tokens together, and for each of a blend's `source_count` sources.
+    """
+    histograms: _LengthHistograms = {}
+    for source in [None, *range(source_count)]:
+        for attention in ATTENTION:
+            histograms[source, attention] = Counter()
+
+    for table in tables:
+        for attention in ATTENTION:
+            is_start = mark_attention_starts(table["chunk"], table["group"], attention)
+            first_rows = np.flatnonzero(is_start)
+            span_lengths = np.add.reduceat(table["length"], first_rows)
+            histograms[None, attention].update(span_lengths.tolist())
+            for source in range(source_count):
+                is_from_source = table["source"][first_rows] == source
+                histograms[source, attention].update(span_lengths[is_from_source].tolist())
+    return histograms
+
+
+def _summarize_histograms(histograms: _LengthHistograms, chunk_size: int) -> list[ContextReport]:
+    """Turn each histogram of attention span lengths that is not empty into context statistics."""
+    contexts = []
+    for (source, attention), length_counts in histograms.items():
+        if not length_counts:
+            continue
+        lengths, span_counts = np.array(sorted(length_counts.items())).T
+        tokens_by_length = lengths * span_counts
+        total_tokens = int(tokens_by_length.sum())
+
+        shares = {}
+        for context_length in _CONTEXT_LENGTHS:
+            if context_length < chunk_size:
+                # In each span, the tokens after the first `context_length` see more than that.
+                tokens_seeing_more = (lengths - context_length).clip(min=0) @ span_counts
+                shares[str(context_length)] = int(tokens_seeing_more) / total_tokens
+
+        median = int(_weighted_quantile(lengths, tokens_by_length, 0.5))
+        contexts.append(
+            ContextReport(
+                attention=attention, source=source, median_span=median, seeing_more_than=shares
+            )
+        )
+    return contexts
+
+
+# TEMPORARY ALIASES
+Drawn = MixValueReport
+Found = ContaminationMatch
+Shape = PackingShape
+Context = ContextReport
+HeldOut = ValidationReport
+most_fragments = get_max_fragments
+report_of = build_report
+shape = compute_shape

@@ -1,20 +1,25 @@
-"""A shard's index, by which one chunk is read and checked at a cost that does not grow with the shard.
+"""Chunks with their spans, in memory and as the files of one shard.
 
-It has an entry for each chunk, and then a record for each: what a loader needs of its spans, as JSON.
-A chunk's checksum starts from the manifest's checksums of its shard, so no other packing's fits.
+A shard is a run of consecutive chunks. The last stage of `pack`, `shuffle` and `remove` builds one
+in memory as `Chunks`, and `write_shard` stores it in these files:
 
-Chunks with their spans, in memory and as a shard: files of chunks, spans, index and perhaps targets.
+    chunks-N.npy       the tokens, with one row for each chunk
+    targets-N.npy      for fine-tuning data, one bit for each token that says if it is trained on
+    spans-N.parquet    one row for each fragment, which says where it lies and where it came from
+    hashes-N.parquet   for each row of the spans file, the content hash of its document
+    index-N.bin        each chunk's checksum, and a copy of its spans that can be read alone
 
-Only `_read/packed.py` also decodes a shard's arrays, to take single documents out.
+The index lets a loader read and check one chunk at a cost that does not grow with the shard. It
+holds a fixed-size entry for each chunk, followed by a JSON record for each chunk. reader.py opens
+these files with the help of the functions here.
 """
 
 import struct
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
-from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import orjson
@@ -22,272 +27,477 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from defrag.documents.buffer import KEPT_PREFIX, span_digests
-from defrag.folder.access import Files
-from defrag.folder.manifest import Layout, shard_file, shard_files
+from defrag.documents.buffer import CONTENT_HASH, KEPT_PREFIX, span_digests
+from defrag.folder.manifest import FolderLayout, list_required_shard_files, shard_file_name
+from defrag.options import Attention
 from defrag.plan.spans import SPAN_DTYPE, spans
-from defrag.support.arrays import Array, arrow_to_numpy, numbers_to_arrow, offsets_of, ranges
+from defrag.support.arrays import (
+    ARROW_TEXT,
+    Array,
+    arrow_to_numpy,
+    changes,
+    lazy,
+    numbers_to_arrow,
+    offsets_of,
+    ranges,
+)
 from defrag.support.errors import DefragError
 from defrag.support.files import Checksum, atomic, describe_file, load_array
 from retrievers import values
 from retrievers.kernels import read_only
 
-_ENTRY = struct.Struct("<3Q")  # the record's place and size, and the chunk's checksum
-
-
-def write_index(
-    path: Path, shard: Mapping[str, Checksum], columns: Any, starts: list[int], rows: list[Any]
-) -> Checksum:
-    """Of the `shard`'s files. Chunk i has the `columns` from starts[i] on, and row i of all `rows`."""
-    values, records = columns.to_pydict(), []
-    with atomic(path) as file:
-        place = _ENTRY.size * (len(starts) - 1)
-        for (first, stop), *own in zip(pairwise(starts), *rows, strict=True):
-            record = orjson.dumps({name: column[first:stop] for name, column in values.items()})
-            file.write(_ENTRY.pack(place, len(record), _checksum(shard, [*own, record])))
-            records.append(record)
-            place += len(record)
-        file.writelines(records)
-    return describe_file(path)
-
-
-def checked_record(files: Files, number: int, row: int, rows: list[Any]) -> dict[str, list[Any]]:
-    """The spans of a shard's chunk, if they and its `rows` of tokens and targets are as written."""
-    index, names = shard_file("index", number), shard_files(number, has_targets=len(rows) > 1)
-    place, size, checksum = _ENTRY.unpack(files.read(index, row * _ENTRY.size, _ENTRY.size))
-    record = files.read(index, place, size)
-    if _checksum({name: files.listed[name] for name in names}, [*rows, record]) != checksum:
-        for name in (*names, index):  # names the file that is at fault
-            files.checked(name)
-        raise files.damaged(names[0], f"the checksum of row {row} differs")
-    return dict(orjson.loads(record))
-
-
-def _checksum(shard: Mapping[str, Checksum], parts: list[Any]) -> int:
-    key = "".join(entry["xxh3_128"] for entry in shard.values()).encode()
-    return xxhash.xxh3_64_intdigest(b"".join([key, *parts]))
-
-
+#: The fields of `Chunk.spans`.
 SPAN_COLUMNS = ("offset", "doc", "start", "length", "group")
-_SPAN = np.dtype([(name, np.int64) for name in SPAN_COLUMNS])
+_CHUNK_SPANS_DTYPE = np.dtype([(name, np.int64) for name in SPAN_COLUMNS])
+
+#: The Arrow type of a document's 128-bit content hash.
+HASH_TYPE = pa.binary(16)
+
+#: A chunk's entry in the index: its record's offset in the file, that record's size, and the
+#: chunk's checksum.
+INDEX_ENTRY = struct.Struct("<3Q")
+
+#: Chunks are processed in batches of about this many tokens, which trades memory for overhead.
 BATCH_TOKENS = 1 << 21
-_FEWEST_TOKENS, _MOST_TOKENS = 1 << 24, 1 << 27
-_MOST_SPANS, MOST_FIELD_BYTES = 1 << 19, 16 << 20
-_USUAL_SHARDS, _MOST_SHARDS = 4096, 100_000
+
+# A shard is built in memory, which bounds its tokens, its spans and the bytes of its fields. The
+# lower bound on tokens keeps a small corpus from being spread over many files.
+_MIN_SHARD_TOKENS = 1 << 24
+_MAX_SHARD_TOKENS = 1 << 27
+_MAX_SHARD_SPANS = 1 << 19
+MOST_FIELD_BYTES = 16 << 20
+# Shards grow beyond their smallest size only when a folder would have more than this many.
+_PREFERRED_SHARD_COUNT = 4096
+#: File names have five digits, so this limit overrides all the others.
+MAX_SHARD_COUNT = 100_000
 
 
 @dataclass(frozen=True, eq=False)
 class Chunk:
-    """`tokens` has chunk_size ids; whatever no span covers is padding. `spans` has one row a
-    fragment, in order, with the fields offset, doc, start, length and group. For fine-tuning data,
-    `targets` says which tokens are trained on."""
+    """One training sequence of a packed folder.
+
+    Attributes:
+        tokens: The `chunk_size` token ids. Whatever no span covers is padding.
+        spans: One row for each fragment, in order, with the fields offset, doc, start, length and
+            group.
+        targets: For fine-tuning data, whether each token is trained on. Otherwise it is None.
+    """
 
     tokens: Array
     spans: Array
     targets: Array | None = None
+    # The `Chunks` that this is a row of. Ids and fields are looked up there only on demand.
     _owner: Any = field(default=None, repr=False)
     _row: int = field(default=0, repr=False)
 
     @property
     def ids(self) -> list[str | None]:
-        """Each span's document id, as the input gave it."""
-        return list(self._owner.listed("id", self._row))
+        """The id of each span's document, as the input gave it."""
+        return list(self._owner.get_chunk_values("id", self._row))
 
     @property
     def fields(self) -> dict[str, list[Any]]:
-        """Each kept field, with a value for each span."""
-        kept = (name for name in self._owner.column_names if name.startswith(KEPT_PREFIX))
-        texts = {name: self._owner.listed(name, self._row) for name in kept}
-        return {name.removeprefix(KEPT_PREFIX): values.restored(texts[name]) for name in texts}
+        """The fields that --keep-field kept, each with one value for each span."""
+        kept_fields = {}
+        for column in self._owner.column_names:
+            if column.startswith(KEPT_PREFIX):
+                json_texts = self._owner.get_chunk_values(column, self._row)
+                kept_fields[column.removeprefix(KEPT_PREFIX)] = values.restored(json_texts)
+        return kept_fields
 
 
-@dataclass(frozen=True)
 class Chunks:
-    tokens: Array
-    #: For fine-tuning data, one bit a token.
-    target_bits: Array | None
-    #: Their rows of the spans file. Chunk i has the rows starts[i]:starts[i + 1], perhaps none.
-    table: Any
-    starts: Array
-    #: Their numbers in the folder.
-    numbers: Array
+    """Several chunks in memory, with the table of their spans.
+
+    A "row" in the methods' arguments is a chunk's position among these chunks.
+
+    Attributes:
+        tokens: The token ids, of shape [chunks, chunk_size].
+        target_bits: For fine-tuning data, one bit for each token, packed along the second axis,
+            that says whether it is trained on. Otherwise it is None.
+        table: An Arrow table with these chunks' rows of the spans file.
+        starts: Chunk i has the spans table[starts[i]:starts[i + 1]], which may be none.
+        numbers: Each chunk's number in its folder.
+    """
+
+    def __init__(
+        self,
+        tokens: Array,
+        target_bits: Array | None,
+        table: pa.Table,
+        starts: Array,
+        numbers: Array,
+    ) -> None:
+        self.tokens = tokens
+        self.target_bits = target_bits
+        self.table = table
+        self.starts = starts
+        self.numbers = numbers
 
     def __len__(self) -> int:
         return len(self.numbers)
 
     def __getitem__(self, row: int) -> Chunk:
-        first, stop = self.starts[row], self.starts[row + 1]
-        return Chunk(self.tokens[row], self.spans[first:stop], self.targets(row), self, row)
+        chunk_spans = self.spans[self.starts[row] : self.starts[row + 1]]
+        return Chunk(self.tokens[row], chunk_spans, self.targets(row), _owner=self, _row=row)
 
     def take(self, rows: Array) -> "Chunks":
-        counts = self.starts[rows + 1] - self.starts[rows]
-        table = self.table.take(numbers_to_arrow(ranges(self.starts[rows], counts)))
-        bits = None if self.target_bits is None else self.target_bits[rows]
-        return Chunks(self.tokens[rows], bits, table, offsets_of(counts), self.numbers[rows])
+        """Return a copy of the chunks in these rows, with their spans."""
+        span_counts = self.starts[rows + 1] - self.starts[rows]
+        span_rows = ranges(self.starts[rows], span_counts)
+        target_bits = None if self.target_bits is None else self.target_bits[rows]
+        return Chunks(
+            tokens=self.tokens[rows],
+            target_bits=target_bits,
+            table=self.table.take(numbers_to_arrow(span_rows)),
+            starts=offsets_of(span_counts),
+            numbers=self.numbers[rows],
+        )
 
     def batches(self, rows: Array) -> Iterator["Chunks"]:
-        step = max(1, BATCH_TOKENS // self.tokens.shape[1])
-        return (self.take(rows[first : first + step]) for first in range(0, len(rows), step))
+        """Yield the chunks in these rows, in batches of about BATCH_TOKENS tokens."""
+        batch_size = max(1, BATCH_TOKENS // self.tokens.shape[1])
+        for first in range(0, len(rows), batch_size):
+            yield self.take(rows[first : first + batch_size])
 
     @property
     def column_names(self) -> list[str]:
+        """The names of the columns in the table of spans."""
         return list(self.table.column_names)
-
-    def column(self, name: str) -> Array:
-        return arrow_to_numpy(self.table[name])
-
-    def listed(self, name: str, row: int) -> list[Any]:
-        """One chunk's values in a column."""
-        return list(self.table[name][self.starts[row] : self.starts[row + 1]].to_pylist())
-
-    def sources(self, rows: Array) -> Array:
-        """In a blend, the folder that each of these chunks came from. They must have spans."""
-        return np.asarray(self.column("source")[self.starts[rows]])
-
-    def plan(self) -> Array:
-        """A column that an older folder lacks is 0."""
-        names = set(SPAN_DTYPE.names or ()) & set(self.table.column_names)
-        return spans(**{name: self.column(name) for name in names})
-
-    def targets(self, rows: int | slice = slice(None)) -> Array | None:
-        if self.target_bits is None:
-            return None
-        return np.unpackbits(self.target_bits[rows], -1, self.tokens.shape[1]).view(bool)
-
-    @cached_property
-    def spans(self) -> Array:
-        found = np.empty(self.starts[-1], _SPAN)
-        for name in SPAN_COLUMNS:
-            found[name] = self.column(name)
-        return read_only(found)
 
     @property
     def has_fields(self) -> bool:
+        """Whether the spans carry any field that --keep-field kept."""
         return any(name.startswith(KEPT_PREFIX) for name in self.column_names)
 
-    @cached_property
-    def loads(self) -> Array:
-        return np.diff(offsets_of(self.column("length"))[self.starts])
+    def column(self, name: str) -> Array:
+        """Return a numeric column of the table, which has one value for each span."""
+        return arrow_to_numpy(self.table[name])
 
-    @cached_property
+    def get_chunk_values(self, name: str, row: int) -> list[Any]:
+        """Return the values that one chunk's spans have in a column."""
+        return list(self.table[name][self.starts[row] : self.starts[row + 1]].to_pylist())
+
+    def sources(self, rows: Array) -> Array:
+        """Return the source of a blend that each of these chunks came from. None may be empty."""
+        return np.asarray(self.column("source")[self.starts[rows]])
+
+    def plan(self) -> Array:
+        """Return the spans as a plan. A column that the table lacks, as in older folders, is 0."""
+        names = set(SPAN_DTYPE.names or ()) & set(self.column_names)
+        return spans(**{name: self.column(name) for name in names})
+
+    def targets(self, rows: int | slice = slice(None)) -> Array | None:
+        """Return a boolean for each token that says if it is trained on, or None for plain text."""
+        if self.target_bits is None:
+            return None
+        chunk_size = self.tokens.shape[1]
+        return np.unpackbits(self.target_bits[rows], axis=-1, count=chunk_size).view(bool)
+
+    @lazy
+    def spans(self) -> Array:
+        """The spans of all chunks, as a read-only structured array with the SPAN_COLUMNS."""
+        all_spans = np.empty(self.starts[-1], _CHUNK_SPANS_DTYPE)
+        for name in SPAN_COLUMNS:
+            all_spans[name] = self.column(name)
+        return read_only(all_spans)
+
+    @lazy
+    def loads(self) -> Array:
+        """The number of tokens in each chunk that are not padding."""
+        tokens_before_span = offsets_of(self.column("length"))
+        return np.diff(tokens_before_span[self.starts])
+
+    @lazy
     def real(self) -> Array:
-        """Where the chunks are not padding."""
-        return np.asarray(
-            np.arange(self.tokens.shape[1], dtype=np.int32) < self.loads.astype(np.int32)[:, None]
-        )
+        """A mask of shape [chunks, chunk_size] that is true where a token is not padding."""
+        positions = np.arange(self.tokens.shape[1], dtype=np.int32)
+        return np.asarray(positions < self.loads.astype(np.int32)[:, None])
 
     def digests(self, targets: Array | None) -> Array:
-        """Of each span's tokens, and perhaps their `targets`."""
-        corners = np.repeat(np.arange(len(self)), np.diff(self.starts)) * self.tokens.shape[1]
-        offsets, starts, lengths = (self.spans[n].copy() for n in ("offset", "start", "length"))
-        flags = None if targets is None else targets.view(np.uint8).ravel()
-        return span_digests(self.tokens.ravel(), flags, corners + offsets, starts, lengths)
+        """Return a 64-bit digest of each span's tokens, and of their `targets` if those are given.
 
-
-class OneChunk(Chunks):
-    """As a loader reads it. Arrow would cost more than all the rest, so its `table` is a dict of
-    lists: the `served_columns`. It cannot be taken from."""
-
-    @property
-    def column_names(self) -> list[str]:
-        return list(self.table)
-
-    def column(self, name: str) -> Array:
-        return np.array(self.table[name], np.int64)
-
-    def listed(self, name: str, row: int) -> list[Any]:
-        return list(self.table[name])
+        The digests of a document's spans add up to the same value however the document is cut.
+        """
+        row_of_span = np.repeat(np.arange(len(self)), np.diff(self.starts))
+        flat_positions = row_of_span * self.tokens.shape[1] + self.spans["offset"]
+        flat_targets = None if targets is None else targets.view(np.uint8).ravel()
+        # The kernel is compiled for contiguous, writable arrays.
+        starts_in_document = self.spans["start"].copy()
+        lengths = self.spans["length"].copy()
+        return span_digests(
+            self.tokens.ravel(), flat_targets, flat_positions, starts_in_document, lengths
+        )
 
 
 class Shard(Chunks):
-    """Its tokens and targets are opened, and so checked, only if they are used."""
+    """All chunks of a stored shard. Its tokens and targets are opened when they are first used.
 
-    def __init__(self, table: Any, starts: Array, first: int, rows: Callable[[str], Any]) -> None:
-        numbers = first + np.arange(len(starts) - 1)
-        vars(self).update(table=table, starts=starts, numbers=numbers, _rows=rows)
+    Opening a file means reading all of it for its checksum, and many callers want only the spans.
+    """
 
-    def __getattr__(self, name: str) -> Any:
-        if not (kind := {"tokens": "chunks", "target_bits": "targets"}.get(name)):
-            raise AttributeError(name)
-        return vars(self).setdefault(name, self._rows(kind))
+    def __init__(
+        self,
+        table: pa.Table,
+        starts: Array,
+        numbers: Array,
+        open_tokens: Callable[[], Array],
+        open_target_bits: Callable[[], Array | None],
+    ) -> None:
+        self.table = table
+        self.starts = starts
+        self.numbers = numbers
+        self._open_tokens = open_tokens
+        self._open_target_bits = open_target_bits
+
+    @lazy
+    def tokens(self) -> Array:
+        return self._open_tokens()
+
+    @lazy
+    def target_bits(self) -> Array | None:
+        return self._open_target_bits()
 
 
-def served_columns(table: Any) -> Any:
-    """What a loader needs of some rows of a spans file."""
+class IndexedChunk(Chunks):
+    """A single chunk as a loader reads it, with the columns that the shard's index holds.
+
+    The columns are kept as Python lists, and the Arrow table is built only if it is asked for,
+    because building it would cost more than all the rest of serving a sample.
+    """
+
+    def __init__(
+        self, tokens: Array, target_bits: Array | None, columns: dict[str, list[Any]], number: int
+    ) -> None:
+        self.tokens = tokens
+        self.target_bits = target_bits
+        self.starts = np.array([0, len(columns["doc"])])
+        self.numbers = np.array([number])
+        self._columns = columns
+
+    @lazy
+    def table(self) -> pa.Table:
+        arrays = {}
+        for name, column in self._columns.items():
+            is_text = name == "id" or name.startswith(KEPT_PREFIX)
+            arrays[name] = pa.array(column, ARROW_TEXT if is_text else pa.int64())
+        return pa.table(arrays)
+
+    @property
+    def column_names(self) -> list[str]:
+        return list(self._columns)
+
+    def column(self, name: str) -> Array:
+        return np.array(self._columns[name], np.int64)
+
+    def get_chunk_values(self, name: str, row: int) -> list[Any]:
+        return list(self._columns[name])
+
+
+class RowFormat(NamedTuple):
+    """The width and type of one chunk's row in a chunks file or a targets file."""
+
+    width: int
+    dtype: np.dtype[Any]
+
+
+# Attention boundaries, which follow from the spans
+
+
+def default_attention(has_targets: bool) -> Attention:
+    """Return where attention stops by default: at each fine-tuning example, else at each group."""
+    return "document" if has_targets else "group"
+
+
+def mark_attention_starts(chunks: Array, groups: Array, attention: str) -> Array:
+    """Return a mask of the fragments that begin an attention span.
+
+    `chunks` and `groups` give each fragment's chunk and its group in that chunk. `attention` is
+    "document", "group" or "chunk": the unit within which tokens can attend to each other.
+    """
+    if attention == "document":
+        return np.ones(len(groups), bool)
+    if attention == "group":
+        return changes(chunks, groups)
+    return changes(chunks)
+
+
+# Writing a shard
+
+
+def chunks_per_shard(chunk_count: int, span_count: int, field_bytes: int, chunk_size: int) -> int:
+    """Choose the number of chunks in a shard, from the totals of the whole folder.
+
+    Shards must be small enough to be built in memory, and few enough to have five-digit names.
+    """
+    shard_tokens = chunk_count * chunk_size // _PREFERRED_SHARD_COUNT
+    shard_tokens = min(max(shard_tokens, _MIN_SHARD_TOKENS), _MAX_SHARD_TOKENS)
+    limit_by_tokens = shard_tokens // chunk_size
+    limit_by_spans = _MAX_SHARD_SPANS * chunk_count // max(span_count, 1)
+    limit_by_fields = MOST_FIELD_BYTES * chunk_count // max(field_bytes, 1)
+    fits_in_memory = min(limit_by_tokens, limit_by_spans, limit_by_fields)
+    return max(fits_in_memory, min_chunks_per_shard(chunk_count), 1)
+
+
+def min_chunks_per_shard(chunk_count: int) -> int:
+    """Return the smallest shard size at which a folder has at most MAX_SHARD_COUNT shards."""
+    return (chunk_count + MAX_SHARD_COUNT - 1) // MAX_SHARD_COUNT
+
+
+def build_span_table(plan: Array, **extra_columns: Any) -> pa.Table:
+    """Convert a plan to an Arrow table with the types of a spans file, and append more columns."""
+    columns = {}
+    for name in plan.dtype.names or ():
+        stored_type = np.float32 if plan.dtype[name].kind == "f" else np.int64
+        columns[name] = numbers_to_arrow(plan[name].astype(stored_type))
+    return pa.table(columns | extra_columns)
+
+
+def write_shard(folder: Path, shard_number: int, chunks: Chunks) -> dict[str, Checksum]:
+    """Write the files of one shard, and return their checksums by name.
+
+    If the table of spans has a CONTENT_HASH column, that column is written to the hashes file and
+    to no other, so the remaining files are the same with it as without it.
+    """
+    _write_rows(folder / shard_file_name("chunks", shard_number), chunks.tokens)
+    if chunks.target_bits is not None:
+        _write_rows(folder / shard_file_name("targets", shard_number), chunks.target_bits)
+
+    has_hashes = CONTENT_HASH in chunks.column_names
+    span_table = chunks.table.drop_columns([CONTENT_HASH]) if has_hashes else chunks.table
+    _write_parquet(folder / shard_file_name("spans", shard_number), span_table)
+
+    required_files = list_required_shard_files(shard_number, chunks.target_bits is not None)
+    checksums = {name: describe_file(folder / name) for name in required_files}
+
+    index_name = shard_file_name("index", shard_number)
+    _write_index(folder / index_name, chunks, list(checksums.values()))
+    checksums[index_name] = describe_file(folder / index_name)
+
+    if has_hashes:
+        hashes_name = shard_file_name("hashes", shard_number)
+        hash_table = pa.table({"doc": chunks.table["doc"], "hash": chunks.table[CONTENT_HASH]})
+        _write_parquet(folder / hashes_name, hash_table)
+        checksums[hashes_name] = describe_file(folder / hashes_name)
+    return checksums
+
+
+def _write_rows(path: Path, rows: Array) -> None:
+    """Write a .npy file. np.save is avoided, since it hides a full disk behind a count of bytes."""
+    with atomic(path) as file:
+        header = np.lib.format.header_data_from_array_1_0(rows)
+        np.lib.format.write_array_header_1_0(file, header)
+        file.write(rows.data)
+
+
+def _write_parquet(path: Path, table: pa.Table) -> None:
+    with atomic(path) as file:
+        pq.write_table(table, file, compression="zstd", use_dictionary=False)
+
+
+def _write_index(path: Path, chunks: Chunks, file_checksums: list[Checksum]) -> None:
+    """Write an entry for each chunk, and then a JSON record of each chunk's spans.
+
+    `file_checksums` are those of the shard's chunks, spans and targets files, in that order.
+    """
+    columns = select_index_columns(chunks.table).to_pydict()
+    arrays = [chunks.tokens]
+    if chunks.target_bits is not None:
+        arrays.append(chunks.target_bits)
+
+    records = []
+    record_offset = INDEX_ENTRY.size * len(chunks)
+    with atomic(path) as file:
+        for row, (first, stop) in enumerate(pairwise(chunks.starts.tolist())):
+            record = orjson.dumps({name: column[first:stop] for name, column in columns.items()})
+            chunk_rows = [array[row] for array in arrays]
+            checksum = compute_chunk_checksum(file_checksums, chunk_rows, record)
+            file.write(INDEX_ENTRY.pack(record_offset, len(record), checksum))
+            records.append(record)
+            record_offset += len(record)
+        file.writelines(records)
+
+
+def select_index_columns(table: pa.Table) -> pa.Table:
+    """Return the columns of a table of spans that loaders need, which are those in the index."""
     needed = (*SPAN_COLUMNS, "id", "source")
-    return table.select([n for n in table.column_names if n in needed or n.startswith(KEPT_PREFIX)])
+    names = [name for name in table.column_names if name in needed or name.startswith(KEPT_PREFIX)]
+    return table.select(names)
 
 
-def chunks_per_shard(chunks: int, spans: int, field_bytes: int, chunk_size: int) -> int:
-    """Shards are small enough to be built in memory, and few enough to keep five-digit names."""
-    tokens = min(max(chunks * chunk_size // _USUAL_SHARDS, _FEWEST_TOKENS), _MOST_TOKENS)
-    rows = min(tokens // chunk_size, _MOST_SPANS * chunks // max(spans, 1))
-    rows = min(rows, MOST_FIELD_BYTES * chunks // max(field_bytes, 1))
-    return max(rows, 1, -(-chunks // _MOST_SHARDS))
+def compute_chunk_checksum(
+    file_checksums: Iterable[Checksum], chunk_rows: list[Any], record: bytes
+) -> int:
+    """Return the checksum of one chunk's rows of tokens and targets, and of its index record.
+
+    It also covers the checksums that the manifest lists for the shard's files, so a chunk from any
+    other packing fails the check.
+    """
+    shard_key = "".join(checksum["xxh3_128"] for checksum in file_checksums).encode()
+    return xxhash.xxh3_64_intdigest(b"".join([shard_key, *chunk_rows, record]))
 
 
-def span_table(spans: Array, **others: Any) -> Any:
-    wide = {"f": "f4", "i": "i8", "u": "i8"}
-    columns = {
-        name: numbers_to_arrow(spans[name].astype(wide[spans.dtype[name].kind]))
-        for name in spans.dtype.names or ()
-    }
-    return pa.table(columns | others)
+# Opening a shard's files
 
 
-def write_shard(folder: Path, shard: int, chunks: Chunks) -> dict[str, Checksum]:
-    for kind, rows in (("chunks", chunks.tokens), ("targets", chunks.target_bits)):
-        if rows is not None:
-            with atomic(folder / shard_file(kind, shard)) as file:
-                header = np.lib.format.header_data_from_array_1_0(rows)
-                np.lib.format.write_array_header_1_0(file, header)
-                file.write(rows.data)  # np.save would hide a full disk behind a count of bytes
-    with atomic(folder / shard_file("spans", shard)) as file:
-        pq.write_table(chunks.table, file, compression="zstd", use_dictionary=False)
-    names = shard_files(shard, chunks.target_bits is not None)
-    files, index = (
-        {name: describe_file(folder / name) for name in names},
-        shard_file("index", shard),
-    )
-    arrays = [own for own in (chunks.tokens, chunks.target_bits) if own is not None]
-    columns, starts = served_columns(chunks.table), chunks.starts.tolist()
-    return files | {index: write_index(folder / index, files, columns, starts, arrays)}
-
-
-def row_forms(layout: Layout) -> dict[str, tuple[int, np.dtype[Any]]]:
-    """For each kind of file that has a row for each chunk: its width and type."""
-    forms = {"chunks": (layout["chunk_size"], np.dtype(layout["dtype"]))}
+def get_row_formats(layout: FolderLayout) -> dict[str, RowFormat]:
+    """Return the row format of the "chunks" files and, if the folder has them, the "targets"."""
+    formats = {"chunks": RowFormat(layout["chunk_size"], np.dtype(layout["dtype"]))}
     if layout["has_targets"]:
-        forms["targets"] = -(-layout["chunk_size"] // 8), np.dtype(np.uint8)
-    return forms
+        bytes_per_row = (layout["chunk_size"] + 7) // 8
+        formats["targets"] = RowFormat(bytes_per_row, np.dtype(np.uint8))
+    return formats
 
 
-def open_spans(path: Path, chunks: range) -> tuple[Any, Array]:
-    """The table, and where the rows of each of these chunks start."""
-    table = read_spans(path)
-    if missing := {"chunk", *SPAN_COLUMNS} - set(table.column_names):
-        raise DefragError(f"{path} has no column {min(missing)!r}")
-    edges = np.arange(chunks.start, chunks.stop + 1)
-    starts = np.searchsorted(arrow_to_numpy(table["chunk"]), edges)
-    if starts[0] != 0 or starts[-1] != len(table):
-        raise DefragError(f"{path} does not describe chunks {chunks[0]} to {chunks[-1]}")
-    return table, starts
-
-
-def open_rows(path: Path, shape: tuple[int, int], dtype: np.dtype[Any]) -> Array:
+def open_rows(path: Path, row_count: int, row_format: RowFormat) -> Array:
+    """Memory-map a chunks file or a targets file, and check its shape and type."""
     try:
         rows: Array = load_array(path)
     except (ValueError, EOFError) as error:
         raise DefragError(f"{path} is damaged ({error})") from error
+    shape = (row_count, row_format.width)
+    dtype = row_format.dtype
     if rows.shape != shape or rows.dtype != dtype:
         raise DefragError(f"{path} holds {rows.shape} of {rows.dtype}, not {shape} of {dtype}")
     return rows
 
 
-def read_spans(path: Path, columns: list[str] | None = None) -> Any:
+def open_spans(path: Path, chunk_numbers: range) -> tuple[pa.Table, Array]:
+    """Read a spans file, and check that it describes these chunks.
+
+    Return its table and the array `starts`: the i-th chunk has the rows starts[i]:starts[i + 1].
+    """
+    table = read_spans(path)
+    missing_columns = {"chunk", *SPAN_COLUMNS} - set(table.column_names)
+    if missing_columns:
+        raise DefragError(f"{path} has no column {min(missing_columns)!r}")
+    boundaries = np.arange(chunk_numbers.start, chunk_numbers.stop + 1)
+    starts = np.searchsorted(arrow_to_numpy(table["chunk"]), boundaries)
+    if starts[0] != 0 or starts[-1] != len(table):
+        expected = f"chunks {chunk_numbers[0]} to {chunk_numbers[-1]}"
+        raise DefragError(f"{path} does not describe {expected}")
+    return table, starts
+
+
+def append_hashes(span_table: pa.Table, hashes_path: Path) -> pa.Table:
+    """Return a shard's table of spans with the CONTENT_HASH column from its hashes file."""
+    hash_table = read_spans(hashes_path)
+    has_columns = {"doc", "hash"} <= set(hash_table.column_names)
+    if not has_columns or not hash_table["doc"].equals(span_table["doc"]):
+        raise DefragError(f"{hashes_path} does not list the documents of its spans file")
+    return span_table.append_column(CONTENT_HASH, hash_table["hash"])
+
+
+def read_spans(path: Path, columns: list[str] | None = None) -> pa.Table:
+    """Read all or some columns of a Parquet file that has one row for each span."""
     with path.open("rb") as file:
         try:
-            # Reading ahead, Arrow's threads may let go of the file as Python exits, which aborts it.
+            # If Arrow's threads read ahead, they may release the file while Python exits, which
+            # aborts the process.
             return pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
         except (pa.ArrowException, OSError) as error:
             raise DefragError(f"{path} is damaged ({error})") from error
+
+
+# TEMPORARY ALIASES
+span_table = build_span_table

@@ -1,6 +1,8 @@
-"""The table of the records that were not chosen.
+"""Trace records through a packed folder: which chunks hold them, or why they were left out.
 
-From a document to its chunks, and from a chunk to its source files and lines.
+The spans files lead from a document to its chunks, and from a chunk to the input files and lines
+of its documents. left-out.parquet has a row for each record that selection dropped, with the
+reason. `PackedFolder.trace`, `PackedFolder.left_out` and `remove` use the functions here.
 """
 
 from collections.abc import Iterator, Set
@@ -15,138 +17,229 @@ from defrag.documents.buffer import kept_values
 from defrag.folder.manifest import (
     LEFT_OUT,
     Manifest,
-    file_of,
-    shard_count,
-    shard_file,
-    source_names,
+    count_shards,
+    get_record_file,
+    list_source_names,
+    shard_file_name,
 )
 from defrag.folder.reader import StoredFolder
-from defrag.folder.shards import read_spans
+from defrag.folder.shards import HASH_TYPE, read_spans
 from defrag.support.arrays import Array, numbers_to_arrow
 from defrag.support.errors import DefragError, log
 from defrag.support.files import atomic
 
-_TEXT, _NUMBER = pa.string(), pa.int64()
+#: The columns of left-out.parquet. Files of older releases lack the content hash.
 LEFT_OUT_SCHEMA = pa.schema(
     {
-        "doc": _NUMBER, "id": _TEXT, "input": _NUMBER, "line": _NUMBER, "tokens": _NUMBER, "reason": _TEXT,
-        "matched_doc": _NUMBER, "matched_file": _TEXT, "matched_line": _NUMBER, "matched_words": _TEXT,
+        "doc": pa.int64(),
+        "id": pa.string(),
+        "input": pa.int64(),
+        "line": pa.int64(),
+        "tokens": pa.int64(),
+        "reason": pa.string(),
+        "matched_doc": pa.int64(),
+        "matched_file": pa.string(),
+        "matched_line": pa.int64(),
+        "matched_words": pa.string(),
+        "hash": HASH_TYPE,
     }
-)  # fmt: skip
-
-
-class LeftOut(TypedDict):
-    doc: Annotated[int, "The record's position in the input, from 0."]
-    id: Annotated[str | None, "Its own id."]
-    file: Annotated[str, "The input that it came from."]
-    line: Annotated[int, "Its line or row there, from 1."]
-    tokens: Annotated[int, "Its tokens; 0 if a filter spared counting them."]
-    reason: Annotated[str, "As in the ledger."]
-    matched_doc: Annotated[int | None, "For a duplicate, the earlier document that it matches."]
-    matched_file: Annotated[str | None, "If it is contaminated: the evaluation file,"]
-    matched_line: Annotated[int | None, "the item's line there,"]
-    matched_words: Annotated[str | None, "and its own words that matched."]
-
-
-def left_out_batches(folder: StoredFolder, columns: list[str] | None = None) -> Iterator[Any]:
-    if LEFT_OUT in folder.manifest["files"]:
-        with pq.ParquetFile(folder.checked_file(LEFT_OUT)) as table:
-            yield from table.iter_batches(columns=columns)
-
-
-def left_out_among(folder: StoredFolder, column: str, wanted: Set[Any]) -> list[LeftOut]:
-    found = []
-    for batch in left_out_batches(folder):
-        is_wanted = [value in wanted for value in batch[column].to_pylist()]
-        for row in batch.filter(pa.array(is_wanted, pa.bool_())).to_pylist():
-            source = folder.manifest["inputs"][row.pop("input")]
-            found.append(row | {"file": file_of(source, row["id"])})
-    return found
-
-
-def why(row: LeftOut) -> str:
-    if row["matched_doc"] is not None:
-        return f"{row['reason']} of doc {row['matched_doc']}"
-    matched = ": it holds line {matched_line} of {matched_file}: {matched_words}".format_map(row)
-    return row["reason"] + (matched if row["matched_file"] else "")
-
-
-def purge(folder: StoredFolder, ids: Set[str], docs: Set[int], path: Path) -> list[dict[str, Any]]:
-    """Write it without what it says of these records, and give their rows as they were."""
-    found = []
-    with (
-        atomic(path) as file,
-        pq.ParquetWriter(file, LEFT_OUT_SCHEMA, compression="zstd") as writer,
-    ):
-        for rows in (batch.to_pylist() for batch in left_out_batches(folder)):
-            for row in (row for row in rows if row["id"] in ids or row["doc"] in docs):
-                found.append(dict(row))
-                row.update(id=None, matched_words=None)
-            writer.write_table(pa.Table.from_pylist(rows, LEFT_OUT_SCHEMA))
-    return found
+)
 
 
 class Span(TypedDict):
-    chunk: Annotated[int, "The chunk's number."]
-    offset: Annotated[int, "The fragment's place in the chunk."]
-    length: Annotated[int, "Its tokens."]
-    doc: Annotated[int, "Its record's position in the input, from 0."]
-    start: Annotated[int, "Its place in the document's tokens."]
-    doc_length: Annotated[int, "The document's tokens."]
-    group: Annotated[int, "From 0 in each chunk."]
-    score: Annotated[float, "The best with an earlier fragment of its group; 0 for the first."]
-    border: NotRequired[Annotated[float, "For a first: with the group before, if neighbours."]]
-    fit: NotRequired[Annotated[float, "Share of its group that is near it; 0 if alone."]]
-    repeat: NotRequired[Annotated[int, "With --max-repeats, its pass over its document, from 0."]]
-    id: Annotated[str | None, "The record's own id."]
-    file: Annotated[str, "The input that it came from."]
-    line: Annotated[int, "Its line or row there, from 1."]
-    within: NotRequired[Annotated[str, "Its value of --within."]]
-    source: NotRequired[Annotated[int, "Its folder in a blend."]]
-    source_name: NotRequired[Annotated[str, "That folder's name."]]
-    fields: NotRequired[Annotated[dict[str, object], "Its values of --keep-field."]]
+    """One fragment's place in a chunk, and the record that it came from."""
+
+    chunk: Annotated[int, "The fragment lies in the chunk with this number."]
+    offset: Annotated[int, "The fragment begins at this position in the chunk."]
+    length: Annotated[int, "The fragment has this many tokens."]
+    doc: Annotated[int, "This is the record's position in the input, counted from 0."]
+    start: Annotated[int, "The fragment begins at this position in the document's tokens."]
+    doc_length: Annotated[int, "The whole document has this many tokens."]
+    group: Annotated[int, "The fragment is in this group, counted from 0 in each chunk."]
+    score: Annotated[
+        float, "This is the best score with an earlier fragment of the group, or 0 for the first."
+    ]
+    border: NotRequired[
+        Annotated[
+            float,
+            "For a group's first fragment, this is the best score between that group and the one "
+            "before it, or 0 if they hold no neighbours.",
+        ]
+    ]
+    fit: NotRequired[
+        Annotated[float, "This share of the group is near the fragment; it is 0 for a lone one."]
+    ]
+    repeat: NotRequired[
+        Annotated[int, "With --max-repeats, the document was used this many times before."]
+    ]
+    id: Annotated[str | None, "This is the id that the input gave the record."]
+    file: Annotated[str, "The record came from this input file."]
+    line: Annotated[int, "The record is in this line or row of its file, counted from 1."]
+    within: NotRequired[Annotated[str, "This is the record's value of the --within field."]]
+    source: NotRequired[
+        Annotated[int, "In a blend, the chunk came from the source of this number."]
+    ]
+    source_name: NotRequired[Annotated[str, "In a blend, this is the name of the source folder."]]
+    fields: NotRequired[
+        Annotated[dict[str, object], "These are the record's values of the --keep-field fields."]
+    ]
 
 
-def chunk_spans(folder: StoredFolder, chunk: int) -> list[Span]:
-    folder.locate(chunk)  # which refuses a wrong number
-    number, row = divmod(chunk, folder.layout["chunks_per_shard"])
-    shard = folder.shard(number)
-    return _located(shard.table[shard.starts[row] : shard.starts[row + 1]], folder.manifest)
+class LeftOut(TypedDict):
+    """A record that `pack` dropped, with the reason."""
+
+    doc: Annotated[int, "This is the record's position in the input, counted from 0."]
+    id: Annotated[str | None, "This is the id that the input gave the record."]
+    file: Annotated[str, "The record came from this input file."]
+    line: Annotated[int, "The record is in this line or row of its file, counted from 1."]
+    tokens: Annotated[int, "The record has this many tokens, or 0 if it was never tokenized."]
+    reason: Annotated[str, "The record was dropped for this reason, as the ledger names it."]
+    matched_doc: Annotated[int | None, "A duplicate matches the earlier document of this number."]
+    matched_file: Annotated[str | None, "A contaminated record matches this evaluation file."]
+    matched_line: Annotated[int | None, "The matching item is in this line of the evaluation file."]
+    matched_words: Annotated[str | None, "These words of the record matched the evaluation item."]
 
 
-def document_spans(folder: StoredFolder, column: str, wanted: list[Any]) -> list[Span]:
-    found, sought = [], set(wanted)
-    for number in range(shard_count(folder.layout)):
-        path = folder.checked_file(shard_file("spans", number))
-        if len(rows := rows_among(read_spans(path, [column])[column], sought)):
-            found += _located(read_spans(path).take(numbers_to_arrow(rows)), folder.manifest)
-    folder.refuse_replaced()
-    held = {span.get(column) for span in found}
-    listed: list[Any] = left_out_among(folder, column, sought - held) if sought - held else []
-    held |= {row[column] for row in listed}
-    if missing := ", ".join(str(one) for one in wanted if one not in held):
-        problem = f"no chunk holds {column} {missing}: it is unknown, empty, or was left out"
-        if not held:
-            raise DefragError(problem)
-        log.warning("%s", problem)
-    return sorted(
-        found,
-        key=lambda span: (span.get("source", 0), span["doc"], span.get("repeat", 0), span["start"]),
+# The spans of chunks and documents
+
+
+def trace_chunk(folder: StoredFolder, chunk_number: int) -> list[Span]:
+    """Return the spans of one chunk, in order."""
+    folder.locate(chunk_number)  # raises DefragError if there is no such chunk
+    shard_number, row = divmod(chunk_number, folder.layout["chunks_per_shard"])
+    shard = folder.shard(shard_number)
+    return _convert_to_spans(
+        shard.table[shard.starts[row] : shard.starts[row + 1]], folder.manifest
     )
 
 
-def rows_among(column: Any, wanted: Set[Any]) -> Array:
+def trace_documents(folder: StoredFolder, column: str, wanted: list[Any]) -> list[Span]:
+    """Return the spans whose `column`, "doc" or "id", has one of the `wanted` values.
+
+    They are sorted by document, and by their place in it. This searches every shard.
+    """
+    wanted_set = set(wanted)
+    spans = []
+    for shard_number in range(count_shards(folder.layout)):
+        path = folder.checked_file(shard_file_name("spans", shard_number))
+        rows = find_matching_rows(read_spans(path, [column])[column], wanted_set)
+        if len(rows) > 0:
+            table = read_spans(path).take(numbers_to_arrow(rows))
+            spans += _convert_to_spans(table, folder.manifest)
+    folder.refuse_replaced()
+    _report_unknown_documents(folder, column, wanted, placed={span.get(column) for span in spans})
+
+    def document_order(span: Span) -> tuple[int, ...]:
+        return span.get("source", 0), span["doc"], span.get("repeat", 0), span["start"]
+
+    return sorted(spans, key=document_order)
+
+
+def find_matching_rows(column: pa.Array | pa.ChunkedArray, wanted: Set[Any]) -> Array:
+    """Return the numbers of the rows whose value is one of the `wanted`."""
     return np.flatnonzero([value in wanted for value in column.to_pylist()])
 
 
-def _located(table: Any, manifest: Manifest) -> list[Span]:
-    """The rows, with each one's file in place of its input's number."""
-    fields, names = kept_values(table), source_names(manifest)
-    rows = table.select([name for name in table.column_names if ":" not in name]).to_pylist()
-    for number, row in enumerate(rows):
-        row["file"] = file_of(manifest["inputs"][row.pop("input")], row["id"])
-        if fields:
-            row["fields"] = {name: values[number] for name, values in fields.items()}
-        if names:
-            row["source_name"] = names[row["source"]]
-    return list(rows)
+def _report_unknown_documents(
+    folder: StoredFolder, column: str, wanted: list[Any], placed: Set[Any]
+) -> None:
+    """Warn of `wanted` values that are neither `placed` in a chunk nor listed as left out.
+
+    If that is true of all of them, raise DefragError instead.
+    """
+    known = set(placed)
+    unplaced = set(wanted) - known
+    if unplaced:
+        known.update(row.get(column) for row in find_left_out(folder, column, unplaced))
+    unknown = ", ".join(str(value) for value in wanted if value not in known)
+    if not unknown:
+        return
+    problem = f"no chunk holds {column} {unknown}: it is unknown, empty, or was left out"
+    if not known:
+        raise DefragError(problem)
+    log.warning("%s", problem)
+
+
+def _convert_to_spans(table: pa.Table, manifest: Manifest) -> list[Span]:
+    """Convert rows of a spans file to what users see, with names for inputs and sources."""
+    kept_fields = kept_values(table)
+    source_names = list_source_names(manifest)
+    # Columns such as "field:url" and "tie:repo" hold JSON text, and are not shown as they are.
+    plain_columns = [name for name in table.column_names if ":" not in name]
+
+    spans: list[Any] = table.select(plain_columns).to_pylist()
+    for row, span in enumerate(spans):
+        input_entry = manifest["inputs"][span.pop("input")]
+        span["file"] = get_record_file(input_entry, span["id"])
+        if kept_fields:
+            span["fields"] = {name: values[row] for name, values in kept_fields.items()}
+        if source_names:
+            span["source_name"] = source_names[span["source"]]
+    return spans
+
+
+# The records that were left out
+
+
+def read_left_out_batches(
+    folder: StoredFolder, columns: list[str] | None = None
+) -> Iterator[pa.RecordBatch]:
+    """Yield the rows of left-out.parquet in batches, or nothing if the folder has no such file."""
+    if LEFT_OUT in folder.manifest["files"]:
+        with pq.ParquetFile(folder.checked_file(LEFT_OUT)) as file:
+            yield from file.iter_batches(columns=columns)
+
+
+def find_left_out(folder: StoredFolder, column: str, wanted: Set[Any]) -> list[LeftOut]:
+    """Return the dropped records whose `column`, "doc" or "id", has one of the `wanted` values."""
+    shown_columns = [name for name in LEFT_OUT_SCHEMA.names if name != "hash"]
+    records = []
+    for batch in read_left_out_batches(folder, shown_columns):
+        rows = find_matching_rows(batch[column], wanted)
+        for record in batch.take(numbers_to_arrow(rows)).to_pylist():
+            input_entry = folder.manifest["inputs"][record.pop("input")]
+            record["file"] = get_record_file(input_entry, record["id"])
+            records.append(record)
+    return records
+
+
+def describe_drop_reason(record: LeftOut) -> str:
+    """Return why a record was dropped, with the document or evaluation item that it matched."""
+    reason = record["reason"]
+    if record["matched_doc"] is not None:
+        return f"{reason} of doc {record['matched_doc']}"
+    if record["matched_file"]:
+        item = f"line {record['matched_line']} of {record['matched_file']}"
+        return f"{reason}: it holds {item}: {record['matched_words']}"
+    return reason
+
+
+def purge_left_out(
+    folder: StoredFolder, ids: Set[str], docs: Set[int], destination: Path
+) -> list[dict[str, Any]]:
+    """Copy left-out.parquet to `destination`, without the id and quoted words of some records.
+
+    Those are the records that have one of the `ids`, or whose number is in `docs`. Their rows stay,
+    with their content hashes. Return these rows as they were before.
+    """
+    purged_rows = []
+    with (
+        atomic(destination) as file,
+        pq.ParquetWriter(file, LEFT_OUT_SCHEMA, compression="zstd") as writer,
+    ):
+        for batch in read_left_out_batches(folder):
+            rows = batch.to_pylist()
+            for row in rows:
+                if row["id"] in ids or row["doc"] in docs:
+                    purged_rows.append(dict(row))
+                    row["id"] = None
+                    row["matched_words"] = None
+            # A column that the old file lacks is filled with nulls.
+            writer.write_table(pa.Table.from_pylist(rows, LEFT_OUT_SCHEMA))
+    return purged_rows
+
+
+# TEMPORARY ALIASES
+chunk_spans = trace_chunk
+left_out_batches = read_left_out_batches
+why = describe_drop_reason

@@ -150,6 +150,7 @@ def _listed(
         np.array([fate.reason for fate in Fate], object)[fates[rows]],
         list(map(dict(zip(copies.tolist(), kept.tolist(), strict=True)).get, docs.tolist())),
         *zip(*(matches.get(doc, (None, None, None)) for doc in docs.tolist()), strict=True),
+        [None] * len(docs),
     ]
     return pa.table(columns, schema=LEFT_OUT_SCHEMA)
 

@@ -1,4 +1,4 @@
-"""Repacking, removing, holding out, and kept fields."""
+"""A packed corpus can change: it is repacked, loses documents, is split, and keeps its fields."""
 
 import importlib
 import json
@@ -31,12 +31,13 @@ def ids_of(folder):
 
 
 def valid(packed):
+    """Open the validation folder beside a packed folder."""
     return defrag.PackedFolder(f"{packed.path}-valid")
 
 
 @pytest.fixture(scope="module")
 def rich(records):
-    """With an empty record, long ones, and fields of several types."""
+    """Records that include an empty one and a long one, and have fields of several types."""
     more = [
         r | {"source": f"s{i % 3}", "m": {"q": i / 2 if i % 5 else None}}
         for i, r in enumerate(records)
@@ -58,7 +59,7 @@ def test_repacking_gives_the_bytes_of_a_fresh_pack(pack, rich, tmp_path, small_p
     assert defrag.verify(again, corpus)["against_inputs"] and defrag.verify(again, first)
 
 
-def test_folders_and_new_files_together(pack, records, tmp_path):
+def test_packed_folders_and_new_files_are_packed_together(pack, records, tmp_path):
     old, other = pack(records[:50], keep_field="topic"), pack(records[50:90], 64)
     new = write(tmp_path / "new.jsonl", jsonl(records[90:120]))
     both = pack([old, new, other], 1024, tokenizer=None)
@@ -85,7 +86,9 @@ def test_folders_of_the_first_release_are_repacked(pack, name):
     assert targets(again) == targets(defrag.PackedFolder(FIXTURES / name))
 
 
-def test_another_tokenizer_and_damage_are_refused(pack, packed, wide_tokenizer, tmp_path):
+def test_repacking_refuses_another_tokenizer_and_a_damaged_folder(
+    pack, packed, wide_tokenizer, tmp_path
+):
     for options in ({"tokenizer": wide_tokenizer}, {"eos": 0}, {"bos": True}):
         with pytest.raises(DefragError, match="is not tokenized again"):
             pack(packed, **options)
@@ -101,7 +104,9 @@ def test_another_tokenizer_and_damage_are_refused(pack, packed, wide_tokenizer, 
         pack(copy)
 
 
-def test_parts_are_set_aside_and_repeats_taken_once(pack, records, tmp_path, caplog):
+def test_repacking_sets_partial_documents_aside_and_takes_repeated_ones_once(
+    pack, records, tmp_path, caplog
+):
     texts = [record["text"] for record in records[:60]]
     cut, other = pack(texts, 300, strategy="random", drop_last=True), pack(["short"] * 9, 300)
     blend = defrag.shuffle([cut, other], tmp_path / "blend", weights=[1, 1], exhausted="repeat")
@@ -119,7 +124,7 @@ def test_parts_are_set_aside_and_repeats_taken_once(pack, records, tmp_path, cap
 
 @pytest.fixture
 def thinned(pack, rich, tmp_path):
-    """A folder of many shards, and the same without three documents."""
+    """A folder of many shards, its copy without three documents, and the result of `remove`."""
     first = pack(
         [*rich, {"id": "broken", "text": ["secret"]}], 1024, keep_field="source", on_error="skip"
     )
@@ -181,7 +186,7 @@ def test_a_folder_with_emptied_chunks_serves_every_reader(thinned, pack, tmp_pat
     assert (Collator()([s for s in rest if s["chunk"] == empty])["labels"] == -100).all()
 
 
-def test_a_whole_shard_may_be_emptied(pack, tmp_path):
+def test_removing_may_empty_a_whole_shard(pack, tmp_path):
     one_each = defrag.shuffle(
         pack([{"id": i, "text": "x" * 200} for i in "abc"]), tmp_path / "a", shard_chunks=1
     )
@@ -189,7 +194,7 @@ def test_a_whole_shard_may_be_emptied(pack, tmp_path):
     assert sorted(chunk.ids for chunk in defrag.PackedFolder(tmp_path / "b")) == [[], ["b"], ["c"]]
 
 
-def test_two_packings_of_one_file_are_refused(pack, corpus, packed, tmp_path):
+def test_repacking_a_blend_of_two_packings_of_one_file_is_refused(pack, corpus, packed, tmp_path):
     sides = pack(corpus, validation="10%")
     pack([sides, valid(sides)])
     blend = defrag.shuffle([packed, pack(packed, 2048, seed=1)], tmp_path / "blend")
@@ -198,7 +203,7 @@ def test_two_packings_of_one_file_are_refused(pack, corpus, packed, tmp_path):
     assert unpack(pack([packed, corpus]).path) == unpack(packed.path)
 
 
-def test_removing_in_place_and_twice(pack, records):
+def test_removing_in_place_works_twice_in_a_row(pack, records):
     packed = pack(records[:40], 512)
     for name in ("d1", "d2"):
         defrag.remove(packed.path, packed.path, ids=name, overwrite=True)
@@ -213,7 +218,7 @@ def test_trace_takes_several_ids(packed):
     ] and "nobody" in done.stderr
 
 
-def test_a_side_follows_from_the_id_alone(pack, rich, tmp_path, small_parts):
+def test_a_documents_split_depends_only_on_its_id(pack, rich, tmp_path, small_parts):
     corpus = write(tmp_path / "a.jsonl", jsonl(rich))
     first, whole = pack(corpus, validation="10%", buffer_size=100), pack(corpus).report()["ledger"]
     held = ids_of(valid(first).path)
@@ -234,7 +239,7 @@ def test_a_side_follows_from_the_id_alone(pack, rich, tmp_path, small_parts):
 
 
 @pytest.mark.full
-def test_without_ids_it_follows_from_the_text_whatever_the_tokenizer(pack, records):
+def test_without_ids_the_split_depends_on_the_text_and_not_on_the_tokenizer(pack, records):
     texts = [record["text"] for record in records]
     sides = [
         set(unpack(valid(pack(texts, tokenizer=t, validation="10%")).path)) for t in ("bytes", GPT2)
@@ -243,14 +248,16 @@ def test_without_ids_it_follows_from_the_text_whatever_the_tokenizer(pack, recor
 
 
 @pytest.mark.parametrize("option", ["validation_by", "keep_together"])
-def test_whole_values_are_held_out(pack, records, option):
+def test_documents_with_the_same_field_value_share_a_split(pack, records, option):
     packed = pack(records, validation="30%", **{option: "topic"})
     topics = [{records[doc]["topic"] for doc in unpack(f.path)} for f in (packed, valid(packed))]
     assert len(topics[0]) + len(topics[1]) == 12 and defrag.verify(valid(packed), records)
 
 
 @pytest.mark.parametrize("fails_at", range(8))
-def test_the_two_folders_are_published_together(records, tmp_path, monkeypatch, fails_at):
+def test_training_and_validation_folders_are_published_together(
+    records, tmp_path, monkeypatch, fails_at
+):
     def run(share):
         options = {"tokenizer": "bytes", "chunk_size": 256, "overwrite": True}
         return defrag.pack(records[:60], tmp_path / "out", validation=share, **options)
@@ -271,7 +278,9 @@ def test_the_two_folders_are_published_together(records, tmp_path, monkeypatch, 
 
 
 @pytest.mark.parametrize("killed", ["shuffle", "remove"])
-def test_a_shuffle_in_place_is_done_once_whatever_was_killed(pack, records, tmp_path, killed):
+def test_a_shuffle_in_place_is_applied_once_after_an_interrupted_command(
+    pack, records, tmp_path, killed
+):
     def shuffle(path):
         return defrag.shuffle(path, path, seed=3, shard_chunks=50, overwrite=True)
 
@@ -301,13 +310,13 @@ def test_a_shuffle_in_place_is_done_once_whatever_was_killed(pack, records, tmp_
         ({"keep_field": "topik"}, "'topik'"),
     ],
 )
-def test_wrong_options_are_refused(pack, records, options, said):
+def test_invalid_validation_and_keep_field_options_are_refused(pack, records, options, said):
     with pytest.raises(DefragError, match=said):
         pack(records, **options)
 
 
 @pytest.mark.full
-def test_kept_fields_reach_rows_and_samples_but_no_model(pack, rich, tmp_path):
+def test_kept_fields_reach_exports_and_samples_but_not_the_models_batch(pack, rich, tmp_path):
     from datasets import Dataset
 
     from defrag.training import Collator, OnTheFlyStream, PackedDataset
@@ -349,12 +358,14 @@ def test_a_stored_blend_knows_its_sources(pack, records, tmp_path):
     assert "from packed-1" in cli("show", blend.path, "--random", len(blend)).stdout
 
 
-def test_an_absent_id_is_spelled_once_however_many_shards_there_are(pack, tmp_path, monkeypatch):
+def test_an_unknown_id_is_normalized_once_however_many_shards_there_are(
+    pack, tmp_path, monkeypatch
+):
     module, seen = importlib.import_module("defrag.api.remove"), []
     packed = pack([{"id": i, "text": f"{i:060}"} for i in range(20)], chunk_size=64)
     defrag.shuffle(packed, tmp_path / "many", shard_chunks=1)
-    plain = module._plain
-    monkeypatch.setattr(module, "_plain", lambda name: seen.append(name) or plain(name))
+    plain = module._normalize_id
+    monkeypatch.setattr(module, "_normalize_id", lambda name: seen.append(name) or plain(name))
     removed = defrag.remove(tmp_path / "many", tmp_path / "less", ids=[3, "absent"])
     assert removed["unmatched"] == ["absent"]
     assert seen.count("absent") == 1

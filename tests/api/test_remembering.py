@@ -1,4 +1,4 @@
-"""A folder remembers its sides, ties, sources and removals, whatever is made from it."""
+"""What is made from a packed folder keeps its splits, grouping constraints, sources and removals."""
 
 import json
 import shutil
@@ -35,6 +35,7 @@ def ids(folder):
 
 
 def valid(folder):
+    """Return the path of the validation folder beside a packed folder."""
     return Path(f"{Path(folder)}-valid")
 
 
@@ -43,7 +44,7 @@ def manifest(folder):
 
 
 def parted(folder, records, key):
-    """How many values of the key lie in more than one group."""
+    """Count the values of `key(record)` whose documents lie in more than one group."""
     value_of, homes = {record["id"]: key(record) for record in records}, {}
     for span in load(folder)[1]:
         homes.setdefault(value_of[span["id"]], set()).add((span["chunk"], span["group"]))
@@ -52,19 +53,21 @@ def parted(folder, records, key):
 
 @pytest.fixture
 def here(tmp_path, monkeypatch):
+    """Work in a temporary folder that holds the corpora a.jsonl and b.jsonl."""
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "a.jsonl", jsonl(notes(100, "a")))
     write(tmp_path / "b.jsonl", jsonl(notes(40, "b")))
 
 
 def again(inputs, output, **options):
+    """Pack the space-separated `inputs` into `output`, replacing whatever is there."""
     paths = [Path(name) for name in inputs.split()]
     return defrag.pack(
         paths, output, **{"tokenizer": "bytes", "chunk_size": 128, "overwrite": True} | options
     )
 
 
-def test_repacks_keep_sides_and_numbers_and_do_not_grow(pack):
+def test_repacking_keeps_splits_and_document_numbers_and_lists_each_input_once(pack):
     folder = first = pack(notes(100), validation="30%", keep_together="repo")
     for seed in range(3):
         before, folder = folder, pack([folder, valid(folder)] if seed else folder, seed=seed)
@@ -73,7 +76,7 @@ def test_repacks_keep_sides_and_numbers_and_do_not_grow(pack):
     assert manifest(folder)["split"]["records"] == 100 and len(manifest(folder)["inputs"]) == 4
 
 
-def test_no_other_rule_moves_a_held_out_document_but_none_does(pack):
+def test_only_validation_none_moves_a_validation_document_to_training(pack):
     first = pack(notes(200), validation="30%", validation_by="repo")
     held = set(ids(valid(first)))
     assert set(ids(valid(pack(first, validation="1%")))) == held
@@ -92,7 +95,7 @@ def test_a_validation_folder_stays_one_and_is_not_blended_with_training_data(pac
         defrag.shuffle([first, valid(first)], tmp_path / "mix")
 
 
-def test_replacing_a_split_folder_neither_leaks_nor_loses_its_other_side(here):
+def test_replacing_a_training_folder_neither_leaks_nor_loses_its_validation_folder(here):
     again("a.jsonl", "P", validation="30%")
     held = ids("P-valid")
     with pytest.raises(DefragError, match="--validation none"):
@@ -116,14 +119,14 @@ def test_replacing_a_split_folder_neither_leaks_nor_loses_its_other_side(here):
     )
 
 
-def test_a_side_does_not_depend_on_eos(pack):
+def test_a_documents_split_does_not_depend_on_eos(pack):
     texts = [f"text {i}" for i in range(100)]
     sides = [valid(pack(texts, validation="30%", eos=eos)) for eos in (None, ord("x"))]
     ours, theirs = ({span["doc"] for span in load(side)[1]} for side in sides)
     assert ours == theirs
 
 
-def test_ties_outlast_a_strategy_that_cannot_follow_them(pack, caplog):
+def test_grouping_constraints_outlast_a_strategy_that_cannot_follow_them(pack, caplog):
     records = notes(100)
     first = pack(records, keep_together="repo", order_by="text")
     plain = pack(first, strategy="best-fit")
@@ -134,13 +137,13 @@ def test_ties_outlast_a_strategy_that_cannot_follow_them(pack, caplog):
     assert pack(first, keep_together="").report()["sets"] is None
 
 
-def test_links_and_within_are_inherited(pack):
+def test_a_repack_inherits_link_field_and_within(pack):
     first = pack(notes(100), 32, link_field="links")
     assert pack(first, 32).report()["links"] == {"kept": 100, "parted": 0, "dangling": 0}
     assert all(len(chunk.ids) == 5 for chunk in pack(pack(notes(100), within="repo"), 512))
 
 
-def test_folders_with_other_ties_need_a_choice(pack):
+def test_folders_with_different_grouping_constraints_need_an_explicit_option(pack):
     folders = [
         pack(notes(40, name), keep_together=field) for name, field in (("a", "repo"), ("b", "id"))
     ]
@@ -163,7 +166,7 @@ def test_a_repacked_blend_keeps_its_sources(here):
     assert defrag.verify(folder, "once")
 
 
-def test_a_file_is_added_once(here, caplog):
+def test_a_file_that_a_packed_input_already_holds_is_not_added_again(here, caplog):
     again("a.jsonl b.jsonl", "P")  # which bundles the two
     assert ids(again("P b.jsonl", "Q")) == ids("P") and "not added more than once" in caplog.text
     assert defrag.verify("Q", [Path("P"), Path("b.jsonl")])
@@ -171,7 +174,7 @@ def test_a_file_is_added_once(here, caplog):
         again("P b.jsonl", "Q", text_field="repo")
 
 
-def test_a_removal_reaches_both_sides_and_outlasts_earlier_commands(here):
+def test_a_removal_reaches_both_splits_and_survives_rerunning_earlier_commands(here):
     again("a.jsonl", "P", validation="30%")
     defrag.shuffle("P", "copy")
     gone = [ids("P")[0], ids("P-valid")[0]]
@@ -205,7 +208,7 @@ def test_spaces_in_a_file_of_ids_count_only_where_an_id_has_them(pack, tmp_path)
         assert ids(folder) == ["x", "z"]
 
 
-def test_a_removal_leaves_no_score_or_count_of_what_is_gone(pack, tmp_path):
+def test_a_removal_clears_the_scores_and_link_counts_that_involved_the_document(pack, tmp_path):
     chain = [
         {"id": i, "text": text, "links": [i - 1]} for i, text in enumerate(["ab", "cd", "ef", "gh"])
     ]
@@ -216,7 +219,7 @@ def test_a_removal_leaves_no_score_or_count_of_what_is_gone(pack, tmp_path):
 
 
 @pytest.mark.parametrize("option", ["keep_field", "order_by"])
-def test_a_value_over_its_limit_makes_a_bad_record(pack, tmp_path, option):
+def test_a_field_value_over_the_size_limit_makes_a_bad_record(pack, tmp_path, option):
     records = notes(30)
     records[7]["repo"] = "x" * (5 << 20)
     corpus = write(tmp_path / "c.jsonl", jsonl(records))
@@ -227,10 +230,12 @@ def test_a_value_over_its_limit_makes_a_bad_record(pack, tmp_path, option):
     assert defrag.verify(folder, corpus) and defrag.verify(valid(folder), corpus)
 
 
-def test_heavy_fields_bound_shards_and_the_piles_of_a_repack(pack, tmp_path, monkeypatch):
+def test_large_fields_limit_the_size_of_shards_and_of_a_repacks_partitions(
+    pack, tmp_path, monkeypatch
+):
     for module in (shards, packed_module):
         monkeypatch.setattr(module, "MOST_FIELD_BYTES", 40_000)
-    # The heavy ones lie together, so that even runs of documents would not bound a pile.
+    # The large values lie together, so equal runs of documents would not bound a partition.
     records = [
         record | {"meta": "m" * (2000 if i < 200 else 1)} for i, record in enumerate(notes(2000))
     ]
@@ -247,7 +252,9 @@ def test_heavy_fields_bound_shards_and_the_piles_of_a_repack(pack, tmp_path, mon
     ]
 
 
-def test_a_tokenizer_with_other_rules_is_refused(pack, wide_tokenizer, tmp_path):
+def test_repacking_refuses_the_same_vocabulary_with_another_pre_tokenizer(
+    pack, wide_tokenizer, tmp_path
+):
     first, other = (
         pack(["w5 w6"], tokenizer=wide_tokenizer),
         shutil.copytree(wide_tokenizer, tmp_path / "t"),
@@ -279,7 +286,7 @@ def test_an_option_that_would_be_ignored_is_refused(here, inputs, options):
         again(inputs, "Q", **options)
 
 
-def test_released_folders_verify_and_keep_their_sides(pack, caplog):
+def test_folders_of_an_earlier_release_verify_and_keep_their_splits(pack, caplog):
     sets, repacked = RELEASED / "sets", RELEASED / "repacked"
     for side in (sets, valid(sets)):
         assert defrag.verify(side, RELEASED / "notes.jsonl")
@@ -291,7 +298,7 @@ def test_released_folders_verify_and_keep_their_sides(pack, caplog):
     assert "--keep-together repo, which is not followed: that field was not kept" in caplog.text
 
 
-def test_a_released_blend_keeps_its_sets_and_sources(pack):
+def test_a_blend_of_an_earlier_release_keeps_its_keep_together_sets_and_sources(pack):
     new = pack(RELEASED / "blend", 128)
     assert ids(new) == ids(RELEASED / "blend") and new.report()["sets"] == {"whole": 6, "parted": 0}
     assert {(s["source_name"], s["id"][0]) for s in new.trace(chunk=range(len(new)))} == {
@@ -299,7 +306,7 @@ def test_a_released_blend_keeps_its_sets_and_sources(pack):
     }  # fmt: skip
 
 
-def test_blends_of_both_sides_are_a_split_too(here):
+def test_a_blend_of_training_folders_pairs_with_the_blend_of_their_validation_folders(here):
     for name in "ab":
         again(f"{name}.jsonl", name, validation="30%")
     for _ in range(2):
@@ -321,7 +328,7 @@ def test_a_packed_folder_is_added_once_and_a_changed_file_refused(here):
         again("P a.jsonl", "Q")
 
 
-def test_one_source_may_keep_what_another_ties_by(here):
+def test_one_source_may_keep_a_field_that_another_uses_as_a_grouping_constraint(here):
     again("a.jsonl", "a", keep_together="repo"), again("b.jsonl", "b", keep_field="repo")
     folder = again(str(defrag.shuffle(["a", "b"], "mix").path), "Q")
     assert all(span["field:repo"] for span in load(folder)[1])
@@ -334,14 +341,14 @@ def test_a_new_document_with_a_removed_ones_id_and_file_name_is_packed(here):
     assert "a3" in ids(again("P a.jsonl", "P"))
 
 
-def test_new_sets_leave_the_rule_of_sides_alone(here):
+def test_adding_keep_together_in_a_repack_does_not_change_how_splits_are_assigned(here):
     again("a.jsonl", "P", validation="30%", keep_field="repo")
     shutil.copy("a.jsonl", "copy.jsonl")
     again("P", "Q", keep_together="repo")
     assert ids(valid(again("Q copy.jsonl", "R"))) == sorted(2 * ids("P-valid"))
 
 
-def test_sides_are_the_same_from_a_table_that_pandas_wrote(pack, tmp_path):
+def test_splits_are_the_same_when_pandas_stored_the_ids_as_floats(pack, tmp_path):
     records = [{"id": i, "text": str(i), "at": datetime(2020, 1, 1, i % 24)} for i in range(60)]
     table = pa.Table.from_pylist([record | {"id": float(record["id"])} for record in records])
     pq.write_table(table, tmp_path / "t.parquet")
@@ -353,7 +360,7 @@ def test_sides_are_the_same_from_a_table_that_pandas_wrote(pack, tmp_path):
         assert ours == theirs
 
 
-def test_a_released_folders_removals_are_not_packed_over(here):
+def test_a_folder_of_an_earlier_release_with_removals_is_not_overwritten_from_its_inputs(here):
     shutil.copytree(RELEASED / "blend", "P")
     with pytest.raises(DefragError, match="documents were removed from it"):
         again("a.jsonl", "P")
