@@ -334,7 +334,7 @@ def is_packed(location: str | Place) -> bool:
     """
     folder = Path(location) if isinstance(location, str) else location
     path = folder / MANIFEST
-    # Unlike Path.is_file, os.path.isfile never raises, whatever the name is.
+    # Unlike Path.is_file, os.path.isfile does not raise for a name that is too long.
     has_manifest = path.is_file() if isinstance(path, Url) else os.path.isfile(path)
     if not has_manifest:
         return False

@@ -558,7 +558,7 @@ def _make_replaced_error(path: Place) -> DefragError:
 def check_blendable(folders: Sequence[FolderReader], same_size: bool) -> None:
     """Raise DefragError unless these folders can be trained on together.
 
-    They must agree in vocabulary and kind of data and, with `same_size`, in chunk size. They must
+    They must agree in vocabulary and kind of data and, if that is required, in chunk size. They must
     not bring validation documents into training either.
     """
     if not folders:
@@ -583,7 +583,7 @@ def check_blendable(folders: Sequence[FolderReader], same_size: bool) -> None:
 def check_splits_not_mixed(folders: Sequence[FolderReader], has_others: bool = False) -> None:
     """Raise DefragError if a validation folder is combined with anything but validation folders.
 
-    `has_others` says that there are further inputs, which are not packed folders.
+    `has_other_inputs` says that there are further inputs, which are not packed folders.
     """
     validation_folders = [folder for folder in folders if folder.is_validation]
     has_training_data = has_others or len(validation_folders) < len(folders)
