@@ -10,24 +10,25 @@ from pathlib import Path
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
-from installs import ROOT, lowest_bounds
+from installs import ROOT, pin_lowest_bounds
 from support import GPT2, SMOL, TEXTS, jsonl, load, topic_purity, unpack, write
 
 import defrag
 
 PIP = sys.executable, "-m", "pip", "--quiet", "--python"
-# More optimizing would only cost time; with less, kernels cannot be kept.
-QUICK = {"NUMBA_OPT": "1"}
+# More optimizing would only cost time. With less, kernels cannot be cached.
+QUICK_COMPILE = {"NUMBA_OPT": "1"}
 
 
 @pytest.fixture(scope="module")
 def oldest(tmp_path_factory):
-    """The Python of an environment at the lowest bounds, and the wheel that was built there."""
+    """Return the Python of an environment at the lowest bounds, and the wheel that was built there."""
     folder = tmp_path_factory.mktemp("oldest")
-    python = install(folder / "env", *lowest_bounds(), "hatchling==1.21.0", "build")
-    # Without isolation, which would install it all again. The build's requirements are still checked.
-    run(python, "-m", "build", "-nw", "-o", folder, ROOT, env=os.environ | QUICK, cwd=folder)
-    run(*PIP, python, "install", "--no-deps", wheel := next(folder.glob("*.whl")))
+    python = install(folder / "env", *pin_lowest_bounds(), "hatchling==1.21.0", "build")
+    # The build is not isolated, so that it uses the oldest hatchling.
+    run(python, "-m", "build", "-nw", "-o", folder, ROOT, cwd=folder)
+    wheel = next(folder.glob("*.whl"))
+    run(*PIP, python, "install", "--no-deps", wheel)
     return python, wheel
 
 
@@ -44,10 +45,10 @@ def install(folder, *requirements):
     return python
 
 
-def test_the_lowest_bounds_do_what_the_newest_releases_do(oldest, tmp_path, pack, records):
+def test_the_oldest_dependencies_pack_the_same_as_the_newest(oldest, tmp_path, pack, records):
     python, _ = oldest
     # The old hub client has to download for itself.
-    environment = {**os.environ, "HF_HOME": str(tmp_path / "hub"), **QUICK}
+    environment = {**os.environ, "HF_HOME": str(tmp_path / "hub"), **QUICK_COMPILE}
     for name in ("PYTHONDONTWRITEBYTECODE", "NUMBA_CACHE_DIR"):
         environment.pop(name, None)
 
@@ -60,12 +61,13 @@ def test_the_lowest_bounds_do_what_the_newest_releases_do(oldest, tmp_path, pack
         assert unpack(tmp_path / name) == unpack(here.path)
         assert defrag.PackedFolder(tmp_path / name).report()["ledger"] == here.report()["ledger"]
 
+    old("warm")
     rows = [{**row, "meta": {"tags": [row["topic"]]}} for row in records]
     corpus = write(tmp_path / "a.jsonl.zst", pa.compress(jsonl(rows).encode(), "zstd", True))
     packs_alike("jsonl", corpus, GPT2, "--keep-field", "topic", "--keep-field", "meta")
     assert topic_purity(tmp_path / "jsonl", rows) > 0.8
     old("verify", "jsonl", corpus)
-    # All those kernels came with the wheel.
+    # `warm` had compiled all those kernels, so none was added to __pycache__.
     assert {path.parent.parent.name for path in python.parents[1].rglob("*.nbi")} == {"retrievers"}
 
     for number, text in enumerate(TEXTS):
@@ -92,7 +94,7 @@ def test_the_lowest_bounds_do_what_the_newest_releases_do(oldest, tmp_path, pack
     assert pq.read_table(theirs).to_pylist() == pq.read_table(ours).to_pylist() != []
 
 
-def test_a_read_only_install_compiles_once_if_its_kernels_do_not_fit(oldest, tmp_path, pack):
+def test_a_read_only_install_compiles_its_kernels_only_once(oldest, tmp_path, pack):
     python = install(tmp_path / "env", oldest[1])
     (site,) = tmp_path.glob("env/lib/*/site-packages")
     assert not (site / "torch").exists()
@@ -103,7 +105,7 @@ def test_a_read_only_install_compiles_once_if_its_kernels_do_not_fit(oldest, tmp
     corpus = write(tmp_path / "a.jsonl", jsonl({"text": text + " <|endoftext|>"} for text in TEXTS))
     hub = os.environ.get("HF_HOME", str(Path.home() / ".cache/huggingface"))
     environment = {**os.environ, "XDG_CACHE_HOME": str(tmp_path / "cache"), "HF_HOME": hub}
-    environment |= QUICK  # as in the build, so that only the releases differ
+    environment |= QUICK_COMPILE
     for name in ("DEFRAG_CACHE", "NUMBA_CACHE_DIR"):
         environment.pop(name, None)
     flags = ["--tokenizer", GPT2, "--chunk-size", "64", "--strategy", "best-fit", "--json"]
