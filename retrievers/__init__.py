@@ -1,4 +1,12 @@
-"""Retrievers say which fragments are alike. They know nothing of chunks."""
+"""Retrievers say which fragments of text are alike. They know nothing of chunks, or of defrag.
+
+The names in `__all__` are the public interface. Start reading at `protocol.py`. The other modules are:
+
+- `bm25.py`, `rank_bm25.py`, `dense.py` and `combined.py`: the built-in retrievers.
+- `terms.py`: counts the words of fragments, straight from their token ids.
+- `calibration.py`: checks a retriever's answers, and finds the score above which a pair is related.
+- `kernels.py` and `values.py`: numba helpers and rules for field values, which defrag uses too.
+"""
 
 from retrievers.bm25 import BM25Retriever
 from retrievers.combined import HybridRetriever, LinkRetriever, MetadataRetriever

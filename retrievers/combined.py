@@ -1,107 +1,55 @@
-"""Merge lists of candidate neighbours: of two retrievers, or of a retriever and of links.
+"""Retrievers that are built on top of other retrievers.
 
-Two retrievers fused: the weighted mean of their scores.
+- `HybridRetriever` takes the weighted mean of two retrievers' scores.
+- `LinkRetriever` puts first the documents that link to one another, by hyperlinks, citations,
+  imports or replies.
+- `MetadataRetriever` puts first the documents that share the value of a field, such as a repository,
+  a site or a thread.
 
-Documents that link to one another (hyperlinks, citations, imports, replies) are related.
-
-A shared value in a record field (a repository, a site, a thread) counts as related.
+All three gather lists of candidate neighbours, and merge them with `merge_candidates`.
 """
 
 import dataclasses
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 import numpy as np
 
 from retrievers import values
 from retrievers.bm25 import BM25Retriever
-from retrievers.calibration import CheckedSearch, mixed
+from retrievers.calibration import CheckedSearch, attach_weighted_calibration
 from retrievers.dense import DenseRetriever
-from retrievers.protocol import Array, Fragments, Retriever, RetrieverError, Search, traits_of
+from retrievers.kernels import Array
+from retrievers.protocol import Fragments, Retriever, RetrieverError, Search, traits_of
 
-# The more links a document has, the less each says. Up to _MOST are all followed; of more, ever
-# fewer, down to _FEWEST.
-_MOST, _FEWEST = 16, 4
-LINK_SCORE = 0.875  # so that links rank first, they score above this, and text alone at most this
+#: Links score above this, and text alone at most this, so that links rank first.
+LINK_SCORE = 0.875
+# The more links a document has, the less each one says. Up to `_MAX_FOLLOWED_LINKS` are all
+# followed. Of more than that ever fewer are, down to `_MIN_FOLLOWED_LINKS`.
+_MAX_FOLLOWED_LINKS = 16
+_MIN_FOLLOWED_LINKS = 4
 
+# Fragments that share a field's value score at least this, and text alone stays below it.
+_SHARED_VALUE_SCORE = 0.51
+# Among fragments that share a value, this small bonus breaks ties for those close in the input.
+_ADJACENCY_BONUS = 0.01
 
-def best_candidates(ids: Array, scores: Array, k: int, combine: np.ufunc) -> tuple[Array, Array]:
-    """The best k in each row of candidates. The scores of one that repeats are combined."""
-    order = np.argsort(ids, axis=1, kind="stable")
-    ids, scores = np.take_along_axis(ids, order, 1), np.take_along_axis(scores, order, 1)
-    first = np.ones(ids.shape, bool)
-    first[:, 1:] = ids[:, 1:] != ids[:, :-1]
-    merged = np.zeros(ids.shape, np.float32)
-    if ids.size:
-        merged[first] = combine.reduceat(scores.ravel(), np.flatnonzero(first))
-    merged[ids < 0] = 0
-    columns = np.argsort(-merged, axis=1, kind="stable")[:, :k]
-    best = np.take_along_axis(merged, columns, 1).clip(0, 1)
-    return np.where(best > 0, np.take_along_axis(ids, columns, 1), -1), best
-
-
-def link_strengths(scores: Array) -> Array:
-    return (scores - LINK_SCORE) / (1 - LINK_SCORE)
-
-
-class FollowedLinks:
-    """Of the links from `sources` to `targets` among `size` fragments, those that both ends choose."""
-
-    def __init__(self, sources: Array, targets: Array, size: int) -> None:
-        keys = np.minimum(sources, targets) * size + np.maximum(sources, targets)
-        pairs, pair_of = np.unique(keys, return_inverse=True)
-        a, b = np.divmod(pairs, max(size, 1))
-        ends, others = np.r_[a, b], np.r_[b, a]
-        degree = np.bincount(ends, minlength=size)
-        # As in PageRank, a document's links share one vote.
-        votes = np.bincount(pair_of, 1 / np.bincount(sources)[sources], len(pairs))
-        strength = np.tile(votes.clip(max=1), 2)
-        order = np.lexsort((-strength, ends))
-        rank = np.empty(len(ends), np.int64)
-        rank[order] = np.arange(len(ends)) - (np.cumsum(degree) - degree)[ends[order]]
-        wanted = rank < np.clip(_MOST**2 // degree[ends], _FEWEST, _MOST)
-        kept = wanted & np.roll(wanted, len(pairs))  # by both of its ends
-        shape, at = (size, int(rank[kept].max(initial=0)) + 1), (ends[kept], rank[kept])
-        # Each fragment's followed links, padded with -1, and their strengths from 0 to 1.
-        self._linked, self._votes = np.full(shape, -1, np.int32), np.zeros(shape, np.float32)
-        self._linked[at], self._votes[at] = others[kept], strength[kept]
-
-    def merged(
-        self, queries: Array, k: int, allowed: Array | None, ids: Array, scores: Array
-    ) -> tuple[Array, Array]:
-        """The queries' links, and then the neighbours that a search has found for them."""
-        own = self._linked[queries]
-        own = own if allowed is None else np.where(allowed[own], own, -1)
-        # Among links, one of few, or one between documents that read alike, comes first.
-        alike = np.zeros(own.shape, np.float32)
-        for column in range(ids.shape[1]):
-            alike += (own == ids[:, column, None]) * scores[:, column, None]
-        ranked = LINK_SCORE + (1 - LINK_SCORE) / 2 * (self._votes[queries] + alike)
-        candidates = np.hstack([ids, own]), np.hstack([scores.clip(max=LINK_SCORE), ranked])
-        return best_candidates(*candidates, k, np.maximum)
-
-    def strengths(self, ids: Array, scores: Array) -> Array:
-        """For the merged neighbours of all fragments: up to 1 where they are linked, and else 0."""
-        is_link = np.zeros(ids.shape, bool)
-        for linked in self._linked.T:
-            is_link |= (ids == linked[:, None]) & (ids >= 0)
-        return np.where(is_link, link_strengths(scores), np.float32(0))
-
-
-_DEPTH = 4  # candidates taken from each side, for each one returned
-_UNSEEN = 0.7  # a candidate that one side did not return gets this share of that side's last score
-_QUERIES_AT_ONCE = 16_384
+# A hybrid search asks each of its two retrievers for this many candidates per neighbour returned.
+_CANDIDATES_PER_NEIGHBOUR = 4
+# A candidate that one retriever did not return is given this share of that retriever's last score.
+_UNSEEN_SCORE_SHARE = 0.7
+_QUERIES_PER_BATCH = 16_384  # This bounds the memory for candidates.
 
 
 @dataclass(frozen=True, kw_only=True)
 class HybridRetriever:
-    """A pair's score is the mean of `sparse`'s and `dense`'s, the second with `dense_weight`."""
+    """A retriever whose score is `(1 - dense_weight) * sparse score + dense_weight * dense score`."""
 
     name: ClassVar[str] = "hybrid"
     threshold: ClassVar[float | None] = None
 
-    sparse: Retriever = field(default_factory=BM25Retriever)
-    dense: Retriever = field(default_factory=DenseRetriever)
+    sparse: Retriever = dataclasses.field(default_factory=BM25Retriever)
+    dense: Retriever = dataclasses.field(default_factory=DenseRetriever)
     dense_weight: float = 0.25
 
     def __post_init__(self) -> None:
@@ -110,46 +58,63 @@ class HybridRetriever:
 
     @classmethod
     def with_embeddings(cls, **options: Any) -> "HybridRetriever":
+        """Make a hybrid retriever whose `DenseRetriever` has these options."""
         return cls(dense=DenseRetriever(**options))
 
     def _weighted_parts(self) -> list[tuple[Retriever, float]]:
         return [(self.sparse, 1 - self.dense_weight), (self.dense, self.dense_weight)]
 
     def index(self, fragments: Fragments) -> Search:
-        sides = [
-            (CheckedSearch(side, fragments), weight) for side, weight in self._weighted_parts()
+        """Index the fragments with both retrievers, and return the function that searches them."""
+        weighted_searches = [
+            (CheckedSearch(part, fragments), weight) for part, weight in self._weighted_parts()
         ]
 
-        def fused(queries: Array, k: int, allowed: Array | None) -> tuple[Array, Array]:
-            all_ids, gains, base = [], [], np.zeros((len(queries), 1), np.float32)
-            for side, weight in sides:
-                ids, scores = side(queries, _DEPTH * k, allowed)
-                unseen = _UNSEEN * scores[:, -1:]
-                all_ids.append(ids)
-                gains.append(weight * (scores - unseen))
-                base += weight * unseen
-            ids, scores = best_candidates(np.hstack(all_ids), np.hstack(gains), k, np.add)
-            return ids, np.where(ids >= 0, scores + base, 0).clip(max=1)
-
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
-            batches = np.array_split(queries, 1 + len(queries) // _QUERIES_AT_ONCE)
-            ids, scores = zip(*(fused(batch, k, allowed) for batch in batches), strict=True)
+            batches = np.array_split(queries, 1 + len(queries) // _QUERIES_PER_BATCH)
+            answers = [_fuse_searches(weighted_searches, batch, k, allowed) for batch in batches]
+            ids, scores = zip(*answers, strict=True)
             return np.concatenate(ids), np.concatenate(scores)
 
-        return mixed(search, sides)
+        return attach_weighted_calibration(search, weighted_searches)
+
+
+def _fuse_searches(
+    weighted_searches: list[tuple[CheckedSearch, float]],
+    queries: Array,
+    k: int,
+    allowed: Array | None,
+) -> tuple[Array, Array]:
+    """Return each query's k best neighbours by the weighted sum of several searches' scores.
+
+    Every candidate starts from the score of one that no search returned. Each search that did
+    return it adds what its real score gains over that estimate.
+    """
+    candidate_ids = []
+    gains = []
+    base_scores = np.zeros((len(queries), 1), np.float32)
+    for search, weight in weighted_searches:
+        ids, scores = search(queries, _CANDIDATES_PER_NEIGHBOUR * k, allowed)
+        unseen_scores = _UNSEEN_SCORE_SHARE * scores[:, -1:]
+        candidate_ids.append(ids)
+        gains.append(weight * (scores - unseen_scores))
+        base_scores += weight * unseen_scores
+    ids, total_gains = merge_candidates(np.hstack(candidate_ids), np.hstack(gains), k, np.add)
+    return ids, np.where(ids >= 0, total_gains + base_scores, 0).clip(max=1)
 
 
 @dataclass(frozen=True)
 class LinkRetriever:
-    """Linked fragments come first, in either direction; `text` fills the places left.
+    """A retriever that puts linked fragments first, whichever of the two links to the other.
 
-    `link_field` lists the ids of the documents that a record refers to.
+    `link_field` lists the ids of the documents that a record refers to. The retriever `text` fills
+    the remaining places.
     """
 
     threshold: ClassVar[float | None] = None
 
     link_field: str
-    text: Retriever = field(default_factory=BM25Retriever)
+    text: Retriever = dataclasses.field(default_factory=BM25Retriever)
 
     def _weighted_parts(self) -> list[tuple[Retriever, float]]:
         return [(self.text, 1)]
@@ -159,23 +124,110 @@ class LinkRetriever:
         return (self.link_field,)
 
     def index(self, fragments: Fragments) -> Search:
+        """Index the fragments and their links, and return the function that searches them."""
         if self.link_field not in fragments.metadata or fragments.ids is None:
             raise RetrieverError(f"the fragments need ids, and the field {self.link_field!r}")
-        pairs = values.link_pairs(fragments.metadata[self.link_field], fragments.ids)
-        by_text, links = CheckedSearch(self.text, fragments), FollowedLinks(*pairs, len(fragments))
+        sources, targets = values.resolve_links(fragments.metadata[self.link_field], fragments.ids)
+        text_search = CheckedSearch(self.text, fragments)
+        links = FollowedLinks(sources, targets, len(fragments))
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
-            return links.merged(queries, k, allowed, *by_text(queries, k, allowed))
+            ids, scores = text_search(queries, k, allowed)
+            return links.merged(queries, k, allowed, ids, scores)
 
-        return mixed(search, [(by_text, 1)])
+        return attach_weighted_calibration(search, [(text_search, 1)])
 
 
-_SHARED = 0.51  # the least score of a shared value; text alone stays below it
+class FollowedLinks:
+    """The links among `size` fragments that are worth following, without their direction.
+
+    Link i leads from `sources[i]` to `targets[i]`. Each fragment chooses its strongest links, and a
+    link is followed if both of its ends choose it.
+    """
+
+    def __init__(self, sources: Array, targets: Array, size: int) -> None:
+        lower_ends, upper_ends, pair_votes = _merge_link_directions(sources, targets, size)
+        # Each pair is listed twice: as seen from its lower end, and then from its upper end.
+        ends = np.r_[lower_ends, upper_ends]
+        other_ends = np.r_[upper_ends, lower_ends]
+        votes = np.tile(pair_votes, 2)
+
+        # Rank the links of each fragment by their votes, from 0.
+        degrees = np.bincount(ends, minlength=size)
+        first_places = np.cumsum(degrees) - degrees
+        order = np.lexsort((-votes, ends))
+        ranks = np.empty(len(ends), np.int64)
+        ranks[order] = np.arange(len(ends)) - first_places[ends[order]]
+
+        limits = _MAX_FOLLOWED_LINKS**2 // degrees[ends]
+        is_chosen = ranks < np.clip(limits, _MIN_FOLLOWED_LINKS, _MAX_FOLLOWED_LINKS)
+        is_chosen_by_other_end = np.roll(is_chosen, len(pair_votes))
+        is_followed = is_chosen & is_chosen_by_other_end
+
+        # Row i has fragment i's followed links, padded with -1, and their votes from 0 to 1.
+        width = int(ranks[is_followed].max(initial=0)) + 1
+        self._linked = np.full((size, width), -1, np.int32)
+        self._votes = np.zeros((size, width), np.float32)
+        cells = ends[is_followed], ranks[is_followed]
+        self._linked[cells] = other_ends[is_followed]
+        self._votes[cells] = votes[is_followed]
+
+    def merged(
+        self, queries: Array, k: int, allowed: Array | None, ids: Array, scores: Array
+    ) -> tuple[Array, Array]:
+        """Return each query's k best neighbours: its links, and then those that a search found.
+
+        `ids` and `scores` are that search's answer for the same queries.
+        """
+        linked = self._linked[queries]
+        if allowed is not None:
+            linked = np.where(allowed[linked], linked, -1)
+        # A link ranks higher if it is one of few, or if the two documents also read alike.
+        text_scores = np.zeros(linked.shape, np.float32)
+        for column in range(ids.shape[1]):
+            is_same = linked == ids[:, column, None]
+            text_scores += np.where(is_same, scores[:, column, None], 0)
+        link_scores = LINK_SCORE + (1 - LINK_SCORE) / 2 * (self._votes[queries] + text_scores)
+        candidate_ids = np.hstack([ids, linked])
+        candidate_scores = np.hstack([scores.clip(max=LINK_SCORE), link_scores])
+        return merge_candidates(candidate_ids, candidate_scores, k, np.maximum)
+
+    def strengths(self, ids: Array, scores: Array) -> Array:
+        """Return the link strength of each neighbour: up to 1 if it is linked, and otherwise 0.
+
+        Row i of `ids` and `scores` holds fragment i's neighbours, with its links merged in.
+        """
+        is_link = np.zeros(ids.shape, bool)
+        for linked in self._linked.T:
+            is_link |= (ids == linked[:, None]) & (ids >= 0)
+        return np.where(is_link, to_link_strengths(scores), np.float32(0))
+
+
+def _merge_link_directions(sources: Array, targets: Array, size: int) -> tuple[Array, Array, Array]:
+    """Return the lower end, the upper end and the votes of each distinct pair of linked fragments.
+
+    As in PageRank, a fragment's outgoing links share one vote. A pair gets the votes of both
+    directions, up to 1.
+    """
+    pair_keys = np.minimum(sources, targets) * size + np.maximum(sources, targets)
+    distinct_keys, pair_of_link = np.unique(pair_keys, return_inverse=True)
+    lower_ends, upper_ends = np.divmod(distinct_keys, max(size, 1))
+    link_votes = 1 / np.bincount(sources)[sources]
+    votes = np.bincount(pair_of_link, weights=link_votes, minlength=len(distinct_keys))
+    return lower_ends, upper_ends, votes.clip(max=1)
+
+
+def to_link_strengths(scores: Array) -> Array:
+    """Map the scores of links, which lie between `LINK_SCORE` and 1, to strengths from 0 to 1."""
+    return (scores - LINK_SCORE) / (1 - LINK_SCORE)
 
 
 @dataclass(frozen=True)
 class MetadataRetriever:
-    """Fragments with one value come first, ranked by `text`, which also fills the places left."""
+    """A retriever that puts first the fragments that have the query's value in `field`.
+
+    The retriever `text` ranks those among themselves, and fills the remaining places.
+    """
 
     threshold: ClassVar[float | None] = None
 
@@ -183,7 +235,7 @@ class MetadataRetriever:
     text: Retriever = dataclasses.field(default_factory=BM25Retriever)
 
     def _weighted_parts(self) -> list[tuple[Retriever, float]]:
-        return [(self.text, 1 - _SHARED)]
+        return [(self.text, 1 - _SHARED_VALUE_SCORE)]
 
     @property
     def fields(self) -> tuple[str, ...]:
@@ -194,27 +246,67 @@ class MetadataRetriever:
         return traits_of(self.text).link_field
 
     def index(self, fragments: Fragments) -> Search:
+        """Index the fragments and their values, and return the function that searches them."""
         if self.field not in fragments.metadata:
             raise RetrieverError(f"the fragments have no field {self.field!r}")
-        by_text, value = (
-            CheckedSearch(self.text, fragments),
-            values.numbers(fragments.metadata[self.field]),
-        )
-        order = np.argsort(value, kind="stable")
-        rank = np.argsort(order)
+        text_search = CheckedSearch(self.text, fragments)
+        value_codes = values.factorize(fragments.metadata[self.field])
+        order = np.argsort(value_codes, kind="stable")
+        ranks = np.argsort(order)
+        text_weight = 1 - _SHARED_VALUE_SCORE
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
-            ids, scores = by_text(queries, k, allowed)
-            # Fragments next to the query in the input stand for the rest of its value.
-            places = np.arange(len(order)) if allowed is None else np.flatnonzero(allowed[order])
-            line = np.r_[np.full(k, -1), order[places], np.full(k + 1, -1)]
-            steps = np.arange(-k, k + 1)
-            beside = line[np.searchsorted(places, rank[queries])[:, None] + k + steps]
-            ids = np.hstack([ids, np.where(beside == np.asarray(queries)[:, None], -1, beside)])
-            own = value[queries][:, None]
-            shared = (value[ids] == own) & (own >= 0)
-            nearness = shared[:, k:] * 0.01 / (1 + abs(steps))
-            scores = _SHARED * shared + (1 - _SHARED) * np.hstack([scores, nearness])
-            return best_candidates(ids, scores, k, np.maximum)
+            text_ids, text_scores = text_search(queries, k, allowed)
+            # A value may have very many fragments. Those nearest in the input stand for them all.
+            adjacent_ids = _find_adjacent(order, ranks, queries, k, allowed)
+            ids = np.hstack([text_ids, adjacent_ids])
+            query_codes = value_codes[queries][:, None]
+            shares_value = (value_codes[ids] == query_codes) & (query_codes >= 0)
 
-        return mixed(search, [(by_text, 1 - _SHARED)])
+            distances = abs(np.arange(-k, k + 1))
+            bonuses = np.where(shares_value[:, k:], _ADJACENCY_BONUS / (1 + distances), 0)
+            scores = np.where(shares_value, _SHARED_VALUE_SCORE, 0)
+            scores += text_weight * np.hstack([text_scores, bonuses])
+            return merge_candidates(ids, scores, k, np.maximum)
+
+        return attach_weighted_calibration(search, [(text_search, text_weight)])
+
+
+def _find_adjacent(
+    order: Array, ranks: Array, queries: Array, k: int, allowed: Array | None
+) -> Array:
+    """Return the 2k + 1 allowed fragments around each query's place in `order`.
+
+    `ranks` is the inverse permutation of `order`. The query itself, and places beyond either end of
+    `order`, are returned as -1.
+    """
+    allowed_ranks = np.arange(len(order)) if allowed is None else np.flatnonzero(allowed[order])
+    padded = np.r_[np.full(k, -1), order[allowed_ranks], np.full(k + 1, -1)]
+    window_starts = np.searchsorted(allowed_ranks, ranks[queries])
+    adjacent = padded[window_starts[:, None] + np.arange(2 * k + 1)]
+    return np.where(adjacent == np.asarray(queries)[:, None], -1, adjacent)
+
+
+def merge_candidates(ids: Array, scores: Array, k: int, combine: np.ufunc) -> tuple[Array, Array]:
+    """Return the k best distinct candidates of each row, and their scores, padded with -1 and 0.
+
+    The scores of an id that repeats in a row are reduced with `combine`, such as `np.add`.
+    """
+    order = np.argsort(ids, axis=1, kind="stable")
+    ids = np.take_along_axis(ids, order, axis=1)
+    scores = np.take_along_axis(scores, order, axis=1)
+    is_first = np.ones(ids.shape, bool)
+    is_first[:, 1:] = ids[:, 1:] != ids[:, :-1]
+    combined = np.zeros(ids.shape, np.float32)
+    if ids.size > 0:
+        combined[is_first] = combine.reduceat(scores.ravel(), np.flatnonzero(is_first))
+    combined[ids < 0] = 0
+
+    best_columns = np.argsort(-combined, axis=1, kind="stable")[:, :k]
+    best_ids = np.take_along_axis(ids, best_columns, axis=1)
+    best_scores = np.take_along_axis(combined, best_columns, axis=1).clip(0, 1)
+    return np.where(best_scores > 0, best_ids, -1), best_scores
+
+
+# TEMPORARY ALIASES
+link_strengths = to_link_strengths

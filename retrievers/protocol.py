@@ -1,4 +1,8 @@
-"""What a retriever is given, what it gives back, and what it may state about itself."""
+"""The interface between a retriever and its caller.
+
+A `Retriever` is given one buffer's `Fragments`, and returns a `Search` function over them. It may
+also have optional attributes, which `traits_of` reads.
+"""
 
 import dataclasses
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -6,112 +10,128 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, TypeAlias
 
 import numpy as np
-from numpy.typing import NDArray
 
-Array: TypeAlias = NDArray[Any]
+from retrievers.kernels import Array, copy_spans
 
-# search(queries, k, allowed) -> (ids, scores), both [len(queries), k], best first.
-# `queries` holds fragment numbers. `allowed` is None, or a boolean mask of the fragments that may
-# be returned. A query is not its own neighbour. Unused places hold id -1 and score 0.
+#: `search(queries, k, allowed)` returns the ids and the scores of each query's best neighbours.
+#: `queries` holds fragment numbers. `allowed` is None, or a boolean mask of the fragments that may
+#: be returned. Both results have the shape [len(queries), k], with the best neighbour first. A
+#: query is not its own neighbour. Unused places hold the id -1 and the score 0.
 Search: TypeAlias = Callable[[Array, int, Array | None], tuple[Array, Array]]
 
-BYTE_PIECES = tuple(bytes([value]) for value in range(256))
+_BYTE_PIECES = tuple(bytes([value]) for value in range(256))
+_DEFAULT_USUAL_THRESHOLD = 0.3
+_DEFAULT_EXTRA_BYTES = 4000  # This is enough for one embedding.
 
 
 class RetrieverError(ValueError):
-    """A retriever's options or data are at fault; the message says which."""
+    """An error in a retriever's options or data. The user sees its message without a traceback."""
 
 
 @dataclass(frozen=True)
 class Fragments:
-    """A buffer's fragments, numbered from 0. Fragment i is tokens[offsets[i]:offsets[i + 1]]."""
+    """A buffer's fragments, numbered from 0. Fragment i is `tokens[offsets[i]:offsets[i + 1]]`."""
 
     tokens: Array
     offsets: Array
-    #: The UTF-8 bytes that each token id stands for; None when the ids' meaning is unknown.
+    #: The UTF-8 bytes that each token id stands for, or None if the ids' meaning is unknown.
     pieces: Sequence[bytes] | None = None
-    #: The record fields that the retriever names in its `fields` attribute, one value a fragment.
+    #: The record fields that the retriever lists in `fields`, with one value for each fragment.
     metadata: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    #: Each fragment's document: the 0-based position of its record in the input.
+    #: Each fragment's document, as the 0-based position of its record in the input.
     docs: Array | None = None
     #: How many threads the retriever may use.
     threads: int = 1
-    #: Whether it is being timed against others, and so must take nothing from a cache of results.
+    #: Whether the retriever is being timed against others, and so must not use cached results.
     timed: bool = False
-    #: Each fragment's document's own id, if the retriever has `fields`.
+    #: The id of each fragment's document. It is set only if the retriever has `fields`.
     ids: Sequence[str | None] | None = None
 
     @classmethod
     def from_texts(cls, texts: Iterable[str], **options: Any) -> "Fragments":
+        """Make one fragment of each text, with UTF-8 bytes as tokens. `options` set other fields."""
         encoded = [text.encode(errors="replace") for text in texts]
         offsets = np.cumsum([0, *map(len, encoded)], dtype=np.int64)
         tokens = np.frombuffer(b"".join(encoded), np.uint8).astype(np.uint16)
-        return cls(tokens, offsets, BYTE_PIECES, **options)
+        return cls(tokens, offsets, _BYTE_PIECES, **options)
 
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
     def token_ids(self, i: int) -> Array:
+        """Return the tokens of fragment i."""
         return self.tokens[self.offsets[i] : self.offsets[i + 1]]
 
     def text(self, i: int, max_tokens: int | None = None) -> str:
-        """Fragment i, or its start, decoded. Special tokens are left out."""
+        """Decode fragment i, or only its first `max_tokens` tokens. Special tokens are left out."""
         if self.pieces is None:
             raise RetrieverError("this retriever needs text, but there are only token ids")
-        ids = self.token_ids(i)[:max_tokens].tolist()
-        return b"".join(map(self.pieces.__getitem__, ids)).decode(errors="replace")
+        token_ids = self.token_ids(i)[:max_tokens].tolist()
+        encoded = b"".join(map(self.pieces.__getitem__, token_ids))
+        return encoded.decode(errors="replace")
 
 
 class Retriever(Protocol):
-    """Says which fragments are alike. It keeps no state, so one object serves many buffers.
+    """An object that says which fragments are alike. It keeps no state, so it serves many buffers.
 
-    Its scores lie in 0..1 and compare across queries. Two fragments are related if they score above
-    chance, or above its `threshold` if it has one. It may have any other attribute of `Traits` too.
+    Its scores lie in 0..1, and can be compared across queries. Two fragments are related if they
+    score above the retriever's `threshold`. If it has none, thresholds are calibrated for each
+    buffer, at what unrelated fragments reach by chance. It may have any other attribute of `Traits`.
     """
 
     def index(self, fragments: Fragments) -> Search:
         """Index the fragments, and return the function that searches them."""
 
 
-class Traits:
-    """What a retriever states about itself, and what is assumed where it does not.
+def traits_of(retriever: object) -> "Traits":
+    """Return a retriever's optional attributes, with their defaults filled in."""
+    return Traits(retriever)
 
-    If its score is a weighted sum of others', it has the traits of them all. It names those others,
-    with their weights, in `_weighted_parts()`.
+
+class Traits:
+    """A retriever's optional attributes, with defaults for those that it does not have.
+
+    A retriever whose score is a weighted sum of other retrievers' scores has the traits of them all.
+    It returns those others, each with its weight, from a method `_weighted_parts()`.
     """
 
     def __init__(self, retriever: Any) -> None:
-        weighted = retriever._weighted_parts() if hasattr(retriever, "_weighted_parts") else []
-        self._retriever, self._parts = retriever, [Traits(part) for part, _ in weighted]
-        given = getattr(retriever, "threshold", None)
-        of_class = getattr(type(retriever), "threshold", None)
-        if given is None and isinstance(of_class, float):
-            given = of_class  # a subclass's, which the default of its base's field would hide
-        # By default, the bytes are enough for an embedding.
-        usual, by_chance, extra_bytes = getattr(retriever, "usual_threshold", 0.3), True, 4000
-        if weighted:
-            usual = sum(weight * Traits(part).threshold for part, weight in weighted)
+        weighted_parts = []
+        if hasattr(retriever, "_weighted_parts"):
+            weighted_parts = [
+                (Traits(part), weight) for part, weight in retriever._weighted_parts()
+            ]
+        self._retriever = retriever
+        self._parts: list[Traits] = [part for part, _ in weighted_parts]
+
+        if weighted_parts:
+            threshold = sum(weight * part.threshold for part, weight in weighted_parts)
             by_chance = any(part.by_chance for part in self._parts)
             extra_bytes = sum(part.extra_bytes for part in self._parts)
+        else:
+            threshold = getattr(retriever, "usual_threshold", _DEFAULT_USUAL_THRESHOLD)
+            by_chance = True
+            extra_bytes = _DEFAULT_EXTRA_BYTES
+        fixed_threshold = _get_fixed_threshold(retriever)
+        if fixed_threshold is not None:
+            threshold = fixed_threshold
+            by_chance = False
 
-        #: The record fields that it reads, and those of them that hold embeddings.
-        self.fields, self.vector_fields = map(self._names, ("fields", "vector_fields"))
-        #: A field of links, which defrag is to follow.
+        #: The record fields that the retriever reads.
+        self.fields = self._collect_field_names("fields")
+        #: Those of its fields that hold embeddings.
+        self.vector_fields = self._collect_field_names("vector_fields")
+        #: A field of links that defrag should follow.
         self.link_field: str | None = getattr(retriever, "link_field", None)
-        #: Bytes a fragment that its index takes beyond BM25's.
+        #: How many more bytes its index takes for each fragment than BM25's does.
         self.extra_bytes: int = getattr(retriever, "extra_bytes", extra_bytes)
-        #: Whether the `chance` of its search function, if that has one, outranks its threshold.
-        self.by_chance: bool = getattr(retriever, "by_chance", by_chance and given is None)
-        #: The one that it was given, or else the one for buffers in which chance cannot be measured.
-        self.threshold: Any = usual if given is None else given
-
-    def _names(self, attribute: str) -> tuple[str, ...]:
-        own = getattr(self._retriever, attribute, ())
-        of_parts = [name for part in self._parts for name in part._names(attribute)]
-        return (own, *of_parts) if isinstance(own, str) else (*own, *of_parts)
+        #: Whether calibrated thresholds are used in place of `threshold`, where they can be measured.
+        self.by_chance: bool = getattr(retriever, "by_chance", by_chance)
+        #: Its fixed threshold, or else the threshold for buffers that are too small to calibrate on.
+        self.threshold: Any = threshold
 
     def prepare(self) -> None:
-        """Loads its model, or whatever else may fail, before any input is read."""
+        """Load the retriever's model, or whatever else may fail, before any input is read."""
         if hasattr(self._retriever, "prepare"):
             self._retriever.prepare()
         for part in self._parts:
@@ -119,21 +139,80 @@ class Traits:
 
     @property
     def fingerprint(self) -> str | None:
-        """Changes whenever its answers may. Without one, its unfinished plans are made again."""
-        return _fingerprint(self._retriever)
+        """A string that changes whenever the retriever's answers may, or None if that is unknown.
+
+        Without a fingerprint, the plans of an interrupted run are made again.
+        """
+        return _make_fingerprint(self._retriever)
+
+    def _collect_field_names(self, attribute: str) -> tuple[str, ...]:
+        """Return the name or names in an attribute of the retriever, and then of all its parts."""
+        declared = getattr(self._retriever, attribute, ())
+        names = [declared] if isinstance(declared, str) else list(declared)
+        for part in self._parts:
+            names += part._collect_field_names(attribute)
+        return tuple(names)
 
 
-def _fingerprint(value: Any) -> str | None:
+def _get_fixed_threshold(retriever: object) -> Any:
+    """Return the threshold that a retriever or its class sets, or None. It is not validated here."""
+    threshold = getattr(retriever, "threshold", None)
+    class_threshold = getattr(type(retriever), "threshold", None)
+    # A subclass of a dataclass may set a class attribute, which the field's default of None hides.
+    if threshold is None and isinstance(class_threshold, float):
+        return class_threshold
+    return threshold
+
+
+def _make_fingerprint(value: Any) -> str | None:
+    """Return a string that identifies a retriever or one of its settings, or None if there is none.
+
+    Plain values have one, and so do objects that declare one, and dataclasses that hold only such.
+    """
     if value is None or isinstance(value, str | int | float):
         return repr(value)
     if hasattr(value, "fingerprint") or not dataclasses.is_dataclass(value):
         return getattr(value, "fingerprint", None)
     attributes = {field.name: getattr(value, field.name) for field in dataclasses.fields(value)}
-    attributes |= getattr(value, "__dict__", {})  # a plain subclass may have set others
-    parts = list(map(_fingerprint, attributes.values()))
-    return None if None in parts else f"{type(value).__qualname__}{parts}"
+    # A subclass that is not itself a dataclass may have set other attributes.
+    attributes |= getattr(value, "__dict__", {})
+    fingerprints = [_make_fingerprint(attribute) for attribute in attributes.values()]
+    if None in fingerprints:
+        return None
+    return f"{type(value).__qualname__}{fingerprints}"
 
 
-def traits_of(retriever: object) -> Traits:
-    """A retriever's optional attributes, with their defaults filled in."""
-    return Traits(retriever)
+def take_fragments(fragments: Fragments, rows: Array) -> Fragments:
+    """Return a copy of the fragments with the numbers in `rows`, in that order."""
+    starts = fragments.offsets[rows]
+    lengths = np.diff(fragments.offsets)[rows]
+    return splice_fragments(fragments, rows, starts, lengths)
+
+
+def splice_fragments(
+    fragments: Fragments,
+    rows: Array,
+    starts: Array,
+    lengths: Array,
+    spans_per_fragment: Array | None = None,
+) -> Fragments:
+    """Return new fragments whose tokens are copied from spans of `fragments.tokens`.
+
+    `starts` and `lengths` give the spans. New fragment i is made of the next `spans_per_fragment[i]`
+    of them, by default of one. It has the metadata, document and id of the old fragment `rows[i]`.
+    """
+    offsets = np.r_[0, np.cumsum(lengths)]
+    tokens = np.empty(offsets[-1], fragments.tokens.dtype)
+    copy_spans(fragments.tokens, starts, tokens, offsets[:-1], lengths)
+    if spans_per_fragment is not None:
+        offsets = offsets[np.r_[0, np.cumsum(spans_per_fragment)]]
+
+    row_list = rows.tolist()
+    metadata = {
+        name: [column[row] for row in row_list] for name, column in fragments.metadata.items()
+    }
+    docs = None if fragments.docs is None else fragments.docs[rows]
+    ids = None if fragments.ids is None else [fragments.ids[row] for row in row_list]
+    return dataclasses.replace(
+        fragments, tokens=tokens, offsets=offsets, metadata=metadata, docs=docs, ids=ids
+    )

@@ -1,18 +1,25 @@
-"""The same scores as BM25Retriever without pruning, from the rank-bm25 library. Very slow."""
+"""A slow reference retriever that takes its BM25 weights from the rank-bm25 library.
+
+It gives the same scores as `BM25Retriever` does without pruning, and so serves to check that one.
+"""
 
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 
-from retrievers.bm25 import BM25Retriever, idf_by_frequency
-from retrievers.calibration import with_chance
-from retrievers.protocol import Array, Fragments, Search
+from retrievers.bm25 import BM25Retriever, compute_idf_table
+from retrievers.calibration import attach_calibration
+from retrievers.kernels import Array
+from retrievers.protocol import Fragments, Search
 from retrievers.terms import count_terms
 
 
 @dataclass(frozen=True, kw_only=True)
 class RankBM25Retriever:
+    """An exact and very slow BM25 retriever. Its parameters are those of `BM25Retriever`."""
+
     name: ClassVar[str] = "rank-bm25"
     usual_threshold: ClassVar[float] = BM25Retriever.usual_threshold
 
@@ -21,48 +28,69 @@ class RankBM25Retriever:
     threshold: float | None = None
 
     def index(self, fragments: Fragments) -> Search:
-        from rank_bm25 import BM25Okapi
+        """Index the fragments, and return the function that searches them."""
+        corpus = _list_terms(fragments)
+        postings = self._build_postings(corpus)
+        sums_of_squares = np.zeros(len(corpus))
+        for rows, weights in postings.values():
+            sums_of_squares[rows] += weights**2
+        norms = np.sqrt(np.maximum(sums_of_squares, 1e-30))
 
-        corpus = [
-            np.repeat(part.terms[first:stop], part.counts[first:stop]).tolist()
-            for part in count_terms(fragments)
-            for first, stop in zip(part.offsets[:-1], part.offsets[1:], strict=True)
-        ]
-        # Each term's BM25 weight in the fragments that have it: the library's score for that term.
-        columns: dict[int, tuple[Array, Array]] = {}
-        squares = np.zeros(len(corpus))
-        if any(corpus):
-            model, idf = BM25Okapi(corpus, k1=self.k1, b=self.b), idf_by_frequency(len(corpus))
-            holders: dict[int, list[int]] = {}
-            for row, terms in enumerate(corpus):
-                for term in set(terms):
-                    holders.setdefault(term, []).append(row)
-            model.idf = {term: idf[len(rows)] for term, rows in holders.items()}
-            for term, rows in holders.items():
-                columns[term] = np.array(rows), np.array(model.get_batch_scores([term], rows))
-                squares[rows] += columns[term][1] ** 2
-        norms = np.sqrt(np.maximum(squares, 1e-30))
-
-        def cosines(query: int) -> Array:
-            totals = np.zeros(len(corpus))
+        def compute_cosines(query: int) -> Array:
+            dot_products = np.zeros(len(corpus))
             for term in set(corpus[query]):
-                rows, weights = columns[term]
-                totals[rows] += weights * weights[np.searchsorted(rows, query)]
-            return np.asarray(totals / (norms * norms[query]))
+                rows, weights = postings[term]
+                query_weight = weights[np.searchsorted(rows, query)]
+                dot_products[rows] += weights * query_weight
+            return np.asarray(dot_products / (norms * norms[query]))
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
-            ids, scores = np.full((len(queries), k), -1), np.zeros((len(queries), k), np.float32)
+            ids = np.full((len(queries), k), -1)
+            scores = np.zeros((len(queries), k), np.float32)
             for row, query in enumerate(queries):
-                found = cosines(query).clip(0, 1).astype(np.float32)
-                found[query] = 0
+                cosines = compute_cosines(query).clip(0, 1).astype(np.float32)
+                cosines[query] = 0
                 if allowed is not None:
-                    found *= allowed
-                best = np.argsort(-found, kind="stable")[: min(k, np.count_nonzero(found))]
-                ids[row, : len(best)], scores[row, : len(best)] = best, found[best]
+                    cosines[np.logical_not(allowed)] = 0
+                count = min(k, np.count_nonzero(cosines))
+                best = np.argsort(-cosines, kind="stable")[:count]
+                ids[row, :count] = best
+                scores[row, :count] = cosines[best]
             return ids, scores
 
-        def chance() -> Array:
-            twin: Any = BM25Retriever(k1=self.k1, b=self.b, signature_size=None).index(fragments)
-            return np.asarray(twin.chance())
+        def calibrate() -> Array:
+            # The fast retriever gives the same scores, so its thresholds hold here too.
+            equivalent = BM25Retriever(k1=self.k1, b=self.b, signature_size=None)
+            equivalent_search: Any = equivalent.index(fragments)
+            return np.asarray(equivalent_search.chance())
 
-        return with_chance(search, len(corpus), chance)
+        return attach_calibration(search, len(corpus), calibrate)
+
+    def _build_postings(self, corpus: list[list[int]]) -> dict[int, tuple[Array, Array]]:
+        """Map each term to the ascending rows of `corpus` that have it, and its BM25 weight in each."""
+        from rank_bm25 import BM25Okapi
+
+        if not any(corpus):
+            return {}
+        rows_by_term: dict[int, list[int]] = {}
+        for row, terms in enumerate(corpus):
+            for term in set(terms):
+                rows_by_term.setdefault(term, []).append(row)
+
+        model = BM25Okapi(corpus, k1=self.k1, b=self.b)
+        idf = compute_idf_table(len(corpus))
+        model.idf = {term: idf[len(rows)] for term, rows in rows_by_term.items()}
+        # A term's weight in a fragment is the library's score for a query of that term alone.
+        return {
+            term: (np.array(rows), np.array(model.get_batch_scores([term], rows)))
+            for term, rows in rows_by_term.items()
+        }
+
+
+def _list_terms(fragments: Fragments) -> list[list[int]]:
+    """Return each fragment's terms, with each term repeated as often as it was counted."""
+    return [
+        np.repeat(part.terms[start:stop], part.counts[start:stop]).tolist()
+        for part in count_terms(fragments)
+        for start, stop in pairwise(part.offsets)
+    ]

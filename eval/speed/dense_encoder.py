@@ -1,8 +1,9 @@
-"""The tuned encoder against plain SentenceTransformer.encode, and approximate search against exact."""
+"""Compare the tuned encoder with plain SentenceTransformer.encode, and approximate search with exact."""
 
 import os
 import tempfile
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 import numpy as np
@@ -12,7 +13,7 @@ import defrag
 from defrag.cli.tables import comparison
 from eval.common import corpus_parser, read_texts
 from retrievers import DenseRetriever, Fragments
-from retrievers.dense import vector_search
+from retrievers.dense import index_vectors
 
 parser = corpus_parser(__doc__)
 parser.add_argument("--topic-field")
@@ -20,35 +21,50 @@ parser.add_argument("--timed", type=int, default=1500, help="how many texts are 
 parser.add_argument("--plain", type=Path, help="a .npy file that keeps the plain embeddings")
 args = parser.parse_args()
 
-texts, threads = read_texts(args.corpus), os.cpu_count() or 1
-model, tuned = SentenceTransformer(DenseRetriever.model), DenseRetriever(cache=False)
-encoders = {
-    "plain": model.encode,
-    "tuned": lambda batch: tuned.index(Fragments.from_texts(batch, threads=threads)),
-}
-rates = {}
-for name, encode in encoders.items():
-    encode(texts[:32])
-    started = time.perf_counter()
-    encode(texts[: args.timed])
-    rates[name] = len(texts[: args.timed]) / (time.perf_counter() - started)
-    print(f"{name}: {rates[name]:.0f} texts a second")
-print(f"tuned is {rates['tuned'] / rates['plain']:.2f} times as fast", flush=True)
+texts = read_texts(args.corpus)
+threads = os.cpu_count() or 1
+plain_model = SentenceTransformer(DenseRetriever.model)
+tuned_retriever = DenseRetriever(cache=False)
 
+
+def encode_tuned(batch: list[str]) -> None:
+    tuned_retriever.index(Fragments.from_texts(batch, threads=threads))
+
+
+def measure_rate(name: str, encode: Callable[[list[str]], object]) -> float:
+    """Print and return how many texts an encoder embeds in a second, after warming it up."""
+    encode(texts[:32])
+    timed_texts = texts[: args.timed]
+    started = time.perf_counter()
+    encode(timed_texts)
+    rate = len(timed_texts) / (time.perf_counter() - started)
+    print(f"{name}: {rate:.0f} texts a second")
+    return rate
+
+
+# Compare the two encoders' speed.
+plain_rate = measure_rate("plain", plain_model.encode)
+tuned_rate = measure_rate("tuned", encode_tuned)
+print(f"tuned is {tuned_rate / plain_rate:.2f} times as fast", flush=True)
+
+# Compare the quality of the packings that they lead to.
 with tempfile.TemporaryDirectory() as scratch:
     path = args.plain or Path(scratch, "plain.npy")
     if not path.exists():
-        np.save(path, model.encode(texts))
+        np.save(path, plain_model.encode(texts))
     vectors = np.load(path)
     result = defrag.compare(
-        args.corpus, tokenizer=args.tokenizer, chunk_size=args.chunk_size, topic_field=args.topic_field,
+        args.corpus,
+        tokenizer=args.tokenizer,
+        chunk_size=args.chunk_size,
+        topic_field=args.topic_field,
         retrievers={"plain": DenseRetriever(embeddings=path), "tuned": "dense"},
-    )  # fmt: skip
+    )
 print(comparison(result))
 
+# Measure how many of the exact neighbours the approximate index finds.
 queries = np.arange(len(vectors))
-exact, approximate = (
-    vector_search(vectors, threads, limit)(queries, 10, None)[0] for limit in (len(vectors), 0)
-)
-recall = (approximate[:, :, None] == exact[:, None, :]).any(axis=2).mean()
+exact_ids, _ = index_vectors(vectors, threads, max_exact=len(vectors))(queries, 10, None)
+approximate_ids, _ = index_vectors(vectors, threads, max_exact=0)(queries, 10, None)
+recall = (approximate_ids[:, :, None] == exact_ids[:, None, :]).any(axis=2).mean()
 print(f"recall@10 of the approximate index: {recall:.3f}")

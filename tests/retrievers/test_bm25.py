@@ -1,3 +1,5 @@
+"""BM25 gives the scores of an independent implementation, and its terms ignore the tokenizer."""
+
 import math
 import re
 from collections import Counter
@@ -10,7 +12,7 @@ from support import GPT2, TEXTS, topical
 from defrag.options import Settings
 from defrag.tokenize.load import load_tokenizer
 from retrievers import BM25Retriever, Fragments, RankBM25Retriever
-from retrievers.terms import count_terms, spell_terms
+from retrievers.terms import count_terms, map_terms_to_words
 
 
 def score_matrix(retriever, texts):
@@ -36,10 +38,10 @@ def test_scores_equal_rank_bm25_on_words_split_by_a_regex(retriever):
     np.testing.assert_allclose(score_matrix(retriever, texts), expected, atol=1e-5)
 
 
-def terms_of(fragments):
-    (found,) = count_terms(fragments)
-    spans = zip(found.offsets[:-1], found.offsets[1:], strict=True)
-    return [dict(zip(found.terms[a:b], found.counts[a:b], strict=True)) for a, b in spans]
+def count_terms_as_dicts(fragments):
+    (counted,) = count_terms(fragments)
+    spans = zip(counted.offsets[:-1], counted.offsets[1:], strict=True)
+    return [dict(zip(counted.terms[a:b], counted.counts[a:b], strict=True)) for a, b in spans]
 
 
 @pytest.mark.parametrize("name", [GPT2, "FacebookAI/xlm-roberta-base"])
@@ -49,14 +51,15 @@ def test_terms_do_not_depend_on_how_the_tokenizer_splits_words(name):
     tokenizer = load_tokenizer(name, Settings.of(8, {}).options)
     ids, offsets = tokenizer.encode(texts)
     from_tokens = Fragments(ids.astype(np.uint32), offsets, tokenizer.vocabulary.pieces)
-    assert terms_of(from_tokens) == terms_of(Fragments.from_texts(texts))
+    assert count_terms_as_dicts(from_tokens) == count_terms_as_dicts(Fragments.from_texts(texts))
 
 
 def test_terms_are_lower_case_words_and_character_pairs():
     text = "Parse_ARGS(x2) ÜBER über 富士山"
-    spelled = spell_terms(text)
+    spelled = map_terms_to_words(text)
     counted = {
-        spelled[term]: count for term, count in terms_of(Fragments.from_texts([text]))[0].items()
+        spelled[term]: count
+        for term, count in count_terms_as_dicts(Fragments.from_texts([text]))[0].items()
     }
     assert counted == {"parse": 1, "args": 1, "x2": 1, "über": 2, "富士": 1, "士山": 1}
 
@@ -89,7 +92,7 @@ def test_the_budgeted_search_finds_most_exact_neighbours_and_their_scores():
     assert np.median(abs(scores - exact)) < 1e-3  # candidates are scored with 10-bit weights
 
 
-def test_ids_beyond_the_pieces_are_refused_and_raw_ones_may_be_huge():
+def test_token_ids_must_fit_the_vocabulary_unless_there_is_none():
     tokens, offsets = np.array([1 << 30, 5, 1 << 30, 6, 7], np.uint32), np.array([0, 2, 4, 5])
     with pytest.raises(ValueError, match="has none of"):
         BM25Retriever().index(Fragments(tokens, offsets, [b"a"] * 8))

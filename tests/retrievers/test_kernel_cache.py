@@ -1,4 +1,4 @@
-"""Compiled kernels on disk: whatever happens to them, a later run is right."""
+"""Whatever happens to the compiled kernels on disk, a later run gives the right results."""
 
 import os
 import resource
@@ -10,8 +10,8 @@ import pytest
 from numba.core import config
 from support import write
 
-from retrievers import kernel_cache
-from retrievers.kernels import awaits_caching
+from retrievers import kernels
+from retrievers.kernels import needs_compiling
 
 HELPERS = """
 from typing import NamedTuple
@@ -38,12 +38,12 @@ def toy(pair):
 
 @pytest.fixture
 def named(tmp_path, monkeypatch):
-    """The folder in NUMBA_CACHE_DIR. The others are empty too."""
+    """Point all cache folders at empty ones, and return the one in NUMBA_CACHE_DIR."""
     monkeypatch.setattr(config, "CACHE_DIR", str(tmp_path / "named"))
-    monkeypatch.setattr(kernel_cache, "PACKAGE", tmp_path / "package")
+    monkeypatch.setattr(kernels, "PACKAGE_FOLDER", tmp_path / "package")
     monkeypatch.setenv("DEFRAG_CACHE", str(tmp_path / "home"))
-    kernel_cache.say_once.cache_clear()
-    return tmp_path / "named" / kernel_cache.FOLDER
+    kernels._warn_once.cache_clear()
+    return tmp_path / "named" / kernels.KERNEL_FOLDER_NAME
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def imported(named, monkeypatch):
 
 @pytest.fixture
 def run(imported):
-    """A new import of a kernel, and a call. Returns the result, and whether it had to compile."""
+    """Return a function that imports a kernel anew, calls it, and says whether it had to compile."""
 
     def call(helpers=HELPERS, a=3):
         toy, pair = imported(helpers)
@@ -70,14 +70,14 @@ def run(imported):
 
 
 def test_a_kernel_is_compiled_once_for_each_signature(run, imported):
-    assert awaits_caching(imported()[0])
+    assert needs_compiling(imported()[0])
     assert [run(), run(a=0.25)] == [(6, True), (0.5, True)]
     assert [run(), run(a=0.25), run("# moved\n" + HELPERS)] == [
         (6, False),
         (0.5, False),
         (6, False),
     ]
-    assert not awaits_caching(imported()[0])
+    assert not needs_compiling(imported()[0])
 
 
 def test_a_change_in_another_file_is_noticed(run):
@@ -93,7 +93,13 @@ def test_a_change_in_another_file_is_noticed(run):
         assert run(HELPERS.replace(*change)) == (result, True)
 
 
-def test_a_damaged_or_misplaced_file_is_made_again(run, named):
+def test_renaming_the_class_of_an_argument_compiles_the_kernel_again(run):
+    assert run() == (6, True)
+    renamed = HELPERS.replace('Pair = NamedTuple("Pair"', 'Pair = Couple = NamedTuple("Couple"')
+    assert [run(renamed), run()] == [(6, True), (6, False)]
+
+
+def test_a_damaged_or_misplaced_file_is_compiled_again(run, named):
     run(a=0.25)
     (other,) = named.iterdir()
     run()
@@ -105,40 +111,40 @@ def test_a_damaged_or_misplaced_file_is_made_again(run, named):
         assert [run(), run()] == [(6, True), (6, False)]
 
 
-def test_kernels_of_the_install_load_where_nothing_can_be_written(run, named, tmp_path, caplog):
+def test_warmed_kernels_load_where_nothing_can_be_written(run, named, tmp_path, caplog):
     run()
     (tmp_path / "named").rename(tmp_path / "package")
     assert run() == (6, False) and len(list(named.iterdir())) == 1
     (tmp_path / "named").rename(tmp_path / "gone")
     for name in ("named", "home"):  # a file in a folder's place stops even root
         write(tmp_path / name, "")
-    assert run() == (6, False) and kernel_cache.NOT_KEPT not in caplog.text
+    assert run() == (6, False) and kernels.NOT_SAVED_WARNING not in caplog.text
     (tmp_path / "home").unlink()
     assert [run(a=0.25), run(a=0.25)] == [(0.5, True), (0.5, False)]
 
 
 def test_code_for_another_processor_is_not_loaded(run, monkeypatch):
-    (triple, *_), _ = kernel_cache._processors()
+    (triple, *_), _ = kernels._list_cpu_targets()
     with monkeypatch.context() as patch:
-        patch.setattr(kernel_cache, "_processors", lambda: [(triple, "other", "+more")])
+        patch.setattr(kernels, "_list_cpu_targets", lambda: [(triple, "other", "+more")])
         run()
     assert run() == (6, True)
 
 
-def test_a_full_disk_fails_no_run_and_keeps_no_part(run, named, caplog):
+def test_a_full_disk_only_warns_and_leaves_no_partial_file(run, named, caplog):
     before = resource.getrlimit(resource.RLIMIT_FSIZE)
-    kernel_cache.log.addHandler(caplog.handler)  # the command line's logger does not propagate
+    kernels.log.addHandler(caplog.handler)  # the command line's logger does not propagate
     resource.setrlimit(resource.RLIMIT_FSIZE, (1000, before[1]))
     try:
         found = run()
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, before)
-        kernel_cache.log.removeHandler(caplog.handler)
+        kernels.log.removeHandler(caplog.handler)
     assert found == (6, True) and not list(named.iterdir())
-    assert kernel_cache.NOT_KEPT in caplog.text
+    assert kernels.NOT_SAVED_WARNING in caplog.text
 
 
-def test_the_oldest_files_make_room(run, named):
+def test_a_full_cache_folder_loses_its_oldest_files(run, named):
     for number in range(1100):
         os.utime(write(named / f"{number}.nbi", ""), (number, number))
     assert [run(), run()] == [(6, True), (6, False)]
@@ -148,7 +154,10 @@ def test_the_oldest_files_make_room(run, named):
 
 def test_a_compiling_child_ends_with_its_killed_parent(tmp_path):
     write(tmp_path / "waits.py", "import time\ndef wait(): print(1, flush=True); time.sleep(90)")
-    script = "from defrag.run.warming import child; import waits\nwith child(waits.wait): input()"
+    script = (
+        "from defrag.api.warm import _run_in_child; import waits\n"
+        "with _run_in_child(waits.wait): input()"
+    )
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
     with subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, **pipes) as parent:
         assert parent.stdout.readline() == b"1\n"

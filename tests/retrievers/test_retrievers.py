@@ -1,4 +1,4 @@
-"""One contract for every retriever, then what is particular to each."""
+"""Every retriever keeps the same contract. The later tests cover what is particular to each."""
 
 import dataclasses
 import os
@@ -19,7 +19,7 @@ from retrievers import (
     RetrieverError,
     traits_of,
 )
-from retrievers.dense import Encoder, _default_device, vector_search
+from retrievers.dense import SentenceEncoder, _choose_gpu, index_vectors
 
 PAIRS = [
     "The glacier carved a deep valley as its ice moved down the mountain.",
@@ -63,7 +63,7 @@ def test_only_allowed_fragments_are_returned(retriever):
 
 @contract
 @pytest.mark.parametrize("texts", [["alone"], ["", "?!", "..."], ["same"] * 4])
-def test_odd_buffers(retriever, texts):
+def test_buffers_of_one_empty_or_identical_texts_can_be_searched(retriever, texts):
     search = retriever.index(fragments(texts))
     ids, scores = search(np.arange(len(texts)), 2, None)
     assert ids.shape == (len(texts), 2) and ((scores >= 0) & (scores <= 1)).all()
@@ -85,9 +85,9 @@ def test_packs_token_ids_without_their_text(pack, retriever, strategy):
 
 
 def test_a_rerun_embeds_nothing(tmp_path, monkeypatch):
-    embedded, real = [], Encoder._encode
+    embedded, real = [], SentenceEncoder._encode
     monkeypatch.setattr(
-        Encoder,
+        SentenceEncoder,
         "_encode",
         lambda self, texts, n: embedded.extend(texts) or real(self, texts, n),
     )
@@ -107,20 +107,20 @@ def test_a_rerun_embeds_nothing(tmp_path, monkeypatch):
         ("intfloat/e5-small-v2", "query: ", "float32"),
     ],
 )
-def test_tuned_embeddings_are_the_models_own(model, prefix, precision):
+def test_the_tuned_encoder_matches_plain_sentence_transformers(model, prefix, precision):
     from sentence_transformers import SentenceTransformer
 
     plain = SentenceTransformer(model).encode(
         [prefix + text for text in PAIRS], normalize_embeddings=True
     )
-    tuned = Encoder(model, None, 64, precision, None).embed(PAIRS, None, 1)
+    tuned = SentenceEncoder(model, None, 64, precision, None).embed(PAIRS, None, 1)
     assert (plain * tuned).sum(axis=1).min() > (0.9995 if precision == "float32" else 0.9)
 
 
 @pytest.mark.parametrize("precision", ["float32", "bfloat16"])
 def test_a_vector_does_not_depend_on_what_the_cache_held(tmp_path, precision):
     texts = [" ".join(text.split()[:words]) for text in PAIRS for words in range(4, 12)]
-    encoder = Encoder(DenseRetriever.model, None, 64, precision, "cpu")
+    encoder = SentenceEncoder(DenseRetriever.model, None, 64, precision, "cpu")
     cold = encoder.embed(texts, None, 2)
     encoder.embed(texts[::3], tmp_path, 1)
     # Some processors choose their kernels by a batch's size, which may move a last bit.
@@ -129,7 +129,7 @@ def test_a_vector_does_not_depend_on_what_the_cache_held(tmp_path, precision):
 
 @pytest.fixture(scope="module")
 def static_model(tmp_path_factory):
-    """A folder with MiniLM's own token vectors as a static model."""
+    """Return a folder that holds MiniLM's token vectors as a static model."""
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer.modules import StaticEmbedding
 
@@ -141,13 +141,13 @@ def static_model(tmp_path_factory):
     return str(folder)
 
 
-def test_a_static_model_gives_its_own_vectors_of_the_first_tokens(static_model):
+def test_a_static_model_embeds_the_first_tokens_as_sentence_transformers_does(static_model):
     from sentence_transformers import SentenceTransformer
 
     plain = SentenceTransformer(static_model).encode(
         [*PAIRS, "the ice moved down", ""], normalize_embeddings=True
     )
-    whole, cut = (Encoder(static_model, None, n, "auto", None) for n in (64, 4))
+    whole, cut = (SentenceEncoder(static_model, None, n, "auto", None) for n in (64, 4))
     assert np.abs(whole.embed(PAIRS, None, 2) - plain[:6]).max() < 1e-3
     assert np.abs(cut.embed(["the ice moved down the hill", ""], None, 1) - plain[6:]).max() < 1e-3
     assert not whole.embed([""], None, 1).any()
@@ -166,11 +166,11 @@ def test_a_static_model_packs_on_the_chosen_device(pack, static_model):
 
 def test_the_rank_or_else_the_process_id_chooses_among_several_gpus(monkeypatch):
     monkeypatch.delenv("LOCAL_RANK", raising=False)
-    assert _default_device(3) == f"cuda:{os.getpid() % 3}"
+    assert _choose_gpu(3) == f"cuda:{os.getpid() % 3}"
     for rank, device in enumerate(["cuda:0", "cuda:1", "cuda:2", "cuda:0"]):
         monkeypatch.setenv("LOCAL_RANK", str(rank))
-        assert _default_device(3) == device
-    assert _default_device(1) is None and _default_device(0) is None
+        assert _choose_gpu(3) == device
+    assert _choose_gpu(1) is None and _choose_gpu(0) is None
 
 
 def test_an_unknown_precision_is_refused():
@@ -187,12 +187,12 @@ def test_the_approximate_index_recalls_the_exact_neighbours():
     for allowed in (None, np.arange(8000) % 4 == 0):
         queries = np.arange(1, 8000, 7)
         exact, approximate = (
-            vector_search(vectors, 2, limit)(queries, 10, allowed)[0] for limit in (8000, 0)
+            index_vectors(vectors, 2, limit)(queries, 10, allowed)[0] for limit in (8000, 0)
         )
         assert (approximate[:, :, None] == exact[:, None]).any(axis=2).mean() >= 0.95
 
 
-def test_own_embeddings_as_a_field_or_a_file(pack, records, tmp_path):
+def test_user_embeddings_pack_the_same_from_a_field_and_from_a_file(pack, records, tmp_path):
     labels = np.random.default_rng(0).integers(8, size=201)
     vectors = np.eye(20, dtype="f4")[labels] + np.random.default_rng(1).normal(
         0, 0.05, (201, 20)
@@ -214,7 +214,7 @@ def test_own_embeddings_as_a_field_or_a_file(pack, records, tmp_path):
 
 
 @pytest.mark.parametrize("mode", [{}, {"strategy": "random"}, {"exact": True, "buffer_size": 150}])
-def test_within_never_mixes_values(pack, records, mode):
+def test_the_within_option_never_mixes_values_in_a_chunk(pack, records, mode):
     rows = [
         {**record, "meta": {"lang": ["en", "de", None][i % 3]}} for i, record in enumerate(records)
     ]
@@ -252,7 +252,7 @@ class Answers:
         (lambda q: None, "two arrays"),
     ],
 )
-def test_nonsense_gets_a_clear_error(pack, answer, message):
+def test_an_invalid_search_result_gets_a_clear_error(pack, answer, message):
     with pytest.raises(DefragError, match=f"retriever Answers: .*{message}"):
         pack(PAIRS, retriever=Answers(answer))
 
@@ -268,7 +268,7 @@ def test_the_query_itself_repeats_and_negative_scores_are_dropped(pack, strategy
     )
 
 
-def test_an_entry_point_gives_a_short_name(tmp_path, corpus, packed, monkeypatch):
+def test_an_entry_point_gives_a_retriever_a_short_name(tmp_path, corpus, packed, monkeypatch):
     write(
         tmp_path / "site/mine-1.dist-info/METADATA",
         "Metadata-Version: 2.1\nName: mine\nVersion: 1\n",

@@ -1,4 +1,4 @@
-"""What retrievers state about themselves reaches the planner, however they were chosen."""
+"""A retriever's optional attributes reach the planner, whether it is given by name or as an object."""
 
 import pickle
 from dataclasses import dataclass
@@ -64,7 +64,7 @@ def test_a_fingerprint_is_declared_or_covers_every_plain_value(one, other):
     "retriever",
     [Plain(), Mine([1]), Mine(np.zeros(3)), Mine(np.dtype("f4")), Mine(min), Mine(Plain())],
 )
-def test_anything_else_has_no_fingerprint(retriever):
+def test_a_retriever_with_opaque_settings_has_no_fingerprint(retriever):
     assert traits_of(retriever).fingerprint is None
 
 
@@ -80,7 +80,7 @@ def test_a_fingerprint_follows_a_file_of_embeddings_and_not_the_cache(tmp_path):
 @pytest.mark.parametrize(
     ("first", "second", "indexed"), [("v1", "v1", 1), ("v1", "v2", 2), (None, None, 2)]
 )
-def test_plans_are_resumed_only_under_one_fingerprint(
+def test_plans_are_resumed_only_if_the_fingerprint_is_unchanged(
     corpus, tmp_path, monkeypatch, first, second, indexed
 ):
     calls = []
@@ -125,7 +125,7 @@ def test_a_retriever_made_of_others_has_the_traits_of_them_all():
     assert not traits_of(MetadataRetriever("site", own)).by_chance
 
 
-def test_a_vector_field_arrives_as_float32_arrays_and_another_as_it_was(pack):
+def test_vector_fields_arrive_as_float32_arrays_and_other_fields_unchanged(pack):
     seen = {}
 
     def index(fragments):
@@ -138,7 +138,7 @@ def test_a_vector_field_arrives_as_float32_arrays_and_another_as_it_was(pack):
     assert seen["w"] == [[1, 2], "x"]
 
 
-def test_an_object_gets_the_buffers_and_the_bytes_of_its_name(pack, corpus, packed):
+def test_a_retriever_object_packs_the_same_as_its_name(pack, corpus, packed):
     assert vars(packer(64, retriever=BM25Retriever()).router) == vars(packer(64).router)
     assert vars(packer(64, retriever="rank-bm25").router) != vars(packer(64).router)
     assert data_files(pack(corpus, 2048, retriever=BM25Retriever()).path) == data_files(packed.path)

@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from retrievers import values
 
-# Each row is the ways in which one value gets saved.
+# Each row lists the ways in which one value gets saved.
 SPELLINGS = [
     [5, 5.0, "5", "5.0", np.int64(5), np.float32(5), b"5"],
     [-5, -5.0, "-5", "-5.0"],
@@ -34,41 +34,41 @@ JSON = st.recursive(
 )
 
 
-def test_spellings_of_one_value_are_equal_and_no_others():
-    numbers = values.numbers([value for row in SPELLINGS for value in row]).tolist()
+def test_only_spellings_of_the_same_value_compare_equal():
+    numbers = values.factorize([value for row in SPELLINGS for value in row]).tolist()
     assert numbers == [n + 1 for n, row in enumerate(SPELLINGS) for _ in row]
-    assert values.numbers(MISSING).tolist() == [-1] * len(MISSING)
+    assert values.factorize(MISSING).tolist() == [-1] * len(MISSING)
 
 
 @pytest.mark.parametrize("row", [*SPELLINGS, MISSING], ids=lambda row: repr(row[0]))
 def test_storing_a_value_keeps_its_key(row):
-    restored = values.restored(map(values.stored, row))
-    assert set(map(values.key, restored)) == {values.key(row[0])}
+    restored = values.decode_values(map(values.encode_value, row))
+    assert set(map(values.canonicalize, restored)) == {values.canonicalize(row[0])}
 
 
 @given(st.lists(JSON, max_size=4))
 def test_json_values_come_back_as_they_were(found):
-    assert json.dumps(values.restored(map(values.stored, found))) == json.dumps(found)
+    assert json.dumps(values.decode_values(map(values.encode_value, found))) == json.dumps(found)
 
 
-def test_a_gap_comes_back_as_none_and_infinity_as_itself():
-    stored = [None, *map(values.stored, [float("nan"), np.inf, -np.inf])]
-    assert values.restored(stored) == [None, None, np.inf, -np.inf]
+def test_nan_is_decoded_as_none_and_infinity_as_itself():
+    stored = [None, *map(values.encode_value, [float("nan"), np.inf, -np.inf])]
+    assert values.decode_values(stored) == [None, None, np.inf, -np.inf]
 
 
-def test_hashes_are_those_of_the_keys_text():
-    found = values.hashes([values.key(value) for value in (5.0, "é", None)]).tolist()
+def test_a_hash_is_the_xxh3_of_the_canonical_key():
+    found = values.hash_keys([values.canonicalize(value) for value in (5.0, "é", None)]).tolist()
     assert found == [xxhash.xxh3_64_intdigest(b"5"), xxhash.xxh3_64_intdigest("é".encode()), 0]
 
 
-def test_order_is_numbers_then_text_then_lists_then_nothing():
+def test_values_rank_as_numbers_then_texts_then_lists_then_missing():
     ordered = [
         "-inf", -3, "2", 9.5, "10", "1e2", 2**64, str(2**64 + 1), "10a", "B", "a", [1, 9], "[1, 10]",
         [2], None,
     ]  # fmt: skip
     order = np.random.default_rng(0).permutation(len(ordered))
-    assert values.ranks([ordered[i] for i in order]).tolist() == order.tolist()
-    assert values.ranks(["5", 5.0, 4, 5]).tolist() == [1, 2, 0, 3]
+    assert values.rank_values([ordered[i] for i in order]).tolist() == order.tolist()
+    assert values.rank_values(["5", 5.0, 4, 5]).tolist() == [1, 2, 0, 3]
 
 
 @pytest.mark.parametrize(
@@ -76,37 +76,38 @@ def test_order_is_numbers_then_text_then_lists_then_nothing():
 )
 def test_a_list_is_read_however_it_was_printed(items):
     for saved in (items, np.array(items), json.dumps(items), str(items), str(np.array(items))):
-        assert values.listed(saved) == items
+        assert values.to_list(saved) == items
 
 
 @pytest.mark.parametrize("text", ["a", "[a]", "[1] and more", "['open", "[01]", "[" * 100_000])
 def test_text_that_spells_no_list_is_one_item(text):
-    assert values.listed(text) == [text] and values.key(text) == text
+    assert values.to_list(text) == [text] and values.canonicalize(text) == text
 
 
-def test_a_tie_that_numpy_has_shortened_is_refused():
-    with pytest.raises(values.BadValue, match="saved with"):
-        values.stored_tie(str(np.arange(2000)))
+def test_a_constraint_list_that_numpy_has_shortened_is_refused():
+    with pytest.raises(values.FieldValueError, match="saved with"):
+        values.encode_constraint_value(str(np.arange(2000)))
     for whole in ("and so on...", "['a...', '...']"):
-        assert values.restored([values.stored_tie(whole)]) == [whole]
+        assert values.decode_values([values.encode_constraint_value(whole)]) == [whole]
 
 
 @pytest.mark.parametrize(
-    ("store", "limit"), [(values.stored_kept, 32 << 10), (values.stored_tie, 4 << 20)]
+    ("store", "limit"),
+    [(values.encode_kept_value, 32 << 10), (values.encode_constraint_value, 4 << 20)],
 )
 def test_a_value_may_reach_its_limit_and_no_more(store, limit):
     assert len(store("x" * (limit - 2))) == limit
-    with pytest.raises(values.BadValue, match="over the limit"):
+    with pytest.raises(values.FieldValueError, match="over the limit"):
         store("x" * (limit - 1))
 
 
 def test_a_vector_is_stored_as_float32():
     for saved in ([1, 2.5], np.array([1, 2.5]), "[1, 2.5]", "[1.  2.5]"):
-        assert np.frombuffer(values.stored_vector(saved), np.float32).tolist() == [1, 2.5]
-    assert values.stored_vector(None) is None
+        assert np.frombuffer(values.encode_vector(saved), np.float32).tolist() == [1, 2.5]
+    assert values.encode_vector(None) is None
     for bad in ("words", [1, [2]], {"a": 1}, [10**400]):
-        with pytest.raises(values.BadValue, match="vector of numbers"):
-            values.stored_vector(bad)
+        with pytest.raises(values.FieldValueError, match="vector of numbers"):
+            values.encode_vector(bad)
 
 
 @pytest.mark.parametrize(
@@ -124,16 +125,16 @@ def test_a_vector_is_stored_as_float32():
     ],
 )
 def test_a_field_has_the_type_that_holds_all_its_values(found, kind):
-    assert values.type_of(found) == kind
+    assert values.infer_type(found) == kind
 
 
 def test_an_id_stays_as_it_was_written():
     given = [7, 7.0, "007", b"a", "\ud800", None, float("nan")]
-    assert list(map(values.as_id, given)) == ["7", "7.0", "007", "a", "\\ud800", None, None]
+    assert list(map(values.to_id, given)) == ["7", "7.0", "007", "a", "\\ud800", None, None]
 
 
-def test_links_name_the_first_of_equal_ids_once_and_never_their_own_document():
+def test_links_resolve_to_the_first_of_equal_ids_without_repeats_or_self_links():
     ids = ["a", "7.0", "b", "b", None]
     links = [[7, "7", "a", "absent"], "b", None, "['a' 'b']", [None, "a"]]
-    pairs = np.c_[values.link_pairs(links, ids)].tolist()
+    pairs = np.c_[values.resolve_links(links, ids)].tolist()
     assert pairs == [[0, 1], [1, 2], [3, 0], [4, 0]]
