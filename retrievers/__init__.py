@@ -9,10 +9,13 @@ The names in `__all__` are the public interface. Start reading at `protocol.py`.
 """
 
 from retrievers.bm25 import BM25Retriever
-from retrievers.combined import HybridRetriever, LinkRetriever, MetadataRetriever
 from retrievers.dense import DenseRetriever
 from retrievers.protocol import Fragments, Retriever, RetrieverError, Search, traits_of
 from retrievers.rank_bm25 import RankBM25Retriever
+
+# isort: split
+# defrag's messages list retrievers in the order of these imports, so the combined ones come last.
+from retrievers.combined import HybridRetriever, LinkRetriever, MetadataRetriever
 
 __all__ = [
     "BM25Retriever",
