@@ -1,3 +1,5 @@
+"""Configures pytest and Hypothesis, and defines the fixtures that all tests share."""
+
 import itertools
 import os
 import sys
@@ -7,7 +9,7 @@ from hypothesis import HealthCheck, settings
 from support import jsonl, topical, write
 
 import defrag
-from defrag.read import json_files as lines
+from defrag.read import json_files
 from defrag.read import packed as packed_module
 
 settings.register_profile(
@@ -19,7 +21,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# These import torch, download or install. Elsewhere, single tests are marked `full`.
+# --quick skips these files and folders, because they import torch, download or install. In other
+# files, it skips the tests that are marked `full`.
 FULL_FILES = (
     "training", "test_compare.py", "test_conversations.py",
     "test_defragment.py", "test_docs.py", "test_export.py",
@@ -40,11 +43,14 @@ def pytest_configure(config):
 
 
 def pytest_ignore_collect(collection_path, config):
-    return (config.getoption("quick") and collection_path.name in FULL_FILES) or None
+    if config.getoption("quick") and collection_path.name in FULL_FILES:
+        return True
+    return None  # False would overrule pytest's own reasons to ignore a path
 
 
 @pytest.fixture(scope="session", autouse=True)
 def private_cache(tmp_path_factory):
+    """Keep the tests out of the user's own cache folder."""
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("DEFRAG_CACHE", str(tmp_path_factory.mktemp("cache")))
         yield
@@ -52,7 +58,7 @@ def private_cache(tmp_path_factory):
 
 @pytest.fixture
 def pack(tmp_path):
-    """defrag.pack into a new folder, with the bytes tokenizer unless told otherwise."""
+    """Return a function that packs into a new folder, by default with the bytes tokenizer."""
     numbers = itertools.count()
 
     def run(inputs, chunk_size=256, tokenizer="bytes", **options):
@@ -64,23 +70,29 @@ def pack(tmp_path):
 
 @pytest.fixture(scope="session")
 def records():
+    """Return 600 synthetic records on a few topics."""
     return topical(600)
 
 
 @pytest.fixture(scope="session")
 def corpus(tmp_path_factory, records):
+    """Return the path of a JSON lines file that holds `records`."""
     return write(tmp_path_factory.mktemp("corpus") / "corpus.jsonl", jsonl(records))
 
 
 @pytest.fixture(scope="session")
 def packed(tmp_path_factory, corpus):
+    """Return `corpus` as a packed folder. All tests share it, so none may change it."""
     output = tmp_path_factory.mktemp("packed") / "out"
     return defrag.pack(corpus, output, tokenizer="bytes", chunk_size=2048)
 
 
 @pytest.fixture(scope="session")
 def wide_tokenizer(tmp_path_factory):
-    """70,000 ids with EOS = 0: room for tokens that are all different, and too many for uint16."""
+    """Return the folder of a tokenizer with 70,000 ids, of which 0 is the EOS.
+
+    That is enough for a corpus whose tokens are all different, and too many for uint16.
+    """
     from tokenizers import Tokenizer, models, pre_tokenizers
 
     tokenizer = Tokenizer(models.WordLevel({f"w{i}": i for i in range(70_000)}, unk_token="w1"))
@@ -93,6 +105,7 @@ def wide_tokenizer(tmp_path_factory):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 16_384)
+    """Shrink blocks and partitions, so that a small corpus has several of each."""
+    monkeypatch.setattr(json_files, "BLOCK_BYTES", 16_384)
     monkeypatch.setattr(packed_module, "BLOCK_BYTES", 65_536)
-    monkeypatch.setattr(packed_module, "_SPANS_PER_PILE", 400)
+    monkeypatch.setattr(packed_module, "_SPANS_PER_PARTITION", 400)

@@ -1,6 +1,8 @@
-"""From a file's bytes to UTF-8, whatever its compression and encoding.
+"""Opens an input file, local or remote, as a stream of UTF-8 bytes.
 
-An input file, local or remote, and how it is opened.
+Every reader of a file format starts from an `InputFile`. Compression is recognised by a file's first
+bytes, not by its name. A compressed file that is cut off or damaged is always an error, and never
+passes for a shorter file.
 """
 
 import bz2
@@ -18,122 +20,311 @@ from typing import Any, BinaryIO
 
 import zstandard
 
-from defrag.read.records import NAME_IT
+from defrag.read.records import ENCODING_HINT
 from defrag.support.errors import DefragError
 from defrag.support.files import digest_of
 from defrag.support.stores import VERSION_KEYS, file_system, over_network, public_name
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
-_WIDE_ENCODINGS = (
-    (codecs.BOM_UTF32_LE, "utf-32"), (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"),
-)  # fmt: skip
+# A shorter compressed file is cut off, and may have lost even the magic number of its format.
+_MIN_COMPRESSED_BYTES = 9
+# UTF-32 comes first, because its little-endian mark begins with that of UTF-16.
+_ENCODING_BY_BYTE_ORDER_MARK = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+}
+_LFS_POINTER = b"version https://git-lfs"
+# The `version` of a remote file whose store reports neither a date nor a checksum.
+_NO_VERSION = "[]"
+
+# A remote file is fetched in requests of at least the first size and at most the second. Larger
+# requests are fewer, but waste more when only a little of the file is needed.
+_REMOTE_BUFFER_BYTES = 1 << 18
+_MAX_READ_AHEAD_BYTES = 16 << 20
+# This process remembers the first request's bytes for the remote files that it opened last.
+_MAX_CACHED_HEADS = 32
+_cached_heads: dict["InputFile", bytes] = {}
+
+
+class DamagedFile(DefragError):
+    """An error in a file's content, which reading it again will not cure."""
 
 
 class _Bzip2Error(Exception):
-    """bz2 itself raises a bare OSError, as a failing disk does."""
+    """An error in bzip2 data. The bz2 module itself raises a bare OSError, as a failing disk does."""
 
 
-DAMAGE = (gzip.BadGzipFile, zlib.error, zstandard.ZstdError, lzma.LZMAError, _Bzip2Error)
+_DECOMPRESSION_ERRORS = (
+    gzip.BadGzipFile,
+    zlib.error,
+    zstandard.ZstdError,
+    lzma.LZMAError,
+    _Bzip2Error,
+)
 
 
-def decoded(raw: Any, encoding: str | None) -> Any:
-    """`raw` itself, if it is plain UTF-8."""
-    head, stream = raw.read(10), raw
-    raw.seek(0)
-    if head.startswith(b"\x1f\x8b"):
-        stream = gzip.GzipFile(fileobj=raw)
-    elif head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
-        stream = io.BufferedReader(_Pieces(_zstd_frames(raw)))
-    elif head.startswith(b"BZh") and head[4:9] in (b"1AY&S", b"\x17rE8P"):
-        stream = io.BufferedReader(_Pieces(_streams(raw, bz2.BZ2Decompressor)))
-    elif head.startswith(b"\xfd7zXZ\x00"):
-        start = partial(lzma.LZMADecompressor, lzma.FORMAT_XZ)
-        stream = io.BufferedReader(_Pieces(_streams(raw, start)))
-    head = head if stream is raw else stream.peek(4)
-    marked = (name for mark, name in _WIDE_ENCODINGS if head.startswith(mark))
-    encoding = codecs.lookup(next(marked, encoding) or "utf-8").name
-    if not encoding.startswith("utf-8") and not head.startswith(codecs.BOM_UTF8):
-        texts = codecs.iterdecode(iter(partial(stream.read, 1 << 20), b""), encoding)
-        return io.BufferedReader(_Pieces(map(str.encode, texts)))
-    return stream
+@dataclass(frozen=True)
+class InputFile:
+    """A local or remote file, with the size and version that it had when it was listed."""
 
+    #: An absolute path or a URL, which finds the file from any working folder.
+    path: str
+    #: What the user called the file. Messages and the manifest show this.
+    name: str
+    size: int
+    #: The modification time, or a checksum. It changes when the content does.
+    version: str
+    #: The value of --encoding.
+    encoding: str | None = None
+    #: Whether this is defrag's own copy of an input that could be read only once, such as a pipe.
+    is_copy: bool = False
+    _content: bytes | None = field(default=None, repr=False, compare=False)
 
-def _streams(raw: BinaryIO, start: Callable[[], Any]) -> Iterator[bytes]:
-    """The standard library's readers take anything after the first stream that they cannot read for the end."""
-    stream = None
-    while data := raw.read(1 << 16):
-        while stream or (data := data.lstrip(b"\0")):  # xz may pad its streams
-            stream = stream or start()
+    @classmethod
+    def local(cls, name: str) -> "InputFile":
+        """Describe the local file at this path."""
+        try:
+            status = os.stat(name)
+        except OSError:  # a dangling link is reported when it is read
+            status = os.lstat(name)
+        return cls(os.path.abspath(name), name, status.st_size, str(status.st_mtime_ns))
+
+    @classmethod
+    def remote(cls, url: str, info: dict[str, Any]) -> "InputFile":
+        """Describe the file at this URL, from the details that fsspec lists for it."""
+        versions = [info[key] for key in VERSION_KEYS if key in info]
+        return cls(url, public_name(url), info["size"], str(versions[:1]))
+
+    @property
+    def is_remote(self) -> bool:
+        return not os.path.isabs(self.path)
+
+    @contextmanager
+    def open(self) -> Iterator[tuple[Any, BinaryIO]]:
+        """Open the file, and yield (its decompressed content as UTF-8, the raw file beneath that).
+
+        The two are the same object if the file is plain UTF-8. Errors of decompression or decoding
+        within the `with` block become a DamagedFile.
+        """
+        with self.open_raw() as raw:
+            self.refuse_pointer(raw)
             try:
-                piece, data = stream.decompress(data, 1 << 20), b""
+                is_named_compressed = self.name.lower().endswith(COMPRESSED_SUFFIXES)
+                if is_named_compressed and self.size < _MIN_COMPRESSED_BYTES:
+                    raise EOFError
+                yield open_decoded(raw, self.encoding), raw
+            except EOFError as error:
+                raise self.fault("the compressed file is cut off") from error
+            except _DECOMPRESSION_ERRORS as error:
+                raise self.fault(f"the compressed file is damaged ({error})") from error
+            except UnicodeError as error:
+                encoding = self.encoding or getattr(error, "encoding", "text")
+                raise self.fault(f"not valid {encoding}{ENCODING_HINT}") from error
+
+    def open_raw(self) -> BinaryIO:
+        """Open the file's bytes as they are stored. The stream can seek."""
+        if self._content is not None:
+            return io.BytesIO(self._content)
+        if self.is_remote:
+            return io.BufferedReader(_RemoteStream(self), _REMOTE_BUFFER_BYTES)
+        return open(self.path, "rb")
+
+    def in_memory(self) -> "InputFile":
+        """Return the same file with its bytes loaded, so that opening it needs no system call."""
+        with self.open_raw() as raw:
+            return replace(self, _content=raw.read())
+
+    def fingerprint(self) -> str:
+        """Return a digest of the file's size, its version and its first 4 KB."""
+        with self.open_raw() as raw:
+            return digest_of([self.size, self.version, raw.read(1 << 12).hex()])
+
+    def has_changed(self) -> bool:
+        """Return whether the file has vanished, or has another size or version than when listed."""
+        if self.is_copy:
+            return False
+        try:
+            if self.is_remote:
+                return self._has_changed_in_store()
+            current = InputFile.local(self.path)
+        except FileNotFoundError:
+            return True
+        return current.size != self.size or current.version != self.version
+
+    def fault(self, problem: str, line: int | None = None) -> DamagedFile:
+        """Build an error whose message names this file, and the line if one is given."""
+        if line is None:
+            return DamagedFile(f"{self.name}: {problem}")
+        return DamagedFile(f"{self.name}, line {line}: {problem}")
+
+    def refuse_pointer(self, raw: BinaryIO) -> None:
+        """Raise an error if the newly opened file is a Git LFS pointer, and otherwise rewind it."""
+        if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
+            raise self.fault("a Git LFS pointer, not the data; run 'git lfs pull'")
+        raw.seek(0)
+
+    def _has_changed_in_store(self) -> bool:
+        system, path = file_system(self.path)
+        info = over_network(lambda: system.info(path), self.name)
+        if info["size"] != self.size:
+            return True
+        # A store's listing may give other details than it gives for one file, so any match will do.
+        current_versions = [str([info[key]]) for key in VERSION_KEYS if key in info]
+        if not current_versions or self.version == _NO_VERSION:
+            return False
+        return self.version not in current_versions
+
+
+def check_files_unchanged(files: Sequence[InputFile]) -> None:
+    """Raise an error if any of these files has changed since it was listed."""
+    # All caches are cleared before the first check: a hub lists a whole folder to answer for one
+    # file, and the other files' checks can then reuse that listing.
+    for file in files:
+        if file.is_remote:
+            system, path = file_system(file.path)
+            system.invalidate_cache(path)
+    for file in files:
+        if file.has_changed():
+            problem = f"{file.name} changed while it was being packed"
+            raise DefragError(f"{problem}; run the command again")
+
+
+def open_decoded(raw: Any, encoding: str | None) -> Any:
+    """Return a stream that decompresses `raw` and converts it to UTF-8, or `raw` if it is that.
+
+    A byte-order mark overrides `encoding`, which defaults to UTF-8.
+    """
+    head = raw.read(10)
+    raw.seek(0)
+    stream = _open_decompressed(raw, head)
+    if stream is not raw:
+        head = stream.peek(4)
+
+    for mark, marked_encoding in _ENCODING_BY_BYTE_ORDER_MARK.items():
+        if head.startswith(mark):
+            encoding = marked_encoding
+            break
+    encoding = codecs.lookup(encoding or "utf-8").name
+    if encoding.startswith("utf-8") or head.startswith(codecs.BOM_UTF8):
+        return stream
+    pieces = iter(partial(stream.read, 1 << 20), b"")
+    texts = codecs.iterdecode(pieces, encoding)
+    return io.BufferedReader(_IteratorStream(map(str.encode, texts)))
+
+
+def _open_decompressed(raw: Any, head: bytes) -> Any:
+    """Return a stream that decompresses `raw`, or `raw` itself if `head` shows no compression."""
+    if head.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=raw)
+    # A zstd file may begin with a skippable frame, which has its own magic number.
+    if head.startswith(b"\x28\xb5\x2f\xfd") or head[1:4] == b"\x2a\x4d\x18":
+        pieces = _decompress_zstd(raw)
+    # A text may begin with "BZh" too, so the magic number of a block or of the end must follow.
+    elif head.startswith(b"BZh") and head[4:9] in (b"1AY&S", b"\x17rE8P"):
+        pieces = _decompress_streams(raw, bz2.BZ2Decompressor)
+    elif head.startswith(b"\xfd7zXZ\x00"):
+        pieces = _decompress_streams(raw, partial(lzma.LZMADecompressor, lzma.FORMAT_XZ))
+    else:
+        return raw
+    return io.BufferedReader(_IteratorStream(pieces))
+
+
+def _decompress_streams(raw: BinaryIO, new_decompressor: Callable[[], Any]) -> Iterator[bytes]:
+    """Yield the content of concatenated bzip2 or xz streams. Raise EOFError if one is cut off.
+
+    The standard library's readers will not do, since they take damage after the first stream for
+    the end of the file.
+    """
+    decompressor = None  # None between two streams
+    while data := raw.read(1 << 16):
+        while True:
+            if decompressor is None:
+                data = data.lstrip(b"\0")  # xz may pad its streams
+                if not data:
+                    break
+                decompressor = new_decompressor()
+            try:
+                piece = decompressor.decompress(data, max_length=1 << 20)
             except OSError as error:
                 raise _Bzip2Error(error) from error
+            data = b""  # the decompressor keeps what it has not used yet
             yield piece
-            if stream.eof:
-                data, stream = stream.unused_data, None
-            elif stream.needs_input:
+            if decompressor.eof:
+                data = decompressor.unused_data
+                decompressor = None
+            elif decompressor.needs_input:
                 break
-    if stream is not None:
+    if decompressor is not None:
         raise EOFError
 
 
-class _Pieces(io.RawIOBase):
-    """A stream over an iterator of bytes."""
+def _decompress_zstd(raw: BinaryIO) -> Iterator[bytes]:
+    """Yield the content of concatenated zstd frames. Raise EOFError if one is cut off.
+
+    zstandard's own stream reader takes a cut-off frame for the end of the file.
+    """
+    min_read_size = 1 << 12
+    max_read_size = 1 << 17
+    context = zstandard.ZstdDecompressor(max_window_size=1 << 31)
+    frame = None  # None between two frames
+    read_size = min_read_size
+    while data := raw.read(read_size):
+        while data:
+            if frame is None:
+                frame = context.decompressobj()
+            piece = frame.decompress(data)
+            # Where the ratio is extreme, small reads keep their output from filling the memory.
+            is_extreme = len(piece) > 64 * len(data)
+            read_size = min_read_size if is_extreme else min(2 * read_size, max_read_size)
+            yield piece
+            if not frame.eof:
+                break
+            data = frame.unused_data
+            frame = None
+    if frame is not None:
+        raise EOFError
+
+
+class _IteratorStream(io.RawIOBase):
+    """A readable stream of the bytes that an iterator yields."""
 
     def __init__(self, pieces: Iterator[bytes]) -> None:
-        self._pieces, self._rest = pieces, memoryview(b"")
+        self._pieces = pieces
+        self._unread = memoryview(b"")
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, target: Any) -> int:
-        while not self._rest:
-            if (piece := next(self._pieces, None)) is None:
+        while not self._unread:
+            piece = next(self._pieces, None)
+            if piece is None:
                 return 0
-            self._rest = memoryview(piece)
-        size = min(len(target), len(self._rest))
-        target[:size], self._rest = self._rest[:size], self._rest[size:]
+            self._unread = memoryview(piece)
+        size = min(len(target), len(self._unread))
+        target[:size] = self._unread[:size]
+        self._unread = self._unread[size:]
         return size
 
 
-def _zstd_frames(raw: BinaryIO) -> Iterator[bytes]:
-    """zstandard's own stream reader takes a cut-off frame for the end of the file."""
-    context = zstandard.ZstdDecompressor(max_window_size=1 << 31)
-    frame, step = None, 1 << 12
-    # Small steps where the ratio is extreme keep one step's output from filling the memory.
-    while data := raw.read(step):
-        while data:
-            frame = frame or context.decompressobj()
-            piece = frame.decompress(data)
-            step = 1 << 12 if len(piece) > 64 * len(data) else min(2 * step, 1 << 17)
-            yield piece
-            data, frame = (frame.unused_data, None) if frame.eof else (b"", frame)
-    if frame is not None:
-        raise EOFError
+class _RemoteStream(io.RawIOBase):
+    """A seekable stream over a remote file, which retries failed requests.
 
-
-_SHORTEST_ARCHIVE = 9  # bytes; a shorter file may have lost even the mark of its format
-_HEAD, _MOST_AHEAD, _MOST_HEADS = 1 << 18, 16 << 20, 32
-_heads: dict["File", bytes] = {}
-_LFS_POINTER = b"version https://git-lfs"
-
-
-class DamagedFile(DefragError):
-    """Reading it again will not help."""
-
-
-class _Remote(io.RawIOBase):
-    """fsspec's files differ in what they offer; beneath a BufferedReader they are all alike.
-
-    They would fetch up to 50 MB for each small read. This reads ahead only as a run of reads grows.
+    fsspec's own file objects differ in what they offer, and fetch up to 50 MB for each small read.
+    This one reads ahead only in proportion to how long the reading has been sequential.
     """
 
-    def __init__(self, file: "File") -> None:
-        self._file, self._place = file, 0
-        self._opened: Any = None
-        #: What was fetched last, and from where; and where the run of reads began.
-        self._held, self._held_at, self._run_at = memoryview(b""), 0, 0
+    def __init__(self, file: InputFile) -> None:
+        self._file = file
+        self._position = 0
+        self._handle: Any = None
+        #: The bytes that were fetched last, and their offset in the file.
+        self._buffer = memoryview(b"")
+        self._buffer_start = 0
+        #: The offset at which the current run of sequential reads began.
+        self._run_start = 0
 
     def readable(self) -> bool:
         return True
@@ -141,141 +332,73 @@ class _Remote(io.RawIOBase):
     def seekable(self) -> bool:
         return True
 
-    def seek(self, offset: int, whence: int = 0) -> int:
-        self._place = offset + (0, self._place, self._file.size)[whence]
-        return self._place
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        if whence == io.SEEK_CUR:
+            offset += self._position
+        elif whence == io.SEEK_END:
+            offset += self._file.size
+        self._position = offset
+        return offset
 
     def readinto(self, target: Any) -> int:
-        if not 0 <= (skipped := self._place - self._held_at) < len(self._held):
-            self._run_at = self._run_at if skipped == len(self._held) else self._place
-            size = max(len(target), min((self._place - self._run_at) // 8, _MOST_AHEAD))
-            self._held = memoryview(self._fetch(size))
-            self._held_at, skipped = self._place, 0
-        data = self._held[skipped : skipped + len(target)]
-        target[: len(data)], self._place = data, self._place + len(data)
+        if not 0 <= self._position - self._buffer_start < len(self._buffer):
+            self._refill_buffer(len(target))
+        offset = self._position - self._buffer_start
+        data = self._buffer[offset : offset + len(target)]
+        target[: len(data)] = data
+        self._position += len(data)
         return len(data)
 
+    def close(self) -> None:
+        if self._handle is not None:
+            self._handle.close()
+        super().close()
+
+    def _refill_buffer(self, min_size: int) -> None:
+        """Fetch `min_size` bytes at the current position, or more during a long sequential read."""
+        is_sequential = self._position == self._buffer_start + len(self._buffer)
+        if not is_sequential:
+            self._run_start = self._position
+        read_ahead = min((self._position - self._run_start) // 8, _MAX_READ_AHEAD_BYTES)
+        self._buffer = memoryview(self._fetch(max(min_size, read_ahead)))
+        self._buffer_start = self._position
+
     def _fetch(self, size: int) -> bytes:
-        """A file is opened several times in a row to see what it is, and a small one is then all there."""
-        is_head = self._place == 0 and size == _HEAD and self._file.version != "[]"
-        if is_head and (head := _heads.get(self._file)):
-            return head
-        data = over_network(lambda: self._read(size), self._file.name)
-        if is_head:
-            _heads[self._file] = data
-            for old in list(_heads)[:-_MOST_HEADS]:
-                _heads.pop(old, None)
+        """Return bytes from the current position, with retries. The head of a file is cached.
+
+        A file is opened several times in a row to see what it is, and a small file is all head.
+        """
+        is_head = self._position == 0 and size == _REMOTE_BUFFER_BYTES
+        is_cacheable = is_head and self._file.version != _NO_VERSION
+        if is_cacheable:
+            head = _cached_heads.get(self._file)
+            if head:
+                return head
+        data = over_network(lambda: self._request(size), self._file.name)
+        if is_cacheable:
+            _cached_heads[self._file] = data
+            for old_file in list(_cached_heads)[:-_MAX_CACHED_HEADS]:
+                _cached_heads.pop(old_file, None)
         return data
 
-    def _read(self, size: int) -> bytes:
-        opened, self._opened = self._opened, None  # so that it is opened anew after a failure
-        if opened is None:
-            self._system, path = file_system(self._file.path)  # an archive closes with its system
-            opened = self._system.open(path, "rb", cache_type="none")
-        if opened.tell() != self._place:
-            opened.seek(self._place)
-        data, self._opened = opened.read(size), opened
-        if not data and self._place < self._file.size:
+    def _request(self, size: int) -> bytes:
+        """Make one attempt to read from the store at the current position."""
+        handle = self._handle
+        self._handle = None  # until the read succeeds, so that a retry opens the file anew
+        if handle is None:
+            # The file system is kept, because a file in an archive closes when its system is freed.
+            self._system, path = file_system(self._file.path)
+            handle = self._system.open(path, "rb", cache_type="none")
+        if handle.tell() != self._position:
+            handle.seek(self._position)
+        data = handle.read(size)
+        self._handle = handle
+        if not data and self._position < self._file.size:
             raise ConnectionError("it ended early")
         return bytes(data)
 
-    def close(self) -> None:
-        if self._opened is not None:
-            self._opened.close()
-        super().close()
 
-
-@dataclass(frozen=True)
-class File:
-    """An input file: `path` finds it from any working folder, `name` is what the user called it."""
-
-    path: str
-    name: str
-    size: int
-    version: str
-    encoding: str | None = None
-    #: Whether it is our own copy of what could be read only once.
-    is_copy: bool = False
-    _held: bytes | None = field(default=None, repr=False, compare=False)
-
-    @classmethod
-    def local(cls, name: str) -> "File":
-        try:
-            status = os.stat(name)
-        except OSError:  # a dangling link is its reader's to report
-            status = os.lstat(name)
-        return cls(os.path.abspath(name), name, status.st_size, str(status.st_mtime_ns))
-
-    @classmethod
-    def remote(cls, url: str, info: dict[str, Any]) -> "File":
-        marks = [info[key] for key in VERSION_KEYS if key in info]
-        return cls(url, public_name(url), info["size"], str(marks[:1]))
-
-    @property
-    def is_remote(self) -> bool:
-        return not os.path.isabs(self.path)
-
-    def fingerprint(self) -> str:
-        with self.open_raw() as raw:
-            return digest_of([self.size, self.version, raw.read(1 << 12).hex()])
-
-    def in_memory(self) -> "File":
-        """The same file, which then opens without a call to the system."""
-        with self.open_raw() as raw:
-            return replace(self, _held=raw.read())
-
-    def open_raw(self) -> BinaryIO:
-        if self._held is not None:
-            return io.BytesIO(self._held)
-        if not self.is_remote:
-            return open(self.path, "rb")
-        return io.BufferedReader(_Remote(self), _HEAD)
-
-    def _has_changed(self) -> bool:
-        try:
-            if not self.is_remote:
-                now = self if self.is_copy else self.local(self.path)
-                return (now.size, now.version) != (self.size, self.version)
-            system, path = file_system(self.path)
-            info = over_network(lambda: system.info(path), self.name)
-        except FileNotFoundError:
-            return True
-        # A store may list a file with other details than it gives for that file alone.
-        versions = [str([info[key]]) for key in VERSION_KEYS if key in info]
-        is_same = not versions or self.version in ("[]", *versions)
-        return info["size"] != self.size or not is_same
-
-    @contextmanager
-    def open(self) -> Iterator[tuple[Any, BinaryIO]]:
-        """The content, and the file beneath it. They are one object when the file is plain."""
-        with self.open_raw() as raw:
-            self.refuse_pointer(raw)
-            try:
-                is_archive = self.name.lower().endswith(COMPRESSED_SUFFIXES)
-                if is_archive and self.size < _SHORTEST_ARCHIVE:
-                    raise EOFError
-                yield decoded(raw, self.encoding), raw
-            except EOFError as error:
-                raise self.fault("the compressed file is cut off") from error
-            except DAMAGE as error:
-                raise self.fault(f"the compressed file is damaged ({error})") from error
-            except UnicodeError as error:
-                encoding = self.encoding or getattr(error, "encoding", "text")
-                raise self.fault(f"not valid {encoding}{NAME_IT}") from error
-
-    def fault(self, problem: str, line: int | None = None) -> DamagedFile:
-        place = self.name if line is None else f"{self.name}, line {line}"
-        return DamagedFile(f"{place}: {problem}")
-
-    def refuse_pointer(self, raw: BinaryIO) -> None:
-        if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise self.fault("a Git LFS pointer, not the data; run 'git lfs pull'")
-        raw.seek(0)
-
-
-def refuse_changed(files: Sequence[File]) -> None:
-    # All before any: a hub lists a whole folder to answer for one file, and then remembers it.
-    for system, path in (file_system(file.path) for file in files if file.is_remote):
-        system.invalidate_cache(path)
-    for file in filter(File._has_changed, files):
-        raise DefragError(f"{file.name} changed while it was being packed; run the command again")
+# TEMPORARY ALIASES
+File = InputFile
+decoded = open_decoded
+refuse_changed = check_files_unchanged

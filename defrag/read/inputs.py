@@ -1,20 +1,19 @@
-"""Inputs that overlap: a file named twice or beside a packing of it, and folders with equal paths.
+"""Turns what the user named (files, globs, folders, URLs, data sets, iterables) into sources.
 
-Turn what the user named (files, globs, folders, URLs, data sets, iterables) into sources.
+`find_sources` is the entry point of the read step. It lists the files of each input, leaves out
+those that are not training data, chooses each file's format from `INPUT_FORMATS`, and refuses
+inputs that overlap. The sources that it returns yield the blocks that the tokenize step consumes.
 """
 
-import functools
 import glob
 import itertools
 import logging
-import operator
 import os
 import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import compress
 from pathlib import Path
 from typing import Any
 
@@ -22,226 +21,93 @@ from defrag.folder.lineage import paired
 from defrag.folder.manifest import MANIFEST, InputEntry, is_packed
 from defrag.folder.reader import StoredFolder
 from defrag.options import Need, PackOptions, ReadOptions, Settings, StrPath
-from defrag.read import listing as layouts
-from defrag.read import spool, token_files
-from defrag.read.files import COMPRESSED_SUFFIXES, File
+from defrag.read import listing, packed, reshaping, spool
+from defrag.read.files import COMPRESSED_SUFFIXES, InputFile
 from defrag.read.json_files import JSON, JSONL, LINES
-from defrag.read.listing import (
-    Choice,
-    below,
-    each_once,
-    excluded_inputs,
-    glob_base,
-    matched_files,
-    real_paths,
-    remote_files,
-    walk,
-)
-from defrag.read.packed import PackedSource, packed_source
-from defrag.read.record_layout import layouts_of
-from defrag.read.records import BLOCK_BYTES, LazyRows, Rows, by_columns
-from defrag.read.reshaping import reshaped
-from defrag.read.sources import FileRun, FileSource, InputFormat, Reading, Source, Wrapper
-from defrag.read.spool import DATASET, saved_dataset
+from defrag.read.record_layout import group_rows_by_layout
+from defrag.read.sources import InputFormat, MultiFileSource, ReadContext, Source, peek_first_block
 from defrag.read.table_files import ARROW, CSV, PARQUET, TSV
 from defrag.read.text_files import MDS, SEPARATED, TAR, TEXT, WET, WIKIEXTRACTOR
-from defrag.read.token_files import ID_ROWS, MEGATRON, PT_BATCHES, join_shards
+from defrag.read.token_files import ID_ROWS, MEGATRON, PT_BATCHES, TOKENS, join_shards
 from defrag.support.errors import DefragError, log
 from defrag.support.stores import over_network, public_name
 from defrag.support.workers import ALONE, Workers
 
-
-def entries_of(sources: Sequence[Source], reading: str | None) -> list[InputEntry]:
-    """For the manifest. `reading` is the digest by which `without_held` knows a file again."""
-    entries = ((entry, source.files) for source in sources for entry in source.entries())
-    return [
-        entry | {"reading": reading} if files and reading else entry for entry, files in entries
-    ]
-
-
-def without_held(sources: Sequence[Source], reading: str) -> list[Source]:
-    """Without the inputs that a packed folder among them has read already, in the same way."""
-    held = {
-        (os.path.normpath(entry["name"]), entry["fingerprint"]): source
-        for source in sources
-        if isinstance(source, PackedSource) and not source.folders[0].is_blend
-        for entry in source.folders[0].manifest["inputs"]
-        if ("packed" in entry or entry.get("reading") == reading) and "until" not in entry
-    }
-    found, names = [], {name for name, _ in held}
-    for source in sources:
-        name = os.path.normpath(source.name)
-        marks = _marks(source) if name in names else []
-        holder = next((held[name, own] for own in marks if (name, own) in held), None)
-        if holder is None or holder is source:
-            found.append(source)
-        elif len(holder.folders) == 1 and "split" in holder.folders[0].manifest:
-            raise DefragError(f"{holder.name} holds one side of {name}: name the other side too")
-        else:
-            log.warning("%s is in %s already, and is not added more than once", name, holder.name)
-    return found
-
-
-def refuse_doubles(sources: Sequence[Source], options: PackOptions) -> None:
-    files = [file for source in sources for file in source.files]
-    paths = Counter(real_paths([file.path for file in files if not file.is_remote]))
-    paths.update(file.path for file in files if file.is_remote)
-    for name in (public_name(path) for path, count in paths.items() if count > 1):
-        advice = "to repeat data, blend packed folders with 'defrag shuffle --weights'"
-        raise DefragError(f"{name} is named more than once, perhaps through a link; {advice}")
-    folders = {source.prefix for source in sources if isinstance(source, FileRun)} - {""}
-    if len(folders) > 1 and {options["keep_together"], options["related_by"]} & {"root", "folder"}:
-        problem = "paths count from each input folder, so equal ones in two would be taken for one"
-        raise DefragError(f"{problem}: name the folder above them, and choose with --include")
-    if packed := [source for source in sources if isinstance(source, PackedSource)]:
-        added = [source for source in sources if source.files]
-        _refuse_packed_twice(packed, added, bool(options["dedupe"]))
-
-
-def _refuse_packed_twice(packed: list[PackedSource], added: list[Source], dedupes: bool) -> None:
-    origins = [(e["name"], e["fingerprint"]) for own in packed for e in own.folders[0].origins]
-    known = origins + [(source.name, mark) for source in added for mark in _marks(source)]
-    uses = Counter(mark for source in packed for used in source.used for mark in used)
-    uses.update({mark for _, mark in known[len(origins) :]})
-    # Small files of other names may have the same size and time.
-    files = Counter(mark for _, mark in {(os.path.basename(name), mark) for name, mark in known})
-    for name in (name for name, mark in known if uses[mark] > files[mark] and not dedupes):
-        advice = "name only one packing of it, or pass --dedupe exact"
-        raise DefragError(f"the inputs hold {name} more than once: {advice}")
-    earlier = {os.path.normpath(name) for name, _ in origins}
-    for source in added:
-        is_piped = source.files[0].is_copy and "://" not in source.name
-        if os.path.normpath(source.name) in earlier and not is_piped:
-            advice = "pack from the files alone or, if all in it is new, give it another name"
-            raise DefragError(f"{source.name} was packed before, and has changed: {advice}")
-
-
-def _marks(source: Source) -> list[str]:
-    """A manifest has one or the other, by whether the file was bundled."""
-    stamps = [source.stamp()] if isinstance(source, FileSource) else []
-    return [source.fingerprint(), *stamps]
-
-
-# A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
+#: A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
 Inputs = StrPath | Iterable[Any]
 
-_NOTE = re.compile(r"(^|[/\\])(readme|licen[sc]e)(\.[^/\\]*)?$", re.IGNORECASE)
-_FEW = 16  # entries of a folder of text files; among more, `test` is a name like any other
-_WITH_FIELDS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "mds", "records")
-
+#: Every value of --format. To add a format, declare its `InputFormat` and list it here.
 INPUT_FORMATS: dict[str, InputFormat] = {
-    form.name: form
-    for form in (
-        JSONL,
-        JSON,
-        CSV,
-        TSV,
-        PARQUET,
-        ARROW,
-        TEXT,
-        LINES,
-        MEGATRON,
-        token_files.TOKENS,
-        ID_ROWS,
-        PT_BATCHES,
-        DATASET,
-        SEPARATED,
-        WET,
-        WIKIEXTRACTOR,
-        TAR,
-        MDS,
-    )
+    "jsonl": JSONL,
+    "json": JSON,
+    "csv": CSV,
+    "tsv": TSV,
+    "parquet": PARQUET,
+    "arrow": ARROW,
+    "text": TEXT,
+    "lines": LINES,
+    "megatron": MEGATRON,
+    "tokens": TOKENS,
+    "id-rows": ID_ROWS,
+    "pt-batches": PT_BATCHES,
+    "dataset": spool.DATASET,
+    "separated": SEPARATED,
+    "wet": WET,
+    "wikiextractor": WIKIEXTRACTOR,
+    "tar": TAR,
+    "mds": MDS,
 }
-_BY_SUFFIX = {suffix: form.name for form in INPUT_FORMATS.values() for suffix in form.suffixes}
+_FORMAT_BY_SUFFIX = {
+    suffix: name for name, input_format in INPUT_FORMATS.items() for suffix in input_format.suffixes
+}
+# In these formats the data names its own fields, so the user is told which field is being read.
+_FORMATS_WITH_FIELDS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "mds", "records")
+
+_README_OR_LICENSE = re.compile(r"(^|[/\\])(readme|licen[sc]e)(\.[^/\\]*)?$", re.IGNORECASE)
+# A folder of text files with fewer entries than this may be divided into splits. Among more
+# entries, "test" is a name like any other.
+_FEW_ENTRIES = 16
 
 
 def find_sources(
     inputs: Inputs,
-    reading: Reading,
+    reading: ReadContext,
     scratch: Path,
     repacks: bool = False,
     audits: bool = False,
     workers: Workers = ALONE,
 ) -> list[Source]:
-    """What can be read only once is copied to `scratch`.
+    """Return the sources that these inputs consist of, in the order in which they are read.
 
-    If it `repacks`, a packed folder brings its validation folder, and stands for the files that it holds.
+    Args:
+        inputs: What the user asked to read.
+        context: The options for reading, and what else the formats need to know.
+        scratch: A folder for copies of inputs that can be read only once, and for other work files.
+        is_repack: Read a packed folder together with its validation folder, and skip the other
+            inputs that it already holds.
+        allows_overlap: Accept inputs that overlap, since an existing folder that is being verified
+            may well have been packed from such inputs.
+        workers: The workers that sort a packed folder's spans by document.
     """
     limit = reading.options["limit"]
-    if (names := as_paths(inputs)) is None:
-        return _limited(
-            reshaped([spool.from_python(inputs, scratch / "input", limit)], reading), limit
+    names = as_paths(inputs)
+    if names is None:
+        sources = _reshape_if_asked(
+            [spool.spool_records(inputs, scratch / "input", limit)], reading
         )
-    names, sources = _not_excluded(names, reading.options), list[Source]()
-    given, folders = set(map(os.path.normpath, names)), packed_inputs(list(map(Path, names)))
-    groups = iter(paired(folders) if repacks else ([folder] for folder in folders))
-    for number, name in enumerate(names):
-        if is_packed(name):
-            if sides := next(groups):  # none, if it came with its other side
-                sources.append(packed_source(name, sides, scratch / str(number), workers))
-        elif _first_of_pair(os.path.normpath(name)) not in given:
-            sources += reshaped(list(_sources_of(name, reading, scratch / str(number))), reading)
-    if not reading.options["split"] and len(files := list(filter(os.path.isfile, names))) > 1:
-        base = os.path.dirname(os.path.commonprefix(files))
-        if any(layouts.split_of(below(base, file)) in (None, "train") for file in files):
-            layouts.warn_of_held_out([below(base, file) for file in files])
-    if not sources:
-        raise DefragError(f"{names[0]}: no files to read")
-    join_shards(sources)
-    sources = without_held(sources, reading.digest) if repacks else sources
-    if not audits:  # a folder that exists may well hold doubles
-        refuse_doubles(sources, reading.settings.options)
-    return _limited(sources, limit)
-
-
-def refuse_unused(settings: Settings, inputs: Inputs, sources: Sequence[Source]) -> None:
-    """The options that none of these inputs has a use for."""
-    if (names := as_paths(inputs)) is None:
-        settings.refuse(Need.PATHS | Need.ANY_FILES, "on records that come from Python")
-    elif all(map(is_packed, names)):
-        settings.refuse(Need.RECORDS | Need.ANY_FILES, "on a packed folder's documents")
-    elif meets := [source.meets for source in sources if source.files]:
-        meets += [] if all(map(os.path.isfile, names)) else [Need.FOLDERS]
-        settings.refuse(Need.ANY_FILES & ~functools.reduce(operator.or_, meets), "on these files")
-
-
-def announce(sources: Sequence[Source], text_field: str | None, has_template: bool) -> None:
-    """Say what is about to be read, so that a mistake shows before the long work."""
-    if not log.isEnabledFor(logging.INFO):
-        return
-    for form in dict.fromkeys(source.format for source in sources):
-        own = [source for source in sources if source.format == form]
-        count, fields = sum(len(source.files) for source in own) or len(own), ""
-        if (
-            form in _WITH_FIELDS
-            and not has_template
-            and (read := next(iter(own[0].blocks()), None))
-        ):
-            rows = by_columns(read, 2 * BLOCK_BYTES)
-            found = layouts_of(rows.take(range(min(len(rows.lines), 64))), text_field)
-            fields = ", ".join(dict.fromkeys(name for layout in found for name in layout.fields))
-        size = sum(source.size for source in own) / 1e6
-        what = f"{count:,} {'file' if own[0].files else 'input'}{'s' * (count > 1)} as {form}"
-        log.info(
-            "reading %s, %s MB%s", what, f"{size:,.1f}", fields and f", from the field {fields}"
-        )
-
-
-def _not_excluded(names: list[str], options: ReadOptions) -> list[str]:
-    if out := excluded_inputs(names, options) if options["exclude"] else []:
-        example = f"such as {public_name(out[0])}"
-        if len(out) == len(names):
-            raise DefragError(f"--exclude leaves out every input, {example}")
-        log.warning("--exclude leaves out %d of the inputs that are named, %s", len(out), example)
-    gone = set(out)
-    return [name for name in names if name not in gone]
-
-
-def packed_inputs(inputs: Inputs) -> list[StoredFolder]:
-    return [StoredFolder(Path(name)) for name in as_paths(inputs) or () if is_packed(name)]
+    else:
+        sources = _open_named_inputs(names, reading, scratch, workers, with_validation=repacks)
+        if repacks and _has_packed_source(sources):
+            sources = packed.drop_inputs_already_packed(sources, reading.digest)
+        if not audits:
+            _check_no_overlap(sources, reading.settings.options)
+    if limit is not None:
+        sources = reshaping.limit_records(sources, limit)
+    return sources
 
 
 def as_paths(inputs: Any) -> list[str] | None:
+    """Return the paths, globs or URLs that the inputs name, or None if they are records or texts."""
     if isinstance(inputs, str | os.PathLike):
         return [os.fspath(inputs)]
     if not isinstance(inputs, list | tuple) or not inputs:
@@ -256,181 +122,394 @@ def as_paths(inputs: Any) -> list[str] | None:
     return None
 
 
+def open_packed_inputs(inputs: Inputs) -> list[StoredFolder]:
+    """Open those of the inputs that are packed folders."""
+    names = as_paths(inputs) or []
+    return [StoredFolder(Path(name)) for name in names if is_packed(name)]
+
+
+def check_options_apply(settings: Settings, inputs: Inputs, sources: Sequence[Source]) -> None:
+    """Raise an error if the user set a reading option that has no effect on any of these inputs."""
+    names = as_paths(inputs)
+    if names is None:
+        settings.refuse(Need.PATHS | Need.ANY_FILES, "on records that come from Python")
+        return
+    if all(map(is_packed, names)):
+        settings.refuse(Need.RECORDS | Need.ANY_FILES, "on a packed folder's documents")
+        return
+    file_sources = [source for source in sources if source.files]
+    if not file_sources:
+        return
+    applicable = Need.NOTHING
+    for source in file_sources:
+        applicable |= source.meets
+    if not all(map(os.path.isfile, names)):
+        applicable |= Need.FOLDERS
+    settings.refuse(Need.ANY_FILES & ~applicable, "on these files")
+
+
+def announce_sources(sources: Sequence[Source], text_field: str | None, has_template: bool) -> None:
+    """Log a line for each format that is about to be read, so that a mistake shows at once."""
+    if not log.isEnabledFor(logging.INFO):
+        return
+    for format_name in dict.fromkeys(source.format for source in sources):
+        same_format = [source for source in sources if source.format == format_name]
+        count = sum(len(source.files) for source in same_format) or len(same_format)
+        noun = "file" if same_format[0].files else "input"
+        if count > 1:
+            noun += "s"
+        megabytes = sum(source.size for source in same_format) / 1e6
+        description = f"{count:,} {noun} as {format_name}, {megabytes:,.1f} MB"
+        if format_name in _FORMATS_WITH_FIELDS and not has_template:
+            fields = _sample_document_fields(same_format[0], text_field)
+            if fields:
+                description += f", from the field {', '.join(fields)}"
+        log.info("reading %s", description)
+
+
+def list_input_entries(sources: Sequence[Source], reading: str | None) -> list[InputEntry]:
+    """Return the manifest's list of inputs.
+
+    `reading_digest` is a digest of the reading options, or None. It is noted with each file, so that
+    a later repack can tell that the folder already holds that file, read in the same way.
+    """
+    entries = []
+    for source in sources:
+        for entry in source.entries():
+            if source.files and reading:
+                entry = entry | {"reading": reading}
+            entries.append(entry)
+    return entries
+
+
+def _sample_document_fields(source: Source, text_field: str | None) -> list[str]:
+    """Return the names of the fields that hold the documents of a source's first 64 records."""
+    block = peek_first_block(source)
+    if block is None:
+        return []
+    sample = block.take(range(min(len(block.lines), 64)))
+    layouts = group_rows_by_layout(sample, text_field)
+    return list(dict.fromkeys(name for layout in layouts for name in layout.fields))
+
+
 def _looks_like_path(text: str) -> bool:
-    return _format_by_name(text) != "text" or ("." in text.strip(".") and os.path.isfile(text))
+    """Return whether a string has a data format's suffix, or any suffix and names a real file."""
+    if _format_by_suffix(text) != "text":
+        return True
+    return "." in text.strip(".") and os.path.isfile(text)
 
 
-def _sources_of(name: str, reading: Reading, scratch: Path) -> Iterable[Source]:
-    options, chosen = reading.options, reading.options["format"]
-    name = name if "::" in name else name.removeprefix("file://")  # so that links are followed
-    if chosen and (fetch := INPUT_FORMATS[chosen].fetch):
-        return [fetch(name, reading, scratch)]
-    marks = (os.path.join(name, mark) for mark in ("state.json", "dataset_dict.json"))
-    prefix = ""
-    if not chosen and any(map(os.path.isfile, marks)):
-        files = saved_dataset(Path(name), options["split"])
-        return _file_sources(name, files, reading, "")
-    if options["subset"]:
-        raise DefragError(f"{name}: --subset needs --format dataset; else name the subset's folder")
-    if name == "-":
-        shown = "<stdin>" if chosen or options["newline_marker"] else "<stdin>.jsonl"
-        files = [spool.from_stream(sys.stdin.buffer, scratch, shown)]
-    elif name.startswith(("http://", "https://")):
-        files = [spool.download(name, scratch)]
-    elif "://" in name:
-        files, prefix = over_network(lambda: remote_files(name, options), public_name(name))
-    elif os.path.isdir(name):
-        prefix = os.path.join(name, "")
-        files = list(
-            map(File.local, each_once(walk(name, Choice(options, prefix), reading.output)))
-        )
-    elif os.path.isfile(name):
-        files = [File.local(name)]
-    elif os.path.exists(name):
-        shown = name if Path(name).suffix else f"{name}.jsonl"
-        with open(name, "rb") as pipe:
-            files = [spool.from_stream(pipe, scratch, shown)]
-    elif os.path.isfile(name + ".idx"):
-        files = [File.local(name + ".idx")]
-    elif matches := glob.glob(name, recursive=True):
-        files = list(
-            map(File.local, each_once(matched_files(name, matches, options, reading.output)))
-        )
+def _open_named_inputs(
+    names: list[str],
+    context: ReadContext,
+    scratch: Path,
+    workers: Workers,
+    *,
+    with_validation: bool,
+) -> list[Source]:
+    """Return the sources of all these paths, globs and URLs.
+
+    If `with_validation` is set, a packed folder and its validation folder become one source.
+    """
+    if context.options["exclude"]:
+        names = listing.drop_excluded_inputs(names, context.options)
+    normalized_names = set(map(os.path.normpath, names))
+    folders = open_packed_inputs([Path(name) for name in names])
+    if folders and with_validation:
+        folder_groups = iter(paired(folders))
     else:
-        hint = "for a data set on the hub, pass --format dataset"
-        raise DefragError(f"{name}: no such file or folder; {hint}")
-    names = {file.name for file in files}
-    for place in (name.removesuffix(MANIFEST) for name in names if name.endswith(MANIFEST)):
-        if f"{place}chunks-00000.npy" in names:
-            raise DefragError(f"{place} is a packed folder: name it by itself, as a local path")
-    if not files:
-        raise DefragError(f"{name}: no files to read")
-    if prefix or len(files) > 1:
-        files = _content(name, files, options, prefix)
-    elif options["split"] not in (None, layouts.ALL_SPLITS):
-        layouts.in_split(name, [os.path.basename(files[0].name)], options["split"])
-    return _file_sources(
-        name, files if chosen == "text" else layouts.live_files(files), reading, prefix
-    )
+        folder_groups = iter([[folder] for folder in folders])
 
+    sources: list[Source] = []
+    for number, name in enumerate(names):
+        input_scratch = scratch / str(number)
+        if is_packed(name):
+            group = next(folder_groups)
+            if group:  # it is empty for a validation folder that is read with its training folder
+                sources.append(packed.open_packed_source(name, group, input_scratch, workers))
+        elif _main_file_of_pair(os.path.normpath(name)) not in normalized_names:
+            sources += _reshape_if_asked(_open_input(name, context, input_scratch), context)
 
-def _content(name: str, files: list[File], options: ReadOptions, prefix: str) -> list[File]:
-    """A folder holds either data files, with what their writers leave beside them, or one document a file."""
-    base = prefix or glob_base(name)
-    paths = {file: below(base, file.name) for file in files}
-    rules = dict(zip(files, layouts.is_no_data(list(paths.values())), strict=True))
-    suffixes = {os.path.splitext(file.name)[1] for file in files if not _NOTE.search(file.name)}
-    notes = {file for file in files if prefix and _is_note(file, suffixes)}
-    content = [file for file in files if file not in notes and not rules[file]]
-    if not (data := [file for file in content if _format_of(file, options) != "text"]):
-        if (
-            len(tops := {path.partition("/")[0] for path in paths.values()}) < _FEW
-            and not options["format"]
-        ):
-            layouts.warn_of_held_out(sorted(tops) if "train" in map(layouts.split_of, tops) else ())
-        if options["split"]:
-            return list(
-                compress(files, layouts.in_split(name, list(paths.values()), options["split"]))
-            )
-        return files
-    layouts.refuse_unreadable(name, list(paths.values()), base or ".")
-    if data[0].is_remote and any("_delta_log/" in path for path in paths.values()):
-        raise DefragError(f"{name} is a Delta table, which must be local")
-    if prefix and not options["include"] and len(data) < len(content):
-        other = next(file for file in content if _format_of(file, options) == "text")
-        raise DefragError(
-            f"{name} mixes data files ({data[0].name}) with others ({other.name}): choose with "
-            "--include or --exclude, or read every file as one document with --format text"
-        )
-    if notes:
-        log.warning(
-            "%s: not data, so not read: %s", name, ", ".join(sorted(f.name for f in notes)[:5])
-        )
-    for rule, count in Counter(filter(None, rules.values())).items():
-        example = next(paths[file] for file in files if rules[file] == rule)
-        say = log.warning if rule.matters else log.info
-        say("%s: %d files are not read, such as %s, which is %s", name, count, example, rule.what)
-    content = list(compress(content, layouts.without_subsets(name, [paths[f] for f in content])))
-    return list(
-        compress(content, layouts.in_split(name, [paths[f] for f in content], options["split"]))
-    )
-
-
-def _is_note(file: File, suffixes: set[str]) -> bool:
-    """A `license.jsonl` is data, and so is a `license.txt` among data with those `suffixes`."""
-    name = os.path.basename(file.name)
-    is_like_data = name.islower() and os.path.splitext(name)[1] in suffixes
-    return bool(_NOTE.search(name)) and _format_by_name(name) == "text" and not is_like_data
-
-
-class Head(Wrapper):
-    """A source up to a row of one of its blocks."""
-
-    def __init__(self, source: Source, last_block: int, rows: int) -> None:
-        super().__init__(source)
-        self.last_block, self.rows = last_block, rows
-
-    def entries(self) -> list[InputEntry]:
-        return [entry | {"until": [self.last_block, self.rows]} for entry in self.source.entries()]
-
-    def blocks(self) -> Iterator[LazyRows]:
-        for number, read in enumerate(self.source.blocks()):
-            if number == self.last_block:
-                yield functools.partial(self._first_rows, read)
-                return
-            yield read
-
-    def _first_rows(self, read: LazyRows) -> Rows:
-        return read().take(range(self.rows))
-
-
-def _limited(sources: list[Source], left: int | None) -> list[Source]:
-    if left is None:
-        return sources
-    for position, source in enumerate(sources):
-        for number, read in enumerate(source.blocks()):
-            if (count := len(read().lines)) >= left:
-                return [*sources[:position], Head(source, number, left)]
-            left -= count
+    if len(names) > 1 and not context.options["split"]:
+        listing.warn_of_held_out_inputs(names)
+    if not sources:
+        raise DefragError(f"{names[0]}: no files to read")
+    if any(source.format == TOKENS.name for source in sources):
+        join_shards(sources)
     return sources
 
 
-def _format_by_name(name: str) -> str:
+def _reshape_if_asked(sources: list[Source], context: ReadContext) -> list[Source]:
+    """Wrap the sources of one input if the options say that its records are not its documents."""
+    text_field = context.settings.options["text_field"]
+    rows_mode = context.options["rows"]
+    if rows_mode:
+        return [
+            reshaping.RecutSource(source, rows_mode, text_field, context.eos_id)
+            for source in sources
+        ]
+    if text_field and "." in text_field:
+        return reshaping.explode_if_list(sources, text_field)
+    return sources
+
+
+def _open_input(name: str, context: ReadContext, scratch: Path) -> list[Source]:
+    """Return the sources of one input that is not a packed folder."""
+    options = context.options
+    named_format = options["format"]
+    if "::" not in name:  # a local path follows links, which a URL's listing does not
+        name = name.removeprefix("file://")
+
+    if named_format:
+        fetch = INPUT_FORMATS[named_format].fetch
+        if fetch:
+            return [fetch(name, context, scratch)]
+    elif _is_saved_dataset(name):
+        files = spool.list_saved_dataset(Path(name), options["split"])
+        return list(_make_file_sources(name, files, context, prefix=""))
+    if options["subset"]:
+        raise DefragError(f"{name}: --subset needs --format dataset; else name the subset's folder")
+
+    files, prefix = _list_files(name, context, scratch)
+    _check_no_packed_folder_among(files)
+    if not files:
+        raise DefragError(f"{name}: no files to read")
+    if prefix or len(files) > 1:
+        files = _select_files(name, files, options, prefix)
+    elif options["split"] not in (None, listing.ALL_SPLITS):
+        # This only raises an error, if the one file is not of that split.
+        listing.select_split(name, [os.path.basename(files[0].name)], options["split"])
+    if named_format != "text" and any(file.name.endswith(".parquet") for file in files):
+        files = listing.drop_stale_delta_files(files)
+    return list(_make_file_sources(name, files, context, prefix))
+
+
+def _is_saved_dataset(name: str) -> bool:
+    """Return whether this is a folder that `datasets` wrote with `save_to_disk`."""
+    markers = ("state.json", "dataset_dict.json")
+    return any(os.path.isfile(os.path.join(name, marker)) for marker in markers)
+
+
+def _list_files(name: str, context: ReadContext, scratch: Path) -> tuple[list[InputFile], str]:
+    """Return the files that one input names, and the prefix of their names if it is a folder.
+
+    The prefix is "" for any other input. Standard input, pipes and downloads are copied to `scratch`.
+    """
+    options = context.options
+    if name == "-":
+        # Without a format, the suffix makes the copy be read as JSON lines.
+        has_format = options["format"] or options["newline_marker"]
+        shown_name = "<stdin>" if has_format else "<stdin>.jsonl"
+        return [spool.spool_stream(sys.stdin.buffer, scratch, shown_name)], ""
+    if name.startswith(("http://", "https://")):
+        return [spool.download(name, scratch)], ""
+    if "://" in name:
+        return over_network(lambda: listing.list_remote_files(name, options), public_name(name))
+    if os.path.isdir(name):
+        return listing.list_folder(name, options, context.output), os.path.join(name, "")
+    if os.path.isfile(name):
+        return [InputFile.local(name)], ""
+    if os.path.exists(name):  # a named pipe, such as the shell makes for <(command)
+        shown_name = name if Path(name).suffix else f"{name}.jsonl"
+        with open(name, "rb") as pipe:
+            return [spool.spool_stream(pipe, scratch, shown_name)], ""
+    if os.path.isfile(name + ".idx"):  # Megatron names a .bin and .idx pair without a suffix
+        return [InputFile.local(name + ".idx")], ""
+    matches = glob.glob(name, recursive=True)
+    if not matches:
+        hint = "for a data set on the hub, pass --format dataset"
+        raise DefragError(f"{name}: no such file or folder; {hint}")
+    return listing.list_glob_matches(name, matches, options, context.output), ""
+
+
+def _check_no_packed_folder_among(files: list[InputFile]) -> None:
+    """Refuse a listing that includes a packed folder, whose files would be taken for raw data."""
+    names = {file.name for file in files}
+    for name in names:
+        if not name.endswith(MANIFEST):
+            continue
+        folder = name.removesuffix(MANIFEST)
+        if f"{folder}chunks-00000.npy" in names:
+            raise DefragError(f"{folder} is a packed folder: name it by itself, as a local path")
+
+
+def _select_files(
+    name: str, files: list[InputFile], options: ReadOptions, prefix: str
+) -> list[InputFile]:
+    """Choose which files of a folder or a glob are read, and tell the user about the others.
+
+    A folder holds either text files, each of which is one document, or data files. Beside data
+    files, a README, a licence and whatever their writer left behind are skipped.
+    """
+    base = prefix or listing.glob_base(name)
+    file_paths = {file: listing.relative_path(base, file.name) for file in files}
+    all_paths = list(file_paths.values())
+    skip_rules = dict(zip(files, listing.match_skip_rules(all_paths), strict=True))
+    readmes = _find_readmes(files) if prefix else set()
+    candidates = [file for file in files if file not in readmes and not skip_rules[file]]
+    data_files = [file for file in candidates if _choose_format(file, options) != "text"]
+    if not data_files:
+        return _select_text_files(name, files, all_paths, options)
+
+    listing.check_folder_is_readable(name, all_paths, base or ".")
+    if data_files[0].is_remote and any("_delta_log/" in path for path in all_paths):
+        raise DefragError(f"{name} is a Delta table, which must be local")
+    if prefix and not options["include"] and len(data_files) < len(candidates):
+        text_file = next(file for file in candidates if _choose_format(file, options) == "text")
+        raise DefragError(
+            f"{name} mixes data files ({data_files[0].name}) with others ({text_file.name}): choose "
+            "with --include or --exclude, or read every file as one document with --format text"
+        )
+
+    if readmes:
+        readme_names = sorted(file.name for file in readmes)
+        log.warning("%s: not data, so not read: %s", name, ", ".join(readme_names[:5]))
+    listing.log_skipped_files(name, all_paths, list(skip_rules.values()))
+
+    is_not_sample = listing.exclude_samples(name, [file_paths[file] for file in candidates])
+    candidates = list(itertools.compress(candidates, is_not_sample))
+    candidate_paths = [file_paths[file] for file in candidates]
+    is_in_split = listing.select_split(name, candidate_paths, options["split"])
+    return list(itertools.compress(candidates, is_in_split))
+
+
+def _select_text_files(
+    name: str, files: list[InputFile], paths: list[str], options: ReadOptions
+) -> list[InputFile]:
+    """Choose the files of a tree that has one document in each file: all, unless --split is set.
+
+    `paths` gives each file's path below the input. A folder called "test" is read, since in source
+    code it is no held-out split, but the user is warned if it stands beside one called "train".
+    """
+    top_entries = {path.partition("/")[0] for path in paths}
+    may_have_splits = len(top_entries) < _FEW_ENTRIES and not options["format"]
+    if may_have_splits and "train" in map(listing.infer_split, top_entries):
+        listing.warn_of_held_out_paths(sorted(top_entries))
+    if not options["split"]:
+        return files
+    is_in_split = listing.select_split(name, paths, options["split"])
+    return list(itertools.compress(files, is_in_split))
+
+
+def _find_readmes(files: list[InputFile]) -> set[InputFile]:
+    """Return the README and licence files among these.
+
+    "license.jsonl" is data, and so is a lower-case "license.txt" among other .txt files.
+    """
+    other_suffixes = {
+        os.path.splitext(file.name)[1] for file in files if not _README_OR_LICENSE.search(file.name)
+    }
+    readmes = set()
+    for file in files:
+        name = os.path.basename(file.name)
+        if not _README_OR_LICENSE.search(name) or _format_by_suffix(name) != "text":
+            continue
+        is_like_data = name.islower() and os.path.splitext(name)[1] in other_suffixes
+        if not is_like_data:
+            readmes.add(file)
+    return readmes
+
+
+def _make_file_sources(
+    name: str, files: list[InputFile], context: ReadContext, prefix: str
+) -> Iterator[Source]:
+    """Yield the sources that read the files of the input called `name`, each in its own format."""
+    options = context.options
+    all_paths = {file.path for file in files}
+    if options["encoding"]:
+        files = [replace(file, encoding=options["encoding"]) for file in files]
+    for format_name, run in itertools.groupby(files, lambda file: _choose_format(file, options)):
+        input_format = INPUT_FORMATS[format_name]
+        same_format = list(run)
+        if input_format.local_only and same_format[0].is_remote:
+            raise same_format[0].fault("files of token ids must be local")
+        sources: list[Source] = []
+        if input_format.together:
+            is_format_named = bool(options["format"])
+            sources.append(input_format.together(name, same_format, prefix, is_format_named))
+        elif input_format.each:
+            for file in same_format:
+                if _main_file_of_pair(file.path) not in all_paths:
+                    sources.append(input_format.each(file, context))
+        for source in sources:
+            source.format = format_name
+        yield from sources
+
+
+def _choose_format(file: InputFile, options: ReadOptions) -> str:
+    """Return the name of a file's format: by --format, by its suffix, or by the options for text."""
+    if options["format"]:
+        return options["format"]
+    format_name = _format_by_suffix(file.name)
+    if format_name != "text":
+        return format_name
+    if options["separator"] is not None:
+        return "separated"
+    if options["newline_marker"] is not None:
+        return "lines"
+    return "text"
+
+
+def _format_by_suffix(name: str) -> str:
+    """Return the format that a file's suffix implies, past any compression's. The default is text."""
     stem, suffix = os.path.splitext(name.lower())
     if suffix in COMPRESSED_SUFFIXES:
         suffix = os.path.splitext(stem)[1]
-    return _BY_SUFFIX.get(suffix, "text")
+    return _FORMAT_BY_SUFFIX.get(suffix, "text")
 
 
-def _format_of(file: File, options: ReadOptions) -> str:
-    by_name = _format_by_name(file.name)
-    if by_name == "text" and options["separator"] is not None:
-        by_name = "separated"
-    lines = by_name == "text" and options["newline_marker"] is not None
-    return options["format"] or ("lines" if lines else by_name)
+def _main_file_of_pair(path: str) -> str | None:
+    """Return the path of the token file that this index or labels file belongs to, or else None.
 
-
-def _file_sources(name: str, files: list[File], reading: Reading, prefix: str) -> Iterator[Source]:
-    paths = {file.path for file in files}
-    if encoding := reading.options["encoding"]:
-        files = [replace(file, encoding=encoding) for file in files]
-    for chosen, alike in itertools.groupby(files, lambda file: _format_of(file, reading.options)):
-        form, run = INPUT_FORMATS[chosen], list(alike)
-        if form.local_only and run[0].is_remote:
-            raise run[0].fault("files of token ids must be local")
-        found: list[Source] = []
-        if form.together:
-            found = [form.together(name, run, prefix, chosen=bool(reading.options["format"]))]
-        elif form.each:  # the two files of a pair are one source
-            found = [form.each(f, reading) for f in run if _first_of_pair(f.path) not in paths]
-        for source in found:
-            source.format = chosen
-        yield from found
-
-
-def _first_of_pair(path: str) -> str | None:
-    if os.path.basename(path) == "labels.npy":
+    The source of the main file reads both, so the other file gets no source if both are listed.
+    """
+    if os.path.basename(path) == "labels.npy":  # LongAlign
         return path.removesuffix("labels.npy") + "inputs.npy"
-    if path.endswith((".csv.gz", ".ds.index")):
-        return path.removesuffix(".index").replace(".csv.gz", ".npy")
-    return path.removesuffix(".idx") + ".bin" if path.endswith(".idx") else None
+    if path.endswith(".csv.gz"):  # Dolma
+        return path.removesuffix(".csv.gz") + ".npy"
+    if path.endswith(".ds.index"):  # datatrove
+        return path.removesuffix(".index")
+    if path.endswith(".idx"):  # Megatron
+        return path.removesuffix(".idx") + ".bin"
+    return None
+
+
+def _has_packed_source(sources: Sequence[Source]) -> bool:
+    return any(isinstance(source, packed.PackedSource) for source in sources)
+
+
+def _check_no_overlap(sources: Sequence[Source], options: PackOptions) -> None:
+    """Refuse inputs that would give a document twice, or whose folders would be confused."""
+    files = [file for source in sources for file in source.files]
+    if len(files) > 1:
+        _check_files_are_distinct(files)
+
+    input_folders = {source.prefix for source in sources if isinstance(source, MultiFileSource)}
+    input_folders.discard("")
+    grouping_fields = (options["keep_together"], options["related_by"])
+    groups_by_path = "root" in grouping_fields or "folder" in grouping_fields
+    if groups_by_path and len(input_folders) > 1:
+        problem = "paths count from each input folder, so equal ones in two would be taken for one"
+        raise DefragError(f"{problem}: name the folder above them, and choose with --include")
+
+    if _has_packed_source(sources):
+        packed.check_nothing_packed_twice(sources, deduplicates=bool(options["dedupe"]))
+
+
+def _check_files_are_distinct(files: list[InputFile]) -> None:
+    local_paths = listing.resolve_links([file.path for file in files if not file.is_remote])
+    urls = [file.path for file in files if file.is_remote]
+    for path, count in Counter(local_paths + urls).items():
+        if count > 1:
+            problem = f"{public_name(path)} is named more than once, perhaps through a link"
+            advice = "to repeat data, blend packed folders with 'defrag shuffle --weights'"
+            raise DefragError(f"{problem}; {advice}")
+
+
+# TEMPORARY ALIASES
+from defrag.read.reshaping import TruncatedSource as Head  # noqa
+
+announce = announce_sources
+entries_of = list_input_entries
+packed_inputs = open_packed_inputs
+refuse_unused = check_options_apply

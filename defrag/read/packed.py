@@ -1,12 +1,16 @@
-"""A packed folder as an input: its documents, put together again from their spans.
+"""Reads a packed folder as an input, by putting its documents together again from their spans.
 
-The spans are first sorted by document into files of bounded size. A block is a slice of one. Those of
-a large folder carry their tokens there, since fetching each from its shard would read at random.
+A folder stores its spans in shuffled chunk order. `open_packed_source` first sorts them by document
+with an external shuffle, into files of bounded size, and each block is then a slice of one of those
+files. The spans of a large folder carry their tokens through the shuffle, since fetching each span
+from its shard would read at random. This module also finds the inputs that overlap a packed folder.
 """
 
 import itertools
 import math
-from collections.abc import Iterable, Iterator
+import os
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -15,14 +19,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import OWN_ID, SOURCE, WAS_HELD_OUT, span_bytes
+from defrag.documents.buffer import CONTENT_HASH, OWN_ID, SOURCE, WAS_HELD_OUT, span_bytes
 from defrag.folder.manifest import InputEntry, record_count, shard_count
-from defrag.folder.pieces import Carried, taken, with_tokens
+from defrag.folder.pieces import TARGETS, TOKENS, Carried, taken, with_tokens
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import MOST_FIELD_BYTES
 from defrag.options import Need
-from defrag.read.records import BLOCK_BYTES, BLOCK_RECORDS, IN_PART, TARGETS, TOKENS, LazyRows, Rows
-from defrag.read.sources import Source
+from defrag.read.records import BLOCK_BYTES, BLOCK_RECORDS, PARTIAL_COLUMN, LazyBlock, RecordBlock
+from defrag.read.sources import FileSource, Source
 from defrag.support.arrays import (
     ARROW_TEXT,
     Array,
@@ -36,41 +40,61 @@ from defrag.support.arrays import (
     strings_to_arrow,
     text_column,
 )
-from defrag.support.errors import log
+from defrag.support.errors import DefragError, log
 from defrag.support.external_shuffle import Dealt, Pile, Piles, loads, piles
 from defrag.support.files import atomic, digest_of
 from defrag.support.stores import Url
 from defrag.support.workers import ALONE, Workers
 from retrievers import values
 
-_SPANS_PER_PILE = 1 << 19
-_CARRIED_FROM = 256 << 20  # bytes; a smaller folder is soon all in the system's cache
-_USED = ("chunk", "offset", "start", "length", "doc_length", "id", "line")
+# One task sorts a partition in memory, so this trades memory against the number of files.
+_SPANS_PER_PARTITION = 1 << 19
+# The spans of a folder of more bytes than this carry their tokens. A smaller folder is soon all in
+# the system's cache, where reading at random costs nothing.
+_CARRIED_FROM = 256 << 20
+# The columns of a shard's spans that go through the shuffle unchanged.
+_COPIED_COLUMNS = ("chunk", "offset", "start", "length", "doc_length", "id", "line")
 
 
-class _Slice(NamedTuple):
-    pile: Path
+class _BlockSlice(NamedTuple):
+    """Where the spans of one block are."""
+
+    #: An Arrow file of spans that are sorted by document.
+    path: Path
+    #: The rows of that file that belong to the block.
     rows: range
+    #: The numbers of the block's documents, including any that have no spans.
     docs: range
 
 
 @dataclass
 class PackedSource(Source):
-    """It has a record for each of the folder's numbers. One that is not held there is empty."""
+    """A source whose records are the tokenized documents of a packed folder.
+
+    There is a record for every document number, so that documents keep their numbers. The record of
+    a document that the folder does not hold has no tokens, and nulls for its id, hash and fields.
+    """
 
     name: str
-    #: One folder, or the two sides of one.
+    #: One folder, or a training folder followed by its validation folder.
     folders: list[StoredFolder]
-    slices: list[_Slice]
-    #: For itself, or each source of a blend: the fingerprints of the inputs that its documents came from.
-    used: list[set[str]]
-    meets, format = Need.NOTHING, "a packed folder"
+    #: One slice for each block.
+    slices: list[_BlockSlice]
+    #: The fingerprints of the original inputs that its documents came from. There is one set for
+    #: each folder that a blend was made of, or a single set if it is no blend.
+    input_fingerprints: list[set[str]]
+
+    meets = Need.NOTHING
+    format = "a packed folder"
 
     def __post_init__(self) -> None:
         self._dtype = np.dtype(self.folders[0].layout["dtype"])
         ledgers = [folder.manifest["ledger"] for folder in self.folders]
-        tokens = sum(own["tokens_placed"] - own["tokens_repeated"] for own in ledgers)
-        self.size = tokens * self._dtype.itemsize
+        token_count = sum(ledger["tokens_placed"] - ledger["tokens_repeated"] for ledger in ledgers)
+        self.size = token_count * self._dtype.itemsize
+
+    def blocks(self) -> Iterator[LazyBlock]:
+        return (partial(self._read_block, block_slice) for block_slice in self.slices)
 
     def max_readers(self) -> int:
         return len(self.slices)
@@ -79,184 +103,471 @@ class PackedSource(Source):
         return "+".join(digest_of(folder.manifest["files"]) for folder in self.folders)
 
     def entries(self) -> list[InputEntry]:
-        """Its own inputs follow it, since its documents keep their places in those."""
-        earlier = [entry for entry in self.folders[0].manifest["inputs"] if "packed" in entry]
-        return [super().entries()[0] | {"packed": True}, *self.folders[0].origins, *earlier]
+        """Return the entries of the folder, of its original inputs, and of its earlier packings.
+
+        The original inputs are listed because each document keeps its file and line in those.
+        """
+        folder = self.folders[0]
+        folder_entry = super().entries()[0] | {"packed": True}
+        earlier_packings = [entry for entry in folder.manifest["inputs"] if "packed" in entry]
+        return [folder_entry, *folder.origins, *earlier_packings]
 
     def in_runs(self, workers: Workers) -> list["PackedSource"]:
-        """Its blocks, shared out."""
+        """Split this source into smaller sources of consecutive blocks, one for each task."""
         runs = workers.runs_of(len(self.slices))
         return [replace(self, slices=self.slices[run.start : run.stop]) for run in runs]
 
-    def blocks(self) -> Iterator[LazyRows]:
-        return (partial(self._read, part) for part in self.slices)
+    def _read_block(self, block_slice: _BlockSlice) -> RecordBlock:
+        """Join the sorted spans of a slice into a block that has one record for each document."""
+        with pa.memory_map(str(block_slice.path)) as file:
+            all_spans = pa.ipc.open_file(file).read_all()
+            spans = all_spans.slice(block_slice.rows.start, len(block_slice.rows))
+        row_count = len(block_slice.docs)
+        span_rows = arrow_to_numpy(spans["doc"]) - block_slice.docs.start
 
-    def _read(self, part: _Slice) -> Rows:
-        with pa.memory_map(str(part.pile)) as mapped:
-            table = pa.ipc.open_file(mapped).read_all().slice(part.rows.start, len(part.rows))
-        doc, length, whole = (arrow_to_numpy(table[n]) for n in ("doc", "length", "doc_length"))
-        row, count = doc - part.docs.start, len(part.docs)
-        offsets = offsets_of(np.bincount(row, length, count).astype(np.int64))
-        first_span, lines, in_part = np.full(count, -1), *np.zeros((2, count), np.int64)
-        first_span[row[changes(row)]] = np.flatnonzero(changes(row))
-        lines[row], in_part[row] = arrow_to_numpy(table["line"]), np.diff(offsets)[row] != whole
-        own = table.take(numbers_to_arrow(first_span, first_span >= 0))
-        columns = {IN_PART: numbers_to_arrow(in_part), OWN_ID: own["id"], "id": own["id"]}
-        for name, flat in self._gathered(table).items():
-            columns[name] = lists_to_arrow(flat, offsets)
-        texts: dict[str, Any] = {}
-        for use, _, name in (column.partition(":") for column in own.column_names if ":" in column):
-            text = as_one_array(own[f"{use}:{name}"])  # one source may keep what another ties by
-            texts[name] = text.fill_null(texts[name]) if name in texts else text
-            columns[name] = pa.ExtensionArray.from_storage(pa.json_(ARROW_TEXT), texts[name])
-        origins = np.append(arrow_to_numpy(table["origin"]), 0)[first_span].tolist()
-        size = int(offsets[-1]) * self._dtype.itemsize
-        return Rows(pa.table(columns), self.name, lines.tolist(), size, size, origins=origins)
+        span_lengths = arrow_to_numpy(spans["length"])
+        held_lengths = np.bincount(span_rows, span_lengths, row_count).astype(np.int64)
+        token_offsets = offsets_of(held_lengths)
+        is_partial = np.zeros(row_count, np.int64)
+        is_partial[span_rows] = held_lengths[span_rows] != arrow_to_numpy(spans["doc_length"])
+        lines = np.zeros(row_count, np.int64)
+        lines[span_rows] = arrow_to_numpy(spans["line"])
 
-    def _gathered(self, table: Any) -> dict[str, Array]:
-        """The spans' tokens end to end, and their targets."""
-        if own := {TOKENS, TARGETS} & set(table.column_names):
-            return {name: arrow_to_numpy(as_one_array(table[name]).flatten()) for name in own}
-        sides, chunks, lengths = (arrow_to_numpy(table[n]) for n in ("folder", "chunk", "length"))
-        found = Carried(lengths, self._dtype, self.folders[0].layout["has_targets"])
-        for side, rows in rows_by_value(sides):
-            found.copy_from(
-                self.folders[side], rows, chunks[rows], arrow_to_numpy(table["offset"])[rows]
-            )
-        return found.flat
+        # A document's id, hash, fields and origin are those of its first span. One without spans
+        # has -1 here, and gets nulls and origin 0.
+        first_spans = np.full(row_count, -1)
+        starts_document = changes(span_rows)
+        first_spans[span_rows[starts_document]] = np.flatnonzero(starts_document)
+        documents = spans.take(numbers_to_arrow(first_spans, first_spans >= 0))
+        origins = np.append(arrow_to_numpy(spans["origin"]), 0)[first_spans]
+
+        columns = {
+            PARTIAL_COLUMN: numbers_to_arrow(is_partial),
+            OWN_ID: documents["id"],
+            "id": documents["id"],
+        }
+        for name, flat_values in self._gather_tokens(spans).items():
+            columns[name] = lists_to_arrow(flat_values, token_offsets)
+        columns |= _restore_fields(documents)
+        columns[CONTENT_HASH] = documents[CONTENT_HASH]
+
+        size = int(token_offsets[-1]) * self._dtype.itemsize
+        return RecordBlock(
+            records=pa.table(columns),
+            files=self.name,
+            lines=lines.tolist(),
+            input_bytes=size,
+            size=size,
+            origins=origins.tolist(),
+        )
+
+    def _gather_tokens(self, spans: Any) -> dict[str, Array]:
+        """Return the spans' tokens end to end under TOKENS, and any targets under TARGETS."""
+        carried_names = [name for name in (TOKENS, TARGETS) if name in spans.column_names]
+        if carried_names:
+            return {
+                name: arrow_to_numpy(as_one_array(spans[name]).flatten()) for name in carried_names
+            }
+        chunks = arrow_to_numpy(spans["chunk"])
+        offsets = arrow_to_numpy(spans["offset"])
+        lengths = arrow_to_numpy(spans["length"])
+        gathered = Carried(lengths, self._dtype, self.folders[0].layout["has_targets"])
+        for folder_index, rows in rows_by_value(arrow_to_numpy(spans["folder"])):
+            gathered.copy_from(self.folders[folder_index], rows, chunks[rows], offsets[rows])
+        return gathered.flat
 
 
-def packed_source(
+def _restore_fields(documents: Any) -> dict[str, Any]:
+    """Turn the columns that are called "use:name" into JSON columns under the fields' own names.
+
+    Two columns of one field are merged: in a blend, one folder may have kept a field that another
+    stored for a grouping constraint.
+    """
+    json_texts: dict[str, Any] = {}
+    for column_name in documents.column_names:
+        if ":" not in column_name:
+            continue
+        field_name = column_name.partition(":")[2]
+        column = as_one_array(documents[column_name])
+        if field_name in json_texts:
+            column = column.fill_null(json_texts[field_name])
+        json_texts[field_name] = column
+    json_type = pa.json_(ARROW_TEXT)
+    return {
+        name: pa.ExtensionArray.from_storage(json_type, column)
+        for name, column in json_texts.items()
+    }
+
+
+def open_packed_source(
     name: str, folders: list[StoredFolder], scratch: Path, workers: Workers = ALONE
 ) -> PackedSource:
-    """Without workers it leaves the tokens where they are, so that a stream starts at once."""
+    """Sort the spans of a packed folder by document, and return a source that reads the documents.
+
+    Args:
+        name: The input's name, or "" if the folder is only searched and needs no warnings.
+        folders: One folder, or a training folder followed by its validation folder.
+        scratch: The shuffle works in this folder. The sorted files get its name with a suffix.
+        workers: Without workers the tokens stay in their shards, so that a stream starts at once.
+    """
     for folder in folders:
         folder.refuse_incomplete()
-    is_large = sum(size for folder in folders for size in folder.shard_bytes()) > _CARRIED_FROM
-    carries = workers is not ALONE and (is_large or isinstance(folders[0].location, Url))
-    edges, used = _pile_edges(folders, carries), [set[str]() for _ in folders[0].runs]
-    fingerprints = ["", *(entry["fingerprint"] for entry in folders[0].origins)]
-    with piles(scratch := scratch.absolute(), len(edges) - 1, workers, carries) as by_document:
-        dealers = [
-            (folders, side, run, by_document, np.array(edges), carries)
-            for side, folder in enumerate(folders)
-            for run in loads(folder.shard_bytes(), workers.count)
+    is_large = sum(sum(folder.shard_bytes()) for folder in folders) > _CARRIED_FROM
+    is_remote = isinstance(folders[0].location, Url)
+    carries_tokens = workers is not ALONE and (is_large or is_remote)
+    doc_edges = _choose_partition_edges(folders, carries_tokens)
+    scratch = scratch.absolute()
+
+    with piles(scratch, len(doc_edges) - 1, workers, carries_tokens) as shuffle:
+        scatter_tasks = [
+            (folders, folder_index, shards, shuffle, np.array(doc_edges), carries_tokens)
+            for folder_index, folder in enumerate(folders)
+            for shards in loads(folder.shard_bytes(), workers.count)
         ]
-        dealt = []
-        for own, seen in workers.results("dealing", _deal, dealers):
-            dealt.append(own)
-            for packing, origin in seen:
-                used[packing].add(fingerprints[origin])
-        tasks = [(folders, Path(f"{scratch}-{d[0]}"), range(*d)) for d in itertools.pairwise(edges)]
-        found = list(by_document.each(workers, "sorting", _sort, dealt, tasks))
-    slices, repeated = [part for own, _ in found for part in own], sum(n for _, n in found)
-    source = PackedSource(name, folders, slices, used)
-    if repeated and name:  # as a blend may; without a name it is only searched
-        source.notes = [f"{name} holds {repeated:,} documents more than once; each is taken once."]
-        log.warning("%s", *source.notes)
+        scattered = list(workers.results("dealing", _scatter_spans, scatter_tasks))
+        sort_tasks = [
+            (folders, Path(f"{scratch}-{first_doc}"), range(first_doc, stop_doc))
+            for first_doc, stop_doc in itertools.pairwise(doc_edges)
+        ]
+        files = [result.files for result in scattered]
+        partitions = list(shuffle.each(workers, "sorting", _sort_partition, files, sort_tasks))
+
+    slices = [block_slice for partition in partitions for block_slice in partition.slices]
+    source = PackedSource(name, folders, slices, _collect_fingerprints(folders[0], scattered))
+    repeated = sum(partition.repeated_documents for partition in partitions)
+    if repeated and name:
+        note = f"{name} holds {repeated:,} documents more than once; each is taken once."
+        source.notes = [note]
+        log.warning("%s", note)
     return source
 
 
-def _deal(
-    folders: list[StoredFolder],
-    side: int,
-    run: range,
-    by_document: Piles,
-    edges: Array,
-    carries: bool,
-) -> tuple[list[Dealt], list[list[int]]]:
-    """Also gives the pairs of a packing and an origin that occur."""
-    table = pa.concat_tables(_span_tables(folders, side, run))
-    table = table.take(numbers_to_arrow(np.argsort(arrow_to_numpy(table["doc"]))))
-    docs, *pairs = (arrow_to_numpy(table[name]) for name in ("doc", "packing", "origin"))
-    if carries:
-        table = with_tokens(table, folders[side], arrow_to_numpy(table["chunk"]))
-    dealt = by_document.deal(f"{side}-{run.start}", table, edges.searchsorted(docs, "right") - 1)
-    return dealt, np.unique(np.stack(pairs, 1), axis=0).tolist()
+def _choose_partition_edges(folders: list[StoredFolder], carries_tokens: bool) -> list[int]:
+    """Return the first document of each partition, followed by the number of documents.
 
-
-def _span_tables(folders: list[StoredFolder], side: int, shards: range) -> Iterator[Any]:
-    """The spans of each shard, with the documents numbered across a blend's sources."""
-    columns = dict.fromkeys(field.column for folder in folders for field in folder.fields)
-    manifest = (folder := folders[side]).manifest
-    firsts = offsets_of(list(map(record_count, folder.runs)))
-    origins = np.cumsum(["packed" not in entry for entry in manifest["inputs"]])
-    sources = _as_json(source["folder"] for source in manifest.get("sources", ()))
-    for shard in map(folder.checked_shard, shards):
-        zeros = np.zeros(len(shard.table), np.int64)
-        packing = shard.column("source") if folder.is_blend else zeros
-        numbers = {
-            "doc": shard.column("doc") + firsts[packing],
-            "origin": origins[shard.column("input")],
-            "packing": packing,
-            "folder": zeros + side,
-            "repeat": shard.column("repeat") if "repeat" in shard.column_names else zeros,
-        }
-        found = {name: numbers_to_arrow(own) for name, own in numbers.items()}
-        found |= {name: shard.table[name] for name in _USED}
-        found |= {name: text_column(shard.table, name) for name in columns}
-        found[WAS_HELD_OUT.column] = _as_json(folder.held_out).take(found["packing"])
-        if len(sources):
-            found[SOURCE.column] = sources.take(shard.table["source"])
-        yield pa.table(found)
-
-
-def _as_json(found: Iterable[object]) -> Any:
-    return strings_to_arrow(list(map(values.stored, found)))
-
-
-def _field_bytes(table: Any, folder: StoredFolder) -> Array:
-    """Streams count their place in blocks, so those of a folder from before `ties` must not move."""
-    has_ties = any("ties" in run for run in folder.runs)
-    return span_bytes(table) if has_ties else np.zeros(len(table), np.int64)
-
-
-def _pile_edges(folders: list[StoredFolder], carries: bool) -> list[int]:
-    """The first document of each pile, and the number of all."""
-    records = sum(map(record_count, folders[0].runs))
-    per_chunk = (f.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] for f in folders)
-    spans = sum(mean * len(folder) for mean, folder in zip(per_chunk, folders, strict=True))
-    count = max(spans, records) // _SPANS_PER_PILE + 1
-    edges = [*range(0, records, math.ceil(records / count)), records]
-    # Chunks are shuffled, so one shard shows which documents have heavy fields, or many tokens.
-    for side, folder in enumerate(folders if folders[0].fields or carries else ()):
-        (table,) = _span_tables(folders, side, range(1))
-        order = np.argsort(docs := arrow_to_numpy(table["doc"]))
-        weights = np.cumsum(_field_bytes(table, folder)[order]) * shard_count(folder.layout)
-        edges += docs[order][changes(weights // (2 * MOST_FIELD_BYTES))][1:].tolist()
-        if carries and len(docs):
-            shares = np.cumsum(arrow_to_numpy(table["length"])[order], dtype=float)
-            shares *= sum(folder.shard_bytes()) / shares[-1] / (_CARRIED_FROM // 2)
-            edges += docs[order][changes(shares.astype(np.int64))][1:].tolist()
+    The partitions are even ranges of documents, cut further where fields or tokens are heavy.
+    """
+    doc_count = sum(map(record_count, folders[0].runs))
+    span_count = sum(
+        folder.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] * len(folder)
+        for folder in folders
+    )
+    partition_count = max(span_count, doc_count) // _SPANS_PER_PARTITION + 1
+    docs_per_partition = math.ceil(doc_count / partition_count)
+    edges = [*range(0, doc_count, docs_per_partition), doc_count]
+    if folders[0].fields or carries_tokens:
+        for folder_index in range(len(folders)):
+            edges += _estimate_edges_by_bytes(folders, folder_index, carries_tokens)
     return sorted(set(edges))
 
 
-def _sort(
-    folders: list[StoredFolder], path: Path, docs: range, pile: Pile
-) -> tuple[list[_Slice], int]:
-    """Write it in order, with each span once. Also counts the repeated documents."""
-    if (table := pile.table(mapped=True)) is None:
-        table = next(_span_tables(folders, 0, range(1)))[:0]
-    names = "doc", "start", "folder", "repeat"
-    doc, start, side, repeat = (arrow_to_numpy(table[name]) for name in names)
-    order = np.lexsort((start, repeat, doc))
-    # A document that is on both sides counts as held out.
-    order = order[(side[order] == 1) | ~np.isin(doc[order], doc[side == 1])]
-    # A repeat may be cut elsewhere, so one pass alone is taken.
-    first_pass = repeat[order][opens := changes(doc[order])][np.cumsum(opens) - 1]
-    is_new = changes(doc[order], start[order]) & (repeat[order] == first_pass)
-    table = taken(table, order[is_new])
-    with atomic(path, durable=False) as file, pa.ipc.new_file(file, table.schema) as writer:
-        writer.write_table(table)
-    return _sliced(path, table, docs, folders[0]), len(np.unique(doc[order[~is_new]]))
+def _estimate_edges_by_bytes(
+    folders: list[StoredFolder], folder_index: int, carries_tokens: bool
+) -> list[int]:
+    """Return documents at which to cut, so that no partition has too many bytes of one folder.
+
+    Chunks are shuffled, so the folder's first shard is a fair sample of which documents have heavy
+    fields or many tokens.
+    """
+    folder = folders[folder_index]
+    (sample,) = _read_span_tables(folders, folder_index, shards=range(1))
+    order = np.argsort(arrow_to_numpy(sample["doc"]))
+    docs = arrow_to_numpy(sample["doc"])[order]
+
+    field_bytes_so_far = np.cumsum(_count_field_bytes(sample, folder)[order])
+    field_bytes_so_far *= shard_count(folder.layout)
+    partition_numbers = field_bytes_so_far // (2 * MOST_FIELD_BYTES)
+    edges: list[int] = docs[changes(partition_numbers)][1:].tolist()
+
+    if carries_tokens and len(docs):
+        tokens_so_far = np.cumsum(arrow_to_numpy(sample["length"])[order], dtype=float)
+        bytes_per_sampled_token = sum(folder.shard_bytes()) / tokens_so_far[-1]
+        partitions_per_sampled_token = bytes_per_sampled_token / (_CARRIED_FROM // 2)
+        partition_numbers = (tokens_so_far * partitions_per_sampled_token).astype(np.int64)
+        edges += docs[changes(partition_numbers)][1:].tolist()
+    return edges
 
 
-def _sliced(pile: Path, table: Any, docs: range, folder: StoredFolder) -> list[_Slice]:
-    doc = arrow_to_numpy(table["doc"])
+def _read_span_tables(
+    folders: list[StoredFolder], folder_index: int, shards: range
+) -> Iterator[Any]:
+    """Yield a table of spans for each of these shards of `folders[folder_index]`.
+
+    The tables of all `folders` have the same columns: _COPIED_COLUMNS, the content hash, the
+    fields, and these five.
+
+        doc      The document's number. In a blend, the numbers run on from one folder to the next.
+        origin   The document's original input, counted from 1.
+        packing  Which of the folders that a blend was made of the span is from; otherwise 0.
+        folder   `folder_index`.
+        repeat   Which repetition of its document the span belongs to, counted from 0.
+    """
+    folder = folders[folder_index]
+    field_columns = dict.fromkeys(field.column for member in folders for field in member.fields)
+    first_docs = offsets_of(list(map(record_count, folder.runs)))
+    is_original_input = ["packed" not in entry for entry in folder.manifest["inputs"]]
+    origin_by_input = np.cumsum(is_original_input)
+    blended_names = _to_json_column(entry["folder"] for entry in folder.manifest.get("sources", ()))
+
+    for shard in map(folder.checked_shard, shards):
+        zeros = np.zeros(len(shard.table), np.int64)
+        packings = shard.column("source") if folder.is_blend else zeros
+        repeats = shard.column("repeat") if "repeat" in shard.column_names else zeros
+        columns = {
+            "doc": numbers_to_arrow(shard.column("doc") + first_docs[packings]),
+            "origin": numbers_to_arrow(origin_by_input[shard.column("input")]),
+            "packing": numbers_to_arrow(packings),
+            "folder": numbers_to_arrow(np.full(len(shard.table), folder_index, np.int64)),
+            "repeat": numbers_to_arrow(repeats),
+            CONTENT_HASH: _read_content_hashes(shard.table),
+        }
+        for name in _COPIED_COLUMNS:
+            columns[name] = shard.table[name]
+        for name in field_columns:
+            columns[name] = text_column(shard.table, name)
+        columns[WAS_HELD_OUT.column] = _to_json_column(folder.held_out).take(columns["packing"])
+        if len(blended_names):
+            columns[SOURCE.column] = blended_names.take(shard.table["source"])
+        yield pa.table(columns)
+
+
+# OLDER RELEASES
+def _read_content_hashes(spans: Any) -> Any:
+    """Return the content hash of each span's document, or nulls if the folder stores no hashes."""
+    if CONTENT_HASH in spans.column_names:
+        return spans[CONTENT_HASH]
+    return pa.nulls(len(spans), pa.binary(16))
+
+
+def _to_json_column(items: Iterable[object]) -> Any:
+    return strings_to_arrow(list(map(values.stored, items)))
+
+
+def _count_field_bytes(spans: Any, folder: StoredFolder) -> Array:
+    """Return how many bytes each span's fields add to the size of a partition or a block."""
+    if _sizes_blocks_without_fields(folder):
+        return np.zeros(len(spans), np.int64)
+    return span_bytes(spans)
+
+
+# OLDER RELEASES
+def _sizes_blocks_without_fields(folder: StoredFolder) -> bool:
+    """Return whether the folder is from a release whose manifests have no "ties".
+
+    Such a release cut blocks by tokens alone. Saved loader states count in blocks, so the blocks of
+    its folders must not move.
+    """
+    return not any("ties" in run for run in folder.runs)
+
+
+class _ScatteredSpans(NamedTuple):
+    """The result of `_scatter_spans`."""
+
+    #: The shuffle's files that the spans were written to.
+    files: list[Dealt]
+    #: The distinct pairs of the columns "packing" and "origin" among the spans.
+    packings_and_origins: list[list[int]]
+
+
+def _scatter_spans(
+    folders: list[StoredFolder],
+    folder_index: int,
+    shards: range,
+    shuffle: Piles,
+    doc_edges: Array,
+    carries_tokens: bool,
+) -> _ScatteredSpans:
+    """Send each span of these shards to its document's partition. `doc_edges` bound those."""
+    spans = pa.concat_tables(_read_span_tables(folders, folder_index, shards))
+    # Sorting before the tokens are attached spares the shuffle from moving them again.
+    spans = spans.take(numbers_to_arrow(np.argsort(arrow_to_numpy(spans["doc"]))))
+    if carries_tokens:
+        spans = with_tokens(spans, folders[folder_index], arrow_to_numpy(spans["chunk"]))
+    partition_numbers = doc_edges.searchsorted(arrow_to_numpy(spans["doc"]), "right") - 1
+    files = shuffle.deal(f"{folder_index}-{shards.start}", spans, partition_numbers)
+    pairs = np.stack([arrow_to_numpy(spans["packing"]), arrow_to_numpy(spans["origin"])], axis=1)
+    return _ScatteredSpans(files, np.unique(pairs, axis=0).tolist())
+
+
+def _collect_fingerprints(folder: StoredFolder, scattered: list[_ScatteredSpans]) -> list[set[str]]:
+    """Return the fingerprints of the inputs that the spans came from, one set for each packing."""
+    fingerprint_by_origin = ["", *(entry["fingerprint"] for entry in folder.origins)]
+    fingerprints: list[set[str]] = [set() for _ in folder.runs]
+    for result in scattered:
+        for packing, origin in result.packings_and_origins:
+            fingerprints[packing].add(fingerprint_by_origin[origin])
+    return fingerprints
+
+
+class _SortedPartition(NamedTuple):
+    """The result of `_sort_partition`."""
+
+    slices: list[_BlockSlice]
+    #: The number of its documents that the folder holds more than once.
+    repeated_documents: int
+
+
+def _sort_partition(
+    folders: list[StoredFolder], path: Path, docs: range, partition: Pile
+) -> _SortedPartition:
+    """Write a partition's spans to `path` in document order, with one copy of each document."""
+    spans = partition.table(mapped=True)
+    if spans is None:  # the file is written all the same, with the usual columns and no rows
+        spans = next(_read_span_tables(folders, 0, shards=range(1)))[:0]
+    kept_rows, repeated_documents = _order_spans_without_repeats(spans)
+    spans = taken(spans, kept_rows)
+    with atomic(path, durable=False) as file, pa.ipc.new_file(file, spans.schema) as writer:
+        writer.write_table(spans)
+    return _SortedPartition(_slice_into_blocks(path, spans, docs, folders[0]), repeated_documents)
+
+
+def _order_spans_without_repeats(spans: Any) -> tuple[Array, int]:
+    """Return the rows that spell each document once, in order, and how many documents had more."""
+    docs = arrow_to_numpy(spans["doc"])
+    starts = arrow_to_numpy(spans["start"])
+    repeats = arrow_to_numpy(spans["repeat"])
+    order = np.lexsort((starts, repeats, docs))
+
+    # A document that is in both folders is taken from the validation folder, and so stays held out.
+    is_validation = arrow_to_numpy(spans["folder"]) == 1
+    is_only_in_training = ~np.isin(docs, docs[is_validation])
+    order = order[(is_validation | is_only_in_training)[order]]
+
+    # Each repetition of a document may be cut at other points, so only the first one is taken.
+    docs = docs[order]
+    repeats = repeats[order]
+    starts_document = changes(docs)
+    first_repeats = repeats[starts_document][np.cumsum(starts_document) - 1]
+    is_kept = changes(docs, starts[order]) & (repeats == first_repeats)
+    return order[is_kept], len(np.unique(docs[~is_kept]))
+
+
+def _slice_into_blocks(
+    path: Path, spans: Any, docs: range, folder: StoredFolder
+) -> list[_BlockSlice]:
+    """Cut the documents `docs`, whose sorted `spans` are stored at `path`, into blocks.
+
+    Saved loader states count in blocks, so the rule for where a block ends must not change.
+    """
+    span_docs = arrow_to_numpy(spans["doc"])
     # A token counts as the four bytes that its text would have.
-    sizes = 4 * arrow_to_numpy(table["length"]) + _field_bytes(table, folder)
-    sizes = np.bincount(doc - docs.start, sizes, len(docs))
-    shares = np.cumsum(sizes / BLOCK_BYTES + 1 / BLOCK_RECORDS).astype(np.int64)
-    edges = [*(docs.start + np.flatnonzero(changes(shares))).tolist(), docs.stop]
-    bounds = itertools.pairwise(edges)
-    return [_Slice(pile, range(*np.searchsorted(doc, own).tolist()), range(*own)) for own in bounds]
+    span_sizes = 4 * arrow_to_numpy(spans["length"]) + _count_field_bytes(spans, folder)
+    doc_sizes = np.bincount(span_docs - docs.start, span_sizes, len(docs))
+    block_fractions = doc_sizes / BLOCK_BYTES + 1 / BLOCK_RECORDS
+    block_numbers = np.cumsum(block_fractions).astype(np.int64)
+    first_docs = docs.start + np.flatnonzero(changes(block_numbers))
+
+    slices = []
+    for first_doc, stop_doc in itertools.pairwise([*first_docs.tolist(), docs.stop]):
+        first_row, stop_row = np.searchsorted(span_docs, (first_doc, stop_doc)).tolist()
+        slices.append(_BlockSlice(path, range(first_row, stop_row), range(first_doc, stop_doc)))
+    return slices
+
+
+# Inputs that overlap a packed folder
+
+
+def drop_inputs_already_packed(sources: Sequence[Source], reading_digest: str) -> list[Source]:
+    """Leave out, with a warning, the sources that a packed folder among them already holds.
+
+    The folder must hold all of the source, read with the options that `reading_digest` stands for.
+    """
+    holders = _index_packed_inputs(sources, reading_digest)
+    held_names = {name for name, _ in holders}
+    kept = []
+    for source in sources:
+        name = os.path.normpath(source.name)
+        holder = None
+        if name in held_names:  # tested first, because a fingerprint opens the file
+            keys = [(name, fingerprint) for fingerprint in _possible_fingerprints(source)]
+            holder = next((holders[key] for key in keys if key in holders), None)
+        if holder is None or holder is source:
+            kept.append(source)
+        elif len(holder.folders) == 1 and "split" in holder.folders[0].manifest:
+            raise DefragError(f"{holder.name} holds one side of {name}: name the other side too")
+        else:
+            log.warning("%s is in %s already, and is not added more than once", name, holder.name)
+    return kept
+
+
+def _index_packed_inputs(
+    sources: Sequence[Source], reading_digest: str
+) -> dict[tuple[str, str], PackedSource]:
+    """Map the (name, fingerprint) of each input that a packed source fully holds to that source."""
+    holders = {}
+    for source in sources:
+        # A blend may hold only a part of its inputs.
+        if not isinstance(source, PackedSource) or source.folders[0].is_blend:
+            continue
+        for entry in source.folders[0].manifest["inputs"]:
+            is_read_alike = "packed" in entry or entry.get("reading") == reading_digest
+            was_limited = "until" in entry
+            if is_read_alike and not was_limited:
+                holders[os.path.normpath(entry["name"]), entry["fingerprint"]] = source
+    return holders
+
+
+def check_nothing_packed_twice(sources: Sequence[Source], *, deduplicates: bool) -> None:
+    """Refuse sources among which a packed folder overlaps another folder, or a file beside it.
+
+    Exact copies are allowed if the run `deduplicates`. A file that has changed since one of the
+    folders was packed from it is always refused, since its old documents would come twice.
+    """
+    packed_sources = [source for source in sources if isinstance(source, PackedSource)]
+    file_sources = [source for source in sources if source.files]
+    if not deduplicates:
+        repeated_name = _find_repeated_input(packed_sources, file_sources)
+        if repeated_name is not None:
+            advice = "name only one packing of it, or pass --dedupe exact"
+            raise DefragError(f"the inputs hold {repeated_name} more than once: {advice}")
+
+    packed_names = {os.path.normpath(name) for name, _ in _list_original_inputs(packed_sources)}
+    for source in file_sources:
+        is_piped = source.files[0].is_copy and "://" not in source.name  # its name says nothing
+        if os.path.normpath(source.name) in packed_names and not is_piped:
+            advice = "pack from the files alone or, if all in it is new, give it another name"
+            raise DefragError(f"{source.name} was packed before, and has changed: {advice}")
+
+
+def _find_repeated_input(
+    packed_sources: list[PackedSource], file_sources: list[Source]
+) -> str | None:
+    """Return the name of a file that these sources give more than once, or None."""
+    new_inputs = [
+        (source.name, fingerprint)
+        for source in file_sources
+        for fingerprint in _possible_fingerprints(source)
+    ]
+    use_counts = Counter({fingerprint for _, fingerprint in new_inputs})
+    for source in packed_sources:
+        for fingerprints in source.input_fingerprints:
+            use_counts.update(fingerprints)
+
+    # Small files may share a size and a time, and so a fingerprint. Their names tell them apart.
+    all_inputs = _list_original_inputs(packed_sources) + new_inputs
+    distinct_files = {(os.path.basename(name), fingerprint) for name, fingerprint in all_inputs}
+    file_counts = Counter(fingerprint for _, fingerprint in distinct_files)
+    for name, fingerprint in all_inputs:
+        if use_counts[fingerprint] > file_counts[fingerprint]:
+            return name
+    return None
+
+
+def _list_original_inputs(sources: list[PackedSource]) -> list[tuple[str, str]]:
+    """Return the (name, fingerprint) of every input that these folders were first packed from."""
+    return [
+        (entry["name"], entry["fingerprint"])
+        for source in sources
+        for entry in source.folders[0].origins
+    ]
+
+
+def _possible_fingerprints(source: Source) -> list[str]:
+    """Return the fingerprints that a manifest may have for a source. A bundled file has the quick one."""
+    if isinstance(source, FileSource):
+        return [source.fingerprint(), source.quick_fingerprint()]
+    return [source.fingerprint()]
+
+
+# TEMPORARY ALIASES
+packed_source = open_packed_source

@@ -1,158 +1,298 @@
-"""Sources whose records are not the documents: rows with a list of them, and rows that were cut."""
+"""Wraps sources whose records are not, one for one, the documents to pack.
+
+`inputs.py` applies these wrappers only when an option asks for one: --limit keeps the first records,
+a --text-field such as "files.content" makes a record of each item of a list, and --rows recovers
+documents from token ids that were already concatenated and cut into rows.
+"""
 
 from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from functools import partial
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import pyarrow as pa
 
+from defrag.folder.manifest import InputEntry
 from defrag.read.record_layout import TARGET_FIELDS, TOKEN_FIELDS
-from defrag.read.records import MAX_RECORD_BYTES, TOO_LARGE, UNFINISHED, BadRecord, LazyRows, Rows
-from defrag.read.sources import Reading, Source, Wrapper
+from defrag.read.records import (
+    MAX_RECORD_BYTES,
+    TOO_LARGE,
+    UNFINISHED_NOTICE,
+    BadRecord,
+    LazyBlock,
+    RecordBlock,
+)
+from defrag.read.sources import Source, SourceWrapper
 from defrag.support.arrays import Array, arrow_to_numpy, lists_to_arrow
 from defrag.support.errors import DefragError
 from defrag.support.files import digest_of
 
 
-def reshaped(sources: list[Source], reading: Reading) -> list[Source]:
-    """Those of one input."""
-    field = reading.settings.options["text_field"]
-    if how := reading.options["rows"]:
-        return [Recut(source, how, field, reading.eos_id) for source in sources]
-    outer, _, member = (field or "").partition(".")
-    first = next((read for source in sources for read in source.blocks()), None) if member else None
-    if first and _is_list(first(), outer):
-        return [Exploded(source, outer, member) for source in sources]
+def limit_records(sources: list[Source], limit: int) -> list[Source]:
+    """Return sources that give only the first `limit` records. It reads that far to count them."""
+    remaining = limit
+    for source_index, source in enumerate(sources):
+        for block_number, read in enumerate(source.blocks()):
+            record_count = len(read().lines)
+            if record_count >= remaining:
+                return [*sources[:source_index], TruncatedSource(source, block_number, remaining)]
+            remaining -= record_count
     return sources
 
 
-def _is_list(rows: Rows, field: str) -> bool:
-    if (column := rows.arrow_column(field)) is not None and not rows.is_packed:
-        return hasattr(column.type, "value_field")
-    return not rows.is_packed and any(isinstance(own, list) for own in rows.field_values(field))
+class TruncatedSource(SourceWrapper):
+    """A source that ends after the first `last_block_rows` rows of block number `last_block`."""
 
-
-class Exploded(Wrapper):
-    """Each member of a list is a record, with its row's other fields. Its field `row` names that row."""
-
-    def __init__(self, source: Source, field: str, member: str) -> None:
+    def __init__(self, source: Source, last_block: int, last_block_rows: int) -> None:
         super().__init__(source)
-        self._field, self._member = field, member
+        self._last_block = last_block
+        self._last_block_rows = last_block_rows
 
-    def blocks(self) -> Iterator[LazyRows]:
-        return (
-            partial(self._read, read, number) for number, read in enumerate(self.source.blocks())
-        )
+    def entries(self) -> list[InputEntry]:
+        return [
+            entry | {"until": [self._last_block, self._last_block_rows]}
+            for entry in self.source.entries()
+        ]
 
-    def _read(self, read: LazyRows, number: int) -> Rows:
-        rows, block, records, origins = read(), digest_of([self.name, number]), [], []
-        for row, members in enumerate(rows.field_values(self._field)):
-            if isinstance(record := rows.record_at(row), Mapping) and members in (None, []):
-                members = [{self._member: None}]  # an empty document, so that the row is counted
-            if not isinstance(members, list):
-                problem = BadRecord(f"the field {self._field!r} is no list")
-                own: list[Any] = [record if isinstance(record, BadRecord) else problem]
-            else:
-                others = {k: v for k, v in record.items() if str(k).lower() != self._field.lower()}
-                own = [{"row": f"{block}-{row}", **others, self._field: m} for m in members]
-            records += own
-            origins += [row] * len(own)
-        return _in_place_of(rows, origins, records)
+    def blocks(self) -> Iterator[LazyBlock]:
+        for number, read in enumerate(self.source.blocks()):
+            if number == self._last_block:
+                yield partial(self._read_last_block, read)
+                return
+            yield read
+
+    def _read_last_block(self, read: LazyBlock) -> RecordBlock:
+        return read().take(range(self._last_block_rows))
 
 
-class Recut(Wrapper):
-    """Rows of token ids that hold several documents, and begin and end within one."""
+def explode_if_list(sources: list[Source], text_field: str) -> list[Source]:
+    """Wrap one input's sources in ExplodedSource if `text_field` is "a.b" and "a" holds lists.
 
-    def __init__(self, source: Source, how: str, field: str | None, eos_id: int) -> None:
+    The input's first block decides. Otherwise the sources are returned as they are.
+    """
+    list_field, _, item_field = text_field.partition(".")
+    if not item_field:
+        return sources
+    read_first = next((read for source in sources for read in source.blocks()), None)
+    if read_first is None or not _holds_lists(read_first(), list_field):
+        return sources
+    return [ExplodedSource(source, list_field, item_field) for source in sources]
+
+
+def _holds_lists(block: RecordBlock, field: str) -> bool:
+    """Return whether any record of the block has a list in this field."""
+    if block.is_packed:
+        return False
+    column = block.arrow_column(field)
+    if column is not None:
+        return _is_list_type(column.type)
+    return any(isinstance(value, list) for value in block.field_values(field))
+
+
+class ExplodedSource(SourceWrapper):
+    """A source with a record for each item of a list field, such as each file of a repository.
+
+    A new record has the item in place of the list, the original record's other fields, and a field
+    "row" whose value is the same for all items of one original record.
+    """
+
+    def __init__(self, source: Source, list_field: str, item_field: str) -> None:
         super().__init__(source)
-        self._how, self._field, self._eos_id = how, field, eos_id
-        del self.max_readers
+        self._list_field = list_field
+        #: The field of an item that holds its text.
+        self._item_field = item_field
+
+    def blocks(self) -> Iterator[LazyBlock]:
+        numbered_blocks = enumerate(self.source.blocks())
+        return (partial(self._read_exploded, read, number) for number, read in numbered_blocks)
+
+    def _read_exploded(self, read: LazyBlock, block_number: int) -> RecordBlock:
+        block = read()
+        block_id = digest_of([self.name, block_number])
+        records = []
+        original_rows = []
+        for row, items in enumerate(block.field_values(self._list_field)):
+            item_records = self._explode(block.record_at(row), items, row_id=f"{block_id}-{row}")
+            records += item_records
+            original_rows += [row] * len(item_records)
+        return _replace_records(block, records, original_rows)
+
+    def _explode(self, record: Any, items: Any, row_id: str) -> list[Any]:
+        """Return a record for each of `items`, the record's list, or one BadRecord if it is none."""
+        if isinstance(record, BadRecord):
+            return [record]
+        if isinstance(record, Mapping) and items in (None, []):
+            items = [{self._item_field: None}]  # an empty document, so that the record is counted
+        if not isinstance(items, list):
+            return [BadRecord(f"the field {self._list_field!r} is no list")]
+        other_fields = {
+            name: value
+            for name, value in record.items()
+            if str(name).lower() != self._list_field.lower()
+        }
+        return [{"row": row_id, **other_fields, self._list_field: item} for item in items]
+
+
+class RecutSource(SourceWrapper):
+    """A source of the documents in rows of token ids that were concatenated and cut (--rows).
+
+    Such a row holds several documents, and may begin and end in the middle of one. In the mode
+    "in-order", the rows are joined again and cut after each EOS. In the mode "shuffled", each row is
+    cut after each EOS by itself. In the mode "whole", each row is kept as a finished chunk.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        mode: Literal["in-order", "shuffled", "whole"],
+        text_field: str | None,
+        eos_id: int,
+    ) -> None:
+        super().__init__(source)
+        self._mode = mode
+        self._text_field = text_field
+        self._eos_id = eos_id
 
     def max_readers(self) -> int:
-        return 1 if self._how == "in-order" else self.source.max_readers()
+        if self._mode == "in-order":  # each block depends on the end of the one before
+            return 1
+        return self.source.max_readers()
 
-    def blocks(self) -> Iterator[LazyRows]:
-        if self._how != "in-order":
-            yield from (partial(self._apart, read) for read in self.source.blocks())
-            return
-        rest, last = np.zeros(0, np.int64), None
-        for rows in (read() for read in self.source.blocks()):
-            tokens, edges = self._tokens(rows)
-            joined = np.r_[rest, tokens]
-            ends = np.r_[0, 1 + np.flatnonzero(joined == self._eos_id)]
-            yield partial(self._rows, rows, joined, ends, edges + len(rest))
-            if len(rest := joined[ends[-1] :]) > MAX_RECORD_BYTES // 4:
-                raise DefragError(f"{rows.place(0)}: {TOO_LARGE}; is {self._eos_id} its --eos?")
-            last = rows if len(rows.lines) else last
-        if len(rest) and last:
-            line = 0 if last.line_count else last.lines[-1]
-            table = pa.table(
-                {self._field or "input_ids": lists_to_arrow(rest, np.array([0, len(rest)]))}
-            )
-            yield partial(
-                Rows, table, self.name, [line], 0, 0, verbatim=True, notices={UNFINISHED: [0]}
-            )
+    def blocks(self) -> Iterator[LazyBlock]:
+        if self._mode == "in-order":
+            yield from self._join_and_cut_blocks()
+        elif self._mode == "shuffled":
+            yield from (partial(self._read_and_cut_rows, read) for read in self.source.blocks())
+        else:
+            yield from (partial(self._read_whole_rows, read) for read in self.source.blocks())
 
-    def _apart(self, read: LazyRows) -> Rows:
-        if self._how == "whole":
-            return replace(read(), verbatim=True)
-        tokens, edges = self._tokens(rows := read())
-        ends = np.union1d(edges, 1 + np.flatnonzero(tokens == self._eos_id))
-        return replace(self._rows(rows, tokens, ends, edges), verbatim=True)
+    def _read_whole_rows(self, read: LazyBlock) -> RecordBlock:
+        return replace(read(), verbatim=True)
 
-    def _rows(self, rows: Rows, tokens: Array, ends: Array, edges: Array) -> Rows:
-        """A document has the line and the plain fields of the row in which it ends."""
-        origins = (edges.searchsorted(ends[1:]) - 1).tolist()
-        name, lists = self._name(rows), lists_to_arrow(tokens[: ends[-1]], ends)
-        if isinstance(rows.records, list):
-            plain = [
-                {k: v for k, v in own.items() if not isinstance(v, list)} for own in rows.records
-            ]
+    def _read_and_cut_rows(self, read: LazyBlock) -> RecordBlock:
+        """Read a block and cut it after each EOS and at the end of each row. No EOS is added."""
+        block = read()
+        tokens, row_offsets = self._read_tokens(block)
+        document_offsets = np.union1d(row_offsets, self._find_document_ends(tokens))
+        documents = self._build_documents(block, tokens, document_offsets, row_offsets)
+        return replace(documents, verbatim=True)
+
+    def _join_and_cut_blocks(self) -> Iterator[LazyBlock]:
+        """Yield the documents that end in each block. Tokens after its last EOS go to the next."""
+        leftover = np.zeros(0, np.int64)
+        last_block = None  # the last one that had rows
+        for read in self.source.blocks():
+            block = read()
+            tokens, row_offsets = self._read_tokens(block)
+            tokens = np.r_[leftover, tokens]
+            row_offsets = row_offsets + len(leftover)
+            document_offsets = np.r_[0, self._find_document_ends(tokens)]
+            yield partial(self._build_documents, block, tokens, document_offsets, row_offsets)
+
+            leftover = tokens[document_offsets[-1] :]
+            if len(leftover) > MAX_RECORD_BYTES // 4:
+                raise DefragError(f"{block.place(0)}: {TOO_LARGE}; is {self._eos_id} its --eos?")
+            if len(block.lines):
+                last_block = block
+        if len(leftover) and last_block is not None:
+            yield self._make_unfinished_block(leftover, last_block)
+
+    def _make_unfinished_block(self, tokens: Array, last_block: RecordBlock) -> LazyBlock:
+        """Make a block whose one document is the tokens after the source's last EOS."""
+        # Where lines count from the start of each block, line 0 is the last of the block before.
+        line = 0 if last_block.line_count else last_block.lines[-1]
+        column = lists_to_arrow(tokens, np.array([0, len(tokens)]))
+        return partial(
+            RecordBlock,
+            records=pa.table({self._text_field or "input_ids": column}),
+            files=self.name,
+            lines=[line],
+            input_bytes=0,
+            size=0,
+            verbatim=True,
+            notices={UNFINISHED_NOTICE: [0]},
+        )
+
+    def _find_document_ends(self, tokens: Array) -> Array:
+        """Return the offset just after each EOS."""
+        return 1 + np.flatnonzero(tokens == self._eos_id)
+
+    def _build_documents(
+        self, block: RecordBlock, tokens: Array, document_offsets: Array, row_offsets: Array
+    ) -> RecordBlock:
+        """Return a block with a record for each document, in place of the rows of `block`.
+
+        Both kinds of offsets point into `tokens`. A document gets the line of the row in which it
+        ends, and those fields of that row that are not lists.
+        """
+        ending_rows = (row_offsets.searchsorted(document_offsets[1:]) - 1).tolist()
+        token_field = self._find_token_field(block)
+        token_lists = lists_to_arrow(tokens[: document_offsets[-1]], document_offsets)
+
+        if isinstance(block.records, list):
+            row_fields = list(map(_drop_list_fields, block.records))
             records = [
-                plain[row] | {name: ids}
-                for row, ids in zip(origins, lists.to_pylist(), strict=True)
+                row_fields[row] | {token_field: token_ids}
+                for row, token_ids in zip(ending_rows, token_lists.to_pylist(), strict=True)
             ]
-            return _in_place_of(rows, origins, records)
-        names = [own.name for own in rows.records.schema if not hasattr(own.type, "value_field")]
-        table = (
-            replace(rows, records=rows.records.select(names)).take(origins).records
-            if names
-            else None
-        )
-        columns = {own: table[own] for own in names} if table is not None else {}
-        return _in_place_of(rows, origins, pa.table(columns | {name: lists}))
+            return _replace_records(block, records, ending_rows)
 
-    def _name(self, rows: Rows) -> str:
-        return self._field or next(iter(rows.present(TOKEN_FIELDS)), "input_ids")
+        columns = {}
+        names = [field.name for field in block.records.schema if not _is_list_type(field.type)]
+        if names:
+            without_lists = replace(block, records=block.records.select(names))
+            table = without_lists.take(ending_rows).records
+            columns = {name: table[name] for name in names}
+        columns[token_field] = token_lists
+        return _replace_records(block, pa.table(columns), ending_rows)
 
-    def _tokens(self, rows: Rows) -> tuple[Array, Array]:
-        """End to end, and where each row starts."""
-        tokens, edges = _id_lists(rows, self._name(rows))
-        for name in rows.present(("attention_mask", *TARGET_FIELDS)):
-            own = _id_lists(rows, name)[0]
-            if not (np.array_equal(own, tokens) if name == "labels" else own.all()):
-                problem = f"--rows {self._how} would lose what {name!r} masks"
-                raise DefragError(f"{rows.place(0)} or later: {problem}; pass --rows whole")
-        return tokens, edges
+    def _find_token_field(self, block: RecordBlock) -> str:
+        if self._text_field:
+            return self._text_field
+        return next(iter(block.present(TOKEN_FIELDS)), "input_ids")
+
+    def _read_tokens(self, block: RecordBlock) -> tuple[Array, Array]:
+        """Return a block's token ids end to end, and the offsets of its rows among them.
+
+        Cutting discards labels and masks, so rows in which those hide any token are refused.
+        """
+        tokens, row_offsets = _read_integer_lists(block, self._find_token_field(block))
+        for name in block.present(("attention_mask", *TARGET_FIELDS)):
+            mask, _ = _read_integer_lists(block, name)
+            hides_nothing = np.array_equal(mask, tokens) if name == "labels" else mask.all()
+            if not hides_nothing:
+                problem = f"--rows {self._mode} would lose what {name!r} masks"
+                raise DefragError(f"{block.place(0)} or later: {problem}; pass --rows whole")
+        return tokens, row_offsets
 
 
-def _id_lists(rows: Rows, name: str) -> tuple[Array, Array]:
+def _read_integer_lists(block: RecordBlock, name: str) -> tuple[Array, Array]:
+    """Return a field's lists of integers end to end, and each row's offset followed by the total."""
     try:
-        own = rows.arrow_column(name)
-        lists = (pa.array(rows.column(name)) if own is None else own).cast(
-            pa.large_list(pa.int64())
-        )
-        is_whole = not (lists.null_count or lists.flatten().null_count)
+        column = block.arrow_column(name)
+        if column is None:
+            column = pa.array(block.column(name))
+        lists = column.cast(pa.large_list(pa.int64()))
+        is_valid = lists.null_count == 0 and lists.flatten().null_count == 0
     except (pa.ArrowException, OverflowError):
-        is_whole = False
-    if not is_whole:
-        raise DefragError(f"{rows.place(0)} or later: --rows needs token ids in the field {name!r}")
-    edges = arrow_to_numpy(lists.offsets)
-    return arrow_to_numpy(lists.flatten()), edges - edges[0]
+        is_valid = False
+    if not is_valid:
+        problem = f"--rows needs token ids in the field {name!r}"
+        raise DefragError(f"{block.place(0)} or later: {problem}")
+    offsets = arrow_to_numpy(lists.offsets)
+    return arrow_to_numpy(lists.flatten()), offsets - offsets[0]
 
 
-def _in_place_of(rows: Rows, origins: list[int], records: Any) -> Rows:
-    """Each record has the file and the line of the row that it comes from."""
-    return replace(replace(rows, records=[None] * len(rows.lines)).take(origins), records=records)
+def _is_list_type(arrow_type: Any) -> bool:
+    return hasattr(arrow_type, "value_field")
+
+
+def _drop_list_fields(record: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in record.items() if not isinstance(value, list)}
+
+
+def _replace_records(block: RecordBlock, records: Any, original_rows: list[int]) -> RecordBlock:
+    """Return a block of new `records`, each with the file and line of its row in `block`."""
+    locations_only = replace(block, records=[None] * len(block.lines))  # taking records is slow
+    return replace(locations_only.take(original_rows), records=records)

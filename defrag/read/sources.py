@@ -1,8 +1,8 @@
-"""What the rest of defrag may ask of an input, and what a format declares to give one.
+"""Defines `Source`, the interface through which the rest of defrag reads any input.
 
-Many small files as one source, so that a file costs no block, task or memory map of its own.
-
-Share the blocks of the inputs out among tasks, so that no byte is decoded twice.
+A source yields blocks of records. Each file format subclasses it, and declares itself with an
+`InputFormat`. Before tokenizing, `bundle_small_files` merges sources that are too small to deserve
+a task, and `distribute_blocks` divides the blocks among tasks so that no byte is decoded twice.
 """
 
 import itertools
@@ -13,94 +13,91 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
 from defrag.folder.manifest import InputEntry
 from defrag.options import InputFormatName, Need, ReadOptions, Settings
-from defrag.read.files import File
-from defrag.read.records import BLOCK_BYTES, LazyRows, Rows, by_columns, gathered
+from defrag.read.files import InputFile
+from defrag.read.records import (
+    BLOCK_BYTES,
+    LazyBlock,
+    RecordBlock,
+    group_into_blocks,
+    read_by_columns,
+)
 from defrag.support.arrays import rows_by_value
 from defrag.support.errors import DefragError
 from defrag.support.files import SEAL_BYTES, digest_of, is_sound, seal
 from defrag.support.workers import Workers
 
+#: A file below this size is bundled with its neighbours.
+SMALL_FILE_BYTES = BLOCK_BYTES // 8
+# In a bundle, a file counts for at least this size, since opening it takes time too. So a great
+# many tiny files still make several tasks.
+_MIN_FILE_COST_BYTES = BLOCK_BYTES // 2048
+# The blocks of a source's n-th part are numbered from n times this, so that they can be numbered
+# without reading the parts before it.
+_BLOCK_NUMBERS_PER_PART = 1 << 32
+
+#: Some of a source's blocks, for one task to read, each with its number. The numbers ascend through
+#: the source, may have gaps, and never depend on how the blocks are distributed.
+NumberedBlocks = Iterable[tuple[int, LazyBlock]]
+
 
 class Source:
-    """An input. Its blocks depend on its content alone, never on who reads them."""
+    """One input, as a sequence of blocks. They depend only on its content, not on who reads them."""
 
     name: str
+    #: The size in bytes as it is stored, which may be compressed.
     size: int
-    files: Sequence[File] = ()
-    #: For the user.
+    #: The files that it reads. A packed folder lists none.
+    files: Sequence[InputFile] = ()
+    #: The name of its format, as it is shown to the user.
     format = "records"
-    #: What the reader of a report should know.
+    #: Remarks about the input that belong in the run's report.
     notes: Sequence[str] = ()
-    #: Which of the options for reading can act on it.
+    #: The kinds of reading option that have an effect on it. Options of other kinds are refused.
     meets = Need.FILES | Need.TEXT
-    #: Whether its blocks may be read after later ones were found, and by another process.
+    #: Whether a block that `blocks` yields can still be read after later ones have been yielded, and
+    #: can be pickled for another process.
     shares_a_queue = False
 
+    def blocks(self) -> Iterator[LazyBlock]:
+        """Yield a function for each block, in order, that reads the block when it is called."""
+        raise NotImplementedError
+
+    def fingerprint(self) -> str:
+        """Return a short text that changes when the content does."""
+        raise NotImplementedError
+
+    def entries(self) -> list[InputEntry]:
+        """Return the entries that describe this source in the manifest's list of inputs."""
+        return [InputEntry(name=self.name, bytes=self.size, fingerprint=self.fingerprint())]
+
     def max_readers(self) -> int:
-        """How many tasks can share it, each passing over the blocks of the others at no cost."""
+        """Return how many tasks can read it at once, each skipping the others' blocks at no cost."""
         return 1 + self.size // BLOCK_BYTES
 
     def parts(self) -> Sequence["Source"]:
-        """Its records, as sources that can each be read without the others."""
+        """Split it into consecutive sources that can each be read without reading the others."""
         return [self]
-
-    def fingerprint(self) -> str:
-        """Changes when the content does."""
-        raise NotImplementedError
-
-    def blocks(self) -> Iterator[LazyRows]:
-        raise NotImplementedError
-
-    def entries(self) -> list[InputEntry]:
-        """What the manifest says of it."""
-        return [InputEntry(name=self.name, bytes=self.size, fingerprint=self.fingerprint())]
-
-
-class Wrapper(Source):
-    """Another source, with other blocks."""
-
-    def __init__(self, source: Source) -> None:
-        shared = "name", "size", "files", "format", "max_readers", "meets", "fingerprint", "notes"
-        vars(self).update({name: getattr(source, name) for name in shared}, source=source)
-        self.shares_a_queue = source.shares_a_queue
-
-    source: Source
-
-    def entries(self) -> list[InputEntry]:
-        return self.source.entries()
-
-
-def names_of(sources: Sequence[Source]) -> str:
-    return sources[0].name + (f" and {len(sources) - 1} more" if len(sources) > 1 else "")
-
-
-def decoded_size(sources: Sequence[Source]) -> int:
-    """About, by how far the largest one's first block grows."""
-    size, largest = sum(source.size for source in sources), max(sources, key=lambda own: own.size)
-    if not (read := next(iter(largest.blocks()), None)):
-        return size
-    rows = by_columns(read, 2 * BLOCK_BYTES)
-    return size * rows.size // max(min(rows.input_bytes, rows.size), 1)
 
 
 @dataclass
 class FileSource(Source):
-    """The part of a Source that all one-file formats share."""
+    """The base class of sources that read one file. By default it is read from start to end."""
 
-    file: File
+    file: InputFile
     shares_a_queue = True
 
     def __post_init__(self) -> None:
-        self.name, self.size, self.files = self.file.name, self.file.size, [self.file]
+        self.name = self.file.name
+        self.size = self.file.size
+        self.files = [self.file]
 
     def max_readers(self) -> int:
         return 1
@@ -108,38 +105,65 @@ class FileSource(Source):
     def fingerprint(self) -> str:
         return self.file.fingerprint()
 
-    def stamp(self) -> str:
-        """A fingerprint for which no file is opened."""
+    def quick_fingerprint(self) -> str:
+        """Return a fingerprint of sizes and versions alone, for which no file is opened."""
         return " ".join(f"{file.size}:{file.version}" for file in self.files)
 
 
-class FileRun(Source):
-    """Consecutive files of one format within one input; also the part of a Source that they give."""
+class MultiFileSource(Source):
+    """The base class of sources that read consecutive files of one format, such as text files."""
 
-    def __init__(self, name: str, files: list[File], prefix: str, chosen: bool) -> None:
-        self.name, self.size, self.files = name, sum(file.size for file in files), files
-        #: The folder's name, with which the files' names start.
+    def __init__(self, name: str, files: list[InputFile], prefix: str, chosen: bool) -> None:
+        self.name = name
+        self.size = sum(file.size for file in files)
+        self.files = files
+        #: If the input is a folder, its path, with which the files' names start. Otherwise "".
         self.prefix = prefix
-        #: Whether the user named their format.
+        #: Whether the user named the format with --format.
         self.chosen = chosen
 
 
+class SourceWrapper(Source):
+    """The base class of sources that stand in for another source, and change only its blocks."""
+
+    def __init__(self, source: Source) -> None:
+        self.source = source
+        self.name = source.name
+        self.size = source.size
+        self.files = source.files
+        self.format = source.format
+        self.notes = source.notes
+        self.meets = source.meets
+        self.shares_a_queue = source.shares_a_queue
+
+    def fingerprint(self) -> str:
+        return self.source.fingerprint()
+
+    def entries(self) -> list[InputEntry]:
+        return self.source.entries()
+
+    def max_readers(self) -> int:
+        return self.source.max_readers()
+
+
 @dataclass
-class Reading:
+class ReadContext:
+    """Everything besides the files themselves that is needed to open the inputs."""
+
     settings: Settings
-    #: For files of token ids, which do not say these themselves.
+    #: The tokenizer's EOS and token type, for files of token ids that do not state them.
     eos_id: int
     token_dtype: str
-    #: Nothing under this folder is read.
+    #: The run's output folder. Nothing in it is taken for input.
     output: Path | None
 
     def __post_init__(self) -> None:
         self.options: ReadOptions = self.settings.options
-        #: Of the options that say which documents a file gives.
+        #: A digest of the options that determine which documents a file gives.
         self.digest = digest_of(self.settings.needing(Need.ANY_FILES | Need.RECORDS))
         if self.options["newline_marker"] == "":
             raise DefragError("--newline-marker must not be empty")
-        try:
+        try:  # unlike codecs.lookup, this also refuses codecs that give no text, such as "hex"
             b"0000".decode(self.options["encoding"] or "utf-8", "ignore")
         except LookupError as error:
             raise DefragError(f"--encoding: {error}") from error
@@ -147,40 +171,72 @@ class Reading:
 
 @dataclass(frozen=True)
 class InputFormat:
+    """A value of --format, and how it is opened. A format sets exactly one of the three ways."""
+
     name: InputFormatName
-    #: The file names that choose it, before any compression's suffix.
+    #: The file name endings that select this format, not counting a compression's suffix.
     suffixes: tuple[str, ...] = ()
-    #: One of these three: a source for each file, one for a run of files, or one for a name that is
-    #: no file's, with a path for its copy.
-    each: Callable[[File, Reading], Source] | None = None
-    together: type[FileRun] | None = None
-    fetch: Callable[[str, Reading, Path], Source] | None = None
+    #: The first way: a function that makes a source of each file.
+    each: Callable[[InputFile, ReadContext], Source] | None = None
+    #: The second way: a class that makes one source of consecutive files.
+    together: type[MultiFileSource] | None = None
+    #: The third way: a function that downloads what a name stands for to the given path.
+    fetch: Callable[[str, ReadContext, Path], Source] | None = None
+    #: Whether remote files are refused.
     local_only: bool = False
 
 
-SMALL_BYTES = BLOCK_BYTES // 8
-# What opening a file counts for, so that tiny ones make several tasks.
-_FILE_BYTES = BLOCK_BYTES // 2048
+def describe_sources(sources: Sequence[Source]) -> str:
+    """Name some sources for a message: for example, "a.jsonl and 3 more"."""
+    if len(sources) > 1:
+        return f"{sources[0].name} and {len(sources) - 1} more"
+    return sources[0].name
 
 
-def bundled(sources: Sequence[Source]) -> list[Source]:
-    found: list[Source] = []
-    for are_small, run in itertools.groupby(sources, _is_small):
-        members: list[Any] = list(run)
-        sizes = np.cumsum([max(member.size, _FILE_BYTES) for member in members])
-        for _, rows in rows_by_value(sizes // BLOCK_BYTES):
-            some = members[rows[0] : rows[-1] + 1]
-            found += [Bundle(some)] if are_small and len(some) > 1 else some
-    return found
+def peek_first_block(source: Source) -> RecordBlock | None:
+    """Read a source's first block, if it has one, without parsing any very long line."""
+    read = next(iter(source.blocks()), None)
+    if read is None:
+        return None
+    return read_by_columns(read, 2 * BLOCK_BYTES)
 
 
-def _is_small(source: Source) -> bool:
-    return isinstance(source, FileSource) and source.size < SMALL_BYTES
+def estimate_decoded_size(sources: Sequence[Source]) -> int:
+    """Estimate the sources' uncompressed bytes, from the first block of the largest source."""
+    stored_size = sum(source.size for source in sources)
+    block = peek_first_block(max(sources, key=lambda source: source.size))
+    if block is None:
+        return stored_size
+    stored_block_size = min(block.input_bytes, block.size)  # so that the ratio is at least 1
+    return stored_size * block.size // max(stored_block_size, 1)
 
 
-class Bundle(Source):
+def bundle_small_files(sources: Sequence[Source]) -> list[Source]:
+    """Merge consecutive small files into bundles of about one block each, keeping the order."""
+    merged: list[Source] = []
+    for are_small, run in itertools.groupby(sources, _is_small_file):
+        if not are_small:
+            merged.extend(run)
+            continue
+        small_files = cast(list[FileSource], list(run))
+        costs = [max(source.size, _MIN_FILE_COST_BYTES) for source in small_files]
+        bundle_numbers = np.cumsum(costs) // BLOCK_BYTES
+        for _, indices in rows_by_value(bundle_numbers):
+            members = small_files[indices[0] : indices[-1] + 1]
+            merged.append(FileBundle(members) if len(members) > 1 else members[0])
+    return merged
+
+
+def _is_small_file(source: Source) -> bool:
+    return isinstance(source, FileSource) and source.size < SMALL_FILE_BYTES
+
+
+class FileBundle(Source):
+    """Many small files as one source, so that none costs a block, task or memory map of its own."""
+
     def __init__(self, members: list[FileSource]) -> None:
-        self.members, self.name = members, names_of(members)
+        self.members = members
+        self.name = describe_sources(members)
         self.size = sum(member.size for member in members)
         self.files = [file for member in members for file in member.files]
 
@@ -188,148 +244,240 @@ class Bundle(Source):
         return 1
 
     def entries(self) -> list[InputEntry]:
-        """By sizes and dates alone: opening every file would double the time."""
-        return [InputEntry(name=m.name, bytes=m.size, fingerprint=m.stamp()) for m in self.members]
+        """Return an entry for each file. None is opened for it, as that would double the time."""
+        return [
+            InputEntry(name=member.name, bytes=member.size, fingerprint=member.quick_fingerprint())
+            for member in self.members
+        ]
 
-    def blocks(self) -> Iterator[LazyRows]:
-        """Read in turn, since a small file may decode to any size."""
-        for _, alike in itertools.groupby(self._parts(), _kind):
-            for parts, _ in gathered((rows, rows.size, len(rows.lines)) for rows in alike):
-                yield partial(_joined, parts)
+    def blocks(self) -> Iterator[LazyBlock]:
+        """Yield the files' blocks, concatenated into larger ones.
 
-    def _parts(self) -> Iterator[Rows]:
-        for number, member in enumerate(self.members):
-            before = 0
-            for rows in (read() for read in member.blocks()):
-                rows.lines = [before + line for line in rows.lines] if before else rows.lines
-                rows.origins, before = [number] * len(rows.lines), before + rows.line_count
-                yield rows
+        The files are read here and not lazily, since a small file may decompress to any size.
+        """
+        for _, compatible in itertools.groupby(self._read_members(), _compatibility_key):
+            sized_blocks = ((block, block.size, len(block.lines)) for block in compatible)
+            for blocks, _ in group_into_blocks(sized_blocks):
+                yield partial(_concatenate_blocks, blocks)
+
+    def _read_members(self) -> Iterator[RecordBlock]:
+        """Yield each file's blocks, with the file's index and with lines counted from its start."""
+        for member_index, member in enumerate(self.members):
+            lines_before = 0
+            for read in member.blocks():
+                block = read()
+                if lines_before:
+                    block.lines = [lines_before + line for line in block.lines]
+                block.origins = [member_index] * len(block.lines)
+                lines_before += block.line_count
+                yield block
 
 
-def _kind(rows: Rows) -> tuple[object, ...]:
-    return getattr(rows.records, "schema", None), rows.verbatim, rows.hint
+def _compatibility_key(block: RecordBlock) -> tuple[object, ...]:
+    """Return what must be equal for two blocks to be concatenated."""
+    return getattr(block.records, "schema", None), block.verbatim, block.hint
 
 
-def _joined(parts: list[Rows]) -> Rows:
-    own, notices, first = [part.records for part in parts], dict[str, list[int]](), 0
-    for part in parts:
-        for notice, rows in part.notices.items():
-            notices.setdefault(notice, []).extend(first + row for row in rows)
-        first += len(part.lines)
+def _concatenate_blocks(blocks: list[RecordBlock]) -> RecordBlock:
+    """Join blocks of a bundle, each from one file, into a block that names each record's file."""
+    record_batches = [block.records for block in blocks]
+    if isinstance(record_batches[0], list):
+        records = list(itertools.chain(*record_batches))
+    else:
+        records = pa.concat_tables(record_batches)
+
+    notices: dict[str, list[int]] = {}
+    first_row = 0
+    for block in blocks:
+        for notice, rows in block.notices.items():
+            notices.setdefault(notice, []).extend(first_row + row for row in rows)
+        first_row += len(block.lines)
+
     return replace(
-        parts[0],
-        records=list(itertools.chain(*own)) if isinstance(own[0], list) else pa.concat_tables(own),
-        files=[str(part.files) for part in parts for _ in part.lines],
-        lines=[line for part in parts for line in part.lines],
-        origins=[origin for part in parts for origin in part.origins or ()],
-        input_bytes=sum(part.input_bytes for part in parts),
-        size=sum(part.size for part in parts),
-        line_count=0,
+        blocks[0],
+        records=records,
+        files=[str(block.files) for block in blocks for _ in block.lines],
+        lines=[line for block in blocks for line in block.lines],
+        origins=[origin for block in blocks for origin in block.origins or ()],
+        input_bytes=sum(block.input_bytes for block in blocks),
+        size=sum(block.size for block in blocks),
         notices=notices,
+        # The lines already count from the start of each file, so none come before: int() is 0.
+        line_count=0,
         lines_before=int,
     )
 
 
-# Some of a source's blocks, with numbers that ascend through it and never depend on the sharing.
-Share = Iterable[tuple[int, LazyRows]]
+class _StreamToDecode(NamedTuple):
+    """A part of a source that one task must decode to disk before several can read it."""
 
-_BLOCKS_IN_A_PART = 1 << 32
+    source_index: int
+    blocks: NumberedBlocks
+    folder: Path
+    reader_count: int
 
 
 @contextmanager
-def shared_out(
+def distribute_blocks(
     sources: Sequence[Source], workers: Workers, scratch: Path
-) -> Iterator[list[tuple[int, Share]]]:
-    """Each share with its source's place among them. They can be read once."""
-    size, streams = max(sum(source.size for source in sources), 1), []
-    found: list[tuple[int, Share]] = []
-    for number, source in enumerate(sources):
-        # Twice as many as there are workers, so that no last large file keeps the others waiting.
-        if workers.count == 1 or (wanted := -(-2 * workers.count * source.size // size)) <= 1:
-            found.append((number, _Whole(source)))
+) -> Iterator[list[tuple[int, NumberedBlocks]]]:
+    """Divide the sources' blocks among tasks, and yield (index of a source, blocks) for each task.
+
+    Every block goes to exactly one task. The blocks can be iterated once, within the `with` block.
+    """
+    assignments, streams = _assign_blocks(sources, workers, scratch)
+    try:
+        decoding_tasks = [(stream.blocks, stream.folder) for stream in streams]
+        numbers_by_stream = workers.run("decoding", _decode_to_disk, decoding_tasks)
+        for stream, block_numbers in zip(streams, numbers_by_stream, strict=True):
+            for reader in range(stream.reader_count):
+                numbers = block_numbers[reader :: stream.reader_count]
+                assignments.append((stream.source_index, _DecodedBlocks(stream.folder, numbers)))
+        if workers.one_process:
+            assignments = [
+                (source_index, _interrupt_when_set(workers.stop, blocks))
+                for source_index, blocks in assignments
+            ]
+        yield assignments
+    finally:
+        for stream in streams:
+            # After an error, a task may still be writing to the folder.
+            shutil.rmtree(stream.folder, ignore_errors=True)
+
+
+def _assign_blocks(
+    sources: Sequence[Source], workers: Workers, scratch: Path
+) -> tuple[list[tuple[int, NumberedBlocks]], list[_StreamToDecode]]:
+    """Give each source a number of tasks in proportion to its size, and choose how they share it.
+
+    Returns (index of a source, blocks) for each task that can start at once, and the streams that
+    must first be decoded to disk.
+    """
+    total_size = max(sum(source.size for source in sources), 1)
+    # With two tasks for each worker, no last large file keeps the other workers waiting.
+    total_tasks = 2 * workers.count
+    assignments: list[tuple[int, NumberedBlocks]] = []
+    streams = []
+    for source_index, source in enumerate(sources):
+        wanted_tasks = (total_tasks * source.size + total_size - 1) // total_size
+        if workers.count == 1 or wanted_tasks <= 1:
+            assignments.append((source_index, _AllBlocks(source)))
             continue
         parts = source.parts()
-        count = min(wanted // len(parts), workers.count, 1 + 4 * source.size // BLOCK_BYTES)
-        for place, part in enumerate(parts):
-            own = _EveryNth(part, place * _BLOCKS_IN_A_PART, 0, 1)
-            if count > 1 and part.shares_a_queue and workers.one_process:
-                found += [(number, _Queue(own))] * count
-            elif count > 1 and (readers := min(count, part.max_readers())) > 1:
-                found += [(number, _EveryNth(part, own.start, i, readers)) for i in range(readers)]
-            elif count > 1 and wanted > 2 * len(parts) and part.shares_a_queue:
-                streams.append((number, own, scratch / f"{number}-{place}", count))
+        likely_block_count = 1 + 4 * source.size // BLOCK_BYTES  # allowing for compression
+        tasks_per_part = min(wanted_tasks // len(parts), workers.count, likely_block_count)
+        is_worth_decoding_first = tasks_per_part > 1 and wanted_tasks > 2 * len(parts)
+        for part_index, part in enumerate(parts):
+            whole_part = _EveryNthBlock(part, first_number=part_index * _BLOCK_NUMBERS_PER_PART)
+            shares = _share_part(whole_part, tasks_per_part, workers)
+            if len(shares) == 1 and is_worth_decoding_first and part.shares_a_queue:
+                folder = scratch / f"{source_index}-{part_index}"
+                streams.append(_StreamToDecode(source_index, whole_part, folder, tasks_per_part))
             else:
-                found.append((number, own))
-    try:
-        numbers = workers.run("decoding", _decode, [(own, to) for _, own, to, _ in streams])
-        for (number, _, folder, count), blocks in zip(streams, numbers, strict=True):
-            found += [(number, _Decoded(folder, blocks[first::count])) for first in range(count)]
-        yield [(n, _until(workers.stop, own)) for n, own in found] if workers.one_process else found
-    finally:
-        for _, _, folder, _ in streams:
-            shutil.rmtree(folder, ignore_errors=True)  # after an error, a task may still be writing
+                assignments.extend((source_index, blocks) for blocks in shares)
+    return assignments, streams
 
 
-def _until(stop: threading.Event, share: Share) -> Share:
-    for block in share:
+def _share_part(
+    whole_part: "_EveryNthBlock", task_count: int, workers: Workers
+) -> list[NumberedBlocks]:
+    """Divide the blocks of a source's part among at most `task_count` tasks, without using a disk.
+
+    Threads can share a queue, and a seekable part can be read by turns. Any other part stays whole.
+    """
+    if task_count <= 1:
+        return [whole_part]
+    part = whole_part.source
+    if part.shares_a_queue and workers.one_process:
+        return [_BlockQueue(whole_part)] * task_count
+    reader_count = min(task_count, part.max_readers())
+    if reader_count <= 1:
+        return [whole_part]
+    return [replace(whole_part, offset=reader, step=reader_count) for reader in range(reader_count)]
+
+
+def _interrupt_when_set(stop: threading.Event, blocks: NumberedBlocks) -> NumberedBlocks:
+    """Yield the blocks, but raise InterruptedError once `stop` is set: threads cannot be killed."""
+    for block in blocks:
         if stop.is_set():
             raise InterruptedError
         yield block
 
 
 @dataclass(frozen=True)
-class _EveryNth:
-    """Passes over the blocks of the others, which costs nothing in a source with several readers."""
+class _AllBlocks:
+    """The numbered blocks of all parts of a source, for a task that reads it alone."""
 
     source: Source
-    start: int
-    first: int
-    step: int
 
-    def __iter__(self) -> Iterator[tuple[int, LazyRows]]:
-        return islice(enumerate(self.source.blocks(), self.start), self.first, None, self.step)
+    def __iter__(self) -> Iterator[tuple[int, LazyBlock]]:
+        for part_index, part in enumerate(self.source.parts()):
+            yield from enumerate(part.blocks(), part_index * _BLOCK_NUMBERS_PER_PART)
 
 
 @dataclass(frozen=True)
-class _Whole:
+class _EveryNthBlock:
+    """The blocks [offset::step] of a source, whose very first block has `first_number`."""
+
     source: Source
+    first_number: int
+    offset: int = 0
+    step: int = 1
 
-    def __iter__(self) -> Iterator[tuple[int, LazyRows]]:
-        for place, part in enumerate(self.source.parts()):
-            yield from enumerate(part.blocks(), place * _BLOCKS_IN_A_PART)
+    def __iter__(self) -> Iterator[tuple[int, LazyBlock]]:
+        numbered = enumerate(self.source.blocks(), self.first_number)
+        return itertools.islice(numbered, self.offset, None, self.step)
 
 
-class _Queue:
-    """Threads take the next block as they come."""
+class _BlockQueue:
+    """An iterator of numbered blocks that threads share. Each takes the next when it is free."""
 
-    def __init__(self, share: Share) -> None:
-        self._blocks, self._lock = iter(share), threading.Lock()
+    def __init__(self, blocks: NumberedBlocks) -> None:
+        self._blocks = iter(blocks)
+        self._lock = threading.Lock()
 
-    def __iter__(self) -> "_Queue":
+    def __iter__(self) -> "_BlockQueue":
         return self
 
-    def __next__(self) -> tuple[int, LazyRows]:
+    def __next__(self) -> tuple[int, LazyBlock]:
         with self._lock:
             return next(self._blocks)
 
 
-def _decode(share: Share, folder: Path) -> list[int]:
-    """Processes cannot share a stream, so one of them leaves its blocks on the disk for the others."""
+def _decode_to_disk(blocks: NumberedBlocks, folder: Path) -> list[int]:
+    """Pickle each block to a file in `folder`, with a checksum, and return the blocks' numbers.
+
+    Processes cannot share a stream, so one of them leaves its blocks on disk for the others.
+    """
     folder.mkdir(parents=True, exist_ok=True)
     numbers = []
-    for number, read in share:
+    for number, read in blocks:
         seal(folder / str(number), pickle.dumps(read, pickle.HIGHEST_PROTOCOL))
         numbers.append(number)
     return numbers
 
 
 @dataclass(frozen=True)
-class _Decoded:
+class _DecodedBlocks:
+    """The blocks with these numbers among those that `_decode_to_disk` left in a folder."""
+
     folder: Path
     numbers: list[int]
 
-    def __iter__(self) -> Iterator[tuple[int, LazyRows]]:
+    def __iter__(self) -> Iterator[tuple[int, LazyBlock]]:
         for number in self.numbers:
-            if not is_sound(path := self.folder / str(number)):
+            path = self.folder / str(number)
+            if not is_sound(path):
                 raise DefragError(f"{path} was damaged during the run; run the command again")
             yield number, pickle.loads(path.read_bytes()[:-SEAL_BYTES])
+
+
+# TEMPORARY ALIASES
+FileRun = MultiFileSource
+Reading = ReadContext
+Share = NumberedBlocks
+SMALL_BYTES = SMALL_FILE_BYTES
+bundled = bundle_small_files
+decoded_size = estimate_decoded_size
+names_of = describe_sources
+shared_out = distribute_blocks

@@ -1,6 +1,7 @@
-"""Inputs that can be read only once are first copied to disk; from there on they are files.
+"""Copies inputs that can be read only once to disk ("spools" them), where they are ordinary files.
 
-Hugging Face data sets: whatever `datasets.load_dataset` opens, and `save_to_disk` folders.
+Such inputs are Python iterables, standard input, pipes, HTTP downloads, and whatever Hugging Face's
+`datasets.load_dataset` opens. This module also lists the files of a `save_to_disk` folder.
 """
 
 import itertools
@@ -15,100 +16,191 @@ from typing import Any, BinaryIO
 import orjson
 import pyarrow as pa
 
-from defrag.read.files import File
+from defrag.read.files import InputFile
 from defrag.read.json_files import MAX_DEPTH, JsonLines, is_too_deep, parse_json
 from defrag.read.listing import ALL_SPLITS
 from defrag.read.record_layout import CHAT_FIELDS
-from defrag.read.records import Rows
-from defrag.read.sources import InputFormat, Reading, Source
+from defrag.read.records import RecordBlock
+from defrag.read.sources import InputFormat, ReadContext, Source
 from defrag.read.table_files import Arrow
 from defrag.support.errors import DefragError, first_line, require
 from defrag.support.files import atomic, describe_file
 from defrag.support.stores import over_network, public_name
 
-_BATCH_ROWS = 1000
-_CONVERSATION = {*CHAT_FIELDS, "prompt", "completion", "tools", "chat_template_kwargs"}
+# A `Dataset` is copied in batches of this many rows. Larger batches need more memory.
+_DATASET_BATCH_ROWS = 1000
+# A chat template would take a null within these fields for a value.
+_CONVERSATION_FIELDS = {*CHAT_FIELDS, "prompt", "completion", "tools", "chat_template_kwargs"}
+_ORJSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE
 
 
-def refuse_unless_records(records: Any) -> None:
-    """A mapping or a data frame would give its keys."""
-    keyed = isinstance(records, Mapping) or hasattr(records, "iloc")
-    if keyed or isinstance(records, bytes) or not isinstance(records, Iterable):
-        wanted = "a path, or an iterable of texts, records or token lists"
-        raise DefragError(f"the input must be {wanted}, not {type(records).__name__}")
+def spool_records(records: Any, path: Path, limit: int | None, name: str = "<input>") -> Source:
+    """Write at most `limit` texts, records or token lists to `path`, and return a source of them.
 
-
-def from_python(records: Any, path: Path, limit: int | None, name: str = "<input>") -> Source:
-    refuse_unless_records(records)
-    datasets = sys.modules.get("datasets")
-    with atomic(path) as file:
-        is_dataset = datasets and isinstance(records, datasets.Dataset)
-        # A transform runs only as rows are asked for.
-        if as_table := is_dataset and records.format["type"] != "custom":
+    A `datasets.Dataset` is written as Arrow where possible, and anything else as JSON lines.
+    """
+    check_is_record_iterable(records)
+    if _can_copy_as_arrow(records):
+        with atomic(path) as file:
             _write_dataset(records, file, limit)
-        else:
-            for record in itertools.islice(records, limit):
-                file.write(_json_line(_as_record(record, is_from_table(records))))
-    return (Arrow if as_table else JsonLines)(_spooled(path, name))
+        return Arrow(_describe_copy(path, name))
+    from_table = is_hugging_face_dataset(records)
+    with atomic(path) as file:
+        for item in itertools.islice(records, limit):
+            file.write(_to_json_line(_to_record(item, from_table)))
+    return JsonLines(_describe_copy(path, name))
 
 
-def from_stream(stream: BinaryIO, path: Path, name: str) -> File:
+def spool_stream(stream: BinaryIO, path: Path, name: str) -> InputFile:
+    """Copy a stream to `path`, and return the copy as a file that messages call `name`."""
     with atomic(path) as file:
         shutil.copyfileobj(stream, file, 1 << 20)
-    return _spooled(path, name)
+    return _describe_copy(path, name)
 
 
-def download(url: str, path: Path) -> File:
-    """Many servers cannot read from an offset, so the file is fetched whole."""
+def download(url: str, path: Path) -> InputFile:
+    """Copy a whole HTTP resource to `path`, since many servers cannot send from an offset."""
     import http.client
     import urllib.request
 
-    def fetch() -> None:
+    def attempt_download() -> None:
         try:  # urlretrieve has no time-out, and would wait for ever
             with urllib.request.urlopen(url, timeout=120) as response, atomic(path) as file:
                 shutil.copyfileobj(response, file)
-                if response.length:
+                if response.length:  # the bytes that were promised and have not come
                     raise ConnectionError("the download was cut off")
         except http.client.HTTPException as error:
             raise ConnectionError(type(error).__name__) from error
 
-    over_network(fetch, public_name(url))
-    return _spooled(path, public_name(url))
+    over_network(attempt_download, public_name(url))
+    return _describe_copy(path, public_name(url))
+
+
+def make_block_from_items(items: list[Any], first: int, from_table: bool = False) -> RecordBlock:
+    """Return the block that spooling these items and reading them back would give, without a file.
+
+    The items are numbered from `first_line_number`. `from_table` says that they are rows of a
+    table, which has padded their conversations with nulls.
+    """
+    json_lines = [_to_json_line(_to_record(item, from_table)) for item in items]
+    return RecordBlock(
+        records=list(map(parse_json, json_lines)),
+        files="<input>",
+        lines=range(first, first + len(json_lines)),
+        input_bytes=0,
+        size=sum(map(len, json_lines)),
+    )
+
+
+def list_saved_dataset(folder: Path, split: str | None) -> list[InputFile]:
+    """List the data files of a `save_to_disk` folder, for the split that --split names.
+
+    They are taken from its state.json, because other files beside them may be caches of `map`.
+    """
+    try:
+        dictionary_path = folder / "dataset_dict.json"
+        if dictionary_path.exists():
+            splits = json.loads(dictionary_path.read_bytes())["splits"]
+            if split == ALL_SPLITS and split not in splits:
+                return [file for name in splits for file in list_saved_dataset(folder / name, None)]
+            folder /= _choose_split(str(folder), splits, split)
+        state = json.loads((folder / "state.json").read_bytes())
+        file_names = [Path(entry["filename"]).name for entry in state["_data_files"]]
+    except DefragError:  # it is a ValueError too, and already has its message
+        raise
+    except (KeyError, TypeError, ValueError) as error:
+        problem = "its state.json is not from save_to_disk; name a --format"
+        raise DefragError(f"{folder}: {problem}") from error
+    return [InputFile.local(str(folder / name)) for name in file_names]
+
+
+def check_is_record_iterable(records: Any) -> None:
+    """Refuse an input that is not iterable, or that would yield its keys or bytes and not records."""
+    is_data_frame = hasattr(records, "iloc")
+    if is_data_frame or isinstance(records, Mapping | bytes) or not isinstance(records, Iterable):
+        expected = "a path, or an iterable of texts, records or token lists"
+        raise DefragError(f"the input must be {expected}, not {type(records).__name__}")
+
+
+def is_hugging_face_dataset(records: Any) -> bool:
+    """Return whether this object is from the `datasets` library, without importing that."""
+    return type(records).__module__.startswith("datasets.")
+
+
+def _spool_hub_dataset(name: str, context: ReadContext, path: Path) -> Source:
+    """Stream one split of a data set through `datasets.load_dataset` into a copy at `path`."""
+    datasets = require("datasets", "torch")
+    options = context.options
+    try:
+        splits = datasets.load_dataset(name, options["subset"], streaming=True)
+    except (OSError, ValueError) as error:
+        raise DefragError(f"{name}: datasets cannot open it ({first_line(error)})") from error
+    records = splits[_choose_split(name, list(splits), options["split"])]
+    try:
+        return spool_records(records, path, options["limit"], name)
+    except (
+        pa.ArrowException,
+        datasets.exceptions.DatasetsError,
+        datasets.table.CastError,
+    ) as error:
+        raise DefragError(f"{name}: datasets cannot read it ({first_line(error)})") from error
+
+
+DATASET = InputFormat("dataset", fetch=_spool_hub_dataset)
+
+
+def _choose_split(name: str, splits: Sequence[str], wanted: str | None) -> str:
+    """Return the `wanted` split of a data set, or its only split if none is wanted."""
+    if wanted and wanted in splits:
+        return wanted
+    if not wanted and len(splits) == 1:
+        return splits[0]
+    raise DefragError(f"{name} has the splits {', '.join(splits)}; choose one with --split")
+
+
+def _can_copy_as_arrow(records: Any) -> bool:
+    """Return whether this is a `Dataset` without a transform, which runs only as rows are read."""
+    datasets = sys.modules.get("datasets")
+    if datasets is None or not isinstance(records, datasets.Dataset):
+        return False
+    return bool(records.format["type"] != "custom")
 
 
 def _write_dataset(dataset: Any, file: Any, limit: int | None) -> None:
-    """Through its own batches, which follow any slicing or shuffling."""
+    """Write a `Dataset` as an Arrow stream. Its own batches follow any slicing or shuffling."""
     if limit is not None and limit < len(dataset):
         dataset = dataset.select(range(limit))
     if not dataset.format["output_all_columns"]:
         dataset = dataset.select_columns(dataset.format["columns"])
     with pa.ipc.new_stream(file, dataset.data.schema) as writer:
-        for table in dataset.with_format("arrow").iter(_BATCH_ROWS):
+        for table in dataset.with_format("arrow").iter(_DATASET_BATCH_ROWS):
             writer.write_table(table)
 
 
-def record_rows(items: list[Any], first: int, from_table: bool = False) -> Rows:
-    """The block that spooling these items would give."""
-    lines = [_json_line(_as_record(item, from_table)) for item in items]
-    numbers = range(first, first + len(lines))
-    return Rows(list(map(parse_json, lines)), "<input>", numbers, 0, sum(map(len, lines)))
+def _describe_copy(path: Path, name: str) -> InputFile:
+    """Describe a spooled file. It is new in each run, so its checksum is its version."""
+    details = describe_file(path)
+    return InputFile(
+        path=str(path.absolute()),
+        name=name,
+        size=details["bytes"],
+        version=details["xxh3_128"],
+        is_copy=True,
+    )
 
 
-def is_from_table(records: Any) -> bool:
-    return type(records).__module__.startswith("datasets.")
+def _to_record(item: Any, from_table: bool) -> dict[Any, Any]:
+    """Turn a mapping, a text or a list of token ids into a record.
 
-
-def _without_nulls(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _without_nulls(inner) for key, inner in value.items() if inner is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value
-
-
-def _as_record(item: Any, from_table: bool) -> Any:
-    """A table has given every object of a conversation every key, with nulls."""
+    A table gives every message of a conversation every key, and fills the gaps with nulls. If the
+    item is `from_table`, those nulls are removed.
+    """
     if isinstance(item, Mapping):
-        padded = _CONVERSATION if from_table else ()
-        return {k: _without_nulls(v) if k in padded else v for k, v in item.items()}
+        record = dict(item.items())
+        if from_table:
+            for name in _CONVERSATION_FIELDS.intersection(record):
+                record[name] = _drop_nulls(record[name])
+        return record
     if isinstance(item, str) or item is None:
         return {"text": item}
     if isinstance(item, Path):
@@ -116,71 +208,46 @@ def _as_record(item: Any, from_table: bool) -> Any:
     return {"input_ids": item}
 
 
-def _spooled(path: Path, name: str) -> File:
-    # The copy is new at each run, so its content stands in for its date.
-    found = describe_file(path)
-    return File(str(path.absolute()), name, found["bytes"], found["xxh3_128"], is_copy=True)
+def _drop_nulls(value: Any) -> Any:
+    """Return a copy of a value without the keys that map to None, at any depth."""
+    if isinstance(value, dict):
+        return {key: _drop_nulls(member) for key, member in value.items() if member is not None}
+    if isinstance(value, list):
+        return list(map(_drop_nulls, value))
+    return value
 
 
-def _json_line(record: Any) -> bytes:
-    options = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE
+def _to_json_line(record: Any) -> bytes:
+    """Serialise a record with orjson, or with the slower standard library where orjson cannot."""
     try:
-        return orjson.dumps(record, default=_plain, option=options)
-    except orjson.JSONEncodeError:  # half an emoji, or a very large number
-        if is_too_deep(record):  # a stand-in, which is then refused as such
+        return orjson.dumps(record, default=_to_json_value, option=_ORJSON_OPTIONS)
+    except orjson.JSONEncodeError:  # a lone surrogate, a very large integer, or deep nesting
+        if is_too_deep(record):
+            # The reader refuses this stand-in as too deep, as it would the record itself.
             return b"[" * 2 * MAX_DEPTH + b"]" * 2 * MAX_DEPTH + b"\n"
     try:
-        return json.dumps(record, default=_plain).encode() + b"\n"
+        return json.dumps(record, default=_to_json_value).encode() + b"\n"
     except (TypeError, ValueError) as error:
         raise DefragError(f"a record cannot be written as JSON ({error})") from error
 
 
-def _plain(value: Any) -> Any:
-    if hasattr(value, "tolist"):
+def _to_json_value(value: Any) -> Any:
+    """Convert a value that JSON has no type for. An unknown object becomes a note of its type."""
+    if hasattr(value, "tolist"):  # an array or a tensor
         return value.tolist()
-    if isinstance(value, bytes) and (text := value.decode(errors="replace")).encode() == value:
-        return text
-    if isinstance(value, range | Decimal):
-        return list(value) if isinstance(value, range) else str(value)
+    if isinstance(value, range):
+        return list(value)
+    if isinstance(value, Decimal):
+        return str(value)
+    if isinstance(value, bytes):
+        text = value.decode(errors="replace")
+        is_valid_utf8 = text.encode() == value
+        if is_valid_utf8:
+            return text
     return {"python object": type(value).__name__}
 
 
-def _from_hub(name: str, reading: Reading, path: Path) -> Source:
-    datasets, options = require("datasets", "torch"), reading.options
-    try:
-        splits = datasets.load_dataset(name, options["subset"], streaming=True)
-    except (OSError, ValueError) as error:
-        raise DefragError(f"{name}: datasets cannot open it ({first_line(error)})") from error
-    records = splits[_chosen_split(name, list(splits), options["split"])]
-    faults = pa.ArrowException, datasets.exceptions.DatasetsError, datasets.table.CastError
-    try:
-        return from_python(records, path, options["limit"], name)
-    except faults as error:
-        raise DefragError(f"{name}: datasets cannot read it ({first_line(error)})") from error
-
-
-def saved_dataset(folder: Path, split: str | None) -> list[File]:
-    """The files of a `save_to_disk` folder. Others beside them may be caches of `map`."""
-    try:
-        if (listing := folder / "dataset_dict.json").exists():
-            splits = json.loads(listing.read_bytes())["splits"]
-            if split == ALL_SPLITS and split not in splits:
-                return [file for own in splits for file in saved_dataset(folder / own, None)]
-            folder /= _chosen_split(str(folder), splits, split)
-        entries = json.loads((folder / "state.json").read_bytes())["_data_files"]
-        names = [Path(entry["filename"]).name for entry in entries]
-    except DefragError:
-        raise
-    except (KeyError, TypeError, ValueError) as error:
-        problem = "its state.json is not from save_to_disk; name a --format"
-        raise DefragError(f"{folder}: {problem}") from error
-    return [File.local(str(folder / name)) for name in names]
-
-
-def _chosen_split(name: str, splits: Sequence[str], split: str | None) -> str:
-    if split not in splits and (split or len(splits) != 1):
-        raise DefragError(f"{name} has the splits {', '.join(splits)}; choose one with --split")
-    return split or splits[0]
-
-
-DATASET = InputFormat("dataset", fetch=_from_hub)
+# TEMPORARY ALIASES
+is_from_table = is_hugging_face_dataset
+record_rows = make_block_from_items
+refuse_unless_records = check_is_record_iterable

@@ -1,7 +1,8 @@
-"""--where: a condition in SQL on a record's fields, which DuckDB judges with no access to anything.
+"""Evaluates --where, an SQL condition on a record's fields, for each block before it is tokenized.
 
-Each mention of a field gets a column of its own, in the type that it is compared with. So a CSV file,
-whose values are all text, gives what JSON does.
+DuckDB evaluates the condition, with no access to files, the network or extensions. Each mention of a
+field becomes a column of its own, converted to the type that the field is compared with there. So a
+CSV file, whose values are all text, gives the same result as JSON does.
 """
 
 import json
@@ -9,196 +10,318 @@ import re
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import UTC, date, datetime, time
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 
-from defrag.read.records import Rows
+from defrag.read.records import RecordBlock
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, first_line
 from retrievers import values
 
-_CLOSED = (
-    "enable_external_access autoinstall_known_extensions autoload_known_extensions "
-    "allow_community_extensions python_enable_replacements"
-)
-# What these give depends on the other records of a block, or on the moment.
-_REFUSED = ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE")
-_UNSTEADY = (
+_DUCKDB_CONFIG: dict[str, Any] = {
+    "enable_external_access": False,
+    "autoinstall_known_extensions": False,
+    "autoload_known_extensions": False,
+    "allow_community_extensions": False,
+    "python_enable_replacements": False,
+    "threads": 1,
+    "memory_limit": "512MB",
+    "temp_directory": "",
+}
+# The result of these kinds of expression, and of the functions that the query lists, depends on the
+# other records of a block or on the moment.
+_REFUSED_CLASSES = ("SUBQUERY", "WINDOW", "STAR", "PARAMETER", "POSITIONAL_REFERENCE")
+_REFUSED_FUNCTIONS_QUERY = (
     "SELECT function_name FROM duckdb_functions() GROUP BY 1 HAVING "
     "bool_and(stability <> 'CONSISTENT') OR bool_and(function_type = 'aggregate')"
 )
+
+# The types that a field can be converted to, as error messages name them.
+_NUMBER = "a number"
+_BOOLEAN = "true or false"
+_TEXT = "text"
+_TIME = "a time"
+# A number as JSON writes it. A text with a leading zero, such as a postcode, is none.
+_NUMERAL = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
+
+# An expression in the syntax tree that DuckDB's json_serialize_sql returns.
 _Node = dict[str, Any]
 
 
-def _number(value: Any) -> object:
-    is_whole = isinstance(value, int) or str(value).strip().lstrip("-").isdecimal()
-    return int(value) if is_whole and abs(int(value)) < 1 << 63 else float(value)
+class _FieldMention(NamedTuple):
+    """One occurrence of a field in the condition."""
+
+    name: str
+    #: The type that its values are converted to, or None if the condition does not imply one.
+    value_type: str | None
 
 
-def _truth(value: Any) -> bool:
-    return {"true": True, "1": True, "false": False, "0": False}[str(values.key(value)).lower()]
+class WhereResult(NamedTuple):
+    """The value of the condition for each record of a block."""
+
+    is_true: Array
+    #: True where the condition is NULL, as it is when a record lacks a field.
+    is_unknown: Array
+    #: The condition's fields in which at least one record of the block has a value.
+    fields_with_values: list[str]
 
 
-def _text(value: Any) -> object:
-    """A time stays one, so that the text it is compared with is read as a time."""
-    if isinstance(value, date | time):
-        return value
-    return values.as_id(value) if isinstance(value, str) else values.key(value)
+class WhereFilter:
+    """A parsed and checked --where condition. Several threads may evaluate it at once."""
 
-
-def _time(value: Any) -> object:
-    found = value if isinstance(value, date) else datetime.fromisoformat(value.strip())
-    is_zoned = isinstance(found, datetime) and found.tzinfo
-    return found.astimezone(UTC).replace(tzinfo=None) if is_zoned else found  # type: ignore[attr-defined]
-
-
-_AS: dict[str, Callable[[Any], object]] = {
-    "a number": _number, "true or false": _truth, "text": _text, "a time": _time,
-}  # fmt: skip
-_NUMERAL = re.compile(r"-?(0|[1-9]\d*)(\.\d+)?([eE][-+]?\d+)?")
-
-
-class Where:
     def __init__(self, text: str) -> None:
         import duckdb
 
-        limits = {"threads": 1, "memory_limit": "512MB", "temp_directory": ""}
-        self._database = duckdb.connect(config=dict.fromkeys(_CLOSED.split(), False) | limits)  # type: ignore[arg-type]
+        self._database = duckdb.connect(config=dict(_DUCKDB_CONFIG))
         self._database.execute("SET GLOBAL TimeZone='UTC'; SET lock_configuration=true")
-        #: Each column's field, and what its values are read as, if the condition says.
-        self._columns: list[tuple[str, str | None]] = []
-        with self._explained():
-            duckdb.SQLExpression(text)  # which refuses all but one expression
-            self._tree = json.loads(self._one("SELECT json_serialize_sql(?)", f"SELECT ({text}\n)"))
+        #: The query calls the n-th of these mentions "c{n}".
+        self._mentions: list[_FieldMention] = []
+        with _translate_duckdb_errors():
+            duckdb.SQLExpression(text)  # this refuses anything but a single expression
+            # The line break ends any SQL comment at the end of the text.
+            tree_json = self._fetch_value("SELECT json_serialize_sql(?)", f"SELECT ({text}\n)")
+            self._tree = json.loads(tree_json)
             if self._tree["error"]:
                 raise DefragError(f"--where: {self._tree['error_message']}")
             (condition,) = self._tree["statements"][0]["node"]["select_list"]
-            self._rename(condition, "true or false")
-            self._query = f"{self._sql(condition)} FROM records"
-        self.fields = list(dict.fromkeys(name for name, _ in self._columns))
+            self._replace_fields_with_columns(condition, _BOOLEAN)
+            self._query = f"{self._to_select_statement(condition)} FROM records"
+        #: The distinct names of the fields that the condition mentions.
+        self.fields = list(dict.fromkeys(mention.name for mention in self._mentions))
         if not self.fields:
             raise DefragError("--where names no field")
 
-    def judged(self, rows: Rows) -> tuple[Array, Array, list[str]]:
-        """For which records it is true, for which unknown, and the fields that some have."""
+    def judged(self, block: RecordBlock) -> WhereResult:
+        """Evaluate the condition for every record of a block."""
         import duckdb
 
-        found = {name: _values(rows, name) for name in self.fields}
-
-        def answered(with_numerals: bool) -> Any:
-            own = (_column(rows, n, found[n], kind, with_numerals) for n, kind in self._columns)
-            table = pa.table({f"c{number}": column for number, column in enumerate(own)})
-            with self._database.cursor() as cursor:
-                return pa.table(cursor.register("records", table).sql(self._query).arrow()).column(
-                    0
-                )
-
-        with self._explained(rows):
+        values_by_field = {name: _read_field_values(block, name) for name in self.fields}
+        with _translate_duckdb_errors(block):
             try:
-                answers = answered(with_numerals=True)
-            except duckdb.BinderException:  # as for the length of a postcode
-                answers = answered(with_numerals=False)
-        if len(answers) != len(rows.lines) or not (
-            answers.type == pa.bool_() or not answers.drop_null()
-        ):
-            raise DefragError("--where must be true or false for each record, as score >= 3 is")
-        given = [name for name in found if any(value is not None for value in found[name])]
-        return np.array(answers.to_pylist(), bool), np.array(answers.is_null(), bool), given
+                answers = self._run_query(block, values_by_field, infers_numbers=True)
+            except duckdb.BinderException:  # the digits were meant as text, as in length(postcode)
+                answers = self._run_query(block, values_by_field, infers_numbers=False)
 
-    def _rename(self, node: _Node, kind: str | None) -> None:
+        is_boolean = answers.type == pa.bool_() or len(answers.drop_null()) == 0
+        if not is_boolean or len(answers) != len(block.lines):
+            raise DefragError("--where must be true or false for each record, as score >= 3 is")
+        fields_with_values = [
+            name
+            for name, field_values in values_by_field.items()
+            if any(value is not None for value in field_values)
+        ]
+        return WhereResult(
+            is_true=np.array(answers.to_pylist(), bool),
+            is_unknown=np.array(answers.is_null(), bool),
+            fields_with_values=fields_with_values,
+        )
+
+    def _run_query(
+        self, block: RecordBlock, values_by_field: dict[str, list[Any]], *, infers_numbers: bool
+    ) -> Any:
+        """Build a column for each mention of a field, and return the condition's Arrow column.
+
+        With `infers_numbers`, a field whose type the condition does not imply is read as numbers if
+        all its values are texts that spell numbers.
+        """
+        columns = {}
+        for number, mention in enumerate(self._mentions):
+            field_values = values_by_field[mention.name]
+            columns[f"c{number}"] = _build_column(block, mention, field_values, infers_numbers)
+        with self._database.cursor() as cursor:
+            result = cursor.register("records", pa.table(columns)).sql(self._query)
+            return pa.table(result.arrow()).column(0)
+
+    def _replace_fields_with_columns(self, node: _Node, value_type: str | None) -> None:
+        """Rename each field in an expression to a new column, in place, and note it in `_mentions`.
+
+        `value_type` is the type that the surrounding expression expects of this one, if it is known.
+        """
         if node["class"] == "COLUMN_REF":
-            self._columns.append((".".join(node["column_names"]), kind))
-            node["column_names"] = [f"c{len(self._columns) - 1}"]
+            column_name = f"c{len(self._mentions)}"
+            self._mentions.append(_FieldMention(".".join(node["column_names"]), value_type))
+            node["column_names"] = [column_name]
             return
-        name = node.get("function_name", "")
-        if node["class"] in _REFUSED or (name.isidentifier() and self._is_unsteady(name)):
-            problem = f"cannot use {name or node['class'].lower()}"
+        self._check_is_allowed(node)
+        operands = list(_child_expressions(node))
+        operand_type = self._infer_operand_type(node, operands)
+        for operand in operands:
+            self._replace_fields_with_columns(operand, operand_type)
+
+    def _check_is_allowed(self, node: _Node) -> None:
+        """Refuse an expression whose value does not follow from each record alone."""
+        function = node.get("function_name", "")
+        is_refused = node["class"] in _REFUSED_CLASSES
+        if not is_refused and function.isidentifier():  # an operator's name is no identifier
+            query = f"SELECT lower(?) IN ({_REFUSED_FUNCTIONS_QUERY})"
+            is_refused = bool(self._fetch_value(query, function))
+        if is_refused:
+            problem = f"cannot use {function or node['class'].lower()}"
             hint = "; for a list, write 'a' IN tags" if node["class"] == "SUBQUERY" else ""
             raise DefragError(f"--where {problem}: it must follow from each record alone{hint}")
-        inner, kind = list(_children(node)), None
+
+    def _infer_operand_type(self, node: _Node, operands: list[_Node]) -> str | None:
+        """Return the type that an expression implies for its operands, or None.
+
+        AND, OR and NOT take booleans. A comparison or an operator takes its first constant's type.
+        """
         if node["class"] == "CONJUNCTION" or node["type"] == "OPERATOR_NOT":
-            kind = "true or false"
-        elif node["type"].startswith("COMPARE") or node.get("is_operator"):
-            kind = next((self._kind(child) for child in inner if _is_constant(child)), None)
-        for child in inner:
-            self._rename(child, kind)
+            return _BOOLEAN
+        if node["type"].startswith("COMPARE") or node.get("is_operator"):
+            for operand in operands:
+                if _is_constant(operand):
+                    return self._infer_constant_type(operand)
+        return None
 
-    def _is_unsteady(self, function: str) -> bool:
-        return bool(self._one(f"SELECT lower(?) IN ({_UNSTEADY})", function))
-
-    def _kind(self, constant: _Node) -> str | None:
-        value = self._one(self._sql(constant))
-        if isinstance(value, bool | str):
-            return "text" if isinstance(value, str) else "true or false"
+    def _infer_constant_type(self, constant: _Node) -> str | None:
+        value = self._fetch_value(self._to_select_statement(constant))
+        if isinstance(value, bool):
+            return _BOOLEAN
+        if isinstance(value, str):
+            return _TEXT
         if isinstance(value, date):
-            return "a time"
-        return "a number" if hasattr(value, "as_integer_ratio") else None
+            return _TIME
+        if hasattr(value, "as_integer_ratio"):  # an int, a float or a Decimal
+            return _NUMBER
+        return None
 
-    def _sql(self, node: _Node) -> str:
+    def _to_select_statement(self, expression: _Node) -> str:
+        """Return the SQL text "SELECT expression" for a node of the syntax tree."""
         (statement,) = self._tree["statements"]
-        tree = self._tree | {
-            "statements": [statement | {"node": statement["node"] | {"select_list": [node]}}]
-        }
-        return str(self._one("SELECT json_deserialize_sql(?)", json.dumps(tree)))
+        select = statement["node"] | {"select_list": [expression]}
+        tree = self._tree | {"statements": [statement | {"node": select}]}
+        return str(self._fetch_value("SELECT json_deserialize_sql(?)", json.dumps(tree)))
 
-    def _one(self, query: str, *parameters: str) -> Any:
+    def _fetch_value(self, query: str, *parameters: str) -> Any:
         return self._database.execute(query, parameters).fetchall()[0][0]
 
-    @contextmanager
-    def _explained(self, rows: Rows | None = None) -> Iterator[None]:
-        import duckdb
 
-        try:
-            yield
-        except duckdb.Error as error:
-            place = f", at {rows.place(0)} or later" if rows else ""
-            raise DefragError(f"--where{place}: {first_line(error)}") from error
+@contextmanager
+def _translate_duckdb_errors(block: RecordBlock | None = None) -> Iterator[None]:
+    """Turn DuckDB's errors into a DefragError, which says where `block` starts if one is given."""
+    import duckdb
+
+    try:
+        yield
+    except duckdb.Error as error:
+        location = "" if block is None else f", at {block.place(0)} or later"
+        raise DefragError(f"--where{location}: {first_line(error)}") from error
 
 
-def _children(value: Any) -> Iterator[_Node]:
-    for inner in value.values() if isinstance(value, dict) else value:
-        if isinstance(inner, dict) and "class" in inner:
-            yield inner
-        elif isinstance(inner, dict | list):
-            yield from _children(inner)
+def _child_expressions(container: dict[str, Any] | list[Any]) -> Iterator[_Node]:
+    """Yield the expressions directly below a node, through any lists and dicts that wrap them."""
+    members = container.values() if isinstance(container, dict) else container
+    for member in members:
+        if isinstance(member, dict) and "class" in member:
+            yield member
+        elif isinstance(member, dict | list):
+            yield from _child_expressions(member)
 
 
 def _is_constant(node: _Node) -> bool:
-    is_plain = node["class"] not in ("COLUMN_REF", *_REFUSED)
-    return is_plain and all(map(_is_constant, _children(node)))
+    """Return whether an expression mentions no field, and has no part of a refused class."""
+    if node["class"] in ("COLUMN_REF", *_REFUSED_CLASSES):
+        return False
+    return all(map(_is_constant, _child_expressions(node)))
 
 
-def _values(rows: Rows, name: str) -> list[Any]:
-    """A single-precision 0.7 is that, and not the 0.699999988 that it widens to."""
-    column, found = rows.arrow_column(name), rows.field_values(name)
+def _read_field_values(block: RecordBlock, name: str) -> list[Any]:
+    """Return a field's values. A float32 0.7 becomes 0.7, not the 0.699999988 that it widens to."""
+    column = block.arrow_column(name)
+    field_values = block.field_values(name)
     if column is None or column.type != pa.float32():
-        return found
-    return [value and float(str(np.float32(value))) for value in found]
+        return field_values
+    return [None if value is None else float(str(np.float32(value))) for value in field_values]
 
 
-def _column(rows: Rows, name: str, found: list[Any], kind: str | None, with_numerals: bool) -> Any:
-    """`with_numerals`, text that is all numbers is read so, where the condition does not say."""
-    if kind is None and (own := rows.arrow_column(name)) is not None and pa.types.is_map(own.type):
-        return own
-    given = (value for value in found if value is not None and value != "")
-    if (
-        kind is None
-        and with_numerals
-        and all(isinstance(v, str) and _NUMERAL.fullmatch(v) for v in given)
-    ):
-        kind = "a number"
+def _build_column(
+    block: RecordBlock, mention: _FieldMention, field_values: list[Any], infers_numbers: bool
+) -> Any:
+    """Convert a field's values to the type that this mention of it needs, as an Arrow array."""
+    value_type = mention.value_type
+    if value_type is None:
+        column = block.arrow_column(mention.name)
+        if column is not None and pa.types.is_map(column.type):  # dicts would become a struct
+            return column
+        if infers_numbers and _are_all_numerals(field_values):
+            value_type = _NUMBER
+
     cells = []
-    for row, value in enumerate(found):
-        is_blank = isinstance(value, str) and not value.strip() and kind != "text"
+    for row, value in enumerate(field_values):
         try:
-            cell = None if value is None or is_blank else _AS[kind](value) if kind else value
+            cells.append(_convert_value(value, value_type))
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
-            problem = f"--where needs {kind} in the field {name!r}, not {value!r:.60}"
-            raise DefragError(f"{rows.place(row)}: {problem}") from error
-        cells.append(None if cell != cell else cell)  # in SQL, NaN is above all numbers
+            problem = f"--where needs {value_type} in the field {mention.name!r}, not {value!r:.60}"
+            raise DefragError(f"{block.place(row)}: {problem}") from error
     try:
         return pa.array(cells)
-    except (pa.ArrowException, OverflowError, UnicodeError):  # several types, which a cast can read
-        return pa.array([None if cell is None else str(_text(cell)) for cell in cells], pa.string())
+    except (pa.ArrowException, OverflowError, UnicodeError):
+        # The values have several types. As text, they can still be cast in the condition.
+        texts = [None if cell is None else str(_to_text(cell)) for cell in cells]
+        return pa.array(texts, pa.string())
+
+
+def _are_all_numerals(field_values: list[Any]) -> bool:
+    """Return whether every value that is not None or "" is a text that spells a number."""
+    return all(
+        isinstance(value, str) and _NUMERAL.fullmatch(value)
+        for value in field_values
+        if value is not None and value != ""
+    )
+
+
+def _convert_value(value: Any, value_type: str | None) -> object:
+    """Convert a value to `value_type`, if one is given. A value that stands for a gap gives None."""
+    if value is None:
+        return None
+    if isinstance(value, str) and not value.strip() and value_type != _TEXT:  # an empty CSV cell
+        return None
+    if value_type is not None:
+        value = _CONVERTERS[value_type](value)
+    is_nan = value != value  # SQL would put NaN above all numbers
+    return None if is_nan else value
+
+
+def _to_number(value: Any) -> int | float:
+    """Return an int if the value is a whole number that fits 64 bits, and otherwise a float."""
+    is_whole = isinstance(value, int) or str(value).strip().lstrip("-").isdecimal()
+    if is_whole and abs(int(value)) < 1 << 63:
+        return int(value)
+    return float(value)
+
+
+def _to_boolean(value: Any) -> bool:
+    """Read true, false, 1 or 0, also as text. Any other value raises KeyError."""
+    spelling = str(values.key(value)).lower()
+    return {"true": True, "1": True, "false": False, "0": False}[spelling]
+
+
+def _to_text(value: Any) -> object:
+    """Return a value as text. A time stays a time, so that the text it is compared with becomes one."""
+    if isinstance(value, date | time):
+        return value
+    if isinstance(value, str):
+        return values.as_id(value)  # this escapes lone surrogates, which Arrow refuses
+    return values.key(value)
+
+
+def _to_time(value: Any) -> date:
+    """Read a date, a time or ISO text. A time with a zone is converted to UTC and loses its zone."""
+    moment = value if isinstance(value, date) else datetime.fromisoformat(value.strip())
+    if isinstance(moment, datetime) and moment.tzinfo:
+        return moment.astimezone(UTC).replace(tzinfo=None)
+    return moment
+
+
+_CONVERTERS: dict[str, Callable[[Any], object]] = {
+    _NUMBER: _to_number,
+    _BOOLEAN: _to_boolean,
+    _TEXT: _to_text,
+    _TIME: _to_time,
+}
+
+
+# TEMPORARY ALIASES
+Where = WhereFilter

@@ -1,4 +1,4 @@
-"""Corpora as they are published give their documents, each once, or a message that says what to do."""
+"""A corpus in a published layout gives each document once, or an error that says what to do."""
 
 import gzip
 import io
@@ -23,11 +23,12 @@ FLAT = np.concatenate(WHOLE).astype("<u2")
 
 
 @pytest.fixture(autouse=True)
-def elsewhere(tmp_path, monkeypatch):
+def work_in_temporary_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
 def put(files):
+    """Write files by their paths. A list of texts is written as JSON lines."""
     for name, content in files.items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         if isinstance(content, list):
@@ -36,6 +37,7 @@ def put(files):
 
 
 def holds(folder, inputs, documents=WHOLE):
+    """Assert that a folder holds exactly these documents, and verifies against its inputs."""
     assert_holds(folder.path, documents)
     assert defrag.verify(folder, inputs)
 
@@ -65,7 +67,7 @@ def test_only_the_training_split_is_read_unless_another_is_named(pack, caplog, n
         pack(given, split="tset")
 
 
-def test_a_name_that_only_looks_held_out_is_read_with_a_word(pack, caplog):
+def test_a_file_that_only_looks_held_out_is_read_with_a_warning(pack, caplog):
     put(
         {
             "d/art/a.jsonl": TEXTS[:6],
@@ -93,13 +95,13 @@ def test_a_name_that_only_looks_held_out_is_read_with_a_word(pack, caplog):
         ("_temporary/0/a.jsonl", True), ("data/a.jsonl.gz", True), ("sample/10BT/a.jsonl", True),
     ],
 )  # fmt: skip
-def test_what_is_no_data_is_passed_over(pack, caplog, name, is_warned_of):
+def test_side_files_and_unfinished_files_are_skipped(pack, caplog, name, is_warned_of):
     put({"d/data/a.jsonl": TEXTS, f"d/{name}": TEXTS[:2]})
     holds(pack("d"), "d")
     assert ("not read" in caplog.text) == is_warned_of
 
 
-def test_a_link_gives_no_second_copy_and_hides_no_name(pack, caplog):
+def test_a_linked_file_is_read_once_and_under_its_real_name(pack, caplog):
     put({"d/src/a.py": TEXTS[0], "d/src/z.py": TEXTS[1], "outside/b.py": TEXTS[2]})
     for link, target in (("d/lib", "src"), ("d/src/link.py", "z.py"), ("d/vendor", "../outside")):
         os.symlink(target, link)
@@ -110,7 +112,7 @@ def test_a_link_gives_no_second_copy_and_hides_no_name(pack, caplog):
 
 
 @pytest.mark.full
-def test_only_a_delta_tables_live_files_are_read(pack):
+def test_only_the_current_files_of_a_delta_table_are_read(pack):
     import deltalake
 
     rows = pa.table({"text": [*TEXTS, "gone"], "lang": ["a b"] * 13})
@@ -124,13 +126,13 @@ def test_only_a_delta_tables_live_files_are_read(pack):
     ("name", "message"),
     [("metadata/v1.metadata.json", "Iceberg"), (".hoodie/x", "Hudi"), ("chunk-0-0.bin", "LitData")],
 )
-def test_a_table_that_cannot_be_read_is_named(pack, name, message):
+def test_an_unsupported_table_format_is_refused_by_name(pack, name, message):
     put({"d/data/a.jsonl": TEXTS, f"d/{name}": "{}"})
     with pytest.raises(defrag.DefragError, match=message):
         pack("d")
 
 
-def test_fields_of_the_path_serve_every_flag(pack):
+def test_fields_from_the_file_path_work_with_every_flag(pack):
     put({"d/year=2020/art/a.jsonl": TEXTS[:6], "d/year=2021/law/a.jsonl": TEXTS[6:]})
     folder = pack("d", 4096, within="folder", keep_field="year", text_template="{folder} {text}")
     assert sorted(map(sorted, members(folder.path))) == [[*range(6)], [*range(6, 12)]]
@@ -141,7 +143,7 @@ def test_fields_of_the_path_serve_every_flag(pack):
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.parquet"])
-def test_a_repositorys_files_are_documents_and_a_set(pack, name):
+def test_a_list_field_gives_one_document_per_item_and_a_keep_together_set(pack, name):
     files = [{"path": f"{9 - i % 4}.py", "content": text} for i, text in enumerate(TEXTS)]
     rows = [{"repo": "r", "files": files[i : i + 4]} for i in (0, 4, 8)] + [
         {"repo": "s", "files": []}
@@ -206,7 +208,7 @@ MANY_IN_ONE = {
 
 
 @pytest.mark.parametrize("name", MANY_IN_ONE)
-def test_many_documents_are_not_taken_for_one_and_the_advice_works(pack, name):
+def test_a_file_of_many_documents_is_refused_as_text_and_the_advised_flag_reads_it(pack, name):
     content, options = MANY_IN_ONE[name]
     put({name: content})
     ((flag, value),) = options.items()
@@ -229,7 +231,7 @@ COLLECTIONS = {
 
 
 @pytest.mark.parametrize("name", COLLECTIONS)
-def test_a_collection_gives_its_documents(pack, name):
+def test_archives_and_separated_files_give_their_documents(pack, name):
     put({name: COLLECTIONS[name][0]})
     holds(pack(name, **COLLECTIONS[name][1]), name)
 
@@ -244,7 +246,7 @@ def test_a_collection_gives_its_documents(pack, name):
     ],
     ids=lambda value: value if isinstance(value, str) and len(value) < 9 else "",
 )  # fmt: skip
-def test_one_that_is_cut_off_is_refused(pack, name, content, options):
+def test_an_archive_or_token_file_that_is_cut_off_is_refused(pack, name, content, options):
     put({name: content})
     with pytest.raises(defrag.DefragError, match=r"cut off|not a whole"):
         pack(name, **options)
@@ -268,7 +270,7 @@ TOKEN_FILES = {
 
 
 @pytest.mark.parametrize("writer", TOKEN_FILES)
-def test_tokens_that_another_tool_wrote(pack, monkeypatch, writer):
+def test_token_files_of_other_tools_are_read(pack, monkeypatch, writer):
     monkeypatch.setattr(token_files, "BLOCK_BYTES", 1000)
     put({f"d/{name}": content for name, content in TOKEN_FILES[writer].items()})
     holds(pack("d"), "d")
@@ -288,7 +290,7 @@ def test_documents_run_across_numbered_shards(pack, monkeypatch, caplog, size):
     assert "mid-document" not in caplog.text
 
 
-def test_other_files_are_not_joined_and_a_lone_eos_is_no_document(pack, caplog):
+def test_unnumbered_token_files_are_not_joined_and_a_lone_eos_is_an_empty_document(pack, caplog):
     put(
         {
             "d/a.bin": FLAT[:-1].tobytes(),
@@ -305,7 +307,7 @@ def test_other_files_are_not_joined_and_a_lone_eos_is_no_document(pack, caplog):
     )
 
 
-def test_rows_that_were_concatenated_and_cut(pack):
+def test_rows_that_were_concatenated_and_cut_are_read_as_the_rows_flag_says(pack):
     rows = FLAT[: len(FLAT) // 64 * 64].reshape(-1, 64).tolist()
     put({"a.jsonl": jsonl({"input_ids": row, "labels": row} for row in rows)})
     np.save("a.npy", rows)
@@ -326,7 +328,7 @@ def test_rows_that_were_concatenated_and_cut(pack):
 
 @pytest.mark.full
 @pytest.mark.parametrize("spell", [str, lambda own: str(np.array(own))], ids=["list", "numpy"])
-def test_embeddings_as_text_and_one_that_is_missing(pack, caplog, spell):
+def test_embeddings_may_be_written_as_text_or_be_missing(pack, caplog, spell):
     vectors = [[(i // 2 == k and 1.5) or 0.0 for k in range(30)] for i in range(12)]
     cells = [spell(vector) if i != 4 else "" for i, vector in enumerate(vectors)]
     put({"a.csv": "text,v\n" + "".join(f'{t},"{c}"\n' for t, c in zip(TEXTS, cells, strict=True))})
@@ -347,7 +349,7 @@ def test_the_command_says_what_it_is_about_to_read():
     assert "reading 2 files as jsonl, 0.0 MB, from the field content" in said and "x.md5" in said
 
 
-def test_a_split_is_known_by_its_own_name(pack):
+def test_a_split_with_a_custom_name_can_be_chosen(pack):
     parts = {"train_sft-0": TEXTS[:4], "train_gen-0": TEXTS[4:8], "test_sft-0": TEXTS[8:]}
     put({f"d/training_data/{name}.jsonl": texts for name, texts in parts.items()})
     holds(pack("d", split="train_sft"), "d", WHOLE[:4])
@@ -363,7 +365,7 @@ def test_shards_are_joined_by_their_numbers(pack, name):
     assert sorted(lengths.values()) == sorted(map(len, WHOLE))
 
 
-def test_an_archives_json_is_never_text(pack):
+def test_json_in_a_tar_archive_is_read_as_records_and_never_as_text(pack):
     records = [json.dumps({"text": text}).encode() for text in TEXTS]
     dotted = {f"2101.{name}": data for name, data in SAMPLES.items()} | {"2101.011.cls": b"3"}
     put({"a.tar": tar(dotted), "b.tar": tar({"a.json.gz": gzip.compress(b"\n".join(records))})})
@@ -388,7 +390,7 @@ def test_recut_rows_keep_their_fields_and_lose_no_mask(pack):
         pack(masked, rows="shuffled")
 
 
-def test_a_separator_that_parts_nothing_is_noted(pack, caplog):
+def test_a_separator_that_never_occurs_gives_a_warning(pack, caplog):
     put({"a.txt": "one\n\ntwo"})
     pack("a.txt", separator="")
     assert "parts nothing" not in caplog.text

@@ -1,4 +1,4 @@
-"""A store that fails in part loses no file."""
+"""Listing a remote folder never loses a file in silence, even if some requests fail."""
 
 import fsspec
 import httpx
@@ -11,7 +11,7 @@ from defrag.support import stores as retrying
 
 
 class Flaky(MemoryFileSystem):
-    """Lists folder by folder, as sftp and hdfs do. Each of the `faults` is raised once."""
+    """A store that lists folder by folder, as sftp and hdfs do, and raises each of `faults` once."""
 
     protocol, find, faults = "flaky", fsspec.AbstractFileSystem.find, None
 
@@ -32,7 +32,7 @@ class Flaky(MemoryFileSystem):
 
 @pytest.mark.parametrize("call", [("ls", "/c/b"), ("info", "/c")], ids=str)
 @pytest.mark.parametrize("fault", [TimeoutError(), httpx.ReadError("lost")], ids=repr)
-def test_a_failed_request_is_made_again(pack, monkeypatch, call, fault):
+def test_a_failed_listing_request_is_retried(pack, monkeypatch, call, fault):
     monkeypatch.setattr(retrying, "_FIRST_WAIT", 0)
     monkeypatch.setattr(Flaky, "faults", {call: fault})
     fsspec.register_implementation("flaky", Flaky, clobber=True)
@@ -41,7 +41,7 @@ def test_a_failed_request_is_made_again(pack, monkeypatch, call, fault):
     assert pack("flaky://c").report()["ledger"]["records"] == 2 and not Flaky.faults
 
 
-def test_a_link_that_a_listing_does_not_follow_is_refused(pack, tmp_path):
+def test_a_link_that_a_remote_listing_does_not_follow_is_refused(pack, tmp_path):
     for name in ("c", "elsewhere"):
         (tmp_path / name).mkdir()
         write(tmp_path / name / "x.jsonl", '{"text": "a"}')

@@ -1,4 +1,4 @@
-"""Whatever a file is like, and wherever a block begins: the right documents, or a clear error."""
+"""Any file gives the right documents or a clear error, wherever its blocks begin."""
 
 import bz2
 import gzip
@@ -22,6 +22,7 @@ from defrag.read import json_files as lines
 from defrag.read import records as rows
 from defrag.read import table_files as tables
 from defrag.read import text_files as texts
+from defrag.read.files import InputFile
 from defrag.tokenize import tokenizer as tokenizer_module
 
 COMPRESSORS = {
@@ -41,12 +42,12 @@ def packed_into(factory, inputs, **options):
 @pytest.mark.parametrize("suffix", COMPRESSORS)
 @settings(max_examples=60)
 @given(st.data())
-def test_a_cut_or_a_changed_byte_never_passes_for_less(tmp_path_factory, suffix, data):
+def test_a_damaged_compressed_file_never_passes_for_a_shorter_one(tmp_path_factory, suffix, data):
     stream = COMPRESSORS[suffix](ONE)
     damaged, place = bytearray(stream * 3), data.draw(st.integers(0, 3 * len(stream) - 1))
     if flipped := data.draw(st.sampled_from([0, 1, 128, 255, damaged[place]])):
         damaged[place] ^= flipped
-    else:  # a cut between two streams leaves a sound file
+    else:  # a cut between two streams leaves a valid file
         del damaged[place + (place and not place % len(stream)) :]
     path = write(tmp_path_factory.mktemp("in") / f"a.jsonl.{suffix}", bytes(damaged))
     try:
@@ -55,7 +56,7 @@ def test_a_cut_or_a_changed_byte_never_passes_for_less(tmp_path_factory, suffix,
         assert path.name in str(error)
 
 
-def test_padded_and_empty_streams(pack, tmp_path):
+def test_padded_and_empty_compressed_streams_are_read(pack, tmp_path):
     one, two = lzma.compress(ONE), bz2.compress(ONE)
     padded = write(tmp_path / "a.jsonl.xz", one + bytes(200_000) + one + bytes(4))
     assert_holds(
@@ -104,7 +105,7 @@ def test_no_result_depends_on_where_a_block_begins(tmp_path_factory, records, si
     assert found[0] == found[1] == found[2]
 
 
-def test_each_record_has_its_own_fields(pack):
+def test_records_of_one_input_may_use_different_fields(pack):
     padded = {"input_ids": [67, 0], "attention_mask": [True, False]}
     records = [{"text": "a"}, {"id": 2**70 + 1, "content": "b"}, {"input_ids": [65, 66.0]}, padded]
     packed = pack(records)
@@ -128,14 +129,14 @@ def test_each_record_has_its_own_fields(pack):
         ([{"input_ids": [1], "attention_mask": "no"}], {}, "attention_mask"),
     ],
 )
-def test_what_would_be_lost_is_refused(pack, records, options, said):
+def test_records_whose_content_would_be_lost_are_refused(pack, records, options, said):
     with pytest.raises(DefragError, match=said):
         pack(records, **options)
 
 
 @pytest.mark.parametrize("depth", [950, 1020, 5000])
 @pytest.mark.parametrize("field", ["text", "id", "other"])
-def test_a_deep_record_is_set_aside(pack, tmp_path, field, depth):
+def test_a_record_that_is_nested_too_deeply_is_set_aside(pack, tmp_path, field, depth):
     deep = f'{{"text": "b", "{field}": {"[" * depth}{"]" * depth}}}'
     packed = pack(write(tmp_path / "a.jsonl", f'{{"text": "a"}}\n{deep}\n'), on_error="skip")
     assert "nested deeper" in json.loads((packed.path / "set-aside.jsonl").read_text())["cause"]
@@ -160,7 +161,7 @@ def test_encodings_are_named_and_never_guessed(pack, tmp_path):
         pack(path, encoding="latin-99")
 
 
-def test_an_ambiguous_file_gets_its_cause(pack, tmp_path, caplog):
+def test_an_ambiguous_file_is_refused_with_advice(pack, tmp_path, caplog):
     path = write(tmp_path / "a.tsv", 'id\ttext\n1\t"open\n2\tnext\n3\tis 5"\n')
     with pytest.raises(DefragError, match="--format tsv"):
         pack(path)
@@ -189,7 +190,7 @@ def test_an_ambiguous_file_gets_its_cause(pack, tmp_path, caplog):
     ],
 )
 @pytest.mark.parametrize("pattern", ["test", "b.jsonl", "*test/*"])
-def test_exclude_holds_however_files_are_named(pack, tmp_path, monkeypatch, named, pattern):
+def test_exclude_applies_however_the_input_is_named(pack, tmp_path, monkeypatch, named, pattern):
     monkeypatch.chdir(tmp_path)
     with zipfile.ZipFile("d.zip", "w") as archive:
         for name, text in (("d/train/a.jsonl", "train"), ("d/test/b.jsonl", "test")):
@@ -200,7 +201,7 @@ def test_exclude_holds_however_files_are_named(pack, tmp_path, monkeypatch, name
 
 @pytest.mark.parametrize("pattern", ["test/*", "d/test", "test/a.txt"])
 @pytest.mark.parametrize("named", ["d", "d/*", "d/**/*", "shell"])
-def test_a_pattern_may_spell_folders(pack, tmp_path, monkeypatch, named, pattern):
+def test_an_exclude_pattern_may_name_folders(pack, tmp_path, monkeypatch, named, pattern):
     monkeypatch.chdir(tmp_path)
     files = [write(Path(f"d/{split}/a.txt"), split) for split in ("test", "train")]
     write(Path("d/train/__pycache__/a.txt"), "cache")
@@ -209,13 +210,13 @@ def test_a_pattern_may_spell_folders(pack, tmp_path, monkeypatch, named, pattern
     )
 
 
-def test_exclude_spares_the_folders_above_a_named_one(pack, tmp_path):
+def test_exclude_ignores_the_folders_above_an_input(pack, tmp_path):
     write(tmp_path / "build/project/build/a.txt", "built")
     inputs = [write(tmp_path / "build/project/a.txt", "a").parent, write(tmp_path / "b.txt", "b")]
     assert_holds(pack(inputs, exclude="build").path, byte_ids("ab"))
 
 
-def test_an_arrow_stream_is_read_to_its_end(pack, tmp_path):
+def test_an_arrow_stream_must_end_at_its_end_marker(pack, tmp_path):
     table, sink = pa.table({"text": ["a", "b"]}), pa.BufferOutputStream()
     with pa.ipc.new_stream(sink, table.schema) as writer:
         writer.write_table(table)
@@ -224,7 +225,7 @@ def test_an_arrow_stream_is_read_to_its_end(pack, tmp_path):
             pack(write(tmp_path / "a.arrow", damaged))
 
 
-def test_a_glob_does_not_read_its_own_output(tmp_path):
+def test_a_glob_does_not_match_the_output_folder(tmp_path):
     write(tmp_path / "a.jsonl", ONE + b"broken\n")
     for _ in range(2):
         options = {"tokenizer": "bytes", "chunk_size": 256, "on_error": "skip", "overwrite": True}
@@ -233,7 +234,7 @@ def test_a_glob_does_not_read_its_own_output(tmp_path):
 
 
 @pytest.mark.full
-def test_a_data_sets_transform_and_format_are_honoured(pack):
+def test_the_transform_and_format_of_a_dataset_are_honoured(pack):
     from datasets import Dataset
 
     data = Dataset.from_dict({"text": ["a secret"], "content": ["shown"]})
@@ -244,7 +245,7 @@ def test_a_data_sets_transform_and_format_are_honoured(pack):
     assert_holds(pack(data.with_format(columns=["content"])).path, byte_ids(["shown"]))
 
 
-def test_ordinary_tables(pack, tmp_path):
+def test_tables_with_unusual_column_types_are_read(pack, tmp_path):
     far, views = (
         pa.array([2**60] * 3, pa.timestamp("us")),
         pa.array(["a", "b", "c"], pa.string_view()),
@@ -266,7 +267,7 @@ def test_ordinary_tables(pack, tmp_path):
     assert_holds(pack(f"{tmp_path}/*.parquet").path, byte_ids(["", "", "A"]))
 
 
-def test_one_bad_file_does_not_stop_a_source_tree(pack, tmp_path):
+def test_unreadable_files_in_a_source_tree_can_be_skipped(pack, tmp_path):
     write(tmp_path / "tree/a.py", "a")
     write(tmp_path / "tree/b.py", "version https://git-lfs.github.com/spec/v1\n")
     os.symlink("c.py", tmp_path / "tree/c.py")
@@ -278,8 +279,6 @@ def test_one_bad_file_does_not_stop_a_source_tree(pack, tmp_path):
 
 
 def test_blocks_are_sized_by_decoded_bytes(tmp_path, monkeypatch):
-    from defrag.read.files import File
-
     for module in (rows, tables, texts):
         monkeypatch.setattr(module, "BLOCK_BYTES", 100_000)
     repeated = pa.repeat("x" * 10_000, 500)
@@ -289,16 +288,16 @@ def test_blocks_are_sized_by_decoded_bytes(tmp_path, monkeypatch):
     ) as file:
         file.write(table)
     logs = [
-        File.local(str(write(tmp_path / f"{n}.gz", gzip.compress(b"x" * 10_000))))
+        InputFile.local(str(write(tmp_path / f"{n}.gz", gzip.compress(b"x" * 10_000))))
         for n in range(500)
     ]
-    a, b = (File.local(str(tmp_path / name)) for name in "ab")
+    a, b = (InputFile.local(str(tmp_path / name)) for name in "ab")
     for source in (tables.Parquet(a), tables.Arrow(b), texts.TextFiles("logs", logs, "", True)):
         counts = [len(read().lines) for read in source.blocks()]
         assert sum(counts) == 500 and max(counts) < 15
 
 
-def test_small_files_share_blocks_and_keep_their_places(pack, tmp_path, monkeypatch):
+def test_bundled_small_files_keep_their_names_and_line_numbers(pack, tmp_path, monkeypatch):
     monkeypatch.setattr(rows, "BLOCK_RECORDS", 7)
     for n in range(30):
         write(tmp_path / f"in/{n:02}.jsonl", "\n" * n + jsonl([{"text": str(n)}]))
@@ -316,7 +315,7 @@ def test_small_files_share_blocks_and_keep_their_places(pack, tmp_path, monkeypa
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", [GPT2, "google-t5/t5-small", "google-bert/bert-base-uncased"])
-def test_a_long_run_goes_in_pieces_and_keeps_its_ids(pack, monkeypatch, name):
+def test_a_long_text_is_tokenized_in_pieces_and_gets_the_same_ids(pack, monkeypatch, name):
     from tokenizers import Tokenizer
 
     monkeypatch.setattr(tokenizer_module, "_PIECE_BYTES", 5001)

@@ -1,3 +1,5 @@
+"""JSON lines, source files and folders are read correctly, and bad input gets a clear error."""
+
 import bz2
 import gzip
 import io
@@ -10,8 +12,8 @@ import zstandard
 from support import TEXTS, assert_holds, byte_ids, jsonl, load, topical, write
 
 from defrag import DefragError
-from defrag.read import json_files as lines
-from defrag.read.files import File
+from defrag.read import json_files
+from defrag.read.files import InputFile
 from defrag.read.json_files import JSONL
 
 RECORDS = [{"id": i, "text": text} for i, text in enumerate(TEXTS)]
@@ -57,12 +59,12 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", SAME)
-def test_forms_of_one_corpus(pack, tmp_path, name):
+def test_every_encoding_and_compression_of_a_corpus_gives_the_same_documents(pack, tmp_path, name):
     assert_holds(pack(write(tmp_path / name, SAME[name])).path, byte_ids(TEXTS))
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_bad_input_is_named_and_publishes_nothing(pack, tmp_path, name):
+def test_bad_input_is_refused_with_its_file_and_line_and_nothing_is_published(pack, tmp_path, name):
     content, cause = REFUSED[name]
     with pytest.raises(DefragError, match=f"{name}.*{cause}"):
         pack(write(tmp_path / name, content))
@@ -75,7 +77,7 @@ def test_empty_documents_keep_their_numbers(pack):
     assert folder.report()["ledger"]["empty_documents"] == 2
 
 
-def test_named_and_nested_fields(pack):
+def test_text_and_id_fields_may_be_nested_and_in_any_letter_case(pack):
     records = [
         {"text": "no", "doc": {"Body": text}, "meta": {"url": f"u{i}"}}
         for i, text in enumerate(TEXTS)
@@ -85,7 +87,7 @@ def test_named_and_nested_fields(pack):
     assert all(span["id"] == f"u{span['doc']}" for span in load(folder.path)[1])
 
 
-def test_files_globs_and_folders(pack, tmp_path):
+def test_inputs_may_be_files_globs_or_folders(pack, tmp_path):
     first = write(tmp_path / "in/a/1.jsonl", FRONT)
     second = write(tmp_path / "in/b.jsonl.gz", gzip.compress(BACK))
     for name in ("_SUCCESS", ".hidden", "README.md"):
@@ -122,10 +124,10 @@ def test_source_files_are_one_document_each(pack, tmp_path):
 
 @pytest.mark.parametrize("compress", [bytes, zstandard.compress])
 @pytest.mark.parametrize("block_bytes", [97, 1000])
-def test_block_edges_lose_no_line_and_no_line_number(
+def test_block_boundaries_lose_no_record_and_no_line_number(
     pack, tmp_path, monkeypatch, compress, block_bytes
 ):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", block_bytes)
+    monkeypatch.setattr(json_files, "BLOCK_BYTES", block_bytes)
     records = topical(40, words=(1, 40))
     content = "".join(json.dumps(record) + "\n\n" for record in records).encode()
     folder = pack(write(tmp_path / "a.jsonl", compress(content)), workers=3)
@@ -137,7 +139,7 @@ def test_block_edges_lose_no_line_and_no_line_number(
 
 def test_a_small_file_is_opened_once(tmp_path, monkeypatch):
     path = write(tmp_path / "a.jsonl", jsonl([{"text": "one"}, {"text": "two"}]))
-    source, opened = JSONL.each(File.local(str(path)), None), []
+    source, opened = JSONL.each(InputFile.local(str(path)), None), []
     monkeypatch.setattr("builtins.open", lambda *how: opened.append(how) or io.FileIO(*how))
     records = [record for read in source.blocks() for record in read().records]
     assert records == [{"text": "one"}, {"text": "two"}]
