@@ -6,7 +6,7 @@ also recognises the flags with which fine-tuning data says "do not train on this
 """
 
 import re
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -155,13 +155,13 @@ def _group_rows_by_shape(block: RecordBlock, names: Sequence[str]) -> list[list[
     shape_columns = [_read_shapes(block, name) for name in names]
     if not shape_columns:  # then all rows are alike
         shape_columns = [[None] * len(block.lines)]
-    rows_by_shape: dict[Hashable, list[int]] = {}
+    rows_by_shape: dict[tuple[object, ...], list[int]] = {}
     for row, shape in enumerate(zip(*shape_columns, strict=True)):
         rows_by_shape.setdefault(shape, []).append(row)
     return list(rows_by_shape.values())
 
 
-def _read_shapes(block: RecordBlock, name: str) -> list[Hashable]:
+def _read_shapes(block: RecordBlock, name: str) -> list[object]:
     """Summarise each record's value of a field by all that a layout may depend on.
 
     That is the value's type, whether it is empty, and the type of a list's first item.
@@ -177,7 +177,7 @@ def _read_shapes(block: RecordBlock, name: str) -> list[Hashable]:
             return [False] * len(column)
         return list(column.is_null().to_pylist())
 
-    shapes: list[Hashable] = []
+    shapes: list[object] = []
     for value in block.column(name):
         if type(value) is list and value:
             shapes.append((list, type(value[0])))

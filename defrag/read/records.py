@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.buffer import CONTENT_HASH, OWN_ID
-from defrag.folder.pieces import TOKENS
+from defrag.folder.pieces import TOKENS as TOKENS
 from defrag.support.arrays import Array, arrow_to_numpy, as_one_array, numbers_to_arrow
 from defrag.support.errors import DefragError
 from retrievers.values import as_id
@@ -284,7 +284,7 @@ class RecordBlock:
         if column is None:
             names = [name for name in self.records.column_names if name != CONTENT_HASH]
             return [_explain_missing_field(dict.fromkeys(names), path)] * len(self.records)
-        objects = [{} if value is None else value for value in self._to_python(column)]
+        objects: list[Any] = [{} if value is None else value for value in self._to_python(column)]
         return _read_field_from_objects(objects, inner_path)
 
     def _to_python(self, column: Any, *, drop_nulls: bool = False) -> list[Any]:
@@ -572,7 +572,8 @@ class JsonColumns(Sequence[Any]):
             return None
         records = cls(data, line_starts, parse)
 
-        sample_size = min(_SAMPLE_LINES, line_starts.searchsorted(_SAMPLE_BYTES, "right") - 1)
+        lines_that_fit = int(line_starts.searchsorted(_SAMPLE_BYTES, "right")) - 1
+        sample_size = min(_SAMPLE_LINES, lines_that_fit)
         sample = [records[row] for row in range(sample_size)]
         if not sample or any(type(record) is not dict for record in sample):
             return None
