@@ -513,3 +513,4 @@ announce = announce_sources
 entries_of = list_input_entries
 packed_inputs = open_packed_inputs
 refuse_unused = check_options_apply
+# mypy: implicit-reexport

@@ -17,7 +17,7 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.buffer import CONTENT_HASH, OWN_ID
-from defrag.folder.pieces import TOKENS as TOKENS
+from defrag.folder.pieces import TOKENS
 from defrag.support.arrays import Array, arrow_to_numpy, as_one_array, numbers_to_arrow
 from defrag.support.errors import DefragError
 from retrievers.values import as_id
@@ -724,3 +724,4 @@ in_blocks = build_blocks
 absent_fields = find_absent_fields
 refuse_absent = check_no_absent_fields
 is_among = is_field_among
+# mypy: implicit-reexport
