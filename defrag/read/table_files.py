@@ -1,24 +1,25 @@
-"""Parquet and Arrow files. Their blocks stay Arrow tables, so token ids never become Python lists.
+"""This module reads tables: Parquet, Arrow, CSV and TSV files.
 
-An encoding can hide any size, so a few rows are decoded at a time, until they make a block.
-
-CSV and TSV with a header. The delimiter is whichever the header uses.
+The blocks of Parquet and Arrow files stay Arrow tables, so token ids never become Python lists.
+Their encodings can hide any size, so a few rows are decoded at a time until they make a block.
+CSV and TSV files must have a header, and are parsed into one dict for each row.
 """
 
 import copy
 import csv
 import itertools
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, BinaryIO
+from typing import Any, BinaryIO, NamedTuple
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from defrag.options import Need
+from defrag.read.files import File
 from defrag.read.records import (
     BLOCK_BYTES,
     MAX_RECORD_BYTES,
@@ -30,157 +31,222 @@ from defrag.read.records import (
     gathered,
     in_blocks,
 )
-from defrag.read.sources import FileSource, InputFormat
-from defrag.support.arrays import offsets_of, rows_by_value
+from defrag.read.sources import FileSource, InputFormat, Reading, Source
+from defrag.support.arrays import group_rows_by_value, lengths_to_offsets
 
-_MOST_ROWS = 32  # at a time: each may be far larger than those before
-_PART_BLOCKS = 8  # of row groups that one task reads; each task also reads the footer
-_END_OF_STREAM = b"\xff" * 4 + bytes(4)
+#: The most rows that are decoded at a time. More is faster, but each may be far larger than the last.
+_MAX_BATCH_ROWS = 32
+#: A task reads row groups worth so many blocks. Fewer share a file out better, but each task must
+#: also read the footer.
+_BLOCKS_PER_PART = 8
+_ARROW_FILE_MAGIC = b"ARROW1"
+_ARROW_END_OF_STREAM = b"\xff" * 4 + bytes(4)
+
+_DELIMITERS = ",\t;|"
+_TITLE_HINT = " (the first row is taken for the header: remove any title above it)"
+_QUOTES_HINT = (
+    "pass --format tsv if its quotes are plain text, or --format csv if they enclose cells"
+)
 
 
-class _TableFile(FileSource):
+class _ColumnarFile(FileSource):
+    """The base of Parquet and Arrow files, which gathers their record batches into blocks."""
+
     meets = Need.FILES
-    #: The rows of the file that come before its own, and about their bytes.
-    first_row = first_byte = 0
-
-    def _batches(self, raw: BinaryIO) -> Iterator[Any]:
-        raise NotImplementedError
+    #: The format's name, for error messages.
+    format_title: str
+    #: If this source is only a part of the file: the rows before that part, and about their bytes.
+    rows_before = 0
+    bytes_before = 0
 
     def blocks(self) -> Iterator[LazyRows]:
-        with self._opened() as raw:
-            first, done = self.first_row, self.first_byte
-            batches = (part for whole in self._batches(raw) for part in _cut(whole))
-            for held, _ in gathered((batch, batch.nbytes, len(batch)) for batch in batches):
-                table = pa.Table.from_batches(held).combine_chunks()
-                lines = range(first + 1, first + len(table) + 1)
-                read = max(raw.tell() - done, 0)
-                yield partial(Rows, table, self.name, lines, read, table.nbytes)
-                first, done = first + len(table), done + read
+        with self._open() as raw:
+            rows_read = self.rows_before
+            bytes_read = self.bytes_before
+            batches = itertools.chain.from_iterable(map(_split_batch, self._read_batches(raw)))
+            sized_batches = ((batch, batch.nbytes, len(batch)) for batch in batches)
+            for block_batches, _ in gathered(sized_batches):
+                table = pa.Table.from_batches(block_batches).combine_chunks()
+                row_numbers = range(rows_read + 1, rows_read + len(table) + 1)
+                input_bytes = max(raw.tell() - bytes_read, 0)
+                yield partial(Rows, table, self.name, row_numbers, input_bytes, table.nbytes)
+                rows_read += len(table)
+                bytes_read += input_bytes
+
+    def _read_batches(self, raw: BinaryIO) -> Iterator[pa.RecordBatch]:
+        """Yield the file's rows in order, in batches whose columns have plain types."""
+        raise NotImplementedError
 
     @contextmanager
-    def _opened(self) -> Iterator[BinaryIO]:
+    def _open(self) -> Iterator[BinaryIO]:
+        """Open the file, and report any error that Arrow raises while it is open as damage to it."""
         with self.file.open_raw() as raw:
             self.file.refuse_pointer(raw)
             try:
                 yield raw
             except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
-                if getattr(error, "errno", None):  # the file system's fault, not the file's
+                if getattr(error, "errno", None):  # the file system is at fault, not the file
                     raise
-                problem = f"cut off, or not a valid {type(self).__name__} file"
+                problem = f"cut off, or not a valid {self.format_title} file"
                 raise self.file.fault(f"{problem} ({error})") from error
 
 
-def _cut(batch: Any) -> list[Any]:
-    """Into parts of at most about a block."""
-    step = max(1, len(batch) * BLOCK_BYTES // max(batch.nbytes, 1))
-    return [batch.slice(first, step) for first in range(0, len(batch), step)]
+class Parquet(_ColumnarFile):
+    """A Parquet file, or a range of its row groups."""
 
-
-def _next_count(batch: Any) -> int:
-    fitting = len(batch) * (BLOCK_BYTES // 4) // max(batch.nbytes, 1)
-    return int(max(1, min(fitting, 4 * len(batch), _MOST_ROWS)))
-
-
-def _plain_schema(schema: Any) -> Any:
-    return pa.schema([field.with_type(_plain_type(field.type)) for field in schema])
-
-
-def _plain_type(kind: Any) -> Any:
-    """Without dictionaries, which hide sizes, and views, which Arrow cannot take rows of."""
-    if pa.types.is_dictionary(kind) and not pa.types.is_nested(kind.value_type):
-        return _plain_type(kind.value_type)
-    if pa.types.is_struct(kind):
-        return pa.struct(_plain_schema(kind))
-    if pa.types.is_list(kind) or pa.types.is_large_list(kind):
-        listed = pa.list_ if pa.types.is_list(kind) else pa.large_list
-        return listed(kind.value_field.with_type(_plain_type(kind.value_type)))
-    views = {"string_view": pa.large_string(), "binary_view": pa.large_binary()}
-    return views.get(str(kind), kind)
-
-
-class Parquet(_TableFile):
-    #: Its row groups, if not all.
-    groups: range | None = None
+    format_title = "Parquet"
+    #: None stands for all of them.
+    row_groups: range | None = None
 
     def parts(self) -> list["Parquet"]:
+        """Split the file into ranges of row groups, which different tasks can read."""
         if self.size < BLOCK_BYTES:
             return [self]
-        with self._opened() as raw:
+        with self._open() as raw:
             footer = pq.ParquetFile(raw).metadata
-        groups, parts = list(map(footer.row_group, range(footer.num_row_groups))), []
-        rows = offsets_of([group.num_rows for group in groups]).tolist()
-        sizes = offsets_of([group.total_byte_size for group in groups])
-        for _, own in rows_by_value(sizes[:-1] // (_PART_BLOCKS * BLOCK_BYTES)):
-            parts.append(part := copy.copy(self))
-            part.groups, part.first_row = range(own[0], own[-1] + 1), rows[own[0]]
-            part.first_byte = self.size * int(sizes[own[0]]) // max(int(sizes[-1]), 1)
-        return parts if parts and rows[-1] == footer.num_rows else [self]
+        groups = [footer.row_group(number) for number in range(footer.num_row_groups)]
+        row_offsets = lengths_to_offsets([group.num_rows for group in groups]).tolist()
+        if not groups or row_offsets[-1] != footer.num_rows:
+            return [self]  # reading it whole reports a footer that contradicts itself
 
-    def _batches(self, raw: BinaryIO) -> Iterator[Any]:
-        options = {"buffer_size": 4 << 20, "pre_buffer": False, "page_checksum_verification": True}
-        file = pq.ParquetFile(raw, **options)
-        plain, rows, stated = _plain_schema(file.schema_arrow), 0, file.metadata.num_rows
-        if self.groups:
-            stated = sum(file.metadata.row_group(group).num_rows for group in self.groups)
-        for group in self.groups or range(file.num_row_groups):
-            for batch in file.iter_batches(1, [group], use_threads=False):
-                batch = batch if batch.schema == plain else batch.cast(plain)
-                file.reader.set_batch_size(_next_count(batch))
+        decoded_offsets = lengths_to_offsets([group.total_byte_size for group in groups])
+        decoded_total = max(int(decoded_offsets[-1]), 1)
+        part_of_group = decoded_offsets[:-1] // (_BLOCKS_PER_PART * BLOCK_BYTES)
+        parts = []
+        for _, numbers in group_rows_by_value(part_of_group):
+            first = numbers[0]
+            part = copy.copy(self)
+            part.row_groups = range(first, numbers[-1] + 1)
+            part.rows_before = row_offsets[first]
+            part.bytes_before = self.size * int(decoded_offsets[first]) // decoded_total
+            parts.append(part)
+        return parts
+
+    def _read_batches(self, raw: BinaryIO) -> Iterator[pa.RecordBatch]:
+        file = pq.ParquetFile(
+            raw, buffer_size=4 << 20, pre_buffer=False, page_checksum_verification=True
+        )
+        plain_schema = _make_plain_schema(file.schema_arrow)
+        expected_rows = file.metadata.num_rows
+        if self.row_groups:
+            expected_rows = sum(file.metadata.row_group(n).num_rows for n in self.row_groups)
+        rows = 0
+        for group in self.row_groups or range(file.num_row_groups):
+            # Each row group starts with a batch of one row, whose size sets that of the next.
+            for batch in file.iter_batches(batch_size=1, row_groups=[group], use_threads=False):
+                if batch.schema != plain_schema:
+                    batch = batch.cast(plain_schema)
+                file.reader.set_batch_size(_choose_next_batch_size(batch))
                 rows += len(batch)
                 yield batch
-        if rows != stated:
-            raise pa.ArrowInvalid(f"it has {rows:,} rows, but its footer says {stated:,}")
+        if rows != expected_rows:
+            raise pa.ArrowInvalid(f"it has {rows:,} rows, but its footer says {expected_rows:,}")
 
 
-class Arrow(_TableFile):
-    """Either of Arrow's layouts; `datasets` saves the stream."""
+class Arrow(_ColumnarFile):
+    """An Arrow file in the random-access layout, or in the stream layout that `datasets` saves."""
 
-    def _batches(self, raw: BinaryIO) -> Iterator[Any]:
-        if raw.read(6) == b"ARROW1":
+    format_title = "Arrow"
+
+    def _read_batches(self, raw: BinaryIO) -> Iterator[pa.RecordBatch]:
+        if raw.read(len(_ARROW_FILE_MAGIC)) == _ARROW_FILE_MAGIC:
             reader = pa.ipc.open_file(raw)
             batches = map(reader.get_batch, range(reader.num_record_batches))
-        else:
-            raw.seek(max(self.size - 8, 0))
-            if raw.read() != _END_OF_STREAM:  # cut between two batches, it would read as whole
-                raise pa.ArrowInvalid("it has no end marker")
-            raw.seek(0)
-            reader = batches = pa.ipc.open_stream(raw)
-        plain, count = _plain_schema(reader.schema), 1
-        for whole in batches:
-            whole.validate(full=True)
-            if whole.schema == plain and len(whole):  # it hides nothing
-                yield whole
-                continue
-            while len(whole):
-                batch, whole = whole.slice(0, count), whole.slice(count)
-                batch = batch if batch.schema == plain else batch.cast(plain)
-                count = _next_count(batch)
-                yield batch
-        if reader is batches and raw.tell() < self.size:
+            yield from _cast_to_plain_types(batches, reader.schema)
+            return
+        # A stream that is cut between two batches would otherwise read as a whole one.
+        raw.seek(max(self.size - len(_ARROW_END_OF_STREAM), 0))
+        if raw.read() != _ARROW_END_OF_STREAM:
+            raise pa.ArrowInvalid("it has no end marker")
+        raw.seek(0)
+        stream = pa.ipc.open_stream(raw)
+        yield from _cast_to_plain_types(stream, stream.schema)
+        if raw.tell() < self.size:
             raise pa.ArrowInvalid("something follows its end marker")
 
 
-PARQUET = InputFormat("parquet", (".parquet", ".pq"), lambda file, _: Parquet(file))
-ARROW = InputFormat("arrow", (".arrow", ".feather"), lambda file, _: Arrow(file))
+def _cast_to_plain_types(
+    batches: Iterable[pa.RecordBatch], schema: pa.Schema
+) -> Iterator[pa.RecordBatch]:
+    """Validate the batches and yield them with plain types, casting a few rows at a time."""
+    plain_schema = _make_plain_schema(schema)
+    batch_size = 1
+    for remaining in batches:
+        remaining.validate(full=True)
+        if remaining.schema == plain_schema and len(remaining):  # it cannot grow by a cast
+            yield remaining
+            continue
+        while len(remaining):
+            batch = remaining.slice(0, batch_size)
+            remaining = remaining.slice(batch_size)
+            if batch.schema != plain_schema:
+                batch = batch.cast(plain_schema)
+            batch_size = _choose_next_batch_size(batch)
+            yield batch
 
 
-_DELIMITERS = ",\t;|"
-_PLAIN_TABS = {"delimiter": "\t", "quoting": csv.QUOTE_NONE}
-_TITLE = " (the first row is taken for the header: remove any title above it)"
-_QUOTES = "pass --format tsv if its quotes are plain text, or --format csv if they enclose cells"
+def _split_batch(batch: pa.RecordBatch) -> list[pa.RecordBatch]:
+    """Split a batch into slices that each have at most about a block's bytes."""
+    rows = max(1, len(batch) * BLOCK_BYTES // max(batch.nbytes, 1))
+    return [batch.slice(start, rows) for start in range(0, len(batch), rows)]
+
+
+def _choose_next_batch_size(batch: pa.RecordBatch) -> int:
+    """Return how many rows to decode next: a quarter of a block if they are like this batch's.
+
+    The number grows at most fourfold each time, since the next rows may be far larger.
+    """
+    rows_that_fit = len(batch) * (BLOCK_BYTES // 4) // max(batch.nbytes, 1)
+    return int(max(1, min(rows_that_fit, 4 * len(batch), _MAX_BATCH_ROWS)))
+
+
+def _make_plain_schema(fields: Iterable[pa.Field]) -> pa.Schema:
+    """Return a schema of these fields, each with its plain type."""
+    return pa.schema([field.with_type(_make_plain_type(field.type)) for field in fields])
+
+
+def _make_plain_type(arrow_type: pa.DataType) -> pa.DataType:
+    """Return the type with its dictionaries and views replaced, at any depth, by what they hold.
+
+    Dictionaries hide the size of their values, and Arrow cannot take rows from views.
+    """
+    if pa.types.is_dictionary(arrow_type) and not pa.types.is_nested(arrow_type.value_type):
+        return _make_plain_type(arrow_type.value_type)
+    if pa.types.is_struct(arrow_type):
+        return pa.struct(_make_plain_schema(arrow_type))
+    if pa.types.is_list(arrow_type) or pa.types.is_large_list(arrow_type):
+        item = arrow_type.value_field.with_type(_make_plain_type(arrow_type.value_type))
+        return pa.list_(item) if pa.types.is_list(arrow_type) else pa.large_list(item)
+    if pa.types.is_string_view(arrow_type):
+        return pa.large_string()
+    if pa.types.is_binary_view(arrow_type):
+        return pa.large_binary()
+    return arrow_type
+
+
+class _CsvHeader(NamedTuple):
+    """The line with which a CSV file's header starts, and what that tells about the file."""
+
+    line: str
+    lines_before: int
+    delimiter: str
 
 
 @dataclass
-class Delimited(FileSource):
-    #: The format that the user named, if any: cells may be quoted in "csv", and never are in "tsv".
-    chosen: str | None
+class CsvFile(FileSource):
+    """A CSV or TSV file with a header. Its delimiter is whichever the header uses."""
+
+    #: The format that the user named, if any. Cells may be quoted in "csv", and never are in "tsv".
+    named_format: str | None
 
     def blocks(self) -> Iterator[LazyRows]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         with self.file.open() as (stream, raw):
-            yield from in_blocks(self._records(self._lines(stream)), self.name, raw.tell, _TITLE)
+            records = self._parse_records(self._decode_lines(stream))
+            yield from in_blocks(records, self.name, raw.tell, _TITLE_HINT)
 
-    def _lines(self, stream: Any) -> Iterator[str]:
+    def _decode_lines(self, stream: BinaryIO) -> Iterator[str]:
+        """Yield the file's lines as text, with their line ends and without a byte-order mark."""
         number = 0
         while data := stream.readline(MAX_RECORD_BYTES + 1):
             if len(data) > MAX_RECORD_BYTES:
@@ -192,50 +258,90 @@ class Delimited(FileSource):
                 except UnicodeDecodeError as error:
                     raise self.file.fault(f"not valid UTF-8{NAME_IT}", number) from error
 
-    def _records(self, lines: Iterator[str]) -> Iterator[tuple[Any, int, int]]:
-        before, delimiter, first = 0, "", ""
-        for first in lines:
-            if hint := re.fullmatch(r'"?sep=(.)"?\s*', first):  # Excel's
-                delimiter = hint[1]
-            elif first.strip(_DELIMITERS + " \r\n"):
-                break
-            before += 1
-        else:
+    def _parse_records(self, lines: Iterator[str]) -> Iterator[tuple[Any, int, int]]:
+        """Yield the record of each row that is not blank, with its first line's number and its size."""
+        header = self._find_header(lines)
+        if header is None:
             return
-        candidates = "\t" + _DELIMITERS if ".tsv" in self.name.lower() else _DELIMITERS
-        delimiter = delimiter or max(candidates, key=re.sub(r'".*?"', "", first).count)
-        dialect: Any = _PLAIN_TABS if self.chosen == "tsv" else {"delimiter": delimiter}
-        reader = csv.reader(itertools.chain([first], lines), strict=True, **dialect)
-        in_doubt = delimiter == "\t" and not self.chosen
-        line = before + 1
+        lines = itertools.chain([header.line], lines)
+        if self.named_format == "tsv":
+            reader = csv.reader(lines, strict=True, delimiter="\t", quoting=csv.QUOTE_NONE)
+        else:
+            reader = csv.reader(lines, strict=True, delimiter=header.delimiter)
+        # Between tabs, a quote may be plain text. Taken for a real quote, it would merge rows.
+        quotes_are_ambiguous = header.delimiter == "\t" and not self.named_format
+
+        line_number = header.lines_before + 1
         try:
-            header = [name.strip() for name in next(reader)]
-            if twice := [name for name in header if name and header.count(name) > 1]:
-                raise csv.Error(f"two columns are named {twice[0]!r}")
-            line = before + reader.line_num + 1
+            columns = _parse_column_names(next(reader))
+            line_number = header.lines_before + reader.line_num + 1
             for cells in reader:
-                if in_doubt and any(_holds_rows(cell, len(header)) for cell in cells):
+                if quotes_are_ambiguous and _has_merged_rows(cells, len(columns)):
                     raise csv.Error("a quoted cell seems to hold further rows")
                 if any(cell.strip() for cell in cells):
-                    yield _record(header, cells, delimiter), line, sum(map(len, cells))
-                line = before + reader.line_num + 1
+                    record = _make_record(columns, cells, header.delimiter)
+                    yield record, line_number, sum(map(len, cells))
+                line_number = header.lines_before + reader.line_num + 1
         except csv.Error as error:
-            advice = f"; {_QUOTES}" if in_doubt else ""
-            raise self.file.fault(f"not valid CSV ({error}){advice}", line) from error
+            advice = f"; {_QUOTES_HINT}" if quotes_are_ambiguous else ""
+            raise self.file.fault(f"not valid CSV ({error}){advice}", line_number) from error
+
+    def _find_header(self, lines: Iterator[str]) -> _CsvHeader | None:
+        """Consume lines up to the first that has content, and return it. None if there is none."""
+        stated_delimiter = None
+        for lines_before, line in enumerate(lines):
+            excel_hint = re.fullmatch(r'"?sep=(.)"?\s*', line)
+            if excel_hint:
+                stated_delimiter = excel_hint[1]
+            elif line.strip(_DELIMITERS + " \r\n"):
+                delimiter = stated_delimiter or self._guess_delimiter(line)
+                return _CsvHeader(line, lines_before, delimiter)
+        return None
+
+    def _guess_delimiter(self, header_line: str) -> str:
+        """Return the delimiter that the header has most often outside quotes."""
+        candidates = _DELIMITERS
+        if ".tsv" in self.name.lower():
+            candidates = "\t" + candidates  # the first wins a tie
+        unquoted = re.sub(r'".*?"', "", header_line)
+        return max(candidates, key=unquoted.count)
 
 
-def _holds_rows(cell: str, columns: int) -> bool:
-    """Rows that an opening quote has merged still have their tabs, and not only as indentation."""
-    return "\n" in cell and len(re.findall(r"\S\t", cell)) >= columns // 2
+def _parse_column_names(cells: list[str]) -> list[str]:
+    """Return the names in a header row, and raise an error if two are the same."""
+    names = [cell.strip() for cell in cells]
+    for name in names:
+        if name and names.count(name) > 1:
+            raise csv.Error(f"two columns are named {name!r}")
+    return names
 
 
-def _record(header: list[str], cells: list[str], delimiter: str) -> Any:
-    fewest = len(header) if header[-1] else len(header) - 1  # a header may end in a delimiter
-    if len(cells) < fewest or any(cells[len(header) :]):
-        cause = f"{len(cells)} cells under a header of {len(header)}"
+def _has_merged_rows(cells: list[str], column_count: int) -> bool:
+    """Return whether a cell seems to hold tab-separated rows that a stray quote has swallowed.
+
+    Such rows still have their tabs, and those follow text, unlike tabs that only indent.
+    """
+    return any(
+        "\n" in cell and len(re.findall(r"\S\t", cell)) >= column_count // 2 for cell in cells
+    )
+
+
+def _make_record(columns: list[str], cells: list[str], delimiter: str) -> Any:
+    """Return a row as a dict, or a BadRecord if it has too few cells or extra ones with content."""
+    required_cells = len(columns)
+    if not columns[-1]:  # the header ends in a delimiter
+        required_cells -= 1
+    if len(cells) < required_cells or any(cells[len(columns) :]):
+        cause = f"{len(cells)} cells under a header of {len(columns)}"
         return BadRecord(cause, delimiter.join(cells))
-    return dict(zip(header, cells, strict=False))
+    return dict(zip(columns, cells, strict=False))
 
 
-CSV = InputFormat("csv", (".csv", ".tsv"), lambda f, how: Delimited(f, how.options["format"]))
-TSV = InputFormat("tsv", (), lambda file, _: Delimited(file, "tsv"))
+def _open_csv(file: File, reading: Reading) -> Source:
+    return CsvFile(file, reading.options["format"])
+
+
+PARQUET = InputFormat("parquet", (".parquet", ".pq"), lambda file, _: Parquet(file))
+ARROW = InputFormat("arrow", (".arrow", ".feather"), lambda file, _: Arrow(file))
+CSV = InputFormat("csv", (".csv", ".tsv"), _open_csv)
+TSV = InputFormat("tsv", (), lambda file, _: CsvFile(file, "tsv"))

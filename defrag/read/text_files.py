@@ -1,8 +1,12 @@
-"""Text and source files, one document a file.
+"""This module reads plain text, and the containers in which text corpora are shipped.
 
-Files of many documents: between separators, WikiExtractor's, WET, tar and WebDataset, and MDS.
+`TextFiles` makes one document of each text or source file. The other sources read many documents
+from one file: text between separators, WikiExtractor's output, Common Crawl's WET files, tar and
+WebDataset archives, and MosaicML's MDS shards. Like every input format, they yield blocks of
+records, which are tokenized next.
 """
 
+import codecs
 import io
 import itertools
 import json
@@ -11,11 +15,11 @@ import re
 import tarfile
 import tokenize
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from html import unescape
 from os.path import splitext
-from typing import Any
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
@@ -36,326 +40,491 @@ from defrag.read.records import (
 )
 from defrag.read.sources import FileRun, FileSource, InputFormat, Reading
 from defrag.support.errors import DefragError, first_line
-from defrag.support.files import digest_of
+from defrag.support.files import compute_digest
 
-_TOO_LARGE = BadRecord(f"{TOO_LARGE}; if it holds many documents, pass --separator or a --format")
+#: A record, with the line on which it starts (or else its number from 1), and its size in bytes.
+#: It is a plain tuple because one is made for every record.
+LocatedRecord = tuple[Any, int, int]
+
+_FILE_TOO_LARGE = BadRecord(
+    f"{TOO_LARGE}; if it holds many documents, pass --separator or a --format"
+)
+#: A zero byte among so many first bytes marks a file as binary.
+_BINARY_PROBE_BYTES = 8192
+#: The fields of a record from a WET file, each with the header that it comes from.
+_WET_HEADERS = {
+    "id": "WARC-Record-ID",
+    "url": "WARC-Target-URI",
+    "date": "WARC-Date",
+    "language": "WARC-Identified-Content-Language",
+}
 
 
 class TextFiles(FileRun):
+    """Text or source files of one input, each of which is one document."""
+
     shares_a_queue = True
 
     def entries(self) -> list[InputEntry]:
         return [entry | {"id_prefix": self.prefix} for entry in super().entries()]
 
     def fingerprint(self) -> str:
-        return digest_of([(self._id(file), file.size, file.version) for file in self.files])
+        stamps = [(self._make_id(file), file.size, file.version) for file in self.files]
+        return compute_digest(stamps)
 
     def blocks(self) -> Iterator[LazyRows]:
-        first = size = 0
+        start = 0
+        block_bytes = 0
         for stop, file in enumerate(self.files, 1):
-            size += _decoded_size(file)
-            if size >= BLOCK_BYTES or stop == len(self.files):
-                yield partial(self._rows, self.files[first:stop], size)
-                first, size = stop, 0
+            block_bytes += _measure_decoded_size(file)
+            if block_bytes >= BLOCK_BYTES or stop == len(self.files):
+                yield partial(self._read_block, self.files[start:stop], block_bytes)
+                start = stop
+                block_bytes = 0
 
-    def _id(self, file: File) -> str:
+    def _make_id(self, file: File) -> str:
+        """Return the id of a file's document, which is its path within the folder that was named."""
         return file.name.removeprefix(self.prefix)
 
-    def _rows(self, files: Sequence[File], size: int) -> Rows:
-        records = list(map(self._record, files))
-        stored = sum(file.size for file in files)
-        return Rows(records, [file.name for file in files], [1] * len(files), stored, size)
+    def _read_block(self, files: Sequence[File], decoded_bytes: int) -> Rows:
+        records = [self._read_record(file) for file in files]
+        names = [file.name for file in files]
+        line_numbers = [1] * len(files)
+        stored_bytes = sum(file.size for file in files)
+        return Rows(records, names, line_numbers, stored_bytes, decoded_bytes)
 
-    def _record(self, file: File) -> Any:
-        data = _bytes(file)
-        if not self.chosen and isinstance(data, bytes):
+    def _read_record(self, file: File) -> dict[str, Any] | BadRecord:
+        """Return a file's record: its text, its id, and fields that describe its path."""
+        data = _read_whole_file(file)
+        if isinstance(data, BadRecord):
+            return data
+        if not self.chosen:  # without --format, check that it does not hold many documents
             refuse_many_in_one(file.name, data[:SNIFFED])
-        if isinstance(
-            text := data if isinstance(data, BadRecord) else text_of(data, file.encoding), BadRecord
-        ):
+        text = _decode_text(data, file.encoding)
+        if isinstance(text, BadRecord):
             return text
-        # Below the folder that was named, or that precedes a glob's first wildcard.
+        # The path starts below the folder that was named, or that precedes a glob's first wildcard.
         path = below(self.prefix or glob_base(self.name), file.name)
         folder = path.rpartition("/")[0]
-        place = {"path": path, "folder": folder or ".", "root": folder.partition("/")[0] or None}
-        return {"id": self._id(file), "text": text, **place}
+        return {
+            "id": self._make_id(file),
+            "text": text,
+            "path": path,
+            "folder": folder or ".",
+            "root": folder.partition("/")[0] or None,
+        }
 
 
-def _decoded_size(file: File) -> int:
-    is_compressed = file.name.lower().endswith(COMPRESSED_SUFFIXES)
-    return len(data) if is_compressed and isinstance(data := _bytes(file), bytes) else file.size
+def _measure_decoded_size(file: File) -> int:
+    """Return the size of a file's content. A compressed file is read to find that out."""
+    if file.name.lower().endswith(COMPRESSED_SUFFIXES):
+        data = _read_whole_file(file)
+        if isinstance(data, bytes):
+            return len(data)
+    return file.size
 
 
-def _bytes(file: File) -> bytes | BadRecord:
-    """A fault of the file is one of its only record."""
+def _read_whole_file(file: File) -> bytes | BadRecord:
+    """Return a file's decompressed content.
+
+    The file is a single record, so one that cannot be read gives a BadRecord and not an error.
+    """
     if file.size > MAX_RECORD_BYTES:
-        return _TOO_LARGE
-    if not (file.is_remote or os.path.isfile(file.path)):
+        return _FILE_TOO_LARGE
+    if not file.is_remote and not os.path.isfile(file.path):
         return BadRecord("a dangling link, or no regular file; leave it out with --exclude")
     try:
         with file.open() as (stream, raw):
+            # Only a file that is being decoded can turn out larger than its size says.
             data: bytes = stream.read() if stream is raw else stream.read(MAX_RECORD_BYTES + 1)
     except PermissionError as error:
         return BadRecord(str(error.strerror))
     except DamagedFile as error:
         return BadRecord(str(error).removeprefix(f"{file.name}: "))
-    return _TOO_LARGE if len(data) > MAX_RECORD_BYTES else data
+    if len(data) > MAX_RECORD_BYTES:
+        return _FILE_TOO_LARGE
+    return data
 
 
-def text_of(data: bytes, encoding: str | None) -> str | BadRecord:
-    if b"\0" in data[:8192]:
+def _decode_text(data: bytes, fallback_encoding: str | None) -> str | BadRecord:
+    """Return the bytes as text, or a BadRecord if they are binary or cannot be decoded.
+
+    UTF-8 is tried first. Then comes `fallback_encoding`, or without one, the encoding that the text
+    declares in a `coding:` line, as source files do.
+    """
+    if b"\0" in data[:_BINARY_PROBE_BYTES]:
         return BadRecord("a binary file, not text; leave it out with --exclude")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
-        line = data.count(b"\n", 0, error.start) + 1
-    try:  # a source file may declare its encoding
-        return data.decode(encoding or tokenize.detect_encoding(io.BytesIO(data).readline)[0])
+        bad_line = data.count(b"\n", 0, error.start) + 1
+    try:
+        encoding = fallback_encoding or tokenize.detect_encoding(io.BytesIO(data).readline)[0]
+        return data.decode(encoding)
     except (SyntaxError, UnicodeError, LookupError):
-        return BadRecord(f"line {line} is not valid utf-8{NAME_IT}")
+        return BadRecord(f"line {bad_line} is not valid utf-8{NAME_IT}")
 
 
-TEXT = InputFormat("text", together=TextFiles)
-
-
-# A record, its line or its number, and its bytes.
-Records = Iterator[tuple[Any, int, int]]
-
-
-class _Stream(FileSource):
-    def records(self, stream: Any) -> Records:
-        raise NotImplementedError
+class _SequentialFile(FileSource):
+    """The base of the formats that hold many documents, and are parsed from start to end."""
 
     def blocks(self) -> Iterator[LazyRows]:
         with self.file.open() as (stream, raw):
-            yield from in_blocks(self.records(stream), self.name, raw.tell)
+            yield from in_blocks(self._parse_records(stream), self.name, raw.tell)
 
-    def lines(self, stream: Any) -> Iterator[tuple[int, bytes]]:
-        """With plain line ends, and without a byte-order mark."""
-        for number, line in enumerate(iter(lambda: stream.readline(MAX_RECORD_BYTES), b""), 1):
-            line = line.removeprefix(b"\xef\xbb\xbf") if number == 1 else line
-            yield number, line[:-2] + b"\n" if line.endswith(b"\r\n") else line
+    def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
+        """Yield the records in the file's decompressed content."""
+        raise NotImplementedError
 
-    def held(self, parts: bytearray, more: bytes, line: int) -> None:
-        parts += more
-        if len(parts) > MAX_RECORD_BYTES:
-            raise self.file.fault(TOO_LARGE, line)
+    def _append_within_limit(self, document: bytearray, data: bytes, start_line: int) -> None:
+        """Add data to a document that is being collected, and raise an error if it grows too large."""
+        document += data
+        if len(document) > MAX_RECORD_BYTES:
+            raise self.file.fault(TOO_LARGE, start_line)
 
 
-def _trimmed(data: bytearray) -> bytes:
-    """Without the blank lines around it. Its first line keeps its indent."""
+def _enumerate_lines(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
+    """Yield each line with its number from 1, without a byte-order mark, and with CRLF as LF."""
+    lines = iter(partial(stream.readline, MAX_RECORD_BYTES), b"")
+    for number, line in enumerate(lines, 1):
+        if number == 1:
+            line = line.removeprefix(codecs.BOM_UTF8)
+        if line.endswith(b"\r\n"):
+            line = line[:-2] + b"\n"
+        yield number, line
+
+
+def _strip_blank_lines(data: bytearray) -> bytes:
+    """Remove leading blank lines and trailing white space. The first line keeps its indent."""
     return re.sub(rb"\A\s*[\r\n]", b"", bytes(data)).rstrip()
 
 
-def _record(data: bytes, line: int, **fields: object) -> tuple[Any, int, int]:
-    text = text_of(data, "utf-8")
-    return text if isinstance(text, BadRecord) else {"text": text, **fields}, line, len(data)
+def _make_text_record(data: bytes, line: int, fields: dict[str, Any]) -> LocatedRecord:
+    """Return a record of this UTF-8 text and these other fields, or a BadRecord in its place."""
+    text = _decode_text(data, "utf-8")
+    if isinstance(text, BadRecord):
+        return text, line, len(data)
+    return {"text": text, **fields}, line, len(data)
 
 
 @dataclass
-class Separated(_Stream):
-    """A separator that is spelled like a special token also counts within a line."""
+class SeparatedText(_SequentialFile):
+    """A text file in which a separator line stands between the documents.
 
-    meets = Need.FILES | Need.TEXT | Need.SEPARATED
+    A separator that is spelled like a special token, such as <|endoftext|>, also counts within a line.
+    """
+
     separator: str
 
-    def records(self, stream: Any) -> Records:
-        mark, document, first = self.separator.strip().encode(), bytearray(), 1
-        is_token = bool(re.fullmatch(rb"<\S+>", mark))
-        for number, line in itertools.chain(self.lines(stream), [(0, mark)]):
-            *ended, rest = (
-                line.split(mark) if is_token else [b"", b""] if line.strip() == mark else [line]
-            )
-            for part in ended:
-                if data := _trimmed(document + part):
-                    yield _record(data, first)
-                document = bytearray()
-            first = first if document and not document.isspace() else number
-            self.held(document, rest, first)
+    meets = Need.FILES | Need.TEXT | Need.SEPARATED
 
     def blocks(self) -> Iterator[LazyRows]:
-        return (partial(self._noted, read) for read in super().blocks())
+        return (partial(self._read_and_check_separator, read) for read in super().blocks())
 
-    def _noted(self, read: LazyRows) -> Rows:
-        is_all = list((rows := read()).lines) == [1] and rows.input_bytes >= self.size
-        return replace(rows, notices={"a file in which --separator parts nothing": [0] * is_all})
+    def _read_and_check_separator(self, read_block: LazyRows) -> Rows:
+        """Read a block, and attach a notice for the user if the whole file is a single document."""
+        block = read_block()
+        is_whole_file = list(block.lines) == [1] and block.input_bytes >= self.size
+        noticed_rows = [0] if is_whole_file else []
+        block.notices = {"a file in which --separator parts nothing": noticed_rows}
+        return block
+
+    def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
+        separator = self.separator.strip().encode()
+        is_special_token = re.fullmatch(rb"<\S+>", separator) is not None
+        document = bytearray()
+        start_line = 1
+        # An extra separator after the last line ends the last document.
+        for number, line in itertools.chain(_enumerate_lines(stream), [(0, separator)]):
+            if is_special_token:
+                pieces = line.split(separator)
+            elif line.strip() == separator:
+                pieces = [b"", b""]
+            else:
+                pieces = [line]
+            # A separator follows each piece but the last.
+            for piece in pieces[:-1]:
+                data = _strip_blank_lines(document + piece)
+                if data:
+                    yield _make_text_record(data, start_line, {})
+                document = bytearray()
+            if not document or document.isspace():
+                start_line = number
+            self._append_within_limit(document, pieces[-1], start_line)
 
 
-class WikiExtractor(_Stream):
-    def records(self, stream: Any) -> Records:
-        fields, document, first = None, bytearray(), 0
-        for number, line in self.lines(stream):
-            if fields is not None and line.strip() == b"</doc>":
-                yield _record(_trimmed(document), first, **fields)
-                fields = None
-            elif fields is not None:
-                self.held(document, line, first)
-            elif line.startswith(b"<doc "):
-                pairs = re.findall(r'(\w+)="(.*?)"(?= \w+="|>)', line.decode(errors="replace"))
-                fields, document, first = {k: unescape(v) for k, v in pairs}, bytearray(), number
-            elif line.strip():
-                raise self.file.fault("this lies outside any <doc>", number)
-        if fields is not None:
-            raise self.file.fault("cut off in this <doc>", first)
+class WikiExtractorFile(_SequentialFile):
+    """WikiExtractor's output. Each `<doc>` element is a record, and its attributes are fields."""
+
+    def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
+        attributes: dict[str, str] | None = None  # None while outside any element
+        document = bytearray()
+        start_line = 0
+        for number, line in _enumerate_lines(stream):
+            if attributes is None:
+                if line.startswith(b"<doc "):
+                    attributes = _parse_doc_attributes(line)
+                    document = bytearray()
+                    start_line = number
+                elif line.strip():
+                    raise self.file.fault("this lies outside any <doc>", number)
+            elif line.strip() == b"</doc>":
+                yield _make_text_record(_strip_blank_lines(document), start_line, attributes)
+                attributes = None
+            else:
+                self._append_within_limit(document, line, start_line)
+        if attributes is not None:
+            raise self.file.fault("cut off in this <doc>", start_line)
 
 
-class Wet(_Stream):
+def _parse_doc_attributes(tag: bytes) -> dict[str, str]:
+    """Return the attributes of an opening `<doc>` tag. Their values may hold unescaped quotes."""
+    pairs = re.findall(r'(\w+)="(.*?)"(?= \w+="|>)', tag.decode(errors="replace"))
+    return {name: unescape(value) for name, value in pairs}
+
+
+class WetFile(_SequentialFile):
+    """One of Common Crawl's WET files, in which each web page's extracted text is a record."""
+
     meets = Need.FILES
 
-    def records(self, stream: Any) -> Records:
+    def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
         from warcio.archiveiterator import (  # type: ignore[import-untyped]
             ArchiveIterator,
             ArchiveLoadFailed,
         )
 
         try:
-            for number, page in enumerate(ArchiveIterator(stream), 1):
-                if page.rec_type == "response":
-                    raise self.file.fault(
-                        "it holds raw pages; use its WET file, or extract their text"
-                    )
-                if len(data := page.raw_stream.read(MAX_RECORD_BYTES)) != page.length:
+            for number, entry in enumerate(ArchiveIterator(stream), 1):
+                if entry.rec_type == "response":
+                    problem = "it holds raw pages; use its WET file, or extract their text"
+                    raise self.file.fault(problem)
+                data = entry.raw_stream.read(MAX_RECORD_BYTES)
+                if len(data) != entry.length:
                     raise self.file.fault(f"record {number} is cut off, or too large")
-                if page.rec_type == "conversion":
-                    own = {
-                        name: page.rec_headers.get_header(f"WARC-{key}")
-                        for name, key in _WET.items()
-                    }
-                    yield _record(data, number, **own)
-        except (
-            ArchiveLoadFailed,
-            AttributeError,
-        ) as error:  # the second, for a head that is cut off
+                if entry.rec_type == "conversion":  # WARC's name for extracted text
+                    get_header = entry.rec_headers.get_header
+                    fields = {name: get_header(header) for name, header in _WET_HEADERS.items()}
+                    yield _make_text_record(data, number, fields)
+        # warcio raises an AttributeError for headers that are cut off.
+        except (ArchiveLoadFailed, AttributeError) as error:
             raise self.file.fault(f"not a whole WET file ({first_line(error):.80})") from error
 
 
-_WET = {
-    "id": "Record-ID",
-    "url": "Target-URI",
-    "date": "Date",
-    "language": "Identified-Content-Language",
-}
+class _TarMember(NamedTuple):
+    """A file within a tar archive, decompressed."""
+
+    path: str
+    data: bytes
+
+    @property
+    def stem(self) -> str:
+        return splitext(self.path)[0]
 
 
-class Tar(_Stream):
-    """A member is a document, unless it is JSON lines or another archive. In WebDataset's manner, a
-    `.json` gives the fields of the `.txt` beside it, and their images and labels are passed over."""
+class TarArchive(_SequentialFile):
+    """A tar archive. Each member is a document, unless it is JSON or another archive.
+
+    As in WebDataset, adjacent members with the same stem form one sample if one of them is a `.txt`.
+    The sample's `.json` then gives that text's fields, and its images and label are skipped.
+    """
 
     meets = Need.FILES
 
-    def records(self, stream: Any) -> Records:
+    def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
         try:
-            for number, (record, size) in enumerate(self._of_archive(stream), 1):
+            for number, (record, size) in enumerate(self._parse_archive(stream), 1):
                 yield record, number, size
         except tarfile.TarError as error:
             raise self.file.fault(f"cut off, or not a tar archive ({error})") from error
 
-    def _of_archive(self, stream: Any) -> Iterator[tuple[Any, int]]:
-        seen: dict[bool, str] = {}  # a member of JSON lines, and one that is a document
-        for stem, group in itertools.groupby(self._members(stream), lambda m: splitext(m[0])[0]):
-            members, fields = dict(group), {}
-            if is_sample := f"{stem}.txt" in members:
-                fields = parse_json(members.pop(f"{stem}.json", b"{}"))
+    def _parse_archive(self, stream: BinaryIO) -> Iterator[tuple[Any, int]]:
+        """Yield each record in an archive, and in the archives within it, with about its size."""
+        last_path_by_kind: dict[str, str] = {}
+        for stem, group in itertools.groupby(self._read_members(stream), lambda m: m.stem):
+            members = {member.path: member.data for member in group}
+            sample_text_path = f"{stem}.txt"
+            is_sample = sample_text_path in members
+            sample_fields = {}
+            if is_sample:
+                sample_fields = parse_json(members.pop(f"{stem}.json", b"{}"))
                 members.pop(f"{stem}.cls", None)
-            for path, data in members.items():
-                if data[257:262] == b"ustar":
-                    yield from self._of_archive(io.BytesIO(data))
-                elif path.endswith((".json", ".jsonl", ".ndjson")):
-                    if len(records := _json_records(data)) > 1:
-                        seen[True] = path
-                    yield from ((record, len(data) // len(records)) for record in records)
-                elif isinstance(text := text_of(data, None), str):
-                    own, seen[False] = fields if path == f"{stem}.txt" else {}, path
-                    place = {"id": path, "path": path, "folder": path.rpartition("/")[0] or "."}
-                    yield place | own | {"text": text} if isinstance(own, dict) else own, len(data)
-                elif not is_sample or path == f"{stem}.txt":
-                    yield BadRecord(f"{path}: {text.cause.partition(';')[0]}"), 0
-            if True in seen and (False in seen or split_of(seen[True]) not in (None, "train")):
-                problem = (
-                    f"it holds {' and '.join(seen.values())}, which may not all be training data"
-                )
-                raise DefragError(f"{self.name}: {problem}; unpack it, and name the folder")
 
-    def _unpacked(self, path: str, data: bytes) -> tuple[str, bytes]:
+            for path, data in members.items():
+                if data[257:262] == b"ustar":  # the magic number of a tar archive
+                    yield from self._parse_archive(io.BytesIO(data))
+                elif path.endswith((".json", ".jsonl", ".ndjson")):
+                    records = _parse_json_member(data)
+                    if len(records) > 1:
+                        last_path_by_kind["many records"] = path
+                    for record in records:
+                        yield record, len(data) // len(records)
+                else:
+                    text = _decode_text(data, None)
+                    if isinstance(text, str):
+                        last_path_by_kind["document"] = path
+                        fields = sample_fields if path == sample_text_path else {}
+                        yield _make_member_record(path, text, fields), len(data)
+                    elif not is_sample or path == sample_text_path:
+                        # The advice after the semicolon names flags that cannot reach a member.
+                        yield BadRecord(f"{path}: {text.cause.partition(';')[0]}"), 0
+            self._check_only_training_data(last_path_by_kind)
+
+    def _check_only_training_data(self, last_path_by_kind: dict[str, str]) -> None:
+        """Raise an error for a JSON member of many records that is held out, or is beside documents.
+
+        The argument has the latest member of each kind so far: "many records" and "document".
+        """
+        json_path = last_path_by_kind.get("many records")
+        if json_path is None:
+            return
+        if "document" in last_path_by_kind or split_of(json_path) not in (None, "train"):
+            paths = " and ".join(last_path_by_kind.values())
+            problem = f"it holds {paths}, which may not all be training data"
+            raise DefragError(f"{self.name}: {problem}; unpack it, and name the folder")
+
+    def _read_members(self, stream: BinaryIO) -> Iterator[_TarMember]:
+        """Yield the archive's regular files, other than hidden ones."""
+        with tarfile.open(fileobj=stream, mode="r|") as archive:
+            while member := archive.next():
+                # tarfile's list of members would otherwise grow with the archive.
+                archive.members.clear()  # type: ignore[attr-defined]
+                path = member.name.removeprefix("./")
+                is_hidden = re.search(r"(^|/)\.", path)
+                if member.isfile() and not is_hidden:
+                    content: Any = archive.extractfile(member)
+                    yield self._decompress_member(path, content.read(MAX_RECORD_BYTES + 1))
+            # tarfile takes an archive that is cut between two members for a whole one.
+            if len(archive.fileobj.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
+                raise tarfile.ReadError("it has no end marker")
+
+    def _decompress_member(self, path: str, data: bytes) -> _TarMember:
+        """Return a member with its content decompressed, and its path without that suffix."""
         if len(data) <= MAX_RECORD_BYTES:
             data = decoded(io.BufferedReader(io.BytesIO(data)), None).read(MAX_RECORD_BYTES + 1)
         if len(data) > MAX_RECORD_BYTES:
             raise self.file.fault(f"{path}: {TOO_LARGE}; unpack the archive")
-        return splitext(path)[0] if path.endswith(COMPRESSED_SUFFIXES) else path, data
-
-    def _members(self, stream: Any) -> Iterator[tuple[str, bytes]]:
-        with tarfile.open(fileobj=stream, mode="r|") as archive:
-            while member := archive.next():
-                archive.members.clear()  # type: ignore[attr-defined]  # which would grow with the archive
-                path = member.name.removeprefix("./")
-                if member.isfile() and not re.search(r"(^|/)\.", path):
-                    content: Any = archive.extractfile(member)
-                    yield self._unpacked(path, content.read(MAX_RECORD_BYTES + 1))
-            # tarfile takes an archive that is cut between two members for a whole one.
-            if len(archive.fileobj.read(512)) < 512:
-                raise tarfile.ReadError("it has no end marker")
+        if path.endswith(COMPRESSED_SUFFIXES):
+            path = splitext(path)[0]
+        return _TarMember(path, data)
 
 
-def _json_records(data: bytes) -> list[Any]:
-    """One value, an array of them, or one on each line."""
-    if isinstance(whole := parse_json(data), BadRecord):
+def _make_member_record(path: str, text: str, fields: Any) -> Any:
+    """Return the record of an archive's text member, with the `fields` of its sample's JSON."""
+    if not isinstance(fields, dict):
+        return fields  # JSON that is broken, or is no object, stands in for the record
+    folder = path.rpartition("/")[0] or "."
+    return {"id": path, "path": path, "folder": folder, **fields, "text": text}
+
+
+def _parse_json_member(data: bytes) -> list[Any]:
+    """Return the records in JSON that is a single value, an array, or one value on each line."""
+    value = parse_json(data)
+    if isinstance(value, BadRecord):
         return [parse_json(line) for line in data.splitlines() if line.strip()]
-    return whole if isinstance(whole, list) else [whole]
+    if isinstance(value, list):
+        return value
+    return [value]
 
 
-class Mds(_Stream):
-    """A shard of MosaicML's streaming format. Columns of pickles, images or bytes read as null."""
+class _MdsColumn(NamedTuple):
+    """A column, as the header of an MDS shard describes it."""
+
+    name: str
+    encoding: str
+    #: The bytes in each value, or None if every sample states its own.
+    fixed_size: int | None
+
+
+class MdsShard(_SequentialFile):
+    """A shard of MosaicML's streaming format. Columns of pickles, images or bytes read as null.
+
+    It holds the number of samples, their offsets, a description of the columns in JSON, and then
+    the samples. The count and the offsets are 4-byte integers.
+    """
 
     meets = Need.FILES
 
-    def records(self, stream: Any) -> Records:
+    def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
         try:
-            count = int.from_bytes(stream.read(4), "little")
-            edges = np.frombuffer(
-                stream.read(min(4 * (count + 1), MAX_RECORD_BYTES)), "<u4", count + 1
-            ).astype(int)
-            layout = json.loads(stream.read(edges[0] - 4 * (count + 2)))
-            columns = list(
-                zip(*(layout[f"column_{k}"] for k in ("names", "encodings", "sizes")), strict=True)
-            )
-            for number, size in enumerate(np.diff(edges).tolist(), 1):
-                if len(data := stream.read(size)) < size:
+            sample_count = int.from_bytes(stream.read(4), "little")
+            offset_bytes = 4 * (sample_count + 1)
+            offset_data = stream.read(min(offset_bytes, MAX_RECORD_BYTES))
+            offsets = np.frombuffer(offset_data, "<u4", sample_count + 1).astype(int)
+            description_bytes = offsets[0] - 4 - offset_bytes
+            columns = _parse_mds_columns(stream.read(description_bytes))
+            for number, size in enumerate(np.diff(offsets).tolist(), 1):
+                data = stream.read(size)
+                if len(data) < size:
                     raise ValueError("it ends early")
-                sample = io.BytesIO(data)
-                sizes = [own or int.from_bytes(sample.read(4), "little") for _, _, own in columns]
-                pairs = zip(columns, sizes, strict=True)
-                yield (
-                    {name: _mds_value(kind, sample.read(n)) for (name, kind, _), n in pairs},
-                    number,
-                    size,
-                )
+                yield _decode_mds_sample(data, columns), number, size
         except (ValueError, KeyError, IndexError) as error:
             raise self.file.fault(f"cut off, or not an MDS shard ({error})") from error
 
 
-def _mds_value(kind: str, data: bytes) -> Any:
-    kind, *given = kind.split(":")
-    if kind in ("str", "json"):
-        return data.decode() if kind == "str" else json.loads(data)
-    if re.fullmatch(r"int|u?int\d+|float\d+", kind):
-        return np.frombuffer(data, "int64" if kind == "int" else kind).item()
-    if kind != "ndarray":
-        return None
-    if not given:  # then its first byte says the type, by its bits and a letter
-        given, data = [f"{'uif'[data[0] & 3]}{data[0] >> 3}"], data[1:]
-    if len(given) == 1:  # then a byte says how many dimensions follow, and how wide
-        data = data[1 + ((data[0] >> 2) << (data[0] & 3)) :]
-    return np.frombuffer(data, given[0]).tolist()
+def _parse_mds_columns(description_json: bytes) -> list[_MdsColumn]:
+    description = json.loads(description_json)
+    names = description["column_names"]
+    encodings = description["column_encodings"]
+    sizes = description["column_sizes"]
+    return [_MdsColumn(*column) for column in zip(names, encodings, sizes, strict=True)]
 
 
-def _separated(file: File, reading: Reading) -> Separated:
-    if (separator := reading.options["separator"]) is None:
+def _decode_mds_sample(data: bytes, columns: list[_MdsColumn]) -> dict[str, Any]:
+    """Return a sample's record. It holds the sizes that are not fixed, and then all its values."""
+    sample = io.BytesIO(data)
+    sizes = [column.fixed_size or int.from_bytes(sample.read(4), "little") for column in columns]
+    return {
+        column.name: _decode_mds_value(column.encoding, sample.read(size))
+        for column, size in zip(columns, sizes, strict=True)
+    }
+
+
+def _decode_mds_value(encoding: str, data: bytes) -> Any:
+    """Return one value of an MDS column, or None if it is not text, JSON, a number or an array."""
+    kind, *parameters = encoding.split(":")
+    if kind == "str":
+        return data.decode()
+    if kind == "json":
+        return json.loads(data)
+    if kind == "int":
+        return np.frombuffer(data, "int64").item()
+    if re.fullmatch(r"u?int\d+|float\d+", kind):
+        return np.frombuffer(data, kind).item()
+    if kind == "ndarray":
+        return _decode_mds_array(data, parameters)
+    return None
+
+
+def _decode_mds_array(data: bytes, parameters: list[str]) -> Any:
+    """Return an MDS array as a flat list.
+
+    `parameters` has the dtype and the shape, as far as the column fixes them. What it lacks is
+    stored before each array's numbers.
+    """
+    if parameters:
+        dtype = parameters[0]
+    else:  # one byte is the number of bits, plus 0, 1 or 2 for unsigned, signed or float
+        letter = "uif"[data[0] & 3]
+        dtype = f"{letter}{data[0] >> 3}"
+        data = data[1:]
+    if len(parameters) < 2:  # one byte says how many dimensions follow, and how wide each is
+        dimensions = data[0] >> 2
+        bytes_per_dimension = 1 << (data[0] & 3)
+        data = data[1 + dimensions * bytes_per_dimension :]
+    return np.frombuffer(data, dtype).tolist()
+
+
+def _open_separated(file: File, reading: Reading) -> SeparatedText:
+    separator = reading.options["separator"]
+    if separator is None:
         raise DefragError("--format separated needs a --separator")
-    return Separated(file, separator)
+    return SeparatedText(file, separator)
 
 
-SEPARATED = InputFormat("separated", (), _separated)
-WIKIEXTRACTOR = InputFormat("wikiextractor", (), lambda file, _: WikiExtractor(file))
-WET = InputFormat("wet", (".wet", ".warc"), lambda file, _: Wet(file))
-TAR = InputFormat("tar", (".tar", ".tgz"), lambda file, _: Tar(file))
-MDS = InputFormat("mds", (".mds",), lambda file, _: Mds(file))
+TEXT = InputFormat("text", together=TextFiles)
+SEPARATED = InputFormat("separated", (), _open_separated)
+WIKIEXTRACTOR = InputFormat("wikiextractor", (), lambda file, _: WikiExtractorFile(file))
+WET = InputFormat("wet", (".wet", ".warc"), lambda file, _: WetFile(file))
+TAR = InputFormat("tar", (".tar", ".tgz"), lambda file, _: TarArchive(file))
+MDS = InputFormat("mds", (".mds",), lambda file, _: MdsShard(file))

@@ -1,4 +1,4 @@
-"""`remove` and `shuffle` ask before they leave what was to go, or lose what was to stay."""
+"""`remove` and `shuffle` stop and ask rather than miss a document or leave chunks out."""
 
 import pytest
 from support import cli, write
@@ -18,7 +18,7 @@ def folder(pack):
     return pack([{"id": name, "text": f"about {name}"} for name in NAMES], 32, strategy="pad")
 
 
-def test_a_list_for_many_folders_runs_and_runs_again(folder):
+def test_remove_accepts_ids_that_the_folder_lacks_and_can_be_repeated(folder):
     for wanted in (["d1", "x", "y"], ["d1", "x", "y"], ["d1"]):
         defrag.remove(folder.path, folder.path, ids=wanted, overwrite=True)
         assert ids(folder.path) == set(NAMES) - {"d1"}
@@ -34,12 +34,12 @@ def test_a_list_for_many_folders_runs_and_runs_again(folder):
         ('"d1"', 3),
     ],
 )
-def test_another_spelling_of_an_id_always_stops_it(folder, tmp_path, given, held):
+def test_remove_refuses_an_id_that_the_folder_spells_differently(folder, tmp_path, given, held):
     with pytest.raises(DefragError, match=f"write '{NAMES[held]}'"):
         defrag.remove(folder, tmp_path / "out", ids=["d2", given])
 
 
-def test_weights_that_would_leave_chunks_out_need_a_choice(folder, pack, tmp_path):
+def test_shuffle_needs_exhausted_if_its_weights_would_leave_chunks_out(folder, pack, tmp_path):
     folders = [folder, pack([{"id": "other", "text": "other"}], 32)]
     with pytest.raises(DefragError, match=r"\d of 6 chunks would go unused.*--exhausted"):
         defrag.shuffle(folders, tmp_path / "out", weights=[1, 1])
@@ -57,7 +57,7 @@ def test_weights_that_would_leave_chunks_out_need_a_choice(folder, pack, tmp_pat
     assert ids(whole) == {*NAMES, "other"}
 
 
-def test_a_text_file_is_not_missed_for_how_its_path_starts(pack, tmp_path):
+def test_remove_refuses_a_text_files_path_that_starts_in_another_folder(pack, tmp_path):
     files = [write(tmp_path / "tree/a" / name, name) for name in ("b.txt", "c.txt")]
     for inputs, given in ((tmp_path / "tree", str(files[0])), (files, "a/b.txt")):
         with pytest.raises(DefragError, match=r"write '.*a/b.txt'"):

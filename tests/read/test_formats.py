@@ -17,10 +17,7 @@ from support import EOS, TEXTS, assert_holds, byte_ids, cli, jsonl, load, topica
 
 import defrag
 from defrag import DefragError
-from defrag.read import json_files as json_array
-from defrag.read import json_files as lines
-from defrag.read import table_files as tables
-from defrag.read import token_files
+from defrag.read import json_files, table_files, token_files
 
 RECORDS = [{"ID": f"r{i}", "Text": text} for i, text in enumerate(TEXTS)]
 IDS = byte_ids(TEXTS)
@@ -90,14 +87,14 @@ REFUSED = {
 
 
 @pytest.mark.parametrize("name", SAME)
-def test_forms_give_the_same_documents_and_ids(pack, tmp_path, name):
+def test_every_format_gives_the_same_documents_and_ids(pack, tmp_path, name):
     folder = pack(write(tmp_path / name, SAME[name]))
     assert_holds(folder.path, IDS)
     assert all(span["id"] == f"r{span['doc']}" for span in load(folder.path)[1])
 
 
 @pytest.mark.parametrize("name", REFUSED)
-def test_damage_is_named(pack, tmp_path, name):
+def test_the_error_for_a_damaged_file_names_the_file_and_the_cause(pack, tmp_path, name):
     with pytest.raises(DefragError, match=f"{name}.*{REFUSED[name][1]}"):
         pack(write(tmp_path / name, REFUSED[name][0]))
 
@@ -106,8 +103,8 @@ def test_damage_is_named(pack, tmp_path, name):
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.full
 def test_small_blocks_and_several_readers_lose_no_row(pack, tmp_path, monkeypatch, name):
-    monkeypatch.setattr(json_array, "_READ", 7)
-    monkeypatch.setattr(tables, "BLOCK_BYTES", 900)
+    monkeypatch.setattr(json_files, "_READ_BYTES", 7)
+    monkeypatch.setattr(table_files, "BLOCK_BYTES", 900)
     monkeypatch.setattr("defrag.read.records.BLOCK_BYTES", 900)
     monkeypatch.setattr(token_files, "BLOCK_BYTES", 400)
     documents = byte_ids(record["text"] for record in topical(50, words=(1, 40)))
@@ -137,7 +134,7 @@ def test_small_blocks_and_several_readers_lose_no_row(pack, tmp_path, monkeypatc
     assert_holds(pack(path, limit=31).path, documents[:31])
 
 
-def test_nested_fields_of_a_table(pack, tmp_path):
+def test_dotted_names_reach_the_nested_fields_of_a_table(pack, tmp_path):
     path = write(
         tmp_path / "a.parquet",
         table(
@@ -147,7 +144,7 @@ def test_nested_fields_of_a_table(pack, tmp_path):
     assert_holds(pack(path, text_field="page.body").path, IDS)
 
 
-def test_one_document_a_line(pack, tmp_path):
+def test_text_can_be_read_as_one_document_on_each_line(pack, tmp_path):
     path = write(
         tmp_path / "data.txt", "\r\n\r\n".join(text.replace("\n", "<@x(x!>") for text in TEXTS)
     )
@@ -155,7 +152,7 @@ def test_one_document_a_line(pack, tmp_path):
 
 
 @pytest.mark.full
-def test_hugging_face_data_sets(pack, tmp_path):
+def test_hugging_face_datasets_are_read(pack, tmp_path):
     import datasets
 
     whole = datasets.Dataset.from_list(RECORDS)
@@ -171,7 +168,7 @@ def test_hugging_face_data_sets(pack, tmp_path):
     )
 
 
-def test_standard_input(tmp_path):
+def test_records_are_read_from_standard_input(tmp_path):
     cli(
         "pack",
         "-",
@@ -183,7 +180,7 @@ def test_standard_input(tmp_path):
     assert_holds(tmp_path / "out", IDS)
 
 
-def test_urls(pack, tmp_path):
+def test_inputs_are_read_from_urls(pack, tmp_path):
     write(tmp_path / "in/1.jsonl.gz", gzip.compress(jsonl(RECORDS[:2]).encode()))
     write(tmp_path / "in/2.parquet", table(pq.ParquetWriter, RECORDS[2:]))
     for url in (f"file://{tmp_path}/in", f"file://{tmp_path}/in/*"):
@@ -210,9 +207,9 @@ def test_urls(pack, tmp_path):
 
 
 @pytest.mark.parametrize("compress", [bytes, gzip.compress])
-def test_bad_records_are_set_aside_with_their_places(pack, tmp_path, monkeypatch, compress):
-    monkeypatch.setattr(lines, "BLOCK_BYTES", 20)
-    monkeypatch.setattr(lines, "MAX_RECORD_BYTES", 100)
+def test_bad_records_are_set_aside_with_their_line_numbers(pack, tmp_path, monkeypatch, compress):
+    monkeypatch.setattr(json_files, "BLOCK_BYTES", 20)
+    monkeypatch.setattr(json_files, "MAX_RECORD_BYTES", 100)
     content = [
         '{"txt": "a"}',
         '{"text": "b"}',
@@ -251,7 +248,7 @@ def test_skipping_never_hides_a_cut_off_file(pack, tmp_path):
         )
 
 
-def test_a_pair_named_by_both_its_files_is_read_once(pack, tmp_path):
+def test_a_megatron_pair_named_by_both_its_files_is_read_once(pack, tmp_path):
     defrag.export(pack(TEXTS, 64), tmp_path / "x", format="megatron")
     one, both = (
         pack([tmp_path / name for name in names]).report()["ledger"]["tokens_in"]
@@ -270,20 +267,20 @@ def test_records_without_a_suffix_and_a_file_named_twice_are_refused(pack, tmp_p
 
 
 @pytest.mark.parametrize(("suffix", "form"), [(".jsonl", None), (".txt", "jsonl"), ("", "jsonl")])
-def test_data_that_is_named_like_a_note_is_read(pack, tmp_path, suffix, form):
+def test_a_data_file_that_is_named_like_a_licence_is_read(pack, tmp_path, suffix, form):
     for name in ("license", "python"):
         write(tmp_path / "in" / f"{name}{suffix}", jsonl([{"text": name}]))
     write(tmp_path / "in" / "README.txt", "About these.")
     assert_holds(pack(tmp_path / "in", format=form).path, byte_ids(["license", "python"]))
 
 
-def test_equal_paths_in_two_folders_are_not_one_set(pack, tmp_path):
+def test_equal_paths_in_two_folders_are_not_one_keep_together_set(pack, tmp_path):
     folders = [write(tmp_path / name / "src/a.py", name).parent.parent for name in "xy"]
     with pytest.raises(DefragError, match="name the folder above them"):
         pack(folders, keep_together="root")
 
 
-def test_files_of_one_size_and_time_are_no_doubles(pack, tmp_path):
+def test_files_of_equal_size_and_time_are_not_duplicate_inputs(pack, tmp_path):
     paths = [write(tmp_path / f"{name}.jsonl", jsonl([{"text": name}])) for name in "abcd"]
     for path in paths:
         os.utime(path, (0, 0))
@@ -297,7 +294,7 @@ def test_wide_tokens_are_not_read_as_narrow_ones(pack, tmp_path):
     assert_holds(pack(path, token_dtype="uint32").path, [ids for ids in IDS if ids])
 
 
-def test_a_glob_takes_its_folders_and_heeds_exclude(pack, tmp_path):
+def test_a_glob_reads_the_folders_that_it_matches_and_respects_exclude(pack, tmp_path):
     (tmp_path / "in/sub").mkdir(parents=True)
     for name in ("a.txt", "b.txt", "sub/c.txt"):
         write(tmp_path / "in" / name, name)

@@ -1,4 +1,4 @@
-"""A document goes if it holds an item's question, however that is spelled, and for nothing else."""
+"""Decontamination drops exactly the documents that contain a question, however it is spelled."""
 
 import textwrap
 import unicodedata
@@ -23,7 +23,7 @@ def left_out(pack, tmp_path, items, texts, name="test.jsonl", **options):
     return [row["doc"] for row in folder.left_out(doc=range(len(texts) + len(FILLER)))]
 
 
-def test_case_white_space_and_punctuation_hide_nothing(pack, tmp_path):
+def test_a_question_is_found_whatever_its_case_spacing_and_punctuation(pack, tmp_path):
     forms = [QUESTION.upper(), textwrap.fill(QUESTION, 17), unicodedata.normalize("NFD", QUESTION)]
     forms += [
         "".join(c if c.isalnum() or c == " " else mark for c in QUESTION) for mark in ("", " ", "’")
@@ -32,13 +32,13 @@ def test_case_white_space_and_punctuation_hide_nothing(pack, tmp_path):
     assert left_out(pack, tmp_path, [{"question": QUESTION}], texts) == list(range(24))
 
 
-def test_a_question_without_spaces_is_found(pack, tmp_path):
+def test_a_question_in_a_script_without_spaces_is_found(pack, tmp_path):
     question = "京都で最も古い寺院はいつ誰によって建てられましたか"
     texts = [around(f"「{question[:9]}、\n{question[9:]}？」"), around(question[:12])]
     assert left_out(pack, tmp_path, [{"problem": question}], texts) == [0]
 
 
-def test_the_article_that_an_item_quotes_stays(pack, tmp_path):
+def test_the_article_that_a_question_quotes_is_kept(pack, tmp_path):
     items = [{"context": PASSAGE, "question": QUESTION, "answer": PASSAGE}]
     items += [
         {"prompt": f"{FILLER[2]} {PASSAGE} When was the railway opened, and what did it carry?"}
@@ -48,7 +48,7 @@ def test_the_article_that_an_item_quotes_stays(pack, tmp_path):
 
 
 @pytest.mark.parametrize("count", [4, 12])
-def test_a_phrase_that_items_share_does_not_count(pack, tmp_path, count):
+def test_a_phrase_that_many_questions_share_is_not_a_match(pack, tmp_path, count):
     items = [
         {"question": f"{PASSAGE} {PASSAGE[::-1]} {text[:60]}"} for text in FILLER[3 : 3 + count]
     ]
@@ -56,7 +56,7 @@ def test_a_phrase_that_items_share_does_not_count(pack, tmp_path, count):
     assert left_out(pack, tmp_path, items * 9, texts) == [1]
 
 
-def test_a_short_question_needs_its_answer(pack, tmp_path, caplog):
+def test_a_short_question_matches_only_with_its_answer(pack, tmp_path, caplog):
     short = "who wrote the novel about a whale"
     items = [
         {"question": short, "answer": ["Herman Melville"]},
@@ -92,7 +92,7 @@ def test_a_short_question_needs_its_answer(pack, tmp_path, caplog):
         ("a.jsonl", [{"text": PASSAGE, "frage": QUESTION}], {"question_field": "frage"}),
     ],
 )
-def test_items_come_in_any_format(pack, tmp_path, name, content, options):
+def test_evaluation_sets_are_read_in_any_format(pack, tmp_path, name, content, options):
     assert left_out(
         pack, tmp_path, content, [around(PASSAGE), around(QUESTION)], name, **options
     ) == [1]
@@ -107,7 +107,7 @@ def test_items_come_in_any_format(pack, tmp_path, name, content, options):
         ("", {}, "test.jsonl"),
     ],
 )
-def test_items_that_cannot_be_used_are_refused(pack, tmp_path, items, options, message):
+def test_evaluation_sets_that_cannot_be_used_are_refused(pack, tmp_path, items, options, message):
     with pytest.raises(defrag.DefragError, match=message):
         left_out(pack, tmp_path, items, [], **options)
 
@@ -128,7 +128,7 @@ def test_the_report_and_trace_say_what_matched(pack, tmp_path):
     assert "TRAIN" not in (tmp_path / "less/manifest.json").read_text()
 
 
-def test_remove_finds_an_item_across_a_cut_and_takes_documents_by_number(pack, tmp_path):
+def test_remove_finds_a_question_that_spans_chunks_and_removes_documents_by_number(pack, tmp_path):
     corpus = write(
         tmp_path / "a.jsonl", jsonl({"text": text} for text in [*FILLER, around(QUESTION)])
     )
