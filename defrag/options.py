@@ -342,8 +342,8 @@ class _RecordOptions(TypedDict, total=False):
     on_error: Annotated[
         Literal["stop", "skip"],
         Option(
-            "Say what to do with a record that cannot be read: 'stop' with an error, which is the "
-            "default, or 'skip' it and list it in set-aside.jsonl.",
+            "Say what to do with a record that cannot be read: 'stop' with an error, or 'skip' it "
+            "and list it in set-aside.jsonl.",
             invalidates=Stage.BUFFERS,
             default="stop",
         ),
@@ -363,7 +363,7 @@ class _RecordOptions(TypedDict, total=False):
         Literal["stop", "truncate", "skip"],
         Option(
             "Say what to do with a fine-tuning example that is longer than a chunk: 'stop' with "
-            "an error, which is the default, 'truncate' it, or 'skip' it.",
+            "an error, 'truncate' it, or 'skip' it.",
             invalidates=Stage.BUFFERS,
             needs=Need.EXAMPLES,
             default="stop",
@@ -547,8 +547,8 @@ class _MemoryOption(TypedDict, total=False):
     memory: Annotated[
         str | int,
         Option(
-            "Let each worker use this much memory; the default is 2GB. It sets the size of a "
-            "buffer, the set of documents that may be packed together.",
+            "Let each worker use this much memory. It sets the size of a buffer, the set of "
+            "documents that may be packed together.",
             invalidates=Stage.BUFFERS,
             default="2GB",
             metavar="SIZE",
@@ -572,7 +572,7 @@ class _BufferOptions(TypedDict, total=False):
         Literal["similar", "random"],
         Option(
             "How documents are assigned to buffers when one cannot hold them all: 'similar' ones "
-            "go together, which is the default, or they go at 'random'.",
+            "go together, or they go at 'random'.",
             invalidates=Stage.BUFFERS,
             default="similar",
         ),
@@ -590,8 +590,8 @@ class _MethodOptions(TypedDict, total=False):
     strategy: Annotated[
         StrategyName,
         Option(
-            "Fill chunks with this strategy. The default, 'related', puts related documents "
-            "together and cuts only those that are longer than a chunk.",
+            "Fill chunks with this strategy. 'related' puts related documents together and cuts "
+            "only those that are longer than a chunk.",
             invalidates=Stage.PLANS,
             default="related",
         ),
@@ -599,8 +599,8 @@ class _MethodOptions(TypedDict, total=False):
     retriever: Annotated[
         "str | Retriever",
         Option(
-            "Find related documents with this retriever: bm25 (the default), dense, hybrid, "
-            "rank-bm25, the name of an installed plug-in, or module:Class.",
+            "Find related documents with this retriever: bm25, dense, hybrid, rank-bm25, the name "
+            "of an installed plug-in, or module:Class.",
             invalidates=Stage.PLANS,
             needs=Need.RETRIEVER,
             default="bm25",
@@ -733,7 +733,7 @@ class _FillingOptions(TypedDict, total=False):
         float,
         Option(
             "Let the 'related' strategy fill this share of the chunks' space with real tokens, "
-            "and the rest with padding. The default is 0.99.",
+            "and the rest with padding.",
             invalidates=Stage.PLANS,
             needs=Need.FILL_TARGET,
             default=0.99,
@@ -777,7 +777,7 @@ class _FillingOptions(TypedDict, total=False):
         float,
         Option(
             "Multiply by this factor the time that the 'related' strategy spends on improving its "
-            "chunks. The default is 1.",
+            "chunks.",
             invalidates=Stage.PLANS,
             needs=Need.FILL_TARGET,
             default=1.0,
