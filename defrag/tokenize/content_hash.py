@@ -4,7 +4,7 @@ Tokenizing stores the hash in the column CONTENT_HASH of every block. Packed fol
 the definition below must never change. The hash is the 16-byte xxh3_128 digest of these bytes:
 
 - Plain text: the record's text in UTF-8. Here and below, half of a surrogate pair counts as U+FFFD.
-  `Texts.digests` computes this case, straight from the reader's buffer.
+  `Texts.compute_hashes` computes this case, straight from the reader's buffer.
 - A record under --text-template: its usual text, as above, if the template uses that field and the
   text is not empty. The usual text is the string in "text", or else the string in the only other
   usual text field that holds one. Otherwise, if the template names one field, that field's value
@@ -37,7 +37,8 @@ import pyarrow as pa
 import xxhash
 
 from defrag.support.arrays import Array, numbers_to_arrow
-from defrag.tokenize.backends import BYTES_SPECIALS, DIGEST, NO_DIGEST, encode_utf8
+from defrag.tokenize.backends import BYTES_SPECIAL_TOKENS, DIGEST, NO_DIGEST, encode_utf8
+from defrag.tokenize.documents import TokenizedRecords
 from defrag.tokenize.tokenizer import Tokenizer
 
 # More tokens at once mean fewer calls into Arrow, but a larger buffer of decoded bytes.
@@ -83,7 +84,16 @@ def hash_completion(prompt: str, completion: str) -> bytes:
     return hash_conversation([question, answer])
 
 
-def hash_token_ids(tokens: Array, offsets: Array, rows: Array, tokenizer: Tokenizer) -> Array:
+def add_hashes_of_token_ids(records: TokenizedRecords, tokenizer: Tokenizer) -> None:
+    """Give each record that has tokens, but no content hash yet, the hash of its decoded tokens."""
+    if records.hashes is None:
+        records.hashes = np.zeros(len(records.offsets) - 1, DIGEST)
+    rows = np.flatnonzero((records.lengths > 0) & (records.hashes == np.void(NO_DIGEST)))
+    if len(rows) > 0:
+        records.hashes[rows] = _hash_token_ids(records.tokens, records.offsets, rows, tokenizer)
+
+
+def _hash_token_ids(tokens: Array, offsets: Array, rows: Array, tokenizer: Tokenizer) -> Array:
     """Return the content hashes of the documents in `rows`, which ascend and all have tokens.
 
     Document i is `tokens[offsets[i]:offsets[i + 1]]`. Tokens are decoded one window at a time, so
@@ -91,8 +101,9 @@ def hash_token_ids(tokens: Array, offsets: Array, rows: Array, tokenizer: Tokeni
     """
     starts = offsets[rows]
     stops = offsets[rows + 1]
-    stops -= tokens[stops - 1] == tokenizer.eos_id
-    has_bos = np.isin(tokens[starts], _possible_bos_ids(tokenizer)) & (starts < stops)
+    has_eos = tokens[stops - 1] == tokenizer.eos_id
+    stops[has_eos] -= 1
+    has_bos = np.isin(tokens[starts], _list_possible_bos_ids(tokenizer)) & (starts < stops)
     starts[has_bos] += 1
 
     spellings = tokenizer.vocabulary.spellings
@@ -113,22 +124,16 @@ def hash_token_ids(tokens: Array, offsets: Array, rows: Array, tokenizer: Tokeni
     return np.frombuffer(b"".join(digests), DIGEST)
 
 
-def hashes_from_arrow(column: pa.FixedSizeBinaryArray) -> Array:
-    """Return a column of content hashes as a writable numpy array, with NO_DIGEST for a null."""
-    digests = (digest or NO_DIGEST for digest in column.to_pylist())
-    return np.frombuffer(bytearray().join(digests), DIGEST)
-
-
-def _possible_bos_ids(tokenizer: Tokenizer) -> list[int]:
+def _list_possible_bos_ids(tokenizer: Tokenizer) -> list[int]:
     """Return the ids that count as a BOS at a document's start, whatever --bos says."""
     vocabulary = tokenizer.vocabulary
     ids = []
     if tokenizer.bos_id is not None:
         ids.append(tokenizer.bos_id)
-    if len(vocabulary.opening) == 1:
-        ids.append(vocabulary.opening[0])
+    if len(vocabulary.opening_ids) == 1:
+        ids.append(vocabulary.opening_ids[0])
     if tokenizer.definition is None:
-        ids.append(BYTES_SPECIALS["<bos>"])
+        ids.append(BYTES_SPECIAL_TOKENS["<bos>"])
     if tokenizer.eos_id in vocabulary.special.values():  # GPT-2 has one token for both ends.
         ids.append(tokenizer.eos_id)
     return ids

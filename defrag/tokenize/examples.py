@@ -1,173 +1,307 @@
-"""Fine-tuning examples: tokens, and which of them are trained on. An example is never split."""
+"""This module tokenizes fine-tuning examples, and marks their targets: the tokens to train on.
+
+An example is a conversation, a prompt with a completion, or token ids with labels. blocks.py calls
+the function for its layout, and then `fit_to_chunk`, since an example is never split.
+"""
 
 import json
 import re
 from dataclasses import replace
-from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 
 from defrag.read.records import BadRecord, Rows
 from defrag.support.arrays import IGNORED, Array, offsets_of, ranges
 from defrag.support.errors import DefragError
-from defrag.tokenize.backends import DIGEST, Encode, whole_characters
-from defrag.tokenize.chat import ChatTemplate, Turns
+from defrag.tokenize.backends import DIGEST, Backend, replace_lone_surrogates
+from defrag.tokenize.chat import ChatTemplate, RenderedConversation, TextRange
 from defrag.tokenize.content_hash import hash_completion, hash_conversation
-from defrag.tokenize.documents import Documents, Spelling, id_lists, wrong_type
-from defrag.tokenize.messages import BadConversation, conversation, standard_messages
+from defrag.tokenize.documents import (
+    ControlTokenPolicy,
+    TokenizedRecords,
+    describe_wrong_type,
+    drop_padding,
+    read_integer_lists,
+    read_token_ids,
+    tokenize_by_control_tokens,
+)
+from defrag.tokenize.messages import (
+    BadConversation,
+    Conversation,
+    parse_conversation,
+    standardize_roles,
+)
 from defrag.tokenize.tokenizer import Tokenizer
 
+#: The ledger's reasons for setting an example aside.
 TOO_LONG = "too long"
 NO_TARGETS = "no target tokens"
 
+# Encoding more prefixes of texts in one call is faster, and holds more of them in memory.
 _PREFIXES_AT_ONCE = 512
-_BESIDE_MESSAGES = ("tools", "system", "chat_template_kwargs", "input", "output", "history")
-_IN_DOUBT = "it spells a special token: choose --allow-control-tokens or --no-allow-control-tokens"
+# The fields beside its messages that belong to a conversation.
+_COMPANION_FIELDS = ("tools", "system", "chat_template_kwargs", "input", "output", "history")
+_AMBIGUOUS_SPECIAL_TOKEN = (
+    "it spells a special token: choose --allow-control-tokens or --no-allow-control-tokens"
+)
 
-# A text, and the stretches of it that are trained on.
-Marked = tuple[str, list[tuple[int, int]]]
+
+class _ExampleText(NamedTuple):
+    """The text of one example, and the ranges of its characters that are trained on."""
+
+    text: str
+    trained_ranges: list[TextRange]
 
 
-def from_labels(rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer) -> Documents:
-    """A token is trained on if the labels and all the masks among the `fields` agree on that."""
-    inputs = id_lists(rows, fields[0]).without_padding(rows).with_ids_checked(tokenizer)
-    marks = {n: id_lists(rows, n, n != "labels").without_padding(rows) for n in fields[1:]}
-    for labels in marks.values():
-        sizes, counts = inputs.lengths, labels.lengths
-        for row in np.flatnonzero(sizes != counts).tolist():
-            cause = f"{sizes[row]} token ids, but {counts[row]} labels"
-            inputs.bad.setdefault(row, labels.bad.get(row, BadRecord(cause)))
-    inputs = inputs.without_bad()
-    values = {n: replace(own, bad=inputs.bad).without_bad().tokens for n, own in marks.items()}
-    trained = [own != (IGNORED if name == "labels" else 0) for name, own in values.items()]
-    inputs.targets = np.logical_and.reduce(trained)
-    if "labels" in values:
-        for row in inputs.rows_at(inputs.targets & (values["labels"] != inputs.tokens)):
+class _RangeEdge(NamedTuple):
+    """The start or the end of a trained range, as a character position in the text of one row."""
+
+    row: int
+    position: int
+    is_end: bool
+
+
+def read_labelled_ids(
+    rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer
+) -> TokenizedRecords:
+    """Return examples that come as token ids, in the first of `fields`, with labels or masks.
+
+    A token is a target if the labels and all the masks, in the other `fields`, say that it is.
+    """
+    ids_field, *label_fields = fields
+    records = read_token_ids(rows, ids_field, tokenizer)
+    token_counts = records.lengths
+    lists_by_field = {}
+    for name in label_fields:
+        lists = read_integer_lists(rows, name, allow_booleans=name != "labels")
+        lists = drop_padding(lists, rows)
+        label_counts = lists.lengths
+        for row in np.flatnonzero(token_counts != label_counts).tolist():
+            cause = f"{token_counts[row]} token ids, but {label_counts[row]} labels"
+            records.bad.setdefault(row, lists.bad.get(row, BadRecord(cause)))
+        lists_by_field[name] = lists
+
+    # Without the bad records, the ids and every list of labels line up token by token.
+    records = records.drop_bad_tokens()
+    values_by_field = {
+        name: replace(lists, bad=records.bad).drop_bad_tokens().tokens
+        for name, lists in lists_by_field.items()
+    }
+    targets = np.ones(len(records.tokens), bool)
+    for name, values in values_by_field.items():
+        untrained_value = IGNORED if name == "labels" else 0
+        targets &= values != untrained_value
+    records.targets = targets
+
+    if "labels" in values_by_field:
+        for row in records.find_rows(targets & (values_by_field["labels"] != records.tokens)):
             cause = "each label must be its own token id or -100; labels are not shifted"
-            inputs.bad[row] = BadRecord(cause)
-    return inputs
+            records.bad[row] = BadRecord(cause)
+    return records
 
 
-def from_conversations(
-    rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer, allow_control_tokens: bool
-) -> Documents:
-    """Its fields are the messages; or a prompt and a completion; or Alpaca's instruction."""
-    if (chat := tokenizer.chat) is None:
-        advice = "give one with --chat-template"
-        raise DefragError(f"tokenizer {tokenizer.name!r} has no chat template; {advice}")
-    usual, special = ChatTemplate(chat["template"], chat), tokenizer.vocabulary.special_pattern
-    with_tools = ChatTemplate(chat["tool_template"], chat) if "tool_template" in chat else usual
-    own_roles = re.compile("|".join(re.findall(r"""['"](\w+)['"]""", usual.source)) or "(?!)")
-    names = [*fields, *rows.present(_BESIDE_MESSAGES)]
-    marked: list[Marked] = [("", [])] * len(rows.lines)
-    bad, unfit, notices, spelled = {}, {}, dict[str, list[int]](), 0
-    hashes = np.zeros(len(rows.lines), DIGEST)
-    for row, values in enumerate(zip(*(rows.nested_values(name) for name in names), strict=True)):
+def tokenize_conversations(
+    rows: Rows, fields: tuple[str, ...], policy: ControlTokenPolicy
+) -> TokenizedRecords:
+    """Render each conversation with the chat template, tokenize it, and mark its answers.
+
+    `fields` name the list of messages; or a prompt and a completion; or Alpaca's instruction.
+    """
+    tokenizer = policy.tokenizer
+    template, tool_template = _compile_chat_templates(tokenizer)
+    special_pattern = tokenizer.vocabulary.special_pattern
+    # A role that the template spells in quotes, such as Gemma's 'model', keeps that name.
+    kept_roles = set(re.findall(r"""['"](\w+)['"]""", template.source))
+
+    row_count = len(rows.lines)
+    texts = [_ExampleText("", [])] * row_count
+    # This gathers all but the tokens, which are made of all texts at once at the end.
+    records = TokenizedRecords.empty(row_count)
+    records.hashes = np.zeros(row_count, DIGEST)
+
+    names = [*fields, *rows.present(_COMPANION_FIELDS)]
+    columns = [rows.nested_values(name) for name in names]
+    for row, values in enumerate(zip(*columns, strict=True)):
         record = dict(zip(names, values, strict=True))
         try:
-            given = conversation({name: record[name] for name in fields}, record, own_roles)
-            if not given.messages:
+            conversation = parse_conversation(record, fields, kept_roles)
+            if not conversation.messages:
                 continue
-            content = json.dumps([given.messages, given.tools], ensure_ascii=False, default=str)
-            if (found := special.search(content)) and not allow_control_tokens:
-                problem = f"a message spells the control token {found[0]}"
+            control_token = _find_control_token(conversation, special_pattern)
+            if control_token is not None and not policy.allowed:
+                problem = f"a message spells the control token {control_token}"
                 raise BadConversation(f"{problem}; see --allow-control-tokens")
-            turns = Turns(usual if given.tools is None else with_tools, given, special)
-            marked[row] = whole_characters(turns.text), turns.stretches()
+            chosen_template = template if conversation.tools is None else tool_template
+            rendered = RenderedConversation(chosen_template, conversation, special_pattern)
+            text = replace_lone_surrogates(rendered.text)
+            texts[row] = _ExampleText(text, rendered.find_trained_ranges())
         except BadConversation as error:
-            bad[row] = BadRecord(str(error))
+            records.bad[row] = BadRecord(str(error))
             continue
-        parts = {name: record[name] for name in fields}
-        hashes[row] = hash_conversation(standard_messages(given, parts, record))
-        spelled += bool(found)
-        if turns.faults:
-            unfit[row] = turns.faults[0]
-        for notice in turns.notices:
-            notices.setdefault(notice, []).append(row)
-    documents = _marked_documents(marked, tokenizer.for_conversations())
-    documents.bad, documents.control_tokens, documents.notices = bad, spelled, notices
-    documents.unfit, documents.hashes = unfit, hashes
-    return documents
+
+        records.hashes[row] = hash_conversation(standardize_roles(conversation, record, fields))
+        if control_token is not None:
+            records.control_token_records += 1
+        if rendered.faults:
+            records.misleading[row] = rendered.faults[0]
+        for notice in rendered.notices:
+            records.notices.setdefault(notice, []).append(row)
+    del columns
+
+    encoded = _tokenize_with_targets(texts, tokenizer.chat_backend())
+    return replace(records, tokens=encoded.tokens, offsets=encoded.offsets, targets=encoded.targets)
 
 
-def from_completions(rows: Rows, fields: tuple[str, ...], spelling: Spelling) -> Documents:
-    marked: list[Marked] = []
-    bad, meant, tokenizer = {}, [], spelling.tokenizer
-    special = tokenizer.vocabulary.special_pattern
+def tokenize_completions(
+    rows: Rows, fields: tuple[str, ...], policy: ControlTokenPolicy
+) -> TokenizedRecords:
+    """Tokenize each prompt with its completion as one text, and mark the completion's tokens.
+
+    `fields` name the prompt and the completion, which are plain texts. No chat template is used.
+    """
+    tokenizer = policy.tokenizer
+    texts = []
+    has_control_tokens = []
+    bad = {}
     hashes = np.zeros(len(rows.lines), DIGEST)
-    for row, parts in enumerate(zip(*(rows.column(name) for name in fields), strict=True)):
-        for part, name in zip(parts, fields, strict=True):
-            if part is not None and not isinstance(part, str):
-                bad[row] = wrong_type(part, f"field {name!r} must be text")
-        prompt, completion = ("" if row in bad else whole_characters(part or "") for part in parts)
+    for row, values in enumerate(zip(*(rows.column(name) for name in fields), strict=True)):
+        for name, value in zip(fields, values, strict=True):
+            if value is not None and not isinstance(value, str):
+                bad[row] = describe_wrong_type(value, f"field {name!r} must be text")
+        if row in bad:
+            values = ("", "")
+        prompt, completion = (replace_lone_surrogates(value or "") for value in values)
         if prompt or completion:
             hashes[row] = hash_completion(prompt, completion)
-        meant.append(spelling.means_tokens(prompt + completion) or spelling.means_tokens(prompt))
-        text = prompt + (spelling.trimmed(completion) if meant[-1] else completion)
-        marked.append((text, [(len(prompt), len(text))]))
 
-    def encode(some: list[int], meant: bool) -> Documents:
-        return _marked_documents([marked[row] for row in some], tokenizer.reference(not meant))
+        is_meant = any(policy.has_control_tokens(text) for text in (prompt + completion, prompt))
+        has_control_tokens.append(is_meant)
+        if is_meant:
+            completion = policy.trim_after_eos(completion)
+        text = prompt + completion
+        texts.append(_ExampleText(text, [(len(prompt), len(text))]))
 
-    documents = Documents.by_flag(meant, encode, tokenizer.dtype)
-    documents.hashes = hashes
-    spelled = [row for row, (text, _) in enumerate(marked) if special.search(text)]
-    documents.bad, documents.control_tokens = bad, sum(meant[row] for row in spelled)
-    if spelling.allowed is None and tokenizer.definition:
-        documents.unfit = {row: _IN_DOUBT for row in spelled if not meant[row]}
-    return documents
+    def tokenize(chosen_rows: list[int], with_control_tokens: bool) -> TokenizedRecords:
+        backend = tokenizer.reference_backend(special_as_text=not with_control_tokens)
+        return _tokenize_with_targets([texts[row] for row in chosen_rows], backend)
 
-
-def _marked_documents(marked: list[Marked], encode: Encode) -> Documents:
-    """Texts are tokenized whole. A stretch's edge is where a prefix's ids part from the text's."""
-    tokens, offsets = encode([text for text, _ in marked])
-    edges = [(row, edge) for row, (_, pairs) in enumerate(marked) for p in pairs for edge in p]
-    rests = [marked[row][0][edge : edge + 2] for row, edge in edges]
-    # Most texts end in a trained turn, or one line break later. That needs no prefix.
-    endings = {rest: encode([rest])[0].tolist() for rest in ("", "\n")}
-    places, sought = np.zeros(len(edges), np.int64), []
-    for number, ((row, _), rest) in enumerate(zip(edges, rests, strict=True)):
-        places[number] = offsets[row + 1] - len(endings.get(rest, ()))
-        if tokens[places[number] : offsets[row + 1]].tolist() != endings.get(rest):
-            sought.append(number)
-    for first in range(0, len(sought), _PREFIXES_AT_ONCE):
-        some = sought[first : first + _PREFIXES_AT_ONCE]
-        ids, ends = encode([marked[row][0][:edge] for row, edge in map(edges.__getitem__, some)])
-        for number, (a, b) in zip(some, pairwise(ends), strict=True):
-            start, stop = offsets[edges[number][0] :][:2]
-            common = _common(ids[a:b], tokens[start:stop])
-            is_end = number % 2 == 1
-            common += int(is_end and common < b - a)  # a token that an edge cuts is trained on
-            places[number] = min(start + common, stop)
-    targets = np.zeros(len(tokens), bool)
-    for start, end in places.reshape(-1, 2).tolist():
-        targets[start:end] = True
-    return Documents(tokens, offsets, targets=targets)
+    records = tokenize_by_control_tokens(has_control_tokens, tokenize, tokenizer.dtype)
+    records.bad = bad
+    records.hashes = hashes
+    special_pattern = tokenizer.vocabulary.special_pattern
+    for row, example in enumerate(texts):
+        if not special_pattern.search(example.text):
+            continue
+        if has_control_tokens[row]:
+            records.control_token_records += 1
+        elif policy.decides_per_text:
+            records.misleading[row] = _AMBIGUOUS_SPECIAL_TOKEN
+    return records
 
 
-def _common(prefix: Array, whole: Array) -> int:
-    size = min(len(prefix), len(whole))
-    return int(np.argmax(np.append(prefix[:size] != whole[:size], True)))
+def fit_to_chunk(records: TokenizedRecords, chunk_size: int, *, truncate: bool) -> TokenizedRecords:
+    """Truncate the examples that are longer than a chunk, or else mark them as bad.
 
-
-def fitted(documents: Documents, size: int, truncate: bool) -> Documents:
-    """Apply --too-long, and find the examples that would teach nothing."""
-    assert documents.targets is not None
-    lengths = documents.lengths
+    An example that has no target left would teach nothing, and is marked as bad too.
+    """
+    assert records.targets is not None
+    original_lengths = records.lengths
+    has_tokens = original_lengths > 0
     # No token comes before an example's first, so nothing can predict it.
-    documents.targets[documents.offsets[:-1][lengths > 0]] = False
+    records.targets[records.offsets[:-1][has_tokens]] = False
     if truncate:
-        documents = documents.only(ranges(np.zeros_like(lengths), lengths) < size)
-        documents.truncated = lengths - documents.lengths
-    trained = np.diff(offsets_of(documents.targets)[documents.offsets])
-    unusable = (documents.lengths > size) | ((trained == 0) & (lengths > 0))
-    for row in np.flatnonzero(unusable).tolist():
-        if (tokens := int(lengths[row])) > size and not truncate:
-            cause = f"the example has {tokens} tokens, more than a chunk; see --too-long"
-            problem = BadRecord(cause, reason=TOO_LONG, tokens=tokens)
+        fits = ranges(np.zeros_like(original_lengths), original_lengths) < chunk_size
+        records = records.keep_tokens(fits)
+        records.truncated_tokens = original_lengths - records.lengths
+
+    target_counts = np.diff(offsets_of(records.targets)[records.offsets])
+    is_unusable = (records.lengths > chunk_size) | (has_tokens & (target_counts == 0))
+    for row in np.flatnonzero(is_unusable).tolist():
+        length = int(original_lengths[row])
+        if length > chunk_size and not truncate:
+            reason = TOO_LONG
+            cause = f"the example has {length} tokens, more than a chunk; see --too-long"
         else:
-            when = " once it is truncated" if tokens > size else ""
-            cause = f"the example has no target tokens{when}"
-            problem = BadRecord(cause, reason=NO_TARGETS, tokens=tokens)
-        documents.bad.setdefault(row, problem)
-    return documents
+            reason = NO_TARGETS
+            cause = "the example has no target tokens"
+            if length > chunk_size:
+                cause += " once it is truncated"
+        records.bad.setdefault(row, BadRecord(cause, reason=reason, tokens=length))
+    return records
+
+
+def _compile_chat_templates(tokenizer: Tokenizer) -> tuple[ChatTemplate, ChatTemplate]:
+    """Return the template for ordinary conversations, and the one for those that list tools."""
+    chat = tokenizer.chat
+    if chat is None:
+        advice = "give one with --chat-template"
+        raise DefragError(f"tokenizer {tokenizer.name!r} has no chat template; {advice}")
+    template = ChatTemplate(chat["template"], chat)
+    if "tool_template" in chat:
+        return template, ChatTemplate(chat["tool_template"], chat)
+    return template, template
+
+
+def _find_control_token(conversation: Conversation, special_pattern: re.Pattern[str]) -> str | None:
+    """Return the first special token that any message or tool spells, or None."""
+    content = json.dumps(
+        [conversation.messages, conversation.tools], ensure_ascii=False, default=str
+    )
+    match = special_pattern.search(content)
+    return None if match is None else match[0]
+
+
+def _tokenize_with_targets(examples: list[_ExampleText], backend: Backend) -> TokenizedRecords:
+    """Tokenize each text whole, and mark the tokens within its trained ranges as targets."""
+    tokens, offsets = backend([example.text for example in examples])
+    edges = []
+    for row, example in enumerate(examples):
+        for start, end in example.trained_ranges:
+            edges.append(_RangeEdge(row, start, is_end=False))
+            edges.append(_RangeEdge(row, end, is_end=True))
+
+    # Most texts end with a trained turn, or one line break later. Such an edge is found from the
+    # text's last tokens, which is far cheaper than encoding all that comes before it.
+    ids_by_ending = {ending: backend([ending]).ids.tolist() for ending in ("", "\n")}
+    token_positions = np.zeros(len(edges), np.int64)
+    unresolved = []
+    for index, edge in enumerate(edges):
+        next_characters = examples[edge.row].text[edge.position : edge.position + 2]
+        ending_ids = ids_by_ending.get(next_characters)
+        stop = offsets[edge.row + 1]
+        if ending_ids is not None and tokens[stop - len(ending_ids) : stop].tolist() == ending_ids:
+            token_positions[index] = stop - len(ending_ids)
+        else:
+            unresolved.append(index)
+
+    for first in range(0, len(unresolved), _PREFIXES_AT_ONCE):
+        indices = unresolved[first : first + _PREFIXES_AT_ONCE]
+        batch = [edges[index] for index in indices]
+        prefixes = backend([examples[edge.row].text[: edge.position] for edge in batch])
+        for number, edge in enumerate(batch):
+            prefix_ids = prefixes.ids[prefixes.offsets[number] : prefixes.offsets[number + 1]]
+            start = offsets[edge.row]
+            text_ids = tokens[start : offsets[edge.row + 1]]
+            tokens_before = _count_tokens_before_edge(prefix_ids, text_ids, is_end=edge.is_end)
+            token_positions[indices[number]] = start + tokens_before
+
+    targets = np.zeros(len(tokens), bool)
+    for start, end in token_positions.reshape(-1, 2).tolist():
+        targets[start:end] = True
+    return TokenizedRecords(tokens, offsets, targets=targets)
+
+
+def _count_tokens_before_edge(prefix_ids: Array, text_ids: Array, *, is_end: bool) -> int:
+    """Return how many of a text's tokens lie before an edge, given the ids of the text up to it.
+
+    The edge is where the two lists of ids part. A token that the edge cuts in two is trained on, so
+    it lies after the start of a trained range, and before the end of one.
+    """
+    size = min(len(prefix_ids), len(text_ids))
+    differences = np.flatnonzero(prefix_ids[:size] != text_ids[:size])
+    shared = int(differences[0]) if len(differences) > 0 else size
+    cuts_a_token = shared < len(prefix_ids)
+    if is_end and cuts_a_token:
+        return min(shared + 1, len(text_ids))
+    return shared

@@ -1,10 +1,16 @@
-"""--text-template: a document from several fields. The template itself may spell special tokens."""
+"""This module implements --text-template, which builds each document from several fields.
+
+A template such as "<|title|>{title}\\n{text}" may spell special tokens, which are always encoded as
+those tokens. A special token that a field's value spells stays ordinary text, unless the
+`ControlTokenPolicy` finds that it is meant.
+"""
 
 import json
 import re
 import string
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,111 +19,214 @@ from defrag.read.records import NAME_THE_FIELD, BadRecord, Rows
 from defrag.support.errors import DefragError
 from defrag.tokenize.backends import DIGEST
 from defrag.tokenize.content_hash import hash_fields, hash_text
-from defrag.tokenize.documents import Documents, Spelling, checked_text
+from defrag.tokenize.documents import (
+    ControlTokenPolicy,
+    Part,
+    TokenizedRecords,
+    merge_parts,
+    to_text,
+)
+from defrag.tokenize.tokenizer import Tokenizer
 
-_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}  # a shell's quotes hand these on as two characters
-_LIKE_A_TOKEN = re.compile(r"<[\w|]*[|_][\w|]*>")
+# A shell's quotes pass an escape such as \n on as two characters.
+_ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
+_LOOKS_LIKE_A_TOKEN = re.compile(r"<[\w|]*[|_][\w|]*>")
+
+
+class _TemplatePiece(NamedTuple):
+    """Some literal text of a template, and the field that follows it, if one does."""
+
+    literal: str
+    field_name: str | None
 
 
 class TextTemplate:
-    def __init__(self, source: str, spelling: Spelling) -> None:
-        self._spelling, self._tokenizer = spelling, spelling.tokenizer
-        self._special = self._tokenizer.vocabulary.special_pattern
-        #: The stretches between its special tokens, each as (text, the field after it) pairs.
-        self._stretches: list[list[tuple[str, str | None]]] = [[]]
-        self._tokens: list[str] = []
+    """A parsed --text-template.
+
+    The template's special tokens divide it into segments: token i stands between segment i and
+    segment i + 1. Each segment is a list of pieces.
+    """
+
+    def __init__(
+        self, source: str, tokenizer: Tokenizer, allow_control_tokens: bool | None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._policy = ControlTokenPolicy(tokenizer, allow_control_tokens)
+        self._special_pattern = tokenizer.vocabulary.special_pattern
+        self._segments: list[list[_TemplatePiece]] = [[]]
+        self._special_tokens: list[str] = []
+
         unescaped = re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], source)
-        for text, name in _parsed(spelling.trimmed(unescaped)):
-            *closed, last = re.split(f"({self._special.pattern})", text)
-            for before, token in zip(closed[::2], closed[1::2], strict=True):
-                self._stretches[-1].append((before, None))
-                self._stretches.append([])
-                self._tokens.append(token)
-            self._stretches[-1].append((last, name))
-        self.fields = list(dict.fromkeys(n for own in self._stretches for _, n in own if n))
+        pieces = _parse_template(self._policy.trim_after_eos(unescaped))
+        for literal, field_name in pieces:
+            # With a group in the pattern, the result alternates between texts and tokens.
+            *alternating, last_text = re.split(f"({self._special_pattern.pattern})", literal)
+            for text, token in zip(alternating[::2], alternating[1::2], strict=True):
+                self._segments[-1].append(_TemplatePiece(text, None))
+                self._special_tokens.append(token)
+                self._segments.append([])
+            self._segments[-1].append(_TemplatePiece(last_text, field_name))
+
+        #: The fields that the template names, each once.
+        self.fields = list(dict.fromkeys(name for _, name in pieces if name))
         if not self.fields:
             raise DefragError("--text-template names no field; write one as {text}")
 
     def check(self) -> None:
-        """Refuse a template that would train on the wrong thing."""
+        """Raise if the template would train on prompts, or spells a token that does not exist."""
         names = {name.lower() for name in self.fields}
         if names >= {"prompt", "completion"} or names & set(CHAT_FIELDS):
             advice = "leave it out to train on the answers, or rename the fields to train on all"
             raise DefragError(f"--text-template would have prompts trained on too: {advice}")
-        texts = (text for stretch in self._stretches for text, _ in stretch)
-        found = (token for text in texts for token in _LIKE_A_TOKEN.findall(text))
-        for token in found if self._spelling.allowed is not False else ():
-            if token not in self._tokenizer.vocabulary.added:
-                problem = f"--text-template: {self._tokenizer.name} has no token {token}"
-                raise DefragError(f"{problem}; to have it as text, pass --no-allow-control-tokens")
+        if self._policy.allowed is False:
+            return
+        literals = [piece.literal for segment in self._segments for piece in segment]
+        for literal in literals:
+            for token in _LOOKS_LIKE_A_TOKEN.findall(literal):
+                if token not in self._tokenizer.vocabulary.added:
+                    problem = f"--text-template: {self._tokenizer.name} has no token {token}"
+                    advice = "to have it as text, pass --no-allow-control-tokens"
+                    raise DefragError(f"{problem}; {advice}")
 
-    def _usual_text_fields(self, rows: Rows) -> list[str]:
-        """Return the template's name for each record's usual text field, or "" if it has none."""
+    def tokenize(self, rows: Rows) -> TokenizedRecords:
+        """Fill in the template for each record and tokenize it. No BOS or EOS is added yet.
+
+        A record with nothing in any of the template's fields is an empty document.
+        """
+        row_count = len(rows.lines)
+        # A document is normally encoded whole, as the model's users will encode it: some tokenizers
+        # treat the start of a text apart. It is encoded segment by segment if a value spells a
+        # special token that must stay text, or if the tokenizer is `bytes`, which finds none.
+        whole_texts = [""] * row_count
+        segments_by_row: dict[int, list[str]] = {}
+        bad = {}
+        hashes = np.zeros(row_count, DIGEST)
+        control_token_records = 0
+
+        usual_fields = self._find_usual_text_fields(rows)
+        columns = [rows.column(name) for name in self.fields]
+        for row, raw_values in enumerate(zip(*columns, strict=True)):
+            values = self._format_values(raw_values)
+            if isinstance(values, BadRecord):
+                bad[row] = values
+                continue
+            if not any(values.values()):
+                continue
+            usual_text = values.get(usual_fields[row])
+            hashes[row] = hash_text(usual_text) if usual_text else hash_fields(values)
+
+            segments = [_fill_in(segment, values) for segment in self._segments]
+            spells_token = any(map(self._special_pattern.search, segments))
+            has_control_tokens = spells_token and any(
+                self._policy.has_control_tokens(str(value)) for value in raw_values
+            )
+            if self._tokenizer.definition is None or (spells_token and not has_control_tokens):
+                segments_by_row[row] = segments
+            elif has_control_tokens:
+                whole_texts[row] = self._policy.trim_after_eos(self._join_segments(segments))
+                control_token_records += 1
+            else:
+                whole_texts[row] = self._join_segments(segments)
+
+        special_as_text = not self._special_tokens and control_token_records == 0
+        ids, offsets = self._tokenizer.encode(whole_texts, special_as_text=special_as_text)
+        records = TokenizedRecords(ids, offsets, bad, hashes=hashes)
+        records.control_token_records = control_token_records
+        if not segments_by_row:
+            return records
+        parts = [(list(range(row_count)), records), *self._tokenize_segments(segments_by_row)]
+        return merge_parts(parts, row_count, self._tokenizer.dtype)
+
+    def _format_values(self, raw_values: Sequence[Any]) -> dict[str, str] | BadRecord:
+        """Return one record's values of `self.fields` as text by name, or their first fault."""
+        values = {}
+        for name, raw_value in zip(self.fields, raw_values, strict=True):
+            text = _format_value(raw_value, name)
+            if isinstance(text, BadRecord):
+                return text
+            values[name] = text
+        return values
+
+    def _join_segments(self, segments: list[str]) -> str:
+        """Return a whole document: the filled-in segments, with the special tokens between them."""
+        parts = [segments[0]]
+        for token, segment in zip(self._special_tokens, segments[1:], strict=True):
+            parts += [token, segment]
+        return "".join(parts)
+
+    def _tokenize_segments(self, segments_by_row: Mapping[int, list[str]]) -> list[Part]:
+        """Return a part for each segment and for each special token between two, in their order.
+
+        Every part covers all the given rows, so merging the parts joins each row's tokens.
+        """
+        rows = list(segments_by_row)
+        parts: list[Part] = []
+        for index in range(len(self._segments)):
+            if index > 0:
+                token_id = self._tokenizer.vocabulary.special[self._special_tokens[index - 1]]
+                one_per_row = np.full(len(rows), token_id)
+                parts.append((rows, TokenizedRecords(one_per_row, np.arange(len(rows) + 1))))
+            texts = [segments[index] for segments in segments_by_row.values()]
+            ids, offsets = self._tokenizer.encode(texts)
+            parts.append((rows, TokenizedRecords(ids, offsets)))
+        return parts
+
+    def _find_usual_text_fields(self, rows: Rows) -> list[str]:
+        """Return, for each record, the template's name for the record's usual text field.
+
+        That field is "text" if it holds a string, or else the only one of TEXT_FIELDS that does. The
+        name is "" if the record has no such field, or if the template does not use it.
+        """
         used = {name.lower(): name for name in self.fields if name.lower() in TEXT_FIELDS}
         if not used:
             return [""] * len(rows.lines)
+        # No other field can take the place of "text", so for it alone no other need be read.
         candidates = ["text"] if list(used) == ["text"] else rows.present(TEXT_FIELDS)
-        with_text: list[list[str]] = [[] for _ in rows.lines]
+        string_fields_by_row: list[list[str]] = [[] for _ in rows.lines]
         for name in candidates:
             for row, value in enumerate(rows.column(name)):
                 if isinstance(value, str | bytes):
-                    with_text[row].append(name)
-        return [
-            used.get(names[0], "") if len(names) == 1 or "text" in names else ""
-            for names in with_text
-        ]
+                    string_fields_by_row[row].append(name)
 
-    def documents(self, rows: Rows) -> Documents:
-        """A record with nothing in any of its fields is an empty document."""
-        whole, apart, bad, meant = [""] * len(rows.lines), {}, {}, 0
-        hashes, usual = np.zeros(len(whole), DIGEST), self._usual_text_fields(rows)
-        for row, own in enumerate(zip(*(rows.column(n) for n in self.fields), strict=True)):
-            values = dict(zip(self.fields, map(_as_text, own, self.fields), strict=True))
-            if faults := [value for value in values.values() if isinstance(value, BadRecord)]:
-                bad[row] = faults[0]
-            elif any(values.values()):
-                strings = {name: str(value) for name, value in values.items()}
-                text = strings.get(usual[row])
-                hashes[row] = hash_text(text) if text else hash_fields(strings)
-                texts = [_filled_in(stretch, values) for stretch in self._stretches]
-                spells = any(map(self._special.search, texts))
-                is_meant = spells and any(self._spelling.means_tokens(str(value)) for value in own)
-                if self._tokenizer.definition is None or (spells and not is_meant):
-                    apart[row] = texts
-                else:  # as the model's users will tokenize it: some tokenizers treat a start apart
-                    joined = "".join(map(str.__add__, texts, [*self._tokens, ""]))
-                    whole[row] = self._spelling.trimmed(joined) if is_meant else joined
-                    meant += is_meant
-        encoded = self._tokenizer.encode(whole, as_text=not (self._tokens or meant))
-        parts = [
-            (list(range(len(whole))), Documents(*encoded, bad, control_tokens=meant, hashes=hashes))
-        ]
-        for number, texts_there in enumerate(zip(*apart.values(), strict=True)):
-            if number:
-                token = self._tokenizer.vocabulary.special[self._tokens[number - 1]]
-                one_each = Documents(np.full(len(apart), token), np.arange(len(apart) + 1))
-                parts.append((list(apart), one_each))
-            parts.append((list(apart), Documents(*self._tokenizer.encode(list(texts_there)))))
-        return Documents.merged(parts, len(whole), self._tokenizer.dtype)
+        usual_fields = []
+        for names in string_fields_by_row:
+            if "text" in names:
+                usual_fields.append(used.get("text", ""))
+            elif len(names) == 1:
+                usual_fields.append(used.get(names[0], ""))
+            else:
+                usual_fields.append("")
+        return usual_fields
 
 
-def _filled_in(stretch: list[tuple[str, str | None]], values: dict[str, Any]) -> str:
-    return "".join(text + values[name] if name else text for text, name in stretch)
-
-
-def _parsed(source: str) -> list[tuple[str, str | None]]:
+def _parse_template(source: str) -> list[_TemplatePiece]:
+    """Split a template at its {fields}. Each pair of braces must hold a name and nothing else."""
     try:
         parts = list(string.Formatter().parse(source))
     except ValueError as error:
         raise DefragError(f"--text-template: {error}; write a brace itself twice") from error
-    if any(name == "" or spec or conversion for _, name, spec, conversion in parts):
+    if any(name == "" or format_spec or conversion for _, name, format_spec, conversion in parts):
         raise DefragError("--text-template: braces hold a field's name; write a brace itself twice")
-    return [(text, name) for text, name, _, _ in parts]
+    return [_TemplatePiece(literal, name) for literal, name, _, _ in parts]
 
 
-def _as_text(value: Any, name: str) -> str | BadRecord:
+def _fill_in(segment: list[_TemplatePiece], values: Mapping[str, str]) -> str:
+    """Return a segment's text, with each field replaced by its value."""
+    parts = []
+    for literal, field_name in segment:
+        parts.append(literal)
+        if field_name:
+            parts.append(values[field_name])
+    return "".join(parts)
+
+
+def _format_value(value: Any, field_name: str) -> str | BadRecord:
+    """Return a field's value as text, or its fault. Lists, objects and booleans become JSON."""
     if isinstance(value, BadRecord):
+        # The advice to name the field with --text-field does not apply under a template.
         return replace(value, cause=value.cause.removesuffix(NAME_THE_FIELD))
     if isinstance(value, list | dict | bool):
-        return checked_text(json.dumps(value, ensure_ascii=False, default=str), name)
-    return checked_text(value if isinstance(value, bytes | None) else str(value), name)
+        value = json.dumps(value, ensure_ascii=False, default=str)
+    elif value is not None and not isinstance(value, bytes):
+        value = str(value)
+    return to_text(value, field_name)

@@ -1,32 +1,56 @@
-"""A tokenizer as defrag uses it: texts in, one flat array of ids out."""
+"""This module loads the tokenizer that a run uses, and encodes texts with it.
 
-import itertools
-import re
+`load_tokenizer` finds a tokenizer by its name, path or object, or takes that of a packed folder. It
+settles the EOS, the BOS and the chat template from the tokenizer's files and the options. The
+resulting `Tokenizer` turns texts into one flat array of ids, with the fast back end where it can.
+"""
+
+import json
+import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
+from datetime import UTC, date, datetime
+from functools import partial
+from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import xxhash
 
-from defrag.folder.manifest import Chat, TokenizerIdentity
-from defrag.options import Settings
+from defrag.folder.manifest import TOKENIZER, Chat, TokenizerIdentity
+from defrag.folder.reader import StoredFolder
+from defrag.options import Settings, StrPath, TokenizeOptions
 from defrag.read.sources import Reading
 from defrag.support.arrays import Array, offsets_of
-from defrag.support.errors import DefragError
+from defrag.support.errors import DefragError, log
+from defrag.support.stores import Place, is_network_trouble, retried, status_of
 from defrag.tokenize import backends
-from defrag.tokenize.backends import Encode, Texts, Vocabulary
-from defrag.tokenize.fast import FastBackend, fast_backend
+from defrag.tokenize.backends import PROBE_TEXTS, Backend, EncodedTexts, Texts, Vocabulary
+from defrag.tokenize.fast import FastBackend, load_fast_backend
 
 T = TypeVar("T")
 
-_CHECK_EVERY = 2048  # texts; the first of each batch is always checked
+#: A Hugging Face name, a path, "bytes", or a transformers or tokenizers object.
+TokenizerSource = StrPath | Any
+#: Returns the text of the tokenizer's file with a given name, or None if it has no such file.
+ReadFile = Callable[[str], str | None]
+
+_DEFINITION_FILE = "tokenizer.json"
+_CONFIG_FILE = "tokenizer_config.json"
+_SPECIAL_TOKENS_FILE = "special_tokens_map.json"
+_MODEL_CONFIG_FILE = "config.json"
+
+# In each call, the fast back end is checked on the start of the first text and of every so many
+# after it. Checking more would catch a mistake sooner, but the reference is far slower.
+_CHECK_EVERY_TEXTS = 2048
 _CHECK_BYTES = 4000
-# The libraries need up to some hundred bytes a token while they work, so books go in pieces.
-_BATCH_BYTES, _PIECE_BYTES = 1 << 20, 1 << 19
-_SEAM_CONTEXT = 4096
+# The libraries need up to some hundred bytes a token while they work, so they are given batches of
+# texts of this size, and a longer text in pieces of this size.
+_BATCH_BYTES = 1 << 20
+_PIECE_BYTES = 1 << 19
 
 
 class BackendMismatch(Exception):
@@ -35,36 +59,33 @@ class BackendMismatch(Exception):
 
 @dataclass(eq=False, repr=False)
 class Tokenizer:
+    """A tokenizer with its special ids settled. Several threads may use it at once."""
+
     name: str
-    #: The tokenizer.json; None for the built-in `bytes`.
+    #: The text of the tokenizer.json, or None for the built-in tokenizer `bytes`.
     definition: str | None
     eos_id: int = 0
+    #: None if documents get no BOS.
     bos_id: int | None = None
     #: The chat template and its variables, if there is one.
     chat: Chat | None = None
-    #: False once the fast back end has been caught in a mistake, or is itself to be checked.
+    #: False once the fast back end has been caught in a mistake, or when its work is being audited.
     trusts_fast: bool = True
-    #: What the user has been warned of.
-    said: set[str] = field(default_factory=set, init=False)
-    _built: dict[str, Any] = field(default_factory=dict, init=False)
+    #: The notices about records that the user has been warned of.
+    logged_notices: set[str] = field(default_factory=set, init=False)
+    _cache: dict[str, Any] = field(default_factory=dict, init=False)
     _locks: dict[str, threading.Lock] = field(default_factory=dict, init=False)
 
     def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle the settings only. Another process builds its own back ends."""
         return Tokenizer, (self.name, self.definition, self.eos_id, self.bos_id, self.chat)
-
-    def _once(self, key: str, build: Callable[..., T], *arguments: Any) -> T:
-        """Back ends take a while to build, and several threads ask for them at the same time."""
-        with self._locks.setdefault(key, threading.Lock()):
-            if key not in self._built:
-                self._built[key] = build(*arguments)
-        return cast(T, self._built[key])
 
     @property
     def vocabulary(self) -> Vocabulary:
         if self.definition is None:
-            return self._once("vocabulary", Vocabulary.of_bytes)
+            return self._build_once("vocabulary", Vocabulary.for_bytes)
         try:
-            return self._once("vocabulary", Vocabulary.parse, self.definition)
+            return self._build_once("vocabulary", partial(Vocabulary.parse, self.definition))
         except (ValueError, KeyError, TypeError) as error:
             problem = f"is not a tokenizer.json ({error})"
             raise DefragError(f"tokenizer {self.name!r} {problem}") from error
@@ -75,12 +96,17 @@ class Tokenizer:
 
     @property
     def dtype(self) -> np.dtype[Any]:
+        """The type in which token ids are stored: 16 bits if they all fit, and otherwise 32."""
         return np.dtype(np.uint16 if self.vocab_size <= 1 << 16 else np.uint32)
 
     def identity(self) -> TokenizerIdentity:
+        """Return what a folder's manifest records about this tokenizer."""
+        checksum = None
+        if self.definition is not None:
+            checksum = xxhash.xxh3_128_hexdigest(self.definition.encode())
         return {
             "name": self.name,
-            "xxh3_128": self.definition and xxhash.xxh3_128_hexdigest(self.definition.encode()),
+            "xxh3_128": checksum,
             "vocabulary": self.vocabulary.digest,
             "vocab_size": self.vocab_size,
             "eos_id": self.eos_id,
@@ -89,86 +115,480 @@ class Tokenizer:
         }
 
     def reading(self, settings: Settings, output: Path | None = None) -> Reading:
+        """Return what the read step must know: the settings, and this tokenizer's EOS and dtype."""
         return Reading(settings, self.eos_id, self.dtype.name, output)
 
     def spelled(self, ids: Iterable[int]) -> str:
-        """With the special tokens."""
-        special = {number: token.encode() for token, number in self.vocabulary.special.items()}
-        pieces = (special.get(number) or self.vocabulary.pieces[number] for number in ids)
+        """Decode token ids to text, in which special tokens are spelled out."""
+        vocabulary = self.vocabulary
+        special = {token_id: token.encode() for token, token_id in vocabulary.special.items()}
+        pieces = (special.get(token_id) or vocabulary.pieces[token_id] for token_id in ids)
         return b"".join(pieces).decode(errors="replace")
 
-    def encode(self, texts: list[str] | Texts, as_text: bool = True) -> tuple[Array, Array]:
-        """Ids and their offsets, with nothing added. `as_text` keeps a spelled special token text."""
-        texts = Texts.of(texts) if isinstance(texts, list) else texts
+    def encode(self, texts: list[str] | Texts, *, special_as_text: bool = True) -> EncodedTexts:
+        """Return the texts' ids end to end and their offsets, without adding a BOS or an EOS.
+
+        With `special_as_text`, a special token that a text spells is encoded as ordinary text.
+        This raises BackendMismatch if the fast back end gets a sample of the texts wrong.
+        """
+        if isinstance(texts, list):
+            texts = Texts.from_strings(texts)
         if self.definition is None:
-            return texts.data, texts.offsets
-        reference, fast = self.reference(as_text), self._fast(as_text)
-        sample = [texts.text(row, _CHECK_BYTES) for row in range(0, len(texts), _CHECK_EVERY)]
-        if fast and not fast.agrees(sample):
-            raise BackendMismatch
+            return EncodedTexts(texts.data, texts.offsets)
 
-        def encode(some: Texts) -> tuple[Array, Array]:
-            ids, offsets = fast.encode(some) if fast else reference(some.strings())
-            return ids.astype(self.dtype, copy=False), offsets
+        reference = self.reference_backend(special_as_text=special_as_text)
+        fast = self.fast_backend(special_as_text=special_as_text)
+        if fast is not None:
+            sampled_rows = range(0, len(texts), _CHECK_EVERY_TEXTS)
+            sample = [texts.to_string(row, _CHECK_BYTES) for row in sampled_rows]
+            if not fast.agrees_with_reference(sample):
+                raise BackendMismatch
 
-        parts, lengths = [np.zeros(0, self.dtype)], [np.zeros(0, np.int64)]
-        for batch in texts.batches(_BATCH_BYTES):
-            if len(batch) == 1:
-                own = list(_pieces(encode, batch.data))
-                offsets = offsets_of([sum(map(len, own))])
+        def encode_batch(batch: Texts) -> EncodedTexts:
+            ids, offsets = reference(batch.to_strings()) if fast is None else fast.encode(batch)
+            return EncodedTexts(ids.astype(self.dtype, copy=False), offsets)
+
+        id_arrays: list[Array] = [np.zeros(0, self.dtype)]
+        length_arrays: list[Array] = [np.zeros(0, np.int64)]
+        for batch in texts.split_into_batches(_BATCH_BYTES):
+            if len(batch) == 1:  # A long text is always a batch by itself.
+                pieces = list(backends.encode_in_pieces(encode_batch, batch.data, _PIECE_BYTES))
+                id_arrays.extend(pieces)
+                length_arrays.append(np.array([sum(map(len, pieces))], np.int64))
             else:
-                *own, offsets = encode(batch)
-            parts += own
-            lengths.append(np.diff(offsets))
-        return np.concatenate(parts), offsets_of(np.concatenate(lengths))
+                ids, offsets = encode_batch(batch)
+                id_arrays.append(ids)
+                length_arrays.append(np.diff(offsets))
+        return EncodedTexts(np.concatenate(id_arrays), offsets_of(np.concatenate(length_arrays)))
 
-    def reference(self, as_text: bool = True) -> Encode:
+    def reference_backend(self, *, special_as_text: bool = True) -> Backend:
+        """Return the back end whose ids are right by definition."""
         if self.definition is None:
-            return backends.encode_bytes
+            return backends.encode_as_bytes
+        load = partial(
+            backends.load_reference_backend, self.definition, special_as_text=special_as_text
+        )
         try:
-            key = f"reference {as_text}"
-            return self._once(key, backends.reference_backend, self.definition, as_text)
-        except Exception as error:  # `tokenizers` raises the bare class
+            return self._build_once(f"reference {special_as_text}", load)
+        except Exception as error:  # `tokenizers` raises the bare class.
             raise DefragError(f"tokenizer {self.name!r} cannot be loaded ({error})") from error
 
-    def for_conversations(self) -> Encode:
-        """Special tokens count as such, and the ids are those of apply_chat_template.
-
-        transformers rebuilds some tokenizers its own way, so it is asked where it is installed.
-        """
-        rebuilt = None
-        if self.chat and "transformers" in self.chat:
-            place = self.chat["transformers"]["load"]
-            rebuilt = self._once("chat", backends.transformers_backend, place)
-        return rebuilt or self.reference(as_text=False)
-
-    def _fast(self, as_text: bool) -> FastBackend | None:
-        if not self.trusts_fast or backends.reference_is_fast():
+    def fast_backend(self, *, special_as_text: bool) -> FastBackend | None:
+        """Return the fast back end, or None if it is not trusted, not needed or not applicable."""
+        if self.definition is None or not self.trusts_fast or backends.reference_is_fast():
             return None
-        given = self.definition, self.reference(as_text), list(self.vocabulary.added), as_text
-        return self._once(f"fast {as_text}", fast_backend, *given)
+        reference = self.reference_backend(special_as_text=special_as_text)
+        added_tokens = list(self.vocabulary.added)
+        load = partial(
+            load_fast_backend,
+            self.definition,
+            reference,
+            added_tokens,
+            special_as_text=special_as_text,
+        )
+        return self._build_once(f"fast {special_as_text}", load)
+
+    def chat_backend(self) -> Backend:
+        """Return the back end that gives a rendered conversation the ids of apply_chat_template.
+
+        It encodes special tokens as such. transformers rebuilds some tokenizers in its own way, so
+        the tokenizer is taken from transformers where that is installed.
+        """
+        if self.chat and "transformers" in self.chat:
+            name_or_path = self.chat["transformers"]["load"]
+            load = partial(backends.load_transformers_backend, name_or_path)
+            backend = self._build_once("chat", load)
+            if backend is not None:
+                return backend
+        return self.reference_backend(special_as_text=False)
+
+    def _build_once(self, key: str, build: Callable[[], T]) -> T:
+        """Return the cached result of `build`, which is slow and which threads ask for together."""
+        with self._locks.setdefault(key, threading.Lock()):
+            if key not in self._cache:
+                self._cache[key] = build()
+        return cast(T, self._cache[key])
 
 
-def _pieces(encode: Callable[[Texts], tuple[Array, Array]], text: Array) -> Iterator[Array]:
-    """A piece ends at a seam: a place from which on a text has the same ids alone as in its context."""
+def load_tokenizer(
+    source: TokenizerSource | None, options: TokenizeOptions, packed: Sequence[StoredFolder] = ()
+) -> Tokenizer:
+    """Return the tokenizer for a run, and check --text-template against it.
 
-    def ids_of(start: int, stop: int) -> Array:
-        return encode(Texts(text[start:stop], offsets_of([stop - start])))[0]
+    `packed` lists the packed folders among the inputs. If there are any, their tokenizer is used,
+    and `source` and the options must agree with it.
+    """
+    if packed:
+        tokenizer = _load_from_packed_folders(packed, source, options)
+    elif source is not None:
+        tokenizer = _load_from_source(source, options)
+    else:
+        problem = "name a --tokenizer; there is no default, since a wrong one makes useless data"
+        raise DefragError(problem)
 
-    start, size = 0, _PIECE_BYTES
-    while len(text) - start > size + max(size, 2 * _SEAM_CONTEXT):
-        mark = start + size
-        near = text[mark : mark + 2 * _SEAM_CONTEXT]
-        *characters, stop = (mark + np.flatnonzero(near & 0xC0 != 0x80)).tolist()
-        ids = ids_of(start, stop)
-        found = re.finditer(rb"(?<=\S)\s", near[:_SEAM_CONTEXT].tobytes())
-        spaces = (mark + match.start() for match in found)
-        for seam in itertools.chain(spaces, characters[: _SEAM_CONTEXT // 8]):
-            tail = ids_of(seam, stop)
-            if len(tail) and np.array_equal(tail, ids[-len(tail) :]):
-                yield ids[: -len(tail)]
-                start, size = seam, _PIECE_BYTES
-                break
-        else:
-            size *= 2
-    yield ids_of(start, len(text))
+    if options["text_template"] is not None:
+        if options["text_field"]:
+            raise DefragError("give --text-field or --text-template, not both")
+        from defrag.tokenize.template import TextTemplate  # That module imports this one.
+
+        TextTemplate(options["text_template"], tokenizer, options["allow_control_tokens"]).check()
+    return tokenizer
+
+
+def load_stored_tokenizer(folder: Place, identity: TokenizerIdentity) -> Tokenizer:
+    """Return the tokenizer that a folder stores, given what its manifest records about it."""
+    definition = None
+    if identity["xxh3_128"]:
+        definition = (folder / TOKENIZER).read_bytes().decode()
+    return Tokenizer(
+        identity["name"], definition, identity["eos_id"], identity["bos_id"], identity["chat"]
+    )
+
+
+def find_token_id(tokenizer: Tokenizer, token: str | int) -> int:
+    """Return the id of a token that is given by its spelling, or by its id as a number or digits."""
+    token_id: object = token
+    if isinstance(token, str):
+        token_id = int(token) if token.isdecimal() else tokenizer.vocabulary.ids.get(token)
+    if not isinstance(token_id, int) or not 0 <= token_id < tokenizer.vocab_size:
+        raise DefragError(f"{token!r} is not a token of tokenizer {tokenizer.name!r}")
+    return token_id
+
+
+def _load_from_source(source: TokenizerSource, options: TokenizeOptions) -> Tokenizer:
+    """Load a tokenizer by its name, path or object, and settle its EOS, BOS and chat template."""
+    files = open_tokenizer_files(source)
+    definition = files.read(_DEFINITION_FILE)
+    if definition is None and files.name != "bytes":
+        raise DefragError(
+            f"tokenizer {files.name!r} has no tokenizer.json; transformers can write one: "
+            "AutoTokenizer.from_pretrained(name).save_pretrained(folder)"
+        )
+    tokenizer = Tokenizer(files.name, definition)
+    tokenizer.eos_id = _choose_eos(tokenizer, files, options)
+    tokenizer.bos_id = _choose_bos(tokenizer, files, options)
+    tokenizer.chat = _load_chat_template(tokenizer, files, options)
+
+    is_name_or_path = isinstance(source, str | os.PathLike)
+    if tokenizer.chat and definition and is_name_or_path and find_spec("transformers"):
+        path = Path(files.name).expanduser()
+        name_or_path = str(_get_folder(path).absolute()) if path.exists() else files.name
+        tokenizer.chat["transformers"] = {"version": version("transformers"), "load": name_or_path}
+    return tokenizer
+
+
+def _load_from_packed_folders(
+    folders: Sequence[StoredFolder], source: TokenizerSource | None, options: TokenizeOptions
+) -> Tokenizer:
+    """Load the first folder's tokenizer. The other folders, `source` and the options must agree."""
+    first = folders[0]
+    identity = first.layout["tokenizer"]
+    if identity["xxh3_128"]:
+        first.checked_file(TOKENIZER)
+    tokenizer = load_stored_tokenizer(first.location, identity)
+
+    # For each folder or option that disagrees, by its name in the error: what it wants different.
+    conflicts: dict[str, str] = {}
+    for folder in folders[1:]:
+        for key, part in (("vocabulary", "tokenizer"), ("eos_id", "EOS"), ("bos_id", "BOS")):
+            if folder.layout["tokenizer"].get(key) != identity.get(key):
+                conflicts.setdefault(f"that of {folder.path}", part)
+    if source is not None:
+        files = open_tokenizer_files(source)
+        if not _is_same_tokenizer(files, tokenizer, first):
+            conflicts[repr(files.name)] = "tokenizer"
+    if options["eos"] is not None and find_token_id(tokenizer, options["eos"]) != tokenizer.eos_id:
+        conflicts["--eos"] = "EOS"
+    has_bos = tokenizer.bos_id is not None
+    if options["bos"] is not None and options["bos"] != has_bos:
+        conflicts["--bos" if options["bos"] else "--no-bos"] = "BOS"
+    if conflicts:
+        name, part = next(iter(conflicts.items()))
+        problem = f"{first.path} was packed with {tokenizer.name}, and is not tokenized again"
+        raise DefragError(f"{problem}; {name} means another {part}")
+
+    if options["chat_template"]:
+        # The folder has no configuration file, but it recorded the tokens that one would name.
+        variables = identity["chat"]["variables"] if identity["chat"] else {}
+        files = TokenizerFiles(tokenizer.name, {_CONFIG_FILE: json.dumps(variables)}.get)
+        tokenizer.chat = _load_chat_template(tokenizer, files, options)
+    return tokenizer
+
+
+def _is_same_tokenizer(files: "TokenizerFiles", stored: Tokenizer, folder: StoredFolder) -> bool:
+    """Return whether these files hold the tokenizer that `folder` stores, however it was saved."""
+    definition = None
+    if files.name != "bytes":
+        definition = files.read(_DEFINITION_FILE) or ""
+    if definition == stored.definition:
+        return True
+    named = Tokenizer(files.name, definition)
+    if named.vocabulary.digest != folder.layout["tokenizer"]["vocabulary"]:
+        return False
+    if not named.reference_backend()(PROBE_TEXTS).equals(stored.reference_backend()(PROBE_TEXTS)):
+        return False
+    log.warning("the tokenizer of %s is used; %s is saved in another way", folder.path, files.name)
+    return True
+
+
+def _choose_eos(tokenizer: Tokenizer, files: "TokenizerFiles", options: TokenizeOptions) -> int:
+    """Return the id that ends each document.
+
+    --eos decides first. Then comes the one token with which the tokenizer itself ends a text, and
+    then the EOS that its configuration names. Under --no-bos those two change places.
+    """
+    if options["eos"] is not None:
+        return find_token_id(tokenizer, options["eos"])
+    closing_ids = tokenizer.vocabulary.closing_ids
+    if len(closing_ids) == 1 and options["bos"] is not False:
+        return closing_ids[0]
+    configured_id = _find_configured_token(tokenizer, files, "eos")
+    if configured_id is not None:
+        return configured_id
+    if len(closing_ids) == 1:
+        return closing_ids[0]
+    raise DefragError(f"tokenizer {tokenizer.name!r} names no EOS token; choose one with --eos")
+
+
+def _choose_bos(
+    tokenizer: Tokenizer, files: "TokenizerFiles", options: TokenizeOptions
+) -> int | None:
+    """Return the id that starts each document, or None if neither the model nor --bos wants one."""
+    if options["bos"] is False:
+        return None
+    opening_ids = tokenizer.vocabulary.opening_ids
+    if len(opening_ids) == 1:
+        return opening_ids[0]
+    if opening_ids and not options["bos"]:
+        problem = f"starts a text with several tokens, {tokenizer.spelled(opening_ids)}"
+        advice = "pass --no-bos, and spell those that you want in --text-template"
+        raise DefragError(f"tokenizer {tokenizer.name!r} {problem}: {advice}")
+
+    # Some tokenizers, such as DeepSeek's, ask for a BOS only in their configuration.
+    if not options["bos"] and not files.read_json(_CONFIG_FILE).get("add_bos_token"):
+        return None
+    bos_id = _find_configured_token(tokenizer, files, "bos")
+    if bos_id is None and options["bos"]:
+        raise DefragError(f"--bos: tokenizer {tokenizer.name!r} names no BOS token")
+    return bos_id
+
+
+def _find_configured_token(tokenizer: Tokenizer, files: "TokenizerFiles", role: str) -> int | None:
+    """Return the id that the tokenizer's configuration files name for a role, "eos" or "bos"."""
+    file_names = [_CONFIG_FILE, _SPECIAL_TOKENS_FILE, _MODEL_CONFIG_FILE]
+    if len(tokenizer.vocabulary.special) == 1:
+        # The map of special tokens then has nothing to add, and asking for it takes a request.
+        file_names = [_CONFIG_FILE, _MODEL_CONFIG_FILE, _SPECIAL_TOKENS_FILE]
+    for file_name in file_names:
+        config = files.read_json(file_name)
+        token = config.get(f"{role}_token")
+        if token is not None:
+            return find_token_id(tokenizer, token["content"] if isinstance(token, dict) else token)
+        token_id = config.get(f"{role}_token_id")
+        if token_id is not None:
+            return find_token_id(tokenizer, token_id[0] if isinstance(token_id, list) else token_id)
+    return None
+
+
+def _load_chat_template(
+    tokenizer: Tokenizer, files: "TokenizerFiles", options: TokenizeOptions
+) -> Chat | None:
+    """Return the chat template that transformers would choose, with all that rendering it needs."""
+    config = files.read_json(_CONFIG_FILE)
+    templates = _find_chat_templates(files, config, options["chat_template"])
+    template = templates.get("default") or templates.get("tool_use")
+    if not template:
+        return None
+
+    variables = _collect_named_tokens(files, config)
+    if options["eos"] is not None or "eos_token" not in variables:
+        variables["eos_token"] = tokenizer.spelled([tokenizer.eos_id])
+    if "bos_token" in template and "bos_token" not in config and "bos_token" not in variables:
+        bos_id = _find_configured_token(tokenizer, files, "bos")
+        if bos_id is not None:
+            variables["bos_token"] = tokenizer.spelled([bos_id])
+
+    chat: Chat = {"template": template, "variables": variables}
+    tool_template = templates.get("tool_use")
+    if tool_template is not None and tool_template != template:
+        chat["tool_template"] = str(tool_template)
+    if "strftime_now" in template + chat.get("tool_template", ""):
+        chat["date"] = _get_today().isoformat()
+    return chat
+
+
+def _find_chat_templates(
+    files: "TokenizerFiles", config: dict[str, Any], chosen_path: StrPath | None
+) -> dict[str, str | None]:
+    """Return the chat templates by name, from --chat-template, .jinja files or the configuration."""
+    if chosen_path:
+        return {"default": Path(chosen_path).read_text("utf-8-sig")}
+    configured = config.get("chat_template")
+    if configured or "tokenizer_class" in config:
+        template = files.read("chat_template.jinja")
+        if template:
+            tool_template = files.read("additional_chat_templates/tool_use.jinja")
+            return {"default": template, "tool_use": tool_template}
+    if isinstance(configured, list):
+        return {entry["name"]: entry["template"] for entry in configured}
+    return {"default": configured}
+
+
+def _collect_named_tokens(files: "TokenizerFiles", config: dict[str, Any]) -> dict[str, str]:
+    """Return the spellings of the tokens that a chat template may use by name, as "bos_token"."""
+    sources = [files.read_json(_SPECIAL_TOKENS_FILE), config]
+    if isinstance(config.get("extra_special_tokens"), dict):
+        sources.append(config["extra_special_tokens"])
+    tokens = {}
+    for source in sources:
+        for name, value in source.items():
+            token = value.get("content") if isinstance(value, dict) else value
+            if name.endswith("_token") and isinstance(token, str):
+                tokens[name] = token
+    return tokens
+
+
+def _get_today() -> date:
+    """Return today's date, or the one that SOURCE_DATE_EPOCH fixes for a reproducible run."""
+    timestamp = os.environ.get("SOURCE_DATE_EPOCH", "")
+    if timestamp.isdecimal():
+        return datetime.fromtimestamp(int(timestamp), UTC).date()
+    return date.today()
+
+
+@dataclass(frozen=True)
+class TokenizerFiles:
+    """The files of one tokenizer, whether they are on disk, on the Hub or made up in memory."""
+
+    #: The tokenizer's name in messages and in the manifest.
+    name: str
+    read: ReadFile
+
+    def read_json(self, file_name: str) -> dict[str, Any]:
+        """Return the object in a JSON file, which is empty if the tokenizer has no such file."""
+        try:
+            return dict(json.loads(self.read(file_name) or "{}"))
+        except json.JSONDecodeError as error:
+            problem = f"{file_name} is not valid JSON ({error})"
+            raise DefragError(f"tokenizer {self.name!r}: {problem}") from error
+
+
+def open_tokenizer_files(source: TokenizerSource) -> TokenizerFiles:
+    """Return the files of a tokenizer that is given as "bytes", a path, a Hub name or an object."""
+    if not isinstance(source, str | os.PathLike):
+        return _make_files_for_object(source)
+    name = os.fspath(source)
+    if name == "bytes":
+        config = '{"eos_token_id": 256, "bos_token_id": 257}'
+        return TokenizerFiles(name, {_MODEL_CONFIG_FILE: config}.get)
+    path = Path(name).expanduser()
+    if path.exists():
+        return TokenizerFiles(name, partial(_read_local_file, path))
+    if path.is_absolute() or name.startswith(".") or name.endswith(".json"):
+        raise DefragError(f"tokenizer {name!r}: no such file or folder")
+    return TokenizerFiles(name, partial(_read_hub_file, name))
+
+
+def _make_files_for_object(source: Any) -> TokenizerFiles:
+    """Return, in memory, the files that a transformers or tokenizers object would save."""
+    backend = getattr(source, "backend_tokenizer", source)
+    if not hasattr(backend, "to_str"):
+        raise DefragError(
+            "the tokenizer must be a name, a path, or a transformers or tokenizers object that "
+            f"can write a tokenizer.json, not {type(source).__name__}"
+        )
+    chat_template = getattr(source, "chat_template", None)
+    if isinstance(chat_template, dict):
+        chat_template = [{"name": name, "template": text} for name, text in chat_template.items()]
+    config = {**getattr(source, "special_tokens_map", {}), "chat_template": chat_template}
+    files = {_DEFINITION_FILE: backend.to_str(), _CONFIG_FILE: json.dumps(config, default=str)}
+    name = getattr(source, "name_or_path", "") or type(source).__name__
+    return TokenizerFiles(name, files.get)
+
+
+def _get_folder(path: Path) -> Path:
+    """Return the folder of a local tokenizer, which the user may name by its definition file."""
+    return path.parent if path.is_file() else path
+
+
+def _read_local_file(path: Path, file_name: str) -> str | None:
+    """Read a file of the tokenizer at `path`, which is a folder or a tokenizer.json of any name."""
+    if path.is_file() and file_name == _DEFINITION_FILE:
+        return path.read_text("utf-8", errors="replace")
+    file = _get_folder(path) / file_name
+    return file.read_text("utf-8") if file.is_file() else None
+
+
+def _read_hub_file(name: str, file_name: str) -> str | None:
+    """Read a file of a tokenizer on the Hugging Face Hub, or return None if it has no such file.
+
+    A cached copy is used as it is, so that a rerun needs no network and gives the same ids.
+    """
+    from huggingface_hub import constants, errors, hf_hub_download, try_to_load_from_cache
+
+    def is_worth_retrying(error: Exception) -> bool:
+        if constants.HF_HUB_OFFLINE:
+            return False
+        if isinstance(error, errors.LocalEntryNotFoundError) and status_of(error) is None:
+            return True  # The Hub was not reached.
+        return is_network_trouble(error)
+
+    try:
+        path = try_to_load_from_cache(name, file_name)
+        if not path:
+            path = retried(lambda: hf_hub_download(name, file_name), name, is_worth_retrying)
+    except Exception as error:  # The Hub's errors share no base class across its versions.
+        is_optional = file_name != _DEFINITION_FILE
+        is_absent = status_of(error) == 404 and isinstance(error, errors.EntryNotFoundError)
+        if is_optional and is_absent:
+            _cache_absence(name, file_name)
+            return None
+        if is_optional and constants.HF_HUB_OFFLINE:
+            _allow_uncached_file(name, file_name, error)
+            return None
+        raise _explain_failed_download(name, file_name, error) from error
+    # For a file that it knows to be absent, the cache gives a marker object in place of a path.
+    return Path(path).read_text("utf-8") if isinstance(path, str) else None
+
+
+def _allow_uncached_file(name: str, file_name: str, error: Exception) -> None:
+    """Warn that an offline run takes an uncached file for absent, or raise if that may be wrong.
+
+    The file may yet exist. Only a configuration that names the EOS makes that unlikely to matter.
+    """
+    if file_name == _CONFIG_FILE or '"eos_token"' not in (_read_hub_file(name, _CONFIG_FILE) or ""):
+        advice = "run once with the network, or name a folder that holds its files"
+        raise DefragError(f"offline, and {name} has no cached {file_name}: {advice}") from error
+    log.warning("offline, and %s of %s is not cached: taking it for absent", file_name, name)
+
+
+def _explain_failed_download(name: str, file_name: str, error: Exception) -> DefragError:
+    status = status_of(error)
+    cause = f"HTTP {status}" if status else type(error).__name__
+    advice = "'bytes' needs no download"
+    if status in (401, 403):
+        advice = "if it is gated or private, ask for access and log in with 'hf auth login'"
+    return DefragError(
+        f"tokenizer {name!r} is not a local path, and its {file_name} could not be fetched from "
+        f"Hugging Face ({cause}); {advice}"
+    )
+
+
+def _cache_absence(name: str, file_name: str) -> None:
+    """Note in the Hub's local cache that a tokenizer has no file of this name.
+
+    The Hub's client does so only if the 404 names a commit, which a mirror's may not. Without the
+    note, every run would ask for the file again, and fail where there is no network.
+    """
+    from huggingface_hub import try_to_load_from_cache
+
+    cached_definition = try_to_load_from_cache(name, _DEFINITION_FILE)
+    if not isinstance(cached_definition, str):
+        return
+    snapshot = Path(cached_definition).parent
+    note = snapshot.parent.with_name(".no_exist") / snapshot.name / file_name
+    try:
+        note.parent.mkdir(parents=True, exist_ok=True)
+        note.touch()
+    except OSError as error:  # A read-only cache only means asking again.
+        log.debug("cannot note that %s has no %s (%s)", name, file_name, error)

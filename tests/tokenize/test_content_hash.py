@@ -16,8 +16,8 @@ from defrag.read.files import File
 from defrag.read.json_files import JsonLines
 from defrag.read.records import IN_PART, TOKENS, Rows
 from defrag.tokenize import content_hash
-from defrag.tokenize.blocks import Tokenizing
-from defrag.tokenize.load import load_tokenizer
+from defrag.tokenize.blocks import BlockTokenizer
+from defrag.tokenize.tokenizer import load_tokenizer
 
 BOS = 257  # of the bytes tokenizer
 CHAT_TEMPLATE = (
@@ -29,9 +29,9 @@ QUESTION = {"role": "user", "content": "Hi"}
 ANSWER = {"role": "assistant", "content": "Hello"}
 
 
-def tokenizing_with(tokenizer="bytes", chunk_size=256, **options):
+def block_tokenizer_with(tokenizer="bytes", chunk_size=256, **options):
     settings = Settings.of(chunk_size, options)
-    return Tokenizing(load_tokenizer(tokenizer, settings.options), settings)
+    return BlockTokenizer(load_tokenizer(tokenizer, settings.options), settings)
 
 
 def rows_of(records, file="corpus.jsonl"):
@@ -40,7 +40,7 @@ def rows_of(records, file="corpus.jsonl"):
 
 def hashes(records, tokenizer="bytes", file="corpus.jsonl", **options):
     """Return the hashes in the block that these records, a list or a table, become."""
-    block = tokenizing_with(tokenizer, **options).block(lambda: rows_of(records, file))
+    block = block_tokenizer_with(tokenizer, **options).block(lambda: rows_of(records, file))
     assert block.table[CONTENT_HASH].type == pa.binary(16)
     return block.table[CONTENT_HASH].to_pylist()
 
@@ -118,7 +118,7 @@ def test_the_hashes_have_their_documented_values(chat, record, options, encoded,
 def test_a_texts_hash_depends_on_no_tokenizer_format_file_or_id(tmp_path, byte_level, texts):
     records = [{"id": number, "text": text} for number, text in enumerate(texts)]
     (read,) = JsonLines(File.local(str(write(tmp_path / "c.jsonl", jsonl(records))))).blocks()
-    from_file = tokenizing_with(byte_level).block(read).table[CONTENT_HASH].to_pylist()
+    from_file = block_tokenizer_with(byte_level).block(read).table[CONTENT_HASH].to_pylist()
     sliced_table = pa.table({"content": ["before", *texts]}).slice(1)
     assert from_file == digests(texts)
     assert hashes(records, bos=True) == digests(texts)
@@ -236,9 +236,9 @@ def test_a_packed_folder_keeps_its_hashes_and_gains_those_that_it_lacks():
 
 
 def test_a_stored_block_without_hashes_is_not_reused():
-    tokenizing = tokenizing_with()
+    block_tokenizer = block_tokenizer_with()
     rows = rows_of([{"text": "a"}])
-    block = tokenizing.block(lambda: replace(rows))
-    assert tokenizing.block(lambda: replace(rows), block) is block
+    block = block_tokenizer.block(lambda: replace(rows))
+    assert block_tokenizer.block(lambda: replace(rows), block) is block
     older = Block(block.table.drop_columns(CONTENT_HASH), block.summary)
-    assert tokenizing.block(lambda: replace(rows), older).table == block.table
+    assert block_tokenizer.block(lambda: replace(rows), older).table == block.table

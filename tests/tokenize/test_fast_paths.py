@@ -1,4 +1,4 @@
-"""gigatoken against `tokenizers`, and Arrow's JSON reader against Python's."""
+"""Each fast path must agree with its slow one: gigatoken with `tokenizers`, Arrow with Python's JSON."""
 
 import json
 import random
@@ -17,9 +17,15 @@ from defrag.read.files import File
 from defrag.read.json_files import JsonLines
 from defrag.read.records import JsonColumns, by_columns
 from defrag.tokenize import fast
-from defrag.tokenize.backends import reference_backend, reference_is_fast
+from defrag.tokenize.backends import load_reference_backend, reference_is_fast
 from defrag.tokenize.tokenizer import Tokenizer
-from eval.differential import in_contexts, mismatches, mixtures, runs, variant
+from eval.differential import (
+    find_mismatches,
+    make_mixtures,
+    make_runs,
+    make_variant,
+    put_in_contexts,
+)
 
 
 def definition_of(name):
@@ -30,19 +36,24 @@ def definition_of(name):
 @pytest.mark.parametrize("name", [GPT2, SMOL])
 def test_odd_texts_have_the_ids_of_tokenizers(name):
     tokenizer = Tokenizer(name, definition_of(name))
-    texts = [*mixtures(list(tokenizer.vocabulary.added), random.Random(0), 1500), *runs([2, 65])]
-    texts += in_contexts([*range(0x300), *range(0x300, 0x20000, 199), 0x1D2C1, 0x10D4A, 0x323B0])
-    assert mismatches(tokenizer, texts, as_text=True) == []
-    assert mismatches(tokenizer, texts[:1500], as_text=False) == []
+    texts = [
+        *make_mixtures(list(tokenizer.vocabulary.added), random.Random(0), 1500),
+        *make_runs([2, 65]),
+    ]
+    texts += put_in_contexts(
+        [*range(0x300), *range(0x300, 0x20000, 199), 0x1D2C1, 0x10D4A, 0x323B0]
+    )
+    assert find_mismatches(tokenizer, texts, special_as_text=True) == []
+    assert find_mismatches(tokenizer, texts[:1500], special_as_text=False) == []
 
 
 @pytest.mark.full
 def test_odd_tokenizers_are_right_or_left_to_tokenizers():
     found = []
     for rng in map(random.Random, range(6)):
-        tokenizer = Tokenizer("odd", variant(definition_of(SMOL), rng))
-        texts = list(mixtures(list(tokenizer.vocabulary.added)[-4:], rng, 500))
-        found.append(mismatches(tokenizer, texts, as_text=rng.random() < 0.5))
+        tokenizer = Tokenizer("odd", make_variant(definition_of(SMOL), rng))
+        texts = list(make_mixtures(list(tokenizer.vocabulary.added)[-4:], rng, 500))
+        found.append(find_mismatches(tokenizer, texts, special_as_text=rng.random() < 0.5))
     assert not any(found) and [] in found and None in found
 
 
@@ -51,25 +62,31 @@ def test_overlapping_added_tokens_and_a_repeated_merge():
     reference = Reference.from_str(definition_of(GPT2))
     reference.add_tokens(["foobar", AddedToken("bar", normalized=False)])
     spec = json.loads(reference.to_str())
-    assert mismatches(Tokenizer("overlap", json.dumps(spec)), ["plain", "a foobar"], True) == []
+    assert (
+        find_mismatches(
+            Tokenizer("overlap", json.dumps(spec)), ["plain", "a foobar"], special_as_text=True
+        )
+        == []
+    )
     spec["model"]["merges"].append(spec["model"]["merges"][3000])
-    assert mismatches(Tokenizer("repeat", json.dumps(spec)), [], True) is None
+    assert find_mismatches(Tokenizer("repeat", json.dumps(spec)), [], special_as_text=True) is None
 
 
 @pytest.mark.full
 def test_the_cache_of_words_is_dropped_when_memory_grows(monkeypatch):
     tokenizer = Tokenizer(GPT2, definition_of(GPT2))
-    before, (copy,) = tokenizer.encode(["some words"]), tokenizer._fast(True)._idle
-    loaded = copy.loaded
+    before = tokenizer.encode(["some words"])
+    (instance,) = tokenizer.fast_backend(special_as_text=True)._idle_instances
+    loaded = instance.tokenizer
     for name, value in {
-        "_LEAST_TEXT": 1000,
-        "_MOST_GROWTH": -(1 << 40),
-        "_WORKER_BYTES": 0,
+        "_MIN_BYTES_PER_LOAD": 1000,
+        "_MAX_GROWTH_PER_INSTANCE": -(1 << 40),
+        "_MEMORY_PER_WORKER": 0,
     }.items():
         monkeypatch.setattr(fast, name, value)
     tokenizer.encode(["word " * 300])
     assert all(map(np.array_equal, tokenizer.encode(["some words"]), before))
-    assert copy.loaded is not loaded
+    assert instance.tokenizer is not loaded
 
 
 USUAL = b'{"id": 7, "text": "2020-01-01 caf\\u00e9 \\"q\\"\\n\\ud83c\\udf0a", "m": {"s": 0.5, "l": ["a"]}}'
@@ -122,7 +139,8 @@ def test_a_document_too_long_for_the_memory_is_refused(pack, tmp_path, name):
 @pytest.mark.skipif(not reference_is_fast(), reason="before 1.0 it reads the variable itself")
 def test_tokenizers_keeps_to_the_workers_cores(monkeypatch):
     monkeypatch.setenv("RAYON_NUM_THREADS", "1")
-    reference_backend(
-        json.dumps({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}), as_text=False
+    load_reference_backend(
+        json.dumps({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}),
+        special_as_text=False,
     )
     assert tokenizers.get_max_threads() == 1

@@ -78,10 +78,10 @@ def test_half_an_emoji_becomes_a_replacement_character(pack, name):
 
 
 def test_a_mismatch_sends_everything_through_tokenizers(pack, monkeypatch, caplog):
-    real = fast.FastBackend._ids
+    real = fast.FastBackend._run_gigatoken
     monkeypatch.setattr(
         fast.FastBackend,
-        "_ids",
+        "_run_gigatoken",
         lambda self, text: real(self, text.replace(b"Glaciers", b"Rivers")),
     )
     assert_holds(pack(TEXTS, 64, GPT2).path, expected_ids(GPT2, TEXTS, 50256))
