@@ -60,9 +60,9 @@ class BlockTokenizer:
     #: The record fields that are stored beside the tokens.
     fields: Sequence[Field] = ()
     #: Whether the packing strategy cuts documents, which is an error for fine-tuning examples.
-    cuts_documents: bool = False
+    cuts: bool = False
     #: Those of the `fields` that all records may lack.
-    optional_fields: Sequence[Field] = ()
+    optional: Sequence[Field] = ()
     #: Whether the tokens are for verifying a folder, which may hold what a new run would refuse.
     audits: bool = False
 
@@ -70,7 +70,7 @@ class BlockTokenizer:
         self.options = self.settings.options
         self.fields = list(dict.fromkeys(self.fields))
         self.where = Where(self.options["where"]) if self.options["where"] else None
-        names = [field.name for field in self.fields if field not in self.optional_fields]
+        names = [field.name for field in self.fields if field not in self.optional]
         #: The names of the fields in which some record must have a value.
         self.required = [name for name in (*names, self.options["id_field"]) if name]
         self._policy = ControlTokenPolicy(self.tokenizer, self.options["allow_control_tokens"])
@@ -177,7 +177,7 @@ class BlockTokenizer:
         has_packed_input = len(new_blocks) < len(blocks)
         for field in self.fields:
             has_value = any(block["fields"][field.column] for block in blocks)
-            if not has_value and field not in self.optional_fields:
+            if not has_value and field not in self.optional:
                 refuse_absent([field.name], has_packed_input)
 
     def notices(self, blocks: list[BlockSummary], lines_before: Callable[[int], int]) -> list[str]:
@@ -311,7 +311,7 @@ class BlockTokenizer:
             return
         if not block["fitted_to"]:
             self.settings.refuse(Need.EXAMPLES, "on plain documents")
-        elif self.cuts_documents:
+        elif self.cuts:
             advice = "use related without --exact, best-fit or pad"
             raise DefragError(f"fine-tuning examples are never split: {advice}")
 

@@ -539,3 +539,4 @@ def check_not_already_chunked(rows: Rows, records: TokenizedRecords, eos_id: int
 
 # TEMPORARY ALIASES
 id_lists = read_integer_lists
+Documents = TokenizedRecords

@@ -1,4 +1,4 @@
-"""Conversations in any layout, through real templates: the right text, and the right tokens trained."""
+"""Conversations of any layout get the right text and the right targets from real chat templates."""
 
 import json
 import re
@@ -17,7 +17,7 @@ import defrag
 from defrag import DefragError
 
 TEMPLATES = Path(trl.__file__).with_name("chat_templates")
-TWINNED = sorted(
+WITH_TRAINING_VERSION = sorted(
     p.stem for p in TEMPLATES.glob("*.jinja") if p.with_stem(f"{p.stem}_training").exists()
 )
 PLAIN = (
@@ -102,7 +102,8 @@ CONVERSATIONS = [
         ],
     },
 ]
-# What we train on and the twin does not, or the other way round. docs/fine-tuning.md says why.
+# The text on which we and TRL's training version of a template differ about what is trained on.
+# docs/fine-tuning.md says why.
 KEPT_DIFFERENCES = {
     "nemotron_3": "<think>",
     "gemma4_v10": r"<\|channel>thought",
@@ -170,9 +171,9 @@ def has_lost_something(record, text):
 
 
 @pytest.mark.parametrize(
-    "name", [name for name in TWINNED if not re.match("idefics|smolvlm|llava", name)]
+    "name", [name for name in WITH_TRAINING_VERSION if not re.match("idefics|smolvlm|llava", name)]
 )
-def test_real_templates_without_their_marks(pack, name):
+def test_real_templates_train_the_same_tokens_without_generation_blocks(pack, name):
     def unmarked(source):
         source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
         return re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source)
@@ -297,11 +298,11 @@ def called(turn):
         ),
     ],
 )
-def test_every_layout_gives_one_form(pack, plain, record, expected):
+def test_every_conversation_layout_gives_the_same_text_and_targets(pack, plain, record, expected):
     assert marked(pack([record], tokenizer=plain)) == [expected]
 
 
-def test_flags_hold_beside_a_templates_own_marks(pack):
+def test_a_turn_flagged_as_untrained_stays_so_inside_a_generation_block(pack):
     tokenizer = tokenizer_for((TEMPLATES / "qwen2_5_training.jinja").read_text())
     (text,) = marked(
         pack(
@@ -325,7 +326,7 @@ def test_flags_hold_beside_a_templates_own_marks(pack):
         "llama3_1",
     ],
 )
-def test_sharegpts_calls_and_bare_tools_suit_strict_templates(pack, name):
+def test_sharegpt_calls_and_unwrapped_tools_are_accepted_by_strict_templates(pack, name):
     record = sharegpt(
         ("human", "q"), ("function_call", CALL), ("observation", "sleet"), ("gpt", "Wet.")
     )
@@ -388,7 +389,7 @@ def test_the_template_and_its_variables_are_those_that_transformers_takes(pack, 
         (" if m.role != 'tool'", "drops the text of a message from 'tool'"),
     ],
 )
-def test_what_a_template_drops_is_refused(pack, dropped, said):
+def test_a_conversation_is_refused_if_the_template_drops_part_of_it(pack, dropped, said):
     template = (
         PLAIN.replace(dropped, "")
         if dropped in PLAIN
@@ -399,7 +400,7 @@ def test_what_a_template_drops_is_refused(pack, dropped, said):
         pack([{"text": ""}, record], 999, tokenizer_for(template))
 
 
-def test_reasoning_that_is_dropped_from_earlier_turns_is_said_once(pack, caplog):
+def test_reasoning_that_is_dropped_from_earlier_turns_is_logged_once(pack, caplog):
     tokenizer = tokenizer_for((TEMPLATES / "qwen3.jinja").read_text())
     notes = pack([{"text": ""}, *[CONVERSATIONS[1]] * 3], 999, tokenizer).report()["notes"]
     (note,) = (note for note in notes if "drops the reasoning" in note)
@@ -477,12 +478,12 @@ def around_a_call(text, found):
         ),
     ],
 )
-def test_odd_turns_through_real_templates(pack, name, messages, expected):
+def test_unusual_turns_get_the_right_targets_with_real_templates(pack, name, messages, expected):
     tokenizer = tokenizer_for((TEMPLATES / f"{name}.jinja").read_text())
     assert expected in marked(pack([{"messages": messages}], 4096, tokenizer, workers=1))[0]
 
 
-def test_a_second_system_text_and_a_messages_images_do_not_vanish(pack, plain):
+def test_a_second_system_text_and_images_in_a_message_are_not_silently_dropped(pack, plain):
     with pytest.raises(DefragError, match="'system' differs"):
         pack([{"messages": [SYSTEM, user("q"), answer("a")], "system": "Other."}], 256, plain)
     with pytest.raises(DefragError, match="has 'images'"):

@@ -15,7 +15,7 @@ BOS, END, TURN = "<s>", "</s>", "<|turn|>"
 
 
 def saved(folder, single=f"{BOS} $A", **config):
-    """A byte-level tokenizer, whose template is that of Llama unless told otherwise."""
+    """Save a byte-level tokenizer in a folder. By default it starts a text with a BOS, as Llama does."""
     alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     built = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
     built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
@@ -37,7 +37,7 @@ def llama(tmp_path_factory):
 
 
 def shown(folder):
-    """The documents, with a control token as B, E, T or U in braces."""
+    """Return a folder's documents as text, with each control token as B, E, T or U in braces."""
     decoder = Tokenizer.from_file(str(folder.path / "tokenizer.json"))
     letters = dict(zip(range(256, 260), ("{B}", "{E}", "{T}", "{U}"), strict=True))
     documents = unpack(folder.path).values()
@@ -59,7 +59,7 @@ TEXTS = {
 
 
 @pytest.mark.parametrize("options", [{}, {"text_template": "{text}"}])
-def test_bos_comes_once_and_only_a_templates_tokens_are_tokens(pack, llama, options):
+def test_bos_comes_once_and_special_tokens_that_are_only_mentioned_stay_text(pack, llama, options):
     folder = pack(list(TEXTS), tokenizer=llama, **options)
     assert shown(folder) == list(TEXTS.values())
     assert folder.report()["ledger"]["examples_with_control_tokens"] == 4
@@ -79,7 +79,9 @@ def test_bos_comes_once_and_only_a_templates_tokens_are_tokens(pack, llama, opti
         ({"prompt": "<s><|turn|>q<|turn|>", "completion": "a</s>\n"}, {}, "{B}{T}q{T}a{E}"),
     ],
 )
-def test_markers_of_each_kind_of_record(pack, llama, record, options, expected):
+def test_each_record_layout_gets_its_bos_eos_and_control_tokens(
+    pack, llama, record, options, expected
+):
     assert shown(pack([record], tokenizer=llama, **options)) == [expected]
 
 
@@ -91,20 +93,18 @@ def test_markers_of_each_kind_of_record(pack, llama, record, options, expected):
         (f"{TURN} $A <unk>", {}, "{T}a{U}"),
     ],
 )
-def test_the_tokenizers_own_files_say_what_surrounds_a_text(
-    pack, tmp_path, single, config, expected
-):
+def test_bos_and_eos_come_from_the_tokenizers_files(pack, tmp_path, single, config, expected):
     assert shown(pack(["a"], tokenizer=saved(tmp_path / "own", single, **config))) == [expected]
 
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", ["google-bert/bert-base-uncased", "FacebookAI/roberta-base"])
-def test_an_encoders_documents_have_its_first_and_last_tokens(pack, name):
+def test_an_encoders_documents_start_and_end_with_its_special_tokens(pack, name):
     expected = Tokenizer.from_pretrained(name).encode("Hello there").ids
     assert_holds(pack(["Hello there"], tokenizer=name).path, [expected])
 
 
-def test_a_folder_without_bos_stays_so(pack, llama, tmp_path):
+def test_repacking_a_folder_without_bos_adds_none(pack, llama, tmp_path):
     source, old = write(tmp_path / "a.jsonl", jsonl([{"text": "<s>a"}])), tmp_path / "old"
     flags = "--no-bos", "--no-allow-control-tokens"  # which earlier manifests state
     cli("pack", source, "-o", old, "--tokenizer", llama, "--chunk-size", 16, *flags)
@@ -115,7 +115,7 @@ def test_a_folder_without_bos_stays_so(pack, llama, tmp_path):
         pack(pack(["a"], tokenizer=llama), tokenizer=None, bos=False)
 
 
-def test_a_batch_gets_bos_too(llama):
+def test_documents_packed_in_memory_get_a_bos_too(llama):
     rows = defrag.pack_batch({"text": ["a"]}, tokenizer=llama, chunk_size=8, strategy="pad")
     assert rows["input_ids"] == [[256, 64, 257]]
 
@@ -147,7 +147,7 @@ def test_what_would_teach_the_wrong_thing_is_refused(pack, llama, record, option
         pack([record], tokenizer=llama, **options)
 
 
-def test_marks_in_a_table_set_their_own_rows_aside_and_a_class_is_no_mark(pack, tmp_path):
+def test_do_not_train_marks_set_table_rows_aside_but_class_labels_do_not(pack, tmp_path):
     table = write(
         tmp_path / "a.csv", "prompt,completion,label\nq,a,1\nq,b,0\nq,c,True\nq,d,False\n"
     )
@@ -161,7 +161,7 @@ def test_labels_and_every_mask_must_agree(pack):
     assert pack([record], 4)[0].targets.tolist() == [False, False, True, False]
 
 
-def test_several_opening_tokens_need_a_choice(pack, tmp_path):
+def test_a_tokenizer_that_starts_texts_with_several_tokens_needs_a_bos_option(pack, tmp_path):
     with pytest.raises(DefragError, match=r"several tokens.*--no-bos"):
         pack(["a"], tokenizer=saved(tmp_path / "own", f"{TURN} {BOS} $A"))
 
@@ -182,7 +182,7 @@ def test_offline_an_uncached_configuration_is_not_taken_for_absent(
         pack(["a"], tokenizer="some/model", eos=END)
 
 
-def test_a_turns_mark_is_known_in_other_spellings():
+def test_a_turns_do_not_train_mark_is_recognized_in_other_spellings():
     marks = [
         {"lossWeight": 0},
         {"loss-weight": "0"},

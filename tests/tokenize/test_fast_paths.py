@@ -34,7 +34,7 @@ def definition_of(name):
 
 @pytest.mark.full
 @pytest.mark.parametrize("name", [GPT2, SMOL])
-def test_odd_texts_have_the_ids_of_tokenizers(name):
+def test_the_fast_back_end_gives_odd_texts_the_reference_ids(name):
     tokenizer = Tokenizer(name, definition_of(name))
     texts = [
         *make_mixtures(list(tokenizer.vocabulary.added), random.Random(0), 1500),
@@ -48,7 +48,7 @@ def test_odd_texts_have_the_ids_of_tokenizers(name):
 
 
 @pytest.mark.full
-def test_odd_tokenizers_are_right_or_left_to_tokenizers():
+def test_odd_tokenizers_get_the_reference_ids_or_fall_back():
     found = []
     for rng in map(random.Random, range(6)):
         tokenizer = Tokenizer("odd", make_variant(definition_of(SMOL), rng))
@@ -58,7 +58,7 @@ def test_odd_tokenizers_are_right_or_left_to_tokenizers():
 
 
 @pytest.mark.full
-def test_overlapping_added_tokens_and_a_repeated_merge():
+def test_overlapping_added_tokens_are_right_and_a_repeated_merge_falls_back():
     reference = Reference.from_str(definition_of(GPT2))
     reference.add_tokens(["foobar", AddedToken("bar", normalized=False)])
     spec = json.loads(reference.to_str())
@@ -108,7 +108,7 @@ ODD_LINES = [
 
 
 @pytest.mark.parametrize("place", [0, 20, 21])
-def test_json_by_columns_is_json_by_records(tmp_path, place):
+def test_json_read_by_arrow_equals_json_read_by_python(tmp_path, place):
     def seen(rows):
         fields = [rows.column(name) for name in ("text", "id", "m.s")]
         return repr([rows.present(["text", "id", "m"]), fields, [*rows.lines], rows.line_count])
@@ -137,7 +137,7 @@ def test_a_document_too_long_for_the_memory_is_refused(pack, tmp_path, name):
 
 
 @pytest.mark.skipif(not reference_is_fast(), reason="before 1.0 it reads the variable itself")
-def test_tokenizers_keeps_to_the_workers_cores(monkeypatch):
+def test_the_reference_back_end_uses_only_the_workers_threads(monkeypatch):
     monkeypatch.setenv("RAYON_NUM_THREADS", "1")
     load_reference_backend(
         json.dumps({"model": {"type": "BPE", "vocab": {"a": 0}, "merges": []}}),

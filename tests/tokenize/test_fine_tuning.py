@@ -1,3 +1,5 @@
+"""Fine-tuning examples keep their targets through packing, loading, training and exporting."""
+
 import json
 
 import numpy as np
@@ -25,7 +27,7 @@ def chat(*contents, system=None):
 
 
 def examples(folder):
-    """Each example's tokens and its trained ones."""
+    """Return the tokens and the target tokens of each example in a folder."""
     found = {}
     for chunk in folder:
         for offset, doc, _, length, _ in chunk.spans.tolist():
@@ -77,7 +79,7 @@ def test_a_completion_after_a_conversation_trains_only_itself(pack):
     assert folder._tokenizer.spelled(examples(folder)[0][1]) == "second<|im_end|>"
 
 
-def test_prompt_and_completion_labels_and_arrays(pack, tmp_path):
+def test_completions_labels_and_arrays_get_the_right_targets(pack, tmp_path):
     assert examples(pack([{"prompt": "ab", "completion": "c"}])) == {
         0: ([97, 98, 99, EOS], [99, EOS])
     }
@@ -114,12 +116,12 @@ def test_prompt_and_completion_labels_and_arrays(pack, tmp_path):
         (chat("q", "a"), {"strategy": "random"}, "never split"),
     ],
 )
-def test_what_would_mislead_is_refused(pack, row, options, message):
+def test_faulty_examples_are_refused_with_their_cause(pack, row, options, message):
     with pytest.raises(DefragError, match=message):
         pack([chat("q", "a"), row], 64, SMOL, **options)
 
 
-def test_other_faults(pack, tmp_path):
+def test_wrong_labels_mixed_inputs_and_unsuitable_options_are_refused(pack, tmp_path):
     with pytest.raises(DefragError, match="labels are not shifted"):
         pack([{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}])
     with pytest.raises(DefragError, match="3 token ids, but 2 labels"):
@@ -132,7 +134,7 @@ def test_other_faults(pack, tmp_path):
         defrag.export(pack(labelled()), tmp_path / "m", format="megatron")
 
 
-def test_choices_are_counted(pack):
+def test_the_ledger_counts_skipped_and_truncated_examples(pack):
     rows = [{"prompt": "p", "completion": "c" * n} for n in (3, 14, 15, 30)]
     cut, skipped = (pack(rows, 16, too_long=choice) for choice in ("truncate", "skip"))
     assert [len(tokens) for _, (tokens, _) in sorted(examples(cut).items())] == [5, 16, 16, 16]
@@ -288,14 +290,14 @@ def test_masked_batches_isolate_documents_in_an_encoder(pack):
     )
 
 
-def test_trls_masks_are_targets_and_late_labels_are_refused(pack):
+def test_trl_masks_become_targets_and_labels_after_plain_ids_are_refused(pack):
     masked = {"input_ids": [1, 2, 3, 4], "completion_mask": [0, 0, 1, 1]}
     assert examples(pack([masked])) == {0: ([1, 2, 3, 4], [3, 4])}
     with pytest.raises(DefragError, match=r"line 2 is a fine-tuning example"):
         pack([{"input_ids": [1, 2]}, *labelled(1)])
 
 
-def test_sharegpts_system_tools_and_weights(pack, tmp_path, monkeypatch):
+def test_sharegpt_system_text_tools_and_turn_weights_are_honoured(pack, tmp_path, monkeypatch):
     template = (
         "{{ strftime_now('%Y') }}{{ tools[0].name }}{% for m in messages %}[{{ m.role }}]{{ m.content }}"
         ".{% endfor %}{% if add_generation_prompt %}[assistant]{% endif %}"

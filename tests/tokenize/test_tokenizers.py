@@ -1,3 +1,5 @@
+"""Tokenizers are found and loaded as users name them, and give the ids that `tokenizers` gives."""
+
 import hashlib
 import http.server
 import json
@@ -27,7 +29,7 @@ def expected_ids(name, texts, eos):
 
 
 @pytest.mark.parametrize(("name", "eos"), [(GPT2, 50256), (SMOL, 2)])
-def test_ids_equal_tokenizers_and_special_spellings_stay_text(pack, name, eos):
+def test_ids_equal_the_reference_and_spelled_special_tokens_stay_text(pack, name, eos):
     texts = [*TEXTS, "It ends with <|endoftext|> or <|im_end|>, 12345 times."]
     documents = unpack(pack(texts, 16, name).path)
     assert list(documents.values()) == expected_ids(name, texts, eos)
@@ -55,14 +57,14 @@ def test_eos_comes_from_the_configuration_or_an_option(pack, tmp_path):
     assert unpack(pack(["hi"], 8, path.parent).path) == {0: [5303, 2]}
 
 
-def test_markers_are_added_once(pack):
+def test_bos_and_eos_are_added_once(pack):
     assert_holds(pack(["ab", "", "c"], bos=True).path, [[257, 97, 98, EOS], [], [257, 99, EOS]])
     given = [{"token": [5, 0]}, {"token": []}, {"token": [257, 6, EOS]}]
     assert_holds(pack(given).path, [[5, 0, EOS], [], [257, 6, EOS]])
     assert_holds(pack(given, bos=True).path, [[257, 5, 0, EOS], [], [257, 6, EOS]])
 
 
-def test_token_lists_are_as_related_as_their_texts(pack, records):
+def test_token_ids_are_packed_into_the_same_chunks_as_their_texts(pack, records):
     texts = [record["text"] for record in records]
     from_ids = pack((np.frombuffer(text.encode(), np.uint8) for text in texts), 2048)
     assert all(
@@ -77,7 +79,7 @@ def test_half_an_emoji_becomes_a_replacement_character(pack, name):
     )
 
 
-def test_a_mismatch_sends_everything_through_tokenizers(pack, monkeypatch, caplog):
+def test_after_a_mismatch_the_reference_back_end_tokenizes_everything(pack, monkeypatch, caplog):
     real = fast.FastBackend._run_gigatoken
     monkeypatch.setattr(
         fast.FastBackend,
@@ -129,7 +131,7 @@ def test_a_wrong_template_is_refused(pack, template, said):
 
 
 def test_a_file_that_a_mirror_lacks_is_asked_for_once(tmp_path):
-    """Its 404 names no commit, so the hub's client itself notes nothing."""
+    """The mirror's 404 names no commit, so the Hub's client does not cache the absence itself."""
     files = {"config.json": b'{"eos_token_id": 7}'}
     files["tokenizer.json"] = Path(hf_hub_download(GPT2, "tokenizer.json")).read_bytes()
     asked = []
