@@ -1,54 +1,69 @@
-"""`estimate`: what `pack` would give and take, from a few blocks of each input."""
+"""`estimate`, the dry run, predicts what `pack` would give and take from a few blocks of each input.
 
+It builds a small document table from the sampled blocks, runs the select stage's own steps on it,
+and scales the sums up to the whole input.
+"""
+
+import math
 import tempfile
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
-from typing import Annotated, TypedDict, Unpack
+from typing import Annotated, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
-from defrag.documents.buffer import SOURCE
-from defrag.documents.store import Block, Store, index_of
-from defrag.documents.table import Fate, FateRules
+from defrag.documents.ledger import DROPPED_BY_A_RULE, Status
+from defrag.documents.table import Block, DocumentTable, Split
+from defrag.inheritance import RunSettings, inherit
 from defrag.options import Name, PackOptions, Settings, described
+from defrag.pipeline import Components, build_components
 from defrag.plan.planner import Packer
 from defrag.read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
 from defrag.read.records import BLOCK_BYTES, Rows
 from defrag.read.sources import Source, bundled
-from defrag.run.inheriting import inherit
-from defrag.run.job import Setup
 from defrag.select.decontamination import Evaluation
-from defrag.select.shares import BY_INPUT
-from defrag.support.arrays import arrow_to_numpy
-from defrag.support.errors import DefragError
-from defrag.support.workers import worker_count
+from defrag.select.mix import NO_SHARE, Sampling, count_tokens_by_share
+from defrag.select.queries import QueryResources
+from defrag.select.stage import apply_filters, drop_contaminated
+from defrag.support.errors import DefragError, bytes_of
+from defrag.support.workers import ALONE, worker_count
 from defrag.tokenize.blocks import Tokenizing
 from defrag.tokenize.load import TokenizerSource, load_tokenizer
 
-_BLOCKS, _SEEKING = 8, 1.0  # read in all; and the seconds spent on passing over a file's others
-_PLANNING = 1.3  # its time with BM25 and that of writing, against tokenizing
+#: About this many blocks are read from all inputs together, and at least two from each.
+_SAMPLED_BLOCKS = 8
+#: The most seconds to spend on skipping ahead in one file, which a compressed one makes slow.
+_SEEKING_SECONDS = 1.0
+#: Planning with BM25 and writing take this many times as long as tokenizing.
+_PLANNING_PER_TOKENIZING = 1.3
+#: Records with these statuses are never tokenized, so they take no room in the work folder.
+_NEVER_TOKENIZED = (Status.FILTERED_OUT, Status.NO_VALUE_TO_FILTER_BY)
 
 
-class Yield(TypedDict):
-    input: Annotated[str, "As it was named."]
-    sampled: Annotated[float, "The share of its bytes that was read."]
-    records: Annotated[int, "In all of it."]
-    tokens: Annotated[int, "Theirs."]
-    left_out: Annotated[dict[str, int], "Tokens, by the first rule that would take them."]
+class InputEstimate(TypedDict):
+    """The estimate for one input."""
+
+    input: Annotated[str, "The input as it was named."]
+    sampled: Annotated[float, "The share of the input's bytes that was read."]
+    records: Annotated[int, "The estimated number of records in the whole input."]
+    tokens: Annotated[int, "The estimated number of tokens in the whole input."]
+    left_out: Annotated[dict[str, int], "The tokens that would be dropped, by the first rule."]
 
 
-class Estimated(TypedDict):
-    inputs: Annotated[list[Yield], "Each of them."]
-    shares: Annotated[dict[str, int], "The tokens that each share can draw from."]
-    tokens: Annotated[int, "That would be placed."]
-    folder_bytes: Annotated[int, "The folder's size."]
-    work_bytes: Annotated[int, "Needed beside that until the run ends."]
-    seconds: Annotated[float, "On this machine."]
-    notes: Annotated[list[str], "What is not counted, and what would stop the run."]
+class DryRun(TypedDict):
+    """The result of `estimate`."""
+
+    inputs: Annotated[list[InputEstimate], "The estimate for each input."]
+    shares: Annotated[dict[str, int], "The number of tokens that each share can draw from."]
+    tokens: Annotated[int, "The number of tokens that would be placed."]
+    folder_bytes: Annotated[int, "The size of the packed folder."]
+    work_bytes: Annotated[int, "The further disk space that is needed until the run ends."]
+    seconds: Annotated[float, "How long the run would take on this machine."]
+    notes: Annotated[list[str], "What the estimate does not count, and what would stop the run."]
 
 
 @described
@@ -59,141 +74,195 @@ def estimate(
     chunk_size: int,
     workers: int | None = None,
     **options: Unpack[PackOptions],
-) -> Estimated:
-    """What `defrag pack --dry-run` prints. The arguments are those of `pack`; nothing is written."""
-    packed, names = packed_inputs(inputs), as_paths(inputs)
-    heritage = inherit(
-        Settings.of(chunk_size, options), packed, len(packed) < len(names or [inputs])
+) -> DryRun:
+    """Predict the tokens, disk space and time of a `pack`, as `defrag pack --dry-run` does.
+
+    The arguments are those of `pack`. Nothing is written.
+    """
+    packed = packed_inputs(inputs)
+    paths = as_paths(inputs)
+    has_other_inputs = len(packed) < len(paths or [inputs])
+    run = inherit(Settings.of(chunk_size, options), packed, has_other_inputs)
+    settings = run.settings
+    loaded = load_tokenizer(tokenizer, settings.options, packed)
+    parts = build_components(run, Packer(settings, bool(run.blend_sources)), loaded)
+    evaluation = Evaluation.read(
+        settings.options["decontaminate"], settings.options["question_field"]
     )
-    loaded = load_tokenizer(tokenizer, (settings := heritage.settings).options, packed)
-    setup = Setup(Packer(settings, bool(heritage.sources)), loaded, heritage)
-    sample = _Sample(setup)
-    named: list[Inputs] = [[Name(name)] for name in names] if names else [inputs]
+
+    separate_inputs: list[Inputs] = [[Name(path)] for path in paths] if paths else [inputs]
     with tempfile.TemporaryDirectory() as scratch:
-        folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in named]
+
+        def new_folder() -> Path:
+            return Path(tempfile.mkdtemp(dir=scratch))
+
         reading = loaded.reading(settings)
-        sources = [
-            find_sources(own, reading, folder) for own, folder in zip(named, folders, strict=True)
+        by_input = [find_sources(named, reading, new_folder()) for named in separate_inputs]
+        refuse_unused(settings, inputs, [source for sources in by_input for source in sources])
+        block_count = max(2, _SAMPLED_BLOCKS // len(by_input))
+        samples = [
+            _sample_input(bundled(sources), block_count, run, parts, evaluation, new_folder())
+            for sources in by_input
         ]
-        refuse_unused(settings, inputs, [source for own in sources for source in own])
-        blocks = max(2, _BLOCKS // len(named))
-        yields = [
-            sample.add(n, bundled(own), blocks)
-            for n, own in zip(names or ["<python>"], sources, strict=True)
-        ]
-    tokens, shares = sum(own["tokens"] - sum(own["left_out"].values()) for own in yields), {}
-    notes = (
-        ["Duplicates do not show in a sample, and are not counted."]
-        if settings.options["dedupe"]
-        else []
-    )
-    if setup.shares:
-        available = np.array([round(sample.by_share[n]) for n in range(len(setup.shares.shares))])
-        shares = {s.name: n for s, n in zip(setup.shares.shares, available.tolist(), strict=True)}
+    return _scale_up(paths or ["<python>"], samples, parts, worker_count(workers))
+
+
+@dataclass
+class _Sample:
+    """The sums over the sampled blocks of one input."""
+
+    #: The share of the input's bytes that these blocks stand for.
+    fraction: float = 1.0
+    records: int = 0
+    #: The seconds that reading, tokenizing and selecting them took on one core.
+    seconds: float = 0.0
+    tokens_by_status: Counter[Status] = field(default_factory=Counter)
+    #: The selected tokens, by the number of their share of the mix.
+    tokens_by_share: dict[int, int] = field(default_factory=dict)
+
+    def scaled(self, count: float) -> int:
+        """Return what a count in the sample would be in the whole input."""
+        return round(count / self.fraction)
+
+
+def _sample_input(
+    sources: Sequence[Source],
+    block_count: int,
+    run: RunSettings,
+    parts: Components,
+    evaluation: Evaluation | None,
+    folder: Path,
+) -> _Sample:
+    """Tokenize about `block_count` blocks of one input, and apply the selection rules to them."""
+    sample = _Sample()
+    tokenizing = parts.tokenizing
+    # To count what --where drops, those records are tokenized too. They may well be unreadable.
+    unfiltered = replace(tokenizing, settings=run.settings.but(where=None, on_error="skip"))
+    blocks = []
+    unfiltered_lengths = []
+    inputs = []
+    for source, records, reading_seconds in _read_sample(sources, block_count):
+        started = time.perf_counter()
+        blocks.append(_tokenize_block(tokenizing, records))
+        sample.seconds += reading_seconds + time.perf_counter() - started
+        whole_block = _tokenize_block(unfiltered, records) if tokenizing.where else blocks[-1]
+        unfiltered_lengths.append(np.diff(whole_block.offsets))
+        inputs.append(source.entries())
+    if not blocks:
+        return sample
+
+    started = time.perf_counter()
+    tokenizer = tokenizing.tokenizer
+    table = DocumentTable.in_memory(blocks, tokenizer.vocabulary.pieces, tokenizer.eos_id, inputs)
+    table = apply_filters(table, run.settings, folder, ALONE)
+    if evaluation:
+        table = drop_contaminated(table, evaluation.questions, folder, ALONE)
+    sample.seconds += time.perf_counter() - started
+
+    for rows, lengths in zip(table.read(range(len(blocks))), unfiltered_lengths, strict=True):
+        for status in Status:
+            sample.tokens_by_status[status] += int(lengths[rows.status == status].sum())
+    if parts.mix:
+        options = run.settings.options
+        sampling = Sampling(options["seed"], run.set_field, Split.TRAINING)
+        resources = QueryResources(folder, bytes_of("--memory", options["memory"]), threads=1)
+        sample.tokens_by_share = count_tokens_by_share(table, parts.mix, sampling, resources, ALONE)
+        uncovered_tokens = sample.tokens_by_share.pop(NO_SHARE, 0)
+        sample.tokens_by_status[Status.SELECTED] -= uncovered_tokens
+        sample.tokens_by_status[Status.NOT_IN_THE_MIX] += uncovered_tokens
+
+    sample.records = table.record_count
+    sampled_bytes = sum(block.summary["input_bytes"] for block in blocks)
+    all_bytes = sum(source.size for source in sources)
+    if 0 < sampled_bytes < all_bytes:
+        sample.fraction = sampled_bytes / all_bytes
+    return sample
+
+
+def _tokenize_block(tokenizing: Tokenizing, records: Rows) -> Block:
+    return tokenizing.with_fallback(lambda: tokenizing.block(lambda: records))
+
+
+class _SampledBlock(NamedTuple):
+    source: Source
+    records: Rows
+    reading_seconds: float
+
+
+def _read_sample(sources: Sequence[Source], block_count: int) -> Iterator[_SampledBlock]:
+    """Read blocks from evenly spaced sources, and from all over each source if that is quick."""
+    sampled_sources = sources[:: math.ceil(len(sources) / block_count)]
+    blocks_per_source = math.ceil(block_count / len(sampled_sources))
+    for source in sampled_sources:
+        stride = max(1, source.size // BLOCK_BYTES // blocks_per_source)
+        spaced_blocks = islice(source.blocks(), 0, None, stride)
+        seeking_seconds = 0.0
+        for _ in range(blocks_per_source):
+            started = time.perf_counter()
+            read_records = next(spaced_blocks, None)
+            if read_records is None:
+                break
+            seeking_seconds += time.perf_counter() - started
+            started = time.perf_counter()
+            records = read_records()
+            yield _SampledBlock(source, records, time.perf_counter() - started)
+            if seeking_seconds >= _SEEKING_SECONDS:
+                break
+
+
+def _scale_up(
+    names: Sequence[str], samples: list[_Sample], parts: Components, cores: int
+) -> DryRun:
+    """Turn the samples of the inputs with these names into the estimate for the whole run."""
+
+    def total_tokens(statuses: Sequence[Status]) -> int:
+        return sum(s.scaled(s.tokens_by_status[status]) for s in samples for status in statuses)
+
+    options = parts.packer.options
+    notes = []
+    if options["dedupe"]:
+        notes.append("Duplicates do not show in a sample, and are not counted.")
+    placed_tokens = total_tokens([Status.SELECTED])
+    available = {}
+    if parts.mix:
+        for number, share in enumerate(parts.mix.shares):
+            available[share.name] = sum(s.scaled(s.tokens_by_share.get(number, 0)) for s in samples)
         try:
-            tokens = int(setup.shares.wanted(available).sum())
+            placed_tokens = int(parts.mix.tokens_wanted(np.array(list(available.values()))).sum())
         except DefragError as error:
             notes.append(f"By this sample, {error}.")
-    if setup.packer.traits.extra_bytes and setup.packer.retriever:
+    if parts.packer.retriever and parts.packer.traits.extra_bytes:
         notes.append("The time is that with BM25; this retriever's own comes on top.")
-    read, size = sum(own["tokens"] for own in yields), loaded.dtype.itemsize
-    stored = read - sum(n for own in yields for why, n in own["left_out"].items() if why in _UNREAD)
-    seconds = sample.seconds * (1 + _PLANNING * tokens / max(stored, 1)) / worker_count(workers)
+
+    stored_tokens = total_tokens([status for status in Status if status not in _NEVER_TOKENIZED])
+    tokenizing_seconds = sum(sample.seconds / sample.fraction for sample in samples)
+    planning_share = _PLANNING_PER_TOKENIZING * placed_tokens / max(stored_tokens, 1)
+    token_bytes = parts.chunk_format.dtype.itemsize
     return {
-        "inputs": yields,
-        "shares": shares,
-        "tokens": tokens,
-        "folder_bytes": round(tokens * size / settings.options["fill"]),
-        "work_bytes": stored * size,
-        "seconds": seconds,
+        "inputs": [_estimate_input(*pair) for pair in zip(names, samples, strict=True)],
+        "shares": available,
+        "tokens": placed_tokens,
+        "folder_bytes": round(placed_tokens * token_bytes / options["fill"]),
+        "work_bytes": stored_tokens * token_bytes,
+        "seconds": tokenizing_seconds * (1 + planning_share) / cores,
         "notes": notes,
     }
 
 
-_UNREAD = (Fate.FILTERED_OUT.reason, Fate.NO_VALUE_TO_FILTER_BY.reason)
+def _estimate_input(name: str, sample: _Sample) -> InputEstimate:
+    tokens = sample.tokens_by_status
+    return {
+        "input": name,
+        "sampled": sample.fraction,
+        "records": sample.scaled(sample.records),
+        "tokens": sample.scaled(tokens.total()),
+        "left_out": {
+            status.reason: sample.scaled(tokens[status])
+            for status in DROPPED_BY_A_RULE
+            if tokens[status] > 0
+        },
+    }
 
 
-class _Sample:
-    """Its counts are scaled up to the whole input."""
-
-    def __init__(self, setup: Setup) -> None:
-        self._setup, self.by_share, self.seconds = setup, Counter[int](), 0.0
-        options = setup.settings.options
-        self._evaluation = Evaluation.read(options["decontaminate"], options["question_field"])
-        # What a filter would spare is tokenized too, and may well be unreadable.
-        self._unfiltered = replace(
-            setup.tokenizing, settings=setup.settings.but(where=None, on_error="skip")
-        )
-
-    def add(self, name: str, sources: Sequence[Source], most: int) -> Yield:
-        tokens, by_share, blocks, seconds = Counter[int](), Counter[int](), [], 0.0
-        for rows, reading in _spread(sources, most):
-            started = time.perf_counter()
-            blocks.append(block := _block(self._setup.tokenizing, rows))
-            fates, classes = self._fates(block, name if rows.is_packed else rows.file_of(0))
-            seconds += reading + time.perf_counter() - started
-            whole = _block(self._unfiltered, rows) if self._setup.tokenizing.where else block
-            for fate, share, length in zip(
-                fates, classes, np.diff(whole.offsets).tolist(), strict=True
-            ):
-                tokens[fate] += length
-                by_share[share] += length * (fate == Fate.PLACED)
-        sampled = sum(b.summary["input_bytes"] for b in blocks) / max(
-            sum(s.size for s in sources), 1
-        )
-        scale = 1 / min(sampled or 1, 1)
-        self.by_share.update({share: round(count * scale) for share, count in by_share.items()})
-        self.seconds += seconds * scale
-        return {
-            "input": name,
-            "sampled": 1 / scale,
-            "records": round(sum(len(block.table) for block in blocks) * scale),
-            "tokens": round(tokens.total() * scale),
-            "left_out": {
-                Fate(f).reason: round(n * scale) for f, n in sorted(tokens.items()) if f and n
-            },
-        }
-
-    def _fates(self, block: Block, file: str) -> tuple[list[int], list[int]]:
-        """With each record's share."""
-        setup, shares = self._setup, self._setup.shares
-        blended = [SOURCE] if setup.heritage.sources else []
-        store = Store(index_of([block.summary]), lambda _: block, setup.tokenizer.vocabulary.pieces)
-        documents = store.buffer(
-            rows := store.filled([0]), [*shares.fields, *blended] if shares else ()
-        )
-        fates, classes = np.zeros((2, len(block.table)), int)
-        if "filtered" in block.table.column_names:
-            fates += arrow_to_numpy(block.table["filtered"])
-        fates[rows] = FateRules(setup.settings, {}).fates(documents, rows, rows < 0)
-        if self._evaluation and len(rows):
-            for match in self._evaluation.questions.matches(documents.whole()):
-                fates[rows[match.row]] = fates[rows[match.row]] or Fate.CONTAMINATED
-        if shares:
-            sources = documents.metadata.get(SOURCE.name, [None] * len(rows))
-            others = [source or file if shares.mix == BY_INPUT else None for source in sources]
-            labels = shares.labels(
-                documents.metadata[shares.mix or ""] if shares.fields else others
-            )
-            classes[rows] = shares.classes(labels, documents.lengths)
-            fates[(classes < 0) & (fates == Fate.PLACED)] = Fate.NOT_IN_THE_MIX
-        return fates.tolist(), classes.tolist()
-
-
-def _block(tokenizing: Tokenizing, rows: Rows) -> Block:
-    return tokenizing.with_fallback(lambda: tokenizing.block(lambda: rows))
-
-
-def _spread(sources: Sequence[Source], most: int) -> Iterator[tuple[Rows, float]]:
-    """Blocks from evenly spaced files, and from all over each if that is quick; with their seconds."""
-    chosen = sources[:: -(-len(sources) // most)]
-    for source in chosen:
-        count, spent = -(-most // len(chosen)), 0.0
-        blocks = islice(source.blocks(), 0, None, max(1, source.size // BLOCK_BYTES // count))
-        while count and spent < _SEEKING:
-            started = time.perf_counter()
-            if (read := next(blocks, None)) is None:
-                break
-            count, spent = count - 1, spent + time.perf_counter() - started
-            started = time.perf_counter()
-            yield read(), time.perf_counter() - started
+# TEMPORARY ALIASES
+Estimated = DryRun

@@ -1,41 +1,36 @@
-"""`pack`: from inputs to a packed folder."""
+"""`pack` checks its arguments, settles what the run inherits, and starts the pipeline."""
 
 from concurrent.futures import Executor
-from functools import partial
-from typing import Unpack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Literal, Unpack
 
-from defrag.folder.lineage import (
-    paired,
-    refuse_forgetting,
-    refuse_lone_sides,
-    removals_of,
-    replaced_at,
-    unread_validation,
+import numpy as np
+
+from defrag.folder.lineage import folders_replaced_at
+from defrag.folder.manifest import is_packed, recipe_of_run
+from defrag.folder.output import Output, output_folder
+from defrag.inheritance import RunSettings, check_packed_inputs_have, inherit_for_output
+from defrag.options import (
+    AdvancedPackOptions,
+    Settings,
+    StrategyName,
+    StrPath,
+    described,
 )
-from defrag.folder.manifest import recipe_of_run
-from defrag.folder.output import output_folder
-from defrag.options import PackOptions, Settings, StrPath, described
 from defrag.packed_folder import PackedFolder
+from defrag.pipeline import Components, build_components, run_pipeline
 from defrag.plan.planner import Packer
-from defrag.read.inputs import (
-    Inputs,
-    announce,
-    as_paths,
-    entries_of,
-    find_sources,
-    packed_inputs,
-    refuse_unused,
-)
-from defrag.read.sources import bundled, decoded_size
-from defrag.run.inheriting import inherit, refuse_missing
-from defrag.run.job import Job, Setup, recipe_of
-from defrag.run.stages import run_stages
+from defrag.read.inputs import Inputs, as_paths, packed_inputs
 from defrag.run.warming import compiling_beside
-from defrag.select.decontamination import Evaluation
 from defrag.support.errors import DefragError
 from defrag.support.stores import is_same, public_name
 from defrag.support.workers import start_workers
 from defrag.tokenize.load import TokenizerSource, load_tokenizer
+
+if TYPE_CHECKING:
+    from retrievers import Retriever
+
+_VALIDATION_OPTIONS = ("validation", "validation_by", "validation_copies")
 
 
 @described
@@ -45,72 +40,106 @@ def pack(
     *,
     tokenizer: TokenizerSource | None = None,
     chunk_size: int,
+    text_field: str | None = None,
+    strategy: StrategyName = "related",
+    retriever: "str | Retriever" = "bm25",
+    dedupe: Literal["exact", "near"] | None = None,
+    validation: str | float | None = None,
+    seed: int = 0,
+    memory: str | int = "2GB",
     overwrite: bool = False,
     work: StrPath | None = None,
     workers: int | None = None,
     executor: Executor | None = None,
     scheduler: str | None = None,
     progress: bool = True,
-    **options: Unpack[PackOptions],
+    **options: Unpack[AdvancedPackOptions],
 ) -> PackedFolder:
-    """Pack documents into chunks of `chunk_size` tokens in the folder `output`, and open it.
+    """Pack documents into chunks of `chunk_size` tokens, write them to a folder, and open it.
 
     Args:
-        inputs: A file, glob, folder or packed folder, a list of `Path`s, or any iterable of texts,
-            records or ids.
-        tokenizer: A Hugging Face name, a path, a tokenizer object, or "bytes". With a packed
-            folder among the inputs, it is that folder's.
+        inputs: A file, a glob, a folder or a packed folder; a list of `Path`s; or any iterable of
+            texts, records or lists of token ids.
+        output: The folder to write, or its URL in an object store.
+        tokenizer: A Hugging Face name, a path, a tokenizer object, or "bytes". If an input is a
+            packed folder, the default is that folder's tokenizer.
+        chunk_size: The number of tokens in every chunk.
+        text_field: The field that holds each record's text or token ids. Dots reach into nested
+            fields. By default the usual names are tried.
+        strategy: How the chunks are filled. "related" puts related documents together and cuts only
+            those longer than a chunk. "best-fit", "random", "pad", "chain" and "path" are baselines.
+        retriever: What finds the related documents: "bm25", "dense", "hybrid", "rank-bm25", the
+            name of a plug-in, "module:Class", or a retriever object.
+        dedupe: Drop "exact" duplicates of an earlier document, or "near" duplicates too.
+        validation: Hold out this share of the documents, such as "1%", in a folder named like the
+            output with "-valid" added. "none" also trains on what a packed input held out.
+        seed: The seed of every random choice.
+        memory: The memory that each worker may use, such as "2GB". It sets the size of a buffer.
         overwrite: Replace an existing output, once the new one is finished.
-        work: If the output is a URL, a folder on a disk for the work. By default in the cache.
-        workers: Cores to use, or tasks that the executor runs at once. By default all cores.
-        executor, scheduler: Run the tasks on this executor, or on the Dask cluster at this address.
-        progress: Show progress on a terminal.
+        work: If the output is a URL, a local folder for the work. The default is in the cache.
+        workers: The number of cores to use, or of tasks that the executor runs at once. The default
+            is all cores.
+        executor: Run the tasks on this executor.
+        scheduler: Run the tasks on the Dask cluster at this address.
+        progress: Show progress bars if standard error is a terminal.
     """
-    asked = Settings.of(chunk_size, options)
+    everyday_options = {
+        "text_field": text_field,
+        "strategy": strategy,
+        "retriever": retriever,
+        "dedupe": dedupe,
+        "validation": validation,
+        "seed": seed,
+        "memory": memory,
+    }
+    settings = Settings.of(chunk_size, {**everyday_options, **options})
     with (
-        start_workers(workers, executor, scheduler, progress) as threads,
-        output_folder(output, overwrite, threads, work) as folder,
+        start_workers(workers, executor, scheduler, progress) as pool,
+        output_folder(output, overwrite, pool, work) as folder,
     ):
-        named, replaced = packed_inputs(inputs), replaced_at(folder.path)
-        pairs = paired(named)
-        packed = [own for pair in pairs for own in pair]
-        given = len(as_paths(inputs) or [inputs])
-        if given > 1 and asked.options["validation"] != "none":
-            refuse_lone_sides(pairs)
-        heritage = inherit(asked, packed, len(named) < given)
-        settings = heritage.settings
-        refuse_forgetting(replaced, packed, removed := removals_of([*packed, *replaced]))
-        unread = unread_validation(replaced, packed, settings)
-        if replaced[1:] or (heritage.sides and not heritage.is_validation):
-            folder.claim_validation()
-        packer = Packer(settings, by_source=bool(heritage.sources))
-        loaded = load_tokenizer(tokenizer, settings.options, packed)
-        setup = Setup(packer, loaded, heritage)
-        if (pad_id := setup.pad_id) >= 1 << 8 * loaded.dtype.itemsize:
-            raise DefragError(f"--pad-id {pad_id} does not fit the tokens' type, {loaded.dtype}")
-        refuse_missing(packed, setup.tokenizing.fields, heritage)
-        packer.prepare()
-        evaluation = Evaluation.read(
-            settings.options["decontaminate"], settings.options["question_field"]
-        )
-        reading = loaded.reading(settings, folder.home)
-        sources = find_sources(inputs, reading, folder.spool, True, workers=threads)
-        refuse_unused(settings, inputs, sources)
-        announce(sources, settings.options["text_field"], bool(settings.options["text_template"]))
-        sources = bundled(sources)
-        # A folder that holds only a choice of a file's records cannot stand for that file.
-        entries = entries_of(sources, None if settings.chooses else reading.digest)
-        recipe = recipe_of(setup, entries, removed, evaluation.digest if evaluation else "")
-        if not folder.has_made(recipe, named):
-            job = Job(setup, folder.begin(recipe))
-            with (
-                compiling_beside(packer, loaded.dtype.name, threads.count if threads.local else 1),
-                threads.sized(partial(decoded_size, sources)) as pool,
-            ):
-                manifests = run_stages(job, sources, pool, unread, evaluation)
-            is_in_place = any(is_same(own.path, old.path) for own in named for old in replaced)
-            if (paths := as_paths(inputs)) and not (is_in_place or removed):
-                names = [public_name(name) if "://" in name else name for name in paths]
-                manifests[0]["recipe"] = recipe_of_run(names, tokenizer, asked)
-            folder.publish(*manifests)
+        run = _settle_run(inputs, tokenizer, settings, folder)
+        parts = _load_components(run, tokenizer)
+        cores = pool.count if pool.local else 1
+        with compiling_beside(parts.packer, parts.chunk_format.dtype.name, cores):
+            run_pipeline(inputs, run, parts, folder, pool)
     return PackedFolder(output)
+
+
+def _settle_run(
+    inputs: Inputs, tokenizer: TokenizerSource | None, settings: Settings, output: Output
+) -> RunSettings:
+    """Combine the user's settings with what the packed inputs and the replaced folder hand on."""
+    named = packed_inputs(inputs)
+    paths = as_paths(inputs)
+    replaced = folders_replaced_at(output.path) if is_packed(output.path) else []
+    run = RunSettings(settings, set_field=settings.options["keep_together"] or None)
+    asks_for_validation = any(
+        settings.options.get(name) is not None for name in _VALIDATION_OPTIONS
+    )
+    if named or replaced or asks_for_validation:
+        run = inherit_for_output(settings, named, len(paths or [inputs]), replaced)
+
+    makes_validation_folder = run.validation and not run.validation.holds_out_everything
+    if makes_validation_folder or len(replaced) > 1:
+        output.claim_validation()
+
+    # A recipe must give the same folder again, which it cannot if the inputs will be gone.
+    is_in_place = any(is_same(new.path, old.path) for new in named for old in replaced)
+    if paths and not is_in_place and not run.removed:
+        names = [public_name(path) if "://" in path else path for path in paths]
+        run = replace(run, recipe=recipe_of_run(names, tokenizer, settings))
+    return run
+
+
+def _load_components(run: RunSettings, tokenizer: TokenizerSource | None) -> Components:
+    """Load the tokenizer and the retriever, so that a mistake shows before any input is read."""
+    packer = Packer(run.settings, by_source=bool(run.blend_sources))
+    loaded = load_tokenizer(tokenizer, run.settings.options, run.packed_inputs)
+    parts = build_components(run, packer, loaded)
+    pad_id = parts.chunk_format.pad_id
+    if pad_id > np.iinfo(loaded.dtype).max:
+        raise DefragError(f"--pad-id {pad_id} does not fit the tokens' type, {loaded.dtype}")
+    if run.packed_inputs:
+        check_packed_inputs_have(parts.tokenizing.fields, run)
+    packer.prepare()
+    return parts

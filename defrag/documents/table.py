@@ -1,198 +1,466 @@
-"""What becomes of each record. All later stages, and the ledger, go by this alone.
+"""The document table has one row for each record of the input, and every stage works from it.
 
-The ledger: where every record and token went. Only this module makes or changes one.
+Tokenizing makes the table. It is stored in blocks of consecutive records, so that a task can work
+on a part of it. A row has two kinds of column:
+
+- What the record is: its input, line, id, length, content hash, stored fields and tokens. These lie
+  in a `Block`, which never changes.
+- What was decided about it: its split, its status, and how many times it is used. Each step of
+  selection reads the table and sets one of these, with `DocumentTable.update`.
+
+The ledger, the list of dropped records and the dry run are views of the table.
 """
 
-from collections import Counter
-from collections.abc import Collection, Iterable
-from dataclasses import dataclass
+import functools
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 from enum import IntEnum
-from typing import Annotated, Any, NotRequired, TypedDict, cast, get_type_hints
+from pathlib import Path
+from typing import Any, NamedTuple, NotRequired, TypedDict, TypeVar
 
 import numpy as np
+import pyarrow as pa
 
-from defrag.documents import removals
-from defrag.documents.buffer import ID, OWN_ID, Buffer, Field, span_digests
-from defrag.documents.removals import Removals
-from defrag.options import Settings
-from defrag.support.arrays import Array
+from defrag.documents.buffer import ID, Buffer, Field
+from defrag.documents.ledger import (
+    DROPPED_BY_A_RULE,
+    Ledger,
+    Status,
+    empty_ledger,
+    sum_ledgers,
+    with_spans_left_out,
+)
+from defrag.support.arrays import (
+    Array,
+    arrow_to_numpy,
+    as_one_array,
+    numbers_to_arrow,
+    offsets_of,
+    rows_by_value,
+)
+from defrag.support.files import SEAL_BYTES, load_array, load_value, save_array, save_value, seal
+from defrag.support.workers import Workers
+from retrievers.values import FieldType
+
+T = TypeVar("T")
+
+#: The index has a row for each block. `source` and `number` name the block's file. `first_doc` and
+#: `first_line` are the numbers of its first record and line, and `input` is its source's first
+#: entry among the manifest's inputs.
+_INDEX = [(name, np.int64) for name in ("source", "number", "first_doc", "first_line", "input")]
+_DECISIONS = [("split", "u1"), ("status", "u1"), ("uses", "u1"), ("duplicate_of", "i8")]
+#: The value of `duplicate_of` for a document that is not a dropped duplicate.
+NOT_A_DUPLICATE = -1
 
 
-class Fate(IntEnum):
-    #: These two are packed, each into a folder of its own.
-    PLACED = 0
-    HELD_OUT = 1
-    #: It is empty, or was set aside.
-    NO_TOKENS = 2
-    #: These are left out, and the ledger gives their names as the reasons.
-    REMOVED = 3
-    FILTERED_OUT = 4
-    NO_VALUE_TO_FILTER_BY = 5
-    TOO_SHORT = 6
-    TOO_LONG = 7
-    CONTAMINATED = 8
-    DUPLICATE = 9
-    NOT_IN_THE_MIX = 10
-    NOT_DRAWN = 11
+class Split(IntEnum):
+    """Whether a document is trained on or held out. Each split is packed into its own folder."""
+
+    TRAINING = 0
+    VALIDATION = 1
+
+
+class BlockSummary(TypedDict):
+    """What the driver process learns about a block, since it never reads the block itself."""
+
+    #: The ledger of the block's records, before any is selected or placed.
+    ledger: Ledger
+    #: The number of tokens that the block holds.
+    tokens: int
+    #: For fine-tuning examples, the chunk size that they were fitted to. None for plain documents.
+    fitted_to: int | None
+    #: The type of each stored field's column, or None if no record has a value in it.
+    fields: dict[str, FieldType | None]
+    #: Whether the records came from a packed folder.
+    is_repacked: bool
+    has_ids: bool
+    #: For each warning: how many records it concerns, and the file and line of the first.
+    notices: dict[str, tuple[int, str, int]]
+    #: If records were set aside or truncated, the options and fields that allowed it.
+    allowed_by: list[str]
+    first_file: str
+    input_bytes: int
+    line_count: int
+    #: With --where, the fields of the condition that some record has.
+    filtered_by: NotRequired[list[str]]
+    #: With --where, the names of the first record's fields, for an error message.
+    field_names: NotRequired[list[str]]
+
+
+class Block:
+    """Consecutive records with their tokens, as an Arrow table with one row for each record."""
+
+    def __init__(self, table: pa.Table, summary: BlockSummary) -> None:
+        self.table = table
+        self.summary = summary
+
+    @classmethod
+    def open(cls, path: Path, prefetch: bool = False) -> "Block":
+        """Map a saved block into memory.
+
+        With `prefetch`, the disk reads the whole file at once. Otherwise it reads only the pages
+        that are touched, which suits a task that does not need the tokens.
+        """
+        with pa.memory_map(str(path)) as mapped:
+            size = mapped.size() - SEAL_BYTES
+            # Arrow prefetches whatever is "read" from a map, so one byte gives the address alone.
+            start = mapped.read_buffer(size if prefetch else 1)
+        table = pa.ipc.open_file(pa.foreign_buffer(start.address, size, start)).read_all()
+        return cls(table, json.loads(table.schema.metadata[b"summary"]))
+
+    def save(self, path: Path) -> None:
+        """Write the block and its summary to one file, which ends in a checksum."""
+        table = self.table.replace_schema_metadata({"summary": json.dumps(self.summary)})
+        sink = pa.BufferOutputStream()
+        with pa.ipc.new_file(sink, table.schema) as writer:
+            writer.write_table(table)
+        seal(path, sink.getvalue())
+
+    def with_fields(self, columns: Mapping[Field, pa.Array]) -> "Block":
+        """Return a copy of the block that also stores these fields."""
+        table = self.table
+        types = dict(self.summary["fields"])
+        for field, column in columns.items():
+            table = table.append_column(field.column, column)
+            types[field.column] = field.type_of(column)
+        return Block(table, self.summary | {"fields": types})
+
+    def flat(self, column: str) -> Array:
+        """Return the "tokens" or the "targets" of all records as one array, without a copy."""
+        return arrow_to_numpy(as_one_array(self.table[column]).values)
+
+    @functools.cached_property
+    def offsets(self) -> Array:
+        """Record i has the tokens `flat("tokens")[offsets[i] : offsets[i + 1]]`."""
+        if len(self.table) == 0:
+            return offsets_of([])
+        return arrow_to_numpy(as_one_array(self.table["tokens"]).offsets)
+
+    def origins(self) -> Array:
+        """Return which of its source's inputs each record came from, counted from 0.
+
+        One source stands for several inputs if it bundles small files or is a packed folder.
+        """
+        if "origin" not in self.table.column_names:
+            return np.zeros(len(self.table), np.int64)
+        return arrow_to_numpy(self.table["origin"])
+
+    def values(self, field: Field, rows: Array) -> list[Any]:
+        """Return a stored field's values in these rows, as Python objects."""
+        return field.restored(self.table[field.column].take(numbers_to_arrow(rows)))
+
+
+def build_index(blocks: Sequence[BlockSummary]) -> Array:
+    """Return an index of these blocks in which only the column `first_doc` is filled in."""
+    index = np.zeros(len(blocks), _INDEX)
+    index["first_doc"] = offsets_of([block["ledger"]["records"] for block in blocks])[:-1]
+    return index
+
+
+@dataclass(frozen=True, eq=False)
+class TokenStore:
+    """The blocks in input order, on disk or in memory. It finds a document by its number."""
+
+    #: A row for each block. A block's position is its row here.
+    index: Array
+    #: Returns the block at a position.
+    block: Callable[[int], Block]
+    #: The bytes that each token id stands for.
+    pieces: Sequence[bytes]
+
+    def locate(self, docs: Array) -> Iterator[tuple[int, Array, Array]]:
+        """Group document numbers by the block that holds them.
+
+        Yields a block's position, the indices of its documents in `docs`, and their rows in it.
+        """
+        first_docs = self.index["first_doc"]
+        positions = np.searchsorted(first_docs, docs, "right") - 1
+        for position, indices in rows_by_value(positions):
+            yield position, indices, docs[indices] - first_docs[position]
+
+    def filled(self, positions: Iterable[int]) -> Array:
+        """Return the numbers of the documents in these blocks that have at least one token."""
+        docs = []
+        for position in positions:
+            rows = np.flatnonzero(np.diff(self.block(position).offsets))
+            docs.append(self.index["first_doc"][position] + rows)
+        return np.concatenate(docs)
+
+    def buffer(self, docs: Array, fields: Sequence[Field] = ()) -> Buffer:
+        """Return these documents, whose numbers must ascend, without copying their tokens.
+
+        If any `fields` are asked for, the buffer has their values and the documents' ids.
+        """
+        token_arrays: list[Array] = []
+        target_arrays: list[Array] = []
+        array_of, starts, lengths = np.zeros((3, len(docs)), np.int64)
+        values: dict[Field, list[Any]] = {field: [] for field in (*fields, ID)} if fields else {}
+        for position, indices, rows in self.locate(docs):
+            block = self.block(position)
+            array_of[indices] = len(token_arrays)
+            token_arrays.append(block.flat("tokens"))
+            if block.summary["fitted_to"]:
+                target_arrays.append(block.flat("targets"))
+            starts[indices] = block.offsets[rows]
+            lengths[indices] = block.offsets[rows + 1] - starts[indices]
+            for field, column in values.items():
+                column.extend(block.values(field, rows))
+        metadata = {field.name: column for field, column in values.items()}
+        targets = target_arrays or None
+        return Buffer(token_arrays, array_of, starts, lengths, docs, self.pieces, metadata, targets)
+
+
+class ItemMatch(NamedTuple):
+    """An item of an evaluation set that was found in a document."""
+
+    #: The document's row in its block.
+    row: int
+    #: The number of the evaluation file, and the item's line in it.
+    file: int
+    line: int
+    #: The words of the document that matched.
+    words: str
+
+
+class DocumentRows:
+    """The rows of the document table for one block. Every column is an array over its records.
+
+    A step of selection changes `split`, `status`, `uses`, `duplicate_of` or `matches` in place.
+    """
+
+    def __init__(self, store: TokenStore, position: int, decisions: Path | None) -> None:
+        """Read what was decided from the folder `decisions`, or start with the defaults if None."""
+        self.store = store
+        self.position = position
+        self.block = store.block(position)
+        self.length = np.diff(self.block.offsets)
+        self.doc = store.index["first_doc"][position] + np.arange(len(self.length))
+        #: Why the contaminated documents were dropped.
+        self.matches: list[ItemMatch] = []
+        if decisions is None:
+            self._decisions = self._default_decisions()
+        else:
+            self._decisions = np.array(load_array(decisions / f"{position}.npy"))
+            if (self._decisions["status"] == Status.CONTAMINATED).any():
+                saved_matches = load_value(decisions / f"{position}-matches.json")
+                self.matches = [ItemMatch(*match) for match in saved_matches]
+        self.split = self._decisions["split"]
+        self.status = self._decisions["status"]
+        #: How many times each document is packed: 0 if it is dropped, and more than 1 in a mix.
+        self.uses = self._decisions["uses"]
+        #: For a dropped duplicate, the number of the document that was kept in its place.
+        self.duplicate_of = self._decisions["duplicate_of"]
+
+    def _default_decisions(self) -> Array:
+        """Return the columns before selection: every document with tokens is trained on once."""
+        decisions = np.zeros(len(self.length), _DECISIONS)
+        decisions["status"][self.length == 0] = Status.NO_TOKENS
+        decisions["uses"] = self.length > 0
+        decisions["duplicate_of"] = NOT_A_DUPLICATE
+        # --where runs before tokenizing, so its verdicts are stored with the block.
+        if "filtered" in self.block.table.column_names:
+            verdicts = arrow_to_numpy(self.block.table["filtered"])
+            is_rejected = verdicts != Status.SELECTED
+            decisions["status"][is_rejected] = verdicts[is_rejected]
+        return decisions
 
     @property
-    def reason(self) -> str:
-        return "over --max-tokens" if self is Fate.TOO_LONG else self.name.lower().replace("_", " ")
+    def input(self) -> Array:
+        """The position of each record's input among the manifest's inputs."""
+        return np.asarray(self.store.index["input"][self.position] + self.block.origins())
+
+    @property
+    def line(self) -> Array:
+        """Each record's line or row in its input, counted from 1."""
+        first_line = self.store.index["first_line"][self.position]
+        return np.asarray(first_line + arrow_to_numpy(self.block.table["line"]))
+
+    def selected(self) -> Array:
+        """Return the rows of the documents that have tokens and that no step has dropped yet."""
+        return np.flatnonzero(self.status == Status.SELECTED)
+
+    def in_pass(self, split: Split, repeat: int) -> Array:
+        """Return which documents of a split are packed in pass number `repeat`, counted from 0."""
+        return np.asarray((self.split == split) & (self.uses > repeat))
+
+    def documents(self, rows: Array, fields: Sequence[Field] = ()) -> Buffer:
+        """Return the tokens of these rows, which must ascend, and the values of these fields."""
+        return self.store.buffer(self.doc[rows], fields)
+
+    def drop(self, rows: Array | int, status: Status) -> None:
+        """Leave these rows out of the packing, for the reason that `status` gives."""
+        self.status[rows] = status
+        self.uses[rows] = 0
+
+    def save(self, folder: Path) -> None:
+        """Write the columns that selection sets."""
+        save_array(folder / f"{self.position}.npy", self._decisions)
+        if self.matches:
+            save_value(folder / f"{self.position}-matches.json", self.matches)
 
 
-#: The folder lists the records that have these. Of a removed one it must keep no trace.
-LISTED = [fate for fate in Fate if fate > Fate.REMOVED]
+class SplitTotals(NamedTuple):
+    """The sums over one split of the document table."""
+
+    ledger: Ledger
+    #: The number of documents that are packed at least once.
+    documents: int
 
 
 @dataclass(frozen=True)
-class FateRules:
-    settings: Settings
-    removed: Removals
+class DocumentTable:
+    """A handle to the whole table. It is small, so that every task on a cluster can be sent one."""
 
-    def fields(self) -> list[Field]:
-        """Those that `fates` reads, where the run stores them."""
-        return [ID] if self.removed else []
+    #: Opens the blocks. A task that reads all of a block's tokens passes True, to prefetch them.
+    open_store: Callable[[bool], TokenStore]
+    #: Loads the manifest's entries for the inputs, to which the column `input` refers.
+    load_inputs: Callable[[], Sequence[Mapping[str, Any]]]
+    block_count: int
+    record_count: int
+    token_dtype: np.dtype[Any]
+    eos_id: int
+    #: Whether the documents are fine-tuning examples, which say which tokens are trained on.
+    has_targets: bool
+    #: The folder in which the latest step of selection saved its columns, if any step has run.
+    decisions: Path | None = None
 
-    def fates(self, documents: Buffer, inputs: Array, held_out: Array) -> Array:
-        """For the documents of one block, which came from the `inputs` of these fingerprints."""
-        fates = np.full(len(documents), Fate.PLACED, np.uint8)
-        fates[held_out] = Fate.HELD_OUT
-        options: Any = self.settings.options
-        fates[documents.lengths < (options["min_tokens"] or 0)] = Fate.TOO_SHORT
-        fates[documents.lengths > (options["max_tokens"] or np.inf)] = Fate.TOO_LONG
-        for row, name in enumerate(documents.metadata[OWN_ID] if self.removed else ()):
-            if removals.has_id(self.removed, name):
-                own = documents.starts[[row]], np.zeros(1, np.int64), documents.lengths[[row]]
-                (digest,) = span_digests(documents.arrays[0], None, *own).tolist()
-                if removals.has(self.removed, name, inputs[row], digest):
-                    fates[row] = Fate.REMOVED
-        return fates
+    @classmethod
+    def in_memory(
+        cls,
+        blocks: Sequence[Block],
+        pieces: Sequence[bytes],
+        eos_id: int,
+        inputs_by_block: Sequence[Sequence[Mapping[str, Any]]] = (),
+    ) -> "DocumentTable":
+        """Return the table of some blocks in memory, for workers that are threads of this process.
+
+        `inputs_by_block` has, for each block, the manifest's entries of the source that it is from.
+        """
+        index = np.zeros(len(blocks), _INDEX)
+        first_docs = offsets_of([len(block.table) for block in blocks])
+        index["first_doc"] = first_docs[:-1]
+        if inputs_by_block:
+            index["input"] = offsets_of([len(entries) for entries in inputs_by_block])[:-1]
+        store = TokenStore(index, blocks.__getitem__, pieces)
+        inputs = [entry for entries in inputs_by_block for entry in entries]
+        return cls(
+            open_store=lambda prefetch: store,
+            load_inputs=lambda: inputs,
+            block_count=len(blocks),
+            record_count=int(first_docs[-1]),
+            token_dtype=blocks[0].flat("tokens").dtype,
+            eos_id=eos_id,
+            has_targets=any(block.summary["fitted_to"] for block in blocks),
+        )
+
+    def read(self, positions: Iterable[int], prefetch: bool = False) -> Iterator[DocumentRows]:
+        """Yield the rows of the blocks at these positions."""
+        store = self.open_store(prefetch)
+        for position in positions:
+            yield DocumentRows(store, position, self.decisions)
+
+    def map_blocks(
+        self,
+        stage: str,
+        function: Callable[[DocumentRows], T],
+        workers: Workers,
+        prefetch: bool = False,
+    ) -> list[T]:
+        """Call `function` on the rows of every block, on the workers, and return its results."""
+        arguments = (self, function, prefetch)
+        return workers.over_blocks(stage, _map_blocks, arguments, self.block_count)
+
+    def update(
+        self,
+        stage: str,
+        set_columns: Callable[[DocumentRows], None],
+        folder: Path,
+        workers: Workers,
+        prefetch: bool = False,
+    ) -> "DocumentTable":
+        """Let `set_columns` change the rows of every block, and return the changed table.
+
+        The new columns are saved in a new folder below `folder`, so this table stays as it is, and
+        a task that a cluster runs twice gives the same result.
+        """
+        decisions = folder / stage.replace(" ", "-")
+        decisions.mkdir(exist_ok=True)
+        set_and_save = functools.partial(_set_and_save, set_columns, decisions)
+        self.map_blocks(stage, set_and_save, workers, prefetch)
+        return replace(self, decisions=decisions)
+
+    def totals(self, main_split: Split, workers: Workers) -> dict[Split, SplitTotals]:
+        """Sum the table up for each split.
+
+        `main_split` is the split that the output folder holds. Its ledger also answers for all the
+        records that are not packed, whichever split they would have been in.
+        """
+        blocks = self.map_blocks("counting", functools.partial(_sum_block, main_split), workers)
+        return {
+            split: SplitTotals(
+                ledger=sum_ledgers(block[split].ledger for block in blocks),
+                documents=sum(block[split].documents for block in blocks),
+            )
+            for split in Split
+        }
 
 
-class Ledger(TypedDict):
-    records: Annotated[int, "Records read."]
-    empty_documents: Annotated[int, "Those without a token."]
-    records_set_aside: Annotated[dict[str, int], "Those that were skipped, by reason."]
-    records_left_out: NotRequired[
-        Annotated[dict[str, int], "Those that were not chosen, by reason."]
-    ]
-    examples_truncated: Annotated[int, "Fine-tuning examples that lost their end."]
-    examples_with_control_tokens: Annotated[int, "Those that spell a special token."]
-    tokens_in: Annotated[int, "With the repeated ones, the sum of those placed and left out."]
-    tokens_repeated: Annotated[int, "Drawn again by a blend or a mix."]
-    tokens_placed: Annotated[int, "In the chunks."]
-    tokens_left_out: Annotated[dict[str, int], "By reason."]
-    spans_left_out: Annotated[
-        list[list[int]], "Document, start and length of those removed or dropped."
-    ]
+def _map_blocks(
+    arguments: tuple[DocumentTable, Callable[[DocumentRows], T], bool], positions: list[int]
+) -> list[T]:
+    """Run one task of `DocumentTable.map_blocks`, on the blocks at these positions."""
+    table, function, prefetch = arguments
+    return [function(rows) for rows in table.read(positions, prefetch)]
 
 
-_KINDS = get_type_hints(Ledger)
+def _set_and_save(
+    set_columns: Callable[[DocumentRows], None], folder: Path, rows: DocumentRows
+) -> None:
+    set_columns(rows)
+    rows.save(folder)
 
 
-def sum_ledgers(ledgers: Iterable[Ledger]) -> Ledger:
-    """With none given, an empty ledger."""
-    found: Any = {key: kind() for key, kind in _KINDS.items()}
-    for ledger in ledgers:
-        for key, value in ledger.items():
-            if isinstance(value, dict):
-                found[key] = dict(Counter(found[key]) + Counter(value))
-            else:
-                found[key] += value
-    return cast(Ledger, found)
+def _sum_block(main_split: Split, rows: DocumentRows) -> dict[Split, SplitTotals]:
+    """Return one block's part of `DocumentTable.totals`."""
+    other_split = Split.VALIDATION if main_split is Split.TRAINING else Split.TRAINING
+    in_main = rows.in_pass(main_split, repeat=0)
+    in_other = rows.in_pass(other_split, repeat=0)
 
+    other = empty_ledger()
+    other["records"] = int(in_other.sum())
+    other["tokens_in"] = int(rows.length[in_other].sum())
 
-def ledger_of_records(
-    lengths: Array, set_aside: Collection[tuple[str, int]], truncated: Array, control_tokens: int
-) -> Ledger:
-    """Before any is placed. `set_aside` has the reason and the tokens of each such record."""
-    left_out = Counter(truncated=int(truncated.sum()))
-    for reason, tokens in set_aside:
-        left_out[reason] += tokens
-    return sum_ledgers([]) | {
-        "records": len(lengths),
-        "empty_documents": int((lengths == 0).sum()) - len(set_aside),
-        "records_set_aside": Counter(reason for reason, _ in set_aside),
-        "examples_truncated": int(np.count_nonzero(truncated)),
-        "examples_with_control_tokens": control_tokens,
-        "tokens_in": int(lengths.sum()) + left_out.total(),
-        "tokens_left_out": +left_out,
+    main = sum_ledgers([rows.block.summary["ledger"], _ledger_of_drops(rows)])
+    main["records"] -= other["records"]
+    main["tokens_in"] -= other["tokens_in"]
+    main["tokens_repeated"] = int(rows.length[in_main] @ (rows.uses[in_main] - 1))
+    return {
+        main_split: SplitTotals(main, int(in_main.sum())),
+        other_split: SplitTotals(other, other["records"]),
     }
 
 
-def ledger_by_fate(ledger: Ledger, fates: Array, lengths: Array, first_doc: int) -> list[Ledger]:
-    """That of the training side, which answers for all that is not placed, and the other side's."""
-    held = lengths[fates == Fate.HELD_OUT]
-    valid = sum_ledgers([]) | {"records": len(held), "tokens_in": int(held.sum())}
-    rest = ledger.copy()
-    rest["records"] -= valid["records"]
-    rest["tokens_in"] -= valid["tokens_in"]
-    (rows,) = np.nonzero(fates == Fate.REMOVED)
-    rest = _left_out(
-        rest, Fate.REMOVED.reason, np.c_[first_doc + rows, 0 * rows, lengths[rows]].tolist()
-    )
-    # A filter spares tokenizing, so its records seemed empty.
-    rest["empty_documents"] -= int(((fates > Fate.REMOVED) & (lengths == 0)).sum())
-    chosen = sum_ledgers([]) | {
-        "records_left_out": {fate.reason: int((fates == fate).sum()) for fate in LISTED},
-        "tokens_left_out": {fate.reason: int(lengths[fates == fate].sum()) for fate in LISTED},
-    }
-    rest = sum_ledgers([rest, chosen])
-    return [rest, valid]
+def _ledger_of_drops(rows: DocumentRows) -> Ledger:
+    """Return what a block's removed and dropped records add to the ledger from tokenizing."""
+    removed = np.flatnonzero(rows.status == Status.REMOVED)
+    removed_spans = [[int(rows.doc[row]), 0, int(rows.length[row])] for row in removed]
+    ledger = with_spans_left_out(empty_ledger(), Status.REMOVED.reason, removed_spans)
+    for status in DROPPED_BY_A_RULE:
+        lengths = rows.length[rows.status == status]
+        ledger["records_left_out"][status.reason] = len(lengths)
+        ledger["tokens_left_out"][status.reason] = int(lengths.sum())
+        # A record that --where rejects is never tokenized, so tokenizing counted it as empty.
+        ledger["empty_documents"] -= int((lengths == 0).sum())
+    return ledger
 
 
-def ledger_placed(ledger: Ledger, tokens: int, dropped: list[list[int]]) -> Ledger:
-    """The three counts come from three different stages, so their balance is a real check.
-
-    A `dropped` span is a document, a start, a length, and its number as a repeat.
-    """
-    first = [span[:3] for span in dropped if not span[3]]
-    found = _left_out(ledger, "last partial chunk", first) | {"tokens_placed": tokens}
-    found["tokens_repeated"] -= sum(length for _, _, length, repeat in dropped if repeat)
-    if not is_balanced(found):
-        raise RuntimeError(f"the ledger does not balance: {found}")
-    return found
-
-
-def ledger_of_repeats(tokens: int) -> Ledger:
-    return sum_ledgers([]) | {"tokens_repeated": tokens}
-
-
-def ledger_after_removal(
-    ledger: Ledger, spans: list[list[int]], repeated: int, is_blend: bool
-) -> Ledger:
-    """With so many tokens of their repeats. A blend numbers documents by source, so it lists no spans."""
-    found = _left_out(ledger, Fate.REMOVED.reason, spans)
-    found["tokens_placed"] -= sum(length for _, _, length in spans) + repeated
-    found["tokens_repeated"] -= repeated
-    return found | {"spans_left_out": []} if is_blend else found
-
-
-def ledger_of_blend(sources: Iterable[Ledger], drawn: int, tokens: int) -> Ledger:
-    """Of the sources' tokens, so many were drawn, and with repeats make so many."""
-    whole = sum_ledgers(sources)
-    return whole | {
-        "tokens_in": whole["tokens_placed"],
-        "tokens_repeated": tokens - drawn,
-        "tokens_placed": tokens,
-        "tokens_left_out": +Counter({"not drawn by the blend": whole["tokens_placed"] - drawn}),
-        "spans_left_out": [],
-    }
-
-
-def _left_out(ledger: Ledger, reason: str, spans: list[list[int]]) -> Ledger:
-    tokens = {reason: sum(length for _, _, length in spans)}
-    return sum_ledgers(
-        [ledger, sum_ledgers([]) | {"tokens_left_out": tokens, "spans_left_out": spans}]
-    )
-
-
-def is_balanced(ledger: Ledger) -> bool:
-    accounted = ledger["tokens_placed"] + sum(ledger["tokens_left_out"].values())
-    return ledger["tokens_in"] + ledger["tokens_repeated"] == accounted
-
-
-def document_count(ledger: Ledger) -> int:
-    """The records that have tokens, and were chosen."""
-    others = (*ledger["records_set_aside"].values(), *ledger.get("records_left_out", {}).values())
-    return ledger["records"] - ledger["empty_documents"] - sum(others)
+# TEMPORARY ALIASES
+from defrag.documents.ledger import Status as Fate  # noqa
+from defrag.documents.ledger import Ledger as Ledger  # noqa
+from defrag.documents.ledger import document_count as document_count  # noqa
+from defrag.documents.ledger import is_balanced as is_balanced  # noqa
+from defrag.documents.ledger import ledger_after_removal as ledger_after_removal  # noqa
+from defrag.documents.ledger import ledger_of_blend as ledger_of_blend  # noqa
+from defrag.documents.ledger import ledger_of_records as ledger_of_records  # noqa
+from defrag.documents.ledger import sum_ledgers as sum_ledgers  # noqa

@@ -15,8 +15,9 @@ For a URL, all that lies in a local folder, from which the staged files are sent
 
 import json
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -35,12 +36,14 @@ from defrag.folder.upload import Delivery, manifest_mark, work_folder
 from defrag.options import StrPath
 from defrag.support.errors import DefragError, first_line, flag_of, log
 from defrag.support.files import (
+    PARTIAL,
     Checksum,
     Lock,
     are_whole,
     atomic,
     describe_file,
     digest_of,
+    is_sound,
     load_value,
     save_value,
 )
@@ -349,3 +352,96 @@ def _differences(old: Recipe, new: Recipe) -> list[str]:
     reordered = list(before) != list(after)
     other = "the retriever changed, or has no fingerprint"
     return found or ["the order of the inputs changed" if reordered else other]
+
+
+@dataclass(frozen=True)
+class WorkFolders:
+    """Where the stages of `pack` keep their results while they make one packed folder."""
+
+    tokens: Path
+    buffers: Path
+    plans: Path
+    shards: Path
+    #: Temporary files, which no later run uses.
+    scratch: Path
+    #: The manifest's entry `job`, which tells this packing from any other.
+    name: str
+
+    @classmethod
+    def of_stages(cls, folders: Sequence[Path]) -> "WorkFolders":
+        """Name the folders that `Output.begin` returns."""
+        tokens, buffers, plans, shards = folders
+        return cls(tokens, buffers, plans, shards, shards.with_name("scratch"), shards.name)
+
+    @property
+    def staged(self) -> Path:
+        """The folder in which the packed folder's own files wait to be published."""
+        return self.shards / STAGED
+
+    def for_validation_folder(self) -> "WorkFolders":
+        """Create and return the work folders of the validation folder, which shares the tokens."""
+        buffers, plans, shards = (f / VALID for f in (self.buffers, self.plans, self.shards))
+        for folder in (buffers, plans, shards):
+            folder.mkdir(exist_ok=True)
+        return WorkFolders(
+            self.tokens, buffers, plans, shards, self.scratch, f"{self.name}-{VALID}"
+        )
+
+
+def remove_damaged_work(work: WorkFolders, workers: Workers) -> None:
+    """Delete the damaged files that an earlier run left, so that this run makes them again."""
+    damaged = _remove_damaged(work, workers)
+    if damaged is not None:
+        log.warning("%s is damaged; making it again, with all that follows from it", damaged)
+
+
+def check_work_is_intact(
+    work: WorkFolders, staged_files: Mapping[Path, Mapping[str, Checksum]], workers: Workers
+) -> None:
+    """Stop if a work file, or a file that waits in one of the staged folders, has been damaged."""
+    damaged = _remove_damaged(work, workers)
+    tasks = [
+        (folder, {name: checksum})
+        for folder, checksums in staged_files.items()
+        for name, checksum in checksums.items()
+    ]
+    verdicts = workers.run("checking", are_whole, tasks, unit="file")
+    for (folder, checksums), is_intact in zip(tasks, verdicts, strict=True):
+        if damaged is None and not is_intact:
+            damaged = folder / next(iter(checksums))
+    if damaged is not None:
+        raise DefragError(f"{damaged} was damaged during the run; the same command makes it again")
+
+
+def _remove_damaged(work: WorkFolders, workers: Workers) -> Path | None:
+    """Delete the damaged files of the earliest stage that has any, and return the first of them.
+
+    All files of the later stages are deleted too, since they may have been made from damaged ones.
+    """
+    by_stage = [
+        [path for path in folder.rglob("*.*") if _ends_in_checksum(path)]
+        for folder in (work.tokens, work.buffers, work.plans, work.shards)
+    ]
+    paths = [path for of_stage in by_stage for path in of_stage]
+    tasks = [(paths[first :: workers.count],) for first in range(min(workers.count, len(paths)))]
+    damaged = {path for part in workers.run("checking", _find_damaged, tasks) for path in part}
+    for stage, of_stage in enumerate(by_stage):
+        damaged_here = sorted(damaged.intersection(of_stage))
+        if damaged_here:
+            # The last stage goes first, so that a kill in between leaves the damage to be found.
+            for of_later_stage in reversed(by_stage[stage + 1 :]):
+                for path in of_later_stage:
+                    path.unlink()
+            for path in damaged_here:
+                path.unlink()
+            return damaged_here[0]
+    return None
+
+
+def _ends_in_checksum(path: Path) -> bool:
+    """Return whether this is a finished work file. Staged files have their checksums elsewhere."""
+    return path.parent.name != STAGED and not path.name.endswith(PARTIAL)
+
+
+def _find_damaged(paths: list[Path]) -> list[Path]:
+    return [path for path in paths if not is_sound(path)]

@@ -1,0 +1,203 @@
+"""Fetch the tokens of spans from the token store, and bring them to the tasks that need them.
+
+Planning needs the tokens of a buffer's documents, and writing needs those of a shard's spans. Both
+are spread over the whole store, and reading them at random would be slow on a large corpus. So
+`shuffle_tokens` moves them with an external shuffle, in which the store is read once and in order.
+
+Throughout, spans are an Arrow table with the columns `doc`, `start` and `length`. Their tokens
+travel with them, in a column of lists.
+"""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from defrag.documents.table import Block, DocumentTable, TokenStore
+from defrag.support.arrays import (
+    Array,
+    arrow_to_numpy,
+    as_one_array,
+    lists_to_arrow,
+    numbers_to_arrow,
+    offsets_of,
+    rows_by_value,
+)
+from defrag.support.external_shuffle import Dealt, Pile, Piles, loads, piles
+from defrag.support.workers import Workers
+from retrievers.kernels import copy_spans
+
+#: The columns that hold each span's tokens and, for fine-tuning data, which are trained on.
+TOKENS = "<tokens>"
+TARGETS = "<targets>"
+#: In a table of read requests, the column that says which buffer or shard asks for the span.
+DESTINATION = "<for>"
+
+#: Returns further columns for some spans of one block. Its arguments are the block, its row of the
+#: store's index, the row of each span's document, and whether each span begins its document.
+DescribeSpans = Callable[[Block, Array, Array, Array], pa.Table]
+
+
+class SpanTokens:
+    """Room for the tokens of some spans, end to end, which is filled from several sources."""
+
+    def __init__(self, lengths: Array, dtype: Any, has_targets: bool) -> None:
+        self._lengths = lengths
+        self._offsets = offsets_of(lengths)
+        #: The values of the column TOKENS, and perhaps of TARGETS.
+        self.flat = {TOKENS: np.empty(self._offsets[-1], dtype)}
+        if has_targets:
+            self.flat[TARGETS] = np.empty(self._offsets[-1], np.uint8)
+
+    def copy(self, column: str, spans: Array, source: Array, starts: Array) -> None:
+        """Fill in the spans with these indices, whose values begin at `starts` in `source`."""
+        copy_spans(source, starts, self.flat[column], self._offsets[spans], self._lengths[spans])
+
+    def append_to(self, spans: pa.Table) -> pa.Table:
+        """Return the table of the spans with their tokens and targets as further columns."""
+        for column, values in self.flat.items():
+            spans = spans.append_column(column, lists_to_arrow(values, self._offsets))
+        return spans
+
+
+def list_column_parts(column: pa.ChunkedArray) -> Iterator[tuple[Array, Array]]:
+    """Yield the flat values of each part of a column of lists, and where each list starts."""
+    for part in column.chunks:
+        if len(part) > 0:
+            yield arrow_to_numpy(part.values), arrow_to_numpy(part.offsets)[:-1]
+
+
+def take_spans(spans: pa.Table, rows: Array) -> pa.Table:
+    """Return `spans.take(rows)` in one piece. Arrow itself would copy the tokens one by one."""
+    list_columns = [name for name in (TOKENS, TARGETS) if name in spans.column_names]
+    taken = spans.drop_columns(list_columns).take(numbers_to_arrow(rows)).combine_chunks()
+    if not list_columns:
+        return taken
+    dtype = str(spans[TOKENS].type.value_type)
+    tokens = SpanTokens(arrow_to_numpy(taken["length"]), dtype, TARGETS in list_columns)
+    for name in list_columns:
+        parts = list(list_column_parts(spans[name]))
+        first_rows = offsets_of([len(starts) for _, starts in parts])
+        for part, indices in rows_by_value(first_rows.searchsorted(rows, "right") - 1):
+            values, starts = parts[part]
+            tokens.copy(name, indices, values, starts[rows[indices] - first_rows[part]])
+    return tokens.append_to(taken)
+
+
+def fetch_spans(
+    store: TokenStore, spans: pa.Table, dtype: np.dtype[Any], describe: DescribeSpans
+) -> pa.Table:
+    """Return the spans with the columns that `describe` gives, and with their tokens."""
+    docs = arrow_to_numpy(spans["doc"])
+    starts = arrow_to_numpy(spans["start"])
+    # Without any span, the first block still supplies the names and types of the columns.
+    located = store.locate(docs) if len(docs) else [(0, docs, docs)]
+    tokens = None
+    descriptions = []
+    described_spans = []
+    for position, indices, rows in located:
+        block = store.block(position)
+        has_targets = bool(block.summary["fitted_to"])
+        if tokens is None:
+            tokens = SpanTokens(arrow_to_numpy(spans["length"]), dtype, has_targets)
+        starts_in_block = block.offsets[rows] + starts[indices]
+        tokens.copy(TOKENS, indices, block.flat("tokens"), starts_in_block)
+        if has_targets:
+            tokens.copy(TARGETS, indices, block.flat("targets"), starts_in_block)
+        descriptions.append(describe(block, store.index[position], rows, starts[indices] == 0))
+        described_spans.append(indices)
+    assert tokens is not None
+    original_order = np.argsort(np.concatenate(described_spans))
+    description = pa.concat_tables(descriptions).take(numbers_to_arrow(original_order))
+    for name in description.column_names:
+        spans = spans.append_column(name, as_one_array(description[name]))
+    return tokens.append_to(spans)
+
+
+class ReadRequests(NamedTuple):
+    """Which spans a number of destinations (buffers or shards) need from the token store."""
+
+    #: Each function runs in its own task, and returns a part of the requests as a table with the
+    #: columns `doc` and DESTINATION. A table without `start` and `length` asks for whole documents.
+    parts: Sequence[Callable[[], pa.Table]]
+    destination_count: int
+    #: About how many bytes are requested from each block, so that tasks can be sized.
+    bytes_by_block: Array
+    describe: DescribeSpans
+
+
+@contextmanager
+def shuffle_tokens(
+    stage: str,
+    table: DocumentTable,
+    requests: ReadRequests,
+    scratch: Path,
+    workers: Workers,
+    in_sections: bool,
+) -> Iterator[tuple[Piles, list[list[Dealt]]]]:
+    """Copy the requested spans, with their tokens, into one partition for each destination.
+
+    The requests are first scattered by document, so that one task serves all requests for a run of
+    blocks. This yields the partitions and the files that hold them, and deletes both afterwards.
+    With `in_sections`, files are deleted as soon as they have been read, to spare the disk.
+    """
+    block_runs = loads(requests.bytes_by_block, workers.count)
+    first_docs = table.open_store(False).index["first_doc"][[run.start for run in block_runs]]
+    destinations = requests.destination_count
+    with piles(scratch / "tokens", destinations, workers, in_sections) as by_destination:
+        with piles(scratch / "requests", len(block_runs), workers) as by_document:
+            scatter_tasks = [
+                (by_document, number, part, first_docs)
+                for number, part in enumerate(requests.parts)
+            ]
+            request_files = workers.run(stage, _scatter_requests, scatter_tasks)
+            serve_tasks = [
+                (table, by_destination, number, requests.describe)
+                for number in range(len(block_runs))
+            ]
+            token_files = list(
+                by_document.each(workers, stage, _serve_requests, request_files, serve_tasks)
+            )
+        yield by_destination, token_files
+
+
+def _scatter_requests(
+    by_document: Piles, task_number: int, make_requests: Callable[[], pa.Table], first_docs: Array
+) -> list[Dealt]:
+    """Send each request to the partition of the run of blocks that holds its document."""
+    requests = make_requests()
+    block_runs = first_docs.searchsorted(arrow_to_numpy(requests["doc"]), "right") - 1
+    return by_document.deal(task_number, requests, block_runs)
+
+
+def _serve_requests(
+    table: DocumentTable,
+    by_destination: Piles,
+    task_number: int,
+    describe: DescribeSpans,
+    partition: Pile,
+) -> list[Dealt]:
+    """Fetch the spans that are requested from one run of blocks, and send each to its destination."""
+    requests = partition.table()
+    if requests is None:
+        return []
+    store = table.open_store(True)
+    destinations = arrow_to_numpy(requests[DESTINATION])
+    order = np.lexsort((arrow_to_numpy(requests["doc"]), destinations))
+    requests = requests.drop_columns([DESTINATION]).take(numbers_to_arrow(order))
+    if "length" not in requests.column_names:
+        requests = _as_whole_documents(requests, store)
+    spans = fetch_spans(store, requests, table.token_dtype, describe)
+    return by_destination.deal(task_number, spans, destinations[order])
+
+
+def _as_whole_documents(requests: pa.Table, store: TokenStore) -> pa.Table:
+    """Add the `start` and `length` of a span that covers each requested document."""
+    lengths = np.zeros(len(requests), np.int64)
+    for position, indices, rows in store.locate(arrow_to_numpy(requests["doc"])):
+        lengths[indices] = np.diff(store.block(position).offsets)[rows]
+    requests = requests.append_column("start", numbers_to_arrow(np.zeros_like(lengths)))
+    return requests.append_column("length", numbers_to_arrow(lengths))

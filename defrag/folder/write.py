@@ -1,0 +1,304 @@
+"""The write stage shuffles the chunks of all plans, and copies their tokens into shards.
+
+The shuffle is a function of the seed, so each task works out where its own chunks go, and no process
+holds the whole order. `gather_chunks` builds chunks in the same way for callers that pack in memory.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from itertools import pairwise
+from pathlib import Path
+from typing import Any, NamedTuple, TypedDict
+
+import numpy as np
+import pyarrow as pa
+
+from defrag.documents.buffer import CONTENT_HASH, KEPT, SOURCE, TIE, Field
+from defrag.documents.fetch import (
+    DESTINATION,
+    TARGETS,
+    TOKENS,
+    ReadRequests,
+    fetch_spans,
+    list_column_parts,
+    shuffle_tokens,
+)
+from defrag.documents.table import Block, DocumentTable, Split, TokenStore
+from defrag.folder.manifest import Layout, TokenizerIdentity, shard_count
+from defrag.folder.output import LAYOUT, WorkFolders, shard_marker
+from defrag.folder.shards import BATCH_TOKENS, Chunks, chunks_per_shard, span_table, write_shard
+from defrag.plan.routing import Routing
+from defrag.plan.spans import SPAN_DTYPE, Tally, chunk_starts, tally, total
+from defrag.plan.stage import Plans
+from defrag.support.arrays import (
+    Array,
+    arrow_to_numpy,
+    as_one_array,
+    numbers_to_arrow,
+    offsets_of,
+    shuffled,
+    strings_to_arrow,
+)
+from defrag.support.errors import DefragError
+from defrag.support.external_shuffle import Pile, loads
+from defrag.support.files import Checksum, are_whole, load_array, load_value, save_value
+from defrag.support.workers import Workers
+from retrievers import values
+from retrievers.kernels import copy_spans
+
+#: The source name of the documents that are added to a blend.
+OTHER_INPUTS = "(other inputs)"
+#: How many times its own size a plan takes while it is scattered as read requests.
+_REQUEST_OVERHEAD = 4
+
+
+@dataclass(frozen=True)
+class ChunkFormat:
+    """What the chunks look like, and which columns their spans have."""
+
+    chunk_size: int
+    dtype: np.dtype[Any]
+    pad_id: int
+    #: The seed from which the order of the chunks follows.
+    shuffle_seed: int
+    tokenizer: TokenizerIdentity
+    #: The fields that are stored with the tokens. Kept fields and constraints go into the spans.
+    fields: Sequence[Field]
+    #: The field of --within, if that is given.
+    within: str | None
+    #: If the input is a blend, the names of its sources, to which the column `source` refers.
+    blend_sources: Sequence[str]
+
+    def describe_spans(
+        self, block: Block, index_row: Array, rows: Array, is_first: Array
+    ) -> pa.Table:
+        """Return the columns of a spans file that say which record each span comes from.
+
+        The spans are of the documents in these `rows` of a block. `is_first` says which of them
+        begin their document, and `index_row` is the block's row in the token store's index.
+        """
+        every_span = numbers_to_arrow(rows)
+        # A constraint's value may be large, and only a repack reads it, so it is stored once.
+        first_spans_only = numbers_to_arrow(rows, is_first)
+        lines = index_row["first_line"] + arrow_to_numpy(block.table["line"])[rows]
+        columns = {
+            "id": block.table["id"].take(every_span),
+            "input": numbers_to_arrow(index_row["input"] + block.origins()[rows]),
+            "line": numbers_to_arrow(lines),
+        }
+        for field in self.fields:
+            if field.use == KEPT:
+                columns[field.column] = block.table[field.column].take(every_span)
+            elif field.use == TIE:
+                columns[field.column] = block.table[field.column].take(first_spans_only)
+        if self.within:
+            keys = [values.key(value) for value in block.values(Field(TIE, self.within), rows)]
+            columns["within"] = strings_to_arrow([str(key) for key in keys])
+        if self.blend_sources:
+            number_of = {name: number for number, name in enumerate(self.blend_sources)}
+            numbers = [number_of[name or OTHER_INPUTS] for name in block.values(SOURCE, rows)]
+            columns["source"] = numbers_to_arrow(np.array(numbers, np.int64))
+        return pa.table(columns)
+
+
+class ShardSummary(TypedDict):
+    """The files of one written shard, and the counts over its spans."""
+
+    files: dict[str, Checksum]
+    counts: Tally
+
+
+class Written(NamedTuple):
+    """The result of the write stage."""
+
+    layout: Layout
+    #: The checksum of every file of every shard, by its name.
+    files: dict[str, Checksum]
+    #: Counts over the spans as they were written, for the ledger and the report.
+    counts: Tally
+
+
+def lay_out_folder(
+    plans: Plans, routing: Routing, chunk_format: ChunkFormat, has_targets: bool, job_name: str
+) -> Layout:
+    """Return the shape of the folder that will hold these plans: all that a reader of chunks needs."""
+    chunk_size = chunk_format.chunk_size
+    chunks = sum(summary["chunks"] for summary in plans.summaries)
+    spans = sum(summary["spans"] for summary in plans.summaries)
+    return {
+        "job": job_name,
+        "chunk_size": chunk_size,
+        "chunks": chunks,
+        "chunks_per_shard": chunks_per_shard(chunks, spans, routing.field_bytes, chunk_size),
+        "dtype": chunk_format.dtype.name,
+        "pad_id": chunk_format.pad_id,
+        "has_targets": has_targets,
+        "tokenizer": chunk_format.tokenizer,
+    }
+
+
+def write(
+    table: DocumentTable,
+    split: Split,
+    routing: Routing,
+    plans: Plans,
+    chunk_format: ChunkFormat,
+    work: WorkFolders,
+    workers: Workers,
+) -> Written:
+    """Write the shards of one split into `work.staged`, except those that an earlier run finished."""
+    layout = lay_out_folder(plans, routing, chunk_format, table.has_targets, work.name)
+    if layout["chunks"] == 0:
+        which = "validation side" if split is Split.VALIDATION else "input"
+        raise DefragError(
+            f"the {which} has too few tokens for one chunk of {chunk_format.chunk_size}, "
+            "and --drop-last drops them"
+        )
+    # With this file, a trainer can begin to read shards while the others are still being written.
+    save_value(work.shards / LAYOUT, {**layout, "is_validation": split is Split.VALIDATION})
+
+    shards = range(shard_count(layout))
+    summaries = _find_finished_shards(work, shards, workers)
+    missing = [shard for shard in shards if shard not in summaries]
+    if missing:
+        requests = ReadRequests(
+            parts=_request_spans(plans, layout, chunk_format.shuffle_seed, workers),
+            destination_count=len(shards),
+            bytes_by_block=routing.bytes_by_block,
+            describe=partial(_describe_with_hashes, chunk_format),
+        )
+        tasks = [None if shard in summaries else (work, layout, shard) for shard in shards]
+        with shuffle_tokens(
+            "shuffling into shards", table, requests, work.scratch, workers, in_sections=True
+        ) as (partitions, files):
+            results = partitions.each(workers, "writing", gather_shard, files, tasks, "shard")
+            summaries.update(zip(missing, results, strict=True))
+
+    files_by_name: dict[str, Checksum] = {}
+    for shard in shards:
+        files_by_name.update(summaries[shard]["files"])
+    return Written(layout, files_by_name, total(summaries[shard]["counts"] for shard in shards))
+
+
+def gather_shard(work: WorkFolders, layout: Layout, shard: int, partition: Pile) -> ShardSummary:
+    """Write one shard from the spans in its partition, and then mark it as finished."""
+    chunks = assemble_shard(partition.table(), layout, shard)
+    files = write_shard(work.staged, shard, chunks)
+    summary = ShardSummary(files=files, counts=tally(chunks.plan(), layout["chunk_size"]))
+    save_value(shard_marker(work.shards, shard), summary)
+    return summary
+
+
+def _find_finished_shards(
+    work: WorkFolders, shards: range, workers: Workers
+) -> dict[int, ShardSummary]:
+    """Return the summaries of the shards that an earlier run wrote and that are still intact."""
+    marked = [shard for shard in shards if shard_marker(work.shards, shard).exists()]
+    tasks = [(work, shard) for shard in marked]
+    summaries = workers.run("checking", _load_if_intact, tasks, unit="shard")
+    return {shard: summary for shard, summary in zip(marked, summaries, strict=True) if summary}
+
+
+def _load_if_intact(work: WorkFolders, shard: int) -> ShardSummary | None:
+    summary: ShardSummary | None = load_value(shard_marker(work.shards, shard))
+    if summary and are_whole(work.staged, summary["files"]):
+        return summary
+    return None
+
+
+def _request_spans(plans: Plans, layout: Layout, seed: int, workers: Workers) -> list[partial[Any]]:
+    """Return functions that each give the read requests of a run of plans."""
+    first_chunks = offsets_of([summary["chunks"] for summary in plans.summaries])
+    span_counts = np.array([summary["spans"] for summary in plans.summaries])
+    parts = []
+    for run in loads(span_counts * SPAN_DTYPE.itemsize * _REQUEST_OVERHEAD, workers.count):
+        paths = plans.paths[run.start : run.stop]
+        chunk_edges = first_chunks[run.start : run.stop + 1]
+        parts.append(partial(_load_shuffled_spans, paths, chunk_edges, layout, seed))
+    return parts
+
+
+def _load_shuffled_spans(
+    paths: list[Path], chunk_edges: Array, layout: Layout, seed: int
+) -> pa.Table:
+    """Return the spans of these plans, each with its chunk and its shard after the shuffle.
+
+    Before the shuffle, plan i has the chunks from `chunk_edges[i]` up to `chunk_edges[i + 1]`.
+    """
+    plans = []
+    for path, (first_chunk, stop_chunk) in zip(paths, pairwise(chunk_edges), strict=True):
+        plan = np.array(load_array(path))
+        chunks = np.arange(first_chunk, stop_chunk)
+        shuffled_chunks = shuffled(chunks, layout["chunks"], seed, undone=True)
+        plan["chunk"] = shuffled_chunks[plan["chunk"]]
+        plans.append(plan)
+    spans = np.concatenate(plans)
+    shards = spans["chunk"] // layout["chunks_per_shard"]
+    return span_table(spans, **{DESTINATION: numbers_to_arrow(shards)})
+
+
+def _describe_with_hashes(
+    chunk_format: ChunkFormat, block: Block, index_row: Array, rows: Array, is_first: Array
+) -> pa.Table:
+    """Return `describe_spans` with the content hashes, which a shard stores in a side file."""
+    columns = chunk_format.describe_spans(block, index_row, rows, is_first)
+    hashes = block.table[CONTENT_HASH].take(numbers_to_arrow(rows))
+    return columns.append_column(CONTENT_HASH, hashes)
+
+
+def gather_chunks(store: TokenStore, spans: Array, chunk_format: ChunkFormat) -> Chunks:
+    """Build the chunks that a part of a plan describes, from a token store in memory."""
+    fetched = fetch_spans(store, span_table(spans), chunk_format.dtype, chunk_format.describe_spans)
+    numbers = np.unique(spans["chunk"])
+    return assemble_chunks(fetched, numbers, chunk_format.chunk_size, chunk_format.pad_id)
+
+
+def gather_in_batches(
+    store: TokenStore, plan: Array, first_chunk: int, chunk_format: ChunkFormat
+) -> Iterator[Chunks]:
+    """Yield a plan's chunks from `first_chunk` on, a few megabytes at a time."""
+    chunks_per_batch = max(1, BATCH_TOKENS // chunk_format.chunk_size)
+    first_spans = chunk_starts(plan)[first_chunk:-1:chunks_per_batch]
+    for start, stop in pairwise([*first_spans, len(plan)]):
+        yield gather_chunks(store, plan[start:stop], chunk_format)
+
+
+def assemble_shard(spans: pa.Table, layout: Layout, shard: int) -> Chunks:
+    """Build all chunks of a shard from its spans, which carry their tokens."""
+    first_chunk = shard * layout["chunks_per_shard"]
+    stop_chunk = min(first_chunk + layout["chunks_per_shard"], layout["chunks"])
+    numbers = np.arange(first_chunk, stop_chunk)
+    return assemble_chunks(spans, numbers, layout["chunk_size"], layout["pad_id"])
+
+
+def assemble_chunks(spans: pa.Table, numbers: Array, chunk_size: int, pad_id: int) -> Chunks:
+    """Build the chunks with these ascending `numbers` from their spans, which carry their tokens.
+
+    The spans may come in any order. Whatever no span covers is filled with `pad_id`.
+    """
+    chunk_of_span = arrow_to_numpy(spans["chunk"])
+    lengths = arrow_to_numpy(spans["length"])
+    places = numbers.searchsorted(chunk_of_span) * chunk_size + arrow_to_numpy(spans["offset"])
+
+    def fill_chunks(column: str, padding: int) -> Array:
+        dtype = np.dtype(str(spans[column].type.value_type))
+        chunks = np.full((len(numbers), chunk_size), padding, dtype)
+        first = 0
+        for flat_values, starts in list_column_parts(spans[column]):
+            part = slice(first, first + len(starts))
+            copy_spans(flat_values, starts, chunks.ravel(), places[part], lengths[part])
+            first = part.stop
+        return chunks
+
+    tokens = fill_chunks(TOKENS, pad_id)
+    target_bits = None
+    if TARGETS in spans.column_names:
+        target_bits = np.packbits(fill_chunks(TARGETS, 0), axis=1)
+
+    order = np.argsort(places)
+    other_columns = [name for name in spans.column_names if name not in (TOKENS, TARGETS)]
+    in_order = spans.select(other_columns).take(numbers_to_arrow(order))
+    in_order = pa.table({name: as_one_array(in_order[name]) for name in other_columns})
+    first_spans = np.append(chunk_of_span[order].searchsorted(numbers), len(order))
+    return Chunks(tokens, target_bits, in_order, first_spans, numbers)

@@ -1,0 +1,252 @@
+"""Settle what a run inherits from existing folders, before the pipeline starts.
+
+A repack takes over its packed inputs' kept fields, grouping constraints, validation split and blend
+sources. Any run takes over the removals of its packed inputs and of the folder that it replaces.
+The result is `RunSettings`, plain values that the stages use without asking where they came from.
+"""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any
+
+from defrag.documents.buffer import KEPT, SOURCE, TIE, WAS_HELD_OUT, Field
+from defrag.documents.constraints import TIE_OPTIONS
+from defrag.documents.removals import Removals
+from defrag.documents.table import Split
+from defrag.folder.lineage import (
+    ValidationRule,
+    check_both_splits_are_read,
+    check_removals_are_kept,
+    collect_removals,
+    find_unread_validation,
+    pair_with_validation,
+)
+from defrag.folder.manifest import PackRun
+from defrag.folder.reader import StoredFolder
+from defrag.folder.write import OTHER_INPUTS
+from defrag.options import OPTIONS, Settings
+from defrag.plan.planner import STRATEGIES
+from defrag.read.records import is_among
+from defrag.support.errors import DefragError, flag_of, log
+
+
+@dataclass(frozen=True)
+class RunSettings:
+    """Everything that shapes one run. The defaults are those of a run that inherits nothing."""
+
+    #: The user's options, together with those that are inherited.
+    settings: Settings
+    #: The packed folders that the run reads, each followed by its validation folder.
+    packed_inputs: Sequence[StoredFolder] = ()
+    #: Fields that are stored only because an input has them. They may be empty in every record.
+    carried_fields: Sequence[Field] = ()
+    #: The field of each inherited grouping constraint, by its option. The output stores these even
+    #: if its strategy cannot follow them, so that a later repack can.
+    inherited_constraints: Mapping[str, str] = field(default_factory=dict)
+    #: The field whose values form sets. A set stays in one split, and a mix draws it as a whole.
+    set_field: str | None = None
+    validation: ValidationRule | None = None
+    #: The split that the output folder holds. The other one, if any, goes into a folder beside it.
+    main_split: Split = Split.TRAINING
+    #: If an input is a blend, the names of its sources, whose documents stay in separate chunks.
+    blend_sources: Sequence[str] = ()
+    removed: Removals = field(default_factory=dict)
+    #: A validation folder that the run replaces without reading it. Its texts must stay held out.
+    replaced_validation: StoredFolder | None = None
+    #: The arguments of `pack` that would make the same folder again, if there are such arguments.
+    recipe: dict[str, Any] | None = None
+
+
+def inherit_for_output(
+    settings: Settings, named: list[StoredFolder], input_count: int, replaced: list[StoredFolder]
+) -> RunSettings:
+    """Return the settings of a `pack`, and stop if it would undo a removal or a validation split.
+
+    Args:
+        settings: The options that the user gave.
+        named: The packed folders among the inputs.
+        input_count: The number of all inputs, packed or not.
+        replaced: The packed folder at the output's place, if any, and its validation folder.
+    """
+    pairs = pair_with_validation(named)
+    if input_count > 1 and settings.options["validation"] != "none":
+        check_both_splits_are_read(pairs)
+    packed = [folder for pair in pairs for folder in pair]
+    run = inherit(settings, packed, has_other_inputs=len(named) < input_count)
+    removed = collect_removals([*packed, *replaced])
+    check_removals_are_kept(replaced, packed, removed)
+    unread = find_unread_validation(replaced, packed, run.settings)
+    return replace(run, removed=removed, replaced_validation=unread)
+
+
+def inherit(settings: Settings, folders: list[StoredFolder], has_other_inputs: bool) -> RunSettings:
+    """Return the settings of a run that reads these packed folders, and perhaps other inputs."""
+    runs = [run for folder in folders for run in folder.runs]
+    run = inherit_constraints(settings, folders, runs)
+    run = _inherit_blend_sources(run, folders, has_other_inputs)
+    return _inherit_validation(run, folders, has_other_inputs)
+
+
+def inherit_constraints(
+    settings: Settings, folders: list[StoredFolder], runs: list[PackRun]
+) -> RunSettings:
+    """Take over the folders' kept fields, and the grouping constraints that these runs followed.
+
+    An option that the user gives replaces the inherited one, and an empty value switches it off.
+    """
+    options = settings.options
+    unsupported = STRATEGIES[options["strategy"]].lacks(options["exact"])
+    carried_fields = [
+        stored
+        for folder in folders
+        for stored in folder.fields
+        if stored.use == KEPT and stored.name not in options["keep_field"]
+    ]
+    inherited = {}
+    followed = {}
+    for option in TIE_OPTIONS:
+        if options.get(option) is not None:
+            continue
+        name = _agreed_field(option, (constraint_fields_of(run).get(option) for run in runs))
+        if name is None:
+            continue
+        not_followed = f"the input was packed with {flag_of(option)} {name}, which is not followed"
+        if not any(_has_field(folder, name) for folder in folders):
+            log.warning("%s: that field was not kept", not_followed)
+            continue
+        inherited[option] = name
+        carried_fields.append(Field(TIE, name))
+        if OPTIONS[option].needs & unsupported:
+            log.warning("%s by this strategy; a later repack can follow it again", not_followed)
+        else:
+            followed[option] = name
+    return RunSettings(
+        settings=settings.but(**followed),
+        packed_inputs=folders,
+        carried_fields=carried_fields,
+        inherited_constraints=inherited,
+        set_field=options["keep_together"] or inherited.get("keep_together"),
+    )
+
+
+def _inherit_blend_sources(
+    run: RunSettings, folders: list[StoredFolder], has_other_inputs: bool
+) -> RunSettings:
+    """If some inputs are blends, keep their sources apart. All other inputs form one more source."""
+    blends = [folder for folder in folders if "sources" in folder.manifest]
+    names = [source["folder"] for blend in blends for source in blend.manifest["sources"]]
+    if not names:
+        return run
+    if has_other_inputs or len(blends) < len(folders):
+        names.append(OTHER_INPUTS)
+    return replace(
+        run, blend_sources=list(dict.fromkeys(names)), carried_fields=[*run.carried_fields, SOURCE]
+    )
+
+
+def _inherit_validation(
+    run: RunSettings, folders: list[StoredFolder], has_other_inputs: bool
+) -> RunSettings:
+    """Set the validation rule: the user's own, completed from the rules of inputs that were split."""
+    options = run.settings.options
+    split_runs = [packing for folder in folders for packing in folder.runs if "split" in packing]
+    parsed_rules = [ValidationRule.from_options(packing["settings"]) for packing in split_runs]
+    old_rules = [rule for rule in parsed_rules if rule is not None]
+    if not old_rules or options["validation"] == "none":
+        return replace(run, validation=ValidationRule.from_options(options))
+
+    carried_fields = list(run.carried_fields)
+    least_share = min(rule.share for rule in old_rules)
+    split_field = options["validation_by"]
+    if split_field is None:
+        split_field = _agreed_field("validation_by", (rule.field for rule in old_rules))
+        if split_field:
+            carried_fields.append(Field(TIE, split_field))
+    # An empty field says that documents are split by their ids, whatever --keep-together is now.
+    settings = run.settings.but(
+        validation=options["validation"] or least_share, validation_by=split_field or ""
+    )
+    if not options["validation_copies"] and not all(rule.near for rule in old_rules):
+        settings = settings.but(validation_copies="exact")
+    rule = ValidationRule.from_options(settings.options)
+    assert rule is not None
+
+    # A larger share, or another field, holds out some documents that used to be trained on.
+    has_same_field = all(options["validation_by"] in (None, "", old.field) for old in old_rules)
+    is_same_rule = has_same_field and rule.share <= least_share
+    is_lone_repack = is_same_rule and len(folders) == 1 and not has_other_inputs
+    holds_out_everything = not has_other_inputs and all(folder.is_validation for folder in folders)
+    rule = replace(
+        rule,
+        inputs_were_split=True,
+        keeps_training=is_same_rule,
+        holds_out_everything=holds_out_everything,
+        repacked_split=folders[0].manifest.get("split") if is_lone_repack else None,
+    )
+    return replace(
+        run,
+        settings=settings,
+        validation=rule,
+        main_split=Split.VALIDATION if holds_out_everything else Split.TRAINING,
+        carried_fields=[*carried_fields, WAS_HELD_OUT],
+    )
+
+
+def check_packed_inputs_have(fields: Sequence[Field], run: RunSettings) -> None:
+    """Check that the packed inputs have stored the fields that this run asks for.
+
+    A missing field is an error if the validation split depends on it, and a warning otherwise.
+    """
+    rule = run.validation
+    for folder in run.packed_inputs:
+        keeps_its_splits = rule is not None and rule.keeps_training and None not in folder.held_out
+        if rule is not None and not keeps_its_splits:
+            if rule.field and not _has_field(folder, rule.field):
+                raise DefragError(
+                    f"{folder.path} has no field {rule.field!r}, only those of --keep-field, "
+                    "so its documents cannot be held out by that"
+                )
+            if run.settings.options["keep_together"] is None:
+                _check_sets_are_known(folder)
+        for wanted in fields:
+            if wanted not in run.carried_fields and not _has_field(folder, wanted.name):
+                message = "%s has no field %r, only those of --keep-field"
+                log.warning(message, folder.path, wanted.name)
+
+
+def _check_sets_are_known(folder: StoredFolder) -> None:
+    """Stop if a folder was packed with --keep-together but has not stored that field.
+
+    Only folders of the first release can lack it. A new split would divide their sets.
+    """
+    for packing in folder.runs:
+        name = constraint_fields_of(packing).get("keep_together")
+        if name and not _has_field(folder, name):
+            raise DefragError(
+                f"{folder.path} has not kept the field {name!r}, so a split would part its sets: "
+                "pack the text again, or pass --keep-together ''"
+            )
+
+
+# OLDER RELEASES
+def constraint_fields_of(run: PackRun) -> Mapping[str, str | None]:
+    """Return the field of each grouping constraint that a run followed, by its option.
+
+    The first release wrote no entry `ties`, so its settings are all there is to go by.
+    """
+    return run.get("ties", run["settings"])
+
+
+def _agreed_field(option: str, names: Iterable[str | None]) -> str | None:
+    """Return the one field that the inputs name for an option, and stop if they name several."""
+    distinct = sorted({name for name in names if name})
+    if len(distinct) > 1:
+        raise DefragError(
+            f"the inputs were packed with {flag_of(option)} {distinct[0]}, and with "
+            f"{distinct[1]}: name one, or '' for none"
+        )
+    return distinct[0] if distinct else None
+
+
+def _has_field(folder: StoredFolder, name: str) -> bool:
+    return is_among(name, ["id", *(stored.name for stored in folder.fields)])

@@ -1,0 +1,373 @@
+"""The pipeline of `pack`. Start reading here: `run_pipeline` calls every stage in order.
+
+    read -> tokenize -> select -> route -> plan -> write -> publish
+
+Each stage takes what it needs as arguments and returns a typed result. The heavy work runs in tasks
+on the workers. This process, the driver, sees only summaries of blocks, plans and shards, and never
+their tokens. Stages save their results in work folders, so that an interrupted run can resume.
+"""
+
+import os
+import uuid
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple, cast
+
+from defrag._version import __version__
+from defrag.documents.buffer import KEPT, TIE, Field, refuse_taken
+from defrag.documents.constraints import TIE_OPTIONS
+from defrag.documents.ledger import Status, close_ledger, sum_ledgers
+from defrag.documents.table import Split, SplitTotals
+from defrag.folder import manifest as manifests
+from defrag.folder.context import with_context
+from defrag.folder.dropped import write_left_out, write_set_aside
+from defrag.folder.manifest import (
+    FORMAT_VERSION,
+    LEFT_OUT,
+    SET_ASIDE,
+    BlendSource,
+    InputEntry,
+    Manifest,
+    Recipe,
+)
+from defrag.folder.output import Output, WorkFolders, check_work_is_intact, remove_damaged_work
+from defrag.folder.report import HeldOut, StoredReport, report_of
+from defrag.folder.write import ChunkFormat, Written, write
+from defrag.inheritance import RunSettings
+from defrag.options import Settings, Stage
+from defrag.plan.planner import Packer
+from defrag.plan.retrieval import check_embeddings, describe_retriever
+from defrag.plan.routing import Routing, route
+from defrag.plan.spans import total
+from defrag.plan.stage import Plans, plan
+from defrag.read.files import File, refuse_changed
+from defrag.read.inputs import Inputs, announce, entries_of, find_sources, refuse_unused
+from defrag.read.sources import Source, bundled, decoded_size
+from defrag.select.decontamination import Evaluation
+from defrag.select.mix import Mix
+from defrag.select.split import ADVICE_IF_TOO_ALIKE
+from defrag.select.stage import Selection, select
+from defrag.support.errors import DefragError, log
+from defrag.support.files import digest_of
+from defrag.support.workers import Workers
+from defrag.tokenize.blocks import Tokenizing
+from defrag.tokenize.stage import Tokenized, save_tokenizer, tokenize
+from defrag.tokenize.tokenizer import Tokenizer
+
+#: Before publishing, one task checks that this many input files have not changed.
+_FILES_PER_CHECK = 1024
+
+
+def run_pipeline(
+    inputs: Inputs, run: RunSettings, parts: "Components", output: Output, workers: Workers
+) -> None:
+    """Pack the inputs into the output folder, and into a validation folder if the run has one."""
+    packer = parts.packer
+    data = read(inputs, run, parts.tokenizing.tokenizer, output, workers)
+
+    job = describe_job(data, run, parts)
+    if output.has_made(job, run.packed_inputs):
+        return  # An interrupted run had only its files left to move, and they are in place now.
+    work = WorkFolders.of_stages(output.begin(job))
+
+    with workers.sized(partial(decoded_size, data.sources)) as workers:
+        remove_damaged_work(work, workers)
+        tokenized = tokenize(
+            data.sources, parts.tokenizing, packer.retriever is not None, work, workers
+        )
+
+        selection = Selection(tokenized.table)
+        if run.settings.chooses or run.validation or run.removed:
+            selection = select(tokenized.table, run, data.evaluation, parts.mix, work, workers)
+        table = selection.table
+        check_embeddings(packer.options, table.record_count)
+        totals = table.totals(run.main_split, workers)
+
+        folders = []
+        for split, folder in choose_folders(totals, run, work):
+            routing = route(table, split, packer.router, folder.buffers, workers)
+            plans = plan(table, routing, packer, folder.plans, folder.scratch, workers)
+            written = write(table, split, routing, plans, parts.chunk_format, folder, workers)
+            folders.append(PackedSplit(split, folder, routing, plans, written))
+
+        described = describe_folders(
+            folders, totals, tokenized, selection, job, run, parts, workers
+        )
+        publish(described, data.sources, work, output, workers)
+
+
+@dataclass(frozen=True)
+class Components:
+    """The objects that do a packing's work. Callers that pack in memory use the same ones."""
+
+    tokenizing: Tokenizing
+    packer: Packer
+    chunk_format: ChunkFormat
+    mix: Mix | None
+    #: The field of each grouping constraint and of the validation split, by its option.
+    constraint_fields: dict[str, str]
+
+
+def build_components(run: RunSettings, packer: Packer, tokenizer: Tokenizer) -> Components:
+    """Work out which record fields the run must store, and build its components."""
+    settings = run.settings
+    options = settings.options
+    constraint_fields = dict(run.inherited_constraints)
+    for option in TIE_OPTIONS:
+        if getattr(packer.tying, option):
+            constraint_fields[option] = getattr(packer.tying, option)
+    if run.validation and run.validation.field:
+        constraint_fields["validation_by"] = run.validation.field
+    refuse_taken(options["keep_field"])
+    mix = Mix.from_options(options) if settings.chooses else None
+
+    fields = list(run.carried_fields)
+    fields += [Field(KEPT, name) for name in options["keep_field"]]
+    fields += [Field(TIE, name) for name in constraint_fields.values()]
+    fields += packer.fields
+    if mix:
+        fields += mix.stored_fields
+    tokenizing = Tokenizing(tokenizer, settings, fields, packer.cuts, run.carried_fields)
+
+    chunk_format = ChunkFormat(
+        chunk_size=settings.chunk_size,
+        dtype=tokenizer.dtype,
+        pad_id=tokenizer.eos_id if options["pad_id"] is None else options["pad_id"],
+        shuffle_seed=options["seed"],
+        tokenizer=tokenizer.identity(),
+        fields=tokenizing.fields,
+        within=packer.tying.within,
+        blend_sources=run.blend_sources,
+    )
+    return Components(tokenizing, packer, chunk_format, mix, constraint_fields)
+
+
+class InputData(NamedTuple):
+    """The result of the read stage. Records are read later, by the tasks that tokenize them."""
+
+    sources: list[Source]
+    #: What the manifest says about each input file.
+    entries: list[InputEntry]
+    #: The items of --decontaminate.
+    evaluation: Evaluation | None
+
+
+def read(
+    inputs: Inputs, run: RunSettings, tokenizer: Tokenizer, output: Output, workers: Workers
+) -> InputData:
+    """Turn what the user named (files, folders, URLs or an iterable) into sources of records."""
+    settings = run.settings
+    options = settings.options
+    evaluation = None
+    if options["decontaminate"] or options["question_field"]:
+        evaluation = Evaluation.read(options["decontaminate"], options["question_field"])
+    reading = tokenizer.reading(settings, output.home)
+    sources = find_sources(inputs, reading, output.spool, True, workers=workers)
+    refuse_unused(settings, inputs, sources)
+    announce(sources, options["text_field"], bool(options["text_template"]))
+    sources = bundled(sources)
+    # A folder that holds only some of a file's records cannot stand for that file in a later run.
+    entries = entries_of(sources, None if settings.chooses else reading.digest)
+    return InputData(sources, entries, evaluation)
+
+
+def describe_job(data: InputData, run: RunSettings, parts: Components) -> Recipe:
+    """Describe what is being made, and name a work folder for each stage.
+
+    A folder's name is a digest of all that the stage depends on, including the stage before it. So
+    a later run finds exactly the saved work that is still valid for its own inputs and options.
+    """
+    settings = run.settings
+    identity = parts.tokenizing.tokenizer.identity()
+    tokens = digest_of([__version__, identity, settings.spoiling(Stage.TOKENS)])
+
+    # The stored fields only affect which documents there are if a bad value sets its record aside.
+    checked_fields = parts.tokenizing.fields if settings.options["on_error"] == "skip" else ()
+    evaluation_items = data.evaluation.digest if data.evaluation else ""
+    documents = [data.entries, checked_fields, run.removed, evaluation_items]
+    router = repr(vars(parts.packer.router))
+    buffers = digest_of([tokens, *documents, settings.spoiling(Stage.BUFFERS), router])
+
+    # A retriever without a fingerprint may have changed unseen, so its plans are never reused.
+    retriever = parts.packer.traits.fingerprint or uuid.uuid4().hex
+    plans = digest_of([buffers, settings.spoiling(Stage.PLANS) | {"retriever": retriever}])
+    return {
+        "defrag_version": __version__,
+        "settings": describe_settings(settings),
+        "tokenizer": identity,
+        "inputs": data.entries,
+        "removed": run.removed,
+        "stages": [f"tokens-{tokens}", f"buffers-{buffers}", f"plans-{plans}"],
+    }
+
+
+def describe_settings(settings: Settings) -> dict[str, object]:
+    """Return the settings as JSON values, which change whenever the result could."""
+    described: dict[str, object] = {"chunk_size": settings.chunk_size, **settings.options}
+    embeddings = os.fspath(settings.options["embeddings"] or "")
+    if os.path.isfile(embeddings):
+        described["embeddings"] = f"{embeddings} ({File.local(embeddings).fingerprint()})"
+    described["retriever"] = describe_retriever(settings.options["retriever"])
+    return described
+
+
+def choose_folders(
+    totals: dict[Split, SplitTotals], run: RunSettings, work: WorkFolders
+) -> list[tuple[Split, WorkFolders]]:
+    """Return each split that gets a packed folder, with its work folders. The output's is first."""
+    trained_on = totals[Split.TRAINING].documents
+    held_out = totals[Split.VALIDATION].documents
+    ledger = sum_ledgers(of_split.ledger for of_split in totals.values())
+    if trained_on + held_out == 0:
+        counts = ledger.get("records_left_out", {})
+        reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
+        advice = "if they were removed earlier, choose another output"
+        raise DefragError(f"no document is left; {reasons or advice}")
+    rule = run.validation
+    if rule and not rule.holds_out_everything:
+        if trained_on == 0 or (held_out == 0 and not rule.inputs_were_split):
+            raise DefragError(
+                f"--validation {run.settings.options['validation']} holds out "
+                f"{'all' if held_out else 'none'} of the {trained_on + held_out:,} documents. "
+                f"Copies and sets stay on one side; {ADVICE_IF_TOO_ALIKE}"
+            )
+    removed_tokens = ledger["tokens_left_out"].get(Status.REMOVED.reason)
+    if removed_tokens:
+        log.warning("documents that were removed earlier stay out, with %d tokens", removed_tokens)
+
+    folders = [(run.main_split, work)]
+    if run.main_split is Split.TRAINING and held_out > 0:
+        folders.append((Split.VALIDATION, work.for_validation_folder()))
+    return folders
+
+
+class PackedSplit(NamedTuple):
+    """What the stages made of one split."""
+
+    split: Split
+    work: WorkFolders
+    routing: Routing
+    plans: Plans
+    written: Written
+
+
+def describe_folders(
+    folders: list[PackedSplit],
+    totals: dict[Split, SplitTotals],
+    tokenized: Tokenized,
+    selection: Selection,
+    job: Recipe,
+    run: RunSettings,
+    parts: Components,
+    workers: Workers,
+) -> list[tuple[WorkFolders, Manifest]]:
+    """Return each folder's manifest, and stage the files that it lists beside its shards."""
+    held_out = None
+    if len(folders) > 1:
+        held_out = _describe_held_out(totals[Split.VALIDATION], selection.leaked_docs)
+    kept_fields = [field for field in parts.tokenizing.fields if field.use == KEPT]
+    described = []
+    for folder in folders:
+        tokenizer_files = tokenized.files
+        if folder.split is not run.main_split:
+            tokenizer_files = save_tokenizer(parts.tokenizing.tokenizer, folder.work.staged)
+        tokens_placed = folder.written.counts["tokens"]
+        dropped_spans = folder.plans.summaries[-1]["dropped_spans"]
+        manifest: Manifest = {
+            "format_version": FORMAT_VERSION,
+            "defrag_version": job["defrag_version"],
+            "settings": job["settings"],
+            "inputs": job["inputs"],
+            **folder.written.layout,  # type: ignore[typeddict-item]
+            "fields": {field.name: tokenized.field_types[field.column] for field in kept_fields},
+            "ties": parts.constraint_fields,
+            "removed": run.removed,
+            "ledger": close_ledger(totals[folder.split].ledger, tokens_placed, dropped_spans),
+            "report": _report_packing(folder, parts.packer),
+            "files": tokenizer_files | folder.written.files,
+        }
+        if run.blend_sources:
+            manifest["sources"] = [cast(BlendSource, {"folder": n}) for n in run.blend_sources]
+        manifest["report"] = with_context(manifest, folder.work.staged.joinpath, workers)
+        manifest["report"]["validation"] = held_out
+        manifest["report"]["notes"] += tokenized.notes
+        if run.validation:
+            repacked = run.validation.repacked_split
+            manifest["split"] = manifests.Split(
+                is_validation=folder.split is Split.VALIDATION,
+                records=selection.table.record_count,
+                name=repacked.get("name") if repacked else folders[0].work.name,
+            )
+        described.append((folder.work, manifest))
+    _add_what_was_not_packed(*described[0], tokenized, selection, workers)
+    if run.recipe is not None:
+        described[0][1]["recipe"] = run.recipe
+    return described
+
+
+def _describe_held_out(validation: SplitTotals, leaked_docs: list[int]) -> HeldOut:
+    """Return the report's section on the validation folder, and warn if it is not clean."""
+    if leaked_docs:
+        log.warning(
+            "%s held-out documents have a near-duplicate on the training side, since packed inputs "
+            "keep their sides",
+            f"{len(leaked_docs):,}",
+        )
+    ledger = validation.ledger
+    return HeldOut(
+        documents=ledger["records"], tokens=ledger["tokens_in"], near_duplicates=leaked_docs
+    )
+
+
+def _report_packing(folder: PackedSplit, packer: Packer) -> StoredReport:
+    """Add up the counts of the route, plan and write stages, and turn them into a report."""
+    summaries = folder.plans.summaries
+    of_plans = [summary["counts"] for summary in summaries]
+    counts = total([folder.routing.counts, folder.written.counts, *of_plans])
+    baseline_counts = total(summary["baseline_counts"] for summary in summaries)
+    report = report_of(packer, counts, baseline_counts, folder.written.layout["has_targets"])
+    if packer.tying.fields and folder.split is Split.TRAINING:
+        idle_constraints = packer.tying.idle(counts)
+        for note in idle_constraints:
+            log.warning("%s", note)
+        report["notes"] = idle_constraints + report["notes"]
+    report["buffers"] = len(folder.routing.buffers)
+    return report
+
+
+def _add_what_was_not_packed(
+    work: WorkFolders,
+    manifest: Manifest,
+    tokenized: Tokenized,
+    selection: Selection,
+    workers: Workers,
+) -> None:
+    """Stage the lists of dropped and bad records, and enter them in the output folder's manifest."""
+    manifest["report"]["mix"] = selection.drawn
+    manifest["report"]["contamination"] = selection.contamination
+    removed = manifest["removed"]
+    if manifest["ledger"].get("records_left_out"):
+        evaluation_files = [entry["file"] for entry in selection.contamination or ()]
+        checksum = write_left_out(selection.table, evaluation_files, removed, work, workers)
+        manifest["files"][LEFT_OUT] = checksum
+    if tokenized.blocks_with_bad_records:
+        task = (selection.table, tokenized.blocks_with_bad_records, removed, work)
+        (manifest["files"][SET_ASIDE],) = workers.run("setting aside", write_set_aside, [task])
+        manifest["report"]["notes"].append(f"The records set aside are in {SET_ASIDE}.")
+
+
+def publish(
+    folders: list[tuple[WorkFolders, Manifest]],
+    sources: Sequence[Source],
+    work: WorkFolders,
+    output: Output,
+    workers: Workers,
+) -> None:
+    """Check that neither the work nor the inputs changed during the run, and move the files in."""
+    staged_files = {folder.staged: manifest["files"] for folder, manifest in folders}
+    check_work_is_intact(work, staged_files, workers)
+    files = [file for source in sources for file in source.files]
+    starts = range(0, len(files), _FILES_PER_CHECK)
+    workers.run("checking", refuse_changed, [(files[n : n + _FILES_PER_CHECK],) for n in starts])
+    output.publish(*(manifest for _, manifest in folders))

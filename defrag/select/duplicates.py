@@ -1,0 +1,442 @@
+"""Find exact and near-duplicate documents in the whole corpus, and drop them for --dedupe.
+
+The validation split uses the same search, to keep duplicates in one split. It has three steps:
+
+1. The workers hash and sketch every document (MinHash over token 5-grams). One query finds the
+   documents with equal hashes.
+2. Locality-sensitive hashing (LSH) proposes pairs among the others: an external shuffle brings
+   together the sketches that agree in a band.
+3. The workers verify a proposed pair by comparing the two documents' tokens.
+
+A pair is always a row of two document numbers, the earlier one first.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+import pyarrow as pa
+
+from defrag.documents.buffer import Buffer
+from defrag.documents.ledger import Status
+from defrag.documents.table import Block, DocumentRows, DocumentTable
+from defrag.plan.repetition import BANDS, BINS, Duplicates, likely_pairs
+from defrag.select.queries import QueryResources, ValuesByDocument, as_records, load_checked
+from defrag.support.arrays import (
+    Array,
+    arrow_to_records,
+    changes,
+    lists_to_arrow,
+    mix,
+    offsets_of,
+    places_in_runs,
+    records_to_arrow,
+    rows_by_value,
+)
+from defrag.support.external_shuffle import Dealt, Pile, Piles, piles
+from defrag.support.files import save_array
+from defrag.support.workers import Workers, start_workers
+from retrievers.kernels import kernel, read_only
+
+#: Comparing a pair needs memory in proportion to its tokens. The validation split compares pairs
+#: up to this many tokens, and takes the sketches' word for longer ones.
+_LONGEST_PAIR_FOR_SPLIT = 1 << 18
+#: One task verifies about this many pairs, and holds about this many tokens at a time.
+_PAIRS_PER_TASK = 1 << 12
+_TOKENS_PER_BATCH = 1 << 22
+#: One task of the LSH step holds the sketches of about this many documents.
+_DOCUMENTS_PER_PARTITION = 1 << 19
+# Candidates are verified in rounds, the likeliest first, so that a cluster of n duplicates costs
+# about n comparisons and not n squared. More rounds find a few more pairs.
+_ROUNDS_FOR_SPLIT = 8
+_ROUNDS_FOR_DEDUPE = 16
+_CANDIDATES_PER_ROUND = 2
+
+_SKETCH = np.dtype([("doc", "i8"), ("sketch", "u1", BINS)])
+NO_PAIRS = np.zeros((0, 2), np.int64)
+_QUERY_RESOURCES_IN_MEMORY = 1 << 30
+
+
+def drop_duplicates(
+    table: DocumentTable, near: bool, folder: Path, resources: QueryResources, workers: Workers
+) -> DocumentTable:
+    """Drop each selected document that duplicates an earlier one which is kept.
+
+    Exact duplicates have the same tokens. With `near`, near-duplicates are dropped too. A document
+    is only ever dropped for one that it matches itself, never through a chain of similar ones.
+    """
+    search = _Search(table, resources.within("dedupe"), workers)
+    exact = search.find_exact(Buffer.digests, with_sketches=near)
+    pairs = exact.pairs
+    if near:
+        near_pairs = _choose_near_duplicates(search, search.propose_pairs(exact))
+        # If an exact duplicate's original is dropped too, it matches what that one matches.
+        originals = _replace_dropped(pairs[:, 0], near_pairs)
+        pairs = np.vstack([near_pairs, np.column_stack([originals, pairs[:, 1]])])
+    pairs = pairs[np.argsort(pairs[:, 1])]
+    dropped = ValuesByDocument.save(
+        [as_records(doc=pairs[:, 1], original=pairs[:, 0])], search.resources.scratch / "dropped"
+    )
+    return table.update("deduplicating", partial(_mark_duplicates, dropped), folder, workers)
+
+
+def _mark_duplicates(dropped: ValuesByDocument, rows: DocumentRows) -> None:
+    duplicates, originals = dropped.look_up(rows, "original")
+    rows.drop(duplicates, Status.DUPLICATE)
+    rows.duplicate_of[duplicates] = originals
+
+
+def find_duplicate_pairs(
+    table: DocumentTable, near: bool, resources: QueryResources, workers: Workers
+) -> Array:
+    """Return enough pairs to connect every cluster of duplicates among the selected documents.
+
+    This is the search for the validation split, where a missed duplicate is a leak and a wrong one
+    costs nothing. So texts that differ only in white space count as exact duplicates.
+    """
+    search = _Search(table, resources.within("split"), workers)
+    exact = search.find_exact(partial(hash_letters, eos_id=table.eos_id), with_sketches=near)
+    if not near:
+        return exact.pairs
+    return np.vstack([exact.pairs, _connect_near_duplicates(search, search.propose_pairs(exact))])
+
+
+def find_duplicate_pairs_in_buffer(buffer: Buffer, threads: int) -> Array:
+    """Return `find_duplicate_pairs` for documents in memory, as pairs of the buffer's rows."""
+    blocks = []
+    for _, rows in rows_by_value(np.cumsum(buffer.lengths) // _TOKENS_PER_BATCH):
+        documents = buffer.take(rows).whole()
+        tokens = pa.table({"tokens": lists_to_arrow(documents.tokens, documents.offsets)})
+        blocks.append(Block(tokens, {"fitted_to": None}))  # type: ignore[typeddict-item]
+    table = DocumentTable.in_memory(blocks, buffer.pieces or (), eos_id=-1)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        start_workers(threads, progress=False) as workers,
+    ):
+        resources = QueryResources(Path(scratch), _QUERY_RESOURCES_IN_MEMORY, threads)
+        return find_duplicate_pairs(table, True, resources, workers)
+
+
+def pair_equal_keys(key_files: list[Path], resources: QueryResources) -> Array:
+    """Pair each document with the first one that has the same key. Key 0 equals nothing.
+
+    The files hold structured arrays with the fields `doc` and `key`. The pairs are sorted by their
+    later document.
+    """
+    with resources.open_database() as database:
+        database.load("documents", key_files)
+        parts = database.stream("""
+            WITH shared_keys AS (
+                SELECT key, min(doc) AS first_doc
+                FROM documents
+                WHERE key <> 0
+                GROUP BY key
+                HAVING count(*) > 1
+            )
+            SELECT first_doc, doc
+            FROM documents JOIN shared_keys USING (key)
+            WHERE doc <> first_doc
+            ORDER BY doc
+        """)
+        pairs = [np.column_stack([part["first_doc"], part["doc"]]) for part in parts]
+    return np.vstack([NO_PAIRS, *pairs])
+
+
+def connected_components(pairs: Array, members: Array) -> Array:
+    """Return, for each of the `members`, the lowest number that the `pairs` connect it to."""
+    numbers, nodes = np.unique(np.append(pairs, members), return_inverse=True)
+    left, right = nodes[: pairs.size].reshape(-1, 2).T
+    # This is union-find on whole arrays: hook the higher root of every pair under the lower one,
+    # compress the paths, and repeat until both ends of every pair have the same root.
+    root = np.arange(len(numbers))
+    while (root[left] != root[right]).any():
+        higher = np.maximum(root[left], root[right])
+        np.minimum.at(root, higher, np.minimum(root[left], root[right]))
+        while (root != root[root]).any():
+            root = root[root]
+    member_nodes = nodes[pairs.size :]
+    return np.asarray(numbers[root[member_nodes]].reshape(members.shape))
+
+
+def hash_letters(documents: Buffer, eos_id: int) -> Array:
+    """Return a 64-bit hash of each document's decoded bytes, without white space and the EOS.
+
+    All lossless tokenizers agree on it. It decides the split of a document that has no id, so it
+    must never change.
+    """
+    assert documents.pieces is not None
+    piece_bytes = np.frombuffer(b"".join(documents.pieces), np.uint8)
+    piece_offsets = offsets_of([len(piece) for piece in documents.pieces])
+    hashes = np.zeros(len(documents), np.uint64)
+    for array, rows in rows_by_value(documents.array_of):
+        tokens = documents.arrays[array]
+        starts = documents.starts[rows]
+        lengths = documents.lengths[rows]
+        ends_in_eos = tokens[starts + lengths - 1] == eos_id
+        lengths = np.where(ends_in_eos, lengths - 1, lengths)
+        hashes[rows] = _fnv1a(read_only(tokens), starts, lengths, piece_bytes, piece_offsets)
+    return mix(hashes)
+
+
+@kernel
+def _fnv1a(
+    tokens: Array, starts: Array, lengths: Array, piece_bytes: Array, piece_offsets: Array
+) -> Array:
+    """Return the FNV-1a hash of each stretch of tokens' bytes, skipping spaces and control bytes."""
+    hashes = np.empty(len(starts), np.uint64)
+    for row in range(len(starts)):
+        state = np.uint64(0xCBF29CE484222325)
+        for token in tokens[starts[row] : starts[row] + lengths[row]]:
+            for place in range(piece_offsets[token], piece_offsets[token + 1]):
+                if piece_bytes[place] > 32:
+                    state = (state ^ np.uint64(piece_bytes[place])) * np.uint64(0x100000001B3)
+        hashes[row] = state
+    return hashes
+
+
+class _HashedBlock(NamedTuple):
+    """The files with the hashes and the sketches of one block's selected documents."""
+
+    keys: Path
+    sketches: Path
+    documents: int
+
+
+class _ExactDuplicates(NamedTuple):
+    #: Each duplicate with the first document that has its hash, sorted by the duplicate.
+    pairs: Array
+    blocks: list[_HashedBlock]
+
+
+@dataclass(frozen=True)
+class _Search:
+    """The three steps of a search for duplicates among a table's selected documents."""
+
+    table: DocumentTable
+    resources: QueryResources
+    workers: Workers
+
+    def find_exact(
+        self, hash_documents: Callable[[Buffer], Array], with_sketches: bool
+    ) -> _ExactDuplicates:
+        """Find the documents with equal hashes. The same pass can save sketches for the next step."""
+        folder = self.resources.scratch
+        folder.mkdir(parents=True, exist_ok=True)
+        hash_block = partial(_hash_block, hash_documents, with_sketches, folder)
+        blocks = self.table.map_blocks("sketching", hash_block, self.workers, prefetch=True)
+        query = ([block.keys for block in blocks], self.resources)
+        (pairs,) = self.workers.run("finding copies", pair_equal_keys, [query])
+        return _ExactDuplicates(pairs, blocks)
+
+    def propose_pairs(self, exact: _ExactDuplicates) -> Array:
+        """Return the pairs whose sketches suggest near-duplicates, leaving exact duplicates out.
+
+        The pairs are sorted by their later document, and then with the most similar first.
+        """
+        stage = "finding near-duplicates"
+        workers = self.workers
+        partitions_per_band = 1 + self.table.record_count // _DOCUMENTS_PER_PARTITION
+        sketch_files = self._save_distinct_sketches(exact)
+        # Each band needs its own copy of all sketches on disk, so only so many bands are shuffled
+        # at a time as keep the workers busy.
+        bands_at_once = -(-4 * workers.count // partitions_per_band)
+        candidates = np.zeros((0, 3), np.int64)
+        for first_band in range(0, BANDS, bands_at_once):
+            bands = range(first_band, min(first_band + bands_at_once, BANDS))
+            partition_count = len(bands) * partitions_per_band
+            with piles(self.resources.scratch / "bands", partition_count, workers) as by_bucket:
+                scatter_tasks = [
+                    (by_bucket, bands, band, path) for band in bands for path in sketch_files
+                ]
+                files = workers.run(stage, _scatter_by_band, scatter_tasks)
+                tasks = [(band,) for band in bands for _ in range(partitions_per_band)]
+                proposed = list(by_bucket.each(workers, stage, _propose_in_band, files, tasks))
+            candidates = np.unique(np.vstack([candidates, *proposed]), axis=0)
+        later, _, earlier = candidates.T
+        return np.column_stack([earlier, later])
+
+    def _save_distinct_sketches(self, exact: _ExactDuplicates) -> list[Path]:
+        """Collect the sketches, without those of exact duplicates, in files of a partition's size."""
+        documents_before = offsets_of([block.documents for block in exact.blocks])[:-1]
+        first_docs = self.table.open_store(False).index["first_doc"]
+        duplicates = exact.pairs[:, 1]
+        duplicates_before = duplicates.searchsorted(np.append(first_docs, self.table.record_count))
+        tasks = []
+        for number, positions in rows_by_value(documents_before // _DOCUMENTS_PER_PARTITION):
+            paths = [exact.blocks[position].sketches for position in positions]
+            excluded = duplicates[
+                duplicates_before[positions[0]] : duplicates_before[positions[-1] + 1]
+            ]
+            tasks.append((paths, excluded, self.resources.scratch / f"distinct-{number}.npy"))
+        return self.workers.run("finding near-duplicates", _merge_sketches, tasks)
+
+    def verify(self, pairs: Array, longest_pair: int, accept_longer: bool) -> Array:
+        """Return the pairs that really are near-duplicates.
+
+        A pair with more tokens than `longest_pair` is not compared, and `accept_longer` decides.
+        """
+        batches = np.array_split(pairs, self.workers.count + len(pairs) // _PAIRS_PER_TASK)
+        tasks = [
+            (self.table, batch, longest_pair, accept_longer) for batch in batches if len(batch)
+        ]
+        return np.vstack([NO_PAIRS, *self.workers.run("comparing", _verify_pairs, tasks)])
+
+
+def _hash_block(
+    hash_documents: Callable[[Buffer], Array], with_sketches: bool, folder: Path, rows: DocumentRows
+) -> _HashedBlock:
+    """Save the hashes, and perhaps the MinHash sketches, of a block's selected documents."""
+    documents = rows.documents(rows.selected())
+    files = _HashedBlock(
+        keys=folder / f"keys-{rows.position}.npy",
+        sketches=folder / f"sketches-{rows.position}.npy",
+        documents=len(documents),
+    )
+    save_array(files.keys, as_records(doc=documents.docs, key=hash_documents(documents)))
+    if with_sketches:
+        sketches = np.zeros(len(documents), _SKETCH)
+        sketches["doc"] = documents.docs
+        if len(documents) > 0:
+            sketches["sketch"] = Duplicates(documents.whole()).sketches
+        save_array(files.sketches, sketches)
+    return files
+
+
+def _merge_sketches(paths: Iterable[Path], excluded_docs: Array, merged_path: Path) -> Path:
+    sketches = np.concatenate([load_checked(path) for path in paths])
+    save_array(merged_path, sketches[~np.isin(sketches["doc"], excluded_docs)])
+    return merged_path
+
+
+def _scatter_by_band(by_bucket: Piles, bands: range, band: int, path: Path) -> list[Dealt]:
+    """Scatter a file of sketches so that those which agree in this band meet in one partition.
+
+    Each of the `bands` that are being shuffled has an equal run of the partitions.
+    """
+    sketches = load_checked(path)
+    partitions_per_band = by_bucket.count // len(bands)
+    band_values = np.ascontiguousarray(sketches["sketch"]).view(np.uint32)[:, band]
+    partitions = (mix(band_values) % np.uint64(partitions_per_band)).astype(np.int64)
+    partitions += bands.index(band) * partitions_per_band
+    return by_bucket.deal(f"{band}-{path.stem}", records_to_arrow(sketches), partitions)
+
+
+def _propose_in_band(band: int, partition: Pile) -> Array:
+    """Return the likely pairs among the sketches in one partition of a band.
+
+    A row is the later document, the number of bins in which the two sketches differ, and the
+    earlier document. So sorted rows list each document's likeliest match first.
+    """
+    sketches = arrow_to_records(partition.table(), _SKETCH)
+    if len(sketches) == 0:
+        return np.zeros((0, 3), np.int64)
+    order = np.argsort(sketches["doc"])
+    docs = sketches["doc"][order]
+    earlier, later, differing_bins = likely_pairs(sketches["sketch"][order], band).T
+    return np.column_stack([docs[later], differing_bins, docs[earlier]])
+
+
+def _verify_pairs(
+    table: DocumentTable, pairs: Array, longest_pair: int, accept_longer: bool
+) -> Array:
+    """Compare the tokens of each pair's documents, and return the pairs that are near-duplicates."""
+    docs, rows = np.unique(pairs, return_inverse=True)
+    rows = rows.reshape(pairs.shape)
+    documents = table.open_store(False).buffer(docs)
+    pair_tokens = documents.lengths[rows].sum(axis=1)
+    is_duplicate = np.full(len(pairs), accept_longer)
+    comparable = np.flatnonzero(pair_tokens <= longest_pair)
+    for _, batch in rows_by_value(np.cumsum(pair_tokens[comparable]) // _TOKENS_PER_BATCH):
+        # Laid end to end, the documents form runs of two, whose second may duplicate the first.
+        side_by_side = documents.take(rows[comparable[batch]].ravel())
+        run_offsets = np.arange(0, len(side_by_side) + 1, 2)
+        repeats_earlier = Duplicates(side_by_side.whole()).copies(run_offsets)
+        is_duplicate[comparable[batch]] = repeats_earlier[1::2]
+    return np.asarray(pairs[is_duplicate])
+
+
+def _connect_near_duplicates(search: _Search, candidates: Array) -> Array:
+    """Verify just enough of the candidate pairs to connect each cluster of near-duplicates.
+
+    In each round, every document is compared with its likeliest candidate that is not yet known to
+    be in its cluster.
+    """
+    verified = NO_PAIRS
+    for _ in range(_ROUNDS_FOR_SPLIT):
+        clusters = connected_components(verified, candidates)
+        candidates = candidates[clusters[:, 0] != clusters[:, 1]]
+        if len(candidates) == 0:
+            break
+        is_likeliest = changes(candidates[:, 1])
+        matches = search.verify(
+            candidates[is_likeliest], _LONGEST_PAIR_FOR_SPLIT, accept_longer=True
+        )
+        verified = np.vstack([verified, matches])
+        candidates = candidates[~is_likeliest]
+    return verified
+
+
+def _choose_near_duplicates(search: _Search, candidates: Array) -> Array:
+    """Decide which near-duplicates to drop, given candidate pairs sorted by their later document.
+
+    Returns pairs of a document that is kept and a verified near-duplicate that is dropped for it.
+    """
+    if len(candidates) == 0:
+        return NO_PAIRS
+    # Sketches propose the closest documents, so most members of a large cluster would never meet
+    # its first document. That one is therefore made everyone's first candidate.
+    later_docs = np.unique(candidates[:, 1])
+    with_first = np.column_stack([connected_components(candidates, later_docs), later_docs])
+    candidates = np.vstack([with_first, candidates])
+    candidates = candidates[np.argsort(candidates[:, 1], kind="stable")]
+
+    compared = NO_PAIRS
+    verified = NO_PAIRS
+    dropped = NO_PAIRS
+    for _ in range(_ROUNDS_FOR_DEDUPE):
+        pairs = candidates[~np.isin(candidates[:, 1], dropped[:, 1])]
+        pairs = np.column_stack([_replace_dropped(pairs[:, 0], dropped), pairs[:, 1]])
+        pairs = _without_repeats(pairs, already_seen=compared)
+        pairs = pairs[places_in_runs(pairs[:, 1]) < _CANDIDATES_PER_ROUND]
+        if len(pairs) == 0:
+            break
+        compared = np.vstack([compared, pairs])
+        matches = search.verify(pairs, _TOKENS_PER_BATCH, accept_longer=False)
+        verified = np.vstack([verified, matches])
+        dropped = _drop_in_input_order(verified)
+    return dropped
+
+
+def _without_repeats(pairs: Array, already_seen: Array) -> Array:
+    """Return the first occurrence of each pair that is not among `already_seen`, in order."""
+    together = np.vstack([already_seen, pairs])
+    first_occurrences = np.sort(np.unique(together, axis=0, return_index=True)[1])
+    return np.asarray(together[first_occurrences[first_occurrences >= len(already_seen)]])
+
+
+def _drop_in_input_order(verified_pairs: Array) -> Array:
+    """Go through the documents in order, and drop each for its earliest match that is kept.
+
+    Returns pairs of the kept and the dropped document, sorted by the dropped one.
+    """
+    kept_in_place_of: dict[int, int] = {}
+    for earlier, later in verified_pairs[np.lexsort(verified_pairs.T)].tolist():
+        if earlier not in kept_in_place_of:
+            kept_in_place_of.setdefault(later, earlier)
+    return np.array([list(kept_in_place_of.values()), list(kept_in_place_of)], np.int64).T
+
+
+def _replace_dropped(docs: Array, dropped_pairs: Array) -> Array:
+    """Map each dropped document to the one that was kept in its place, and any other to itself.
+
+    `dropped_pairs` holds pairs of a kept and a dropped document, sorted by the dropped one.
+    """
+    if len(dropped_pairs) == 0:
+        return docs
+    kept, dropped = dropped_pairs.T
+    nearest = dropped.searchsorted(docs).clip(max=len(dropped) - 1)
+    return np.where(dropped[nearest] == docs, kept[nearest], docs)

@@ -1,0 +1,411 @@
+"""--budget, --mix and --share: set how many times each document is used.
+
+A share is a part of the tokens, such as `books=0.3`. Every document has a sampling key, and the
+members of a keep-together set have the same one, so that they are drawn together as one unit. A
+share takes its units in the order of their keys until it has its tokens, and starts again if
+--max-repeats allows. So a larger budget keeps all the documents of a smaller one.
+
+Held-out documents do not count towards a budget, but they are drawn up to the same key. That gives
+the validation folder the same mix as the training folder.
+"""
+
+import os
+import re
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from fnmatch import fnmatchcase
+from functools import partial
+from pathlib import Path, PurePath
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from defrag.documents.buffer import READ, SOURCE, TIE, Field
+from defrag.documents.ledger import Status
+from defrag.documents.table import DocumentRows, DocumentTable, Split
+from defrag.folder.report import Drawn
+from defrag.select.queries import (
+    Database,
+    QueryResources,
+    ValuesByDocument,
+    as_records,
+    export_columns,
+)
+from defrag.support.arrays import Array
+from defrag.support.arrays import mix as hash64
+from defrag.support.errors import DefragError, count_of
+from defrag.support.workers import Workers
+from retrievers import values
+
+#: As the field of --mix, this stands for the input that a document came from.
+BY_INPUT = "input"
+_ANY_VALUE = "*"
+#: This stands in for a share's number, or for a count of uses, where no share covers a document.
+NO_SHARE = -1
+#: Matches VALUE[@LEAST[-MOST]]=SHARE[%], as in `books=0.3` or `books@8k-32k=10%`.
+_SHARE_PATTERN = re.compile(
+    r"(?P<value>.*?)"
+    r"(?:@(?P<least>\d[\d.]*[kKmM]?)(?:-(?P<most>\d[\d.]*[kKmM]?))?)?"
+    r" *= *(?P<number>\d*\.?\d+(?:e-\d+)?)(?P<percent>%?)"
+)
+#: Shares such as three times 0.33 may miss 1 by this much.
+_ROUNDING_ALLOWED = 0.0101
+#: An error about an empty share names this many of the values that do occur.
+_EXAMPLES_SHOWN = 8
+
+
+class Share(NamedTuple):
+    """One value of --share."""
+
+    #: What the user wrote before the equals sign, such as `books@8k`.
+    name: str
+    value: str
+    #: The share covers documents of at least `least_tokens` and fewer than `most_tokens`.
+    least_tokens: int
+    most_tokens: float
+    fraction: float
+
+
+@dataclass(frozen=True)
+class Mix:
+    """The shares that the user asked for. A --budget alone is one share that covers everything."""
+
+    shares: list[Share]
+    budget: int | None
+    #: The field whose values the shares name, or BY_INPUT.
+    field: str | None
+    max_repeats: float
+
+    @classmethod
+    def from_options(cls, options: Mapping[str, Any]) -> "Mix | None":
+        """Parse and check the options. Return None if they ask for neither a budget nor shares."""
+        shares = [_parse_share(text) for text in options["share"]]
+        field = options["mix"]
+        if field and not shares:
+            raise DefragError("--mix needs a --share for each value, such as books=0.3")
+        if not field and any(share.value != _ANY_VALUE for share in shares):
+            raise DefragError("--share needs --mix, to name the field of its values")
+        if not shares and not options["budget"]:
+            if options["max_repeats"]:
+                raise DefragError("--max-repeats needs --budget or --share")
+            return None
+        distinct = {(values.key(s.value), s.least_tokens, s.most_tokens) for s in shares}
+        if len(distinct) < len(shares):
+            raise DefragError("--share gives one value twice")
+        if not shares:
+            shares = [Share(_ANY_VALUE, _ANY_VALUE, 0, np.inf, 1.0)]
+        total = sum(share.fraction for share in shares)
+        if abs(total - 1) > _ROUNDING_ALLOWED:
+            raise DefragError(f"the shares add up to {total:g}, not 1; *=SHARE stands for the rest")
+        shares = [share._replace(fraction=share.fraction / total) for share in shares]
+        return cls(shares, options["budget"], field, options["max_repeats"] or 1)
+
+    @property
+    def stored_fields(self) -> list[Field]:
+        """The record fields that the document table must store for this mix."""
+        if self.field and self.field != BY_INPUT:
+            return [Field(READ, self.field)]
+        return []
+
+    def label(self, field_values: Sequence[object]) -> Array:
+        """Return, for each value or input name, the first share that names it, or NO_SHARE."""
+        keys = [values.key(value) for value in field_values]
+        label_of = {key: self._first_share_naming(key) for key in set(keys)}
+        return np.array([label_of[key] for key in keys], np.int32)
+
+    def _first_share_naming(self, key: str | None) -> int:
+        for number, share in enumerate(self.shares):
+            if not key or share.value == _ANY_VALUE:
+                continue
+            if self.field == BY_INPUT:
+                is_match = _names_input(share.value, key)
+            else:
+                is_match = values.key(share.value) == key
+            if is_match:
+                return number
+        return NO_SHARE
+
+    def share_in_sql(self) -> str:
+        """Return an SQL expression that gives a unit's share from its `label` and its `length`.
+
+        Where several shares cover a unit, one with a range of lengths comes before one without, a
+        value comes before `*`, and then the first that was given.
+        """
+
+        def precedence(number: int) -> tuple[bool, bool, int]:
+            share = self.shares[number]
+            has_no_range = share.name == share.value
+            return has_no_range, share.value == _ANY_VALUE, number
+
+        cases = []
+        for number in sorted(range(len(self.shares)), key=precedence):
+            share = self.shares[number]
+            conditions = [f"length >= {share.least_tokens}"]
+            if np.isfinite(share.most_tokens):
+                conditions.append(f"length < {share.most_tokens}")
+            if share.value != _ANY_VALUE:
+                labels = [
+                    str(n) for n, other in enumerate(self.shares) if other.value == share.value
+                ]
+                conditions.append(f"label IN ({', '.join(labels)})")
+            cases.append(f"WHEN {' AND '.join(conditions)} THEN {number}")
+        return f"CASE {' '.join(cases)} ELSE {NO_SHARE} END"
+
+    def tokens_wanted(self, available: Array, example_values: Sequence[str] = ()) -> Array:
+        """Return how many tokens each share should draw, given how many each has `available`.
+
+        Without a budget, the mix is as large as its scarcest share allows. A share that cannot be
+        filled is an error, which quotes the `example_values` if the share has no tokens at all.
+        """
+        fractions = np.array([share.fraction for share in self.shares])
+        most = np.floor(available * self.max_repeats)
+        wanted = np.floor(fractions * (self.budget or (most / fractions).min()))
+        for number, share in enumerate(self.shares):
+            name = "the input" if len(self.shares) == 1 else f"--share {share.name}"
+            if available[number] == 0:
+                problem = f"{name} has no tokens"
+                if example_values:
+                    problem += f"; {self.field} has values such as {', '.join(example_values)}"
+                raise DefragError(problem)
+            if wanted[number] > most[number]:
+                repeats_needed = np.ceil(wanted[number] / available[number])
+                raise DefragError(
+                    f"{name} has {available[number]:,} tokens, and {wanted[number]:,.0f} are "
+                    f"needed: lower --budget, or pass --max-repeats {repeats_needed:.0f}"
+                )
+        return np.asarray(wanted, np.int64)
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How documents get their sampling keys, and whose tokens count towards the budget."""
+
+    seed: int
+    #: Documents that share a value of this field form a set, which is drawn as one unit.
+    set_field: str | None
+    budgeted_split: Split
+
+
+class MixResult(NamedTuple):
+    table: DocumentTable
+    #: What each share asked for and got, for the report.
+    drawn: list[Drawn]
+
+
+def draw_mix(
+    table: DocumentTable,
+    mix: Mix,
+    sampling: Sampling,
+    folder: Path,
+    resources: QueryResources,
+    workers: Workers,
+) -> MixResult:
+    """Set the column `uses`, and drop the documents that are not drawn or that no share covers."""
+    resources = resources.within("mix")
+    files = _export_documents(table, mix, sampling, resources, workers)
+    ((uses, drawn),) = workers.run("drawing", _draw, [(table, mix, files, resources)])
+    set_uses = partial(_set_uses, uses, sampling.budgeted_split)
+    return MixResult(table.update("mixing", set_uses, folder, workers), drawn)
+
+
+def count_tokens_by_share(
+    table: DocumentTable, mix: Mix, sampling: Sampling, resources: QueryResources, workers: Workers
+) -> dict[int, int]:
+    """Return the tokens that each share could draw from, by its number or NO_SHARE, and draw none."""
+    files = _export_documents(table, mix, sampling, resources, workers)
+    with open_units(mix, files, resources) as database:
+        return _count_tokens_by_share(database)
+
+
+def _export_documents(
+    table: DocumentTable, mix: Mix, sampling: Sampling, resources: QueryResources, workers: Workers
+) -> list[Path]:
+    columns_of = partial(_columns_for_the_mix, table, mix, sampling)
+    return export_columns(table, "sampling", columns_of, resources.scratch / "documents", workers)
+
+
+def _columns_for_the_mix(
+    table: DocumentTable, mix: Mix, sampling: Sampling, rows: DocumentRows
+) -> Array:
+    """Return what the mix's queries need to know about a block's selected documents."""
+    selected = rows.selected()
+    docs = rows.doc[selected]
+    identities = docs.astype(np.uint64)
+    if sampling.set_field:
+        set_values = rows.block.values(Field(TIE, sampling.set_field), selected)
+        set_hashes = values.hashes([values.key(value) for value in set_values])
+        identities = np.where(set_hashes != 0, set_hashes, identities)
+    salt = hash64(np.array([sampling.seed % 2**64], np.uint64))
+    lengths = rows.length[selected]
+    return as_records(
+        doc=docs,
+        key=hash64(identities ^ salt),
+        label=mix.label(_mixed_values(table, mix, rows, selected)),
+        length=lengths,
+        budgeted_tokens=np.where(rows.split[selected] == sampling.budgeted_split, lengths, 0),
+    )
+
+
+def _mixed_values(table: DocumentTable, mix: Mix, rows: DocumentRows, wanted: Array) -> list[Any]:
+    """Return these rows' values in the field of --mix, or the names of their inputs."""
+    if not mix.field:
+        return [None] * len(wanted)
+    if mix.field != BY_INPUT:
+        return rows.block.values(mix.stored_fields[0], wanted)
+    input_numbers = rows.input[wanted]
+    if rows.block.summary["is_repacked"]:
+        # A packed folder counts as one input, whichever files it was made from.
+        input_numbers[:] = rows.store.index["input"][rows.position]
+    inputs = table.load_inputs()
+    names = [inputs[number]["name"] for number in input_numbers]
+    if SOURCE.column not in rows.block.table.column_names:
+        return names
+    blend_sources = rows.block.values(SOURCE, wanted)
+    return [source or name for source, name in zip(blend_sources, names, strict=True)]
+
+
+@contextmanager
+def open_units(mix: Mix, files: list[Path], resources: QueryResources) -> Iterator[Database]:
+    """Open a database with the tables `documents` and `units`, which has a row for each key.
+
+    A set has the label of its first document, and the length of all its documents together.
+    """
+    with resources.open_database() as database:
+        database.load("documents", files)
+        database.execute(f"""
+            CREATE TABLE units AS
+            SELECT key, {mix.share_in_sql()} AS share, budgeted_tokens
+            FROM (
+                SELECT
+                    key,
+                    arg_min(label, doc) AS label,
+                    sum(length) AS length,
+                    sum(budgeted_tokens)::BIGINT AS budgeted_tokens
+                FROM documents
+                GROUP BY key
+            )
+        """)
+        yield database
+
+
+def _count_tokens_by_share(database: Database) -> dict[int, int]:
+    return dict(database.fetch("SELECT share, sum(budgeted_tokens) FROM units GROUP BY share"))
+
+
+def _draw(
+    table: DocumentTable, mix: Mix, files: list[Path], resources: QueryResources
+) -> tuple[ValuesByDocument, list[Drawn]]:
+    """Run the mix's queries, and return every selected document's `uses` and each share's tokens."""
+    with open_units(mix, files, resources) as database:
+        tokens_by_share = _count_tokens_by_share(database)
+        available = np.array([tokens_by_share.get(n, 0) for n in range(len(mix.shares))], np.int64)
+        examples = _example_values(table, mix) if (available == 0).any() else []
+        wanted = mix.tokens_wanted(available, examples)
+        drawn_tokens = draw_units(database, available, wanted)
+        uses = ValuesByDocument.save(stream_uses(database), resources.scratch / "uses")
+    drawn = [
+        Drawn(
+            value=share.name,
+            asked=share.fraction,
+            tokens=drawn_tokens.get(number, 0),
+            available=int(available[number]),
+        )
+        for number, share in enumerate(mix.shares)
+    ]
+    return uses, drawn
+
+
+def draw_units(database: Database, available: Array, wanted: Array) -> dict[int, int]:
+    """Create the table `uses_by_key`, and return how many tokens each share has drawn.
+
+    A share makes whole passes over its units while it needs that many tokens. In a last, partial
+    pass it takes each unit whose middle still lies within the tokens that remain.
+    """
+    whole_passes, remaining_tokens = np.divmod(wanted, available)
+    quotas = ", ".join(
+        f"({number}, {whole_passes[number]}, {remaining_tokens[number]})"
+        for number in range(len(wanted))
+    )
+    database.execute(f"""
+        CREATE TABLE uses_by_key AS
+        SELECT
+            key, share, budgeted_tokens,
+            whole_passes + (2 * running_tokens - budgeted_tokens < 2 * remaining_tokens)::INT AS uses
+        FROM (
+            SELECT *, sum(budgeted_tokens) OVER (
+                PARTITION BY share ORDER BY key ROWS UNBOUNDED PRECEDING
+            ) AS running_tokens
+            FROM units
+            WHERE share <> {NO_SHARE}
+        )
+        JOIN (VALUES {quotas}) AS quotas (share, whole_passes, remaining_tokens) USING (share)
+    """)
+    return dict(
+        database.fetch("SELECT share, sum(budgeted_tokens * uses) FROM uses_by_key GROUP BY share")
+    )
+
+
+def stream_uses(database: Database) -> Iterator[Array]:
+    """After `draw_units`, yield each document with its `uses` or NO_SHARE, in order."""
+    return database.stream(f"""
+        SELECT doc, coalesce(uses, {NO_SHARE})::SMALLINT AS uses
+        FROM documents LEFT JOIN uses_by_key USING (key)
+        ORDER BY doc
+    """)
+
+
+def _example_values(table: DocumentTable, mix: Mix) -> list[str]:
+    """Return a few of the values that do occur in the mix's field, from all over the table."""
+    sample_size = 64
+    examples: set[str] = set()
+    for rows in table.read(range(0, table.block_count, table.block_count // sample_size + 1)):
+        selected = rows.selected()
+        sample = selected[:: len(selected) // sample_size + 1]
+        for value in _mixed_values(table, mix, rows, sample):
+            if value is not None:
+                examples.add(f"{value!s:.60}")
+    return sorted(examples)[:_EXAMPLES_SHOWN]
+
+
+def _set_uses(
+    uses_by_document: ValuesByDocument, budgeted_split: Split, rows: DocumentRows
+) -> None:
+    sampled, uses = uses_by_document.look_up(rows, "uses")
+    # Only the budgeted split has repeats. A held-out document is never needed twice.
+    is_budgeted = rows.split[sampled] == budgeted_split
+    rows.uses[sampled] = np.where(is_budgeted, uses.clip(min=0), 1)
+    rows.drop(sampled[uses == NO_SHARE], Status.NOT_IN_THE_MIX)
+    rows.drop(sampled[uses == 0], Status.NOT_DRAWN)
+
+
+def _parse_share(text: str) -> Share:
+    """Parse one value of --share, such as `books=0.3`, `books@8k=10%` or `*=0.5`."""
+    match = _SHARE_PATTERN.fullmatch(text.strip())
+    if not match or not match["value"] or float(match["number"]) == 0:
+        raise DefragError(
+            f"--share must be a value and a share above 0, as books=0.3, not {text!r}"
+        )
+    fraction = float(match["number"])
+    if match["percent"]:
+        fraction /= 100
+    return Share(
+        name=text.rpartition("=")[0].strip(),
+        value=match["value"],
+        least_tokens=count_of("share", match["least"]) if match["least"] else 0,
+        most_tokens=count_of("share", match["most"]) if match["most"] else np.inf,
+        fraction=fraction,
+    )
+
+
+def _names_input(value: str, input_name: str) -> bool:
+    """Return whether a share's value names this input file, or a folder that holds it.
+
+    The value may be the end of a path, a glob, or the file's name without its suffixes.
+    """
+    path = PurePath(os.path.normpath(input_name))
+    spellings = [path.name.partition(".")[0]]
+    for place in (path, *path.parents):
+        spellings += [str(PurePath(*place.parts[first:])) for first in range(len(place.parts))]
+    pattern = os.path.normpath(value)
+    return any(spelling == pattern or fnmatchcase(spelling, pattern) for spelling in spellings)

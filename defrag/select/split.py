@@ -1,0 +1,302 @@
+"""--validation: set each document's split, so that no text is both held out and trained on.
+
+Every document has a sampling key, a hash that follows from that document alone. It is held out if
+the key falls into the lowest share of the range, so it stays in its split as the corpus grows.
+
+Duplicates and keep-together sets connect documents into clusters, which must not be divided. A
+cluster takes the key of one member, so that it is as likely to be held out as a single document.
+Documents from a packed folder that was split before keep the split that they have.
+"""
+
+from functools import partial
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from defrag.documents.buffer import ID, TIE, WAS_HELD_OUT, Buffer, Field
+from defrag.documents.table import DocumentRows, DocumentTable, Split
+from defrag.folder.lineage import ValidationRule
+from defrag.folder.reader import StoredFolder
+from defrag.read.packed import PackedSource, packed_source
+from defrag.read.records import TOKENS
+from defrag.select.duplicates import (
+    NO_PAIRS,
+    connected_components,
+    find_duplicate_pairs,
+    hash_letters,
+    pair_equal_keys,
+)
+from defrag.select.queries import QueryResources, ValuesByDocument, as_records, export_columns
+from defrag.support.arrays import Array, changes, mix
+from defrag.support.errors import DefragError
+from defrag.support.files import save_array
+from defrag.support.workers import Workers
+from defrag.tokenize.documents import id_lists
+from defrag.tokenize.load import stored_tokenizer
+from retrievers import values
+
+ADVICE_IF_TOO_ALIKE = "to let near-duplicates part, pass --validation-copies exact"
+#: A cluster of up to this many documents may always be held out, even in a tiny corpus.
+_SMALL_CLUSTER = 16
+#: A document's sampling key, and the split that it must keep, or _UNDECIDED.
+_KEYS = [("key", np.uint64), ("fixed_split", np.int8)]
+_UNDECIDED = -1
+
+
+class SplitResult(NamedTuple):
+    table: DocumentTable
+    #: Held-out documents that have a duplicate in training. Only packed inputs can cause that,
+    #: because they keep their splits.
+    leaked_docs: list[int]
+
+
+def assign_splits(
+    table: DocumentTable,
+    rule: ValidationRule,
+    set_field: str | None,
+    folder: Path,
+    resources: QueryResources,
+    workers: Workers,
+) -> SplitResult:
+    """Set the column `split`. Documents that share a value of `set_field` stay in one split."""
+    if rule.holds_out_everything:
+        return SplitResult(table.update("splitting", _hold_out_everything, folder, workers), [])
+
+    duplicate_pairs = find_duplicate_pairs(table, rule.near, resources, workers)
+    set_fields = [name for name in dict.fromkeys([rule.field, set_field]) if name]
+    set_pairs = _pair_members_of_sets(table, set_fields, resources, workers)
+
+    # Most documents are in no cluster. The few others are decided here, all together.
+    clustered_docs = np.unique(np.vstack([duplicate_pairs, set_pairs]))
+    is_held_out = np.zeros(0, bool)
+    if len(clustered_docs) > 0:
+        parts = [part for part in np.array_split(clustered_docs, workers.count) if len(part) > 0]
+        tasks = [(table, rule, part) for part in parts]
+        keys = np.concatenate(workers.run("drawing", _sampling_keys_of, tasks))
+        is_held_out = _hold_out_clusters(
+            keys,
+            clustered_docs.searchsorted(duplicate_pairs),
+            clustered_docs.searchsorted(set_pairs),
+            rule.share,
+            table.record_count,
+        )
+    decided = ValuesByDocument.save(
+        [as_records(doc=clustered_docs, is_held_out=is_held_out)], resources.scratch / "clustered"
+    )
+    set_split = partial(_set_split, table, rule, decided)
+    split_table = table.update("splitting", set_split, folder, workers, prefetch=True)
+
+    duplicate_cluster = connected_components(duplicate_pairs, clustered_docs)
+    has_duplicate_in_training = np.isin(duplicate_cluster, duplicate_cluster[~is_held_out])
+    leaked_docs = clustered_docs[is_held_out & has_duplicate_in_training]
+    return SplitResult(split_table, leaked_docs.tolist())
+
+
+def _hold_out_everything(rows: DocumentRows) -> None:
+    rows.split[:] = Split.VALIDATION
+
+
+def _set_split(
+    table: DocumentTable, rule: ValidationRule, decided: ValuesByDocument, rows: DocumentRows
+) -> None:
+    """Give each document the split of its own key, or the one that was decided for its cluster."""
+    selected = rows.selected()
+    if len(selected) == 0:
+        return
+    keys = _sampling_keys(table, rule, rows, selected)
+    rows.split[selected] = np.where(
+        _is_held_out(keys, rule.share), Split.VALIDATION, Split.TRAINING
+    )
+    clustered, is_held_out = decided.look_up(rows, "is_held_out")
+    rows.split[clustered] = np.where(is_held_out, Split.VALIDATION, Split.TRAINING)
+
+
+def _pair_members_of_sets(
+    table: DocumentTable, field_names: list[str], resources: QueryResources, workers: Workers
+) -> Array:
+    """Return enough pairs to connect all documents that share a value in one of these fields."""
+    pairs = [NO_PAIRS]
+    for number, name in enumerate(field_names):
+        hash_values = partial(_hash_field, Field(TIE, name))
+        folder = resources.scratch / f"sets-{number}"
+        key_files = export_columns(table, "hashing", hash_values, folder, workers)
+        pairs += workers.run("finding sets", pair_equal_keys, [(key_files, resources)])
+    return np.vstack(pairs)
+
+
+def _hash_field(field: Field, rows: DocumentRows) -> Array:
+    """Return each selected document with the hash of its value in a field, or 0 if it has none."""
+    selected = rows.selected()
+    keys = [values.key(value) for value in rows.block.values(field, selected)]
+    return as_records(doc=rows.doc[selected], key=values.hashes(keys))
+
+
+def _sampling_keys_of(table: DocumentTable, rule: ValidationRule, docs: Array) -> Array:
+    """Return `_sampling_keys` for ascending document numbers from any blocks."""
+    located = list(table.open_store(False).locate(docs))
+    blocks = table.read(position for position, _, _ in located)
+    keys = [
+        _sampling_keys(table, rule, rows, wanted)
+        for rows, (_, _, wanted) in zip(blocks, located, strict=True)
+    ]
+    return np.concatenate(keys)
+
+
+def _sampling_keys(
+    table: DocumentTable, rule: ValidationRule, rows: DocumentRows, wanted: Array
+) -> Array:
+    """Return the sampling keys of some rows of a block, with the splits that they must keep.
+
+    A key is the hash of the document's value in the rule's field, or else of its id, or else of its
+    text. That must never change, or a new release would train on what an old one held out.
+    """
+    ids = rows.block.values(ID, wanted)
+    field_values = [None] * len(wanted)
+    if rule.field:
+        field_values = rows.block.values(Field(TIE, rule.field), wanted)
+    inputs = table.load_inputs()
+    names = []
+    for document_id, value, input_number in zip(ids, field_values, rows.input[wanted], strict=True):
+        is_text_file = "id_prefix" in inputs[input_number]
+        if not is_text_file:
+            names.append(values.key(value) or values.id_key(document_id))
+        elif rule.field in ("path", "folder"):
+            # A text file's id, path and folder depend on how the user spelled the path.
+            names.append(None)
+        else:
+            names.append(values.key(value))
+
+    keys = np.zeros(len(wanted), _KEYS)
+    keys["key"] = values.hashes(names)
+    nameless = np.flatnonzero([not name for name in names])
+    if len(nameless) > 0:
+        keys["key"][nameless] = hash_letters(rows.documents(wanted[nameless]), table.eos_id)
+
+    keys["fixed_split"] = _UNDECIDED
+    if rule.inputs_were_split:
+        # This is NaN for a document that was never in a split folder.
+        was_held_out = np.array(rows.block.values(WAS_HELD_OUT, wanted), float)
+        keys["fixed_split"][was_held_out == 1] = Split.VALIDATION
+        if rule.keeps_training:
+            keys["fixed_split"][was_held_out == 0] = Split.TRAINING
+    return keys
+
+
+def _is_held_out(keys: Array, share: float) -> Array:
+    """Return which documents are held out: by their fixed split, or else by their sampling key."""
+    is_drawn = keys["key"] / 2.0**64 < share
+    is_undecided = keys["fixed_split"] == _UNDECIDED
+    return np.where(is_undecided, is_drawn, keys["fixed_split"] == Split.VALIDATION)
+
+
+def _hold_out_clusters(
+    keys: Array, duplicate_pairs: Array, set_pairs: Array, share: float, record_count: int
+) -> Array:
+    """Return which of the documents in clusters are held out. The pairs are rows of `keys`.
+
+    A document with a fixed split keeps it. New documents follow their duplicates that have a fixed
+    split, or else their sets. A cluster that is all new is drawn by one member's key.
+    """
+    keys = keys.copy()
+    everyone = np.arange(len(keys))
+    set_of = connected_components(set_pairs, everyone)
+    most_held_out = max(share * record_count, _SMALL_CLUSTER)
+    for pairs in (duplicate_pairs, np.vstack([duplicate_pairs, set_pairs])):
+        cluster_of = _spread_fixed_splits(keys["fixed_split"], pairs)
+        # Licence files or a template can connect most of a corpus, which must not all be held out.
+        # A single set may be large, since the user asked for it.
+        spans_several_sets = np.isin(cluster_of, cluster_of[set_of != set_of[cluster_of]])
+        is_too_large = spans_several_sets & (np.bincount(cluster_of)[cluster_of] > most_held_out)
+        forced_out = (keys["fixed_split"][is_too_large] == Split.VALIDATION).sum()
+        if forced_out > 0:
+            raise DefragError(
+                f"{forced_out:,} new documents are alike, and like one that is held out; "
+                + ADVICE_IF_TOO_ALIKE
+            )
+
+    # The leader is chosen by a second hash of the keys. Choosing the lowest key itself would make
+    # large clusters more likely to be held out.
+    by_cluster = np.lexsort((mix(keys["key"]), cluster_of))
+    leaders = by_cluster[changes(cluster_of[by_cluster])]
+    leader_of = leaders[np.searchsorted(cluster_of[leaders], cluster_of)]
+    keys["key"] = keys["key"][leader_of]
+    return np.asarray(_is_held_out(keys, share) & ~is_too_large)
+
+
+def _spread_fixed_splits(fixed_split: Array, pairs: Array) -> Array:
+    """Let undecided documents take over, in place, the split of a decided one that they pair with.
+
+    Undecided documents that pair with each other form a cluster, and all take the same split. If
+    they touch both splits, validation wins. Returns each document's cluster.
+    """
+    is_new = fixed_split == _UNDECIDED
+    cluster_of = connected_components(pairs[is_new[pairs].all(axis=1)], np.arange(len(is_new)))
+    split_of_cluster = fixed_split.copy()
+    for follower, leader in (pairs.T, pairs.T[::-1]):
+        follows = is_new[follower] & ~is_new[leader]
+        np.maximum.at(split_of_cluster, cluster_of[follower[follows]], fixed_split[leader[follows]])
+    fixed_split[:] = split_of_cluster[cluster_of]
+    return cluster_of
+
+
+def check_not_trained_on(
+    table: DocumentTable, validation: StoredFolder, resources: QueryResources, workers: Workers
+) -> None:
+    """Stop if the table would train on a text of a validation folder that this run replaces.
+
+    That folder is not an input, so its documents have no fixed split here. They can change splits,
+    because a cluster's key depends on its members, and the rule on the release.
+    """
+    folder = resources.scratch / "replaced"
+    folder.mkdir(parents=True, exist_ok=True)
+    source = packed_source("", [validation], folder / "spans", workers)
+    tasks = [
+        (part, folder / f"held-out-{number}.npy")
+        for number, part in enumerate(source.in_runs(workers))
+    ]
+    held_out_files = workers.run("hashing", _save_hashes_of_folder, tasks)
+    hash_training = partial(_hash_training_texts, table.eos_id)
+    training_files = export_columns(table, "hashing", hash_training, folder, workers, prefetch=True)
+    (count,) = workers.run(
+        "comparing", _count_shared_keys, [(training_files, held_out_files, resources)]
+    )
+    if count > 0:
+        raise DefragError(
+            f"the output holds documents out in {validation.path}, and {count:,} would be trained "
+            "on: add to that folder by naming it as an input, or delete both"
+        )
+
+
+def _save_hashes_of_folder(source: PackedSource, path: Path) -> Path:
+    """Save the hash of each document's text in a part of a packed folder."""
+    folder = source.folders[0]
+    identity = folder.layout["tokenizer"]
+    pieces = stored_tokenizer(folder.location, identity).vocabulary.pieces
+    hashes = []
+    for read_records in source.blocks():
+        texts = id_lists(read_records(), TOKENS)
+        rows = np.flatnonzero(texts.lengths)
+        array_of = np.zeros_like(rows)
+        documents = Buffer(
+            [texts.tokens], array_of, texts.offsets[rows], texts.lengths[rows], rows, pieces
+        )
+        hashes.append(hash_letters(documents, identity["eos_id"]))
+    save_array(path, as_records(key=np.concatenate(hashes)))
+    return path
+
+
+def _hash_training_texts(eos_id: int, rows: DocumentRows) -> Array:
+    trained_on = np.flatnonzero(rows.in_pass(Split.TRAINING, repeat=0))
+    return as_records(key=hash_letters(rows.documents(trained_on), eos_id))
+
+
+def _count_shared_keys(
+    training_files: list[Path], held_out_files: list[Path], resources: QueryResources
+) -> int:
+    """Return how many training documents have the key of a held-out document."""
+    with resources.open_database() as database:
+        database.load("training", training_files)
+        database.load("held_out", held_out_files)
+        rows = database.fetch("SELECT count(*) FROM training SEMI JOIN held_out USING (key)")
+    return int(rows[0][0])

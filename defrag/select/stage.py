@@ -1,0 +1,187 @@
+"""The select stage decides which documents are packed, into which split, and how many times.
+
+Each step reads the document table and sets a column of it. The steps run in this order, and a
+dropped document is counted under the first step that drops it:
+
+1. --where, which has run already, since it spares tokenizing.
+2. The validation split (`split.py`). It drops nothing, and sees documents before the later rules do,
+   so that changing those rules moves no document to the other split.
+3. Earlier removals, --max-tokens and --min-tokens (this file).
+4. --decontaminate (`decontamination.py`).
+5. --dedupe (`duplicates.py`).
+6. --budget and --share (`mix.py`).
+
+A step whose option is not given does not run.
+"""
+
+from dataclasses import dataclass, field
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from defrag.documents.buffer import ID, span_digests
+from defrag.documents.ledger import Status
+from defrag.documents.removals import Removals, is_removed, is_removed_id
+from defrag.documents.table import DocumentRows, DocumentTable, ItemMatch
+from defrag.folder.output import WorkFolders
+from defrag.folder.report import Contamination, Drawn, Found
+from defrag.inheritance import RunSettings
+from defrag.options import Settings
+from defrag.select.decontamination import Evaluation, Questions
+from defrag.select.duplicates import drop_duplicates
+from defrag.select.mix import Mix, Sampling, draw_mix
+from defrag.select.queries import QueryResources
+from defrag.select.split import assign_splits, check_not_trained_on
+from defrag.support.errors import bytes_of
+from defrag.support.files import load_array, save_array
+from defrag.support.workers import Workers
+
+
+@dataclass(frozen=True)
+class Selection:
+    """The result of the select stage: the table, and what the report says about its steps."""
+
+    table: DocumentTable
+    #: The held-out documents that have a near-duplicate in training.
+    leaked_docs: list[int] = field(default_factory=list)
+    contamination: list[Contamination] | None = None
+    drawn: list[Drawn] | None = None
+
+
+def select(
+    table: DocumentTable,
+    run: RunSettings,
+    evaluation: Evaluation | None,
+    mix: Mix | None,
+    work: WorkFolders,
+    workers: Workers,
+) -> Selection:
+    """Apply the rules that are switched on to the document table."""
+    options = run.settings.options
+    folder = work.buffers
+    memory = bytes_of("--memory", options["memory"])
+    resources = QueryResources(work.scratch / "select", memory, workers.threads_each(1))
+    leaked_docs: list[int] = []
+    contamination = None
+    drawn = None
+
+    if run.validation:
+        table, leaked_docs = assign_splits(
+            table, run.validation, run.set_field, folder, resources, workers
+        )
+    if run.removed:
+        table = drop_removed(table, run.removed, folder, workers)
+    table = apply_filters(table, run.settings, folder, workers)
+    if evaluation:
+        table = drop_contaminated(table, evaluation.questions, folder, workers)
+        contamination = report_contamination(table, evaluation, workers)
+    if options["dedupe"]:
+        table = drop_duplicates(table, options["dedupe"] == "near", folder, resources, workers)
+    if mix:
+        sampling = Sampling(options["seed"], run.set_field, run.main_split)
+        table, drawn = draw_mix(table, mix, sampling, folder, resources, workers)
+
+    if run.validation and run.replaced_validation and not run.validation.holds_out_everything:
+        check_not_trained_on(table, run.replaced_validation, resources, workers)
+    return Selection(table, leaked_docs, contamination, drawn)
+
+
+def drop_removed(
+    table: DocumentTable, removed: Removals, folder: Path, workers: Workers
+) -> DocumentTable:
+    """Drop the documents that `defrag remove` took out of an input or of the replaced output."""
+    return table.update("removing", partial(_mark_removed, table, removed), folder, workers)
+
+
+def _mark_removed(table: DocumentTable, removed: Removals, rows: DocumentRows) -> None:
+    selected = rows.selected()
+    input_numbers = rows.input
+    for row, document_id in zip(selected, rows.block.values(ID, selected), strict=True):
+        if not is_removed_id(removed, document_id):
+            continue
+        tokens = rows.block.flat("tokens")
+        start_in_document = np.zeros(1, np.int64)
+        digests = span_digests(
+            tokens, None, rows.block.offsets[[row]], start_in_document, rows.length[[row]]
+        )
+        fingerprint = table.load_inputs()[input_numbers[row]]["fingerprint"]
+        if is_removed(removed, document_id, fingerprint, int(digests[0])):
+            rows.drop(row, Status.REMOVED)
+
+
+def apply_filters(
+    table: DocumentTable, settings: Settings, folder: Path, workers: Workers
+) -> DocumentTable:
+    """Drop the documents that one of the `FILTERS` rejects, for each filter whose option is given."""
+    options: dict[str, Any] = dict(settings.options)
+    active = [(name, options[name]) for name in FILTERS if options[name] is not None]
+    if not active:
+        return table
+    return table.update("filtering", partial(_mark_filtered, active), folder, workers)
+
+
+def _is_too_long(rows: DocumentRows, max_tokens: int) -> Any:
+    return rows.length > max_tokens
+
+
+def _is_too_short(rows: DocumentRows, min_tokens: int) -> Any:
+    return rows.length < min_tokens
+
+
+#: For each option that judges a document by its own row: a function of the rows and the option's
+#: value that says which rows it rejects, and the status that those get. They run in this order.
+FILTERS = {
+    "max_tokens": (_is_too_long, Status.TOO_LONG),
+    "min_tokens": (_is_too_short, Status.TOO_SHORT),
+}
+
+
+def _mark_filtered(active: list[tuple[str, Any]], rows: DocumentRows) -> None:
+    for name, option_value in active:
+        rejects, status = FILTERS[name]
+        is_rejected = rejects(rows, option_value) & (rows.status == Status.SELECTED)
+        rows.drop(is_rejected, status)
+
+
+def drop_contaminated(
+    table: DocumentTable, questions: Questions, folder: Path, workers: Workers
+) -> DocumentTable:
+    """Drop the documents that contain an item of an evaluation set, and record what matched."""
+    # The index of the questions may be large, so the tasks map it from files.
+    paths = [folder / f"questions-{name}.npy" for name in Questions._fields]
+    for path, array in zip(paths, questions, strict=True):
+        save_array(path, array)
+    mark = partial(_mark_contaminated, paths)
+    return table.update("decontaminating", mark, folder, workers, prefetch=True)
+
+
+def _mark_contaminated(question_files: list[Path], rows: DocumentRows) -> None:
+    selected = rows.selected()
+    if len(selected) == 0:
+        return
+    questions = Questions(*(load_array(path) for path in question_files))
+    for match in questions.matches(rows.documents(selected).whole()):
+        row = int(selected[match.row])
+        rows.drop(row, Status.CONTAMINATED)
+        rows.matches.append(ItemMatch(row, match.file, match.line, match.words))
+
+
+def report_contamination(
+    table: DocumentTable, evaluation: Evaluation, workers: Workers
+) -> list[Contamination]:
+    """Return, for each evaluation file, how many documents matched it, with the first few."""
+    by_block = table.map_blocks("counting", _list_matches, workers)
+    return evaluation.with_matches(match for matches in by_block for match in matches)
+
+
+def _list_matches(rows: DocumentRows) -> list[tuple[int, Found]]:
+    """Return a block's matches as the report shows them, each with its evaluation file's number."""
+    matches = []
+    for match in rows.matches:
+        document_id = rows.block.table["id"][match.row].as_py()
+        doc = int(rows.doc[match.row])
+        entry = Found(doc=doc, id=document_id, line=match.line, words=match.words)
+        matches.append((match.file, entry))
+    return matches
