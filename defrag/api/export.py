@@ -17,7 +17,6 @@ from defrag.exports.selection import Selection, Size
 from defrag.exports.staging import staging
 from defrag.options import ATTENTION, Attention, ExportFormatName, StrPath, described
 from defrag.packed_folder import Folder, stored
-from defrag.run.kin import kin_in_folder
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, checked
 from defrag.support.stores import Url, place_of
@@ -107,11 +106,7 @@ def export(
         staging(stem, work) as staged,
         threads.sized(lambda: sum(packed.shard_bytes())) as workers,
     ):
-        kin = (
-            kin_in_folder(packed, staged.files.parent, workers)
-            if held
-            else np.zeros((0, 2), np.int64)
-        )
+        kin = np.zeros((0, 2), np.int64)
         chunks = Selection(packed, per_source, kin if held or most else None, workers)
         train, held_out = chunks.split(most, held, seed)
         part = partial(

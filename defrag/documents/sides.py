@@ -1,0 +1,2 @@
+# TEMPORARY ALIASES
+from defrag.select.duplicates import connected_components as families  # noqa

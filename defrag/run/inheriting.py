@@ -1,0 +1,3 @@
+# TEMPORARY ALIASES
+from defrag.inheritance import RunSettings as Heritage  # noqa
+from defrag.inheritance import inherit_constraints as inherit_ties  # noqa
