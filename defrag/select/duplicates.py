@@ -129,19 +129,21 @@ def pair_equal_keys(key_files: list[Path], resources: QueryResources) -> Array:
     """
     with resources.open_database() as database:
         database.load("documents", key_files)
-        parts = database.stream("""
-            WITH shared_keys AS (
-                SELECT key, min(doc) AS first_doc
-                FROM documents
-                WHERE key <> 0
-                GROUP BY key
-                HAVING count(*) > 1
-            )
+        database.execute("""
+            CREATE TABLE shared_keys AS
+            SELECT key, min(doc) AS first_doc
+            FROM documents
+            WHERE key <> 0
+            GROUP BY key
+            HAVING count(*) > 1
+        """)
+        database.execute("""
+            CREATE TABLE pairs AS
             SELECT first_doc, doc
             FROM documents JOIN shared_keys USING (key)
             WHERE doc <> first_doc
-            ORDER BY doc
         """)
+        parts = database.stream("SELECT first_doc, doc FROM pairs ORDER BY doc")
         pairs = [np.column_stack([part["first_doc"], part["doc"]]) for part in parts]
     return np.vstack([NO_PAIRS, *pairs])
 

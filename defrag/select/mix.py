@@ -11,7 +11,7 @@ the validation folder the same mix as the training folder.
 
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
@@ -204,7 +204,8 @@ def draw_mix(
     """Set the column `uses`, and drop the documents that are not drawn or that no share covers."""
     resources = resources.within("mix")
     files = _export_documents(table, mix, sampling, resources, workers)
-    ((uses, drawn),) = workers.run("drawing", _draw, [(table, mix, files, resources)])
+    task = (mix, files, partial(_example_values, table, mix), resources)
+    uses, drawn = workers.run("drawing", draw_documents, [task])[0]
     set_uses = partial(_set_uses, uses, sampling.budgeted_split)
     return MixResult(table.update("mixing", set_uses, folder, workers), drawn)
 
@@ -214,7 +215,7 @@ def count_tokens_by_share(
 ) -> dict[int, int]:
     """Return the tokens that each share could draw from, by its number or NO_SHARE, and draw none."""
     files = _export_documents(table, mix, sampling, resources, workers)
-    with open_units(mix, files, resources) as database:
+    with _open_units(mix, files, resources) as database:
         return _count_tokens_by_share(database)
 
 
@@ -266,7 +267,7 @@ def _mixed_values(table: DocumentTable, mix: Mix, rows: DocumentRows, wanted: Ar
 
 
 @contextmanager
-def open_units(mix: Mix, files: list[Path], resources: QueryResources) -> Iterator[Database]:
+def _open_units(mix: Mix, files: list[Path], resources: QueryResources) -> Iterator[Database]:
     """Open a database with the tables `documents` and `units`, which has a row for each key.
 
     A set has the label of its first document, and the length of all its documents together.
@@ -293,17 +294,20 @@ def _count_tokens_by_share(database: Database) -> dict[int, int]:
     return dict(database.fetch("SELECT share, sum(budgeted_tokens) FROM units GROUP BY share"))
 
 
-def _draw(
-    table: DocumentTable, mix: Mix, files: list[Path], resources: QueryResources
+def draw_documents(
+    mix: Mix, files: list[Path], example_values: Callable[[], list[str]], resources: QueryResources
 ) -> tuple[ValuesByDocument, list[Drawn]]:
-    """Run the mix's queries, and return every selected document's `uses` and each share's tokens."""
-    with open_units(mix, files, resources) as database:
+    """Run the mix's queries, and return every selected document's `uses` and each share's tokens.
+
+    The files hold `_columns_for_the_mix`. `example_values` is only called for an error message.
+    """
+    with _open_units(mix, files, resources) as database:
         tokens_by_share = _count_tokens_by_share(database)
         available = np.array([tokens_by_share.get(n, 0) for n in range(len(mix.shares))], np.int64)
-        examples = _example_values(table, mix) if (available == 0).any() else []
+        examples = example_values() if (available == 0).any() else []
         wanted = mix.tokens_wanted(available, examples)
-        drawn_tokens = draw_units(database, available, wanted)
-        uses = ValuesByDocument.save(stream_uses(database), resources.scratch / "uses")
+        drawn_tokens = _draw_units(database, available, wanted)
+        uses = ValuesByDocument.save(_stream_uses(database), resources.scratch / "uses")
     drawn = [
         Drawn(
             value=share.name,
@@ -316,7 +320,7 @@ def _draw(
     return uses, drawn
 
 
-def draw_units(database: Database, available: Array, wanted: Array) -> dict[int, int]:
+def _draw_units(database: Database, available: Array, wanted: Array) -> dict[int, int]:
     """Create the table `uses_by_key`, and return how many tokens each share has drawn.
 
     A share makes whole passes over its units while it needs that many tokens. In a last, partial
@@ -346,13 +350,14 @@ def draw_units(database: Database, available: Array, wanted: Array) -> dict[int,
     )
 
 
-def stream_uses(database: Database) -> Iterator[Array]:
-    """After `draw_units`, yield each document with its `uses` or NO_SHARE, in order."""
-    return database.stream(f"""
+def _stream_uses(database: Database) -> Iterator[Array]:
+    """After `_draw_units`, yield each document with its `uses` or NO_SHARE, in order."""
+    database.execute(f"""
+        CREATE TABLE uses_by_document AS
         SELECT doc, coalesce(uses, {NO_SHARE})::SMALLINT AS uses
         FROM documents LEFT JOIN uses_by_key USING (key)
-        ORDER BY doc
     """)
+    return database.stream("SELECT doc, uses FROM uses_by_document ORDER BY doc")
 
 
 def _example_values(table: DocumentTable, mix: Mix) -> list[str]:

@@ -111,7 +111,11 @@ class ValuesByDocument:
 
 
 class Database:
-    """A temporary DuckDB database that takes and returns numpy's structured arrays."""
+    """A temporary DuckDB database that takes and returns numpy's structured arrays.
+
+    DuckDB spills a large join, group-by or sort to disk, but it can run out of memory if one
+    statement has several. So each of those gets its own statement, which creates a table.
+    """
 
     def __init__(self, connection: "duckdb.DuckDBPyConnection") -> None:
         self._connection = connection

@@ -187,7 +187,8 @@ def _is_held_out(keys: Array, share: float) -> Array:
     """Return which documents are held out: by their fixed split, or else by their sampling key."""
     is_drawn = keys["key"] / 2.0**64 < share
     is_undecided = keys["fixed_split"] == _UNDECIDED
-    return np.where(is_undecided, is_drawn, keys["fixed_split"] == Split.VALIDATION)
+    is_fixed_as_held_out = keys["fixed_split"] == Split.VALIDATION
+    return np.asarray((is_undecided & is_drawn) | is_fixed_as_held_out)
 
 
 def _hold_out_clusters(
