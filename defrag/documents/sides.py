@@ -1,2 +1,4 @@
 # TEMPORARY ALIASES
 from defrag.select.duplicates import connected_components as families  # noqa
+
+__all__ = ['families']  # noqa

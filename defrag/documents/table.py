@@ -464,3 +464,5 @@ from defrag.documents.ledger import ledger_after_removal as ledger_after_removal
 from defrag.documents.ledger import ledger_of_blend as ledger_of_blend  # noqa
 from defrag.documents.ledger import ledger_of_records as ledger_of_records  # noqa
 from defrag.documents.ledger import sum_ledgers as sum_ledgers  # noqa
+
+__all__ = ['Fate', 'Ledger', 'document_count', 'is_balanced', 'ledger_after_removal', 'ledger_of_blend', 'ledger_of_records', 'sum_ledgers']  # noqa

@@ -16,7 +16,6 @@ from support import cli, data_files, jsonl, load, members, topical, write
 
 import defrag
 from defrag.read import json_files as lines
-from defrag.run import mixing
 
 ROWS = [
     r
@@ -35,7 +34,6 @@ MIX = {"mix": "lang", "share": {"en": 0.5, "de": 0.3, "fr": 0.2}}
 @pytest.fixture
 def corpus(tmp_path, monkeypatch):
     monkeypatch.setattr(lines, "BLOCK_BYTES", 40_000)
-    monkeypatch.setattr(mixing, "_DOCUMENTS_PER_PART", 250)
     return write(tmp_path / "a.jsonl", jsonl(ROWS))
 
 

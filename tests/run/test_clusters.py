@@ -87,7 +87,7 @@ def test_a_control_groups_limit_counts(tmp_path, group, file):
 
 
 def test_no_more_buffers_are_planned_at_once_than_fit(pack, records, monkeypatch):
-    from defrag.run import planning
+    from defrag.plan import stage as planning
 
     real, busy, most = planning.plan_buffer, set(), []
 

@@ -15,10 +15,9 @@ import pytest
 from support import GPT2, assert_holds, byte_ids, cli, command, data_files, jsonl, topical, write
 
 import defrag
-from defrag import DefragError
+from defrag import DefragError, pipeline
 from defrag.folder import output
 from defrag.folder.following import FollowedFolder
-from defrag.run import stages
 from defrag.support import files
 from defrag.support import stores as retrying
 from defrag.tokenize.blocks import Tokenizing
@@ -44,7 +43,7 @@ def interrupt(*_):
 
 
 @pytest.mark.parametrize(
-    "stop", [(stages, "refuse_damaged"), (output, "_fill")], ids=["staged", "moving in"]
+    "stop", [(pipeline, "check_work_is_intact"), (output, "_fill")], ids=["staged", "moving in"]
 )
 def test_any_work_file_may_be_changed_cut_or_deleted(here, stop):
     expected, rng = (

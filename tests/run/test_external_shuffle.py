@@ -16,13 +16,14 @@ from support import assert_holds, byte_ids, data_files, jsonl, write
 
 import defrag
 from defrag.batches.order import Blend
+from defrag.folder import write as writing
 from defrag.options import Settings
 from defrag.read import json_files, table_files
 from defrag.read import records as rows
 from defrag.read.inputs import find_sources
 from defrag.read.sources import Reading, shared_out
 from defrag.report import audit
-from defrag.run import kin, mixing, writing
+from defrag.select import duplicates
 from defrag.support import external_shuffle
 from defrag.support.arrays import numbers_to_arrow
 from defrag.support.workers import INLINE_WORKERS, start_workers
@@ -137,9 +138,8 @@ def test_small_partitions_and_extra_shuffle_rounds_give_the_same_bytes(
     monkeypatch.setattr(external_shuffle, "_MAX_FAN_OUT", 3)
     monkeypatch.setattr(external_shuffle, "SCATTER_BYTES", 30_000)
     monkeypatch.setattr(audit, "_DOCUMENTS_IN_A_PART", 70)
-    monkeypatch.setattr(kin, "_DOCUMENTS_IN_A_PART", 200)
+    monkeypatch.setattr(duplicates, "_DOCUMENTS_PER_PARTITION", 200)
     monkeypatch.setattr("defrag.read.packed._CARRIED_FROM", 40_000)
-    monkeypatch.setattr(mixing, "_DOCUMENTS_PER_PART", 100)
     assert run_all_commands(tmp_path / "parted", linked, workers=3) == expected
 
 

@@ -17,13 +17,12 @@ import xxhash
 from support import FIXTURES
 
 import defrag
-from defrag import DefragError, PackedFolder
+from defrag import DefragError, PackedFolder, pipeline
 from defrag.documents.buffer import CONTENT_HASH
 from defrag.folder import output, shards
 from defrag.folder.caching import FollowedFolder
 from defrag.folder.reader import FolderFiles, StoredFolder, check_splits_not_mixed
 from defrag.folder.trace import LEFT_OUT_SCHEMA
-from defrag.run import stages
 from defrag.support.files import describe_file
 
 OPTIONS = {"tokenizer": "bytes", "chunk_size": 64, "strategy": "best-fit", "workers": 1}
@@ -214,7 +213,7 @@ def test_a_folder_that_is_still_being_written_checks_chunks_and_knows_its_split(
             follower[len(follower) - 1]
         flip(path)
 
-    monkeypatch.setattr(stages, "refuse_damaged", follow)
+    monkeypatch.setattr(pipeline, "check_work_is_intact", follow)
     published = defrag.pack("split-valid", "out", **OPTIONS)
     assert contents(map(followers[0].__getitem__, range(len(published)))) == contents(published)
     assert FollowedFolder(Path("out"), 5).is_validation

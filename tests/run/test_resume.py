@@ -12,7 +12,7 @@ import pytest
 from support import cli, command, data_files, jsonl, topical, write
 
 import defrag
-from defrag.run import writing
+from defrag.folder import write as writing
 from retrievers import BM25Retriever, DenseRetriever
 
 TOKENIZE = "defrag.tokenize.blocks.Tokenizing.documents"
@@ -21,7 +21,7 @@ OPTIONS = {"tokenizer": "bytes", "chunk_size": 1024, "buffer_size": 30, "workers
 # Forks one run after another. Run n is killed as it makes its n-th change, until one gets through.
 KILLER = """
 import itertools, os, shutil, signal, sys, defrag
-from defrag._run import writing
+from defrag.folder import write as writing
 writing.chunks_per_shard = lambda *_: 12
 options = {options}
 defrag.pack("in", "undisturbed", **options)
@@ -234,7 +234,7 @@ def test_other_embeddings_never_resume_a_plan(here, pack, name):
 
 def test_unfinished_work_of_another_version_is_not_taken_up(here, monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("defrag.run.job.__version__", "0.1.0")
+        patch.setattr("defrag.pipeline.__version__", "0.1.0")
         interrupted()
     with pytest.raises(defrag.DefragError, match="defrag_version changed"):
         defrag.pack("in", "out", **OPTIONS)

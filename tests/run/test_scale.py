@@ -31,8 +31,9 @@ from support import (
 import defrag
 from defrag.documents.buffer import Buffer
 from defrag.documents.store import Block
+from defrag.folder import write as writing
+from defrag.plan import routing
 from defrag.read.sources import SMALL_BYTES
-from defrag.run import regions, writing
 from defrag.support import workers
 from defrag.support.arrays import lists_to_arrow, shuffled
 
@@ -55,10 +56,10 @@ def files(tmp_path, records):
 @pytest.fixture
 def regions_dealt(monkeypatch):
     """Regions of 250 documents, and the list that each one's first buffer is added to."""
-    seen, route_region = [], regions.route_region
-    monkeypatch.setattr(regions, "_DOCUMENTS_PER_REGION", 250)
+    seen, route_region = [], routing.route_region
+    monkeypatch.setattr(routing, "_DOCUMENTS_PER_REGION", 250)
     monkeypatch.setattr(
-        regions, "route_region", lambda *task: seen.append(task[3]) or route_region(*task)
+        routing, "route_region", lambda *task: seen.append(task[2]) or route_region(*task)
     )
     return seen
 

@@ -25,7 +25,7 @@ from werkzeug.serving import make_server
 import defrag
 from defrag import DefragError, PackedFolder
 from defrag.folder import caching
-from defrag.run import writing
+from defrag.folder import write as writing
 from defrag.support import stores as retrying
 from defrag.tokenize.blocks import Tokenizing
 
