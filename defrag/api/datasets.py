@@ -1,10 +1,15 @@
-"""Packing for Hugging Face `datasets`: a whole data set, or one batch of its `map`."""
+"""This module has the entry points for users of Hugging Face's `datasets` and `transformers`.
+
+`pack_dataset` packs a whole data set, and `pack_batch` packs one batch of its `map`. `check_isolation`
+checks that a model keeps packed documents apart. Importing this module loads neither `datasets` nor
+torch: each function imports what it needs when it is called.
+"""
 
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from functools import lru_cache, partial
+from functools import cache, lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
@@ -13,6 +18,7 @@ import pyarrow as pa
 
 from defrag.api.pack import pack
 from defrag.batches.layout import default_attention
+from defrag.batches.parallelism import Parallelism, find_calling_trainer
 from defrag.documents.buffer import KEPT, Field
 from defrag.exports.rows import rows_table, write_tables
 from defrag.folder.lineage import twin_of
@@ -46,8 +52,10 @@ from retrievers.values import FieldType
 
 if TYPE_CHECKING:
     import datasets
+    import torch
 
-_TYPES: dict[FieldType, Any] = {
+# Each type of kept field, with the test that recognises an Arrow column of that type.
+_ARROW_TYPE_TESTS: dict[FieldType, Callable[[Any], bool]] = {
     "bool": pa.types.is_boolean,
     "int": pa.types.is_integer,
     "float": pa.types.is_floating,
@@ -56,11 +64,13 @@ _TYPES: dict[FieldType, Any] = {
 
 
 class DatasetOptions(PackOptions, total=False):
-    overwrite: Annotated[bool, "Replace an existing output."]
-    workers: Annotated[int | None, "Cores to use. By default all."]
-    executor: Annotated[Executor | None, "Runs the tasks."]
-    scheduler: Annotated[str | None, "The address of a Dask cluster that runs them."]
-    progress: Annotated[bool, "Show progress on a terminal."]
+    """The options of `pack_dataset`: those that decide the chunks, and those that say how to run."""
+
+    overwrite: Annotated[bool, "Replace the output folder if it already exists."]
+    workers: Annotated[int | None, "Use this many cores. By default, all of them are used."]
+    executor: Annotated[Executor | None, "Run the tasks of packing on this executor."]
+    scheduler: Annotated[str | None, "Run the tasks on the Dask cluster at this address."]
+    progress: Annotated[bool, "Show progress bars when running in a terminal."]
 
 
 @described
@@ -73,54 +83,50 @@ def pack_dataset(
     output: StrPath | None = None,
     **options: Unpack[DatasetOptions],
 ) -> "datasets.Dataset | datasets.DatasetDict":
-    """Pack a `dataset` as `pack` does, and give one of chunks, which lies in the `datasets` cache.
+    """Pack a Hugging Face data set as `pack` does, and return a data set with a row for each chunk.
+
+    The result lies in the `datasets` cache. With `validation`, it is a DatasetDict of "train" and
+    "validation".
 
     Args:
-        tokenizer, chunk_size: As for `pack`.
-        attention: What a token sees. By default "group", or "document" for fine-tuning data.
-        output: A place to keep the packed folder too.
-
-    A DatasetDict gives one of the same splits, each packed alone, and kept in a folder of its name.
-    With `validation`, a single data set gives a DatasetDict of "train" and "validation".
+        dataset: The records to pack. A DatasetDict gives a DatasetDict with the same splits. Each is
+            packed alone, and is kept in a folder of its name under `output`.
+        tokenizer: The tokenizer's name or path, or the tokenizer itself.
+        chunk_size: The most tokens in a row. Rows have no padding.
+        attention: What a token attends to: its whole "chunk", its "group" of related documents, or
+            only its own "document". The default is "group", or "document" for fine-tuning data.
+        output: Also keep the packed folder, at this path.
     """
     library = require("datasets", "torch")
     checked("attention", attention or "group", kind=str, choices=ATTENTION)
     if isinstance(dataset, Mapping):
         if options.get("validation"):
             raise DefragError("validation holds out a part of one split: pass that split alone")
-        one = partial(pack_dataset, tokenizer=tokenizer, chunk_size=chunk_size, attention=attention)
-        places = {name: output and Path(output, str(name)) for name in dataset}
-        splits = {name: one(dataset[name], output=places[name], **options) for name in dataset}
-        return library.DatasetDict(splits)
+        splits = library.DatasetDict()
+        for name, split in dataset.items():
+            splits[name] = pack_dataset(
+                split,
+                tokenizer=tokenizer,
+                chunk_size=chunk_size,
+                attention=attention,
+                output=Path(output, str(name)) if output else None,
+                **options,
+            )
+        return splits
+
     if options.get("pad_id") is not None and not output:
         raise DefragError("pad_id has no effect without an `output`: rows have no padding")
-    cache = Path(library.config.HF_DATASETS_CACHE, "defrag")
-    cache.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=cache) as scratch:
-        place = Path(output or Path(scratch, "packed"))
-        folder = stored(pack(dataset, place, tokenizer=tokenizer, chunk_size=chunk_size, **options))
-        rows = _as_dataset(folder, attention, cache)
-        if not (twin := twin_of(folder)):
-            return rows
-        return library.DatasetDict(train=rows, validation=_as_dataset(twin, attention, cache))
-
-
-def _as_dataset(folder: StoredFolder, attention: Attention | None, cache: Path) -> Any:
-    from defrag.api.packed_rows import PackedRows
-
-    ledger = folder.manifest["ledger"]
-    if any(lost := (ledger["records_set_aside"], ledger["tokens_left_out"])):
-        log.warning("records set aside: %s; tokens left out: %s; `output` keeps the details", *lost)
-    attention = attention or default_attention(folder.layout["has_targets"])
-    path = cache / f"{digest_of([folder.manifest['files'], attention])}.arrow"
-    batches = (b for shard in folder.shards() for b in shard.batches(np.arange(len(shard))))
-    fields, sources = folder.manifest["fields"], source_names(folder.manifest)
-    tables = (rows_table(batch, attention, fields, sources) for batch in batches)
-    with atomic(path) as file:
-        write_tables(tables, partial(pa.ipc.new_stream, file))
-    rows = PackedRows.from_file(str(path))
-    rows.is_parted = attention != "chunk" and most_fragments(folder.manifest["report"]) > 1
-    return rows
+    cache_folder = Path(library.config.HF_DATASETS_CACHE, "defrag")
+    cache_folder.mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory(dir=cache_folder) as scratch:
+        path = Path(output or Path(scratch, "packed"))
+        folder = stored(pack(dataset, path, tokenizer=tokenizer, chunk_size=chunk_size, **options))
+        training_rows = _convert_to_dataset(folder, attention, cache_folder)
+        validation_folder = twin_of(folder)
+        if not validation_folder:
+            return training_rows
+        validation_rows = _convert_to_dataset(validation_folder, attention, cache_folder)
+        return library.DatasetDict(train=training_rows, validation=validation_rows)
 
 
 @described
@@ -132,59 +138,218 @@ def pack_batch(
     attention: Attention | None = None,
     **options: Unpack[PackOptions],
 ) -> dict[str, list[Any]]:
-    """For `dataset.map(pack_batch, batched=True, remove_columns=..., fn_kwargs=...)`.
+    """Pack one batch of a data set in memory, and return the columns that `pack_dataset` would give.
 
-    It gives the rows of `pack_dataset`, and every token of the `batch`, whose documents meet only
-    one another. `tokenizer`, `chunk_size` and `attention` are as there.
+    Use it as `dataset.map(pack_batch, batched=True, remove_columns=..., fn_kwargs=...)`. No token is
+    lost, but a document meets only the other documents of its batch.
+
+    Args:
+        batch: The records, as a mapping from each column's name to its values, or as an Arrow table.
+        tokenizer: The tokenizer's name or path, or the tokenizer itself.
+        chunk_size: The most tokens in a row. Rows have no padding.
+        attention: What a token attends to: its whole "chunk", its "group" of related documents, or
+            only its own "document". The default is "group", or "document" for fine-tuning data.
     """
     settings = Settings.of(chunk_size, options)
     checked("attention", attention or "group", kind=str, choices=ATTENTION)
     settings.refuse_those_of_pack("pack_batch")
     settings.refuse(Need.READING | Need.PATHS | Need.ANY_FILES | Need.PADDING, "in pack_batch")
-    columns = batch.to_pydict() if isinstance(batch, pa.Table) else {n: batch[n] for n in batch}
+    columns = _read_columns(batch)
     records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
-    key = tokenizer if isinstance(tokenizer, str | Path) else id(tokenizer)
-    own = repr([settings.options.get(name) for name in TokenizeOptions.__annotations__])
-    packer, loaded = Packer(settings), _loaded(_Asked((key, own), tokenizer, settings.options))
-    setup = Setup(packer, loaded, Heritage(settings))
+
+    packer = Packer(settings)
+    setup = Setup(packer, _load_tokenizer_once(tokenizer, settings), Heritage(settings))
     refuse_absent(name for name in setup.tokenizing.required if not is_among(name, columns))
     store, buffer = setup.tokenizing.in_memory([record_rows(records, 1, from_table=True)], None)
-    plan = packer.plan_all(buffer, 1) if len(buffer) else joined([])
-    plan["doc"], found = buffer.docs[plan["doc"]], store.block(0).summary["fields"]
-    kept = {name: found[Field(KEPT, name).column] for name in settings.options["keep_field"]}
-    types = {name: values.common_type([kept[name], _declared_type(batch, name)]) for name in kept}
-    chunks = gather(setup, store, plan)
-    table = rows_table(chunks, attention or default_attention(buffer.targets is not None), types)
-    return {name: _Column(table[name]) for name in table.column_names}
+    plan = packer.plan_all(buffer, 1) if len(buffer) > 0 else joined([])
+    plan["doc"] = buffer.docs[plan["doc"]]  # Rows of the buffer become documents of the store.
+
+    observed_types = store.block(0).summary["fields"]
+    field_types = {}
+    for name in settings.options["keep_field"]:
+        observed_type = observed_types[Field(KEPT, name).column]
+        field_types[name] = values.common_type([observed_type, _find_declared_type(batch, name)])
+    attention = attention or default_attention(buffer.targets is not None)
+    table = rows_table(gather(setup, store, plan), attention, field_types)
+    return {name: _TypedColumn(table[name]) for name in table.column_names}
 
 
-class _Column(list[Any]):
-    """A list that tells Arrow its type, which `map` would else guess from the first batch's values."""
+def check_isolation(
+    model: "torch.nn.Module",
+    collator: Callable[[list[Any]], Any] | None = None,
+    batch_size: int = 2,
+    *,
+    mask: bool = False,
+) -> None:
+    """Raise DefragError unless a model keeps the attention spans of packed batches apart.
 
-    def __init__(self, column: Any) -> None:
-        super().__init__(column.to_pylist())
-        self._type = column.type
+    The collator makes a batch of short chunks. Each span's logits in that batch must then be those that
+    the span has alone.
 
-    def __arrow_array__(self, type: Any = None) -> Any:
-        if self._type != pa.list_(pa.string()):
-            return pa.array(list(self), type or self._type)
-        # `map` keeps the type of the input's column if the first batch can be cast to it, as nulls
-        # always can. It casts the whole buffer, so text beyond the last row makes it take ours.
-        return pa.array([*self, ["text"]], type or self._type)[:-1]
+    Args:
+        model: A transformers causal language model, on the device on which it will be trained.
+        collator: The collate function that training will use. The default is `Collator()`.
+        batch_size: The number of chunks in the batch. Some kernels isolate one row, but not several.
+        mask: If no `collator` is given, check `Collator(form="mask")` instead of the default.
+    """
+    from defrag.training.isolation import check_model_isolates
+
+    check_model_isolates(model, collator, batch_size, use_mask=mask)
 
 
-def _declared_type(batch: Any, name: str) -> FieldType | None:
-    """That of the data set's column, which also holds where this batch has only nulls."""
+# The data set that `pack_dataset` returns
+
+
+def _convert_to_dataset(
+    folder: StoredFolder, attention: Attention | None, cache_folder: Path
+) -> "datasets.Dataset":
+    """Write a packed folder's chunks to an Arrow file in `cache_folder`, and open that as a data set."""
+    ledger = folder.manifest["ledger"]
+    if ledger["records_set_aside"] or ledger["tokens_left_out"]:
+        log.warning(
+            "records set aside: %s; tokens left out: %s; `output` keeps the details",
+            ledger["records_set_aside"],
+            ledger["tokens_left_out"],
+        )
+    attention = attention or default_attention(folder.layout["has_targets"])
+    path = cache_folder / f"{digest_of([folder.manifest['files'], attention])}.arrow"
+    with atomic(path) as file:
+        write_tables(_generate_row_tables(folder, attention), partial(pa.ipc.new_stream, file))
+    dataset = _define_packed_rows_class().from_file(str(path))
+    has_shared_chunks = most_fragments(folder.manifest["report"]) > 1
+    dataset.may_have_several_spans = has_shared_chunks and attention != "chunk"
+    return dataset
+
+
+def _generate_row_tables(folder: StoredFolder, attention: Attention) -> Iterator[Any]:
+    """Yield the folder's chunks as Arrow tables of rows, a few megabytes at a time."""
+    field_types = folder.manifest["fields"]
+    sources = source_names(folder.manifest)
+    for shard in folder.shards():
+        for chunks in shard.batches(np.arange(len(shard))):
+            yield rows_table(chunks, attention, field_types, sources)
+
+
+@cache
+def _define_packed_rows_class() -> Any:
+    """Return the class of `pack_dataset`'s results. It is defined late, because it imports `datasets`."""
+    from datasets import Dataset
+
+    class PackedRows(Dataset):  # type: ignore[misc]
+        """A data set that refuses a trainer whose parallelism would let its attention spans leak.
+
+        TRL collates the rows itself, so only the data set is in a position to check that.
+        """
+
+        __qualname__ = "PackedRows"  # pickle then finds the class through the module's __getattr__.
+        #: Whether a row may have more than one attention span.
+        may_have_several_spans = False
+
+        def __len__(self) -> int:
+            """Return the number of rows. A Trainer asks before its first step, in its own process."""
+            trainer = find_calling_trainer()
+            if trainer is not None:
+                has_span_columns = "seq_lengths" in self.features or "position_ids" in self.features
+                has_several_spans = self.may_have_several_spans and has_span_columns
+                _check_trainer_parallelism(trainer, rows_have_several_spans=has_several_spans)
+            return int(super().__len__())
+
+        # Shuffling, sorting, splitting and sharding all go through these two methods, which would
+        # otherwise return a plain Dataset.
+        def select(self, *args: Any, **kwargs: Any) -> Any:
+            return self._keep_class(super().select(*args, **kwargs))
+
+        def map(self, *args: Any, **kwargs: Any) -> Any:
+            return self._keep_class(super().map(*args, **kwargs))
+
+        def _keep_class(self, derived_dataset: Any) -> Any:
+            derived_dataset.__class__ = PackedRows
+            derived_dataset.may_have_several_spans = self.may_have_several_spans
+            return derived_dataset
+
+    return PackedRows
+
+
+def __getattr__(name: str) -> Any:
+    """Give `PackedRows` to pickle, which looks a class up by its name in its module."""
+    if name == "PackedRows":
+        return _define_packed_rows_class()
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
+
+def _check_trainer_parallelism(trainer: Any, *, rows_have_several_spans: bool) -> None:
+    """Raise DefragError if the trainer spreads its collator's batches over devices in a way that leaks."""
+    collator = trainer.data_collator
+    # defrag's collator has a `form`, and TRL's has a flag.
+    has_padding_free_form = getattr(collator, "form", "") == "padding_free"
+    is_padding_free = getattr(collator, "padding_free", has_padding_free_form)
+    batch_size = trainer.args.per_device_train_batch_size
+    joins_several_rows = is_padding_free and batch_size > 1
+    Parallelism.detect(trainer).check_batch_is_supported(
+        needs_isolation=rows_have_several_spans or joins_several_rows,
+        is_padding_free=is_padding_free,
+        rows_per_device=1 if is_padding_free else batch_size,
+    )
+
+
+# The input and the result of `pack_batch`
+
+
+def _read_columns(batch: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a batch of `map` as a plain dict of columns."""
+    if isinstance(batch, pa.Table):
+        return dict(batch.to_pydict())
+    return {name: batch[name] for name in batch}
+
+
+def _find_declared_type(batch: Mapping[str, Any], name: str) -> FieldType | None:
+    """Return the type that the data set declares for a field, which holds even if this batch has only nulls.
+
+    The result is None for text, and for a batch that carries no Arrow schema.
+    """
     table = getattr(batch, "pa_table", batch)
-    column = Rows(table, "", [], 0, 0).arrow_column(name) if isinstance(table, pa.Table) else None
+    if not isinstance(table, pa.Table):
+        return None
+    column = Rows(table, "", [], 0, 0).arrow_column(name)
     if column is None:
         return None
-    return next((kind for kind, matches in _TYPES.items() if matches(column.type)), None)
+    for field_type, matches in _ARROW_TYPE_TESTS.items():
+        if matches(column.type):
+            return field_type
+    return None
+
+
+class _TypedColumn(list[Any]):
+    """A list that tells Arrow its type, which `map` would otherwise guess from the first batch's values."""
+
+    def __init__(self, arrow_column: Any) -> None:
+        super().__init__(arrow_column.to_pylist())
+        self._arrow_type = arrow_column.type
+
+    def __arrow_array__(self, type: Any = None) -> Any:
+        """Convert the list to an Arrow array of the given `type`, or by default of its own."""
+        target_type = type or self._arrow_type
+        if self._arrow_type != pa.list_(pa.string()):
+            return pa.array(list(self), target_type)
+        # `map` keeps the type of the input's column if the first batch can be cast to it, as nulls
+        # always can. It casts the whole buffer, so text beyond the last row makes it take our type.
+        return pa.array([*self, ["text"]], target_type)[:-1]
+
+
+def _load_tokenizer_once(source: TokenizerSource, settings: Settings) -> Tokenizer:
+    """Load a tokenizer, or reuse the one that an earlier batch loaded with the same source and options."""
+    source_key = source if isinstance(source, str | Path) else id(source)
+    options_key = repr([settings.options.get(name) for name in TokenizeOptions.__annotations__])
+    request = _TokenizerRequest((source_key, options_key), source, settings.options)
+    return _load_requested_tokenizer(request)
 
 
 @dataclass(frozen=True)
-class _Asked:
-    """It holds the source, so that no other object can take its id while this is cached."""
+class _TokenizerRequest:
+    """The arguments of `load_tokenizer`, which may be unhashable, under a hashable `key` for the cache.
+
+    The request holds on to the source, so that no other object can take its id while it is cached.
+    """
 
     key: object
     source: TokenizerSource = field(compare=False)
@@ -192,5 +357,5 @@ class _Asked:
 
 
 @lru_cache(maxsize=4)
-def _loaded(asked: _Asked) -> Tokenizer:
-    return load_tokenizer(asked.source, asked.options)
+def _load_requested_tokenizer(request: _TokenizerRequest) -> Tokenizer:
+    return load_tokenizer(request.source, request.options)

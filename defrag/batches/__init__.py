@@ -1,1 +1,4 @@
-"""What a trainer is given, in numpy alone: row layouts, masks and serving orders."""
+"""This package works out what a trainer is given: the layout of rows, masking, and the order of chunks.
+
+It uses numpy and never torch, so that the exports can share it with `defrag.training`.
+"""

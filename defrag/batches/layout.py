@@ -1,6 +1,8 @@
-"""Where attention stops in some rows, the window that adds stops, and what models are told of them.
+"""This module lays chunks out as the rows of a batch: attention boundaries, positions and labels.
 
-The layout of rows: where attention stops, the positions, and which tokens have labels.
+An attention span is a run of tokens that may attend to each other. Depending on the `attention` mode,
+it is a whole chunk, a group of related fragments, or one fragment. Positions restart at 0 in each
+span. The collator, the Megatron dataset and the exports all build their rows here, so they agree.
 """
 
 from collections.abc import Sequence
@@ -9,83 +11,227 @@ from itertools import accumulate, pairwise
 
 import numpy as np
 
-from defrag.batches.masking import Masking
+from defrag.batches.masking import Masking, mask_tokens
 from defrag.folder.shards import Chunk, Chunks
 from defrag.options import ATTENTION, Attention
 from defrag.support.arrays import IGNORED, Array, changes, offsets_of, ranges
 from defrag.support.errors import DefragError, checked_argument
 
+#: A list of lengths for each row of a batch.
+LengthsByRow = Sequence[Sequence[int]]
+
+# A rank whose batch is all padding must still take its step, so its row keeps this many tokens.
+_EMPTY_ROW_TOKENS = 2
+
 
 @dataclass(frozen=True)
-class Stops:
-    #: The distances between the places where attention stops. They cover all rows, with padding.
+class AttentionBoundaries:
+    """The places in a batch that attention does not cross, held as the lengths of the spans."""
+
+    #: The length of every attention span, row after row. Padding counts, so they cover the batch.
     lengths: Array
+    #: The batch's number of rows and its width. No span continues into the next row.
     shape: tuple[int, ...]
-    #: Each token's place in its chunk, if that is not its place in the row. The tokens of an aligned
-    #: block all have the place of the first, so that no window ends among them.
-    offsets: Array | None = None
+    #: For a padding-free batch, each token's offset in the chunk that it came from. With alignment,
+    #: all tokens of an aligned unit have the offset of the first, so that no window ends among them.
+    #: None means that each row is one chunk.
+    chunk_offsets: Array | None = None
 
     @classmethod
-    def of_positions(cls, positions: Array, offsets: Array | None) -> "Stops":
+    def from_positions(cls, positions: Array, chunk_offsets: Array | None) -> "AttentionBoundaries":
+        """Read the boundaries from a batch's position ids, which are 0 where a span starts."""
         starts = np.flatnonzero(positions == 0)
-        lengths = np.concatenate([starts[1:], [positions.size]]) - starts
-        return cls(lengths, positions.shape, offsets)
+        ends = np.concatenate([starts[1:], [positions.size]])
+        return cls(ends - starts, positions.shape, chunk_offsets)
 
-    def windowed(self, window: int | None) -> "Stops":
-        """With a further stop at each multiple of `window` from a chunk's start."""
+    def with_window(self, window: int | None) -> "AttentionBoundaries":
+        """Return these boundaries plus one at each multiple of `window` from a chunk's start."""
         if window is None:
             return self
-        if self.offsets is None:
-            rows, width = self.shape
-            cuts = np.arange(rows)[:, None] * width + np.arange(0, width, window)
+        if self.chunk_offsets is None:
+            row_count, width = self.shape
+            row_starts = np.arange(row_count)[:, None] * width
+            window_starts = (row_starts + np.arange(0, width, window)).ravel()
         else:
-            cuts = np.flatnonzero(changes(self.offsets.ravel() // window))
-        stops = np.sort(np.concatenate([self.lengths.cumsum(), cuts.ravel()]))
-        lengths = stops[1:] - stops[:-1]
+            window_numbers = self.chunk_offsets.ravel() // window
+            window_starts = np.flatnonzero(changes(window_numbers))
+        edges = np.sort(np.concatenate([self.lengths.cumsum(), window_starts]))
+        lengths = edges[1:] - edges[:-1]
         return replace(self, lengths=lengths[lengths > 0])
 
     def positions(self) -> Array:
-        starts = offsets_of(self.lengths)[:-1] % self.shape[1]
-        found = starts.repeat(self.lengths).reshape(self.shape)
-        return np.asarray(np.subtract(np.arange(self.shape[1]), found, out=found))
+        """Return each token's position within its span, in the batch's shape."""
+        width = self.shape[1]
+        start_columns = offsets_of(self.lengths)[:-1] % width
+        # Each token gets its span's first column, which is then subtracted from its own in place.
+        positions = start_columns.repeat(self.lengths).reshape(self.shape)
+        np.subtract(np.arange(width), positions, out=positions)
+        return np.asarray(positions)
 
     def span_numbers(self) -> Array:
-        """Each token's span, counted from its row's start."""
-        rows = offsets_of(self.lengths)[:-1] // self.shape[1]
-        numbers = np.arange(len(rows)) - rows.searchsorted(rows)
+        """Return the number of each token's span, counted from 0 in each row, in the batch's shape."""
+        span_rows = offsets_of(self.lengths)[:-1] // self.shape[1]
+        first_span_in_row = span_rows.searchsorted(span_rows)
+        numbers = np.arange(len(span_rows)) - first_span_in_row
         return np.asarray(numbers.astype(np.int32).repeat(self.lengths).reshape(self.shape))
 
     def cu_seqlens(self, max_spans: int | None) -> Array:
-        """From 0, with empty spans added so that there are `max_spans`."""
-        stops = offsets_of(self.lengths).astype(np.int32)
+        """Return the cumulative span lengths from 0, as flash attention takes them.
+
+        With `max_spans`, empty spans are added at the end, so the result has `max_spans + 1` entries.
+        """
+        edges = offsets_of(self.lengths).astype(np.int32)
         if max_spans is None:
-            return stops
-        refuse_too_many(len(stops) - 1, max_spans)
-        return np.pad(stops, (0, max_spans + 1 - len(stops)), "edge")
+            return edges
+        span_count = len(self.lengths)
+        check_span_count(span_count, max_spans)
+        return np.pad(edges, (0, max_spans - span_count), "edge")
 
-    def by_chunk(self, loads: Array) -> list[Array]:
-        """The lengths in each chunk, of which so many tokens, from its start, belong to spans."""
-        rows, width = self.shape
-        starts = np.arange(rows) * width if rows > 1 else offsets_of(loads)[:-1]
-        ends = offsets_of(self.lengths).searchsorted([starts, starts + loads])
-        return [self.lengths[first:stop] for first, stop in ends.T]
+    def split_by_chunk(self, token_counts: Array) -> list[Array]:
+        """Return the span lengths of each chunk, without the padding at the end of its row.
+
+        `token_counts` says how many tokens of each chunk come before that padding.
+        """
+        row_count, width = self.shape
+        chunk_starts = np.arange(row_count) * width
+        if row_count == 1:  # A padding-free batch has all its chunks end to end in one row.
+            chunk_starts = offsets_of(token_counts)[:-1]
+        chunk_ends = chunk_starts + token_counts
+        span_ranges = offsets_of(self.lengths).searchsorted([chunk_starts, chunk_ends])
+        return [self.lengths[first:stop] for first, stop in span_ranges.T]
 
 
-def refuse_too_many(spans: int, max_spans: int | None) -> None:
-    if max_spans is not None and spans > max_spans:
-        problem = f"there are {spans} attention spans, but max_spans is {max_spans}"
-        raise DefragError(f"{problem}; padding and each cut of a window count too")
+@dataclass(frozen=True)
+class RowLayout:
+    """A batch of rows of one width, with its attention boundaries and the tokens that have labels.
 
+    Attention and positions follow from the boundaries alone, and labels from `labelled` alone. So
+    adding a boundary, as a window does, costs no label. The four arrays have the shape (rows, width).
+    """
 
-Lengths = Sequence[Sequence[int]]  # a list for each row
+    #: The token ids of the text, from which the labels are taken.
+    tokens: Array
+    #: The token ids that the model reads. They differ from `tokens` only after masking.
+    inputs: Array
+    #: True where a token is not padding.
+    real: Array
+    #: True where a token is trained on.
+    labelled: Array
+    stops: AttentionBoundaries
+    #: The lengths of each row's examples (its fragments), without padding.
+    examples: LengthsByRow
+    #: The lengths of each row's attention spans, without padding. A span may hold several examples.
+    spans: LengthsByRow
+
+    @classmethod
+    def from_rows(
+        cls, tokens: Array, targets: Array | None, examples: LengthsByRow, spans: LengthsByRow
+    ) -> "RowLayout":
+        """Lay out padded rows. Each starts with its spans, and its padding is one more span.
+
+        `targets` is True for the tokens that may be trained on. None allows all of them.
+        """
+        width = tokens.shape[1]
+        real = np.ones(tokens.shape, bool)
+        padded_spans = []
+        for row, row_spans in enumerate(spans):
+            token_count = sum(row_spans)
+            real[row, token_count:] = False
+            padded_spans.append([*row_spans, width - token_count])
+        lengths = flatten_lengths(padded_spans)
+        lengths = lengths[lengths != 0]
+
+        labelled = real.copy()
+        if targets is not None:
+            labelled &= targets
+        # A span's first token has no label, or an unrelated document would be trained to predict it.
+        span_starts = lengths.cumsum() - lengths
+        labelled.put(span_starts, False)
+        boundaries = AttentionBoundaries(lengths, tokens.shape)
+        return cls(tokens, tokens, real, labelled, boundaries, examples, spans)
+
+    @classmethod
+    def of_chunks(cls, chunks: Chunks, attention: str) -> "RowLayout":
+        """Lay out stored chunks, one to a row."""
+        lengths = chunks.column("length").tolist()
+        groups = chunks.column("group").tolist()
+        examples = []
+        spans = []
+        for first, stop in pairwise(chunks.starts.tolist()):
+            examples.append(lengths[first:stop])
+            spans.append(merge_into_spans(lengths[first:stop], groups[first:stop], attention))
+        return cls.from_rows(chunks.tokens, chunks.targets(), examples, spans)
+
+    @classmethod
+    def from_chunk(cls, chunk: Chunk, attention: str) -> "RowLayout":
+        """Lay out one stored chunk as a batch of one row."""
+        lengths = chunk.spans["length"].tolist()
+        groups = chunk.spans["group"].tolist()
+        spans = merge_into_spans(lengths, groups, attention)
+        targets = None if chunk.targets is None else chunk.targets[None]
+        return cls.from_rows(chunk.tokens[None], targets, [lengths], [spans])
+
+    def masked(self, masking: Masking, epochs: Sequence[int]) -> "RowLayout":
+        """Return the layout for a masked language model, with labels where `masking` chooses.
+
+        `epochs` has each row's epoch, so that a chunk gets other masks in each epoch.
+        """
+        inputs = self.tokens.copy()
+        labelled = np.zeros_like(self.real)
+        for row, (is_real, epoch) in enumerate(zip(self.real, epochs, strict=True)):
+            corrupted, is_chosen = mask_tokens(masking, self.tokens[row][is_real], epoch)
+            inputs[row][is_real] = corrupted
+            labelled[row][is_real] = is_chosen
+        return replace(self, inputs=inputs, labelled=labelled)
+
+    def to_padding_free(self, align: int, width: int | None = None) -> "RowLayout":
+        """Return a layout with the spans of all rows end to end in a single row.
+
+        Each span is padded to a multiple of `align`, and the last further, until the row has `width`
+        tokens. This padding joins the span before it, where no real token attends to it. Its token id
+        is 0, because the pad id may lie outside the embedding table.
+        """
+        span_lengths = flatten_lengths(self.spans)
+        if len(span_lengths) > 0:
+            padded_lengths = round_up(span_lengths, align)
+        else:
+            padded_lengths = round_up(np.array([_EMPTY_ROW_TOKENS]), align)
+        if width is not None:
+            padded_lengths[-1] += width - padded_lengths.sum()
+
+        row_width = int(padded_lengths.sum())
+        span_starts = offsets_of(padded_lengths)[: len(span_lengths)]
+        real = np.zeros((1, row_width), bool)
+        real[0, ranges(span_starts, span_lengths)] = True
+
+        tokens = _place_values(self.tokens[self.real], real)
+        inputs = _place_values(self.inputs[self.real], real)
+        labelled = _place_values(self.labelled[self.real], real)
+        chunk_offsets = _compute_chunk_offsets(self.spans, align, row_width)
+        boundaries = AttentionBoundaries(padded_lengths, real.shape, chunk_offsets[None])
+        examples = [flatten_lengths(self.examples).tolist()]
+        spans = [span_lengths.tolist()]
+        return RowLayout(tokens, inputs, real, labelled, boundaries, examples, spans)
+
+    def labels(self) -> Array:
+        """Return the labels, not shifted: the token id where it is trained on, and -100 elsewhere."""
+        return np.where(self.labelled, self.tokens.astype(np.int64, copy=False), IGNORED)
+
+    def loss_weights(self) -> Array:
+        """Return weights that add up to 1 over each example's labels, and are 0 on other tokens."""
+        label_offsets = np.flatnonzero(self.labelled[self.real])
+        example_edges = offsets_of(flatten_lengths(self.examples))
+        label_counts = np.diff(label_offsets.searchsorted(example_edges))
+        example_weights = (1 / np.maximum(label_counts, 1)).astype(np.float32)
+        return _place_values(example_weights.repeat(label_counts), self.labelled)
 
 
 def default_attention(has_targets: bool) -> Attention:
     return "document" if has_targets else "group"
 
 
-def chosen_attention(attention: Attention | bool | None, has_targets: bool) -> Attention:
-    """True and None stand for the default."""
+def resolve_attention(attention: Attention | bool | None, *, has_targets: bool) -> Attention:
+    """Check the name of an attention mode and return it. None and True stand for the default mode."""
     if attention is None or isinstance(attention, bool):
         return default_attention(has_targets)
     checked_argument("attention", attention, kind=str, choices=ATTENTION)
@@ -99,140 +245,111 @@ def span_openers(chunks: Array, groups: Array, attention: str) -> Array:
     return changes(chunks, groups) if attention == "group" else changes(chunks)
 
 
-def attention_lengths(lengths: Sequence[int], groups: Sequence[int], attention: str) -> list[int]:
-    """For the fragments of one chunk, where plain Python is faster than numpy."""
+def merge_into_spans(lengths: Sequence[int], groups: Sequence[int], attention: str) -> list[int]:
+    """Return the lengths of one chunk's attention spans, given its fragments' lengths and groups.
+
+    Groups are numbered from 0 in the order in which they come. For so few numbers, plain Python is
+    faster than numpy.
+    """
     if attention == "document" or not lengths:
         return list(lengths)
-    totals = [0] * (groups[-1] + 1)
+    group_lengths = [0] * (groups[-1] + 1)
     for length, group in zip(lengths, groups, strict=True):
-        totals[group] += length
-    return totals if attention == "group" else [sum(totals)]
+        group_lengths[group] += length
+    if attention == "group":
+        return group_lengths
+    return [sum(group_lengths)]
 
 
-def attention_spans(chunks: Chunks, attention: str) -> tuple[Array, Array]:
-    """The lengths of all attention spans, and their offsets by chunk."""
-    opens = span_openers(chunks.column("chunk"), chunks.column("group"), attention)
-    edges = offsets_of(chunks.column("length"))[np.append(opens, True)]
-    return np.diff(edges), offsets_of(opens)[chunks.starts]
+def find_attention_spans(chunks: Chunks, attention: str) -> tuple[Array, Array]:
+    """Return the lengths of the attention spans of all `chunks`, and offsets into those lengths.
+
+    Chunk i has the spans `lengths[offsets[i]:offsets[i + 1]]`. Padding is not a span here.
+    """
+    starts_span = span_openers(chunks.column("chunk"), chunks.column("group"), attention)
+    fragment_edges = offsets_of(chunks.column("length"))
+    span_edges = fragment_edges[np.append(starts_span, True)]
+    return np.diff(span_edges), offsets_of(starts_span)[chunks.starts]
 
 
-def span_counts(
-    chunks: Chunks, width: int, attention: str, size: int, window: int, align: int | None
+def count_spans_per_sample(
+    chunks: Chunks,
+    *,
+    chunk_size: int,
+    sample_size: int,
+    attention: str,
+    window: int,
+    align: int | None,
 ) -> Array:
-    """How many entries of `cu_seq_lens` each sample of `size` tokens takes, in chunks of `width`: in a
-    padding-free batch with this `align`, or for None in a padded row."""
-    lengths, by_chunk = attention_spans(chunks, attention)
-    padding = offsets_of(width - chunks.loads)[:-1].repeat(np.diff(by_chunk))
-    edges = np.union1d(offsets_of(lengths)[1:] + padding, range(0, len(chunks) * width + 1, size))
-    starts, lengths, step = edges[:-1], np.diff(edges), align or 1
-    first, blocks = starts % size, -(-lengths // step)
-    windows = (first + (blocks - 1) * step) // window - first // window + 1
-    is_counted = (starts % width < chunks.loads[starts // width]) | (align is None)
-    return np.bincount(starts // size, np.minimum(windows, blocks) * is_counted).astype(np.int64)
+    """Return how many entries of `cu_seq_lens` each sample takes once `window` has cut its spans.
+
+    Each chunk is cut into samples of `sample_size` tokens. `align` is the alignment of a padding-free
+    batch. None stands for padded rows, in which the padding takes entries too.
+    """
+    # Lay the padded chunks end to end, and cut them into pieces wherever a span or a sample ends.
+    span_lengths, span_offsets = find_attention_spans(chunks, attention)
+    padding_before_chunk = offsets_of(chunk_size - chunks.loads)[:-1]
+    span_ends = offsets_of(span_lengths)[1:] + padding_before_chunk.repeat(np.diff(span_offsets))
+    sample_edges = range(0, len(chunks) * chunk_size + 1, sample_size)
+    piece_edges = np.union1d(span_ends, sample_edges)
+    piece_starts = piece_edges[:-1]
+
+    # A piece takes an entry for each window that it touches, but is cut only between aligned units.
+    unit_size = align or 1
+    unit_counts = round_up(np.diff(piece_edges), unit_size) // unit_size
+    first_unit_starts = piece_starts % sample_size
+    last_unit_starts = first_unit_starts + (unit_counts - 1) * unit_size
+    window_counts = last_unit_starts // window - first_unit_starts // window + 1
+    entry_counts = np.minimum(window_counts, unit_counts)
+
+    if align is not None:
+        is_padding = piece_starts % chunk_size >= chunks.loads[piece_starts // chunk_size]
+        entry_counts[is_padding] = 0
+    return np.bincount(piece_starts // sample_size, weights=entry_counts).astype(np.int64)
 
 
-@dataclass(frozen=True)
-class RowLayout:
-    """Rows of one width. Attention and positions follow from `stops` alone, and labels
-    from `labelled` alone, so a further stop costs no label."""
-
-    #: The text, and what the model reads of it, which differs only after `masked`.
-    tokens: Array
-    inputs: Array
-    #: True where a token is not padding, and where it is trained on.
-    real: Array
-    labelled: Array
-    stops: Stops
-    #: Each row's examples and attention spans, without padding.
-    examples: Lengths
-    spans: Lengths
-
-    @classmethod
-    def of_rows(
-        cls, tokens: Array, targets: Array | None, examples: Lengths, spans: Lengths
-    ) -> "RowLayout":
-        """Each row starts with its spans. Attention also stops before its padding."""
-        width = tokens.shape[1]
-        lengths = np.array([n for row in spans for n in (*row, width - sum(row)) if n], np.int64)
-        real = np.ones(tokens.shape, bool)
-        for row, own in enumerate(spans):
-            real[row, sum(own) :] = False
-        labelled = real.copy() if targets is None else real & targets
-        # A span's first token has no label, or a stranger would be trained to predict it.
-        labelled.put(lengths.cumsum() - lengths, False)
-        return cls(tokens, tokens, real, labelled, Stops(lengths, tokens.shape), examples, spans)
-
-    @classmethod
-    def of_chunks(cls, chunks: Chunks, attention: str) -> "RowLayout":
-        lengths, groups = chunks.column("length").tolist(), chunks.column("group").tolist()
-        rows = [slice(*ends) for ends in pairwise(chunks.starts.tolist())]
-        spans = [attention_lengths(lengths[row], groups[row], attention) for row in rows]
-        return cls.of_rows(chunks.tokens, chunks.targets(), [lengths[row] for row in rows], spans)
-
-    @classmethod
-    def of_chunk(cls, chunk: Chunk, attention: str) -> "RowLayout":
-        lengths, groups = chunk.spans["length"].tolist(), chunk.spans["group"].tolist()
-        targets = None if chunk.targets is None else chunk.targets[None]
-        spans = attention_lengths(lengths, groups, attention)
-        return cls.of_rows(chunk.tokens[None], targets, [lengths], [spans])
-
-    def masked(self, masking: Masking, epochs: Sequence[int]) -> "RowLayout":
-        """For a masked language model, which has labels on the tokens that `masking` chooses."""
-        inputs, chosen = self.tokens.copy(), np.zeros_like(self.real)
-        for row, (real, epoch) in enumerate(zip(self.real, epochs, strict=True)):
-            inputs[row][real], chosen[row][real] = masking._apply(self.tokens[row][real], epoch)
-        return replace(self, inputs=inputs, labelled=chosen)
-
-    def in_one_row(self, align: int, width: int | None = None) -> "RowLayout":
-        """The spans end to end, each padded to a multiple of `align`, and the last up to `width`.
-
-        This padding joins the span before it, where no real token sees it. It is 0, since the pad
-        id may lie outside the embedding table.
-        """
-        spans, examples = joined(self.spans), [joined(self.examples).tolist()]
-        # A rank that got only padding must still take its step, so it gets two tokens of it.
-        lengths = aligned(spans if len(spans) else np.array([2]), align)
-        if width is not None:
-            lengths[-1] += width - lengths.sum()
-        real = np.zeros((1, lengths.sum()), bool)
-        real[0, ranges(offsets_of(lengths)[: len(spans)], spans)] = True
-        moved = (self.tokens, self.inputs, self.labelled)
-        tokens, inputs, labelled = (_placed(values[self.real], real) for values in moved)
-        stops = Stops(lengths, real.shape, _chunk_offsets(self.spans, lengths, align)[None])
-        return RowLayout(tokens, inputs, real, labelled, stops, examples, [spans.tolist()])
-
-    def labels(self) -> Array:
-        """Not shifted."""
-        return np.where(self.labelled, self.tokens.astype(np.int64, copy=False), IGNORED)
-
-    def loss_weights(self) -> Array:
-        """On each example's labels, one over their number."""
-        labelled, lengths = self.labelled[self.real], joined(self.examples)
-        counts = np.diff(np.flatnonzero(labelled).searchsorted(offsets_of(lengths)))
-        weights = (1 / np.maximum(counts, 1)).astype(np.float32)
-        return _placed(weights.repeat(counts), self.labelled)
+def check_span_count(span_count: int, max_spans: int | None) -> None:
+    """Raise DefragError if there are more attention spans than `max_spans` allows."""
+    if max_spans is not None and span_count > max_spans:
+        raise DefragError(
+            f"there are {span_count} attention spans, but max_spans is {max_spans}; "
+            "padding and each cut of a window count too"
+        )
 
 
-def aligned(lengths: Array, align: int) -> Array:
-    """Each rounded up to a multiple of `align`."""
-    return np.asarray(lengths + -lengths % align)
+def round_up(lengths: Array, multiple: int) -> Array:
+    """Return each length rounded up to a multiple of `multiple`."""
+    return np.asarray((lengths + multiple - 1) // multiple * multiple)
 
 
-def _chunk_offsets(spans: Lengths, lengths: Array, align: int) -> Array:
-    """For the `spans` in one row, where they have these `lengths` with their padding."""
-    starts = joined([[0, *accumulate(row)][:-1] for row in spans])
-    if not len(starts):
-        return np.zeros(lengths.sum(), np.int32)
-    sizes = aligned(joined(spans), align)
-    offsets = ranges(starts, sizes).astype(np.int32)[::align].repeat(align)
-    return np.append(offsets, offsets[-1:].repeat(lengths.sum() - len(offsets)))
-
-
-def joined(rows: Lengths) -> Array:
+def flatten_lengths(rows: LengthsByRow) -> Array:
+    """Return the lengths of all rows as one array."""
     return np.array([length for row in rows for length in row], np.int64)
 
 
-def _placed(values: Array, where: Array) -> Array:
-    rows = np.zeros(where.shape, values.dtype)
-    rows[where] = values
-    return rows
+def _compute_chunk_offsets(spans: LengthsByRow, align: int, row_width: int) -> Array:
+    """Return, for each token of a padding-free row, its offset in the chunk that it came from.
+
+    `spans` has each chunk's span lengths before alignment. All `align` tokens of a unit get the offset
+    of the unit's first, and any padding after the last span repeats the last offset.
+    """
+    starts_in_chunk = flatten_lengths([[0, *accumulate(row)][:-1] for row in spans])
+    if len(starts_in_chunk) == 0:
+        return np.zeros(row_width, np.int32)
+    aligned_lengths = round_up(flatten_lengths(spans), align)
+    offsets = ranges(starts_in_chunk, aligned_lengths).astype(np.int32)
+    offsets = offsets[::align].repeat(align)
+    trailing_padding = offsets[-1:].repeat(row_width - len(offsets))
+    return np.append(offsets, trailing_padding)
+
+
+def _place_values(values: Array, mask: Array) -> Array:
+    """Return an array of `mask`'s shape, with `values` in order where it is True, and 0 elsewhere."""
+    placed = np.zeros(mask.shape, values.dtype)
+    placed[mask] = values
+    return placed
+
+
+# TEMPORARY ALIASES
+joined = flatten_lengths
+attention_lengths = merge_into_spans

@@ -1,9 +1,9 @@
-"""Masked-LM corruption, for the collator and the export alike."""
+"""This module corrupts tokens for masked language models, for the collator and the exports alike."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, TypedDict, Unpack
+from typing import TYPE_CHECKING, TypedDict, Unpack
 
 import numpy as np
 import xxhash
@@ -11,8 +11,13 @@ import xxhash
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, checked
 
+if TYPE_CHECKING:
+    from transformers import PreTrainedTokenizerBase
+
 
 class MaskingOptions(TypedDict, total=False):
+    """The arguments of `Masking` that do not come from the tokenizer."""
+
     mask_p: float
     random_p: float
     keep_p: float
@@ -21,11 +26,20 @@ class MaskingOptions(TypedDict, total=False):
 
 @dataclass(frozen=True, kw_only=True)
 class Masking:
-    """Each ordinary token is masked, replaced at random, or kept but predicted, with these chances."""
+    """The settings of BERT-style masking: which tokens are predicted, and what the model reads there.
+
+    Args:
+        mask_id: The id of the mask token.
+        vocab_size: The number of token ids, from which random replacements are drawn.
+        special_ids: These ids are never predicted, and never put in another token's place.
+        mask_p: The probability that an ordinary token is replaced by the mask token and predicted.
+        random_p: The probability that it is replaced by a random token and predicted.
+        keep_p: The probability that it is left as it is, but predicted all the same.
+        seed: The masks follow from this seed, the epoch and the chunk's tokens.
+    """
 
     mask_id: int
     vocab_size: int
-    #: Never chosen, and never put in another token's place.
     special_ids: Sequence[int]
     mask_p: float = 0.12
     random_p: float = 0.015
@@ -33,34 +47,63 @@ class Masking:
     seed: int = 0
 
     @classmethod
-    def for_tokenizer(cls, tokenizer: Any, **options: Unpack[MaskingOptions]) -> "Masking":
-        """From a transformers tokenizer."""
+    def for_tokenizer(
+        cls, tokenizer: "PreTrainedTokenizerBase", **options: Unpack[MaskingOptions]
+    ) -> "Masking":
+        """Make the settings that suit a tokenizer.
+
+        Args:
+            tokenizer: A transformers tokenizer, which gives `mask_id`, `vocab_size` and `special_ids`.
+            options: Any of `mask_p`, `random_p`, `keep_p` and `seed`, as `Masking` describes them.
+        """
         if tokenizer.mask_token_id is None:
             raise DefragError("the tokenizer has no mask token")
-        added = [i for i, token in tokenizer.added_tokens_decoder.items() if token.special]
-        mask_id, special = tokenizer.mask_token_id, [*tokenizer.all_special_ids, *added]
-        return cls(mask_id=mask_id, vocab_size=len(tokenizer), special_ids=special, **options)
+        special_ids = list(tokenizer.all_special_ids)
+        for token_id, token in tokenizer.added_tokens_decoder.items():
+            if token.special:
+                special_ids.append(token_id)
+        return cls(
+            mask_id=tokenizer.mask_token_id,
+            vocab_size=len(tokenizer),
+            special_ids=special_ids,
+            **options,
+        )
 
     def __post_init__(self) -> None:
         checked("seed", self.seed, kind=int, low=0)
         checked("mask_token", self.mask_id, kind=int, low=0)
-        names = ("mask_p", "random_p", "keep_p")
-        total = sum(checked(name, getattr(self, name), kind=float, low=0) for name in names)
+        mask_p = checked("mask_p", self.mask_p, kind=float, low=0)
+        random_p = checked("random_p", self.random_p, kind=float, low=0)
+        keep_p = checked("keep_p", self.keep_p, kind=float, low=0)
+        total = sum([mask_p, random_p, keep_p])
         if not 0 < total <= 1:
-            bounds = "more than 0 and at most 1"
-            raise DefragError(f"the three probabilities must add up to {bounds}, not {total:g}")
+            raise DefragError(
+                f"the three probabilities must add up to more than 0 and at most 1, not {total:g}"
+            )
 
     @cached_property
-    def _ordinary(self) -> Array:
+    def _ordinary_ids(self) -> Array:
+        """The ids that may replace a token at random."""
         return np.setdiff1d(np.arange(self.vocab_size), [*self.special_ids, self.mask_id])
 
-    def _apply(self, tokens: Array, epoch: int) -> tuple[Array, Array]:
-        """The corrupted tokens, and which were chosen. Seeded by the content, not by who asks."""
-        tokens = tokens.astype(np.int64)
-        rng = np.random.default_rng([self.seed, epoch, xxhash.xxh3_64_intdigest(tokens.tobytes())])
-        special = np.isin(tokens, [*self.special_ids, self.mask_id])
-        draws = np.where(special, 1, rng.random(len(tokens)))
-        replaced = draws < self.mask_p + self.random_p
-        tokens[replaced] = rng.choice(self._ordinary, replaced.sum())
-        tokens[draws < self.mask_p] = self.mask_id
-        return tokens, draws < self.mask_p + self.random_p + self.keep_p
+
+def mask_tokens(masking: Masking, tokens: Array, epoch: int) -> tuple[Array, Array]:
+    """Return a corrupted copy of `tokens`, and a boolean array of those that are to be predicted.
+
+    The random draws are seeded by the tokens themselves, so every rank and worker gets the same masks.
+    """
+    tokens = tokens.astype(np.int64)
+    content_hash = xxhash.xxh3_64_intdigest(tokens.tobytes())
+    rng = np.random.default_rng([masking.seed, epoch, content_hash])
+
+    # One draw decides each token. From 0 upwards, it is masked, replaced, kept, or not predicted.
+    draws = rng.random(len(tokens))
+    is_special = np.isin(tokens, [*masking.special_ids, masking.mask_id])
+    draws[is_special] = 1
+    is_masked = draws < masking.mask_p
+    is_corrupted = draws < masking.mask_p + masking.random_p
+    is_predicted = draws < masking.mask_p + masking.random_p + masking.keep_p
+
+    tokens[is_corrupted] = rng.choice(masking._ordinary_ids, is_corrupted.sum())
+    tokens[is_masked] = masking.mask_id
+    return tokens, is_predicted

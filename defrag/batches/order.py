@@ -1,7 +1,7 @@
-"""The orders in which chunks and examples are served: functions of the seed and the epoch.
+"""This module decides the order in which chunks and examples are served to a trainer.
 
-In a blend, corpus i gives its n-th chunk at time (n + phase) / weight, and the order is by time.
-In any stretch of it, each corpus is then within a chunk or two of its share.
+Every order is a function of the seed and the epoch, so any rank or worker can work out any part of
+it, and resuming needs only a position. The datasets, `defrag shuffle` and the exports use it.
 """
 
 import math
@@ -10,28 +10,48 @@ from typing import Annotated, TypedDict, get_args
 
 import numpy as np
 
-from defrag.batches.layout import attention_spans
+from defrag.batches.layout import find_attention_spans
 from defrag.folder.reader import Shards
+from defrag.folder.shards import Chunks
 from defrag.options import Attention, Exhausted
 from defrag.support.arrays import Array, offsets_of, ranges, rows_by_value, shuffled
 from defrag.support.errors import DefragError, checked
 
-STRETCH = 64  # steps; more makes each more even, and moves chunks further
-_GOLDEN = (5**0.5 - 1) / 2
+#: Balancing sorts the chunks of this many steps at a time. More steps make each of them more even,
+#: but move chunks further from their place in the plain order.
+STEPS_PER_STRETCH = 64
+_INVERSE_GOLDEN_RATIO = (5**0.5 - 1) / 2
+
+#: Called with (first, stop, step), it returns the attention costs of the samples at the positions
+#: first:stop of the plain order, under the attention window of that step of the whole run.
+CostLookup = Callable[[int, int, int], Array]
 
 
 class BlendShare(TypedDict):
-    folder: Annotated[str, "Its path."]
-    asked: Annotated[float, "The share of chunks asked for."]
-    actual: Annotated[float, "The share that it gets."]
-    chunks: Annotated[int, "How many it gives in an epoch."]
-    passes: Annotated[float, "How many times all its chunks that is."]
+    """What one folder contributes to a blend."""
+
+    folder: Annotated[str, "This is the folder's path."]
+    asked: Annotated[float, "The weights ask that this share of the chunks come from the folder."]
+    actual: Annotated[float, "This share of the blend's chunks does come from the folder."]
+    chunks: Annotated[int, "The folder gives this many chunks in one epoch of the blend."]
+    passes: Annotated[float, "One epoch of the blend goes through the folder this many times."]
 
 
 class Blend:
-    """When a corpus runs out: `stop` ends there, `repeat` starts it again until the last has run
-    out, and `reweigh` goes on without it. Without weights, every chunk comes once. With none of
-    the three chosen, weights that would leave chunks out are refused."""
+    """The order in which the chunks of several corpora are interleaved by weight.
+
+    Corpus i takes its n-th turn at the time (n + phase[i]) / weight[i], where the phase is a random
+    number between 0 and 1. The order is that of the turns by time, and each turn serves one chunk. So
+    in any range of positions, each corpus is within a chunk or two of its share.
+
+    Args:
+        sizes: The number of chunks in each corpus.
+        weights: The corpora's shares of the chunks. Without weights, every chunk comes once.
+        exhausted: What happens when a corpus runs out. "stop" ends the epoch, "repeat" starts the
+            corpus again until the last one has run out, and "reweigh" goes on without it. With None,
+            weights that would leave chunks out are an error.
+        seed: It draws the phases, and shuffles each corpus.
+    """
 
     def __init__(
         self,
@@ -41,147 +61,251 @@ class Blend:
         seed: int,
     ) -> None:
         checked("exhausted", exhausted or "stop", kind=str, choices=get_args(Exhausted))
-        self.sizes, self.seed = np.array(sizes, np.int64), checked("seed", seed, kind=int, low=0)
-        asked = np.array(sizes if weights is None else weights, float)
-        positive = np.isfinite(asked) & (asked > 0)
-        if not len(sizes) or asked.shape != self.sizes.shape or not positive.all():
-            wanted = f"one positive weight for each of the {len(sizes)} folders"
-            raise DefragError(f"give {wanted}, not {weights}")
-        self.weights = asked / asked.sum()
+        self.sizes = np.array(sizes, np.int64)
+        self.seed: int = checked("seed", seed, kind=int, low=0)
+        #: The corpora's shares, which add up to 1.
+        self.weights = _normalize_weights(weights, sizes)
         self._phases = np.random.default_rng(seed).random(len(sizes))
-        last_times = (self.sizes - 1 + self._phases) / self.weights
-        #: How many chunks each corpus gives.
+        #: How many chunks each corpus gives in an epoch.
         self.counts = self.sizes
-        if weights is not None and exhausted != "reweigh":
-            end = last_times.max() if exhausted == "repeat" else last_times.min()
-            self.counts = np.floor(end * self.weights - self._phases + 1 + 1e-6).astype(np.int64)
-        if exhausted is None:
-            if (unused := self.sizes - self.counts).max() > 1:  # more than rounding
-                problem = f"at these weights, {unused.sum()} of {sum(sizes)} chunks would go unused"
-                choices = "'repeat' a corpus that runs out, 'reweigh' the others, or 'stop'"
-                raise DefragError(f"{problem}; choose with `exhausted` or --exhausted: {choices}")
-            self.counts = self.sizes
+        if weights is not None:
+            self.counts = self._count_turns_per_epoch(exhausted)
 
     def __len__(self) -> int:
         return int(self.counts.sum())
 
     def shares(self, names: Sequence[str]) -> list[BlendShare]:
-        columns = self.weights.tolist(), self.counts.tolist(), self.sizes.tolist()
-        return [
-            BlendShare(folder=name, asked=weight, actual=n / len(self), chunks=n, passes=n / size)
-            for name, weight, n, size in zip(names, *columns, strict=True)
-        ]
+        """Return what each corpus contributes to the blend, given the names of their folders."""
+        shares = []
+        columns = (names, self.weights.tolist(), self.counts.tolist(), self.sizes.tolist())
+        for name, weight, count, size in zip(*columns, strict=True):
+            share = BlendShare(
+                folder=name,
+                asked=weight,
+                actual=count / len(self),
+                chunks=count,
+                passes=count / size,
+            )
+            shares.append(share)
+        return shares
 
     def stretch(
-        self, first: int, stop: int, epoch: int, stored_first: bool = True
+        self, first: int, stop: int, epoch: int, keep_stored_order: bool = True
     ) -> tuple[Array, Array]:
-        """The corpus and the chunk at each position from `first` to `stop`.
+        """Return the corpus, and the chunk's number in it, at each of the positions first:stop.
 
-        With seed 0, epoch 0 keeps the stored order, which is already shuffled and reads fastest.
+        Each pass over a corpus is shuffled anew. With `keep_stored_order`, the first pass of epoch 0
+        under seed 0 is not: the stored order is already shuffled, and is the fastest to read.
         """
-        corpora, numbers = self._turns(first, stop)
-        for corpus, at in rows_by_value(corpora):
+        corpora, turns = self._find_turns(first, stop)
+        chunks = turns  # Each turn's number is replaced in place by its chunk's.
+        for corpus, corpus_rows in rows_by_value(corpora):
             size = int(self.sizes[corpus])
-            for lap, places in rows_by_value(numbers[at] // size):
-                if self.seed or epoch or lap or not stored_first:
-                    own, key = at[places], (self.seed, epoch, corpus, lap)
-                    numbers[own] = shuffled(numbers[own] % size, size, *key)
-        return corpora, numbers
+            for pass_number, pass_rows in rows_by_value(turns[corpus_rows] // size):
+                if keep_stored_order and self.seed == 0 and epoch == 0 and pass_number == 0:
+                    continue
+                rows = corpus_rows[pass_rows]
+                shuffle_seed = (self.seed, epoch, corpus, pass_number)
+                chunks[rows] = shuffled(turns[rows] % size, size, *shuffle_seed)
+        return corpora, chunks
 
-    def places(self, corpus: int, chunks: Array, laps: range) -> tuple[Array, Array]:
-        """The reverse of a shuffled `stretch` in epoch 0: which of a corpus's `chunks` come in these
-        passes over it, and at what positions."""
-        size, found = int(self.sizes[corpus]), [np.zeros(0, np.int64)]
-        for lap in laps:
-            found.append(
-                lap * size + shuffled(chunks, size, self.seed, 0, corpus, lap, undone=True)
+    def places(self, corpus: int, chunks: Array, passes: range) -> tuple[Array, Array]:
+        """Find where in epoch 0 these `chunks` of a corpus are served, during these `passes` over it.
+
+        Returns indices into `chunks`, and a position in the blend for each. A chunk may come once in
+        each pass, or not at all. This is the inverse of `find_chunks` without `keep_stored_order`.
+        """
+        size = int(self.sizes[corpus])
+        turns_by_pass = [np.zeros(0, np.int64)]
+        for pass_number in passes:
+            shuffle_seed = (self.seed, 0, corpus, pass_number)
+            turns_in_pass = shuffled(chunks, size, *shuffle_seed, undone=True)
+            turns_by_pass.append(pass_number * size + turns_in_pass)
+        turns = np.concatenate(turns_by_pass)
+        served = np.flatnonzero(turns < self.counts[corpus])
+
+        # A turn's position is the number of turns before it: its own corpus's, and all the others'.
+        positions = turns[served]
+        times = (positions + self._phases[corpus]) / self.weights[corpus]
+        for other in range(len(self.sizes)):
+            if other != corpus:
+                positions += self._count_earlier_turns(other, times, wins_ties=other < corpus)
+        return served % len(chunks), positions
+
+    def _count_turns_per_epoch(self, exhausted: str | None) -> Array:
+        """Return how many chunks each corpus gives in an epoch, by the rule for exhausted corpora."""
+        if exhausted == "reweigh":
+            return self.sizes
+        last_turn_times = (self.sizes - 1 + self._phases) / self.weights
+        end_time = last_turn_times.max() if exhausted == "repeat" else last_turn_times.min()
+        # The 1e-6 keeps rounding from losing the very turn that ends the epoch.
+        counts: Array = np.floor(end_time * self.weights - self._phases + 1 + 1e-6).astype(np.int64)
+        if exhausted is not None:
+            return counts
+
+        unused = self.sizes - counts
+        if unused.max() > 1:  # One chunk is only rounding.
+            raise DefragError(
+                f"at these weights, {unused.sum()} of {self.sizes.sum()} chunks would go unused; "
+                "choose with `exhausted` or --exhausted: "
+                "'repeat' a corpus that runs out, 'reweigh' the others, or 'stop'"
             )
-        (taken,) = np.nonzero((turns := np.concatenate(found)) < self.counts[corpus])
-        times, places = (turns[taken] + self._phases[corpus]) / self.weights[corpus], turns[taken]
-        for other in np.delete(np.arange(len(self.sizes)), corpus):
-            phase, weight = self._phases[other], self.weights[other]
-            # The turns near the time are tried, so that rounding and ties fall as they do in `_turns`.
-            before = (times * weight - phase).astype(np.int64) - 1
-            near = (before[:, None] + np.arange(4) + phase) / weight
-            is_earlier = near <= times[:, None] if other < corpus else near < times[:, None]
-            places += (before + is_earlier.sum(axis=1)).clip(0, self.counts[other])
-        return taken % len(chunks), places
+        return self.sizes
 
-    def _turns(self, first: int, stop: int) -> tuple[Array, Array]:
-        """Whose turn each position is, and how many turns that corpus had before."""
+    def _find_turns(self, first: int, stop: int) -> tuple[Array, Array]:
+        """Return whose turn each of the positions first:stop is, and that corpus's count of turns so far."""
         if len(self.sizes) == 1:
             return np.zeros(stop - first, np.int64), np.arange(first, stop)
-        early, late = 0.0, float((self.counts / self.weights).max()) + 1
-        for _ in range(math.ceil(math.log2(late)) + 1):
-            middle = (early + late) / 2
-            too_early = self._given_before(middle).sum() <= first
-            early, late = (middle, late) if too_early else (early, middle)
-        given = self._given_before(early)
-        skipped = first - int(given.sum())
-        coming = np.minimum(self.counts - given, skipped + stop - first)
-        corpora, numbers = np.repeat(np.arange(len(given)), coming), ranges(given, coming)
-        order = np.argsort((numbers + self._phases[corpora]) / self.weights[corpora], kind="stable")
-        return corpora[order][skipped:][: stop - first], numbers[order][skipped:][: stop - first]
+        turns_done = self._count_turns_before(self._find_time_before(first))
+        skipped = first - int(turns_done.sum())
+        needed = skipped + stop - first
 
-    def _given_before(self, time: float) -> Array:
-        given: Array = np.ceil(time * self.weights - self._phases).astype(np.int64)
-        return given.clip(0, self.counts)
+        # Any one corpus might take all the turns that are needed, so list that many of each.
+        upcoming_counts = np.minimum(self.counts - turns_done, needed)
+        corpora = np.repeat(np.arange(len(self.sizes)), upcoming_counts)
+        turns = ranges(turns_done, upcoming_counts)
+        times = (turns + self._phases[corpora]) / self.weights[corpora]
+        order = np.argsort(times, kind="stable")[skipped:needed]
+        return corpora[order], turns[order]
+
+    def _find_time_before(self, position: int) -> float:
+        """Find by bisection a time that lies shortly before the turn at `position`."""
+        low = 0.0
+        high = float((self.counts / self.weights).max()) + 1
+        for _ in range(math.ceil(math.log2(high)) + 1):
+            middle = (low + high) / 2
+            if self._count_turns_before(middle).sum() <= position:
+                low = middle
+            else:
+                high = middle
+        return low
+
+    def _count_turns_before(self, time: float) -> Array:
+        """Return how many turns each corpus has had before `time`."""
+        turn_counts: Array = np.ceil(time * self.weights - self._phases).astype(np.int64)
+        return turn_counts.clip(0, self.counts)
+
+    def _count_earlier_turns(self, corpus: int, times: Array, *, wins_ties: bool) -> Array:
+        """Return how many turns of one `corpus` come before each of these `times`.
+
+        With `wins_ties`, a turn at exactly that time counts too. The four nearest turns are compared
+        one by one, so that rounding and ties fall just as they do in the sort of `_find_turns`.
+        """
+        phase = self._phases[corpus]
+        weight = self.weights[corpus]
+        surely_earlier = (times * weight - phase).astype(np.int64) - 1
+        nearby_times = (surely_earlier[:, None] + np.arange(4) + phase) / weight
+        comes_before = np.less_equal if wins_ties else np.less
+        is_earlier = comes_before(nearby_times, times[:, None])
+        turn_counts: Array = surely_earlier + is_earlier.sum(axis=1)
+        return turn_counts.clip(0, self.counts[corpus])
 
 
-def sorted_batches(lengths: Array, batch_size: int, rng: np.random.Generator) -> list[Array]:
-    """Sort by length, group, and shuffle the groups. A short group holds the rest, and comes last."""
-    order = np.lexsort((rng.random(len(lengths)), -lengths))
-    whole = len(order) // batch_size * batch_size
-    batches = list(rng.permutation(order[:whole].reshape(-1, batch_size)))
-    return [*batches, order[whole:]] if whole < len(order) else batches
-
-
-def attention_costs(folder: Shards, attention: Attention, size: int, windows: list[int]) -> Array:
-    """Under each of the `windows`, the sum of the squared span lengths in each sample of `size`
-    tokens: first in every chunk's first sample, then in every chunk's second, and so on."""
-    found = []
-    for shard in folder.shards():
-        # Count real tokens through the shard, and cut them where a span or a window starts.
-        firsts, loads = offsets_of(shard.loads)[:-1, None], shard.loads[:, None]
-        samples = np.arange(0, folder.chunk_size, size)
-        starts, edges = (
-            firsts + np.minimum(samples, loads),
-            offsets_of(attention_spans(shard, attention)[0]),
+def _normalize_weights(weights: Sequence[float] | None, sizes: Sequence[int]) -> Array:
+    """Check the weights, and return them as shares that add up to 1. By default they are the sizes."""
+    raw_weights = np.array(sizes if weights is None else weights, float)
+    is_positive = np.isfinite(raw_weights) & (raw_weights > 0)
+    if len(sizes) == 0 or raw_weights.shape != (len(sizes),) or not is_positive.all():
+        raise DefragError(
+            f"give one positive weight for each of the {len(sizes)} folders, not {weights}"
         )
-        costs = []
-        for window in windows:
-            grid = (samples[:, None] + np.arange(0, size, window)).ravel()
-            cuts = np.union1d(firsts + np.minimum(grid, loads), edges)
-            before = offsets_of(np.diff(cuts) ** 2)
-            costs.append(np.diff(before[np.searchsorted(cuts, starts.ravel())], append=before[-1]))
-        found.append(np.reshape(costs, (-1, *starts.shape)).astype(np.float32))
-    return np.concatenate(found, axis=1).swapaxes(1, 2).reshape(len(windows), -1)
+    return np.asarray(raw_weights / raw_weights.sum())
 
 
 class Balancer:
-    """Steps in which no rank waits: within a stretch of steps, chunks of like attention cost go together.
+    """A reordering that puts samples of similar attention cost in one step, so that no rank waits.
 
-    Reorders `length` positions. It knows the size of a step, but not the ranks that share it.
+    The epoch is cut into stretches of `STEPS_PER_STRETCH` steps, and each stretch is sorted by cost.
+    Only the size of a step matters, and not how many ranks share it.
     """
 
-    def __init__(self, step: int, length: int) -> None:
-        self._step, self._length = step, length
-        self._held: tuple[tuple[int, int], Array] | None = None
+    def __init__(self, samples_per_step: int, samples_per_epoch: int) -> None:
+        self._samples_per_step = samples_per_step
+        self._samples_per_epoch = samples_per_epoch
+        # The stretch that was last asked for: its epoch and first position, and its order.
+        self._cached_stretch: tuple[int, int] | None = None
+        self._cached_order: Array = np.zeros(0, np.int64)
 
-    def source(self, epoch: int, position: int, costs: Callable[[int, int, int], Array]) -> int:
-        """The position in the plain order to serve here.
-
-        costs(first, stop, step) gives that order's costs, at that step of the whole run.
-        """
-        first = position - position % (STRETCH * self._step)
-        whole = self._length // self._step * self._step
-        if position >= whole:  # a short last step stays as it is, so that dropping it is fair
+    def find_plain_position(self, epoch: int, position: int, look_up_costs: CostLookup) -> int:
+        """Return which position of the plain order is served at this `position` of the balanced one."""
+        whole_steps_end = self._samples_per_epoch // self._samples_per_step * self._samples_per_step
+        if position >= whole_steps_end:
+            # A short last step stays as it is, so that dropping it is fair to all chunks.
             return position
-        if self._held is None or self._held[0] != (epoch, first):
-            stop = min(first + STRETCH * self._step, whole)
-            middle = epoch * -(-self._length // self._step) + (first + stop) // 2 // self._step
-            steps = np.argsort(costs(first, stop, middle), kind="stable").reshape(-1, self._step)
-            # Multiples of the golden ratio spread evenly, so any run of steps has costly and cheap ones.
-            turns = np.argsort((np.arange(len(steps)) + epoch + 0.5) * _GOLDEN % 1)
-            self._held = (epoch, first), first + steps[turns].ravel()
-        return int(self._held[1][position - first])
+        stretch_size = STEPS_PER_STRETCH * self._samples_per_step
+        first = position - position % stretch_size
+        if self._cached_stretch != (epoch, first):
+            stop = min(first + stretch_size, whole_steps_end)
+            self._cached_order = self._order_stretch(epoch, first, stop, look_up_costs)
+            self._cached_stretch = (epoch, first)
+        return int(self._cached_order[position - first])
+
+    def _order_stretch(self, epoch: int, first: int, stop: int, look_up_costs: CostLookup) -> Array:
+        """Return the positions first:stop in balanced order, judged by the middle step's costs."""
+        steps_per_epoch = math.ceil(self._samples_per_epoch / self._samples_per_step)
+        middle_step = epoch * steps_per_epoch + (first + stop) // 2 // self._samples_per_step
+        costs = look_up_costs(first, stop, middle_step)
+        steps_by_cost = np.argsort(costs, kind="stable").reshape(-1, self._samples_per_step)
+        # Multiples of the golden ratio spread evenly, so any run of steps has costly and cheap ones.
+        sort_keys = (np.arange(len(steps_by_cost)) + epoch + 0.5) * _INVERSE_GOLDEN_RATIO % 1
+        return first + steps_by_cost[np.argsort(sort_keys)].ravel()
+
+
+def compute_attention_costs(
+    folder: Shards, attention: Attention, sample_size: int, windows: list[int]
+) -> Array:
+    """Return the attention cost of each sample of a folder: the sum of its squared span lengths.
+
+    Chunks are cut into samples of `sample_size` tokens. The result has a row for each of the `windows`.
+    A row lists every chunk's first sample, then every chunk's second, and so on.
+    """
+    sample_offsets = np.arange(0, folder.chunk_size, sample_size)
+    shard_costs = [
+        _compute_shard_costs(shard, attention, sample_offsets, sample_size, windows)
+        for shard in folder.shards()
+    ]
+    return np.concatenate(shard_costs, axis=1).swapaxes(1, 2).reshape(len(windows), -1)
+
+
+def _compute_shard_costs(
+    shard: Chunks, attention: Attention, sample_offsets: Array, sample_size: int, windows: list[int]
+) -> Array:
+    """Return one shard's attention costs, in the shape (windows, chunks, samples in a chunk).
+
+    `sample_offsets` says where in a chunk each sample starts. The shard's tokens are counted end to
+    end without padding, and are cut wherever a span or a window starts.
+    """
+    chunk_starts = offsets_of(shard.loads)[:-1, None]
+    token_counts = shard.loads[:, None]
+    sample_starts = chunk_starts + np.minimum(sample_offsets, token_counts)
+    span_lengths, _ = find_attention_spans(shard, attention)
+    span_edges = offsets_of(span_lengths)
+
+    costs = np.empty((len(windows), *sample_starts.shape), np.float32)
+    for row, window in enumerate(windows):
+        window_offsets = (sample_offsets[:, None] + np.arange(0, sample_size, window)).ravel()
+        cuts = np.union1d(chunk_starts + np.minimum(window_offsets, token_counts), span_edges)
+        cost_before_cut = offsets_of(np.diff(cuts) ** 2)
+        cost_before_sample = cost_before_cut[np.searchsorted(cuts, sample_starts.ravel())]
+        sample_costs = np.diff(cost_before_sample, append=cost_before_cut[-1])
+        costs[row] = sample_costs.reshape(sample_starts.shape)
+    return costs
+
+
+def batch_by_length(lengths: Array, batch_size: int, rng: np.random.Generator) -> list[Array]:
+    """Return batches of indices into `lengths`, each with examples of similar length, in random order.
+
+    The shortest examples, if they do not fill a batch, form a smaller one that comes last.
+    """
+    tie_breakers = rng.random(len(lengths))
+    longest_first = np.lexsort((tie_breakers, -lengths))
+    whole_batches_end = len(lengths) // batch_size * batch_size
+    batches = list(rng.permutation(longest_first[:whole_batches_end].reshape(-1, batch_size)))
+    if whole_batches_end < len(lengths):
+        batches.append(longest_first[whole_batches_end:])
+    return batches
+
+
+# TEMPORARY ALIASES
+STRETCH = STEPS_PER_STRETCH
+sorted_batches = batch_by_length

@@ -1,96 +1,168 @@
-"""How a trainer spreads one batch over several devices, and which batches keep their isolation then.
+"""This module finds out how a trainer spreads a batch over devices, and checks that isolation survives.
 
-transformers tells neither a dataset nor a collator. But the stack shows the Trainer that is
-calling, also in a loader worker that was forked there.
+Neither transformers nor accelerate tells a dataset or a collator how it is being used. But the call
+stack shows the Trainer or the loader that is calling, even in a loader worker that was forked from
+there. All of defrag's code that inspects the stack is in this module.
 """
 
 import inspect
+import math
 import sys
 import traceback
 from typing import Any, NamedTuple
 
 from defrag.support.errors import DefragError
 
-#: Those that build a mask from restarting positions, in any number of rows.
-_MASKING = ("sdpa", "eager", "flex_attention")
-_ATTENTION_LAYERS = {"full_attention", "sliding_attention", "chunked_attention"}
-#: They run inside a Trainer, but make batches for the bare model.
-_BYSTANDERS = ("transformers.trainer_callback", "defrag.training._isolation")
-_VARLEN = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+# Code in these modules runs inside a Trainer, but makes batches for the bare model.
+_MODULES_THAT_BYPASS_TRAINER = ("transformers.trainer_callback", "defrag.training.isolation")
+# These attention implementations build a mask from restarting positions, in any number of rows.
+_KERNELS_THAT_MASK_BY_POSITION = ("sdpa", "eager", "flex_attention")
+_ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
+_VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+
 _WHOLE_CHUNKS = 'attention="chunk", no window, and a row for each chunk'
-_LAUNCH = "start with torchrun or `accelerate launch`, or show one GPU with CUDA_VISIBLE_DEVICES"
+_LAUNCH_ADVICE = (
+    "start with torchrun or `accelerate launch`, or show one GPU with CUDA_VISIBLE_DEVICES"
+)
 
 
-def calling_trainer() -> Any:
-    """None if there is none, or if it is still being made."""
+def find_calling_trainer() -> Any:
+    """Return the transformers Trainer on the call stack, or None.
+
+    A Trainer that is still being made does not count, and nor does one whose callback is calling.
+    """
     for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if (module := frame.f_globals.get("__name__")) in _BYSTANDERS:
-            break
-        if module == "transformers.trainer" and hasattr(own := frame.f_locals.get("self"), "state"):
-            return own
+        module = frame.f_globals.get("__name__")
+        if module in _MODULES_THAT_BYPASS_TRAINER:
+            return None
+        if module == "transformers.trainer":
+            trainer = frame.f_locals.get("self")
+            if hasattr(trainer, "state"):
+                return trainer
     return None
 
 
+def find_calling_accelerate_loaders() -> list[dict[str, Any]]:
+    """Return the attributes of each of accelerate's loaders and wrappers on the stack, innermost first.
+
+    accelerate, and so Trainer, does not tell a dataset that it shares the samples out among the ranks.
+    On several ranks, it does not pass the epoch on either. These attributes show both.
+    """
+    loaders = []
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
+        if frame.f_globals.get("__name__") == "accelerate.data_loader" and "self" in frame.f_locals:
+            loaders.append(vars(frame.f_locals["self"]))
+    return loaders
+
+
 class Parallelism(NamedTuple):
-    #: Those among which nn.DataParallel parts the rows of every tensor.
-    gpus: int = 1
-    #: Whether rows are parted along their tokens: by ring attention, or by Ulysses.
-    is_context: bool = False
-    is_sequence: bool = False
-    #: The model's attention implementation, and whether it has layers of another kind.
-    kernel: str = ""
-    is_hybrid: bool = False
+    """How one batch is spread over several devices, and how the model keeps attention spans apart."""
+
+    #: The number of GPUs among which nn.DataParallel splits the rows of every tensor.
+    data_parallel_gpus: int = 1
+    #: Whether ring attention splits each row along its tokens.
+    is_context_parallel: bool = False
+    #: Whether Ulysses splits each row along its tokens.
+    is_sequence_parallel: bool = False
+    #: The name of the model's attention implementation, or "" if it is not known.
+    attention_kernel: str = ""
+    #: Whether the model also has layers that are not attention, such as convolutions.
+    is_hybrid_model: bool = False
 
     @classmethod
-    def of(cls, trainer: Any) -> "Parallelism":
-        """Without a trainer, what accelerate knows in this process."""
+    def detect(cls, trainer: Any) -> "Parallelism":
+        """Read the parallelism from a Trainer, or for None from accelerate's state in this process."""
         if trainer is None:
-            state = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
-            given = getattr(state, "_shared_state", {}).get("parallelism_config")
-            return cls(is_context=getattr(given, "cp_enabled", False))
-        given, model = getattr(trainer.accelerator, "parallelism_config", None), trainer.model
-        is_quantized = any(getattr(model, f"is_loaded_in_{bits}bit", False) for bits in (4, 8))
-        config: Any = getattr(model, "config", None)
-        config = config.get_text_config() if hasattr(config, "get_text_config") else config
+            # If accelerate was never imported, it is not in use.
+            state_class = getattr(sys.modules.get("accelerate.state"), "AcceleratorState", None)
+            config = getattr(state_class, "_shared_state", {}).get("parallelism_config")
+            return cls(is_context_parallel=getattr(config, "cp_enabled", False))
+
+        config = getattr(trainer.accelerator, "parallelism_config", None)
+        model_config: Any = getattr(trainer.model, "config", None)
+        if hasattr(model_config, "get_text_config"):
+            model_config = model_config.get_text_config()
+        layer_types = getattr(model_config, "layer_types", None) or ()
         return cls(
-            1 if is_quantized else max(trainer.args.n_gpu, 1),
-            getattr(given, "cp_enabled", False),
-            getattr(given, "sp_enabled", False),
-            getattr(config, "_attn_implementation", None) or "",
-            not _ATTENTION_LAYERS.issuperset(getattr(config, "layer_types", None) or ()),
+            data_parallel_gpus=_count_data_parallel_gpus(trainer),
+            is_context_parallel=getattr(config, "cp_enabled", False),
+            is_sequence_parallel=getattr(config, "sp_enabled", False),
+            attention_kernel=getattr(model_config, "_attn_implementation", None) or "",
+            is_hybrid_model=not _ATTENTION_LAYER_TYPES.issuperset(layer_types),
         )
 
-    def refuse_parted_rows(self, what: str) -> None:
-        if self.is_context or self.is_sequence:
-            kind = "context" if self.is_context else "sequence"
-            raise DefragError(f"{what} needs whole rows, which {kind} parallelism parts")
+    def check_rows_stay_whole(self, feature: str) -> None:
+        """Raise DefragError, naming the `feature` that needs whole rows, if rows are split up."""
+        if self.is_context_parallel:
+            raise DefragError(f"{feature} needs whole rows, which context parallelism parts")
+        if self.is_sequence_parallel:
+            raise DefragError(f"{feature} needs whole rows, which sequence parallelism parts")
 
-    def refuse(self, is_parted: bool, is_padding_free: bool, rows: int) -> None:
-        """`is_parted`: whether attention must stop within a row. Each device gets so many `rows`."""
-        if self.is_context and is_parted:
-            problem = "context parallelism lets each token see all of its row, so spans would leak"
-            raise DefragError(f"{problem}: switch it off, or use {_WHOLE_CHUNKS}")
-        if self.is_sequence and is_parted and not self._goes_by_positions(rows):
-            problem = "sequence parallelism isolates spans only with flash attention and one row"
-            raise DefragError(f"{problem} a device: choose those, or use {_WHOLE_CHUNKS}")
-        if self.gpus > 1 and is_padding_free:
-            problem = "Trainer would use nn.DataParallel, which cannot part a padding-free batch"
-            raise DefragError(f"{problem}: {_LAUNCH}")
+    def check_batch_is_supported(
+        self, *, needs_isolation: bool, is_padding_free: bool, rows_per_device: int
+    ) -> None:
+        """Raise DefragError if this parallelism cannot run such a batch correctly.
 
-    def fitted(
-        self, batch: dict[str, Any], is_parted: bool, is_padding_free: bool
+        `needs_isolation` says whether a row may have an attention boundary among its real tokens.
+        """
+        if self.is_context_parallel and needs_isolation:
+            raise DefragError(
+                "context parallelism lets each token see all of its row, so spans would leak: "
+                f"switch it off, or use {_WHOLE_CHUNKS}"
+            )
+        flash_isolates = self._flash_isolates_by_position(rows_per_device)
+        if self.is_sequence_parallel and needs_isolation and not flash_isolates:
+            raise DefragError(
+                "sequence parallelism isolates spans only with flash attention and one row a device: "
+                f"choose those, or use {_WHOLE_CHUNKS}"
+            )
+        if self.data_parallel_gpus > 1 and is_padding_free:
+            raise DefragError(
+                "Trainer would use nn.DataParallel, which cannot part a padding-free batch: "
+                f"{_LAUNCH_ADVICE}"
+            )
+
+    def adapt_batch(
+        self, batch: dict[str, Any], *, needs_isolation: bool, is_padding_free: bool
     ) -> dict[str, Any]:
-        """Without `cu_seq_lens` where they would be cut up, if positions can take their place."""
-        rows = -(-len(batch["input_ids"]) // self.gpus)
-        self.refuse(is_parted, is_padding_free, rows)
-        if "cu_seq_lens_q" not in batch or (self.gpus == 1 and not self.is_sequence):
-            return batch
-        is_isolated = self.kernel in _MASKING or self._goes_by_positions(rows)
-        if is_parted and (self.is_hybrid or not is_isolated):
-            problem = "this model isolates spans by cu_seq_lens, which Trainer would cut up"
-            raise DefragError(f"{problem}: {_LAUNCH if self.gpus > 1 else f'use {_WHOLE_CHUNKS}'}")
-        return {key: value for key, value in batch.items() if key not in _VARLEN}
+        """Return the batch in a form that this parallelism runs correctly, or raise DefragError.
 
-    def _goes_by_positions(self, rows: int) -> bool:
-        """Flash attention works `cu_seq_lens` out itself, but only for a single row."""
-        return "flash" in self.kernel and rows == 1
+        nn.DataParallel and Ulysses cut up every tensor, which ruins `cu_seq_lens`. So those are left
+        out, provided that the model can isolate the spans by their positions instead.
+        """
+        rows_per_device = math.ceil(len(batch["input_ids"]) / self.data_parallel_gpus)
+        self.check_batch_is_supported(
+            needs_isolation=needs_isolation,
+            is_padding_free=is_padding_free,
+            rows_per_device=rows_per_device,
+        )
+        cuts_up_tensors = self.data_parallel_gpus > 1 or self.is_sequence_parallel
+        if "cu_seq_lens_q" not in batch or not cuts_up_tensors:
+            return batch
+        if needs_isolation and not self._model_isolates_by_position(rows_per_device):
+            advice = _LAUNCH_ADVICE if self.data_parallel_gpus > 1 else f"use {_WHOLE_CHUNKS}"
+            raise DefragError(
+                f"this model isolates spans by cu_seq_lens, which Trainer would cut up: {advice}"
+            )
+        return {key: value for key, value in batch.items() if key not in _VARLEN_KEYS}
+
+    def _model_isolates_by_position(self, rows_per_device: int) -> bool:
+        """Return whether restarting position ids are enough for every layer to keep spans apart."""
+        if self.is_hybrid_model:
+            return False
+        if self.attention_kernel in _KERNELS_THAT_MASK_BY_POSITION:
+            return True
+        return self._flash_isolates_by_position(rows_per_device)
+
+    def _flash_isolates_by_position(self, rows_per_device: int) -> bool:
+        """Return whether flash attention works `cu_seq_lens` out itself, as it does for a single row."""
+        return "flash" in self.attention_kernel and rows_per_device == 1
+
+
+def _count_data_parallel_gpus(trainer: Any) -> int:
+    """Return the number of GPUs that Trainer gives nn.DataParallel, which it skips for quantized models."""
+    is_4bit = getattr(trainer.model, "is_loaded_in_4bit", False)
+    is_8bit = getattr(trainer.model, "is_loaded_in_8bit", False)
+    if is_4bit or is_8bit:
+        return 1
+    return max(int(trainer.args.n_gpu), 1)

@@ -1,10 +1,8 @@
-"""A batch without labels has a loss of 0, where torch and Trainer would divide 0 by 0.
+"""This module turns a dataset's samples into a batch in which attention stays within each span.
 
-No key of the batch can do that: Trainer replaces `num_items_in_batch` with its own count, and an
-added label would be false. So the labels' class does. Importing this loads torch's compiler.
-
-From samples to a batch in which attention and labels stop at span boundaries; and the loss in
-which each of its fine-tuning examples counts the same, however long its answer.
+It is the last step before the model. `defrag.batches.layout` works out the boundaries, positions and
+labels, and `Collator` gives them the forms that transformers' models take. The module also has the
+loss in which every fine-tuning example counts the same. Importing it loads torch's compiler.
 """
 
 from collections.abc import Mapping, Sequence
@@ -16,69 +14,59 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.overrides import get_default_nowrap_functions
 
-from defrag.batches.layout import RowLayout, Stops, aligned, attention_lengths, default_attention
+from defrag.batches.layout import (
+    AttentionBoundaries,
+    RowLayout,
+    default_attention,
+    merge_into_spans,
+    round_up,
+)
 from defrag.batches.masking import Masking
-from defrag.batches.parallelism import Parallelism, calling_trainer
+from defrag.batches.parallelism import Parallelism, find_calling_trainer
 from defrag.options import ATTENTION, Attention
 from defrag.support.arrays import IGNORED, Array
 from defrag.support.errors import DefragError, checked_argument
 from defrag.training.ranks import in_worker
-from defrag.training.samples import Bounds
+from defrag.training.samples import SpanLimits
 
+#: The ways in which a batch can tell a model where its attention spans are.
+BatchForm = Literal["position_ids", "padding_free", "mask"]
 
-class NoLabels(torch.Tensor):
-    """It stays with the labels as a model shifts and moves them, and ends with their summed loss."""
-
-    @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # a compiled graph takes no subclass
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in (torch.Tensor.__format__, torch.Tensor.__deepcopy__):  # for plain ones only
-                return func(args[0].as_subclass(torch.Tensor), *args[1:])
-            if func in (torch.Tensor.div, torch.Tensor.__truediv__) and len(args) == 2:
-                total, count = args
-                return func(total, count + ((total == 0) & (count == 0)), **kwargs)
-            result = func(*args, **kwargs)
-            if func is cross_entropy:
-                if kwargs["reduction"] == "sum":
-                    return result.as_subclass(cls)
-                return result.where((args[1] != kwargs["ignore_index"]).any(), 0)
-            if type(result) is not torch.Tensor or func in get_default_nowrap_functions():
-                return result
-            is_labels = result.dtype == torch.int64 and result.ndim > 0
-            return result.as_subclass(cls) if is_labels else result
-
-
-Form = Literal["position_ids", "padding_free", "mask"]
-_IF_STRIPPED = "if Trainer stripped them, set remove_unused_columns=False"
+_STRIPPED_COLUMNS_ADVICE = "if Trainer stripped them, set remove_unused_columns=False"
 
 
 @dataclass(frozen=True, kw_only=True)
 class Collator:
-    """Makes the inputs of a transformers causal model: `model(**batch)` isolates the spans.
+    """A collate function for transformers models, such that `model(**batch)` isolates the spans.
+
+    An attention span is a run of tokens that may attend to each other.
 
     Args:
-        attention: What a token sees. By default "group", or "document" for fine-tuning data.
-        form: "position_ids", "padding_free" (one row, with cu_seq_lens) or "mask" (4D, additive).
-            By default the first, or with `masking` the last.
-        window: Attention also stops, and positions restart, at each multiple of this from a chunk's
-            start. No label is lost there. `GrowingWindow` does the same by the step.
-        fragments: Add `fragment_lens` (the attention spans, padded with -1) and `fragment_nums`.
-        loss_weights: Add `loss_weights`: on an example's target tokens, one over their number.
-        masking: Make masked-LM data; attention then goes both ways within a span.
+        attention: What a token attends to: its whole "chunk", its "group" of related documents, or
+            only its own "document". The default is "group", or "document" for fine-tuning data.
+        form: How the batch describes its spans. "position_ids" has a row for each chunk, with positions
+            that restart. "padding_free" has a single row, with cu_seq_lens. "mask" adds a 4D additive
+            attention mask. The default is "position_ids", or "mask" if `masking` is given.
+        fragments: Add `fragment_lens`, the lengths of each chunk's attention spans padded with -1, and
+            `fragment_nums`, their number.
+        loss_weights: Add `loss_weights`, which add up to 1 over each example's target tokens.
+        masking: Make data for a masked language model. Attention then goes both ways within a span.
         dtype: The type of the 4D mask, which must be the model's.
-        align: With "padding_free", pad each attention span to a multiple of this, without labels.
-        max_spans: Give cu_seq_lens this many entries and one more. If a dataset's batches could
-            have more spans, the first one is an error. Its `max_spans` gives a safe value.
-        kernel_inputs: Add cu_seq_lens and `seq_idx`, without which flash attention leaks in a batch of
-            several rows, and linear-attention and convolution layers always do.
-        extras: Keys of the samples to add, as a list with one entry a row: "chunk", "docs" or a kept
-            field. Take them out before the batch goes to a model.
+        align: With "padding_free", pad each attention span to a multiple of this many tokens. The
+            padding has no labels.
+        max_spans: Give cu_seq_lens a fixed length of `max_spans + 1`. If any batch of the dataset could
+            have more spans, the very first batch is an error. The dataset's `max_spans` method gives a
+            safe value.
+        kernel_inputs: Add cu_seq_lens and `seq_idx`. Without them, flash attention leaks in a batch of
+            several rows, and linear-attention and convolution layers always leak.
+        extras: Keys of the samples to copy into the batch, each as a list with an entry for each
+            sample: "chunk", "docs" or a kept field. Take them out before the batch goes to a model.
+        window: Add an attention boundary, where positions restart, at each multiple of this many tokens
+            from a chunk's start. No label is lost there. `GrowingWindow` varies this with the step.
     """
 
     attention: Attention | None = None
-    form: Form | None = None
+    form: BatchForm | None = None
     fragments: bool = False
     loss_weights: bool = False
     masking: Masking | None = None
@@ -91,149 +79,266 @@ class Collator:
 
     def __post_init__(self) -> None:
         checked_argument("attention", self.attention or "group", kind=str, choices=ATTENTION)
-        form = self.form or ("mask" if self.masking else "position_ids")
-        checked_argument("form", form, kind=str, choices=get_args(Form))
-        object.__setattr__(self, "form", form)
-        if self.masking and form == "position_ids":
-            problem = "an encoder does not isolate spans by position_ids"
-            raise DefragError(f"{problem}: use the mask form")
+        if not self.form:
+            default_form = "mask" if self.masking else "position_ids"
+            object.__setattr__(self, "form", default_form)  # The dataclass is frozen.
+        checked_argument("form", self.form, kind=str, choices=get_args(BatchForm))
+        if self.masking and self.form == "position_ids":
+            raise DefragError(
+                "an encoder does not isolate spans by position_ids: use the mask form"
+            )
         checked_argument("align", self.align, kind=int, low=1)
-        if self.align > 1 and (form != "padding_free" or self.masking):
+        if self.align > 1 and (self.form != "padding_free" or self.masking):
             raise DefragError('align needs form="padding_free", and a causal model')
         if self.window is not None:
             checked_argument("window", self.window, kind=int, low=1)
         if self.max_spans is not None:
             checked_argument("max_spans", self.max_spans, kind=int, low=1)
-            if form == "mask" or (form == "position_ids" and not self.kernel_inputs):
-                problem = "is the length of cu_seq_lens, which these batches lack"
-                raise DefragError(f"max_spans {problem}")
+            if self.form == "mask" or (self.form == "position_ids" and not self.kernel_inputs):
+                raise DefragError(
+                    "max_spans is the length of cu_seq_lens, which these batches lack"
+                )
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        spans, examples = zip(*map(self._boundaries, samples), strict=True)
-        for bounds in {getattr(sample, "bounds", None) for sample in samples}:
-            self._refuse_small_max_spans(bounds, len(samples))
-        tokens = _stacked([sample["input_ids"] for sample in samples], 0)
-        layout = RowLayout.of_rows(tokens, _targets(samples, tokens.shape), examples, spans)
+        """Return the keyword arguments of a model's forward pass for these samples.
+
+        Args:
+            samples: Samples of one of defrag's datasets, or rows of `pack_dataset` or of an export.
+        """
+        spans, examples = zip(*map(self._read_lengths, samples), strict=True)
+        for span_limits in {_get_span_limits(sample) for sample in samples}:
+            check_max_spans(self, span_limits, batch_size=len(samples))
+
+        tokens = _stack_padded([sample["input_ids"] for sample in samples], fill=0)
+        layout = RowLayout.from_rows(tokens, _read_targets(samples, tokens.shape), examples, spans)
         if self.masking:
-            layout = layout.masked(self.masking, [sample.get("epoch", 0) for sample in samples])
+            epochs = [sample.get("epoch", 0) for sample in samples]
+            layout = layout.masked(self.masking, epochs)
         if self.form == "padding_free":
-            layout = layout.in_one_row(self.align)
-        stops = layout.stops.windowed(self.window)
-        batch = self._model_inputs(layout, stops)
+            layout = layout.to_padding_free(self.align)
+        boundaries = layout.stops.with_window(self.window)
+
+        batch = self._build_model_inputs(layout, boundaries)
         if self.loss_weights:
             batch["loss_weights"] = torch.from_numpy(layout.loss_weights())
         if self.fragments:
-            loads = [aligned(np.array(row, int), self.align).sum() for row in spans]
-            batch |= fragments_of(stops, np.array(loads))
+            token_counts = [round_up(np.array(row, int), self.align).sum() for row in spans]
+            batch |= build_fragment_inputs(boundaries, np.array(token_counts))
         if "corpus_idx" in samples[0]:
             batch["corpus_idx"] = torch.tensor([sample["corpus_idx"] for sample in samples])
-        for name in [self.extras] if isinstance(self.extras, str) else self.extras:
-            if not any(name in sample for sample in samples):
-                raise DefragError(f"extras: samples have no {name!r}, only {', '.join(samples[0])}")
-            batch[name] = [sample.get(name) for sample in samples]
-        is_parted = self._is_parted(samples, spans, tokens.shape[1])
-        batch = self._parallelism().fitted(batch, is_parted, self.form == "padding_free")
-        # With a cache, transformers takes no notice of restarting positions.
-        return batch if self.masking else batch | {"use_cache": False}
+        batch |= self._collect_extras(samples)
 
-    def __getstate__(self) -> dict[str, Any]:
-        """A spawned loader worker sees neither the Trainer nor accelerate's state."""
-        return vars(self) | {"_inherited": self._parallelism()}
-
-    def _parallelism(self) -> Parallelism:
-        trainer = calling_trainer()
-        inherited = vars(self).get("_inherited") if in_worker() and trainer is None else None
-        return inherited or Parallelism.of(trainer)
-
-    def _refuse_small_max_spans(self, bounds: Bounds | None, rows: int) -> None:
-        if bounds and self.max_spans:
-            align = self.align if self.form == "padding_free" else None
-            bounds.refuse(self.max_spans, rows, self.attention, self.window, align)
-
-    def _is_parted(self, samples: Sequence[Any], spans: Sequence[list[int]], width: int) -> bool:
-        """Whether attention stops among a row's real tokens, in this batch or a later one."""
-        if (self.window or width) < width or (self.form == "padding_free" and len(samples) > 1):
-            return True
-        if "fragment_groups" not in samples[0]:
-            return any(len(own) > 1 for own in spans)
-        fragments = (getattr(getattr(one, "bounds", None), "fragments", None) for one in samples)
-        return self.attention != "chunk" and any(most != 1 for most in fragments)
-
-    def _boundaries(self, sample: Mapping[str, Any]) -> tuple[list[int], list[int]]:
-        """The lengths of a sample's attention spans, and of its examples."""
-        if "fragment_groups" in sample:
-            lengths = sample["fragment_lens"]
-            attention = self.attention or default_attention("targets" in sample)
-            return attention_lengths(lengths, sample["fragment_groups"], attention), lengths
-        # Rows from `pack_dataset` or an export, whose attention was chosen when they were made.
-        size = len(sample["input_ids"])
-        if "seq_lengths" in sample:
-            lengths = np.asarray(sample["seq_lengths"]).tolist()
-        elif "position_ids" in sample:
-            starts = np.flatnonzero(np.asarray(sample["position_ids"]) == 0)
-            lengths = np.diff(starts, append=size).tolist()
-        else:
-            keys = ", ".join(sample)
-            raise DefragError(f"a sample has only {keys}, and so no boundaries; {_IF_STRIPPED}")
-        if self.attention:
-            problem = "its attention is already chosen"
-            raise DefragError(f"a sample has seq_lengths or position_ids, but {problem}")
-        examples = lengths
-        if "doc_lengths" in sample:
-            examples = np.asarray(sample["doc_lengths"]).tolist()
-        elif self.loss_weights and len(sample.get("doc_ids", ())) != len(lengths):
-            why = "since an attention span may hold several examples"
-            raise DefragError(f"loss_weights needs a row's doc_lengths, {why}; {_IF_STRIPPED}")
-        if sum(lengths) != size or (self.loss_weights and sum(examples) != size):
-            raise DefragError("a sample's seq_lengths, position_ids or doc_lengths do not cover it")
-        return lengths, examples
-
-    def _model_inputs(self, layout: RowLayout, stops: Stops) -> dict[str, Any]:
-        batch: dict[str, Any] = {
-            "input_ids": torch.from_numpy(layout.inputs),
-            "labels": torch.from_numpy(layout.labels()),
-            "position_ids": torch.from_numpy(stops.positions()),
-        }
-        # max_spans is for whole compiled graphs, which take only plain tensors.
-        if not layout.labelled.any() and self.max_spans is None:
-            batch["labels"] = batch["labels"].as_subclass(NoLabels)
-        if self.form == "mask":
-            batch["attention_mask"] = self._mask(stops)
-        # With chunk attention, only padding follows a row's span, so kernels have nothing to part.
-        is_parted = self.attention != "chunk" or self.max_spans or self.window
-        if (is_parted or self.form == "padding_free") and self.kernel_inputs and not self.masking:
-            batch["seq_idx"] = torch.from_numpy(stops.span_numbers())
-            if stops.offsets is not None:
-                batch["chunk_offsets"] = torch.from_numpy(stops.offsets)
-        if self.form == "padding_free" or (self.form == "position_ids" and "seq_idx" in batch):
-            batch |= varlen_inputs(stops, self.max_spans)
+        batch = self._detect_parallelism().adapt_batch(
+            batch,
+            needs_isolation=self._needs_isolation(samples, spans, width=tokens.shape[1]),
+            is_padding_free=self.form == "padding_free",
+        )
+        if not self.masking:
+            # With a cache, transformers takes no notice of restarting positions.
+            batch["use_cache"] = False
         return batch
 
-    def _mask(self, stops: Stops) -> torch.Tensor:
-        """Additive, because eager attention would add a boolean mask, and so leak."""
-        span = torch.from_numpy(stops.span_numbers())
-        hidden = span[:, None, :, None] != span[:, None, None, :]
-        if not self.masking:
-            hidden |= torch.ones(hidden.shape[2:], dtype=torch.bool).triu(1)
-        mask = torch.zeros(hidden.shape, dtype=self.dtype)
-        return mask.masked_fill_(hidden, torch.finfo(self.dtype).min)
+    def __getstate__(self) -> dict[str, Any]:
+        """Send the parallelism along, since a spawned worker sees neither Trainer nor accelerate."""
+        return vars(self) | {"_parent_parallelism": self._detect_parallelism()}
+
+    def _detect_parallelism(self) -> Parallelism:
+        """Return the calling Trainer's parallelism, or in a spawned worker that of its parent."""
+        trainer = find_calling_trainer()
+        parent_parallelism: Parallelism | None = vars(self).get("_parent_parallelism")
+        if trainer is None and parent_parallelism is not None and in_worker():
+            return parent_parallelism
+        return Parallelism.detect(trainer)
+
+    def _read_lengths(self, sample: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+        """Return the lengths of a sample's attention spans, and the lengths of its examples."""
+        if "fragment_groups" not in sample:
+            return self._read_exported_lengths(sample)
+        fragment_lengths = sample["fragment_lens"]
+        attention = self.attention or default_attention("targets" in sample)
+        span_lengths = merge_into_spans(fragment_lengths, sample["fragment_groups"], attention)
+        return span_lengths, fragment_lengths
+
+    def _read_exported_lengths(self, row: Mapping[str, Any]) -> tuple[list[int], list[int]]:
+        """Return the span and example lengths of a row from `pack_dataset` or an export.
+
+        The attention mode of such a row was fixed when the row was made.
+        """
+        token_count = len(row["input_ids"])
+        if "seq_lengths" in row:
+            span_lengths = np.asarray(row["seq_lengths"]).tolist()
+        elif "position_ids" in row:
+            span_starts = np.flatnonzero(np.asarray(row["position_ids"]) == 0)
+            span_lengths = np.diff(span_starts, append=token_count).tolist()
+        else:
+            raise DefragError(
+                f"a sample has only {', '.join(row)}, and so no boundaries; "
+                f"{_STRIPPED_COLUMNS_ADVICE}"
+            )
+        if self.attention:
+            raise DefragError(
+                "a sample has seq_lengths or position_ids, but its attention is already chosen"
+            )
+
+        example_lengths = span_lengths
+        if "doc_lengths" in row:
+            example_lengths = np.asarray(row["doc_lengths"]).tolist()
+        elif self.loss_weights and len(row.get("doc_ids", ())) != len(span_lengths):
+            raise DefragError(
+                "loss_weights needs a row's doc_lengths, since an attention span may hold several "
+                f"examples; {_STRIPPED_COLUMNS_ADVICE}"
+            )
+
+        spans_cover_row = sum(span_lengths) == token_count
+        examples_cover_row = sum(example_lengths) == token_count
+        if not spans_cover_row or (self.loss_weights and not examples_cover_row):
+            raise DefragError("a sample's seq_lengths, position_ids or doc_lengths do not cover it")
+        return span_lengths, example_lengths
+
+    def _build_model_inputs(
+        self, layout: RowLayout, boundaries: AttentionBoundaries
+    ) -> dict[str, Any]:
+        """Return the token ids, labels and positions, and what this form of batch says of its spans."""
+        labels = torch.from_numpy(layout.labels())
+        # max_spans is for whole compiled graphs, which take only plain tensors.
+        if not layout.labelled.any() and self.max_spans is None:
+            labels = labels.as_subclass(NoLabels)
+        batch: dict[str, Any] = {
+            "input_ids": torch.from_numpy(layout.inputs),
+            "labels": labels,
+            "position_ids": torch.from_numpy(boundaries.positions()),
+        }
+        if self.form == "mask":
+            batch["attention_mask"] = self._build_attention_mask(boundaries)
+
+        adds_kernel_inputs = self._adds_kernel_inputs()
+        if adds_kernel_inputs:
+            batch["seq_idx"] = torch.from_numpy(boundaries.span_numbers())
+            if boundaries.chunk_offsets is not None:
+                batch["chunk_offsets"] = torch.from_numpy(boundaries.chunk_offsets)
+        if self.form == "padding_free" or (self.form == "position_ids" and adds_kernel_inputs):
+            batch |= build_varlen_inputs(boundaries, self.max_spans)
+        return batch
+
+    def _adds_kernel_inputs(self) -> bool:
+        """Return whether batches get the inputs by which fused kernels keep spans apart."""
+        if not self.kernel_inputs or self.masking:
+            return False
+        if self.form == "padding_free" or self.max_spans or self.window:
+            return True
+        # With chunk attention, only padding follows a row's one span, so there is nothing to separate.
+        return self.attention != "chunk"
+
+    def _build_attention_mask(self, boundaries: AttentionBoundaries) -> torch.Tensor:
+        """Return a mask of shape (rows, 1, width, width): 0 where a token may attend, else very negative.
+
+        It is additive because eager attention would add a boolean mask too, and so would leak.
+        """
+        span_numbers = torch.from_numpy(boundaries.span_numbers())
+        is_hidden = span_numbers[:, None, :, None] != span_numbers[:, None, None, :]
+        if not self.masking:  # A causal model does not see later tokens either.
+            is_hidden |= torch.ones(is_hidden.shape[2:], dtype=torch.bool).triu(1)
+        mask = torch.zeros(is_hidden.shape, dtype=self.dtype)
+        return mask.masked_fill_(is_hidden, torch.finfo(self.dtype).min)
+
+    def _collect_extras(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
+        """Return each key named in `extras` with a list of its values, None where a sample lacks it."""
+        names = [self.extras] if isinstance(self.extras, str) else self.extras
+        extras = {}
+        for name in names:
+            if not any(name in sample for sample in samples):
+                raise DefragError(f"extras: samples have no {name!r}, only {', '.join(samples[0])}")
+            extras[name] = [sample.get(name) for sample in samples]
+        return extras
+
+    def _needs_isolation(
+        self, samples: Sequence[Mapping[str, Any]], spans: Sequence[list[int]], width: int
+    ) -> bool:
+        """Return whether a row may have an attention boundary among its real tokens.
+
+        Where the dataset says what it holds, the answer covers its later batches too, so that an
+        unsupported setup fails at the first step.
+        """
+        if self.window is not None and self.window < width:
+            return True
+        if self.form == "padding_free" and len(samples) > 1:
+            return True
+        if "fragment_groups" not in samples[0]:
+            return any(len(row_spans) > 1 for row_spans in spans)
+        if self.attention == "chunk":
+            return False
+        for sample in samples:
+            span_limits = _get_span_limits(sample)
+            if span_limits is None or span_limits.max_fragments != 1:
+                return True
+        return False
 
 
-def varlen_inputs(stops: Stops, max_spans: int | None) -> dict[str, Any]:
-    """What flash attention goes by."""
-    ends, longest = torch.from_numpy(stops.cu_seqlens(max_spans)), int(stops.lengths.max())
-    lengths = {"max_length_q": longest, "max_length_k": longest}
-    return {"cu_seq_lens_q": ends, "cu_seq_lens_k": ends, **lengths}
+def weighted_loss(
+    logits: torch.Tensor, labels: torch.Tensor, loss_weights: torch.Tensor
+) -> torch.Tensor:
+    """Return the sum of the examples' mean losses, in which a long answer counts as much as a short one.
+
+    Args:
+        logits: The model's output, of shape (rows, tokens, vocabulary).
+        labels: The batch's `labels`, not shifted.
+        loss_weights: The batch's `loss_weights`, from `Collator(loss_weights=True)`.
+    """
+    next_labels = labels[:, 1:].to(logits.device)
+    next_weights = loss_weights[:, 1:].to(logits.device)
+    is_trained = next_labels != IGNORED
+    predictions = logits[:, :-1][is_trained].float()
+    token_losses = cross_entropy(predictions, next_labels[is_trained], reduction="none")
+    return (token_losses * next_weights[is_trained]).sum()
 
 
-def fragments_of(stops: Stops, loads: Array) -> dict[str, torch.Tensor]:
-    lengths = stops.by_chunk(loads)
-    counts = torch.tensor(list(map(len, lengths)), dtype=torch.int32)
-    return {"fragment_lens": torch.from_numpy(_stacked(lengths, -1)), "fragment_nums": counts}
+def check_max_spans(collator: Collator, span_limits: SpanLimits | None, batch_size: int) -> None:
+    """Raise DefragError if a batch of the dataset could have more spans than `collator.max_spans`."""
+    if span_limits is None or collator.max_spans is None:
+        return
+    span_limits.check_max_spans(
+        collator.max_spans,
+        batch_size=batch_size,
+        attention=collator.attention,
+        window=collator.window,
+        align=collator.align if collator.form == "padding_free" else None,
+    )
 
 
-def _targets(samples: Sequence[Mapping[str, Any]], shape: tuple[int, ...]) -> Array:
-    """The tokens that the samples allow to be trained on."""
+def build_varlen_inputs(boundaries: AttentionBoundaries, max_spans: int | None) -> dict[str, Any]:
+    """Return the inputs by which flash attention's variable-length kernel keeps spans apart."""
+    cu_seqlens = torch.from_numpy(boundaries.cu_seqlens(max_spans))
+    max_length = int(boundaries.lengths.max())
+    return {
+        "cu_seq_lens_q": cu_seqlens,
+        "cu_seq_lens_k": cu_seqlens,
+        "max_length_q": max_length,
+        "max_length_k": max_length,
+    }
+
+
+def build_fragment_inputs(
+    boundaries: AttentionBoundaries, token_counts: Array
+) -> dict[str, torch.Tensor]:
+    """Return `fragment_lens` and `fragment_nums`: each chunk's span lengths, and how many it has.
+
+    `token_counts` says how many tokens of each chunk come before the padding at its end.
+    """
+    lengths_by_chunk = boundaries.split_by_chunk(token_counts)
+    span_counts = [len(lengths) for lengths in lengths_by_chunk]
+    return {
+        "fragment_lens": torch.from_numpy(_stack_padded(lengths_by_chunk, fill=-1)),
+        "fragment_nums": torch.tensor(span_counts, dtype=torch.int32),
+    }
+
+
+def _get_span_limits(sample: Mapping[str, Any]) -> SpanLimits | None:
+    """Return the limits that defrag's datasets attach to a sample. A plain dict has none."""
+    return getattr(sample, "span_limits", None)
+
+
+def _read_targets(samples: Sequence[Mapping[str, Any]], shape: tuple[int, ...]) -> Array:
+    """Return a boolean array that is False where a sample's `labels` or `targets` forbid training."""
     targets = np.ones(shape, bool)
     for row, sample in zip(targets, samples, strict=True):
         if "labels" in sample:
@@ -243,19 +348,47 @@ def _targets(samples: Sequence[Mapping[str, Any]], shape: tuple[int, ...]) -> Ar
     return targets
 
 
-def _stacked(rows: Sequence[Any], fill: int) -> Array:
-    stack = np.full((len(rows), max(map(len, rows))), fill, np.int64)
+def _stack_padded(rows: Sequence[Any], fill: int) -> Array:
+    """Stack rows of integers into one array, padding the shorter ones at their end with `fill`."""
+    width = max(len(row) for row in rows)
+    stacked = np.full((len(rows), width), fill, np.int64)
     for number, row in enumerate(rows):
-        stack[number, : len(row)] = np.asarray(row)
-    return stack
+        stacked[number, : len(row)] = np.asarray(row)
+    return stacked
 
 
-def weighted_loss(
-    logits: torch.Tensor, labels: torch.Tensor, loss_weights: torch.Tensor
-) -> torch.Tensor:
-    """The sum of the examples' mean losses. Labels and weights are as the collator gives them."""
-    labels, weights = labels[:, 1:].to(logits.device), loss_weights[:, 1:].to(logits.device)
-    trained = labels != IGNORED
-    predictions = logits[:, :-1][trained].float()
-    losses = torch.nn.functional.cross_entropy(predictions, labels[trained], reduction="none")
-    return (losses * weights[trained]).sum()
+class NoLabels(torch.Tensor):
+    """Labels that are all -100, and that give a loss of 0 where torch and Trainer would divide 0 by 0.
+
+    No key of the batch could do that: Trainer replaces `num_items_in_batch` with its own count, and an
+    added label would be false. So the labels get this class. It stays with them as a model shifts and
+    moves them, passes to their summed loss, and ends when that sum is divided by the count of labels.
+    """
+
+    @classmethod
+    @torch.compiler.disable  # type: ignore[untyped-decorator]  # A compiled graph takes no subclass.
+    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        """Run a torch function that was given such a tensor, and decide its result's class."""
+        kwargs = kwargs or {}
+        with torch._C.DisableTorchFunctionSubclass():
+            if func in (torch.Tensor.__format__, torch.Tensor.__deepcopy__):
+                # These two work only on plain tensors.
+                return func(args[0].as_subclass(torch.Tensor), *args[1:])
+            if func in (torch.Tensor.div, torch.Tensor.__truediv__) and len(args) == 2:
+                total, count = args
+                is_zero_by_zero = (total == 0) & (count == 0)
+                safe_count = count + is_zero_by_zero  # This turns 0 / 0 into 0 / 1.
+                return func(total, safe_count, **kwargs)
+
+            result = func(*args, **kwargs)
+            if func is cross_entropy:
+                if kwargs["reduction"] == "sum":  # The division is still to come.
+                    return result.as_subclass(cls)
+                has_labels = (args[1] != kwargs["ignore_index"]).any()
+                return result.where(has_labels, 0)
+            if type(result) is not torch.Tensor or func in get_default_nowrap_functions():
+                return result
+            is_still_labels = result.dtype == torch.int64 and result.ndim > 0
+            if is_still_labels:
+                return result.as_subclass(cls)
+            return result

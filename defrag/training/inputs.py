@@ -1,6 +1,8 @@
-"""An iterable as a stream's input: its blocks, and the checks that each item comes just once.
+"""This module reads the raw records that are packed during training.
 
-Random access to the records of JSONL files, through an index of their offsets.
+`BufferReader` shares an `OnTheFlyStream`'s input out among loader workers, and cuts it into buffers.
+The input is either files or an `IterableInput`, which wraps a user's iterable and checks that each of
+its items comes just once. `JsonlRecords` gives random access to JSONL files, for a dataset of one's own.
 """
 
 import codecs
@@ -8,136 +10,398 @@ import copy
 import itertools
 import operator
 import os
-from collections.abc import Iterator, Sequence, Sized
+from collections.abc import Iterable, Iterator, Sequence, Sized
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from defrag.options import StrPath
+from defrag.options import Settings, StrPath
 from defrag.read.files import File
 from defrag.read.json_files import parse_json
-from defrag.read.records import BadRecord, LazyRows, absent_fields, refuse_absent
+from defrag.read.records import BadRecord, LazyRows, Rows, absent_fields, refuse_absent
+from defrag.read.sources import Source
 from defrag.read.spool import is_from_table, record_rows, refuse_unless_records
-from defrag.support.arrays import Array, offsets_of
-from defrag.support.errors import DefragError
+from defrag.support.arrays import Array, offsets_of, random_stream
+from defrag.support.errors import DefragError, log
 from defrag.support.files import atomic, digest_of, load_array
-from defrag.training.positions import records_digest
-from defrag.training.ranks import SLOTS, Shared, in_worker, worker
+from defrag.training.positions import StreamPosition, compute_records_digest
+from defrag.training.ranks import MAX_PROCESSES, SharedArray, SharedEpoch, get_worker, in_worker
+from retrievers import values
 from retrievers.kernels import cache_folder
 
-ITEMS_PER_BLOCK = 256
-_BLOCKS_AHEAD = 64  # of an input without a length, in which each field must have a value
+#: A larger buffer finds more related documents, but takes more memory, and longer to plan.
+DEFAULT_BUFFER_RECORDS = 16_384
+# A buffer is also full at this many bytes of input, so that long documents cannot fill the memory.
+_MAX_BUFFER_BYTES = 128 << 20
+_ITEMS_PER_BLOCK = 256
+# An input without a length must give each required field a value within this many blocks.
+_BLOCKS_SEARCHED_FOR_FIELDS = 64
+# The size of a typical block is judged by this many blocks from the input's start.
+_BLOCKS_SAMPLED_FOR_SIZE = 4
+# The warning about split keep-together sets remembers this many sets, which bounds its memory.
+_MAX_SETS_REMEMBERED = 1 << 19
 
 
-class Items:
-    def __init__(self, items: Any, limit: int | None, fields: Sequence[str]) -> None:
+@dataclass
+class RecordBuffer:
+    """The records that are planned together, before they are tokenized."""
+
+    #: The buffer starts in this one of the blocks that the worker reads, at this row.
+    first_block: int
+    first_row: int
+    #: The records, with a part for each run that was taken from a block.
+    parts: list[Rows] = field(default_factory=list)
+    record_count: int = 0
+    byte_count: int = 0
+    #: The key of the last record's keep-together set, if it has one.
+    last_set: str | None = None
+
+
+class WarningLog:
+    """A log that gives each distinct warning only once."""
+
+    def __init__(self) -> None:
+        self._logged: set[str] = set()
+
+    def warn_once(self, message: str) -> None:
+        if message not in self._logged:
+            self._logged.add(message)
+            log.warning("%s", message)
+
+
+class BufferReader:
+    """A stream's input, cut into the buffers of records that this loader worker packs.
+
+    Args:
+        settings: The stream's settings.
+        sources: The input's files. There are none if it is an iterable.
+        iterable: The input, if it is not files.
+        epoch: The stream's epoch, which tells whether the user has ever set one.
+        workers_take_whole_buffers: Let every worker read all blocks, and take turns by buffers.
+            Otherwise, the workers take turns by blocks, and each fills buffers from its own.
+    """
+
+    def __init__(
+        self,
+        settings: Settings,
+        sources: Sequence[Source],
+        iterable: "IterableInput | None",
+        epoch: SharedEpoch,
+        *,
+        workers_take_whole_buffers: bool,
+    ) -> None:
+        self._seed = settings.options["seed"]
+        self._max_records = settings.options["buffer_size"] or DEFAULT_BUFFER_RECORDS
+        self._keep_together_field = settings.options["keep_together"]
+        self._sources = sources
+        self._iterable = iterable
+        self._epoch = epoch
+        self._workers_take_whole_buffers = workers_take_whole_buffers
+        self._warnings = WarningLog()
+
+    def read_buffers(
+        self, epoch: int, resume_at: StreamPosition | None = None
+    ) -> Iterator[RecordBuffer]:
+        """Return this worker's buffers of an epoch: all of them, or those from a saved position on."""
+        start = resume_at or StreamPosition()
+        buffers = self._cut_into_buffers(epoch, start.block, start.row)
+        if self._keep_together_field:
+            buffers = self._warn_of_split_sets(buffers)
+        if not self._workers_take_whole_buffers:
+            return buffers
+        worker = get_worker()
+        # A saved position already lies at one of this worker's own buffers.
+        first_turn = worker.number if resume_at is None else 0
+        return itertools.islice(buffers, first_turn, None, worker.worker_count)
+
+    def read_blocks(self, epoch: int) -> Iterator[LazyRows]:
+        """Return the blocks that this worker reads in an epoch, each as a function that reads it."""
+        if self._iterable is None:
+            blocks = self._list_file_blocks(epoch)
+        else:
+            # Unless the user has set the stream's epoch, the input keeps whichever epoch it has.
+            passes_epoch_on = epoch > 0 or self._epoch.was_set
+            blocks = self._iterable.read_blocks(epoch if passes_epoch_on else None)
+            if self._iterable.splits_among_workers:
+                return blocks
+        if self._workers_take_whole_buffers:
+            return blocks
+        worker = get_worker()
+        return itertools.islice(blocks, worker.number, None, worker.worker_count)
+
+    def estimate_records_through(self, epoch: int, position: StreamPosition) -> int:
+        """Estimate how many records lie between the epoch's start and the end of a position's buffer."""
+        records_per_block = _ITEMS_PER_BLOCK
+        if self._iterable is None:
+            first_blocks = itertools.islice(self.read_blocks(epoch), _BLOCKS_SAMPLED_FOR_SIZE)
+            block_sizes = [len(read_block().lines) for read_block in first_blocks]
+            records_per_block = max(block_sizes, default=_ITEMS_PER_BLOCK)
+        return position.block * records_per_block + position.row + self._max_records
+
+    def _list_file_blocks(self, epoch: int) -> Iterator[LazyRows]:
+        """Return the blocks of all input files, with the files in this epoch's random order."""
+        order = random_stream(self._seed, "files", epoch).permutation(len(self._sources))
+        if self._keep_together_field:  # A set may go on in the next file, so keep their order.
+            order.sort()
+        return itertools.chain.from_iterable(self._sources[number].blocks() for number in order)
+
+    def _cut_into_buffers(
+        self, epoch: int, first_block: int, first_row: int
+    ) -> Iterator[RecordBuffer]:
+        """Yield consecutive buffers, starting at this row of this block.
+
+        A buffer ends when it is full, unless it must grow to finish a keep-together set.
+        """
+        buffer = RecordBuffer(first_block, first_row)
+        row = first_row
+        numbered_blocks = itertools.islice(enumerate(self.read_blocks(epoch)), first_block, None)
+        for block_number, read_block in numbered_blocks:
+            block = read_block()
+            set_keys = self._read_set_keys(block)
+            row_count = len(block.lines)
+            while row < row_count:
+                stop = self._find_end_of_run(buffer, set_keys, row)
+                took_records = stop > row
+                if took_records:
+                    buffer.parts.append(block.take(range(row, stop)))
+                    buffer.record_count += stop - row
+                    buffer.byte_count += block.size * (stop - row) // row_count
+                    buffer.last_set = set_keys[stop - 1]
+                row = stop
+                set_may_go_on = took_records and bool(buffer.last_set)
+                if self._is_full(buffer) and not set_may_go_on:
+                    yield buffer
+                    buffer = RecordBuffer(block_number, row)
+            row = 0
+        if buffer.parts:
+            yield buffer
+
+    def _is_full(self, buffer: RecordBuffer) -> bool:
+        return buffer.record_count >= self._max_records or buffer.byte_count >= _MAX_BUFFER_BYTES
+
+    def _find_end_of_run(self, buffer: RecordBuffer, set_keys: list[str | None], row: int) -> int:
+        """Return the end of the run of a block's records, from `row` on, that the buffer takes next.
+
+        `set_keys` has each record's keep-together set. A full buffer takes only more records of its last
+        set, until it has twice its usual size.
+        """
+        row_count = len(set_keys)
+        if not self._is_full(buffer):
+            return min(row + self._max_records - buffer.record_count, row_count)
+        if buffer.byte_count >= 2 * _MAX_BUFFER_BYTES:
+            return row
+        limit = min(row + 2 * self._max_records - buffer.record_count, row_count)
+        stop = row
+        while stop < limit and set_keys[stop] == buffer.last_set:
+            stop += 1
+        return stop
+
+    def _read_set_keys(self, block: Rows) -> list[str | None]:
+        """Return the key of each record's keep-together set, or None for a record that has none."""
+        if not self._keep_together_field:
+            return [None] * len(block.lines)
+        return [values.key(value) for value in block.field_values(self._keep_together_field)]
+
+    def _warn_of_split_sets(self, buffers: Iterator[RecordBuffer]) -> Iterator[RecordBuffer]:
+        """Pass the buffers through, and warn if a keep-together set turns up in more than one."""
+        if get_worker().worker_count > 1 and not self._workers_take_whole_buffers:
+            self._warnings.warn_once(
+                "keep_together: a set is parted if the input gives it to several workers"
+            )
+        earlier_sets: set[int] = set()
+        for buffer in buffers:
+            current_sets: set[int] = set()
+            for part in buffer.parts:
+                current_sets.update(hash(key) for key in self._read_set_keys(part) if key)
+            if not earlier_sets.isdisjoint(current_sets):
+                self._warnings.warn_once(
+                    "keep_together: a set lies in several buffers, and is parted: "
+                    "sort the input by that field, raise buffer_size, or use `pack`"
+                )
+            if len(earlier_sets) > _MAX_SETS_REMEMBERED:
+                earlier_sets.clear()
+            earlier_sets |= current_sets
+            yield buffer
+
+
+class IterableInput:
+    """A user's iterable as a stream's input, with checks that no item is lost or served twice.
+
+    Args:
+        items: The records or texts, as a list, a generator, a dataset or any other iterable.
+        limit: Read at most this many items.
+        required_fields: The fields in which some record must have a value.
+    """
+
+    def __init__(self, items: Any, limit: int | None, required_fields: Sequence[str]) -> None:
         refuse_unless_records(items)
-        self._items, self._limit, self._fields = items, limit, fields
-        self._is_used, self._first_blocks = False, Shared(SLOTS, 2)
-        #: By torch's convention, such an input gives each worker its own items.
-        self.shares_itself = isinstance(items, IterableDataset)
-        self.has_epochs, self.is_sized = hasattr(items, "set_epoch"), isinstance(items, Sized)
-        split = getattr(items, "_distributed", None)  # the mark of datasets' split_dataset_by_node
-        self.is_split_by_rank = getattr(split, "world_size", 1) > 1
+        self._items = items
+        self._limit = limit
+        self._required_fields = required_fields
+        self._was_read = False
+        # Each worker notes two numbers here: which pass it is making, and a digest of its first block.
+        self._first_block_by_worker = SharedArray(MAX_PROCESSES, 2)
+        #: By torch's convention, an IterableDataset itself gives each loader worker its own items.
+        self.splits_among_workers = isinstance(items, IterableDataset)
+        self.has_epochs = hasattr(items, "set_epoch")
+        self.has_length = isinstance(items, Sized)
+        # Hugging Face's split_dataset_by_node leaves this attribute on its result.
+        node_split = getattr(items, "_distributed", None)
+        self.is_split_by_rank = getattr(node_split, "world_size", 1) > 1
 
-    def digest(self) -> Any:
-        """Of what can be told before a pass."""
-        is_fixed = hasattr(self._items, "__getitem__") and not (
-            self.has_epochs or self.shares_itself
-        )
-        return (len(self._items), self.head()) if is_fixed and self.is_sized else None
+    def identify(self) -> tuple[int, str] | None:
+        """Return the length and a digest of the first block, or None unless the input is a fixed sequence."""
+        is_sequence = self.has_length and hasattr(self._items, "__getitem__")
+        if not is_sequence or self.has_epochs or self.splits_among_workers:
+            return None
+        return len(self._items), self.compute_first_block_digest()
 
-    def head(self) -> str:
-        """A digest of the first items."""
-        if isinstance(ahead := self._items, Iterator):
-            self._items, ahead = itertools.tee(ahead)
-        return records_digest([read() for read in itertools.islice(self._blocks(ahead), 1)], True)
-
-    def blocks(self, epoch: int | None) -> Iterator[LazyRows]:
+    def compute_first_block_digest(self) -> str:
+        """Return a digest of the first block of items, without using up an iterator."""
         items = self._items
-        if isinstance(items, Iterator) and self._is_used:
-            raise DefragError("the input is an iterator, and was used up in an earlier epoch")
-        if isinstance(items, Iterator) and worker()[1] > 1:
-            # Forked copies of a generator may share a file, and would each miss a part of it.
-            raise DefragError("the input is an iterator, and cannot be shared by workers")
-        self._is_used = True
+        if isinstance(items, Iterator):
+            self._items, items = itertools.tee(items)
+        first_blocks = itertools.islice(self._cut_into_blocks(items), 1)
+        return compute_records_digest(
+            [read_block() for read_block in first_blocks], by_content=True
+        )
+
+    def read_blocks(self, epoch: int | None) -> Iterator[LazyRows]:
+        """Start a pass, and return its blocks. Unless `epoch` is None, the input's `set_epoch` gets it."""
+        items = self._items
+        if isinstance(items, Iterator):
+            if self._was_read:
+                raise DefragError("the input is an iterator, and was used up in an earlier epoch")
+            if get_worker().worker_count > 1:
+                # Forked copies of a generator may share a file, and would each miss a part of it.
+                raise DefragError("the input is an iterator, and cannot be shared by workers")
+        self._was_read = True
+
         if self.has_epochs and epoch is not None:
-            # Workers would race: Hugging Face's sets its epoch by adding to shared memory.
-            items = copy.deepcopy(items) if in_worker() and is_from_table(items) else items
+            if in_worker() and is_from_table(items):
+                # A Hugging Face dataset sets its epoch by adding to shared memory, so workers would race.
+                items = copy.deepcopy(items)
             items.set_epoch(epoch)
-        blocks, ahead = itertools.tee(self._blocks(items))
-        if read := next(ahead, None):
-            self._compare_workers(digest_of([epoch, worker()[1]]), digest_of(str(read().records)))
-        if read and not self.is_sized:
-            reads = itertools.chain([read], itertools.islice(ahead, _BLOCKS_AHEAD - 1))
-            refuse_absent(absent_fields(self._fields, (read() for read in reads)))
+
+        blocks, lookahead = itertools.tee(self._cut_into_blocks(items))
+        read_first_block = next(lookahead, None)
+        if read_first_block is None:
+            return blocks
+        self._check_against_other_workers(epoch, read_first_block())
+        if not self.has_length:  # An input with a length was searched when the stream was made.
+            later_blocks = itertools.islice(lookahead, _BLOCKS_SEARCHED_FOR_FIELDS - 1)
+            searched_blocks = itertools.chain([read_first_block], later_blocks)
+            records = (read_block() for read_block in searched_blocks)
+            refuse_absent(absent_fields(self._required_fields, records))
         return blocks
 
-    def _compare_workers(self, which_pass: str, first_block: str) -> None:
-        """Their items must all differ if the input shares itself out, and else be the same."""
-        seen, own = self._first_blocks.values, [int(d[:15], 16) for d in (which_pass, first_block)]
-        seen[worker()[0]] = 0  # so that no other worker reads a half-written row
-        seen[worker()[0], 1], seen[worker()[0], 0] = own[1], own[0]
-        is_same = seen[seen[:, 0] == own[0], 1] == own[1]
-        if self.shares_itself and is_same.sum() > 1:
-            advice = "share them out by get_worker_info(), or give a plain iterable"
-            raise DefragError(f"the IterableDataset gives each worker the same items: {advice}")
-        if not self.shares_itself and not is_same.all():
-            advice = "seed its shuffle, or make it an IterableDataset if it shares itself out"
-            raise DefragError(f"the input gives each worker other items: {advice}")
+    def _check_against_other_workers(self, epoch: int | None, first_block: Rows) -> None:
+        """Raise DefragError if the workers' first blocks show that items would be repeated or lost.
 
-    def _blocks(self, source: Any) -> Iterator[LazyRows]:
-        items, first = itertools.islice(source, self._limit), 1
-        while block := list(itertools.islice(items, ITEMS_PER_BLOCK)):
-            yield partial(record_rows, block, first, is_from_table(source))
-            first += len(block)
+        If the input splits itself among the workers, their blocks must all differ. Otherwise they must
+        all be the same. Only the workers that have already begun this pass are compared.
+        """
+        worker = get_worker()
+        pass_id = _hash_to_int64([epoch, worker.worker_count])
+        block_id = _hash_to_int64(str(first_block.records))
+        table = self._first_block_by_worker.values
+        # The pass is cleared first and written last, so that no worker reads a half-written row.
+        table[worker.number] = 0
+        table[worker.number, 1] = block_id
+        table[worker.number, 0] = pass_id
+
+        block_ids_in_pass = table[table[:, 0] == pass_id, 1]
+        is_same_block = block_ids_in_pass == block_id
+        if self.splits_among_workers and is_same_block.sum() > 1:
+            raise DefragError(
+                "the IterableDataset gives each worker the same items: "
+                "share them out by get_worker_info(), or give a plain iterable"
+            )
+        if not self.splits_among_workers and not is_same_block.all():
+            raise DefragError(
+                "the input gives each worker other items: "
+                "seed its shuffle, or make it an IterableDataset if it shares itself out"
+            )
+
+    def _cut_into_blocks(self, items: Iterable[Any]) -> Iterator[LazyRows]:
+        """Yield for each block of items a function that converts them to records."""
+        remaining_items = itertools.islice(items, self._limit)
+        first_line = 1
+        while block := list(itertools.islice(remaining_items, _ITEMS_PER_BLOCK)):
+            yield partial(record_rows, block, first_line, is_from_table(items))
+            first_line += len(block)
+
+
+def _hash_to_int64(value: object) -> int:
+    """Return 60 bits of the value's digest, which fit in a signed 64-bit integer."""
+    return int(digest_of(value)[:15], 16)
 
 
 class JsonlRecords:
-    """The records of plain JSONL files as one sequence. Blank lines are not records.
+    """The records of uncompressed JSONL files, as one sequence with random access.
 
-    Indexes are kept in `cache`, by default defrag's own folder, and rebuilt for a changed file.
+    Blank lines are not records. Each file gets an index of its records' offsets, which is cached, and
+    is rebuilt when the file has changed.
+
+    Args:
+        paths: One local file, or a list of them.
+        cache: The folder for the indexes. By default it lies in defrag's own cache.
     """
 
     def __init__(self, paths: StrPath | Sequence[StrPath], *, cache: StrPath | None = None) -> None:
-        names = [paths] if isinstance(paths, str | os.PathLike) else paths
-        self._files = [File.local(os.fspath(name)) for name in names]
-        folder = Path(cache or cache_folder("offsets"))
-        self._offsets = [_offsets(file, folder) for file in self._files]
-        self._firsts = offsets_of([len(offsets) for offsets in self._offsets])
+        if isinstance(paths, str | os.PathLike):
+            paths = [paths]
+        self._files = [File.local(os.fspath(path)) for path in paths]
+        index_folder = Path(cache or cache_folder("offsets"))
+        self._offsets_by_file = [_load_record_offsets(file, index_folder) for file in self._files]
+        # This has the number of each file's first record, and then the number of all records.
+        self._first_records = offsets_of([len(offsets) for offsets in self._offsets_by_file])
 
     def __len__(self) -> int:
-        return int(self._firsts[-1])
+        return int(self._first_records[-1])
 
     def __getitem__(self, index: int) -> Any:
+        """Read and parse one record."""
+        # Indexing a range checks the index, and allows negative ones.
         index = range(len(self))[operator.index(index)]
-        number = int(np.searchsorted(self._firsts, index, "right")) - 1
-        file, row = self._files[number], index - self._firsts[number]
+        file_number = int(np.searchsorted(self._first_records, index, "right")) - 1
+        file = self._files[file_number]
+        row = index - self._first_records[file_number]
         with file.open_raw() as raw:
             status = os.fstat(raw.fileno())
-            if (status.st_size, str(status.st_mtime_ns)) != (file.size, file.version):
+            if status.st_size != file.size or str(status.st_mtime_ns) != file.version:
                 raise DefragError(f"{file.name} has changed since it was opened")
-            raw.seek(self._offsets[number][row])
+            raw.seek(self._offsets_by_file[file_number][row])
             record = parse_json(raw.readline().removeprefix(codecs.BOM_UTF8))
         if isinstance(record, BadRecord):
             raise DefragError(f"{file.name}, record {row + 1}: {record.cause}")
         return record
 
 
-def _offsets(file: File, cache: Path) -> Array:
-    path = cache / f"{digest_of(file.path)}-{file.fingerprint()}.npy"
-    if not path.exists():
-        with file.open() as (stream, raw):
-            if stream is not raw:
+def _load_record_offsets(file: File, index_folder: Path) -> Array:
+    """Return the byte offset of each record of a JSONL file, building its cached index if need be."""
+    prefix = digest_of(file.path)
+    index_path = index_folder / f"{prefix}-{file.fingerprint()}.npy"
+    if not index_path.exists():
+        with file.open() as (decoded, raw):
+            if decoded is not raw:
                 raise DefragError(f"{file.name}: random access needs an uncompressed UTF-8 file")
-            filled = (line for line in raw if line.removeprefix(codecs.BOM_UTF8).strip())
-            offsets = np.fromiter((raw.tell() - len(line) for line in filled), np.int64)
-        cache.mkdir(parents=True, exist_ok=True)
-        for stale in set(cache.glob(f"{digest_of(file.path)}-*.npy")) - {path}:
-            stale.unlink(missing_ok=True)
-        with atomic(path) as saved:
-            np.save(saved, offsets)
-    return load_array(path)
+            offsets = np.fromiter(_scan_record_offsets(raw), np.int64)
+        index_folder.mkdir(parents=True, exist_ok=True)
+        for other_index in list(index_folder.glob(f"{prefix}-*.npy")):
+            if other_index != index_path:  # It belongs to an earlier version of the file.
+                other_index.unlink(missing_ok=True)
+        with atomic(index_path) as index_file:
+            np.save(index_file, offsets)
+    return load_array(index_path)
+
+
+def _scan_record_offsets(raw: BinaryIO) -> Iterator[int]:
+    """Yield the byte offset of each line that is not blank."""
+    for line in raw:
+        if line.removeprefix(codecs.BOM_UTF8).strip():
+            yield raw.tell() - len(line)

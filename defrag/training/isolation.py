@@ -1,4 +1,9 @@
-"""Check that a model keeps apart the attention spans of the batches that it will be given."""
+"""This module checks that a model keeps apart the attention spans of the batches that it will be given.
+
+It collates a few short rows of random tokens, and compares each span's logits in that batch with its
+logits when it is run alone. `defrag.check_isolation` calls it, and so do `WeightedLossTrainer` and
+`GrowingWindow.attach` before the first step.
+"""
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
@@ -10,69 +15,84 @@ import torch
 from defrag.support.errors import DefragError, checked_argument, first_line
 from defrag.training.collator import Collator
 
-_ROW, _WINDOW = 24, 16
-_TOLERANCE = 0.1  # of the change that full attention to the neighbours would make
-_NOT_FOR_THE_MODEL = ("labels", "loss_weights", "fragment_lens", "fragment_nums")
+CollateFunction = Callable[[list[Any]], Any]
+
+_PROBE_ROW_TOKENS = 24
+_PROBE_WINDOW = 16  # Any size will do that cuts the probe's rows.
+_PROBE_MAX_SPANS = 1 << 10
+# A span's logits may move by this share of the change that full attention to its neighbours would
+# make. Being relative, the tolerance suits any model and any precision.
+_TOLERANCE = 0.1
+_KEYS_NOT_FOR_THE_MODEL = ("labels", "loss_weights", "fragment_lens", "fragment_nums")
 
 
-def check(
-    model: Any, collator: Callable[[list[Any]], Any] | None, batch_size: int, mask: bool = False
+def check_model_isolates(
+    model: Any, collator: CollateFunction | None, batch_size: int, *, use_mask: bool = False
 ) -> None:
-    """See `defrag.check_isolation`."""
-    table, name = _embedding_table(model), type(model).__name__
-    collate = collator or Collator(form="mask" if mask else None, dtype=table.weight.dtype)
-    if isinstance(collate, Collator):
-        if collate.masking:
-            raise DefragError("check_isolation is for causal models; this collator masks tokens")
-        window = collate.window and _WINDOW  # any size will do that cuts these rows
-        collate = replace(
-            collate, extras=(), window=window, max_spans=collate.max_spans and 1 << 10
-        )
-    shape = checked_argument("batch_size", batch_size, kind=int, low=1), _ROW
-    seeded = torch.Generator().manual_seed(0)
-    rows = torch.randint(table.num_embeddings, shape, generator=seeded).tolist()
-    cuts = [_ROW // 2 - number % 4 for number in range(len(rows))]
-    batch = dict(collate(list(map(_sample, rows, cuts))))
-    spans = _spans(rows, cuts, collate)
+    """Raise DefragError if a span's logits depend on its neighbours in a batch of this `collator`.
 
-    def logits(**inputs: Any) -> Any:
-        given = {
-            k: v.to(table.weight.device) if torch.is_tensor(v) else v for k, v in inputs.items()
-        }
-        return model(**{"use_cache": False, **given}).logits.float().flatten(0, 1)
+    Without a collator, the default one is checked, or with `use_mask` the one that makes a 4D mask.
+    """
+    embeddings = _find_embedding_table(model)
+    model_name = type(model).__name__
+    if not collator:
+        collator = Collator(form="mask" if use_mask else None, dtype=embeddings.weight.dtype)
+    if isinstance(collator, Collator):
+        collator = _adapt_collator_to_probe(collator)
 
+    # Each row holds two unrelated documents. The border between them varies from row to row.
+    batch_size = checked_argument("batch_size", batch_size, kind=int, low=1)
+    generator = torch.Generator().manual_seed(0)
+    shape = (batch_size, _PROBE_ROW_TOKENS)
+    rows = torch.randint(embeddings.num_embeddings, shape, generator=generator).tolist()
+    borders = [_PROBE_ROW_TOKENS // 2 - number % 4 for number in range(batch_size)]
+    batch = dict(collator(list(map(_make_probe_sample, rows, borders))))
+    spans = _list_expected_spans(rows, borders, collator)
+
+    device = embeddings.weight.device
     was_training = model.training
     model.eval()
     try:
-        with torch.no_grad():
-            alone = [logits(input_ids=torch.tensor([span])) for span in spans]
-            exposed = logits(input_ids=torch.tensor([rows[0] + spans[-1]]))[_ROW:]
-            packed = logits(**{k: v for k, v in batch.items() if k not in _NOT_FOR_THE_MODEL})
+        logits_alone = [_run_on_tokens(model, span, device) for span in spans]
+        # To see how large a full leak is, let the last span attend to a whole row before it.
+        logits_leaking = _run_on_tokens(model, rows[0] + spans[-1], device)[_PROBE_ROW_TOKENS:]
+        logits_packed = _run_on_batch(model, batch, device)
     except (TypeError, ValueError, RuntimeError, IndexError) as error:
-        raise DefragError(f"{name} does not take these batches: {first_line(error)}") from error
+        raise DefragError(
+            f"{model_name} does not take these batches: {first_line(error)}"
+        ) from error
     finally:
         model.train(was_training)
-    ids, bar = batch["input_ids"].flatten().tolist(), _TOLERANCE * (exposed - alone[-1]).abs().max()
-    for span, expected in zip(spans, alone, strict=True):
-        start = next((i for i in range(len(ids)) if ids[i : i + len(span)] == span), None)
-        if start is None:
-            raise DefragError("the collator lost or changed tokens")
-        if not (packed[start : start + len(span)] - expected).abs().max() <= bar:
+
+    allowed_change = _TOLERANCE * (logits_leaking - logits_alone[-1]).abs().max()
+    batch_tokens = batch["input_ids"].flatten().tolist()
+    for span, expected in zip(spans, logits_alone, strict=True):
+        start = _find_span(batch_tokens, span)
+        change = (logits_packed[start : start + len(span)] - expected).abs().max()
+        if not change <= allowed_change:  # Written thus, NaN fails too.
             raise DefragError(
-                f"{name} does not isolate attention spans in these batches: a span's logits depend on "
-                "its neighbour. Try Collator(form='mask'), or ask for no isolation with attention='chunk'."
+                f"{model_name} does not isolate attention spans in these batches: "
+                "a span's logits depend on its neighbour. "
+                "Try Collator(form='mask'), or ask for no isolation with attention='chunk'."
             )
 
 
-def check_in_training(model: Any, collator: Any, batch: Mapping[str, Any]) -> None:
-    """With a real `batch` at hand, which shows the form that another collator than ours makes."""
-    is_masked = getattr(batch.get("attention_mask"), "ndim", 0) == 4
-    own = collator if isinstance(collator, Collator) else None
-    is_one_row = len(batch["input_ids"]) == 1 and getattr(own, "form", "") != "padding_free"
-    check(model, own, 1 if is_one_row else 2, is_masked)
+def check_isolation_in_training(model: Any, collator: object, batch: Mapping[str, Any]) -> None:
+    """Check the model's isolation on batches of the same form as a real training `batch`.
+
+    A collator that is not defrag's is not run. Its `batch` shows which form of ours to check instead.
+    """
+    has_4d_mask = getattr(batch.get("attention_mask"), "ndim", 0) == 4
+    defrag_collator = collator if isinstance(collator, Collator) else None
+    is_padding_free = defrag_collator is not None and defrag_collator.form == "padding_free"
+    # Flash attention may isolate in a single row and leak in several, so match the real batch.
+    holds_one_chunk = len(batch["input_ids"]) == 1 and not is_padding_free
+    batch_size = 1 if holds_one_chunk else 2
+    check_model_isolates(model, defrag_collator, batch_size, use_mask=has_4d_mask)
 
 
-def _embedding_table(model: Any) -> Any:
+def _find_embedding_table(model: Any) -> Any:
+    """Return the model's input embeddings, which show its vocabulary size, device and dtype."""
     if hasattr(model, "get_input_embeddings"):
         return model.get_input_embeddings()
     for module in model.modules():
@@ -81,19 +101,68 @@ def _embedding_table(model: Any) -> Any:
     raise DefragError(f"{type(model).__name__} has no embedding table, so it cannot be checked")
 
 
-def _spans(rows: list[list[int]], cuts: list[int], collator: Any) -> list[list[int]]:
-    """The pieces of the rows that the collator must keep apart."""
-    is_whole, found = getattr(collator, "attention", None) == "chunk", []
-    window, align = getattr(collator, "window", None) or _ROW, getattr(collator, "align", 1)
-    for row, cut in zip(rows, cuts, strict=True):
-        for first, stop in [(0, _ROW)] if is_whole else [(0, cut), (cut, _ROW)]:
-            for _, blocks in groupby(range(first, stop, align), lambda start: start // window):
-                found.append([token for at in blocks for token in row[at : min(at + align, stop)]])
-    return found
+def _adapt_collator_to_probe(collator: Collator) -> Collator:
+    """Return a collator that makes the same form of batch, with sizes that suit the probe's rows."""
+    if collator.masking:
+        raise DefragError("check_isolation is for causal models; this collator masks tokens")
+    collator = replace(collator, extras=())
+    if collator.window is not None:
+        collator = replace(collator, window=_PROBE_WINDOW)
+    if collator.max_spans is not None:
+        collator = replace(collator, max_spans=_PROBE_MAX_SPANS)
+    return collator
 
 
-def _sample(row: list[int], cut: int) -> dict[str, list[int]]:
-    """Of two groups. `seq_lengths` is for collators other than ours."""
-    lengths = [cut, len(row) - cut]
-    ours = {"input_ids": row, "fragment_lens": lengths, "fragment_groups": [0, 1]}
-    return ours | {"seq_lengths": lengths}
+def _make_probe_sample(row: list[int], border: int) -> dict[str, list[int]]:
+    """Return a sample of two unrelated documents, the second of which starts at `border`."""
+    lengths = [border, len(row) - border]
+    return {
+        "input_ids": row,
+        "fragment_lens": lengths,
+        "fragment_groups": [0, 1],
+        "seq_lengths": lengths,  # Collators other than defrag's read this.
+    }
+
+
+def _list_expected_spans(
+    rows: list[list[int]], borders: list[int], collator: CollateFunction
+) -> list[list[int]]:
+    """Return the tokens of each piece of the rows that this collator should keep apart from the rest."""
+    attends_across_documents = getattr(collator, "attention", None) == "chunk"
+    window = getattr(collator, "window", None) or _PROBE_ROW_TOKENS
+    align = getattr(collator, "align", 1)
+    spans = []
+    for row, border in zip(rows, borders, strict=True):
+        token_ranges = [(0, border), (border, len(row))]
+        if attends_across_documents:
+            token_ranges = [(0, len(row))]
+        for first, stop in token_ranges:
+            # A window cuts only between units of `align` tokens, by where each unit starts.
+            for _, units in groupby(range(first, stop, align), key=lambda start: start // window):
+                unit_starts = list(units)
+                span_end = min(unit_starts[-1] + align, stop)
+                spans.append(row[unit_starts[0] : span_end])
+    return spans
+
+
+def _run_on_tokens(model: Any, tokens: list[int], device: torch.device) -> Any:
+    """Return the logits of one plain sequence, in the shape (tokens, vocabulary)."""
+    return _run_on_batch(model, {"input_ids": torch.tensor([tokens])}, device)
+
+
+def _run_on_batch(model: Any, batch: Mapping[str, Any], device: torch.device) -> Any:
+    """Return the logits of all the batch's rows end to end, in the shape (tokens, vocabulary)."""
+    inputs: dict[str, Any] = {"use_cache": False}
+    for key, value in batch.items():
+        if key not in _KEYS_NOT_FOR_THE_MODEL:
+            inputs[key] = value.to(device) if torch.is_tensor(value) else value
+    with torch.no_grad():
+        return model(**inputs).logits.float().flatten(0, 1)
+
+
+def _find_span(batch_tokens: list[int], span: list[int]) -> int:
+    """Return the index at which the tokens of `span` first occur in `batch_tokens`."""
+    for start in range(len(batch_tokens)):
+        if batch_tokens[start : start + len(span)] == span:
+            return start
+    raise DefragError("the collator lost or changed tokens")

@@ -1,4 +1,7 @@
-"""A Megatron-Core dataset over packed folders, for attention spans that .bin and .idx cannot carry."""
+"""This module serves packed folders to Megatron-Core, with attention spans that .bin and .idx cannot carry.
+
+It imports Megatron, so `defrag.training` loads it only when `MegatronPackedDataset` is asked for.
+"""
 
 import math
 from typing import Any
@@ -10,10 +13,10 @@ from megatron.core.datasets.megatron_dataset import MegatronDataset
 
 from defrag.batches.layout import (
     RowLayout,
-    aligned,
-    attention_spans,
-    chosen_attention,
-    refuse_too_many,
+    check_span_count,
+    find_attention_spans,
+    resolve_attention,
+    round_up,
 )
 from defrag.batches.order import Balancer
 from defrag.folder.reader import StoredFolder
@@ -22,125 +25,189 @@ from defrag.options import Attention
 from defrag.packed_folder import PackedFolder, stored
 from defrag.support.arrays import Array, offsets_of, rows_by_value, shuffled
 from defrag.support.errors import DefragError, checked_argument
-from defrag.training.window import GrowingWindow, WindowCosts
+from defrag.training.window import AttentionCosts, GrowingWindow
 
 
 class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
-    """Give this to BlendedMegatronDatasetBuilder in GPTDataset's place, with folders as the paths.
+    """A dataset to give BlendedMegatronDatasetBuilder in GPTDataset's place, with folders as its paths.
 
-    Samples have the keys and shapes of GPTDataset's under `inter_document_masking`. The builder
-    passes no options, so set these in a subclass.
+    Samples have the keys and shapes of GPTDataset's under `inter_document_masking`. The builder calls
+    the constructor with MegatronDataset's arguments and passes no options, so set these in a subclass.
+
+    Attributes:
+        attention: What a token attends to: its "group", "chunk" or "document". None chooses as
+            `Collator` does.
+        align: Pad each span to a multiple of this many tokens. The sequence length must leave room.
+        max_spans: Give `cu_seqlens` a length of `max_spans + 1`. The default is the sequence length.
+        balance: Give the chunks of each step a similar attention cost, so that no rank waits.
+        window: An attention window that grows with the step. It applies only to the training split.
+        global_batch: The number of samples in one step, which `balance` and `window` need to know.
     """
 
-    #: "group", "chunk" or "document". None is the collator's default.
     attention: Attention | None = None
-    #: Pad each span to a multiple of this. The sequence length must leave room for that.
     align: int = 1
-    #: `cu_seqlens` has this many entries and one more. By default, the sequence length.
     max_spans: int | None = None
-    #: Give the chunks of each step, of `global_batch` samples, a like attention cost.
     balance: bool = False
-    #: A window for the training split. Both this and `balance` need the size of a step.
     window: GrowingWindow | None = None
     global_batch: int | None = None
 
-    def __init__(self, *arguments: Any, **options: Any) -> None:
-        super().__init__(*arguments, **options)
-        folder, self._size = stored(self.dataset), self.config.sequence_length
-        self._attention = chosen_attention(self.attention, folder.layout["has_targets"])
-        self._refuse_split(folder)
-        if self.indices is None:  # as under fast_cache_load
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        folder = stored(self.dataset)
+        self._sequence_length: int = self.config.sequence_length
+        has_targets = folder.layout["has_targets"]
+        self._attention = resolve_attention(self.attention, has_targets=has_targets)
+        self._check_split(folder)
+        if self.indices is None:  # The builder passes none under fast_cache_load.
             self.indices: Array = np.arange(len(folder))
-        if self.window and self.index_split.name != "train":
+
+        if self.index_split.name != "train":
             self.window = None
         if self.window or self.balance:
-            self._step = checked_argument("global_batch", self.global_batch, kind=int, low=1)
-        blend = self.config.blend or self.config.blend_per_split[self.index_split.value]
-        if self.window and len(blend[0]) > 1:
-            problem = "in a blend of Megatron's, a dataset cannot tell the step that a window needs"
-            raise DefragError(f"{problem}: blend the folders with 'defrag shuffle'")
+            self._samples_per_step: int = checked_argument(
+                "global_batch", self.global_batch, kind=int, low=1
+            )
+        if self.window:
+            self._check_not_blended()
+
         checked_argument("align", self.align, kind=int, low=1)
-        self._check_alignment(folder)
+        self._check_context_parallel_alignment(folder)
         if self.align > 1 or self.max_spans is not None:
-            self._check_room()
-        if self.align == 1 and folder.chunk_size != self._size:
-            problem = f"has chunks of {folder.chunk_size} tokens, not {self._size}"
-            raise DefragError(f"{folder.path} {problem}")
+            self._check_all_chunks_fit(folder)
+        if self.align == 1 and folder.chunk_size != self._sequence_length:
+            raise DefragError(
+                f"{folder.path} has chunks of {folder.chunk_size} tokens, "
+                f"not {self._sequence_length}"
+            )
         if self.balance:
-            self._balancer = Balancer(self._step, len(self))
-            self._costs = WindowCosts(folder, self._attention, folder.chunk_size, self.window)
-
-    def _refuse_split(self, folder: StoredFolder) -> None:
-        """Megatron splits by row, which would part documents, copies and sets."""
-        if sum(part is not None for part in self.config.split_matrix or ()) > 1:
-            problem = f"split={self.config.split!r} would train on text that it holds out"
-            advice = "pack with --validation, and give DIR and DIR-valid as blend_per_split"
-            raise DefragError(f"{problem}: {advice}")
-        if folder.is_validation and self.index_split.name == "train":
-            raise DefragError(f"{folder.path} is held out: give it as blend_per_split's second")
-
-    def _check_alignment(self, folder: StoredFolder) -> None:
-        """Context parallelism cuts each span into two equal pieces for each of its ranks."""
-        config, group = vars(self.config), parallel_state.get_context_parallel_group(False)
-        ranks = max(config.get("context_parallel_size") or 1, group.size() if group else 1)
-        if config.get("hybrid_context_parallel"):  # a span may then go to any number of ranks
-            ranks *= config["data_parallel_size"] * (config["sequence_parallel_size"] or 1)
-        is_whole = self._attention == "chunk" or most_fragments(folder.manifest["report"]) == 1
-        unit = self._size if is_whole and not self.window else self.align
-        if ranks > 1 and unit % (2 * ranks):
-            problem = f"context parallelism needs each span to be a multiple of {2 * ranks} tokens"
-            raise DefragError(f"{problem}: set align = {2 * ranks} in a subclass")
-
-    def _check_room(self) -> None:
-        """Now, and not hours into a run."""
-        needed = 0
-        for shard in stored(self.dataset).shards():
-            spans, by_chunk = attention_spans(shard, self._attention)
-            cuts = (shard.tokens.shape[1] - 1) // self.window.start if self.window else 0
-            refuse_too_many(np.diff(by_chunk).max() + cuts, self.max_spans)
-            needed = max(needed, np.diff(offsets_of(aligned(spans, self.align))[by_chunk]).max())
-        if needed > self._size or self._size % self.align:
-            wanted = f"must be a multiple of {self.align}, and at least {needed}"
-            raise DefragError(f"to align {self.dataset_path}'s spans, the sequence length {wanted}")
+            self._balancer = Balancer(self._samples_per_step, len(self))
+            self._costs = AttentionCosts(folder, self._attention, folder.chunk_size, self.window)
 
     @staticmethod
     def build_low_level_dataset(dataset_path: str, config: Any) -> PackedFolder:
+        """Open a data path for Megatron's builder, which passes it back as `self.dataset`."""
         return PackedFolder(dataset_path)
 
     @staticmethod
     def numel_low_level_dataset(low_level_dataset: PackedFolder) -> int:
+        """Return the number of chunks in a folder, for Megatron's builder."""
         return len(low_level_dataset)
 
     def __len__(self) -> int:
-        """Whole epochs, as many as hold the samples asked for."""
-        epochs = math.ceil((self.num_samples or 0) / max(len(self.indices), 1))
-        return max(epochs, 1) * len(self.indices)
-
-    def _chunks_at(self, first: int, stop: int) -> Array:
-        epochs, rows = np.divmod(np.arange(first, stop), len(self.indices))
-        for epoch, at in rows_by_value(epochs):
-            rows[at] = shuffled(rows[at], len(self.indices), self.config.random_seed, epoch)
-        return np.asarray(self.indices[rows])
-
-    def _costs_at(self, first: int, stop: int, step: int) -> Array:
-        return np.asarray(self._costs.at(step)[self._chunks_at(first, stop)])
+        """Return the number of samples in as many whole epochs as hold those that Megatron asked for."""
+        chunk_count = len(self.indices)
+        epochs = math.ceil((self.num_samples or 0) / max(chunk_count, 1))
+        return max(epochs, 1) * chunk_count
 
     def __getitem__(self, index: int | None) -> dict[str, torch.Tensor]:
-        """Megatron asks for index None to pad a batch."""
-        place = range(len(self))[index or 0]
-        window = self.window.at(place // self._step) if self.window else None
+        """Return a sample, with shifted labels. Megatron pads a batch with None, which gives no loss."""
+        position = range(len(self))[index or 0]  # This checks the index, and allows negative ones.
+        window = None
+        if self.window:
+            window = self.window.at(position // self._samples_per_step)
         if self.balance:
-            place = self._balancer.source(0, place, self._costs_at)
-        chunk = self.dataset[self._chunks_at(place, place + 1)[0]]
-        layout = RowLayout.of_chunk(chunk, self._attention).in_one_row(self.align, self._size)
-        stops = layout.stops.windowed(window)
+            # Positions run through all epochs, so the balancer sees them as a single one.
+            position = self._balancer.find_plain_position(0, position, self._look_up_costs)
+
+        chunk_number = self._find_chunks(position, position + 1)[0]
+        layout = RowLayout.from_chunk(self.dataset[chunk_number], self._attention)
+        layout = layout.to_padding_free(self.align, self._sequence_length)
+        boundaries = layout.stops.with_window(window)
+
         tokens = torch.from_numpy(layout.tokens[0].astype(np.int64))
-        trained = torch.from_numpy(layout.labelled[0]).float()
+        loss_mask = torch.from_numpy(layout.labelled[0]).float().roll(-1)
+        if index is None:
+            loss_mask.zero_()
+        cu_seqlens = boundaries.cu_seqlens(self.max_spans or self._sequence_length)
         return {
             "tokens": tokens,
             "labels": tokens.roll(-1),
-            "loss_mask": torch.zeros_like(trained) if index is None else trained.roll(-1),
-            "position_ids": torch.from_numpy(stops.positions()[0]),
-            "cu_seqlens": torch.from_numpy(stops.cu_seqlens(self.max_spans or self._size)),
-            "max_seqlen": torch.tensor(stops.lengths.max(), dtype=torch.int32),
+            "loss_mask": loss_mask,
+            "position_ids": torch.from_numpy(boundaries.positions()[0]),
+            "cu_seqlens": torch.from_numpy(cu_seqlens),
+            "max_seqlen": torch.tensor(boundaries.lengths.max(), dtype=torch.int32),
         }
+
+    def _find_chunks(self, first: int, stop: int) -> Array:
+        """Return the chunk at each of the positions first:stop, with each epoch shuffled anew."""
+        chunk_count = len(self.indices)
+        epochs, order = np.divmod(np.arange(first, stop), chunk_count)
+        for epoch, rows in rows_by_value(epochs):
+            order[rows] = shuffled(order[rows], chunk_count, self.config.random_seed, epoch)
+        return np.asarray(self.indices[order])
+
+    def _look_up_costs(self, first: int, stop: int, step: int) -> Array:
+        """Return the attention costs of the chunks at the positions first:stop, at this training step."""
+        return np.asarray(self._costs.at_step(step)[self._find_chunks(first, stop)])
+
+    def _check_split(self, folder: StoredFolder) -> None:
+        """Raise DefragError if the configuration would train on held-out text.
+
+        Megatron's own `split` goes by chunk. It would put pieces of one document, duplicates, and
+        members of one keep-together set in different splits.
+        """
+        used_splits = [bounds for bounds in self.config.split_matrix or () if bounds is not None]
+        if len(used_splits) > 1:
+            raise DefragError(
+                f"split={self.config.split!r} would train on text that it holds out: "
+                "pack with --validation, and give DIR and DIR-valid as blend_per_split"
+            )
+        if folder.is_validation and self.index_split.name == "train":
+            raise DefragError(f"{folder.path} is held out: give it as blend_per_split's second")
+
+    def _check_not_blended(self) -> None:
+        """Raise DefragError if Megatron blends several datasets, since an index then tells no step."""
+        blend = self.config.blend or self.config.blend_per_split[self.index_split.value]
+        paths = blend[0]
+        if len(paths) > 1:
+            raise DefragError(
+                "in a blend of Megatron's, a dataset cannot tell the step that a window needs: "
+                "blend the folders with 'defrag shuffle'"
+            )
+
+    def _check_context_parallel_alignment(self, folder: StoredFolder) -> None:
+        """Raise DefragError unless each span can be cut into two equal pieces per context-parallel rank."""
+        rank_count = self._count_context_parallel_ranks()
+        has_one_span_per_chunk = (
+            self._attention == "chunk" or most_fragments(folder.manifest["report"]) == 1
+        )
+        span_multiple = self.align
+        if has_one_span_per_chunk and not self.window:
+            span_multiple = self._sequence_length
+        required_multiple = 2 * rank_count
+        if rank_count > 1 and span_multiple % required_multiple != 0:
+            raise DefragError(
+                f"context parallelism needs each span to be a multiple of {required_multiple} tokens: "
+                f"set align = {required_multiple} in a subclass"
+            )
+
+    def _count_context_parallel_ranks(self) -> int:
+        """Return the largest number of ranks among which context parallelism may split one span."""
+        config = vars(self.config)
+        rank_count: int = config.get("context_parallel_size") or 1
+        group = parallel_state.get_context_parallel_group(check_initialized=False)
+        if group:
+            rank_count = max(rank_count, group.size())
+        if config.get("hybrid_context_parallel"):  # A span may then go to any number of ranks.
+            rank_count *= config["data_parallel_size"] * (config["sequence_parallel_size"] or 1)
+        return rank_count
+
+    def _check_all_chunks_fit(self, folder: StoredFolder) -> None:
+        """Raise DefragError if a chunk has too many spans, or is too long once they are aligned.
+
+        All spans are read for this, so that the error comes now and not hours into a run.
+        """
+        window_cuts = 0
+        if self.window:
+            window_cuts = (folder.chunk_size - 1) // self.window.start
+        longest_chunk = 0
+        for shard in folder.shards():
+            span_lengths, span_offsets = find_attention_spans(shard, self._attention)
+            check_span_count(np.diff(span_offsets).max() + window_cuts, self.max_spans)
+            aligned_chunk_edges = offsets_of(round_up(span_lengths, self.align))[span_offsets]
+            longest_chunk = max(longest_chunk, np.diff(aligned_chunk_edges).max())
+        if longest_chunk > self._sequence_length or self._sequence_length % self.align != 0:
+            raise DefragError(
+                f"to align {self.dataset_path}'s spans, the sequence length must be a multiple of "
+                f"{self.align}, and at least {longest_chunk}"
+            )

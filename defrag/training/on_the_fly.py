@@ -1,4 +1,9 @@
-"""Pack while training: raw records in, chunks out, one buffer at a time."""
+"""This module packs while training: raw records go in and chunks come out, one buffer at a time.
+
+Each buffer is tokenized, planned and gathered in memory, by the same code that `pack` uses.
+`defrag.training.inputs` cuts the input into buffers, and `defrag.training.positions` describes the
+progress for saved states.
+"""
 
 import itertools
 import shutil
@@ -9,58 +14,92 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Any, NamedTuple, Unpack
 
 from defrag.documents.buffer import KEPT, Buffer
-from defrag.folder.reader import refuse_mixed_sides
+from defrag.folder.reader import StoredFolder, refuse_mixed_sides
 from defrag.folder.shards import Chunks
 from defrag.options import PackOptions, Settings, described
 from defrag.plan.planner import Packer
 from defrag.plan.spans import joined
 from defrag.read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
-from defrag.read.records import LazyRows, Rows, absent_fields, refuse_absent
+from defrag.read.records import absent_fields, refuse_absent
+from defrag.read.sources import Source
 from defrag.run.gathering import gather_batches
 from defrag.run.inheriting import inherit_ties
 from defrag.run.job import Setup
-from defrag.support.arrays import Array, random_stream
+from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, log
 from defrag.support.files import digest_of
 from defrag.tokenize.load import TokenizerSource, load_tokenizer
-from defrag.training.inputs import ITEMS_PER_BLOCK, Items
+from defrag.training.inputs import (
+    DEFAULT_BUFFER_RECORDS,
+    BufferReader,
+    IterableInput,
+    RecordBuffer,
+    WarningLog,
+)
 from defrag.training.positions import (
-    Position,
-    Served,
-    corpus_digest,
-    earlier_position,
-    is_tokenized_as_before,
-    records_digest,
-    tokens_digest,
-    unserved,
+    ServedTokens,
+    StreamPosition,
+    TokenRanges,
+    add_tokens_digest_to_older_position,
+    compute_corpus_digest,
+    compute_records_digest,
+    compute_tokens_digest,
+    convert_older_position,
+    decode_unserved_ranges,
+    is_older_state,
 )
-from defrag.training.ranks import Share, State, first_given, has_group, worker
-from defrag.training.samples import Bounds, padding_sample, sample_of
-from defrag.training.stream import Step, Stream
-from retrievers import values
-
-_BUFFER_DOCUMENTS = 16_384
-_BUFFER_BYTES = 128 << 20  # of input, so that long documents cannot fill the memory
-_SETS_REMEMBERED = 1 << 19
-# The options that say which documents a buffer has. A saved state outlasts a change of any other.
-_OF_POSITION = (
-    "format encoding newline_marker token_dtype limit text_field text_template seed buffer_size "
-    "keep_together"
+from defrag.training.ranks import (
+    LoaderState,
+    RankShare,
+    agree_on_value,
+    get_worker,
+    has_process_group,
 )
-_made = Counter[str]()  # streams of each setting
+from defrag.training.samples import SpanLimits, make_padding_sample, make_sample
+from defrag.training.stream import ResumableStream, StreamStep
 
-# A buffer's first block and row, and its records.
-_Records = tuple[tuple[int, int], list[Rows]]
+# These options decide which documents a buffer has. A saved state outlasts a change of any other.
+_OPTIONS_THAT_DECIDE_BUFFERS = (
+    "format",
+    "encoding",
+    "newline_marker",
+    "token_dtype",
+    "limit",
+    "text_field",
+    "text_template",
+    "seed",
+    "buffer_size",
+    "keep_together",
+)
+# This counts the streams that this process has made with each digest of settings.
+_streams_made = Counter[str]()
 
 
-class OnTheFlyStream(Stream):
-    """A streaming dataset over files or any iterable.
+class _PackedChunk(NamedTuple):
+    """A chunk that is ready to be served, as one row of the chunks that were gathered with it."""
+
+    chunks: Chunks
+    row: int
+    #: Returns the stream's position once this chunk has been served.
+    compute_next_position: Callable[[], dict[str, Any]]
+
+
+class _RemainingInput(NamedTuple):
+    """The buffers that a pass still has to serve."""
+
+    buffers: Iterator[RecordBuffer]
+    #: How far a saved state had come in the first of them, or None to serve all of it.
+    saved_position: StreamPosition | None = None
+
+
+class OnTheFlyStream(ResumableStream):
+    """A streaming dataset that packs files, or any iterable, while they are being trained on.
 
     DataLoader workers share the input out. Every rank plans the same buffers and takes its part of
-    each batch, which keeps the ranks in step; with many ranks, run `pack` beforehand instead.
+    each batch, which keeps the ranks in step. With many ranks, run `pack` beforehand instead.
     """
 
     @described
@@ -75,237 +114,351 @@ class OnTheFlyStream(Stream):
         world_size: int | None = None,
         **options: Unpack[PackOptions],
     ) -> None:
-        """`batch_size`, `rank` and `world_size` are as for PackedStream; the rest as for `pack`."""
-        settings = Settings.of(chunk_size, {"buffer_size": _BUFFER_DOCUMENTS, **options})
+        """Open the input and load the tokenizer. Nothing is packed before the first sample is asked for.
+
+        Args:
+            inputs: What `pack` takes: paths, packed folders, or an iterable of records or texts.
+            tokenizer: The tokenizer's name or path, or the tokenizer itself. A packed folder has its own.
+            chunk_size: The number of tokens in a chunk.
+            batch_size: The loader's batch size, on one rank.
+            rank: The data-parallel rank of this process. By default it comes from torch.distributed,
+                or else from the launcher's RANK.
+            world_size: The number of data-parallel ranks. Give it together with `rank`, or give neither.
+        """
+        settings = Settings.of(chunk_size, {"buffer_size": DEFAULT_BUFFER_RECORDS, **options})
         settings.refuse_those_of_pack("a stream")
-        packed, paths = packed_inputs(inputs), as_paths(inputs)
-        refuse_mixed_sides(packed, has_others=len(packed) < len(paths or ()))
-        # Saved states depend on ties, so what a folder from before `ties` had stays uninherited.
-        runs = [run for folder in packed for run in folder.runs if "ties" in run]
-        heritage = inherit_ties(settings, packed, runs)
-        self._settings = settings = heritage.settings
-        packer, loaded = Packer(settings), load_tokenizer(tokenizer, settings.options, packed)
-        self._setup = Setup(packer, loaded, heritage)
-        required, chosen = self._setup.tokenizing.required, dict[str, Any](settings.options)
-        self._items = items = Items(inputs, chosen["limit"], required) if paths is None else None
-        # Sets and links reach across blocks, so workers then take turns by whole buffers.
-        self._shares_buffers = packer.tying.clustering and not (items and items.shares_itself)
-        self._bounds = Bounds(chunk_size, settings.options["max_spans"])
-        self._said: set[str] = set()
-        self._sources, self._is_compared, self._folders = [], False, packed
+        self._packed_folders = packed_inputs(inputs)
+        paths = as_paths(inputs)
+        has_unpacked_inputs = len(self._packed_folders) < len(paths or ())
+        refuse_mixed_sides(self._packed_folders, has_others=has_unpacked_inputs)
+        self._setup = _build_setup(settings, tokenizer, self._packed_folders)
+        self._settings = self._setup.settings  # These include what the packed folders pass on.
+
+        self._iterable: IterableInput | None = None
+        if paths is None:
+            limit = self._settings.options["limit"]
+            self._iterable = IterableInput(inputs, limit, self._setup.tokenizing.required)
         super().__init__(batch_size, rank, world_size)
-        if paths is not None:
-            scratch = tempfile.mkdtemp(prefix="defrag-")
-            Finalize(self, shutil.rmtree, [scratch], exitpriority=0)  # never in a forked worker
-            self._sources = find_sources(inputs, loaded.reading(settings), Path(scratch))
-        refuse_unused(settings, inputs, self._sources)
-        if required and (items is None or items.is_sized):
-            refuse_absent(
-                absent_fields(required, (read() for read in self._blocks(0))), bool(packed)
-            )
-        given = {name: chosen[name] for name in _OF_POSITION.split() if chosen[name]}
-        self._shape = digest_of([given, chunk_size, loaded.vocabulary.digest, self._shares_buffers])
-        _made[self._shape] += 1
-        self._name = f"defrag/{self._shape}/{_made[self._shape]}"  # the same on every rank
-        self._corpus = items.digest() if items else corpus_digest(self._sources)
-        self._refuse_split_input(self._ranks.share())
+        self._sources = [] if paths is None else self._find_sources(inputs)
+        refuse_unused(self._settings, inputs, self._sources)
+        self._reader = BufferReader(
+            self._settings,
+            self._sources,
+            self._iterable,
+            self._epoch,
+            workers_take_whole_buffers=self._workers_take_whole_buffers(),
+        )
+        self._check_required_fields()
+
+        self._span_limits = SpanLimits(chunk_size, self._settings.options["max_spans"])
+        self._warnings = WarningLog()
+        self._settings_digest = self._compute_settings_digest(chunk_size)
+        self._input_identity = self._identify_input()
+        # All ranks make their streams in the same order, so this names the same stream on each.
+        _streams_made[self._settings_digest] += 1
+        self._name = f"defrag/{self._settings_digest}/{_streams_made[self._settings_digest]}"
+        self._was_compared_across_ranks = False
+        self._check_same_input_on_all_ranks(self._ranks.resolve())
 
     def set_epoch(self, epoch: int) -> None:
-        self._refuse_split_input(self._ranks.share())
+        """Choose the epoch of the next pass. Each epoch has its own order.
+
+        Args:
+            epoch: The epoch's number, from 0. It is passed on to an input that has `set_epoch` too.
+        """
+        self._check_same_input_on_all_ranks(self._ranks.resolve())
         super().set_epoch(epoch)
 
-    def _refuse_split_input(self, share: Share) -> None:
-        """Each rank takes a part of what it plans, so unlike inputs lose the other parts."""
-        is_split = bool(self._items and self._items.is_split_by_rank)
-        if share.world_size > 1 and has_group() and not self._is_compared:
-            self._is_compared = True
-            # Read twice, to notice an input that is used up or shuffled anew by being read.
-            own, again = (self._items.head() if self._items else self._corpus for _ in range(2))
-            is_split |= not first_given(f"{self._name}/{worker()}", own) == own == again
-        if is_split and share.world_size > 1:
-            problem = "the stream shares its input out itself, so it must be the same on every rank"
-            advice = "do not split it by rank, and seed any shuffle; or pass rank=0, world_size=1"
-            raise DefragError(f"{problem}: {advice}")
+    # Opening and checking the input
 
-    def _identity(self, share: Share) -> str:
-        return digest_of([self._corpus, self._shape])
+    def _find_sources(self, inputs: Inputs) -> list[Source]:
+        """List the input's files, with a scratch folder that is removed together with this stream."""
+        scratch = tempfile.mkdtemp(prefix="defrag-")
+        # Unlike weakref.finalize, this never runs in a forked worker.
+        Finalize(self, shutil.rmtree, [scratch], exitpriority=0)
+        return find_sources(inputs, self._setup.tokenizer.reading(self._settings), Path(scratch))
 
-    def _identity_for(self, state: State, share: Share) -> str:
-        # An earlier release's cannot tell a copy of the corpus from another, so it always goes on.
-        is_earlier = isinstance(state.get("position"), list | tuple)
-        return state["data"] if is_earlier else self._identity(share)
+    def _workers_take_whole_buffers(self) -> bool:
+        """Return whether workers take turns by buffers, as they must if sets or links cross blocks."""
+        if self._iterable is not None and self._iterable.splits_among_workers:
+            return False
+        return bool(self._setup.packer.tying.clustering)
 
-    def _start(self, step: int) -> dict[str, Any]:
-        return Position()._asdict()
+    def _check_required_fields(self) -> None:
+        """Raise DefragError if an option names a field in which no record has a value.
 
-    def _for_worker(self, state: State) -> dict[str, Any] | None:
-        return self._start(0) if state["position"] == self._start(0) else None
+        An iterable without a length may be endless or readable only once, so it is checked later.
+        """
+        required_fields = self._setup.tokenizing.required
+        if not required_fields:
+            return
+        if self._iterable is not None and not self._iterable.has_length:
+            return
+        blocks = (read_block() for read_block in self._reader.read_blocks(epoch=0))
+        refuse_absent(absent_fields(required_fields, blocks), bool(self._packed_folders))
 
-    def _steps(self, state: State, share: Share) -> Iterator[Step]:
-        self._refuse_split_input(share)
-        chunks, size = self._chunks(state), self._settings.chunk_size
-        kept = [field.name for field in self._setup.tokenizing.fields if field.use == KEPT]
-        while step := list(itertools.islice(chunks, state["global_batch"])):
-            for folder in self._folders:
-                folder.refuse_replaced()
-            shape = size, self._setup.pad_id, step[0][0].target_bits is not None
-            samples = (
-                sample_of(*step[place][:2]) if place < len(step) else padding_sample(*shape, kept)
-                for place in share.places(self._batch_size)
+    def _check_same_input_on_all_ranks(self, share: RankShare) -> None:
+        """Raise DefragError if the ranks have different inputs.
+
+        Each rank serves only its own part of what it plans, so the other parts would then be lost.
+        """
+        if share.world_size <= 1:
+            return
+        inputs_differ = self._iterable is not None and self._iterable.is_split_by_rank
+        if has_process_group() and not self._was_compared_across_ranks:
+            self._was_compared_across_ranks = True
+            if not self._matches_other_ranks():
+                inputs_differ = True
+        if inputs_differ:
+            raise DefragError(
+                "the stream shares its input out itself, so it must be the same on every rank: "
+                "do not split it by rank, and seed any shuffle; or pass rank=0, world_size=1"
             )
-            yield [sample | {"epoch": state["epoch"]} for sample in samples], step[-1][2]
 
-    def _chunks(self, state: State) -> Iterator[tuple[Chunks, int, Callable[[], Any]]]:
-        """Each chunk, as a row of some, and what gives the position after it."""
-        saved, buffers = self._resumed(state)
-        for start, parts in buffers:
-            store, buffer = self._setup.tokenizing.in_memory(parts, None)
-            records = records_digest(parts, in_full=bool(self._items))
-            here = Position(*start, records=records, tokens=tokens_digest(buffer))
-            if saved and saved.chunks and not saved.tokens and is_tokenized_as_before(store):
-                saved = saved._replace(tokens=here.tokens)
-            if len(buffer):
-                key = [self._settings.options["seed"], state["epoch"], worker(), *start]
-                settings = self._settings.but(seed=int(digest_of(key)[:8], 16), buffer_size=None)
-                plan, skipped = self._plan(Packer(settings), buffer, here, saved)
-                served = Served(buffer.lengths, settings.chunk_size, plan)
-                plan["doc"] = buffer.docs[plan["doc"]]
-                for some in gather_batches(self._setup, store, plan, skipped):
-                    for at, chunk in enumerate(some.numbers.tolist()):
-                        yield some, at, partial(_after, here, served, chunk + 1)
-            saved = None
-
-    def _resumed(self, state: State) -> tuple[Position | None, Iterator[_Records]]:
-        """The buffers that are left of the epoch, and the position within the first."""
-        epoch, stored = state["epoch"], state["position"]
-        if stored in (self._start(0), [0, 0, 0], (0, 0, 0)):
-            return None, self._own_buffers(epoch, None)
-        if isinstance(stored, list | tuple):
-            place, saved = Position(*stored), earlier_position(state, self._setup, self._sources)
-            # Those releases did not pass the epoch on, so the input may now have another order.
-            if saved and not (epoch and self._items and self._items.has_epochs):
-                return saved, self._own_buffers(epoch, saved)
+    def _matches_other_ranks(self) -> bool:
+        """Return whether this worker's input is that of the same worker on the first rank that asked."""
+        if self._iterable is None:
+            digest = str(self._input_identity)
+            is_repeatable = True
         else:
-            buffers = self._own_buffers(epoch, place := Position(**stored))
-            start, parts = next(buffers, (place[:2], []))
-            if records_digest(parts, in_full=bool(self._items)) == place.records:
-                return place, itertools.chain([(start, parts)], buffers)
-            if self._items:  # files were known by content, so it is their reader that has changed
-                problem = "this state was saved with other data: the items differ, or their order"
-                raise DefragError(f"{problem}; to start the epoch again, load no state")
-        problem = "a saved state's place in the input cannot be told, so its epoch starts again"
-        count = self._reach(epoch, place)
-        log.warning("%s: up to about %d documents may come twice", problem, count)
-        return None, self._own_buffers(epoch, None)
+            # Read twice, to notice an input that is used up or shuffled anew by being read.
+            digest = self._iterable.compute_first_block_digest()
+            is_repeatable = self._iterable.compute_first_block_digest() == digest
+        first_digest = agree_on_value(f"{self._name}/{tuple(get_worker())}", digest)
+        return is_repeatable and digest == first_digest
 
-    def _reach(self, epoch: int, place: Position) -> int:
-        """How many records lie before the end of its buffer, judging blocks by the first few."""
-        blocks = [] if self._items else itertools.islice(self._blocks(epoch), 4)
-        each = max((len(read().lines) for read in blocks), default=ITEMS_PER_BLOCK)
-        most = self._settings.options["buffer_size"] or _BUFFER_DOCUMENTS
-        return place.block * each + place.row + most
+    # Saved states
 
-    def _plan(
-        self, packer: Packer, buffer: Buffer, here: Position, saved: Position | None
-    ) -> tuple[Array, int]:
-        """A plan that holds all that is still to be served, and how many of its chunks to skip."""
-        plan, size = packer.plan_all(buffer, 1), packer.chunk_size
+    def _identify_input(self) -> object:
+        """Return a value that stands for the input's content, as far as that is known before a pass."""
+        if self._iterable is not None:
+            return self._iterable.identify()
+        return compute_corpus_digest(self._sources)
+
+    def _compute_settings_digest(self, chunk_size: int) -> str:
+        """Return a digest of the settings without which a saved position would mean something else."""
+        options = dict[str, Any](self._settings.options)
+        set_options = {
+            name: options[name] for name in _OPTIONS_THAT_DECIDE_BUFFERS if options[name]
+        }
+        vocabulary = self._setup.tokenizer.vocabulary.digest
+        worker_sharing: object = self._workers_take_whole_buffers()
+        if not self._setup.packer.tying.clustering:
+            worker_sharing = []  # Saved states spell it so where there are neither sets nor links.
+        return digest_of([set_options, chunk_size, vocabulary, worker_sharing])
+
+    def _compute_data_digest(self, share: RankShare) -> str:
+        return digest_of([self._input_identity, self._settings_digest])
+
+    def _get_expected_data_digest(self, state: LoaderState, share: RankShare) -> str:
+        """Return the digest that a saved state must have. One from an older release always passes.
+
+        Such a state cannot tell a copy of its corpus from another corpus, so it is never refused.
+        """
+        if is_older_state(state):
+            older_digest: str = state["data"]
+            return older_digest
+        return self._compute_data_digest(share)
+
+    def _make_start_position(self, step: int) -> dict[str, Any]:
+        """Return the start of an epoch. This stream cannot skip steps, so `step` is always 0."""
+        return StreamPosition()._asdict()
+
+    def _split_position_among_workers(self, state: LoaderState) -> dict[str, Any] | None:
+        """Return the epoch's start if the state lies there. No later position suits other workers."""
+        start = self._make_start_position(step=0)
+        if state["position"] == start:
+            return start
+        return None
+
+    def _find_remaining_input(self, state: LoaderState) -> _RemainingInput:
+        """Return what is left of the state's epoch, having checked that its buffer is still the same."""
+        epoch = state["epoch"]
+        if is_older_state(state):
+            return self._find_remaining_input_of_older_state(state)
+        position = StreamPosition(**state["position"])
+        if position == StreamPosition():
+            return _RemainingInput(self._reader.read_buffers(epoch))
+
+        buffers = self._reader.read_buffers(epoch, position)
+        first_buffer = next(buffers, RecordBuffer(position.block, position.row))
+        if self._compute_records_digest(first_buffer) == position.records:
+            return _RemainingInput(itertools.chain([first_buffer], buffers), position)
+        if self._iterable is not None:
+            raise DefragError(
+                "this state was saved with other data: the items differ, or their order; "
+                "to start the epoch again, load no state"
+            )
+        # The files were already recognised by their content, so it is their reader that has changed.
+        return self._restart_epoch(epoch, position)
+
+    # OLDER RELEASES
+    def _find_remaining_input_of_older_state(self, state: LoaderState) -> _RemainingInput:
+        """Return what is left of the epoch of a state that release 0.1 or 0.2 saved."""
+        epoch = state["epoch"]
+        stored_position = StreamPosition(*state["position"])
+        if stored_position == StreamPosition():
+            return _RemainingInput(self._reader.read_buffers(epoch))
+        position = convert_older_position(state, self._setup, self._sources)
+        # Those releases did not pass the epoch on to the input, so its order may differ from theirs.
+        order_may_differ = epoch > 0 and self._iterable is not None and self._iterable.has_epochs
+        if position is None or order_may_differ:
+            return self._restart_epoch(epoch, stored_position)
+        return _RemainingInput(self._reader.read_buffers(epoch, position), position)
+
+    def _restart_epoch(self, epoch: int, lost_position: StreamPosition) -> _RemainingInput:
+        """Return the whole epoch, with a warning that a saved position could not be found again."""
+        log.warning(
+            "a saved state's place in the input cannot be told, so its epoch starts again: "
+            "up to about %d documents may come twice",
+            self._reader.estimate_records_through(epoch, lost_position),
+        )
+        return _RemainingInput(self._reader.read_buffers(epoch))
+
+    def _compute_records_digest(self, records: RecordBuffer) -> str:
+        return compute_records_digest(records.parts, by_content=self._iterable is not None)
+
+    # Packing
+
+    def _generate_steps(self, state: LoaderState, share: RankShare) -> Iterator[StreamStep]:
+        """Group this worker's chunks into global batches, and yield this rank's samples of each."""
+        self._check_same_input_on_all_ranks(share)
+        kept_fields = [field.name for field in self._setup.tokenizing.fields if field.use == KEPT]
+        chunks = self._generate_chunks(state)
+        while global_batch := list(itertools.islice(chunks, state["global_batch"])):
+            for folder in self._packed_folders:
+                folder.refuse_replaced()
+            samples = []
+            for index in share.list_sample_indices(self._batch_size):
+                if index < len(global_batch):
+                    sample = make_sample(global_batch[index].chunks, global_batch[index].row)
+                else:
+                    sample = make_padding_sample(
+                        self._settings.chunk_size,
+                        self._setup.pad_id,
+                        has_targets=global_batch[0].chunks.target_bits is not None,
+                        kept_fields=kept_fields,
+                    )
+                sample["epoch"] = state["epoch"]
+                samples.append(sample)
+            yield StreamStep(samples, global_batch[-1].compute_next_position)
+
+    def _generate_chunks(self, state: LoaderState) -> Iterator[_PackedChunk]:
+        """Yield this worker's chunks, from the state's position to the end of its epoch."""
+        buffers, saved_position = self._find_remaining_input(state)
+        for records in buffers:
+            yield from self._pack_buffer(records, state["epoch"], saved_position)
+            saved_position = None  # It lies in the first buffer.
+
+    def _pack_buffer(
+        self, records: RecordBuffer, epoch: int, saved_position: StreamPosition | None
+    ) -> Iterator[_PackedChunk]:
+        """Tokenize and plan one buffer, and yield its chunks, except what `saved_position` has served."""
+        store, buffer = self._setup.tokenizing.in_memory(records.parts, None)
+        if len(buffer) == 0:
+            return
+        buffer_start = StreamPosition(
+            records.first_block,
+            records.first_row,
+            records=self._compute_records_digest(records),
+            tokens=compute_tokens_digest(buffer),
+        )
+        packer = self._make_packer(records, epoch)
+        plan = packer.plan_all(buffer, 1)
         for note in packer.idle_fields(buffer):
-            self._warn_once(f"in a buffer, {note}")
-        if saved is None:
-            return plan, 0
-        if saved.tokens == here.tokens:
-            if saved.served in ("", Served(buffer.lengths, size, plan).name(saved.chunks)):
-                return plan, saved.chunks
-            return _plan_of(packer, buffer, *unserved(buffer.lengths, size, saved.served)), 0
-        problem = "a saved state's chunks cannot be made again, so its buffer starts again"
-        log.warning("%s: up to %d documents may come twice", problem, len(buffer))
+            self._warnings.warn_once(f"in a buffer, {note}")
+
+        first_chunk = 0
+        if saved_position is not None:
+            saved_position = add_tokens_digest_to_older_position(
+                saved_position, store, buffer_start.tokens
+            )
+            plan, first_chunk = _resume_plan(
+                packer, buffer, plan, saved_position, buffer_start.tokens
+            )
+
+        served_tokens = ServedTokens(buffer.lengths, packer.chunk_size, plan)
+        plan["doc"] = buffer.docs[plan["doc"]]  # Rows of the buffer become documents of the store.
+        for chunks in gather_batches(self._setup, store, plan, first_chunk):
+            for row, chunk_number in enumerate(chunks.numbers.tolist()):
+                position = partial(_make_position, buffer_start, served_tokens, chunk_number + 1)
+                yield _PackedChunk(chunks, row, position)
+
+    def _make_packer(self, records: RecordBuffer, epoch: int) -> Packer:
+        """Return a packer that plans these records as one buffer, with a seed that all ranks share."""
+        seed_parts = [
+            self._settings.options["seed"],
+            epoch,
+            list(get_worker()),
+            records.first_block,
+            records.first_row,
+        ]
+        seed = int(digest_of(seed_parts)[:8], 16)
+        return Packer(self._settings.but(seed=seed, buffer_size=None))
+
+
+def _build_setup(
+    settings: Settings, tokenizer: TokenizerSource | None, packed_folders: list[StoredFolder]
+) -> Setup:
+    """Load the tokenizer and the packer, with the grouping constraints that packed inputs pass on."""
+    runs = [run for folder in packed_folders for run in folder.runs if _records_constraints(run)]
+    inherited = inherit_ties(settings, packed_folders, runs)
+    packer = Packer(inherited.settings)
+    loaded_tokenizer = load_tokenizer(tokenizer, inherited.settings.options, packed_folders)
+    return Setup(packer, loaded_tokenizer, inherited)
+
+
+# OLDER RELEASES
+def _records_constraints(run: Any) -> bool:
+    """Return whether a run's entry in a manifest lists its grouping constraints, as older ones do not.
+
+    Saved states depend on the constraints, so a stream inherits none from such an older folder.
+    """
+    return "ties" in run
+
+
+def _resume_plan(
+    packer: Packer, buffer: Buffer, plan: Array, saved: StreamPosition, tokens_digest: str
+) -> tuple[Array, int]:
+    """Return a plan with all that a saved position has not served, and how many of its chunks to skip.
+
+    `plan` is today's plan of the whole buffer, and `tokens_digest` is the digest of today's tokens.
+    """
+    if saved.tokens != tokens_digest:
+        log.warning(
+            "a saved state's chunks cannot be made again, so its buffer starts again: "
+            "up to %d documents may come twice",
+            len(buffer),
+        )
         return plan, 0
-
-    def _own_buffers(self, epoch: int, first: Position | None) -> Iterator[_Records]:
-        buffers, (number, workers) = self._buffers(epoch, *(first or Position())[:2]), worker()
-        if self._settings.options["keep_together"]:
-            buffers = self._watching_sets(buffers)
-        if self._shares_buffers:
-            buffers = itertools.islice(buffers, 0 if first else number, None, workers)
-        return buffers
-
-    def _warn_once(self, note: str) -> None:
-        if note not in self._said:
-            self._said.add(note)
-            log.warning("%s", note)
-
-    def _watching_sets(self, buffers: Iterator[_Records]) -> Iterator[_Records]:
-        """Says so if a set is not within one buffer. It remembers only so many."""
-        if worker()[1] > 1 and not self._shares_buffers:
-            problem = "a set is parted if the input gives it to several workers"
-            self._warn_once(f"keep_together: {problem}")
-        seen: set[int] = set()
-        for start, parts in buffers:
-            sets = {hash(key) for rows in parts for key in self._sets(rows) if key}
-            if not seen.isdisjoint(sets):
-                problem = "a set lies in several buffers, and is parted"
-                advice = "sort the input by that field, raise buffer_size, or use `pack`"
-                self._warn_once(f"keep_together: {problem}: {advice}")
-            seen = sets if len(seen) > _SETS_REMEMBERED else seen | sets
-            yield start, parts
-
-    def _sets(self, rows: Rows) -> list[str | None]:
-        """The set that each record belongs to."""
-        if field := self._settings.options["keep_together"]:
-            return list(map(values.key, rows.field_values(field)))
-        return [None] * len(rows.lines)
-
-    def _buffers(self, epoch: int, first_block: int, row: int) -> Iterator[_Records]:
-        """The records of each buffer, and where it starts. To finish a set, one may grow to double."""
-        most = self._settings.options["buffer_size"] or _BUFFER_DOCUMENTS
-        parts: list[Rows] = []
-        start, count, size, last_set = (first_block, row), 0, 0, None
-        for number, read in itertools.islice(enumerate(self._blocks(epoch)), first_block, None):
-            rows = read()
-            sets, end = self._sets(rows), len(rows.lines)
-            while row < end:
-                stop = min(row + most - count, end)
-                if count >= most or size >= _BUFFER_BYTES:  # full, so only the last set may go on
-                    bound = min(row + 2 * most - count, end) if size < 2 * _BUFFER_BYTES else row
-                    stop = next((i for i in range(row, bound) if sets[i] != last_set), bound)
-                if stop > row:
-                    parts.append(rows.take(range(row, stop)))
-                    size += rows.size * (stop - row) // end
-                    count, last_set = count + stop - row, sets[stop - 1]
-                has_set_ended = stop == row or not last_set
-                row = stop
-                if has_set_ended and (count >= most or size >= _BUFFER_BYTES):
-                    yield start, parts
-                    parts, start, count, size = [], (number, row), 0, 0
-            row = 0
-        if parts:
-            yield start, parts
-
-    def _blocks(self, epoch: int) -> Iterator[LazyRows]:
-        """This worker's blocks of input."""
-        number, workers = (0, 1) if self._shares_buffers else worker()
-        if self._items is None:
-            rng = random_stream(self._settings.options["seed"], "files", epoch)
-            order = rng.permutation(len(self._sources))
-            if self._settings.options["keep_together"]:  # a set may go on in the next file
-                order.sort()
-            blocks = (read for i in order for read in self._sources[i].blocks())
-            return itertools.islice(blocks, number, None, workers)
-        item_blocks = self._items.blocks(epoch if epoch or self._epoch.was_set else None)
-        if self._items.shares_itself:
-            return item_blocks
-        return itertools.islice(item_blocks, number, None, workers)
+    if (
+        not saved.served
+    ):  # An older release only counted chunks, and its plan is known to be this one.
+        return plan, saved.chunks
+    if saved.served == ServedTokens(buffer.lengths, packer.chunk_size, plan).encode(saved.chunks):
+        return plan, saved.chunks
+    # The planner has changed, so plan anew just the tokens that are left.
+    unserved = decode_unserved_ranges(buffer.lengths, packer.chunk_size, saved.served)
+    return _plan_token_ranges(packer, buffer, unserved), 0
 
 
-def _plan_of(packer: Packer, buffer: Buffer, docs: Array, starts: Array, lengths: Array) -> Array:
-    """A plan of these stretches of its documents, each taken as a document."""
-    left = replace(buffer.take(docs), starts=buffer.starts[docs] + starts, lengths=lengths)
-    plan = packer.plan_all(left, 1) if len(left) else joined([])
+def _plan_token_ranges(packer: Packer, buffer: Buffer, token_ranges: TokenRanges) -> Array:
+    """Plan each range as if it were a document, and return spans that refer to the original documents."""
+    docs, starts, lengths = token_ranges
+    if len(docs) == 0:
+        return joined([])
+    ranges_as_docs = replace(
+        buffer.take(docs), starts=buffer.starts[docs] + starts, lengths=lengths
+    )
+    plan = packer.plan_all(ranges_as_docs, 1)
     plan["start"] += starts[plan["doc"]]
     plan["doc"] = docs[plan["doc"]]
     return plan
 
 
-def _after(buffer: Position, served: Served, chunks: int) -> dict[str, Any]:
-    return buffer._replace(chunks=chunks, served=served.name(chunks))._asdict()
+def _make_position(
+    buffer_start: StreamPosition, served_tokens: ServedTokens, chunks_served: int
+) -> dict[str, Any]:
+    """Return the position for a saved state, once so many chunks of a buffer have been served."""
+    served = served_tokens.encode(chunks_served)
+    return buffer_start._replace(chunks=chunks_served, served=served)._asdict()

@@ -1,19 +1,21 @@
-"""Datasets over one packed folder, or a weighted blend of several.
+"""This module serves the chunks of a packed folder, or of a weighted blend of several, to a DataLoader.
 
-A batch sampler that puts examples of like length together.
+`PackedDataset` is map-style and `PackedStream` is iterable. Both read through `BlendReader`, which
+gives the sample at any position of any epoch. `LengthSortedSampler` batches unpacked examples.
 """
 
+import math
 import operator
 from collections.abc import Iterator, Sequence
 from functools import partial
-from typing import Any
+from typing import cast
 
 import numpy as np
 import xxhash
 from torch.utils.data import Dataset, Sampler
 
-from defrag.batches.layout import chosen_attention
-from defrag.batches.order import STRETCH, Balancer, Blend, BlendShare, sorted_batches
+from defrag.batches.layout import resolve_attention
+from defrag.batches.order import STEPS_PER_STRETCH, Balancer, Blend, BlendShare, batch_by_length
 from defrag.folder.following import FollowedFolder
 from defrag.folder.manifest import source_names
 from defrag.folder.output import job_folder
@@ -25,47 +27,47 @@ from defrag.support.arrays import Array, rows_by_value
 from defrag.support.errors import DefragError, checked_argument, log
 from defrag.support.files import digest_of
 from defrag.support.stores import Url, place_of
-from defrag.training.ranks import Epoch, Ranks, Share, State, worker
-from defrag.training.samples import Bounds, Sample, fragments_in, padding_sample, sample_of
-from defrag.training.stream import Step, Stream
-from defrag.training.window import GrowingWindow, WindowCosts, smallest
+from defrag.training.ranks import LoaderState, RankResolver, RankShare, SharedEpoch, get_worker
+from defrag.training.samples import (
+    WHOLE_CHUNK,
+    Sample,
+    SpanLimits,
+    find_fragments_in_range,
+    make_padding_sample,
+    make_sample,
+)
+from defrag.training.stream import ResumableStream, StreamStep
+from defrag.training.window import AttentionCosts, GrowingWindow, get_smallest_window
 
-_WHOLE_ORDER = 1 << 20  # positions; a longer order is worked out a stretch at a time
-_AT_A_TIME = 512
-_WATCHED = 32  # samples
-
-
-def _opened(folder: Folder, follow: float | None) -> Shards:
-    if follow is None or isinstance(folder, PackedFolder):
-        return stored(folder)
-    if isinstance(path := place_of(folder), Url):
-        raise DefragError(f"follow needs a disk: nothing arrives in {path} before all is packed")
-    followed = FollowedFolder(path, checked_argument("follow", follow, kind=float, low=0))
-    # A finished folder says more of itself: its side, its sources and its fields.
-    return followed if job_folder(followed.path) else stored(folder)
-
-
-def _sample_count(folder: Shards, size: int) -> int:
-    """How many samples of `size` tokens its chunks are cut into."""
-    if folder.chunk_size % size:
-        raise DefragError(f"{size} does not divide {folder.path}'s chunk size, {folder.chunk_size}")
-    if folder.layout["has_targets"] and folder.chunk_size != size:
-        raise DefragError(f"{folder.path} holds fine-tuning examples, which re-cutting would split")
-    return len(folder) * folder.chunk_size // size
+# An epoch of up to this many samples has its whole order in memory, which makes random access fast.
+# The order of a longer one is worked out a page at a time.
+_MAX_SAMPLES_IN_WHOLE_ORDER = 1 << 20
+_SAMPLES_PER_ORDER_PAGE = 512
+# A balanced dataset watches its first few indices. If more than this share of them go backwards, its
+# sampler shuffles.
+_WATCHED_INDICES = 32
+_MAX_BACKWARD_SHARE = 0.25
 
 
 class PackedDataset(Dataset[Sample]):
-    """A map-style dataset, whose order changes with `set_epoch`.
+    """A map-style dataset over packed folders, whose order changes with `set_epoch`.
 
     Args:
-        folders, weights, exhausted, seed: One packed folder or a blend, as for `defrag.shuffle`.
-        pad_to: Samples of padding make its length a multiple of this global batch size, so that a
-            distributed sampler need neither repeat nor drop a chunk.
-        chunk_size: Re-cut the chunks to this divisor of their length.
-        follow: Seconds to wait for each shard of a `pack` that is still writing.
-        balance: Give the chunks of each step a like attention cost, under the default attention or
-            the one named. A step is `pad_to` samples, which must then be read in order.
-        balance_window: The window that training will apply, so that `balance` allows for it.
+        folders: One packed folder, or a list of them to blend.
+        pad_to: Add samples of padding until the length is a multiple of this. Give the global batch
+            size, so that a distributed sampler need neither repeat nor drop a chunk.
+        weights: Each folder's share of the chunks. By default, every chunk comes once an epoch.
+        exhausted: What happens when a weighted folder runs out. "stop" ends the epoch, "repeat" starts
+            the folder again, and "reweigh" goes on without it. By default, weights that would leave
+            chunks out are an error.
+        chunk_size: Cut the chunks into samples of this many tokens, which must divide their length.
+        seed: The seed of the order. With seed 0, epoch 0 has the stored order, which is shuffled too.
+        follow: Read a folder that `pack` is still writing, and wait up to this many seconds for each
+            shard.
+        balance: Give the chunks of each step a similar attention cost, so that no rank waits. True
+            assumes the default attention; otherwise name the mode. A step is `pad_to` samples, and
+            the samples must be read in order.
+        balance_window: The attention window that training will apply, so that `balance` allows for it.
     """
 
     def __init__(
@@ -81,155 +83,108 @@ class PackedDataset(Dataset[Sample]):
         balance: bool | Attention = False,
         balance_window: GrowingWindow | int | None = None,
     ) -> None:
-        self._blended = isinstance(folders, list | tuple)
-        given: Any = folders if self._blended else [folders]
-        self._folders = [_opened(folder, follow) for folder in given]
-        refuse_unlike(self._folders, same_size=not chunk_size)
-        first = self._folders[0].layout
-        size = first["chunk_size"] if chunk_size is None else chunk_size
-        self._size: int = checked_argument("chunk_size", size, kind=int, low=2)
-        self._has_targets, self._pad_id = first["has_targets"], first["pad_id"]
-        sizes = [_sample_count(folder, self._size) for folder in self._folders]
-        manifests = [f.manifest for f in self._folders if isinstance(f, StoredFolder)]
-        self._fields = [name for manifest in manifests for name in manifest.get("fields", ())]
-        self._has_sources = any(map(source_names, manifests))
-        is_finished = len(manifests) == len(self._folders)
-        most = max(most_fragments(own["report"]) for own in manifests) if is_finished else None
-        self._bounds = Bounds(self._size, most, self._folders, exhausted == "repeat")
-
-        self._blend, self._epoch = Blend(sizes, weights, exhausted, seed), Epoch()
-        #: How many samples are not padding.
-        self._count = len(self._blend)
-        self._stretch = self._count if self._count <= _WHOLE_ORDER else _AT_A_TIME
-        self._held: tuple[tuple[int, int], Array, Array] | None = None
-        jobs = [folder.layout["job"] for folder in self._folders]
-        self._digest = digest_of([jobs, sizes, self._blend.weights.tolist(), self._count, seed])
-
+        self._reader = BlendReader(
+            folders,
+            weights=weights,
+            exhausted=exhausted,
+            chunk_size=chunk_size,
+            seed=seed,
+            follow=follow,
+        )
+        self._span_limits = self._reader.span_limits
+        self._epoch = SharedEpoch()
         self._pad_to: int = checked_argument("pad_to", pad_to, kind=int, low=1)
-        self._length: int = self._count + -self._count % self._pad_to
-        self._asked: list[int] = []
+        self._length: int = math.ceil(self._reader.sample_count / self._pad_to) * self._pad_to
+
         if balance and pad_to == 1:
             raise DefragError("balance needs pad_to: the samples that all ranks take in one step")
-        self._costs = self._attention_costs(balance, balance_window)
-        self._balancer = self._balancer_for(self._pad_to)
+        self._reader.prepare_balancing(balance, balance_window)
+        self._balancer = self._reader.make_balancer(samples_per_step=self._pad_to)
+        self._first_indices: list[int] = []
 
     def __len__(self) -> int:
-        self._epoch.follow_accelerate()  # a sampler asks for the length as it starts an epoch
+        self._epoch.follow_accelerate()  # A sampler asks for the length as it starts an epoch.
         return self._length
 
     def __getitem__(self, index: int) -> Sample:
-        if self._balancer and len(self._asked) < _WATCHED:
-            self._watch_order(index)
-        return self._at(
-            self._epoch.number, range(self._length)[operator.index(index)], self._balancer
-        )
+        if self._balancer is not None and len(self._first_indices) < _WATCHED_INDICES:
+            self._warn_if_shuffled(index)
+        # Indexing a range checks the index, and allows negative ones.
+        position = range(self._length)[operator.index(index)]
+        return self._reader.read_sample(self._epoch.number, position, self._balancer)
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch. Each epoch has its own order.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self._epoch.set(epoch)
 
     def max_spans(self, batch_size: int, window: GrowingWindow | int | None = None) -> int:
-        """A `max_spans` for the collator that no batch of this size exceeds, under this window."""
-        return self._bounds.enough(batch_size, smallest(window))
+        """Return a `max_spans` for the collator that no batch of this dataset exceeds.
+
+        Args:
+            batch_size: The number of samples that are collated together.
+            window: The attention window that training will apply, whose cuts add spans.
+        """
+        return self._span_limits.compute_safe_max_spans(batch_size, get_smallest_window(window))
 
     def shares(self) -> list[BlendShare]:
-        """For each folder: the share asked for, the actual one, its chunks, and its passes."""
-        return self._blend.shares([str(folder.path) for folder in self._folders])
+        """Return for each folder the share that was asked for, its actual share, its chunks and passes."""
+        return self._reader.list_shares()
 
-    def state_dict(self) -> dict[str, Any]:
-        """The position belongs to the loader's sampler."""
-        return {"data": self._identity(self._pad_to), "epoch": self._epoch.number}
+    def state_dict(self) -> LoaderState:
+        """Return the epoch and a digest of the data. The position belongs to the loader's sampler."""
+        return {"data": self._reader.compute_digest(self._pad_to), "epoch": self._epoch.number}
 
-    def load_state_dict(self, state: dict[str, Any]) -> None:
-        if state.get("data") != self._identity(self._pad_to):
+    def load_state_dict(self, state: LoaderState) -> None:
+        """Go back to the epoch of a saved state.
+
+        Args:
+            state: A result of `state_dict`, for the same data and settings.
+        """
+        if state.get("data") != self._reader.compute_digest(self._pad_to):
             raise DefragError("this state was saved with other data or settings")
         self.set_epoch(state["epoch"])
 
-    def _attention_costs(
-        self, attention: Attention | bool, window: GrowingWindow | int | None
-    ) -> list[WindowCosts]:
-        if not attention:
-            if window:
-                raise DefragError("balance_window has no effect without balance")
-            return []
-        if not all(isinstance(folder, StoredFolder) for folder in self._folders):
-            problem = "needs every chunk's spans beforehand, so it cannot follow a run"
-            raise DefragError(f"balance {problem}")
-        chosen = chosen_attention(attention, self._has_targets)
-        costs = [WindowCosts(folder, chosen, self._size, window) for folder in self._folders]
-        self._cost_digests = [xxhash.xxh3_64_hexdigest(own.table.tobytes()) for own in costs]
-        return costs
-
-    def _balancer_for(self, step: int) -> Balancer | None:
-        return Balancer(step, self._count) if self._costs else None
-
-    def _identity(self, step: int) -> str:
-        if not self._costs:
-            return self._digest
-        return digest_of([self._digest, self._cost_digests, step, STRETCH])
-
-    def _costs_at(self, epoch: int, first: int, stop: int, step: int) -> Array:
-        corpora, numbers = self._blend.stretch(first, stop, epoch)
-        found = np.empty(len(numbers))
-        for corpus, at in rows_by_value(corpora):
-            found[at] = self._costs[corpus].at(step)[numbers[at]]
-        return found
-
-    def _watch_order(self, index: int) -> None:
-        """A sampler that shuffles would undo the balance."""
-        self._asked.append(index)
-        if len(self._asked) == _WATCHED and (np.diff(self._asked) < 0).mean() > 0.25:
-            advice = 'with Trainer, set train_sampling_strategy="sequential"'
-            log.warning("balance has no effect unless samples are read in order; %s", advice)
-
-    def _at(self, epoch: int, position: int, balancer: Balancer | None) -> Sample:
-        """The sample at any position of any epoch. Beyond the end, it is padding."""
-        if position < self._count:
-            if balancer:
-                position = balancer.source(epoch, position, partial(self._costs_at, epoch))
-            found = self._read(*self._source(epoch, position))
-        else:
-            found = padding_sample(self._size, self._pad_id, self._has_targets, self._fields)
-            found.update(chunk=-1, docs=[])
-            if self._blended or self._has_sources:
-                found["corpus_idx"] = -1
-        found["epoch"], found.bounds = epoch, self._bounds
-        return found
-
-    def _source(self, epoch: int, position: int) -> tuple[int, int]:
-        """The folder that is served at this position, and the number of its sample."""
-        first = position - position % self._stretch
-        if self._held is None or self._held[0] != (epoch, first):
-            stop = min(first + self._stretch, self._count)
-            self._held = (epoch, first), *self._blend.stretch(first, stop, epoch)
-        _, corpora, numbers = self._held
-        return int(corpora[position - first]), int(numbers[position - first])
-
-    def _read(self, corpus: int, number: int) -> Sample:
-        folder, cut = self._folders[corpus], slice(None)
-        # Parts of one chunk lie a whole pass apart, so that the stored order stays shuffled.
-        part, index = divmod(number, len(folder))
-        if self._size < folder.chunk_size:
-            cut = slice(part * self._size, (part + 1) * self._size)
-        shard, row = folder.locate(index)
-        spans = shard.spans[shard.starts[row] : shard.starts[row + 1]]
-        docs = spans["doc"][fragments_in(spans, cut)].tolist()
-        found = sample_of(shard, row, cut)
-        found.data |= {"chunk": index, "docs": docs}
-        for name in self._fields:  # another folder of the blend may keep more
-            found.setdefault(name, [None] * len(docs))
-        if self._blended:
-            found["corpus_idx"] = corpus
-        elif self._has_sources:
-            found["corpus_idx"] = int(shard.sources(np.array(row))) if shard.loads[row] else -1
-        return found
+    def _warn_if_shuffled(self, index: int) -> None:
+        """Note an index, and warn once if the first few show a shuffling sampler, which undoes balance."""
+        self._first_indices.append(index)
+        if len(self._first_indices) < _WATCHED_INDICES:
+            return
+        backward_share = (np.diff(self._first_indices) < 0).mean()
+        if backward_share > _MAX_BACKWARD_SHARE:
+            log.warning(
+                "balance has no effect unless samples are read in order; "
+                'with Trainer, set train_sampling_strategy="sequential"'
+            )
 
 
-class PackedStream(Stream):
-    """A streaming dataset that shares the chunks out among ranks and DataLoader workers.
+class PackedStream(ResumableStream):
+    """A streaming dataset that shares the chunks of packed folders out among ranks and loader workers.
 
-    `batch_size` must be the loader's. The last global batch is filled with samples of padding, or
-    with `drop_last` left out. The other options are those of PackedDataset.
+    Args:
+        folders: One packed folder, or a list of them to blend.
+        batch_size: The loader's batch size, on one rank.
+        drop_last: Leave out a last global batch that is not full. By default, samples of padding fill it.
+        rank: The data-parallel rank of this process. By default it comes from torch.distributed, or
+            else from the launcher's RANK.
+        world_size: The number of data-parallel ranks. Give it together with `rank`, or give neither.
+        weights: Each folder's share of the chunks. By default, every chunk comes once an epoch.
+        exhausted: What happens when a weighted folder runs out. "stop" ends the epoch, "repeat" starts
+            the folder again, and "reweigh" goes on without it. By default, weights that would leave
+            chunks out are an error.
+        chunk_size: Cut the chunks into samples of this many tokens, which must divide their length.
+        seed: The seed of the order. With seed 0, epoch 0 has the stored order, which is shuffled too.
+        follow: Read a folder that `pack` is still writing, and wait up to this many seconds for each
+            shard.
+        balance: Give the chunks of each step a similar attention cost, so that no rank waits. True
+            assumes the default attention; otherwise name the mode.
+        balance_window: The attention window that training will apply, so that `balance` allows for it.
     """
+
+    # A worker's position is the number of its next step. The workers take the steps in turn.
 
     def __init__(
         self,
@@ -247,55 +202,95 @@ class PackedStream(Stream):
         balance: bool | Attention = False,
         balance_window: GrowingWindow | int | None = None,
     ) -> None:
-        options: dict[str, Any] = {"chunk_size": chunk_size, "seed": seed, "follow": follow}
-        self._dataset = PackedDataset(folders, weights=weights, exhausted=exhausted, **options)
+        self._reader = BlendReader(
+            folders,
+            weights=weights,
+            exhausted=exhausted,
+            chunk_size=chunk_size,
+            seed=seed,
+            follow=follow,
+        )
         super().__init__(batch_size, rank, world_size)
-        self._dataset._costs = self._dataset._attention_costs(balance, balance_window)
-        self._drop_last, self._bounds = drop_last, self._dataset._bounds
+        self._reader.prepare_balancing(balance, balance_window)
+        self._span_limits = self._reader.span_limits
+        self._drop_last = drop_last
 
     def __len__(self) -> int:
-        share = self._ranks.share()
-        return self._step_count(share) * len(share.places(self._batch_size))
+        """Return the number of samples that this rank's loader gets in a whole epoch."""
+        share = self._ranks.resolve()
+        return self._count_steps(share) * self._batch_size * len(share.served_ranks)
 
     def set_epoch(self, epoch: int, step: int | None = None) -> None:
-        """`step` skips so many batches of the next pass: a way to resume with other workers."""
+        """Choose the epoch of the next pass. Each epoch has its own order.
+
+        Args:
+            epoch: The epoch's number, from 0.
+            step: Skip this many batches of the next pass. Unlike a saved state, this resumes with any
+                number of loader workers.
+        """
         super().set_epoch(epoch)
         if step is not None:
             step = checked_argument("step", step, kind=int, low=0)
-            self._resumption.ask(self._ranks.share().rank, step)
+            self._resume_request.submit(self._ranks.resolve().rank, step)
             self._end_pass()
 
     def shares(self) -> list[BlendShare]:
-        return self._dataset.shares()
+        """Return for each folder the share that was asked for, its actual share, its chunks and passes."""
+        return self._reader.list_shares()
 
-    def _step_count(self, share: Share) -> int:
-        steps, rest = divmod(self._dataset._count, self._batch_size * share.world_size)
-        return steps + 1 if rest and not self._drop_last else steps
+    def _count_steps(self, share: RankShare) -> int:
+        """Return the number of global batches in an epoch."""
+        global_batch = self._batch_size * share.world_size
+        full_steps, leftover = divmod(self._reader.sample_count, global_batch)
+        if leftover > 0 and not self._drop_last:
+            return full_steps + 1
+        return full_steps
 
-    def _identity(self, share: Share) -> str:
-        return self._dataset._identity(self._batch_size * share.world_size)
+    def _compute_data_digest(self, share: RankShare) -> str:
+        return self._reader.compute_digest(samples_per_step=self._batch_size * share.world_size)
 
-    def _start(self, step: int) -> int:
-        return step + worker()[0]
+    def _make_start_position(self, step: int) -> int:
+        return step + get_worker().number
 
-    def _for_worker(self, state: State) -> int:
-        return self._start(state["position"])
+    def _split_position_among_workers(self, state: LoaderState) -> int:
+        return self._make_start_position(step=state["position"])
 
-    def _steps(self, state: State, share: Share) -> Iterator[Step]:
-        (number, workers), size, chunks = worker(), state["global_batch"], self._dataset._count
-        if self._drop_last and chunks % size and not number:
-            log.warning("drop_last leaves %d of %d chunks out of this epoch", chunks % size, chunks)
-        balancer = self._dataset._balancer_for(size)
-        for step in range(state["position"], self._step_count(share), workers):
-            places = (step * size + place for place in share.places(self._batch_size))
-            samples = [self._dataset._at(state["epoch"], place, balancer) for place in places]
-            yield samples, partial(int, step + workers)
+    def _generate_steps(self, state: LoaderState, share: RankShare) -> Iterator[StreamStep]:
+        """Yield this worker's steps: the one at the state's position, and then one in each round."""
+        worker = get_worker()
+        global_batch = state["global_batch"]
+        sample_count = self._reader.sample_count
+        leftover = sample_count % global_batch
+        if self._drop_last and leftover > 0 and worker.number == 0:
+            log.warning(
+                "drop_last leaves %d of %d chunks out of this epoch", leftover, sample_count
+            )
+
+        balancer = self._reader.make_balancer(samples_per_step=global_batch)
+        indices = share.list_sample_indices(self._batch_size)
+        for step in range(state["position"], self._count_steps(share), worker.worker_count):
+            samples = [
+                self._reader.read_sample(state["epoch"], step * global_batch + index, balancer)
+                for index in indices
+            ]
+            next_step = step + worker.worker_count
+            # Unlike a lambda, a partial can be pickled with the stream for a spawned worker.
+            yield StreamStep(samples, compute_next_position=partial(int, next_step))
 
 
 class LengthSortedSampler(Sampler[list[int]]):
-    """Every example comes once an epoch, and all ranks take the same number of steps.
+    """A batch sampler that puts examples of similar length together, so that batches need little padding.
 
-    So the last step's batches may be smaller, or by one larger, than `batch_size`.
+    Every example comes once an epoch, and all ranks take the same number of steps. So the batches of
+    the last step may be smaller than `batch_size`, or larger by one.
+
+    Args:
+        lengths: The length of each example of the dataset.
+        batch_size: The number of examples in a batch, on one rank.
+        seed: The seed of the order of the batches.
+        rank: The data-parallel rank of this process. By default it comes from torch.distributed, or
+            else from the launcher's RANK.
+        world_size: The number of data-parallel ranks. Give it together with `rank`, or give neither.
     """
 
     def __init__(
@@ -307,29 +302,244 @@ class LengthSortedSampler(Sampler[list[int]]):
         rank: int | None = None,
         world_size: int | None = None,
     ) -> None:
-        self._lengths, self._seed, self._epoch = np.array(lengths, np.int64), seed, Epoch()
-        self._ranks = Ranks(rank, world_size)
+        self._lengths = np.array(lengths, np.int64)
+        self._seed = seed
+        self._epoch = SharedEpoch()
+        self._ranks = RankResolver(rank, world_size)
         self._batch_size: int = checked_argument("batch_size", batch_size, kind=int, low=1)
-        self._step_count(self._ranks.share())
+        self._count_steps(self._ranks.resolve())  # Too few examples fail now, and not later.
 
     def set_epoch(self, epoch: int) -> None:
+        """Choose the epoch. Each epoch has its own order.
+
+        Args:
+            epoch: The epoch's number, from 0.
+        """
         self._epoch.set(epoch)
 
     def __len__(self) -> int:
-        share = self._ranks.share()
-        return self._step_count(share) * len(share.ranks)
+        share = self._ranks.resolve()
+        return self._count_steps(share) * len(share.served_ranks)
 
     def __iter__(self) -> Iterator[list[int]]:
         self._epoch.follow_accelerate()
-        share, rng = self._ranks.share(), np.random.default_rng([self._seed, self._epoch.number])
-        steps = sorted_batches(self._lengths, self._batch_size * share.world_size, rng)
-        if len(steps) > self._step_count(share):  # too few are left to give each rank one
-            steps[-2:] = [np.concatenate(steps[-2:])]
-        return (step[rank :: share.world_size].tolist() for step in steps for rank in share.ranks)
+        share = self._ranks.resolve()
+        rng = np.random.default_rng([self._seed, self._epoch.number])
+        global_batches = batch_by_length(self._lengths, self._batch_size * share.world_size, rng)
+        if len(global_batches) > self._count_steps(share):
+            # The last has too few examples to give each rank one, so it joins the one before it.
+            global_batches[-2:] = [np.concatenate(global_batches[-2:])]
+        return (
+            global_batch[rank :: share.world_size].tolist()
+            for global_batch in global_batches
+            for rank in share.served_ranks
+        )
 
-    def _step_count(self, share: Share) -> int:
-        count, ranks = len(self._lengths), share.world_size
-        if count < ranks:
-            raise DefragError(f"{count} examples are too few for {ranks} ranks")
-        steps, rest = divmod(count, self._batch_size * ranks)
-        return steps + 1 if rest >= ranks else steps
+    def _count_steps(self, share: RankShare) -> int:
+        """Return the steps of an epoch. Leftover examples get a step only if each rank can have one."""
+        example_count = len(self._lengths)
+        if example_count < share.world_size:
+            raise DefragError(f"{example_count} examples are too few for {share.world_size} ranks")
+        full_steps, leftover = divmod(example_count, self._batch_size * share.world_size)
+        if leftover >= share.world_size:
+            return full_steps + 1
+        return full_steps
+
+
+class BlendReader:
+    """Random access to the samples of one or more packed folders, in the order of any epoch.
+
+    Its arguments are those of `PackedDataset`. A corpus is the number of a folder in `folders`.
+    """
+
+    def __init__(
+        self,
+        folders: Folder | Sequence[Folder],
+        *,
+        weights: Sequence[float] | None,
+        exhausted: Exhausted | None,
+        chunk_size: int | None,
+        seed: int,
+        follow: float | None,
+    ) -> None:
+        self._is_blend = isinstance(folders, list | tuple)
+        folder_list = cast(Sequence[Folder], folders if self._is_blend else [folders])
+        self._folders = [_open_folder(folder, follow) for folder in folder_list]
+        refuse_unlike(self._folders, same_size=not chunk_size)
+
+        layout = self._folders[0].layout
+        if chunk_size is None:
+            chunk_size = layout["chunk_size"]
+        self._sample_size: int = checked_argument("chunk_size", chunk_size, kind=int, low=2)
+        self._has_targets = layout["has_targets"]
+        self._pad_id = layout["pad_id"]
+        sample_counts = [_count_samples(folder, self._sample_size) for folder in self._folders]
+
+        # A folder that is still being written has no manifest yet.
+        manifests = [
+            folder.manifest for folder in self._folders if isinstance(folder, StoredFolder)
+        ]
+        self._is_finished = len(manifests) == len(self._folders)
+        self._kept_fields = [name for manifest in manifests for name in manifest.get("fields", ())]
+        # A folder may itself be a stored blend, whose chunks say which source they came from.
+        self._has_sources = any(source_names(manifest) for manifest in manifests)
+        max_fragments = None
+        if self._is_finished:
+            max_fragments = max(most_fragments(manifest["report"]) for manifest in manifests)
+        self.span_limits = SpanLimits(
+            self._sample_size, max_fragments, self._folders, may_repeat=exhausted == "repeat"
+        )
+
+        self._blend = Blend(sample_counts, weights, exhausted, seed)
+        #: The number of samples in an epoch, not counting samples of padding.
+        self.sample_count = len(self._blend)
+        jobs = [folder.layout["job"] for folder in self._folders]
+        self._order_digest = digest_of(
+            [jobs, sample_counts, self._blend.weights.tolist(), self.sample_count, seed]
+        )
+        # The page of the order that was last asked for: its epoch and first position, and its content.
+        self._cached_page: tuple[int, int] | None = None
+        self._cached_order: tuple[Array, Array] = (np.zeros(0), np.zeros(0))
+        # With balancing, these have an entry for each folder.
+        self._costs: list[AttentionCosts] = []
+        self._cost_digests: list[str] = []
+
+    def prepare_balancing(
+        self, balance: Attention | bool, window: GrowingWindow | int | None
+    ) -> None:
+        """Read the attention cost of every sample, if `balance` is True or names an attention mode."""
+        if not balance:
+            if window:
+                raise DefragError("balance_window has no effect without balance")
+            return
+        if not self._is_finished:
+            raise DefragError(
+                "balance needs every chunk's spans beforehand, so it cannot follow a run"
+            )
+        attention = resolve_attention(balance, has_targets=self._has_targets)
+        for folder in self._folders:
+            costs = AttentionCosts(folder, attention, self._sample_size, window)
+            self._costs.append(costs)
+            self._cost_digests.append(xxhash.xxh3_64_hexdigest(costs.table.tobytes()))
+
+    def make_balancer(self, samples_per_step: int) -> Balancer | None:
+        """Return a balancer for `read_sample`, or None if balancing is off."""
+        if not self._costs:
+            return None
+        return Balancer(samples_per_step, self.sample_count)
+
+    def compute_digest(self, samples_per_step: int) -> str:
+        """Return a digest of all that decides the order. Only a balanced order depends on the step size."""
+        if not self._costs:
+            return self._order_digest
+        return digest_of(
+            [self._order_digest, self._cost_digests, samples_per_step, STEPS_PER_STRETCH]
+        )
+
+    def list_shares(self) -> list[BlendShare]:
+        """Return what each folder contributes to an epoch."""
+        return self._blend.shares([str(folder.path) for folder in self._folders])
+
+    def read_sample(self, epoch: int, position: int, balancer: Balancer | None) -> Sample:
+        """Return the sample at a position of an epoch. Beyond the epoch's end, it is all padding."""
+        if position < self.sample_count:
+            if balancer is not None:
+                look_up_costs = partial(self._look_up_costs, epoch)
+                position = balancer.find_plain_position(epoch, position, look_up_costs)
+            corpus, sample_number = self._find_sample(epoch, position)
+            sample = self._read_from_folder(corpus, sample_number)
+        else:
+            sample = self._make_padding()
+        sample["epoch"] = epoch
+        sample.span_limits = self.span_limits
+        return sample
+
+    def _look_up_costs(self, epoch: int, first: int, stop: int, step: int) -> Array:
+        """Return the attention costs at the positions first:stop of an epoch, at this training step."""
+        corpora, sample_numbers = self._blend.stretch(first, stop, epoch)
+        costs = np.empty(len(sample_numbers))
+        for corpus, rows in rows_by_value(corpora):
+            costs[rows] = self._costs[corpus].at_step(step)[sample_numbers[rows]]
+        return costs
+
+    def _find_sample(self, epoch: int, position: int) -> tuple[int, int]:
+        """Return the corpus that is served at this position, and the sample's number within it."""
+        page_size = _SAMPLES_PER_ORDER_PAGE
+        if self.sample_count <= _MAX_SAMPLES_IN_WHOLE_ORDER:
+            page_size = self.sample_count
+        first = position - position % page_size
+        if self._cached_page != (epoch, first):
+            stop = min(first + page_size, self.sample_count)
+            self._cached_order = self._blend.stretch(first, stop, epoch)
+            self._cached_page = (epoch, first)
+        corpora, sample_numbers = self._cached_order
+        return int(corpora[position - first]), int(sample_numbers[position - first])
+
+    def _read_from_folder(self, corpus: int, sample_number: int) -> Sample:
+        """Read one sample of a folder, and note in it where it came from.
+
+        If chunks are cut into several samples, the first parts of all chunks are numbered before all
+        the second parts. The parts of one chunk thus lie far apart, and the stored order stays shuffled.
+        """
+        folder = self._folders[corpus]
+        part, chunk_number = divmod(sample_number, len(folder))
+        token_range = WHOLE_CHUNK
+        if self._sample_size < folder.chunk_size:
+            token_range = slice(part * self._sample_size, (part + 1) * self._sample_size)
+
+        shard, row = folder.locate(chunk_number)
+        spans = shard.spans[shard.starts[row] : shard.starts[row + 1]]
+        docs = spans["doc"][find_fragments_in_range(spans, token_range)].tolist()
+        sample = make_sample(shard, row, token_range)
+        sample["chunk"] = chunk_number
+        sample["docs"] = docs
+        for (
+            name
+        ) in self._kept_fields:  # Another folder of the blend may keep fields that this lacks.
+            sample.setdefault(name, [None] * len(docs))
+
+        if self._is_blend:
+            sample["corpus_idx"] = corpus
+        elif self._has_sources:
+            has_tokens = shard.loads[row] > 0  # Removals may have emptied the chunk.
+            sample["corpus_idx"] = int(shard.sources(np.array(row))) if has_tokens else -1
+        return sample
+
+    def _make_padding(self) -> Sample:
+        """Return a sample of padding that has the same keys as the real samples."""
+        sample = make_padding_sample(
+            self._sample_size,
+            self._pad_id,
+            has_targets=self._has_targets,
+            kept_fields=self._kept_fields,
+        )
+        sample["chunk"] = -1
+        sample["docs"] = []
+        if self._is_blend or self._has_sources:
+            sample["corpus_idx"] = -1
+        return sample
+
+
+def _open_folder(folder: Folder, follow: float | None) -> Shards:
+    """Open a packed folder. With `follow`, a number of seconds to wait, it may still be being written."""
+    if follow is None or isinstance(folder, PackedFolder):
+        return stored(folder)
+    path = place_of(folder)
+    if isinstance(path, Url):
+        raise DefragError(f"follow needs a disk: nothing arrives in {path} before all is packed")
+    followed = FollowedFolder(path, checked_argument("follow", follow, kind=float, low=0))
+    if job_folder(followed.path):
+        return followed
+    # The folder is finished, and so its manifest tells more: its split, its sources and its fields.
+    return stored(folder)
+
+
+def _count_samples(folder: Shards, sample_size: int) -> int:
+    """Return how many samples of this size a folder's chunks give, if they can be cut to that size."""
+    if folder.chunk_size % sample_size != 0:
+        raise DefragError(
+            f"{sample_size} does not divide {folder.path}'s chunk size, {folder.chunk_size}"
+        )
+    if folder.layout["has_targets"] and folder.chunk_size != sample_size:
+        raise DefragError(f"{folder.path} holds fine-tuning examples, which re-cutting would split")
+    return len(folder) * folder.chunk_size // sample_size

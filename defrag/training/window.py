@@ -1,5 +1,10 @@
-"""An attention window that grows during training. Only the mask changes, so it suits any folder."""
+"""This module has an attention window that grows during training, and the attention costs under it.
 
+A window of N tokens adds an attention boundary at each multiple of N from a chunk's start. It is
+applied to batches after the collator. Only the mask changes, so it suits any packed folder.
+"""
+
+import math
 from collections.abc import Mapping
 from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any, TypeVar
@@ -7,27 +12,39 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from defrag.batches.layout import Stops
-from defrag.batches.order import attention_costs
+from defrag.batches.layout import AttentionBoundaries
+from defrag.batches.order import compute_attention_costs
 from defrag.batches.parallelism import Parallelism
 from defrag.folder.reader import Shards
 from defrag.options import Attention
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, checked_argument
-from defrag.training.collator import Collator, fragments_of, varlen_inputs
-from defrag.training.isolation import check_in_training
+from defrag.training.collator import (
+    Collator,
+    build_fragment_inputs,
+    build_varlen_inputs,
+    check_max_spans,
+)
+from defrag.training.isolation import check_isolation_in_training
 
-AnyTrainer = TypeVar("AnyTrainer")
-_RUNGS = 8
+TrainerT = TypeVar("TrainerT")
+
+# Attention costs are worked out at this many sizes of a growing window. More sizes balance the steps
+# better, but each takes 4 bytes for every sample.
+_COSTED_WINDOW_SIZES = 8
 
 
 @dataclass(frozen=True)
 class GrowingWindow:
-    """Grows evenly from `start` tokens to `end`, usually the chunk size, over `steps` of the optimizer.
+    """An attention window that grows linearly with the optimizer's steps.
 
     Args:
-        steps: About two thirds of the run's. From then on, the window stays at `end`.
-        kernel_inputs: As the collator's. A batch that had one span a row gets them now, as it has several.
+        start: The window at step 0, in tokens.
+        end: The final window, which is usually the chunk size.
+        steps: The step at which the window reaches `end`, where it then stays. About two thirds of the
+            run's steps is a good value.
+        kernel_inputs: Add cu_seq_lens and `seq_idx` to a batch that lacks them. The collator leaves
+            them out where each row is one span, but under a window a row has several.
     """
 
     start: int = 32
@@ -42,90 +59,154 @@ class GrowingWindow:
         checked_argument("steps", self.steps, kind=int, low=1)
 
     def at(self, step: int) -> int:
-        """The window once the optimizer has made so many steps."""
-        done = min(checked_argument("step", step, kind=int, low=0), self.steps)
-        return int(self.start + (self.end - self.start) * done // self.steps)
+        """Return the window's size in tokens at a step.
+
+        Args:
+            step: The number of steps that the optimizer has made.
+        """
+        step = checked_argument("step", step, kind=int, low=0)
+        growth = (self.end - self.start) * min(step, self.steps) // self.steps
+        return int(self.start + growth)
 
     def apply(self, batch: Mapping[str, Any], step: int) -> dict[str, Any]:
-        """A collated `batch`, on any device, under the window of this `step`. It is not changed itself."""
-        Parallelism.of(None).refuse_parted_rows("a growing window")
-        stops, mask = (
-            _stops_of(batch).windowed(window := self.at(step)),
-            batch.get("attention_mask"),
-        )
-        found: dict[str, Any] = {"position_ids": torch.from_numpy(stops.positions())}
-        if mask is not None:
-            found["attention_mask"] = mask = mask.clone()
-            for cut in range(window, mask.shape[-1], window):
-                own = slice(cut, cut + window)
-                mask[..., own, :cut] = mask[..., :cut, own] = torch.finfo(mask.dtype).min
-        if (ends := batch.get("cu_seq_lens_q")) is not None:
-            is_padded = len({*ends[-2:].tolist()}) == 1  # to the length that max_spans asks for
-            found |= varlen_inputs(stops, len(ends) - 1 if is_padded else None)
-        elif mask is None and self.kernel_inputs:
-            found |= varlen_inputs(stops, None)
-        if "seq_idx" in batch or (ends is None and self.kernel_inputs):
-            found["seq_idx"] = torch.from_numpy(stops.span_numbers())
+        """Return a copy of a batch in which attention also stays within the window of this step.
+
+        Args:
+            batch: A batch of `Collator`, on any device. It is not changed.
+            step: The number of steps that the optimizer has made.
+        """
+        Parallelism.detect(trainer=None).check_rows_stay_whole("a growing window")
+        window = self.at(step)
+        boundaries = _read_boundaries(batch).with_window(window)
+
+        updates: dict[str, Any] = {"position_ids": torch.from_numpy(boundaries.positions())}
+        if batch.get("attention_mask") is not None:
+            updates["attention_mask"] = _apply_window_to_mask(batch["attention_mask"], window)
+        updates |= self._rebuild_kernel_inputs(batch, boundaries)
         if "fragment_lens" in batch:
-            found |= fragments_of(stops, batch["fragment_lens"].clip(min=0).sum(1).cpu().numpy())
-        if not (positions := batch["position_ids"]).is_cpu:
-            found |= {k: v.to(positions.device) for k, v in found.items() if torch.is_tensor(v)}
-        return {**batch, **found}
+            token_counts = batch["fragment_lens"].clip(min=0).sum(1).cpu().numpy()
+            updates |= build_fragment_inputs(boundaries, token_counts)
 
-    def attach(self, trainer: AnyTrainer) -> AnyTrainer:
-        """Make a transformers or TRL trainer train under this window. It evaluates without."""
-        own: Any = trainer
-        collator, train_on, is_checked = own.data_collator, own.training_step, False
-        if not isinstance(collator, Collator):
-            advice = "pass data_collator=Collator(), and to TRL no padding_free"
-            raise DefragError(f"a growing window needs defrag's batches: {advice}")
+        positions = batch["position_ids"]
+        if not positions.is_cpu:
+            for key, value in updates.items():
+                if torch.is_tensor(value):
+                    updates[key] = value.to(positions.device)
+        return {**batch, **updates}
 
-        def training_step(model: Any, inputs: Any, *others: Any, **options: Any) -> Any:
-            nonlocal is_checked
-            step, parallelism = own.state.global_step, Parallelism.of(own)
-            if not is_checked:  # only now is the model on its device, with its kernels and types
-                parallelism.refuse_parted_rows("a growing window")
-                windowed = replace(collator, window=self.at(step))
-                if bounds := getattr(own.train_dataset, "_bounds", None):
-                    windowed._refuse_small_max_spans(bounds, own.args.train_batch_size)
-                check_in_training(own.model, windowed, inputs)
-                is_checked = True
-            inputs = parallelism.fitted(self.apply(inputs, step), True, is_padding_free=False)
-            return train_on(model, inputs, *others, **options)
+    def attach(self, trainer: TrainerT) -> TrainerT:
+        """Make a trainer train under this window, and return it. Evaluation runs without the window.
 
-        own.training_step = training_step
+        Args:
+            trainer: A transformers or TRL trainer whose `data_collator` is defrag's `Collator`.
+        """
+        _wrap_training_step(trainer, self)
         return trainer
 
+    def _rebuild_kernel_inputs(
+        self, batch: Mapping[str, Any], boundaries: AttentionBoundaries
+    ) -> dict[str, Any]:
+        """Return cu_seq_lens and `seq_idx` for the new boundaries, as far as this batch needs them."""
+        inputs: dict[str, Any] = {}
+        cu_seqlens = batch.get("cu_seq_lens_q")
+        if cu_seqlens is not None:
+            # An empty last span shows that the collator's max_spans fixed the length, so keep it.
+            last_start, last_end = cu_seqlens[-2:].tolist()
+            max_spans = len(cu_seqlens) - 1 if last_start == last_end else None
+            inputs |= build_varlen_inputs(boundaries, max_spans)
+        elif self.kernel_inputs and batch.get("attention_mask") is None:
+            inputs |= build_varlen_inputs(boundaries, max_spans=None)
+        if "seq_idx" in batch or (cu_seqlens is None and self.kernel_inputs):
+            inputs["seq_idx"] = torch.from_numpy(boundaries.span_numbers())
+        return inputs
 
-def smallest(window: GrowingWindow | int | None) -> int | None:
-    return window.start if isinstance(window, GrowingWindow) else window
+
+def get_smallest_window(window: GrowingWindow | int | None) -> int | None:
+    """Return the size at which a growing window starts. A fixed size, or None, is returned as it is."""
+    if isinstance(window, GrowingWindow):
+        return window.start
+    return window
 
 
-class WindowCosts:
-    """Each sample's attention cost in a folder, at a few of the windows that a run passes through."""
+class AttentionCosts:
+    """The attention cost of each sample of a folder, at a few of the window sizes that a run goes through."""
 
     def __init__(
-        self, folder: Shards, attention: Attention, size: int, window: GrowingWindow | int | None
+        self,
+        folder: Shards,
+        attention: Attention,
+        sample_size: int,
+        window: GrowingWindow | int | None,
     ) -> None:
         if not isinstance(window, GrowingWindow):
-            window = GrowingWindow(window or size, end=window or size, steps=1)
+            fixed_size = window or sample_size
+            window = GrowingWindow(fixed_size, end=fixed_size, steps=1)
         self._window = window
-        self._sizes = sorted(
-            {window.at(-(-window.steps * n // _RUNGS)) for n in range(1, _RUNGS + 1)}
+        sizes = set()
+        for stage in range(1, _COSTED_WINDOW_SIZES + 1):
+            step = math.ceil(window.steps * stage / _COSTED_WINDOW_SIZES)
+            sizes.add(window.at(step))
+        self._window_sizes = sorted(sizes)
+        #: The costs, with a row for each window size and a column for each sample.
+        self.table = compute_attention_costs(folder, attention, sample_size, self._window_sizes)
+
+    def at_step(self, step: int) -> Array:
+        """Return each sample's cost under the window size that is nearest to the one of this step."""
+        distances = np.abs(np.subtract(self._window_sizes, self._window.at(step)))
+        return np.asarray(self.table[distances.argmin()])
+
+
+def _wrap_training_step(trainer: Any, window: GrowingWindow) -> None:
+    """Replace a trainer's `training_step` by one that first applies the window to its batch."""
+    collator = trainer.data_collator
+    if not isinstance(collator, Collator):
+        raise DefragError(
+            "a growing window needs defrag's batches: "
+            "pass data_collator=Collator(), and to TRL no padding_free"
         )
-        self.table = attention_costs(folder, attention, size, self._sizes)
+    original_training_step = trainer.training_step
+    is_checked = False
 
-    def at(self, step: int) -> Array:
-        nearest = np.abs(np.subtract(self._sizes, self._window.at(step))).argmin()
-        return np.asarray(self.table[nearest])
+    def training_step(model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
+        nonlocal is_checked
+        step = trainer.state.global_step
+        parallelism = Parallelism.detect(trainer)
+        if not is_checked:  # Only now is the model on its device, with its kernels and types.
+            parallelism.check_rows_stay_whole("a growing window")
+            windowed_collator = replace(collator, window=window.at(step))
+            span_limits = getattr(trainer.train_dataset, "_span_limits", None)
+            check_max_spans(windowed_collator, span_limits, trainer.args.train_batch_size)
+            check_isolation_in_training(trainer.model, windowed_collator, inputs)
+            is_checked = True
+        inputs = window.apply(inputs, step)
+        inputs = parallelism.adapt_batch(inputs, needs_isolation=True, is_padding_free=False)
+        return original_training_step(model, inputs, *args, **kwargs)
+
+    trainer.training_step = training_step
 
 
-def _stops_of(batch: Mapping[str, Any]) -> Stops:
-    mask, offsets = batch.get("attention_mask"), batch.get("chunk_offsets")
+def _read_boundaries(batch: Mapping[str, Any]) -> AttentionBoundaries:
+    """Recover the attention boundaries of a collated batch, or raise DefragError if it lacks them."""
+    mask = batch.get("attention_mask")
     if "position_ids" not in batch or (mask is not None and mask.ndim != 4):
         raise DefragError("a window needs a batch of defrag's Collator: positions, and no 2D mask")
     if "cu_seq_lens_q" in batch and "seq_idx" not in batch:
-        problem = "this padding-free batch does not say where its chunks start"
-        raise DefragError(f"{problem}: keep kernel_inputs, or use Collator(window=...)")
-    positions = batch["position_ids"].cpu().numpy()
-    return Stops.of_positions(positions, None if offsets is None else offsets.cpu().numpy())
+        raise DefragError(
+            "this padding-free batch does not say where its chunks start: "
+            "keep kernel_inputs, or use Collator(window=...)"
+        )
+    chunk_offsets = batch.get("chunk_offsets")
+    if chunk_offsets is not None:
+        chunk_offsets = chunk_offsets.cpu().numpy()
+    return AttentionBoundaries.from_positions(batch["position_ids"].cpu().numpy(), chunk_offsets)
+
+
+def _apply_window_to_mask(mask: torch.Tensor, window: int) -> torch.Tensor:
+    """Return a copy of an additive 4D mask in which tokens of different windows do not see each other."""
+    mask = mask.clone()
+    for start in range(window, mask.shape[-1], window):
+        hidden = torch.finfo(mask.dtype).min
+        in_window = slice(start, start + window)
+        mask[..., in_window, :start] = hidden
+        mask[..., :start, in_window] = hidden
+    return mask

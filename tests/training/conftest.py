@@ -6,7 +6,7 @@ from support import tiny_model
 
 @pytest.fixture
 def flash_model(monkeypatch):
-    """transformers' own dispatch, down to the two kernels, which need a GPU and so are written out."""
+    """Return a model on transformers' flash-attention path, with its two GPU kernels written in torch."""
     import torch
     from transformers import modeling_flash_attention_utils as flash
 

@@ -1,4 +1,4 @@
-"""Balanced steps hold the same chunks, resume alike, and keep no rank waiting."""
+"""Balancing evens out each step's attention costs, serves the same chunks, and can be resumed."""
 
 from collections import Counter
 from types import SimpleNamespace
@@ -22,6 +22,7 @@ def folders(tmp_path_factory):
 
 
 def waiting(costs, ranks=8):
+    """Return the mean ratio of a step's highest cost to its average cost. At 1, no rank waits."""
     steps = np.reshape(costs[: (len(costs) - 1) // ranks * ranks], (-1, ranks))
     return (steps.max(axis=1) / steps.mean(axis=1)).mean()
 
@@ -35,7 +36,7 @@ def names(samples):
 
 
 @pytest.mark.parametrize("size", [64, 32])
-def test_steps_are_even_and_each_window_keeps_its_chunks(folders, size):
+def test_balanced_steps_are_even_and_each_stretch_keeps_its_chunks(folders, size):
     options = {"weights": [3, 1], "exhausted": "stop", "chunk_size": size, "batch_size": 8}
     plain, even = (list(PackedStream(folders, balance=b, **options)) for b in (False, True))
     assert waiting(costs_of(even)) < 1.05 and waiting(costs_of(plain)) > 1.25
@@ -97,7 +98,7 @@ def megatron(folder, length, split="1,0,0", fast=False, config=None, **options):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_megatron_balances_aligns_and_loads_fast(folders):
+def test_the_megatron_dataset_supports_balance_align_and_fast_cache_load(folders):
     def spans(dataset):
         return [tuple(sample["cu_seqlens"].diff().tolist()) for sample in dataset]
 

@@ -1,4 +1,4 @@
-"""A batch's bound is known before the first step."""
+"""The most attention spans that a batch can have is known, and checked, before the first step."""
 
 import itertools
 
@@ -27,7 +27,7 @@ def spans_in(batch):
 @pytest.mark.parametrize(
     "form", [{}, {"form": "padding_free"}, {"form": "padding_free", "align": 8}], ids=str
 )
-def test_the_first_batch_fails_exactly_if_some_batch_could(folder, form):
+def test_max_spans_fails_at_the_first_batch_exactly_if_some_batch_could_exceed_it(folder, form):
     cases = itertools.product(("group", "document", "chunk"), (None, 5, 36), (None, 80))
     for attention, window, size in cases:
         dataset, options = PackedDataset(folder, chunk_size=size), {"attention": attention, **form}
@@ -40,7 +40,7 @@ def test_the_first_batch_fails_exactly_if_some_batch_could(folder, form):
             Collator(**options, window=window, max_spans=worst - 1)(samples[:3])
 
 
-def test_streams_and_fine_tuning_data_know_their_bound(pack):
+def test_streams_and_fine_tuning_data_give_a_safe_max_spans(pack):
     options = {"tokenizer": "bytes", "chunk_size": 240, "batch_size": 2}
     examples = pack(
         [{"prompt": "q" * (i % 7), "completion": "a"} for i in range(1, 40)], 64, max_spans=3
@@ -59,7 +59,7 @@ def test_streams_and_fine_tuning_data_know_their_bound(pack):
         OnTheFlyStream(RECORDS, **options).max_spans(2)
 
 
-def test_an_attached_window_is_allowed_for_before_the_first_step(folder, tmp_path):
+def test_max_spans_is_checked_against_an_attached_window_before_the_first_step(folder, tmp_path):
     dataset, window = PackedDataset(folder), GrowingWindow(16, end=240, steps=2)
     arguments = TrainingArguments(
         tmp_path, max_steps=1, per_device_train_batch_size=2, use_cpu=True

@@ -27,7 +27,7 @@ def folder(tmp_path_factory):
 
 
 def spans_alone(folder, attention):
-    """For each chunk, the tokens of each attention span, straight from the files."""
+    """Return for each chunk the tokens of each attention span, read straight from the files."""
     chunks, spans = load(folder.path)
     key = {"chunk": "chunk", "group": "group", "document": "offset"}[attention]
     return [
@@ -69,7 +69,7 @@ def test_logits_and_loss_equal_those_of_the_spans_alone(folder, form, attention,
         assert batch["cu_seq_lens_q"].diff().tolist() == [x.numel() for row in alone for x in row]
 
 
-def test_a_relative_changes_the_logits_and_a_stranger_does_not(folder):
+def test_a_related_document_changes_the_logits_and_an_unrelated_one_does_not(folder):
     sample = next(
         s
         for s in PackedDataset(folder)
@@ -159,7 +159,7 @@ def rows_of_examples(attention):
 
 
 @pytest.mark.parametrize(("attention", "dropped"), [("chunk", []), ("document", ["doc_lengths"])])
-def test_each_example_of_a_row_weighs_one(tmp_path, attention, dropped):
+def test_the_loss_weights_of_each_example_add_up_to_one(tmp_path, attention, dropped):
     from transformers import TrainingArguments
 
     from defrag.training import WeightedLossTrainer
@@ -192,7 +192,7 @@ def test_rows_that_do_not_tell_their_examples_apart_get_no_weights():
 
 @pytest.fixture
 def recut(pack):
-    """Samples of four tokens, of one token, and twice of none."""
+    """Return four samples: one of four tokens, one of a single token, and two of only padding."""
     samples = PackedDataset(pack(["abcd"], 16), chunk_size=4)
     assert [sample["fragment_lens"] for sample in samples] == [[4], [1], [], []]
     return samples
@@ -274,7 +274,7 @@ def test_pack_dataset_takes_slices_and_streams_and_can_be_saved(tmp_path, monkey
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_megatrons_builder_serves_groups(folder):
+def test_megatrons_builder_serves_each_group_as_an_attention_span(folder):
     from megatron.core.datasets.blended_megatron_dataset_builder import (
         BlendedMegatronDatasetBuilder,
     )

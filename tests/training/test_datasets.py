@@ -23,7 +23,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:.*(set_vital|worker processes)")
 
 
 def real(samples):
-    """Each sample's tokens without padding."""
+    """Return each sample's tokens without padding."""
     return [tuple(s["input_ids"][: sum(s["fragment_lens"])].tolist()) for s in samples]
 
 
@@ -37,7 +37,7 @@ def flat(found):
 
 @pytest.fixture
 def folder(pack):
-    """Eleven chunks, each different."""
+    """Return a packed folder of eleven different chunks."""
     return pack([f"document {i:02d}" for i in range(11)], 16)
 
 
@@ -87,7 +87,7 @@ def test_epochs_reshuffle_also_in_persistent_workers(folder, kind):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("kind", ["map", "stream", "on the fly"])
-def test_resuming_at_every_step_gives_the_same_rest(folder, tmp_path, kind, workers):
+def test_resuming_at_any_step_gives_the_same_remaining_batches(folder, tmp_path, kind, workers):
     files = [
         write(tmp_path / f"{i}.jsonl", jsonl(topical(9, words=(2, 9), seed=i))) for i in range(3)
     ]
@@ -168,7 +168,7 @@ def test_a_recut_sample_and_padding_carry_the_kept_fields(pack):
     st.integers(0, 5),
     st.data(),
 )
-def test_blend_proportions_hold_in_every_stretch(corpora, seed, data):
+def test_blend_proportions_hold_in_every_range_of_positions(corpora, seed, data):
     sizes, weights = map(np.array, zip(*corpora, strict=True))
     for exhausted in ("stop", "repeat", "reweigh"):
         blend = Blend(sizes, weights, exhausted, seed)
@@ -265,7 +265,7 @@ def test_jsonl_random_access_notices_a_change(tmp_path):
 # A real run with small shards, which waits before its third until the file `go` exists.
 SLOW_WRITER = """
 import os, sys, time, defrag
-from defrag._run import writing
+from defrag.run import writing
 gather, writing.chunks_per_shard = writing.gather_shard, lambda *_: 10
 def held(place, layout, shard, pile):
     while shard == 2 and not os.path.exists("go"):
@@ -276,18 +276,18 @@ defrag.pack(sys.argv[1], "out", tokenizer="bytes", chunk_size=2048, workers=1)
 """
 
 
-@pytest.mark.parametrize("fate", ["finishes", "dies", "stalls"])
-def test_training_follows_a_folder_that_is_being_written(tmp_path, corpus, packed, fate):
+@pytest.mark.parametrize("outcome", ["finishes", "dies", "stalls"])
+def test_training_follows_a_folder_that_is_being_written(tmp_path, corpus, packed, outcome):
     with subprocess.Popen([sys.executable, "-c", SLOW_WRITER, corpus], cwd=tmp_path) as writer:
         try:
             samples = iter(PackedStream(tmp_path / "out", batch_size=1, follow=120))
             early = [next(samples) for _ in range(20)]
             assert not (tmp_path / "out/manifest.json").exists()
-            if fate == "finishes":
+            if outcome == "finishes":
                 (tmp_path / "go").touch()
                 assert real([*early, *samples]) == real(PackedDataset(packed))
                 assert writer.wait() == 0
-            elif fate == "dies":
+            elif outcome == "dies":
                 writer.kill()
                 with pytest.raises(defrag.DefragError, match="died"):
                     next(samples)
@@ -298,7 +298,7 @@ def test_training_follows_a_folder_that_is_being_written(tmp_path, corpus, packe
             writer.kill()
 
 
-def test_on_the_fly_refuses_what_would_lose_records():
+def test_on_the_fly_refuses_a_dict_and_a_generator_shared_by_workers():
     options = {"tokenizer": "bytes", "chunk_size": 16, "batch_size": 1}
     with pytest.raises(defrag.DefragError, match="not dict"):
         OnTheFlyStream({"train": ["a text"]}, **options)
@@ -308,7 +308,9 @@ def test_on_the_fly_refuses_what_would_lose_records():
 
 
 @pytest.mark.parametrize("source", ["file", "list", "generator"])
-def test_on_the_fly_refuses_a_mistyped_field_and_takes_a_late_one(records, tmp_path, source):
+def test_on_the_fly_refuses_a_misspelled_field_but_accepts_one_that_appears_late(
+    records, tmp_path, source
+):
     rows = [*records[:40], {"text": "late", "shelf": 1}]
 
     def samples(field):
@@ -335,7 +337,7 @@ def test_the_stream_keeps_adjacent_sets_whole_across_buffers_and_workers(workers
     assert sorted(found) == [list(range(i + 6, i - 1, -1)) for i in range(0, 700, 7)]
 
 
-def test_the_stream_says_when_it_parts_a_set(caplog):
+def test_the_stream_warns_once_when_it_splits_a_keep_together_set(caplog):
     records = [{"set": i % 60 // 3, "text": "a"} for i in range(120)]
     options = {"keep_together": "set", "buffer_size": 12}
     list(OnTheFlyStream(records, tokenizer="bytes", chunk_size=64, batch_size=1, **options))
@@ -377,7 +379,7 @@ def test_a_rank_whose_last_batch_is_padding_collates_a_kept_field():
     ]
 
 
-def test_a_stream_over_a_packed_folder_keeps_its_sets(pack):
+def test_a_stream_over_a_packed_folder_inherits_its_keep_together_sets(pack):
     records = [{"set": i % 20, "text": f"{i:03d}"} for i in range(100)]
     folder = pack(records, 64, keep_together="set")
 

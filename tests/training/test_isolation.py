@@ -39,7 +39,7 @@ def test_flash_attention_and_sdpa_isolate(flash_model, rows, options):
         assert defrag.check_isolation(model, Collator(**options), rows) is None
 
 
-def test_the_check_sees_what_will_really_be_run(flash_model):
+def test_check_isolation_uses_the_given_collator_and_batch_size(flash_model):
     bare = Collator(kernel_inputs=False)
     defrag.check_isolation(flash_model, bare, batch_size=1)
     with pytest.raises(DefragError, match="does not isolate"):
@@ -76,7 +76,7 @@ def test_recurrent_layers_without_their_kernels_refuse_instead_of_leaking(kind, 
     defrag.check_isolation(model, Collator(attention="chunk"))
 
 
-def test_aligned_spans_and_a_fixed_number_of_them():
+def test_align_pads_each_span_and_max_spans_pads_cu_seq_lens():
     sample = {"input_ids": range(1, 10), "fragment_lens": [3, 2, 3], "fragment_groups": [0, 1, 1]}
     batch = Collator(form="padding_free", align=4, max_spans=4, loss_weights=True)([sample])
     assert batch["input_ids"].tolist() == [[1, 2, 3, 0, 4, 5, 6, 7, 8, 0, 0, 0]]
@@ -93,7 +93,7 @@ def test_aligned_spans_and_a_fixed_number_of_them():
         Collator(align=2)
 
 
-def test_the_weighted_trainer_keeps_the_experts_balanced(pack, tmp_path):
+def test_the_weighted_trainer_adds_the_load_balancing_loss_of_experts(pack, tmp_path):
     rows = [{"input_ids": list(range(i, i + 8)), "labels": list(range(i, i + 8))} for i in (0, 50)]
     dataset = PackedDataset(pack(rows, 8))
     model = built(

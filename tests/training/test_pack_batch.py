@@ -1,4 +1,4 @@
-"""`pack_batch` in `datasets`' own `map`."""
+"""`pack_batch` works inside `datasets`' own `map`, and gives the rows that `pack_dataset` does."""
 
 import json
 import subprocess
@@ -58,21 +58,21 @@ def test_no_token_is_lost_in_many_batches(records, how):
     )
 
 
-def test_it_is_lazy_and_loads_the_tokenizer_once():
+def test_pack_batch_is_lazy_and_loads_the_tokenizer_once():
     def endless():
         while True:
             yield {"text": "again"}
 
-    module._loaded.cache_clear()
+    module._load_requested_tokenizer.cache_clear()
     features = datasets.Features({"text": datasets.Value("string")})
     assert (
         len(list(mapped(datasets.IterableDataset.from_generator(endless, features), 10).take(5)))
         == 5
     )
-    assert module._loaded.cache_info().misses == 1
+    assert module._load_requested_tokenizer.cache_info().misses == 1
 
 
-def test_it_needs_no_torch_and_refuses_what_would_lose_tokens():
+def test_pack_batch_needs_no_torch_and_refuses_options_that_would_lose_tokens():
     script = (
         "import sys, defrag; defrag.pack_batch({'text': ['a']}, tokenizer='bytes', chunk_size=8); "
     )

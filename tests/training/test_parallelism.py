@@ -1,4 +1,4 @@
-"""Where a trainer spreads a batch over devices, it is right or refused before the first step.
+"""A batch that a trainer spreads over devices stays isolated, or is refused before the first step.
 
 A CPU cannot start those modes. So each trainer is told that it is in one, and what the mode does
 to a batch or a model is done with torch's and accelerate's own code.
@@ -51,7 +51,7 @@ class Stepped(Exception):
 
 @pytest.fixture
 def first_step(folder, tmp_path, monkeypatch):
-    """What a trainer's first step is given in a mode."""
+    """Return a function that runs a trainer in a parallel mode, and gives its first step's inputs."""
 
     def run(
         collator,
@@ -120,15 +120,15 @@ def test_data_parallel_gets_every_row_isolated(first_step, flash_model, monkeypa
 
 
 @pytest.mark.parametrize("workers", [0, 1])
-def test_what_cannot_be_right_is_refused_also_in_a_worker(first_step, workers):
+def test_an_unsupported_parallelism_is_refused_even_in_a_loader_worker(first_step, workers):
     with pytest.raises(DefragError, match="cannot part a padding-free batch"):
         first_step(Collator(form="padding_free"), gpus=2, dataloader_num_workers=workers)
     with pytest.raises(DefragError, match="context parallelism"):
         first_step(Collator(), CONTEXT, dataloader_num_workers=workers)
 
 
-def test_a_worker_that_is_sent_the_collator_knows_the_mode(first_step, folder):
-    """As a spawned one is, which takes seconds to start."""
+def test_a_pickled_collator_tells_a_worker_the_trainers_parallelism(first_step, folder):
+    """Pickling stands in for a spawned worker, which would take seconds to start."""
     sent = first_step(lambda _: {"collator": pickle.dumps(Collator())}, gpus=2)["collator"]
     for workers in (0, 1):
         loader = DataLoader(
@@ -181,7 +181,9 @@ def test_a_window_and_the_weighted_loss_need_whole_rows(first_step, mode):
             first_step(whole, mode, **options)
 
 
-def test_the_rows_of_pack_dataset_refuse_for_trl(first_step, monkeypatch, tmp_path):
+def test_the_result_of_pack_dataset_refuses_a_trl_trainer_whose_parallelism_would_leak(
+    first_step, monkeypatch, tmp_path
+):
     monkeypatch.setattr(datasets.config, "HF_DATASETS_CACHE", tmp_path)
     texts, options = datasets.Dataset.from_list(RECORDS), {"tokenizer": "bytes", "chunk_size": 96}
     parted, whole = (defrag.pack_dataset(texts, **options, attention=a) for a in (None, "chunk"))
@@ -254,7 +256,7 @@ print("batches:", number + 1)
 
 
 def test_the_torchtitan_recipe_gives_its_masks_our_spans(folder, tmp_path):
-    """Its pins of datasets and pyarrow exclude ours, and importing it patches torch."""
+    """torchtitan runs in its own process, since it pins other packages and patches torch."""
     install = "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", tmp_path
     wanted = "torchtitan==0.4.0", "spmd_types==0.3.1", "torch_remat==0.2.2"
     subprocess.run([sys.executable, *install, *wanted], check=True, capture_output=True)

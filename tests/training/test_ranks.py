@@ -1,4 +1,4 @@
-"""Ranks, workers, epochs and resuming together, in a plain loop and under accelerate."""
+"""Ranks, workers, epochs and resuming work together, in a plain loop and under accelerate."""
 
 import copy
 import json
@@ -87,7 +87,7 @@ def test_each_chunk_comes_once_an_epoch(home, seed):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("by", ["step", "state"])
-def test_a_resume_shortens_one_pass(home, by, workers):
+def test_resuming_shortens_only_the_next_pass(home, by, workers):
     whole = numbers(DataLoader(stream := opened(home, "packed"), 2, collate_fn=list))
     list(islice(stream, 10))
     state, stream = stream.state_dict(), opened(home, "packed")
@@ -98,7 +98,7 @@ def test_a_resume_shortens_one_pass(home, by, workers):
 
 
 @pytest.mark.parametrize("kind", ["packed", "files"])
-def test_a_state_behind_plain_workers_is_exact_or_refused(home, kind):
+def test_a_state_under_a_plain_dataloader_with_workers_is_exact_or_refused(home, kind):
     stream = opened(home, kind)
     loader = DataLoader(stream, 2, collate_fn=list, num_workers=2, persistent_workers=True)
     list(loader)
@@ -114,7 +114,7 @@ def test_a_state_behind_plain_workers_is_exact_or_refused(home, kind):
 
 
 @pytest.mark.parametrize("copied", [copy.deepcopy, lambda own: pickle.loads(pickle.dumps(own))])
-def test_a_copy_has_its_own_epoch_which_reaches_its_workers(home, copied):
+def test_a_copied_dataset_has_its_own_epoch_which_reaches_its_workers(home, copied):
     dataset = copied(original := PackedDataset(home / "packed"))
     loader = DataLoader(dataset, collate_fn=list, num_workers=1, persistent_workers=True)
     assert [dataset.set_epoch(n) or next(iter(loader))[0]["epoch"] for n in (1, 2)] == [1, 2]
@@ -129,7 +129,7 @@ class Unshared(IterableDataset):
         return iter(self.texts)
 
 
-def test_an_input_gets_the_epoch_and_is_neither_split_twice_nor_doubled():
+def test_an_iterable_input_gets_the_epoch_and_is_neither_split_twice_nor_repeated():
     from datasets import Dataset
     from datasets.distributed import split_dataset_by_node
 

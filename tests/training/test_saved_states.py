@@ -1,4 +1,4 @@
-"""Saved states go on: with the samples that came after them, or else without losing any."""
+"""A saved state resumes with exactly the next samples, or else repeats some but loses none."""
 
 import json
 import os
@@ -39,7 +39,7 @@ def opened(case):
 
 
 @pytest.mark.parametrize("case", CASES)
-def test_a_released_state_goes_on_from_the_start_of_its_buffer(caplog, case):
+def test_a_state_of_release_0_2_resumes_from_the_start_of_its_buffer(caplog, case):
     saved, stream = json.loads(SAVED.read_text())[case], opened(case)
     stream.load_state_dict(saved["state"])
     (fresh := opened(case)).set_epoch(saved["state"]["epoch"])
@@ -62,7 +62,7 @@ def may_come_twice(caplog):
 
 
 def after(stream, count):
-    """Its first samples, and its state then, as it comes back from a file."""
+    """Return the first `count` samples, the state after them as read back from JSON, and the rest."""
     samples = iter(stream)
     taken = [next(samples) for _ in range(count)]
     return taken, json.loads(json.dumps(stream.state_dict())), samples
@@ -70,7 +70,9 @@ def after(stream, count):
 
 @pytest.mark.parametrize("is_moved", [False, True])
 @pytest.mark.parametrize("release", ["0.1", "0.2"])
-def test_the_states_of_each_release_go_on_and_lose_nothing(tmp_path, caplog, release, is_moved):
+def test_the_states_of_each_earlier_release_resume_and_lose_nothing(
+    tmp_path, caplog, release, is_moved
+):
     shutil.copytree(RELEASED, tmp_path / "copy")
     for path in (tmp_path / "copy").rglob("*"):
         os.utime(path, (1, 1) if is_moved else (0, 0))
@@ -92,8 +94,8 @@ def test_the_states_of_each_release_go_on_and_lose_nothing(tmp_path, caplog, rel
             assert len(rest) == 120 and "its epoch starts again" in caplog.text, name
 
 
-def unlike_tokens(count, longest):
-    """Documents in which no token comes twice, but for their EOS."""
+def make_distinct_documents(count, longest):
+    """Return documents in which no token id comes twice."""
     ends = np.random.default_rng(0).integers(1, longest, count).cumsum()
     return [own.tolist() for own in np.split(np.arange(ends[-1]), ends[:-1])]
 
@@ -102,8 +104,8 @@ def unlike_tokens(count, longest):
     "strategies", [("related", "random", "best-fit"), ("random", "related", "pad")]
 )
 @pytest.mark.parametrize("count", [1, 50, 150])
-def test_a_state_stays_exact_under_other_planners(caplog, strategies, count):
-    documents, seen, state = unlike_tokens(200, 200), [], None
+def test_resuming_with_another_strategy_serves_each_token_once(caplog, strategies, count):
+    documents, seen, state = make_distinct_documents(200, 200), [], None
     for strategy in strategies:
         options = {"chunk_size": 64, "batch_size": 1, "buffer_size": 80, "strategy": strategy}
         stream = OnTheFlyStream(documents, tokenizer=GPT2, **options)
@@ -130,7 +132,7 @@ def numbered(path=None, word="text"):
 
 
 @pytest.mark.parametrize("kind", ["file", "list", "iterator"])
-def test_a_state_knows_its_corpus_by_content(tmp_path, kind):
+def test_a_state_resumes_on_a_copy_of_its_corpus_but_not_on_a_changed_one(tmp_path, kind):
     a, b, c = ({"list": list, "iterator": iter}.get(kind, tmp_path / f"{n}.jsonl") for n in "abc")
     _, state, rest = after(numbered(a), 25)
     (copy := numbered(b)).load_state_dict(state)
@@ -141,7 +143,9 @@ def test_a_state_knows_its_corpus_by_content(tmp_path, kind):
 
 
 @pytest.mark.parametrize("change", ["unread bytes", "tokens", "blocks"])
-def test_a_state_notices_another_buffer_and_loses_nothing(tmp_path, monkeypatch, caplog, change):
+def test_a_state_whose_buffer_has_changed_restarts_with_a_warning_and_loses_nothing(
+    tmp_path, monkeypatch, caplog, change
+):
     monkeypatch.setattr(_positions, "_PROBE_BYTES", 8)
     taken, state, _ = after(numbered(tmp_path / "a.jsonl"), 25)
     if change == "tokens":
@@ -161,7 +165,7 @@ def test_a_state_notices_another_buffer_and_loses_nothing(tmp_path, monkeypatch,
     assert f"its {'epoch' if change == 'blocks' else 'buffer'} starts again" in caplog.text
 
 
-def test_a_state_and_the_next_pass_have_the_right_epoch(packed):
+def test_a_state_saved_after_set_epoch_resumes_in_that_epoch(packed):
     stream, resumed = (PackedStream(packed, batch_size=1) for _ in range(2))
     list(stream)
     stream.set_epoch(3)
@@ -169,7 +173,7 @@ def test_a_state_and_the_next_pass_have_the_right_epoch(packed):
     assert [[sample["epoch"] for sample in resumed] for _ in range(2)] == [[3] * len(packed)] * 2
 
 
-def test_on_the_fly_a_removal_stops_the_pass_and_the_state_goes_on(pack, records):
+def test_removing_a_document_stops_an_on_the_fly_pass_but_its_state_still_resumes(pack, records):
     folder, how = pack(records[:50], 700), {"chunk_size": 700, "batch_size": 1, "strategy": "pad"}
     samples = iter(stream := OnTheFlyStream(folder.path, **how))
     next(samples)
@@ -186,7 +190,7 @@ class Unseeded:
         return (f"{os.getpid()} {number}" for number in range(600))
 
 
-def test_workers_that_are_given_unlike_items_are_refused():
+def test_an_input_that_gives_workers_different_items_is_refused():
     stream = OnTheFlyStream(Unseeded(), tokenizer="bytes", chunk_size=64, batch_size=1)
     with pytest.raises(defrag.DefragError, match="gives each worker other items"):
         list(DataLoader(stream, collate_fn=len, num_workers=2))

@@ -34,7 +34,7 @@ def samples():
 
 
 def explicit_logits(model, sample, attention, window, align):
-    """By token id, from a mask that is written out entry by entry."""
+    """Return each token id's logits under a mask that is written out entry by entry."""
     lengths, groups = sample["fragment_lens"], sample["fragment_groups"]
     spans = {"document": range(len(lengths)), "group": groups, "chunk": [0] * len(lengths)}
     span = np.repeat(spans[attention], lengths).tolist()
@@ -115,7 +115,7 @@ def test_a_window_needs_a_model_that_isolates(flash_model, tmp_path, pack):
         GrowingWindow(4, end=32, steps=4).attach(trainer).train()
 
 
-def test_under_trainer_it_follows_the_optimizer_also_after_a_resume(pack, tmp_path):
+def test_under_trainer_the_window_follows_the_optimizers_step_even_after_resuming(pack, tmp_path):
     dataset = PackedDataset(pack(["x" * 63] * 8, 64))
 
     def windows(**how):
@@ -141,7 +141,7 @@ def test_under_trainer_it_follows_the_optimizer_also_after_a_resume(pack, tmp_pa
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_megatrons_dataset_follows_the_step(pack):
+def test_the_megatron_datasets_window_grows_with_the_step(pack):
     folder, window = pack(["x" * 63] * 8, 64), GrowingWindow(4, end=64, steps=3)
     plain, grown = (megatron(folder, 64, window=w, global_batch=2)[0] for w in (None, window))
     assert [int(sample["max_seqlen"]) for sample in grown] == [4, 4, 24, 24, 44, 44, 64, 64]

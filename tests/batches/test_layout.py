@@ -1,4 +1,4 @@
-"""A row's layout, against one that is worked out a token at a time."""
+"""RowLayout matches a slow layout that is worked out one token at a time."""
 
 import numpy as np
 from hypothesis import given
@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 from defrag.batches.layout import RowLayout
 
-# Rows of spans of examples' lengths.
+# A batch is a list of rows, a row is a list of spans, and a span is a list of its examples' lengths.
 ROWS = st.lists(
     st.lists(st.lists(st.integers(1, 4), min_size=1, max_size=3), max_size=3),
     min_size=1,
@@ -32,8 +32,8 @@ def test_tokens_keep_their_positions_labels_and_weights(rows, align, seed):
                 ]
                 position += length
     examples = [[length for span in row for length in span] for row in rows]
-    padded = RowLayout.of_rows(tokens, targets, examples, [list(map(sum, row)) for row in rows])
-    for layout in (padded, padded.in_one_row(align)):
+    padded = RowLayout.from_rows(tokens, targets, examples, [list(map(sum, row)) for row in rows])
+    for layout in (padded, padded.to_padding_free(align)):
         columns = layout.inputs, layout.stops.positions(), layout.labels(), layout.loss_weights()
         np.testing.assert_allclose(np.stack(columns, -1)[layout.real], expected, rtol=1e-6)
         assert not layout.labelled[~layout.real].any()

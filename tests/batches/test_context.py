@@ -1,4 +1,4 @@
-"""The report's context is that of the spans, token by token."""
+"""The report's figures on context length match a slow count over the spans, token by token."""
 
 from collections import Counter
 
@@ -20,7 +20,7 @@ def slow_context(spans, attention):
     return np.quantile(own_span, 0.5, method="inverted_cdf"), shares
 
 
-def test_each_mode_and_source_has_its_own_figures_and_short_contexts_are_named(
+def test_context_is_reported_by_attention_mode_and_source_with_a_note_if_short(
     pack, records, tmp_path
 ):
     books = pack([f"{i} " * 9000 for i in range(20)], 16_384, strategy="best-fit")
@@ -40,7 +40,7 @@ def test_each_mode_and_source_has_its_own_figures_and_short_contexts_are_named(
     assert "see over 8k" in printed and "32k" not in printed and "short in source 0" not in printed
 
 
-def test_a_folder_of_the_first_release_gets_them_too_and_blends_with_a_new_one(pack, tmp_path):
+def test_a_folder_of_the_first_release_reports_context_and_blends_with_a_new_one(pack, tmp_path):
     old = defrag.PackedFolder(FIXTURES / "format-1")
     found = old.report()["context"][-1]
     assert found["median_span"] == slow_context(load(old.path)[1], found["attention"])[0]
