@@ -152,7 +152,8 @@ def test_a_state_whose_buffer_has_changed_restarts_with_a_warning_and_loses_noth
         encode = Tokenizer.encode
 
         def in_capitals(self, texts, *arguments, **options):
-            return encode(self, [text.upper() for text in texts], *arguments, **options)
+            capitals = [text.upper() for text in texts.to_strings()]
+            return encode(self, capitals, *arguments, **options)
 
         monkeypatch.setattr(Tokenizer, "encode", in_capitals)
     elif change == "blocks":
