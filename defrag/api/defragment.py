@@ -1,4 +1,9 @@
-"""`defragment`: the packing core, for a loader that keeps its own buffer of items."""
+"""`defragment` offers the planner to a data loader that keeps its own buffer of documents.
+
+The loader appends items to a list, and calls `defragment` for each chunk that it wants. The list that
+comes back carries a plan of further chunks, so most calls only hand out the next one. The buffer is
+planned again when enough new items have arrived.
+"""
 
 import sys
 from collections import deque
@@ -9,23 +14,30 @@ from typing import Any
 
 import numpy as np
 
-from defrag.documents.buffer import OWN_ID, Buffer
+from defrag.documents.buffer import ID_FIELD_NAME, Buffer, Field
 from defrag.options import Settings
 from defrag.plan.planner import Packer
-from defrag.plan.retrieval import checked_retriever
-from defrag.plan.spans import chunk_starts
+from defrag.plan.retrieval import check_retriever
+from defrag.plan.spans import find_chunk_starts
 from defrag.read.records import Rows
 from defrag.support.arrays import IGNORED, Array, offsets_of
 from defrag.support.errors import DefragError, checked_argument, log
 from defrag.tokenize.backends import Vocabulary
 from retrievers import Fragments, Retriever, Search
 
+_MIN_TEXT_CHARACTERS = 200  # of an item's text that a retriever gets, however few tokens are left
+
 
 @dataclass(frozen=True)
 class DefragmentConfig:
-    """The caller's buffer holds `fragments_buffer_size` items, and is planned again when the share
-    `turnover` of it is new. With `caller_emits_full_chunks`, the caller has itself emitted the full
-    chunks at the start of a long document, and only the rest is packed. It must be given."""
+    """The settings of `defragment` and `flush_fragments`.
+
+    The caller's buffer holds `fragments_buffer_size` items. It is planned again when the share
+    `turnover` of it is new.
+
+    `caller_emits_full_chunks` must be given. If it is True, the caller has itself emitted the full
+    chunks at the start of a long document, and only the rest of that document is packed.
+    """
 
     fragments_buffer_size: int = 4096
     caller_emits_full_chunks: bool | None = None
@@ -37,7 +49,7 @@ class DefragmentConfig:
         checked_argument("turnover", self.turnover, kind=float, low=0, high=1)
         checked_argument("seed", self.seed, kind=int, low=0)
         if self.caller_emits_full_chunks is None:
-            # Now, since a loader may take a later error for the end of its data.
+            # This is raised early, since a loader may take a later error for the end of its data.
             raise DefragError(
                 "set caller_emits_full_chunks: True if your loop itself yields the full chunks of a "
                 "long document, as CorpusDataset does, or False to have all of it packed"
@@ -45,13 +57,24 @@ class DefragmentConfig:
 
 
 class _Entry(dict[str, Any]):
-    """A copy of the caller's item, of which `tokens_left` are to be packed, from `next_token` on."""
+    """A copy of a caller's item, which stands for at most a chunk's length of the item's tokens.
 
-    rest: Array
+    The keys `next_token` and `tokens_left` say which tokens are still to be packed. They are keys,
+    not attributes, so that they survive when the caller saves its buffer in a checkpoint.
+    """
 
-    def keep(self, start: int, rest: Array) -> "_Entry":
-        self.rest, self["next_token"], self["tokens_left"] = rest, start, len(rest)
-        return self
+    #: The tokens that are still to be packed.
+    remaining: Array
+
+    def set_remaining(self, next_token: int, tokens: Array) -> None:
+        """Record the tokens that are left, which begin at position `next_token` of the item."""
+        self.remaining = tokens
+        self["next_token"] = next_token
+        self["tokens_left"] = len(tokens)
+
+
+# A planned chunk lists entries, each with the number of tokens to take from its front.
+_PlannedChunk = list[tuple[_Entry, int]]
 
 
 class _PlannedBuffer(list[Any]):
@@ -59,9 +82,11 @@ class _PlannedBuffer(list[Any]):
 
     def __init__(self, items: Sequence[Any] = ()) -> None:
         super().__init__(items)
-        #: Each chunk takes so many tokens from the front of each of these entries.
-        self.chunks: deque[list[tuple[_Entry, int]]] = deque()
+        #: The chunks that are planned and not yet handed out.
+        self.chunks: deque[_PlannedChunk] = deque()
+        #: The number of items that have arrived since the plan was made.
         self.arrivals = 0
+        #: The UTF-8 bytes of each token id, if the tokenizer can tell them.
         self.pieces: tuple[bytes, ...] | None = None
 
 
@@ -72,15 +97,16 @@ def defragment(
     defragment_config: DefragmentConfig,
     tokenizer: Any,
 ) -> tuple[list[Any], list[int] | None]:
-    """Take one chunk of exactly `chunk_size` ids out of the buffer; None when too few are left.
+    """Take one chunk of exactly `chunk_size` token ids out of the buffer.
 
-    Items have `token` (ids without EOS) and perhaps `contents`. Go on with the buffer returned,
-    whose items count their `tokens_left`, and end with `flush_fragments`.
+    Each item of the buffer has `token` (its ids, without an EOS), and may have `contents` (its text).
+    Return the new buffer and the chunk, which is None when too few tokens are left. Go on with the
+    returned buffer, whose items count their `tokens_left`, and end with `flush_fragments`.
     """
     try:
         return _next_chunk(retriever, fragments_buffer, chunk_size, defragment_config, tokenizer)
     except Exception as error:
-        # The loader this is made for takes any exception for the end of its data.
+        # The loader that this is made for takes any exception for the end of its data.
         log.error("defragment failed: %s", error, exc_info=not isinstance(error, DefragError))
         raise
 
@@ -92,57 +118,90 @@ def flush_fragments(
     defragment_config: DefragmentConfig,
     tokenizer: Any,
 ) -> Iterator[dict[str, list[int]]]:
-    """All that the buffer holds, as `input_ids` and `labels`. EOS pads the last, with labels of -100."""
-    config = replace(defragment_config, fragments_buffer_size=sys.maxsize)  # so it is never full
+    """Yield all that the buffer still holds, as chunks with `input_ids` and `labels`.
+
+    The last chunk is padded with EOS tokens, whose labels are -100.
+    """
+    # A buffer that is never full may hold less than a chunk without an error.
+    config = replace(defragment_config, fragments_buffer_size=sys.maxsize)
     buffer, chunk = defragment(retriever, fragments_buffer, chunk_size, config, tokenizer)
     while chunk:
         yield {"input_ids": chunk, "labels": list(chunk)}
         buffer, chunk = defragment(retriever, buffer, chunk_size, config, tokenizer)
-    if chunk := _taken(buffer, [(entry, len(entry.rest)) for entry in buffer]):
-        padding = chunk_size - len(chunk)
-        labels = chunk + [IGNORED] * padding
-        yield {"input_ids": chunk + [tokenizer.eos_token_id] * padding, "labels": labels}
+
+    last_chunk = _take_tokens(buffer, [(entry, len(entry.remaining)) for entry in buffer])
+    if last_chunk:
+        padding = chunk_size - len(last_chunk)
+        yield {
+            "input_ids": last_chunk + [tokenizer.eos_token_id] * padding,
+            "labels": last_chunk + [IGNORED] * padding,
+        }
 
 
 def _next_chunk(
-    retriever: Retriever, items: Sequence[Any], size: int, config: DefragmentConfig, tokenizer: Any
+    retriever: Retriever,
+    items: Sequence[Any],
+    chunk_size: int,
+    config: DefragmentConfig,
+    tokenizer: Any,
 ) -> tuple[list[Any], list[int] | None]:
-    size = checked_argument("chunk_size", size, kind=int, low=2)
+    """Admit the new items, plan again if that is due, and return the buffer and its next chunk."""
+    chunk_size = checked_argument("chunk_size", chunk_size, kind=int, low=2)
     buffer = items if isinstance(items, _PlannedBuffer) else _PlannedBuffer(items)
-    count, entries = len(buffer), []
+    is_full = len(buffer) >= config.fragments_buffer_size
+    _admit_new_items(buffer, chunk_size, config, tokenizer)
+
+    if _needs_new_plan(buffer, config):
+        tokens = sum(len(entry.remaining) for entry in buffer)
+        if tokens < chunk_size:
+            if not is_full:
+                return buffer, None
+            problem = f"a full buffer holds {tokens} tokens, too few for a chunk of {chunk_size}"
+            advice = f"raise fragments_buffer_size from {config.fragments_buffer_size}"
+            raise DefragError(f"{problem}: {advice}")
+        if not buffer.pieces:
+            buffer.pieces = _read_token_bytes(tokenizer)
+        buffer.chunks = _plan_chunks(buffer, check_retriever(retriever), chunk_size, config.seed)
+        buffer.arrivals = 0
+    return buffer, _take_tokens(buffer, buffer.chunks.popleft())
+
+
+def _admit_new_items(
+    buffer: _PlannedBuffer, chunk_size: int, config: DefragmentConfig, tokenizer: Any
+) -> None:
+    """Replace each item that the caller has added by its entries, and count it as an arrival."""
+    entries = []
     for item in buffer:
         if isinstance(item, _Entry):
             entries.append(item)
         else:
-            entries += _entries(item, size, config, tokenizer)
+            entries.extend(_make_entries(item, chunk_size, config, tokenizer))
             buffer.arrivals += 1
     buffer[:] = entries
 
-    present = set(map(id, entries))
-    stale = not buffer.chunks or any(id(entry) not in present for entry, _ in buffer.chunks[0])
-    if stale or buffer.arrivals >= config.turnover * config.fragments_buffer_size:
-        if (tokens := sum(len(entry.rest) for entry in entries)) < size:
-            if count < config.fragments_buffer_size:
-                return buffer, None
-            problem = f"a full buffer holds {tokens} tokens, too few for a chunk of {size}"
-            advice = f"raise fragments_buffer_size from {config.fragments_buffer_size}"
-            raise DefragError(f"{problem}: {advice}")
-        buffer.pieces = buffer.pieces or _pieces(tokenizer)
-        buffer.chunks = _plan(buffer, checked_retriever(retriever), size, config)
-        buffer.arrivals = 0
-    return buffer, _taken(buffer, buffer.chunks.popleft())
+
+def _needs_new_plan(buffer: _PlannedBuffer, config: DefragmentConfig) -> bool:
+    """Return whether the plan is used up, is out of date, or needs an entry that was removed."""
+    if not buffer.chunks or buffer.arrivals >= config.turnover * config.fragments_buffer_size:
+        return True
+    present = set(map(id, buffer))
+    return any(id(entry) not in present for entry, _ in buffer.chunks[0])
 
 
-def _taken(buffer: list[_Entry], spans: list[tuple[_Entry, int]]) -> list[int]:
-    chunk: list[int] = []
-    for entry, length in spans:
-        chunk += entry.rest[:length].tolist()
-        entry.keep(entry["next_token"] + length, entry.rest[length:])
-    buffer[:] = [entry for entry in buffer if len(entry.rest)]
-    return chunk
+def _take_tokens(buffer: list[_Entry], planned_chunk: _PlannedChunk) -> list[int]:
+    """Take a chunk's tokens out of their entries, and drop the emptied entries from the buffer."""
+    tokens: list[int] = []
+    for entry, length in planned_chunk:
+        tokens += entry.remaining[:length].tolist()
+        entry.set_remaining(entry["next_token"] + length, entry.remaining[length:])
+    buffer[:] = [entry for entry in buffer if len(entry.remaining) > 0]
+    return tokens
 
 
-def _entries(item: Any, size: int, config: DefragmentConfig, tokenizer: Any) -> Iterator[_Entry]:
+def _make_entries(
+    item: Mapping[str, Any], chunk_size: int, config: DefragmentConfig, tokenizer: Any
+) -> Iterator[_Entry]:
+    """Append the EOS to an item's tokens, and yield an entry for each chunk's length to be packed."""
     if getattr(tokenizer, "eos_token_id", None) is None:
         raise DefragError("the tokenizer has no eos_token_id")
     if "token" not in item:
@@ -150,63 +209,98 @@ def _entries(item: Any, size: int, config: DefragmentConfig, tokenizer: Any) -> 
     tokens = np.array([*item["token"], tokenizer.eos_token_id])
     if tokens.dtype.kind not in "iu" or tokens.min() < 0 or tokens.max() >= 1 << 31:
         raise DefragError("an item's 'token' holds something that is not a token id")
-    first = len(tokens) // size * size if config.caller_emits_full_chunks else 0
+
+    first = 0
     if "tokens_left" in item:  # a plain copy of an entry, as from a checkpoint
         first = item["next_token"]
         tokens = tokens[: first + item["tokens_left"]]
-    for start in range(first, len(tokens), size):
-        yield _Entry(item).keep(start, tokens[start : start + size].astype(np.uint32))
+    elif config.caller_emits_full_chunks:
+        first = len(tokens) // chunk_size * chunk_size
+
+    for start in range(first, len(tokens), chunk_size):
+        entry = _Entry(item)
+        entry.set_remaining(start, tokens[start : start + chunk_size].astype(np.uint32))
+        yield entry
 
 
-def _pieces(tokenizer: Any) -> tuple[bytes, ...] | None:
+def _read_token_bytes(tokenizer: Any) -> tuple[bytes, ...] | None:
+    """Return the UTF-8 bytes of each token id, or None unless this is a `tokenizers` tokenizer."""
     backend = getattr(tokenizer, "backend_tokenizer", tokenizer)
-    return Vocabulary.parse(backend.to_str()).pieces if hasattr(backend, "to_str") else None
+    if not hasattr(backend, "to_str"):
+        return None
+    return Vocabulary.parse(backend.to_str()).pieces
 
 
-def _plan(
-    entries: _PlannedBuffer, retriever: Retriever, size: int, config: DefragmentConfig
-) -> deque[list[tuple[_Entry, int]]]:
-    """Exact mode cuts a fragment only from its front, in the order of the chunks."""
-    lengths, rows = np.array([len(entry.rest) for entry in entries]), np.arange(len(entries))
-    tokens = np.concatenate([entry.rest for entry in entries])
+def _plan_chunks(
+    entries: _PlannedBuffer, retriever: Retriever, chunk_size: int, seed: int
+) -> deque[_PlannedChunk]:
+    """Plan as many full chunks as the entries can fill.
+
+    An exact plan cuts a fragment only from its front, in the order of the chunks. So a span needs
+    no start: it always takes the next tokens of its entry.
+    """
+    packer = Packer(Settings.of(chunk_size, {"exact": True, "retriever": retriever}))
+    assert packer.retriever is not None
+    packer.retriever = _ContentsRetriever(packer.retriever, entries)
+    buffer = _make_buffer(entries, packer.fields)
+    plan = packer.plan_buffer(buffer, buffer.docs, np.random.default_rng(seed)).plan
+
+    spans = [(entries[doc], length) for doc, length in plan[["doc", "length"]].tolist()]
+    return deque(spans[first:stop] for first, stop in pairwise(find_chunk_starts(plan)))
+
+
+def _make_buffer(entries: _PlannedBuffer, fields: list[Field]) -> Buffer:
+    """Return the planner's form of the entries: one document each, with these record fields."""
+    tokens = np.concatenate([entry.remaining for entry in entries])
     if entries.pieces and tokens.max() >= len(entries.pieces):
         raise DefragError(f"token id {tokens.max()} is outside the tokenizer's vocabulary")
-    if tokens.max() < 1 << 16:  # as `pack`'s kernels take them
-        tokens = tokens.astype(np.uint16)
+    if tokens.max() < 1 << 16:
+        tokens = tokens.astype(np.uint16)  # so that the kernels compiled for `pack` serve here too
+
     records = Rows(entries, "<items>", range(len(entries)), 0, 0)
-    packer = Packer(Settings.of(size, {"exact": True, "retriever": retriever}))
-    assert packer.retriever is not None
-    packer.retriever = _OnItems(packer.retriever, entries)
-    fields = {field.name: records.field_values(field.name) for field in packer.fields}
-    fields |= {OWN_ID: records.document_ids(None)} if fields else {}
-    starts = offsets_of(lengths)[:-1]
-    buffer = Buffer([tokens], 0 * rows, starts, lengths, rows, entries.pieces, fields)
-    plan = packer.plan_buffer(buffer, rows, np.random.default_rng(config.seed)).plan
-    spans = [(entries[doc], length) for doc, length in plan[["doc", "length"]].tolist()]
-    return deque(spans[first:stop] for first, stop in pairwise(chunk_starts(plan)))
+    metadata = {field.name: records.field_values(field.name) for field in fields}
+    if metadata:
+        metadata[ID_FIELD_NAME] = records.document_ids(None)
+
+    lengths = np.array([len(entry.remaining) for entry in entries])
+    rows = np.arange(len(entries))
+    return Buffer(
+        arrays=[tokens],
+        array_of=np.zeros_like(rows),
+        starts=offsets_of(lengths)[:-1],
+        lengths=lengths,
+        docs=rows,
+        pieces=entries.pieces,
+        metadata=metadata,
+    )
 
 
 @dataclass(frozen=True)
-class _OnItems:
-    """Gives a retriever the items' `contents` where the ids cannot be decoded."""
+class _ContentsRetriever:
+    """Wraps a retriever, to give it the items' `contents` where their ids cannot be decoded."""
 
     retriever: Retriever
     entries: Sequence[_Entry]
 
     def __getattr__(self, name: str) -> Any:
-        """The retriever's threshold and traits."""
+        """Forward the wrapped retriever's threshold and other optional attributes."""
         return getattr(self.retriever, name)
 
     def index(self, fragments: Fragments) -> Search:
+        """Index the entries' texts if the ids have none and every entry has one, or else the ids."""
         assert fragments.docs is not None
         entries = [self.entries[doc] for doc in fragments.docs]
-        if fragments.pieces is None and all(isinstance(e.get("contents"), str) for e in entries):
-            kept = {"metadata": fragments.metadata, "ids": fragments.ids}
-            fragments = Fragments.from_texts(map(_rest_of_text, entries), **kept)
+        have_texts = all(isinstance(entry.get("contents"), str) for entry in entries)
+        if fragments.pieces is None and have_texts:
+            texts = map(_estimate_remaining_text, entries)
+            fragments = Fragments.from_texts(texts, metadata=fragments.metadata, ids=fragments.ids)
+        # `docs` are places in this buffer, which a retriever would take for positions in a corpus.
         return self.retriever.index(replace(fragments, docs=None))
 
 
-def _rest_of_text(entry: _Entry) -> str:
-    """About as large a share of the text's end as is left of the tokens."""
+def _estimate_remaining_text(entry: _Entry) -> str:
+    """Return the end of the entry's text: about as large a share as is left of its tokens."""
     text: str = entry["contents"]
-    return text[-max(200, len(text) * len(entry.rest) // (len(entry["token"]) + 1)) :]
+    all_tokens = len(entry["token"]) + 1
+    characters = len(text) * len(entry.remaining) // all_tokens
+    return text[-max(_MIN_TEXT_CHARACTERS, characters) :]

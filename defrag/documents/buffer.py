@@ -1,8 +1,9 @@
-"""The buffer: the documents that may meet in a chunk. Their tokens stay where they are.
+"""The buffer, which is a set of tokenized documents, and the record fields that travel with them.
 
-The record fields that a run stores beside the tokens: for each use of a field, one column.
+A `Buffer` holds the documents that may meet in a chunk. It only points into the arrays that hold
+their tokens, so selecting documents copies no tokens.
 
-Kept fields are stored as JSON text, and each has one type over a whole folder.
+A `Field` is a record field that a run stores beside the tokens, in one column for each use of it.
 """
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -27,12 +28,51 @@ from retrievers.values import FieldType
 
 #: The name of the column that holds each document's 128-bit content hash, as 16 bytes.
 CONTENT_HASH = "<hash>"
-OWN_ID = "<id>"  # as a field's name: the document's id, whichever field it came from
+#: The field name that stands for the document's id, whichever field of the record that came from.
+ID_FIELD_NAME = "<id>"
+
+# The uses of a field. Columns of the first two go on into the spans files, under the same names.
+KEPT = "field"  # named by --keep-field; stored as JSON text, with one type over a whole folder
+CONSTRAINT = "tie"  # named by a grouping constraint, such as --keep-together
+READ = "read"  # needed only while packing, for example by a retriever or a mix
+VECTOR = "vector"  # an embedding that a retriever reads
+#: The prefix of the kept fields' column names.
+KEPT_PREFIX = f"{KEPT}:"
+
+_ENCODERS: dict[str, Callable[[Any], str | bytes | None]] = {
+    KEPT: values.stored_kept,
+    CONSTRAINT: values.stored_tie,
+    READ: values.stored,
+    VECTOR: values.stored_vector,
+}
+# Samples and rows hold these names already, or a trainer would take them for something else.
+_RESERVED_NAMES = {
+    "assistant_masks",
+    "attention_mask",
+    "chunk",
+    "completion_mask",
+    "corpus_idx",
+    "doc_ids",
+    "doc_lengths",
+    "docs",
+    "epoch",
+    "fragment_groups",
+    "fragment_lens",
+    "input_ids",
+    "labels",
+    "position_ids",
+    "seq_lengths",
+    "source_name",
+    "targets",
+}
 
 
 @dataclass(frozen=True)
 class Buffer:
-    """Document i is arrays[array_of[i]][starts[i]:][:lengths[i]]. None is empty."""
+    """Tokenized documents, none of which is empty.
+
+    The document in row i has the tokens `arrays[array_of[i]][starts[i]:][:lengths[i]]`.
+    """
 
     arrays: Sequence[Array]
     array_of: Array
@@ -40,148 +80,202 @@ class Buffer:
     lengths: Array
     #: The documents' numbers in the input.
     docs: Array
+    #: The UTF-8 bytes that each token id stands for, or None if the ids' meaning is unknown.
     pieces: Sequence[bytes] | None
+    #: The values of record fields by field name, one for each document.
     metadata: Mapping[str, Sequence[Any]] = field(default_factory=dict)
-    #: For fine-tuning examples: which tokens of each array are trained on.
+    #: For fine-tuning examples, a mask for each of the `arrays` of the tokens that are trained on.
     targets: Sequence[Array] | None = None
+    #: Whether retrieval on this buffer is being timed, and so must use no cache of results.
     timed: bool = False
 
     def __len__(self) -> int:
         return len(self.lengths)
 
     def take(self, rows: Array) -> "Buffer":
-        chosen = rows.tolist()
-        metadata = {name: [values[i] for i in chosen] for name, values in self.metadata.items()}
-        columns = {n: getattr(self, n)[rows] for n in ("array_of", "starts", "lengths", "docs")}
-        return replace(self, metadata=metadata, **columns)
+        """Return a buffer of the documents in these rows. It shares this buffer's token arrays."""
+        row_list = rows.tolist()
+        metadata = {
+            name: [column[row] for row in row_list] for name, column in self.metadata.items()
+        }
+        return replace(
+            self,
+            array_of=self.array_of[rows],
+            starts=self.starts[rows],
+            lengths=self.lengths[rows],
+            docs=self.docs[rows],
+            metadata=metadata,
+        )
 
     def gather(self, rows: Array, starts: Array, lengths: Array) -> Array:
-        """These stretches of these documents, end to end."""
+        """Copy `lengths[i]` tokens of document `rows[i]`, from `starts[i]` on, into one array."""
         offsets = offsets_of(lengths)
         tokens = np.empty(offsets[-1], self.arrays[0].dtype)
         origins = self.starts[rows] + starts
-        for number, at in rows_by_value(self.array_of[rows]):
-            copy_spans(self.arrays[number], origins[at], tokens, offsets[at], lengths[at])
+        for number, spans in rows_by_value(self.array_of[rows]):
+            copy_spans(self.arrays[number], origins[spans], tokens, offsets[spans], lengths[spans])
         return tokens
 
     def fragments(self, rows: Array, starts: Array, lengths: Array, threads: int = 1) -> Fragments:
-        own, tokens = self.take(rows), self.gather(rows, starts, lengths)
-        offsets, fields = offsets_of(lengths), dict(own.metadata)
-        ids = fields.pop(OWN_ID, None)
-        return Fragments(tokens, offsets, self.pieces, fields, own.docs, threads, self.timed, ids)
-
-    def digests(self) -> Array:
-        """A hash of each document's tokens and targets."""
-        found = np.zeros(len(self), np.uint64)
-        for number, at in rows_by_value(self.array_of):
-            targets = self.targets[number] if self.targets else None
-            own = self.starts[at], 0 * self.starts[at], self.lengths[at]
-            found[at] = span_digests(self.arrays[number], targets, *own)
-        return found
+        """Gather these pieces of documents with their fields, in the form that a retriever takes."""
+        documents = self.take(rows)
+        metadata = dict(documents.metadata)
+        ids = metadata.pop(ID_FIELD_NAME, None)
+        return Fragments(
+            tokens=self.gather(rows, starts, lengths),
+            offsets=offsets_of(lengths),
+            pieces=self.pieces,
+            metadata=metadata,
+            docs=documents.docs,
+            threads=threads,
+            timed=self.timed,
+            ids=ids,
+        )
 
     def whole(self, threads: int = 1) -> Fragments:
-        """Each document as one fragment."""
+        """Gather each whole document as one fragment."""
         rows = np.arange(len(self))
-        return self.fragments(rows, 0 * rows, self.lengths, threads)
+        return self.fragments(rows, np.zeros_like(rows), self.lengths, threads)
+
+    def digests(self) -> Array:
+        """Return a 64-bit hash of each document's tokens, and of which of them are trained on."""
+        hashes = np.zeros(len(self), np.uint64)
+        for number, rows in rows_by_value(self.array_of):
+            targets = self.targets[number] if self.targets else None
+            origins = self.starts[rows]
+            hashes[rows] = hash_spans(
+                self.arrays[number], targets, origins, np.zeros_like(origins), self.lengths[rows]
+            )
+        return hashes
 
 
 @kernel
-def span_digests(
+def hash_spans(
     tokens: Array, targets: Array | None, origins: Array, starts: Array, lengths: Array
 ) -> Array:
-    """Sums of hashes of (position, token). A document's add up to the same however it is cut."""
-    digests = np.zeros(len(lengths), np.uint64)
+    """Return a hash of each span, such that a document's spans have the same sum however it is cut.
+
+    Span i is `tokens[origins[i]:][:lengths[i]]`, and begins at token `starts[i]` of its document.
+    Its hash is the sum of a hash of each token with its position and its entry in `targets`.
+    """
+    hashes = np.zeros(len(lengths), np.uint64)
     for span in range(len(lengths)):
         for i in range(lengths[span]):
             position = np.uint64(starts[span] + i + 1)
-            value = np.uint64(tokens[origins[span] + i]) | position << np.uint64(33)
+            value = np.uint64(tokens[origins[span] + i]) | (position << np.uint64(33))
             if targets is not None:
                 value |= np.uint64(targets[origins[span] + i]) << np.uint64(32)
-            value = (value ^ value >> np.uint64(30)) * np.uint64(0xBF58476D1CE4E5B9)
-            value = (value ^ value >> np.uint64(27)) * np.uint64(0x94D049BB133111EB)
-            digests[span] += value ^ value >> np.uint64(31)
-    return digests
-
-
-# The uses. Kept fields and ties go on into the spans files, under the same names.
-KEPT, TIE, READ, VECTOR = "field", "tie", "read", "vector"
-_STORED: dict[str, Callable[[Any], str | bytes | None]] = {
-    KEPT: values.stored_kept,
-    TIE: values.stored_tie,
-    READ: values.stored,
-    VECTOR: values.stored_vector,
-}
-KEPT_PREFIX = f"{KEPT}:"  # of the kept fields' columns
-# What samples and rows hold already, or what a trainer would take for something else.
-_TAKEN = (
-    "input_ids labels targets position_ids attention_mask seq_lengths doc_ids doc_lengths docs chunk "
-    "fragment_lens fragment_groups epoch corpus_idx source_name completion_mask assistant_masks"
-)
+            # This is the SplitMix64 finalizer.
+            value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+            value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+            hashes[span] += value ^ (value >> np.uint64(31))
+    return hashes
 
 
 class Field(NamedTuple):
+    """A record field, and the use for which it is stored: KEPT, CONSTRAINT, READ or VECTOR."""
+
     use: str
     name: str
 
     @property
     def column(self) -> str:
-        return "id" if self == ID else f"{self.use}:{self.name}"
+        """The name of the column that stores this field."""
+        if self == ID:
+            return "id"
+        return f"{self.use}:{self.name}"
 
-    def stored(self, found: Sequence[Any]) -> tuple[Any, dict[int, str]]:
-        """Its column, and what is wrong with the rows whose values cannot be stored."""
-        cells, faults, store = [], {}, _STORED[self.use]
-        for row, value in enumerate(found):
+    def stored(self, field_values: Sequence[Any]) -> tuple[pa.Array, dict[int, str]]:
+        """Encode the values as an Arrow column.
+
+        A value that cannot be stored becomes null. The second result says why, by its row.
+        """
+        encode = _ENCODERS[self.use]
+        cells = []
+        problems = {}
+        for row, value in enumerate(field_values):
             try:
-                cells.append(store(value))
+                cells.append(encode(value))
             except values.BadValue as error:
                 cells.append(None)
-                faults[row] = f"field {self.name!r} {error}"
-        kind = pa.large_binary() if self.use == VECTOR else ARROW_TEXT
-        return strings_to_arrow(cells, kind), faults
+                problems[row] = f"field {self.name!r} {error}"
+        arrow_type = pa.large_binary() if self.use == VECTOR else ARROW_TEXT
+        return strings_to_arrow(cells, arrow_type), problems
 
-    def type_of(self, column: Any) -> FieldType | None:
-        """None if it has no value. Only a kept field is worth parsing for its exact type."""
+    def restored(self, column: pa.Array) -> list[Any]:
+        """Decode this field's Arrow column into Python values."""
+        cells = column.to_pylist()
+        if self.use == VECTOR:
+            return [np.frombuffer(cell or b"", np.float32) for cell in cells]
+        if self == ID:
+            return list(cells)
+        return values.restored(cells)
+
+    def type_of(self, column: pa.Array) -> FieldType | None:
+        """Return the type of the column's values, or None if it has no value at all.
+
+        Only a kept field is worth parsing for its exact type. Any other field has the type "json".
+        """
         if self.use == KEPT:
             return values.type_of(self.restored(column))
-        parts = column[:64], column  # the head nearly always settles it
-        return "json" if any(set(p.to_pylist()) - {None, "null", "NaN"} for p in parts) else None
-
-    def restored(self, column: Any) -> list[Any]:
-        if self.use == VECTOR:
-            return [np.frombuffer(cell or b"", np.float32) for cell in column.to_pylist()]
-        return list(column.to_pylist()) if self == ID else values.restored(column.to_pylist())
+        for part in (column[:64], column):  # the first rows nearly always settle it
+            if set(part.to_pylist()) - {None, "null", "NaN"}:
+                return "json"
+        return None
 
 
-ID = Field(READ, OWN_ID)
-# What a packed folder says of each of its documents: its folder in a blend, and if it was held out.
-SOURCE, WAS_HELD_OUT = Field(READ, "<source>"), Field(READ, "<held out>")
+#: The document's id.
+ID = Field(READ, ID_FIELD_NAME)
+#: For a document that is read from a packed folder: which folder of a blend it comes from.
+SOURCE = Field(READ, "<source>")
+#: For a document that is read from a packed folder: whether it was in the validation split.
+WAS_HELD_OUT = Field(READ, "<held out>")
 
 
-def span_bytes(table: Any) -> Array:
-    """For each row of a block or a spans file, the size of its kept fields and ties."""
+def count_field_bytes(table: pa.Table) -> Array:
+    """Return the bytes of kept and constraint fields in each row of a block or a spans file."""
     sizes = np.zeros(len(table), np.int64)
-    for name in table.column_names if len(table) else ():
-        if name.partition(":")[0] in (KEPT, TIE):
+    if len(table) == 0:
+        return sizes
+    for name in table.column_names:
+        use = name.partition(":")[0]
+        if use in (KEPT, CONSTRAINT):
             sizes += string_lengths(table[name])
     return sizes
 
 
-def refuse_taken(names: Iterable[str]) -> None:
-    for name in set(names) & set(_TAKEN.split()):
-        raise DefragError(f"--keep-field {name}: samples use that name; rename the field")
+def check_kept_field_names(names: Iterable[str]) -> None:
+    """Raise an error if --keep-field names a field whose name the training samples use."""
+    for name in names:
+        if name in _RESERVED_NAMES:
+            raise DefragError(f"--keep-field {name}: samples use that name; rename the field")
 
 
-def merged_types(several: Iterable[Mapping[str, FieldType | None]]) -> dict[str, FieldType | None]:
-    found: dict[str, FieldType | None] = {}
-    for types in several:
-        found |= {name: values.common_type([found.get(name), kind]) for name, kind in types.items()}
-    return found
+def merge_field_types(
+    types_by_part: Iterable[Mapping[str, FieldType | None]],
+) -> dict[str, FieldType | None]:
+    """Return, for each field, the one type that holds its values in all parts of a corpus."""
+    merged: dict[str, FieldType | None] = {}
+    for types in types_by_part:
+        for name, field_type in types.items():
+            merged[name] = values.common_type([merged.get(name), field_type])
+    return merged
 
 
-def kept_values(table: Any) -> dict[str, list[Any]]:
-    """The kept fields of some rows of a spans file."""
+def read_kept_fields(table: pa.Table) -> dict[str, list[Any]]:
+    """Return the values of the kept fields in some rows of a spans file, by field name."""
     return {
         name.removeprefix(KEPT_PREFIX): values.restored(table[name].to_pylist())
         for name in table.column_names
         if name.startswith(KEPT_PREFIX)
     }
+
+
+# TEMPORARY ALIASES
+OWN_ID = ID_FIELD_NAME
+TIE = CONSTRAINT
+span_digests = hash_spans
+span_bytes = count_field_bytes
+refuse_taken = check_kept_field_names
+merged_types = merge_field_types
+kept_values = read_kept_fields

@@ -1,48 +1,59 @@
-"""The ties between documents: sets, links, order, and who may share a chunk.
+"""Grouping constraints: what the records' own fields say about which documents belong together.
 
-`Tying` knows which fields say so. The planner gets arrays of numbers from it, and reads no field.
+The constraints are keep-together sets, links, an order within groups, and who may share a chunk.
+`GroupingConstraints` knows which fields hold them, and turns their values into arrays of numbers.
+Routing and planning use those arrays, and never read a field themselves.
 """
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
 
-from defrag.documents.buffer import OWN_ID, SOURCE, TIE, Buffer, Field
+from defrag.documents.buffer import CONSTRAINT, ID_FIELD_NAME, SOURCE, Buffer, Field
+from defrag.options import PlanOptions
 from defrag.support.arrays import Array
 from defrag.support.errors import flag_of
 from retrievers import values
 
-# The options that name such a field. A folder stores its values, and a repack inherits the option.
-TIE_OPTIONS = ("keep_together", "link_field", "order_by", "related_by", "within")
+#: The options that name such a field. A folder stores its values, and a repack inherits the option.
+CONSTRAINT_OPTIONS = ("keep_together", "link_field", "order_by", "related_by", "within")
 
 
-class Ties(NamedTuple):
-    """Of a buffer's documents, by their rows."""
+class DocumentLinks(NamedTuple):
+    """Links within a buffer: the document in row `sources[i]` links to that in row `targets[i]`."""
 
-    #: Each one's set, or -1; None if no sets are asked for.
-    sets: Array | None
-    #: Each one's place in the order that is asked for, if any.
-    ranks: Array | None
-    #: The documents that link and those that they link to, if links are followed.
-    links: tuple[Array, Array] | None
-
-
-class HashedTies(NamedTuple):
-    """For following ties from one buffer to another. Hash 0 stands for none."""
-
-    ids: Array
-    sets: Array
-    #: The row that each link comes from, and the id that it names.
     sources: Array
     targets: Array
 
 
-@dataclass
-class Tying:
-    """Its attributes are the options of these names."""
+class BufferConstraints(NamedTuple):
+    """The constraints on one buffer's documents, by their rows. None means that one is not used."""
 
+    #: Each document's keep-together set, or -1.
+    sets: Array | None = None
+    #: Each document's place in the order of --order-by.
+    ranks: Array | None = None
+    links: DocumentLinks | None = None
+
+
+class HashedConstraints(NamedTuple):
+    """Some documents' sets and links as 64-bit hashes, which can be matched across buffers."""
+
+    #: The hashes of each document's id and of its keep-together set. Hash 0 stands for none.
+    ids: Array
+    sets: Array
+    #: For each link, the row that it comes from, and the hash of the id that it names.
+    sources: Array
+    targets: Array
+
+
+@dataclass(frozen=True)
+class GroupingConstraints:
+    """The names of the record fields that constrain a plan. By default there are none."""
+
+    # Each of these holds the option of the same name.
     keep_together: str | None = None
     link_field: str | None = None
     order_by: str | None = None
@@ -51,75 +62,134 @@ class Tying:
     #: Whether the sources of a blend stay in chunks of their own.
     by_source: bool = False
 
-    def __post_init__(self) -> None:
-        #: The fields that join documents into clusters, which a buffer takes whole.
-        self.clustering = _fields(self.keep_together, self.link_field)
-        #: The fields in which the documents of a chunk agree.
-        self.parting = ([SOURCE] if self.by_source else []) + _fields(self.within)
-        #: The fields by which documents are sorted before they are dealt to buffers.
-        self.sorting = self.parting + _fields(self.related_by)
-        self.fields = self.clustering + self.sorting + _fields(self.order_by)
+    # `from_options` derives these lists from the names above.
+    #: The fields that join documents into clusters, each of which is routed to a single buffer.
+    clustering: list[Field] = field(default_factory=list, repr=False, compare=False)
+    #: The fields in which all documents of a chunk must agree.
+    separating_fields: list[Field] = field(default_factory=list, repr=False, compare=False)
+    #: The fields by which documents are sorted before they are divided among buffers.
+    sorting: list[Field] = field(default_factory=list, repr=False, compare=False)
+    #: All fields that the constraints read. The list is empty if no constraint is switched on.
+    fields: list[Field] = field(default_factory=list, repr=False, compare=False)
 
-    def of(self, buffer: Buffer) -> Ties:
-        found, links = buffer.metadata, self.link_field
-        return Ties(
-            sets=values.numbers(found[self.keep_together]) if self.keep_together else None,
-            ranks=values.ranks(found[self.order_by]) if self.order_by else None,
-            links=values.link_pairs(found[links], found[OWN_ID]) if links else None,
+    @classmethod
+    def from_options(
+        cls, options: PlanOptions, link_field: str | None, *, by_source: bool
+    ) -> "GroupingConstraints":
+        """Collect the constraints. `link_field` is separate, since a retriever may name it too."""
+        clustering_fields = _make_fields(options["keep_together"], link_field)
+        separating_fields = _make_fields(options["within"])
+        if by_source:
+            separating_fields.insert(0, SOURCE)
+        sorting_fields = separating_fields + _make_fields(options["related_by"])
+        return cls(
+            keep_together=options["keep_together"],
+            link_field=link_field,
+            order_by=options["order_by"],
+            related_by=options["related_by"],
+            within=options["within"],
+            by_source=by_source,
+            clustering=clustering_fields,
+            separating_fields=separating_fields,
+            sorting=sorting_fields,
+            fields=clustering_fields + sorting_fields + _make_fields(options["order_by"]),
         )
 
-    def set_hashes(self, buffer: Buffer) -> Array:
-        found = buffer.metadata.get(self.keep_together or "", [None] * len(buffer))
-        return values.hashes(list(map(values.key, found))).view(np.int64)
+    def resolve(self, buffer: Buffer) -> BufferConstraints:
+        """Read the sets, ranks and links of a buffer's documents from their fields."""
+        metadata = buffer.metadata
+        sets = None
+        ranks = None
+        links = None
+        if self.keep_together:
+            sets = values.numbers(metadata[self.keep_together])
+        if self.order_by:
+            ranks = values.ranks(metadata[self.order_by])
+        if self.link_field:
+            sources, targets = values.link_pairs(metadata[self.link_field], metadata[ID_FIELD_NAME])
+            links = DocumentLinks(sources, targets)
+        return BufferConstraints(sets, ranks, links)
 
-    def hashed(self, buffer: Buffer) -> HashedTies:
-        ids, links = buffer.metadata[OWN_ID], buffer.metadata.get(self.link_field or "", ())
-        linked = list(map(values.linked_ids, links, ids))
-        return HashedTies(
-            ids=values.hashes(list(map(values.id_key, ids))).view(np.int64),
+    def set_hashes(self, buffer: Buffer) -> Array:
+        """Return a hash of each document's keep-together set, or 0 if it is in none."""
+        set_values = buffer.metadata.get(self.keep_together or "", [None] * len(buffer))
+        return values.hashes([values.key(value) for value in set_values]).view(np.int64)
+
+    def hashed(self, buffer: Buffer) -> HashedConstraints:
+        """Hash the documents' ids, sets and links, so that the whole corpus can be clustered."""
+        ids = buffer.metadata[ID_FIELD_NAME]
+        link_values = buffer.metadata.get(self.link_field or "", ())
+        targets_by_row = list(map(values.linked_ids, link_values, ids))
+        link_counts = np.array([len(targets) for targets in targets_by_row], np.int64)
+        all_targets = [target for targets in targets_by_row for target in targets]
+        return HashedConstraints(
+            ids=values.hashes([values.id_key(doc_id) for doc_id in ids]).view(np.int64),
             sets=self.set_hashes(buffer),
-            sources=np.repeat(np.arange(len(linked)), np.array(list(map(len, linked)), np.int64)),
-            targets=values.hashes([name for own in linked for name in own]).view(np.int64),
+            sources=np.repeat(np.arange(len(link_counts)), link_counts),
+            targets=values.hashes(all_targets).view(np.int64),
         )
 
     def tally(self, buffer: Buffer) -> dict[str, int]:
-        """What `idle` needs to know of this buffer."""
+        """Count each field's shared values and list values, from which warnings are made later."""
         counts = {}
-        for option, name in self._of_equal_values().items():
-            numbers = values.numbers(found := buffer.metadata[name])
-            counts[f"{option} shared"] = int((np.bincount(numbers[numbers >= 0]) > 1).sum())
-            counts[f"{option} lists"] = sum(len(values.listed(value)) > 1 for value in found)
+        for option, name in self._get_equality_fields().items():
+            field_values = buffer.metadata[name]
+            numbers = values.numbers(field_values)
+            documents_by_value = np.bincount(numbers[numbers >= 0])
+            counts[f"{option} shared"] = int((documents_by_value > 1).sum())
+            counts[f"{option} lists"] = sum(len(values.listed(value)) > 1 for value in field_values)
         return counts
 
     def idle(self, counts: Mapping[str, int]) -> list[str]:
-        """A sentence for each field that does not do what it was given for."""
-        found = []
-        for option, name in self._of_equal_values().items():
+        """Return a warning for each field that does not do what it was given for.
+
+        `counts` is the sum of every buffer's `tally`, with the number of resolved "links" added.
+        """
+        warnings = []
+        for option, name in self._get_equality_fields().items():
             if counts[f"{option} lists"]:
                 problem = "a list is one value, equal only to the same list"
                 advice = "for lists of ids, use --link-field"
-                found.append(f"{flag_of(option)} {name}: {problem}; {advice}.")
+                warnings.append(f"{flag_of(option)} {name}: {problem}; {advice}.")
             elif not counts[f"{option} shared"]:
                 problem = "no two documents share a value"
-                found.append(f"{flag_of(option)} {name} relates nothing: {problem}.")
+                warnings.append(f"{flag_of(option)} {name} relates nothing: {problem}.")
         if self.link_field and not counts["links"]:
             problem = "no link names another document's id; --id-field says where the ids are"
-            found.append(f"--link-field {self.link_field} relates nothing: {problem}.")
-        return found
+            warnings.append(f"--link-field {self.link_field} relates nothing: {problem}.")
+        return warnings
 
-    def _of_equal_values(self) -> dict[str, str]:
-        options = ("keep_together", "related_by", "within")
-        return {option: name for option in options if (name := getattr(self, option))}
+    def _get_equality_fields(self) -> dict[str, str]:
+        """Return the field of each option in use that relates documents by their equal values."""
+        names = {
+            "keep_together": self.keep_together,
+            "related_by": self.related_by,
+            "within": self.within,
+        }
+        return {option: name for option, name in names.items() if name}
 
 
-def keys_by(buffer: Buffer, fields: list[Field]) -> Array:
-    """Numbers that are equal where all these fields are, and sort by the first field first."""
+def compute_keys(buffer: Buffer, fields: list[Field]) -> Array:
+    """Return a number for each document that is equal for those that agree in all these fields.
+
+    Sorting by the numbers sorts by the first field, then by the second, and so on.
+    """
     keys = np.zeros(len(buffer), np.int64)
-    for field in fields:
-        combined = keys * (len(buffer) + 2) + values.numbers(buffer.metadata[field.name])
+    for key_field in fields:
+        value_numbers = values.numbers(buffer.metadata[key_field.name])
+        # The factor exceeds the range of the value numbers, so that no two combinations collide.
+        combined = keys * (len(buffer) + 2) + value_numbers
         keys = np.unique(combined, return_inverse=True)[1]
     return keys
 
 
-def _fields(*names: str | None) -> list[Field]:
-    return [Field(TIE, name) for name in names if name]
+def _make_fields(*names: str | None) -> list[Field]:
+    """Return a constraint field for each name that is given."""
+    return [Field(CONSTRAINT, name) for name in names if name]
+
+
+# TEMPORARY ALIASES
+TIE_OPTIONS = CONSTRAINT_OPTIONS
+Tying = GroupingConstraints
+keys_by = compute_keys
+HashedTies = HashedConstraints

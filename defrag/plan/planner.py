@@ -1,4 +1,13 @@
-"""The one driver of the strategies: `pack`, `compare`, the stream and `defragment` all plan here."""
+"""The planner turns a buffer of documents into a plan: a table of spans that says what goes where.
+
+It takes three steps, which `Packer._plan_task` shows in order:
+
+1. Retrieve each document's nearest neighbours, if the strategy uses a retriever.
+2. Let the strategy assign the fragments to chunks.
+3. Mark the groups of related fragments in each chunk.
+
+`pack`, `compare`, the streaming dataset and `defragment` all plan through the `Packer` here.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
@@ -9,81 +18,102 @@ from typing import NamedTuple
 import numpy as np
 from numpy.random import Generator
 
-from defrag.documents.buffer import READ, TIE, VECTOR, Buffer, Field
-from defrag.documents.constraints import Ties, Tying, keys_by
+from defrag.documents.buffer import CONSTRAINT, READ, VECTOR, Buffer, Field
+from defrag.documents.constraints import (
+    CONSTRAINT_OPTIONS,
+    BufferConstraints,
+    GroupingConstraints,
+    compute_keys,
+)
 from defrag.options import Settings
 from defrag.plan.baselines import BEST_FIT, CHAIN, PAD, PATH, RANDOM
-from defrag.plan.groups import grouped
-from defrag.plan.links import Clusters, links_in_runs
+from defrag.plan.groups import mark_groups
+from defrag.plan.links import DocumentClusters, tally_links
 from defrag.plan.related import RELATED
-from defrag.plan.retrieval import Neighbours, as_defrag_errors, make_retriever
+from defrag.plan.repetition import NearDuplicateFinder
+from defrag.plan.retrieval import Neighbours, as_defrag_errors, make_retriever, retrieve
 from defrag.plan.routing import Router
 from defrag.plan.spans import (
     UNBOUNDED_CHUNKS,
-    Tally,
-    chunk_count,
-    concatenated,
-    in_training_order,
-    joined,
-    tally,
+    Assignment,
+    PlanningTask,
+    Strategy,
+    concatenate_and_cut,
+    count_chunks,
+    join_plans,
+    shuffle_chunks,
+    split_off_partial_chunks,
+    sum_tallies,
     tally_duplicates,
+    tally_plan,
     tally_thresholds,
-    total,
-    without_partial_chunks,
 )
-from defrag.plan.strategy import Relations, Strategy, Task
-from defrag.support.arrays import Array, changes, offsets_of, random_stream, rows_by_value
+from defrag.support.arrays import Array, offsets_of, random_stream, rows_by_value
 from defrag.support.errors import DefragError
 from retrievers import Retriever, traits_of
 
 STRATEGIES: dict[str, Strategy] = {
-    strategy.name: strategy for strategy in (RELATED, BEST_FIT, RANDOM, PAD, CHAIN, PATH)
+    "related": RELATED,
+    "best-fit": BEST_FIT,
+    "random": RANDOM,
+    "pad": PAD,
+    "chain": CHAIN,
+    "path": PATH,
 }
-# Values of --within with fewer documents are planned together, about _POOL documents at a time. A
-# larger pool spares fixed costs, but its other values crowd out a document's neighbours.
-_SMALL_VALUE, _POOL = 64, 512
+
+# Values of --within that have fewer than _SMALL_VALUE documents are planned together, in pools of
+# about _POOL_SIZE documents. A larger pool saves fixed costs, but its other values crowd out a
+# document's neighbours.
+_SMALL_VALUE = 64
+_POOL_SIZE = 512
 
 
-class Planned(NamedTuple):
-    """A buffer's chunks; apart from them, the partial last ones of a strategy that cuts."""
+class BufferPlan(NamedTuple):
+    """The result of planning one buffer, or one task of a buffer."""
 
+    #: The spans of the finished chunks.
     plan: Array
+    #: The spans of the partial last chunks of a strategy that cuts documents. They are kept apart
+    #: so that those of several buffers can be joined into full chunks.
     ends: Array
-    #: If they were asked for: its near-duplicates and thresholds, and all counts of its random packing.
+    #: Statistics that the spans alone cannot give, such as near-duplicates and thresholds.
     counts: Counter[str]
+    #: The statistics of a random packing of the same documents, which the report compares with.
     baseline: Counter[str]
 
 
 class Packer:
+    """Plans buffers with the strategy, retriever and grouping constraints that the settings name.
+
+    With `by_source`, the sources of a blend never share a chunk.
+    """
+
     def __init__(self, settings: Settings, by_source: bool = False) -> None:
-        self.settings, self.chunk_size = settings, settings.chunk_size
-        self.options = options = settings.options
-        self.strategy = strategy = STRATEGIES[options["strategy"]]
+        options = settings.options
+        self.settings = settings
+        self.options = options
+        self.chunk_size = settings.chunk_size
+        self.strategy = STRATEGIES[options["strategy"]]
         #: Whether every chunk but the last is filled by cutting documents.
-        self.cuts = strategy.cuts or options["exact"]
-        exactly = f"{'with' if options['exact'] else 'without'} --exact"
-        where = f"on the {strategy.name} strategy {exactly if strategy.aims_at_fill else ''}"
-        if options["max_spans"] and self.cuts:
-            problem = f"--max-spans pads chunks, so it cannot be met {where.rstrip()}"
-            raise DefragError(f"{problem}: use related without --exact, best-fit or pad")
-        settings.refuse(strategy.lacks(options["exact"]), where.rstrip())
-        self.retriever: Retriever | None
-        self.retriever, links = make_retriever(settings) if strategy.retrieves else (None, None)
-        self.traits = traits = traits_of(self.retriever)
-        self.tying = Tying(
-            options["keep_together"], links, options["order_by"], options["related_by"],
-            options["within"], by_source,
-        )  # fmt: skip
+        self.cuts = self.strategy.cuts or options["exact"]
+        self._check_options()
+
+        self.retriever: Retriever | None = None
+        link_field = None
+        if self.strategy.retrieves:
+            self.retriever, link_field = make_retriever(settings)
+        self.traits = traits_of(self.retriever)
+
+        self.tying = GroupingConstraints()
+        if by_source or link_field or any(map(options.get, CONSTRAINT_OPTIONS)):
+            self.tying = GroupingConstraints.from_options(options, link_field, by_source=by_source)
+
         #: The record fields that planning needs beside the tokens.
-        self.fields = self.tying.fields + [
-            Field(VECTOR if name in traits.vector_fields else READ, name)
-            for name in traits.fields
-            if Field(TIE, name) not in self.tying.fields
-        ]
-        #: Is shown the neighbours of each task, and their nodes' documents.
+        self.fields = self.tying.fields + self._list_retriever_fields()
+        #: If set, this is called after each retrieval with the nodes' documents and neighbours.
         self.watcher: Callable[[Array, Neighbours], None] | None = None
-        extra_bytes = traits.extra_bytes if self.retriever else 0
-        self.router = Router(settings, strategy, self.tying, extra_bytes)
+        retriever_bytes = self.traits.extra_bytes if self.retriever else 0
+        self.router = Router(settings, self.strategy, self.tying, retriever_bytes)
 
     def prepare(self) -> None:
         """Load what the retriever needs, so that a failure comes before hours of reading."""
@@ -91,104 +121,236 @@ class Packer:
             self.traits.prepare()
 
     def plan_all(self, buffer: Buffer, threads: int) -> Array:
-        """Route, plan and shuffle documents in memory, as the stages of `pack` do. `doc` is a row."""
-        router, roots = self.router, None
-        count = router.buffer_count(router.costs(buffer.lengths).sum(), len(buffer))
-        if count > 1 and self.tying.clustering:
-            roots = self._clusters(buffer).roots
+        """Route, plan and shuffle documents in memory, as the stages of `pack` do on disk.
+
+        In the returned plan, `doc` is a row of `buffer`.
+        """
+        total_cost = self.router.costs(buffer.lengths).sum()
+        buffer_count = self.router.buffer_count(total_cost, len(buffer))
+        cluster_roots = None
+        if buffer_count > 1 and self.tying.clustering:
+            cluster_roots = self._find_clusters(buffer).roots
+        rows_by_buffer = self.router.deal(buffer, buffer_count, 0, threads, cluster_roots)
         return self.shuffled_together(
             self.plan_buffer(buffer.take(rows), rows, self.random(number), threads)
-            for number, rows in enumerate(router.deal(buffer, count, 0, threads, roots))
+            for number, rows in enumerate(rows_by_buffer)
         )
-
-    def idle_fields(self, buffer: Buffer) -> list[str]:
-        """Warnings about fields that relate none of these documents."""
-        links = self._clusters(buffer).links if self.tying.link_field else 0
-        return self.tying.idle(self.tying.tally(buffer) | {"links": links})
-
-    def _clusters(self, buffer: Buffer) -> Clusters:
-        renumbered = replace(buffer, docs=np.arange(len(buffer)))
-        return self.router.clusters([renumbered], len(buffer), None)
-
-    def random(self, buffer_number: int) -> Generator:
-        return random_stream(self.options["seed"], "plan", buffer_number)
 
     def plan_buffer(
         self, buffer: Buffer, docs: Array, rng: Generator, threads: int = 1, counted: bool = False
-    ) -> Planned:
-        """In the plans, row i of the buffer is document docs[i]."""
-        size, plans, ends, baselines = self.chunk_size, [], [], []
-        counts = [self.tying.tally(buffer)] if counted else []
-        for rows, keys in _parts(buffer, self.tying.parting):
-            ties = self.tying.of(own := buffer.take(rows))
-            task = Task(own, size, self.options, self.retriever, rng, threads, ties, keys)
-            plan, relations = self.strategy.plan(task)
-            if most := self.options["max_spans"]:
-                counts.append({UNBOUNDED_CHUNKS: chunk_count(plan)})
-                if np.bincount(plan["chunk"]).max(initial=0) > most:
-                    # A copy leaves the next part's first plan what it is without the option.
-                    again = replace(task, max_spans=most, relations=relations, rng=deepcopy(rng))
-                    plan, relations = self.strategy.plan(again)
-            if relations:
-                plan = grouped(plan, relations, self.cuts, relations.bundle_of)
-                if self.watcher:
-                    self.watcher(docs[rows[relations.nodes["doc"]]], relations.neighbours)
-            # Drawn even if unused, so that counting does not change the next part's plan.
-            order = None if self.strategy.is_baseline else rng.permutation(len(rows))
-            if counted:
-                random = plan if order is None else task.in_order(order)
-                if relations:
-                    random = grouped(random, relations, is_cut=False, bundle_of=None)
-                    near = relations.neighbours
-                    counts.append(tally_thresholds(near.thresholds, near.by_chance))
-                    counts.append(relations.boilerplate.tally(relations.fragments))
-                seen = relations or Relations(task, task.pieces()[1])
-                families = np.append(seen.duplicates.family, -1)[seen.node_of]
-                counts += [tally_duplicates(plan, families), _tally_links(plan, ties, size)]
-                baselines += [tally(random, size), tally_duplicates(random, families)]
-            plan, end = without_partial_chunks(plan, size) if self.cuts else (plan, plan[:0])
-            for table in (plan, end):
-                table["doc"] = docs[rows[table["doc"]]]
-            plans.append(plan)
-            ends.append(end)
-        return Planned(joined(plans), joined(ends), total(counts), total(baselines))
+    ) -> BufferPlan:
+        """Plan one buffer. In the returned spans, row i of the buffer is document `docs[i]`.
+
+        The statistics for the report take time, so they are gathered only on request.
+        """
+        constraint_counts = {}
+        if counted and self.tying.fields:
+            constraint_counts = self.tying.tally(buffer)
+
+        results = []
+        for rows, keys in _split_into_tasks(buffer, self.tying.separating_fields):
+            task = self._make_task(buffer.take(rows), keys, rng, threads)
+            results.append(self._plan_task(task, docs[rows], with_statistics=counted))
+
+        return BufferPlan(
+            plan=join_plans([result.plan for result in results]),
+            ends=join_plans([result.ends for result in results]),
+            counts=sum_tallies([constraint_counts, *(result.counts for result in results)]),
+            baseline=sum_tallies(result.baseline for result in results),
+        )
+
+    def _plan_task(self, task: PlanningTask, docs: Array, *, with_statistics: bool) -> BufferPlan:
+        """Retrieve, assign and group one task's documents, whose numbers are `docs`."""
+        counts: Counter[str] = Counter()
+        baseline_counts: Counter[str] = Counter()
+
+        # Step 1: find each document's nearest neighbours.
+        if self.strategy.request_retrieval is not None:
+            assert self.retriever is not None
+            request = self.strategy.request_retrieval(task)
+            nodes = task.gather_nodes(request.spans)
+            threshold = self.options["threshold"]
+            retrieval = retrieve(nodes, self.retriever, k=request.neighbours, threshold=threshold)
+            task = replace(task, retrieval=retrieval)
+            del request
+            if self.watcher:
+                self.watcher(docs[nodes.docs], retrieval.neighbours)
+
+        # Step 2: assign the fragments to chunks.
+        assignment = self.strategy.assign(task)
+        if max_spans := self.options["max_spans"]:
+            counts[UNBOUNDED_CHUNKS] = count_chunks(assignment.plan)
+            assignment = self._enforce_max_spans(task, assignment, max_spans)
+
+        # Step 3: mark the groups of related fragments.
+        if task.retrieval is not None:
+            assignment = mark_groups(task, assignment, is_cut=self.cuts)
+        plan = assignment.plan
+
+        # This is drawn even if unused, so that statistics do not change the next task's plan.
+        random_order = None
+        if not self.strategy.is_baseline:
+            random_order = task.rng.permutation(len(docs))
+        if with_statistics:
+            task_counts, baseline_counts = _gather_statistics(task, assignment, random_order)
+            counts.update(task_counts)
+
+        partial_chunks = plan[:0]
+        if self.cuts:
+            plan, partial_chunks = split_off_partial_chunks(plan, self.chunk_size)
+        plan["doc"] = docs[plan["doc"]]
+        partial_chunks["doc"] = docs[partial_chunks["doc"]]
+        return BufferPlan(plan, partial_chunks, counts, baseline_counts)
 
     def join_ends(self, ends: list[Array]) -> tuple[Array, Array]:
-        """Chunks from the partial last chunks of several plans, and the spans that are left out."""
-        plan, drop = joined(ends), self.options["drop_last"]
-        if self.tying.parting:
-            return (plan[:0], plan) if drop else (plan, plan[:0])
-        if chunk_count(plan) > 1:
-            plan = concatenated(plan, self.chunk_size)
-        return without_partial_chunks(plan, self.chunk_size) if drop else (plan, plan[:0])
+        """Join the partial last chunks of several plans into as few chunks as can hold them.
 
-    def shuffled_together(self, buffers: Iterable[Planned]) -> Array:
-        """All their chunks, in training order."""
-        done = list(buffers)
-        last, _ = self.join_ends([planned.ends for planned in done])
-        return in_training_order(joined([*(p.plan for p in done), last]), self.options["seed"])
+        Return the plan of those chunks, and the spans that --drop-last drops.
+        """
+        plan = join_plans(ends)
+        # Under --within or in a blend, two partial chunks may hold documents that must not meet.
+        may_be_joined = not self.tying.separating_fields
+        if may_be_joined and count_chunks(plan) > 1:
+            plan = concatenate_and_cut(plan, self.chunk_size)
+
+        if not self.options["drop_last"]:
+            return plan, plan[:0]
+        if may_be_joined:
+            return split_off_partial_chunks(plan, self.chunk_size)
+        return plan[:0], plan
+
+    def shuffled_together(self, buffers: Iterable[BufferPlan]) -> Array:
+        """Return one plan that holds the chunks of all these buffers, in training order."""
+        results = list(buffers)
+        last_chunks, _ = self.join_ends([result.ends for result in results])
+        plan = join_plans([*(result.plan for result in results), last_chunks])
+        return shuffle_chunks(plan, self.options["seed"])
+
+    def random(self, buffer_number: int) -> Generator:
+        """Return the random number generator with which this buffer is planned."""
+        return random_stream(self.options["seed"], "plan", buffer_number)
+
+    def idle_fields(self, buffer: Buffer) -> list[str]:
+        """Return a warning for each grouping constraint that relates none of these documents."""
+        if not self.tying.fields:
+            return []
+        link_count = 0
+        if self.tying.link_field:
+            link_count = self._find_clusters(buffer).links
+        return self.tying.idle(self.tying.tally(buffer) | {"links": link_count})
+
+    def _check_options(self) -> None:
+        """Raise an error for any option that the strategy cannot honour."""
+        exact = self.options["exact"]
+        where = f"on the {self.strategy.name} strategy"
+        if self.strategy.aims_at_fill:
+            where += " with --exact" if exact else " without --exact"
+        if self.options["max_spans"] and self.cuts:
+            problem = f"--max-spans pads chunks, so it cannot be met {where}"
+            raise DefragError(f"{problem}: use related without --exact, best-fit or pad")
+        self.settings.refuse(self.strategy.lacks(exact), where)
+
+    def _list_retriever_fields(self) -> list[Field]:
+        """Return the fields that the retriever reads, unless a constraint stores them already."""
+        fields = []
+        for name in self.traits.fields:
+            if Field(CONSTRAINT, name) not in self.tying.fields:
+                use = VECTOR if name in self.traits.vector_fields else READ
+                fields.append(Field(use, name))
+        return fields
+
+    def _make_task(
+        self, buffer: Buffer, keys: Array | None, rng: Generator, threads: int
+    ) -> PlanningTask:
+        constraints = BufferConstraints()
+        if self.tying.fields:
+            constraints = self.tying.resolve(buffer)
+        return PlanningTask(
+            buffer, self.chunk_size, self.options, self.retriever, rng, threads, constraints, keys
+        )
+
+    def _enforce_max_spans(
+        self, task: PlanningTask, assignment: Assignment, max_spans: int
+    ) -> Assignment:
+        """Assign the fragments again with a limit, if some chunk has more than `max_spans`."""
+        if np.bincount(assignment.plan["chunk"]).max(initial=0) <= max_spans:
+            return assignment
+        # Copying the generator leaves the next task's first plan what it is without the option.
+        limited_task = replace(task, max_spans=max_spans, rng=deepcopy(task.rng))
+        return self.strategy.assign(limited_task)
+
+    def _find_clusters(self, buffer: Buffer) -> DocumentClusters:
+        """Cluster the buffer's rows by their keep-together sets and their links."""
+        renumbered = replace(buffer, docs=np.arange(len(buffer)))
+        return self.router.clusters([renumbered], len(buffer), None)
 
 
-def _parts(buffer: Buffer, parting: list[Field]) -> Iterator[tuple[Array, Array | None]]:
-    """The rows of each task, and their keys if they differ."""
-    if not parting:
+def _split_into_tasks(
+    buffer: Buffer, separating_fields: list[Field]
+) -> Iterator[tuple[Array, Array | None]]:
+    """Yield the rows of each planning task, and their keys if the task has more than one key.
+
+    Documents have the same key if they agree in all `separating_fields`, and only then may they
+    share a chunk. A key with many documents gets a task of its own, and the others are pooled.
+    """
+    if not separating_fields:
         yield np.arange(len(buffer)), None
         return
-    counts = np.bincount(keys := keys_by(buffer, parting))
-    small = counts < _SMALL_VALUE
-    task_of = np.where(small, -1 - offsets_of(counts * small)[:-1] // _POOL, np.arange(len(counts)))
-    for _, rows in rows_by_value(task_of[keys]):
-        yield rows, keys[rows] if np.ptp(keys[rows]) else None
+
+    keys = compute_keys(buffer, separating_fields)
+    key_sizes = np.bincount(keys)
+    is_small = key_sizes < _SMALL_VALUE
+    pooled_before = offsets_of(np.where(is_small, key_sizes, 0))[:-1]
+    # Pools have negative task numbers, so that they differ from the large keys' own numbers.
+    pool_tasks = -1 - pooled_before // _POOL_SIZE
+    task_of_key = np.where(is_small, pool_tasks, np.arange(len(key_sizes)))
+
+    for _, rows in rows_by_value(task_of_key[keys]):
+        task_keys = keys[rows]
+        if task_keys.min() == task_keys.max():
+            yield rows, None
+        else:
+            yield rows, task_keys
 
 
-def _tally_links(plan: Array, ties: Ties, size: int) -> Tally:
-    """Also without the partial chunks, whose groups may be lost when they are joined."""
-    if (links := ties.links) is None:
-        return {}
+def _gather_statistics(
+    task: PlanningTask, assignment: Assignment, random_order: Array | None
+) -> tuple[Counter[str], Counter[str]]:
+    """Return the report's statistics for a task's plan, and those for a random packing of it.
 
-    def kept(own: Array) -> int:
-        groups = np.cumsum(changes(own["chunk"], own["group"]))
-        return len(links_in_runs(own["doc"], groups, *links)[0])
+    The random packing takes the documents in `random_order`. That is None if the plan is itself
+    the random packing.
+    """
+    plan = assignment.plan
+    random_plan = plan
+    if random_order is not None:
+        random_plan = task.cut_documents(random_order)
 
-    full, _ = without_partial_chunks(plan, size)
-    return {"links kept": kept(plan), "links in full chunks": kept(full)}
+    tallies = []
+    if task.retrieval is None:
+        nodes = task.gather_nodes(task.split_documents().short)
+        node_clusters = NearDuplicateFinder(nodes.fragments).find_clusters()
+    else:
+        nodes = task.retrieval.nodes
+        node_clusters = task.retrieval.duplicate_clusters
+        neighbours = task.retrieval.neighbours
+        random_assignment = Assignment(random_plan, assignment.graph)
+        random_plan = mark_groups(task, random_assignment, is_cut=False).plan
+        tallies.append(tally_thresholds(neighbours.thresholds, calibrated=neighbours.calibrated))
+        tallies.append(task.retrieval.boilerplate.tally(nodes.fragments))
+
+    # A document without a node has node -1, which picks the appended "no cluster".
+    document_clusters = np.append(node_clusters, -1)[nodes.node_of]
+    tallies.append(tally_duplicates(plan, document_clusters))
+    if task.constraints.links is not None:
+        tallies.append(tally_links(plan, task.constraints.links, task.chunk_size))
+
+    random_tallies = [
+        tally_plan(random_plan, task.chunk_size),
+        tally_duplicates(random_plan, document_clusters),
+    ]
+    return sum_tallies(tallies), sum_tallies(random_tallies)
+
+
+# TEMPORARY ALIASES
+Planned = BufferPlan

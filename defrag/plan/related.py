@@ -1,60 +1,583 @@
-"""Our strategy: chunks that are related, whole and full."""
+"""The `related` strategy, which makes chunks that are related, whole and full.
+
+The planner has already called `retrieve`, so the strategy starts from each fragment's neighbours.
+`assign_to_chunks` puts the fragments into a given number of chunks, without cutting any:
+
+1. Merge fragments along the strongest edges, while the result fits in a chunk.
+2. Spread those clusters evenly over the chunks, some of which then overflow.
+3. Run simulated annealing, which raises the relatedness and squeezes the overflow out.
+4. Repack by best-fit decreasing whatever still overflows. This is rare, and always succeeds.
+
+Each chunk is then ordered so that related fragments are adjacent, and the planner marks the groups.
+
+Under --keep-together, the fragments of a set are first joined into bundles, which are assigned as
+fragments otherwise are. A set that fits in a chunk is one bundle. A larger set is split into as few
+bundles as can hold it.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 import numpy as np
 
-from defrag.plan.assign import Items, assign, budget_for
-from defrag.plan.best_fit import Slots
-from defrag.plan.groups import related_order
-from defrag.plan.sets import bundled
-from defrag.plan.spans import cut_to_gaps, joined, laid_out
-from defrag.plan.strategy import Relations, Strategy, Task
-from defrag.support.arrays import Array, rows_by_value
+from defrag.plan.annealing import (
+    AnnealingProblem,
+    AnnealingSchedule,
+    anneal,
+    build_problem,
+    make_initial_assignment,
+)
+from defrag.plan.best_fit import (
+    Slots,
+    assign_by_key,
+    best_fit_within_slots,
+    make_slots,
+    measure_fullness,
+    repack_overfull,
+    repack_within_slots,
+    select_slots,
+    sum_slots,
+    tight_fit,
+)
+from defrag.plan.groups import order_by_relatedness
+from defrag.plan.retrieval import Graph, Neighbours, build_undirected_graph
+from defrag.plan.spans import (
+    Assignment,
+    PlanningTask,
+    RetrievalRequest,
+    Strategy,
+    cut_to_gaps,
+    join_plans,
+    lay_out,
+)
+from defrag.support.arrays import Array, places_in_runs, rows_by_value
+from retrievers.combined import LINK_SCORE, link_strengths
+
+# How much work is done. In crowded chunks, each neighbour and each sweep buys relatedness with time.
+_NEIGHBOURS = 20
+_SWEEPS = 10
+_CROWDED = 6  # fragments in a chunk; chunks with fewer get more neighbours and more sweeps
+_TINY_FRAGMENT = 64  # tokens; below this the work follows the tokens, not the fragments
+
+# The weights of the edges.
+_EDGES = 12  # kept for a fragment; each costs time in every sweep, and lighter ones add little
+_SIZE_POWER = 0.35  # 0 would count related documents, and 1 would serve only the long ones
+_HUB_POWER = 0.375  # more favours pairs that have only each other over those of higher score
+_HUB_NEIGHBOURS = 8  # the best neighbours, whose mean score says how much of a hub a fragment is
+# The weight of a neighbour below the calibrated threshold, which only attention over the whole
+# chunk can see. Less gives groups more room, and chunks less of a common subject.
+_UNRELATED_WEIGHT = 0.25
+# The weights of the weakest link and the strongest. One link has to outweigh all the neighbours
+# that are left behind for it.
+_LINK_WEIGHTS = (4.0, 24.0)
+
+# The annealing schedule.
+_TEMPERATURES = (0.085, 0.03)  # first and last; hotter explores more, and needs more sweeps
+# The first and last penalty for overflowing by a fragment of mean size. Less lets more related
+# fragments in, and leaves more overflow to settle.
+_PENALTIES = (3.0, 10.0)
+_SETTLING_SWEEPS = 40  # in which overflow may still clear, before best fit takes over
+_PENALTY_GROWTH = 1.2  # in each settling sweep
+_FORBIDDING_PENALTY = 1e7  # for each token of overflow; no gain in relatedness can pay for it
+_BELOW_BEST_FIT = 0.9  # annealing can need fewer chunks than best fit, but not far fewer
+
+# Keep-together sets.
+_NEXT_IN_ORDER = 0.02  # a score; where nothing else decides, a set is split along its order
+_TIGHT_FILL = 0.995  # asked of all but the last bundle of a set, where gaps cannot be filled
+# Among many fragments, one pair above the threshold proves little. So a bundle's threshold is this
+# many times that of its fragments.
+_BUNDLE_THRESHOLD_FACTOR = 2
 
 
-def _plan(task: Task) -> tuple[Array, Relations]:
-    (full, short), size, options = task.pieces(), task.chunk_size, task.options
-    if not len(short):
-        return full, Relations(task, short)
-    budget = budget_for(short["length"], size, options["effort"])
-    relations = task.relations or Relations(task, short, budget.neighbours)
-    near, family = relations.neighbours, relations.duplicates.family
-    slots = Slots.of(len(short), task.max_spans)
-    items = Items(short["length"], near, family, size, budget, task.rng, slots)
+class WorkBudget(NamedTuple):
+    """How much work is done. It is counted, not timed, so that a plan can be repeated."""
+
+    neighbours: int
+    sweeps: int
+    #: Whether annealing may spend more sweeps on making room when chunks still overflow.
+    thorough: bool
+
+
+@dataclass(frozen=True)
+class PackingItems:
+    """The items that are put into chunks: fragments, or bundles of them that stay together."""
+
+    #: Each item's length in tokens.
+    sizes: Array
+    neighbours: Neighbours
+    #: Each item's cluster of near-duplicates, or -1.
+    duplicate_clusters: Array
+    #: The tokens that a chunk holds.
+    capacity: int
+    budget: WorkBudget
+    rng: np.random.Generator
+    #: The limit on fragments in a chunk, under --max-spans.
+    slots: Slots | None = None
+
+    def select(self, rows: Array) -> "PackingItems":
+        """Return these items alone, renumbered from 0. `rows` must ascend."""
+        return replace(
+            self,
+            sizes=self.sizes[rows],
+            neighbours=self.neighbours.select(rows),
+            duplicate_clusters=self.duplicate_clusters[rows],
+            slots=select_slots(self.slots, rows),
+        )
+
+    def fit_in(self, chunk_of: Array) -> bool:
+        """Return whether no chunk overflows when item i is put into chunk `chunk_of[i]`."""
+        return bool(measure_fullness(chunk_of, self.sizes, self.capacity, self.slots).max() <= 1)
+
+
+def _request_retrieval(task: PlanningTask) -> RetrievalRequest:
+    """Ask for the neighbours of every piece that does not fill a chunk by itself."""
+    short = task.split_documents().short
+    if len(short) == 0:
+        return RetrievalRequest(short)
+    budget = choose_budget(short["length"], task.chunk_size, task.options["effort"])
+    return RetrievalRequest(short, budget.neighbours)
+
+
+def _assign_related(task: PlanningTask) -> Assignment:
+    """Put each short piece into a chunk with its neighbours, and order each chunk's pieces."""
+    full, short = task.split_documents()
+    if len(short) == 0:
+        return Assignment(full)
+
+    retrieval = task.retrieval
+    assert retrieval is not None
+    items = PackingItems(
+        sizes=short["length"],
+        neighbours=retrieval.neighbours,
+        duplicate_clusters=retrieval.duplicate_clusters,
+        capacity=task.chunk_size,
+        budget=choose_budget(short["length"], task.chunk_size, task.options["effort"]),
+        rng=task.rng,
+        slots=make_slots(len(short), task.max_spans),
+    )
+    # The short pieces may use this many chunks, and still meet the fill target.
+    tokens_per_chunk = task.options["fill"] * task.chunk_size
+    allowed_chunks = int(task.buffer.lengths.sum() / tokens_per_chunk) - len(full)
+
+    bundle_of = None
     item_of = np.arange(len(short))
-    allowance = int(task.buffer.lengths.sum() / (options["fill"] * size)) - len(full)
-    if task.ties.sets is not None:
-        items, item_of = bundled(items, relations, allowance)
+    if task.constraints.sets is not None:
+        bundle_of = _bundle_sets(task, short["doc"], items, allowed_chunks)
+        items = _merge_bundles(items, bundle_of, has_links=task.constraints.links is not None)
+        item_of = bundle_of
+
     if task.keys is None:
-        chunk_of = assign(items, allowance)
+        chunk_of = assign_to_chunks(items, allowed_chunks)
     else:
-        keys = np.zeros(len(items.sizes), np.int64)
-        keys[item_of] = task.keys[short["doc"]]
-        chunk_of = items.by_key(keys, lambda rows: assign(items.among(rows)))
+        item_keys = np.zeros(len(items.sizes), np.int64)
+        item_keys[item_of] = task.keys[short["doc"]]
+        chunk_of = _assign_keys_apart(items, item_keys)
     short["chunk"] = chunk_of[item_of]
-    graph = relations.graph if task.ties.sets is None else items.neighbours.graph()
-    plan = laid_out(short[related_order(chunk_of, relations, graph, item_of)])
-    return joined([full, _exact(plan, task) if options["exact"] else plan]), relations
 
+    item_graph = items.neighbours.build_graph()
+    plan = lay_out(short[order_by_relatedness(task, chunk_of, item_graph, item_of)])
+    if task.options["exact"]:
+        plan = _remove_padding(task, plan)
 
-def _exact(plan: Array, task: Task) -> Array:
-    keys = np.unique(task.keys_of(plan["doc"]), return_inverse=True)[1]
-    several = (np.bincount(keys, plan["offset"] == 0) > 1)[keys]
-    rest = plan[several]
-    parts = (laid_out(rest[rows]) for _, rows in rows_by_value(keys[several]))
-    return joined([plan[~several], *(_gaps_closed(part, task.chunk_size) for part in parts)])
-
-
-def _gaps_closed(plan: Array, chunk_size: int) -> Array:
-    """Cut the emptiest chunks up to close the others' gaps. What is left over comes last."""
-    loads = np.bincount(plan["chunk"], plan["length"]).astype(np.int64)
-    fullest_first = np.argsort(-loads, kind="stable")
-    kept = int(loads.sum()) // chunk_size
-    plan["chunk"] = np.argsort(fullest_first)[plan["chunk"]]
-    donors = plan["chunk"] >= kept
-    gaps = np.append(chunk_size - loads[fullest_first[:kept]], chunk_size)
-    return laid_out(np.concatenate([plan[~donors], cut_to_gaps(plan[donors], gaps)]))
+    node_graph = item_graph
+    if bundle_of is not None:
+        node_graph = _build_fragment_graph(retrieval.neighbours, items.neighbours, bundle_of)
+    return Assignment(join_plans([full, plan]), node_graph, bundle_of)
 
 
 RELATED = Strategy(
-    "related", _plan, retrieves=True, aims_at_fill=True, keeps_sets=True, bounds_spans=True
+    "related",
+    _assign_related,
+    _request_retrieval,
+    aims_at_fill=True,
+    keeps_sets=True,
+    bounds_spans=True,
 )
+
+
+# Assigning items to chunks.
+
+
+def choose_budget(sizes: Array, capacity: int, effort: float) -> WorkBudget:
+    """Choose the numbers of neighbours and of annealing sweeps from the fragments' mean size.
+
+    Chunks of few fragments get more of both, because most neighbours and most swaps do not fit in
+    them. Tiny fragments get less.
+    """
+    mean_size = float(sizes.mean())
+    boost = float(np.clip(_CROWDED * mean_size / capacity, 1, 2))
+    tiny_discount = min(1, mean_size / _TINY_FRAGMENT)
+    return WorkBudget(
+        neighbours=int(np.clip(mean_size / 2, 4, _NEIGHBOURS * boost)),
+        sweeps=max(2, round(_SWEEPS * effort * boost**1.5 * tiny_discount)),
+        thorough=mean_size >= _TINY_FRAGMENT,
+    )
+
+
+def assign_to_chunks(
+    items: PackingItems, allowed_chunks: int | None = None, *, try_tight_fit: bool = False
+) -> Array:
+    """Return each item's chunk, such that no chunk overflows and related items share chunks.
+
+    It uses `allowed_chunks` chunks, or failing that as many as best-fit decreasing needs. By default
+    it allows the fewest that could hold the tokens. With `try_tight_fit`, a slower search than best
+    fit gets a turn before more chunks than allowed are used.
+    """
+    sizes = items.sizes.astype(np.int32)
+    capacity = items.capacity
+    if np.sort(sizes)[:2].sum() > capacity:  # no two items fit together
+        return np.arange(len(sizes))
+    if allowed_chunks is None:
+        allowed_chunks = -(-int(sizes.sum()) // capacity)  # rounded up
+
+    partners, weights = _weigh_edges(sizes, items.neighbours, items.duplicate_clusters, capacity)
+    graph = build_undirected_graph(partners, weights)
+    problem = build_problem(sizes, capacity, items.duplicate_clusters, graph, items.slots)
+    schedule = _make_schedule(items.budget, float(sizes.mean()))
+    by_best_fit = best_fit_within_slots(sizes, capacity, items.slots)
+
+    for chunks in _list_chunk_counts(items, allowed_chunks, int(by_best_fit.max()) + 1):
+        if try_tight_fit and chunks > allowed_chunks:
+            tight = tight_fit(sizes, capacity, chunks - 1, items.rng)
+            if tight is not None and items.fit_in(tight):
+                return _improve(items, problem, schedule, tight, int(tight.max()) + 1)
+        chunk_of = make_initial_assignment(sizes, partners, weights, capacity, items.slots, chunks)
+        anneal(problem, chunk_of, chunks, schedule, _draw_seed(items.rng))
+        if items.fit_in(chunk_of):
+            return chunk_of
+
+    # The last attempt still overflows, although it had as many chunks as best fit needs.
+    if items.slots is None:
+        chunk_of = repack_overfull(chunk_of, sizes, capacity, chunks)
+    else:
+        chunk_of = repack_within_slots(chunk_of, sizes, capacity, items.slots, chunks)
+        if chunk_of.max() >= chunks:
+            chunk_of = by_best_fit
+    return _improve(items, problem, schedule, chunk_of, chunks)
+
+
+def _assign_keys_apart(items: PackingItems, keys: Array, *, try_tight_fit: bool = False) -> Array:
+    """Return each item's chunk, such that items with different keys never share a chunk."""
+
+    def assign_one_key(rows: Array) -> Array:
+        return assign_to_chunks(items.select(rows), try_tight_fit=try_tight_fit)
+
+    return assign_by_key(keys, items.sizes, items.capacity, items.slots, assign_one_key)
+
+
+def _weigh_edges(
+    sizes: Array, neighbours: Neighbours, duplicate_clusters: Array, capacity: int
+) -> tuple[Array, Array]:
+    """Return each item's best partners (-1 for none), and what each pair gains by sharing a chunk.
+
+    The gain is the pair's score, raised for long items and for links, and lowered for a hub, which
+    is an item that resembles many. Near-duplicates gain nothing, nor do pairs too long for a chunk.
+    The gains are scaled so that an item's best one is 1 on average.
+    """
+    ids = neighbours.ids
+    scores = neighbours.scores
+    if neighbours.calibrated:  # under a fixed threshold, unrelated pairs keep their full weight
+        scores = np.where(neighbours.is_related(), scores, scores * np.float32(_UNRELATED_WEIGHT))
+    scores = np.where(_are_near_duplicates(duplicate_clusters, ids), 0, scores)
+
+    hubness = scores[:, :_HUB_NEIGHBOURS].mean(axis=1, dtype=np.float64) + 1e-3
+    # Powers differ in their last bit between processors; rounding doubles to singles hides that.
+    importance = (sizes**_SIZE_POWER / hubness**_HUB_POWER).astype(np.float32)
+    weights = scores * importance[:, None] * importance[ids]
+    weights[sizes[:, None] + sizes[ids] > capacity] = 0
+    links = neighbours.links
+    if links.any():
+        weights *= np.where(links > 0, np.interp(links, (0, 1), _LINK_WEIGHTS), 1)
+
+    heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :_EDGES]
+    weights = np.take_along_axis(weights, heaviest, 1)
+    partners = np.where(weights > 0, np.take_along_axis(ids, heaviest, 1), -1).astype(np.int32)
+    weights /= max(weights[:, 0].mean(), 1e-12)
+    return partners, weights
+
+
+def _are_near_duplicates(duplicate_clusters: Array, ids: Array) -> Array:
+    """Return a mask of the neighbours `ids[i, j]` that are in item i's duplicate cluster."""
+    item_clusters = duplicate_clusters[:, None]
+    return np.asarray((item_clusters >= 0) & (item_clusters == duplicate_clusters[ids]))
+
+
+def _list_chunk_counts(items: PackingItems, allowed_chunks: int, best_fit_chunks: int) -> list[int]:
+    """Return the numbers of chunks with which to try annealing. The last is known to be enough."""
+    lower_bound = items.sizes.sum() / items.capacity
+    if items.slots is not None:
+        lower_bound = max(lower_bound, items.slots.taken.sum() / items.slots.per_chunk)
+    fewest_worth_trying = max(lower_bound, best_fit_chunks * _BELOW_BEST_FIT)
+
+    enough = min(max(allowed_chunks, best_fit_chunks), len(items.sizes))
+    if fewest_worth_trying <= allowed_chunks < best_fit_chunks:
+        return [allowed_chunks, enough]
+    return [enough]
+
+
+def _make_schedule(budget: WorkBudget, mean_size: float) -> AnnealingSchedule:
+    """Return a schedule that first cools, and then settles what still overflows.
+
+    Settling has temperature 0 and a growing penalty, and mostly visits only the overfull chunks.
+    """
+    cooling_temperatures = np.geomspace(*_TEMPERATURES, budget.sweeps)
+    cooling_penalties = np.geomspace(*_PENALTIES, budget.sweeps)
+
+    settling_sweeps = np.arange(_SETTLING_SWEEPS)
+    settling_penalties = _PENALTIES[1] * _PENALTY_GROWTH**settling_sweeps
+    # An occasional sweep over all chunks makes room for what the overfull ones must give up.
+    settling_visits_all = (settling_sweeps % 16 == 8) & budget.thorough
+
+    return AnnealingSchedule(
+        temperatures=np.concatenate([cooling_temperatures, np.zeros(_SETTLING_SWEEPS)]),
+        penalties=np.concatenate([cooling_penalties, settling_penalties]) / mean_size,
+        visits_all=np.concatenate([np.ones(budget.sweeps, bool), settling_visits_all]),
+    )
+
+
+def _improve(
+    items: PackingItems,
+    problem: AnnealingProblem,
+    schedule: AnnealingSchedule,
+    chunk_of: Array,
+    chunks: int,
+) -> Array:
+    """Anneal an assignment that fits, with overflow forbidden, to make it more related.
+
+    Only the schedule's cooling sweeps are run. If the result overflows, `chunk_of` is returned.
+    """
+    improved = chunk_of.astype(np.uint32)
+    strict_schedule = schedule._replace(penalties=np.full(items.budget.sweeps, _FORBIDDING_PENALTY))
+    anneal(problem, improved, chunks, strict_schedule, _draw_seed(items.rng))
+    return improved if items.fit_in(improved) else chunk_of
+
+
+def _draw_seed(rng: np.random.Generator) -> int:
+    return int(rng.integers(1 << 62))
+
+
+# --exact
+
+
+def _remove_padding(task: PlanningTask, plan: Array) -> Array:
+    """Cut fragments so that every chunk is full, except the last chunk of each key."""
+    keys = np.unique(task.get_keys(plan["doc"]), return_inverse=True)[1]
+    chunks_by_key = np.bincount(keys[plan["offset"] == 0])
+    has_several_chunks = chunks_by_key[keys] > 1
+
+    plans = [plan[~has_several_chunks]]
+    spans_to_cut = plan[has_several_chunks]
+    for _, rows in rows_by_value(keys[has_several_chunks]):
+        plans.append(_close_gaps(lay_out(spans_to_cut[rows]), task.chunk_size))
+    return join_plans(plans)
+
+
+def _close_gaps(plan: Array, chunk_size: int) -> Array:
+    """Cut up the emptiest chunks to fill the others. What is left over forms the last chunk."""
+    loads = np.bincount(plan["chunk"], plan["length"]).astype(np.int64)
+    fullest_first = np.argsort(-loads, kind="stable")
+    plan["chunk"] = np.argsort(fullest_first)[plan["chunk"]]
+
+    full_chunks = int(loads.sum()) // chunk_size
+    is_filler = plan["chunk"] >= full_chunks
+    gaps = chunk_size - loads[fullest_first[:full_chunks]]
+    filler = cut_to_gaps(plan[is_filler], np.append(gaps, chunk_size))
+    return lay_out(np.concatenate([plan[~is_filler], filler]))
+
+
+# --keep-together
+
+
+def _bundle_sets(
+    task: PlanningTask, docs: Array, fragments: PackingItems, allowed_chunks: int
+) -> Array:
+    """Return each fragment's bundle: its whole set, or a part of the set that fits in a chunk.
+
+    Fragment i belongs to document `docs[i]`. Large sets are split where the least relatedness is
+    lost, unless that leaves gaps that nothing can fill.
+    """
+    assert task.constraints.sets is not None
+    sets = task.constraints.sets[docs]
+    sets = np.where(sets < 0, -1 - np.arange(len(docs)), sets)  # outside any set, it is alone
+    keys_and_sets = np.stack([task.get_keys(docs), sets], 1)
+    sets = np.unique(keys_and_sets, axis=0, return_inverse=True)[1].ravel()
+
+    ranks = docs if task.constraints.ranks is None else task.constraints.ranks[docs]
+    # A set outranks the rule that keeps near-duplicates apart.
+    items = replace(
+        fragments,
+        neighbours=_add_next_in_order(fragments.neighbours, sets, ranks),
+        duplicate_clusters=np.full(len(docs), -1, np.int32),
+    )
+    loose_bundles = _assign_keys_apart(items, sets, try_tight_fit=True)
+    if task.keys is not None or _count_chunks_needed(items, loose_bundles) <= allowed_chunks + 1:
+        return loose_bundles
+    return _tighten_bundles(items, sets, loose_bundles, allowed_chunks)
+
+
+def _tighten_bundles(
+    items: PackingItems, sets: Array, loose_bundles: Array, allowed_chunks: int
+) -> Array:
+    """Return each item's bundle, with just enough sets split tightly to save the chunks needed."""
+
+    def split_one_set(rows: Array) -> Array:
+        return _split_tightly(items.select(rows), loose_bundles[rows])
+
+    tight_bundles = assign_by_key(sets, items.sizes, items.capacity, items.slots, split_one_set)
+    target_chunks = max(allowed_chunks, _count_chunks_needed(items, tight_bundles)) + 1
+    for share in (0, 0.125, 0.25, 0.5, 0.75):
+        is_tight = (sets * share) % 1 + share >= 1  # that share of the sets, evenly spread
+        # The shift keeps the numbers of tight bundles apart from those of loose ones.
+        bundle_of = np.where(is_tight, tight_bundles + len(sets), loose_bundles)
+        bundle_of = np.unique(bundle_of, return_inverse=True)[1]
+        if _count_chunks_needed(items, bundle_of) <= target_chunks:
+            return bundle_of
+    return tight_bundles
+
+
+def _count_chunks_needed(items: PackingItems, bundle_of: Array) -> int:
+    """Return how many chunks best-fit decreasing needs for these bundles of the items."""
+    sizes = np.bincount(bundle_of, items.sizes)
+    chunk_of = best_fit_within_slots(sizes, items.capacity, sum_slots(items.slots, bundle_of))
+    return int(chunk_of.max()) + 1
+
+
+def _split_tightly(items: PackingItems, loose_bundles: Array) -> Array:
+    """Split one set into as many bundles as `loose_bundles` has, but with all except one full.
+
+    A placeholder item takes up the free space, which thereby ends up in a single bundle. If that
+    fails, `loose_bundles` is returned.
+    """
+    bundle_count = len(np.unique(loose_bundles))
+    usable_tokens = ((bundle_count - 1) * _TIGHT_FILL + 1) * items.capacity
+    free_space = int(usable_tokens - items.sizes.sum())
+    free_space = min(free_space, items.capacity - int(items.sizes.min()))
+    if free_space < 1:
+        return loose_bundles
+
+    bundle_of = assign_to_chunks(_add_placeholder(items, free_space), bundle_count)[:-1]
+    if len(np.unique(bundle_of)) > bundle_count:
+        return loose_bundles
+    return bundle_of
+
+
+def _add_placeholder(items: PackingItems, size: int) -> PackingItems:
+    """Append an item of this size that has no neighbours and takes no slot."""
+    one_more_row = ((0, 1), (0, 0))
+    neighbours = items.neighbours._replace(
+        ids=np.pad(items.neighbours.ids, one_more_row, constant_values=-1),
+        scores=np.pad(items.neighbours.scores, one_more_row),
+        links=np.pad(items.neighbours.links, one_more_row),
+        thresholds=np.append(items.neighbours.thresholds, 1),
+    )
+    slots = items.slots
+    if slots is not None:
+        slots = slots._replace(taken=np.append(slots.taken, np.int32(0)))
+    return replace(
+        items,
+        sizes=np.append(items.sizes, size),
+        neighbours=neighbours,
+        duplicate_clusters=np.append(items.duplicate_clusters, np.int32(-1)),
+        slots=slots,
+    )
+
+
+def _add_next_in_order(neighbours: Neighbours, sets: Array, ranks: Array) -> Neighbours:
+    """Give each fragment one more, weak neighbour: the next fragment by set and rank."""
+    order = np.lexsort((ranks, sets))
+    successors = np.full(len(sets), -1, np.int32)
+    successors[order[:-1]] = order[1:]
+    is_listed_already = (neighbours.ids == successors[:, None]).any(axis=1)
+    successors[is_listed_already] = -1
+    scores = np.where(successors >= 0, _NEXT_IN_ORDER, 0).astype(np.float32)
+    return neighbours._replace(
+        ids=np.column_stack([neighbours.ids, successors]),
+        scores=np.column_stack([neighbours.scores, scores]),
+        links=np.column_stack([neighbours.links, np.zeros_like(scores)]),
+    )
+
+
+def _merge_bundles(fragments: PackingItems, bundle_of: Array, *, has_links: bool) -> PackingItems:
+    """Return one item for each bundle, with its fragments' sizes and neighbours combined."""
+    fragment_counts = np.bincount(bundle_of)
+    sizes = np.bincount(bundle_of, fragments.sizes).astype(np.int64)
+    ids, scores = _find_bundle_neighbours(fragments, bundle_of, len(sizes))
+
+    links = np.zeros_like(scores)
+    if has_links:
+        # Many related pairs between two bundles say as much as a link, and attract as strongly.
+        links = link_strengths(scores).clip(0, 1)
+
+    calibrated = fragments.neighbours.calibrated
+    thresholds = np.bincount(bundle_of, fragments.neighbours.thresholds) / fragment_counts
+    if calibrated:
+        highest = LINK_SCORE if has_links else 1
+        raised = np.minimum(_BUNDLE_THRESHOLD_FACTOR * thresholds, highest)
+        thresholds = np.where(fragment_counts > 1, raised, thresholds)
+
+    # A bundle that is mostly near-duplicates, as a fork of a repository is, joins the duplicate
+    # cluster of the longest of them.
+    duplicated_sizes = np.where(fragments.duplicate_clusters >= 0, fragments.sizes, 0)
+    longest = np.lexsort((duplicated_sizes, bundle_of))[np.cumsum(fragment_counts) - 1]
+    duplicate_clusters = fragments.duplicate_clusters[longest]
+    duplicate_clusters[2 * np.bincount(bundle_of, duplicated_sizes) < sizes] = -1
+
+    return replace(
+        fragments,
+        sizes=sizes,
+        neighbours=Neighbours(ids, scores, links, thresholds, calibrated),
+        duplicate_clusters=duplicate_clusters,
+        slots=sum_slots(fragments.slots, bundle_of),
+    )
+
+
+def _find_bundle_neighbours(
+    fragments: PackingItems, bundle_of: Array, bundle_count: int
+) -> tuple[Array, Array]:
+    """Return the ids and scores of each bundle's best neighbouring bundles, of shape [bundles, k].
+
+    Two bundles score the sum over their related pairs of fragments, or the score of their best
+    pair if that is more. Pairs of near-duplicates do not count.
+    """
+    neighbours = fragments.neighbours
+    crosses_bundles = (neighbours.ids >= 0) & (bundle_of[:, None] != bundle_of[neighbours.ids])
+    is_duplicate = _are_near_duplicates(fragments.duplicate_clusters, neighbours.ids)
+    rows, columns = np.nonzero(crosses_bundles & ~is_duplicate)
+
+    # A pair of bundles (a, b) is encoded as the number a * bundle_count + b.
+    edge_pairs = bundle_of[rows] * bundle_count + bundle_of[neighbours.ids[rows, columns]]
+    pairs, pair_of_edge = np.unique(edge_pairs, return_inverse=True)
+    edge_scores = neighbours.scores[rows, columns]
+    related_scores = np.where(neighbours.is_related()[rows, columns], edge_scores, 0)
+    pair_scores = np.bincount(pair_of_edge, related_scores, len(pairs))
+    np.maximum.at(pair_scores, pair_of_edge, edge_scores)
+
+    best_first = np.lexsort((-pair_scores, pairs // bundle_count))
+    sources, targets = np.divmod(pairs[best_first], bundle_count)
+    places = places_in_runs(sources)
+    k = neighbours.ids.shape[1]
+    is_kept = places < k
+
+    ids = np.full((bundle_count, k), -1, np.int32)
+    scores = np.zeros((bundle_count, k), np.float32)
+    ids[sources[is_kept], places[is_kept]] = targets[is_kept]
+    scores[sources[is_kept], places[is_kept]] = pair_scores[best_first][is_kept]
+    return ids, scores
+
+
+def _build_fragment_graph(
+    fragment_neighbours: Neighbours, bundle_neighbours: Neighbours, bundle_of: Array
+) -> Graph:
+    """Return the graph of related fragments, without the edges between unrelated bundles."""
+    # A pair of bundles (a, b) is encoded as the number a * bundle_count + b.
+    bundle_count = len(bundle_neighbours.ids)
+    rows, columns = np.nonzero(bundle_neighbours.is_related())
+    related_pairs = rows * bundle_count + bundle_neighbours.ids[rows, columns]
+    pairs_with_itself = np.arange(bundle_count) * (bundle_count + 1)
+    related_pairs = np.concatenate([related_pairs, pairs_with_itself])
+
+    sources = bundle_of[:, None]
+    targets = bundle_of[fragment_neighbours.ids]
+    is_kept = np.isin(sources * bundle_count + targets, related_pairs)
+    is_kept |= np.isin(targets * bundle_count + sources, related_pairs)
+    return fragment_neighbours.keep_pairs(is_kept).build_graph()

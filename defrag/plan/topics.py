@@ -1,98 +1,143 @@
-"""Sort documents into a few topics of equal weight, cheaply, so that neighbours share a buffer.
+"""Sorts documents cheaply into a few topics of equal cost, so that neighbours share a buffer.
 
-Balanced k-means on BM25 signatures of the documents' openings. It is fitted on a sample, and the
-rest are scored a batch at a time, so its memory does not grow with their tokens.
+Routing uses this when a corpus needs more than one buffer. The method is balanced k-means on the
+BM25 signatures of the documents' openings. It is fitted on a sample, and the other documents are
+scored a batch at a time, so its memory does not grow with their tokens.
 """
+
+from typing import NamedTuple
 
 import numpy as np
 
 from defrag.documents.buffer import Buffer
-from defrag.plan.repetition import without_boilerplate
+from defrag.plan.repetition import remove_boilerplate
 from defrag.support.arrays import Array
 from retrievers import BM25Retriever
 from retrievers.kernels import each, kernel
 
-MOST_TOPICS = 64
-# Each of these buys purer topics with time: tokens read of a document, documents that the topics
-# are fitted on, slots that terms are hashed to (also memory, for each topic), and k-means rounds.
-_OPENING, _SAMPLE, _FEATURES, _ROUNDS = 384, 32_768, 1 << 17, 12
-_SIGNER = BM25Retriever(signature_size=48)
+MAX_TOPICS = 64
+# Raising any of these buys purer topics with time.
+_OPENING_TOKENS = 384  # that are read of each document
+_SAMPLE_SIZE = 32_768  # documents on which the topics are fitted
+_TERM_SLOTS = 1 << 17  # to which terms are hashed; each also costs memory for every topic
+_ROUNDS = 12  # of k-means
+
+_BM25 = BM25Retriever(signature_size=48)
 
 
-def topic_of(
+class _TopicSignatures(NamedTuple):
+    """Each document's heaviest terms. Document i has the entries `offsets[i]:offsets[i + 1]`."""
+
+    terms: Array
+    weights: Array
+    offsets: Array
+
+
+def assign_topics(
     region: Buffer, costs: Array, topics: int, rng: np.random.Generator, threads: int
 ) -> Array:
-    """Each document's topic. The topics' total costs are about equal."""
+    """Return each document's topic, from 0 to `topics` - 1. The topics' total costs are about equal."""
+    # Every batch is a random sample, so that its term frequencies stand for those of the region.
+    batch_count = -(-len(region) // _SAMPLE_SIZE)  # rounded up
+    batches = [np.sort(rows) for rows in np.array_split(rng.permutation(len(region)), batch_count)]
+    sample = batches[0]
+    other_batches = batches[1:]
 
-    def signatures(rows: Array, threads: int) -> tuple[Array, Array, Array]:
-        lengths = region.lengths[rows].clip(max=_OPENING)
-        openings = region.fragments(rows, np.zeros_like(rows), lengths, threads)
-        terms, weights, offsets = _SIGNER.signatures(without_boilerplate(openings))
-        return terms % _FEATURES, weights, offsets
-
-    # Every batch is a random sample, so that each one's term frequencies stand for the region's.
-    batches = np.array_split(rng.permutation(len(region)), -(-len(region) // _SAMPLE))
-    sample, *others = map(np.sort, batches)
-    signed, topic = signatures(sample, threads), np.zeros(len(region), np.int64)
-    topic[sample] = rng.integers(topics, size=len(sample))
+    signatures = _compute_signatures(region, sample, threads)
+    sample_topics = rng.integers(topics, size=len(sample))
     for _ in range(_ROUNDS):
-        sums = _sums(*signed, topic[sample], topics)
-        topic[sample] = _balanced(_affinities(*signed, sums, topic[sample]), costs[sample])
-    count = max(min(threads, len(others)), 1)
+        term_weights = _sum_term_weights(signatures, sample_topics, topics)
+        affinities = _compute_affinities(signatures, term_weights, sample_topics)
+        sample_topics = _choose_balanced(affinities, costs[sample])
+        del affinities
+    topic_of = np.zeros(len(region), np.int64)
+    topic_of[sample] = sample_topics
 
-    def place(first: int) -> None:
-        for rows in others[first::count]:
-            affinities = _affinities(
-                *signatures(rows, threads // count), sums, np.full(len(rows), -1)
-            )
-            topic[rows] = _balanced(affinities, costs[rows])
+    workers = max(min(threads, len(other_batches)), 1)
 
-    each(place, range(count))
-    return topic
+    def assign_batches(worker: int) -> None:
+        for rows in other_batches[worker::workers]:
+            batch_signatures = _compute_signatures(region, rows, threads // workers)
+            no_topics = np.full(len(rows), -1)
+            affinities = _compute_affinities(batch_signatures, term_weights, no_topics)
+            topic_of[rows] = _choose_balanced(affinities, costs[rows])
+            del batch_signatures, affinities  # before the next batch is read
+
+    each(assign_batches, range(workers))
+    return topic_of
 
 
-def _balanced(affinities: Array, costs: Array) -> Array:
-    """Those who care most choose first."""
-    ranked = np.sort(affinities, axis=1)
-    return _choose(affinities, costs, np.argsort(ranked[:, -2] - ranked[:, -1], kind="stable"))
+def _compute_signatures(region: Buffer, rows: Array, threads: int) -> _TopicSignatures:
+    """Return the BM25 signatures of these documents' openings, without their boilerplate."""
+    lengths = region.lengths[rows].clip(max=_OPENING_TOKENS)
+    openings = region.fragments(rows, np.zeros_like(rows), lengths, threads)
+    terms, weights, offsets = _BM25.signatures(remove_boilerplate(openings))
+    return _TopicSignatures(terms % _TERM_SLOTS, weights, offsets)
+
+
+def _choose_balanced(affinities: Array, costs: Array) -> Array:
+    """Return each document's topic. Those with the clearest favourite choose first."""
+    ascending = np.sort(affinities, axis=1)
+    lead_of_favourite = ascending[:, -1] - ascending[:, -2]
+    return _choose_in_turn(affinities, costs, np.argsort(-lead_of_favourite, kind="stable"))
 
 
 @kernel
-def _sums(terms: Array, weights: Array, offsets: Array, topic: Array, topics: int) -> Array:
-    sums = np.zeros((_FEATURES, topics), np.float32)
-    for row in range(len(topic)):
+def _sum_term_weights(signatures: _TopicSignatures, topic_of: Array, topics: int) -> Array:
+    """Return each term's total weight in each topic's documents, of shape [_TERM_SLOTS, topics]."""
+    terms, weights, offsets = signatures
+    term_weights = np.zeros((_TERM_SLOTS, topics), np.float32)
+    for row in range(len(topic_of)):
         for entry in range(offsets[row], offsets[row + 1]):
-            sums[terms[entry], topic[row]] += weights[entry]
-    return sums
+            term_weights[terms[entry], topic_of[row]] += weights[entry]
+    return term_weights
 
 
 @kernel
-def _affinities(terms: Array, weights: Array, offsets: Array, sums: Array, own: Array) -> Array:
-    """A topic's share of each of a document's terms, not counting the document itself.
+def _compute_affinities(
+    signatures: _TopicSignatures, term_weights: Array, topic_of: Array
+) -> Array:
+    """Return each document's affinity to each topic: the topic's share of its terms, by weight.
 
-    Shares, unlike a centroid's weights, let a rare term count as much as a common one.
+    Shares, unlike a centroid's weights, let a rare term count as much as a common one. A document's
+    own part in `term_weights` is left out. `topic_of` says in which topic that is, or is -1.
     """
-    found = np.zeros((len(own), sums.shape[1]), np.float32)
-    for row in range(len(own)):
+    terms, weights, offsets = signatures
+    affinities = np.zeros((len(topic_of), term_weights.shape[1]), np.float32)
+    for row in range(len(topic_of)):
+        current_topic = topic_of[row]
         for entry in range(offsets[row], offsets[row + 1]):
-            weight, held = weights[entry], sums[terms[entry]]
-            share = weight / (held.sum() - weight * (own[row] >= 0) + np.float32(0.1))
-            for topic in range(len(held)):
-                found[row, topic] += share * held[topic]
-            if own[row] >= 0:
-                found[row, own[row]] -= share * weight
-    return found
+            weight = weights[entry]
+            weight_by_topic = term_weights[terms[entry]]
+            weight_in_others = weight_by_topic.sum()
+            if current_topic >= 0:
+                weight_in_others -= weight
+            scale = weight / (weight_in_others + np.float32(0.1))
+            for topic in range(len(weight_by_topic)):
+                affinities[row, topic] += scale * weight_by_topic[topic]
+            if current_topic >= 0:
+                affinities[row, current_topic] -= scale * weight
+    return affinities
 
 
 @kernel
-def _choose(affinities: Array, costs: Array, order: Array) -> Array:
-    room = np.full(affinities.shape[1], costs.sum() / affinities.shape[1])
-    chosen = np.empty(len(costs), np.int64)
+def _choose_in_turn(affinities: Array, costs: Array, order: Array) -> Array:
+    """Give each document in `order` its best topic among those that still have free space."""
+    topics = affinities.shape[1]
+    free_space = np.full(topics, costs.sum() / topics)
+    topic_of = np.empty(len(costs), np.int64)
     for row in order:
         best = -1
-        for topic in range(len(room)):
-            if room[topic] > 0 and (best < 0 or affinities[row, topic] > affinities[row, best]):
+        for topic in range(topics):
+            if free_space[topic] > 0 and (
+                best < 0 or affinities[row, topic] > affinities[row, best]
+            ):
                 best = topic
-        chosen[row] = max(best, 0)
-        room[chosen[row]] -= costs[row]
-    return chosen
+        topic_of[row] = max(best, 0)
+        free_space[topic_of[row]] -= costs[row]
+    return topic_of
+
+
+# TEMPORARY ALIASES
+MOST_TOPICS = MAX_TOPICS
+topic_of = assign_topics

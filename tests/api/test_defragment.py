@@ -1,4 +1,4 @@
-"""`defragment` under a caller that behaves as the loaders it is made for do."""
+"""Tests of `defragment`, called in the way that the data loaders it is made for call it."""
 
 import copy
 import json
@@ -26,7 +26,7 @@ ONLY_EOS = SimpleNamespace(eos_token_id=EOS)
 
 
 class Caller(torch.utils.data.IterableDataset):
-    """Emits a long document's full chunks itself, buffers the whole item, and has no mask."""
+    """A loader that can emit a long document's full chunks itself, and then buffers the whole item."""
 
     def __init__(
         self,
@@ -66,6 +66,7 @@ class Caller(torch.utils.data.IterableDataset):
 
 
 def numbered(lengths):
+    """Return items of these lengths whose token ids count upwards, so that none repeats."""
     ids = iter(range(1000, 10**6))
     return [{"token": [next(ids) for _ in range(n)], "internal_idx": 0} for n in lengths]
 
@@ -102,7 +103,7 @@ def test_no_token_repeats_and_less_than_a_chunk_is_left(lengths, size, emits, co
     ],
     ids=lambda r: type(r).__name__,
 )
-def test_every_retriever_relates_contents(records, retriever):
+def test_every_retriever_relates_items_by_their_contents(records, retriever):
     # The ids say which record it is, and nothing of its topic.
     nouns = ["glacier", "compiler", "bread", "violin", "election", "galaxy"] * 2
     items = [
@@ -119,7 +120,9 @@ def test_every_retriever_relates_contents(records, retriever):
 
 
 @pytest.mark.parametrize("real_tokenizer", [False, True])
-def test_ids_alone_are_enough_in_workers_over_epochs(records, real_tokenizer):
+def test_items_without_contents_are_related_in_loader_workers_over_two_epochs(
+    records, real_tokenizer
+):
     from transformers import AutoTokenizer
 
     tokenizer = AutoTokenizer.from_pretrained(GPT2)
@@ -145,7 +148,7 @@ def test_ids_alone_are_enough_in_workers_over_epochs(records, real_tokenizer):
     assert np.mean([a == b for chunk in topics for a, b in pairwise(chunk)]) > 0.7
 
 
-def test_one_item_object_may_come_many_times():
+def test_the_same_item_object_may_be_added_many_times():
     chunks = list(Caller(numbered([3]) * 40, 8, DefragmentConfig(8, True)))
     assert chunks == [[1000, 1001, 1002, EOS] * 2] * 20
 
@@ -173,7 +176,7 @@ def test_the_caller_must_say_who_emits_full_chunks_before_any_work():
 @pytest.mark.parametrize("emits", [False, True])
 @pytest.mark.parametrize("hand_back", [list, lambda buffer: json.loads(json.dumps(buffer))])
 @pytest.mark.parametrize("lengths", [[5, 90, 7, 31, 12, 47], [15], [1, 1, 1, 1], []], ids=str)
-def test_a_loop_ends_with_every_token_out_once(lengths, hand_back, emits):
+def test_a_loop_that_ends_with_a_flush_emits_every_token_once(lengths, hand_back, emits):
     items, config, buffer, out = numbered(lengths), DefragmentConfig(5, emits), [], []
     given = [[*item["token"], EOS] for item in items]
     for item, ids in zip(items, given, strict=True):

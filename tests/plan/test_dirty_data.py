@@ -1,4 +1,4 @@
-"""Nothing but content relates documents: not boilerplate, copies, a language, or a chain."""
+"""Only content relates documents: boilerplate, duplicates, a shared language and chains do not."""
 
 import itertools
 import random
@@ -14,16 +14,18 @@ from retrievers import BM25Retriever, Fragments
 FOOTERS = [" ".join(f"site{site}word{i}" for i in range(12)) for site in range(5)]
 
 
-def neighbours(folder):
+def adjacent_in_groups(folder):
+    """Return each pair of documents that follow one another in a group."""
     groups = members(folder.path, "chunk", "group")
     return [pair for docs in groups for pair in itertools.pairwise(docs)]
 
 
-def related(folder):
+def related_context(folder):
     return folder.report()["packed"]["related_context"]
 
 
-def strangers(count, letter="w", seed=0):
+def unrelated_texts(count, letter="w", seed=0):
+    """Return texts whose words are drawn independently, so that none are related."""
     rng, odds = np.random.default_rng(seed), 1 / np.arange(10, 20_010)
     words = rng.choice(len(odds), (count, 40), p=odds / odds.sum())
     return [" ".join(f"{letter}{word}" for word in row) for row in words]
@@ -39,20 +41,20 @@ def with_footers(records):
 
 
 @pytest.mark.parametrize("options", [{}, {"buffer_size": 200}], ids=str)
-def test_footers_relate_nothing(pack, with_footers, options):
+def test_a_shared_footer_does_not_relate_documents(pack, with_footers, options):
     pairs = [
         (with_footers[a], with_footers[b])
-        for a, b in neighbours(pack(with_footers, 4096, **options))
+        for a, b in adjacent_in_groups(pack(with_footers, 4096, **options))
     ]
     assert len(pairs) > 250 and np.mean([a["site"] == b["site"] for a, b in pairs]) < 0.3
     assert np.mean([a["topic"] == b["topic"] for a, b in pairs]) > 0.95
 
 
 @pytest.mark.full
-def test_a_model_does_not_read_the_footers(pack):
+def test_the_dense_retriever_does_not_see_the_footers(pack):
     rng, words = np.random.default_rng(0), " ".join(TEXTS).split()
     texts = [f"{' '.join(rng.choice(words, 12))} {FOOTERS[i % 5]}" for i in range(100)]
-    pairs = neighbours(pack(texts, 4096, retriever="dense", threshold=0.2))
+    pairs = adjacent_in_groups(pack(texts, 4096, retriever="dense", threshold=0.2))
     assert len(pairs) > 30 and np.mean([a % 5 == b % 5 for a, b in pairs]) < 0.4
 
 
@@ -71,25 +73,27 @@ def test_the_report_names_the_boilerplate(pack, with_footers, buffer_size):
     )
 
 
-def test_removal_leaves_no_quotation(pack, tmp_path, with_footers):
+def test_the_manifest_does_not_quote_the_boilerplate_of_removed_documents(
+    pack, tmp_path, with_footers
+):
     ids = [record["id"] for record in with_footers if record["site"] == 0]
     defrag.remove(pack(with_footers, 4096), tmp_path / "out", ids=ids)
     assert "site0" not in (tmp_path / "out/manifest.json").read_text()
 
 
-def test_what_a_few_documents_quote_relates_them(pack):
-    texts = strangers(600)
+def test_a_passage_that_only_a_few_documents_quote_relates_them(pack):
+    texts = unrelated_texts(600)
     texts[:20] = [f"{text} {FOOTERS[i // 4]}" for i, text in enumerate(texts[:20])]
     folder = pack(texts, 4096)
     assert folder.report()["boilerplate"]["share"] == 0
-    assert sum(b < 20 and a // 4 == b // 4 for a, b in neighbours(folder)) >= 13
+    assert sum(b < 20 and a // 4 == b // 4 for a, b in adjacent_in_groups(folder)) >= 13
 
 
 @pytest.mark.parametrize("strategy", ["related", "path"])
-def test_each_copy_finds_relatives(pack, strategy):
+def test_every_duplicate_gets_related_documents_of_its_own(pack, strategy):
     texts = [record["text"] for record in topical(150)]
     plain, copied = (pack(texts * copies, 2048, strategy=strategy) for copies in (1, 24))
-    assert related(copied) > 0.8 * related(plain) > 0.3
+    assert related_context(copied) > 0.8 * related_context(plain) > 0.3
     assert copied.report()["boilerplate"]["share"] == 0
     spans = ("chunk",) if strategy == "related" else ("chunk", "group")
     assert all(
@@ -97,23 +101,29 @@ def test_each_copy_finds_relatives(pack, strategy):
     )
 
 
-def test_a_language_is_no_relation(pack):
-    texts = strangers(2000) + strangers(200, "v")
-    assert sum(b >= 2000 for _, b in neighbours(pack(texts, 4096))) < 0.08 * 200
+def test_a_shared_language_does_not_relate_documents(pack):
+    texts = unrelated_texts(2000) + unrelated_texts(200, "v")
+    assert sum(b >= 2000 for _, b in adjacent_in_groups(pack(texts, 4096))) < 0.08 * 200
 
 
 class Overlap:
+    """A retriever that scores by the Jaccard similarity of words, and states no threshold."""
+
     def index(self, fragments):
         words = [set(fragments.text(i).split()) for i in range(len(fragments))]
-        return searching(np.array([[len(a & b) / (len(a | b) or 1) for b in words] for a in words]))
+        return make_search(
+            np.array([[len(a & b) / (len(a | b) or 1) for b in words] for a in words])
+        )
 
 
 class Noise:
+    """A retriever whose scores are random."""
+
     def index(self, fragments):
-        return searching(np.random.default_rng(0).random((len(fragments), len(fragments))))
+        return make_search(np.random.default_rng(0).random((len(fragments), len(fragments))))
 
 
-def searching(scores):
+def make_search(scores):
     def search(queries, k, allowed):
         ids = np.argsort(-scores[queries], axis=1)[:, : k + 1]
         return ids, np.take_along_axis(scores[queries], ids, 1)
@@ -121,14 +131,15 @@ def searching(scores):
     return search
 
 
-def test_a_retriever_needs_only_its_search(pack, records):
+def test_a_retriever_without_a_threshold_gets_a_calibrated_one(pack, records):
     folder = pack(records, 4096, retriever=Overlap())
-    assert related(folder) > 0.5 and folder.report()["threshold"]["by_chance"] == 1
+    assert related_context(folder) > 0.5 and folder.report()["threshold"]["by_chance"] == 1
     assert (
-        np.mean([records[a]["topic"] == records[b]["topic"] for a, b in neighbours(folder)]) > 0.95
+        np.mean([records[a]["topic"] == records[b]["topic"] for a, b in adjacent_in_groups(folder)])
+        > 0.95
     )
-    assert related(pack(strangers(500), 4096, retriever=Overlap())) < 0.05
-    assert related(pack(records, 4096, retriever=Noise())) < 0.05
+    assert related_context(pack(unrelated_texts(500), 4096, retriever=Overlap())) < 0.05
+    assert related_context(pack(records, 4096, retriever=Noise())) < 0.05
 
 
 @pytest.mark.full
@@ -137,14 +148,14 @@ def test_zero_vectors_match_nothing(pack, tmp_path):
     vectors = rng.normal(size=(150, 64)).repeat(4, axis=0) + rng.normal(0, 0.3, (600, 64)) + 1
     vectors[::10] = 0
     np.save(path := tmp_path / "e.npy", vectors)
-    pairs = neighbours(pack(strangers(600), 2048, retriever="dense", embeddings=path))
+    pairs = adjacent_in_groups(pack(unrelated_texts(600), 2048, retriever="dense", embeddings=path))
     assert len(pairs) > 300 and all(doc % 10 for pair in pairs for doc in pair)
 
 
-def test_a_chain_is_broken_and_its_fit_is_shown(pack):
+def test_a_chain_of_documents_is_split_into_groups_and_its_fit_is_reported(pack):
     """Each text shares words with the next, and none with any further one."""
     links = [" ".join(f"link{i}x{j}" for j in range(3)) for i in range(401)]
-    texts = [f"{a} {b}" for a, b in itertools.pairwise(links)] + strangers(1200)
+    texts = [f"{a} {b}" for a, b in itertools.pairwise(links)] + unrelated_texts(1200)
     random.Random(0).shuffle(texts)
     whole, broken = (pack(texts, 32_768, **options) for options in ({"threshold": 0.3}, {}))
     longest = [max(map(len, members(f.path, "chunk", "group"))) for f in (whole, broken)]
@@ -170,7 +181,7 @@ def test_a_chain_is_broken_and_its_fit_is_shown(pack):
         ("ﬁrst Straße ΟΔΟΣ ｶﾞﾗｽ co\u00adop", "first STRASSE οδος ガラス coop"),
     ],
 )
-def test_spellings_of_one_text_score_one(text, other):
+def test_unicode_variants_of_a_text_match_perfectly(text, other):
     other = unicodedata.normalize(other, text) if other == "NFD" else other
     search = BM25Retriever().index(Fragments.from_texts([text, other, "benh vien カンナ"]))
     ids, scores = search(np.array([0]), 2, None)

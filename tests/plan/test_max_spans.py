@@ -8,7 +8,7 @@ from support import assert_holds, byte_ids, data_files, members, topic_purity
 
 import defrag
 from defrag import DefragError
-from defrag.plan.best_fit import Slots, bounded_fit
+from defrag.plan.best_fit import Slots, best_fit_within_slots
 
 MODES = [
     {},
@@ -28,7 +28,7 @@ MODES = [
     st.integers(2, 80),
     st.integers(1, 9),
 )
-def test_no_chunk_has_more_and_no_token_is_lost(mode, documents, size, most):
+def test_no_chunk_exceeds_max_spans_and_no_token_is_lost(mode, documents, size, most):
     rng = np.random.default_rng(size)
     texts = ["".join(rng.choice(list("ab c"), length)) + "d" for length, _ in documents]
     numbers = range(len(texts))
@@ -51,13 +51,13 @@ def test_no_chunk_has_more_and_no_token_is_lost(mode, documents, size, most):
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 6)), min_size=1, max_size=200))
 def test_bundles_fit_in_tokens_and_in_slots(items):
     sizes, taken = np.array(items).T
-    chunk_of = bounded_fit(sizes, 50, Slots(taken, 6))
+    chunk_of = best_fit_within_slots(sizes, 50, Slots(taken, 6))
     assert np.bincount(chunk_of, sizes).max() <= 50 and np.bincount(chunk_of, taken).max() <= 6
     assert np.bincount(chunk_of).min() > 0
 
 
 @pytest.mark.parametrize("strategy", ["related", "best-fit"])
-def test_the_report_gives_the_fill_of_the_same_run_without_it(pack, records, strategy):
+def test_the_report_gives_the_fill_of_the_same_run_without_max_spans(pack, records, strategy):
     free = pack(records, 2048, strategy=strategy, buffer_size=300).report()["packed"]
     for most, is_free in ((3, False), (round(free["fragments_per_chunk"]["mean"] + 1), True)):
         folder = pack(records, 2048, strategy=strategy, buffer_size=300, max_spans=most)
@@ -75,13 +75,13 @@ def test_the_report_gives_the_fill_of_the_same_run_without_it(pack, records, str
         assert strategy != "related" or topic_purity(folder.path, records) > 0.8
 
 
-def test_a_bound_that_is_met_anyway_changes_nothing(pack, corpus, packed):
+def test_a_limit_that_is_met_anyway_changes_nothing(pack, corpus, packed):
     assert data_files(pack(corpus, 2048, max_spans=99).path) == data_files(packed.path)
 
 
 @pytest.mark.parametrize(
     "mode", [{"exact": True}, *({"strategy": s} for s in ("random", "chain", "path"))], ids=str
 )
-def test_strategies_that_cannot_pad_refuse_it(pack, mode):
+def test_strategies_that_cannot_pad_refuse_max_spans(pack, mode):
     with pytest.raises(DefragError, match="--max-spans pads chunks"):
         pack(["some text"], max_spans=4, **mode)

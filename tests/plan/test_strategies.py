@@ -1,4 +1,4 @@
-"""Every strategy places each token once, and `related` keeps its promises."""
+"""Every strategy places each token once, and `related` makes related, whole and full chunks."""
 
 import math
 
@@ -21,16 +21,16 @@ from support import (
 )
 
 from defrag.documents.buffer import Buffer
-from defrag.plan.assign import budget_for
 from defrag.plan.best_fit import best_fit
-from defrag.plan.repetition import Duplicates
+from defrag.plan.related import choose_budget
+from defrag.plan.repetition import NearDuplicateFinder
 from retrievers import Fragments
 
 MODES = [{"strategy": name} for name in STRATEGIES] + [{"exact": True}]
 
 
 def all_different(lengths):
-    """Documents of these lengths, counting their EOS (0), with no other id twice."""
+    """Return documents of these lengths, counting their EOS (0), in which no other id repeats."""
     ids = iter(range(69_999, 0, -1))
     return [[*(next(ids) for _ in range(n - 1)), 0] if n else [] for n in lengths]
 
@@ -43,7 +43,7 @@ def all_different(lengths):
     st.integers(0, 9),
 )
 @example([16, 17, 15, 32, 33, 1, 0], 16, 0)
-def test_each_token_lands_once_and_a_seed_gives_the_same_bytes(
+def test_each_token_is_placed_once_and_a_seed_gives_the_same_bytes(
     pack, wide_tokenizer, mode, lengths, size, seed
 ):
     documents = all_different(lengths)
@@ -127,7 +127,7 @@ def test_consecutive_chunks_are_unrelated_and_follow_the_seed(pack, corpus, reco
     assert members(first.path) != members(second.path)
 
 
-def test_an_unreachable_fill_is_padded_and_said(pack):
+def test_an_unreachable_fill_target_gives_padding_and_a_note(pack):
     folder = pack([record["text"][:59] for record in topical(30)], 100)
     report = folder.report()
     assert report["packed"]["fill"] == 0.6 and report["packed"]["documents_cut"] == 0
@@ -148,7 +148,7 @@ def test_exact_mode_cuts_few_documents_and_accounts_for_the_last_chunk(pack, cor
     assert sum(length for _, _, length in ledger["spans_left_out"]) == tokens % 2048
 
 
-def test_near_duplicates_are_kept_but_apart(pack):
+def test_near_duplicates_are_kept_but_share_no_chunk(pack):
     texts = [record["text"] for record in topical(300)]
     texts += [text + " again" for text in texts[:40]] + texts[:40]
     folder = pack(texts, 2048)
@@ -159,13 +159,13 @@ def test_near_duplicates_are_kept_but_apart(pack):
     assert folder.report()["packed"]["near_duplicates_kept_apart"] == 120
 
 
-def test_duplicates_fill_a_chunk_when_nothing_else_can_but_never_a_group(pack):
+def test_duplicates_share_a_chunk_if_nothing_else_can_fill_it_but_never_a_group(pack):
     folder = pack(["the very same words again and again"] * 100, 360)
     assert len(folder) == 10
     assert {len(docs) for docs in members(folder.path, "chunk", "group")} == {1}
 
 
-def test_families_follow_the_exact_jaccard_similarity():
+def test_duplicate_clusters_follow_the_exact_jaccard_similarity():
     rng = np.random.default_rng(0)
     documents, similarities = [], []
     for _ in range(400):
@@ -175,16 +175,23 @@ def test_families_follow_the_exact_jaccard_similarity():
         similarities.append(len(grams[0] & grams[1]) / len(grams[0] | grams[1]))
         documents += [a, b]
     offsets = np.cumsum([0, *map(len, documents)])
-    family = Duplicates(Fragments(np.concatenate(documents).astype(np.uint16), offsets)).family
-    found, true = (family[::2] >= 0) & (family[::2] == family[1::2]), np.array(similarities) >= 0.8
+    clusters = NearDuplicateFinder(
+        Fragments(np.concatenate(documents).astype(np.uint16), offsets)
+    ).find_clusters()
+    found, true = (
+        (clusters[::2] >= 0) & (clusters[::2] == clusters[1::2]),
+        np.array(similarities) >= 0.8,
+    )
     assert 100 < true.sum() < 300
     assert not found[~true].any() and found[true].mean() >= 0.99
 
 
-def test_work_follows_from_effort_and_the_shape_of_chunks_alone():
+def test_the_work_budget_depends_only_on_effort_and_fragments_per_chunk():
     few, many, roomy = (np.full(n, size) for n, size in ((9, 100), (10**6, 100), (9, 1000)))
-    assert budget_for(few, 2048, 1) == budget_for(many, 2048, 1) < budget_for(roomy, 2048, 1)
-    assert budget_for(few, 2048, 3).sweeps == 3 * budget_for(few, 2048, 1).sweeps
+    assert (
+        choose_budget(few, 2048, 1) == choose_budget(many, 2048, 1) < choose_budget(roomy, 2048, 1)
+    )
+    assert choose_budget(few, 2048, 3).sweeps == 3 * choose_budget(few, 2048, 1).sweeps
 
 
 @pytest.mark.parametrize("mode", [{"exact": True}, {"strategy": "path"}], ids=str)

@@ -1,4 +1,4 @@
-"""Links, sets and order: what the records' own fields say belongs together."""
+"""The grouping constraints: links, keep-together sets, --order-by, --related-by and --within."""
 
 import csv
 import itertools
@@ -28,7 +28,7 @@ import defrag
 from defrag.read import json_files as lines
 from retrievers import BM25Retriever, Fragments, LinkRetriever
 
-TIES = ["keep_together", "link_field", "order_by", "related_by", "within"]
+CONSTRAINT_OPTIONS = ["keep_together", "link_field", "order_by", "related_by", "within"]
 
 
 def groups(packed):
@@ -40,7 +40,7 @@ def group_of(packed):
 
 
 def paired(count=600):
-    """A quarter of the records link to one each, whatever their topics."""
+    """Return records of which a quarter link to another, whatever its topic, and those pairs."""
     records, pairs = topical(count), np.random.default_rng(0).permutation(count).reshape(-1, 2)
     for a, b in (pairs := pairs[: count // 4].tolist()):
         records[a]["links"] = [f"d{b}", f"d{a}", f"d{b}", "elsewhere"]
@@ -55,7 +55,7 @@ def in_sets(sizes, **options):
 
 @pytest.fixture
 def small_blocks(monkeypatch):
-    """So that a small corpus has several regions."""
+    """Make blocks so small that a small corpus is routed in several regions."""
     monkeypatch.setattr(lines, "BLOCK_BYTES", 4096)
 
 
@@ -86,7 +86,7 @@ def saved_as_csv(path, records):
 
 @pytest.fixture
 def three_formats(tmp_path):
-    """Each has the values 0 to 19: as integers, as text and as floats. An id ends in its value."""
+    """Write three files with the values 0 to 19, as integers, text and floats. Ids end in the value."""
     texts = (record["text"] for record in topical(60, words=(5, 9)))
 
     def rows(name, kind):
@@ -100,7 +100,7 @@ def three_formats(tmp_path):
     ]
 
 
-def test_a_value_is_one_set_and_one_value_of_within_in_every_format(pack, three_formats):
+def test_keep_together_and_within_match_equal_values_across_file_formats(pack, three_formats):
     expected = [[n, 20 + n, 40 + n] for n in range(20)]
     packed = pack(three_formats, 1024, keep_together="v", threshold=1)
     assert sorted(groups(packed)) == expected
@@ -108,7 +108,7 @@ def test_a_value_is_one_set_and_one_value_of_within_in_every_format(pack, three_
     assert sorted(map(sorted, members(pack(three_formats, 1024, within="v").path))) == expected
 
 
-def test_a_value_is_on_one_side_in_every_format(pack, three_formats):
+def test_equal_values_land_in_the_same_split_whatever_their_file_format(pack, three_formats):
     packed = pack(three_formats, 1024, validation="50%", validation_by="v")
     sides = [[span["id"] for span in load(f"{packed.path}{end}")[1]] for end in ("", "-valid")]
     assert sum(map(len, sides)) == 60
@@ -134,7 +134,7 @@ def test_links_that_numpy_has_shortened_are_refused(pack):
     assert groups(pack(records, link_field="to", on_error="skip")) == [[2, 1]]
 
 
-@pytest.mark.parametrize("option", TIES)
+@pytest.mark.parametrize("option", CONSTRAINT_OPTIONS)
 def test_a_deeply_nested_value_gives_a_result_or_an_error(pack, tmp_path, option):
     outcomes = set()
     for depth in (50, 400, *range(880, 1000, 8), 100_000):
@@ -149,7 +149,7 @@ def test_a_deeply_nested_value_gives_a_result_or_an_error(pack, tmp_path, option
     assert outcomes == {"packed", "refused"}
 
 
-@pytest.mark.parametrize("option", TIES)
+@pytest.mark.parametrize("option", CONSTRAINT_OPTIONS)
 def test_a_very_long_value_is_used_up_to_the_limit(pack, option):
     for value in ("x" * 1_000_000, "[" + "1" * 9000 + "]", "[" + "'a' " * 50_000):
         packed = pack([{"text": "a", "v": value}] * 2, **{option: "v"})
@@ -158,7 +158,7 @@ def test_a_very_long_value_is_used_up_to_the_limit(pack, option):
         pack([{"text": "a", "v": "x" * (5 << 20)}], **{option: "v"})
 
 
-def test_a_long_run_of_digits_is_a_number_and_with_a_letter_is_text(pack):
+def test_order_by_sorts_long_digit_strings_as_numbers_unless_they_hold_a_letter(pack):
     digits = "1" * 300_000
     values = ["a", digits + "x", digits + "2", digits + "1", 7]
     records = [{"set": 1, "n": value, "text": "x"} for value in values]
@@ -198,20 +198,20 @@ def test_a_link_relates_its_documents_at_the_highest_threshold(pack, sets):
     )
 
 
-def test_a_cycle_keeps_its_own_order_after_what_it_needs(pack):
+def test_a_cycle_of_links_is_sorted_by_rank_after_the_documents_that_it_links_to(pack):
     links = {"a": ["b"], "b": ["c"], "c": ["a", "e"], "d": ["a"], "e": []}
     records = [{"id": name, "text": name * 9, "links": to} for name, to in links.items()]
     assert pack(records, link_field="links", order_by="id")[0].ids == list("eabcd")
 
 
-def test_a_hub_does_not_swallow_its_chunk(pack):
+def test_a_document_that_all_link_to_still_shares_its_chunk_with_its_topic(pack):
     records = [record | {"links": ["d0"]} for record in topical(600, words=(20, 40))]
     packed = pack(records, 4096, link_field="links")
     (company,) = (docs for docs in members(packed.path) if 0 in docs)
     assert np.mean([records[doc]["topic"] == records[0]["topic"] for doc in company]) > 0.5
 
 
-def test_the_link_retriever_by_itself():
+def test_the_link_retriever_ranks_links_above_similar_text():
     texts, links = ["ice melts", "ice melts fast", "a parser"], {"to": [["z"], [], None]}
     fragments = Fragments.from_texts(texts, metadata=links, ids=list("xyz"))
     search = LinkRetriever("to").index(fragments)
@@ -254,7 +254,7 @@ def test_a_set_outranks_near_duplicates_and_the_cap_on_groups(pack):
     assert groups(pack(records, 8192, keep_together="set")) == [list(range(200))]
 
 
-def test_forks_share_no_group(pack):
+def test_two_sets_with_the_same_documents_share_no_group(pack):
     records = [r | {"set": fork} for fork in "ab" for r in topical(5, words=(10, 20))]
     assert sorted(groups(pack(records, 8192, keep_together="set"))) == [
         [*range(5)],
@@ -262,7 +262,7 @@ def test_forks_share_no_group(pack):
     ]
 
 
-def test_a_large_set_is_parted_where_least_is_lost(pack):
+def test_a_large_set_is_split_between_its_topics(pack):
     records = [r | {"set": 1} for r in topical(90, topics=3, words=(40, 50))]
     packed = pack(records, 12_000, keep_together="set")
     assert [len({records[doc]["topic"] for doc in docs}) for docs in groups(packed)] == [1, 1, 1]
@@ -280,7 +280,7 @@ def test_a_set_in_several_parts_is_counted_once(pack, how):
     assert pack(records, keep_together="set", **how).report()["sets"] == {"whole": 0, "parted": 1}
 
 
-def test_large_sets_leave_no_gaps_that_nothing_fills(pack):
+def test_large_sets_are_split_so_that_chunks_stay_full(pack):
     records = in_sets([26] * 40, words=(25, 35))
     packed, chunks = pack(records, 4096, keep_together="set"), {}
     for span in load(packed.path)[1]:
@@ -297,14 +297,14 @@ def test_related_sets_meet_and_unrelated_ones_stay_apart(pack):
     assert len(found) < 40
 
 
-def test_order_is_by_value_with_the_missing_last(pack):
+def test_order_by_sorts_by_value_and_puts_missing_values_last(pack):
     values = [None, "b", "10", 9.5, "a", 2, "-3"]
     records = [{"set": 1, "n": value, "text": "x"} for value in values]
     assert groups(pack(records, keep_together="set", order_by="n")) == [[6, 5, 3, 2, 4, 1, 0]]
 
 
 @pytest.mark.parametrize("how", [{}, {"exact": True}, {"strategy": "path"}], ids=str)
-def test_order_changes_no_group_and_a_cut_piece_still_ends_its_own(pack, records, how):
+def test_order_by_keeps_the_groups_and_a_cut_piece_stays_last_in_its_group(pack, records, how):
     plain, ordered = pack(records, 2048, **how), pack(records, 2048, order_by="id", **how)
     assert list(map(sorted, groups(plain))) == list(map(sorted, groups(ordered)))
     for _, own in itertools.groupby(load(ordered.path)[1], lambda s: (s["chunk"], s["group"])):
@@ -332,7 +332,7 @@ def test_many_buffers_and_regions_keep_sets_and_links(pack, tmp_path, small_bloc
 
 
 @pytest.mark.parametrize("how", [*({"strategy": s} for s in STRATEGIES), {"exact": True}], ids=str)
-def test_many_small_values_of_within_never_meet(pack, how):
+def test_different_values_of_within_never_share_a_chunk(pack, how):
     records = in_sets([1, 2, 9, 70] * 8)
     packed = pack(records, 1024, within="set", **how)
     assert_holds(packed.path, byte_ids(r["text"] for r in records))
@@ -343,7 +343,7 @@ def test_many_small_values_of_within_never_meet(pack, how):
 
 
 @pytest.mark.parametrize(("base", "arguments"), [(BM25Retriever, ()), (LinkRetriever, ["links"])])
-def test_within_indexes_pools_of_values_and_not_each(pack, base, arguments):
+def test_small_values_of_within_share_an_index(pack, base, arguments):
     class Counting(base):
         def index(self, fragments):
             sizes.append(len(fragments))
@@ -380,7 +380,7 @@ def test_absent_fields_and_strategies_without_groups_are_refused(pack, records, 
         pack(records, strategy="best-fit", **{option: "topic"})
 
 
-def test_compare_adds_a_marked_contender_that_cannot_win_by_its_own_links():
+def test_compare_marks_the_configuration_that_was_given_the_links_and_it_cannot_win():
     options = {"tokenizer": "bytes", "chunk_size": 4096, "link_field": "links"}
     result = defrag.compare(paired()[0], with_links=True, **options)
     *_, plain, linked = result["packings"]

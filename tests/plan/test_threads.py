@@ -1,3 +1,5 @@
+"""Worker threads plan their buffers at the same time."""
+
 import threading
 
 import numpy as np
@@ -5,8 +7,8 @@ import numpy as np
 import defrag
 
 
-class Meeting:
-    """Its index is made only while another thread makes one."""
+class BarrierRetriever:
+    """A retriever that can build an index only while another thread is building one too."""
 
     threshold = 0.5
     barrier = threading.Barrier(2, timeout=60)
@@ -21,7 +23,12 @@ class Meeting:
 
 def test_two_workers_index_two_buffers_at_once(tmp_path):
     texts = [f"text number {n}" for n in range(200)]
-    options = {"retriever": Meeting(), "buffer_size": 100, "routing": "random", "workers": 2}
+    options = {
+        "retriever": BarrierRetriever(),
+        "buffer_size": 100,
+        "routing": "random",
+        "workers": 2,
+    }
     folder = defrag.pack(
         [{"text": t} for t in texts], tmp_path / "out", tokenizer="bytes", chunk_size=64, **options
     )
