@@ -172,13 +172,14 @@ class Packer:
             threshold = self.options["threshold"]
             retrieval = retrieve(nodes, self.retriever, k=request.neighbours, threshold=threshold)
             task = replace(task, retrieval=retrieval)
-            del request
+            del request  # the strategy makes its own table of spans
             if self.watcher:
                 self.watcher(docs[nodes.docs], retrieval.neighbours)
 
         # Step 2: assign the fragments to chunks.
         assignment = self.strategy.assign(task)
-        if max_spans := self.options["max_spans"]:
+        max_spans = self.options["max_spans"]
+        if max_spans:
             counts[UNBOUNDED_CHUNKS] = count_chunks(assignment.plan)
             assignment = self._enforce_max_spans(task, assignment, max_spans)
 
