@@ -1,8 +1,9 @@
-"""The flags and the output that the comparison scripts share."""
+"""This module holds what the evaluation scripts share: their flags, their corpus and their tables."""
 
 import argparse
 import json
 import sys
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import fsspec
@@ -11,63 +12,98 @@ from defrag.cli.commands import main
 from defrag.documents.buffer import Buffer
 from defrag.experiments.sampling import read_sample
 from defrag.options import Settings
+from defrag.report.text import MARKDOWN, Table, render_table
+from defrag.support.errors import printable
 from defrag.tokenize.blocks import Tokenizing
 from defrag.tokenize.load import load_tokenizer
 
 if __package__:
-    from .stdlib_corpus import stdlib_corpus
-else:  # imported by a script that was run by its path
-    from stdlib_corpus import stdlib_corpus
+    from .stdlib_corpus import prepare_stdlib_corpus
+else:  # This module was imported by a script that was run by its path.
+    from stdlib_corpus import prepare_stdlib_corpus
+
+DEFAULT_TOKENIZER = "openai-community/gpt2"
+# A sample of this size is the whole of any corpus.
+_ALL_RECORDS = 1 << 62
 
 
 class CorpusParser(argparse.ArgumentParser):
+    """An argument parser with an optional corpus, which defaults to Python's standard library."""
+
     def __init__(self, **options: Any) -> None:
         super().__init__(**options)
-        text = "JSONL with a 'text' field. Default: the standard library's functions and classes."
-        self.add_argument("corpus", nargs="?", help=text)
+        self.add_argument(
+            "corpus",
+            nargs="?",
+            help="JSONL with a 'text' field. Default: the standard library's functions and classes.",
+        )
 
-    def parse_args(self, *given: Any) -> argparse.Namespace:
-        args = super().parse_args(*given)
+    def parse_args(self, *arguments: Any) -> argparse.Namespace:
+        """Parse the arguments. The default corpus brings its own fields of topics and links."""
+        args = super().parse_args(*arguments)
         if args.corpus is None:
-            args.corpus = stdlib_corpus()
-            for name, field in (("topic_field", "topics"), ("link_field", "links")):
-                if name in args and getattr(args, name) is None:
-                    setattr(args, name, field)
+            args.corpus = prepare_stdlib_corpus()
+            for option, field in (("topic_field", "topics"), ("link_field", "links")):
+                if option in args and getattr(args, option) is None:
+                    setattr(args, option, field)
         return args
 
 
-def corpus_parser(description: str | None, chunk_size: int = 2048) -> argparse.ArgumentParser:
+def make_corpus_parser(description: str | None, chunk_size: int = 2048) -> argparse.ArgumentParser:
+    """Return a parser for a corpus, a tokenizer and a chunk size. `chunk_size` is the default."""
     parser = CorpusParser(description=description)
-    parser.add_argument("--tokenizer", default="openai-community/gpt2")
+    parser.add_argument("--tokenizer", default=DEFAULT_TOKENIZER)
     parser.add_argument("--chunk-size", type=int, default=chunk_size)
     return parser
 
 
-def run_compare(description: str | None, defaults: dict[str, str]) -> None:
-    """`defrag compare` with the script's arguments, and with these flags where they are not given."""
-    given = sys.argv[1:]
-    defaults = {"--tokenizer": "openai-community/gpt2"} | defaults
-    if {"-h", "--help"} & {*given}:
-        print(
-            description, "Unless given:", *(" ".join(pair) for pair in defaults.items()), sep="\n"
-        )
-    elif not given or given[0].startswith("-"):
-        given.insert(0, str(stdlib_corpus()))
-        defaults |= {"--topic-field": "topics", "--link-field": "links"}
-    flags = {word.partition("=")[0] for word in given}
-    sys.argv[1:] = ["compare", *given, *(f"{f}={v}" for f, v in defaults.items() if f not in flags)]
+def run_compare(description: str | None, default_flags: dict[str, str]) -> None:
+    """Run `defrag compare` with the script's arguments, and with any `default_flags` that they lack."""
+    arguments = sys.argv[1:]
+    default_flags = {"--tokenizer": DEFAULT_TOKENIZER} | default_flags
+    if "-h" in arguments or "--help" in arguments:
+        print(description)
+        print("Unless given:")
+        for flag, value in default_flags.items():
+            print(flag, value)
+    elif not arguments or arguments[0].startswith("-"):
+        arguments.insert(0, prepare_stdlib_corpus())
+        default_flags |= {"--topic-field": "topics", "--link-field": "links"}
+
+    users_flags = {argument.partition("=")[0] for argument in arguments}
+    for flag, value in default_flags.items():
+        if flag not in users_flags:
+            arguments.append(f"{flag}={value}")
+    sys.argv[1:] = ["compare", *arguments]
     main()
 
 
-def read_texts(corpus: str) -> list[str]:
-    """The 'text' field of a JSONL file, which may be compressed."""
+def read_records(corpus: str) -> Iterator[dict[str, Any]]:
+    """Yield the records of a JSONL file, which may be compressed."""
     with fsspec.open(corpus, "rt", compression="infer", encoding="utf-8") as lines:
-        return [json.loads(line)["text"] for line in lines if line.strip()]
+        for line in lines:
+            if line.strip():
+                yield json.loads(line)
 
 
-def tokenized(corpus: str, tokenizer: str) -> Buffer:
-    """A whole corpus's tokens in memory."""
+def read_texts(corpus: str) -> list[str]:
+    """Return the 'text' field of each record of a JSONL file, which may be compressed."""
+    return [record["text"] for record in read_records(corpus)]
+
+
+def tokenize_corpus(corpus: str, tokenizer: str) -> Buffer:
+    """Return the tokens of a whole corpus, in memory."""
+    # The chunk size has no effect on tokenizing plain text.
     settings = Settings.of(2, {})
     tokenizing = Tokenizing(load_tokenizer(tokenizer, settings.options), settings)
-    buffer, _ = read_sample(corpus, tokenizing, 1 << 62)
-    return buffer
+    return read_sample(corpus, tokenizing, _ALL_RECORDS).buffer
+
+
+def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
+    """Print a Markdown table for pasting into the docs. Cells may hold Markdown of their own."""
+    print(render_table(Table(header, rows), MARKDOWN._replace(escape=printable)))
+
+
+# TEMPORARY ALIASES
+corpus_parser = make_corpus_parser
+tokenized = tokenize_corpus

@@ -1,58 +1,123 @@
-"""Does the forecast rank packings as a pretrained model does?
+"""Check whether the forecast ranks packings as a pretrained model does.
 
 The model has to read every packing whole, so it gets a small corpus in which documents still have
-relatives: those of some chunks of a related packing. The forecast scores the same documents.
+related ones: the documents of some chunks of a related packing. The forecast scores the same.
 """
 
-from itertools import combinations
+import argparse
+from itertools import permutations
 
 import numpy as np
-from common import corpus_parser, tokenized
+from common import make_corpus_parser, print_table, tokenize_corpus
 
 from defrag.batches.layout import span_openers
-from defrag.experiments.context_gain import ALONE, context_gain, load_model
-from defrag.experiments.measures import Forecast
+from defrag.documents.buffer import Buffer
+from defrag.experiments.context_gain import (
+    ALONE_VIEW,
+    PackingView,
+    load_model,
+    measure_context_gain,
+)
+from defrag.experiments.forecast import Forecast
+from defrag.experiments.results import Estimate
 from defrag.options import Settings
 from defrag.plan.planner import Packer
 from defrag.tokenize.load import load_tokenizer
 
-parser = corpus_parser(__doc__, chunk_size=1024)
-parser.set_defaults(tokenizer="distilbert/distilgpt2")
-parser.add_argument(
-    "--tokens", type=int, default=20_000, help="that the model reads of each packing"
-)
-parser.add_argument("--strategies", nargs="*", default=["best-fit", "path"], help="further ones")
-args = parser.parse_args()
 
-settings, corpus = Settings.of(args.chunk_size, {}), tokenized(args.corpus, args.tokenizer)
-model = load_model(
-    args.tokenizer, load_tokenizer(args.tokenizer, settings.options), args.chunk_size
-)
-plan = Packer(Settings.of(2048, {})).plan_all(corpus, 1)
-plan = plan[
-    (np.bincount(plan["chunk"])[plan["chunk"]] > 2) & (plan["length"] == plan["doc_length"])
-]
-docs = np.sort(plan["doc"][np.cumsum(plan["length"]) <= args.tokens])
-buffer, forecast = corpus.take(docs), Forecast(corpus, docs)
+def main() -> None:
+    args = parse_arguments()
+    settings = Settings.of(args.chunk_size, {})
+    corpus = tokenize_corpus(args.corpus, args.tokenizer)
+    tokenizer = load_tokenizer(args.tokenizer, settings.options)
+    model = load_model(args.tokenizer, tokenizer, args.chunk_size)
 
-names = {ALONE: "pad", **{name: name for name in ("random", "related", *args.strategies)}}
-plans = {name: Packer(settings.but(strategy=names[name])).plan_all(buffer, 1) for name in names}
-views = {(name, "document" if name == ALONE else "chunk"): plans[name] for name in plans}
-views["related", "group"] = plans["related"]
-rows = context_gain(model, buffer, views, settings, len(docs), True)["rows"]
+    docs = choose_related_documents(corpus, args.tokens)
+    buffer = corpus.take(docs)
+    views = plan_views(buffer, settings, args.strategies)
+    context_gain = measure_context_gain(model, buffer, views, settings, len(docs), progress=True)
+    model_gains = [row["over_alone"] for row in context_gain["rows"]]
+    forecast_gains = forecast_savings(corpus, docs, views)
 
-print(f"{len(docs)} documents, {buffer.lengths.sum():,} tokens; saved a token over each alone")
-print("| packing, attention | the model's nats | the forecast's bits |\n|---|---|---|")
-bits = {}
-for row, ((name, attention), own) in zip(rows, views.items(), strict=True):
-    numbered = own.copy()
-    numbered["doc"] = docs[own["doc"]]
-    opens = span_openers(own["chunk"], own["group"], attention)
-    bits[name, attention] = forecast.of(numbered, opens).bits.sum() / buffer.lengths.sum()
-    row["forecast"] = bits[ALONE, "document"] - bits[name, attention]
-    gain = "{mean:+.3f} [{low:+.3f}, {high:+.3f}]".format_map(row["over_alone"])
-    print(f"| {name}, {attention} | {gain} | {row['forecast']:+.3f} |")
-pairs = (sorted(pair, key=lambda row: row["over_alone"]["mean"]) for pair in combinations(rows, 2))
-parted = [(a, b) for a, b in pairs if a["over_alone"]["high"] < b["over_alone"]["low"]]
-agreed = sum(worse["forecast"] < better["forecast"] for worse, better in parted)
-print(f"The model's intervals part {len(parted)} pairs, and the forecast agrees on {agreed}.")
+    print(f"{len(docs)} documents, {buffer.lengths.sum():,} tokens; saved a token over each alone")
+    rows = []
+    for view, model_gain, forecast_gain in zip(views, model_gains, forecast_gains, strict=True):
+        interval = "{mean:+.3f} [{low:+.3f}, {high:+.3f}]".format_map(model_gain)
+        rows.append([f"{view.name}, {view.attention}", interval, f"{forecast_gain:+.3f}"])
+    print_table(["packing, attention", "the model's nats", "the forecast's bits"], rows)
+    print_agreement(model_gains, forecast_gains)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = make_corpus_parser(__doc__, chunk_size=1024)
+    parser.set_defaults(tokenizer="distilbert/distilgpt2")
+    parser.add_argument(
+        "--tokens",
+        type=int,
+        default=20_000,
+        help="How many tokens the model reads of each packing.",
+    )
+    parser.add_argument(
+        "--strategies",
+        nargs="*",
+        default=["best-fit", "path"],
+        help="Strategies to run beside random and related.",
+    )
+    return parser.parse_args()
+
+
+def choose_related_documents(corpus: Buffer, max_tokens: int) -> np.ndarray:
+    """Return the rows of uncut documents from related chunks that hold at least three fragments."""
+    plan = Packer(Settings.of(2048, {})).plan_all(corpus, 1)
+    fragments_in_chunk = np.bincount(plan["chunk"])[plan["chunk"]]
+    plan = plan[(fragments_in_chunk > 2) & (plan["length"] == plan["doc_length"])]
+    return np.sort(plan["doc"][np.cumsum(plan["length"]) <= max_tokens])
+
+
+def plan_views(
+    buffer: Buffer, settings: Settings, more_strategies: list[str]
+) -> dict[PackingView, np.ndarray]:
+    """Return plans of each document alone, of each strategy as whole chunks, and of related groups."""
+    views = {ALONE_VIEW: Packer(settings.but(strategy="pad")).plan_all(buffer, 1)}
+    for strategy in ("random", "related", *more_strategies):
+        packer = Packer(settings.but(strategy=strategy))
+        views[PackingView(strategy, "chunk")] = packer.plan_all(buffer, 1)
+    views[PackingView("related", "group")] = views[PackingView("related", "chunk")]
+    return views
+
+
+def forecast_savings(
+    corpus: Buffer, docs: np.ndarray, views: dict[PackingView, np.ndarray]
+) -> list[float]:
+    """Return the bits a token that the forecast saves under each view, against each document alone.
+
+    The plans number the documents by their positions in `docs`, which are rows of the corpus.
+    """
+    forecast = Forecast(corpus, docs)
+    bits_a_token = {}
+    for view, plan in views.items():
+        corpus_plan = plan.copy()
+        corpus_plan["doc"] = docs[plan["doc"]]
+        opens_attention = span_openers(plan["chunk"], plan["group"], view.attention)
+        bits = forecast.predict(corpus_plan, opens_attention).bits
+        bits_a_token[view] = bits.sum() / forecast.lengths.sum()
+    return [bits_a_token[ALONE_VIEW] - bits_a_token[view] for view in views]
+
+
+def print_agreement(model_gains: list[Estimate], forecast_gains: list[float]) -> None:
+    """Print how many pairs of views the model tells apart, and on how many the forecast agrees."""
+    separated_count = 0
+    agreed_count = 0
+    for worse, better in permutations(range(len(model_gains)), 2):
+        if model_gains[worse]["high"] < model_gains[better]["low"]:
+            separated_count += 1
+            if forecast_gains[worse] < forecast_gains[better]:
+                agreed_count += 1
+    print(
+        f"The model's intervals part {separated_count} pairs, and the forecast agrees on "
+        f"{agreed_count}."
+    )
+
+
+if __name__ == "__main__":
+    main()

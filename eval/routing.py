@@ -1,4 +1,4 @@
-"""What buffers gain by being filled with similar documents, and not at random."""
+"""Measure what buffers gain by being filled with similar documents, and not at random."""
 
 from common import run_compare
 

@@ -1,6 +1,7 @@
-"""A corpus that every machine has: the functions and classes of Python's standard library.
+"""This module builds a corpus that every machine has, from Python's standard library.
 
-A record's topic is its module, and its links are the definitions of that module which it names.
+Each top-level function or class is a record. Its topic is its module, and its links are the other
+definitions of that module which it names.
 """
 
 import ast
@@ -11,34 +12,47 @@ import tokenize
 from collections.abc import Iterator
 from pathlib import Path
 
-_SKIPPED = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
+_SKIPPED_DIRECTORIES = {"site-packages", "dist-packages", "test", "tests", "idle_test", "encodings"}
 
 
-def stdlib_corpus() -> str:
-    path = Path(__file__).parent.parent / "build" / f"stdlib-{sys.version.split()[0]}.jsonl"
+def prepare_stdlib_corpus() -> str:
+    """Return the path of the corpus as JSONL, and write it there first if it does not exist."""
+    python_version = sys.version.split()[0]
+    path = Path(__file__).parent.parent / "build" / f"stdlib-{python_version}.jsonl"
     if not path.exists():
         path.parent.mkdir(exist_ok=True)
-        partial = path.with_suffix(".partial")
-        partial.write_text("".join(json.dumps(record) + "\n" for record in _records()), "utf-8")
-        partial.replace(path)
+        lines = [json.dumps(record) + "\n" for record in _read_standard_library()]
+        partial_path = path.with_suffix(".partial")
+        partial_path.write_text("".join(lines), "utf-8")
+        partial_path.replace(path)
     print(f"no corpus given; using the standard library's definitions, in {path}", file=sys.stderr)
     return str(path)
 
 
-def _records() -> Iterator[dict[str, object]]:
+def _read_standard_library() -> Iterator[dict[str, object]]:
+    """Yield the records of all modules, in the order of their paths."""
     root = Path(sysconfig.get_path("stdlib"))
     for file in sorted(root.rglob("*.py")):
-        if _SKIPPED.intersection(parts := file.relative_to(root).with_suffix("").parts):
-            continue
-        with tokenize.open(file) as source:
-            lines, module = source.readlines(), ".".join(parts)
-        body = ast.parse("".join(lines)).body
-        nodes = {n.name: n for n in body if isinstance(n, ast.FunctionDef | ast.ClassDef)}
-        for name, node in nodes.items():
-            named = {found.id for found in ast.walk(node) if isinstance(found, ast.Name)} - {name}
-            yield {
-                "id": f"{module}.{name}",
-                "text": "".join(lines[node.lineno - 1 : node.end_lineno]),
-                "topics": [module],
-                "links": [f"{module}.{other}" for other in sorted(named & nodes.keys())],
-            }
+        name_parts = file.relative_to(root).with_suffix("").parts
+        if _SKIPPED_DIRECTORIES.isdisjoint(name_parts):
+            yield from _read_definitions(file, ".".join(name_parts))
+
+
+def _read_definitions(file: Path, module: str) -> Iterator[dict[str, object]]:
+    """Yield a record for each top-level function and class of one module."""
+    with tokenize.open(file) as source:
+        lines = source.readlines()
+    definitions = {
+        node.name: node
+        for node in ast.parse("".join(lines)).body
+        if isinstance(node, ast.FunctionDef | ast.ClassDef)
+    }
+    for name, definition in definitions.items():
+        used_names = {node.id for node in ast.walk(definition) if isinstance(node, ast.Name)}
+        linked_names = (used_names & definitions.keys()) - {name}
+        yield {
+            "id": f"{module}.{name}",
+            "text": "".join(lines[definition.lineno - 1 : definition.end_lineno]),
+            "topics": [module],
+            "links": [f"{module}.{linked_name}" for linked_name in sorted(linked_names)],
+        }

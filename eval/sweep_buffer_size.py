@@ -1,4 +1,4 @@
-"""How relatedness grows with the number of documents that may meet."""
+"""Measure how relatedness grows with the number of documents that may meet in a buffer."""
 
 from common import run_compare
 

@@ -1,4 +1,4 @@
-"""How related packing fares at several chunk sizes."""
+"""Measure how related packing fares at several chunk sizes."""
 
 from common import run_compare
 

@@ -1,20 +1,23 @@
-"""Results as text for a terminal."""
+"""This module turns the results of single commands into text for a terminal.
+
+It serves `show`, `trace`, `verify`, `export`, `remove`, `trial` and `pack --dry-run`. The summary of
+a packed folder is in `defrag.report.text`, and that of a comparison in `defrag.experiments.text`.
+Result types are imported only for type checking, so that `defrag --help` stays quick.
+"""
 
 import itertools
-import textwrap
 from collections import Counter
-from collections.abc import Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING
 
-from defrag.report.wording import (
-    choice_lines,
-    comparison_tables,
-    contamination_lines,
-    ledger_lines,
-    report_tables,
-    structure_lines,
-    threshold_lines,
+from defrag.report.text import (
+    PREVIEW_LENGTH,
+    Table,
+    describe_contamination,
+    describe_threshold,
+    render_table,
+    shorten_name,
+    wrap_paragraphs,
 )
 from defrag.support.errors import printable
 
@@ -22,194 +25,252 @@ if TYPE_CHECKING:
     from defrag.api.estimate import Estimated
     from defrag.api.export import Exported
     from defrag.api.remove import Removed
-    from defrag.experiments.results import Comparison
     from defrag.experiments.trial.api import Trial
     from defrag.folder.report import Report
     from defrag.folder.trace import LeftOut, Span
     from defrag.report.audit import Verified
-    from defrag.report.explain import ExplainedSpan
+    from defrag.report.explain import ExplainedSpan, TargetRun
 
-_PREVIEW, _WIDTH, _NARROW = 88, 100, "  "
-_WORTH_NAMING = 0.0005  # a share of the tokens; less would be shown as 0.0%
-
-
-def grid(rows: Sequence[Sequence[object]], gap: str = "   ") -> str:
-    """The first column to the left, the others to the right."""
-    cells = [[printable(cell) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    lines = ([row[0].ljust(widths[0]), *map(str.rjust, row[1:], widths[1:])] for row in cells)
-    return "\n".join(gap.join(line).rstrip() for line in lines)
+_TRACE_COLUMNS = ("file", "line", "id", "doc", "start", "length", "chunk", "offset")
+_MAX_INPUT_NAME_LENGTH = 32
+_THOUSANDS_SUFFIXES = ("", "k", "M", "B", "T")
 
 
-def report(found: "Report") -> str:
-    lines = [
-        *threshold_lines(found),
-        *_boilerplate(found),
-        *structure_lines(found),
-        *choice_lines(found),
-        *ledger_lines(found["ledger"]),
-    ]
-    lines += map(printable, found["notes"])
-    return "\n\n".join([*map(grid, report_tables(found)), "\n".join(lines)])
+def format_chunks(spans: list["ExplainedSpan"], folder_report: "Report") -> str:
+    """Return what `defrag show` prints for the spans of one or more whole chunks."""
+    sections = []
+    for _, chunk_spans in itertools.groupby(spans, lambda span: span["chunk"]):
+        sections.append(_format_chunk(list(chunk_spans), folder_report["chunk_size"]))
+    return "\n\n".join([*sections, *describe_threshold(folder_report)])
 
 
-def _boilerplate(found: "Report") -> list[str]:
-    if not (seen := found.get("boilerplate")) or seen["share"] < _WORTH_NAMING:
-        return []
-    lines = [f"boilerplate: {seen['share']:.1%} of the tokens, which stay but relate nothing"]
-    for passage in seen["commonest"]:
-        counts = "  {share:6.2%} {times:>7,} times  ".format_map(passage)
-        lines.append(counts + printable(passage["text"])[: _PREVIEW - len(counts)])
-    return lines
-
-
-def chunks(spans: list["ExplainedSpan"], found: "Report") -> str:
-    each = itertools.groupby(spans, lambda span: span["chunk"])
-    shown = [chunk(list(own), found["chunk_size"]) for _, own in each]
-    return "\n\n".join([*shown, *threshold_lines(found)])
-
-
-def comparison(result: "Comparison") -> str:
-    parts = []
-    for caption, rows in comparison_tables(result).items():
-        room = _WIDTH - max(map(len, grid([["", *row[1:]] for row in rows], _NARROW).split("\n")))
-        named = [[_shortened(printable(row[0]), max(room, 8)), *row[1:]] for row in rows]
-        parts.append("\n".join([*_wrapped(caption.split("\n")), grid(named, _NARROW)]))
-    *sentences, flags = result["verdict"]
-    made = f"defrag {result['version']}, seeds {', '.join(map(str, result['seeds']))}."
-    return "\n\n".join([*parts, "\n".join([*_wrapped([*sentences, made]), printable(flags)])])
-
-
-def _wrapped(lines: list[str]) -> list[str]:
-    return [textwrap.fill(printable(line), _WIDTH, break_on_hyphens=False) for line in lines]
-
-
-def _shortened(name: str, most: int) -> str:
-    """In the middle, since names tend to differ at their ends."""
-    return name if len(name) <= most else f"{name[: (most - 1) // 2]}…{name[-(most // 2) :]}"
-
-
-def trial(found: "Trial") -> str:
-    head = ["held-out nats a token", *found["arms"][0]["losses"]]
-    rows = [[arm["name"], *map("{:.3f}".format, arm["losses"].values())] for arm in found["arms"]]
-    lines = [*found["verdict"], f"The plot is {found['plot']}."]
-    return "\n\n".join([found["setup"], grid([head, *rows]), "\n".join(map(printable, lines))])
-
-
-def export(result: "Exported") -> str:
-    outputs = result["outputs"]
-    rows = [(o["path"], o["split"], f"{o['chunks']:,}", f"{o['tokens']:,}") for o in outputs]
-    if (rest := result["left_out"])["chunks"]:
-        rows.append(("(not written)", "", f"{rest['chunks']:,}", f"{rest['tokens']:,}"))
-    header = result["format"], "split", "chunks", "tokens"
-    return "\n".join([grid([header, *rows]), "", *result["notes"]])
-
-
-def verified(found: "Verified") -> str:
-    line = "sound: {files:,} files, {chunks:,} chunks, {spans:,} spans, {tokens:,} tokens"
-    counts = line.format_map(found)
-    if found["against_inputs"]:
-        return f"{counts}\nEach source token is there once and unchanged, or in the ledger as left out."
-    return f"{counts}\nName the inputs as well to check each token against its source."
-
-
-def trace(spans: list["Span"], gone: list["LeftOut"]) -> str:
-    from defrag.folder.trace import why
-
-    keys = ("file", "line", "id", "doc", "start", "length", "chunk", "offset")
-    extras = list(_extras(spans[0])) if spans else []
-    rows = ([*map(span.get, keys), *_extras(span).values()] for span in spans)
-    table = grid([[*keys, *extras], *(["" if v is None else v for v in row] for row in rows)])
-    place = "doc {doc}, id {id}, from {file}, line {line}".format_map
-    lines = [printable(f"{place(row)} was left out: {why(row)}") for row in gone]
-    return "\n".join([table, *lines] if spans or not gone else lines)
-
-
-def estimated(found: "Estimated") -> str:
-    reasons = list(dict.fromkeys(why for own in found["inputs"] for why in own["left_out"]))
-    rows = [["about", "read", "records", "tokens", *reasons, "left"]]
-    for own in found["inputs"]:
-        gone = [own["left_out"].get(why, 0) for why in reasons]
-        counts = own["records"], own["tokens"], *gone, own["tokens"] - sum(gone)
-        rows.append([_shortened(own["input"], 32), f"{own['sampled']:.0%}", *map(_about, counts)])
-    lines = [
-        f"--share {name} can draw from {_about(n)} tokens." for name, n in found["shares"].items()
-    ]
-    size, work = (
-        f"{count / 1e9:,.2f} GB" for count in (found["folder_bytes"], found["work_bytes"])
-    )
-    lines.append(
-        f"About {_about(found['tokens'])} tokens would be placed, in {size}, with "
-        f"{work} more for the work. It would take about "
-        f"{timedelta(seconds=round(found['seconds']))} on this machine."
-    )
-    return "\n".join([grid(rows), "", *_wrapped([*lines, *found["notes"]])])
-
-
-def _about(count: int) -> str:
-    power = min((len(str(round(float(f"{count:.3g}")))) - 1) // 3, 4)
-    return f"{count / 1000**power:.3g}{['', 'k', 'M', 'B', 'T'][power]}"
-
-
-def _extras(span: "Span") -> dict[str, object]:
-    blended = {"from": span["source_name"]} if "source_name" in span else {}
-    fields = span.get("fields", {}).items()
-    return blended | {name: None if value is None else f"{value!s:.60}" for name, value in fields}
-
-
-def removed(result: "Removed") -> str:
-    line = (
-        "removed {documents:,} documents and {tokens:,} tokens from {chunks_changed:,} chunks, of which "
-        "{chunks_emptied:,} are now empty; {shards_rewritten:,} shards were rewritten"
-    )
-    unmatched = (f"matches nothing: {printable(name)}" for name in result["unmatched"])
-    return "\n".join(
-        [line.format_map(result), *unmatched, *contamination_lines(result["contamination"])]
-    )
-
-
-def chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
-    padding = chunk_size - sum(span["length"] for span in spans)
-    sizes = Counter(span["group"] for span in spans)
-    ((largest, most),) = sizes.most_common(1)
-    title = f"{len(spans)} fragments, {len(sizes)} groups, {padding} padding tokens"
-    title += f"; the largest is group {largest}, with {most}" if most > 1 else ""
-    lines = [f"chunk {spans[0]['chunk']}: {title}"]
-    for span, before in zip(spans, [None, *spans], strict=False):
-        opens = before is None or before["group"] != span["group"]
-        if opens:
-            lines += ["", f"group {span['group']}{_border(span)}"]
-        lines.append(f"  {describe_span(span)}")
-        if not opens:
-            terms = printable(", ".join(span["shared_terms"]) or "no words")
-            fit = f", fit {span['fit']:.2f}" if span.get("fit") else ""
-            lines.append(f"      score {span['score']:.2f}{fit}; shares {terms}")
-        preview = " ".join(span["text"][: 4 * _PREVIEW].split())[:_PREVIEW]
-        lines += [f"      {line}" for line in _marked(span) or [printable(preview)]]
+def _format_chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
+    """List a chunk's fragments by group, each with the reason why it is there and a preview."""
+    lines = [_describe_chunk(spans, chunk_size)]
+    previous_group = None
+    for span in spans:
+        opens_group = span["group"] != previous_group
+        previous_group = span["group"]
+        if opens_group:
+            lines.append("")
+            lines.append(f"group {span['group']}{_describe_border(span)}")
+        lines.append(f"  {_describe_span(span)}")
+        if not opens_group:
+            lines.append(f"      {_describe_relatedness(span)}")
+        for preview_line in _preview_text(span):
+            lines.append(f"      {preview_line}")
     return "\n".join(lines)
 
 
-def _marked(span: "ExplainedSpan") -> list[str]:
-    """A line for each run of an example. Of a long one, the ends matter."""
-    lines = []
-    for run in span.get("runs", ()):
-        text = printable(run["text"])
-        text = text if len(text) <= 2 * _PREVIEW else f"{text[:_PREVIEW]} … {text[-_PREVIEW:]}"
-        lines.append(f"trained  [[{text}]]" if run["trained"] else f"         {text}")
-    return lines
+def _describe_chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
+    """Return a chunk's title, which counts its fragments, groups and padding."""
+    padding = chunk_size - sum(span["length"] for span in spans)
+    group_sizes = Counter(span["group"] for span in spans)
+    title = (
+        f"chunk {spans[0]['chunk']}: {len(spans)} fragments, {len(group_sizes)} groups, "
+        f"{padding} padding tokens"
+    )
+    largest_group, largest_size = group_sizes.most_common(1)[0]
+    if largest_size > 1:
+        title += f"; the largest is group {largest_group}, with {largest_size}"
+    return title
 
 
-def _border(span: "ExplainedSpan") -> str:
-    if score := span.get("border"):
-        return f" (scores {score:.2f} with the group before)"
-    if (estimate := span["word_border"]) is None:
+def _describe_border(first_span: "ExplainedSpan") -> str:
+    """Say how similar a group is to the one before it, given the group's first span.
+
+    The retriever's own score is preferred. Where none was stored, BM25's stands in.
+    """
+    stored_score = first_span.get("border")
+    if stored_score:
+        return f" (scores {stored_score:.2f} with the group before)"
+    bm25_score = first_span["word_border"]
+    if bm25_score is None:
         return ""
-    return f" (scores about {estimate:.2f} with the group before, by BM25)"
+    return f" (scores about {bm25_score:.2f} with the group before, by BM25)"
 
 
-def describe_span(span: "Span") -> str:
-    name = f"doc {span['doc']}" + ("" if span["id"] is None else f", id {printable(span['id'])}")
-    name += "".join(printable(f", {k} {v}") for k, v in _extras(span).items() if v is not None)
+def _describe_span(span: "Span") -> str:
+    """Name a span's document, and say which of the document's tokens the span holds."""
+    name = f"doc {span['doc']}"
+    if span["id"] is not None:
+        name += f", id {printable(span['id'])}"
+    for column, value in _collect_extra_columns(span).items():
+        if value is not None:
+            name += printable(f", {column} {value}")
     if span["length"] == span["doc_length"]:
         return f"{name}: {span['length']:,} tokens"
-    return f"{name}: tokens {span['start']:,} to {span['start'] + span['length']:,} of {span['doc_length']:,}"
+    stop = span["start"] + span["length"]
+    return f"{name}: tokens {span['start']:,} to {stop:,} of {span['doc_length']:,}"
+
+
+def _describe_relatedness(span: "ExplainedSpan") -> str:
+    """Say what relates a fragment to the earlier fragments of its group."""
+    scores = f"score {span['score']:.2f}"
+    if span.get("fit"):
+        scores += f", fit {span['fit']:.2f}"
+    shared_words = ", ".join(span["shared_terms"]) or "no words"
+    return f"{scores}; shares {printable(shared_words)}"
+
+
+def _preview_text(span: "ExplainedSpan") -> list[str]:
+    """Return the beginning of a fragment's text, or a line for each run of a fine-tuning example."""
+    runs = span.get("runs")
+    if runs:
+        return [_preview_run(run) for run in runs]
+    words = span["text"][: 4 * PREVIEW_LENGTH].split()
+    preview = " ".join(words)[:PREVIEW_LENGTH]
+    return [printable(preview)]
+
+
+def _preview_run(run: "TargetRun") -> str:
+    """Return a run of tokens on one line, marked if it is trained on. A long run keeps its ends."""
+    text = printable(run["text"])
+    if len(text) > 2 * PREVIEW_LENGTH:
+        text = f"{text[:PREVIEW_LENGTH]} … {text[-PREVIEW_LENGTH:]}"
+    if run["trained"]:
+        return f"trained  [[{text}]]"
+    return f"         {text}"
+
+
+def format_trace(spans: list["Span"], dropped_records: list["LeftOut"]) -> str:
+    """Return a table of the traced spans, and a line for each traced record that was dropped."""
+    from defrag.folder.trace import why  # That module imports pyarrow.
+
+    lines = []
+    if spans or not dropped_records:
+        lines.append(render_table(_build_trace_table(spans)))
+    for record in dropped_records:
+        place = (
+            f"doc {record['doc']}, id {record['id']}, from {record['file']}, line {record['line']}"
+        )
+        lines.append(printable(f"{place} was left out: {why(record)}"))
+    return "\n".join(lines)
+
+
+def _build_trace_table(spans: list["Span"]) -> Table:
+    header = list(_TRACE_COLUMNS)
+    if spans:
+        header.extend(_collect_extra_columns(spans[0]))
+    rows = []
+    for span in spans:
+        values = [span.get(column) for column in _TRACE_COLUMNS]
+        values.extend(_collect_extra_columns(span).values())
+        rows.append(["" if value is None else value for value in values])
+    return Table(header, rows)
+
+
+def _collect_extra_columns(span: "Span") -> dict[str, str | None]:
+    """Return the span's source folder, if it is in a blend, and its kept fields, cut short."""
+    columns: dict[str, str | None] = {}
+    if "source_name" in span:
+        columns["from"] = span["source_name"]
+    for name, value in span.get("fields", {}).items():
+        columns[name] = None if value is None else f"{value!s:.60}"
+    return columns
+
+
+def format_verification(result: "Verified") -> str:
+    """Return what `defrag verify` prints for a valid folder."""
+    counts = (
+        f"sound: {result['files']:,} files, {result['chunks']:,} chunks, "
+        f"{result['spans']:,} spans, {result['tokens']:,} tokens"
+    )
+    if result["against_inputs"]:
+        remark = "Each source token is there once and unchanged, or in the ledger as left out."
+    else:
+        remark = "Name the inputs as well to check each token against its source."
+    return f"{counts}\n{remark}"
+
+
+def format_export(result: "Exported") -> str:
+    """Return a table of the outputs that `defrag export` wrote, and its notes."""
+    rows = [
+        [output["path"], output["split"], f"{output['chunks']:,}", f"{output['tokens']:,}"]
+        for output in result["outputs"]
+    ]
+    unwritten = result["left_out"]
+    if unwritten["chunks"]:
+        rows.append(["(not written)", "", f"{unwritten['chunks']:,}", f"{unwritten['tokens']:,}"])
+    table = Table([result["format"], "split", "chunks", "tokens"], rows)
+    return "\n".join([render_table(table), "", *result["notes"]])
+
+
+def format_removal(result: "Removed") -> str:
+    """Return what `defrag remove` took out of a folder, and the ids that matched nothing."""
+    lines = [
+        f"removed {result['documents']:,} documents and {result['tokens']:,} tokens from "
+        f"{result['chunks_changed']:,} chunks, of which {result['chunks_emptied']:,} are now "
+        f"empty; {result['shards_rewritten']:,} shards were rewritten"
+    ]
+    for name in result["unmatched"]:
+        lines.append(f"matches nothing: {printable(name)}")
+    lines.extend(describe_contamination(result["contamination"]))
+    return "\n".join(lines)
+
+
+def format_trial(result: "Trial") -> str:
+    """Return the setup of a training trial, a table of each arm's losses, and the verdict."""
+    contexts = list(result["arms"][0]["losses"])
+    rows = []
+    for arm in result["arms"]:
+        losses = [f"{loss:.3f}" for loss in arm["losses"].values()]
+        rows.append([arm["name"], *losses])
+    table = Table(["held-out nats a token", *contexts], rows)
+    verdict = [*result["verdict"], f"The plot is {result['plot']}."]
+    return "\n\n".join([result["setup"], render_table(table), "\n".join(map(printable, verdict))])
+
+
+def format_dry_run(estimate: "Estimated") -> str:
+    """Return what `pack --dry-run` prints: the tokens of each input, and the disk and time needed."""
+    sentences = [
+        f"--share {value} can draw from {_abbreviate_count(tokens)} tokens."
+        for value, tokens in estimate["shares"].items()
+    ]
+    folder_gigabytes = estimate["folder_bytes"] / 1e9
+    work_gigabytes = estimate["work_bytes"] / 1e9
+    duration = timedelta(seconds=round(estimate["seconds"]))
+    sentences.append(
+        f"About {_abbreviate_count(estimate['tokens'])} tokens would be placed, in "
+        f"{folder_gigabytes:,.2f} GB, with {work_gigabytes:,.2f} GB more for the work. "
+        f"It would take about {duration} on this machine."
+    )
+    sentences.extend(estimate["notes"])
+    table = _build_dry_run_table(estimate)
+    return "\n".join([render_table(table), "", *wrap_paragraphs(sentences)])
+
+
+def _build_dry_run_table(estimate: "Estimated") -> Table:
+    """Return a table with a row for each input, and a column for each reason to drop tokens."""
+    inputs = estimate["inputs"]
+    reasons = list(dict.fromkeys(reason for source in inputs for reason in source["left_out"]))
+    rows = []
+    for source in inputs:
+        dropped_tokens = [source["left_out"].get(reason, 0) for reason in reasons]
+        remaining_tokens = source["tokens"] - sum(dropped_tokens)
+        counts = [source["records"], source["tokens"], *dropped_tokens, remaining_tokens]
+        name = shorten_name(source["input"], _MAX_INPUT_NAME_LENGTH)
+        rows.append([name, f"{source['sampled']:.0%}", *map(_abbreviate_count, counts)])
+    return Table(["about", "read", "records", "tokens", *reasons, "left"], rows)
+
+
+def _abbreviate_count(count: int) -> str:
+    """Return a count with three significant digits and a suffix, such as 1.25M."""
+    # Rounding comes first, so that 999,999 becomes 1M and not 1e+03k.
+    rounded = round(float(f"{count:.3g}"))
+    digits = len(str(rounded))
+    power = min((digits - 1) // 3, len(_THOUSANDS_SUFFIXES) - 1)
+    return f"{count / 1000**power:.3g}{_THOUSANDS_SUFFIXES[power]}"
+
+
+# TEMPORARY ALIASES
+from defrag.experiments.text import format_comparison as comparison  # noqa
+from defrag.report.text import format_report as report  # noqa
+
+chunks = format_chunks
+trace = format_trace
+verified = format_verification
+export = format_export
+removed = format_removal
+trial = format_trial
+estimated = format_dry_run

@@ -1,116 +1,272 @@
-"""From what the user names to the settings of each packing, and back to flags."""
+"""This module turns the arguments of `compare` into the settings of each packing to be measured.
+
+A configuration is one strategy with one retriever and its options, under a name such as
+"related (bm25)". A sweep runs all configurations once for each value of one option. The module also
+turns settings back into flags for `defrag pack`.
+"""
 
 import shlex
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
-from defrag.options import OPTIONS, Need, PlanOptions, RouteOptions, Settings, refuse_unknown, typed
+from defrag.options import (
+    OPTIONS,
+    CompareOptions,
+    Need,
+    PlanOptions,
+    RouteOptions,
+    Settings,
+    refuse_unknown,
+    typed,
+)
 from defrag.plan.planner import STRATEGIES
 from defrag.plan.retrieval import describe_retriever, embeds
 from defrag.support.errors import DefragError, flag_of
 from retrievers import Retriever
 
+#: These strategies are part of every comparison.
 BASELINES = ("random", "best-fit")
-#: The options that a contender may have of its own.
-OWN_OPTIONS = {*PlanOptions.__annotations__, *RouteOptions.__annotations__} - {"seed", "drop_last"}
 
-#: A name, a text as --retriever takes it, an object, or options with a "retriever" and a "name".
-Entry = str | Retriever | Mapping[str, object]
-Entries = Sequence[Entry] | Mapping[str, Entry]
-_Own = dict[str, Any]
+_PLANNING_OPTIONS = {*PlanOptions.__annotations__, *RouteOptions.__annotations__}
+#: These options may differ between configurations. All others are shared.
+PER_CONFIGURATION_OPTIONS = _PLANNING_OPTIONS - {"seed", "drop_last"}
+#: These options can be given to `compare` for all configurations, or be swept.
+SHARED_OPTIONS = {"chunk_size", *CompareOptions.__annotations__}
+
+#: A retriever as a user gives it: as text that `--retriever` takes, as an object, or as a dict of
+#: options that may have a "retriever" and a "name".
+RetrieverSpec = str | Retriever | Mapping[str, object]
+#: Several retrievers, in a list or by names of the user's own.
+RetrieverSpecs = Sequence[RetrieverSpec] | Mapping[str, RetrieverSpec]
+#: A parsed spec: its "retriever", its other options, and its "name" if it was given one.
+RetrieverOptions = dict[str, Any]
 
 
-def entries_of(given: Entries | Entry) -> list[_Own]:
-    """Each one's own options, with its "retriever", and its "name" if it was given one."""
-    found = []
-    if isinstance(given, Mapping):
-        found = [own | {"name": name} for name in given for own in _options_of(given[name])]
+class Sweep(NamedTuple):
+    """The rounds of a comparison: one for each value of the swept option, or else a single one."""
+
+    option: str | None
+    #: The option's value in each round, as text.
+    values: list[str]
+    #: The settings that all configurations share in each round.
+    base_settings: list[Settings]
+    #: Whether routing by similarity was switched off, since it would do a larger buffer's work.
+    disables_routing: bool
+
+
+def parse_retrievers(specs: RetrieverSpecs | RetrieverSpec) -> list[RetrieverOptions]:
+    """Return the options of each retriever that the user gave, after checking their names."""
+    retrievers = []
+    if isinstance(specs, Mapping):
+        for name, spec in specs.items():
+            retrievers += [options | {"name": name} for options in _parse_spec(spec)]
     else:
-        found = [own for entry in listed(given) for own in _options_of(entry)]
-    for own in found:
-        for name in own.keys() - {"name"}:
-            refuse_unknown(name, OPTIONS)
-            if name not in OWN_OPTIONS:
-                raise DefragError(f"{flag_of(name)} is the same for all contenders")
-    names = [own["name"] for own in found if "name" in own]
-    for name in (name for name in names if names.count(name) > 1):
-        raise DefragError(f"two contenders are named {name!r}")
-    return found
+        for spec in as_list(specs):
+            retrievers += _parse_spec(spec)
+
+    for options in retrievers:
+        for option in _without_name(options):
+            refuse_unknown(option, OPTIONS)
+            if option not in PER_CONFIGURATION_OPTIONS:
+                raise DefragError(f"{flag_of(option)} is the same for all contenders")
+    names = [options["name"] for options in retrievers if "name" in options]
+    for name in names:
+        if names.count(name) > 1:
+            raise DefragError(f"two contenders are named {name!r}")
+    return retrievers
 
 
-def _options_of(entry: Any) -> list[_Own]:
-    if isinstance(entry, Mapping):
-        return [{"retriever": "bm25", **entry}]
-    return list(_parsed(entry)) if isinstance(entry, str) else [{"retriever": entry}]
+def parse_sweep(
+    sweep: Mapping[str, Sequence[object]],
+    shared_options: Mapping[str, Any],
+    retrievers: list[RetrieverOptions],
+) -> Sweep:
+    """Check the `sweep` argument of `compare`, and return the settings of each round.
+
+    `sweep` is empty, or maps one option to its values. `shared_options` includes "chunk_size".
+    """
+    if not sweep:
+        return Sweep(None, [], [_make_settings(shared_options)], disables_routing=False)
+    if len(sweep) > 1:
+        raise DefragError("--sweep takes one option; a contender can carry others of its own")
+    spelling, raw_values = next(iter(sweep.items()))
+    option = _to_option_name(spelling)
+    _check_can_be_swept(option, shared_options, retrievers)
+    values = list(dict.fromkeys(typed(option, value) for value in as_list(raw_values)))
+    if not values:
+        raise DefragError(f"--sweep has no values for {flag_of(option)}")
+
+    disables_routing = option in ("buffer_size", "memory") and "routing" not in shared_options
+    if disables_routing:
+        shared_options = {**shared_options, "routing": "random"}
+    base_settings = [_make_settings({**shared_options, option: value}) for value in values]
+    return Sweep(option, [str(value) for value in values], base_settings, disables_routing)
 
 
-def _parsed(text: str) -> Iterator[_Own]:
-    """As in `bm25,lsa=dense,embeddings=lsa.npy`. After a name, each `a=b` is an option."""
-    own: _Own = {}
+def build_configurations(
+    base: Settings,
+    strategies: list[str],
+    retrievers: list[RetrieverOptions],
+    link_field: str | None,
+) -> dict[str, Settings]:
+    """Return the settings of the baselines and of each strategy with each retriever, by name.
+
+    A shared option in `base` goes to the configurations that can use it, and is refused if none
+    can. With a `link_field`, each configuration that retrieves is added again with those links.
+    """
+    if not any(embeds(options["retriever"]) for options in retrievers):
+        base.refuse(Need.EMBEDDINGS, "without --retriever dense or hybrid")
+
+    configurations = {}
+    for strategy_name in [*BASELINES, *strategies]:
+        shared = base.but(strategy=strategy_name)
+        strategy = STRATEGIES[strategy_name]
+        if not strategy.retrieves:
+            unusable = strategy.lacks(exact=False)
+            configurations[strategy_name] = shared.but(exact=False).without(unusable)
+            continue
+        # A strategy without a fill target ignores a shared one. Other options that it cannot use
+        # stay, so that the planner refuses them.
+        shared = shared.without(strategy.lacks(base.options["exact"]) & Need.FILL_TARGET)
+        for options in retrievers:
+            settings = _apply_retriever_options(shared, options)
+            label = options.get("name") or _describe_options(options)
+            name = f"{settings.options['strategy']} ({label})"
+            while name in configurations and configurations[name] != settings:
+                name += "'"
+            configurations[name] = settings
+
+    _check_shared_options_are_used(base, configurations)
+    if link_field:
+        for name, settings in list(configurations.items()):
+            if STRATEGIES[settings.options["strategy"]].retrieves:
+                configurations[f"{name} with links"] = settings.but(link_field=link_field)
+    return configurations
+
+
+def format_pack_flags(settings: Settings, tokenizer: str) -> str:
+    """Return the flags that give `defrag pack` these settings, quoted for a shell.
+
+    A retriever that is a Python object has no flag, so a comment at the end describes it.
+    """
+    retriever = settings.options["retriever"]
+    words = ["--tokenizer", tokenizer, "--chunk-size", str(settings.chunk_size)]
+    for option, value in settings.options.items():
+        if option == "retriever" and not isinstance(retriever, str):
+            continue
+        if option == "strategy" or value != OPTIONS[option].default:
+            words += _spell_flag(option, value)
+    flags = shlex.join(words)
+    if isinstance(retriever, str):
+        return flags
+    return f"{flags}  # in Python, with {describe_retriever(retriever, briefly=True)}"
+
+
+def as_list(values: Any) -> list[Any]:
+    """Return the items of a list, tuple or range. Any other value becomes a list of itself."""
+    if isinstance(values, list | tuple | range):
+        return list(values)
+    return [values]
+
+
+def _parse_spec(spec: object) -> list[RetrieverOptions]:
+    """Return the options of the retrievers in one spec. Only a text can hold more than one."""
+    if isinstance(spec, Mapping):
+        return [{"retriever": "bm25", **spec}]
+    if isinstance(spec, str):
+        return _parse_retriever_flag(spec)
+    return [{"retriever": spec}]
+
+
+def _parse_retriever_flag(text: str) -> list[RetrieverOptions]:
+    """Parse a value of `--retriever`, such as `bm25,lsa=dense,embeddings=lsa.npy`.
+
+    A part `a=b` sets an option of the retriever before it, if that retriever has a name or if `a`
+    is a known option. Otherwise it starts the retriever `b` under the name `a`. A part without a
+    value starts a retriever that has no name.
+    """
+    retrievers: list[RetrieverOptions] = []
     for part in text.split(","):
         key, _, value = map(str.strip, part.partition("="))
-        option = key.removeprefix("--").replace("-", "_")
-        if value and own and ("name" in own or option in OPTIONS):
+        option = _to_option_name(key)
+        if not value:
+            retrievers.append({"retriever": key})
+        elif retrievers and ("name" in retrievers[-1] or option in OPTIONS):
             refuse_unknown(option, OPTIONS)
-            own[option] = typed(option, value)
-            continue
-        if own:
-            yield own
-        own = {"name": key, "retriever": value} if value else {"retriever": key}
-    yield own
+            retrievers[-1][option] = typed(option, value)
+        else:
+            retrievers.append({"name": key, "retriever": value})
+    return retrievers
 
 
-def listed(values: Any) -> list[Any]:
-    return list(values) if isinstance(values, list | tuple | range) else [values]
+def _to_option_name(spelling: str) -> str:
+    """Turn "--buffer-size" or "buffer-size" into "buffer_size"."""
+    return spelling.removeprefix("--").replace("-", "_")
 
 
-def contenders_of(
-    base: Settings, strategies: list[str], entries: list[_Own], link_field: str | None
-) -> dict[str, Settings]:
-    """With a `link_field`, each that retrieves also has a twin that follows it."""
-    if not any(embeds(own["retriever"]) for own in entries):
-        base.refuse(Need.EMBEDDINGS, "without --retriever dense or hybrid")
-    found = {}
-    for strategy in [*BASELINES, *strategies]:
-        shared = base.but(strategy=strategy)
-        if not (kind := STRATEGIES[strategy]).retrieves:
-            found[strategy] = shared.but(exact=False).without(kind.lacks(exact=False))
-            continue
-        shared = shared.without(kind.lacks(base.options["exact"]) & Need.FILL_TARGET)
-        for entry in entries:
-            own = {option: value for option, value in entry.items() if option != "name"}
-            settings = shared if embeds(own["retriever"]) else shared.without(Need.EMBEDDINGS)
-            settings = (settings.without(Need.ENCODER) if "embeddings" in own else settings).but(
-                **own
-            )
-            name = f"{settings.options['strategy']} ({entry.get('name') or _described(own)})"
-            while name in found and found[name] != settings:
-                name += "'"
-            found[name] = settings
-    for name, given in base.needing(~Need.NOTHING).items():
-        if all(own.options.get(name) != given for own in found.values()):
-            raise DefragError(f"{flag_of(name)} has no effect on any of these contenders")
-    for name, settings in list(found.items()) if link_field else ():
-        if STRATEGIES[settings.options["strategy"]].retrieves:
-            found[f"{name} with links"] = settings.but(link_field=link_field)
-    return found
+def _without_name(options: RetrieverOptions) -> dict[str, Any]:
+    """Return a retriever's options of `pack`, which are all of its keys but "name"."""
+    return {option: value for option, value in options.items() if option != "name"}
 
 
-def _described(own: _Own) -> str:
-    others = (f"{name}={own[name]}" for name in own if name not in ("retriever", "strategy"))
-    return ", ".join([describe_retriever(own["retriever"], True), *others])
+def _check_can_be_swept(
+    option: str, shared_options: Mapping[str, Any], retrievers: list[RetrieverOptions]
+) -> None:
+    """Refuse an option that is unknown, takes several values by itself, or is also given a value."""
+    if option in ("seed", "strategy", "retriever"):
+        flag = "--seeds" if option == "seed" else f"--{option}"
+        raise DefragError(f"give several with {flag}, not --sweep")
+    refuse_unknown(option, SHARED_OPTIONS)
+    default = None if option == "chunk_size" else OPTIONS[option].default
+    is_set_for_all = shared_options.get(option, default) != default
+    if is_set_for_all or any(option in options for options in retrievers):
+        raise DefragError(f"{flag_of(option)} is swept, so it cannot be given too")
 
 
-def flags_of(settings: Settings, tokenizer: str) -> str:
-    """What gives `pack` these settings, quoted for a shell."""
-    words = ["--tokenizer", tokenizer, "--chunk-size", str(settings.chunk_size)]
-    for name, value in settings.options.items():
-        if name == "retriever" and not isinstance(value, str):  # an object has no flag
-            continue
-        if name == "strategy" or value != OPTIONS[name].default:
-            for one in value if isinstance(value, tuple) else [value]:
-                flag = flag_of(f"no_{name}" if one is False else name)
-                words += [flag] if isinstance(one, bool) else [flag, str(one)]
-    if isinstance(chosen := settings.options["retriever"], str):
-        return shlex.join(words)
-    return f"{shlex.join(words)}  # in Python, with {describe_retriever(chosen, True)}"
+def _make_settings(options_with_size: Mapping[str, Any]) -> Settings:
+    """Return checked settings from a dict that holds "chunk_size" among the options."""
+    options = dict(options_with_size)
+    chunk_size = options.pop("chunk_size")
+    if chunk_size is None:
+        raise DefragError("give a --chunk-size, or sweep it")
+    return Settings.of(chunk_size, options)
+
+
+def _apply_retriever_options(shared: Settings, options: RetrieverOptions) -> Settings:
+    """Return the settings with one retriever's options, less the shared ones that it cannot use."""
+    if not embeds(options["retriever"]):
+        shared = shared.without(Need.EMBEDDINGS)
+    if "embeddings" in options:
+        shared = shared.without(Need.ENCODER)
+    return shared.but(**_without_name(options))
+
+
+def _describe_options(options: RetrieverOptions) -> str:
+    """Return a label such as "bm25, threshold=0.2" for a retriever that the user did not name."""
+    parts = [describe_retriever(options["retriever"], briefly=True)]
+    for option, value in _without_name(options).items():
+        if option not in ("retriever", "strategy"):
+            parts.append(f"{option}={value}")
+    return ", ".join(parts)
+
+
+def _check_shared_options_are_used(base: Settings, configurations: Mapping[str, Settings]) -> None:
+    """Refuse a shared option whose value has reached none of the configurations."""
+    for option, value in base.needing(~Need.NOTHING).items():
+        if all(settings.options.get(option) != value for settings in configurations.values()):
+            raise DefragError(f"{flag_of(option)} has no effect on any of these contenders")
+
+
+def _spell_flag(option: str, value: object) -> list[str]:
+    """Return the words that set an option on the command line. A tuple repeats the flag."""
+    if isinstance(value, tuple):
+        return [word for item in value for word in _spell_flag(option, item)]
+    if value is True:
+        return [flag_of(option)]
+    if value is False:
+        return [flag_of(f"no_{option}")]
+    return [flag_of(option), str(value)]
+
+
+# TEMPORARY ALIASES
+flags_of = format_pack_flags

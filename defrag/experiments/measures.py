@@ -1,298 +1,268 @@
-"""Measures of a packing that need only its tokens.
+"""This module holds the simple measures by which `compare` judges a plan.
 
-What a model would gain by its context, forecast without one.
-
-A document is predicted by a bigram model of the corpus and by a cache of its own tokens. Each block
-of what it has in view is a further expert, whose weight grows as it predicts well. Like a trained
-model, and unlike a single cache, this finds one relative among many strangers, and ignores the rest.
-
-The user's own topics and links, as a judge of who belongs with whom.
+They are how much the tokens in chunks repeat, the cost of the tokens under a cache model, and how
+often documents meet others with the user's own topics or links. The more elaborate forecast is in
+`defrag.experiments.forecast`.
 """
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence, Set
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 
-from defrag.documents.buffer import Buffer
 from defrag.experiments.results import TokenMetrics
 from defrag.plan.repetition import Duplicates
 from defrag.plan.spans import chunk_starts
-from defrag.support.arrays import Array, offsets_of, random_stream, ranges
+from defrag.support.arrays import Array, offsets_of, ranges
 from retrievers import Fragments, values
-from retrievers.kernels import Arrays, kernel, signed, step
+from retrievers.kernels import inner, kernel, signed
 
+# Burstiness and diversity are measured on so many chunks. Their means settle long before that.
+_SAMPLED_CHUNKS = 2000
+# The cache model's unigram counts start from the corpus's frequencies, weighted as so many tokens.
 _UNIGRAM_PRIOR = 2000.0
+# Its bigram counts start from its unigram probabilities, weighted as so many tokens.
 _BIGRAM_PRIOR = 4.0
-_CHUNKS_SAMPLED = 2000  # for burstiness and diversity, whose means settle long before that
 
 
-def token_metrics(plan: Array, fragments: Fragments) -> TokenMetrics:
-    """`plan` must be in training order."""
-    starts = chunk_starts(plan)
-    tokens, edges = fragments.tokens, fragments.offsets[starts]
-    copies = Duplicates(fragments).copies(starts)
-    chunks = [tokens[a:b].astype(np.int64) for a, b in pairwise(edges[: _CHUNKS_SAMPLED + 1])]
-    chunks = [chunk for chunk in chunks if len(chunk) > 1]
-    bigrams = [np.unique(chunk[:-1] << 32 | chunk[1:]) for chunk in chunks]
-    both = [len(np.intersect1d(a, b, assume_unique=True)) for a, b in pairwise(bigrams)]
-    jaccard = [n / (len(a) + len(b) - n) for n, (a, b) in zip(both, pairwise(bigrams), strict=True)]
+def measure_repetition(plan: Array, fragments: Fragments) -> TokenMetrics:
+    """Return the near-duplicate rate, the burstiness and the diversity of a plan's chunks.
+
+    The plan must be in training order, and `fragments` holds the tokens of its rows.
+    """
+    first_rows = chunk_starts(plan)
+    follows_duplicate = Duplicates(fragments).copies(first_rows)
+    duplicate_tokens = plan["length"][follows_duplicate].sum(dtype=np.int64)
+
+    chunk_offsets = fragments.offsets[first_rows[: _SAMPLED_CHUNKS + 1]]
+    chunks = [
+        fragments.tokens[first:stop].astype(np.int64)
+        for first, stop in pairwise(chunk_offsets)
+        if stop - first > 1
+    ]
+    coefficients = [fit_zipf_coefficient(chunk) for chunk in chunks]
+    # Each bigram is packed into one integer.
+    bigram_sets = [np.unique(chunk[:-1] << 32 | chunk[1:]) for chunk in chunks]
+    distinct_shares = [
+        len(bigrams) / (len(chunk) - 1) for chunk, bigrams in zip(chunks, bigram_sets, strict=True)
+    ]
+    distances = [1 - _compute_jaccard(earlier, later) for earlier, later in pairwise(bigram_sets)]
     return {
-        "near_duplicate_rate": float(plan["length"][copies].sum(dtype=np.int64) / len(tokens)),
-        "burstiness": _mean([a for a in map(zipf_coefficient, chunks) if a is not None]),
-        "diversity_within": _mean([len(b) / (len(chunks[i]) - 1) for i, b in enumerate(bigrams)]),
-        "diversity_between": _mean([1 - similarity for similarity in jaccard]),
+        "near_duplicate_rate": float(duplicate_tokens / len(fragments.tokens)),
+        "burstiness": _average([value for value in coefficients if value is not None]),
+        "diversity_within": _average(distinct_shares),
+        "diversity_between": _average(distances),
     }
 
 
-def zipf_coefficient(tokens: Array) -> float | None:
-    """The a in count ~ rank ** -a, by least squares on the logarithms."""
-    counts = np.sort(np.unique(tokens, return_counts=True)[1])[::-1]
+def fit_zipf_coefficient(tokens: Array) -> float | None:
+    """Return the exponent a for which the tokens' counts fall like rank ** -a.
+
+    It is fitted by least squares on the logarithms. Fewer than two distinct tokens give None.
+    """
+    _, counts = np.unique(tokens, return_counts=True)
     if len(counts) < 2:
         return None
-    ranks = np.log(np.arange(1, len(counts) + 1))
-    ranks -= ranks.mean()
-    return float(-(ranks @ np.log(counts)) / (ranks @ ranks))
+    descending_counts = np.sort(counts)[::-1]
+    log_ranks = np.log(np.arange(1, len(counts) + 1))
+    log_ranks -= log_ranks.mean()
+    slope = (log_ranks @ np.log(descending_counts)) / (log_ranks @ log_ranks)
+    return float(-slope)
 
 
-def _mean(found: list[float]) -> float | None:
-    return float(np.mean(found)) if found else None
+def _compute_jaccard(first_set: Array, second_set: Array) -> float:
+    """Return the Jaccard similarity of two arrays that each hold distinct values."""
+    shared = len(np.intersect1d(first_set, second_set, assume_unique=True))
+    return shared / (len(first_set) + len(second_set) - shared)
 
 
-def cache_bits(plan: Array, fragments: Fragments, starts: Array) -> Array:
-    """Each document's cost under a unigram and bigram cache that restarts in each span."""
-    background = np.bincount(fragments.tokens) / len(fragments.tokens)
-    bits = _cache_bits(fragments.tokens, fragments.offsets, starts, background)
+def _average(numbers: list[float]) -> float | None:
+    """Return the mean, or None if there are no numbers."""
+    if not numbers:
+        return None
+    return float(np.mean(numbers))
+
+
+def compute_cache_bits(plan: Array, fragments: Fragments, attention_boundaries: Array) -> Array:
+    """Return each document's cost in bits under a unigram and bigram cache model.
+
+    The model counts the tokens that it has seen, and forgets them when an attention span begins.
+    `fragments` holds the tokens of the plan's rows. `attention_boundaries` has the row at which each
+    attention span begins, followed by the number of rows.
+    """
+    frequencies = np.bincount(fragments.tokens) / len(fragments.tokens)
+    bits = _compute_fragment_bits(
+        fragments.tokens, fragments.offsets, attention_boundaries, frequencies
+    )
     return np.bincount(plan["doc"], bits)
 
 
 @kernel
-def _cache_bits(tokens: Array, offsets: Array, starts: Array, background: Array) -> Array:
-    vocabulary, bits = len(background), np.zeros(len(offsets) - 1)
-    seen = np.zeros(vocabulary + 1, np.int32)
-    for span in range(len(starts) - 1):
-        row, first = starts[span], offsets[starts[span]]
-        ids, previous, slots = tokens[first : offsets[starts[span + 1]]], vocabulary, 16
-        while slots < 3 * len(ids):
-            slots *= 2
-        pairs, pair_counts = np.empty(slots, np.int64), np.zeros(slots, np.int32)
-        for place in range(len(ids)):
-            row += first + place == offsets[row + 1]
-            token = signed(ids[place])
-            pair = previous * vocabulary + token
-            slot = (pair * 0x9E3779B1 >> 13) & (slots - 1)
-            while pair_counts[slot] and pairs[slot] != pair:
-                slot = (slot + 1) & (slots - 1)
-            unigram = (seen[token] + _UNIGRAM_PRIOR * background[token]) / (place + _UNIGRAM_PRIOR)
-            contexts = max(seen[previous] - 1, 0) + _BIGRAM_PRIOR
-            bits[row] -= np.log2((pair_counts[slot] + _BIGRAM_PRIOR * unigram) / contexts)
-            pairs[slot], previous = pair, token
-            pair_counts[slot] += 1
-            seen[token] += 1
-        for place in range(len(ids)):
-            seen[ids[place]] = 0
+def _compute_fragment_bits(
+    tokens: Array, offsets: Array, attention_boundaries: Array, frequencies: Array
+) -> Array:
+    """Return each fragment's cost in bits. Fragment i is tokens[offsets[i]:offsets[i + 1]]."""
+    bits = np.zeros(len(offsets) - 1)
+    # The extra entry is for the id that stands for "no previous token".
+    token_counts = np.zeros(len(frequencies) + 1, np.int32)
+    for span in range(len(attention_boundaries) - 1):
+        first_row = attention_boundaries[span]
+        stop_row = attention_boundaries[span + 1]
+        span_offsets = offsets[first_row : stop_row + 1]
+        _add_span_bits(tokens, span_offsets, frequencies, token_counts, bits[first_row:stop_row])
+        # Only the entries that were used are cleared, since the vocabulary is large.
+        for position in range(offsets[first_row], offsets[stop_row]):
+            token_counts[tokens[position]] = 0
     return bits
 
 
-# Documents are drawn up to so many tokens, within these bounds. More gives narrower intervals.
-_SCORED_TOKENS, _FEWEST, _MOST = 1 << 21, 256, 4096
-_FITTED_TOKENS, _OPENING = 1 << 22, 4096  # for the bigram model: in all, and of one document
-_DISCOUNT = 0.9  # of each pair's count there
-_OWN_SHARE, _OWN_AFTER = 0.1, 100  # of a document's own unigrams, and the tokens for half of that
-_OWN_BACKOFF = 3.0  # for each distinct token that has followed the last one, and one more
-_BLOCK, _MOST_BLOCKS = 64, 64  # tokens of an expert; they grow with the view
-_PRIOR_OWN, _PRIOR_VIEW = 16.0, 2.0  # the weights to start with, in tokens
-_POWERS = 26  # of two, by which distances are counted
+@inner
+def _add_span_bits(
+    tokens: Array, offsets: Array, frequencies: Array, token_counts: Array, bits: Array
+) -> None:
+    """Run the cache model over one attention span, and add each fragment's cost to `bits`.
+
+    The span's fragment i is tokens[offsets[i]:offsets[i + 1]]. `frequencies` has each token's share
+    of the corpus. `token_counts` must be all zeros, and is left with the span's counts.
+    """
+    # Bigrams are counted in a hash table with linear probing, which stays at most a third full.
+    table_size = 16
+    while table_size < 3 * (offsets[-1] - offsets[0]):
+        table_size *= 2
+    bigram_keys = np.empty(table_size, np.int64)
+    bigram_counts = np.zeros(table_size, np.int32)
+
+    vocab_size = len(frequencies)
+    previous_token = vocab_size
+    tokens_seen = 0
+    for row in range(len(bits)):
+        for position in range(offsets[row], offsets[row + 1]):
+            token = signed(tokens[position])
+            bigram = previous_token * vocab_size + token
+            slot = (bigram * 0x9E3779B1 >> 13) & (table_size - 1)
+            while bigram_counts[slot] > 0 and bigram_keys[slot] != bigram:
+                slot = (slot + 1) & (table_size - 1)
+
+            smoothed_count = token_counts[token] + _UNIGRAM_PRIOR * frequencies[token]
+            unigram_probability = smoothed_count / (tokens_seen + _UNIGRAM_PRIOR)
+            # The previous token's latest occurrence has not been followed by anything yet.
+            times_followed = max(token_counts[previous_token] - 1, 0)
+            smoothed_bigram_count = bigram_counts[slot] + _BIGRAM_PRIOR * unigram_probability
+            bits[row] -= np.log2(smoothed_bigram_count / (times_followed + _BIGRAM_PRIOR))
+
+            bigram_keys[slot] = bigram
+            bigram_counts[slot] += 1
+            token_counts[token] += 1
+            tokens_seen += 1
+            previous_token = token
 
 
-class Predicted(NamedTuple):
-    #: For each scored document.
-    bits: Array
-    #: The bits that the context saved, by the bit length of its distance.
-    by_distance: Array
+class _LabelLists(NamedTuple):
+    """Document i has the label numbers labels[offsets[i]:offsets[i + 1]]."""
 
-
-class Forecast:
-    """Scores the same documents of a buffer under any plan."""
-
-    def __init__(self, buffer: Buffer, docs: Array | None = None) -> None:
-        """By default the documents are drawn."""
-        order = random_stream(0, "forecast").permutation(len(buffer))
-        if docs is None:
-            count = np.searchsorted(np.cumsum(buffer.lengths[order]), _SCORED_TOKENS)
-            docs = order[: np.clip(count, _FEWEST, _MOST)]
-        order = np.r_[docs, order[~np.isin(order, docs)]]
-        self._buffer, self.lengths = buffer, buffer.lengths[docs]
-        self._place = np.full(len(buffer), -1)
-        self._place[docs] = np.arange(len(docs))
-        tokens, self._offsets = (
-            buffer.gather(docs, 0 * docs, self.lengths),
-            offsets_of(self.lengths),
-        )
-        self._background = np.empty(len(tokens))
-        for half in (0, 1):  # each is predicted by the other, so that no document predicts itself
-            others = order[1 - half :: 2]
-            lengths = buffer.lengths[others].clip(max=_OPENING)
-            lengths = lengths * (np.cumsum(lengths) <= _FITTED_TOKENS)
-            at = ranges(self._offsets[:-1][half::2], self.lengths[half::2])
-            self._background[at] = _bigram(buffer.gather(others, 0 * others, lengths), tokens[at])
-
-    def of(self, plan: Array, opens: Array) -> Predicted:
-        """`opens` says which of the plan's fragments begin an attention span."""
-        rows = np.flatnonzero(self._place[plan["doc"]] >= 0)
-        places = self._place[plan["doc"][rows]]
-        tokens = self._buffer.gather(plan["doc"], plan["start"], plan["length"])
-        offsets = offsets_of(plan["length"])
-        firsts = np.maximum.accumulate(np.where(opens, offsets[:-1], 0))[rows]
-        origins = self._offsets[places] + plan["start"][rows]
-        bits, by_distance = np.zeros(len(self.lengths)), np.zeros(_POWERS)
-        for place, first, row, origin in zip(places, firsts, rows, origins, strict=True):
-            view, own = tokens[first : offsets[row]], tokens[offsets[row] : offsets[row + 1]]
-            bits[place] += _bits(view, own, self._background[origin:], by_distance)
-        return Predicted(bits, by_distance)
-
-
-def _bigram(fitted: Array, tokens: Array) -> Array:
-    """The probability of each of the `tokens` after the one before, by absolute discounting."""
-    size = int(max(fitted.max(initial=0), tokens.max(initial=0))) + 1
-    fitted, before = fitted.astype(np.int64), np.roll(tokens, 1).astype(np.int64)
-    unigram = (np.bincount(fitted, minlength=size) + 0.5) / (len(fitted) + size / 2)
-    pairs, counts = np.unique(np.r_[fitted[:-1] * size + fitted[1:], size**2], return_counts=True)
-    places = pairs.searchsorted(wanted := before * size + tokens)
-    seen = (pairs[places] == wanted) * (counts[places] - _DISCOUNT)
-    followers, totals = (np.bincount(pairs // size, own)[before] for own in (None, counts))
-    return np.asarray((seen + (_DISCOUNT * followers + 1) * unigram[tokens]) / (totals + 1))
-
-
-@step
-def _slot(keys: Array, previous: int, token: int) -> tuple[int, int]:
-    """Where this pair is or belongs, and its key. A single token follows -1."""
-    key = (previous + 2) << 32 | token
-    slot = signed(np.uint64(key) * np.uint64(0x9E3779B97F4A7C15) >> np.uint64(36)) & (len(keys) - 1)
-    while keys[slot] and keys[slot] != key:
-        slot = (slot + 1) & (len(keys) - 1)
-    return slot, key
-
-
-@kernel
-def _counted(view: Array, own: Array, block: int) -> Arrays:
-    """Numbers for each of its `own` tokens and for its pair with the one before, and how often each
-    block of the `view` has each number. 0 stands for the missing first pair."""
-    size = 16
-    while size < 6 * len(own):
-        size *= 2
-    keys, number_at = np.zeros(size, np.int64), np.zeros(size, np.int64)
-    numbers, count = np.zeros((len(own), 2), np.int64), 1
-    for i in range(len(own)):
-        for paired in range(1 + (i > 0)):
-            slot, key = _slot(keys, signed(own[i - 1]) if paired else -1, signed(own[i]))
-            if not keys[slot]:
-                keys[slot], number_at[slot], count = key, count, count + 1
-            numbers[i, paired] = number_at[slot]
-    counts = np.zeros((count, -(-len(view) // block)), np.float32)
-    for i in range(len(view)):
-        for paired in range(1 + (i > 0)):
-            slot, _ = _slot(keys, signed(view[i - 1]) if paired else -1, signed(view[i]))
-            if not keys[slot]:
-                break
-            counts[number_at[slot], (len(view) - 1 - i) // block] += 1
-    return numbers, counts
-
-
-@kernel
-def _bits(view: Array, own: Array, background: Array, by_distance: Array) -> float:
-    """What its `own` tokens cost. The part that the `view` saves is added to `by_distance`."""
-    block = max(_BLOCK, -(-len(view) // _MOST_BLOCKS))
-    numbers, counts = _counted(view, own, block)
-    blocks, seen, followers = counts.shape[1], np.zeros(len(counts)), np.zeros(len(counts))
-    sizes = np.minimum(len(view) - block * np.arange(blocks), block)
-    weights, shares = _PRIOR_VIEW * sizes / max(len(view), 1), np.zeros(blocks)
-    helped, where = np.zeros(blocks), np.zeros(blocks)
-    own_weight, alone, saved, last = _PRIOR_OWN, 0.0, 0.0, 0
-    for i, (token, pair) in enumerate(numbers):
-        cached = _OWN_SHARE / (i + _OWN_AFTER)
-        backoff = _OWN_BACKOFF * (1 + followers[last])
-        plain = (1 - cached * i) * background[i] + cached * seen[token]
-        plain = (seen[pair] + backoff * plain) / (max(seen[last] - 1, 0) + backoff)
-        alone -= np.log2(plain)
-        followers[last] += seen[pair] == 0
-        seen[token], seen[pair] = seen[token] + 1, seen[pair] + 1
-        if blocks:
-            mixed = own_weight * plain
-            for j in range(blocks):
-                expert = counts[pair, j] + (counts[token, j] / sizes[j] + plain) / 2
-                shares[j] = weights[j] * expert / (counts[last, j] + 1)
-                mixed += shares[j]
-            saved += np.log2(mixed / (_PRIOR_OWN + _PRIOR_VIEW + i) / plain)
-            for j in range(blocks):
-                beyond = max(shares[j] - weights[j] * plain, 0) / mixed
-                helped[j], where[j] = helped[j] + beyond, where[j] + beyond * i
-                weights[j] += shares[j] / mixed
-            own_weight += own_weight * plain / mixed
-        last = token
-    # An even bet on ignoring the view altogether bounds its harm at one bit.
-    saved = np.logaddexp2(saved, 0) - 1
-    for j in range(blocks):
-        if saved > 0 and helped[j]:
-            distance = block * j + sizes[j] / 2 + where[j] / helped[j]
-            by_distance[int(np.log2(distance + 1)) + 1] += saved * helped[j] / helped.sum()
-    return float(alone - saved)
+    offsets: Array
+    labels: Array
 
 
 class Labels:
-    """Another document is a mate if it offers a label that this one wants."""
+    """The user's own topics or links, as a judge of which documents belong together.
 
-    def __init__(self, wanted: Sequence[set[Any]], offered: Sequence[set[Any]]) -> None:
-        number = {label: i for i, label in enumerate(set().union(*offered))}
-        self._size = len(number)
-        self._wants, self._offers = (
-            (offsets_of(list(map(len, sets))), np.array([number[x] for s in sets for x in s], int))
-            for sets in (wanted, offered)
-        )
-        self._documents, counts = len(wanted), np.diff(self._wants[0])
-        self._judged = np.flatnonzero(counts)
-        #: How many labels each judged document wants. Those that want none are not judged.
-        self.wanted = counts[self._judged]
+    Each document wants some labels and offers some. Another document matches it if that one offers
+    a label which it wants. Documents that want no label are not judged.
+    """
+
+    def __init__(self, wanted: Sequence[Set[Hashable]], offered: Sequence[Set[Hashable]]) -> None:
+        """Both arguments have a set for each document. Some document must offer each wanted label."""
+        all_labels = set[Hashable]().union(*offered)
+        number_of_label = {label: number for number, label in enumerate(all_labels)}
+        self._label_count = len(all_labels)
+        self._document_count = len(wanted)
+        self._wanted = _number_labels(wanted, number_of_label)
+        self._offered = _number_labels(offered, number_of_label)
+        counts = np.diff(self._wanted.offsets)
+        self._judged_docs = np.flatnonzero(counts)
+        #: How many labels each judged document wants.
+        self.wanted_counts = counts[self._judged_docs]
 
     @classmethod
-    def of_topics(cls, topics: Sequence[Any]) -> "Labels":
-        labels = list(map(_keys, topics))
-        return cls(labels, labels)
+    def from_topics(cls, topics: Sequence[object]) -> "Labels":
+        """Return labels by which documents match if they share a topic. Each may have several."""
+        topic_sets = [_to_keys(value) for value in topics]
+        return cls(wanted=topic_sets, offered=topic_sets)
 
     @classmethod
-    def of_links(cls, links: Sequence[Any], ids: Sequence[str | None]) -> "Labels":
-        row_of = {values.key(name): row for row, name in reversed(list(enumerate(ids)))}
-        targets = [{row_of[name] for name in _keys(value) if name in row_of} for value in links]
-        return cls(targets, [{row} for row in range(len(ids))])
+    def from_links(cls, links: Sequence[object], ids: Sequence[str | None]) -> "Labels":
+        """Return labels by which a document is matched by those that it links to.
 
-    def mated(self, docs: Array, spans: Array) -> Array:
-        """For each judged document, whether it has a mate. docs[i] is in spans[i]."""
-        spans, docs = np.divmod(np.unique(spans * self._documents + docs), self._documents)
-        offers, wants = (self._in(spans, docs, side) for side in (self._offers, self._wants))
-        offers = offers[:, np.argsort(offers[0], kind="stable")]
-        first, stop = offers[0].searchsorted(wants[0]), offers[0].searchsorted(wants[0], "right")
-        offerers = np.append(offers[1], -1)
-        is_met = (stop > first) & ((stop - first > 1) | (offerers[first] != wants[1]))
-        return np.isin(self._judged, wants[1, is_met])
+        Links to unknown ids are ignored. If documents share an id, a link leads to the first.
+        """
+        row_of_id: dict[str | None, int] = {}
+        for row, document_id in enumerate(ids):
+            row_of_id.setdefault(values.key(document_id), row)
+        linked_rows = [
+            {row_of_id[key] for key in _to_keys(value) if key in row_of_id} for value in links
+        ]
+        return cls(wanted=linked_rows, offered=[{row} for row in range(len(ids))])
 
-    def hits(self, ids: Array) -> Array:
-        """For each judged document, how many of its neighbours `ids` are mates."""
-        rows, hits = np.arange(len(ids)), np.zeros(len(ids))
-        wants = self._in(rows, rows, self._wants)[0]
-        for column in ids.T:
-            asking = np.flatnonzero((column >= 0) & (column != rows))
-            offers = self._in(asking, column[asking], self._offers)[0]
-            hits[np.unique(offers[np.isin(offers, wants)] // self._size)] += 1
-        return np.asarray(hits[self._judged])
+    def find_matches(self, docs: Array, attention_spans: Array) -> Array:
+        """Return for each judged document whether another one in its attention span matches it.
 
-    def _in(self, spans: Array, docs: Array, side: tuple[Array, Array]) -> Array:
-        """For each label of each of the documents: a key of span and label, and the document."""
-        offsets, labels = side
-        counts = np.diff(offsets)[docs]
-        keys = spans.repeat(counts) * self._size + labels[ranges(offsets[docs], counts)]
-        return np.stack([keys, docs.repeat(counts)])
+        The arrays have an entry for each fragment: its document, and its attention span's number.
+        """
+        # A document counts once in each span, however many of its fragments are there.
+        memberships = np.unique(attention_spans * self._document_count + docs)
+        attention_spans, docs = np.divmod(memberships, self._document_count)
+        offer_keys, offering_docs = self._make_keys(attention_spans, docs, self._offered)
+        want_keys, wanting_docs = self._make_keys(attention_spans, docs, self._wanted)
+
+        by_key = np.argsort(offer_keys, kind="stable")
+        offer_keys = offer_keys[by_key]
+        # The added entry is for wants that sort after every offer.
+        offering_docs = np.append(offering_docs[by_key], -1)
+        first_offer = offer_keys.searchsorted(want_keys)
+        offer_counts = offer_keys.searchsorted(want_keys, "right") - first_offer
+        # A single offer is no match if it is the document's own.
+        is_from_another = offering_docs[first_offer] != wanting_docs
+        is_matched = (offer_counts > 1) | ((offer_counts == 1) & is_from_another)
+        return np.isin(self._judged_docs, wanting_docs[is_matched])
+
+    def count_matching_neighbours(self, neighbour_ids: Array) -> Array:
+        """Return for each judged document how many of its neighbours match it.
+
+        `neighbour_ids` is [document, rank]. Entries of -1, and the document itself, do not count.
+        """
+        docs = np.arange(len(neighbour_ids))
+        want_keys, _ = self._make_keys(docs, docs, self._wanted)
+        counts = np.zeros(len(docs))
+        for neighbours in neighbour_ids.T:
+            asking_docs = np.flatnonzero((neighbours >= 0) & (neighbours != docs))
+            offer_keys, _ = self._make_keys(asking_docs, neighbours[asking_docs], self._offered)
+            matching_keys = offer_keys[np.isin(offer_keys, want_keys)]
+            counts[np.unique(matching_keys // self._label_count)] += 1
+        return np.asarray(counts[self._judged_docs])
+
+    def _make_keys(self, scopes: Array, docs: Array, lists: _LabelLists) -> tuple[Array, Array]:
+        """Return a key for each label that each of `docs` has in `lists`, and each key's document.
+
+        A key is scope * label count + label, with docs[i] in scopes[i]. So two keys are equal only
+        for the same label in the same scope, such as an attention span.
+        """
+        counts = np.diff(lists.offsets)[docs]
+        labels = lists.labels[ranges(lists.offsets[docs], counts)]
+        return scopes.repeat(counts) * self._label_count + labels, docs.repeat(counts)
 
 
-def _keys(value: Any) -> set[str]:
-    return set(filter(None, map(values.key, values.listed(value))))
+def _number_labels(
+    label_sets: Sequence[Set[Hashable]], number_of_label: dict[Hashable, int]
+) -> _LabelLists:
+    """Turn a set of labels for each document into flat arrays of the labels' numbers."""
+    offsets = offsets_of([len(labels) for labels in label_sets])
+    numbers = [number_of_label[label] for labels in label_sets for label in labels]
+    return _LabelLists(offsets, np.array(numbers, int))
+
+
+def _to_keys(field_value: object) -> set[str]:
+    """Return the non-empty items of a field, which holds one value or a list, as comparable text."""
+    keys = [values.key(item) for item in values.listed(field_value)]
+    return {key for key in keys if key}

@@ -1,78 +1,185 @@
-"""A comparison's page, and its plot of the figure that decides."""
+"""This module presents the result of `compare` as a web page and as an SVG plot.
+
+It works out what the templates in `templates/` draw: the panels of the plots, and chunks to read.
+"""
 
 import math
 from itertools import pairwise
-from typing import Any, cast
+from typing import NamedTuple, cast
 
 from defrag.documents.buffer import OWN_ID, Buffer
 from defrag.experiments.results import Comparison, Estimate
-from defrag.experiments.verdict import at_matched, ranking_figures
+from defrag.experiments.text import build_comparison_tables, label_packing
+from defrag.experiments.verdict import get_matched_figures, get_ranking_figures
 from defrag.folder.trace import Span
 from defrag.plan.spans import chunk_starts
-from defrag.report.explain import BACKGROUND_TOKENS, ExplainedSpan, with_reasons
-from defrag.report.pages import chunks_shown, rendered
-from defrag.report.wording import comparison_tables, figures_table, title
+from defrag.report.explain import BACKGROUND_TOKENS, ExplainedSpan, explain_spans
+from defrag.report.pages import count_chunks_to_show, render_template
+from defrag.report.text import build_figures_table
 from defrag.support.arrays import Array
 
+_PACKAGE = "defrag.experiments"
+# An axis is divided into about so many steps.
+_AXIS_STEPS = 5
 
-def comparison_page(result: Comparison, plans: dict[str, Array], buffer: Buffer) -> str:
-    size, packings = result["chunk_size"], result["packings"]
-    columns = [(f"{title(p, packings)} {p['swept'] or ''}", p) for p in packings]
-    return rendered(
+
+class _Tick(NamedTuple):
+    """A mark on an axis, at a position from 0 to 1."""
+
+    position: float
+    label: str
+
+
+class _Axis(NamedTuple):
+    """The range of values that a panel shows, and its marks."""
+
+    low: float
+    high: float
+    ticks: list[_Tick]
+
+    def locate(self, value: float) -> float:
+        """Return a value's position on the axis, from 0 to 1."""
+        return (value - self.low) / (self.high - self.low)
+
+
+class _Point(NamedTuple):
+    """An estimate in a panel. `low`, `mean` and `high` are positions, and `value` is the mean itself."""
+
+    low: float
+    mean: float
+    high: float
+    value: float
+
+
+class _Panel(NamedTuple):
+    """The plot of one figure for all packings, which templates/panel.svg draws."""
+
+    title: str
+    ticks: list[_Tick]
+    swept_values: list[str | None]
+    #: The points of each configuration by its label: one, or in a sweep one for each value.
+    series: dict[str, list[_Point]]
+
+
+def render_comparison_page(result: Comparison, plans: dict[str, Array], buffer: Buffer) -> str:
+    """Return the HTML of a comparison's page.
+
+    `plans` has each configuration's plan of the documents in `buffer`, from which the page takes
+    chunks to read. The winner's come first.
+    """
+    packings = result["packings"]
+    columns = [
+        (f"{label_packing(packing, packings)} {packing['swept'] or ''}", packing)
+        for packing in packings
+    ]
+    chunk_lists = {
+        name: _explain_first_chunks(plans[name], buffer, result["chunk_size"])
+        for name in dict.fromkeys([result["winner"], *plans])
+    }
+    return render_template(
         "comparison.html",
+        package=_PACKAGE,
         result=result,
-        panels=_panels(result),
-        tables=comparison_tables(result),
-        more=figures_table("", columns),
-        chunks={name: _chunks(plans[name], buffer, size) for name in [result["winner"], *plans]},
+        panels=_build_panels(result),
+        tables=build_comparison_tables(result),
+        details_table=build_figures_table("", columns),
+        chunk_lists=chunk_lists,
+        chunk_size=result["chunk_size"],
+        open_all_lists=False,
     )
 
 
-def comparison_plot(result: Comparison) -> str:
-    return rendered("plot.svg", result=result, panels=_panels(result)[:2])
+def render_comparison_plot(result: Comparison) -> str:
+    """Return an SVG plot of the figure that gives the ranks, both matched and as packed."""
+    panels = _build_panels(result)[:2]
+    return render_template("plot.svg", package=_PACKAGE, result=result, panels=panels)
 
 
-def _panels(result: Comparison) -> list[dict[str, object]]:
-    """The figure that decides, matched and as packed; and then the others, matched."""
-    seen = [packing["attention"][result["default_attention"]] for packing in result["packings"]]
-    as_packed = [ranking_figures(own, own["net"]) for own in seen]
-    matched = list(map(at_matched, result["packings"]))
-    shown = [(name, "matched", matched) for name in matched[0]]
-    shown.insert(1, (result["ranked_by"], "as packed", as_packed))
-    return [_panel(result, name, how, [row[name] for row in rows]) for name, how, rows in shown]
+def _build_panels(result: Comparison) -> list[_Panel]:
+    """Return panels of the ranking figure, matched and as packed, and then of the others, matched."""
+    matched_figures = [get_matched_figures(packing) for packing in result["packings"]]
+    panels = []
+    for name in matched_figures[0]:
+        estimates = [figures[name] for figures in matched_figures]
+        panels.append(_build_panel(result, name, "matched", estimates))
+
+    as_packed = []
+    for packing in result["packings"]:
+        default_view = packing["attention"][result["default_attention"]]
+        as_packed.append(
+            get_ranking_figures(default_view, default_view["net"])[result["ranked_by"]]
+        )
+    panels.insert(1, _build_panel(result, result["ranked_by"], "as packed", as_packed))
+    return panels
 
 
-def _panel(result: Comparison, name: str, how: str, found: list[Estimate]) -> dict[str, object]:
-    """Figures become places from 0 to 1, between the first tick and the last."""
-    low, high = min(0, *(f["low"] for f in found)), max(0.01, *(f["high"] for f in found))
-    power = 10.0 ** math.floor(math.log10((high - low) / 5))
-    step = next(power * times for times in (1, 2, 5, 10) if power * times * 5 >= high - low)
-    first, last = math.floor(low / step + 0.2), math.ceil(high / step)
-    low, high = min(low, first * step), last * step
-    series: dict[str, list[Any]] = {}
-    for packing, own in zip(result["packings"], found, strict=True):
-        places = [
-            (figure - low) / (high - low) for figure in (own["low"], own["mean"], own["high"])
-        ]
-        series.setdefault(title(packing, result["packings"]), []).append([*places, own["mean"]])
-    against = "bits over each alone" if name == "forecast" else "net of chance"
-    return {
-        "title": f"{name.capitalize()} {against}, {how}",
-        "ticks": [
-            ((n * step - low) / (high - low), f"{n * step:g}") for n in range(first, last + 1)
-        ],
-        "values": list(dict.fromkeys(packing["swept"] for packing in result["packings"])),
-        "series": series,
-    }
+def _build_panel(
+    result: Comparison, figure_name: str, grouping: str, estimates: list[Estimate]
+) -> _Panel:
+    """Return the panel of one figure, given its estimate for each packing of the result.
+
+    `grouping` ends the title, and is "matched" or "as packed".
+    """
+    packings = result["packings"]
+    axis = _choose_axis(estimates)
+    series: dict[str, list[_Point]] = {}
+    for packing, estimate in zip(packings, estimates, strict=True):
+        point = _Point(
+            low=axis.locate(estimate["low"]),
+            mean=axis.locate(estimate["mean"]),
+            high=axis.locate(estimate["high"]),
+            value=estimate["mean"],
+        )
+        series.setdefault(label_packing(packing, packings), []).append(point)
+    unit = "bits over each alone" if figure_name == "forecast" else "net of chance"
+    return _Panel(
+        title=f"{figure_name.capitalize()} {unit}, {grouping}",
+        ticks=axis.ticks,
+        swept_values=list(dict.fromkeys(packing["swept"] for packing in packings)),
+        series=series,
+    )
 
 
-def _chunks(plan: Array, buffer: Buffer, size: int) -> list[list[ExplainedSpan]]:
-    """The first in training order, which are a random sample of them all."""
-    plan = plan[plan["chunk"] < max(BACKGROUND_TOKENS // size, chunks_shown(size))]
-    edges, ids = chunk_starts(plan)[: chunks_shown(size) + 1], buffer.metadata[OWN_ID]
-    rows = [
-        dict(zip(plan.dtype.names or (), row, strict=True)) for row in plan[: edges[-1]].tolist()
-    ]
-    spans = [cast(Span, r | {"id": ids[r["doc"]], "doc": buffer.docs[r["doc"]]}) for r in rows]
+def _choose_axis(estimates: list[Estimate]) -> _Axis:
+    """Return an axis that covers 0 and all the intervals, with ticks at round numbers."""
+    lowest = min(0, *(estimate["low"] for estimate in estimates))
+    highest = max(0.01, *(estimate["high"] for estimate in estimates))
+    extent = highest - lowest
+    magnitude = 10.0 ** math.floor(math.log10(extent / _AXIS_STEPS))
+    round_steps = [magnitude * factor for factor in (1, 2, 5, 10)]
+    step = next(step for step in round_steps if step * _AXIS_STEPS >= extent)
+
+    # An interval that reaches less than a fifth of a step below a tick gets no further tick.
+    first_tick = math.floor(lowest / step + 0.2)
+    last_tick = math.ceil(highest / step)
+    axis = _Axis(low=min(lowest, first_tick * step), high=last_tick * step, ticks=[])
+    for number in range(first_tick, last_tick + 1):
+        value = number * step
+        axis.ticks.append(_Tick(axis.locate(value), f"{value:g}"))
+    return axis
+
+
+def _explain_first_chunks(
+    plan: Array, buffer: Buffer, chunk_size: int
+) -> list[list[ExplainedSpan]]:
+    """Return the explained spans of a plan's first chunks, which are a random sample of them all."""
+    shown_count = count_chunks_to_show(chunk_size)
+    # The chunks after those that are shown serve as a background for weighing terms.
+    plan = plan[plan["chunk"] < max(BACKGROUND_TOKENS // chunk_size, shown_count)]
+    spans_by_chunk = []
+    for first, stop in pairwise(chunk_starts(plan)[: shown_count + 1]):
+        spans_by_chunk.append(_convert_to_spans(plan[first:stop], buffer))
     fragments = buffer.fragments(plan["doc"], plan["start"], plan["length"])
-    return with_reasons([spans[first:stop] for first, stop in pairwise(edges)], fragments)
+    return explain_spans(spans_by_chunk, fragments)
+
+
+def _convert_to_spans(plan: Array, buffer: Buffer) -> list[Span]:
+    """Return a plan's rows as dicts, each with its document's id and its number in the input."""
+    spans = []
+    for values in plan.tolist():
+        span = dict(zip(plan.dtype.names or (), values, strict=True))
+        buffer_row = span["doc"]
+        span["id"] = buffer.metadata[OWN_ID][buffer_row]
+        span["doc"] = buffer.docs[buffer_row]
+        spans.append(cast(Span, span))
+    return spans

@@ -1,9 +1,14 @@
-"""Read a corpus once, and tokenize a uniform sample of it into memory."""
+"""This module reads a corpus once, and tokenizes a uniform sample of it into memory.
+
+`compare` and `trial` both start here. It is reservoir sampling: each record gets a random sampling
+key, and the records with the lowest keys are kept.
+"""
 
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterable
 from dataclasses import replace
 from pathlib import Path
+from typing import NamedTuple
 
 import numpy as np
 
@@ -14,47 +19,77 @@ from defrag.read.sources import Source, bundled, names_of
 from defrag.support.arrays import Array, random_stream
 from defrag.tokenize.blocks import Tokenizing
 
-# Some rows, their numbers in the input, and their random keys.
-_Part = tuple[Rows, Array, Array]
+
+class CorpusSample(NamedTuple):
+    """The sampled documents, and the number of records in the whole input."""
+
+    buffer: Buffer
+    record_count: int
 
 
-def read_sample(inputs: Inputs, tokenizing: Tokenizing, size: int) -> tuple[Buffer, int]:
-    """The documents of at most `size` records, and how many records the input has.
+class _Candidates(NamedTuple):
+    """The records of one block that may still be in the sample."""
 
-    The seed has no say in it, so that runs with several seeds are on the same documents.
+    rows: Rows
+    #: Each record's position in the input.
+    docs: Array
+    #: Each record's sampling key, which is uniform in [0, 1).
+    keys: Array
+
+
+def read_sample(inputs: Inputs, tokenizing: Tokenizing, size: int) -> CorpusSample:
+    """Draw at most `size` records uniformly from the inputs, and tokenize them.
+
+    The user's seed has no effect on the draw, so that runs with several seeds share their documents.
     """
-    settings, rng = tokenizing.settings, random_stream(0, "sample")
+    settings = tokenizing.settings
     with tempfile.TemporaryDirectory() as scratch:
         sources = find_sources(inputs, tokenizing.tokenizer.reading(settings), Path(scratch))
         refuse_unused(settings, inputs, sources)
-        parts, records = _draw(bundled(sources), size, rng)
-        _, buffer = tokenizing.in_memory([rows for rows, _, _ in parts], names_of(sources))
-    docs = np.concatenate([docs for _, docs, _ in parts])
-    return replace(buffer, docs=docs[buffer.docs]), records
+        blocks, record_count = _draw_records(bundled(sources), size)
+        _, buffer = tokenizing.in_memory([block.rows for block in blocks], names_of(sources))
+    # The buffer numbers its documents within the sample. They get their numbers in the input back.
+    input_positions = np.concatenate([block.docs for block in blocks])
+    return CorpusSample(replace(buffer, docs=input_positions[buffer.docs]), record_count)
 
 
-def _draw(sources: list[Source], size: int, rng: np.random.Generator) -> tuple[list[_Part], int]:
-    """Give each record a random key, and keep the `size` lowest. Also counts the records."""
-    held: list[_Part] = []
-    records, bar = 0, 1.0
-    for rows in (read() for source in sources for read in source.blocks()):
-        count = len(rows.lines)
-        held += _below(bar, [(rows, np.arange(records, records + count), rng.random(count))])
-        records += count
-        if sum(len(keys) for _, _, keys in held) > 2 * size:
-            bar = _bar(held, size)
-            held = list(_below(bar, held))
-    return list(_below(_bar(held, size), held)), records
+def _draw_records(sources: list[Source], size: int) -> tuple[list[_Candidates], int]:
+    """Return the `size` records with the lowest random keys, by block, and the count of all records."""
+    rng = random_stream(0, "sample")
+    reservoir: list[_Candidates] = []
+    record_count = 0
+    cutoff = 1.0
+    for source in sources:
+        for read_block in source.blocks():
+            rows = read_block()
+            block_size = len(rows.lines)
+            docs = np.arange(record_count, record_count + block_size)
+            record_count += block_size
+            reservoir += _keep_below(cutoff, [_Candidates(rows, docs, rng.random(block_size))])
+            # Pruning only at twice the size bounds the memory, and keeps the total time linear.
+            if sum(len(block.keys) for block in reservoir) > 2 * size:
+                cutoff = _find_cutoff(reservoir, size)
+                reservoir = _keep_below(cutoff, reservoir)
+    return _keep_below(_find_cutoff(reservoir, size), reservoir), record_count
 
 
-def _bar(parts: list[_Part], size: int) -> float:
-    """The key that has `size` others below it, or else one above all."""
-    keys = np.concatenate([[1.0], *(keys for _, _, keys in parts)])
-    return float(np.partition(keys, size)[size]) if len(keys) > size else 1.0
+def _find_cutoff(blocks: list[_Candidates], size: int) -> float:
+    """Return the key that has `size` keys below it, or 1 if there are no more keys than that."""
+    keys = np.concatenate([[1.0], *(block.keys for block in blocks)])
+    if len(keys) <= size:
+        return 1.0
+    return float(np.partition(keys, size)[size])
 
 
-def _below(bar: float, parts: list[_Part]) -> Iterator[_Part]:
-    for rows, docs, keys in parts:
-        if len(kept := np.flatnonzero(keys < bar)):
-            own = rows if len(kept) == len(keys) else rows.take(kept.tolist())
-            yield own, docs[kept], keys[kept]
+def _keep_below(cutoff: float, blocks: Iterable[_Candidates]) -> list[_Candidates]:
+    """Return the blocks with only the records whose keys are below `cutoff`, and no empty blocks."""
+    kept_blocks = []
+    for block in blocks:
+        kept = np.flatnonzero(block.keys < cutoff)
+        if len(kept) == 0:
+            continue
+        rows = block.rows
+        if len(kept) < len(block.keys):
+            rows = rows.take(kept.tolist())
+        kept_blocks.append(_Candidates(rows, block.docs[kept], block.keys[kept]))
+    return kept_blocks

@@ -1,191 +1,309 @@
-"""What a comparison means under the default attention: ranks, one winner, and the evidence on it.
+"""This module draws the conclusions of a comparison: the ranks, one winner, and the evidence in words.
 
-Ranks are taken at the matched operating point, so no threshold bears on them. Whether related
-packing pays at all is for a real model to say, or without one for the forecast.
-
-One option at several values, at each of which there is a comparison.
+Ranks come from the matched figures, for which each configuration's groups are equally many of its
+best pairs, so that no threshold bears on them. Whether related packing pays at all is decided by a
+pretrained model's context gain, or without a model by the forecast. The verdict speaks only of the
+default attention mode.
 """
 
-from collections.abc import Mapping, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Mapping
+from typing import NamedTuple
 
-from defrag.experiments.configurations import BASELINES, listed
-from defrag.experiments.results import Comparison, Estimate, Gain, Packing, Related
+from defrag.documents.buffer import Buffer
+from defrag.experiments.configurations import BASELINES, Sweep, format_pack_flags
+from defrag.experiments.results import (
+    Comparison,
+    ContextGainRow,
+    Estimate,
+    PackingFigures,
+    Relatedness,
+)
 from defrag.folder.context import short_context_notes
-from defrag.options import OPTIONS, CompareOptions, Settings, refuse_unknown, typed
-from defrag.support.errors import DefragError, flag_of
+from defrag.options import OPTIONS, Settings
+from defrag.plan.planner import Packer
+from defrag.support.errors import flag_of
 
-_CLEAR_GAIN = 0.002  # bits a token; chance groups in unrelated text earn less
-_BY_MODEL, _FORECAST = "context gain", "forecast"
-_ALONE = "a token over each document alone"
-_UNITS = {_BY_MODEL: f" nats {_ALONE}", _FORECAST: f" bits {_ALONE}"}
+# A forecast counts as a gain only above so many bits a token. Groups in unrelated text earn less.
+_MIN_FORECAST_GAIN = 0.002
+# This baseline wins when no configuration pays.
+_FALLBACK_WINNER = "best-fit"
 
+# These are the names of the two figures that can decide whether a configuration pays.
+_CONTEXT_GAIN = "context gain"
+_FORECAST = "forecast"
+_UNITS = {
+    _CONTEXT_GAIN: "nats a token over each document alone",
+    _FORECAST: "bits a token over each document alone",
+}
 
-def ranking_figures(found: Related, net: Related) -> dict[str, Estimate]:
-    """The weightiest first. Strangers add nothing to the forecast, and its net would hide cuts."""
-    mates = {"link mates": net["link_mates"], "topic mates": net["topic_mates"]}
-    return {name: mate for name, mate in mates.items() if mate} | {_FORECAST: found["forecast"]}
-
-
-def at_matched(packing: Packing) -> dict[str, Estimate]:
-    return ranking_figures(packing["matched"], packing["matched"]["net"])
-
-
-def rank(packings: list[Packing]) -> str:
-    """Fill in the ranks, and name the figure. One that was given the links would judge itself."""
-    by = next(iter(at_matched(packings[0])))
-    ranked = [p for p in packings if p["name"] not in BASELINES and not p["given_the_links"]]
-    for packing in ranked:
-        own = at_matched(packing)[by]["mean"]
-        packing["rank"] = 1 + sum(at_matched(other)[by]["mean"] > own for other in ranked)
-    return by
-
-
-def verdict(result: Comparison) -> tuple[str, list[str]]:
-    """The winner's name, and the sentences."""
-    mode, packings = result["default_attention"], {p["name"]: p for p in result["packings"]}
-    evidence = {name: _evidence(result, p) for name, p in packings.items() if name not in BASELINES}
-    given = [name for name in evidence if packings[name]["given_the_links"]]
-    if not result["context_gain"] and len(given) < len(evidence):
-        evidence = {name: found for name, found in evidence.items() if name not in given}
-    judge, bar = (_BY_MODEL, 0.0) if result["context_gain"] else (_FORECAST, _CLEAR_GAIN)
-    opening = f"With {mode} attention, the default,"
-    judged = {name: found[judge] for name, found in evidence.items() if judge in found}
-    for name in judged if judge == _FORECAST else ():
-        # Even in unrelated text the best pairs share a word, so chance is the better test.
-        if packings[name]["by_chance"]:
-            judged[name] = packings[name]["attention"][mode]["forecast"]
-    paying = [name for name, gain in judged.items() if gain["low"] > bar and mode != "document"]
-    if paying:
-        by = next(iter(evidence[paying[0]]))
-        winner, *others = sorted(paying, key=lambda name: -evidence[name][by]["mean"])
-        lines = [f"{opening} {winner} is best by {by}.", _figures(result, packings[winner])]
-        if close := [n for n in others if evidence[n][by]["high"] >= evidence[winner][by]["low"]]:
-            lines.append(f"It is not clearly ahead of {' and '.join(close)}.")
-        if (row := _model_row(result, packings[winner])) and row["over_random"]["low"] <= 0:
-            lines.append(f"By {judge} it is not clearly ahead of random with chunk attention.")
-        lines += _reach(packings[winner], mode)
-    else:
-        winner = BASELINES[1]
-        reason = f"no {judge} over each document alone is clearly above {bar:g}"
-        reason = "an example sees only itself" if mode == "document" else reason
-        lines = [f"{opening} nothing beats the baselines: {reason}. So {winner} will do."]
-        lines += [_figures(result, packings[name]) for name in evidence if judge == _BY_MODEL]
-    for name in given:
-        caveat = "was packed by the links that it is scored on, so its link mates prove nothing"
-        lines.append(f"* {name} {caveat} more. {_figures(result, packings[name])}")
-    lines += short_context_notes([packings[winner]["attention"][mode]], result["chunk_size"], mode)
-    if result["sampled"]:
-        lines.append(
-            f"These are {result['documents']:,} of {result['records']:,} records. A sample understates "
-            "relatedness, because most of each document's neighbours are not in it."
-        )
-    if paying and not result["context_gain"]:
-        lines.append("The forecast also rewards repeated text; --model asks a real language model.")
-    return winner, [*lines, "None of this replaces a training run."]
-
-
-def better_threshold(packing: Packing, mode: str) -> float | None:
-    """The matched one, if the contender's own is fixed and clearly wastes what it finds."""
-    own, matched = packing["attention"][mode]["forecast"], packing["matched"]
-    is_wasteful = not packing["by_chance"] and own["high"] < matched["forecast"]["low"]
-    return round(matched["threshold"], 3) if is_wasteful and matched["threshold"] else None
-
-
-def _reach(packing: Packing, mode: str) -> list[str]:
-    beyond = packing["attention"][mode]["gain_from_beyond"]
-    shares = ", ".join(f"{share:.0%} over {int(distance):,}" for distance, share in beyond.items())
-    line = f"Of its forecast gain, this much comes from far back: {shares} tokens."
-    return [line] if any(beyond.values()) else []
-
-
-def _model_row(result: Comparison, packing: Packing) -> Gain | None:
-    rows = result["context_gain"]["rows"] if result["context_gain"] else []
-    view = packing["name"], result["default_attention"]
-    return next((row for row in rows if (row["name"], row["attention"]) == view), None)
-
-
-def _evidence(result: Comparison, packing: Packing) -> dict[str, Estimate]:
-    row = _model_row(result, packing)
-    return ({_BY_MODEL: row["over_alone"]} if row else {}) | at_matched(packing)
-
-
-def _figures(result: Comparison, packing: Packing) -> str:
-    listed = "; ".join(
-        "{} {mean:.3f} [{low:.3f}, {high:.3f}]".format(name, **found)
-        + _UNITS.get(name, " net of chance")
-        for name, found in _evidence(result, packing).items()
-    )
-    return f"{packing['name']}, with 95% intervals: {listed}."
-
-
-_UNROUTED = (
+_NOTE_ON_DISABLED_ROUTING = (
     "Buffers were filled at random, so that each size shows what it gives alone. pack fills them by "
     "similarity, which gives more; --routing similar shows that."
 )
 
 
-class Sweep(NamedTuple):
-    """Without an option, it has one round."""
+class _PayingTest(NamedTuple):
+    """A configuration pays if the whole interval of the named figure lies above the minimum."""
 
-    option: str | None
-    values: list[str]
-    bases: list[Settings]
-    #: Whether routing was switched off, since it would do the work of a larger buffer.
-    is_unrouted: bool
-
-    @classmethod
-    def of(
-        cls,
-        sweep: Mapping[str, Sequence[object]],
-        given: Mapping[str, Any],
-        entries: list[dict[str, Any]],
-    ) -> "Sweep":
-        """`given` are the shared options, and `entries` the contenders' own."""
-        if not sweep:
-            return cls(None, [], [_settings(given)], False)
-        (spelled, values), *others = sweep.items()
-        option = spelled.removeprefix("--").replace("-", "_")
-        if others:
-            raise DefragError("--sweep takes one option; a contender can carry others of its own")
-        if option in ("seed", "strategy", "retriever"):
-            raise DefragError(f"give several with --{option.replace('seed', 'seeds')}, not --sweep")
-        refuse_unknown(option, {"chunk_size", *CompareOptions.__annotations__})
-        default = OPTIONS[option].default if option in OPTIONS else None
-        if given.get(option, default) != default or any(option in own for own in entries):
-            raise DefragError(f"{flag_of(option)} is swept, so it cannot be given too")
-        if not (values := list(dict.fromkeys(typed(option, value) for value in listed(values)))):
-            raise DefragError(f"--sweep has no values for {flag_of(option)}")
-        is_unrouted = option in ("buffer_size", "memory") and "routing" not in given
-        shared = {**given, "routing": "random"} if is_unrouted else given
-        bases = [_settings({**shared, option: value}) for value in values]
-        return cls(option, list(map(str, values)), bases, is_unrouted)
+    figure_name: str
+    minimum: float
 
 
-def _settings(given: Mapping[str, Any]) -> Settings:
-    if given["chunk_size"] is None:
-        raise DefragError("give a --chunk-size, or sweep it")
-    return Settings.of(given["chunk_size"], {k: v for k, v in given.items() if k != "chunk_size"})
+def rank_packings(packings: list[PackingFigures]) -> str:
+    """Fill in the "rank" of each packing, and return the name of the figure that gave the ranks.
+
+    The baselines get no rank. Nor does a packing that was given the links, as it would judge itself.
+    """
+    figure_name = next(iter(get_matched_figures(packings[0])))
+    ranked = [
+        packing
+        for packing in packings
+        if packing["name"] not in BASELINES and not packing["given_the_links"]
+    ]
+    means = [get_matched_figures(packing)[figure_name]["mean"] for packing in ranked]
+    for packing, mean in zip(ranked, means, strict=True):
+        better_means = [other_mean for other_mean in means if other_mean > mean]
+        packing["rank"] = 1 + len(better_means)
+    return figure_name
 
 
-def joined(sweep: Sweep, results: list[Comparison]) -> tuple[int, Comparison]:
-    """The round whose winner is best, and its result with the packings of all rounds."""
+def add_verdict(
+    result: Comparison, configurations: Mapping[str, Settings], sweep: Sweep, buffer: Buffer
+) -> None:
+    """Fill in the "winner" and the "verdict" of one round. The last line has the flags to pack with."""
+    winner, lines = choose_winner(result)
+    settings = configurations[winner]
+    router = Packer(settings).router
+
+    threshold = _suggest_threshold(_find_packing(result, winner), result["default_attention"])
+    if threshold:
+        lines.insert(1, "Its own threshold wastes much of that, so the flags have the matched one.")
+        settings = settings.but(threshold=threshold)
+
+    buffer_count = router.buffer_count(router.costs(buffer.lengths).sum(), len(buffer))
+    if sweep.disables_routing:
+        # Routing was off only for the measurement, so the flags must not switch it off.
+        settings = settings.but(routing=OPTIONS["routing"].default)
+    elif buffer_count > 1 and router.by_topic:
+        lines.insert(
+            1,
+            f"Routing over the whole sample fills its {buffer_count:,} buffers, and does part of "
+            "the work; --routing random shows what such a buffer gives alone.",
+        )
+    result["winner"] = winner
+    result["verdict"] = [*lines, f"Pack with: {format_pack_flags(settings, result['tokenizer'])}"]
+
+
+def choose_winner(result: Comparison) -> tuple[str, list[str]]:
+    """Return the name of the packing to use, and the sentences that give the reasons and caveats."""
+    if result["context_gain"]:
+        test = _PayingTest(_CONTEXT_GAIN, 0.0)
+    else:
+        test = _PayingTest(_FORECAST, _MIN_FORECAST_GAIN)
+    candidates = _list_candidates(result)
+    paying = [packing for packing in candidates if _pays(result, packing, test)]
+    if paying:
+        winner, lines = _choose_among_paying(result, paying, test)
+    else:
+        winner = _FALLBACK_WINNER
+        lines = _explain_why_none_pays(result, candidates, test)
+
+    lines += _list_caveats(result, _find_packing(result, winner))
+    if paying and not result["context_gain"]:
+        lines.append("The forecast also rewards repeated text; --model asks a real language model.")
+    lines.append("None of this replaces a training run.")
+    return winner, lines
+
+
+def merge_rounds(sweep: Sweep, results: list[Comparison]) -> tuple[int, Comparison]:
+    """Return the number of the round whose winner is best, and one result for the whole sweep.
+
+    That result is the best round's, with the packings of all rounds, each marked with its value.
+    """
     if sweep.option is None:
         return 0, results[0]
-    merits, winners = [], []
+    all_packings = []
+    merits = []
+    winners = []
     for value, result in zip(sweep.values, results, strict=True):
         for packing in result["packings"]:
             packing["swept"] = value
-        (winner,) = (p for p in result["packings"] if p["name"] == result["winner"])
-        own = winner["attention"][result["default_attention"]]["forecast"]
-        merits.append((at_matched(winner)[result["ranked_by"]]["mean"], own["mean"]))
+            all_packings.append(packing)
+        winner = _find_packing(result, result["winner"])
+        ranking_figure = get_matched_figures(winner)[result["ranked_by"]]
+        # Values that leave the matched figure unchanged are told apart by the forecast as packed.
+        forecast = winner["attention"][result["default_attention"]]["forecast"]
+        merits.append((ranking_figure["mean"], forecast["mean"]))
         winners.append(f"{winner['name']} at {value}")
+
     best = merits.index(max(merits))
-    first, *others = results[best]["verdict"]
-    lines = [f"By {flag_of(sweep.option)}, the winners are {', '.join(winners)}."]
-    lines += [_UNROUTED] if sweep.is_unrouted else []
-    return best, results[best] | {
-        "sweep": sweep.option,
-        "packings": [packing for result in results for packing in result["packings"]],
-        "verdict": [f"{first} That is at {sweep.values[best]}.", *lines, *others],
+    headline, *other_lines = results[best]["verdict"]
+    lines = [
+        f"{headline} That is at {sweep.values[best]}.",
+        f"By {flag_of(sweep.option)}, the winners are {', '.join(winners)}.",
+    ]
+    if sweep.disables_routing:
+        lines.append(_NOTE_ON_DISABLED_ROUTING)
+    lines += other_lines
+    return best, results[best] | {"sweep": sweep.option, "packings": all_packings, "verdict": lines}
+
+
+def get_ranking_figures(raw: Relatedness, net: Relatedness) -> dict[str, Estimate]:
+    """Return the measured figures that can rank packings, by name, with the most telling first.
+
+    Link and topic figures are taken `net` of chance. The forecast is taken `raw`, because unrelated
+    documents add nothing to it, and because its net would hide the cost of cutting documents.
+    """
+    figures = {}
+    if net["link_mates"]:
+        figures["link mates"] = net["link_mates"]
+    if net["topic_mates"]:
+        figures["topic mates"] = net["topic_mates"]
+    figures[_FORECAST] = raw["forecast"]
+    return figures
+
+
+def get_matched_figures(packing: PackingFigures) -> dict[str, Estimate]:
+    """Return a packing's ranking figures with its best pairs as groups, the most telling first."""
+    return get_ranking_figures(packing["matched"], packing["matched"]["net"])
+
+
+def _find_packing(result: Comparison, name: str) -> PackingFigures:
+    return next(packing for packing in result["packings"] if packing["name"] == name)
+
+
+def _find_model_row(result: Comparison, packing: PackingFigures) -> ContextGainRow | None:
+    """Return the model's figures for this packing under the default attention, if it has any."""
+    if not result["context_gain"]:
+        return None
+    for row in result["context_gain"]["rows"]:
+        if row["name"] == packing["name"] and row["attention"] == result["default_attention"]:
+            return row
+    return None
+
+
+def _collect_evidence(result: Comparison, packing: PackingFigures) -> dict[str, Estimate]:
+    """Return a packing's figures by name, the most telling first: context gain, then the matched."""
+    evidence = {}
+    model_row = _find_model_row(result, packing)
+    if model_row:
+        evidence[_CONTEXT_GAIN] = model_row["over_alone"]
+    return evidence | get_matched_figures(packing)
+
+
+def _list_candidates(result: Comparison) -> list[PackingFigures]:
+    """Return the packings that may beat the baselines.
+
+    One that was given the links it is scored on takes part only if a model judges, or if there are
+    no others.
+    """
+    candidates = [packing for packing in result["packings"] if packing["name"] not in BASELINES]
+    without_links = [packing for packing in candidates if not packing["given_the_links"]]
+    if result["context_gain"] or not without_links:
+        return candidates
+    return without_links
+
+
+def _pays(result: Comparison, packing: PackingFigures, test: _PayingTest) -> bool:
+    """Return whether a packing is clearly better than showing each document alone."""
+    mode = result["default_attention"]
+    gain = _collect_evidence(result, packing).get(test.figure_name)
+    if gain is None or mode == "document":
+        return False
+    if test.figure_name == _FORECAST and packing["by_chance"]:
+        # Even in unrelated text the best pairs share a word. Groups that passed a calibrated
+        # threshold are the better test.
+        gain = packing["attention"][mode]["forecast"]
+    return gain["low"] > test.minimum
+
+
+def _choose_among_paying(
+    result: Comparison, paying: list[PackingFigures], test: _PayingTest
+) -> tuple[str, list[str]]:
+    """Return the name of the best packing by the most telling figure, and sentences about its lead."""
+    mode = result["default_attention"]
+    figure_name = next(iter(_collect_evidence(result, paying[0])))
+    figures = {
+        packing["name"]: _collect_evidence(result, packing)[figure_name] for packing in paying
     }
+    winner, *runners_up = sorted(figures, key=lambda name: -figures[name]["mean"])
+    winning_packing = _find_packing(result, winner)
+
+    lines = [
+        f"With {mode} attention, the default, {winner} is best by {figure_name}.",
+        _describe_evidence(result, winning_packing),
+    ]
+    close_rivals = [name for name in runners_up if figures[name]["high"] >= figures[winner]["low"]]
+    if close_rivals:
+        lines.append(f"It is not clearly ahead of {' and '.join(close_rivals)}.")
+    model_row = _find_model_row(result, winning_packing)
+    if model_row and model_row["over_random"]["low"] <= 0:
+        lines.append(
+            f"By {test.figure_name} it is not clearly ahead of random with chunk attention."
+        )
+
+    share_by_distance = winning_packing["attention"][mode]["gain_from_beyond"]
+    if any(share_by_distance.values()):
+        shares = ", ".join(
+            f"{share:.0%} over {int(distance):,}" for distance, share in share_by_distance.items()
+        )
+        lines.append(f"Of its forecast gain, this much comes from far back: {shares} tokens.")
+    return winner, lines
+
+
+def _explain_why_none_pays(
+    result: Comparison, candidates: list[PackingFigures], test: _PayingTest
+) -> list[str]:
+    """Return the sentences of a verdict in which a baseline wins."""
+    mode = result["default_attention"]
+    if mode == "document":
+        reason = "an example sees only itself"
+    else:
+        reason = f"no {test.figure_name} over each document alone is clearly above {test.minimum:g}"
+    lines = [
+        f"With {mode} attention, the default, nothing beats the baselines: {reason}. "
+        f"So {_FALLBACK_WINNER} will do."
+    ]
+    if test.figure_name == _CONTEXT_GAIN:
+        lines += [_describe_evidence(result, packing) for packing in candidates]
+    return lines
+
+
+def _list_caveats(result: Comparison, winner: PackingFigures) -> list[str]:
+    """Return sentences on packings that were given the links, on short contexts, and on sampling."""
+    lines = []
+    for packing in result["packings"]:
+        if packing["given_the_links"] and packing["name"] not in BASELINES:
+            lines.append(
+                f"* {packing['name']} was packed by the links that it is scored on, so its link "
+                f"mates prove nothing more. {_describe_evidence(result, packing)}"
+            )
+    mode = result["default_attention"]
+    lines += short_context_notes([winner["attention"][mode]], result["chunk_size"], mode)
+    if result["sampled"]:
+        lines.append(
+            f"These are {result['documents']:,} of {result['records']:,} records. A sample "
+            "understates relatedness, because most of each document's neighbours are not in it."
+        )
+    return lines
+
+
+def _describe_evidence(result: Comparison, packing: PackingFigures) -> str:
+    """Return a sentence with each of a packing's figures, its interval and its unit."""
+    parts = []
+    for name, figure in _collect_evidence(result, packing).items():
+        interval = f"[{figure['low']:.3f}, {figure['high']:.3f}]"
+        unit = _UNITS.get(name, "net of chance")
+        parts.append(f"{name} {figure['mean']:.3f} {interval} {unit}")
+    return f"{packing['name']}, with 95% intervals: {'; '.join(parts)}."
+
+
+def _suggest_threshold(packing: PackingFigures, attention: str) -> float | None:
+    """Return the matched threshold if the packing's own is fixed and clearly worse, or else None."""
+    matched = packing["matched"]
+    if packing["by_chance"] or not matched["threshold"]:
+        return None
+    forecast_as_packed = packing["attention"][attention]["forecast"]
+    if forecast_as_packed["high"] < matched["forecast"]["low"]:
+        return round(matched["threshold"], 3)
+    return None

@@ -1,1 +1,1 @@
-"""Audits of a packed folder, and its report as text, Markdown or HTML."""
+"""This package audits a packed folder, and presents its report as text, Markdown or HTML."""

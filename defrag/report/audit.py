@@ -1,423 +1,556 @@
-"""Hold a folder's documents against its inputs, tokenized by `tokenizers` itself, so that the fast
-back end is audited too.
+"""This module audits a finished packed folder for `defrag verify`.
 
-Audit a packed folder by itself, and against its inputs.
+The audit is deliberately independent of the packer. It trusts none of the packer's working state,
+and derives everything again from the folder's files:
 
-Each document gets a sum of hashes of (position, token), which does not depend on how it was cut.
-With its spans tiling it, equal sums on both sides show that each token is there once, unchanged.
+1. Every file has its recorded checksum, and the spans of each shard are laid out correctly.
+2. An external shuffle brings together all spans of each document, which must tile the document.
+3. The totals agree with the ledger.
+4. If the inputs are given, `defrag.report.audit_inputs` checks each document against its record.
+
+Each document gets a digest: the sum of the hashes of its (position, token) pairs, which does not
+depend on how it was cut. If its spans tile it, and the digest from the folder equals that from the
+input, then each of its tokens is in the folder once, unchanged.
 """
 
-import json
 import tempfile
 from collections import Counter
-from collections.abc import Mapping
-from dataclasses import dataclass
-from functools import lru_cache
 from pathlib import Path
-from typing import Annotated, Any, TypedDict
+from typing import Annotated, NamedTuple, TypedDict
 
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import span_digests
 from defrag.documents.table import document_count, is_balanced
 from defrag.folder import manifest
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import Chunks
 from defrag.folder.trace import left_out_batches
-from defrag.options import ReadOptions, Settings, StrPath, TokenizeOptions
+from defrag.options import StrPath
 from defrag.plan.spans import running_in_chunk, spans
-from defrag.read.inputs import Inputs, find_sources
-from defrag.read.records import MAX_RECORD_BYTES, Rows, by_columns
-from defrag.read.sources import Share, bundled, shared_out
-from defrag.support.arrays import Array, arrow_to_numpy, changes, numbers_to_arrow, offsets_of
+from defrag.read.inputs import Inputs
+from defrag.report.audit_inputs import SUMMARY_DTYPE, DocumentSummaries, check_inputs
+from defrag.support.arrays import Array, arrow_to_numpy, changes, numbers_to_arrow
 from defrag.support.errors import DefragError
 from defrag.support.external_shuffle import Dealt, Pile, Piles, loads, piles
-from defrag.support.files import load_array, save_array
 from defrag.support.stores import local_output
 from defrag.support.workers import Workers
-from defrag.tokenize.blocks import Tokenizing
-from defrag.tokenize.load import stored_tokenizer
 
-# `listed`: if the table of those left out has it, its tokens there plus one.
-DOCUMENT = np.dtype([("length", np.int64), ("digest", np.uint64), ("listed", np.int64)])
-_READING = {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__, "where"}
-
-
-@dataclass(frozen=True)
-class Documents:
-    """What a folder holds of each of `count` records, in files of `step` rows."""
-
-    folder: Path
-    count: int
-    step: int
-
-    @property
-    def parts(self) -> int:
-        return -(-self.count // self.step)
-
-    def save(self, part: int, rows: Array) -> None:
-        save_array(self.folder / f"documents-{part}.npy", rows)
-
-    def among(self, first: int, stop: int) -> Array:
-        found = [np.zeros(0, DOCUMENT)]
-        for part in range(self.parts)[first // self.step : -(-stop // self.step)]:
-            rows, start = load_array(self.folder / f"documents-{part}.npy"), part * self.step
-            found.append(rows[max(first - start, 0) : stop - start])
-        return np.concatenate(found)
-
-
-def check_inputs(packed: StoredFolder, inputs: Inputs, held: Documents, workers: Workers) -> None:
-    tokenizing = _auditor(packed).tokenizing
-    reading = tokenizing.tokenizer.reading(tokenizing.settings, Path(str(packed.path)))
-    # A folder from before `ties` numbered each of its inputs apart, also the two sides of one.
-    repacks = "ties" in packed.manifest
-    sources = bundled(find_sources(inputs, reading, held.folder, repacks, True, workers))
-    # Counted first, which costs little beside tokenizing, so that each task knows its documents.
-    with shared_out(sources, workers, held.folder) as shares:
-        counts = dict(
-            sorted(own for found in workers.run("counting", _counted, shares) for own in found)
-        )
-    firsts, absent = [dict[int, int]() for _ in sources], Counter[str]()
-    edges = offsets_of(list(counts.values())).tolist()
-    for (source, number), first in zip(counts, edges, strict=False):
-        firsts[source][number] = first
-    with shared_out(sources, workers, held.folder) as shares:
-        tasks = [(packed, held, firsts[source], share) for source, share in shares]
-        found = workers.run("checking inputs", _check_share, tasks)
-    for _, fault in sorted(fault for _, fault in found if fault):  # the first, whoever found it
-        raise DefragError(fault)
-    if edges[-1] != held.count:
-        problem = f"the folder was packed from {held.count:,}"
-        raise DefragError(f"the inputs have {edges[-1]:,} records, but {problem}")
-    for own, _ in found:
-        absent.update(own)
-    out: Mapping[str, object] = packed.manifest["report"].get("validation") or {}
-    if not packed.is_validation and any(absent[name] != out.get(name, 0) for name in absent):
-        problem = "lacks {documents:,} documents with {tokens:,} tokens".format_map(absent)
-        doubt = "which is not what it held out; was it repacked from others?"
-        raise DefragError(f"the folder {problem}, {doubt}")
-
-
-def _counted(source: int, share: Share) -> list[tuple[tuple[int, int], int]]:
-    return [((source, n), len(by_columns(read, MAX_RECORD_BYTES).lines)) for n, read in share]
-
-
-def _check_share(
-    packed: StoredFolder, held: Documents, firsts: dict[int, int], share: Share
-) -> tuple[Counter[str], tuple[int, str] | None]:
-    """What lies on the other side of a split, and the first fault with its block's place."""
-    absent = Counter[str]()
-    for number, read in share:
-        if fault := _auditor(packed).fault(read(), firsts[number], held, absent):
-            return absent, (firsts[number], fault)
-    return absent, None
-
-
-class _Auditor:
-    def __init__(self, packed: StoredFolder) -> None:
-        self._manifest, recorded = packed.manifest, packed.manifest["settings"]
-        settings = Settings.of(
-            packed.chunk_size, {n: recorded[n] for n in recorded.keys() & _READING}
-        )
-        tokenizer = stored_tokenizer(packed.location, packed.layout["tokenizer"])
-        tokenizer.trusts_fast = False
-        self.tokenizing = Tokenizing(tokenizer, settings, audits=True)
-        spans = np.array(packed.manifest["ledger"]["spans_left_out"], np.int64).reshape(-1, 3)
-        self._dropped, self._set_aside = spans[np.argsort(spans[:, 0])].T.copy(), _set_aside(packed)
-
-    def fault(self, rows: Rows, first: int, held: Documents, absent: Counter[str]) -> str | None:
-        found, _ = self.tokenizing.documents(rows, {})
-        lengths, origins, stop = found.lengths, found.offsets[:-1].copy(), first + len(rows.lines)
-        if len(own := held.among(first, stop)) < len(lengths):
-            return f"{rows.place(len(own))}: the folder was packed from only {held.count:,} records"
-        lengths[self._set_aside[slice(*self._set_aside.searchsorted([first, stop]))] - first] = 0
-        is_listed = own["listed"] > 0
-        if (wrong := is_listed & (own["listed"] != lengths + 1)).any():
-            problem = f"it has other tokens than {manifest.LEFT_OUT} says"
-            return f"{rows.place(int(wrong.argmax()))}: {problem}"
-        lengths[is_listed] = 0
-        if "split" in self._manifest:
-            elsewhere = (own["length"] == 0) & (lengths > 0)
-            absent.update(documents=int(elsewhere.sum()), tokens=int(lengths[elsewhere].sum()))
-            lengths[elsewhere] = 0
-        if not (wrong := lengths != own["length"]).any():
-            targets = None if found.targets is None else found.targets.view(np.uint8)
-            digests = span_digests(found.tokens, targets, origins, 0 * lengths, lengths)
-            doc, start, length = self._dropped[
-                :, slice(*self._dropped[0].searchsorted([first, stop]))
-            ].copy()
-            gone = span_digests(found.tokens, targets, origins[doc - first] + start, start, length)
-            np.subtract.at(digests, doc - first, gone)
-            wrong = digests != own["digest"]
-        if not wrong.any():
-            return None
-        problem = f"document {first + wrong.argmax()} has other tokens in the folder"
-        earlier = [entry["name"] for entry in self._manifest["inputs"] if "packed" in entry]
-        if earlier and not rows.is_packed and not own["length"][wrong.argmax()]:
-            problem = (
-                f"it is not in the folder, which was repacked: verify that against {earlier[0]}"
-            )
-        return f"{rows.place(int(wrong.argmax()))}: {problem}"
-
-
-_auditor = lru_cache(maxsize=1)(_Auditor)  # a process loads the tokenizer once
-
-
-def _set_aside(packed: StoredFolder) -> Array:
-    """Also for a fault in a field, which is not read here."""
-    if manifest.SET_ASIDE not in packed.manifest["files"]:
-        return np.zeros(0, np.int64)
-    with packed.checked_file(manifest.SET_ASIDE).open("rb") as file:
-        return np.sort(np.array([json.loads(line)["doc"] for line in file], np.int64))
-
-
+# One task checks so many consecutive documents. More need more memory, and fewer need more files.
 _DOCUMENTS_IN_A_PART = 1 << 19
-# What a row on a pile stands for.
-_PLACED, _REPEATED, _DROPPED, _LISTED = range(4)
+# So many batches of left-out.parquet are held in memory before they are scattered.
+_BATCHES_PER_SCATTER = 16
+# An error message names at most so many faulty files.
+_MAX_FAULTS_NAMED = 8
+
+# These are the kinds of claim that a folder makes about a document's tokens.
+_PLACED = 0  # A span in a chunk holds them.
+_REPEATED = 1  # A span in a chunk holds them again, because the mix repeats the document.
+_DROPPED_SPAN = 2  # The ledger lists them as a dropped span.
+_DROPPED_RECORD = 3  # left-out.parquet lists the whole record.
 
 
 class Verified(TypedDict):
-    files: Annotated[int, "Files whose checksums were checked."]
-    chunks: Annotated[int, "Chunks checked."]
-    spans: Annotated[int, "Their spans."]
-    tokens: Annotated[int, "Their real tokens."]
-    against_inputs: Annotated[bool, "Whether each token was checked against its source."]
+    """What an audit has checked, and found to be valid."""
+
+    files: Annotated[int, "This many files had their checksums checked."]
+    chunks: Annotated[int, "This many chunks were checked."]
+    spans: Annotated[int, "The chunks hold this many spans."]
+    tokens: Annotated[int, "The chunks hold this many tokens, not counting padding."]
+    against_inputs: Annotated[bool, "This is true if each token was checked against its source."]
 
 
-def audit(
-    packed: StoredFolder, inputs: Inputs | None, work: StrPath | None, threads: Workers
+class _Claims(NamedTuple):
+    """A table of int64 columns, with a row for each stretch of tokens that a folder accounts for."""
+
+    #: One of _PLACED, _REPEATED, _DROPPED_SPAN and _DROPPED_RECORD.
+    kind: Array
+    doc: Array
+    start: Array
+    length: Array
+    #: For a span in a chunk, the length of its whole document. Otherwise 0.
+    doc_length: Array
+    #: For a span in a chunk, the bits of its digest. Otherwise 0.
+    digest: Array
+
+
+class _FileSet(NamedTuple):
+    """The names of one shard's files, or the name of a single file that is checked by itself."""
+
+    names: list[str]
+    shard_number: int | None = None
+
+
+class _FileCheck(NamedTuple):
+    """What was found in some of a folder's files."""
+
+    #: A phrase for each file that is missing, damaged or unknown.
+    faults: list[str]
+    #: The scratch files to which the claims of the checked spans were scattered.
+    scattered: list[Dealt]
+    spans: int
+    tokens: int
+
+
+class _DocumentCounts(NamedTuple):
+    """The totals of one partition of the documents, which are held against the ledger."""
+
+    documents: int
+    repeated_tokens: int
+
+
+def audit_folder(
+    folder: StoredFolder, inputs: Inputs | None, work: StrPath | None, workers: Workers
 ) -> Verified:
-    ledger, records = packed.manifest["ledger"], max(manifest.record_count(packed.manifest), 1)
-    if packed.is_blend and inputs is not None:
-        raise DefragError(f"{packed.path} is a blend: verify its sources against their inputs")
-    if work is None and not threads.local:  # a temporary folder is one machine's own
-        if not isinstance(packed.location, Path):
-            raise DefragError("on a cluster, --work must name a folder that all workers see")
-        work = packed.location.parent
-    if work is not None:
-        (work := local_output(work)).mkdir(parents=True, exist_ok=True)
+    """Raise a DefragError that names the fault if the folder is invalid, or say what was checked.
+
+    Args:
+        folder: The packed folder.
+        inputs: The inputs as `pack` was given them, or None to check the folder only by itself.
+        work: The directory in which to make scratch files, or None for the default.
+        workers: The workers that run the tasks. For a large folder, processes may replace threads.
+    """
+    if folder.is_blend and inputs is not None:
+        raise DefragError(f"{folder.path} is a blend: verify its sources against their inputs")
+    work_directory = _prepare_work_directory(folder, work, workers)
+    record_count = max(manifest.record_count(folder.manifest), 1)
+    token_bytes = 2 * folder.manifest["ledger"]["tokens_placed"]
     with (
-        tempfile.TemporaryDirectory(prefix=".defrag-", dir=work) as name,
-        threads.sized(lambda: 2 * ledger["tokens_placed"]) as workers,
+        tempfile.TemporaryDirectory(prefix=".defrag-", dir=work_directory) as scratch,
+        workers.sized(lambda: token_bytes) as pool,
     ):
-        documents = Documents(Path(name).absolute(), records, _DOCUMENTS_IN_A_PART)
-        with piles(documents.folder / "spans", documents.parts, workers) as by_document:
-            dealt, counts = _check_files(packed, by_document, documents.step, workers)
-            if not packed.is_blend:  # which may repeat a document, or hold only part of one
-                dealt += workers.run(
-                    "listing", _deal_others, [(packed, by_document, documents.step)]
+        summaries = DocumentSummaries(Path(scratch).absolute(), record_count, _DOCUMENTS_IN_A_PART)
+        with piles(summaries.directory / "spans", summaries.partition_count, pool) as partitions:
+            files = _check_files(folder, partitions, summaries.partition_size, pool)
+            # A blend may repeat a document or hold only a part of one, so its spans need not tile.
+            if not folder.is_blend:
+                _check_documents(
+                    folder, partitions, files.scattered, summaries, pool, save=inputs is not None
                 )
-                tasks = [
-                    (packed, documents, part, inputs is not None) for part in range(documents.parts)
-                ]
-                for own in by_document.each(
-                    workers, "checking documents", _check_part, dealt, tasks
-                ):
-                    counts.update(own)
-                _check_counts(packed, counts)
-        if (placed := counts["tokens"]) != (stated := ledger["tokens_placed"]):
-            raise DefragError(f"the spans hold {placed:,} tokens, but the ledger says {stated:,}")
-        if not is_balanced(ledger):
-            raise DefragError("the ledger does not balance")
+        _check_token_totals(folder, files.tokens)
         if inputs is not None:
-            check_inputs(packed, inputs, documents, workers)
+            check_inputs(folder, inputs, summaries, pool)
     return {
-        "files": len(packed.manifest["files"]),
-        "chunks": len(packed),
-        "spans": counts["spans"],
-        "tokens": placed,
+        "files": len(folder.manifest["files"]),
+        "chunks": len(folder),
+        "spans": files.spans,
+        "tokens": files.tokens,
         "against_inputs": inputs is not None,
     }
 
 
+def _prepare_work_directory(
+    folder: StoredFolder, work: StrPath | None, workers: Workers
+) -> Path | None:
+    """Create and return the directory for scratch files, or None for the system's temporary one."""
+    if work is None:
+        if workers.local:
+            return None
+        # The workers of a cluster cannot see this machine's temporary directory.
+        if not isinstance(folder.location, Path):
+            raise DefragError("on a cluster, --work must name a folder that all workers see")
+        work = folder.location.parent
+    directory = local_output(work)
+    directory.mkdir(parents=True, exist_ok=True)
+    return directory
+
+
 def _check_files(
-    packed: StoredFolder, by_document: Piles, step: int, workers: Workers
-) -> tuple[list[list[Dealt]], Counter[str]]:
-    """Each shard's spans are checked right after its files, so that those are read once."""
-    listed, names = packed.manifest["files"], set(manifest.names_in(packed.location))
-    shards = range(manifest.shard_count(packed.layout))
-    needed = {
-        name for n in shards for name in manifest.shard_files(n, packed.layout["has_targets"])
-    }
-    unlisted = (needed | set(filter(manifest.is_our_name, names))) - listed.keys()
-    faults = [f"{name} is not in the manifest" for name in sorted(unlisted)]
-    faults += [f"{name} is missing" for name in listed if name not in names]
-    left = dict.fromkeys(name for name in listed if name in names)
+    folder: StoredFolder, partitions: Piles, partition_size: int, workers: Workers
+) -> _FileCheck:
+    """Check every file and every shard's layout, and scatter the spans' claims by document.
 
-    def files_of(shard: int) -> list[str]:
-        own = (manifest.shard_file(kind, shard) for kind in ("chunks", "spans", "targets", "index"))
-        return [name for name in own if left.pop(name, True) is None]
+    `partition_size` is the number of consecutive documents in each of the `partitions`. All faulty
+    files are named in one error.
+    """
+    present_names = set(manifest.names_in(folder.location))
+    faults = _find_unlisted_and_missing_files(folder, present_names)
+    batches = _batch_files(folder, present_names, workers.count, read_shards=not faults)
+    tasks = [(folder, batch, partitions, partition_size) for batch in batches]
 
-    runs = [] if faults else loads(packed.shard_bytes(), workers.count)
-    tasks: list[Any] = [(packed, {n: files_of(n) for n in run}, by_document, step) for run in runs]
-    tasks += [(packed, {None: [name]}, by_document, step) for name in left]
-    dealt, counts = [], Counter[str]()
-    for damage, own, found in workers.results("checking files", _check_shards, tasks):
-        faults += damage
-        dealt.append(own)
-        counts.update(found)
+    scattered = []
+    span_count = 0
+    token_count = 0
+    for check in workers.results("checking files", _check_file_batch, tasks):
+        faults.extend(check.faults)
+        scattered.extend(check.scattered)
+        span_count += check.spans
+        token_count += check.tokens
     if faults:
-        more = f"; and {len(faults) - 8} more" if len(faults) > 8 else ""
-        raise DefragError(f"{packed.path}: {'; '.join(faults[:8])}{more}")
-    return dealt, counts
+        message = "; ".join(faults[:_MAX_FAULTS_NAMED])
+        if len(faults) > _MAX_FAULTS_NAMED:
+            message += f"; and {len(faults) - _MAX_FAULTS_NAMED} more"
+        raise DefragError(f"{folder.path}: {message}")
+    return _FileCheck(faults, scattered, span_count, token_count)
 
 
-def _damage(packed: StoredFolder, name: str) -> str | None:
-    listed = packed.manifest["files"]
-    if (found := packed.measured(name)) == (entry := listed[name]):
-        return None
-    twin = next((other for other in listed if listed[other] == found), None)
-    size = f"it has {found['bytes']:,} bytes, not {entry['bytes']:,}"
-    damage = size if found["bytes"] != entry["bytes"] else "its checksum differs"
-    return f"{name} is swapped: it holds {twin}" if twin else f"{name} is damaged: {damage}"
+def _find_unlisted_and_missing_files(folder: StoredFolder, present_names: set[str]) -> list[str]:
+    """Return a fault for each file that the manifest should list and does not, or that is gone."""
+    listed_files = folder.manifest["files"]
+    expected_names = {name for name in present_names if manifest.is_our_name(name)}
+    for number in range(manifest.shard_count(folder.layout)):
+        expected_names.update(manifest.shard_files(number, folder.layout["has_targets"]))
+    unlisted_names = sorted(expected_names - listed_files.keys())
+    faults = [f"{name} is not in the manifest" for name in unlisted_names]
+    faults += [f"{name} is missing" for name in listed_files if name not in present_names]
+    return faults
 
 
-def _check_shards(
-    packed: StoredFolder, files: dict[int | None, list[str]], by_document: Piles, step: int
-) -> tuple[list[str], list[Dealt], Counter[str]]:
-    faults, rows, counts = list[str](), [], Counter[str]()
-    for number, names in files.items():
-        faults += filter(None, (_damage(packed, name) for name in names))
-        if number is not None and not faults:
-            shard, name = (
-                packed.shard(number),
-                f"{packed.path}/{manifest.shard_file('spans', number)}",
+def _batch_files(
+    folder: StoredFolder, present_names: set[str], worker_count: int, *, read_shards: bool
+) -> list[list[_FileSet]]:
+    """Divide the listed files that exist into one batch for each task.
+
+    With `read_shards`, a shard's files stay together, so that its spans are checked right after its
+    checksums and the files are read only once. Every other file gets only its checksum checked.
+    """
+    listed_files = folder.manifest["files"]
+    batches = []
+    batched_names = set()
+    if read_shards:
+        for shard_numbers in loads(folder.shard_bytes(), worker_count):
+            batch = []
+            for number in shard_numbers:
+                kinds = ("chunks", "spans", "targets", "index")
+                possible_names = [manifest.shard_file(kind, number) for kind in kinds]
+                names = [name for name in possible_names if name in listed_files]
+                batch.append(_FileSet(names, number))
+                batched_names.update(names)
+            batches.append(batch)
+    for name in listed_files:
+        if name in present_names and name not in batched_names:
+            batches.append([_FileSet([name])])
+    return batches
+
+
+def _check_file_batch(
+    folder: StoredFolder, batch: list[_FileSet], partitions: Piles, partition_size: int
+) -> _FileCheck:
+    """Check some files' checksums. Until one is damaged, also check and scatter the shards' spans."""
+    faults = []
+    claims = []
+    span_count = 0
+    token_count = 0
+    for file_set in batch:
+        for name in file_set.names:
+            damage = _describe_damage(folder, name)
+            if damage is not None:
+                faults.append(damage)
+        if faults or file_set.shard_number is None:
+            continue
+        shard = folder.shard(file_set.shard_number)
+        spans_path = f"{folder.path}/{manifest.shard_file('spans', file_set.shard_number)}"
+        _check_span_layout(shard, folder.layout["chunk_size"], spans_path)
+        _check_token_ids(shard, folder.layout, spans_path)
+        span_count += len(shard.spans)
+        token_count += int(shard.loads.sum())
+        if not folder.is_blend:
+            claims.append(
+                _collect_claims(shard, manifest.record_count(folder.manifest), spans_path)
             )
-            _check_shard(shard, packed.layout, name)
-            counts.update(tokens=int(shard.loads.sum()), spans=len(shard.spans))
-            if not packed.is_blend:
-                rows.append(_rows_of(shard, manifest.record_count(packed.manifest), name))
-    return faults, _deal(by_document, min(files, key=str), rows, step), counts
+    scattered = _scatter_claims(claims, partitions, partition_size, str(batch[0].shard_number))
+    return _FileCheck(faults, scattered, span_count, token_count)
 
 
-def _check_shard(shard: Chunks, layout: manifest.Layout, name: str) -> None:
-    chunk, own = shard.column("chunk"), shard.spans
-    ends, steps = own["offset"] + own["length"], np.diff(own["group"], prepend=0)
-    expected = running_in_chunk(spans(doc=own["doc"], chunk=chunk), own["length"])
-    misplaced = (own["offset"] != expected) | (np.diff(chunk, prepend=0) < 0)
-    outside = (own["start"] < 0) | (own["start"] + own["length"] > shard.column("doc_length"))
-    miscounted = np.where(changes(chunk), own["group"] != 0, (steps < 0) | (steps > 1))
-    too_long = ends > layout["chunk_size"]
-    faults = {
-        "spans overlap, leave a gap, or are out of order": misplaced,
-        "a span is empty, or ends beyond its chunk": (own["length"] < 1) | too_long,
-        "a span lies outside its document": outside,
-        "its groups do not count up from 0": miscounted,
+def _describe_damage(folder: StoredFolder, name: str) -> str | None:
+    """Say how a file differs from its entry in the manifest, or return None if it does not."""
+    listed_files = folder.manifest["files"]
+    expected = listed_files[name]
+    actual = folder.measured(name)
+    if actual == expected:
+        return None
+    for other_name, checksum in listed_files.items():
+        if checksum == actual:
+            return f"{name} is swapped: it holds {other_name}"
+    if actual["bytes"] != expected["bytes"]:
+        return f"{name} is damaged: it has {actual['bytes']:,} bytes, not {expected['bytes']:,}"
+    return f"{name} is damaged: its checksum differs"
+
+
+def _check_span_layout(shard: Chunks, chunk_size: int, spans_path: str) -> None:
+    """Check that spans lie end to end in their chunks and inside their documents, in groups from 0."""
+    chunk = shard.column("chunk")
+    offset = shard.spans["offset"]
+    start = shard.spans["start"]
+    length = shard.spans["length"]
+    group = shard.spans["group"]
+
+    expected_offset = running_in_chunk(spans(doc=shard.spans["doc"], chunk=chunk), length)
+    is_misplaced = (offset != expected_offset) | (np.diff(chunk, prepend=0) < 0)
+    has_wrong_length = (length < 1) | (offset + length > chunk_size)
+    is_outside_document = (start < 0) | (start + length > shard.column("doc_length"))
+    group_step = np.diff(group, prepend=0)
+    has_wrong_group = np.where(changes(chunk), group != 0, (group_step < 0) | (group_step > 1))
+
+    faulty_spans_by_message = {
+        "spans overlap, leave a gap, or are out of order": is_misplaced,
+        "a span is empty, or ends beyond its chunk": has_wrong_length,
+        "a span lies outside its document": is_outside_document,
+        "its groups do not count up from 0": has_wrong_group,
     }
-    for fault, where in faults.items():
-        if where.any():
-            raise DefragError(f"{name}, chunk {chunk[where.argmax()]}: {fault}")
-    pad_id, vocab_size = layout["pad_id"], layout["tokenizer"]["vocab_size"]
+    for message, is_faulty in faulty_spans_by_message.items():
+        if is_faulty.any():
+            raise DefragError(f"{spans_path}, chunk {chunk[is_faulty.argmax()]}: {message}")
+
+
+def _check_token_ids(shard: Chunks, layout: manifest.Layout, spans_path: str) -> None:
+    """Check that the spans hold only ids of the vocabulary, and that everything else is padding."""
     for batch in shard.batches(np.arange(len(shard))):
-        real, tokens = batch.real, batch.tokens
-        for number in batch.numbers[
-            ((tokens >= vocab_size) & real | (tokens != pad_id) & ~real).any(axis=1)
-        ]:
-            raise DefragError(f"{name}, chunk {number}: its padding or its token ids are wrong")
+        is_unknown_id = batch.real & (batch.tokens >= layout["tokenizer"]["vocab_size"])
+        is_wrong_padding = ~batch.real & (batch.tokens != layout["pad_id"])
+        is_faulty_chunk = (is_unknown_id | is_wrong_padding).any(axis=1)
+        if is_faulty_chunk.any():
+            number = batch.numbers[is_faulty_chunk.argmax()]
+            raise DefragError(
+                f"{spans_path}, chunk {number}: its padding or its token ids are wrong"
+            )
 
 
-def _rows(kind: Any, doc: Any, start: Any, length: Any, whole: Any = 0, digest: Any = 0) -> Array:
-    return np.stack(np.broadcast_arrays(kind, doc, start, length, whole, digest)).astype(np.int64)
-
-
-def _rows_of(shard: Chunks, records: int, name: str) -> Array:
-    doc, start, length = (shard.spans[key] for key in ("doc", "start", "length"))
-    if doc.min(initial=0) < 0 or doc.max(initial=0) >= max(records, 1):
-        raise DefragError(f"{name}: a span names a document that the input did not have")
-    kind = np.where(shard.plan()["repeat"] > 0, _REPEATED, _PLACED)
-    digests = shard.digests(shard.targets()).view(np.int64)
-    return _rows(kind, doc, start, length, shard.column("doc_length"), digests)
-
-
-def _deal(by_document: Piles, dealer: object, rows: list[Array], step: int) -> list[Dealt]:
-    columns = np.hstack([_rows(0, np.zeros(0), 0, 0), *rows])
-    table = pa.table({str(number): numbers_to_arrow(own) for number, own in enumerate(columns)})
-    return by_document.deal(dealer, table, columns[1] // step)
-
-
-def _deal_others(packed: StoredFolder, by_document: Piles, step: int) -> list[Dealt]:
-    """The spans that the ledger lists, and the records in the table of those left out."""
-    ledger, records, tokens = packed.manifest["ledger"], Counter[str](), Counter[str]()
-    dropped = np.array(ledger["spans_left_out"], np.int64).reshape(-1, 3)
-    rows, dealt = [_rows(_DROPPED, *dropped.T)], list[Dealt]()
-
-    def deal() -> None:
-        if any(
-            ((own[1] < 0) | (own[1] >= manifest.record_count(packed.manifest))).any()
-            for own in rows
-        ):
-            raise DefragError(f"the ledger or {manifest.LEFT_OUT} lists a document that is none")
-        dealt.extend(_deal(by_document, f"others-{len(dealt)}", rows, step))
-        rows.clear()
-
-    for batch in left_out_batches(packed, ["doc", "tokens", "reason"]):
-        docs, lengths, reasons = (column.to_numpy(zero_copy_only=False) for column in batch.columns)
-        rows.append(_rows(_LISTED, docs, 0, lengths))
-        records.update(reasons)
-        tokens.update({reason: int(lengths[reasons == reason].sum()) for reason in set(reasons)})
-        if len(rows) > 16:
-            deal()
-    deal()
-    is_same = all(ledger["tokens_left_out"].get(reason, 0) == n for reason, n in tokens.items())
-    if records != Counter(ledger.get("records_left_out", {})) or not is_same:
-        raise DefragError(f"{manifest.LEFT_OUT} does not agree with the ledger")
-    return dealt
-
-
-def _check_part(
-    packed: StoredFolder, documents: Documents, part: int, saves: bool, pile: Pile
-) -> Counter[str]:
-    first, table = part * documents.step, pile.table()
-    columns = list(map(arrow_to_numpy, table.columns)) if table else _rows(0, np.zeros(0), 0, 0)
-    kind, doc, start, length, whole, digest = columns
-    own, row = np.zeros(min(documents.step, documents.count - first), DOCUMENT), doc - first
-
-    def summed(values: Array, *kinds: int) -> Array:
-        found, chosen = np.zeros(len(own), values.dtype), np.isin(kind, kinds)
-        np.add.at(found, row[chosen], values[chosen])
-        return found
-
-    own["length"] = placed = summed(length, _PLACED, _DROPPED)  # holds for one that is all left out
-    own["length"][row[kind <= _REPEATED]] = whole[kind <= _REPEATED]
-    own["digest"], own["listed"] = (
-        summed(digest.view(np.uint64), _PLACED),
-        summed(length + 1, _LISTED),
+def _collect_claims(shard: Chunks, record_count: int, spans_path: str) -> _Claims:
+    """Return a claim for each span of the shard, with the digest of the tokens that it covers."""
+    docs = shard.spans["doc"]
+    if docs.min(initial=0) < 0 or docs.max(initial=0) >= max(record_count, 1):
+        raise DefragError(f"{spans_path}: a span names a document that the input did not have")
+    return _make_claims(
+        kind=np.where(shard.plan()["repeat"] > 0, _REPEATED, _PLACED),
+        doc=docs,
+        start=shard.spans["start"],
+        length=shard.spans["length"],
+        doc_length=shard.column("doc_length"),
+        digest=shard.digests(shard.targets()).view(np.int64),
     )
-    if len(wrong := np.flatnonzero(placed != own["length"])):
-        size, held = own["length"][wrong[0]], placed[wrong[0]]
-        fault = "a span is repeated" if held > size else "a span is missing"
+
+
+def _make_claims(
+    *,
+    doc: Array,
+    kind: Array | int = _PLACED,
+    start: Array | int = 0,
+    length: Array | int = 0,
+    doc_length: Array | int = 0,
+    digest: Array | int = 0,
+) -> _Claims:
+    """Return a claim for each entry of `doc`. A plain number stands for a column of that number."""
+    columns = np.broadcast_arrays(kind, doc, start, length, doc_length, digest)
+    return _Claims(*(column.astype(np.int64) for column in columns))
+
+
+def _scatter_claims(
+    claims: list[_Claims], partitions: Piles, partition_size: int, writer_name: str
+) -> list[Dealt]:
+    """Write each claim to the partition of its document. No two calls may share a `writer_name`."""
+    if not claims:
+        return []
+    merged = _Claims(*(np.concatenate(parts) for parts in zip(*claims, strict=True)))
+    table = pa.table({name: numbers_to_arrow(column) for name, column in merged._asdict().items()})
+    return partitions.deal(writer_name, table, merged.doc // partition_size)
+
+
+def _check_documents(
+    folder: StoredFolder,
+    partitions: Piles,
+    scattered_spans: list[Dealt],
+    summaries: DocumentSummaries,
+    workers: Workers,
+    *,
+    save: bool,
+) -> None:
+    """Check that each document's tokens are accounted for once, and the totals against the ledger.
+
+    `scattered_spans` holds the claims of the placed spans. Those of dropped tokens are added here.
+    With `save`, each document's length and digest are written to `summaries`.
+    """
+    listing_task = (folder, partitions, summaries.partition_size)
+    scattered_drops = workers.run("listing", _scatter_dropped_claims, [listing_task])
+    scattered = [scattered_spans, *scattered_drops]
+    tasks = [(folder, summaries, number, save) for number in range(summaries.partition_count)]
+    counts = list(
+        partitions.each(workers, "checking documents", _check_partition, scattered, tasks)
+    )
+
+    ledger = folder.manifest["ledger"]
+    documents = sum(count.documents for count in counts)
+    stated_documents = document_count(ledger)
+    if documents != stated_documents:
         raise DefragError(
-            f"document {first + wrong[0]} has {size} tokens, but its spans hold {held}: {fault}"
+            f"the spans name {documents:,} documents, but the ledger counts {stated_documents:,}"
         )
-    (pieces,) = np.nonzero(np.isin(kind, (_PLACED, _DROPPED)))
-    pieces = pieces[np.lexsort((start[pieces], doc[pieces]))]
-    due = running_in_chunk(spans(doc=doc[pieces], chunk=doc[pieces]), length[pieces])
-    if len(wrong := doc[pieces][start[pieces] != due]):
+    repeated_tokens = sum(count.repeated_tokens for count in counts)
+    if repeated_tokens != ledger["tokens_repeated"]:
         raise DefragError(
-            f"document {wrong[0]}: its spans overlap, so tokens are repeated and lost"
+            f"the spans repeat {repeated_tokens:,} tokens, but the ledger says "
+            f"{ledger['tokens_repeated']:,}"
         )
-    times, rest = np.divmod(repeated := summed(length, _REPEATED), own["length"].clip(min=1))
-    differs = summed(digest.view(np.uint64), _REPEATED) != own["digest"] * times.astype(np.uint64)
-    wrong = (rest > 0) | differs
-    if packed.manifest["settings"].get("drop_last"):  # which may take a part of any pass
-        wrong &= (rest == 0) & (summed(length, _DROPPED) == 0)
-    if wrong.any():
-        raise DefragError(
-            f"document {first + wrong.argmax()}: its repeats have other tokens than it has"
-        )
-    if own["length"][own["listed"] > 0].any():
-        raise DefragError(f"{manifest.LEFT_OUT} lists a document that is placed")
-    if np.count_nonzero(own["listed"]) != np.count_nonzero(kind == _LISTED):
+
+
+def _scatter_dropped_claims(
+    folder: StoredFolder, partitions: Piles, partition_size: int
+) -> list[Dealt]:
+    """Scatter the claims of the ledger's dropped spans, and of the records in left-out.parquet.
+
+    On the way, check that left-out.parquet has the ledger's records and tokens for each reason.
+    """
+    ledger = folder.manifest["ledger"]
+    record_count = manifest.record_count(folder.manifest)
+    scattered: list[Dealt] = []
+
+    def scatter(claims: list[_Claims]) -> None:
+        for part in claims:
+            if ((part.doc < 0) | (part.doc >= record_count)).any():
+                raise DefragError(
+                    f"the ledger or {manifest.LEFT_OUT} lists a document that is none"
+                )
+        writer_name = f"dropped-{len(scattered)}"
+        scattered.extend(_scatter_claims(claims, partitions, partition_size, writer_name))
+
+    docs, starts, lengths = np.array(ledger["spans_left_out"], np.int64).reshape(-1, 3).T
+    pending = [_make_claims(kind=_DROPPED_SPAN, doc=docs, start=starts, length=lengths)]
+    records_by_reason = Counter[str]()
+    tokens_by_reason = Counter[str]()
+    for batch in left_out_batches(folder, ["doc", "tokens", "reason"]):
+        docs = batch["doc"].to_numpy(zero_copy_only=False)
+        lengths = batch["tokens"].to_numpy(zero_copy_only=False)
+        reasons = batch["reason"].to_numpy(zero_copy_only=False)
+        pending.append(_make_claims(kind=_DROPPED_RECORD, doc=docs, length=lengths))
+        records_by_reason.update(reasons)
+        for reason in set(reasons):
+            tokens_by_reason[reason] += int(lengths[reasons == reason].sum())
+        if len(pending) > _BATCHES_PER_SCATTER:
+            scatter(pending)
+            pending = []
+    scatter(pending)
+
+    records_agree = records_by_reason == Counter(ledger.get("records_left_out", {}))
+    tokens_agree = all(
+        ledger["tokens_left_out"].get(reason, 0) == tokens
+        for reason, tokens in tokens_by_reason.items()
+    )
+    if not (records_agree and tokens_agree):
         raise DefragError(f"{manifest.LEFT_OUT} does not agree with the ledger")
-    if saves:
-        documents.save(part, own)
-    return Counter(documents=int(np.count_nonzero(own["length"])), repeated=int(repeated.sum()))
+    return scattered
 
 
-def _check_counts(packed: StoredFolder, counts: Counter[str]) -> None:
-    ledger = packed.manifest["ledger"]
-    if (found := counts["documents"]) != (expected := document_count(ledger)):
-        raise DefragError(f"the spans name {found:,} documents, but the ledger counts {expected:,}")
-    if (found := counts["repeated"]) != (expected := ledger["tokens_repeated"]):
-        raise DefragError(f"the spans repeat {found:,} tokens, but the ledger says {expected:,}")
+def _check_partition(
+    folder: StoredFolder, summaries: DocumentSummaries, number: int, save: bool, partition: Pile
+) -> _DocumentCounts:
+    """Check the documents of one partition, and with `save` write their summaries to a file."""
+    first_doc = number * summaries.partition_size
+    count = min(summaries.partition_size, summaries.record_count - first_doc)
+    documents = _DocumentRange(_read_claims(partition), first_doc, count)
+    documents.check_lengths()
+    documents.check_tiling()
+    documents.check_repeats(drop_last=bool(folder.manifest["settings"].get("drop_last")))
+    documents.check_dropped_records()
+    if save:
+        summaries.save(number, documents.summary)
+    return documents.count_totals()
+
+
+def _read_claims(partition: Pile) -> _Claims:
+    table = partition.table()
+    if table is None:
+        return _make_claims(doc=np.zeros(0, np.int64))
+    return _Claims(*(arrow_to_numpy(column) for column in table.columns))
+
+
+class _DocumentRange:
+    """All claims about `count` consecutive documents, with the checks that those must pass."""
+
+    def __init__(self, claims: _Claims, first_doc: int, count: int) -> None:
+        self._claims = claims
+        self._first_doc = first_doc
+        self._row_of_claim = claims.doc - first_doc
+        #: A row of SUMMARY_DTYPE for each document.
+        self.summary = np.zeros(count, SUMMARY_DTYPE)
+
+        self._covered_tokens = self._sum_by_document(claims.length, _PLACED, _DROPPED_SPAN)
+        self._repeated_tokens = self._sum_by_document(claims.length, _REPEATED)
+        # Only spans in chunks state their document's length. A document whose spans were all
+        # dropped is taken to be as long as those.
+        self.summary["length"] = self._covered_tokens
+        is_in_chunk = (claims.kind == _PLACED) | (claims.kind == _REPEATED)
+        self.summary["length"][self._row_of_claim[is_in_chunk]] = claims.doc_length[is_in_chunk]
+        self.summary["digest"] = self._sum_by_document(claims.digest.view(np.uint64), _PLACED)
+        self.summary["listed"] = self._sum_by_document(claims.length + 1, _DROPPED_RECORD)
+
+    def check_lengths(self) -> None:
+        """Check that each document's placed and dropped spans add up to its length."""
+        is_wrong = self._covered_tokens != self.summary["length"]
+        if not is_wrong.any():
+            return
+        row = is_wrong.argmax()
+        length = self.summary["length"][row]
+        covered = self._covered_tokens[row]
+        fault = "a span is repeated" if covered > length else "a span is missing"
+        raise DefragError(
+            f"document {self._first_doc + row} has {length} tokens, but its spans hold {covered}: "
+            f"{fault}"
+        )
+
+    def check_tiling(self) -> None:
+        """Check that each placed or dropped span begins where its document's previous span ends."""
+        claims = self._claims
+        rows = np.flatnonzero(np.isin(claims.kind, (_PLACED, _DROPPED_SPAN)))
+        rows = rows[np.lexsort((claims.start[rows], claims.doc[rows]))]
+        docs = claims.doc[rows]
+        # With each document in the role of a chunk, this sums the lengths of its earlier spans.
+        expected_starts = running_in_chunk(spans(doc=docs, chunk=docs), claims.length[rows])
+        is_misplaced = claims.start[rows] != expected_starts
+        if is_misplaced.any():
+            doc = docs[is_misplaced.argmax()]
+            raise DefragError(f"document {doc}: its spans overlap, so tokens are repeated and lost")
+
+    def check_repeats(self, *, drop_last: bool) -> None:
+        """Check that a document's repeats are a whole number of copies of its own tokens.
+
+        `drop_last` may have cut a part out of any copy. With it, documents that show such a loss
+        are not checked.
+        """
+        copies, leftover = np.divmod(self._repeated_tokens, self.summary["length"].clip(min=1))
+        digests = self._sum_by_document(self._claims.digest.view(np.uint64), _REPEATED)
+        expected_digests = self.summary["digest"] * copies.astype(np.uint64)
+        is_wrong = (leftover > 0) | (digests != expected_digests)
+        if drop_last:
+            dropped_tokens = self._sum_by_document(self._claims.length, _DROPPED_SPAN)
+            is_wrong &= (leftover == 0) & (dropped_tokens == 0)
+        if is_wrong.any():
+            doc = self._first_doc + is_wrong.argmax()
+            raise DefragError(f"document {doc}: its repeats have other tokens than it has")
+
+    def check_dropped_records(self) -> None:
+        """Check that no record in left-out.parquet has spans, or is listed there twice."""
+        is_listed = self.summary["listed"] > 0
+        if self.summary["length"][is_listed].any():
+            raise DefragError(f"{manifest.LEFT_OUT} lists a document that is placed")
+        listing_count = np.count_nonzero(self._claims.kind == _DROPPED_RECORD)
+        if np.count_nonzero(self.summary["listed"]) != listing_count:
+            raise DefragError(f"{manifest.LEFT_OUT} does not agree with the ledger")
+
+    def count_totals(self) -> _DocumentCounts:
+        return _DocumentCounts(
+            documents=int(np.count_nonzero(self.summary["length"])),
+            repeated_tokens=int(self._repeated_tokens.sum()),
+        )
+
+    def _sum_by_document(self, values: Array, *kinds: int) -> Array:
+        """Add up `values`, which has an entry a claim, over each document's claims of these kinds."""
+        sums = np.zeros(len(self.summary), values.dtype)
+        is_chosen = np.isin(self._claims.kind, kinds)
+        np.add.at(sums, self._row_of_claim[is_chosen], values[is_chosen])
+        return sums
+
+
+def _check_token_totals(folder: StoredFolder, placed_tokens: int) -> None:
+    """Check that the ledger states the number of tokens that the spans hold, and that it balances."""
+    ledger = folder.manifest["ledger"]
+    if placed_tokens != ledger["tokens_placed"]:
+        raise DefragError(
+            f"the spans hold {placed_tokens:,} tokens, but the ledger says "
+            f"{ledger['tokens_placed']:,}"
+        )
+    if not is_balanced(ledger):
+        raise DefragError("the ledger does not balance")
+
+
+# TEMPORARY ALIASES
+audit = audit_folder

@@ -1,22 +1,40 @@
-"""A packed folder's data card, in Markdown."""
+"""This module writes a packed folder's data card, in the Markdown that the Hugging Face Hub shows.
+
+A card is meant to be published, so it names files without their folders and quotes nothing from
+the corpus.
+"""
 
 import os
-import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from defrag.folder.manifest import shard_count, shard_file, source_names
+from defrag.folder.manifest import Manifest, shard_count, shard_file, source_names
 from defrag.folder.reader import StoredFolder
 from defrag.folder.report import Report
 from defrag.folder.shards import read_spans
 from defrag.options import ChoiceOptions
+from defrag.report.text import MARKDOWN, Table, escape_markdown, render_table
 from defrag.support.arrays import arrow_to_numpy
-from defrag.support.errors import printable
 
-_SOURCES = 30
-_LOADING = """```python
+# So many sources are listed by name. The smaller ones share one row.
+_MAX_SOURCES = 30
+# These selection options have sections of their own, so the "Rules" section leaves them out.
+_OPTIONS_WITH_SECTIONS = ("decontaminate", "share")
+
+_FRONT_MATTER = """---
+task_categories:
+- text-generation
+tags:
+- defrag
+- pretokenized
+viewer: false
+---"""
+
+_LOADING_SECTION = """## Loading
+
+```python
 from huggingface_hub import snapshot_download
 
 from defrag.training import PackedDataset
@@ -28,104 +46,134 @@ Without defrag, each `chunks-*.npy` is an array of token ids with a chunk a row,
 which document lies where. Whatever no span covers is padding."""
 
 
-def card(folder: StoredFolder, report: Report) -> str:
-    """It names files without their folders, and quotes nothing from the corpus."""
-    manifest, ledger, packed = folder.manifest, report["ledger"], report["packed"]
-    tokenizer, placed = manifest["tokenizer"], ledger["tokens_placed"]
-    records = {**ledger["records_set_aside"], **ledger.get("records_left_out", {})}
-    reasons = {**records, **ledger["tokens_left_out"]}
-    by_source = _tokens_by_source(folder)
-    sources = by_source.most_common(_SOURCES)
-    sources += [("others", rest)] if (rest := placed - sum(count for _, count in sources)) else []
-    rules = (
-        name for name in ChoiceOptions.__annotations__ if name not in ("decontaminate", "share")
-    )
-    name = (
-        os.path.basename(tokenizer["name"])
-        if os.path.exists(tokenizer["name"])
-        else tokenizer["name"]
-    )
-    sections = {
-        "Sources": _table(
-            ["source", "tokens", "share"], ([k, n, f"{n / placed:.1%}"] for k, n in sources)
-        ),
-        "Mix": _table(
-            ["value", "asked", "tokens", "available"],
-            (
-                [s["value"], f"{s['asked']:.1%}", s["tokens"], s["available"]]
-                for s in report["mix"] or ()
-            ),
-        ),
-        "Rules": _table(
-            ["option", "value"], ([n, v] for n in rules if (v := manifest["settings"].get(n)))
-        ),
-        "Left out": _table(
-            ["reason", "records", "tokens"],
-            (
-                [r, records.get(r, ""), ledger["tokens_left_out"].get(r, "not counted")]
-                for r in reasons
-            ),
-        ),
-        "Evaluation sets kept out": _table(
-            ["file", "items", "not looked for", "documents"],
-            (
-                [_short(f["file"]), f["items"], f["unusable"], f["documents"]]
-                for f in report["contamination"] or ()
-            ),
-        ),
-        "Tokenizer": _table(
-            ["name", "vocabulary", "EOS", "BOS", "padding", "type"],
-            [
-                [
-                    name,
-                    tokenizer["vocab_size"],
-                    *map(str, (tokenizer["eos_id"], tokenizer["bos_id"], manifest["pad_id"])),
-                    manifest["dtype"],
-                ]
-            ],
-        ),
-        "Loading": _LOADING,
+def build_data_card(folder: StoredFolder, report: Report) -> str:
+    """Return the folder's data card. A section whose table has no rows is left out."""
+    tables = {
+        "Sources": _build_sources_table(folder, report["ledger"]["tokens_placed"]),
+        "Mix": _build_mix_table(report),
+        "Rules": _build_rules_table(folder.manifest),
+        "Left out": _build_dropped_table(report),
+        "Evaluation sets kept out": _build_contamination_table(report),
+        "Tokenizer": _build_tokenizer_table(folder.manifest),
     }
-    repeated = (
-        f", {ledger['tokens_repeated']:,} of them repeats," if ledger["tokens_repeated"] else ""
-    )
-    head = (
-        "---\ntask_categories:\n- text-generation\ntags:\n- defrag\n- pretokenized\nviewer: false\n---\n\n"
-        f"# {_escaped(folder.location.name)}\n\n"
-        f"{placed:,} tokens{repeated} in {packed['chunks']:,} chunks "
-        f"of {report['chunk_size']:,}, which are {packed['fill']:.1%} full. Packed by defrag "
-        f"{manifest['defrag_version']} with the strategy {report['strategy']}."
-    )
+    parts = [
+        _FRONT_MATTER,
+        f"# {escape_markdown(folder.location.name)}",
+        _summarize_packing(folder.manifest, report),
+    ]
+    for title, table in tables.items():
+        if table.rows:
+            parts.append(f"## {title}")
+            parts.append(render_table(table, MARKDOWN))
+    parts.append(_LOADING_SECTION)
+    return "\n\n".join(parts) + "\n"
+
+
+def _summarize_packing(manifest: Manifest, report: Report) -> str:
+    """Return the card's opening paragraph."""
+    ledger = report["ledger"]
+    tokens = f"{ledger['tokens_placed']:,} tokens"
+    if ledger["tokens_repeated"]:
+        tokens += f", {ledger['tokens_repeated']:,} of them repeats,"
     return (
-        "\n\n".join([head, *(f"## {title}\n\n{text}" for title, text in sections.items() if text)])
-        + "\n"
+        f"{tokens} in {report['packed']['chunks']:,} chunks of {report['chunk_size']:,}, which are "
+        f"{report['packed']['fill']:.1%} full. Packed by defrag {manifest['defrag_version']} with "
+        f"the strategy {report['strategy']}."
     )
 
 
-def _tokens_by_source(folder: StoredFolder) -> Counter[str]:
-    blended, found = source_names(folder.manifest), Counter[str]()
-    names = blended or [entry["name"] for entry in folder.manifest["inputs"]]
-    columns = ["source" if blended else "input", "length"]
-    for number in range(shard_count(folder.layout)):
-        table = read_spans(folder.checked_file(shard_file("spans", number)), columns)
-        tokens = np.bincount(*(arrow_to_numpy(table[name]) for name in columns))
-        for own in np.flatnonzero(tokens):
-            found[names[own]] += int(tokens[own])
-    shared = os.path.dirname(os.path.commonprefix(list(found)))
-    return Counter({name.removeprefix(shared).lstrip("/"): count for name, count in found.items()})
+def _build_sources_table(folder: StoredFolder, placed_tokens: int) -> Table:
+    sources = _count_tokens_by_source(folder).most_common(_MAX_SOURCES)
+    other_tokens = placed_tokens - sum(tokens for _, tokens in sources)
+    if other_tokens:
+        sources.append(("others", other_tokens))
+    rows = [[name, tokens, f"{tokens / placed_tokens:.1%}"] for name, tokens in sources]
+    return _build_table(["source", "tokens", "share"], rows)
 
 
-def _short(path: str) -> str:
-    return "/".join(path.split("/")[-2:])
+def _count_tokens_by_source(folder: StoredFolder) -> Counter[str]:
+    """Count the tokens of each input file, or for a blend those of each blended folder.
+
+    The names lose the leading directories that all of them share.
+    """
+    names = source_names(folder.manifest)
+    column = "source"
+    if not names:
+        names = [entry["name"] for entry in folder.manifest["inputs"]]
+        column = "input"
+
+    tokens_by_name = Counter[str]()
+    for shard_number in range(shard_count(folder.layout)):
+        path = folder.checked_file(shard_file("spans", shard_number))
+        spans = read_spans(path, [column, "length"])
+        tokens = np.bincount(arrow_to_numpy(spans[column]), arrow_to_numpy(spans["length"]))
+        for source_number in np.flatnonzero(tokens):
+            tokens_by_name[names[source_number]] += int(tokens[source_number])
+
+    shared_directory = os.path.dirname(os.path.commonprefix(list(tokens_by_name)))
+    tokens_by_short_name = Counter[str]()
+    for name, count in tokens_by_name.items():
+        tokens_by_short_name[name.removeprefix(shared_directory).lstrip("/")] = count
+    return tokens_by_short_name
 
 
-def _table(head: list[str], rows: Iterable[Sequence[object]]) -> str:
-    """Empty without rows."""
-    cells = [[f"{c:,}" if isinstance(c, int) else _escaped(c) for c in row] for row in rows]
-    return "\n".join(
-        f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *cells] if cells
-    )
+def _build_mix_table(report: Report) -> Table:
+    rows = [
+        [share["value"], f"{share['asked']:.1%}", share["tokens"], share["available"]]
+        for share in report["mix"] or ()
+    ]
+    return _build_table(["value", "asked", "tokens", "available"], rows)
 
 
-def _escaped(text: object) -> str:
-    return re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", printable(text))
+def _build_rules_table(manifest: Manifest) -> Table:
+    """List the options by which the folder's documents were selected."""
+    rows = []
+    for option in ChoiceOptions.__annotations__:
+        value = manifest["settings"].get(option)
+        if value and option not in _OPTIONS_WITH_SECTIONS:
+            rows.append([option, value])
+    return _build_table(["option", "value"], rows)
+
+
+def _build_dropped_table(report: Report) -> Table:
+    """List the records and the tokens that were dropped for each reason."""
+    ledger = report["ledger"]
+    records = {**ledger["records_set_aside"], **ledger.get("records_left_out", {})}
+    tokens = ledger["tokens_left_out"]
+    rows = [
+        [reason, records.get(reason, ""), tokens.get(reason, "not counted")]
+        for reason in dict.fromkeys([*records, *tokens])
+    ]
+    return _build_table(["reason", "records", "tokens"], rows)
+
+
+def _build_contamination_table(report: Report) -> Table:
+    """List the evaluation files, each by the last two parts of its path."""
+    rows = []
+    for file in report["contamination"] or ():
+        short_path = "/".join(file["file"].split("/")[-2:])
+        rows.append([short_path, file["items"], file["unusable"], file["documents"]])
+    return _build_table(["file", "items", "not looked for", "documents"], rows)
+
+
+def _build_tokenizer_table(manifest: Manifest) -> Table:
+    tokenizer = manifest["tokenizer"]
+    name = tokenizer["name"]
+    if os.path.exists(name):
+        name = os.path.basename(name)
+    # Token ids are passed as text, so that they get no thousands separators.
+    token_ids = [str(tokenizer["eos_id"]), str(tokenizer["bos_id"]), str(manifest["pad_id"])]
+    row = [name, tokenizer["vocab_size"], *token_ids, manifest["dtype"]]
+    return _build_table(["name", "vocabulary", "EOS", "BOS", "padding", "type"], [row])
+
+
+def _build_table(header: list[str], rows: Iterable[Sequence[object]]) -> Table:
+    """Return a table in which integers are written with thousands separators."""
+    formatted_rows = []
+    for row in rows:
+        formatted_rows.append([f"{cell:,}" if isinstance(cell, int) else cell for cell in row])
+    return Table(header, formatted_rows)
+
+
+# TEMPORARY ALIASES
+card = build_data_card

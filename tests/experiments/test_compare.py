@@ -1,3 +1,5 @@
+"""`compare` reports figures that agree with slow, direct computations, and a verdict to match."""
+
 import json
 import math
 import shlex
@@ -10,8 +12,8 @@ import torch
 from support import TEXTS, byte_ids, cli, load, members, tiny_model
 
 import defrag
-from defrag.experiments.measures import zipf_coefficient
-from defrag.experiments.verdict import verdict
+from defrag.experiments.measures import fit_zipf_coefficient
+from defrag.experiments.verdict import choose_winner
 from retrievers import BM25Retriever
 from retrievers.dense import Encoder
 
@@ -23,11 +25,12 @@ def compare(inputs, chunk_size=2048, tokenizer="bytes", **options):
 
 
 def in_chunks(packing, figure):
+    """Return the mean of one of a packing's figures under chunk attention."""
     return packing["attention"]["chunk"][figure]["mean"]
 
 
 def cache_bits(chunks):
-    """The cache model, written out with counters."""
+    """Return the cache model's bits a token on these lists of tokens, computed with plain counters."""
     background = Counter(token for chunk in chunks for token in chunk)
     size, bits = background.total(), 0
     for chunk in chunks:
@@ -91,11 +94,11 @@ def test_near_duplicate_rate_counts_the_later_copies():
     assert [row["near_duplicate_rate"] for row in rows] == [0.8, 0.8]
 
 
-def test_zipf_coefficient():
-    assert zipf_coefficient(np.repeat(np.arange(4), [144, 36, 16, 9])) == pytest.approx(2)
+def test_the_zipf_coefficient_of_inverse_square_counts_is_2():
+    assert fit_zipf_coefficient(np.repeat(np.arange(4), [144, 36, 16, 9])) == pytest.approx(2)
 
 
-def test_a_sample_is_bounded_uniform_and_owned_up_to(tmp_path):
+def test_a_sample_is_bounded_uniform_and_mentioned_in_the_verdict(tmp_path):
     for i in range(20):
         (tmp_path / f"{i:02d}.jsonl").write_text((json.dumps({"text": "x" * (i + 1)}) + "\n") * 100)
     result = json.loads(
@@ -121,7 +124,7 @@ def test_the_verdict_says_when_nothing_helps():
     assert "nothing beats the baselines" in compare(noise, 516)["verdict"][0]
 
 
-def test_context_gain_is_the_models_loss_and_shows_copies_apart():
+def test_context_gain_is_the_models_loss_and_separates_copied_tokens():
     from transformers import AutoModelForCausalLM, AutoTokenizer
 
     texts = (
@@ -150,9 +153,11 @@ def test_context_gain_is_the_models_loss_and_shows_copies_apart():
     # Among so few documents random packing meets copies too, so set that interval both ways.
     for low in (0.01, -0.01):
         group["over_random"]["low"] = low
-        assert any("ahead of random" in line for line in verdict(result)[1]) == (low < 0)
+        assert any("ahead of random" in line for line in choose_winner(result)[1]) == (low < 0)
     group["over_alone"]["low"] = -0.01
-    assert verdict(result)[0] == "best-fit" and "no context gain" in verdict(result)[1][0]
+    assert (
+        choose_winner(result)[0] == "best-fit" and "no context gain" in choose_winner(result)[1][0]
+    )
 
     model = AutoModelForCausalLM.from_pretrained(DISTILGPT2)
     tokenizer = AutoTokenizer.from_pretrained(DISTILGPT2)
@@ -175,14 +180,14 @@ def test_a_model_that_does_not_fit_is_refused(chunk_size, tokenizer, message):
 
 
 @pytest.mark.parametrize("mask", [False, True])
-def test_isolation_check_tells_models_apart(mask):
+def test_the_isolation_check_refuses_only_a_model_that_attends_across_boundaries(mask):
     defrag.check_isolation(tiny_model("llama"), mask=mask)
     defrag.check_isolation(tiny_model("gpt2", attn_implementation="eager"), mask=mask)
     with pytest.raises(defrag.DefragError, match="BloomForCausalLM does not"):
         defrag.check_isolation(tiny_model("bloom"), mask=mask)
 
 
-def test_the_baseline_keeps_to_within(pack, records):
+def test_the_random_baseline_obeys_the_within_option(pack, records):
     random, *_, related = compare(records, within="topic", topic_field="topic")["packings"]
     assert random["chunks"] == len(pack(records, 2048, strategy="random", within="topic"))
     assert in_chunks(random, "topic_mates") == 1 and random["padding"] > 2048
@@ -207,9 +212,7 @@ def test_each_attention_mode_has_its_own_figures(records, packed):
         assert context.items() <= seen[context["attention"]].items()
 
 
-def test_the_verdict_is_on_what_the_trainer_sees_and_ends_with_flags_that_pack_takes(
-    corpus, tmp_path
-):
+def test_the_verdict_ends_with_flags_that_make_pack_write_the_winner(corpus, tmp_path):
     hidden = compare(corpus, threshold=0.99)
     matched = hidden["packings"][-1]["matched"]["threshold"]
     assert (
@@ -231,7 +234,7 @@ def test_the_verdict_is_on_what_the_trainer_sees_and_ends_with_flags_that_pack_t
     assert report["packed"]["related_context"] == row["attention"]["group"]["related_context"]
 
 
-def test_no_contender_is_timed_on_anothers_embeddings(monkeypatch):
+def test_each_timed_configuration_computes_its_own_embeddings(monkeypatch):
     embedded, real = Counter(), Encoder._encode
     monkeypatch.setattr(
         Encoder,
@@ -243,7 +246,7 @@ def test_no_contender_is_timed_on_anothers_embeddings(monkeypatch):
     assert embedded[texts[-1]] == 2
 
 
-def test_a_chosen_threshold_is_another_contender_than_chance(records):
+def test_a_fixed_and_a_calibrated_threshold_are_separate_configurations(records):
     rows = compare(records, retrievers=[BM25Retriever(), BM25Retriever(threshold=0.3)])["packings"]
     assert ["threshold" in row["name"] for row in rows[2:]] == [False, True]
 
@@ -274,12 +277,12 @@ def test_for_fine_tuning_data_the_verdict_is_best_fit(records):
         ({"plot": "plot.png"}, "name it plot.svg"),
     ],
 )
-def test_an_option_that_no_contender_can_use_is_refused(records, options, message):
+def test_an_option_that_no_configuration_can_use_is_refused(records, options, message):
     with pytest.raises(defrag.DefragError, match=message):
         compare(records, **options)
 
 
-def test_a_link_to_oneself_is_no_mate():
+def test_a_link_from_a_document_to_itself_is_not_a_match():
     links = {"a": ["a"], "b": ["a"], "c": ["nowhere"], "d": ["d", "c"]}
     rows = [{"id": name, "text": name, "links": own} for name, own in links.items()]
     best_fit = compare(rows, strategies=[], link_field="links")["packings"][1]

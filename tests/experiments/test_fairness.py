@@ -1,4 +1,4 @@
-"""What `compare` ranks is retrievers: not their thresholds, their groups' sizes, or one seed."""
+"""`compare` ranks retrievers fairly, whatever their thresholds, their groups' sizes and the seed."""
 
 import csv
 import json
@@ -11,7 +11,7 @@ from support import cli, jsonl, topical, write
 
 import defrag
 from defrag.documents.buffer import Buffer
-from defrag.experiments.measures import Forecast
+from defrag.experiments.forecast import Forecast
 from defrag.plan.spans import spans
 from retrievers import BM25Retriever, Fragments
 
@@ -20,6 +20,8 @@ FIELDS = {"tokenizer": "bytes", "chunk_size": 4096, "topic_field": "topic"}
 
 @dataclass
 class Noise:
+    """A retriever whose scores are random."""
+
     threshold: float | None = None
 
     def index(self, fragments):
@@ -33,6 +35,7 @@ class Noise:
 
 @pytest.fixture(scope="module")
 def rows(records):
+    """Return the figures of good, weak and random retrievers from one comparison, by name."""
     weak = {"retriever": BM25Retriever(), "buffer_size": 16, "routing": "random"}
     retrievers = {"bm25": "bm25", "weak": weak, "noise": Noise(0.0), "strict noise": Noise(0.995)}
     retrievers |= {"lenient": "bm25,threshold=0.01", "strict": BM25Retriever(threshold=0.6)}
@@ -41,7 +44,7 @@ def rows(records):
 
 
 @pytest.mark.parametrize("name", ["noise", "strict noise"])
-def test_noise_is_at_chance_on_every_figure(rows, name):
+def test_a_random_retriever_gains_nothing_over_chance_on_any_figure(rows, name):
     row = rows[name]
     assert row["attention"]["chunk"]["topic_mates"]["mean"] > 0.5
     for found in (row["matched"], *row["attention"].values()):
@@ -127,7 +130,7 @@ def test_one_command_gives_a_narrow_table_a_csv_file_and_a_plot(tmp_path):
 
 
 @pytest.mark.full
-def test_two_sets_of_embeddings_meet(tmp_path, records):
+def test_two_files_of_embeddings_can_be_compared(tmp_path, records):
     rng, topics = np.random.default_rng(0), [record["topic"] for record in records]
     np.save(tmp_path / "good.npy", np.eye(12)[topics] + rng.normal(0, 0.2, (600, 12)))
     np.save(tmp_path / "bad.npy", rng.normal(size=(600, 12)))
@@ -136,7 +139,7 @@ def test_two_sets_of_embeddings_meet(tmp_path, records):
     assert result["winner"] == "related (good)" and "good.npy" in result["verdict"][-1]
 
 
-def test_the_forecast_finds_a_relative_among_strangers_and_says_how_far_back():
+def test_the_forecast_finds_a_related_document_among_unrelated_ones_and_says_how_far_back():
     tokens = np.random.default_rng(0).integers(5000, size=(400, 200)).astype(np.uint16)
     phrases = np.arange(200) % 16 < 4
     tokens[160, phrases] = tokens[0, phrases]
@@ -146,9 +149,9 @@ def test_the_forecast_finds_a_relative_among_strangers_and_says_how_far_back():
 
     def after(docs):
         plan = spans(doc=np.array([*docs, 160], int), length=200)
-        return forecast.of(plan, np.arange(len(plan)) == 0)
+        return forecast.predict(plan, np.arange(len(plan)) == 0)
 
-    alone, near, far, strangers = map(after, ([], [0], range(160), range(1, 160)))
-    assert -1 <= (alone.bits - strangers.bits).item() < 1
+    alone, near, far, unrelated = map(after, ([], [0], range(160), range(1, 160)))
+    assert -1 <= (alone.bits - unrelated.bits).item() < 1
     assert (alone.bits - far.bits).item() > 0.5 * (alone.bits - near.bits).item() > 20
-    assert (near.by_distance.argmax(), far.by_distance.argmax()) == (8, 15)
+    assert (near.saved_by_distance.argmax(), far.saved_by_distance.argmax()) == (8, 15)

@@ -1,4 +1,4 @@
-"""The pages, in a real browser at a phone's width."""
+"""The pages of folders and comparisons work in a real browser at a phone's width."""
 
 import shutil
 from collections import Counter
@@ -18,11 +18,12 @@ ROWS = [
     r | {"id": f'"><b>{i}', "text": f"{MARKUP}\n{r['text']}", "site": f"<b>{i % 3 // 2}{'x' * 90}"}
     for i, r in enumerate(topical(120))
 ]
-HOW = {"tokenizer": "bytes", "chunk_size": 2048}
+OPTIONS = {"tokenizer": "bytes", "chunk_size": 2048}
 
 
 @pytest.fixture(scope="module")
 def opened():
+    """Return a function that loads a page, opens its first chunk, and checks that text is inert."""
     from playwright.sync_api import sync_playwright
 
     with sync_playwright() as playwright:
@@ -44,9 +45,9 @@ def opened():
 
 
 @pytest.mark.parametrize("sweep", [None, {"effort": [0.5, 1, 2]}], ids=str)
-def test_a_comparison_shows_every_contender(tmp_path, opened, sweep):
+def test_a_comparison_page_shows_every_configuration(tmp_path, opened, sweep):
     named = {"<b>one": "bm25", "a long name " * 9: "bm25,threshold=0.2"}
-    path, options = tmp_path / "a.html", {"retrievers": named, "topic_field": "topic", **HOW}
+    path, options = tmp_path / "a.html", {"retrievers": named, "topic_field": "topic", **OPTIONS}
     result = defrag.compare(ROWS, html=path, sweep=sweep, **options)
     with pytest.raises(defrag.DefragError, match="--overwrite"):
         defrag.compare(ROWS, html=path, **options)
@@ -63,8 +64,8 @@ def test_a_comparison_shows_every_contender(tmp_path, opened, sweep):
         assert any(a[at] + a[size] <= b[at] or b[at] + b[size] <= a[at] for at, size in sides)
 
 
-def test_a_folders_page_is_about_the_folder_itself(pack, tmp_path, opened):
-    folder = pack(ROWS, keep_field="site", **HOW)
+def test_a_folders_page_shows_its_own_fields_chunks_and_boilerplate(pack, tmp_path, opened):
+    folder = pack(ROWS, keep_field="site", **OPTIONS)
     cli("report", folder.path, "--html", path := tmp_path / "a.html")
     page, chunk = opened(path)
     tokens = Counter()

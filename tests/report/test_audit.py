@@ -1,3 +1,5 @@
+"""`verify` accepts valid folders and names each kind of damage, and `trace` finds documents."""
+
 import json
 import shutil
 import subprocess
@@ -16,7 +18,7 @@ from defrag.support.files import describe_file
 
 @pytest.fixture
 def folder(pack, corpus, tmp_path):
-    """Several shards, and documents in several pieces."""
+    """Return the path of a folder with several shards, whose documents are cut into fragments."""
     return defrag.shuffle(pack(corpus, 300), tmp_path / "folder", shard_chunks=300).path
 
 
@@ -26,20 +28,20 @@ def edit_manifest(folder, change):
     (folder / "manifest.json").write_text(json.dumps(manifest))
 
 
-def resign(path):
-    """As a faulty writer would leave it: wrong, under a right checksum."""
+def update_checksum(path):
+    """Record a changed file's checksum in the manifest, as a faulty writer would have done."""
     edit_manifest(
         path.parent, lambda manifest: manifest["files"].update({path.name: describe_file(path)})
     )
 
 
-def flip(path):
+def flip_one_bit(path):
     data = bytearray(path.read_bytes())
     data[130] ^= 1
     path.write_bytes(data)
 
 
-def test_a_sound_folder_passes(folder, corpus, pack):
+def test_a_valid_folder_passes(folder, corpus, pack):
     assert "once and unchanged" in cli("verify", folder, corpus).stdout
     assert defrag.verify(pack(corpus, 2048, exact=True, drop_last=True), corpus)["against_inputs"]
     rows = [{"prompt": "p", "completion": "c" * n} for n in (3, 9, 30)]
@@ -47,7 +49,7 @@ def test_a_sound_folder_passes(folder, corpus, pack):
 
 
 def test_damaged_missing_and_swapped_files_are_named(folder):
-    flip(folder / "chunks-00002.npy")
+    flip_one_bit(folder / "chunks-00002.npy")
     (folder / "spans-00000.parquet").write_bytes((folder / "spans-00000.parquet").read_bytes()[:-9])
     (folder / "spans-00001.parquet").unlink()
     shutil.copy(folder / "chunks-00000.npy", folder / "chunks-00001.npy")
@@ -64,7 +66,7 @@ def test_damaged_missing_and_swapped_files_are_named(folder):
 @pytest.mark.parametrize(
     ("moved", "message"), [(True, r"document \d+.* (repeated|missing)"), (False, "spans overlap")]
 )
-def test_a_repeated_span_is_found_under_a_right_checksum(folder, moved, message):
+def test_a_repeated_span_is_found_although_the_checksum_matches(folder, moved, message):
     table = pq.read_table(path := folder / "spans-00000.parquet")
     rows = table.to_pylist()
     a, b = [row for row in rows if row["length"] == 300][:2]
@@ -73,21 +75,31 @@ def test_a_repeated_span_is_found_under_a_right_checksum(folder, moved, message)
     else:
         rows.insert(0, rows[0])
     pq.write_table(pa.Table.from_pylist(rows, table.schema), path)
-    resign(path)
+    update_checksum(path)
     with pytest.raises(DefragError, match=message):
         defrag.verify(folder)
 
 
-def test_inputs_expose_a_changed_token_and_another_corpus(folder, corpus, records, tmp_path):
+def test_verifying_against_inputs_finds_a_changed_token_and_a_different_corpus(
+    folder, corpus, records, tmp_path
+):
     with pytest.raises(DefragError, match="599 records"):
         defrag.verify(folder, records[:-1])
-    flip(folder / "chunks-00000.npy")
-    resign(folder / "chunks-00000.npy")
+    flip_one_bit(folder / "chunks-00000.npy")
+    update_checksum(folder / "chunks-00000.npy")
     defrag.verify(folder)
     with pytest.raises(
         DefragError, match=f"line {load(folder)[1][0]['line']}: document .* other tokens"
     ):
         defrag.verify(folder, corpus)
+
+
+def test_further_columns_in_the_table_of_dropped_records_are_ignored(pack, records):
+    path = pack(records, min_tokens=300).path / "left-out.parquet"
+    table = pq.read_table(path)
+    pq.write_table(table.append_column("extra", pa.array([b"0" * 16] * len(table))), path)
+    update_checksum(path)
+    assert defrag.verify(path.parent, records)["against_inputs"]
 
 
 @pytest.mark.parametrize(
@@ -111,7 +123,7 @@ def test_a_pickled_array_is_never_loaded(folder):
         defrag.PackedFolder(folder)[0]
 
 
-def test_trace_goes_both_ways(pack, tmp_path):
+def test_trace_leads_from_a_document_to_its_chunks_and_back(pack, tmp_path):
     files = [
         write(tmp_path / "a.jsonl", jsonl([{"id": "x", "text": "a"}])),
         write(tmp_path / "b.jsonl", "\n" + jsonl([{"id": "y", "text": "b" * 20}])),
@@ -127,7 +139,7 @@ def test_trace_goes_both_ways(pack, tmp_path):
         folder.trace(id="z")
 
 
-def test_a_folder_of_format_1_opens_whole(tmp_path):
+def test_a_folder_from_the_first_release_can_be_verified_shuffled_and_traced(tmp_path):
     """The fixtures were written by the first release. Never write them again."""
     plain, tuning = FIXTURES / "format-1", FIXTURES / "format-1-targets"
     assert defrag.verify(plain, [{"text": text} for text in TEXTS]) and defrag.verify(tuning)

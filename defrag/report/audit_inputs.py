@@ -1,0 +1,306 @@
+"""This module is the audit's last step: it checks a folder's documents against the inputs.
+
+`defrag.report.audit` has summarized each document of the folder as a length and a digest. Here the
+inputs are read and tokenized again, and must give the same. The `tokenizers` library itself does
+the tokenizing, so that the fast back end which `pack` used is audited too.
+"""
+
+import json
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from defrag.documents.buffer import span_digests
+from defrag.folder import manifest
+from defrag.folder.reader import StoredFolder
+from defrag.options import ReadOptions, Settings, TokenizeOptions
+from defrag.read.inputs import Inputs, find_sources
+from defrag.read.records import MAX_RECORD_BYTES, Rows, by_columns
+from defrag.read.sources import Share, Source, bundled, shared_out
+from defrag.support.arrays import Array
+from defrag.support.errors import DefragError
+from defrag.support.files import load_array, save_array
+from defrag.support.workers import Workers
+from defrag.tokenize.blocks import Tokenizing
+from defrag.tokenize.documents import Documents
+from defrag.tokenize.load import stored_tokenizer
+
+#: What a packed folder says about one record.
+SUMMARY_DTYPE = np.dtype(
+    [
+        # The length of its document, or 0 if the folder has no spans of it.
+        ("length", np.int64),
+        # The sum of the hashes of the (position, token) pairs that are placed in chunks.
+        ("digest", np.uint64),
+        # If left-out.parquet lists the record, one more than the tokens stated there. Otherwise 0.
+        ("listed", np.int64),
+    ]
+)
+
+# These options decide which tokens a record has, so the audit uses the folder's values for them.
+_READING_OPTIONS = {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__, "where"}
+
+
+@dataclass(frozen=True)
+class DocumentSummaries:
+    """Scratch files with a row of SUMMARY_DTYPE for each record that a folder was packed from."""
+
+    directory: Path
+    record_count: int
+    #: Each file holds one partition of so many consecutive records.
+    partition_size: int
+
+    @property
+    def partition_count(self) -> int:
+        return (self.record_count + self.partition_size - 1) // self.partition_size
+
+    def save(self, partition: int, rows: Array) -> None:
+        save_array(self._get_path(partition), rows)
+
+    def load(self, first_doc: int, stop_doc: int) -> Array:
+        """Return the rows from `first_doc` up to `stop_doc`, or fewer if the records end before."""
+        first_partition = first_doc // self.partition_size
+        stop_partition = (stop_doc + self.partition_size - 1) // self.partition_size
+        parts = [np.zeros(0, SUMMARY_DTYPE)]
+        for partition in range(first_partition, min(stop_partition, self.partition_count)):
+            rows = load_array(self._get_path(partition))
+            partition_start = partition * self.partition_size
+            parts.append(rows[max(first_doc - partition_start, 0) : stop_doc - partition_start])
+        return np.concatenate(parts)
+
+    def _get_path(self, partition: int) -> Path:
+        return self.directory / f"documents-{partition}.npy"
+
+
+class _BlockSize(NamedTuple):
+    """The number of records in one block. These sort in the order of the input."""
+
+    source_number: int
+    block_number: int
+    records: int
+
+
+class _BlockFault(NamedTuple):
+    """What is wrong in the block that begins with `first_doc`. These sort in the input's order."""
+
+    first_doc: int
+    message: str
+
+
+class _ShareCheck(NamedTuple):
+    """What one task found in its share of the blocks."""
+
+    #: The "documents" and "tokens" that the folder lacks, presumably as the other split has them.
+    other_split: Counter[str]
+    #: The first fault, at which the task stopped.
+    fault: _BlockFault | None
+
+
+def check_inputs(
+    folder: StoredFolder, inputs: Inputs, summaries: DocumentSummaries, workers: Workers
+) -> None:
+    """Raise a DefragError unless the inputs give exactly the documents that `summaries` describes."""
+    tokenizing = _load_block_checker(folder).tokenizing
+    reading = tokenizing.tokenizer.reading(tokenizing.settings, Path(str(folder.path)))
+    scratch = summaries.directory
+    repacks = _numbers_packed_inputs_as_their_files(folder.manifest)
+    sources = bundled(
+        find_sources(inputs, reading, scratch, repacks=repacks, audits=True, workers=workers)
+    )
+
+    # Records are counted first, so that each task knows its documents' numbers. That costs little
+    # beside tokenizing.
+    first_docs, record_count = _number_blocks(sources, scratch, workers)
+    with shared_out(sources, workers, scratch) as shares:
+        tasks = [(folder, summaries, first_docs[source], share) for source, share in shares]
+        checks = workers.run("checking inputs", _check_share, tasks)
+
+    faults = [check.fault for check in checks if check.fault is not None]
+    if faults:
+        # The earliest in the input is reported, whichever task found it.
+        raise DefragError(min(faults).message)
+    if record_count != summaries.record_count:
+        raise DefragError(
+            f"the inputs have {record_count:,} records, but the folder was packed from "
+            f"{summaries.record_count:,}"
+        )
+    if not folder.is_validation:
+        _check_held_out_totals(folder, checks)
+
+
+# OLDER RELEASES
+def _numbers_packed_inputs_as_their_files(folder_manifest: manifest.Manifest) -> bool:
+    """Return whether a packed input, with its validation folder, stood for the files that it holds.
+
+    A manifest without "ties" comes from a release that numbered the records of each input
+    separately, even those of a folder and its validation folder.
+    """
+    return "ties" in folder_manifest
+
+
+def _number_blocks(
+    sources: Sequence[Source], scratch: Path, workers: Workers
+) -> tuple[list[dict[int, int]], int]:
+    """Return the number of each block's first record, as [source][block], and the total of records."""
+    with shared_out(sources, workers, scratch) as shares:
+        sizes_by_task = workers.run("counting", _count_records, shares)
+    first_docs: list[dict[int, int]] = [{} for _ in sources]
+    record_count = 0
+    for size in sorted(size for sizes in sizes_by_task for size in sizes):
+        first_docs[size.source_number][size.block_number] = record_count
+        record_count += size.records
+    return first_docs, record_count
+
+
+def _count_records(source_number: int, share: Share) -> list[_BlockSize]:
+    """Count the records in each block of one task's share of a source."""
+    sizes = []
+    for block_number, read_block in share:
+        records = len(by_columns(read_block, MAX_RECORD_BYTES).lines)
+        sizes.append(_BlockSize(source_number, block_number, records))
+    return sizes
+
+
+def _check_share(
+    folder: StoredFolder, summaries: DocumentSummaries, first_docs: dict[int, int], share: Share
+) -> _ShareCheck:
+    """Check one task's blocks, up to the first fault. `first_docs` has each block's first document."""
+    other_split = Counter[str]()
+    for block_number, read_block in share:
+        first_doc = first_docs[block_number]
+        checker = _load_block_checker(folder)
+        message = checker.find_fault(read_block(), first_doc, summaries, other_split)
+        if message is not None:
+            return _ShareCheck(other_split, _BlockFault(first_doc, message))
+    return _ShareCheck(other_split, None)
+
+
+def _check_held_out_totals(folder: StoredFolder, checks: list[_ShareCheck]) -> None:
+    """Check that a training folder lacks just as many documents and tokens as it says it held out."""
+    lacking = Counter[str]()
+    for check in checks:
+        lacking.update(check.other_split)
+    held_out: Mapping[str, object] = folder.manifest["report"].get("validation") or {}
+    if any(count != held_out.get(name, 0) for name, count in lacking.items()):
+        raise DefragError(
+            f"the folder lacks {lacking['documents']:,} documents with {lacking['tokens']:,} "
+            "tokens, which is not what it held out; was it repacked from others?"
+        )
+
+
+@lru_cache(maxsize=1)
+def _load_block_checker(folder: StoredFolder) -> "_BlockChecker":
+    """Return the folder's checker. It is cached, so that a process loads the tokenizer only once."""
+    return _BlockChecker(folder)
+
+
+class _BlockChecker:
+    """Tokenizes blocks of records with a folder's settings, and compares them with its documents."""
+
+    def __init__(self, folder: StoredFolder) -> None:
+        self._manifest = folder.manifest
+        recorded = folder.manifest["settings"]
+        options = {name: recorded[name] for name in recorded.keys() & _READING_OPTIONS}
+        settings = Settings.of(folder.chunk_size, options)
+        tokenizer = stored_tokenizer(folder.location, folder.layout["tokenizer"])
+        tokenizer.trusts_fast = False
+        self.tokenizing = Tokenizing(tokenizer, settings, audits=True)
+
+        dropped = np.array(folder.manifest["ledger"]["spans_left_out"], np.int64).reshape(-1, 3)
+        #: The spans that the ledger drops, sorted by document, in the rows doc, start and length.
+        self._dropped_spans = dropped[np.argsort(dropped[:, 0])].T.copy()
+        self._set_aside_docs = _read_set_aside_docs(folder)
+
+    def find_fault(
+        self, block: Rows, first_doc: int, summaries: DocumentSummaries, other_split: Counter[str]
+    ) -> str | None:
+        """Return a message about the block's first record that the folder has wrong, or None.
+
+        `first_doc` is the number of the block's first record. If the folder is one of two splits,
+        the "documents" and "tokens" that it lacks are no fault, and are added to `other_split`.
+        """
+        documents, _ = self.tokenizing.documents(block, {})
+        stop_doc = first_doc + len(block.lines)
+        summary = summaries.load(first_doc, stop_doc)
+        # This becomes the number of tokens that the folder should account for in its spans.
+        lengths = documents.lengths.copy()
+        if len(summary) < len(lengths):
+            place = block.place(len(summary))
+            return f"{place}: the folder was packed from only {summaries.record_count:,} records"
+
+        set_aside = self._set_aside_docs[_find_range(self._set_aside_docs, first_doc, stop_doc)]
+        lengths[set_aside - first_doc] = 0
+
+        is_listed = summary["listed"] > 0
+        is_listed_wrongly = is_listed & (summary["listed"] != lengths + 1)
+        if is_listed_wrongly.any():
+            place = block.place(int(is_listed_wrongly.argmax()))
+            return f"{place}: it has other tokens than {manifest.LEFT_OUT} says"
+        lengths[is_listed] = 0
+
+        if "split" in self._manifest:
+            is_elsewhere = (summary["length"] == 0) & (lengths > 0)
+            other_split["documents"] += int(is_elsewhere.sum())
+            other_split["tokens"] += int(lengths[is_elsewhere].sum())
+            lengths[is_elsewhere] = 0
+
+        is_wrong = lengths != summary["length"]
+        if not is_wrong.any():
+            digests = self._digest_placed_tokens(documents, lengths, first_doc, stop_doc)
+            is_wrong = digests != summary["digest"]
+        if not is_wrong.any():
+            return None
+        row = int(is_wrong.argmax())
+        return self._describe_mismatch(block, row, first_doc, is_absent=summary["length"][row] == 0)
+
+    def _digest_placed_tokens(
+        self, documents: Documents, lengths: Array, first_doc: int, stop_doc: int
+    ) -> Array:
+        """Return the digest of each document's first `lengths` tokens, less its dropped spans."""
+        targets = None if documents.targets is None else documents.targets.view(np.uint8)
+        origins = documents.offsets[:-1].copy()
+        digests = span_digests(documents.tokens, targets, origins, np.zeros_like(lengths), lengths)
+
+        in_block = _find_range(self._dropped_spans[0], first_doc, stop_doc)
+        dropped_docs, dropped_starts, dropped_lengths = self._dropped_spans[:, in_block].copy()
+        rows = dropped_docs - first_doc
+        dropped_origins = origins[rows] + dropped_starts
+        dropped_digests = span_digests(
+            documents.tokens, targets, dropped_origins, dropped_starts, dropped_lengths
+        )
+        np.subtract.at(digests, rows, dropped_digests)
+        return digests
+
+    def _describe_mismatch(self, block: Rows, row: int, first_doc: int, *, is_absent: bool) -> str:
+        """Word the fault of a record whose tokens differ from the folder's, or are absent there."""
+        packed_inputs = [entry["name"] for entry in self._manifest["inputs"] if "packed" in entry]
+        if is_absent and packed_inputs and not block.is_packed:
+            # The folder that this one was repacked from may have dropped the record.
+            return (
+                f"{block.place(row)}: it is not in the folder, which was repacked: verify that "
+                f"against {packed_inputs[0]}"
+            )
+        return f"{block.place(row)}: document {first_doc + row} has other tokens in the folder"
+
+
+def _read_set_aside_docs(folder: StoredFolder) -> Array:
+    """Return the sorted numbers of the bad records that `pack` set aside.
+
+    The audit cannot find all of them itself, since some are bad in a field that it does not read.
+    """
+    if manifest.SET_ASIDE not in folder.manifest["files"]:
+        return np.zeros(0, np.int64)
+    with folder.checked_file(manifest.SET_ASIDE).open("rb") as file:
+        docs = [json.loads(line)["doc"] for line in file]
+    return np.sort(np.array(docs, np.int64))
+
+
+def _find_range(sorted_docs: Array, first_doc: int, stop_doc: int) -> slice:
+    """Return the slice of `sorted_docs` whose values are at least `first_doc` and below `stop_doc`."""
+    first, stop = sorted_docs.searchsorted([first_doc, stop_doc])
+    return slice(first, stop)
