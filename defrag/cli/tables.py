@@ -274,3 +274,4 @@ export = format_export
 removed = format_removal
 trial = format_trial
 estimated = format_dry_run
+# mypy: implicit-reexport

@@ -24,10 +24,10 @@ from defrag.experiments.forecast import Forecast
 from defrag.experiments.measures import Labels, compute_cache_bits, measure_repetition
 from defrag.experiments.results import (
     AttentionFigures,
+    ComparedPacking,
     Estimate,
     MatchedFigures,
     NetRelatedness,
-    PackingFigures,
     Relatedness,
     average_over_seeds,
     estimate_ratio,
@@ -115,14 +115,14 @@ class Evaluator:
         tokenizer_name: str,
         *,
         progress: bool,
-    ) -> tuple[list[PackingFigures], dict[str, Array]]:
+    ) -> tuple[list[ComparedPacking], dict[str, Array]]:
         """Return each configuration's figures as means over the seeds, and its first seed's plan.
 
         Random packing must be the first configuration, since the others are measured against it.
         Only the first seed is timed.
         """
         first_name = next(iter(configurations))
-        figures_by_name: dict[str, list[PackingFigures]] = {name: [] for name in configurations}
+        figures_by_name: dict[str, list[ComparedPacking]] = {name: [] for name in configurations}
         first_plans: dict[str, Array] = {}
         first_seconds: dict[str, float] = {}
         runs = [(seed, name) for seed in seeds for name in configurations]
@@ -160,7 +160,7 @@ class Evaluator:
 
     def _measure_plan(
         self, name: str, packer: Packer, plan: Array, seconds: float, tokenizer_name: str
-    ) -> PackingFigures:
+    ) -> ComparedPacking:
         """Return all figures of the plan that `packer` made. The rank and swept value stay empty."""
         rng = random_stream(packer.options["seed"], "chance")
         shuffled_plan = _shuffle_fragments(plan, rng)

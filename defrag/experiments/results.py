@@ -107,7 +107,7 @@ class TokenMetrics(TypedDict):
     ]
 
 
-class PackingFigures(Shape, TokenMetrics):
+class ComparedPacking(Shape, TokenMetrics):
     """All that was measured for one configuration."""
 
     name: Annotated[str, "The name gives the configuration's strategy and retriever."]
@@ -192,7 +192,8 @@ class Comparison(TypedDict):
     tokens: Annotated[int, "The sample has this many tokens."]
     sampled: Annotated[bool, "This is true if the sample holds only a part of the records."]
     packings: Annotated[
-        list[PackingFigures], "Random packing and best fit come first, and then each configuration."
+        list[ComparedPacking],
+        "Random packing and best fit come first, and then each configuration.",
     ]
     context_gain: Annotated[
         ContextGain | None, "If a model was given, these are its losses under each packing."

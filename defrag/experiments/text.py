@@ -22,7 +22,7 @@ from defrag.report.text import (
 from defrag.support.errors import printable
 
 if TYPE_CHECKING:
-    from defrag.experiments.results import Comparison, ContextGain, Estimate, PackingFigures
+    from defrag.experiments.results import ComparedPacking, Comparison, ContextGain, Estimate
 
 # Names are shortened so that a table fits the terminal, but never below this length.
 _MIN_NAME_LENGTH = 8
@@ -106,7 +106,7 @@ def build_comparison_tables(result: "Comparison") -> dict[str, Table]:
     return tables
 
 
-def label_packing(packing: "PackingFigures", all_packings: list["PackingFigures"]) -> str:
+def label_packing(packing: "ComparedPacking", all_packings: list["ComparedPacking"]) -> str:
     """Return a packing's label in tables and plots. A star marks one that was given the links.
 
     If every packing with a retriever has the default strategy, "related (bm25)" becomes "bm25".
@@ -120,7 +120,7 @@ def label_packing(packing: "PackingFigures", all_packings: list["PackingFigures"
     return label
 
 
-def _collect_figures(packing: "PackingFigures", attention: str) -> dict[str, Any]:
+def _collect_figures(packing: "ComparedPacking", attention: str) -> dict[str, Any]:
     """Return a packing's value for each column of the two main tables: a number, Estimate or None."""
     as_packed = packing["attention"][attention]
     matched_net = packing["matched"]["net"]
@@ -213,7 +213,7 @@ def _fit_to_terminal(table: Table) -> Table:
     return table._replace(rows=rows)
 
 
-def _build_csv_row(result: "Comparison", packing: "PackingFigures") -> dict[str, object]:
+def _build_csv_row(result: "Comparison", packing: "ComparedPacking") -> dict[str, object]:
     """Return one packing's values by column. An estimate takes four columns."""
     row: dict[str, object] = {"contender": packing["name"]}
     if result["sweep"]:

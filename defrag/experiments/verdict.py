@@ -12,10 +12,10 @@ from typing import NamedTuple
 from defrag.documents.buffer import Buffer
 from defrag.experiments.configurations import BASELINES, Sweep, format_pack_flags
 from defrag.experiments.results import (
+    ComparedPacking,
     Comparison,
     ContextGainRow,
     Estimate,
-    PackingFigures,
     Relatedness,
 )
 from defrag.folder.context import short_context_notes
@@ -49,7 +49,7 @@ class _PayingTest(NamedTuple):
     minimum: float
 
 
-def rank_packings(packings: list[PackingFigures]) -> str:
+def rank_packings(packings: list[ComparedPacking]) -> str:
     """Fill in the "rank" of each packing, and return the name of the figure that gave the ranks.
 
     The baselines get no rank. Nor does a packing that was given the links, as it would judge itself.
@@ -163,16 +163,16 @@ def get_ranking_figures(raw: Relatedness, net: Relatedness) -> dict[str, Estimat
     return figures
 
 
-def get_matched_figures(packing: PackingFigures) -> dict[str, Estimate]:
+def get_matched_figures(packing: ComparedPacking) -> dict[str, Estimate]:
     """Return a packing's ranking figures with its best pairs as groups, the most telling first."""
     return get_ranking_figures(packing["matched"], packing["matched"]["net"])
 
 
-def _find_packing(result: Comparison, name: str) -> PackingFigures:
+def _find_packing(result: Comparison, name: str) -> ComparedPacking:
     return next(packing for packing in result["packings"] if packing["name"] == name)
 
 
-def _find_model_row(result: Comparison, packing: PackingFigures) -> ContextGainRow | None:
+def _find_model_row(result: Comparison, packing: ComparedPacking) -> ContextGainRow | None:
     """Return the model's figures for this packing under the default attention, if it has any."""
     if not result["context_gain"]:
         return None
@@ -182,7 +182,7 @@ def _find_model_row(result: Comparison, packing: PackingFigures) -> ContextGainR
     return None
 
 
-def _collect_evidence(result: Comparison, packing: PackingFigures) -> dict[str, Estimate]:
+def _collect_evidence(result: Comparison, packing: ComparedPacking) -> dict[str, Estimate]:
     """Return a packing's figures by name, the most telling first: context gain, then the matched."""
     evidence = {}
     model_row = _find_model_row(result, packing)
@@ -191,7 +191,7 @@ def _collect_evidence(result: Comparison, packing: PackingFigures) -> dict[str, 
     return evidence | get_matched_figures(packing)
 
 
-def _list_candidates(result: Comparison) -> list[PackingFigures]:
+def _list_candidates(result: Comparison) -> list[ComparedPacking]:
     """Return the packings that may beat the baselines.
 
     One that was given the links it is scored on takes part only if a model judges, or if there are
@@ -204,7 +204,7 @@ def _list_candidates(result: Comparison) -> list[PackingFigures]:
     return without_links
 
 
-def _pays(result: Comparison, packing: PackingFigures, test: _PayingTest) -> bool:
+def _pays(result: Comparison, packing: ComparedPacking, test: _PayingTest) -> bool:
     """Return whether a packing is clearly better than showing each document alone."""
     mode = result["default_attention"]
     gain = _collect_evidence(result, packing).get(test.figure_name)
@@ -218,7 +218,7 @@ def _pays(result: Comparison, packing: PackingFigures, test: _PayingTest) -> boo
 
 
 def _choose_among_paying(
-    result: Comparison, paying: list[PackingFigures], test: _PayingTest
+    result: Comparison, paying: list[ComparedPacking], test: _PayingTest
 ) -> tuple[str, list[str]]:
     """Return the name of the best packing by the most telling figure, and sentences about its lead."""
     mode = result["default_attention"]
@@ -252,7 +252,7 @@ def _choose_among_paying(
 
 
 def _explain_why_none_pays(
-    result: Comparison, candidates: list[PackingFigures], test: _PayingTest
+    result: Comparison, candidates: list[ComparedPacking], test: _PayingTest
 ) -> list[str]:
     """Return the sentences of a verdict in which a baseline wins."""
     mode = result["default_attention"]
@@ -269,7 +269,7 @@ def _explain_why_none_pays(
     return lines
 
 
-def _list_caveats(result: Comparison, winner: PackingFigures) -> list[str]:
+def _list_caveats(result: Comparison, winner: ComparedPacking) -> list[str]:
     """Return sentences on packings that were given the links, on short contexts, and on sampling."""
     lines = []
     for packing in result["packings"]:
@@ -288,7 +288,7 @@ def _list_caveats(result: Comparison, winner: PackingFigures) -> list[str]:
     return lines
 
 
-def _describe_evidence(result: Comparison, packing: PackingFigures) -> str:
+def _describe_evidence(result: Comparison, packing: ComparedPacking) -> str:
     """Return a sentence with each of a packing's figures, its interval and its unit."""
     parts = []
     for name, figure in _collect_evidence(result, packing).items():
@@ -298,7 +298,7 @@ def _describe_evidence(result: Comparison, packing: PackingFigures) -> str:
     return f"{packing['name']}, with 95% intervals: {'; '.join(parts)}."
 
 
-def _suggest_threshold(packing: PackingFigures, attention: str) -> float | None:
+def _suggest_threshold(packing: ComparedPacking, attention: str) -> float | None:
     """Return the matched threshold if the packing's own is fixed and clearly worse, or else None."""
     matched = packing["matched"]
     if packing["by_chance"] or not matched["threshold"]:

@@ -42,6 +42,8 @@ _DOCUMENTS_IN_A_PART = 1 << 19
 _BATCHES_PER_SCATTER = 16
 # An error message names at most so many faulty files.
 _MAX_FAULTS_NAMED = 8
+# A shard has at most one file of each of these kinds. Of the last two, only checksums are checked.
+_SHARD_FILE_KINDS = ("chunks", "spans", "targets", "index", "hashes")
 
 # These are the kinds of claim that a folder makes about a document's tokens.
 _PLACED = 0  # A span in a chunk holds them.
@@ -211,8 +213,7 @@ def _batch_files(
         for shard_numbers in loads(folder.shard_bytes(), worker_count):
             batch = []
             for number in shard_numbers:
-                kinds = ("chunks", "spans", "targets", "index")
-                possible_names = [manifest.shard_file(kind, number) for kind in kinds]
+                possible_names = [manifest.shard_file(kind, number) for kind in _SHARD_FILE_KINDS]
                 names = [name for name in possible_names if name in listed_files]
                 batch.append(_FileSet(names, number))
                 batched_names.update(names)
