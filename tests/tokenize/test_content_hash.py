@@ -1,13 +1,12 @@
 """The content hash of each kind of record. Folders store it, so these values must never change."""
 
-import json
 from dataclasses import replace
 
 import pyarrow as pa
 import pytest
 import xxhash
+from byte_level_bpe import save_tokenizer
 from support import EOS, TEXTS, jsonl, write
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
 
 from defrag.documents.buffer import CONTENT_HASH, OWN_ID
 from defrag.documents.store import Block
@@ -52,19 +51,8 @@ def digests(texts):
 @pytest.fixture(scope="module")
 def byte_level(tmp_path_factory):
     """A byte-level BPE tokenizer with a few merges, which starts each text with a BOS."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
     merges = [("t", "h"), ("th", "e"), ("e", "r")]
-    tokens = [*alphabet, *map("".join, merges)]
-    built = Tokenizer(models.BPE({token: i for i, token in enumerate(tokens)}, merges))
-    built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    built.decoder = decoders.ByteLevel()
-    built.add_special_tokens(["<s>", "</s>", "<|turn|>"])
-    special = [("<s>", built.token_to_id("<s>"))]
-    built.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=special)
-    folder = tmp_path_factory.mktemp("byte_level")
-    write(folder / "tokenizer.json", built.to_str())
-    write(folder / "tokenizer_config.json", json.dumps({"bos_token": "<s>", "eos_token": "</s>"}))
-    return folder
+    return save_tokenizer(tmp_path_factory.mktemp("byte_level"), merges=merges)
 
 
 @pytest.fixture(scope="module")
@@ -210,9 +198,10 @@ def test_truncation_does_not_change_the_hash(chat):
 def test_token_ids_have_the_hash_of_their_text(byte_level, monkeypatch, window, bos):
     monkeypatch.setattr(content_hash, "_TOKENS_DECODED_AT_ONCE", window)
     texts = [*TEXTS, "a", "the", "a<|turn|>b"]
-    reference = Tokenizer.from_file(str(byte_level / "tokenizer.json"))
-    bare = [reference.encode(text, add_special_tokens=False).ids for text in texts]
-    marked = [reference.encode(text + "</s>").ids for text in texts]
+    tokenizer = block_tokenizer_with(byte_level).tokenizer
+    encode = tokenizer.reference_backend(special_as_text=False)
+    bare = [encode([text]).ids.tolist() for text in texts]
+    marked = [[tokenizer.bos_id, *ids, tokenizer.eos_id] for ids in bare]
     for ids in (bare, marked):
         for columns in ({"input_ids": ids}, {"input_ids": ids, "labels": ids}):
             found = hashes(pa.table(columns), byte_level, bos=bos, on_error="skip")

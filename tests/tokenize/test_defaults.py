@@ -1,47 +1,27 @@
 """With no option set, documents look as the tokenizer's model expects, or the run is refused."""
 
-import json
 import shutil
 
 import pytest
+from byte_level_bpe import BOS, BYTE_BY_ID, END, TURN, save_tokenizer
 from support import assert_holds, byte_ids, cli, jsonl, unpack, write
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from tokenizers import Tokenizer
 
 import defrag
 from defrag import DefragError
 from defrag.read.record_layout import turn_mark
 
-BOS, END, TURN = "<s>", "</s>", "<|turn|>"
-
-
-def saved(folder, single=f"{BOS} $A", **config):
-    """Save a byte-level tokenizer in a folder. By default it starts a text with a BOS, as Llama does."""
-    alphabet = sorted(pre_tokenizers.ByteLevel.alphabet())
-    built = Tokenizer(models.BPE({letter: i for i, letter in enumerate(alphabet)}, []))
-    built.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    built.decoder = decoders.ByteLevel()
-    built.add_special_tokens(special := [BOS, END, TURN, "<unk>"])
-    ids = [(token, built.token_to_id(token)) for token in special]
-    steps = [processors.ByteLevel(), processors.TemplateProcessing(single, special_tokens=ids)]
-    built.post_processor = processors.Sequence(steps)
-    write(folder / "tokenizer.json", built.to_str())
-    write(
-        folder / "tokenizer_config.json", json.dumps({"bos_token": BOS, "eos_token": END} | config)
-    )
-    return folder
-
 
 @pytest.fixture(scope="module")
 def llama(tmp_path_factory):
-    return saved(tmp_path_factory.mktemp("llama"))
+    return save_tokenizer(tmp_path_factory.mktemp("llama"))
 
 
 def shown(folder):
     """Return a folder's documents as text, with each control token as B, E, T or U in braces."""
-    decoder = Tokenizer.from_file(str(folder.path / "tokenizer.json"))
     letters = dict(zip(range(256, 260), ("{B}", "{E}", "{T}", "{U}"), strict=True))
     documents = unpack(folder.path).values()
-    return ["".join(letters.get(t) or decoder.decode([t]) for t in ids) for ids in documents]
+    return ["".join(letters.get(t) or chr(BYTE_BY_ID[t]) for t in ids) for ids in documents]
 
 
 TEXTS = {
@@ -94,7 +74,9 @@ def test_each_record_layout_gets_its_bos_eos_and_control_tokens(
     ],
 )
 def test_bos_and_eos_come_from_the_tokenizers_files(pack, tmp_path, single, config, expected):
-    assert shown(pack(["a"], tokenizer=saved(tmp_path / "own", single, **config))) == [expected]
+    assert shown(pack(["a"], tokenizer=save_tokenizer(tmp_path / "own", single, **config))) == [
+        expected
+    ]
 
 
 @pytest.mark.full
@@ -163,7 +145,7 @@ def test_labels_and_every_mask_must_agree(pack):
 
 def test_a_tokenizer_that_starts_texts_with_several_tokens_needs_a_bos_option(pack, tmp_path):
     with pytest.raises(DefragError, match=r"several tokens.*--no-bos"):
-        pack(["a"], tokenizer=saved(tmp_path / "own", f"{TURN} {BOS} $A"))
+        pack(["a"], tokenizer=save_tokenizer(tmp_path / "own", f"{TURN} {BOS} $A"))
 
 
 def test_offline_an_uncached_configuration_is_not_taken_for_absent(
