@@ -26,7 +26,6 @@ from retrievers.kernels import (
     inline,
     inner,
     kernel,
-    made_of,
     over_rows,
     prefetch,
     read_only,
@@ -34,6 +33,7 @@ from retrievers.kernels import (
     signed,
     unsigned,
 )
+from retrievers.protocol import splice_fragments
 
 # Near-duplicates.
 SHINGLE_TOKENS = 5
@@ -398,7 +398,9 @@ class Boilerplate(NamedTuple):
         stops = np.sort(np.concatenate([self.starts, fragments.offsets[1:]]), kind="stable")
         stretch_counts = 1 + np.diff(self.starts.searchsorted(fragments.offsets))
         kept = ranges(offsets_of(stretch_counts)[rows], stretch_counts[rows])
-        return made_of(fragments, rows, starts[kept], (stops - starts)[kept], stretch_counts[rows])
+        return splice_fragments(
+            fragments, rows, starts[kept], (stops - starts)[kept], stretch_counts[rows]
+        )
 
     def tally(self, fragments: Fragments) -> dict[str, int]:
         """Count all tokens of boilerplate, and the tokens and occurrences of the largest passages.
