@@ -1,6 +1,8 @@
-"""Install all that the tests need into .venv, and run them. Arguments go to pytest.
+"""Install all that the tests need, and run them. Any arguments are passed on to pytest.
 
---quick needs neither torch nor downloads.
+The whole suite runs in .venv, with every extra. With --quick, the tests that need neither torch nor
+a download run in .venv-base, which holds only what `pip install .` gives a user. That includes a
+newer `tokenizers` than transformers allows, so the two runs check different versions of it.
 """
 
 import os
@@ -10,19 +12,23 @@ import venv
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
-PYTHON = ROOT / ".venv" / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 
 
 def run(*command):
-    if status := subprocess.run(command, cwd=ROOT).returncode:
+    status = subprocess.run(command, cwd=ROOT).returncode
+    if status != 0:
         sys.exit(status)
 
 
-if not PYTHON.exists():
-    venv.create(ROOT / ".venv", with_pip=True)
-pip = (PYTHON, "-m", "pip", "install", "--quiet")
 if "--quick" in sys.argv:
-    run(*pip, "pytest", "pytest-xdist", "hypothesis", "--editable", ".")
+    environment = ROOT / ".venv-base"
+    requirements = ["pytest", "pytest-xdist", "hypothesis", "--editable", "."]
 else:
-    run(*pip, "-r", "tests/requirements.txt", "--editable", ".[dense,torch,dask,delta,s3]")
-run(PYTHON, "-m", "pytest", "--numprocesses", "2", *sys.argv[1:])
+    environment = ROOT / ".venv"
+    requirements = ["-r", "tests/requirements.txt", "--editable", ".[dense,torch,dask,delta,s3]"]
+
+python = environment / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
+if not python.exists():
+    venv.create(environment, with_pip=True)
+run(python, "-m", "pip", "install", "--quiet", *requirements)
+run(python, "-m", "pytest", "--numprocesses", "2", *sys.argv[1:])

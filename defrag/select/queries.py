@@ -122,7 +122,10 @@ class Database:
 
     def load(self, name: str, paths: Sequence[Path]) -> None:
         """Create a table from the structured arrays in these files, of which there is at least one."""
-        batches = (_to_arrow(load_checked(path)) for path in paths)
+        # The files are checked first, because DuckDB would hide an error from within the stream.
+        for path in paths:
+            load_checked(path)
+        batches = (_to_arrow(load_array(path)) for path in paths)
         schema = _to_arrow(load_array(paths[0])[:0]).schema
         stream = _ArrowStream(pa.RecordBatchReader.from_batches(schema, batches))
         self._connection.from_arrow(stream).create(name)

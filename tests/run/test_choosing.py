@@ -46,7 +46,7 @@ def gone(folder):
 
 
 @pytest.mark.parametrize("form", ["jsonl", "csv", "parquet", "packed"])
-def test_a_filter_gives_the_same_in_every_format(pack, tmp_path, corpus, form):
+def test_a_filter_keeps_the_same_records_in_every_format(pack, tmp_path, corpus, form):
     path = tmp_path / f"a.{form}"
     if form == "csv":
         with path.open("w", newline="") as file:
@@ -150,7 +150,7 @@ def test_a_mix_is_by_tokens_and_a_larger_budget_keeps_a_smaller_ones_documents(p
 @pytest.mark.parametrize(
     "options", [{}, {"strategy": "random"}, {"exact": True, "drop_last": True}], ids=str
 )
-def test_repeats_never_share_a_chunk_and_are_taken_once_by_a_repack(
+def test_repeats_never_share_a_chunk_and_a_repack_reads_each_document_once(
     pack, tmp_path, corpus, options
 ):
     folder = pack(corpus, 512, budget="300k", max_repeats=3, **MIX, **options)
@@ -176,7 +176,7 @@ def test_a_set_is_drawn_whole_and_is_as_long_as_all_its_documents(pack, corpus):
     assert sum(n for n in lengths if n >= 1000) == pytest.approx(36_000, abs=800)
 
 
-def test_inputs_folders_and_partitions_have_shares(pack, tmp_path):
+def test_shares_can_name_inputs_folders_and_partitions(pack, tmp_path):
     for name, part in (
         ("web/lang=de", ROWS[:300]),
         ("web/lang=en", ROWS[300:600]),
@@ -204,7 +204,7 @@ def test_inputs_folders_and_partitions_have_shares(pack, tmp_path):
     assert thirds(web, where="lang = 'en'") == pytest.approx([0, 1, 0], abs=0.01)
 
 
-def test_the_budget_is_the_training_sides(pack, corpus):
+def test_the_budget_counts_only_training_tokens(pack, corpus):
     folder = pack(corpus, budget="50k", validation="20%", **MIX)
     assert folder.report()["ledger"]["tokens_placed"] == pytest.approx(50_000, abs=600)
     assert folder.report()["validation"]["tokens"] == pytest.approx(12_500, rel=0.3)
@@ -216,7 +216,7 @@ def jaccard(a, b):
     return len(a & b) / len(a | b)
 
 
-def test_a_document_goes_only_for_a_kept_one_that_it_matches(pack, tmp_path, corpus):
+def test_a_duplicate_is_dropped_only_for_a_kept_document_that_it_matches(pack, tmp_path, corpus):
     rng, letters = np.random.default_rng(0), list("abcdefghijklmnopqrstuvwxyz")
     line = "".join(rng.choice(letters, 2000))
     chain = [
@@ -246,7 +246,7 @@ def test_a_document_goes_only_for_a_kept_one_that_it_matches(pack, tmp_path, cor
     assert "left out: duplicate of doc 0" in cli("trace", folder.path, "--id", 1).stdout
 
 
-def test_a_folder_keeps_its_copy_and_a_filtered_document_takes_no_other_along(pack, tmp_path):
+def test_dedupe_prefers_the_packed_copy_and_ignores_filtered_documents(pack, tmp_path):
     old = pack(ROWS[:50])
     new = write(
         tmp_path / "new.jsonl", jsonl(row | {"id": f"new {row['id']}"} for row in ROWS[40:60])
@@ -347,7 +347,7 @@ def test_a_card_has_the_figures_and_no_paths_or_markup(pack, tmp_path):
     assert f"| too short | {len(short)} | {sum(short):,} |" in text and text.startswith("---\n")
 
 
-def test_a_dry_run_foretells_the_run_and_writes_nothing(pack, tmp_path):
+def test_a_dry_run_predicts_the_run_and_writes_nothing(pack, tmp_path):
     corpus = write(tmp_path / "a.jsonl", jsonl(ROWS))
     options = {"where": "ok", "max_tokens": 300, **MIX}
     found = defrag.estimate(corpus, tokenizer="bytes", chunk_size=256, **options)
@@ -372,7 +372,7 @@ def test_a_dry_run_foretells_the_run_and_writes_nothing(pack, tmp_path):
         ("counts['k'] > 1", "2"), ("'a' IN tags", "0"), ("n::INT = 9", "0"), ("", "012"),
     ],
 )  # fmt: skip
-def test_a_condition_means_what_it_says(pack, tmp_path, condition, kept):
+def test_where_conditions_select_the_expected_records(pack, tmp_path, condition, kept):
     columns = {
         "id": list("012"),
         "text": list("abc"),
@@ -388,7 +388,7 @@ def test_a_condition_means_what_it_says(pack, tmp_path, condition, kept):
     assert sorted(placed(pack(path, where=condition.replace("at", '"at"')).path)) == list(kept)
 
 
-def test_two_choices_of_one_file_are_joined_with_dedupe(pack, corpus):
+def test_two_selections_from_one_file_can_be_merged_with_dedupe(pack, corpus):
     parts = [
         pack(corpus, where=condition).path for condition in ("repo < 20", "repo BETWEEN 10 AND 29")
     ]

@@ -53,7 +53,7 @@ def test_a_run_that_was_taken_for_dead_publishes_and_deletes_nothing(pack, tmp_p
 
 DRIVER = """
 import os, time
-from defrag._support import workers
+from defrag.support import workers
 workers._MOST_THREADS = 1
 with workers.start_workers(2) as threads, threads.sized(lambda: 1 << 40) as pool:
     print(pool.run("", os.getpid, [()])[0], flush=True)

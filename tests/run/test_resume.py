@@ -136,7 +136,7 @@ def test_a_second_run_is_refused_and_ctrl_c_keeps_the_work(here, running, pack, 
 
 
 @pytest.mark.full
-def test_changes_are_named_and_never_mixed_in(here, running, pack):
+def test_a_changed_input_or_option_is_named_and_never_mixed_with_saved_work(here, running, pack):
     running.kill()
     running.wait()
     os.remove("hold")
@@ -149,7 +149,7 @@ def test_changes_are_named_and_never_mixed_in(here, running, pack):
 
 @pytest.mark.parametrize("most_bytes", [9_000, 60_000])  # fails in the token store, or in a shard
 @pytest.mark.full
-def test_a_disk_that_takes_no_more_is_an_error_that_resumes(here, pack, most_bytes):
+def test_a_full_disk_is_an_error_after_which_the_run_resumes(here, pack, most_bytes):
     import resource
 
     expected, flags = (
@@ -204,7 +204,7 @@ def test_a_change_redoes_only_the_stages_that_depend_on_it(here, pack, monkeypat
     assert data_files(defrag.pack("in", "out", **OPTIONS | change).path) == expected
 
 
-def test_a_mistake_after_a_stop_keeps_the_tokens(here, monkeypatch):
+def test_a_wrong_option_after_an_interruption_keeps_the_saved_tokens(here, monkeypatch):
     interrupted()
     monkeypatch.setattr(TOKENIZE, None)
     with pytest.raises(defrag.DefragError, match="no record has a value in the field 'topik'"):
@@ -232,7 +232,7 @@ def test_other_embeddings_never_resume_a_plan(here, pack, name):
     )
 
 
-def test_unfinished_work_of_another_version_is_not_taken_up(here, monkeypatch):
+def test_unfinished_work_of_another_version_is_not_resumed(here, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("defrag.pipeline.__version__", "0.1.0")
         interrupted()

@@ -54,7 +54,7 @@ def files(tmp_path, records):
 
 
 @pytest.fixture
-def regions_dealt(monkeypatch):
+def routed_regions(monkeypatch):
     """Regions of 250 documents, and the list that each one's first buffer is added to."""
     seen, route_region = [], routing.route_region
     monkeypatch.setattr(routing, "_DOCUMENTS_PER_REGION", 250)
@@ -88,20 +88,20 @@ def test_routing_keeps_neighbours_in_one_buffer_and_batches_mixed(pack, many_top
     "mode", [*({"strategy": name} for name in STRATEGIES), {"exact": True}], ids=str
 )
 def test_regions_buffers_and_shards_lose_nothing(
-    pack, files, records, monkeypatch, regions_dealt, mode
+    pack, files, records, monkeypatch, routed_regions, mode
 ):
     monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 50)
     one, three = (pack(files, 400, buffer_size=70, workers=n, **mode) for n in (1, 3))
-    assert len(set(regions_dealt)) == 3
+    assert len(set(routed_regions)) == 3
     assert_holds(one.path, byte_ids(record["text"] for record in records))
     assert data_files(one.path) == data_files(three.path) and defrag.verify(one, files)
     if packer(400, **mode).cuts:
         assert one.report()["packed"]["padding"] < 400
 
 
-def test_sets_and_sides_hold_across_regions(pack, files, records, regions_dealt):
+def test_sets_and_the_validation_split_hold_across_regions(pack, files, records, routed_regions):
     folder = pack(files, 1 << 15, keep_together="topic", validation="20%", buffer_size=120)
-    assert len(set(regions_dealt)) > 1 and folder.report()["sets"]["parted"] == 0
+    assert len(set(routed_regions)) > 1 and folder.report()["sets"]["parted"] == 0
     training, held = (
         members(path, "chunk", "group") for path in (folder.path, f"{folder.path}-valid")
     )
