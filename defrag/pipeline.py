@@ -33,7 +33,7 @@ from defrag.folder.manifest import (
 )
 from defrag.folder.output import Output, WorkFolders, check_work_is_intact, remove_damaged_work
 from defrag.folder.report import HeldOut, StoredReport, report_of
-from defrag.folder.write import ChunkFormat, Written, write
+from defrag.folder.write import ChunkFormat, WrittenShards, write
 from defrag.inheritance import RunSettings
 from defrag.options import Settings, Stage
 from defrag.plan.planner import Packer
@@ -64,7 +64,7 @@ def run_pipeline(
 ) -> None:
     """Pack the inputs into the output folder, and into a validation folder if the run has one."""
     packer = parts.packer
-    data = read(inputs, run, parts.tokenizing.tokenizer, output, workers)
+    data = read(inputs, run, parts.tokenizer, output, workers)
 
     job = describe_job(data, run, parts)
     if output.has_made(job, run.packed_inputs):
@@ -74,7 +74,7 @@ def run_pipeline(
     with workers.sized(partial(decoded_size, data.sources)) as workers:
         remove_damaged_work(work, workers)
         tokenized = tokenize(
-            data.sources, parts.tokenizing, packer.retriever is not None, work, workers
+            data.sources, parts.block_tokenizer, packer.retriever is not None, work, workers
         )
 
         selection = Selection(tokenized.table)
@@ -101,7 +101,9 @@ def run_pipeline(
 class Components:
     """The objects that do a packing's work. Callers that pack in memory use the same ones."""
 
-    tokenizing: Tokenizing
+    tokenizer: Tokenizer
+    #: Turns a block of records into a block of tokens, with that tokenizer.
+    block_tokenizer: Tokenizing
     packer: Packer
     chunk_format: ChunkFormat
     mix: Mix | None
@@ -128,7 +130,7 @@ def build_components(run: RunSettings, packer: Packer, tokenizer: Tokenizer) -> 
     fields += packer.fields
     if mix:
         fields += mix.stored_fields
-    tokenizing = Tokenizing(tokenizer, settings, fields, packer.cuts, run.carried_fields)
+    block_tokenizer = Tokenizing(tokenizer, settings, fields, packer.cuts, run.carried_fields)
 
     chunk_format = ChunkFormat(
         chunk_size=settings.chunk_size,
@@ -136,11 +138,11 @@ def build_components(run: RunSettings, packer: Packer, tokenizer: Tokenizer) -> 
         pad_id=tokenizer.eos_id if options["pad_id"] is None else options["pad_id"],
         shuffle_seed=options["seed"],
         tokenizer=tokenizer.identity(),
-        fields=tokenizing.fields,
+        fields=block_tokenizer.fields,
         within=packer.tying.within,
         blend_sources=run.blend_sources,
     )
-    return Components(tokenizing, packer, chunk_format, mix, constraint_fields)
+    return Components(tokenizer, block_tokenizer, packer, chunk_format, mix, constraint_fields)
 
 
 class InputData(NamedTuple):
@@ -179,11 +181,11 @@ def describe_job(data: InputData, run: RunSettings, parts: Components) -> Recipe
     a later run finds exactly the saved work that is still valid for its own inputs and options.
     """
     settings = run.settings
-    identity = parts.tokenizing.tokenizer.identity()
+    identity = parts.tokenizer.identity()
     tokens = digest_of([__version__, identity, settings.spoiling(Stage.TOKENS)])
 
     # The stored fields only affect which documents there are if a bad value sets its record aside.
-    checked_fields = parts.tokenizing.fields if settings.options["on_error"] == "skip" else ()
+    checked_fields = parts.block_tokenizer.fields if settings.options["on_error"] == "skip" else ()
     evaluation_items = data.evaluation.digest if data.evaluation else ""
     documents = [data.entries, checked_fields, run.removed, evaluation_items]
     router = repr(vars(parts.packer.router))
@@ -249,7 +251,7 @@ class PackedSplit(NamedTuple):
     work: WorkFolders
     routing: Routing
     plans: Plans
-    written: Written
+    written: WrittenShards
 
 
 def describe_folders(
@@ -266,12 +268,12 @@ def describe_folders(
     held_out = None
     if len(folders) > 1:
         held_out = _describe_held_out(totals[Split.VALIDATION], selection.leaked_docs)
-    kept_fields = [field for field in parts.tokenizing.fields if field.use == KEPT]
+    kept_fields = [field for field in parts.block_tokenizer.fields if field.use == KEPT]
     described = []
     for folder in folders:
         tokenizer_files = tokenized.files
         if folder.split is not run.main_split:
-            tokenizer_files = save_tokenizer(parts.tokenizing.tokenizer, folder.work.staged)
+            tokenizer_files = save_tokenizer(parts.tokenizer, folder.work.staged)
         tokens_placed = folder.written.counts["tokens"]
         dropped_spans = folder.plans.summaries[-1]["dropped_spans"]
         manifest: Manifest = {

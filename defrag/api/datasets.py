@@ -25,24 +25,25 @@ from defrag.folder.lineage import twin_of
 from defrag.folder.manifest import source_names
 from defrag.folder.reader import StoredFolder
 from defrag.folder.report import most_fragments
+from defrag.folder.write import gather_chunks
+from defrag.inheritance import RunSettings
 from defrag.options import (
     ATTENTION,
     Attention,
+    BatchOptions,
+    DatasetPackOptions,
     Need,
-    PackOptions,
     Settings,
     StrPath,
     TokenizeOptions,
     described,
 )
 from defrag.packed_folder import stored
+from defrag.pipeline import build_components
 from defrag.plan.planner import Packer
 from defrag.plan.spans import joined
 from defrag.read.records import Rows, is_among, refuse_absent
 from defrag.read.spool import record_rows
-from defrag.run.gathering import gather
-from defrag.run.inheriting import Heritage
-from defrag.run.job import Setup
 from defrag.support.errors import DefragError, checked, log, require
 from defrag.support.files import atomic, digest_of
 from defrag.tokenize.load import TokenizerSource, load_tokenizer
@@ -63,7 +64,7 @@ _ARROW_TYPE_TESTS: dict[FieldType, Callable[[Any], bool]] = {
 }
 
 
-class DatasetOptions(PackOptions, total=False):
+class DatasetOptions(DatasetPackOptions, total=False):
     """The options of `pack_dataset`: those that decide the chunks, and those that say how to run."""
 
     overwrite: Annotated[bool, "Replace the output folder if it already exists."]
@@ -136,7 +137,7 @@ def pack_batch(
     tokenizer: TokenizerSource,
     chunk_size: int,
     attention: Attention | None = None,
-    **options: Unpack[PackOptions],
+    **options: Unpack[BatchOptions],
 ) -> dict[str, list[Any]]:
     """Pack one batch of a data set in memory, and return the columns that `pack_dataset` would give.
 
@@ -158,9 +159,13 @@ def pack_batch(
     records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
     packer = Packer(settings)
-    setup = Setup(packer, _load_tokenizer_once(tokenizer, settings), Heritage(settings))
-    refuse_absent(name for name in setup.tokenizing.required if not is_among(name, columns))
-    store, buffer = setup.tokenizing.in_memory([record_rows(records, 1, from_table=True)], None)
+    parts = build_components(
+        RunSettings(settings), packer, _load_tokenizer_once(tokenizer, settings)
+    )
+    refuse_absent(name for name in parts.block_tokenizer.required if not is_among(name, columns))
+    store, buffer = parts.block_tokenizer.in_memory(
+        [record_rows(records, 1, from_table=True)], None
+    )
     plan = packer.plan_all(buffer, 1) if len(buffer) > 0 else joined([])
     plan["doc"] = buffer.docs[plan["doc"]]  # Rows of the buffer become documents of the store.
 
@@ -170,7 +175,7 @@ def pack_batch(
         observed_type = observed_types[Field(KEPT, name).column]
         field_types[name] = values.common_type([observed_type, _find_declared_type(batch, name)])
     attention = attention or default_attention(buffer.targets is not None)
-    table = rows_table(gather(setup, store, plan), attention, field_types)
+    table = rows_table(gather_chunks(store, plan, parts.chunk_format), attention, field_types)
     return {name: _TypedColumn(table[name]) for name in table.column_names}
 
 

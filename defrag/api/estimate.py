@@ -135,24 +135,24 @@ def _sample_input(
 ) -> _Sample:
     """Tokenize about `block_count` blocks of one input, and apply the selection rules to them."""
     sample = _Sample()
-    tokenizing = parts.tokenizing
+    block_tokenizer = parts.block_tokenizer
     # To count what --where drops, those records are tokenized too. They may well be unreadable.
-    unfiltered = replace(tokenizing, settings=run.settings.but(where=None, on_error="skip"))
+    unfiltered = replace(block_tokenizer, settings=run.settings.but(where=None, on_error="skip"))
     blocks = []
     unfiltered_lengths = []
     inputs = []
     for source, records, reading_seconds in _read_sample(sources, block_count):
         started = time.perf_counter()
-        blocks.append(_tokenize_block(tokenizing, records))
+        blocks.append(_tokenize_block(block_tokenizer, records))
         sample.seconds += reading_seconds + time.perf_counter() - started
-        whole_block = _tokenize_block(unfiltered, records) if tokenizing.where else blocks[-1]
+        whole_block = _tokenize_block(unfiltered, records) if block_tokenizer.where else blocks[-1]
         unfiltered_lengths.append(np.diff(whole_block.offsets))
         inputs.append(source.entries())
     if not blocks:
         return sample
 
     started = time.perf_counter()
-    tokenizer = tokenizing.tokenizer
+    tokenizer = block_tokenizer.tokenizer
     table = DocumentTable.in_memory(blocks, tokenizer.vocabulary.pieces, tokenizer.eos_id, inputs)
     table = apply_filters(table, run.settings, folder, ALONE)
     if evaluation:
@@ -179,8 +179,8 @@ def _sample_input(
     return sample
 
 
-def _tokenize_block(tokenizing: Tokenizing, records: Rows) -> Block:
-    return tokenizing.with_fallback(lambda: tokenizing.block(lambda: records))
+def _tokenize_block(block_tokenizer: Tokenizing, records: Rows) -> Block:
+    return block_tokenizer.with_fallback(lambda: block_tokenizer.block(lambda: records))
 
 
 class _SampledBlock(NamedTuple):

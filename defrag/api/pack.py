@@ -1,11 +1,13 @@
 """`pack` checks its arguments, settles what the run inherits, and starts the pipeline."""
 
 from concurrent.futures import Executor
+from contextlib import ExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING, Literal, Unpack
 
 import numpy as np
 
+from defrag.api.warm import compile_planner_in_background
 from defrag.folder.lineage import folders_replaced_at
 from defrag.folder.manifest import is_packed, recipe_of_run
 from defrag.folder.output import Output, output_folder
@@ -19,13 +21,14 @@ from defrag.options import (
 )
 from defrag.packed_folder import PackedFolder
 from defrag.pipeline import Components, build_components, run_pipeline
+from defrag.plan.annealing import run_sweeps
 from defrag.plan.planner import Packer
 from defrag.read.inputs import Inputs, as_paths, packed_inputs
-from defrag.run.warming import compiling_beside
 from defrag.support.errors import DefragError
 from defrag.support.stores import is_same, public_name
 from defrag.support.workers import start_workers
 from defrag.tokenize.load import TokenizerSource, load_tokenizer
+from retrievers.kernels import needs_compiling
 
 if TYPE_CHECKING:
     from retrievers import Retriever
@@ -96,12 +99,14 @@ def pack(
     with (
         start_workers(workers, executor, scheduler, progress) as pool,
         output_folder(output, overwrite, pool, work) as folder,
+        ExitStack() as helpers,
     ):
         run = _settle_run(inputs, tokenizer, settings, folder)
         parts = _load_components(run, tokenizer)
-        cores = pool.count if pool.local else 1
-        with compiling_beside(parts.packer, parts.chunk_format.dtype.name, cores):
-            run_pipeline(inputs, run, parts, folder, pool)
+        has_spare_core = pool.local and pool.count > 1
+        if has_spare_core and strategy == "related" and needs_compiling(run_sweeps):
+            helpers.enter_context(compile_planner_in_background(parts.tokenizer.dtype.name))
+        run_pipeline(inputs, run, parts, folder, pool)
     return PackedFolder(output)
 
 
@@ -140,6 +145,6 @@ def _load_components(run: RunSettings, tokenizer: TokenizerSource | None) -> Com
     if pad_id > np.iinfo(loaded.dtype).max:
         raise DefragError(f"--pad-id {pad_id} does not fit the tokens' type, {loaded.dtype}")
     if run.packed_inputs:
-        check_packed_inputs_have(parts.tokenizing.fields, run)
+        check_packed_inputs_have(parts.block_tokenizer.fields, run)
     packer.prepare()
     return parts

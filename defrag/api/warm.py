@@ -18,9 +18,7 @@ import numpy as np
 
 from defrag.documents.buffer import Buffer
 from defrag.options import PackOptions, Settings
-from defrag.plan import annealing
 from defrag.plan.planner import Packer
-from defrag.plan.related import RELATED
 from defrag.support.arrays import Array
 from retrievers import Fragments, Search
 from retrievers.kernels import (
@@ -28,7 +26,6 @@ from retrievers.kernels import (
     NOT_SAVED_WARNING,
     PACKAGE_FOLDER,
     PORTABLE_CPU,
-    needs_compiling,
 )
 
 # Kernels are compiled for each token dtype. These sizes give 16-bit and 32-bit tokens.
@@ -63,16 +60,13 @@ def warm() -> Path:
 
 
 @contextmanager
-def compile_planner_in_background(packer: Packer, dtype: str, cores: int) -> Iterator[None]:
-    """Compile the planner's kernels in a second process while the block runs, if that would help.
+def compile_planner_in_background(dtype: str) -> Iterator[None]:
+    """Compile the planner's kernels in a second process while the block runs.
 
     numba compiles one kernel at a time in a process, but processes share the cache on disk. Nothing
     waits for the child: if it has not reached a kernel, or fails on it, this process compiles it as
     usual. `dtype` is the name of the tokens' dtype.
     """
-    if cores < 2 or packer.strategy is not RELATED or not needs_compiling(annealing._sweeps):
-        yield
-        return
     with _run_in_child(_plan_sample, dtype, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL):
         yield
 

@@ -12,7 +12,7 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from defrag.batches.masking import Masking, mask_tokens
-from defrag.folder.shards import Chunk, Chunks
+from defrag.folder.shards import Chunk, Chunks, default_attention, mark_attention_starts
 from defrag.options import ATTENTION, Attention
 from defrag.support.arrays import IGNORED, Array, changes, offsets_of, ranges
 from defrag.support.errors import DefragError, checked_argument
@@ -226,23 +226,12 @@ class RowLayout:
         return _place_values(example_weights.repeat(label_counts), self.labelled)
 
 
-def default_attention(has_targets: bool) -> Attention:
-    return "document" if has_targets else "group"
-
-
 def resolve_attention(attention: Attention | bool | None, *, has_targets: bool) -> Attention:
     """Check the name of an attention mode and return it. None and True stand for the default mode."""
     if attention is None or isinstance(attention, bool):
         return default_attention(has_targets)
     checked_argument("attention", attention, kind=str, choices=ATTENTION)
     return attention
-
-
-def span_openers(chunks: Array, groups: Array, attention: str) -> Array:
-    """Which fragments begin an attention span."""
-    if attention == "document":
-        return np.ones(len(groups), bool)
-    return changes(chunks, groups) if attention == "group" else changes(chunks)
 
 
 def merge_into_spans(lengths: Sequence[int], groups: Sequence[int], attention: str) -> list[int]:
@@ -266,7 +255,7 @@ def find_attention_spans(chunks: Chunks, attention: str) -> tuple[Array, Array]:
 
     Chunk i has the spans `lengths[offsets[i]:offsets[i + 1]]`. Padding is not a span here.
     """
-    starts_span = span_openers(chunks.column("chunk"), chunks.column("group"), attention)
+    starts_span = mark_attention_starts(chunks.column("chunk"), chunks.column("group"), attention)
     fragment_edges = offsets_of(chunks.column("length"))
     span_edges = fragment_edges[np.append(starts_span, True)]
     return np.diff(span_edges), offsets_of(starts_span)[chunks.starts]
@@ -353,3 +342,6 @@ def _place_values(values: Array, mask: Array) -> Array:
 # TEMPORARY ALIASES
 joined = flatten_lengths
 attention_lengths = merge_into_spans
+from defrag.folder.shards import default_attention  # noqa
+
+span_openers = mark_attention_starts

@@ -49,10 +49,10 @@ from defrag.options import (
     StrPath,
     described,
 )
+from defrag.pipeline import describe_settings
 from defrag.plan.planner import STRATEGIES, Packer
 from defrag.plan.retrieval import check_embeddings
 from defrag.read.inputs import Inputs, packed_inputs
-from defrag.run.job import describe_settings
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, checked, count_of, log
 from defrag.support.files import refuse_unwritable, write_text

@@ -40,8 +40,4 @@ from defrag.documents.fetch import take_spans as taken  # noqa
 from defrag.folder.write import assemble_shard as assembled_shard  # noqa
 
 
-class Carried(SpanTokens):
-    def copy_from(self, folder: Shards, rows: Array, chunks: Array, offsets: Array) -> None:
-        copy_from_folder(self, folder, rows, chunks, offsets)
-
-__all__ = ['TARGETS', 'TOKENS', 'taken', 'assembled_shard']  # noqa
+__all__ = ["TARGETS", "TOKENS", "taken", "assembled_shard"]  # noqa

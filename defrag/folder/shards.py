@@ -19,7 +19,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import pairwise
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, Generic, NamedTuple, TypeVar
 
 import numpy as np
 import orjson
@@ -36,7 +36,6 @@ from defrag.support.arrays import (
     Array,
     arrow_to_numpy,
     changes,
-    lazy,
     numbers_to_arrow,
     offsets_of,
     ranges,
@@ -70,6 +69,24 @@ MOST_FIELD_BYTES = 16 << 20
 _PREFERRED_SHARD_COUNT = 4096
 #: File names have five digits, so this limit overrides all the others.
 MAX_SHARD_COUNT = 100_000
+
+T = TypeVar("T")
+
+
+class _cached_property(Generic[T]):
+    """A cached property without a lock, for objects that each belong to one thread.
+
+    Before Python 3.12, `functools.cached_property` has one lock for all objects of a class, so two
+    threads that load different shards would take turns.
+    """
+
+    def __init__(self, compute: Callable[[Any], T]) -> None:
+        self._compute = compute
+
+    def __get__(self, instance: Any, owner: type | None = None) -> T:
+        value = self._compute(instance)
+        vars(instance)[self._compute.__name__] = value
+        return value
 
 
 @dataclass(frozen=True, eq=False)
@@ -194,7 +211,7 @@ class Chunks:
         chunk_size = self.tokens.shape[1]
         return np.unpackbits(self.target_bits[rows], axis=-1, count=chunk_size).view(bool)
 
-    @lazy
+    @_cached_property
     def spans(self) -> Array:
         """The spans of all chunks, as a read-only structured array with the SPAN_COLUMNS."""
         all_spans = np.empty(self.starts[-1], _CHUNK_SPANS_DTYPE)
@@ -202,13 +219,13 @@ class Chunks:
             all_spans[name] = self.column(name)
         return read_only(all_spans)
 
-    @lazy
+    @_cached_property
     def loads(self) -> Array:
         """The number of tokens in each chunk that are not padding."""
         tokens_before_span = offsets_of(self.column("length"))
         return np.diff(tokens_before_span[self.starts])
 
-    @lazy
+    @_cached_property
     def real(self) -> Array:
         """A mask of shape [chunks, chunk_size] that is true where a token is not padding."""
         positions = np.arange(self.tokens.shape[1], dtype=np.int32)
@@ -250,11 +267,11 @@ class Shard(Chunks):
         self._open_tokens = open_tokens
         self._open_target_bits = open_target_bits
 
-    @lazy
+    @_cached_property
     def tokens(self) -> Array:
         return self._open_tokens()
 
-    @lazy
+    @_cached_property
     def target_bits(self) -> Array | None:
         return self._open_target_bits()
 
@@ -275,7 +292,7 @@ class IndexedChunk(Chunks):
         self.numbers = np.array([number])
         self._columns = columns
 
-    @lazy
+    @_cached_property
     def table(self) -> pa.Table:
         arrays = {}
         for name, column in self._columns.items():

@@ -109,7 +109,7 @@ class ShardSummary(TypedDict):
     counts: Tally
 
 
-class Written(NamedTuple):
+class WrittenShards(NamedTuple):
     """The result of the write stage."""
 
     layout: Layout
@@ -146,7 +146,7 @@ def write(
     chunk_format: ChunkFormat,
     work: WorkFolders,
     workers: Workers,
-) -> Written:
+) -> WrittenShards:
     """Write the shards of one split into `work.staged`, except those that an earlier run finished."""
     layout = lay_out_folder(plans, routing, chunk_format, table.has_targets, work.name)
     if layout["chunks"] == 0:
@@ -178,7 +178,9 @@ def write(
     files_by_name: dict[str, Checksum] = {}
     for shard in shards:
         files_by_name.update(summaries[shard]["files"])
-    return Written(layout, files_by_name, total(summaries[shard]["counts"] for shard in shards))
+    return WrittenShards(
+        layout, files_by_name, total(summaries[shard]["counts"] for shard in shards)
+    )
 
 
 def gather_shard(work: WorkFolders, layout: Layout, shard: int, partition: Pile) -> ShardSummary:

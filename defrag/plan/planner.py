@@ -115,6 +115,10 @@ class Packer:
         retriever_bytes = self.traits.extra_bytes if self.retriever else 0
         self.router = Router(settings, self.strategy, self.tying, retriever_bytes)
 
+    def __reduce__(self) -> tuple[object, ...]:
+        # A loaded retriever may hold a whole model, so another process builds its own from the settings.
+        return Packer, (self.settings, self.tying.by_source)
+
     def prepare(self) -> None:
         """Load what the retriever needs, so that a failure comes before hours of reading."""
         with as_defrag_errors():

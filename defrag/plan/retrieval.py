@@ -43,9 +43,12 @@ from retrievers.kernels import kernel
 
 #: The group of entry points under which other packages register retrievers.
 ENTRY_POINTS = "defrag.retrievers"
-#: The retriever classes that the `retrievers` package exports, by their `name` attributes.
+#: The retrievers that --retriever knows by name.
 BUILT_IN_RETRIEVERS: dict[str, Any] = {
-    exported.name: exported for exported in vars(retrievers).values() if hasattr(exported, "name")
+    "bm25": retrievers.BM25Retriever,
+    "dense": retrievers.DenseRetriever,
+    "hybrid": retrievers.HybridRetriever,
+    "rank-bm25": retrievers.RankBM25Retriever,
 }
 # Each embedding option, and the parameter of a retriever's `with_embeddings` that receives it.
 _EMBEDDING_PARAMETERS = {

@@ -226,9 +226,3 @@ def _save_plan(
     )
     save_value(folder / f"plan-{number}.json", summary)
     return summary
-
-
-# TEMPORARY, until Packer has __reduce__
-import copyreg  # noqa
-
-copyreg.pickle(Packer, lambda packer: (Packer, (packer.settings, packer.tying.by_source)))

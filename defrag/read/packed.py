@@ -20,8 +20,9 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.buffer import CONTENT_HASH, OWN_ID, SOURCE, WAS_HELD_OUT, span_bytes
+from defrag.documents.fetch import TARGETS, TOKENS, SpanTokens, take_spans
 from defrag.folder.manifest import InputEntry, record_count, shard_count
-from defrag.folder.pieces import TARGETS, TOKENS, Carried, taken, with_tokens
+from defrag.folder.pieces import copy_from_folder, with_tokens
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import MOST_FIELD_BYTES
 from defrag.options import Need
@@ -171,9 +172,11 @@ class PackedSource(Source):
         chunks = arrow_to_numpy(spans["chunk"])
         offsets = arrow_to_numpy(spans["offset"])
         lengths = arrow_to_numpy(spans["length"])
-        gathered = Carried(lengths, self._dtype, self.folders[0].layout["has_targets"])
+        gathered = SpanTokens(lengths, self._dtype, self.folders[0].layout["has_targets"])
         for folder_index, rows in rows_by_value(arrow_to_numpy(spans["folder"])):
-            gathered.copy_from(self.folders[folder_index], rows, chunks[rows], offsets[rows])
+            copy_from_folder(
+                gathered, self.folders[folder_index], rows, chunks[rows], offsets[rows]
+            )
         return gathered.flat
 
 
@@ -415,7 +418,7 @@ def _sort_partition(
     if spans is None:  # the file is written all the same, with the usual columns and no rows
         spans = next(_read_span_tables(folders, 0, shards=range(1)))[:0]
     kept_rows, repeated_documents = _order_spans_without_repeats(spans)
-    spans = taken(spans, kept_rows)
+    spans = take_spans(spans, kept_rows)
     with atomic(path, durable=False) as file, pa.ipc.new_file(file, spans.schema) as writer:
         writer.write_table(spans)
     return _SortedPartition(_slice_into_blocks(path, spans, docs, folders[0]), repeated_documents)

@@ -7,9 +7,9 @@ The conversions between numpy and Arrow work on the raw buffers. pyarrow's own c
 pandas wherever it is installed, which takes longer than packing a small corpus.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, Generic, TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -203,15 +203,6 @@ def arrow_to_structs(table: pa.Table | None, dtype: DTypeLike) -> Array:
                 first_byte = part.offset * itemsize
                 arrays.append(np.frombuffer(part.buffers()[1], dtype, len(part), first_byte))
     return np.concatenate(arrays)
-
-
-class lazy(Generic[T]):
-    def __init__(self, compute: Callable[[Any], T]) -> None:
-        self._compute = compute
-
-    def __get__(self, instance: Any, owner: type | None = None) -> T:
-        value = vars(instance)[self._compute.__name__] = self._compute(instance)
-        return value
 
 
 # TEMPORARY ALIASES

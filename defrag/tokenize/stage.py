@@ -59,7 +59,7 @@ class Tokenized(NamedTuple):
 
 def tokenize(
     sources: Sequence[Source],
-    tokenizing: Tokenizing,
+    block_tokenizer: Tokenizing,
     will_retrieve: bool,
     work: WorkFolders,
     workers: Workers,
@@ -69,9 +69,9 @@ def tokenize(
     While it waits for them, this process loads what planning will need, which is more if the
     strategy `will_retrieve`.
     """
-    tokenizer = tokenizing.tokenizer
+    tokenizer = block_tokenizer.tokenizer
     files = save_tokenizer(tokenizer, work.staged)
-    block_files = _BlockFiles(tokenizing, work.tokens, work.staged)
+    block_files = _BlockFiles(block_tokenizer, work.tokens, work.staged)
     entries = [source.entries() for source in sources]
     source_keys = [int(digest_of(of_source)[:15], 16) for of_source in entries]
 
@@ -96,9 +96,9 @@ def tokenize(
             )
         return dict(sorted(block for result in results for block in result.items()))
 
-    blocks = tokenizing.with_fallback(tokenize_everything)
+    blocks = block_tokenizer.with_fallback(tokenize_everything)
     summaries = list(blocks.values())
-    tokenizing.check(summaries, names_of(sources))
+    block_tokenizer.check(summaries, names_of(sources))
     index = _index_blocks(blocks, source_keys, [len(of_source) for of_source in entries])
     save_array(work.tokens / _INDEX_FILE, index)
     save_value(work.tokens / _INPUTS_FILE, [entry for of_source in entries for entry in of_source])
@@ -113,7 +113,7 @@ def tokenize(
         has_targets=any(summary["fitted_to"] and summary["tokens"] for summary in summaries),
     )
     notes = [note for source in sources for note in source.notes]
-    notes += tokenizing.notices(summaries, lambda position: int(index["first_line"][position]))
+    notes += block_tokenizer.notices(summaries, lambda position: int(index["first_line"][position]))
     return Tokenized(
         table=table,
         field_types=merged_types(summary["fields"] for summary in summaries),
@@ -140,16 +140,21 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> dict[str, Checksum]:
 class _BlockFiles:
     """The blocks on disk, together with the tokenizer that makes them. Tasks are sent this."""
 
-    tokenizing: Tokenizing
+    block_tokenizer: Tokenizing
     folder: Path
     #: The folder that holds the tokenizer's file.
     tokenizer_folder: Path
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tokenizer is megabytes in size, so another process reads it from disk, once.
-        tokenizing = self.tokenizing
-        identity = json.dumps(tokenizing.tokenizer.identity())
-        arguments = (tokenizing.settings, tokenizing.fields, tokenizing.cuts, tokenizing.optional)
+        block_tokenizer = self.block_tokenizer
+        identity = json.dumps(block_tokenizer.tokenizer.identity())
+        arguments = (
+            block_tokenizer.settings,
+            block_tokenizer.fields,
+            block_tokenizer.cuts,
+            block_tokenizer.optional,
+        )
         return _unpickle_block_files, (self.folder, self.tokenizer_folder, identity, arguments)
 
     def folder_of(self, is_fast: bool) -> Path:
@@ -165,7 +170,7 @@ class _BlockFiles:
 
     def load_pieces(self) -> Sequence[bytes]:
         """Return the bytes that each token id stands for. The vocabulary caches them."""
-        return self.tokenizing.tokenizer.vocabulary.pieces
+        return self.block_tokenizer.tokenizer.vocabulary.pieces
 
     def open_store(self, prefetch: bool) -> TokenStore:
         """Open the finished blocks for one task."""
@@ -220,16 +225,16 @@ def _tokenize_share(
 
     Returns their summaries, by the number of the source and the number of the block in it.
     """
-    tokenizing = block_files.tokenizing
+    block_tokenizer = block_files.block_tokenizer
     if not is_fast:
-        tokenizing.tokenizer.trusts_fast = False
+        block_tokenizer.tokenizer.trusts_fast = False
     summaries = {}
     for number, read_records in share:
         if is_fast != block_files.is_fast_trusted():
             raise BackendMismatch
         path = block_files.path_of(is_fast, source_key, number)
         saved_block = Block.open(path) if path.exists() else None
-        block = tokenizing.block(read_records, saved_block)
+        block = block_tokenizer.block(read_records, saved_block)
         if block is not saved_block:
             block.save(path)
         summaries[source, number] = block.summary

@@ -19,15 +19,15 @@ from typing import Any, NamedTuple, Unpack
 from defrag.documents.buffer import KEPT, Buffer
 from defrag.folder.reader import StoredFolder, refuse_mixed_sides
 from defrag.folder.shards import Chunks
-from defrag.options import PackOptions, Settings, described
+from defrag.folder.write import gather_in_batches
+from defrag.inheritance import inherit_constraints
+from defrag.options import Settings, StreamOptions, described
+from defrag.pipeline import Components, build_components
 from defrag.plan.planner import Packer
 from defrag.plan.spans import joined
 from defrag.read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
 from defrag.read.records import absent_fields, refuse_absent
 from defrag.read.sources import Source
-from defrag.run.gathering import gather_batches
-from defrag.run.inheriting import inherit_ties
-from defrag.run.job import Setup
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, log
 from defrag.support.files import digest_of
@@ -112,7 +112,7 @@ class OnTheFlyStream(ResumableStream):
         batch_size: int,
         rank: int | None = None,
         world_size: int | None = None,
-        **options: Unpack[PackOptions],
+        **options: Unpack[StreamOptions],
     ) -> None:
         """Open the input and load the tokenizer. Nothing is packed before the first sample is asked for.
 
@@ -131,13 +131,15 @@ class OnTheFlyStream(ResumableStream):
         paths = as_paths(inputs)
         has_unpacked_inputs = len(self._packed_folders) < len(paths or ())
         refuse_mixed_sides(self._packed_folders, has_others=has_unpacked_inputs)
-        self._setup = _build_setup(settings, tokenizer, self._packed_folders)
-        self._settings = self._setup.settings  # These include what the packed folders pass on.
+        self._parts = _load_components(settings, tokenizer, self._packed_folders)
+        self._settings = (
+            self._parts.packer.settings
+        )  # These include what the packed folders pass on.
 
         self._iterable: IterableInput | None = None
         if paths is None:
             limit = self._settings.options["limit"]
-            self._iterable = IterableInput(inputs, limit, self._setup.tokenizing.required)
+            self._iterable = IterableInput(inputs, limit, self._parts.block_tokenizer.required)
         super().__init__(batch_size, rank, world_size)
         self._sources = [] if paths is None else self._find_sources(inputs)
         refuse_unused(self._settings, inputs, self._sources)
@@ -176,20 +178,20 @@ class OnTheFlyStream(ResumableStream):
         scratch = tempfile.mkdtemp(prefix="defrag-")
         # Unlike weakref.finalize, this never runs in a forked worker.
         Finalize(self, shutil.rmtree, [scratch], exitpriority=0)
-        return find_sources(inputs, self._setup.tokenizer.reading(self._settings), Path(scratch))
+        return find_sources(inputs, self._parts.tokenizer.reading(self._settings), Path(scratch))
 
     def _workers_take_whole_buffers(self) -> bool:
         """Return whether workers take turns by buffers, as they must if sets or links cross blocks."""
         if self._iterable is not None and self._iterable.splits_among_workers:
             return False
-        return bool(self._setup.packer.tying.clustering)
+        return bool(self._parts.packer.tying.clustering)
 
     def _check_required_fields(self) -> None:
         """Raise DefragError if an option names a field in which no record has a value.
 
         An iterable without a length may be endless or readable only once, so it is checked later.
         """
-        required_fields = self._setup.tokenizing.required
+        required_fields = self._parts.block_tokenizer.required
         if not required_fields:
             return
         if self._iterable is not None and not self._iterable.has_length:
@@ -241,9 +243,9 @@ class OnTheFlyStream(ResumableStream):
         set_options = {
             name: options[name] for name in _OPTIONS_THAT_DECIDE_BUFFERS if options[name]
         }
-        vocabulary = self._setup.tokenizer.vocabulary.digest
+        vocabulary = self._parts.tokenizer.vocabulary.digest
         worker_sharing: object = self._workers_take_whole_buffers()
-        if not self._setup.packer.tying.clustering:
+        if not self._parts.packer.tying.clustering:
             worker_sharing = []  # Saved states spell it so where there are neither sets nor links.
         return digest_of([set_options, chunk_size, vocabulary, worker_sharing])
 
@@ -299,7 +301,7 @@ class OnTheFlyStream(ResumableStream):
         stored_position = StreamPosition(*state["position"])
         if stored_position == StreamPosition():
             return _RemainingInput(self._reader.read_buffers(epoch))
-        position = convert_older_position(state, self._setup, self._sources)
+        position = convert_older_position(state, self._parts, self._sources)
         # Those releases did not pass the epoch on to the input, so its order may differ from theirs.
         order_may_differ = epoch > 0 and self._iterable is not None and self._iterable.has_epochs
         if position is None or order_may_differ:
@@ -323,7 +325,9 @@ class OnTheFlyStream(ResumableStream):
     def _generate_steps(self, state: LoaderState, share: RankShare) -> Iterator[StreamStep]:
         """Group this worker's chunks into global batches, and yield this rank's samples of each."""
         self._check_same_input_on_all_ranks(share)
-        kept_fields = [field.name for field in self._setup.tokenizing.fields if field.use == KEPT]
+        kept_fields = [
+            field.name for field in self._parts.block_tokenizer.fields if field.use == KEPT
+        ]
         chunks = self._generate_chunks(state)
         while global_batch := list(itertools.islice(chunks, state["global_batch"])):
             for folder in self._packed_folders:
@@ -335,7 +339,7 @@ class OnTheFlyStream(ResumableStream):
                 else:
                     sample = make_padding_sample(
                         self._settings.chunk_size,
-                        self._setup.pad_id,
+                        self._parts.chunk_format.pad_id,
                         has_targets=global_batch[0].chunks.target_bits is not None,
                         kept_fields=kept_fields,
                     )
@@ -354,7 +358,7 @@ class OnTheFlyStream(ResumableStream):
         self, records: RecordBuffer, epoch: int, saved_position: StreamPosition | None
     ) -> Iterator[_PackedChunk]:
         """Tokenize and plan one buffer, and yield its chunks, except what `saved_position` has served."""
-        store, buffer = self._setup.tokenizing.in_memory(records.parts, None)
+        store, buffer = self._parts.block_tokenizer.in_memory(records.parts, None)
         if len(buffer) == 0:
             return
         buffer_start = StreamPosition(
@@ -379,7 +383,7 @@ class OnTheFlyStream(ResumableStream):
 
         served_tokens = ServedTokens(buffer.lengths, packer.chunk_size, plan)
         plan["doc"] = buffer.docs[plan["doc"]]  # Rows of the buffer become documents of the store.
-        for chunks in gather_batches(self._setup, store, plan, first_chunk):
+        for chunks in gather_in_batches(store, plan, first_chunk, self._parts.chunk_format):
             for row, chunk_number in enumerate(chunks.numbers.tolist()):
                 position = partial(_make_position, buffer_start, served_tokens, chunk_number + 1)
                 yield _PackedChunk(chunks, row, position)
@@ -397,15 +401,15 @@ class OnTheFlyStream(ResumableStream):
         return Packer(self._settings.but(seed=seed, buffer_size=None))
 
 
-def _build_setup(
+def _load_components(
     settings: Settings, tokenizer: TokenizerSource | None, packed_folders: list[StoredFolder]
-) -> Setup:
+) -> Components:
     """Load the tokenizer and the packer, with the grouping constraints that packed inputs pass on."""
     runs = [run for folder in packed_folders for run in folder.runs if _records_constraints(run)]
-    inherited = inherit_ties(settings, packed_folders, runs)
+    inherited = inherit_constraints(settings, packed_folders, runs)
     packer = Packer(inherited.settings)
     loaded_tokenizer = load_tokenizer(tokenizer, inherited.settings.options, packed_folders)
-    return Setup(packer, loaded_tokenizer, inherited)
+    return build_components(inherited, packer, loaded_tokenizer)
 
 
 # OLDER RELEASES

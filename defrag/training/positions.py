@@ -16,6 +16,7 @@ import xxhash
 
 from defrag.documents.buffer import Buffer
 from defrag.documents.store import Store
+from defrag.pipeline import Components, describe_settings
 from defrag.read.files import COMPRESSED_SUFFIXES, File
 from defrag.read.inputs import Head
 from defrag.read.packed import PackedSource
@@ -23,7 +24,6 @@ from defrag.read.records import Rows
 from defrag.read.sources import Source
 from defrag.read.table_files import Arrow, Parquet
 from defrag.read.text_files import TextFiles
-from defrag.run.job import Setup, describe_settings
 from defrag.support.arrays import Array, changes, offsets_of, ranges
 from defrag.support.files import digest_of
 from defrag.training.ranks import LoaderState
@@ -211,7 +211,7 @@ def is_older_state(state: LoaderState) -> bool:
 
 # OLDER RELEASES
 def convert_older_position(
-    state: LoaderState, setup: Setup, sources: Sequence[Source]
+    state: LoaderState, components: Components, sources: Sequence[Source]
 ) -> StreamPosition | None:
     """Return as much as still holds of the position in a state of release 0.1 or 0.2.
 
@@ -219,17 +219,17 @@ def convert_older_position(
     None if the input cannot be shown to be the same, or is cut into other blocks than it was then.
     """
     block, row, chunks_served = state["position"]
-    uses_retriever = setup.packer.strategy.retrieves
-    options = _list_older_digest_options(setup)
-    identity: dict[str, Any] = dict(setup.tokenizer.identity())
+    uses_retriever = components.packer.strategy.retrieves
+    options = _list_older_digest_options(components)
+    identity: dict[str, Any] = dict(components.tokenizer.identity())
     tokenizer = {name: identity[name] for name in _OLDER_DIGEST_TOKENIZER_KEYS}
     files = [source.fingerprint() for source in sources]
 
     # Release 0.2 appended a 2 to the digest's parts for each thing that it did differently from 0.1.
-    plans_changed = bool(setup.settings.options["within"] or uses_retriever)
+    plans_changed = bool(components.packer.settings.options["within"] or uses_retriever)
     blocks_changed = any(_has_other_blocks_than_in_0_1(source) for source in sources)
     revisions = [2 for has_changed in (plans_changed, blocks_changed) if has_changed]
-    worker_shares_changed = state["workers"] > 1 and setup.packer.tying.clustering
+    worker_shares_changed = state["workers"] > 1 and components.packer.tying.clustering
 
     # In those releases, documents had a BOS only on request. So try both with it and without.
     for bos_id in (tokenizer["bos_id"], None):
@@ -265,10 +265,10 @@ def add_tokens_digest_to_older_position(
 
 
 # OLDER RELEASES
-def _list_older_digest_options(setup: Setup) -> dict[str, object]:
+def _list_older_digest_options(components: Components) -> dict[str, object]:
     """Return the options as the digests of releases 0.1 and 0.2 spelled them."""
     options = {}
-    for name, value in describe_settings(setup.settings).items():
+    for name, value in describe_settings(components.packer.settings).items():
         if value or name in _OLDER_DIGEST_OPTIONS:
             options[name] = value
     options["allow_control_tokens"] = bool(options["allow_control_tokens"])

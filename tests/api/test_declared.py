@@ -1,5 +1,6 @@
 """Programs written against a release keep working, and `help()` tells the truth."""
 
+import inspect
 import json
 import pydoc
 import typing
@@ -25,7 +26,7 @@ from defrag.training import OnTheFlyStream, PackedStream
 @pytest.mark.parametrize(
     ("function", "accepted"),
     [
-        (defrag.pack, PackOptions),
+        (defrag.pack, AdvancedPackOptions),
         (defrag.pack_dataset, DatasetPackOptions),
         (OnTheFlyStream, StreamOptions),
     ],
@@ -50,6 +51,13 @@ def test_help_lists_every_option_that_a_function_accepts(function, accepted):
 def test_an_option_group_has_exactly_the_options_that_its_function_does_not_refuse(group, lacking):
     usable = [name for name, option in OPTIONS.items() if not option.needs & lacking]
     assert list(group.__annotations__) == usable
+
+
+def test_the_everyday_parameters_of_pack_have_the_declared_defaults_and_are_described():
+    parameters = inspect.signature(defrag.pack).parameters
+    for name in PackOptions.__annotations__.keys() - AdvancedPackOptions.__annotations__.keys():
+        assert parameters[name].default == OPTIONS[name].default
+        assert f"\n    {name}: " in defrag.pack.__doc__
 
 
 def test_advanced_and_trial_options_leave_out_only_what_they_should():

@@ -9,7 +9,7 @@ import pytest
 from support import data_files, packer
 
 import defrag
-from defrag.run import stages
+from defrag import pipeline
 from retrievers import (
     BM25Retriever,
     DenseRetriever,
@@ -95,12 +95,12 @@ def test_plans_are_resumed_only_if_the_fingerprint_is_unchanged(
         defrag.pack(corpus, tmp_path / "out", retriever=retriever, **options)
 
     def plan_and_stop(*arguments):
-        plan_buffers(*arguments)
+        plan(*arguments)
         raise InterruptedError
 
-    plan_buffers = stages.plan_buffers
+    plan = pipeline.plan
     with monkeypatch.context() as patch, pytest.raises(InterruptedError):
-        patch.setattr(stages, "plan_buffers", plan_and_stop)
+        patch.setattr(pipeline, "plan", plan_and_stop)
         run(first)
     run(second)
     assert calls == [600] * indexed

@@ -265,7 +265,7 @@ def test_jsonl_random_access_notices_a_change(tmp_path):
 # A real run with small shards, which waits before its third until the file `go` exists.
 SLOW_WRITER = """
 import os, sys, time, defrag
-from defrag.run import writing
+from defrag.folder import write as writing
 gather, writing.chunks_per_shard = writing.gather_shard, lambda *_: 10
 def held(place, layout, shard, pile):
     while shard == 2 and not os.path.exists("go"):
