@@ -1,6 +1,11 @@
-"""The trial's own small corpus: a part of the user's, in a vocabulary that a small model can afford.
+"""Make a trial's training corpus and its held-out texts from the pool, a sample of the user's corpus.
 
-Held-out texts, in pairs of relatives, and the contexts in which each is scored.
+The training corpus is a part of the pool, tokenized again with a vocabulary that a small model can
+afford. The held-out texts come in pairs of related documents. Each text is scored in several
+contexts, such as alone or after its pair's other text, and one text in one context is a `Probe`.
+
+The pool's tokens and the trial's differ in length. Throughout, `token_ratio` is the estimated number
+of the pool's tokens for each of the trial's.
 """
 
 from collections.abc import Callable, Iterator
@@ -13,184 +18,356 @@ import numpy as np
 from numpy.random import Generator
 from tokenizers import ByteLevelBPETokenizer
 
-from defrag.documents.buffer import OWN_ID, Buffer
-from defrag.documents.constraints import TIE_OPTIONS
-from defrag.documents.sides import families
+from defrag.documents.buffer import ID_FIELD_NAME, Buffer
+from defrag.documents.constraints import CONSTRAINT_OPTIONS
 from defrag.options import Settings
 from defrag.plan.planner import Packer
-from defrag.run.kin import copies_in_memory
-from defrag.support.arrays import Array, mix, offsets_of, random_stream, rows_by_value
+from defrag.select.duplicates import connected_components, find_duplicate_pairs_in_buffer
+from defrag.support.arrays import (
+    Array,
+    group_rows_by_value,
+    hash_integers,
+    lengths_to_offsets,
+    make_rng,
+)
 from defrag.support.errors import DefragError
 from defrag.tokenize.backends import Vocabulary
 from retrievers import BM25Retriever, values
 
-_LEARNED = _BATCH = 1 << 24  # tokens of the pool
-
-
-def in_related_order(pool: Buffer, settings: Settings, scale: float, threads: int) -> Array:
-    """The rows, by shuffled related chunks: in a plain sample, few would still have their relatives."""
-    ties = {name: settings.options.get(name) for name in TIE_OPTIONS}
-    plan = Packer(Settings.of(int(settings.chunk_size * scale), ties)).plan_all(pool, threads)
-    return np.asarray(plan["doc"][plan["start"] + plan["length"] == plan["doc_length"]])
-
-
-def openings(buffer: Buffer, longest: float) -> Buffer:
-    return replace(buffer, lengths=buffer.lengths.clip(max=int(longest)), targets=None)
-
-
-def first(buffer: Buffer, tokens: float) -> Buffer:
-    """The documents that start within so many tokens."""
-    return buffer.take(np.flatnonzero(offsets_of(buffer.lengths)[:-1] < tokens))
-
-
-def retokenized(training: Buffer, held: Buffer, vocabulary: int) -> Iterator[Buffer]:
-    """Both, with a BPE of that size, which is learned from the first. Its last id is EOS."""
-    tokenizer, texts = ByteLevelBPETokenizer(), _texts(first(training, _LEARNED))
-    tokenizer.train_from_iterator(texts, vocabulary - 1, show_progress=False)
-    pieces = Vocabulary.parse(tokenizer.to_str()).pieces
-    pieces += (b"",) * (vocabulary - len(pieces))
-    for buffer in (training, held):
-        documents = []
-        for _, rows in rows_by_value(offsets_of(buffer.lengths)[:-1] // _BATCH):
-            encoded = tokenizer.encode_batch(_texts(buffer.take(rows)))
-            documents += [np.array([*own.ids, vocabulary - 1], np.uint16) for own in encoded]
-        lengths = np.array(list(map(len, documents)))
-        places = {"array_of": 0 * lengths, "starts": offsets_of(lengths)[:-1], "lengths": lengths}
-        yield replace(buffer, arrays=[np.concatenate(documents)], pieces=pieces, **places)
-
-
-def _texts(buffer: Buffer) -> list[str]:
-    return list(map(buffer.whole().text, range(len(buffer))))
-
-
-# An arm may never have seen a text start at position 0, or never one after an EOS. So "alone" is
-# scored in both ways, and the better one counts.
-AFTER_EOS = "after an EOS"
+#: The contexts in which each held-out text is scored. `_build_contexts` says what they hold. A
+#: "relative" is the related text of its pair, and a "stranger" is an unrelated text.
 CONTEXTS = ("alone", "relative", "stranger", "among strangers", "far relative", "own end")
-_MOST_PAIRS, _FEWEST_PAIRS, _SHARE = 300, 3, 0.03  # of the documents
-_SHORTEST, _CANDIDATES = 12, 8
-_PASSAGE, _AT_A_TIME = 32, 1 << 22  # tokens
+#: A model may never have seen a text start at position 0, or never one after an EOS. So a text alone
+#: is scored in both ways, and the better one counts.
+AFTER_EOS = "after an EOS"
+
+#: The BPE is learned from this many of the pool's tokens. The limit bounds the time that takes.
+_BPE_TRAINING_TOKENS = 1 << 24
+# These two bound the memory for tokenizing again, and for hashing the training corpus's passages.
+_TOKENS_PER_ENCODING_BATCH = 1 << 24
+_TOKENS_PER_HASHING_BATCH = 1 << 22
+
+# The number of held-out pairs is this share of the number of documents, within these limits. More
+# pairs narrow the confidence intervals, but take data and time from training.
+_PAIRS_PER_DOCUMENT = 0.03
+_MIN_PAIRS = 3
+_MAX_PAIRS = 300
+#: A document must have more of the trial's tokens than this to be held out.
+_MIN_HELD_OUT_TOKENS = 12
+#: So many of its nearest neighbours by BM25 count as related to a document.
+_BM25_NEIGHBOURS = 8
+#: A passage of this many tokens that is also trained on is boilerplate. It must be a power of two.
+_PASSAGE_TOKENS = 32
+
+
+# The training corpus
+
+
+def order_by_related_chunks(
+    pool: Buffer, settings: Settings, token_ratio: float, threads: int
+) -> Array:
+    """Return the pool's rows in the order of a shuffled packing by the "related" strategy.
+
+    A trial trains on the first documents of this order, which still have their related documents
+    beside them. In a uniform sample few would. The user's grouping constraints are followed.
+    """
+    constraints = {name: settings.options.get(name) for name in CONSTRAINT_OPTIONS}
+    packer = Packer(Settings.of(int(settings.chunk_size * token_ratio), constraints))
+    plan = packer.plan_all(pool, threads)
+    is_last_fragment = plan["start"] + plan["length"] == plan["doc_length"]
+    return np.asarray(plan["doc"][is_last_fragment])
+
+
+def truncate_documents(buffer: Buffer, max_tokens: float) -> Buffer:
+    """Cut each document to its first `max_tokens`. Fine-tuning examples become plain text."""
+    return replace(buffer, lengths=buffer.lengths.clip(max=int(max_tokens)), targets=None)
+
+
+def take_first_documents(buffer: Buffer, tokens: float) -> Buffer:
+    """Return the documents that, laid end to end, start within the first so many `tokens`."""
+    starts = lengths_to_offsets(buffer.lengths)[:-1]
+    return buffer.take(np.flatnonzero(starts < tokens))
+
+
+def retokenize(training: Buffer, held_out: Buffer, vocabulary_size: int) -> tuple[Buffer, Buffer]:
+    """Learn a BPE from the training documents, and return both buffers tokenized with it.
+
+    The last id of the vocabulary is the EOS, which ends every document.
+    """
+    eos_id = vocabulary_size - 1
+    bpe = ByteLevelBPETokenizer()
+    bpe.train_from_iterator(
+        _decode_documents(take_first_documents(training, _BPE_TRAINING_TOKENS)),
+        vocab_size=vocabulary_size - 1,
+        show_progress=False,
+    )
+    # The EOS has no bytes, and neither have the ids that a small corpus leaves unused.
+    pieces = Vocabulary.parse(bpe.to_str()).pieces
+    pieces += (b"",) * (vocabulary_size - len(pieces))
+
+    def encode(buffer: Buffer) -> Buffer:
+        documents = []
+        batch_numbers = lengths_to_offsets(buffer.lengths)[:-1] // _TOKENS_PER_ENCODING_BATCH
+        for _, rows in group_rows_by_value(batch_numbers):
+            for encoding in bpe.encode_batch(_decode_documents(buffer.take(rows))):
+                documents.append(np.array([*encoding.ids, eos_id], np.uint16))
+        lengths = np.array([len(document) for document in documents])
+        return replace(
+            buffer,
+            arrays=[np.concatenate(documents)],
+            array_of=np.zeros_like(lengths),
+            starts=lengths_to_offsets(lengths)[:-1],
+            lengths=lengths,
+            pieces=pieces,
+        )
+
+    return encode(training), encode(held_out)
+
+
+def _decode_documents(buffer: Buffer) -> list[str]:
+    documents = buffer.whole()
+    return [documents.text(row) for row in range(len(buffer))]
+
+
+# The held-out texts
 
 
 class Probe(NamedTuple):
+    """One held-out text in one context."""
+
+    #: One of `CONTEXTS`, or `AFTER_EOS`.
     context: str
+    #: The number of the text's pair, from 0.
     pair: int
+    #: The tokens that the model reads first, without being scored on them.
     before: Array
+    #: The tokens whose loss is measured.
     scored: Array
 
+    @property
+    def length(self) -> int:
+        return len(self.before) + len(self.scored)
 
-class Pairs:
-    """Documents of the pool to hold out, each with a relative that is no copy of it."""
 
-    def __init__(self, pool: Buffer, field: str | None, scale: float, threads: int) -> None:
-        rng, found = random_stream(0, "held out"), list[tuple[int, int]]()
-        self._family = family = families(copies_in_memory(pool, threads), np.arange(len(pool)))
-        self._relatives = cache(_relatives(pool, field, threads))
-        wanted = np.clip(_SHARE * len(pool), _FEWEST_PAIRS, _MOST_PAIRS)
-        # A large family would take much of the training data with it.
-        is_free = (pool.lengths > _SHORTEST * scale) & (
-            np.bincount(family)[family] < len(pool) / 20
-        )
-        for row in rng.permutation(len(pool)).tolist():
-            near = self._relatives(row) if is_free[row] and len(found) < wanted else []
-            if others := [own for own in near if is_free[own] and family[own] != family[row]]:
-                found.append((row, rng.choice(others) if field else others[0]))
-                is_free &= ~np.isin(family, family[list(found[-1])])
-        if len(found) < _FEWEST_PAIRS:
-            by = f"by the field {field!r}" if field else "that is no copy"
-            raise DefragError(f"too few of the {len(pool):,} documents have a relative {by}")
-        self.rows = np.array(found)
+class HeldOutPairs:
+    """Pairs of the pool's documents that are related, but are not duplicates, to be held out.
 
-    def keep(self, chunks: int) -> None:
-        """As many as can be scored in the time of training on so many `chunks`.
+    `related_field` names the field that says which documents are related. Without it, BM25 decides.
+    """
 
-        A pair has about nine chunks of contexts, and scoring is three times as fast as training.
+    def __init__(
+        self, pool: Buffer, related_field: str | None, token_ratio: float, threads: int
+    ) -> None:
+        duplicate_pairs = find_duplicate_pairs_in_buffer(pool, threads)
+        #: The duplicate cluster of each row of the pool.
+        self._clusters = connected_components(duplicate_pairs, np.arange(len(pool)))
+        self._find_related = cache(_make_related_finder(pool, related_field, threads))
+        is_long_enough = pool.lengths > _MIN_HELD_OUT_TOKENS * token_ratio
+        pairs = self._draw_pairs(is_long_enough, is_ranked=not related_field)
+        if len(pairs) < _MIN_PAIRS:
+            how = f"by the field {related_field!r}" if related_field else "that is no copy"
+            raise DefragError(f"too few of the {len(pool):,} documents have a relative {how}")
+        #: The rows of the pool that are held out, in an array of shape [pairs, 2].
+        self.rows = np.array(pairs)
+
+    def _draw_pairs(self, is_long_enough: Array, is_ranked: bool) -> list[tuple[int, int]]:
+        """Visit the documents in random order, and pair each with a related one until there are enough.
+
+        No duplicate cluster is used twice. If a document's related documents come best first
+        (`is_ranked`), it is paired with the best that is available, and otherwise with a random one.
         """
-        self.rows = self.rows[: max(chunks // 3, _FEWEST_PAIRS)]
+        clusters = self._clusters
+        document_count = len(clusters)
+        wanted_pairs = np.clip(_PAIRS_PER_DOCUMENT * document_count, _MIN_PAIRS, _MAX_PAIRS)
+        # Duplicates of a held-out text are not trained on, so a large cluster would cost much data.
+        is_in_small_cluster = np.bincount(clusters)[clusters] < document_count / 20
+        is_available = is_long_enough & is_in_small_cluster
 
-    def without_copies(self, rows: Array) -> Array:
-        return np.asarray(rows[~np.isin(self._family[rows], self._family[self.rows])])
-
-    def probes(self, held: Buffer, training: Buffer, size: int) -> list[Probe]:
-        """`held` has the pairs' documents, in order. Other pairs supply the strangers."""
-        texts, eos = _own_passages(held, training), len(held.pieces or ()) - 1
-        is_kept = np.reshape([len(own) for own in texts], (-1, 2)).min(axis=1) > _SHORTEST // 2
-        if is_kept.sum() < 2:
-            raise DefragError("too little is left of the held-out texts without their boilerplate")
-        found, rng, pairs = [], random_stream(0, "contexts"), np.arange(len(texts)) // 2
-        for number, pair in enumerate(np.flatnonzero(is_kept).tolist()):
-            is_other = is_kept[pairs] & (pairs != pair)
-            related = [row for own in self.rows[pair].tolist() for row in self._relatives(own)]
-            is_stranger = is_other & ~np.isin(self.rows.ravel(), related)
-            strangers = [
-                texts[i] for i in np.flatnonzero(is_stranger if is_stranger.any() else is_other)
+        rng = make_rng(0, "held out")
+        pairs: list[tuple[int, int]] = []
+        for row in rng.permutation(document_count).tolist():
+            if len(pairs) >= wanted_pairs:
+                break
+            if not is_available[row]:
+                continue
+            candidates = [
+                related
+                for related in self._find_related(row)
+                if is_available[related] and clusters[related] != clusters[row]
             ]
-            for text in (2 * pair, 2 * pair + 1):
-                contexts = _contexts(texts[text], texts[text ^ 1], strangers, eos, size, rng)
-                found += [Probe(name, number, before, scored) for name, before, scored in contexts]
-        return found
+            if not candidates:
+                continue
+            partner = candidates[0] if is_ranked else rng.choice(candidates)
+            pairs.append((row, partner))
+            is_available &= ~np.isin(clusters, clusters[[row, partner]])
+        return pairs
+
+    def limit_to_time(self, training_chunks: int) -> None:
+        """Keep only as many pairs as can be scored in the time of training on so many chunks.
+
+        A pair has about nine chunks of probes, and scoring is three times as fast as training.
+        """
+        self.rows = self.rows[: max(training_chunks // 3, _MIN_PAIRS)]
+
+    def exclude_from(self, rows: Array) -> Array:
+        """Return these rows of the pool without the held-out documents and their duplicates."""
+        is_held_out = np.isin(self._clusters[rows], self._clusters[self.rows])
+        return np.asarray(rows[~is_held_out])
+
+    def build_probes(self, held_out: Buffer, training: Buffer, chunk_size: int) -> list[Probe]:
+        """Return a probe for each held-out text in each context, in the order of the pairs.
+
+        Both buffers are in the trial's tokens, and documents 2i and 2i + 1 of `held_out` are pair i.
+        A pair is dropped if one of its texts is nearly all boilerplate.
+        """
+        texts = _remove_trained_passages(held_out, training)
+        text_lengths = np.array([len(text) for text in texts])
+        is_pair_kept = text_lengths.reshape(-1, 2).min(axis=1) > _MIN_HELD_OUT_TOKENS // 2
+        if is_pair_kept.sum() < 2:
+            raise DefragError("too little is left of the held-out texts without their boilerplate")
+
+        eos_id = len(held_out.pieces or ()) - 1
+        rng = make_rng(0, "contexts")
+        probes = []
+        for number, pair in enumerate(np.flatnonzero(is_pair_kept).tolist()):
+            unrelated = [texts[index] for index in self._find_unrelated_texts(pair, is_pair_kept)]
+            first = texts[2 * pair]
+            second = texts[2 * pair + 1]
+            for text, related in ((first, second), (second, first)):
+                contexts = _build_contexts(text, related, unrelated, eos_id, chunk_size, rng)
+                probes += [Probe(name, number, before, scored) for name, before, scored in contexts]
+        return probes
+
+    def _find_unrelated_texts(self, pair: int, is_pair_kept: Array) -> Array:
+        """Return the indexes of the other kept pairs' texts that are not related to this pair.
+
+        If all of them are related to it, they are all returned. An index counts in `rows.ravel()`.
+        """
+        pair_numbers = np.arange(self.rows.size) // 2
+        is_in_other_pair = is_pair_kept[pair_numbers] & (pair_numbers != pair)
+        first_row, second_row = self.rows[pair].tolist()
+        related_rows = [*self._find_related(first_row), *self._find_related(second_row)]
+        is_unrelated = is_in_other_pair & ~np.isin(self.rows.ravel(), related_rows)
+        if not is_unrelated.any():
+            return np.flatnonzero(is_in_other_pair)
+        return np.flatnonzero(is_unrelated)
 
 
-def _own_passages(held: Buffer, training: Buffer) -> list[Array]:
-    """Each text without the passages that are also trained on, such as a licence, and without EOS,
-    whose place in a text that was cut would follow from its position."""
-    whole = held.whole()
-    passages, copied = _passages(whole.tokens), []
-    distinct, tokens = np.unique(passages), training.whole().tokens
-    for first in range(0, len(tokens), _AT_A_TIME):
-        own = _passages(tokens[first : first + _AT_A_TIME + _PASSAGE - 1])
-        copied.append(own[distinct.take(distinct.searchsorted(own), mode="clip") == own])
-    is_own = np.convolve(np.isin(passages, np.concatenate(copied)), np.ones(_PASSAGE)) == 0
-    ends = pairwise(whole.offsets.tolist())
-    return [whole.tokens[a : b - 1][is_own[a : b - 1]] for a, b in ends]
+def _make_related_finder(
+    pool: Buffer, field: str | None, threads: int
+) -> Callable[[int], list[int]]:
+    """Return a function that gives the rows of the documents which are related to a row of the pool.
+
+    Without a field, those are its nearest neighbours by BM25, best first. If the field holds ids of
+    other documents, they are the ones linked with it, in either direction. Otherwise they are the
+    ones with the same value in the field, including the row itself.
+    """
+    if not field:
+        search = BM25Retriever().index(pool.whole(threads))
+
+        def find_nearest(row: int) -> list[int]:
+            neighbours, _ = search(np.array([row]), _BM25_NEIGHBOURS, None)
+            return [neighbour for neighbour in neighbours[0] if neighbour >= 0]
+
+        return find_nearest
+
+    sources, targets = values.resolve_links(pool.metadata[field], pool.metadata[ID_FIELD_NAME])
+    if len(sources) > 0:
+        return lambda row: [*targets[sources == row], *sources[targets == row]]
+
+    value_codes = values.factorize(pool.metadata[field])
+    rows_by_code = dict(group_rows_by_value(value_codes))
+    rows_by_code[-1] = value_codes[:0]  # documents without a value are related to none
+    return lambda row: rows_by_code[value_codes[row]].tolist()
 
 
-def _passages(tokens: Array) -> Array:
-    """A hash of each run of _PASSAGE tokens, by doubling."""
-    hashes, length = mix(tokens), 1
-    while length < _PASSAGE:
-        hashes, length = mix(hashes[:-length]) + hashes[length:], 2 * length
+def _remove_trained_passages(held_out: Buffer, training: Buffer) -> list[Array]:
+    """Return each held-out text without the passages that are also trained on, such as a licence.
+
+    The EOS is removed too, because in a text that was cut it could be predicted from its position.
+    """
+    documents = held_out.whole()
+    passage_hashes = _hash_passages(documents.tokens)
+    distinct_hashes = np.unique(passage_hashes)
+
+    training_tokens = training.whole().tokens
+    shared_hashes = []
+    for start in range(0, len(training_tokens), _TOKENS_PER_HASHING_BATCH):
+        end = start + _TOKENS_PER_HASHING_BATCH + _PASSAGE_TOKENS - 1
+        hashes = _hash_passages(training_tokens[start:end])
+        is_shared = (
+            distinct_hashes.take(distinct_hashes.searchsorted(hashes), mode="clip") == hashes
+        )
+        shared_hashes.append(hashes[is_shared])
+
+    # The convolution counts, for each token, the trained passages that cover it.
+    starts_trained_passage = np.isin(passage_hashes, np.concatenate(shared_hashes))
+    is_new = np.convolve(starts_trained_passage, np.ones(_PASSAGE_TOKENS)) == 0
+    texts = []
+    for start, end in pairwise(documents.offsets.tolist()):
+        without_eos = slice(start, end - 1)
+        texts.append(documents.tokens[without_eos][is_new[without_eos]])
+    return texts
+
+
+def _hash_passages(tokens: Array) -> Array:
+    """Return a hash of the `_PASSAGE_TOKENS` tokens that start at each position that has so many.
+
+    Each round combines the hashes of two adjacent runs into that of a run of twice the length.
+    """
+    hashes = hash_integers(tokens)
+    length = 1
+    while length < _PASSAGE_TOKENS:
+        hashes = hash_integers(hashes[:-length]) + hashes[length:]
+        length *= 2
     return hashes
 
 
-def _relatives(corpus: Buffer, field: str | None, threads: int) -> Callable[[int], list[int]]:
-    """Those that a row's field names by id; or else those with its value; or else BM25's nearest."""
-    if not field:
-        search = BM25Retriever().index(corpus.whole(threads))
-        return lambda row: [o for o in search(np.array([row]), _CANDIDATES, None)[0][0] if o >= 0]
-    sources, targets = values.link_pairs(corpus.metadata[field], corpus.metadata[OWN_ID])
-    if len(sources):
-        return lambda row: [*targets[sources == row], *sources[targets == row]]
-    numbers = values.numbers(corpus.metadata[field])
-    sets = dict(rows_by_value(numbers)) | {-1: numbers[:0]}
-    return lambda row: sets[numbers[row]].tolist()
-
-
-def _contexts(
-    whole: Array, relative: Array, strangers: list[Array], eos_id: int, size: int, rng: Generator
+def _build_contexts(
+    text: Array,
+    related_text: Array,
+    unrelated_texts: list[Array],
+    eos_id: int,
+    chunk_size: int,
+    rng: Generator,
 ) -> Iterator[tuple[str, Array, Array]]:
-    """No text is longer than a quarter of a chunk, so that every context fits one."""
-    eos, most = np.array([eos_id]), size // 4
+    """Yield, for one held-out text, each context's name, the tokens to read first and those to score.
 
-    def ended(own: Array, length: int = most) -> Array:
-        return np.append(own[: length - 1], eos)
+    No text contributes more than a quarter of a chunk, so that every context fits in one.
+    """
+    max_length = chunk_size // 4
+    eos = np.array([eos_id])
+    nothing = eos[:0]
 
-    def filler(length: int) -> Array:
-        found = eos[:0]
-        while len(found) < length:
-            found = np.append(found, ended(strangers[rng.integers(len(strangers))]))
-        return ended(found, length)
+    def end_with_eos(tokens: Array, length: int = max_length) -> Array:
+        """Return the start of the tokens and an EOS, together at most `length` tokens."""
+        return np.append(tokens[: length - 1], eos)
 
-    def far_back(first: Array, scored: Array) -> Array:
-        return np.append(first, filler(size - len(first) - len(scored)))
+    def draw_unrelated(length: int) -> Array:
+        """Return exactly `length` tokens of random unrelated texts, the last of which is an EOS."""
+        tokens = nothing
+        while len(tokens) < length:
+            unrelated_text = unrelated_texts[rng.integers(len(unrelated_texts))]
+            tokens = np.append(tokens, end_with_eos(unrelated_text))
+        return end_with_eos(tokens, length)
 
-    near, own, half = ended(relative), whole[:most], min(len(whole) // 2, most)
-    among = [near, filler(len(near)), filler(len(near))]
-    yield "alone", eos[:0], own
-    yield AFTER_EOS, eos, own
-    yield "relative", near, own
-    yield "stranger", filler(len(near)), own  # as long, so that positions play no part
-    yield "among strangers", np.concatenate([among[i] for i in rng.permutation(3)]), own
-    yield "far relative", far_back(near, own), own
-    end = whole[half:][-most:]
-    yield "own end", far_back(ended(whole[:half]), end), end
+    def put_far_back(tokens: Array, scored: Array) -> Array:
+        """Return the tokens and then unrelated text, so that `scored` would complete the chunk."""
+        return np.append(tokens, draw_unrelated(chunk_size - len(tokens) - len(scored)))
+
+    opening = text[:max_length]
+    related = end_with_eos(related_text)
+    three_texts = [related, draw_unrelated(len(related)), draw_unrelated(len(related))]
+    yield "alone", nothing, opening
+    yield AFTER_EOS, eos, opening
+    yield "relative", related, opening
+    # The unrelated text is as long as the related one, so that positions play no part.
+    yield "stranger", draw_unrelated(len(related)), opening
+    yield "among strangers", np.concatenate([three_texts[i] for i in rng.permutation(3)]), opening
+    yield "far relative", put_far_back(related, opening), opening
+
+    # The text's end is scored, with its own beginning at the other end of the chunk.
+    split = min(len(text) // 2, max_length)
+    beginning = end_with_eos(text[:split])
+    ending = text[split:][-max_length:]
+    yield "own end", put_far_back(beginning, ending), ending
