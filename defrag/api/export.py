@@ -1,53 +1,75 @@
-"""`export`: choose the parts, write them beside their place, and move them in when all are whole."""
+"""`export` writes a packed folder, and its validation folder, in another trainer's format.
+
+It chooses the chunks of each output, checks that nothing is in the way, has the format's writer
+stage the files, and publishes them all together. The formats are in `defrag.exports`.
+"""
 
 import os
-from functools import partial
+import re
+from collections.abc import Iterable
 from pathlib import Path
-from typing import Annotated, TypedDict, Unpack
+from typing import Annotated, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
 from defrag.batches.layout import default_attention
 from defrag.batches.masking import Masking
-from defrag.exports.flat import BIN, MEGATRON, MINILLM, NANOTRON
-from defrag.exports.longalign import LONGALIGN, SORTED
-from defrag.exports.part import ExportFormat, Part, source_labels
-from defrag.exports.rows import MASKED, PARQUET, PT_BATCHES
-from defrag.exports.selection import Selection, Size
-from defrag.exports.staging import staging
-from defrag.options import ATTENTION, Attention, ExportFormatName, StrPath, described
+from defrag.exports.formats import EXPORT_FORMATS, ExportFormat, Feature, SplitName
+from defrag.exports.part import (
+    ExportBudget,
+    ExportPart,
+    log_as_warning,
+    sample_budget,
+    survey_chunks,
+)
+from defrag.exports.staging import open_staging
+from defrag.folder.lineage import find_own_validation_folder
+from defrag.folder.manifest import list_source_names, locate_validation_folder
+from defrag.folder.reader import StoredFolder
+from defrag.options import (
+    ATTENTION,
+    Attention,
+    ExportFormatName,
+    StrPath,
+    document_options_and_result,
+)
 from defrag.packed_folder import Folder, stored
 from defrag.support.arrays import Array
-from defrag.support.errors import DefragError, checked
-from defrag.support.stores import Url, place_of
-from defrag.support.workers import Running, start_workers
-from defrag.tokenize.load import stored_tokenizer, token_id
+from defrag.support.errors import DefragError, check_value
+from defrag.support.files import parse_location
+from defrag.support.stores import Location, Url
+from defrag.support.workers import WorkerOptions, Workers, start_workers
+from defrag.tokenize.tokenizer import find_token_id, load_stored_tokenizer
 
-EXPORT_FORMATS = {
-    form.name: form
-    for form in (MEGATRON, MINILLM, PARQUET, NANOTRON, BIN, LONGALIGN, SORTED, PT_BATCHES, MASKED)
-}
-
-
-class Amount(TypedDict):
-    chunks: Annotated[int, "How many."]
-    tokens: Annotated[int, "Their real tokens."]
+#: A source's name is cut to this many characters in a file name.
+_MAX_SOURCE_NAME_LENGTH = 60
 
 
-class Written(Amount):
-    path: Annotated[str, "The prefix or the folder of its files."]
-    split: Annotated[str, "'train' or 'validation'."]
-    source: Annotated[str | None, "With per_source, whose chunks they are."]
+class ExportedAmount(TypedDict):
+    """An amount of packed data."""
+
+    chunks: Annotated[int, "This is the number of chunks."]
+    tokens: Annotated[int, "This is the number of tokens in those chunks, without padding."]
+
+
+class ExportedOutput(ExportedAmount):
+    """One output of `export`, which may consist of several files."""
+
+    path: Annotated[str, "The output's files are named after this prefix, or lie in this folder."]
+    split: Annotated[str, "The output holds the 'train' split or the 'validation' split."]
+    source: Annotated[str | None, "With per_source, the output holds the chunks of this source."]
 
 
 class Exported(TypedDict):
-    format: Annotated[str, "As it was asked for."]
-    outputs: Annotated[list[Written], "What was written."]
-    left_out: Annotated[Amount, "What was not."]
-    notes: Annotated[list[str], "How to train on it."]
+    """The result of `export`."""
+
+    format: Annotated[str, "The files have this format."]
+    outputs: Annotated[list[ExportedOutput], "These outputs were written."]
+    left_out: Annotated[ExportedAmount, "This much was not written, because of the budget."]
+    notes: Annotated[list[str], "These notes say how to train on the files."]
 
 
-@described
+@document_options_and_result
 def export(
     folder: Folder,
     output: StrPath,
@@ -55,7 +77,6 @@ def export(
     format: ExportFormatName,
     attention: Attention | None = None,
     budget: str | None = None,
-    validation: str | None = None,
     per_source: bool = False,
     batch_size: int | None = None,
     seed: int = 0,
@@ -65,110 +86,336 @@ def export(
     keep_p: float = Masking.keep_p,
     overwrite: bool = False,
     work: StrPath | None = None,
-    **options: Unpack[Running],
+    **options: Unpack[WorkerOptions],
 ) -> Exported:
     """Write a packed `folder` in a trainer's `format`, at the prefix or folder `output`.
 
+    If the folder was packed with `validation`, its validation folder is exported too, to `output`
+    with "-valid" added. For "minillm", it goes to the files `valid_0` in the same folder.
+
     Args:
-        attention: What a token sees. By default "group", or "document" for fine-tuning data.
-        budget, validation: How much to write and to hold out, as "2Btokens" or "500chunks".
-        per_source: One output for each source of a blend, or each value of `within`.
-        batch_size: For "sorted" (8) and "pt-batches" (1024).
-        seed: Of the split, the sorting and the masking.
-        mask_token: For "masked": the token, or its id.
-        mask_p, random_p, keep_p: A token's chance of being masked, replaced, or kept but predicted.
+        attention: What a token may attend to: its "document", its "group" or the whole "chunk". The
+            default is "group", or "document" for fine-tuning data.
+        budget: Write only this much, such as "2Btokens" or "500chunks", chosen at random. A
+            validation folder that is exported along with it is written in full.
+        per_source: Write one output for each source of a blend, or for each value of `within`.
+        batch_size: The rows in a batch of "sorted" (by default 8) or of "pt-batches" (1024).
+        seed: The seed of the budget's sample, of the sorting and of the masking.
+        mask_token: For the format "masked", the mask token or its id.
+        mask_p, random_p, keep_p: A token's chance of being masked, of being replaced at random, or
+            of being kept but predicted.
         overwrite: Replace an existing output.
-        work: As for `pack`, if the output is a URL.
+        work: If the output is a URL, a local folder for the work, as for `pack`.
     """
-    packed, given = stored(folder), place_of(output)
-    stem = given if isinstance(given, Url) else Path(os.path.abspath(given))
+    packed = stored(folder)
+    location = parse_location(output)
     has_targets = packed.layout["has_targets"]
-    form = _checked_format(format, has_targets, attention, batch_size, mask_token is not None)
-    if (suffix := os.path.splitext(stem.name))[1] in form.suffixes:
-        stem = stem.with_name(suffix[0])
-    if f"{stem}/".startswith(f"{packed.location}/"):
-        raise DefragError(f"{output} is inside the packed folder; choose another place")
-    seed, masking = checked("seed", seed, kind=int, low=0), None
-    if mask_token is not None:
-        tokenizer = stored_tokenizer(packed.location, packed.layout["tokenizer"])
-        masking = Masking(
-            mask_id=token_id(tokenizer, mask_token), vocab_size=tokenizer.vocab_size,
-            special_ids=[*tokenizer.vocabulary.special.values(), tokenizer.eos_id],
-            mask_p=mask_p, random_p=random_p, keep_p=keep_p, seed=seed,
-        )  # fmt: skip
-    elif (mask_p, random_p, keep_p) != (Masking.mask_p, Masking.random_p, Masking.keep_p):
-        raise DefragError("--mask-p, --random-p and --keep-p are for --format masked")
-    most = Size.parse("budget", budget) if budget else None
-    held = Size.parse("validation", validation) if validation else None
-    attention = attention or default_attention(has_targets)
+    export_format = _choose_format(
+        format, attention, batch_size, has_targets=has_targets, has_mask=mask_token is not None
+    )
+    seed = check_value("seed", seed, kind=int, low=0)
+    masking = _build_masking(packed, mask_token, mask_p, random_p, keep_p, seed)
+    parsed_budget = ExportBudget.parse(budget) if budget else None
+
+    folders, notes = _open_splits(packed)
+    stem = _choose_stem(location, export_format)
+    _check_outside_folders(output, stem, export_format, folders)
+
     with (
         start_workers(**options) as threads,
-        staging(stem, work) as staged,
+        open_staging(stem, work) as staging,
         threads.sized(lambda: sum(packed.shard_bytes())) as workers,
     ):
-        kin = np.zeros((0, 2), np.int64)
-        chunks = Selection(packed, per_source, kin if held or most else None, workers)
-        train, held_out = chunks.split(most, held, seed)
-        part = partial(
-            Part, packed, attention, batch_size or form.batch_size, seed, masking, workers
+        planned_outputs, left_out = _plan_outputs(
+            folders, stem, export_format, parsed_budget, seed, workers, per_source=per_source
         )
+        unfinished_uploads = staging.list_unfinished_uploads()
+        _check_destinations(planned_outputs, export_format, unfinished_uploads, overwrite=overwrite)
 
-        def amount(chosen: Array) -> Amount:
-            return {"chunks": int(chosen.sum()), "tokens": int(chunks.loads[chosen].sum())}
-
-        outputs: list[Written] = []
-        notes, stems, ours = [], [], staged.left_by_us()
-        shown = (
-            str(given.parent)
-            if isinstance(given, Url)
-            else os.path.dirname(os.path.normpath(given))
-        )
-        for source, label in source_labels(chunks.source_names).items():
-            own, base = (
-                chunks.source == chunks.source_names.get(source, 0),
-                stem.with_name(stem.name + label),
+        outputs = []
+        stems: dict[SplitName, list[Location]] = {split: [] for split in folders}
+        for planned in planned_outputs:
+            if len(planned.chunk_numbers) == 0:
+                continue
+            part = ExportPart(
+                folder=folders[planned.split],
+                chunk_numbers=planned.chunk_numbers,
+                padded_chunks=planned.padded_chunks,
+                stem=staging.locate_staged(planned.stem, planned.split),
+                attention=attention or default_attention(has_targets),
+                batch_size=batch_size or export_format.default_batch_size,
+                seed=seed,
+                masking=masking,
+                workers=workers,
             )
-            for split, chosen in (("train", train & own), ("validation", held_out & own)):
-                if chosen.any():
-                    is_validation = split == "validation"
-                    place = form.validation_stem(base) if is_validation else base
-                    form.refuse_in_the_way(place, overwrite, ours)
-                    stems.append(place)
-                    own_chunks = (
-                        np.flatnonzero(chosen),
-                        int((chunks.loads[chosen] < packed.chunk_size).sum()),
-                    )
-                    is_held = is_validation or packed.is_validation
-                    notes += form.write(part(*own_chunks, staged.files / place.name, is_held))
-                    path, size = os.path.join(shown, place.name), amount(chosen)
-                    outputs.append({"path": path, "split": split, "source": source or None, **size})
-                elif split == "validation":
-                    form.refuse_old_validation(base)
-        staged.move_in(form, stems, workers)
-    unused, notes = amount(~(train | held_out)), list(dict.fromkeys(notes))
-    return {"format": format, "outputs": outputs, "left_out": unused, "notes": notes}
+            notes += export_format.write(part)
+            stems[planned.split].append(planned.stem)
+            outputs.append(_describe_output(planned, location))
+        staging.publish(export_format, stems, workers)
+
+    distinct_notes = list(dict.fromkeys(notes))
+    return Exported(format=format, outputs=outputs, left_out=left_out, notes=distinct_notes)
 
 
-def _checked_format(
-    name: str, has_targets: bool, attention: str | None, batch_size: int | None, masks: bool
+# Checking the arguments
+
+
+def _choose_format(
+    name: ExportFormatName,
+    attention: str | None,
+    batch_size: int | None,
+    *,
+    has_targets: bool,
+    has_mask: bool,
 ) -> ExportFormat:
-    """The writer of that name, if it can carry what is asked of it."""
-
-    def able(what: str) -> str:
-        return ", ".join(name for name, other in EXPORT_FORMATS.items() if what in other.carries)
-
-    form = EXPORT_FORMATS[checked("format", name, kind=str, choices=EXPORT_FORMATS)]
-    if has_targets and "labels" not in form.carries:
+    """Return the format of this name, or raise DefragError if it cannot carry what is asked of it."""
+    check_value("format", name, kind=str, choices=EXPORT_FORMATS)
+    export_format = EXPORT_FORMATS[name]
+    if has_targets and "labels" not in export_format.carries:
         problem = "cannot carry labels, so prompts would be trained on"
-        raise DefragError(f"{name} {problem}: use {able('labels')}")
-    checked("attention", attention or "group", kind=str, choices=ATTENTION)
-    if attention and "attention" not in form.carries:
-        raise DefragError(f"{name} cannot carry attention spans; {able('attention')} can")
+        raise DefragError(f"{name} {problem}: use {_name_formats_with('labels')}")
+    if attention:
+        check_value("attention", attention, kind=str, choices=ATTENTION)
+        if "attention" not in export_format.carries:
+            others = _name_formats_with("attention")
+            raise DefragError(f"{name} cannot carry attention spans; {others} can")
     if batch_size is not None:
-        checked("batch_size", batch_size, kind=int, low=1)
-    if batch_size and not form.batch_size:
-        batched = " and ".join(name for name, other in EXPORT_FORMATS.items() if other.batch_size)
-        raise DefragError(f"--batch-size is for the {batched} formats")
-    if masks != ("masking" in form.carries):
-        raise DefragError(f"--format {able('masking')} and --mask-token go together")
-    return form
+        check_value("batch_size", batch_size, kind=int, low=1)
+        if not export_format.default_batch_size:
+            batched = [key for key, other in EXPORT_FORMATS.items() if other.default_batch_size]
+            raise DefragError(f"--batch-size is for the {' and '.join(batched)} formats")
+    needs_mask = "masking" in export_format.carries
+    if has_mask != needs_mask:
+        raise DefragError(f"--format {_name_formats_with('masking')} and --mask-token go together")
+    return export_format
+
+
+def _name_formats_with(feature: Feature) -> str:
+    """Return the names of the formats that carry this feature, for a message."""
+    return ", ".join(name for name, entry in EXPORT_FORMATS.items() if feature in entry.carries)
+
+
+def _build_masking(
+    folder: StoredFolder,
+    mask_token: str | int | None,
+    mask_p: float,
+    random_p: float,
+    keep_p: float,
+    seed: int,
+) -> Masking | None:
+    """Return how to mask the folder's tokens, or None if there is no mask token."""
+    if mask_token is None:
+        if (mask_p, random_p, keep_p) != (Masking.mask_p, Masking.random_p, Masking.keep_p):
+            raise DefragError("--mask-p, --random-p and --keep-p are for --format masked")
+        return None
+    tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
+    return Masking(
+        mask_id=find_token_id(tokenizer, mask_token),
+        vocab_size=tokenizer.vocab_size,
+        special_ids=[*tokenizer.vocabulary.special.values(), tokenizer.eos_id],
+        mask_p=mask_p,
+        random_p=random_p,
+        keep_p=keep_p,
+        seed=seed,
+    )
+
+
+def _choose_stem(output: Location, export_format: ExportFormat) -> Location:
+    """Return the absolute path or URL that the files are named after, without a file's suffix."""
+    stem = output if isinstance(output, Url) else Path(os.path.abspath(output))
+    name, suffix = os.path.splitext(stem.name)
+    if suffix in export_format.suffixes:
+        return stem.with_name(name)
+    return stem
+
+
+def _check_outside_folders(
+    output: StrPath,
+    stem: Location,
+    export_format: ExportFormat,
+    folders: dict[SplitName, StoredFolder],
+) -> None:
+    """Raise DefragError if the export would be written into a packed folder that it reads."""
+    stems = [stem]
+    if len(folders) > 1:
+        stems.append(export_format.locate_split(stem, "validation"))
+    for folder in folders.values():
+        if any(_is_within(str(split_stem), str(folder.location)) for split_stem in stems):
+            raise DefragError(f"{output} is inside the packed folder; choose another place")
+
+
+def _is_within(path: str, folder: str) -> bool:
+    """Return whether a path or URL is `folder` itself or lies below it."""
+    return f"{path}/".startswith(f"{folder}/")
+
+
+# Planning the outputs
+
+
+def _open_splits(folder: StoredFolder) -> tuple[dict[SplitName, StoredFolder], list[str]]:
+    """Return the folders to export by their splits, and a note if a validation folder is lacking.
+
+    The folder that the user named comes first.
+    """
+    if folder.is_validation:
+        return {"validation": folder}, []
+
+    validation = find_own_validation_folder(folder)
+    if validation is None:
+        if not _has_held_out_documents(folder):
+            return {"train": folder}, []
+        problem = f"its validation folder is not at {locate_validation_folder(folder.path)}"
+    elif not _have_same_shape(folder, validation):
+        problem = f"{validation.path} has another tokenizer or chunk size"
+    else:
+        validation.refuse_incomplete()
+        return {"train": folder, "validation": validation}, []
+    note = f"Only training data is exported: {folder.path} holds documents out, but {problem}."
+    return {"train": folder}, [log_as_warning(note)]
+
+
+def _has_held_out_documents(training: StoredFolder) -> bool:
+    """Return whether documents were held out from this folder or, in a blend, from any source."""
+    if training.is_blend:
+        return any("split" in run for run in training.runs)
+    return bool(training.manifest["report"].get("validation"))
+
+
+def _have_same_shape(training: StoredFolder, validation: StoredFolder) -> bool:
+    """Return whether both have one vocabulary and chunk size, which repacking one alone can undo."""
+    vocabularies = {folder.layout["tokenizer"]["vocabulary"] for folder in (training, validation)}
+    return len(vocabularies) == 1 and training.chunk_size == validation.chunk_size
+
+
+class _PlannedOutput(NamedTuple):
+    """The place of one split of one source, and the chunks that go there, which may be none."""
+
+    split: SplitName
+    #: This is None without --per-source.
+    source: str | None
+    stem: Location
+    chunk_numbers: Array
+    #: The tokens in those chunks, without padding, and how many of the chunks have padding.
+    tokens: int = 0
+    padded_chunks: int = 0
+
+
+def _plan_outputs(
+    folders: dict[SplitName, StoredFolder],
+    stem: Location,
+    export_format: ExportFormat,
+    budget: ExportBudget | None,
+    seed: int,
+    workers: Workers,
+    *,
+    per_source: bool,
+) -> tuple[list[_PlannedOutput], ExportedAmount]:
+    """Choose the chunks of every output. Return the outputs, and what the budget leaves out.
+
+    The budget applies to the first folder. A source that gets any training or validation data has
+    an entry for both splits, so that both places are checked. A validation folder that is exported
+    by itself takes `stem` as it is, and has no entry for training.
+    """
+    main_split, main_folder = next(iter(folders.items()))
+    # A validation blend has the same sources in the same order, but their names end in "-valid".
+    blend_names = list_source_names(main_folder.manifest)
+    surveys = {}
+    is_chosen = {}
+    for split, folder in folders.items():
+        has_budget = budget is not None and split == main_split
+        surveys[split] = survey_chunks(
+            folder, blend_names, workers, with_sources=per_source, with_components=has_budget
+        )
+        is_chosen[split] = np.ones(len(folder), bool)
+    if budget is not None:
+        is_chosen[main_split] = sample_budget(surveys[main_split], budget, seed)
+
+    def plan_output(split: SplitName, source: str | None, split_stem: Location) -> _PlannedOutput:
+        if split not in folders:
+            return _PlannedOutput(split, source, split_stem, np.zeros(0, np.int64))
+        numbers = np.flatnonzero(is_chosen[split] & surveys[split].mark_source(source))
+        token_counts = surveys[split].token_counts[numbers]
+        padded = int(np.count_nonzero(token_counts < main_folder.chunk_size))
+        return _PlannedOutput(split, source, split_stem, numbers, int(token_counts.sum()), padded)
+
+    source_names = {name for survey in surveys.values() for name in survey.source_numbers}
+    outputs = []
+    for source, source_stem in _name_source_stems(stem, source_names).items():
+        of_source = [plan_output(main_split, source, source_stem)]
+        if main_split == "train":
+            validation_stem = export_format.locate_split(source_stem, "validation")
+            of_source.append(plan_output("validation", source, validation_stem))
+        if any(len(planned.chunk_numbers) > 0 for planned in of_source):
+            outputs += of_source
+
+    left_out_counts = surveys[main_split].token_counts[~is_chosen[main_split]]
+    return outputs, ExportedAmount(chunks=len(left_out_counts), tokens=int(left_out_counts.sum()))
+
+
+def _name_source_stems(stem: Location, source_names: Iterable[str]) -> dict[str | None, Location]:
+    """Return a stem such as PATH-name for each source. Without sources, None gets `stem` itself.
+
+    The stems have only harmless characters, and differ even where a file system ignores case.
+    """
+    stems: dict[str | None, Location] = {}
+    used_suffixes = set()
+    for name in sorted(source_names):
+        suffix = "-" + re.sub(r"\W+", "_", name)[:_MAX_SOURCE_NAME_LENGTH]
+        while suffix.lower() in used_suffixes:
+            suffix += "_"
+        used_suffixes.add(suffix.lower())
+        stems[name] = stem.with_name(stem.name + suffix)
+    if not stems:
+        return {None: stem}
+    return stems
+
+
+def _check_destinations(
+    planned_outputs: list[_PlannedOutput],
+    export_format: ExportFormat,
+    unfinished_uploads: list[str],
+    *,
+    overwrite: bool,
+) -> None:
+    """Raise DefragError if an output's place is taken, or an old split would stay beside a new one.
+
+    `unfinished_uploads` are URLs that an interrupted export left, which need no `overwrite`.
+    """
+    for planned in planned_outputs:
+        if len(planned.chunk_numbers) == 0:
+            _check_no_old_split(planned, export_format)
+            continue
+        if export_format.check_stem:
+            export_format.check_stem(planned.stem)
+        if overwrite:
+            continue
+        for existing in export_format.find_existing(planned.stem):
+            if not any(_is_within(url, str(existing)) for url in unfinished_uploads):
+                raise DefragError(f"{existing} exists; choose another path, or pass --overwrite")
+
+
+def _check_no_old_split(empty_output: _PlannedOutput, export_format: ExportFormat) -> None:
+    """Raise DefragError if there are files at the place of a split that this export does not have.
+
+    They could overlap the other split. They are not deleted, since nothing would replace them.
+    """
+    old_files = export_format.find_existing_split(empty_output.stem, empty_output.split)
+    if old_files:
+        new_data = "training" if empty_output.split == "validation" else "validation"
+        problem = f"is from an earlier split, and would overlap the new {new_data} data"
+        raise DefragError(f"{old_files[0]} {problem}: remove it")
+
+
+def _describe_output(planned: _PlannedOutput, named_output: Location) -> ExportedOutput:
+    """Return the result's entry for an output. Its path is relative if the user's was."""
+    if isinstance(named_output, Url):
+        parent = str(named_output.parent)
+    else:
+        parent = os.path.dirname(os.path.normpath(named_output))
+    return ExportedOutput(
+        path=os.path.join(parent, planned.stem.name),
+        split=planned.split,
+        source=planned.source or None,
+        chunks=len(planned.chunk_numbers),
+        tokens=planned.tokens,
+    )

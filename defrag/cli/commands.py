@@ -305,7 +305,6 @@ def trial(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
 @required("-o", "--output", metavar="PATH", help="A prefix or a folder.")
 @click.option("--attention", type=choice(Attention), help="Default: group; document for examples.")
 @click.option("--budget", metavar="SIZE", help="Training data to write, as 2B tokens or 500chunks.")
-@click.option("--validation", metavar="SIZE", help="Data to hold out, by document.")
 @switch("--per-source", help="One output for each source of a blend, or --within value.")
 @click.option("--batch-size", type=int, metavar="N", help="For sorted (8) and pt-batches (1024).")
 @click.option("--seed", type=int, metavar="N", help="Of the split, the sorting and the masking.")

@@ -1,134 +1,173 @@
-"""Formats that hold the chunks end to end: Megatron's, MiniLLM's, nanotron's, and a plain one."""
+"""Write the export formats that hold all chunks end to end in one file of tokens.
+
+They are Megatron's, MiniLLM's, nanotron's, and a plain one with a loss mask. A chunk's place in such
+a file follows from its row, so the workers write their pieces into the same file at once. Each
+`write_` function returns notes on how to train on its files.
+"""
 
 import re
-from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
-from defrag.exports.part import ExportFormat, Part
+from defrag.exports.part import ExportPart, log_as_warning
 from defrag.read.token_files import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError
-from defrag.support.stores import Place
+from defrag.support.stores import Location
 
-_BUILDERS_UINT16_LIMIT = 65_500  # Megatron's own
+#: Megatron's own dataset builder uses uint16 for ids below this.
+_MEGATRON_UINT16_LIMIT = 65_500
+_MEGATRON_INDEX_VERSION = 1
+_MEGATRON_DTYPE_CODES = {dtype: code for code, dtype in MEGATRON_DTYPES.items()}
 
-
-def _flat(
-    part: Part, name: str, dtype: Any, more: Callable[..., Any] | None = None
-) -> Iterator[Any]:
-    """Gives what more(piece) then does for each piece."""
-    part.open(name).close()
-    return part.each(_put, name, dtype, more)
-
-
-def _put(piece: Part, name: str, dtype: Any, more: Callable[..., Any] | None) -> Any:
-    with piece.open(name, piece.first * piece.size * np.dtype(dtype).itemsize) as file:
-        for batch in piece.batches():
-            file.write(batch.tokens.astype(dtype, copy=False).data)
-    return more and more(piece)
+_NANOTRON_TOKENS = "00000.ds"
+_NANOTRON_ADVICE_BY_ATTENTION = {
+    "document": "Keep return_positions on.",
+    "chunk": "Set return_positions to false.",
+    "group": "It cannot give group attention: return_positions gives document attention, and "
+    "without it the whole chunk attends.",
+}
 
 
-def _span_ends(piece: Part) -> Array:
-    lengths = np.concatenate([layout.stops.lengths for layout in piece.layouts(piece.attention)])
-    return np.asarray(piece.first * piece.size + lengths.cumsum(), "<u8")
+def write_megatron(part: ExportPart) -> list[str]:
+    """Write PATH.bin and PATH.idx, for Megatron's GPTDataset."""
+    _write_indexed_dataset(part, name="", wide_dtype="<i4")
 
-
-def _put_mask(piece: Part) -> None:
-    with piece.open(".mask.bin", piece.first * piece.size) as file:
-        for layout in piece.layouts("document" if piece.folder.layout["has_targets"] else "chunk"):
-            file.write(layout.labelled.data)
-
-
-def _indexed(part: Part, name: str, wide: str) -> None:
-    """Megatron's layout, with each chunk as an entry and as a document."""
-    dtype, count = "<u2" if part.largest_id < _BUILDERS_UINT16_LIMIT else wide, len(part)
-    list(_flat(part, f"{name}.bin", dtype))
-    code = {kind: number for number, kind in MEGATRON_DTYPES.items()}[dtype]
-    with part.open(f"{name}.idx") as file:
-        file.write(MEGATRON_HEADER.pack(MEGATRON_MAGIC, 1, code, count, count + 1))
-        file.write(np.full(count, part.size, "<i4").data)
-        file.write((np.arange(count, dtype="<i8") * part.size * np.dtype(dtype).itemsize).data)
-        file.write(np.arange(count + 1, dtype="<i8").data)
-
-
-def megatron(part: Part) -> list[str]:
-    _indexed(part, "", "<i4")
-    padding = "Set --eod-mask-loss: padding is EOS, and that keeps it out of the loss."
-    if part.pad_id != part.folder.layout["tokenizer"]["eos_id"]:
-        padding = (
-            f"Make {part.pad_id} the tokenizer's pad id, and set --eod-mask-loss, or one loss mask may "
+    pad_id = part.folder.layout["pad_id"]
+    if pad_id == part.folder.layout["tokenizer"]["eos_id"]:
+        padding_note = "Set --eod-mask-loss: padding is EOS, and that keeps it out of the loss."
+    else:
+        padding_note = (
+            f"Make {pad_id} the tokenizer's pad id, and set --eod-mask-loss, or one loss mask may "
             "be reused for all samples. A chunk's last padding token still learns to predict the "
             "next chunk; padding with EOS avoids that."
         )
     return [
-        f"Set --seq-length {part.size}, and leave --reset-position-ids and --reset-attention-mask off.",
-        padding,
+        f"Set --seq-length {part.chunk_size}, and leave --reset-position-ids and "
+        "--reset-attention-mask off.",
+        padding_note,
         "Attention spans the whole chunk: this format cannot carry groups. MegatronPackedDataset can.",
         "GPTDataset reads one token past each chunk, so a single epoch leaves out one chunk.",
     ]
 
 
-def minillm(part: Part) -> list[str]:
-    part.refuse_padding()
-    _indexed(part, "valid_0" if part.is_validation else "train_0", "<u4")
-    return [f"Set --max-length {part.size}. Attention spans the whole chunk."]
-
-
-def nanotron(part: Part) -> list[str]:
-    part.refuse_padding()
-    dtype = np.dtype(part.folder.manifest["dtype"]).newbyteorder("<")
-    with part.open("00000.ds.index") as file:
-        file.writelines(ends.data for ends in _flat(part, "00000.ds", dtype, _span_ends))
-    written, eos = len(part) * part.size, part.folder.layout["tokenizer"]["eos_id"]
-    name = re.sub(r"[\n|]", "_", part.folder.manifest["tokenizer"]["name"])
-    with part.open("00000.ds.metadata") as file:
-        file.write(f"{name}|{dtype.itemsize}\n{written}\n{written / 1e6:.3g} MT".encode())
-    advice = {
-        "document": "Keep return_positions on.",
-        "chunk": "Set return_positions to false.",
-        "group": "It cannot give group attention: return_positions gives document attention, and without "
-        "it the whole chunk attends.",
-    }
-    ignored = f"nanotron's run_train.py ignores the index file, and restarts positions after each id {eos}."
-    served = f"{ignored} {advice[part.attention]}"
-    notes = [part.warning(served) if part.attention == "group" else served]
-    if not (re.fullmatch(r"[\w.-]+/[\w.-]+", name) or Path(name, "tokenizer.json").is_file()):
-        fix = "put a name or folder that transformers loads on the first line of 00000.ds.metadata"
-        loaded = f"nanotron loads the tokenizer by its name, {name!r}: if that fails, {fix}."
-        notes.append(part.warning(loaded))
-    return [
-        *notes,
-        f"Set sequence_length {part.size - 1}: the reader takes windows of one token more. "
-        f"Tokens have {dtype.itemsize} bytes.",
-        f"datatrove's reader, if it is given no EOS id, has {part.attention} attention from the index file.",
-    ]
-
-
-def flat_bin(part: Part) -> list[str]:
-    dtype = part.folder.layout["dtype"]
-    part.open(".mask.bin").close()
-    list(_flat(part, ".bin", np.dtype(dtype).newbyteorder("<"), _put_mask))
-    return [
-        f"Tokens are {dtype}. Read them in slices of {part.size}, as OLMo-core does; "
-        "nanoGPT's random offsets cut across chunks.",
-        "The .mask.bin file has one byte a token, 1 where it is trained on. Attention spans the whole chunk.",
-    ]
-
-
-def _refuse_megatrons_cache(stem: Place) -> None:
-    if (cache := stem / "cache").exists():
+def check_no_megatron_cache(stem: Location) -> None:
+    """Raise DefragError if Megatron has left its index of samples at this stem."""
+    cache = stem / "cache"
+    if cache.exists():
         problem = "is Megatron's index of an earlier export, and would serve its samples"
         raise DefragError(f"{cache} {problem}: remove it")
 
 
-MEGATRON = ExportFormat(
-    "megatron", megatron, (".bin", ".idx"), check=_refuse_megatrons_cache, opened_first=r"\.idx"
-)
-MINILLM = ExportFormat("minillm", minillm, validation_files="valid_0.*", opened_first=r"\.idx")
-NANOTRON = ExportFormat("nanotron", nanotron, carries={"attention"}, opened_first=r"\.ds")
-BIN = ExportFormat(
-    "bin", flat_bin, (".bin", ".mask.bin"), carries={"labels"}, opened_first=r"(?<!\.mask)\.bin"
-)
+def write_minillm(part: ExportPart) -> list[str]:
+    """Write MiniLLM's variant of Megatron's files, which are named for their split."""
+    part.check_no_padding()
+    name = "valid_0" if part.folder.is_validation else "train_0"
+    _write_indexed_dataset(part, name, wide_dtype="<u4")
+    return [f"Set --max-length {part.chunk_size}. Attention spans the whole chunk."]
+
+
+def _write_indexed_dataset(part: ExportPart, name: str, wide_dtype: str) -> None:
+    """Write NAME.bin and NAME.idx in Megatron's layout, with each chunk as a one-sequence document.
+
+    The tokens have `wide_dtype` if their ids do not fit uint16.
+    """
+    dtype = "<u2" if part.largest_id < _MEGATRON_UINT16_LIMIT else wide_dtype
+    part.create_file(f"{name}.bin").close()
+    list(part.map_pieces(_write_tokens, f"{name}.bin", np.dtype(dtype)))
+
+    count = len(part)
+    chunk_bytes = part.chunk_size * np.dtype(dtype).itemsize
+    header = MEGATRON_HEADER.pack(
+        MEGATRON_MAGIC, _MEGATRON_INDEX_VERSION, _MEGATRON_DTYPE_CODES[dtype], count, count + 1
+    )
+    with part.create_file(f"{name}.idx") as file:
+        file.write(header)
+        file.write(np.full(count, part.chunk_size, "<i4").data)  # each sequence's length
+        file.write((np.arange(count, dtype="<i8") * chunk_bytes).data)  # its offset in bytes
+        file.write(np.arange(count + 1, dtype="<i8").data)  # each document's first sequence
+
+
+def write_nanotron(part: ExportPart) -> list[str]:
+    """Write datatrove's files of tokens, document ends and metadata, which nanotron trains on."""
+    part.check_no_padding()
+    dtype = np.dtype(part.folder.manifest["dtype"]).newbyteorder("<")
+    part.create_file(_NANOTRON_TOKENS).close()
+    with part.create_file(f"{_NANOTRON_TOKENS}.index") as index_file:
+        for span_ends in part.map_pieces(_write_nanotron_piece, dtype):
+            index_file.write(span_ends.data)
+
+    token_count = len(part) * part.chunk_size
+    # Those two characters separate the fields of the metadata.
+    tokenizer_name = re.sub(r"[\n|]", "_", part.folder.manifest["tokenizer"]["name"])
+    metadata = f"{tokenizer_name}|{dtype.itemsize}\n{token_count}\n{token_count / 1e6:.3g} MT"
+    with part.create_file(f"{_NANOTRON_TOKENS}.metadata") as file:
+        file.write(metadata.encode())
+    return _list_nanotron_notes(part, tokenizer_name, dtype.itemsize)
+
+
+def _write_nanotron_piece(piece: ExportPart, dtype: np.dtype[np.integer]) -> Array:
+    """Write a piece's tokens, and return where its attention spans end, in tokens of the file."""
+    _write_tokens(piece, _NANOTRON_TOKENS, dtype)
+    layouts = piece.iter_layouts(piece.attention)
+    span_lengths = np.concatenate([layout.stops.lengths for layout in layouts])
+    first_token = piece.first_row * piece.chunk_size
+    return np.asarray(first_token + span_lengths.cumsum(), "<u8")
+
+
+def _list_nanotron_notes(part: ExportPart, tokenizer_name: str, token_bytes: int) -> list[str]:
+    """Return the notes on training with nanotron, and log those that are warnings."""
+    eos_id = part.folder.layout["tokenizer"]["eos_id"]
+    attention_note = (
+        "nanotron's run_train.py ignores the index file, and restarts positions after each id "
+        f"{eos_id}. {_NANOTRON_ADVICE_BY_ATTENTION[part.attention]}"
+    )
+    if part.attention == "group":
+        log_as_warning(attention_note)
+    notes = [attention_note]
+
+    looks_like_hub_name = re.fullmatch(r"[\w.-]+/[\w.-]+", tokenizer_name)
+    if not looks_like_hub_name and not Path(tokenizer_name, "tokenizer.json").is_file():
+        fix = "put a name or folder that transformers loads on the first line of 00000.ds.metadata"
+        problem = f"nanotron loads the tokenizer by its name, {tokenizer_name!r}"
+        notes.append(log_as_warning(f"{problem}: if that fails, {fix}."))
+    return [
+        *notes,
+        f"Set sequence_length {part.chunk_size - 1}: the reader takes windows of one token more. "
+        f"Tokens have {token_bytes} bytes.",
+        f"datatrove's reader, if it is given no EOS id, has {part.attention} attention from the "
+        "index file.",
+    ]
+
+
+def write_bin(part: ExportPart) -> list[str]:
+    """Write PATH.bin with the bare tokens, and PATH.mask.bin with the loss mask."""
+    dtype_name = part.folder.layout["dtype"]
+    part.create_file(".bin").close()
+    part.create_file(".mask.bin").close()
+    list(part.map_pieces(_write_bin_piece, np.dtype(dtype_name).newbyteorder("<")))
+    return [
+        f"Tokens are {dtype_name}. Read them in slices of {part.chunk_size}, as OLMo-core does; "
+        "nanoGPT's random offsets cut across chunks.",
+        "The .mask.bin file has one byte a token, 1 where it is trained on. Attention spans the "
+        "whole chunk.",
+    ]
+
+
+def _write_bin_piece(piece: ExportPart, dtype: np.dtype[np.integer]) -> None:
+    """Write a piece's tokens, and a byte for each that says whether it is trained on."""
+    _write_tokens(piece, ".bin", dtype)
+    # The first token of an attention span has no label, which should hold for each example's too.
+    attention = "document" if piece.folder.layout["has_targets"] else "chunk"
+    with piece.open_file_at(".mask.bin", piece.first_row * piece.chunk_size) as file:
+        for layout in piece.iter_layouts(attention):
+            file.write(layout.labelled.data)
+
+
+def _write_tokens(piece: ExportPart, name: str, dtype: np.dtype[np.integer]) -> None:
+    """Write a piece's chunks to their place in the output's file of tokens."""
+    byte_offset = piece.first_row * piece.chunk_size * dtype.itemsize
+    with piece.open_file_at(name, byte_offset) as file:
+        for batch in piece.iter_batches():
+            file.write(batch.tokens.astype(dtype, copy=False).data)

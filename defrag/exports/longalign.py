@@ -1,113 +1,153 @@
-"""LongAlign's arrays: packed rows with loss weights, and length-sorted examples."""
+"""Write the two export formats of LongAlign, a recipe for long-context fine-tuning.
 
-from contextlib import ExitStack
+"longalign" has one packed chunk in each row, with loss weights. "sorted" has one example in each
+row, in batches of similar length. Both are .npy files, into which the workers write their rows at
+once. Each `write_` function returns notes on how to train on its files.
+"""
+
+from collections.abc import Iterator
 from itertools import pairwise
+from typing import BinaryIO
 
 import numpy as np
 
-from defrag.batches.layout import joined
+from defrag.batches.layout import flatten_lengths
 from defrag.batches.order import sorted_batches
-from defrag.exports.part import ExportFormat, Part
-from defrag.support.arrays import IGNORED, Array, offsets_of
+from defrag.exports.part import ExportPart, log_as_warning
+from defrag.support.arrays import IGNORED_LABEL, Array, lengths_to_offsets
 from defrag.support.errors import DefragError
 
-_FIRST_ROWS_END = 32_768
-_PACKED = {"inputs_pack.npy": "<i8", "labels_pack.npy": "<i8", "weights_pack.npy": "<f4"}
-_SORTED = ("inputs_sort.npy", "labels_sort.npy")
+#: LongAlign's loader assumes that its first 32 packed rows have this many tokens.
+_ASSUMED_ROW_LENGTH = 32_768
+#: The arrays of the packed format, each with its dtype.
+_PACKED_DTYPES = {"inputs_pack.npy": "<i8", "labels_pack.npy": "<i8", "weights_pack.npy": "<f4"}
+_SORTED_INPUTS = "inputs_sort.npy"
+_SORTED_LABELS = "labels_sort.npy"
+_SORTED_DTYPE = "<i8"
 
 
-def _create(part: Part, name: str, dtype: str, shape: tuple[int, int]) -> int:
-    """Gives where its rows start. Not numpy's open_memmap: on a full disk, a mapped file kills the
-    process without a message."""
-    with part.open(name) as file:
-        np.lib.format.write_array_header_1_0(
-            file, {"descr": dtype, "shape": shape, "fortran_order": False}
-        )
-        return file.tell()
+def write_packed(part: ExportPart) -> list[str]:
+    """Write the chunks' inputs, labels and loss weights, and their attention boundaries as JSON."""
+    header_sizes = {
+        name: _create_npy(part, name, dtype, shape=(len(part), part.chunk_size))
+        for name, dtype in _PACKED_DTYPES.items()
+    }
+    with part.create_file("attention_masks_pack.json") as file:
+        separator = "["
+        for json_rows in part.map_pieces(_write_packed_piece, header_sizes):
+            file.write((separator + json_rows).encode())
+            separator = ",\n"
+        file.write(b"]\n")
 
-
-def _put_packed(piece: Part, starts: list[int]) -> str:
-    """Gives the rows of the masks' file."""
-    with ExitStack() as stack:
-        inputs, labels, weights = (
-            stack.enter_context(
-                piece.open(name, start + piece.first * piece.size * np.dtype(kind).itemsize)
-            )
-            for (name, kind), start in zip(_PACKED.items(), starts, strict=True)
-        )
-        masks = []
-        for layout in piece.layouts(piece.attention):
-            inputs.write(np.where(layout.real, layout.tokens, 0).astype("<i8").data)
-            labels.write(layout.labels().data)
-            weights.write(layout.loss_weights().data)
-            # The last entry closes the padding, also where there is none: the trainer counts on it.
-            masks += [str([*offsets_of(row).tolist(), piece.size]) for row in layout.spans]
-    return ",\n".join(masks)
-
-
-def longalign(part: Part) -> list[str]:
-    starts = [_create(part, name, kind, (len(part), part.size)) for name, kind in _PACKED.items()]
-    with part.open("attention_masks_pack.json") as masks:
-        for number, rows in enumerate(part.each(_put_packed, starts)):
-            masks.write(((",\n" if number else "[") + rows).encode())
-        masks.write(b"]\n")
     notes = [
-        f"Train with --batch_method pack and a batch of one row of {part.size} tokens; the "
+        f"Train with --batch_method pack and a batch of one row of {part.chunk_size} tokens; the "
         "weights count each example alike.",
         "Its loader doubles the first 32 rows' weights, and drops the rows beyond a multiple of the GPUs.",
     ]
-    if part.size == _FIRST_ROWS_END:
+    if part.chunk_size == _ASSUMED_ROW_LENGTH:
         return notes
-    is_longer = part.size > _FIRST_ROWS_END
+    is_longer = part.chunk_size > _ASSUMED_ROW_LENGTH
     effect = "cuts them off there" if is_longer else "so ends them beyond their tokens"
-    misread = (
-        f"LongAlign's LMPackDataset takes the first 32 rows to be {_FIRST_ROWS_END} tokens long, and {effect}. "
-        f"Pack with --chunk-size {_FIRST_ROWS_END}, or set its max_length_tmp to {part.size}."
+    warning = (
+        f"LongAlign's LMPackDataset takes the first 32 rows to be {_ASSUMED_ROW_LENGTH} tokens "
+        f"long, and {effect}. Pack with --chunk-size {_ASSUMED_ROW_LENGTH}, or set its "
+        f"max_length_tmp to {part.chunk_size}."
     )
-    return [part.warning(misread), *notes]
+    return [log_as_warning(warning), *notes]
 
 
-def _lengths(piece: Part) -> Array:
-    return np.concatenate([batch.column("length") for batch in piece.batches()])
+def _write_packed_piece(piece: ExportPart, header_sizes: dict[str, int]) -> str:
+    """Write a piece's rows of the three arrays, and return its rows of the JSON file."""
+
+    def open_at_first_row(name: str) -> BinaryIO:
+        row_bytes = piece.chunk_size * np.dtype(_PACKED_DTYPES[name]).itemsize
+        return piece.open_file_at(name, header_sizes[name] + piece.first_row * row_bytes)
+
+    json_rows = []
+    with (
+        open_at_first_row("inputs_pack.npy") as inputs_file,
+        open_at_first_row("labels_pack.npy") as labels_file,
+        open_at_first_row("weights_pack.npy") as weights_file,
+    ):
+        for layout in piece.iter_layouts(piece.attention):
+            inputs_file.write(np.where(layout.real, layout.tokens, 0).astype("<i8").data)
+            labels_file.write(layout.labels().data)
+            weights_file.write(layout.loss_weights().data)
+            for span_lengths in layout.spans:
+                # The trainer counts on a last entry that closes the padding, even if there is none.
+                boundaries = [*lengths_to_offsets(span_lengths).tolist(), piece.chunk_size]
+                json_rows.append(str(boundaries))
+    return ",\n".join(json_rows)
 
 
-def _put_sorted(piece: Part, start: int, width: int, places: Array) -> None:
-    """`places` are the rows of its examples."""
-    with ExitStack() as stack:
-        files, rows = (
-            [stack.enter_context(piece.open(name, 0)) for name in _SORTED],
-            map(int, places),
-        )
-        for layout in piece.layouts("document"):
-            ids, labels = layout.tokens[layout.real].astype("<i8"), layout.labels()[layout.real]
-            for first, stop in pairwise(offsets_of(joined(layout.examples)).tolist()):
-                place, padding = start + next(rows) * width * 8, width - (stop - first)
-                for file, values, fill in zip(files, (ids, labels), (0, IGNORED), strict=True):
-                    file.seek(place)
-                    file.write(np.append(values[first:stop], np.full(padding, fill)).data)
-                from_first_zero = np.logical_or.accumulate(ids[first:stop] == 0)
-                if (labels[first:stop][from_first_zero] != IGNORED).any():
-                    raise DefragError(
-                        "LongAlign's collator ends a row at its first id 0, which is a real token here, "
-                        "so targets would be lost: use --format longalign or parquet"
-                    )
+def write_sorted(part: ExportPart) -> list[str]:
+    """Write each example on a row of its own, in shuffled batches of examples of similar length."""
+    lengths_by_piece = list(part.map_pieces(_read_example_lengths))
+    lengths = np.concatenate(lengths_by_piece)
+    batches = sorted_batches(lengths, part.batch_size, np.random.default_rng(part.seed))
+    row_of_example = np.argsort(np.concatenate(batches))
+    piece_ends = np.cumsum([len(piece_lengths) for piece_lengths in lengths_by_piece])
+    rows_by_piece = np.split(row_of_example, piece_ends[:-1])
 
-
-def length_sorted(part: Part) -> list[str]:
-    lengths = np.concatenate(by_piece := list(part.each(_lengths)))
-    groups = sorted_batches(lengths, part.batch_size, np.random.default_rng(part.seed))
-    rows = np.split(np.argsort(np.concatenate(groups)), np.cumsum(list(map(len, by_piece))))
     # The loader ends a row at its first smallest id, so even the longest needs a 0 after it.
     width = int(lengths.max()) + 1
-    start, _ = (_create(part, name, "<i8", (len(lengths), width)) for name in _SORTED)
-    list(part.each(_put_sorted, start, width, own=rows))
-    order = f"Read the rows in order, {part.batch_size} to a global batch"
-    return [f"Each row is one example. {order}; the last batch may be short."]
+    shape = (len(lengths), width)
+    header_size = _create_npy(part, _SORTED_INPUTS, _SORTED_DTYPE, shape)
+    _create_npy(part, _SORTED_LABELS, _SORTED_DTYPE, shape)
+    list(part.map_pieces(_write_sorted_piece, header_size, width, per_piece=rows_by_piece))
+    return [
+        f"Each row is one example. Read the rows in order, {part.batch_size} to a global batch; "
+        "the last batch may be short."
+    ]
 
 
-LONGALIGN = ExportFormat(
-    "longalign", longalign, carries={"labels", "attention"}, opened_first=r"/inputs_pack\.npy"
-)
-SORTED = ExportFormat(
-    "sorted", length_sorted, carries={"labels"}, batch_size=8, opened_first=r"/inputs_sort\.npy"
-)
+def _read_example_lengths(piece: ExportPart) -> Array:
+    return np.concatenate([batch.column("length") for batch in piece.iter_batches()])
+
+
+def _write_sorted_piece(piece: ExportPart, header_size: int, width: int, rows: Array) -> None:
+    """Write each of a piece's examples to its entry of `rows` in both files, padded to `width`."""
+    row_bytes = width * np.dtype(_SORTED_DTYPE).itemsize
+    with (
+        piece.open_file_at(_SORTED_INPUTS, 0) as inputs_file,
+        piece.open_file_at(_SORTED_LABELS, 0) as labels_file,
+    ):
+        for row, (ids, labels) in zip(rows.tolist(), _iter_examples(piece), strict=True):
+            _check_no_target_after_zero(ids, labels)
+            padding = width - len(ids)
+            inputs_file.seek(header_size + row * row_bytes)
+            inputs_file.write(np.append(ids, np.full(padding, 0)).data)
+            labels_file.seek(header_size + row * row_bytes)
+            labels_file.write(np.append(labels, np.full(padding, IGNORED_LABEL)).data)
+
+
+def _iter_examples(piece: ExportPart) -> Iterator[tuple[Array, Array]]:
+    """Yield the token ids and the labels of each example in a piece."""
+    for layout in piece.iter_layouts("document"):
+        ids = layout.tokens[layout.real].astype(_SORTED_DTYPE)
+        labels = layout.labels()[layout.real]
+        offsets = lengths_to_offsets(flatten_lengths(layout.examples))
+        for start, stop in pairwise(offsets.tolist()):
+            yield ids[start:stop], labels[start:stop]
+
+
+def _check_no_target_after_zero(ids: Array, labels: Array) -> None:
+    """Raise DefragError if an example has a label on or after its first token with id 0."""
+    is_cut_off = np.logical_or.accumulate(ids == 0)
+    if (labels[is_cut_off] != IGNORED_LABEL).any():
+        raise DefragError(
+            "LongAlign's collator ends a row at its first id 0, which is a real token here, "
+            "so targets would be lost: use --format longalign or parquet"
+        )
+
+
+def _create_npy(part: ExportPart, name: str, dtype: str, shape: tuple[int, int]) -> int:
+    """Create a .npy file that has only its header, and return the header's size in bytes.
+
+    numpy's open_memmap is avoided, because on a full disk a mapped file kills the process without a
+    message.
+    """
+    with part.create_file(name) as file:
+        header = {"descr": dtype, "shape": shape, "fortran_order": False}
+        np.lib.format.write_array_header_1_0(file, header)
+        return file.tell()

@@ -1,8 +1,10 @@
-"""Chunks as rows with the columns that TRL and Trainer read.
+"""Write the export formats that have one row, with several columns, for each chunk.
 
-Headerless rows for a masked language model.
+- "parquet" has the columns that TRL and Trainer read. `pack_dataset` builds its rows here too.
+- "masked" has rows of inputs and targets for a masked language model, in files without a header.
+- "pt-batches" has numbered .pt files, for the AsyncDataset of Zhao et al.
 
-Numbered .pt files, for the AsyncDataset of Zhao et al.
+A format's `write_` function returns notes on how to train on its files.
 """
 
 import itertools
@@ -16,164 +18,209 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from defrag.batches.layout import RowLayout, joined
+from defrag.batches.layout import RowLayout, flatten_lengths
 from defrag.batches.masking import Masking
 from defrag.documents.buffer import kept_values
-from defrag.exports.part import ExportFormat, Part
-from defrag.folder.manifest import source_names
+from defrag.exports.part import ExportPart
+from defrag.folder.manifest import list_source_names
 from defrag.folder.shards import BATCH_TOKENS, Chunks
 from defrag.read.token_files import ID_COLUMNS
 from defrag.support.arrays import (
     Array,
     as_one_array,
+    lengths_to_offsets,
     numbers_to_arrow,
-    offsets_of,
     strings_to_arrow,
 )
-from defrag.support.errors import DefragError, require
+from defrag.support.errors import DefragError, import_extra
 from retrievers.values import FieldType
 
-_Types = Mapping[str, FieldType | None]  # of the kept fields
+_UINT16_MAX = 0xFFFF
+#: A file of the masked format holds this many batches of BATCH_TOKENS tokens.
+_BATCHES_PER_MASKED_FILE = 64
+
+_PT_FILES_PER_FOLDER = 1024
+#: AsyncDataset takes this id for the EOS, and skips a chunk that has more than so many of them.
+_ASYNC_DATASET_EOS_ID = 2
+_ASYNC_DATASET_MAX_EOS_COUNT = 65
 
 
-def rows_table(batch: Chunks, attention: str, fields: _Types, sources: Sequence[str] = ()) -> Any:
-    """No padding. `position_ids` repeats `seq_lengths` under a name that Trainer does not strip."""
-    batch = batch if batch.loads.all() else batch.take(np.flatnonzero(batch.loads))
-
-    def lists(values: Any, offsets: Array) -> Any:
-        if isinstance(values, np.ndarray):
-            values = numbers_to_arrow(values.astype(np.int32))
-        return pa.ListArray.from_arrays(numbers_to_arrow(offsets.astype(np.int32)), values)
-
-    layout, rows = RowLayout.of_chunks(batch, attention), offsets_of(batch.loads)
-    columns = {
-        "input_ids": lists(layout.tokens[layout.real], rows),
-        "labels": lists(layout.labels()[layout.real], rows),
-        "position_ids": lists(layout.stops.positions()[layout.real], rows),
-        "seq_lengths": lists(joined(layout.spans), offsets_of(list(map(len, layout.spans)))),
-        "doc_ids": lists(as_one_array(batch.table["id"]).cast(pa.string()), batch.starts),
-        "doc_lengths": lists(batch.column("length"), batch.starts),
-    }
-    if sources:
-        own = numbers_to_arrow(batch.sources(np.arange(len(batch))))
-        name = "source_name" if "source" in fields else "source"  # a kept field keeps its name
-        names = strings_to_arrow(sources).cast(pa.string())
-        columns |= {name: names.take(own), "corpus_idx": own}
-    for name, values in kept_values(batch.table).items():
-        columns[name] = lists(_typed(values, fields[name]), batch.starts)
-    return pa.table(columns)
+# Parquet
 
 
-def _typed(values: list[Any], kind: FieldType | None) -> Any:
-    """As an Arrow array. Lists, objects and mixed types are JSON text."""
-    if kind == "json":
-        values = [None if value is None else json.dumps(value) for value in values]
-    elif kind == "float":
-        values = [None if value is None else float(value) for value in values]
-    elif kind == "string":
-        values = [value and value.encode(errors="backslashreplace") for value in values]
-    plain = {"bool": pa.bool_(), "int": pa.int64(), "float": pa.float64()}
-    return pa.array(values, plain.get(kind or "", pa.string()))
-
-
-def write_tables(tables: Iterator[Any], open_writer: Callable[[Any], Any]) -> None:
-    """`open_writer` is given the first table's schema."""
-    with open_writer((first := next(tables)).schema) as writer:
-        for table in itertools.chain([first], tables):
-            writer.write_table(table)
-
-
-def _write(part: Part) -> None:
-    fields, sources = part.folder.manifest.get("fields", {}), source_names(part.folder.manifest)
-    tables = (rows_table(batch, part.attention, fields, sources) for batch in part.batches())
-    with part.open(".parquet") as file:
-        write_tables(tables, partial(pq.ParquetWriter, file, compression="zstd"))
-
-
-def parquet(part: Part) -> list[str]:
-    part.in_one_task(_write)  # a Parquet file has one writer
+def write_parquet(part: ExportPart) -> list[str]:
+    """Write PATH.parquet, with the rows that `build_rows_table` makes."""
+    part.run_in_one_task(_write_parquet_file)  # a Parquet file can have only one writer
     return [
         f"Rows have no padding, and seq_lengths gives {part.attention} attention.",
         "With TRL set packing=False, max_length=None and padding_free=True; with Trainer use our Collator.",
     ]
 
 
-PARQUET = ExportFormat("parquet", parquet, (".parquet",), carries={"labels", "attention"})
+def _write_parquet_file(part: ExportPart) -> None:
+    field_types = part.folder.manifest.get("fields", {})
+    source_names = list_source_names(part.folder.manifest)
+    tables = (
+        build_rows_table(batch, part.attention, field_types, source_names)
+        for batch in part.iter_batches()
+    )
+    with part.create_file(".parquet") as file:
+        write_tables(tables, partial(pq.ParquetWriter, file, compression="zstd"))
 
 
-_BATCHES_PER_FILE = 64
+def write_tables(tables: Iterator[pa.Table], open_writer: Callable[[pa.Schema], Any]) -> None:
+    """Write one or more tables to the Arrow writer that `open_writer` makes for their schema."""
+    first_table = next(tables)
+    with open_writer(first_table.schema) as writer:
+        for table in itertools.chain([first_table], tables):
+            writer.write_table(table)
 
 
-def masked(part: Part) -> list[str]:
+def build_rows_table(
+    chunks: Chunks,
+    attention: str,
+    field_types: Mapping[str, FieldType | None],
+    source_names: Sequence[str] = (),
+) -> pa.Table:
+    """Return a table with a row, without padding, for each chunk that is not empty.
+
+    The column `position_ids` says what `seq_lengths` does, under a name that Trainer does not strip.
+
+    Args:
+        field_types: The type of each kept field. Its column has a list with a value for each span.
+        source_names: For a blend, the names of its sources.
+    """
+    if not chunks.loads.all():
+        chunks = chunks.take(np.flatnonzero(chunks.loads))
+    layout = RowLayout.of_chunks(chunks, attention)
+    token_offsets = lengths_to_offsets(chunks.loads)
+    attention_span_offsets = lengths_to_offsets([len(row) for row in layout.spans])
+    columns = {
+        "input_ids": _split_numbers(layout.tokens[layout.real], token_offsets),
+        "labels": _split_numbers(layout.labels()[layout.real], token_offsets),
+        "position_ids": _split_numbers(layout.stops.positions()[layout.real], token_offsets),
+        "seq_lengths": _split_numbers(flatten_lengths(layout.spans), attention_span_offsets),
+        "doc_ids": _split_values(as_one_array(chunks.table["id"]).cast(pa.string()), chunks.starts),
+        "doc_lengths": _split_numbers(chunks.column("length"), chunks.starts),
+    }
+    if source_names:
+        sources = numbers_to_arrow(chunks.sources(np.arange(len(chunks))))
+        # A kept field that is called "source" keeps that name.
+        name_column = "source_name" if "source" in field_types else "source"
+        columns[name_column] = strings_to_arrow(source_names).cast(pa.string()).take(sources)
+        columns["corpus_idx"] = sources
+    for name, values in kept_values(chunks.table).items():
+        columns[name] = _split_values(_field_to_arrow(values, field_types[name]), chunks.starts)
+    return pa.table(columns)
+
+
+def _split_numbers(values: Array, offsets: Array) -> pa.ListArray:
+    """Return what `_split_values` does, for numpy integers, which become int32."""
+    return _split_values(numbers_to_arrow(values.astype(np.int32)), offsets)
+
+
+def _split_values(values: pa.Array, offsets: Array) -> pa.ListArray:
+    """Return a column of lists, of which list i is `values[offsets[i] : offsets[i + 1]]`."""
+    return pa.ListArray.from_arrays(numbers_to_arrow(offsets.astype(np.int32)), values)
+
+
+def _field_to_arrow(values: list[Any], field_type: FieldType | None) -> pa.Array:
+    """Return a kept field's values as an Arrow array. Lists, objects and mixed types become JSON."""
+    if field_type == "bool":
+        return pa.array(values, pa.bool_())
+    if field_type == "int":
+        return pa.array(values, pa.int64())
+    if field_type == "float":
+        return pa.array(_convert_present(values, float), pa.float64())
+    if field_type == "json":
+        values = _convert_present(values, json.dumps)
+    elif field_type == "string":
+        # Half of a surrogate pair, which UTF-8 cannot hold, is written as an escape.
+        values = _convert_present(values, lambda text: text.encode(errors="backslashreplace"))
+    return pa.array(values, pa.string())
+
+
+def _convert_present(values: list[Any], convert: Callable[[Any], Any]) -> list[Any]:
+    """Apply `convert` to every value that is not None."""
+    return [None if value is None else convert(value) for value in values]
+
+
+# Rows for a masked language model
+
+
+def write_masked(part: ExportPart) -> list[str]:
+    """Write PATH/0.npy and so on, with the uint16 rows that `_build_masked_rows` makes."""
     assert part.masking is not None
-    if max(part.largest_id, part.masking.mask_id) > 0xFFFF:
+    if max(part.largest_id, part.masking.mask_id) > _UINT16_MAX:
         raise DefragError("the masked format holds uint16 ids, which this vocabulary does not fit")
-    rows = max(1, BATCH_TOKENS // part.size) * _BATCHES_PER_FILE
-    list(part.each(_write_masked, rows, multiple=rows))
-    row = f"{ID_COLUMNS} ids, then input, target and mask of {part.size} each"
+    rows_per_file = max(1, BATCH_TOKENS // part.chunk_size) * _BATCHES_PER_MASKED_FILE
+    list(part.map_pieces(_write_masked_piece, rows_per_file, multiple_of=rows_per_file))
+    row = f"{ID_COLUMNS} ids, then input, target and mask of {part.chunk_size} each"
     return [f"The files have no header. A uint16 row is {row}."]
 
 
-def _write_masked(piece: Part, rows: int) -> None:
+def _write_masked_piece(piece: ExportPart, rows_per_file: int) -> None:
     assert piece.masking is not None
-    own_ids = piece.folder.manifest["settings"].get("format") == "id-rows"
-    for first in range(0, len(piece), rows):
-        with piece.open(f"{(piece.first + first) // rows}.npy") as file:
-            for batch in replace(piece, numbers=piece.numbers[first : first + rows]).batches():
-                file.write(_rows(batch, piece.masking, own_ids).astype("<u2").data)
+    has_row_ids = piece.folder.manifest["settings"].get("format") == "id-rows"
+    for start in range(0, len(piece), rows_per_file):
+        file_number = (piece.first_row + start) // rows_per_file
+        of_file = replace(piece, chunk_numbers=piece.chunk_numbers[start : start + rows_per_file])
+        with piece.create_file(f"{file_number}.npy") as file:
+            for batch in of_file.iter_batches():
+                file.write(_build_masked_rows(batch, piece.masking, has_row_ids=has_row_ids).data)
 
 
-def _rows(batch: Chunks, masking: Masking, own_ids: bool) -> Array:
-    ids = batch.numbers[:, None] >> np.array([32, 16, 0]) & 0xFFFF
-    if own_ids:
-        for row in np.flatnonzero(batch.loads).tolist():
-            ids[row] = list(map(int, batch.table["id"][int(batch.starts[row])].as_py().split("-")))
-    layout = RowLayout.of_chunks(batch, "chunk").masked(masking, epochs=[0] * len(batch))
-    return np.hstack([ids, layout.inputs, layout.tokens, layout.labelled])
+def _build_masked_rows(chunks: Chunks, masking: Masking, *, has_row_ids: bool) -> Array:
+    """Return a row for each chunk: three ids, the masked tokens, the original tokens, and the mask.
+
+    The ids are the chunk's number in three 16-bit parts. With `has_row_ids`, the input was in the
+    "id-rows" format, and they are the ids of the input row that the chunk starts with.
+    """
+    ids = (chunks.numbers[:, None] >> np.array([32, 16, 0])) & _UINT16_MAX
+    if has_row_ids:
+        for row in np.flatnonzero(chunks.loads).tolist():
+            first_span = int(chunks.starts[row])
+            record_id = chunks.table["id"][first_span].as_py()  # such as "7-0-12"
+            ids[row] = [int(number) for number in record_id.split("-")]
+    layout = RowLayout.of_chunks(chunks, "chunk").masked(masking, epochs=[0] * len(chunks))
+    return np.hstack([ids, layout.inputs, layout.tokens, layout.labelled]).astype("<u2")
 
 
-MASKED = ExportFormat(
-    "masked", masked, carries={"masking"}, numbered=r"\d+\.npy", opened_first=r"/0\.npy"
-)
+# Batches in .pt files
 
 
-_FILES_PER_FOLDER = 1024
-_MOST_EOS = 65
-
-
-def _write_pt_batches(part: Part) -> None:
-    torch = require("torch", "torch")
-
-    def examples() -> Iterator[dict[str, Sequence[int]]]:
-        for layout in part.layouts(part.attention):
-            if (layout.tokens == 2).sum(axis=1).max() > _MOST_EOS:
-                problem = f"AsyncDataset would skip the chunks with over {_MOST_EOS} tokens of id 2"
-                raise DefragError(f"{problem}: pack shorter chunks, or choose another format")
-            for ids, labels, own in zip(layout.tokens, layout.labels(), layout.spans, strict=True):
-                yield {"input_ids": ids.tolist(), "labels": labels.tolist(), "fragment_lens": own}
-
-    stream = examples()
-    for number in (
-        n // part.batch_size for n in range(part.first, part.first + len(part), part.batch_size)
-    ):
-        with part.open(f"1/{number // _FILES_PER_FOLDER:05d}/{number:08d}.pt") as file:
-            torch.save(list(itertools.islice(stream, part.batch_size)), file)
-
-
-def pt_batches(part: Part) -> list[str]:
-    part.refuse_padding()
-    list(part.each(_write_pt_batches, multiple=part.batch_size))
+def write_pt_batches(part: ExportPart) -> list[str]:
+    """Write PATH/1/00000/00000000.pt and so on. Each file is a list with a dict for each chunk."""
+    part.check_no_padding()
+    list(part.map_pieces(_write_pt_piece, multiple_of=part.batch_size))
     return [
-        f"Give AsyncDataset chunk_size={part.size}. It drops the labels and fragment_lens "
+        f"Give AsyncDataset chunk_size={part.chunk_size}. It drops the labels and fragment_lens "
         "stored here, and finds boundaries by token id 2."
     ]
 
 
-PT_BATCHES = ExportFormat(
-    "pt-batches",
-    pt_batches,
-    carries={"attention"},
-    batch_size=1024,
-    numbered=r"1/[^/]+/\d{8}\.pt",
-    opened_first=r"/0{8}\.pt",
-)
+def _write_pt_piece(piece: ExportPart) -> None:
+    torch = import_extra("torch", "torch")
+    examples = _iter_pt_examples(piece)
+    for first_row in range(piece.first_row, piece.first_row + len(piece), piece.batch_size):
+        file_number = first_row // piece.batch_size
+        folder_number = file_number // _PT_FILES_PER_FOLDER
+        with piece.create_file(f"1/{folder_number:05d}/{file_number:08d}.pt") as file:
+            torch.save(list(itertools.islice(examples, piece.batch_size)), file)
+
+
+def _iter_pt_examples(piece: ExportPart) -> Iterator[dict[str, Sequence[int]]]:
+    """Yield each chunk as AsyncDataset reads it, or raise DefragError for one that it would skip."""
+    for layout in piece.iter_layouts(piece.attention):
+        eos_counts = (layout.tokens == _ASYNC_DATASET_EOS_ID).sum(axis=1)
+        if eos_counts.max() > _ASYNC_DATASET_MAX_EOS_COUNT:
+            raise DefragError(
+                f"AsyncDataset would skip the chunks with over {_ASYNC_DATASET_MAX_EOS_COUNT} "
+                f"tokens of id {_ASYNC_DATASET_EOS_ID}: pack shorter chunks, or choose another format"
+            )
+        for ids, labels, lengths in zip(layout.tokens, layout.labels(), layout.spans, strict=True):
+            yield {"input_ids": ids.tolist(), "labels": labels.tolist(), "fragment_lens": lengths}
+
+
+# TEMPORARY ALIASES
+rows_table = build_rows_table

@@ -1,16 +1,20 @@
-"""An output folder while it is being made: locked, resumable, and swapped in only when whole.
+"""Look after an output folder while it is being made, and publish it when it is complete.
 
-DIR/.defrag-work/job.json           what is being made, from what
-DIR/.defrag-work/<stage>/           a stage's results, named by all that they depend on
-DIR/.defrag-work/<job>/             the last stage's
-DIR/.defrag-work/<job>/staged/      the new packed folder
-DIR/.defrag-work/<job>/layout.json  its shape and side, once the shuffle is decided
-DIR/.defrag-work/<job>/shard-N.json marks a staged shard as finished
-DIR/.defrag-work/<job>/valid/       the same for DIR-valid, which is published with DIR
-DIR/.defrag-work/failed             why the last run stopped, if by an error
-DIR/.defrag-work/publishing         present while the staged files move into DIR
+`pack`, `shuffle` and `remove` build their result in a work folder inside the output. The output is
+locked meanwhile, and an interrupted run resumes from the saved work. At the end, `publish_files`
+puts the finished files in place. `export` uses that function too.
 
-For a URL, all that lies in a local folder, from which the staged files are sent.
+    DIR/.defrag-work/job.json           what is being made, and from what
+    DIR/.defrag-work/<stage>/           a stage's results, named by all that they depend on
+    DIR/.defrag-work/<job>/             the last stage's results
+    DIR/.defrag-work/<job>/staged/      the files of the new packed folder
+    DIR/.defrag-work/<job>/layout.json  its shape and split, once the shuffle is decided
+    DIR/.defrag-work/<job>/shard-N.json marks a staged shard as finished
+    DIR/.defrag-work/<job>/valid/       the same for DIR-valid, which is published with DIR
+    DIR/.defrag-work/failed             the error that stopped the last run, if one did
+    DIR/.defrag-work/publishing         exists while the staged files move into DIR
+
+If the output is a URL, all of this lies in a local folder, and upload.py sends the staged files.
 """
 
 import json
@@ -19,62 +23,82 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import NamedTuple, NotRequired, Protocol, TypedDict
 
 from defrag.folder.manifest import (
     MANIFEST,
     WORK,
+    JobDescription,
     Manifest,
-    Recipe,
-    names_in,
-    our_files,
+    list_data_files,
+    list_names,
+    locate_validation_folder,
     read_manifest,
-    validation_folder,
 )
 from defrag.folder.reader import StoredFolder
-from defrag.folder.upload import Delivery, manifest_mark, work_folder
 from defrag.options import StrPath
-from defrag.support.errors import DefragError, first_line, flag_of, log
+from defrag.support.errors import DefragError, first_line, format_flag, log
 from defrag.support.files import (
-    PARTIAL,
+    PARTIAL_SUFFIX,
     Checksum,
-    Lock,
-    are_whole,
-    atomic,
-    describe_file,
-    digest_of,
-    is_sound,
-    load_value,
-    save_value,
+    WriterLock,
+    compute_checksum,
+    compute_digest,
+    files_match_checksums,
+    has_valid_checksum,
+    is_same_location,
+    load_json,
+    open_atomic,
+    parse_location,
+    save_json,
 )
-from defrag.support.stores import Place, Url, is_same, place_of
+from defrag.support.stores import Location, Url
 from defrag.support.workers import Workers
 
-LOCK = ".defrag-lock"
+# The names in the table above, and that of the lock file, which lies beside .defrag-work.
 JOB = "job.json"
 STAGED = "staged"
 LAYOUT = "layout.json"
-_PUBLISHING = "publishing"
 VALID = "valid"
 FAILED = "failed"
-_RECEIPTS = "receipts"
-_OLD_MANIFEST = "old-manifest.json"
+PUBLISHING = "publishing"
+LOCK = ".defrag-lock"
+
+#: A message about changed inputs or settings names at most this many changes.
+_MAX_CHANGES_NAMED = 5
 
 
 @contextmanager
-def output_folder(
+def open_output(
     name: StrPath, overwrite: bool, workers: Workers, work: StrPath | None = None
 ) -> Iterator["Output"]:
-    """Open packed inputs only within this: it finishes an interrupted run's move into its place."""
-    home = work_folder(path := place_of(name), work)
-    if home.exists() and not home.is_dir():
-        raise DefragError(f"{home} exists and is not a folder")
-    created = not home.exists() or home != path
-    home.mkdir(parents=True, exist_ok=True)
+    """Lock the output folder of this name or URL, and yield it for one run to write.
+
+    Open packed inputs only inside this context. It first finishes what an interrupted run was
+    publishing, and an input may be the output itself.
+
+    Args:
+        work: If the output is a URL, the local folder below which the work is kept.
+    """
+    location = parse_location(name)
+    if isinstance(location, Url):
+        from defrag.folder import upload  # which builds on this module
+
+        output_class: type[Output] = upload.RemoteOutput
+        local_folder = upload.choose_work_folder(location, work)
+        is_users_folder = False
+    else:
+        check_no_work_option(work)
+        output_class = Output
+        local_folder = location
+        is_users_folder = local_folder.exists()
+
+    if local_folder.exists() and not local_folder.is_dir():
+        raise DefragError(f"{local_folder} exists and is not a folder")
+    local_folder.mkdir(parents=True, exist_ok=True)
     try:
-        with Lock(home / LOCK, path) as lock:
-            kind = SentOutput if isinstance(path, Url) else Output
-            output = kind(path, home, overwrite, lock, workers)
+        with WriterLock(local_folder / LOCK, location) as lock:
+            output = output_class(location, local_folder, lock, workers, overwrite=overwrite)
             try:
                 output.prepare()
                 yield output
@@ -83,275 +107,438 @@ def output_folder(
                     output.mark_failed(error)
                 raise
             finally:
-                if lock.is_ours() and not output.has_work():
+                if lock.is_ours() and not output.has_work_to_keep():
                     output.discard_work()
     finally:
-        if created and not any(home.iterdir()):
-            home.rmdir()
+        if not is_users_folder and not any(local_folder.iterdir()):
+            local_folder.rmdir()
 
 
-def job_folder(path: Path) -> Path | None:
-    """Where the run that writes `path` keeps its work, if one has begun."""
-    job = load_value(path / WORK / JOB)
-    return job and path / WORK / digest_of(job)
+def check_no_work_option(work: StrPath | None) -> None:
+    """Raise DefragError if --work was given for a local output, which keeps its work with it."""
+    if work is not None:
+        raise DefragError("--work has no effect unless the output is a URL")
 
 
-def shard_marker(work: Path, shard: int) -> Path:
-    return work / f"shard-{shard}.json"
+def find_job_folder(output: Path) -> Path | None:
+    """Return the last stage's work folder of the run that writes `output`, if one has begun."""
+    job = load_json(output / WORK / JOB)
+    if not job:
+        return None
+    return output / WORK / compute_digest(job)
+
+
+def locate_shard_marker(shards_folder: Path, shard: int) -> Path:
+    """Return the path of the file that marks a staged shard as finished."""
+    return shards_folder / f"shard-{shard}.json"
+
+
+# Putting finished files in place
+
+
+@dataclass(frozen=True)
+class FileSet:
+    """Finished files that readers use together, such as a packed folder, and where they belong.
+
+    All names are relative paths, which are the same below `staged` and below `destination`.
+    """
+
+    staged: Path
+    destination: Location
+    #: The new files. If there are none, the set is only deleted from its destination.
+    names: Sequence[str]
+    #: The files that readers open first, such as a manifest. Without these, they read nothing.
+    entry_names: Sequence[str]
+    #: The old files at the destination that no new file replaces.
+    stale_names: Sequence[str]
+
+    def was_moved(self, name: str) -> bool:
+        """Return whether an interrupted attempt has already moved this new file into place."""
+        return name in self.names and not (self.staged / name).exists()
+
+
+class Transfer(Protocol):
+    """A way to change the files at a destination. Both methods must be safe to repeat."""
+
+    def delete(self, file_set: FileSet, names: Sequence[str]) -> None:
+        """Delete these files from the set's destination, if they are there."""
+
+    def put(self, file_set: FileSet, names: Sequence[str]) -> None:
+        """Bring these staged files to the set's destination, in place of any old ones."""
+
+
+def publish_files(file_sets: Sequence[FileSet], transfer: Transfer) -> None:
+    """Put finished files in place, so that no reader ever sees a mix of old and new ones.
+
+    A set's entry files are absent for as long as its other files change. Those of the first set are
+    withdrawn first and arrive last. So if the training data comes first, it never looks finished
+    beside validation data of another split.
+
+    After a kill at any point, calling this again finishes the job.
+    """
+    for file_set in file_sets:
+        old_entries = [name for name in file_set.entry_names if not file_set.was_moved(name)]
+        transfer.delete(file_set, old_entries)
+
+    for file_set in reversed(file_sets):
+        new_entries = [name for name in file_set.names if name in file_set.entry_names]
+        other_files = [name for name in file_set.names if name not in file_set.entry_names]
+        transfer.delete(file_set, file_set.stale_names)
+        transfer.put(file_set, other_files)
+        transfer.put(file_set, new_entries)
+
+
+class DiskTransfer:
+    """The `Transfer` to a destination on a disk, which moves the files there."""
+
+    def delete(self, file_set: FileSet, names: Sequence[str]) -> None:
+        for name in names:
+            (file_set.destination / name).unlink(missing_ok=True)
+
+    def put(self, file_set: FileSet, names: Sequence[str]) -> None:
+        assert isinstance(file_set.destination, Path)
+        for name in names:
+            source = file_set.staged / name
+            target = file_set.destination / name
+            if not source.exists():
+                continue  # An interrupted attempt has moved it.
+            target.parent.mkdir(parents=True, exist_ok=True)
+            # From another file system, `move` would write into the old file, which may be a hard
+            # link that another packed folder shares.
+            target.unlink(missing_ok=True)
+            shutil.move(source, target)
+
+
+# The output folder of a run
+
+
+class PublishingMarker(TypedDict):
+    """The content of the file `publishing`, from which a later run can finish publishing."""
+
+    job: JobDescription
+    #: The checksums of the new folder's files, and then of its validation folder's if it has one.
+    files: list[dict[str, Checksum]]
+    #: Only for a store: for each folder that is still to be replaced, its old manifest's hash.
+    replaced: NotRequired[list[str | None]]
+    #: Only for a store: whether the manifests know of removed or held-out documents.
+    remembers: NotRequired[bool]
+
+
+class StagedFolder(NamedTuple):
+    """A packed folder that is being published."""
+
+    staged: Path
+    destination: Location
+    #: The new files, with the manifest. There are none if the old folder is only to be deleted.
+    checksums: dict[str, Checksum]
+
+    def to_file_set(self) -> FileSet:
+        """Look at what the destination holds now, and return the changes that it needs."""
+        old_names = [file.name for file in list_data_files(self.destination)]
+        return FileSet(
+            self.staged,
+            self.destination,
+            names=list(self.checksums),
+            entry_names=[MANIFEST],
+            stale_names=[name for name in old_names if name not in self.checksums],
+        )
 
 
 class Output:
-    def __init__(self, path: Any, home: Path, overwrite: bool, lock: Lock, pool: Workers) -> None:
-        self.path, self._overwrite, self._lock, self._workers = path, overwrite, lock, pool
-        self._places: list[Place] = [path]
-        self.home, self._root = home, home.absolute() / WORK
-        self.spool = self._root / "spool"
-        #: The job that has begun, and until it is published, the folder of its last stage.
-        self._job: Recipe | None = None
-        self._work: Any = None
-        #: The job of an interrupted run that had only its files left to move in.
-        self._recovered: Any = None
-        #: In a store, which has no locks: what each of the places held when this run began.
-        self._replaced: list[str | None] = []
+    """A locked output folder on a disk. `open_output` makes it.
+
+    A command calls `begin`, writes its files to the `staged_folders`, and calls `publish`.
+
+    Attributes:
+        path: Where the result belongs.
+        local_folder: The folder that holds the work. On a disk it is the same as `path`.
+        spool: A folder for temporary files that is there even before `begin`.
+    """
+
+    def __init__(
+        self,
+        path: Location,
+        local_folder: Path,
+        lock: WriterLock,
+        workers: Workers,
+        *,
+        overwrite: bool,
+    ) -> None:
+        self.path = path
+        self.home = local_folder
+        self._work_root = local_folder.absolute() / WORK
+        self.spool = self._work_root / "spool"
+        self._lock = lock
+        self._workers = workers
+        self._overwrite = overwrite
+        #: The folders that this run replaces: the output, and its validation folder once claimed.
+        self._destinations = [path]
+        #: The job that has begun, until it is being published.
+        self._job: JobDescription | None = None
+        #: The job of an interrupted run whose publishing this run has finished.
+        self._recovered_job: JobDescription | None = None
 
     def prepare(self) -> None:
-        if (self._root / _PUBLISHING).exists():
+        """Finish what an interrupted run was publishing, or else check that we may write here."""
+        if (self._work_root / PUBLISHING).exists():
             self._recover()
-        if self._recovered is None:
-            self._refuse_existing()
+        if self._recovered_job is None:
+            self._check_destinations()
         self.spool.mkdir(parents=True, exist_ok=True)
 
     def claim_validation(self) -> None:
-        """DIR-valid is replaced along with DIR, or deleted if there is no new one."""
-        self._places = [self.path, validation_folder(self.path)]
-        if self._recovered is None:
-            self._refuse_existing()
+        """Declare that DIR-valid is replaced along with DIR, or deleted if there is no new one."""
+        self._destinations = [self.path, locate_validation_folder(self.path)]
+        if self._recovered_job is None:
+            self._check_destinations()
 
-    def _moves(self, work: Path) -> list[tuple[Path, Any]]:
-        """For the folder and for its validation folder: where it is built, and where it goes."""
-        return [(work / STAGED, self.path), (work / VALID / STAGED, validation_folder(self.path))]
+    def has_made(self, job: JobDescription, inputs: Sequence[StoredFolder] = ()) -> bool:
+        """Return whether the interrupted run that `prepare` finished has done this very job.
 
-    def _recover(self) -> None:
-        """Finish moving the files in. If one is damaged, take them all back instead."""
-        marker = load_value(self._root / _PUBLISHING)
-        if marker and self._is_whole(marker):
-            self._recovered = marker["job"]
-            self._move_in(marker)
-            return
-        log.warning("the files on their way into %s are damaged; making them again", self.path)
-        self._take_back()
-        (self._root / _PUBLISHING).unlink()
-
-    def _take_back(self) -> None:
-        self._overwrite, is_split = True, any(self._root.glob(f"*/{VALID}/{STAGED}"))
-        for place in [self.path, validation_folder(self.path)] if is_split else [self.path]:
-            for entry in [*place.glob(MANIFEST), *our_files(place)]:
-                entry.unlink()
-
-    def _is_whole(self, marker: Any) -> bool:
-        """Each file, whether it has moved yet or not."""
-        moves = self._moves(self._root / digest_of(marker["job"]))
-        return all(
-            are_whole(staged if (staged / name).exists() else place, {name: files[name]})
-            for (staged, place), files in zip(moves, marker["files"], strict=False)
-            for name in files
-        )
-
-    def has_work(self) -> bool:
-        """Whether a later run could use any of it, or a follower must learn that it failed."""
-        return (self._root / _PUBLISHING).exists() or any(self._root.glob("tokens-*/*"))
-
-    def mark_failed(self, error: Exception) -> None:
-        """Tells a follower; and the next run, that its input or options may well differ."""
-        if self._work:
-            with suppress(OSError):  # the disk may be what failed, and that error is on its way
-                save_value(self._root / FAILED, first_line(error))
-
-    def has_made(self, job: Recipe, inputs: Sequence[StoredFolder] = ()) -> bool:
-        """Whether an interrupted run turned out to have done this job, from these packed `inputs`."""
-        if self._recovered is None:
+        `inputs` are the packed folders among the job's inputs.
+        """
+        if self._recovered_job is None:
             return False
-        if not any(is_same(own.location, self.path) for own in inputs):
-            return digest_of(self._recovered) == digest_of(job)
-        return _asked(self._recovered) == _asked(job)  # a run in place has changed its own input
+        is_in_place = any(is_same_location(folder.location, self.path) for folder in inputs)
+        if is_in_place:
+            # That run has replaced its own input, so the packed inputs cannot be compared.
+            return _digest_request(self._recovered_job) == _digest_request(job)
+        return compute_digest(self._recovered_job) == compute_digest(job)
 
-    def begin(self, job: Recipe) -> list[Path]:
-        """The folder for the work of each of this job's stages."""
-        name = digest_of(job)
-        if self._recovered is not None and not self.has_made(job):
-            self._refuse_existing()
-        if old := load_value(self._root / JOB):
-            changed = "; ".join(_differences(old, job)[:5])
-            if digest_of(old) == name:
-                log.warning("resuming the unfinished work in %s", self.path)
-            elif not (_same_tokens(old, job) or self._overwrite or (self._root / FAILED).exists()):
-                raise DefragError(
-                    f"{self.path} holds unfinished work from other input or settings ({changed}); "
-                    "restore them to resume, or go on with --overwrite"
-                )
-            elif {*old["stages"]} & {*job["stages"]}:
-                kept = f"keeping what tokens still hold, though {changed}"
-                log.warning("resuming the unfinished work in %s; %s", self.path, kept)
-            else:
-                log.warning("starting again: %s", changed)
-        for stale in self._root.iterdir():
-            if stale.name not in (JOB, self.spool.name, name, *job["stages"]):
-                _remove(stale)
-        save_value(self._root / JOB, job)
-        folders = [self._root / stage for stage in (*job["stages"], name)]
-        self._job, self._work = job, folders[-1]
-        for folder in (*folders, *self.staged):
+    def begin(self, job: JobDescription) -> list[Path]:
+        """Start or resume a job, and return a work folder for each of its stages.
+
+        Saved work that this job cannot use is deleted.
+        """
+        if self._recovered_job is not None and not self.has_made(job):
+            self._check_destinations()
+        unfinished_job = load_json(self._work_root / JOB)
+        if unfinished_job:
+            self._check_may_follow(unfinished_job, job)
+
+        stage_names = [*job["stages"], compute_digest(job)]
+        for entry in self._work_root.iterdir():
+            if entry.name not in (JOB, self.spool.name, *stage_names):
+                _delete_tree(entry)
+        save_json(self._work_root / JOB, job)
+        self._job = job
+
+        stage_folders = [self._work_root / name for name in stage_names]
+        for folder in (*stage_folders, *self.staged):
             folder.mkdir(parents=True, exist_ok=True)
-        return folders
+        return stage_folders
 
     @property
     def staged(self) -> list[Path]:
-        """Where the new folder is built, and its validation folder if that was claimed."""
-        return [staged for staged, _ in self._moves(self._work)[: len(self._places)]]
+        """The folders in which to build the output and, if it was claimed, its validation folder."""
+        assert self._job is not None
+        return self._locate_staged(self._job)[: len(self._destinations)]
 
     def publish(self, *manifests: Manifest) -> None:
-        """The folder's own, and perhaps that of its validation folder."""
-        files, folders = [], self.staged
+        """Put the staged files in place, given the output's manifest and perhaps DIR-valid's."""
         self._lock.refuse_lost()
-        self._work = None
-        for staged, manifest in zip(folders, manifests, strict=False):
-            with atomic(staged / MANIFEST) as file:
+        job = self._job
+        assert job is not None
+        self._job = None
+
+        checksums = []
+        for staged, manifest in zip(self._locate_staged(job), manifests, strict=False):
+            with open_atomic(staged / MANIFEST) as file:
                 file.write(json.dumps(manifest, indent=1).encode() + b"\n")
-            files.append(manifest["files"] | {MANIFEST: describe_file(staged / MANIFEST)})
-        marker: Any = {"job": self._job, "files": files, "replaced": self._replaced}
-        marker["remembers"] = len(self._places) > 1 or any(own.get("removed") for own in manifests)
-        save_value(self._root / _PUBLISHING, marker)
-        self._move_in(marker)
+            checksums.append(manifest["files"] | {MANIFEST: compute_checksum(staged / MANIFEST)})
+        marker = PublishingMarker(job=job, files=checksums)
+        self._extend_marker(marker, manifests)
+        save_json(self._work_root / PUBLISHING, marker)
+        self._finish_publishing(marker)
+        self.discard_work()
+
+    def mark_failed(self, error: Exception) -> None:
+        """Record why the job failed, for a reader that follows the folder and for the next run.
+
+        After an error, the next run may well have other input or options, and needs no --overwrite.
+        """
+        if self._job is not None:
+            with suppress(OSError):  # the disk may be what failed, and that error is on its way
+                save_json(self._work_root / FAILED, first_line(error))
+
+    def has_work_to_keep(self) -> bool:
+        """Return whether a later run could use the work, or a follower must learn of a failure."""
+        return (self._work_root / PUBLISHING).exists() or any(self._work_root.glob("tokens-*/*"))
 
     def discard_work(self) -> None:
-        entries = self._root.glob("*")
-        for entry in sorted(entries, key=lambda e: (e.name == _PUBLISHING, e.name != JOB)):
-            _remove(entry)
-        _remove(self._root)
+        """Delete all saved work, in an order that makes a kill in between harmless.
 
-    def _move_in(self, marker: Any) -> None:
-        """Safe to repeat from any point. DIR has no manifest while old and new files mix."""
-        (staged, _), (valid, beside) = self._moves(self._root / digest_of(marker["job"]))
-        if (staged / MANIFEST).exists():
-            _vacate(self.path, staged)
-            if (valid / MANIFEST).exists():
-                beside.mkdir(exist_ok=True)
-                _vacate(beside, valid)
-                _fill(beside, valid)
-            elif len(marker["files"]) == 1 and valid.exists() and beside.exists():
-                _vacate(beside, valid)
-                if not any(beside.iterdir()):
-                    beside.rmdir()
-            _fill(self.path, staged)
-        self.discard_work()
+        job.json goes first, so that nothing is resumed from what is left. The marker `publishing`
+        goes last, so that the next run still learns that the job is done.
+        """
+        _delete_tree(self._work_root / JOB)
+        for entry in list(self._work_root.glob("*")):
+            if entry.name != PUBLISHING:
+                _delete_tree(entry)
+        _delete_tree(self._work_root / PUBLISHING)
+        _delete_tree(self._work_root)
 
-    def _refuse_existing(self) -> None:
-        for path in self._places:
-            if isinstance(path, Url) and Delivery.is_unfinished(path):
-                continue  # `begin` asks whose it is
-            names = sorted(name for name in names_in(path) if name not in (WORK, LOCK))
-            if names and not self._overwrite:
-                holds = "already holds a packing" if MANIFEST in names else "is not empty"
-                raise DefragError(f"{path} {holds}; choose another folder, or pass --overwrite")
-            ours = read_manifest(path)["files"] if MANIFEST in names else ()
-            for file in our_files(path):
-                if file.name not in ours:
-                    raise DefragError(f"{file} is in the way: no manifest lists it")
+    def _check_destinations(self) -> None:
+        """Raise DefragError unless this run may replace what its destinations hold."""
+        for destination in self._destinations:
+            self._check_may_replace(destination)
+
+    def _check_may_replace(self, folder: Location) -> None:
+        """Raise DefragError if the folder needs --overwrite, or has files that are not ours."""
+        names = [name for name in list_names(folder) if name not in (WORK, LOCK)]
+        if names and not self._overwrite:
+            problem = "already holds a packing" if MANIFEST in names else "is not empty"
+            raise DefragError(f"{folder} {problem}; choose another folder, or pass --overwrite")
+        # Publishing deletes every file that is named like ours, so each must really be ours.
+        listed_files = read_manifest(folder)["files"] if MANIFEST in names else {}
+        for file in list_data_files(folder):
+            if file.name not in listed_files:
+                raise DefragError(f"{file} is in the way: no manifest lists it")
+
+    def _check_may_follow(self, unfinished_job: JobDescription, job: JobDescription) -> None:
+        """Say what becomes of an earlier run's unfinished work, or refuse to throw it away."""
+        if compute_digest(unfinished_job) == compute_digest(job):
+            log.warning("resuming the unfinished work in %s", self.path)
+            return
+        changes = "; ".join(_list_changes(unfinished_job, job)[:_MAX_CHANGES_NAMED])
+        has_failed = (self._work_root / FAILED).exists()
+        if not (_have_same_tokens(unfinished_job, job) or self._overwrite or has_failed):
+            raise DefragError(
+                f"{self.path} holds unfinished work from other input or settings ({changes}); "
+                "restore them to resume, or go on with --overwrite"
+            )
+        shared_stages = set(unfinished_job["stages"]) & set(job["stages"])
+        if shared_stages:
+            detail = f"keeping what tokens still hold, though {changes}"
+            log.warning("resuming the unfinished work in %s; %s", self.path, detail)
+        else:
+            log.warning("starting again: %s", changes)
+
+    def _locate_staged(self, job: JobDescription) -> list[Path]:
+        """Return where a job builds the output, and where it would build the validation folder."""
+        last_stage = self._work_root / compute_digest(job)
+        return [last_stage / STAGED, last_stage / VALID / STAGED]
+
+    def _list_staged_folders(self, marker: PublishingMarker) -> list[StagedFolder]:
+        """Return the output and its validation folder, which has no files if there is no new one."""
+        staged, staged_validation = self._locate_staged(marker["job"])
+        validation_checksums = marker["files"][1] if len(marker["files"]) > 1 else {}
+        validation_path = locate_validation_folder(self.path)
+        return [
+            StagedFolder(staged, self.path, marker["files"][0]),
+            StagedFolder(staged_validation, validation_path, validation_checksums),
+        ]
+
+    def _recover(self) -> None:
+        """Finish what an interrupted run was publishing, or give it up if a file is damaged."""
+        marker = load_json(self._work_root / PUBLISHING)
+        if marker and self._are_files_intact(marker):
+            self._recovered_job = marker["job"]
+            self._finish_publishing(marker)
+            self.discard_work()
+            return
+        log.warning("the files on their way into %s are damaged; making them again", self.path)
+        self._abandon_publishing()
+        (self._work_root / PUBLISHING).unlink()
+
+    # `RemoteOutput` overrides the four methods below for a store.
+
+    def _extend_marker(self, marker: PublishingMarker, manifests: Sequence[Manifest]) -> None:
+        """Add what else `_finish_publishing` needs to know. On a disk that is nothing."""
+
+    def _finish_publishing(self, marker: PublishingMarker) -> None:
+        """Move the staged files into place. This is safe to repeat from any point."""
+        output, validation = self._list_staged_folders(marker)
+        # `begin` makes the validation folder's staged folder only if that was claimed.
+        replaces_validation = validation.staged.exists()
+        is_published = not (output.staged / MANIFEST).exists()
+        if not is_published:
+            file_sets = [output.to_file_set()]
+            if replaces_validation:
+                file_sets.append(validation.to_file_set())
+            publish_files(file_sets, DiskTransfer())
+        if replaces_validation and not validation.checksums:
+            assert isinstance(validation.destination, Path)
+            with suppress(OSError):  # it does not exist, or holds other files of the user's
+                validation.destination.rmdir()
+
+    def _are_files_intact(self, marker: PublishingMarker) -> bool:
+        """Return whether every new file has its checksum, whether it has moved yet or not."""
+        for staged, destination, checksums in self._list_staged_folders(marker):
+            assert isinstance(destination, Path)
+            for name, checksum in checksums.items():
+                folder = staged if (staged / name).exists() else destination
+                if not files_match_checksums(folder, {name: checksum}):
+                    return False
+        return True
+
+    def _abandon_publishing(self) -> None:
+        """Delete the mix of old and new files, so that this run can make the output again."""
+        self._overwrite = True
+        folders = [self.path]
+        if any(self._work_root.glob(f"*/{VALID}/{STAGED}")):
+            folders.append(locate_validation_folder(self.path))
+        for folder in folders:
+            for file in [*folder.glob(MANIFEST), *list_data_files(folder)]:
+                file.unlink()
 
 
-class SentOutput(Output):
-    """In a store. The staged files stay until all have arrived."""
-
-    def _refuse_existing(self) -> None:
-        self._replaced = list(map(manifest_mark, self._places))
-        super()._refuse_existing()
-
-    def begin(self, job: Recipe) -> list[Path]:
-        for place in self._places:
-            Delivery(place, digest_of(job)).refuse_other(self._overwrite)
-        if not self._replaced:  # an interrupted upload was finished first
-            self._replaced = list(map(manifest_mark, self._places))
-        log.info("working in %s", self.home)
-        return super().begin(job)
-
-    def _deliveries(self, marker: Any) -> list[tuple[Delivery, Path, dict[str, Checksum], Any]]:
-        """Those that are still owed, with the staged folder, its files, and the old manifest's mark."""
-        job = digest_of(marker["job"])
-        parts: Any = self._moves(self._root / job), [*marker["files"], {}], marker["replaced"]
-        own = zip(*parts, strict=False)
-        return [(Delivery(place, job), staged, files, old) for (staged, place), files, old in own]
-
-    def _is_whole(self, marker: Any) -> bool:
-        return all(are_whole(staged, files) for _, staged, files, _ in self._deliveries(marker))
-
-    def _take_back(self) -> None:
-        """What was sent has no manifest, and is marked as unfinished."""
-
-    def _move_in(self, marker: Any) -> None:
-        owed = self._deliveries(marker)
-        for delivery, _, files, old in owed:
-            own = files[MANIFEST]["xxh3_128"] if files else None
-            if manifest_mark(delivery.place) not in (None, old, own):
-                (self._root / _PUBLISHING).unlink()
-                raise DefragError(f"another run has written {delivery.place} since this one began")
-        for delivery, *_ in owed:
-            delivery.vacate(marker["remembers"])
-        for delivery, staged, files, _ in reversed(owed):
-            delivery.fill(staged, list(files), self._root / _RECEIPTS, self._workers)
-        save_value(self._root / _PUBLISHING, marker | {"replaced": []})  # none is owed now
-        self.discard_work()
+def _digest_request(job: JobDescription) -> str:
+    """Return a digest of a job's settings and of those inputs that are not packed folders."""
+    unpacked_inputs = [entry for entry in job["inputs"] if "packed" not in entry]
+    return compute_digest([job["settings"], unpacked_inputs])
 
 
-def _asked(job: Recipe) -> str:
-    return digest_of([job["settings"], [own for own in job["inputs"] if "packed" not in own]])
+def _have_same_tokens(old: JobDescription, new: JobDescription) -> bool:
+    """Return whether two jobs tokenize the same inputs in the same way, in their first stage."""
+    has_same_first_stage = bool(old["stages"]) and old["stages"][:1] == new["stages"][:1]
+    return has_same_first_stage and old["inputs"] == new["inputs"]
 
 
-def _same_tokens(old: Recipe, new: Recipe) -> bool:
-    same_stage = bool(old["stages"]) and old["stages"][:1] == new["stages"][:1]
-    return same_stage and old["inputs"] == new["inputs"]
+def _list_changes(old: JobDescription, new: JobDescription) -> list[str]:
+    """Return a phrase for each difference between two jobs, which are known to differ."""
+    old_inputs = {entry["name"]: entry for entry in old["inputs"]}
+    new_inputs = {entry["name"]: entry for entry in new["inputs"]}
+    changes = []
+    for name in old_inputs | new_inputs:
+        if name not in new_inputs:
+            changes.append(f"input {name} is gone")
+        elif name not in old_inputs:
+            changes.append(f"input {name} is new")
+        elif old_inputs[name] != new_inputs[name]:
+            changes.append(f"input {name} changed")
 
-
-def _vacate(path: Path, staged: Path) -> None:
-    if (path / MANIFEST).exists():
-        shutil.move(path / MANIFEST, staged / _OLD_MANIFEST)
-    if (staged / _OLD_MANIFEST).exists():
-        # The old manifest listed all of them, or we had not begun.
-        for file in our_files(path):
-            file.unlink()
-        (staged / _OLD_MANIFEST).unlink()
-
-
-def _fill(path: Path, staged: Path) -> None:
-    for name in [*read_manifest(staged)["files"], MANIFEST]:
-        if (staged / name).exists():
-            shutil.move(staged / name, path / name)
-
-
-def _remove(path: Path, retries: int = 2) -> None:
-    try:
-        shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
-    except OSError:
-        if not retries:
-            raise
-        # A task of a failed run may still be writing, so a folder can refill while it is removed.
-        _remove(path, retries - 1)
-
-
-def _differences(old: Recipe, new: Recipe) -> list[str]:
-    before, after = ({i["name"]: i for i in job["inputs"]} for job in (old, new))
-    found = []
-    for name in before | after:
-        if before.get(name) != after.get(name):
-            change = "is gone" if name not in after else "changed" if name in before else "is new"
-            found.append(f"input {name} {change}")
     for name, value in new["settings"].items():
-        if digest_of(was := old["settings"].get(name)) != digest_of(value):
-            found.append(f"{flag_of(name)} was {was}, is {value}")
-    makers = "defrag_version", "tokenizer"
-    found += [f"the {key} changed" for key in makers if old.get(key) != new.get(key)]
-    reordered = list(before) != list(after)
-    other = "the retriever changed, or has no fingerprint"
-    return found or ["the order of the inputs changed" if reordered else other]
+        old_value = old["settings"].get(name)
+        # Digests are compared because the old values went through JSON, where tuples become lists.
+        if compute_digest(old_value) != compute_digest(value):
+            changes.append(f"{format_flag(name)} was {old_value}, is {value}")
+    for key in ("defrag_version", "tokenizer"):
+        if old.get(key) != new.get(key):
+            changes.append(f"the {key} changed")
+
+    if changes:
+        return changes
+    if list(old_inputs) != list(new_inputs):
+        return ["the order of the inputs changed"]
+    return ["the retriever changed, or has no fingerprint"]
+
+
+def _delete_tree(path: Path, retries: int = 2) -> None:
+    """Delete a file, or a folder with all that it holds, if it exists."""
+    try:
+        if path.is_dir():
+            shutil.rmtree(path)
+        else:
+            path.unlink(missing_ok=True)
+    except OSError:
+        if retries == 0:
+            raise
+        # A task of a failed run may still be writing, so a folder can refill while it is deleted.
+        _delete_tree(path, retries - 1)
+
+
+# The work folders of `pack`, and damage to them
 
 
 @dataclass(frozen=True)
@@ -405,7 +592,7 @@ def check_work_is_intact(
         for folder, checksums in staged_files.items()
         for name, checksum in checksums.items()
     ]
-    verdicts = workers.run("checking", are_whole, tasks, unit="file")
+    verdicts = workers.run("checking", files_match_checksums, tasks, unit="file")
     for (folder, checksums), is_intact in zip(tasks, verdicts, strict=True):
         if damaged is None and not is_intact:
             damaged = folder / next(iter(checksums))
@@ -440,8 +627,14 @@ def _remove_damaged(work: WorkFolders, workers: Workers) -> Path | None:
 
 def _ends_in_checksum(path: Path) -> bool:
     """Return whether this is a finished work file. Staged files have their checksums elsewhere."""
-    return path.parent.name != STAGED and not path.name.endswith(PARTIAL)
+    return path.parent.name != STAGED and not path.name.endswith(PARTIAL_SUFFIX)
 
 
 def _find_damaged(paths: list[Path]) -> list[Path]:
-    return [path for path in paths if not is_sound(path)]
+    return [path for path in paths if not has_valid_checksum(path)]
+
+
+# TEMPORARY ALIASES
+output_folder = open_output
+job_folder = find_job_folder
+shard_marker = locate_shard_marker
