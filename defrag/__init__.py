@@ -7,8 +7,7 @@ from defrag._version import __version__
 from defrag.support.errors import DefragError
 
 if TYPE_CHECKING:
-    from defrag.api.check_isolation import check_isolation
-    from defrag.api.datasets import pack_batch, pack_dataset
+    from defrag.api.datasets import check_isolation, pack_batch, pack_dataset
     from defrag.api.defragment import DefragmentConfig, defragment, flush_fragments
     from defrag.api.estimate import estimate
     from defrag.api.export import export

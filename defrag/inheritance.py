@@ -9,8 +9,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from defrag.documents.buffer import KEPT, SOURCE, TIE, WAS_HELD_OUT, Field
-from defrag.documents.constraints import TIE_OPTIONS
+from defrag.documents.buffer import CONSTRAINT, KEPT, SOURCE, WAS_HELD_OUT, Field
+from defrag.documents.constraints import CONSTRAINT_OPTIONS
 from defrag.documents.removals import Removals
 from defrag.documents.table import Split
 from defrag.folder.lineage import (
@@ -26,8 +26,8 @@ from defrag.folder.reader import StoredFolder
 from defrag.folder.write import OTHER_INPUTS
 from defrag.options import OPTIONS, Settings
 from defrag.plan.planner import STRATEGIES
-from defrag.read.records import is_among
-from defrag.support.errors import DefragError, flag_of, log
+from defrag.read.records import is_field_among
+from defrag.support.errors import DefragError, format_flag, log
 
 
 @dataclass(frozen=True)
@@ -104,18 +104,20 @@ def inherit_constraints(
     ]
     inherited = {}
     followed = {}
-    for option in TIE_OPTIONS:
+    for option in CONSTRAINT_OPTIONS:
         if options.get(option) is not None:
             continue
         name = _agreed_field(option, (constraint_fields_of(run).get(option) for run in runs))
         if name is None:
             continue
-        not_followed = f"the input was packed with {flag_of(option)} {name}, which is not followed"
+        not_followed = (
+            f"the input was packed with {format_flag(option)} {name}, which is not followed"
+        )
         if not any(_has_field(folder, name) for folder in folders):
             log.warning("%s: that field was not kept", not_followed)
             continue
         inherited[option] = name
-        carried_fields.append(Field(TIE, name))
+        carried_fields.append(Field(CONSTRAINT, name))
         if OPTIONS[option].needs & unsupported:
             log.warning("%s by this strategy; a later repack can follow it again", not_followed)
         else:
@@ -161,7 +163,7 @@ def _inherit_validation(
     if split_field is None:
         split_field = _agreed_field("validation_by", (rule.field for rule in old_rules))
         if split_field:
-            carried_fields.append(Field(TIE, split_field))
+            carried_fields.append(Field(CONSTRAINT, split_field))
     # An empty field says that documents are split by their ids, whatever --keep-together is now.
     settings = run.settings.but(
         validation=options["validation"] or least_share, validation_by=split_field or ""
@@ -242,11 +244,11 @@ def _agreed_field(option: str, names: Iterable[str | None]) -> str | None:
     distinct = sorted({name for name in names if name})
     if len(distinct) > 1:
         raise DefragError(
-            f"the inputs were packed with {flag_of(option)} {distinct[0]}, and with "
+            f"the inputs were packed with {format_flag(option)} {distinct[0]}, and with "
             f"{distinct[1]}: name one, or '' for none"
         )
     return distinct[0] if distinct else None
 
 
 def _has_field(folder: StoredFolder, name: str) -> bool:
-    return is_among(name, ["id", *(stored.name for stored in folder.fields)])
+    return is_field_among(name, ["id", *(stored.name for stored in folder.fields)])

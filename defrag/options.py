@@ -1117,11 +1117,3 @@ def _describe_keys(hint: Any, indent: str) -> Iterator[str]:
 def _format_type(hint: Any) -> str:
     """Return a type hint as a reader would write it, without module names or ForwardRef."""
     return re.sub(r"\b(\w+\.)+|ForwardRef\('|'\)", "", inspect.formatannotation(hint))
-
-
-# TEMPORARY ALIASES
-Name = PathString
-declared = collect_options
-refuse_unknown = check_option_name
-typed = parse_option_value
-described = document_options_and_result

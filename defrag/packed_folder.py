@@ -17,18 +17,17 @@ from defrag.folder.reader import StoredFolder
 from defrag.folder.report import Report, StoredReport, add_context_to_report
 from defrag.folder.shards import Chunk
 from defrag.folder.trace import LeftOut, Span, find_left_out, trace_chunk, trace_documents
-from defrag.options import StrPath, described
+from defrag.options import StrPath, document_options_and_result
 from defrag.read.inputs import Inputs
-from defrag.report.audit import Verified, audit
-from defrag.report.card import card
-from defrag.report.explain import ExplainedSpan, Notable, explain, notable
-from defrag.report.pages import folder_page
-from defrag.support.errors import DefragError, checked, checked_argument
-from defrag.support.files import refuse_unwritable, write_text
-from defrag.support.stores import Url, place_of
-from defrag.support.workers import ALONE, Running, start_workers
-from defrag.tokenize.load import stored_tokenizer
-from defrag.tokenize.tokenizer import Tokenizer
+from defrag.report.audit import Verified, audit_folder
+from defrag.report.card import build_data_card
+from defrag.report.explain import ChunkCriterion, ExplainedSpan, explain_chunks, find_notable_chunks
+from defrag.report.pages import render_folder_page
+from defrag.support.errors import DefragError, check_argument, check_value
+from defrag.support.files import check_output_files, parse_location, write_text
+from defrag.support.stores import Url
+from defrag.support.workers import INLINE_WORKERS, WorkerOptions, start_workers
+from defrag.tokenize.tokenizer import Tokenizer, load_stored_tokenizer
 
 # Users get None for these sections if the stored report lacks them, as that of a blend does.
 _OPTIONAL_REPORT_SECTIONS = (
@@ -51,7 +50,7 @@ class PackedFolder:
     """
 
     def __init__(self, path: StrPath) -> None:
-        place = place_of(path)
+        place = parse_location(path)
         self._stored = open_complete_folder(place)
         self.path: Any = place.text if isinstance(place, Url) else place
 
@@ -88,7 +87,7 @@ class PackedFolder:
         """The token id that fills whatever no span covers."""
         return self._stored.layout["pad_id"]
 
-    @described
+    @document_options_and_result
     def report(self) -> Report:
         """Return the figures that `defrag report --json` prints."""
         report: dict[str, Any] = dict.fromkeys(_OPTIONAL_REPORT_SECTIONS)
@@ -98,10 +97,10 @@ class PackedFolder:
 
     def write_page(self, path: StrPath, *, overwrite: bool = False) -> None:
         """Write the HTML page of `defrag report --html`. It quotes some of the folder's text."""
-        refuse_unwritable([path], overwrite)
-        write_text(path, folder_page(self._stored, self._tokenizer, self.report()))
+        check_output_files([path], overwrite)
+        write_text(path, render_folder_page(self._stored, self._tokenizer, self.report()))
 
-    def find(self, by: Notable, count: int = 3, seed: int = 0) -> list[int]:
+    def find(self, by: ChunkCriterion, count: int = 3, seed: int = 0) -> list[int]:
         """Return the numbers of `count` chunks that are worth a look.
 
         Args:
@@ -109,20 +108,20 @@ class PackedFolder:
                 have the lowest scores and fits, and "random" draws chunks at random.
             seed: The seed of the random draw.
         """
-        checked_argument("by", by, kind=str, choices=get_args(Notable))
-        count = min(checked(by, count, kind=int, low=1), len(self))
+        check_argument("by", by, kind=str, choices=get_args(ChunkCriterion))
+        count = min(check_value(by, count, kind=int, low=1), len(self))
         if by == "random":
-            rng = np.random.default_rng(checked("seed", seed, kind=int, low=0))
+            rng = np.random.default_rng(check_value("seed", seed, kind=int, low=0))
             return list(rng.choice(len(self), count, replace=False).tolist())
         plans = (shard.plan() for shard in self._stored.shards())
-        return notable(plans, by, count)
+        return find_notable_chunks(plans, by, count)
 
-    @described
+    @document_options_and_result
     def explain(self, index: int) -> list[ExplainedSpan]:
         """Return a chunk's documents and why they are together, as `defrag show --json` does."""
-        return explain(self._stored, self._tokenizer, [index])[0]
+        return explain_chunks(self._stored, self._tokenizer, [index])[0]
 
-    @described
+    @document_options_and_result
     def trace(
         self,
         *,
@@ -149,11 +148,11 @@ class PackedFolder:
         if chunk is not None:
             return [span for number in wanted for span in trace_chunk(self._stored, number)]
         if doc is not None:
-            docs = [checked("doc", n, kind=int, low=0, high=_MAX_DOC_NUMBER) for n in wanted]
+            docs = [check_value("doc", n, kind=int, low=0, high=_MAX_DOC_NUMBER) for n in wanted]
             return trace_documents(self._stored, "doc", docs)
         return trace_documents(self._stored, "id", [str(value) for value in wanted])
 
-    @described
+    @document_options_and_result
     def left_out(self, *, doc: Sequence[int] = (), id: Sequence[str] = ()) -> list[LeftOut]:
         """Return those of the named records that `pack` dropped, each with the reason.
 
@@ -179,24 +178,24 @@ class PackedFolder:
 
     def card(self) -> str:
         """Return a data card in Markdown, as `defrag report --card` prints it."""
-        return card(self._stored, self.report())
+        return build_data_card(self._stored, self.report())
 
     @cached_property
     def _tokenizer(self) -> Tokenizer:
-        return stored_tokenizer(self._stored.location, self._stored.layout["tokenizer"])
+        return load_stored_tokenizer(self._stored.location, self._stored.layout["tokenizer"])
 
 
 #: What the public functions accept as a packed folder: its path, its URL, or the opened folder.
 FolderLike = StrPath | PackedFolder
 
 
-@described
+@document_options_and_result
 def verify(
     folder: FolderLike,
     inputs: Inputs | None = None,
     *,
     work: StrPath | None = None,
-    **options: Unpack[Running],
+    **options: Unpack[WorkerOptions],
 ) -> Verified:
     """Check a packed folder, and return what was checked. Raise DefragError if it has a fault.
 
@@ -207,7 +206,7 @@ def verify(
             temporary folder or, on a cluster, one beside `folder`.
     """
     with start_workers(**options) as workers:
-        return audit(_open_unchecked(folder), inputs, work, workers)
+        return audit_folder(_open_unchecked(folder), inputs, work, workers)
 
 
 def open_complete_folder(folder: FolderLike | Url) -> StoredFolder:
@@ -221,7 +220,7 @@ def _open_unchecked(folder: FolderLike | Url) -> StoredFolder:
     """Open a folder without looking at any file but its manifest."""
     if isinstance(folder, PackedFolder):
         return folder._stored
-    return StoredFolder(place_of(folder))
+    return StoredFolder(parse_location(folder))
 
 
 # OLDER RELEASES
@@ -230,9 +229,4 @@ def _get_report_with_context(folder: StoredFolder) -> StoredReport:
     report = folder.manifest["report"]
     if "context" in report:
         return report
-    return add_context_to_report(folder.manifest, folder.checked_file, ALONE)
-
-
-# TEMPORARY ALIASES
-Folder = FolderLike
-stored = open_complete_folder
+    return add_context_to_report(folder.manifest, folder.checked_file, INLINE_WORKERS)

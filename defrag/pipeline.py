@@ -15,12 +15,11 @@ from functools import partial
 from typing import NamedTuple, cast
 
 from defrag._version import __version__
-from defrag.documents.buffer import KEPT, TIE, Field, refuse_taken
-from defrag.documents.constraints import TIE_OPTIONS
+from defrag.documents.buffer import CONSTRAINT, KEPT, Field, check_kept_field_names
+from defrag.documents.constraints import CONSTRAINT_OPTIONS
 from defrag.documents.ledger import Status, close_ledger, sum_ledgers
 from defrag.documents.table import Split, SplitTotals
 from defrag.folder import manifest as manifests
-from defrag.folder.context import with_context
 from defrag.folder.dropped import write_left_out, write_set_aside
 from defrag.folder.manifest import (
     FORMAT_VERSION,
@@ -28,30 +27,36 @@ from defrag.folder.manifest import (
     SET_ASIDE,
     BlendSource,
     InputEntry,
+    JobDescription,
     Manifest,
-    Recipe,
 )
 from defrag.folder.output import Output, WorkFolders, check_work_is_intact, remove_damaged_work
-from defrag.folder.report import HeldOut, StoredReport, report_of
+from defrag.folder.report import StoredReport, ValidationReport, add_context_to_report, build_report
 from defrag.folder.write import ChunkFormat, WrittenShards, write
 from defrag.inheritance import RunSettings
 from defrag.options import Settings, Stage
 from defrag.plan.planner import Packer
 from defrag.plan.retrieval import check_embeddings, describe_retriever
 from defrag.plan.routing import Routing, route
-from defrag.plan.spans import total
+from defrag.plan.spans import sum_tallies
 from defrag.plan.stage import Plans, plan
-from defrag.read.files import File, refuse_changed
-from defrag.read.inputs import Inputs, announce, entries_of, find_sources, refuse_unused
-from defrag.read.sources import Source, bundled, decoded_size
+from defrag.read.files import InputFile, check_files_unchanged
+from defrag.read.inputs import (
+    Inputs,
+    announce_sources,
+    check_options_apply,
+    find_sources,
+    list_input_entries,
+)
+from defrag.read.sources import Source, bundle_small_files, estimate_decoded_size
 from defrag.select.decontamination import Evaluation
 from defrag.select.mix import Mix
 from defrag.select.split import ADVICE_IF_TOO_ALIKE
 from defrag.select.stage import Selection, select
 from defrag.support.errors import DefragError, log
-from defrag.support.files import digest_of
+from defrag.support.files import compute_digest
 from defrag.support.workers import Workers
-from defrag.tokenize.blocks import Tokenizing
+from defrag.tokenize.blocks import BlockTokenizer
 from defrag.tokenize.stage import Tokenized, save_tokenizer, tokenize
 from defrag.tokenize.tokenizer import Tokenizer
 
@@ -71,7 +76,7 @@ def run_pipeline(
         return  # An interrupted run had only its files left to move, and they are in place now.
     work = WorkFolders.of_stages(output.begin(job))
 
-    with workers.sized(partial(decoded_size, data.sources)) as workers:
+    with workers.sized(partial(estimate_decoded_size, data.sources)) as workers:
         remove_damaged_work(work, workers)
         tokenized = tokenize(
             data.sources, parts.block_tokenizer, packer.retriever is not None, work, workers
@@ -103,7 +108,7 @@ class Components:
 
     tokenizer: Tokenizer
     #: Turns a block of records into a block of tokens, with that tokenizer.
-    block_tokenizer: Tokenizing
+    block_tokenizer: BlockTokenizer
     packer: Packer
     chunk_format: ChunkFormat
     mix: Mix | None
@@ -116,21 +121,21 @@ def build_components(run: RunSettings, packer: Packer, tokenizer: Tokenizer) -> 
     settings = run.settings
     options = settings.options
     constraint_fields = dict(run.inherited_constraints)
-    for option in TIE_OPTIONS:
+    for option in CONSTRAINT_OPTIONS:
         if getattr(packer.tying, option):
             constraint_fields[option] = getattr(packer.tying, option)
     if run.validation and run.validation.field:
         constraint_fields["validation_by"] = run.validation.field
-    refuse_taken(options["keep_field"])
+    check_kept_field_names(options["keep_field"])
     mix = Mix.from_options(options) if settings.chooses else None
 
     fields = list(run.carried_fields)
     fields += [Field(KEPT, name) for name in options["keep_field"]]
-    fields += [Field(TIE, name) for name in constraint_fields.values()]
+    fields += [Field(CONSTRAINT, name) for name in constraint_fields.values()]
     fields += packer.fields
     if mix:
         fields += mix.stored_fields
-    block_tokenizer = Tokenizing(tokenizer, settings, fields, packer.cuts, run.carried_fields)
+    block_tokenizer = BlockTokenizer(tokenizer, settings, fields, packer.cuts, run.carried_fields)
 
     chunk_format = ChunkFormat(
         chunk_size=settings.chunk_size,
@@ -166,15 +171,15 @@ def read(
         evaluation = Evaluation.read(options["decontaminate"], options["question_field"])
     reading = tokenizer.reading(settings, output.home)
     sources = find_sources(inputs, reading, output.spool, True, workers=workers)
-    refuse_unused(settings, inputs, sources)
-    announce(sources, options["text_field"], bool(options["text_template"]))
-    sources = bundled(sources)
+    check_options_apply(settings, inputs, sources)
+    announce_sources(sources, options["text_field"], bool(options["text_template"]))
+    sources = bundle_small_files(sources)
     # A folder that holds only some of a file's records cannot stand for that file in a later run.
-    entries = entries_of(sources, None if settings.chooses else reading.digest)
+    entries = list_input_entries(sources, None if settings.chooses else reading.digest)
     return InputData(sources, entries, evaluation)
 
 
-def describe_job(data: InputData, run: RunSettings, parts: Components) -> Recipe:
+def describe_job(data: InputData, run: RunSettings, parts: Components) -> JobDescription:
     """Describe what is being made, and name a work folder for each stage.
 
     A folder's name is a digest of all that the stage depends on, including the stage before it. So
@@ -182,18 +187,18 @@ def describe_job(data: InputData, run: RunSettings, parts: Components) -> Recipe
     """
     settings = run.settings
     identity = parts.tokenizer.identity()
-    tokens = digest_of([__version__, identity, settings.spoiling(Stage.TOKENS)])
+    tokens = compute_digest([__version__, identity, settings.spoiling(Stage.TOKENS)])
 
     # The stored fields only affect which documents there are if a bad value sets its record aside.
     checked_fields = parts.block_tokenizer.fields if settings.options["on_error"] == "skip" else ()
     evaluation_items = data.evaluation.digest if data.evaluation else ""
     documents = [data.entries, checked_fields, run.removed, evaluation_items]
     router = repr(vars(parts.packer.router))
-    buffers = digest_of([tokens, *documents, settings.spoiling(Stage.BUFFERS), router])
+    buffers = compute_digest([tokens, *documents, settings.spoiling(Stage.BUFFERS), router])
 
     # A retriever without a fingerprint may have changed unseen, so its plans are never reused.
     retriever = parts.packer.traits.fingerprint or uuid.uuid4().hex
-    plans = digest_of([buffers, settings.spoiling(Stage.PLANS) | {"retriever": retriever}])
+    plans = compute_digest([buffers, settings.spoiling(Stage.PLANS) | {"retriever": retriever}])
     return {
         "defrag_version": __version__,
         "settings": describe_settings(settings),
@@ -209,7 +214,7 @@ def describe_settings(settings: Settings) -> dict[str, object]:
     described: dict[str, object] = {"chunk_size": settings.chunk_size, **settings.options}
     embeddings = os.fspath(settings.options["embeddings"] or "")
     if os.path.isfile(embeddings):
-        described["embeddings"] = f"{embeddings} ({File.local(embeddings).fingerprint()})"
+        described["embeddings"] = f"{embeddings} ({InputFile.local(embeddings).fingerprint()})"
     described["retriever"] = describe_retriever(settings.options["retriever"])
     return described
 
@@ -259,7 +264,7 @@ def describe_folders(
     totals: dict[Split, SplitTotals],
     tokenized: Tokenized,
     selection: Selection,
-    job: Recipe,
+    job: JobDescription,
     run: RunSettings,
     parts: Components,
     workers: Workers,
@@ -291,12 +296,12 @@ def describe_folders(
         }
         if run.blend_sources:
             manifest["sources"] = [cast(BlendSource, {"folder": n}) for n in run.blend_sources]
-        manifest["report"] = with_context(manifest, folder.work.staged.joinpath, workers)
+        manifest["report"] = add_context_to_report(manifest, folder.work.staged.joinpath, workers)
         manifest["report"]["validation"] = held_out
         manifest["report"]["notes"] += tokenized.notes
         if run.validation:
             repacked = run.validation.repacked_split
-            manifest["split"] = manifests.Split(
+            manifest["split"] = manifests.SplitEntry(
                 is_validation=folder.split is Split.VALIDATION,
                 records=selection.table.record_count,
                 name=repacked.get("name") if repacked else folders[0].work.name,
@@ -308,7 +313,7 @@ def describe_folders(
     return described
 
 
-def _describe_held_out(validation: SplitTotals, leaked_docs: list[int]) -> HeldOut:
+def _describe_held_out(validation: SplitTotals, leaked_docs: list[int]) -> ValidationReport:
     """Return the report's section on the validation folder, and warn if it is not clean."""
     if leaked_docs:
         log.warning(
@@ -317,7 +322,7 @@ def _describe_held_out(validation: SplitTotals, leaked_docs: list[int]) -> HeldO
             f"{len(leaked_docs):,}",
         )
     ledger = validation.ledger
-    return HeldOut(
+    return ValidationReport(
         documents=ledger["records"], tokens=ledger["tokens_in"], near_duplicates=leaked_docs
     )
 
@@ -326,9 +331,9 @@ def _report_packing(folder: PackedSplit, packer: Packer) -> StoredReport:
     """Add up the counts of the route, plan and write stages, and turn them into a report."""
     summaries = folder.plans.summaries
     of_plans = [summary["counts"] for summary in summaries]
-    counts = total([folder.routing.counts, folder.written.counts, *of_plans])
-    baseline_counts = total(summary["baseline_counts"] for summary in summaries)
-    report = report_of(packer, counts, baseline_counts, folder.written.layout["has_targets"])
+    counts = sum_tallies([folder.routing.counts, folder.written.counts, *of_plans])
+    baseline_counts = sum_tallies(summary["baseline_counts"] for summary in summaries)
+    report = build_report(packer, counts, baseline_counts, folder.written.layout["has_targets"])
     if packer.tying.fields and folder.split is Split.TRAINING:
         idle_constraints = packer.tying.idle(counts)
         for note in idle_constraints:
@@ -371,5 +376,7 @@ def publish(
     check_work_is_intact(work, staged_files, workers)
     files = [file for source in sources for file in source.files]
     starts = range(0, len(files), _FILES_PER_CHECK)
-    workers.run("checking", refuse_changed, [(files[n : n + _FILES_PER_CHECK],) for n in starts])
+    workers.run(
+        "checking", check_files_unchanged, [(files[n : n + _FILES_PER_CHECK],) for n in starts]
+    )
     output.publish(*(manifest for _, manifest in folders))

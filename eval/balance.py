@@ -10,8 +10,8 @@ import numpy as np
 from common import make_corpus_parser, print_table, read_records
 
 import defrag
-from defrag.batches.layout import attention_lengths
-from defrag.batches.order import STRETCH
+from defrag.batches.layout import merge_into_spans
+from defrag.batches.order import STEPS_PER_STRETCH
 from defrag.training import PackedDataset
 
 # The swing is measured for so many of the commonest topics.
@@ -40,7 +40,7 @@ def main() -> None:
     header = ["ranks", "balance", "slowest / mean", "swing of fragments a chunk", "swing of topics"]
     print_table(header, rows)
     print(
-        f"\nA swing needs an epoch of over {STRETCH} steps, and that of topics needs --topic-field."
+        f"\nA swing needs an epoch of over {STEPS_PER_STRETCH} steps, and that of topics needs --topic-field."
     )
 
 
@@ -72,7 +72,7 @@ def measure_epoch(
     topic_counts = []
     for index in range(step_count * ranks):
         sample = dataset[index]
-        lengths = attention_lengths(sample["fragment_lens"], sample["fragment_groups"], "group")
+        lengths = merge_into_spans(sample["fragment_lens"], sample["fragment_groups"], "group")
         costs.append(np.square(lengths).sum())
         fragment_counts.append(len(sample["docs"]))
         topic_counts.append(has_topic[sample["docs"]].sum(axis=0))
@@ -89,9 +89,9 @@ def measure_swing(values: np.ndarray) -> float:
 
     `values` is [step, quantity]. The result is a root mean square, or NaN if there is too little.
     """
-    if len(values) <= STRETCH or values.size == 0:
+    if len(values) <= STEPS_PER_STRETCH or values.size == 0:
         return np.nan
-    windows = np.lib.stride_tricks.sliding_window_view(values, STRETCH, axis=0)
+    windows = np.lib.stride_tricks.sliding_window_view(values, STEPS_PER_STRETCH, axis=0)
     deviations = windows.mean(axis=-1) - values.mean(axis=0)
     return float(np.sqrt((deviations**2).mean()))
 

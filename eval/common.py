@@ -13,9 +13,9 @@ from defrag.documents.buffer import Buffer
 from defrag.experiments.sampling import read_sample
 from defrag.options import Settings
 from defrag.report.text import MARKDOWN, Table, render_table
-from defrag.support.errors import printable
-from defrag.tokenize.blocks import Tokenizing
-from defrag.tokenize.load import load_tokenizer
+from defrag.support.errors import escape_unprintable
+from defrag.tokenize.blocks import BlockTokenizer
+from defrag.tokenize.tokenizer import load_tokenizer
 
 if __package__:
     from .stdlib_corpus import prepare_stdlib_corpus
@@ -95,15 +95,10 @@ def tokenize_corpus(corpus: str, tokenizer: str) -> Buffer:
     """Return the tokens of a whole corpus, in memory."""
     # The chunk size has no effect on tokenizing plain text.
     settings = Settings.of(2, {})
-    tokenizing = Tokenizing(load_tokenizer(tokenizer, settings.options), settings)
+    tokenizing = BlockTokenizer(load_tokenizer(tokenizer, settings.options), settings)
     return read_sample(corpus, tokenizing, _ALL_RECORDS).buffer
 
 
 def print_table(header: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     """Print a Markdown table for pasting into the docs. Cells may hold Markdown of their own."""
-    print(render_table(Table(header, rows), MARKDOWN._replace(escape=printable)))
-
-
-# TEMPORARY ALIASES
-corpus_parser = make_corpus_parser
-tokenized = tokenize_corpus
+    print(render_table(Table(header, rows), MARKDOWN._replace(escape=escape_unprintable)))

@@ -10,7 +10,7 @@ from itertools import permutations
 import numpy as np
 from common import make_corpus_parser, print_table, tokenize_corpus
 
-from defrag.batches.layout import span_openers
+from defrag.batches.layout import mark_attention_starts
 from defrag.documents.buffer import Buffer
 from defrag.experiments.context_gain import (
     ALONE_VIEW,
@@ -22,7 +22,7 @@ from defrag.experiments.forecast import Forecast
 from defrag.experiments.results import Estimate
 from defrag.options import Settings
 from defrag.plan.planner import Packer
-from defrag.tokenize.load import load_tokenizer
+from defrag.tokenize.tokenizer import load_tokenizer
 
 
 def main() -> None:
@@ -98,7 +98,7 @@ def forecast_savings(
     for view, plan in views.items():
         corpus_plan = plan.copy()
         corpus_plan["doc"] = docs[plan["doc"]]
-        opens_attention = span_openers(plan["chunk"], plan["group"], view.attention)
+        opens_attention = mark_attention_starts(plan["chunk"], plan["group"], view.attention)
         bits = forecast.predict(corpus_plan, opens_attention).bits
         bits_a_token[view] = bits.sum() / forecast.lengths.sum()
     return [bits_a_token[ALONE_VIEW] - bits_a_token[view] for view in views]

@@ -306,7 +306,3 @@ def merge_candidates(ids: Array, scores: Array, k: int, combine: np.ufunc) -> tu
     best_ids = np.take_along_axis(ids, best_columns, axis=1)
     best_scores = np.take_along_axis(combined, best_columns, axis=1).clip(0, 1)
     return np.where(best_scores > 0, best_ids, -1), best_scores
-
-
-# TEMPORARY ALIASES
-link_strengths = to_link_strengths

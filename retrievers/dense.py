@@ -540,7 +540,3 @@ def _build_ivf_index(vectors: Array) -> Any:
             break
         index.nprobe = min(list_count, index.nprobe * 3 // 2 + 1)
     return index
-
-
-# TEMPORARY ALIASES
-Encoder = SentenceEncoder

@@ -455,13 +455,3 @@ def _copy_spans(
         target_span = target[target_starts[span] :]
         for i in range(lengths[span]):
             target_span[i] = source_span[i]
-
-
-# TEMPORARY ALIASES
-inner = kernel_helper
-step = no_alloc_helper
-root_of = find_root
-each = map_in_threads
-over_rows = map_over_row_ranges
-cache_folder = get_cache_folder
-from retrievers.protocol import splice_fragments as made_of  # noqa

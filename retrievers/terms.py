@@ -430,7 +430,3 @@ def _tally_terms(
         counts[position] = tally[terms[position]]
         tally[terms[position]] = 0
     return end
-
-
-# TEMPORARY ALIASES
-character_table = get_character_table

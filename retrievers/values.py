@@ -264,24 +264,3 @@ def resolve_links(links: Sequence[Any], ids: Sequence[str | None]) -> tuple[Arra
     )
     sources, targets = np.fromiter(pairs, (np.int64, 2)).T
     return sources, targets
-
-
-# TEMPORARY ALIASES
-MAX_ID = MAX_ID_CHARACTERS
-BadValue = FieldValueError
-stored = encode_value
-stored_tie = encode_constraint_value
-stored_kept = encode_kept_value
-stored_vector = encode_vector
-restored = decode_values
-type_of = infer_type
-common_type = merge_types
-as_id = to_id
-id_key = canonicalize_id
-key = canonicalize
-hashes = hash_keys
-numbers = factorize
-ranks = rank_values
-listed = to_list
-linked_ids = list_linked_ids
-link_pairs = resolve_links

@@ -68,8 +68,3 @@ def create_environment(requirements, folder):
     scripts = folder / "bin"
     write(scripts / "defrag", f'#!/bin/sh\nexec "{scripts}/python" -Pm defrag "$@"\n').chmod(0o755)
     return scripts
-
-
-# TEMPORARY ALIASES
-told_to_install = find_page_requirements
-environment_of = create_environment

@@ -17,14 +17,14 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.api.pack import pack
-from defrag.batches.layout import default_attention
 from defrag.batches.parallelism import Parallelism, find_calling_trainer
 from defrag.documents.buffer import KEPT, Field
-from defrag.exports.rows import rows_table, write_tables
-from defrag.folder.lineage import twin_of
-from defrag.folder.manifest import source_names
+from defrag.exports.rows import build_rows_table, write_tables
+from defrag.folder.lineage import find_own_validation_folder
+from defrag.folder.manifest import list_source_names
 from defrag.folder.reader import StoredFolder
-from defrag.folder.report import most_fragments
+from defrag.folder.report import get_max_fragments
+from defrag.folder.shards import default_attention
 from defrag.folder.write import gather_chunks
 from defrag.inheritance import RunSettings
 from defrag.options import (
@@ -36,18 +36,17 @@ from defrag.options import (
     Settings,
     StrPath,
     TokenizeOptions,
-    described,
+    document_options_and_result,
 )
-from defrag.packed_folder import stored
+from defrag.packed_folder import open_complete_folder
 from defrag.pipeline import build_components
 from defrag.plan.planner import Packer
-from defrag.plan.spans import joined
-from defrag.read.records import Rows, is_among, refuse_absent
-from defrag.read.spool import record_rows
-from defrag.support.errors import DefragError, checked, log, require
-from defrag.support.files import atomic, digest_of
-from defrag.tokenize.load import TokenizerSource, load_tokenizer
-from defrag.tokenize.tokenizer import Tokenizer
+from defrag.plan.spans import join_plans
+from defrag.read.records import RecordBlock, check_no_absent_fields, is_field_among
+from defrag.read.spool import make_block_from_items
+from defrag.support.errors import DefragError, check_value, import_extra, log
+from defrag.support.files import compute_digest, open_atomic
+from defrag.tokenize.tokenizer import Tokenizer, TokenizerSource, load_tokenizer
 from retrievers import values
 from retrievers.values import FieldType
 
@@ -74,7 +73,7 @@ class DatasetOptions(DatasetPackOptions, total=False):
     progress: Annotated[bool, "Show progress bars when running in a terminal."]
 
 
-@described
+@document_options_and_result
 def pack_dataset(
     dataset: "datasets.Dataset | datasets.IterableDataset | datasets.DatasetDict",
     *,
@@ -98,8 +97,8 @@ def pack_dataset(
             only its own "document". The default is "group", or "document" for fine-tuning data.
         output: Also keep the packed folder, at this path.
     """
-    library = require("datasets", "torch")
-    checked("attention", attention or "group", kind=str, choices=ATTENTION)
+    library = import_extra("datasets", "torch")
+    check_value("attention", attention or "group", kind=str, choices=ATTENTION)
     if isinstance(dataset, Mapping):
         if options.get("validation"):
             raise DefragError("validation holds out a part of one split: pass that split alone")
@@ -121,16 +120,18 @@ def pack_dataset(
     cache_folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder) as scratch:
         path = Path(output or Path(scratch, "packed"))
-        folder = stored(pack(dataset, path, tokenizer=tokenizer, chunk_size=chunk_size, **options))
+        folder = open_complete_folder(
+            pack(dataset, path, tokenizer=tokenizer, chunk_size=chunk_size, **options)
+        )
         training_rows = _convert_to_dataset(folder, attention, cache_folder)
-        validation_folder = twin_of(folder)
+        validation_folder = find_own_validation_folder(folder)
         if not validation_folder:
             return training_rows
         validation_rows = _convert_to_dataset(validation_folder, attention, cache_folder)
         return library.DatasetDict(train=training_rows, validation=validation_rows)
 
 
-@described
+@document_options_and_result
 def pack_batch(
     batch: Mapping[str, Any],
     *,
@@ -152,7 +153,7 @@ def pack_batch(
             only its own "document". The default is "group", or "document" for fine-tuning data.
     """
     settings = Settings.of(chunk_size, options)
-    checked("attention", attention or "group", kind=str, choices=ATTENTION)
+    check_value("attention", attention or "group", kind=str, choices=ATTENTION)
     settings.refuse_those_of_pack("pack_batch")
     settings.refuse(Need.READING | Need.PATHS | Need.ANY_FILES | Need.PADDING, "in pack_batch")
     columns = _read_columns(batch)
@@ -162,20 +163,22 @@ def pack_batch(
     parts = build_components(
         RunSettings(settings), packer, _load_tokenizer_once(tokenizer, settings)
     )
-    refuse_absent(name for name in parts.block_tokenizer.required if not is_among(name, columns))
-    store, buffer = parts.block_tokenizer.in_memory(
-        [record_rows(records, 1, from_table=True)], None
+    check_no_absent_fields(
+        name for name in parts.block_tokenizer.required if not is_field_among(name, columns)
     )
-    plan = packer.plan_all(buffer, 1) if len(buffer) > 0 else joined([])
+    store, buffer = parts.block_tokenizer.in_memory(
+        [make_block_from_items(records, 1, from_table=True)], None
+    )
+    plan = packer.plan_all(buffer, 1) if len(buffer) > 0 else join_plans([])
     plan["doc"] = buffer.docs[plan["doc"]]  # Rows of the buffer become documents of the store.
 
     observed_types = store.block(0).summary["fields"]
     field_types = {}
     for name in settings.options["keep_field"]:
         observed_type = observed_types[Field(KEPT, name).column]
-        field_types[name] = values.common_type([observed_type, _find_declared_type(batch, name)])
+        field_types[name] = values.merge_types([observed_type, _find_declared_type(batch, name)])
     attention = attention or default_attention(buffer.targets is not None)
-    table = rows_table(gather_chunks(store, plan, parts.chunk_format), attention, field_types)
+    table = build_rows_table(gather_chunks(store, plan, parts.chunk_format), attention, field_types)
     return {name: _TypedColumn(table[name]) for name in table.column_names}
 
 
@@ -217,11 +220,11 @@ def _convert_to_dataset(
             ledger["tokens_left_out"],
         )
     attention = attention or default_attention(folder.layout["has_targets"])
-    path = cache_folder / f"{digest_of([folder.manifest['files'], attention])}.arrow"
-    with atomic(path) as file:
+    path = cache_folder / f"{compute_digest([folder.manifest['files'], attention])}.arrow"
+    with open_atomic(path) as file:
         write_tables(_generate_row_tables(folder, attention), partial(pa.ipc.new_stream, file))
     dataset = _define_packed_rows_class().from_file(str(path))
-    has_shared_chunks = most_fragments(folder.manifest["report"]) > 1
+    has_shared_chunks = get_max_fragments(folder.manifest["report"]) > 1
     dataset.may_have_several_spans = has_shared_chunks and attention != "chunk"
     return dataset
 
@@ -229,10 +232,10 @@ def _convert_to_dataset(
 def _generate_row_tables(folder: StoredFolder, attention: Attention) -> Iterator[Any]:
     """Yield the folder's chunks as Arrow tables of rows, a few megabytes at a time."""
     field_types = folder.manifest["fields"]
-    sources = source_names(folder.manifest)
+    sources = list_source_names(folder.manifest)
     for shard in folder.shards():
         for chunks in shard.batches(np.arange(len(shard))):
-            yield rows_table(chunks, attention, field_types, sources)
+            yield build_rows_table(chunks, attention, field_types, sources)
 
 
 @cache
@@ -315,7 +318,7 @@ def _find_declared_type(batch: Mapping[str, Any], name: str) -> FieldType | None
     table = getattr(batch, "pa_table", batch)
     if not isinstance(table, pa.Table):
         return None
-    column = Rows(table, "", [], 0, 0).arrow_column(name)
+    column = RecordBlock(table, "", [], 0, 0).arrow_column(name)
     if column is None:
         return None
     for field_type, matches in _ARROW_TYPE_TESTS.items():

@@ -19,9 +19,9 @@ from defrag.options import Settings
 from defrag.plan.planner import Packer
 from defrag.plan.retrieval import check_retriever
 from defrag.plan.spans import find_chunk_starts
-from defrag.read.records import Rows
-from defrag.support.arrays import IGNORED, Array, offsets_of
-from defrag.support.errors import DefragError, checked_argument, log
+from defrag.read.records import RecordBlock
+from defrag.support.arrays import IGNORED_LABEL, Array, lengths_to_offsets
+from defrag.support.errors import DefragError, check_argument, log
 from defrag.tokenize.backends import Vocabulary
 from retrievers import Fragments, Retriever, Search
 
@@ -45,9 +45,9 @@ class DefragmentConfig:
     seed: int = 0
 
     def __post_init__(self) -> None:
-        checked_argument("fragments_buffer_size", self.fragments_buffer_size, kind=int, low=1)
-        checked_argument("turnover", self.turnover, kind=float, low=0, high=1)
-        checked_argument("seed", self.seed, kind=int, low=0)
+        check_argument("fragments_buffer_size", self.fragments_buffer_size, kind=int, low=1)
+        check_argument("turnover", self.turnover, kind=float, low=0, high=1)
+        check_argument("seed", self.seed, kind=int, low=0)
         if self.caller_emits_full_chunks is None:
             # This is raised early, since a loader may take a later error for the end of its data.
             raise DefragError(
@@ -134,7 +134,7 @@ def flush_fragments(
         padding = chunk_size - len(last_chunk)
         yield {
             "input_ids": last_chunk + [tokenizer.eos_token_id] * padding,
-            "labels": last_chunk + [IGNORED] * padding,
+            "labels": last_chunk + [IGNORED_LABEL] * padding,
         }
 
 
@@ -146,7 +146,7 @@ def _next_chunk(
     tokenizer: Any,
 ) -> tuple[list[Any], list[int] | None]:
     """Admit the new items, plan again if that is due, and return the buffer and its next chunk."""
-    chunk_size = checked_argument("chunk_size", chunk_size, kind=int, low=2)
+    chunk_size = check_argument("chunk_size", chunk_size, kind=int, low=2)
     buffer = items if isinstance(items, _PlannedBuffer) else _PlannedBuffer(items)
     is_full = len(buffer) >= config.fragments_buffer_size
     _admit_new_items(buffer, chunk_size, config, tokenizer)
@@ -257,7 +257,7 @@ def _make_buffer(entries: _PlannedBuffer, fields: list[Field]) -> Buffer:
     if tokens.max() < 1 << 16:
         tokens = tokens.astype(np.uint16)  # so that the kernels compiled for `pack` serve here too
 
-    records = Rows(entries, "<items>", range(len(entries)), 0, 0)
+    records = RecordBlock(entries, "<items>", range(len(entries)), 0, 0)
     metadata = {field.name: records.field_values(field.name) for field in fields}
     if metadata:
         metadata[ID_FIELD_NAME] = records.document_ids(None)
@@ -267,7 +267,7 @@ def _make_buffer(entries: _PlannedBuffer, fields: list[Field]) -> Buffer:
     return Buffer(
         arrays=[tokens],
         array_of=np.zeros_like(rows),
-        starts=offsets_of(lengths)[:-1],
+        starts=lengths_to_offsets(lengths)[:-1],
         lengths=lengths,
         docs=rows,
         pieces=entries.pieces,

@@ -19,20 +19,26 @@ import numpy as np
 from defrag.documents.ledger import DROPPED_BY_A_RULE, Status
 from defrag.documents.table import Block, DocumentTable, Split
 from defrag.inheritance import RunSettings, inherit
-from defrag.options import Name, PackOptions, Settings, described
+from defrag.options import PackOptions, PathString, Settings, document_options_and_result
 from defrag.pipeline import Components, build_components
 from defrag.plan.planner import Packer
-from defrag.read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
-from defrag.read.records import BLOCK_BYTES, Rows
-from defrag.read.sources import Source, bundled
+from defrag.read.inputs import (
+    Inputs,
+    as_paths,
+    check_options_apply,
+    find_sources,
+    open_packed_inputs,
+)
+from defrag.read.records import BLOCK_BYTES, RecordBlock
+from defrag.read.sources import Source, bundle_small_files
 from defrag.select.decontamination import Evaluation
 from defrag.select.mix import NO_SHARE, Sampling, count_tokens_by_share
 from defrag.select.queries import QueryResources
 from defrag.select.stage import apply_filters, drop_contaminated
-from defrag.support.errors import DefragError, bytes_of
-from defrag.support.workers import ALONE, worker_count
-from defrag.tokenize.blocks import Tokenizing
-from defrag.tokenize.load import TokenizerSource, load_tokenizer
+from defrag.support.errors import DefragError, parse_size
+from defrag.support.workers import INLINE_WORKERS, choose_worker_count
+from defrag.tokenize.blocks import BlockTokenizer
+from defrag.tokenize.tokenizer import TokenizerSource, load_tokenizer
 
 #: About this many blocks are read from all inputs together, and at least two from each.
 _SAMPLED_BLOCKS = 8
@@ -66,7 +72,7 @@ class DryRun(TypedDict):
     notes: Annotated[list[str], "What the estimate does not count, and what would stop the run."]
 
 
-@described
+@document_options_and_result
 def estimate(
     inputs: Inputs,
     *,
@@ -79,7 +85,7 @@ def estimate(
 
     The arguments are those of `pack`. Nothing is written.
     """
-    packed = packed_inputs(inputs)
+    packed = open_packed_inputs(inputs)
     paths = as_paths(inputs)
     has_other_inputs = len(packed) < len(paths or [inputs])
     run = inherit(Settings.of(chunk_size, options), packed, has_other_inputs)
@@ -90,7 +96,7 @@ def estimate(
         settings.options["decontaminate"], settings.options["question_field"]
     )
 
-    separate_inputs: list[Inputs] = [[Name(path)] for path in paths] if paths else [inputs]
+    separate_inputs: list[Inputs] = [[PathString(path)] for path in paths] if paths else [inputs]
     with tempfile.TemporaryDirectory() as scratch:
 
         def new_folder() -> Path:
@@ -98,13 +104,17 @@ def estimate(
 
         reading = loaded.reading(settings)
         by_input = [find_sources(named, reading, new_folder()) for named in separate_inputs]
-        refuse_unused(settings, inputs, [source for sources in by_input for source in sources])
+        check_options_apply(
+            settings, inputs, [source for sources in by_input for source in sources]
+        )
         block_count = max(2, _SAMPLED_BLOCKS // len(by_input))
         samples = [
-            _sample_input(bundled(sources), block_count, run, parts, evaluation, new_folder())
+            _sample_input(
+                bundle_small_files(sources), block_count, run, parts, evaluation, new_folder()
+            )
             for sources in by_input
         ]
-    return _scale_up(paths or ["<python>"], samples, parts, worker_count(workers))
+    return _scale_up(paths or ["<python>"], samples, parts, choose_worker_count(workers))
 
 
 @dataclass
@@ -154,9 +164,9 @@ def _sample_input(
     started = time.perf_counter()
     tokenizer = block_tokenizer.tokenizer
     table = DocumentTable.in_memory(blocks, tokenizer.vocabulary.pieces, tokenizer.eos_id, inputs)
-    table = apply_filters(table, run.settings, folder, ALONE)
+    table = apply_filters(table, run.settings, folder, INLINE_WORKERS)
     if evaluation:
-        table = drop_contaminated(table, evaluation.questions, folder, ALONE)
+        table = drop_contaminated(table, evaluation.questions, folder, INLINE_WORKERS)
     sample.seconds += time.perf_counter() - started
 
     for rows, lengths in zip(table.read(range(len(blocks))), unfiltered_lengths, strict=True):
@@ -165,8 +175,10 @@ def _sample_input(
     if parts.mix:
         options = run.settings.options
         sampling = Sampling(options["seed"], run.set_field, Split.TRAINING)
-        resources = QueryResources(folder, bytes_of("--memory", options["memory"]), threads=1)
-        sample.tokens_by_share = count_tokens_by_share(table, parts.mix, sampling, resources, ALONE)
+        resources = QueryResources(folder, parse_size("--memory", options["memory"]), threads=1)
+        sample.tokens_by_share = count_tokens_by_share(
+            table, parts.mix, sampling, resources, INLINE_WORKERS
+        )
         uncovered_tokens = sample.tokens_by_share.pop(NO_SHARE, 0)
         sample.tokens_by_status[Status.SELECTED] -= uncovered_tokens
         sample.tokens_by_status[Status.NOT_IN_THE_MIX] += uncovered_tokens
@@ -179,13 +191,13 @@ def _sample_input(
     return sample
 
 
-def _tokenize_block(block_tokenizer: Tokenizing, records: Rows) -> Block:
+def _tokenize_block(block_tokenizer: BlockTokenizer, records: RecordBlock) -> Block:
     return block_tokenizer.with_fallback(lambda: block_tokenizer.block(lambda: records))
 
 
 class _SampledBlock(NamedTuple):
     source: Source
-    records: Rows
+    records: RecordBlock
     reading_seconds: float
 
 
@@ -262,7 +274,3 @@ def _estimate_input(name: str, sample: _Sample) -> InputEstimate:
             if tokens[status] > 0
         },
     }
-
-
-# TEMPORARY ALIASES
-Estimated = DryRun

@@ -12,7 +12,6 @@ from typing import Annotated, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
-from defrag.batches.layout import default_attention
 from defrag.batches.masking import Masking
 from defrag.exports.formats import EXPORT_FORMATS, ExportFormat, Feature, SplitName
 from defrag.exports.part import (
@@ -26,6 +25,7 @@ from defrag.exports.staging import open_staging
 from defrag.folder.lineage import find_own_validation_folder
 from defrag.folder.manifest import list_source_names, locate_validation_folder
 from defrag.folder.reader import StoredFolder
+from defrag.folder.shards import default_attention
 from defrag.options import (
     ATTENTION,
     Attention,
@@ -33,7 +33,7 @@ from defrag.options import (
     StrPath,
     document_options_and_result,
 )
-from defrag.packed_folder import Folder, stored
+from defrag.packed_folder import FolderLike, open_complete_folder
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, check_value
 from defrag.support.files import parse_location
@@ -71,7 +71,7 @@ class Exported(TypedDict):
 
 @document_options_and_result
 def export(
-    folder: Folder,
+    folder: FolderLike,
     output: StrPath,
     *,
     format: ExportFormatName,
@@ -107,7 +107,7 @@ def export(
         overwrite: Replace an existing output.
         work: If the output is a URL, a local folder for the work, as for `pack`.
     """
-    packed = stored(folder)
+    packed = open_complete_folder(folder)
     location = parse_location(output)
     has_targets = packed.layout["has_targets"]
     export_format = _choose_format(

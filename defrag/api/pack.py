@@ -9,25 +9,25 @@ import numpy as np
 
 from defrag.api.warm import compile_planner_in_background
 from defrag.folder.lineage import folders_replaced_at
-from defrag.folder.manifest import is_packed, recipe_of_run
-from defrag.folder.output import Output, output_folder
+from defrag.folder.manifest import build_recipe, is_packed
+from defrag.folder.output import Output, open_output
 from defrag.inheritance import RunSettings, check_packed_inputs_have, inherit_for_output
 from defrag.options import (
     AdvancedPackOptions,
     Settings,
     StrategyName,
     StrPath,
-    described,
+    document_options_and_result,
 )
 from defrag.packed_folder import PackedFolder
 from defrag.pipeline import Components, build_components, run_pipeline
 from defrag.plan.annealing import run_sweeps
 from defrag.plan.planner import Packer
-from defrag.read.inputs import Inputs, as_paths, packed_inputs
-from defrag.support.errors import DefragError
-from defrag.support.stores import is_same, public_name
+from defrag.read.inputs import Inputs, as_paths, open_packed_inputs
+from defrag.support.errors import DefragError, redact_url
+from defrag.support.files import is_same_location
 from defrag.support.workers import start_workers
-from defrag.tokenize.load import TokenizerSource, load_tokenizer
+from defrag.tokenize.tokenizer import TokenizerSource, load_tokenizer
 from retrievers.kernels import needs_compiling
 
 if TYPE_CHECKING:
@@ -36,7 +36,7 @@ if TYPE_CHECKING:
 _VALIDATION_OPTIONS = ("validation", "validation_by", "validation_copies")
 
 
-@described
+@document_options_and_result
 def pack(
     inputs: Inputs,
     output: StrPath,
@@ -98,7 +98,7 @@ def pack(
     settings = Settings.of(chunk_size, {**everyday_options, **options})
     with (
         start_workers(workers, executor, scheduler, progress) as pool,
-        output_folder(output, overwrite, pool, work) as folder,
+        open_output(output, overwrite, pool, work) as folder,
         ExitStack() as helpers,
     ):
         run = _settle_run(inputs, tokenizer, settings, folder)
@@ -114,7 +114,7 @@ def _settle_run(
     inputs: Inputs, tokenizer: TokenizerSource | None, settings: Settings, output: Output
 ) -> RunSettings:
     """Combine the user's settings with what the packed inputs and the replaced folder hand on."""
-    named = packed_inputs(inputs)
+    named = open_packed_inputs(inputs)
     paths = as_paths(inputs)
     replaced = folders_replaced_at(output.path) if is_packed(output.path) else []
     run = RunSettings(settings, set_field=settings.options["keep_together"] or None)
@@ -129,10 +129,10 @@ def _settle_run(
         output.claim_validation()
 
     # A recipe must give the same folder again, which it cannot if the inputs will be gone.
-    is_in_place = any(is_same(new.path, old.path) for new in named for old in replaced)
+    is_in_place = any(is_same_location(new.path, old.path) for new in named for old in replaced)
     if paths and not is_in_place and not run.removed:
-        names = [public_name(path) if "://" in path else path for path in paths]
-        run = replace(run, recipe=recipe_of_run(names, tokenizer, settings))
+        names = [redact_url(path) if "://" in path else path for path in paths]
+        run = replace(run, recipe=build_recipe(names, tokenizer, settings))
     return run
 
 

@@ -22,15 +22,22 @@ from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, Unpack
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.removals import Removals, has_id, purged, removal, united
-from defrag.documents.table import Ledger, ledger_after_removal
+from defrag.documents.fetch import TOKENS
+from defrag.documents.ledger import Ledger, ledger_after_removal
+from defrag.documents.removals import (
+    Removals,
+    is_removed_id,
+    merge_removals,
+    record_removal,
+    redact_set_aside_entry,
+)
 from defrag.folder.lineage import (
-    recipe_of_copy,
-    refuse_forgetting,
-    refuse_overlap,
-    removals_of,
-    replaced_at,
-    with_validation,
+    check_no_validation_left_over,
+    check_removals_are_kept,
+    collect_removals,
+    describe_copy_job,
+    folders_replaced_at,
+    with_validation_folder,
 )
 from defrag.folder.manifest import (
     LEFT_OUT,
@@ -41,7 +48,7 @@ from defrag.folder.manifest import (
     count_records,
     count_shards,
 )
-from defrag.folder.output import output_folder
+from defrag.folder.output import open_output
 from defrag.folder.reader import StoredFolder
 from defrag.folder.report import (
     Contamination,
@@ -53,18 +60,24 @@ from defrag.folder.report import (
 )
 from defrag.folder.shards import Chunks, build_span_table, default_attention, write_shard
 from defrag.folder.trace import find_matching_rows, purge_left_out
-from defrag.options import Settings, StrPath, described
+from defrag.options import Settings, StrPath, document_options_and_result
 from defrag.packed_folder import FolderLike, open_complete_folder
-from defrag.plan.spans import Tally, running_in_chunk, tally, total
-from defrag.read.packed import PackedSource, packed_source
-from defrag.read.records import TOKENS, Rows
+from defrag.plan.spans import Tally, sum_earlier_in_chunk, sum_tallies, tally_plan
+from defrag.read.packed import PackedSource, open_packed_source
+from defrag.read.records import RecordBlock
 from defrag.select.decontamination import Evaluation, Questions
-from defrag.support.arrays import Array, changes, numbers_to_arrow, offsets_of, ranges
-from defrag.support.errors import DefragError, checked, log
-from defrag.support.files import Checksum, atomic, describe_file, digest_of
-from defrag.support.workers import Running, Workers, start_workers
-from defrag.tokenize.documents import id_lists
-from defrag.tokenize.load import stored_tokenizer
+from defrag.support.arrays import (
+    Array,
+    concatenate_ranges,
+    lengths_to_offsets,
+    mark_run_starts,
+    numbers_to_arrow,
+)
+from defrag.support.errors import DefragError, check_value, log
+from defrag.support.files import Checksum, compute_checksum, compute_digest, open_atomic
+from defrag.support.workers import WorkerOptions, Workers, start_workers
+from defrag.tokenize.documents import read_integer_lists
+from defrag.tokenize.tokenizer import load_stored_tokenizer
 from retrievers import Fragments
 
 T = TypeVar("T")
@@ -128,7 +141,7 @@ class _FolderResult(NamedTuple):
     records: list[_RemovedRecord]
 
 
-@described
+@document_options_and_result
 def remove(
     folder: FolderLike,
     output: StrPath,
@@ -140,7 +153,7 @@ def remove(
     question_field: str | Iterable[str] = (),
     overwrite: bool = False,
     work: StrPath | None = None,
-    **options: Unpack[Running],
+    **options: Unpack[WorkerOptions],
 ) -> Removed:
     """Write the packed `folder` to `output` without the documents that have these `ids`.
 
@@ -158,7 +171,7 @@ def remove(
     wanted_ids = _list_ids(ids)
     id_paths = [id_files] if isinstance(id_files, str | os.PathLike) else id_files
     id_lines = [line for path in id_paths for line in _read_id_file(path)]
-    wanted_docs = {checked("doc", doc, kind=int, low=0) for doc in docs}
+    wanted_docs = {check_value("doc", doc, kind=int, low=0) for doc in docs}
     evaluation = _read_evaluation(decontaminate, question_field)
     if not (wanted_ids or id_lines or wanted_docs or evaluation):
         raise DefragError(
@@ -167,10 +180,10 @@ def remove(
 
     with (
         start_workers(**options) as threads,
-        output_folder(output, overwrite, threads, work) as destination,
+        open_output(output, overwrite, threads, work) as destination,
         threads.sized(lambda: sum(open_complete_folder(folder).shard_bytes())) as workers,
     ):
-        splits = with_validation(open_complete_folder(folder))
+        splits = with_validation_folder(open_complete_folder(folder))
         if len(splits) == 2:
             destination.claim_validation()
             splits[1].refuse_incomplete()
@@ -193,14 +206,16 @@ def remove(
             raise DefragError("that would remove every document")
 
         records = [record for result in results for record in result.records]
-        removals = united([removals_of(splits), *(record.removal for record in records)])
-        replaced = replaced_at(destination.path)
-        refuse_forgetting(replaced, splits, removals)
-        refuse_overlap(replaced[len(splits) :], splits)
+        removals = merge_removals(
+            [collect_removals(splits), *(record.removal for record in records)]
+        )
+        replaced = folders_replaced_at(destination.path)
+        check_removals_are_kept(replaced, splits, removals)
+        check_no_validation_left_over(replaced[len(splits) :], splits)
 
         matched_ids = {record.id for record in records}
         unmatched_ids = [doc_id for doc_id in wanted_ids if doc_id not in matched_ids]
-        unknown_ids = [doc_id for doc_id in unmatched_ids if not has_id(removals, doc_id)]
+        unknown_ids = [doc_id for doc_id in unmatched_ids if not is_removed_id(removals, doc_id)]
         if unknown_ids:
             _check_not_misspelled(unknown_ids, matched_ids, splits, workers)
         destination.publish(*_finish_manifests(results, removals, matched_ids))
@@ -209,7 +224,7 @@ def remove(
         lacks_other_split = "split" in splits[0].manifest and len(splits) == 1
         hint = "; they may be on its other side" if lacks_other_split else ""
         log.warning("%d of the ids match nothing%s", len(unmatched_ids), hint)
-    counts = total(result.counts for result in results)
+    counts = sum_tallies(result.counts for result in results)
     return Removed(
         documents=counts["documents"],
         tokens=counts["tokens"],
@@ -226,9 +241,9 @@ def _describe_job(
 ) -> JobDescription:
     """Describe this removal, so that the work of an interrupted run can be recognised."""
     evaluation_digest = evaluation.digest if evaluation else None
-    request_digest = digest_of([ids, sorted(docs), evaluation_digest])
-    files_digest = digest_of([split.manifest["files"] for split in splits])
-    return recipe_of_copy(splits, {"ids": request_digest, "files": files_digest})
+    request_digest = compute_digest([ids, sorted(docs), evaluation_digest])
+    files_digest = compute_digest([split.manifest["files"] for split in splits])
+    return describe_copy_job(splits, {"ids": request_digest, "files": files_digest})
 
 
 def _finish_manifests(
@@ -288,8 +303,8 @@ def _convert_lines_to_ids(
     spaced_lines = {line for line in lines if line != line.strip()}
     if not spaced_lines:
         return lines
-    earlier_removals = removals_of(splits)
-    exact_ids = {line for line in spaced_lines if has_id(earlier_removals, line)}
+    earlier_removals = collect_removals(splits)
+    exact_ids = {line for line in spaced_lines if is_removed_id(earlier_removals, line)}
     for present_ids in _map_over_shards(splits, workers, _find_present_ids, spaced_lines):
         exact_ids.update(present_ids)
     return [line if line in exact_ids else line.strip() for line in lines]
@@ -331,7 +346,7 @@ def _find_contaminated(
 
     The documents are put together again first, since an item may lie across a cut.
     """
-    source = packed_source("", splits, scratch_folder / "pile", workers)
+    source = open_packed_source("", splits, scratch_folder / "pile", workers)
     tasks = [(part, evaluation.questions) for part in source.in_runs(workers)]
     task_matches = workers.run("screening", _search_documents, tasks)
     return [match for matches in task_matches for match in matches]
@@ -342,11 +357,11 @@ def _search_documents(
 ) -> list[tuple[int, ContaminationMatch]]:
     """Search one task's documents for evaluation items. Return (evaluation file, match) pairs."""
     folder = source.folders[0]
-    tokenizer = stored_tokenizer(folder.location, folder.layout["tokenizer"])
+    tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
     matches = []
     for block_slice, read_block in zip(source.slices, source.blocks(), strict=True):
         block = read_block()
-        token_lists = id_lists(block, TOKENS)
+        token_lists = read_integer_lists(block, TOKENS)
         documents = Fragments(token_lists.tokens, token_lists.offsets, tokenizer.vocabulary.pieces)
         ids = block.document_ids(None)
         for row, file_number, line, words in questions.matches(documents):
@@ -429,12 +444,12 @@ def _remove_from_folder(
     records = _identify_documents(edits.removed_spans, manifest["inputs"])
     if SET_ASIDE in manifest["files"]:
         records += _purge_set_aside(folder, ids, staging_folder / SET_ASIDE)
-        edits.checksums[SET_ASIDE] = describe_file(staging_folder / SET_ASIDE)
+        edits.checksums[SET_ASIDE] = compute_checksum(staging_folder / SET_ASIDE)
     if LEFT_OUT in manifest["files"]:
         for row in purge_left_out(folder, ids, docs, staging_folder / LEFT_OUT):
             fingerprint = manifest["inputs"][row["input"]]["fingerprint"]
-            records.append(_RemovedRecord(row["id"], removal(row["id"], fingerprint, None)))
-        edits.checksums[LEFT_OUT] = describe_file(staging_folder / LEFT_OUT)
+            records.append(_RemovedRecord(row["id"], record_removal(row["id"], fingerprint, None)))
+        edits.checksums[LEFT_OUT] = compute_checksum(staging_folder / LEFT_OUT)
     if edits.remaining["tokens"] == 0:
         return _FolderResult(None, edits.counts, records)
 
@@ -468,7 +483,7 @@ def _identify_documents(
     for (doc_id, input_number, _, _), span_digests in digests_by_copy.items():
         digest = sum(span_digests.values()) % 2**64
         fingerprint = inputs[input_number]["fingerprint"]
-        records.append(_RemovedRecord(doc_id, removal(doc_id, fingerprint, digest)))
+        records.append(_RemovedRecord(doc_id, record_removal(doc_id, fingerprint, digest)))
     return records
 
 
@@ -481,19 +496,22 @@ def _purge_set_aside(
     """
     id_field = folder.manifest["settings"].get("id_field")
     records = []
-    with folder.checked_file(SET_ASIDE).open("rb") as old_file, atomic(destination) as new_file:
+    with (
+        folder.checked_file(SET_ASIDE).open("rb") as old_file,
+        open_atomic(destination) as new_file,
+    ):
         for line in old_file:
             entry = json.loads(line)
             record_id = _get_set_aside_id(entry, id_field)
             if record_id in ids:
                 # The entry names only its file, so every input that may contain that file counts.
                 removals = [
-                    removal(record_id, input_entry["fingerprint"], None)
+                    record_removal(record_id, input_entry["fingerprint"], None)
                     for input_entry in folder.manifest["inputs"]
                     if entry["file"].startswith(input_entry["name"])
                 ]
-                records.append(_RemovedRecord(record_id, united(removals)))
-                entry = purged(entry)
+                records.append(_RemovedRecord(record_id, merge_removals(removals)))
+                entry = redact_set_aside_entry(entry)
             new_file.write(json.dumps(entry).encode() + b"\n")
     return records
 
@@ -503,7 +521,7 @@ def _get_set_aside_id(entry: dict[str, Any], id_field: str | None) -> str | None
     """Return the id of a set-aside entry. The first release stored it only inside the record."""
     if entry.get("id"):
         return str(entry["id"])
-    return Rows([entry["record"]], "", [1], 0, 0).document_ids(id_field)[0]
+    return RecordBlock([entry["record"]], "", [1], 0, 0).document_ids(id_field)[0]
 
 
 def _drop_contamination_quotes(report: StoredReport, ids: set[str], docs: set[int]) -> None:
@@ -569,7 +587,7 @@ def _edit_shards(
 
     For a blend, `docs` numbers the documents across all sources, one source after another.
     """
-    first_doc_of_source = offsets_of([count_records(run) for run in folder.runs])
+    first_doc_of_source = lengths_to_offsets([count_records(run) for run in folder.runs])
     wanted_docs = np.array(list(docs), np.int64)
     edits = _ShardChanges()
     for shard_number in shard_numbers:
@@ -590,7 +608,7 @@ def _edit_shards(
             edits.counts["chunks_emptied"] += int(np.count_nonzero(shard.loads[is_changed] == 0))
             edits.counts["shards_rewritten"] += 1
             edits.checksums |= write_shard(staging_folder, shard_number, shard)
-        edits.remaining.update(tally(shard.plan(), folder.chunk_size, len(shard)))
+        edits.remaining.update(tally_plan(shard.plan(), folder.chunk_size, len(shard)))
     return edits
 
 
@@ -614,13 +632,13 @@ def _delete_spans(shard: Chunks, removed_rows: Array, pad_id: int) -> Chunks:
     # Close the gaps, and note where each token moves in the flattened array of chunks.
     chunk_rows = plan["chunk"] - shard.numbers[0]
     chunk_positions = chunk_rows * shard.tokens.shape[1]
-    old_positions = ranges(chunk_positions + plan["offset"], plan["length"])
-    plan["offset"] = running_in_chunk(plan, plan["length"])
-    new_positions = ranges(chunk_positions + plan["offset"], plan["length"])
+    old_positions = concatenate_ranges(chunk_positions + plan["offset"], plan["length"])
+    plan["offset"] = sum_earlier_in_chunk(plan, plan["length"])
+    new_positions = concatenate_ranges(chunk_positions + plan["offset"], plan["length"])
 
     # Number each chunk's groups from 0 again, since a whole group may have been removed.
-    starts_group = changes(plan["chunk"], plan["group"]).astype(np.int64)
-    groups_started = running_in_chunk(plan, starts_group) + starts_group
+    starts_group = mark_run_starts(plan["chunk"], plan["group"]).astype(np.int64)
+    groups_started = sum_earlier_in_chunk(plan, starts_group) + starts_group
     plan["group"] = groups_started - 1
 
     def move_tokens(old_values: Array, padding: int) -> Array:
@@ -636,7 +654,7 @@ def _delete_spans(shard: Chunks, removed_rows: Array, pad_id: int) -> Chunks:
         tokens=move_tokens(shard.tokens, padding=pad_id),
         target_bits=target_bits,
         table=_replace_plan_columns(shard.table.take(numbers_to_arrow(kept_rows)), plan),
-        starts=offsets_of(np.bincount(chunk_rows, minlength=len(shard))),
+        starts=lengths_to_offsets(np.bincount(chunk_rows, minlength=len(shard))),
         numbers=shard.numbers,
     )
 
@@ -649,7 +667,7 @@ def _clear_outdated_scores(
     `plan` holds the `kept_rows` of the shard's spans, and is changed in place.
     """
     # Number the groups from 1 across the whole shard.
-    group_of_row = np.cumsum(changes(shard.column("chunk"), shard.column("group")))
+    group_of_row = np.cumsum(mark_run_starts(shard.column("chunk"), shard.column("group")))
     kept_groups = group_of_row[kept_rows]
     removed_groups = group_of_row[removed_rows]
 

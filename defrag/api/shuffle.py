@@ -15,14 +15,14 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.batches.order import Blend
-from defrag.documents.buffer import CONTENT_HASH, merged_types, span_bytes
-from defrag.documents.table import ledger_of_blend
+from defrag.documents.buffer import CONTENT_HASH, count_field_bytes, merge_field_types
+from defrag.documents.ledger import ledger_of_blend
 from defrag.folder.lineage import (
-    recipe_of_copy,
-    refuse_forgetting,
-    refuse_overlap,
-    removals_of,
-    replaced_at,
+    check_no_validation_left_over,
+    check_removals_are_kept,
+    collect_removals,
+    describe_copy_job,
+    folders_replaced_at,
 )
 from defrag.folder.manifest import (
     LEFT_OUT,
@@ -34,8 +34,8 @@ from defrag.folder.manifest import (
     PackRun,
     count_shards,
 )
-from defrag.folder.output import STAGED, output_folder
-from defrag.folder.pieces import assembled_shard, with_tokens
+from defrag.folder.output import STAGED, open_output
+from defrag.folder.pieces import with_tokens
 from defrag.folder.reader import StoredFolder, check_blendable
 from defrag.folder.report import StoredReport, add_context_to_report, compute_figures
 from defrag.folder.shards import (
@@ -46,20 +46,33 @@ from defrag.folder.shards import (
     min_chunks_per_shard,
     write_shard,
 )
-from defrag.options import Exhausted, StrPath, described
+from defrag.folder.write import assemble_shard
+from defrag.options import Exhausted, StrPath, document_options_and_result
 from defrag.packed_folder import FolderLike, PackedFolder, open_complete_folder
-from defrag.plan.spans import SPAN_DTYPE, Tally, tally, total
-from defrag.support.arrays import Array, arrow_to_numpy, numbers_to_arrow, ranges, text_column
-from defrag.support.errors import DefragError, checked
-from defrag.support.external_shuffle import Dealt, Pile, Piles, loads, piles
-from defrag.support.files import Checksum, digest_of
-from defrag.support.workers import Running, Workers, start_workers
+from defrag.plan.spans import SPAN_DTYPE, Tally, sum_tallies, tally_plan
+from defrag.support.arrays import (
+    Array,
+    arrow_to_numpy,
+    concatenate_ranges,
+    get_text_column,
+    numbers_to_arrow,
+)
+from defrag.support.errors import DefragError, check_value
+from defrag.support.external_shuffle import (
+    ExternalShuffle,
+    Partition,
+    ScatterFile,
+    open_external_shuffle,
+    split_for_scatter,
+)
+from defrag.support.files import Checksum, compute_digest
+from defrag.support.workers import WorkerOptions, Workers, start_workers
 
 # The columns of a spans file that come from the plan. The others describe the span's record.
 _PLAN_COLUMNS = SPAN_DTYPE.names or ()
 
 
-@described
+@document_options_and_result
 def shuffle(
     folders: FolderLike | Sequence[FolderLike],
     output: StrPath,
@@ -70,7 +83,7 @@ def shuffle(
     shard_chunks: int | None = None,
     overwrite: bool = False,
     work: StrPath | None = None,
-    **options: Unpack[Running],
+    **options: Unpack[WorkerOptions],
 ) -> PackedFolder:
     """Shuffle and re-shard a packed folder, or blend several `folders`, into `output`, and open it.
 
@@ -89,13 +102,15 @@ def shuffle(
         raise DefragError("--exhausted has no effect without --weights")
     with (
         start_workers(**options) as threads,
-        output_folder(output, overwrite, threads, work) as destination,
+        open_output(output, overwrite, threads, work) as destination,
     ):
         inputs = [open_complete_folder(folder) for folder in folder_list]
         _check_inputs(inputs)
-        replaced = replaced_at(destination.path)
-        refuse_forgetting(replaced, inputs, removals_of(inputs))
-        refuse_overlap(replaced[1:], inputs)  # a validation folder beside the output would stay
+        replaced = folders_replaced_at(destination.path)
+        check_removals_are_kept(replaced, inputs, collect_removals(inputs))
+        check_no_validation_left_over(
+            replaced[1:], inputs
+        )  # a validation folder beside the output would stay
 
         blend = Blend([len(folder) for folder in inputs], weights, exhausted, seed)
         shard_size = _choose_shard_size(inputs, len(blend), requested=shard_chunks)
@@ -108,10 +123,10 @@ def shuffle(
             "exhausted": exhausted,
         }
 
-        job = recipe_of_copy(inputs, settings)
+        job = describe_copy_job(inputs, settings)
         if not destination.has_made(job, inputs):
             manifest = inputs[0].manifest | {
-                "job": digest_of(job),
+                "job": compute_digest(job),
                 "shuffled": settings,
                 "recipe": None,
                 "chunks": len(blend),
@@ -140,14 +155,14 @@ def _choose_shard_size(inputs: list[StoredFolder], chunk_count: int, requested: 
     if shard_size is None:
         shard_size = min(_estimate_shard_size(folder, chunk_count) for folder in inputs)
     smallest = min_chunks_per_shard(chunk_count)
-    return int(checked("shard_chunks", shard_size, kind=int, low=smallest))
+    return int(check_value("shard_chunks", shard_size, kind=int, low=smallest))
 
 
 def _estimate_shard_size(folder: StoredFolder, chunk_count: int) -> int:
     """Return the shard size that `pack` would choose for `chunk_count` chunks like the folder's."""
     span_count = folder.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] * chunk_count
     first_shard = folder.shard(0)
-    field_bytes = span_bytes(first_shard.table).sum() * chunk_count // len(first_shard)
+    field_bytes = count_field_bytes(first_shard.table).sum() * chunk_count // len(first_shard)
     return chunks_per_shard(chunk_count, int(span_count), int(field_bytes), folder.chunk_size)
 
 
@@ -169,7 +184,9 @@ def _write_folder(
     shard_count = count_shards(layout)
 
     shard_tallies = []
-    with piles(work_folder / "piles", shard_count, workers, in_sections=True) as partitions:
+    with open_external_shuffle(
+        work_folder / "piles", shard_count, workers, in_sections=True
+    ) as partitions:
         scatter_tasks = _plan_scatter_tasks(inputs, blend, layout, partitions, workers.count)
         scattered = workers.run("dealing", _FolderScatterer.scatter, scatter_tasks)
         partition_files = [result.partition_files for result in scattered]
@@ -188,7 +205,9 @@ def _write_folder(
     manifest = manifest | {"files": checksums}
     if len(inputs) > 1:
         unique_tokens = sum(result.unique_tokens for result in scattered)
-        manifest = _describe_blend(manifest, inputs, blend, total(shard_tallies), unique_tokens)
+        manifest = _describe_blend(
+            manifest, inputs, blend, sum_tallies(shard_tallies), unique_tokens
+        )
         manifest["report"] = add_context_to_report(manifest, staging_folder.joinpath, workers)
     return manifest
 
@@ -212,7 +231,7 @@ def _link_unchanged_files(inputs: list[StoredFolder], staging_folder: Path) -> d
 class _ScatterResult(NamedTuple):
     """What one scatter task did."""
 
-    partition_files: list[Dealt]
+    partition_files: list[ScatterFile]
     #: The tokens that it took from its folder, without counting repeats.
     unique_tokens: int
 
@@ -230,7 +249,7 @@ class _FolderScatterer:
     blend: Blend
     #: The number of chunks in a new shard.
     shard_size: int
-    partitions: Piles
+    partitions: ExternalShuffle
     #: Whether several folders are blended. The next two attributes matter only then.
     is_blending: bool
     #: The blend's manifest lists the inputs of all its folders, and this folder's begin here.
@@ -263,7 +282,7 @@ class _FolderScatterer:
             if passes.start == 0:
                 unique_tokens += int(shard.loads[np.unique(chunk_rows)].sum())
             span_counts = np.diff(shard.starts)[chunk_rows]
-            span_rows = ranges(shard.starts[chunk_rows], span_counts)
+            span_rows = concatenate_ranges(shard.starts[chunk_rows], span_counts)
             tables.append(self._renumber(shard, span_rows, np.repeat(new_chunks, span_counts)))
             old_chunks.append(np.repeat(shard.numbers[chunk_rows], span_counts))
 
@@ -284,7 +303,7 @@ class _FolderScatterer:
                 "id": table["id"],
                 "input": numbers_to_arrow(shard.column("input")[span_rows] + self.first_input),
                 "line": table["line"],
-                **{name: text_column(table, name) for name in self.field_columns},
+                **{name: get_text_column(table, name) for name in self.field_columns},
                 "source": numbers_to_arrow(np.full(len(table), self.source)),
             }
         else:
@@ -308,7 +327,7 @@ def _plan_scatter_tasks(
     inputs: list[StoredFolder],
     blend: Blend,
     layout: FolderLayout,
-    partitions: Piles,
+    partitions: ExternalShuffle,
     worker_count: int,
 ) -> list[tuple[_FolderScatterer, range, range]]:
     """Divide the scattering into tasks that fit in memory: (scatterer, old shards, passes)."""
@@ -333,8 +352,10 @@ def _plan_scatter_tasks(
         # A small folder may be repeated many times, and one task then takes several passes.
         shard_bytes = folder.shard_bytes()
         pass_count = max(math.ceil(blend.counts[source] / len(folder)), 1)
-        for passes in loads([sum(shard_bytes)] * pass_count):
-            for shard_numbers in loads(np.array(shard_bytes) * len(passes), worker_count):
+        for passes in split_for_scatter([sum(shard_bytes)] * pass_count):
+            for shard_numbers in split_for_scatter(
+                np.array(shard_bytes) * len(passes), worker_count
+            ):
                 tasks.append((scatterer, shard_numbers, passes))
     return tasks
 
@@ -344,7 +365,7 @@ def _write_partition(
     staging_folder: Path,
     shard_number: int,
     any_scatterer: _FolderScatterer,
-    partition: Pile,
+    partition: Partition,
 ) -> tuple[dict[str, Checksum], Tally]:
     """Write one partition as a shard, and return the checksums of its files and its tally."""
     table = partition.table()
@@ -352,9 +373,9 @@ def _write_partition(
         # `remove` emptied all of this shard's chunks. Taking no passes gives an empty table that
         # has the right columns.
         table, _ = any_scatterer.collect_spans(shard_numbers=range(1), passes=range(0))
-    chunks = assembled_shard(table, layout, shard_number)
+    chunks = assemble_shard(table, layout, shard_number)
     checksums = write_shard(staging_folder, shard_number, chunks)
-    return checksums, tally(chunks.plan(), layout["chunk_size"], len(chunks))
+    return checksums, tally_plan(chunks.plan(), layout["chunk_size"], len(chunks))
 
 
 def _describe_blend(
@@ -390,10 +411,10 @@ def _describe_blend(
         "inputs": [entry for m in input_manifests for entry in m["inputs"]],
         "settings": {},
         "sources": sources,
-        "fields": merged_types(m.get("fields", {}) for m in input_manifests),
+        "fields": merge_field_types(m.get("fields", {}) for m in input_manifests),
         "report": report,
         "ledger": ledger_of_blend(ledgers, unique_tokens, counts["tokens"]),
-        "removed": removals_of(inputs),
+        "removed": collect_removals(inputs),
     }
     # In a blend, each entry of "sources" has its own split and grouping constraints.
     blend_manifest.pop("split", None)

@@ -14,8 +14,14 @@ import numpy as np
 from defrag.batches.masking import Masking, mask_tokens
 from defrag.folder.shards import Chunk, Chunks, default_attention, mark_attention_starts
 from defrag.options import ATTENTION, Attention
-from defrag.support.arrays import IGNORED, Array, changes, offsets_of, ranges
-from defrag.support.errors import DefragError, checked_argument
+from defrag.support.arrays import (
+    IGNORED_LABEL,
+    Array,
+    concatenate_ranges,
+    lengths_to_offsets,
+    mark_run_starts,
+)
+from defrag.support.errors import DefragError, check_argument
 
 #: A list of lengths for each row of a batch.
 LengthsByRow = Sequence[Sequence[int]]
@@ -54,7 +60,7 @@ class AttentionBoundaries:
             window_starts = (row_starts + np.arange(0, width, window)).ravel()
         else:
             window_numbers = self.chunk_offsets.ravel() // window
-            window_starts = np.flatnonzero(changes(window_numbers))
+            window_starts = np.flatnonzero(mark_run_starts(window_numbers))
         edges = np.sort(np.concatenate([self.lengths.cumsum(), window_starts]))
         lengths = edges[1:] - edges[:-1]
         return replace(self, lengths=lengths[lengths > 0])
@@ -62,7 +68,7 @@ class AttentionBoundaries:
     def positions(self) -> Array:
         """Return each token's position within its span, in the batch's shape."""
         width = self.shape[1]
-        start_columns = offsets_of(self.lengths)[:-1] % width
+        start_columns = lengths_to_offsets(self.lengths)[:-1] % width
         # Each token gets its span's first column, which is then subtracted from its own in place.
         positions = start_columns.repeat(self.lengths).reshape(self.shape)
         np.subtract(np.arange(width), positions, out=positions)
@@ -70,7 +76,7 @@ class AttentionBoundaries:
 
     def span_numbers(self) -> Array:
         """Return the number of each token's span, counted from 0 in each row, in the batch's shape."""
-        span_rows = offsets_of(self.lengths)[:-1] // self.shape[1]
+        span_rows = lengths_to_offsets(self.lengths)[:-1] // self.shape[1]
         first_span_in_row = span_rows.searchsorted(span_rows)
         numbers = np.arange(len(span_rows)) - first_span_in_row
         return np.asarray(numbers.astype(np.int32).repeat(self.lengths).reshape(self.shape))
@@ -80,7 +86,7 @@ class AttentionBoundaries:
 
         With `max_spans`, empty spans are added at the end, so the result has `max_spans + 1` entries.
         """
-        edges = offsets_of(self.lengths).astype(np.int32)
+        edges = lengths_to_offsets(self.lengths).astype(np.int32)
         if max_spans is None:
             return edges
         span_count = len(self.lengths)
@@ -95,9 +101,9 @@ class AttentionBoundaries:
         row_count, width = self.shape
         chunk_starts = np.arange(row_count) * width
         if row_count == 1:  # A padding-free batch has all its chunks end to end in one row.
-            chunk_starts = offsets_of(token_counts)[:-1]
+            chunk_starts = lengths_to_offsets(token_counts)[:-1]
         chunk_ends = chunk_starts + token_counts
-        span_ranges = offsets_of(self.lengths).searchsorted([chunk_starts, chunk_ends])
+        span_ranges = lengths_to_offsets(self.lengths).searchsorted([chunk_starts, chunk_ends])
         return [self.lengths[first:stop] for first, stop in span_ranges.T]
 
 
@@ -200,9 +206,9 @@ class RowLayout:
             padded_lengths[-1] += width - padded_lengths.sum()
 
         row_width = int(padded_lengths.sum())
-        span_starts = offsets_of(padded_lengths)[: len(span_lengths)]
+        span_starts = lengths_to_offsets(padded_lengths)[: len(span_lengths)]
         real = np.zeros((1, row_width), bool)
-        real[0, ranges(span_starts, span_lengths)] = True
+        real[0, concatenate_ranges(span_starts, span_lengths)] = True
 
         tokens = _place_values(self.tokens[self.real], real)
         inputs = _place_values(self.inputs[self.real], real)
@@ -215,12 +221,12 @@ class RowLayout:
 
     def labels(self) -> Array:
         """Return the labels, not shifted: the token id where it is trained on, and -100 elsewhere."""
-        return np.where(self.labelled, self.tokens.astype(np.int64, copy=False), IGNORED)
+        return np.where(self.labelled, self.tokens.astype(np.int64, copy=False), IGNORED_LABEL)
 
     def loss_weights(self) -> Array:
         """Return weights that add up to 1 over each example's labels, and are 0 on other tokens."""
         label_offsets = np.flatnonzero(self.labelled[self.real])
-        example_edges = offsets_of(flatten_lengths(self.examples))
+        example_edges = lengths_to_offsets(flatten_lengths(self.examples))
         label_counts = np.diff(label_offsets.searchsorted(example_edges))
         example_weights = (1 / np.maximum(label_counts, 1)).astype(np.float32)
         return _place_values(example_weights.repeat(label_counts), self.labelled)
@@ -230,7 +236,7 @@ def resolve_attention(attention: Attention | bool | None, *, has_targets: bool) 
     """Check the name of an attention mode and return it. None and True stand for the default mode."""
     if attention is None or isinstance(attention, bool):
         return default_attention(has_targets)
-    checked_argument("attention", attention, kind=str, choices=ATTENTION)
+    check_argument("attention", attention, kind=str, choices=ATTENTION)
     return attention
 
 
@@ -256,9 +262,9 @@ def find_attention_spans(chunks: Chunks, attention: str) -> tuple[Array, Array]:
     Chunk i has the spans `lengths[offsets[i]:offsets[i + 1]]`. Padding is not a span here.
     """
     starts_span = mark_attention_starts(chunks.column("chunk"), chunks.column("group"), attention)
-    fragment_edges = offsets_of(chunks.column("length"))
+    fragment_edges = lengths_to_offsets(chunks.column("length"))
     span_edges = fragment_edges[np.append(starts_span, True)]
-    return np.diff(span_edges), offsets_of(starts_span)[chunks.starts]
+    return np.diff(span_edges), lengths_to_offsets(starts_span)[chunks.starts]
 
 
 def count_spans_per_sample(
@@ -277,8 +283,10 @@ def count_spans_per_sample(
     """
     # Lay the padded chunks end to end, and cut them into pieces wherever a span or a sample ends.
     span_lengths, span_offsets = find_attention_spans(chunks, attention)
-    padding_before_chunk = offsets_of(chunk_size - chunks.loads)[:-1]
-    span_ends = offsets_of(span_lengths)[1:] + padding_before_chunk.repeat(np.diff(span_offsets))
+    padding_before_chunk = lengths_to_offsets(chunk_size - chunks.loads)[:-1]
+    span_ends = lengths_to_offsets(span_lengths)[1:] + padding_before_chunk.repeat(
+        np.diff(span_offsets)
+    )
     sample_edges = range(0, len(chunks) * chunk_size + 1, sample_size)
     piece_edges = np.union1d(span_ends, sample_edges)
     piece_starts = piece_edges[:-1]
@@ -326,7 +334,7 @@ def _compute_chunk_offsets(spans: LengthsByRow, align: int, row_width: int) -> A
     if len(starts_in_chunk) == 0:
         return np.zeros(row_width, np.int32)
     aligned_lengths = round_up(flatten_lengths(spans), align)
-    offsets = ranges(starts_in_chunk, aligned_lengths).astype(np.int32)
+    offsets = concatenate_ranges(starts_in_chunk, aligned_lengths).astype(np.int32)
     offsets = offsets[::align].repeat(align)
     trailing_padding = offsets[-1:].repeat(row_width - len(offsets))
     return np.append(offsets, trailing_padding)
@@ -337,11 +345,3 @@ def _place_values(values: Array, mask: Array) -> Array:
     placed = np.zeros(mask.shape, values.dtype)
     placed[mask] = values
     return placed
-
-
-# TEMPORARY ALIASES
-joined = flatten_lengths
-attention_lengths = merge_into_spans
-from defrag.folder.shards import default_attention  # noqa
-
-span_openers = mark_attention_starts

@@ -9,7 +9,7 @@ import numpy as np
 import xxhash
 
 from defrag.support.arrays import Array
-from defrag.support.errors import DefragError, checked
+from defrag.support.errors import DefragError, check_value
 
 if TYPE_CHECKING:
     from transformers import PreTrainedTokenizerBase
@@ -70,11 +70,11 @@ class Masking:
         )
 
     def __post_init__(self) -> None:
-        checked("seed", self.seed, kind=int, low=0)
-        checked("mask_token", self.mask_id, kind=int, low=0)
-        mask_p = checked("mask_p", self.mask_p, kind=float, low=0)
-        random_p = checked("random_p", self.random_p, kind=float, low=0)
-        keep_p = checked("keep_p", self.keep_p, kind=float, low=0)
+        check_value("seed", self.seed, kind=int, low=0)
+        check_value("mask_token", self.mask_id, kind=int, low=0)
+        mask_p = check_value("mask_p", self.mask_p, kind=float, low=0)
+        random_p = check_value("random_p", self.random_p, kind=float, low=0)
+        keep_p = check_value("keep_p", self.keep_p, kind=float, low=0)
         total = sum([mask_p, random_p, keep_p])
         if not 0 < total <= 1:
             raise DefragError(

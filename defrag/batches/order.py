@@ -11,11 +11,17 @@ from typing import Annotated, TypedDict, get_args
 import numpy as np
 
 from defrag.batches.layout import find_attention_spans
-from defrag.folder.reader import Shards
+from defrag.folder.reader import FolderReader
 from defrag.folder.shards import Chunks
 from defrag.options import Attention, Exhausted
-from defrag.support.arrays import Array, offsets_of, ranges, rows_by_value, shuffled
-from defrag.support.errors import DefragError, checked
+from defrag.support.arrays import (
+    Array,
+    concatenate_ranges,
+    group_rows_by_value,
+    lengths_to_offsets,
+    permute_positions,
+)
+from defrag.support.errors import DefragError, check_value
 
 #: Balancing sorts the chunks of this many steps at a time. More steps make each of them more even,
 #: but move chunks further from their place in the plain order.
@@ -60,9 +66,9 @@ class Blend:
         exhausted: str | None,
         seed: int,
     ) -> None:
-        checked("exhausted", exhausted or "stop", kind=str, choices=get_args(Exhausted))
+        check_value("exhausted", exhausted or "stop", kind=str, choices=get_args(Exhausted))
         self.sizes = np.array(sizes, np.int64)
-        self.seed: int = checked("seed", seed, kind=int, low=0)
+        self.seed: int = check_value("seed", seed, kind=int, low=0)
         #: The corpora's shares, which add up to 1.
         self.weights = _normalize_weights(weights, sizes)
         self._phases = np.random.default_rng(seed).random(len(sizes))
@@ -99,14 +105,14 @@ class Blend:
         """
         corpora, turns = self._find_turns(first, stop)
         chunks = turns  # Each turn's number is replaced in place by its chunk's.
-        for corpus, corpus_rows in rows_by_value(corpora):
+        for corpus, corpus_rows in group_rows_by_value(corpora):
             size = int(self.sizes[corpus])
-            for pass_number, pass_rows in rows_by_value(turns[corpus_rows] // size):
+            for pass_number, pass_rows in group_rows_by_value(turns[corpus_rows] // size):
                 if keep_stored_order and self.seed == 0 and epoch == 0 and pass_number == 0:
                     continue
                 rows = corpus_rows[pass_rows]
                 shuffle_seed = (self.seed, epoch, corpus, pass_number)
-                chunks[rows] = shuffled(turns[rows] % size, size, *shuffle_seed)
+                chunks[rows] = permute_positions(turns[rows] % size, size, *shuffle_seed)
         return corpora, chunks
 
     def places(self, corpus: int, chunks: Array, passes: range) -> tuple[Array, Array]:
@@ -119,7 +125,7 @@ class Blend:
         turns_by_pass = [np.zeros(0, np.int64)]
         for pass_number in passes:
             shuffle_seed = (self.seed, 0, corpus, pass_number)
-            turns_in_pass = shuffled(chunks, size, *shuffle_seed, undone=True)
+            turns_in_pass = permute_positions(chunks, size, *shuffle_seed, undone=True)
             turns_by_pass.append(pass_number * size + turns_in_pass)
         turns = np.concatenate(turns_by_pass)
         served = np.flatnonzero(turns < self.counts[corpus])
@@ -163,7 +169,7 @@ class Blend:
         # Any one corpus might take all the turns that are needed, so list that many of each.
         upcoming_counts = np.minimum(self.counts - turns_done, needed)
         corpora = np.repeat(np.arange(len(self.sizes)), upcoming_counts)
-        turns = ranges(turns_done, upcoming_counts)
+        turns = concatenate_ranges(turns_done, upcoming_counts)
         times = (turns + self._phases[corpora]) / self.weights[corpora]
         order = np.argsort(times, kind="stable")[skipped:needed]
         return corpora[order], turns[order]
@@ -252,7 +258,7 @@ class Balancer:
 
 
 def compute_attention_costs(
-    folder: Shards, attention: Attention, sample_size: int, windows: list[int]
+    folder: FolderReader, attention: Attention, sample_size: int, windows: list[int]
 ) -> Array:
     """Return the attention cost of each sample of a folder: the sum of its squared span lengths.
 
@@ -275,17 +281,17 @@ def _compute_shard_costs(
     `sample_offsets` says where in a chunk each sample starts. The shard's tokens are counted end to
     end without padding, and are cut wherever a span or a window starts.
     """
-    chunk_starts = offsets_of(shard.loads)[:-1, None]
+    chunk_starts = lengths_to_offsets(shard.loads)[:-1, None]
     token_counts = shard.loads[:, None]
     sample_starts = chunk_starts + np.minimum(sample_offsets, token_counts)
     span_lengths, _ = find_attention_spans(shard, attention)
-    span_edges = offsets_of(span_lengths)
+    span_edges = lengths_to_offsets(span_lengths)
 
     costs = np.empty((len(windows), *sample_starts.shape), np.float32)
     for row, window in enumerate(windows):
         window_offsets = (sample_offsets[:, None] + np.arange(0, sample_size, window)).ravel()
         cuts = np.union1d(chunk_starts + np.minimum(window_offsets, token_counts), span_edges)
-        cost_before_cut = offsets_of(np.diff(cuts) ** 2)
+        cost_before_cut = lengths_to_offsets(np.diff(cuts) ** 2)
         cost_before_sample = cost_before_cut[np.searchsorted(cuts, sample_starts.ravel())]
         sample_costs = np.diff(cost_before_sample, append=cost_before_cut[-1])
         costs[row] = sample_costs.reshape(sample_starts.shape)
@@ -304,8 +310,3 @@ def batch_by_length(lengths: Array, batch_size: int, rng: np.random.Generator) -
     if whole_batches_end < len(lengths):
         batches.append(longest_first[whole_batches_end:])
     return batches
-
-
-# TEMPORARY ALIASES
-STRETCH = STEPS_PER_STRETCH
-sorted_batches = batch_by_length

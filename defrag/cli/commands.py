@@ -25,11 +25,11 @@ from defrag.options import (
     CompareOptions,
     Exhausted,
     ExportFormatName,
-    Name,
     PackOptions,
-    declared,
+    PathString,
+    collect_options,
 )
-from defrag.support.errors import DefragError, flag_of, printable
+from defrag.support.errors import DefragError, escape_unprintable, format_flag
 
 Command = Callable[..., Any]
 
@@ -68,14 +68,17 @@ _SECTIONS = {
     "Everyday": [*_NEEDED.split(), *_EVERYDAY.split()],
     "Measuring": [*_MEASURING.split(), "html", "csv", "plot"],
     "The trial": ["minutes", "relatives", "device"],
-    "Finding and reading input": list(declared(options.ReadOptions)),
-    "From records to tokens": list(declared(options.TokenizeOptions)),
-    "Choosing documents": [*declared(options.ChoiceOptions), "config", "dry_run"],
+    "Finding and reading input": list(collect_options(options.ReadOptions)),
+    "From records to tokens": list(collect_options(options.TokenizeOptions)),
+    "Choosing documents": [*collect_options(options.ChoiceOptions), "config", "dry_run"],
     "Your own links and sets": _STRUCTURE.split(),
     "Dense retrieval": _DENSE.split(),
-    "Filling chunks": list(declared(options.PlanOptions)),
-    "What the folder holds": [*declared(options.WriteOptions), *declared(options.SplitOptions)],
-    "Large runs": [*declared(options.RouteOptions), "workers", "scheduler", "work"],
+    "Filling chunks": list(collect_options(options.PlanOptions)),
+    "What the folder holds": [
+        *collect_options(options.WriteOptions),
+        *collect_options(options.SplitOptions),
+    ],
+    "Large runs": [*collect_options(options.RouteOptions), "workers", "scheduler", "work"],
 }
 
 
@@ -99,12 +102,12 @@ def packing(
             "--chunk-size", required=needs_size, type=int, metavar="N", help="Tokens in a chunk."
         ),
     ]
-    for name, option in declared(settings).items():
+    for name, option in collect_options(settings).items():
         form: dict[str, Any] = {"default": option.default, "multiple": option.repeats}
-        spelling = flag_of(name)
+        spelling = format_flag(name)
         if option.kind is bool:
             form = {"is_flag": True, "default": option.default}
-            spelling += f"/{flag_of(f'no_{name}')}" if option.default is None else ""
+            spelling += f"/{format_flag(f'no_{name}')}" if option.default is None else ""
         elif option.choices:
             form["type"] = click.Choice(option.choices)
         elif option.kind in (int, float) and not option.counts:
@@ -190,7 +193,7 @@ def pack(
     ctx: click.Context, /, config: str | None, dry_run: bool, as_json: bool, **flags: Any
 ) -> None:
     """Pack files, globs, folders or packed folders into fixed-length chunks."""
-    flags["inputs"] = list(map(Name, flags["inputs"]))
+    flags["inputs"] = list(map(PathString, flags["inputs"]))
     given = [
         name for name in flags if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
     ]
@@ -206,9 +209,9 @@ def pack(
             for k, v in settings.items()
             if k not in ("output", "scheduler", "overwrite", "work")
         }
-        _print(defrag.estimate(**own), as_json, tables.estimated)
+        _print(defrag.estimate(**own), as_json, tables.format_dry_run)
     else:
-        _print(defrag.pack(**settings).report(), as_json, tables.report)
+        _print(defrag.pack(**settings).report(), as_json, tables.format_report)
 
 
 @commands.command()
@@ -228,7 +231,7 @@ def report(folder: str, html: str | None, overwrite: bool, **forms: bool) -> Non
     if forms["recipe"] or forms["card"]:
         click.echo(packed.recipe() if forms["recipe"] else packed.card(), nl=False)
     else:
-        _print(packed.report(), forms["as_json"], tables.report)
+        _print(packed.report(), forms["as_json"], tables.format_report)
 
 
 @commands.command()
@@ -251,7 +254,7 @@ def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) 
     if not spans and not as_json:
         click.echo("only padding: the documents that were here have been removed")
         return
-    _print(spans, as_json, lambda found: tables.chunks(found, packed.report()))
+    _print(spans, as_json, lambda found: tables.format_chunks(found, packed.report()))
 
 
 @commands.command(cls=_Packing)
@@ -280,7 +283,9 @@ def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **setting
         settings["sweep"] = {option.strip(): [v.strip() for v in values.split(",") if v.strip()]}
     if click.get_current_context().get_parameter_source("routing") is ParameterSource.DEFAULT:
         del settings["routing"]
-    _print(defrag.compare(list(map(Name, inputs)), **settings), as_json, tables.comparison)
+    _print(
+        defrag.compare(list(map(PathString, inputs)), **settings), as_json, tables.format_comparison
+    )
 
 
 @commands.command(cls=_Packing)
@@ -296,7 +301,7 @@ def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **setting
 @json_flag
 def trial(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
     """Train small models on your packing and on fair controls. Text needs no tokenizer."""
-    _print(defrag.trial(list(map(Name, inputs)), **settings), as_json, tables.trial)
+    _print(defrag.trial(list(map(PathString, inputs)), **settings), as_json, tables.format_trial)
 
 
 @commands.command()
@@ -318,7 +323,7 @@ def trial(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
 def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
     """Write a packed folder in a trainer's format."""
     given = {name: value for name, value in settings.items() if value is not None}
-    _print(defrag.export(folder, output, **given), as_json, tables.export)
+    _print(defrag.export(folder, output, **given), as_json, tables.format_export)
 
 
 @commands.command()
@@ -335,7 +340,7 @@ def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **sett
     """Shuffle and re-shard a packed folder, or blend several."""
     shares = None if weights is None else [click.FLOAT(part) for part in weights.split(",")]
     packed = defrag.shuffle(folders, weights=shares, **settings)
-    _print(packed.report(), as_json, tables.report)
+    _print(packed.report(), as_json, tables.format_report)
 
 
 @commands.command()
@@ -345,7 +350,11 @@ def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **sett
 @json_flag
 def verify(folder: str, inputs: tuple[str, ...], as_json: bool, **how: Any) -> None:
     """Check a folder's files, spans and ledger; with its inputs, every token too."""
-    _print(defrag.verify(folder, list(map(Name, inputs)) or None, **how), as_json, tables.verified)
+    _print(
+        defrag.verify(folder, list(map(PathString, inputs)) or None, **how),
+        as_json,
+        tables.format_verification,
+    )
 
 
 @commands.command()
@@ -359,7 +368,7 @@ def trace(folder: str, as_json: bool, **wanted: Any) -> None:
     packed, given = defrag.PackedFolder(folder), {by: own for by, own in wanted.items() if own}
     gone: list[Any] = packed.left_out(**given) if [*given] in (["id"], ["doc"]) else []
     spans = packed.trace(**given)
-    _print([*spans, *gone], as_json, lambda _: tables.trace(spans, gone))
+    _print([*spans, *gone], as_json, lambda _: tables.format_trace(spans, gone))
 
 
 @commands.command()
@@ -375,7 +384,7 @@ def trace(folder: str, as_json: bool, **wanted: Any) -> None:
 @json_flag
 def remove(folder: str, output: str, as_json: bool, **settings: Any) -> None:
     """Take documents out of a packed folder. Every chunk keeps its number."""
-    _print(defrag.remove(folder, output, **settings), as_json, tables.removed)
+    _print(defrag.remove(folder, output, **settings), as_json, tables.format_removal)
 
 
 @commands.command()
@@ -386,7 +395,7 @@ def warm() -> None:
 
 class _Lines(logging.Formatter):
     def format(self, record: logging.LogRecord) -> str:
-        return f"defrag: {printable(record.getMessage())}"
+        return f"defrag: {escape_unprintable(record.getMessage())}"
 
 
 def main() -> None:

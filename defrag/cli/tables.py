@@ -19,10 +19,10 @@ from defrag.report.text import (
     shorten_name,
     wrap_paragraphs,
 )
-from defrag.support.errors import printable
+from defrag.support.errors import escape_unprintable
 
 if TYPE_CHECKING:
-    from defrag.api.estimate import Estimated
+    from defrag.api.estimate import DryRun
     from defrag.api.export import Exported
     from defrag.api.remove import Removed
     from defrag.experiments.trial.api import Trial
@@ -94,10 +94,10 @@ def _describe_span(span: "Span") -> str:
     """Name a span's document, and say which of the document's tokens the span holds."""
     name = f"doc {span['doc']}"
     if span["id"] is not None:
-        name += f", id {printable(span['id'])}"
+        name += f", id {escape_unprintable(span['id'])}"
     for column, value in _collect_extra_columns(span).items():
         if value is not None:
-            name += printable(f", {column} {value}")
+            name += escape_unprintable(f", {column} {value}")
     if span["length"] == span["doc_length"]:
         return f"{name}: {span['length']:,} tokens"
     stop = span["start"] + span["length"]
@@ -110,7 +110,7 @@ def _describe_relatedness(span: "ExplainedSpan") -> str:
     if span.get("fit"):
         scores += f", fit {span['fit']:.2f}"
     shared_words = ", ".join(span["shared_terms"]) or "no words"
-    return f"{scores}; shares {printable(shared_words)}"
+    return f"{scores}; shares {escape_unprintable(shared_words)}"
 
 
 def _preview_text(span: "ExplainedSpan") -> list[str]:
@@ -120,12 +120,12 @@ def _preview_text(span: "ExplainedSpan") -> list[str]:
         return [_preview_run(run) for run in runs]
     words = span["text"][: 4 * PREVIEW_LENGTH].split()
     preview = " ".join(words)[:PREVIEW_LENGTH]
-    return [printable(preview)]
+    return [escape_unprintable(preview)]
 
 
 def _preview_run(run: "TargetRun") -> str:
     """Return a run of tokens on one line, marked if it is trained on. A long run keeps its ends."""
-    text = printable(run["text"])
+    text = escape_unprintable(run["text"])
     if len(text) > 2 * PREVIEW_LENGTH:
         text = f"{text[:PREVIEW_LENGTH]} … {text[-PREVIEW_LENGTH:]}"
     if run["trained"]:
@@ -135,7 +135,7 @@ def _preview_run(run: "TargetRun") -> str:
 
 def format_trace(spans: list["Span"], dropped_records: list["LeftOut"]) -> str:
     """Return a table of the traced spans, and a line for each traced record that was dropped."""
-    from defrag.folder.trace import why  # That module imports pyarrow.
+    from defrag.folder.trace import describe_drop_reason
 
     lines = []
     if spans or not dropped_records:
@@ -144,7 +144,7 @@ def format_trace(spans: list["Span"], dropped_records: list["LeftOut"]) -> str:
         place = (
             f"doc {record['doc']}, id {record['id']}, from {record['file']}, line {record['line']}"
         )
-        lines.append(printable(f"{place} was left out: {why(record)}"))
+        lines.append(escape_unprintable(f"{place} was left out: {describe_drop_reason(record)}"))
     return "\n".join(lines)
 
 
@@ -204,7 +204,7 @@ def format_removal(result: "Removed") -> str:
         f"empty; {result['shards_rewritten']:,} shards were rewritten"
     ]
     for name in result["unmatched"]:
-        lines.append(f"matches nothing: {printable(name)}")
+        lines.append(f"matches nothing: {escape_unprintable(name)}")
     lines.extend(describe_contamination(result["contamination"]))
     return "\n".join(lines)
 
@@ -218,10 +218,12 @@ def format_trial(result: "Trial") -> str:
         rows.append([arm["name"], *losses])
     table = Table(["held-out nats a token", *contexts], rows)
     verdict = [*result["verdict"], f"The plot is {result['plot']}."]
-    return "\n\n".join([result["setup"], render_table(table), "\n".join(map(printable, verdict))])
+    return "\n\n".join(
+        [result["setup"], render_table(table), "\n".join(map(escape_unprintable, verdict))]
+    )
 
 
-def format_dry_run(estimate: "Estimated") -> str:
+def format_dry_run(estimate: "DryRun") -> str:
     """Return what `pack --dry-run` prints: the tokens of each input, and the disk and time needed."""
     sentences = [
         f"--share {value} can draw from {_abbreviate_count(tokens)} tokens."
@@ -240,7 +242,7 @@ def format_dry_run(estimate: "Estimated") -> str:
     return "\n".join([render_table(table), "", *wrap_paragraphs(sentences)])
 
 
-def _build_dry_run_table(estimate: "Estimated") -> Table:
+def _build_dry_run_table(estimate: "DryRun") -> Table:
     """Return a table with a row for each input, and a column for each reason to drop tokens."""
     inputs = estimate["inputs"]
     reasons = list(dict.fromkeys(reason for source in inputs for reason in source["left_out"]))
@@ -261,17 +263,3 @@ def _abbreviate_count(count: int) -> str:
     digits = len(str(rounded))
     power = min((digits - 1) // 3, len(_THOUSANDS_SUFFIXES) - 1)
     return f"{count / 1000**power:.3g}{_THOUSANDS_SUFFIXES[power]}"
-
-
-# TEMPORARY ALIASES
-from defrag.experiments.text import format_comparison as comparison  # noqa
-from defrag.report.text import format_report as report  # noqa
-
-chunks = format_chunks
-trace = format_trace
-verified = format_verification
-export = format_export
-removed = format_removal
-trial = format_trial
-estimated = format_dry_run
-# mypy: implicit-reexport

@@ -16,9 +16,9 @@ import pyarrow as pa
 from defrag.support.arrays import (
     ARROW_TEXT,
     Array,
-    offsets_of,
-    rows_by_value,
-    string_lengths,
+    count_string_bytes,
+    group_rows_by_value,
+    lengths_to_offsets,
     strings_to_arrow,
 )
 from defrag.support.errors import DefragError
@@ -40,10 +40,10 @@ VECTOR = "vector"  # an embedding that a retriever reads
 KEPT_PREFIX = f"{KEPT}:"
 
 _ENCODERS: dict[str, Callable[[Any], str | bytes | None]] = {
-    KEPT: values.stored_kept,
-    CONSTRAINT: values.stored_tie,
-    READ: values.stored,
-    VECTOR: values.stored_vector,
+    KEPT: values.encode_kept_value,
+    CONSTRAINT: values.encode_constraint_value,
+    READ: values.encode_value,
+    VECTOR: values.encode_vector,
 }
 # Samples and rows hold these names already, or a trainer would take them for something else.
 _RESERVED_NAMES = {
@@ -109,10 +109,10 @@ class Buffer:
 
     def gather(self, rows: Array, starts: Array, lengths: Array) -> Array:
         """Copy `lengths[i]` tokens of document `rows[i]`, from `starts[i]` on, into one array."""
-        offsets = offsets_of(lengths)
+        offsets = lengths_to_offsets(lengths)
         tokens = np.empty(offsets[-1], self.arrays[0].dtype)
         origins = self.starts[rows] + starts
-        for number, spans in rows_by_value(self.array_of[rows]):
+        for number, spans in group_rows_by_value(self.array_of[rows]):
             copy_spans(self.arrays[number], origins[spans], tokens, offsets[spans], lengths[spans])
         return tokens
 
@@ -123,7 +123,7 @@ class Buffer:
         ids = metadata.pop(ID_FIELD_NAME, None)
         return Fragments(
             tokens=self.gather(rows, starts, lengths),
-            offsets=offsets_of(lengths),
+            offsets=lengths_to_offsets(lengths),
             pieces=self.pieces,
             metadata=metadata,
             docs=documents.docs,
@@ -140,7 +140,7 @@ class Buffer:
     def digests(self) -> Array:
         """Return a 64-bit hash of each document's tokens, and of which of them are trained on."""
         hashes = np.zeros(len(self), np.uint64)
-        for number, rows in rows_by_value(self.array_of):
+        for number, rows in group_rows_by_value(self.array_of):
             targets = self.targets[number] if self.targets else None
             origins = self.starts[rows]
             hashes[rows] = hash_spans(
@@ -196,7 +196,7 @@ class Field(NamedTuple):
         for row, value in enumerate(field_values):
             try:
                 cells.append(encode(value))
-            except values.BadValue as error:
+            except values.FieldValueError as error:
                 cells.append(None)
                 problems[row] = f"field {self.name!r} {error}"
         arrow_type = pa.large_binary() if self.use == VECTOR else ARROW_TEXT
@@ -209,7 +209,7 @@ class Field(NamedTuple):
             return [np.frombuffer(cell or b"", np.float32) for cell in cells]
         if self == ID:
             return list(cells)
-        return values.restored(cells)
+        return values.decode_values(cells)
 
     def type_of(self, column: pa.Array) -> FieldType | None:
         """Return the type of the column's values, or None if it has no value at all.
@@ -217,7 +217,7 @@ class Field(NamedTuple):
         Only a kept field is worth parsing for its exact type. Any other field has the type "json".
         """
         if self.use == KEPT:
-            return values.type_of(self.restored(column))
+            return values.infer_type(self.restored(column))
         for part in (column[:64], column):  # the first rows nearly always settle it
             if set(part.to_pylist()) - {None, "null", "NaN"}:
                 return "json"
@@ -240,7 +240,7 @@ def count_field_bytes(table: pa.Table) -> Array:
     for name in table.column_names:
         use = name.partition(":")[0]
         if use in (KEPT, CONSTRAINT):
-            sizes += string_lengths(table[name])
+            sizes += count_string_bytes(table[name])
     return sizes
 
 
@@ -258,24 +258,14 @@ def merge_field_types(
     merged: dict[str, FieldType | None] = {}
     for types in types_by_part:
         for name, field_type in types.items():
-            merged[name] = values.common_type([merged.get(name), field_type])
+            merged[name] = values.merge_types([merged.get(name), field_type])
     return merged
 
 
 def read_kept_fields(table: pa.Table) -> dict[str, list[Any]]:
     """Return the values of the kept fields in some rows of a spans file, by field name."""
     return {
-        name.removeprefix(KEPT_PREFIX): values.restored(table[name].to_pylist())
+        name.removeprefix(KEPT_PREFIX): values.decode_values(table[name].to_pylist())
         for name in table.column_names
         if name.startswith(KEPT_PREFIX)
     }
-
-
-# TEMPORARY ALIASES
-OWN_ID = ID_FIELD_NAME
-TIE = CONSTRAINT
-span_digests = hash_spans
-span_bytes = count_field_bytes
-refuse_taken = check_kept_field_names
-merged_types = merge_field_types
-kept_values = read_kept_fields

@@ -14,7 +14,7 @@ import numpy as np
 from defrag.documents.buffer import CONSTRAINT, ID_FIELD_NAME, SOURCE, Buffer, Field
 from defrag.options import PlanOptions
 from defrag.support.arrays import Array
-from defrag.support.errors import flag_of
+from defrag.support.errors import format_flag
 from retrievers import values
 
 #: The options that name such a field. A folder stores its values, and a repack inherits the option.
@@ -102,31 +102,33 @@ class GroupingConstraints:
         ranks = None
         links = None
         if self.keep_together:
-            sets = values.numbers(metadata[self.keep_together])
+            sets = values.factorize(metadata[self.keep_together])
         if self.order_by:
-            ranks = values.ranks(metadata[self.order_by])
+            ranks = values.rank_values(metadata[self.order_by])
         if self.link_field:
-            sources, targets = values.link_pairs(metadata[self.link_field], metadata[ID_FIELD_NAME])
+            sources, targets = values.resolve_links(
+                metadata[self.link_field], metadata[ID_FIELD_NAME]
+            )
             links = DocumentLinks(sources, targets)
         return BufferConstraints(sets, ranks, links)
 
     def set_hashes(self, buffer: Buffer) -> Array:
         """Return a hash of each document's keep-together set, or 0 if it is in none."""
         set_values = buffer.metadata.get(self.keep_together or "", [None] * len(buffer))
-        return values.hashes([values.key(value) for value in set_values]).view(np.int64)
+        return values.hash_keys([values.canonicalize(value) for value in set_values]).view(np.int64)
 
     def hashed(self, buffer: Buffer) -> HashedConstraints:
         """Hash the documents' ids, sets and links, so that the whole corpus can be clustered."""
         ids = buffer.metadata[ID_FIELD_NAME]
         link_values = buffer.metadata.get(self.link_field or "", ())
-        targets_by_row = list(map(values.linked_ids, link_values, ids))
+        targets_by_row = list(map(values.list_linked_ids, link_values, ids))
         link_counts = np.array([len(targets) for targets in targets_by_row], np.int64)
         all_targets = [target for targets in targets_by_row for target in targets]
         return HashedConstraints(
-            ids=values.hashes([values.id_key(doc_id) for doc_id in ids]).view(np.int64),
+            ids=values.hash_keys([values.canonicalize_id(doc_id) for doc_id in ids]).view(np.int64),
             sets=self.set_hashes(buffer),
             sources=np.repeat(np.arange(len(link_counts)), link_counts),
-            targets=values.hashes(all_targets).view(np.int64),
+            targets=values.hash_keys(all_targets).view(np.int64),
         )
 
     def tally(self, buffer: Buffer) -> dict[str, int]:
@@ -134,10 +136,12 @@ class GroupingConstraints:
         counts = {}
         for option, name in self._get_equality_fields().items():
             field_values = buffer.metadata[name]
-            numbers = values.numbers(field_values)
+            numbers = values.factorize(field_values)
             documents_by_value = np.bincount(numbers[numbers >= 0])
             counts[f"{option} shared"] = int((documents_by_value > 1).sum())
-            counts[f"{option} lists"] = sum(len(values.listed(value)) > 1 for value in field_values)
+            counts[f"{option} lists"] = sum(
+                len(values.to_list(value)) > 1 for value in field_values
+            )
         return counts
 
     def idle(self, counts: Mapping[str, int]) -> list[str]:
@@ -150,10 +154,10 @@ class GroupingConstraints:
             if counts[f"{option} lists"]:
                 problem = "a list is one value, equal only to the same list"
                 advice = "for lists of ids, use --link-field"
-                warnings.append(f"{flag_of(option)} {name}: {problem}; {advice}.")
+                warnings.append(f"{format_flag(option)} {name}: {problem}; {advice}.")
             elif not counts[f"{option} shared"]:
                 problem = "no two documents share a value"
-                warnings.append(f"{flag_of(option)} {name} relates nothing: {problem}.")
+                warnings.append(f"{format_flag(option)} {name} relates nothing: {problem}.")
         if self.link_field and not counts["links"]:
             problem = "no link names another document's id; --id-field says where the ids are"
             warnings.append(f"--link-field {self.link_field} relates nothing: {problem}.")
@@ -176,7 +180,7 @@ def compute_keys(buffer: Buffer, fields: list[Field]) -> Array:
     """
     keys = np.zeros(len(buffer), np.int64)
     for key_field in fields:
-        value_numbers = values.numbers(buffer.metadata[key_field.name])
+        value_numbers = values.factorize(buffer.metadata[key_field.name])
         # The factor exceeds the range of the value numbers, so that no two combinations collide.
         combined = keys * (len(buffer) + 2) + value_numbers
         keys = np.unique(combined, return_inverse=True)[1]
@@ -186,10 +190,3 @@ def compute_keys(buffer: Buffer, fields: list[Field]) -> Array:
 def _make_fields(*names: str | None) -> list[Field]:
     """Return a constraint field for each name that is given."""
     return [Field(CONSTRAINT, name) for name in names if name]
-
-
-# TEMPORARY ALIASES
-TIE_OPTIONS = CONSTRAINT_OPTIONS
-Tying = GroupingConstraints
-keys_by = compute_keys
-HashedTies = HashedConstraints

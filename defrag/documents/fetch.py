@@ -21,12 +21,18 @@ from defrag.support.arrays import (
     Array,
     arrow_to_numpy,
     as_one_array,
+    group_rows_by_value,
+    lengths_to_offsets,
     lists_to_arrow,
     numbers_to_arrow,
-    offsets_of,
-    rows_by_value,
 )
-from defrag.support.external_shuffle import Dealt, Pile, Piles, loads, piles
+from defrag.support.external_shuffle import (
+    ExternalShuffle,
+    Partition,
+    ScatterFile,
+    open_external_shuffle,
+    split_for_scatter,
+)
 from defrag.support.workers import Workers
 from retrievers.kernels import copy_spans
 
@@ -46,7 +52,7 @@ class SpanTokens:
 
     def __init__(self, lengths: Array, dtype: Any, has_targets: bool) -> None:
         self._lengths = lengths
-        self._offsets = offsets_of(lengths)
+        self._offsets = lengths_to_offsets(lengths)
         #: The values of the column TOKENS, and perhaps of TARGETS.
         self.flat = {TOKENS: np.empty(self._offsets[-1], dtype)}
         if has_targets:
@@ -80,8 +86,8 @@ def take_spans(spans: pa.Table, rows: Array) -> pa.Table:
     tokens = SpanTokens(arrow_to_numpy(taken["length"]), dtype, TARGETS in list_columns)
     for name in list_columns:
         parts = list(list_column_parts(spans[name]))
-        first_rows = offsets_of([len(starts) for _, starts in parts])
-        for part, indices in rows_by_value(first_rows.searchsorted(rows, "right") - 1):
+        first_rows = lengths_to_offsets([len(starts) for _, starts in parts])
+        for part, indices in group_rows_by_value(first_rows.searchsorted(rows, "right") - 1):
             values, starts = parts[part]
             tokens.copy(name, indices, values, starts[rows[indices] - first_rows[part]])
     return tokens.append_to(taken)
@@ -137,18 +143,20 @@ def shuffle_tokens(
     scratch: Path,
     workers: Workers,
     in_sections: bool,
-) -> Iterator[tuple[Piles, list[list[Dealt]]]]:
+) -> Iterator[tuple[ExternalShuffle, list[list[ScatterFile]]]]:
     """Copy the requested spans, with their tokens, into one partition for each destination.
 
     The requests are first scattered by document, so that one task serves all requests for a run of
     blocks. This yields the partitions and the files that hold them, and deletes both afterwards.
     With `in_sections`, files are deleted as soon as they have been read, to spare the disk.
     """
-    block_runs = loads(requests.bytes_by_block, workers.count)
+    block_runs = split_for_scatter(requests.bytes_by_block, workers.count)
     first_docs = table.open_store(False).index["first_doc"][[run.start for run in block_runs]]
     destinations = requests.destination_count
-    with piles(scratch / "tokens", destinations, workers, in_sections) as by_destination:
-        with piles(scratch / "requests", len(block_runs), workers) as by_document:
+    with open_external_shuffle(
+        scratch / "tokens", destinations, workers, in_sections
+    ) as by_destination:
+        with open_external_shuffle(scratch / "requests", len(block_runs), workers) as by_document:
             scatter_tasks = [
                 (by_document, number, part, first_docs)
                 for number, part in enumerate(requests.parts)
@@ -165,8 +173,11 @@ def shuffle_tokens(
 
 
 def _scatter_requests(
-    by_document: Piles, task_number: int, make_requests: Callable[[], pa.Table], first_docs: Array
-) -> list[Dealt]:
+    by_document: ExternalShuffle,
+    task_number: int,
+    make_requests: Callable[[], pa.Table],
+    first_docs: Array,
+) -> list[ScatterFile]:
     """Send each request to the partition of the run of blocks that holds its document."""
     requests = make_requests()
     block_runs = first_docs.searchsorted(arrow_to_numpy(requests["doc"]), "right") - 1
@@ -175,11 +186,11 @@ def _scatter_requests(
 
 def _serve_requests(
     table: DocumentTable,
-    by_destination: Piles,
+    by_destination: ExternalShuffle,
     task_number: int,
     describe: DescribeSpans,
-    partition: Pile,
-) -> list[Dealt]:
+    partition: Partition,
+) -> list[ScatterFile]:
     """Fetch the spans that are requested from one run of blocks, and send each to its destination."""
     requests = partition.table()
     if requests is None:

@@ -8,7 +8,7 @@ these are stored, so the manifest reveals nothing about the document.
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from defrag.support.files import digest_of
+from defrag.support.files import compute_digest
 
 #: Maps the hash of an id to hashes of that id together with an input or with a document's tokens.
 Removals = dict[str, list[str]]
@@ -21,8 +21,8 @@ def record_removal(document_id: str | None, fingerprint: str, token_digest: int 
     tokens alone, because its input's `fingerprint` would match all the others from that input.
     """
     evidence = [token_digest] if document_id is None else [fingerprint, token_digest]
-    hashes = [digest_of([document_id, value]) for value in evidence if value]
-    return {digest_of(document_id): hashes}
+    hashes = [compute_digest([document_id, value]) for value in evidence if value]
+    return {compute_digest(document_id): hashes}
 
 
 def merge_removals(several: Iterable[Mapping[str, list[str]]]) -> Removals:
@@ -36,14 +36,14 @@ def merge_removals(several: Iterable[Mapping[str, list[str]]]) -> Removals:
 
 def is_removed_id(removals: Removals, document_id: str | None) -> bool:
     """Return whether some document with this id was removed."""
-    return digest_of(document_id) in removals
+    return compute_digest(document_id) in removals
 
 
 def is_removed(
     removals: Removals, document_id: str | None, fingerprint: str, token_digest: int | None = None
 ) -> bool:
     """Return whether a document with this id, and with this input or these tokens, was removed."""
-    id_hash = digest_of(document_id)
+    id_hash = compute_digest(document_id)
     hashes = record_removal(document_id, fingerprint, token_digest)[id_hash]
     return not set(hashes).isdisjoint(removals.get(id_hash, ()))
 
@@ -51,11 +51,3 @@ def is_removed(
 def redact_set_aside_entry(entry: dict[str, Any]) -> dict[str, Any]:
     """Return a line of set-aside.jsonl without all that it reveals about a removed record."""
     return entry | {"id": None, "file": None, "cause": "removed", "record": None}
-
-
-# TEMPORARY ALIASES
-removal = record_removal
-united = merge_removals
-has_id = is_removed_id
-has = is_removed
-purged = redact_set_aside_entry

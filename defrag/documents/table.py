@@ -35,11 +35,18 @@ from defrag.support.arrays import (
     Array,
     arrow_to_numpy,
     as_one_array,
+    group_rows_by_value,
+    lengths_to_offsets,
     numbers_to_arrow,
-    offsets_of,
-    rows_by_value,
 )
-from defrag.support.files import SEAL_BYTES, load_array, load_value, save_array, save_value, seal
+from defrag.support.files import (
+    CHECKSUM_BYTES,
+    load_array,
+    load_json,
+    save_array,
+    save_json,
+    write_with_checksum,
+)
 from defrag.support.workers import Workers
 from retrievers.values import FieldType
 
@@ -103,7 +110,7 @@ class Block:
         that are touched, which suits a task that does not need the tokens.
         """
         with pa.memory_map(str(path)) as mapped:
-            size = mapped.size() - SEAL_BYTES
+            size = mapped.size() - CHECKSUM_BYTES
             # Arrow prefetches whatever is "read" from a map, so one byte gives the address alone.
             start = mapped.read_buffer(size if prefetch else 1)
         table = pa.ipc.open_file(pa.foreign_buffer(start.address, size, start)).read_all()
@@ -115,7 +122,7 @@ class Block:
         sink = pa.BufferOutputStream()
         with pa.ipc.new_file(sink, table.schema) as writer:
             writer.write_table(table)
-        seal(path, sink.getvalue())
+        write_with_checksum(path, sink.getvalue())
 
     def with_fields(self, columns: Mapping[Field, pa.Array]) -> "Block":
         """Return a copy of the block that also stores these fields."""
@@ -134,7 +141,7 @@ class Block:
     def offsets(self) -> Array:
         """Record i has the tokens `flat("tokens")[offsets[i] : offsets[i + 1]]`."""
         if len(self.table) == 0:
-            return offsets_of([])
+            return lengths_to_offsets([])
         return arrow_to_numpy(as_one_array(self.table["tokens"]).offsets)
 
     def origins(self) -> Array:
@@ -154,7 +161,7 @@ class Block:
 def build_index(blocks: Sequence[BlockSummary]) -> Array:
     """Return an index of these blocks in which only the column `first_doc` is filled in."""
     index = np.zeros(len(blocks), _INDEX)
-    index["first_doc"] = offsets_of([block["ledger"]["records"] for block in blocks])[:-1]
+    index["first_doc"] = lengths_to_offsets([block["ledger"]["records"] for block in blocks])[:-1]
     return index
 
 
@@ -176,7 +183,7 @@ class TokenStore:
         """
         first_docs = self.index["first_doc"]
         positions = np.searchsorted(first_docs, docs, "right") - 1
-        for position, indices in rows_by_value(positions):
+        for position, indices in group_rows_by_value(positions):
             yield position, indices, docs[indices] - first_docs[position]
 
     def filled(self, positions: Iterable[int]) -> Array:
@@ -243,7 +250,7 @@ class DocumentRows:
         else:
             self._decisions = np.array(load_array(decisions / f"{position}.npy"))
             if (self._decisions["status"] == Status.CONTAMINATED).any():
-                saved_matches = load_value(decisions / f"{position}-matches.json")
+                saved_matches = load_json(decisions / f"{position}-matches.json")
                 self.matches = [ItemMatch(*match) for match in saved_matches]
         self.split = self._decisions["split"]
         self.status = self._decisions["status"]
@@ -297,7 +304,7 @@ class DocumentRows:
         """Write the columns that selection sets."""
         save_array(folder / f"{self.position}.npy", self._decisions)
         if self.matches:
-            save_value(folder / f"{self.position}-matches.json", self.matches)
+            save_json(folder / f"{self.position}-matches.json", self.matches)
 
 
 class SplitTotals(NamedTuple):
@@ -338,10 +345,10 @@ class DocumentTable:
         `inputs_by_block` has, for each block, the manifest's entries of the source that it is from.
         """
         index = np.zeros(len(blocks), _INDEX)
-        first_docs = offsets_of([len(block.table) for block in blocks])
+        first_docs = lengths_to_offsets([len(block.table) for block in blocks])
         index["first_doc"] = first_docs[:-1]
         if inputs_by_block:
-            index["input"] = offsets_of([len(entries) for entries in inputs_by_block])[:-1]
+            index["input"] = lengths_to_offsets([len(entries) for entries in inputs_by_block])[:-1]
         store = TokenStore(index, blocks.__getitem__, pieces)
         inputs = [entry for entries in inputs_by_block for entry in entries]
         return cls(
@@ -453,16 +460,3 @@ def _ledger_of_drops(rows: DocumentRows) -> Ledger:
         # A record that --where rejects is never tokenized, so tokenizing counted it as empty.
         ledger["empty_documents"] -= int((lengths == 0).sum())
     return ledger
-
-
-# TEMPORARY ALIASES
-from defrag.documents.ledger import Status as Fate  # noqa
-from defrag.documents.ledger import Ledger as Ledger  # noqa
-from defrag.documents.ledger import document_count as document_count  # noqa
-from defrag.documents.ledger import is_balanced as is_balanced  # noqa
-from defrag.documents.ledger import ledger_after_removal as ledger_after_removal  # noqa
-from defrag.documents.ledger import ledger_of_blend as ledger_of_blend  # noqa
-from defrag.documents.ledger import ledger_of_records as ledger_of_records  # noqa
-from defrag.documents.ledger import sum_ledgers as sum_ledgers  # noqa
-
-__all__ = ['Fate', 'Ledger', 'document_count', 'is_balanced', 'ledger_after_removal', 'ledger_of_blend', 'ledger_of_records', 'sum_ledgers']  # noqa

@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import NamedTuple, Unpack
 
 from defrag._version import __version__
-from defrag.api.check_isolation import check_isolation
-from defrag.batches.layout import default_attention
-from defrag.documents.buffer import TIE, Buffer, Field
+from defrag.api.datasets import check_isolation
+from defrag.documents.buffer import CONSTRAINT, Buffer, Field
 from defrag.experiments.configurations import (
     PER_CONFIGURATION_OPTIONS,
     SHARED_OPTIONS,
@@ -39,6 +38,7 @@ from defrag.experiments.results import Comparison
 from defrag.experiments.sampling import CorpusSample, read_sample
 from defrag.experiments.text import format_comparison_csv
 from defrag.experiments.verdict import add_verdict, merge_rounds, rank_packings
+from defrag.folder.shards import default_attention
 from defrag.options import (
     ATTENTION,
     OPTIONS,
@@ -47,18 +47,18 @@ from defrag.options import (
     Settings,
     StrategyName,
     StrPath,
-    described,
+    document_options_and_result,
 )
 from defrag.pipeline import describe_settings
 from defrag.plan.planner import STRATEGIES, Packer
 from defrag.plan.retrieval import check_embeddings
-from defrag.read.inputs import Inputs, packed_inputs
+from defrag.read.inputs import Inputs, open_packed_inputs
 from defrag.support.arrays import Array
-from defrag.support.errors import DefragError, checked, count_of, log
-from defrag.support.files import refuse_unwritable, write_text
-from defrag.support.workers import worker_count
-from defrag.tokenize.blocks import Tokenizing
-from defrag.tokenize.load import TokenizerSource, load_tokenizer
+from defrag.support.errors import DefragError, check_value, log, parse_count
+from defrag.support.files import check_output_files, write_text
+from defrag.support.workers import choose_worker_count
+from defrag.tokenize.blocks import BlockTokenizer
+from defrag.tokenize.tokenizer import TokenizerSource, load_tokenizer
 
 
 class _Measuring(NamedTuple):
@@ -84,7 +84,7 @@ class _Round(NamedTuple):
     buffer: Buffer
 
 
-@described
+@document_options_and_result
 def compare(
     inputs: Inputs,
     *,
@@ -146,20 +146,21 @@ def compare(
     """
     # Check the arguments, and work out the configurations of each round.
     _check_options(options)
-    refuse_unwritable([path for path in (html, csv, plot) if path], overwrite)
+    check_output_files([path for path in (html, csv, plot) if path], overwrite)
     if with_links and not link_field:
         raise DefragError("--with-links needs a --link-field")
     if plot and Path(plot).suffix.lower() != ".svg":
         raise DefragError(f"--plot writes SVG, so name it {Path(plot).with_suffix('.svg')}")
     measuring = _Measuring(
         input_paths=_list_input_paths(inputs),
-        sample_size=checked("sample", count_of("sample", sample), kind=int, low=1),
-        seed_count=checked("seeds", seeds, kind=int, low=1),
+        sample_size=check_value("sample", parse_count("sample", sample), kind=int, low=1),
+        seed_count=check_value("seeds", seeds, kind=int, low=1),
         topic_field=topic_field,
         link_field=link_field,
-        model_documents=checked("model_documents", model_documents, kind=int, low=2),
+        model_documents=check_value("model_documents", model_documents, kind=int, low=2),
         attention_modes=[
-            checked("attention", mode, kind=str, choices=ATTENTION) for mode in as_list(attention)
+            check_value("attention", mode, kind=str, choices=ATTENTION)
+            for mode in as_list(attention)
         ],
         workers=workers,
         progress=progress,
@@ -216,11 +217,13 @@ def _run_rounds(
     for configurations in configurations_by_round:
         packers += [Packer(settings) for settings in configurations.values()]
     fields = [field for packer in packers for field in packer.fields]
-    fields += [Field(TIE, name) for name in (measuring.topic_field, measuring.link_field) if name]
+    fields += [
+        Field(CONSTRAINT, name) for name in (measuring.topic_field, measuring.link_field) if name
+    ]
 
     # Whatever may fail to load is loaded before the corpus is read.
     first_settings = sweep.base_settings[0]
-    tokenizer = load_tokenizer(tokenizer_source, first_settings.options, packed_inputs(inputs))
+    tokenizer = load_tokenizer(tokenizer_source, first_settings.options, open_packed_inputs(inputs))
     if model is not None:
         largest_chunk_size = max(base.chunk_size for base in sweep.base_settings)
         model = load_model(model, tokenizer, largest_chunk_size)
@@ -228,13 +231,13 @@ def _run_rounds(
     for packer in packers:
         packer.prepare()
 
-    tokenizing = Tokenizing(tokenizer, first_settings, fields)
+    tokenizing = BlockTokenizer(tokenizer, first_settings, fields)
     sample = _read_checked_sample(inputs, tokenizing, measuring.sample_size, packers)
     rounds: list[_Round] = []
     for base, configurations in zip(sweep.base_settings, configurations_by_round, strict=True):
         if rounds and _needs_new_sample(sweep, sample.buffer):
-            tokenizer = load_tokenizer(tokenizer_source, base.options, packed_inputs(inputs))
-            tokenizing = Tokenizing(tokenizer, base, fields)
+            tokenizer = load_tokenizer(tokenizer_source, base.options, open_packed_inputs(inputs))
+            tokenizing = BlockTokenizer(tokenizer, base, fields)
             sample = _read_checked_sample(inputs, tokenizing, measuring.sample_size, packers)
         outcome = _measure_round(sample, base, configurations, tokenizer.name, model, measuring)
         add_verdict(outcome.result, configurations, sweep, sample.buffer)
@@ -251,7 +254,7 @@ def _needs_new_sample(sweep: Sweep, buffer: Buffer) -> bool:
 
 
 def _read_checked_sample(
-    inputs: Inputs, tokenizing: Tokenizing, size: int, packers: list[Packer]
+    inputs: Inputs, tokenizing: BlockTokenizer, size: int, packers: list[Packer]
 ) -> CorpusSample:
     """Read the sample, check files of embeddings against it, and warn of fields that relate nothing."""
     sample = read_sample(inputs, tokenizing, size)
@@ -278,7 +281,7 @@ def _measure_round(
         base.chunk_size,
         topic_field=measuring.topic_field,
         link_field=measuring.link_field,
-        threads=worker_count(measuring.workers),
+        threads=choose_worker_count(measuring.workers),
     )
     seeds = [base.options["seed"] + number for number in range(measuring.seed_count)]
     packings, plans = evaluator.measure(

@@ -16,12 +16,12 @@ from defrag.options import (
     PlanOptions,
     RouteOptions,
     Settings,
-    refuse_unknown,
-    typed,
+    check_option_name,
+    parse_option_value,
 )
 from defrag.plan.planner import STRATEGIES
-from defrag.plan.retrieval import describe_retriever, embeds
-from defrag.support.errors import DefragError, flag_of
+from defrag.plan.retrieval import describe_retriever, uses_embeddings
+from defrag.support.errors import DefragError, format_flag
 from retrievers import Retriever
 
 #: These strategies are part of every comparison.
@@ -66,9 +66,9 @@ def parse_retrievers(specs: RetrieverSpecs | RetrieverSpec) -> list[RetrieverOpt
 
     for options in retrievers:
         for option in _without_name(options):
-            refuse_unknown(option, OPTIONS)
+            check_option_name(option, OPTIONS)
             if option not in PER_CONFIGURATION_OPTIONS:
-                raise DefragError(f"{flag_of(option)} is the same for all contenders")
+                raise DefragError(f"{format_flag(option)} is the same for all contenders")
     names = [options["name"] for options in retrievers if "name" in options]
     for name in names:
         if names.count(name) > 1:
@@ -92,9 +92,9 @@ def parse_sweep(
     spelling, raw_values = next(iter(sweep.items()))
     option = _to_option_name(spelling)
     _check_can_be_swept(option, shared_options, retrievers)
-    values = list(dict.fromkeys(typed(option, value) for value in as_list(raw_values)))
+    values = list(dict.fromkeys(parse_option_value(option, value) for value in as_list(raw_values)))
     if not values:
-        raise DefragError(f"--sweep has no values for {flag_of(option)}")
+        raise DefragError(f"--sweep has no values for {format_flag(option)}")
 
     disables_routing = option in ("buffer_size", "memory") and "routing" not in shared_options
     if disables_routing:
@@ -114,7 +114,7 @@ def build_configurations(
     A shared option in `base` goes to the configurations that can use it, and is refused if none
     can. With a `link_field`, each configuration that retrieves is added again with those links.
     """
-    if not any(embeds(options["retriever"]) for options in retrievers):
+    if not any(uses_embeddings(options["retriever"]) for options in retrievers):
         base.refuse(Need.EMBEDDINGS, "without --retriever dense or hybrid")
 
     configurations = {}
@@ -192,8 +192,8 @@ def _parse_retriever_flag(text: str) -> list[RetrieverOptions]:
         if not value:
             retrievers.append({"retriever": key})
         elif retrievers and ("name" in retrievers[-1] or option in OPTIONS):
-            refuse_unknown(option, OPTIONS)
-            retrievers[-1][option] = typed(option, value)
+            check_option_name(option, OPTIONS)
+            retrievers[-1][option] = parse_option_value(option, value)
         else:
             retrievers.append({"name": key, "retriever": value})
     return retrievers
@@ -216,11 +216,11 @@ def _check_can_be_swept(
     if option in ("seed", "strategy", "retriever"):
         flag = "--seeds" if option == "seed" else f"--{option}"
         raise DefragError(f"give several with {flag}, not --sweep")
-    refuse_unknown(option, SHARED_OPTIONS)
+    check_option_name(option, SHARED_OPTIONS)
     default = None if option == "chunk_size" else OPTIONS[option].default
     is_set_for_all = shared_options.get(option, default) != default
     if is_set_for_all or any(option in options for options in retrievers):
-        raise DefragError(f"{flag_of(option)} is swept, so it cannot be given too")
+        raise DefragError(f"{format_flag(option)} is swept, so it cannot be given too")
 
 
 def _make_settings(options_with_size: Mapping[str, Any]) -> Settings:
@@ -234,7 +234,7 @@ def _make_settings(options_with_size: Mapping[str, Any]) -> Settings:
 
 def _apply_retriever_options(shared: Settings, options: RetrieverOptions) -> Settings:
     """Return the settings with one retriever's options, less the shared ones that it cannot use."""
-    if not embeds(options["retriever"]):
+    if not uses_embeddings(options["retriever"]):
         shared = shared.without(Need.EMBEDDINGS)
     if "embeddings" in options:
         shared = shared.without(Need.ENCODER)
@@ -254,7 +254,7 @@ def _check_shared_options_are_used(base: Settings, configurations: Mapping[str, 
     """Refuse a shared option whose value has reached none of the configurations."""
     for option, value in base.needing(~Need.NOTHING).items():
         if all(settings.options.get(option) != value for settings in configurations.values()):
-            raise DefragError(f"{flag_of(option)} has no effect on any of these contenders")
+            raise DefragError(f"{format_flag(option)} has no effect on any of these contenders")
 
 
 def _spell_flag(option: str, value: object) -> list[str]:
@@ -262,11 +262,7 @@ def _spell_flag(option: str, value: object) -> list[str]:
     if isinstance(value, tuple):
         return [word for item in value for word in _spell_flag(option, item)]
     if value is True:
-        return [flag_of(option)]
+        return [format_flag(option)]
     if value is False:
-        return [flag_of(f"no_{option}")]
-    return [flag_of(option), str(value)]
-
-
-# TEMPORARY ALIASES
-flags_of = format_pack_flags
+        return [format_flag(f"no_{option}")]
+    return [format_flag(option), str(value)]

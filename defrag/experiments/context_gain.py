@@ -11,12 +11,12 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from defrag.batches.layout import span_openers
+from defrag.batches.layout import mark_attention_starts
 from defrag.documents.buffer import Buffer
 from defrag.experiments.results import ContextGain, ContextGainRow, Estimate
 from defrag.options import Settings, StrPath
-from defrag.support.arrays import Array, offsets_of, random_stream
-from defrag.support.errors import DefragError, first_line, require, with_progress
+from defrag.support.arrays import Array, lengths_to_offsets, make_rng
+from defrag.support.errors import DefragError, first_line, import_extra, with_progress
 from defrag.tokenize.tokenizer import Tokenizer
 
 #: A causal language model of `transformers`. That library is optional, so the type is left open.
@@ -77,8 +77,8 @@ def load_model(
     model: StrPath | LanguageModel, tokenizer: Tokenizer, chunk_size: int
 ) -> LanguageModel:
     """Load a model by its name or path if need be, and check that it fits the tokens and chunks."""
-    torch = require("torch", "torch")
-    require("transformers", "torch")
+    torch = import_extra("torch", "torch")
+    import_extra("transformers", "torch")
     if isinstance(model, torch.nn.Module):
         name = getattr(model, "name_or_path", "")
         loaded = model
@@ -109,10 +109,10 @@ def measure_context_gain(
     `views` has a plan of the buffer for each view, and must include RANDOM_VIEW and ALONE_VIEW.
     `settings` gives the seed and the chunk size.
     """
-    rng = random_stream(settings.options["seed"], "context gain")
+    rng = make_rng(settings.options["seed"], "context gain")
     docs = np.sort(rng.permutation(len(buffer))[:document_count])
     lengths = np.minimum(buffer.lengths[docs], _MAX_SCORED_CHUNKS * settings.chunk_size)
-    documents = _ScoredDocuments(docs, lengths, offsets_of(lengths))
+    documents = _ScoredDocuments(docs, lengths, lengths_to_offsets(lengths))
 
     prefixes_by_view = {
         view: _list_prefixes(plan, view.attention, documents) for view, plan in views.items()
@@ -213,7 +213,7 @@ def _load_pretrained(name: str, tokenizer: Tokenizer) -> LanguageModel:
 
 def _list_prefixes(plan: Array, attention: str, documents: _ScoredDocuments) -> list[_Prefix]:
     """Return what each fragment with scored tokens can attend to in this plan, itself included."""
-    opens_attention = span_openers(plan["chunk"], plan["group"], attention)
+    opens_attention = mark_attention_starts(plan["chunk"], plan["group"], attention)
     first_visible_row = np.maximum.accumulate(np.where(opens_attention, np.arange(len(plan)), 0))
 
     rows = np.flatnonzero(np.isin(plan["doc"], documents.docs))
@@ -252,7 +252,7 @@ def _score_in_one_pass(
     """Run the model on `prefix`, and return scores for each `wanted` prefix that it begins with."""
     docs, starts, lengths = np.array(prefix).T
     tokens = buffer.gather(docs, starts, lengths)
-    offsets = offsets_of(lengths)
+    offsets = lengths_to_offsets(lengths)
     wanted_rows = [row for row in range(len(prefix)) if prefix[: row + 1] in wanted]
 
     # Logits are costly, so none are computed for the tokens before the first wanted fragment.

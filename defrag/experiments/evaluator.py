@@ -17,8 +17,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from defrag.batches.layout import span_openers
-from defrag.documents.buffer import OWN_ID, Buffer
+from defrag.batches.layout import mark_attention_starts
+from defrag.documents.buffer import ID_FIELD_NAME, Buffer
 from defrag.experiments.configurations import format_pack_flags
 from defrag.experiments.forecast import Forecast
 from defrag.experiments.measures import Labels, compute_cache_bits, measure_repetition
@@ -32,13 +32,12 @@ from defrag.experiments.results import (
     average_over_seeds,
     estimate_ratio,
 )
-from defrag.folder.context import contexts_of
-from defrag.folder.report import Context, shape
+from defrag.folder.report import ContextReport, compute_shape, measure_contexts
 from defrag.options import Settings
 from defrag.plan.planner import Packer
 from defrag.plan.retrieval import Neighbours
-from defrag.plan.spans import running_in_chunk, tally
-from defrag.support.arrays import Array, changes, random_stream
+from defrag.plan.spans import sum_earlier_in_chunk, tally_plan
+from defrag.support.arrays import Array, make_rng, mark_run_starts
 from defrag.support.errors import log, with_progress
 from retrievers.kernels import kernel
 
@@ -162,11 +161,11 @@ class Evaluator:
         self, name: str, packer: Packer, plan: Array, seconds: float, tokenizer_name: str
     ) -> ComparedPacking:
         """Return all figures of the plan that `packer` made. The rank and swept value stay empty."""
-        rng = random_stream(packer.options["seed"], "chance")
+        rng = make_rng(packer.options["seed"], "chance")
         shuffled_plan = _shuffle_fragments(plan, rng)
         figures_by_mode = {
             context["attention"]: self._measure_attention(plan, shuffled_plan, context)
-            for context in contexts_of([plan], self._chunk_size)
+            for context in measure_contexts([plan], self._chunk_size)
         }
 
         # A packing without a retriever is judged on random neighbours, and on its plan as it is.
@@ -189,7 +188,7 @@ class Evaluator:
             "by_chance": packer.options["threshold"] is None and packer.traits.by_chance,
             "seconds": seconds,
             "given_the_links": any(field.name == self._link_field for field in packer.fields),
-            **shape(tally(plan, self._chunk_size), self._chunk_size),
+            **compute_shape(tally_plan(plan, self._chunk_size), self._chunk_size),
             **measure_repetition(plan, fragments),
             "attention": figures_by_mode,
             "matched": self._measure_matched(matched_plan, matched_threshold, rng),
@@ -199,13 +198,13 @@ class Evaluator:
         }
 
     def _measure_attention(
-        self, plan: Array, shuffled_plan: Array, context: Context
+        self, plan: Array, shuffled_plan: Array, context: ContextReport
     ) -> AttentionFigures:
         """Return the plan's figures under the attention mode of `context`, whose own are included.
 
         `shuffled_plan` has the same groups with other fragments, and shows what chance gives.
         """
-        opens_attention = span_openers(plan["chunk"], plan["group"], context["attention"])
+        opens_attention = mark_attention_starts(plan["chunk"], plan["group"], context["attention"])
         scores = self._score_documents(plan, opens_attention)
         cache_bits = self._compute_cache_bits(plan, opens_attention)
         if opens_attention.all():
@@ -217,7 +216,7 @@ class Evaluator:
             chance_cache_bits = self._compute_cache_bits(shuffled_plan, opens_attention)
 
         lengths = self._buffer.lengths
-        opens_group = span_openers(plan["chunk"], plan["group"], "group")
+        opens_group = mark_attention_starts(plan["chunk"], plan["group"], "group")
         sees_its_group = ~opens_attention & ~opens_group
         net: NetRelatedness = {
             **self._estimate_net_relatedness(scores, chance_scores),
@@ -254,7 +253,7 @@ class Evaluator:
         self, matched_plan: Array, threshold: float | None, rng: np.random.Generator
     ) -> MatchedFigures:
         """Return the relatedness within the groups of a matched plan, both raw and net of chance."""
-        opens_group = span_openers(matched_plan["chunk"], matched_plan["group"], "group")
+        opens_group = mark_attention_starts(matched_plan["chunk"], matched_plan["group"], "group")
         scores = self._score_documents(matched_plan, opens_group)
         chance_scores = self._score_documents(_shuffle_fragments(matched_plan, rng), opens_group)
         return {
@@ -330,7 +329,7 @@ def _read_links(buffer: Buffer, field: str | None) -> Labels | None:
     """Return the links in this field, or None if there is no field or no link names a document."""
     if not field:
         return None
-    links = Labels.from_links(buffer.metadata[field], buffer.metadata[OWN_ID])
+    links = Labels.from_links(buffer.metadata[field], buffer.metadata[ID_FIELD_NAME])
     if len(links.wanted_counts) == 0:
         problem = "no link names another document's id; --id-field says where the ids are"
         log.warning("--link-field %s judges nothing: %s", field, problem)
@@ -389,8 +388,8 @@ def _group_best_pairs(plan: Array, neighbours: _NearestNeighbours) -> tuple[Arra
     # Sorting by leader moves the second fragment of each pair right behind the first.
     order = np.argsort(leader_of_row, kind="stable")
     matched_plan = plan[order]
-    opens_group = changes(leader_of_row[order]).astype(np.int64)
-    matched_plan["group"] = running_in_chunk(matched_plan, opens_group) + opens_group - 1
+    opens_group = mark_run_starts(leader_of_row[order]).astype(np.int64)
+    matched_plan["group"] = sum_earlier_in_chunk(matched_plan, opens_group) + opens_group - 1
     if pairs_examined == 0:
         return matched_plan, 0.0
     return matched_plan, float(scores[pairs_examined - 1])

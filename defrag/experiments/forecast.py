@@ -12,8 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from defrag.documents.buffer import Buffer
-from defrag.support.arrays import Array, offsets_of, random_stream, ranges
-from retrievers.kernels import inner, kernel, signed, step
+from defrag.support.arrays import Array, concatenate_ranges, lengths_to_offsets, make_rng
+from retrievers.kernels import kernel, kernel_helper, no_alloc_helper, signed
 
 # Documents are drawn for scoring until they have so many tokens, within the two bounds on their
 # number. More give narrower intervals, and take longer.
@@ -62,7 +62,7 @@ class Forecast:
 
     def __init__(self, buffer: Buffer, docs: Array | None = None) -> None:
         """`docs` are the rows of the buffer to score. By default, some are drawn at random."""
-        shuffled_docs = random_stream(0, "forecast").permutation(len(buffer))
+        shuffled_docs = make_rng(0, "forecast").permutation(len(buffer))
         if docs is None:
             count = np.searchsorted(np.cumsum(buffer.lengths[shuffled_docs]), _SCORED_TOKENS)
             docs = shuffled_docs[: np.clip(count, _MIN_SCORED_DOCUMENTS, _MAX_SCORED_DOCUMENTS)]
@@ -71,7 +71,7 @@ class Forecast:
         self._buffer = buffer
         #: The length of each scored document.
         self.lengths = buffer.lengths[docs]
-        self._offsets = offsets_of(self.lengths)
+        self._offsets = lengths_to_offsets(self.lengths)
         #: For each row of the buffer, its number among the scored documents, or -1.
         self._scored_number = np.full(len(buffer), -1)
         self._scored_number[docs] = np.arange(len(docs))
@@ -81,7 +81,7 @@ class Forecast:
     def predict(self, plan: Array, opens_attention: Array) -> Prediction:
         """Score a plan. `opens_attention` says which of its fragments begin an attention span."""
         tokens = self._buffer.gather(plan["doc"], plan["start"], plan["length"])
-        offsets = offsets_of(plan["length"])
+        offsets = lengths_to_offsets(plan["length"])
         context_starts = np.maximum.accumulate(np.where(opens_attention, offsets[:-1], 0))
 
         rows = np.flatnonzero(self._scored_number[plan["doc"]] >= 0)
@@ -111,7 +111,7 @@ class Forecast:
             lengths = buffer.lengths[other_half].clip(max=_FITTED_TOKENS_PER_DOCUMENT)
             lengths[np.cumsum(lengths) > _FITTED_TOKENS] = 0
             training_tokens = buffer.gather(other_half, np.zeros_like(other_half), lengths)
-            positions = ranges(self._offsets[:-1][half::2], self.lengths[half::2])
+            positions = concatenate_ranges(self._offsets[:-1][half::2], self.lengths[half::2])
             probabilities[positions] = _predict_by_bigrams(training_tokens, tokens[positions])
         return probabilities
 
@@ -183,7 +183,7 @@ def _score_fragment(
     return float(alone_bits - saved_bits)
 
 
-@inner
+@kernel_helper
 def _count_ngrams(context: Array, fragment: Array, window_size: int) -> tuple[Array, Array]:
     """Give ids to the fragment's distinct unigrams and bigrams, and count them in the context.
 
@@ -231,7 +231,7 @@ def _count_ngrams(context: Array, fragment: Array, window_size: int) -> tuple[Ar
     return ngram_ids, window_counts
 
 
-@step
+@no_alloc_helper
 def _find_slot(keys: Array, previous_token: int, token: int) -> tuple[int, int]:
     """Return the slot of a hash table that holds this bigram or is free for it, and its key.
 
@@ -246,7 +246,7 @@ def _find_slot(keys: Array, previous_token: int, token: int) -> tuple[int, int]:
     return slot, key
 
 
-@inner
+@kernel_helper
 def _predict_alone(ngram_ids: Array, id_count: int, corpus_probabilities: Array) -> Array:
     """Return the probability of each token of a fragment without its context.
 
@@ -277,7 +277,7 @@ def _predict_alone(ngram_ids: Array, id_count: int, corpus_probabilities: Array)
     return probabilities
 
 
-@inner
+@kernel_helper
 def _mix_experts(
     ngram_ids: Array, window_counts: Array, window_sizes: Array, alone_probabilities: Array
 ) -> tuple[float, Array, Array]:

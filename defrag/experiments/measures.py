@@ -12,11 +12,11 @@ from typing import NamedTuple
 import numpy as np
 
 from defrag.experiments.results import TokenMetrics
-from defrag.plan.repetition import Duplicates
-from defrag.plan.spans import chunk_starts
-from defrag.support.arrays import Array, offsets_of, ranges
+from defrag.plan.repetition import NearDuplicateFinder
+from defrag.plan.spans import find_chunk_starts
+from defrag.support.arrays import Array, concatenate_ranges, lengths_to_offsets
 from retrievers import Fragments, values
-from retrievers.kernels import inner, kernel, signed
+from retrievers.kernels import kernel, kernel_helper, signed
 
 # Burstiness and diversity are measured on so many chunks. Their means settle long before that.
 _SAMPLED_CHUNKS = 2000
@@ -31,8 +31,8 @@ def measure_repetition(plan: Array, fragments: Fragments) -> TokenMetrics:
 
     The plan must be in training order, and `fragments` holds the tokens of its rows.
     """
-    first_rows = chunk_starts(plan)
-    follows_duplicate = Duplicates(fragments).copies(first_rows)
+    first_rows = find_chunk_starts(plan)
+    follows_duplicate = NearDuplicateFinder(fragments).copies(first_rows)
     duplicate_tokens = plan["length"][follows_duplicate].sum(dtype=np.int64)
 
     chunk_offsets = fragments.offsets[first_rows[: _SAMPLED_CHUNKS + 1]]
@@ -117,7 +117,7 @@ def _compute_fragment_bits(
     return bits
 
 
-@inner
+@kernel_helper
 def _add_span_bits(
     tokens: Array, offsets: Array, frequencies: Array, token_counts: Array, bits: Array
 ) -> None:
@@ -199,7 +199,7 @@ class Labels:
         """
         row_of_id: dict[str | None, int] = {}
         for row, document_id in enumerate(ids):
-            row_of_id.setdefault(values.key(document_id), row)
+            row_of_id.setdefault(values.canonicalize(document_id), row)
         linked_rows = [
             {row_of_id[key] for key in _to_keys(value) if key in row_of_id} for value in links
         ]
@@ -249,7 +249,7 @@ class Labels:
         for the same label in the same scope, such as an attention span.
         """
         counts = np.diff(lists.offsets)[docs]
-        labels = lists.labels[ranges(lists.offsets[docs], counts)]
+        labels = lists.labels[concatenate_ranges(lists.offsets[docs], counts)]
         return scopes.repeat(counts) * self._label_count + labels, docs.repeat(counts)
 
 
@@ -257,12 +257,12 @@ def _number_labels(
     label_sets: Sequence[Set[Hashable]], number_of_label: dict[Hashable, int]
 ) -> _LabelLists:
     """Turn a set of labels for each document into flat arrays of the labels' numbers."""
-    offsets = offsets_of([len(labels) for labels in label_sets])
+    offsets = lengths_to_offsets([len(labels) for labels in label_sets])
     numbers = [number_of_label[label] for labels in label_sets for label in labels]
     return _LabelLists(offsets, np.array(numbers, int))
 
 
 def _to_keys(field_value: object) -> set[str]:
     """Return the non-empty items of a field, which holds one value or a list, as comparable text."""
-    keys = [values.key(item) for item in values.listed(field_value)]
+    keys = [values.canonicalize(item) for item in values.to_list(field_value)]
     return {key for key in keys if key}

@@ -7,12 +7,12 @@ import math
 from itertools import pairwise
 from typing import NamedTuple, cast
 
-from defrag.documents.buffer import OWN_ID, Buffer
+from defrag.documents.buffer import ID_FIELD_NAME, Buffer
 from defrag.experiments.results import Comparison, Estimate
 from defrag.experiments.text import build_comparison_tables, label_packing
 from defrag.experiments.verdict import get_matched_figures, get_ranking_figures
 from defrag.folder.trace import Span
-from defrag.plan.spans import chunk_starts
+from defrag.plan.spans import find_chunk_starts
 from defrag.report.explain import BACKGROUND_TOKENS, ExplainedSpan, explain_spans
 from defrag.report.pages import count_chunks_to_show, render_template
 from defrag.report.text import build_figures_table
@@ -167,7 +167,7 @@ def _explain_first_chunks(
     # The chunks after those that are shown serve as a background for weighing terms.
     plan = plan[plan["chunk"] < max(BACKGROUND_TOKENS // chunk_size, shown_count)]
     spans_by_chunk = []
-    for first, stop in pairwise(chunk_starts(plan)[: shown_count + 1]):
+    for first, stop in pairwise(find_chunk_starts(plan)[: shown_count + 1]):
         spans_by_chunk.append(_convert_to_spans(plan[first:stop], buffer))
     fragments = buffer.fragments(plan["doc"], plan["start"], plan["length"])
     return explain_spans(spans_by_chunk, fragments)
@@ -179,7 +179,7 @@ def _convert_to_spans(plan: Array, buffer: Buffer) -> list[Span]:
     for values in plan.tolist():
         span = dict(zip(plan.dtype.names or (), values, strict=True))
         buffer_row = span["doc"]
-        span["id"] = buffer.metadata[OWN_ID][buffer_row]
+        span["id"] = buffer.metadata[ID_FIELD_NAME][buffer_row]
         span["doc"] = buffer.docs[buffer_row]
         spans.append(cast(Span, span))
     return spans

@@ -9,7 +9,7 @@ from typing import Annotated, Any, NotRequired, TypedDict
 
 import numpy as np
 
-from defrag.folder.report import Context, Shape
+from defrag.folder.report import ContextReport, PackingShape
 from defrag.support.arrays import Array
 
 # A 95% interval of a normal distribution reaches so many standard deviations to either side.
@@ -54,7 +54,7 @@ class NetRelatedness(Relatedness):
     ]
 
 
-class AttentionFigures(Context, Relatedness):
+class AttentionFigures(ContextReport, Relatedness):
     """What tokens see in a packing under one attention mode."""
 
     related_context: Annotated[
@@ -107,7 +107,7 @@ class TokenMetrics(TypedDict):
     ]
 
 
-class ComparedPacking(Shape, TokenMetrics):
+class ComparedPacking(PackingShape, TokenMetrics):
     """All that was measured for one configuration."""
 
     name: Annotated[str, "The name gives the configuration's strategy and retriever."]
@@ -256,8 +256,3 @@ def _widen_interval(mean: float, high: float, seed_means: list[float]) -> Estima
     half_width_over_seeds = get_student_quantile(seed_count) * spread / seed_count**0.5
     half_width = float(np.hypot(high - mean, half_width_over_seeds))
     return {"mean": mean, "low": mean - half_width, "high": mean + half_width, "spread": spread}
-
-
-# TEMPORARY ALIASES
-estimate = estimate_ratio
-student = get_student_quantile

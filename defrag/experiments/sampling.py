@@ -13,11 +13,11 @@ from typing import NamedTuple
 import numpy as np
 
 from defrag.documents.buffer import Buffer
-from defrag.read.inputs import Inputs, find_sources, refuse_unused
-from defrag.read.records import Rows
-from defrag.read.sources import Source, bundled, names_of
-from defrag.support.arrays import Array, random_stream
-from defrag.tokenize.blocks import Tokenizing
+from defrag.read.inputs import Inputs, check_options_apply, find_sources
+from defrag.read.records import RecordBlock
+from defrag.read.sources import Source, bundle_small_files, describe_sources
+from defrag.support.arrays import Array, make_rng
+from defrag.tokenize.blocks import BlockTokenizer
 
 
 class CorpusSample(NamedTuple):
@@ -30,14 +30,14 @@ class CorpusSample(NamedTuple):
 class _Candidates(NamedTuple):
     """The records of one block that may still be in the sample."""
 
-    rows: Rows
+    rows: RecordBlock
     #: Each record's position in the input.
     docs: Array
     #: Each record's sampling key, which is uniform in [0, 1).
     keys: Array
 
 
-def read_sample(inputs: Inputs, tokenizing: Tokenizing, size: int) -> CorpusSample:
+def read_sample(inputs: Inputs, tokenizing: BlockTokenizer, size: int) -> CorpusSample:
     """Draw at most `size` records uniformly from the inputs, and tokenize them.
 
     The user's seed has no effect on the draw, so that runs with several seeds share their documents.
@@ -45,9 +45,11 @@ def read_sample(inputs: Inputs, tokenizing: Tokenizing, size: int) -> CorpusSamp
     settings = tokenizing.settings
     with tempfile.TemporaryDirectory() as scratch:
         sources = find_sources(inputs, tokenizing.tokenizer.reading(settings), Path(scratch))
-        refuse_unused(settings, inputs, sources)
-        blocks, record_count = _draw_records(bundled(sources), size)
-        _, buffer = tokenizing.in_memory([block.rows for block in blocks], names_of(sources))
+        check_options_apply(settings, inputs, sources)
+        blocks, record_count = _draw_records(bundle_small_files(sources), size)
+        _, buffer = tokenizing.in_memory(
+            [block.rows for block in blocks], describe_sources(sources)
+        )
     # The buffer numbers its documents within the sample. They get their numbers in the input back.
     input_positions = np.concatenate([block.docs for block in blocks])
     return CorpusSample(replace(buffer, docs=input_positions[buffer.docs]), record_count)
@@ -55,7 +57,7 @@ def read_sample(inputs: Inputs, tokenizing: Tokenizing, size: int) -> CorpusSamp
 
 def _draw_records(sources: list[Source], size: int) -> tuple[list[_Candidates], int]:
     """Return the `size` records with the lowest random keys, by block, and the count of all records."""
-    rng = random_stream(0, "sample")
+    rng = make_rng(0, "sample")
     reservoir: list[_Candidates] = []
     record_count = 0
     cutoff = 1.0

@@ -19,7 +19,7 @@ from defrag.report.text import (
     shorten_name,
     wrap_paragraphs,
 )
-from defrag.support.errors import printable
+from defrag.support.errors import escape_unprintable
 
 if TYPE_CHECKING:
     from defrag.experiments.results import ComparedPacking, Comparison, ContextGain, Estimate
@@ -62,7 +62,7 @@ def format_comparison(result: "Comparison") -> str:
     seeds = ", ".join(map(str, result["seeds"]))
     sentences.append(f"defrag {result['version']}, seeds {seeds}.")
     # The flags are not wrapped, so that they can be pasted into a shell.
-    sections.append("\n".join([*wrap_paragraphs(sentences), printable(flags_line)]))
+    sections.append("\n".join([*wrap_paragraphs(sentences), escape_unprintable(flags_line)]))
     return "\n\n".join(sections)
 
 
@@ -209,7 +209,7 @@ def _fit_to_terminal(table: Table) -> Table:
     without_names = table._replace(rows=[["", *row[1:]] for row in table.rows])
     used_width = max(map(len, render_table(without_names, NARROW_TERMINAL).split("\n")))
     name_length = max(TERMINAL_WIDTH - used_width, _MIN_NAME_LENGTH)
-    rows = [[shorten_name(printable(row[0]), name_length), *row[1:]] for row in table.rows]
+    rows = [[shorten_name(escape_unprintable(row[0]), name_length), *row[1:]] for row in table.rows]
     return table._replace(rows=rows)
 
 

@@ -18,10 +18,10 @@ from defrag.experiments.results import (
     Estimate,
     Relatedness,
 )
-from defrag.folder.context import short_context_notes
+from defrag.folder.report import describe_short_contexts
 from defrag.options import OPTIONS, Settings
 from defrag.plan.planner import Packer
-from defrag.support.errors import flag_of
+from defrag.support.errors import format_flag
 
 # A forecast counts as a gain only above so many bits a token. Groups in unrelated text earn less.
 _MIN_FORECAST_GAIN = 0.002
@@ -140,7 +140,7 @@ def merge_rounds(sweep: Sweep, results: list[Comparison]) -> tuple[int, Comparis
     headline, *other_lines = results[best]["verdict"]
     lines = [
         f"{headline} That is at {sweep.values[best]}.",
-        f"By {flag_of(sweep.option)}, the winners are {', '.join(winners)}.",
+        f"By {format_flag(sweep.option)}, the winners are {', '.join(winners)}.",
     ]
     if sweep.disables_routing:
         lines.append(_NOTE_ON_DISABLED_ROUTING)
@@ -279,7 +279,7 @@ def _list_caveats(result: Comparison, winner: ComparedPacking) -> list[str]:
                 f"mates prove nothing more. {_describe_evidence(result, packing)}"
             )
     mode = result["default_attention"]
-    lines += short_context_notes([winner["attention"][mode]], result["chunk_size"], mode)
+    lines += describe_short_contexts([winner["attention"][mode]], result["chunk_size"], mode)
     if result["sampled"]:
         lines.append(
             f"These are {result['documents']:,} of {result['records']:,} records. A sample "

@@ -12,7 +12,7 @@ from typing import BinaryIO
 import numpy as np
 
 from defrag.batches.layout import flatten_lengths
-from defrag.batches.order import sorted_batches
+from defrag.batches.order import batch_by_length
 from defrag.exports.part import ExportPart, log_as_warning
 from defrag.support.arrays import IGNORED_LABEL, Array, lengths_to_offsets
 from defrag.support.errors import DefragError
@@ -84,7 +84,7 @@ def write_sorted(part: ExportPart) -> list[str]:
     """Write each example on a row of its own, in shuffled batches of examples of similar length."""
     lengths_by_piece = list(part.map_pieces(_read_example_lengths))
     lengths = np.concatenate(lengths_by_piece)
-    batches = sorted_batches(lengths, part.batch_size, np.random.default_rng(part.seed))
+    batches = batch_by_length(lengths, part.batch_size, np.random.default_rng(part.seed))
     row_of_example = np.argsort(np.concatenate(batches))
     piece_ends = np.cumsum([len(piece_lengths) for piece_lengths in lengths_by_piece])
     rows_by_piece = np.split(row_of_example, piece_ends[:-1])

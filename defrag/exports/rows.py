@@ -20,7 +20,7 @@ import pyarrow.parquet as pq
 
 from defrag.batches.layout import RowLayout, flatten_lengths
 from defrag.batches.masking import Masking
-from defrag.documents.buffer import kept_values
+from defrag.documents.buffer import read_kept_fields
 from defrag.exports.part import ExportPart
 from defrag.folder.manifest import list_source_names
 from defrag.folder.shards import BATCH_TOKENS, Chunks
@@ -109,7 +109,7 @@ def build_rows_table(
         name_column = "source_name" if "source" in field_types else "source"
         columns[name_column] = strings_to_arrow(source_names).cast(pa.string()).take(sources)
         columns["corpus_idx"] = sources
-    for name, values in kept_values(chunks.table).items():
+    for name, values in read_kept_fields(chunks.table).items():
         columns[name] = _split_values(_field_to_arrow(values, field_types[name]), chunks.starts)
     return pa.table(columns)
 
@@ -220,7 +220,3 @@ def _iter_pt_examples(piece: ExportPart) -> Iterator[dict[str, Sequence[int]]]:
             )
         for ids, labels, lengths in zip(layout.tokens, layout.labels(), layout.spans, strict=True):
             yield {"input_ids": ids.tolist(), "labels": labels.tolist(), "fragment_lens": lengths}
-
-
-# TEMPORARY ALIASES
-rows_table = build_rows_table

@@ -18,12 +18,19 @@ from pathlib import Path
 from typing import NamedTuple, TypeVar, cast
 
 from defrag.folder.manifest import MANIFEST, WORK, FolderLayout
-from defrag.folder.output import FAILED, LAYOUT, LOCK, STAGED, job_folder, shard_marker
+from defrag.folder.output import FAILED, LAYOUT, LOCK, STAGED, find_job_folder, locate_shard_marker
 from defrag.folder.reader import FolderFiles, FolderReader, StoredFolder
-from defrag.support.errors import DefragError, bytes_of
-from defrag.support.files import Checksum, Lock, atomic, describe_file, load_value, marks_of
+from defrag.support.errors import DefragError, parse_size
+from defrag.support.files import (
+    Checksum,
+    WriterLock,
+    compute_checksum,
+    load_json,
+    open_atomic,
+    read_file_stamp,
+)
 from defrag.support.stores import Url
-from retrievers.kernels import cache_folder
+from retrievers.kernels import get_cache_folder
 
 T = TypeVar("T")
 
@@ -59,9 +66,9 @@ class CachedFiles(FolderFiles):
     path: Url
 
     def __init__(self, path: Url, checksums: Mapping[str, Checksum]) -> None:
-        super().__init__(path, cache_folder("folders").absolute(), checksums)
+        super().__init__(path, get_cache_folder("folders").absolute(), checksums)
         cache_size = os.environ.get(_CACHE_SIZE_VARIABLE) or _DEFAULT_CACHE_SIZE
-        self._cache_limit = bytes_of(_CACHE_SIZE_VARIABLE, cache_size)
+        self._cache_limit = parse_size(_CACHE_SIZE_VARIABLE, cache_size)
         self._last_shard_read = ""
         self._reads_in_a_row = 0
         self._last_manifest_stamp: object = None
@@ -89,7 +96,7 @@ class CachedFiles(FolderFiles):
             raise FileNotFoundError(errno.ENOENT, "No such file", str(remote_file))
         size = remote_stamp[0]
         self._make_room(size, evict_recent=True)
-        with atomic(self.get_local_path(name), durable=False) as file:
+        with open_atomic(self.get_local_path(name), durable=False) as file:
             remote_file.copy_to(file, size)
 
         checksum = super().compute_checksum(name)
@@ -111,9 +118,9 @@ class CachedFiles(FolderFiles):
         self._local_folder.mkdir(0o700, parents=True, exist_ok=True)
         path = self.get_local_path(name)
         # All ranks and workers of a machine reach a shard together, and only one should fetch it.
-        with Lock(path.with_name(f".{path.name}.lock"), path, waits=True):
-            stamp = marks_of(path)
-            if stamp is not None and describe_file(path) == self.checksums[name]:
+        with WriterLock(path.with_name(f".{path.name}.lock"), path, waits=True):
+            stamp = read_file_stamp(path)
+            if stamp is not None and compute_checksum(path) == self.checksums[name]:
                 self._valid_stamps[name] = stamp
                 return True
             return self.compute_checksum(name) == self.checksums[name]
@@ -190,7 +197,7 @@ class FollowedFolder(FolderReader):
     def __init__(self, path: Path, timeout: float) -> None:
         self.path = path
         self._timeout = timeout
-        self._writer_lock = Lock(path / LOCK, path)
+        self._writer_lock = WriterLock(path / LOCK, path)
         self._has_seen_writer = False
         self._staged_shards: dict[int, FolderFiles] = {}
         self._published: StoredFolder | None = None
@@ -223,7 +230,7 @@ class FollowedFolder(FolderReader):
                 return attempt()
             except FileNotFoundError as error:
                 if has_writer_stopped:
-                    cause = load_value(self.path / WORK / FAILED)
+                    cause = load_json(self.path / WORK / FAILED)
                     outcome = f"failed: {cause}" if cause else "died; run it again to resume"
                     raise DefragError(f"the run that was writing {self.path} {outcome}") from error
                 if time.monotonic() > deadline:
@@ -237,24 +244,24 @@ class FollowedFolder(FolderReader):
         if self._writer_lock.is_held() is not False:
             self._has_seen_writer = True
             return False
-        return self._has_seen_writer or job_folder(self.path) is not None
+        return self._has_seen_writer or find_job_folder(self.path) is not None
 
     def _try_to_read_layout(self) -> tuple[FolderLayout, bool]:
         """Return the layout and whether this is a validation folder, or raise FileNotFoundError."""
-        work_folder = job_folder(self.path)
+        work_folder = find_job_folder(self.path)
         if not work_folder:
             published = self._try_to_open_published()
             return published.layout, published.is_validation
-        layout = load_value(work_folder / LAYOUT)
+        layout = load_json(work_folder / LAYOUT)
         if not layout:
             raise FileNotFoundError
         return cast(FolderLayout, layout), layout.get("is_validation", False)
 
     def _try_to_read_shard(self, shard_number: int, read: Callable[[FolderFiles], T]) -> T:
         """Read a staged or a published shard, or raise FileNotFoundError if it is neither yet."""
-        work_folder = job_folder(self.path)
+        work_folder = find_job_folder(self.path)
         if work_folder and work_folder.name == self.layout["job"]:
-            marker = load_value(shard_marker(work_folder, shard_number))
+            marker = load_json(locate_shard_marker(work_folder, shard_number))
             if not marker:
                 raise FileNotFoundError
             staging_folder = work_folder / STAGED

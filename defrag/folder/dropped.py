@@ -20,7 +20,13 @@ from defrag.folder.manifest import LEFT_OUT, SET_ASIDE
 from defrag.folder.output import WorkFolders
 from defrag.folder.trace import LEFT_OUT_SCHEMA
 from defrag.support.arrays import numbers_to_arrow
-from defrag.support.files import SEAL_BYTES, Checksum, atomic, describe_file, seal
+from defrag.support.files import (
+    CHECKSUM_BYTES,
+    Checksum,
+    compute_checksum,
+    open_atomic,
+    write_with_checksum,
+)
 from defrag.support.workers import Workers
 
 
@@ -78,19 +84,19 @@ def _save_list(
     with pa.ipc.new_stream(sink, LEFT_OUT_SCHEMA) as writer:
         writer.write_table(dropped)
     path = folder / f"left-out-{rows.position}.arrows"
-    seal(path, sink.getvalue())
+    write_with_checksum(path, sink.getvalue())
     return path
 
 
 def _join_lists(parts: list[Path], path: Path) -> Checksum:
     with (
-        atomic(path) as file,
+        open_atomic(path) as file,
         pq.ParquetWriter(file, LEFT_OUT_SCHEMA, compression="zstd") as writer,
     ):
         for part in parts:
-            for batch in pa.ipc.open_stream(part.read_bytes()[:-SEAL_BYTES]):
+            for batch in pa.ipc.open_stream(part.read_bytes()[:-CHECKSUM_BYTES]):
                 writer.write_batch(batch)
-    return describe_file(path)
+    return compute_checksum(path)
 
 
 def write_set_aside(
@@ -99,7 +105,7 @@ def write_set_aside(
     """Write set-aside.jsonl, with a line for each bad record in the blocks at these positions."""
     path = work.staged / SET_ASIDE
     inputs = table.load_inputs()
-    with atomic(path) as file:
+    with open_atomic(path) as file:
         for rows in table.read(positions):
             lines = rows.line
             input_numbers = rows.input
@@ -111,4 +117,4 @@ def write_set_aside(
                 if is_removed(removed, entry["id"], inputs[input_numbers[row]]["fingerprint"]):
                     entry = redact_set_aside_entry(entry)
                 file.write(json.dumps(entry).encode() + b"\n")
-    return describe_file(path)
+    return compute_checksum(path)

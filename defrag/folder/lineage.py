@@ -12,11 +12,19 @@ from typing import Any
 
 from defrag._version import __version__
 from defrag.documents.removals import Removals, merge_removals
-from defrag.folder.manifest import InputEntry, PackRun, Recipe, Split, is_packed, validation_folder
+from defrag.folder.manifest import (
+    InputEntry,
+    JobDescription,
+    PackRun,
+    SplitEntry,
+    is_packed,
+    locate_validation_folder,
+)
 from defrag.folder.reader import StoredFolder
 from defrag.options import Settings
 from defrag.support.errors import DefragError
-from defrag.support.stores import Place, is_same
+from defrag.support.files import is_same_location
+from defrag.support.stores import Location
 
 _SHARE_PATTERN = re.compile(r"(?P<number>\d*\.?\d+(?:e-\d+)?) ?(?P<percent>%?)")
 #: What identifies a run's split: its name, and the number of records in both splits together.
@@ -40,7 +48,7 @@ class ValidationRule:
     #: Whether every input is a validation folder, so that the output is one too.
     holds_out_everything: bool = False
     #: If the run only repacks one split folder, that folder's entry `split`, whose name it keeps.
-    repacked_split: Split | None = None
+    repacked_split: SplitEntry | None = None
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "ValidationRule | None":
@@ -90,7 +98,7 @@ def with_validation_folder(folder: StoredFolder) -> list[StoredFolder]:
     """Return the folder and, if it has held documents out, the validation folder beside it."""
     if not any(_identify_splits(folder.runs)):
         return [folder]
-    path = validation_folder(folder.location)
+    path = locate_validation_folder(folder.location)
     if is_packed(path):
         beside = StoredFolder(path)
         if beside.is_validation:
@@ -106,7 +114,7 @@ def find_own_validation_folder(folder: StoredFolder) -> StoredFolder | None:
     return None
 
 
-def folders_replaced_at(path: Place) -> list[StoredFolder]:
+def folders_replaced_at(path: Location) -> list[StoredFolder]:
     """Return the packed folder that writing to `path` would replace, and its validation folder."""
     if not is_packed(path):
         return []
@@ -148,7 +156,7 @@ def check_removals_are_kept(
     """
     if not replaced:
         return
-    is_in_place = any(is_same(folder.location, replaced[0].location) for folder in inputs)
+    is_in_place = any(is_same_location(folder.location, replaced[0].location) for folder in inputs)
     has_unknown_removals = any(_removed_without_hashes(folder) for folder in replaced)
     forgets_a_removal = merge_removals([removed, collect_removals(replaced)]) != removed
     if forgets_a_removal or (has_unknown_removals and not is_in_place):
@@ -224,29 +232,16 @@ def find_unread_validation(
     return validation
 
 
-def describe_copy_job(folders: Sequence[StoredFolder], arguments: dict[str, Any]) -> Recipe:
+def describe_copy_job(folders: Sequence[StoredFolder], arguments: dict[str, Any]) -> JobDescription:
     """Describe the job of `shuffle` or `remove`, which make a folder from others in one stage."""
     inputs = [
         InputEntry(name=str(folder.path), bytes=0, fingerprint=folder.layout["job"], packed=True)
         for folder in folders
     ]
-    return Recipe(
+    return JobDescription(
         defrag_version=__version__,
         settings=arguments,
         tokenizer=folders[0].layout["tokenizer"],
         inputs=inputs,
         stages=[],
     )
-
-
-# TEMPORARY ALIASES
-are_twins = are_splits_of_one_corpus
-with_validation = with_validation_folder
-twin_of = find_own_validation_folder
-replaced_at = folders_replaced_at
-paired = pair_with_validation
-removals_of = collect_removals
-refuse_forgetting = check_removals_are_kept
-refuse_overlap = check_no_validation_left_over
-refuse_lone_sides = check_both_splits_are_read
-recipe_of_copy = describe_copy_job

@@ -17,12 +17,12 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
+from defrag.documents.ledger import Ledger
 from defrag.documents.removals import Removals
-from defrag.documents.table import Ledger
-from defrag.options import OPTIONS, Name, Settings, StrPath, refuse_unknown
+from defrag.options import OPTIONS, PathString, Settings, StrPath, check_option_name
 from defrag.support.errors import DefragError
 from defrag.support.files import Checksum
-from defrag.support.stores import Place, Url
+from defrag.support.stores import Location, Url
 from retrievers.values import FieldType
 
 if TYPE_CHECKING:
@@ -208,7 +208,7 @@ class Manifest(FolderLayout, PackRun):
 # Reading the manifest
 
 
-def read_manifest(folder: Place) -> Manifest:
+def read_manifest(folder: Location) -> Manifest:
     """Return the folder's manifest, or raise DefragError if it is missing, too new or damaged."""
     path = folder / MANIFEST
     if not path.is_file():
@@ -231,7 +231,7 @@ def read_manifest(folder: Place) -> Manifest:
     return cast(Manifest, manifest)
 
 
-def _check_manifest_content(manifest: dict[str, Any], path: Place) -> None:
+def _check_manifest_content(manifest: dict[str, Any], path: Location) -> None:
     """Raise DefragError if a required key is missing or has an impossible value."""
     for key, expected_type in _REQUIRED_KEYS.items():
         if not isinstance(manifest.get(key), expected_type):
@@ -317,17 +317,17 @@ def is_data_file_name(name: str) -> bool:
     return _SHARD_FILE_PATTERN.fullmatch(name) is not None
 
 
-def list_names(folder: Place) -> list[str]:
+def list_names(folder: Location) -> list[str]:
     """Return the names of all entries in a local or remote folder."""
     return [entry.name for entry in folder.glob("*")]
 
 
-def list_data_files(folder: Place) -> list[Place]:
+def list_data_files(folder: Location) -> list[Location]:
     """Return the files in `folder` that are named like a packed folder's, except the manifest."""
     return [folder / name for name in sorted(list_names(folder)) if is_data_file_name(name)]
 
 
-def is_packed(location: str | Place) -> bool:
+def is_packed(location: str | Location) -> bool:
     """Return whether this looks like a packed folder.
 
     A damaged folder counts too, so that opening it reports the damage.
@@ -341,7 +341,7 @@ def is_packed(location: str | Place) -> bool:
     return any(folder.glob("chunks-0*.npy")) or any(folder.glob("spans-0*.parquet"))
 
 
-def locate_validation_folder(folder: Place) -> Place:
+def locate_validation_folder(folder: Location) -> Location:
     """Return where the validation folder of `folder` is or would be: at FOLDER-valid.
 
     If `folder` is a symbolic link, and only its target has a validation folder, return that one.
@@ -370,7 +370,7 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
     arguments = _resolve_paths(arguments, base_folder=os.path.dirname(path))
     if "inputs" in arguments:
         # `pack` would take a list of plain strings for the texts of documents.
-        arguments["inputs"] = [Name(name) for name in arguments["inputs"]]
+        arguments["inputs"] = [PathString(name) for name in arguments["inputs"]]
     return arguments
 
 
@@ -423,7 +423,7 @@ def _parse_recipe(text: str) -> dict[str, Any]:
         arguments["inputs"] = [arguments["inputs"]]
 
     for name, value in arguments.items():
-        refuse_unknown(name, {*OPTIONS, *_RECIPE_ARGUMENTS})
+        check_option_name(name, {*OPTIONS, *_RECIPE_ARGUMENTS})
         expected_type = _RECIPE_ARGUMENTS.get(name)
         if expected_type is not None and type(value) is not expected_type:
             raise DefragError(f"{name} must be of type {expected_type.__name__}, not {value!r}")
@@ -476,20 +476,3 @@ def _resolve_path(argument: str, value: object, base_folder: str, *, is_always_l
         # The value is a pattern, but the base folder's name must not be read as one.
         return os.path.join(glob.escape(base_folder), os.path.expanduser(text))
     return path
-
-
-# TEMPORARY ALIASES
-Chat = ChatIdentity
-Recipe = JobDescription
-Layout = FolderLayout
-Split = SplitEntry
-record_count = count_records
-shard_count = count_shards
-source_names = list_source_names
-validation_folder = locate_validation_folder
-shard_file = shard_file_name
-shard_files = list_required_shard_files
-is_our_name = is_data_file_name
-our_files = list_data_files
-names_in = list_names
-recipe_of_run = build_recipe

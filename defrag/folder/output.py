@@ -632,9 +632,3 @@ def _ends_in_checksum(path: Path) -> bool:
 
 def _find_damaged(paths: list[Path]) -> list[Path]:
     return [path for path in paths if not has_valid_checksum(path)]
-
-
-# TEMPORARY ALIASES
-output_folder = open_output
-job_folder = find_job_folder
-shard_marker = locate_shard_marker

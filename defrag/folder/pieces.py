@@ -4,16 +4,16 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.fetch import TARGETS, TOKENS, SpanTokens
-from defrag.folder.reader import Shards
-from defrag.support.arrays import Array, arrow_to_numpy, rows_by_value
+from defrag.folder.reader import FolderReader
+from defrag.support.arrays import Array, arrow_to_numpy, group_rows_by_value
 
 
 def copy_from_folder(
-    tokens: SpanTokens, folder: Shards, spans: Array, chunks: Array, offsets: Array
+    tokens: SpanTokens, folder: FolderReader, spans: Array, chunks: Array, offsets: Array
 ) -> None:
     """Fill in the `spans` of `tokens`, which lie at these `offsets` of a folder's `chunks`."""
     shards, rows = np.divmod(chunks, folder.layout["chunks_per_shard"])
-    for shard, indices in rows_by_value(shards):
+    for shard, indices in group_rows_by_value(shards):
         starts = rows[indices] * folder.chunk_size + offsets[indices]
         tokens.copy(TOKENS, spans[indices], folder.rows(shard, "chunks").ravel(), starts)
         target_bits = folder.rows(shard, "targets")
@@ -25,19 +25,9 @@ def copy_from_folder(
             tokens.copy(TARGETS, spans[indices], targets, starts)
 
 
-def with_tokens(spans: pa.Table, folder: Shards, chunks: Array) -> pa.Table:
+def with_tokens(spans: pa.Table, folder: FolderReader, chunks: Array) -> pa.Table:
     """Return spans that lie in these `chunks` of a folder, with their tokens as a column."""
     layout = folder.layout
     tokens = SpanTokens(arrow_to_numpy(spans["length"]), layout["dtype"], layout["has_targets"])
     copy_from_folder(tokens, folder, np.arange(len(spans)), chunks, arrow_to_numpy(spans["offset"]))
     return tokens.append_to(spans)
-
-
-# TEMPORARY ALIASES
-from defrag.documents.fetch import TARGETS as TARGETS  # noqa
-from defrag.documents.fetch import TOKENS as TOKENS  # noqa
-from defrag.documents.fetch import take_spans as taken  # noqa
-from defrag.folder.write import assemble_shard as assembled_shard  # noqa
-
-
-__all__ = ["TARGETS", "TOKENS", "taken", "assembled_shard"]  # noqa

@@ -25,7 +25,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
-from defrag.documents.buffer import KEPT, TIE, Field
+from defrag.documents.buffer import CONSTRAINT, KEPT, Field
 from defrag.folder.manifest import (
     MANIFEST,
     FolderLayout,
@@ -52,8 +52,8 @@ from defrag.folder.shards import (
 )
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError
-from defrag.support.files import Checksum, describe_file, digest_of, marks_of
-from defrag.support.stores import Place, Url
+from defrag.support.files import Checksum, compute_checksum, compute_digest, read_file_stamp
+from defrag.support.stores import Location, Url
 
 T = TypeVar("T")
 
@@ -78,7 +78,7 @@ class FolderReader(ABC):
 
     is_validation = False
 
-    def __init__(self, path: Place, layout: FolderLayout) -> None:
+    def __init__(self, path: Location, layout: FolderLayout) -> None:
         self.path = path
         self.location = path.absolute()
         self.layout = layout
@@ -190,7 +190,7 @@ class StoredFolder(FolderReader):
         held_out: For each run, whether it made a validation split, or None if it made no split.
     """
 
-    def __init__(self, path: Place) -> None:
+    def __init__(self, path: Location) -> None:
         self._files = _open_files(path)
         # This is taken before the manifest is read, so that no change in between goes unnoticed.
         self._manifest_stamp = self._files.get_manifest_stamp()
@@ -216,18 +216,18 @@ class StoredFolder(FolderReader):
 
     @cached_property
     def _files_digest(self) -> str:
-        return digest_of(self.manifest["files"])
+        return compute_digest(self.manifest["files"])
 
     @cached_property
     def _manifest_digest(self) -> str:
-        return digest_of(self.manifest)
+        return compute_digest(self.manifest)
 
     @property
     def fields(self) -> list[Field]:
         """The record fields that the spans hold: kept fields, then those of grouping constraints."""
         kept_fields = [Field(KEPT, name) for name in self.manifest.get("fields", ())]
         constraint_names = {name for run in self.runs for name in run.get("ties", {}).values()}
-        return kept_fields + [Field(TIE, name) for name in sorted(constraint_names)]
+        return kept_fields + [Field(CONSTRAINT, name) for name in sorted(constraint_names)]
 
     @property
     def origins(self) -> list[InputEntry]:
@@ -349,7 +349,9 @@ class FolderFiles:
         checksums: The expected size and checksum of each file, by name.
     """
 
-    def __init__(self, path: Place, local_folder: Path, checksums: Mapping[str, Checksum]) -> None:
+    def __init__(
+        self, path: Location, local_folder: Path, checksums: Mapping[str, Checksum]
+    ) -> None:
         self.path = path
         self.checksums = checksums
         self._local_folder = local_folder
@@ -366,7 +368,7 @@ class FolderFiles:
         The file is read for its checksum only the first time, and again whenever it has changed.
         """
         path = self.get_local_path(name)
-        stamp = marks_of(path)
+        stamp = read_file_stamp(path)
         is_known_valid = stamp is not None and stamp == self._valid_stamps.get(name)
         if not is_known_valid and not self._validate(name):
             raise self.make_damage_error(name, "its checksum differs")
@@ -375,8 +377,8 @@ class FolderFiles:
     def compute_checksum(self, name: str) -> Checksum:
         """Read a whole file, and return its size and checksum. Remember it if it is valid."""
         path = self.get_local_path(name)
-        stamp = marks_of(path)
-        checksum = describe_file(path)
+        stamp = read_file_stamp(path)
+        checksum = compute_checksum(path)
         if checksum == self.checksums[name] and stamp is not None:
             self._valid_stamps[name] = stamp
         return checksum
@@ -395,7 +397,7 @@ class FolderFiles:
 
         `allow_stale` permits a recent answer. It matters only where asking is slow, as in a store.
         """
-        return marks_of(self._local_folder / MANIFEST)
+        return read_file_stamp(self._local_folder / MANIFEST)
 
     def check_complete(self, layout: FolderLayout) -> None:
         """Raise DefragError unless the right shards are listed, and the files have their sizes.
@@ -433,7 +435,7 @@ class FolderFiles:
         """Return the size of each expected file that exists."""
         sizes = {}
         for name in self.checksums:
-            stamp = marks_of(self.get_local_path(name))
+            stamp = read_file_stamp(self.get_local_path(name))
             if stamp is not None:
                 sizes[name] = stamp[0]
         return sizes
@@ -445,7 +447,7 @@ class FolderFiles:
             return file.read(size)
 
 
-def _open_files(path: Place) -> FolderFiles:
+def _open_files(path: Location) -> FolderFiles:
     """Return access to a folder's files. The caller sets their checksums from the manifest."""
     if isinstance(path, Url):
         from defrag.folder.caching import CachedFiles  # which builds on this module
@@ -521,7 +523,7 @@ class _UnavailableFolder:
 
 
 def _reopen_folder(
-    path: Place, location: Place, files_digest: str, manifest_digest: str
+    path: Location, location: Location, files_digest: str, manifest_digest: str
 ) -> StoredFolder | _UnavailableFolder:
     """Unpickle a StoredFolder."""
     try:
@@ -532,7 +534,7 @@ def _reopen_folder(
 
 @lru_cache(maxsize=64)
 def _open_once_per_process(
-    path: Place, location: Place, files_digest: str, manifest_digest: str
+    path: Location, location: Location, files_digest: str, manifest_digest: str
 ) -> StoredFolder:
     """Open the folder at `location`, and check that it still has the files that the sender saw.
 
@@ -547,7 +549,7 @@ def _open_once_per_process(
     return folder
 
 
-def _make_replaced_error(path: Place) -> DefragError:
+def _make_replaced_error(path: Location) -> DefragError:
     problem = f"{path} was replaced or removed while it was being read"
     return DefragError(f"{problem}; after `remove`, a loader goes on from its state")
 
@@ -608,9 +610,3 @@ def _check_shared_inputs_are_split(folders: list[StoredFolder]) -> None:
             if split_folder is not None:
                 problem = f"{split_folder.path} holds out a part of {entry['name']}"
                 raise DefragError(f"{problem}, and {folder.path} has it all: split both alike")
-
-
-# TEMPORARY ALIASES
-Shards = FolderReader
-refuse_unlike = check_blendable
-refuse_mixed_sides = check_splits_not_mixed

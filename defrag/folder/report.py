@@ -12,14 +12,20 @@ from typing import Annotated, NotRequired, TypedDict
 
 import numpy as np
 
-from defrag.documents.table import Ledger
+from defrag.documents.ledger import Ledger
 from defrag.folder.manifest import Manifest, count_shards, shard_file_name
 from defrag.folder.shards import default_attention, mark_attention_starts, read_spans
 from defrag.options import ATTENTION
 from defrag.plan.planner import Packer
-from defrag.plan.repetition import BoilerplateReport, boilerplate_report
+from defrag.plan.repetition import BoilerplateReport, report_boilerplate
 from defrag.plan.retrieval import describe_retriever
-from defrag.plan.spans import CHUNKS_WITH, THRESHOLD, UNBOUNDED_CHUNKS, Tally, histogram
+from defrag.plan.spans import (
+    CHUNK_FRAGMENTS_PREFIX,
+    THRESHOLD_PREFIX,
+    UNBOUNDED_CHUNKS,
+    Tally,
+    read_histogram,
+)
 from defrag.support.arrays import Array, arrow_to_numpy
 from defrag.support.workers import Workers
 
@@ -261,7 +267,7 @@ def build_report(packer: Packer, packed: Tally, random: Tally, has_targets: bool
         "packed": figures,
         "random": random_figures,
         "threshold": _summarize_thresholds(packed),
-        "boilerplate": boilerplate_report(packed),
+        "boilerplate": report_boilerplate(packed),
         "links": _summarize_links(packed) if packer.tying.link_field else None,
         "sets": _summarize_sets(packed) if packer.tying.keep_together else None,
         "max_spans": max_spans,
@@ -294,7 +300,7 @@ def compute_figures(
 
 def compute_shape(counts: Mapping[str, int], chunk_size: int) -> PackingShape:
     """Compute a packing's fill, padding and cuts from its tally."""
-    fragment_counts, chunks_with_count = histogram(counts, CHUNKS_WITH)
+    fragment_counts, chunks_with_count = read_histogram(counts, CHUNK_FRAGMENTS_PREFIX)
     capacity = counts["chunks"] * chunk_size
     return {
         "chunks": counts["chunks"],
@@ -339,7 +345,7 @@ def _describe_missed_fill(packer: Packer, *, has_targets: bool) -> str:
 
 def _summarize_thresholds(counts: Tally) -> ThresholdReport | None:
     """Return the range of the relatedness thresholds, or None if no threshold was used."""
-    thresholds, fragment_counts = histogram(counts, THRESHOLD)
+    thresholds, fragment_counts = read_histogram(counts, THRESHOLD_PREFIX)
     if len(thresholds) == 0:
         return None
     return {
@@ -484,14 +490,3 @@ def _summarize_histograms(histograms: _LengthHistograms, chunk_size: int) -> lis
             )
         )
     return contexts
-
-
-# TEMPORARY ALIASES
-Drawn = MixValueReport
-Found = ContaminationMatch
-Shape = PackingShape
-Context = ContextReport
-HeldOut = ValidationReport
-most_fragments = get_max_fragments
-report_of = build_report
-shape = compute_shape

@@ -27,21 +27,21 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from defrag.documents.buffer import CONTENT_HASH, KEPT_PREFIX, span_digests
+from defrag.documents.buffer import CONTENT_HASH, KEPT_PREFIX, hash_spans
 from defrag.folder.manifest import FolderLayout, list_required_shard_files, shard_file_name
 from defrag.options import Attention
-from defrag.plan.spans import SPAN_DTYPE, spans
+from defrag.plan.spans import SPAN_DTYPE, make_spans
 from defrag.support.arrays import (
     ARROW_TEXT,
     Array,
     arrow_to_numpy,
-    changes,
+    concatenate_ranges,
+    lengths_to_offsets,
+    mark_run_starts,
     numbers_to_arrow,
-    offsets_of,
-    ranges,
 )
 from defrag.support.errors import DefragError
-from defrag.support.files import Checksum, atomic, describe_file, load_array
+from defrag.support.files import Checksum, compute_checksum, load_array, open_atomic
 from retrievers import values
 from retrievers.kernels import read_only
 
@@ -119,7 +119,7 @@ class Chunk:
         for column in self._owner.column_names:
             if column.startswith(KEPT_PREFIX):
                 json_texts = self._owner.get_chunk_values(column, self._row)
-                kept_fields[column.removeprefix(KEPT_PREFIX)] = values.restored(json_texts)
+                kept_fields[column.removeprefix(KEPT_PREFIX)] = values.decode_values(json_texts)
         return kept_fields
 
 
@@ -161,13 +161,13 @@ class Chunks:
     def take(self, rows: Array) -> "Chunks":
         """Return a copy of the chunks in these rows, with their spans."""
         span_counts = self.starts[rows + 1] - self.starts[rows]
-        span_rows = ranges(self.starts[rows], span_counts)
+        span_rows = concatenate_ranges(self.starts[rows], span_counts)
         target_bits = None if self.target_bits is None else self.target_bits[rows]
         return Chunks(
             tokens=self.tokens[rows],
             target_bits=target_bits,
             table=self.table.take(numbers_to_arrow(span_rows)),
-            starts=offsets_of(span_counts),
+            starts=lengths_to_offsets(span_counts),
             numbers=self.numbers[rows],
         )
 
@@ -202,7 +202,7 @@ class Chunks:
     def plan(self) -> Array:
         """Return the spans as a plan. A column that the table lacks, as in older folders, is 0."""
         names = set(SPAN_DTYPE.names or ()) & set(self.column_names)
-        return spans(**{name: self.column(name) for name in names})
+        return make_spans(**{name: self.column(name) for name in names})
 
     def targets(self, rows: int | slice = slice(None)) -> Array | None:
         """Return a boolean for each token that says if it is trained on, or None for plain text."""
@@ -222,7 +222,7 @@ class Chunks:
     @_cached_property
     def loads(self) -> Array:
         """The number of tokens in each chunk that are not padding."""
-        tokens_before_span = offsets_of(self.column("length"))
+        tokens_before_span = lengths_to_offsets(self.column("length"))
         return np.diff(tokens_before_span[self.starts])
 
     @_cached_property
@@ -242,7 +242,7 @@ class Chunks:
         # The kernel is compiled for contiguous, writable arrays.
         starts_in_document = self.spans["start"].copy()
         lengths = self.spans["length"].copy()
-        return span_digests(
+        return hash_spans(
             self.tokens.ravel(), flat_targets, flat_positions, starts_in_document, lengths
         )
 
@@ -335,8 +335,8 @@ def mark_attention_starts(chunks: Array, groups: Array, attention: str) -> Array
     if attention == "document":
         return np.ones(len(groups), bool)
     if attention == "group":
-        return changes(chunks, groups)
-    return changes(chunks)
+        return mark_run_starts(chunks, groups)
+    return mark_run_starts(chunks)
 
 
 # Writing a shard
@@ -385,30 +385,30 @@ def write_shard(folder: Path, shard_number: int, chunks: Chunks) -> dict[str, Ch
     _write_parquet(folder / shard_file_name("spans", shard_number), span_table)
 
     required_files = list_required_shard_files(shard_number, chunks.target_bits is not None)
-    checksums = {name: describe_file(folder / name) for name in required_files}
+    checksums = {name: compute_checksum(folder / name) for name in required_files}
 
     index_name = shard_file_name("index", shard_number)
     _write_index(folder / index_name, chunks, list(checksums.values()))
-    checksums[index_name] = describe_file(folder / index_name)
+    checksums[index_name] = compute_checksum(folder / index_name)
 
     if has_hashes:
         hashes_name = shard_file_name("hashes", shard_number)
         hash_table = pa.table({"doc": chunks.table["doc"], "hash": chunks.table[CONTENT_HASH]})
         _write_parquet(folder / hashes_name, hash_table)
-        checksums[hashes_name] = describe_file(folder / hashes_name)
+        checksums[hashes_name] = compute_checksum(folder / hashes_name)
     return checksums
 
 
 def _write_rows(path: Path, rows: Array) -> None:
     """Write a .npy file. np.save is avoided, since it hides a full disk behind a count of bytes."""
-    with atomic(path) as file:
+    with open_atomic(path) as file:
         header = np.lib.format.header_data_from_array_1_0(rows)
         np.lib.format.write_array_header_1_0(file, header)
         file.write(rows.data)
 
 
 def _write_parquet(path: Path, table: pa.Table) -> None:
-    with atomic(path) as file:
+    with open_atomic(path) as file:
         pq.write_table(table, file, compression="zstd", use_dictionary=False)
 
 
@@ -424,7 +424,7 @@ def _write_index(path: Path, chunks: Chunks, file_checksums: list[Checksum]) -> 
 
     records = []
     record_offset = INDEX_ENTRY.size * len(chunks)
-    with atomic(path) as file:
+    with open_atomic(path) as file:
         for row, (first, stop) in enumerate(pairwise(chunks.starts.tolist())):
             record = orjson.dumps({name: column[first:stop] for name, column in columns.items()})
             chunk_rows = [array[row] for array in arrays]
@@ -514,7 +514,3 @@ def read_spans(path: Path, columns: list[str] | None = None) -> pa.Table:
             return pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
         except (pa.ArrowException, OSError) as error:
             raise DefragError(f"{path} is damaged ({error})") from error
-
-
-# TEMPORARY ALIASES
-span_table = build_span_table

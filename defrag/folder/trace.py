@@ -13,7 +13,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from defrag.documents.buffer import kept_values
+from defrag.documents.buffer import read_kept_fields
 from defrag.folder.manifest import (
     LEFT_OUT,
     Manifest,
@@ -26,7 +26,7 @@ from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import HASH_TYPE, read_spans
 from defrag.support.arrays import Array, numbers_to_arrow
 from defrag.support.errors import DefragError, log
-from defrag.support.files import atomic
+from defrag.support.files import open_atomic
 
 #: The columns of left-out.parquet. Files of older releases lack the content hash.
 LEFT_OUT_SCHEMA = pa.schema(
@@ -162,7 +162,7 @@ def _report_unknown_documents(
 
 def _convert_to_spans(table: pa.Table, manifest: Manifest) -> list[Span]:
     """Convert rows of a spans file to what users see, with names for inputs and sources."""
-    kept_fields = kept_values(table)
+    kept_fields = read_kept_fields(table)
     source_names = list_source_names(manifest)
     # Columns such as "field:url" and "tie:repo" hold JSON text, and are not shown as they are.
     plain_columns = [name for name in table.column_names if ":" not in name]
@@ -224,7 +224,7 @@ def purge_left_out(
     """
     purged_rows = []
     with (
-        atomic(destination) as file,
+        open_atomic(destination) as file,
         pq.ParquetWriter(file, LEFT_OUT_SCHEMA, compression="zstd") as writer,
     ):
         for batch in read_left_out_batches(folder):
@@ -237,9 +237,3 @@ def purge_left_out(
             # A column that the old file lacks is filled with nulls.
             writer.write_table(pa.Table.from_pylist(rows, LEFT_OUT_SCHEMA))
     return purged_rows
-
-
-# TEMPORARY ALIASES
-chunk_spans = trace_chunk
-left_out_batches = read_left_out_batches
-why = describe_drop_reason

@@ -37,7 +37,7 @@ from defrag.support.files import (
 )
 from defrag.support.stores import Location, Url
 from defrag.support.workers import Workers
-from retrievers.kernels import cache_folder
+from retrievers.kernels import get_cache_folder
 
 #: The folder of receipts, within an output's local work.
 RECEIPTS = "receipts"
@@ -60,7 +60,7 @@ def choose_work_folder(output: Url, work: StrPath | None, *, is_prefix: bool = F
     probe.write_bytes(b"")
     probe.unlink()
 
-    parent = cache_folder("work") if work is None else parse_local_output(work)
+    parent = get_cache_folder("work") if work is None else parse_local_output(work)
     return parent / compute_digest(str(output))
 
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import CONTENT_HASH, KEPT, SOURCE, TIE, Field
+from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, KEPT, SOURCE, Field
 from defrag.documents.fetch import (
     DESTINATION,
     TARGETS,
@@ -25,24 +25,30 @@ from defrag.documents.fetch import (
     shuffle_tokens,
 )
 from defrag.documents.table import Block, DocumentTable, Split, TokenStore
-from defrag.folder.manifest import Layout, TokenizerIdentity, shard_count
-from defrag.folder.output import LAYOUT, WorkFolders, shard_marker
-from defrag.folder.shards import BATCH_TOKENS, Chunks, chunks_per_shard, span_table, write_shard
+from defrag.folder.manifest import FolderLayout, TokenizerIdentity, count_shards
+from defrag.folder.output import LAYOUT, WorkFolders, locate_shard_marker
+from defrag.folder.shards import (
+    BATCH_TOKENS,
+    Chunks,
+    build_span_table,
+    chunks_per_shard,
+    write_shard,
+)
 from defrag.plan.routing import Routing
-from defrag.plan.spans import SPAN_DTYPE, Tally, chunk_starts, tally, total
+from defrag.plan.spans import SPAN_DTYPE, Tally, find_chunk_starts, sum_tallies, tally_plan
 from defrag.plan.stage import Plans
 from defrag.support.arrays import (
     Array,
     arrow_to_numpy,
     as_one_array,
+    lengths_to_offsets,
     numbers_to_arrow,
-    offsets_of,
-    shuffled,
+    permute_positions,
     strings_to_arrow,
 )
 from defrag.support.errors import DefragError
-from defrag.support.external_shuffle import Pile, loads
-from defrag.support.files import Checksum, are_whole, load_array, load_value, save_value
+from defrag.support.external_shuffle import Partition, split_for_scatter
+from defrag.support.files import Checksum, files_match_checksums, load_array, load_json, save_json
 from defrag.support.workers import Workers
 from retrievers import values
 from retrievers.kernels import copy_spans
@@ -90,10 +96,13 @@ class ChunkFormat:
         for field in self.fields:
             if field.use == KEPT:
                 columns[field.column] = block.table[field.column].take(every_span)
-            elif field.use == TIE:
+            elif field.use == CONSTRAINT:
                 columns[field.column] = block.table[field.column].take(first_spans_only)
         if self.within:
-            keys = [values.key(value) for value in block.values(Field(TIE, self.within), rows)]
+            keys = [
+                values.canonicalize(value)
+                for value in block.values(Field(CONSTRAINT, self.within), rows)
+            ]
             columns["within"] = strings_to_arrow([str(key) for key in keys])
         if self.blend_sources:
             number_of = {name: number for number, name in enumerate(self.blend_sources)}
@@ -112,7 +121,7 @@ class ShardSummary(TypedDict):
 class WrittenShards(NamedTuple):
     """The result of the write stage."""
 
-    layout: Layout
+    layout: FolderLayout
     #: The checksum of every file of every shard, by its name.
     files: dict[str, Checksum]
     #: Counts over the spans as they were written, for the ledger and the report.
@@ -121,7 +130,7 @@ class WrittenShards(NamedTuple):
 
 def lay_out_folder(
     plans: Plans, routing: Routing, chunk_format: ChunkFormat, has_targets: bool, job_name: str
-) -> Layout:
+) -> FolderLayout:
     """Return the shape of the folder that will hold these plans: all that a reader of chunks needs."""
     chunk_size = chunk_format.chunk_size
     chunks = sum(summary["chunks"] for summary in plans.summaries)
@@ -156,9 +165,9 @@ def write(
             "and --drop-last drops them"
         )
     # With this file, a trainer can begin to read shards while the others are still being written.
-    save_value(work.shards / LAYOUT, {**layout, "is_validation": split is Split.VALIDATION})
+    save_json(work.shards / LAYOUT, {**layout, "is_validation": split is Split.VALIDATION})
 
-    shards = range(shard_count(layout))
+    shards = range(count_shards(layout))
     summaries = _find_finished_shards(work, shards, workers)
     missing = [shard for shard in shards if shard not in summaries]
     if missing:
@@ -179,16 +188,18 @@ def write(
     for shard in shards:
         files_by_name.update(summaries[shard]["files"])
     return WrittenShards(
-        layout, files_by_name, total(summaries[shard]["counts"] for shard in shards)
+        layout, files_by_name, sum_tallies(summaries[shard]["counts"] for shard in shards)
     )
 
 
-def gather_shard(work: WorkFolders, layout: Layout, shard: int, partition: Pile) -> ShardSummary:
+def gather_shard(
+    work: WorkFolders, layout: FolderLayout, shard: int, partition: Partition
+) -> ShardSummary:
     """Write one shard from the spans in its partition, and then mark it as finished."""
     chunks = assemble_shard(partition.table(), layout, shard)
     files = write_shard(work.staged, shard, chunks)
-    summary = ShardSummary(files=files, counts=tally(chunks.plan(), layout["chunk_size"]))
-    save_value(shard_marker(work.shards, shard), summary)
+    summary = ShardSummary(files=files, counts=tally_plan(chunks.plan(), layout["chunk_size"]))
+    save_json(locate_shard_marker(work.shards, shard), summary)
     return summary
 
 
@@ -196,25 +207,29 @@ def _find_finished_shards(
     work: WorkFolders, shards: range, workers: Workers
 ) -> dict[int, ShardSummary]:
     """Return the summaries of the shards that an earlier run wrote and that are still intact."""
-    marked = [shard for shard in shards if shard_marker(work.shards, shard).exists()]
+    marked = [shard for shard in shards if locate_shard_marker(work.shards, shard).exists()]
     tasks = [(work, shard) for shard in marked]
     summaries = workers.run("checking", _load_if_intact, tasks, unit="shard")
     return {shard: summary for shard, summary in zip(marked, summaries, strict=True) if summary}
 
 
 def _load_if_intact(work: WorkFolders, shard: int) -> ShardSummary | None:
-    summary: ShardSummary | None = load_value(shard_marker(work.shards, shard))
-    if summary and are_whole(work.staged, summary["files"]):
+    summary: ShardSummary | None = load_json(locate_shard_marker(work.shards, shard))
+    if summary and files_match_checksums(work.staged, summary["files"]):
         return summary
     return None
 
 
-def _request_spans(plans: Plans, layout: Layout, seed: int, workers: Workers) -> list[partial[Any]]:
+def _request_spans(
+    plans: Plans, layout: FolderLayout, seed: int, workers: Workers
+) -> list[partial[Any]]:
     """Return functions that each give the read requests of a run of plans."""
-    first_chunks = offsets_of([summary["chunks"] for summary in plans.summaries])
+    first_chunks = lengths_to_offsets([summary["chunks"] for summary in plans.summaries])
     span_counts = np.array([summary["spans"] for summary in plans.summaries])
     parts = []
-    for run in loads(span_counts * SPAN_DTYPE.itemsize * _REQUEST_OVERHEAD, workers.count):
+    for run in split_for_scatter(
+        span_counts * SPAN_DTYPE.itemsize * _REQUEST_OVERHEAD, workers.count
+    ):
         paths = plans.paths[run.start : run.stop]
         chunk_edges = first_chunks[run.start : run.stop + 1]
         parts.append(partial(_load_shuffled_spans, paths, chunk_edges, layout, seed))
@@ -222,7 +237,7 @@ def _request_spans(plans: Plans, layout: Layout, seed: int, workers: Workers) ->
 
 
 def _load_shuffled_spans(
-    paths: list[Path], chunk_edges: Array, layout: Layout, seed: int
+    paths: list[Path], chunk_edges: Array, layout: FolderLayout, seed: int
 ) -> pa.Table:
     """Return the spans of these plans, each with its chunk and its shard after the shuffle.
 
@@ -232,12 +247,12 @@ def _load_shuffled_spans(
     for path, (first_chunk, stop_chunk) in zip(paths, pairwise(chunk_edges), strict=True):
         plan = np.array(load_array(path))
         chunks = np.arange(first_chunk, stop_chunk)
-        shuffled_chunks = shuffled(chunks, layout["chunks"], seed, undone=True)
+        shuffled_chunks = permute_positions(chunks, layout["chunks"], seed, undone=True)
         plan["chunk"] = shuffled_chunks[plan["chunk"]]
         plans.append(plan)
     spans = np.concatenate(plans)
     shards = spans["chunk"] // layout["chunks_per_shard"]
-    return span_table(spans, **{DESTINATION: numbers_to_arrow(shards)})
+    return build_span_table(spans, **{DESTINATION: numbers_to_arrow(shards)})
 
 
 def _describe_with_hashes(
@@ -251,7 +266,9 @@ def _describe_with_hashes(
 
 def gather_chunks(store: TokenStore, spans: Array, chunk_format: ChunkFormat) -> Chunks:
     """Build the chunks that a part of a plan describes, from a token store in memory."""
-    fetched = fetch_spans(store, span_table(spans), chunk_format.dtype, chunk_format.describe_spans)
+    fetched = fetch_spans(
+        store, build_span_table(spans), chunk_format.dtype, chunk_format.describe_spans
+    )
     numbers = np.unique(spans["chunk"])
     return assemble_chunks(fetched, numbers, chunk_format.chunk_size, chunk_format.pad_id)
 
@@ -261,12 +278,12 @@ def gather_in_batches(
 ) -> Iterator[Chunks]:
     """Yield a plan's chunks from `first_chunk` on, a few megabytes at a time."""
     chunks_per_batch = max(1, BATCH_TOKENS // chunk_format.chunk_size)
-    first_spans = chunk_starts(plan)[first_chunk:-1:chunks_per_batch]
+    first_spans = find_chunk_starts(plan)[first_chunk:-1:chunks_per_batch]
     for start, stop in pairwise([*first_spans, len(plan)]):
         yield gather_chunks(store, plan[start:stop], chunk_format)
 
 
-def assemble_shard(spans: pa.Table, layout: Layout, shard: int) -> Chunks:
+def assemble_shard(spans: pa.Table, layout: FolderLayout, shard: int) -> Chunks:
     """Build all chunks of a shard from its spans, which carry their tokens."""
     first_chunk = shard * layout["chunks_per_shard"]
     stop_chunk = min(first_chunk + layout["chunks_per_shard"], layout["chunks"])

@@ -20,7 +20,7 @@ import numpy as np
 from defrag.plan.best_fit import Slots
 from defrag.plan.retrieval import Graph
 from defrag.support.arrays import Array
-from retrievers.kernels import kernel, root_of, signed, step
+from retrievers.kernels import find_root, kernel, no_alloc_helper, signed
 
 _MERGE_NEIGHBOURS = 4  # that the first assignment merges along; weaker ones chain unrelated nodes
 
@@ -207,14 +207,14 @@ def _merge_along_edges(
     loads = sizes.astype(np.int64)
     clusters = len(sizes)
     for edge in range(len(sources)):
-        root = root_of(parent, sources[edge])
-        other = root_of(parent, signed(targets[edge]))
+        root = find_root(parent, sources[edge])
+        other = find_root(parent, signed(targets[edge]))
         if root != other and loads[root] + loads[other] <= capacity and clusters > min_clusters:
             parent[other] = root
             loads[root] += loads[other]
             clusters -= 1
     for node in range(len(parent)):
-        parent[node] = root_of(parent, node)
+        parent[node] = find_root(parent, node)
     return parent
 
 
@@ -272,7 +272,7 @@ def run_sweeps(
             _end_visit(problem, state, home)
 
 
-@step
+@no_alloc_helper
 def _choose_move(
     problem: AnnealingProblem,
     state: AnnealingState,
@@ -314,7 +314,7 @@ def _choose_move(
     return best, random_bits
 
 
-@step
+@no_alloc_helper
 def _try_chunk(
     problem: AnnealingProblem,
     state: AnnealingState,
@@ -352,7 +352,7 @@ def _try_chunk(
     return best
 
 
-@step
+@no_alloc_helper
 def _xorshift(bits: np.uint64) -> np.uint64:
     """Return the next state of a xorshift64 random number generator."""
     bits ^= bits << np.uint64(13)
@@ -360,7 +360,7 @@ def _xorshift(bits: np.uint64) -> np.uint64:
     return bits ^ (bits << np.uint64(17))
 
 
-@step
+@no_alloc_helper
 def _propose_near_neighbour(
     state: AnnealingState, contact_count: int, attempt: int, draw: int
 ) -> Any:
@@ -377,7 +377,7 @@ def _propose_near_neighbour(
     return state.next_member[state.contacts[place]]
 
 
-@step
+@no_alloc_helper
 def _propose_random_partner(
     problem: AnnealingProblem, state: AnnealingState, node: int, attempt: int, draw: int
 ) -> Any:
@@ -397,7 +397,7 @@ def _propose_random_partner(
 # `score_leaving`, then `score_entering`, then `score_move` or `score_swap`.
 
 
-@step
+@no_alloc_helper
 def score_leaving(
     problem: AnnealingProblem,
     state: AnnealingState,
@@ -417,7 +417,7 @@ def score_leaving(
     return gain
 
 
-@step
+@no_alloc_helper
 def score_entering(
     problem: AnnealingProblem, state: AnnealingState, leaving: float, chunk: int, penalty: float
 ) -> float:
@@ -430,7 +430,7 @@ def score_entering(
     return base_gain
 
 
-@step
+@no_alloc_helper
 def score_move(
     problem: AnnealingProblem,
     state: AnnealingState,
@@ -447,7 +447,7 @@ def score_move(
     return base_gain - home_penalty - chunk_penalty
 
 
-@step
+@no_alloc_helper
 def score_swap(
     problem: AnnealingProblem,
     state: AnnealingState,
@@ -474,7 +474,7 @@ def score_swap(
     return base_gain + edge_gain - (home_penalty + chunk_penalty)
 
 
-@step
+@no_alloc_helper
 def _score_overflow(
     problem: AnnealingProblem,
     state: AnnealingState,
@@ -492,14 +492,14 @@ def _score_overflow(
     return cost
 
 
-@step
+@no_alloc_helper
 def _is_overfull(problem: AnnealingProblem, state: AnnealingState, chunk: int) -> bool:
     if state.loads[chunk] > problem.capacity:
         return True
     return bool(state.used_slots[chunk] > problem.slots_per_chunk)
 
 
-@step
+@no_alloc_helper
 def has_duplicate(
     problem: AnnealingProblem, state: AnnealingState, node: int, member: int, ignored: int
 ) -> bool:
@@ -533,7 +533,7 @@ def _fill_state(problem: AnnealingProblem, state: AnnealingState) -> None:
                 state.weight_to_home[node] += problem.weights[edge]
 
 
-@step
+@no_alloc_helper
 def apply_move(
     problem: AnnealingProblem,
     state: AnnealingState,
@@ -559,7 +559,7 @@ def apply_move(
     _add_member(problem, state, node, new_chunk)
 
 
-@step
+@no_alloc_helper
 def _remove_member(problem: AnnealingProblem, state: AnnealingState, node: int, chunk: int) -> None:
     """Take the node out of the chunk's sums and its list of members."""
     state.loads[chunk] -= problem.sizes[node]
@@ -576,7 +576,7 @@ def _remove_member(problem: AnnealingProblem, state: AnnealingState, node: int, 
         state.first_member[chunk] = -1
 
 
-@step
+@no_alloc_helper
 def _add_member(problem: AnnealingProblem, state: AnnealingState, node: int, chunk: int) -> None:
     """Add the node to the chunk's sums, and to the end of its list of members."""
     state.chunk_of[node] = chunk
@@ -597,7 +597,7 @@ def _add_member(problem: AnnealingProblem, state: AnnealingState, node: int, chu
         state.previous_member[first] = node
 
 
-@step
+@no_alloc_helper
 def begin_visit(problem: AnnealingProblem, state: AnnealingState, chunk: int) -> int:
     """Fill in `visited_members` and `weight_to_visited`, and return the number of members."""
     node = np.uint32(state.first_member[chunk])
@@ -609,7 +609,7 @@ def begin_visit(problem: AnnealingProblem, state: AnnealingState, chunk: int) ->
     return signed(state.member_counts[chunk])
 
 
-@step
+@no_alloc_helper
 def _end_visit(problem: AnnealingProblem, state: AnnealingState, chunk: int) -> None:
     """Clear `weight_to_visited`, and raise the chunk's penalty if it is overfull, or lower it."""
     node = np.uint32(state.first_member[chunk])
@@ -623,7 +623,7 @@ def _end_visit(problem: AnnealingProblem, state: AnnealingState, chunk: int) -> 
     state.penalty_factors[chunk] = min(max(factor, 1), _MAX_PENALTY_FACTOR)
 
 
-@step
+@no_alloc_helper
 def select_node(problem: AnnealingProblem, state: AnnealingState, node: int) -> int:
     """Make this the node whose moves are scored, and return its number of contacts.
 
@@ -643,14 +643,10 @@ def select_node(problem: AnnealingProblem, state: AnnealingState, node: int) -> 
     return contact_count
 
 
-@step
+@no_alloc_helper
 def _deselect_node(problem: AnnealingProblem, state: AnnealingState, node: int) -> None:
     """Clear the weights that `select_node` has filled in."""
     for edge in range(problem.offsets[node], problem.offsets[node + 1]):
         neighbour = problem.targets[edge]
         state.weight_to_selected[neighbour] = 0
         state.selected_weight_by_chunk[state.chunk_of[neighbour]] = 0
-
-
-# TEMPORARY ALIASES
-_sweeps = run_sweeps

@@ -20,7 +20,7 @@ from defrag.plan.spans import (
     lay_out,
     make_spans,
 )
-from defrag.support.arrays import Array, rows_by_value
+from defrag.support.arrays import Array, group_rows_by_value
 from retrievers.kernels import kernel, signed
 
 CHAIN_POOL = 4096  # the fragments among which `chain` retrieves, as in BM25Chunk
@@ -71,7 +71,7 @@ def _assign_chain(task: PlanningTask) -> Assignment:
     starts = short["start"].tolist()
     lengths = short["length"].tolist()
     pieces: list[tuple[int, int, int]] = []
-    for _, nodes in rows_by_value(task.get_keys(short["doc"])):
+    for _, nodes in group_rows_by_value(task.get_keys(short["doc"])):
         pieces += _follow_chain(task, search, nodes, starts, lengths)
 
     piece_nodes, piece_starts, piece_lengths = np.array(pieces, np.int64).reshape(-1, 3).T

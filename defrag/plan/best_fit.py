@@ -13,8 +13,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from defrag.support.arrays import Array, offsets_of, rows_by_value
-from retrievers.kernels import inner, kernel, root_of, step
+from defrag.support.arrays import Array, group_rows_by_value, lengths_to_offsets
+from retrievers.kernels import find_root, kernel, kernel_helper, no_alloc_helper
 
 # The items that are tried for a chunk's free slots before it is closed. Only bundles are ever
 # passed over.
@@ -108,12 +108,12 @@ def assign_by_key(
     chunk_within_key = np.zeros(len(keys), np.int64)
 
     rows_of_large_keys = np.flatnonzero(key_fullness[keys] > 1)
-    for key, places in rows_by_value(keys[rows_of_large_keys]):
+    for key, places in group_rows_by_value(keys[rows_of_large_keys]):
         rows = rows_of_large_keys[places]
         used_chunks, renumbered = np.unique(assign_one_key(rows), return_inverse=True)
         chunk_within_key[rows] = renumbered
         chunks_by_key[key] = len(used_chunks)
-    return np.asarray(offsets_of(chunks_by_key)[keys] + chunk_within_key)
+    return np.asarray(lengths_to_offsets(chunks_by_key)[keys] + chunk_within_key)
 
 
 def repack_overfull(chunk_of: Array, sizes: Array, capacity: int, chunks: int) -> Array:
@@ -247,7 +247,7 @@ def _place_by_best_fit(
         _push_chunk(index, chunk, gap - sizes[item])
 
 
-@step
+@no_alloc_helper
 def _find_smallest_gap(index: _GapIndex, size: int) -> int:
     """Return the smallest gap of at least `size` tokens that some chunk has, or -1."""
     leaves = len(index.top)
@@ -267,7 +267,7 @@ def _find_smallest_gap(index: _GapIndex, size: int) -> int:
     return node - leaves
 
 
-@step
+@no_alloc_helper
 def _push_chunk(index: _GapIndex, chunk: int, gap: int) -> None:
     """Enter a chunk that has this gap into the index."""
     index.below[chunk] = index.top[gap]
@@ -278,7 +278,7 @@ def _push_chunk(index: _GapIndex, chunk: int, gap: int) -> None:
         node >>= 1
 
 
-@step
+@no_alloc_helper
 def _pop_chunk(index: _GapIndex, gap: int) -> int:
     """Remove a chunk that has this gap from the index, and return it."""
     chunk: int = index.top[gap]
@@ -363,7 +363,7 @@ def _fill_chunks_evenly(
         chunk += 1
 
 
-@inner
+@kernel_helper
 def _find_last_that_fits(
     items: _ItemsByDensity, stop: int, free_tokens: int, free_slots: int
 ) -> int:
@@ -372,7 +372,7 @@ def _find_last_that_fits(
         return -1
     item = stop
     for _ in range(_ITEMS_TRIED):
-        item = root_of(items.unplaced, item) - 1
+        item = find_root(items.unplaced, item) - 1
         if item < 0:
             break
         if items.sizes[item] <= free_tokens and items.slots[item] <= free_slots:

@@ -16,8 +16,8 @@ from defrag.plan.links import order_within_groups
 from defrag.plan.repetition import NearDuplicateFinder
 from defrag.plan.retrieval import Graph, Neighbours
 from defrag.plan.spans import Assignment, PlanningTask, sum_earlier_in_chunk
-from defrag.support.arrays import Array, changes
-from retrievers.kernels import inner, kernel, signed, step
+from defrag.support.arrays import Array, mark_run_starts
+from retrievers.kernels import kernel, kernel_helper, no_alloc_helper, signed
 
 MAX_GROUP = 128  # fragments; this bounds the pairs that are checked for near-duplicates
 # To join a group, a fragment must be near _MIN_FIT of its members, not counting _EXEMPT_MEMBERS of
@@ -71,11 +71,11 @@ def mark_groups(task: PlanningTask, assignment: Assignment, *, is_cut: bool) -> 
 
     starts_bundle = np.ones(len(plan), bool)
     if assignment.bundle_of is not None:
-        starts_bundle = changes(plan["chunk"], assignment.bundle_of[nodes])
+        starts_bundle = mark_run_starts(plan["chunk"], assignment.bundle_of[nodes])
     lacks_eos = plan["start"] + plan["length"] < plan["doc_length"]
 
     # A group ends with its chunk, and after a piece that stops in mid-document.
-    starts_group = changes(plan["chunk"])
+    starts_group = mark_run_starts(plan["chunk"])
     starts_group[1:] |= lacks_eos[:-1]
     _split_groups(task, plan, nodes, graph, _to_offsets(starts_bundle), starts_group, is_cut=is_cut)
     groups = np.cumsum(starts_group) - 1
@@ -218,7 +218,7 @@ def _walk_runs(chunk_of: Array, graph: Graph, starts: Array, min_fit: float) -> 
     return order, runs
 
 
-@step
+@no_alloc_helper
 def _find_next_node(node: int, run: int, chunk_of: Array, barred_until: Array, graph: Graph) -> int:
     """Return the node's strongest neighbour in its chunk that may still join this run, or -1."""
     best_neighbour = -1
@@ -232,7 +232,7 @@ def _find_next_node(node: int, run: int, chunk_of: Array, barred_until: Array, g
     return best_neighbour
 
 
-@inner
+@kernel_helper
 def _count_near(node: int, others: Array, graph: Graph, marks: Array) -> int:
     """Count the `others` that are related to the node, or to a node that is related to it.
 

@@ -18,9 +18,9 @@ import numpy as np
 
 from defrag.documents.constraints import BufferConstraints, DocumentLinks, HashedConstraints
 from defrag.plan.spans import Tally, split_off_partial_chunks
-from defrag.support.arrays import Array, changes, offsets_of
-from defrag.support.files import naming
-from retrievers.kernels import inline, kernel, root_of, signed
+from defrag.support.arrays import Array, lengths_to_offsets, mark_run_starts
+from defrag.support.files import name_file_in_errors
+from retrievers.kernels import find_root, inline, kernel, signed
 
 # Links join clusters in rounds, up to these shares of a buffer, so that no cluster grows large
 # before the others have had their turn.
@@ -111,7 +111,7 @@ def order_within_groups(
     if constraints.sets is None and constraints.ranks is None and len(links.sources) == 0:
         return np.arange(len(docs))
 
-    bundle_starts = np.flatnonzero(changes(bundles))
+    bundle_starts = np.flatnonzero(mark_run_starts(bundles))
     if constraints.ranks is None:
         span_ranks = docs
         bundle_ranks = bundle_starts
@@ -135,7 +135,7 @@ def tally_links(plan: Array, links: DocumentLinks, chunk_size: int) -> Tally:
     """
 
     def count_kept(spans: Array) -> int:
-        groups = np.cumsum(changes(spans["chunk"], spans["group"]))
+        groups = np.cumsum(mark_run_starts(spans["chunk"], spans["group"]))
         sources, _ = _find_links_in_groups(spans["doc"], groups, links)
         return len(sources)
 
@@ -150,7 +150,7 @@ def _allocate_zeros(shape: tuple[int, ...], scratch: Path | None) -> Array:
     """Return int64 zeros, in a mapped temporary file in `scratch`, or in memory if that is None."""
     if scratch is None:
         return np.zeros(shape, np.int64)
-    with naming(scratch), tempfile.TemporaryFile(dir=scratch) as file:
+    with name_file_in_errors(scratch), tempfile.TemporaryFile(dir=scratch) as file:
         # The zeros are written out, since a full disk kills a process that touches a hole in a
         # mapped file.
         size = 8 * math.prod(shape)
@@ -228,8 +228,8 @@ def _join_linked(links: Array, parent: Array, costs: Array, max_cost: int) -> No
     for link in range(len(links)):
         if links[link, 1] < 0:
             continue
-        source_root = root_of(parent, links[link, 0])
-        target_root = root_of(parent, links[link, 1])
+        source_root = find_root(parent, links[link, 0])
+        target_root = find_root(parent, links[link, 1])
         if source_root != target_root and costs[source_root] + costs[target_root] <= max_cost:
             earlier = min(source_root, target_root)
             later = max(source_root, target_root)
@@ -258,7 +258,7 @@ def _find_links_in_groups(docs: Array, groups: Array, links: DocumentLinks) -> t
     if len(links.sources) == 0:
         return links.sources, links.targets
     doc_count = np.concatenate([docs, links.targets]).max() + 1
-    link_offsets = offsets_of(np.bincount(links.sources, minlength=doc_count))
+    link_offsets = lengths_to_offsets(np.bincount(links.sources, minlength=doc_count))
     targets = links.targets[np.argsort(links.sources, kind="stable")]
 
     span_of = np.full(doc_count, -1)
@@ -301,7 +301,7 @@ def _sort_topologically(ranks: Array, sources: Array, targets: Array) -> Array:
     """
     order = np.argsort(ranks, kind="stable")
     if len(sources) > 0:
-        offsets = offsets_of(np.bincount(sources, minlength=len(ranks)))
+        offsets = lengths_to_offsets(np.bincount(sources, minlength=len(ranks)))
         sorted_targets = targets[np.lexsort((ranks[targets], sources))]
         component_of = _find_strong_components(order, offsets, sorted_targets)
         order = order[np.argsort(component_of[order], kind="stable")]
@@ -358,8 +358,3 @@ def _find_strong_components(order: Array, offsets: Array, targets: Array) -> Arr
                     component_of[pending[pending_count]] = component_count
                 component_count += 1
     return component_of
-
-
-# TEMPORARY ALIASES
-Clusters = DocumentClusters
-clusters = build_clusters

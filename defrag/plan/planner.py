@@ -48,7 +48,7 @@ from defrag.plan.spans import (
     tally_plan,
     tally_thresholds,
 )
-from defrag.support.arrays import Array, offsets_of, random_stream, rows_by_value
+from defrag.support.arrays import Array, group_rows_by_value, lengths_to_offsets, make_rng
 from defrag.support.errors import DefragError
 from retrievers import Retriever, traits_of
 
@@ -233,7 +233,7 @@ class Packer:
 
     def random(self, buffer_number: int) -> Generator:
         """Return the random number generator with which this buffer is planned."""
-        return random_stream(self.options["seed"], "plan", buffer_number)
+        return make_rng(self.options["seed"], "plan", buffer_number)
 
     def idle_fields(self, buffer: Buffer) -> list[str]:
         """Return a warning for each grouping constraint that relates none of these documents."""
@@ -305,12 +305,12 @@ def _split_into_tasks(
     keys = compute_keys(buffer, separating_fields)
     key_sizes = np.bincount(keys)
     is_small = key_sizes < _SMALL_VALUE
-    pooled_before = offsets_of(np.where(is_small, key_sizes, 0))[:-1]
+    pooled_before = lengths_to_offsets(np.where(is_small, key_sizes, 0))[:-1]
     # Pools have negative task numbers, so that they differ from the large keys' own numbers.
     pool_tasks = -1 - pooled_before // _POOL_SIZE
     task_of_key = np.where(is_small, pool_tasks, np.arange(len(key_sizes)))
 
-    for _, rows in rows_by_value(task_of_key[keys]):
+    for _, rows in group_rows_by_value(task_of_key[keys]):
         task_keys = keys[rows]
         if task_keys.min() == task_keys.max():
             yield rows, None
@@ -355,7 +355,3 @@ def _gather_statistics(
         tally_duplicates(random_plan, document_clusters),
     ]
     return sum_tallies(tallies), sum_tallies(random_tallies)
-
-
-# TEMPORARY ALIASES
-Planned = BufferPlan

@@ -50,8 +50,8 @@ from defrag.plan.spans import (
     join_plans,
     lay_out,
 )
-from defrag.support.arrays import Array, places_in_runs, rows_by_value
-from retrievers.combined import LINK_SCORE, link_strengths
+from defrag.support.arrays import Array, group_rows_by_value, index_within_runs
+from retrievers.combined import LINK_SCORE, to_link_strengths
 
 # How much work is done. In crowded chunks, each neighbour and each sweep buys relatedness with time.
 _NEIGHBOURS = 20
@@ -367,7 +367,7 @@ def _remove_padding(task: PlanningTask, plan: Array) -> Array:
 
     plans = [plan[~has_several_chunks]]
     spans_to_cut = plan[has_several_chunks]
-    for _, rows in rows_by_value(keys[has_several_chunks]):
+    for _, rows in group_rows_by_value(keys[has_several_chunks]):
         plans.append(_close_gaps(lay_out(spans_to_cut[rows]), task.chunk_size))
     return join_plans(plans)
 
@@ -506,7 +506,7 @@ def _merge_bundles(fragments: PackingItems, bundle_of: Array, *, has_links: bool
     links = np.zeros_like(scores)
     if has_links:
         # Many related pairs between two bundles say as much as a link, and attract as strongly.
-        links = link_strengths(scores).clip(0, 1)
+        links = to_link_strengths(scores).clip(0, 1)
 
     calibrated = fragments.neighbours.calibrated
     thresholds = np.bincount(bundle_of, fragments.neighbours.thresholds) / fragment_counts
@@ -554,7 +554,7 @@ def _find_bundle_neighbours(
 
     best_first = np.lexsort((-pair_scores, pairs // bundle_count))
     sources, targets = np.divmod(pairs[best_first], bundle_count)
-    places = places_in_runs(sources)
+    places = index_within_runs(sources)
     k = neighbours.ids.shape[1]
     is_kept = places < k
 

@@ -20,16 +20,22 @@ from typing import Annotated, NamedTuple, TypedDict
 
 import numpy as np
 
-from defrag.support.arrays import Array, changes, offsets_of, places_in_runs, ranges
+from defrag.support.arrays import (
+    Array,
+    concatenate_ranges,
+    index_within_runs,
+    lengths_to_offsets,
+    mark_run_starts,
+)
 from retrievers import Fragments
 from retrievers.kernels import (
+    find_root,
     inline,
-    inner,
     kernel,
-    over_rows,
+    kernel_helper,
+    map_over_row_ranges,
     prefetch,
     read_only,
-    root_of,
     signed,
     unsigned,
 )
@@ -92,7 +98,9 @@ class NearDuplicateFinder:
             return _compute_sketches(fragments.tokens, fragments.offsets[first : stop + 1])
 
         #: The sketches, as uint8 of shape [fragments, SKETCH_BINS].
-        self.sketches = np.concatenate(over_rows(sketch_rows, fragments.offsets, fragments.threads))
+        self.sketches = np.concatenate(
+            map_over_row_ranges(sketch_rows, fragments.offsets, fragments.threads)
+        )
         self._fragments = _SketchedFragments(fragments.tokens, fragments.offsets, self.sketches)
 
     def find_clusters(self) -> Array:
@@ -136,7 +144,7 @@ def find_candidate_pairs(sketches: Array, band: int) -> Array:
     order = np.argsort(sort_keys, kind="stable")
     del sort_keys
 
-    earlier_in_bucket = places_in_runs(band_keys[order, band])
+    earlier_in_bucket = index_within_runs(band_keys[order, band])
     places = np.flatnonzero(earlier_in_bucket)
     depths = earlier_in_bucket[places].clip(max=_CANDIDATE_BUCKET_DEPTH)
     matches = _find_best_matches(read_only(sketches), order, places, depths)
@@ -217,7 +225,7 @@ def _find_best_matches(sketches: Array, order: Array, places: Array, depths: Arr
     return matches
 
 
-@inner
+@kernel_helper
 def _has_high_jaccard(tokens: Array, offsets: Array, first_row: int, second_row: int) -> bool:
     """Return whether two fragments' shingles have an exact Jaccard similarity of 0.8 or more."""
     first_length = offsets[first_row + 1] - offsets[first_row]
@@ -307,8 +315,8 @@ def _join_near_duplicates(
                 if band_keys[other, band] != band_keys[row, band]:
                     continue
                 last_compared_with[other] = row
-                other_root = root_of(parent, other)
-                root = root_of(parent, row)
+                other_root = find_root(parent, other)
+                root = find_root(parent, row)
                 if (
                     root == other_root
                     or _count_equal_bins(sketches, row, other) < _LIKELY_AGREEMENT
@@ -319,7 +327,7 @@ def _join_near_duplicates(
                 else:
                     misses += 1
     for row in range(rows):
-        parent[row] = root_of(parent, row)
+        parent[row] = find_root(parent, row)
     return parent
 
 
@@ -397,7 +405,7 @@ class Boilerplate(NamedTuple):
         starts = np.sort(np.concatenate([fragments.offsets[:-1], self.stops]), kind="stable")
         stops = np.sort(np.concatenate([self.starts, fragments.offsets[1:]]), kind="stable")
         stretch_counts = 1 + np.diff(self.starts.searchsorted(fragments.offsets))
-        kept = ranges(offsets_of(stretch_counts)[rows], stretch_counts[rows])
+        kept = concatenate_ranges(lengths_to_offsets(stretch_counts)[rows], stretch_counts[rows])
         return splice_fragments(
             fragments, rows, starts[kept], (stops - starts)[kept], stretch_counts[rows]
         )
@@ -452,8 +460,10 @@ def find_boilerplate(fragments: Fragments, duplicate_clusters: Array) -> Boilerp
     starts[1:] = np.maximum(starts[1:], stops[:-1])
 
     lengths = stops - starts
-    bytes_before = offsets_of(token_bytes.take(tokens[ranges(starts, lengths)], mode="clip"))
-    is_long = np.diff(bytes_before[offsets_of(lengths)]) >= MIN_PASSAGE_BYTES
+    bytes_before = lengths_to_offsets(
+        token_bytes.take(tokens[concatenate_ranges(starts, lengths)], mode="clip")
+    )
+    is_long = np.diff(bytes_before[lengths_to_offsets(lengths)]) >= MIN_PASSAGE_BYTES
 
     # A passage is known by the least hash among its commonest windows.
     highest_counts = np.maximum.reduceat(windows.counts, firsts).repeat(lasts - firsts + 1)
@@ -516,11 +526,11 @@ def _find_common_windows(
     def sample_rows(first: int, stop: int) -> tuple[Array, Array, Array]:
         return _sample_windows(fragments.tokens, fragments.offsets[first : stop + 1], token_bytes)
 
-    parts = over_rows(sample_rows, fragments.offsets, fragments.threads)
+    parts = map_over_row_ranges(sample_rows, fragments.offsets, fragments.threads)
     hashes, ends_in_row, windows_by_row = map(np.concatenate, zip(*parts, strict=True))
     del parts
 
-    window_offsets = offsets_of(windows_by_row)
+    window_offsets = lengths_to_offsets(windows_by_row)
     counters = np.zeros(max(len(hashes), 1 << 16), np.uint8)
     counts = _count_documents(hashes, window_offsets, is_counted, counters)
 
@@ -532,7 +542,7 @@ def _find_common_windows(
         rows=rows,
         ends=fragments.offsets[rows] + ends_in_row[common],
         counts=counts[common],
-        starts_run=changes(rows, skipped_before),
+        starts_run=mark_run_starts(rows, skipped_before),
     )
 
 
@@ -638,12 +648,3 @@ def _count_documents(hashes: Array, offsets: Array, is_counted: Array, counters:
 def _find_counter(hashed: np.uint32, counters: Array) -> np.uint64:
     """Scale a 32-bit hash to an index into `counters`."""
     return (np.uint64(hashed) * np.uint64(len(counters))) >> np.uint64(32)
-
-
-# TEMPORARY ALIASES
-Duplicates = NearDuplicateFinder
-boilerplate_report = report_boilerplate
-without_boilerplate = remove_boilerplate
-BANDS = SKETCH_BANDS
-BINS = SKETCH_BINS
-likely_pairs = find_candidate_pairs

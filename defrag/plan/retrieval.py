@@ -25,7 +25,7 @@ import retrievers
 from defrag.documents.constraints import DocumentLinks
 from defrag.options import Need, PlanOptions, Settings
 from defrag.plan.repetition import Boilerplate, NearDuplicateFinder, find_boilerplate
-from defrag.support.arrays import Array, offsets_of
+from defrag.support.arrays import Array, lengths_to_offsets
 from defrag.support.errors import DefragError
 from defrag.support.files import load_array
 from retrievers import (
@@ -188,7 +188,7 @@ class NodeSearch:
         # The copies of text t are _nodes_by_text[_text_starts[t]:][:_copy_counts[t]].
         self._nodes_by_text = np.argsort(self._text_of, kind="stable")
         self._copy_counts = np.bincount(self._text_of)
-        self._text_starts = offsets_of(self._copy_counts)[:-1]
+        self._text_starts = lengths_to_offsets(self._copy_counts)[:-1]
         #: For each node, how many copies of its text come before it.
         self._copy_number = np.argsort(self._nodes_by_text) - self._text_starts[self._text_of]
 
@@ -242,7 +242,7 @@ class NodeSearch:
         if allowed is not None:
             nodes_by_text = nodes_by_text[allowed[nodes_by_text]]
             copy_counts = np.bincount(self._text_of[nodes_by_text], minlength=len(copy_counts))
-            text_starts = offsets_of(copy_counts)[:-1]
+            text_starts = lengths_to_offsets(copy_counts)[:-1]
             allowed_texts = copy_counts > 0
 
         query_texts, row_of_query = np.unique(self._text_of[queries], return_inverse=True)
@@ -288,7 +288,7 @@ def _number_texts(
         traits = traits_of(retriever)
         for name in traits.fields:
             if name not in traits.vector_fields:
-                columns.append(values.numbers(fragments.metadata[name]))
+                columns.append(values.factorize(fragments.metadata[name]))
 
         _, first_rows, text_of_row = np.unique(
             np.stack(columns, 1), return_index=True, return_inverse=True, axis=0
@@ -306,7 +306,7 @@ def build_undirected_graph(ids: Array, weights: Array) -> Graph:
     degrees = np.zeros(len(ids), np.int64)
     _find_reverse_edges(ids, reverse_columns, degrees)
 
-    offsets = offsets_of(degrees)
+    offsets = lengths_to_offsets(degrees)
     graph = Graph(
         offsets=offsets.astype(np.uint32),
         targets=np.empty(offsets[-1], np.uint32),
@@ -490,7 +490,3 @@ def _list_attributes(retriever: object, *, without_defaults: bool) -> dict[str, 
         if not (without_defaults and repr(value) == repr(field.default)):
             attributes[field.name] = value
     return attributes
-
-
-# TEMPORARY ALIASES
-embeds = uses_embeddings

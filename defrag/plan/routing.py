@@ -15,17 +15,22 @@ from typing import NamedTuple, TypedDict
 
 import numpy as np
 
-from defrag.documents.buffer import Buffer, span_bytes
-from defrag.documents.constraints import HashedTies, Tying, keys_by
+from defrag.documents.buffer import Buffer, count_field_bytes
+from defrag.documents.constraints import GroupingConstraints, HashedConstraints, compute_keys
 from defrag.documents.table import DocumentRows, DocumentTable, Split
 from defrag.options import Settings
-from defrag.plan.links import Clusters, clusters
-from defrag.plan.spans import Tally, total
-from defrag.plan.strategy import Strategy
-from defrag.plan.topics import MOST_TOPICS, topic_of
-from defrag.support.arrays import Array, changes, offsets_of, random_stream, rows_by_value
-from defrag.support.errors import DefragError, bytes_of
-from defrag.support.files import load_array, load_value, save_array, save_value
+from defrag.plan.links import DocumentClusters, build_clusters
+from defrag.plan.spans import Strategy, Tally, sum_tallies
+from defrag.plan.topics import MAX_TOPICS, assign_topics
+from defrag.support.arrays import (
+    Array,
+    group_rows_by_value,
+    lengths_to_offsets,
+    make_rng,
+    mark_run_starts,
+)
+from defrag.support.errors import DefragError, parse_size
+from defrag.support.files import load_array, load_json, save_array, save_json
 from defrag.support.workers import Workers
 
 _LEAST_MEMORY = 512 << 20
@@ -105,7 +110,7 @@ def route(
         buffers=buffers,
         bytes_by_block=statistics["shuffle_bytes"].sum(axis=0),
         field_bytes=int(statistics["field_bytes"].sum()),
-        counts=total(counts),
+        counts=sum_tallies(counts),
     )
 
 
@@ -117,7 +122,11 @@ class Router:
     """
 
     def __init__(
-        self, settings: Settings, strategy: Strategy, tying: Tying, retriever_bytes: int
+        self,
+        settings: Settings,
+        strategy: Strategy,
+        tying: GroupingConstraints,
+        retriever_bytes: int,
     ) -> None:
         """`retriever_bytes` is what the retriever needs for a document beyond what BM25 does."""
         options = settings.options
@@ -159,13 +168,15 @@ class Router:
             count += count % 2  # An even number shares out better among workers.
         return count
 
-    def clusters(self, buffers: Iterable[Buffer], records: int, scratch: Path | None) -> Clusters:
+    def clusters(
+        self, buffers: Iterable[Buffer], records: int, scratch: Path | None
+    ) -> DocumentClusters:
         """Find the clusters that sets and links form among documents numbered below `records`."""
         parts = (
             (buffer.docs, self.costs(buffer.lengths), self.tying.hashed(buffer))
             for buffer in buffers
         )
-        return clusters(parts, records, self.capacity, scratch)
+        return build_clusters(parts, records, self.capacity, scratch)
 
     def deal(
         self,
@@ -183,34 +194,34 @@ class Router:
         """
         if buffer_count == 1:
             return [np.arange(len(region))]
-        rng = random_stream(self.seed, "route", region_number)
+        rng = make_rng(self.seed, "route", region_number)
         costs = self.costs(region.lengths)
         order = rng.permutation(len(region))
         if self.by_topic:
-            topics = topic_of(region, costs, min(buffer_count, MOST_TOPICS), rng, threads)
+            topics = assign_topics(region, costs, min(buffer_count, MAX_TOPICS), rng, threads)
             order = order[np.argsort(topics[order], kind="stable")]
         if self.tying.sorting:
-            keys = keys_by(region, self.tying.sorting)
+            keys = compute_keys(region, self.tying.sorting)
             order = order[np.argsort(keys[order], kind="stable")]
         if cluster_of is None:
             buffer_of = split_evenly(costs[order], buffer_count)
             cuts = np.searchsorted(buffer_of, range(1, buffer_count))
         else:
             order = _bring_clusters_together(order, cluster_of)
-            borders = np.flatnonzero(np.append(changes(cluster_of[order]), True))
-            cost_before = offsets_of(costs[order])[borders]
+            borders = np.flatnonzero(np.append(mark_run_starts(cluster_of[order]), True))
+            cost_before = lengths_to_offsets(costs[order])[borders]
             cuts = borders[_cut_within_capacity(cost_before, buffer_count, self.capacity)]
         return [np.sort(rows) for rows in np.split(order, cuts)]
 
 
 def split_evenly(costs: Array, parts: int) -> Array:
     """Cut a sequence of items into runs of about equal cost, and return each item's run."""
-    cost_before = offsets_of(costs)
+    cost_before = lengths_to_offsets(costs)
     return np.array((cost_before[:-1] + 0.5) / cost_before[-1] * parts, np.int64)
 
 
 def _bytes_for_a_buffer(memory: str | int) -> int:
-    memory_bytes = bytes_of("--memory", memory)
+    memory_bytes = parse_size("--memory", memory)
     if memory_bytes < _LEAST_MEMORY:
         raise DefragError(f"--memory must be at least 512MB, not {memory}")
     return int((memory_bytes - _BASE_BYTES) * _BUFFER_SHARE)
@@ -222,7 +233,7 @@ def _bring_clusters_together(order: Array, cluster_of: Array) -> Array:
     The order is by topic, so the middle row tends to be of the cluster's main topic.
     """
     by_cluster = order[np.argsort(cluster_of[order], kind="stable")]
-    firsts = np.flatnonzero(changes(cluster_of[by_cluster]))
+    firsts = np.flatnonzero(mark_run_starts(cluster_of[by_cluster]))
     sizes = np.diff(firsts, append=len(order))
     middle_rows = by_cluster[firsts + sizes // 2]
     places = np.repeat(np.argsort(order)[middle_rows], sizes)
@@ -257,7 +268,7 @@ def _measure_block(router: Router, split: Split, token_bytes: int, rows: Documen
     """Return a row of _BLOCK_STATISTICS for each pass over this block's documents of a split."""
     block = rows.block.table
     costs = router.costs(rows.length)
-    field_bytes = span_bytes(block) * (1 + rows.length // router.chunk_size)
+    field_bytes = count_field_bytes(block) * (1 + rows.length // router.chunk_size)
     bytes_per_row = (block.nbytes - block["tokens"].nbytes) // max(len(block), 1)
     shuffle_bytes = rows.length * token_bytes + field_bytes + bytes_per_row + _SPAN_BYTES
     statistics = np.zeros(rows.uses[rows.split == split].max(initial=0), _BLOCK_STATISTICS)
@@ -301,7 +312,7 @@ def _cut_into_regions(one_pass: _Pass, statistics: Array, workers: Workers) -> _
     router = one_pass.router
     positions = np.flatnonzero(statistics["cost"])
     if router.at_random:
-        positions = random_stream(router.seed, "regions").permutation(positions)
+        positions = make_rng(router.seed, "regions").permutation(positions)
     costs = statistics["cost"][positions]
     documents = statistics["documents"][positions]
     region_count = max(
@@ -309,7 +320,7 @@ def _cut_into_regions(one_pass: _Pass, statistics: Array, workers: Workers) -> _
         math.ceil(documents.sum() / _DOCUMENTS_PER_REGION),
     )
     if router.tying.clustering:
-        saved: _Regions | None = load_value(one_pass.folder / _REGIONS_FILE)
+        saved: _Regions | None = load_json(one_pass.folder / _REGIONS_FILE)
         if saved and (one_pass.folder / _CLUSTER_OF_FILE).exists():
             return saved
         one_pass.table.map_blocks("hashing", partial(_save_hashed_constraints, one_pass), workers)
@@ -319,7 +330,7 @@ def _cut_into_regions(one_pass: _Pass, statistics: Array, workers: Workers) -> _
     # Regions should be even in cost and in documents, so the two count equally.
     weights = costs + documents * (costs.sum() // documents.sum())
     regions = []
-    for _, blocks in rows_by_value(split_evenly(weights, region_count)):
+    for _, blocks in group_rows_by_value(split_evenly(weights, region_count)):
         buffer_count = router.buffer_count(costs[blocks].sum(), documents[blocks].sum())
         members = sorted(positions[blocks].tolist())
         regions.append(_Region(members=members, buffer_count=buffer_count))
@@ -346,12 +357,12 @@ def _save_hashed_constraints(one_pass: _Pass, rows: DocumentRows) -> None:
 
 def _load_hashed_constraints(
     folder: Path, positions: list[int]
-) -> Iterator[tuple[Array, Array, HashedTies]]:
+) -> Iterator[tuple[Array, Array, HashedConstraints]]:
     """Yield the document numbers, costs and hashed constraints that were saved for each block."""
     for position in positions:
         docs, costs, ids, sets = np.array(load_array(folder / f"documents-{position}.npy"))
         sources, targets = np.array(load_array(folder / f"links-{position}.npy"))
-        yield docs, costs, HashedTies(ids, sets, sources, targets)
+        yield docs, costs, HashedConstraints(ids, sets, sources, targets)
 
 
 def _cut_clusters_into_regions(one_pass: _Pass, positions: list[int], count: int) -> _Regions:
@@ -362,7 +373,7 @@ def _cut_clusters_into_regions(one_pass: _Pass, positions: list[int], count: int
     router = one_pass.router
     records = one_pass.table.record_count
     parts = _load_hashed_constraints(one_pass.folder, positions)
-    clustered = clusters(parts, records, router.capacity, one_pass.folder)
+    clustered = build_clusters(parts, records, router.capacity, one_pass.folder)
     save_array(one_pass.folder / _CLUSTER_OF_FILE, clustered.roots)
 
     def region_between(first: int, stop: int, cost: int) -> _Region:
@@ -389,14 +400,14 @@ def _cut_clusters_into_regions(one_pass: _Pass, positions: list[int], count: int
         "sets": len(clustered.oversize),
     }
     result = _Regions(regions=regions, counts=counts, oversize_sets=clustered.oversize)
-    save_value(one_pass.folder / _REGIONS_FILE, result)
+    save_json(one_pass.folder / _REGIONS_FILE, result)
     return result
 
 
 def _route_regions(one_pass: _Pass, regions: list[_Region], workers: Workers) -> list[str]:
     """Route every region in a task of its own, and return the names of all buffers' files."""
     threads = workers.threads_each(len(regions))
-    first_buffers = offsets_of([region["buffer_count"] for region in regions])[:-1].tolist()
+    first_buffers = lengths_to_offsets([region["buffer_count"] for region in regions])[:-1].tolist()
     tasks = [
         (one_pass, region, first_buffer, threads)
         for region, first_buffer in zip(regions, first_buffers, strict=True)
@@ -411,7 +422,7 @@ def route_region(one_pass: _Pass, region: _Region, first_buffer: int, threads: i
     `first_buffer` identifies the region. If an earlier run has routed it, its files are kept.
     """
     finished_marker = one_pass.folder / f"{first_buffer}.json"
-    saved_names = load_value(finished_marker)
+    saved_names = load_json(finished_marker)
     if saved_names and all((one_pass.folder / name).exists() for name in saved_names):
         return list(saved_names)
 
@@ -431,7 +442,7 @@ def route_region(one_pass: _Pass, region: _Region, first_buffer: int, threads: i
     for number, rows in enumerate(buffers):
         names.append(f"{first_buffer}-{number}.npy")
         save_array(one_pass.folder / names[-1], docs[rows])
-    save_value(finished_marker, names)
+    save_json(finished_marker, names)
     return names
 
 

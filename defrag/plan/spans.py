@@ -20,7 +20,13 @@ from defrag.documents.buffer import Buffer
 from defrag.documents.constraints import BufferConstraints
 from defrag.options import Need, PlanOptions, StrategyName
 from defrag.plan.retrieval import Graph, Nodes, Retrieval
-from defrag.support.arrays import Array, changes, offsets_of, ranges, shuffled
+from defrag.support.arrays import (
+    Array,
+    concatenate_ranges,
+    lengths_to_offsets,
+    mark_run_starts,
+    permute_positions,
+)
 from retrievers import Retriever
 
 SPAN_DTYPE = np.dtype(
@@ -99,7 +105,7 @@ class PlanningTask:
         full_counts, remainders = np.divmod(lengths, self.chunk_size)
 
         docs = np.repeat(np.arange(len(lengths)), full_counts)
-        piece_numbers = ranges(np.zeros(len(lengths), np.int64), full_counts)
+        piece_numbers = concatenate_ranges(np.zeros(len(lengths), np.int64), full_counts)
         full = make_spans(
             chunk=np.arange(len(docs)),
             doc=docs,
@@ -220,13 +226,13 @@ def count_chunks(plan: Array) -> int:
 
 def find_chunk_starts(plan: Array) -> Array:
     """Return `starts`, such that the spans of chunk i are `plan[starts[i]:starts[i + 1]]`."""
-    return np.append(np.flatnonzero(changes(plan["chunk"])), len(plan))
+    return np.append(np.flatnonzero(mark_run_starts(plan["chunk"])), len(plan))
 
 
 def sum_earlier_in_chunk(plan: Array, values: Array) -> Array:
     """Return, for each span, the sum of `values` over the earlier spans of its chunk."""
     starts = find_chunk_starts(plan)
-    sum_before_span = offsets_of(values)
+    sum_before_span = lengths_to_offsets(values)
     sum_before_chunk = np.repeat(sum_before_span[starts[:-1]], np.diff(starts))
     return np.asarray(sum_before_span[:-1] - sum_before_chunk)
 
@@ -238,7 +244,7 @@ def lay_out(spans: Array) -> Array:
     Every span is a group of its own.
     """
     plan = spans[np.argsort(spans["chunk"], kind="stable")]
-    plan["chunk"] = np.cumsum(changes(plan["chunk"])) - 1
+    plan["chunk"] = np.cumsum(mark_run_starts(plan["chunk"])) - 1
     plan["offset"] = sum_earlier_in_chunk(plan, plan["length"])
     plan["group"] = sum_earlier_in_chunk(plan, np.ones(len(plan), np.int64))
     for column in ("score", "border", "fit"):
@@ -251,7 +257,7 @@ def join_plans(plans: list[Array]) -> Array:
     if not plans:
         return np.zeros(0, SPAN_DTYPE)
     plan = np.concatenate(plans)
-    starts_chunk = np.concatenate([changes(part["chunk"]) for part in plans])
+    starts_chunk = np.concatenate([mark_run_starts(part["chunk"]) for part in plans])
     plan["chunk"] = np.cumsum(starts_chunk) - 1
     return plan
 
@@ -259,15 +265,15 @@ def join_plans(plans: list[Array]) -> Array:
 def shuffle_chunks(plan: Array, seed: int) -> Array:
     """Return the plan with its chunks in training order. This overwrites `plan["chunk"]`."""
     chunks = count_chunks(plan)
-    new_numbers = np.argsort(shuffled(np.arange(chunks), chunks, seed))
+    new_numbers = np.argsort(permute_positions(np.arange(chunks), chunks, seed))
     plan["chunk"] = new_numbers[plan["chunk"]]
     return plan[np.argsort(plan["chunk"], kind="stable")]
 
 
 def cut_to_gaps(spans: Array, gaps: Array) -> Array:
     """Put the spans end to end, and cut them so that chunk i receives `gaps[i]` tokens."""
-    span_offsets = offsets_of(spans["length"])
-    gap_offsets = offsets_of(gaps)
+    span_offsets = lengths_to_offsets(spans["length"])
+    gap_offsets = lengths_to_offsets(gaps)
     total_tokens = span_offsets[-1]
     # A new piece begins wherever a span begins or a gap begins.
     cuts = np.union1d(span_offsets, gap_offsets[gap_offsets < total_tokens])
@@ -288,8 +294,8 @@ def concatenate_and_cut(spans: Array, chunk_size: int, keys: Array | None = None
     """
     if keys is None:
         keys = np.zeros(len(spans))
-    is_key_border = np.append(changes(keys), True)
-    tokens_by_key = np.diff(offsets_of(spans["length"])[is_key_border])
+    is_key_border = np.append(mark_run_starts(keys), True)
+    tokens_by_key = np.diff(lengths_to_offsets(spans["length"])[is_key_border])
     chunks_by_key = -(-tokens_by_key // chunk_size)  # rounded up
 
     chunk_lengths = np.full(chunks_by_key.sum(), chunk_size)
@@ -317,7 +323,7 @@ def tally_plan(plan: Array, chunk_size: int, chunks: int = 0) -> Tally:
     lengths = plan["length"]
     first_pieces = plan[plan["start"] == 0]
     fewest_pieces = -(-first_pieces["doc_length"] // chunk_size)  # rounded up
-    follows_in_group = ~changes(plan["chunk"], plan["group"])
+    follows_in_group = ~mark_run_starts(plan["chunk"], plan["group"])
     fragments_by_chunk = np.diff(find_chunk_starts(plan))
     empty_chunks = max(chunks - len(fragments_by_chunk), 0)
     fragments_by_chunk = np.pad(fragments_by_chunk, (0, empty_chunks))
@@ -352,9 +358,9 @@ def tally_duplicates(plan: Array, duplicate_clusters: Array) -> Tally:
     clusters = duplicate_clusters[spans["doc"]]
     order = np.lexsort((spans["doc"], clusters, spans["chunk"]))
     # Two pieces of one document in a chunk count once.
-    order = order[changes(spans["chunk"][order], spans["doc"][order])]
+    order = order[mark_run_starts(spans["chunk"][order], spans["doc"][order])]
 
-    follows_duplicate = ~changes(spans["chunk"][order], clusters[order])
+    follows_duplicate = ~mark_run_starts(spans["chunk"][order], clusters[order])
     precedes_duplicate = np.append(follows_duplicate, False)[1:]
     docs_together = np.unique(spans["doc"][order[follows_duplicate | precedes_duplicate]])
     return {
@@ -371,7 +377,7 @@ def tally_sets(plan: Array, docs: Array, hashes: Array, oversize: list[int]) -> 
     """
     set_hashes, set_of_doc, set_sizes = np.unique(hashes, return_inverse=True, return_counts=True)
     set_of_span = set_of_doc[np.searchsorted(docs, plan["doc"])]
-    group_of_span = np.cumsum(changes(plan["chunk"], plan["group"]))
+    group_of_span = np.cumsum(mark_run_starts(plan["chunk"], plan["group"]))
     set_group_pairs = np.unique(np.column_stack([set_of_span, group_of_span]), axis=0)
     groups_by_set = np.bincount(set_group_pairs[:, 0])
 
@@ -405,16 +411,3 @@ def read_histogram(counts: Mapping[str, int], name: str) -> tuple[Array, Array]:
 def _tally_histogram(prefix: str, values: Array) -> Tally:
     """Count each distinct value, under a key that is the prefix followed by that value."""
     return {f"{prefix}{value}": count for value, count in Counter(values.tolist()).items()}
-
-
-# TEMPORARY ALIASES
-spans = make_spans
-joined = join_plans
-running_in_chunk = sum_earlier_in_chunk
-tally = tally_plan
-total = sum_tallies
-chunk_starts = find_chunk_starts
-chunk_count = count_chunks
-CHUNKS_WITH = CHUNK_FRAGMENTS_PREFIX
-THRESHOLD = THRESHOLD_PREFIX
-histogram = read_histogram

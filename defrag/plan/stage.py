@@ -24,13 +24,13 @@ from defrag.documents.fetch import (
     shuffle_tokens,
 )
 from defrag.documents.table import Block, DocumentTable
-from defrag.plan.planner import Packer, Planned
+from defrag.plan.planner import BufferPlan, Packer
 from defrag.plan.routing import RoutedBuffer, Routing
-from defrag.plan.spans import Tally, chunk_count, joined, tally_sets
+from defrag.plan.spans import Tally, count_chunks, join_plans, tally_sets
 from defrag.support.arrays import Array, arrow_to_numpy, numbers_to_arrow
-from defrag.support.errors import bytes_of
-from defrag.support.external_shuffle import Pile, loads
-from defrag.support.files import load_array, load_value, save_array, save_value
+from defrag.support.errors import parse_size
+from defrag.support.external_shuffle import Partition, split_for_scatter
+from defrag.support.files import load_array, load_json, save_array, save_json
 from defrag.support.workers import Workers
 
 #: How many times its file's size a list of documents takes while it is scattered as requests.
@@ -79,7 +79,7 @@ def plan(
     ]
     if len(buffers) > 1 and unplanned:
         requests = _request_documents(routing, unplanned, packer.fields, workers)
-        memory = bytes_of("--memory", packer.options["memory"])
+        memory = parse_size("--memory", packer.options["memory"])
         with shuffle_tokens(
             "shuffling into buffers", table, requests, scratch, workers, in_sections=False
         ) as (partitions, files):
@@ -105,7 +105,7 @@ def plan_buffer(
     folder: Path,
     number: int,
     threads: int,
-    partition: Pile | None,
+    partition: Partition | None,
 ) -> PlanSummary:
     """Plan one buffer, and save its plan under `number`.
 
@@ -133,7 +133,8 @@ def _request_documents(
     paths = [(number, routing.buffers[number].path) for number in numbers]
     sizes = [_REQUEST_OVERHEAD * path.stat().st_size for _, path in paths]
     parts = [
-        partial(_list_documents, paths[run.start : run.stop]) for run in loads(sizes, workers.count)
+        partial(_list_documents, paths[run.start : run.stop])
+        for run in split_for_scatter(sizes, workers.count)
     ]
     describe = partial(_take_fields, fields)
     return ReadRequests(parts, len(routing.buffers), routing.bytes_by_block, describe)
@@ -187,11 +188,11 @@ def _plan_leftovers(packer: Packer, folder: Path, buffer_count: int) -> PlanSumm
         kept_spans, dropped_spans = packer.join_ends(list(of_one_pass))
         kept.append(kept_spans)
         dropped.append(dropped_spans)
-    last_plan = joined(kept)
-    was_regrouped = not np.array_equal(last_plan, joined(leftovers))
+    last_plan = join_plans(kept)
+    was_regrouped = not np.array_equal(last_plan, join_plans(leftovers))
     counts = Counter({"ends regrouped": int(was_regrouped)})
-    dropped_rows = joined(dropped)[["doc", "start", "length", "repeat"]].tolist()
-    planned = Planned(last_plan, last_plan[:0], counts, Counter())
+    dropped_rows = join_plans(dropped)[["doc", "start", "length", "repeat"]].tolist()
+    planned = BufferPlan(last_plan, last_plan[:0], counts, Counter())
     return _save_plan(folder, buffer_count, planned, [list(row) for row in dropped_rows])
 
 
@@ -207,22 +208,22 @@ def _load_summary(folder: Path, number: int) -> PlanSummary | None:
     """Return the summary of a plan that an earlier run finished, or None if there is none."""
     if not (_plan_path(folder, number).exists() and _leftover_path(folder, number).exists()):
         return None
-    summary: PlanSummary | None = load_value(folder / f"plan-{number}.json")
+    summary: PlanSummary | None = load_json(folder / f"plan-{number}.json")
     return summary
 
 
 def _save_plan(
-    folder: Path, number: int, planned: Planned, dropped_spans: list[list[int]]
+    folder: Path, number: int, planned: BufferPlan, dropped_spans: list[list[int]]
 ) -> PlanSummary:
     """Save a plan and its leftover chunk, and then the summary that marks them as finished."""
     save_array(_leftover_path(folder, number), planned.ends)
     save_array(_plan_path(folder, number), planned.plan)
     summary = PlanSummary(
-        chunks=chunk_count(planned.plan),
+        chunks=count_chunks(planned.plan),
         spans=len(planned.plan),
         counts=planned.counts,
         baseline_counts=planned.baseline,
         dropped_spans=dropped_spans,
     )
-    save_value(folder / f"plan-{number}.json", summary)
+    save_json(folder / f"plan-{number}.json", summary)
     return summary

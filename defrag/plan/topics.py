@@ -13,7 +13,7 @@ from defrag.documents.buffer import Buffer
 from defrag.plan.repetition import remove_boilerplate
 from defrag.support.arrays import Array
 from retrievers import BM25Retriever
-from retrievers.kernels import each, kernel
+from retrievers.kernels import kernel, map_in_threads
 
 MAX_TOPICS = 64
 # Raising any of these buys purer topics with time.
@@ -63,7 +63,7 @@ def assign_topics(
             topic_of[rows] = _choose_balanced(affinities, costs[rows])
             del batch_signatures, affinities  # before the next batch is read
 
-    each(assign_batches, range(workers))
+    map_in_threads(assign_batches, range(workers))
     return topic_of
 
 
@@ -136,8 +136,3 @@ def _choose_in_turn(affinities: Array, costs: Array, order: Array) -> Array:
         topic_of[row] = max(best, 0)
         free_space[topic_of[row]] -= costs[row]
     return topic_of
-
-
-# TEMPORARY ALIASES
-MOST_TOPICS = MAX_TOPICS
-topic_of = assign_topics

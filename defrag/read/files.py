@@ -21,9 +21,9 @@ from typing import Any, BinaryIO
 import zstandard
 
 from defrag.read.records import ENCODING_HINT
-from defrag.support.errors import DefragError
-from defrag.support.files import digest_of
-from defrag.support.stores import VERSION_KEYS, file_system, over_network, public_name
+from defrag.support.errors import DefragError, redact_url
+from defrag.support.files import compute_digest
+from defrag.support.stores import VERSION_KEYS, call_over_network, open_file_system
 
 COMPRESSED_SUFFIXES = (".gz", ".gzip", ".zst", ".zstd", ".bz2", ".xz")
 # A shorter compressed file is cut off, and may have lost even the magic number of its format.
@@ -95,7 +95,7 @@ class InputFile:
     def remote(cls, url: str, info: dict[str, Any]) -> "InputFile":
         """Describe the file at this URL, from the details that fsspec lists for it."""
         versions = [info[key] for key in VERSION_KEYS if key in info]
-        return cls(url, public_name(url), info["size"], str(versions[:1]))
+        return cls(url, redact_url(url), info["size"], str(versions[:1]))
 
     @property
     def is_remote(self) -> bool:
@@ -139,7 +139,7 @@ class InputFile:
     def fingerprint(self) -> str:
         """Return a digest of the file's size, its version and its first 4 KB."""
         with self.open_raw() as raw:
-            return digest_of([self.size, self.version, raw.read(1 << 12).hex()])
+            return compute_digest([self.size, self.version, raw.read(1 << 12).hex()])
 
     def has_changed(self) -> bool:
         """Return whether the file has vanished, or has another size or version than when listed."""
@@ -166,8 +166,8 @@ class InputFile:
         raw.seek(0)
 
     def _has_changed_in_store(self) -> bool:
-        system, path = file_system(self.path)
-        info = over_network(lambda: system.info(path), self.name)
+        system, path = open_file_system(self.path)
+        info = call_over_network(lambda: system.info(path), self.name)
         if info["size"] != self.size:
             return True
         # A store's listing may give other details than it gives for one file, so any match will do.
@@ -183,7 +183,7 @@ def check_files_unchanged(files: Sequence[InputFile]) -> None:
     # file, and the other files' checks can then reuse that listing.
     for file in files:
         if file.is_remote:
-            system, path = file_system(file.path)
+            system, path = open_file_system(file.path)
             system.invalidate_cache(path)
     for file in files:
         if file.has_changed():
@@ -374,7 +374,7 @@ class _RemoteStream(io.RawIOBase):
             head = _cached_heads.get(self._file)
             if head:
                 return head
-        data = over_network(lambda: self._request(size), self._file.name)
+        data = call_over_network(lambda: self._request(size), self._file.name)
         if is_cacheable:
             _cached_heads[self._file] = data
             for old_file in list(_cached_heads)[:-_MAX_CACHED_HEADS]:
@@ -387,7 +387,7 @@ class _RemoteStream(io.RawIOBase):
         self._handle = None  # until the read succeeds, so that a retry opens the file anew
         if handle is None:
             # The file system is kept, because a file in an archive closes when its system is freed.
-            self._system, path = file_system(self._file.path)
+            self._system, path = open_file_system(self._file.path)
             handle = self._system.open(path, "rb", cache_type="none")
         if handle.tell() != self._position:
             handle.seek(self._position)
@@ -396,9 +396,3 @@ class _RemoteStream(io.RawIOBase):
         if not data and self._position < self._file.size:
             raise ConnectionError("it ended early")
         return bytes(data)
-
-
-# TEMPORARY ALIASES
-File = InputFile
-decoded = open_decoded
-refuse_changed = check_files_unchanged

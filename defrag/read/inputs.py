@@ -17,7 +17,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from defrag.folder.lineage import paired
+from defrag.folder.lineage import pair_with_validation
 from defrag.folder.manifest import MANIFEST, InputEntry, is_packed
 from defrag.folder.reader import StoredFolder
 from defrag.options import Need, PackOptions, ReadOptions, Settings, StrPath
@@ -28,10 +28,10 @@ from defrag.read.record_layout import group_rows_by_layout
 from defrag.read.sources import InputFormat, MultiFileSource, ReadContext, Source, peek_first_block
 from defrag.read.table_files import ARROW, CSV, PARQUET, TSV
 from defrag.read.text_files import MDS, SEPARATED, TAR, TEXT, WET, WIKIEXTRACTOR
-from defrag.read.token_files import ID_ROWS, MEGATRON, PT_BATCHES, TOKENS, join_shards
-from defrag.support.errors import DefragError, log
-from defrag.support.stores import over_network, public_name
-from defrag.support.workers import ALONE, Workers
+from defrag.read.token_files import ID_ROWS, MEGATRON, PT_BATCHES, TOKENS, link_cut_shards
+from defrag.support.errors import DefragError, log, redact_url
+from defrag.support.stores import call_over_network
+from defrag.support.workers import INLINE_WORKERS, Workers
 
 #: A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
 Inputs = StrPath | Iterable[Any]
@@ -75,7 +75,7 @@ def find_sources(
     scratch: Path,
     repacks: bool = False,
     audits: bool = False,
-    workers: Workers = ALONE,
+    workers: Workers = INLINE_WORKERS,
 ) -> list[Source]:
     """Return the sources that these inputs consist of, in the order in which they are read.
 
@@ -216,7 +216,7 @@ def _open_named_inputs(
     normalized_names = set(map(os.path.normpath, names))
     folders = open_packed_inputs([Path(name) for name in names])
     if folders and with_validation:
-        folder_groups = iter(paired(folders))
+        folder_groups = iter(pair_with_validation(folders))
     else:
         folder_groups = iter([[folder] for folder in folders])
 
@@ -235,7 +235,7 @@ def _open_named_inputs(
     if not sources:
         raise DefragError(f"{names[0]}: no files to read")
     if any(source.format == TOKENS.name for source in sources):
-        join_shards(sources)
+        link_cut_shards(sources)
     return sources
 
 
@@ -304,7 +304,7 @@ def _list_files(name: str, context: ReadContext, scratch: Path) -> tuple[list[In
     if name.startswith(("http://", "https://")):
         return [spool.download(name, scratch)], ""
     if "://" in name:
-        return over_network(lambda: listing.list_remote_files(name, options), public_name(name))
+        return call_over_network(lambda: listing.list_remote_files(name, options), redact_url(name))
     if os.path.isdir(name):
         return listing.list_folder(name, options, context.output), os.path.join(name, "")
     if os.path.isfile(name):
@@ -501,16 +501,6 @@ def _check_files_are_distinct(files: list[InputFile]) -> None:
     urls = [file.path for file in files if file.is_remote]
     for path, count in Counter(local_paths + urls).items():
         if count > 1:
-            problem = f"{public_name(path)} is named more than once, perhaps through a link"
+            problem = f"{redact_url(path)} is named more than once, perhaps through a link"
             advice = "to repeat data, blend packed folders with 'defrag shuffle --weights'"
             raise DefragError(f"{problem}; {advice}")
-
-
-# TEMPORARY ALIASES
-from defrag.read.reshaping import TruncatedSource as Head  # noqa
-
-announce = announce_sources
-entries_of = list_input_entries
-packed_inputs = open_packed_inputs
-refuse_unused = check_options_apply
-# mypy: implicit-reexport

@@ -20,21 +20,21 @@ from typing import Any, BinaryIO
 import orjson
 
 from defrag.options import Need
-from defrag.read.files import File
+from defrag.read.files import InputFile
 from defrag.read.records import (
     BLOCK_BYTES,
+    ENCODING_HINT,
     MAX_RECORD_BYTES,
-    NAME_IT,
     TOO_LARGE,
     BadRecord,
     JsonColumns,
-    LazyLines,
-    LazyRows,
-    Rows,
-    in_blocks,
-    without_room,
+    LazyBlock,
+    LazyLineBlock,
+    RecordBlock,
+    build_blocks,
+    reject_for_memory,
 )
-from defrag.read.sources import SMALL_BYTES, FileSource, InputFormat, Reading, Source
+from defrag.read.sources import SMALL_FILE_BYTES, FileSource, InputFormat, ReadContext, Source
 from defrag.support.errors import DefragError
 
 #: The deepest nesting that a record may have. Python's own recursion stops at 1,000 levels.
@@ -72,21 +72,21 @@ class JsonLines(FileSource):
             return 1 + self.size // BLOCK_BYTES
         return super().max_readers()
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         with self.file.open() as (stream, raw):
             is_seekable = stream is raw
             if is_seekable:
                 for start in range(0, self.size, BLOCK_BYTES):
-                    yield LazyLines(self._read_block_at, start)
+                    yield LazyLineBlock(self._read_block_at, start)
                 return
             consumed_bytes = 0
             for number, (data, rest) in enumerate(_split_stream(stream)):
                 input_bytes = raw.tell() - consumed_bytes
                 count_earlier_lines = partial(self._count_lines_before_block, number)
-                yield LazyLines(self._parse_block, data, rest, input_bytes, count_earlier_lines)
+                yield LazyLineBlock(self._parse_block, data, rest, input_bytes, count_earlier_lines)
                 consumed_bytes = raw.tell()
 
-    def _read_block_at(self, start: int, room: int | None = None) -> Rows:
+    def _read_block_at(self, start: int, room: int | None = None) -> RecordBlock:
         """Read and parse the lines that begin within `BLOCK_BYTES` of the offset `start`."""
         stop = min(start + BLOCK_BYTES, self.size)
         with self.file.open_raw() as raw:
@@ -110,7 +110,7 @@ class JsonLines(FileSource):
         input_bytes: int,
         count_earlier_lines: Callable[[], int],
         room: int | None = None,
-    ) -> Rows:
+    ) -> RecordBlock:
         """Parse the lines of one block. They are numbered from 1 within the block.
 
         Args:
@@ -127,7 +127,7 @@ class JsonLines(FileSource):
             if columns:
                 count = len(columns)
                 all_lines = range(1, count + 1)
-                return Rows(
+                return RecordBlock(
                     columns, self.name, all_lines, input_bytes, size, count, count_earlier_lines
                 )
 
@@ -139,7 +139,7 @@ class JsonLines(FileSource):
             rest_length = len(rest) - 1 if rest.endswith(b"\n") else len(rest)
             line_length = len(unfinished_line) + rest_length
             if room and room < line_length <= MAX_RECORD_BYTES:
-                oversized = without_room(line_length, room)
+                oversized = reject_for_memory(line_length, room)
             else:  # the view saves a copy of what may be a very long line
                 lines.append(unfinished_line + memoryview(rest)[:rest_length])
         del rest
@@ -150,7 +150,7 @@ class JsonLines(FileSource):
             line_count += 1
             records.append(oversized)
             line_numbers.append(line_count)
-        return Rows(
+        return RecordBlock(
             records, self.name, line_numbers, input_bytes, size, line_count, count_earlier_lines
         )
 
@@ -196,7 +196,7 @@ class TextLines(JsonLines):
         try:
             text = line.removesuffix(b"\r").decode()
         except UnicodeDecodeError as error:
-            return _make_bad_line(line, f"not valid UTF-8 at byte {error.start + 1}{NAME_IT}")
+            return _make_bad_line(line, f"not valid UTF-8 at byte {error.start + 1}{ENCODING_HINT}")
         if self.newline_marker:
             text = text.replace(self.newline_marker, "\n")
         return {"text": text}
@@ -205,26 +205,26 @@ class TextLines(JsonLines):
 class JsonValues(FileSource):
     """A file with a JSON array of records, or with records that each span several lines."""
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         with self.file.open() as (stream, raw):
             records = _StreamingJsonParser(stream, self.file).parse_records()
-            yield from in_blocks(records, self.name, raw.tell)
+            yield from build_blocks(records, self.name, raw.tell)
 
 
 class _SmallJsonFile(FileSource):
     """A small JSON file of either layout. There may be very many, so it is opened only once."""
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         return _open_by_layout(self.file.in_memory()).blocks()
 
 
-def _open_json(file: File, reading: Reading) -> Source:
-    if file.size < SMALL_BYTES:
+def _open_json(file: InputFile, reading: ReadContext) -> Source:
+    if file.size < SMALL_FILE_BYTES:
         return _SmallJsonFile(file)
     return _open_by_layout(file)
 
 
-def _open_text_lines(file: File, reading: Reading) -> Source:
+def _open_text_lines(file: InputFile, reading: ReadContext) -> Source:
     return TextLines(file, reading.options["newline_marker"])
 
 
@@ -233,13 +233,13 @@ JSON = InputFormat("json", (".json",), _open_json)
 LINES = InputFormat("lines", (), _open_text_lines)
 
 
-def _open_by_layout(file: File) -> Source:
+def _open_by_layout(file: InputFile) -> Source:
     if _is_json_lines(file):
         return JsonLines(file)
     return JsonValues(file)
 
 
-def _is_json_lines(file: File) -> bool:
+def _is_json_lines(file: InputFile) -> bool:
     """Return whether a file has one record on each line, judged by its first line that is not blank."""
     first_line = b""
     with file.open() as (stream, _):
@@ -311,7 +311,7 @@ def _parse_with_python(line: bytes) -> Any:
     try:
         return json.loads(line.decode())
     except UnicodeDecodeError as error:
-        cause = f"not valid UTF-8 at byte {error.start + 1}{NAME_IT}"
+        cause = f"not valid UTF-8 at byte {error.start + 1}{ENCODING_HINT}"
     except json.JSONDecodeError as error:
         cause = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
         if error.msg == "Extra data":
@@ -365,7 +365,7 @@ class _StreamingJsonParser:
     and refuses the NaN that Python writes.
     """
 
-    def __init__(self, stream: BinaryIO, file: File) -> None:
+    def __init__(self, stream: BinaryIO, file: InputFile) -> None:
         self._stream = stream
         self._file = file
         self._utf8_decoder = codecs.getincrementaldecoder("utf-8")()

@@ -18,11 +18,11 @@ from pathlib import Path, PurePath
 from typing import Any, NamedTuple
 from urllib.parse import unquote
 
-from defrag.folder.manifest import validation_folder
+from defrag.folder.manifest import locate_validation_folder
 from defrag.options import ReadOptions
 from defrag.read.files import InputFile
-from defrag.support.errors import DefragError, first_line, log, require
-from defrag.support.stores import details_of, file_system, public_name, strict
+from defrag.support.errors import DefragError, first_line, import_extra, log, redact_url
+from defrag.support.stores import fetch_file_info, open_file_system, with_strict_listing
 
 #: The value of --split that reads every split.
 ALL_SPLITS = "all"
@@ -150,16 +150,16 @@ def list_remote_files(url: str, options: ReadOptions) -> tuple[list[InputFile], 
 
     Also returns the prefix of their names if the URL is a folder, and otherwise "".
     """
-    system, path = file_system(url)
+    system, path = open_file_system(url)
     system.invalidate_cache()  # an earlier call's listing would lack the files added since
     if path:
         root = path.rstrip("/") + "/"
-        details = details_of(system, path) or {}
+        details = fetch_file_info(system, path) or {}
         entry_type = details.get("type")
     else:  # the top of an archive or a store
         root = ""
         entry_type = "directory"
-    system = strict(system)
+    system = with_strict_listing(system)
 
     path_filter = _PathFilter(options, [root])
     if entry_type == "directory":
@@ -172,7 +172,7 @@ def list_remote_files(url: str, options: ReadOptions) -> tuple[list[InputFile], 
 
     for name, info in entries.items():
         if info["type"] not in ("file", "directory") and path_filter.accepts_file(name):
-            link = public_name(system.unstrip_protocol(name))
+            link = redact_url(system.unstrip_protocol(name))
             problem = f"{link} is a link, which a URL's listing does not follow"
             raise DefragError(f"{problem}: name its target, or a local path")
 
@@ -182,7 +182,7 @@ def list_remote_files(url: str, options: ReadOptions) -> tuple[list[InputFile], 
     files = [InputFile.remote(_build_url(name, url, system, path), entries[name]) for name in names]
     if entry_type != "directory":
         return files, ""
-    return files, public_name(_build_url(root, url, system, path))
+    return files, redact_url(_build_url(root, url, system, path))
 
 
 def drop_excluded_inputs(names: list[str], options: ReadOptions) -> list[str]:
@@ -190,7 +190,7 @@ def drop_excluded_inputs(names: list[str], options: ReadOptions) -> list[str]:
 
     A shell expands globs before defrag sees them, so --exclude must apply to named files too.
     """
-    paths = [public_name(name).rstrip("/") for name in names]
+    paths = [redact_url(name).rstrip("/") for name in names]
     base = _strip_last_part(os.path.commonprefix(paths))
     path_filter = _PathFilter(options | {"include": ()}, [base], allows_hidden=True)
     kept = []
@@ -205,7 +205,7 @@ def drop_excluded_inputs(names: list[str], options: ReadOptions) -> list[str]:
         else:
             excluded.append(name)
     if excluded:
-        example = f"such as {public_name(excluded[0])}"
+        example = f"such as {redact_url(excluded[0])}"
         if not kept:
             raise DefragError(f"--exclude leaves out every input, {example}")
         message = "--exclude leaves out %d of the inputs that are named, %s"
@@ -364,7 +364,7 @@ def _output_folders(output: Path | None) -> list[str]:
     """Return the real paths of the output folder and of its validation folder."""
     if output is None:
         return []
-    return [os.path.realpath(str(folder)) for folder in (output, validation_folder(output))]
+    return [os.path.realpath(str(folder)) for folder in (output, locate_validation_folder(output))]
 
 
 def _path_sort_key(path: str) -> list[str]:
@@ -590,7 +590,7 @@ def _find_delta_table(folder: str) -> str | None:
 def _list_current_delta_files(folder: str) -> set[str]:
     """Return the real paths of the files that make up the newest version of a Delta table."""
     try:
-        deltalake = require("deltalake", "delta")
+        deltalake = import_extra("deltalake", "delta")
     except DefragError as error:
         raise DefragError(f"{folder} is a Delta table, and {error}") from error
     try:
@@ -611,10 +611,3 @@ def _list_current_delta_files(folder: str) -> set[str]:
         path = uri if os.path.exists(uri) else unquote(uri.removeprefix("file://"))
         paths.add(os.path.realpath(path))
     return paths
-
-
-# TEMPORARY ALIASES
-SNIFFED = SNIFF_BYTES
-below = relative_path
-refuse_many_in_one = check_is_single_document
-split_of = infer_split

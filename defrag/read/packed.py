@@ -19,9 +19,15 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import CONTENT_HASH, OWN_ID, SOURCE, WAS_HELD_OUT, span_bytes
+from defrag.documents.buffer import (
+    CONTENT_HASH,
+    ID_FIELD_NAME,
+    SOURCE,
+    WAS_HELD_OUT,
+    count_field_bytes,
+)
 from defrag.documents.fetch import TARGETS, TOKENS, SpanTokens, take_spans
-from defrag.folder.manifest import InputEntry, record_count, shard_count
+from defrag.folder.manifest import InputEntry, count_records, count_shards
 from defrag.folder.pieces import copy_from_folder, with_tokens
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import MOST_FIELD_BYTES
@@ -33,19 +39,25 @@ from defrag.support.arrays import (
     Array,
     arrow_to_numpy,
     as_one_array,
-    changes,
+    get_text_column,
+    group_rows_by_value,
+    lengths_to_offsets,
     lists_to_arrow,
+    mark_run_starts,
     numbers_to_arrow,
-    offsets_of,
-    rows_by_value,
     strings_to_arrow,
-    text_column,
 )
 from defrag.support.errors import DefragError, log
-from defrag.support.external_shuffle import Dealt, Pile, Piles, loads, piles
-from defrag.support.files import atomic, digest_of
+from defrag.support.external_shuffle import (
+    ExternalShuffle,
+    Partition,
+    ScatterFile,
+    open_external_shuffle,
+    split_for_scatter,
+)
+from defrag.support.files import compute_digest, open_atomic
 from defrag.support.stores import Url
-from defrag.support.workers import ALONE, Workers
+from defrag.support.workers import INLINE_WORKERS, Workers
 from retrievers import values
 
 # One task sorts a partition in memory, so this trades memory against the number of files.
@@ -101,7 +113,7 @@ class PackedSource(Source):
         return len(self.slices)
 
     def fingerprint(self) -> str:
-        return "+".join(digest_of(folder.manifest["files"]) for folder in self.folders)
+        return "+".join(compute_digest(folder.manifest["files"]) for folder in self.folders)
 
     def entries(self) -> list[InputEntry]:
         """Return the entries of the folder, of its original inputs, and of its earlier packings.
@@ -128,7 +140,7 @@ class PackedSource(Source):
 
         span_lengths = arrow_to_numpy(spans["length"])
         held_lengths = np.bincount(span_rows, span_lengths, row_count).astype(np.int64)
-        token_offsets = offsets_of(held_lengths)
+        token_offsets = lengths_to_offsets(held_lengths)
         is_partial = np.zeros(row_count, np.int64)
         is_partial[span_rows] = held_lengths[span_rows] != arrow_to_numpy(spans["doc_length"])
         lines = np.zeros(row_count, np.int64)
@@ -137,14 +149,14 @@ class PackedSource(Source):
         # A document's id, hash, fields and origin are those of its first span. One without spans
         # has -1 here, and gets nulls and origin 0.
         first_spans = np.full(row_count, -1)
-        starts_document = changes(span_rows)
+        starts_document = mark_run_starts(span_rows)
         first_spans[span_rows[starts_document]] = np.flatnonzero(starts_document)
         documents = spans.take(numbers_to_arrow(first_spans, first_spans >= 0))
         origins = np.append(arrow_to_numpy(spans["origin"]), 0)[first_spans]
 
         columns = {
             PARTIAL_COLUMN: numbers_to_arrow(is_partial),
-            OWN_ID: documents["id"],
+            ID_FIELD_NAME: documents["id"],
             "id": documents["id"],
         }
         for name, flat_values in self._gather_tokens(spans).items():
@@ -173,7 +185,7 @@ class PackedSource(Source):
         offsets = arrow_to_numpy(spans["offset"])
         lengths = arrow_to_numpy(spans["length"])
         gathered = SpanTokens(lengths, self._dtype, self.folders[0].layout["has_targets"])
-        for folder_index, rows in rows_by_value(arrow_to_numpy(spans["folder"])):
+        for folder_index, rows in group_rows_by_value(arrow_to_numpy(spans["folder"])):
             copy_from_folder(
                 gathered, self.folders[folder_index], rows, chunks[rows], offsets[rows]
             )
@@ -203,7 +215,7 @@ def _restore_fields(documents: Any) -> dict[str, Any]:
 
 
 def open_packed_source(
-    name: str, folders: list[StoredFolder], scratch: Path, workers: Workers = ALONE
+    name: str, folders: list[StoredFolder], scratch: Path, workers: Workers = INLINE_WORKERS
 ) -> PackedSource:
     """Sort the spans of a packed folder by document, and return a source that reads the documents.
 
@@ -217,15 +229,15 @@ def open_packed_source(
         folder.refuse_incomplete()
     is_large = sum(sum(folder.shard_bytes()) for folder in folders) > _CARRIED_FROM
     is_remote = isinstance(folders[0].location, Url)
-    carries_tokens = workers is not ALONE and (is_large or is_remote)
+    carries_tokens = workers is not INLINE_WORKERS and (is_large or is_remote)
     doc_edges = _choose_partition_edges(folders, carries_tokens)
     scratch = scratch.absolute()
 
-    with piles(scratch, len(doc_edges) - 1, workers, carries_tokens) as shuffle:
+    with open_external_shuffle(scratch, len(doc_edges) - 1, workers, carries_tokens) as shuffle:
         scatter_tasks = [
             (folders, folder_index, shards, shuffle, np.array(doc_edges), carries_tokens)
             for folder_index, folder in enumerate(folders)
-            for shards in loads(folder.shard_bytes(), workers.count)
+            for shards in split_for_scatter(folder.shard_bytes(), workers.count)
         ]
         scattered = list(workers.results("dealing", _scatter_spans, scatter_tasks))
         sort_tasks = [
@@ -250,7 +262,7 @@ def _choose_partition_edges(folders: list[StoredFolder], carries_tokens: bool) -
 
     The partitions are even ranges of documents, cut further where fields or tokens are heavy.
     """
-    doc_count = sum(map(record_count, folders[0].runs))
+    doc_count = sum(map(count_records, folders[0].runs))
     span_count = sum(
         folder.manifest["report"]["packed"]["fragments_per_chunk"]["mean"] * len(folder)
         for folder in folders
@@ -278,16 +290,16 @@ def _estimate_edges_by_bytes(
     docs = arrow_to_numpy(sample["doc"])[order]
 
     field_bytes_so_far = np.cumsum(_count_field_bytes(sample, folder)[order])
-    field_bytes_so_far *= shard_count(folder.layout)
+    field_bytes_so_far *= count_shards(folder.layout)
     partition_numbers = field_bytes_so_far // (2 * MOST_FIELD_BYTES)
-    edges: list[int] = docs[changes(partition_numbers)][1:].tolist()
+    edges: list[int] = docs[mark_run_starts(partition_numbers)][1:].tolist()
 
     if carries_tokens and len(docs):
         tokens_so_far = np.cumsum(arrow_to_numpy(sample["length"])[order], dtype=float)
         bytes_per_sampled_token = sum(folder.shard_bytes()) / tokens_so_far[-1]
         partitions_per_sampled_token = bytes_per_sampled_token / (_CARRIED_FROM // 2)
         partition_numbers = (tokens_so_far * partitions_per_sampled_token).astype(np.int64)
-        edges += docs[changes(partition_numbers)][1:].tolist()
+        edges += docs[mark_run_starts(partition_numbers)][1:].tolist()
     return edges
 
 
@@ -307,7 +319,7 @@ def _read_span_tables(
     """
     folder = folders[folder_index]
     field_columns = dict.fromkeys(field.column for member in folders for field in member.fields)
-    first_docs = offsets_of(list(map(record_count, folder.runs)))
+    first_docs = lengths_to_offsets(list(map(count_records, folder.runs)))
     is_original_input = ["packed" not in entry for entry in folder.manifest["inputs"]]
     origin_by_input = np.cumsum(is_original_input)
     blended_names = _to_json_column(entry["folder"] for entry in folder.manifest.get("sources", ()))
@@ -327,7 +339,7 @@ def _read_span_tables(
         for name in _COPIED_COLUMNS:
             columns[name] = shard.table[name]
         for name in field_columns:
-            columns[name] = text_column(shard.table, name)
+            columns[name] = get_text_column(shard.table, name)
         columns[WAS_HELD_OUT.column] = _to_json_column(folder.held_out).take(columns["packing"])
         if len(blended_names):
             columns[SOURCE.column] = blended_names.take(shard.table["source"])
@@ -343,14 +355,14 @@ def _read_content_hashes(spans: Any) -> Any:
 
 
 def _to_json_column(items: Iterable[object]) -> Any:
-    return strings_to_arrow(list(map(values.stored, items)))
+    return strings_to_arrow(list(map(values.encode_value, items)))
 
 
 def _count_field_bytes(spans: Any, folder: StoredFolder) -> Array:
     """Return how many bytes each span's fields add to the size of a partition or a block."""
     if _sizes_blocks_without_fields(folder):
         return np.zeros(len(spans), np.int64)
-    return span_bytes(spans)
+    return count_field_bytes(spans)
 
 
 # OLDER RELEASES
@@ -367,7 +379,7 @@ class _ScatteredSpans(NamedTuple):
     """The result of `_scatter_spans`."""
 
     #: The shuffle's files that the spans were written to.
-    files: list[Dealt]
+    files: list[ScatterFile]
     #: The distinct pairs of the columns "packing" and "origin" among the spans.
     packings_and_origins: list[list[int]]
 
@@ -376,7 +388,7 @@ def _scatter_spans(
     folders: list[StoredFolder],
     folder_index: int,
     shards: range,
-    shuffle: Piles,
+    shuffle: ExternalShuffle,
     doc_edges: Array,
     carries_tokens: bool,
 ) -> _ScatteredSpans:
@@ -411,7 +423,7 @@ class _SortedPartition(NamedTuple):
 
 
 def _sort_partition(
-    folders: list[StoredFolder], path: Path, docs: range, partition: Pile
+    folders: list[StoredFolder], path: Path, docs: range, partition: Partition
 ) -> _SortedPartition:
     """Write a partition's spans to `path` in document order, with one copy of each document."""
     spans = partition.table(mapped=True)
@@ -419,7 +431,7 @@ def _sort_partition(
         spans = next(_read_span_tables(folders, 0, shards=range(1)))[:0]
     kept_rows, repeated_documents = _order_spans_without_repeats(spans)
     spans = take_spans(spans, kept_rows)
-    with atomic(path, durable=False) as file, pa.ipc.new_file(file, spans.schema) as writer:
+    with open_atomic(path, durable=False) as file, pa.ipc.new_file(file, spans.schema) as writer:
         writer.write_table(spans)
     return _SortedPartition(_slice_into_blocks(path, spans, docs, folders[0]), repeated_documents)
 
@@ -439,9 +451,9 @@ def _order_spans_without_repeats(spans: Any) -> tuple[Array, int]:
     # Each repetition of a document may be cut at other points, so only the first one is taken.
     docs = docs[order]
     repeats = repeats[order]
-    starts_document = changes(docs)
+    starts_document = mark_run_starts(docs)
     first_repeats = repeats[starts_document][np.cumsum(starts_document) - 1]
-    is_kept = changes(docs, starts[order]) & (repeats == first_repeats)
+    is_kept = mark_run_starts(docs, starts[order]) & (repeats == first_repeats)
     return order[is_kept], len(np.unique(docs[~is_kept]))
 
 
@@ -458,7 +470,7 @@ def _slice_into_blocks(
     doc_sizes = np.bincount(span_docs - docs.start, span_sizes, len(docs))
     block_fractions = doc_sizes / BLOCK_BYTES + 1 / BLOCK_RECORDS
     block_numbers = np.cumsum(block_fractions).astype(np.int64)
-    first_docs = docs.start + np.flatnonzero(changes(block_numbers))
+    first_docs = docs.start + np.flatnonzero(mark_run_starts(block_numbers))
 
     slices = []
     for first_doc, stop_doc in itertools.pairwise([*first_docs.tolist(), docs.stop]):
@@ -570,7 +582,3 @@ def _possible_fingerprints(source: Source) -> list[str]:
     if isinstance(source, FileSource):
         return [source.fingerprint(), source.quick_fingerprint()]
     return [source.fingerprint()]
-
-
-# TEMPORARY ALIASES
-packed_source = open_packed_source

@@ -315,10 +315,3 @@ def _is_alpaca(record: _Fields) -> bool:
 def _is_list_of(value: Any, item_type: Any) -> bool:
     """Return whether a value is a non-empty list whose first item has this type."""
     return isinstance(value, list) and len(value) > 0 and isinstance(value[0], item_type)
-
-
-# TEMPORARY ALIASES
-EITHER_WAY = AMBIGUOUS_FLAG
-layouts_of = group_rows_by_layout
-marked_records = find_flagged_records
-turn_mark = find_no_training_flag

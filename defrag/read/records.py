@@ -16,11 +16,11 @@ from urllib.parse import unquote
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import CONTENT_HASH, OWN_ID
-from defrag.folder.pieces import TOKENS
+from defrag.documents.buffer import CONTENT_HASH, ID_FIELD_NAME
+from defrag.documents.fetch import TOKENS
 from defrag.support.arrays import Array, arrow_to_numpy, as_one_array, numbers_to_arrow
 from defrag.support.errors import DefragError
-from retrievers.values import as_id
+from retrievers.values import to_id
 
 T = TypeVar("T")
 
@@ -229,7 +229,7 @@ class RecordBlock:
         The id comes from `id_field`, or else from the first of ID_FIELDS that has a value.
         """
         if self.is_packed:
-            return self.column(OWN_ID)
+            return self.column(ID_FIELD_NAME)
         names = [id_field] if id_field else self.present(ID_FIELDS)
         ids: list[str | None] = [None] * len(self.lines)
         for name in reversed(names):  # so that a preferred field overwrites the others
@@ -457,7 +457,7 @@ def _format_id(value: Any) -> str | None:
         return None
     if type(value) is int or (type(value) is str and value.isprintable()):
         return str(value)
-    return as_id(value)
+    return to_id(value)
 
 
 def _read_field_from_objects(records: Iterable[Any], path: str) -> list[Any]:
@@ -703,25 +703,3 @@ def _has_only_finite_floats(column: Any) -> bool:
     if column.type == pa.float64():
         return bool(np.isfinite(arrow_to_numpy(column)).all())
     return True
-
-
-# TEMPORARY ALIASES
-from defrag.folder.pieces import TARGETS as TARGETS  # noqa
-from defrag.folder.pieces import TOKENS as TOKENS  # noqa
-
-Rows = RecordBlock
-LazyRows = LazyBlock
-LazyLines = LazyLineBlock
-IN_PART = PARTIAL_COLUMN
-NO_ROOM = EXCEEDS_MEMORY
-UNFINISHED = UNFINISHED_NOTICE
-NAME_IT = ENCODING_HINT
-NAME_THE_FIELD = TEXT_FIELD_HINT
-by_columns = read_by_columns
-without_room = reject_for_memory
-gathered = group_into_blocks
-in_blocks = build_blocks
-absent_fields = find_absent_fields
-refuse_absent = check_no_absent_fields
-is_among = is_field_among
-# mypy: implicit-reexport

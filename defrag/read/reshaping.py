@@ -26,7 +26,7 @@ from defrag.read.records import (
 from defrag.read.sources import Source, SourceWrapper
 from defrag.support.arrays import Array, arrow_to_numpy, lists_to_arrow
 from defrag.support.errors import DefragError
-from defrag.support.files import digest_of
+from defrag.support.files import compute_digest
 
 
 def limit_records(sources: list[Source], limit: int) -> list[Source]:
@@ -109,7 +109,7 @@ class ExplodedSource(SourceWrapper):
 
     def _read_exploded(self, read: LazyBlock, block_number: int) -> RecordBlock:
         block = read()
-        block_id = digest_of([self.name, block_number])
+        block_id = compute_digest([self.name, block_number])
         records = []
         original_rows = []
         for row, items in enumerate(block.field_values(self._list_field)):

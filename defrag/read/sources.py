@@ -29,9 +29,14 @@ from defrag.read.records import (
     group_into_blocks,
     read_by_columns,
 )
-from defrag.support.arrays import rows_by_value
+from defrag.support.arrays import group_rows_by_value
 from defrag.support.errors import DefragError
-from defrag.support.files import SEAL_BYTES, digest_of, is_sound, seal
+from defrag.support.files import (
+    CHECKSUM_BYTES,
+    compute_digest,
+    has_valid_checksum,
+    write_with_checksum,
+)
 from defrag.support.workers import Workers
 
 #: A file below this size is bundled with its neighbours.
@@ -160,7 +165,7 @@ class ReadContext:
     def __post_init__(self) -> None:
         self.options: ReadOptions = self.settings.options
         #: A digest of the options that determine which documents a file gives.
-        self.digest = digest_of(self.settings.needing(Need.ANY_FILES | Need.RECORDS))
+        self.digest = compute_digest(self.settings.needing(Need.ANY_FILES | Need.RECORDS))
         if self.options["newline_marker"] == "":
             raise DefragError("--newline-marker must not be empty")
         try:  # unlike codecs.lookup, this also refuses codecs that give no text, such as "hex"
@@ -221,7 +226,7 @@ def bundle_small_files(sources: Sequence[Source]) -> list[Source]:
         small_files = cast(list[FileSource], list(run))
         costs = [max(source.size, _MIN_FILE_COST_BYTES) for source in small_files]
         bundle_numbers = np.cumsum(costs) // BLOCK_BYTES
-        for _, indices in rows_by_value(bundle_numbers):
+        for _, indices in group_rows_by_value(bundle_numbers):
             members = small_files[indices[0] : indices[-1] + 1]
             merged.append(FileBundle(members) if len(members) > 1 else members[0])
     return merged
@@ -452,7 +457,7 @@ def _decode_to_disk(blocks: NumberedBlocks, folder: Path) -> list[int]:
     folder.mkdir(parents=True, exist_ok=True)
     numbers = []
     for number, read in blocks:
-        seal(folder / str(number), pickle.dumps(read, pickle.HIGHEST_PROTOCOL))
+        write_with_checksum(folder / str(number), pickle.dumps(read, pickle.HIGHEST_PROTOCOL))
         numbers.append(number)
     return numbers
 
@@ -467,17 +472,6 @@ class _DecodedBlocks:
     def __iter__(self) -> Iterator[tuple[int, LazyBlock]]:
         for number in self.numbers:
             path = self.folder / str(number)
-            if not is_sound(path):
+            if not has_valid_checksum(path):
                 raise DefragError(f"{path} was damaged during the run; run the command again")
-            yield number, pickle.loads(path.read_bytes()[:-SEAL_BYTES])
-
-
-# TEMPORARY ALIASES
-FileRun = MultiFileSource
-Reading = ReadContext
-Share = NumberedBlocks
-SMALL_BYTES = SMALL_FILE_BYTES
-bundled = bundle_small_files
-decoded_size = estimate_decoded_size
-names_of = describe_sources
-shared_out = distribute_blocks
+            yield number, pickle.loads(path.read_bytes()[:-CHECKSUM_BYTES])

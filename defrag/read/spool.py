@@ -23,9 +23,9 @@ from defrag.read.record_layout import CHAT_FIELDS
 from defrag.read.records import RecordBlock
 from defrag.read.sources import InputFormat, ReadContext, Source
 from defrag.read.table_files import Arrow
-from defrag.support.errors import DefragError, first_line, require
-from defrag.support.files import atomic, describe_file
-from defrag.support.stores import over_network, public_name
+from defrag.support.errors import DefragError, first_line, import_extra, redact_url
+from defrag.support.files import compute_checksum, open_atomic
+from defrag.support.stores import call_over_network
 
 # A `Dataset` is copied in batches of this many rows. Larger batches need more memory.
 _DATASET_BATCH_ROWS = 1000
@@ -41,11 +41,11 @@ def spool_records(records: Any, path: Path, limit: int | None, name: str = "<inp
     """
     check_is_record_iterable(records)
     if _can_copy_as_arrow(records):
-        with atomic(path) as file:
+        with open_atomic(path) as file:
             _write_dataset(records, file, limit)
         return Arrow(_describe_copy(path, name))
     from_table = is_hugging_face_dataset(records)
-    with atomic(path) as file:
+    with open_atomic(path) as file:
         for item in itertools.islice(records, limit):
             file.write(_to_json_line(_to_record(item, from_table)))
     return JsonLines(_describe_copy(path, name))
@@ -53,7 +53,7 @@ def spool_records(records: Any, path: Path, limit: int | None, name: str = "<inp
 
 def spool_stream(stream: BinaryIO, path: Path, name: str) -> InputFile:
     """Copy a stream to `path`, and return the copy as a file that messages call `name`."""
-    with atomic(path) as file:
+    with open_atomic(path) as file:
         shutil.copyfileobj(stream, file, 1 << 20)
     return _describe_copy(path, name)
 
@@ -65,15 +65,15 @@ def download(url: str, path: Path) -> InputFile:
 
     def attempt_download() -> None:
         try:  # urlretrieve has no time-out, and would wait for ever
-            with urllib.request.urlopen(url, timeout=120) as response, atomic(path) as file:
+            with urllib.request.urlopen(url, timeout=120) as response, open_atomic(path) as file:
                 shutil.copyfileobj(response, file)
                 if response.length:  # the bytes that were promised and have not come
                     raise ConnectionError("the download was cut off")
         except http.client.HTTPException as error:
             raise ConnectionError(type(error).__name__) from error
 
-    over_network(attempt_download, public_name(url))
-    return _describe_copy(path, public_name(url))
+    call_over_network(attempt_download, redact_url(url))
+    return _describe_copy(path, redact_url(url))
 
 
 def make_block_from_items(items: list[Any], first: int, from_table: bool = False) -> RecordBlock:
@@ -129,7 +129,7 @@ def is_hugging_face_dataset(records: Any) -> bool:
 
 def _spool_hub_dataset(name: str, context: ReadContext, path: Path) -> Source:
     """Stream one split of a data set through `datasets.load_dataset` into a copy at `path`."""
-    datasets = require("datasets", "torch")
+    datasets = import_extra("datasets", "torch")
     options = context.options
     try:
         splits = datasets.load_dataset(name, options["subset"], streaming=True)
@@ -179,7 +179,7 @@ def _write_dataset(dataset: Any, file: Any, limit: int | None) -> None:
 
 def _describe_copy(path: Path, name: str) -> InputFile:
     """Describe a spooled file. It is new in each run, so its checksum is its version."""
-    details = describe_file(path)
+    details = compute_checksum(path)
     return InputFile(
         path=str(path.absolute()),
         name=name,
@@ -245,9 +245,3 @@ def _to_json_value(value: Any) -> Any:
         if is_valid_utf8:
             return text
     return {"python object": type(value).__name__}
-
-
-# TEMPORARY ALIASES
-is_from_table = is_hugging_face_dataset
-record_rows = make_block_from_items
-refuse_unless_records = check_is_record_iterable

@@ -19,19 +19,19 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from defrag.options import Need
-from defrag.read.files import File
+from defrag.read.files import InputFile
 from defrag.read.records import (
     BLOCK_BYTES,
+    ENCODING_HINT,
     MAX_RECORD_BYTES,
-    NAME_IT,
     TOO_LARGE,
     BadRecord,
-    LazyRows,
-    Rows,
-    gathered,
-    in_blocks,
+    LazyBlock,
+    RecordBlock,
+    build_blocks,
+    group_into_blocks,
 )
-from defrag.read.sources import FileSource, InputFormat, Reading, Source
+from defrag.read.sources import FileSource, InputFormat, ReadContext, Source
 from defrag.support.arrays import group_rows_by_value, lengths_to_offsets
 
 #: The most rows that are decoded at a time. More is faster, but each may be far larger than the last.
@@ -59,17 +59,17 @@ class _ColumnarFile(FileSource):
     rows_before = 0
     bytes_before = 0
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         with self._open() as raw:
             rows_read = self.rows_before
             bytes_read = self.bytes_before
             batches = itertools.chain.from_iterable(map(_split_batch, self._read_batches(raw)))
             sized_batches = ((batch, batch.nbytes, len(batch)) for batch in batches)
-            for block_batches, _ in gathered(sized_batches):
+            for block_batches, _ in group_into_blocks(sized_batches):
                 table = pa.Table.from_batches(block_batches).combine_chunks()
                 row_numbers = range(rows_read + 1, rows_read + len(table) + 1)
                 input_bytes = max(raw.tell() - bytes_read, 0)
-                yield partial(Rows, table, self.name, row_numbers, input_bytes, table.nbytes)
+                yield partial(RecordBlock, table, self.name, row_numbers, input_bytes, table.nbytes)
                 rows_read += len(table)
                 bytes_read += input_bytes
 
@@ -239,11 +239,11 @@ class CsvFile(FileSource):
     #: The format that the user named, if any. Cells may be quoted in "csv", and never are in "tsv".
     named_format: str | None
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         with self.file.open() as (stream, raw):
             records = self._parse_records(self._decode_lines(stream))
-            yield from in_blocks(records, self.name, raw.tell, _TITLE_HINT)
+            yield from build_blocks(records, self.name, raw.tell, _TITLE_HINT)
 
     def _decode_lines(self, stream: BinaryIO) -> Iterator[str]:
         """Yield the file's lines as text, with their line ends and without a byte-order mark."""
@@ -256,7 +256,7 @@ class CsvFile(FileSource):
                 try:
                     yield line.decode("utf-8-sig" if number == 1 else "utf-8")
                 except UnicodeDecodeError as error:
-                    raise self.file.fault(f"not valid UTF-8{NAME_IT}", number) from error
+                    raise self.file.fault(f"not valid UTF-8{ENCODING_HINT}", number) from error
 
     def _parse_records(self, lines: Iterator[str]) -> Iterator[tuple[Any, int, int]]:
         """Yield the record of each row that is not blank, with its first line's number and its size."""
@@ -337,7 +337,7 @@ def _make_record(columns: list[str], cells: list[str], delimiter: str) -> Any:
     return dict(zip(columns, cells, strict=False))
 
 
-def _open_csv(file: File, reading: Reading) -> Source:
+def _open_csv(file: InputFile, reading: ReadContext) -> Source:
     return CsvFile(file, reading.options["format"])
 
 

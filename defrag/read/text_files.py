@@ -25,20 +25,26 @@ import numpy as np
 
 from defrag.folder.manifest import InputEntry
 from defrag.options import Need
-from defrag.read.files import COMPRESSED_SUFFIXES, DamagedFile, File, decoded
+from defrag.read.files import COMPRESSED_SUFFIXES, DamagedFile, InputFile, open_decoded
 from defrag.read.json_files import parse_json
-from defrag.read.listing import SNIFFED, below, glob_base, refuse_many_in_one, split_of
+from defrag.read.listing import (
+    SNIFF_BYTES,
+    check_is_single_document,
+    glob_base,
+    infer_split,
+    relative_path,
+)
 from defrag.read.records import (
     BLOCK_BYTES,
+    ENCODING_HINT,
     MAX_RECORD_BYTES,
-    NAME_IT,
     TOO_LARGE,
     BadRecord,
-    LazyRows,
-    Rows,
-    in_blocks,
+    LazyBlock,
+    RecordBlock,
+    build_blocks,
 )
-from defrag.read.sources import FileRun, FileSource, InputFormat, Reading
+from defrag.read.sources import FileSource, InputFormat, MultiFileSource, ReadContext
 from defrag.support.errors import DefragError, first_line
 from defrag.support.files import compute_digest
 
@@ -60,7 +66,7 @@ _WET_HEADERS = {
 }
 
 
-class TextFiles(FileRun):
+class TextFiles(MultiFileSource):
     """Text or source files of one input, each of which is one document."""
 
     shares_a_queue = True
@@ -72,7 +78,7 @@ class TextFiles(FileRun):
         stamps = [(self._make_id(file), file.size, file.version) for file in self.files]
         return compute_digest(stamps)
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         start = 0
         block_bytes = 0
         for stop, file in enumerate(self.files, 1):
@@ -82,29 +88,29 @@ class TextFiles(FileRun):
                 start = stop
                 block_bytes = 0
 
-    def _make_id(self, file: File) -> str:
+    def _make_id(self, file: InputFile) -> str:
         """Return the id of a file's document, which is its path within the folder that was named."""
         return file.name.removeprefix(self.prefix)
 
-    def _read_block(self, files: Sequence[File], decoded_bytes: int) -> Rows:
+    def _read_block(self, files: Sequence[InputFile], decoded_bytes: int) -> RecordBlock:
         records = [self._read_record(file) for file in files]
         names = [file.name for file in files]
         line_numbers = [1] * len(files)
         stored_bytes = sum(file.size for file in files)
-        return Rows(records, names, line_numbers, stored_bytes, decoded_bytes)
+        return RecordBlock(records, names, line_numbers, stored_bytes, decoded_bytes)
 
-    def _read_record(self, file: File) -> dict[str, Any] | BadRecord:
+    def _read_record(self, file: InputFile) -> dict[str, Any] | BadRecord:
         """Return a file's record: its text, its id, and fields that describe its path."""
         data = _read_whole_file(file)
         if isinstance(data, BadRecord):
             return data
         if not self.chosen:  # without --format, check that it does not hold many documents
-            refuse_many_in_one(file.name, data[:SNIFFED])
+            check_is_single_document(file.name, data[:SNIFF_BYTES])
         text = _decode_text(data, file.encoding)
         if isinstance(text, BadRecord):
             return text
         # The path starts below the folder that was named, or that precedes a glob's first wildcard.
-        path = below(self.prefix or glob_base(self.name), file.name)
+        path = relative_path(self.prefix or glob_base(self.name), file.name)
         folder = path.rpartition("/")[0]
         return {
             "id": self._make_id(file),
@@ -115,7 +121,7 @@ class TextFiles(FileRun):
         }
 
 
-def _measure_decoded_size(file: File) -> int:
+def _measure_decoded_size(file: InputFile) -> int:
     """Return the size of a file's content. A compressed file is read to find that out."""
     if file.name.lower().endswith(COMPRESSED_SUFFIXES):
         data = _read_whole_file(file)
@@ -124,7 +130,7 @@ def _measure_decoded_size(file: File) -> int:
     return file.size
 
 
-def _read_whole_file(file: File) -> bytes | BadRecord:
+def _read_whole_file(file: InputFile) -> bytes | BadRecord:
     """Return a file's decompressed content.
 
     The file is a single record, so one that cannot be read gives a BadRecord and not an error.
@@ -162,15 +168,15 @@ def _decode_text(data: bytes, fallback_encoding: str | None) -> str | BadRecord:
         encoding = fallback_encoding or tokenize.detect_encoding(io.BytesIO(data).readline)[0]
         return data.decode(encoding)
     except (SyntaxError, UnicodeError, LookupError):
-        return BadRecord(f"line {bad_line} is not valid utf-8{NAME_IT}")
+        return BadRecord(f"line {bad_line} is not valid utf-8{ENCODING_HINT}")
 
 
 class _SequentialFile(FileSource):
     """The base of the formats that hold many documents, and are parsed from start to end."""
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         with self.file.open() as (stream, raw):
-            yield from in_blocks(self._parse_records(stream), self.name, raw.tell)
+            yield from build_blocks(self._parse_records(stream), self.name, raw.tell)
 
     def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
         """Yield the records in the file's decompressed content."""
@@ -218,10 +224,10 @@ class SeparatedText(_SequentialFile):
 
     meets = Need.FILES | Need.TEXT | Need.SEPARATED
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         return (partial(self._read_and_check_separator, read) for read in super().blocks())
 
-    def _read_and_check_separator(self, read_block: LazyRows) -> Rows:
+    def _read_and_check_separator(self, read_block: LazyBlock) -> RecordBlock:
         """Read a block, and attach a notice for the user if the whole file is a single document."""
         block = read_block()
         is_whole_file = list(block.lines) == [1] and block.input_bytes >= self.size
@@ -378,7 +384,7 @@ class TarArchive(_SequentialFile):
         json_path = last_path_by_kind.get("many records")
         if json_path is None:
             return
-        if "document" in last_path_by_kind or split_of(json_path) not in (None, "train"):
+        if "document" in last_path_by_kind or infer_split(json_path) not in (None, "train"):
             paths = " and ".join(last_path_by_kind.values())
             problem = f"it holds {paths}, which may not all be training data"
             raise DefragError(f"{self.name}: {problem}; unpack it, and name the folder")
@@ -401,7 +407,9 @@ class TarArchive(_SequentialFile):
     def _decompress_member(self, path: str, data: bytes) -> _TarMember:
         """Return a member with its content decompressed, and its path without that suffix."""
         if len(data) <= MAX_RECORD_BYTES:
-            data = decoded(io.BufferedReader(io.BytesIO(data)), None).read(MAX_RECORD_BYTES + 1)
+            data = open_decoded(io.BufferedReader(io.BytesIO(data)), None).read(
+                MAX_RECORD_BYTES + 1
+            )
         if len(data) > MAX_RECORD_BYTES:
             raise self.file.fault(f"{path}: {TOO_LARGE}; unpack the archive")
         if path.endswith(COMPRESSED_SUFFIXES):
@@ -515,7 +523,7 @@ def _decode_mds_array(data: bytes, parameters: list[str]) -> Any:
     return np.frombuffer(data, dtype).tolist()
 
 
-def _open_separated(file: File, reading: Reading) -> SeparatedText:
+def _open_separated(file: InputFile, reading: ReadContext) -> SeparatedText:
     separator = reading.options["separator"]
     if separator is None:
         raise DefragError("--format separated needs a --separator")

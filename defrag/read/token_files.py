@@ -25,9 +25,15 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.options import Need
-from defrag.read.files import File
-from defrag.read.records import BLOCK_BYTES, BLOCK_RECORDS, UNFINISHED, LazyRows, Rows
-from defrag.read.sources import FileRun, FileSource, InputFormat, Reading, Source
+from defrag.read.files import InputFile
+from defrag.read.records import (
+    BLOCK_BYTES,
+    BLOCK_RECORDS,
+    UNFINISHED_NOTICE,
+    LazyBlock,
+    RecordBlock,
+)
+from defrag.read.sources import FileSource, InputFormat, MultiFileSource, ReadContext, Source
 from defrag.support.arrays import (
     IGNORED_LABEL,
     Array,
@@ -71,7 +77,7 @@ class _MappedFile(FileSource):
 class _MappedPair(_MappedFile):
     """A file of tokens together with a second file that describes them."""
 
-    def __init__(self, file: File, side_file: File) -> None:
+    def __init__(self, file: InputFile, side_file: InputFile) -> None:
         super().__init__(file)
         self.side_file = side_file
         self.files = [file, side_file]
@@ -97,7 +103,7 @@ class _MegatronIndex(NamedTuple):
 class MegatronPair(_MappedPair):
     """Megatron's indexed dataset. `file` is the .bin file, and `side_file` the .idx file."""
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         index = self._load_index()
         tokens = _map_file(self.file, index.dtype)
         sequence_count = len(index.lengths)
@@ -133,7 +139,9 @@ class MegatronPair(_MappedPair):
             document_edges=data[offsets_end:edges_end].view("<i8"),
         )
 
-    def _read_documents(self, index: _MegatronIndex, tokens: Array, first: int, stop: int) -> Rows:
+    def _read_documents(
+        self, index: _MegatronIndex, tokens: Array, first: int, stop: int
+    ) -> RecordBlock:
         """Return the documents from `first` up to `stop`, whose sequences must lie end to end."""
         edges = index.document_edges[first : stop + 1]
         sequences = slice(edges[0], edges[-1])
@@ -175,7 +183,7 @@ class FlatTokens(_MappedFile):
         later_fingerprints = [shard.file.fingerprint() for shard in self.later_shards]
         return compute_digest([fingerprint, [self.is_continuation, *later_fingerprints]])
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         tokens = self.map_tokens()
         tokens_per_block = BLOCK_BYTES // 4
         if tokens.ndim == 2:
@@ -205,7 +213,7 @@ class FlatTokens(_MappedFile):
         tokens = self.map_tokens()
         return tokens[: self._find_document_end(tokens, 0)]
 
-    def _split_rows(self, rows: Array, tokens_per_block: int) -> Iterator[LazyRows]:
+    def _split_rows(self, rows: Array, tokens_per_block: int) -> Iterator[LazyBlock]:
         """Yield the blocks of a 2-D array, in which each row is one record."""
         width = rows.shape[1]
         rows_per_block = max(1, tokens_per_block // max(width, 1))
@@ -214,7 +222,7 @@ class FlatTokens(_MappedFile):
             lengths = np.full(len(block), width)
             yield partial(_make_block, self.name, block.ravel(), lengths, first)
 
-    def _read_documents(self, tokens: Array, start: int, stop: int) -> Rows:
+    def _read_documents(self, tokens: Array, start: int, stop: int) -> RecordBlock:
         """Return the documents that begin at a token from `start` up to `stop`, each one whole."""
         edges = self._find_document_edges(tokens, start, stop)
         block_tokens = tokens[edges[0] : edges[-1]]
@@ -227,7 +235,7 @@ class FlatTokens(_MappedFile):
         block = _make_block_without_lone_eos(self.name, block_tokens, lengths, 0, self.eos_id)
         block.input_bytes = (stop - start) * tokens.itemsize
         if len(block_tokens) and block_tokens[-1] != self.eos_id:
-            block.notices[UNFINISHED] = [len(lengths) - 1]
+            block.notices[UNFINISHED_NOTICE] = [len(lengths) - 1]
         # The documents are numbered within the block. Earlier ones are counted only for an error.
         block.line_count = len(lengths)
         block.lines_before = lambda: int(np.count_nonzero(tokens[: edges[0]] == self.eos_id))
@@ -290,12 +298,12 @@ class IndexedTokens(_MappedPair):
 
     meets = Need.FILES | Need.TOKEN_FILES
 
-    def __init__(self, file: File, side_file: File, reading: Reading) -> None:
+    def __init__(self, file: InputFile, side_file: InputFile, reading: ReadContext) -> None:
         super().__init__(file, side_file)
         self._named_dtype = reading.options["token_dtype"]
         self._eos_id = reading.eos_id
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         offsets, ids = self._load_index()
         token_count = offsets[-1]
         inferred_dtype = "<u4" if self.size == 4 * token_count else "<u2"
@@ -303,7 +311,7 @@ class IndexedTokens(_MappedPair):
         if token_count != len(tokens) or (np.diff(offsets) < 0).any():
             raise self._make_mismatch_error()
 
-        def read_documents(first: int, stop: int) -> Rows:
+        def read_documents(first: int, stop: int) -> RecordBlock:
             columns = {"id": strings_to_arrow(ids[first:stop])} if ids else {}
             block_tokens = tokens[offsets[first] : offsets[stop]]
             lengths = np.diff(offsets[first : stop + 1])
@@ -338,7 +346,7 @@ class IndexedTokens(_MappedPair):
 class LabelledArrays(_MappedPair):
     """LongAlign's inputs.npy and labels.npy, which have one padded example on each row."""
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         inputs = _map_npy(self.file)
         labels = _map_npy(self.side_file)
         if inputs.shape != labels.shape or inputs.ndim != 2 or inputs.size == 0:
@@ -349,7 +357,7 @@ class LabelledArrays(_MappedPair):
             rows = slice(first, first + rows_per_block)
             yield partial(self._strip_padding, inputs[rows], labels[rows], first)
 
-    def _strip_padding(self, inputs: Array, labels: Array, first: int) -> Rows:
+    def _strip_padding(self, inputs: Array, labels: Array, first: int) -> RecordBlock:
         """Return these rows as a block, without the unlabelled zeros at the end of each.
 
         Id 0 is also a real token, so it counts as padding only where nothing else follows it.
@@ -372,7 +380,7 @@ class IdRows(_MappedFile):
     def fingerprint(self) -> str:
         return compute_digest([self.file.fingerprint(), self.chunk_size])
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         values = _map_file(self.file, "<u2")
         width = ID_COLUMNS + self.chunk_size
         if len(values) % width:
@@ -383,7 +391,7 @@ class IdRows(_MappedFile):
         for first in range(0, len(rows), rows_per_block):
             yield partial(self._read_chunks, rows[first : first + rows_per_block], first)
 
-    def _read_chunks(self, rows: Array, first: int) -> Rows:
+    def _read_chunks(self, rows: Array, first: int) -> RecordBlock:
         """Return these rows as a block. A record's id is its row's three ids, joined by dashes."""
         ids = ["-".join(map(str, row_ids)) for row_ids in rows[:, :ID_COLUMNS].tolist()]
         tokens = rows[:, ID_COLUMNS:].ravel()
@@ -393,7 +401,7 @@ class IdRows(_MappedFile):
         return block
 
 
-class TorchBatches(FileRun):
+class TorchBatches(MultiFileSource):
     """Numbered .pt files, each a list of dicts whose `input_ids` are a finished chunk."""
 
     def max_readers(self) -> int:
@@ -403,10 +411,10 @@ class TorchBatches(FileRun):
         stamps = [(os.path.basename(file.path), file.size, file.version) for file in self.files]
         return compute_digest(stamps)
 
-    def blocks(self) -> Iterator[LazyRows]:
+    def blocks(self) -> Iterator[LazyBlock]:
         return (partial(self._read_file, file) for file in self.files)
 
-    def _read_file(self, file: File) -> Rows:
+    def _read_file(self, file: InputFile) -> RecordBlock:
         torch = import_extra("torch", "torch")
         with file.open_raw() as raw:
             try:
@@ -419,7 +427,9 @@ class TorchBatches(FileRun):
                 raise file.fault(problem) from error
         count = len(records)
         names = [file.name] * count
-        return Rows(records, names, range(1, count + 1), file.size, file.size, count, verbatim=True)
+        return RecordBlock(
+            records, names, range(1, count + 1), file.size, file.size, count, verbatim=True
+        )
 
 
 def _make_chunk_record(example: Any) -> dict[str, Any]:
@@ -433,13 +443,13 @@ def _make_chunk_record(example: Any) -> dict[str, Any]:
 # Choosing the source for a file
 
 
-def _open_megatron(file: File, reading: Reading) -> Source:
+def _open_megatron(file: InputFile, reading: ReadContext) -> Source:
     """Return the source for a Megatron dataset, given either of its two files."""
     stem = os.path.splitext(file.name)[0]
-    return MegatronPair(File.local(stem + ".bin"), File.local(stem + ".idx"))
+    return MegatronPair(InputFile.local(stem + ".bin"), InputFile.local(stem + ".idx"))
 
 
-def _open_tokens(file: File, reading: Reading) -> Source:
+def _open_tokens(file: InputFile, reading: ReadContext) -> Source:
     """Return the source for a file of tokens, judged by its header and by the files beside it."""
     stem, suffix = os.path.splitext(file.name)
     if not reading.options["format"] and os.path.exists(stem + ".idx"):
@@ -447,7 +457,7 @@ def _open_tokens(file: File, reading: Reading) -> Source:
     folder, name = os.path.split(file.name)
     labels_name = os.path.join(folder, "labels.npy")
     if name == "inputs.npy" and os.path.exists(labels_name):
-        return LabelledArrays(file, File.local(labels_name))
+        return LabelledArrays(file, InputFile.local(labels_name))
 
     with file.open_raw() as raw:
         head = raw.read(_LITGPT_HEADER_BYTES)
@@ -461,7 +471,7 @@ def _open_tokens(file: File, reading: Reading) -> Source:
     # datatrove writes .ds files, and Dolma writes files named .npy that have no header.
     index_name = f"{file.name}.index" if suffix == ".ds" else f"{stem}.csv.gz"
     if suffix in (".ds", ".npy") and os.path.exists(index_name):
-        return IndexedTokens(file, File.local(index_name), reading)
+        return IndexedTokens(file, InputFile.local(index_name), reading)
     named_dtype = reading.options["token_dtype"]
     if named_dtype:
         return FlatTokens(file, named_dtype, reading.eos_id)
@@ -471,7 +481,7 @@ def _open_tokens(file: File, reading: Reading) -> Source:
     return FlatTokens(file, reading.token_dtype, reading.eos_id)
 
 
-def _open_id_rows(file: File, reading: Reading) -> Source:
+def _open_id_rows(file: InputFile, reading: ReadContext) -> Source:
     return IdRows(file, reading.settings.chunk_size)
 
 
@@ -481,7 +491,7 @@ ID_ROWS = InputFormat("id-rows", (), _open_id_rows, local_only=True)
 PT_BATCHES = InputFormat("pt-batches", (".pt",), together=TorchBatches)
 
 
-def _parse_trainer_header(file: File, head: bytes) -> tuple[str, int] | None:
+def _parse_trainer_header(file: InputFile, head: bytes) -> tuple[str, int] | None:
     """Return the tokens' dtype and the header's size, if `head` starts litgpt's or llm.c's header."""
     if head.startswith(b"LITPKDS") and len(head) == _LITGPT_HEADER_BYTES:
         dtype_code = head[15]  # litgpt uses Megatron's codes
@@ -496,7 +506,7 @@ def _parse_trainer_header(file: File, head: bytes) -> tuple[str, int] | None:
     return dtype, _LLM_C_HEADER_BYTES
 
 
-def _check_dtype_is_wide_enough(file: File, dtype: str) -> None:
+def _check_dtype_is_wide_enough(file: InputFile, dtype: str) -> None:
     """Raise an error if every second token is 0, as happens when wider ids are read as `dtype`."""
     head = _map_file(file, dtype)[:4096]
     if len(head) >= 8 and head[::2].any() and not head[1::2].any():
@@ -506,7 +516,7 @@ def _check_dtype_is_wide_enough(file: File, dtype: str) -> None:
 # Mapping files and making blocks
 
 
-def _map_file(file: File, dtype: str) -> Array:
+def _map_file(file: InputFile, dtype: str) -> Array:
     """Memory-map a whole file as a flat array of this type."""
     with file.open_raw() as raw:
         file.refuse_pointer(raw)
@@ -517,7 +527,7 @@ def _map_file(file: File, dtype: str) -> Array:
     return np.asarray(np.memmap(file.path, dtype, "r"))
 
 
-def _map_npy(file: File) -> Array:
+def _map_npy(file: InputFile) -> Array:
     """Memory-map a .npy file, which must hold integers in one or two dimensions."""
     try:
         array = load_array(file.path)
@@ -529,19 +539,21 @@ def _map_npy(file: File) -> Array:
     return array
 
 
-def _make_block(name: str, tokens: Array, lengths: Array, first: int, **columns: Any) -> Rows:
+def _make_block(
+    name: str, tokens: Array, lengths: Array, first: int, **columns: Any
+) -> RecordBlock:
     """Return a block of the documents with these lengths, whose tokens lie end to end.
 
     `first` is the number of records before it in the file `name`. `columns` are further fields.
     """
     table = pa.table({"input_ids": lists_to_arrow(tokens, lengths_to_offsets(lengths)), **columns})
     record_numbers = range(first + 1, first + len(lengths) + 1)
-    return Rows(table, name, record_numbers, tokens.nbytes, tokens.nbytes)
+    return RecordBlock(table, name, record_numbers, tokens.nbytes, tokens.nbytes)
 
 
 def _make_block_without_lone_eos(
     name: str, tokens: Array, lengths: Array, first: int, eos_id: int, **columns: Any
-) -> Rows:
+) -> RecordBlock:
     """Return what `_make_block` does, but with each document that is only an EOS made empty.
 
     Such documents come from padding, or from an EOS on both sides of each real document.
@@ -556,7 +568,3 @@ def _make_block_without_lone_eos(
     block = _make_block(name, tokens, lengths, first, **columns)
     block.notices = {"nothing but an EOS, so counted as empty": lone_eos_rows.tolist()}
     return block
-
-
-# TEMPORARY ALIASES
-join_shards = link_cut_shards

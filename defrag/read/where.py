@@ -294,7 +294,7 @@ def _to_number(value: Any) -> int | float:
 
 def _to_boolean(value: Any) -> bool:
     """Read true, false, 1 or 0, also as text. Any other value raises KeyError."""
-    spelling = str(values.key(value)).lower()
+    spelling = str(values.canonicalize(value)).lower()
     return {"true": True, "1": True, "false": False, "0": False}[spelling]
 
 
@@ -303,8 +303,8 @@ def _to_text(value: Any) -> object:
     if isinstance(value, date | time):
         return value
     if isinstance(value, str):
-        return values.as_id(value)  # this escapes lone surrogates, which Arrow refuses
-    return values.key(value)
+        return values.to_id(value)  # this escapes lone surrogates, which Arrow refuses
+    return values.canonicalize(value)
 
 
 def _to_time(value: Any) -> date:
@@ -321,7 +321,3 @@ _CONVERTERS: dict[str, Callable[[Any], object]] = {
     _TEXT: _to_text,
     _TIME: _to_time,
 }
-
-
-# TEMPORARY ALIASES
-Where = WhereFilter

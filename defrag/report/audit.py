@@ -21,19 +21,25 @@ from typing import Annotated, NamedTuple, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.table import document_count, is_balanced
+from defrag.documents.ledger import document_count, is_balanced
 from defrag.folder import manifest
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import Chunks
-from defrag.folder.trace import left_out_batches
+from defrag.folder.trace import read_left_out_batches
 from defrag.options import StrPath
-from defrag.plan.spans import running_in_chunk, spans
+from defrag.plan.spans import make_spans, sum_earlier_in_chunk
 from defrag.read.inputs import Inputs
 from defrag.report.audit_inputs import SUMMARY_DTYPE, DocumentSummaries, check_inputs
-from defrag.support.arrays import Array, arrow_to_numpy, changes, numbers_to_arrow
+from defrag.support.arrays import Array, arrow_to_numpy, mark_run_starts, numbers_to_arrow
 from defrag.support.errors import DefragError
-from defrag.support.external_shuffle import Dealt, Pile, Piles, loads, piles
-from defrag.support.stores import local_output
+from defrag.support.external_shuffle import (
+    ExternalShuffle,
+    Partition,
+    ScatterFile,
+    open_external_shuffle,
+    split_for_scatter,
+)
+from defrag.support.files import parse_local_output
 from defrag.support.workers import Workers
 
 # One task checks so many consecutive documents. More need more memory, and fewer need more files.
@@ -89,7 +95,7 @@ class _FileCheck(NamedTuple):
     #: A phrase for each file that is missing, damaged or unknown.
     faults: list[str]
     #: The scratch files to which the claims of the checked spans were scattered.
-    scattered: list[Dealt]
+    scattered: list[ScatterFile]
     spans: int
     tokens: int
 
@@ -115,14 +121,16 @@ def audit_folder(
     if folder.is_blend and inputs is not None:
         raise DefragError(f"{folder.path} is a blend: verify its sources against their inputs")
     work_directory = _prepare_work_directory(folder, work, workers)
-    record_count = max(manifest.record_count(folder.manifest), 1)
+    record_count = max(manifest.count_records(folder.manifest), 1)
     token_bytes = 2 * folder.manifest["ledger"]["tokens_placed"]
     with (
         tempfile.TemporaryDirectory(prefix=".defrag-", dir=work_directory) as scratch,
         workers.sized(lambda: token_bytes) as pool,
     ):
         summaries = DocumentSummaries(Path(scratch).absolute(), record_count, _DOCUMENTS_IN_A_PART)
-        with piles(summaries.directory / "spans", summaries.partition_count, pool) as partitions:
+        with open_external_shuffle(
+            summaries.directory / "spans", summaries.partition_count, pool
+        ) as partitions:
             files = _check_files(folder, partitions, summaries.partition_size, pool)
             # A blend may repeat a document or hold only a part of one, so its spans need not tile.
             if not folder.is_blend:
@@ -152,20 +160,20 @@ def _prepare_work_directory(
         if not isinstance(folder.location, Path):
             raise DefragError("on a cluster, --work must name a folder that all workers see")
         work = folder.location.parent
-    directory = local_output(work)
+    directory = parse_local_output(work)
     directory.mkdir(parents=True, exist_ok=True)
     return directory
 
 
 def _check_files(
-    folder: StoredFolder, partitions: Piles, partition_size: int, workers: Workers
+    folder: StoredFolder, partitions: ExternalShuffle, partition_size: int, workers: Workers
 ) -> _FileCheck:
     """Check every file and every shard's layout, and scatter the spans' claims by document.
 
     `partition_size` is the number of consecutive documents in each of the `partitions`. All faulty
     files are named in one error.
     """
-    present_names = set(manifest.names_in(folder.location))
+    present_names = set(manifest.list_names(folder.location))
     faults = _find_unlisted_and_missing_files(folder, present_names)
     batches = _batch_files(folder, present_names, workers.count, read_shards=not faults)
     tasks = [(folder, batch, partitions, partition_size) for batch in batches]
@@ -189,9 +197,11 @@ def _check_files(
 def _find_unlisted_and_missing_files(folder: StoredFolder, present_names: set[str]) -> list[str]:
     """Return a fault for each file that the manifest should list and does not, or that is gone."""
     listed_files = folder.manifest["files"]
-    expected_names = {name for name in present_names if manifest.is_our_name(name)}
-    for number in range(manifest.shard_count(folder.layout)):
-        expected_names.update(manifest.shard_files(number, folder.layout["has_targets"]))
+    expected_names = {name for name in present_names if manifest.is_data_file_name(name)}
+    for number in range(manifest.count_shards(folder.layout)):
+        expected_names.update(
+            manifest.list_required_shard_files(number, folder.layout["has_targets"])
+        )
     unlisted_names = sorted(expected_names - listed_files.keys())
     faults = [f"{name} is not in the manifest" for name in unlisted_names]
     faults += [f"{name} is missing" for name in listed_files if name not in present_names]
@@ -210,10 +220,12 @@ def _batch_files(
     batches = []
     batched_names = set()
     if read_shards:
-        for shard_numbers in loads(folder.shard_bytes(), worker_count):
+        for shard_numbers in split_for_scatter(folder.shard_bytes(), worker_count):
             batch = []
             for number in shard_numbers:
-                possible_names = [manifest.shard_file(kind, number) for kind in _SHARD_FILE_KINDS]
+                possible_names = [
+                    manifest.shard_file_name(kind, number) for kind in _SHARD_FILE_KINDS
+                ]
                 names = [name for name in possible_names if name in listed_files]
                 batch.append(_FileSet(names, number))
                 batched_names.update(names)
@@ -225,7 +237,7 @@ def _batch_files(
 
 
 def _check_file_batch(
-    folder: StoredFolder, batch: list[_FileSet], partitions: Piles, partition_size: int
+    folder: StoredFolder, batch: list[_FileSet], partitions: ExternalShuffle, partition_size: int
 ) -> _FileCheck:
     """Check some files' checksums. Until one is damaged, also check and scatter the shards' spans."""
     faults = []
@@ -240,14 +252,14 @@ def _check_file_batch(
         if faults or file_set.shard_number is None:
             continue
         shard = folder.shard(file_set.shard_number)
-        spans_path = f"{folder.path}/{manifest.shard_file('spans', file_set.shard_number)}"
+        spans_path = f"{folder.path}/{manifest.shard_file_name('spans', file_set.shard_number)}"
         _check_span_layout(shard, folder.layout["chunk_size"], spans_path)
         _check_token_ids(shard, folder.layout, spans_path)
         span_count += len(shard.spans)
         token_count += int(shard.loads.sum())
         if not folder.is_blend:
             claims.append(
-                _collect_claims(shard, manifest.record_count(folder.manifest), spans_path)
+                _collect_claims(shard, manifest.count_records(folder.manifest), spans_path)
             )
     scattered = _scatter_claims(claims, partitions, partition_size, str(batch[0].shard_number))
     return _FileCheck(faults, scattered, span_count, token_count)
@@ -276,12 +288,14 @@ def _check_span_layout(shard: Chunks, chunk_size: int, spans_path: str) -> None:
     length = shard.spans["length"]
     group = shard.spans["group"]
 
-    expected_offset = running_in_chunk(spans(doc=shard.spans["doc"], chunk=chunk), length)
+    expected_offset = sum_earlier_in_chunk(make_spans(doc=shard.spans["doc"], chunk=chunk), length)
     is_misplaced = (offset != expected_offset) | (np.diff(chunk, prepend=0) < 0)
     has_wrong_length = (length < 1) | (offset + length > chunk_size)
     is_outside_document = (start < 0) | (start + length > shard.column("doc_length"))
     group_step = np.diff(group, prepend=0)
-    has_wrong_group = np.where(changes(chunk), group != 0, (group_step < 0) | (group_step > 1))
+    has_wrong_group = np.where(
+        mark_run_starts(chunk), group != 0, (group_step < 0) | (group_step > 1)
+    )
 
     faulty_spans_by_message = {
         "spans overlap, leave a gap, or are out of order": is_misplaced,
@@ -294,7 +308,7 @@ def _check_span_layout(shard: Chunks, chunk_size: int, spans_path: str) -> None:
             raise DefragError(f"{spans_path}, chunk {chunk[is_faulty.argmax()]}: {message}")
 
 
-def _check_token_ids(shard: Chunks, layout: manifest.Layout, spans_path: str) -> None:
+def _check_token_ids(shard: Chunks, layout: manifest.FolderLayout, spans_path: str) -> None:
     """Check that the spans hold only ids of the vocabulary, and that everything else is padding."""
     for batch in shard.batches(np.arange(len(shard))):
         is_unknown_id = batch.real & (batch.tokens >= layout["tokenizer"]["vocab_size"])
@@ -337,8 +351,8 @@ def _make_claims(
 
 
 def _scatter_claims(
-    claims: list[_Claims], partitions: Piles, partition_size: int, writer_name: str
-) -> list[Dealt]:
+    claims: list[_Claims], partitions: ExternalShuffle, partition_size: int, writer_name: str
+) -> list[ScatterFile]:
     """Write each claim to the partition of its document. No two calls may share a `writer_name`."""
     if not claims:
         return []
@@ -349,8 +363,8 @@ def _scatter_claims(
 
 def _check_documents(
     folder: StoredFolder,
-    partitions: Piles,
-    scattered_spans: list[Dealt],
+    partitions: ExternalShuffle,
+    scattered_spans: list[ScatterFile],
     summaries: DocumentSummaries,
     workers: Workers,
     *,
@@ -385,15 +399,15 @@ def _check_documents(
 
 
 def _scatter_dropped_claims(
-    folder: StoredFolder, partitions: Piles, partition_size: int
-) -> list[Dealt]:
+    folder: StoredFolder, partitions: ExternalShuffle, partition_size: int
+) -> list[ScatterFile]:
     """Scatter the claims of the ledger's dropped spans, and of the records in left-out.parquet.
 
     On the way, check that left-out.parquet has the ledger's records and tokens for each reason.
     """
     ledger = folder.manifest["ledger"]
-    record_count = manifest.record_count(folder.manifest)
-    scattered: list[Dealt] = []
+    record_count = manifest.count_records(folder.manifest)
+    scattered: list[ScatterFile] = []
 
     def scatter(claims: list[_Claims]) -> None:
         for part in claims:
@@ -408,7 +422,7 @@ def _scatter_dropped_claims(
     pending = [_make_claims(kind=_DROPPED_SPAN, doc=docs, start=starts, length=lengths)]
     records_by_reason = Counter[str]()
     tokens_by_reason = Counter[str]()
-    for batch in left_out_batches(folder, ["doc", "tokens", "reason"]):
+    for batch in read_left_out_batches(folder, ["doc", "tokens", "reason"]):
         docs = batch["doc"].to_numpy(zero_copy_only=False)
         lengths = batch["tokens"].to_numpy(zero_copy_only=False)
         reasons = batch["reason"].to_numpy(zero_copy_only=False)
@@ -432,7 +446,11 @@ def _scatter_dropped_claims(
 
 
 def _check_partition(
-    folder: StoredFolder, summaries: DocumentSummaries, number: int, save: bool, partition: Pile
+    folder: StoredFolder,
+    summaries: DocumentSummaries,
+    number: int,
+    save: bool,
+    partition: Partition,
 ) -> _DocumentCounts:
     """Check the documents of one partition, and with `save` write their summaries to a file."""
     first_doc = number * summaries.partition_size
@@ -447,7 +465,7 @@ def _check_partition(
     return documents.count_totals()
 
 
-def _read_claims(partition: Pile) -> _Claims:
+def _read_claims(partition: Partition) -> _Claims:
     table = partition.table()
     if table is None:
         return _make_claims(doc=np.zeros(0, np.int64))
@@ -495,7 +513,9 @@ class _DocumentRange:
         rows = rows[np.lexsort((claims.start[rows], claims.doc[rows]))]
         docs = claims.doc[rows]
         # With each document in the role of a chunk, this sums the lengths of its earlier spans.
-        expected_starts = running_in_chunk(spans(doc=docs, chunk=docs), claims.length[rows])
+        expected_starts = sum_earlier_in_chunk(
+            make_spans(doc=docs, chunk=docs), claims.length[rows]
+        )
         is_misplaced = claims.start[rows] != expected_starts
         if is_misplaced.any():
             doc = docs[is_misplaced.argmax()]
@@ -551,7 +571,3 @@ def _check_token_totals(folder: StoredFolder, placed_tokens: int) -> None:
         )
     if not is_balanced(ledger):
         raise DefragError("the ledger does not balance")
-
-
-# TEMPORARY ALIASES
-audit = audit_folder

@@ -15,20 +15,20 @@ from typing import NamedTuple
 
 import numpy as np
 
-from defrag.documents.buffer import span_digests
+from defrag.documents.buffer import hash_spans
 from defrag.folder import manifest
 from defrag.folder.reader import StoredFolder
 from defrag.options import ReadOptions, Settings, TokenizeOptions
 from defrag.read.inputs import Inputs, find_sources
-from defrag.read.records import MAX_RECORD_BYTES, Rows, by_columns
-from defrag.read.sources import Share, Source, bundled, shared_out
+from defrag.read.records import MAX_RECORD_BYTES, RecordBlock, read_by_columns
+from defrag.read.sources import NumberedBlocks, Source, bundle_small_files, distribute_blocks
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError
 from defrag.support.files import load_array, save_array
 from defrag.support.workers import Workers
-from defrag.tokenize.blocks import Tokenizing
-from defrag.tokenize.documents import Documents
-from defrag.tokenize.load import stored_tokenizer
+from defrag.tokenize.blocks import BlockTokenizer
+from defrag.tokenize.documents import TokenizedRecords
+from defrag.tokenize.tokenizer import load_stored_tokenizer
 
 #: What a packed folder says about one record.
 SUMMARY_DTYPE = np.dtype(
@@ -109,14 +109,14 @@ def check_inputs(
     reading = tokenizing.tokenizer.reading(tokenizing.settings, Path(str(folder.path)))
     scratch = summaries.directory
     repacks = _numbers_packed_inputs_as_their_files(folder.manifest)
-    sources = bundled(
+    sources = bundle_small_files(
         find_sources(inputs, reading, scratch, repacks=repacks, audits=True, workers=workers)
     )
 
     # Records are counted first, so that each task knows its documents' numbers. That costs little
     # beside tokenizing.
     first_docs, record_count = _number_blocks(sources, scratch, workers)
-    with shared_out(sources, workers, scratch) as shares:
+    with distribute_blocks(sources, workers, scratch) as shares:
         tasks = [(folder, summaries, first_docs[source], share) for source, share in shares]
         checks = workers.run("checking inputs", _check_share, tasks)
 
@@ -147,7 +147,7 @@ def _number_blocks(
     sources: Sequence[Source], scratch: Path, workers: Workers
 ) -> tuple[list[dict[int, int]], int]:
     """Return the number of each block's first record, as [source][block], and the total of records."""
-    with shared_out(sources, workers, scratch) as shares:
+    with distribute_blocks(sources, workers, scratch) as shares:
         sizes_by_task = workers.run("counting", _count_records, shares)
     first_docs: list[dict[int, int]] = [{} for _ in sources]
     record_count = 0
@@ -157,17 +157,20 @@ def _number_blocks(
     return first_docs, record_count
 
 
-def _count_records(source_number: int, share: Share) -> list[_BlockSize]:
+def _count_records(source_number: int, share: NumberedBlocks) -> list[_BlockSize]:
     """Count the records in each block of one task's share of a source."""
     sizes = []
     for block_number, read_block in share:
-        records = len(by_columns(read_block, MAX_RECORD_BYTES).lines)
+        records = len(read_by_columns(read_block, MAX_RECORD_BYTES).lines)
         sizes.append(_BlockSize(source_number, block_number, records))
     return sizes
 
 
 def _check_share(
-    folder: StoredFolder, summaries: DocumentSummaries, first_docs: dict[int, int], share: Share
+    folder: StoredFolder,
+    summaries: DocumentSummaries,
+    first_docs: dict[int, int],
+    share: NumberedBlocks,
 ) -> _ShareCheck:
     """Check one task's blocks, up to the first fault. `first_docs` has each block's first document."""
     other_split = Counter[str]()
@@ -207,9 +210,9 @@ class _BlockChecker:
         recorded = folder.manifest["settings"]
         options = {name: recorded[name] for name in recorded.keys() & _READING_OPTIONS}
         settings = Settings.of(folder.chunk_size, options)
-        tokenizer = stored_tokenizer(folder.location, folder.layout["tokenizer"])
+        tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
         tokenizer.trusts_fast = False
-        self.tokenizing = Tokenizing(tokenizer, settings, audits=True)
+        self.tokenizing = BlockTokenizer(tokenizer, settings, audits=True)
 
         dropped = np.array(folder.manifest["ledger"]["spans_left_out"], np.int64).reshape(-1, 3)
         #: The spans that the ledger drops, sorted by document, in the rows doc, start and length.
@@ -217,7 +220,11 @@ class _BlockChecker:
         self._set_aside_docs = _read_set_aside_docs(folder)
 
     def find_fault(
-        self, block: Rows, first_doc: int, summaries: DocumentSummaries, other_split: Counter[str]
+        self,
+        block: RecordBlock,
+        first_doc: int,
+        summaries: DocumentSummaries,
+        other_split: Counter[str],
     ) -> str | None:
         """Return a message about the block's first record that the folder has wrong, or None.
 
@@ -259,24 +266,26 @@ class _BlockChecker:
         return self._describe_mismatch(block, row, first_doc, is_absent=summary["length"][row] == 0)
 
     def _digest_placed_tokens(
-        self, documents: Documents, lengths: Array, first_doc: int, stop_doc: int
+        self, documents: TokenizedRecords, lengths: Array, first_doc: int, stop_doc: int
     ) -> Array:
         """Return the digest of each document's first `lengths` tokens, less its dropped spans."""
         targets = None if documents.targets is None else documents.targets.view(np.uint8)
         origins = documents.offsets[:-1].copy()
-        digests = span_digests(documents.tokens, targets, origins, np.zeros_like(lengths), lengths)
+        digests = hash_spans(documents.tokens, targets, origins, np.zeros_like(lengths), lengths)
 
         in_block = _find_range(self._dropped_spans[0], first_doc, stop_doc)
         dropped_docs, dropped_starts, dropped_lengths = self._dropped_spans[:, in_block].copy()
         rows = dropped_docs - first_doc
         dropped_origins = origins[rows] + dropped_starts
-        dropped_digests = span_digests(
+        dropped_digests = hash_spans(
             documents.tokens, targets, dropped_origins, dropped_starts, dropped_lengths
         )
         np.subtract.at(digests, rows, dropped_digests)
         return digests
 
-    def _describe_mismatch(self, block: Rows, row: int, first_doc: int, *, is_absent: bool) -> str:
+    def _describe_mismatch(
+        self, block: RecordBlock, row: int, first_doc: int, *, is_absent: bool
+    ) -> str:
         """Word the fault of a record whose tokens differ from the folder's, or are absent there."""
         packed_inputs = [entry["name"] for entry in self._manifest["inputs"] if "packed" in entry]
         if is_absent and packed_inputs and not block.is_packed:

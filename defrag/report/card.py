@@ -10,7 +10,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from defrag.folder.manifest import Manifest, shard_count, shard_file, source_names
+from defrag.folder.manifest import Manifest, count_shards, list_source_names, shard_file_name
 from defrag.folder.reader import StoredFolder
 from defrag.folder.report import Report
 from defrag.folder.shards import read_spans
@@ -96,15 +96,15 @@ def _count_tokens_by_source(folder: StoredFolder) -> Counter[str]:
 
     The names lose the leading directories that all of them share.
     """
-    names = source_names(folder.manifest)
+    names = list_source_names(folder.manifest)
     column = "source"
     if not names:
         names = [entry["name"] for entry in folder.manifest["inputs"]]
         column = "input"
 
     tokens_by_name = Counter[str]()
-    for shard_number in range(shard_count(folder.layout)):
-        path = folder.checked_file(shard_file("spans", shard_number))
+    for shard_number in range(count_shards(folder.layout)):
+        path = folder.checked_file(shard_file_name("spans", shard_number))
         spans = read_spans(path, [column, "length"])
         tokens = np.bincount(arrow_to_numpy(spans[column]), arrow_to_numpy(spans["length"]))
         for source_number in np.flatnonzero(tokens):
@@ -173,7 +173,3 @@ def _build_table(header: list[str], rows: Iterable[Sequence[object]]) -> Table:
     for row in rows:
         formatted_rows.append([f"{cell:,}" if isinstance(cell, int) else cell for cell in row])
     return Table(header, formatted_rows)
-
-
-# TEMPORARY ALIASES
-card = build_data_card

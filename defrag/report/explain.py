@@ -13,9 +13,9 @@ import numpy as np
 
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import Chunk
-from defrag.folder.trace import Span, chunk_spans
-from defrag.plan.repetition import without_boilerplate
-from defrag.support.arrays import Array, changes, offsets_of
+from defrag.folder.trace import Span, trace_chunk
+from defrag.plan.repetition import remove_boilerplate
+from defrag.support.arrays import Array, lengths_to_offsets, mark_run_starts
 from defrag.tokenize.tokenizer import Tokenizer
 from retrievers import BM25Retriever, Fragments
 
@@ -64,7 +64,7 @@ def explain_chunks(
     folder: StoredFolder, tokenizer: Tokenizer, chunk_numbers: Sequence[int]
 ) -> list[list[ExplainedSpan]]:
     """Return the explained spans of each of these chunks of a packed folder."""
-    spans_by_chunk = [chunk_spans(folder, number) for number in chunk_numbers]
+    spans_by_chunk = [trace_chunk(folder, number) for number in chunk_numbers]
     if not any(spans_by_chunk):
         return [[] for _ in chunk_numbers]
 
@@ -73,7 +73,7 @@ def explain_chunks(
     token_arrays = []
     for number in [*chunk_numbers, *background]:
         token_arrays.extend(_split_into_fragments(folder[number]))
-    offsets = offsets_of([len(tokens) for tokens in token_arrays])
+    offsets = lengths_to_offsets([len(tokens) for tokens in token_arrays])
     fragments = Fragments(np.concatenate(token_arrays), offsets, tokenizer.vocabulary.pieces)
 
     explained_chunks = explain_spans(spans_by_chunk, fragments)
@@ -136,7 +136,7 @@ def _add_target_runs(spans: list[ExplainedSpan], chunk: Chunk, tokenizer: Tokeni
         return
     for span, tokens in zip(spans, _split_into_fragments(chunk), strict=True):
         is_target = chunk.targets[span["offset"] :][: span["length"]]
-        run_starts = np.flatnonzero(changes(is_target))
+        run_starts = np.flatnonzero(mark_run_starts(is_target))
         run_is_trained = is_target[run_starts].tolist()
         run_tokens = np.split(tokens, run_starts[1:])
         span["runs"] = [
@@ -148,7 +148,7 @@ def _add_target_runs(spans: list[ExplainedSpan], chunk: Chunk, tokenizer: Tokeni
 def _weigh_terms(fragments: Fragments) -> Iterator[_WeightedFragment]:
     """Yield each fragment in turn with its BM25 weights, in which boilerplate does not count."""
     retriever = BM25Retriever(signature_size=None)
-    terms, weights, offsets = retriever.signatures(without_boilerplate(fragments))
+    terms, weights, offsets = retriever.signatures(remove_boilerplate(fragments))
     for number in range(len(fragments)):
         entries = slice(offsets[number], offsets[number + 1])
         term_weights = dict(zip(terms[entries].tolist(), weights[entries].tolist(), strict=True))
@@ -202,7 +202,7 @@ def _measure_largest_groups(plan: Array, chunk_of_span: Array, chunk_count: int)
 
     `chunk_of_span` numbers the plan's chunks from 0, and has an entry for each span.
     """
-    group_starts = np.flatnonzero(changes(plan["chunk"], plan["group"]))
+    group_starts = np.flatnonzero(mark_run_starts(plan["chunk"], plan["group"]))
     group_sizes = np.diff(group_starts, append=len(plan))
     largest_sizes = np.zeros(chunk_count)
     np.maximum.at(largest_sizes, chunk_of_span[group_starts], group_sizes)
@@ -216,7 +216,7 @@ def _measure_group_strength(plan: Array, chunk_of_span: Array) -> Array:
     """
     # The first fragment of a group has a score of 0, so it adds nothing to these sums.
     strength_sums = np.bincount(chunk_of_span, plan["score"] * _fill_missing_fits(plan["fit"]))
-    is_follower = ~changes(plan["chunk"], plan["group"])
+    is_follower = ~mark_run_starts(plan["chunk"], plan["group"])
     follower_counts = np.bincount(chunk_of_span, is_follower)
     return np.where(follower_counts > 0, strength_sums / follower_counts.clip(min=1), np.inf)
 
@@ -225,9 +225,3 @@ def _measure_group_strength(plan: Array, chunk_of_span: Array) -> Array:
 def _fill_missing_fits(fits: Array) -> Array:
     """Replace fits of 0 by 1. A folder that was written without fits has 0 for all of them."""
     return np.where(fits > 0, fits, 1)
-
-
-# TEMPORARY ALIASES
-Notable = ChunkCriterion
-explain = explain_chunks
-notable = find_notable_chunks

@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from defrag.documents.buffer import KEPT_PREFIX
-from defrag.folder.manifest import shard_count, source_names
+from defrag.folder.manifest import count_shards, list_source_names
 from defrag.folder.reader import StoredFolder
 from defrag.folder.report import Report
 from defrag.folder.shards import Chunks
@@ -24,7 +24,7 @@ from defrag.report.text import (
     describe_selection,
     describe_threshold,
 )
-from defrag.support.arrays import Array, changes
+from defrag.support.arrays import Array, mark_run_starts
 from defrag.tokenize.tokenizer import Tokenizer
 from retrievers import values
 
@@ -110,7 +110,7 @@ def _sample_shards(folder: StoredFolder) -> list[Chunks]:
     """Read some shards at random. Chunks are shuffled across shards, so any shards stand for all."""
     shards = []
     span_count = 0
-    for number in np.random.default_rng(0).permutation(shard_count(folder.layout)):
+    for number in np.random.default_rng(0).permutation(count_shards(folder.layout)):
         shard = folder.shard(int(number))
         shards.append(shard)
         span_count += len(shard.table)
@@ -147,7 +147,7 @@ def _build_value_charts(
     """Return charts of the tokens by source, input, `--within` value and kept field, by title."""
     # These two columns hold positions in lists of names.
     names_by_column = {
-        "source": source_names(folder.manifest),
+        "source": list_source_names(folder.manifest),
         "input": [entry["name"] for entry in folder.manifest["inputs"]],
     }
     charts = {}
@@ -158,7 +158,7 @@ def _build_value_charts(
         elif column == "within":
             span_values = _read_column(shards, column)
         elif column.startswith(KEPT_PREFIX):
-            span_values = values.restored(_read_column(shards, column))
+            span_values = values.decode_values(_read_column(shards, column))
         else:
             continue
         title = column.replace(KEPT_PREFIX, "field ")
@@ -189,7 +189,7 @@ def _build_value_chart(span_values: Sequence[object], span_lengths: Array) -> li
 def _build_size_charts(plan: Array) -> dict[str, list[_Bar]]:
     """Return histograms of the tokens by the size of their document, span and group, by title."""
     span_lengths = plan["length"]
-    group_of_span = np.cumsum(changes(plan["chunk"], plan["group"])) - 1
+    group_of_span = np.cumsum(mark_run_starts(plan["chunk"], plan["group"])) - 1
     sizes_by_title = {
         "document length": plan["doc_length"],
         "span length": span_lengths,
@@ -210,7 +210,3 @@ def _build_histogram(sizes: Array, span_lengths: Array) -> list[_Bar]:
     first_power = int(np.argmax(np.cumsum(shares) >= _MIN_FIRST_BAR_SHARE))
     shares[first_power] += shares[:first_power].sum()
     return [_Bar(f"up to {2**power:,}", shares[power]) for power in range(first_power, len(shares))]
-
-
-# TEMPORARY ALIASES
-folder_page = render_folder_page

@@ -10,10 +10,10 @@ import textwrap
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from defrag.support.errors import printable
+from defrag.support.errors import escape_unprintable
 
 if TYPE_CHECKING:
-    from defrag.documents.table import Ledger
+    from defrag.documents.ledger import Ledger
     from defrag.folder.report import Contamination, Report
 
 TERMINAL_WIDTH = 100
@@ -41,7 +41,7 @@ class TableStyle(NamedTuple):
     #: The text between two columns.
     separator: str
     #: Turns a cell into text that the terminal or the Markdown viewer will not interpret.
-    escape: Callable[[object], str] = printable
+    escape: Callable[[object], str] = escape_unprintable
     #: Whether to write a Markdown table. Otherwise the columns are aligned with spaces.
     is_markdown: bool = False
 
@@ -55,7 +55,7 @@ class FigureFormat(NamedTuple):
 
 def escape_markdown(text: object) -> str:
     """Return a user's text on one line, with a backslash before each character that is markup."""
-    return re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", printable(text))
+    return re.sub(r"[\\`*_\[\]<>|&~$#!]", r"\\\g<0>", escape_unprintable(text))
 
 
 TERMINAL = TableStyle(separator="   ")
@@ -97,7 +97,7 @@ def format_report(report: "Report") -> str:
         *describe_grouping_and_split(report),
         *describe_selection(report),
         *describe_ledger(report["ledger"]),
-        *map(printable, report["notes"]),
+        *map(escape_unprintable, report["notes"]),
     ]
     return "\n\n".join([*tables, "\n".join(lines)])
 
@@ -127,7 +127,7 @@ def render_table(table: Table, style: TableStyle = TERMINAL) -> str:
 def wrap_paragraphs(paragraphs: Iterable[str]) -> list[str]:
     """Return each paragraph escaped for a terminal, and wrapped to its width."""
     return [
-        textwrap.fill(printable(paragraph), TERMINAL_WIDTH, break_on_hyphens=False)
+        textwrap.fill(escape_unprintable(paragraph), TERMINAL_WIDTH, break_on_hyphens=False)
         for paragraph in paragraphs
     ]
 
@@ -216,7 +216,7 @@ def _describe_boilerplate(report: "Report") -> list[str]:
     ]
     for passage in boilerplate["commonest"]:
         counts = f"  {passage['share']:6.2%} {passage['times']:>7,} times  "
-        preview = printable(passage["text"])[: PREVIEW_LENGTH - len(counts)]
+        preview = escape_unprintable(passage["text"])[: PREVIEW_LENGTH - len(counts)]
         lines.append(counts + preview)
     return lines
 
@@ -254,7 +254,7 @@ def describe_selection(report: "Report") -> list[str]:
             f"{share['tokens'] / drawn_tokens:.1%} with {share['tokens']:,} of its "
             f"{share['available']:,} tokens"
         )
-        lines.append(printable(line))
+        lines.append(escape_unprintable(line))
     return lines + describe_contamination(report.get("contamination") or [])
 
 
@@ -274,7 +274,7 @@ def describe_contamination(evaluation_files: list["Contamination"]) -> list[str]
             if name is None:
                 name = f"doc {match['doc']}"
             lines.append(f"  {name:.40} has line {match['line']}: {match['words']:.80}")
-    return [printable(line) for line in lines]
+    return [escape_unprintable(line) for line in lines]
 
 
 def describe_ledger(ledger: "Ledger") -> list[str]:
@@ -307,5 +307,7 @@ def _itemize(counts_by_reason: Mapping[str, int], label: str) -> str:
     total = f"{sum(counts_by_reason.values()):,} {label}"
     if not counts_by_reason:
         return total
-    parts = [f"{count:,} {printable(reason)}" for reason, count in counts_by_reason.items()]
+    parts = [
+        f"{count:,} {escape_unprintable(reason)}" for reason, count in counts_by_reason.items()
+    ]
     return f"{total} ({', '.join(parts)})"

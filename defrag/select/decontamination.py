@@ -21,19 +21,19 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from defrag.folder.report import Contamination, Found
+from defrag.folder.report import Contamination, ContaminationMatch
 from defrag.options import Settings
 from defrag.read.inputs import find_sources
 from defrag.read.listing import ALL_SPLITS
-from defrag.read.records import BadRecord, Rows, absent_fields, refuse_absent
-from defrag.read.sources import Reading, Source
+from defrag.read.records import BadRecord, RecordBlock, check_no_absent_fields, find_absent_fields
+from defrag.read.sources import ReadContext, Source
 from defrag.read.text_files import TextFiles
 from defrag.support.arrays import Array, concatenate_ranges, lengths_to_offsets, mark_run_starts
 from defrag.support.errors import DefragError, log, redact_url
 from defrag.support.files import compute_digest
 from retrievers import Fragments
 from retrievers.kernels import kernel, signed
-from retrievers.terms import MARK, SEPARATOR, UNSPACED, character_table
+from retrievers.terms import MARK, SEPARATOR, UNSPACED, get_character_table
 
 #: About four words. A shorter window tolerates more edits, but occurs more often by accident.
 #: A character of a script without spaces counts as three letters.
@@ -256,7 +256,7 @@ class Evaluation:
         reader = _ItemReader(question_fields)
         for path in dict.fromkeys(paths):
             reader.read_path(path)
-        refuse_absent(reader.unseen_fields)
+        check_no_absent_fields(reader.unseen_fields)
 
         questions, is_unusable = _index_questions(reader.items)
         file_of_item = questions.item_origins[:, 0]
@@ -266,7 +266,9 @@ class Evaluation:
         ]
         return cls(questions, files, compute_digest(reader.items))
 
-    def with_matches(self, matches: Iterable[tuple[int, Found]]) -> list[Contamination]:
+    def with_matches(
+        self, matches: Iterable[tuple[int, ContaminationMatch]]
+    ) -> list[Contamination]:
         """Return the report of each file, given all matches, each with the number of its file."""
         reports = [report | {"matches": []} for report in self.files]
         for file_number, match in matches:
@@ -309,7 +311,7 @@ class _ItemReader:
     def read_path(self, path: Any) -> None:
         """Add the items of a file, folder, glob or URL, from all of its splits."""
         # Only text is read, so the chunk size, the EOS and the type of tokens are placeholders.
-        reading = Reading(Settings.of(2, {"split": ALL_SPLITS}), 0, "uint16", None)
+        reading = ReadContext(Settings.of(2, {"split": ALL_SPLITS}), 0, "uint16", None)
         count_before = len(self.items)
         with tempfile.TemporaryDirectory() as scratch:
             for source in find_sources(path, reading, Path(scratch)):
@@ -324,7 +326,7 @@ class _ItemReader:
             else:
                 self._add_records(read_block())
 
-    def _add_lines(self, block: Rows) -> None:
+    def _add_lines(self, block: RecordBlock) -> None:
         """Add an item for each line that is not blank, from a block whose records are text files."""
         for row, value in enumerate(block.field_values("text")):
             text = _pick_question(block, row, [value])
@@ -332,9 +334,11 @@ class _ItemReader:
                 if line.strip():
                     self._add_item(line, [], block.file_of(row), number)
 
-    def _add_records(self, block: Rows) -> None:
+    def _add_records(self, block: RecordBlock) -> None:
         """Add an item for each record of a block."""
-        self.unseen_fields.intersection_update(absent_fields(list(self.unseen_fields), [block]))
+        self.unseen_fields.intersection_update(
+            find_absent_fields(list(self.unseen_fields), [block])
+        )
         fields = (*self._question_fields, *_QUESTION_FIELDS)
         columns = {field: block.field_values(field) for field in fields}
         columns["instruction"] = _replace_shared_instructions(
@@ -367,7 +371,7 @@ def _replace_shared_instructions(instructions: list[Any], inputs: list[Any]) -> 
     return questions
 
 
-def _pick_question(block: Rows, row: int, candidates: Sequence[Any]) -> str:
+def _pick_question(block: RecordBlock, row: int, candidates: Sequence[Any]) -> str:
     """Return the first text among a record's candidate values, or raise an error if it has none.
 
     Of a conversation, that is the first turn that is not the system's.
@@ -492,7 +496,7 @@ def _fold_to_letters(fragments: Fragments) -> _FoldedText:
         fragments.tokens,
         vocabulary_bytes,
         vocabulary_offsets,
-        character_table(),
+        get_character_table(),
         letters,
         token_offsets,
     )

@@ -24,20 +24,30 @@ import pyarrow as pa
 from defrag.documents.buffer import Buffer
 from defrag.documents.ledger import Status
 from defrag.documents.table import Block, DocumentRows, DocumentTable
-from defrag.plan.repetition import BANDS, BINS, Duplicates, likely_pairs
+from defrag.plan.repetition import (
+    SKETCH_BANDS,
+    SKETCH_BINS,
+    NearDuplicateFinder,
+    find_candidate_pairs,
+)
 from defrag.select.queries import QueryResources, ValuesByDocument, as_records, load_checked
 from defrag.support.arrays import (
     Array,
-    arrow_to_records,
-    changes,
+    arrow_to_structs,
+    group_rows_by_value,
+    hash_integers,
+    index_within_runs,
+    lengths_to_offsets,
     lists_to_arrow,
-    mix,
-    offsets_of,
-    places_in_runs,
-    records_to_arrow,
-    rows_by_value,
+    mark_run_starts,
+    structs_to_arrow,
 )
-from defrag.support.external_shuffle import Dealt, Pile, Piles, piles
+from defrag.support.external_shuffle import (
+    ExternalShuffle,
+    Partition,
+    ScatterFile,
+    open_external_shuffle,
+)
 from defrag.support.files import save_array
 from defrag.support.workers import Workers, start_workers
 from retrievers.kernels import kernel, read_only
@@ -56,7 +66,7 @@ _ROUNDS_FOR_SPLIT = 8
 _ROUNDS_FOR_DEDUPE = 16
 _CANDIDATES_PER_ROUND = 2
 
-_SKETCH = np.dtype([("doc", "i8"), ("sketch", "u1", BINS)])
+_SKETCH = np.dtype([("doc", "i8"), ("sketch", "u1", SKETCH_BINS)])
 NO_PAIRS = np.zeros((0, 2), np.int64)
 _QUERY_RESOURCES_IN_MEMORY = 1 << 30
 
@@ -108,7 +118,7 @@ def find_duplicate_pairs(
 def find_duplicate_pairs_in_buffer(buffer: Buffer, threads: int) -> Array:
     """Return `find_duplicate_pairs` for documents in memory, as pairs of the buffer's rows."""
     blocks = []
-    for _, rows in rows_by_value(np.cumsum(buffer.lengths) // _TOKENS_PER_BATCH):
+    for _, rows in group_rows_by_value(np.cumsum(buffer.lengths) // _TOKENS_PER_BATCH):
         documents = buffer.take(rows).whole()
         tokens = pa.table({"tokens": lists_to_arrow(documents.tokens, documents.offsets)})
         blocks.append(Block(tokens, {"fitted_to": None}))  # type: ignore[typeddict-item]
@@ -172,16 +182,16 @@ def hash_letters(documents: Buffer, eos_id: int) -> Array:
     """
     assert documents.pieces is not None
     piece_bytes = np.frombuffer(b"".join(documents.pieces), np.uint8)
-    piece_offsets = offsets_of([len(piece) for piece in documents.pieces])
+    piece_offsets = lengths_to_offsets([len(piece) for piece in documents.pieces])
     hashes = np.zeros(len(documents), np.uint64)
-    for array, rows in rows_by_value(documents.array_of):
+    for array, rows in group_rows_by_value(documents.array_of):
         tokens = documents.arrays[array]
         starts = documents.starts[rows]
         lengths = documents.lengths[rows]
         ends_in_eos = tokens[starts + lengths - 1] == eos_id
         lengths = np.where(ends_in_eos, lengths - 1, lengths)
         hashes[rows] = _fnv1a(read_only(tokens), starts, lengths, piece_bytes, piece_offsets)
-    return mix(hashes)
+    return hash_integers(hashes)
 
 
 @kernel
@@ -247,10 +257,12 @@ class _Search:
         # at a time as keep the workers busy.
         bands_at_once = -(-4 * workers.count // partitions_per_band)
         candidates = np.zeros((0, 3), np.int64)
-        for first_band in range(0, BANDS, bands_at_once):
-            bands = range(first_band, min(first_band + bands_at_once, BANDS))
+        for first_band in range(0, SKETCH_BANDS, bands_at_once):
+            bands = range(first_band, min(first_band + bands_at_once, SKETCH_BANDS))
             partition_count = len(bands) * partitions_per_band
-            with piles(self.resources.scratch / "bands", partition_count, workers) as by_bucket:
+            with open_external_shuffle(
+                self.resources.scratch / "bands", partition_count, workers
+            ) as by_bucket:
                 scatter_tasks = [
                     (by_bucket, bands, band, path) for band in bands for path in sketch_files
                 ]
@@ -263,12 +275,12 @@ class _Search:
 
     def _save_distinct_sketches(self, exact: _ExactDuplicates) -> list[Path]:
         """Collect the sketches, without those of exact duplicates, in files of a partition's size."""
-        documents_before = offsets_of([block.documents for block in exact.blocks])[:-1]
+        documents_before = lengths_to_offsets([block.documents for block in exact.blocks])[:-1]
         first_docs = self.table.open_store(False).index["first_doc"]
         duplicates = exact.pairs[:, 1]
         duplicates_before = duplicates.searchsorted(np.append(first_docs, self.table.record_count))
         tasks = []
-        for number, positions in rows_by_value(documents_before // _DOCUMENTS_PER_PARTITION):
+        for number, positions in group_rows_by_value(documents_before // _DOCUMENTS_PER_PARTITION):
             paths = [exact.blocks[position].sketches for position in positions]
             excluded = duplicates[
                 duplicates_before[positions[0]] : duplicates_before[positions[-1] + 1]
@@ -303,7 +315,7 @@ def _hash_block(
         sketches = np.zeros(len(documents), _SKETCH)
         sketches["doc"] = documents.docs
         if len(documents) > 0:
-            sketches["sketch"] = Duplicates(documents.whole()).sketches
+            sketches["sketch"] = NearDuplicateFinder(documents.whole()).sketches
         save_array(files.sketches, sketches)
     return files
 
@@ -314,7 +326,9 @@ def _merge_sketches(paths: Iterable[Path], excluded_docs: Array, merged_path: Pa
     return merged_path
 
 
-def _scatter_by_band(by_bucket: Piles, bands: range, band: int, path: Path) -> list[Dealt]:
+def _scatter_by_band(
+    by_bucket: ExternalShuffle, bands: range, band: int, path: Path
+) -> list[ScatterFile]:
     """Scatter a file of sketches so that those which agree in this band meet in one partition.
 
     Each of the `bands` that are being shuffled has an equal run of the partitions.
@@ -322,23 +336,23 @@ def _scatter_by_band(by_bucket: Piles, bands: range, band: int, path: Path) -> l
     sketches = load_checked(path)
     partitions_per_band = by_bucket.count // len(bands)
     band_values = np.ascontiguousarray(sketches["sketch"]).view(np.uint32)[:, band]
-    partitions = (mix(band_values) % np.uint64(partitions_per_band)).astype(np.int64)
+    partitions = (hash_integers(band_values) % np.uint64(partitions_per_band)).astype(np.int64)
     partitions += bands.index(band) * partitions_per_band
-    return by_bucket.deal(f"{band}-{path.stem}", records_to_arrow(sketches), partitions)
+    return by_bucket.deal(f"{band}-{path.stem}", structs_to_arrow(sketches), partitions)
 
 
-def _propose_in_band(band: int, partition: Pile) -> Array:
+def _propose_in_band(band: int, partition: Partition) -> Array:
     """Return the likely pairs among the sketches in one partition of a band.
 
     A row is the later document, the number of bins in which the two sketches differ, and the
     earlier document. So sorted rows list each document's likeliest match first.
     """
-    sketches = arrow_to_records(partition.table(), _SKETCH)
+    sketches = arrow_to_structs(partition.table(), _SKETCH)
     if len(sketches) == 0:
         return np.zeros((0, 3), np.int64)
     order = np.argsort(sketches["doc"])
     docs = sketches["doc"][order]
-    earlier, later, differing_bins = likely_pairs(sketches["sketch"][order], band).T
+    earlier, later, differing_bins = find_candidate_pairs(sketches["sketch"][order], band).T
     return np.column_stack([docs[later], differing_bins, docs[earlier]])
 
 
@@ -352,11 +366,11 @@ def _verify_pairs(
     pair_tokens = documents.lengths[rows].sum(axis=1)
     is_duplicate = np.full(len(pairs), accept_longer)
     comparable = np.flatnonzero(pair_tokens <= longest_pair)
-    for _, batch in rows_by_value(np.cumsum(pair_tokens[comparable]) // _TOKENS_PER_BATCH):
+    for _, batch in group_rows_by_value(np.cumsum(pair_tokens[comparable]) // _TOKENS_PER_BATCH):
         # Laid end to end, the documents form runs of two, whose second may duplicate the first.
         side_by_side = documents.take(rows[comparable[batch]].ravel())
         run_offsets = np.arange(0, len(side_by_side) + 1, 2)
-        repeats_earlier = Duplicates(side_by_side.whole()).copies(run_offsets)
+        repeats_earlier = NearDuplicateFinder(side_by_side.whole()).copies(run_offsets)
         is_duplicate[comparable[batch]] = repeats_earlier[1::2]
     return np.asarray(pairs[is_duplicate])
 
@@ -373,7 +387,7 @@ def _connect_near_duplicates(search: _Search, candidates: Array) -> Array:
         candidates = candidates[clusters[:, 0] != clusters[:, 1]]
         if len(candidates) == 0:
             break
-        is_likeliest = changes(candidates[:, 1])
+        is_likeliest = mark_run_starts(candidates[:, 1])
         matches = search.verify(
             candidates[is_likeliest], _LONGEST_PAIR_FOR_SPLIT, accept_longer=True
         )
@@ -403,7 +417,7 @@ def _choose_near_duplicates(search: _Search, candidates: Array) -> Array:
         pairs = candidates[~np.isin(candidates[:, 1], dropped[:, 1])]
         pairs = np.column_stack([_replace_dropped(pairs[:, 0], dropped), pairs[:, 1]])
         pairs = _without_repeats(pairs, already_seen=compared)
-        pairs = pairs[places_in_runs(pairs[:, 1]) < _CANDIDATES_PER_ROUND]
+        pairs = pairs[index_within_runs(pairs[:, 1]) < _CANDIDATES_PER_ROUND]
         if len(pairs) == 0:
             break
         compared = np.vstack([compared, pairs])

@@ -21,10 +21,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from defrag.documents.buffer import READ, SOURCE, TIE, Field
+from defrag.documents.buffer import CONSTRAINT, READ, SOURCE, Field
 from defrag.documents.ledger import Status
 from defrag.documents.table import DocumentRows, DocumentTable, Split
-from defrag.folder.report import Drawn
+from defrag.folder.report import MixValueReport
 from defrag.select.queries import (
     Database,
     QueryResources,
@@ -33,8 +33,8 @@ from defrag.select.queries import (
     export_columns,
 )
 from defrag.support.arrays import Array
-from defrag.support.arrays import mix as hash64
-from defrag.support.errors import DefragError, count_of
+from defrag.support.arrays import hash_integers as hash64
+from defrag.support.errors import DefragError, parse_count
 from defrag.support.workers import Workers
 from retrievers import values
 
@@ -90,7 +90,7 @@ class Mix:
             if options["max_repeats"]:
                 raise DefragError("--max-repeats needs --budget or --share")
             return None
-        distinct = {(values.key(s.value), s.least_tokens, s.most_tokens) for s in shares}
+        distinct = {(values.canonicalize(s.value), s.least_tokens, s.most_tokens) for s in shares}
         if len(distinct) < len(shares):
             raise DefragError("--share gives one value twice")
         if not shares:
@@ -110,7 +110,7 @@ class Mix:
 
     def label(self, field_values: Sequence[object]) -> Array:
         """Return, for each value or input name, the first share that names it, or NO_SHARE."""
-        keys = [values.key(value) for value in field_values]
+        keys = [values.canonicalize(value) for value in field_values]
         label_of = {key: self._first_share_naming(key) for key in set(keys)}
         return np.array([label_of[key] for key in keys], np.int32)
 
@@ -121,7 +121,7 @@ class Mix:
             if self.field == BY_INPUT:
                 is_match = _names_input(share.value, key)
             else:
-                is_match = values.key(share.value) == key
+                is_match = values.canonicalize(share.value) == key
             if is_match:
                 return number
         return NO_SHARE
@@ -190,7 +190,7 @@ class Sampling:
 class MixResult(NamedTuple):
     table: DocumentTable
     #: What each share asked for and got, for the report.
-    drawn: list[Drawn]
+    drawn: list[MixValueReport]
 
 
 def draw_mix(
@@ -234,8 +234,8 @@ def _columns_for_the_mix(
     docs = rows.doc[selected]
     identities = docs.astype(np.uint64)
     if sampling.set_field:
-        set_values = rows.block.values(Field(TIE, sampling.set_field), selected)
-        set_hashes = values.hashes([values.key(value) for value in set_values])
+        set_values = rows.block.values(Field(CONSTRAINT, sampling.set_field), selected)
+        set_hashes = values.hash_keys([values.canonicalize(value) for value in set_values])
         identities = np.where(set_hashes != 0, set_hashes, identities)
     salt = hash64(np.array([sampling.seed % 2**64], np.uint64))
     lengths = rows.length[selected]
@@ -296,7 +296,7 @@ def _count_tokens_by_share(database: Database) -> dict[int, int]:
 
 def draw_documents(
     mix: Mix, files: list[Path], example_values: Callable[[], list[str]], resources: QueryResources
-) -> tuple[ValuesByDocument, list[Drawn]]:
+) -> tuple[ValuesByDocument, list[MixValueReport]]:
     """Run the mix's queries, and return every selected document's `uses` and each share's tokens.
 
     The files hold `_columns_for_the_mix`. `example_values` is only called for an error message.
@@ -309,7 +309,7 @@ def draw_documents(
         drawn_tokens = _draw_units(database, available, wanted)
         uses = ValuesByDocument.save(_stream_uses(database), resources.scratch / "uses")
     drawn = [
-        Drawn(
+        MixValueReport(
             value=share.name,
             asked=share.fraction,
             tokens=drawn_tokens.get(number, 0),
@@ -397,8 +397,8 @@ def _parse_share(text: str) -> Share:
     return Share(
         name=text.rpartition("=")[0].strip(),
         value=match["value"],
-        least_tokens=count_of("share", match["least"]) if match["least"] else 0,
-        most_tokens=count_of("share", match["most"]) if match["most"] else np.inf,
+        least_tokens=parse_count("share", match["least"]) if match["least"] else 0,
+        most_tokens=parse_count("share", match["most"]) if match["most"] else np.inf,
         fraction=fraction,
     )
 

@@ -20,7 +20,7 @@ import pyarrow as pa
 from defrag.documents.table import DocumentRows, DocumentTable
 from defrag.support.arrays import Array, arrow_to_numpy, numbers_to_arrow
 from defrag.support.errors import DefragError
-from defrag.support.files import is_sound, load_array, save_array
+from defrag.support.files import has_valid_checksum, load_array, save_array
 from defrag.support.workers import Workers
 
 if TYPE_CHECKING:
@@ -67,7 +67,7 @@ def _save_columns(
 
 def load_checked(path: Path) -> Array:
     """Load an array that this run has saved, and stop if it has been damaged since."""
-    if not is_sound(path):
+    if not has_valid_checksum(path):
         raise DefragError(f"{path} was damaged during the run; run the command again")
     return load_array(path)
 

@@ -14,12 +14,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from defrag.documents.buffer import ID, TIE, WAS_HELD_OUT, Buffer, Field
+from defrag.documents.buffer import CONSTRAINT, ID, WAS_HELD_OUT, Buffer, Field
+from defrag.documents.fetch import TOKENS
 from defrag.documents.table import DocumentRows, DocumentTable, Split
 from defrag.folder.lineage import ValidationRule
 from defrag.folder.reader import StoredFolder
-from defrag.read.packed import PackedSource, packed_source
-from defrag.read.records import TOKENS
+from defrag.read.packed import PackedSource, open_packed_source
 from defrag.select.duplicates import (
     NO_PAIRS,
     connected_components,
@@ -28,12 +28,12 @@ from defrag.select.duplicates import (
     pair_equal_keys,
 )
 from defrag.select.queries import QueryResources, ValuesByDocument, as_records, export_columns
-from defrag.support.arrays import Array, changes, mix
+from defrag.support.arrays import Array, hash_integers, mark_run_starts
 from defrag.support.errors import DefragError
 from defrag.support.files import save_array
 from defrag.support.workers import Workers
-from defrag.tokenize.documents import id_lists
-from defrag.tokenize.load import stored_tokenizer
+from defrag.tokenize.documents import read_integer_lists
+from defrag.tokenize.tokenizer import load_stored_tokenizer
 from retrievers import values
 
 ADVICE_IF_TOO_ALIKE = "to let near-duplicates part, pass --validation-copies exact"
@@ -118,7 +118,7 @@ def _pair_members_of_sets(
     """Return enough pairs to connect all documents that share a value in one of these fields."""
     pairs = [NO_PAIRS]
     for number, name in enumerate(field_names):
-        hash_values = partial(_hash_field, Field(TIE, name))
+        hash_values = partial(_hash_field, Field(CONSTRAINT, name))
         folder = resources.scratch / f"sets-{number}"
         key_files = export_columns(table, "hashing", hash_values, folder, workers)
         pairs += workers.run("finding sets", pair_equal_keys, [(key_files, resources)])
@@ -128,8 +128,8 @@ def _pair_members_of_sets(
 def _hash_field(field: Field, rows: DocumentRows) -> Array:
     """Return each selected document with the hash of its value in a field, or 0 if it has none."""
     selected = rows.selected()
-    keys = [values.key(value) for value in rows.block.values(field, selected)]
-    return as_records(doc=rows.doc[selected], key=values.hashes(keys))
+    keys = [values.canonicalize(value) for value in rows.block.values(field, selected)]
+    return as_records(doc=rows.doc[selected], key=values.hash_keys(keys))
 
 
 def _sampling_keys_of(table: DocumentTable, rule: ValidationRule, docs: Array) -> Array:
@@ -154,21 +154,21 @@ def _sampling_keys(
     ids = rows.block.values(ID, wanted)
     field_values = [None] * len(wanted)
     if rule.field:
-        field_values = rows.block.values(Field(TIE, rule.field), wanted)
+        field_values = rows.block.values(Field(CONSTRAINT, rule.field), wanted)
     inputs = table.load_inputs()
     names = []
     for document_id, value, input_number in zip(ids, field_values, rows.input[wanted], strict=True):
         is_text_file = "id_prefix" in inputs[input_number]
         if not is_text_file:
-            names.append(values.key(value) or values.id_key(document_id))
+            names.append(values.canonicalize(value) or values.canonicalize_id(document_id))
         elif rule.field in ("path", "folder"):
             # A text file's id, path and folder depend on how the user spelled the path.
             names.append(None)
         else:
-            names.append(values.key(value))
+            names.append(values.canonicalize(value))
 
     keys = np.zeros(len(wanted), _KEYS)
-    keys["key"] = values.hashes(names)
+    keys["key"] = values.hash_keys(names)
     nameless = np.flatnonzero([not name for name in names])
     if len(nameless) > 0:
         keys["key"][nameless] = hash_letters(rows.documents(wanted[nameless]), table.eos_id)
@@ -218,8 +218,8 @@ def _hold_out_clusters(
 
     # The leader is chosen by a second hash of the keys. Choosing the lowest key itself would make
     # large clusters more likely to be held out.
-    by_cluster = np.lexsort((mix(keys["key"]), cluster_of))
-    leaders = by_cluster[changes(cluster_of[by_cluster])]
+    by_cluster = np.lexsort((hash_integers(keys["key"]), cluster_of))
+    leaders = by_cluster[mark_run_starts(cluster_of[by_cluster])]
     leader_of = leaders[np.searchsorted(cluster_of[leaders], cluster_of)]
     keys["key"] = keys["key"][leader_of]
     return np.asarray(_is_held_out(keys, share) & ~is_too_large)
@@ -251,7 +251,7 @@ def check_not_trained_on(
     """
     folder = resources.scratch / "replaced"
     folder.mkdir(parents=True, exist_ok=True)
-    source = packed_source("", [validation], folder / "spans", workers)
+    source = open_packed_source("", [validation], folder / "spans", workers)
     tasks = [
         (part, folder / f"held-out-{number}.npy")
         for number, part in enumerate(source.in_runs(workers))
@@ -273,10 +273,10 @@ def _save_hashes_of_folder(source: PackedSource, path: Path) -> Path:
     """Save the hash of each document's text in a part of a packed folder."""
     folder = source.folders[0]
     identity = folder.layout["tokenizer"]
-    pieces = stored_tokenizer(folder.location, identity).vocabulary.pieces
+    pieces = load_stored_tokenizer(folder.location, identity).vocabulary.pieces
     hashes = []
     for read_records in source.blocks():
-        texts = id_lists(read_records(), TOKENS)
+        texts = read_integer_lists(read_records(), TOKENS)
         rows = np.flatnonzero(texts.lengths)
         array_of = np.zeros_like(rows)
         documents = Buffer(

@@ -21,12 +21,12 @@ from typing import Any
 
 import numpy as np
 
-from defrag.documents.buffer import ID, span_digests
+from defrag.documents.buffer import ID, hash_spans
 from defrag.documents.ledger import Status
 from defrag.documents.removals import Removals, is_removed, is_removed_id
 from defrag.documents.table import DocumentRows, DocumentTable, ItemMatch
 from defrag.folder.output import WorkFolders
-from defrag.folder.report import Contamination, Drawn, Found
+from defrag.folder.report import Contamination, ContaminationMatch, MixValueReport
 from defrag.inheritance import RunSettings
 from defrag.options import Settings
 from defrag.select.decontamination import Evaluation, Questions
@@ -34,7 +34,7 @@ from defrag.select.duplicates import drop_duplicates
 from defrag.select.mix import Mix, Sampling, draw_mix
 from defrag.select.queries import QueryResources
 from defrag.select.split import assign_splits, check_not_trained_on
-from defrag.support.errors import bytes_of
+from defrag.support.errors import parse_size
 from defrag.support.files import load_array, save_array
 from defrag.support.workers import Workers
 
@@ -47,7 +47,7 @@ class Selection:
     #: The held-out documents that have a near-duplicate in training.
     leaked_docs: list[int] = field(default_factory=list)
     contamination: list[Contamination] | None = None
-    drawn: list[Drawn] | None = None
+    drawn: list[MixValueReport] | None = None
 
 
 def select(
@@ -61,7 +61,7 @@ def select(
     """Apply the rules that are switched on to the document table."""
     options = run.settings.options
     folder = work.buffers
-    memory = bytes_of("--memory", options["memory"])
+    memory = parse_size("--memory", options["memory"])
     resources = QueryResources(work.scratch / "select", memory, workers.threads_each(1))
     leaked_docs: list[int] = []
     contamination = None
@@ -103,7 +103,7 @@ def _mark_removed(table: DocumentTable, removed: Removals, rows: DocumentRows) -
             continue
         tokens = rows.block.flat("tokens")
         start_in_document = np.zeros(1, np.int64)
-        digests = span_digests(
+        digests = hash_spans(
             tokens, None, rows.block.offsets[[row]], start_in_document, rows.length[[row]]
         )
         fingerprint = table.load_inputs()[input_numbers[row]]["fingerprint"]
@@ -176,12 +176,12 @@ def report_contamination(
     return evaluation.with_matches(match for matches in by_block for match in matches)
 
 
-def _list_matches(rows: DocumentRows) -> list[tuple[int, Found]]:
+def _list_matches(rows: DocumentRows) -> list[tuple[int, ContaminationMatch]]:
     """Return a block's matches as the report shows them, each with its evaluation file's number."""
     matches = []
     for match in rows.matches:
         document_id = rows.block.table["id"][match.row].as_py()
         doc = int(rows.doc[match.row])
-        entry = Found(doc=doc, id=document_id, line=match.line, words=match.words)
+        entry = ContaminationMatch(doc=doc, id=document_id, line=match.line, words=match.words)
         matches.append((match.file, entry))
     return matches

@@ -203,19 +203,3 @@ def arrow_to_structs(table: pa.Table | None, dtype: DTypeLike) -> Array:
                 first_byte = part.offset * itemsize
                 arrays.append(np.frombuffer(part.buffers()[1], dtype, len(part), first_byte))
     return np.concatenate(arrays)
-
-
-# TEMPORARY ALIASES
-IGNORED = IGNORED_LABEL
-offsets_of = lengths_to_offsets
-ranges = concatenate_ranges
-changes = mark_run_starts
-rows_by_value = group_rows_by_value
-places_in_runs = index_within_runs
-random_stream = make_rng
-mix = hash_integers
-shuffled = permute_positions
-string_lengths = count_string_bytes
-text_column = get_text_column
-records_to_arrow = structs_to_arrow
-arrow_to_records = arrow_to_structs

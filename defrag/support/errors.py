@@ -140,13 +140,3 @@ def parse_size(name: str, size: object) -> int:
         raise DefragError(f"{name} must be a size such as 4GB, not {size!r}")
     suffix = match["suffix"] or ""
     return int(float(match["number"]) * _SIZE_SUFFIXES[suffix.upper()])
-
-
-# TEMPORARY ALIASES
-require = import_extra
-printable = escape_unprintable
-flag_of = format_flag
-checked = check_value
-checked_argument = check_argument
-count_of = parse_count
-bytes_of = parse_size

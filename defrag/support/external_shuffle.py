@@ -272,11 +272,3 @@ def _read_segment(path: Path, number: int, *, mapped: bool) -> pa.Buffer:
 def _delete_files(files: list[ScatterFile]) -> None:
     for file in files:
         file.path.unlink(missing_ok=True)
-
-
-# TEMPORARY ALIASES
-Dealt = ScatterFile
-Pile = Partition
-Piles = ExternalShuffle
-piles = open_external_shuffle
-loads = split_for_scatter

@@ -439,20 +439,3 @@ def _start_of(pid: int) -> float | None:
         return float(process.create_time())
     except psutil.NoSuchProcess:
         return None
-
-
-# TEMPORARY ALIASES
-PARTIAL = PARTIAL_SUFFIX
-SEAL_BYTES = CHECKSUM_BYTES
-Lock = WriterLock
-naming = name_file_in_errors
-atomic = open_atomic
-describe_file = compute_checksum
-marks_of = read_file_stamp
-are_whole = files_match_checksums
-digest_of = compute_digest
-seal = write_with_checksum
-is_sound = has_valid_checksum
-save_value = save_json
-load_value = load_json
-refuse_unwritable = check_output_files

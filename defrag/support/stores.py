@@ -287,20 +287,3 @@ def _is_remote_error(error: Exception) -> bool:
 
 def _is_lost_connection(error: Exception) -> bool:
     return any(base.__name__ in _LOST_CONNECTION_CLASSES for base in type(error).__mro__)
-
-
-# TEMPORARY ALIASES
-Place = Location
-retried = call_with_retries
-status_of = find_http_status
-is_network_trouble = is_transient_network_error
-over_network = call_over_network
-file_system = open_file_system
-details_of = fetch_file_info
-strict = with_strict_listing
-from defrag.support.errors import redact_url as public_name  # noqa
-from defrag.support.files import parse_location as place_of  # noqa
-from defrag.support.files import list_file_sizes as sizes_below  # noqa
-from defrag.support.files import is_same_location as is_same  # noqa
-from defrag.support.files import parse_local_output as local_output  # noqa
-# mypy: implicit-reexport

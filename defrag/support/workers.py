@@ -373,10 +373,3 @@ def _exit_with_driver(driver_pid: int) -> None:
         os._exit(1)
 
     threading.Thread(target=watch, daemon=True).start()
-
-
-# TEMPORARY ALIASES
-ALONE = INLINE_WORKERS
-Running = WorkerOptions
-worker_count = choose_worker_count
-_tokenizer_threads = limit_tokenizer_threads

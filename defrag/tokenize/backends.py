@@ -20,7 +20,7 @@ import orjson
 import pyarrow as pa
 import xxhash
 
-from defrag.support.arrays import Array, offsets_of, strings_to_arrow
+from defrag.support.arrays import Array, lengths_to_offsets, strings_to_arrow
 from defrag.support.errors import log
 from defrag.support.workers import TOKENIZER_THREADS
 
@@ -88,7 +88,7 @@ class Texts:
     def from_strings(cls, strings: list[str]) -> "Texts":
         encoded = [encode_utf8(string) for string in strings]
         data = np.frombuffer(b"".join(encoded), np.uint8)
-        return cls(data, offsets_of([len(text) for text in encoded]))
+        return cls(data, lengths_to_offsets([len(text) for text in encoded]))
 
     @classmethod
     def from_arrow(cls, column: pa.Array | None) -> "Texts | None":
@@ -403,7 +403,7 @@ def _disable_lossy_settings(definition: str, *, special_as_text: bool) -> str:
 def _concatenate_ids(ids_by_text: list[list[int]] | list[Array]) -> EncodedTexts:
     arrays = [np.asarray(ids, np.uint32) for ids in ids_by_text]
     all_ids = np.concatenate([np.zeros(0, np.uint32), *arrays])
-    return EncodedTexts(all_ids, offsets_of([len(ids) for ids in arrays]))
+    return EncodedTexts(all_ids, lengths_to_offsets([len(ids) for ids in arrays]))
 
 
 def encode_in_pieces(
@@ -415,7 +415,7 @@ def encode_in_pieces(
     """
 
     def encode_range(start: int, stop: int) -> Array:
-        return encode(Texts(text[start:stop], offsets_of([stop - start]))).ids
+        return encode(Texts(text[start:stop], lengths_to_offsets([stop - start]))).ids
 
     start = 0
     size = piece_bytes

@@ -15,30 +15,30 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.buffer import CONTENT_HASH, ID, KEPT, VECTOR, Buffer, Field
-from defrag.documents.store import Block, BlockSummary, Store, index_of
-from defrag.documents.table import Fate, ledger_of_records, sum_ledgers
+from defrag.documents.fetch import TOKENS
+from defrag.documents.ledger import Status, ledger_of_records, sum_ledgers
+from defrag.documents.table import Block, BlockSummary, TokenStore, build_index
 from defrag.options import Need, Settings
-from defrag.read.record_layout import RecordLayout, layouts_of, marked_records
+from defrag.read.record_layout import RecordLayout, find_flagged_records, group_rows_by_layout
 from defrag.read.records import (
+    EXCEEDS_MEMORY,
     MAX_RECORD_BYTES,
-    NO_ROOM,
-    TOKENS,
     TOO_LARGE,
     BadRecord,
-    LazyRows,
-    Rows,
-    by_columns,
-    refuse_absent,
+    LazyBlock,
+    RecordBlock,
+    check_no_absent_fields,
+    read_by_columns,
 )
-from defrag.read.where import Where
+from defrag.read.where import WhereFilter
 from defrag.support.arrays import lists_to_arrow, numbers_to_arrow, strings_to_arrow
-from defrag.support.errors import DefragError, bytes_of, log
+from defrag.support.errors import DefragError, log, parse_size
 from defrag.tokenize import documents, examples
 from defrag.tokenize.content_hash import add_hashes_of_token_ids
 from defrag.tokenize.documents import ControlTokenPolicy, TokenizedRecords
 from defrag.tokenize.template import TextTemplate
 from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer
-from retrievers.values import MAX_ID
+from retrievers.values import MAX_ID_CHARACTERS
 
 T = TypeVar("T")
 
@@ -69,7 +69,7 @@ class BlockTokenizer:
     def __post_init__(self) -> None:
         self.options = self.settings.options
         self.fields = list(dict.fromkeys(self.fields))
-        self.where = Where(self.options["where"]) if self.options["where"] else None
+        self.where = WhereFilter(self.options["where"]) if self.options["where"] else None
         names = [field.name for field in self.fields if field not in self.optional]
         #: The names of the fields in which some record must have a value.
         self.required = [name for name in (*names, self.options["id_field"]) if name]
@@ -78,13 +78,13 @@ class BlockTokenizer:
         if not self.audits:
             self._max_record_bytes = _find_max_record_bytes(self.tokenizer, self.settings)
 
-    def block(self, read: LazyRows, stored: Block | None = None) -> Block:
+    def block(self, read: LazyBlock, stored: Block | None = None) -> Block:
         """Return the block of tokens for the records that `read` gives.
 
         `stored` is the block that an earlier run made of them. If it is still valid, it is returned
         as it is or with the fields that it lacks, and the records are not tokenized again.
         """
-        read_once = cache(partial(by_columns, read, self._max_record_bytes))
+        read_once = cache(partial(read_by_columns, read, self._max_record_bytes))
         if stored is not None and not self._can_reuse(stored):
             stored = None
 
@@ -111,7 +111,7 @@ class BlockTokenizer:
         return block.with_fields(new_columns) if new_columns else block
 
     def documents(
-        self, rows: Rows, field_faults: Mapping[int, str]
+        self, rows: RecordBlock, field_faults: Mapping[int, str]
     ) -> tuple[TokenizedRecords, list[str | None]]:
         """Return the tokens of one block's records, and the records' ids.
 
@@ -127,8 +127,8 @@ class BlockTokenizer:
                 causes[row] = cause
         records.bad = {row: BadRecord(cause) for row, cause in causes.items()} | records.bad
         for row, record_id in enumerate(ids):
-            if record_id and len(record_id) > MAX_ID:
-                cause = f"its id is longer than the limit of {MAX_ID:,} characters"
+            if record_id and len(record_id) > MAX_ID_CHARACTERS:
+                cause = f"its id is longer than the limit of {MAX_ID_CHARACTERS:,} characters"
                 records.bad[row] = BadRecord(cause)
                 ids[row] = None
         if records.targets is not None:
@@ -173,12 +173,12 @@ class BlockTokenizer:
         id_field = self.options["id_field"]
         new_blocks = [block for block in blocks if not block["is_repacked"]]
         if id_field and new_blocks and not any(block["has_ids"] for block in new_blocks):
-            refuse_absent([id_field])
+            check_no_absent_fields([id_field])
         has_packed_input = len(new_blocks) < len(blocks)
         for field in self.fields:
             has_value = any(block["fields"][field.column] for block in blocks)
             if not has_value and field not in self.optional:
-                refuse_absent([field.name], has_packed_input)
+                check_no_absent_fields([field.name], has_packed_input)
 
     def notices(self, blocks: list[BlockSummary], lines_before: Callable[[int], int]) -> list[str]:
         """Log and return the blocks' notices, each with its count of records and its first place.
@@ -201,7 +201,9 @@ class BlockTokenizer:
                 log.warning("%s", messages[-1])
         return messages
 
-    def in_memory(self, parts: Sequence[Rows], whole_input: str | None) -> tuple[Store, Buffer]:
+    def in_memory(
+        self, parts: Sequence[RecordBlock], whole_input: str | None
+    ) -> tuple[TokenStore, Buffer]:
         """Tokenize blocks of records without a work folder. `whole_input` is as for `check_blocks`.
 
         Return the store of the blocks, and a buffer of all their documents that have tokens.
@@ -211,11 +213,13 @@ class BlockTokenizer:
         self.check(summaries, whole_input)
         self.notices(summaries, lambda position: parts[position].lines_before())
         _warn_of_set_aside_records(blocks)
-        store = Store(index_of(summaries), blocks.__getitem__, self.tokenizer.vocabulary.pieces)
+        store = TokenStore(
+            build_index(summaries), blocks.__getitem__, self.tokenizer.vocabulary.pieces
+        )
         planning_fields = [field for field in self.fields if field.use != KEPT]
         return store, store.buffer(store.filled(range(len(blocks))), [*planning_fields, ID])
 
-    def _filter_and_tokenize(self, rows: Rows) -> TokenizedRecords:
+    def _filter_and_tokenize(self, rows: RecordBlock) -> TokenizedRecords:
         """Tokenize the records that pass --where. The others keep their rows, and get a status."""
         if self.where is None or len(rows.lines) == 0:
             return self._tokenize_rows(rows)
@@ -228,12 +232,12 @@ class BlockTokenizer:
         kept_rows = np.flatnonzero(passes).tolist()
         parts = [(kept_rows, self._tokenize_rows(rows.take(kept_rows)))] if kept_rows else []
         records = documents.merge_parts(parts, len(passes), self.tokenizer.dtype)
-        drop_reasons = np.where(lacks_value, Fate.NO_VALUE_TO_FILTER_BY, Fate.FILTERED_OUT)
+        drop_reasons = np.where(lacks_value, Status.NO_VALUE_TO_FILTER_BY, Status.FILTERED_OUT)
         records.filter_statuses = np.where(passes, 0, drop_reasons).astype(np.uint8)
         records.filter_fields = filter_fields
         return records
 
-    def _tokenize_rows(self, rows: Rows) -> TokenizedRecords:
+    def _tokenize_rows(self, rows: RecordBlock) -> TokenizedRecords:
         """Tokenize all of these records, whatever their layouts."""
         if rows.is_packed:
             records = documents.read_packed_documents(rows)
@@ -241,11 +245,11 @@ class BlockTokenizer:
             return records
         if self.options["text_template"]:
             return self._tokenize_layout(rows, RecordLayout("text", ()))
-        layouts = layouts_of(rows, self.options["text_field"])
+        layouts = group_rows_by_layout(rows, self.options["text_field"])
         dtype = self.tokenizer.dtype
         return documents.tokenize_by_layout(rows, layouts, self._tokenize_layout, dtype)
 
-    def _tokenize_layout(self, rows: Rows, layout: RecordLayout) -> TokenizedRecords:
+    def _tokenize_layout(self, rows: RecordBlock, layout: RecordLayout) -> TokenizedRecords:
         """Turn records of one layout into finished documents, with their BOS, EOS and hash."""
         records = self._convert(rows, layout).drop_bad_tokens()
         records.tokens = records.tokens.astype(self.tokenizer.dtype, copy=False)
@@ -260,10 +264,10 @@ class BlockTokenizer:
         if layout.remark and layout.kind != "refused":
             records.misleading |= dict.fromkeys(range(len(rows.lines)), layout.remark)
         are_examples = records.targets is not None
-        records.misleading |= marked_records(rows, are_examples, layout.fields)
+        records.misleading |= find_flagged_records(rows, are_examples, layout.fields)
         return records
 
-    def _convert(self, rows: Rows, layout: RecordLayout) -> TokenizedRecords:
+    def _convert(self, rows: RecordBlock, layout: RecordLayout) -> TokenizedRecords:
         """Call the function that makes tokens of the records of this layout."""
         template = self.options["text_template"]
         if template:
@@ -286,7 +290,9 @@ class BlockTokenizer:
 
     def _may_set_aside(self, problem: BadRecord) -> bool:
         """Return whether the options let the run go on without this bad record."""
-        if problem.reason == NO_ROOM:  # Which documents a folder has must not depend on --memory.
+        if (
+            problem.reason == EXCEEDS_MEMORY
+        ):  # Which documents a folder has must not depend on --memory.
             return False
         if problem.reason == examples.TOO_LONG:
             return self.options["too_long"] == "skip"
@@ -325,7 +331,7 @@ class BlockTokenizer:
 
 
 def new_block(
-    rows: Rows,
+    rows: RecordBlock,
     records: TokenizedRecords,
     ids: list[str | None],
     chunk_size: int,
@@ -383,7 +389,7 @@ def new_block(
 
 
 def _describe_set_aside_record(
-    rows: Rows, row: int, record_id: str | None, problem: BadRecord
+    rows: RecordBlock, row: int, record_id: str | None, problem: BadRecord
 ) -> str:
     """Return, as JSON, the part of a record's entry in the set-aside file that is known here."""
     record = None
@@ -401,7 +407,7 @@ def _describe_set_aside_record(
 
 def _find_max_record_bytes(tokenizer: Tokenizer, settings: Settings) -> int:
     """Return the size of the longest record that a worker can tokenize within --memory."""
-    memory = bytes_of("--memory", settings.options["memory"])
+    memory = parse_size("--memory", settings.options["memory"])
     spare_memory = max(memory - _WORKER_BASE_BYTES, _WORKER_BASE_BYTES // 2)
     cost = _MEMORY_PER_TEXT_BYTE if tokenizer.definition else _MEMORY_PER_TEXT_BYTE_WITH_BYTES
     return min(int(spare_memory / cost), MAX_RECORD_BYTES)
@@ -413,7 +419,9 @@ def _has_content_hashes(block: Block) -> bool:
     return CONTENT_HASH in block.table.column_names
 
 
-def _note_missing_embeddings(block: Block, rows: Rows, field: Field, column: pa.Array) -> None:
+def _note_missing_embeddings(
+    block: Block, rows: RecordBlock, field: Field, column: pa.Array
+) -> None:
     """Add a notice to the block's summary if some of its documents have a null in `column`."""
     has_tokens = np.diff(block.offsets) > 0
     missing = np.flatnonzero(np.array(column.is_null()) & has_tokens)
@@ -423,7 +431,7 @@ def _note_missing_embeddings(block: Block, rows: Rows, field: Field, column: pa.
         block.summary["notices"][notice] = (len(missing), rows.file_of(missing[0]), first_line)
 
 
-def _check_filter_fields_exist(where: Where, blocks: Sequence[BlockSummary]) -> None:
+def _check_filter_fields_exist(where: WhereFilter, blocks: Sequence[BlockSummary]) -> None:
     """Raise if there are records, but none has a value in a field that --where names."""
     if not any(block["ledger"]["records"] for block in blocks):
         return
@@ -444,7 +452,3 @@ def _warn_of_set_aside_records(blocks: Sequence[Block]) -> None:
     if entries:
         first_cause = json.loads(entries[0])["cause"]
         log.warning("%d records were skipped; the first: %s", len(entries), first_cause)
-
-
-# TEMPORARY ALIASES
-Tokenizing = BlockTokenizer

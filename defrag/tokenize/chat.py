@@ -22,7 +22,7 @@ from itertools import accumulate, pairwise
 from os.path import commonprefix
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from defrag.folder.manifest import Chat
+from defrag.folder.manifest import ChatIdentity
 from defrag.support.errors import DefragError
 from defrag.tokenize.messages import (
     REASONING_KEYS,
@@ -62,7 +62,7 @@ _NO_END_MARKER = "puts no end marker after a trained turn, so the model cannot l
 class ChatTemplate:
     """A compiled chat template, with what trial conversations have shown about its habits."""
 
-    def __init__(self, source: str, chat: Chat) -> None:
+    def __init__(self, source: str, chat: ChatIdentity) -> None:
         self.source = source
         self._template = _compile_template(source)
         self.has_generation_blocks = bool(re.search(r"\{%[-+]?\s*generation\s*[-+]?%\}", source))

@@ -19,18 +19,17 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.buffer import CONTENT_HASH
+from defrag.documents.fetch import TARGETS, TOKENS
 from defrag.read.record_layout import RecordLayout
 from defrag.read.records import (
-    IN_PART,
     MAX_RECORD_BYTES,
-    TARGETS,
-    TOKENS,
+    PARTIAL_COLUMN,
     TOO_LARGE,
     BadRecord,
-    Rows,
-    without_room,
+    RecordBlock,
+    reject_for_memory,
 )
-from defrag.support.arrays import Array, arrow_to_numpy, offsets_of, ranges
+from defrag.support.arrays import Array, arrow_to_numpy, concatenate_ranges, lengths_to_offsets
 from defrag.support.errors import DefragError
 from defrag.tokenize.backends import DIGEST, NO_DIGEST, Texts
 from defrag.tokenize.tokenizer import Tokenizer
@@ -99,7 +98,7 @@ class TokenizedRecords:
     def keep_tokens(self, token_mask: Array) -> "TokenizedRecords":
         """Return the same records with only the tokens for which `token_mask` is true."""
         targets = None if self.targets is None else self.targets[token_mask]
-        offsets = offsets_of(token_mask)[self.offsets]
+        offsets = lengths_to_offsets(token_mask)[self.offsets]
         return replace(self, tokens=self.tokens[token_mask], offsets=offsets, targets=targets)
 
     def drop_bad_tokens(self) -> "TokenizedRecords":
@@ -151,7 +150,7 @@ class TokenizedRecords:
             tokens = np.concatenate(parts)
         else:
             tokens = np.insert(self.tokens, positions, token_id)
-        offsets = self.offsets + offsets_of(row_mask)
+        offsets = self.offsets + lengths_to_offsets(row_mask)
         return replace(self, tokens=tokens, offsets=offsets, targets=targets)
 
     def hashes_to_arrow(self) -> pa.FixedSizeBinaryArray:
@@ -176,14 +175,14 @@ def merge_parts(parts: Sequence[Part], row_count: int, dtype: np.dtype[Any]) -> 
     lengths = np.zeros(row_count, np.int64)
     for rows, part in parts:
         lengths[rows] += part.lengths
-    merged = TokenizedRecords(np.empty(lengths.sum(), dtype), offsets_of(lengths))
+    merged = TokenizedRecords(np.empty(lengths.sum(), dtype), lengths_to_offsets(lengths))
     merged.hashes = np.zeros(row_count, DIGEST)
     if any(part.targets is not None and len(part.tokens) > 0 for _, part in parts):
         merged.targets = np.zeros(len(merged.tokens), bool)
 
     next_positions = merged.offsets[:-1].copy()
     for rows, part in parts:
-        positions = ranges(next_positions[rows], part.lengths)
+        positions = concatenate_ranges(next_positions[rows], part.lengths)
         next_positions[rows] += part.lengths
         merged.tokens[positions] = part.tokens
         if merged.targets is not None and part.targets is not None:
@@ -199,9 +198,9 @@ def merge_parts(parts: Sequence[Part], row_count: int, dtype: np.dtype[Any]) -> 
 
 
 def tokenize_by_layout(
-    rows: Rows,
+    rows: RecordBlock,
     rows_by_layout: Mapping[RecordLayout, list[int]],
-    tokenize: Callable[[Rows, RecordLayout], TokenizedRecords],
+    tokenize: Callable[[RecordBlock, RecordLayout], TokenizedRecords],
     dtype: np.dtype[Any],
 ) -> TokenizedRecords:
     """Call `tokenize` on the records of each layout, and merge the results.
@@ -345,7 +344,7 @@ def _is_used_as_word(token: re.Match[str]) -> bool:
 
 
 def tokenize_texts(
-    rows: Rows, field_name: str, policy: ControlTokenPolicy, max_record_bytes: int
+    rows: RecordBlock, field_name: str, policy: ControlTokenPolicy, max_record_bytes: int
 ) -> TokenizedRecords:
     """Tokenize and hash the text in one field of each record. No BOS or EOS is added yet."""
     # The fast path works on the reader's Arrow buffer, and makes no Python strings.
@@ -361,7 +360,7 @@ def tokenize_texts(
     for row, value in enumerate(rows.column(field_name)):
         text = to_text(value, field_name)
         if isinstance(text, str) and len(text) > max_record_bytes:
-            text = without_room(len(text), max_record_bytes)
+            text = reject_for_memory(len(text), max_record_bytes)
         if isinstance(text, BadRecord):
             bad[row] = text
             text = ""
@@ -413,7 +412,7 @@ def describe_wrong_type(value: Any, requirement: str) -> BadRecord:
     return BadRecord(f"{requirement}, not {type(value).__name__}")
 
 
-def read_packed_documents(rows: Rows) -> TokenizedRecords:
+def read_packed_documents(rows: RecordBlock) -> TokenizedRecords:
     """Return the documents that were read from a packed folder, with any stored content hashes."""
     records = read_integer_lists(rows, TOKENS)
     if TARGETS in rows.records.column_names:
@@ -424,12 +423,12 @@ def read_packed_documents(rows: Rows) -> TokenizedRecords:
 
     lengths = records.lengths
     cause = "only a part of it is there; --on-error skip sets it aside"
-    for row in np.flatnonzero(arrow_to_numpy(rows.records[IN_PART])).tolist():
+    for row in np.flatnonzero(arrow_to_numpy(rows.records[PARTIAL_COLUMN])).tolist():
         records.bad[row] = BadRecord(cause, reason=HELD_IN_PART, tokens=int(lengths[row]))
     return records
 
 
-def read_token_ids(rows: Rows, field_name: str, tokenizer: Tokenizer) -> TokenizedRecords:
+def read_token_ids(rows: RecordBlock, field_name: str, tokenizer: Tokenizer) -> TokenizedRecords:
     """Return the token ids in one field, without padding. An unknown id makes its record bad."""
     records = drop_padding(read_integer_lists(rows, field_name), rows)
     tokens = records.tokens
@@ -446,7 +445,7 @@ def read_token_ids(rows: Rows, field_name: str, tokenizer: Tokenizer) -> Tokeniz
 
 
 def read_integer_lists(
-    rows: Rows, field_name: str, *, allow_booleans: bool = False
+    rows: RecordBlock, field_name: str, *, allow_booleans: bool = False
 ) -> TokenizedRecords:
     """Return a field that holds a list of integers, such as token ids or a mask, as `tokens`."""
     lists = rows.arrow_column(field_name)
@@ -482,7 +481,7 @@ def _flatten_lists(lists: list[Any], field_name: str, allowed_types: set[type]) 
         except (TypeError, OverflowError):
             odd = next(v for v in values if type(v) not in allowed_types or abs(v) >= 1 << 63)
             bad[row] = BadRecord(f"field {field_name!r} holds {odd!r:.40}, which is not a token id")
-    return TokenizedRecords(np.frombuffer(flat, np.int64), offsets_of(lengths), bad)
+    return TokenizedRecords(np.frombuffer(flat, np.int64), lengths_to_offsets(lengths), bad)
 
 
 def _whole_float_to_int(value: Any) -> Any:
@@ -492,7 +491,7 @@ def _whole_float_to_int(value: Any) -> Any:
     return value
 
 
-def drop_padding(records: TokenizedRecords, rows: Rows) -> TokenizedRecords:
+def drop_padding(records: TokenizedRecords, rows: RecordBlock) -> TokenizedRecords:
     """Drop the tokens that a record's attention mask, if it has one, marks as padding."""
     if not rows.present([_ATTENTION_MASK]):
         return records
@@ -516,7 +515,7 @@ def drop_padding(records: TokenizedRecords, rows: Rows) -> TokenizedRecords:
     return records.keep_tokens(is_kept)
 
 
-def check_not_already_chunked(rows: Rows, records: TokenizedRecords, eos_id: int) -> None:
+def check_not_already_chunked(rows: RecordBlock, records: TokenizedRecords, eos_id: int) -> None:
     """Raise if rows of token ids look like chunks of concatenated text, and not like documents.
 
     Such rows have one length, except perhaps the last. Some have an EOS inside, and few end in one.
@@ -535,8 +534,3 @@ def check_not_already_chunked(rows: Rows, records: TokenizedRecords, eos_id: int
             "them. Pass --rows in-order to recover their documents, --rows shuffled to split each "
             "row, or --rows whole"
         )
-
-
-# TEMPORARY ALIASES
-id_lists = read_integer_lists
-Documents = TokenizedRecords

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from defrag.read.records import BadRecord, Rows
-from defrag.support.arrays import IGNORED, Array, offsets_of, ranges
+from defrag.read.records import BadRecord, RecordBlock
+from defrag.support.arrays import IGNORED_LABEL, Array, concatenate_ranges, lengths_to_offsets
 from defrag.support.errors import DefragError
 from defrag.tokenize.backends import DIGEST, Backend, replace_lone_surrogates
 from defrag.tokenize.chat import ChatTemplate, RenderedConversation, TextRange
@@ -63,7 +63,7 @@ class _RangeEdge(NamedTuple):
 
 
 def read_labelled_ids(
-    rows: Rows, fields: tuple[str, ...], tokenizer: Tokenizer
+    rows: RecordBlock, fields: tuple[str, ...], tokenizer: Tokenizer
 ) -> TokenizedRecords:
     """Return examples that come as token ids, in the first of `fields`, with labels or masks.
 
@@ -90,7 +90,7 @@ def read_labelled_ids(
     }
     targets = np.ones(len(records.tokens), bool)
     for name, values in values_by_field.items():
-        untrained_value = IGNORED if name == "labels" else 0
+        untrained_value = IGNORED_LABEL if name == "labels" else 0
         targets &= values != untrained_value
     records.targets = targets
 
@@ -102,7 +102,7 @@ def read_labelled_ids(
 
 
 def tokenize_conversations(
-    rows: Rows, fields: tuple[str, ...], policy: ControlTokenPolicy
+    rows: RecordBlock, fields: tuple[str, ...], policy: ControlTokenPolicy
 ) -> TokenizedRecords:
     """Render each conversation with the chat template, tokenize it, and mark its answers.
 
@@ -154,7 +154,7 @@ def tokenize_conversations(
 
 
 def tokenize_completions(
-    rows: Rows, fields: tuple[str, ...], policy: ControlTokenPolicy
+    rows: RecordBlock, fields: tuple[str, ...], policy: ControlTokenPolicy
 ) -> TokenizedRecords:
     """Tokenize each prompt with its completion as one text, and mark the completion's tokens.
 
@@ -211,11 +211,11 @@ def fit_to_chunk(records: TokenizedRecords, chunk_size: int, *, truncate: bool) 
     # No token comes before an example's first, so nothing can predict it.
     records.targets[records.offsets[:-1][has_tokens]] = False
     if truncate:
-        fits = ranges(np.zeros_like(original_lengths), original_lengths) < chunk_size
+        fits = concatenate_ranges(np.zeros_like(original_lengths), original_lengths) < chunk_size
         records = records.keep_tokens(fits)
         records.truncated_tokens = original_lengths - records.lengths
 
-    target_counts = np.diff(offsets_of(records.targets)[records.offsets])
+    target_counts = np.diff(lengths_to_offsets(records.targets)[records.offsets])
     is_unusable = (records.lengths > chunk_size) | (has_tokens & (target_counts == 0))
     for row in np.flatnonzero(is_unusable).tolist():
         length = int(original_lengths[row])

@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from defrag.support.arrays import Array, offsets_of
+from defrag.support.arrays import Array, lengths_to_offsets
 from defrag.support.errors import log
 from defrag.tokenize.backends import BYTE_CHARACTERS, PROBE_TEXTS, Backend, EncodedTexts, Texts
 
@@ -183,7 +183,7 @@ class FastBackend:
         parts[1::2] = np.split(correct.ids, correct.offsets[1:-1])
         lengths = np.diff(encoded.offsets)
         lengths[rows] = np.diff(correct.offsets)
-        return EncodedTexts(np.concatenate(parts), offsets_of(lengths))
+        return EncodedTexts(np.concatenate(parts), lengths_to_offsets(lengths))
 
     def _classify_characters(self, code_points: Array) -> Array:
         """Return _ORDINARY, _NUMERAL or _NEEDS_FALLBACK for each code point, from a lazy table."""

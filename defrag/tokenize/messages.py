@@ -11,7 +11,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from defrag.read.record_layout import EITHER_WAY, turn_mark
+from defrag.read.record_layout import AMBIGUOUS_FLAG, find_no_training_flag
 
 Message = dict[str, Any]
 #: A call is `{"name": ..., "arguments": ...}`, either bare or wrapped under the key "function".
@@ -348,7 +348,7 @@ def _flatten_content(content: Any, description: str, *, is_tool_result: bool) ->
             part = {"text": part}
         elif not isinstance(part, dict):
             part = {}
-        mark = turn_mark(part)
+        mark = find_no_training_flag(part)
         if mark:
             raise BadConversation(f"{description} has {mark!r} on a part, {_ONLY_WHOLE_TURNS}")
         part_type = str(part.get("type", "text"))
@@ -378,8 +378,8 @@ def _is_trained(message: Message) -> bool:
     """Return whether a message is the assistant's, and has no mark against training on it."""
     if message["role"] != "assistant":
         return False
-    mark = turn_mark(message)
-    if mark == EITHER_WAY:
+    mark = find_no_training_flag(message)
+    if mark == AMBIGUOUS_FLAG:
         advice = "call it 'train' if true means to train on the turn, or else 'masked'"
         raise BadConversation(f"a turn has {mark!r}, which tools read both ways: {advice}")
     return mark is None

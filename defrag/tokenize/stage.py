@@ -13,30 +13,29 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from defrag.documents.buffer import Field, merged_types
+from defrag.documents.buffer import Field, merge_field_types
 from defrag.documents.table import Block, BlockSummary, DocumentTable, TokenStore, build_index
 from defrag.folder.manifest import TOKENIZER, InputEntry
 from defrag.folder.output import WorkFolders
 from defrag.options import Settings
-from defrag.read.sources import Share, Source, names_of, shared_out
-from defrag.support.arrays import Array, offsets_of
+from defrag.read.sources import NumberedBlocks, Source, describe_sources, distribute_blocks
+from defrag.support.arrays import Array, lengths_to_offsets
 from defrag.support.errors import DefragError
 from defrag.support.files import (
     Checksum,
-    atomic,
-    describe_file,
-    digest_of,
+    compute_checksum,
+    compute_digest,
     load_array,
-    load_value,
+    load_json,
+    open_atomic,
     save_array,
-    save_value,
+    save_json,
 )
 from defrag.support.workers import Workers
-from defrag.tokenize.blocks import Tokenizing
-from defrag.tokenize.load import stored_tokenizer
-from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer
+from defrag.tokenize.blocks import BlockTokenizer
+from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer, load_stored_tokenizer
 from retrievers.kernels import start_numba
-from retrievers.terms import character_table
+from retrievers.terms import get_character_table
 from retrievers.values import FieldType
 
 _INDEX_FILE = "index.npy"
@@ -59,7 +58,7 @@ class Tokenized(NamedTuple):
 
 def tokenize(
     sources: Sequence[Source],
-    block_tokenizer: Tokenizing,
+    block_tokenizer: BlockTokenizer,
     will_retrieve: bool,
     work: WorkFolders,
     workers: Workers,
@@ -73,12 +72,12 @@ def tokenize(
     files = save_tokenizer(tokenizer, work.staged)
     block_files = _BlockFiles(block_tokenizer, work.tokens, work.staged)
     entries = [source.entries() for source in sources]
-    source_keys = [int(digest_of(of_source)[:15], 16) for of_source in entries]
+    source_keys = [int(compute_digest(of_source)[:15], 16) for of_source in entries]
 
     def load_what_planning_needs() -> None:
         start_numba()
         if will_retrieve and workers.one_process:
-            character_table()
+            get_character_table()
             block_files.load_pieces()
 
     def tokenize_everything() -> dict[tuple[int, int], BlockSummary]:
@@ -86,7 +85,7 @@ def tokenize(
         block_files.folder_of(is_fast).mkdir(exist_ok=True)
         total_bytes = sum(source.size for source in sources)
         progress = (total_bytes, _count_bytes_done(block_files.folder_of(is_fast)))
-        with shared_out(sources, workers, work.shards) as shares:
+        with distribute_blocks(sources, workers, work.shards) as shares:
             tasks = [
                 (block_files, is_fast, source, source_keys[source], share)
                 for source, share in shares
@@ -98,10 +97,10 @@ def tokenize(
 
     blocks = block_tokenizer.with_fallback(tokenize_everything)
     summaries = list(blocks.values())
-    block_tokenizer.check(summaries, names_of(sources))
+    block_tokenizer.check(summaries, describe_sources(sources))
     index = _index_blocks(blocks, source_keys, [len(of_source) for of_source in entries])
     save_array(work.tokens / _INDEX_FILE, index)
-    save_value(work.tokens / _INPUTS_FILE, [entry for of_source in entries for entry in of_source])
+    save_json(work.tokens / _INPUTS_FILE, [entry for of_source in entries for entry in of_source])
 
     table = DocumentTable(
         open_store=block_files.open_store,
@@ -116,7 +115,7 @@ def tokenize(
     notes += block_tokenizer.notices(summaries, lambda position: int(index["first_line"][position]))
     return Tokenized(
         table=table,
-        field_types=merged_types(summary["fields"] for summary in summaries),
+        field_types=merge_field_types(summary["fields"] for summary in summaries),
         blocks_with_bad_records=[
             position
             for position, summary in enumerate(summaries)
@@ -131,16 +130,16 @@ def save_tokenizer(tokenizer: Tokenizer, folder: Path) -> dict[str, Checksum]:
     """Write tokenizer.json into a folder and return its checksum. `bytes` needs no such file."""
     if tokenizer.definition is None:
         return {}
-    with atomic(folder / TOKENIZER) as file:
+    with open_atomic(folder / TOKENIZER) as file:
         file.write(tokenizer.definition.encode())
-    return {TOKENIZER: describe_file(folder / TOKENIZER)}
+    return {TOKENIZER: compute_checksum(folder / TOKENIZER)}
 
 
 @dataclass(frozen=True)
 class _BlockFiles:
     """The blocks on disk, together with the tokenizer that makes them. Tasks are sent this."""
 
-    block_tokenizer: Tokenizing
+    block_tokenizer: BlockTokenizer
     folder: Path
     #: The folder that holds the tokenizer's file.
     tokenizer_folder: Path
@@ -197,7 +196,7 @@ class _SavedInputs:
 
     def load(self) -> list[InputEntry]:
         if self._entries is None:
-            self._entries = load_value(self.path)
+            self._entries = load_json(self.path)
         if self._entries is None:
             raise DefragError(f"{self.path} was damaged during the run; run the command again")
         return self._entries
@@ -210,16 +209,16 @@ def _unpickle_block_files(
     arguments: tuple[Settings, Sequence[Field], bool, Sequence[Field]],
 ) -> _BlockFiles:
     tokenizer = _load_tokenizer_once(tokenizer_folder, identity)
-    return _BlockFiles(Tokenizing(tokenizer, *arguments), folder, tokenizer_folder)
+    return _BlockFiles(BlockTokenizer(tokenizer, *arguments), folder, tokenizer_folder)
 
 
 @functools.lru_cache(maxsize=2)
 def _load_tokenizer_once(folder: Path, identity: str) -> Tokenizer:
-    return stored_tokenizer(folder, json.loads(identity))
+    return load_stored_tokenizer(folder, json.loads(identity))
 
 
 def _tokenize_share(
-    block_files: _BlockFiles, is_fast: bool, source: int, source_key: int, share: Share
+    block_files: _BlockFiles, is_fast: bool, source: int, source_key: int, share: NumberedBlocks
 ) -> dict[tuple[int, int], BlockSummary]:
     """Tokenize and save one task's share of a source's blocks, unless an earlier run has done so.
 
@@ -250,10 +249,10 @@ def _index_blocks(
     """
     index = build_index(list(blocks.values()))
     sources, numbers = np.array(list(blocks)).T
-    lines_before = offsets_of([summary["line_count"] for summary in blocks.values()])[:-1]
+    lines_before = lengths_to_offsets([summary["line_count"] for summary in blocks.values()])[:-1]
     first_block_of_source = np.searchsorted(sources, sources)
     index["first_line"] = lines_before - lines_before[first_block_of_source]
-    index["input"] = offsets_of(input_counts)[sources]
+    index["input"] = lengths_to_offsets(input_counts)[sources]
     index["source"] = np.array(source_keys)[sources]
     index["number"] = numbers
     return index

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from defrag.read.record_layout import CHAT_FIELDS, TEXT_FIELDS
-from defrag.read.records import NAME_THE_FIELD, BadRecord, Rows
+from defrag.read.records import TEXT_FIELD_HINT, BadRecord, RecordBlock
 from defrag.support.errors import DefragError
 from defrag.tokenize.backends import DIGEST
 from defrag.tokenize.content_hash import hash_fields, hash_text
@@ -88,7 +88,7 @@ class TextTemplate:
                     advice = "to have it as text, pass --no-allow-control-tokens"
                     raise DefragError(f"{problem}; {advice}")
 
-    def tokenize(self, rows: Rows) -> TokenizedRecords:
+    def tokenize(self, rows: RecordBlock) -> TokenizedRecords:
         """Fill in the template for each record and tokenize it. No BOS or EOS is added yet.
 
         A record with nothing in any of the template's fields is an empty document.
@@ -171,7 +171,7 @@ class TextTemplate:
             parts.append((rows, TokenizedRecords(ids, offsets)))
         return parts
 
-    def _find_usual_text_fields(self, rows: Rows) -> list[str]:
+    def _find_usual_text_fields(self, rows: RecordBlock) -> list[str]:
         """Return, for each record, the template's name for the record's usual text field.
 
         That field is "text" if it holds a string, or else the only one of TEXT_FIELDS that does. The
@@ -224,7 +224,7 @@ def _format_value(value: Any, field_name: str) -> str | BadRecord:
     """Return a field's value as text, or its fault. Lists, objects and booleans become JSON."""
     if isinstance(value, BadRecord):
         # The advice to name the field with --text-field does not apply under a template.
-        return replace(value, cause=value.cause.removesuffix(NAME_THE_FIELD))
+        return replace(value, cause=value.cause.removesuffix(TEXT_FIELD_HINT))
     if isinstance(value, list | dict | bool):
         value = json.dumps(value, ensure_ascii=False, default=str)
     elif value is not None and not isinstance(value, bytes):

@@ -20,13 +20,18 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import xxhash
 
-from defrag.folder.manifest import TOKENIZER, Chat, TokenizerIdentity
+from defrag.folder.manifest import TOKENIZER, ChatIdentity, TokenizerIdentity
 from defrag.folder.reader import StoredFolder
 from defrag.options import Settings, StrPath, TokenizeOptions
-from defrag.read.sources import Reading
-from defrag.support.arrays import Array, offsets_of
+from defrag.read.sources import ReadContext
+from defrag.support.arrays import Array, lengths_to_offsets
 from defrag.support.errors import DefragError, log
-from defrag.support.stores import Place, is_network_trouble, retried, status_of
+from defrag.support.stores import (
+    Location,
+    call_with_retries,
+    find_http_status,
+    is_transient_network_error,
+)
 from defrag.tokenize import backends
 from defrag.tokenize.backends import PROBE_TEXTS, Backend, EncodedTexts, Texts, Vocabulary
 from defrag.tokenize.fast import FastBackend, load_fast_backend
@@ -68,7 +73,7 @@ class Tokenizer:
     #: None if documents get no BOS.
     bos_id: int | None = None
     #: The chat template and its variables, if there is one.
-    chat: Chat | None = None
+    chat: ChatIdentity | None = None
     #: False once the fast back end has been caught in a mistake, or when its work is being audited.
     trusts_fast: bool = True
     #: The notices about records that the user has been warned of.
@@ -114,9 +119,9 @@ class Tokenizer:
             "chat": self.chat,
         }
 
-    def reading(self, settings: Settings, output: Path | None = None) -> Reading:
+    def reading(self, settings: Settings, output: Path | None = None) -> ReadContext:
         """Return what the read step must know: the settings, and this tokenizer's EOS and dtype."""
-        return Reading(settings, self.eos_id, self.dtype.name, output)
+        return ReadContext(settings, self.eos_id, self.dtype.name, output)
 
     def spelled(self, ids: Iterable[int]) -> str:
         """Decode token ids to text, in which special tokens are spelled out."""
@@ -159,7 +164,9 @@ class Tokenizer:
                 ids, offsets = encode_batch(batch)
                 id_arrays.append(ids)
                 length_arrays.append(np.diff(offsets))
-        return EncodedTexts(np.concatenate(id_arrays), offsets_of(np.concatenate(length_arrays)))
+        return EncodedTexts(
+            np.concatenate(id_arrays), lengths_to_offsets(np.concatenate(length_arrays))
+        )
 
     def reference_backend(self, *, special_as_text: bool = True) -> Backend:
         """Return the back end whose ids are right by definition."""
@@ -235,7 +242,7 @@ def load_tokenizer(
     return tokenizer
 
 
-def load_stored_tokenizer(folder: Place, identity: TokenizerIdentity) -> Tokenizer:
+def load_stored_tokenizer(folder: Location, identity: TokenizerIdentity) -> Tokenizer:
     """Return the tokenizer that a folder stores, given what its manifest records about it."""
     definition = None
     if identity["xxh3_128"]:
@@ -392,7 +399,7 @@ def _find_configured_token(tokenizer: Tokenizer, files: "TokenizerFiles", role: 
 
 def _load_chat_template(
     tokenizer: Tokenizer, files: "TokenizerFiles", options: TokenizeOptions
-) -> Chat | None:
+) -> ChatIdentity | None:
     """Return the chat template that transformers would choose, with all that rendering it needs."""
     config = files.read_json(_CONFIG_FILE)
     templates = _find_chat_templates(files, config, options["chat_template"])
@@ -408,7 +415,7 @@ def _load_chat_template(
         if bos_id is not None:
             variables["bos_token"] = tokenizer.spelled([bos_id])
 
-    chat: Chat = {"template": template, "variables": variables}
+    chat: ChatIdentity = {"template": template, "variables": variables}
     tool_template = templates.get("tool_use")
     if tool_template is not None and tool_template != template:
         chat["tool_template"] = str(tool_template)
@@ -529,17 +536,19 @@ def _read_hub_file(name: str, file_name: str) -> str | None:
     def is_worth_retrying(error: Exception) -> bool:
         if constants.HF_HUB_OFFLINE:
             return False
-        if isinstance(error, errors.LocalEntryNotFoundError) and status_of(error) is None:
+        if isinstance(error, errors.LocalEntryNotFoundError) and find_http_status(error) is None:
             return True  # The Hub was not reached.
-        return is_network_trouble(error)
+        return is_transient_network_error(error)
 
     try:
         path = try_to_load_from_cache(name, file_name)
         if not path:
-            path = retried(lambda: hf_hub_download(name, file_name), name, is_worth_retrying)
+            path = call_with_retries(
+                lambda: hf_hub_download(name, file_name), name, is_worth_retrying
+            )
     except Exception as error:  # The Hub's errors share no base class across its versions.
         is_optional = file_name != _DEFINITION_FILE
-        is_absent = status_of(error) == 404 and isinstance(error, errors.EntryNotFoundError)
+        is_absent = find_http_status(error) == 404 and isinstance(error, errors.EntryNotFoundError)
         if is_optional and is_absent:
             _cache_absence(name, file_name)
             return None
@@ -563,7 +572,7 @@ def _allow_uncached_file(name: str, file_name: str, error: Exception) -> None:
 
 
 def _explain_failed_download(name: str, file_name: str, error: Exception) -> DefragError:
-    status = status_of(error)
+    status = find_http_status(error)
     cause = f"HTTP {status}" if status else type(error).__name__
     advice = "'bytes' needs no download"
     if status in (401, 403):

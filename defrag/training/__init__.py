@@ -10,9 +10,9 @@ span to the next. `__all__` lists the public interface, including the types of o
 
 from typing import TYPE_CHECKING, Any
 
-from defrag.support.errors import require
+from defrag.support.errors import import_extra
 
-require("torch", "torch")
+import_extra("torch", "torch")
 
 from defrag.batches.masking import Masking, MaskingOptions
 from defrag.batches.order import BlendShare
@@ -61,5 +61,5 @@ _LAZY_MODULES = {
 def __getattr__(name: str) -> Any:
     if name not in _LAZY_MODULES:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    module = require(_LAZY_MODULES[name], "torch")
+    module = import_extra(_LAZY_MODULES[name], "torch")
     return getattr(module, name)

@@ -14,18 +14,13 @@ import torch
 from torch.nn.functional import cross_entropy
 from torch.overrides import get_default_nowrap_functions
 
-from defrag.batches.layout import (
-    AttentionBoundaries,
-    RowLayout,
-    default_attention,
-    merge_into_spans,
-    round_up,
-)
+from defrag.batches.layout import AttentionBoundaries, RowLayout, merge_into_spans, round_up
 from defrag.batches.masking import Masking
 from defrag.batches.parallelism import Parallelism, find_calling_trainer
+from defrag.folder.shards import default_attention
 from defrag.options import ATTENTION, Attention
-from defrag.support.arrays import IGNORED, Array
-from defrag.support.errors import DefragError, checked_argument
+from defrag.support.arrays import IGNORED_LABEL, Array
+from defrag.support.errors import DefragError, check_argument
 from defrag.training.ranks import in_worker
 from defrag.training.samples import SpanLimits
 
@@ -78,22 +73,22 @@ class Collator:
     window: int | None = None
 
     def __post_init__(self) -> None:
-        checked_argument("attention", self.attention or "group", kind=str, choices=ATTENTION)
+        check_argument("attention", self.attention or "group", kind=str, choices=ATTENTION)
         if not self.form:
             default_form = "mask" if self.masking else "position_ids"
             object.__setattr__(self, "form", default_form)  # The dataclass is frozen.
-        checked_argument("form", self.form, kind=str, choices=get_args(BatchForm))
+        check_argument("form", self.form, kind=str, choices=get_args(BatchForm))
         if self.masking and self.form == "position_ids":
             raise DefragError(
                 "an encoder does not isolate spans by position_ids: use the mask form"
             )
-        checked_argument("align", self.align, kind=int, low=1)
+        check_argument("align", self.align, kind=int, low=1)
         if self.align > 1 and (self.form != "padding_free" or self.masking):
             raise DefragError('align needs form="padding_free", and a causal model')
         if self.window is not None:
-            checked_argument("window", self.window, kind=int, low=1)
+            check_argument("window", self.window, kind=int, low=1)
         if self.max_spans is not None:
-            checked_argument("max_spans", self.max_spans, kind=int, low=1)
+            check_argument("max_spans", self.max_spans, kind=int, low=1)
             if self.form == "mask" or (self.form == "position_ids" and not self.kernel_inputs):
                 raise DefragError(
                     "max_spans is the length of cu_seq_lens, which these batches lack"
@@ -286,7 +281,7 @@ def weighted_loss(
     """
     next_labels = labels[:, 1:].to(logits.device)
     next_weights = loss_weights[:, 1:].to(logits.device)
-    is_trained = next_labels != IGNORED
+    is_trained = next_labels != IGNORED_LABEL
     predictions = logits[:, :-1][is_trained].float()
     token_losses = cross_entropy(predictions, next_labels[is_trained], reduction="none")
     return (token_losses * next_weights[is_trained]).sum()
@@ -342,7 +337,7 @@ def _read_targets(samples: Sequence[Mapping[str, Any]], shape: tuple[int, ...]) 
     targets = np.ones(shape, bool)
     for row, sample in zip(targets, samples, strict=True):
         if "labels" in sample:
-            row[: len(sample["labels"])] = np.asarray(sample["labels"]) != IGNORED
+            row[: len(sample["labels"])] = np.asarray(sample["labels"]) != IGNORED_LABEL
         elif "targets" in sample:
             row[: len(sample["targets"])] = np.asarray(sample["targets"])
     return targets

@@ -20,18 +20,28 @@ import numpy as np
 from torch.utils.data import IterableDataset
 
 from defrag.options import Settings, StrPath
-from defrag.read.files import File
+from defrag.read.files import InputFile
 from defrag.read.json_files import parse_json
-from defrag.read.records import BadRecord, LazyRows, Rows, absent_fields, refuse_absent
+from defrag.read.records import (
+    BadRecord,
+    LazyBlock,
+    RecordBlock,
+    check_no_absent_fields,
+    find_absent_fields,
+)
 from defrag.read.sources import Source
-from defrag.read.spool import is_from_table, record_rows, refuse_unless_records
-from defrag.support.arrays import Array, offsets_of, random_stream
+from defrag.read.spool import (
+    check_is_record_iterable,
+    is_hugging_face_dataset,
+    make_block_from_items,
+)
+from defrag.support.arrays import Array, lengths_to_offsets, make_rng
 from defrag.support.errors import DefragError, log
-from defrag.support.files import atomic, digest_of, load_array
+from defrag.support.files import compute_digest, load_array, open_atomic
 from defrag.training.positions import StreamPosition, compute_records_digest
 from defrag.training.ranks import MAX_PROCESSES, SharedArray, SharedEpoch, get_worker, in_worker
 from retrievers import values
-from retrievers.kernels import cache_folder
+from retrievers.kernels import get_cache_folder
 
 #: A larger buffer finds more related documents, but takes more memory, and longer to plan.
 DEFAULT_BUFFER_RECORDS = 16_384
@@ -54,7 +64,7 @@ class RecordBuffer:
     first_block: int
     first_row: int
     #: The records, with a part for each run that was taken from a block.
-    parts: list[Rows] = field(default_factory=list)
+    parts: list[RecordBlock] = field(default_factory=list)
     record_count: int = 0
     byte_count: int = 0
     #: The key of the last record's keep-together set, if it has one.
@@ -118,7 +128,7 @@ class BufferReader:
         first_turn = worker.number if resume_at is None else 0
         return itertools.islice(buffers, first_turn, None, worker.worker_count)
 
-    def read_blocks(self, epoch: int) -> Iterator[LazyRows]:
+    def read_blocks(self, epoch: int) -> Iterator[LazyBlock]:
         """Return the blocks that this worker reads in an epoch, each as a function that reads it."""
         if self._iterable is None:
             blocks = self._list_file_blocks(epoch)
@@ -142,9 +152,9 @@ class BufferReader:
             records_per_block = max(block_sizes, default=_ITEMS_PER_BLOCK)
         return position.block * records_per_block + position.row + self._max_records
 
-    def _list_file_blocks(self, epoch: int) -> Iterator[LazyRows]:
+    def _list_file_blocks(self, epoch: int) -> Iterator[LazyBlock]:
         """Return the blocks of all input files, with the files in this epoch's random order."""
-        order = random_stream(self._seed, "files", epoch).permutation(len(self._sources))
+        order = make_rng(self._seed, "files", epoch).permutation(len(self._sources))
         if self._keep_together_field:  # A set may go on in the next file, so keep their order.
             order.sort()
         return itertools.chain.from_iterable(self._sources[number].blocks() for number in order)
@@ -200,11 +210,13 @@ class BufferReader:
             stop += 1
         return stop
 
-    def _read_set_keys(self, block: Rows) -> list[str | None]:
+    def _read_set_keys(self, block: RecordBlock) -> list[str | None]:
         """Return the key of each record's keep-together set, or None for a record that has none."""
         if not self._keep_together_field:
             return [None] * len(block.lines)
-        return [values.key(value) for value in block.field_values(self._keep_together_field)]
+        return [
+            values.canonicalize(value) for value in block.field_values(self._keep_together_field)
+        ]
 
     def _warn_of_split_sets(self, buffers: Iterator[RecordBuffer]) -> Iterator[RecordBuffer]:
         """Pass the buffers through, and warn if a keep-together set turns up in more than one."""
@@ -238,7 +250,7 @@ class IterableInput:
     """
 
     def __init__(self, items: Any, limit: int | None, required_fields: Sequence[str]) -> None:
-        refuse_unless_records(items)
+        check_is_record_iterable(items)
         self._items = items
         self._limit = limit
         self._required_fields = required_fields
@@ -270,7 +282,7 @@ class IterableInput:
             [read_block() for read_block in first_blocks], by_content=True
         )
 
-    def read_blocks(self, epoch: int | None) -> Iterator[LazyRows]:
+    def read_blocks(self, epoch: int | None) -> Iterator[LazyBlock]:
         """Start a pass, and return its blocks. Unless `epoch` is None, the input's `set_epoch` gets it."""
         items = self._items
         if isinstance(items, Iterator):
@@ -282,7 +294,7 @@ class IterableInput:
         self._was_read = True
 
         if self.has_epochs and epoch is not None:
-            if in_worker() and is_from_table(items):
+            if in_worker() and is_hugging_face_dataset(items):
                 # A Hugging Face dataset sets its epoch by adding to shared memory, so workers would race.
                 items = copy.deepcopy(items)
             items.set_epoch(epoch)
@@ -296,10 +308,10 @@ class IterableInput:
             later_blocks = itertools.islice(lookahead, _BLOCKS_SEARCHED_FOR_FIELDS - 1)
             searched_blocks = itertools.chain([read_first_block], later_blocks)
             records = (read_block() for read_block in searched_blocks)
-            refuse_absent(absent_fields(self._required_fields, records))
+            check_no_absent_fields(find_absent_fields(self._required_fields, records))
         return blocks
 
-    def _check_against_other_workers(self, epoch: int | None, first_block: Rows) -> None:
+    def _check_against_other_workers(self, epoch: int | None, first_block: RecordBlock) -> None:
         """Raise DefragError if the workers' first blocks show that items would be repeated or lost.
 
         If the input splits itself among the workers, their blocks must all differ. Otherwise they must
@@ -327,18 +339,18 @@ class IterableInput:
                 "seed its shuffle, or make it an IterableDataset if it shares itself out"
             )
 
-    def _cut_into_blocks(self, items: Iterable[Any]) -> Iterator[LazyRows]:
+    def _cut_into_blocks(self, items: Iterable[Any]) -> Iterator[LazyBlock]:
         """Yield for each block of items a function that converts them to records."""
         remaining_items = itertools.islice(items, self._limit)
         first_line = 1
         while block := list(itertools.islice(remaining_items, _ITEMS_PER_BLOCK)):
-            yield partial(record_rows, block, first_line, is_from_table(items))
+            yield partial(make_block_from_items, block, first_line, is_hugging_face_dataset(items))
             first_line += len(block)
 
 
 def _hash_to_int64(value: object) -> int:
     """Return 60 bits of the value's digest, which fit in a signed 64-bit integer."""
-    return int(digest_of(value)[:15], 16)
+    return int(compute_digest(value)[:15], 16)
 
 
 class JsonlRecords:
@@ -355,11 +367,13 @@ class JsonlRecords:
     def __init__(self, paths: StrPath | Sequence[StrPath], *, cache: StrPath | None = None) -> None:
         if isinstance(paths, str | os.PathLike):
             paths = [paths]
-        self._files = [File.local(os.fspath(path)) for path in paths]
-        index_folder = Path(cache or cache_folder("offsets"))
+        self._files = [InputFile.local(os.fspath(path)) for path in paths]
+        index_folder = Path(cache or get_cache_folder("offsets"))
         self._offsets_by_file = [_load_record_offsets(file, index_folder) for file in self._files]
         # This has the number of each file's first record, and then the number of all records.
-        self._first_records = offsets_of([len(offsets) for offsets in self._offsets_by_file])
+        self._first_records = lengths_to_offsets(
+            [len(offsets) for offsets in self._offsets_by_file]
+        )
 
     def __len__(self) -> int:
         return int(self._first_records[-1])
@@ -382,9 +396,9 @@ class JsonlRecords:
         return record
 
 
-def _load_record_offsets(file: File, index_folder: Path) -> Array:
+def _load_record_offsets(file: InputFile, index_folder: Path) -> Array:
     """Return the byte offset of each record of a JSONL file, building its cached index if need be."""
-    prefix = digest_of(file.path)
+    prefix = compute_digest(file.path)
     index_path = index_folder / f"{prefix}-{file.fingerprint()}.npy"
     if not index_path.exists():
         with file.open() as (decoded, raw):
@@ -395,7 +409,7 @@ def _load_record_offsets(file: File, index_folder: Path) -> Array:
         for other_index in list(index_folder.glob(f"{prefix}-*.npy")):
             if other_index != index_path:  # It belongs to an earlier version of the file.
                 other_index.unlink(missing_ok=True)
-        with atomic(index_path) as index_file:
+        with open_atomic(index_path) as index_file:
             np.save(index_file, offsets)
     return load_array(index_path)
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 
-from defrag.support.errors import DefragError, checked_argument, first_line
+from defrag.support.errors import DefragError, check_argument, first_line
 from defrag.training.collator import Collator
 
 CollateFunction = Callable[[list[Any]], Any]
@@ -41,7 +41,7 @@ def check_model_isolates(
         collator = _adapt_collator_to_probe(collator)
 
     # Each row holds two unrelated documents. The border between them varies from row to row.
-    batch_size = checked_argument("batch_size", batch_size, kind=int, low=1)
+    batch_size = check_argument("batch_size", batch_size, kind=int, low=1)
     generator = torch.Generator().manual_seed(0)
     shape = (batch_size, _PROBE_ROW_TOKENS)
     rows = torch.randint(embeddings.num_embeddings, shape, generator=generator).tolist()

@@ -20,11 +20,11 @@ from defrag.batches.layout import (
 )
 from defrag.batches.order import Balancer
 from defrag.folder.reader import StoredFolder
-from defrag.folder.report import most_fragments
+from defrag.folder.report import get_max_fragments
 from defrag.options import Attention
-from defrag.packed_folder import PackedFolder, stored
-from defrag.support.arrays import Array, offsets_of, rows_by_value, shuffled
-from defrag.support.errors import DefragError, checked_argument
+from defrag.packed_folder import PackedFolder, open_complete_folder
+from defrag.support.arrays import Array, group_rows_by_value, lengths_to_offsets, permute_positions
+from defrag.support.errors import DefragError, check_argument
 from defrag.training.window import AttentionCosts, GrowingWindow
 
 
@@ -53,7 +53,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        folder = stored(self.dataset)
+        folder = open_complete_folder(self.dataset)
         self._sequence_length: int = self.config.sequence_length
         has_targets = folder.layout["has_targets"]
         self._attention = resolve_attention(self.attention, has_targets=has_targets)
@@ -64,13 +64,13 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         if self.index_split.name != "train":
             self.window = None
         if self.window or self.balance:
-            self._samples_per_step: int = checked_argument(
+            self._samples_per_step: int = check_argument(
                 "global_batch", self.global_batch, kind=int, low=1
             )
         if self.window:
             self._check_not_blended()
 
-        checked_argument("align", self.align, kind=int, low=1)
+        check_argument("align", self.align, kind=int, low=1)
         self._check_context_parallel_alignment(folder)
         if self.align > 1 or self.max_spans is not None:
             self._check_all_chunks_fit(folder)
@@ -132,8 +132,10 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         """Return the chunk at each of the positions first:stop, with each epoch shuffled anew."""
         chunk_count = len(self.indices)
         epochs, order = np.divmod(np.arange(first, stop), chunk_count)
-        for epoch, rows in rows_by_value(epochs):
-            order[rows] = shuffled(order[rows], chunk_count, self.config.random_seed, epoch)
+        for epoch, rows in group_rows_by_value(epochs):
+            order[rows] = permute_positions(
+                order[rows], chunk_count, self.config.random_seed, epoch
+            )
         return np.asarray(self.indices[order])
 
     def _look_up_costs(self, first: int, stop: int, step: int) -> Array:
@@ -169,7 +171,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         """Raise DefragError unless each span can be cut into two equal pieces per context-parallel rank."""
         rank_count = self._count_context_parallel_ranks()
         has_one_span_per_chunk = (
-            self._attention == "chunk" or most_fragments(folder.manifest["report"]) == 1
+            self._attention == "chunk" or get_max_fragments(folder.manifest["report"]) == 1
         )
         span_multiple = self.align
         if has_one_span_per_chunk and not self.window:
@@ -204,7 +206,9 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         for shard in folder.shards():
             span_lengths, span_offsets = find_attention_spans(shard, self._attention)
             check_span_count(np.diff(span_offsets).max() + window_cuts, self.max_spans)
-            aligned_chunk_edges = offsets_of(round_up(span_lengths, self.align))[span_offsets]
+            aligned_chunk_edges = lengths_to_offsets(round_up(span_lengths, self.align))[
+                span_offsets
+            ]
             longest_chunk = max(longest_chunk, np.diff(aligned_chunk_edges).max())
         if longest_chunk > self._sequence_length or self._sequence_length % self.align != 0:
             raise DefragError(

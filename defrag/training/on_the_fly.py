@@ -17,21 +17,27 @@ from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
 from defrag.documents.buffer import KEPT, Buffer
-from defrag.folder.reader import StoredFolder, refuse_mixed_sides
+from defrag.folder.reader import StoredFolder, check_splits_not_mixed
 from defrag.folder.shards import Chunks
 from defrag.folder.write import gather_in_batches
 from defrag.inheritance import inherit_constraints
-from defrag.options import Settings, StreamOptions, described
+from defrag.options import Settings, StreamOptions, document_options_and_result
 from defrag.pipeline import Components, build_components
 from defrag.plan.planner import Packer
-from defrag.plan.spans import joined
-from defrag.read.inputs import Inputs, as_paths, find_sources, packed_inputs, refuse_unused
-from defrag.read.records import absent_fields, refuse_absent
+from defrag.plan.spans import join_plans
+from defrag.read.inputs import (
+    Inputs,
+    as_paths,
+    check_options_apply,
+    find_sources,
+    open_packed_inputs,
+)
+from defrag.read.records import check_no_absent_fields, find_absent_fields
 from defrag.read.sources import Source
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, log
-from defrag.support.files import digest_of
-from defrag.tokenize.load import TokenizerSource, load_tokenizer
+from defrag.support.files import compute_digest
+from defrag.tokenize.tokenizer import TokenizerSource, load_tokenizer
 from defrag.training.inputs import (
     DEFAULT_BUFFER_RECORDS,
     BufferReader,
@@ -102,7 +108,7 @@ class OnTheFlyStream(ResumableStream):
     each batch, which keeps the ranks in step. With many ranks, run `pack` beforehand instead.
     """
 
-    @described
+    @document_options_and_result
     def __init__(
         self,
         inputs: Inputs,
@@ -127,10 +133,10 @@ class OnTheFlyStream(ResumableStream):
         """
         settings = Settings.of(chunk_size, {"buffer_size": DEFAULT_BUFFER_RECORDS, **options})
         settings.refuse_those_of_pack("a stream")
-        self._packed_folders = packed_inputs(inputs)
+        self._packed_folders = open_packed_inputs(inputs)
         paths = as_paths(inputs)
         has_unpacked_inputs = len(self._packed_folders) < len(paths or ())
-        refuse_mixed_sides(self._packed_folders, has_others=has_unpacked_inputs)
+        check_splits_not_mixed(self._packed_folders, has_others=has_unpacked_inputs)
         self._parts = _load_components(settings, tokenizer, self._packed_folders)
         self._settings = (
             self._parts.packer.settings
@@ -142,7 +148,7 @@ class OnTheFlyStream(ResumableStream):
             self._iterable = IterableInput(inputs, limit, self._parts.block_tokenizer.required)
         super().__init__(batch_size, rank, world_size)
         self._sources = [] if paths is None else self._find_sources(inputs)
-        refuse_unused(self._settings, inputs, self._sources)
+        check_options_apply(self._settings, inputs, self._sources)
         self._reader = BufferReader(
             self._settings,
             self._sources,
@@ -197,7 +203,9 @@ class OnTheFlyStream(ResumableStream):
         if self._iterable is not None and not self._iterable.has_length:
             return
         blocks = (read_block() for read_block in self._reader.read_blocks(epoch=0))
-        refuse_absent(absent_fields(required_fields, blocks), bool(self._packed_folders))
+        check_no_absent_fields(
+            find_absent_fields(required_fields, blocks), bool(self._packed_folders)
+        )
 
     def _check_same_input_on_all_ranks(self, share: RankShare) -> None:
         """Raise DefragError if the ranks have different inputs.
@@ -247,10 +255,10 @@ class OnTheFlyStream(ResumableStream):
         worker_sharing: object = self._workers_take_whole_buffers()
         if not self._parts.packer.tying.clustering:
             worker_sharing = []  # Saved states spell it so where there are neither sets nor links.
-        return digest_of([set_options, chunk_size, vocabulary, worker_sharing])
+        return compute_digest([set_options, chunk_size, vocabulary, worker_sharing])
 
     def _compute_data_digest(self, share: RankShare) -> str:
-        return digest_of([self._input_identity, self._settings_digest])
+        return compute_digest([self._input_identity, self._settings_digest])
 
     def _get_expected_data_digest(self, state: LoaderState, share: RankShare) -> str:
         """Return the digest that a saved state must have. One from an older release always passes.
@@ -397,7 +405,7 @@ class OnTheFlyStream(ResumableStream):
             records.first_block,
             records.first_row,
         ]
-        seed = int(digest_of(seed_parts)[:8], 16)
+        seed = int(compute_digest(seed_parts)[:8], 16)
         return Packer(self._settings.but(seed=seed, buffer_size=None))
 
 
@@ -450,7 +458,7 @@ def _plan_token_ranges(packer: Packer, buffer: Buffer, token_ranges: TokenRanges
     """Plan each range as if it were a document, and return spans that refer to the original documents."""
     docs, starts, lengths = token_ranges
     if len(docs) == 0:
-        return joined([])
+        return join_plans([])
     ranges_as_docs = replace(
         buffer.take(docs), starts=buffer.starts[docs] + starts, lengths=lengths
     )

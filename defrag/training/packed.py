@@ -16,17 +16,17 @@ from torch.utils.data import Dataset, Sampler
 
 from defrag.batches.layout import resolve_attention
 from defrag.batches.order import STEPS_PER_STRETCH, Balancer, Blend, BlendShare, batch_by_length
-from defrag.folder.following import FollowedFolder
-from defrag.folder.manifest import source_names
-from defrag.folder.output import job_folder
-from defrag.folder.reader import Shards, StoredFolder, refuse_unlike
-from defrag.folder.report import most_fragments
+from defrag.folder.caching import FollowedFolder
+from defrag.folder.manifest import list_source_names
+from defrag.folder.output import find_job_folder
+from defrag.folder.reader import FolderReader, StoredFolder, check_blendable
+from defrag.folder.report import get_max_fragments
 from defrag.options import Attention, Exhausted
-from defrag.packed_folder import Folder, PackedFolder, stored
-from defrag.support.arrays import Array, rows_by_value
-from defrag.support.errors import DefragError, checked_argument, log
-from defrag.support.files import digest_of
-from defrag.support.stores import Url, place_of
+from defrag.packed_folder import FolderLike, PackedFolder, open_complete_folder
+from defrag.support.arrays import Array, group_rows_by_value
+from defrag.support.errors import DefragError, check_argument, log
+from defrag.support.files import compute_digest, parse_location
+from defrag.support.stores import Url
 from defrag.training.ranks import LoaderState, RankResolver, RankShare, SharedEpoch, get_worker
 from defrag.training.samples import (
     WHOLE_CHUNK,
@@ -72,7 +72,7 @@ class PackedDataset(Dataset[Sample]):
 
     def __init__(
         self,
-        folders: Folder | Sequence[Folder],
+        folders: FolderLike | Sequence[FolderLike],
         *,
         pad_to: int = 1,
         weights: Sequence[float] | None = None,
@@ -93,7 +93,7 @@ class PackedDataset(Dataset[Sample]):
         )
         self._span_limits = self._reader.span_limits
         self._epoch = SharedEpoch()
-        self._pad_to: int = checked_argument("pad_to", pad_to, kind=int, low=1)
+        self._pad_to: int = check_argument("pad_to", pad_to, kind=int, low=1)
         self._length: int = math.ceil(self._reader.sample_count / self._pad_to) * self._pad_to
 
         if balance and pad_to == 1:
@@ -188,7 +188,7 @@ class PackedStream(ResumableStream):
 
     def __init__(
         self,
-        folders: Folder | Sequence[Folder],
+        folders: FolderLike | Sequence[FolderLike],
         *,
         batch_size: int,
         drop_last: bool = False,
@@ -230,7 +230,7 @@ class PackedStream(ResumableStream):
         """
         super().set_epoch(epoch)
         if step is not None:
-            step = checked_argument("step", step, kind=int, low=0)
+            step = check_argument("step", step, kind=int, low=0)
             self._resume_request.submit(self._ranks.resolve().rank, step)
             self._end_pass()
 
@@ -306,7 +306,7 @@ class LengthSortedSampler(Sampler[list[int]]):
         self._seed = seed
         self._epoch = SharedEpoch()
         self._ranks = RankResolver(rank, world_size)
-        self._batch_size: int = checked_argument("batch_size", batch_size, kind=int, low=1)
+        self._batch_size: int = check_argument("batch_size", batch_size, kind=int, low=1)
         self._count_steps(self._ranks.resolve())  # Too few examples fail now, and not later.
 
     def set_epoch(self, epoch: int) -> None:
@@ -354,7 +354,7 @@ class BlendReader:
 
     def __init__(
         self,
-        folders: Folder | Sequence[Folder],
+        folders: FolderLike | Sequence[FolderLike],
         *,
         weights: Sequence[float] | None,
         exhausted: Exhausted | None,
@@ -363,14 +363,14 @@ class BlendReader:
         follow: float | None,
     ) -> None:
         self._is_blend = isinstance(folders, list | tuple)
-        folder_list = cast(Sequence[Folder], folders if self._is_blend else [folders])
+        folder_list = cast(Sequence[FolderLike], folders if self._is_blend else [folders])
         self._folders = [_open_folder(folder, follow) for folder in folder_list]
-        refuse_unlike(self._folders, same_size=not chunk_size)
+        check_blendable(self._folders, same_size=not chunk_size)
 
         layout = self._folders[0].layout
         if chunk_size is None:
             chunk_size = layout["chunk_size"]
-        self._sample_size: int = checked_argument("chunk_size", chunk_size, kind=int, low=2)
+        self._sample_size: int = check_argument("chunk_size", chunk_size, kind=int, low=2)
         self._has_targets = layout["has_targets"]
         self._pad_id = layout["pad_id"]
         sample_counts = [_count_samples(folder, self._sample_size) for folder in self._folders]
@@ -382,10 +382,10 @@ class BlendReader:
         self._is_finished = len(manifests) == len(self._folders)
         self._kept_fields = [name for manifest in manifests for name in manifest.get("fields", ())]
         # A folder may itself be a stored blend, whose chunks say which source they came from.
-        self._has_sources = any(source_names(manifest) for manifest in manifests)
+        self._has_sources = any(list_source_names(manifest) for manifest in manifests)
         max_fragments = None
         if self._is_finished:
-            max_fragments = max(most_fragments(manifest["report"]) for manifest in manifests)
+            max_fragments = max(get_max_fragments(manifest["report"]) for manifest in manifests)
         self.span_limits = SpanLimits(
             self._sample_size, max_fragments, self._folders, may_repeat=exhausted == "repeat"
         )
@@ -394,7 +394,7 @@ class BlendReader:
         #: The number of samples in an epoch, not counting samples of padding.
         self.sample_count = len(self._blend)
         jobs = [folder.layout["job"] for folder in self._folders]
-        self._order_digest = digest_of(
+        self._order_digest = compute_digest(
             [jobs, sample_counts, self._blend.weights.tolist(), self.sample_count, seed]
         )
         # The page of the order that was last asked for: its epoch and first position, and its content.
@@ -432,7 +432,7 @@ class BlendReader:
         """Return a digest of all that decides the order. Only a balanced order depends on the step size."""
         if not self._costs:
             return self._order_digest
-        return digest_of(
+        return compute_digest(
             [self._order_digest, self._cost_digests, samples_per_step, STEPS_PER_STRETCH]
         )
 
@@ -458,7 +458,7 @@ class BlendReader:
         """Return the attention costs at the positions first:stop of an epoch, at this training step."""
         corpora, sample_numbers = self._blend.stretch(first, stop, epoch)
         costs = np.empty(len(sample_numbers))
-        for corpus, rows in rows_by_value(corpora):
+        for corpus, rows in group_rows_by_value(corpora):
             costs[rows] = self._costs[corpus].at_step(step)[sample_numbers[rows]]
         return costs
 
@@ -520,21 +520,21 @@ class BlendReader:
         return sample
 
 
-def _open_folder(folder: Folder, follow: float | None) -> Shards:
+def _open_folder(folder: FolderLike, follow: float | None) -> FolderReader:
     """Open a packed folder. With `follow`, a number of seconds to wait, it may still be being written."""
     if follow is None or isinstance(folder, PackedFolder):
-        return stored(folder)
-    path = place_of(folder)
+        return open_complete_folder(folder)
+    path = parse_location(folder)
     if isinstance(path, Url):
         raise DefragError(f"follow needs a disk: nothing arrives in {path} before all is packed")
-    followed = FollowedFolder(path, checked_argument("follow", follow, kind=float, low=0))
-    if job_folder(followed.path):
+    followed = FollowedFolder(path, check_argument("follow", follow, kind=float, low=0))
+    if find_job_folder(followed.path):
         return followed
     # The folder is finished, and so its manifest tells more: its split, its sources and its fields.
-    return stored(folder)
+    return open_complete_folder(folder)
 
 
-def _count_samples(folder: Shards, sample_size: int) -> int:
+def _count_samples(folder: FolderReader, sample_size: int) -> int:
     """Return how many samples of this size a folder's chunks give, if they can be cut to that size."""
     if folder.chunk_size % sample_size != 0:
         raise DefragError(

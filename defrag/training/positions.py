@@ -15,17 +15,17 @@ import numpy as np
 import xxhash
 
 from defrag.documents.buffer import Buffer
-from defrag.documents.store import Store
+from defrag.documents.table import TokenStore
 from defrag.pipeline import Components, describe_settings
-from defrag.read.files import COMPRESSED_SUFFIXES, File
-from defrag.read.inputs import Head
+from defrag.read.files import COMPRESSED_SUFFIXES, InputFile
 from defrag.read.packed import PackedSource
-from defrag.read.records import Rows
+from defrag.read.records import RecordBlock
+from defrag.read.reshaping import TruncatedSource
 from defrag.read.sources import Source
 from defrag.read.table_files import Arrow, Parquet
 from defrag.read.text_files import TextFiles
-from defrag.support.arrays import Array, changes, offsets_of, ranges
-from defrag.support.files import digest_of
+from defrag.support.arrays import Array, concatenate_ranges, lengths_to_offsets, mark_run_starts
+from defrag.support.files import compute_digest
 from defrag.training.ranks import LoaderState
 
 # To identify a corpus, each rank reads this much of it at each start. More probes notice more edits,
@@ -71,10 +71,10 @@ def compute_corpus_digest(sources: Sequence[Source]) -> str:
                 raw.seek(offset)
                 content_hash.update(raw.read(_PROBE_BYTES))
     outlines = [_outline_source(source) for source in sources]
-    return digest_of([outlines, content_hash.hexdigest()])
+    return compute_digest([outlines, content_hash.hexdigest()])
 
 
-def _choose_probe_offsets(file: File, max_probes: int) -> list[int]:
+def _choose_probe_offsets(file: InputFile, max_probes: int) -> list[int]:
     """Return evenly spaced offsets from the file's start to its end, no more than it takes to cover it."""
     probe_count = min(max_probes, math.ceil(file.size / _PROBE_BYTES))
     last_offset = max(file.size - _PROBE_BYTES, 0)
@@ -91,22 +91,22 @@ def _outline_source(source: Source) -> object:
     return file_sizes or source.fingerprint()
 
 
-def compute_records_digest(parts: Sequence[Rows], *, by_content: bool) -> str:
+def compute_records_digest(parts: Sequence[RecordBlock], *, by_content: bool) -> str:
     """Return a digest that shows whether a position still leads to the same records, whatever their tokens.
 
     Without `by_content`, it covers only each part's number of records, first line and size. That is
     for records from files, whose content may spell the paths of those files.
     """
     if by_content:
-        return digest_of(str([rows.records for rows in parts]))
+        return compute_digest(str([rows.records for rows in parts]))
     outlines = [(len(rows.lines), int(rows.lines[0]), int(rows.size)) for rows in parts]
-    return digest_of(str(outlines))
+    return compute_digest(str(outlines))
 
 
 def compute_tokens_digest(buffer: Buffer) -> str:
     """Return a digest of the tokens of a buffer's documents, and of their lengths."""
     arrays = [buffer.lengths, *buffer.arrays]
-    return digest_of([xxhash.xxh3_64_hexdigest(array.tobytes()) for array in arrays])
+    return compute_digest([xxhash.xxh3_64_hexdigest(array.tobytes()) for array in arrays])
 
 
 class ServedTokens:
@@ -119,7 +119,7 @@ class ServedTokens:
     """
 
     def __init__(self, doc_lengths: Array, chunk_size: int, plan: Array) -> None:
-        span_starts = offsets_of(doc_lengths)[plan["doc"]] + plan["start"]
+        span_starts = lengths_to_offsets(doc_lengths)[plan["doc"]] + plan["start"]
         span_ends = span_starts + plan["length"]
         inner_span_ends = span_ends[span_ends < doc_lengths.sum()]
         piece_starts = _find_piece_starts(doc_lengths, chunk_size)
@@ -133,13 +133,13 @@ class ServedTokens:
         segment_counts = np.searchsorted(self._segment_starts, span_ends) - first_segments
         # This holds the chunk that each segment is in, or -1 if the plan leaves it out.
         self._segment_chunks = np.full(len(self._segment_starts), -1)
-        planned_segments = ranges(first_segments, segment_counts)
+        planned_segments = concatenate_ranges(first_segments, segment_counts)
         self._segment_chunks[planned_segments] = np.repeat(plan["chunk"], segment_counts)
 
     def encode(self, chunks_served: int) -> str:
         """Return the encoding once so many chunks are served: the bits, a space, and the inner cuts."""
         is_served = self._segment_chunks < chunks_served
-        has_bit = self._starts_piece | changes(is_served)
+        has_bit = self._starts_piece | mark_run_starts(is_served)
         bits = np.packbits(is_served[has_bit])
         inner_cuts = self._segment_starts[has_bit & ~self._starts_piece]
         gaps = np.diff(inner_cuts, prepend=0).astype("<i8")
@@ -155,11 +155,11 @@ def decode_unserved_ranges(doc_lengths: Array, chunk_size: int, encoded: str) ->
     inner_cuts = gaps.cumsum()
     segment_starts = np.union1d(_find_piece_starts(doc_lengths, chunk_size), inner_cuts)
     is_served = np.unpackbits(bits, count=len(segment_starts))
-    doc_offsets = offsets_of(doc_lengths)
+    doc_offsets = lengths_to_offsets(doc_lengths)
     segment_docs = doc_offsets.searchsorted(segment_starts, "right") - 1
 
     # Join neighbouring segments of one document into a range, if both or neither were served.
-    starts_range = changes(segment_docs, is_served)
+    starts_range = mark_run_starts(segment_docs, is_served)
     range_starts = segment_starts[starts_range]
     lengths = np.diff(range_starts, append=doc_offsets[-1])
     docs = segment_docs[starts_range]
@@ -171,8 +171,8 @@ def decode_unserved_ranges(doc_lengths: Array, chunk_size: int, encoded: str) ->
 def _find_piece_starts(doc_lengths: Array, chunk_size: int) -> Array:
     """Return where each piece starts, if the documents lie end to end and each is cut every `chunk_size`."""
     piece_counts = (doc_lengths + chunk_size - 1) // chunk_size
-    piece_numbers = ranges(np.zeros(len(doc_lengths), np.int64), piece_counts)
-    doc_starts = np.repeat(offsets_of(doc_lengths)[:-1], piece_counts)
+    piece_numbers = concatenate_ranges(np.zeros(len(doc_lengths), np.int64), piece_counts)
+    doc_starts = np.repeat(lengths_to_offsets(doc_lengths)[:-1], piece_counts)
     return np.asarray(doc_starts + piece_numbers * chunk_size)
 
 
@@ -234,11 +234,11 @@ def convert_older_position(
     # In those releases, documents had a BOS only on request. So try both with it and without.
     for bos_id in (tokenizer["bos_id"], None):
         parts = [files, options | {"bos": bos_id is not None}, tokenizer | {"bos_id": bos_id}]
-        if state["data"] == digest_of(parts + revisions):
+        if state["data"] == compute_digest(parts + revisions):
             if bos_id == tokenizer["bos_id"] and not uses_retriever:  # The plan is the same.
                 return StreamPosition(block, row, chunks_served)
             return StreamPosition(block, row)
-        is_from_0_1 = state["data"] == digest_of(parts)
+        is_from_0_1 = state["data"] == compute_digest(parts)
         if is_from_0_1 and not blocks_changed and not worker_shares_changed:
             return StreamPosition(block, row)
     return None
@@ -246,7 +246,7 @@ def convert_older_position(
 
 # OLDER RELEASES
 def add_tokens_digest_to_older_position(
-    position: StreamPosition, store: Store, tokens_digest: str
+    position: StreamPosition, store: TokenStore, tokens_digest: str
 ) -> StreamPosition:
     """Return a converted position with the digest of today's tokens, if its release had the same tokens.
 
@@ -278,7 +278,7 @@ def _list_older_digest_options(components: Components) -> dict[str, object]:
 # OLDER RELEASES
 def _has_other_blocks_than_in_0_1(source: Source) -> bool:
     """Return whether release 0.1 cut this kind of source into other blocks than later releases do."""
-    if isinstance(source, Head):
+    if isinstance(source, TruncatedSource):
         source = source.source
     if isinstance(source, TextFiles):
         return any(file.name.lower().endswith(COMPRESSED_SUFFIXES) for file in source.files)

@@ -17,7 +17,7 @@ from torch.utils.data import get_worker_info
 
 from defrag.batches.parallelism import find_calling_accelerate_loaders
 from defrag.support.arrays import Array
-from defrag.support.errors import DefragError, checked_argument
+from defrag.support.errors import DefragError, check_argument
 
 #: What a dataset's `state_dict` returns and its `load_state_dict` takes. It can be saved as JSON.
 LoaderState = dict[str, Any]
@@ -100,8 +100,8 @@ class RankResolver:
             raise DefragError("give both rank and world_size, or neither")
         self._explicit_share: RankShare | None = None
         if world_size is not None:
-            size = checked_argument("world_size", world_size, kind=int, low=1)
-            number = checked_argument("rank", rank, kind=int, low=0, high=size - 1)
+            size = check_argument("world_size", world_size, kind=int, low=1)
+            number = check_argument("rank", rank, kind=int, low=0, high=size - 1)
             self._explicit_share = RankShare(number, size)
         # After unpickling, these hold the sender's share and the id of the process that received it.
         self._parent_share: RankShare | None = None
@@ -185,7 +185,7 @@ class SharedEpoch:
         return bool(self._number_and_was_set.values[1])
 
     def set(self, number: int) -> None:
-        number = checked_argument("epoch", number, kind=int, low=0)
+        number = check_argument("epoch", number, kind=int, low=0)
         self._number_and_was_set.values[:] = (number, 1)
         self.is_newly_set = True
 

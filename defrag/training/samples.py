@@ -14,11 +14,11 @@ import numpy as np
 import torch
 
 from defrag.batches.layout import count_spans_per_sample, resolve_attention
-from defrag.folder.reader import Shards
+from defrag.folder.reader import FolderReader
 from defrag.folder.shards import Chunks
 from defrag.options import Attention
 from defrag.support.arrays import Array
-from defrag.support.errors import DefragError, checked_argument
+from defrag.support.errors import DefragError, check_argument
 
 WHOLE_CHUNK = slice(None)
 
@@ -107,7 +107,7 @@ class SpanLimits:
     #: The most fragments in any sample, or None if chunks are still to be planned or written.
     max_fragments: int | None
     #: The folders in which the spans can be counted exactly. A stream that packs on the fly has none.
-    folders: Sequence[Shards] = ()
+    folders: Sequence[FolderReader] = ()
     #: Whether one batch may hold the same sample several times, as in a blend that repeats a corpus.
     may_repeat: bool = False
     _worst_case_cache: dict[tuple[object, ...], int] = field(default_factory=dict)
@@ -119,10 +119,10 @@ class SpanLimits:
                 "the spans of chunks that are still to come are not known: "
                 "wait for `pack`, or give a stream max_spans"
             )
-        batch_size = checked_argument("batch_size", batch_size, kind=int, low=1)
+        batch_size = check_argument("batch_size", batch_size, kind=int, low=1)
         if window is None:
             window = self.sample_size
-        window = checked_argument("window", window, kind=int, low=1)
+        window = check_argument("window", window, kind=int, low=1)
         padding_spans = 1
         window_cuts = (self.sample_size - 1) // window
         return int(batch_size * (self.max_fragments + padding_spans + window_cuts))

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
-from defrag.support.errors import DefragError, checked_argument, log
+from defrag.support.errors import DefragError, check_argument, log
 from defrag.training.ranks import (
     LoaderState,
     RankResolver,
@@ -51,7 +51,7 @@ class ResumableStream(IterableDataset[Sample]):
 
     def __init__(self, batch_size: int, rank: int | None, world_size: int | None) -> None:
         self._ranks = RankResolver(rank, world_size)
-        self._batch_size: int = checked_argument("batch_size", batch_size, kind=int, low=1)
+        self._batch_size: int = check_argument("batch_size", batch_size, kind=int, low=1)
         self._epoch = SharedEpoch()
         self._resume_request = ResumeRequest()
         # This flag is set while workers make the pass, so that this process cannot know the position.

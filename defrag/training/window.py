@@ -15,10 +15,10 @@ import torch
 from defrag.batches.layout import AttentionBoundaries
 from defrag.batches.order import compute_attention_costs
 from defrag.batches.parallelism import Parallelism
-from defrag.folder.reader import Shards
+from defrag.folder.reader import FolderReader
 from defrag.options import Attention
 from defrag.support.arrays import Array
-from defrag.support.errors import DefragError, checked_argument
+from defrag.support.errors import DefragError, check_argument
 from defrag.training.collator import (
     Collator,
     build_fragment_inputs,
@@ -54,9 +54,9 @@ class GrowingWindow:
     kernel_inputs: bool = True
 
     def __post_init__(self) -> None:
-        checked_argument("start", self.start, kind=int, low=1)
-        checked_argument("end", self.end, kind=int, low=self.start)
-        checked_argument("steps", self.steps, kind=int, low=1)
+        check_argument("start", self.start, kind=int, low=1)
+        check_argument("end", self.end, kind=int, low=self.start)
+        check_argument("steps", self.steps, kind=int, low=1)
 
     def at(self, step: int) -> int:
         """Return the window's size in tokens at a step.
@@ -64,7 +64,7 @@ class GrowingWindow:
         Args:
             step: The number of steps that the optimizer has made.
         """
-        step = checked_argument("step", step, kind=int, low=0)
+        step = check_argument("step", step, kind=int, low=0)
         growth = (self.end - self.start) * min(step, self.steps) // self.steps
         return int(self.start + growth)
 
@@ -133,7 +133,7 @@ class AttentionCosts:
 
     def __init__(
         self,
-        folder: Shards,
+        folder: FolderReader,
         attention: Attention,
         sample_size: int,
         window: GrowingWindow | int | None,

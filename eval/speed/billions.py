@@ -107,10 +107,10 @@ def run_all(files: list[Path], kills: bool, workers: list[int]) -> None:
 
 
 if __name__ == "__main__":
-    from eval.common import corpus_parser  # not in the metered process
+    from eval.common import make_corpus_parser
     from eval.speed.copies import write_copies
 
-    parser = corpus_parser(__doc__, chunk_size=8192)
+    parser = make_corpus_parser(__doc__, chunk_size=8192)
     parser.add_argument("--tokens", type=float, default=1e10)
     parser.add_argument(
         "--scratch", type=Path, required=True, help="a folder; the text stays there"

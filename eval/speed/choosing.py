@@ -17,7 +17,7 @@ from pathlib import Path
 import numpy as np
 import pyarrow.parquet as pq
 
-from eval.common import corpus_parser, read_texts
+from eval.common import make_corpus_parser, read_texts
 
 PLANTED, ITEMS = 300, 5000
 RECASINGS = (str.upper, str.lower, str.title)
@@ -112,7 +112,7 @@ def with_datatrove(folder: Path, items: list[str]) -> set[str]:
 
 
 if __name__ == "__main__":
-    parser = corpus_parser(__doc__, chunk_size=8192)
+    parser = make_corpus_parser(__doc__, chunk_size=8192)
     parser.add_argument("--documents", type=int, help="only the first so many")
     args, cores = parser.parse_args(), os.cpu_count() or 1
     records, items = planted(read_texts(args.corpus)[: args.documents])

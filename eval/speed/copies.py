@@ -12,14 +12,14 @@ import numba
 import numpy as np
 import zstandard
 
-from eval.common import tokenized
+from eval.common import tokenize_corpus
 
 KEPT, SWAP_WITHIN = 100, 32
 OPENING = b'{"text":"'
 
 
 def write_copies(corpus: str, tokenizer: str, tokens: float, folder: Path) -> list[Path]:
-    buffer = tokenized(corpus, tokenizer)
+    buffer = tokenize_corpus(corpus, tokenizer)
     whole, pieces = buffer.whole(), buffer.pieces
     ids = whole.tokens
     special = {ord('"'): b'\\"', ord("\\"): b"\\\\"} | {c: b"\\u%04x" % c for c in range(32)}

@@ -10,12 +10,12 @@ import numpy as np
 from sentence_transformers import SentenceTransformer
 
 import defrag
-from defrag.cli.tables import comparison
-from eval.common import corpus_parser, read_texts
+from defrag.experiments.text import format_comparison
+from eval.common import make_corpus_parser, read_texts
 from retrievers import DenseRetriever, Fragments
 from retrievers.dense import index_vectors
 
-parser = corpus_parser(__doc__)
+parser = make_corpus_parser(__doc__)
 parser.add_argument("--topic-field")
 parser.add_argument("--timed", type=int, default=1500, help="how many texts are timed")
 parser.add_argument("--plain", type=Path, help="a .npy file that keeps the plain embeddings")
@@ -60,7 +60,7 @@ with tempfile.TemporaryDirectory() as scratch:
         topic_field=args.topic_field,
         retrievers={"plain": DenseRetriever(embeddings=path), "tuned": "dense"},
     )
-print(comparison(result))
+print(format_comparison(result))
 
 # Measure how many of the exact neighbours the approximate index finds.
 queries = np.arange(len(vectors))

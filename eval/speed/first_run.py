@@ -9,7 +9,7 @@ import tempfile
 import time
 from pathlib import Path
 
-from eval.common import corpus_parser
+from eval.common import make_corpus_parser
 from eval.speed.timing import Command, measure, pack
 
 PROJECT_ROOT = Path(__file__).parents[2]
@@ -38,7 +38,7 @@ def compare_runs(case: str, command: Command, install: Path, site: Path, runs: i
 
 
 def main() -> None:
-    parser = corpus_parser(__doc__, chunk_size=8192)
+    parser = make_corpus_parser(__doc__, chunk_size=8192)
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
     command = pack(Path(args.corpus).absolute(), args.tokenizer, args.chunk_size)

@@ -22,7 +22,7 @@ from transformers import AutoTokenizer
 
 import defrag
 from defrag.training import Collator, PackedStream
-from eval.common import corpus_parser
+from eval.common import make_corpus_parser
 from retrievers import BM25Retriever
 
 BUFFER, BATCH, PLAIN_QUERIES = 4096, 8, 200
@@ -70,7 +70,7 @@ def link_mates(chunks: list[list[int]], records: list[dict[str, Any]], eos: int)
     return len(hits) / max(sum(bool(record.get("links")) for record in records), 1)
 
 
-parser = corpus_parser(__doc__)
+parser = make_corpus_parser(__doc__)
 parser.add_argument("loader", metavar="LOADER")
 args = parser.parse_args()
 theirs, tokenizer = import_loader(args.loader), AutoTokenizer.from_pretrained(args.tokenizer)

@@ -16,7 +16,7 @@ import fsspec
 
 import defrag
 from defrag.training import PackedStream
-from eval.common import corpus_parser
+from eval.common import make_corpus_parser
 
 SHARD_TOKENS, SAMPLES, RUNS = 1 << 24, 2000, 5
 
@@ -44,7 +44,7 @@ def rate(folder: Path, epoch: int) -> float:
     return tokens / (time.process_time() - started)
 
 
-parser = corpus_parser(__doc__)
+parser = make_corpus_parser(__doc__)
 parser.add_argument("--shards", type=int, default=600)
 args = parser.parse_args()
 with tempfile.TemporaryDirectory() as scratch:

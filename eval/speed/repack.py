@@ -3,10 +3,10 @@
 import tempfile
 from pathlib import Path
 
-from eval.common import corpus_parser
+from eval.common import make_corpus_parser
 from eval.speed.timing import measure, pack, race
 
-parser = corpus_parser(__doc__, chunk_size=8192)
+parser = make_corpus_parser(__doc__, chunk_size=8192)
 parser.add_argument("--first-size", type=int, default=2048)
 parser.add_argument("--runs", type=int, default=5)
 args = parser.parse_args()

@@ -9,17 +9,17 @@ import numpy as np
 
 from defrag.options import Settings
 from defrag.plan.planner import Packer
-from eval.common import corpus_parser, read_texts, tokenized
+from eval.common import make_corpus_parser, read_texts, tokenize_corpus
 
 QUERY_TERMS = 300
 NEIGHBOURS = 16
 WARM_UP_DOCUMENTS = 500
 
-parser = corpus_parser(__doc__, chunk_size=8192)
+parser = make_corpus_parser(__doc__, chunk_size=8192)
 parser.add_argument("--runs", type=int, default=3)
 args = parser.parse_args()
 texts = read_texts(args.corpus)
-buffer = tokenized(args.corpus, args.tokenizer)
+buffer = tokenize_corpus(args.corpus, args.tokenizer)
 
 
 def run_defrag(document_count: int) -> None:

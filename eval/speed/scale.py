@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import orjson
 
-from eval.common import corpus_parser, read_texts, tokenized
+from eval.common import make_corpus_parser, read_texts, tokenize_corpus
 from eval.speed.copies import write_copies
 from eval.speed.timing import measure, pack, race, twice_at_once
 
@@ -29,7 +29,7 @@ def written(path: Path, texts: Iterable[str]) -> Path:
     return path
 
 
-parser = corpus_parser(__doc__, chunk_size=8192)
+parser = make_corpus_parser(__doc__, chunk_size=8192)
 parser.add_argument("--runs", type=int, default=3)
 parser.add_argument("--only", choices=["large", "awkward"])
 parser.add_argument(
@@ -44,7 +44,7 @@ with tempfile.TemporaryDirectory() as temporary:
         scratch / f"{name}.jsonl" for name in ("once", "large", "small", "same", "common")
     )
     if not common.exists():
-        tokens = COPIES * int(tokenized(args.corpus, args.tokenizer).lengths.sum())
+        tokens = COPIES * int(tokenize_corpus(args.corpus, args.tokenizer).lengths.sum())
         files = write_copies(args.corpus, args.tokenizer, tokens, Path(temporary, "copies"))
         written(once, read_texts(str(files[0])))
         written(large, (text for file in files for text in read_texts(str(file))))

@@ -15,9 +15,9 @@ from pathlib import Path
 import numpy as np
 
 from defrag.options import Settings
-from defrag.support.workers import _tokenizer_threads, worker_count
-from defrag.tokenize.load import load_tokenizer
-from eval.common import corpus_parser, read_texts, tokenized
+from defrag.support.workers import choose_worker_count, limit_tokenizer_threads
+from defrag.tokenize.tokenizer import load_tokenizer
+from eval.common import make_corpus_parser, read_texts, tokenize_corpus
 from retrievers.terms import count_terms
 
 # The stages log their times at debug level.
@@ -30,10 +30,10 @@ defrag.pack(sys.argv[1], sys.argv[2], tokenizer=sys.argv[3], chunk_size=int(sys.
 """
 BATCH = 1000  # texts
 
-parser = corpus_parser(__doc__, chunk_size=8192)
+parser = make_corpus_parser(__doc__, chunk_size=8192)
 parser.add_argument("--runs", type=int, default=3)
 args = parser.parse_args()
-cores = worker_count(None)
+cores = choose_worker_count(None)
 
 
 def timed(work: Callable[[], object]) -> float:
@@ -83,8 +83,8 @@ FLOORS: dict[str, tuple[str, Callable[[], object]]] = {
     "writing": ("writing the tokens to one file, and syncing it", syncing),
 }
 
-with _tokenizer_threads(cores):
-    texts, buffer = read_texts(args.corpus), tokenized(args.corpus, args.tokenizer)
+with limit_tokenizer_threads(cores):
+    texts, buffer = read_texts(args.corpus), tokenize_corpus(args.corpus, args.tokenizer)
     rows = np.arange(len(buffer))
     fragments = buffer.fragments(rows, 0 * rows, buffer.lengths, cores)
     # The first round compiles the kernels.

@@ -6,10 +6,10 @@ from pathlib import Path
 import fsspec
 import orjson
 
-from eval.common import corpus_parser
+from eval.common import make_corpus_parser
 from eval.speed.timing import measure, pack, race
 
-parser = corpus_parser(__doc__, chunk_size=8192)
+parser = make_corpus_parser(__doc__, chunk_size=8192)
 parser.add_argument("--link-field")
 parser.add_argument("--keep-together")
 parser.add_argument("--within", type=int, nargs="*", default=[], help="numbers of values to try")

@@ -19,10 +19,10 @@ from defrag.options import Settings
 from defrag.select.duplicates import pair_equal_keys
 from defrag.select.mix import Mix, draw_documents
 from defrag.select.queries import QueryResources, as_records
-from defrag.support.arrays import mix as hash64
-from defrag.support.errors import bytes_of
+from defrag.support.arrays import hash_integers as hash64
+from defrag.support.errors import parse_size
 from defrag.support.files import load_array, save_array
-from defrag.support.workers import worker_count
+from defrag.support.workers import choose_worker_count
 
 ROWS_PER_BLOCK = 50_000
 #: Every so many rows, one repeats the key of the row before it, as a duplicate or in a set.
@@ -45,7 +45,9 @@ def write_blocks(folder: Path, rows: int) -> tuple[list[Path], list[Path]]:
         key_files.append(folder / f"keys-{first}.npy")
         save_array(key_files[-1], as_records(doc=docs, key=keys))
         mix_files.append(folder / f"mix-{first}.npy")
-        columns = as_records(doc=docs, key=keys, label=labels, length=lengths, budgeted_tokens=lengths)
+        columns = as_records(
+            doc=docs, key=keys, label=labels, length=lengths, budgeted_tokens=lengths
+        )
         save_array(mix_files[-1], columns)
     return key_files, mix_files
 
@@ -58,7 +60,9 @@ def find_duplicates(files: list[Path], rows: int, resources: QueryResources) -> 
 
 def draw_mix(files: list[Path], rows: int, resources: QueryResources) -> None:
     budget = rows * MEAN_LENGTH // 2
-    mix = Mix.from_options(Settings.of(2048, {"mix": "x", "share": SHARES, "budget": budget}).options)
+    mix = Mix.from_options(
+        Settings.of(2048, {"mix": "x", "share": SHARES, "budget": budget}).options
+    )
     uses, drawn = draw_documents(mix, files, list, resources)
     assert sum(len(load_array(path)) for path in uses.paths) == rows
     for share in drawn:
@@ -80,8 +84,8 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         key_files, mix_files = write_blocks(Path(scratch), args.rows)
         for memory in args.memory:
-            limit = bytes_of("--memory", memory)
-            resources = QueryResources(Path(scratch, memory), limit, worker_count(None))
+            limit = parse_size("--memory", memory)
+            resources = QueryResources(Path(scratch, memory), limit, choose_worker_count(None))
             for query, files in ((find_duplicates, key_files), (draw_mix, mix_files)):
                 with multiprocessing.get_context("spawn").Pool(1) as process:
                     seconds, peak = process.apply(measure, (query, files, args.rows, resources))

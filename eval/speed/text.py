@@ -2,10 +2,10 @@
 
 from pathlib import Path
 
-from eval.common import corpus_parser
+from eval.common import make_corpus_parser
 from eval.speed.timing import measure, pack, race
 
-parser = corpus_parser(__doc__, chunk_size=8192)
+parser = make_corpus_parser(__doc__, chunk_size=8192)
 parser.add_argument("--runs", type=int, default=3)
 args = parser.parse_args()
 

@@ -7,15 +7,15 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from eval.common import corpus_parser, tokenized
+from eval.common import make_corpus_parser, tokenize_corpus
 from eval.speed.timing import measure, pack, race
 
-parser = corpus_parser(__doc__, chunk_size=8192)
+parser = make_corpus_parser(__doc__, chunk_size=8192)
 parser.add_argument("--runs", type=int, default=3)
 args = parser.parse_args()
 
 with tempfile.TemporaryDirectory() as folder:
-    buffer, path = tokenized(args.corpus, args.tokenizer), Path(folder, "tokens.parquet")
+    buffer, path = tokenize_corpus(args.corpus, args.tokenizer), Path(folder, "tokens.parquet")
     tokens = buffer.gather(np.arange(len(buffer)), 0 * buffer.lengths, buffer.lengths)
     offsets = pa.array([0, *buffer.lengths.cumsum()], pa.int32())
     ids = pa.ListArray.from_arrays(offsets, pa.array(tokens, pa.int32()))

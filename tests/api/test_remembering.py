@@ -245,7 +245,7 @@ def test_large_fields_limit_the_size_of_shards_and_of_a_repacks_partitions(
             max(pq.read_table(path)["field:meta"].nbytes for path in folder.path.glob("spans-*"))
             < 80_000
         )
-    packed_module.packed_source("first", [first._stored], tmp_path / "pile")
+    packed_module.open_packed_source("first", [first._stored], tmp_path / "pile")
     assert max(path.stat().st_size for path in tmp_path.glob("pile-*")) < 350_000
     assert [chunk.fields for chunk in pack(first, 64, strategy="best-fit")] == [
         c.fields for c in first

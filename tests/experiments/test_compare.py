@@ -15,7 +15,7 @@ import defrag
 from defrag.experiments.measures import fit_zipf_coefficient
 from defrag.experiments.verdict import choose_winner
 from retrievers import BM25Retriever
-from retrievers.dense import Encoder
+from retrievers.dense import SentenceEncoder
 
 DISTILGPT2 = "distilbert/distilgpt2"
 
@@ -235,9 +235,9 @@ def test_the_verdict_ends_with_flags_that_make_pack_write_the_winner(corpus, tmp
 
 
 def test_each_timed_configuration_computes_its_own_embeddings(monkeypatch):
-    embedded, real = Counter(), Encoder._encode
+    embedded, real = Counter(), SentenceEncoder._encode
     monkeypatch.setattr(
-        Encoder,
+        SentenceEncoder,
         "_encode",
         lambda self, texts, n: embedded.update(texts) or real(self, texts, n),
     )

@@ -12,7 +12,7 @@ from support import cli, jsonl, topical, write
 import defrag
 from defrag.documents.buffer import Buffer
 from defrag.experiments.forecast import Forecast
-from defrag.plan.spans import spans
+from defrag.plan.spans import make_spans
 from retrievers import BM25Retriever, Fragments
 
 FIELDS = {"tokenizer": "bytes", "chunk_size": 4096, "topic_field": "topic"}
@@ -148,7 +148,7 @@ def test_the_forecast_finds_a_related_document_among_unrelated_ones_and_says_how
     forecast = Forecast(buffer, np.array([160]))
 
     def after(docs):
-        plan = spans(doc=np.array([*docs, 160], int), length=200)
+        plan = make_spans(doc=np.array([*docs, 160], int), length=200)
         return forecast.predict(plan, np.arange(len(plan)) == 0)
 
     alone, near, far, unrelated = map(after, ([], [0], range(160), range(1, 160)))

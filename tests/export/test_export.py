@@ -249,9 +249,9 @@ def test_shuffle_reshards_with_spans_following(packed, tmp_path):
 
 
 def test_shuffles_are_uniform(pack, tmp_path):
-    from defrag.support.arrays import shuffled
+    from defrag.support.arrays import permute_positions
 
-    orders = Counter(tuple(shuffled(np.arange(4), 4, seed)) for seed in range(720))
+    orders = Counter(tuple(permute_positions(np.arange(4), 4, seed)) for seed in range(720))
     assert len(orders) == 24 and stats.chisquare(list(orders.values())).pvalue > 0.001
     folder = pack([[i % 250, i // 250] for i in range(4000)], 3)
     old = {docs[0]: row for row, docs in enumerate(members(folder.path))}

@@ -13,7 +13,7 @@ from support import FIXTURES, TEXTS, assert_holds, byte_ids, cli, jsonl, load, w
 
 import defrag
 from defrag import DefragError
-from defrag.support.files import describe_file
+from defrag.support.files import compute_checksum
 
 
 @pytest.fixture
@@ -31,7 +31,7 @@ def edit_manifest(folder, change):
 def update_checksum(path):
     """Record a changed file's checksum in the manifest, as a faulty writer would have done."""
     edit_manifest(
-        path.parent, lambda manifest: manifest["files"].update({path.name: describe_file(path)})
+        path.parent, lambda manifest: manifest["files"].update({path.name: compute_checksum(path)})
     )
 
 

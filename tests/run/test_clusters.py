@@ -14,7 +14,7 @@ from support import write
 from defrag import DefragError
 from defrag.support import files as locking
 from defrag.support import workers
-from defrag.support.files import Lock
+from defrag.support.files import WriterLock
 
 
 @pytest.fixture
@@ -26,11 +26,14 @@ def elsewhere(tmp_path, monkeypatch):
 
 def test_a_run_on_another_machine_is_alive_while_it_touches_its_lock(elsewhere):
     (timer := threading.Timer(0.15, os.utime, [elsewhere])).start()
-    with pytest.raises(DefragError, match="another run is writing to out"), Lock(elsewhere, "out"):
+    with (
+        pytest.raises(DefragError, match="another run is writing to out"),
+        WriterLock(elsewhere, "out"),
+    ):
         pass
     timer.join()
-    assert Lock(elsewhere, "out").is_held() is None  # so a follower waits
-    with Lock(elsewhere, "out") as lock:
+    assert WriterLock(elsewhere, "out").is_held() is None  # so a follower waits
+    with WriterLock(elsewhere, "out") as lock:
         assert lock.is_ours()
     assert not elsewhere.exists()
 
@@ -38,7 +41,7 @@ def test_a_run_on_another_machine_is_alive_while_it_touches_its_lock(elsewhere):
 def test_a_process_with_a_dead_holders_id_does_not_keep_its_lock(tmp_path):
     holder = {"machine": locking._machine(), "pid": os.getpid(), "since": time.time()}
     os.utime(path := write(tmp_path / "lock", json.dumps(holder)), (0, 0))
-    assert Lock(path, "out").is_held() is False
+    assert WriterLock(path, "out").is_held() is False
 
 
 def test_a_run_that_was_taken_for_dead_publishes_and_deletes_nothing(pack, tmp_path):

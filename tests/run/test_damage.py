@@ -17,10 +17,10 @@ from support import GPT2, assert_holds, byte_ids, cli, command, data_files, json
 import defrag
 from defrag import DefragError, pipeline
 from defrag.folder import output
-from defrag.folder.following import FollowedFolder
+from defrag.folder.caching import FollowedFolder
 from defrag.support import files
 from defrag.support import stores as retrying
-from defrag.tokenize.blocks import Tokenizing
+from defrag.tokenize.blocks import BlockTokenizer
 from retrievers import BM25Retriever
 
 OPTIONS = {
@@ -119,9 +119,9 @@ def test_a_bad_record_costs_only_its_own_file(here, monkeypatch, remedy):
         defrag.pack(inputs, "out", **options)
     with pytest.raises(DefragError, match=r"failed: b\.jsonl, line 2"):
         FollowedFolder(Path("out"), 600)
-    real = Tokenizing.documents
+    real = BlockTokenizer.documents
     monkeypatch.setattr(
-        Tokenizing,
+        BlockTokenizer,
         "documents",
         lambda self, rows, faults: read.append(rows.files) or real(self, rows, faults),
     )

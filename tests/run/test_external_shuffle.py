@@ -21,7 +21,7 @@ from defrag.options import Settings
 from defrag.read import json_files, table_files
 from defrag.read import records as rows
 from defrag.read.inputs import find_sources
-from defrag.read.sources import Reading, shared_out
+from defrag.read.sources import ReadContext, distribute_blocks
 from defrag.report import audit
 from defrag.select import duplicates
 from defrag.support import external_shuffle
@@ -161,7 +161,7 @@ def test_processes_share_a_file_and_decode_it_once(records, tmp_path, monkeypatc
         tmp_path / "a.csv", "id,text\n" + "".join(f"{own['id']},{own['text']}\n" for own in records)
     )
     (source,) = find_sources(
-        tmp_path / name, Reading(Settings.of(8, {}), 0, "uint16", None), tmp_path
+        tmp_path / name, ReadContext(Settings.of(8, {}), 0, "uint16", None), tmp_path
     )
     decoded, real = [], type(source).blocks
     monkeypatch.setattr(
@@ -169,7 +169,7 @@ def test_processes_share_a_file_and_decode_it_once(records, tmp_path, monkeypatc
     )
     with (
         start_workers(4, INLINE_WORKERS.executor) as others,
-        shared_out([source], others, tmp_path) as shares,
+        distribute_blocks([source], others, tmp_path) as shares,
     ):
         blocks = sorted(
             (number, read().document_ids(None)) for _, own in shares for number, read in own

@@ -23,7 +23,7 @@ from defrag.folder import output, shards
 from defrag.folder.caching import FollowedFolder
 from defrag.folder.reader import FolderFiles, StoredFolder, check_splits_not_mixed
 from defrag.folder.trace import LEFT_OUT_SCHEMA
-from defrag.support.files import describe_file
+from defrag.support.files import compute_checksum
 
 OPTIONS = {"tokenizer": "bytes", "chunk_size": 64, "strategy": "best-fit", "workers": 1}
 RECORDS = [
@@ -208,7 +208,7 @@ def test_a_folder_that_is_still_being_written_checks_chunks_and_knows_its_split(
         followers.append(follower := FollowedFolder(Path("out"), 5))
         with pytest.raises(DefragError, match="out is held out"):
             check_splits_not_mixed([follower, StoredFolder(folder)])
-        flip(path := output.job_folder(Path("out")) / "staged/chunks-00000.npy")
+        flip(path := output.find_job_folder(Path("out")) / "staged/chunks-00000.npy")
         with pytest.raises(DefragError, match="is damaged"):
             follower[len(follower) - 1]
         flip(path)
@@ -343,7 +343,7 @@ def test_left_out_records_hide_their_hashes_and_keep_them_when_removed(tmp_path,
         table = table.append_column("hash", pa.array(hashes, shards.HASH_TYPE))
     pq.write_table(table, path)
     manifest = json.loads((packed.path / "manifest.json").read_text())
-    manifest["files"][path.name] = describe_file(path)
+    manifest["files"][path.name] = compute_checksum(path)
     (packed.path / "manifest.json").write_text(json.dumps(manifest))
 
     (record,) = PackedFolder(packed.path).left_out(id="d1")

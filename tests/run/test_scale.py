@@ -30,12 +30,12 @@ from support import (
 
 import defrag
 from defrag.documents.buffer import Buffer
-from defrag.documents.store import Block
+from defrag.documents.table import Block
 from defrag.folder import write as writing
 from defrag.plan import routing
-from defrag.read.sources import SMALL_BYTES
+from defrag.read.sources import SMALL_FILE_BYTES
 from defrag.support import workers
-from defrag.support.arrays import lists_to_arrow, shuffled
+from defrag.support.arrays import lists_to_arrow, permute_positions
 
 
 @pytest.fixture(scope="module")
@@ -48,7 +48,8 @@ def files(tmp_path, records):
     """Each is too large to be bundled, and so is a block and a task of its own."""
     for i in range(6):
         write(
-            tmp_path / f"in/{i}.jsonl", jsonl(records[100 * i : 100 * i + 100]) + " " * SMALL_BYTES
+            tmp_path / f"in/{i}.jsonl",
+            jsonl(records[100 * i : 100 * i + 100]) + " " * SMALL_FILE_BYTES,
         )
     return tmp_path / "in"
 
@@ -234,7 +235,7 @@ def test_plans_are_right_past_two_to_the_32_tokens(strategy):
         assert np.array_equal(
             np.append(own["start"], length), np.append(0, own["length"].cumsum(dtype=np.int64))
         )
-    far = shuffled(np.arange(2**33, 2**33 + 1000), 2**34, 0)
+    far = permute_positions(np.arange(2**33, 2**33 + 1000), 2**34, 0)
     assert len(set(far)) == 1000 and 2**33 < far.max() < 2**34 and far.min() >= 0
 
 

@@ -27,7 +27,7 @@ from defrag import DefragError, PackedFolder
 from defrag.folder import caching
 from defrag.folder import write as writing
 from defrag.support import stores as retrying
-from defrag.tokenize.blocks import Tokenizing
+from defrag.tokenize.blocks import BlockTokenizer
 
 RECORDS = topical(120)
 OPTIONS = {"tokenizer": "bytes", "chunk_size": 512, "workers": 1, "strategy": "best-fit"}
@@ -170,7 +170,7 @@ def test_an_upload_that_stops_anywhere_never_looks_finished_and_resumes(s3, monk
             with pytest.raises(DefragError, match="is unfinished"):
                 PackedFolder(url)
         with monkeypatch.context() as patch:
-            patch.setattr(Tokenizing, "documents", None)
+            patch.setattr(BlockTokenizer, "documents", None)
             defrag.pack("a.jsonl", url, **options)
         assert s3.files("p") == new and not os.listdir("work")
         assert {

@@ -8,12 +8,13 @@ import xxhash
 from byte_level_bpe import save_tokenizer
 from support import EOS, TEXTS, jsonl, write
 
-from defrag.documents.buffer import CONTENT_HASH, OWN_ID
-from defrag.documents.store import Block
+from defrag.documents.buffer import CONTENT_HASH, ID_FIELD_NAME
+from defrag.documents.fetch import TOKENS
+from defrag.documents.table import Block
 from defrag.options import Settings
-from defrag.read.files import File
+from defrag.read.files import InputFile
 from defrag.read.json_files import JsonLines
-from defrag.read.records import IN_PART, TOKENS, Rows
+from defrag.read.records import PARTIAL_COLUMN, RecordBlock
 from defrag.tokenize import content_hash
 from defrag.tokenize.blocks import BlockTokenizer
 from defrag.tokenize.tokenizer import load_tokenizer
@@ -34,7 +35,7 @@ def block_tokenizer_with(tokenizer="bytes", chunk_size=256, **options):
 
 
 def rows_of(records, file="corpus.jsonl"):
-    return Rows(records, file, range(1, len(records) + 1), 0, 0)
+    return RecordBlock(records, file, range(1, len(records) + 1), 0, 0)
 
 
 def hashes(records, tokenizer="bytes", file="corpus.jsonl", **options):
@@ -105,7 +106,7 @@ def test_the_hashes_have_their_documented_values(chat, record, options, encoded,
 @pytest.mark.parametrize("texts", [TEXTS, [*TEXTS, "", "<|turn|>a</s>\n", "<s> once"]])
 def test_a_texts_hash_depends_on_no_tokenizer_format_file_or_id(tmp_path, byte_level, texts):
     records = [{"id": number, "text": text} for number, text in enumerate(texts)]
-    (read,) = JsonLines(File.local(str(write(tmp_path / "c.jsonl", jsonl(records))))).blocks()
+    (read,) = JsonLines(InputFile.local(str(write(tmp_path / "c.jsonl", jsonl(records))))).blocks()
     from_file = block_tokenizer_with(byte_level).block(read).table[CONTENT_HASH].to_pylist()
     sliced_table = pa.table({"content": ["before", *texts]}).slice(1)
     assert from_file == digests(texts)
@@ -217,7 +218,7 @@ def test_every_record_that_has_tokens_has_a_hash():
 
 def test_a_packed_folder_keeps_its_hashes_and_gains_those_that_it_lacks():
     tokens = pa.array([[97, EOS], [98, EOS], [], []], pa.large_list(pa.uint16()))
-    table = pa.table({TOKENS: tokens, IN_PART: [0] * 4, OWN_ID: list("abcd")})
+    table = pa.table({TOKENS: tokens, PARTIAL_COLUMN: [0] * 4, ID_FIELD_NAME: list("abcd")})
     stored = pa.array([b"s" * 16, None, b"t" * 16, None], pa.binary(16))
     assert hashes(table) == digests(["a", "b", "", ""])
     found = hashes(table.append_column(CONTENT_HASH, stored))

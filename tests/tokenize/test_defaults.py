@@ -9,7 +9,7 @@ from tokenizers import Tokenizer
 
 import defrag
 from defrag import DefragError
-from defrag.read.record_layout import turn_mark
+from defrag.read.record_layout import find_no_training_flag
 
 
 @pytest.fixture(scope="module")
@@ -171,4 +171,6 @@ def test_a_turns_do_not_train_mark_is_recognized_in_other_spellings():
         {"is_trainable": False},
         {"meta": {"weight": 0}},
     ]
-    assert all(map(turn_mark, marks)) and not turn_mark({"should_train": True, "island": 0})
+    assert all(map(find_no_training_flag, marks)) and not find_no_training_flag(
+        {"should_train": True, "island": 0}
+    )

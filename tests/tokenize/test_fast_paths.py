@@ -13,9 +13,9 @@ from tokenizers import AddedToken
 from tokenizers import Tokenizer as Reference
 
 from defrag import DefragError
-from defrag.read.files import File
+from defrag.read.files import InputFile
 from defrag.read.json_files import JsonLines
-from defrag.read.records import JsonColumns, by_columns
+from defrag.read.records import JsonColumns, read_by_columns
 from defrag.tokenize import fast
 from defrag.tokenize.backends import load_reference_backend, reference_is_fast
 from defrag.tokenize.tokenizer import Tokenizer
@@ -117,9 +117,9 @@ def test_json_read_by_arrow_equals_json_read_by_python(tmp_path, place):
     for line in ODD_LINES:
         lines = [*[USUAL] * place, line, *[USUAL] * (21 - place)]
         (read,) = JsonLines(
-            File.local(str(write(tmp_path / "c.jsonl", b"\n".join(lines))))
+            InputFile.local(str(write(tmp_path / "c.jsonl", b"\n".join(lines))))
         ).blocks()
-        rows = by_columns(read, 1 << 20)
+        rows = read_by_columns(read, 1 << 20)
         taken += isinstance(rows.records, JsonColumns)
         assert seen(rows) == seen(read()), line[:80]
         assert not isinstance(rows.records, JsonColumns) or {*map(type, rows.records)} == {dict}, (

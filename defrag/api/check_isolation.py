@@ -1,2 +1,0 @@
-# TEMPORARY ALIASES
-from defrag.api.datasets import check_isolation as check_isolation

@@ -1,2 +1,0 @@
-# TEMPORARY ALIASES
-from defrag.folder.caching import FollowedFolder as FollowedFolder  # noqa

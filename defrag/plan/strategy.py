@@ -1,2 +1,0 @@
-# TEMPORARY ALIASES
-from defrag.plan.spans import Strategy as Strategy
