@@ -31,6 +31,7 @@ __all__ = [
 # have a module of their own in `_api`.
 _HOMES = {
     "Chunk": ".folder.shards",
+    "check_isolation": ".api.datasets",
     "DefragmentConfig": ".api.defragment",
     "PackedFolder": ".packed_folder",
     "compare": ".experiments.compare",

@@ -95,7 +95,7 @@ def inherit_constraints(
     An option that the user gives replaces the inherited one, and an empty value switches it off.
     """
     options = settings.options
-    unsupported = STRATEGIES[options["strategy"]].lacks(options["exact"])
+    unsupported = STRATEGIES[options["strategy"]].unmet_needs(options["exact"])
     carried_fields = [
         stored
         for folder in folders
@@ -123,7 +123,7 @@ def inherit_constraints(
         else:
             followed[option] = name
     return RunSettings(
-        settings=settings.but(**followed),
+        settings=settings.with_options(**followed),
         packed_inputs=folders,
         carried_fields=carried_fields,
         inherited_constraints=inherited,
@@ -165,11 +165,11 @@ def _inherit_validation(
         if split_field:
             carried_fields.append(Field(CONSTRAINT, split_field))
     # An empty field says that documents are split by their ids, whatever --keep-together is now.
-    settings = run.settings.but(
+    settings = run.settings.with_options(
         validation=options["validation"] or least_share, validation_by=split_field or ""
     )
     if not options["validation_copies"] and not all(rule.near for rule in old_rules):
-        settings = settings.but(validation_copies="exact")
+        settings = settings.with_options(validation_copies="exact")
     rule = ValidationRule.from_options(settings.options)
     assert rule is not None
 

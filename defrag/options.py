@@ -136,7 +136,7 @@ class Option(NamedTuple):
     """Everything about an option other than its name and its Python type."""
 
     #: What `--help` and `help()` say about it.
-    text: str
+    help_text: str
     #: The first stage whose saved work is of no use once the option changes.
     invalidates: Stage
     needs: Need = Need.NOTHING
@@ -144,19 +144,19 @@ class Option(NamedTuple):
     #: The placeholder for its value in `--help`, unless that is a plain number or a choice.
     metavar: str = "FIELD"
     #: The smallest and the largest value that is allowed.
-    low: float | None = None
-    high: float | None = None
+    minimum: float | None = None
+    maximum: float | None = None
     #: What it counts, such as "token", if its value may be written like 500k or 10B.
-    counts: str = ""
+    counted_unit: str = ""
     #: Whether it may name files. In a recipe, those are relative to the recipe's folder.
     is_path: bool = False
 
     # `collect_options` fills in the rest from the option's Python type.
     #: The type of one value, or `object` if several types will do.
-    kind: type = object
+    value_type: type = object
     choices: tuple[str, ...] = ()
     #: Whether it takes several values, so that its flag may be repeated.
-    repeats: bool = False
+    is_repeatable: bool = False
 
 
 # Reading the input
@@ -928,13 +928,13 @@ def _complete_from_type(option: Option, hint: Any) -> Option:
     members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
     first, *others = members
     if get_origin(first) is Literal:
-        return option._replace(kind=str, choices=get_args(first))
+        return option._replace(value_type=str, choices=get_args(first))
     if get_origin(first) is Sequence:
-        return option._replace(kind=str, repeats=True)
+        return option._replace(value_type=str, is_repeatable=True)
     may_also_be_number = int in others or float in others
     if isinstance(first, type) and not may_also_be_number:
-        return option._replace(kind=first)
-    return option._replace(kind=object)
+        return option._replace(value_type=first)
+    return option._replace(value_type=object)
 
 
 #: Every option, by name.
@@ -949,7 +949,7 @@ class Settings:
     options: PackOptions
 
     @classmethod
-    def of(cls, chunk_size: int, options: Mapping[str, object]) -> "Settings":
+    def from_options(cls, chunk_size: int, options: Mapping[str, object]) -> "Settings":
         """Check the options that a user gave, and give all others their defaults."""
         for name in options:
             check_option_name(name, OPTIONS)
@@ -960,16 +960,16 @@ class Settings:
         chunk_size = check_value("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE)
         return cls(chunk_size, cast(PackOptions, values))
 
-    def but(self, **changes: object) -> "Settings":
+    def with_options(self, **changes: object) -> "Settings":
         """Return a copy with these options changed, and checked again."""
-        return self.of(self.chunk_size, {**self.options, **changes})
+        return self.from_options(self.chunk_size, {**self.options, **changes})
 
     @property
-    def chooses(self) -> list[str]:
+    def selection_options(self) -> list[str]:
         """The names of the filter, deduplication and mix options that are in use."""
         return [name for name in ChoiceOptions.__annotations__ if self.options.get(name)]
 
-    def spoiling(self, stage: Stage) -> dict[str, object]:
+    def options_that_invalidate(self, stage: Stage) -> dict[str, object]:
         """Return the values of the options for which this is the first stage that they invalidate."""
         return {
             name: value
@@ -977,7 +977,7 @@ class Settings:
             if OPTIONS[name].invalidates is stage
         }
 
-    def needing(self, needs: Need) -> dict[str, object]:
+    def options_that_need(self, needs: Need) -> dict[str, object]:
         """Return the values of the options that are not at their default and have any of these needs."""
         in_use = {}
         for name, value in self.options.items():
@@ -988,23 +988,23 @@ class Settings:
                 in_use[name] = value
         return in_use
 
-    def without(self, lacking: Need) -> "Settings":
+    def reset_options_that_need(self, lacking: Need) -> "Settings":
         """Return a copy in which the options that have any of these needs are at their defaults."""
-        defaults = {name: OPTIONS[name].default for name in self.needing(lacking)}
-        return self.but(**defaults)
+        defaults = {name: OPTIONS[name].default for name in self.options_that_need(lacking)}
+        return self.with_options(**defaults)
 
-    def refuse(self, lacking: Need, where: str) -> None:
+    def reject_options_that_need(self, lacking: Need, where: str) -> None:
         """Raise an error if an option is in use that needs something which this run is `lacking`.
 
         `where` ends the message "--flag has no effect ...", as in "on plain documents".
         """
-        useless = list(self.needing(lacking))
+        useless = list(self.options_that_need(lacking))
         if useless:
             raise DefragError(f"{format_flag(useless[0])} has no effect {where}")
 
-    def refuse_those_of_pack(self, caller: str) -> None:
+    def reject_whole_corpus_options(self, caller: str) -> None:
         """Raise an error if an option needs the whole corpus, which `caller` sees only in parts."""
-        self.refuse(Need.WHOLE_CORPUS, f"in {caller}; it needs `pack`")
+        self.reject_options_that_need(Need.WHOLE_CORPUS, f"in {caller}; it needs `pack`")
         # The rows of such a file are found by a record's position in the whole corpus.
         if str(self.options["embeddings"]).lower().endswith(".npy"):
             raise DefragError(f"a file of embeddings needs `pack`, not {caller}")
@@ -1026,9 +1026,9 @@ def parse_option_value(name: str, value: object) -> object:
     for that of an integer.
     """
     option = OPTIONS.get(name)
-    if option and option.counts:
-        return parse_count(name, value, option.counts)
-    kind = option.kind if option else int
+    if option and option.counted_unit:
+        return parse_count(name, value, option.counted_unit)
+    kind = option.value_type if option else int
     if not isinstance(value, str) or kind not in (int, float, bool):
         return value
     try:
@@ -1044,12 +1044,17 @@ def _check_option(name: str, option: Option, value: Any) -> Any:
     """Return an option's value in its standard form, or raise an error that says what is wrong."""
     if value is None and option.default is None:
         return None
-    if option.repeats:
-        return tuple(check_value(name, item, kind=option.kind) for item in _as_items(value))
-    if option.counts:
-        value = parse_count(name, value, option.counts)
+    if option.is_repeatable:
+        return tuple(check_value(name, item, kind=option.value_type) for item in _as_items(value))
+    if option.counted_unit:
+        value = parse_count(name, value, option.counted_unit)
     return check_value(
-        name, value, kind=option.kind, choices=option.choices, low=option.low, high=option.high
+        name,
+        value,
+        kind=option.value_type,
+        choices=option.choices,
+        low=option.minimum,
+        high=option.maximum,
     )
 
 
@@ -1108,7 +1113,7 @@ def _describe_keys(hint: Any, indent: str) -> Iterator[str]:
         value_type, description = get_args(annotation)
         type_name = _format_type(value_type)
         if isinstance(description, Option):
-            yield f"{indent}{name} ({type_name} = {description.default!r}): {description.text}"
+            yield f"{indent}{name} ({type_name} = {description.default!r}): {description.help_text}"
         else:
             yield f"{indent}{name} ({type_name}): {description}"
         yield from _describe_keys(value_type, indent + "    ")

@@ -212,7 +212,7 @@ def verify(
 def open_complete_folder(folder: FolderLike | Url) -> StoredFolder:
     """Open a folder for reading, and raise DefragError if a file is missing or has a wrong size."""
     stored_folder = _open_unchecked(folder)
-    stored_folder.refuse_incomplete()
+    stored_folder.check_complete()
     return stored_folder
 
 
@@ -229,4 +229,4 @@ def _get_report_with_context(folder: StoredFolder) -> StoredReport:
     report = folder.manifest["report"]
     if "context" in report:
         return report
-    return add_context_to_report(folder.manifest, folder.checked_file, INLINE_WORKERS)
+    return add_context_to_report(folder.manifest, folder.get_checked_path, INLINE_WORKERS)

@@ -76,14 +76,14 @@ def run_pipeline(
         return  # An interrupted run had only its files left to move, and they are in place now.
     work = WorkFolders.of_stages(output.begin(job))
 
-    with workers.sized(partial(estimate_decoded_size, data.sources)) as workers:
+    with workers.sized_for(partial(estimate_decoded_size, data.sources)) as workers:
         remove_damaged_work(work, workers)
         tokenized = tokenize(
             data.sources, parts.block_tokenizer, packer.retriever is not None, work, workers
         )
 
         selection = Selection(tokenized.table)
-        if run.settings.chooses or run.validation or run.removed:
+        if run.settings.selection_options or run.validation or run.removed:
             selection = select(tokenized.table, run, data.evaluation, parts.mix, work, workers)
         table = selection.table
         check_embeddings(packer.options, table.record_count)
@@ -122,12 +122,12 @@ def build_components(run: RunSettings, packer: Packer, tokenizer: Tokenizer) -> 
     options = settings.options
     constraint_fields = dict(run.inherited_constraints)
     for option in CONSTRAINT_OPTIONS:
-        if getattr(packer.tying, option):
-            constraint_fields[option] = getattr(packer.tying, option)
+        if getattr(packer.constraints, option):
+            constraint_fields[option] = getattr(packer.constraints, option)
     if run.validation and run.validation.field:
         constraint_fields["validation_by"] = run.validation.field
     check_kept_field_names(options["keep_field"])
-    mix = Mix.from_options(options) if settings.chooses else None
+    mix = Mix.from_options(options) if settings.selection_options else None
 
     fields = list(run.carried_fields)
     fields += [Field(KEPT, name) for name in options["keep_field"]]
@@ -144,7 +144,7 @@ def build_components(run: RunSettings, packer: Packer, tokenizer: Tokenizer) -> 
         shuffle_seed=options["seed"],
         tokenizer=tokenizer.identity(),
         fields=block_tokenizer.fields,
-        within=packer.tying.within,
+        within=packer.constraints.within,
         blend_sources=run.blend_sources,
     )
     return Components(tokenizer, block_tokenizer, packer, chunk_format, mix, constraint_fields)
@@ -169,13 +169,13 @@ def read(
     evaluation = None
     if options["decontaminate"] or options["question_field"]:
         evaluation = Evaluation.read(options["decontaminate"], options["question_field"])
-    reading = tokenizer.reading(settings, output.home)
+    reading = tokenizer.make_read_context(settings, output.home)
     sources = find_sources(inputs, reading, output.spool, True, workers=workers)
     check_options_apply(settings, inputs, sources)
     announce_sources(sources, options["text_field"], bool(options["text_template"]))
     sources = bundle_small_files(sources)
     # A folder that holds only some of a file's records cannot stand for that file in a later run.
-    entries = list_input_entries(sources, None if settings.chooses else reading.digest)
+    entries = list_input_entries(sources, None if settings.selection_options else reading.digest)
     return InputData(sources, entries, evaluation)
 
 
@@ -187,18 +187,22 @@ def describe_job(data: InputData, run: RunSettings, parts: Components) -> JobDes
     """
     settings = run.settings
     identity = parts.tokenizer.identity()
-    tokens = compute_digest([__version__, identity, settings.spoiling(Stage.TOKENS)])
+    tokens = compute_digest([__version__, identity, settings.options_that_invalidate(Stage.TOKENS)])
 
     # The stored fields only affect which documents there are if a bad value sets its record aside.
     checked_fields = parts.block_tokenizer.fields if settings.options["on_error"] == "skip" else ()
     evaluation_items = data.evaluation.digest if data.evaluation else ""
     documents = [data.entries, checked_fields, run.removed, evaluation_items]
     router = repr(vars(parts.packer.router))
-    buffers = compute_digest([tokens, *documents, settings.spoiling(Stage.BUFFERS), router])
+    buffers = compute_digest(
+        [tokens, *documents, settings.options_that_invalidate(Stage.BUFFERS), router]
+    )
 
     # A retriever without a fingerprint may have changed unseen, so its plans are never reused.
     retriever = parts.packer.traits.fingerprint or uuid.uuid4().hex
-    plans = compute_digest([buffers, settings.spoiling(Stage.PLANS) | {"retriever": retriever}])
+    plans = compute_digest(
+        [buffers, settings.options_that_invalidate(Stage.PLANS) | {"retriever": retriever}]
+    )
     return {
         "defrag_version": __version__,
         "settings": describe_settings(settings),
@@ -334,8 +338,8 @@ def _report_packing(folder: PackedSplit, packer: Packer) -> StoredReport:
     counts = sum_tallies([folder.routing.counts, folder.written.counts, *of_plans])
     baseline_counts = sum_tallies(summary["baseline_counts"] for summary in summaries)
     report = build_report(packer, counts, baseline_counts, folder.written.layout["has_targets"])
-    if packer.tying.fields and folder.split is Split.TRAINING:
-        idle_constraints = packer.tying.idle(counts)
+    if packer.constraints.fields and folder.split is Split.TRAINING:
+        idle_constraints = packer.constraints.describe_ineffective_fields(counts)
         for note in idle_constraints:
             log.warning("%s", note)
         report["notes"] = idle_constraints + report["notes"]

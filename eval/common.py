@@ -94,7 +94,7 @@ def read_texts(corpus: str) -> list[str]:
 def tokenize_corpus(corpus: str, tokenizer: str) -> Buffer:
     """Return the tokens of a whole corpus, in memory."""
     # The chunk size has no effect on tokenizing plain text.
-    settings = Settings.of(2, {})
+    settings = Settings.from_options(2, {})
     tokenizing = BlockTokenizer(load_tokenizer(tokenizer, settings.options), settings)
     return read_sample(corpus, tokenizing, _ALL_RECORDS).buffer
 

@@ -27,7 +27,7 @@ from defrag.tokenize.tokenizer import load_tokenizer
 
 def main() -> None:
     args = parse_arguments()
-    settings = Settings.of(args.chunk_size, {})
+    settings = Settings.from_options(args.chunk_size, {})
     corpus = tokenize_corpus(args.corpus, args.tokenizer)
     tokenizer = load_tokenizer(args.tokenizer, settings.options)
     model = load_model(args.tokenizer, tokenizer, args.chunk_size)
@@ -68,7 +68,7 @@ def parse_arguments() -> argparse.Namespace:
 
 def choose_related_documents(corpus: Buffer, max_tokens: int) -> np.ndarray:
     """Return the rows of uncut documents from related chunks that hold at least three fragments."""
-    plan = Packer(Settings.of(2048, {})).plan_all(corpus, 1)
+    plan = Packer(Settings.from_options(2048, {})).plan_all(corpus, 1)
     fragments_in_chunk = np.bincount(plan["chunk"])[plan["chunk"]]
     plan = plan[(fragments_in_chunk > 2) & (plan["length"] == plan["doc_length"])]
     return np.sort(plan["doc"][np.cumsum(plan["length"]) <= max_tokens])
@@ -78,9 +78,9 @@ def plan_views(
     buffer: Buffer, settings: Settings, more_strategies: list[str]
 ) -> dict[PackingView, np.ndarray]:
     """Return plans of each document alone, of each strategy as whole chunks, and of related groups."""
-    views = {ALONE_VIEW: Packer(settings.but(strategy="pad")).plan_all(buffer, 1)}
+    views = {ALONE_VIEW: Packer(settings.with_options(strategy="pad")).plan_all(buffer, 1)}
     for strategy in ("random", "related", *more_strategies):
-        packer = Packer(settings.but(strategy=strategy))
+        packer = Packer(settings.with_options(strategy=strategy))
         views[PackingView(strategy, "chunk")] = packer.plan_all(buffer, 1)
     views[PackingView("related", "group")] = views[PackingView("related", "chunk")]
     return views

@@ -118,7 +118,7 @@ class CheckedSearch:
         scores = np.where(is_usable, np.minimum(scores, 1), 0).astype(np.float32)
         return _keep_best_distinct(ids, scores, k)
 
-    def levels(self) -> Array:
+    def get_thresholds(self) -> Array:
         """Return each fragment's threshold. A pair is related above the geometric mean of its two."""
         if not self.by_chance:
             return np.full(self._size, float(traits_of(self._retriever).threshold))
@@ -246,7 +246,7 @@ def attach_weighted_calibration(
         return search
 
     def calibrate() -> Array:
-        weighted = [weight * part.levels() for part, weight in weighted_parts]
+        weighted = [weight * part.get_thresholds() for part, weight in weighted_parts]
         return np.asarray(np.sum(weighted, axis=0))
 
     return _CalibratedSearch(search, calibrate)

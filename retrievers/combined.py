@@ -133,7 +133,7 @@ class LinkRetriever:
 
         def search(queries: Array, k: int, allowed: Array | None = None) -> tuple[Array, Array]:
             ids, scores = text_search(queries, k, allowed)
-            return links.merged(queries, k, allowed, ids, scores)
+            return links.merge_with_neighbours(queries, k, allowed, ids, scores)
 
         return attach_weighted_calibration(search, [(text_search, 1)])
 
@@ -172,7 +172,7 @@ class FollowedLinks:
         self._linked[cells] = other_ends[is_followed]
         self._votes[cells] = votes[is_followed]
 
-    def merged(
+    def merge_with_neighbours(
         self, queries: Array, k: int, allowed: Array | None, ids: Array, scores: Array
     ) -> tuple[Array, Array]:
         """Return each query's k best neighbours: its links, and then those that a search found.

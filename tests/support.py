@@ -168,7 +168,7 @@ def packer(chunk_size, **options):
     from defrag.options import Settings
     from defrag.plan.planner import Packer
 
-    return Packer(Settings.of(chunk_size, options))
+    return Packer(Settings.from_options(chunk_size, options))
 
 
 def planned(buffer, chunk_size, rng, **options):
@@ -176,4 +176,4 @@ def planned(buffer, chunk_size, rng, **options):
     from defrag.plan.spans import join_plans
 
     result = packer(chunk_size, **options).plan_buffer(buffer, buffer.docs, rng)
-    return join_plans([result.plan, result.ends])
+    return join_plans([result.plan, result.partial_chunks])

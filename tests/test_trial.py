@@ -27,7 +27,7 @@ from defrag.plan.planner import Packer
 from defrag.tokenize.blocks import BlockTokenizer
 from defrag.tokenize.tokenizer import load_tokenizer
 
-SETTINGS = Settings.of(128, {})
+SETTINGS = Settings.from_options(128, {})
 LICENCE = " ".join(f"clause{number}" for number in range(20))
 
 
@@ -110,7 +110,7 @@ def test_all_arms_train_on_the_same_tokens_and_probes_are_scored_in_isolation(
     tmp_path, monkeypatch
 ):
     bench = make_bench(topical(150), None, tmp_path, monkeypatch)
-    wanted = np.sort(bench.corpus.whole().tokens)
+    wanted = np.sort(bench.corpus.to_fragments().tokens)
     for arm in list_arms(SETTINGS, ["group"]):
         plan = Packer(arm.settings).plan_all(bench.corpus, 1)
         steps = list(iter_steps(plan, bench.corpus, 4, 128))

@@ -152,10 +152,12 @@ def pack_batch(
         attention: What a token attends to: its whole "chunk", its "group" of related documents, or
             only its own "document". The default is "group", or "document" for fine-tuning data.
     """
-    settings = Settings.of(chunk_size, options)
+    settings = Settings.from_options(chunk_size, options)
     check_value("attention", attention or "group", kind=str, choices=ATTENTION)
-    settings.refuse_those_of_pack("pack_batch")
-    settings.refuse(Need.READING | Need.PATHS | Need.ANY_FILES | Need.PADDING, "in pack_batch")
+    settings.reject_whole_corpus_options("pack_batch")
+    settings.reject_options_that_need(
+        Need.READING | Need.PATHS | Need.ANY_FILES | Need.PADDING, "in pack_batch"
+    )
     columns = _read_columns(batch)
     records = [dict(zip(columns, row, strict=True)) for row in zip(*columns.values(), strict=True)]
 
@@ -164,9 +166,9 @@ def pack_batch(
         RunSettings(settings), packer, _load_tokenizer_once(tokenizer, settings)
     )
     check_no_absent_fields(
-        name for name in parts.block_tokenizer.required if not is_field_among(name, columns)
+        name for name in parts.block_tokenizer.required_fields if not is_field_among(name, columns)
     )
-    store, buffer = parts.block_tokenizer.in_memory(
+    store, buffer = parts.block_tokenizer.tokenize_in_memory(
         [make_block_from_items(records, 1, from_table=True)], None
     )
     plan = packer.plan_all(buffer, 1) if len(buffer) > 0 else join_plans([])

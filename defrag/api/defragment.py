@@ -239,7 +239,7 @@ def _plan_chunks(
     An exact plan cuts a fragment only from its front, in the order of the chunks. So a span needs
     no start: it always takes the next tokens of its entry.
     """
-    packer = Packer(Settings.of(chunk_size, {"exact": True, "retriever": retriever}))
+    packer = Packer(Settings.from_options(chunk_size, {"exact": True, "retriever": retriever}))
     assert packer.retriever is not None
     packer.retriever = _ContentsRetriever(packer.retriever, entries)
     buffer = _make_buffer(entries, packer.fields)
@@ -266,7 +266,7 @@ def _make_buffer(entries: _PlannedBuffer, fields: list[Field]) -> Buffer:
     rows = np.arange(len(entries))
     return Buffer(
         arrays=[tokens],
-        array_of=np.zeros_like(rows),
+        array_numbers=np.zeros_like(rows),
         starts=lengths_to_offsets(lengths)[:-1],
         lengths=lengths,
         docs=rows,

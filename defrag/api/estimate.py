@@ -88,7 +88,7 @@ def estimate(
     packed = open_packed_inputs(inputs)
     paths = as_paths(inputs)
     has_other_inputs = len(packed) < len(paths or [inputs])
-    run = inherit(Settings.of(chunk_size, options), packed, has_other_inputs)
+    run = inherit(Settings.from_options(chunk_size, options), packed, has_other_inputs)
     settings = run.settings
     loaded = load_tokenizer(tokenizer, settings.options, packed)
     parts = build_components(run, Packer(settings, bool(run.blend_sources)), loaded)
@@ -102,7 +102,7 @@ def estimate(
         def new_folder() -> Path:
             return Path(tempfile.mkdtemp(dir=scratch))
 
-        reading = loaded.reading(settings)
+        reading = loaded.make_read_context(settings)
         by_input = [find_sources(named, reading, new_folder()) for named in separate_inputs]
         check_options_apply(
             settings, inputs, [source for sources in by_input for source in sources]
@@ -147,7 +147,9 @@ def _sample_input(
     sample = _Sample()
     block_tokenizer = parts.block_tokenizer
     # To count what --where drops, those records are tokenized too. They may well be unreadable.
-    unfiltered = replace(block_tokenizer, settings=run.settings.but(where=None, on_error="skip"))
+    unfiltered = replace(
+        block_tokenizer, settings=run.settings.with_options(where=None, on_error="skip")
+    )
     blocks = []
     unfiltered_lengths = []
     inputs = []
@@ -192,7 +194,7 @@ def _sample_input(
 
 
 def _tokenize_block(block_tokenizer: BlockTokenizer, records: RecordBlock) -> Block:
-    return block_tokenizer.with_fallback(lambda: block_tokenizer.block(lambda: records))
+    return block_tokenizer.with_fallback(lambda: block_tokenizer.tokenize_block(lambda: records))
 
 
 class _SampledBlock(NamedTuple):

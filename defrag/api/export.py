@@ -124,7 +124,7 @@ def export(
     with (
         start_workers(**options) as threads,
         open_staging(stem, work) as staging,
-        threads.sized(lambda: sum(packed.shard_bytes())) as workers,
+        threads.sized_for(lambda: sum(packed.estimate_shard_bytes())) as workers,
     ):
         planned_outputs, left_out = _plan_outputs(
             folders, stem, export_format, parsed_budget, seed, workers, per_source=per_source
@@ -268,7 +268,7 @@ def _open_splits(folder: StoredFolder) -> tuple[dict[SplitName, StoredFolder], l
     elif not _have_same_shape(folder, validation):
         problem = f"{validation.path} has another tokenizer or chunk size"
     else:
-        validation.refuse_incomplete()
+        validation.check_complete()
         return {"train": folder, "validation": validation}, []
     note = f"Only training data is exported: {folder.path} holds documents out, but {problem}."
     return {"train": folder}, [log_as_warning(note)]

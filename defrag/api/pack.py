@@ -95,7 +95,7 @@ def pack(
         "seed": seed,
         "memory": memory,
     }
-    settings = Settings.of(chunk_size, {**everyday_options, **options})
+    settings = Settings.from_options(chunk_size, {**everyday_options, **options})
     with (
         start_workers(workers, executor, scheduler, progress) as pool,
         open_output(output, overwrite, pool, work) as folder,

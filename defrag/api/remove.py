@@ -181,12 +181,14 @@ def remove(
     with (
         start_workers(**options) as threads,
         open_output(output, overwrite, threads, work) as destination,
-        threads.sized(lambda: sum(open_complete_folder(folder).shard_bytes())) as workers,
+        threads.sized_for(
+            lambda: sum(open_complete_folder(folder).estimate_shard_bytes())
+        ) as workers,
     ):
         splits = with_validation_folder(open_complete_folder(folder))
         if len(splits) == 2:
             destination.claim_validation()
-            splits[1].refuse_incomplete()
+            splits[1].check_complete()
         wanted_ids += _convert_lines_to_ids(id_lines, splits, workers)
         wanted_ids = list(dict.fromkeys(wanted_ids))
         _check_doc_numbers(wanted_docs, splits[0])
@@ -268,7 +270,7 @@ def _map_over_shards(
     """Call task(folder, shard_numbers, *arguments) on runs of shards that cover all the folders."""
     tasks = []
     for folder in folders:
-        for shard_numbers in workers.runs_of(count_shards(folder.layout)):
+        for shard_numbers in workers.split_range(count_shards(folder.layout)):
             tasks.append((folder, shard_numbers, *arguments))
     return workers.run("removing", task, tasks)
 
@@ -335,7 +337,9 @@ def _read_evaluation(
 ) -> Evaluation | None:
     """Read the items of the evaluation files, or return None if no file is named."""
     # Building settings checks the two options as `pack` does. Any valid chunk size will do.
-    settings = Settings.of(2, {"decontaminate": decontaminate, "question_field": question_field})
+    settings = Settings.from_options(
+        2, {"decontaminate": decontaminate, "question_field": question_field}
+    )
     return Evaluation.read(settings.options["decontaminate"], settings.options["question_field"])
 
 
@@ -347,7 +351,7 @@ def _find_contaminated(
     The documents are put together again first, since an item may lie across a cut.
     """
     source = open_packed_source("", splits, scratch_folder / "pile", workers)
-    tasks = [(part, evaluation.questions) for part in source.in_runs(workers)]
+    tasks = [(part, evaluation.questions) for part in source.split_for_tasks(workers)]
     task_matches = workers.run("screening", _search_documents, tasks)
     return [match for matches in task_matches for match in matches]
 
@@ -398,7 +402,7 @@ def _check_spellings_in_shards(
     The two dicts map the normalized spelling and the absolute path of each unknown id to that id.
     """
     # A text file's id is its path below some prefix, and the user may give more or less of it.
-    prefixes = {entry["id_prefix"] for entry in folder.origins if "id_prefix" in entry}
+    prefixes = {entry["id_prefix"] for entry in folder.original_inputs if "id_prefix" in entry}
     for shard_number in shard_numbers:
         stored_ids = folder.shard(shard_number).table["id"].drop_null().to_pylist()
         for stored_id in set(stored_ids) - matched_ids:
@@ -497,7 +501,7 @@ def _purge_set_aside(
     id_field = folder.manifest["settings"].get("id_field")
     records = []
     with (
-        folder.checked_file(SET_ASIDE).open("rb") as old_file,
+        folder.get_checked_path(SET_ASIDE).open("rb") as old_file,
         open_atomic(destination) as new_file,
     ):
         for line in old_file:
@@ -601,11 +605,13 @@ def _edit_shards(
 
         if len(removed_rows) > 0:
             edits.removed_spans += _describe_spans(shard, removed_rows)
-            old_token_counts = shard.loads
+            old_token_counts = shard.token_counts
             shard = _delete_spans(shard, removed_rows, folder.layout["pad_id"])
-            is_changed = shard.loads < old_token_counts
+            is_changed = shard.token_counts < old_token_counts
             edits.counts["chunks_changed"] += int(np.count_nonzero(is_changed))
-            edits.counts["chunks_emptied"] += int(np.count_nonzero(shard.loads[is_changed] == 0))
+            edits.counts["chunks_emptied"] += int(
+                np.count_nonzero(shard.token_counts[is_changed] == 0)
+            )
             edits.counts["shards_rewritten"] += 1
             edits.checksums |= write_shard(staging_folder, shard_number, shard)
         edits.remaining.update(tally_plan(shard.plan(), folder.chunk_size, len(shard)))
@@ -616,7 +622,7 @@ def _describe_spans(shard: Chunks, rows: Array) -> list[_RemovedSpan]:
     """Return what must be known of these rows of the shard's spans once they are removed."""
     table = shard.table.select(["id", "input", "doc", "start", "length"])
     table = table.append_column("repeat", numbers_to_arrow(shard.plan()["repeat"]))
-    table = table.append_column("digest", numbers_to_arrow(shard.digests(None)))
+    table = table.append_column("digest", numbers_to_arrow(shard.hash_spans(None)))
     return [_RemovedSpan(**row) for row in table.take(numbers_to_arrow(rows)).to_pylist()]
 
 

@@ -134,7 +134,7 @@ def shuffle(
             }
             (work_folder,) = destination.begin(job)
             approximate_bytes = 2 * len(blend) * inputs[0].chunk_size
-            with threads.sized(lambda: approximate_bytes) as workers:
+            with threads.sized_for(lambda: approximate_bytes) as workers:
                 manifest = _write_folder(inputs, blend, manifest, work_folder, workers)
             destination.publish(manifest)
     return PackedFolder(output)
@@ -196,7 +196,7 @@ def _write_folder(
             (layout, staging_folder, shard_number, any_scatterer)
             for shard_number in range(shard_count)
         ]
-        for shard_checksums, shard_tally in partitions.each(
+        for shard_checksums, shard_tally in partitions.map_partitions(
             workers, "writing", _write_partition, partition_files, write_tasks, "shard"
         ):
             checksums |= shard_checksums
@@ -222,7 +222,7 @@ def _link_unchanged_files(inputs: list[StoredFolder], staging_folder: Path) -> d
     checksums = {}
     for name in names:
         if name in first.manifest["files"]:
-            first.checked_file(name)
+            first.get_checked_path(name)
             first.link_file(name, staging_folder)
             checksums[name] = first.manifest["files"][name]
     return checksums
@@ -264,7 +264,7 @@ class _FolderScatterer:
         table, unique_tokens = self.collect_spans(shard_numbers, passes)
         new_shards = arrow_to_numpy(table["chunk"]) // self.shard_size
         task_name = f"{self.source}-{shard_numbers.start}-{passes.start}"
-        return _ScatterResult(self.partitions.deal(task_name, table, new_shards), unique_tokens)
+        return _ScatterResult(self.partitions.scatter(task_name, table, new_shards), unique_tokens)
 
     def collect_spans(self, shard_numbers: range, passes: range) -> tuple[pa.Table, int]:
         """Return the spans that these passes take from these old shards, and a count of tokens.
@@ -278,9 +278,9 @@ class _FolderScatterer:
         for shard_number in shard_numbers:
             shard = self.folder.shard(shard_number, with_hashes=True)
             # A chunk's row occurs once for each pass that takes it.
-            chunk_rows, new_chunks = self.blend.places(self.source, shard.numbers, passes)
+            chunk_rows, new_chunks = self.blend.find_positions(self.source, shard.numbers, passes)
             if passes.start == 0:
-                unique_tokens += int(shard.loads[np.unique(chunk_rows)].sum())
+                unique_tokens += int(shard.token_counts[np.unique(chunk_rows)].sum())
             span_counts = np.diff(shard.starts)[chunk_rows]
             span_rows = concatenate_ranges(shard.starts[chunk_rows], span_counts)
             tables.append(self._renumber(shard, span_rows, np.repeat(new_chunks, span_counts)))
@@ -350,7 +350,7 @@ def _plan_scatter_tasks(
         first_input += len(folder.manifest["inputs"])
 
         # A small folder may be repeated many times, and one task then takes several passes.
-        shard_bytes = folder.shard_bytes()
+        shard_bytes = folder.estimate_shard_bytes()
         pass_count = max(math.ceil(blend.counts[source] / len(folder)), 1)
         for passes in split_for_scatter([sum(shard_bytes)] * pass_count):
             for shard_numbers in split_for_scatter(

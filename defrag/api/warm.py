@@ -154,7 +154,7 @@ def _plan_sample(dtype: str) -> None:
         docs=docs,
         pieces=None,
     )
-    packer = Packer(Settings.of(4 * length, {"retriever": _NextFragmentRetriever()}))
+    packer = Packer(Settings.from_options(4 * length, {"retriever": _NextFragmentRetriever()}))
     packer.plan_buffer(buffer, docs, np.random.default_rng(0))
 
 

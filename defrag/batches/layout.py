@@ -111,7 +111,7 @@ class AttentionBoundaries:
 class RowLayout:
     """A batch of rows of one width, with its attention boundaries and the tokens that have labels.
 
-    Attention and positions follow from the boundaries alone, and labels from `labelled` alone. So
+    Attention and positions follow from the boundaries alone, and labels from `is_labelled` alone. So
     adding a boundary, as a window does, costs no label. The four arrays have the shape (rows, width).
     """
 
@@ -120,10 +120,10 @@ class RowLayout:
     #: The token ids that the model reads. They differ from `tokens` only after masking.
     inputs: Array
     #: True where a token is not padding.
-    real: Array
+    is_text: Array
     #: True where a token is trained on.
-    labelled: Array
-    stops: AttentionBoundaries
+    is_labelled: Array
+    boundaries: AttentionBoundaries
     #: The lengths of each row's examples (its fragments), without padding.
     examples: LengthsByRow
     #: The lengths of each row's attention spans, without padding. A span may hold several examples.
@@ -157,7 +157,7 @@ class RowLayout:
         return cls(tokens, tokens, real, labelled, boundaries, examples, spans)
 
     @classmethod
-    def of_chunks(cls, chunks: Chunks, attention: str) -> "RowLayout":
+    def from_chunks(cls, chunks: Chunks, attention: str) -> "RowLayout":
         """Lay out stored chunks, one to a row."""
         lengths = chunks.column("length").tolist()
         groups = chunks.column("group").tolist()
@@ -177,18 +177,18 @@ class RowLayout:
         targets = None if chunk.targets is None else chunk.targets[None]
         return cls.from_rows(chunk.tokens[None], targets, [lengths], [spans])
 
-    def masked(self, masking: Masking, epochs: Sequence[int]) -> "RowLayout":
+    def with_masking(self, masking: Masking, epochs: Sequence[int]) -> "RowLayout":
         """Return the layout for a masked language model, with labels where `masking` chooses.
 
         `epochs` has each row's epoch, so that a chunk gets other masks in each epoch.
         """
         inputs = self.tokens.copy()
-        labelled = np.zeros_like(self.real)
-        for row, (is_real, epoch) in enumerate(zip(self.real, epochs, strict=True)):
+        labelled = np.zeros_like(self.is_text)
+        for row, (is_real, epoch) in enumerate(zip(self.is_text, epochs, strict=True)):
             corrupted, is_chosen = mask_tokens(masking, self.tokens[row][is_real], epoch)
             inputs[row][is_real] = corrupted
             labelled[row][is_real] = is_chosen
-        return replace(self, inputs=inputs, labelled=labelled)
+        return replace(self, inputs=inputs, is_labelled=labelled)
 
     def to_padding_free(self, align: int, width: int | None = None) -> "RowLayout":
         """Return a layout with the spans of all rows end to end in a single row.
@@ -210,9 +210,9 @@ class RowLayout:
         real = np.zeros((1, row_width), bool)
         real[0, concatenate_ranges(span_starts, span_lengths)] = True
 
-        tokens = _place_values(self.tokens[self.real], real)
-        inputs = _place_values(self.inputs[self.real], real)
-        labelled = _place_values(self.labelled[self.real], real)
+        tokens = _place_values(self.tokens[self.is_text], real)
+        inputs = _place_values(self.inputs[self.is_text], real)
+        labelled = _place_values(self.is_labelled[self.is_text], real)
         chunk_offsets = _compute_chunk_offsets(self.spans, align, row_width)
         boundaries = AttentionBoundaries(padded_lengths, real.shape, chunk_offsets[None])
         examples = [flatten_lengths(self.examples).tolist()]
@@ -221,15 +221,15 @@ class RowLayout:
 
     def labels(self) -> Array:
         """Return the labels, not shifted: the token id where it is trained on, and -100 elsewhere."""
-        return np.where(self.labelled, self.tokens.astype(np.int64, copy=False), IGNORED_LABEL)
+        return np.where(self.is_labelled, self.tokens.astype(np.int64, copy=False), IGNORED_LABEL)
 
     def loss_weights(self) -> Array:
         """Return weights that add up to 1 over each example's labels, and are 0 on other tokens."""
-        label_offsets = np.flatnonzero(self.labelled[self.real])
+        label_offsets = np.flatnonzero(self.is_labelled[self.is_text])
         example_edges = lengths_to_offsets(flatten_lengths(self.examples))
         label_counts = np.diff(label_offsets.searchsorted(example_edges))
         example_weights = (1 / np.maximum(label_counts, 1)).astype(np.float32)
-        return _place_values(example_weights.repeat(label_counts), self.labelled)
+        return _place_values(example_weights.repeat(label_counts), self.is_labelled)
 
 
 def resolve_attention(attention: Attention | bool | None, *, has_targets: bool) -> Attention:
@@ -283,7 +283,7 @@ def count_spans_per_sample(
     """
     # Lay the padded chunks end to end, and cut them into pieces wherever a span or a sample ends.
     span_lengths, span_offsets = find_attention_spans(chunks, attention)
-    padding_before_chunk = lengths_to_offsets(chunk_size - chunks.loads)[:-1]
+    padding_before_chunk = lengths_to_offsets(chunk_size - chunks.token_counts)[:-1]
     span_ends = lengths_to_offsets(span_lengths)[1:] + padding_before_chunk.repeat(
         np.diff(span_offsets)
     )
@@ -300,7 +300,7 @@ def count_spans_per_sample(
     entry_counts = np.minimum(window_counts, unit_counts)
 
     if align is not None:
-        is_padding = piece_starts % chunk_size >= chunks.loads[piece_starts // chunk_size]
+        is_padding = piece_starts % chunk_size >= chunks.token_counts[piece_starts // chunk_size]
         entry_counts[is_padding] = 0
     return np.bincount(piece_starts // sample_size, weights=entry_counts).astype(np.int64)
 

@@ -95,7 +95,7 @@ class Blend:
             shares.append(share)
         return shares
 
-    def stretch(
+    def chunks_at_positions(
         self, first: int, stop: int, epoch: int, keep_stored_order: bool = True
     ) -> tuple[Array, Array]:
         """Return the corpus, and the chunk's number in it, at each of the positions first:stop.
@@ -115,7 +115,7 @@ class Blend:
                 chunks[rows] = permute_positions(turns[rows] % size, size, *shuffle_seed)
         return corpora, chunks
 
-    def places(self, corpus: int, chunks: Array, passes: range) -> tuple[Array, Array]:
+    def find_positions(self, corpus: int, chunks: Array, passes: range) -> tuple[Array, Array]:
         """Find where in epoch 0 these `chunks` of a corpus are served, during these `passes` over it.
 
         Returns indices into `chunks`, and a position in the blend for each. A chunk may come once in
@@ -281,8 +281,8 @@ def _compute_shard_costs(
     `sample_offsets` says where in a chunk each sample starts. The shard's tokens are counted end to
     end without padding, and are cut wherever a span or a window starts.
     """
-    chunk_starts = lengths_to_offsets(shard.loads)[:-1, None]
-    token_counts = shard.loads[:, None]
+    chunk_starts = lengths_to_offsets(shard.token_counts)[:-1, None]
+    token_counts = shard.token_counts[:, None]
     sample_starts = chunk_starts + np.minimum(sample_offsets, token_counts)
     span_lengths, _ = find_attention_spans(shard, attention)
     span_edges = lengths_to_offsets(span_lengths)

@@ -20,6 +20,7 @@ from click.core import ParameterSource
 import defrag
 from defrag import options
 from defrag.cli import tables
+from defrag.experiments.text import format_comparison
 from defrag.options import (
     Attention,
     CompareOptions,
@@ -29,6 +30,7 @@ from defrag.options import (
     PathString,
     collect_options,
 )
+from defrag.report.text import format_report
 from defrag.support.errors import DefragError, escape_unprintable, format_flag
 
 Command = Callable[..., Any]
@@ -103,18 +105,18 @@ def packing(
         ),
     ]
     for name, option in collect_options(settings).items():
-        form: dict[str, Any] = {"default": option.default, "multiple": option.repeats}
+        form: dict[str, Any] = {"default": option.default, "multiple": option.is_repeatable}
         spelling = format_flag(name)
-        if option.kind is bool:
+        if option.value_type is bool:
             form = {"is_flag": True, "default": option.default}
             spelling += f"/{format_flag(f'no_{name}')}" if option.default is None else ""
         elif option.choices:
             form["type"] = click.Choice(option.choices)
-        elif option.kind in (int, float) and not option.counts:
-            form |= {"type": option.kind, "metavar": "N"}
+        elif option.value_type in (int, float) and not option.counted_unit:
+            form |= {"type": option.value_type, "metavar": "N"}
         else:
             form |= {"type": str, "metavar": option.metavar}
-        flags.append(click.option(spelling, help=option.text, **form))
+        flags.append(click.option(spelling, help=option.help_text, **form))
 
     def decorate(command: Command) -> Command:
         for flag in reversed(flags):
@@ -211,7 +213,7 @@ def pack(
         }
         _print(defrag.estimate(**own), as_json, tables.format_dry_run)
     else:
-        _print(defrag.pack(**settings).report(), as_json, tables.format_report)
+        _print(defrag.pack(**settings).report(), as_json, format_report)
 
 
 @commands.command()
@@ -231,7 +233,7 @@ def report(folder: str, html: str | None, overwrite: bool, **forms: bool) -> Non
     if forms["recipe"] or forms["card"]:
         click.echo(packed.recipe() if forms["recipe"] else packed.card(), nl=False)
     else:
-        _print(packed.report(), forms["as_json"], tables.format_report)
+        _print(packed.report(), forms["as_json"], format_report)
 
 
 @commands.command()
@@ -283,9 +285,7 @@ def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **setting
         settings["sweep"] = {option.strip(): [v.strip() for v in values.split(",") if v.strip()]}
     if click.get_current_context().get_parameter_source("routing") is ParameterSource.DEFAULT:
         del settings["routing"]
-    _print(
-        defrag.compare(list(map(PathString, inputs)), **settings), as_json, tables.format_comparison
-    )
+    _print(defrag.compare(list(map(PathString, inputs)), **settings), as_json, format_comparison)
 
 
 @commands.command(cls=_Packing)
@@ -340,7 +340,7 @@ def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **sett
     """Shuffle and re-shard a packed folder, or blend several."""
     shares = None if weights is None else [click.FLOAT(part) for part in weights.split(",")]
     packed = defrag.shuffle(folders, weights=shares, **settings)
-    _print(packed.report(), as_json, tables.format_report)
+    _print(packed.report(), as_json, format_report)
 
 
 @commands.command()

@@ -75,7 +75,7 @@ class Buffer:
     """
 
     arrays: Sequence[Array]
-    array_of: Array
+    array_numbers: Array
     starts: Array
     lengths: Array
     #: The documents' numbers in the input.
@@ -100,7 +100,7 @@ class Buffer:
         }
         return replace(
             self,
-            array_of=self.array_of[rows],
+            array_numbers=self.array_numbers[rows],
             starts=self.starts[rows],
             lengths=self.lengths[rows],
             docs=self.docs[rows],
@@ -112,7 +112,7 @@ class Buffer:
         offsets = lengths_to_offsets(lengths)
         tokens = np.empty(offsets[-1], self.arrays[0].dtype)
         origins = self.starts[rows] + starts
-        for number, spans in group_rows_by_value(self.array_of[rows]):
+        for number, spans in group_rows_by_value(self.array_numbers[rows]):
             copy_spans(self.arrays[number], origins[spans], tokens, offsets[spans], lengths[spans])
         return tokens
 
@@ -132,15 +132,15 @@ class Buffer:
             ids=ids,
         )
 
-    def whole(self, threads: int = 1) -> Fragments:
+    def to_fragments(self, threads: int = 1) -> Fragments:
         """Gather each whole document as one fragment."""
         rows = np.arange(len(self))
         return self.fragments(rows, np.zeros_like(rows), self.lengths, threads)
 
-    def digests(self) -> Array:
+    def hash_documents(self) -> Array:
         """Return a 64-bit hash of each document's tokens, and of which of them are trained on."""
         hashes = np.zeros(len(self), np.uint64)
-        for number, rows in group_rows_by_value(self.array_of):
+        for number, rows in group_rows_by_value(self.array_numbers):
             targets = self.targets[number] if self.targets else None
             origins = self.starts[rows]
             hashes[rows] = hash_spans(
@@ -185,7 +185,7 @@ class Field(NamedTuple):
             return "id"
         return f"{self.use}:{self.name}"
 
-    def stored(self, field_values: Sequence[Any]) -> tuple[pa.Array, dict[int, str]]:
+    def encode(self, field_values: Sequence[Any]) -> tuple[pa.Array, dict[int, str]]:
         """Encode the values as an Arrow column.
 
         A value that cannot be stored becomes null. The second result says why, by its row.
@@ -202,7 +202,7 @@ class Field(NamedTuple):
         arrow_type = pa.large_binary() if self.use == VECTOR else ARROW_TEXT
         return strings_to_arrow(cells, arrow_type), problems
 
-    def restored(self, column: pa.Array) -> list[Any]:
+    def decode(self, column: pa.Array) -> list[Any]:
         """Decode this field's Arrow column into Python values."""
         cells = column.to_pylist()
         if self.use == VECTOR:
@@ -211,13 +211,13 @@ class Field(NamedTuple):
             return list(cells)
         return values.decode_values(cells)
 
-    def type_of(self, column: pa.Array) -> FieldType | None:
+    def infer_type(self, column: pa.Array) -> FieldType | None:
         """Return the type of the column's values, or None if it has no value at all.
 
         Only a kept field is worth parsing for its exact type. Any other field has the type "json".
         """
         if self.use == KEPT:
-            return values.infer_type(self.restored(column))
+            return values.infer_type(self.decode(column))
         for part in (column[:64], column):  # the first rows nearly always settle it
             if set(part.to_pylist()) - {None, "null", "NaN"}:
                 return "json"

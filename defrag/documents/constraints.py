@@ -64,11 +64,11 @@ class GroupingConstraints:
 
     # `from_options` derives these lists from the names above.
     #: The fields that join documents into clusters, each of which is routed to a single buffer.
-    clustering: list[Field] = field(default_factory=list, repr=False, compare=False)
+    clustering_fields: list[Field] = field(default_factory=list, repr=False, compare=False)
     #: The fields in which all documents of a chunk must agree.
     separating_fields: list[Field] = field(default_factory=list, repr=False, compare=False)
     #: The fields by which documents are sorted before they are divided among buffers.
-    sorting: list[Field] = field(default_factory=list, repr=False, compare=False)
+    sorting_fields: list[Field] = field(default_factory=list, repr=False, compare=False)
     #: All fields that the constraints read. The list is empty if no constraint is switched on.
     fields: list[Field] = field(default_factory=list, repr=False, compare=False)
 
@@ -89,9 +89,9 @@ class GroupingConstraints:
             related_by=options["related_by"],
             within=options["within"],
             by_source=by_source,
-            clustering=clustering_fields,
+            clustering_fields=clustering_fields,
             separating_fields=separating_fields,
-            sorting=sorting_fields,
+            sorting_fields=sorting_fields,
             fields=clustering_fields + sorting_fields + _make_fields(options["order_by"]),
         )
 
@@ -112,12 +112,12 @@ class GroupingConstraints:
             links = DocumentLinks(sources, targets)
         return BufferConstraints(sets, ranks, links)
 
-    def set_hashes(self, buffer: Buffer) -> Array:
+    def hash_sets(self, buffer: Buffer) -> Array:
         """Return a hash of each document's keep-together set, or 0 if it is in none."""
         set_values = buffer.metadata.get(self.keep_together or "", [None] * len(buffer))
         return values.hash_keys([values.canonicalize(value) for value in set_values]).view(np.int64)
 
-    def hashed(self, buffer: Buffer) -> HashedConstraints:
+    def hash_constraints(self, buffer: Buffer) -> HashedConstraints:
         """Hash the documents' ids, sets and links, so that the whole corpus can be clustered."""
         ids = buffer.metadata[ID_FIELD_NAME]
         link_values = buffer.metadata.get(self.link_field or "", ())
@@ -126,12 +126,12 @@ class GroupingConstraints:
         all_targets = [target for targets in targets_by_row for target in targets]
         return HashedConstraints(
             ids=values.hash_keys([values.canonicalize_id(doc_id) for doc_id in ids]).view(np.int64),
-            sets=self.set_hashes(buffer),
+            sets=self.hash_sets(buffer),
             sources=np.repeat(np.arange(len(link_counts)), link_counts),
             targets=values.hash_keys(all_targets).view(np.int64),
         )
 
-    def tally(self, buffer: Buffer) -> dict[str, int]:
+    def count_field_values(self, buffer: Buffer) -> dict[str, int]:
         """Count each field's shared values and list values, from which warnings are made later."""
         counts = {}
         for option, name in self._get_equality_fields().items():
@@ -144,7 +144,7 @@ class GroupingConstraints:
             )
         return counts
 
-    def idle(self, counts: Mapping[str, int]) -> list[str]:
+    def describe_ineffective_fields(self, counts: Mapping[str, int]) -> list[str]:
         """Return a warning for each field that does not do what it was given for.
 
         `counts` is the sum of every buffer's `tally`, with the number of resolved "links" added.

@@ -167,7 +167,9 @@ def shuffle_tokens(
                 for number in range(len(block_runs))
             ]
             token_files = list(
-                by_document.each(workers, stage, _serve_requests, request_files, serve_tasks)
+                by_document.map_partitions(
+                    workers, stage, _serve_requests, request_files, serve_tasks
+                )
             )
         yield by_destination, token_files
 
@@ -181,7 +183,7 @@ def _scatter_requests(
     """Send each request to the partition of the run of blocks that holds its document."""
     requests = make_requests()
     block_runs = first_docs.searchsorted(arrow_to_numpy(requests["doc"]), "right") - 1
-    return by_document.deal(task_number, requests, block_runs)
+    return by_document.scatter(task_number, requests, block_runs)
 
 
 def _serve_requests(
@@ -202,7 +204,7 @@ def _serve_requests(
     if "length" not in requests.column_names:
         requests = _as_whole_documents(requests, store)
     spans = fetch_spans(store, requests, table.token_dtype, describe)
-    return by_destination.deal(task_number, spans, destinations[order])
+    return by_destination.scatter(task_number, spans, destinations[order])
 
 
 def _as_whole_documents(requests: pa.Table, store: TokenStore) -> pa.Table:

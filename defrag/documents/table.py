@@ -130,7 +130,7 @@ class Block:
         types = dict(self.summary["fields"])
         for field, column in columns.items():
             table = table.append_column(field.column, column)
-            types[field.column] = field.type_of(column)
+            types[field.column] = field.infer_type(column)
         return Block(table, self.summary | {"fields": types})
 
     def flat(self, column: str) -> Array:
@@ -155,7 +155,7 @@ class Block:
 
     def values(self, field: Field, rows: Array) -> list[Any]:
         """Return a stored field's values in these rows, as Python objects."""
-        return field.restored(self.table[field.column].take(numbers_to_arrow(rows)))
+        return field.decode(self.table[field.column].take(numbers_to_arrow(rows)))
 
 
 def build_index(blocks: Sequence[BlockSummary]) -> Array:
@@ -186,7 +186,7 @@ class TokenStore:
         for position, indices in group_rows_by_value(positions):
             yield position, indices, docs[indices] - first_docs[position]
 
-    def filled(self, positions: Iterable[int]) -> Array:
+    def list_nonempty_documents(self, positions: Iterable[int]) -> Array:
         """Return the numbers of the documents in these blocks that have at least one token."""
         docs = []
         for position in positions:
@@ -376,7 +376,7 @@ class DocumentTable:
     ) -> list[T]:
         """Call `function` on the rows of every block, on the workers, and return its results."""
         arguments = (self, function, prefetch)
-        return workers.over_blocks(stage, _map_blocks, arguments, self.block_count)
+        return workers.map_block_ranges(stage, _map_blocks, arguments, self.block_count)
 
     def update(
         self,

@@ -260,7 +260,11 @@ def _read_checked_sample(
     sample = read_sample(inputs, tokenizing, size)
     for packer in packers:
         check_embeddings(packer.options, sample.record_count)
-    warnings = [warning for packer in packers for warning in packer.idle_fields(sample.buffer)]
+    warnings = [
+        warning
+        for packer in packers
+        for warning in packer.describe_ineffective_constraints(sample.buffer)
+    ]
     for warning in dict.fromkeys(warnings):
         log.warning("%s", warning)
     return sample

@@ -115,19 +115,23 @@ def build_configurations(
     can. With a `link_field`, each configuration that retrieves is added again with those links.
     """
     if not any(uses_embeddings(options["retriever"]) for options in retrievers):
-        base.refuse(Need.EMBEDDINGS, "without --retriever dense or hybrid")
+        base.reject_options_that_need(Need.EMBEDDINGS, "without --retriever dense or hybrid")
 
     configurations = {}
     for strategy_name in [*BASELINES, *strategies]:
-        shared = base.but(strategy=strategy_name)
+        shared = base.with_options(strategy=strategy_name)
         strategy = STRATEGIES[strategy_name]
         if not strategy.retrieves:
-            unusable = strategy.lacks(exact=False)
-            configurations[strategy_name] = shared.but(exact=False).without(unusable)
+            unusable = strategy.unmet_needs(exact=False)
+            configurations[strategy_name] = shared.with_options(
+                exact=False
+            ).reset_options_that_need(unusable)
             continue
         # A strategy without a fill target ignores a shared one. Other options that it cannot use
         # stay, so that the planner refuses them.
-        shared = shared.without(strategy.lacks(base.options["exact"]) & Need.FILL_TARGET)
+        shared = shared.reset_options_that_need(
+            strategy.unmet_needs(base.options["exact"]) & Need.FILL_TARGET
+        )
         for options in retrievers:
             settings = _apply_retriever_options(shared, options)
             label = options.get("name") or _describe_options(options)
@@ -140,7 +144,7 @@ def build_configurations(
     if link_field:
         for name, settings in list(configurations.items()):
             if STRATEGIES[settings.options["strategy"]].retrieves:
-                configurations[f"{name} with links"] = settings.but(link_field=link_field)
+                configurations[f"{name} with links"] = settings.with_options(link_field=link_field)
     return configurations
 
 
@@ -229,16 +233,16 @@ def _make_settings(options_with_size: Mapping[str, Any]) -> Settings:
     chunk_size = options.pop("chunk_size")
     if chunk_size is None:
         raise DefragError("give a --chunk-size, or sweep it")
-    return Settings.of(chunk_size, options)
+    return Settings.from_options(chunk_size, options)
 
 
 def _apply_retriever_options(shared: Settings, options: RetrieverOptions) -> Settings:
     """Return the settings with one retriever's options, less the shared ones that it cannot use."""
     if not uses_embeddings(options["retriever"]):
-        shared = shared.without(Need.EMBEDDINGS)
+        shared = shared.reset_options_that_need(Need.EMBEDDINGS)
     if "embeddings" in options:
-        shared = shared.without(Need.ENCODER)
-    return shared.but(**_without_name(options))
+        shared = shared.reset_options_that_need(Need.ENCODER)
+    return shared.with_options(**_without_name(options))
 
 
 def _describe_options(options: RetrieverOptions) -> str:
@@ -252,7 +256,7 @@ def _describe_options(options: RetrieverOptions) -> str:
 
 def _check_shared_options_are_used(base: Settings, configurations: Mapping[str, Settings]) -> None:
     """Refuse a shared option whose value has reached none of the configurations."""
-    for option, value in base.needing(~Need.NOTHING).items():
+    for option, value in base.options_that_need(~Need.NOTHING).items():
         if all(settings.options.get(option) != value for settings in configurations.values()):
             raise DefragError(f"{format_flag(option)} has no effect on any of these contenders")
 

@@ -11,9 +11,9 @@ from typing import Any, NamedTuple, TypeAlias
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from defrag.batches.layout import mark_attention_starts
 from defrag.documents.buffer import Buffer
 from defrag.experiments.results import ContextGain, ContextGainRow, Estimate
+from defrag.folder.shards import mark_attention_starts
 from defrag.options import Settings, StrPath
 from defrag.support.arrays import Array, lengths_to_offsets, make_rng
 from defrag.support.errors import DefragError, first_line, import_extra, with_progress

@@ -17,7 +17,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from defrag.batches.layout import mark_attention_starts
 from defrag.documents.buffer import ID_FIELD_NAME, Buffer
 from defrag.experiments.configurations import format_pack_flags
 from defrag.experiments.forecast import Forecast
@@ -33,6 +32,7 @@ from defrag.experiments.results import (
     estimate_ratio,
 )
 from defrag.folder.report import ContextReport, compute_shape, measure_contexts
+from defrag.folder.shards import mark_attention_starts
 from defrag.options import Settings
 from defrag.plan.planner import Packer
 from defrag.plan.retrieval import Neighbours
@@ -99,7 +99,9 @@ class Evaluator:
         self._links = _read_links(buffer, link_field)
 
         #: The plan that gives every document its own chunks.
-        self.alone_plan = Packer(Settings.of(chunk_size, {"strategy": "pad"})).plan_all(buffer, 1)
+        self.alone_plan = Packer(Settings.from_options(chunk_size, {"strategy": "pad"})).plan_all(
+            buffer, 1
+        )
         every_fragment = np.ones(len(self.alone_plan), bool)
         self._forecast = Forecast(buffer)
         self._forecast_bits_alone = self._forecast.predict(self.alone_plan, every_fragment).bits
@@ -126,7 +128,7 @@ class Evaluator:
         first_seconds: dict[str, float] = {}
         runs = [(seed, name) for seed in seeds for name in configurations]
         for seed, name in with_progress(runs, "comparing", progress):
-            packer = Packer(configurations[name].but(seed=seed))
+            packer = Packer(configurations[name].with_options(seed=seed))
             is_first_seed = name not in first_plans
             plan, seconds = self._make_plan(packer, is_timed=is_first_seed)
             if is_first_seed:
@@ -152,7 +154,7 @@ class Evaluator:
             # The random baseline is one shuffle of the whole sample. It comes from the legacy
             # generator, whose draws numpy never changes.
             legacy_rng: Any = np.random.RandomState(packer.options["seed"] % 2**32)
-            plan = packer.shuffled_together([packer.plan_buffer(buffer, rows, legacy_rng)])
+            plan = packer.shuffle_together([packer.plan_buffer(buffer, rows, legacy_rng)])
         else:
             plan = packer.plan_all(buffer, self._threads)
         return plan, time.perf_counter() - started
@@ -244,7 +246,7 @@ class Evaluator:
             ids[docs, :count] = doc_of_position[neighbours.ids]
             scores[docs, :count] = neighbours.scores
 
-        packer = Packer(settings.but(threshold=0.0))
+        packer = Packer(settings.with_options(threshold=0.0))
         packer.watcher = record_neighbours
         plan = packer.plan_all(self._buffer, self._threads)
         return plan, _NearestNeighbours(ids, scores)

@@ -32,7 +32,7 @@ def measure_repetition(plan: Array, fragments: Fragments) -> TokenMetrics:
     The plan must be in training order, and `fragments` holds the tokens of its rows.
     """
     first_rows = find_chunk_starts(plan)
-    follows_duplicate = NearDuplicateFinder(fragments).copies(first_rows)
+    follows_duplicate = NearDuplicateFinder(fragments).mark_repeats(first_rows)
     duplicate_tokens = plan["length"][follows_duplicate].sum(dtype=np.int64)
 
     chunk_offsets = fragments.offsets[first_rows[: _SAMPLED_CHUNKS + 1]]

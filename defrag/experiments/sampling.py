@@ -44,10 +44,12 @@ def read_sample(inputs: Inputs, tokenizing: BlockTokenizer, size: int) -> Corpus
     """
     settings = tokenizing.settings
     with tempfile.TemporaryDirectory() as scratch:
-        sources = find_sources(inputs, tokenizing.tokenizer.reading(settings), Path(scratch))
+        sources = find_sources(
+            inputs, tokenizing.tokenizer.make_read_context(settings), Path(scratch)
+        )
         check_options_apply(settings, inputs, sources)
         blocks, record_count = _draw_records(bundle_small_files(sources), size)
-        _, buffer = tokenizing.in_memory(
+        _, buffer = tokenizing.tokenize_in_memory(
             [block.rows for block in blocks], describe_sources(sources)
         )
     # The buffer numbers its documents within the sample. They get their numbers in the input back.

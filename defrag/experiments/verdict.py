@@ -78,12 +78,12 @@ def add_verdict(
     threshold = _suggest_threshold(_find_packing(result, winner), result["default_attention"])
     if threshold:
         lines.insert(1, "Its own threshold wastes much of that, so the flags have the matched one.")
-        settings = settings.but(threshold=threshold)
+        settings = settings.with_options(threshold=threshold)
 
-    buffer_count = router.buffer_count(router.costs(buffer.lengths).sum(), len(buffer))
+    buffer_count = router.count_buffers(router.estimate_costs(buffer.lengths).sum(), len(buffer))
     if sweep.disables_routing:
         # Routing was off only for the measurement, so the flags must not switch it off.
-        settings = settings.but(routing=OPTIONS["routing"].default)
+        settings = settings.with_options(routing=OPTIONS["routing"].default)
     elif buffer_count > 1 and router.by_topic:
         lines.insert(
             1,

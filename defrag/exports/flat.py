@@ -111,7 +111,7 @@ def _write_nanotron_piece(piece: ExportPart, dtype: np.dtype[np.integer]) -> Arr
     """Write a piece's tokens, and return where its attention spans end, in tokens of the file."""
     _write_tokens(piece, _NANOTRON_TOKENS, dtype)
     layouts = piece.iter_layouts(piece.attention)
-    span_lengths = np.concatenate([layout.stops.lengths for layout in layouts])
+    span_lengths = np.concatenate([layout.boundaries.lengths for layout in layouts])
     first_token = piece.first_row * piece.chunk_size
     return np.asarray(first_token + span_lengths.cumsum(), "<u8")
 
@@ -162,7 +162,7 @@ def _write_bin_piece(piece: ExportPart, dtype: np.dtype[np.integer]) -> None:
     attention = "document" if piece.folder.layout["has_targets"] else "chunk"
     with piece.open_file_at(".mask.bin", piece.first_row * piece.chunk_size) as file:
         for layout in piece.iter_layouts(attention):
-            file.write(layout.labelled.data)
+            file.write(layout.is_labelled.data)
 
 
 def _write_tokens(piece: ExportPart, name: str, dtype: np.dtype[np.integer]) -> None:

@@ -70,7 +70,7 @@ def _write_packed_piece(piece: ExportPart, header_sizes: dict[str, int]) -> str:
         open_at_first_row("weights_pack.npy") as weights_file,
     ):
         for layout in piece.iter_layouts(piece.attention):
-            inputs_file.write(np.where(layout.real, layout.tokens, 0).astype("<i8").data)
+            inputs_file.write(np.where(layout.is_text, layout.tokens, 0).astype("<i8").data)
             labels_file.write(layout.labels().data)
             weights_file.write(layout.loss_weights().data)
             for span_lengths in layout.spans:
@@ -124,8 +124,8 @@ def _write_sorted_piece(piece: ExportPart, header_size: int, width: int, rows: A
 def _iter_examples(piece: ExportPart) -> Iterator[tuple[Array, Array]]:
     """Yield the token ids and the labels of each example in a piece."""
     for layout in piece.iter_layouts("document"):
-        ids = layout.tokens[layout.real].astype(_SORTED_DTYPE)
-        labels = layout.labels()[layout.real]
+        ids = layout.tokens[layout.is_text].astype(_SORTED_DTYPE)
+        labels = layout.labels()[layout.is_text]
         offsets = lengths_to_offsets(flatten_lengths(layout.examples))
         for start, stop in pairwise(offsets.tolist()):
             yield ids[start:stop], labels[start:stop]

@@ -116,13 +116,13 @@ class ExportPart:
         """Yield the chunks in order, in batches, after checking their shards' checksums."""
         shard_numbers, rows = np.divmod(self.chunk_numbers, self.folder.layout["chunks_per_shard"])
         for shard_number, positions in group_rows_by_value(shard_numbers):
-            shard = self.folder.checked_shard(shard_number, with_hashes=False)
+            shard = self.folder.read_checked_shard(shard_number, with_hashes=False)
             yield from shard.batches(rows[positions])
             del shard  # so that two shards are never in memory at once
 
     def iter_layouts(self, attention: str) -> Iterator[RowLayout]:
         """Yield each batch with the attention boundaries and labels that it has under `attention`."""
-        return (RowLayout.of_chunks(batch, attention) for batch in self.iter_batches())
+        return (RowLayout.from_chunks(batch, attention) for batch in self.iter_batches())
 
     def create_file(self, name: str) -> BinaryIO:
         """Create one of the output's files, and open it for writing.
@@ -215,7 +215,7 @@ def survey_chunks(
     """
     tasks = [
         (folder, shard_numbers, blend_names, with_sources, with_components)
-        for shard_numbers in workers.runs_of(count_shards(folder.layout))
+        for shard_numbers in workers.split_range(count_shards(folder.layout))
     ]
     token_counts = np.zeros(len(folder), np.int32)
     sources = np.zeros(len(folder), np.int32)
@@ -252,7 +252,7 @@ def _survey_shards(
     shared_spans = [np.zeros((2, 0), np.int64)]
     for shard_number in shard_numbers:
         shard = folder.shard(shard_number)
-        token_counts.append(shard.loads.astype(np.int32))
+        token_counts.append(shard.token_counts.astype(np.int32))
         if with_sources:
             source_names += _name_sources(shard, blend_names)
         if with_components:
@@ -262,7 +262,7 @@ def _survey_shards(
 
 def _name_sources(shard: Chunks, blend_names: list[str]) -> list[str]:
     """Return the source of each chunk that is not empty: its --within value, or its folder's name."""
-    rows = np.flatnonzero(shard.loads)
+    rows = np.flatnonzero(shard.token_counts)
     if "within" in shard.table.column_names:
         values = shard.table["within"].take(numbers_to_arrow(shard.starts[rows]))
         return [str(value) for value in values.to_pylist()]

@@ -90,15 +90,17 @@ def build_rows_table(
         field_types: The type of each kept field. Its column has a list with a value for each span.
         source_names: For a blend, the names of its sources.
     """
-    if not chunks.loads.all():
-        chunks = chunks.take(np.flatnonzero(chunks.loads))
-    layout = RowLayout.of_chunks(chunks, attention)
-    token_offsets = lengths_to_offsets(chunks.loads)
+    if not chunks.token_counts.all():
+        chunks = chunks.take(np.flatnonzero(chunks.token_counts))
+    layout = RowLayout.from_chunks(chunks, attention)
+    token_offsets = lengths_to_offsets(chunks.token_counts)
     attention_span_offsets = lengths_to_offsets([len(row) for row in layout.spans])
     columns = {
-        "input_ids": _split_numbers(layout.tokens[layout.real], token_offsets),
-        "labels": _split_numbers(layout.labels()[layout.real], token_offsets),
-        "position_ids": _split_numbers(layout.stops.positions()[layout.real], token_offsets),
+        "input_ids": _split_numbers(layout.tokens[layout.is_text], token_offsets),
+        "labels": _split_numbers(layout.labels()[layout.is_text], token_offsets),
+        "position_ids": _split_numbers(
+            layout.boundaries.positions()[layout.is_text], token_offsets
+        ),
         "seq_lengths": _split_numbers(flatten_lengths(layout.spans), attention_span_offsets),
         "doc_ids": _split_values(as_one_array(chunks.table["id"]).cast(pa.string()), chunks.starts),
         "doc_lengths": _split_numbers(chunks.column("length"), chunks.starts),
@@ -178,12 +180,12 @@ def _build_masked_rows(chunks: Chunks, masking: Masking, *, has_row_ids: bool) -
     """
     ids = (chunks.numbers[:, None] >> np.array([32, 16, 0])) & _UINT16_MAX
     if has_row_ids:
-        for row in np.flatnonzero(chunks.loads).tolist():
+        for row in np.flatnonzero(chunks.token_counts).tolist():
             first_span = int(chunks.starts[row])
             record_id = chunks.table["id"][first_span].as_py()  # such as "7-0-12"
             ids[row] = [int(number) for number in record_id.split("-")]
-    layout = RowLayout.of_chunks(chunks, "chunk").masked(masking, epochs=[0] * len(chunks))
-    return np.hstack([ids, layout.inputs, layout.tokens, layout.labelled]).astype("<u2")
+    layout = RowLayout.from_chunks(chunks, "chunk").with_masking(masking, epochs=[0] * len(chunks))
+    return np.hstack([ids, layout.inputs, layout.tokens, layout.is_labelled]).astype("<u2")
 
 
 # Batches in .pt files

@@ -91,7 +91,7 @@ class ExportStaging:
         workers: Workers,
     ) -> None:
         """Put all files in place, given the stems of each split's outputs, with training first."""
-        self.lock.refuse_lost()
+        self.lock.check_not_lost()
         file_sets = [self._collect_files(export_format, split, stems[split]) for split in stems]
         if isinstance(self.stem, Url):
             self._upload(file_sets, workers)

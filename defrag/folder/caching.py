@@ -91,7 +91,7 @@ class CachedFiles(FolderFiles):
     def compute_checksum(self, name: str) -> Checksum:
         """Download a file, and return its size and checksum. The copy is kept if it is valid."""
         remote_file = self.path / name
-        remote_stamp = remote_file.marks()
+        remote_stamp = remote_file.read_stamp()
         if remote_stamp is None:
             raise FileNotFoundError(errno.ENOENT, "No such file", str(remote_file))
         size = remote_stamp[0]
@@ -109,7 +109,7 @@ class CachedFiles(FolderFiles):
         now = time.time()
         is_recent = abs(now - self._manifest_checked_at) <= _TRUSTED
         if not (allow_stale and is_recent):
-            self._last_manifest_stamp = (self.path / MANIFEST).marks()
+            self._last_manifest_stamp = (self.path / MANIFEST).read_stamp()
             self._manifest_checked_at = now
         return self._last_manifest_stamp
 
@@ -280,5 +280,5 @@ class FollowedFolder(FolderReader):
         if not (self.path / MANIFEST).exists():
             raise FileNotFoundError
         folder = StoredFolder(self.path)
-        folder.refuse_incomplete()
+        folder.check_complete()
         return folder

@@ -80,7 +80,9 @@ def are_splits_of_one_corpus(training: StoredFolder, validation: StoredFolder) -
     """
 
     def corpus_of(folder: StoredFolder) -> object:
-        return _identify_splits(folder.runs), [entry["fingerprint"] for entry in folder.origins]
+        return _identify_splits(folder.runs), [
+            entry["fingerprint"] for entry in folder.original_inputs
+        ]
 
     are_opposite = validation.is_validation and not training.is_validation
     return are_opposite and corpus_of(training) == corpus_of(validation)

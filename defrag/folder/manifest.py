@@ -429,7 +429,7 @@ def _parse_recipe(text: str) -> dict[str, Any]:
             raise DefragError(f"{name} must be of type {expected_type.__name__}, not {value!r}")
     # Building settings checks the options' values. Any valid chunk size will do for that.
     options = {name: value for name, value in arguments.items() if name in OPTIONS}
-    Settings.of(2, options)
+    Settings.from_options(2, options)
     return arguments
 
 

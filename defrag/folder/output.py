@@ -336,7 +336,7 @@ class Output:
 
     def publish(self, *manifests: Manifest) -> None:
         """Put the staged files in place, given the output's manifest and perhaps DIR-valid's."""
-        self._lock.refuse_lost()
+        self._lock.check_not_lost()
         job = self._job
         assert job is not None
         self._job = None

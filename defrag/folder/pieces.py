@@ -15,8 +15,8 @@ def copy_from_folder(
     shards, rows = np.divmod(chunks, folder.layout["chunks_per_shard"])
     for shard, indices in group_rows_by_value(shards):
         starts = rows[indices] * folder.chunk_size + offsets[indices]
-        tokens.copy(TOKENS, spans[indices], folder.rows(shard, "chunks").ravel(), starts)
-        target_bits = folder.rows(shard, "targets")
+        tokens.copy(TOKENS, spans[indices], folder.map_rows(shard, "chunks").ravel(), starts)
+        target_bits = folder.map_rows(shard, "targets")
         if target_bits is not None:
             # Targets are stored as bits, so only the chunks that are needed are unpacked.
             needed_rows, unpacked_row = np.unique(rows[indices], return_inverse=True)

@@ -127,8 +127,8 @@ class FolderReader(ABC):
             table,
             starts,
             numbers=np.arange(chunk_numbers.start, chunk_numbers.stop),
-            open_tokens=partial(self.rows, shard_number, "chunks"),
-            open_target_bits=partial(self.rows, shard_number, "targets"),
+            open_tokens=partial(self.map_rows, shard_number, "chunks"),
+            open_target_bits=partial(self.map_rows, shard_number, "targets"),
         )
 
     def shards(self) -> Iterator[Chunks]:
@@ -136,7 +136,7 @@ class FolderReader(ABC):
         for shard_number in range(count_shards(self.layout)):
             yield self.shard(shard_number)
 
-    def rows(self, shard_number: int, kind: str) -> Any:
+    def map_rows(self, shard_number: int, kind: str) -> Any:
         """Check and memory-map a shard's "chunks" or "targets" file, which has a row per chunk.
 
         Return None for the targets of a folder that has none.
@@ -230,7 +230,7 @@ class StoredFolder(FolderReader):
         return kept_fields + [Field(CONSTRAINT, name) for name in sorted(constraint_names)]
 
     @property
-    def origins(self) -> list[InputEntry]:
+    def original_inputs(self) -> list[InputEntry]:
         """The inputs that the documents were first read from, without any packed folders."""
         return [entry for entry in self.manifest["inputs"] if "packed" not in entry]
 
@@ -243,25 +243,25 @@ class StoredFolder(FolderReader):
         # All shards of a finished folder are in the same place.
         return self._read_files(read)
 
-    def checked_shard(self, shard_number: int, *, with_hashes: bool = True) -> Chunks:
+    def read_checked_shard(self, shard_number: int, *, with_hashes: bool = True) -> Chunks:
         """Return a shard whose tokens and targets are checked now, and not when they are used.
 
         By default its table has the column CONTENT_HASH if the shard has a hashes file. A caller
         that passes `with_hashes=False` neither reads nor needs that file.
         """
         for kind in self._row_formats:
-            self.checked_file(shard_file_name(kind, shard_number))
+            self.get_checked_path(shard_file_name(kind, shard_number))
         return self.shard(shard_number, with_hashes=with_hashes)
 
-    def checked_file(self, name: str) -> Path:
+    def get_checked_path(self, name: str) -> Path:
         """Return the local path of one of the folder's files, after checking its checksum."""
         return self._read_files(lambda files: files.get_checked_path(name))
 
-    def measured(self, name: str) -> Checksum:
+    def compute_checksum(self, name: str) -> Checksum:
         """Read a file anew, and return the size and checksum that it has now."""
         return self._read_files(lambda files: files.compute_checksum(name))
 
-    def shard_bytes(self) -> list[int]:
+    def estimate_shard_bytes(self) -> list[int]:
         """Estimate how many bytes each shard takes in memory."""
         estimates = []
         for shard_number in range(count_shards(self.layout)):
@@ -291,11 +291,11 @@ class StoredFolder(FolderReader):
 
         self._read_files(link_or_copy)
 
-    def refuse_incomplete(self) -> None:
+    def check_complete(self) -> None:
         """Raise DefragError if a file is missing or has the wrong size, before any work starts."""
         self._read_files(lambda files: files.check_complete(self.layout))
 
-    def refuse_replaced(self, *, allow_stale: bool = False) -> None:
+    def check_not_replaced(self, *, allow_stale: bool = False) -> None:
         """Raise DefragError if the folder was replaced or deleted since it was opened.
 
         With `allow_stale`, a recent answer from an object store is trusted, which saves a request.
@@ -319,7 +319,7 @@ class StoredFolder(FolderReader):
             has_succeeded = True
             return result
         finally:
-            self.refuse_replaced(allow_stale=has_succeeded)
+            self.check_not_replaced(allow_stale=has_succeeded)
 
     def _retry_if_evicted(self, read: Callable[["FolderFiles"], T]) -> T:
         """Call `read`, and call it again if the cached copy of a remote file vanished meanwhile."""
@@ -601,11 +601,11 @@ def _check_shared_inputs_are_split(folders: list[StoredFolder]) -> None:
 
     split_by_fingerprint = {}
     for folder in training_splits:
-        for entry in folder.origins:
+        for entry in folder.original_inputs:
             split_by_fingerprint[entry["fingerprint"]] = folder
 
     for folder in unsplit_folders:
-        for entry in folder.origins:
+        for entry in folder.original_inputs:
             split_folder = split_by_fingerprint.get(entry["fingerprint"])
             if split_folder is not None:
                 problem = f"{split_folder.path} holds out a part of {entry['name']}"

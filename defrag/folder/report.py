@@ -268,8 +268,8 @@ def build_report(packer: Packer, packed: Tally, random: Tally, has_targets: bool
         "random": random_figures,
         "threshold": _summarize_thresholds(packed),
         "boilerplate": report_boilerplate(packed),
-        "links": _summarize_links(packed) if packer.tying.link_field else None,
-        "sets": _summarize_sets(packed) if packer.tying.keep_together else None,
+        "links": _summarize_links(packed) if packer.constraints.link_field else None,
+        "sets": _summarize_sets(packed) if packer.constraints.keep_together else None,
         "max_spans": max_spans,
         "notes": notes,
     }
@@ -335,7 +335,7 @@ def _describe_max_spans_cost(max_spans: MaxSpansReport, fill: float) -> str:
 
 def _describe_missed_fill(packer: Packer, *, has_targets: bool) -> str:
     """Return the note that the fill target was missed. It suggests --exact where that may cut."""
-    keeps_sets = bool(packer.tying.keep_together)
+    keeps_sets = bool(packer.constraints.keep_together)
     units = "sets" if keeps_sets else "documents"
     problem = f"The fill target of {packer.options['fill']:g} is out of reach with whole {units}"
     if has_targets or keeps_sets or packer.options["max_spans"]:
@@ -387,7 +387,7 @@ def add_context_to_report(
     source_count = len(manifest.get("sources", ()))
     tasks = [
         (locate_file, shard_numbers, source_count)
-        for shard_numbers in workers.runs_of(count_shards(manifest))
+        for shard_numbers in workers.split_range(count_shards(manifest))
     ]
     histograms: _LengthHistograms = defaultdict(Counter)
     for task_histograms in workers.results("measuring", _count_span_lengths_in_shards, tasks):

@@ -220,18 +220,18 @@ class Chunks:
         return read_only(all_spans)
 
     @_cached_property
-    def loads(self) -> Array:
+    def token_counts(self) -> Array:
         """The number of tokens in each chunk that are not padding."""
         tokens_before_span = lengths_to_offsets(self.column("length"))
         return np.diff(tokens_before_span[self.starts])
 
     @_cached_property
-    def real(self) -> Array:
+    def is_text(self) -> Array:
         """A mask of shape [chunks, chunk_size] that is true where a token is not padding."""
         positions = np.arange(self.tokens.shape[1], dtype=np.int32)
-        return np.asarray(positions < self.loads.astype(np.int32)[:, None])
+        return np.asarray(positions < self.token_counts.astype(np.int32)[:, None])
 
-    def digests(self, targets: Array | None) -> Array:
+    def hash_spans(self, targets: Array | None) -> Array:
         """Return a 64-bit digest of each span's tokens, and of their `targets` if those are given.
 
         The digests of a document's spans add up to the same value however the document is cut.

@@ -121,12 +121,12 @@ def trace_documents(folder: StoredFolder, column: str, wanted: list[Any]) -> lis
     wanted_set = set(wanted)
     spans = []
     for shard_number in range(count_shards(folder.layout)):
-        path = folder.checked_file(shard_file_name("spans", shard_number))
+        path = folder.get_checked_path(shard_file_name("spans", shard_number))
         rows = find_matching_rows(read_spans(path, [column])[column], wanted_set)
         if len(rows) > 0:
             table = read_spans(path).take(numbers_to_arrow(rows))
             spans += _convert_to_spans(table, folder.manifest)
-    folder.refuse_replaced()
+    folder.check_not_replaced()
     _report_unknown_documents(folder, column, wanted, placed={span.get(column) for span in spans})
 
     def document_order(span: Span) -> tuple[int, ...]:
@@ -186,7 +186,7 @@ def read_left_out_batches(
 ) -> Iterator[pa.RecordBatch]:
     """Yield the rows of left-out.parquet in batches, or nothing if the folder has no such file."""
     if LEFT_OUT in folder.manifest["files"]:
-        with pq.ParquetFile(folder.checked_file(LEFT_OUT)) as file:
+        with pq.ParquetFile(folder.get_checked_path(LEFT_OUT)) as file:
             yield from file.iter_batches(columns=columns)
 
 

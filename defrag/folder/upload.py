@@ -122,7 +122,9 @@ class StoreTransfer:
             tasks.append((file_set.staged / name, url, receipt, notice))
         sent_stamps = self.workers.run("sending", _upload_file, tasks, unit="file")
 
-        stamps_now = self.workers.run("checking", Url.marks, [(url,) for url in urls], unit="file")
+        stamps_now = self.workers.run(
+            "checking", Url.read_stamp, [(url,) for url in urls], unit="file"
+        )
         notice.check_not_lost()
         for url, sent_stamp, stamp_now in zip(urls, sent_stamps, stamps_now, strict=True):
             if sent_stamp != stamp_now:
@@ -137,14 +139,14 @@ def _upload_file(file: Path, url: Url, receipt: Path, notice: UploadNotice) -> t
     checksum = compute_checksum(file)
     earlier_upload = load_json(receipt)
     if earlier_upload:
-        stamp = url.marks()
+        stamp = url.read_stamp()
         if stamp is not None and earlier_upload == [checksum, list(stamp)]:
             return stamp
 
     receipt.unlink(missing_ok=True)
     notice.check_not_lost()
     url.copy_from(file)
-    stamp = url.marks()
+    stamp = url.read_stamp()
     if stamp is None or stamp[0] != checksum["bytes"]:
         raise DefragError(f"{url} did not arrive whole; run the command again")
     save_json(receipt, [checksum, stamp])

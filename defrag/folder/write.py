@@ -181,7 +181,9 @@ def write(
         with shuffle_tokens(
             "shuffling into shards", table, requests, work.scratch, workers, in_sections=True
         ) as (partitions, files):
-            results = partitions.each(workers, "writing", gather_shard, files, tasks, "shard")
+            results = partitions.map_partitions(
+                workers, "writing", gather_shard, files, tasks, "shard"
+            )
             summaries.update(zip(missing, results, strict=True))
 
     files_by_name: dict[str, Checksum] = {}

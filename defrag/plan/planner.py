@@ -75,7 +75,7 @@ class BufferPlan(NamedTuple):
     plan: Array
     #: The spans of the partial last chunks of a strategy that cuts documents. They are kept apart
     #: so that those of several buffers can be joined into full chunks.
-    ends: Array
+    partial_chunks: Array
     #: Statistics that the spans alone cannot give, such as near-duplicates and thresholds.
     counts: Counter[str]
     #: The statistics of a random packing of the same documents, which the report compares with.
@@ -104,20 +104,22 @@ class Packer:
             self.retriever, link_field = make_retriever(settings)
         self.traits = traits_of(self.retriever)
 
-        self.tying = GroupingConstraints()
+        self.constraints = GroupingConstraints()
         if by_source or link_field or any(map(options.get, CONSTRAINT_OPTIONS)):
-            self.tying = GroupingConstraints.from_options(options, link_field, by_source=by_source)
+            self.constraints = GroupingConstraints.from_options(
+                options, link_field, by_source=by_source
+            )
 
         #: The record fields that planning needs beside the tokens.
-        self.fields = self.tying.fields + self._list_retriever_fields()
+        self.fields = self.constraints.fields + self._list_retriever_fields()
         #: If set, this is called after each retrieval with the nodes' documents and neighbours.
         self.watcher: Callable[[Array, Neighbours], None] | None = None
         retriever_bytes = self.traits.extra_bytes if self.retriever else 0
-        self.router = Router(settings, self.strategy, self.tying, retriever_bytes)
+        self.router = Router(settings, self.strategy, self.constraints, retriever_bytes)
 
     def __reduce__(self) -> tuple[object, ...]:
         # A loaded retriever may hold a whole model, so another process builds its own from the settings.
-        return Packer, (self.settings, self.tying.by_source)
+        return Packer, (self.settings, self.constraints.by_source)
 
     def prepare(self) -> None:
         """Load what the retriever needs, so that a failure comes before hours of reading."""
@@ -129,14 +131,14 @@ class Packer:
 
         In the returned plan, `doc` is a row of `buffer`.
         """
-        total_cost = self.router.costs(buffer.lengths).sum()
-        buffer_count = self.router.buffer_count(total_cost, len(buffer))
+        total_cost = self.router.estimate_costs(buffer.lengths).sum()
+        buffer_count = self.router.count_buffers(total_cost, len(buffer))
         cluster_roots = None
-        if buffer_count > 1 and self.tying.clustering:
+        if buffer_count > 1 and self.constraints.clustering_fields:
             cluster_roots = self._find_clusters(buffer).roots
-        rows_by_buffer = self.router.deal(buffer, buffer_count, 0, threads, cluster_roots)
-        return self.shuffled_together(
-            self.plan_buffer(buffer.take(rows), rows, self.random(number), threads)
+        rows_by_buffer = self.router.divide_region(buffer, buffer_count, 0, threads, cluster_roots)
+        return self.shuffle_together(
+            self.plan_buffer(buffer.take(rows), rows, self.make_buffer_rng(number), threads)
             for number, rows in enumerate(rows_by_buffer)
         )
 
@@ -148,17 +150,17 @@ class Packer:
         The statistics for the report take time, so they are gathered only on request.
         """
         constraint_counts = {}
-        if counted and self.tying.fields:
-            constraint_counts = self.tying.tally(buffer)
+        if counted and self.constraints.fields:
+            constraint_counts = self.constraints.count_field_values(buffer)
 
         results = []
-        for rows, keys in _split_into_tasks(buffer, self.tying.separating_fields):
+        for rows, keys in _split_into_tasks(buffer, self.constraints.separating_fields):
             task = self._make_task(buffer.take(rows), keys, rng, threads)
             results.append(self._plan_task(task, docs[rows], with_statistics=counted))
 
         return BufferPlan(
             plan=join_plans([result.plan for result in results]),
-            ends=join_plans([result.ends for result in results]),
+            partial_chunks=join_plans([result.partial_chunks for result in results]),
             counts=sum_tallies([constraint_counts, *(result.counts for result in results)]),
             baseline=sum_tallies(result.baseline for result in results),
         )
@@ -207,14 +209,14 @@ class Packer:
         partial_chunks["doc"] = docs[partial_chunks["doc"]]
         return BufferPlan(plan, partial_chunks, counts, baseline_counts)
 
-    def join_ends(self, ends: list[Array]) -> tuple[Array, Array]:
+    def join_partial_chunks(self, ends: list[Array]) -> tuple[Array, Array]:
         """Join the partial last chunks of several plans into as few chunks as can hold them.
 
         Return the plan of those chunks, and the spans that --drop-last drops.
         """
         plan = join_plans(ends)
         # Under --within or in a blend, two partial chunks may hold documents that must not meet.
-        may_be_joined = not self.tying.separating_fields
+        may_be_joined = not self.constraints.separating_fields
         if may_be_joined and count_chunks(plan) > 1:
             plan = concatenate_and_cut(plan, self.chunk_size)
 
@@ -224,25 +226,27 @@ class Packer:
             return split_off_partial_chunks(plan, self.chunk_size)
         return plan[:0], plan
 
-    def shuffled_together(self, buffers: Iterable[BufferPlan]) -> Array:
+    def shuffle_together(self, buffers: Iterable[BufferPlan]) -> Array:
         """Return one plan that holds the chunks of all these buffers, in training order."""
         results = list(buffers)
-        last_chunks, _ = self.join_ends([result.ends for result in results])
+        last_chunks, _ = self.join_partial_chunks([result.partial_chunks for result in results])
         plan = join_plans([*(result.plan for result in results), last_chunks])
         return shuffle_chunks(plan, self.options["seed"])
 
-    def random(self, buffer_number: int) -> Generator:
+    def make_buffer_rng(self, buffer_number: int) -> Generator:
         """Return the random number generator with which this buffer is planned."""
         return make_rng(self.options["seed"], "plan", buffer_number)
 
-    def idle_fields(self, buffer: Buffer) -> list[str]:
+    def describe_ineffective_constraints(self, buffer: Buffer) -> list[str]:
         """Return a warning for each grouping constraint that relates none of these documents."""
-        if not self.tying.fields:
+        if not self.constraints.fields:
             return []
         link_count = 0
-        if self.tying.link_field:
+        if self.constraints.link_field:
             link_count = self._find_clusters(buffer).links
-        return self.tying.idle(self.tying.tally(buffer) | {"links": link_count})
+        return self.constraints.describe_ineffective_fields(
+            self.constraints.count_field_values(buffer) | {"links": link_count}
+        )
 
     def _check_options(self) -> None:
         """Raise an error for any option that the strategy cannot honour."""
@@ -253,13 +257,13 @@ class Packer:
         if self.options["max_spans"] and self.cuts:
             problem = f"--max-spans pads chunks, so it cannot be met {where}"
             raise DefragError(f"{problem}: use related without --exact, best-fit or pad")
-        self.settings.refuse(self.strategy.lacks(exact), where)
+        self.settings.reject_options_that_need(self.strategy.unmet_needs(exact), where)
 
     def _list_retriever_fields(self) -> list[Field]:
         """Return the fields that the retriever reads, unless a constraint stores them already."""
         fields = []
         for name in self.traits.fields:
-            if Field(CONSTRAINT, name) not in self.tying.fields:
+            if Field(CONSTRAINT, name) not in self.constraints.fields:
                 use = VECTOR if name in self.traits.vector_fields else READ
                 fields.append(Field(use, name))
         return fields
@@ -268,8 +272,8 @@ class Packer:
         self, buffer: Buffer, keys: Array | None, rng: Generator, threads: int
     ) -> PlanningTask:
         constraints = BufferConstraints()
-        if self.tying.fields:
-            constraints = self.tying.resolve(buffer)
+        if self.constraints.fields:
+            constraints = self.constraints.resolve(buffer)
         return PlanningTask(
             buffer, self.chunk_size, self.options, self.retriever, rng, threads, constraints, keys
         )
@@ -287,7 +291,7 @@ class Packer:
     def _find_clusters(self, buffer: Buffer) -> DocumentClusters:
         """Cluster the buffer's rows by their keep-together sets and their links."""
         renumbered = replace(buffer, docs=np.arange(len(buffer)))
-        return self.router.clusters([renumbered], len(buffer), None)
+        return self.router.find_clusters([renumbered], len(buffer), None)
 
 
 def _split_into_tasks(

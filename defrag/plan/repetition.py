@@ -114,7 +114,7 @@ class NearDuplicateFinder:
         cluster_sizes = np.bincount(roots)
         return np.where(cluster_sizes[roots] > 1, roots, -1).astype(np.int32)
 
-    def copies(self, starts: Array) -> Array:
+    def mark_repeats(self, starts: Array) -> Array:
         """Return a mask of the fragments that have a near-duplicate earlier in their run.
 
         Run i is the fragments `starts[i]:starts[i + 1]`. Every pair in a run is compared.

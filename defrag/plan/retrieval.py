@@ -209,7 +209,7 @@ class NodeSearch:
             ids, scores = self._search_texts(queries, k, allowed)
         if self._links is None:
             return ids, scores
-        return self._links.merged(queries, k, allowed, ids, scores)
+        return self._links.merge_with_neighbours(queries, k, allowed, ids, scores)
 
     @as_defrag_errors()
     def find_neighbours(self, k: int, threshold: float | None) -> Neighbours:
@@ -224,7 +224,7 @@ class NodeSearch:
             thresholds = np.full(len(ids), float(threshold))
             return Neighbours(ids, scores, links, thresholds, calibrated=False)
 
-        thresholds = self._search_texts.levels()[self._text_of]
+        thresholds = self._search_texts.get_thresholds()[self._text_of]
         calibrated = self._search_texts.by_chance
         if self._links is not None and calibrated:
             # Where links are followed, the scores of unlinked pairs are capped in the same way.
@@ -377,9 +377,9 @@ def make_retriever(settings: Settings) -> tuple[Retriever, str | None]:
     requested = options["retriever"]
     if not uses_embeddings(requested):
         alternatives = " or ".join(filter(uses_embeddings, BUILT_IN_RETRIEVERS))
-        settings.refuse(Need.EMBEDDINGS, f"without --retriever {alternatives}")
+        settings.reject_options_that_need(Need.EMBEDDINGS, f"without --retriever {alternatives}")
     if options["embeddings"]:
-        settings.refuse(Need.ENCODER, "on your own --embeddings")
+        settings.reject_options_that_need(Need.ENCODER, "on your own --embeddings")
 
     with as_defrag_errors():
         if isinstance(requested, str):

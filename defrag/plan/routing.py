@@ -125,7 +125,7 @@ class Router:
         self,
         settings: Settings,
         strategy: Strategy,
-        tying: GroupingConstraints,
+        constraints: GroupingConstraints,
         retriever_bytes: int,
     ) -> None:
         """`retriever_bytes` is what the retriever needs for a document beyond what BM25 does."""
@@ -133,7 +133,7 @@ class Router:
         self.chunk_size = settings.chunk_size
         self.seed = options["seed"]
         # The order within a group does not affect the buffers.
-        self.tying = replace(tying, order_by=None)
+        self.constraints = replace(constraints, order_by=None)
         self.retriever_bytes = retriever_bytes
         self.buffer_size = options["buffer_size"]
         self.buffer_bytes = _bytes_for_a_buffer(options["memory"])
@@ -145,21 +145,21 @@ class Router:
         #: Whether each buffer must be a random sample of the whole input.
         self.at_random = strategy.is_baseline
 
-    def costs(self, lengths: Array) -> Array:
+    def estimate_costs(self, lengths: Array) -> Array:
         """Estimate how many bytes documents of these lengths take while their buffer is planned."""
         indexed_tokens = np.minimum(lengths, self.chunk_size)
         costs: Array = _TOKEN_BYTES * indexed_tokens
         costs += _TERM_BYTES * np.minimum(indexed_tokens, _TERMS_PER_SIGNATURE)
         costs += _PIECE_BYTES * (lengths // self.chunk_size)
         costs += _DOCUMENT_BYTES + self.retriever_bytes
-        if self.tying.link_field:
+        if self.constraints.link_field:
             costs += _LINK_BYTES
         if self.buffer_size:
             # With this least cost, a buffer that keeps to its memory also keeps to --buffer-size.
             costs = np.maximum(costs, self.buffer_bytes // self.buffer_size)
         return np.where(lengths > 0, costs, 0)
 
-    def buffer_count(self, cost: int, documents: int) -> int:
+    def count_buffers(self, cost: int, documents: int) -> int:
         """Return how many buffers are needed for so many documents with this total cost."""
         count = math.ceil(cost / self.buffer_bytes)
         if self.buffer_size:
@@ -168,17 +168,21 @@ class Router:
             count += count % 2  # An even number shares out better among workers.
         return count
 
-    def clusters(
+    def find_clusters(
         self, buffers: Iterable[Buffer], records: int, scratch: Path | None
     ) -> DocumentClusters:
         """Find the clusters that sets and links form among documents numbered below `records`."""
         parts = (
-            (buffer.docs, self.costs(buffer.lengths), self.tying.hashed(buffer))
+            (
+                buffer.docs,
+                self.estimate_costs(buffer.lengths),
+                self.constraints.hash_constraints(buffer),
+            )
             for buffer in buffers
         )
         return build_clusters(parts, records, self.capacity, scratch)
 
-    def deal(
+    def divide_region(
         self,
         region: Buffer,
         buffer_count: int,
@@ -195,13 +199,13 @@ class Router:
         if buffer_count == 1:
             return [np.arange(len(region))]
         rng = make_rng(self.seed, "route", region_number)
-        costs = self.costs(region.lengths)
+        costs = self.estimate_costs(region.lengths)
         order = rng.permutation(len(region))
         if self.by_topic:
             topics = assign_topics(region, costs, min(buffer_count, MAX_TOPICS), rng, threads)
             order = order[np.argsort(topics[order], kind="stable")]
-        if self.tying.sorting:
-            keys = compute_keys(region, self.tying.sorting)
+        if self.constraints.sorting_fields:
+            keys = compute_keys(region, self.constraints.sorting_fields)
             order = order[np.argsort(keys[order], kind="stable")]
         if cluster_of is None:
             buffer_of = split_evenly(costs[order], buffer_count)
@@ -267,7 +271,7 @@ _BLOCK_STATISTICS = [
 def _measure_block(router: Router, split: Split, token_bytes: int, rows: DocumentRows) -> Array:
     """Return a row of _BLOCK_STATISTICS for each pass over this block's documents of a split."""
     block = rows.block.table
-    costs = router.costs(rows.length)
+    costs = router.estimate_costs(rows.length)
     field_bytes = count_field_bytes(block) * (1 + rows.length // router.chunk_size)
     bytes_per_row = (block.nbytes - block["tokens"].nbytes) // max(len(block), 1)
     shuffle_bytes = rows.length * token_bytes + field_bytes + bytes_per_row + _SPAN_BYTES
@@ -316,10 +320,10 @@ def _cut_into_regions(one_pass: _Pass, statistics: Array, workers: Workers) -> _
     costs = statistics["cost"][positions]
     documents = statistics["documents"][positions]
     region_count = max(
-        math.ceil(router.buffer_count(costs.sum(), 1) / _BUFFERS_PER_REGION),
+        math.ceil(router.count_buffers(costs.sum(), 1) / _BUFFERS_PER_REGION),
         math.ceil(documents.sum() / _DOCUMENTS_PER_REGION),
     )
-    if router.tying.clustering:
+    if router.constraints.clustering_fields:
         saved: _Regions | None = load_json(one_pass.folder / _REGIONS_FILE)
         if saved and (one_pass.folder / _CLUSTER_OF_FILE).exists():
             return saved
@@ -331,7 +335,7 @@ def _cut_into_regions(one_pass: _Pass, statistics: Array, workers: Workers) -> _
     weights = costs + documents * (costs.sum() // documents.sum())
     regions = []
     for _, blocks in group_rows_by_value(split_evenly(weights, region_count)):
-        buffer_count = router.buffer_count(costs[blocks].sum(), documents[blocks].sum())
+        buffer_count = router.count_buffers(costs[blocks].sum(), documents[blocks].sum())
         members = sorted(positions[blocks].tolist())
         regions.append(_Region(members=members, buffer_count=buffer_count))
     return _Regions(regions=regions, counts={}, oversize_sets=[])
@@ -347,9 +351,9 @@ def _save_hashed_constraints(one_pass: _Pass, rows: DocumentRows) -> None:
     if len(docs) == 0:
         return
     router = one_pass.router
-    buffer = rows.store.buffer(docs, router.tying.clustering)
-    hashed = router.tying.hashed(buffer)
-    by_document = np.stack([docs, router.costs(buffer.lengths), hashed.ids, hashed.sets])
+    buffer = rows.store.buffer(docs, router.constraints.clustering_fields)
+    hashed = router.constraints.hash_constraints(buffer)
+    by_document = np.stack([docs, router.estimate_costs(buffer.lengths), hashed.ids, hashed.sets])
     by_link = np.stack([hashed.sources, hashed.targets])
     save_array(one_pass.folder / f"documents-{rows.position}.npy", by_document)
     save_array(one_pass.folder / f"links-{rows.position}.npy", by_link)
@@ -377,7 +381,7 @@ def _cut_clusters_into_regions(one_pass: _Pass, positions: list[int], count: int
     save_array(one_pass.folder / _CLUSTER_OF_FILE, clustered.roots)
 
     def region_between(first: int, stop: int, cost: int) -> _Region:
-        return _Region(members=[first, stop], buffer_count=router.buffer_count(cost, 1))
+        return _Region(members=[first, stop], buffer_count=router.count_buffers(cost, 1))
 
     cost_per_region = clustered.costs.sum() / count
     regions = []
@@ -406,7 +410,7 @@ def _cut_clusters_into_regions(one_pass: _Pass, positions: list[int], count: int
 
 def _route_regions(one_pass: _Pass, regions: list[_Region], workers: Workers) -> list[str]:
     """Route every region in a task of its own, and return the names of all buffers' files."""
-    threads = workers.threads_each(len(regions))
+    threads = workers.threads_per_task(len(regions))
     first_buffers = lengths_to_offsets([region["buffer_count"] for region in regions])[:-1].tolist()
     tasks = [
         (one_pass, region, first_buffer, threads)
@@ -428,17 +432,19 @@ def route_region(one_pass: _Pass, region: _Region, first_buffer: int, threads: i
 
     router = one_pass.router
     buffer_count = region["buffer_count"]
-    if router.tying.clustering:
+    if router.constraints.clustering_fields:
         docs, cluster_of = _documents_in_clusters(one_pass.folder, *region["members"])
     else:
         blocks = one_pass.table.read(region["members"])
         docs = np.concatenate([one_pass.docs_in(rows) for rows in blocks])
         cluster_of = None
     reads_whole_blocks = router.by_topic and buffer_count > 1 and cluster_of is None
-    documents = one_pass.table.open_store(reads_whole_blocks).buffer(docs, router.tying.sorting)
+    documents = one_pass.table.open_store(reads_whole_blocks).buffer(
+        docs, router.constraints.sorting_fields
+    )
 
     names = []
-    buffers = router.deal(documents, buffer_count, first_buffer, threads, cluster_of)
+    buffers = router.divide_region(documents, buffer_count, first_buffer, threads, cluster_of)
     for number, rows in enumerate(buffers):
         names.append(f"{first_buffer}-{number}.npy")
         save_array(one_pass.folder / names[-1], docs[rows])

@@ -187,7 +187,7 @@ class Strategy:
         """Whether the strategy uses a retriever."""
         return self.request_retrieval is not None
 
-    def lacks(self, exact: bool) -> Need:
+    def unmet_needs(self, exact: bool) -> Need:
         """Return the needs that this strategy does not meet, with or without --exact.
 
         An option that has one of these needs would have no effect, so it is refused.

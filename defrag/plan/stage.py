@@ -72,7 +72,7 @@ def plan(
     buffers = routing.buffers
     summaries = {number: _load_summary(folder, number) for number in range(len(buffers))}
     unplanned = [number for number, summary in summaries.items() if summary is None]
-    threads = workers.threads_each(len(unplanned))
+    threads = workers.threads_per_task(len(unplanned))
     tasks = [
         (table, packer, buffer, folder, number, threads) if summaries[number] is None else None
         for number, buffer in enumerate(buffers)
@@ -84,7 +84,9 @@ def plan(
             "shuffling into buffers", table, requests, scratch, workers, in_sections=False
         ) as (partitions, files):
             pool = workers.within_memory(memory, len(unplanned))
-            results = partitions.each(pool, "planning", plan_buffer, files, tasks, "buffer")
+            results = partitions.map_partitions(
+                pool, "planning", plan_buffer, files, tasks, "buffer"
+            )
             summaries.update(zip(unplanned, results, strict=True))
     elif unplanned:
         # A lone buffer reads the token store in order, so it needs no shuffle.
@@ -117,11 +119,11 @@ def plan_buffer(
     else:
         pieces = table.open_store(False).pieces
         buffer = _buffer_from_spans(partition.table(mapped=True), packer.fields, pieces)
-    planned = packer.plan_buffer(buffer, docs, packer.random(number), threads, True)
+    planned = packer.plan_buffer(buffer, docs, packer.make_buffer_rng(number), threads, True)
     planned.plan["repeat"] = routed.repeat
-    planned.ends["repeat"] = routed.repeat
-    if packer.tying.keep_together:
-        set_hashes = packer.tying.set_hashes(buffer)
+    planned.partial_chunks["repeat"] = routed.repeat
+    if packer.constraints.keep_together:
+        set_hashes = packer.constraints.hash_sets(buffer)
         planned.counts.update(tally_sets(planned.plan, docs, set_hashes, routed.oversize_sets))
     return _save_plan(folder, number, planned, dropped_spans=[])
 
@@ -166,7 +168,7 @@ def _buffer_from_spans(spans: pa.Table, fields: Sequence[Field], pieces: Sequenc
         targets = [values for values, _ in list_column_parts(spans[TARGETS])]
     metadata = {}
     if fields:
-        metadata = {field.name: field.restored(spans[field.column]) for field in (*fields, ID)}
+        metadata = {field.name: field.decode(spans[field.column]) for field in (*fields, ID)}
     docs = arrow_to_numpy(spans["doc"])
     lengths = arrow_to_numpy(spans["length"])
     buffer = Buffer(
@@ -185,7 +187,7 @@ def _plan_leftovers(packer: Packer, folder: Path, buffer_count: int) -> PlanSumm
     dropped = []
     with_spans = (leftover for leftover in leftovers if len(leftover) > 0)
     for _, of_one_pass in groupby(with_spans, key=lambda leftover: leftover["repeat"][0]):
-        kept_spans, dropped_spans = packer.join_ends(list(of_one_pass))
+        kept_spans, dropped_spans = packer.join_partial_chunks(list(of_one_pass))
         kept.append(kept_spans)
         dropped.append(dropped_spans)
     last_plan = join_plans(kept)
@@ -216,7 +218,7 @@ def _save_plan(
     folder: Path, number: int, planned: BufferPlan, dropped_spans: list[list[int]]
 ) -> PlanSummary:
     """Save a plan and its leftover chunk, and then the summary that marks them as finished."""
-    save_array(_leftover_path(folder, number), planned.ends)
+    save_array(_leftover_path(folder, number), planned.partial_chunks)
     save_array(_plan_path(folder, number), planned.plan)
     summary = PlanSummary(
         chunks=count_chunks(planned.plan),

@@ -109,19 +109,19 @@ class InputFile:
         within the `with` block become a DamagedFile.
         """
         with self.open_raw() as raw:
-            self.refuse_pointer(raw)
+            self.check_not_lfs_pointer(raw)
             try:
                 is_named_compressed = self.name.lower().endswith(COMPRESSED_SUFFIXES)
                 if is_named_compressed and self.size < _MIN_COMPRESSED_BYTES:
                     raise EOFError
                 yield open_decoded(raw, self.encoding), raw
             except EOFError as error:
-                raise self.fault("the compressed file is cut off") from error
+                raise self.make_error("the compressed file is cut off") from error
             except _DECOMPRESSION_ERRORS as error:
-                raise self.fault(f"the compressed file is damaged ({error})") from error
+                raise self.make_error(f"the compressed file is damaged ({error})") from error
             except UnicodeError as error:
                 encoding = self.encoding or getattr(error, "encoding", "text")
-                raise self.fault(f"not valid {encoding}{ENCODING_HINT}") from error
+                raise self.make_error(f"not valid {encoding}{ENCODING_HINT}") from error
 
     def open_raw(self) -> BinaryIO:
         """Open the file's bytes as they are stored. The stream can seek."""
@@ -153,16 +153,16 @@ class InputFile:
             return True
         return current.size != self.size or current.version != self.version
 
-    def fault(self, problem: str, line: int | None = None) -> DamagedFile:
+    def make_error(self, problem: str, line: int | None = None) -> DamagedFile:
         """Build an error whose message names this file, and the line if one is given."""
         if line is None:
             return DamagedFile(f"{self.name}: {problem}")
         return DamagedFile(f"{self.name}, line {line}: {problem}")
 
-    def refuse_pointer(self, raw: BinaryIO) -> None:
+    def check_not_lfs_pointer(self, raw: BinaryIO) -> None:
         """Raise an error if the newly opened file is a Git LFS pointer, and otherwise rewind it."""
         if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise self.fault("a Git LFS pointer, not the data; run 'git lfs pull'")
+            raise self.make_error("a Git LFS pointer, not the data; run 'git lfs pull'")
         raw.seek(0)
 
     def _has_changed_in_store(self) -> bool:

@@ -132,20 +132,24 @@ def check_options_apply(settings: Settings, inputs: Inputs, sources: Sequence[So
     """Raise an error if the user set a reading option that has no effect on any of these inputs."""
     names = as_paths(inputs)
     if names is None:
-        settings.refuse(Need.PATHS | Need.ANY_FILES, "on records that come from Python")
+        settings.reject_options_that_need(
+            Need.PATHS | Need.ANY_FILES, "on records that come from Python"
+        )
         return
     if all(map(is_packed, names)):
-        settings.refuse(Need.RECORDS | Need.ANY_FILES, "on a packed folder's documents")
+        settings.reject_options_that_need(
+            Need.RECORDS | Need.ANY_FILES, "on a packed folder's documents"
+        )
         return
     file_sources = [source for source in sources if source.files]
     if not file_sources:
         return
     applicable = Need.NOTHING
     for source in file_sources:
-        applicable |= source.meets
+        applicable |= source.satisfied_needs
     if not all(map(os.path.isfile, names)):
         applicable |= Need.FOLDERS
-    settings.refuse(Need.ANY_FILES & ~applicable, "on these files")
+    settings.reject_options_that_need(Need.ANY_FILES & ~applicable, "on these files")
 
 
 def announce_sources(sources: Sequence[Source], text_field: str | None, has_template: bool) -> None:
@@ -422,15 +426,17 @@ def _make_file_sources(
         input_format = INPUT_FORMATS[format_name]
         same_format = list(run)
         if input_format.local_only and same_format[0].is_remote:
-            raise same_format[0].fault("files of token ids must be local")
+            raise same_format[0].make_error("files of token ids must be local")
         sources: list[Source] = []
-        if input_format.together:
+        if input_format.source_of_many_files:
             is_format_named = bool(options["format"])
-            sources.append(input_format.together(name, same_format, prefix, is_format_named))
-        elif input_format.each:
+            sources.append(
+                input_format.source_of_many_files(name, same_format, prefix, is_format_named)
+            )
+        elif input_format.source_per_file:
             for file in same_format:
                 if _main_file_of_pair(file.path) not in all_paths:
-                    sources.append(input_format.each(file, context))
+                    sources.append(input_format.source_per_file(file, context))
         for source in sources:
             source.format = format_name
         yield from sources

@@ -57,7 +57,7 @@ class JsonLines(FileSource):
     A block is `BLOCK_BYTES` of the file and the rest of the line in which those end.
     """
 
-    shares_a_queue = True
+    is_random_access = True
     #: Whether the lines are JSON, which Arrow may then parse a block at a time.
     is_json = True
 
@@ -96,7 +96,7 @@ class JsonLines(FileSource):
             first_line_offset = raw.tell()
             data = raw.read(stop - first_line_offset)
             if first_line_offset + len(data) < stop:
-                raise self.file.fault("the file shrank while it was being read")
+                raise self.file.make_error("the file shrank while it was being read")
             count_earlier_lines = partial(self._count_lines_before_offset, first_line_offset)
             # The rest of the line gets no name here, so that `_parse_block` can free it.
             return self._parse_block(
@@ -189,7 +189,7 @@ class TextLines(JsonLines):
 
     newline_marker: str | None
 
-    meets = Need.FILES | Need.TEXT | Need.LINES
+    satisfied_needs = Need.FILES | Need.TEXT | Need.LINES
     is_json = False
 
     def parse(self, line: bytes) -> Any:
@@ -462,4 +462,4 @@ class _StreamingJsonParser:
         return True
 
     def _make_error(self, cause: str) -> DefragError:
-        return self._file.fault(cause, self._line)
+        return self._file.make_error(cause, self._line)

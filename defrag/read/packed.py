@@ -97,7 +97,7 @@ class PackedSource(Source):
     #: each folder that a blend was made of, or a single set if it is no blend.
     input_fingerprints: list[set[str]]
 
-    meets = Need.NOTHING
+    satisfied_needs = Need.NOTHING
     format = "a packed folder"
 
     def __post_init__(self) -> None:
@@ -123,11 +123,11 @@ class PackedSource(Source):
         folder = self.folders[0]
         folder_entry = super().entries()[0] | {"packed": True}
         earlier_packings = [entry for entry in folder.manifest["inputs"] if "packed" in entry]
-        return [folder_entry, *folder.origins, *earlier_packings]
+        return [folder_entry, *folder.original_inputs, *earlier_packings]
 
-    def in_runs(self, workers: Workers) -> list["PackedSource"]:
+    def split_for_tasks(self, workers: Workers) -> list["PackedSource"]:
         """Split this source into smaller sources of consecutive blocks, one for each task."""
-        runs = workers.runs_of(len(self.slices))
+        runs = workers.split_range(len(self.slices))
         return [replace(self, slices=self.slices[run.start : run.stop]) for run in runs]
 
     def _read_block(self, block_slice: _BlockSlice) -> RecordBlock:
@@ -226,8 +226,8 @@ def open_packed_source(
         workers: Without workers the tokens stay in their shards, so that a stream starts at once.
     """
     for folder in folders:
-        folder.refuse_incomplete()
-    is_large = sum(sum(folder.shard_bytes()) for folder in folders) > _CARRIED_FROM
+        folder.check_complete()
+    is_large = sum(sum(folder.estimate_shard_bytes()) for folder in folders) > _CARRIED_FROM
     is_remote = isinstance(folders[0].location, Url)
     carries_tokens = workers is not INLINE_WORKERS and (is_large or is_remote)
     doc_edges = _choose_partition_edges(folders, carries_tokens)
@@ -237,7 +237,7 @@ def open_packed_source(
         scatter_tasks = [
             (folders, folder_index, shards, shuffle, np.array(doc_edges), carries_tokens)
             for folder_index, folder in enumerate(folders)
-            for shards in split_for_scatter(folder.shard_bytes(), workers.count)
+            for shards in split_for_scatter(folder.estimate_shard_bytes(), workers.count)
         ]
         scattered = list(workers.results("dealing", _scatter_spans, scatter_tasks))
         sort_tasks = [
@@ -245,7 +245,9 @@ def open_packed_source(
             for first_doc, stop_doc in itertools.pairwise(doc_edges)
         ]
         files = [result.files for result in scattered]
-        partitions = list(shuffle.each(workers, "sorting", _sort_partition, files, sort_tasks))
+        partitions = list(
+            shuffle.map_partitions(workers, "sorting", _sort_partition, files, sort_tasks)
+        )
 
     slices = [block_slice for partition in partitions for block_slice in partition.slices]
     source = PackedSource(name, folders, slices, _collect_fingerprints(folders[0], scattered))
@@ -296,7 +298,7 @@ def _estimate_edges_by_bytes(
 
     if carries_tokens and len(docs):
         tokens_so_far = np.cumsum(arrow_to_numpy(sample["length"])[order], dtype=float)
-        bytes_per_sampled_token = sum(folder.shard_bytes()) / tokens_so_far[-1]
+        bytes_per_sampled_token = sum(folder.estimate_shard_bytes()) / tokens_so_far[-1]
         partitions_per_sampled_token = bytes_per_sampled_token / (_CARRIED_FROM // 2)
         partition_numbers = (tokens_so_far * partitions_per_sampled_token).astype(np.int64)
         edges += docs[mark_run_starts(partition_numbers)][1:].tolist()
@@ -324,7 +326,7 @@ def _read_span_tables(
     origin_by_input = np.cumsum(is_original_input)
     blended_names = _to_json_column(entry["folder"] for entry in folder.manifest.get("sources", ()))
 
-    for shard in map(folder.checked_shard, shards):
+    for shard in map(folder.read_checked_shard, shards):
         zeros = np.zeros(len(shard.table), np.int64)
         packings = shard.column("source") if folder.is_blend else zeros
         repeats = shard.column("repeat") if "repeat" in shard.column_names else zeros
@@ -399,14 +401,14 @@ def _scatter_spans(
     if carries_tokens:
         spans = with_tokens(spans, folders[folder_index], arrow_to_numpy(spans["chunk"]))
     partition_numbers = doc_edges.searchsorted(arrow_to_numpy(spans["doc"]), "right") - 1
-    files = shuffle.deal(f"{folder_index}-{shards.start}", spans, partition_numbers)
+    files = shuffle.scatter(f"{folder_index}-{shards.start}", spans, partition_numbers)
     pairs = np.stack([arrow_to_numpy(spans["packing"]), arrow_to_numpy(spans["origin"])], axis=1)
     return _ScatteredSpans(files, np.unique(pairs, axis=0).tolist())
 
 
 def _collect_fingerprints(folder: StoredFolder, scattered: list[_ScatteredSpans]) -> list[set[str]]:
     """Return the fingerprints of the inputs that the spans came from, one set for each packing."""
-    fingerprint_by_origin = ["", *(entry["fingerprint"] for entry in folder.origins)]
+    fingerprint_by_origin = ["", *(entry["fingerprint"] for entry in folder.original_inputs)]
     fingerprints: list[set[str]] = [set() for _ in folder.runs]
     for result in scattered:
         for packing, origin in result.packings_and_origins:
@@ -573,7 +575,7 @@ def _list_original_inputs(sources: list[PackedSource]) -> list[tuple[str, str]]:
     return [
         (entry["name"], entry["fingerprint"])
         for source in sources
-        for entry in source.folders[0].origins
+        for entry in source.folders[0].original_inputs
     ]
 
 

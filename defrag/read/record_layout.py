@@ -77,10 +77,10 @@ def group_rows_by_layout(
     """
     side_fields = (*TARGET_FIELDS, *_ALPACA_FIELDS, *_MEDIA_FIELDS, *_PREFERENCE_FIELDS)
     if text_field:
-        names = [text_field, *block.present(side_fields)]
+        names = [text_field, *block.find_present_fields(side_fields)]
     else:
         document_fields = (*TOKEN_FIELDS, *CHAT_FIELDS, *_COMPLETION_FIELDS, *TEXT_FIELDS)
-        names = block.present((*document_fields, *side_fields))
+        names = block.find_present_fields((*document_fields, *side_fields))
 
     rows_by_layout: dict[RecordLayout, list[int]] = {}
     # Records of one shape have one layout, so only the first of them needs to be examined.
@@ -90,7 +90,9 @@ def group_rows_by_layout(
         if layout.kind == "unclear":
             first_field, second_field = layout.fields
             problem = f"both {first_field!r} and {second_field!r} could be the text"
-            raise DefragError(f"{block.place(rows[0])}: {problem}; choose with --text-field")
+            raise DefragError(
+                f"{block.describe_location(rows[0])}: {problem}; choose with --text-field"
+            )
         rows_by_layout.setdefault(layout, []).extend(rows)
     return rows_by_layout
 
@@ -108,7 +110,7 @@ def find_flagged_records(
     camel_case_names = [_to_camel_case(name) for name in names if "_" in name]
     advice = "--on-error skip leaves such out; if it means something else, rename it"
     messages = {}
-    for name in block.present([*names, *camel_case_names]):
+    for name in block.find_present_fields([*names, *camel_case_names]):
         flag = _FLAG_BY_BARE_NAME.get(name.lower(), name)
         for row, value in enumerate(block.field_values(name)):
             if _forbids_training(flag, value):

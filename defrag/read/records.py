@@ -138,7 +138,7 @@ class RecordBlock:
             return self.files
         return self.files[row]
 
-    def place(self, row: int) -> str:
+    def describe_location(self, row: int) -> str:
         """Describe where a record is, for a message: for example, "a.jsonl, line 7"."""
         file = self.file_of(row)
         is_whole_file = not isinstance(self.files, str) and self.origins is None
@@ -214,7 +214,7 @@ class RecordBlock:
             names.extend(parse_path_fields(self.file_of(0)))
         return names
 
-    def present(self, names: Sequence[str]) -> list[str]:
+    def find_present_fields(self, names: Sequence[str]) -> list[str]:
         """Return those of these field names that at least one record has."""
         if isinstance(self.records, list):
             objects = (record for record in self.records if isinstance(record, dict))
@@ -230,7 +230,7 @@ class RecordBlock:
         """
         if self.is_packed:
             return self.column(ID_FIELD_NAME)
-        names = [id_field] if id_field else self.present(ID_FIELDS)
+        names = [id_field] if id_field else self.find_present_fields(ID_FIELDS)
         ids: list[str | None] = [None] * len(self.lines)
         for name in reversed(names):  # so that a preferred field overwrites the others
             for row, value in enumerate(self.field_values(name)):
@@ -296,7 +296,7 @@ class RecordBlock:
             return values
         except (ValueError, OverflowError, pa.ArrowException) as error:
             problem = f"a value cannot be read ({error})"
-            raise DefragError(f"{self.place(0)} or later: {problem}") from error
+            raise DefragError(f"{self.describe_location(0)} or later: {problem}") from error
 
 
 #: A function that reads one block. Sources yield these, so that a task can skip the blocks of other

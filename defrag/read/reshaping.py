@@ -192,7 +192,9 @@ class RecutSource(SourceWrapper):
 
             leftover = tokens[document_offsets[-1] :]
             if len(leftover) > MAX_RECORD_BYTES // 4:
-                raise DefragError(f"{block.place(0)}: {TOO_LARGE}; is {self._eos_id} its --eos?")
+                raise DefragError(
+                    f"{block.describe_location(0)}: {TOO_LARGE}; is {self._eos_id} its --eos?"
+                )
             if len(block.lines):
                 last_block = block
         if len(leftover) and last_block is not None:
@@ -250,7 +252,7 @@ class RecutSource(SourceWrapper):
     def _find_token_field(self, block: RecordBlock) -> str:
         if self._text_field:
             return self._text_field
-        return next(iter(block.present(TOKEN_FIELDS)), "input_ids")
+        return next(iter(block.find_present_fields(TOKEN_FIELDS)), "input_ids")
 
     def _read_tokens(self, block: RecordBlock) -> tuple[Array, Array]:
         """Return a block's token ids end to end, and the offsets of its rows among them.
@@ -258,12 +260,14 @@ class RecutSource(SourceWrapper):
         Cutting discards labels and masks, so rows in which those hide any token are refused.
         """
         tokens, row_offsets = _read_integer_lists(block, self._find_token_field(block))
-        for name in block.present(("attention_mask", *TARGET_FIELDS)):
+        for name in block.find_present_fields(("attention_mask", *TARGET_FIELDS)):
             mask, _ = _read_integer_lists(block, name)
             hides_nothing = np.array_equal(mask, tokens) if name == "labels" else mask.all()
             if not hides_nothing:
                 problem = f"--rows {self._mode} would lose what {name!r} masks"
-                raise DefragError(f"{block.place(0)} or later: {problem}; pass --rows whole")
+                raise DefragError(
+                    f"{block.describe_location(0)} or later: {problem}; pass --rows whole"
+                )
         return tokens, row_offsets
 
 
@@ -279,7 +283,7 @@ def _read_integer_lists(block: RecordBlock, name: str) -> tuple[Array, Array]:
         is_valid = False
     if not is_valid:
         problem = f"--rows needs token ids in the field {name!r}"
-        raise DefragError(f"{block.place(0)} or later: {problem}")
+        raise DefragError(f"{block.describe_location(0)} or later: {problem}")
     offsets = arrow_to_numpy(lists.offsets)
     return arrow_to_numpy(lists.flatten()), offsets - offsets[0]
 

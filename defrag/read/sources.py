@@ -66,10 +66,10 @@ class Source:
     #: Remarks about the input that belong in the run's report.
     notes: Sequence[str] = ()
     #: The kinds of reading option that have an effect on it. Options of other kinds are refused.
-    meets = Need.FILES | Need.TEXT
+    satisfied_needs = Need.FILES | Need.TEXT
     #: Whether a block that `blocks` yields can still be read after later ones have been yielded, and
     #: can be pickled for another process.
-    shares_a_queue = False
+    is_random_access = False
 
     def blocks(self) -> Iterator[LazyBlock]:
         """Yield a function for each block, in order, that reads the block when it is called."""
@@ -97,7 +97,7 @@ class FileSource(Source):
     """The base class of sources that read one file. By default it is read from start to end."""
 
     file: InputFile
-    shares_a_queue = True
+    is_random_access = True
 
     def __post_init__(self) -> None:
         self.name = self.file.name
@@ -138,8 +138,8 @@ class SourceWrapper(Source):
         self.files = source.files
         self.format = source.format
         self.notes = source.notes
-        self.meets = source.meets
-        self.shares_a_queue = source.shares_a_queue
+        self.satisfied_needs = source.satisfied_needs
+        self.is_random_access = source.is_random_access
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
@@ -165,7 +165,7 @@ class ReadContext:
     def __post_init__(self) -> None:
         self.options: ReadOptions = self.settings.options
         #: A digest of the options that determine which documents a file gives.
-        self.digest = compute_digest(self.settings.needing(Need.ANY_FILES | Need.RECORDS))
+        self.digest = compute_digest(self.settings.options_that_need(Need.ANY_FILES | Need.RECORDS))
         if self.options["newline_marker"] == "":
             raise DefragError("--newline-marker must not be empty")
         try:  # unlike codecs.lookup, this also refuses codecs that give no text, such as "hex"
@@ -182,9 +182,9 @@ class InputFormat:
     #: The file name endings that select this format, not counting a compression's suffix.
     suffixes: tuple[str, ...] = ()
     #: The first way: a function that makes a source of each file.
-    each: Callable[[InputFile, ReadContext], Source] | None = None
+    source_per_file: Callable[[InputFile, ReadContext], Source] | None = None
     #: The second way: a class that makes one source of consecutive files.
-    together: type[MultiFileSource] | None = None
+    source_of_many_files: type[MultiFileSource] | None = None
     #: The third way: a function that downloads what a name stands for to the given path.
     fetch: Callable[[str, ReadContext, Path], Source] | None = None
     #: Whether remote files are refused.
@@ -375,7 +375,7 @@ def _assign_blocks(
         for part_index, part in enumerate(parts):
             whole_part = _EveryNthBlock(part, first_number=part_index * _BLOCK_NUMBERS_PER_PART)
             shares = _share_part(whole_part, tasks_per_part, workers)
-            if len(shares) == 1 and is_worth_decoding_first and part.shares_a_queue:
+            if len(shares) == 1 and is_worth_decoding_first and part.is_random_access:
                 folder = scratch / f"{source_index}-{part_index}"
                 streams.append(_StreamToDecode(source_index, whole_part, folder, tasks_per_part))
             else:
@@ -393,7 +393,7 @@ def _share_part(
     if task_count <= 1:
         return [whole_part]
     part = whole_part.source
-    if part.shares_a_queue and workers.one_process:
+    if part.is_random_access and workers.one_process:
         return [_BlockQueue(whole_part)] * task_count
     reader_count = min(task_count, part.max_readers())
     if reader_count <= 1:

@@ -52,7 +52,7 @@ _QUOTES_HINT = (
 class _ColumnarFile(FileSource):
     """The base of Parquet and Arrow files, which gathers their record batches into blocks."""
 
-    meets = Need.FILES
+    satisfied_needs = Need.FILES
     #: The format's name, for error messages.
     format_title: str
     #: If this source is only a part of the file: the rows before that part, and about their bytes.
@@ -81,14 +81,14 @@ class _ColumnarFile(FileSource):
     def _open(self) -> Iterator[BinaryIO]:
         """Open the file, and report any error that Arrow raises while it is open as damage to it."""
         with self.file.open_raw() as raw:
-            self.file.refuse_pointer(raw)
+            self.file.check_not_lfs_pointer(raw)
             try:
                 yield raw
             except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
                 if getattr(error, "errno", None):  # the file system is at fault, not the file
                     raise
                 problem = f"cut off, or not a valid {self.format_title} file"
-                raise self.file.fault(f"{problem} ({error})") from error
+                raise self.file.make_error(f"{problem} ({error})") from error
 
 
 class Parquet(_ColumnarFile):
@@ -250,13 +250,13 @@ class CsvFile(FileSource):
         number = 0
         while data := stream.readline(MAX_RECORD_BYTES + 1):
             if len(data) > MAX_RECORD_BYTES:
-                raise self.file.fault(TOO_LARGE, number + 1)
+                raise self.file.make_error(TOO_LARGE, number + 1)
             for line in data.splitlines(keepends=True):  # old spreadsheets end lines with \r alone
                 number += 1
                 try:
                     yield line.decode("utf-8-sig" if number == 1 else "utf-8")
                 except UnicodeDecodeError as error:
-                    raise self.file.fault(f"not valid UTF-8{ENCODING_HINT}", number) from error
+                    raise self.file.make_error(f"not valid UTF-8{ENCODING_HINT}", number) from error
 
     def _parse_records(self, lines: Iterator[str]) -> Iterator[tuple[Any, int, int]]:
         """Yield the record of each row that is not blank, with its first line's number and its size."""
@@ -284,7 +284,7 @@ class CsvFile(FileSource):
                 line_number = header.lines_before + reader.line_num + 1
         except csv.Error as error:
             advice = f"; {_QUOTES_HINT}" if quotes_are_ambiguous else ""
-            raise self.file.fault(f"not valid CSV ({error}){advice}", line_number) from error
+            raise self.file.make_error(f"not valid CSV ({error}){advice}", line_number) from error
 
     def _find_header(self, lines: Iterator[str]) -> _CsvHeader | None:
         """Consume lines up to the first that has content, and return it. None if there is none."""

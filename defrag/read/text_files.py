@@ -69,7 +69,7 @@ _WET_HEADERS = {
 class TextFiles(MultiFileSource):
     """Text or source files of one input, each of which is one document."""
 
-    shares_a_queue = True
+    is_random_access = True
 
     def entries(self) -> list[InputEntry]:
         return [entry | {"id_prefix": self.prefix} for entry in super().entries()]
@@ -186,7 +186,7 @@ class _SequentialFile(FileSource):
         """Add data to a document that is being collected, and raise an error if it grows too large."""
         document += data
         if len(document) > MAX_RECORD_BYTES:
-            raise self.file.fault(TOO_LARGE, start_line)
+            raise self.file.make_error(TOO_LARGE, start_line)
 
 
 def _enumerate_lines(stream: BinaryIO) -> Iterator[tuple[int, bytes]]:
@@ -222,7 +222,7 @@ class SeparatedText(_SequentialFile):
 
     separator: str
 
-    meets = Need.FILES | Need.TEXT | Need.SEPARATED
+    satisfied_needs = Need.FILES | Need.TEXT | Need.SEPARATED
 
     def blocks(self) -> Iterator[LazyBlock]:
         return (partial(self._read_and_check_separator, read) for read in super().blocks())
@@ -273,14 +273,14 @@ class WikiExtractorFile(_SequentialFile):
                     document = bytearray()
                     start_line = number
                 elif line.strip():
-                    raise self.file.fault("this lies outside any <doc>", number)
+                    raise self.file.make_error("this lies outside any <doc>", number)
             elif line.strip() == b"</doc>":
                 yield _make_text_record(_strip_blank_lines(document), start_line, attributes)
                 attributes = None
             else:
                 self._append_within_limit(document, line, start_line)
         if attributes is not None:
-            raise self.file.fault("cut off in this <doc>", start_line)
+            raise self.file.make_error("cut off in this <doc>", start_line)
 
 
 def _parse_doc_attributes(tag: bytes) -> dict[str, str]:
@@ -292,7 +292,7 @@ def _parse_doc_attributes(tag: bytes) -> dict[str, str]:
 class WetFile(_SequentialFile):
     """One of Common Crawl's WET files, in which each web page's extracted text is a record."""
 
-    meets = Need.FILES
+    satisfied_needs = Need.FILES
 
     def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
         from warcio.archiveiterator import (  # type: ignore[import-untyped]
@@ -304,17 +304,17 @@ class WetFile(_SequentialFile):
             for number, entry in enumerate(ArchiveIterator(stream), 1):
                 if entry.rec_type == "response":
                     problem = "it holds raw pages; use its WET file, or extract their text"
-                    raise self.file.fault(problem)
+                    raise self.file.make_error(problem)
                 data = entry.raw_stream.read(MAX_RECORD_BYTES)
                 if len(data) != entry.length:
-                    raise self.file.fault(f"record {number} is cut off, or too large")
+                    raise self.file.make_error(f"record {number} is cut off, or too large")
                 if entry.rec_type == "conversion":  # WARC's name for extracted text
                     get_header = entry.rec_headers.get_header
                     fields = {name: get_header(header) for name, header in _WET_HEADERS.items()}
                     yield _make_text_record(data, number, fields)
         # warcio raises an AttributeError for headers that are cut off.
         except (ArchiveLoadFailed, AttributeError) as error:
-            raise self.file.fault(f"not a whole WET file ({first_line(error):.80})") from error
+            raise self.file.make_error(f"not a whole WET file ({first_line(error):.80})") from error
 
 
 class _TarMember(NamedTuple):
@@ -335,14 +335,14 @@ class TarArchive(_SequentialFile):
     The sample's `.json` then gives that text's fields, and its images and label are skipped.
     """
 
-    meets = Need.FILES
+    satisfied_needs = Need.FILES
 
     def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
         try:
             for number, (record, size) in enumerate(self._parse_archive(stream), 1):
                 yield record, number, size
         except tarfile.TarError as error:
-            raise self.file.fault(f"cut off, or not a tar archive ({error})") from error
+            raise self.file.make_error(f"cut off, or not a tar archive ({error})") from error
 
     def _parse_archive(self, stream: BinaryIO) -> Iterator[tuple[Any, int]]:
         """Yield each record in an archive, and in the archives within it, with about its size."""
@@ -411,7 +411,7 @@ class TarArchive(_SequentialFile):
                 MAX_RECORD_BYTES + 1
             )
         if len(data) > MAX_RECORD_BYTES:
-            raise self.file.fault(f"{path}: {TOO_LARGE}; unpack the archive")
+            raise self.file.make_error(f"{path}: {TOO_LARGE}; unpack the archive")
         if path.endswith(COMPRESSED_SUFFIXES):
             path = splitext(path)[0]
         return _TarMember(path, data)
@@ -451,7 +451,7 @@ class MdsShard(_SequentialFile):
     the samples. The count and the offsets are 4-byte integers.
     """
 
-    meets = Need.FILES
+    satisfied_needs = Need.FILES
 
     def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
         try:
@@ -467,7 +467,7 @@ class MdsShard(_SequentialFile):
                     raise ValueError("it ends early")
                 yield _decode_mds_sample(data, columns), number, size
         except (ValueError, KeyError, IndexError) as error:
-            raise self.file.fault(f"cut off, or not an MDS shard ({error})") from error
+            raise self.file.make_error(f"cut off, or not an MDS shard ({error})") from error
 
 
 def _parse_mds_columns(description_json: bytes) -> list[_MdsColumn]:
@@ -530,7 +530,7 @@ def _open_separated(file: InputFile, reading: ReadContext) -> SeparatedText:
     return SeparatedText(file, separator)
 
 
-TEXT = InputFormat("text", together=TextFiles)
+TEXT = InputFormat("text", source_of_many_files=TextFiles)
 SEPARATED = InputFormat("separated", (), _open_separated)
 WIKIEXTRACTOR = InputFormat("wikiextractor", (), lambda file, _: WikiExtractorFile(file))
 WET = InputFormat("wet", (".wet", ".warc"), lambda file, _: WetFile(file))

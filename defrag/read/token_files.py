@@ -67,8 +67,8 @@ _EOS_SEARCH_TOKENS = 1 << 16
 class _MappedFile(FileSource):
     """The base of the sources that memory-map their file, so that any task can read any block."""
 
-    meets = Need.FILES
-    shares_a_queue = False
+    satisfied_needs = Need.FILES
+    is_random_access = False
 
     def max_readers(self) -> int:
         return Source.max_readers(self)
@@ -86,7 +86,9 @@ class _MappedPair(_MappedFile):
         return compute_digest([self.file.fingerprint(), self.side_file.fingerprint()])
 
     def _make_mismatch_error(self) -> DefragError:
-        return self.file.fault(f"cut off, or not the file that {self.side_file.name} describes")
+        return self.file.make_error(
+            f"cut off, or not the file that {self.side_file.name} describes"
+        )
 
 
 class _MegatronIndex(NamedTuple):
@@ -131,7 +133,7 @@ class MegatronPair(_MappedPair):
         edges_end = offsets_end + 8 * edge_count
         is_known = magic == MEGATRON_MAGIC and version == 1 and dtype_code in MEGATRON_DTYPES
         if not is_known or len(data) < edges_end:
-            raise self.side_file.fault("cut off, or not a Megatron index of token ids")
+            raise self.side_file.make_error("cut off, or not a Megatron index of token ids")
         return _MegatronIndex(
             dtype=MEGATRON_DTYPES[dtype_code],
             lengths=data[MEGATRON_HEADER.size : lengths_end].view("<i4"),
@@ -151,7 +153,7 @@ class MegatronPair(_MappedPair):
         expected_byte_offsets = start_byte + token_offsets[:-1] * tokens.itemsize
         is_misplaced = expected_byte_offsets != index.byte_offsets[sequences]
         if is_misplaced.any() or (np.diff(edges) < 0).any():
-            raise self.side_file.fault("its entries do not lie end to end")
+            raise self.side_file.make_error("its entries do not lie end to end")
         document_lengths = np.diff(token_offsets[edges - edges[0]])
         block_tokens = tokens[start_byte // tokens.itemsize :][: token_offsets[-1]]
         return _make_block(self.name, block_tokens, document_lengths, first)
@@ -174,7 +176,7 @@ class FlatTokens(_MappedFile):
     #: The shards that have the rest of this one's last document.
     later_shards: Sequence["FlatTokens"] = ()
 
-    meets = Need.FILES | Need.TOKEN_FILES
+    satisfied_needs = Need.FILES | Need.TOKEN_FILES
 
     def fingerprint(self) -> str:
         fingerprint = self.file.fingerprint()
@@ -193,7 +195,7 @@ class FlatTokens(_MappedFile):
             tokens = tokens[len(self.read_through_first_eos()) :]
         elif len(tokens) > 1 and not any(shard.has_eos() for shard in (self, *self.later_shards)):
             problem = f"has no EOS ({self.eos_id}) as {tokens.dtype.name}"
-            raise self.file.fault(f"{problem}; check --eos and --token-dtype")
+            raise self.file.make_error(f"{problem}; check --eos and --token-dtype")
         for start in range(0, len(tokens), tokens_per_block):
             stop = min(start + tokens_per_block, len(tokens))
             yield partial(self._read_documents, tokens, start, stop)
@@ -296,7 +298,7 @@ def link_cut_shards(sources: Sequence[Source]) -> None:
 class IndexedTokens(_MappedPair):
     """Flat tokens whose documents' ends are in `side_file`: datatrove's index, or Dolma's table."""
 
-    meets = Need.FILES | Need.TOKEN_FILES
+    satisfied_needs = Need.FILES | Need.TOKEN_FILES
 
     def __init__(self, file: InputFile, side_file: InputFile, reading: ReadContext) -> None:
         super().__init__(file, side_file)
@@ -339,7 +341,9 @@ class IndexedTokens(_MappedPair):
                     offsets.append(int(end))
                     ids.append(document_id)
             except (ValueError, csv.Error) as error:
-                raise self.side_file.fault("not Dolma's table of starts, ends and ids") from error
+                raise self.side_file.make_error(
+                    "not Dolma's table of starts, ends and ids"
+                ) from error
         return np.array(offsets), ids
 
 
@@ -385,7 +389,7 @@ class IdRows(_MappedFile):
         width = ID_COLUMNS + self.chunk_size
         if len(values) % width:
             expected = f"{ID_COLUMNS} ids and {self.chunk_size} tokens"
-            raise self.file.fault(f"not whole rows of {expected}")
+            raise self.file.make_error(f"not whole rows of {expected}")
         rows = values.reshape(-1, width)
         rows_per_block = max(1, BLOCK_BYTES // (values.itemsize * width))
         for first in range(0, len(rows), rows_per_block):
@@ -424,7 +428,7 @@ class TorchBatches(MultiFileSource):
                 first_clause = re.split("[.:]", str(error))[0]
                 cause = f"{type(error).__name__}: {first_clause}"
                 problem = f"not a plain list of examples with input_ids ({cause})"
-                raise file.fault(problem) from error
+                raise file.make_error(problem) from error
         count = len(records)
         names = [file.name] * count
         return RecordBlock(
@@ -488,7 +492,7 @@ def _open_id_rows(file: InputFile, reading: ReadContext) -> Source:
 MEGATRON = InputFormat("megatron", (".idx",), _open_megatron, local_only=True)
 TOKENS = InputFormat("tokens", (".bin", ".ds", ".npy"), _open_tokens, local_only=True)
 ID_ROWS = InputFormat("id-rows", (), _open_id_rows, local_only=True)
-PT_BATCHES = InputFormat("pt-batches", (".pt",), together=TorchBatches)
+PT_BATCHES = InputFormat("pt-batches", (".pt",), source_of_many_files=TorchBatches)
 
 
 def _parse_trainer_header(file: InputFile, head: bytes) -> tuple[str, int] | None:
@@ -502,7 +506,7 @@ def _parse_trainer_header(file: InputFile, head: bytes) -> tuple[str, int] | Non
     if dtype is None:
         return None
     if file.size != _LLM_C_HEADER_BYTES + token_count * np.dtype(dtype).itemsize:
-        raise file.fault(f"cut off: its header counts {token_count:,} tokens")
+        raise file.make_error(f"cut off: its header counts {token_count:,} tokens")
     return dtype, _LLM_C_HEADER_BYTES
 
 
@@ -510,7 +514,9 @@ def _check_dtype_is_wide_enough(file: InputFile, dtype: str) -> None:
     """Raise an error if every second token is 0, as happens when wider ids are read as `dtype`."""
     head = _map_file(file, dtype)[:4096]
     if len(head) >= 8 and head[::2].any() and not head[1::2].any():
-        raise file.fault(f"as {dtype}, every second token is 0; name its type with --token-dtype")
+        raise file.make_error(
+            f"as {dtype}, every second token is 0; name its type with --token-dtype"
+        )
 
 
 # Mapping files and making blocks
@@ -519,9 +525,9 @@ def _check_dtype_is_wide_enough(file: InputFile, dtype: str) -> None:
 def _map_file(file: InputFile, dtype: str) -> Array:
     """Memory-map a whole file as a flat array of this type."""
     with file.open_raw() as raw:
-        file.refuse_pointer(raw)
+        file.check_not_lfs_pointer(raw)
     if file.size % np.dtype(dtype).itemsize:
-        raise file.fault(f"cut off, or not of {np.dtype(dtype).name} tokens")
+        raise file.make_error(f"cut off, or not of {np.dtype(dtype).name} tokens")
     if file.size == 0:  # an empty file cannot be mapped
         return np.zeros(0, dtype)
     return np.asarray(np.memmap(file.path, dtype, "r"))
@@ -533,9 +539,9 @@ def _map_npy(file: InputFile) -> Array:
         array = load_array(file.path)
     except (ValueError, EOFError) as error:
         hint = "without a header, name its --token-dtype, or for rows --format id-rows"
-        raise file.fault(f"cut off, or not a .npy file of numbers; {hint}") from error
+        raise file.make_error(f"cut off, or not a .npy file of numbers; {hint}") from error
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
-        raise file.fault(f"holds {array.dtype} of shape {array.shape}, not token ids")
+        raise file.make_error(f"holds {array.dtype} of shape {array.shape}, not token ids")
     return array
 
 

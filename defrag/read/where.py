@@ -93,7 +93,7 @@ class WhereFilter:
         if not self.fields:
             raise DefragError("--where names no field")
 
-    def judged(self, block: RecordBlock) -> WhereResult:
+    def evaluate(self, block: RecordBlock) -> WhereResult:
         """Evaluate the condition for every record of a block."""
         import duckdb
 
@@ -206,7 +206,7 @@ def _translate_duckdb_errors(block: RecordBlock | None = None) -> Iterator[None]
     try:
         yield
     except duckdb.Error as error:
-        location = "" if block is None else f", at {block.place(0)} or later"
+        location = "" if block is None else f", at {block.describe_location(0)} or later"
         raise DefragError(f"--where{location}: {first_line(error)}") from error
 
 
@@ -254,7 +254,7 @@ def _build_column(
             cells.append(_convert_value(value, value_type))
         except (AttributeError, KeyError, TypeError, ValueError, OverflowError) as error:
             problem = f"--where needs {value_type} in the field {mention.name!r}, not {value!r:.60}"
-            raise DefragError(f"{block.place(row)}: {problem}") from error
+            raise DefragError(f"{block.describe_location(row)}: {problem}") from error
     try:
         return pa.array(cells)
     except (pa.ArrowException, OverflowError, UnicodeError):

@@ -125,7 +125,7 @@ def audit_folder(
     token_bytes = 2 * folder.manifest["ledger"]["tokens_placed"]
     with (
         tempfile.TemporaryDirectory(prefix=".defrag-", dir=work_directory) as scratch,
-        workers.sized(lambda: token_bytes) as pool,
+        workers.sized_for(lambda: token_bytes) as pool,
     ):
         summaries = DocumentSummaries(Path(scratch).absolute(), record_count, _DOCUMENTS_IN_A_PART)
         with open_external_shuffle(
@@ -220,7 +220,7 @@ def _batch_files(
     batches = []
     batched_names = set()
     if read_shards:
-        for shard_numbers in split_for_scatter(folder.shard_bytes(), worker_count):
+        for shard_numbers in split_for_scatter(folder.estimate_shard_bytes(), worker_count):
             batch = []
             for number in shard_numbers:
                 possible_names = [
@@ -256,7 +256,7 @@ def _check_file_batch(
         _check_span_layout(shard, folder.layout["chunk_size"], spans_path)
         _check_token_ids(shard, folder.layout, spans_path)
         span_count += len(shard.spans)
-        token_count += int(shard.loads.sum())
+        token_count += int(shard.token_counts.sum())
         if not folder.is_blend:
             claims.append(
                 _collect_claims(shard, manifest.count_records(folder.manifest), spans_path)
@@ -269,7 +269,7 @@ def _describe_damage(folder: StoredFolder, name: str) -> str | None:
     """Say how a file differs from its entry in the manifest, or return None if it does not."""
     listed_files = folder.manifest["files"]
     expected = listed_files[name]
-    actual = folder.measured(name)
+    actual = folder.compute_checksum(name)
     if actual == expected:
         return None
     for other_name, checksum in listed_files.items():
@@ -311,8 +311,8 @@ def _check_span_layout(shard: Chunks, chunk_size: int, spans_path: str) -> None:
 def _check_token_ids(shard: Chunks, layout: manifest.FolderLayout, spans_path: str) -> None:
     """Check that the spans hold only ids of the vocabulary, and that everything else is padding."""
     for batch in shard.batches(np.arange(len(shard))):
-        is_unknown_id = batch.real & (batch.tokens >= layout["tokenizer"]["vocab_size"])
-        is_wrong_padding = ~batch.real & (batch.tokens != layout["pad_id"])
+        is_unknown_id = batch.is_text & (batch.tokens >= layout["tokenizer"]["vocab_size"])
+        is_wrong_padding = ~batch.is_text & (batch.tokens != layout["pad_id"])
         is_faulty_chunk = (is_unknown_id | is_wrong_padding).any(axis=1)
         if is_faulty_chunk.any():
             number = batch.numbers[is_faulty_chunk.argmax()]
@@ -332,7 +332,7 @@ def _collect_claims(shard: Chunks, record_count: int, spans_path: str) -> _Claim
         start=shard.spans["start"],
         length=shard.spans["length"],
         doc_length=shard.column("doc_length"),
-        digest=shard.digests(shard.targets()).view(np.int64),
+        digest=shard.hash_spans(shard.targets()).view(np.int64),
     )
 
 
@@ -358,7 +358,7 @@ def _scatter_claims(
         return []
     merged = _Claims(*(np.concatenate(parts) for parts in zip(*claims, strict=True)))
     table = pa.table({name: numbers_to_arrow(column) for name, column in merged._asdict().items()})
-    return partitions.deal(writer_name, table, merged.doc // partition_size)
+    return partitions.scatter(writer_name, table, merged.doc // partition_size)
 
 
 def _check_documents(
@@ -380,7 +380,7 @@ def _check_documents(
     scattered = [scattered_spans, *scattered_drops]
     tasks = [(folder, summaries, number, save) for number in range(summaries.partition_count)]
     counts = list(
-        partitions.each(workers, "checking documents", _check_partition, scattered, tasks)
+        partitions.map_partitions(workers, "checking documents", _check_partition, scattered, tasks)
     )
 
     ledger = folder.manifest["ledger"]

@@ -105,8 +105,8 @@ def check_inputs(
     folder: StoredFolder, inputs: Inputs, summaries: DocumentSummaries, workers: Workers
 ) -> None:
     """Raise a DefragError unless the inputs give exactly the documents that `summaries` describes."""
-    tokenizing = _load_block_checker(folder).tokenizing
-    reading = tokenizing.tokenizer.reading(tokenizing.settings, Path(str(folder.path)))
+    tokenizing = _load_block_checker(folder).block_tokenizer
+    reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, Path(str(folder.path)))
     scratch = summaries.directory
     repacks = _numbers_packed_inputs_as_their_files(folder.manifest)
     sources = bundle_small_files(
@@ -209,10 +209,10 @@ class _BlockChecker:
         self._manifest = folder.manifest
         recorded = folder.manifest["settings"]
         options = {name: recorded[name] for name in recorded.keys() & _READING_OPTIONS}
-        settings = Settings.of(folder.chunk_size, options)
+        settings = Settings.from_options(folder.chunk_size, options)
         tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
         tokenizer.trusts_fast = False
-        self.tokenizing = BlockTokenizer(tokenizer, settings, audits=True)
+        self.block_tokenizer = BlockTokenizer(tokenizer, settings, is_auditing=True)
 
         dropped = np.array(folder.manifest["ledger"]["spans_left_out"], np.int64).reshape(-1, 3)
         #: The spans that the ledger drops, sorted by document, in the rows doc, start and length.
@@ -231,13 +231,13 @@ class _BlockChecker:
         `first_doc` is the number of the block's first record. If the folder is one of two splits,
         the "documents" and "tokens" that it lacks are no fault, and are added to `other_split`.
         """
-        documents, _ = self.tokenizing.documents(block, {})
+        documents, _ = self.block_tokenizer.tokenize_records(block, {})
         stop_doc = first_doc + len(block.lines)
         summary = summaries.load(first_doc, stop_doc)
         # This becomes the number of tokens that the folder should account for in its spans.
         lengths = documents.lengths.copy()
         if len(summary) < len(lengths):
-            place = block.place(len(summary))
+            place = block.describe_location(len(summary))
             return f"{place}: the folder was packed from only {summaries.record_count:,} records"
 
         set_aside = self._set_aside_docs[_find_range(self._set_aside_docs, first_doc, stop_doc)]
@@ -246,7 +246,7 @@ class _BlockChecker:
         is_listed = summary["listed"] > 0
         is_listed_wrongly = is_listed & (summary["listed"] != lengths + 1)
         if is_listed_wrongly.any():
-            place = block.place(int(is_listed_wrongly.argmax()))
+            place = block.describe_location(int(is_listed_wrongly.argmax()))
             return f"{place}: it has other tokens than {manifest.LEFT_OUT} says"
         lengths[is_listed] = 0
 
@@ -291,10 +291,10 @@ class _BlockChecker:
         if is_absent and packed_inputs and not block.is_packed:
             # The folder that this one was repacked from may have dropped the record.
             return (
-                f"{block.place(row)}: it is not in the folder, which was repacked: verify that "
+                f"{block.describe_location(row)}: it is not in the folder, which was repacked: verify that "
                 f"against {packed_inputs[0]}"
             )
-        return f"{block.place(row)}: document {first_doc + row} has other tokens in the folder"
+        return f"{block.describe_location(row)}: document {first_doc + row} has other tokens in the folder"
 
 
 def _read_set_aside_docs(folder: StoredFolder) -> Array:
@@ -304,7 +304,7 @@ def _read_set_aside_docs(folder: StoredFolder) -> Array:
     """
     if manifest.SET_ASIDE not in folder.manifest["files"]:
         return np.zeros(0, np.int64)
-    with folder.checked_file(manifest.SET_ASIDE).open("rb") as file:
+    with folder.get_checked_path(manifest.SET_ASIDE).open("rb") as file:
         docs = [json.loads(line)["doc"] for line in file]
     return np.sort(np.array(docs, np.int64))
 

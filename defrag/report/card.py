@@ -104,7 +104,7 @@ def _count_tokens_by_source(folder: StoredFolder) -> Counter[str]:
 
     tokens_by_name = Counter[str]()
     for shard_number in range(count_shards(folder.layout)):
-        path = folder.checked_file(shard_file_name("spans", shard_number))
+        path = folder.get_checked_path(shard_file_name("spans", shard_number))
         spans = read_spans(path, [column, "length"])
         tokens = np.bincount(arrow_to_numpy(spans[column]), arrow_to_numpy(spans["length"]))
         for source_number in np.flatnonzero(tokens):

@@ -140,7 +140,7 @@ def _add_target_runs(spans: list[ExplainedSpan], chunk: Chunk, tokenizer: Tokeni
         run_is_trained = is_target[run_starts].tolist()
         run_tokens = np.split(tokens, run_starts[1:])
         span["runs"] = [
-            TargetRun(trained=is_trained, text=tokenizer.spelled(token_ids))
+            TargetRun(trained=is_trained, text=tokenizer.decode(token_ids))
             for is_trained, token_ids in zip(run_is_trained, run_tokens, strict=True)
         ]
 

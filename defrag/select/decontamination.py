@@ -311,7 +311,7 @@ class _ItemReader:
     def read_path(self, path: Any) -> None:
         """Add the items of a file, folder, glob or URL, from all of its splits."""
         # Only text is read, so the chunk size, the EOS and the type of tokens are placeholders.
-        reading = ReadContext(Settings.of(2, {"split": ALL_SPLITS}), 0, "uint16", None)
+        reading = ReadContext(Settings.from_options(2, {"split": ALL_SPLITS}), 0, "uint16", None)
         count_before = len(self.items)
         with tempfile.TemporaryDirectory() as scratch:
             for source in find_sources(path, reading, Path(scratch)):
@@ -386,10 +386,10 @@ def _pick_question(block: RecordBlock, row: int, candidates: Sequence[Any]) -> s
             return texts[0]
     record = block.record_at(row)
     if isinstance(record, BadRecord):
-        raise DefragError(f"{block.place(row)}: {record.cause}")
+        raise DefragError(f"{block.describe_location(row)}: {record.cause}")
     names = ", ".join(block.take([row]).field_names())
     problem = f"which of {names} is the question? Pass --question-field"
-    raise DefragError(f"{block.place(row)}: {problem}")
+    raise DefragError(f"{block.describe_location(row)}: {problem}")
 
 
 def _extract_texts(value: Any) -> list[str]:

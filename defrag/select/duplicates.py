@@ -80,7 +80,7 @@ def drop_duplicates(
     is only ever dropped for one that it matches itself, never through a chain of similar ones.
     """
     search = _Search(table, resources.within("dedupe"), workers)
-    exact = search.find_exact(Buffer.digests, with_sketches=near)
+    exact = search.find_exact(Buffer.hash_documents, with_sketches=near)
     pairs = exact.pairs
     if near:
         near_pairs = _choose_near_duplicates(search, search.propose_pairs(exact))
@@ -119,7 +119,7 @@ def find_duplicate_pairs_in_buffer(buffer: Buffer, threads: int) -> Array:
     """Return `find_duplicate_pairs` for documents in memory, as pairs of the buffer's rows."""
     blocks = []
     for _, rows in group_rows_by_value(np.cumsum(buffer.lengths) // _TOKENS_PER_BATCH):
-        documents = buffer.take(rows).whole()
+        documents = buffer.take(rows).to_fragments()
         tokens = pa.table({"tokens": lists_to_arrow(documents.tokens, documents.offsets)})
         blocks.append(Block(tokens, {"fitted_to": None}))  # type: ignore[typeddict-item]
     table = DocumentTable.in_memory(blocks, buffer.pieces or (), eos_id=-1)
@@ -184,7 +184,7 @@ def hash_letters(documents: Buffer, eos_id: int) -> Array:
     piece_bytes = np.frombuffer(b"".join(documents.pieces), np.uint8)
     piece_offsets = lengths_to_offsets([len(piece) for piece in documents.pieces])
     hashes = np.zeros(len(documents), np.uint64)
-    for array, rows in group_rows_by_value(documents.array_of):
+    for array, rows in group_rows_by_value(documents.array_numbers):
         tokens = documents.arrays[array]
         starts = documents.starts[rows]
         lengths = documents.lengths[rows]
@@ -268,7 +268,9 @@ class _Search:
                 ]
                 files = workers.run(stage, _scatter_by_band, scatter_tasks)
                 tasks = [(band,) for band in bands for _ in range(partitions_per_band)]
-                proposed = list(by_bucket.each(workers, stage, _propose_in_band, files, tasks))
+                proposed = list(
+                    by_bucket.map_partitions(workers, stage, _propose_in_band, files, tasks)
+                )
             candidates = np.unique(np.vstack([candidates, *proposed]), axis=0)
         later, _, earlier = candidates.T
         return np.column_stack([earlier, later])
@@ -315,7 +317,7 @@ def _hash_block(
         sketches = np.zeros(len(documents), _SKETCH)
         sketches["doc"] = documents.docs
         if len(documents) > 0:
-            sketches["sketch"] = NearDuplicateFinder(documents.whole()).sketches
+            sketches["sketch"] = NearDuplicateFinder(documents.to_fragments()).sketches
         save_array(files.sketches, sketches)
     return files
 
@@ -338,7 +340,7 @@ def _scatter_by_band(
     band_values = np.ascontiguousarray(sketches["sketch"]).view(np.uint32)[:, band]
     partitions = (hash_integers(band_values) % np.uint64(partitions_per_band)).astype(np.int64)
     partitions += bands.index(band) * partitions_per_band
-    return by_bucket.deal(f"{band}-{path.stem}", structs_to_arrow(sketches), partitions)
+    return by_bucket.scatter(f"{band}-{path.stem}", structs_to_arrow(sketches), partitions)
 
 
 def _propose_in_band(band: int, partition: Partition) -> Array:
@@ -370,7 +372,7 @@ def _verify_pairs(
         # Laid end to end, the documents form runs of two, whose second may duplicate the first.
         side_by_side = documents.take(rows[comparable[batch]].ravel())
         run_offsets = np.arange(0, len(side_by_side) + 1, 2)
-        repeats_earlier = NearDuplicateFinder(side_by_side.whole()).copies(run_offsets)
+        repeats_earlier = NearDuplicateFinder(side_by_side.to_fragments()).mark_repeats(run_offsets)
         is_duplicate[comparable[batch]] = repeats_earlier[1::2]
     return np.asarray(pairs[is_duplicate])
 

@@ -254,7 +254,7 @@ def check_not_trained_on(
     source = open_packed_source("", [validation], folder / "spans", workers)
     tasks = [
         (part, folder / f"held-out-{number}.npy")
-        for number, part in enumerate(source.in_runs(workers))
+        for number, part in enumerate(source.split_for_tasks(workers))
     ]
     held_out_files = workers.run("hashing", _save_hashes_of_folder, tasks)
     hash_training = partial(_hash_training_texts, table.eos_id)

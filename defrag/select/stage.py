@@ -62,7 +62,7 @@ def select(
     options = run.settings.options
     folder = work.buffers
     memory = parse_size("--memory", options["memory"])
-    resources = QueryResources(work.scratch / "select", memory, workers.threads_each(1))
+    resources = QueryResources(work.scratch / "select", memory, workers.threads_per_task(1))
     leaked_docs: list[int] = []
     contamination = None
     drawn = None
@@ -162,7 +162,7 @@ def _mark_contaminated(question_files: list[Path], rows: DocumentRows) -> None:
     if len(selected) == 0:
         return
     questions = Questions(*(load_array(path) for path in question_files))
-    for match in questions.matches(rows.documents(selected).whole()):
+    for match in questions.matches(rows.documents(selected).to_fragments()):
         row = int(selected[match.row])
         rows.drop(row, Status.CONTAMINATED)
         rows.matches.append(ItemMatch(row, match.file, match.line, match.words))

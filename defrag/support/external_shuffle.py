@@ -98,7 +98,7 @@ class ExternalShuffle:
     count: int
     partitions_per_section: int
 
-    def deal(self, name: object, table: pa.Table, partitions: Array) -> list[ScatterFile]:
+    def scatter(self, name: object, table: pa.Table, partitions: Array) -> list[ScatterFile]:
         """Write row i of the table to the partition `partitions[i]`, and return the files written.
 
         `name` names the files, so each call needs a different one. Rows that are already sorted by
@@ -130,7 +130,7 @@ class ExternalShuffle:
             files.append(ScatterFile(path, range(first * step, stop * step, step), size))
         return files
 
-    def each(
+    def map_partitions(
         self,
         workers: Workers,
         stage: str,
@@ -159,7 +159,9 @@ class ExternalShuffle:
                 if task_arguments is not None
             ]
             yield from workers.results(stage, task, tasks, unit)
-            deletions = [(files[part.start : part.stop],) for part in workers.runs_of(len(files))]
+            deletions = [
+                (files[part.start : part.stop],) for part in workers.split_range(len(files))
+            ]
             workers.run(stage, _delete_files, deletions)
 
     def _split_buckets(self, files: list[ScatterFile], workers: Workers) -> list[ScatterFile]:
@@ -223,7 +225,7 @@ def _scatter_bucket(shuffle: ExternalShuffle, name: str, bucket: Partition) -> l
     if table is None:
         return []
     partitions = arrow_to_numpy(table[_PARTITION_COLUMN])
-    return shuffle.deal(name, table.drop_columns([_PARTITION_COLUMN]), partitions)
+    return shuffle.scatter(name, table.drop_columns([_PARTITION_COLUMN]), partitions)
 
 
 def _index_segments(files: list[ScatterFile]) -> dict[int, list[tuple[Path, int]]]:

@@ -364,7 +364,7 @@ class WriterLock:
         except FileNotFoundError:
             return False
 
-    def refuse_lost(self) -> None:
+    def check_not_lost(self) -> None:
         """Raise an error if another run has taken the lock. Call it before an irreversible step.
 
         A run that stood still for long may have been taken for dead.

@@ -73,13 +73,13 @@ class Url:
         return self._request(fetch_file_info) is not None
 
     def is_file(self) -> bool:
-        return self.marks() is not None
+        return self.read_stamp() is not None
 
     def is_dir(self) -> bool:
         info = self._request(fetch_file_info)
         return info is not None and info.get("type") == "directory"
 
-    def marks(self) -> tuple[int, str] | None:
+    def read_stamp(self) -> tuple[int, str] | None:
         """Return the file's size and version, which show whether it changed. None if it is no file."""
         info = self._request(fetch_file_info)
         if info and info["type"] == "file":

@@ -141,26 +141,26 @@ class Workers:
             bar.close()
         log.debug("%s took %.3f s", stage, time.perf_counter() - start_time)
 
-    def over_blocks(
+    def map_block_ranges(
         self, stage: str, task: Callable[[Any, list[int]], list[T]], context: Any, blocks: int
     ) -> list[T]:
         """Call `task(context, positions)` for consecutive parts of `range(blocks)`.
 
         Each call returns a list, and those lists are joined in order. It serves for shards too.
         """
-        arguments = [(context, list(positions)) for positions in self.runs_of(blocks)]
+        arguments = [(context, list(positions)) for positions in self.split_range(blocks)]
         joined = []
         for task_results in self.results(stage, task, arguments):
             joined.extend(task_results)
         return joined
 
-    def runs_of(self, count: int, longest: int = _MAX_ITEMS_PER_TASK) -> list[range]:
+    def split_range(self, count: int, longest: int = _MAX_ITEMS_PER_TASK) -> list[range]:
         """Split `range(count)` into enough ranges to share the work evenly, none above `longest`."""
         even_length = math.ceil(count / (_TASKS_PER_WORKER * self.count))
         length = max(min(even_length, longest), 1)
         return [range(start, min(start + length, count)) for start in range(0, count, length)]
 
-    def threads_each(self, tasks: int) -> int:
+    def threads_per_task(self, tasks: int) -> int:
         """Return how many threads each task may use when only so many tasks share the cores."""
         if not self.local:
             return 1
@@ -191,7 +191,7 @@ class Workers:
         return replace(self, max_in_flight=max_in_flight)
 
     @contextmanager
-    def sized(self, work_bytes: Callable[[], int]) -> Iterator["Workers"]:
+    def sized_for(self, work_bytes: Callable[[], int]) -> Iterator["Workers"]:
         """Yield local processes in place of threads if those would be faster, or else these workers.
 
         `work_bytes` returns the size of the work in decoded bytes. It is called only if needed.

@@ -263,7 +263,7 @@ class Vocabulary:
         return tuple(pieces)
 
     @cached_property
-    def spellings(self) -> pa.LargeBinaryArray:
+    def pieces_with_special_tokens(self) -> pa.LargeBinaryArray:
         """The `pieces` as an Arrow array, but with each special token spelled out."""
         spellings = list(self.pieces)
         for token, token_id in self.special.items():

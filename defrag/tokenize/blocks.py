@@ -60,25 +60,25 @@ class BlockTokenizer:
     #: The record fields that are stored beside the tokens.
     fields: Sequence[Field] = ()
     #: Whether the packing strategy cuts documents, which is an error for fine-tuning examples.
-    cuts: bool = False
+    strategy_cuts: bool = False
     #: Those of the `fields` that all records may lack.
-    optional: Sequence[Field] = ()
+    optional_fields: Sequence[Field] = ()
     #: Whether the tokens are for verifying a folder, which may hold what a new run would refuse.
-    audits: bool = False
+    is_auditing: bool = False
 
     def __post_init__(self) -> None:
         self.options = self.settings.options
         self.fields = list(dict.fromkeys(self.fields))
         self.where = WhereFilter(self.options["where"]) if self.options["where"] else None
-        names = [field.name for field in self.fields if field not in self.optional]
+        names = [field.name for field in self.fields if field not in self.optional_fields]
         #: The names of the fields in which some record must have a value.
-        self.required = [name for name in (*names, self.options["id_field"]) if name]
+        self.required_fields = [name for name in (*names, self.options["id_field"]) if name]
         self._policy = ControlTokenPolicy(self.tokenizer, self.options["allow_control_tokens"])
         self._max_record_bytes = MAX_RECORD_BYTES
-        if not self.audits:
+        if not self.is_auditing:
             self._max_record_bytes = _find_max_record_bytes(self.tokenizer, self.settings)
 
-    def block(self, read: LazyBlock, stored: Block | None = None) -> Block:
+    def tokenize_block(self, read: LazyBlock, stored: Block | None = None) -> Block:
         """Return the block of tokens for the records that `read` gives.
 
         `stored` is the block that an earlier run made of them. If it is still valid, it is returned
@@ -92,15 +92,15 @@ class BlockTokenizer:
         field_faults: dict[int, str] = {}
         for field in self.fields:
             if stored is None or field.column not in stored.summary["fields"]:
-                new_columns[field], faults = field.stored(read_once().field_values(field.name))
+                new_columns[field], faults = field.encode(read_once().field_values(field.name))
                 field_faults |= faults
 
         if stored is None:
             rows = read_once()
-            records, ids = self.documents(rows, field_faults)
+            records, ids = self.tokenize_records(rows, field_faults)
             block = new_block(rows, records, ids, self.settings.chunk_size, self._list_leniencies())
         elif field_faults:  # A new field sets further records aside, so the block is made anew.
-            return self.block(read_once)
+            return self.tokenize_block(read_once)
         else:
             block = stored
 
@@ -110,7 +110,7 @@ class BlockTokenizer:
                 _note_missing_embeddings(block, read_once(), field, column)
         return block.with_fields(new_columns) if new_columns else block
 
-    def documents(
+    def tokenize_records(
         self, rows: RecordBlock, field_faults: Mapping[int, str]
     ) -> tuple[TokenizedRecords, list[str | None]]:
         """Return the tokens of one block's records, and the records' ids.
@@ -121,7 +121,7 @@ class BlockTokenizer:
         ids = rows.document_ids(self.options["id_field"])
         records = self._filter_and_tokenize(rows)
 
-        causes = {} if self.audits else dict(records.misleading)
+        causes = {} if self.is_auditing else dict(records.misleading)
         for row, cause in field_faults.items():
             if records.filter_statuses is None or records.filter_statuses[row] == 0:
                 causes[row] = cause
@@ -137,7 +137,7 @@ class BlockTokenizer:
 
         for row, problem in sorted(records.bad.items()):
             if not self._may_set_aside(problem):
-                raise DefragError(f"{rows.place(row)}: {problem.cause}{rows.hint}")
+                raise DefragError(f"{rows.describe_location(row)}: {problem.cause}{rows.hint}")
         return records.drop_bad_tokens(), ids
 
     def with_fallback(self, tokenize_all: Callable[[], T]) -> T:
@@ -150,7 +150,7 @@ class BlockTokenizer:
             self.tokenizer.trusts_fast = False
             return tokenize_all()
 
-    def check(self, blocks: Sequence[BlockSummary], whole_input: str | None) -> None:
+    def check_blocks(self, blocks: Sequence[BlockSummary], whole_input: str | None) -> None:
         """Raise for the faults that only several blocks together can show.
 
         `whole_input` names the input if these blocks are all of it, and is otherwise None.
@@ -177,10 +177,12 @@ class BlockTokenizer:
         has_packed_input = len(new_blocks) < len(blocks)
         for field in self.fields:
             has_value = any(block["fields"][field.column] for block in blocks)
-            if not has_value and field not in self.optional:
+            if not has_value and field not in self.optional_fields:
                 check_no_absent_fields([field.name], has_packed_input)
 
-    def notices(self, blocks: list[BlockSummary], lines_before: Callable[[int], int]) -> list[str]:
+    def log_notices(
+        self, blocks: list[BlockSummary], lines_before: Callable[[int], int]
+    ) -> list[str]:
         """Log and return the blocks' notices, each with its count of records and its first place.
 
         A notice is logged once in the tokenizer's lifetime. `lines_before` gives, for a block's
@@ -201,29 +203,33 @@ class BlockTokenizer:
                 log.warning("%s", messages[-1])
         return messages
 
-    def in_memory(
+    def tokenize_in_memory(
         self, parts: Sequence[RecordBlock], whole_input: str | None
     ) -> tuple[TokenStore, Buffer]:
         """Tokenize blocks of records without a work folder. `whole_input` is as for `check_blocks`.
 
         Return the store of the blocks, and a buffer of all their documents that have tokens.
         """
-        blocks = self.with_fallback(lambda: [self.block(partial(replace, rows)) for rows in parts])
+        blocks = self.with_fallback(
+            lambda: [self.tokenize_block(partial(replace, rows)) for rows in parts]
+        )
         summaries = [block.summary for block in blocks]
-        self.check(summaries, whole_input)
-        self.notices(summaries, lambda position: parts[position].lines_before())
+        self.check_blocks(summaries, whole_input)
+        self.log_notices(summaries, lambda position: parts[position].lines_before())
         _warn_of_set_aside_records(blocks)
         store = TokenStore(
             build_index(summaries), blocks.__getitem__, self.tokenizer.vocabulary.pieces
         )
         planning_fields = [field for field in self.fields if field.use != KEPT]
-        return store, store.buffer(store.filled(range(len(blocks))), [*planning_fields, ID])
+        return store, store.buffer(
+            store.list_nonempty_documents(range(len(blocks))), [*planning_fields, ID]
+        )
 
     def _filter_and_tokenize(self, rows: RecordBlock) -> TokenizedRecords:
         """Tokenize the records that pass --where. The others keep their rows, and get a status."""
         if self.where is None or len(rows.lines) == 0:
             return self._tokenize_rows(rows)
-        passes, lacks_value, filter_fields = self.where.judged(rows)
+        passes, lacks_value, filter_fields = self.where.evaluate(rows)
         if rows.is_packed:  # A folder has an empty record for each document that it does not hold.
             passes |= documents.read_integer_lists(rows, TOKENS).lengths == 0
         elif isinstance(rows.records, list):  # A filter must not hide what cannot be read.
@@ -254,7 +260,7 @@ class BlockTokenizer:
         records = self._convert(rows, layout).drop_bad_tokens()
         records.tokens = records.tokens.astype(self.tokenizer.dtype, copy=False)
         if layout.kind in ("tokens", "labelled"):
-            if not (self.audits or self.options["rows"] or rows.verbatim):
+            if not (self.is_auditing or self.options["rows"] or rows.verbatim):
                 documents.check_not_already_chunked(rows, records, self.tokenizer.eos_id)
             add_hashes_of_token_ids(records, self.tokenizer)
         # Conversations end as their template does, and labelled ids and ready chunks as they came.
@@ -296,7 +302,7 @@ class BlockTokenizer:
             return False
         if problem.reason == examples.TOO_LONG:
             return self.options["too_long"] == "skip"
-        if problem.reason == documents.HELD_IN_PART and self.audits:
+        if problem.reason == documents.HELD_IN_PART and self.is_auditing:
             return True
         return self.options["on_error"] == "skip"
 
@@ -316,8 +322,8 @@ class BlockTokenizer:
         if not block["tokens"]:
             return
         if not block["fitted_to"]:
-            self.settings.refuse(Need.EXAMPLES, "on plain documents")
-        elif self.cuts:
+            self.settings.reject_options_that_need(Need.EXAMPLES, "on plain documents")
+        elif self.strategy_cuts:
             advice = "use related without --exact, best-fit or pad"
             raise DefragError(f"fine-tuning examples are never split: {advice}")
 

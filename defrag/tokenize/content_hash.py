@@ -106,7 +106,7 @@ def _hash_token_ids(tokens: Array, offsets: Array, rows: Array, tokenizer: Token
     has_bos = np.isin(tokens[starts], _list_possible_bos_ids(tokenizer)) & (starts < stops)
     starts[has_bos] += 1
 
-    spellings = tokenizer.vocabulary.spellings
+    spellings = tokenizer.vocabulary.pieces_with_special_tokens
     digests = []
     window_start = 0
     window_stop = -1

@@ -225,8 +225,8 @@ def tokenize_by_layout(
                 example_row = first_row_with_tokens
     if example_row is not None and plain_row is not None:
         raise DefragError(
-            f"{rows.place(example_row)} is a fine-tuning example, "
-            f"and {rows.place(plain_row)} is not: pack them apart"
+            f"{rows.describe_location(example_row)} is a fine-tuning example, "
+            f"and {rows.describe_location(plain_row)} is not: pack them apart"
         )
     return merge_parts(parts, len(rows.lines), dtype)
 
@@ -317,7 +317,7 @@ class ControlTokenPolicy:
         if self.allowed is not None:
             return text
         trimmed = text.rstrip()
-        eos = self.tokenizer.spelled([self.tokenizer.eos_id])
+        eos = self.tokenizer.decode([self.tokenizer.eos_id])
         return trimmed if trimmed.endswith(eos) else text
 
     def add_bos_and_eos(self, records: TokenizedRecords, *, from_ids: bool) -> TokenizedRecords:
@@ -493,7 +493,7 @@ def _whole_float_to_int(value: Any) -> Any:
 
 def drop_padding(records: TokenizedRecords, rows: RecordBlock) -> TokenizedRecords:
     """Drop the tokens that a record's attention mask, if it has one, marks as padding."""
-    if not rows.present([_ATTENTION_MASK]):
+    if not rows.find_present_fields([_ATTENTION_MASK]):
         return records
     masks = read_integer_lists(rows, _ATTENTION_MASK, allow_booleans=True)
     if masks.bad:
@@ -530,7 +530,7 @@ def check_not_already_chunked(rows: RecordBlock, records: TokenizedRecords, eos_
     is_eos = full_rows == eos_id
     if is_eos[:, 1:-1].any() and is_eos[:, -1].mean() < 0.5:
         raise DefragError(
-            f"{rows.place(0)}: these rows were already concatenated and cut, with an EOS inside "
+            f"{rows.describe_location(0)}: these rows were already concatenated and cut, with an EOS inside "
             "them. Pass --rows in-order to recover their documents, --rows shuffled to split each "
             "row, or --rows whole"
         )

@@ -120,7 +120,7 @@ def tokenize_conversations(
     records = TokenizedRecords.empty(row_count)
     records.hashes = np.zeros(row_count, DIGEST)
 
-    names = [*fields, *rows.present(_COMPANION_FIELDS)]
+    names = [*fields, *rows.find_present_fields(_COMPANION_FIELDS)]
     columns = [rows.nested_values(name) for name in names]
     for row, values in enumerate(zip(*columns, strict=True)):
         record = dict(zip(names, values, strict=True))

@@ -97,7 +97,7 @@ def tokenize(
 
     blocks = block_tokenizer.with_fallback(tokenize_everything)
     summaries = list(blocks.values())
-    block_tokenizer.check(summaries, describe_sources(sources))
+    block_tokenizer.check_blocks(summaries, describe_sources(sources))
     index = _index_blocks(blocks, source_keys, [len(of_source) for of_source in entries])
     save_array(work.tokens / _INDEX_FILE, index)
     save_json(work.tokens / _INPUTS_FILE, [entry for of_source in entries for entry in of_source])
@@ -112,7 +112,9 @@ def tokenize(
         has_targets=any(summary["fitted_to"] and summary["tokens"] for summary in summaries),
     )
     notes = [note for source in sources for note in source.notes]
-    notes += block_tokenizer.notices(summaries, lambda position: int(index["first_line"][position]))
+    notes += block_tokenizer.log_notices(
+        summaries, lambda position: int(index["first_line"][position])
+    )
     return Tokenized(
         table=table,
         field_types=merge_field_types(summary["fields"] for summary in summaries),
@@ -151,8 +153,8 @@ class _BlockFiles:
         arguments = (
             block_tokenizer.settings,
             block_tokenizer.fields,
-            block_tokenizer.cuts,
-            block_tokenizer.optional,
+            block_tokenizer.strategy_cuts,
+            block_tokenizer.optional_fields,
         )
         return _unpickle_block_files, (self.folder, self.tokenizer_folder, identity, arguments)
 
@@ -233,7 +235,7 @@ def _tokenize_share(
             raise BackendMismatch
         path = block_files.path_of(is_fast, source_key, number)
         saved_block = Block.open(path) if path.exists() else None
-        block = block_tokenizer.block(read_records, saved_block)
+        block = block_tokenizer.tokenize_block(read_records, saved_block)
         if block is not saved_block:
             block.save(path)
         summaries[source, number] = block.summary

@@ -181,7 +181,7 @@ class TextTemplate:
         if not used:
             return [""] * len(rows.lines)
         # No other field can take the place of "text", so for it alone no other need be read.
-        candidates = ["text"] if list(used) == ["text"] else rows.present(TEXT_FIELDS)
+        candidates = ["text"] if list(used) == ["text"] else rows.find_present_fields(TEXT_FIELDS)
         string_fields_by_row: list[list[str]] = [[] for _ in rows.lines]
         for name in candidates:
             for row, value in enumerate(rows.column(name)):

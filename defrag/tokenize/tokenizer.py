@@ -119,11 +119,11 @@ class Tokenizer:
             "chat": self.chat,
         }
 
-    def reading(self, settings: Settings, output: Path | None = None) -> ReadContext:
+    def make_read_context(self, settings: Settings, output: Path | None = None) -> ReadContext:
         """Return what the read step must know: the settings, and this tokenizer's EOS and dtype."""
         return ReadContext(settings, self.eos_id, self.dtype.name, output)
 
-    def spelled(self, ids: Iterable[int]) -> str:
+    def decode(self, ids: Iterable[int]) -> str:
         """Decode token ids to text, in which special tokens are spelled out."""
         vocabulary = self.vocabulary
         special = {token_id: token.encode() for token, token_id in vocabulary.special.items()}
@@ -291,7 +291,7 @@ def _load_from_packed_folders(
     first = folders[0]
     identity = first.layout["tokenizer"]
     if identity["xxh3_128"]:
-        first.checked_file(TOKENIZER)
+        first.get_checked_path(TOKENIZER)
     tokenizer = load_stored_tokenizer(first.location, identity)
 
     # For each folder or option that disagrees, by its name in the error: what it wants different.
@@ -367,7 +367,7 @@ def _choose_bos(
     if len(opening_ids) == 1:
         return opening_ids[0]
     if opening_ids and not options["bos"]:
-        problem = f"starts a text with several tokens, {tokenizer.spelled(opening_ids)}"
+        problem = f"starts a text with several tokens, {tokenizer.decode(opening_ids)}"
         advice = "pass --no-bos, and spell those that you want in --text-template"
         raise DefragError(f"tokenizer {tokenizer.name!r} {problem}: {advice}")
 
@@ -409,11 +409,11 @@ def _load_chat_template(
 
     variables = _collect_named_tokens(files, config)
     if options["eos"] is not None or "eos_token" not in variables:
-        variables["eos_token"] = tokenizer.spelled([tokenizer.eos_id])
+        variables["eos_token"] = tokenizer.decode([tokenizer.eos_id])
     if "bos_token" in template and "bos_token" not in config and "bos_token" not in variables:
         bos_id = _find_configured_token(tokenizer, files, "bos")
         if bos_id is not None:
-            variables["bos_token"] = tokenizer.spelled([bos_id])
+            variables["bos_token"] = tokenizer.decode([bos_id])
 
     chat: ChatIdentity = {"template": template, "variables": variables}
     tool_template = templates.get("tool_use")

@@ -108,10 +108,10 @@ class Collator:
         layout = RowLayout.from_rows(tokens, _read_targets(samples, tokens.shape), examples, spans)
         if self.masking:
             epochs = [sample.get("epoch", 0) for sample in samples]
-            layout = layout.masked(self.masking, epochs)
+            layout = layout.with_masking(self.masking, epochs)
         if self.form == "padding_free":
             layout = layout.to_padding_free(self.align)
-        boundaries = layout.stops.with_window(self.window)
+        boundaries = layout.boundaries.with_window(self.window)
 
         batch = self._build_model_inputs(layout, boundaries)
         if self.loss_weights:
@@ -196,7 +196,7 @@ class Collator:
         """Return the token ids, labels and positions, and what this form of batch says of its spans."""
         labels = torch.from_numpy(layout.labels())
         # max_spans is for whole compiled graphs, which take only plain tensors.
-        if not layout.labelled.any() and self.max_spans is None:
+        if not layout.is_labelled.any() and self.max_spans is None:
             labels = labels.as_subclass(NoLabels)
         batch: dict[str, Any] = {
             "input_ids": torch.from_numpy(layout.inputs),

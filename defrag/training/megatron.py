@@ -112,10 +112,10 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         chunk_number = self._find_chunks(position, position + 1)[0]
         layout = RowLayout.from_chunk(self.dataset[chunk_number], self._attention)
         layout = layout.to_padding_free(self.align, self._sequence_length)
-        boundaries = layout.stops.with_window(window)
+        boundaries = layout.boundaries.with_window(window)
 
         tokens = torch.from_numpy(layout.tokens[0].astype(np.int64))
-        loss_mask = torch.from_numpy(layout.labelled[0]).float().roll(-1)
+        loss_mask = torch.from_numpy(layout.is_labelled[0]).float().roll(-1)
         if index is None:
             loss_mask.zero_()
         cu_seqlens = boundaries.cu_seqlens(self.max_spans or self._sequence_length)

@@ -131,8 +131,10 @@ class OnTheFlyStream(ResumableStream):
                 or else from the launcher's RANK.
             world_size: The number of data-parallel ranks. Give it together with `rank`, or give neither.
         """
-        settings = Settings.of(chunk_size, {"buffer_size": DEFAULT_BUFFER_RECORDS, **options})
-        settings.refuse_those_of_pack("a stream")
+        settings = Settings.from_options(
+            chunk_size, {"buffer_size": DEFAULT_BUFFER_RECORDS, **options}
+        )
+        settings.reject_whole_corpus_options("a stream")
         self._packed_folders = open_packed_inputs(inputs)
         paths = as_paths(inputs)
         has_unpacked_inputs = len(self._packed_folders) < len(paths or ())
@@ -145,7 +147,9 @@ class OnTheFlyStream(ResumableStream):
         self._iterable: IterableInput | None = None
         if paths is None:
             limit = self._settings.options["limit"]
-            self._iterable = IterableInput(inputs, limit, self._parts.block_tokenizer.required)
+            self._iterable = IterableInput(
+                inputs, limit, self._parts.block_tokenizer.required_fields
+            )
         super().__init__(batch_size, rank, world_size)
         self._sources = [] if paths is None else self._find_sources(inputs)
         check_options_apply(self._settings, inputs, self._sources)
@@ -184,20 +188,22 @@ class OnTheFlyStream(ResumableStream):
         scratch = tempfile.mkdtemp(prefix="defrag-")
         # Unlike weakref.finalize, this never runs in a forked worker.
         Finalize(self, shutil.rmtree, [scratch], exitpriority=0)
-        return find_sources(inputs, self._parts.tokenizer.reading(self._settings), Path(scratch))
+        return find_sources(
+            inputs, self._parts.tokenizer.make_read_context(self._settings), Path(scratch)
+        )
 
     def _workers_take_whole_buffers(self) -> bool:
         """Return whether workers take turns by buffers, as they must if sets or links cross blocks."""
         if self._iterable is not None and self._iterable.splits_among_workers:
             return False
-        return bool(self._parts.packer.tying.clustering)
+        return bool(self._parts.packer.constraints.clustering_fields)
 
     def _check_required_fields(self) -> None:
         """Raise DefragError if an option names a field in which no record has a value.
 
         An iterable without a length may be endless or readable only once, so it is checked later.
         """
-        required_fields = self._parts.block_tokenizer.required
+        required_fields = self._parts.block_tokenizer.required_fields
         if not required_fields:
             return
         if self._iterable is not None and not self._iterable.has_length:
@@ -253,7 +259,7 @@ class OnTheFlyStream(ResumableStream):
         }
         vocabulary = self._parts.tokenizer.vocabulary.digest
         worker_sharing: object = self._workers_take_whole_buffers()
-        if not self._parts.packer.tying.clustering:
+        if not self._parts.packer.constraints.clustering_fields:
             worker_sharing = []  # Saved states spell it so where there are neither sets nor links.
         return compute_digest([set_options, chunk_size, vocabulary, worker_sharing])
 
@@ -339,7 +345,7 @@ class OnTheFlyStream(ResumableStream):
         chunks = self._generate_chunks(state)
         while global_batch := list(itertools.islice(chunks, state["global_batch"])):
             for folder in self._packed_folders:
-                folder.refuse_replaced()
+                folder.check_not_replaced()
             samples = []
             for index in share.list_sample_indices(self._batch_size):
                 if index < len(global_batch):
@@ -366,7 +372,7 @@ class OnTheFlyStream(ResumableStream):
         self, records: RecordBuffer, epoch: int, saved_position: StreamPosition | None
     ) -> Iterator[_PackedChunk]:
         """Tokenize and plan one buffer, and yield its chunks, except what `saved_position` has served."""
-        store, buffer = self._parts.block_tokenizer.in_memory(records.parts, None)
+        store, buffer = self._parts.block_tokenizer.tokenize_in_memory(records.parts, None)
         if len(buffer) == 0:
             return
         buffer_start = StreamPosition(
@@ -377,7 +383,7 @@ class OnTheFlyStream(ResumableStream):
         )
         packer = self._make_packer(records, epoch)
         plan = packer.plan_all(buffer, 1)
-        for note in packer.idle_fields(buffer):
+        for note in packer.describe_ineffective_constraints(buffer):
             self._warnings.warn_once(f"in a buffer, {note}")
 
         first_chunk = 0
@@ -406,7 +412,7 @@ class OnTheFlyStream(ResumableStream):
             records.first_row,
         ]
         seed = int(compute_digest(seed_parts)[:8], 16)
-        return Packer(self._settings.but(seed=seed, buffer_size=None))
+        return Packer(self._settings.with_options(seed=seed, buffer_size=None))
 
 
 def _load_components(

@@ -456,7 +456,7 @@ class BlendReader:
 
     def _look_up_costs(self, epoch: int, first: int, stop: int, step: int) -> Array:
         """Return the attention costs at the positions first:stop of an epoch, at this training step."""
-        corpora, sample_numbers = self._blend.stretch(first, stop, epoch)
+        corpora, sample_numbers = self._blend.chunks_at_positions(first, stop, epoch)
         costs = np.empty(len(sample_numbers))
         for corpus, rows in group_rows_by_value(corpora):
             costs[rows] = self._costs[corpus].at_step(step)[sample_numbers[rows]]
@@ -470,7 +470,7 @@ class BlendReader:
         first = position - position % page_size
         if self._cached_page != (epoch, first):
             stop = min(first + page_size, self.sample_count)
-            self._cached_order = self._blend.stretch(first, stop, epoch)
+            self._cached_order = self._blend.chunks_at_positions(first, stop, epoch)
             self._cached_page = (epoch, first)
         corpora, sample_numbers = self._cached_order
         return int(corpora[position - first]), int(sample_numbers[position - first])
@@ -501,7 +501,7 @@ class BlendReader:
         if self._is_blend:
             sample["corpus_idx"] = corpus
         elif self._has_sources:
-            has_tokens = shard.loads[row] > 0  # Removals may have emptied the chunk.
+            has_tokens = shard.token_counts[row] > 0  # Removals may have emptied the chunk.
             sample["corpus_idx"] = int(shard.sources(np.array(row))) if has_tokens else -1
         return sample
 

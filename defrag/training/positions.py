@@ -229,7 +229,7 @@ def convert_older_position(
     plans_changed = bool(components.packer.settings.options["within"] or uses_retriever)
     blocks_changed = any(_has_other_blocks_than_in_0_1(source) for source in sources)
     revisions = [2 for has_changed in (plans_changed, blocks_changed) if has_changed]
-    worker_shares_changed = state["workers"] > 1 and components.packer.tying.clustering
+    worker_shares_changed = state["workers"] > 1 and components.packer.constraints.clustering_fields
 
     # In those releases, documents had a BOS only on request. So try both with it and without.
     for bos_id in (tokenizer["bos_id"], None):

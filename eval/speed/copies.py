@@ -20,7 +20,7 @@ OPENING = b'{"text":"'
 
 def write_copies(corpus: str, tokenizer: str, tokens: float, folder: Path) -> list[Path]:
     buffer = tokenize_corpus(corpus, tokenizer)
-    whole, pieces = buffer.whole(), buffer.pieces
+    whole, pieces = buffer.to_fragments(), buffer.pieces
     ids = whole.tokens
     special = {ord('"'): b'\\"', ord("\\"): b"\\\\"} | {c: b"\\u%04x" % c for c in range(32)}
     spelled = [b"".join(special.get(c, bytes([c])) for c in piece) for piece in pieces]

@@ -23,7 +23,7 @@ buffer = tokenize_corpus(args.corpus, args.tokenizer)
 
 
 def run_defrag(document_count: int) -> None:
-    packer = Packer(Settings.of(args.chunk_size, {}))
+    packer = Packer(Settings.from_options(args.chunk_size, {}))
     rows = np.arange(min(document_count, len(buffer)))
     packer.plan_all(buffer.take(rows), threads=1)
 

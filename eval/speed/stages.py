@@ -64,7 +64,7 @@ def importing() -> None:
 
 
 def encoding() -> None:
-    tokenizer = load_tokenizer(args.tokenizer, Settings.of(2, {}).options)
+    tokenizer = load_tokenizer(args.tokenizer, Settings.from_options(2, {}).options)
     with ThreadPoolExecutor(cores) as threads:
         batches = (texts[first : first + BATCH] for first in range(0, len(texts), BATCH))
         list(threads.map(tokenizer.encode, batches))

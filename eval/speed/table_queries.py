@@ -61,7 +61,7 @@ def find_duplicates(files: list[Path], rows: int, resources: QueryResources) -> 
 def draw_mix(files: list[Path], rows: int, resources: QueryResources) -> None:
     budget = rows * MEAN_LENGTH // 2
     mix = Mix.from_options(
-        Settings.of(2048, {"mix": "x", "share": SHARES, "budget": budget}).options
+        Settings.from_options(2048, {"mix": "x", "share": SHARES, "budget": budget}).options
     )
     uses, drawn = draw_documents(mix, files, list, resources)
     assert sum(len(load_array(path)) for path in uses.paths) == rows

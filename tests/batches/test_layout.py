@@ -34,7 +34,12 @@ def test_tokens_keep_their_positions_labels_and_weights(rows, align, seed):
     examples = [[length for span in row for length in span] for row in rows]
     padded = RowLayout.from_rows(tokens, targets, examples, [list(map(sum, row)) for row in rows])
     for layout in (padded, padded.to_padding_free(align)):
-        columns = layout.inputs, layout.stops.positions(), layout.labels(), layout.loss_weights()
-        np.testing.assert_allclose(np.stack(columns, -1)[layout.real], expected, rtol=1e-6)
-        assert not layout.labelled[~layout.real].any()
-    assert not (layout.stops.lengths % align).any()
+        columns = (
+            layout.inputs,
+            layout.boundaries.positions(),
+            layout.labels(),
+            layout.loss_weights(),
+        )
+        np.testing.assert_allclose(np.stack(columns, -1)[layout.is_text], expected, rtol=1e-6)
+        assert not layout.is_labelled[~layout.is_text].any()
+    assert not (layout.boundaries.lengths % align).any()

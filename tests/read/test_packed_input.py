@@ -26,7 +26,7 @@ def read_blocks(pack, records, small_parts, tmp_path):
 
     def read(*, has_hashes):
         folder = StoredFolder(path)
-        read_real_shard = folder.checked_shard
+        read_real_shard = folder.read_checked_shard
 
         def read_shard(number):
             shard = read_real_shard(number)
@@ -37,7 +37,7 @@ def read_blocks(pack, records, small_parts, tmp_path):
                 table = table.append_column(CONTENT_HASH, hashes)
             return SimpleNamespace(table=table, column=shard.column, column_names=names)
 
-        folder.checked_shard = read_shard
+        folder.read_checked_shard = read_shard
         source = open_packed_source("input", [folder], tmp_path / f"scratch-{has_hashes}")
         return [read_block() for read_block in source.blocks()]
 
@@ -68,6 +68,6 @@ def test_the_hash_is_not_taken_for_a_field_of_the_user(read_blocks):
     block = read_blocks(has_hashes=True)[0]
     assert CONTENT_HASH not in block.field_names()
     assert CONTENT_HASH not in block.column("absent")[0].cause
-    result = WhereFilter(f'"{CONTENT_HASH}" IS NOT NULL').judged(block)
+    result = WhereFilter(f'"{CONTENT_HASH}" IS NOT NULL').evaluate(block)
     assert not result.is_true.any()
     assert result.fields_with_values == []

@@ -139,7 +139,7 @@ def test_block_boundaries_lose_no_record_and_no_line_number(
 
 def test_a_small_file_is_opened_once(tmp_path, monkeypatch):
     path = write(tmp_path / "a.jsonl", jsonl([{"text": "one"}, {"text": "two"}]))
-    source, opened = JSONL.each(InputFile.local(str(path)), None), []
+    source, opened = JSONL.source_per_file(InputFile.local(str(path)), None), []
     monkeypatch.setattr("builtins.open", lambda *how: opened.append(how) or io.FileIO(*how))
     records = [record for read in source.blocks() for record in read().records]
     assert records == [{"text": "one"}, {"text": "two"}]

@@ -48,7 +48,7 @@ def count_terms_as_dicts(fragments):
 @pytest.mark.full
 def test_terms_do_not_depend_on_how_the_tokenizer_splits_words(name):
     texts = [*TEXTS, "self.parse_args(HTTPServer2) // Привет, МИР"]
-    tokenizer = load_tokenizer(name, Settings.of(8, {}).options)
+    tokenizer = load_tokenizer(name, Settings.from_options(8, {}).options)
     ids, offsets = tokenizer.encode(texts)
     from_tokens = Fragments(ids.astype(np.uint32), offsets, tokenizer.vocabulary.pieces)
     assert count_terms_as_dicts(from_tokens) == count_terms_as_dicts(Fragments.from_texts(texts))

@@ -30,7 +30,7 @@ ANSWER = {"role": "assistant", "content": "Hello"}
 
 
 def block_tokenizer_with(tokenizer="bytes", chunk_size=256, **options):
-    settings = Settings.of(chunk_size, options)
+    settings = Settings.from_options(chunk_size, options)
     return BlockTokenizer(load_tokenizer(tokenizer, settings.options), settings)
 
 
@@ -40,7 +40,9 @@ def rows_of(records, file="corpus.jsonl"):
 
 def hashes(records, tokenizer="bytes", file="corpus.jsonl", **options):
     """Return the hashes in the block that these records, a list or a table, become."""
-    block = block_tokenizer_with(tokenizer, **options).block(lambda: rows_of(records, file))
+    block = block_tokenizer_with(tokenizer, **options).tokenize_block(
+        lambda: rows_of(records, file)
+    )
     assert block.table[CONTENT_HASH].type == pa.binary(16)
     return block.table[CONTENT_HASH].to_pylist()
 
@@ -107,7 +109,9 @@ def test_the_hashes_have_their_documented_values(chat, record, options, encoded,
 def test_a_texts_hash_depends_on_no_tokenizer_format_file_or_id(tmp_path, byte_level, texts):
     records = [{"id": number, "text": text} for number, text in enumerate(texts)]
     (read,) = JsonLines(InputFile.local(str(write(tmp_path / "c.jsonl", jsonl(records))))).blocks()
-    from_file = block_tokenizer_with(byte_level).block(read).table[CONTENT_HASH].to_pylist()
+    from_file = (
+        block_tokenizer_with(byte_level).tokenize_block(read).table[CONTENT_HASH].to_pylist()
+    )
     sliced_table = pa.table({"content": ["before", *texts]}).slice(1)
     assert from_file == digests(texts)
     assert hashes(records, bos=True) == digests(texts)
@@ -228,7 +232,7 @@ def test_a_packed_folder_keeps_its_hashes_and_gains_those_that_it_lacks():
 def test_a_stored_block_without_hashes_is_not_reused():
     block_tokenizer = block_tokenizer_with()
     rows = rows_of([{"text": "a"}])
-    block = block_tokenizer.block(lambda: replace(rows))
-    assert block_tokenizer.block(lambda: replace(rows), block) is block
+    block = block_tokenizer.tokenize_block(lambda: replace(rows))
+    assert block_tokenizer.tokenize_block(lambda: replace(rows), block) is block
     older = Block(block.table.drop_columns(CONTENT_HASH), block.summary)
-    assert block_tokenizer.block(lambda: replace(rows), older).table == block.table
+    assert block_tokenizer.tokenize_block(lambda: replace(rows), older).table == block.table

@@ -111,7 +111,9 @@ ODD_LINES = [
 def test_json_read_by_arrow_equals_json_read_by_python(tmp_path, place):
     def seen(rows):
         fields = [rows.column(name) for name in ("text", "id", "m.s")]
-        return repr([rows.present(["text", "id", "m"]), fields, [*rows.lines], rows.line_count])
+        return repr(
+            [rows.find_present_fields(["text", "id", "m"]), fields, [*rows.lines], rows.line_count]
+        )
 
     taken = 0
     for line in ODD_LINES:

@@ -76,7 +76,7 @@ def test_conversations_equal_the_template_and_train_on_answers_only(pack, templa
 def test_a_completion_after_a_conversation_trains_only_itself(pack):
     messages = chat("a", "first", "b", "second")["messages"]
     folder = pack([{"prompt": messages[:3], "completion": messages[3:]}], 128, SMOL)
-    assert folder._tokenizer.spelled(examples(folder)[0][1]) == "second<|im_end|>"
+    assert folder._tokenizer.decode(examples(folder)[0][1]) == "second<|im_end|>"
 
 
 def test_completions_labels_and_arrays_get_the_right_targets(pack, tmp_path):

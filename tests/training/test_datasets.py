@@ -172,12 +172,12 @@ def test_blend_proportions_hold_in_every_range_of_positions(corpora, seed, data)
     sizes, weights = map(np.array, zip(*corpora, strict=True))
     for exhausted in ("stop", "repeat", "reweigh"):
         blend = Blend(sizes, weights, exhausted, seed)
-        corpus, chunk = blend.stretch(0, len(blend), 1)
+        corpus, chunk = blend.chunks_at_positions(0, len(blend), 1)
         first, stop = sorted(data.draw(st.tuples(*[st.integers(0, len(blend))] * 2)))
         assert all(
             map(
                 np.array_equal,
-                blend.stretch(first, stop, 1),
+                blend.chunks_at_positions(first, stop, 1),
                 (corpus[first:stop], chunk[first:stop]),
             )
         )

@@ -181,8 +181,8 @@ def _check_attention_modes(attention: Attention | Sequence[Attention]) -> list[A
 def _check_settings(chunk_size: int, options: TrialOptions) -> Settings:
     """Return the checked settings. Filters, deduplication and mixing are errors: they need `pack`."""
     chunk_size = check_value("chunk_size", chunk_size, kind=int, low=32)
-    settings = Settings.of(chunk_size, options)
-    selection_options = settings.chooses
+    settings = Settings.from_options(chunk_size, options)
+    selection_options = settings.selection_options
     if selection_options:
         flag = format_flag(selection_options[0])
         raise DefragError(f"{flag} needs `pack`; run the trial on the folder that it makes")

@@ -72,7 +72,7 @@ def order_by_related_chunks(
     beside them. In a uniform sample few would. The user's grouping constraints are followed.
     """
     constraints = {name: settings.options.get(name) for name in CONSTRAINT_OPTIONS}
-    packer = Packer(Settings.of(int(settings.chunk_size * token_ratio), constraints))
+    packer = Packer(Settings.from_options(int(settings.chunk_size * token_ratio), constraints))
     plan = packer.plan_all(pool, threads)
     is_last_fragment = plan["start"] + plan["length"] == plan["doc_length"]
     return np.asarray(plan["doc"][is_last_fragment])
@@ -115,7 +115,7 @@ def retokenize(training: Buffer, held_out: Buffer, vocabulary_size: int) -> tupl
         return replace(
             buffer,
             arrays=[np.concatenate(documents)],
-            array_of=np.zeros_like(lengths),
+            array_numbers=np.zeros_like(lengths),
             starts=lengths_to_offsets(lengths)[:-1],
             lengths=lengths,
             pieces=pieces,
@@ -125,7 +125,7 @@ def retokenize(training: Buffer, held_out: Buffer, vocabulary_size: int) -> tupl
 
 
 def _decode_documents(buffer: Buffer) -> list[str]:
-    documents = buffer.whole()
+    documents = buffer.to_fragments()
     return [documents.text(row) for row in range(len(buffer))]
 
 
@@ -263,7 +263,7 @@ def _make_related_finder(
     ones with the same value in the field, including the row itself.
     """
     if not field:
-        search = BM25Retriever().index(pool.whole(threads))
+        search = BM25Retriever().index(pool.to_fragments(threads))
 
         def find_nearest(row: int) -> list[int]:
             neighbours, _ = search(np.array([row]), _BM25_NEIGHBOURS, None)
@@ -286,11 +286,11 @@ def _remove_trained_passages(held_out: Buffer, training: Buffer) -> list[Array]:
 
     The EOS is removed too, because in a text that was cut it could be predicted from its position.
     """
-    documents = held_out.whole()
+    documents = held_out.to_fragments()
     passage_hashes = _hash_passages(documents.tokens)
     distinct_hashes = np.unique(passage_hashes)
 
-    training_tokens = training.whole().tokens
+    training_tokens = training.to_fragments().tokens
     shared_hashes = []
     for start in range(0, len(training_tokens), _TOKENS_PER_HASHING_BATCH):
         end = start + _TOKENS_PER_HASHING_BATCH + _PASSAGE_TOKENS - 1

@@ -129,8 +129,10 @@ def list_arms(settings: Settings, attention_modes: Sequence[Attention]) -> list[
     """
     arms = []
     for strategy, attention in _CONTROLS.items():
-        unmet_needs = STRATEGIES[strategy].lacks(exact=False)
-        control_settings = settings.but(strategy=strategy, exact=False).without(unmet_needs)
+        unmet_needs = STRATEGIES[strategy].unmet_needs(exact=False)
+        control_settings = settings.with_options(
+            strategy=strategy, exact=False
+        ).reset_options_that_need(unmet_needs)
         arms.append(Arm(control_settings, attention, has_window=False, is_control=True))
         arms.append(Arm(control_settings, attention, has_window=True, is_control=True))
     for attention in attention_modes:
@@ -165,7 +167,7 @@ class Bench:
         `seed_number` counts the arm's runs from 0, and is added to the seed of its settings.
         """
         seed = arm.settings.options["seed"] + seed_number
-        plan = self._plan_corpus(arm.settings.but(seed=seed))
+        plan = self._plan_corpus(arm.settings.with_options(seed=seed))
         path = self.folder / f"{self._identify_run(arm, seed, plan)}.npy"
         if not has_valid_checksum(path):
             label = f"seed {seed_number + 1}: {arm.name}"

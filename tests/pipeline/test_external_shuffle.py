@@ -41,7 +41,7 @@ def test_each_row_reaches_its_partition_once(count, targets_by_task, in_sections
             for task, targets in enumerate(np.array(own, int) % count for own in targets_by_task):
                 values = 1000 * task + np.arange(len(targets))
                 scattered.append(
-                    shuffle.deal(task, pa.table({"v": numbers_to_arrow(values)}), targets)
+                    shuffle.scatter(task, pa.table({"v": numbers_to_arrow(values)}), targets)
                 )
                 for value, target in zip(values, targets, strict=True):
                     expected[target].append(value)
@@ -51,13 +51,16 @@ def test_each_row_reaches_its_partition_once(count, targets_by_task, in_sections
                     value for table in partition.tables() for value in table["v"].to_pylist()
                 )
 
-            assert list(shuffle.each(INLINE_WORKERS, "", read, scattered, [()] * count)) == expected
+            assert (
+                list(shuffle.map_partitions(INLINE_WORKERS, "", read, scattered, [()] * count))
+                == expected
+            )
         assert not list(Path(name).iterdir())
 
 
 def test_no_damaged_byte_of_a_partition_is_read(tmp_path):
     with external_shuffle.open_external_shuffle(tmp_path / "shuffle", 3, INLINE_WORKERS) as shuffle:
-        ((path, *_),) = shuffle.deal("a", pa.table({"v": [1, 2]}), np.array([0, 2]))
+        ((path, *_),) = shuffle.scatter("a", pa.table({"v": [1, 2]}), np.array([0, 2]))
         data = path.read_bytes()
         cut = [data[:size] for size in range(0, len(data), 7)]
         flipped = [data[:i] + bytes([data[i] ^ 1]) + data[i + 1 :] for i in range(0, len(data), 5)]
@@ -82,11 +85,13 @@ def test_a_blends_positions_of_each_chunk_invert_its_order(corpora, exhausted, s
     sizes, weights = zip(*corpora, strict=True)
     blend, found = Blend(sizes, weights, exhausted, seed), {}
     for corpus, size in enumerate(sizes):
-        chunks, places = blend.places(
+        chunks, places = blend.find_positions(
             corpus, np.arange(size), range(blend.counts[corpus] // size + 1)
         )
         found |= {place: (corpus, chunk) for chunk, place in zip(chunks, places, strict=True)}
-    assert found == dict(enumerate(zip(*blend.stretch(0, len(blend), 0, False), strict=True)))
+    assert found == dict(
+        enumerate(zip(*blend.chunks_at_positions(0, len(blend), 0, False), strict=True))
+    )
 
 
 def run_all_commands(folder, corpus, **how):
@@ -161,7 +166,7 @@ def test_processes_share_a_file_and_decode_it_once(records, tmp_path, monkeypatc
         tmp_path / "a.csv", "id,text\n" + "".join(f"{own['id']},{own['text']}\n" for own in records)
     )
     (source,) = find_sources(
-        tmp_path / name, ReadContext(Settings.of(8, {}), 0, "uint16", None), tmp_path
+        tmp_path / name, ReadContext(Settings.from_options(8, {}), 0, "uint16", None), tmp_path
     )
     decoded, real = [], type(source).blocks
     monkeypatch.setattr(

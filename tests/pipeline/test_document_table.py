@@ -51,7 +51,7 @@ def test_the_mix_query_draws_what_a_plain_loop_draws(tmp_path, seed):
     budgeted = np.where(rng.random(300) < 0.9, lengths, 0)
     shares = ["a=0.4", "a@120=0.35", "b=0.25"]
     options = {"mix": "x", "share": shares, "budget": 9000, "max_repeats": 9}
-    mix = Mix.from_options(Settings.of(64, options).options)
+    mix = Mix.from_options(Settings.from_options(64, options).options)
 
     members = defaultdict(list)
     for doc, key in enumerate(keys.tolist()):

@@ -177,7 +177,7 @@ def test_reading_a_chunk_checksums_no_whole_file_and_reading_spans_no_token_file
 ):
     summed = record_checksummed_files(monkeypatch)
     assert contents(PackedFolder(folder)) and not summed
-    assert all(shard.loads.all() for shard in StoredFolder(folder).shards())
+    assert all(shard.token_counts.all() for shard in StoredFolder(folder).shards())
     assert {path.suffix for path in summed} == {".parquet"}
 
 
@@ -275,9 +275,9 @@ def test_hashes_get_files_of_their_own_and_change_no_other_file(folder, hashed):
         assert path.read_bytes() == (hashed / path.name).read_bytes()
     assert sorted(read_hashes(hashed)) == expected_hashes(RECORDS)
 
-    table = StoredFolder(hashed).checked_shard(1).table
+    table = StoredFolder(hashed).read_checked_shard(1).table
     assert table[CONTENT_HASH].to_pylist() == list(map(fake_hash, table["id"].to_pylist()))
-    assert CONTENT_HASH not in StoredFolder(folder).checked_shard(1).column_names
+    assert CONTENT_HASH not in StoredFolder(folder).read_checked_shard(1).column_names
     assert defrag.verify(hashed, RECORDS)["files"] > defrag.verify(folder, RECORDS)["files"]
 
 
@@ -294,7 +294,7 @@ def test_traces_and_exports_do_not_show_hashes(folder, hashed):
 def test_a_bad_hashes_file_stops_only_the_commands_that_use_it(folder, hashed, damage):
     damage(hashed / "hashes-00001.parquet")
     assert contents(PackedFolder(hashed)) == contents(PackedFolder(folder))
-    assert len(StoredFolder(hashed).checked_shard(1, with_hashes=False)) == 4
+    assert len(StoredFolder(hashed).read_checked_shard(1, with_hashes=False)) == 4
 
     def remove(path):
         defrag.remove(path, "out", ids="d0")

@@ -119,7 +119,7 @@ def test_a_bad_record_costs_only_its_own_file(here, monkeypatch, remedy):
         defrag.pack(inputs, "out", **options)
     with pytest.raises(DefragError, match=r"failed: b\.jsonl, line 2"):
         FollowedFolder(Path("out"), 600)
-    real = BlockTokenizer.documents
+    real = BlockTokenizer.tokenize_records
     monkeypatch.setattr(
         BlockTokenizer,
         "documents",

@@ -15,7 +15,7 @@ import defrag
 from defrag.folder import write as writing
 from retrievers import BM25Retriever, DenseRetriever
 
-TOKENIZE = "defrag.tokenize.blocks.Tokenizing.documents"
+TOKENIZE = "defrag.tokenize.blocks.BlockTokenizer.tokenize_records"
 OPTIONS = {"tokenizer": "bytes", "chunk_size": 1024, "buffer_size": 30, "workers": 1}
 
 # Forks one run after another. Run n is killed as it makes its n-th change, until one gets through.

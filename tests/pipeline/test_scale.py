@@ -254,10 +254,10 @@ def test_buffers_keep_to_their_size_and_memory_at_once():
     ).router
     lengths, docs = np.repeat([4000, 10], [15_000, 45_000]), np.arange(60_000)
     region = Buffer([], 0 * docs, 0 * docs, lengths, docs, None, {"kind": lengths.tolist()})
-    count = router.buffer_count(router.costs(lengths).sum(), len(docs))
-    for rows in router.deal(region, count, 0, 1):
+    count = router.count_buffers(router.estimate_costs(lengths).sum(), len(docs))
+    for rows in router.divide_region(region, count, 0, 1):
         assert len(rows) <= 10_000
-        assert packer(8192).router.costs(lengths[rows]).sum() < 70e6
+        assert packer(8192).router.estimate_costs(lengths[rows]).sum() < 70e6
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="it empties and watches Linux's page cache")
