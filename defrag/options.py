@@ -274,9 +274,9 @@ class _LimitOption(TypedDict, total=False):
             "Read only the first N records of the input.",
             invalidates=Stage.BUFFERS,
             needs=Need.READING,
-            counts="record",
+            counted_unit="record",
             metavar="N",
-            low=1,
+            minimum=1,
         ),
     ]
 
@@ -402,9 +402,9 @@ class _FilterOptions(TypedDict, total=False):
             "Drop documents that have fewer than N tokens.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
-            counts="token",
+            counted_unit="token",
             metavar="N",
-            low=1,
+            minimum=1,
         ),
     ]
     max_tokens: Annotated[
@@ -413,9 +413,9 @@ class _FilterOptions(TypedDict, total=False):
             "Drop documents that have more than N tokens.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
-            counts="token",
+            counted_unit="token",
             metavar="N",
-            low=1,
+            minimum=1,
         ),
     ]
     decontaminate: Annotated[
@@ -460,9 +460,9 @@ class _MixOptions(TypedDict, total=False):
             "Sample documents at random until they have this many tokens, such as 10B.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
-            counts="token",
+            counted_unit="token",
             metavar="N",
-            low=1,
+            minimum=1,
         ),
     ]
     mix: Annotated[
@@ -492,8 +492,8 @@ class _MixOptions(TypedDict, total=False):
             "default is 1, which repeats nothing.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
-            low=1,
-            high=250,
+            minimum=1,
+            maximum=250,
         ),
     ]
 
@@ -563,9 +563,9 @@ class _BufferOptions(TypedDict, total=False):
             "Put at most N documents in a buffer. By default, a buffer takes as many as --memory "
             "allows.",
             invalidates=Stage.BUFFERS,
-            counts="document",
+            counted_unit="document",
             metavar="N",
-            low=1,
+            minimum=1,
         ),
     ]
     routing: Annotated[
@@ -652,7 +652,7 @@ class _EmbeddingOptions(TypedDict, total=False):
             "Let the embedding model read the first N tokens of each document. The default is 64.",
             invalidates=Stage.PLANS,
             needs=_NEEDS_ENCODER,
-            low=4,
+            minimum=4,
         ),
     ]
     embedding_device: Annotated[
@@ -723,7 +723,7 @@ class _SeedOption(TypedDict, total=False):
             "same chunks.",
             invalidates=Stage.BUFFERS,
             default=0,
-            low=0,
+            minimum=0,
         ),
     ]
 
@@ -737,8 +737,8 @@ class _FillingOptions(TypedDict, total=False):
             invalidates=Stage.PLANS,
             needs=Need.FILL_TARGET,
             default=0.99,
-            low=0.1,
-            high=1,
+            minimum=0.1,
+            maximum=1,
         ),
     ]
     exact: Annotated[
@@ -759,7 +759,7 @@ class _FillingOptions(TypedDict, total=False):
             invalidates=Stage.PLANS,
             needs=Need.SLOTS,
             metavar="N",
-            low=1,
+            minimum=1,
         ),
     ]
     threshold: Annotated[
@@ -769,8 +769,8 @@ class _FillingOptions(TypedDict, total=False):
             "By default, the threshold is calibrated on shuffled text.",
             invalidates=Stage.PLANS,
             needs=Need.RETRIEVER,
-            low=0,
-            high=1,
+            minimum=0,
+            maximum=1,
         ),
     ]
     effort: Annotated[
@@ -781,8 +781,8 @@ class _FillingOptions(TypedDict, total=False):
             invalidates=Stage.PLANS,
             needs=Need.FILL_TARGET,
             default=1.0,
-            low=0.1,
-            high=100,
+            minimum=0.1,
+            maximum=100,
         ),
     ]
 
@@ -805,7 +805,7 @@ class _PadIdOption(TypedDict, total=False):
             "Fill the unused space of chunks with this token id. The default is the id of EOS.",
             invalidates=Stage.SHARDS,
             needs=Need.PADDING,
-            low=0,
+            minimum=0,
         ),
     ]
 
@@ -957,7 +957,9 @@ class Settings:
             name: _check_option(name, option, options.get(name, option.default))
             for name, option in OPTIONS.items()
         }
-        chunk_size = check_value("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE)
+        chunk_size = check_value(
+            "chunk_size", chunk_size, value_type=int, minimum=2, maximum=MAX_CHUNK_SIZE
+        )
         return cls(chunk_size, cast(PackOptions, values))
 
     def with_options(self, **changes: object) -> "Settings":
@@ -1045,16 +1047,18 @@ def _check_option(name: str, option: Option, value: Any) -> Any:
     if value is None and option.default is None:
         return None
     if option.is_repeatable:
-        return tuple(check_value(name, item, kind=option.value_type) for item in _as_items(value))
+        return tuple(
+            check_value(name, item, value_type=option.value_type) for item in _as_items(value)
+        )
     if option.counted_unit:
         value = parse_count(name, value, option.counted_unit)
     return check_value(
         name,
         value,
-        kind=option.value_type,
+        value_type=option.value_type,
         choices=option.choices,
-        low=option.minimum,
-        high=option.maximum,
+        minimum=option.minimum,
+        maximum=option.maximum,
     )
 
 
