@@ -921,7 +921,7 @@ def collect_options(group: type) -> dict[str, Option]:
 
 
 def _complete_from_type(option: Option, hint: Any) -> Option:
-    """Return the option with `kind`, `choices` and `is_repeatable` set from its type hint.
+    """Return the option with `value_type`, `choices` and `is_repeatable` set from its type hint.
 
     Of a union, the first member decides.
     """
@@ -957,9 +957,7 @@ class Settings:
             name: _check_option(name, option, options.get(name, option.default))
             for name, option in OPTIONS.items()
         }
-        chunk_size = check_value(
-            "chunk_size", chunk_size, value_type=int, minimum=2, maximum=MAX_CHUNK_SIZE
-        )
+        chunk_size = check_value("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE)
         return cls(chunk_size, cast(PackOptions, values))
 
     def with_options(self, **changes: object) -> "Settings":
@@ -1047,18 +1045,16 @@ def _check_option(name: str, option: Option, value: Any) -> Any:
     if value is None and option.default is None:
         return None
     if option.is_repeatable:
-        return tuple(
-            check_value(name, item, value_type=option.value_type) for item in _as_items(value)
-        )
+        return tuple(check_value(name, item, kind=option.value_type) for item in _as_items(value))
     if option.counted_unit:
         value = parse_count(name, value, option.counted_unit)
     return check_value(
         name,
         value,
-        value_type=option.value_type,
+        kind=option.value_type,
         choices=option.choices,
-        minimum=option.minimum,
-        maximum=option.maximum,
+        low=option.minimum,
+        high=option.maximum,
     )
 
 
