@@ -24,7 +24,7 @@ BLOCK = re.compile(r'^```(sh|python|toml)(?: title="(.+?)")?\n(.*?)^```', re.MUL
 @pytest.mark.parametrize(
     "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
 )
-def test_examples_run(page, tmp_path, tmp_path_factory):
+def test_every_example_on_a_page_runs(page, tmp_path, tmp_path_factory):
     records = topical(200, words=(10, 60))
     linked = (record | {"links": [f"d{i // 3}"]} for i, record in enumerate(records))
     write(tmp_path / "corpus.jsonl", jsonl(linked))
@@ -59,7 +59,7 @@ def test_examples_run(page, tmp_path, tmp_path_factory):
         ("`pip install '.[dense]'`, then `pip install torchdata`", "numpy torch faiss torchdata"),
     ],
 )
-def test_a_page_gets_only_what_it_names(text, expected, tmp_path):
+def test_a_pages_examples_can_import_only_what_the_page_says_to_install(text, expected, tmp_path):
     names = ["numpy", "torch", "accelerate", "faiss", "torchdata", "trl", "pytest"]
     code = f"from importlib.util import find_spec; print(*filter(find_spec, {names}))"
     python = environment_of(told_to_install(text), tmp_path) / "python"
@@ -67,7 +67,7 @@ def test_a_page_gets_only_what_it_names(text, expected, tmp_path):
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
-def test_links_lead_somewhere(page):
+def test_relative_links_point_to_files_that_exist(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target
 

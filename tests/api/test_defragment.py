@@ -1,4 +1,4 @@
-"""Tests of `defragment`, called in the way that the data loaders it is made for call it."""
+"""`defragment` emits each token once when it is called in the way that data loaders call it."""
 
 import copy
 import json

@@ -1,4 +1,4 @@
-"""The recipes of docs/design.md, in a copy of the source."""
+"""The extension recipes of docs/design.md work when they are applied to a copy of the source."""
 
 import re
 import shutil
@@ -17,7 +17,7 @@ PATCH = re.compile(r'```diff title="(.+?)"\n(.*?)```', re.DOTALL)
 
 
 @pytest.mark.full
-def test_the_documented_additions_work(tmp_path, records):
+def test_extending_the_source_as_the_design_doc_describes_works(tmp_path, records):
     for package in ("defrag", "retrievers"):
         shutil.copytree(ROOT / package, tmp_path / package)
     for path, source in RECIPE.findall((ROOT / "docs/design.md").read_text()):

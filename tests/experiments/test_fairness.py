@@ -44,7 +44,7 @@ def rows(records):
 
 
 @pytest.mark.parametrize("name", ["noise", "strict noise"])
-def test_a_random_retriever_gains_nothing_over_chance_on_any_figure(rows, name):
+def test_a_random_retriever_scores_no_better_than_shuffled_groups_on_any_figure(rows, name):
     row = rows[name]
     assert row["attention"]["chunk"]["topic_mates"]["mean"] > 0.5
     for found in (row["matched"], *row["attention"].values()):
@@ -54,7 +54,7 @@ def test_a_random_retriever_gains_nothing_over_chance_on_any_figure(rows, name):
     assert rows["random"]["precision_at_10"]["mean"] == pytest.approx(1 / 12, abs=0.02)
 
 
-def test_a_threshold_has_no_bearing_on_the_rank(rows):
+def test_a_retrievers_threshold_does_not_change_its_rank(rows):
     same = [rows[name] for name in ("bm25", "lenient", "strict")]
     assert len({row["attention"]["group"]["related_context"] for row in same}) == 3
     assert [(row["matched"], row["rank"]) for row in same] == [(same[0]["matched"], 1)] * 3
@@ -92,7 +92,7 @@ def test_seeds_share_a_sample_and_widen_the_interval(records):
     assert found["high"] > np.mean([figure["high"] for figure in own])
 
 
-def test_a_buffer_is_swept_without_routing_unless_that_is_asked_for(records):
+def test_a_sweep_over_buffer_sizes_fills_buffers_at_random_unless_routing_is_given(records):
     sweep = {"buffer_size": [100]}
     alone, routed = (
         defrag.compare(records, sweep=sweep, **FIELDS, **o) for o in ({}, {"routing": "similar"})

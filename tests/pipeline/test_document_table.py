@@ -108,7 +108,7 @@ def test_every_record_keeps_its_hash_in_the_split_or_list_that_it_ends_in(pack):
     assert parts[0] | parts[1] | parts[2] == HASH_OF
 
 
-def test_hashes_from_before_a_template_outlast_a_repack_a_shuffle_and_a_removal(pack, tmp_path):
+def test_hashes_of_untemplated_text_survive_a_repack_a_shuffle_and_a_removal(pack, tmp_path):
     first = pack(RECORDS, text_template="Topic {topic}: {text}")
     repacked = pack(first.path, 128)
     defrag.shuffle(repacked.path, tmp_path / "shuffled", seed=3)

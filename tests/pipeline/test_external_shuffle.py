@@ -81,7 +81,7 @@ def test_no_damaged_byte_of_a_partition_is_read(tmp_path):
     st.sampled_from(["stop", "repeat", "reweigh"]),
     st.integers(0, 9),
 )
-def test_a_blends_positions_of_each_chunk_invert_its_order(corpora, exhausted, seed):
+def test_finding_a_chunks_positions_is_the_inverse_of_the_blends_order(corpora, exhausted, seed):
     sizes, weights = zip(*corpora, strict=True)
     blend, found = Blend(sizes, weights, exhausted, seed), {}
     for corpus, size in enumerate(sizes):

@@ -1,4 +1,4 @@
-"""Many buffers, many workers, and numbers that outgrow 32 bits."""
+"""Packing stays correct with many buffers, many workers, and numbers that exceed 32 bits."""
 
 import os
 import socket
@@ -88,7 +88,7 @@ def test_routing_keeps_neighbours_in_one_buffer_and_batches_mixed(pack, many_top
 @pytest.mark.parametrize(
     "mode", [*({"strategy": name} for name in STRATEGIES), {"exact": True}], ids=str
 )
-def test_regions_buffers_and_shards_lose_nothing(
+def test_no_token_is_lost_across_regions_buffers_and_shards(
     pack, files, records, monkeypatch, routed_regions, mode
 ):
     monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 50)
@@ -100,7 +100,9 @@ def test_regions_buffers_and_shards_lose_nothing(
         assert one.report()["packed"]["padding"] < 400
 
 
-def test_sets_and_the_validation_split_hold_across_regions(pack, files, records, routed_regions):
+def test_keep_together_sets_and_the_validation_split_hold_across_regions(
+    pack, files, records, routed_regions
+):
     folder = pack(files, 1 << 15, keep_together="topic", validation="20%", buffer_size=120)
     assert len(set(routed_regions)) > 1 and folder.report()["sets"]["parted"] == 0
     training, held = (
@@ -226,7 +228,7 @@ def test_a_dask_cluster_survives_a_killed_worker(pack, files, tmp_path):
 
 
 @pytest.mark.parametrize("strategy", ["random", "best-fit"])
-def test_plans_are_right_past_two_to_the_32_tokens(strategy):
+def test_plans_are_right_when_token_counts_exceed_32_bits(strategy):
     lengths, docs = np.array([2**32 + 5, 7, 2**31 + 1]), np.arange(3)
     buffer = Buffer([], 0 * docs, lengths.cumsum() - lengths, lengths, docs, None)
     plan = planned(buffer, 2**17, np.random.default_rng(0), strategy=strategy)
@@ -239,7 +241,7 @@ def test_plans_are_right_past_two_to_the_32_tokens(strategy):
     assert len(set(far)) == 1000 and 2**33 < far.max() < 2**34 and far.min() >= 0
 
 
-def test_tokens_are_gathered_from_past_two_to_the_32(tmp_path):
+def test_tokens_are_gathered_from_offsets_that_exceed_32_bits(tmp_path):
     tokens = np.memmap(tmp_path / "sparse", np.uint16, "w+", shape=2**32 + 100)
     tokens[2**32 + 10 :][:3] = 1, 2, 3
     one = np.array([0])
@@ -248,7 +250,7 @@ def test_tokens_are_gathered_from_past_two_to_the_32(tmp_path):
     ).tolist() == [1, 2, 3]
 
 
-def test_buffers_keep_to_their_size_and_memory_at_once():
+def test_buffers_respect_both_the_size_limit_and_the_memory_limit():
     router = packer(
         8192, memory="512MB", buffer_size=10_000, within="kind", routing="random"
     ).router

@@ -1,4 +1,4 @@
-"""Filters, duplicates and mixes: what goes in is what was asked for, and the rest is accounted for."""
+"""Filters, deduplication and mixes select what was asked for, and account for all the rest."""
 
 import csv
 import json
@@ -73,7 +73,7 @@ def test_a_filter_keeps_the_same_records_in_every_format(pack, tmp_path, corpus,
     assert ledger["empty_documents"] == 0 and defrag.verify(folder, path)
 
 
-def test_a_missing_value_has_a_reason_of_its_own_and_a_filtered_record_is_not_read(pack):
+def test_a_missing_value_has_its_own_drop_reason_and_a_filtered_record_is_not_read(pack):
     rows = [
         {"id": 0, "text": "a", "n": 3},
         {"id": 1, "text": 5, "n": "2.6"},
@@ -121,7 +121,7 @@ def test_a_filter_hides_no_unreadable_line(pack, tmp_path):
         ({"max_repeats": 2}, "needs --budget"),
     ],
 )
-def test_a_rule_that_cannot_be_followed_is_refused(pack, corpus, options, message):
+def test_invalid_selection_options_are_refused(pack, corpus, options, message):
     with pytest.raises(defrag.DefragError, match=message):
         pack(corpus, **options)
 
@@ -168,7 +168,7 @@ def test_repeats_never_share_a_chunk_and_a_repack_reads_each_document_once(
     )
 
 
-def test_a_set_is_drawn_whole_and_is_as_long_as_all_its_documents(pack, corpus):
+def test_a_keep_together_set_is_sampled_and_measured_as_a_whole(pack, corpus):
     folder = pack(corpus, 4096, keep_together="repo", budget="60k", share=["*@1k=0.6", "*=0.4"])
     sets = Counter(ROWS[int(name[1:])]["repo"] for name in placed(folder.path))
     lengths = [sum(SIZES[f"d{5 * repo + i}"] for i in range(5)) for repo in sets]
@@ -252,8 +252,8 @@ def test_dedupe_prefers_the_packed_copy_and_ignores_filtered_documents(pack, tmp
         tmp_path / "new.jsonl", jsonl(row | {"id": f"new {row['id']}"} for row in ROWS[40:60])
     )
     assert {*gone(pack([old.path, new], dedupe="near"))} == {f"new d{i}" for i in range(40, 50)}
-    twins = [{"id": i, "text": "the same", "ok": i > 0} for i in range(3)]
-    assert placed(pack(twins, where="ok", dedupe="exact").path) == {"1": 1}
+    duplicates = [{"id": i, "text": "the same", "ok": i > 0} for i in range(3)]
+    assert placed(pack(duplicates, where="ok", dedupe="exact").path) == {"1": 1}
 
 
 @pytest.mark.full
@@ -330,12 +330,12 @@ def test_a_recipe_gives_the_same_bytes_from_anywhere(tmp_path, corpus):
         ("budget = 10B", "r.toml: .*line 1"),
     ],
 )
-def test_a_wrong_recipe_names_its_fault(tmp_path, text, message):
+def test_an_invalid_recipe_is_refused_with_the_cause(tmp_path, text, message):
     with pytest.raises(defrag.DefragError, match=message):
         defrag.read_recipe(write(tmp_path / "r.toml", text))
 
 
-def test_a_card_has_the_figures_and_no_paths_or_markup(pack, tmp_path):
+def test_a_dataset_card_has_the_figures_and_no_paths_or_markup(pack, tmp_path):
     paths = [
         write(tmp_path / name, jsonl(ROWS[n::2]))
         for n, name in enumerate(["<b>|a.jsonl", "c.jsonl"])

@@ -1,4 +1,4 @@
-"""Any sequence of commands leaves the folders that a small model says, also if some are killed."""
+"""Any sequence of commands leaves the folders that a small model predicts, even after kills."""
 
 import itertools
 import os
@@ -43,7 +43,7 @@ class Model:
     held: dict = field(default_factory=dict)
     files: frozenset = frozenset()
     removed: frozenset = frozenset()
-    #: The field that sides go by.
+    #: The field whose value decides the split.
     by: str | None = None
     has_sets: bool = False
     has_topics: bool = False
@@ -62,7 +62,7 @@ class Model:
         return replace(self, held=self.held | new, files=self.files | {file})
 
     def without(self, ids):
-        held = {name: side for name, side in self.held.items() if name not in ids}
+        held = {name: split for name, split in self.held.items() if name not in ids}
         return replace(self, held=held, removed=self.removed | ids)
 
     def packed_over(self, old):
@@ -70,7 +70,7 @@ class Model:
         return None if old.has_twin and not self.by else self.without(old.removed)
 
     def copied_over(self, old):
-        """A copy of the training side alone leaves the old validation folder in its place."""
+        """A copy of the training folder alone leaves the old validation folder in its place."""
         left = {} if self.has_twin else {doc: True for doc, held in old.held.items() if held}
         return None if old.removed - self.removed else replace(self, held=self.held | left)
 
@@ -193,8 +193,10 @@ class Commands(RuleBasedStateMachine):
     @rule(name=names, output=names, choice=st.randoms(use_true_random=False), kill=kills)
     def remove(self, name, output, choice, kill):
         model = self.models[name := self.source(name)]
-        sides = ([doc for doc in model.held if model.held[doc] == side] for side in (False, True))
-        ids = frozenset(choice.choice(side) for side in sides if len(side) > 1)
+        splits = (
+            [doc for doc in model.held if model.held[doc] == split] for split in (False, True)
+        )
+        ids = frozenset(choice.choice(split) for split in splits if len(split) > 1)
         if not ids:
             return
 

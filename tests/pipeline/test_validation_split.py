@@ -1,4 +1,4 @@
-"""Held out means held out: kin share a side, in every command, and no document is lost."""
+"""Every command keeps duplicates and keep-together sets in one split, and loses no document."""
 
 import random
 
@@ -12,7 +12,7 @@ from defrag import DefragError
 BASE = topical(300, words=(60, 90))
 
 
-def sides(folder):
+def ids_by_split(folder):
     return [{span["id"] for span in load(f"{folder.path}{end}")[1]} for end in ("", "-valid")]
 
 
@@ -24,68 +24,78 @@ def originals(ids):
     return {name.split("/")[0] for name in ids}
 
 
-def test_copies_and_near_duplicates_share_a_side_in_any_buffer(pack, tmp_path, small_parts):
+def test_exact_and_near_duplicates_share_a_split_across_buffers(pack, tmp_path, small_parts):
     short = [{"id": f"s{i}", "text": str(i)} for i in range(50)]  # too short for a 5-gram
     records = BASE + short + variants(BASE + short, "copy", str)
     for number in range(4):
         records += variants(BASE, number, lambda text, n=number: f"{text} more {n}")
     random.Random(0).shuffle(records)
     folder = pack(write(tmp_path / "a.jsonl", jsonl(records)), validation="20%", buffer_size=200)
-    training, held = sides(folder)
+    training, held = ids_by_split(folder)
     assert not originals(training) & originals(held) and len(training | held) == len(records)
     assert 0.13 < len(held) / len(records) < 0.27  # and not 74%, for any of six being drawn
     assert folder.report()["validation"]["near_duplicates"] == []
-    assert held < sides(pack(records[::-1], validation="40%", seed=3))[1]
+    assert held < ids_by_split(pack(records[::-1], validation="40%", seed=3))[1]
 
 
-def test_a_copy_ties_two_sets_and_a_set_outlasts_another_field(pack):
+def test_keep_together_sets_share_a_split_through_a_duplicate_and_override_validation_by(pack):
     records = [r | {"repo": f"r{i // 3}"} for i, r in enumerate(BASE)]
     for i in range(0, 300, 6):
         records[i + 3]["text"] = records[i]["text"]
-    held = sides(pack(records, validation="30%", keep_together="repo"))[1]
+    held = ids_by_split(pack(records, validation="30%", keep_together="repo"))[1]
     assert all(len({f"d{i + k}" in held for k in range(6)}) == 1 for i in range(0, 300, 6))
     records = [r | {"repo": i // 2, "owner": i} for i, r in enumerate(BASE)]
-    held = sides(pack(records, validation="30%", keep_together="repo", validation_by="owner"))[1]
+    held = ids_by_split(
+        pack(records, validation="30%", keep_together="repo", validation_by="owner")
+    )[1]
     assert all((f"d{i}" in held) == (f"d{i + 1}" in held) for i in range(0, 300, 2))
 
 
-def test_what_is_added_follows_the_kin_that_have_a_side(pack, tmp_path):
+def test_an_added_document_joins_the_split_of_its_packed_duplicate(pack, tmp_path):
     first = pack(BASE, validation="30%")
-    training, held = sides(first)
+    training, held = ids_by_split(first)
     more = write(tmp_path / "b.jsonl", jsonl(variants(BASE, "new", lambda text: text + " more")))
-    assert list(map(originals, sides(pack([first.path, more])))) == [training, held]
+    assert list(map(originals, ids_by_split(pack([first.path, more])))) == [training, held]
 
 
-def test_folders_keep_their_sides_and_say_what_leaks(pack, caplog):
+def test_merged_folders_keep_their_splits_and_report_duplicates_across_them(pack, caplog):
     one, other = (pack(variants(BASE, mark, str), validation="30%") for mark in "ab")
     both = pack([one.path, other.path])
-    assert sides(both) == [a | b for a, b in zip(sides(one), sides(other), strict=True)]
-    leaked = originals(sides(one)[1]) ^ originals(sides(other)[1])
+    assert ids_by_split(both) == [
+        a | b for a, b in zip(ids_by_split(one), ids_by_split(other), strict=True)
+    ]
+    leaked = originals(ids_by_split(one)[1]) ^ originals(ids_by_split(other)[1])
     assert len(both.report()["validation"]["near_duplicates"]) == len(leaked) > 0
     assert "since packed inputs keep their sides" in caplog.text
-    training, held = sides(pack(both.path, validation="31%"))
+    training, held = ids_by_split(pack(both.path, validation="31%"))
     assert not originals(training) & originals(held)
 
 
-def test_a_family_larger_than_the_share_is_trained_on(pack):
+def test_a_duplicate_cluster_larger_than_the_validation_share_stays_in_training(pack):
     template = " ".join(record["text"] for record in BASE[:4])
     alike = [{"id": f"t{i}", "text": f"{template} {i}"} for i in range(100)]
     for share in ("5%", "20%"):
-        assert not any(name[0] == "t" for name in sides(pack(BASE + alike, validation=share))[1])
+        assert not any(
+            name[0] == "t" for name in ids_by_split(pack(BASE + alike, validation=share))[1]
+        )
     with pytest.raises(DefragError, match=r"holds out none.*--validation-copies exact"):
         pack(alike, validation="20%")
     parted = pack(alike, validation="20%", validation_copies="exact")
-    assert 10 < len(sides(parted)[1]) < 30
-    assert sides(pack(parted.path, validation="21%"))[0]  # the choice is inherited
+    assert 10 < len(ids_by_split(parted)[1]) < 30
+    assert ids_by_split(pack(parted.path, validation="21%"))[0]  # the choice is inherited
 
 
 @pytest.mark.parametrize("options", [{}, {"keep_together": "folder"}])
-def test_a_side_does_not_depend_on_how_a_path_is_spelled(pack, tmp_path, monkeypatch, options):
+def test_a_files_split_does_not_depend_on_how_its_path_is_spelled(
+    pack, tmp_path, monkeypatch, options
+):
     monkeypatch.chdir(tmp_path)
     files = [write(tmp_path / f"tree/{i // 2}/{i}.txt", r["text"]) for i, r in enumerate(BASE[:60])]
 
     def held(inputs):
-        return {name.split("/")[-1] for name in sides(pack(inputs, validation=0.3, **options))[1]}
+        return {
+            name.split("/")[-1] for name in ids_by_split(pack(inputs, validation=0.3, **options))[1]
+        }
 
     spellings = (
         "./tree/*/*.txt",
@@ -97,7 +107,9 @@ def test_a_side_does_not_depend_on_how_a_path_is_spelled(pack, tmp_path, monkeyp
 
 
 @pytest.mark.parametrize("blended", [False, True])
-def test_an_export_keeps_kin_on_one_side_and_loses_nothing(pack, tmp_path, blended):
+def test_an_export_keeps_duplicates_and_sets_in_one_split_and_loses_nothing(
+    pack, tmp_path, blended
+):
     own = [r | {"repo": i // 2} for i, r in enumerate(BASE)]
     copies = [r | {"repo": None} for r in variants(BASE[:100], "near", lambda text: text + " a")]
     folder = pack(own + copies, 700, keep_together="repo")
@@ -113,7 +125,7 @@ def test_an_export_keeps_kin_on_one_side_and_loses_nothing(pack, tmp_path, blend
     assert not list(tmp_path.glob(".defrag-*"))
 
 
-def test_an_export_that_cannot_part_its_chunks_names_the_repack(pack, tmp_path):
+def test_an_export_that_cannot_split_its_chunks_advises_a_repack(pack, tmp_path):
     folder = pack(BASE, 257, strategy="random")
     with pytest.raises(DefragError, match=r"pack \S+ -o NEW --chunk-size 257 --validation 0.00"):
         defrag.export(folder, tmp_path / "x", format="parquet", validation="2chunks")
@@ -123,7 +135,7 @@ def test_an_export_that_cannot_part_its_chunks_names_the_repack(pack, tmp_path):
 def test_no_command_brings_a_held_out_text_into_training(pack, tmp_path):
     source = write(tmp_path / "a.jsonl", jsonl(BASE))
     folder, how = pack(source, validation="30%"), {"tokenizer": "bytes", "chunk_size": 256}
-    held, copies = sides(folder)[1], jsonl(variants(BASE, "copy", str))
+    held, copies = ids_by_split(folder)[1], jsonl(variants(BASE, "copy", str))
     with pytest.raises(DefragError, match="has it all"):
         defrag.shuffle([folder, pack(source)], tmp_path / "blend")
     lone = defrag.shuffle(folder, tmp_path / "lone")
@@ -133,4 +145,4 @@ def test_no_command_brings_a_held_out_text_into_training(pack, tmp_path):
     write(source, jsonl(BASE) + copies)
     with pytest.raises(DefragError, match=r"and \d+ would be trained on"):
         defrag.pack(source, folder.path, **how, validation="30%", overwrite=True)
-    assert sides(folder)[1] == held
+    assert ids_by_split(folder)[1] == held

@@ -43,7 +43,7 @@ def share_with_related_context(folder, docs):
 
 
 @pytest.mark.parametrize("retriever", ["bm25", BM25Retriever(), MetadataRetriever("id")], ids=str)
-def test_faintly_related_long_documents_are_grouped_and_unrelated_short_ones_are_not(
+def test_weakly_related_long_documents_are_grouped_and_unrelated_short_ones_are_not(
     pack, with_pairs, retriever
 ):
     folder = pack(
@@ -79,7 +79,7 @@ def test_a_subclass_keeps_its_own_threshold(pack, records):
     assert pack(records, 2048, retriever=Strict("id")).report()["threshold"]["low"] == 0.9
 
 
-def test_within_calibrates_a_threshold_for_each_language(pack):
+def test_the_within_option_calibrates_a_threshold_for_each_language(pack):
     texts = zipf_texts([40] * 1000)
     rows = [{"in": i % 2, "text": t.replace("w", "wv"[i % 2])} for i, t in enumerate(texts)]
     assert share_with_related_context(pack(rows, 4096, within="in"), range(1000)) < 0.06
@@ -173,7 +173,7 @@ def test_a_retriever_that_calibrates_too_few_thresholds_is_refused(pack, unrelat
         pack(unrelated_texts[:9], retriever=Wrong())
 
 
-def test_a_border_has_the_best_score_between_its_groups(pack, records):
+def test_the_border_score_is_the_best_score_between_two_adjacent_groups(pack, records):
     texts = [record["text"] for record in records[:15]]  # so few that all are neighbours
     exact = BM25Retriever(signature_size=None)
     ids, found = exact.index(Fragments.from_texts(texts))(np.arange(15), 14, None)

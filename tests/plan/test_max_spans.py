@@ -49,7 +49,7 @@ def test_no_chunk_exceeds_max_spans_and_no_token_is_lost(mode, documents, size, 
 
 
 @given(st.lists(st.tuples(st.integers(1, 50), st.integers(1, 6)), min_size=1, max_size=200))
-def test_bundles_fit_in_tokens_and_in_slots(items):
+def test_best_fit_respects_both_the_token_limit_and_the_span_limit(items):
     sizes, taken = np.array(items).T
     chunk_of = best_fit_within_slots(sizes, 50, Slots(taken, 6))
     assert np.bincount(chunk_of, sizes).max() <= 50 and np.bincount(chunk_of, taken).max() <= 6

@@ -58,7 +58,9 @@ def test_each_token_is_placed_once_and_a_seed_gives_the_same_bytes(
 @given(
     st.lists(st.integers(1, 130), min_size=1, max_size=120), st.integers(2, 64), st.integers(2, 300)
 )
-def test_plans_tile_documents_and_chunks(mode, lengths, size, vocabulary):
+def test_a_plans_spans_cover_documents_and_chunks_without_gaps_or_overlaps(
+    mode, lengths, size, vocabulary
+):
     """Small vocabularies make dense graphs and near-duplicates, which all-different ids do not."""
     lengths, rng = np.array(lengths), np.random.default_rng(vocabulary)
     tokens = rng.integers(vocabulary, size=lengths.sum()).astype(np.uint16)
@@ -116,7 +118,9 @@ def test_related_chunks_are_related_whole_and_full(packed, records):
     ("strategy", "low", "high"),
     [("chain", 0.8, 1), ("path", 0.8, 1), ("random", 0, 0.2), ("best-fit", 0, 0.2)],
 )
-def test_only_strategies_that_retrieve_are_related(pack, corpus, records, strategy, low, high):
+def test_only_strategies_with_a_retriever_put_documents_of_one_topic_together(
+    pack, corpus, records, strategy, low, high
+):
     assert low < topic_purity(pack(corpus, 2048, strategy=strategy).path, records) <= high
 
 

@@ -95,7 +95,7 @@ def test_a_file_that_only_looks_held_out_is_read_with_a_warning(pack, caplog):
         ("_temporary/0/a.jsonl", True), ("data/a.jsonl.gz", True), ("sample/10BT/a.jsonl", True),
     ],
 )  # fmt: skip
-def test_side_files_and_unfinished_files_are_skipped(pack, caplog, name, is_warned_of):
+def test_metadata_files_and_unfinished_files_are_skipped(pack, caplog, name, is_warned_of):
     put({"d/data/a.jsonl": TEXTS, f"d/{name}": TEXTS[:2]})
     holds(pack("d"), "d")
     assert ("not read" in caplog.text) == is_warned_of
@@ -337,7 +337,7 @@ def test_embeddings_may_be_written_as_text_or_be_missing(pack, caplog, spell):
     assert "no embedding in 'v', so related to nothing: 1 records" in caplog.text
 
 
-def test_the_command_says_what_it_is_about_to_read():
+def test_the_command_announces_its_inputs_before_reading_them():
     put(
         {
             "d/a.jsonl": jsonl([{"content": "a"}]),

@@ -64,7 +64,7 @@ def test_a_folder_without_hashes_gives_nulls_and_the_same_blocks(read_blocks, re
     assert old_sizes == [(len(block.lines), block.size) for block in new_blocks]
 
 
-def test_the_hash_is_not_taken_for_a_field_of_the_user(read_blocks):
+def test_the_hash_is_not_mistaken_for_one_of_the_users_fields(read_blocks):
     block = read_blocks(has_hashes=True)[0]
     assert CONTENT_HASH not in block.field_names()
     assert CONTENT_HASH not in block.column("absent")[0].cause

@@ -74,7 +74,7 @@ def test_scripts_without_spaces_find_their_topic():
     assert score_matrix(BM25Retriever(), texts).argmax(axis=1).tolist() == [2, 3, 0, 1]
 
 
-def test_threads_do_not_change_the_answer():
+def test_the_number_of_threads_does_not_change_the_neighbours():
     texts = [record["text"] for record in topical(700)]
     one, three = (
         BM25Retriever().index(Fragments.from_texts(texts, threads=n))(np.arange(700), 8, None)

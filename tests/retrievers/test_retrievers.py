@@ -72,7 +72,7 @@ def test_buffers_of_one_empty_or_identical_texts_can_be_searched(retriever, text
 
 @contract
 @pytest.mark.parametrize("strategy", ["related", "chain"])
-def test_packs_token_ids_without_their_text(pack, retriever, strategy):
+def test_a_retriever_can_pack_token_ids_without_their_text(pack, retriever, strategy):
     records = [{"tokens": ids, "site": i // 2} for i, ids in enumerate(byte_ids(PAIRS))]
     folder = pack(records, 145, retriever=retriever, strategy=strategy)
     assert_holds(folder.path, byte_ids(PAIRS))
@@ -262,7 +262,7 @@ def test_an_invalid_search_result_gets_a_clear_error(pack, answer, message):
     "answer",
     [lambda q: (q, q * 0 + 1.0), lambda q: (q * 0, q * 0 + 0.9), lambda q: (q ^ 1, q - 9.0)],
 )
-def test_the_query_itself_repeats_and_negative_scores_are_dropped(pack, strategy, answer):
+def test_self_matches_repeated_neighbours_and_negative_scores_are_dropped(pack, strategy, answer):
     assert_holds(
         pack(PAIRS, 150, retriever=Answers(answer), strategy=strategy).path, byte_ids(PAIRS)
     )

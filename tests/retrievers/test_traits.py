@@ -113,7 +113,7 @@ def test_a_threshold_is_none_unless_it_is_given():
     assert traits_of(usual).threshold == traits_of(given).threshold == 0.3
 
 
-def test_a_retriever_made_of_others_has_the_traits_of_them_all():
+def test_a_combined_retriever_has_the_traits_of_all_its_parts():
     prepared = []
     own = Plain(fields="v", vector_fields=["v"], extra_bytes=7, prepare=lambda: prepared.append(1))
     traits = traits_of(MetadataRetriever("site", HybridRetriever(dense=own, dense_weight=0.5)))

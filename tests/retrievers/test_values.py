@@ -95,7 +95,7 @@ def test_a_constraint_list_that_numpy_has_shortened_is_refused():
     ("store", "limit"),
     [(values.encode_kept_value, 32 << 10), (values.encode_constraint_value, 4 << 20)],
 )
-def test_a_value_may_reach_its_limit_and_no_more(store, limit):
+def test_a_value_may_reach_its_size_limit_but_not_exceed_it(store, limit):
     assert len(store("x" * (limit - 2))) == limit
     with pytest.raises(values.FieldValueError, match="over the limit"):
         store("x" * (limit - 1))

@@ -178,10 +178,12 @@ def test_real_templates_train_the_same_tokens_without_generation_blocks(pack, na
         source = re.sub(r"(\{%[-+]?\s*)generation\b", r"\1if true", source)
         return re.sub(r"(\{%[-+]?\s*)endgeneration\b", r"\1endif", source)
 
-    own, twin = ((TEMPLATES / f"{name}{end}.jinja").read_text() for end in ("", "_training"))
-    tokenizer, compared = tokenizer_for(twin), 0
+    own, training_template = (
+        (TEMPLATES / f"{name}{end}.jinja").read_text() for end in ("", "_training")
+    )
+    tokenizer, compared = tokenizer_for(training_template), 0
     kept = "|".join(what for which, what in KEPT_DIFFERENCES.items() if re.match(which, name))
-    for template in (unmarked(own), unmarked(twin), twin):
+    for template in (unmarked(own), unmarked(training_template), training_template):
         tokenizer.chat_template = template
         records = [record for record in CONVERSATIONS if applied(tokenizer, record)]
         found = examples(pack(records, 8192, tokenizer, strategy="pad", workers=1, on_error="skip"))
@@ -196,12 +198,17 @@ def test_real_templates_train_the_same_tokens_without_generation_blocks(pack, na
                 m for m in record["messages"] if m["role"] != "assistant" and m["content"] in learnt
             ]
             theirs = applied(
-                tokenizer, record, chat_template=twin, return_assistant_tokens_mask=True
+                tokenizer,
+                record,
+                chat_template=training_template,
+                return_assistant_tokens_mask=True,
             )
             if theirs and theirs["input_ids"] == ids:
                 pairs = zip(ids, trained, theirs["assistant_masks"], strict=True)
                 differing = "".join(tokenizer.decode([t for t, a, b in pairs if a != b]).split())
-                assert re.fullmatch("" if template == twin else f"({kept})*", differing), (
+                assert re.fullmatch(
+                    "" if template == training_template else f"({kept})*", differing
+                ), (
                     doc,
                     differing,
                 )
@@ -438,7 +445,7 @@ def test_a_conversation_has_only_its_templates_bos(pack, opening):
     assert text == ("<s>" if opening else "") + ANSWERED
 
 
-def test_show_marks_the_trained_tokens(pack, plain):
+def test_the_show_command_marks_the_trained_tokens(pack, plain):
     shown = cli("show", pack(CONVERSATIONS[:1], tokenizer=plain).path).stdout
     assert re.findall(r"trained +\[\[(.*)\]\]", shown) == ["Wren.</s>", "Heron.</s>"]
 

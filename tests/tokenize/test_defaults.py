@@ -124,7 +124,9 @@ PAIR = {"prompt": "q", "completion": "a"}
         (PAIR | {"mask": 1}, {}, "'mask' is"),
     ],
 )
-def test_what_would_teach_the_wrong_thing_is_refused(pack, llama, record, options, said):
+def test_records_and_options_that_would_train_on_the_wrong_tokens_are_refused(
+    pack, llama, record, options, said
+):
     with pytest.raises(DefragError, match=said):
         pack([record], tokenizer=llama, **options)
 
@@ -148,7 +150,7 @@ def test_a_tokenizer_that_starts_texts_with_several_tokens_needs_a_bos_option(pa
         pack(["a"], tokenizer=save_tokenizer(tmp_path / "own", f"{TURN} {BOS} $A"))
 
 
-def test_offline_an_uncached_configuration_is_not_taken_for_absent(
+def test_an_uncached_configuration_is_not_treated_as_absent_when_offline(
     pack, llama, tmp_path, monkeypatch
 ):
     from huggingface_hub import constants

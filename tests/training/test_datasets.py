@@ -346,7 +346,9 @@ def test_the_stream_warns_once_when_it_splits_a_keep_together_set(caplog):
 
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("on_the_fly", [False, True])
-def test_a_state_from_an_epochs_end_gives_way_to_the_next_epoch(pack, workers, on_the_fly):
+def test_a_state_saved_at_the_end_of_an_epoch_does_not_shorten_the_next_epoch(
+    pack, workers, on_the_fly
+):
     def opened():
         options = {"tokenizer": "bytes", "chunk_size": 8, "strategy": "pad"}
         stream = (

@@ -34,7 +34,7 @@ def built(kind, **options):
     ],
     ids=str,
 )
-def test_flash_attention_and_sdpa_isolate(flash_model, rows, options):
+def test_flash_attention_and_sdpa_isolate_attention_spans(flash_model, rows, options):
     for model in (flash_model, tiny_model()):
         assert defrag.check_isolation(model, Collator(**options), rows) is None
 

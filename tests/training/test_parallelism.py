@@ -255,7 +255,7 @@ print("batches:", number + 1)
 """
 
 
-def test_the_torchtitan_recipe_gives_its_masks_our_spans(folder, tmp_path):
+def test_the_torchtitan_recipe_builds_masks_that_match_the_attention_spans(folder, tmp_path):
     """torchtitan runs in its own process, since it pins other packages and patches torch."""
     install = "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", tmp_path
     wanted = "torchtitan==0.4.0", "spmd_types==0.3.1", "torch_remat==0.2.2"

@@ -57,7 +57,7 @@ def numbers(batches):
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("DRAWS", 12))))
-def test_each_chunk_comes_once_an_epoch(home, seed):
+def test_each_chunk_is_served_once_per_epoch(home, seed):
     draw = random.Random(seed)
     kind, ranks, size = draw.choice(["packed", "files", "list"]), *draw.choices([1, 2, 3], k=2)
     workers, first_epoch, stop = draw.randrange(3), draw.randrange(3), draw.randrange(8)

@@ -102,7 +102,7 @@ def test_the_schedule_grows_evenly_and_then_stays():
         GrowingWindow(end=16, steps=5)
 
 
-def test_a_window_needs_a_model_that_isolates(flash_model, tmp_path, pack):
+def test_a_window_needs_a_model_that_isolates_attention_spans(flash_model, tmp_path, pack):
     for options in FORMS:
         defrag.check_isolation(tiny_model(), Collator(attention="chunk", window=512, **options))
     defrag.check_isolation(flash_model, Collator(attention="chunk", window=512))
@@ -152,7 +152,7 @@ def test_the_megatron_datasets_window_grows_with_the_step(pack):
         megatron(folder, 64, window=window, global_batch=2, max_spans=8)
 
 
-def test_balance_allows_for_the_window(pack):
+def test_balancing_takes_the_window_into_account(pack):
     lengths = np.random.default_rng(0).integers(3, 63, 2500)
     folder = pack(["x" * n for n in lengths], 64, strategy="random")
 

@@ -87,7 +87,7 @@ def test_only_validation_none_moves_a_validation_document_to_training(pack):
     assert len(ids(whole)) == 200 and not valid(whole).exists()
 
 
-def test_a_validation_folder_stays_one_and_is_not_blended_with_training_data(pack, tmp_path):
+def test_a_validation_folder_keeps_its_split_and_is_not_blended_with_training_data(pack, tmp_path):
     first = pack(notes(100), validation="30%")
     defrag.pack(valid(first), valid(first), chunk_size=64, overwrite=True)
     assert ids(valid(pack(first))) == ids(valid(first))
@@ -121,12 +121,14 @@ def test_replacing_a_training_folder_neither_leaks_nor_loses_its_validation_fold
 
 def test_a_documents_split_does_not_depend_on_eos(pack):
     texts = [f"text {i}" for i in range(100)]
-    sides = [valid(pack(texts, validation="30%", eos=eos)) for eos in (None, ord("x"))]
-    ours, theirs = ({span["doc"] for span in load(side)[1]} for side in sides)
+    splits = [valid(pack(texts, validation="30%", eos=eos)) for eos in (None, ord("x"))]
+    ours, theirs = ({span["doc"] for span in load(split)[1]} for split in splits)
     assert ours == theirs
 
 
-def test_grouping_constraints_outlast_a_strategy_that_cannot_follow_them(pack, caplog):
+def test_grouping_constraints_are_inherited_through_a_strategy_that_cannot_follow_them(
+    pack, caplog
+):
     records = notes(100)
     first = pack(records, keep_together="repo", order_by="text")
     plain = pack(first, strategy="best-fit")
@@ -288,10 +290,10 @@ def test_an_option_that_would_be_ignored_is_refused(here, inputs, options):
 
 def test_folders_of_an_earlier_release_verify_and_keep_their_splits(pack, caplog):
     sets, repacked = RELEASED / "sets", RELEASED / "repacked"
-    for side in (sets, valid(sets)):
-        assert defrag.verify(side, RELEASED / "notes.jsonl")
-    for side in (repacked, valid(repacked)):
-        assert defrag.verify(side, [sets, valid(sets)])
+    for split in (sets, valid(sets)):
+        assert defrag.verify(split, RELEASED / "notes.jsonl")
+    for split in (repacked, valid(repacked)):
+        assert defrag.verify(split, [sets, valid(sets)])
     for old in (sets, repacked):
         new = pack(old)
         assert (ids(new), ids(valid(new))) == (ids(old), ids(valid(old)))
@@ -334,7 +336,7 @@ def test_one_source_may_keep_a_field_that_another_uses_as_a_grouping_constraint(
     assert all(span["field:repo"] for span in load(folder)[1])
 
 
-def test_a_new_document_with_a_removed_ones_id_and_file_name_is_packed(here):
+def test_a_new_document_is_packed_even_if_a_removed_one_had_its_id_and_file_name(here):
     defrag.remove(again("a.jsonl", "P"), "P", ids="a3", overwrite=True)
     assert "a3" not in ids(again(str(Path("a.jsonl").absolute()), "P", eos=0))
     write(Path("a.jsonl"), jsonl([{"id": "a3", "text": "the next day's"}]))
@@ -353,10 +355,10 @@ def test_splits_are_the_same_when_pandas_stored_the_ids_as_floats(pack, tmp_path
     table = pa.Table.from_pylist([record | {"id": float(record["id"])} for record in records])
     pq.write_table(table, tmp_path / "t.parquet")
     for by in (None, "at"):
-        sides = (
+        splits = (
             pack(own, validation=0.3, validation_by=by) for own in (records, tmp_path / "t.parquet")
         )
-        ours, theirs = ({span["doc"] for span in load(valid(side))[1]} for side in sides)
+        ours, theirs = ({span["doc"] for span in load(valid(split))[1]} for split in splits)
         assert ours == theirs
 
 

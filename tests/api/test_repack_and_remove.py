@@ -163,7 +163,7 @@ def test_removing_leaves_everything_else_in_place(thinned, rich):
 
 
 @pytest.mark.full
-def test_a_folder_with_emptied_chunks_serves_every_reader(thinned, pack, tmp_path):
+def test_every_reader_can_read_a_folder_with_emptied_chunks(thinned, pack, tmp_path):
     from defrag.training import Collator, PackedStream
 
     before, after, _ = thinned
@@ -195,8 +195,8 @@ def test_removing_may_empty_a_whole_shard(pack, tmp_path):
 
 
 def test_repacking_a_blend_of_two_packings_of_one_file_is_refused(pack, corpus, packed, tmp_path):
-    sides = pack(corpus, validation="10%")
-    pack([sides, valid(sides)])
+    splits = pack(corpus, validation="10%")
+    pack([splits, valid(splits)])
     blend = defrag.shuffle([packed, pack(packed, 2048, seed=1)], tmp_path / "blend")
     with pytest.raises(DefragError, match="more than once"):
         pack(blend)
@@ -241,10 +241,10 @@ def test_a_documents_split_depends_only_on_its_id(pack, rich, tmp_path, small_pa
 @pytest.mark.full
 def test_without_ids_the_split_depends_on_the_text_and_not_on_the_tokenizer(pack, records):
     texts = [record["text"] for record in records]
-    sides = [
+    splits = [
         set(unpack(valid(pack(texts, tokenizer=t, validation="10%")).path)) for t in ("bytes", GPT2)
     ]
-    assert sides[0] == sides[1] and 40 < len(sides[0]) < 80
+    assert splits[0] == splits[1] and 40 < len(splits[0]) < 80
 
 
 @pytest.mark.parametrize("option", ["validation_by", "keep_together"])
@@ -345,7 +345,7 @@ def test_kept_fields_reach_exports_and_samples_but_not_the_models_batch(pack, ri
 
 
 @pytest.mark.full
-def test_a_stored_blend_knows_its_sources(pack, records, tmp_path):
+def test_a_stored_blend_records_its_sources(pack, records, tmp_path):
     from defrag.training import PackedDataset
 
     folders = [pack(records[:50], keep_field="topic"), pack(["other"] * 500, keep_field="text")]

@@ -1,4 +1,4 @@
-"""Locks without flock, workers that end with their driver, and memory that a container limits."""
+"""Locks work across machines, workers end with their driver, and memory limits are respected."""
 
 import json
 import os
@@ -24,7 +24,7 @@ def elsewhere(tmp_path, monkeypatch):
     return write(tmp_path / "lock", json.dumps({"machine": "other", "pid": 1, "since": 0}))
 
 
-def test_a_run_on_another_machine_is_alive_while_it_touches_its_lock(elsewhere):
+def test_a_lock_from_another_machine_stays_held_while_its_heartbeat_continues(elsewhere):
     (timer := threading.Timer(0.15, os.utime, [elsewhere])).start()
     with (
         pytest.raises(DefragError, match="another run is writing to out"),
@@ -38,13 +38,13 @@ def test_a_run_on_another_machine_is_alive_while_it_touches_its_lock(elsewhere):
     assert not elsewhere.exists()
 
 
-def test_a_process_with_a_dead_holders_id_does_not_keep_its_lock(tmp_path):
+def test_a_stale_lock_is_free_even_if_its_process_id_was_reused(tmp_path):
     holder = {"machine": locking._machine(), "pid": os.getpid(), "since": time.time()}
     os.utime(path := write(tmp_path / "lock", json.dumps(holder)), (0, 0))
     assert WriterLock(path, "out").is_held() is False
 
 
-def test_a_run_that_was_taken_for_dead_publishes_and_deletes_nothing(pack, tmp_path):
+def test_a_run_that_lost_its_lock_publishes_and_deletes_nothing(pack, tmp_path):
     def texts():
         write(tmp_path / "packed-0/.defrag-lock", "another's")
         yield "a text"
@@ -58,7 +58,7 @@ DRIVER = """
 import os, time
 from defrag.support import workers
 workers._MOST_THREADS = 1
-with workers.start_workers(2) as threads, threads.sized(lambda: 1 << 40) as pool:
+with workers.start_workers(2) as threads, threads.sized_for(lambda: 1 << 40) as pool:
     print(pool.run("", os.getpid, [()])[0], flush=True)
     pool.run("", time.sleep, [(600,)] * 2)
 """
@@ -81,7 +81,7 @@ def test_no_worker_outlives_a_killed_driver():
     ("group", "file"),
     [("0::/job/step", "job/memory.max"), ("4:memory:/job", "memory/job/memory.limit_in_bytes")],
 )
-def test_a_control_groups_limit_counts(tmp_path, group, file):
+def test_usable_memory_respects_a_cgroup_limit(tmp_path, group, file):
     write(tmp_path / "proc/self/cgroup", f"3:cpu:/job\n{group}\n")
     write(tmp_path / "sys/fs/cgroup/job/step/memory.max", "max\n")
     assert workers.usable_memory(tmp_path) == psutil.virtual_memory().total
@@ -89,7 +89,7 @@ def test_a_control_groups_limit_counts(tmp_path, group, file):
     assert workers.usable_memory(tmp_path) == 1000
 
 
-def test_no_more_buffers_are_planned_at_once_than_fit(pack, records, monkeypatch):
+def test_no_more_buffers_are_planned_at_once_than_fit_in_memory(pack, records, monkeypatch):
     from defrag.plan import stage as planning
 
     real, busy, most = planning.plan_buffer, set(), []

@@ -1,4 +1,4 @@
-"""The grouping constraints: links, keep-together sets, --order-by, --related-by and --within."""
+"""Plans follow the grouping constraints: links, sets, --order-by, --related-by and --within."""
 
 import csv
 import itertools
@@ -110,9 +110,9 @@ def test_keep_together_and_within_match_equal_values_across_file_formats(pack, t
 
 def test_equal_values_land_in_the_same_split_whatever_their_file_format(pack, three_formats):
     packed = pack(three_formats, 1024, validation="50%", validation_by="v")
-    sides = [[span["id"] for span in load(f"{packed.path}{end}")[1]] for end in ("", "-valid")]
-    assert sum(map(len, sides)) == 60
-    for ids in sides:
+    splits = [[span["id"] for span in load(f"{packed.path}{end}")[1]] for end in ("", "-valid")]
+    assert sum(map(len, splits)) == 60
+    for ids in splits:
         held = {name.partition("-")[2] for name in ids}
         assert held and sorted(ids) == sorted(f"{name}-{n}" for name in "abc" for n in held)
 
@@ -249,7 +249,7 @@ def test_every_set_that_fits_is_one_group_in_order(tmp_path_factory, rows, linke
             assert sorted(run) == sorted(own) if linked else run == own
 
 
-def test_a_set_outranks_near_duplicates_and_the_cap_on_groups(pack):
+def test_a_keep_together_set_overrides_duplicate_separation_and_the_group_size_limit(pack):
     records = [{"set": 1, "text": "the same words again"}] * 200
     assert groups(pack(records, 8192, keep_together="set")) == [list(range(200))]
 
@@ -289,7 +289,7 @@ def test_large_sets_are_split_so_that_chunks_stay_full(pack):
     assert packed.report()["packed"]["fill"] > 0.9
 
 
-def test_related_sets_meet_and_unrelated_ones_stay_apart(pack):
+def test_related_sets_are_grouped_and_unrelated_ones_stay_apart(pack):
     records = topical(600, topics=30, words=(30, 50))
     records = [r | {"set": [r["topic"] * 2 + i % 2]} for i, r in enumerate(records)]
     found = groups(pack(records, 8192, keep_together="set"))
@@ -343,7 +343,7 @@ def test_different_values_of_within_never_share_a_chunk(pack, how):
 
 
 @pytest.mark.parametrize(("base", "arguments"), [(BM25Retriever, ()), (LinkRetriever, ["links"])])
-def test_small_values_of_within_share_an_index(pack, base, arguments):
+def test_values_of_within_that_have_few_documents_share_an_index(pack, base, arguments):
     class Counting(base):
         def index(self, fragments):
             sizes.append(len(fragments))
@@ -392,7 +392,7 @@ def test_compare_marks_the_configuration_that_was_given_the_links_and_it_cannot_
 
 
 @pytest.mark.parametrize("named", ["repos", "repos//**/*.py"])
-def test_a_tree_of_repositories_from_the_command_line(tmp_path, named):
+def test_the_command_line_packs_a_tree_of_repositories(tmp_path, named):
     for path in ("b/z.py", "a/src/m.py", "b/lib/k.py", "a/e.py", "top.py"):
         write(tmp_path / "repos" / path, f"{path[0] * 9} <eos>")
     cli(

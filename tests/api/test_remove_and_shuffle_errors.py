@@ -1,4 +1,4 @@
-"""`remove` and `shuffle` stop and ask rather than miss a document or leave chunks out."""
+"""`remove` and `shuffle` raise an error rather than miss a document or leave chunks out."""
 
 import pytest
 from support import cli, write
@@ -39,7 +39,9 @@ def test_remove_refuses_an_id_that_the_folder_spells_differently(folder, tmp_pat
         defrag.remove(folder, tmp_path / "out", ids=["d2", given])
 
 
-def test_shuffle_needs_exhausted_if_its_weights_would_leave_chunks_out(folder, pack, tmp_path):
+def test_shuffle_needs_the_exhausted_option_if_its_weights_would_leave_chunks_out(
+    folder, pack, tmp_path
+):
     folders = [folder, pack([{"id": "other", "text": "other"}], 32)]
     with pytest.raises(DefragError, match=r"\d of 6 chunks would go unused.*--exhausted"):
         defrag.shuffle(folders, tmp_path / "out", weights=[1, 1])
@@ -57,7 +59,7 @@ def test_shuffle_needs_exhausted_if_its_weights_would_leave_chunks_out(folder, p
     assert ids(whole) == {*NAMES, "other"}
 
 
-def test_remove_refuses_a_text_files_path_that_starts_in_another_folder(pack, tmp_path):
+def test_remove_refuses_a_path_id_that_is_relative_to_another_folder(pack, tmp_path):
     files = [write(tmp_path / "tree/a" / name, name) for name in ("b.txt", "c.txt")]
     for inputs, given in ((tmp_path / "tree", str(files[0])), (files, "a/b.txt")):
         with pytest.raises(DefragError, match=r"write '.*a/b.txt'"):
