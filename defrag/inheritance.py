@@ -24,9 +24,9 @@ from defrag.folder.lineage import (
 from defrag.folder.manifest import PackRun
 from defrag.folder.reader import StoredFolder
 from defrag.folder.write import OTHER_INPUTS
-from defrag.options import OPTIONS, Settings
 from defrag.plan.planner import STRATEGIES
 from defrag.read.records import is_field_among
+from defrag.settings import OPTIONS, Settings
 from defrag.support.errors import DefragError, format_flag, log
 
 

@@ -1,43 +1,28 @@
-"""This module declares every option that shapes a packing, and checks the values that users give.
+"""This module declares every option that shapes a packing.
 
 Each option is declared once, as a key of a TypedDict that is annotated with an `Option`. The
 command-line flags, the checks and the text of `help()` are all derived from that declaration.
 
 The options come in small groups, in the order of the flow. The groups are small so that each public
-function can advertise exactly the options that it accepts. `Settings`, below them, holds the
-checked values of one run.
+function can advertise exactly the options that it accepts. `settings.py` checks the values
+that users give.
 """
 
-import inspect
 import os
-import re
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
-from difflib import get_close_matches
+from collections.abc import Mapping, Sequence
 from enum import Enum, Flag, auto
-from types import UnionType
 from typing import (
     TYPE_CHECKING,
     Annotated,
     Any,
     Literal,
     NamedTuple,
-    NotRequired,
     TypedDict,
-    TypeVar,
-    Union,
-    cast,
     get_args,
-    get_origin,
-    is_typeddict,
 )
-
-from defrag.support.errors import DefragError, check_value, format_flag, parse_count
 
 if TYPE_CHECKING:
     from retrievers import Retriever
-
-F = TypeVar("F", bound=Callable[..., Any])
 
 # A new strategy or format must add its name to one of these three.
 StrategyName = Literal["related", "best-fit", "random", "pad", "chain", "path"]
@@ -906,219 +891,3 @@ class TrialOptions(
     PlanOptions, RouteOptions, ReadOptions, TokenizeOptions, WriteOptions, SplitOptions
 ):
     """The options of `trial`: all but those that choose among the documents."""
-
-
-# From the declarations to checked settings
-
-
-def collect_options(group: type) -> dict[str, Option]:
-    """Return the options of a TypedDict above by name, each completed from its Python type."""
-    options = {}
-    for name, annotation in group.__annotations__.items():
-        hint, option = get_args(annotation)
-        options[name] = _complete_from_type(option, hint)
-    return options
-
-
-def _complete_from_type(option: Option, hint: Any) -> Option:
-    """Return the option with `value_type`, `choices` and `is_repeatable` set from its type hint.
-
-    Of a union, the first member decides.
-    """
-    members = get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,)
-    first, *others = members
-    if get_origin(first) is Literal:
-        return option._replace(value_type=str, choices=get_args(first))
-    if get_origin(first) is Sequence:
-        return option._replace(value_type=str, is_repeatable=True)
-    may_also_be_number = int in others or float in others
-    if isinstance(first, type) and not may_also_be_number:
-        return option._replace(value_type=first)
-    return option._replace(value_type=object)
-
-
-#: Every option, by name.
-OPTIONS = collect_options(PackOptions)
-
-
-@dataclass(frozen=True)
-class Settings:
-    """The checked settings of one run: the chunk size, and a value for every option."""
-
-    chunk_size: int
-    options: PackOptions
-
-    @classmethod
-    def from_options(cls, chunk_size: int, options: Mapping[str, object]) -> "Settings":
-        """Check the options that a user gave, and give all others their defaults."""
-        for name in options:
-            check_option_name(name, OPTIONS)
-        values = {
-            name: _check_option(name, option, options.get(name, option.default))
-            for name, option in OPTIONS.items()
-        }
-        chunk_size = check_value("chunk_size", chunk_size, kind=int, low=2, high=MAX_CHUNK_SIZE)
-        return cls(chunk_size, cast(PackOptions, values))
-
-    def with_options(self, **changes: object) -> "Settings":
-        """Return a copy with these options changed, and checked again."""
-        return self.from_options(self.chunk_size, {**self.options, **changes})
-
-    @property
-    def selection_options(self) -> list[str]:
-        """The names of the filter, deduplication and mix options that are in use."""
-        return [name for name in ChoiceOptions.__annotations__ if self.options.get(name)]
-
-    def options_that_invalidate(self, stage: Stage) -> dict[str, object]:
-        """Return the values of the options for which this is the first stage that they invalidate."""
-        return {
-            name: value
-            for name, value in self.options.items()
-            if OPTIONS[name].invalidates is stage
-        }
-
-    def options_that_need(self, needs: Need) -> dict[str, object]:
-        """Return the values of the options that are not at their default and have any of these needs."""
-        in_use = {}
-        for name, value in self.options.items():
-            option = OPTIONS[name]
-            # An empty string switches an option off, but as a separator it means a blank line.
-            is_switched_off = value == "" and name != "separator"
-            if value != option.default and not is_switched_off and option.needs & needs:
-                in_use[name] = value
-        return in_use
-
-    def reset_options_that_need(self, lacking: Need) -> "Settings":
-        """Return a copy in which the options that have any of these needs are at their defaults."""
-        defaults = {name: OPTIONS[name].default for name in self.options_that_need(lacking)}
-        return self.with_options(**defaults)
-
-    def reject_options_that_need(self, lacking: Need, where: str) -> None:
-        """Raise an error if an option is in use that needs something which this run is `lacking`.
-
-        `where` ends the message "--flag has no effect ...", as in "on plain documents".
-        """
-        useless = list(self.options_that_need(lacking))
-        if useless:
-            raise DefragError(f"{format_flag(useless[0])} has no effect {where}")
-
-    def reject_whole_corpus_options(self, caller: str) -> None:
-        """Raise an error if an option needs the whole corpus, which `caller` sees only in parts."""
-        self.reject_options_that_need(Need.WHOLE_CORPUS, f"in {caller}; it needs `pack`")
-        # The rows of such a file are found by a record's position in the whole corpus.
-        if str(self.options["embeddings"]).lower().endswith(".npy"):
-            raise DefragError(f"a file of embeddings needs `pack`, not {caller}")
-
-
-def check_option_name(name: str, known: Collection[str]) -> None:
-    """Raise an error, which suggests the closest of the known names, unless `name` is among them."""
-    if name in known:
-        return
-    close_names = get_close_matches(name, known, n=1)
-    hint = f"; did you mean {close_names[0]!r}?" if close_names else ""
-    raise DefragError(f"there is no option {name!r}{hint}")
-
-
-def parse_option_value(name: str, value: object) -> object:
-    """Convert a value that is given as text to its option's type, as the option's flag would.
-
-    Any other value is returned as it is. A name that is no option, such as "chunk_size", is taken
-    for that of an integer.
-    """
-    option = OPTIONS.get(name)
-    if option and option.counted_unit:
-        return parse_count(name, value, option.counted_unit)
-    kind = option.value_type if option else int
-    if not isinstance(value, str) or kind not in (int, float, bool):
-        return value
-    try:
-        if kind is bool:
-            return {"true": True, "false": False}[value.lower()]
-        return kind(value)
-    except (KeyError, ValueError) as error:
-        problem = f"must be of type {kind.__name__}, not {value!r}"
-        raise DefragError(f"{format_flag(name)} {problem}") from error
-
-
-def _check_option(name: str, option: Option, value: Any) -> Any:
-    """Return an option's value in its standard form, or raise an error that says what is wrong."""
-    if value is None and option.default is None:
-        return None
-    if option.is_repeatable:
-        return tuple(check_value(name, item, kind=option.value_type) for item in _as_items(value))
-    if option.counted_unit:
-        value = parse_count(name, value, option.counted_unit)
-    return check_value(
-        name,
-        value,
-        kind=option.value_type,
-        choices=option.choices,
-        low=option.minimum,
-        high=option.maximum,
-    )
-
-
-def _as_items(value: object) -> Iterable[object]:
-    """Return the items of a repeatable option, which may be given as one, several or a mapping."""
-    if isinstance(value, Mapping):
-        return _flatten_to_assignments(value)
-    if isinstance(value, Iterable) and not isinstance(value, str):
-        return value
-    return [value]
-
-
-def _flatten_to_assignments(mapping: Mapping[str, Any]) -> list[str]:
-    """Return "key=value" for each item. The keys of nested mappings are joined with dots.
-
-    TOML reads `web.jsonl = 0.4` as {"web": {"jsonl": 0.4}}, and this gives the name back.
-    """
-    assignments: list[str] = []
-    for key, value in mapping.items():
-        if isinstance(value, Mapping):
-            assignments.extend(f"{key}.{nested}" for nested in _flatten_to_assignments(value))
-        else:
-            assignments.append(f"{key}={value}")
-    return assignments
-
-
-# The text of help()
-
-
-def document_options_and_result(function: F) -> F:
-    """Append to a function's docstring the keys that the TypedDicts of its signature describe.
-
-    Those of `**options` are listed under "Options", and those of the return type under "Result".
-    """
-    sections = [inspect.cleandoc(function.__doc__ or "")]
-    for title, parameter in (("Options", "options"), ("Result", "return")):
-        lines = list(_describe_keys(function.__annotations__.get(parameter), indent="    "))
-        if lines:
-            sections.append("\n".join([f"{title}:", *lines]))
-    function.__doc__ = "\n\n".join(sections)
-    return function
-
-
-def _describe_keys(hint: Any, indent: str) -> Iterator[str]:
-    """Yield a line for each key of each TypedDict within a type hint. Nested ones are indented.
-
-    Every key must be `Annotated` with a description or an `Option`.
-    """
-    for argument in get_args(hint):
-        yield from _describe_keys(argument, indent)
-    if not is_typeddict(hint):
-        return
-    for name, annotation in hint.__annotations__.items():
-        if get_origin(annotation) is NotRequired:
-            (annotation,) = get_args(annotation)
-        value_type, description = get_args(annotation)
-        type_name = _format_type(value_type)
-        if isinstance(description, Option):
-            yield f"{indent}{name} ({type_name} = {description.default!r}): {description.help_text}"
-        else:
-            yield f"{indent}{name} ({type_name}): {description}"
-        yield from _describe_keys(value_type, indent + "    ")
-
-
-def _format_type(hint: Any) -> str:
-    """Return a type hint as a reader would write it, without module names or ForwardRef."""
-    return re.sub(r"\b(\w+\.)+|ForwardRef\('|'\)", "", inspect.formatannotation(hint))

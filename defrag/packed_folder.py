@@ -17,12 +17,13 @@ from defrag.folder.reader import StoredFolder
 from defrag.folder.report import Report, StoredReport, add_context_to_report
 from defrag.folder.shards import Chunk
 from defrag.folder.trace import LeftOut, Span, find_left_out, trace_chunk, trace_documents
-from defrag.options import StrPath, document_options_and_result
+from defrag.options import StrPath
 from defrag.read.inputs import Inputs
 from defrag.report.audit import Verified, audit_folder
 from defrag.report.card import build_data_card
 from defrag.report.explain import ChunkCriterion, ExplainedSpan, explain_chunks, find_notable_chunks
 from defrag.report.pages import render_folder_page
+from defrag.settings import document_options_and_result
 from defrag.support.errors import DefragError, check_argument, check_value
 from defrag.support.files import check_output_files, parse_location, write_text
 from defrag.support.stores import Url

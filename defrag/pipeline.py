@@ -17,8 +17,7 @@ from typing import NamedTuple, cast
 from defrag._version import __version__
 from defrag.documents.buffer import CONSTRAINT, KEPT, Field, check_kept_field_names
 from defrag.documents.constraints import CONSTRAINT_OPTIONS
-from defrag.documents.ledger import Status, close_ledger, sum_ledgers
-from defrag.documents.table import Split, SplitTotals
+from defrag.documents.table import Split, SplitTotals, Status, close_ledger, sum_ledgers
 from defrag.folder import manifest as manifests
 from defrag.folder.dropped import write_left_out, write_set_aside
 from defrag.folder.manifest import (
@@ -34,12 +33,11 @@ from defrag.folder.output import Output, WorkFolders, check_work_is_intact, remo
 from defrag.folder.report import StoredReport, ValidationReport, add_context_to_report, build_report
 from defrag.folder.write import ChunkFormat, WrittenShards, write
 from defrag.inheritance import RunSettings
-from defrag.options import Settings, Stage
-from defrag.plan.planner import Packer
+from defrag.options import Stage
+from defrag.plan.planner import Packer, Plans, plan
 from defrag.plan.retrieval import check_embeddings, describe_retriever
 from defrag.plan.routing import Routing, route
 from defrag.plan.spans import sum_tallies
-from defrag.plan.stage import Plans, plan
 from defrag.read.files import InputFile, check_files_unchanged
 from defrag.read.inputs import (
     Inputs,
@@ -53,11 +51,11 @@ from defrag.select.decontamination import Evaluation
 from defrag.select.mix import Mix
 from defrag.select.split import ADVICE_IF_TOO_ALIKE
 from defrag.select.stage import Selection, select
+from defrag.settings import Settings
 from defrag.support.errors import DefragError, log
 from defrag.support.files import compute_digest
 from defrag.support.workers import Workers
-from defrag.tokenize.blocks import BlockTokenizer
-from defrag.tokenize.stage import Tokenized, save_tokenizer, tokenize
+from defrag.tokenize.blocks import BlockTokenizer, Tokenized, save_tokenizer, tokenize
 from defrag.tokenize.tokenizer import Tokenizer
 
 #: Before publishing, one task checks that this many input files have not changed.
@@ -237,7 +235,8 @@ def choose_folders(
         raise DefragError(f"no document is left; {reasons or advice}")
     rule = run.validation
     if rule and not rule.holds_out_everything:
-        if trained_on == 0 or (held_out == 0 and not rule.inputs_were_split):
+        holds_out_nothing = held_out == 0 and not rule.inputs_were_split
+        if trained_on == 0 or holds_out_nothing:
             raise DefragError(
                 f"--validation {run.settings.options['validation']} holds out "
                 f"{'all' if held_out else 'none'} of the {trained_on + held_out:,} documents. "

@@ -11,8 +11,8 @@ import fsspec
 from defrag.cli.commands import main
 from defrag.documents.buffer import Buffer
 from defrag.experiments.sampling import read_sample
-from defrag.options import Settings
 from defrag.report.text import MARKDOWN, Table, render_table
+from defrag.settings import Settings
 from defrag.support.errors import escape_unprintable
 from defrag.tokenize.blocks import BlockTokenizer
 from defrag.tokenize.tokenizer import load_tokenizer

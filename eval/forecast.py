@@ -20,8 +20,8 @@ from defrag.experiments.context_gain import (
 )
 from defrag.experiments.forecast import Forecast
 from defrag.experiments.results import Estimate
-from defrag.options import Settings
 from defrag.plan.planner import Packer
+from defrag.settings import Settings
 from defrag.tokenize.tokenizer import load_tokenizer
 
 

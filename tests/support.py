@@ -165,8 +165,8 @@ def tiny_model(kind="llama", vocab_size=260, **options):
 
 def packer(chunk_size, **options):
     """Return a `Packer` with these options."""
-    from defrag.options import Settings
     from defrag.plan.planner import Packer
+    from defrag.settings import Settings
 
     return Packer(Settings.from_options(chunk_size, options))
 

@@ -22,8 +22,9 @@ from defrag.experiments.trial.verdict import (
     estimate_over_seeds_and_pairs,
     judge_arms,
 )
-from defrag.options import ChoiceOptions, Settings, TrialOptions
+from defrag.options import ChoiceOptions, TrialOptions
 from defrag.plan.planner import Packer
+from defrag.settings import Settings
 from defrag.tokenize.blocks import BlockTokenizer
 from defrag.tokenize.tokenizer import load_tokenizer
 

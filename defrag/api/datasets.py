@@ -33,10 +33,8 @@ from defrag.options import (
     BatchOptions,
     DatasetPackOptions,
     Need,
-    Settings,
     StrPath,
     TokenizeOptions,
-    document_options_and_result,
 )
 from defrag.packed_folder import open_complete_folder
 from defrag.pipeline import build_components
@@ -44,6 +42,7 @@ from defrag.plan.planner import Packer
 from defrag.plan.spans import join_plans
 from defrag.read.records import RecordBlock, check_no_absent_fields, is_field_among
 from defrag.read.spool import make_block_from_items
+from defrag.settings import Settings, document_options_and_result
 from defrag.support.errors import DefragError, check_value, import_extra, log
 from defrag.support.files import compute_digest, open_atomic
 from defrag.tokenize.tokenizer import Tokenizer, TokenizerSource, load_tokenizer

@@ -15,11 +15,11 @@ from typing import Any
 import numpy as np
 
 from defrag.documents.buffer import ID_FIELD_NAME, Buffer, Field
-from defrag.options import Settings
 from defrag.plan.planner import Packer
 from defrag.plan.retrieval import check_retriever
 from defrag.plan.spans import find_chunk_starts
 from defrag.read.records import RecordBlock
+from defrag.settings import Settings
 from defrag.support.arrays import IGNORED_LABEL, Array, lengths_to_offsets
 from defrag.support.errors import DefragError, check_argument, log
 from defrag.tokenize.backends import Vocabulary

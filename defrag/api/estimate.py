@@ -16,10 +16,9 @@ from typing import Annotated, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
-from defrag.documents.ledger import DROPPED_BY_A_RULE, Status
-from defrag.documents.table import Block, DocumentTable, Split
+from defrag.documents.table import DROPPED_BY_A_RULE, Block, DocumentTable, Split, Status
 from defrag.inheritance import RunSettings, inherit
-from defrag.options import PackOptions, PathString, Settings, document_options_and_result
+from defrag.options import PackOptions, PathString
 from defrag.pipeline import Components, build_components
 from defrag.plan.planner import Packer
 from defrag.read.inputs import (
@@ -35,6 +34,7 @@ from defrag.select.decontamination import Evaluation
 from defrag.select.mix import NO_SHARE, Sampling, count_tokens_by_share
 from defrag.select.queries import QueryResources
 from defrag.select.stage import apply_filters, drop_contaminated
+from defrag.settings import Settings, document_options_and_result
 from defrag.support.errors import DefragError, parse_size
 from defrag.support.workers import INLINE_WORKERS, choose_worker_count
 from defrag.tokenize.blocks import BlockTokenizer

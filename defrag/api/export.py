@@ -26,14 +26,9 @@ from defrag.folder.lineage import find_own_validation_folder
 from defrag.folder.manifest import list_source_names, locate_validation_folder
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import default_attention
-from defrag.options import (
-    ATTENTION,
-    Attention,
-    ExportFormatName,
-    StrPath,
-    document_options_and_result,
-)
+from defrag.options import ATTENTION, Attention, ExportFormatName, StrPath
 from defrag.packed_folder import FolderLike, open_complete_folder
+from defrag.settings import document_options_and_result
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, check_value
 from defrag.support.files import parse_location

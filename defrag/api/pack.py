@@ -12,18 +12,13 @@ from defrag.folder.lineage import folders_replaced_at
 from defrag.folder.manifest import build_recipe, is_packed
 from defrag.folder.output import Output, open_output
 from defrag.inheritance import RunSettings, check_packed_inputs_have, inherit_for_output
-from defrag.options import (
-    AdvancedPackOptions,
-    Settings,
-    StrategyName,
-    StrPath,
-    document_options_and_result,
-)
+from defrag.options import AdvancedPackOptions, StrategyName, StrPath
 from defrag.packed_folder import PackedFolder
 from defrag.pipeline import Components, build_components, run_pipeline
 from defrag.plan.annealing import run_sweeps
 from defrag.plan.planner import Packer
 from defrag.read.inputs import Inputs, as_paths, open_packed_inputs
+from defrag.settings import Settings, document_options_and_result
 from defrag.support.errors import DefragError, redact_url
 from defrag.support.files import is_same_location
 from defrag.support.workers import start_workers

@@ -23,7 +23,6 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.fetch import TOKENS
-from defrag.documents.ledger import Ledger, ledger_after_removal
 from defrag.documents.removals import (
     Removals,
     is_removed_id,
@@ -31,6 +30,7 @@ from defrag.documents.removals import (
     record_removal,
     redact_set_aside_entry,
 )
+from defrag.documents.table import Ledger, ledger_after_removal
 from defrag.folder.lineage import (
     check_no_validation_left_over,
     check_removals_are_kept,
@@ -60,12 +60,13 @@ from defrag.folder.report import (
 )
 from defrag.folder.shards import Chunks, build_span_table, default_attention, write_shard
 from defrag.folder.trace import find_matching_rows, purge_left_out
-from defrag.options import Settings, StrPath, document_options_and_result
+from defrag.options import StrPath
 from defrag.packed_folder import FolderLike, open_complete_folder
 from defrag.plan.spans import Tally, sum_earlier_in_chunk, sum_tallies, tally_plan
 from defrag.read.packed import PackedSource, open_packed_source
 from defrag.read.records import RecordBlock
 from defrag.select.decontamination import Evaluation, Questions
+from defrag.settings import Settings, document_options_and_result
 from defrag.support.arrays import (
     Array,
     concatenate_ranges,

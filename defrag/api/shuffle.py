@@ -16,7 +16,7 @@ import pyarrow as pa
 
 from defrag.batches.order import Blend
 from defrag.documents.buffer import CONTENT_HASH, count_field_bytes, merge_field_types
-from defrag.documents.ledger import ledger_of_blend
+from defrag.documents.table import ledger_of_blend
 from defrag.folder.lineage import (
     check_no_validation_left_over,
     check_removals_are_kept,
@@ -47,9 +47,10 @@ from defrag.folder.shards import (
     write_shard,
 )
 from defrag.folder.write import assemble_shard
-from defrag.options import Exhausted, StrPath, document_options_and_result
+from defrag.options import Exhausted, StrPath
 from defrag.packed_folder import FolderLike, PackedFolder, open_complete_folder
 from defrag.plan.spans import SPAN_DTYPE, Tally, sum_tallies, tally_plan
+from defrag.settings import document_options_and_result
 from defrag.support.arrays import (
     Array,
     arrow_to_numpy,

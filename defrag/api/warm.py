@@ -17,8 +17,9 @@ from typing import Any
 import numpy as np
 
 from defrag.documents.buffer import Buffer
-from defrag.options import PackOptions, Settings
+from defrag.options import PackOptions
 from defrag.plan.planner import Packer
+from defrag.settings import Settings
 from defrag.support.arrays import Array
 from retrievers import Fragments, Search
 from retrievers.kernels import (

@@ -28,9 +28,9 @@ from defrag.options import (
     ExportFormatName,
     PackOptions,
     PathString,
-    collect_options,
 )
 from defrag.report.text import format_report
+from defrag.settings import collect_options
 from defrag.support.errors import DefragError, escape_unprintable, format_flag
 
 Command = Callable[..., Any]

@@ -39,20 +39,12 @@ from defrag.experiments.sampling import CorpusSample, read_sample
 from defrag.experiments.text import format_comparison_csv
 from defrag.experiments.verdict import add_verdict, merge_rounds, rank_packings
 from defrag.folder.shards import default_attention
-from defrag.options import (
-    ATTENTION,
-    OPTIONS,
-    Attention,
-    CompareOptions,
-    Settings,
-    StrategyName,
-    StrPath,
-    document_options_and_result,
-)
+from defrag.options import ATTENTION, Attention, CompareOptions, StrategyName, StrPath
 from defrag.pipeline import describe_settings
 from defrag.plan.planner import STRATEGIES, Packer
 from defrag.plan.retrieval import check_embeddings
 from defrag.read.inputs import Inputs, open_packed_inputs
+from defrag.settings import OPTIONS, Settings, document_options_and_result
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, check_value, log, parse_count
 from defrag.support.files import check_output_files, write_text

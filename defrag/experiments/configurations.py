@@ -9,18 +9,10 @@ import shlex
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from defrag.options import (
-    OPTIONS,
-    CompareOptions,
-    Need,
-    PlanOptions,
-    RouteOptions,
-    Settings,
-    check_option_name,
-    parse_option_value,
-)
+from defrag.options import CompareOptions, Need, PlanOptions, RouteOptions
 from defrag.plan.planner import STRATEGIES
 from defrag.plan.retrieval import describe_retriever, uses_embeddings
+from defrag.settings import OPTIONS, Settings, check_option_name, parse_option_value
 from defrag.support.errors import DefragError, format_flag
 from retrievers import Retriever
 

@@ -14,7 +14,8 @@ from numpy.lib.stride_tricks import sliding_window_view
 from defrag.documents.buffer import Buffer
 from defrag.experiments.results import ContextGain, ContextGainRow, Estimate
 from defrag.folder.shards import mark_attention_starts
-from defrag.options import Settings, StrPath
+from defrag.options import StrPath
+from defrag.settings import Settings
 from defrag.support.arrays import Array, lengths_to_offsets, make_rng
 from defrag.support.errors import DefragError, first_line, import_extra, with_progress
 from defrag.tokenize.tokenizer import Tokenizer

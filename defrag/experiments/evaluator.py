@@ -33,10 +33,10 @@ from defrag.experiments.results import (
 )
 from defrag.folder.report import ContextReport, compute_shape, measure_contexts
 from defrag.folder.shards import mark_attention_starts
-from defrag.options import Settings
 from defrag.plan.planner import Packer
 from defrag.plan.retrieval import Neighbours
 from defrag.plan.spans import sum_earlier_in_chunk, tally_plan
+from defrag.settings import Settings
 from defrag.support.arrays import Array, make_rng, mark_run_starts
 from defrag.support.errors import log, with_progress
 from retrievers.kernels import kernel

@@ -19,8 +19,8 @@ from defrag.experiments.results import (
     Relatedness,
 )
 from defrag.folder.report import describe_short_contexts
-from defrag.options import OPTIONS, Settings
 from defrag.plan.planner import Packer
+from defrag.settings import OPTIONS, Settings
 from defrag.support.errors import format_flag
 
 # A forecast counts as a gain only above so many bits a token. Groups in unrelated text earn less.

@@ -13,9 +13,15 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from defrag.documents.buffer import CONTENT_HASH, ID
-from defrag.documents.ledger import DROPPED_BY_A_RULE, Status
 from defrag.documents.removals import Removals, is_removed, is_removed_id, redact_set_aside_entry
-from defrag.documents.table import NOT_A_DUPLICATE, DocumentRows, DocumentTable, ItemMatch
+from defrag.documents.table import (
+    DROPPED_BY_A_RULE,
+    NOT_A_DUPLICATE,
+    DocumentRows,
+    DocumentTable,
+    ItemMatch,
+    Status,
+)
 from defrag.folder.manifest import LEFT_OUT, SET_ASIDE
 from defrag.folder.output import WorkFolders
 from defrag.folder.trace import LEFT_OUT_SCHEMA

@@ -21,7 +21,7 @@ from defrag.folder.manifest import (
     locate_validation_folder,
 )
 from defrag.folder.reader import StoredFolder
-from defrag.options import Settings
+from defrag.settings import Settings
 from defrag.support.errors import DefragError
 from defrag.support.files import is_same_location
 from defrag.support.stores import Location

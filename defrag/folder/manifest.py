@@ -17,9 +17,10 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
-from defrag.documents.ledger import Ledger
 from defrag.documents.removals import Removals
-from defrag.options import OPTIONS, PathString, Settings, StrPath, check_option_name
+from defrag.documents.table import Ledger
+from defrag.options import PathString, StrPath
+from defrag.settings import OPTIONS, Settings, check_option_name
 from defrag.support.errors import DefragError
 from defrag.support.files import Checksum
 from defrag.support.stores import Location, Url

@@ -12,7 +12,7 @@ from typing import Annotated, NotRequired, TypedDict
 
 import numpy as np
 
-from defrag.documents.ledger import Ledger
+from defrag.documents.table import Ledger
 from defrag.folder.manifest import Manifest, count_shards, shard_file_name
 from defrag.folder.shards import default_attention, mark_attention_starts, read_spans
 from defrag.options import ATTENTION

@@ -34,9 +34,9 @@ from defrag.folder.shards import (
     chunks_per_shard,
     write_shard,
 )
+from defrag.plan.planner import Plans
 from defrag.plan.routing import Routing
 from defrag.plan.spans import SPAN_DTYPE, Tally, find_chunk_starts, sum_tallies, tally_plan
-from defrag.plan.stage import Plans
 from defrag.support.arrays import (
     Array,
     arrow_to_numpy,

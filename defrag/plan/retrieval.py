@@ -23,8 +23,9 @@ import numpy as np
 
 import retrievers
 from defrag.documents.constraints import DocumentLinks
-from defrag.options import Need, PlanOptions, Settings
+from defrag.options import Need, PlanOptions
 from defrag.plan.repetition import Boilerplate, NearDuplicateFinder, find_boilerplate
+from defrag.settings import Settings
 from defrag.support.arrays import Array, lengths_to_offsets
 from defrag.support.errors import DefragError
 from defrag.support.files import load_array

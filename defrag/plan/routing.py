@@ -18,10 +18,10 @@ import numpy as np
 from defrag.documents.buffer import Buffer, count_field_bytes
 from defrag.documents.constraints import GroupingConstraints, HashedConstraints, compute_keys
 from defrag.documents.table import DocumentRows, DocumentTable, Split
-from defrag.options import Settings
 from defrag.plan.links import DocumentClusters, build_clusters
 from defrag.plan.spans import Strategy, Tally, sum_tallies
 from defrag.plan.topics import MAX_TOPICS, assign_topics
+from defrag.settings import Settings
 from defrag.support.arrays import (
     Array,
     group_rows_by_value,

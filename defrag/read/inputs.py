@@ -20,7 +20,7 @@ from typing import Any
 from defrag.folder.lineage import pair_with_validation
 from defrag.folder.manifest import MANIFEST, InputEntry, is_packed
 from defrag.folder.reader import StoredFolder
-from defrag.options import Need, PackOptions, ReadOptions, Settings, StrPath
+from defrag.options import Need, PackOptions, ReadOptions, StrPath
 from defrag.read import listing, packed, reshaping, spool
 from defrag.read.files import COMPRESSED_SUFFIXES, InputFile
 from defrag.read.json_files import JSON, JSONL, LINES
@@ -29,6 +29,7 @@ from defrag.read.sources import InputFormat, MultiFileSource, ReadContext, Sourc
 from defrag.read.table_files import ARROW, CSV, PARQUET, TSV
 from defrag.read.text_files import MDS, SEPARATED, TAR, TEXT, WET, WIKIEXTRACTOR
 from defrag.read.token_files import ID_ROWS, MEGATRON, PT_BATCHES, TOKENS, link_cut_shards
+from defrag.settings import Settings
 from defrag.support.errors import DefragError, log, redact_url
 from defrag.support.stores import call_over_network
 from defrag.support.workers import INLINE_WORKERS, Workers

@@ -20,7 +20,7 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.folder.manifest import InputEntry
-from defrag.options import InputFormatName, Need, ReadOptions, Settings
+from defrag.options import InputFormatName, Need, ReadOptions
 from defrag.read.files import InputFile
 from defrag.read.records import (
     BLOCK_BYTES,
@@ -29,6 +29,7 @@ from defrag.read.records import (
     group_into_blocks,
     read_by_columns,
 )
+from defrag.settings import Settings
 from defrag.support.arrays import group_rows_by_value
 from defrag.support.errors import DefragError
 from defrag.support.files import (

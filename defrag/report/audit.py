@@ -21,7 +21,7 @@ from typing import Annotated, NamedTuple, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.ledger import document_count, is_balanced
+from defrag.documents.table import document_count, is_balanced
 from defrag.folder import manifest
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import Chunks

@@ -18,10 +18,11 @@ import numpy as np
 from defrag.documents.buffer import hash_spans
 from defrag.folder import manifest
 from defrag.folder.reader import StoredFolder
-from defrag.options import ReadOptions, Settings, TokenizeOptions
+from defrag.options import ReadOptions, TokenizeOptions
 from defrag.read.inputs import Inputs, find_sources
 from defrag.read.records import MAX_RECORD_BYTES, RecordBlock, read_by_columns
 from defrag.read.sources import NumberedBlocks, Source, bundle_small_files, distribute_blocks
+from defrag.settings import Settings
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError
 from defrag.support.files import load_array, save_array

@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, NamedTuple
 from defrag.support.errors import escape_unprintable
 
 if TYPE_CHECKING:
-    from defrag.documents.ledger import Ledger
+    from defrag.documents.table import Ledger
     from defrag.folder.report import Contamination, Report
 
 TERMINAL_WIDTH = 100

@@ -22,12 +22,12 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from defrag.folder.report import Contamination, ContaminationMatch
-from defrag.options import Settings
 from defrag.read.inputs import find_sources
 from defrag.read.listing import ALL_SPLITS
 from defrag.read.records import BadRecord, RecordBlock, check_no_absent_fields, find_absent_fields
 from defrag.read.sources import ReadContext, Source
 from defrag.read.text_files import TextFiles
+from defrag.settings import Settings
 from defrag.support.arrays import Array, concatenate_ranges, lengths_to_offsets, mark_run_starts
 from defrag.support.errors import DefragError, log, redact_url
 from defrag.support.files import compute_digest

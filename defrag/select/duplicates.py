@@ -22,8 +22,7 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.buffer import Buffer
-from defrag.documents.ledger import Status
-from defrag.documents.table import Block, DocumentRows, DocumentTable
+from defrag.documents.table import Block, DocumentRows, DocumentTable, Status
 from defrag.plan.repetition import (
     SKETCH_BANDS,
     SKETCH_BINS,

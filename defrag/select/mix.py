@@ -22,8 +22,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from defrag.documents.buffer import CONSTRAINT, READ, SOURCE, Field
-from defrag.documents.ledger import Status
-from defrag.documents.table import DocumentRows, DocumentTable, Split
+from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
 from defrag.folder.report import MixValueReport
 from defrag.select.queries import (
     Database,

@@ -22,18 +22,17 @@ from typing import Any
 import numpy as np
 
 from defrag.documents.buffer import ID, hash_spans
-from defrag.documents.ledger import Status
 from defrag.documents.removals import Removals, is_removed, is_removed_id
-from defrag.documents.table import DocumentRows, DocumentTable, ItemMatch
+from defrag.documents.table import DocumentRows, DocumentTable, ItemMatch, Status
 from defrag.folder.output import WorkFolders
 from defrag.folder.report import Contamination, ContaminationMatch, MixValueReport
 from defrag.inheritance import RunSettings
-from defrag.options import Settings
 from defrag.select.decontamination import Evaluation, Questions
 from defrag.select.duplicates import drop_duplicates
 from defrag.select.mix import Mix, Sampling, draw_mix
 from defrag.select.queries import QueryResources
 from defrag.select.split import assign_splits, check_not_trained_on
+from defrag.settings import Settings
 from defrag.support.errors import parse_size
 from defrag.support.files import load_array, save_array
 from defrag.support.workers import Workers

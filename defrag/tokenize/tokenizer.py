@@ -22,8 +22,9 @@ import xxhash
 
 from defrag.folder.manifest import TOKENIZER, ChatIdentity, TokenizerIdentity
 from defrag.folder.reader import StoredFolder
-from defrag.options import Settings, StrPath, TokenizeOptions
+from defrag.options import StrPath, TokenizeOptions
 from defrag.read.sources import ReadContext
+from defrag.settings import Settings
 from defrag.support.arrays import Array, lengths_to_offsets
 from defrag.support.errors import DefragError, log
 from defrag.support.stores import (

@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 import numpy as np
 from torch.utils.data import IterableDataset
 
-from defrag.options import Settings, StrPath
+from defrag.options import StrPath
 from defrag.read.files import InputFile
 from defrag.read.json_files import parse_json
 from defrag.read.records import (
@@ -35,6 +35,7 @@ from defrag.read.spool import (
     is_hugging_face_dataset,
     make_block_from_items,
 )
+from defrag.settings import Settings
 from defrag.support.arrays import Array, lengths_to_offsets, make_rng
 from defrag.support.errors import DefragError, log
 from defrag.support.files import compute_digest, load_array, open_atomic

@@ -21,7 +21,7 @@ from defrag.folder.reader import StoredFolder, check_splits_not_mixed
 from defrag.folder.shards import Chunks
 from defrag.folder.write import gather_in_batches
 from defrag.inheritance import inherit_constraints
-from defrag.options import Settings, StreamOptions, document_options_and_result
+from defrag.options import StreamOptions
 from defrag.pipeline import Components, build_components
 from defrag.plan.planner import Packer
 from defrag.plan.spans import join_plans
@@ -34,6 +34,7 @@ from defrag.read.inputs import (
 )
 from defrag.read.records import check_no_absent_fields, find_absent_fields
 from defrag.read.sources import Source
+from defrag.settings import Settings, document_options_and_result
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, log
 from defrag.support.files import compute_digest

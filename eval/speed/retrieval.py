@@ -7,8 +7,8 @@ from collections.abc import Callable
 import bm25s
 import numpy as np
 
-from defrag.options import Settings
 from defrag.plan.planner import Packer
+from defrag.settings import Settings
 from eval.common import make_corpus_parser, read_texts, tokenize_corpus
 
 QUERY_TERMS = 300

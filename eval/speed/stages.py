@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from defrag.options import Settings
+from defrag.settings import Settings
 from defrag.support.workers import choose_worker_count, limit_tokenizer_threads
 from defrag.tokenize.tokenizer import load_tokenizer
 from eval.common import make_corpus_parser, read_texts, tokenize_corpus

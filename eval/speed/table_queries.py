@@ -15,10 +15,10 @@ from pathlib import Path
 
 import numpy as np
 
-from defrag.options import Settings
 from defrag.select.duplicates import pair_equal_keys
 from defrag.select.mix import Mix, draw_documents
 from defrag.select.queries import QueryResources, as_records
+from defrag.settings import Settings
 from defrag.support.arrays import hash_integers as hash64
 from defrag.support.errors import parse_size
 from defrag.support.files import load_array, save_array

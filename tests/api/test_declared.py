@@ -10,7 +10,6 @@ from support import FIXTURES
 
 import defrag
 from defrag.options import (
-    OPTIONS,
     AdvancedPackOptions,
     BatchOptions,
     ChoiceOptions,
@@ -20,6 +19,7 @@ from defrag.options import (
     StreamOptions,
     TrialOptions,
 )
+from defrag.settings import OPTIONS
 from defrag.training import OnTheFlyStream, PackedStream
 
 

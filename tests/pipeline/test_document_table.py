@@ -14,10 +14,10 @@ from hypothesis import strategies as st
 from support import FIXTURES, jsonl, topical, write
 
 import defrag
-from defrag.options import Settings
 from defrag.select.duplicates import pair_equal_keys
 from defrag.select.mix import NO_SHARE, Mix, draw_documents
 from defrag.select.queries import QueryResources, as_records
+from defrag.settings import Settings
 from defrag.support.files import load_array, save_array
 
 RECORDS = topical(120)

@@ -17,13 +17,13 @@ from support import assert_holds, byte_ids, data_files, jsonl, write
 import defrag
 from defrag.batches.order import Blend
 from defrag.folder import write as writing
-from defrag.options import Settings
 from defrag.read import json_files, table_files
 from defrag.read import records as rows
 from defrag.read.inputs import find_sources
 from defrag.read.sources import ReadContext, distribute_blocks
 from defrag.report import audit
 from defrag.select import duplicates
+from defrag.settings import Settings
 from defrag.support import external_shuffle
 from defrag.support.arrays import numbers_to_arrow
 from defrag.support.workers import INLINE_WORKERS, start_workers

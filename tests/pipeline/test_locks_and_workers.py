@@ -90,7 +90,7 @@ def test_usable_memory_respects_a_cgroup_limit(tmp_path, group, file):
 
 
 def test_no_more_buffers_are_planned_at_once_than_fit_in_memory(pack, records, monkeypatch):
-    from defrag.plan import stage as planning
+    from defrag.plan import planner as planning
 
     real, busy, most = planning.plan_buffer, set(), []
 

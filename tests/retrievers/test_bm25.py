@@ -9,7 +9,7 @@ import pytest
 from rank_bm25 import BM25Okapi
 from support import GPT2, TEXTS, topical
 
-from defrag.options import Settings
+from defrag.settings import Settings
 from defrag.tokenize.tokenizer import load_tokenizer
 from retrievers import BM25Retriever, Fragments, RankBM25Retriever
 from retrievers.terms import count_terms, map_terms_to_words

@@ -11,10 +11,10 @@ from support import EOS, TEXTS, jsonl, write
 from defrag.documents.buffer import CONTENT_HASH, ID_FIELD_NAME
 from defrag.documents.fetch import TOKENS
 from defrag.documents.table import Block
-from defrag.options import Settings
 from defrag.read.files import InputFile
 from defrag.read.json_files import JsonLines
 from defrag.read.records import PARTIAL_COLUMN, RecordBlock
+from defrag.settings import Settings
 from defrag.tokenize import content_hash
 from defrag.tokenize.blocks import BlockTokenizer
 from defrag.tokenize.tokenizer import load_tokenizer

@@ -21,18 +21,11 @@ from defrag.experiments.trial.verdict import (
 )
 from defrag.folder.reader import StoredFolder
 from defrag.inheritance import inherit_constraints
-from defrag.options import (
-    ATTENTION,
-    MAX_CHUNK_SIZE,
-    Attention,
-    Settings,
-    StrPath,
-    TrialOptions,
-    document_options_and_result,
-)
+from defrag.options import ATTENTION, MAX_CHUNK_SIZE, Attention, StrPath, TrialOptions
 from defrag.plan.planner import Packer
 from defrag.plan.retrieval import check_embeddings
 from defrag.read.inputs import Inputs, open_packed_inputs
+from defrag.settings import Settings, document_options_and_result
 from defrag.support.errors import DefragError, check_value, format_flag, import_extra, parse_count
 from defrag.support.files import parse_local_output
 from defrag.support.workers import choose_worker_count

@@ -20,9 +20,9 @@ from tokenizers import ByteLevelBPETokenizer
 
 from defrag.documents.buffer import ID_FIELD_NAME, Buffer
 from defrag.documents.constraints import CONSTRAINT_OPTIONS
-from defrag.options import Settings
 from defrag.plan.planner import Packer
 from defrag.select.duplicates import connected_components, find_duplicate_pairs_in_buffer
+from defrag.settings import Settings
 from defrag.support.arrays import (
     Array,
     group_rows_by_value,

@@ -38,9 +38,10 @@ from defrag.experiments.trial.model import (
     compute_losses,
     train,
 )
-from defrag.options import Attention, Settings
+from defrag.options import Attention
 from defrag.plan.planner import STRATEGIES, Packer
 from defrag.plan.spans import count_chunks, find_chunk_starts
+from defrag.settings import Settings
 from defrag.support.arrays import Array
 from defrag.support.errors import log, with_progress
 from defrag.support.files import (
