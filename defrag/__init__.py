@@ -28,8 +28,8 @@ __all__ = [
 ]  # fmt: skip
 
 # Imported at first use, so that `defrag --help` does not wait for numba and Arrow. The other names
-# have a module of their own in `_api`.
-_HOMES = {
+# have a module of their own in `defrag.api`.
+_LAZY_MODULES = {
     "Chunk": ".folder.shards",
     "check_isolation": ".api.datasets",
     "DefragmentConfig": ".api.defragment",
@@ -47,7 +47,7 @@ _HOMES = {
 def __getattr__(name: str) -> Any:
     if name not in __all__:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-    return getattr(importlib.import_module(_HOMES.get(name, f".api.{name}"), __name__), name)
+    return getattr(importlib.import_module(_LAZY_MODULES.get(name, f".api.{name}"), __name__), name)
 
 
 def __dir__() -> list[str]:

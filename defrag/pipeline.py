@@ -168,7 +168,7 @@ def read(
     if options["decontaminate"] or options["question_field"]:
         evaluation = Evaluation.read(options["decontaminate"], options["question_field"])
     reading = tokenizer.make_read_context(settings, output.home)
-    sources = find_sources(inputs, reading, output.spool, True, workers=workers)
+    sources = find_sources(inputs, reading, output.spool, is_repack=True, workers=workers)
     check_options_apply(settings, inputs, sources)
     announce_sources(sources, options["text_field"], bool(options["text_template"]))
     sources = bundle_small_files(sources)

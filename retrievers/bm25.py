@@ -7,7 +7,7 @@ Indexing a buffer and searching it take three steps, and this file has a section
 2. The signatures are turned into an inverted index, with one list of postings for each term.
 3. A query reads a limited number of postings to find candidates, and scores the best ones in full.
 
-A last section shuffles signatures, so that `calibration.py` can measure what chance alone scores.
+A last section shuffles signatures, so that `calibration.py` can score shuffled documents.
 
 The kernels wait for memory more than they compute. So they prefetch what they will read, and their
 arrays are allocated by numpy, which puts large ones on huge pages and leaves numba less to compile.

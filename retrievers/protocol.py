@@ -76,7 +76,7 @@ class Retriever(Protocol):
 
     Its scores lie in 0..1, and can be compared across queries. Two fragments are related if they
     score above the retriever's `threshold`. If it has none, thresholds are calibrated for each
-    buffer, at what unrelated fragments reach by chance. It may have any other attribute of `Traits`.
+    buffer, at the scores that unrelated fragments reach. It may have any other attribute of `Traits`.
     """
 
     def index(self, fragments: Fragments) -> Search:

@@ -46,7 +46,7 @@ _SAMPLED_BLOCKS = 8
 _SEEKING_SECONDS = 1.0
 #: Planning with BM25 and writing take this many times as long as tokenizing.
 _PLANNING_PER_TOKENIZING = 1.3
-#: Records with these statuses are never tokenized, so they take no room in the work folder.
+#: Records with these statuses are never tokenized, so they take no space in the work folder.
 _NEVER_TOKENIZED = (Status.FILTERED_OUT, Status.NO_VALUE_TO_FILTER_BY)
 
 

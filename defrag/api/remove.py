@@ -351,7 +351,7 @@ def _find_contaminated(
 
     The documents are put together again first, since an item may lie across a cut.
     """
-    source = open_packed_source("", splits, scratch_folder / "pile", workers)
+    source = open_packed_source("", splits, scratch_folder / "partition", workers)
     tasks = [(part, evaluation.questions) for part in source.split_for_tasks(workers)]
     task_matches = workers.run("screening", _search_documents, tasks)
     return [match for matches in task_matches for match in matches]

@@ -186,7 +186,7 @@ def _write_folder(
 
     shard_tallies = []
     with open_external_shuffle(
-        work_folder / "piles", shard_count, workers, in_sections=True
+        work_folder / "partitions", shard_count, workers, in_sections=True
     ) as partitions:
         scatter_tasks = _plan_scatter_tasks(inputs, blend, layout, partitions, workers.count)
         scattered = workers.run("dealing", _FolderScatterer.scatter, scatter_tasks)

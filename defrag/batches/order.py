@@ -119,13 +119,13 @@ class Blend:
         """Find where in epoch 0 these `chunks` of a corpus are served, during these `passes` over it.
 
         Returns indices into `chunks`, and a position in the blend for each. A chunk may come once in
-        each pass, or not at all. This is the inverse of `find_chunks` without `keep_stored_order`.
+        each pass, or not at all. This is the inverse of `chunks_at_positions` without `keep_stored_order`.
         """
         size = int(self.sizes[corpus])
         turns_by_pass = [np.zeros(0, np.int64)]
         for pass_number in passes:
             shuffle_seed = (self.seed, 0, corpus, pass_number)
-            turns_in_pass = permute_positions(chunks, size, *shuffle_seed, undone=True)
+            turns_in_pass = permute_positions(chunks, size, *shuffle_seed, inverse=True)
             turns_by_pass.append(pass_number * size + turns_in_pass)
         turns = np.concatenate(turns_by_pass)
         served = np.flatnonzero(turns < self.counts[corpus])

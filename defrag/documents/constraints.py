@@ -147,7 +147,7 @@ class GroupingConstraints:
     def describe_ineffective_fields(self, counts: Mapping[str, int]) -> list[str]:
         """Return a warning for each field that does not do what it was given for.
 
-        `counts` is the sum of every buffer's `tally`, with the number of resolved "links" added.
+        `counts` is the sum of every buffer's `count_field_values`, with the number of resolved "links" added.
         """
         warnings = []
         for option, name in self._get_equality_fields().items():

@@ -151,7 +151,8 @@ def shuffle_tokens(
     With `in_sections`, files are deleted as soon as they have been read, to spare the disk.
     """
     block_runs = split_for_scatter(requests.bytes_by_block, workers.count)
-    first_docs = table.open_store(False).index["first_doc"][[run.start for run in block_runs]]
+    block_index = table.open_store(prefetch=False).index
+    first_docs = block_index["first_doc"][[run.start for run in block_runs]]
     destinations = requests.destination_count
     with open_external_shuffle(
         scratch / "tokens", destinations, workers, in_sections
@@ -197,7 +198,7 @@ def _serve_requests(
     requests = partition.table()
     if requests is None:
         return []
-    store = table.open_store(True)
+    store = table.open_store(prefetch=True)
     destinations = arrow_to_numpy(requests[DESTINATION])
     order = np.lexsort((arrow_to_numpy(requests["doc"]), destinations))
     requests = requests.drop_columns([DESTINATION]).take(numbers_to_arrow(order))

@@ -22,7 +22,17 @@ from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, S
 from dataclasses import dataclass, replace
 from enum import IntEnum
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, NotRequired, TypedDict, TypeVar, cast, get_type_hints
+from typing import (
+    Annotated,
+    Any,
+    NamedTuple,
+    NotRequired,
+    Protocol,
+    TypedDict,
+    TypeVar,
+    cast,
+    get_type_hints,
+)
 
 import numpy as np
 import pyarrow as pa
@@ -459,7 +469,7 @@ class DocumentRows:
 
     @property
     def line(self) -> Array:
-        """Each record's line or row in its input, counted from 1."""
+        """Return each record's line or row in its input, counted from 1."""
         first_line = self.store.index["first_line"][self.position]
         return np.asarray(first_line + arrow_to_numpy(self.block.table["line"]))
 
@@ -495,12 +505,18 @@ class SplitTotals(NamedTuple):
     documents: int
 
 
+class OpenStore(Protocol):
+    """A function that opens the blocks. Pass `prefetch=True` to read all of a block's tokens."""
+
+    def __call__(self, prefetch: bool) -> TokenStore: ...
+
+
 @dataclass(frozen=True)
 class DocumentTable:
     """A handle to the whole table. It is small, so that every task on a cluster can be sent one."""
 
-    #: Opens the blocks. A task that reads all of a block's tokens passes True, to prefetch them.
-    open_store: Callable[[bool], TokenStore]
+    #: Opens the blocks for one task.
+    open_store: OpenStore
     #: Loads the manifest's entries for the inputs, to which the column `input` refers.
     load_inputs: Callable[[], Sequence[Mapping[str, Any]]]
     block_count: int

@@ -77,7 +77,7 @@ class _NearestNeighbours(NamedTuple):
 
 
 class Evaluator:
-    """Measures plans of one sample against chance, against random packing, and each document alone.
+    """Compares plans of one sample with shuffled groups, random packing, and each document alone.
 
     In all its plans, the `doc` column holds rows of the buffer.
     """
@@ -204,25 +204,25 @@ class Evaluator:
     ) -> AttentionFigures:
         """Return the plan's figures under the attention mode of `context`, whose own are included.
 
-        `shuffled_plan` has the same groups with other fragments, and shows what chance gives.
+        `shuffled_plan` has the same groups with other fragments, and serves as the baseline.
         """
         opens_attention = mark_attention_starts(plan["chunk"], plan["group"], context["attention"])
         scores = self._score_documents(plan, opens_attention)
         cache_bits = self._compute_cache_bits(plan, opens_attention)
         if opens_attention.all():
             # Every fragment is alone, so shuffling them changes nothing.
-            chance_scores = scores
-            chance_cache_bits = cache_bits
+            shuffled_scores = scores
+            shuffled_cache_bits = cache_bits
         else:
-            chance_scores = self._score_documents(shuffled_plan, opens_attention)
-            chance_cache_bits = self._compute_cache_bits(shuffled_plan, opens_attention)
+            shuffled_scores = self._score_documents(shuffled_plan, opens_attention)
+            shuffled_cache_bits = self._compute_cache_bits(shuffled_plan, opens_attention)
 
         lengths = self._buffer.lengths
         opens_group = mark_attention_starts(plan["chunk"], plan["group"], "group")
         sees_its_group = ~opens_attention & ~opens_group
         net: NetRelatedness = {
-            **self._estimate_net_relatedness(scores, chance_scores),
-            "cache_gain": estimate_ratio(chance_cache_bits - cache_bits, lengths),
+            **self._estimate_net_relatedness(scores, shuffled_scores),
+            "cache_gain": estimate_ratio(shuffled_cache_bits - cache_bits, lengths),
         }
         return {
             **context,
@@ -257,11 +257,11 @@ class Evaluator:
         """Return the relatedness within the groups of a matched plan, both raw and net of chance."""
         opens_group = mark_attention_starts(matched_plan["chunk"], matched_plan["group"], "group")
         scores = self._score_documents(matched_plan, opens_group)
-        chance_scores = self._score_documents(_shuffle_fragments(matched_plan, rng), opens_group)
+        shuffled_scores = self._score_documents(_shuffle_fragments(matched_plan, rng), opens_group)
         return {
             **self._estimate_relatedness(scores),
             "threshold": threshold,
-            "net": self._estimate_net_relatedness(scores, chance_scores),
+            "net": self._estimate_net_relatedness(scores, shuffled_scores),
         }
 
     def _score_documents(self, plan: Array, opens_attention: Array) -> _DocumentScores:
@@ -286,13 +286,13 @@ class Evaluator:
         }
 
     def _estimate_net_relatedness(
-        self, scores: _DocumentScores, chance_scores: _DocumentScores
+        self, scores: _DocumentScores, shuffled_scores: _DocumentScores
     ) -> Relatedness:
         """Return the means of each document's scores less its scores in a shuffled plan."""
         differences = scores._replace(
-            saved_bits=scores.saved_bits - chance_scores.saved_bits,
-            topic_hits=_subtract_if_measured(scores.topic_hits, chance_scores.topic_hits),
-            link_hits=_subtract_if_measured(scores.link_hits, chance_scores.link_hits),
+            saved_bits=scores.saved_bits - shuffled_scores.saved_bits,
+            topic_hits=_subtract_if_measured(scores.topic_hits, shuffled_scores.topic_hits),
+            link_hits=_subtract_if_measured(scores.link_hits, shuffled_scores.link_hits),
         )
         return self._estimate_relatedness(differences)
 

@@ -101,7 +101,7 @@ def choose_winner(result: Comparison) -> tuple[str, list[str]]:
     else:
         test = _PayingTest(_FORECAST, _MIN_FORECAST_GAIN)
     candidates = _list_candidates(result)
-    paying = [packing for packing in candidates if _pays(result, packing, test)]
+    paying = [packing for packing in candidates if _beats_documents_alone(result, packing, test)]
     if paying:
         winner, lines = _choose_among_paying(result, paying, test)
     else:
@@ -204,7 +204,7 @@ def _list_candidates(result: Comparison) -> list[ComparedPacking]:
     return without_links
 
 
-def _pays(result: Comparison, packing: ComparedPacking, test: _PayingTest) -> bool:
+def _beats_documents_alone(result: Comparison, packing: ComparedPacking, test: _PayingTest) -> bool:
     """Return whether a packing is clearly better than showing each document alone."""
     mode = result["default_attention"]
     gain = _collect_evidence(result, packing).get(test.figure_name)

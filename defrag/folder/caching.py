@@ -40,9 +40,9 @@ _DEFAULT_CACHE_SIZE = "10GB"
 _SEQUENTIAL_READS = 16
 # A copy that has not been used for this many seconds may be evicted in favour of any other file.
 _IDLE_SECONDS = 3600.0
-# A look at a remote manifest is trusted for this many seconds. A longer time saves requests, and a
+# A remote manifest is checked again after this many seconds. A longer time saves requests, and a
 # shorter one notices sooner that the folder was replaced.
-_TRUSTED = 10.0
+_MANIFEST_RECHECK_SECONDS = 10.0
 # A follower looks this often for what it is waiting for.
 _POLL_SECONDS = 0.2
 
@@ -107,7 +107,7 @@ class CachedFiles(FolderFiles):
     def get_manifest_stamp(self, *, allow_stale: bool = False) -> object:
         """Return the remote manifest's size and version. A recent answer serves if `allow_stale`."""
         now = time.time()
-        is_recent = abs(now - self._manifest_checked_at) <= _TRUSTED
+        is_recent = abs(now - self._manifest_checked_at) <= _MANIFEST_RECHECK_SECONDS
         if not (allow_stale and is_recent):
             self._last_manifest_stamp = (self.path / MANIFEST).read_stamp()
             self._manifest_checked_at = now

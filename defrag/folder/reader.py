@@ -582,13 +582,13 @@ def check_blendable(folders: Sequence[FolderReader], same_size: bool) -> None:
         raise DefragError(f"{folder.path} has another {difference} than {first.path}")
 
 
-def check_splits_not_mixed(folders: Sequence[FolderReader], has_others: bool = False) -> None:
+def check_splits_not_mixed(folders: Sequence[FolderReader], has_other_inputs: bool = False) -> None:
     """Raise DefragError if a validation folder is combined with anything but validation folders.
 
     `has_other_inputs` says that there are further inputs, which are not packed folders.
     """
     validation_folders = [folder for folder in folders if folder.is_validation]
-    has_training_data = has_others or len(validation_folders) < len(folders)
+    has_training_data = has_other_inputs or len(validation_folders) < len(folders)
     if validation_folders and has_training_data:
         problem = f"{validation_folders[0].path} is held out, and the other inputs are not"
         raise DefragError(f"{problem}; to train on it, repack it with --validation none")

@@ -259,7 +259,7 @@ def build_report(packer: Packer, packed: Tally, random: Tally, has_targets: bool
 
     retriever = None
     if strategy.retrieves:
-        retriever = describe_retriever(packer.options["retriever"], True)
+        retriever = describe_retriever(packer.options["retriever"], briefly=True)
     return {
         "strategy": strategy.name,
         "retriever": retriever,

@@ -64,7 +64,7 @@ BATCH_TOKENS = 1 << 21
 _MIN_SHARD_TOKENS = 1 << 24
 _MAX_SHARD_TOKENS = 1 << 27
 _MAX_SHARD_SPANS = 1 << 19
-MOST_FIELD_BYTES = 16 << 20
+MAX_SHARD_FIELD_BYTES = 16 << 20
 # Shards grow beyond their smallest size only when a folder would have more than this many.
 _PREFERRED_SHARD_COUNT = 4096
 #: File names have five digits, so this limit overrides all the others.
@@ -351,7 +351,7 @@ def chunks_per_shard(chunk_count: int, span_count: int, field_bytes: int, chunk_
     shard_tokens = min(max(shard_tokens, _MIN_SHARD_TOKENS), _MAX_SHARD_TOKENS)
     limit_by_tokens = shard_tokens // chunk_size
     limit_by_spans = _MAX_SHARD_SPANS * chunk_count // max(span_count, 1)
-    limit_by_fields = MOST_FIELD_BYTES * chunk_count // max(field_bytes, 1)
+    limit_by_fields = MAX_SHARD_FIELD_BYTES * chunk_count // max(field_bytes, 1)
     fits_in_memory = min(limit_by_tokens, limit_by_spans, limit_by_fields)
     return max(fits_in_memory, min_chunks_per_shard(chunk_count), 1)
 

@@ -249,7 +249,7 @@ def _load_shuffled_spans(
     for path, (first_chunk, stop_chunk) in zip(paths, pairwise(chunk_edges), strict=True):
         plan = np.array(load_array(path))
         chunks = np.arange(first_chunk, stop_chunk)
-        shuffled_chunks = permute_positions(chunks, layout["chunks"], seed, undone=True)
+        shuffled_chunks = permute_positions(chunks, layout["chunks"], seed, inverse=True)
         plan["chunk"] = shuffled_chunks[plan["chunk"]]
         plans.append(plan)
     spans = np.concatenate(plans)
@@ -260,7 +260,7 @@ def _load_shuffled_spans(
 def _describe_with_hashes(
     chunk_format: ChunkFormat, block: Block, index_row: Array, rows: Array, is_first: Array
 ) -> pa.Table:
-    """Return `describe_spans` with the content hashes, which a shard stores in a side file."""
+    """Return `describe_spans` with the content hashes, which a shard stores in a file of their own."""
     columns = chunk_format.describe_spans(block, index_row, rows, is_first)
     hashes = block.table[CONTENT_HASH].take(numbers_to_arrow(rows))
     return columns.append_column(CONTENT_HASH, hashes)

@@ -179,7 +179,7 @@ def _add_documents(
 ) -> Array:
     """Record the documents' ids, and add each document to the cluster of its keep-together set.
 
-    A document for which that cluster has no room starts the set's next cluster. Return a mask of
+    A document for which that cluster has no space starts the set's next cluster. Return a mask of
     those documents. Of several documents with one id, the first keeps it.
     """
     parent, costs, doc_by_id, root_by_set = tables

@@ -88,10 +88,10 @@ STRATEGIES: dict[str, Strategy] = {
     "path": PATH,
 }
 
-# Values of --within that have fewer than _SMALL_VALUE documents are planned together, in pools of
-# about _POOL_SIZE documents. A larger pool saves fixed costs, but its other values crowd out a
-# document's neighbours.
-_SMALL_VALUE = 64
+# Values of --within that have too few documents for an index of their own are planned together, in
+# pools of about _POOL_SIZE documents. A larger pool saves fixed costs, but its other values crowd
+# out a document's neighbours.
+_MIN_DOCUMENTS_FOR_OWN_INDEX = 64
 _POOL_SIZE = 512
 
 
@@ -177,20 +177,25 @@ class Packer:
         )
 
     def plan_buffer(
-        self, buffer: Buffer, docs: Array, rng: Generator, threads: int = 1, counted: bool = False
+        self,
+        buffer: Buffer,
+        docs: Array,
+        rng: Generator,
+        threads: int = 1,
+        with_statistics: bool = False,
     ) -> BufferPlan:
         """Plan one buffer. In the returned spans, row i of the buffer is document `docs[i]`.
 
         The statistics for the report take time, so they are gathered only on request.
         """
         constraint_counts = {}
-        if counted and self.constraints.fields:
+        if with_statistics and self.constraints.fields:
             constraint_counts = self.constraints.count_field_values(buffer)
 
         results = []
         for rows, keys in _split_into_tasks(buffer, self.constraints.separating_fields):
             task = self._make_task(buffer.take(rows), keys, rng, threads)
-            results.append(self._plan_task(task, docs[rows], with_statistics=counted))
+            results.append(self._plan_task(task, docs[rows], with_statistics=with_statistics))
 
         return BufferPlan(
             plan=join_plans([result.plan for result in results]),
@@ -342,7 +347,7 @@ def _split_into_tasks(
 
     keys = compute_keys(buffer, separating_fields)
     key_sizes = np.bincount(keys)
-    is_small = key_sizes < _SMALL_VALUE
+    is_small = key_sizes < _MIN_DOCUMENTS_FOR_OWN_INDEX
     pooled_before = lengths_to_offsets(np.where(is_small, key_sizes, 0))[:-1]
     # Pools have negative task numbers, so that they differ from the large keys' own numbers.
     pool_tasks = -1 - pooled_before // _POOL_SIZE
@@ -476,11 +481,13 @@ def plan_buffer(
     """
     docs = load_array(routed.path)
     if partition is None:
-        buffer = table.open_store(True).buffer(docs, packer.fields)
+        buffer = table.open_store(prefetch=True).buffer(docs, packer.fields)
     else:
-        pieces = table.open_store(False).pieces
+        pieces = table.open_store(prefetch=False).pieces
         buffer = _buffer_from_spans(partition.table(mapped=True), packer.fields, pieces)
-    planned = packer.plan_buffer(buffer, docs, packer.make_buffer_rng(number), threads, True)
+    planned = packer.plan_buffer(
+        buffer, docs, packer.make_buffer_rng(number), threads, with_statistics=True
+    )
     planned.plan["repeat"] = routed.repeat
     planned.partial_chunks["repeat"] = routed.repeat
     if packer.constraints.keep_together:

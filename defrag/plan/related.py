@@ -56,11 +56,14 @@ from retrievers.combined import LINK_SCORE, to_link_strengths
 # How much work is done. In crowded chunks, each neighbour and each sweep buys relatedness with time.
 _NEIGHBOURS = 20
 _SWEEPS = 10
-_CROWDED = 6  # fragments in a chunk; chunks with fewer get more neighbours and more sweeps
-_TINY_FRAGMENT = 64  # tokens; below this the work follows the tokens, not the fragments
+# Chunks with fewer fragments than this get more neighbours and more sweeps.
+_CROWDED_CHUNK_FRAGMENTS = 6
+# For fragments shorter than this, the work follows the number of tokens and not that of fragments.
+_TINY_FRAGMENT_TOKENS = 64
 
 # The weights of the edges.
-_EDGES = 12  # kept for a fragment; each costs time in every sweep, and lighter ones add little
+# Each edge that a fragment keeps costs time in every sweep, and lighter ones add little.
+_EDGES_PER_FRAGMENT = 12
 _SIZE_POWER = 0.35  # 0 would count related documents, and 1 would serve only the long ones
 _HUB_POWER = 0.375  # more favours pairs that have only each other over those of higher score
 _HUB_NEIGHBOURS = 8  # the best neighbours, whose mean score says how much of a hub a fragment is
@@ -76,14 +79,17 @@ _TEMPERATURES = (0.085, 0.03)  # first and last; hotter explores more, and needs
 # The first and last penalty for overflowing by a fragment of mean size. Less lets more related
 # fragments in, and leaves more overflow to settle.
 _PENALTIES = (3.0, 10.0)
-_SETTLING_SWEEPS = 40  # in which overflow may still clear, before best fit takes over
-_PENALTY_GROWTH = 1.2  # in each settling sweep
+# Overflow gets this many more sweeps to clear, before best fit takes over.
+_SETTLING_SWEEPS = 40
+_PENALTY_GROWTH = 1.2  # each settling sweep multiplies the penalty by this
 _FORBIDDING_PENALTY = 1e7  # for each token of overflow; no gain in relatedness can pay for it
 _BELOW_BEST_FIT = 0.9  # annealing can need fewer chunks than best fit, but not far fewer
 
 # Keep-together sets.
-_NEXT_IN_ORDER = 0.02  # a score; where nothing else decides, a set is split along its order
-_TIGHT_FILL = 0.995  # asked of all but the last bundle of a set, where gaps cannot be filled
+# Consecutive documents get this score, so that a set is split along its order if nothing else decides.
+_NEXT_IN_ORDER_SCORE = 0.02
+# Where gaps cannot be filled, all but the last bundle of a set should be this full.
+_TIGHT_FILL = 0.995
 # Among many fragments, one pair above the threshold proves little. So a bundle's threshold is this
 # many times that of its fragments.
 _BUNDLE_THRESHOLD_FACTOR = 2
@@ -205,12 +211,12 @@ def choose_budget(sizes: Array, capacity: int, effort: float) -> WorkBudget:
     them. Tiny fragments get less.
     """
     mean_size = float(sizes.mean())
-    boost = float(np.clip(_CROWDED * mean_size / capacity, 1, 2))
-    tiny_discount = min(1, mean_size / _TINY_FRAGMENT)
+    boost = float(np.clip(_CROWDED_CHUNK_FRAGMENTS * mean_size / capacity, 1, 2))
+    tiny_discount = min(1, mean_size / _TINY_FRAGMENT_TOKENS)
     return WorkBudget(
         neighbours=int(np.clip(mean_size / 2, 4, _NEIGHBOURS * boost)),
         sweeps=max(2, round(_SWEEPS * effort * boost**1.5 * tiny_discount)),
-        thorough=mean_size >= _TINY_FRAGMENT,
+        thorough=mean_size >= _TINY_FRAGMENT_TOKENS,
     )
 
 
@@ -281,7 +287,7 @@ def _weigh_edges(
     scores = np.where(_are_near_duplicates(duplicate_clusters, ids), 0, scores)
 
     hubness = scores[:, :_HUB_NEIGHBOURS].mean(axis=1, dtype=np.float64) + 1e-3
-    # Powers differ in their last bit between processors; rounding doubles to singles hides that.
+    # Powers differ in their last bit between processors; rounding float64 to float32 hides that.
     importance = (sizes**_SIZE_POWER / hubness**_HUB_POWER).astype(np.float32)
     weights = scores * importance[:, None] * importance[ids]
     weights[sizes[:, None] + sizes[ids] > capacity] = 0
@@ -289,7 +295,7 @@ def _weigh_edges(
     if links.any():
         weights *= np.where(links > 0, np.interp(links, (0, 1), _LINK_WEIGHTS), 1)
 
-    heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :_EDGES]
+    heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :_EDGES_PER_FRAGMENT]
     weights = np.take_along_axis(weights, heaviest, 1)
     partners = np.where(weights > 0, np.take_along_axis(ids, heaviest, 1), -1).astype(np.int32)
     weights /= max(weights[:, 0].mean(), 1e-12)
@@ -489,7 +495,7 @@ def _add_next_in_order(neighbours: Neighbours, sets: Array, ranks: Array) -> Nei
     successors[order[:-1]] = order[1:]
     is_listed_already = (neighbours.ids == successors[:, None]).any(axis=1)
     successors[is_listed_already] = -1
-    scores = np.where(successors >= 0, _NEXT_IN_ORDER, 0).astype(np.float32)
+    scores = np.where(successors >= 0, _NEXT_IN_ORDER_SCORE, 0).astype(np.float32)
     return neighbours._replace(
         ids=np.column_stack([neighbours.ids, successors]),
         scores=np.column_stack([neighbours.scores, scores]),

@@ -33,7 +33,7 @@ from defrag.support.errors import DefragError, parse_size
 from defrag.support.files import load_array, load_json, save_array, save_json
 from defrag.support.workers import Workers
 
-_LEAST_MEMORY = 512 << 20
+_MIN_MEMORY_BYTES = 512 << 20
 #: What a worker needs for the interpreter, the libraries and a tokenizer.
 _BASE_BYTES = 350 << 20
 #: The share of the remaining memory that a buffer may take. The rest is a margin for the allocator
@@ -55,7 +55,7 @@ _SPAN_BYTES = 300
 _BUFFERS_PER_REGION = 32
 _DOCUMENTS_PER_REGION = 4_000_000
 #: An array with an entry for every document of the corpus is scanned in slices of this length.
-_SLICE = 1 << 22
+_SCAN_SLICE_LENGTH = 1 << 22
 _CLUSTER_OF_FILE = "cluster-of.npy"
 _REGIONS_FILE = "regions.json"
 
@@ -226,7 +226,7 @@ def split_evenly(costs: Array, parts: int) -> Array:
 
 def _bytes_for_a_buffer(memory: str | int) -> int:
     memory_bytes = parse_size("--memory", memory)
-    if memory_bytes < _LEAST_MEMORY:
+    if memory_bytes < _MIN_MEMORY_BYTES:
         raise DefragError(f"--memory must be at least 512MB, not {memory}")
     return int((memory_bytes - _BASE_BYTES) * _BUFFER_SHARE)
 
@@ -387,8 +387,8 @@ def _cut_clusters_into_regions(one_pass: _Pass, positions: list[int], count: int
     regions = []
     first_cluster = 0
     open_cost = 0  # The cost of the clusters that are in no region yet.
-    for start in range(0, records, _SLICE):
-        running_cost = open_cost + np.cumsum(clustered.costs[start : start + _SLICE])
+    for start in range(0, records, _SCAN_SLICE_LENGTH):
+        running_cost = open_cost + np.cumsum(clustered.costs[start : start + _SCAN_SLICE_LENGTH])
         while running_cost[-1] >= cost_per_region:
             last = int(np.searchsorted(running_cost, cost_per_region))
             regions.append(region_between(first_cluster, start + last + 1, running_cost[last]))
@@ -457,8 +457,8 @@ def _documents_in_clusters(folder: Path, first: int, stop: int) -> tuple[Array, 
     cluster_of = load_array(folder / _CLUSTER_OF_FILE)
     parts = []
     # No document comes before its cluster's first, so the scan can begin there.
-    for start in range(first, len(cluster_of), _SLICE):
-        in_slice = cluster_of[start : start + _SLICE]
+    for start in range(first, len(cluster_of), _SCAN_SLICE_LENGTH):
+        in_slice = cluster_of[start : start + _SCAN_SLICE_LENGTH]
         parts.append(start + np.flatnonzero((in_slice >= first) & (in_slice < stop)))
     docs = np.concatenate(parts)
     return docs, cluster_of[docs]

@@ -74,15 +74,16 @@ def find_sources(
     inputs: Inputs,
     reading: ReadContext,
     scratch: Path,
-    repacks: bool = False,
-    audits: bool = False,
+    *,
+    is_repack: bool = False,
+    allows_overlap: bool = False,
     workers: Workers = INLINE_WORKERS,
 ) -> list[Source]:
     """Return the sources that these inputs consist of, in the order in which they are read.
 
     Args:
         inputs: What the user asked to read.
-        context: The options for reading, and what else the formats need to know.
+        reading: The options for reading, and what else the formats need to know.
         scratch: A folder for copies of inputs that can be read only once, and for other work files.
         is_repack: Read a packed folder together with its validation folder, and skip the other
             inputs that it already holds.
@@ -97,10 +98,10 @@ def find_sources(
             [spool.spool_records(inputs, scratch / "input", limit)], reading
         )
     else:
-        sources = _open_named_inputs(names, reading, scratch, workers, with_validation=repacks)
-        if repacks and _has_packed_source(sources):
+        sources = _open_named_inputs(names, reading, scratch, workers, with_validation=is_repack)
+        if is_repack and _has_packed_source(sources):
             sources = packed.drop_inputs_already_packed(sources, reading.digest)
-        if not audits:
+        if not allows_overlap:
             _check_no_overlap(sources, reading.settings.options)
     if limit is not None:
         sources = reshaping.limit_records(sources, limit)
@@ -172,7 +173,7 @@ def announce_sources(sources: Sequence[Source], text_field: str | None, has_temp
         log.info("reading %s", description)
 
 
-def list_input_entries(sources: Sequence[Source], reading: str | None) -> list[InputEntry]:
+def list_input_entries(sources: Sequence[Source], reading_digest: str | None) -> list[InputEntry]:
     """Return the manifest's list of inputs.
 
     `reading_digest` is a digest of the reading options, or None. It is noted with each file, so that
@@ -181,8 +182,8 @@ def list_input_entries(sources: Sequence[Source], reading: str | None) -> list[I
     entries = []
     for source in sources:
         for entry in source.entries():
-            if source.files and reading:
-                entry = entry | {"reading": reading}
+            if source.files and reading_digest:
+                entry = entry | {"reading": reading_digest}
             entries.append(entry)
     return entries
 

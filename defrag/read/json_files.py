@@ -86,7 +86,7 @@ class JsonLines(FileSource):
                 yield LazyLineBlock(self._parse_block, data, rest, input_bytes, count_earlier_lines)
                 consumed_bytes = raw.tell()
 
-    def _read_block_at(self, start: int, room: int | None = None) -> RecordBlock:
+    def _read_block_at(self, start: int, max_line_bytes: int | None = None) -> RecordBlock:
         """Read and parse the lines that begin within `BLOCK_BYTES` of the offset `start`."""
         stop = min(start + BLOCK_BYTES, self.size)
         with self.file.open_raw() as raw:
@@ -100,7 +100,11 @@ class JsonLines(FileSource):
             count_earlier_lines = partial(self._count_lines_before_offset, first_line_offset)
             # The rest of the line gets no name here, so that `_parse_block` can free it.
             return self._parse_block(
-                data, _read_rest_of_line(raw, data), stop - start, count_earlier_lines, room
+                data,
+                _read_rest_of_line(raw, data),
+                stop - start,
+                count_earlier_lines,
+                max_line_bytes,
             )
 
     def _parse_block(
@@ -109,7 +113,7 @@ class JsonLines(FileSource):
         rest: bytearray | None,
         input_bytes: int,
         count_earlier_lines: Callable[[], int],
-        room: int | None = None,
+        max_line_bytes: int | None = None,
     ) -> RecordBlock:
         """Parse the lines of one block. They are numbered from 1 within the block.
 
@@ -118,11 +122,11 @@ class JsonLines(FileSource):
             rest: The rest of that line, or None if it is too long for a record.
             input_bytes: How much of the stored file the block stands for, for the progress bar.
             count_earlier_lines: A slow function, called only to give an error its line number.
-            room: The bytes of the longest line that memory allows. A caller that gives this also
+            max_line_bytes: The longest line that memory allows. A caller that gives this also
                 accepts columns that Arrow has parsed, which is faster than Python objects.
         """
         size = len(data) + len(rest or b"")
-        if room and self.is_json and rest is not None and 0 < size <= 2 * BLOCK_BYTES:
+        if max_line_bytes and self.is_json and rest is not None and 0 < size <= 2 * BLOCK_BYTES:
             columns = JsonColumns.of(data + (rest or b""), parse_json)
             if columns:
                 count = len(columns)
@@ -138,8 +142,8 @@ class JsonLines(FileSource):
         elif unfinished_line:
             rest_length = len(rest) - 1 if rest.endswith(b"\n") else len(rest)
             line_length = len(unfinished_line) + rest_length
-            if room and room < line_length <= MAX_RECORD_BYTES:
-                oversized = reject_for_memory(line_length, room)
+            if max_line_bytes and max_line_bytes < line_length <= MAX_RECORD_BYTES:
+                oversized = reject_for_memory(line_length, max_line_bytes)
             else:  # the view saves a copy of what may be a very long line
                 lines.append(unfinished_line + memoryview(rest)[:rest_length])
         del rest

@@ -30,7 +30,7 @@ from defrag.documents.fetch import TARGETS, TOKENS, SpanTokens, take_spans
 from defrag.folder.manifest import InputEntry, count_records, count_shards
 from defrag.folder.pieces import copy_from_folder, with_tokens
 from defrag.folder.reader import StoredFolder
-from defrag.folder.shards import MOST_FIELD_BYTES
+from defrag.folder.shards import MAX_SHARD_FIELD_BYTES
 from defrag.options import Need
 from defrag.read.records import BLOCK_BYTES, BLOCK_RECORDS, PARTIAL_COLUMN, LazyBlock, RecordBlock
 from defrag.read.sources import FileSource, Source
@@ -64,7 +64,7 @@ from retrievers import values
 _SPANS_PER_PARTITION = 1 << 19
 # The spans of a folder of more bytes than this carry their tokens. A smaller folder is soon all in
 # the system's cache, where reading at random costs nothing.
-_CARRIED_FROM = 256 << 20
+_MAX_RANDOM_ACCESS_BYTES = 256 << 20
 # The columns of a shard's spans that go through the shuffle unchanged.
 _COPIED_COLUMNS = ("chunk", "offset", "start", "length", "doc_length", "id", "line")
 
@@ -227,7 +227,9 @@ def open_packed_source(
     """
     for folder in folders:
         folder.check_complete()
-    is_large = sum(sum(folder.estimate_shard_bytes()) for folder in folders) > _CARRIED_FROM
+    is_large = (
+        sum(sum(folder.estimate_shard_bytes()) for folder in folders) > _MAX_RANDOM_ACCESS_BYTES
+    )
     is_remote = isinstance(folders[0].location, Url)
     carries_tokens = workers is not INLINE_WORKERS and (is_large or is_remote)
     doc_edges = _choose_partition_edges(folders, carries_tokens)
@@ -293,13 +295,13 @@ def _estimate_edges_by_bytes(
 
     field_bytes_so_far = np.cumsum(_count_field_bytes(sample, folder)[order])
     field_bytes_so_far *= count_shards(folder.layout)
-    partition_numbers = field_bytes_so_far // (2 * MOST_FIELD_BYTES)
+    partition_numbers = field_bytes_so_far // (2 * MAX_SHARD_FIELD_BYTES)
     edges: list[int] = docs[mark_run_starts(partition_numbers)][1:].tolist()
 
     if carries_tokens and len(docs):
         tokens_so_far = np.cumsum(arrow_to_numpy(sample["length"])[order], dtype=float)
         bytes_per_sampled_token = sum(folder.estimate_shard_bytes()) / tokens_so_far[-1]
-        partitions_per_sampled_token = bytes_per_sampled_token / (_CARRIED_FROM // 2)
+        partitions_per_sampled_token = bytes_per_sampled_token / (_MAX_RANDOM_ACCESS_BYTES // 2)
         partition_numbers = (tokens_so_far * partitions_per_sampled_token).astype(np.int64)
         edges += docs[mark_run_starts(partition_numbers)][1:].tolist()
     return edges

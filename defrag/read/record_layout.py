@@ -75,12 +75,12 @@ def group_rows_by_layout(
 
     `text_field` is the value of --text-field. Without it, the usual field names are tried.
     """
-    side_fields = (*TARGET_FIELDS, *_ALPACA_FIELDS, *_MEDIA_FIELDS, *_PREFERENCE_FIELDS)
+    companion_fields = (*TARGET_FIELDS, *_ALPACA_FIELDS, *_MEDIA_FIELDS, *_PREFERENCE_FIELDS)
     if text_field:
-        names = [text_field, *block.find_present_fields(side_fields)]
+        names = [text_field, *block.find_present_fields(companion_fields)]
     else:
         document_fields = (*TOKEN_FIELDS, *CHAT_FIELDS, *_COMPLETION_FIELDS, *TEXT_FIELDS)
-        names = block.find_present_fields((*document_fields, *side_fields))
+        names = block.find_present_fields((*document_fields, *companion_fields))
 
     rows_by_layout: dict[RecordLayout, list[int]] = {}
     # Records of one shape have one layout, so only the first of them needs to be examined.
@@ -98,14 +98,14 @@ def group_rows_by_layout(
 
 
 def find_flagged_records(
-    block: RecordBlock, are_examples: bool, used: tuple[str, ...]
+    block: RecordBlock, are_examples: bool, document_fields: tuple[str, ...]
 ) -> dict[int, str]:
     """Map each row that is flagged "do not train on this" to a message that says so.
 
     `are_examples` says whether the records are fine-tuning examples. The `document_fields` hold
     the documents themselves, and so are no flags.
     """
-    ignored = used if are_examples else (*used, *_FLAGS_OF_EXAMPLES_ONLY)
+    ignored = document_fields if are_examples else (*document_fields, *_FLAGS_OF_EXAMPLES_ONLY)
     names = [name for name in _FLAGS if name not in ignored]
     camel_case_names = [_to_camel_case(name) for name in names if "_" in name]
     advice = "--on-error skip leaves such out; if it means something else, rename it"

@@ -308,14 +308,14 @@ class LazyLineBlock(partial[RecordBlock]):
     """A LazyBlock of a file's lines, which also accepts the size limit of `read_by_columns`."""
 
 
-def read_by_columns(read: LazyBlock, room: int) -> RecordBlock:
+def read_by_columns(read: LazyBlock, max_line_bytes: int) -> RecordBlock:
     """Read a block, and let Arrow parse it if it consists of JSON lines.
 
     This is faster than `read()` for a caller that needs only a few fields, and gets them through
-    the block's methods. A line of more bytes than the limit is not parsed, and becomes a BadRecord.
+    the block's methods. A line over `max_line_bytes` is not parsed, and becomes a BadRecord.
     """
     if isinstance(read, LazyLineBlock):
-        return read(room=room)
+        return read(max_line_bytes=max_line_bytes)
     return read()
 
 
@@ -347,7 +347,10 @@ def group_into_blocks(parts: Iterable[tuple[T, int, int]]) -> Iterator[tuple[lis
 
 
 def build_blocks(
-    records: Iterator[tuple[Any, int, int]], name: str, consumed: Callable[[], int], hint: str = ""
+    records: Iterator[tuple[Any, int, int]],
+    name: str,
+    count_bytes_read: Callable[[], int],
+    hint: str = "",
 ) -> Iterator[LazyBlock]:
     """Cut a stream of (record, line number, bytes) from the file called `name` into blocks.
 
@@ -357,9 +360,9 @@ def build_blocks(
     reported_bytes = 0
     for group, size in group_into_blocks(parts):
         block_records, lines = zip(*group, strict=True)
-        input_bytes = consumed() - reported_bytes
+        input_bytes = count_bytes_read() - reported_bytes
         yield partial(RecordBlock, list(block_records), name, lines, input_bytes, size, hint=hint)
-        reported_bytes = consumed()
+        reported_bytes = count_bytes_read()
 
 
 def get_field(record: Any, path: str) -> Any:
@@ -427,7 +430,7 @@ def find_absent_fields(wanted: Sequence[str], blocks: Iterable[RecordBlock]) -> 
     return absent
 
 
-def check_no_absent_fields(names: Iterable[str], packed: bool = False) -> None:
+def check_no_absent_fields(names: Iterable[str], has_packed_input: bool = False) -> None:
     """Raise an error about the first of `names`, which are required fields that no record has.
 
     Nothing happens if there are none. `has_packed_input` adds a hint about packed folders.
@@ -435,7 +438,7 @@ def check_no_absent_fields(names: Iterable[str], packed: bool = False) -> None:
     name = next(iter(names), None)
     if name is None:
         return
-    hint = "; a packed folder has only those of --keep-field" if packed else ""
+    hint = "; a packed folder has only those of --keep-field" if has_packed_input else ""
     raise DefragError(f"no record has a value in the field {name!r}{hint}")
 
 
@@ -452,7 +455,7 @@ def _take_table_rows(table: Any, rows: Sequence[int]) -> Any:
 
 
 def _format_id(value: Any) -> str | None:
-    """Return an id as text, or None for no id. Only unusual values need `as_id`, which is slower."""
+    """Return an id as text, or None for no id. Only unusual values need `to_id`, which is slower."""
     if value is None:
         return None
     if type(value) is int or (type(value) is str and value.isprintable()):

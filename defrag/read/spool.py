@@ -76,7 +76,9 @@ def download(url: str, path: Path) -> InputFile:
     return _describe_copy(path, redact_url(url))
 
 
-def make_block_from_items(items: list[Any], first: int, from_table: bool = False) -> RecordBlock:
+def make_block_from_items(
+    items: list[Any], first_line_number: int, from_table: bool = False
+) -> RecordBlock:
     """Return the block that spooling these items and reading them back would give, without a file.
 
     The items are numbered from `first_line_number`. `from_table` says that they are rows of a
@@ -86,7 +88,7 @@ def make_block_from_items(items: list[Any], first: int, from_table: bool = False
     return RecordBlock(
         records=list(map(parse_json, json_lines)),
         files="<input>",
-        lines=range(first, first + len(json_lines)),
+        lines=range(first_line_number, first_line_number + len(json_lines)),
         input_bytes=0,
         size=sum(map(len, json_lines)),
     )

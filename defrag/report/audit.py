@@ -43,7 +43,7 @@ from defrag.support.files import parse_local_output
 from defrag.support.workers import Workers
 
 # One task checks so many consecutive documents. More need more memory, and fewer need more files.
-_DOCUMENTS_IN_A_PART = 1 << 19
+_DOCUMENTS_PER_TASK = 1 << 19
 # So many batches of left-out.parquet are held in memory before they are scattered.
 _BATCHES_PER_SCATTER = 16
 # An error message names at most so many faulty files.
@@ -127,7 +127,7 @@ def audit_folder(
         tempfile.TemporaryDirectory(prefix=".defrag-", dir=work_directory) as scratch,
         workers.sized_for(lambda: token_bytes) as pool,
     ):
-        summaries = DocumentSummaries(Path(scratch).absolute(), record_count, _DOCUMENTS_IN_A_PART)
+        summaries = DocumentSummaries(Path(scratch).absolute(), record_count, _DOCUMENTS_PER_TASK)
         with open_external_shuffle(
             summaries.directory / "spans", summaries.partition_count, pool
         ) as partitions:

@@ -109,9 +109,11 @@ def check_inputs(
     tokenizing = _load_block_checker(folder).block_tokenizer
     reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, Path(str(folder.path)))
     scratch = summaries.directory
-    repacks = _numbers_packed_inputs_as_their_files(folder.manifest)
+    is_repack = _numbers_packed_inputs_as_their_files(folder.manifest)
     sources = bundle_small_files(
-        find_sources(inputs, reading, scratch, repacks=repacks, audits=True, workers=workers)
+        find_sources(
+            inputs, reading, scratch, is_repack=is_repack, allows_overlap=True, workers=workers
+        )
     )
 
     # Records are counted first, so that each task knows its documents' numbers. That costs little

@@ -53,7 +53,7 @@ _QUOTED_CHARACTERS = 400
 _REPORTED_MATCHES = 100
 #: So many windows are hashed at a time, which keeps their hashes in the processor's cache.
 _WINDOWS_PER_SLICE = 1 << 16
-#: The columns of `character_table()` with a character's kind, and with its folded form.
+#: The columns of `get_character_table()` with a character's kind, and with its folded form.
 _KIND = 0
 _FOLDED = 2
 

@@ -127,7 +127,7 @@ def find_duplicate_pairs_in_buffer(buffer: Buffer, threads: int) -> Array:
         start_workers(threads, progress=False) as workers,
     ):
         resources = QueryResources(Path(scratch), _QUERY_RESOURCES_IN_MEMORY, threads)
-        return find_duplicate_pairs(table, True, resources, workers)
+        return find_duplicate_pairs(table, near=True, resources=resources, workers=workers)
 
 
 def pair_equal_keys(key_files: list[Path], resources: QueryResources) -> Array:
@@ -277,7 +277,7 @@ class _Search:
     def _save_distinct_sketches(self, exact: _ExactDuplicates) -> list[Path]:
         """Collect the sketches, without those of exact duplicates, in files of a partition's size."""
         documents_before = lengths_to_offsets([block.documents for block in exact.blocks])[:-1]
-        first_docs = self.table.open_store(False).index["first_doc"]
+        first_docs = self.table.open_store(prefetch=False).index["first_doc"]
         duplicates = exact.pairs[:, 1]
         duplicates_before = duplicates.searchsorted(np.append(first_docs, self.table.record_count))
         tasks = []
@@ -363,7 +363,7 @@ def _verify_pairs(
     """Compare the tokens of each pair's documents, and return the pairs that are near-duplicates."""
     docs, rows = np.unique(pairs, return_inverse=True)
     rows = rows.reshape(pairs.shape)
-    documents = table.open_store(False).buffer(docs)
+    documents = table.open_store(prefetch=False).buffer(docs)
     pair_tokens = documents.lengths[rows].sum(axis=1)
     is_duplicate = np.full(len(pairs), accept_longer)
     comparable = np.flatnonzero(pair_tokens <= longest_pair)

@@ -134,7 +134,7 @@ def _hash_field(field: Field, rows: DocumentRows) -> Array:
 
 def _sampling_keys_of(table: DocumentTable, rule: ValidationRule, docs: Array) -> Array:
     """Return `_sampling_keys` for ascending document numbers from any blocks."""
-    located = list(table.open_store(False).locate(docs))
+    located = list(table.open_store(prefetch=False).locate(docs))
     blocks = table.read(position for position, _, _ in located)
     keys = [
         _sampling_keys(table, rule, rows, wanted)

@@ -9,13 +9,12 @@ pandas wherever it is installed, which takes longer than packing a small corpus.
 
 from collections.abc import Iterator, Sequence
 from itertools import pairwise
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, TypeAlias
 
 import numpy as np
 import pyarrow as pa
 from numpy.typing import DTypeLike, NDArray
 
-T = TypeVar("T")
 Array: TypeAlias = NDArray[Any]
 
 #: The label of a token that is not trained on, as PyTorch's cross-entropy loss expects it.
@@ -80,7 +79,7 @@ def hash_integers(values: Array) -> Array:
     return x ^ (x >> np.uint64(31))
 
 
-def permute_positions(positions: Array, size: int, *seed: int, undone: bool = False) -> Array:
+def permute_positions(positions: Array, size: int, *seed: int, inverse: bool = False) -> Array:
     """Return what a seeded permutation of `range(size)` has at these positions.
 
     The permutation is never built, so `size` may be far larger than memory. With `inverse`, the
@@ -97,7 +96,7 @@ def permute_positions(positions: Array, size: int, *seed: int, undone: bool = Fa
     while len(pending):
         high = values[pending] >> half_bits
         low = values[pending] & half_mask
-        if undone:
+        if inverse:
             low, high = _apply_feistel_rounds(low, high, keys[::-1], half_mask)
         else:
             high, low = _apply_feistel_rounds(high, low, keys, half_mask)

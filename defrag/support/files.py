@@ -42,7 +42,7 @@ _READ_BYTES = 1 << 20
 _HEARTBEAT_SECONDS = 2.0
 #: A holder counts as dead after so many seconds without a touch. Less lets another machine resume
 #: sooner, but may take a run that only stands still for a dead one.
-_SILENCE = 60.0
+_LOCK_TIMEOUT_SECONDS = 60.0
 #: The clocks of two machines are assumed to be no further apart than this.
 _MAX_CLOCK_SKEW_SECONDS = 600.0
 _POLL_SECONDS = 0.1
@@ -299,9 +299,9 @@ class WriterLock:
     def __enter__(self) -> "WriterLock":
         """Take the lock, from a dead holder if need be, and start the heartbeat."""
         holder = {
-            "machine": _machine(),
+            "machine": _get_machine_id(),
             "pid": os.getpid(),
-            "since": _start_of(os.getpid()),
+            "since": _get_process_start_time(os.getpid()),
             "run": uuid.uuid4().hex,
         }
         self._our_content = json.dumps(holder).encode()
@@ -348,8 +348,8 @@ class WriterLock:
         except ValueError:  # it is still being written, or its writer died before it was
             holder = None
 
-        if holder and holder["machine"] == _machine():
-            start_time = _start_of(holder["pid"])
+        if holder and holder["machine"] == _get_machine_id():
+            start_time = _get_process_start_time(holder["pid"])
             if start_time is None:
                 return False
             if start_time == holder["since"]:
@@ -383,7 +383,7 @@ class WriterLock:
             self._unchanged_since = time.monotonic()
             if previous_state is not None and names_holder:
                 return True
-        patience = _SILENCE if names_holder else _HEARTBEAT_SECONDS
+        patience = _LOCK_TIMEOUT_SECONDS if names_holder else _HEARTBEAT_SECONDS
         is_silent = time.monotonic() - self._unchanged_since > patience
         is_too_old_for_any_clock = time.time() - modified > _MAX_CLOCK_SKEW_SECONDS
         if is_silent or is_too_old_for_any_clock:
@@ -414,7 +414,7 @@ class WriterLock:
                 os.utime(self._path)
 
 
-def _machine() -> str:
+def _get_machine_id() -> str:
     """Return a name that is the same for exactly those processes that see each other's ids.
 
     The host name is not enough, because two containers may share it.
@@ -428,7 +428,7 @@ def _machine() -> str:
     return " ".join(parts)
 
 
-def _start_of(pid: int) -> float | None:
+def _get_process_start_time(pid: int) -> float | None:
     """Return the time at which a process started, or None if it is not running."""
     import psutil
 

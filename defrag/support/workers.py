@@ -30,7 +30,7 @@ TOKENIZER_THREADS = "RAYON_NUM_THREADS"
 
 #: Up to so many workers are always threads. Threads start at once, and kernels and tokenizers
 #: release the GIL. Parsing records does not, which limits how many threads can be kept busy.
-_MOST_THREADS = 4
+_MAX_THREADS = 4
 #: Less work than this, in decoded bytes, does not repay the time that processes take to start.
 _BYTES_WORTH_PROCESSES = 256 << 20
 #: The least memory that a worker process can do with.
@@ -87,7 +87,7 @@ class Workers:
     ) -> list[T]:
         """Call `task` with each tuple of arguments, and return the results in the same order.
 
-        The parameters are those of `iter_results`.
+        The parameters are those of `results`.
         """
         return list(self.results(stage, task, arguments, unit, meter, meanwhile))
 
@@ -196,7 +196,7 @@ class Workers:
 
         `work_bytes` returns the size of the work in decoded bytes. It is called only if needed.
         """
-        has_too_many_threads = self.one_process and self.count > _MOST_THREADS
+        has_too_many_threads = self.one_process and self.count > _MAX_THREADS
         if not has_too_many_threads or work_bytes() < _BYTES_WORTH_PROCESSES:
             yield self
             return
@@ -285,7 +285,7 @@ def choose_worker_count(workers: int | None) -> int:
 
     cores = int(loky.cpu_count())
     processes_that_fit = usable_memory() // _MIN_PROCESS_BYTES
-    return min(cores, max(processes_that_fit, _MOST_THREADS))
+    return min(cores, max(processes_that_fit, _MAX_THREADS))
 
 
 def usable_memory(root: Path = Path("/")) -> int:

@@ -139,7 +139,7 @@ class OnTheFlyStream(ResumableStream):
         self._packed_folders = open_packed_inputs(inputs)
         paths = as_paths(inputs)
         has_unpacked_inputs = len(self._packed_folders) < len(paths or ())
-        check_splits_not_mixed(self._packed_folders, has_others=has_unpacked_inputs)
+        check_splits_not_mixed(self._packed_folders, has_other_inputs=has_unpacked_inputs)
         self._parts = _load_components(settings, tokenizer, self._packed_folders)
         self._settings = (
             self._parts.packer.settings

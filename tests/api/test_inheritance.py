@@ -236,7 +236,7 @@ def test_large_fields_limit_the_size_of_shards_and_of_a_repacks_partitions(
     pack, tmp_path, monkeypatch
 ):
     for module in (shards, packed_module):
-        monkeypatch.setattr(module, "MOST_FIELD_BYTES", 40_000)
+        monkeypatch.setattr(module, "MAX_SHARD_FIELD_BYTES", 40_000)
     # The large values lie together, so equal runs of documents would not bound a partition.
     records = [
         record | {"meta": "m" * (2000 if i < 200 else 1)} for i, record in enumerate(notes(2000))

@@ -142,9 +142,9 @@ def test_small_partitions_and_extra_shuffle_rounds_give_the_same_bytes(
     expected = run_all_commands(tmp_path / "whole", linked, workers=1)
     monkeypatch.setattr(external_shuffle, "_MAX_FAN_OUT", 3)
     monkeypatch.setattr(external_shuffle, "SCATTER_BYTES", 30_000)
-    monkeypatch.setattr(audit, "_DOCUMENTS_IN_A_PART", 70)
+    monkeypatch.setattr(audit, "_DOCUMENTS_PER_TASK", 70)
     monkeypatch.setattr(duplicates, "_DOCUMENTS_PER_PARTITION", 200)
-    monkeypatch.setattr("defrag.read.packed._CARRIED_FROM", 40_000)
+    monkeypatch.setattr("defrag.read.packed._MAX_RANDOM_ACCESS_BYTES", 40_000)
     assert run_all_commands(tmp_path / "parted", linked, workers=3) == expected
 
 
@@ -190,6 +190,6 @@ def test_examples_keep_their_targets_through_the_external_shuffle(pack, records,
     examples = [{"prompt": own["id"], "completion": own["text"][:200]} for own in records]
     first = pack(examples, 301, strategy="best-fit")
     expected = data_files(pack(first.path, 500, strategy="best-fit").path)
-    monkeypatch.setattr("defrag.read.packed._CARRIED_FROM", 20_000)
+    monkeypatch.setattr("defrag.read.packed._MAX_RANDOM_ACCESS_BYTES", 20_000)
     again = pack(first.path, 500, strategy="best-fit")
     assert data_files(again.path) == expected and defrag.verify(again, examples)

@@ -20,7 +20,7 @@ from defrag.support.files import WriterLock
 @pytest.fixture
 def elsewhere(tmp_path, monkeypatch):
     """The lock of a run on another machine."""
-    monkeypatch.setattr(locking, "_SILENCE", 0.5)
+    monkeypatch.setattr(locking, "_LOCK_TIMEOUT_SECONDS", 0.5)
     return write(tmp_path / "lock", json.dumps({"machine": "other", "pid": 1, "since": 0}))
 
 
@@ -39,7 +39,7 @@ def test_a_lock_from_another_machine_stays_held_while_its_heartbeat_continues(el
 
 
 def test_a_stale_lock_is_free_even_if_its_process_id_was_reused(tmp_path):
-    holder = {"machine": locking._machine(), "pid": os.getpid(), "since": time.time()}
+    holder = {"machine": locking._get_machine_id(), "pid": os.getpid(), "since": time.time()}
     os.utime(path := write(tmp_path / "lock", json.dumps(holder)), (0, 0))
     assert WriterLock(path, "out").is_held() is False
 
@@ -57,7 +57,7 @@ def test_a_run_that_lost_its_lock_publishes_and_deletes_nothing(pack, tmp_path):
 DRIVER = """
 import os, time
 from defrag.support import workers
-workers._MOST_THREADS = 1
+workers._MAX_THREADS = 1
 with workers.start_workers(2) as threads, threads.sized_for(lambda: 1 << 40) as pool:
     print(pool.run("", os.getpid, [()])[0], flush=True)
     pool.run("", time.sleep, [(600,)] * 2)
@@ -72,7 +72,7 @@ def test_no_worker_outlives_a_killed_driver():
         driver.kill()
     assert worker in [child.pid for child in children]
     deadline = time.monotonic() + 30
-    while any(locking._start_of(own.pid) for own in children):
+    while any(locking._get_process_start_time(own.pid) for own in children):
         assert time.monotonic() < deadline
         time.sleep(0.1)
 

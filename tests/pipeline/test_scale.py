@@ -142,7 +142,7 @@ def test_several_processes_tokenize_to_the_same_bytes(pack, files, tmp_path, mon
     monkeypatch.setenv(
         "PYTHONPATH", str(write(tmp_path / "site/sitecustomize.py", WITNESS).parent), os.pathsep
     )
-    monkeypatch.setattr(workers, "_MOST_THREADS", 1)
+    monkeypatch.setattr(workers, "_MAX_THREADS", 1)
     monkeypatch.setattr(workers, "_BYTES_WORTH_PROCESSES", 0)
     with ExitStack() as stack:
         if kind == "executor":

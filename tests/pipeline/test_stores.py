@@ -314,7 +314,7 @@ def test_damage_in_the_cache_is_mended_and_in_the_store_named(s3, monkeypatch):
     with pytest.raises(DefragError, match=r"chunks-00001\.npy is damaged"):
         defrag.verify(url)
     assert defrag.verify(defrag.pack("a.jsonl", url, overwrite=True, **OPTIONS))
-    monkeypatch.setattr(caching, "_TRUSTED", 0)
+    monkeypatch.setattr(caching, "_MANIFEST_RECHECK_SECONDS", 0)
     defrag.remove(defrag.pack("a.jsonl", "p", **OPTIONS), url, ids="d0", overwrite=True)
     with pytest.raises(DefragError, match="was replaced"):
         there[0]
