@@ -42,7 +42,7 @@ _NOTE_ON_DISABLED_ROUTING = (
 )
 
 
-class _PayingTest(NamedTuple):
+class _BenefitTest(NamedTuple):
     """A configuration pays if the whole interval of the named figure lies above the minimum."""
 
     figure_name: str
@@ -97,19 +97,21 @@ def add_verdict(
 def choose_winner(result: Comparison) -> tuple[str, list[str]]:
     """Return the name of the packing to use, and the sentences that give the reasons and caveats."""
     if result["context_gain"]:
-        test = _PayingTest(_CONTEXT_GAIN, 0.0)
+        test = _BenefitTest(_CONTEXT_GAIN, 0.0)
     else:
-        test = _PayingTest(_FORECAST, _MIN_FORECAST_GAIN)
+        test = _BenefitTest(_FORECAST, _MIN_FORECAST_GAIN)
     candidates = _list_candidates(result)
-    paying = [packing for packing in candidates if _beats_documents_alone(result, packing, test)]
-    if paying:
-        winner, lines = _choose_among_paying(result, paying, test)
+    beneficial = [
+        packing for packing in candidates if _beats_documents_alone(result, packing, test)
+    ]
+    if beneficial:
+        winner, lines = _choose_among_beneficial(result, beneficial, test)
     else:
         winner = _FALLBACK_WINNER
         lines = _explain_why_none_pays(result, candidates, test)
 
     lines += _list_caveats(result, _find_packing(result, winner))
-    if paying and not result["context_gain"]:
+    if beneficial and not result["context_gain"]:
         lines.append("The forecast also rewards repeated text; --model asks a real language model.")
     lines.append("None of this replaces a training run.")
     return winner, lines
@@ -204,7 +206,9 @@ def _list_candidates(result: Comparison) -> list[ComparedPacking]:
     return without_links
 
 
-def _beats_documents_alone(result: Comparison, packing: ComparedPacking, test: _PayingTest) -> bool:
+def _beats_documents_alone(
+    result: Comparison, packing: ComparedPacking, test: _BenefitTest
+) -> bool:
     """Return whether a packing is clearly better than showing each document alone."""
     mode = result["default_attention"]
     gain = _collect_evidence(result, packing).get(test.figure_name)
@@ -217,14 +221,14 @@ def _beats_documents_alone(result: Comparison, packing: ComparedPacking, test: _
     return gain["low"] > test.minimum
 
 
-def _choose_among_paying(
-    result: Comparison, paying: list[ComparedPacking], test: _PayingTest
+def _choose_among_beneficial(
+    result: Comparison, beneficial: list[ComparedPacking], test: _BenefitTest
 ) -> tuple[str, list[str]]:
     """Return the name of the best packing by the most telling figure, and sentences about its lead."""
     mode = result["default_attention"]
-    figure_name = next(iter(_collect_evidence(result, paying[0])))
+    figure_name = next(iter(_collect_evidence(result, beneficial[0])))
     figures = {
-        packing["name"]: _collect_evidence(result, packing)[figure_name] for packing in paying
+        packing["name"]: _collect_evidence(result, packing)[figure_name] for packing in beneficial
     }
     winner, *runners_up = sorted(figures, key=lambda name: -figures[name]["mean"])
     winning_packing = _find_packing(result, winner)
@@ -252,7 +256,7 @@ def _choose_among_paying(
 
 
 def _explain_why_none_pays(
-    result: Comparison, candidates: list[ComparedPacking], test: _PayingTest
+    result: Comparison, candidates: list[ComparedPacking], test: _BenefitTest
 ) -> list[str]:
     """Return the sentences of a verdict in which a baseline wins."""
     mode = result["default_attention"]
