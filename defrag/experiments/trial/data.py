@@ -16,7 +16,7 @@ from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
-from tokenizers import ByteLevelBPETokenizer
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
 
 from defrag.documents.buffer import ID_FIELD_NAME, Buffer
 from defrag.documents.constraints import CONSTRAINT_OPTIONS
@@ -95,12 +95,8 @@ def retokenize(training: Buffer, held_out: Buffer, vocabulary_size: int) -> tupl
     The last id of the vocabulary is the EOS, which ends every document.
     """
     eos_id = vocabulary_size - 1
-    bpe = ByteLevelBPETokenizer()
-    bpe.train_from_iterator(
-        _decode_documents(take_first_documents(training, _BPE_TRAINING_TOKENS)),
-        vocab_size=vocabulary_size - 1,
-        show_progress=False,
-    )
+    texts = _decode_documents(take_first_documents(training, _BPE_TRAINING_TOKENS))
+    bpe = _train_byte_level_bpe(texts, vocabulary_size - 1)
     # The EOS has no bytes, and neither have the ids that a small corpus leaves unused.
     pieces = Vocabulary.parse(bpe.to_str()).pieces
     pieces += (b"",) * (vocabulary_size - len(pieces))
@@ -122,6 +118,21 @@ def retokenize(training: Buffer, held_out: Buffer, vocabulary_size: int) -> tupl
         )
 
     return encode(training), encode(held_out)
+
+
+def _train_byte_level_bpe(texts: list[str], vocabulary_size: int) -> Tokenizer:
+    """Return a tokenizer of GPT-2's kind, whose merges are learned from these texts."""
+    bpe = Tokenizer(models.BPE())
+    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    bpe.decoder = decoders.ByteLevel()
+    trainer = trainers.BpeTrainer(
+        vocab_size=vocabulary_size,
+        min_frequency=2,
+        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
+        show_progress=False,
+    )
+    bpe.train_from_iterator(texts, trainer)
+    return bpe
 
 
 def _decode_documents(buffer: Buffer) -> list[str]:

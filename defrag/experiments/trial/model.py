@@ -1,7 +1,8 @@
 """The small transformer of a trial, its training loop, and the choice of a size that fits the time.
 
 The collator's `position_ids` alone tell the model its attention boundaries: they restart at 0 with
-each segment, and a token attends only to the earlier tokens of its own segment.
+each segment (a document, a group or a whole chunk), and a token attends only to the earlier
+tokens of its own segment.
 
 A model of this size would hardly learn to use its context in so few tokens. Two things help it to
 copy from the start: each key is mixed with the previous token's, and one head of each layer begins

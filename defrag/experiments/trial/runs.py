@@ -130,10 +130,10 @@ def list_arms(settings: Settings, attention_modes: Sequence[Attention]) -> list[
     """
     arms = []
     for strategy, attention in _CONTROLS.items():
+        # A control keeps the user's options, except those that its strategy cannot follow.
         unmet_needs = STRATEGIES[strategy].unmet_needs(exact=False)
-        control_settings = settings.with_options(
-            strategy=strategy, exact=False
-        ).reset_options_that_need(unmet_needs)
+        control_settings = settings.with_options(strategy=strategy, exact=False)
+        control_settings = control_settings.reset_options_that_need(unmet_needs)
         arms.append(Arm(control_settings, attention, has_window=False, is_control=True))
         arms.append(Arm(control_settings, attention, has_window=True, is_control=True))
     for attention in attention_modes:
@@ -242,9 +242,8 @@ def prepare_bench(
     pairs.limit_to_time(int(SCORING_SHARE * size.tokens) // chunk_size)
     held_out = pool.take(pairs.rows.ravel())
     training = pool.take(pairs.exclude_from(order))
-    max_document_tokens = max(
-        4 * chunk_size, size.tokens / 50
-    )  # so that no book fills a short trial
+    # Long documents are cut again, so that a single book cannot fill a short trial.
+    max_document_tokens = max(4 * chunk_size, size.tokens / 50)
     training = truncate_documents(training, max_document_tokens * token_ratio)
     training = take_first_documents(training, _TEXT_MARGIN * size.tokens * token_ratio)
 

@@ -111,7 +111,7 @@ def _get_control(context: str) -> str:
 
 
 def estimate_over_seeds_and_pairs(contributions: Array, pair_weights: Array) -> Estimate:
-    """Return the mean of the seeds' totals, with a 95% interval for the luck of seeds and of texts.
+    """Return the mean of the seeds' totals, with a 95% interval over both seeds and texts.
 
     `contributions` has the shape [seeds, pairs], and a seed's total is the sum of its row.
     `pair_weights` holds each pair's share of the tokens.
