@@ -85,7 +85,7 @@ def measure_epoch(
 
 
 def measure_swing(values: np.ndarray) -> float:
-    """Return how far the means over STRETCH consecutive steps stray from the overall means.
+    """Return how far the means over a stretch of steps stray from the overall means.
 
     `values` is [step, quantity]. The result is a root mean square, or NaN if there is too little.
     """

@@ -1,10 +1,11 @@
-"""A large corpus from a small one, again and again.
+"""This module makes a large corpus from many altered copies of a small one.
 
-In each copy, words and parts of words are swapped for about as common ones, so no copy is a
-near-duplicate, and most rare words are new to a tokenizer's cache.
+In each copy, words and parts of words are swapped for about equally common ones. So no copy is a
+near-duplicate of another, and most rare words are new to a tokenizer's cache.
 """
 
 import os
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -14,50 +15,95 @@ import zstandard
 
 from eval.common import tokenize_corpus
 
-KEPT, SWAP_WITHIN = 100, 32
-OPENING = b'{"text":"'
+#: So many of the commonest tokens are never swapped.
+UNSWAPPED_TOKENS = 100
+#: In order of frequency, tokens are swapped within bands of this many.
+BAND_SIZE = 32
+RECORD_START = b'{"text":"'
+RECORD_END = b'"}\n'
+
+JSON_ESCAPES = {byte: b"\\u%04x" % byte for byte in range(32)}
+JSON_ESCAPES[ord('"')] = b'\\"'
+JSON_ESCAPES[ord("\\")] = b"\\\\"
 
 
 def write_copies(corpus: str, tokenizer: str, tokens: float, folder: Path) -> list[Path]:
-    buffer = tokenize_corpus(corpus, tokenizer)
-    whole, pieces = buffer.to_fragments(), buffer.pieces
-    ids = whole.tokens
-    special = {ord('"'): b'\\"', ord("\\"): b"\\\\"} | {c: b"\\u%04x" % c for c in range(32)}
-    spelled = [b"".join(special.get(c, bytes([c])) for c in piece) for piece in pieces]
-    spelled[ids[whole.offsets[1] - 1]] = b'"}\n' + OPENING  # the EOS
-    letters, edges = np.frombuffer(b"".join(spelled), np.uint8), np.cumsum([0, *map(len, spelled)])
-    common = np.argsort(-np.bincount(ids, minlength=len(pieces)))[KEPT : len(np.unique(ids))]
-    words = [token for token in common if pieces[token][:1] == b" " and pieces[token][1:].isalpha()]
-    parts = [token for token in common if pieces[token].isalpha() and pieces[token].islower()]
+    """Write copies with about `tokens` tokens in all, as zstd JSONL. Existing copies are reused."""
+    documents = tokenize_corpus(corpus, tokenizer).to_fragments()
+    pieces = documents.pieces
+    assert pieces is not None
+    token_ids = documents.tokens
+    swappable = find_swappable_tokens(token_ids, pieces)
 
-    def write(copy: int) -> Path:
-        if not (path := folder / f"{copy:05d}.jsonl.zst").exists():
-            rng, new = np.random.default_rng(copy), np.arange(len(pieces))
-            for own in map(np.array, (words, parts)):
-                new[own] = own[
-                    np.argsort(np.arange(len(own)) // SWAP_WITHIN + rng.random(len(own)))
-                ]
-            text = _spelled(ids, edges[new], np.diff(edges)[new], letters)[: -len(OPENING)]
-            with zstandard.open(
-                part := path.with_name("part" + path.name), "wb", zstandard.ZstdCompressor(1)
-            ) as file:
-                file.write(OPENING)
-                file.write(text.data)
-            part.rename(path)
+    # With escaped spellings, and an EOS that starts the next record, decoding gives JSONL directly.
+    spellings = [escape_for_json(piece) for piece in pieces]
+    eos_id = token_ids[documents.offsets[1] - 1]
+    spellings[eos_id] = RECORD_END + RECORD_START
+    spelling_bytes = np.frombuffer(b"".join(spellings), np.uint8)
+    sizes = np.array([len(spelling) for spelling in spellings])
+    starts = np.cumsum(sizes) - sizes
+
+    def write_copy(number: int) -> Path:
+        path = folder / f"{number:05d}.jsonl.zst"
+        if path.exists():
+            return path
+        substitutes = draw_substitutes(swappable, len(pieces), seed=number)
+        text = decode(token_ids, starts[substitutes], sizes[substitutes], spelling_bytes)
+        partial_path = path.with_name(f"part{path.name}")
+        with zstandard.open(partial_path, "wb", zstandard.ZstdCompressor(level=1)) as file:
+            file.write(RECORD_START)
+            file.write(text[: -len(RECORD_START)].data)
+        partial_path.rename(path)
         return path
 
     folder.mkdir(parents=True, exist_ok=True)
+    copy_count = max(round(tokens / len(token_ids)), 1)
     with ThreadPoolExecutor(os.cpu_count()) as threads:
-        return list(threads.map(write, range(round(tokens / len(ids)))))
+        return list(threads.map(write_copy, range(copy_count)))
+
+
+def escape_for_json(piece: bytes) -> bytes:
+    return b"".join(JSON_ESCAPES.get(byte, bytes([byte])) for byte in piece)
+
+
+def find_swappable_tokens(token_ids: np.ndarray, pieces: Sequence[bytes]) -> list[np.ndarray]:
+    """Return the tokens that start a word, and those that continue one, each commonest first."""
+    counts = np.bincount(token_ids, minlength=len(pieces))
+    by_frequency = np.argsort(-counts)[UNSWAPPED_TOKENS : np.count_nonzero(counts)]
+    word_starts = []
+    word_parts = []
+    for token in by_frequency:
+        piece = pieces[token]
+        if piece.startswith(b" ") and piece[1:].isalpha():
+            word_starts.append(token)
+        elif piece.isalpha() and piece.islower():
+            word_parts.append(token)
+    return [np.array(word_starts, np.int64), np.array(word_parts, np.int64)]
+
+
+def draw_substitutes(swappable: list[np.ndarray], vocabulary_size: int, seed: int) -> np.ndarray:
+    """Return the token that replaces each token of the vocabulary in one copy."""
+    rng = np.random.default_rng(seed)
+    substitutes = np.arange(vocabulary_size)
+    for tokens in swappable:
+        bands = np.arange(len(tokens)) // BAND_SIZE
+        shuffled_within_bands = np.argsort(bands + rng.random(len(tokens)))
+        substitutes[tokens] = tokens[shuffled_within_bands]
+    return substitutes
 
 
 @numba.njit(nogil=True)
-def _spelled(ids, starts, sizes, letters):
-    size = 0
-    for token in ids:
-        size += sizes[token]
-    text, place = np.empty(size, np.uint8), 0
-    for token in ids:
-        for letter in range(starts[token], starts[token] + sizes[token]):
-            text[place], place = letters[letter], place + 1
+def decode(
+    token_ids: np.ndarray, starts: np.ndarray, sizes: np.ndarray, spelling_bytes: np.ndarray
+) -> np.ndarray:
+    """Join the tokens' spellings. Token t is spelled `spelling_bytes[starts[t]:][:sizes[t]]`."""
+    total_size = 0
+    for token in token_ids:
+        total_size += sizes[token]
+    text = np.empty(total_size, np.uint8)
+    position = 0
+    for token in token_ids:
+        for source in range(starts[token], starts[token] + sizes[token]):
+            text[position] = spelling_bytes[source]
+            position += 1
     return text

@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from eval.common import make_corpus_parser
-from eval.speed.timing import Command, measure, pack
+from eval.speed.timing import Command, measure, pack_command
 
 PROJECT_ROOT = Path(__file__).parents[2]
 
@@ -41,7 +41,7 @@ def main() -> None:
     parser = make_corpus_parser(__doc__, chunk_size=8192)
     parser.add_argument("--runs", type=int, default=3)
     args = parser.parse_args()
-    command = pack(Path(args.corpus).absolute(), args.tokenizer, args.chunk_size)
+    command = pack_command(Path(args.corpus).absolute(), args.tokenizer, args.chunk_size)
     measure(command)  # This fetches the tokenizer.
 
     with tempfile.TemporaryDirectory() as scratch:

@@ -1,28 +1,34 @@
-"""What people run today, each as a whole command: python eval/speed/peers.py NAME ARGUMENT..."""
+"""Run one of the pipelines that defrag is timed against, as a whole command.
+
+Usage: python eval/speed/peers.py NAME ARGUMENT..., where NAME is a function of this module.
+"""
 
 import sys
+from collections.abc import Callable
 from itertools import chain
 from typing import Any
 
 
 def group_texts(corpus: str, tokenizer_name: str, chunk_size: str, scratch: str) -> None:
-    """The usual `datasets` pipeline: load, tokenize with two processes, concatenate and cut."""
+    """Run the usual `datasets` pipeline: load, tokenize with two processes, concatenate and cut."""
     from datasets import load_dataset
     from transformers import AutoTokenizer
 
-    tokenizer, size = AutoTokenizer.from_pretrained(tokenizer_name), int(chunk_size)
-    texts = load_dataset("json", data_files=corpus, split="train", cache_dir=scratch)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_name)
+    size = int(chunk_size)
 
     def tokenize(batch: dict[str, Any]) -> Any:
-        ended = [text + tokenizer.eos_token for text in batch["text"]]
-        return tokenizer(ended, return_attention_mask=False)
+        texts_with_eos = [text + tokenizer.eos_token for text in batch["text"]]
+        return tokenizer(texts_with_eos, return_attention_mask=False)
 
-    def cut(batch: dict[str, Any]) -> dict[str, Any]:
+    def concatenate_and_cut(batch: dict[str, Any]) -> dict[str, Any]:
         ids = list(chain.from_iterable(batch["input_ids"]))
-        return {"input_ids": [ids[i : i + size] for i in range(0, len(ids) - size + 1, size)]}
+        starts = range(0, len(ids) - size + 1, size)
+        return {"input_ids": [ids[start : start + size] for start in starts]}
 
+    texts = load_dataset("json", data_files=corpus, split="train", cache_dir=scratch)
     tokens = texts.map(tokenize, batched=True, num_proc=2, remove_columns=texts.column_names)
-    tokens.map(cut, batched=True, num_proc=2)
+    tokens.map(concatenate_and_cut, batched=True, num_proc=2)
 
 
 def trl_packing(parquet: str, chunk_size: str, scratch: str) -> None:
@@ -31,8 +37,12 @@ def trl_packing(parquet: str, chunk_size: str, scratch: str) -> None:
     from trl import pack_dataset
 
     rows = load_dataset("parquet", data_files=parquet, split="train", cache_dir=scratch)
-    pack_dataset(rows, int(chunk_size), strategy="bfd_split").save_to_disk(f"{scratch}/packed")
+    packed = pack_dataset(rows, int(chunk_size), strategy="bfd_split")
+    packed.save_to_disk(f"{scratch}/packed")
 
+
+PIPELINES: dict[str, Callable[..., None]] = {"group_texts": group_texts, "trl_packing": trl_packing}
 
 if __name__ == "__main__":
-    globals()[sys.argv[1]](*sys.argv[2:])
+    name, *arguments = sys.argv[1:]
+    PIPELINES[name](*arguments)

@@ -19,7 +19,7 @@ from defrag.select.duplicates import pair_equal_keys
 from defrag.select.mix import Mix, draw_documents
 from defrag.select.queries import QueryResources, as_records
 from defrag.settings import Settings
-from defrag.support.arrays import hash_integers as hash64
+from defrag.support.arrays import hash_integers
 from defrag.support.errors import parse_size
 from defrag.support.files import load_array, save_array
 from defrag.support.workers import choose_worker_count
@@ -39,7 +39,7 @@ def write_blocks(folder: Path, rows: int) -> tuple[list[Path], list[Path]]:
     for first in range(0, rows, ROWS_PER_BLOCK):
         docs = np.arange(first, min(first + ROWS_PER_BLOCK, rows))
         is_repeat = docs % REPEAT_EVERY == 1
-        keys = hash64(np.where(is_repeat, docs - 1, docs) + 1)
+        keys = hash_integers(np.where(is_repeat, docs - 1, docs) + 1)
         lengths = rng.integers(1, 2 * MEAN_LENGTH, len(docs))
         labels = rng.integers(len(SHARES), size=len(docs), dtype=np.int32)
         key_files.append(folder / f"keys-{first}.npy")

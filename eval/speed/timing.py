@@ -1,4 +1,7 @@
-"""Time whole commands, for the benchmarks. Only ratios within one run carry over to other machines."""
+"""This module times whole commands for the benchmarks.
+
+Only the ratios within one run carry over to other machines.
+"""
 
 import os
 import statistics
@@ -10,68 +13,93 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-# Given an empty scratch folder, the arguments to Python.
+#: A command is a function from an empty scratch folder to the arguments of the Python interpreter.
 Command = Callable[[Path], Sequence[object]]
+
+_RUN_CONCURRENTLY = """
+import subprocess, sys
+processes = [subprocess.Popen(arguments) for arguments in {argument_lists!r}]
+statuses = [process.wait() for process in processes]
+sys.exit(any(statuses))
+"""
 
 
 class Cost(NamedTuple):
+    """The time and the memory that a command took."""
+
     seconds: float
-    #: The most memory of its own (mapped files aside) that the process held; 0 where unknown.
+    #: The peak memory of the process, without mapped files. It is 0 on systems other than Linux.
     megabytes: float
 
 
 def measure(command: Command) -> Cost:
+    """Run the command once and return its cost. If it fails, exit with the end of its output."""
     with tempfile.TemporaryDirectory() as scratch, tempfile.TemporaryFile() as output:
-        arguments = [sys.executable, *map(str, command(Path(scratch)))]
-        started, peak = time.perf_counter(), 0.0
+        arguments = _build_arguments(command, Path(scratch))
+        peak_megabytes = 0.0
+        started = time.perf_counter()
         with subprocess.Popen(arguments, stdout=output, stderr=output) as process:
             while process.poll() is None:
-                peak = max(peak, _own_megabytes(process.pid))
+                peak_megabytes = max(peak_megabytes, _read_megabytes(process.pid))
                 time.sleep(0.02)
         seconds = time.perf_counter() - started
         if process.returncode:
             output.seek(0)
             sys.exit(f"{' '.join(arguments)} failed:\n{output.read().decode()[-3000:]}")
-        return Cost(seconds, peak)
+        return Cost(seconds, peak_megabytes)
 
 
-def race(commands: Mapping[str, Command], runs: int) -> dict[str, Cost]:
-    """The median time and highest memory of each command. They take turns, to share the noise."""
-    costs: dict[str, list[Cost]] = {name: [] for name in commands}
+def compare_commands(commands: Mapping[str, Command], runs: int) -> dict[str, Cost]:
+    """Print and return each command's median time and highest memory over so many runs.
+
+    The commands take turns, so that changes in the machine's load affect all of them alike.
+    """
+    costs_by_name: dict[str, list[Cost]] = {name: [] for name in commands}
     for _ in range(runs):
         for name, command in commands.items():
-            costs[name].append(measure(command))
+            costs_by_name[name].append(measure(command))
+
     print(f"{os.cpu_count()} cores, median of {runs}")
-    medians = {}
-    for name, found in costs.items():
-        seconds = [cost.seconds for cost in found]
-        medians[name] = cost = Cost(statistics.median(seconds), max(c.megabytes for c in found))
-        each = ", ".join(f"{s:.1f}" for s in seconds)
-        print(f"{name:<34}{cost.seconds:8.2f} s{cost.megabytes:8.0f} MB   ({each})", flush=True)
-    return medians
+    summaries = {}
+    for name, costs in costs_by_name.items():
+        seconds = statistics.median(cost.seconds for cost in costs)
+        megabytes = max(cost.megabytes for cost in costs)
+        all_times = ", ".join(f"{cost.seconds:.1f}" for cost in costs)
+        print(f"{name:<34}{seconds:8.2f} s{megabytes:8.0f} MB   ({all_times})", flush=True)
+        summaries[name] = Cost(seconds, megabytes)
+    return summaries
 
 
-def pack(corpus: object, tokenizer: str, chunk_size: int, *flags: object) -> Command:
-    return lambda scratch: [
-        "-m", "defrag", "pack", corpus, "-o", scratch / "out", "--tokenizer", tokenizer,
-        "--chunk-size", chunk_size, *flags,
-    ]  # fmt: skip
+def pack_command(corpus: str | Path, tokenizer: str, chunk_size: int, *flags: object) -> Command:
+    """Return a command that runs `defrag pack`, with its output in the scratch folder's `out`."""
+    options = ["--tokenizer", tokenizer, "--chunk-size", chunk_size, *flags]
+    return lambda scratch: ["-m", "defrag", "pack", corpus, "-o", scratch / "out", *options]
 
 
 def twice_at_once(command: Command) -> Command:
-    """Two runs that share nothing: no program can gain more from a second core than these do."""
+    """Return a command that runs two copies of `command` at the same time.
 
-    def both(scratch: Path) -> list[str]:
-        runs = [[sys.executable, *map(str, command(scratch / name))] for name in "ab"]
-        start = f"[subprocess.Popen(run) for run in {runs!r}]"
-        return ["-c", f"import subprocess, sys; sys.exit(any([p.wait() for p in {start}]))"]
+    They share nothing, so no program can gain more from a second core than they do.
+    """
 
-    return both
+    def run_both(scratch: Path) -> list[str]:
+        argument_lists = [_build_arguments(command, scratch / name) for name in ("a", "b")]
+        return ["-c", _RUN_CONCURRENTLY.format(argument_lists=argument_lists)]
+
+    return run_both
 
 
-def _own_megabytes(pid: int) -> float:
+def _build_arguments(command: Command, scratch: Path) -> list[str]:
+    return [sys.executable, *map(str, command(scratch))]
+
+
+def _read_megabytes(pid: int) -> float:
+    """Return the anonymous memory of a process, or 0 if it is unknown."""
     try:
         status = Path(f"/proc/{pid}/status").read_text()
-    except OSError:  # not Linux, or the process has just ended
+    except OSError:  # This is not Linux, or the process has just ended.
         return 0
-    return sum(int(line.split()[1]) for line in status.splitlines() if "RssAnon" in line) / 1024
+    for line in status.splitlines():
+        if line.startswith("RssAnon"):
+            return int(line.split()[1]) / 1024
+    return 0

@@ -1,38 +1,63 @@
-"""CPU time to collate a packed folder's batches with a window, against the same without one."""
+"""Measure the CPU time of collating a packed folder's batches with an attention window.
+
+Both ways to apply a window are timed. Each time is printed as a multiple of the time without one.
+"""
 
 import argparse
 import time
-from functools import partial
+from collections.abc import Callable
+from typing import Any
 
 from defrag.training import Collator, GrowingWindow, PackedDataset
+from eval.common import print_table
 
-_BATCHES, _ROUNDS = 20, 9
+BATCH_COUNT = 20
+ROUNDS = 9
+
+Batch = list[Any]
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("folder")
+    parser.add_argument("folder", help="A packed folder.")
     parser.add_argument("--batch-size", type=int, default=4)
     args = parser.parse_args()
-    dataset, rows = PackedDataset(args.folder), args.batch_size
-    batches = [[dataset[first + row] for row in range(rows)] for first in range(_BATCHES)]
-    size = len(batches[0][0]["input_ids"])
-    print("| form | window | Collator(window=) | Collator, then apply |\n|---|---|---|---|")
-    for form in ("position_ids", "padding_free", "mask"):
-        for window in (32, size // 2):
-            plain, schedule = Collator(form=form), GrowingWindow(window, end=size, steps=1)
-            ways = [plain, Collator(form=form, window=window), partial(applied, plain, schedule)]
-            some = batches[:1] if form == "mask" else batches
-            rounds = [[seconds(way, some) for way in ways] for _ in range(_ROUNDS)]
-            base, own, after = map(min, zip(*rounds, strict=True))
-            print(f"| {form} | {window} | {own / base:.2f} | {after / base:.2f} |")
+    dataset = PackedDataset(args.folder)
+    batches = [
+        [dataset[first + row] for row in range(args.batch_size)] for first in range(BATCH_COUNT)
+    ]
+    chunk_size = len(batches[0][0]["input_ids"])
+
+    rows = []
+    # Dense masks are so slow that one batch is enough.
+    batches_by_form = {"position_ids": batches, "padding_free": batches, "mask": batches[:1]}
+    for form, timed_batches in batches_by_form.items():
+        for window in (32, chunk_size // 2):
+            ratios = measure_window(form, window, chunk_size, timed_batches)
+            rows.append([form, window, *(f"{ratio:.2f}" for ratio in ratios)])
+    print_table(["form", "window", "Collator(window=)", "Collator, then apply"], rows)
 
 
-def applied(collator: Collator, schedule: GrowingWindow, samples: list) -> dict:
-    return schedule.apply(collator(samples), 0)
+def measure_window(form: Any, window: int, chunk_size: int, batches: list[Batch]) -> list[float]:
+    """Return the relative times of `Collator(window=...)`, and of `GrowingWindow.apply` after collating."""
+    plain_collator = Collator(form=form)
+    windowed_collator = Collator(form=form, window=window)
+    schedule = GrowingWindow(window, end=chunk_size, steps=1)
+
+    def collate_then_apply(samples: Batch) -> object:
+        return schedule.apply(plain_collator(samples), 0)
+
+    plain_times = []
+    windowed_times = []
+    applied_times = []
+    for _ in range(ROUNDS):
+        plain_times.append(time_collating(plain_collator, batches))
+        windowed_times.append(time_collating(windowed_collator, batches))
+        applied_times.append(time_collating(collate_then_apply, batches))
+    return [min(windowed_times) / min(plain_times), min(applied_times) / min(plain_times)]
 
 
-def seconds(collate, batches: list) -> float:
+def time_collating(collate: Callable[[Batch], object], batches: list[Batch]) -> float:
     started = time.process_time()
     for samples in batches:
         collate(samples)
