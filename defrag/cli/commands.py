@@ -1,6 +1,7 @@
-"""Each command parses its flags, calls the Python API, and prints the result.
+"""This module defines the commands. Each parses its flags, calls the Python API and prints the result.
 
-The command line. Results go to standard output; progress, warnings and errors do not.
+Results go to standard output. Progress, warnings and errors go to standard error. The API is reached
+through `defrag`, which imports a function at its first use, so `--help` loads no heavy library.
 """
 
 import atexit
@@ -9,403 +10,627 @@ import json
 import logging
 import os
 import sys
-from collections import Counter
-from collections.abc import Callable, Iterator
-from functools import partial
-from typing import Any, get_args
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar, get_args
 
 import click
 from click.core import ParameterSource
 
 import defrag
-from defrag import options
-from defrag.cli import tables
-from defrag.experiments.text import format_comparison
+from defrag.cli import flags, tables
 from defrag.options import (
-    Attention,
+    ATTENTION,
     CompareOptions,
     Exhausted,
     ExportFormatName,
     PackOptions,
     PathString,
+    TrialOptions,
 )
 from defrag.report.text import format_report
-from defrag.settings import collect_options
-from defrag.support.errors import DefragError, escape_unprintable, format_flag
+from defrag.support.errors import DefragError, escape_unprintable, log
 
-Command = Callable[..., Any]
+Result = TypeVar("Result")
 
-switch = partial(click.option, is_flag=True)
-required = partial(click.option, required=True)
-repeated = partial(click.option, multiple=True)
-json_flag = switch("--json", "as_json", help="Print JSON instead of a table.")
-overwrite_flag = switch("--overwrite", help="Replace an existing output.")
-workers_flag = click.option("--workers", type=int, metavar="N", help="Cores to use. Default: all.")
-_WORK = "A folder on a disk for the work, if the output is a URL. Default: in the cache."
+#: A dry run accepts and ignores these, so that --dry-run can be added to any `pack` command.
+_IGNORED_BY_DRY_RUN = ("output", "overwrite", "scheduler", "work")
+#: Shells report this status for a program that Ctrl-C has stopped.
+_INTERRUPTED_STATUS = 130
 
 
-def running(work: str = _WORK) -> Callable[[Command], Command]:
-    """The flags of every command that goes through a whole folder."""
-    cluster = "A Dask cluster, with a shared file system."
-    scheduler = click.option("--scheduler", metavar="ADDRESS", help=cluster)
-    return lambda command: workers_flag(
-        scheduler(click.option("--work", metavar="DIR", help=work)(command))
-    )
-
-
-_TOKENIZER_HELP = "A Hugging Face name, a path, or 'bytes'. A packed input brings its own."
-_RETRIEVERS_HELP = (
-    "Retrievers for each strategy that uses one. One may have a name and options of its own, as in "
-    "lsa=dense,embeddings=lsa.npy."
+@click.group(
+    context_settings={
+        "help_option_names": ["-h", "--help"],
+        "max_content_width": 100,
+        "show_default": True,
+    }
 )
-_STYLE = {"help_option_names": ["-h", "--help"], "max_content_width": 100, "show_default": True}
-
-_NEEDED = "output tokenizer chunk_size"
-_EVERYDAY = "text_field strategy strategies retriever retrievers overwrite"
-_STRUCTURE = "link_field related_by keep_together order_by within"
-_MEASURING = "seeds sweep sample topic_field with_links model model_documents attention"
-_DENSE = "embedding_model embedding_tokens embedding_device embeddings"
-# A flag stands under the first title that lists it.
-_SECTIONS = {
-    "Everyday": [*_NEEDED.split(), *_EVERYDAY.split()],
-    "Measuring": [*_MEASURING.split(), "html", "csv", "plot"],
-    "The trial": ["minutes", "relatives", "device"],
-    "Finding and reading input": list(collect_options(options.ReadOptions)),
-    "From records to tokens": list(collect_options(options.TokenizeOptions)),
-    "Choosing documents": [*collect_options(options.ChoiceOptions), "config", "dry_run"],
-    "Your own links and sets": _STRUCTURE.split(),
-    "Dense retrieval": _DENSE.split(),
-    "Filling chunks": list(collect_options(options.PlanOptions)),
-    "What the folder holds": [
-        *collect_options(options.WriteOptions),
-        *collect_options(options.SplitOptions),
-    ],
-    "Large runs": [*collect_options(options.RouteOptions), "workers", "scheduler", "work"],
-}
-
-
-def several(flag: str, name: str, default: str, text: str) -> Callable[[Command], Command]:
-    """A flag that takes names separated by commas, and may be repeated."""
-
-    def split(context: Any, option: Any, values: tuple[str, ...]) -> list[str]:
-        return [part.strip() for value in values for part in value.split(",")]
-
-    return repeated(flag, name, default=[default], callback=split, metavar="A,B", help=text)
-
-
-def packing(
-    settings: type, needs_size: bool = True, needs_inputs: bool = True
-) -> Callable[[Command], Command]:
-    """The inputs, the tokenizer, the chunk size, and a flag for each setting."""
-    flags = [
-        click.argument("inputs", nargs=-1, required=needs_inputs, metavar="INPUT..."),
-        click.option("--tokenizer", metavar="NAME", help=_TOKENIZER_HELP),
-        click.option(
-            "--chunk-size", required=needs_size, type=int, metavar="N", help="Tokens in a chunk."
-        ),
-    ]
-    for name, option in collect_options(settings).items():
-        form: dict[str, Any] = {"default": option.default, "multiple": option.is_repeatable}
-        spelling = format_flag(name)
-        if option.value_type is bool:
-            form = {"is_flag": True, "default": option.default}
-            spelling += f"/{format_flag(f'no_{name}')}" if option.default is None else ""
-        elif option.choices:
-            form["type"] = click.Choice(option.choices)
-        elif option.value_type in (int, float) and not option.counted_unit:
-            form |= {"type": option.value_type, "metavar": "N"}
-        else:
-            form |= {"type": str, "metavar": option.metavar}
-        flags.append(click.option(spelling, help=option.help_text, **form))
-
-    def decorate(command: Command) -> Command:
-        for flag in reversed(flags):
-            command = flag(command)
-        return command
-
-    return decorate
-
-
-def _with_flags_repeated(args: list[str]) -> Iterator[str]:
-    """Two flags take all values up to the next flag. Otherwise the files of a shell's glob after
-    --decontaminate would, but for the first, be trained on."""
-    flag, has_value = None, False
-    for word in args:
-        if word.startswith("-"):
-            name, _, value = word.partition("=")
-            flag, has_value = name if name in ("--decontaminate", "--share") else None, bool(value)
-        elif flag and has_value:
-            yield flag
-        else:
-            has_value = True
-        yield word
-
-
-class _Command(click.Command):
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        """click itself would keep the last value of a flag that is given twice."""
-        args = list(_with_flags_repeated(args))
-        _, _, given = self.make_parser(ctx).parse_args(list(args))
-        for flag, count in Counter(given).items():
-            if count > 1 and isinstance(flag, click.Option) and not (flag.multiple or flag.is_flag):
-                problem = f"{flag.opts[-1]} takes one value, but is given {count} times"
-                raise click.UsageError(problem, ctx)
-        return super().parse_args(ctx, args)
-
-
-class _Packing(_Command):
-    """Its long list of flags is grouped by purpose."""
-
-    def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
-        flags = (flag for flag in self.get_params(ctx) if isinstance(flag, click.Option))
-        rows = {flag.name or "": row for flag in flags if (row := flag.get_help_record(ctx))}
-        for title, names in {**_SECTIONS, "Other": list(rows)}.items():
-            if own := [rows.pop(name) for name in names if name in rows]:
-                with formatter.section(title):
-                    formatter.write_dl(own)
-
-
-@click.group(context_settings=_STYLE)
 @click.version_option(defrag.__version__)
 def commands() -> None:
     """Pack language-model training data into chunks that are related, whole and full."""
 
 
-commands.command_class = _Command
+commands.command_class = flags.StrictCommand
 
 
-def choice(names: Any) -> Any:
-    return click.Choice(get_args(names))
-
-
-def _print(result: Any, as_json: bool, as_text: Callable[[Any], str]) -> None:
-    click.echo(json.dumps(result, indent=2) if as_json else as_text(result))
-
-
-@commands.command(cls=_Packing)
-@click.option("-o", "--output", metavar="DIR", help="The folder to write.")
-@packing(PackOptions, needs_size=False, needs_inputs=False)
-@click.option("--config", metavar="FILE", help="A recipe in TOML. Flags override it.")
-@switch("--dry-run", help="Estimate tokens, disk and time from a sample, and write nothing.")
-@running()
-@overwrite_flag
-@json_flag
-@click.pass_context
-def pack(
-    ctx: click.Context, /, config: str | None, dry_run: bool, as_json: bool, **flags: Any
-) -> None:
-    """Pack files, globs, folders or packed folders into fixed-length chunks."""
-    flags["inputs"] = list(map(PathString, flags["inputs"]))
-    given = [
-        name for name in flags if ctx.get_parameter_source(name) is ParameterSource.COMMANDLINE
-    ]
-    settings = flags | (defrag.read_recipe(config) if config else {})
-    settings |= {name: flags[name] for name in given if flags[name] != []}
-    needed = ("inputs", "chunk_size") if dry_run else ("inputs", "output", "chunk_size")
-    for parameter in ctx.command.params:
-        if parameter.name in needed and settings[parameter.name] in (None, []):
-            raise click.MissingParameter(ctx=ctx, param=parameter)
-    if dry_run:
-        own = {
-            k: v
-            for k, v in settings.items()
-            if k not in ("output", "scheduler", "overwrite", "work")
-        }
-        _print(defrag.estimate(**own), as_json, tables.format_dry_run)
+def _print_result(result: Result, as_json: bool, format_text: Callable[[Result], str]) -> None:
+    """Print a command's result as JSON, or as the text that `format_text` makes of it."""
+    if as_json:
+        click.echo(json.dumps(result, indent=2))
     else:
-        _print(defrag.pack(**settings).report(), as_json, format_report)
+        click.echo(format_text(result))
+
+
+def _as_paths(inputs: Iterable[str]) -> list[PathString]:
+    """Mark the inputs as paths, since the API takes a list of plain strings for a list of texts."""
+    return [PathString(name) for name in inputs]
+
+
+def _is_on_command_line(name: str) -> bool:
+    """Return whether the user gave this parameter of the running command, even as its default."""
+    return click.get_current_context().get_parameter_source(name) is ParameterSource.COMMANDLINE
+
+
+# Packing
+
+
+# click does not require the inputs, the output or the chunk size, because a recipe may give them.
+@commands.command(cls=flags.SectionedCommand)
+@click.option("-o", "--output", metavar="DIR", help="Write the packed folder here.")
+@click.argument("inputs", nargs=-1, metavar="INPUT...")
+@flags.tokenizer_flag
+@click.option("--chunk-size", type=int, metavar="N", help="Make every chunk N tokens long.")
+@flags.option_flags(PackOptions)
+@click.option(
+    "--config",
+    metavar="FILE",
+    help="Read the inputs and options from this TOML recipe. Flags override the recipe.",
+)
+@click.option(
+    "--dry-run",
+    is_flag=True,
+    help="Estimate the tokens, disk space and time from a sample, and write nothing.",
+)
+@flags.workers_flag
+@flags.scheduler_flag
+@flags.work_flag
+@flags.overwrite_flag
+@flags.json_flag
+def pack(config: str | None, dry_run: bool, as_json: bool, **arguments: Any) -> None:
+    """Pack files, globs, folders or packed folders into fixed-length chunks."""
+    arguments["inputs"] = _as_paths(arguments["inputs"])
+    if config:
+        arguments = _merge_with_recipe(arguments, defrag.read_recipe(config))
+
+    if dry_run:
+        _require_arguments(arguments, ["inputs", "chunk_size"])
+        for name in _IGNORED_BY_DRY_RUN:
+            del arguments[name]
+        _print_result(defrag.estimate(**arguments), as_json, tables.format_dry_run)
+    else:
+        _require_arguments(arguments, ["inputs", "output", "chunk_size"])
+        packed = defrag.pack(**arguments)
+        _print_result(packed.report(), as_json, format_report)
+
+
+def _merge_with_recipe(arguments: dict[str, Any], recipe: dict[str, Any]) -> dict[str, Any]:
+    """Return the arguments of `pack`. The command line overrides the recipe, and that the defaults."""
+    merged = {**arguments, **recipe}
+    for name, value in arguments.items():
+        # click may count the inputs as given even when there are none.
+        if _is_on_command_line(name) and value != []:
+            merged[name] = value
+    return merged
+
+
+def _require_arguments(arguments: dict[str, Any], names: list[str]) -> None:
+    """Raise click's usual error for a missing parameter, if one of these arguments has no value."""
+    context = click.get_current_context()
+    for parameter in context.command.params:
+        if parameter.name in names and arguments[parameter.name] in (None, []):
+            raise click.MissingParameter(ctx=context, param=parameter)
+
+
+@commands.command()
+def warm() -> None:
+    """Compile the common kernels ahead of time, as when building an image."""
+    click.echo(defrag.warm())
+
+
+# Looking into a packed folder
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--html", metavar="FILE", help="Also write a page with plots, and chunks to read.")
-@switch("--recipe", help="Print the recipe that makes this folder again.")
-@switch("--card", help="Print a data card, in Markdown.")
-@overwrite_flag
-@json_flag
-def report(folder: str, html: str | None, overwrite: bool, **forms: bool) -> None:
-    """Print a packed folder's figures beside random packing's."""
-    if sum(forms.values()) > 1:
+@click.option("--html", metavar="FILE", help="Also write a web page with plots and sample chunks.")
+@click.option("--recipe", is_flag=True, help="Print the TOML recipe that makes this folder again.")
+@click.option("--card", is_flag=True, help="Print a data card in Markdown.")
+@flags.overwrite_flag
+@flags.json_flag
+def report(
+    folder: str, html: str | None, recipe: bool, card: bool, overwrite: bool, as_json: bool
+) -> None:
+    """Print a packed folder's figures beside those of random packing."""
+    if sum([recipe, card, as_json]) > 1:
         raise click.UsageError("give one of --recipe, --card and --json")
     packed = defrag.PackedFolder(folder)
     if html:
         packed.write_page(html, overwrite=overwrite)
-    if forms["recipe"] or forms["card"]:
-        click.echo(packed.recipe() if forms["recipe"] else packed.card(), nl=False)
+    if recipe:
+        click.echo(packed.recipe(), nl=False)
+    elif card:
+        click.echo(packed.card(), nl=False)
     else:
-        _print(packed.report(), forms["as_json"], format_report)
+        _print_result(packed.report(), as_json, format_report)
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("chunk", type=int, required=False)
-@click.option("--largest", type=int, metavar="N", help="The N chunks with the largest groups.")
-@click.option("--weakest", type=int, metavar="N", help="The N chunks with the weakest groups.")
-@click.option("--random", type=int, metavar="N", help="N chunks at random.")
-@click.option("--seed", default=0, metavar="N", help="Of --random.")
-@json_flag
-def show(folder: str, chunk: int | None, seed: int, as_json: bool, **ways: Any) -> None:
-    """Show a chunk's documents, and why they are together. By default, the largest group's."""
+@click.option("--largest", type=int, metavar="N", help="Show the N chunks with the largest groups.")
+@click.option(
+    "--weakest", type=int, metavar="N", help="Show the N chunks whose groups are least related."
+)
+@click.option("--random", type=int, metavar="N", help="Show N chunks that are drawn at random.")
+@click.option("--seed", default=0, metavar="N", help="Use this seed for the draw of --random.")
+@flags.json_flag
+def show(
+    folder: str,
+    chunk: int | None,
+    largest: int | None,
+    weakest: int | None,
+    random: int | None,
+    seed: int,
+    as_json: bool,
+) -> None:
+    """Show a chunk's documents, and why they are together.
+
+    CHUNK is the chunk's number. By default, the chunk with the largest group is shown.
+    """
     packed = defrag.PackedFolder(folder)
-    if sum(way is not None for way in (chunk, *ways.values())) > 1:
+    if sum(value is not None for value in (chunk, largest, weakest, random)) > 1:
         raise click.UsageError("give one of CHUNK, --largest, --weakest and --random")
-    by: Any = next((way for way in ways if ways[way] is not None), "largest")
-    count = 1 if ways[by] is None else ways[by]
-    numbers = packed.find(by, count, seed) if chunk is None else [chunk]
-    spans = [span for number in numbers for span in packed.explain(number)]
-    if not spans and not as_json:
+    if chunk is not None:
+        chunk_numbers = [chunk]
+    elif largest is not None:
+        chunk_numbers = packed.find("largest", largest)
+    elif weakest is not None:
+        chunk_numbers = packed.find("weakest", weakest)
+    elif random is not None:
+        chunk_numbers = packed.find("random", random, seed)
+    else:
+        chunk_numbers = packed.find("largest", 1)
+
+    spans = [span for number in chunk_numbers for span in packed.explain(number)]
+    if spans or as_json:
+        _print_result(spans, as_json, lambda _: tables.format_chunks(spans, packed.report()))
+    else:
         click.echo("only padding: the documents that were here have been removed")
-        return
-    _print(spans, as_json, lambda found: tables.format_chunks(found, packed.report()))
-
-
-@commands.command(cls=_Packing)
-@packing(CompareOptions, needs_size=False)
-@several("--strategy", "strategies", "related", "Strategies to run beside random and best-fit.")
-@repeated("--retriever", "retrievers", default=["bm25"], metavar="A,B", help=_RETRIEVERS_HELP)
-@click.option("--seeds", default=1, metavar="N", help="Runs of each contender, on one sample.")
-@click.option("--sweep", metavar="OPTION=A,B", help="Run all contenders at each of these values.")
-@click.option("--sample", default="100k", metavar="N", help="Most records to use.")
-@click.option("--topic-field", metavar="FIELD", help="A field of topics, for topic mates.")
-@click.option("--link-field", metavar="FIELD", help="A field of linked ids, for link mates.")
-@switch("--with-links", help="Also run each contender with those links.")
-@click.option("--model", metavar="NAME", help="A causal language model, for the context gain.")
-@click.option("--model-documents", default=100, metavar="N", help="Documents it scores.")
-@several("--attention", "attention", "chunk,group,document", "Attention modes it tries.")
-@click.option("--html", metavar="FILE", help="Also write the report as a web page.")
-@click.option("--csv", metavar="FILE", help="Also write the table, with intervals and settings.")
-@click.option("--plot", metavar="FILE", help="Also draw the figure that decides, as SVG.")
-@workers_flag
-@overwrite_flag
-@json_flag
-def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **settings: Any) -> None:
-    """Measure what strategies and retrievers would buy on a corpus."""
-    if sweep is not None:
-        option, _, values = sweep.partition("=")
-        settings["sweep"] = {option.strip(): [v.strip() for v in values.split(",") if v.strip()]}
-    if click.get_current_context().get_parameter_source("routing") is ParameterSource.DEFAULT:
-        del settings["routing"]
-    _print(defrag.compare(list(map(PathString, inputs)), **settings), as_json, format_comparison)
-
-
-@commands.command(cls=_Packing)
-@packing(PackOptions)
-@click.option("-o", "--output", default="defrag-trial", metavar="DIR", help="For runs and a plot.")
-@click.option("--minutes", default=10.0, metavar="N", help="Sizes the models and their data.")
-@several("--attention", "attention", "group,chunk", "Your packing is an arm with each.")
-@click.option("--seeds", default=3, metavar="N", help="Runs of each arm.")
-@click.option("--relatives", metavar="FIELD", help="Links or shared values. Default: by BM25.")
-@click.option("--sample", default="100k", metavar="N", help="Most records to choose from.")
-@click.option("--device", metavar="NAME", help="As cpu or cuda:1. Default: a GPU, if any.")
-@workers_flag
-@json_flag
-def trial(inputs: tuple[str, ...], as_json: bool, **settings: Any) -> None:
-    """Train small models on your packing and on fair controls. Text needs no tokenizer."""
-    _print(defrag.trial(list(map(PathString, inputs)), **settings), as_json, tables.format_trial)
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@required("--format", type=choice(ExportFormatName), help="The trainer's.")
-@required("-o", "--output", metavar="PATH", help="A prefix or a folder.")
-@click.option("--attention", type=choice(Attention), help="Default: group; document for examples.")
-@click.option("--budget", metavar="SIZE", help="Training data to write, as 2B tokens or 500chunks.")
-@switch("--per-source", help="One output for each source of a blend, or --within value.")
-@click.option("--batch-size", type=int, metavar="N", help="For sorted (8) and pt-batches (1024).")
-@click.option("--seed", type=int, metavar="N", help="Of the split, the sorting and the masking.")
-@click.option("--mask-token", metavar="TOKEN", help="For masked: the mask token, or its id.")
-@click.option("--mask-p", type=float, metavar="P", help="A token's chance of being masked (0.12),")
-@click.option("--random-p", type=float, metavar="P", help="replaced at random (0.015),")
-@click.option("--keep-p", type=float, metavar="P", help="or kept but predicted (0.015).")
-@running()
-@overwrite_flag
-@json_flag
-def export(folder: str, output: str, as_json: bool, **settings: Any) -> None:
-    """Write a packed folder in a trainer's format."""
-    given = {name: value for name, value in settings.items() if value is not None}
-    _print(defrag.export(folder, output, **given), as_json, tables.format_export)
+@click.option("--id", "ids", multiple=True, metavar="ID", help="Trace the document with this id.")
+@click.option(
+    "--doc",
+    "docs",
+    multiple=True,
+    type=int,
+    metavar="N",
+    help="Trace the document at this position in the input, counted from 0.",
+)
+@click.option(
+    "--chunk",
+    "chunks",
+    multiple=True,
+    type=int,
+    metavar="N",
+    help="Trace the chunk with this number.",
+)
+@flags.json_flag
+def trace(
+    folder: str, ids: tuple[str, ...], docs: tuple[int, ...], chunks: tuple[int, ...], as_json: bool
+) -> None:
+    """Trace a document to its chunks, or a chunk to its files and lines.
 
-
-@commands.command()
-@click.argument("folders", nargs=-1, required=True, metavar="DIR...")
-@required("-o", "--output", metavar="DIR", help="The folder to write.")
-@click.option("--weights", metavar="A,B", help="Their shares of chunks. Default: every chunk once.")
-@click.option("--exhausted", type=choice(Exhausted), help="When a folder runs out.")
-@click.option("--seed", default=0, metavar="N", help="Seed of the shuffle.")
-@click.option("--shard-chunks", type=int, metavar="N", help="Chunks in each file.")
-@running()
-@overwrite_flag
-@json_flag
-def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **settings: Any) -> None:
-    """Shuffle and re-shard a packed folder, or blend several."""
-    shares = None if weights is None else [click.FLOAT(part) for part in weights.split(",")]
-    packed = defrag.shuffle(folders, weights=shares, **settings)
-    _print(packed.report(), as_json, format_report)
+    Give one of --id, --doc and --chunk. Repeat that flag to trace several.
+    """
+    packed = defrag.PackedFolder(folder)
+    spans = packed.trace(id=ids or None, doc=docs or None, chunk=chunks or None)
+    dropped = packed.left_out(id=ids, doc=docs)
+    _print_result([*spans, *dropped], as_json, lambda _: tables.format_trace(spans, dropped))
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("inputs", nargs=-1, metavar="[INPUT...]")
-@running("A folder for scratch files. Default: a temporary one, or on a cluster beside DIR.")
-@json_flag
-def verify(folder: str, inputs: tuple[str, ...], as_json: bool, **how: Any) -> None:
-    """Check a folder's files, spans and ledger; with its inputs, every token too."""
-    _print(
-        defrag.verify(folder, list(map(PathString, inputs)) or None, **how),
-        as_json,
-        tables.format_verification,
-    )
+@flags.workers_flag
+@flags.scheduler_flag
+@click.option(
+    "--work",
+    metavar="DIR",
+    help="Keep scratch files in this folder. The default is a temporary folder or, on a cluster, one "
+    "beside the packed folder.",
+)
+@flags.json_flag
+def verify(folder: str, inputs: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+    """Check a packed folder's files, spans and ledger.
+
+    If you name the inputs that it was packed from, every token is checked against them too.
+    """
+    result = defrag.verify(folder, _as_paths(inputs) or None, **arguments)
+    _print_result(result, as_json, tables.format_verification)
+
+
+# Making something new from a packed folder
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@repeated("--id", metavar="ID", help="A document, by its own id.")
-@repeated("--doc", type=int, metavar="N", help="A document, by its position in the input.")
-@repeated("--chunk", type=int, metavar="N", help="A chunk.")
-@json_flag
-def trace(folder: str, as_json: bool, **wanted: Any) -> None:
-    """From a document to its chunks, or from a chunk to its files and lines. Flags may be repeated."""
-    packed, given = defrag.PackedFolder(folder), {by: own for by, own in wanted.items() if own}
-    gone: list[Any] = packed.left_out(**given) if [*given] in (["id"], ["doc"]) else []
-    spans = packed.trace(**given)
-    _print([*spans, *gone], as_json, lambda _: tables.format_trace(spans, gone))
+@click.option(
+    "--format",
+    required=True,
+    type=click.Choice(get_args(ExportFormatName)),
+    help="Write the format that this trainer or library reads.",
+)
+@click.option(
+    "-o",
+    "--output",
+    required=True,
+    metavar="PATH",
+    help="Write to this folder or file prefix, whichever the format uses.",
+)
+@click.option(
+    "--attention",
+    type=click.Choice(ATTENTION),
+    help="Let a token attend within its chunk, its group of related documents, or its document. The "
+    "default is 'group', or 'document' for fine-tuning data.",
+)
+@click.option(
+    "--budget",
+    metavar="SIZE",
+    help="Write only this much training data, such as 2Btokens or 500chunks, chosen at random.",
+)
+@click.option(
+    "--per-source",
+    is_flag=True,
+    help="Write one output for each source of a blend, or for each value of pack's --within field.",
+)
+@click.option(
+    "--batch-size",
+    type=int,
+    metavar="N",
+    help="Put N rows in a batch. The default is 8 for the format 'sorted', and 1024 for 'pt-batches'.",
+)
+@click.option(
+    "--seed",
+    type=int,
+    metavar="N",
+    help="Use this seed for the sample of --budget, the sorting and the masking. The default is 0. It "
+    "does not choose validation data: only `pack --validation` splits.",
+)
+@click.option(
+    "--mask-token",
+    metavar="TOKEN",
+    help="In the format 'masked', mask with this token, given as its text or its id.",
+)
+@click.option(
+    "--mask-p",
+    type=float,
+    metavar="P",
+    help="Mask a token with this probability. The default is 0.12.",
+)
+@click.option(
+    "--random-p",
+    type=float,
+    metavar="P",
+    help="Replace a token by a random one with this probability. The default is 0.015.",
+)
+@click.option(
+    "--keep-p",
+    type=float,
+    metavar="P",
+    help="Keep a token, but have it predicted, with this probability. The default is 0.015.",
+)
+@flags.workers_flag
+@flags.scheduler_flag
+@flags.work_flag
+@flags.overwrite_flag
+@flags.json_flag
+def export(folder: str, output: str, as_json: bool, **arguments: Any) -> None:
+    """Write a packed folder in a trainer's format.
+
+    If the folder was packed with --validation, its validation folder is exported too.
+    """
+    # A flag that was not given is left out, so that the API's own default applies.
+    given_arguments = {name: value for name, value in arguments.items() if value is not None}
+    result = defrag.export(folder, output, **given_arguments)
+    _print_result(result, as_json, tables.format_export)
+
+
+@commands.command()
+@click.argument("folders", nargs=-1, required=True, metavar="DIR...")
+@click.option("-o", "--output", required=True, metavar="DIR", help="Write the new folder here.")
+@click.option(
+    "--weights",
+    metavar="A,B",
+    help="Give the folders these shares of the chunks. By default, every chunk is used once.",
+)
+@click.option(
+    "--exhausted",
+    type=click.Choice(get_args(Exhausted)),
+    help="Say what to do when a folder runs out of chunks under --weights: 'stop' there, 'repeat' the "
+    "folder, or 'reweigh' the others and go on without it.",
+)
+@click.option("--seed", default=0, metavar="N", help="Use this seed for the shuffle.")
+@click.option("--shard-chunks", type=int, metavar="N", help="Put N chunks in each shard.")
+@flags.workers_flag
+@flags.scheduler_flag
+@flags.work_flag
+@flags.overwrite_flag
+@flags.json_flag
+def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **arguments: Any) -> None:
+    """Shuffle and re-shard a packed folder, or blend several."""
+    if weights is not None:
+        arguments["weights"] = [click.FLOAT(weight) for weight in weights.split(",")]
+    packed = defrag.shuffle(folders, **arguments)
+    _print_result(packed.report(), as_json, format_report)
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@required("-o", "--output", metavar="DIR", help="The folder to write.")
-@repeated("--ids", "id_files", metavar="FILE", help="A file with one id a line.")
-@repeated("--id", "ids", metavar="ID", help="One id; may be repeated.")
-@repeated("--doc", "docs", type=int, metavar="N", help="A document, by its position in the input.")
-@repeated("--decontaminate", metavar="FILE...", help="Those that hold an item of these sets.")
-@repeated("--question-field", metavar="FIELD", help="Has such an item's question.")
-@running()
-@overwrite_flag
-@json_flag
-def remove(folder: str, output: str, as_json: bool, **settings: Any) -> None:
-    """Take documents out of a packed folder. Every chunk keeps its number."""
-    _print(defrag.remove(folder, output, **settings), as_json, tables.format_removal)
+@click.option("-o", "--output", required=True, metavar="DIR", help="Write the new folder here.")
+@click.option(
+    "--ids",
+    "id_files",
+    multiple=True,
+    metavar="FILE",
+    help="Remove the documents whose ids this file lists, one on each line.",
+)
+@click.option("--id", "ids", multiple=True, metavar="ID", help="Remove the document with this id.")
+@click.option(
+    "--doc",
+    "docs",
+    multiple=True,
+    type=int,
+    metavar="N",
+    help="Remove the document at this position in the input, counted from 0.",
+)
+@click.option(
+    "--decontaminate",
+    multiple=True,
+    metavar="FILE...",
+    help="Remove the documents that contain a question from the evaluation sets in these files.",
+)
+@click.option(
+    "--question-field",
+    multiple=True,
+    metavar="FIELD",
+    help="Take the questions for --decontaminate from this field.",
+)
+@flags.workers_flag
+@flags.scheduler_flag
+@flags.work_flag
+@flags.overwrite_flag
+@flags.json_flag
+def remove(folder: str, output: str, as_json: bool, **arguments: Any) -> None:
+    """Take documents out of a packed folder.
+
+    Every chunk keeps its number. The flags that name documents may be repeated and combined.
+    """
+    result = defrag.remove(folder, output, **arguments)
+    _print_result(result, as_json, tables.format_removal)
 
 
-@commands.command()
-def warm() -> None:
-    """Compile the kernels of the common jobs, as when building an image."""
-    click.echo(defrag.warm())
+# Experiments
 
 
-class _Lines(logging.Formatter):
-    def format(self, record: logging.LogRecord) -> str:
-        return f"defrag: {escape_unprintable(record.getMessage())}"
+@commands.command(cls=flags.SectionedCommand)
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@flags.tokenizer_flag
+@click.option(
+    "--chunk-size",
+    type=int,
+    metavar="N",
+    help="Make every chunk N tokens long. This is required unless --sweep varies it.",
+)
+@flags.option_flags(CompareOptions)
+@click.option(
+    "--strategy",
+    "strategies",
+    multiple=True,
+    default=["related"],
+    callback=flags.split_at_commas,
+    metavar="A,B",
+    help="Run these strategies beside the baselines 'random' and 'best-fit'.",
+)
+@click.option(
+    "--retriever",
+    "retrievers",
+    multiple=True,
+    default=["bm25"],
+    metavar="A,B",
+    help="Run these retrievers with each strategy that uses one. A retriever may have a name and "
+    "options of its own, as in lsa=dense,embeddings=lsa.npy.",
+)
+@click.option(
+    "--seeds", default=1, metavar="N", help="Run each configuration N times, on the same sample."
+)
+@click.option(
+    "--sweep", metavar="OPTION=A,B", help="Run all configurations with each of these values."
+)
+@click.option("--sample", default="100k", metavar="N", help="Draw at most N records at random.")
+@click.option(
+    "--topic-field", metavar="FIELD", help="Judge the packings by the topics that this field holds."
+)
+@click.option(
+    "--link-field",
+    metavar="FIELD",
+    help="Judge the packings by this field, which lists the ids that each record links to.",
+)
+@click.option(
+    "--with-links",
+    is_flag=True,
+    help="Run each configuration a second time, packed by the links in --link-field.",
+)
+@click.option(
+    "--model",
+    metavar="NAME",
+    help="Measure how much each packing lowers the loss of this pretrained causal language model.",
+)
+@click.option("--model-documents", default=100, metavar="N", help="Have --model score N documents.")
+@click.option(
+    "--attention",
+    multiple=True,
+    default=["chunk,group,document"],
+    callback=flags.split_at_commas,
+    metavar="A,B",
+    help="Have --model read each packing under these attention modes.",
+)
+@click.option("--html", metavar="FILE", help="Also write the comparison as a web page.")
+@click.option(
+    "--csv",
+    metavar="FILE",
+    help="Also write the figures as CSV, with their intervals and settings.",
+)
+@click.option(
+    "--plot", metavar="FILE", help="Also plot the figure that decides the winner, as SVG."
+)
+@flags.workers_flag
+@flags.overwrite_flag
+@flags.json_flag
+def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **arguments: Any) -> None:
+    """Measure what strategies and retrievers would gain on a corpus."""
+    # This is imported here so that the other commands load nothing of the experiments.
+    from defrag.experiments.text import format_comparison
+
+    if sweep is not None:
+        arguments["sweep"] = _parse_sweep(sweep)
+    # A sweep of the buffer's size chooses the routing itself, unless the user has chosen it.
+    if not _is_on_command_line("routing"):
+        del arguments["routing"]
+    result = defrag.compare(_as_paths(inputs), **arguments)
+    _print_result(result, as_json, format_comparison)
+
+
+def _parse_sweep(sweep: str) -> dict[str, list[str]]:
+    """Turn "fill=0.9,0.99" into {"fill": ["0.9", "0.99"]}. The API checks the name and the values."""
+    option_name, _, listed_values = sweep.partition("=")
+    values = [value.strip() for value in listed_values.split(",") if value.strip()]
+    return {option_name.strip(): values}
+
+
+@commands.command(cls=flags.SectionedCommand)
+@click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
+@click.option(
+    "--tokenizer",
+    metavar="NAME",
+    help="Read token ids and conversations with this tokenizer: a Hugging Face name or a path. Plain "
+    "text needs none, since the models learn a small BPE of their own.",
+)
+@click.option(
+    "--chunk-size",
+    required=True,
+    type=int,
+    metavar="N",
+    help="Make every chunk N tokens long, counted in the models' own BPE.",
+)
+@flags.option_flags(TrialOptions)
+@click.option(
+    "-o",
+    "--output",
+    default="defrag-trial",
+    metavar="DIR",
+    help="Keep the plot and the finished runs in this folder. The same command resumes from it.",
+)
+@click.option(
+    "--minutes",
+    default=10.0,
+    metavar="N",
+    help="Size the models and their data so that the trial takes about N minutes.",
+)
+@click.option(
+    "--attention",
+    multiple=True,
+    default=["group,chunk"],
+    callback=flags.split_at_commas,
+    metavar="A,B",
+    help="Train on your packing once with each of these attention modes.",
+)
+@click.option(
+    "--seeds", default=3, metavar="N", help="Repeat each training with N different seeds."
+)
+@click.option(
+    "--relatives",
+    metavar="FIELD",
+    help="Find related documents for scoring by this field, which lists their ids or holds a value "
+    "that they share. By default, BM25 finds them.",
+)
+@click.option(
+    "--sample", default="100k", metavar="N", help="Choose the data from at most N random records."
+)
+@click.option(
+    "--device",
+    metavar="NAME",
+    help="Train on this device, such as cpu or cuda:1. The default is a GPU, if there is one.",
+)
+@flags.workers_flag
+@flags.json_flag
+def trial(inputs: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+    """Train small models on your packing and on fair controls.
+
+    To filter, deduplicate or mix the data, run `pack` first, and name its folder as the input.
+    """
+    result = defrag.trial(_as_paths(inputs), **arguments)
+    _print_result(result, as_json, tables.format_trial)
+
+
+# The program
 
 
 def main() -> None:
-    # Imports and records make a million objects and few cycles; looking for those takes a tenth of
-    # a short run, also at exit.
+    """Run the command that the program's arguments name, and exit with its status."""
+    _collect_garbage_rarely()
+    _set_up_output()
+    sys.exit(_run_command())
+
+
+def _run_command() -> int:
+    """Run a command and return its exit status. A failure that the user can mend gets one line."""
+    try:
+        # A command returns None, and --help and --version return their status.
+        return commands.main(prog_name="defrag", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        log.error("interrupted; the same pack command will resume its work")
+        return _INTERRUPTED_STATUS
+    except DefragError as error:
+        log.error("error: %s", error)
+        return 1
+    except OSError as error:
+        if error.filename and error.strerror:
+            log.error("error: %s: %s", error.filename, error.strerror)
+        else:
+            log.error("error: %s", error)
+        return 1
+
+
+def _collect_garbage_rarely() -> None:
+    """Have Python look for reference cycles seldom, and not at all at exit.
+
+    Imports and records make a million objects and few cycles. Looking for those would take a tenth of
+    a short run.
+    """
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
+
+
+def _set_up_output() -> None:
+    """Send defrag's log to standard error, and let standard output print any text."""
     handler = logging.StreamHandler()
-    handler.setFormatter(_Lines())
-    log = logging.getLogger("defrag")
+    handler.setFormatter(_OneLineFormatter())
     log.addHandler(handler)
     log.setLevel(logging.INFO)
     log.propagate = False
@@ -413,17 +638,10 @@ def main() -> None:
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
     if hasattr(sys.stdout, "reconfigure"):
         sys.stdout.reconfigure(errors="backslashreplace")
-    try:
-        sys.exit(commands.main(prog_name="defrag", standalone_mode=False))
-    except click.ClickException as error:
-        error.show()
-        sys.exit(error.exit_code)
-    except click.Abort:
-        log.error("interrupted; the same pack command will resume its work")
-        sys.exit(130)
-    except DefragError as error:
-        log.error("error: %s", error)
-    except OSError as error:
-        named = error.filename and error.strerror
-        log.error("error: %s", f"{error.filename}: {error.strerror}" if named else error)
-    sys.exit(1)
+
+
+class _OneLineFormatter(logging.Formatter):
+    """A formatter that escapes control characters, since messages may quote the user's data."""
+
+    def format(self, record: logging.LogRecord) -> str:
+        return f"defrag: {escape_unprintable(record.getMessage())}"

@@ -1,3 +1,6 @@
+"""The command line agrees with the Python API, starts quickly, and words its errors briefly."""
+
+import inspect
 import itertools
 import json
 import os
@@ -6,6 +9,7 @@ import re
 import subprocess
 import sys
 import termios
+import typing
 
 import numpy as np
 import pytest
@@ -28,6 +32,7 @@ def test_pack_and_report_print_one_table_and_the_api_gives_the_same_bytes(tmp_pa
     assert data_files(tmp_path / "out") == data_files(packed.path)
     assert sorted(os.listdir(tmp_path / "out")) == [
         "chunks-00000.npy",
+        "hashes-00000.parquet",
         "index-00000.bin",
         "manifest.json",
         "spans-00000.parquet",
@@ -119,14 +124,71 @@ def test_an_output_is_replaced_only_when_asked_and_only_by_a_finished_one(tmp_pa
     assert (output / "notes.txt").read_text() == "mine"
 
 
-def test_help_imports_nothing_heavy():
-    done = subprocess.run(
-        [sys.executable, "-X", "importtime", "-m", "defrag", "pack", "--help"],
-        capture_output=True,
-        text=True,
-    )
-    assert "--chunk-size" in done.stdout
-    assert not any(name in done.stderr for name in ("numpy", "numba", "pyarrow", "torch"))
+# This program runs the command line, and then prints the name of every module that is loaded.
+LIST_MODULES_AT_EXIT = """
+import atexit, sys
+from defrag.cli.commands import main
+atexit.register(lambda: print(*sys.modules))
+main()
+"""
+
+
+def list_imported_modules(*arguments):
+    program = [sys.executable, "-c", LIST_MODULES_AT_EXIT, *map(str, arguments)]
+    last_line = subprocess.check_output(program, text=True).splitlines()[-1]
+    return set(last_line.split())
+
+
+@pytest.mark.parametrize("arguments", ["--help", "--version", "pack --help", "trial --help"])
+def test_help_imports_nothing_heavy(arguments):
+    modules = list_imported_modules(*arguments.split())
+    assert "defrag.cli.commands" in modules
+    assert not modules & {"numpy", "numba", "pyarrow", "duckdb", "torch"}
+
+
+def test_a_plain_pack_imports_nothing_of_the_experiments(tmp_path, corpus):
+    modules = list_imported_modules(*pack_arguments(corpus, tmp_path / "out"))
+    assert "defrag.pipeline" in modules
+    assert not modules & {"defrag.experiments", "defrag.training", "duckdb", "torch"}
+
+
+def list_accepted_arguments(function):
+    """Return a function's named parameters, and the keys of the options that it unpacks."""
+    names = set(inspect.signature(function).parameters)
+    (options_type,) = typing.get_args(function.__annotations__["options"])
+    return (names - {"options"}) | options_type.__annotations__.keys()
+
+
+@pytest.mark.parametrize(
+    "name", ["pack", "compare", "trial", "export", "shuffle", "remove", "verify"]
+)
+def test_a_command_has_a_flag_for_exactly_what_its_function_accepts(name):
+    only_on_command_line = {"as_json", "config", "dry_run"}
+    only_in_python = {"executor", "progress"}
+    parameters = {parameter.name for parameter in commands.commands[name].params}
+    accepted = list_accepted_arguments(getattr(defrag, name))
+    assert parameters - only_on_command_line == accepted - only_in_python
+
+
+def test_a_dry_run_takes_the_flags_of_a_real_run_and_writes_nothing(tmp_path, corpus):
+    flags = ["--dry-run", "--json", "--overwrite", "--work", tmp_path / "work", "--workers", 1]
+    printed = cli(*pack_arguments(corpus, tmp_path / "out"), *flags).stdout
+    assert json.loads(printed)["tokens"] > 0
+    assert os.listdir(tmp_path) == []
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        "export packed --format bin -o out --validation 1%",
+        "trial corpus.jsonl --chunk-size 64 --dedupe exact",
+    ],
+)
+def test_a_flag_that_only_pack_has_is_a_usage_error_elsewhere(arguments):
+    *_, flag, _ = arguments.split()
+    process = cli(*arguments.split(), ok=False)
+    assert process.returncode == 2
+    assert re.search(f"No such option.*{flag}", process.stderr)
 
 
 @pytest.mark.full
@@ -159,7 +221,7 @@ def test_show_finds_the_largest_groups_or_a_random_few(packed):
     assert "with the group before" in cli("show", packed.path, mixed).stdout
 
 
-@pytest.mark.parametrize("name", ["pack", "compare"])
+@pytest.mark.parametrize("name", ["pack", "compare", "trial"])
 def test_help_starts_with_the_everyday_flags_and_lists_each_flag_once(name):
     _, *parts = re.split(r"^(\w[\w ]+):$", cli(name, "--help").stdout, flags=re.MULTILINE)
     listed = [re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE) for text in parts[1::2]]
