@@ -1,8 +1,12 @@
 """Programs written against a release keep working, and `help()` tells the truth."""
 
+import ast
 import inspect
 import json
+import pkgutil
 import pydoc
+import subprocess
+import sys
 import typing
 
 import pytest
@@ -21,6 +25,64 @@ from defrag.options import (
 )
 from defrag.settings import OPTIONS
 from defrag.training import OnTheFlyStream, PackedStream
+
+
+def test_type_checkers_see_the_same_public_names_as_programs():
+    statements = ast.parse(inspect.getsource(defrag)).body
+    (type_checking_block,) = [node for node in statements if isinstance(node, ast.If)]
+    imported_from = {
+        alias.name: statement.module
+        for statement in type_checking_block.body
+        for alias in statement.names
+    }
+    assert imported_from == defrag._LAZY_MODULES
+    assert sorted(imported_from) == sorted(defrag.__all__) == dir(defrag)
+    assert not hasattr(defrag, "Settings")
+
+
+def test_every_public_name_resolves_without_importing_torch():
+    program = "import sys; from defrag import *; print('torch' in sys.modules, *globals())"
+    printed = subprocess.check_output([sys.executable, "-c", program], text=True)
+    imports_torch, *names = printed.split()
+    assert imports_torch == "False"
+    assert set(defrag.__all__) <= set(names)
+
+
+def test_no_submodule_hides_a_public_name():
+    """Importing a submodule sets the attribute of that name, and `__getattr__` is then not asked."""
+    submodules = {module.name for module in pkgutil.iter_modules(defrag.__path__)}
+    assert "pipeline" in submodules and not submodules & set(defrag.__all__)
+
+
+def list_public_functions():
+    """Return the public functions, and the public methods of the public classes."""
+    functions = []
+    for name in defrag.__all__:
+        value = getattr(defrag, name)
+        if inspect.isfunction(value):
+            functions.append(value)
+        elif inspect.isclass(value):
+            for method_name, method in inspect.getmembers(value, inspect.isfunction):
+                if method_name.endswith("__") or not method_name.startswith("_"):
+                    functions.append(method)
+    return functions
+
+
+def find_defrag_classes(hint):
+    """Yield the classes of defrag that a type hint mentions, as `list[Span]` mentions Span."""
+    if inspect.isclass(hint) and hint.__module__.startswith("defrag."):
+        yield hint
+    for argument in typing.get_args(hint):
+        yield from find_defrag_classes(argument)
+
+
+def test_the_result_and_option_types_of_public_functions_are_public():
+    classes = set()
+    for function in list_public_functions():
+        for parameter in ("return", "options"):
+            classes.update(find_defrag_classes(function.__annotations__.get(parameter)))
+    assert {defrag.DryRun, defrag.Span, defrag.Chunk, defrag.WorkerOptions} <= classes
+    assert [cls for cls in classes if getattr(defrag, cls.__name__, None) is not cls] == []
 
 
 @pytest.mark.parametrize(
