@@ -97,7 +97,10 @@ def _is_on_command_line(name: str) -> bool:
 @flags.overwrite_flag
 @flags.json_flag
 def pack(config: str | None, dry_run: bool, as_json: bool, **arguments: Any) -> None:
-    """Pack files, globs, folders or packed folders into fixed-length chunks."""
+    """Pack documents into chunks of a fixed length.
+
+    Each INPUT is a file, a glob, a folder or a packed folder.
+    """
     arguments["inputs"] = _as_paths(arguments["inputs"])
     if config:
         arguments = _merge_with_recipe(arguments, defrag.read_recipe(config))
@@ -133,7 +136,7 @@ def _require_arguments(arguments: dict[str, Any], names: list[str]) -> None:
 
 @commands.command()
 def warm() -> None:
-    """Compile the common kernels ahead of time, as when building an image."""
+    """Compile the common kernels in advance, as for a container image."""
     click.echo(defrag.warm())
 
 
@@ -231,7 +234,7 @@ def show(
 def trace(
     folder: str, ids: tuple[str, ...], docs: tuple[int, ...], chunks: tuple[int, ...], as_json: bool
 ) -> None:
-    """Trace a document to its chunks, or a chunk to its files and lines.
+    """Trace a document to its chunks, or a chunk to its source lines.
 
     Give one of --id, --doc and --chunk. Repeat that flag to trace several.
     """
