@@ -16,7 +16,7 @@ import_extra("torch", "torch")
 
 from defrag.batches.masking import Masking, MaskingOptions
 from defrag.batches.order import BlendShare
-from defrag.options import Attention, Exhausted
+from defrag.options import Attention, Exhausted, StreamOptions
 from defrag.training.collator import BatchForm, Collator, weighted_loss
 from defrag.training.inputs import JsonlRecords
 from defrag.training.on_the_fly import OnTheFlyStream
@@ -47,6 +47,7 @@ __all__ = [
     "PackedDataset",
     "PackedStream",
     "Sample",
+    "StreamOptions",
     "WeightedLossTrainer",
     "weighted_loss",
 ]
