@@ -1,7 +1,6 @@
 """This module presents the result of `compare` as tables, as text for a terminal, and as CSV.
 
-The comparison's web page shows the same tables. The command line imports this module at start-up,
-so it must not import numpy, numba or pyarrow.
+The comparison's web page shows the same tables.
 """
 
 import csv

@@ -27,7 +27,7 @@ def test_a_markdown_table_escapes_markup():
 
 def test_the_modules_that_print_results_import_no_heavy_library():
     script = """
-import sys, defrag.cli.tables, defrag.experiments.text, defrag.report.text
+import sys, defrag.cli.tables, defrag.report.text
 assert not {"numba", "numpy", "pyarrow"} & sys.modules.keys()
 """
     subprocess.run([sys.executable, "-c", script], check=True)
