@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from defrag.api.remove import Removed, remove
     from defrag.api.shuffle import shuffle
     from defrag.api.warm import warm
-    from defrag.documents.ledger import Ledger
+    from defrag.documents.table import Ledger
     from defrag.experiments.compare import compare
     from defrag.experiments.results import ComparedPacking, Comparison
     from defrag.experiments.trial.api import Trial, trial
@@ -119,7 +119,7 @@ _LAZY_MODULES = {
     "Exported": "defrag.api.export",
     "ExportedOutput": "defrag.api.export",
     "InputEstimate": "defrag.api.estimate",
-    "Ledger": "defrag.documents.ledger",
+    "Ledger": "defrag.documents.table",
     "LeftOut": "defrag.folder.trace",
     "Removed": "defrag.api.remove",
     "Report": "defrag.folder.report",
