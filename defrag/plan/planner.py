@@ -451,13 +451,13 @@ def plan(
         ) as (partitions, files):
             pool = workers.within_memory(memory, len(unplanned))
             results = partitions.map_partitions(
-                pool, "planning", plan_buffer, files, tasks, "buffer"
+                pool, "planning", plan_and_save_buffer, files, tasks, "buffer"
             )
             summaries.update(zip(unplanned, results, strict=True))
     elif unplanned:
         # A lone buffer reads the token store in order, so it needs no shuffle.
         lone_task = (table, packer, buffers[0], folder, 0, threads, None)
-        (summaries[0],) = workers.run("planning", plan_buffer, [lone_task])
+        (summaries[0],) = workers.run("planning", plan_and_save_buffer, [lone_task])
 
     leftovers = workers.run("joining", _plan_leftovers, [(packer, folder, len(buffers))])
     return Plans(
@@ -466,7 +466,7 @@ def plan(
     )
 
 
-def plan_buffer(
+def plan_and_save_buffer(
     table: DocumentTable,
     packer: Packer,
     routed: RoutedBuffer,

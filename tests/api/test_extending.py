@@ -35,8 +35,6 @@ def test_extending_the_source_as_the_design_doc_describes_works(tmp_path, record
     ):
         head = f"{table}Name = Literal["
         options.write_text(options.read_text().replace(head, f"{head}{name!r},"))
-    with (tmp_path / "retrievers/__init__.py").open("a") as file:
-        file.write("from ._exact import ExactRetriever as ExactRetriever\n")
     write(tmp_path / "a.poems", "one\n\ntwo")
     write(tmp_path / "a.jsonl", jsonl(records[:20]))
     for line in (

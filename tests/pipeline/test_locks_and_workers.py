@@ -92,7 +92,7 @@ def test_usable_memory_respects_a_cgroup_limit(tmp_path, group, file):
 def test_no_more_buffers_are_planned_at_once_than_fit_in_memory(pack, records, monkeypatch):
     from defrag.plan import planner as planning
 
-    real, busy, most = planning.plan_buffer, set(), []
+    real, busy, most = planning.plan_and_save_buffer, set(), []
 
     def watched(*task):
         busy.add(threading.get_ident())
@@ -101,7 +101,7 @@ def test_no_more_buffers_are_planned_at_once_than_fit_in_memory(pack, records, m
         busy.remove(threading.get_ident())
         return real(*task)
 
-    monkeypatch.setattr(planning, "plan_buffer", watched)
+    monkeypatch.setattr(planning, "plan_and_save_buffer", watched)
     monkeypatch.setattr(workers, "usable_memory", lambda: 5 << 30)
     pack(records, buffer_size=50, workers=4, strategy="best-fit")
     assert len(most) == 12 and max(most) <= 2
