@@ -21,7 +21,6 @@ from defrag.folder.lineage import (
     find_unread_validation,
     pair_with_validation,
 )
-from defrag.folder.manifest import PackRun
 from defrag.folder.reader import StoredFolder
 from defrag.folder.write import OTHER_INPUTS
 from defrag.plan.planner import STRATEGIES
@@ -81,16 +80,15 @@ def inherit_for_output(
 
 def inherit(settings: Settings, folders: list[StoredFolder], has_other_inputs: bool) -> RunSettings:
     """Return the settings of a run that reads these packed folders, and perhaps other inputs."""
-    runs = [run for folder in folders for run in folder.runs]
-    run = inherit_constraints(settings, folders, runs)
+    run = inherit_constraints(settings, folders, list_constraints(folders))
     run = _inherit_blend_sources(run, folders, has_other_inputs)
     return _inherit_validation(run, folders, has_other_inputs)
 
 
 def inherit_constraints(
-    settings: Settings, folders: list[StoredFolder], runs: list[PackRun]
+    settings: Settings, folders: list[StoredFolder], constraints: Sequence[Mapping[str, str | None]]
 ) -> RunSettings:
-    """Take over the folders' kept fields, and the grouping constraints that these runs followed.
+    """Take over the folders' kept fields, and the grouping `constraints` that their runs followed.
 
     An option that the user gives replaces the inherited one, and an empty value switches it off.
     """
@@ -107,7 +105,7 @@ def inherit_constraints(
     for option in CONSTRAINT_OPTIONS:
         if options.get(option) is not None:
             continue
-        name = _agreed_field(option, (constraint_fields_of(run).get(option) for run in runs))
+        name = _agreed_field(option, (fields.get(option) for fields in constraints))
         if name is None:
             continue
         not_followed = (
@@ -219,10 +217,10 @@ def check_packed_inputs_have(fields: Sequence[Field], run: RunSettings) -> None:
 def _check_sets_are_known(folder: StoredFolder) -> None:
     """Stop if a folder was packed with --keep-together but has not stored that field.
 
-    Only folders of the first release can lack it. A new split would divide their sets.
+    A new split would divide its sets.
     """
-    for packing in folder.runs:
-        name = constraint_fields_of(packing).get("keep_together")
+    for fields in list_constraints([folder]):
+        name = fields.get("keep_together")
         if name and not _has_field(folder, name):
             raise DefragError(
                 f"{folder.path} has not kept the field {name!r}, so a split would part its sets: "
@@ -230,13 +228,12 @@ def _check_sets_are_known(folder: StoredFolder) -> None:
             )
 
 
-# OLDER RELEASES
-def constraint_fields_of(run: PackRun) -> Mapping[str, str | None]:
-    """Return the field of each grouping constraint that a run followed, by its option.
-
-    The first release wrote no entry `ties`, so its settings are all there is to go by.
-    """
-    return run.get("ties", run["settings"])
+def list_constraints(folders: Sequence[StoredFolder]) -> list[Mapping[str, str | None]]:
+    """Return the grouping constraints of each run that made these folders, as fields by option."""
+    constraints: list[Mapping[str, str | None]] = []
+    for folder in folders:
+        constraints += [*folder.constraints, *folder.traits.unlisted_constraints]
+    return constraints
 
 
 def _agreed_field(option: str, names: Iterable[str | None]) -> str | None:

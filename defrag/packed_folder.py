@@ -224,10 +224,8 @@ def _open_unchecked(folder: FolderLike | Url) -> StoredFolder:
     return StoredFolder(parse_location(folder))
 
 
-# OLDER RELEASES
 def _get_report_with_context(folder: StoredFolder) -> StoredReport:
-    """Return the stored report. Measure the context statistics, which the first release lacked."""
-    report = folder.manifest["report"]
-    if "context" in report:
-        return report
-    return add_context_to_report(folder.manifest, folder.get_checked_path, INLINE_WORKERS)
+    """Return the stored report, and measure its context statistics if it has none."""
+    if folder.traits.lacks_context_statistics:
+        return add_context_to_report(folder.manifest, folder.get_checked_path, INLINE_WORKERS)
+    return folder.manifest["report"]

@@ -22,6 +22,7 @@ from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, Unpack
 import numpy as np
 import pyarrow as pa
 
+from defrag import earlier_releases
 from defrag.documents.fetch import TOKENS
 from defrag.documents.removals import (
     Removals,
@@ -521,12 +522,11 @@ def _purge_set_aside(
     return records
 
 
-# OLDER RELEASES
 def _get_set_aside_id(entry: dict[str, Any], id_field: str | None) -> str | None:
-    """Return the id of a set-aside entry. The first release stored it only inside the record."""
-    if entry.get("id"):
-        return str(entry["id"])
-    return RecordBlock([entry["record"]], "", [1], 0, 0).document_ids(id_field)[0]
+    """Return the id of the record that an entry of set-aside.jsonl quotes."""
+    if earlier_releases.may_have_id_only_in_record(entry):
+        return RecordBlock([entry["record"]], "", [1], 0, 0).document_ids(id_field)[0]
+    return str(entry["id"])
 
 
 def _drop_contamination_quotes(report: StoredReport, ids: set[str], docs: set[int]) -> None:

@@ -39,10 +39,10 @@ from defrag.folder.pieces import with_tokens
 from defrag.folder.reader import StoredFolder, check_blendable
 from defrag.folder.report import StoredReport, add_context_to_report, compute_figures
 from defrag.folder.shards import (
-    HASH_TYPE,
     Chunks,
     build_span_table,
     chunks_per_shard,
+    get_content_hashes,
     min_chunks_per_shard,
     write_shard,
 )
@@ -312,16 +312,8 @@ class _FolderScatterer:
                 name: table[name] for name in table.column_names if name not in _PLAN_COLUMNS
             }
         if self.with_hashes:
-            columns[CONTENT_HASH] = _get_hashes_or_nulls(table)
+            columns[CONTENT_HASH] = get_content_hashes(table)
         return build_span_table(plan, **columns)
-
-
-# OLDER RELEASES
-def _get_hashes_or_nulls(span_table: pa.Table) -> pa.Array | pa.ChunkedArray:
-    """Return the spans' content hashes, or nulls if their folder stores none."""
-    if CONTENT_HASH in span_table.column_names:
-        return span_table[CONTENT_HASH]
-    return pa.nulls(len(span_table), HASH_TYPE)
 
 
 def _plan_scatter_tasks(

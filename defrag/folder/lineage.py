@@ -159,20 +159,13 @@ def check_removals_are_kept(
     if not replaced:
         return
     is_in_place = any(is_same_location(folder.location, replaced[0].location) for folder in inputs)
-    has_unknown_removals = any(_removed_without_hashes(folder) for folder in replaced)
+    has_unknown_removals = any(folder.traits.has_unknown_removals for folder in replaced)
     forgets_a_removal = merge_removals([removed, collect_removals(replaced)]) != removed
     if forgets_a_removal or (has_unknown_removals and not is_in_place):
         raise DefragError(
             f"{replaced[0].path} is not replaced: documents were removed from it, and may return; "
             "remove them from the input too, or delete it"
         )
-
-
-# OLDER RELEASES
-def _removed_without_hashes(folder: StoredFolder) -> bool:
-    """Return whether documents were removed by a release that kept no hashes of them."""
-    manifest = folder.manifest
-    return "removed" in manifest["ledger"]["tokens_left_out"] and "removed" not in manifest
 
 
 def check_no_validation_left_over(staying: list[StoredFolder], inputs: list[StoredFolder]) -> None:

@@ -15,7 +15,6 @@ import os
 import shutil
 import time
 from abc import ABC, abstractmethod
-from collections import OrderedDict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property, lru_cache, partial
 from pathlib import Path
@@ -25,6 +24,7 @@ import numpy as np
 import orjson
 import pyarrow as pa
 
+from defrag import earlier_releases
 from defrag.documents.buffer import CONSTRAINT, KEPT, Field
 from defrag.folder.manifest import (
     MANIFEST,
@@ -61,11 +61,6 @@ T = TypeVar("T")
 _MAX_EVICTION_RETRIES = 50
 # About how much larger a file's content is in memory. Spans are compressed, and targets are bits.
 _MEMORY_PER_STORED_BYTE = {"chunks": 1, "spans": 8, "targets": 8}
-
-# OLDER RELEASES
-# The spans of shards that have no index are cached for the whole process, up to about this size.
-_UNINDEXED_CACHE_BYTES = 512 << 20
-_unindexed_spans_cache: OrderedDict[object, tuple[pa.Table, Array]] = OrderedDict()
 
 
 class FolderReader(ABC):
@@ -188,6 +183,8 @@ class StoredFolder(FolderReader):
             hold only a part of one, and each of its sources numbers its own documents.
         runs: The runs of `pack` that made it: one for each source of a blend, and otherwise one.
         held_out: For each run, whether it made a validation split, or None if it made no split.
+        constraints: For each run that lists its grouping constraints, their fields by option.
+        traits: How the folder must be treated if an earlier release wrote it.
     """
 
     def __init__(self, path: Location) -> None:
@@ -206,6 +203,10 @@ class StoredFolder(FolderReader):
             run["split"]["is_validation"] if "split" in run else None for run in self.runs
         ]
         self.is_validation = all(self.held_out)
+        self.constraints = [run["ties"] for run in self.runs if "ties" in run]
+        self.traits = earlier_releases.FolderTraits()
+        if len(self.constraints) < len(self.runs) or "removed" not in self.manifest:
+            self.traits = earlier_releases.detect_folder_traits(self.manifest, self.runs)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle only the folder's place and identity, because a manifest grows with the folder.
@@ -226,7 +227,7 @@ class StoredFolder(FolderReader):
     def fields(self) -> list[Field]:
         """The record fields that the spans hold: kept fields, then those of grouping constraints."""
         kept_fields = [Field(KEPT, name) for name in self.manifest.get("fields", ())]
-        constraint_names = {name for run in self.runs for name in run.get("ties", {}).values()}
+        constraint_names = {name for fields in self.constraints for name in fields.values()}
         return kept_fields + [Field(CONSTRAINT, name) for name in sorted(constraint_names)]
 
     @property
@@ -477,33 +478,23 @@ def _read_indexed_spans(
     return dict(orjson.loads(record))
 
 
-# OLDER RELEASES
 def _read_unindexed_spans(
     files: FolderFiles, shard_number: int, row: int, chunk_numbers: range, row_kinds: list[str]
 ) -> dict[str, list[Any]]:
-    """Return the columns of one chunk's spans, for a shard that has no index.
+    """Return the columns of one chunk's spans, and check its shard's files of `row_kinds` in full.
 
-    Such a shard has checksums only for whole files, so its files of the `row_kinds` ("chunks" and
-    perhaps "targets") are checked in full. Its spans can only be read all at once, and are cached.
+    Without an index, a shard has checksums only for whole files.
     """
     for kind in row_kinds:
         files.get_checked_path(shard_file_name(kind, shard_number))
-
     spans_name = shard_file_name("spans", shard_number)
-    # The checksum alone is no key: shards whose chunks were all emptied have equal spans files.
-    key = (files.checksums[spans_name]["xxh3_128"], chunk_numbers)
-    cached = _unindexed_spans_cache.get(key)
-    if cached is None:
-        table, starts = open_spans(files.get_checked_path(spans_name), chunk_numbers)
-        table = select_index_columns(table)
-        cached = (table, starts)
-        _unindexed_spans_cache[key] = cached
-        max_cached_shards = 1 + _UNINDEXED_CACHE_BYTES // (1 + table.nbytes)
-        while len(_unindexed_spans_cache) > max_cached_shards:
-            _unindexed_spans_cache.popitem(last=False)
 
-    table, starts = cached
-    return dict(table[starts[row] : starts[row + 1]].to_pydict())
+    def read_all_spans() -> tuple[pa.Table, Array]:
+        table, starts = open_spans(files.get_checked_path(spans_name), chunk_numbers)
+        return select_index_columns(table), starts
+
+    checksum = files.checksums[spans_name]["xxh3_128"]
+    return earlier_releases.read_unindexed_spans(checksum, chunk_numbers, row, read_all_spans)
 
 
 # Sending a folder to another process

@@ -30,7 +30,7 @@ from defrag.documents.fetch import TARGETS, TOKENS, SpanTokens, take_spans
 from defrag.folder.manifest import InputEntry, count_records, count_shards
 from defrag.folder.pieces import copy_from_folder, with_tokens
 from defrag.folder.reader import StoredFolder
-from defrag.folder.shards import MAX_SHARD_FIELD_BYTES
+from defrag.folder.shards import MAX_SHARD_FIELD_BYTES, get_content_hashes
 from defrag.options import Need
 from defrag.read.records import BLOCK_BYTES, BLOCK_RECORDS, PARTIAL_COLUMN, LazyBlock, RecordBlock
 from defrag.read.sources import FileSource, Source
@@ -338,7 +338,7 @@ def _read_span_tables(
             "packing": numbers_to_arrow(packings),
             "folder": numbers_to_arrow(np.full(len(shard.table), folder_index, np.int64)),
             "repeat": numbers_to_arrow(repeats),
-            CONTENT_HASH: _read_content_hashes(shard.table),
+            CONTENT_HASH: get_content_hashes(shard.table),
         }
         for name in _COPIED_COLUMNS:
             columns[name] = shard.table[name]
@@ -350,33 +350,15 @@ def _read_span_tables(
         yield pa.table(columns)
 
 
-# OLDER RELEASES
-def _read_content_hashes(spans: Any) -> Any:
-    """Return the content hash of each span's document, or nulls if the folder stores no hashes."""
-    if CONTENT_HASH in spans.column_names:
-        return spans[CONTENT_HASH]
-    return pa.nulls(len(spans), pa.binary(16))
-
-
 def _to_json_column(items: Iterable[object]) -> Any:
     return strings_to_arrow(list(map(values.encode_value, items)))
 
 
 def _count_field_bytes(spans: Any, folder: StoredFolder) -> Array:
     """Return how many bytes each span's fields add to the size of a partition or a block."""
-    if _sizes_blocks_without_fields(folder):
+    if folder.traits.sizes_blocks_by_tokens_alone:
         return np.zeros(len(spans), np.int64)
     return count_field_bytes(spans)
-
-
-# OLDER RELEASES
-def _sizes_blocks_without_fields(folder: StoredFolder) -> bool:
-    """Return whether the folder is from a release whose manifests have no "ties".
-
-    Such a release cut blocks by tokens alone. Saved loader states count in blocks, so the blocks of
-    its folders must not move.
-    """
-    return not any("ties" in run for run in folder.runs)
 
 
 class _ScatteredSpans(NamedTuple):

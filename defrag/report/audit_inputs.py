@@ -109,7 +109,7 @@ def check_inputs(
     tokenizing = _load_block_checker(folder).block_tokenizer
     reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, Path(str(folder.path)))
     scratch = summaries.directory
-    is_repack = _numbers_packed_inputs_as_their_files(folder.manifest)
+    is_repack = not folder.traits.numbers_splits_separately
     sources = bundle_small_files(
         find_sources(
             inputs, reading, scratch, is_repack=is_repack, allows_overlap=True, workers=workers
@@ -134,16 +134,6 @@ def check_inputs(
         )
     if not folder.is_validation:
         _check_held_out_totals(folder, checks)
-
-
-# OLDER RELEASES
-def _numbers_packed_inputs_as_their_files(folder_manifest: manifest.Manifest) -> bool:
-    """Return whether a packed input, with its validation folder, stood for the files that it holds.
-
-    A manifest without "ties" comes from a release that numbered the records of each input
-    separately, even those of a folder and its validation folder.
-    """
-    return "ties" in folder_manifest
 
 
 def _number_blocks(

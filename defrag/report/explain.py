@@ -221,7 +221,6 @@ def _measure_group_strength(plan: Array, chunk_of_span: Array) -> Array:
     return np.where(follower_counts > 0, strength_sums / follower_counts.clip(min=1), np.inf)
 
 
-# OLDER RELEASES
 def _fill_missing_fits(fits: Array) -> Array:
-    """Replace fits of 0 by 1. A folder that was written without fits has 0 for all of them."""
+    """Replace fits of 0 by 1. A plan has 0 wherever its strategy measured no fit."""
     return np.where(fits > 0, fits, 1)

@@ -359,7 +359,7 @@ class BlockTokenizer:
         """Return whether a block from an earlier run has the tokens that this run would give it."""
         fits_chunk_size = stored.summary["fitted_to"] in (None, self.settings.chunk_size)
         drops_the_same = stored.summary["allowed_by"] in ([], self._list_leniencies())
-        return fits_chunk_size and drops_the_same and _has_content_hashes(stored)
+        return fits_chunk_size and drops_the_same
 
     def _check_options_suit(self, block: BlockSummary) -> None:
         """Raise if an option or the strategy does not suit the kind of documents in a block."""
@@ -461,12 +461,6 @@ def _find_max_record_bytes(tokenizer: Tokenizer, settings: Settings) -> int:
     spare_memory = max(memory - _WORKER_BASE_BYTES, _WORKER_BASE_BYTES // 2)
     cost = _MEMORY_PER_TEXT_BYTE if tokenizer.definition else _MEMORY_PER_TEXT_BYTE_WITH_BYTES
     return min(int(spare_memory / cost), MAX_RECORD_BYTES)
-
-
-# OLDER RELEASES
-def _has_content_hashes(block: Block) -> bool:
-    """Return False for a block that a release without content hashes left in a work folder."""
-    return CONTENT_HASH in block.table.column_names
 
 
 def _note_missing_embeddings(

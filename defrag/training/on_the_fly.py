@@ -16,6 +16,7 @@ from multiprocessing.util import Finalize
 from pathlib import Path
 from typing import Any, NamedTuple, Unpack
 
+from defrag import earlier_releases
 from defrag.documents.buffer import KEPT, Buffer
 from defrag.folder.reader import StoredFolder, check_splits_not_mixed
 from defrag.folder.shards import Chunks
@@ -50,13 +51,11 @@ from defrag.training.positions import (
     ServedTokens,
     StreamPosition,
     TokenRanges,
-    add_tokens_digest_to_older_position,
     compute_corpus_digest,
     compute_records_digest,
     compute_tokens_digest,
-    convert_older_position,
     decode_unserved_ranges,
-    is_older_state,
+    describe_stream,
 )
 from defrag.training.ranks import (
     LoaderState,
@@ -272,7 +271,7 @@ class OnTheFlyStream(ResumableStream):
 
         Such a state cannot tell a copy of its corpus from another corpus, so it is never refused.
         """
-        if is_older_state(state):
+        if earlier_releases.is_earlier_stream_state(state):
             older_digest: str = state["data"]
             return older_digest
         return self._compute_data_digest(share)
@@ -291,8 +290,8 @@ class OnTheFlyStream(ResumableStream):
     def _find_remaining_input(self, state: LoaderState) -> _RemainingInput:
         """Return what is left of the state's epoch, having checked that its buffer is still the same."""
         epoch = state["epoch"]
-        if is_older_state(state):
-            return self._find_remaining_input_of_older_state(state)
+        if earlier_releases.is_earlier_stream_state(state):
+            return self._find_remaining_input_of_earlier_state(state)
         position = StreamPosition(**state["position"])
         if position == StreamPosition():
             return _RemainingInput(self._reader.read_buffers(epoch))
@@ -309,18 +308,18 @@ class OnTheFlyStream(ResumableStream):
         # The files were already recognised by their content, so it is their reader that has changed.
         return self._restart_epoch(epoch, position)
 
-    # OLDER RELEASES
-    def _find_remaining_input_of_older_state(self, state: LoaderState) -> _RemainingInput:
-        """Return what is left of the epoch of a state that release 0.1 or 0.2 saved."""
+    def _find_remaining_input_of_earlier_state(self, state: LoaderState) -> _RemainingInput:
+        """Return what is left of the epoch of a state whose position must first be converted."""
         epoch = state["epoch"]
         stored_position = StreamPosition(*state["position"])
         if stored_position == StreamPosition():
             return _RemainingInput(self._reader.read_buffers(epoch))
-        position = convert_older_position(state, self._parts, self._sources)
-        # Those releases did not pass the epoch on to the input, so its order may differ from theirs.
-        order_may_differ = epoch > 0 and self._iterable is not None and self._iterable.has_epochs
-        if position is None or order_may_differ:
+        has_epochs = self._iterable is not None and self._iterable.has_epochs
+        stream = describe_stream(self._parts, self._sources, input_has_epochs=has_epochs)
+        converted = earlier_releases.convert_stream_position(state, stream)
+        if converted is None:
             return self._restart_epoch(epoch, stored_position)
+        position = StreamPosition(*converted)
         return _RemainingInput(self._reader.read_buffers(epoch, position), position)
 
     def _restart_epoch(self, epoch: int, lost_position: StreamPosition) -> _RemainingInput:
@@ -387,11 +386,11 @@ class OnTheFlyStream(ResumableStream):
         for note in packer.describe_ineffective_constraints(buffer):
             self._warnings.warn_once(f"in a buffer, {note}")
 
-        first_chunk = 0
-        if saved_position is not None:
-            saved_position = add_tokens_digest_to_older_position(
-                saved_position, store, buffer_start.tokens
-            )
+        if saved_position is None:
+            first_chunk = 0
+        elif earlier_releases.can_resume_by_chunk_count(saved_position, store):
+            first_chunk = saved_position.chunks
+        else:
             plan, first_chunk = _resume_plan(
                 packer, buffer, plan, saved_position, buffer_start.tokens
             )
@@ -420,20 +419,11 @@ def _load_components(
     settings: Settings, tokenizer: TokenizerSource | None, packed_folders: list[StoredFolder]
 ) -> Components:
     """Load the tokenizer and the packer, with the grouping constraints that packed inputs pass on."""
-    runs = [run for folder in packed_folders for run in folder.runs if _records_constraints(run)]
-    inherited = inherit_constraints(settings, packed_folders, runs)
+    constraints = [fields for folder in packed_folders for fields in folder.constraints]
+    inherited = inherit_constraints(settings, packed_folders, constraints)
     packer = Packer(inherited.settings)
     loaded_tokenizer = load_tokenizer(tokenizer, inherited.settings.options, packed_folders)
     return build_components(inherited, packer, loaded_tokenizer)
-
-
-# OLDER RELEASES
-def _records_constraints(run: Any) -> bool:
-    """Return whether a run's entry in a manifest lists its grouping constraints, as older ones do not.
-
-    Saved states depend on the constraints, so a stream inherits none from such an older folder.
-    """
-    return "ties" in run
 
 
 def _resume_plan(
@@ -450,10 +440,6 @@ def _resume_plan(
             len(buffer),
         )
         return plan, 0
-    if (
-        not saved.served
-    ):  # An older release only counted chunks, and its plan is known to be this one.
-        return plan, saved.chunks
     if saved.served == ServedTokens(buffer.lengths, packer.chunk_size, plan).encode(saved.chunks):
         return plan, saved.chunks
     # The planner has changed, so plan anew just the tokens that are left.

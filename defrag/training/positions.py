@@ -2,20 +2,19 @@
 
 The input is identified by its content and not by its path, and the progress by the tokens that were
 served and not by a plan. So a state still holds after the corpus has moved or the planner has changed.
-The end of the module converts the states of releases 0.1 and 0.2.
 """
 
 import base64
 import math
 import zlib
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import xxhash
 
 from defrag.documents.buffer import Buffer
-from defrag.documents.table import TokenStore
+from defrag.earlier_releases import StreamDescription
 from defrag.pipeline import Components, describe_settings
 from defrag.read.files import COMPRESSED_SUFFIXES, InputFile
 from defrag.read.packed import PackedSource
@@ -26,7 +25,6 @@ from defrag.read.table_files import Arrow, Parquet
 from defrag.read.text_files import TextFiles
 from defrag.support.arrays import Array, concatenate_ranges, lengths_to_offsets, mark_run_starts
 from defrag.support.files import compute_digest
-from defrag.training.ranks import LoaderState
 
 # To identify a corpus, each rank reads this much of it at each start. More probes notice more edits,
 # but delay the start.
@@ -184,102 +182,28 @@ def _decompress_from_text(text: str) -> Array:
     return np.frombuffer(zlib.decompress(base64.b64decode(text)), np.uint8)
 
 
-# OLDER RELEASES
-# The digest in a state of release 0.1 or 0.2 covers these options even when they are not set.
-_OLDER_DIGEST_OPTIONS = (
-    "format", "include", "exclude", "newline_marker", "token_dtype", "split", "subset", "limit",
-    "text_field", "id_field", "eos", "bos", "chat_template", "allow_control_tokens", "buffer_size",
-    "drop_last", "embedding_model", "embedding_tokens", "embeddings", "related_by", "within", "seed",
-    "exact", "threshold", "pad_id",
-)  # fmt: skip
-# OLDER RELEASES
-# That digest covers these keys of the tokenizer's identity.
-_OLDER_DIGEST_TOKENIZER_KEYS = (
-    "name", "xxh3_128", "vocabulary", "vocab_size", "eos_id", "bos_id", "chat",
-)  # fmt: skip
-
-
-# OLDER RELEASES
-def is_older_state(state: LoaderState) -> bool:
-    """Return whether release 0.1 or 0.2 saved this state.
-
-    Its position is then a list of a block, a row, and a count of the chunks of a plan. All else that
-    it knows of the input is one digest of the files, the settings and the tokenizer.
-    """
-    return isinstance(state.get("position"), list | tuple)
-
-
-# OLDER RELEASES
-def convert_older_position(
-    state: LoaderState, components: Components, sources: Sequence[Source]
-) -> StreamPosition | None:
-    """Return as much as still holds of the position in a state of release 0.1 or 0.2.
-
-    If today's plan of the buffer may differ from that release's, the result is the buffer's start. It is
-    None if the input cannot be shown to be the same, or is cut into other blocks than it was then.
-    """
-    block, row, chunks_served = state["position"]
-    uses_retriever = components.packer.strategy.retrieves
-    options = _list_older_digest_options(components)
-    identity: dict[str, Any] = dict(components.tokenizer.identity())
-    tokenizer = {name: identity[name] for name in _OLDER_DIGEST_TOKENIZER_KEYS}
-    files = [source.fingerprint() for source in sources]
-
-    # Release 0.2 appended a 2 to the digest's parts for each thing that it did differently from 0.1.
-    plans_changed = bool(components.packer.settings.options["within"] or uses_retriever)
-    blocks_changed = any(_has_other_blocks_than_in_0_1(source) for source in sources)
-    revisions = [2 for has_changed in (plans_changed, blocks_changed) if has_changed]
-    worker_shares_changed = state["workers"] > 1 and components.packer.constraints.clustering_fields
-
-    # In those releases, documents had a BOS only on request. So try both with it and without.
-    for bos_id in (tokenizer["bos_id"], None):
-        parts = [files, options | {"bos": bos_id is not None}, tokenizer | {"bos_id": bos_id}]
-        if state["data"] == compute_digest(parts + revisions):
-            if bos_id == tokenizer["bos_id"] and not uses_retriever:  # The plan is the same.
-                return StreamPosition(block, row, chunks_served)
-            return StreamPosition(block, row)
-        is_from_0_1 = state["data"] == compute_digest(parts)
-        if is_from_0_1 and not blocks_changed and not worker_shares_changed:
-            return StreamPosition(block, row)
-    return None
-
-
-# OLDER RELEASES
-def add_tokens_digest_to_older_position(
-    position: StreamPosition, store: TokenStore, tokens_digest: str
-) -> StreamPosition:
-    """Return a converted position with the digest of today's tokens, if its release had the same tokens.
-
-    Such a position has no digest by which to check. Its release tokenized conversations and control
-    tokens differently, so it gets the digest only if the buffer's `store` has none of those. Any other
-    position is returned as it is.
-    """
-    if position.tokens or position.chunks == 0:
-        return position
-    for block_number in range(len(store.index)):
-        summary = store.block(block_number).summary
-        has_control_tokens = summary["ledger"]["examples_with_control_tokens"]
-        if summary["fitted_to"] or summary["notices"] or has_control_tokens:
-            return position
-    return position._replace(tokens=tokens_digest)
-
-
-# OLDER RELEASES
-def _list_older_digest_options(components: Components) -> dict[str, object]:
-    """Return the options as the digests of releases 0.1 and 0.2 spelled them."""
-    options = {}
-    for name, value in describe_settings(components.packer.settings).items():
-        if value or name in _OLDER_DIGEST_OPTIONS:
-            options[name] = value
-    options["allow_control_tokens"] = bool(options["allow_control_tokens"])
-    return options
-
-
-# OLDER RELEASES
-def _has_other_blocks_than_in_0_1(source: Source) -> bool:
-    """Return whether release 0.1 cut this kind of source into other blocks than later releases do."""
-    if isinstance(source, TruncatedSource):
-        source = source.source
-    if isinstance(source, TextFiles):
-        return any(file.name.lower().endswith(COMPRESSED_SUFFIXES) for file in source.files)
-    return isinstance(source, Parquet | Arrow)
+def describe_stream(
+    components: Components, sources: Sequence[Source], *, input_has_epochs: bool
+) -> StreamDescription:
+    """Return the plain values that `defrag.earlier_releases` needs to convert a saved position."""
+    whole_sources = [
+        source.source if isinstance(source, TruncatedSource) else source for source in sources
+    ]
+    text_file_names = [
+        file.name.lower()
+        for source in whole_sources
+        if isinstance(source, TextFiles)
+        for file in source.files
+    ]
+    return StreamDescription(
+        settings=describe_settings(components.packer.settings),
+        tokenizer_identity=components.tokenizer.identity(),
+        source_fingerprints=[source.fingerprint() for source in sources],
+        uses_retriever=components.packer.strategy.retrieves,
+        has_clustering_fields=bool(components.packer.constraints.clustering_fields),
+        reads_table_files=any(isinstance(source, Parquet | Arrow) for source in whole_sources),
+        reads_compressed_text_files=any(
+            name.endswith(COMPRESSED_SUFFIXES) for name in text_file_names
+        ),
+        input_has_epochs=input_has_epochs,
+    )

@@ -50,7 +50,7 @@ def made(tmp_path_factory):
 @pytest.fixture
 def folder(made, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("defrag.folder.reader._unindexed_spans_cache", OrderedDict())
+    monkeypatch.setattr("defrag.earlier_releases._unindexed_spans_cache", OrderedDict())
     return shutil.copytree(made / "new", Path("folder"))
 
 

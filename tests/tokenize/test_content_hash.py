@@ -1,7 +1,5 @@
 """The content hash of each kind of record. Folders store it, so these values must never change."""
 
-from dataclasses import replace
-
 import pyarrow as pa
 import pytest
 import xxhash
@@ -10,7 +8,6 @@ from support import EOS, TEXTS, jsonl, write
 
 from defrag.documents.buffer import CONTENT_HASH, ID_FIELD_NAME
 from defrag.documents.fetch import TOKENS
-from defrag.documents.table import Block
 from defrag.read.files import InputFile
 from defrag.read.json_files import JsonLines
 from defrag.read.records import PARTIAL_COLUMN, RecordBlock
@@ -227,12 +224,3 @@ def test_a_packed_folder_keeps_its_hashes_and_gains_those_that_it_lacks():
     assert hashes(table) == digests(["a", "b", "", ""])
     found = hashes(table.append_column(CONTENT_HASH, stored))
     assert found == [b"s" * 16, *digests(["b"]), b"t" * 16, None]
-
-
-def test_a_stored_block_without_hashes_is_not_reused():
-    block_tokenizer = block_tokenizer_with()
-    rows = rows_of([{"text": "a"}])
-    block = block_tokenizer.tokenize_block(lambda: replace(rows))
-    assert block_tokenizer.tokenize_block(lambda: replace(rows), block) is block
-    older = Block(block.table.drop_columns(CONTENT_HASH), block.summary)
-    assert block_tokenizer.tokenize_block(lambda: replace(rows), older).table == block.table

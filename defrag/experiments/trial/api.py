@@ -20,7 +20,7 @@ from defrag.experiments.trial.verdict import (
     write_plot,
 )
 from defrag.folder.reader import StoredFolder
-from defrag.inheritance import inherit_constraints
+from defrag.inheritance import inherit_constraints, list_constraints
 from defrag.options import ATTENTION, MAX_CHUNK_SIZE, Attention, StrPath, TrialOptions
 from defrag.plan.planner import Packer
 from defrag.plan.retrieval import check_embeddings
@@ -121,8 +121,8 @@ def trial(
     packed_folders = open_packed_inputs(inputs)
     max_records = check_value("sample", parse_count("sample", sample), kind=int, low=1)
 
-    earlier_runs = [run for packed in packed_folders for run in packed.runs]
-    settings = inherit_constraints(settings, packed_folders, earlier_runs).settings
+    constraints = list_constraints(packed_folders)
+    settings = inherit_constraints(settings, packed_folders, constraints).settings
     packer = Packer(settings)
     packer.prepare()
     input_tokenizer = _load_input_tokenizer(tokenizer, settings, packed_folders)
