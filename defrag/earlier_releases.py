@@ -27,8 +27,6 @@ from defrag.support.files import compute_digest
 
 if TYPE_CHECKING:
     from defrag.documents.table import TokenStore
-    from defrag.folder.manifest import Manifest, PackRun
-    from defrag.training.positions import StreamPosition
 
 
 # Manifests
@@ -52,7 +50,9 @@ class FolderTraits(NamedTuple):
     lacks_context_statistics: bool = False
 
 
-def detect_folder_traits(manifest: "Manifest", runs: Sequence["PackRun"]) -> FolderTraits:
+def detect_folder_traits(
+    manifest: Mapping[str, Any], runs: Sequence[Mapping[str, Any]]
+) -> FolderTraits:
     """Return the traits of a folder with this manifest, which these runs of `pack` made."""
     unlisted_constraints = [run["settings"] for run in runs if "ties" not in run]
     has_removals = "removed" in manifest["ledger"]["tokens_left_out"]
@@ -194,13 +194,13 @@ def _spell_options_for_digest(settings: Mapping[str, object]) -> dict[str, objec
     return options
 
 
-def can_resume_by_chunk_count(position: "StreamPosition", store: "TokenStore") -> bool:
-    """Return whether this is a converted position whose count of chunks holds for today's plan.
+def can_resume_by_chunk_count(chunks_served: int, tokens_digest: str, store: "TokenStore") -> bool:
+    """Return whether a position was converted, and its count of chunks holds for the new plan.
 
     Such a position has no digest of its tokens. Its release tokenized conversations and control
     tokens differently, so the count holds only if the buffer's `store` has none of those.
     """
-    if position.tokens or position.chunks == 0:
+    if tokens_digest or chunks_served == 0:
         return False
     for block_number in range(len(store.index)):
         summary = store.block(block_number).summary

@@ -388,7 +388,9 @@ class OnTheFlyStream(ResumableStream):
 
         if saved_position is None:
             first_chunk = 0
-        elif earlier_releases.can_resume_by_chunk_count(saved_position, store):
+        elif earlier_releases.can_resume_by_chunk_count(
+            saved_position.chunks, saved_position.tokens, store
+        ):
             first_chunk = saved_position.chunks
         else:
             plan, first_chunk = _resume_plan(
