@@ -202,3 +202,9 @@ def test_the_result_types_can_be_imported_without_importing_torch():
         "assert 'torch' not in sys.modules"
     )
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_a_tokenizers_release_without_trainers_stops_the_trial_with_advice(monkeypatch, tmp_path):
+    monkeypatch.setitem(sys.modules, "tokenizers.trainers", None)
+    with pytest.raises(defrag.DefragError, match="pip install 'tokenizers<1'"):
+        defrag.trial(["a text"], chunk_size=128, output=tmp_path)

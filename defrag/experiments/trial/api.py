@@ -12,6 +12,7 @@ from typing import Annotated, TypedDict, Unpack
 
 from defrag.documents.buffer import CONSTRAINT, Buffer, Field
 from defrag.experiments.sampling import read_sample
+from defrag.experiments.trial.data import check_bpe_can_be_trained
 from defrag.experiments.trial.verdict import (
     ArmResult,
     HeldOutScores,
@@ -106,6 +107,7 @@ def trial(
     seeds = check_value("seeds", seeds, kind=int, low=2)
     deadline = time.monotonic() + 60 * minutes
     import_extra("torch", "torch")
+    check_bpe_can_be_trained()
     from defrag.experiments.trial import model, runs
 
     budget = runs.TrialBudget(

@@ -11,12 +11,13 @@ of the pool's tokens for each of the trial's.
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import cache
+from importlib.util import find_spec
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from defrag.documents.buffer import ID_FIELD_NAME, Buffer
 from defrag.documents.constraints import CONSTRAINT_OPTIONS
@@ -120,8 +121,19 @@ def retokenize(training: Buffer, held_out: Buffer, vocabulary_size: int) -> tupl
     return encode(training), encode(held_out)
 
 
+def check_bpe_can_be_trained() -> None:
+    """Raise an error if the installed `tokenizers` has no trainers, as release 1.0 has none."""
+    if find_spec("tokenizers.trainers") is None:
+        raise DefragError(
+            "A trial learns a BPE for its models, but the installed `tokenizers` cannot train one. "
+            "Run `pip install 'tokenizers<1'`."
+        )
+
+
 def _train_byte_level_bpe(texts: list[str], vocabulary_size: int) -> Tokenizer:
     """Return a tokenizer of GPT-2's kind, whose merges are learned from these texts."""
+    from tokenizers import trainers  # Not every release has this module.
+
     bpe = Tokenizer(models.BPE())
     bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
     bpe.decoder = decoders.ByteLevel()
@@ -176,8 +188,12 @@ class HeldOutPairs:
         is_long_enough = pool.lengths > _MIN_HELD_OUT_TOKENS * token_ratio
         pairs = self._draw_pairs(is_long_enough, is_ranked=not related_field)
         if len(pairs) < _MIN_PAIRS:
-            how = f"by the field {related_field!r}" if related_field else "that is no copy"
-            raise DefragError(f"too few of the {len(pool):,} documents have a relative {how}")
+            how = f"by the field {related_field!r}" if related_field else "by BM25"
+            raise DefragError(
+                f"too few of the {len(pool):,} documents have a related one {how} that is not a "
+                f"duplicate. A trial holds out at least {_MIN_PAIRS} such pairs, so give it more "
+                "documents, or name another field with --relatives."
+            )
         #: The rows of the pool that are held out, in an array of shape [pairs, 2].
         self.rows = np.array(pairs)
 
@@ -235,7 +251,10 @@ class HeldOutPairs:
         text_lengths = np.array([len(text) for text in texts])
         is_pair_kept = text_lengths.reshape(-1, 2).min(axis=1) > _MIN_HELD_OUT_TOKENS // 2
         if is_pair_kept.sum() < 2:
-            raise DefragError("too little is left of the held-out texts without their boilerplate")
+            raise DefragError(
+                "too little is left of the held-out texts once the passages that are also trained "
+                "on are removed. Give the trial longer or more varied documents."
+            )
 
         eos_id = len(held_out.pieces or ()) - 1
         rng = make_rng(0, "contexts")
