@@ -307,9 +307,9 @@ def _plan_outputs(
 ) -> tuple[list[_PlannedOutput], ExportedAmount]:
     """Choose the chunks of every output. Return the outputs, and what the budget leaves out.
 
-    The budget applies to the first folder. A source that gets any training or validation data has
-    an entry for both splits, so that both places are checked. A validation folder that is exported
-    by itself takes `stem` as it is, and has no entry for training.
+    The budget applies to the first folder. Every source has an entry for both splits, even if it
+    gets no chunks, so that both places are checked. A validation folder that is exported by itself
+    takes `stem` as it is, and has no entry for training.
     """
     main_split, main_folder = next(iter(folders.items()))
     # A validation blend has the same sources in the same order, but their names end in "-valid".
@@ -336,12 +336,10 @@ def _plan_outputs(
     source_names = {name for survey in surveys.values() for name in survey.source_numbers}
     outputs = []
     for source, source_stem in _name_source_stems(stem, source_names).items():
-        of_source = [plan_output(main_split, source, source_stem)]
+        outputs.append(plan_output(main_split, source, source_stem))
         if main_split == "train":
             validation_stem = export_format.locate_split(source_stem, "validation")
-            of_source.append(plan_output("validation", source, validation_stem))
-        if any(len(planned.chunk_numbers) > 0 for planned in of_source):
-            outputs += of_source
+            outputs.append(plan_output("validation", source, validation_stem))
 
     left_out_counts = surveys[main_split].token_counts[~is_chosen[main_split]]
     return outputs, ExportedAmount(chunks=len(left_out_counts), tokens=int(left_out_counts.sum()))
@@ -392,13 +390,15 @@ def _check_destinations(
 def _check_no_old_split(empty_output: _PlannedOutput, export_format: ExportFormat) -> None:
     """Raise DefragError if there are files at the place of a split that this export does not have.
 
-    They could overlap the other split. They are not deleted, since nothing would replace them.
+    They could share documents with the new files. They are not deleted, even with --overwrite, since
+    nothing would replace them and they may be data that the user has put there.
     """
     old_files = export_format.find_existing_split(empty_output.stem, empty_output.split)
     if old_files:
-        new_data = "training" if empty_output.split == "validation" else "validation"
-        problem = f"is from an earlier split, and would overlap the new {new_data} data"
-        raise DefragError(f"{old_files[0]} {problem}: remove it")
+        raise DefragError(
+            f"{old_files[0]} may be from an earlier split, and share documents with this export, "
+            "which has nothing to replace it with. Remove it, or choose another path."
+        )
 
 
 def _describe_output(planned: _PlannedOutput, named_output: Location) -> ExportedOutput:

@@ -176,9 +176,12 @@ def publish_files(file_sets: Sequence[FileSet], transfer: Transfer) -> None:
 
     After a kill at any point, calling this again finishes the job.
     """
-    for file_set in file_sets:
-        old_entries = [name for name in file_set.entry_names if not file_set.was_moved(name)]
-        transfer.delete(file_set, old_entries)
+    # A lone file cannot be mixed with anything, so the old one may stay in case an upload fails.
+    changed_files = sum(len(file_set.names) + len(file_set.stale_names) for file_set in file_sets)
+    if changed_files > 1:
+        for file_set in file_sets:
+            old_entries = [name for name in file_set.entry_names if not file_set.was_moved(name)]
+            transfer.delete(file_set, old_entries)
 
     for file_set in reversed(file_sets):
         new_entries = [name for name in file_set.names if name in file_set.entry_names]
@@ -247,11 +250,11 @@ class StagedFolder(NamedTuple):
 class Output:
     """A locked output folder on a disk. `open_output` makes it.
 
-    A command calls `begin`, writes its files to the `staged_folders`, and calls `publish`.
+    A command calls `begin`, writes its files to the folders in `staged`, and calls `publish`.
 
     Attributes:
         path: Where the result belongs.
-        local_folder: The folder that holds the work. On a disk it is the same as `path`.
+        home: The local folder that holds the work. On a disk it is the same as `path`.
         spool: A folder for temporary files that is there even before `begin`.
     """
 

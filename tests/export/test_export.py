@@ -19,8 +19,8 @@ pytestmark = pytest.mark.filterwarnings("ignore")
 
 def real_rows(folder):
     chunks, spans = load(folder.path)
-    loads = np.bincount([s["chunk"] for s in spans], [s["length"] for s in spans]).astype(int)
-    return [row[:n].tolist() for row, n in zip(chunks, loads, strict=True)]
+    counts = np.bincount([s["chunk"] for s in spans], [s["length"] for s in spans]).astype(int)
+    return [row[:n].tolist() for row, n in zip(chunks, counts, strict=True)]
 
 
 def group_lengths(folder):
@@ -67,10 +67,12 @@ def test_megatron_keeps_chunks_whole_and_padding_out_of_the_loss(pack, corpus, t
 
 
 @pytest.mark.parametrize(
-    ("form", "name", "code"), [("megatron", "a", 4), ("minillm", "a/train_0", 9)]
+    ("format_name", "name", "code"), [("megatron", "a", 4), ("minillm", "a/train_0", 9)]
 )
-def test_ids_beyond_uint16_do_not_wrap(pack, wide_tokenizer, tmp_path, form, name, code):
-    defrag.export(pack([[69_999, 65_536, 5]], 4, wide_tokenizer), tmp_path / "a", format=form)
+def test_ids_beyond_uint16_do_not_wrap(pack, wide_tokenizer, tmp_path, format_name, name, code):
+    defrag.export(
+        pack([[69_999, 65_536, 5]], 4, wide_tokenizer), tmp_path / "a", format=format_name
+    )
     assert (tmp_path / f"{name}.idx").read_bytes()[17] == code
     assert np.fromfile(tmp_path / f"{name}.bin", "<u4").tolist() == [69_999, 65_536, 5, 0]
     assert unpack(pack(tmp_path / name, 4, wide_tokenizer).path) == {0: [69_999, 65_536, 5, 0]}
@@ -98,10 +100,10 @@ def exact(corpus, tmp_path_factory):
     return defrag.pack(corpus, output, tokenizer="bytes", chunk_size=2048, exact=True)
 
 
-@pytest.mark.parametrize("form", ["minillm", "nanotron", "pt-batches"])
-def test_padding_that_cannot_be_masked_is_refused(packed, tmp_path, form):
+@pytest.mark.parametrize("format_name", ["minillm", "nanotron", "pt-batches"])
+def test_padding_that_cannot_be_masked_is_refused(packed, tmp_path, format_name):
     with pytest.raises(DefragError, match=r"train on the padding.*--exact --drop-last"):
-        defrag.export(packed, tmp_path / "x", format=form)
+        defrag.export(packed, tmp_path / "x", format=format_name)
     assert not os.listdir(tmp_path)
 
 
@@ -188,48 +190,49 @@ def exported_ids(path):
     return [row["doc_ids"] for row in pq.read_table(f"{path}.parquet").to_pylist()]
 
 
-def test_a_split_shares_no_document_and_a_budget_holds(pack, corpus, tmp_path):
+def test_a_budget_is_filled_to_within_one_chunk(pack, corpus, tmp_path):
     folder = pack(corpus, 256)
-    result = defrag.export(folder, tmp_path / "a", format="parquet", validation="40chunks")
-    train, held_out = exported_ids(tmp_path / "a"), exported_ids(tmp_path / "a-valid")
-    assert not {i for row in train for i in row} & {i for row in held_out for i in row}
-    assert len(held_out) == 40 and len(train) + 40 + result["left_out"]["chunks"] == len(folder)
-    assert result["left_out"]["chunks"] == 0
-    (part,) = defrag.export(folder, tmp_path / "b", format="bin", budget="50k tokens")["outputs"]
-    assert (
-        50_000 - 256 < part["tokens"] <= 50_000
-        and (tmp_path / "b.bin").stat().st_size == part["chunks"] * 512
-    )
+    result = defrag.export(folder, tmp_path / "a", format="bin", budget="50k tokens")
+    (output,) = result["outputs"]
+    assert 50_000 - 256 < output["tokens"] <= 50_000
+    assert (tmp_path / "a.bin").stat().st_size == output["chunks"] * 512
+    assert output["chunks"] + result["left_out"]["chunks"] == len(folder)
     with pytest.raises(DefragError, match="but only"):
-        defrag.export(folder, tmp_path / "c", format="bin", budget="1Btokens")
+        defrag.export(folder, tmp_path / "b", format="bin", budget="1Btokens")
 
 
 @pytest.mark.parametrize("seed", range(3))
-def test_a_split_and_a_budget_pass_over_emptied_chunks(pack, tmp_path, seed):
+def test_a_budget_skips_chunks_that_remove_has_emptied(pack, tmp_path, seed):
     whole = pack([{"id": name, "text": name * 7} for name in "abcdefghij"], 8)
-    defrag.remove(whole, thin := tmp_path / "thin", ids=list("abcdefg"))
-    how = {"format": "parquet", "seed": seed}
-    result = defrag.export(thin, tmp_path / "x", validation="1chunks", budget="2chunks", **how)
-    train, held_out = exported_ids(tmp_path / "x"), exported_ids(tmp_path / "x-valid")
-    assert len(held_out) == 1 and sorted(train + held_out) == [["h"], ["i"], ["j"]]
+    thinned = tmp_path / "thinned"
+    defrag.remove(whole, thinned, ids=list("abcdefg"))
+    result = defrag.export(thinned, tmp_path / "x", format="parquet", budget="3chunks", seed=seed)
+    assert sorted(exported_ids(tmp_path / "x")) == [["h"], ["i"], ["j"]]
     assert result["left_out"] == {"chunks": 7, "tokens": 0}
     with pytest.raises(DefragError, match="but only 3"):
-        defrag.export(thin, tmp_path / "y", budget="4chunks", **how)
-    with pytest.raises(DefragError, match="one side without a chunk"):
-        defrag.export(thin, tmp_path / "y", validation="3chunks", **how)
+        defrag.export(thinned, tmp_path / "y", format="parquet", budget="4chunks")
 
 
-def test_one_output_for_each_value(pack, tmp_path):
+def test_an_export_does_not_need_the_content_hash_files(pack, tmp_path):
+    folder = pack(topical(20))
+    defrag.export(folder, tmp_path / "before", format="parquet", budget="5chunks")
+    (hashes_file,) = folder.path.glob("hashes-*")
+    hashes_file.unlink()
+    defrag.export(folder.path, tmp_path / "after", format="parquet", budget="5chunks")
+    assert (tmp_path / "after.parquet").read_bytes() == (tmp_path / "before.parquet").read_bytes()
+
+
+def test_per_source_writes_one_output_for_each_value_of_within(pack, tmp_path):
     rows = [{**record, "lang": ["en", "../de"][i % 3 == 0]} for i, record in enumerate(topical(90))]
     result = defrag.export(
         pack(rows, 1024, within="lang"), tmp_path / "x/a", format="parquet", per_source=True
     )
     for part in result["outputs"]:
-        own = [row for row in rows if row["lang"] == part["source"]]
+        of_source = [row for row in rows if row["lang"] == part["source"]]
         assert sorted(i for ids in exported_ids(part["path"]) for i in ids) == sorted(
-            row["id"] for row in own
+            row["id"] for row in of_source
         )
-        assert part["tokens"] == sum(len(row["text"]) + 1 for row in own)
+        assert part["tokens"] == sum(len(row["text"]) + 1 for row in of_source)
     assert sorted(os.listdir(tmp_path / "x")) == ["a-_de.parquet", "a-en.parquet"]
 
 
@@ -320,14 +323,6 @@ def test_damaged_tokens_are_not_copied(pack, tmp_path):
         defrag.export(folder, tmp_path / "b", format="bin")
 
 
-@pytest.mark.parametrize("form", ["bin", "minillm"])
-def test_an_old_validation_set_is_not_left_to_overlap(exact, tmp_path, form):
-    defrag.export(exact, tmp_path / "x", format=form, validation="2chunks")
-    defrag.export(exact, tmp_path / "x", format=form, validation="3chunks", overwrite=True)
-    with pytest.raises(DefragError, match="earlier split"):
-        defrag.export(exact, tmp_path / "x", format=form, overwrite=True)
-
-
 @pytest.mark.parametrize("attention", ["document", "group"])
 def test_nanotron_gets_document_attention_or_a_warning(pack, corpus, tmp_path, caplog, attention):
     from datatrove.utils.dataset import DatatroveFolderDataset
@@ -351,7 +346,7 @@ def test_longalign_rows_survive_its_loader_or_the_export_says_so(pack, tmp_path,
         defrag.export(folder, tmp_path / name, format="sorted")
         return (np.load(tmp_path / name / f"{n}_sort.npy") for n in ("inputs", "labels"))
 
-    for ids, labels in zip(*exported("sound", [9, 3, 8, 7], [5, 4]), strict=True):
+    for ids, labels in zip(*exported("valid", [9, 3, 8, 7], [5, 4]), strict=True):
         assert (labels[ids.argmin() :] < 0).all()
     with pytest.raises(DefragError, match="targets would be lost"):
         exported("zeros", [9, 0, 8, 7])
