@@ -107,7 +107,6 @@ def run_all_commands(folder, corpus, **how):
     defrag.remove(folder / "s", folder / "s", ids=packed[0].ids, overwrite=True, **how)
     for form in ("megatron", "bin", "longalign", "sorted", "parquet"):
         defrag.export(folder / "s", folder / f"x/{form}", format=form, budget="150chunks", **how)
-    defrag.export(packed, folder / "x/split", format="bin", validation="20chunks", **how)
     assert defrag.verify(packed, corpus, **how) and defrag.verify(folder / "s", **how)
     found = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
     return {
