@@ -78,7 +78,7 @@ def test_ids_beyond_uint16_do_not_wrap(pack, wide_tokenizer, tmp_path, format_na
     assert unpack(pack(tmp_path / name, 4, wide_tokenizer).path) == {0: [69_999, 65_536, 5, 0]}
 
 
-def test_parquet_opens_in_datasets(packed, tmp_path):
+def test_a_parquet_export_opens_in_hugging_face_datasets(packed, tmp_path):
     import datasets
 
     defrag.export(packed, tmp_path / "a.parquet", format="parquet")
@@ -112,7 +112,7 @@ def test_chunks_that_async_dataset_would_skip_are_refused(pack, tmp_path):
         defrag.export(pack([[2] * 66], 67), tmp_path / "x", format="pt-batches")
 
 
-def test_nanotron_opens_in_datatrove(exact, tmp_path):
+def test_a_nanotron_export_opens_in_datatrove(exact, tmp_path):
     from datatrove.utils.dataset import DatatroveFolderDataset
 
     defrag.export(exact, tmp_path / "ds", format="nanotron")
@@ -129,7 +129,7 @@ def test_nanotron_opens_in_datatrove(exact, tmp_path):
     ]
 
 
-def test_flat_bin_and_overwriting(packed, tmp_path):
+def test_a_bin_export_has_a_loss_mask_and_is_not_overwritten_by_default(packed, tmp_path):
     defrag.export(packed, tmp_path / "a.bin", format="bin")
     assert np.array_equal(
         np.fromfile(tmp_path / "a.bin", "<u2").reshape(-1, 2048), load(packed.path)[0]
@@ -143,7 +143,7 @@ def test_flat_bin_and_overwriting(packed, tmp_path):
     assert sorted(os.listdir(tmp_path)) == ["a.bin", "a.mask.bin"]
 
 
-def test_pt_batches_go_out_and_come_back(exact, pack, tmp_path):
+def test_exported_pt_batches_can_be_packed_again(exact, pack, tmp_path):
     defrag.export(exact, tmp_path / "pt", format="pt-batches", batch_size=3)
     defrag.export(exact, tmp_path / "pt", format="pt-batches", batch_size=50, overwrite=True)
     files = sorted((tmp_path / "pt/1/00000").iterdir())
@@ -159,7 +159,7 @@ def test_pt_batches_go_out_and_come_back(exact, pack, tmp_path):
         pack(tmp_path / "pt", 2048)
 
 
-def test_id_rows_come_in_and_go_out_masked(pack, tmp_path):
+def test_a_masked_export_keeps_row_ids_and_masks_at_the_given_rates(pack, tmp_path):
     rows = np.random.default_rng(0).integers(250, 258, (400, 3 + 64)).astype("u2")
     folder = pack(write(tmp_path / "0.npy", rows.tobytes()), 64, format="id-rows", strategy="pad")
     options = {
@@ -236,7 +236,7 @@ def test_per_source_writes_one_output_for_each_value_of_within(pack, tmp_path):
     assert sorted(os.listdir(tmp_path / "x")) == ["a-_de.parquet", "a-en.parquet"]
 
 
-def test_shuffle_reshards_with_spans_following(packed, tmp_path):
+def test_shuffle_reshards_a_folder_and_keeps_each_chunks_spans(packed, tmp_path):
     cli("shuffle", packed.path, "-o", tmp_path / "a", "--shard-chunks", 7, "--seed", 3)
     again = defrag.shuffle(tmp_path / "a", tmp_path / "b", shard_chunks=40)
     assert len(data_files(tmp_path / "a")) == 2 * -(-len(packed) // 7)
@@ -268,7 +268,7 @@ def test_shuffles_are_uniform(pack, tmp_path):
         assert stats.chi2_contingency(np.histogram2d(a, b, 8)[0]).pvalue > 0.001
 
 
-def test_a_blend_has_its_weights_sources_and_ledger(pack, tmp_path):
+def test_a_blend_follows_its_weights_and_counts_repeats_in_its_ledger(pack, tmp_path):
     texts = [[f"{letter}{i:02d}" for i in range(count)] for letter, count in (("a", 60), ("b", 10))]
     folders = [pack(part, 4) for part in texts]
     done = cli(
@@ -312,7 +312,7 @@ def test_rows_of_a_blend_name_their_source(pack, tmp_path, kept, column):
         assert not kept or row["source"] == ["web"] * count
 
 
-def test_damaged_tokens_are_not_copied(pack, tmp_path):
+def test_shuffle_and_export_refuse_a_shard_with_a_wrong_checksum(pack, tmp_path):
     folder = pack(["some words"] * 20, 32)
     data = bytearray((path := folder.path / "chunks-00000.npy").read_bytes())
     data[-64] ^= 1
@@ -324,7 +324,9 @@ def test_damaged_tokens_are_not_copied(pack, tmp_path):
 
 
 @pytest.mark.parametrize("attention", ["document", "group"])
-def test_nanotron_gets_document_attention_or_a_warning(pack, corpus, tmp_path, caplog, attention):
+def test_a_nanotron_export_gives_document_attention_and_warns_of_group_attention(
+    pack, corpus, tmp_path, caplog, attention
+):
     from datatrove.utils.dataset import DatatroveFolderDataset
 
     folder = pack(corpus, 1024, exact=True, drop_last=True)
@@ -340,7 +342,7 @@ def test_nanotron_gets_document_attention_or_a_warning(pack, corpus, tmp_path, c
     assert "loads the tokenizer by its name, 'bytes'" in caplog.text
 
 
-def test_longalign_rows_survive_its_loader_or_the_export_says_so(pack, tmp_path, caplog):
+def test_an_export_refuses_or_warns_of_rows_that_longalign_would_truncate(pack, tmp_path, caplog):
     def exported(name, *examples):
         folder = pack([{"input_ids": ids, "labels": ids} for ids in examples], 16)
         defrag.export(folder, tmp_path / name, format="sorted")

@@ -1,4 +1,4 @@
-"""Damaged work is made again, finished work outlasts a failure, and the network may falter."""
+"""Damaged work files are made again, finished work survives an error, and downloads are retried."""
 
 import ast
 import gc
@@ -18,8 +18,7 @@ import defrag
 from defrag import DefragError, pipeline
 from defrag.folder import output
 from defrag.folder.caching import FollowedFolder
-from defrag.support import files
-from defrag.support import stores as retrying
+from defrag.support import files, stores
 from defrag.tokenize.blocks import BlockTokenizer
 from retrievers import BM25Retriever
 
@@ -43,9 +42,11 @@ def interrupt(*_):
 
 
 @pytest.mark.parametrize(
-    "stop", [(pipeline, "check_work_is_intact"), (output, "_fill")], ids=["staged", "moving in"]
+    "stop",
+    [(pipeline, "check_work_is_intact"), (output.DiskTransfer, "put")],
+    ids=["staged", "moving in"],
 )
-def test_any_work_file_may_be_changed_cut_or_deleted(here, stop):
+def test_a_run_recovers_from_any_changed_truncated_or_deleted_work_file(here, stop):
     expected, rng = (
         data_files(defrag.pack("a.jsonl", "whole", **OPTIONS).path),
         np.random.default_rng(0),
@@ -73,15 +74,15 @@ def test_any_work_file_may_be_changed_cut_or_deleted(here, stop):
             shutil.rmtree("out")
 
 
-class Meddling(BM25Retriever):
-    """Does something to the disk while the run is planning."""
+class RetrieverWithHook(BM25Retriever):
+    """A retriever that calls `hook` once, so that a test can change files while a run is planning."""
 
-    deed = None
+    hook = None
 
     def index(self, fragments):
-        deed, Meddling.deed = Meddling.deed, None
-        if deed:
-            deed()
+        hook, RetrieverWithHook.hook = RetrieverWithHook.hook, None
+        if hook:
+            hook()
         return super().index(fragments)
 
 
@@ -90,10 +91,12 @@ def test_damage_during_a_run_is_never_published(here):
         (path,) = Path("out").rglob("*.arrow")
         np.memmap(path, np.uint8, "r+")[3000] ^= 1
 
-    Meddling.deed = flip
+    RetrieverWithHook.hook = flip
     with pytest.raises(DefragError, match="damaged during the run"):
-        defrag.pack("a.jsonl", "out", retriever=Meddling(), **OPTIONS)
-    assert defrag.verify(defrag.pack("a.jsonl", "out", retriever=Meddling(), **OPTIONS), "a.jsonl")
+        defrag.pack("a.jsonl", "out", retriever=RetrieverWithHook(), **OPTIONS)
+    assert defrag.verify(
+        defrag.pack("a.jsonl", "out", retriever=RetrieverWithHook(), **OPTIONS), "a.jsonl"
+    )
 
 
 def test_a_follower_learns_of_a_writer_that_failed_at_once(here):
@@ -105,14 +108,18 @@ def test_a_follower_learns_of_a_writer_that_failed_at_once(here):
 
 @pytest.mark.parametrize("named", ["a.jsonl", "local://{}/a.jsonl"])
 def test_an_input_that_changes_during_a_run_is_never_published(here, named):
-    Meddling.deed = lambda: write(Path("a.jsonl"), Path("a.jsonl").read_text().replace("b", "c"))
+    RetrieverWithHook.hook = lambda: write(
+        Path("a.jsonl"), Path("a.jsonl").read_text().replace("b", "c")
+    )
     with pytest.raises(DefragError, match=r"a\.jsonl changed while"):
-        defrag.pack(named.format(os.getcwd()), "out", retriever=Meddling(), **OPTIONS)
-    assert defrag.verify(defrag.pack("a.jsonl", "out", retriever=Meddling(), **OPTIONS), "a.jsonl")
+        defrag.pack(named.format(os.getcwd()), "out", retriever=RetrieverWithHook(), **OPTIONS)
+    assert defrag.verify(
+        defrag.pack("a.jsonl", "out", retriever=RetrieverWithHook(), **OPTIONS), "a.jsonl"
+    )
 
 
-@pytest.mark.parametrize("remedy", ["mend", "skip"])
-def test_a_bad_record_costs_only_its_own_file(here, monkeypatch, remedy):
+@pytest.mark.parametrize("remedy", ["fix", "skip"])
+def test_after_a_bad_record_only_its_own_file_is_tokenized_again(here, monkeypatch, remedy):
     inputs = [write(Path("a.txt"), "a text"), write(Path("b.jsonl"), '{"text": "b"}\nbroken\n')]
     options, read = {"tokenizer": "bytes", "chunk_size": 64, "workers": 1}, []
     with pytest.raises(DefragError, match="line 2"):
@@ -122,10 +129,10 @@ def test_a_bad_record_costs_only_its_own_file(here, monkeypatch, remedy):
     real = BlockTokenizer.tokenize_records
     monkeypatch.setattr(
         BlockTokenizer,
-        "documents",
+        "tokenize_records",
         lambda self, rows, faults: read.append(rows.files) or real(self, rows, faults),
     )
-    if remedy == "mend":
+    if remedy == "fix":
         write(inputs[1], '{"text": "b"}\n')
     packed = defrag.pack(inputs, "out", on_error="skip" if remedy == "skip" else "stop", **options)
     assert read == ["b.jsonl"]
@@ -147,9 +154,9 @@ def test_a_folder_that_is_replaced_is_not_mixed_with_its_successor(pack, tmp_pat
         list(chunks)
 
 
-def test_a_killed_exports_staging_is_cleared(packed, tmp_path):
-    script = "import defrag, os; from defrag.exports.staging import Staging; "
-    script += "Staging.move_in = lambda *_: os._exit(9); "
+def test_an_export_deletes_the_staged_files_of_a_killed_export(packed, tmp_path):
+    script = "import defrag, os; from defrag.exports.staging import ExportStaging; "
+    script += "ExportStaging.publish = lambda *_: os._exit(9); "
     script += f"defrag.export({str(packed.path)!r}, 'a', format='bin')"
     assert subprocess.run(
         [command()[0], "-c", script], cwd=tmp_path
@@ -169,7 +176,7 @@ def test_a_full_disk_is_reported_with_its_file(packed, tmp_path, arguments):
 
 @pytest.fixture
 def server():
-    """On the loopback. `answers[name]` lists what each request for a file gets; the last is repeated."""
+    """Yield a local server's URL, and a dict for each file's answers, of which the last is repeated."""
     answers = {}
 
     class Handler(http.server.BaseHTTPRequestHandler):
@@ -204,8 +211,8 @@ def server():
         running.shutdown()
 
 
-def test_a_download_is_tried_again_only_if_that_may_help(pack, server, monkeypatch, caplog):
-    monkeypatch.setattr(retrying, "_FIRST_WAIT", 0)
+def test_a_download_is_retried_only_after_a_transient_error(pack, server, monkeypatch, caplog):
+    monkeypatch.setattr(stores, "_FIRST_WAIT", 0)
     url, answers = server
     answers |= {"a.jsonl": [None, 503, 429, b'{"text": "a"}'], "b.jsonl": [None]}
     assert_holds(pack(f"{url}/a.jsonl").path, byte_ids("a"))
@@ -215,7 +222,7 @@ def test_a_download_is_tried_again_only_if_that_may_help(pack, server, monkeypat
     assert caplog.text.count("trying again") == 6
 
 
-def test_a_remote_read_goes_on_where_it_failed(pack, monkeypatch):
+def test_a_remote_read_resumes_where_it_failed(pack, monkeypatch):
     import fsspec
     from fsspec.implementations.memory import MemoryFile
 
@@ -225,7 +232,7 @@ def test_a_remote_read_goes_on_where_it_failed(pack, monkeypatch):
         return real(self, size)
 
     fsspec.filesystem("memory").pipe("flaky.jsonl", b'{"text": "a"}\n')
-    monkeypatch.setattr(retrying, "_FIRST_WAIT", 0)
+    monkeypatch.setattr(stores, "_FIRST_WAIT", 0)
     monkeypatch.setattr(MemoryFile, "read", read)
     assert_holds(pack("memory://flaky.jsonl").path, byte_ids("a"))
 

@@ -167,7 +167,7 @@ def test_a_full_disk_is_an_error_after_which_the_run_resumes(here, pack, most_by
 
 
 def interrupted(inputs="in", **options):
-    """A run that stops as it begins to write, with all else done."""
+    """Run `pack` until it begins to write shards, and return the work files that it leaves."""
 
     def stop(*arguments):
         raise KeyboardInterrupt
@@ -212,7 +212,7 @@ def test_a_wrong_option_after_an_interruption_keeps_the_saved_tokens(here, monke
     assert defrag.verify(defrag.pack("in", "out", within="topic", **OPTIONS))
 
 
-def test_examples_are_fitted_again_to_another_chunk_size(here, pack):
+def test_examples_are_not_left_truncated_to_an_interrupted_runs_chunk_size(here, pack):
     rows = [{"prompt": "a" * 10, "completion": "b" * 50}] * 3
     interrupted(rows, chunk_size=32, too_long="truncate")
     folder = defrag.pack(rows, "out", **OPTIONS, too_long="truncate")
@@ -221,7 +221,7 @@ def test_examples_are_fitted_again_to_another_chunk_size(here, pack):
 
 @pytest.mark.parametrize("name", ["a.npy", "b.npy"])
 @pytest.mark.full
-def test_other_embeddings_never_resume_a_plan(here, pack, name):
+def test_a_saved_plan_is_not_reused_with_other_embeddings(here, pack, name):
     rng = np.random.default_rng(0)
     np.save("a.npy", rng.normal(size=(60, 8)))
     interrupted(retriever=DenseRetriever(embeddings=Path("a.npy")))

@@ -225,6 +225,13 @@ class Commands(RuleBasedStateMachine):
         rows = pq.read_table(self.root / "rows.parquet").to_pydict()
         ids = [doc for row in rows["doc_ids"] for doc in row]
         assert sorted(ids) == sorted(doc for doc, held in model.held.items() if not held)
+        held_out = sorted(doc for doc, held in model.held.items() if held)
+        validation_file = self.root / "rows-valid.parquet"
+        assert validation_file.exists() == model.has_twin
+        if model.has_twin:
+            validation_rows = pq.read_table(validation_file)["doc_ids"].to_pylist()
+            assert sorted(doc for row in validation_rows for doc in row) == held_out
+            validation_file.unlink()  # or it would stop the export of a folder without a split
         if model.has_topics:
             assert [topic for row in rows["topic"] for topic in row] == [
                 RECORDS[doc]["topic"] for doc in ids

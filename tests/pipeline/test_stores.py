@@ -26,7 +26,7 @@ import defrag
 from defrag import DefragError, PackedFolder
 from defrag.folder import caching
 from defrag.folder import write as writing
-from defrag.support import stores as retrying
+from defrag.support import stores
 from defrag.tokenize.blocks import BlockTokenizer
 
 RECORDS = topical(120)
@@ -34,7 +34,7 @@ OPTIONS = {"tokenizer": "bytes", "chunk_size": 512, "workers": 1, "strategy": "b
 
 
 class Store:
-    """`fault(method, key)` may give a status to answer with."""
+    """An S3 server that logs its requests. If `fault(method, key)` returns a status, it answers that."""
 
     def __init__(self):
         self._app, self.requests, self.sent = DomainDispatcherApplication(create_backend_app), [], 0
@@ -52,7 +52,7 @@ class Store:
         return [body]
 
     def counts(self, method):
-        return Counter(key for own, key in self.requests if own == method)
+        return Counter(key for verb, key in self.requests if verb == method)
 
     def files(self, path):
         self.system.invalidate_cache()
@@ -82,7 +82,7 @@ def server():
 
 @pytest.fixture
 def s3(server, tmp_path, monkeypatch):
-    monkeypatch.setattr(retrying, "_FIRST_WAIT", 0)
+    monkeypatch.setattr(stores, "_FIRST_WAIT", 0)
     monkeypatch.setattr(writing, "chunks_per_shard", lambda *_: 32)
     monkeypatch.setenv("DEFRAG_CACHE", str(tmp_path / "cache"))
     monkeypatch.chdir(tmp_path)
@@ -106,7 +106,7 @@ def cache_bytes():
 
 
 def refusing(number):
-    """From the so-manyth request that changes something on."""
+    """Return a fault that lets this many PUT and DELETE requests through, and refuses the rest."""
     changes = itertools.count()
 
     def fault(method, key):
@@ -116,7 +116,7 @@ def refusing(number):
     return fault
 
 
-def test_a_packed_url_has_the_bytes_of_a_local_folder_and_trains(s3):
+def test_a_folder_in_a_store_has_the_same_bytes_and_batches_as_a_local_one(s3):
     from torch.utils.data import DataLoader
 
     from defrag.training import Collator, PackedStream
@@ -170,7 +170,7 @@ def test_an_upload_that_stops_anywhere_never_looks_finished_and_resumes(s3, monk
             with pytest.raises(DefragError, match="is unfinished"):
                 PackedFolder(url)
         with monkeypatch.context() as patch:
-            patch.setattr(BlockTokenizer, "documents", None)
+            patch.setattr(BlockTokenizer, "tokenize_records", None)
             defrag.pack("a.jsonl", url, **options)
         assert s3.files("p") == new and not os.listdir("work")
         assert {
@@ -181,7 +181,7 @@ def test_an_upload_that_stops_anywhere_never_looks_finished_and_resumes(s3, monk
     assert number > len(new)
 
 
-def test_kill_9_during_an_upload(s3):
+def test_a_killed_upload_resumes_without_sending_a_file_twice(s3):
     arguments = (
         "pack",
         "a.jsonl",
@@ -220,13 +220,13 @@ def test_a_run_that_finished_meanwhile_is_not_overwritten(s3, monkeypatch):
     assert defrag.verify(f"{s3.url}/p", ["another"])
 
 
-def test_shuffle_remove_and_export_go_from_and_to_a_store(s3):
+def test_shuffle_remove_and_export_read_from_and_write_to_a_store(s3):
     for root in (s3.url, "here"):
         defrag.pack("a.jsonl", f"{root}/p", **OPTIONS)
         defrag.shuffle(f"{root}/p", f"{root}/s", seed=2, shard_chunks=50)
         defrag.remove(f"{root}/s", f"{root}/s", ids="d3", overwrite=True)
         for form in ("megatron", "longalign"):
-            defrag.export(f"{root}/s", f"{root}/x/{form}", format=form, validation="10chunks")
+            defrag.export(f"{root}/s", f"{root}/x/{form}", format=form, budget="100chunks")
         with pytest.raises(DefragError, match="documents were removed from it"):
             defrag.shuffle(f"{root}/p", f"{root}/s", overwrite=True)
         with pytest.raises(DefragError, match=r"megatron\.bin exists"):
@@ -236,7 +236,7 @@ def test_shuffle_remove_and_export_go_from_and_to_a_store(s3):
     )
 
 
-def test_a_stopped_export_has_no_index_and_resumes(s3):
+def test_an_interrupted_export_has_no_index_file_and_resumes(s3):
     here = defrag.pack("a.jsonl", "p", **OPTIONS)
     defrag.export(here, "x/a", format="megatron")
     s3.fault = refusing(2)
@@ -248,7 +248,7 @@ def test_a_stopped_export_has_no_index_and_resumes(s3):
     assert s3.files("x") == local_files("x") and s3.counts("PUT")["x/a.bin"] == 1
 
 
-def test_an_export_replaces_only_its_own_leftovers_and_yields_to_a_later_one(s3):
+def test_an_export_replaces_only_its_own_files_and_stops_if_another_run_takes_over(s3):
     here, stem = defrag.pack("a.jsonl", "p", **OPTIONS), f"{s3.url}/x/a"
     s3.system.pipe_file(f"{stem}.bin", b"the user's")
     s3.fault = refusing(1)
@@ -268,7 +268,47 @@ def test_an_export_replaces_only_its_own_leftovers_and_yields_to_a_later_one(s3)
     assert "a.bin" not in s3.files("x")
 
 
-def test_a_stopped_upload_forgets_no_removal(s3):
+def test_an_export_to_a_store_never_pairs_splits_of_different_runs(s3):
+    for name, share in (("old", "50%"), ("new", "20%")):
+        folder = defrag.pack("a.jsonl", f"{s3.url}/{name}", validation=share, **OPTIONS)
+        defrag.export(folder, f"{name}/a", format="megatron")
+    old = local_files("old")
+    new = local_files("new")
+    assert sorted(new) == ["a-valid.bin", "a-valid.idx", "a.bin", "a.idx"]
+
+    for number in itertools.count():
+        s3.system.pipe({f"{s3.url}/x/{name}": data for name, data in old.items()})
+        s3.fault = refusing(number)
+        try:
+            defrag.export(folder, f"{s3.url}/x/a", format="megatron", overwrite=True)
+            break
+        except DefragError as error:
+            assert "cannot be" in str(error)
+        s3.fault = lambda *_: None
+        files = s3.files("x")
+        files.pop("a.unfinished", None)
+        assert "a.idx" not in files or files in (old, new)
+        defrag.export(folder, f"{s3.url}/x/a", format="megatron", overwrite=True)
+        assert s3.files("x") == new
+    assert number > len(new)
+
+    s3.fault = lambda *_: None
+    unsplit = defrag.pack("a.jsonl", "unsplit", **OPTIONS)
+    with pytest.raises(DefragError, match=r"a-valid\.bin may be from an earlier split"):
+        defrag.export(unsplit, f"{s3.url}/x/a", format="megatron", overwrite=True)
+    assert s3.files("x") == new
+
+
+def test_a_failed_upload_of_a_single_file_keeps_the_old_file(s3):
+    folder = defrag.pack("a.jsonl", "p", **OPTIONS)
+    s3.system.pipe_file(f"{s3.url}/x/a.parquet", b"old")
+    s3.fault = lambda method, key: (method, key) == ("PUT", "x/a.parquet") and 403
+    with pytest.raises(DefragError, match="cannot be written"):
+        defrag.export(folder, f"{s3.url}/x/a", format="parquet", overwrite=True)
+    assert s3.files("x")["a.parquet"] == b"old"
+
+
+def test_an_interrupted_upload_keeps_the_record_of_removed_documents(s3):
     defrag.remove(defrag.pack("a.jsonl", "p", limit=20, **OPTIONS), url := f"{s3.url}/p", ids="d5")
     s3.fault = refusing(3)
     with pytest.raises(DefragError, match="cannot be"):
@@ -302,7 +342,7 @@ def test_the_cache_is_bounded_and_a_shuffled_epoch_does_not_thrash_it(s3, monkey
     assert defrag.verify(there) and cache_bytes() <= limit
 
 
-def test_damage_in_the_cache_is_mended_and_in_the_store_named(s3, monkeypatch):
+def test_a_damaged_file_is_fetched_again_if_cached_and_reported_if_in_the_store(s3, monkeypatch):
     there = defrag.pack("a.jsonl", url := f"{s3.url}/p", **OPTIONS)
     expected = tokens_of(there)
     s3.requests.clear()
@@ -338,7 +378,7 @@ def test_an_input_is_fetched_about_once(s3, name):
     assert s3.sent < 1.3 * len(data)
 
 
-def test_a_file_that_was_added_is_listed_and_calls_grow_linearly(s3):
+def test_new_input_files_are_listed_and_requests_grow_linearly_with_them(s3):
     calls = []
     for count in (8, 32):
         other = fsspec.filesystem("s3", skip_instance_cache=True)
@@ -354,7 +394,7 @@ def test_a_file_that_was_added_is_listed_and_calls_grow_linearly(s3):
     assert calls[1] <= 4 * calls[0] and s3.counts("GET")["in/31.jsonl"] == 1
 
 
-def test_a_store_that_refuses_says_so_before_the_work(s3):
+def test_an_unwritable_store_is_reported_before_any_input_is_read(s3):
     with pytest.raises(DefragError, match="no such folder"):
         PackedFolder(f"{s3.url}/absent")
     with pytest.raises(DefragError, match="two slashes"):

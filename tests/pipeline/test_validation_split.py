@@ -2,7 +2,6 @@
 
 import random
 
-import pyarrow.parquet as pq
 import pytest
 from support import jsonl, load, topical, write
 
@@ -104,32 +103,6 @@ def test_a_files_split_does_not_depend_on_how_its_path_is_spelled(
         [f.relative_to(tmp_path) for f in files],
     )
     assert [held(inputs) for inputs in spellings] == [held("tree")] * 4
-
-
-@pytest.mark.parametrize("blended", [False, True])
-def test_an_export_keeps_duplicates_and_sets_in_one_split_and_loses_nothing(
-    pack, tmp_path, blended
-):
-    own = [r | {"repo": i // 2} for i, r in enumerate(BASE)]
-    copies = [r | {"repo": None} for r in variants(BASE[:100], "near", lambda text: text + " a")]
-    folder = pack(own + copies, 700, keep_together="repo")
-    if blended:
-        parts = [pack(records, 700, keep_together="repo") for records in (own, own[:2] + copies)]
-        folder = defrag.shuffle(parts, tmp_path / "blend")
-    result = defrag.export(folder, tmp_path / "x", format="parquet", validation="60chunks")
-    rows = [pq.read_table(tmp_path / f"x{end}.parquet")["doc_ids"] for end in ("", "-valid")]
-    training, held = (
-        {int(n[1:]) // 2 for row in r.to_pylist() for n in originals(row)} for r in rows
-    )
-    assert not training & held and result["left_out"]["chunks"] == 0 and 30 <= len(rows[1]) <= 60
-    assert not list(tmp_path.glob(".defrag-*"))
-
-
-def test_an_export_that_cannot_split_its_chunks_advises_a_repack(pack, tmp_path):
-    folder = pack(BASE, 257, strategy="random")
-    with pytest.raises(DefragError, match=r"pack \S+ -o NEW --chunk-size 257 --validation 0.00"):
-        defrag.export(folder, tmp_path / "x", format="parquet", validation="2chunks")
-    assert not list(tmp_path.glob("x*"))
 
 
 def test_no_command_brings_a_held_out_text_into_training(pack, tmp_path):
