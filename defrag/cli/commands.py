@@ -10,6 +10,7 @@ import json
 import logging
 import os
 import sys
+from collections import Counter
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar, get_args
 
@@ -36,21 +37,65 @@ Result = TypeVar("Result")
 _IGNORED_BY_DRY_RUN = ("output", "overwrite", "scheduler", "work")
 #: Shells report this status for a program that Ctrl-C has stopped.
 _INTERRUPTED_STATUS = 130
+#: These flags take every value up to the next flag. Otherwise, of the files that a shell's glob puts
+#: after --decontaminate, all but the first would be taken for inputs and trained on.
+_FLAGS_WITH_MANY_VALUES = ("--decontaminate", "--share")
+
+
+class _StrictGroup(click.Group):
+    """A group whose commands never ignore a flag's value, and never mistake one for an input."""
+
+    def resolve_command(
+        self, ctx: click.Context, args: list[str]
+    ) -> tuple[str | None, click.Command | None, list[str]]:
+        name, command, command_args = super().resolve_command(ctx, args)
+        command_args = _repeat_flags_with_many_values(command_args)
+        if command is not None:
+            command_context = click.Context(command, parent=ctx, info_name=name)
+            _reject_repeated_flags(command_context, command_args)
+        return name, command, command_args
+
+
+def _reject_repeated_flags(context: click.Context, args: list[str]) -> None:
+    """Raise a usage error if a flag with one value is repeated. click would keep the last."""
+    # The parser consumes the list that it is given, so it gets a copy.
+    _, _, given_parameters = context.command.make_parser(context).parse_args(list(args))
+    for flag, count in Counter(given_parameters).items():
+        if not isinstance(flag, click.Option) or flag.multiple or flag.is_flag:
+            continue
+        if count > 1:
+            message = f"{flag.opts[-1]} takes one value, but is given {count} times"
+            raise click.UsageError(message, context)
+
+
+def _repeat_flags_with_many_values(args: list[str]) -> list[str]:
+    """Rewrite `--share a b` as `--share a --share b`, which is the form that click can parse."""
+    rewritten = []
+    current_flag = None
+    flag_has_value = False
+    for word in args:
+        if word.startswith("-"):
+            current_flag, _, attached_value = word.partition("=")
+            flag_has_value = bool(attached_value)
+        else:
+            if current_flag in _FLAGS_WITH_MANY_VALUES and flag_has_value:
+                rewritten.append(current_flag)
+            flag_has_value = True
+        rewritten.append(word)
+    return rewritten
 
 
 @click.group(
+    cls=_StrictGroup,
     context_settings={
         "help_option_names": ["-h", "--help"],
         "max_content_width": 100,
         "show_default": True,
-    }
+    },
 )
 @click.version_option(defrag.__version__)
 def commands() -> None:
     """Pack language-model training data into chunks that are related, whole and full."""
-
-
-commands.command_class = flags.StrictCommand
 
 
 def _print_result(result: Result, as_json: bool, format_text: Callable[[Result], str]) -> None:
@@ -112,7 +157,9 @@ def pack(config: str | None, dry_run: bool, as_json: bool, **arguments: Any) -> 
         _print_result(defrag.estimate(**arguments), as_json, tables.format_dry_run)
     else:
         _require_arguments(arguments, ["inputs", "output", "chunk_size"])
-        packed = defrag.pack(**arguments)
+        from defrag.api.pack import pack as pack_inputs
+
+        packed = pack_inputs(**arguments)
         _print_result(packed.report(), as_json, format_report)
 
 

@@ -1,10 +1,9 @@
-"""This module builds the flags that commands share, and decides how flags are parsed and listed.
+"""This module builds the flags that commands share, and decides how help lists them.
 
 The flags of the packing options are generated from their declarations in `defrag.options`, so the
 command line and the Python API always have the same names, defaults and descriptions.
 """
 
-from collections import Counter
 from collections.abc import Callable
 from typing import Any
 
@@ -99,50 +98,6 @@ def _build_flag(name: str, option: Option) -> Decorator:
     )
 
 
-# Parsing
-
-#: These flags take every value up to the next flag. Otherwise, of the files that a shell's glob puts
-#: after --decontaminate, all but the first would be taken for inputs and trained on.
-_FLAGS_WITH_MANY_VALUES = ("--decontaminate", "--share")
-
-
-class StrictCommand(click.Command):
-    """A command that never ignores a flag's value, and never mistakes one for an input."""
-
-    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
-        args = _repeat_flags_with_many_values(args)
-        self._reject_repeated_flags(ctx, args)
-        return super().parse_args(ctx, args)
-
-    def _reject_repeated_flags(self, context: click.Context, args: list[str]) -> None:
-        """Raise a usage error if a flag with one value is repeated. click would keep the last."""
-        # The parser consumes the list that it is given, so it gets a copy.
-        _, _, given_parameters = self.make_parser(context).parse_args(list(args))
-        for flag, count in Counter(given_parameters).items():
-            if not isinstance(flag, click.Option) or flag.multiple or flag.is_flag:
-                continue
-            if count > 1:
-                message = f"{flag.opts[-1]} takes one value, but is given {count} times"
-                raise click.UsageError(message, context)
-
-
-def _repeat_flags_with_many_values(args: list[str]) -> list[str]:
-    """Rewrite `--share a b` as `--share a --share b`, which is the form that click can parse."""
-    rewritten = []
-    current_flag = None
-    flag_has_value = False
-    for word in args:
-        if word.startswith("-"):
-            current_flag, _, attached_value = word.partition("=")
-            flag_has_value = bool(attached_value)
-        else:
-            if current_flag in _FLAGS_WITH_MANY_VALUES and flag_has_value:
-                rewritten.append(current_flag)
-            flag_has_value = True
-        rewritten.append(word)
-    return rewritten
-
-
 # Help
 
 #: Each title of a long help page has the names of its flags. A flag stands under the first title that
@@ -187,7 +142,7 @@ _HELP_SECTIONS = {
 }
 
 
-class SectionedCommand(StrictCommand):
+class SectionedCommand(click.Command):
     """A command with so many flags that its help groups them by purpose."""
 
     def format_options(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:

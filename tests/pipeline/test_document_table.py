@@ -125,9 +125,9 @@ def test_a_repack_of_an_older_folder_hashes_its_decoded_tokens(pack):
 
 
 PLAIN_PACK = """
-import os, sys, threading
+import contextlib, os, sys, threading
 import defrag
-from defrag.api import pack
+from defrag.cli.commands import main
 root = os.path.dirname(os.path.dirname(defrag.__file__))
 ours = (os.path.join(root, "defrag"), os.path.join(root, "retrievers"))
 files = set()
@@ -135,9 +135,11 @@ def note_file(frame, event, argument):
     if event == "call" and frame.f_code.co_filename.startswith(ours):
         files.add(os.path.relpath(frame.f_code.co_filename, root))
 defrag.pack("corpus.jsonl", "warm", tokenizer="bytes", chunk_size=512)
+sys.argv = "defrag pack corpus.jsonl -o out --tokenizer bytes --chunk-size 512".split()
 sys.setprofile(note_file)
 threading.setprofile(note_file)
-defrag.pack("corpus.jsonl", "out", tokenizer="bytes", chunk_size=512)
+with contextlib.redirect_stdout(sys.stderr), contextlib.suppress(SystemExit):
+    main()
 sys.setprofile(None)
 print("duckdb" in sys.modules, *files)
 """
