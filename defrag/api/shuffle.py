@@ -189,7 +189,7 @@ def _write_folder(
         work_folder / "partitions", shard_count, workers, in_sections=True
     ) as partitions:
         scatter_tasks = _plan_scatter_tasks(inputs, blend, layout, partitions, workers.count)
-        scattered = workers.run("dealing", _FolderScatterer.scatter, scatter_tasks)
+        scattered = workers.run("scattering", _FolderScatterer.scatter, scatter_tasks)
         partition_files = [result.partition_files for result in scattered]
 
         any_scatterer = scatter_tasks[0][0]

@@ -1,6 +1,8 @@
 """This module presents the result of `compare` as a web page and as an SVG plot.
 
 It works out what the templates in `templates/` draw: the panels of the plots, and chunks to read.
+A panel plots one metric for all packings. It is either "as packed", with each retriever's own
+threshold, or "matched", with the same number of related pairs for each. `verdict.py` says why.
 """
 
 import math
@@ -96,7 +98,11 @@ def render_comparison_plot(result: Comparison) -> str:
 
 
 def _build_panels(result: Comparison) -> list[_Panel]:
-    """Return panels of the ranking figure, matched and as packed, and then of the others, matched."""
+    """Return a panel for each matched metric, and one for the ranking metric as packed.
+
+    The ranking metric is the first of the matched ones. Its two panels come first, side by side,
+    because the SVG plot shows only those.
+    """
     matched_figures = [get_matched_figures(packing) for packing in result["packings"]]
     panels = []
     for name in matched_figures[0]:

@@ -1,9 +1,13 @@
 """This module draws the conclusions of a comparison: the ranks, one winner, and the evidence in words.
 
-Ranks come from the matched figures, for which each configuration's groups are equally many of its
-best pairs, so that no threshold bears on them. Whether related packing pays at all is decided by a
-pretrained model's context gain, or without a model by the forecast. The verdict speaks only of the
-default attention mode.
+A retriever with a lenient threshold makes more and larger groups, which flatters its figures "as
+packed". So ranks come from the "matched" figures. For those, each configuration is planned again
+without its threshold, and the same number of its best-scoring pairs of documents count as groups.
+
+The figures are "link mates" and "topic mates", the shares of documents that can attend to one that
+they link to or share a topic with, and the "forecast", the bits per token that a cache language
+model saves. Whether related packing pays at all is decided by a pretrained model's context gain,
+or without a model by the forecast. The verdict speaks only of the default attention mode.
 """
 
 from collections.abc import Mapping
@@ -185,7 +189,11 @@ def _find_model_row(result: Comparison, packing: ComparedPacking) -> ContextGain
 
 
 def _collect_evidence(result: Comparison, packing: ComparedPacking) -> dict[str, Estimate]:
-    """Return a packing's figures by name, the most telling first: context gain, then the matched."""
+    """Return the figures that a packing is judged by, under their names.
+
+    The first one decides the winner. It is the pretrained model's context gain if a model was run,
+    and otherwise the first of the matched figures.
+    """
     evidence = {}
     model_row = _find_model_row(result, packing)
     if model_row:

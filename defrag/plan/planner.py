@@ -528,21 +528,30 @@ def _take_fields(
 
 
 def _buffer_from_spans(spans: pa.Table, fields: Sequence[Field], pieces: Sequence[bytes]) -> Buffer:
-    """Return whole documents that arrived with their tokens as a buffer, sorted by their numbers."""
+    """Return the documents that the external shuffle delivered as a buffer, sorted by number.
+
+    Each row of `spans` is a whole document with its tokens. `pieces` has the bytes that each token
+    id stands for.
+    """
     token_arrays, starts = zip(*list_column_parts(spans[TOKENS]), strict=True)
-    array_of = np.repeat(np.arange(len(token_arrays)), [len(part) for part in starts])
+    array_numbers = np.repeat(np.arange(len(token_arrays)), [len(part) for part in starts])
     targets = None
     if TARGETS in spans.column_names:
         targets = [values for values, _ in list_column_parts(spans[TARGETS])]
     metadata = {}
     if fields:
         metadata = {field.name: field.decode(spans[field.column]) for field in (*fields, ID)}
-    docs = arrow_to_numpy(spans["doc"])
-    lengths = arrow_to_numpy(spans["length"])
     buffer = Buffer(
-        token_arrays, array_of, np.concatenate(starts), lengths, docs, pieces, metadata, targets
+        arrays=token_arrays,
+        array_numbers=array_numbers,
+        starts=np.concatenate(starts),
+        lengths=arrow_to_numpy(spans["length"]),
+        docs=arrow_to_numpy(spans["doc"]),
+        pieces=pieces,
+        metadata=metadata,
+        targets=targets,
     )
-    return buffer.take(np.argsort(docs))
+    return buffer.take(np.argsort(buffer.docs))
 
 
 def _plan_leftovers(packer: Packer, folder: Path, buffer_count: int) -> PlanSummary:

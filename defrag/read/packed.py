@@ -241,7 +241,7 @@ def open_packed_source(
             for folder_index, folder in enumerate(folders)
             for shards in split_for_scatter(folder.estimate_shard_bytes(), workers.count)
         ]
-        scattered = list(workers.results("dealing", _scatter_spans, scatter_tasks))
+        scattered = list(workers.results("scattering", _scatter_spans, scatter_tasks))
         sort_tasks = [
             (folders, Path(f"{scratch}-{first_doc}"), range(first_doc, stop_doc))
             for first_doc, stop_doc in itertools.pairwise(doc_edges)

@@ -170,8 +170,8 @@ def _check_files(
 ) -> _FileCheck:
     """Check every file and every shard's layout, and scatter the spans' claims by document.
 
-    `partition_size` is the number of consecutive documents in each of the `partitions`. All faulty
-    files are named in one error.
+    `partition_size` is the number of consecutive documents in each of the `partitions`. One error
+    counts all faulty files, and names the first few.
     """
     present_names = set(manifest.list_names(folder.location))
     faults = _find_unlisted_and_missing_files(folder, present_names)

@@ -59,7 +59,8 @@ class Model:
             )
 
         new = {} if file in self.files else {r["id"]: is_held(r) for r in FILES[file]}
-        return replace(self, held=self.held | new, files=self.files | {file})
+        grown = replace(self, held=self.held | new, files=self.files | {file})
+        return grown.without(self.removed)
 
     def without(self, ids):
         held = {name: split for name, split in self.held.items() if name not in ids}
