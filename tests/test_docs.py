@@ -2,7 +2,7 @@
 
 A block with title="name" is saved under that name. A block in a language other than `sh` or
 `python` is not run. Only what the page tells the user to install can be imported: see
-`told_to_install` for the wordings that count.
+`find_page_requirements` for the wordings that count.
 """
 
 import ast
@@ -13,7 +13,7 @@ from itertools import groupby
 from pathlib import Path
 
 import pytest
-from installs import environment_of, told_to_install
+from installs import create_environment, find_page_requirements
 from support import jsonl, topical, write
 
 ROOT = Path(__file__).parent.parent
@@ -33,7 +33,9 @@ def test_every_example_on_a_page_runs(page, tmp_path, tmp_path_factory):
         for r in topical(40, words=(3, 20))
     ]
     write(tmp_path / "chat.jsonl", jsonl({"messages": messages} for messages in turns))
-    scripts = environment_of(told_to_install(page.read_text()), tmp_path_factory.mktemp("env"))
+    scripts = create_environment(
+        find_page_requirements(page.read_text()), tmp_path_factory.mktemp("env")
+    )
     environment = {**os.environ, "PATH": f"{scripts}{os.pathsep}{os.environ['PATH']}"}
     environment.pop("PYTHONPATH", None)
     for (language, title), blocks in groupby(
@@ -62,7 +64,7 @@ def test_every_example_on_a_page_runs(page, tmp_path, tmp_path_factory):
 def test_a_pages_examples_can_import_only_what_the_page_says_to_install(text, expected, tmp_path):
     names = ["numpy", "torch", "accelerate", "faiss", "torchdata", "trl", "pytest"]
     code = f"from importlib.util import find_spec; print(*filter(find_spec, {names}))"
-    python = environment_of(told_to_install(text), tmp_path) / "python"
+    python = create_environment(find_page_requirements(text), tmp_path) / "python"
     assert subprocess.check_output([python, "-Ic", code], text=True).strip() == expected
 
 
