@@ -11,10 +11,10 @@ import shutil
 import threading
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, cast
+from typing import NamedTuple, TypedDict, cast
 
 import numpy as np
 import pyarrow as pa
@@ -152,6 +152,14 @@ class SourceWrapper(Source):
         return self.source.max_readers()
 
 
+class SkippedFile(TypedDict):
+    """A file among the inputs that is not read, or a folder that is left out with all that it holds."""
+
+    #: Its path, spelled as the user spelled the input.
+    name: str
+    reason: str
+
+
 @dataclass
 class ReadContext:
     """Everything besides the files themselves that is needed to open the inputs."""
@@ -162,6 +170,14 @@ class ReadContext:
     token_dtype: str
     #: The run's output folder. Nothing in it is taken for input.
     output: Path | None
+    #: The tokenizer's name, which is compared with the one that a file of token ids states.
+    tokenizer_name: str | None = None
+    #: Whether to choose and name the files as release 0.3 did, to verify one of its folders.
+    follows_earlier_rules: bool = False
+    #: `find_sources` adds every file that it skips to this list.
+    skipped_files: list[SkippedFile] = field(default_factory=list)
+    #: For each tar archive, by its path, the members that are not in the split of --split.
+    skipped_members: dict[str, set[str]] = field(default_factory=dict)
 
     def __post_init__(self) -> None:
         self.options: ReadOptions = self.settings.options
