@@ -406,7 +406,9 @@ class _FilterOptions(TypedDict, total=False):
     decontaminate: Annotated[
         Sequence[StrPath],
         Option(
-            "Drop documents that contain a question from the evaluation sets in these files.",
+            "Drop documents that contain a question from the evaluation sets in these files. Pass "
+            "'none' to let a repack, or an added input, go without the evaluation sets that its "
+            "packed inputs were screened against.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             default=(),
@@ -474,7 +476,8 @@ class _MixOptions(TypedDict, total=False):
         float | None,
         Option(
             "Use a source's documents up to N times if it has too few tokens for its share. The "
-            "default is 1, which repeats nothing.",
+            "default is 1, which repeats nothing. A repack keeps its input's repeats, unless you "
+            "give a mix or --max-repeats 1.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             minimum=1,

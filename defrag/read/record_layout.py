@@ -11,7 +11,6 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from defrag.read.records import RecordBlock, pick_fields
-from defrag.support.errors import DefragError
 
 TOKEN_FIELDS = ("input_ids", "tokens", "token")
 #: Fields that say which of a record's token ids are trained on.
@@ -54,7 +53,7 @@ LayoutKind = Literal[
     "conversation",  # a list of messages, or an Alpaca record
     "empty",  # the record has a field for a document, but no value in it
     "refused",  # the record must not be packed
-    "unclear",  # two fields could be the text; this kind never leaves this module
+    "unclear",  # two fields could be the text, so the run must stop
 ]
 
 
@@ -87,12 +86,6 @@ def group_rows_by_layout(
     for rows in _group_rows_by_shape(block, names):
         record = pick_fields(block.record_at(rows[0], names), names)
         layout = _detect_layout(record, text_field)
-        if layout.kind == "unclear":
-            first_field, second_field = layout.fields
-            problem = f"both {first_field!r} and {second_field!r} could be the text"
-            raise DefragError(
-                f"{block.describe_location(rows[0])}: {problem}; choose with --text-field"
-            )
         rows_by_layout.setdefault(layout, []).extend(rows)
     return rows_by_layout
 

@@ -71,6 +71,7 @@ from defrag.support.workers import Workers
 from defrag.tokenize import documents, examples
 from defrag.tokenize.content_hash import add_hashes_of_token_ids
 from defrag.tokenize.documents import ControlTokenPolicy, TokenizedRecords
+from defrag.tokenize.rejected import RecordHasher
 from defrag.tokenize.template import TextTemplate
 from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer, load_stored_tokenizer
 from retrievers.kernels import start_numba
@@ -118,6 +119,10 @@ class BlockTokenizer:
         #: The names of the fields in which some record must have a value.
         self.required_fields = [name for name in (*names, self.options["id_field"]) if name]
         self._policy = ControlTokenPolicy(self.tokenizer, self.options["allow_control_tokens"])
+        self._template = None
+        if self.options["text_template"]:
+            source = self.options["text_template"]
+            self._template = TextTemplate(source, self.tokenizer, self._policy.allowed)
         self._max_record_bytes = MAX_RECORD_BYTES
         if not self.is_auditing:
             self._max_record_bytes = _find_max_record_bytes(self.tokenizer, self.settings)
@@ -285,6 +290,12 @@ class BlockTokenizer:
         drop_reasons = np.where(lacks_value, Status.NO_VALUE_TO_FILTER_BY, Status.FILTERED_OUT)
         records.filter_statuses = np.where(passes, 0, drop_reasons).astype(np.uint8)
         records.filter_fields = filter_fields
+
+        rejected_rows = np.flatnonzero(~passes)
+        if len(rejected_rows) > 0 and not self.is_auditing:
+            assert records.hashes is not None
+            hasher = RecordHasher(self.tokenizer, self.options["text_field"], self._template)
+            records.hashes[rejected_rows] = hasher.hash_rows(rows, rejected_rows)
         return records
 
     def _tokenize_rows(self, rows: RecordBlock) -> TokenizedRecords:
@@ -319,9 +330,12 @@ class BlockTokenizer:
 
     def _convert(self, rows: RecordBlock, layout: RecordLayout) -> TokenizedRecords:
         """Call the function that makes tokens of the records of this layout."""
-        template = self.options["text_template"]
-        if template:
-            return TextTemplate(template, self.tokenizer, self._policy.allowed).tokenize(rows)
+        if self._template is not None:
+            return self._template.tokenize(rows)
+        if layout.kind == "unclear":
+            first_field, second_field = layout.fields
+            problem = f"both {first_field!r} and {second_field!r} could be the text"
+            raise DefragError(f"{rows.describe_location(0)}: {problem}; choose with --text-field")
         if layout.kind == "text":
             max_bytes = self._max_record_bytes
             return documents.tokenize_texts(rows, layout.fields[0], self._policy, max_bytes)

@@ -6,8 +6,9 @@ the function for its layout, and then `fit_to_chunk`, since an example is never 
 
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -120,10 +121,7 @@ def tokenize_conversations(
     records = TokenizedRecords.empty(row_count)
     records.hashes = np.zeros(row_count, DIGEST)
 
-    names = [*fields, *rows.find_present_fields(_COMPANION_FIELDS)]
-    columns = [rows.nested_values(name) for name in names]
-    for row, values in enumerate(zip(*columns, strict=True)):
-        record = dict(zip(names, values, strict=True))
+    for row, record in enumerate(_read_conversation_records(rows, fields)):
         try:
             conversation = parse_conversation(record, fields, kept_roles)
             if not conversation.messages:
@@ -147,10 +145,55 @@ def tokenize_conversations(
             records.misleading[row] = rendered.faults[0]
         for notice in rendered.notices:
             records.notices.setdefault(notice, []).append(row)
-    del columns
 
     encoded = _tokenize_with_targets(texts, tokenizer.chat_backend())
     return replace(records, tokens=encoded.tokens, offsets=encoded.offsets, targets=encoded.targets)
+
+
+def hash_conversations(rows: RecordBlock, fields: tuple[str, ...]) -> Array:
+    """Return the hashes that `tokenize_conversations` would give, without a chat template."""
+    hashes = np.zeros(len(rows.lines), DIGEST)
+    for row, record in enumerate(_read_conversation_records(rows, fields)):
+        try:
+            messages = parse_conversation(record, fields, kept_roles=()).messages
+        except BadConversation:  # A record that cannot be read has no hash.
+            continue
+        if messages:
+            hashes[row] = hash_conversation(messages)
+    return hashes
+
+
+def _read_conversation_records(
+    rows: RecordBlock, fields: tuple[str, ...]
+) -> Iterator[dict[str, Any]]:
+    """Yield each record with only the fields that belong to its conversation."""
+    names = [*fields, *rows.find_present_fields(_COMPANION_FIELDS)]
+    columns = [rows.nested_values(name) for name in names]
+    for values in zip(*columns, strict=True):
+        yield dict(zip(names, values, strict=True))
+
+
+def hash_completions(rows: RecordBlock, fields: tuple[str, ...]) -> Array:
+    """Return the hashes that `tokenize_completions` would give."""
+    hashes = np.zeros(len(rows.lines), DIGEST)
+    for row, pair in enumerate(_read_completions(rows, fields)):
+        if not isinstance(pair, BadRecord) and any(pair):
+            hashes[row] = hash_completion(*pair)
+    return hashes
+
+
+def _read_completions(
+    rows: RecordBlock, fields: tuple[str, ...]
+) -> Iterator[tuple[str, str] | BadRecord]:
+    """Yield each record's prompt and completion, or what is wrong with them. A null is empty."""
+    for values in zip(*(rows.column(name) for name in fields), strict=True):
+        for name, value in zip(fields, values, strict=True):
+            if value is not None and not isinstance(value, str):
+                yield describe_wrong_type(value, f"field {name!r} must be text")
+                break
+        else:
+            prompt, completion = (replace_lone_surrogates(value or "") for value in values)
+            yield prompt, completion
 
 
 def tokenize_completions(
@@ -165,13 +208,11 @@ def tokenize_completions(
     has_control_tokens = []
     bad = {}
     hashes = np.zeros(len(rows.lines), DIGEST)
-    for row, values in enumerate(zip(*(rows.column(name) for name in fields), strict=True)):
-        for name, value in zip(fields, values, strict=True):
-            if value is not None and not isinstance(value, str):
-                bad[row] = describe_wrong_type(value, f"field {name!r} must be text")
-        if row in bad:
-            values = ("", "")
-        prompt, completion = (replace_lone_surrogates(value or "") for value in values)
+    for row, pair in enumerate(_read_completions(rows, fields)):
+        if isinstance(pair, BadRecord):
+            bad[row] = pair
+            pair = ("", "")
+        prompt, completion = pair
         if prompt or completion:
             hashes[row] = hash_completion(prompt, completion)
 

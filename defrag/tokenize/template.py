@@ -16,6 +16,7 @@ import numpy as np
 
 from defrag.read.record_layout import CHAT_FIELDS, TEXT_FIELDS
 from defrag.read.records import TEXT_FIELD_HINT, BadRecord, RecordBlock
+from defrag.support.arrays import Array
 from defrag.support.errors import DefragError
 from defrag.tokenize.backends import DIGEST
 from defrag.tokenize.content_hash import hash_fields, hash_text
@@ -112,8 +113,7 @@ class TextTemplate:
                 continue
             if not any(values.values()):
                 continue
-            usual_text = values.get(usual_fields[row])
-            hashes[row] = hash_text(usual_text) if usual_text else hash_fields(values)
+            hashes[row] = _hash_values(values, usual_fields[row])
 
             segments = [_fill_in(segment, values) for segment in self._segments]
             spells_token = any(map(self._special_pattern.search, segments))
@@ -136,6 +136,17 @@ class TextTemplate:
             return records
         parts = [(list(range(row_count)), records), *self._tokenize_segments(segments_by_row)]
         return merge_parts(parts, row_count, self._tokenizer.dtype)
+
+    def compute_hashes(self, rows: RecordBlock) -> Array:
+        """Return the content hashes that `tokenize` would give these records."""
+        hashes = np.zeros(len(rows.lines), DIGEST)
+        usual_fields = self._find_usual_text_fields(rows)
+        columns = [rows.column(name) for name in self.fields]
+        for row, raw_values in enumerate(zip(*columns, strict=True)):
+            values = self._format_values(raw_values)
+            if not isinstance(values, BadRecord) and any(values.values()):
+                hashes[row] = _hash_values(values, usual_fields[row])
+        return hashes
 
     def _format_values(self, raw_values: Sequence[Any]) -> dict[str, str] | BadRecord:
         """Return one record's values of `self.fields` as text by name, or their first fault."""
@@ -197,6 +208,12 @@ class TextTemplate:
             else:
                 usual_fields.append("")
         return usual_fields
+
+
+def _hash_values(values: Mapping[str, str], usual_field: str) -> bytes:
+    """Return the content hash of a record, from its values of the template's fields."""
+    usual_text = values.get(usual_field)
+    return hash_text(usual_text) if usual_text else hash_fields(values)
 
 
 def _parse_template(source: str) -> list[_TemplatePiece]:
