@@ -7,6 +7,9 @@ share takes its units in the order of their keys until it has its tokens, and st
 
 Held-out documents do not count towards a budget, but they are drawn up to the same key. That gives
 the validation folder the same mix as the training folder.
+
+A key normally follows from the document's number. A run that adds to a packed folder must draw the
+same documents when it is repeated, although they then have other numbers, so it samples by content.
 """
 
 import os
@@ -21,7 +24,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from defrag.documents.buffer import CONSTRAINT, READ, SOURCE, Field
+from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, ID, READ, SOURCE, Field
 from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
 from defrag.folder.report import MixValueReport
 from defrag.select.queries import (
@@ -31,7 +34,7 @@ from defrag.select.queries import (
     as_records,
     export_columns,
 )
-from defrag.support.arrays import Array
+from defrag.support.arrays import Array, numbers_to_arrow
 from defrag.support.arrays import hash_integers as hash64
 from defrag.support.errors import DefragError, parse_count
 from defrag.support.workers import Workers
@@ -184,6 +187,9 @@ class Sampling:
     #: Documents that share a value of this field form a set, which is drawn as one unit.
     set_field: str | None
     budgeted_split: Split
+    #: Derive a key from the document's content hash and id, and not from its number. A draw from
+    #: the documents of an earlier draw, with any that it passed over, then gives the same ones.
+    by_content: bool = False
 
 
 class MixResult(NamedTuple):
@@ -203,7 +209,13 @@ def draw_mix(
     """Set the column `uses`, and drop the documents that are not drawn or that no share covers."""
     resources = resources.within("mix")
     files = _export_documents(table, mix, sampling, resources, workers)
-    task = (mix, files, partial(_example_values, table, mix), resources)
+    new_records: list[Path] = []
+    if sampling.by_content and mix.field == BY_INPUT:
+        columns_of = partial(_label_new_records, table, mix, sampling)
+        scratch = resources.scratch / "new-records"
+        new_records = export_columns(table, "labelling", columns_of, scratch, workers)
+    example_values = partial(_example_values, table, mix)
+    task = (mix, files, example_values, resources, sampling.by_content, new_records)
     uses, drawn = workers.run("drawing", draw_documents, [task])[0]
     set_uses = partial(_set_uses, uses, sampling.budgeted_split)
     return MixResult(table.update("mixing", set_uses, folder, workers), drawn)
@@ -214,7 +226,7 @@ def count_tokens_by_share(
 ) -> dict[int, int]:
     """Return the tokens that each share could draw from, by its number or NO_SHARE, and draw none."""
     files = _export_documents(table, mix, sampling, resources, workers)
-    with _open_units(mix, files, resources) as database:
+    with _open_units(mix, files, resources, sampling.by_content) as database:
         return _count_tokens_by_share(database)
 
 
@@ -230,21 +242,57 @@ def _columns_for_the_mix(
 ) -> Array:
     """Return what the mix's queries need to know about a block's selected documents."""
     selected = rows.selected()
-    docs = rows.doc[selected]
-    identities = docs.astype(np.uint64)
-    if sampling.set_field:
-        set_values = rows.block.values(Field(CONSTRAINT, sampling.set_field), selected)
-        set_hashes = values.hash_keys([values.canonicalize(value) for value in set_values])
-        identities = np.where(set_hashes != 0, set_hashes, identities)
-    salt = hash64(np.array([sampling.seed % 2**64], np.uint64))
+    keys, is_in_set = _compute_keys(sampling, rows, selected)
     lengths = rows.length[selected]
     return as_records(
-        doc=docs,
-        key=hash64(identities ^ salt),
+        doc=rows.doc[selected],
+        key=keys,
+        is_in_set=is_in_set.astype(np.uint8),
+        is_repacked=np.full(len(selected), rows.block.summary["is_repacked"], np.uint8),
         label=mix.label(_mixed_values(table, mix, rows, selected)),
         length=lengths,
         budgeted_tokens=np.where(rows.split[selected] == sampling.budgeted_split, lengths, 0),
     )
+
+
+def _label_new_records(
+    table: DocumentTable, mix: Mix, sampling: Sampling, rows: DocumentRows
+) -> Array:
+    """Return the keys and labels of the records that a share covers and that are not yet packed.
+
+    Dropped records count too, since a record is dropped if a packed folder has it already.
+    """
+    is_new = (rows.length > 0) & (not rows.block.summary["is_repacked"])
+    new_rows = np.flatnonzero(is_new)
+    keys, _ = _compute_keys(sampling, rows, new_rows)
+    labels = mix.label(_mixed_values(table, mix, rows, new_rows))
+    records = as_records(doc=rows.doc[new_rows], key=keys, label=labels)
+    if any(share.value == _ANY_VALUE for share in mix.shares):
+        return records
+    return np.asarray(records[labels != NO_SHARE])
+
+
+def _compute_keys(sampling: Sampling, rows: DocumentRows, wanted: Array) -> tuple[Array, Array]:
+    """Return the sampling keys of these rows, and which of the rows are in a keep-together set."""
+    if sampling.by_content:
+        identities = _hash_content_and_id(rows, wanted)
+    else:
+        identities = rows.doc[wanted].astype(np.uint64)
+    is_in_set = np.zeros(len(wanted), bool)
+    if sampling.set_field:
+        set_values = rows.block.values(Field(CONSTRAINT, sampling.set_field), wanted)
+        set_hashes = values.hash_keys([values.canonicalize(value) for value in set_values])
+        is_in_set = set_hashes != 0
+        identities = np.where(is_in_set, set_hashes, identities)
+    salt = hash64(np.array([sampling.seed % 2**64], np.uint64))
+    return hash64(identities ^ salt), is_in_set
+
+
+def _hash_content_and_id(rows: DocumentRows, wanted: Array) -> Array:
+    """Return one 64-bit hash of the content hash and the id of each of these rows."""
+    digests = rows.block.table[CONTENT_HASH].take(numbers_to_arrow(wanted)).to_pylist()
+    first_halves = np.frombuffer(b"".join(digests), "<u8")[::2]
+    return np.asarray(first_halves ^ hash64(values.hash_keys(rows.block.values(ID, wanted))))
 
 
 def _mixed_values(table: DocumentTable, mix: Mix, rows: DocumentRows, wanted: Array) -> list[Any]:
@@ -266,13 +314,23 @@ def _mixed_values(table: DocumentTable, mix: Mix, rows: DocumentRows, wanted: Ar
 
 
 @contextmanager
-def _open_units(mix: Mix, files: list[Path], resources: QueryResources) -> Iterator[Database]:
+def _open_units(
+    mix: Mix,
+    files: list[Path],
+    resources: QueryResources,
+    by_content: bool,
+    new_records: Sequence[Path] = (),
+) -> Iterator[Database]:
     """Open a database with the tables `documents` and `units`, which has a row for each key.
 
     A set has the label of its first document, and the length of all its documents together.
     """
     with resources.open_database() as database:
         database.load("documents", files)
+        if new_records:
+            _take_labels_of_new_records(database, new_records)
+        if by_content:
+            _give_copies_their_own_keys(database)
         database.execute(f"""
             CREATE TABLE units AS
             SELECT key, {mix.share_in_sql()} AS share, budgeted_tokens
@@ -289,23 +347,59 @@ def _open_units(mix: Mix, files: list[Path], resources: QueryResources) -> Itera
         yield database
 
 
+def _take_labels_of_new_records(database: Database, new_records: Sequence[Path]) -> None:
+    """Count a packed folder's document for another input, if that input has its record too.
+
+    The document then has the same share in the run that adds it and in a repeat of that run.
+    """
+    database.load("new_records", new_records)
+    database.execute("""
+        CREATE TABLE new_labels AS
+        SELECT key, arg_min(label, doc) AS label FROM new_records GROUP BY key
+    """)
+    database.execute("""
+        UPDATE documents SET label = new_labels.label FROM new_labels
+        WHERE documents.is_repacked = 1 AND documents.key = new_labels.key
+    """)
+
+
+def _give_copies_their_own_keys(database: Database) -> None:
+    """Replace the keys by ranks, so that the copies of a record are drawn one by one.
+
+    As one unit, a text with many copies could exceed the budget by far.
+    """
+    database.execute("""
+        CREATE OR REPLACE TABLE documents AS
+        SELECT * REPLACE (
+            dense_rank() OVER (ORDER BY key, CASE WHEN is_in_set = 1 THEN -1 ELSE doc END) AS key
+        )
+        FROM documents
+    """)
+
+
 def _count_tokens_by_share(database: Database) -> dict[int, int]:
     return dict(database.fetch("SELECT share, sum(budgeted_tokens) FROM units GROUP BY share"))
 
 
 def draw_documents(
-    mix: Mix, files: list[Path], example_values: Callable[[], list[str]], resources: QueryResources
+    mix: Mix,
+    files: list[Path],
+    example_values: Callable[[], list[str]],
+    resources: QueryResources,
+    by_content: bool = False,
+    new_records: Sequence[Path] = (),
 ) -> tuple[ValuesByDocument, list[MixValueReport]]:
     """Run the mix's queries, and return every selected document's `uses` and each share's tokens.
 
-    The files hold `_columns_for_the_mix`. `example_values` is only called for an error message.
+    The `files` hold `_columns_for_the_mix`, and the `new_records` hold `_label_new_records`.
+    `example_values` is only called for an error message.
     """
-    with _open_units(mix, files, resources) as database:
+    with _open_units(mix, files, resources, by_content, new_records) as database:
         tokens_by_share = _count_tokens_by_share(database)
         available = np.array([tokens_by_share.get(n, 0) for n in range(len(mix.shares))], np.int64)
         examples = example_values() if (available == 0).any() else []
         wanted = mix.tokens_wanted(available, examples)
-        drawn_tokens = _draw_units(database, available, wanted)
+        drawn_tokens = _draw_units(database, available, wanted, rounds_up=by_content)
         uses = ValuesByDocument.save(_stream_uses(database), resources.scratch / "uses")
     drawn = [
         MixValueReport(
@@ -319,12 +413,20 @@ def draw_documents(
     return uses, drawn
 
 
-def _draw_units(database: Database, available: Array, wanted: Array) -> dict[int, int]:
+def _draw_units(
+    database: Database, available: Array, wanted: Array, *, rounds_up: bool
+) -> dict[int, int]:
     """Create the table `uses_by_key`, and return how many tokens each share has drawn.
 
     A share makes whole passes over its units while it needs that many tokens. In a last, partial
     pass it takes each unit whose middle still lies within the tokens that remain.
+
+    If it `rounds_up`, it takes each unit whose start does. The units that were drawn then have all
+    the tokens that are wanted, so a second draw neither lacks any nor adds a unit.
     """
+    unit_position = "running_tokens - budgeted_tokens"
+    if not rounds_up:
+        unit_position = "running_tokens - budgeted_tokens / 2"
     whole_passes, remaining_tokens = np.divmod(wanted, available)
     quotas = ", ".join(
         f"({number}, {whole_passes[number]}, {remaining_tokens[number]})"
@@ -334,7 +436,7 @@ def _draw_units(database: Database, available: Array, wanted: Array) -> dict[int
         CREATE TABLE uses_by_key AS
         SELECT
             key, share, budgeted_tokens,
-            whole_passes + (2 * running_tokens - budgeted_tokens < 2 * remaining_tokens)::INT AS uses
+            whole_passes + ({unit_position} < remaining_tokens)::INT AS uses
         FROM (
             SELECT *, sum(budgeted_tokens) OVER (
                 PARTITION BY share ORDER BY key ROWS UNBOUNDED PRECEDING
