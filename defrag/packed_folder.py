@@ -59,9 +59,12 @@ class PackedFolder:
         return f"<PackedFolder {self.path}: {len(self)} chunks of {self.chunk_size} tokens>"
 
     def __fspath__(self) -> str:
-        """Return the folder's URL or absolute path, so that it can be passed as any path can."""
-        if isinstance(self.path, str):
-            return self.path
+        """Return the folder's URL or path, so that it can be passed as any path can.
+
+        A manifest may come to hold it, so it is made absolute only if the working folder has changed.
+        """
+        if isinstance(self.path, str) or self.path.absolute() == self._stored.location:
+            return str(self.path)
         return str(self._stored.location)
 
     def __len__(self) -> int:
@@ -173,9 +176,11 @@ class PackedFolder:
     def recipe(self) -> str:
         """Return the TOML text with which `pack --config` makes this folder again.
 
-        `defrag report --recipe` prints the same.
+        `defrag report --recipe` prints the same. Its paths are absolute. The manifest holds them as
+        they were typed, so a folder that lies outside the folder in which `pack` ran must be asked
+        from there.
         """
-        return format_recipe(self._stored.manifest)
+        return format_recipe(self._stored.manifest, self._stored.location)
 
     def card(self) -> str:
         """Return a data card in Markdown, as `defrag report --card` prints it."""

@@ -19,7 +19,7 @@ from defrag.plan.annealing import run_sweeps
 from defrag.plan.planner import Packer
 from defrag.read.inputs import Inputs, as_paths, open_packed_inputs
 from defrag.settings import Settings, document_options_and_result
-from defrag.support.errors import DefragError, redact_url
+from defrag.support.errors import DefragError
 from defrag.support.files import is_same_location
 from defrag.support.workers import start_workers
 from defrag.tokenize.tokenizer import TokenizerSource, load_tokenizer
@@ -126,8 +126,7 @@ def _settle_run(
     # A recipe must give the same folder again, which it cannot if the inputs will be gone.
     is_in_place = any(is_same_location(new.path, old.path) for new in named for old in replaced)
     if paths and not is_in_place and not run.removed:
-        names = [redact_url(path) if "://" in path else path for path in paths]
-        run = replace(run, recipe=build_recipe(names, tokenizer, settings))
+        run = replace(run, recipe=build_recipe(paths, tokenizer, settings, output.path))
     return run
 
 

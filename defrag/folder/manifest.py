@@ -13,7 +13,8 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
@@ -21,8 +22,8 @@ from defrag.documents.removals import Removals
 from defrag.documents.table import Ledger
 from defrag.options import PathString, StrPath
 from defrag.settings import OPTIONS, Settings, check_option_name
-from defrag.support.errors import DefragError
-from defrag.support.files import Checksum
+from defrag.support.errors import DefragError, redact_url
+from defrag.support.files import Checksum, compute_digest
 from defrag.support.stores import Location, Url
 from retrievers.values import FieldType
 
@@ -82,6 +83,17 @@ _RECIPE_ARGUMENTS = {
 }
 # A stored recipe states these options even if they have their default values.
 _ALWAYS_STATED_OPTIONS = ("strategy", "seed", "memory")
+_PATH_ARGUMENTS = {"inputs", "output", "work", "tokenizer"} | {
+    name for name, option in OPTIONS.items() if option.is_path
+}
+_PATTERN_ARGUMENTS = {"include", "exclude"}
+_UP = "../"
+# This key of a stored recipe says how to recognise the folder that its relative paths start from.
+_BASE_FOLDER = "base_folder"
+# That folder is recognised by so many paths of each argument, and so many bytes at each end of a file.
+_SAMPLED_PATHS = 16
+_SAMPLED_BYTES = 1 << 14
+_STREAM_PREFIXES = ("/dev/stdin", "/dev/fd/", "/proc/")
 
 
 class ChatIdentity(TypedDict):
@@ -365,21 +377,27 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
     Relative paths in the recipe are taken to start from the recipe's own folder.
     """
     try:
-        arguments = _parse_recipe(Path(path).read_text("utf-8-sig"))
+        as_written = _parse_recipe(Path(path).read_text("utf-8-sig"))
+        _check_not_taken_from_here(as_written, os.path.dirname(path))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, DefragError) as error:
         raise DefragError(f"{path}: {error}") from error
-    arguments = _resolve_paths(arguments, base_folder=os.path.dirname(path))
+    arguments = _resolve_paths(as_written, base_folder=os.path.dirname(path))
+    for name in _PATH_ARGUMENTS & arguments.keys():
+        arguments[name] = _expand_home(arguments[name])
     if "inputs" in arguments:
         # `pack` would take a list of plain strings for the texts of documents.
         arguments["inputs"] = [PathString(name) for name in arguments["inputs"]]
     return arguments
 
 
-def build_recipe(inputs: list[str], tokenizer: object, settings: Settings) -> dict[str, Any] | None:
-    """Return the arguments that repeat this run of `pack`, with absolute paths.
+def build_recipe(
+    inputs: list[str], tokenizer: object, settings: Settings, output: Location
+) -> dict[str, Any] | None:
+    """Return the recipe that a manifest stores: the arguments of `pack`, with paths as they were typed.
 
-    Return None if a file cannot express them: if the run read standard input, or was given a Python
-    object such as a retriever.
+    If some paths are relative, one more key says how to recognise the folder that they start from.
+    The result is None if no file can repeat the run: if it read a pipe or a URL with a query, or was
+    given a Python object such as a retriever.
     """
     arguments: dict[str, Any] = {"inputs": inputs}
     if tokenizer is not None:
@@ -395,23 +413,172 @@ def build_recipe(inputs: list[str], tokenizer: object, settings: Settings) -> di
     fits_in_toml = all(
         isinstance(value, str | int | float | list | tuple) for value in arguments.values()
     )
-    if not fits_in_toml or "-" in inputs:
+    if not fits_in_toml:
         return None
-    return _resolve_paths(arguments, base_folder=os.getcwd())
+    for name in arguments.keys() & {"inputs", "decontaminate"}:
+        if not all(map(_can_be_read_again, arguments[name])):
+            return None
+        arguments[name] = [_remove_passwords(str(path)) for path in arguments[name]]
+
+    return _set_base_folder(arguments, output)
 
 
-def format_recipe(manifest: Manifest) -> str:
-    """Return the folder's recipe as the text of a TOML file."""
+def format_recipe(manifest: Manifest, folder: Location) -> str:
+    """Return the recipe of the packed `folder` as the text of a TOML file, with absolute paths."""
     import tomli_w
 
-    recipe = manifest.get("recipe")
-    if not recipe:
+    arguments = dict(manifest.get("recipe") or {})
+    if not arguments:
         raise DefragError(
             "this folder has no recipe. One is kept if `pack` makes it from named inputs other than "
             "itself, until it is shuffled or loses documents"
         )
-    heading = f"# With defrag {manifest['defrag_version']}: defrag pack --config FILE -o DIR"
-    return f"{heading}\n{tomli_w.dumps(recipe)}"
+    description = arguments.pop(_BASE_FOLDER, None)
+    if description is not None:
+        base_folder = _find_base_folder(arguments, description, folder)
+        arguments = _resolve_paths(arguments, base_folder)
+
+    heading = f"# With defrag {manifest['defrag_version']}: defrag pack --config FILE -o DIR\n"
+    chat = manifest["tokenizer"]["chat"]
+    if manifest["has_targets"] and chat and "date" in chat:
+        timestamp = datetime.fromisoformat(chat["date"]).replace(tzinfo=UTC).timestamp()
+        heading += (
+            f"# The chat template prints the date, so set SOURCE_DATE_EPOCH={timestamp:.0f}.\n"
+        )
+    return heading + tomli_w.dumps(arguments)
+
+
+def _can_be_read_again(name: str) -> bool:
+    """Return whether a recipe that names this input would read the same data."""
+    if "://" in name:
+        return "?" not in name  # A query may choose the data, and may be too secret to store.
+    if name == "-" or name.startswith(_STREAM_PREFIXES):
+        return False
+    return os.path.isfile(name) or os.path.isdir(name) or not os.path.exists(name)
+
+
+def _remove_passwords(name: str) -> str:
+    """Return a path as it is, and a URL or a chain of URLs without its credentials."""
+    if "://" not in name:
+        return name
+    return "::".join(map(redact_url, name.split("::")))
+
+
+def _set_base_folder(arguments: dict[str, Any], output: Location) -> dict[str, Any]:
+    """Return the arguments with a description of the folder that their relative paths start from.
+
+    That is the working folder or, if all those paths begin with "..", the folder that this leads to.
+    It is described only by levels, since its path would reveal names that the user did not type.
+    """
+    relative_paths = _find_relative_paths(arguments, os.getcwd())
+    typed_paths = [typed for pairs in relative_paths.values() for typed, _ in pairs]
+    if not typed_paths:
+        return arguments
+    levels = 0
+    while all(path.startswith(_UP * (levels + 1)) for path in typed_paths):
+        levels += 1
+    arguments = dict(arguments)
+    for name in arguments.keys() & {*_PATH_ARGUMENTS, *_PATTERN_ARGUMENTS}:
+        items = [item.removeprefix(_UP * levels) or "." for item in _as_list(arguments[name])]
+        arguments[name] = items[0] if isinstance(arguments[name], str) else items
+
+    base_folder = _go_up(os.getcwd(), levels)
+    levels_above_output = None
+    if isinstance(output, Path):
+        absolute_output = Path(os.path.abspath(output))
+        if absolute_output.is_relative_to(base_folder):
+            levels_above_output = len(absolute_output.relative_to(base_folder).parts)
+    arguments[_BASE_FOLDER] = {
+        "levels_above_output": levels_above_output,
+        "levels_above_working_folder": levels,
+        "digest": _digest_relative_paths(arguments, base_folder),
+    }
+    return arguments
+
+
+def _find_base_folder(
+    arguments: Mapping[str, Any], description: Mapping[str, Any], folder: Location
+) -> str:
+    """Return the folder from which the relative paths lead to the files that `pack` read."""
+    candidates = []
+    if description["levels_above_output"] is not None and isinstance(folder, Path):
+        for path in (os.path.abspath(folder), os.path.realpath(folder)):
+            candidates.append(_go_up(path, description["levels_above_output"]))
+    candidates.append(_go_up(os.getcwd(), description["levels_above_working_folder"]))
+    for candidate in candidates:
+        if _digest_relative_paths(arguments, candidate) == description["digest"]:
+            return candidate
+    raise DefragError(
+        f"{folder} was packed with relative paths, and the files that they named have changed or "
+        "cannot be found from here. Ask for the recipe from the folder in which `pack` ran, or read "
+        f"the arguments under the key 'recipe' in {MANIFEST}."
+    )
+
+
+def _go_up(path: str, levels: int) -> str:
+    return os.path.normpath(os.path.join(path, _UP * levels))
+
+
+def _find_relative_paths(
+    arguments: Mapping[str, Any], base_folder: str
+) -> dict[str, list[tuple[str, str]]]:
+    """Return each argument's relative paths, both as they are and joined to an absolute folder."""
+    resolved = _resolve_paths(arguments, base_folder)
+    relative_paths = {}
+    for name in _PATH_ARGUMENTS & arguments.keys():
+        pairs = zip(_as_list(arguments[name]), _as_list(resolved[name]), strict=True)
+        relative_paths[name] = [(typed, path) for typed, path in pairs if path != typed]
+    return relative_paths
+
+
+def _digest_relative_paths(arguments: Mapping[str, Any], base_folder: str) -> str:
+    """Return a digest of what the relative paths lead to from `base_folder`.
+
+    It reads only a sample of the files, and ignores their dates, so that a copy of them matches.
+    """
+    samples = {}
+    for name, pairs in _find_relative_paths(arguments, base_folder).items():
+        stride = len(pairs) // _SAMPLED_PATHS + 1
+        samples[name] = [_sample_content(path) for _, path in pairs[::stride]]
+    return compute_digest(samples)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return list(value) if isinstance(value, list | tuple) else [value]
+
+
+def _sample_content(name: str) -> str | None:
+    """Return a digest of the first file that a local path or glob names, or None if it names none."""
+    _, path = _split_local_path(name)
+    if is_packed(path):
+        paths = [os.path.join(path, MANIFEST)]
+    elif os.path.exists(path):
+        paths = [path]
+    else:  # Megatron names a pair of files without their suffixes.
+        paths = sorted(glob.glob(path, recursive=True)) or [f"{path}.idx"]
+    first_file = next(_walk_readable_files(paths), None)
+    if first_file is None:
+        return None
+    size = os.path.getsize(first_file)
+    with open(first_file, "rb") as file:
+        head = file.read(_SAMPLED_BYTES)
+        file.seek(max(0, size - _SAMPLED_BYTES))
+        return compute_digest([size, head.hex(), file.read().hex()])
+
+
+def _walk_readable_files(paths: Iterable[str]) -> Iterator[str]:
+    """Yield the files among and below these paths, except empty, hidden and packed ones.
+
+    So neither the run's own output nor a file that the shell has just created is among them.
+    """
+    for path in paths:
+        if not os.access(path, os.R_OK):
+            continue
+        if os.path.isfile(path) and os.path.getsize(path) > 0:
+            yield path
+        elif os.path.isdir(path) and not is_packed(path):
+            names = sorted(name for name in os.listdir(path) if not name.startswith("."))
+            yield from _walk_readable_files(os.path.join(path, name) for name in names)
 
 
 def _parse_recipe(text: str) -> dict[str, Any]:
@@ -434,21 +601,65 @@ def _parse_recipe(text: str) -> dict[str, Any]:
     return arguments
 
 
+def _check_not_taken_from_here(arguments: Mapping[str, Any], recipe_folder: str) -> None:
+    """Refuse a name that is no path beside the recipe, but is one in the working folder.
+
+    It would mean a model on the Hub from one working folder, and local files from another.
+    """
+    for name in arguments.keys() & {"tokenizer", "embedding_model"}:
+        value = arguments[name]
+        is_local_here = value != "bytes" and os.path.exists(value)
+        if is_local_here and not os.path.exists(os.path.join(recipe_folder, value)):
+            raise DefragError(
+                f"{name} {value!r} is in the working folder, but a recipe's paths start from the "
+                "recipe's own folder. Write the path from there, or run from another folder."
+            )
+
+
+def _expand_home(value: Any) -> Any:
+    """Replace a leading "~" in a path, or in each path of a list.
+
+    From a working folder inside the home folder, the result is a relative path. The manifest will
+    hold it, and the home folder's own path names a person.
+    """
+    if isinstance(value, list):
+        return [_expand_home(item) for item in value]
+    expanded = os.path.expanduser(value)
+    if expanded == value:
+        return value
+    home = os.path.realpath(os.path.expanduser("~"))
+    if value.startswith("~/") and Path.cwd().is_relative_to(home):
+        return os.path.join(os.path.relpath(home), value.removeprefix("~/"))
+    return expanded
+
+
 def _resolve_paths(arguments: Mapping[str, Any], base_folder: str) -> dict[str, Any]:
     """Return a copy of `pack`'s arguments in which relative paths start from `base_folder`."""
-    path_arguments = {"inputs", "output", "work", "tokenizer"}
-    path_arguments.update(name for name, option in OPTIONS.items() if option.is_path)
-
     always_local = {"output", "work", "decontaminate", "chat_template"}
     if arguments.get("format") != "dataset":  # a dataset may be named on the Hugging Face Hub
         always_local.add("inputs")
 
     resolved = dict(arguments)
-    for name in path_arguments & arguments.keys():
+    for name in _PATH_ARGUMENTS & arguments.keys():
         resolved[name] = _resolve_path(
             name, arguments[name], base_folder, is_always_local=name in always_local
         )
+    if base_folder and resolved.get("inputs") != arguments.get("inputs"):
+        for name in arguments.keys() & _PATTERN_ARGUMENTS:
+            resolved[name] = _add_resolved_patterns(_as_list(arguments[name]), base_folder)
     return resolved
+
+
+def _add_resolved_patterns(patterns: list[str], base_folder: str) -> list[str]:
+    """Return the patterns of --include or --exclude, and those that may be paths once more, resolved.
+
+    A pattern such as "data/old/*" may start inside an input, or where the input's own path does.
+    """
+    resolved = []
+    for pattern in patterns:
+        if "/" in pattern.rstrip("/") and not pattern.startswith(("*", "./")):
+            resolved.append(os.path.normpath(os.path.join(glob.escape(base_folder), pattern)))
+    return list(dict.fromkeys([*patterns, *resolved]))
 
 
 def _resolve_path(argument: str, value: object, base_folder: str, *, is_always_local: bool) -> Any:
@@ -462,18 +673,28 @@ def _resolve_path(argument: str, value: object, base_folder: str, *, is_always_l
             _resolve_path(argument, item, base_folder, is_always_local=is_always_local)
             for item in value
         ]
-    text = str(value)
-    if "://" in text or text == "-":
-        return text
+    url_prefix, text = _split_local_path(str(value))
+    if "://" in text or text in ("", "-") or os.path.isabs(os.path.expanduser(text)):
+        return str(value)
 
-    path = os.path.join(base_folder, os.path.expanduser(text))
+    path = os.path.join(base_folder, text)
     exists = os.path.exists(path)
     looks_like_path = text.startswith(".") or text.lower().endswith(".npy")
     # The built-in tokenizer "bytes", and a field of embeddings, win over a file of the same name.
     names_existing_file = exists and text != "bytes" and argument != "embeddings"
     if not (is_always_local or looks_like_path or names_existing_file):
-        return text
+        return str(value)
     if glob.has_magic(text) and not exists:
         # The value is a pattern, but the base folder's name must not be read as one.
-        return os.path.join(glob.escape(base_folder), os.path.expanduser(text))
-    return path
+        path = os.path.join(glob.escape(base_folder), text)
+    return url_prefix + path
+
+
+def _split_local_path(name: str) -> tuple[str, str]:
+    """Split a name such as "zip://a.jsonl::data.zip" or "file://data" before its local path."""
+    if "://" not in name:
+        return "", name
+    path = name.rpartition("::")[2].removeprefix("file://")
+    if name.startswith("http"):  # The "::" in a web address does not make a chain.
+        path = name
+    return name.removesuffix(path), path

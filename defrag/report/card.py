@@ -5,8 +5,10 @@ the corpus.
 """
 
 import os
+import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from pathlib import PurePath
 
 import numpy as np
 
@@ -22,6 +24,8 @@ from defrag.support.arrays import arrow_to_numpy
 _MAX_SOURCES = 30
 # These selection options have sections of their own, so the "Rules" section leaves them out.
 _OPTIONS_WITH_SECTIONS = ("decontaminate", "share")
+# A tokenizer's name is shown whole only if it has this form. Any other name is a local path.
+_HUB_NAME = re.compile(r"\w[\w.-]*/[\w.-]+")
 
 _FRONT_MATTER = """---
 task_categories:
@@ -113,7 +117,8 @@ def _count_tokens_by_source(folder: StoredFolder) -> Counter[str]:
     shared_directory = os.path.dirname(os.path.commonprefix(list(tokens_by_name)))
     tokens_by_short_name = Counter[str]()
     for name, count in tokens_by_name.items():
-        tokens_by_short_name[name.removeprefix(shared_directory).lstrip("/")] = count
+        short_name = name.removeprefix(shared_directory).lstrip("/")
+        tokens_by_short_name[short_name or PurePath(name).name] += count
     return tokens_by_short_name
 
 
@@ -159,8 +164,8 @@ def _build_contamination_table(report: Report) -> Table:
 def _build_tokenizer_table(manifest: Manifest) -> Table:
     tokenizer = manifest["tokenizer"]
     name = tokenizer["name"]
-    if os.path.exists(name):
-        name = os.path.basename(name)
+    if not _HUB_NAME.fullmatch(name):
+        name = PurePath(name).name
     # Token ids are passed as text, so that they get no thousands separators.
     token_ids = [str(tokenizer["eos_id"]), str(tokenizer["bos_id"]), str(manifest["pad_id"])]
     row = [name, tokenizer["vocab_size"], *token_ids, manifest["dtype"]]
