@@ -98,6 +98,9 @@ def pack(
     ):
         run = _settle_run(inputs, tokenizer, settings, folder)
         parts = _load_components(run, tokenizer)
+        if parts.mix:
+            mix = parts.mix.with_inputs(as_paths(inputs) or [], run.blend_sources)
+            parts = replace(parts, mix=mix)
         has_spare_core = pool.local and pool.count > 1
         if has_spare_core and strategy == "related" and needs_compiling(run_sweeps):
             helpers.enter_context(compile_planner_in_background(parts.tokenizer.dtype.name))

@@ -12,14 +12,13 @@ A key normally follows from the document's number. A run that adds to a packed f
 same documents when it is repeated, although they then have other numbers, so it samples by content.
 """
 
-import os
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
-from fnmatch import fnmatchcase
+from dataclasses import dataclass, replace
 from functools import partial
-from pathlib import Path, PurePath
+from itertools import pairwise
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +26,7 @@ import numpy as np
 from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, ID, READ, SOURCE, Field
 from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
 from defrag.folder.report import MixValueReport
+from defrag.select.input_names import NamedInputs, split_value
 from defrag.select.queries import (
     Database,
     QueryResources,
@@ -78,6 +78,10 @@ class Mix:
     #: The field whose values the shares name, or BY_INPUT.
     field: str | None
     max_repeats: float
+    #: What the shares' values are compared with if the field is BY_INPUT. Until `with_inputs` says
+    #: otherwise, every entry of the working folder counts as an input.
+    inputs: NamedInputs
+    blend_sources: Sequence[str] = ()
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Mix | None":
@@ -101,7 +105,8 @@ class Mix:
         if abs(total - 1) > _ROUNDING_ALLOWED:
             raise DefragError(f"the shares add up to {total:g}, not 1; *=SHARE stands for the rest")
         shares = [share._replace(fraction=share.fraction / total) for share in shares]
-        return cls(shares, options["budget"], field, options["max_repeats"] or 1)
+        max_repeats = options["max_repeats"] or 1
+        return cls(shares, options["budget"], field, max_repeats, NamedInputs.from_names(["*"]))
 
     @property
     def stored_fields(self) -> list[Field]:
@@ -110,23 +115,34 @@ class Mix:
             return [Field(READ, self.field)]
         return []
 
-    def label(self, field_values: Sequence[object]) -> Array:
-        """Return, for each value or input name, the first share that names it, or NO_SHARE."""
-        keys = [values.canonicalize(value) for value in field_values]
-        label_of = {key: self._first_share_naming(key) for key in set(keys)}
-        return np.array([label_of[key] for key in keys], np.int32)
+    def with_inputs(self, names: Sequence[str], blend_sources: Sequence[str]) -> "Mix":
+        """Return a copy that knows the paths, globs and URLs which the user named as inputs."""
+        if self.field != BY_INPUT:
+            return self
+        return replace(self, inputs=NamedInputs.from_names(names), blend_sources=blend_sources)
 
-    def _first_share_naming(self, key: str | None) -> int:
-        for number, share in enumerate(self.shares):
-            if not key or share.value == _ANY_VALUE:
-                continue
-            if self.field == BY_INPUT:
-                is_match = _names_input(share.value, key)
-            else:
-                is_match = values.canonicalize(share.value) == key
-            if is_match:
+    def label(self, field_values: Sequence[Any]) -> Array:
+        """Return, for each value or input name, the first share that names it, or NO_SHARE."""
+        if self.field == BY_INPUT:
+            label_by_name = {name: self._label_input(name) for name in set(field_values)}
+            return np.array([label_by_name[name] for name in field_values], np.int32)
+        label_by_key: dict[str | None, int] = {}
+        for number, share in self.named_shares():
+            label_by_key.setdefault(values.canonicalize(share.value), number)
+        label_by_key[None] = NO_SHARE
+        keys = map(values.canonicalize, field_values)
+        return np.array([label_by_key.get(key, NO_SHARE) for key in keys], np.int32)
+
+    def _label_input(self, name: str) -> int:
+        path = self.inputs.locate(name)
+        for number, share in self.named_shares():
+            if path.is_named_by(split_value(share.value)):
                 return number
         return NO_SHARE
+
+    def named_shares(self) -> list[tuple[int, Share]]:
+        """Return the shares that name a value, and so not `*`, each with its number."""
+        return [(n, share) for n, share in enumerate(self.shares) if share.value != _ANY_VALUE]
 
     def share_in_sql(self) -> str:
         """Return an SQL expression that gives a unit's share from its `label` and its `length`.
@@ -207,6 +223,8 @@ def draw_mix(
     workers: Workers,
 ) -> MixResult:
     """Set the column `uses`, and drop the documents that are not drawn or that no share covers."""
+    if mix.field == BY_INPUT:
+        _check_shares_name_inputs(table, mix)
     resources = resources.within("mix")
     files = _export_documents(table, mix, sampling, resources, workers)
     new_records: list[Path] = []
@@ -219,6 +237,19 @@ def draw_mix(
     uses, drawn = workers.run("drawing", draw_documents, [task])[0]
     set_uses = partial(_set_uses, uses, sampling.budgeted_split)
     return MixResult(table.update("mixing", set_uses, folder, workers), drawn)
+
+
+def _check_shares_name_inputs(table: DocumentTable, mix: Mix) -> None:
+    """Raise an error if a share names none of the table's inputs, or is ambiguous."""
+    entries = table.load_inputs()
+    # A packed folder's entry is followed by those of its own inputs, which no share can name.
+    first_entries = np.unique(table.open_store(prefetch=False).index["input"]).tolist()
+    names = list(mix.blend_sources)
+    for first, stop in pairwise([*first_entries, len(entries)]):
+        if "packed" in entries[first]:
+            stop = first + 1
+        names += [entry["name"] for entry in entries[first:stop]]
+    mix.inputs.check_values([share.value for _, share in mix.named_shares()], names)
 
 
 def count_tokens_by_share(
@@ -502,16 +533,3 @@ def _parse_share(text: str) -> Share:
         most_tokens=parse_count("share", match["most"]) if match["most"] else np.inf,
         fraction=fraction,
     )
-
-
-def _names_input(value: str, input_name: str) -> bool:
-    """Return whether a share's value names this input file, or a folder that holds it.
-
-    The value may be the end of a path, a glob, or the file's name without its suffixes.
-    """
-    path = PurePath(os.path.normpath(input_name))
-    spellings = [path.name.partition(".")[0]]
-    for place in (path, *path.parents):
-        spellings += [str(PurePath(*place.parts[first:])) for first in range(len(place.parts))]
-    pattern = os.path.normpath(value)
-    return any(spelling == pattern or fnmatchcase(spelling, pattern) for spelling in spellings)
