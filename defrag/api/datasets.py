@@ -19,7 +19,12 @@ import pyarrow as pa
 from defrag.api.pack import pack
 from defrag.batches.parallelism import Parallelism, find_calling_trainer
 from defrag.documents.buffer import KEPT, Field
-from defrag.exports.rows import build_rows_table, write_tables
+from defrag.exports.rows import (
+    build_rows_table,
+    choose_column_types,
+    widen_inexact_types,
+    write_tables,
+)
 from defrag.folder.lineage import find_own_validation_folder
 from defrag.folder.manifest import list_source_names
 from defrag.folder.reader import StoredFolder
@@ -122,12 +127,16 @@ def pack_dataset(
         folder = open_complete_folder(
             pack(dataset, path, tokenizer=tokenizer, chunk_size=chunk_size, **options)
         )
-        training_rows = _convert_to_dataset(folder, attention, cache_folder)
+        folders = {"train": folder}
         validation_folder = find_own_validation_folder(folder)
-        if not validation_folder:
-            return training_rows
-        validation_rows = _convert_to_dataset(validation_folder, attention, cache_folder)
-        return library.DatasetDict(train=training_rows, validation=validation_rows)
+        if validation_folder is not None:
+            folders["validation"] = validation_folder
+        field_types = choose_column_types(list(folders.values()))
+        rows = {
+            name: _convert_to_dataset(split, attention, field_types, cache_folder)
+            for name, split in folders.items()
+        }
+        return rows["train"] if len(rows) == 1 else library.DatasetDict(rows)
 
 
 @document_options_and_result
@@ -179,7 +188,8 @@ def pack_batch(
         observed_type = observed_types[Field(KEPT, name).column]
         field_types[name] = values.merge_types([observed_type, _find_declared_type(batch, name)])
     attention = attention or default_attention(buffer.targets is not None)
-    table = build_rows_table(gather_chunks(store, plan, parts.chunk_format), attention, field_types)
+    chunks = gather_chunks(store, plan, parts.chunk_format)
+    table = build_rows_table(chunks, attention, widen_inexact_types(field_types, chunks.table))
     return {name: _TypedColumn(table[name]) for name in table.column_names}
 
 
@@ -210,7 +220,10 @@ def check_isolation(
 
 
 def _convert_to_dataset(
-    folder: StoredFolder, attention: Attention | None, cache_folder: Path
+    folder: StoredFolder,
+    attention: Attention | None,
+    field_types: Mapping[str, FieldType | None],
+    cache_folder: Path,
 ) -> "datasets.Dataset":
     """Write a packed folder's chunks to an Arrow file in `cache_folder`, and open that as a data set."""
     ledger = folder.manifest["ledger"]
@@ -221,18 +234,21 @@ def _convert_to_dataset(
             ledger["tokens_left_out"],
         )
     attention = attention or default_attention(folder.layout["has_targets"])
-    path = cache_folder / f"{compute_digest([folder.manifest['files'], attention])}.arrow"
+    digest = compute_digest([folder.manifest["files"], attention, field_types])
+    path = cache_folder / f"{digest}.arrow"
     with open_atomic(path) as file:
-        write_tables(_generate_row_tables(folder, attention), partial(pa.ipc.new_stream, file))
+        tables = _generate_row_tables(folder, attention, field_types)
+        write_tables(tables, partial(pa.ipc.new_stream, file))
     dataset = _define_packed_rows_class().from_file(str(path))
     has_shared_chunks = get_max_fragments(folder.manifest["report"]) > 1
     dataset.may_have_several_spans = has_shared_chunks and attention != "chunk"
     return dataset
 
 
-def _generate_row_tables(folder: StoredFolder, attention: Attention) -> Iterator[Any]:
+def _generate_row_tables(
+    folder: StoredFolder, attention: Attention, field_types: Mapping[str, FieldType | None]
+) -> Iterator[Any]:
     """Yield the folder's chunks as Arrow tables of rows, a few megabytes at a time."""
-    field_types = folder.manifest["fields"]
     sources = list_source_names(folder.manifest)
     for shard in folder.shards():
         for chunks in shard.batches(np.arange(len(shard))):

@@ -52,7 +52,7 @@ class ExportedOutput(ExportedAmount):
 
     path: Annotated[str, "The output's files are named after this prefix, or lie in this folder."]
     split: Annotated[str, "The output holds the 'train' split or the 'validation' split."]
-    source: Annotated[str | None, "With per_source, the output holds the chunks of this source."]
+    source: Annotated[str | None, "With per_source, this is the output's source, if it has one."]
 
 
 class Exported(TypedDict):
@@ -134,6 +134,7 @@ def export(
                 continue
             part = ExportPart(
                 folder=folders[planned.split],
+                all_splits=list(folders.values()),
                 chunk_numbers=planned.chunk_numbers,
                 padded_chunks=planned.padded_chunks,
                 stem=staging.locate_staged(planned.stem, planned.split),
@@ -353,7 +354,8 @@ def _name_source_stems(stem: Location, source_names: Iterable[str]) -> dict[str 
     stems: dict[str | None, Location] = {}
     used_suffixes = set()
     for name in sorted(source_names):
-        suffix = "-" + re.sub(r"\W+", "_", name)[:_MAX_SOURCE_NAME_LENGTH]
+        shown_name = "None" if name == NO_VALUE else name
+        suffix = "-" + re.sub(r"\W+", "_", shown_name)[:_MAX_SOURCE_NAME_LENGTH]
         while suffix.lower() in used_suffixes:
             suffix += "_"
         used_suffixes.add(suffix.lower())

@@ -32,6 +32,9 @@ from defrag.support.workers import INLINE_WORKERS, Workers
 
 T = TypeVar("T")
 
+#: The source of the chunks whose documents have no value of --within. No value is spelled like this.
+NO_VALUE = ""
+
 
 @dataclass(frozen=True)
 class ExportPart:
@@ -41,6 +44,8 @@ class ExportPart:
     """
 
     folder: StoredFolder
+    #: The folders of all splits that are exported together, whose columns must have the same types.
+    all_splits: Sequence[StoredFolder]
     #: The numbers of the chunks in the folder, in ascending order.
     chunk_numbers: Array
     #: How many of the output's chunks have padding.
@@ -265,7 +270,7 @@ def _name_sources(shard: Chunks, blend_names: list[str]) -> list[str]:
     rows = np.flatnonzero(shard.token_counts)
     if "within" in shard.table.column_names:
         values = shard.table["within"].take(numbers_to_arrow(shard.starts[rows]))
-        return [str(value) for value in values.to_pylist()]
+        return [value or NO_VALUE for value in values.to_pylist()]
     if blend_names:
         return [blend_names[number] for number in shard.sources(rows)]
     needed = "a blend from 'defrag shuffle', or a folder packed with --within"

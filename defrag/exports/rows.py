@@ -20,20 +20,22 @@ import pyarrow.parquet as pq
 
 from defrag.batches.layout import RowLayout, flatten_lengths
 from defrag.batches.masking import Masking
-from defrag.documents.buffer import read_kept_fields
+from defrag.documents.buffer import KEPT, Field, merge_field_types, read_kept_fields
 from defrag.exports.part import ExportPart
 from defrag.folder.manifest import list_source_names
+from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import BATCH_TOKENS, Chunks
 from defrag.read.token_files import ID_COLUMNS
 from defrag.support.arrays import (
     Array,
     as_one_array,
+    get_text_column,
     lengths_to_offsets,
     numbers_to_arrow,
     strings_to_arrow,
 )
 from defrag.support.errors import DefragError, import_extra
-from retrievers.values import FieldType
+from retrievers.values import FieldType, decode_values
 
 _UINT16_MAX = 0xFFFF
 #: A file of the masked format holds this many batches of BATCH_TOKENS tokens.
@@ -58,7 +60,7 @@ def write_parquet(part: ExportPart) -> list[str]:
 
 
 def _write_parquet_file(part: ExportPart) -> None:
-    field_types = part.folder.manifest.get("fields", {})
+    field_types = choose_column_types(part.all_splits)
     source_names = list_source_names(part.folder.manifest)
     tables = (
         build_rows_table(batch, part.attention, field_types, source_names)
@@ -66,6 +68,36 @@ def _write_parquet_file(part: ExportPart) -> None:
     )
     with part.create_file(".parquet") as file:
         write_tables(tables, partial(pq.ParquetWriter, file, compression="zstd"))
+
+
+def choose_column_types(folders: Sequence[StoredFolder]) -> dict[str, FieldType | None]:
+    """Return a type for each kept field that holds its values in all these folders exactly."""
+    field_types = merge_field_types(folder.manifest.get("fields", {}) for folder in folders)
+    if "float" in field_types.values():
+        for folder in folders:
+            for shard in folder.shards():
+                field_types = widen_inexact_types(field_types, shard.table)
+    return field_types
+
+
+def widen_inexact_types(
+    field_types: Mapping[str, FieldType | None], spans: pa.Table
+) -> dict[str, FieldType | None]:
+    """Return the types, with "json" for each field of floats in which these spans have a huge integer.
+
+    A field of integers and floats has the type "float", but a float would round such an integer.
+    """
+    widened = dict(field_types)
+    for name, field_type in field_types.items():
+        if field_type == "float":
+            texts = get_text_column(spans, Field(KEPT, name).column).to_pylist()
+            if any(map(_is_rounded_by_float, decode_values(texts))):
+                widened[name] = "json"
+    return widened
+
+
+def _is_rounded_by_float(value: Any) -> bool:
+    return isinstance(value, int) and float(value) != value
 
 
 def write_tables(tables: Iterator[pa.Table], open_writer: Callable[[pa.Schema], Any]) -> None:
