@@ -15,6 +15,7 @@ import numpy as np
 from defrag.batches.masking import Masking
 from defrag.exports.formats import EXPORT_FORMATS, ExportFormat, Feature, SplitName
 from defrag.exports.part import (
+    NO_VALUE,
     ExportBudget,
     ExportPart,
     log_as_warning,
