@@ -14,6 +14,7 @@ import numpy as np
 
 from defrag.batches.masking import Masking
 from defrag.exports.formats import EXPORT_FORMATS, ExportFormat, Feature, SplitName
+from defrag.exports.longalign import STOCK_ROW_LENGTH
 from defrag.exports.part import (
     NO_VALUE,
     ExportBudget,
@@ -80,6 +81,7 @@ def export(
     mask_p: float = Masking.mask_p,
     random_p: float = Masking.random_p,
     keep_p: float = Masking.keep_p,
+    longalign_length: int = STOCK_ROW_LENGTH,
     overwrite: bool = False,
     work: StrPath | None = None,
     **options: Unpack[WorkerOptions],
@@ -100,6 +102,8 @@ def export(
         mask_token: For the format "masked", the mask token or its id.
         mask_p, random_p, keep_p: A token's chance of being masked, of being replaced at random, or
             of being kept but predicted.
+        longalign_length: For the format "longalign", the value of `max_length_tmp` in your copy of
+            its loader, which must equal the chunk size.
         overwrite: Replace an existing output.
         work: If the output is a URL, a local folder for the work, as for `pack`.
     """
@@ -110,6 +114,9 @@ def export(
         format, attention, batch_size, has_targets=has_targets, has_mask=mask_token is not None
     )
     seed = check_value("seed", seed, kind=int, low=0)
+    longalign_length = check_value("longalign_length", longalign_length, kind=int, low=1)
+    if longalign_length != STOCK_ROW_LENGTH and format != "longalign":
+        raise DefragError("--longalign-length is for the longalign format")
     masking = _build_masking(packed, mask_token, mask_p, random_p, keep_p, seed)
     parsed_budget = ExportBudget.parse(budget) if budget else None
 
@@ -143,6 +150,7 @@ def export(
                 batch_size=batch_size or export_format.default_batch_size,
                 seed=seed,
                 masking=masking,
+                longalign_length=longalign_length,
                 workers=workers,
             )
             notes += export_format.write(part)

@@ -382,6 +382,13 @@ def verify(folder: str, inputs: tuple[str, ...], as_json: bool, **arguments: Any
     metavar="P",
     help="Keep a token, but have it predicted, with this probability. The default is 0.015.",
 )
+@click.option(
+    "--longalign-length",
+    type=int,
+    metavar="N",
+    help="Say that you have set max_length_tmp to N in LongAlign's loader. The format 'longalign' "
+    "needs chunks of that length. The default is 32768.",
+)
 @flags.workers_flag
 @flags.scheduler_flag
 @flags.work_flag

@@ -13,12 +13,12 @@ import numpy as np
 
 from defrag.batches.layout import flatten_lengths
 from defrag.batches.order import batch_by_length
-from defrag.exports.part import ExportPart, log_as_warning
+from defrag.exports.part import ExportPart
 from defrag.support.arrays import IGNORED_LABEL, Array, lengths_to_offsets
 from defrag.support.errors import DefragError
 
-#: LongAlign's loader assumes that its first 32 packed rows have this many tokens.
-_ASSUMED_ROW_LENGTH = 32_768
+#: Unless it is edited, LongAlign's loader assumes that its first 32 packed rows have this many tokens.
+STOCK_ROW_LENGTH = 32_768
 #: The arrays of the packed format, each with its dtype.
 _PACKED_DTYPES = {"inputs_pack.npy": "<i8", "labels_pack.npy": "<i8", "weights_pack.npy": "<f4"}
 _SORTED_INPUTS = "inputs_sort.npy"
@@ -28,6 +28,7 @@ _SORTED_DTYPE = "<i8"
 
 def write_packed(part: ExportPart) -> list[str]:
     """Write the chunks' inputs, labels and loss weights, and their attention boundaries as JSON."""
+    _check_row_length(part)
     header_sizes = {
         name: _create_npy(part, name, dtype, shape=(len(part), part.chunk_size))
         for name, dtype in _PACKED_DTYPES.items()
@@ -39,21 +40,25 @@ def write_packed(part: ExportPart) -> list[str]:
             separator = ",\n"
         file.write(b"]\n")
 
-    notes = [
+    return [
         f"Train with --batch_method pack and a batch of one row of {part.chunk_size} tokens; the "
         "weights count each example alike.",
         "Its loader doubles the first 32 rows' weights, and drops the rows beyond a multiple of the GPUs.",
     ]
-    if part.chunk_size == _ASSUMED_ROW_LENGTH:
-        return notes
-    is_longer = part.chunk_size > _ASSUMED_ROW_LENGTH
-    effect = "cuts them off there" if is_longer else "so ends them beyond their tokens"
-    warning = (
-        f"LongAlign's LMPackDataset takes the first 32 rows to be {_ASSUMED_ROW_LENGTH} tokens "
-        f"long, and {effect}. Pack with --chunk-size {_ASSUMED_ROW_LENGTH}, or set its "
-        f"max_length_tmp to {part.chunk_size}."
+
+
+def _check_row_length(part: ExportPart) -> None:
+    """Raise DefragError if LongAlign's loader would give the first rows another length."""
+    if part.chunk_size == part.longalign_length:
+        return
+    is_longer = part.chunk_size > part.longalign_length
+    effect = "cut off their tokens" if is_longer else "attend beyond their ends"
+    raise DefragError(
+        f"LongAlign's LMPackDataset takes the first 32 rows to be {part.longalign_length} tokens "
+        f"long, so with chunks of {part.chunk_size} it would {effect}. Pack with --chunk-size "
+        f"{part.longalign_length}, or set its max_length_tmp to {part.chunk_size} and export with "
+        f"--longalign-length {part.chunk_size}."
     )
-    return [log_as_warning(warning), *notes]
 
 
 def _write_packed_piece(piece: ExportPart, header_sizes: dict[str, int]) -> str:

@@ -56,6 +56,8 @@ class ExportPart:
     batch_size: int
     seed: int
     masking: Masking | None
+    #: The length that LongAlign's loader takes its first rows to have.
+    longalign_length: int
     workers: Workers
     #: For a piece, the number of the output's chunks that come before it.
     first_row: int = 0

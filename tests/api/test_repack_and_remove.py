@@ -170,6 +170,8 @@ def test_every_reader_can_read_a_folder_with_emptied_chunks(thinned, pack, tmp_p
     placed, empty = after.report()["ledger"]["tokens_placed"], before.trace(id="long")[0]["chunk"]
     for name in EXPORT_FORMATS.keys() - {"minillm", "nanotron", "pt-batches"}:  # those that mask
         options = {"mask_token": 259} if name == "masked" else {}
+        if name == "longalign":
+            options["longalign_length"] = after.chunk_size
         assert (
             defrag.export(after, tmp_path / name, format=name, **options)["outputs"][0]["tokens"]
             == placed

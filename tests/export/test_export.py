@@ -342,7 +342,7 @@ def test_a_nanotron_export_gives_document_attention_and_warns_of_group_attention
     assert "loads the tokenizer by its name, 'bytes'" in caplog.text
 
 
-def test_an_export_refuses_or_warns_of_rows_that_longalign_would_truncate(pack, tmp_path, caplog):
+def test_an_export_refuses_rows_that_longalign_would_truncate(pack, tmp_path):
     def exported(name, *examples):
         folder = pack([{"input_ids": ids, "labels": ids} for ids in examples], 16)
         defrag.export(folder, tmp_path / name, format="sorted")
@@ -352,6 +352,10 @@ def test_an_export_refuses_or_warns_of_rows_that_longalign_would_truncate(pack, 
         assert (labels[ids.argmin() :] < 0).all()
     with pytest.raises(DefragError, match="targets would be lost"):
         exported("zeros", [9, 0, 8, 7])
-    for size in (32_768, 64):
-        defrag.export(pack(["a"], size), tmp_path / str(size), format="longalign")
-        assert ("first 32 rows" in caplog.text) == (size == 64)
+
+    defrag.export(pack(["a"], 32_768), tmp_path / "stock", format="longalign")
+    short = pack(["a"], 64)
+    with pytest.raises(DefragError, match="--longalign-length 64"):
+        defrag.export(short, tmp_path / "short", format="longalign")
+    assert not (tmp_path / "short").exists()
+    defrag.export(short, tmp_path / "short", format="longalign", longalign_length=64)

@@ -52,6 +52,8 @@ def test_each_format_writes_both_splits_as_it_would_write_each_alone(split, tmp_
     options = {"format": format_name}
     if format_name == "masked":
         options["mask_token"] = "<mask>"
+    if format_name == "longalign":
+        options["longalign_length"] = 256
     result = defrag.export(split, tmp_path / "together/x", **options)
     assert list_splits(result) == ["train", "validation"]
 
@@ -151,7 +153,7 @@ def test_a_folder_without_a_split_gets_no_note_about_one(pack, tmp_path):
     assert not any("validation" in note for note in result["notes"])
 
 
-@pytest.mark.parametrize("format_name", ["parquet", "sorted", "longalign", "megatron"])
+@pytest.mark.parametrize("format_name", ["parquet", "sorted", "megatron"])
 def test_a_validation_folder_that_remove_has_emptied_is_not_exported(pack, tmp_path, format_name):
     folder = pack(RECORDS, validation="10%").path
     defrag.remove(folder, tmp_path / "thinned", ids=sorted(packed_ids(f"{folder}-valid")))

@@ -106,7 +106,9 @@ def run_all_commands(folder, corpus, **how):
     defrag.shuffle(packed, folder / "s", shard_chunks=7, **how)
     defrag.remove(folder / "s", folder / "s", ids=packed[0].ids, overwrite=True, **how)
     for form in ("megatron", "bin", "longalign", "sorted", "parquet"):
-        defrag.export(folder / "s", folder / f"x/{form}", format=form, budget="150chunks", **how)
+        options = {"longalign_length": 512} if form == "longalign" else {}
+        output = folder / f"x/{form}"
+        defrag.export(folder / "s", output, format=form, budget="150chunks", **options, **how)
     assert defrag.verify(packed, corpus, **how) and defrag.verify(folder / "s", **how)
     found = {path.relative_to(folder): path.read_bytes() for path in folder.rglob("*.*")}
     return {

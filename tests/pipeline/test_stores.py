@@ -225,7 +225,7 @@ def test_shuffle_remove_and_export_read_from_and_write_to_a_store(s3):
         defrag.pack("a.jsonl", f"{root}/p", **OPTIONS)
         defrag.shuffle(f"{root}/p", f"{root}/s", seed=2, shard_chunks=50)
         defrag.remove(f"{root}/s", f"{root}/s", ids="d3", overwrite=True)
-        for form in ("megatron", "longalign"):
+        for form in ("megatron", "sorted"):
             defrag.export(f"{root}/s", f"{root}/x/{form}", format=form, budget="50chunks")
         with pytest.raises(DefragError, match="documents were removed from it"):
             defrag.shuffle(f"{root}/p", f"{root}/s", overwrite=True)

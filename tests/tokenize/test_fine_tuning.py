@@ -206,7 +206,7 @@ def test_the_trainers_gradient_is_right_under_accumulation(pack, tmp_path):
 def test_longalign_and_sorted_exports_hold_every_example(pack, tmp_path):
     rows, folder = labelled(), pack(labelled(), 61)
     expected = sorted((row["input_ids"], row["labels"]) for row in rows)
-    defrag.export(folder, tmp_path / "p", format="longalign")
+    defrag.export(folder, tmp_path / "p", format="longalign", longalign_length=61)
     inputs, labels, weights = (
         np.load(tmp_path / f"p/{name}_pack.npy") for name in ("inputs", "labels", "weights")
     )
