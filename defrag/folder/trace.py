@@ -75,7 +75,7 @@ class Span(TypedDict):
     id: Annotated[str | None, "This is the id that the input gave the record."]
     file: Annotated[str, "The record came from this input file."]
     line: Annotated[int, "The record is in this line or row of its file, counted from 1."]
-    within: NotRequired[Annotated[str, "This is the record's value of the --within field."]]
+    within: NotRequired[Annotated[str | None, "This is the record's value of --within, if any."]]
     source: NotRequired[
         Annotated[int, "In a blend, the chunk came from the source of this number."]
     ]

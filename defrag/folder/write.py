@@ -103,7 +103,7 @@ class ChunkFormat:
                 values.canonicalize(value)
                 for value in block.values(Field(CONSTRAINT, self.within), rows)
             ]
-            columns["within"] = strings_to_arrow([str(key) for key in keys])
+            columns["within"] = strings_to_arrow(keys)
         if self.blend_sources:
             number_of = {name: number for number, name in enumerate(self.blend_sources)}
             numbers = [number_of[name or OTHER_INPUTS] for name in block.values(SOURCE, rows)]

@@ -57,3 +57,10 @@ def test_pack_dataset_and_pack_batch_keep_a_huge_integer():
     batch = defrag.pack_batch({"text": ["a", "b"], "k": [HUGE, 0.5]}, **options)
     for rows in (dataset, batch):
         assert sorted(map(json.loads, flatten(rows["k"]))) == [0.5, HUGE]
+
+
+def test_a_missing_value_of_within_is_not_the_text_none(pack, tmp_path):
+    folder = pack(make_records(["None", None, 5, 5.0, "5"]), within="k")
+    result = defrag.export(folder, tmp_path / "x", format="bin", per_source=True)
+    assert [output["source"] for output in result["outputs"]] == [None, "5", "None"]
+    assert len({output["path"] for output in result["outputs"]}) == 3
