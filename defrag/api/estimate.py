@@ -92,6 +92,8 @@ def estimate(
     settings = run.settings
     loaded = load_tokenizer(tokenizer, settings.options, packed)
     parts = build_components(run, Packer(settings, bool(run.blend_sources)), loaded)
+    if parts.mix:
+        parts = replace(parts, mix=parts.mix.with_inputs(paths or [], run.blend_sources))
     evaluation = Evaluation.read(
         settings.options["decontaminate"], settings.options["question_field"]
     )
