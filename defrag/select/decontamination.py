@@ -10,7 +10,6 @@ ends. The more questions share a window, the less it counts.
 """
 
 import functools
-import os
 import tempfile
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -352,8 +351,6 @@ class _ItemReader:
             self._add_item(question, answers, block.file_of(row), lines_before + line)
 
     def _add_item(self, question: str, answers: list[str], file: str, line: int) -> None:
-        if os.path.exists(file):
-            file = os.path.abspath(file)  # a recipe names it in the same way
         file_number = self.file_numbers.setdefault(file, len(self.file_numbers))
         self.items.append(EvaluationItem(question, answers, file_number, line))
 

@@ -117,8 +117,24 @@ class Tokenizer:
             "vocab_size": self.vocab_size,
             "eos_id": self.eos_id,
             "bos_id": self.bos_id,
-            "chat": self.chat,
+            "chat": self._describe_chat(),
         }
+
+    def _describe_chat(self) -> ChatIdentity | None:
+        """Return the chat settings, with a local tokenizer's folder spelled as the user typed it.
+
+        Workers load that folder by its absolute path, which a manifest must not reveal.
+        """
+        if not self.chat or "transformers" not in self.chat:
+            return self.chat
+        loading = self.chat["transformers"]
+        if not os.path.isabs(loading["load"]) or os.path.isabs(self.name):
+            return self.chat
+        is_file = Path(self.name).expanduser().is_file()
+        folder = os.path.dirname(self.name) if is_file else self.name
+        if not folder.startswith("~"):
+            folder = os.path.join(os.curdir, folder)  # so that it is never taken for a Hub name
+        return self.chat | {"transformers": loading | {"load": folder}}
 
     def make_read_context(self, settings: Settings, output: Path | None = None) -> ReadContext:
         """Return what the read step must know: the settings, and this tokenizer's EOS and dtype."""
@@ -203,7 +219,7 @@ class Tokenizer:
         the tokenizer is taken from transformers where that is installed.
         """
         if self.chat and "transformers" in self.chat:
-            name_or_path = self.chat["transformers"]["load"]
+            name_or_path = os.path.expanduser(self.chat["transformers"]["load"])
             load = partial(backends.load_transformers_backend, name_or_path)
             backend = self._build_once("chat", load)
             if backend is not None:

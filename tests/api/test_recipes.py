@@ -7,7 +7,7 @@ from pathlib import Path
 from zipfile import ZipFile
 
 import pytest
-from support import data_files, jsonl, topical, write
+from support import SMOL, data_files, jsonl, topical, write
 
 import defrag
 
@@ -137,3 +137,22 @@ def test_a_stored_recipe_with_absolute_paths_is_printed_as_it_is(tmp_path, proje
     moved = defrag.PackedFolder(shutil.move(folder.path, tmp_path))
     os.chdir(tmp_path)
     assert pack_recipe(moved.recipe(), tmp_path / "again.toml") == data_files(moved)
+
+
+def test_an_evaluation_file_is_named_as_it_was_typed():
+    write(Path("items.txt"), RECORDS[0]["text"])
+    assert_names_no_folder(defrag.pack("data", "packed", **OPTIONS, decontaminate=["items.txt"]))
+
+
+@pytest.mark.full
+def test_the_folder_of_a_chat_tokenizer_is_named_as_it_was_typed(tmp_path):
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained("model")
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+    write(Path("chat.jsonl"), jsonl([{"messages": turns}]))
+    folder = defrag.pack("chat.jsonl", "packed", **OPTIONS | {"tokenizer": "model"})
+    assert_names_no_folder(folder)
+    assert defrag.verify(folder, "chat.jsonl")
+    os.chdir(tmp_path)
+    assert pack_recipe(folder.recipe(), tmp_path / "again.toml") == data_files(folder)
