@@ -11,6 +11,7 @@ import gzip
 import io
 import lzma
 import os
+import re
 import zlib
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
@@ -35,7 +36,26 @@ _ENCODING_BY_BYTE_ORDER_MARK = {
     codecs.BOM_UTF16_LE: "utf-16",
     codecs.BOM_UTF16_BE: "utf-16",
 }
-_LFS_POINTER = b"version https://git-lfs"
+#: A Git LFS pointer starts with these bytes, and is always smaller than the size below.
+LFS_POINTER = b"version https://git-lfs"
+_MAX_LFS_POINTER_BYTES = 1024
+LFS_POINTER_PROBLEM = "a Git LFS pointer, not the data; run 'git lfs pull'"
+# Each row has a format's first bytes, what such a file is, and the --format that reads it, if any.
+_MAGIC_NUMBERS = (
+    (rb"PAR1\x15", "a Parquet file", "parquet"),
+    (rb"ARROW1\0\0|\xff{4}.{4}\x10\0\0\0", "an Arrow file", "arrow"),
+    (rb"\x93NUMPY", "a NumPy array", "tokens"),
+    (rb"MMIDIDX\0\0", "a Megatron index", "megatron"),
+    (rb"PK\x03\x04", "a zip archive", None),
+    (rb"Obj\x01", "an Avro file", None),
+    (rb"ORC[\x00-\x1f]{2}", "an ORC file", None),
+    (rb"SQLite format 3\0", "an SQLite database", None),
+    (rb"\x89HDF\r\n", "an HDF5 file", None),
+    (rb"%PDF-\d\.\d[\r\n]", "a PDF file", None),
+)
+_ANY_MAGIC_NUMBER = re.compile(b"|".join(row[0] for row in _MAGIC_NUMBERS), re.DOTALL)
+#: So many of a file's first bytes are enough for `check_magic_number`.
+MAGIC_BYTES = 16
 # The `version` of a remote file whose store reports neither a date nor a checksum.
 _NO_VERSION = "[]"
 
@@ -101,6 +121,13 @@ class InputFile:
     def is_remote(self) -> bool:
         return not os.path.isabs(self.path)
 
+    @property
+    def location(self) -> str:
+        """Where the file is, however it was named: an absolute path or a URL, with forward slashes."""
+        if self.is_copy or self.is_remote:
+            return locate_url(self.name)
+        return self.path.replace(os.sep, "/")
+
     @contextmanager
     def open(self) -> Iterator[tuple[Any, BinaryIO]]:
         """Open the file, and yield (its decompressed content as UTF-8, the raw file beneath that).
@@ -109,7 +136,8 @@ class InputFile:
         within the `with` block become a DamagedFile.
         """
         with self.open_raw() as raw:
-            self.check_not_lfs_pointer(raw)
+            self.check_magic_number(raw.read(MAGIC_BYTES))
+            raw.seek(0)
             try:
                 is_named_compressed = self.name.lower().endswith(COMPRESSED_SUFFIXES)
                 if is_named_compressed and self.size < _MIN_COMPRESSED_BYTES:
@@ -124,12 +152,19 @@ class InputFile:
                 raise self.make_error(f"not valid {encoding}{ENCODING_HINT}") from error
 
     def open_raw(self) -> BinaryIO:
-        """Open the file's bytes as they are stored. The stream can seek."""
+        """Open the file's bytes as they are stored. The stream can seek.
+
+        Every format opens its files here, so this is where a Git LFS pointer is refused.
+        """
         if self._content is not None:
             return io.BytesIO(self._content)
-        if self.is_remote:
-            return io.BufferedReader(_RemoteStream(self), _REMOTE_BUFFER_BYTES)
-        return open(self.path, "rb")
+        raw = self._open_buffered()
+        if self.size < _MAX_LFS_POINTER_BYTES:
+            if raw.read(len(LFS_POINTER)) == LFS_POINTER:
+                raw.close()
+                raise self.make_error(LFS_POINTER_PROBLEM)
+            raw.seek(0)
+        return raw
 
     def in_memory(self) -> "InputFile":
         """Return the same file with its bytes loaded, so that opening it needs no system call."""
@@ -159,11 +194,23 @@ class InputFile:
             return DamagedFile(f"{self.name}: {problem}")
         return DamagedFile(f"{self.name}, line {line}: {problem}")
 
-    def check_not_lfs_pointer(self, raw: BinaryIO) -> None:
-        """Raise an error if the newly opened file is a Git LFS pointer, and otherwise rewind it."""
-        if raw.read(len(_LFS_POINTER)) == _LFS_POINTER:
-            raise self.make_error("a Git LFS pointer, not the data; run 'git lfs pull'")
-        raw.seek(0)
+    def check_magic_number(self, head: bytes, expected_format: str | None = None) -> None:
+        """Raise an error if the file's first bytes show a binary format other than the expected."""
+        if not _ANY_MAGIC_NUMBER.match(head):
+            return
+        for pattern, description, format_name in _MAGIC_NUMBERS:
+            if not re.match(pattern, head, re.DOTALL):
+                continue
+            if format_name is None:
+                advice = "convert or unpack it, or leave it out with --exclude"
+                raise self.make_error(f"it is {description}, which is a binary file; {advice}")
+            if format_name != expected_format:
+                raise self.make_error(f"it is {description}; pass --format {format_name}")
+
+    def _open_buffered(self) -> BinaryIO:
+        if self.is_remote:
+            return io.BufferedReader(_RemoteStream(self), _REMOTE_BUFFER_BYTES)
+        return open(self.path, "rb")
 
     def _has_changed_in_store(self) -> bool:
         system, path = open_file_system(self.path)
@@ -175,6 +222,11 @@ class InputFile:
         if not current_versions or self.version == _NO_VERSION:
             return False
         return self.version not in current_versions
+
+
+def locate_url(shown_url: str) -> str:
+    """Return the location of a URL from `redact_url`. An archive counts as its members' folder."""
+    return re.sub(r"::\w+://", "/", shown_url)
 
 
 def check_files_unchanged(files: Sequence[InputFile]) -> None:

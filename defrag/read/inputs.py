@@ -1,8 +1,9 @@
 """Turns what the user named (files, globs, folders, URLs, data sets, iterables) into sources.
 
-`find_sources` is the entry point of the read step. It lists the files of each input, leaves out
-those that are not training data, chooses each file's format from `INPUT_FORMATS`, and refuses
-inputs that overlap. The sources that it returns yield the blocks that the tokenize step consumes.
+`find_sources` is the entry point of the read step. It lists the files of each input (`listing.py`),
+leaves out those that are not training data (`choosing.py`), chooses each file's format from
+`INPUT_FORMATS`, and refuses inputs that overlap. The sources that it returns yield the blocks that
+the tokenize step consumes.
 """
 
 import glob
@@ -14,6 +15,7 @@ import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -21,13 +23,23 @@ from defrag.folder.lineage import pair_with_validation
 from defrag.folder.manifest import MANIFEST, InputEntry, is_packed
 from defrag.folder.reader import StoredFolder
 from defrag.options import Need, PackOptions, ReadOptions, StrPath
-from defrag.read import listing, packed, reshaping, spool
+from defrag.read import choosing, listing, packed, reshaping, spool
 from defrag.read.files import COMPRESSED_SUFFIXES, InputFile
 from defrag.read.json_files import JSON, JSONL, LINES
+from defrag.read.listing import Listing
 from defrag.read.record_layout import group_rows_by_layout
 from defrag.read.sources import InputFormat, MultiFileSource, ReadContext, Source, peek_first_block
+from defrag.read.splits import ALL_SPLITS, TRAIN
 from defrag.read.table_files import ARROW, CSV, PARQUET, TSV
-from defrag.read.text_files import MDS, SEPARATED, TAR, TEXT, WET, WIKIEXTRACTOR
+from defrag.read.text_files import (
+    MDS,
+    SEPARATED,
+    TAR,
+    TEXT,
+    WET,
+    WIKIEXTRACTOR,
+    check_separator_occurs,
+)
 from defrag.read.token_files import ID_ROWS, MEGATRON, PT_BATCHES, TOKENS, link_cut_shards
 from defrag.settings import Settings
 from defrag.support.errors import DefragError, log, redact_url
@@ -64,11 +76,6 @@ _FORMAT_BY_SUFFIX = {
 # In these formats the data names its own fields, so the user is told which field is being read.
 _FORMATS_WITH_FIELDS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "mds", "records")
 
-_README_OR_LICENSE = re.compile(r"(^|[/\\])(readme|licen[sc]e)(\.[^/\\]*)?$", re.IGNORECASE)
-# A folder of text files with fewer entries than this may be divided into splits. Among more
-# entries, "test" is a name like any other.
-_FEW_ENTRIES = 16
-
 
 def find_sources(
     inputs: Inputs,
@@ -83,7 +90,8 @@ def find_sources(
 
     Args:
         inputs: What the user asked to read.
-        reading: The options for reading, and what else the formats need to know.
+        reading: The options for reading, and what else the formats need to know. Every file that is
+            skipped is added to its `skipped_files`.
         scratch: A folder for copies of inputs that can be read only once, and for other work files.
         is_repack: Read a packed folder together with its validation folder, and skip the other
             inputs that it already holds.
@@ -134,6 +142,8 @@ def check_options_apply(settings: Settings, inputs: Inputs, sources: Sequence[So
     """Raise an error if the user set a reading option that has no effect on any of these inputs."""
     names = as_paths(inputs)
     if names is None:
+        if settings.options["split"] and _can_choose_split(settings.options["split"], sources):
+            settings = settings.with_options(split=None)
         settings.reject_options_that_need(
             Need.PATHS | Need.ANY_FILES, "on records that come from Python"
         )
@@ -152,6 +162,13 @@ def check_options_apply(settings: Settings, inputs: Inputs, sources: Sequence[So
     if not all(map(os.path.isfile, names)):
         applicable |= Need.FOLDERS
     settings.reject_options_that_need(Need.ANY_FILES & ~applicable, "on these files")
+
+
+def _can_choose_split(wanted: str, sources: Sequence[Source]) -> bool:
+    """Return whether --split can act on records from Python, through their field `split`."""
+    if not sources:  # a stream cannot look ahead, and these values are right without the field too
+        return wanted in (TRAIN, ALL_SPLITS)
+    return any(map(choosing.has_split_field, sources))
 
 
 def announce_sources(sources: Sequence[Source], text_field: str | None, has_template: bool) -> None:
@@ -213,36 +230,90 @@ def _open_named_inputs(
     *,
     with_validation: bool,
 ) -> list[Source]:
-    """Return the sources of all these paths, globs and URLs.
+    """Return the sources of all these paths, globs and URLs."""
+    by_input = open_each_input(names, context, scratch, workers, with_validation=with_validation)
+    return list(itertools.chain.from_iterable(by_input))
+
+
+def open_each_input(
+    names: list[str],
+    context: ReadContext,
+    scratch: Path,
+    workers: Workers = INLINE_WORKERS,
+    *,
+    with_validation: bool = False,
+) -> list[list[Source]]:
+    """Return the sources of each of these paths, globs and URLs. An input that is skipped has none.
 
     If `with_validation` is set, a packed folder and its validation folder become one source.
     """
+    named_format = context.options["format"]
+    fetch = INPUT_FORMATS[named_format].fetch if named_format else None
+    excluded = {}
     if context.options["exclude"]:
-        names = listing.drop_excluded_inputs(names, context.options)
-    normalized_names = set(map(os.path.normpath, names))
-    folders = open_packed_inputs([Path(name) for name in names])
+        excluded = listing.list_excluded_inputs(names, context.options)
+    kept_names = [name for name in names if name not in excluded]
+    normalized_names = set(map(os.path.normpath, kept_names))
+    folders = open_packed_inputs([Path(name) for name in kept_names])
     if folders and with_validation:
         folder_groups = iter(pair_with_validation(folders))
     else:
         folder_groups = iter([[folder] for folder in folders])
 
-    sources: list[Source] = []
+    by_input: list[list[Source]] = [[] for _ in names]
+    listings: dict[int, Listing] = {}
     for number, name in enumerate(names):
         input_scratch = scratch / str(number)
-        if is_packed(name):
+        if name in excluded:
+            listings[number] = excluded[name]
+        elif is_packed(name):
             group = next(folder_groups)
             if group:  # it is empty for a validation folder that is read with its training folder
-                sources.append(packed.open_packed_source(name, group, input_scratch, workers))
+                by_input[number] = [packed.open_packed_source(name, group, input_scratch, workers)]
+        elif fetch:
+            source = fetch(name.removeprefix("file://"), context, input_scratch)
+            by_input[number] = _reshape_if_asked([source], context)
         elif _main_file_of_pair(os.path.normpath(name)) not in normalized_names:
-            sources += _reshape_if_asked(_open_input(name, context, input_scratch), context)
+            listings[number] = _list_input(name, context, input_scratch)
 
-    if len(names) > 1 and not context.options["split"]:
-        listing.warn_of_held_out_inputs(names)
-    if not sources:
+    _choose_files(list(listings.values()), context, has_packed_input=bool(folders))
+    file_sources = []
+    for number, listed in listings.items():
+        sources = list(_make_file_sources(listed, context))
+        file_sources += sources
+        by_input[number] = _reshape_if_asked(sources, context)
+    if not any(by_input):
         raise DefragError(f"{names[0]}: no files to read")
-    if any(source.format == TOKENS.name for source in sources):
-        link_cut_shards(sources)
-    return sources
+    if context.options["separator"] is not None and not context.follows_earlier_rules:
+        check_separator_occurs(file_sources)
+    if any(source.format == TOKENS.name for source in file_sources):
+        link_cut_shards(list(itertools.chain.from_iterable(by_input)))
+    return by_input
+
+
+def _choose_files(listings: list[Listing], context: ReadContext, has_packed_input: bool) -> None:
+    """Leave in each listing only the files that are read, and record and log all others."""
+    options = context.options
+
+    def open_file(file: InputFile) -> Source:
+        input_format = INPUT_FORMATS[_choose_format(file, options)]
+        return _open_files([file], input_format, Listing(file.name, [file], []), context)[0]
+
+    if options["split"] or has_packed_input or not _is_lone_file_of_records(listings, options):
+        choose_format = partial(_choose_format, options=options)
+        lookup = choosing.FormatLookup(choose_format, _format_by_suffix, open_file)
+        choosing.choose_files(listings, context, lookup, has_packed_input)
+    for listed in listings:
+        context.skipped_files += listed.skipped
+    if context.skipped_files:
+        choosing.log_skipped_files(context.skipped_files)
+
+
+def _is_lone_file_of_records(listings: list[Listing], options: ReadOptions) -> bool:
+    """Return whether the only input is one file that needs no base folder, and is in no table."""
+    if len(listings) != 1 or listings[0].prefix or len(listings[0].files) != 1:
+        return False
+    return _choose_format(listings[0].files[0], options) not in ("text", "parquet")
 
 
 def _reshape_if_asked(sources: list[Source], context: ReadContext) -> list[Source]:
@@ -259,35 +330,23 @@ def _reshape_if_asked(sources: list[Source], context: ReadContext) -> list[Sourc
     return sources
 
 
-def _open_input(name: str, context: ReadContext, scratch: Path) -> list[Source]:
-    """Return the sources of one input that is not a packed folder."""
+def _list_input(name: str, context: ReadContext, scratch: Path) -> Listing:
+    """List the files of one input that is not a packed folder."""
     options = context.options
-    named_format = options["format"]
     if "::" not in name:  # a local path follows links, which a URL's listing does not
         name = name.removeprefix("file://")
-
-    if named_format:
-        fetch = INPUT_FORMATS[named_format].fetch
-        if fetch:
-            return [fetch(name, context, scratch)]
-    elif _is_saved_dataset(name):
-        files = spool.list_saved_dataset(Path(name), options["split"])
-        return list(_make_file_sources(name, files, context, prefix=""))
+    if not options["format"] and _is_saved_dataset(name):
+        listed = spool.list_saved_dataset(name, options["split"])
+        listed.is_split_chosen |= context.follows_earlier_rules
+        return listed
     if options["subset"]:
         raise DefragError(f"{name}: --subset needs --format dataset; else name the subset's folder")
 
-    files, prefix = _list_files(name, context, scratch)
-    _check_no_packed_folder_among(files)
-    if not files:
+    listed = _list_files(name, context, scratch)
+    _check_no_packed_folder_among(listed.files)
+    if not listed.files:
         raise DefragError(f"{name}: no files to read")
-    if prefix or len(files) > 1:
-        files = _select_files(name, files, options, prefix)
-    elif options["split"] not in (None, listing.ALL_SPLITS):
-        # This only raises an error, if the one file is not of that split.
-        listing.select_split(name, [os.path.basename(files[0].name)], options["split"])
-    if named_format != "text" and any(file.name.endswith(".parquet") for file in files):
-        files = listing.drop_stale_delta_files(files)
-    return list(_make_file_sources(name, files, context, prefix))
+    return listed
 
 
 def _is_saved_dataset(name: str) -> bool:
@@ -296,36 +355,37 @@ def _is_saved_dataset(name: str) -> bool:
     return any(os.path.isfile(os.path.join(name, marker)) for marker in markers)
 
 
-def _list_files(name: str, context: ReadContext, scratch: Path) -> tuple[list[InputFile], str]:
-    """Return the files that one input names, and the prefix of their names if it is a folder.
-
-    The prefix is "" for any other input. Standard input, pipes and downloads are copied to `scratch`.
-    """
+def _list_files(name: str, context: ReadContext, scratch: Path) -> Listing:
+    """List the files that one input names. Standard input, pipes and downloads go to `scratch`."""
     options = context.options
+
+    def list_one(file: InputFile) -> Listing:
+        return Listing(name, [file], [file.location])
+
     if name == "-":
         # Without a format, the suffix makes the copy be read as JSON lines.
         has_format = options["format"] or options["newline_marker"]
         shown_name = "<stdin>" if has_format else "<stdin>.jsonl"
-        return [spool.spool_stream(sys.stdin.buffer, scratch, shown_name)], ""
+        return list_one(spool.spool_stream(sys.stdin.buffer, scratch, shown_name))
     if name.startswith(("http://", "https://")):
-        return [spool.download(name, scratch)], ""
+        return list_one(spool.download(name, scratch))
     if "://" in name:
         return call_over_network(lambda: listing.list_remote_files(name, options), redact_url(name))
     if os.path.isdir(name):
-        return listing.list_folder(name, options, context.output), os.path.join(name, "")
+        return listing.list_folder(name, options, context.output)
     if os.path.isfile(name):
-        return [InputFile.local(name)], ""
+        return list_one(InputFile.local(name))
     if os.path.exists(name):  # a named pipe, such as the shell makes for <(command)
         shown_name = name if Path(name).suffix else f"{name}.jsonl"
         with open(name, "rb") as pipe:
-            return [spool.spool_stream(pipe, scratch, shown_name)], ""
+            return list_one(spool.spool_stream(pipe, scratch, shown_name))
     if os.path.isfile(name + ".idx"):  # Megatron names a .bin and .idx pair without a suffix
-        return [InputFile.local(name + ".idx")], ""
+        return list_one(InputFile.local(name + ".idx"))
     matches = glob.glob(name, recursive=True)
     if not matches:
         hint = "for a data set on the hub, pass --format dataset"
         raise DefragError(f"{name}: no such file or folder; {hint}")
-    return listing.list_glob_matches(name, matches, options, context.output), ""
+    return listing.list_glob_matches(name, matches, options, context.output)
 
 
 def _check_no_packed_folder_among(files: list[InputFile]) -> None:
@@ -339,109 +399,44 @@ def _check_no_packed_folder_among(files: list[InputFile]) -> None:
             raise DefragError(f"{folder} is a packed folder: name it by itself, as a local path")
 
 
-def _select_files(
-    name: str, files: list[InputFile], options: ReadOptions, prefix: str
-) -> list[InputFile]:
-    """Choose which files of a folder or a glob are read, and tell the user about the others.
-
-    A folder holds either text files, each of which is one document, or data files. Beside data
-    files, a README, a licence and whatever their writer left behind are skipped.
-    """
-    base = prefix or listing.glob_base(name)
-    file_paths = {file: listing.relative_path(base, file.name) for file in files}
-    all_paths = list(file_paths.values())
-    skip_rules = dict(zip(files, listing.match_skip_rules(all_paths), strict=True))
-    readmes = _find_readmes(files) if prefix else set()
-    candidates = [file for file in files if file not in readmes and not skip_rules[file]]
-    data_files = [file for file in candidates if _choose_format(file, options) != "text"]
-    if not data_files:
-        return _select_text_files(name, files, all_paths, options)
-
-    listing.check_folder_is_readable(name, all_paths, base or ".")
-    if data_files[0].is_remote and any("_delta_log/" in path for path in all_paths):
-        raise DefragError(f"{name} is a Delta table, which must be local")
-    if prefix and not options["include"] and len(data_files) < len(candidates):
-        text_file = next(file for file in candidates if _choose_format(file, options) == "text")
-        raise DefragError(
-            f"{name} mixes data files ({data_files[0].name}) with others ({text_file.name}): choose "
-            "with --include or --exclude, or read every file as one document with --format text"
-        )
-
-    if readmes:
-        readme_names = sorted(file.name for file in readmes)
-        log.warning("%s: not data, so not read: %s", name, ", ".join(readme_names[:5]))
-    listing.log_skipped_files(name, all_paths, list(skip_rules.values()))
-
-    is_not_sample = listing.exclude_samples(name, [file_paths[file] for file in candidates])
-    candidates = list(itertools.compress(candidates, is_not_sample))
-    candidate_paths = [file_paths[file] for file in candidates]
-    is_in_split = listing.select_split(name, candidate_paths, options["split"])
-    return list(itertools.compress(candidates, is_in_split))
-
-
-def _select_text_files(
-    name: str, files: list[InputFile], paths: list[str], options: ReadOptions
-) -> list[InputFile]:
-    """Choose the files of a tree that has one document in each file: all, unless --split is set.
-
-    `paths` gives each file's path below the input. A folder called "test" is read, since in source
-    code it is no held-out split, but the user is warned if it stands beside one called "train".
-    """
-    top_entries = {path.partition("/")[0] for path in paths}
-    may_have_splits = len(top_entries) < _FEW_ENTRIES and not options["format"]
-    if may_have_splits and "train" in map(listing.infer_split, top_entries):
-        listing.warn_of_held_out_paths(sorted(top_entries))
-    if not options["split"]:
-        return files
-    is_in_split = listing.select_split(name, paths, options["split"])
-    return list(itertools.compress(files, is_in_split))
-
-
-def _find_readmes(files: list[InputFile]) -> set[InputFile]:
-    """Return the README and licence files among these.
-
-    "license.jsonl" is data, and so is a lower-case "license.txt" among other .txt files.
-    """
-    other_suffixes = {
-        os.path.splitext(file.name)[1] for file in files if not _README_OR_LICENSE.search(file.name)
-    }
-    readmes = set()
-    for file in files:
-        name = os.path.basename(file.name)
-        if not _README_OR_LICENSE.search(name) or _format_by_suffix(name) != "text":
-            continue
-        is_like_data = name.islower() and os.path.splitext(name)[1] in other_suffixes
-        if not is_like_data:
-            readmes.add(file)
-    return readmes
-
-
-def _make_file_sources(
-    name: str, files: list[InputFile], context: ReadContext, prefix: str
-) -> Iterator[Source]:
-    """Yield the sources that read the files of the input called `name`, each in its own format."""
+def _make_file_sources(listed: Listing, context: ReadContext) -> Iterator[Source]:
+    """Yield the sources that read the files of one input, each file in its own format."""
     options = context.options
-    all_paths = {file.path for file in files}
+    all_paths = {file.path for file in listed.files}
+    runs = itertools.groupby(listed.files, lambda file: _choose_format(file, options))
+    for format_name, run in runs:
+        input_format = INPUT_FORMATS[format_name]
+        files = list(run)
+        if input_format.source_per_file:
+            files = [file for file in files if _main_file_of_pair(file.path) not in all_paths]
+        if files:
+            yield from _open_files(files, input_format, listed, context)
+
+
+def _open_files(
+    files: list[InputFile], input_format: InputFormat, listed: Listing, context: ReadContext
+) -> list[Source]:
+    """Return the sources of consecutive files of one input, which all have this format."""
+    options = context.options
+    if input_format.local_only and files[0].is_remote:
+        raise files[0].make_error("files of token ids must be local")
     if options["encoding"]:
         files = [replace(file, encoding=options["encoding"]) for file in files]
-    for format_name, run in itertools.groupby(files, lambda file: _choose_format(file, options)):
-        input_format = INPUT_FORMATS[format_name]
-        same_format = list(run)
-        if input_format.local_only and same_format[0].is_remote:
-            raise same_format[0].make_error("files of token ids must be local")
-        sources: list[Source] = []
-        if input_format.source_of_many_files:
-            is_format_named = bool(options["format"])
-            sources.append(
-                input_format.source_of_many_files(name, same_format, prefix, is_format_named)
+    sources: list[Source] = []
+    if input_format.source_of_many_files:
+        # A glob's "?" is no query, but a URL's password must not reach the manifest.
+        name = re.sub(r"(?<=://)[^/]*@", "", files[0].name if files[0].is_copy else listed.name)
+        is_format_named = bool(options["format"])
+        sources.append(
+            input_format.source_of_many_files(
+                name, files, listed.prefix, is_format_named, listed.base
             )
-        elif input_format.source_per_file:
-            for file in same_format:
-                if _main_file_of_pair(file.path) not in all_paths:
-                    sources.append(input_format.source_per_file(file, context))
-        for source in sources:
-            source.format = format_name
-        yield from sources
+        )
+    elif input_format.source_per_file:
+        sources += [input_format.source_per_file(file, context) for file in files]
+    for source in sources:
+        source.format = input_format.name
+    return sources
 
 
 def _choose_format(file: InputFile, options: ReadOptions) -> str:
@@ -492,8 +487,8 @@ def _check_no_overlap(sources: Sequence[Source], options: PackOptions) -> None:
     if len(files) > 1:
         _check_files_are_distinct(files)
 
-    input_folders = {source.prefix for source in sources if isinstance(source, MultiFileSource)}
-    input_folders.discard("")
+    input_folders = {source.base for source in sources if isinstance(source, MultiFileSource)}
+    input_folders.discard(None)
     grouping_fields = (options["keep_together"], options["related_by"])
     groups_by_path = "root" in grouping_fields or "folder" in grouping_fields
     if groups_by_path and len(input_folders) > 1:

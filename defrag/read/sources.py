@@ -119,7 +119,9 @@ class FileSource(Source):
 class MultiFileSource(Source):
     """The base class of sources that read consecutive files of one format, such as text files."""
 
-    def __init__(self, name: str, files: list[InputFile], prefix: str, chosen: bool) -> None:
+    def __init__(
+        self, name: str, files: list[InputFile], prefix: str, chosen: bool, base: str | None = None
+    ) -> None:
         self.name = name
         self.size = sum(file.size for file in files)
         self.files = files
@@ -127,6 +129,9 @@ class MultiFileSource(Source):
         self.prefix = prefix
         #: Whether the user named the format with --format.
         self.chosen = chosen
+        #: The location of the folder from which the files' paths count. If it is None, they count
+        #: as they did in release 0.3.
+        self.base = base
 
 
 class SourceWrapper(Source):

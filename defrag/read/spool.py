@@ -6,9 +6,10 @@ Such inputs are Python iterables, standard input, pipes, HTTP downloads, and wha
 
 import itertools
 import json
+import os
 import shutil
 import sys
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from decimal import Decimal
 from pathlib import Path
 from typing import Any, BinaryIO
@@ -18,10 +19,11 @@ import pyarrow as pa
 
 from defrag.read.files import InputFile
 from defrag.read.json_files import MAX_DEPTH, JsonLines, is_too_deep, parse_json
-from defrag.read.listing import ALL_SPLITS
+from defrag.read.listing import Listing, locate
 from defrag.read.record_layout import CHAT_FIELDS
 from defrag.read.records import RecordBlock
-from defrag.read.sources import InputFormat, ReadContext, Source
+from defrag.read.sources import InputFormat, ReadContext, SkippedFile, Source
+from defrag.read.splits import ALL_SPLITS, choose_declared_split, describe_other_split
 from defrag.read.table_files import Arrow
 from defrag.support.errors import DefragError, first_line, import_extra, redact_url
 from defrag.support.files import compute_checksum, open_atomic
@@ -94,26 +96,46 @@ def make_block_from_items(
     )
 
 
-def list_saved_dataset(folder: Path, split: str | None) -> list[InputFile]:
-    """List the data files of a `save_to_disk` folder, for the split that --split names.
-
-    They are taken from its state.json, because other files beside them may be caches of `map`.
-    """
+def list_saved_dataset(folder: str, wanted_split: str | None) -> Listing:
+    """List the data files of a `save_to_disk` folder. Of several splits, only one is listed."""
+    listing = Listing(folder, [], [locate(folder)])
+    dictionary_path = Path(folder, "dataset_dict.json")
     try:
-        dictionary_path = folder / "dataset_dict.json"
-        if dictionary_path.exists():
-            splits = json.loads(dictionary_path.read_bytes())["splits"]
-            if split == ALL_SPLITS and split not in splits:
-                return [file for name in splits for file in list_saved_dataset(folder / name, None)]
-            folder /= _choose_split(str(folder), splits, split)
-        state = json.loads((folder / "state.json").read_bytes())
-        file_names = [Path(entry["filename"]).name for entry in state["_data_files"]]
+        if not dictionary_path.exists():
+            own_split = _add_saved_files(listing, Path(folder))
+            listing.is_split_chosen = wanted_split is not None and wanted_split == own_split
+            return listing
+        splits = json.loads(dictionary_path.read_bytes())["splits"]
+        chosen = splits
+        if wanted_split != ALL_SPLITS or ALL_SPLITS in splits:
+            chosen = [choose_declared_split(folder, splits, wanted_split)]
+        for split in splits:
+            if split in chosen:
+                _add_saved_files(listing, Path(folder, split))
+            else:
+                name = os.path.join(folder, split)
+                listing.skipped.append(SkippedFile(name=name, reason=describe_other_split(split)))
     except DefragError:  # it is a ValueError too, and already has its message
         raise
     except (KeyError, TypeError, ValueError) as error:
         problem = "its state.json is not from save_to_disk; name a --format"
         raise DefragError(f"{folder}: {problem}") from error
-    return [InputFile.local(str(folder / name)) for name in file_names]
+    listing.is_split_chosen = True
+    return listing
+
+
+def _add_saved_files(listing: Listing, folder: Path) -> object:
+    """Add the files that a folder's state.json lists, and return the split that it states, if any.
+
+    Other files beside them may be caches of `map`.
+    """
+    state = json.loads((folder / "state.json").read_bytes())
+    data_names = [Path(entry["filename"]).name for entry in state["_data_files"]]
+    listing.files += [InputFile.local(str(folder / name)) for name in data_names]
+    for name in sorted(set(os.listdir(folder)).difference(data_names)):
+        reason = "not a data file of the saved data set"
+        listing.skipped.append(SkippedFile(name=str(folder / name), reason=reason))
+    return state.get("_split")
 
 
 def check_is_record_iterable(records: Any) -> None:
@@ -137,7 +159,12 @@ def _spool_hub_dataset(name: str, context: ReadContext, path: Path) -> Source:
         splits = datasets.load_dataset(name, options["subset"], streaming=True)
     except (OSError, ValueError) as error:
         raise DefragError(f"{name}: datasets cannot open it ({first_line(error)})") from error
-    records = splits[_choose_split(name, list(splits), options["split"])]
+    chosen = choose_declared_split(name, list(splits), options["split"])
+    for split in splits:
+        if split != chosen:
+            reason = describe_other_split(split)
+            context.skipped_files.append(SkippedFile(name=f"{name}::{split}", reason=reason))
+    records = splits[chosen]
     try:
         return spool_records(records, path, options["limit"], name)
     except (
@@ -149,15 +176,6 @@ def _spool_hub_dataset(name: str, context: ReadContext, path: Path) -> Source:
 
 
 DATASET = InputFormat("dataset", fetch=_spool_hub_dataset)
-
-
-def _choose_split(name: str, splits: Sequence[str], wanted: str | None) -> str:
-    """Return the `wanted` split of a data set, or its only split if none is wanted."""
-    if wanted and wanted in splits:
-        return wanted
-    if not wanted and len(splits) == 1:
-        return splits[0]
-    raise DefragError(f"{name} has the splits {', '.join(splits)}; choose one with --split")
 
 
 def _can_copy_as_arrow(records: Any) -> bool:

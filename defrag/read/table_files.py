@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from defrag.options import Need
-from defrag.read.files import InputFile
+from defrag.read.files import MAGIC_BYTES, InputFile
 from defrag.read.records import (
     BLOCK_BYTES,
     ENCODING_HINT,
@@ -81,7 +81,8 @@ class _ColumnarFile(FileSource):
     def _open(self) -> Iterator[BinaryIO]:
         """Open the file, and report any error that Arrow raises while it is open as damage to it."""
         with self.file.open_raw() as raw:
-            self.file.check_not_lfs_pointer(raw)
+            self.file.check_magic_number(raw.read(MAGIC_BYTES), self.format_title.lower())
+            raw.seek(0)
             try:
                 yield raw
             except (pa.ArrowException, OSError, UnicodeDecodeError) as error:

@@ -14,9 +14,9 @@ import os
 import re
 import tarfile
 import tokenize
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
-from functools import partial
+from functools import cached_property, partial
 from html import unescape
 from os.path import splitext
 from typing import Any, BinaryIO, NamedTuple
@@ -25,15 +25,17 @@ import numpy as np
 
 from defrag.folder.manifest import InputEntry
 from defrag.options import Need
-from defrag.read.files import COMPRESSED_SUFFIXES, DamagedFile, InputFile, open_decoded
-from defrag.read.json_files import parse_json
-from defrag.read.listing import (
-    SNIFF_BYTES,
-    check_is_single_document,
-    glob_base,
-    infer_split,
-    relative_path,
+from defrag.read.base_folders import spell_base_folder
+from defrag.read.earlier_rules import get_earlier_path
+from defrag.read.files import (
+    COMPRESSED_SUFFIXES,
+    LFS_POINTER,
+    LFS_POINTER_PROBLEM,
+    DamagedFile,
+    InputFile,
+    open_decoded,
 )
+from defrag.read.json_files import parse_json
 from defrag.read.records import (
     BLOCK_BYTES,
     ENCODING_HINT,
@@ -44,7 +46,15 @@ from defrag.read.records import (
     RecordBlock,
     build_blocks,
 )
-from defrag.read.sources import FileSource, InputFormat, MultiFileSource, ReadContext
+from defrag.read.sources import (
+    FileSource,
+    InputFormat,
+    MultiFileSource,
+    ReadContext,
+    Source,
+    describe_sources,
+)
+from defrag.read.splits import TRAIN, SplitCandidate, assign_splits
 from defrag.support.errors import DefragError, first_line
 from defrag.support.files import compute_digest
 
@@ -57,6 +67,20 @@ _FILE_TOO_LARGE = BadRecord(
 )
 #: A zero byte among so many first bytes marks a file as binary.
 _BINARY_PROBE_BYTES = 8192
+#: So many first bytes of a text file are searched for the signs below.
+_SNIFF_BYTES = 1 << 16
+#: Each row has a pattern in the start of a file, what the file then holds, and the flag to read it.
+_MULTI_DOCUMENT_SIGNS = (
+    (rb'\A(\xef\xbb\xbf)?\s*(\[\s*)?\{\s*"[^"]*"\s*:', "JSON", "--format jsonl"),
+    (rb"\AWARC/\d", "a WARC or WET archive", "--format wet"),
+    (rb"(?s)\A.{257}ustar(\0| )", "a tar archive", "--format tar"),
+    (rb'\A\s*<doc id="', "WikiExtractor's output", "--format wikiextractor"),
+    (
+        rb"(?m)^<\|endoftext\|>\r?$|[.!?]<\|endoftext\|>[A-Z]",
+        "several documents",
+        "--separator '<|endoftext|>'",
+    ),
+)
 #: The fields of a record from a WET file, each with the header that it comes from.
 _WET_HEADERS = {
     "id": "WARC-Record-ID",
@@ -72,10 +96,16 @@ class TextFiles(MultiFileSource):
     is_random_access = True
 
     def entries(self) -> list[InputEntry]:
-        return [entry | {"id_prefix": self.prefix} for entry in super().entries()]
+        id_prefix = self.prefix
+        if self.base is not None:
+            id_prefix = spell_base_folder(self.base, self.files[0])
+        return [entry | {"id_prefix": id_prefix} for entry in super().entries()]
 
     def fingerprint(self) -> str:
-        stamps = [(self._make_id(file), file.size, file.version) for file in self.files]
+        # Saved loader states hold this digest, so its parts must not change.
+        stamps = [
+            (file.name.removeprefix(self.prefix), file.size, file.version) for file in self.files
+        ]
         return compute_digest(stamps)
 
     def blocks(self) -> Iterator[LazyBlock]:
@@ -87,10 +117,6 @@ class TextFiles(MultiFileSource):
                 yield partial(self._read_block, self.files[start:stop], block_bytes)
                 start = stop
                 block_bytes = 0
-
-    def _make_id(self, file: InputFile) -> str:
-        """Return the id of a file's document, which is its path within the folder that was named."""
-        return file.name.removeprefix(self.prefix)
 
     def _read_block(self, files: Sequence[InputFile], decoded_bytes: int) -> RecordBlock:
         records = [self._read_record(file) for file in files]
@@ -105,20 +131,32 @@ class TextFiles(MultiFileSource):
         if isinstance(data, BadRecord):
             return data
         if not self.chosen:  # without --format, check that it does not hold many documents
-            check_is_single_document(file.name, data[:SNIFF_BYTES])
+            _check_is_single_document(file.name, data[:_SNIFF_BYTES])
         text = _decode_text(data, file.encoding)
         if isinstance(text, BadRecord):
             return text
-        # The path starts below the folder that was named, or that precedes a glob's first wildcard.
-        path = relative_path(self.prefix or glob_base(self.name), file.name)
+        if self.base is None:
+            path = get_earlier_path(file, self.name, self.prefix)
+            document_id = file.name.removeprefix(self.prefix)
+        else:
+            path = file.location.removeprefix(self.base)
+            document_id = path
         folder = path.rpartition("/")[0]
         return {
-            "id": self._make_id(file),
+            "id": document_id,
             "text": text,
             "path": path,
             "folder": folder or ".",
             "root": folder.partition("/")[0] or None,
         }
+
+
+def _check_is_single_document(name: str, head: bytes) -> None:
+    """Refuse to read a file as one document if its first bytes show that it holds many."""
+    for pattern, content, flag in _MULTI_DOCUMENT_SIGNS:
+        if re.search(pattern, head):
+            advice = f"pass {flag}, or --format text for one document"
+            raise DefragError(f"{name} holds {content}: {advice}")
 
 
 def _measure_decoded_size(file: InputFile) -> int:
@@ -224,31 +262,34 @@ class SeparatedText(_SequentialFile):
 
     satisfied_needs = Need.FILES | Need.TEXT | Need.SEPARATED
 
-    def blocks(self) -> Iterator[LazyBlock]:
-        return (partial(self._read_and_check_separator, read) for read in super().blocks())
+    def has_separator(self) -> bool:
+        """Return whether the separator occurs in the file. It is read only as far as the first one."""
+        with self.file.open() as (stream, _):
+            return any(len(self._split_line(line)) > 1 for _, line in _enumerate_lines(stream))
 
-    def _read_and_check_separator(self, read_block: LazyBlock) -> RecordBlock:
-        """Read a block, and attach a notice for the user if the whole file is a single document."""
-        block = read_block()
-        is_whole_file = list(block.lines) == [1] and block.input_bytes >= self.size
-        noticed_rows = [0] if is_whole_file else []
-        block.notices = {"a file in which --separator parts nothing": noticed_rows}
-        return block
+    @cached_property
+    def _separator_bytes(self) -> bytes:
+        return self.separator.strip().encode()
+
+    @cached_property
+    def _is_special_token(self) -> bool:
+        return re.fullmatch(rb"<\S+>", self._separator_bytes) is not None
+
+    def _split_line(self, line: bytes) -> list[bytes]:
+        """Return the pieces of a line. A separator follows each but the last."""
+        if self._is_special_token:
+            return line.split(self._separator_bytes)
+        if line.strip() == self._separator_bytes:
+            return [b"", b""]
+        return [line]
 
     def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
-        separator = self.separator.strip().encode()
-        is_special_token = re.fullmatch(rb"<\S+>", separator) is not None
         document = bytearray()
         start_line = 1
         # An extra separator after the last line ends the last document.
-        for number, line in itertools.chain(_enumerate_lines(stream), [(0, separator)]):
-            if is_special_token:
-                pieces = line.split(separator)
-            elif line.strip() == separator:
-                pieces = [b"", b""]
-            else:
-                pieces = [line]
-            # A separator follows each piece but the last.
+        lines = itertools.chain(_enumerate_lines(stream), [(0, self._separator_bytes)])
+        for number, line in lines:
+            pieces = self._split_line(line)
             for piece in pieces[:-1]:
                 data = _strip_blank_lines(document + piece)
                 if data:
@@ -257,6 +298,17 @@ class SeparatedText(_SequentialFile):
             if not document or document.isspace():
                 start_line = number
             self._append_within_limit(document, pieces[-1], start_line)
+
+
+def check_separator_occurs(sources: Sequence[Source]) -> None:
+    """Raise an error if --separator occurs in none of the files that it is meant to divide."""
+    separated = [source for source in sources if isinstance(source, SeparatedText)]
+    if separated and not any(source.has_separator() for source in separated):
+        raise DefragError(
+            f"--separator {separated[0].separator!r} does not occur in {describe_sources(separated)}. "
+            "Pass the whole line that stands between the documents, or '' for a blank line. Without "
+            "--separator, each file is one document."
+        )
 
 
 class WikiExtractorFile(_SequentialFile):
@@ -328,6 +380,17 @@ class _TarMember(NamedTuple):
         return splitext(self.path)[0]
 
 
+class _ArchivedRecord(NamedTuple):
+    """A record from a tar archive."""
+
+    #: The member that it is from, with its path through any archives within the archive.
+    member: SplitCandidate
+    record: Any
+    #: About its size in bytes.
+    size: int
+
+
+@dataclass
 class TarArchive(_SequentialFile):
     """A tar archive. Each member is a document, unless it is JSON or another archive.
 
@@ -335,18 +398,65 @@ class TarArchive(_SequentialFile):
     The sample's `.json` then gives that text's fields, and its images and label are skipped.
     """
 
+    #: The paths of the members that --split leaves out.
+    skipped_members: Collection[str] = ()
+    #: Whether a member of a held-out split is an error, as it is until the user passes --split.
+    refuses_held_out: bool = False
+
     satisfied_needs = Need.FILES
 
-    def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
-        try:
-            for number, (record, size) in enumerate(self._parse_archive(stream), 1):
-                yield record, number, size
-        except tarfile.TarError as error:
-            raise self.file.make_error(f"cut off, or not a tar archive ({error})") from error
+    def list_members(self) -> list[SplitCandidate]:
+        """Read the whole archive, and return the members that give records."""
+        with self.file.open() as (stream, _):
+            return list(dict.fromkeys(archived.member for archived in self._parse_archive(stream)))
 
-    def _parse_archive(self, stream: BinaryIO) -> Iterator[tuple[Any, int]]:
-        """Yield each record in an archive, and in the archives within it, with about its size."""
-        last_path_by_kind: dict[str, str] = {}
+    def _parse_records(self, stream: BinaryIO) -> Iterator[LocatedRecord]:
+        # Members whose paths differ only in numbers are alike, so one stands for all of them.
+        members_by_pattern: dict[str, SplitCandidate] = {}
+        checked_count = 0
+        document_path = None
+        json_path = None
+        previous_member = None
+        for number, (member, record, size) in enumerate(self._parse_archive(stream), 1):
+            if member.path in self.skipped_members:
+                continue
+            members_by_pattern.setdefault(re.sub(r"\d[\da-f]*\b|\d+", "", member.path), member)
+            if len(members_by_pattern) > 2 * checked_count:  # doubling keeps the total time linear
+                self._check_nothing_held_out(members_by_pattern.values())
+                checked_count = len(members_by_pattern)
+            if member is previous_member:  # it has several records
+                json_path = member.path
+            elif not isinstance(record, BadRecord) and not _is_json_name(member.path):
+                document_path = member.path
+            previous_member = member
+            if json_path and document_path:
+                problem = f"it holds both records ({json_path}) and documents ({document_path})"
+                raise DefragError(f"{self.name}: {problem}; unpack it, and name the folder")
+            yield record, number, size
+        self._check_nothing_held_out(members_by_pattern.values())
+
+    def _check_nothing_held_out(self, members: Collection[SplitCandidate]) -> None:
+        """Raise an error if the names of these members show a held-out split.
+
+        An archive is read only once, and from its start, so its layout is never known in time to
+        follow it without asking.
+        """
+        if not self.refuses_held_out:
+            return
+        # The last candidate stands for the run's other inputs, which may be training data.
+        candidates = [*members, SplitCandidate("", "", is_document=True)]
+        for index, split in assign_splits(candidates).items():
+            if split != TRAIN:
+                raise DefragError(
+                    f"{candidates[index].name} is named like a part of a held-out split. Pass "
+                    "--split train to read only the training split, or --split all for everything."
+                )
+
+    def _parse_archive(self, stream: BinaryIO, outer_path: str = "") -> Iterator[_ArchivedRecord]:
+        """Yield each record in an archive, and in the archives within it.
+
+        `outer_path` is the path of this archive within the outermost one, with a slash.
+        """
         for stem, group in itertools.groupby(self._read_members(stream), lambda m: m.stem):
             members = {member.path: member.data for member in group}
             sample_text_path = f"{stem}.txt"
@@ -357,52 +467,47 @@ class TarArchive(_SequentialFile):
                 members.pop(f"{stem}.cls", None)
 
             for path, data in members.items():
+                full_path = outer_path + path
                 if data[257:262] == b"ustar":  # the magic number of a tar archive
-                    yield from self._parse_archive(io.BytesIO(data))
-                elif path.endswith((".json", ".jsonl", ".ndjson")):
+                    yield from self._parse_archive(io.BytesIO(data), f"{full_path}/")
+                    continue
+                if data.startswith(LFS_POINTER):
+                    records = [BadRecord(f"{path}: {LFS_POINTER_PROBLEM}")]
+                elif _is_json_name(path):
                     records = _parse_json_member(data)
-                    if len(records) > 1:
-                        last_path_by_kind["many records"] = path
-                    for record in records:
-                        yield record, len(data) // len(records)
                 else:
                     text = _decode_text(data, None)
                     if isinstance(text, str):
-                        last_path_by_kind["document"] = path
                         fields = sample_fields if path == sample_text_path else {}
-                        yield _make_member_record(path, text, fields), len(data)
+                        records = [_make_member_record(path, text, fields)]
                     elif not is_sample or path == sample_text_path:
                         # The advice after the semicolon names flags that cannot reach a member.
-                        yield BadRecord(f"{path}: {text.cause.partition(';')[0]}"), 0
-            self._check_only_training_data(last_path_by_kind)
-
-    def _check_only_training_data(self, last_path_by_kind: dict[str, str]) -> None:
-        """Raise an error for a JSON member of many records that is held out, or is beside documents.
-
-        The argument has the latest member of each kind so far: "many records" and "document".
-        """
-        json_path = last_path_by_kind.get("many records")
-        if json_path is None:
-            return
-        if "document" in last_path_by_kind or infer_split(json_path) not in (None, "train"):
-            paths = " and ".join(last_path_by_kind.values())
-            problem = f"it holds {paths}, which may not all be training data"
-            raise DefragError(f"{self.name}: {problem}; unpack it, and name the folder")
+                        records = [BadRecord(f"{path}: {text.cause.partition(';')[0]}")]
+                        data = b""
+                    else:
+                        continue
+                is_document = len(records) == 1 and not path.endswith((".jsonl", ".ndjson"))
+                member = SplitCandidate(full_path, f"{self.name}::{full_path}", is_document)
+                for record in records:
+                    yield _ArchivedRecord(member, record, len(data) // len(records))
 
     def _read_members(self, stream: BinaryIO) -> Iterator[_TarMember]:
         """Yield the archive's regular files, other than hidden ones."""
-        with tarfile.open(fileobj=stream, mode="r|") as archive:
-            while member := archive.next():
-                # tarfile's list of members would otherwise grow with the archive.
-                archive.members.clear()  # type: ignore[attr-defined]
-                path = member.name.removeprefix("./")
-                is_hidden = re.search(r"(^|/)\.", path)
-                if member.isfile() and not is_hidden:
-                    content: Any = archive.extractfile(member)
-                    yield self._decompress_member(path, content.read(MAX_RECORD_BYTES + 1))
-            # tarfile takes an archive that is cut between two members for a whole one.
-            if len(archive.fileobj.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
-                raise tarfile.ReadError("it has no end marker")
+        try:
+            with tarfile.open(fileobj=stream, mode="r|") as archive:
+                while member := archive.next():
+                    # tarfile's list of members would otherwise grow with the archive.
+                    archive.members.clear()  # type: ignore[attr-defined]
+                    path = member.name.removeprefix("./")
+                    is_hidden = re.search(r"(^|/)\.", path)
+                    if member.isfile() and not is_hidden:
+                        content: Any = archive.extractfile(member)
+                        yield self._decompress_member(path, content.read(MAX_RECORD_BYTES + 1))
+                # tarfile takes an archive that is cut between two members for a whole one.
+                if len(archive.fileobj.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
+                    raise tarfile.ReadError("it has no end marker")
+        except tarfile.TarError as error:
+            raise self.file.make_error(f"cut off, or not a tar archive ({error})") from error
 
     def _decompress_member(self, path: str, data: bytes) -> _TarMember:
         """Return a member with its content decompressed, and its path without that suffix."""
@@ -415,6 +520,10 @@ class TarArchive(_SequentialFile):
         if path.endswith(COMPRESSED_SUFFIXES):
             path = splitext(path)[0]
         return _TarMember(path, data)
+
+
+def _is_json_name(path: str) -> bool:
+    return path.endswith((".json", ".jsonl", ".ndjson"))
 
 
 def _make_member_record(path: str, text: str, fields: Any) -> Any:
@@ -530,9 +639,14 @@ def _open_separated(file: InputFile, reading: ReadContext) -> SeparatedText:
     return SeparatedText(file, separator)
 
 
+def _open_tar(file: InputFile, reading: ReadContext) -> TarArchive:
+    refuses_held_out = not reading.options["split"] and not reading.follows_earlier_rules
+    return TarArchive(file, reading.skipped_members.get(file.path, ()), refuses_held_out)
+
+
 TEXT = InputFormat("text", source_of_many_files=TextFiles)
 SEPARATED = InputFormat("separated", (), _open_separated)
 WIKIEXTRACTOR = InputFormat("wikiextractor", (), lambda file, _: WikiExtractorFile(file))
 WET = InputFormat("wet", (".wet", ".warc"), lambda file, _: WetFile(file))
-TAR = InputFormat("tar", (".tar", ".tgz"), lambda file, _: TarArchive(file))
+TAR = InputFormat("tar", (".tar", ".tgz"), _open_tar)
 MDS = InputFormat("mds", (".mds",), lambda file, _: MdsShard(file))

@@ -34,6 +34,7 @@ from defrag.read.records import (
     RecordBlock,
 )
 from defrag.read.sources import FileSource, InputFormat, MultiFileSource, ReadContext, Source
+from defrag.read.token_metadata import check_token_side_files
 from defrag.support.arrays import (
     IGNORED_LABEL,
     Array,
@@ -81,6 +82,8 @@ class _MappedPair(_MappedFile):
         super().__init__(file)
         self.side_file = side_file
         self.files = [file, side_file]
+        for member in self.files:  # mapping a file does not check that it is no Git LFS pointer
+            member.open_raw().close()
 
     def fingerprint(self) -> str:
         return compute_digest([self.file.fingerprint(), self.side_file.fingerprint()])
@@ -450,7 +453,9 @@ def _make_chunk_record(example: Any) -> dict[str, Any]:
 def _open_megatron(file: InputFile, reading: ReadContext) -> Source:
     """Return the source for a Megatron dataset, given either of its two files."""
     stem = os.path.splitext(file.name)[0]
-    return MegatronPair(InputFile.local(stem + ".bin"), InputFile.local(stem + ".idx"))
+    token_file = InputFile.local(stem + ".bin")
+    check_token_side_files(token_file, reading)
+    return MegatronPair(token_file, InputFile.local(stem + ".idx"))
 
 
 def _open_tokens(file: InputFile, reading: ReadContext) -> Source:
@@ -458,6 +463,7 @@ def _open_tokens(file: InputFile, reading: ReadContext) -> Source:
     stem, suffix = os.path.splitext(file.name)
     if not reading.options["format"] and os.path.exists(stem + ".idx"):
         return _open_megatron(file, reading)
+    check_token_side_files(file, reading)
     folder, name = os.path.split(file.name)
     labels_name = os.path.join(folder, "labels.npy")
     if name == "inputs.npy" and os.path.exists(labels_name):
@@ -465,6 +471,7 @@ def _open_tokens(file: InputFile, reading: ReadContext) -> Source:
 
     with file.open_raw() as raw:
         head = raw.read(_LITGPT_HEADER_BYTES)
+    file.check_magic_number(head, "tokens")
     header = _parse_trainer_header(file, head)
     if header:
         dtype, header_bytes = header
@@ -486,6 +493,7 @@ def _open_tokens(file: InputFile, reading: ReadContext) -> Source:
 
 
 def _open_id_rows(file: InputFile, reading: ReadContext) -> Source:
+    file.open_raw().close()  # mapping a file does not check that it is no Git LFS pointer
     return IdRows(file, reading.settings.chunk_size)
 
 
@@ -524,8 +532,6 @@ def _check_dtype_is_wide_enough(file: InputFile, dtype: str) -> None:
 
 def _map_file(file: InputFile, dtype: str) -> Array:
     """Memory-map a whole file as a flat array of this type."""
-    with file.open_raw() as raw:
-        file.check_not_lfs_pointer(raw)
     if file.size % np.dtype(dtype).itemsize:
         raise file.make_error(f"cut off, or not of {np.dtype(dtype).name} tokens")
     if file.size == 0:  # an empty file cannot be mapped

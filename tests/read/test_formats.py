@@ -159,8 +159,15 @@ def test_hugging_face_datasets_are_read(pack, tmp_path):
     datasets.DatasetDict(train=whole.select([5, 0]), test=whole).save_to_disk(tmp_path / "saved")
     assert_holds(pack(tmp_path / "saved/test").path, IDS)
     assert_holds(pack(tmp_path / "saved", split="train").path, [IDS[5], IDS[0]])
-    with pytest.raises(DefragError, match="splits train, test"):
-        pack(tmp_path / "saved")
+    for named in (
+        tmp_path / "saved",
+        sorted((tmp_path / "saved").iterdir()),
+        f"{tmp_path}/saved/*",
+    ):
+        assert_holds(pack(named).path, [IDS[5], IDS[0]])
+    datasets.DatasetDict(train=whole, extra=whole).save_to_disk(tmp_path / "unclear")
+    with pytest.raises(DefragError, match="splits train, extra; choose one with --split"):
+        pack(tmp_path / "unclear")
     write(tmp_path / "local/train.jsonl", jsonl(RECORDS[:1]))
     write(tmp_path / "local/validation.jsonl", jsonl(RECORDS))
     assert_holds(
@@ -275,7 +282,7 @@ def test_a_data_file_that_is_named_like_a_licence_is_read(pack, tmp_path, suffix
 
 
 def test_equal_paths_in_two_folders_are_not_one_keep_together_set(pack, tmp_path):
-    folders = [write(tmp_path / name / "src/a.py", name).parent.parent for name in "xy"]
+    folders = [write(tmp_path / name / "src/a.py", name).parent.parent for name in ("x", "old/y")]
     with pytest.raises(DefragError, match="name the folder above them"):
         pack(folders, keep_together="root")
 

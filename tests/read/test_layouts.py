@@ -42,71 +42,12 @@ def holds(folder, inputs, documents=WHOLE):
     assert defrag.verify(folder, inputs)
 
 
-@pytest.mark.parametrize(
-    "names",
-    [
-        (
-            "data/train-00000-of-00001.jsonl",
-            "data/validation-00000-of-00001.jsonl",
-            "data/test-0.jsonl",
-        ),
-        ("train/00.jsonl", "val.jsonl", "test.jsonl"),
-        ("split=train/a.jsonl", "split=dev/a.jsonl", "split=test/a.jsonl"),
-        ("c4-train.00000.jsonl", "c4-validation.00000.jsonl", "c4_test.jsonl"),
-    ],
-)
-@pytest.mark.parametrize("given", ["d", "d/**/*.jsonl"])
-def test_only_the_training_split_is_read_unless_another_is_named(pack, caplog, names, given):
-    parts = TEXTS[:8], TEXTS[8:10], TEXTS[10:]
-    put({f"d/{name}": part for name, part in zip(names, parts, strict=True)})
-    holds(pack(given), given, WHOLE[:8])
-    assert "validation split is not read" in caplog.text and "test split is not read" in caplog.text
-    holds(pack(given, split="test"), given, WHOLE[10:])
-    assert pack(given, split="all").report()["ledger"]["records"] == 12
-    with pytest.raises(defrag.DefragError, match=r"has the splits .*, not 'tset'"):
-        pack(given, split="tset")
-
-
-def test_a_file_that_only_looks_held_out_is_read_with_a_warning(pack, caplog):
-    put(
-        {
-            "d/art/a.jsonl": TEXTS[:6],
-            "d/software_dev/a.jsonl": TEXTS[6:],
-            "e/train.jsonl": TEXTS[:6],
-        }
-    )
-    put({"e/test.jsonl": TEXTS[6:], "f/contest.jsonl": TEXTS[:6], "f/lang=dev/a.jsonl": TEXTS[6:]})
-    holds(pack("f"), "f")
-    assert "held-out" not in caplog.text
-    for inputs, name in (
-        ("d", "software_dev"),
-        ([Path("e/train.jsonl"), Path("e/test.jsonl")], "test"),
-    ):
-        caplog.clear()
-        assert_holds(pack(inputs).path, WHOLE)
-        assert name in caplog.text and "named like a held-out split" in caplog.text
-
-
-@pytest.mark.parametrize(
-    ("name", "is_warned_of"),
-    [
-        ("checksum.sha256", False), ("_committed_12", False), ("dataset_info.json", False),
-        ("data/cache-0123456789abcdef.arrow", True), ("data/b.jsonl.incomplete", True),
-        ("_temporary/0/a.jsonl", True), ("data/a.jsonl.gz", True), ("sample/10BT/a.jsonl", True),
-    ],
-)  # fmt: skip
-def test_metadata_files_and_unfinished_files_are_skipped(pack, caplog, name, is_warned_of):
-    put({"d/data/a.jsonl": TEXTS, f"d/{name}": TEXTS[:2]})
-    holds(pack("d"), "d")
-    assert ("not read" in caplog.text) == is_warned_of
-
-
-def test_a_linked_file_is_read_once_and_under_its_real_name(pack, caplog):
+def test_a_linked_file_is_read_once_and_under_its_real_name(pack):
     put({"d/src/a.py": TEXTS[0], "d/src/z.py": TEXTS[1], "outside/b.py": TEXTS[2]})
     for link, target in (("d/lib", "src"), ("d/src/link.py", "z.py"), ("d/vendor", "../outside")):
         os.symlink(target, link)
     ids = {span["id"] for span in load(pack("d").path)[1]}
-    assert ids == {"src/a.py", "src/z.py", "vendor/b.py"} and "link.py" in caplog.text
+    assert ids == {"src/a.py", "src/z.py", "vendor/b.py"}
     with pytest.raises(defrag.DefragError, match="more than once"):
         pack([Path("d/src/z.py"), Path("d/lib/link.py")])
 
@@ -372,10 +313,9 @@ def test_json_in_a_tar_archive_is_read_as_records_and_never_as_text(pack):
     put({"c.tar": tar({f"2101.{i:03}.json": record for i, record in enumerate(records)})})
     for name in ("a.tar", "b.tar", "c.tar"):
         holds(pack(name), name)
-    for other in ("README.md", "test.jsonl"):
-        put({"d.tar": tar(dict.fromkeys(["train.jsonl", other], b"\n".join(records)))})
-        with pytest.raises(defrag.DefragError, match="unpack it"):
-            pack("d.tar")
+    put({"d.tar": tar(dict.fromkeys(["train.jsonl", "README.md"], b"\n".join(records)))})
+    with pytest.raises(defrag.DefragError, match="unpack it"):
+        pack("d.tar")
 
 
 def test_recut_rows_keep_their_fields_and_lose_no_mask(pack):
@@ -390,9 +330,8 @@ def test_recut_rows_keep_their_fields_and_lose_no_mask(pack):
         pack(masked, rows="shuffled")
 
 
-def test_a_separator_that_never_occurs_gives_a_warning(pack, caplog):
-    put({"a.txt": "one\n\ntwo"})
-    pack("a.txt", separator="")
-    assert "parts nothing" not in caplog.text
-    pack("a.txt", separator=r"\n\n")
-    assert "parts nothing" in caplog.text
+def test_a_separator_must_occur_in_at_least_one_file(pack):
+    put({"d/a.txt": "alone", "d/b.txt": "one\n\ntwo"})
+    assert_holds(pack("d", separator="").path, byte_ids(["alone", "one", "two"]))
+    with pytest.raises(defrag.DefragError, match=r"--separator .* does not occur in d/a\.txt"):
+        pack("d", separator=r"\n\n")
