@@ -221,7 +221,7 @@ class _RowsOption(TypedDict, total=False):
     ]
 
 
-class _StoredDataOptions(TypedDict, total=False):
+class _TokenDtypeOption(TypedDict, total=False):
     token_dtype: Annotated[
         TokenType | None,
         Option(
@@ -231,16 +231,23 @@ class _StoredDataOptions(TypedDict, total=False):
             needs=Need.TOKEN_FILES,
         ),
     ]
+
+
+class _InputSplitOption(TypedDict, total=False):
     split: Annotated[
         str | None,
         Option(
-            "Read this split of a dataset, such as 'test'. In a folder the default is 'train', "
-            "and 'all' reads every split.",
+            "Read only this split of the input, such as 'train', or pass 'all' to read every "
+            "split. The names of files and folders say which split a record is in, and so does "
+            "its field 'split'.",
             invalidates=Stage.TOKENS,
-            needs=Need.FILES,
+            needs=Need.RECORDS,
             metavar="NAME",
         ),
     ]
+
+
+class _SubsetOption(TypedDict, total=False):
     subset: Annotated[
         str | None,
         Option(
@@ -266,7 +273,9 @@ class _LimitOption(TypedDict, total=False):
     ]
 
 
-class ReadOptions(_FileOptions, _RowsOption, _StoredDataOptions, _LimitOption):
+class ReadOptions(
+    _FileOptions, _RowsOption, _TokenDtypeOption, _InputSplitOption, _SubsetOption, _LimitOption
+):
     """The options for finding the input files and reading records from them."""
 
 
@@ -358,8 +367,20 @@ class _RecordOptions(TypedDict, total=False):
         bool | None,
         Option(
             "Turn text that spells a special token, such as <|endoftext|>, into that token, or "
-            "never do. By default, this is done only in text that has been through a template.",
+            "never do. By default it stays text, and an input that looks as if a template had "
+            "made it stops the run.",
             invalidates=Stage.TOKENS,
+        ),
+    ]
+    control_token: Annotated[
+        Sequence[str],
+        Option(
+            "Turn text that spells this special token, such as <file_sep>, into that token. Any "
+            "other stays text, except for an EOS that ends its document.",
+            invalidates=Stage.TOKENS,
+            needs=Need.RECORDS,
+            default=(),
+            metavar="TOKEN",
         ),
     ]
 
@@ -850,6 +871,7 @@ class DatasetPackOptions(
     PlanOptions,
     RouteOptions,
     _RowsOption,
+    _InputSplitOption,
     _LimitOption,
     TokenizeOptions,
     WriteOptions,
@@ -876,6 +898,7 @@ class BatchOptions(
     _LinkFieldOption,
     _TuningOptions,
     RouteOptions,
+    _InputSplitOption,
     TokenizeOptions,
     _KeepFieldOption,
 ):

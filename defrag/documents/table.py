@@ -279,8 +279,10 @@ class BlockSummary(TypedDict):
     first_file: str
     input_bytes: int
     line_count: int
-    #: With --where, the fields of the condition that some record has.
-    filtered_by: NotRequired[list[str]]
+    #: For each file that the records are from: its origin (see `Block.origins`), its name, and how
+    #: many of its records show each sign of `defrag.tokenize.signs`. A packed folder counts as one
+    #: file. So do files that are one document each, and their name is "".
+    tallies: list[tuple[int, str, dict[str, int]]]
     #: With --where, the names of the first record's fields, for an error message.
     field_names: NotRequired[list[str]]
 

@@ -7,7 +7,7 @@ also recognises the flags with which fine-tuning data says "do not train on this
 
 import re
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from defrag.read.records import RecordBlock, pick_fields
@@ -63,8 +63,10 @@ class RecordLayout:
 
     kind: LayoutKind
     fields: tuple[str, ...]
-    #: Why such a record is refused. With any other kind, why it is unfit to be packed, if it is.
+    #: Why such a record is refused.
     remark: str = ""
+    #: The other documents that the record holds, which are not packed.
+    rivals: tuple["RecordLayout", ...] = ()
 
 
 def group_rows_by_layout(
@@ -189,7 +191,27 @@ def _detect_layout(record: _Fields, text_field: str | None) -> RecordLayout:
     problem = _find_reason_to_refuse(record, layout, text_field)
     if problem:
         return RecordLayout("refused", (), problem)
-    return layout
+    if text_field or layout.kind in ("empty", "refused", "unclear"):
+        return layout
+    return replace(layout, rivals=_find_rivals(record, layout))
+
+
+def _find_rivals(record: _Fields, layout: RecordLayout) -> tuple[RecordLayout, ...]:
+    """Return the documents that a record holds beside the one of this layout."""
+    text_fields = [name for name in TEXT_FIELDS if isinstance(record.get(name), str | bytes)]
+    # Beside an example or a "text", a field such as "code" is rather a part or a label.
+    is_example = layout.kind in ("conversation", "completion")
+    if is_example or (layout.kind != "text" and "text" in text_fields):
+        text_fields = [name for name in text_fields if name == "text"]
+    documents = [RecordLayout("text", (name,)) for name in text_fields]
+    for name in CHAT_FIELDS:
+        if _is_list_of(record.get(name), dict):
+            documents.append(RecordLayout("conversation", (name,)))
+    if len(_filled_fields(record, _COMPLETION_FIELDS)) == 2:
+        documents.append(RecordLayout("completion", _COMPLETION_FIELDS))
+    if _is_alpaca(record):
+        documents.append(RecordLayout("conversation", _ALPACA_FIELDS))
+    return tuple(other for other in documents if other.fields[0] not in layout.fields)
 
 
 def _detect_layout_in_field(record: _Fields, name: str) -> RecordLayout:
@@ -253,14 +275,9 @@ def _detect_text_layout(record: _Fields, text_fields: list[str]) -> RecordLayout
     else:
         candidates = string_fields or text_fields
 
-    remark = ""
-    if _is_alpaca(record):
-        remark = (
-            "choose --text-field instruction to train only on 'output', or name the text's field"
-        )
     for name in candidates:
         if record[name] is not None:
-            return RecordLayout("text", (name,), remark)
+            return RecordLayout("text", (name,))
     return None
 
 

@@ -37,6 +37,14 @@ _REFUSED_FUNCTIONS_QUERY = (
     "SELECT function_name FROM duckdb_functions() GROUP BY 1 HAVING "
     "bool_and(stability <> 'CONSISTENT') OR bool_and(function_type = 'aggregate')"
 )
+# These kinds of expression have a value even if an operand is NULL.
+_NULL_TESTS = (
+    "OPERATOR_IS_NULL",
+    "OPERATOR_IS_NOT_NULL",
+    "OPERATOR_COALESCE",
+    "COMPARE_DISTINCT_FROM",
+    "COMPARE_NOT_DISTINCT_FROM",
+)
 
 # The types that a field can be converted to, as error messages name them.
 _NUMBER = "a number"
@@ -64,8 +72,13 @@ class WhereResult(NamedTuple):
     is_true: Array
     #: True where the condition is NULL, as it is when a record lacks a field.
     is_unknown: Array
-    #: The condition's fields in which at least one record of the block has a value.
-    fields_with_values: list[str]
+    #: For each of the condition's fields, which records have a value in it.
+    has_value: dict[str, Array]
+
+    @property
+    def fields_with_values(self) -> list[str]:
+        """The condition's fields in which at least one record of the block has a value."""
+        return [name for name, mask in self.has_value.items() if mask.any()]
 
 
 class WhereFilter:
@@ -78,6 +91,9 @@ class WhereFilter:
         self._database.execute("SET GLOBAL TimeZone='UTC'; SET lock_configuration=true")
         #: The query calls the n-th of these mentions "c{n}".
         self._mentions: list[_FieldMention] = []
+        self.text = text
+        #: The fields for whose absence the condition provides, as in `score IS NULL`.
+        self.null_tested_fields: set[str] = set()
         with _translate_duckdb_errors():
             duckdb.SQLExpression(text)  # this refuses anything but a single expression
             # The line break ends any SQL comment at the end of the text.
@@ -107,16 +123,14 @@ class WhereFilter:
         is_boolean = answers.type == pa.bool_() or len(answers.drop_null()) == 0
         if not is_boolean or len(answers) != len(block.lines):
             raise DefragError("--where must be true or false for each record, as score >= 3 is")
-        fields_with_values = [
-            name
-            for name, field_values in values_by_field.items()
-            if any(value is not None for value in field_values)
-        ]
-        return WhereResult(
-            is_true=np.array(answers.to_pylist(), bool),
-            is_unknown=np.array(answers.is_null(), bool),
-            fields_with_values=fields_with_values,
-        )
+        is_unknown = np.array(answers.is_null(), bool)
+        has_value = {}
+        for name, field_values in values_by_field.items():
+            has_value[name] = np.array([value is not None for value in field_values], bool)
+            # A blank is a value only where the condition could use it, as in comparing texts.
+            for row in np.flatnonzero(has_value[name] & is_unknown).tolist():
+                has_value[name][row] = _convert_value(field_values[row], None) is not None
+        return WhereResult(np.array(answers.to_pylist(), bool), is_unknown, has_value)
 
     def _run_query(
         self, block: RecordBlock, values_by_field: dict[str, list[Any]], *, infers_numbers: bool
@@ -147,8 +161,11 @@ class WhereFilter:
         self._check_is_allowed(node)
         operands = list(_child_expressions(node))
         operand_type = self._infer_operand_type(node, operands)
+        first_mention = len(self._mentions)
         for operand in operands:
             self._replace_fields_with_columns(operand, operand_type)
+        if node["type"] in _NULL_TESTS:
+            self.null_tested_fields.update(name for name, _ in self._mentions[first_mention:])
 
     def _check_is_allowed(self, node: _Node) -> None:
         """Refuse an expression whose value does not follow from each record alone."""

@@ -1,8 +1,8 @@
 """This module drives the tokenize step: it turns each block of records into a block of tokens.
 
-Every caller, on disk or in memory, goes through `BlockTokenizer`. It applies --where, has the
-records of each layout converted (see documents.py), stops at bad records or sets them aside, and
-builds the `Block` that later steps read. Afterwards it checks what no single block can show.
+Every caller, on disk or in memory, goes through `BlockTokenizer`. It applies --where and --split,
+has the records of each layout converted (see documents.py), stops at bad records or sets them aside,
+and builds the `Block` that later steps read. Afterwards it checks what no single block can show.
 
 The second half of this file is the tokenize stage of `pack`, which saves the blocks and returns the
 document table. A block's file is named by its source and its number there, so a later run reuses
@@ -11,6 +11,7 @@ every block whose input has not changed.
 
 import functools
 import json
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
@@ -20,7 +21,17 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import CONTENT_HASH, ID, KEPT, VECTOR, Buffer, Field, merge_field_types
+from defrag.documents.buffer import (
+    CONSTRAINT,
+    CONTENT_HASH,
+    ID,
+    KEPT,
+    READ,
+    VECTOR,
+    Buffer,
+    Field,
+    merge_field_types,
+)
 from defrag.documents.fetch import TOKENS
 from defrag.documents.table import (
     Block,
@@ -35,6 +46,7 @@ from defrag.documents.table import (
 from defrag.folder.manifest import TOKENIZER, InputEntry
 from defrag.folder.output import WorkFolders
 from defrag.options import Need
+from defrag.read.listing import ALL_SPLITS
 from defrag.read.record_layout import RecordLayout, find_flagged_records, group_rows_by_layout
 from defrag.read.records import (
     EXCEEDS_MEMORY,
@@ -46,7 +58,13 @@ from defrag.read.records import (
     check_no_absent_fields,
     read_by_columns,
 )
-from defrag.read.sources import NumberedBlocks, Source, describe_sources, distribute_blocks
+from defrag.read.sources import (
+    FileBundle,
+    NumberedBlocks,
+    Source,
+    describe_sources,
+    distribute_blocks,
+)
 from defrag.read.where import WhereFilter
 from defrag.settings import Settings
 from defrag.support.arrays import (
@@ -68,15 +86,19 @@ from defrag.support.files import (
     save_json,
 )
 from defrag.support.workers import Workers
-from defrag.tokenize import documents, examples
+from defrag.tokenize import documents, examples, input_checks, signs
 from defrag.tokenize.content_hash import add_hashes_of_token_ids
 from defrag.tokenize.documents import ControlTokenPolicy, TokenizedRecords
+from defrag.tokenize.input_checks import InputSigns, NameInput
 from defrag.tokenize.rejected import RecordHasher
+from defrag.tokenize.rival_fields import check_rival_fields
+from defrag.tokenize.signs import Signs
+from defrag.tokenize.split_field import SPLIT_FIELD, find_other_splits, note_splits
 from defrag.tokenize.template import TextTemplate
 from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer, load_stored_tokenizer
 from retrievers.kernels import start_numba
 from retrievers.terms import get_character_table
-from retrievers.values import MAX_ID_CHARACTERS, FieldType
+from retrievers.values import MAX_ID_CHARACTERS, FieldType, canonicalize
 
 T = TypeVar("T")
 
@@ -87,6 +109,8 @@ _MEMORY_PER_TEXT_BYTE = 5
 _MEMORY_PER_TEXT_BYTE_WITH_BYTES = 6.5
 # An error message lists at most this many field names.
 _MAX_FIELDS_SHOWN = 30
+_PYTHON_INPUT = "<input>"
+_KEPT_AS_TEXT = "a text spells special tokens, which stay text unless --control-token names them"
 
 
 _INDEX_FILE = "index.npy"
@@ -110,6 +134,9 @@ class BlockTokenizer:
     optional_fields: Sequence[Field] = ()
     #: Whether the tokens are for verifying a folder, which may hold what a new run would refuse.
     is_auditing: bool = False
+    #: Whether that folder is from release 0.3 or earlier, which did not read the field `split`, and
+    #: which decided for each text whether it has control tokens.
+    follows_earlier_rules: bool = False
 
     def __post_init__(self) -> None:
         self.options = self.settings.options
@@ -118,11 +145,30 @@ class BlockTokenizer:
         names = [field.name for field in self.fields if field not in self.optional_fields]
         #: The names of the fields in which some record must have a value.
         self.required_fields = [name for name in (*names, self.options["id_field"]) if name]
-        self._policy = ControlTokenPolicy(self.tokenizer, self.options["allow_control_tokens"])
+        self._policy = ControlTokenPolicy(
+            self.tokenizer,
+            self.options["allow_control_tokens"],
+            self.options["control_token"],
+            self.follows_earlier_rules,
+        )
         self._template = None
         if self.options["text_template"]:
-            source = self.options["text_template"]
-            self._template = TextTemplate(source, self.tokenizer, self._policy.allowed)
+            self._template = TextTemplate(self.options["text_template"], self._policy)
+
+        split = self.options["split"]
+        self._wanted_split = None if split == ALL_SPLITS or self.follows_earlier_rules else split
+        where_fields = [name.lower() for name in self.where.fields] if self.where else []
+        self._is_split_undecided = not split and SPLIT_FIELD not in where_fields
+        #: The splits that a caller who brings its input in parts has shown so far.
+        self._earlier_splits: dict[str, InputSigns] = {}
+
+        # An inherited field is optional, since the user has not asked for it in this run.
+        asked_for = [field for field in self.fields if field not in self.optional_fields]
+        mix_field = Field(READ, self.options["mix"] or "")
+        validation_field = Field(CONSTRAINT, self.options["validation_by"] or "")
+        self._mix_field = mix_field if mix_field in asked_for else None
+        self._validation_field = validation_field if validation_field in asked_for else None
+
         self._max_record_bytes = MAX_RECORD_BYTES
         if not self.is_auditing:
             self._max_record_bytes = _find_max_record_bytes(self.tokenizer, self.settings)
@@ -157,7 +203,11 @@ class BlockTokenizer:
         for field, column in new_columns.items():
             if field.use == VECTOR:
                 _note_missing_embeddings(block, read_once(), field, column)
-        return block.with_fields(new_columns) if new_columns else block
+        if new_columns:
+            block = block.with_fields(new_columns)
+        for rule_field in filter(None, (self._mix_field, self._validation_field)):
+            _tally_field_values(block, rule_field)
+        return block
 
     def tokenize_records(
         self, rows: RecordBlock, field_faults: Mapping[int, str]
@@ -199,10 +249,12 @@ class BlockTokenizer:
             self.tokenizer.trusts_fast = False
             return tokenize_all()
 
-    def check_blocks(self, blocks: Sequence[BlockSummary], whole_input: str | None) -> None:
+    def check_blocks(
+        self, blocks: Sequence[BlockSummary], whole_input: str | None, name_input: NameInput
+    ) -> None:
         """Raise for the faults that only several blocks together can show.
 
-        `whole_input` names the input if these blocks are all of it, and is otherwise None.
+        `whole_input` names all the inputs if these blocks are all of them, and is otherwise None.
         """
         filled = [block for block in blocks if block["tokens"]]
         example_files = [block["first_file"] for block in filled if block["fitted_to"]]
@@ -212,13 +264,26 @@ class BlockTokenizer:
                 f"{example_files[-1]} has fine-tuning examples "
                 f"and {plain_files[-1]} plain documents: pack them apart"
             )
+        shown = {sign for block in blocks for _, _, counts in block["tallies"] for sign in counts}
+        inputs = []
+        if shown - {signs.DOCUMENT}:
+            inputs = input_checks.sum_by_input(blocks, name_input)
+            self._check_guesses(inputs, shown)
         if whole_input is None:
             return
         if self.where is not None:
-            _check_filter_fields_exist(self.where, blocks)
+            input_checks.check_where(self.where, inputs, blocks)
         if not filled:
             raise DefragError(f"{whole_input}: {self._explain_no_tokens(blocks)}")
 
+        # Records from Python have no file names, so --split can only mean their field.
+        is_from_python = filled[0]["first_file"] == _PYTHON_INPUT
+        if (
+            self._wanted_split
+            and is_from_python
+            and not shown & {signs.HAS_SPLIT, signs.OTHER_SPLIT}
+        ):
+            raise DefragError(f"--split has no effect on records without a field {SPLIT_FIELD!r}")
         id_field = self.options["id_field"]
         new_blocks = [block for block in blocks if not block["is_repacked"]]
         if id_field and new_blocks and not any(block["has_ids"] for block in new_blocks):
@@ -228,6 +293,29 @@ class BlockTokenizer:
             has_value = any(block["fields"][field.column] for block in blocks)
             if not has_value and field not in self.optional_fields:
                 check_no_absent_fields([field.name], has_packed_input)
+        if self._mix_field is not None:
+            has_share_for_rest = any(
+                re.match(r"\* *[=@]", share) for share in self.options["share"]
+            )
+            input_checks.check_mix(self._mix_field.name, has_share_for_rest, inputs)
+        if self._validation_field is not None:
+            input_checks.check_validation_field(self._validation_field.name, inputs)
+
+    def _check_guesses(self, inputs: list[InputSigns], shown: set[str]) -> None:
+        """Raise if the inputs, which show these signs, need a choice that the user has not made."""
+        if signs.CONVERSATION in shown:
+            self.tokenizer.check_chat_files_are_known(has_tools=signs.LISTS_TOOLS in shown)
+        input_checks.check_not_templated(inputs, self.tokenizer)
+        if self._wanted_split:
+            input_checks.check_split_can_be_chosen(self._wanted_split, inputs)
+        elif self._is_split_undecided:
+            input_checks.check_splits_are_not_mixed([*inputs, *self._earlier_splits.values()])
+            self._earlier_splits |= {
+                sign: one
+                for one in inputs
+                for sign in one.counts
+                if sign.startswith((signs.TRAINING_SPLIT, signs.HELD_OUT_SPLIT))
+            }
 
     def log_notices(
         self, blocks: list[BlockSummary], lines_before: Callable[[int], int]
@@ -263,7 +351,9 @@ class BlockTokenizer:
             lambda: [self.tokenize_block(partial(replace, rows)) for rows in parts]
         )
         summaries = [block.summary for block in blocks]
-        self.check_blocks(summaries, whole_input)
+        self.check_blocks(
+            summaries, whole_input, lambda position, origin: whole_input or "the input"
+        )
         self.log_notices(summaries, lambda position: parts[position].lines_before())
         _warn_of_set_aside_records(blocks)
         store = TokenStore(
@@ -275,23 +365,53 @@ class BlockTokenizer:
         )
 
     def _filter_and_tokenize(self, rows: RecordBlock) -> TokenizedRecords:
-        """Tokenize the records that pass --where. The others keep their rows, and get a status."""
-        if self.where is None or len(rows.lines) == 0:
-            return self._tokenize_rows(rows)
-        passes, lacks_value, filter_fields = self.where.evaluate(rows)
+        """Tokenize the records that pass --split and --where. The others get a status and a hash."""
+        reads_split = bool(self._wanted_split or (self._is_split_undecided and not rows.is_packed))
+        has_split = reads_split and bool(rows.find_present_fields([SPLIT_FIELD]))
+        selects_split = has_split and self._wanted_split
+        if len(rows.lines) > 0 and (self.where is not None or selects_split):
+            statuses, filter_signs = self._apply_filters(rows, selects_split or None)
+            records = self._tokenize_passing_rows(rows, statuses)
+            records.signs |= filter_signs
+        else:
+            records = self._tokenize_rows(rows)
+        if has_split:
+            records.signs |= note_splits(rows, records.lengths > 0)
+        return records
+
+    def _apply_filters(self, rows: RecordBlock, split: str | None) -> tuple[Array, Signs]:
+        """Return each record's status, which is 0 if it passes, and the signs of the filters."""
+        is_open = np.ones(len(rows.lines), bool)
         if rows.is_packed:  # A folder has an empty record for each document that it does not hold.
-            passes |= documents.read_integer_lists(rows, TOKENS).lengths == 0
+            is_open = documents.read_integer_lists(rows, TOKENS).lengths > 0
         elif isinstance(rows.records, list):  # A filter must not hide what cannot be read.
-            passes |= [isinstance(record, BadRecord) for record in rows.records]
+            is_open = np.array([not isinstance(record, BadRecord) for record in rows.records])
 
-        kept_rows = np.flatnonzero(passes).tolist()
+        statuses = np.zeros(len(rows.lines), np.uint8)
+        masks = {}
+        if split:
+            masks[signs.OTHER_SPLIT] = is_open & find_other_splits(rows, split)
+            statuses[masks[signs.OTHER_SPLIT]] = Status.FILTERED_OUT
+            is_open = is_open & ~masks[signs.OTHER_SPLIT]
+        if self.where is not None:
+            result = self.where.evaluate(rows)
+            statuses[is_open & ~result.is_true] = Status.FILTERED_OUT
+            statuses[is_open & result.is_unknown] = Status.NO_VALUE_TO_FILTER_BY
+            masks[signs.WHERE_APPLIED] = is_open
+            masks[signs.WHERE_TRUE] = is_open & result.is_true
+            masks[signs.WHERE_UNKNOWN] = is_open & result.is_unknown
+            for name, has_value in result.has_value.items():
+                masks[signs.WHERE_HAS_FIELD + name] = is_open & has_value
+        return statuses, {sign: np.flatnonzero(mask).tolist() for sign, mask in masks.items()}
+
+    def _tokenize_passing_rows(self, rows: RecordBlock, statuses: Array) -> TokenizedRecords:
+        """Tokenize the records whose status is 0. The others keep their rows, and are only hashed."""
+        kept_rows = np.flatnonzero(statuses == 0).tolist()
         parts = [(kept_rows, self._tokenize_rows(rows.take(kept_rows)))] if kept_rows else []
-        records = documents.merge_parts(parts, len(passes), self.tokenizer.dtype)
-        drop_reasons = np.where(lacks_value, Status.NO_VALUE_TO_FILTER_BY, Status.FILTERED_OUT)
-        records.filter_statuses = np.where(passes, 0, drop_reasons).astype(np.uint8)
-        records.filter_fields = filter_fields
+        records = documents.merge_parts(parts, len(statuses), self.tokenizer.dtype)
+        records.filter_statuses = statuses
 
-        rejected_rows = np.flatnonzero(~passes)
+        rejected_rows = np.flatnonzero(statuses)
         if len(rejected_rows) > 0 and not self.is_auditing:
             assert records.hashes is not None
             hasher = RecordHasher(self.tokenizer, self.options["text_field"], self._template)
@@ -314,6 +434,8 @@ class BlockTokenizer:
         """Turn records of one layout into finished documents, with their BOS, EOS and hash."""
         records = self._convert(rows, layout).drop_bad_tokens()
         records.tokens = records.tokens.astype(self.tokenizer.dtype, copy=False)
+        if layout.rivals and not self.is_auditing:
+            check_rival_fields(rows, layout, records, self.tokenizer)
         if layout.kind in ("tokens", "labelled"):
             if not (self.is_auditing or self.options["rows"] or rows.verbatim):
                 documents.check_not_already_chunked(rows, records, self.tokenizer.eos_id)
@@ -322,8 +444,8 @@ class BlockTokenizer:
         if layout.kind in ("text", "tokens", "completion") and not rows.verbatim:
             records = self._policy.add_bos_and_eos(records, from_ids=layout.kind == "tokens")
 
-        if layout.remark and layout.kind != "refused":
-            records.misleading |= dict.fromkeys(range(len(rows.lines)), layout.remark)
+        if signs.TEMPLATED in records.signs:
+            records.notices[_KEPT_AS_TEXT] = list(records.signs[signs.TEMPLATED])
         are_examples = records.targets is not None
         records.misleading |= find_flagged_records(rows, are_examples, layout.fields)
         return records
@@ -391,6 +513,11 @@ class BlockTokenizer:
             return f"no document is left; set aside: {ledger['records_set_aside']}"
         if not ledger["records"]:
             return "no documents"
+        is_other_split = (
+            signs.OTHER_SPLIT in counts for b in blocks for _, _, counts in b["tallies"]
+        )
+        if any(is_other_split) and not self.where:
+            return f"no document has {self._wanted_split!r} in the field {SPLIT_FIELD!r}"
         return "no document passes --where" if self.where else "every document is empty"
 
 
@@ -444,12 +571,40 @@ def new_block(
         first_file=rows.files if isinstance(rows.files, str) else next(iter(rows.files), ""),
         input_bytes=rows.input_bytes,
         line_count=rows.line_count,
+        tallies=[(origin, file, {}) for origin, file in _name_files_by_origin(rows).items()],
     )
     if records.filter_statuses is not None:
         columns["filtered"] = numbers_to_arrow(records.filter_statuses)
-        summary["filtered_by"] = records.filter_fields
         summary["field_names"] = rows.field_names()[:_MAX_FIELDS_SHOWN]
-    return Block(pa.table(columns), summary)
+    block = Block(pa.table(columns), summary)
+    _tally(block, signs.DOCUMENT, np.flatnonzero(lengths))
+    for sign, noted_rows in records.signs.items():
+        _tally(block, sign, np.array(noted_rows, np.int64))
+    return block
+
+
+def _name_files_by_origin(rows: RecordBlock) -> dict[int, str]:
+    """Return the files that the block's tallies are kept for."""
+    if rows.origins is not None and not rows.is_packed:
+        origins, first_rows = np.unique(rows.origins, return_index=True)
+        return dict(zip(origins.tolist(), map(rows.file_of, first_rows), strict=True))
+    return {0: rows.files if isinstance(rows.files, str) else ""}
+
+
+def _tally(block: Block, sign: str, rows: Array) -> None:
+    """Enter in the block's summary how many records of each file show a sign, given their rows."""
+    origins = np.zeros_like(rows) if block.summary["is_repacked"] else block.origins()[rows]
+    count_by_origin = dict(enumerate(np.bincount(origins).tolist()))
+    for origin, _, counts in block.summary["tallies"]:
+        if count_by_origin.get(origin):
+            counts[sign] = count_by_origin[origin]
+
+
+def _tally_field_values(block: Block, field: Field) -> None:
+    """Enter in the block's summary how many documents have a value in one of its stored fields."""
+    rows = np.flatnonzero(np.diff(block.offsets))
+    has_value = [canonicalize(value) is not None for value in block.values(field, rows)]
+    _tally(block, signs.HAS_FIELD + field.name, rows[np.array(has_value, bool)])
 
 
 def _describe_set_aside_record(
@@ -487,18 +642,6 @@ def _note_missing_embeddings(
         notice = f"no embedding in {field.name!r}, so related to nothing"
         first_line = int(rows.lines[missing[0]])
         block.summary["notices"][notice] = (len(missing), rows.file_of(missing[0]), first_line)
-
-
-def _check_filter_fields_exist(where: WhereFilter, blocks: Sequence[BlockSummary]) -> None:
-    """Raise if there are records, but none has a value in a field that --where names."""
-    if not any(block["ledger"]["records"] for block in blocks):
-        return
-    for name in where.fields:
-        if not any(name in block.get("filtered_by", ()) for block in blocks):
-            existing = dict.fromkeys(n for block in blocks for n in block.get("field_names", ()))
-            shown = ", ".join(list(existing)[:_MAX_FIELDS_SHOWN]) or "none"
-            problem = f"--where: no record has a value in the field {name!r}"
-            raise DefragError(f"{problem}; there are {shown}")
 
 
 def _warn_of_set_aside_records(blocks: Sequence[Block]) -> None:
@@ -570,7 +713,13 @@ def tokenize(
 
     blocks = block_tokenizer.with_fallback(tokenize_everything)
     summaries = list(blocks.values())
-    block_tokenizer.check_blocks(summaries, describe_sources(sources))
+    source_numbers = [source for source, _ in blocks]
+
+    def name_input(position: int, origin: int) -> str:
+        source = sources[source_numbers[position]]
+        return source.members[origin].name if isinstance(source, FileBundle) else source.name
+
+    block_tokenizer.check_blocks(summaries, describe_sources(sources), name_input)
     index = _index_blocks(blocks, source_keys, [len(of_source) for of_source in entries])
     save_array(work.tokens / _INDEX_FILE, index)
     save_json(work.tokens / _INPUTS_FILE, [entry for of_source in entries for entry in of_source])

@@ -5,13 +5,13 @@ is wrong with single records beside them. The functions here build it from plain
 of token ids and from packed folders; template.py and examples.py do so for the other layouts.
 blocks.py then checks the result and stores it.
 
-A text may spell a special token, such as "</s>". `ControlTokenPolicy` decides whether the spelling
-is meant as that token (a control token), or is only mentioned and stays ordinary text.
+A text may spell a special token, such as "</s>". `ControlTokenPolicy` holds the user's choice of the
+spellings that are meant as those tokens (control tokens). Any other stays ordinary text.
 """
 
 import array
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -31,7 +31,9 @@ from defrag.read.records import (
 )
 from defrag.support.arrays import Array, arrow_to_numpy, concatenate_ranges, lengths_to_offsets
 from defrag.support.errors import DefragError
+from defrag.tokenize import signs
 from defrag.tokenize.backends import DIGEST, NO_DIGEST, Texts
+from defrag.tokenize.signs import Signs
 from defrag.tokenize.tokenizer import Tokenizer
 
 #: The ledger's reason for a document of which a packed folder holds only some fragments.
@@ -54,6 +56,8 @@ _BEFORE_A_WORD = " '\"`("
 _AFTER_A_WORD = " '\"`).,:;?!"
 # These special tokens stand for a word of the text, as "<unk>" does all over WikiText.
 _WORD_PLACEHOLDER = re.compile("unk|mask", re.IGNORECASE)
+# HTML strikes text through with these tags, which are also the BOS and the EOS of many tokenizers.
+_HTML_TAGS = ("<s>", "</s>")
 
 
 @dataclass
@@ -76,10 +80,10 @@ class TokenizedRecords:
     control_token_records: int = 0
     #: What the user should be told, each with the rows that it concerns.
     notices: dict[str, list[int]] = field(default_factory=dict)
-    #: Under --where, each row's status, which is 0 if the record passed.
+    #: What only a whole input can judge, each with the rows that show it.
+    signs: Signs = field(default_factory=dict)
+    #: Under --where or --split, each row's status, which is 0 if the record passed.
     filter_statuses: Array | None = None
-    #: Under --where, those of its fields in which some record has a value.
-    filter_fields: list[str] = field(default_factory=list)
 
     @classmethod
     def empty(cls, row_count: int) -> "TokenizedRecords":
@@ -94,6 +98,10 @@ class TokenizedRecords:
         """Return the rows that have a token for which `token_mask` is true."""
         rows = np.searchsorted(self.offsets, np.flatnonzero(token_mask), "right") - 1
         return list(np.unique(rows).tolist())
+
+    def add_signs(self, row: int, row_signs: Iterable[str]) -> None:
+        for sign in row_signs:
+            self.signs.setdefault(sign, []).append(row)
 
     def keep_tokens(self, token_mask: Array) -> "TokenizedRecords":
         """Return the same records with only the tokens for which `token_mask` is true."""
@@ -194,6 +202,8 @@ def merge_parts(parts: Sequence[Part], row_count: int, dtype: np.dtype[Any]) -> 
         merged.control_token_records += part.control_token_records
         for notice, noted_rows in part.notices.items():
             merged.notices.setdefault(notice, []).extend(rows[row] for row in noted_rows)
+        for sign, noted_rows in part.signs.items():
+            merged.signs.setdefault(sign, []).extend(rows[row] for row in noted_rows)
     return merged
 
 
@@ -252,32 +262,105 @@ def tokenize_by_control_tokens(
 
 @dataclass(frozen=True)
 class ControlTokenPolicy:
-    """Decides whether the special tokens that a text spells are encoded as those tokens."""
+    """Says which of the special tokens that a text spells are encoded as those tokens."""
 
     tokenizer: Tokenizer
-    #: The value of --allow-control-tokens. None leaves the decision to each text.
+    #: The value of --allow-control-tokens.
     allowed: bool | None
+    #: The values of --control-token.
+    named: Sequence[str] = ()
+    #: Whether to give the tokens of release 0.3, which decided for each text, to verify its folders.
+    follows_earlier_rules: bool = False
 
     @property
-    def decides_per_text(self) -> bool:
-        """Whether a text's content matters. No text can spell a special token of `bytes`."""
-        return self.allowed is None and self.tokenizer.definition is not None
+    def is_undecided(self) -> bool:
+        """Whether the user has made no choice. No text can spell a special token of `bytes`."""
+        return self.allowed is None and not self.named and self.tokenizer.definition is not None
+
+    @property
+    def is_all_text(self) -> bool:
+        """Whether no text has control tokens."""
+        decides_per_text = self.follows_earlier_rules and self.is_undecided
+        return not (self.allowed or self.named or decides_per_text)
 
     def has_control_tokens(self, text: str) -> bool:
-        """Return whether the special tokens that the text spells are meant as such.
+        """Return whether a text is encoded by `choose_encoder`, and not with all tokens as text."""
+        if self.follows_earlier_rules and self.is_undecided:
+            return self._looks_templated(text)
+        return not self.is_all_text
 
-        They are if the text looks like the output of a template, which puts a control token at an
-        end of its text, and does not use it as a word of a sentence.
+    def allows(self, token: str) -> bool:
+        """Return whether the user has asked for this spelling to become a token."""
+        return bool(self.allowed) or token in self.named
+
+    def choose_encoder(self, *, with_control_tokens: bool) -> tuple[Tokenizer, bool]:
+        """Return the tokenizer that encodes such texts, and its value of `special_as_text`."""
+        if self.named:
+            return self.tokenizer.with_control_tokens(self.named), True
+        return self.tokenizer, not with_control_tokens
+
+    def spells_control_token(self, text: str) -> bool:
+        """Return whether a text that has control tokens spells any."""
+        matches = self.tokenizer.vocabulary.special_pattern.finditer(text)
+        return any(not self.named or match[0] in self.named for match in matches)
+
+    def find_signs(self, text: str, *, is_prompt: bool = False) -> list[str]:
+        """Return the signs that a template has made this text, if the user has made no choice.
+
+        A template may put its tokens anywhere in a prompt, and not only at an end.
         """
-        if not self.decides_per_text:
-            return bool(self.allowed)
+        if not self.is_undecided or not (is_prompt or self._looks_templated(text)):
+            return []
+        text = text.strip()
+        matches = self._find_spelled_tokens(text)
+        spellings = {match[0] for match in matches}
+        if not matches or (matches[0].start() > 0 and spellings == set(_HTML_TAGS)):
+            return []
+
+        special = self.tokenizer.vocabulary.special
+        eos_id = self.tokenizer.eos_id
+        if matches[-1].end() == len(text) and special[matches[-1][0]] == eos_id:
+            matches.pop()  # A final EOS needs no --control-token of its own.
+        tokens = dict.fromkeys(match[0] for match in matches if not _is_used_as_word(match))
+        noted = [signs.TEMPLATED, *(signs.SPELLS + token for token in tokens)]
+        end_ids = (self.tokenizer.bos_id, eos_id)
+        if any(special[token] not in end_ids and token not in _HTML_TAGS for token in tokens):
+            noted.append(signs.HAS_LAYOUT_TOKEN)
+        return noted
+
+    def note_templated_texts(self, texts: Texts, records: TokenizedRecords) -> None:
+        """Note the `find_signs` of each of these texts on its record.
+
+        Only a text that has the first byte of a special token near one of its ends becomes a string.
+        """
+        if not self.is_undecided:
+            return
+        first_bytes = {token.encode()[0] for token in self.tokenizer.vocabulary.special if token}
+        first_row = 0
+        for batch in texts.split_into_batches(_SEARCH_BATCH_BYTES):
+            candidates = set()
+            for first_byte in first_bytes:
+                positions = np.flatnonzero(batch.data == first_byte)
+                rows = batch.find_rows(positions)
+                is_near_start = positions - batch.offsets[rows] <= _END_BYTES
+                is_near_end = batch.offsets[rows + 1] - positions <= _END_BYTES
+                candidates.update(rows[is_near_start | is_near_end].tolist())
+            for row in sorted(candidates):
+                records.add_signs(first_row + row, self.find_signs(batch.to_string(row)))
+            first_row += len(batch)
+
+    def _find_spelled_tokens(self, text: str) -> list[re.Match[str]]:
+        matches = self.tokenizer.vocabulary.special_pattern.finditer(text)
+        return [match for match in matches if not _WORD_PLACEHOLDER.search(match[0])]
+
+    def _looks_templated(self, text: str) -> bool:
+        """Return whether a text has a special token at an end, and not as a word of a sentence."""
         vocabulary = self.tokenizer.vocabulary
         if not vocabulary.special_pattern.search(text[:_END_CHARACTERS] + text[-_END_CHARACTERS:]):
             return False
 
         text = text.strip()
-        matches = vocabulary.special_pattern.finditer(text)
-        tokens = [match for match in matches if not _WORD_PLACEHOLDER.search(match[0])]
+        tokens = self._find_spelled_tokens(text)
         if not tokens:
             return False
         ends_with_token = tokens[-1].end() == len(text)
@@ -293,32 +376,21 @@ class ControlTokenPolicy:
             return not looks_like_html  # An example of HTML is "<s>was</s> now".
         return first_id != self.tokenizer.eos_id and not _is_used_as_word(tokens[0])
 
-    def any_has_control_tokens(self, texts: Texts) -> bool:
-        """Return whether `has_control_tokens` holds for any of these texts.
+    def trim_ending(self, text: str) -> str:
+        """Shorten a text that has control tokens and ends in an EOS, so that it gets only one.
 
-        Only a text that has the first byte of a special token near one of its ends becomes a string.
+        White space after the EOS is removed. So is the EOS itself if it would stay text, because
+        `add_bos_and_eos` then appends the token.
         """
-        if not self.decides_per_text:
-            return bool(self.allowed)
-        first_bytes = {token.encode()[0] for token in self.tokenizer.vocabulary.special if token}
-        for batch in texts.split_into_batches(_SEARCH_BATCH_BYTES):
-            for first_byte in first_bytes:
-                positions = np.flatnonzero(batch.data == first_byte)
-                rows = batch.find_rows(positions)
-                is_near_start = positions - batch.offsets[rows] <= _END_BYTES
-                is_near_end = batch.offsets[rows + 1] - positions <= _END_BYTES
-                candidates = set(rows[is_near_start | is_near_end].tolist())
-                if any(self.has_control_tokens(batch.to_string(row)) for row in candidates):
-                    return True
-        return False
-
-    def trim_after_eos(self, text: str) -> str:
-        """Remove the white space after a text's final EOS, which would earn it a second EOS."""
-        if self.allowed is not None:
+        if self.follows_earlier_rules and self.allowed is not None:
             return text
         trimmed = text.rstrip()
         eos = self.tokenizer.decode([self.tokenizer.eos_id])
-        return trimmed if trimmed.endswith(eos) else text
+        if not trimmed.endswith(eos):
+            return text
+        if self.named and eos not in self.named and eos in self.tokenizer.vocabulary.special:
+            return trimmed.removesuffix(eos)
+        return trimmed
 
     def add_bos_and_eos(self, records: TokenizedRecords, *, from_ids: bool) -> TokenizedRecords:
         """Give each document its EOS and, if the tokenizer has one, its BOS, but neither twice.
@@ -328,7 +400,8 @@ class ControlTokenPolicy:
         tokenizer = self.tokenizer
         # An EOS that is an ordinary token, such as a line break, may be a text's own last token.
         eos_is_special = tokenizer.eos_id in tokenizer.vocabulary.special.values()
-        may_have_eos = from_ids or (eos_is_special and self.allowed is not False)
+        is_never_spelled = self.allowed is False and not self.named
+        may_have_eos = from_ids or (eos_is_special and not is_never_spelled)
         records = records.append_eos(tokenizer.eos_id, unless_present=may_have_eos)
         if tokenizer.bos_id is not None:
             records = records.prepend_bos(tokenizer.bos_id)
@@ -351,9 +424,8 @@ def tokenize_texts(
     texts = Texts.from_arrow(rows.arrow_column(field_name))
     if texts is not None:
         all_fit = np.diff(texts.offsets).max() <= max_record_bytes
-        if all_fit and not policy.any_has_control_tokens(texts):
-            ids, offsets = policy.tokenizer.encode(texts)
-            return TokenizedRecords(ids, offsets, hashes=texts.compute_hashes())
+        if all_fit and policy.is_all_text:
+            return _tokenize_as_text(texts, policy)
 
     strings: list[str] = []
     bad = {}
@@ -370,23 +442,30 @@ def tokenize_texts(
     return records
 
 
+def _tokenize_as_text(texts: Texts, policy: ControlTokenPolicy) -> TokenizedRecords:
+    """Tokenize and hash texts in which every special token stays text."""
+    ids, offsets = policy.tokenizer.encode(texts)
+    records = TokenizedRecords(ids, offsets, hashes=texts.compute_hashes())
+    policy.note_templated_texts(texts, records)
+    return records
+
+
 def _tokenize_strings(strings: list[str], policy: ControlTokenPolicy) -> TokenizedRecords:
-    """Tokenize and hash texts, of which some may have control tokens."""
+    """Tokenize and hash texts, which may have control tokens."""
 
     def tokenize(rows: list[int], with_control_tokens: bool) -> TokenizedRecords:
-        texts = Texts.from_strings([strings[row] for row in rows])
-        hashes = texts.compute_hashes()
-        if with_control_tokens:
-            del texts
-            texts = Texts.from_strings([policy.trim_after_eos(strings[row]) for row in rows])
-        ids, offsets = policy.tokenizer.encode(texts, special_as_text=not with_control_tokens)
-        return TokenizedRecords(ids, offsets, hashes=hashes)
+        chosen = [strings[row] for row in rows]
+        if not with_control_tokens:
+            return _tokenize_as_text(Texts.from_strings(chosen), policy)
+        hashes = Texts.from_strings(chosen).compute_hashes()
+        chosen = [policy.trim_ending(text) for text in chosen]
+        encoder, special_as_text = policy.choose_encoder(with_control_tokens=True)
+        ids, offsets = encoder.encode(chosen, special_as_text=special_as_text)
+        count = sum(map(policy.spells_control_token, chosen))
+        return TokenizedRecords(ids, offsets, hashes=hashes, control_token_records=count)
 
     has_control_tokens = [policy.has_control_tokens(string) for string in strings]
-    records = tokenize_by_control_tokens(has_control_tokens, tokenize, policy.tokenizer.dtype)
-    if not policy.allowed:  # With --allow-control-tokens, the texts were not searched.
-        records.control_token_records = has_control_tokens.count(True)
-    return records
+    return tokenize_by_control_tokens(has_control_tokens, tokenize, policy.tokenizer.dtype)
 
 
 def to_text(value: Any, field_name: str) -> str | BadRecord:

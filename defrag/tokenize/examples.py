@@ -15,6 +15,7 @@ import numpy as np
 from defrag.read.records import BadRecord, RecordBlock
 from defrag.support.arrays import IGNORED_LABEL, Array, concatenate_ranges, lengths_to_offsets
 from defrag.support.errors import DefragError
+from defrag.tokenize import signs
 from defrag.tokenize.backends import DIGEST, Backend, replace_lone_surrogates
 from defrag.tokenize.chat import ChatTemplate, RenderedConversation, TextRange
 from defrag.tokenize.content_hash import hash_completion, hash_conversation
@@ -43,9 +44,6 @@ NO_TARGETS = "no target tokens"
 _PREFIXES_AT_ONCE = 512
 # The fields beside its messages that belong to a conversation.
 _COMPANION_FIELDS = ("tools", "system", "chat_template_kwargs", "input", "output", "history")
-_AMBIGUOUS_SPECIAL_TOKEN = (
-    "it spells a special token: choose --allow-control-tokens or --no-allow-control-tokens"
-)
 
 
 class _ExampleText(NamedTuple):
@@ -126,10 +124,11 @@ def tokenize_conversations(
             conversation = parse_conversation(record, fields, kept_roles)
             if not conversation.messages:
                 continue
-            control_token = _find_control_token(conversation, special_pattern)
-            if control_token is not None and not policy.allowed:
-                problem = f"a message spells the control token {control_token}"
-                raise BadConversation(f"{problem}; see --allow-control-tokens")
+            control_tokens = _find_control_tokens(conversation, special_pattern)
+            for token in control_tokens:
+                if not policy.allows(token):
+                    problem = f"a message spells the control token {token}"
+                    raise BadConversation(f"{problem}; see --allow-control-tokens")
             chosen_template = template if conversation.tools is None else tool_template
             rendered = RenderedConversation(chosen_template, conversation, special_pattern)
             text = replace_lone_surrogates(rendered.text)
@@ -139,7 +138,10 @@ def tokenize_conversations(
             continue
 
         records.hashes[row] = hash_conversation(standardize_roles(conversation, record, fields))
-        if control_token is not None:
+        records.add_signs(row, [signs.CONVERSATION])
+        if conversation.tools is not None:
+            records.add_signs(row, [signs.LISTS_TOOLS])
+        if control_tokens:
             records.control_token_records += 1
         if rendered.faults:
             records.misleading[row] = rendered.faults[0]
@@ -219,25 +221,22 @@ def tokenize_completions(
         is_meant = any(policy.has_control_tokens(text) for text in (prompt + completion, prompt))
         has_control_tokens.append(is_meant)
         if is_meant:
-            completion = policy.trim_after_eos(completion)
+            completion = policy.trim_ending(completion)
         text = prompt + completion
         texts.append(_ExampleText(text, [(len(prompt), len(text))]))
 
     def tokenize(chosen_rows: list[int], with_control_tokens: bool) -> TokenizedRecords:
-        backend = tokenizer.reference_backend(special_as_text=not with_control_tokens)
+        encoder, special_as_text = policy.choose_encoder(with_control_tokens=with_control_tokens)
+        backend = encoder.reference_backend(special_as_text=special_as_text)
         return _tokenize_with_targets([texts[row] for row in chosen_rows], backend)
 
     records = tokenize_by_control_tokens(has_control_tokens, tokenize, tokenizer.dtype)
     records.bad = bad
     records.hashes = hashes
-    special_pattern = tokenizer.vocabulary.special_pattern
     for row, example in enumerate(texts):
-        if not special_pattern.search(example.text):
-            continue
-        if has_control_tokens[row]:
+        records.add_signs(row, policy.find_signs(example.text, is_prompt=True))
+        if has_control_tokens[row] and policy.spells_control_token(example.text):
             records.control_token_records += 1
-        elif policy.decides_per_text:
-            records.misleading[row] = _AMBIGUOUS_SPECIAL_TOKEN
     return records
 
 
@@ -276,6 +275,7 @@ def _compile_chat_templates(tokenizer: Tokenizer) -> tuple[ChatTemplate, ChatTem
     """Return the template for ordinary conversations, and the one for those that list tools."""
     chat = tokenizer.chat
     if chat is None:
+        tokenizer.check_chat_files_are_known(has_tools=False)
         advice = "give one with --chat-template"
         raise DefragError(f"tokenizer {tokenizer.name!r} has no chat template; {advice}")
     template = ChatTemplate(chat["template"], chat)
@@ -284,13 +284,12 @@ def _compile_chat_templates(tokenizer: Tokenizer) -> tuple[ChatTemplate, ChatTem
     return template, template
 
 
-def _find_control_token(conversation: Conversation, special_pattern: re.Pattern[str]) -> str | None:
-    """Return the first special token that any message or tool spells, or None."""
+def _find_control_tokens(conversation: Conversation, special_pattern: re.Pattern[str]) -> list[str]:
+    """Return the special tokens that the messages and tools spell."""
     content = json.dumps(
         [conversation.messages, conversation.tools], ensure_ascii=False, default=str
     )
-    match = special_pattern.search(content)
-    return None if match is None else match[0]
+    return special_pattern.findall(content)
 
 
 def _tokenize_with_targets(examples: list[_ExampleText], backend: Backend) -> TokenizedRecords:

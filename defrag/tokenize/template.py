@@ -2,7 +2,7 @@
 
 A template such as "<|title|>{title}\\n{text}" may spell special tokens, which are always encoded as
 those tokens. A special token that a field's value spells stays ordinary text, unless the
-`ControlTokenPolicy` finds that it is meant.
+`ControlTokenPolicy` allows it.
 """
 
 import json
@@ -27,7 +27,6 @@ from defrag.tokenize.documents import (
     merge_parts,
     to_text,
 )
-from defrag.tokenize.tokenizer import Tokenizer
 
 # A shell's quotes pass an escape such as \n on as two characters.
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
@@ -48,17 +47,17 @@ class TextTemplate:
     segment i + 1. Each segment is a list of pieces.
     """
 
-    def __init__(
-        self, source: str, tokenizer: Tokenizer, allow_control_tokens: bool | None
-    ) -> None:
-        self._tokenizer = tokenizer
-        self._policy = ControlTokenPolicy(tokenizer, allow_control_tokens)
-        self._special_pattern = tokenizer.vocabulary.special_pattern
+    def __init__(self, source: str, policy: ControlTokenPolicy) -> None:
+        self._tokenizer = policy.tokenizer
+        self._policy = policy
+        self._special_pattern = policy.tokenizer.vocabulary.special_pattern
         self._segments: list[list[_TemplatePiece]] = [[]]
         self._special_tokens: list[str] = []
 
         unescaped = re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], source)
-        pieces = _parse_template(self._policy.trim_after_eos(unescaped))
+        if policy.allowed is not False:
+            unescaped = policy.trim_ending(unescaped)
+        pieces = _parse_template(unescaped)
         for literal, field_name in pieces:
             # With a group in the pattern, the result alternates between texts and tokens.
             *alternating, last_text = re.split(f"({self._special_pattern.pattern})", literal)
@@ -100,38 +99,43 @@ class TextTemplate:
         # special token that must stay text, or if the tokenizer is `bytes`, which finds none.
         whole_texts = [""] * row_count
         segments_by_row: dict[int, list[str]] = {}
-        bad = {}
-        hashes = np.zeros(row_count, DIGEST)
-        control_token_records = 0
+        # This gathers all but the tokens, which are made of all texts at once at the end.
+        records = TokenizedRecords.empty(row_count)
+        records.hashes = np.zeros(row_count, DIGEST)
 
         usual_fields = self._find_usual_text_fields(rows)
         columns = [rows.column(name) for name in self.fields]
         for row, raw_values in enumerate(zip(*columns, strict=True)):
             values = self._format_values(raw_values)
             if isinstance(values, BadRecord):
-                bad[row] = values
+                records.bad[row] = values
                 continue
             if not any(values.values()):
                 continue
-            hashes[row] = _hash_values(values, usual_fields[row])
+            records.hashes[row] = _hash_values(values, usual_fields[row])
 
             segments = [_fill_in(segment, values) for segment in self._segments]
-            spells_token = any(map(self._special_pattern.search, segments))
-            has_control_tokens = spells_token and any(
-                self._policy.has_control_tokens(str(value)) for value in raw_values
-            )
-            if self._tokenizer.definition is None or (spells_token and not has_control_tokens):
-                segments_by_row[row] = segments
-            elif has_control_tokens:
-                whole_texts[row] = self._policy.trim_after_eos(self._join_segments(segments))
-                control_token_records += 1
-            else:
+            has_control_tokens = False
+            is_whole = self._tokenizer.definition is not None
+            if any(map(self._special_pattern.search, segments)):
+                texts = [str(value) for value in raw_values]
+                noted = (sign for text in texts for sign in self._policy.find_signs(text))
+                records.add_signs(row, dict.fromkeys(noted))
+                has_control_tokens = any(map(self._policy.has_control_tokens, texts))
+                is_whole = False
+            if has_control_tokens:
+                segments[-1] = self._policy.trim_ending(segments[-1])
+                if any(map(self._policy.spells_control_token, segments)):
+                    records.control_token_records += 1
+                is_whole = self._has_only_control_tokens(segments)
+            if is_whole:
                 whole_texts[row] = self._join_segments(segments)
+            else:
+                segments_by_row[row] = segments
 
-        special_as_text = not self._special_tokens and control_token_records == 0
+        special_as_text = not self._special_tokens and records.control_token_records == 0
         ids, offsets = self._tokenizer.encode(whole_texts, special_as_text=special_as_text)
-        records = TokenizedRecords(ids, offsets, bad, hashes=hashes)
-        records.control_token_records = control_token_records
+        records = replace(records, tokens=ids, offsets=offsets)
         if not segments_by_row:
             return records
         parts = [(list(range(row_count)), records), *self._tokenize_segments(segments_by_row)]
@@ -158,6 +162,13 @@ class TextTemplate:
             values[name] = text
         return values
 
+    def _has_only_control_tokens(self, segments: list[str]) -> bool:
+        """Return whether all special tokens in a record that has control tokens become tokens."""
+        if self._tokenizer.definition is None:
+            return False
+        spelled = (token for text in segments for token in self._special_pattern.findall(text))
+        return not self._policy.named or all(map(self._policy.allows, spelled))
+
     def _join_segments(self, segments: list[str]) -> str:
         """Return a whole document: the filled-in segments, with the special tokens between them."""
         parts = [segments[0]]
@@ -171,6 +182,7 @@ class TextTemplate:
         Every part covers all the given rows, so merging the parts joins each row's tokens.
         """
         rows = list(segments_by_row)
+        encoder, _ = self._policy.choose_encoder(with_control_tokens=False)
         parts: list[Part] = []
         for index in range(len(self._segments)):
             if index > 0:
@@ -178,7 +190,7 @@ class TextTemplate:
                 one_per_row = np.full(len(rows), token_id)
                 parts.append((rows, TokenizedRecords(one_per_row, np.arange(len(rows) + 1))))
             texts = [segments[index] for segments in segments_by_row.values()]
-            ids, offsets = self._tokenizer.encode(texts)
+            ids, offsets = encoder.encode(texts)
             parts.append((rows, TokenizedRecords(ids, offsets)))
         return parts
 

@@ -7,6 +7,7 @@ resulting `Tokenizer` turns texts into one flat array of ids, with the fast back
 
 import json
 import os
+import re
 import threading
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
@@ -48,6 +49,9 @@ _DEFINITION_FILE = "tokenizer.json"
 _CONFIG_FILE = "tokenizer_config.json"
 _SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 _MODEL_CONFIG_FILE = "config.json"
+_TEMPLATE_FILE = "chat_template.jinja"
+_TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
+_UNCACHED_ADVICE = "run once with the network, or name a folder that holds its files"
 
 # In each call, the fast back end is checked on the start of the first text and of every so many
 # after it. Checking more would catch a mistake sooner, but the reference is far slower.
@@ -57,6 +61,10 @@ _CHECK_BYTES = 4000
 # texts of this size, and a longer text in pieces of this size.
 _BATCH_BYTES = 1 << 20
 _PIECE_BYTES = 1 << 19
+
+
+class _UncachedFile(DefragError):
+    """An offline run needs a file of a tokenizer on the Hub, and cannot tell whether it exists."""
 
 
 class BackendMismatch(Exception):
@@ -75,6 +83,8 @@ class Tokenizer:
     bos_id: int | None = None
     #: The chat template and its variables, if there is one.
     chat: ChatIdentity | None = None
+    #: Offline, the uncached files that might change how conversations are written.
+    uncached_chat_files: tuple[str, ...] = ()
     #: False once the fast back end has been caught in a mistake, or when its work is being audited.
     trusts_fast: bool = True
     #: The notices about records that the user has been warned of.
@@ -84,7 +94,9 @@ class Tokenizer:
 
     def __reduce__(self) -> tuple[Any, ...]:
         """Pickle the settings only. Another process builds its own back ends."""
-        return Tokenizer, (self.name, self.definition, self.eos_id, self.bos_id, self.chat)
+        special_ids = (self.eos_id, self.bos_id)
+        chat = (self.chat, self.uncached_chat_files)
+        return Tokenizer, (self.name, self.definition, *special_ids, *chat)
 
     @property
     def vocabulary(self) -> Vocabulary:
@@ -185,6 +197,29 @@ class Tokenizer:
             np.concatenate(id_arrays), lengths_to_offsets(np.concatenate(length_arrays))
         )
 
+    def with_control_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
+        """Return a tokenizer that finds these special tokens in a text, and keeps others as text."""
+
+        def build() -> Tokenizer:
+            spec = json.loads(self.definition or "")
+            for token in spec["added_tokens"]:
+                if token["content"] in tokens:
+                    token["special"] = False  # Any other added token is always found.
+            return Tokenizer(self.name, json.dumps(spec), self.eos_id, self.bos_id)
+
+        tokenizer = self._build_once(f"control tokens {sorted(tokens)}", build)
+        tokenizer.trusts_fast = self.trusts_fast
+        return tokenizer
+
+    def check_chat_files_are_known(self, *, has_tools: bool) -> None:
+        """Raise if a file that may define the chat template could not be looked for."""
+        for file_name in self.uncached_chat_files:
+            if has_tools or file_name != _TOOL_TEMPLATE_FILE:
+                raise DefragError(
+                    f"offline, and {self.name} has no cached {file_name}, which may define its chat "
+                    f"template: {_UNCACHED_ADVICE}, or give the template with --chat-template"
+                )
+
     def reference_backend(self, *, special_as_text: bool = True) -> Backend:
         """Return the back end whose ids are right by definition."""
         if self.definition is None:
@@ -250,13 +285,27 @@ def load_tokenizer(
         problem = "name a --tokenizer; there is no default, since a wrong one makes useless data"
         raise DefragError(problem)
 
+    _check_control_tokens(tokenizer, options)
     if options["text_template"] is not None:
         if options["text_field"]:
             raise DefragError("give --text-field or --text-template, not both")
-        from defrag.tokenize.template import TextTemplate  # That module imports this one.
+        # These modules import this one.
+        from defrag.tokenize.documents import ControlTokenPolicy
+        from defrag.tokenize.template import TextTemplate
 
-        TextTemplate(options["text_template"], tokenizer, options["allow_control_tokens"]).check()
+        policy = ControlTokenPolicy(tokenizer, options["allow_control_tokens"])
+        TextTemplate(options["text_template"], policy).check()
     return tokenizer
+
+
+def _check_control_tokens(tokenizer: Tokenizer, options: TokenizeOptions) -> None:
+    """Raise unless each value of --control-token is a token that a text can spell."""
+    if options["control_token"] and options["allow_control_tokens"]:
+        raise DefragError("give --control-token or --allow-control-tokens, not both")
+    for token in options["control_token"]:
+        if token not in tokenizer.vocabulary.added:
+            problem = f"{token!r} is not a special token that {tokenizer.name} finds in a text"
+            raise DefragError(f"--control-token: {problem}")
 
 
 def load_stored_tokenizer(folder: Location, identity: TokenizerIdentity) -> Tokenizer:
@@ -417,7 +466,34 @@ def _find_configured_token(tokenizer: Tokenizer, files: "TokenizerFiles", role: 
 def _load_chat_template(
     tokenizer: Tokenizer, files: "TokenizerFiles", options: TokenizeOptions
 ) -> ChatIdentity | None:
-    """Return the chat template that transformers would choose, with all that rendering it needs."""
+    """Return the chat template that transformers would choose, with all that rendering it needs.
+
+    Plain text needs no template, so an uncached file is only noted on the `tokenizer` here.
+    """
+    uncached = []
+
+    def read_if_cached(file_name: str) -> str | None:
+        try:
+            return files.read(file_name)
+        except _UncachedFile:
+            uncached.append(file_name)
+            return None
+
+    chat = _read_chat_template(tokenizer, TokenizerFiles(files.name, read_if_cached), options)
+    # The JSON files can only supply tokens that the template names and that are still unknown.
+    named_tokens = re.findall(r"\b[a-z]+_token\b", chat["template"]) if chat else []
+    lacks_token = chat is not None and not set(named_tokens) <= chat["variables"].keys()
+    tokenizer.uncached_chat_files = tuple(
+        name
+        for name in uncached
+        if lacks_token or name in (_CONFIG_FILE, _TEMPLATE_FILE, _TOOL_TEMPLATE_FILE)
+    )
+    return chat
+
+
+def _read_chat_template(
+    tokenizer: Tokenizer, files: "TokenizerFiles", options: TokenizeOptions
+) -> ChatIdentity | None:
     config = files.read_json(_CONFIG_FILE)
     templates = _find_chat_templates(files, config, options["chat_template"])
     template = templates.get("default") or templates.get("tool_use")
@@ -449,9 +525,9 @@ def _find_chat_templates(
         return {"default": Path(chosen_path).read_text("utf-8-sig")}
     configured = config.get("chat_template")
     if configured or "tokenizer_class" in config:
-        template = files.read("chat_template.jinja")
+        template = files.read(_TEMPLATE_FILE)
         if template:
-            tool_template = files.read("additional_chat_templates/tool_use.jinja")
+            tool_template = files.read(_TOOL_TEMPLATE_FILE)
             return {"default": template, "tool_use": tool_template}
     if isinstance(configured, list):
         return {entry["name"]: entry["template"] for entry in configured}
@@ -570,22 +646,11 @@ def _read_hub_file(name: str, file_name: str) -> str | None:
             _cache_absence(name, file_name)
             return None
         if is_optional and constants.HF_HUB_OFFLINE:
-            _allow_uncached_file(name, file_name, error)
-            return None
+            problem = f"offline, and {name} has no cached {file_name}"
+            raise _UncachedFile(f"{problem}: {_UNCACHED_ADVICE}") from error
         raise _explain_failed_download(name, file_name, error) from error
     # For a file that it knows to be absent, the cache gives a marker object in place of a path.
     return Path(path).read_text("utf-8") if isinstance(path, str) else None
-
-
-def _allow_uncached_file(name: str, file_name: str, error: Exception) -> None:
-    """Warn that an offline run takes an uncached file for absent, or raise if that may be wrong.
-
-    The file may yet exist. Only a configuration that names the EOS makes that unlikely to matter.
-    """
-    if file_name == _CONFIG_FILE or '"eos_token"' not in (_read_hub_file(name, _CONFIG_FILE) or ""):
-        advice = "run once with the network, or name a folder that holds its files"
-        raise DefragError(f"offline, and {name} has no cached {file_name}: {advice}") from error
-    log.warning("offline, and %s of %s is not cached: taking it for absent", file_name, name)
 
 
 def _explain_failed_download(name: str, file_name: str, error: Exception) -> DefragError:

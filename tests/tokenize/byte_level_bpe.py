@@ -6,7 +6,7 @@ pass with the newest too.
 
 import json
 
-from support import write
+from support import unpack, write
 
 BOS = "<s>"
 END = "</s>"
@@ -58,3 +58,10 @@ def save_tokenizer(folder, single=f"{BOS} $A", merges=(), **config):
     config = {"bos_token": BOS, "eos_token": END} | config
     write(folder / "tokenizer_config.json", json.dumps(config))
     return folder
+
+
+def shown(folder):
+    """Return a folder's documents as text, with each control token as B, E, T or U in braces."""
+    letters = dict(zip(range(256, 260), ("{B}", "{E}", "{T}", "{U}"), strict=True))
+    documents = unpack(folder.path).values()
+    return ["".join(letters.get(t) or chr(BYTE_BY_ID[t]) for t in ids) for ids in documents]

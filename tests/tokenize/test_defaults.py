@@ -1,10 +1,8 @@
 """With no option set, documents look as the tokenizer's model expects, or the run is refused."""
 
-import shutil
-
 import pytest
-from byte_level_bpe import BOS, BYTE_BY_ID, END, TURN, save_tokenizer
-from support import assert_holds, byte_ids, cli, jsonl, unpack, write
+from byte_level_bpe import BOS, END, TURN, save_tokenizer, shown
+from support import assert_holds, byte_ids, cli, jsonl, write
 from tokenizers import Tokenizer
 
 import defrag
@@ -17,35 +15,6 @@ def llama(tmp_path_factory):
     return save_tokenizer(tmp_path_factory.mktemp("llama"))
 
 
-def shown(folder):
-    """Return a folder's documents as text, with each control token as B, E, T or U in braces."""
-    letters = dict(zip(range(256, 260), ("{B}", "{E}", "{T}", "{U}"), strict=True))
-    documents = unpack(folder.path).values()
-    return ["".join(letters.get(t) or chr(BYTE_BY_ID[t]) for t in ids) for ids in documents]
-
-
-TEXTS = {
-    "plain": "{B}plain{E}",
-    "<s> once": "{B} once{E}",
-    "<s> both </s>": "{B} both {E}",
-    "<s>was</s> now": "{B}<s>was</s> now{E}",
-    "<|turn|>q</s>\n<|turn|>a</s>\n": "{B}{T}q{E}\n{T}a{E}",
-    "USER: q BOT: a</s>USER: r BOT: b</s>": "{B}USER: q BOT: a{E}USER: r BOT: b{E}",
-    "EOS = '</s>'\nprint(x+</s>)": "{B}EOS = '</s>'\nprint(x+</s>){E}",
-    "It ends with </s>": "{B}It ends with </s>{E}",
-    "<|turn|> opens a turn.": "{B}<|turn|> opens a turn.{E}",
-    "<unk>s of the <unk>": "{B}<unk>s of the <unk>{E}",
-}
-
-
-@pytest.mark.parametrize("options", [{}, {"text_template": "{text}"}])
-def test_bos_comes_once_and_special_tokens_that_are_only_mentioned_stay_text(pack, llama, options):
-    folder = pack(list(TEXTS), tokenizer=llama, **options)
-    assert shown(folder) == list(TEXTS.values())
-    assert folder.report()["ledger"]["examples_with_control_tokens"] == 4
-    assert defrag.verify(folder, list(TEXTS))
-
-
 @pytest.mark.parametrize(
     ("record", "options", "expected"),
     [
@@ -56,7 +25,6 @@ def test_bos_comes_once_and_special_tokens_that_are_only_mentioned_stay_text(pac
         ({"input_ids": [64]}, {}, "{B}a{E}"),
         ({"input_ids": [256, 64, 257]}, {}, "{B}a{E}"),
         ({"prompt": "q", "completion": "a"}, {}, "{B}qa{E}"),
-        ({"prompt": "<s><|turn|>q<|turn|>", "completion": "a</s>\n"}, {}, "{B}{T}q{T}a{E}"),
     ],
 )
 def test_each_record_layout_gets_its_bos_eos_and_control_tokens(
@@ -108,7 +76,6 @@ PAIR = {"prompt": "q", "completion": "a"}
 @pytest.mark.parametrize(
     ("record", "options", "said"),
     [
-        ({"prompt": "What is </s>?", "completion": "a"}, {}, "choose --allow-control-tokens"),
         (PAIR, {"text_template": "{prompt} {completion}"}, "prompts trained on"),
         ("a", {"text_template": "<file_sep><b>{text}"}, "has no token <file_sep>"),
         ("a", {"too_long": "skip"}, "--too-long has no effect on plain"),
@@ -150,20 +117,39 @@ def test_a_tokenizer_that_starts_texts_with_several_tokens_needs_a_bos_option(pa
         pack(["a"], tokenizer=save_tokenizer(tmp_path / "own", f"{TURN} {BOS} $A"))
 
 
-def test_an_uncached_configuration_is_not_treated_as_absent_when_offline(
-    pack, llama, tmp_path, monkeypatch
-):
+@pytest.fixture
+def cached_snapshot(tmp_path, monkeypatch):
+    """Go offline, and return the folder in which the Hub's cache keeps "some/model"."""
     from huggingface_hub import constants
 
     model = tmp_path / "hub/models--some--model"
-    write(model / "refs/main", commit := "0" * 40)
-    shutil.copytree(llama, snapshot := model / "snapshots" / commit)
+    commit = "0" * 40
+    write(model / "refs/main", commit)
     monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
     monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
-    assert shown(pack(["a"], tokenizer="some/model")) == ["{B}a{E}"]
-    (snapshot / "tokenizer_config.json").unlink()
+    return model / "snapshots" / commit
+
+
+def test_an_uncached_configuration_is_not_treated_as_absent_when_offline(pack, cached_snapshot):
+    save_tokenizer(cached_snapshot, "$A")
+    assert shown(pack(["a"], tokenizer="some/model")) == ["a{E}"]
+    (cached_snapshot / "tokenizer_config.json").unlink()
     with pytest.raises(DefragError, match=r"no cached tokenizer_config\.json"):
         pack(["a"], tokenizer="some/model", eos=END)
+
+
+def test_an_uncached_chat_template_stops_conversations_but_not_texts(
+    pack, cached_snapshot, tmp_path
+):
+    template = "{% for m in messages %}<|turn|>{{ m.content }}</s>{% endfor %}"
+    save_tokenizer(cached_snapshot, chat_template=template)
+    messages = [{"role": "user", "content": "q"}, {"role": "assistant", "content": "a"}]
+    assert shown(pack(["a"], tokenizer="some/model")) == ["{B}a{E}"]
+    with pytest.raises(DefragError, match=r"no cached chat_template\.jinja.*--chat-template"):
+        pack([{"messages": messages}], tokenizer="some/model")
+    chosen = write(tmp_path / "chosen.jinja", template)
+    folder = pack([{"messages": messages}], tokenizer="some/model", chat_template=chosen)
+    assert shown(folder) == ["{T}q{E}{T}a{E}"]
 
 
 def test_a_turns_do_not_train_mark_is_recognized_in_other_spellings():
