@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from defrag.api.estimate import DryRun, InputEstimate, estimate
     from defrag.api.export import Exported, ExportedOutput, export
     from defrag.api.pack import pack
-    from defrag.api.remove import Removed, remove
+    from defrag.api.remove import Removed, RemovedCopy, remove
     from defrag.api.shuffle import shuffle
     from defrag.api.warm import warm
     from defrag.documents.table import Ledger
@@ -61,6 +61,7 @@ __all__ = [
     "PackOptions",
     "PackedFolder",
     "Removed",
+    "RemovedCopy",
     "Report",
     "Span",
     "Trial",
@@ -122,6 +123,7 @@ _LAZY_MODULES = {
     "Ledger": "defrag.documents.table",
     "LeftOut": "defrag.folder.trace",
     "Removed": "defrag.api.remove",
+    "RemovedCopy": "defrag.api.remove",
     "Report": "defrag.folder.report",
     "Span": "defrag.folder.trace",
     "Trial": "defrag.experiments.trial.api",

@@ -1,32 +1,40 @@
 """Settle what a run inherits from existing folders, before the pipeline starts.
 
-A repack takes over its packed inputs' kept fields, grouping constraints, validation split and blend
-sources. Any run takes over the removals of its packed inputs and of the folder that it replaces.
+A repack takes over its packed inputs' kept fields, grouping constraints, validation split, blend
+sources, repeats and evaluation sets. Any run takes over the texts that its packed inputs, and the
+folder that it replaces, keep out of training.
 The result is `RunSettings`, plain values that the stages use without asking where they came from.
 """
 
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from pathlib import Path
 from typing import Any
 
-from defrag.documents.buffer import CONSTRAINT, KEPT, SOURCE, WAS_HELD_OUT, Field
+from defrag.documents.buffer import CONSTRAINT, KEPT, SOURCE, TIMES_HELD, WAS_HELD_OUT, Field
 from defrag.documents.constraints import CONSTRAINT_OPTIONS
+from defrag.documents.exclusions import ANY_REASON, Exclusion, Exclusions
 from defrag.documents.removals import Removals
 from defrag.documents.table import Split
 from defrag.folder.lineage import (
     ValidationRule,
     check_both_splits_are_read,
-    check_removals_are_kept,
+    check_removals_are_known,
     collect_removals,
-    find_unread_validation,
+    is_among,
+    merge_evaluation_sets,
     pair_with_validation,
 )
+from defrag.folder.manifest import EvaluationSet
 from defrag.folder.reader import StoredFolder
 from defrag.folder.write import OTHER_INPUTS
 from defrag.plan.planner import STRATEGIES
 from defrag.read.records import is_field_among
+from defrag.recognition import collect_exclusions
 from defrag.settings import OPTIONS, Settings
 from defrag.support.errors import DefragError, format_flag, log
+from defrag.support.files import compute_digest
+from defrag.support.workers import Workers
 
 
 @dataclass(frozen=True)
@@ -49,40 +57,115 @@ class RunSettings:
     main_split: Split = Split.TRAINING
     #: If an input is a blend, the names of its sources, whose documents stay in separate chunks.
     blend_sources: Sequence[str] = ()
+    #: Whether some input is not a packed folder.
+    has_other_inputs: bool = True
+    #: Whether a packed input stands beside another input, which may have the same records.
+    inputs_may_overlap: bool = False
+    #: Whether each document is used as many times as its packed input holds it.
+    keeps_repeats: bool = False
+    #: The evaluation sets that a packed input was screened against, as all inputs must be.
+    evaluation_sets: Sequence[EvaluationSet] = ()
+    #: The texts that this run keeps out of training, and the records that were removed by their ids.
+    exclusions: Exclusions | None = None
     removed: Removals = field(default_factory=dict)
-    #: A validation folder that the run replaces without reading it. Its texts must stay held out.
+    #: The texts that the replaced folder held out or found contaminated. Training on one is an error.
+    replaced_exclusions: Exclusions | None = None
+    #: A validation folder that the run replaces without reading it.
     replaced_validation: StoredFolder | None = None
+    #: A digest of those inherited values that neither the options nor the inputs' files show.
+    inherited_digest: str = ""
     #: The arguments of `pack` that would make the same folder again, if there are such arguments.
     recipe: dict[str, Any] | None = None
 
 
 def inherit_for_output(
-    settings: Settings, named: list[StoredFolder], input_count: int, replaced: list[StoredFolder]
+    settings: Settings,
+    named: list[StoredFolder],
+    input_count: int,
+    replaced: list[StoredFolder],
+    scratch: Path,
+    workers: Workers,
 ) -> RunSettings:
-    """Return the settings of a `pack`, and stop if it would undo a removal or a validation split.
+    """Return the settings of a `pack`, with all that it takes over from packed folders.
 
     Args:
         settings: The options that the user gave.
         named: The packed folders among the inputs.
         input_count: The number of all inputs, packed or not.
         replaced: The packed folder at the output's place, if any, and its validation folder.
+        scratch: A folder for temporary files, which the workers can reach.
     """
-    pairs = pair_with_validation(named)
-    if input_count > 1 and settings.options["validation"] != "none":
+    binding_reasons = ANY_REASON
+    if settings.options["validation"] == "none":
+        binding_reasons &= ~Exclusion.HELD_OUT
+    if "none" in settings.options["decontaminate"]:
+        binding_reasons &= ~Exclusion.CONTAMINATED
+    keeps_held_out = Exclusion.HELD_OUT in binding_reasons
+
+    pairs = [pair for pair in pair_with_validation(named) if pair]
+    if input_count > 1 and keeps_held_out:
         check_both_splits_are_read(pairs)
     packed = [folder for pair in pairs for folder in pair]
+    check_removals_are_known(replaced, packed)
     run = inherit(settings, packed, has_other_inputs=len(named) < input_count)
-    removed = collect_removals([*packed, *replaced])
-    check_removals_are_kept(replaced, packed, removed)
-    unread = find_unread_validation(replaced, packed, run.settings)
-    return replace(run, removed=removed, replaced_validation=unread)
+
+    unread = [folder for folder in replaced if not is_among(folder, packed)]
+    of_inputs = collect_exclusions(packed, scratch, workers).only(binding_reasons)
+    of_replaced = collect_exclusions(unread, scratch, workers).only(binding_reasons)
+    exclusions = Exclusions.union([of_inputs, of_replaced.only(Exclusion.REMOVED)])
+    removed = collect_removals([*packed, *unread])
+    removed_texts = exclusions.only(Exclusion.REMOVED).hashes.tobytes().hex()
+    inherited = [removed, removed_texts, int(binding_reasons), run.keeps_repeats]
+    # A run that resumes after publishing finds its own output, and must get the same digest.
+    inherits_nothing = not (removed or removed_texts or packed)
+
+    replaces_unread_validation = len(replaced) == 2 and replaced[1] in unread
+    return replace(
+        run,
+        inputs_may_overlap=len(pairs) + run.has_other_inputs > 1,
+        exclusions=exclusions,
+        removed=removed,
+        replaced_exclusions=of_replaced.only(~Exclusion.REMOVED),
+        replaced_validation=replaced[1] if replaces_unread_validation and keeps_held_out else None,
+        inherited_digest="" if inherits_nothing else compute_digest(inherited),
+    )
 
 
 def inherit(settings: Settings, folders: list[StoredFolder], has_other_inputs: bool) -> RunSettings:
     """Return the settings of a run that reads these packed folders, and perhaps other inputs."""
     run = inherit_constraints(settings, folders, list_constraints(folders))
+    run = replace(run, has_other_inputs=has_other_inputs)
+    run = _inherit_evaluation_sets(run, folders)
+    run = _inherit_repeats(run, folders)
     run = _inherit_blend_sources(run, folders, has_other_inputs)
     return _inherit_validation(run, folders, has_other_inputs)
+
+
+def _inherit_evaluation_sets(run: RunSettings, folders: list[StoredFolder]) -> RunSettings:
+    """Take over the folders' evaluation sets, unless one value of --decontaminate is "none"."""
+    paths = run.settings.options["decontaminate"]
+    if "none" not in paths:
+        return replace(run, evaluation_sets=merge_evaluation_sets(folders))
+    other_paths = tuple(path for path in paths if path != "none")
+    return replace(run, settings=run.settings.with_options(decontaminate=other_paths))
+
+
+def _inherit_repeats(run: RunSettings, folders: list[StoredFolder]) -> RunSettings:
+    """Keep the repeats that give a mix or a blend its shares, unless the user has chosen otherwise."""
+    options = run.settings.options
+    has_own_mix = options["budget"] or options["share"]
+    if folders and options["max_repeats"] == 1 and not has_own_mix:
+        return replace(run, settings=run.settings.with_options(max_repeats=None))
+    repeating = [folder for folder in folders if folder.has_repeats]
+    if not repeating or options["share"] or options["max_repeats"]:
+        return run
+    if options["budget"]:
+        raise DefragError(
+            f"{repeating[0].path} repeats some documents, and --budget would draw each at most once, "
+            "which changes its shares. Choose the shares with --share, or the repeats with "
+            "--max-repeats, which may be 1."
+        )
+    return replace(run, keeps_repeats=True, carried_fields=[*run.carried_fields, TIMES_HELD])
 
 
 def inherit_constraints(

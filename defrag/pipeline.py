@@ -21,10 +21,12 @@ from defrag.documents.table import Split, SplitTotals, Status, close_ledger, sum
 from defrag.folder import manifest as manifests
 from defrag.folder.dropped import write_left_out, write_set_aside
 from defrag.folder.manifest import (
+    EXCLUDED,
     FORMAT_VERSION,
     LEFT_OUT,
     SET_ASIDE,
     BlendSource,
+    EvaluationSet,
     InputEntry,
     JobDescription,
     Manifest,
@@ -44,10 +46,10 @@ from defrag.read.inputs import (
     announce_sources,
     check_options_apply,
     find_sources,
-    list_input_entries,
 )
 from defrag.read.sources import Source, bundle_small_files, estimate_decoded_size
 from defrag.select.decontamination import Evaluation
+from defrag.select.excluded import check_all_inputs_are_screened
 from defrag.select.mix import Mix
 from defrag.select.split import ADVICE_IF_TOO_ALIKE
 from defrag.select.stage import Selection, select
@@ -81,8 +83,10 @@ def run_pipeline(
         )
 
         selection = Selection(tokenized.table)
-        if run.settings.selection_options or run.validation or run.removed:
-            selection = select(tokenized.table, run, data.evaluation, parts.mix, work, workers)
+        if needs_selection(run):
+            selection = select(
+                tokenized.table, run, parts.tokenizer, data.evaluation, parts.mix, work, workers
+            )
         table = selection.table
         check_embeddings(packer.options, table.record_count)
         totals = table.totals(run.main_split, workers)
@@ -95,7 +99,7 @@ def run_pipeline(
             folders.append(PackedSplit(split, folder, routing, plans, written))
 
         described = describe_folders(
-            folders, totals, tokenized, selection, job, run, parts, workers
+            folders, totals, data, tokenized, selection, job, run, parts, workers
         )
         publish(described, data.sources, work, output, workers)
 
@@ -156,6 +160,8 @@ class InputData(NamedTuple):
     entries: list[InputEntry]
     #: The items of --decontaminate.
     evaluation: Evaluation | None
+    #: The evaluation sets that the output counts as screened against, with the inherited ones.
+    evaluation_sets: list[EvaluationSet]
 
 
 def read(
@@ -167,14 +173,24 @@ def read(
     evaluation = None
     if options["decontaminate"] or options["question_field"]:
         evaluation = Evaluation.read(options["decontaminate"], options["question_field"])
+    screened_now = evaluation.sets if evaluation else []
+    if run.evaluation_sets:
+        check_all_inputs_are_screened(run, screened_now)
     reading = tokenizer.make_read_context(settings, output.home)
     sources = find_sources(inputs, reading, output.spool, is_repack=True, workers=workers)
     check_options_apply(settings, inputs, sources)
     announce_sources(sources, options["text_field"], bool(options["text_template"]))
     sources = bundle_small_files(sources)
-    # A folder that holds only some of a file's records cannot stand for that file in a later run.
-    entries = list_input_entries(sources, None if settings.selection_options else reading.digest)
-    return InputData(sources, entries, evaluation)
+    entries = [entry for source in sources for entry in source.entries()]
+    sets_by_file = {entry["file"]: entry for entry in [*run.evaluation_sets, *screened_now]}
+    return InputData(sources, entries, evaluation, list(sets_by_file.values()))
+
+
+def needs_selection(run: RunSettings) -> bool:
+    """Return whether an option, or something that the run inherits, chooses among the documents."""
+    inherits_exclusions = run.exclusions or run.removed or run.replaced_exclusions
+    inherits_a_rule = inherits_exclusions or run.inputs_may_overlap or run.keeps_repeats
+    return bool(run.settings.selection_options or run.validation or inherits_a_rule)
 
 
 def describe_job(data: InputData, run: RunSettings, parts: Components) -> JobDescription:
@@ -190,7 +206,7 @@ def describe_job(data: InputData, run: RunSettings, parts: Components) -> JobDes
     # The stored fields only affect which documents there are if a bad value sets its record aside.
     checked_fields = parts.block_tokenizer.fields if settings.options["on_error"] == "skip" else ()
     evaluation_items = data.evaluation.digest if data.evaluation else ""
-    documents = [data.entries, checked_fields, run.removed, evaluation_items]
+    documents = [data.entries, checked_fields, run.inherited_digest, evaluation_items]
     router = repr(vars(parts.packer.router))
     buffers = compute_digest(
         [tokens, *documents, settings.options_that_invalidate(Stage.BUFFERS), router]
@@ -206,7 +222,7 @@ def describe_job(data: InputData, run: RunSettings, parts: Components) -> JobDes
         "settings": describe_settings(settings),
         "tokenizer": identity,
         "inputs": data.entries,
-        "removed": run.removed,
+        "inherited": run.inherited_digest,
         "stages": [f"tokens-{tokens}", f"buffers-{buffers}", f"plans-{plans}"],
     }
 
@@ -242,6 +258,12 @@ def choose_folders(
                 f"{'all' if held_out else 'none'} of the {trained_on + held_out:,} documents. "
                 f"Copies and sets stay on one side; {ADVICE_IF_TOO_ALIKE}"
             )
+    if run.replaced_validation and (held_out == 0 or run.main_split is Split.VALIDATION):
+        raise DefragError(
+            f"This run would delete the validation folder {run.replaced_validation.path}, and write "
+            "none in its place. Name it as an input or pass --validation with a share to have one, "
+            "or pass `--validation none` to delete it."
+        )
     removed_tokens = ledger["tokens_left_out"].get(Status.REMOVED.reason)
     if removed_tokens:
         log.warning("documents that were removed earlier stay out, with %d tokens", removed_tokens)
@@ -265,6 +287,7 @@ class PackedSplit(NamedTuple):
 def describe_folders(
     folders: list[PackedSplit],
     totals: dict[Split, SplitTotals],
+    data: InputData,
     tokenized: Tokenized,
     selection: Selection,
     job: JobDescription,
@@ -275,7 +298,11 @@ def describe_folders(
     """Return each folder's manifest, and stage the files that it lists beside its shards."""
     held_out = None
     if len(folders) > 1:
-        held_out = _describe_held_out(totals[Split.VALIDATION], selection.leaked_docs)
+        ledger = totals[Split.VALIDATION].ledger
+        # Duplicates always share a split. Only reports of earlier releases can list some that do not.
+        held_out = ValidationReport(
+            documents=ledger["records"], tokens=ledger["tokens_in"], near_duplicates=[]
+        )
     kept_fields = [field for field in parts.block_tokenizer.fields if field.use == KEPT]
     described = []
     for folder in folders:
@@ -293,10 +320,13 @@ def describe_folders(
             "fields": {field.name: tokenized.field_types[field.column] for field in kept_fields},
             "ties": parts.constraint_fields,
             "removed": run.removed,
+            "evaluation_sets": data.evaluation_sets,
             "ledger": close_ledger(totals[folder.split].ledger, tokens_placed, dropped_spans),
             "report": _report_packing(folder, parts.packer),
             "files": tokenizer_files | folder.written.files,
         }
+        if selection.exclusions:
+            manifest["files"][EXCLUDED] = selection.exclusions.write(folder.work.staged / EXCLUDED)
         if run.blend_sources:
             manifest["sources"] = [cast(BlendSource, {"folder": n}) for n in run.blend_sources]
         manifest["report"] = add_context_to_report(manifest, folder.work.staged.joinpath, workers)
@@ -314,20 +344,6 @@ def describe_folders(
     if run.recipe is not None:
         described[0][1]["recipe"] = run.recipe
     return described
-
-
-def _describe_held_out(validation: SplitTotals, leaked_docs: list[int]) -> ValidationReport:
-    """Return the report's section on the validation folder, and warn if it is not clean."""
-    if leaked_docs:
-        log.warning(
-            "%s held-out documents have a near-duplicate on the training side, since packed inputs "
-            "keep their sides",
-            f"{len(leaked_docs):,}",
-        )
-    ledger = validation.ledger
-    return ValidationReport(
-        documents=ledger["records"], tokens=ledger["tokens_in"], near_duplicates=leaked_docs
-    )
 
 
 def _report_packing(folder: PackedSplit, packer: Packer) -> StoredReport:

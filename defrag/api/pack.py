@@ -21,7 +21,7 @@ from defrag.read.inputs import Inputs, as_paths, open_packed_inputs
 from defrag.settings import Settings, document_options_and_result
 from defrag.support.errors import DefragError
 from defrag.support.files import is_same_location
-from defrag.support.workers import start_workers
+from defrag.support.workers import Workers, start_workers
 from defrag.tokenize.tokenizer import TokenizerSource, load_tokenizer
 from retrievers.kernels import needs_compiling
 
@@ -96,7 +96,7 @@ def pack(
         open_output(output, overwrite, pool, work) as folder,
         ExitStack() as helpers,
     ):
-        run = _settle_run(inputs, tokenizer, settings, folder)
+        run = _settle_run(inputs, tokenizer, settings, folder, pool)
         parts = _load_components(run, tokenizer)
         if parts.mix:
             mix = parts.mix.with_inputs(as_paths(inputs) or [], run.blend_sources)
@@ -109,7 +109,11 @@ def pack(
 
 
 def _settle_run(
-    inputs: Inputs, tokenizer: TokenizerSource | None, settings: Settings, output: Output
+    inputs: Inputs,
+    tokenizer: TokenizerSource | None,
+    settings: Settings,
+    output: Output,
+    workers: Workers,
 ) -> RunSettings:
     """Combine the user's settings with what the packed inputs and the replaced folder hand on."""
     named = open_packed_inputs(inputs)
@@ -119,8 +123,9 @@ def _settle_run(
     asks_for_validation = any(
         settings.options.get(name) is not None for name in _VALIDATION_OPTIONS
     )
-    if named or replaced or asks_for_validation:
-        run = inherit_for_output(settings, named, len(paths or [inputs]), replaced)
+    if named or replaced or asks_for_validation or settings.options["decontaminate"]:
+        input_count = len(paths or [inputs])
+        run = inherit_for_output(settings, named, input_count, replaced, output.spool, workers)
 
     makes_validation_folder = run.validation and not run.validation.holds_out_everything
     if makes_validation_folder or len(replaced) > 1:

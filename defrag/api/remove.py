@@ -1,8 +1,8 @@
 """`remove`: take documents out of a packed folder without packing it again.
 
 Every chunk keeps its number and its shard, so a loader's saved state resumes on the result. Only
-the shards that held a removed document are rewritten, and the others are linked. The manifest
-remembers hashes of what was removed, so that no later command brings it back.
+the shards that held a removed document are rewritten, and the others are linked. The folder
+remembers the hashes of the removed texts, so that no later command brings it back.
 
 A training folder and the validation folder beside it are always edited together. In this module,
 `splits` is the list of those one or two folders.
@@ -11,63 +11,53 @@ A training folder and the validation folder beside it are always edited together
 import copy
 import json
 import os
-import re
-import unicodedata
-from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, NamedTuple, TypedDict, TypeVar, Unpack
+from typing import Annotated, Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 import pyarrow as pa
 
 from defrag import earlier_releases
-from defrag.documents.fetch import TOKENS
+from defrag.documents.exclusions import Exclusions, hashes_to_numpy
 from defrag.documents.removals import (
     Removals,
+    describe_removal,
     is_removed_id,
     merge_removals,
-    record_removal,
     redact_set_aside_entry,
 )
 from defrag.documents.table import Ledger, ledger_after_removal
 from defrag.folder.lineage import (
     check_no_validation_left_over,
-    check_removals_are_kept,
     collect_removals,
     describe_copy_job,
     folders_replaced_at,
+    merge_evaluation_sets,
     with_validation_folder,
 )
-from defrag.folder.manifest import (
-    LEFT_OUT,
-    SET_ASIDE,
-    InputEntry,
-    JobDescription,
-    Manifest,
-    count_records,
-    count_shards,
-)
+from defrag.folder.manifest import EXCLUDED, LEFT_OUT, SET_ASIDE, JobDescription, Manifest
 from defrag.folder.output import open_output
 from defrag.folder.reader import StoredFolder
 from defrag.folder.report import (
     Contamination,
-    ContaminationMatch,
     StoredReport,
     add_context_to_report,
     compute_figures,
     describe_short_contexts,
 )
 from defrag.folder.shards import Chunks, build_span_table, default_attention, write_shard
-from defrag.folder.trace import find_matching_rows, purge_left_out
+from defrag.folder.trace import purge_left_out, read_left_out_batches
 from defrag.options import StrPath
 from defrag.packed_folder import FolderLike, open_complete_folder
 from defrag.plan.spans import Tally, sum_earlier_in_chunk, sum_tallies, tally_plan
-from defrag.read.packed import PackedSource, open_packed_source
 from defrag.read.records import RecordBlock
-from defrag.select.decontamination import Evaluation, Questions
-from defrag.settings import Settings, document_options_and_result
+from defrag.recognition import check_may_replace, collect_exclusions, find_excluded_documents
+from defrag.select import takedown
+from defrag.select.decontamination import Evaluation
+from defrag.settings import document_options_and_result
 from defrag.support.arrays import (
     Array,
     concatenate_ranges,
@@ -78,15 +68,13 @@ from defrag.support.arrays import (
 from defrag.support.errors import DefragError, check_value, log
 from defrag.support.files import Checksum, compute_checksum, compute_digest, open_atomic
 from defrag.support.workers import WorkerOptions, Workers, start_workers
-from defrag.tokenize.documents import read_integer_lists
-from defrag.tokenize.tokenizer import load_stored_tokenizer
-from retrievers import Fragments
 
-T = TypeVar("T")
 
-# The parts that one id is often written with and without: a URL's scheme, a trailing ".0", leading
-# zeros, and punctuation.
-_OPTIONAL_ID_PARTS = re.compile(r"^https?://(www\.)?|\.0$|\b0+(?=\d)|[\W_]+")
+class RemovedCopy(TypedDict):
+    """A record that was not named, but has exactly the text of one that was."""
+
+    doc: Annotated[int, "This is the record's position in the input, counted from 0."]
+    id: Annotated[str | None, "This is the id that the input gave the record."]
 
 
 class Removed(TypedDict):
@@ -97,12 +85,13 @@ class Removed(TypedDict):
     chunks_changed: Annotated[int, "This many chunks held a removed document."]
     chunks_emptied: Annotated[int, "This many of the changed chunks now hold only padding."]
     shards_rewritten: Annotated[int, "This many shards were rewritten; the others are unchanged."]
+    copies: Annotated[list[RemovedCopy], "These records were removed as exact copies."]
     unmatched: Annotated[list[str], "No record has any of these requested ids."]
     contamination: Annotated[list[Contamination], "This says what matched each evaluation file."]
 
 
 class _RemovedSpan(NamedTuple):
-    """A span that was taken out: some columns of its row, and a digest of its tokens."""
+    """A span that was taken out: some columns of its row."""
 
     id: str | None
     input: int
@@ -110,7 +99,6 @@ class _RemovedSpan(NamedTuple):
     start: int
     length: int
     repeat: int
-    digest: int
 
 
 @dataclass
@@ -126,13 +114,6 @@ class _ShardChanges:
     remaining: Counter[str] = field(default_factory=Counter)
 
 
-class _RemovedRecord(NamedTuple):
-    """A record that was found: its id, and the hashes by which a later run recognises it."""
-
-    id: str | None
-    removal: Removals
-
-
 class _FolderResult(NamedTuple):
     """What removing did to one folder."""
 
@@ -140,7 +121,8 @@ class _FolderResult(NamedTuple):
     manifest: Manifest | None
     #: The counts for `Removed`, under its keys.
     counts: Counter[str]
-    records: list[_RemovedRecord]
+    #: The named records that had been set aside: each one's id, and how it is recognised again.
+    bad_records: list[tuple[str, Removals]]
 
 
 @document_options_and_result
@@ -153,28 +135,31 @@ def remove(
     docs: Iterable[int] = (),
     decontaminate: StrPath | Iterable[StrPath] = (),
     question_field: str | Iterable[str] = (),
+    keep_copies: bool = False,
     overwrite: bool = False,
     work: StrPath | None = None,
     **options: Unpack[WorkerOptions],
 ) -> Removed:
     """Write the packed `folder` to `output` without the documents that have these `ids`.
 
-    Every chunk keeps its number, so a loader's saved state resumes on the result. If a validation
-    folder lies beside `folder`, it is written in the same way, beside the output.
+    Exact copies of those documents are removed too. Every chunk keeps its number, so a loader's
+    saved state resumes on the result. If a validation folder lies beside `folder`, it is written in
+    the same way, beside the output.
 
     Args:
         id_files: Files with further ids, one on each line. "-" is standard input.
         docs: Further documents, by their positions in the input.
         decontaminate: Evaluation files. Documents that contain one of their items are removed too.
         question_field: The fields of the evaluation files that hold the items, as for `pack`.
+        keep_copies: Leave documents that have the same text under another id in the folder.
         overwrite: Replace an existing output, which may be the folder itself.
         work: A local folder in which to build the output if that is a URL, as for `pack`.
     """
-    wanted_ids = _list_ids(ids)
+    wanted_ids = takedown.list_ids(ids)
     id_paths = [id_files] if isinstance(id_files, str | os.PathLike) else id_files
-    id_lines = [line for path in id_paths for line in _read_id_file(path)]
+    id_lines = [line for path in id_paths for line in takedown.read_id_file(path)]
     wanted_docs = {check_value("doc", doc, kind=int, low=0) for doc in docs}
-    evaluation = _read_evaluation(decontaminate, question_field)
+    evaluation = takedown.read_evaluation(decontaminate, question_field)
     if not (wanted_ids or id_lines or wanted_docs or evaluation):
         raise DefragError(
             "name the documents to remove, with --ids, --id, --doc or --decontaminate"
@@ -191,38 +176,60 @@ def remove(
         if len(splits) == 2:
             destination.claim_validation()
             splits[1].check_complete()
-        wanted_ids += _convert_lines_to_ids(id_lines, splits, workers)
+        replaced = folders_replaced_at(destination.path)
+        check_no_validation_left_over(replaced[len(splits) :], splits)
+        wanted_ids += takedown.convert_lines_to_ids(id_lines, splits, workers)
         wanted_ids = list(dict.fromkeys(wanted_ids))
-        _check_doc_numbers(wanted_docs, splits[0])
-        destination.begin(_describe_job(splits, wanted_ids, wanted_docs, evaluation))
+        takedown.check_doc_numbers(wanted_docs, splits[0])
+        destination.begin(_describe_job(splits, wanted_ids, wanted_docs, evaluation, keep_copies))
+        scratch = destination.spool
 
         contamination = []
         if evaluation:
-            matches = _find_contaminated(splits, evaluation, destination.spool, workers)
+            matches = takedown.find_contaminated(splits, evaluation, scratch, workers)
             wanted_docs.update(match["doc"] for _, match in matches)
             contamination = evaluation.with_matches(matches)
 
+        named = takedown.identify_records(splits, set(wanted_ids), wanted_docs, scratch, workers)
+        removed_texts, removed_ids = takedown.remember_records(named, keep_copies=keep_copies)
+        named_docs = {record.doc for record in named}
+        copies = _find_copies(splits, removed_texts, named_docs, scratch, workers)
+        removed_docs = wanted_docs | named_docs | {record["doc"] for record in copies}
+        of_replaced = check_may_replace(replaced, splits, scratch, workers, removed_docs)
+
         results = [
-            _remove_from_folder(split, set(wanted_ids), wanted_docs, staging_folder, workers)
+            _remove_from_folder(split, set(wanted_ids), removed_docs, staging_folder, workers)
             for split, staging_folder in zip(splits, destination.staged, strict=True)
         ]
         if results[0].manifest is None:
             raise DefragError("that would remove every document")
 
-        records = [record for result in results for record in result.records]
+        bad_records = [record for result in results for record in result.bad_records]
         removals = merge_removals(
-            [collect_removals(splits), *(record.removal for record in records)]
+            [
+                collect_removals([*splits, *replaced]),
+                removed_ids,
+                *(describe_removal(record["id"], evidence=()) for record in copies),
+                *(removal for _, removal in bad_records),
+            ]
         )
-        replaced = folders_replaced_at(destination.path)
-        check_removals_are_kept(replaced, splits, removals)
-        check_no_validation_left_over(replaced[len(splits) :], splits)
-
-        matched_ids = {record.id for record in records}
+        matched_ids = {record.id for record in named} | {doc_id for doc_id, _ in bad_records}
         unmatched_ids = [doc_id for doc_id in wanted_ids if doc_id not in matched_ids]
         unknown_ids = [doc_id for doc_id in unmatched_ids if not is_removed_id(removals, doc_id)]
+        gone_ids = matched_ids | {record["id"] for record in copies}
         if unknown_ids:
-            _check_not_misspelled(unknown_ids, matched_ids, splits, workers)
-        destination.publish(*_finish_manifests(results, removals, matched_ids))
+            takedown.check_not_misspelled(unknown_ids, gone_ids, splits, workers)
+
+        inherited = collect_exclusions(splits, scratch, workers)
+        exclusions = Exclusions.union([inherited, of_replaced, removed_texts])
+        manifests = []
+        for result, staging_folder in zip(results, destination.staged, strict=True):
+            if result.manifest is not None:
+                _enter_removals(result.manifest, exclusions, removals, gone_ids, staging_folder)
+                new_sets = evaluation.sets if evaluation else []
+                result.manifest["evaluation_sets"] = merge_evaluation_sets(splits, new_sets)
+                manifests.append(result.manifest)
+        destination.publish(*manifests)
 
     if unmatched_ids:
         lacks_other_split = "split" in splits[0].manifest and len(splits) == 1
@@ -235,196 +242,63 @@ def remove(
         chunks_changed=counts["chunks_changed"],
         chunks_emptied=counts["chunks_emptied"],
         shards_rewritten=counts["shards_rewritten"],
+        copies=copies,
         unmatched=unmatched_ids,
         contamination=contamination,
     )
 
 
 def _describe_job(
-    splits: list[StoredFolder], ids: list[str], docs: set[int], evaluation: Evaluation | None
+    splits: list[StoredFolder],
+    ids: list[str],
+    docs: set[int],
+    evaluation: Evaluation | None,
+    keep_copies: bool,
 ) -> JobDescription:
     """Describe this removal, so that the work of an interrupted run can be recognised."""
     evaluation_digest = evaluation.digest if evaluation else None
     request_digest = compute_digest([ids, sorted(docs), evaluation_digest])
-    files_digest = compute_digest([split.manifest["files"] for split in splits])
-    return describe_copy_job(splits, {"ids": request_digest, "files": files_digest})
+    return describe_copy_job(splits, {"ids": request_digest, "keep_copies": keep_copies})
 
 
-def _finish_manifests(
-    results: list[_FolderResult], removals: Removals, matched_ids: set[str | None]
-) -> list[Manifest]:
-    """Return the manifests of the folders that still have documents, ready to be published."""
-    manifests = []
-    for result in results:
-        if result.manifest is None:
-            continue
-        for input_entry in result.manifest["inputs"]:
-            # A text file that was named as an input has its name for an id, which must not stay.
-            if input_entry["name"] in matched_ids:
-                input_entry["name"] = "(removed)"
-        manifests.append(result.manifest | {"removed": removals})
-    return manifests
-
-
-def _map_over_shards(
-    folders: list[StoredFolder], workers: Workers, task: Callable[..., T], *arguments: Any
-) -> list[T]:
-    """Call task(folder, shard_numbers, *arguments) on runs of shards that cover all the folders."""
-    tasks = []
-    for folder in folders:
-        for shard_numbers in workers.split_range(count_shards(folder.layout)):
-            tasks.append((folder, shard_numbers, *arguments))
-    return workers.run("removing", task, tasks)
-
-
-# Working out which documents are meant
-
-
-def _list_ids(ids: str | Iterable[str | int]) -> list[str]:
-    """Return one id or several as a list of strings."""
-    if isinstance(ids, os.PathLike):
-        raise DefragError("ids must be the ids themselves; a file of them goes into id_files")
-    if isinstance(ids, str | int):
-        return [str(ids)]
-    return [str(doc_id) for doc_id in ids]
-
-
-def _read_id_file(path: StrPath) -> list[str]:
-    """Return the lines of a file that are not blank. Spaces around them are kept."""
-    import click
-
-    try:
-        with click.open_file(os.fspath(path), encoding="utf-8-sig") as file:
-            return [line.removesuffix("\n") for line in file if line.strip()]
-    except UnicodeDecodeError as error:
-        raise DefragError(f"{path}: not valid UTF-8; save it as UTF-8") from error
-
-
-def _convert_lines_to_ids(
-    lines: list[str], splits: list[StoredFolder], workers: Workers
-) -> list[str]:
-    """Strip the spaces around each line, unless a document has, or had, an id with those spaces."""
-    spaced_lines = {line for line in lines if line != line.strip()}
-    if not spaced_lines:
-        return lines
-    earlier_removals = collect_removals(splits)
-    exact_ids = {line for line in spaced_lines if is_removed_id(earlier_removals, line)}
-    for present_ids in _map_over_shards(splits, workers, _find_present_ids, spaced_lines):
-        exact_ids.update(present_ids)
-    return [line if line in exact_ids else line.strip() for line in lines]
-
-
-def _find_present_ids(folder: StoredFolder, shard_numbers: range, ids: set[str]) -> set[str]:
-    """Return those of the `ids` that a document in these shards has."""
-    present_ids: set[str] = set()
-    for shard_number in shard_numbers:
-        present_ids |= ids.intersection(folder.shard(shard_number).table["id"].to_pylist())
-    return present_ids
-
-
-def _check_doc_numbers(docs: set[int], folder: StoredFolder) -> None:
-    """Raise DefragError unless each of these numbers names one record of the folder."""
-    if not docs:
-        return
-    if folder.is_blend:
-        raise DefragError("each source of a blend numbers its own documents: use --id, not --doc")
-    record_count = count_records(folder.manifest)
-    if max(docs) >= record_count:
-        problem = f"the documents are numbered from 0 to {record_count - 1}"
-        raise DefragError(f"--doc {max(docs)}: {problem}")
-
-
-def _read_evaluation(
-    decontaminate: StrPath | Iterable[StrPath], question_field: str | Iterable[str]
-) -> Evaluation | None:
-    """Read the items of the evaluation files, or return None if no file is named."""
-    # Building settings checks the two options as `pack` does. Any valid chunk size will do.
-    settings = Settings.from_options(
-        2, {"decontaminate": decontaminate, "question_field": question_field}
-    )
-    return Evaluation.read(settings.options["decontaminate"], settings.options["question_field"])
-
-
-def _find_contaminated(
-    splits: list[StoredFolder], evaluation: Evaluation, scratch_folder: Path, workers: Workers
-) -> list[tuple[int, ContaminationMatch]]:
-    """Return the documents that contain an evaluation item, each after its file's number.
-
-    The documents are put together again first, since an item may lie across a cut.
-    """
-    source = open_packed_source("", splits, scratch_folder / "partition", workers)
-    tasks = [(part, evaluation.questions) for part in source.split_for_tasks(workers)]
-    task_matches = workers.run("screening", _search_documents, tasks)
-    return [match for matches in task_matches for match in matches]
-
-
-def _search_documents(
-    source: PackedSource, questions: Questions
-) -> list[tuple[int, ContaminationMatch]]:
-    """Search one task's documents for evaluation items. Return (evaluation file, match) pairs."""
-    folder = source.folders[0]
-    tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
-    matches = []
-    for block_slice, read_block in zip(source.slices, source.blocks(), strict=True):
-        block = read_block()
-        token_lists = read_integer_lists(block, TOKENS)
-        documents = Fragments(token_lists.tokens, token_lists.offsets, tokenizer.vocabulary.pieces)
-        ids = block.document_ids(None)
-        for row, file_number, line, words in questions.matches(documents):
-            doc = block_slice.docs[row]
-            match = ContaminationMatch(doc=doc, id=ids[row], line=line, words=words)
-            matches.append((file_number, match))
-    return matches
-
-
-def _check_not_misspelled(
-    unknown_ids: list[str],
-    matched_ids: set[str | None],
+def _find_copies(
     splits: list[StoredFolder],
+    removed_texts: Exclusions,
+    named_docs: set[int],
+    scratch: Path,
     workers: Workers,
+) -> list[RemovedCopy]:
+    """Return the other records that have one of these texts, in the chunks or among those left out."""
+    id_by_doc = {}
+    for folder in splits:
+        for document in find_excluded_documents(folder, removed_texts, {}, scratch, workers):
+            id_by_doc[document.doc] = document.id
+        for batch in read_left_out_batches(folder):
+            if "hash" in batch.schema.names:
+                rows = np.flatnonzero(removed_texts.look_up(hashes_to_numpy(batch["hash"])))
+                for row in batch.take(numbers_to_arrow(rows)).to_pylist():
+                    id_by_doc[row["doc"]] = row["id"]
+    copy_docs = sorted(id_by_doc.keys() - named_docs)
+    return [RemovedCopy(doc=doc, id=id_by_doc[doc]) for doc in copy_docs]
+
+
+def _enter_removals(
+    manifest: Manifest,
+    exclusions: Exclusions,
+    removals: Removals,
+    removed_ids: set[str | None],
+    staging_folder: Path,
 ) -> None:
-    """Raise DefragError if an id that matched nothing is nearly that of a document that stays.
-
-    One list of ids may serve many folders, so an id that is simply absent is no error.
-    """
-    by_spelling = {_normalize_id(doc_id): doc_id for doc_id in unknown_ids}
-    by_path = {os.path.abspath(doc_id): doc_id for doc_id in unknown_ids}
-    _map_over_shards(splits, workers, _check_spellings_in_shards, by_spelling, by_path, matched_ids)
-
-
-def _check_spellings_in_shards(
-    folder: StoredFolder,
-    shard_numbers: range,
-    unknown_by_spelling: dict[str, str],
-    unknown_by_path: dict[str, str],
-    matched_ids: set[str | None],
-) -> None:
-    """Raise DefragError if a document that stays in these shards has an id like an unknown one.
-
-    The two dicts map the normalized spelling and the absolute path of each unknown id to that id.
-    """
-    # A text file's id is its path below some prefix, and the user may give more or less of it.
-    prefixes = {entry["id_prefix"] for entry in folder.original_inputs if "id_prefix" in entry}
-    for shard_number in shard_numbers:
-        stored_ids = folder.shard(shard_number).table["id"].drop_null().to_pylist()
-        for stored_id in set(stored_ids) - matched_ids:
-            candidates = [unknown_by_spelling.get(_normalize_id(stored_id))]
-            if prefixes:
-                for prefix in prefixes:
-                    candidates.append(unknown_by_path.get(os.path.abspath(prefix + stored_id)))
-                for slash in re.finditer("/", stored_id):
-                    path_tail = stored_id[slash.end() :]
-                    candidates.append(unknown_by_spelling.get(_normalize_id(path_tail)))
-            misspelled_ids = [candidate for candidate in candidates if candidate]
-            if misspelled_ids:
-                advice = f"write {stored_id!r}, or leave it out"
-                raise DefragError(f"{misspelled_ids[0]!r} matches nothing: {advice}")
-
-
-def _normalize_id(doc_id: str) -> str:
-    """Return a form of an id that is the same for its usual variants in case and punctuation."""
-    folded = unicodedata.normalize("NFKC", doc_id).casefold()
-    return " ".join(_OPTIONAL_ID_PARTS.sub(" ", folded).split())
+    """Stage a folder's list of excluded texts, and enter the removals in its manifest."""
+    if len(exclusions) > 0:
+        manifest["files"][EXCLUDED] = exclusions.write(staging_folder / EXCLUDED)
+    if removals != manifest.get("removed", {}):
+        manifest["recipe"] = None  # It would bring the records back.
+    manifest["removed"] = removals
+    for input_entry in manifest["inputs"]:
+        # A text file that was named as an input has its name for an id, which must not stay.
+        if input_entry["name"] in removed_ids:
+            input_entry["name"] = "(removed)"
 
 
 # Editing one folder
@@ -433,9 +307,14 @@ def _normalize_id(doc_id: str) -> str:
 def _remove_from_folder(
     folder: StoredFolder, ids: set[str], docs: set[int], staging_folder: Path, workers: Workers
 ) -> _FolderResult:
-    """Write one folder's files to `staging_folder`, without the documents in `ids` or `docs`."""
+    """Write one folder's files to `staging_folder`, without the records that `docs` numbers.
+
+    Bad records that were set aside are also named by their `ids`.
+    """
     edits = _ShardChanges()
-    for task_edits in _map_over_shards([folder], workers, _edit_shards, ids, docs, staging_folder):
+    for task_edits in takedown.map_over_shards(
+        [folder], workers, _edit_shards, docs, staging_folder
+    ):
         edits.removed_spans += task_edits.removed_spans
         edits.checksums |= task_edits.checksums
         edits.counts.update(task_edits.counts)
@@ -444,61 +323,34 @@ def _remove_from_folder(
     edits.counts["documents"] = document_count
     edits.counts["tokens"] = sum(span.length for span in edits.removed_spans)
 
-    # Records that are in no chunk are remembered too, or a later run might pack them, for example
-    # with a larger budget.
     manifest = copy.deepcopy(folder.manifest)
-    records = _identify_documents(edits.removed_spans, manifest["inputs"])
+    bad_records = []
     if SET_ASIDE in manifest["files"]:
-        records += _purge_set_aside(folder, ids, staging_folder / SET_ASIDE)
+        bad_records = _purge_set_aside(folder, ids, staging_folder / SET_ASIDE)
         edits.checksums[SET_ASIDE] = compute_checksum(staging_folder / SET_ASIDE)
     if LEFT_OUT in manifest["files"]:
-        for row in purge_left_out(folder, ids, docs, staging_folder / LEFT_OUT):
-            fingerprint = manifest["inputs"][row["input"]]["fingerprint"]
-            records.append(_RemovedRecord(row["id"], record_removal(row["id"], fingerprint, None)))
+        purge_left_out(folder, docs, staging_folder / LEFT_OUT)
         edits.checksums[LEFT_OUT] = compute_checksum(staging_folder / LEFT_OUT)
     if edits.remaining["tokens"] == 0:
-        return _FolderResult(None, edits.counts, records)
+        return _FolderResult(None, edits.counts, bad_records)
 
-    for name in manifest["files"].keys() - edits.checksums.keys():
+    for name in manifest["files"].keys() - edits.checksums.keys() - {EXCLUDED}:
         folder.link_file(name, staging_folder)
     manifest["files"] |= edits.checksums
-    if records:
-        manifest["recipe"] = None  # it would bring the records back
-        _drop_contamination_quotes(manifest["report"], ids, docs)
+    _drop_contamination_quotes(manifest["report"], docs)
     if edits.removed_spans:
         manifest["ledger"] = _update_ledger(folder, manifest["ledger"], edits.removed_spans)
         manifest["report"] = _update_report(manifest, edits.remaining, document_count)
         manifest["report"] = add_context_to_report(manifest, staging_folder.joinpath, workers)
-    return _FolderResult(manifest, edits.counts, records)
-
-
-def _identify_documents(
-    removed_spans: list[_RemovedSpan], inputs: list[InputEntry]
-) -> list[_RemovedRecord]:
-    """Return what is to be remembered of the documents that these spans belonged to.
-
-    A document's digest is the sum of its spans' digests. Each repeat of a document is summed by
-    itself, since it may be cut in other places.
-    """
-    digests_by_copy: dict[tuple[str | None, int, int, int], dict[int, int]] = defaultdict(dict)
-    for span in removed_spans:
-        # A blend may hold one span several times, and keying by its start counts it once.
-        digests_by_copy[span.id, span.input, span.doc, span.repeat][span.start] = span.digest
-
-    records = []
-    for (doc_id, input_number, _, _), span_digests in digests_by_copy.items():
-        digest = sum(span_digests.values()) % 2**64
-        fingerprint = inputs[input_number]["fingerprint"]
-        records.append(_RemovedRecord(doc_id, record_removal(doc_id, fingerprint, digest)))
-    return records
+    return _FolderResult(manifest, edits.counts, bad_records)
 
 
 def _purge_set_aside(
     folder: StoredFolder, ids: set[str], destination: Path
-) -> list[_RemovedRecord]:
+) -> list[tuple[str, Removals]]:
     """Copy set-aside.jsonl, which quotes bad records, without the content of those with these ids.
 
-    Return the records that were purged.
+    Return the id of each record that was purged, and how it is recognised again.
     """
     id_field = folder.manifest["settings"].get("id_field")
     records = []
@@ -509,14 +361,14 @@ def _purge_set_aside(
         for line in old_file:
             entry = json.loads(line)
             record_id = _get_set_aside_id(entry, id_field)
-            if record_id in ids:
+            if record_id is not None and record_id in ids:
                 # The entry names only its file, so every input that may contain that file counts.
-                removals = [
-                    record_removal(record_id, input_entry["fingerprint"], None)
+                fingerprints = [
+                    input_entry["fingerprint"]
                     for input_entry in folder.manifest["inputs"]
                     if entry["file"].startswith(input_entry["name"])
                 ]
-                records.append(_RemovedRecord(record_id, merge_removals(removals)))
+                records.append((record_id, describe_removal(record_id, fingerprints)))
                 entry = redact_set_aside_entry(entry)
             new_file.write(json.dumps(entry).encode() + b"\n")
     return records
@@ -529,14 +381,11 @@ def _get_set_aside_id(entry: dict[str, Any], id_field: str | None) -> str | None
     return str(entry["id"])
 
 
-def _drop_contamination_quotes(report: StoredReport, ids: set[str], docs: set[int]) -> None:
+def _drop_contamination_quotes(report: StoredReport, docs: set[int]) -> None:
     """Delete the report's contamination matches that quote one of the removed records."""
     for contamination in report.get("contamination") or ():
-        contamination["matches"] = [
-            match
-            for match in contamination["matches"]
-            if match["id"] not in ids and match["doc"] not in docs
-        ]
+        matches = contamination["matches"]
+        contamination["matches"] = [match for match in matches if match["doc"] not in docs]
 
 
 def _update_ledger(folder: StoredFolder, ledger: Ledger, spans: list[_RemovedSpan]) -> Ledger:
@@ -586,24 +435,14 @@ def _update_report(manifest: Manifest, remaining: Tally, removed_count: int) -> 
 
 
 def _edit_shards(
-    folder: StoredFolder, shard_numbers: range, ids: set[str], docs: set[int], staging_folder: Path
+    folder: StoredFolder, shard_numbers: range, docs: set[int], staging_folder: Path
 ) -> _ShardChanges:
-    """Rewrite those of the shards that hold a document in `ids` or `docs`. This is one task.
-
-    For a blend, `docs` numbers the documents across all sources, one source after another.
-    """
-    first_doc_of_source = lengths_to_offsets([count_records(run) for run in folder.runs])
-    wanted_docs = np.array(list(docs), np.int64)
+    """Rewrite those of the shards that hold one of these documents. This is one task."""
+    wanted_docs = np.fromiter(docs, np.int64, len(docs))
     edits = _ShardChanges()
     for shard_number in shard_numbers:
         shard = folder.shard(shard_number, with_hashes=True)
-        span_docs = shard.column("doc")
-        if folder.is_blend:
-            span_docs = span_docs + first_doc_of_source[shard.column("source")]
-        rows_by_id = find_matching_rows(shard.table["id"], ids)
-        rows_by_doc = np.flatnonzero(np.isin(span_docs, wanted_docs))
-        removed_rows = np.union1d(rows_by_id, rows_by_doc)
-
+        removed_rows = np.flatnonzero(np.isin(folder.number_documents(shard), wanted_docs))
         if len(removed_rows) > 0:
             edits.removed_spans += _describe_spans(shard, removed_rows)
             old_token_counts = shard.token_counts
@@ -623,7 +462,6 @@ def _describe_spans(shard: Chunks, rows: Array) -> list[_RemovedSpan]:
     """Return what must be known of these rows of the shard's spans once they are removed."""
     table = shard.table.select(["id", "input", "doc", "start", "length"])
     table = table.append_column("repeat", numbers_to_arrow(shard.plan()["repeat"]))
-    table = table.append_column("digest", numbers_to_arrow(shard.hash_spans(None)))
     return [_RemovedSpan(**row) for row in table.take(numbers_to_arrow(rows)).to_pylist()]
 
 

@@ -16,15 +16,17 @@ import pyarrow as pa
 
 from defrag.batches.order import Blend
 from defrag.documents.buffer import CONTENT_HASH, count_field_bytes, merge_field_types
+from defrag.documents.exclusions import Exclusions
 from defrag.documents.table import ledger_of_blend
 from defrag.folder.lineage import (
     check_no_validation_left_over,
-    check_removals_are_kept,
     collect_removals,
     describe_copy_job,
     folders_replaced_at,
+    merge_evaluation_sets,
 )
 from defrag.folder.manifest import (
+    EXCLUDED,
     LEFT_OUT,
     SET_ASIDE,
     TOKENIZER,
@@ -50,6 +52,7 @@ from defrag.folder.write import assemble_shard
 from defrag.options import Exhausted, StrPath
 from defrag.packed_folder import FolderLike, PackedFolder, open_complete_folder
 from defrag.plan.spans import SPAN_DTYPE, Tally, sum_tallies, tally_plan
+from defrag.recognition import check_can_be_combined, check_may_replace
 from defrag.settings import document_options_and_result
 from defrag.support.arrays import (
     Array,
@@ -108,10 +111,8 @@ def shuffle(
         inputs = [open_complete_folder(folder) for folder in folder_list]
         _check_inputs(inputs)
         replaced = folders_replaced_at(destination.path)
-        check_removals_are_kept(replaced, inputs, collect_removals(inputs))
-        check_no_validation_left_over(
-            replaced[1:], inputs
-        )  # a validation folder beside the output would stay
+        # `shuffle` writes one folder, so a validation folder beside the output would stay.
+        check_no_validation_left_over(replaced[1:], inputs)
 
         blend = Blend([len(folder) for folder in inputs], weights, exhausted, seed)
         shard_size = _choose_shard_size(inputs, len(blend), requested=shard_chunks)
@@ -126,17 +127,27 @@ def shuffle(
 
         job = describe_copy_job(inputs, settings)
         if not destination.has_made(job, inputs):
-            manifest = inputs[0].manifest | {
-                "job": compute_digest(job),
+            manifest: Manifest = inputs[0].manifest | {
+                # `remove` keeps a folder's job, and so must a shuffle of its result.
+                "job": compute_digest(job | {"inherited": ""}),
                 "shuffled": settings,
                 "recipe": None,
                 "chunks": len(blend),
                 "chunks_per_shard": shard_size,
+                "evaluation_sets": merge_evaluation_sets(inputs),
             }
+            removals = collect_removals([*inputs, *replaced])
+            if removals:
+                manifest["removed"] = removals
             (work_folder,) = destination.begin(job)
             approximate_bytes = 2 * len(blend) * inputs[0].chunk_size
             with threads.sized_for(lambda: approximate_bytes) as workers:
+                of_inputs = check_can_be_combined(inputs, destination.spool, workers)
+                of_replaced = check_may_replace(replaced[:1], inputs, destination.spool, workers)
                 manifest = _write_folder(inputs, blend, manifest, work_folder, workers)
+            exclusions = Exclusions.union([of_inputs, of_replaced])
+            if len(exclusions) > 0:
+                manifest["files"][EXCLUDED] = exclusions.write(work_folder / STAGED / EXCLUDED)
             destination.publish(manifest)
     return PackedFolder(output)
 
@@ -407,7 +418,7 @@ def _describe_blend(
         "fields": merge_field_types(m.get("fields", {}) for m in input_manifests),
         "report": report,
         "ledger": ledger_of_blend(ledgers, unique_tokens, counts["tokens"]),
-        "removed": collect_removals(inputs),
+        "removed": manifest.get("removed", {}),
     }
     # In a blend, each entry of "sources" has its own split and grouping constraints.
     blend_manifest.pop("split", None)

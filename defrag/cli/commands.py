@@ -465,13 +465,18 @@ def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **argu
     metavar="FIELD",
     help="Take the questions for --decontaminate from this field.",
 )
+@click.option(
+    "--keep-copies",
+    is_flag=True,
+    help="Leave documents that have the same text under another id in the folder.",
+)
 @flags.workers_flag
 @flags.scheduler_flag
 @flags.work_flag
 @flags.overwrite_flag
 @flags.json_flag
 def remove(folder: str, output: str, as_json: bool, **arguments: Any) -> None:
-    """Take documents out of a packed folder.
+    """Take documents and their exact copies out of a packed folder.
 
     Every chunk keeps its number. The flags that name documents may be repeated and combined.
     """

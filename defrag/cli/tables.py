@@ -203,6 +203,9 @@ def format_removal(result: "Removed") -> str:
         f"{result['chunks_changed']:,} chunks, of which {result['chunks_emptied']:,} are now "
         f"empty; {result['shards_rewritten']:,} shards were rewritten"
     ]
+    for record in result["copies"]:
+        name = f"doc {record['doc']}" if record["id"] is None else escape_unprintable(record["id"])
+        lines.append(f"also removed as an exact copy: {name}")
     for name in result["unmatched"]:
         lines.append(f"matches nothing: {escape_unprintable(name)}")
     lines.extend(describe_contamination(result["contamination"]))

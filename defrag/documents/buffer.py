@@ -230,6 +230,8 @@ ID = Field(READ, ID_FIELD_NAME)
 SOURCE = Field(READ, "<source>")
 #: For a document that is read from a packed folder: whether it was in the validation split.
 WAS_HELD_OUT = Field(READ, "<held out>")
+#: For a document that is read from a packed folder with repeats: how often the folder holds it.
+TIMES_HELD = Field(READ, "<times held>")
 
 
 def count_field_bytes(table: pa.Table) -> Array:

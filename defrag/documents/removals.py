@@ -1,8 +1,15 @@
-"""What a folder remembers of its removed documents, so that no later command brings them back.
+"""What a folder's manifest remembers of the records that `remove` took out.
 
-An id alone is not enough, since two files may both number their records from 0. So a document is
-recognised by its id together with either its tokens or the fingerprint of its input. Only hashes of
-these are stored, so the manifest reveals nothing about the document.
+A removed text is normally known by its content hash alone (see `exclusions.py`), and the manifest
+then holds only a hash of the record's id. That shows a repeated request for what it is, and keeps
+the id out of the lists of dropped records.
+
+Some records must be recognised by their id instead. An id alone is not enough, since two files may
+both number their records from 0, so it is hashed together with one piece of *evidence*:
+
+- the content hash, if the user keeps the text's copies under other ids;
+- the fingerprint of the record's input, if its text is not known, as for a bad record;
+- that fingerprint or a digest of its tokens, if an earlier release removed it.
 """
 
 from collections.abc import Iterable, Mapping
@@ -10,23 +17,18 @@ from typing import Any
 
 from defrag.support.files import compute_digest
 
-#: Maps the hash of an id to hashes of that id together with an input or with a document's tokens.
+#: Maps the hash of an id to the hashes of that id with each piece of evidence.
 Removals = dict[str, list[str]]
 
 
-def record_removal(document_id: str | None, fingerprint: str, token_digest: int | None) -> Removals:
-    """Return the hashes by which one removed document can be recognised again.
-
-    A record that was set aside has no `token_digest`. A document without an id is known by its
-    tokens alone, because its input's `fingerprint` would match all the others from that input.
-    """
-    evidence = [token_digest] if document_id is None else [fingerprint, token_digest]
-    hashes = [compute_digest([document_id, value]) for value in evidence if value]
-    return {compute_digest(document_id): hashes}
+def describe_removal(document_id: str | None, evidence: Iterable[str | int]) -> Removals:
+    """Return the hashes by which one removed record can be recognised again."""
+    hashes = {compute_digest([document_id, value]) for value in evidence}
+    return {compute_digest(document_id): sorted(hashes)}
 
 
 def merge_removals(several: Iterable[Mapping[str, list[str]]]) -> Removals:
-    """Return the union of the removals of several documents or folders."""
+    """Return the union of the removals of several records or folders."""
     merged: Removals = {}
     for removals in several:
         for id_hash, hashes in removals.items():
@@ -35,16 +37,13 @@ def merge_removals(several: Iterable[Mapping[str, list[str]]]) -> Removals:
 
 
 def is_removed_id(removals: Removals, document_id: str | None) -> bool:
-    """Return whether some document with this id was removed."""
+    """Return whether some record with this id was removed."""
     return compute_digest(document_id) in removals
 
 
-def is_removed(
-    removals: Removals, document_id: str | None, fingerprint: str, token_digest: int | None = None
-) -> bool:
-    """Return whether a document with this id, and with this input or these tokens, was removed."""
-    id_hash = compute_digest(document_id)
-    hashes = record_removal(document_id, fingerprint, token_digest)[id_hash]
+def is_removed(removals: Removals, document_id: str | None, evidence: Iterable[str | int]) -> bool:
+    """Return whether a record with this id, and with one of these pieces of evidence, was removed."""
+    ((id_hash, hashes),) = describe_removal(document_id, evidence).items()
     return not set(hashes).isdisjoint(removals.get(id_hash, ()))
 
 

@@ -38,6 +38,7 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.buffer import ID, Buffer, Field
+from defrag.documents.exclusions import Exclusion
 from defrag.support.arrays import (
     Array,
     arrow_to_numpy,
@@ -63,7 +64,13 @@ T = TypeVar("T")
 #: `first_line` are the numbers of its first record and line, and `input` is its source's first
 #: entry among the manifest's inputs.
 _INDEX = [(name, np.int64) for name in ("source", "number", "first_doc", "first_line", "input")]
-_DECISIONS = [("split", "u1"), ("status", "u1"), ("uses", "u1"), ("duplicate_of", "i8")]
+_DECISIONS = [
+    ("split", "u1"),
+    ("status", "u1"),
+    ("uses", "u1"),
+    ("exclusion", "u1"),
+    ("duplicate_of", "i8"),
+]
 #: The value of `duplicate_of` for a document that is not a dropped duplicate.
 NOT_A_DUPLICATE = -1
 
@@ -82,12 +89,18 @@ class Status(IntEnum):
     # All further statuses mean that a rule of this run dropped the record.
     FILTERED_OUT = 3
     NO_VALUE_TO_FILTER_BY = 4
-    TOO_SHORT = 5
-    TOO_LONG = 6
-    CONTAMINATED = 7
-    DUPLICATE = 8
-    NOT_IN_THE_MIX = 9
-    NOT_DRAWN = 10
+    #: A packed input holds a record with the same text and id.
+    ALREADY_THERE = 5
+    #: An earlier run found an evaluation item in the same text.
+    CONTAMINATED_EARLIER = 6
+    #: An earlier run held the same text out, and this run has no validation split for it.
+    HELD_OUT_EARLIER = 7
+    TOO_SHORT = 8
+    TOO_LONG = 9
+    CONTAMINATED = 10
+    DUPLICATE = 11
+    NOT_IN_THE_MIX = 12
+    NOT_DRAWN = 13
 
     @property
     def reason(self) -> str:
@@ -425,7 +438,8 @@ class ItemMatch(NamedTuple):
 class DocumentRows:
     """The rows of the document table for one block. Every column is an array over its records.
 
-    A step of selection changes `split`, `status`, `uses`, `duplicate_of` or `matches` in place.
+    A step of selection changes `split`, `status`, `uses`, `exclusion`, `duplicate_of` or `matches`
+    in place.
     """
 
     def __init__(self, store: TokenStore, position: int, decisions: Path | None) -> None:
@@ -448,6 +462,8 @@ class DocumentRows:
         self.status = self._decisions["status"]
         #: How many times each document is packed: 0 if it is dropped, and more than 1 in a mix.
         self.uses = self._decisions["uses"]
+        #: The bits of `Exclusion` that earlier runs have set for each record's text.
+        self.exclusion = self._decisions["exclusion"]
         #: For a dropped duplicate, the number of the document that was kept in its place.
         self.duplicate_of = self._decisions["duplicate_of"]
 
@@ -482,6 +498,10 @@ class DocumentRows:
     def in_pass(self, split: Split, repeat: int) -> Array:
         """Return which documents of a split are packed in pass number `repeat`, counted from 0."""
         return np.asarray((self.split == split) & (self.uses > repeat))
+
+    def is_excluded_as(self, reason: Exclusion) -> Array:
+        """Return which records have a text that an earlier run excluded for this reason."""
+        return np.asarray(self.exclusion & np.uint8(reason) > 0)
 
     def documents(self, rows: Array, fields: Sequence[Field] = ()) -> Buffer:
         """Return the tokens of these rows, which must ascend, and the values of these fields."""

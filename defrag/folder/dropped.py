@@ -13,7 +13,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from defrag.documents.buffer import CONTENT_HASH, ID
-from defrag.documents.removals import Removals, is_removed, is_removed_id, redact_set_aside_entry
+from defrag.documents.exclusions import Exclusion
+from defrag.documents.removals import Removals, is_removed_id, redact_set_aside_entry
 from defrag.documents.table import (
     DROPPED_BY_A_RULE,
     NOT_A_DUPLICATE,
@@ -55,7 +56,10 @@ def list_dropped(rows: DocumentRows, evaluation_files: list[str], removed: Remov
     ids = rows.block.values(ID, dropped)
     if removed:
         # --where drops a record before the removals are applied, so a removed id could show here.
-        ids = [None if is_removed_id(removed, document_id) else document_id for document_id in ids]
+        has_removed_text = rows.is_excluded_as(Exclusion.REMOVED)[dropped]
+        for position, document_id in enumerate(ids):
+            if has_removed_text[position] or is_removed_id(removed, document_id):
+                ids[position] = None
 
     first_match: dict[int, ItemMatch] = {}
     for match in rows.matches:
@@ -110,17 +114,18 @@ def write_set_aside(
 ) -> Checksum:
     """Write set-aside.jsonl, with a line for each bad record in the blocks at these positions."""
     path = work.staged / SET_ASIDE
-    inputs = table.load_inputs()
     with open_atomic(path) as file:
         for rows in table.read(positions):
             lines = rows.line
-            input_numbers = rows.input
+            has_removed_text = rows.is_excluded_as(Exclusion.REMOVED)
             for row, description in enumerate(rows.block.table["set aside"].to_pylist()):
                 if description is None:
                     continue
                 entry = {"doc": int(rows.doc[row]), "line": int(lines[row])}
                 entry = entry | json.loads(description)
-                if is_removed(removed, entry["id"], inputs[input_numbers[row]]["fingerprint"]):
+                # The text of a bad record may be unknown, so its id is enough to hide it.
+                has_removed_id = entry["id"] is not None and is_removed_id(removed, entry["id"])
+                if has_removed_text[row] or has_removed_id:
                     entry = redact_set_aside_entry(entry)
                 file.write(json.dumps(entry).encode() + b"\n")
     return compute_checksum(path)

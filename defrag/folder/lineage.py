@@ -1,8 +1,7 @@
 """How packed folders belong together, and which of them a new folder may replace.
 
-A training folder and its validation folder are the two splits of one corpus. A folder that is
-overwritten hands on what it has removed and held out. The checks here stop any command whose result
-would train on such documents again.
+A training folder and its validation folder are the two splits of one corpus. The checks here need
+only manifests. Those that compare texts are in `defrag/recognition.py`.
 """
 
 import re
@@ -13,6 +12,7 @@ from typing import Any
 from defrag._version import __version__
 from defrag.documents.removals import Removals, merge_removals
 from defrag.folder.manifest import (
+    EvaluationSet,
     InputEntry,
     JobDescription,
     PackRun,
@@ -21,9 +21,8 @@ from defrag.folder.manifest import (
     locate_validation_folder,
 )
 from defrag.folder.reader import StoredFolder
-from defrag.settings import Settings
 from defrag.support.errors import DefragError
-from defrag.support.files import is_same_location
+from defrag.support.files import compute_digest, is_same_location
 from defrag.support.stores import Location
 
 _SHARE_PATTERN = re.compile(r"(?P<number>\d*\.?\d+(?:e-\d+)?) ?(?P<percent>%?)")
@@ -129,18 +128,21 @@ def pair_with_validation(folders: Sequence[StoredFolder]) -> list[list[StoredFol
     The validation folder is taken from among the others if it is there, which leaves its own list
     empty. Otherwise it is looked for beside the folder.
     """
-    pairs = [[folder] for folder in folders]
-    for pair in pairs:
-        if not pair:
+    pairs: list[list[StoredFolder]] = [[folder] for folder in folders]
+    for position, folder in enumerate(folders):
+        named_partners = [
+            other
+            for other, pair in enumerate(pairs)
+            if pair and are_splits_of_one_corpus(folder, folders[other])
+        ]
+        if named_partners:
+            partner = named_partners[0]
+            pairs[position] = [folder, folders[partner]]
+            pairs[partner] = []
             continue
-        for other in pairs:
-            if other and are_splits_of_one_corpus(pair[0], other[0]):
-                pair.append(other.pop())
-                break
-        else:
-            beside = find_own_validation_folder(pair[0])
-            if beside is not None:
-                pair.append(beside)
+        beside = find_own_validation_folder(folder)
+        if beside is not None:
+            pairs[position] = [folder, beside]
     return pairs
 
 
@@ -149,22 +151,31 @@ def collect_removals(folders: Sequence[StoredFolder]) -> Removals:
     return merge_removals(folder.manifest.get("removed", {}) for folder in folders)
 
 
-def check_removals_are_kept(
-    replaced: list[StoredFolder], inputs: list[StoredFolder], removed: Removals
-) -> None:
-    """Stop if a new folder could bring back a document that was removed from the one it replaces.
+def merge_evaluation_sets(
+    folders: Sequence[StoredFolder], new_sets: Iterable[EvaluationSet] = ()
+) -> list[EvaluationSet]:
+    """Return the evaluation sets that these folders were screened against and the new ones, once each."""
+    inherited = [entry for folder in folders for entry in folder.evaluation_sets]
+    return list({entry["file"]: entry for entry in [*inherited, *new_sets]}.values())
 
-    The new folder is made from these packed `inputs`, without the `removed` documents.
+
+def is_among(folder: StoredFolder, others: Iterable[StoredFolder]) -> bool:
+    """Return whether one of the `others` is this very folder, under whatever name."""
+    return any(is_same_location(folder.location, other.location) for other in others)
+
+
+def check_removals_are_known(
+    replaced: Sequence[StoredFolder], inputs: Sequence[StoredFolder]
+) -> None:
+    """Stop if the output had documents removed by a release that kept no record of them.
+
+    Such a folder can only be replaced by one that is made from it.
     """
-    if not replaced:
-        return
-    is_in_place = any(is_same_location(folder.location, replaced[0].location) for folder in inputs)
     has_unknown_removals = any(folder.traits.has_unknown_removals for folder in replaced)
-    forgets_a_removal = merge_removals([removed, collect_removals(replaced)]) != removed
-    if forgets_a_removal or (has_unknown_removals and not is_in_place):
+    if has_unknown_removals and not is_among(replaced[0], inputs):
         raise DefragError(
-            f"{replaced[0].path} is not replaced: documents were removed from it, and may return; "
-            "remove them from the input too, or delete it"
+            f"{replaced[0].path} is not replaced, because documents were removed from it and might "
+            "return. It does not record which, so delete it first, or choose another output."
         )
 
 
@@ -195,38 +206,6 @@ def check_both_splits_are_read(pairs: list[list[StoredFolder]]) -> None:
             )
 
 
-def find_unread_validation(
-    replaced: list[StoredFolder], inputs: list[StoredFolder], settings: Settings
-) -> StoredFolder | None:
-    """Return the output's old validation folder, if this run replaces it without reading it.
-
-    Its documents must stay held out. So the run stops here unless it splits at least as much as
-    before and by the same field, or the user has passed `--validation none`.
-    """
-    if len(replaced) < 2:
-        return None
-    validation = replaced[1]
-    input_runs = [run for folder in inputs for run in folder.runs]
-    held_out_runs = [run for run in input_runs if "split" in run and run["split"]["is_validation"]]
-    unread_splits = set(_identify_splits(validation.runs)) - set(_identify_splits(held_out_runs))
-    if not unread_splits:
-        return None
-
-    problem = f"the output holds documents out in {validation.path}"
-    if unread_splits.intersection(_identify_splits(input_runs)):
-        raise DefragError(f"{problem}: name that as an input too")
-    rule = ValidationRule.from_options(settings.options)
-    old_rules = [ValidationRule.from_options(run["settings"]) for run in validation.runs]
-    holds_out_as_before = rule is not None and all(
-        rule.field == old.field and rule.share >= old.share for old in old_rules if old is not None
-    )
-    if not holds_out_as_before and settings.options["validation"] != "none":
-        raise DefragError(
-            f"{problem}: split as before, or pass --validation none to train on all and delete it"
-        )
-    return validation
-
-
 def describe_copy_job(folders: Sequence[StoredFolder], arguments: dict[str, Any]) -> JobDescription:
     """Describe the job of `shuffle` or `remove`, which make a folder from others in one stage."""
     inputs = [
@@ -239,4 +218,7 @@ def describe_copy_job(folders: Sequence[StoredFolder], arguments: dict[str, Any]
         tokenizer=folders[0].layout["tokenizer"],
         inputs=inputs,
         stages=[],
+        inherited=compute_digest(
+            [[folder.manifest["files"], folder.manifest.get("removed")] for folder in folders]
+        ),
     )

@@ -36,6 +36,7 @@ MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
 SET_ASIDE = "set-aside.jsonl"
 LEFT_OUT = "left-out.parquet"
+EXCLUDED = "excluded.parquet"
 #: The subfolder in which an unfinished run keeps its work.
 WORK = ".defrag-work"
 
@@ -135,8 +136,14 @@ class InputEntry(TypedDict):
     packed: NotRequired[bool]
     #: With --limit: the block and the row at which reading ended.
     until: NotRequired[list[int]]
-    #: A digest of the options that the input was read with.
-    reading: NotRequired[str]
+
+
+class EvaluationSet(TypedDict):
+    """An evaluation file that a folder's documents were screened against."""
+
+    file: str
+    #: A digest of the file's items, or None if an earlier release did the screening.
+    digest: str | None
 
 
 class JobDescription(TypedDict):
@@ -149,7 +156,8 @@ class JobDescription(TypedDict):
     #: The names of the work folders of all stages but the last, in order. A work folder is kept
     #: for as long as its name is listed.
     stages: list[str]
-    removed: NotRequired[Removals]
+    #: A digest of what the job takes over from packed folders, which `remove` can change.
+    inherited: str
 
 
 class FolderLayout(TypedDict):
@@ -214,8 +222,10 @@ class Manifest(FolderLayout, PackRun):
     fields: NotRequired[dict[str, FieldType | None]]
     #: The arguments of `pack` that make these chunks again, or None if no arguments do.
     recipe: NotRequired[dict[str, Any] | None]
-    #: Hashes by which the documents that `remove` took out are recognised again.
+    #: Hashes of the ids of the records that `remove` took out.
     removed: NotRequired[Removals]
+    #: Data that is added to the folder must be screened against these too.
+    evaluation_sets: NotRequired[list[EvaluationSet]]
 
 
 # Reading the manifest
@@ -325,7 +335,7 @@ def is_data_file_name(name: str) -> bool:
 
     Only such names are ever opened or deleted, so a manifest cannot point outside its folder.
     """
-    if name in (TOKENIZER, SET_ASIDE, LEFT_OUT):
+    if name in (TOKENIZER, SET_ASIDE, LEFT_OUT, EXCLUDED):
         return True
     return _SHARD_FILE_PATTERN.fullmatch(name) is not None
 

@@ -27,10 +27,13 @@ import pyarrow as pa
 from defrag import earlier_releases
 from defrag.documents.buffer import CONSTRAINT, KEPT, Field
 from defrag.folder.manifest import (
+    EXCLUDED,
     MANIFEST,
+    EvaluationSet,
     FolderLayout,
     InputEntry,
     PackRun,
+    count_records,
     count_shards,
     is_hashes_file_name,
     list_required_shard_files,
@@ -50,7 +53,7 @@ from defrag.folder.shards import (
     open_spans,
     select_index_columns,
 )
-from defrag.support.arrays import Array
+from defrag.support.arrays import Array, lengths_to_offsets
 from defrag.support.errors import DefragError
 from defrag.support.files import Checksum, compute_checksum, compute_digest, read_file_stamp
 from defrag.support.stores import Location, Url
@@ -240,6 +243,33 @@ class StoredFolder(FolderReader):
         """Whether the folder stores content hashes. Folders of older releases do not."""
         return any(is_hashes_file_name(name) for name in self.manifest["files"])
 
+    @property
+    def excludes_texts(self) -> bool:
+        """Whether the folder knows of texts that must not be trained on."""
+        was_split = any(split is not None for split in self.held_out)
+        return EXCLUDED in self.manifest["files"] or bool(self.manifest.get("removed")) or was_split
+
+    @property
+    def evaluation_sets(self) -> list[EvaluationSet]:
+        """The evaluation files that the folder's documents were screened against."""
+        if "evaluation_sets" in self.manifest:
+            return self.manifest["evaluation_sets"]
+        reported = self.manifest["report"].get("contamination") or ()
+        return [EvaluationSet(file=entry["file"], digest=None) for entry in reported]
+
+    @property
+    def has_repeats(self) -> bool:
+        """Whether a mix or a blend has used some of the folder's documents more than once."""
+        ledgers = [self.manifest["ledger"], *(run["ledger"] for run in self.runs)]
+        return any(ledger["tokens_repeated"] > 0 for ledger in ledgers)
+
+    def number_documents(self, shard: Chunks) -> Array:
+        """Return the number of each span's document. In a blend, they run on through the sources."""
+        if not self.is_blend:
+            return shard.column("doc")
+        first_docs = lengths_to_offsets([count_records(run) for run in self.runs])
+        return np.asarray(shard.column("doc") + first_docs[shard.column("source")])
+
     def read_shard_files(self, shard_number: int, read: Callable[["FolderFiles"], T]) -> T:
         # All shards of a finished folder are in the same place.
         return self._read_files(read)
@@ -403,7 +433,7 @@ class FolderFiles:
     def check_complete(self, layout: FolderLayout) -> None:
         """Raise DefragError unless the right shards are listed, and the files have their sizes.
 
-        Files of content hashes are passed over, because training must not depend on them.
+        Files of content hashes are passed over, because a loader of one folder needs none.
         """
         shard_count = count_shards(layout)
         required_names = set()
@@ -551,13 +581,12 @@ def _make_replaced_error(path: Location) -> DefragError:
 def check_blendable(folders: Sequence[FolderReader], same_size: bool) -> None:
     """Raise DefragError unless these folders can be trained on together.
 
-    They must agree in vocabulary and kind of data and, if that is required, in chunk size. They must
-    not bring validation documents into training either.
+    They must agree in vocabulary and kind of data and, if that is required, in chunk size. A
+    validation folder only goes with other validation folders.
     """
     if not folders:
         raise DefragError("no folders were given")
     check_splits_not_mixed(folders)
-    _check_shared_inputs_are_split([f for f in folders if isinstance(f, StoredFolder)])
 
     first = folders[0]
     for folder in folders[1:]:
@@ -583,21 +612,3 @@ def check_splits_not_mixed(folders: Sequence[FolderReader], has_other_inputs: bo
     if validation_folders and has_training_data:
         problem = f"{validation_folders[0].path} is held out, and the other inputs are not"
         raise DefragError(f"{problem}; to train on it, repack it with --validation none")
-
-
-def _check_shared_inputs_are_split(folders: list[StoredFolder]) -> None:
-    """Raise DefragError if one folder holds out a part of an input that another has in full."""
-    training_splits = [folder for folder in folders if set(folder.held_out) == {False}]
-    unsplit_folders = [folder for folder in folders if set(folder.held_out) == {None}]
-
-    split_by_fingerprint = {}
-    for folder in training_splits:
-        for entry in folder.original_inputs:
-            split_by_fingerprint[entry["fingerprint"]] = folder
-
-    for folder in unsplit_folders:
-        for entry in folder.original_inputs:
-            split_folder = split_by_fingerprint.get(entry["fingerprint"])
-            if split_folder is not None:
-                problem = f"{split_folder.path} holds out a part of {entry['name']}"
-                raise DefragError(f"{problem}, and {folder.path} has it all: split both alike")

@@ -214,15 +214,11 @@ def describe_drop_reason(record: LeftOut) -> str:
     return reason
 
 
-def purge_left_out(
-    folder: StoredFolder, ids: Set[str], docs: Set[int], destination: Path
-) -> list[dict[str, Any]]:
-    """Copy left-out.parquet to `destination`, without the id and quoted words of some records.
+def purge_left_out(folder: StoredFolder, docs: Set[int], destination: Path) -> None:
+    """Copy left-out.parquet to `destination`, without the ids and quoted words of these records.
 
-    Those are the records that have one of the `ids`, or whose number is in `docs`. Their rows stay,
-    with their content hashes. Return these rows as they were before.
+    Their rows stay, with their content hashes.
     """
-    purged_rows = []
     with (
         open_atomic(destination) as file,
         pq.ParquetWriter(file, LEFT_OUT_SCHEMA, compression="zstd") as writer,
@@ -230,10 +226,8 @@ def purge_left_out(
         for batch in read_left_out_batches(folder):
             rows = batch.to_pylist()
             for row in rows:
-                if row["id"] in ids or row["doc"] in docs:
-                    purged_rows.append(dict(row))
+                if row["doc"] in docs:
                     row["id"] = None
                     row["matched_words"] = None
             # A column that the old file lacks is filled with nulls.
             writer.write_table(pa.Table.from_pylist(rows, LEFT_OUT_SCHEMA))
-    return purged_rows

@@ -16,7 +16,7 @@ from typing import Any
 
 import xxhash
 
-from defrag.folder.manifest import MANIFEST, WORK, JobDescription, Manifest
+from defrag.folder.manifest import EXCLUDED, MANIFEST, WORK, JobDescription, Manifest
 from defrag.folder.output import (
     PUBLISHING,
     FileSet,
@@ -200,8 +200,10 @@ class RemoteOutput(Output):
     def _extend_marker(self, marker: PublishingMarker, manifests: Sequence[Manifest]) -> None:
         marker["replaced"] = list(self._old_manifest_hashes)
         # The manifest that is withdrawn may be the only record of removals or of a split.
-        has_removals = any(manifest.get("removed") for manifest in manifests)
-        marker["remembers"] = has_removals or len(self._destinations) > 1
+        has_exclusions = any(
+            manifest.get("removed") or EXCLUDED in manifest["files"] for manifest in manifests
+        )
+        marker["remembers"] = has_exclusions or len(self._destinations) > 1
 
     def _list_folders_to_send(self, marker: PublishingMarker) -> list[StagedFolder]:
         """Return the claimed folders, or none if the marker says that the upload is complete."""

@@ -20,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from defrag.folder.lineage import pair_with_validation
-from defrag.folder.manifest import MANIFEST, InputEntry, is_packed
+from defrag.folder.manifest import MANIFEST, is_packed
 from defrag.folder.reader import StoredFolder
 from defrag.options import Need, PackOptions, ReadOptions, StrPath
 from defrag.read import choosing, listing, packed, reshaping, spool
@@ -93,8 +93,8 @@ def find_sources(
         reading: The options for reading, and what else the formats need to know. Every file that is
             skipped is added to its `skipped_files`.
         scratch: A folder for copies of inputs that can be read only once, and for other work files.
-        is_repack: Read a packed folder together with its validation folder, and skip the other
-            inputs that it already holds.
+        is_repack: Read a packed folder together with its validation folder. The other inputs may
+            overlap it, because selection finds the records that it holds already.
         allows_overlap: Accept inputs that overlap, since an existing folder that is being verified
             may well have been packed from such inputs.
         workers: The workers that sort a packed folder's spans by document.
@@ -107,10 +107,10 @@ def find_sources(
         )
     else:
         sources = _open_named_inputs(names, reading, scratch, workers, with_validation=is_repack)
-        if is_repack and _has_packed_source(sources):
-            sources = packed.drop_inputs_already_packed(sources, reading.digest)
         if not allows_overlap:
             _check_no_overlap(sources, reading.settings.options)
+        if not is_repack and not allows_overlap and _has_packed_source(sources):
+            packed.check_no_input_comes_twice(sources)
     if limit is not None:
         sources = reshaping.limit_records(sources, limit)
     return sources
@@ -188,21 +188,6 @@ def announce_sources(sources: Sequence[Source], text_field: str | None, has_temp
             if fields:
                 description += f", from the field {', '.join(fields)}"
         log.info("reading %s", description)
-
-
-def list_input_entries(sources: Sequence[Source], reading_digest: str | None) -> list[InputEntry]:
-    """Return the manifest's list of inputs.
-
-    `reading_digest` is a digest of the reading options, or None. It is noted with each file, so that
-    a later repack can tell that the folder already holds that file, read in the same way.
-    """
-    entries = []
-    for source in sources:
-        for entry in source.entries():
-            if source.files and reading_digest:
-                entry = entry | {"reading": reading_digest}
-            entries.append(entry)
-    return entries
 
 
 def _sample_document_fields(source: Source, text_field: str | None) -> list[str]:
@@ -494,9 +479,6 @@ def _check_no_overlap(sources: Sequence[Source], options: PackOptions) -> None:
     if groups_by_path and len(input_folders) > 1:
         problem = "paths count from each input folder, so equal ones in two would be taken for one"
         raise DefragError(f"{problem}: name the folder above them, and choose with --include")
-
-    if _has_packed_source(sources):
-        packed.check_nothing_packed_twice(sources, deduplicates=bool(options["dedupe"]))
 
 
 def _check_files_are_distinct(files: list[InputFile]) -> None:

@@ -3,13 +3,12 @@
 A folder stores its spans in shuffled chunk order. `open_packed_source` first sorts them by document
 with an external shuffle, into files of bounded size, and each block is then a slice of one of those
 files. The spans of a large folder carry their tokens through the shuffle, since fetching each span
-from its shard would read at random. This module also finds the inputs that overlap a packed folder.
+from its shard would read at random.
 """
 
 import itertools
 import math
 import os
-from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -23,6 +22,7 @@ from defrag.documents.buffer import (
     CONTENT_HASH,
     ID_FIELD_NAME,
     SOURCE,
+    TIMES_HELD,
     WAS_HELD_OUT,
     count_field_bytes,
 )
@@ -47,7 +47,7 @@ from defrag.support.arrays import (
     numbers_to_arrow,
     strings_to_arrow,
 )
-from defrag.support.errors import DefragError, log
+from defrag.support.errors import DefragError
 from defrag.support.external_shuffle import (
     ExternalShuffle,
     Partition,
@@ -93,9 +93,6 @@ class PackedSource(Source):
     folders: list[StoredFolder]
     #: One slice for each block.
     slices: list[_BlockSlice]
-    #: The fingerprints of the original inputs that its documents came from. There is one set for
-    #: each folder that a blend was made of, or a single set if it is no blend.
-    input_fingerprints: list[set[str]]
 
     satisfied_needs = Need.NOTHING
     format = "a packed folder"
@@ -220,7 +217,7 @@ def open_packed_source(
     """Sort the spans of a packed folder by document, and return a source that reads the documents.
 
     Args:
-        name: The input's name, or "" if the folder is only searched and needs no warnings.
+        name: The input's name, for messages.
         folders: One folder, or a training folder followed by its validation folder.
         scratch: The shuffle works in this folder. The sorted files get its name with a suffix.
         workers: Without workers the tokens stay in their shards, so that a stream starts at once.
@@ -241,24 +238,16 @@ def open_packed_source(
             for folder_index, folder in enumerate(folders)
             for shards in split_for_scatter(folder.estimate_shard_bytes(), workers.count)
         ]
-        scattered = list(workers.results("scattering", _scatter_spans, scatter_tasks))
+        files = list(workers.results("scattering", _scatter_spans, scatter_tasks))
         sort_tasks = [
             (folders, Path(f"{scratch}-{first_doc}"), range(first_doc, stop_doc))
             for first_doc, stop_doc in itertools.pairwise(doc_edges)
         ]
-        files = [result.files for result in scattered]
         partitions = list(
             shuffle.map_partitions(workers, "sorting", _sort_partition, files, sort_tasks)
         )
 
-    slices = [block_slice for partition in partitions for block_slice in partition.slices]
-    source = PackedSource(name, folders, slices, _collect_fingerprints(folders[0], scattered))
-    repeated = sum(partition.repeated_documents for partition in partitions)
-    if repeated and name:
-        note = f"{name} holds {repeated:,} documents more than once; each is taken once."
-        source.notes = [note]
-        log.warning("%s", note)
-    return source
+    return PackedSource(name, folders, [block for partition in partitions for block in partition])
 
 
 def _choose_partition_edges(folders: list[StoredFolder], carries_tokens: bool) -> list[int]:
@@ -323,7 +312,6 @@ def _read_span_tables(
     """
     folder = folders[folder_index]
     field_columns = dict.fromkeys(field.column for member in folders for field in member.fields)
-    first_docs = lengths_to_offsets(list(map(count_records, folder.runs)))
     is_original_input = ["packed" not in entry for entry in folder.manifest["inputs"]]
     origin_by_input = np.cumsum(is_original_input)
     blended_names = _to_json_column(entry["folder"] for entry in folder.manifest.get("sources", ()))
@@ -333,7 +321,7 @@ def _read_span_tables(
         packings = shard.column("source") if folder.is_blend else zeros
         repeats = shard.column("repeat") if "repeat" in shard.column_names else zeros
         columns = {
-            "doc": numbers_to_arrow(shard.column("doc") + first_docs[packings]),
+            "doc": numbers_to_arrow(folder.number_documents(shard)),
             "origin": numbers_to_arrow(origin_by_input[shard.column("input")]),
             "packing": numbers_to_arrow(packings),
             "folder": numbers_to_arrow(np.full(len(shard.table), folder_index, np.int64)),
@@ -361,15 +349,6 @@ def _count_field_bytes(spans: Any, folder: StoredFolder) -> Array:
     return count_field_bytes(spans)
 
 
-class _ScatteredSpans(NamedTuple):
-    """The result of `_scatter_spans`."""
-
-    #: The shuffle's files that the spans were written to.
-    files: list[ScatterFile]
-    #: The distinct pairs of the columns "packing" and "origin" among the spans.
-    packings_and_origins: list[list[int]]
-
-
 def _scatter_spans(
     folders: list[StoredFolder],
     folder_index: int,
@@ -377,7 +356,7 @@ def _scatter_spans(
     shuffle: ExternalShuffle,
     doc_edges: Array,
     carries_tokens: bool,
-) -> _ScatteredSpans:
+) -> list[ScatterFile]:
     """Send each span of these shards to its document's partition. `doc_edges` bound those."""
     spans = pa.concat_tables(_read_span_tables(folders, folder_index, shards))
     # Sorting before the tokens are attached spares the shuffle from moving them again.
@@ -385,62 +364,58 @@ def _scatter_spans(
     if carries_tokens:
         spans = with_tokens(spans, folders[folder_index], arrow_to_numpy(spans["chunk"]))
     partition_numbers = doc_edges.searchsorted(arrow_to_numpy(spans["doc"]), "right") - 1
-    files = shuffle.scatter(f"{folder_index}-{shards.start}", spans, partition_numbers)
-    pairs = np.stack([arrow_to_numpy(spans["packing"]), arrow_to_numpy(spans["origin"])], axis=1)
-    return _ScatteredSpans(files, np.unique(pairs, axis=0).tolist())
-
-
-def _collect_fingerprints(folder: StoredFolder, scattered: list[_ScatteredSpans]) -> list[set[str]]:
-    """Return the fingerprints of the inputs that the spans came from, one set for each packing."""
-    fingerprint_by_origin = ["", *(entry["fingerprint"] for entry in folder.original_inputs)]
-    fingerprints: list[set[str]] = [set() for _ in folder.runs]
-    for result in scattered:
-        for packing, origin in result.packings_and_origins:
-            fingerprints[packing].add(fingerprint_by_origin[origin])
-    return fingerprints
-
-
-class _SortedPartition(NamedTuple):
-    """The result of `_sort_partition`."""
-
-    slices: list[_BlockSlice]
-    #: The number of its documents that the folder holds more than once.
-    repeated_documents: int
+    return shuffle.scatter(f"{folder_index}-{shards.start}", spans, partition_numbers)
 
 
 def _sort_partition(
     folders: list[StoredFolder], path: Path, docs: range, partition: Partition
-) -> _SortedPartition:
+) -> list[_BlockSlice]:
     """Write a partition's spans to `path` in document order, with one copy of each document."""
     spans = partition.table(mapped=True)
     if spans is None:  # the file is written all the same, with the usual columns and no rows
         spans = next(_read_span_tables(folders, 0, shards=range(1)))[:0]
-    kept_rows, repeated_documents = _order_spans_without_repeats(spans)
+    kept_rows, times_held = _order_spans_without_repeats(spans)
     spans = take_spans(spans, kept_rows)
+    if any(folder.has_repeats for folder in folders):
+        spans = spans.append_column(TIMES_HELD.column, _to_json_column(times_held.tolist()))
     with open_atomic(path, durable=False) as file, pa.ipc.new_file(file, spans.schema) as writer:
         writer.write_table(spans)
-    return _SortedPartition(_slice_into_blocks(path, spans, docs, folders[0]), repeated_documents)
+    return _slice_into_blocks(path, spans, docs, folders[0])
 
 
-def _order_spans_without_repeats(spans: Any) -> tuple[Array, int]:
-    """Return the rows that spell each document once, in order, and how many documents had more."""
+def _order_spans_without_repeats(spans: Any) -> tuple[Array, Array]:
+    """Return the rows that spell each document once, in order, and how often each row's document is held.
+
+    A mix cuts each pass over a document at its own points, and --drop-last may leave a pass
+    incomplete. So the pass that has the most of the document is taken. A blend repeats whole
+    chunks, so a pass may have the same span several times.
+    """
     docs = arrow_to_numpy(spans["doc"])
     starts = arrow_to_numpy(spans["start"])
     repeats = arrow_to_numpy(spans["repeat"])
+    lengths = arrow_to_numpy(spans["length"])
     order = np.lexsort((starts, repeats, docs))
 
     # A document that is in both folders is taken from the validation folder, and so stays held out.
     is_validation = arrow_to_numpy(spans["folder"]) == 1
     is_only_in_training = ~np.isin(docs, docs[is_validation])
     order = order[(is_validation | is_only_in_training)[order]]
+    if len(order) == 0:
+        return order, order
+    tokens_by_document = np.add.reduceat(
+        lengths[order], np.flatnonzero(mark_run_starts(docs[order]))
+    )
 
-    # Each repetition of a document may be cut at other points, so only the first one is taken.
-    docs = docs[order]
-    repeats = repeats[order]
-    starts_document = mark_run_starts(docs)
-    first_repeats = repeats[starts_document][np.cumsum(starts_document) - 1]
-    is_kept = mark_run_starts(docs, starts[order]) & (repeats == first_repeats)
-    return order[is_kept], len(np.unique(docs[~is_kept]))
+    order = order[mark_run_starts(docs[order], repeats[order], starts[order])]
+    starts_pass = mark_run_starts(docs[order], repeats[order])
+    doc_of_pass = docs[order][starts_pass]
+    tokens_by_pass = np.add.reduceat(lengths[order], np.flatnonzero(starts_pass))
+    fullest_first = np.lexsort((-tokens_by_pass, doc_of_pass))
+    chosen_passes = fullest_first[mark_run_starts(doc_of_pass[fullest_first])]
+    order = order[np.isin(np.cumsum(starts_pass) - 1, chosen_passes)]
+
+    times_held = np.rint(tokens_by_document / tokens_by_pass[chosen_passes]).astype(np.int64)
+    return order, times_held[np.cumsum(mark_run_starts(docs[order])) - 1]
 
 
 def _slice_into_blocks(
@@ -468,103 +443,39 @@ def _slice_into_blocks(
 # Inputs that overlap a packed folder
 
 
-def drop_inputs_already_packed(sources: Sequence[Source], reading_digest: str) -> list[Source]:
-    """Leave out, with a warning, the sources that a packed folder among them already holds.
+def check_no_input_comes_twice(sources: Sequence[Source]) -> None:
+    """Stop if a packed folder seems to have been made from the same file as another of the sources.
 
-    The folder must hold all of the source, read with the options that `reading_digest` stands for.
+    This is a guess, for the callers that cannot compare all content hashes as `pack` does.
     """
-    holders = _index_packed_inputs(sources, reading_digest)
-    held_names = {name for name, _ in holders}
-    kept = []
-    for source in sources:
-        name = os.path.normpath(source.name)
-        holder = None
-        if name in held_names:  # tested first, because a fingerprint opens the file
-            keys = [(name, fingerprint) for fingerprint in _possible_fingerprints(source)]
-            holder = next((holders[key] for key in keys if key in holders), None)
-        if holder is None or holder is source:
-            kept.append(source)
-        elif len(holder.folders) == 1 and "split" in holder.folders[0].manifest:
-            raise DefragError(f"{holder.name} holds one side of {name}: name the other side too")
-        else:
-            log.warning("%s is in %s already, and is not added more than once", name, holder.name)
-    return kept
-
-
-def _index_packed_inputs(
-    sources: Sequence[Source], reading_digest: str
-) -> dict[tuple[str, str], PackedSource]:
-    """Map the (name, fingerprint) of each input that a packed source fully holds to that source."""
-    holders = {}
-    for source in sources:
-        # A blend may hold only a part of its inputs.
-        if not isinstance(source, PackedSource) or source.folders[0].is_blend:
+    marks_by_source = [_mark_input_files(source) for source in sources]
+    for holder, held in zip(sources, marks_by_source, strict=True):
+        if not isinstance(holder, PackedSource):
             continue
-        for entry in source.folders[0].manifest["inputs"]:
-            is_read_alike = "packed" in entry or entry.get("reading") == reading_digest
-            was_limited = "until" in entry
-            if is_read_alike and not was_limited:
-                holders[os.path.normpath(entry["name"]), entry["fingerprint"]] = source
-    return holders
+        for other, marks in zip(sources, marks_by_source, strict=True):
+            shared_marks = marks.keys() & held.keys()
+            if other is not holder and shared_marks:
+                raise DefragError(
+                    f"{holder.name} was packed from {held[min(shared_marks)]}, which {other.name} "
+                    "would give again. Combine them with `defrag pack`, which adds each record once."
+                )
 
 
-def check_nothing_packed_twice(sources: Sequence[Source], *, deduplicates: bool) -> None:
-    """Refuse sources among which a packed folder overlaps another folder, or a file beside it.
+def _mark_input_files(source: Source) -> dict[str, str]:
+    """Map each mark by which one of a source's original files can be recognised to the file's name.
 
-    Exact copies are allowed if the run `deduplicates`. A file that has changed since one of the
-    folders was packed from it is always refused, since its old documents would come twice.
+    The marks are the file's real path, and its base name together with a fingerprint.
     """
-    packed_sources = [source for source in sources if isinstance(source, PackedSource)]
-    file_sources = [source for source in sources if source.files]
-    if not deduplicates:
-        repeated_name = _find_repeated_input(packed_sources, file_sources)
-        if repeated_name is not None:
-            advice = "name only one packing of it, or pass --dedupe exact"
-            raise DefragError(f"the inputs hold {repeated_name} more than once: {advice}")
-
-    packed_names = {os.path.normpath(name) for name, _ in _list_original_inputs(packed_sources)}
-    for source in file_sources:
-        is_piped = source.files[0].is_copy and "://" not in source.name  # its name says nothing
-        if os.path.normpath(source.name) in packed_names and not is_piped:
-            advice = "pack from the files alone or, if all in it is new, give it another name"
-            raise DefragError(f"{source.name} was packed before, and has changed: {advice}")
-
-
-def _find_repeated_input(
-    packed_sources: list[PackedSource], file_sources: list[Source]
-) -> str | None:
-    """Return the name of a file that these sources give more than once, or None."""
-    new_inputs = [
-        (source.name, fingerprint)
-        for source in file_sources
-        for fingerprint in _possible_fingerprints(source)
-    ]
-    use_counts = Counter({fingerprint for _, fingerprint in new_inputs})
-    for source in packed_sources:
-        for fingerprints in source.input_fingerprints:
-            use_counts.update(fingerprints)
-
-    # Small files may share a size and a time, and so a fingerprint. Their names tell them apart.
-    all_inputs = _list_original_inputs(packed_sources) + new_inputs
-    distinct_files = {(os.path.basename(name), fingerprint) for name, fingerprint in all_inputs}
-    file_counts = Counter(fingerprint for _, fingerprint in distinct_files)
-    for name, fingerprint in all_inputs:
-        if use_counts[fingerprint] > file_counts[fingerprint]:
-            return name
-    return None
-
-
-def _list_original_inputs(sources: list[PackedSource]) -> list[tuple[str, str]]:
-    """Return the (name, fingerprint) of every input that these folders were first packed from."""
-    return [
-        (entry["name"], entry["fingerprint"])
-        for source in sources
-        for entry in source.folders[0].original_inputs
-    ]
-
-
-def _possible_fingerprints(source: Source) -> list[str]:
-    """Return the fingerprints that a manifest may have for a source. A bundled file has the quick one."""
-    if isinstance(source, FileSource):
-        return [source.fingerprint(), source.quick_fingerprint()]
-    return [source.fingerprint()]
+    marks = {}
+    for entry in source.entries():
+        name = entry["name"]
+        if "packed" in entry:
+            continue
+        if os.path.exists(name):
+            marks[os.path.realpath(name)] = name
+        fingerprints = [entry["fingerprint"]]
+        if isinstance(source, FileSource):  # A manifest has the quick one if the file was bundled.
+            fingerprints.append(source.quick_fingerprint())
+        for fingerprint in fingerprints:
+            marks[f"{os.path.basename(name)} {fingerprint}"] = name
+    return marks

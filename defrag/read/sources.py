@@ -34,7 +34,6 @@ from defrag.support.arrays import group_rows_by_value
 from defrag.support.errors import DefragError
 from defrag.support.files import (
     CHECKSUM_BYTES,
-    compute_digest,
     has_valid_checksum,
     write_with_checksum,
 )
@@ -186,8 +185,6 @@ class ReadContext:
 
     def __post_init__(self) -> None:
         self.options: ReadOptions = self.settings.options
-        #: A digest of the options that determine which documents a file gives.
-        self.digest = compute_digest(self.settings.options_that_need(Need.ANY_FILES | Need.RECORDS))
         if self.options["newline_marker"] == "":
             raise DefragError("--newline-marker must not be empty")
         try:  # unlike codecs.lookup, this also refuses codecs that give no text, such as "hex"

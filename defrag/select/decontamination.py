@@ -11,7 +11,7 @@ ends. The more questions share a window, the less it counts.
 
 import functools
 import tempfile
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from defrag.folder.manifest import EvaluationSet
 from defrag.folder.report import Contamination, ContaminationMatch
 from defrag.read.inputs import find_sources
 from defrag.read.listing import ALL_SPLITS
@@ -239,6 +240,8 @@ class Evaluation:
     questions: Questions
     #: What the report says of each evaluation file, as yet without any matches.
     files: list[Contamination]
+    #: What the manifest remembers of each evaluation file.
+    sets: list[EvaluationSet]
     #: This changes whenever the items do.
     digest: str
 
@@ -263,7 +266,14 @@ class Evaluation:
             _summarize_file(name, is_unusable[file_of_item == number])
             for name, number in reader.file_numbers.items()
         ]
-        return cls(questions, files, compute_digest(reader.items))
+        questions_by_file = defaultdict(list)
+        for item in reader.items:
+            questions_by_file[item.file].append(item.question)
+        sets = [
+            EvaluationSet(file=name, digest=compute_digest(questions_by_file[number]))
+            for name, number in reader.file_numbers.items()
+        ]
+        return cls(questions, files, sets, compute_digest(reader.items))
 
     def with_matches(
         self, matches: Iterable[tuple[int, ContaminationMatch]]

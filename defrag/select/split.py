@@ -5,21 +5,19 @@ the key falls into the lowest share of the range, so it stays in its split as th
 
 Duplicates and keep-together sets connect documents into clusters, which must not be divided. A
 cluster takes the key of one member, so that it is as likely to be held out as a single document.
-Documents from a packed folder that was split before keep the split that they have.
+Documents from a packed folder that was split before keep the split that they have, except that a
+held-out text takes its duplicates with it.
 """
 
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
-from defrag.documents.buffer import CONSTRAINT, ID, WAS_HELD_OUT, Buffer, Field
-from defrag.documents.fetch import TOKENS
+from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, ID, WAS_HELD_OUT, Field
+from defrag.documents.exclusions import Exclusion, hashes_to_numpy
 from defrag.documents.table import DocumentRows, DocumentTable, Split
 from defrag.folder.lineage import ValidationRule
-from defrag.folder.reader import StoredFolder
-from defrag.read.packed import PackedSource, open_packed_source
 from defrag.select.duplicates import (
     NO_PAIRS,
     connected_components,
@@ -30,10 +28,7 @@ from defrag.select.duplicates import (
 from defrag.select.queries import QueryResources, ValuesByDocument, as_records, export_columns
 from defrag.support.arrays import Array, hash_integers, mark_run_starts
 from defrag.support.errors import DefragError
-from defrag.support.files import save_array
 from defrag.support.workers import Workers
-from defrag.tokenize.documents import read_integer_lists
-from defrag.tokenize.tokenizer import load_stored_tokenizer
 from retrievers import values
 
 ADVICE_IF_TOO_ALIKE = "to let near-duplicates part, pass --validation-copies exact"
@@ -44,13 +39,6 @@ _KEYS = [("key", np.uint64), ("fixed_split", np.int8)]
 _UNDECIDED = -1
 
 
-class SplitResult(NamedTuple):
-    table: DocumentTable
-    #: Held-out documents that have a duplicate in training. Only packed inputs can cause that,
-    #: because they keep their splits.
-    leaked_docs: list[int]
-
-
 def assign_splits(
     table: DocumentTable,
     rule: ValidationRule,
@@ -58,12 +46,18 @@ def assign_splits(
     folder: Path,
     resources: QueryResources,
     workers: Workers,
-) -> SplitResult:
+) -> DocumentTable:
     """Set the column `split`. Documents that share a value of `set_field` stay in one split."""
     if rule.holds_out_everything:
-        return SplitResult(table.update("splitting", _hold_out_everything, folder, workers), [])
+        return table.update("splitting", _hold_out_everything, folder, workers)
 
     duplicate_pairs = find_duplicate_pairs(table, rule.near, resources, workers)
+    # A template can give two records of the same text quite different tokens.
+    hash_files = export_columns(
+        table, "hashing", _list_hashes, resources.scratch / "texts", workers
+    )
+    (same_text_pairs,) = workers.run("comparing", pair_equal_keys, [(hash_files, resources)])
+    duplicate_pairs = np.vstack([duplicate_pairs, same_text_pairs])
     set_fields = [name for name in dict.fromkeys([rule.field, set_field]) if name]
     set_pairs = _pair_members_of_sets(table, set_fields, resources, workers)
 
@@ -85,12 +79,14 @@ def assign_splits(
         [as_records(doc=clustered_docs, is_held_out=is_held_out)], resources.scratch / "clustered"
     )
     set_split = partial(_set_split, table, rule, decided)
-    split_table = table.update("splitting", set_split, folder, workers, prefetch=True)
+    return table.update("splitting", set_split, folder, workers, prefetch=True)
 
-    duplicate_cluster = connected_components(duplicate_pairs, clustered_docs)
-    has_duplicate_in_training = np.isin(duplicate_cluster, duplicate_cluster[~is_held_out])
-    leaked_docs = clustered_docs[is_held_out & has_duplicate_in_training]
-    return SplitResult(split_table, leaked_docs.tolist())
+
+def _list_hashes(rows: DocumentRows) -> Array:
+    """Return each selected document with the first half of its content hash."""
+    selected = rows.selected()
+    hashes = hashes_to_numpy(rows.block.table[CONTENT_HASH])[selected]
+    return as_records(doc=rows.doc[selected], key=hashes.view(np.uint64)[::2])
 
 
 def _hold_out_everything(rows: DocumentRows) -> None:
@@ -180,6 +176,7 @@ def _sampling_keys(
         keys["fixed_split"][was_held_out == 1] = Split.VALIDATION
         if rule.keeps_training:
             keys["fixed_split"][was_held_out == 0] = Split.TRAINING
+    keys["fixed_split"][rows.is_excluded_as(Exclusion.HELD_OUT)[wanted]] = Split.VALIDATION
     return keys
 
 
@@ -196,11 +193,17 @@ def _hold_out_clusters(
 ) -> Array:
     """Return which of the documents in clusters are held out. The pairs are rows of `keys`.
 
-    A document with a fixed split keeps it. New documents follow their duplicates that have a fixed
-    split, or else their sets. A cluster that is all new is drawn by one member's key.
+    A document with a fixed split keeps it, unless it is trained on and duplicates a held-out one. It
+    then counts as new. New documents follow their duplicates that have a fixed split, or else their
+    sets. A cluster that is all new is drawn by one member's key.
     """
     keys = keys.copy()
     everyone = np.arange(len(keys))
+    duplicates_of = connected_components(duplicate_pairs, everyone)
+    is_fixed_as_held_out = keys["fixed_split"] == Split.VALIDATION
+    has_held_out_duplicate = np.isin(duplicates_of, duplicates_of[is_fixed_as_held_out])
+    keys["fixed_split"][has_held_out_duplicate & ~is_fixed_as_held_out] = _UNDECIDED
+
     set_of = connected_components(set_pairs, everyone)
     most_held_out = max(share * record_count, _SMALL_CLUSTER)
     for pairs in (duplicate_pairs, np.vstack([duplicate_pairs, set_pairs])):
@@ -212,7 +215,7 @@ def _hold_out_clusters(
         forced_out = (keys["fixed_split"][is_too_large] == Split.VALIDATION).sum()
         if forced_out > 0:
             raise DefragError(
-                f"{forced_out:,} new documents are alike, and like one that is held out; "
+                f"{forced_out:,} documents are alike, and like one that is held out; "
                 + ADVICE_IF_TOO_ALIKE
             )
 
@@ -239,65 +242,3 @@ def _spread_fixed_splits(fixed_split: Array, pairs: Array) -> Array:
         np.maximum.at(split_of_cluster, cluster_of[follower[follows]], fixed_split[leader[follows]])
     fixed_split[:] = split_of_cluster[cluster_of]
     return cluster_of
-
-
-def check_not_trained_on(
-    table: DocumentTable, validation: StoredFolder, resources: QueryResources, workers: Workers
-) -> None:
-    """Stop if the table would train on a text of a validation folder that this run replaces.
-
-    That folder is not an input, so its documents have no fixed split here. They can change splits,
-    because a cluster's key depends on its members, and the rule on the release.
-    """
-    folder = resources.scratch / "replaced"
-    folder.mkdir(parents=True, exist_ok=True)
-    source = open_packed_source("", [validation], folder / "spans", workers)
-    tasks = [
-        (part, folder / f"held-out-{number}.npy")
-        for number, part in enumerate(source.split_for_tasks(workers))
-    ]
-    held_out_files = workers.run("hashing", _save_hashes_of_folder, tasks)
-    hash_training = partial(_hash_training_texts, table.eos_id)
-    training_files = export_columns(table, "hashing", hash_training, folder, workers, prefetch=True)
-    (count,) = workers.run(
-        "comparing", _count_shared_keys, [(training_files, held_out_files, resources)]
-    )
-    if count > 0:
-        raise DefragError(
-            f"the output holds documents out in {validation.path}, and {count:,} would be trained "
-            "on: add to that folder by naming it as an input, or delete both"
-        )
-
-
-def _save_hashes_of_folder(source: PackedSource, path: Path) -> Path:
-    """Save the hash of each document's text in a part of a packed folder."""
-    folder = source.folders[0]
-    identity = folder.layout["tokenizer"]
-    pieces = load_stored_tokenizer(folder.location, identity).vocabulary.pieces
-    hashes = []
-    for read_records in source.blocks():
-        texts = read_integer_lists(read_records(), TOKENS)
-        rows = np.flatnonzero(texts.lengths)
-        array_of = np.zeros_like(rows)
-        documents = Buffer(
-            [texts.tokens], array_of, texts.offsets[rows], texts.lengths[rows], rows, pieces
-        )
-        hashes.append(hash_letters(documents, identity["eos_id"]))
-    save_array(path, as_records(key=np.concatenate(hashes)))
-    return path
-
-
-def _hash_training_texts(eos_id: int, rows: DocumentRows) -> Array:
-    trained_on = np.flatnonzero(rows.in_pass(Split.TRAINING, repeat=0))
-    return as_records(key=hash_letters(rows.documents(trained_on), eos_id))
-
-
-def _count_shared_keys(
-    training_files: list[Path], held_out_files: list[Path], resources: QueryResources
-) -> int:
-    """Return how many training documents have the key of a held-out document."""
-    with resources.open_database() as database:
-        database.load("training", training_files)
-        database.load("held_out", held_out_files)
-        rows = database.fetch("SELECT count(*) FROM training SEMI JOIN held_out USING (key)")
-    return int(rows[0][0])

@@ -4,38 +4,41 @@ Each step reads the document table and sets a column of it. The steps run in thi
 dropped document is counted under the first step that drops it:
 
 1. --where, which has run already, since it spares tokenizing.
-2. The validation split (`split.py`). It drops nothing, and sees documents before the later rules do,
+2. Records that a packed input holds already (`packed_inputs.py`).
+3. The validation split (`split.py`). It drops nothing, and sees documents before the later rules do,
    so that changing those rules moves no document to the other split.
-3. Earlier removals, --max-tokens and --min-tokens (this file).
-4. --decontaminate (`decontamination.py`).
-5. --dedupe (`duplicates.py`).
-6. --budget and --share (`mix.py`).
+4. Texts that an earlier run removed, found contaminated or held out (`excluded.py`).
+5. --max-tokens and --min-tokens (this file).
+6. --decontaminate (`decontamination.py`).
+7. --dedupe (`duplicates.py`).
+8. --budget and --share (`mix.py`), or else the repeats of packed inputs (`packed_inputs.py`).
 
 A step whose option is not given does not run.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
-
-from defrag.documents.buffer import ID, hash_spans
-from defrag.documents.removals import Removals, is_removed, is_removed_id
+from defrag.documents.exclusions import Exclusions
 from defrag.documents.table import DocumentRows, DocumentTable, ItemMatch, Status
 from defrag.folder.output import WorkFolders
 from defrag.folder.report import Contamination, ContaminationMatch, MixValueReport
 from defrag.inheritance import RunSettings
+from defrag.select import excluded
 from defrag.select.decontamination import Evaluation, Questions
 from defrag.select.duplicates import drop_duplicates
 from defrag.select.mix import Mix, Sampling, draw_mix
+from defrag.select.packed_inputs import drop_already_there, keep_repeats
 from defrag.select.queries import QueryResources
-from defrag.select.split import assign_splits, check_not_trained_on
+from defrag.select.split import assign_splits
 from defrag.settings import Settings
 from defrag.support.errors import parse_size
 from defrag.support.files import load_array, save_array
 from defrag.support.workers import Workers
+from defrag.tokenize.content_hash import TokenHasher
+from defrag.tokenize.tokenizer import Tokenizer
 
 
 @dataclass(frozen=True)
@@ -43,15 +46,16 @@ class Selection:
     """The result of the select stage: the table, and what the report says about its steps."""
 
     table: DocumentTable
-    #: The held-out documents that have a near-duplicate in training.
-    leaked_docs: list[int] = field(default_factory=list)
     contamination: list[Contamination] | None = None
     drawn: list[MixValueReport] | None = None
+    #: The texts that the output keeps out of training: those that it inherits, and its own.
+    exclusions: Exclusions | None = None
 
 
 def select(
     table: DocumentTable,
     run: RunSettings,
+    tokenizer: Tokenizer,
     evaluation: Evaluation | None,
     mix: Mix | None,
     work: WorkFolders,
@@ -62,16 +66,19 @@ def select(
     folder = work.buffers
     memory = parse_size("--memory", options["memory"])
     resources = QueryResources(work.scratch / "select", memory, workers.threads_per_task(1))
-    leaked_docs: list[int] = []
+    hasher = TokenHasher.of(tokenizer)
+    inherits_exclusions = bool(run.exclusions or run.removed)
     contamination = None
     drawn = None
 
+    if run.inputs_may_overlap:
+        table = drop_already_there(table, hasher, folder, resources, workers)
+    if inherits_exclusions:
+        table = excluded.mark_excluded(table, run, hasher, folder, workers)
     if run.validation:
-        table, leaked_docs = assign_splits(
-            table, run.validation, run.set_field, folder, resources, workers
-        )
-    if run.removed:
-        table = drop_removed(table, run.removed, folder, workers)
+        table = assign_splits(table, run.validation, run.set_field, folder, resources, workers)
+    if inherits_exclusions:
+        table = excluded.drop_excluded(table, folder, workers)
     table = apply_filters(table, run.settings, folder, workers)
     if evaluation:
         table = drop_contaminated(table, evaluation.questions, folder, workers)
@@ -79,35 +86,18 @@ def select(
     if options["dedupe"]:
         table = drop_duplicates(table, options["dedupe"] == "near", folder, resources, workers)
     if mix:
-        sampling = Sampling(options["seed"], run.set_field, run.main_split)
+        by_content = bool(run.packed_inputs)
+        sampling = Sampling(options["seed"], run.set_field, run.main_split, by_content)
         table, drawn = draw_mix(table, mix, sampling, folder, resources, workers)
+    elif run.keeps_repeats:
+        table = keep_repeats(table, run.main_split, folder, workers)
 
-    if run.validation and run.replaced_validation and not run.validation.holds_out_everything:
-        check_not_trained_on(table, run.replaced_validation, resources, workers)
-    return Selection(table, leaked_docs, contamination, drawn)
-
-
-def drop_removed(
-    table: DocumentTable, removed: Removals, folder: Path, workers: Workers
-) -> DocumentTable:
-    """Drop the documents that `defrag remove` took out of an input or of the replaced output."""
-    return table.update("removing", partial(_mark_removed, table, removed), folder, workers)
-
-
-def _mark_removed(table: DocumentTable, removed: Removals, rows: DocumentRows) -> None:
-    selected = rows.selected()
-    input_numbers = rows.input
-    for row, document_id in zip(selected, rows.block.values(ID, selected), strict=True):
-        if not is_removed_id(removed, document_id):
-            continue
-        tokens = rows.block.flat("tokens")
-        start_in_document = np.zeros(1, np.int64)
-        digests = hash_spans(
-            tokens, None, rows.block.offsets[[row]], start_in_document, rows.length[[row]]
-        )
-        fingerprint = table.load_inputs()[input_numbers[row]]["fingerprint"]
-        if is_removed(removed, document_id, fingerprint, int(digests[0])):
-            rows.drop(row, Status.REMOVED)
+    if run.replaced_exclusions:
+        excluded.check_not_trained_on(table, run.replaced_exclusions, hasher, folder, workers)
+    exclusions = [part for part in (run.exclusions, run.replaced_exclusions) if part]
+    if run.validation or evaluation:
+        exclusions.append(excluded.list_new_exclusions(table, hasher, workers))
+    return Selection(table, contamination, drawn, Exclusions.union(exclusions))
 
 
 def apply_filters(

@@ -16,8 +16,9 @@ the definition below must never change. The hash is the 16-byte xxh3_128 digest 
   of tools and the marks that say what is trained on do not count.
 - A prompt with a completion: a conversation of one user message and one assistant message.
 - Token ids, with or without labels: the decoded bytes, without one leading BOS and one trailing
-  EOS. Any other special token counts as its spelling. With a byte-level tokenizer this equals the
-  hash of the text.
+  EOS. Any other special token counts as its spelling. A vocabulary that marks the starts of words
+  adds a space before the first one, which is left out. So with any tokenizer that loses nothing,
+  this equals the hash of the text.
 - A document of a packed folder: the hash that the folder stores, or else that of its token ids.
 
 A list is encoded as the byte 0xFF and the name of its kind, and then for each item the byte 0xFE
@@ -30,7 +31,7 @@ record without one has 16 zero bytes, which become a null in the block.
 
 import json
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
@@ -90,38 +91,72 @@ def add_hashes_of_token_ids(records: TokenizedRecords, tokenizer: Tokenizer) -> 
         records.hashes = np.zeros(len(records.offsets) - 1, DIGEST)
     rows = np.flatnonzero((records.lengths > 0) & (records.hashes == np.void(NO_DIGEST)))
     if len(rows) > 0:
-        records.hashes[rows] = _hash_token_ids(records.tokens, records.offsets, rows, tokenizer)
+        hasher = TokenHasher.of(tokenizer)
+        records.hashes[rows] = hasher.hash_documents(records.tokens, records.offsets, rows)
 
 
-def _hash_token_ids(tokens: Array, offsets: Array, rows: Array, tokenizer: Tokenizer) -> Array:
-    """Return the content hashes of the documents in `rows`, which ascend and all have tokens.
+class TokenHasher(NamedTuple):
+    """What must be known of a tokenizer to hash token ids. It is small enough to send to tasks."""
 
-    Document i is `tokens[offsets[i]:offsets[i + 1]]`. Tokens are decoded one window at a time, so
-    the memory that this takes does not grow with a document's length.
-    """
-    starts = offsets[rows]
-    stops = offsets[rows + 1]
-    has_eos = tokens[stops - 1] == tokenizer.eos_id
-    stops[has_eos] -= 1
-    has_bos = np.isin(tokens[starts], _list_possible_bos_ids(tokenizer)) & (starts < stops)
-    starts[has_bos] += 1
+    #: The bytes that each id stands for.
+    spellings: pa.LargeBinaryArray
+    eos_id: int
+    bos_ids: list[int]
+    #: Whether a text's first token decodes to a space that the text does not have.
+    adds_leading_space: bool
 
-    spellings = tokenizer.vocabulary.pieces_with_special_tokens
-    digests = []
-    window_start = 0
-    window_stop = -1
-    for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
-        if stop - start > _TOKENS_DECODED_AT_ONCE:
-            digests.append(_hash_long_document(tokens[start:stop], spellings))
-            continue
-        if stop > window_stop:
-            window_start = start
-            window_stop = start + _TOKENS_DECODED_AT_ONCE
-            decoded, byte_offsets = _decode(tokens[window_start:window_stop], spellings)
-        first_byte = byte_offsets[start - window_start]
-        end_byte = byte_offsets[stop - window_start]
-        digests.append(xxhash.xxh3_128_digest(decoded[first_byte:end_byte]))
-    return np.frombuffer(b"".join(digests), DIGEST)
+    @classmethod
+    def of(cls, tokenizer: Tokenizer) -> "TokenHasher":
+        vocabulary = tokenizer.vocabulary
+        return cls(
+            spellings=vocabulary.pieces_with_special_tokens,
+            eos_id=tokenizer.eos_id,
+            bos_ids=_list_possible_bos_ids(tokenizer),
+            adds_leading_space=tokenizer.definition is not None and not vocabulary.byte_level,
+        )
+
+    def hash_documents(self, tokens: Array, offsets: Array, rows: Array) -> Array:
+        """Return the content hashes of the documents in `rows`, which ascend and all have tokens.
+
+        Document i is `tokens[offsets[i]:offsets[i + 1]]`. Tokens are decoded one window at a time,
+        so the memory that this takes does not grow with a document's length.
+        """
+        starts = offsets[rows]
+        stops = offsets[rows + 1]
+        has_eos = tokens[stops - 1] == self.eos_id
+        stops[has_eos] -= 1
+        has_bos = np.isin(tokens[starts], self.bos_ids) & (starts < stops)
+        starts[has_bos] += 1
+        # Where few documents are wanted, a window would mostly decode the others.
+        is_sparse = 2 * len(rows) < len(offsets) - 1
+
+        digests = []
+        window_start = 0
+        window_stop = -1
+        for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
+            if is_sparse or stop - start > _TOKENS_DECODED_AT_ONCE:
+                digests.append(self._hash_one_document(tokens[start:stop]))
+                continue
+            if stop > window_stop:
+                window_start = start
+                window_stop = start + _TOKENS_DECODED_AT_ONCE
+                decoded, byte_offsets = _decode(tokens[window_start:window_stop], self.spellings)
+            text = decoded[byte_offsets[start - window_start] : byte_offsets[stop - window_start]]
+            digests.append(xxhash.xxh3_128_digest(self._without_added_space(text)))
+        return np.frombuffer(b"".join(digests), DIGEST)
+
+    def _hash_one_document(self, tokens: Array) -> bytes:
+        """Return the digest of the tokens' decoded bytes, without ever holding all of those."""
+        hasher = xxhash.xxh3_128()
+        for start in range(0, len(tokens), _TOKENS_DECODED_AT_ONCE):
+            decoded, _ = _decode(tokens[start : start + _TOKENS_DECODED_AT_ONCE], self.spellings)
+            hasher.update(self._without_added_space(decoded) if start == 0 else decoded)
+        return hasher.digest()
+
+    def _without_added_space(self, text: memoryview) -> memoryview:
+        if self.adds_leading_space and bytes(text[:1]) == b" ":
+            return text[1:]
+        return text
 
 
 def _list_possible_bos_ids(tokenizer: Tokenizer) -> list[int]:
@@ -137,15 +172,6 @@ def _list_possible_bos_ids(tokenizer: Tokenizer) -> list[int]:
     if tokenizer.eos_id in vocabulary.special.values():  # GPT-2 has one token for both ends.
         ids.append(tokenizer.eos_id)
     return ids
-
-
-def _hash_long_document(tokens: Array, spellings: pa.LargeBinaryArray) -> bytes:
-    """Return the digest of the tokens' decoded bytes, without ever holding all of those."""
-    hasher = xxhash.xxh3_128()
-    for start in range(0, len(tokens), _TOKENS_DECODED_AT_ONCE):
-        decoded, _ = _decode(tokens[start : start + _TOKENS_DECODED_AT_ONCE], spellings)
-        hasher.update(decoded)
-    return hasher.digest()
 
 
 def _decode(tokens: Array, spellings: pa.LargeBinaryArray) -> tuple[memoryview, Array]:

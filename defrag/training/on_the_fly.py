@@ -14,7 +14,7 @@ from dataclasses import replace
 from functools import partial
 from multiprocessing.util import Finalize
 from pathlib import Path
-from typing import Any, NamedTuple, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 
 from defrag import earlier_releases
 from defrag.documents.buffer import KEPT, Buffer
@@ -35,6 +35,7 @@ from defrag.read.inputs import (
 )
 from defrag.read.records import check_no_absent_fields, find_absent_fields
 from defrag.read.sources import Source
+from defrag.recognition import check_once_that_they_can_be_combined
 from defrag.settings import Settings, document_options_and_result
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, log
@@ -118,6 +119,7 @@ class OnTheFlyStream(ResumableStream):
         batch_size: int,
         rank: int | None = None,
         world_size: int | None = None,
+        max_repeats: Literal[1] | None = None,
         **options: Unpack[StreamOptions],
     ) -> None:
         """Open the input and load the tokenizer. Nothing is packed before the first sample is asked for.
@@ -130,6 +132,8 @@ class OnTheFlyStream(ResumableStream):
             rank: The data-parallel rank of this process. By default it comes from torch.distributed,
                 or else from the launcher's RANK.
             world_size: The number of data-parallel ranks. Give it together with `rank`, or give neither.
+            max_repeats: Pass 1 to read a packed folder that repeats documents. The stream serves each
+                document once in an epoch, so such a folder loses its shares.
         """
         settings = Settings.from_options(
             chunk_size, {"buffer_size": DEFAULT_BUFFER_RECORDS, **options}
@@ -138,7 +142,7 @@ class OnTheFlyStream(ResumableStream):
         self._packed_folders = open_packed_inputs(inputs)
         paths = as_paths(inputs)
         has_unpacked_inputs = len(self._packed_folders) < len(paths or ())
-        check_splits_not_mixed(self._packed_folders, has_other_inputs=has_unpacked_inputs)
+        _check_packed_inputs(self._packed_folders, has_unpacked_inputs, max_repeats)
         self._parts = _load_components(settings, tokenizer, self._packed_folders)
         self._settings = (
             self._parts.packer.settings
@@ -415,6 +419,28 @@ class OnTheFlyStream(ResumableStream):
         ]
         seed = int(compute_digest(seed_parts)[:8], 16)
         return Packer(self._settings.with_options(seed=seed, buffer_size=None))
+
+
+def _check_packed_inputs(
+    folders: list[StoredFolder], has_unpacked_inputs: bool, max_repeats: int | None
+) -> None:
+    """Stop if a stream would train on what these folders keep out, or would change their shares."""
+    if max_repeats not in (None, 1):
+        raise DefragError("A stream repeats nothing, so max_repeats can only be 1. Use `pack`.")
+    check_splits_not_mixed(folders, has_other_inputs=has_unpacked_inputs)
+    check_once_that_they_can_be_combined(folders)
+    for folder in folders:
+        is_screened = folder.excludes_texts or folder.evaluation_sets
+        if has_unpacked_inputs and is_screened:
+            raise DefragError(
+                f"{folder.path} keeps held-out, removed or contaminated texts out of training, and "
+                "a stream cannot screen the other inputs for them. Add those with `defrag pack`."
+            )
+        if folder.has_repeats and max_repeats is None:
+            raise DefragError(
+                f"{folder.path} repeats some documents to meet its shares, and this stream would "
+                "serve each once. Use PackedStream to keep the shares, or pass max_repeats=1."
+            )
 
 
 def _load_components(

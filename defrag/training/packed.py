@@ -23,6 +23,7 @@ from defrag.folder.reader import FolderReader, StoredFolder, check_blendable
 from defrag.folder.report import get_max_fragments
 from defrag.options import Attention, Exhausted
 from defrag.packed_folder import FolderLike, PackedFolder, open_complete_folder
+from defrag.recognition import check_once_that_they_can_be_combined
 from defrag.support.arrays import Array, group_rows_by_value
 from defrag.support.errors import DefragError, check_argument, log
 from defrag.support.files import compute_digest, parse_location
@@ -366,6 +367,9 @@ class BlendReader:
         folder_list = cast(Sequence[FolderLike], folders if self._is_blend else [folders])
         self._folders = [_open_folder(folder, follow) for folder in folder_list]
         check_blendable(self._folders, same_size=not chunk_size)
+        check_once_that_they_can_be_combined(
+            [folder for folder in self._folders if isinstance(folder, StoredFolder)]
+        )
 
         layout = self._folders[0].layout
         if chunk_size is None:

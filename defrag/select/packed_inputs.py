@@ -1,0 +1,139 @@
+"""The two steps of selection that only a run with packed inputs needs.
+
+Adding data is idempotent. A record is *already there* if a packed input holds one with the same
+content hash and id. Occurrences count: if a folder holds a record twice and the new files have it
+three times, one is added. The inputs that are not packed never drop each other's records, so a
+first pack keeps all copies.
+
+A repack also uses each document as many times as its folder did, so that a mix keeps its shares.
+"""
+
+import os
+from functools import partial
+from pathlib import Path
+
+import numpy as np
+
+from defrag.documents.buffer import TIMES_HELD
+from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
+from defrag.select.excluded import hash_rows
+from defrag.select.queries import QueryResources, ValuesByDocument, as_records, export_columns
+from defrag.settings import OPTIONS
+from defrag.support.arrays import Array
+from defrag.support.errors import DefragError
+from defrag.support.workers import Workers
+from defrag.tokenize.content_hash import TokenHasher
+from retrievers import values
+
+#: The inputs that are not packed folders count as one input, which comes after all the others.
+_UNPACKED = np.iinfo(np.int64).max
+
+
+def drop_already_there(
+    table: DocumentTable,
+    hasher: TokenHasher,
+    folder: Path,
+    resources: QueryResources,
+    workers: Workers,
+) -> DocumentTable:
+    """Drop each record that an earlier packed input holds, wherever that stands among the inputs."""
+    resources = resources.within("already-there")
+    export = partial(_export_keys, table, hasher)
+    files = export_columns(table, "hashing", export, resources.scratch, workers, prefetch=True)
+    (docs,) = workers.run("comparing", find_already_there, [(files, resources)])
+    return table.update("adding", partial(_drop_listed, docs), folder, workers)
+
+
+def _export_keys(table: DocumentTable, hasher: TokenHasher, rows: DocumentRows) -> Array:
+    """Return the columns by which a block's documents are compared. A hash takes two of them."""
+    documents = hash_rows(table, hasher, rows)
+    inputs = table.load_inputs()
+    # A text file's id is its path below the folder that the user named, which differs if the same
+    # file is reached from another folder. So such a record is known by its file's name.
+    names = []
+    for document_id, input_number in zip(documents.ids, rows.input.tolist(), strict=True):
+        is_text_file = document_id and "id_prefix" in inputs[input_number]
+        names.append(os.path.basename(str(document_id)) if is_text_file else document_id)
+
+    holder = _UNPACKED
+    if rows.block.summary["is_repacked"]:
+        holder = int(rows.store.index["input"][rows.position])
+    content_halves = documents.content_hashes.view(np.uint64).reshape(-1, 2)
+    token_halves = documents.token_hashes.view(np.uint64).reshape(-1, 2)
+    columns = as_records(
+        doc=rows.doc,
+        holder=np.full(len(rows.doc), holder, np.int64),
+        name=values.hash_keys([values.canonicalize_id(name) for name in names]),
+        id=values.hash_keys(documents.ids),
+        content_high=content_halves[:, 0],
+        content_low=content_halves[:, 1],
+        tokens_high=token_halves[:, 0],
+        tokens_low=token_halves[:, 1],
+    )
+    return np.asarray(columns[rows.selected()])
+
+
+def find_already_there(files: list[Path], resources: QueryResources) -> ValuesByDocument:
+    """Return the documents that are already there, given the files of `_export_keys`.
+
+    Records are compared by their content hashes. The rest are compared by their tokens, which is
+    all that a folder of an earlier release has.
+    """
+    with resources.open_database() as database:
+        database.load("records", files)
+        database.execute("CREATE TABLE already_there (doc BIGINT)")
+        ((tokens_differ,),) = database.fetch(
+            "SELECT count(*) > 0 FROM records WHERE content_low != tokens_low"
+        )
+        for kind in ("content", "tokens") if tokens_differ else ("content",):
+            key = f"{kind}_high, {kind}_low, name"
+            statements = f"""
+                CREATE OR REPLACE TABLE shared_keys AS
+                SELECT {key} FROM records GROUP BY ALL HAVING min(holder) < max(holder);
+
+                CREATE OR REPLACE TABLE candidates AS
+                SELECT * FROM records SEMI JOIN shared_keys USING ({key});
+
+                -- Among text files of one name and content, those whose whole path matches go first.
+                CREATE OR REPLACE TABLE ranked AS
+                SELECT *, holder = min(holder) OVER (PARTITION BY {key}, id) AS is_new_path
+                FROM candidates;
+
+                CREATE OR REPLACE TABLE numbered AS
+                SELECT doc, holder, {key},
+                    row_number() OVER (PARTITION BY {key}, holder ORDER BY is_new_path, doc) AS nth
+                FROM ranked;
+
+                -- The nth occurrence of a key is taken from the first input that has so many.
+                INSERT INTO already_there
+                SELECT doc FROM numbered
+                QUALIFY holder > min(holder) OVER (PARTITION BY {key}, nth);
+            """
+            database.execute(statements)
+        parts = database.stream("SELECT DISTINCT doc FROM already_there ORDER BY doc")
+        return ValuesByDocument.save(parts, resources.scratch / "result")
+
+
+def _drop_listed(docs: ValuesByDocument, rows: DocumentRows) -> None:
+    listed_rows, _ = docs.look_up(rows, "doc")
+    rows.drop(listed_rows, Status.ALREADY_THERE)
+
+
+def keep_repeats(
+    table: DocumentTable, split: Split, folder: Path, workers: Workers
+) -> DocumentTable:
+    """Use each selected document of this split as many times as its packed input holds it."""
+    return table.update("repeating", partial(_keep_repeats, split), folder, workers)
+
+
+def _keep_repeats(split: Split, rows: DocumentRows) -> None:
+    used = np.flatnonzero(rows.in_pass(split, repeat=0))
+    times_held = np.array([times or 1 for times in rows.block.values(TIMES_HELD, used)], np.int64)
+    most_allowed = OPTIONS["max_repeats"].maximum
+    if times_held.max(initial=1) > most_allowed:
+        raise DefragError(
+            f"An input holds a document {times_held.max():,} times, and a repack can keep at most "
+            f"{most_allowed} repeats. Repack its sources and blend them again, or pass "
+            "`--max-repeats 1` to take each document once."
+        )
+    rows.uses[used] = times_held
