@@ -5,7 +5,8 @@
     to 0.2   Manifests list no grouping constraints ("ties") and no hashes of removed documents.
              The position in the state of an `OnTheFlyStream` counts the chunks of a plan.
              Shards have no index.
-    to 0.3   Folders have no content hashes.
+    to 0.3   Folders have no content hashes, and manifests list no skipped files.
+             Other rules chose an input's files, named its text files and found control tokens.
 
 Data is recognised by its shape and not by its version, because `remove` and `shuffle` carry the old
 shape into the folders that they write. For the same reason a manifest is never filled in: what it
@@ -15,6 +16,8 @@ turns that into `FolderTraits` once, when it opens the folder.
 The functions take plain values, so that any other module can import this one.
 """
 
+import itertools
+import re
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -48,6 +51,8 @@ class FolderTraits(NamedTuple):
     has_unknown_removals: bool = False
     #: Whether the report has no context statistics, which must then be measured from the spans.
     lacks_context_statistics: bool = False
+    #: Whether the inputs were read by the rules of release 0.3, which `verify` must then follow.
+    follows_earlier_rules: bool = False
 
 
 def detect_folder_traits(
@@ -62,7 +67,44 @@ def detect_folder_traits(
         numbers_splits_separately="ties" not in manifest,
         has_unknown_removals=has_removals and "removed" not in manifest,
         lacks_context_statistics="context" not in manifest["report"],
+        follows_earlier_rules="skipped_files" not in manifest,
     )
+
+
+# The files that release 0.3 read from an input
+
+_SPLIT_WORDS = {
+    "train": "train|training",
+    "validation": "validation|valid|val|dev",
+    "test": "test|testing|eval|evaluation",
+}
+
+
+def mark_files_of_split(paths: Sequence[str], wanted: str | None, is_text: bool) -> list[bool]:
+    """Return which of an input's files, given their paths below it, were read with this --split."""
+    splits = [_infer_split(path) for path in paths]
+    if wanted:
+        for split, words in _SPLIT_WORDS.items():
+            if wanted in words.split("|"):
+                return [of_file == split for of_file in splits]
+        pattern = re.compile(rf"(^|[-./=]){re.escape(wanted)}([-./]|_?\d)")
+        return [bool(pattern.search(path)) for path in paths]
+    if is_text or "train" not in splits:
+        return [True] * len(paths)
+    return [split in (None, "train") for split in splits]
+
+
+def _infer_split(path: str) -> str | None:
+    """Return the split of the innermost part that is a split's name, or else has one as a word."""
+    parts = [part.removeprefix("split=") for part in reversed(path.lower().split("/"))]
+    parts = [part for part in parts if "=" not in part]
+    as_whole_name = r"^({})([-._]?\d|\.|$)"
+    as_word = r"(^|[-._ \d])({})([-._ \d]|$)"
+    for template, part in itertools.product((as_whole_name, as_word), parts):
+        for split, words in _SPLIT_WORDS.items():
+            if re.search(template.format(words), part):
+                return split
+    return None
 
 
 # The other files of a folder

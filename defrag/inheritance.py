@@ -276,9 +276,9 @@ def _inherit_validation(
 
 
 def check_packed_inputs_have(fields: Sequence[Field], run: RunSettings) -> None:
-    """Check that the packed inputs have stored the fields that this run asks for.
+    """Stop if a packed input has not stored a field by which this run would group or split.
 
-    A missing field is an error if the validation split depends on it, and a warning otherwise.
+    Its documents may well have had that field, so its absence says nothing about them.
     """
     rule = run.validation
     for folder in run.packed_inputs:
@@ -292,9 +292,16 @@ def check_packed_inputs_have(fields: Sequence[Field], run: RunSettings) -> None:
             if run.settings.options["keep_together"] is None:
                 _check_sets_are_known(folder)
         for wanted in fields:
-            if wanted not in run.carried_fields and not _has_field(folder, wanted.name):
-                message = "%s has no field %r, only those of --keep-field"
-                log.warning(message, folder.path, wanted.name)
+            if wanted in run.carried_fields or _has_field(folder, wanted.name):
+                continue
+            problem = f"{folder.path} has no field {wanted.name!r}, only those of --keep-field"
+            if wanted.use == CONSTRAINT:
+                raise DefragError(
+                    f"{problem}, so its documents cannot be grouped by it. Pack its text again. Or, "
+                    "if only the other inputs have that field, pack them by themselves with this "
+                    "option, and then repack both folders without it."
+                )
+            log.warning("%s", problem)
 
 
 def _check_sets_are_known(folder: StoredFolder) -> None:

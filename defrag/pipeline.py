@@ -30,6 +30,7 @@ from defrag.folder.manifest import (
     InputEntry,
     JobDescription,
     Manifest,
+    SkippedFile,
 )
 from defrag.folder.output import Output, WorkFolders, check_work_is_intact, remove_damaged_work
 from defrag.folder.report import StoredReport, ValidationReport, add_context_to_report, build_report
@@ -158,6 +159,8 @@ class InputData(NamedTuple):
     sources: list[Source]
     #: What the manifest says about each input file.
     entries: list[InputEntry]
+    #: The files that were not read, in this run or in those that made its packed inputs.
+    skipped_files: list[SkippedFile]
     #: The items of --decontaminate.
     evaluation: Evaluation | None
     #: The evaluation sets that the output counts as screened against, with the inherited ones.
@@ -182,8 +185,10 @@ def read(
     announce_sources(sources, options["text_field"], bool(options["text_template"]))
     sources = bundle_small_files(sources)
     entries = [entry for source in sources for entry in source.entries()]
-    sets_by_file = {entry["file"]: entry for entry in [*run.evaluation_sets, *screened_now]}
-    return InputData(sources, entries, evaluation, list(sets_by_file.values()))
+    earlier_manifests = [folder.manifest for folder in run.packed_inputs]
+    skipped_files = manifests.list_skipped_files(earlier_manifests, reading.skipped_files, entries)
+    evaluation_sets = manifests.list_distinct_sets([*run.evaluation_sets, *screened_now])
+    return InputData(sources, entries, skipped_files, evaluation, evaluation_sets)
 
 
 def needs_selection(run: RunSettings) -> bool:
@@ -316,6 +321,7 @@ def describe_folders(
             "defrag_version": job["defrag_version"],
             "settings": job["settings"],
             "inputs": job["inputs"],
+            "skipped_files": data.skipped_files,
             **folder.written.layout,  # type: ignore[typeddict-item]
             "fields": {field.name: tokenized.field_types[field.column] for field in kept_fields},
             "ties": parts.constraint_fields,

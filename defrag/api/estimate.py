@@ -18,7 +18,7 @@ import numpy as np
 
 from defrag.documents.table import DROPPED_BY_A_RULE, Block, DocumentTable, Split, Status
 from defrag.inheritance import RunSettings, inherit
-from defrag.options import PackOptions, PathString
+from defrag.options import PackOptions
 from defrag.pipeline import Components, build_components
 from defrag.plan.planner import Packer
 from defrag.read.inputs import (
@@ -26,10 +26,12 @@ from defrag.read.inputs import (
     as_paths,
     check_options_apply,
     find_sources,
+    open_each_input,
     open_packed_inputs,
 )
 from defrag.read.records import BLOCK_BYTES, RecordBlock
-from defrag.read.sources import Source, bundle_small_files
+from defrag.read.reshaping import limit_records
+from defrag.read.sources import ReadContext, Source, bundle_small_files
 from defrag.select.decontamination import Evaluation
 from defrag.select.mix import NO_SHARE, Sampling, count_tokens_by_share
 from defrag.select.queries import QueryResources
@@ -98,14 +100,13 @@ def estimate(
         settings.options["decontaminate"], settings.options["question_field"]
     )
 
-    separate_inputs: list[Inputs] = [[PathString(path)] for path in paths] if paths else [inputs]
     with tempfile.TemporaryDirectory() as scratch:
 
         def new_folder() -> Path:
             return Path(tempfile.mkdtemp(dir=scratch))
 
         reading = loaded.make_read_context(settings)
-        by_input = [find_sources(named, reading, new_folder()) for named in separate_inputs]
+        by_input = _open_inputs(inputs, reading, new_folder())
         check_options_apply(
             settings, inputs, [source for sources in by_input for source in sources]
         )
@@ -116,7 +117,27 @@ def estimate(
             )
             for sources in by_input
         ]
-    return _scale_up(paths or ["<python>"], samples, parts, choose_worker_count(workers))
+    dry_run = _scale_up(paths or ["<python>"], samples, parts, choose_worker_count(workers))
+    if packed:
+        dry_run["notes"].append(
+            "Each document of a packed input is counted once. The estimate does not count its "
+            "repeats, nor the records of other inputs that it holds already or keeps out."
+        )
+    return dry_run
+
+
+def _open_inputs(inputs: Inputs, reading: ReadContext, scratch: Path) -> list[list[Source]]:
+    """Return the sources that `pack` would read from each input."""
+    paths = as_paths(inputs)
+    if paths is None:
+        return [find_sources(inputs, reading, scratch)]
+    by_input = open_each_input(paths, reading, scratch)
+    limit = reading.options["limit"]
+    if limit is None:
+        return by_input
+    # The limit is for all inputs together, and keeps their first sources.
+    kept = iter(limit_records([source for sources in by_input for source in sources], limit))
+    return [list(islice(kept, len(sources))) for sources in by_input]
 
 
 @dataclass

@@ -35,6 +35,7 @@ from defrag.folder.manifest import (
     Manifest,
     PackRun,
     count_shards,
+    list_skipped_files,
 )
 from defrag.folder.output import STAGED, open_output
 from defrag.folder.pieces import with_tokens
@@ -411,8 +412,10 @@ def _describe_blend(
     )
 
     ledgers = [m["ledger"] for m in input_manifests]
+    input_entries = [entry for m in input_manifests for entry in m["inputs"]]
     blend_manifest = manifest | {
-        "inputs": [entry for m in input_manifests for entry in m["inputs"]],
+        "inputs": input_entries,
+        "skipped_files": list_skipped_files(input_manifests, [], input_entries),
         "settings": {},
         "sources": sources,
         "fields": merge_field_types(m.get("fields", {}) for m in input_manifests),

@@ -18,6 +18,7 @@ from defrag.folder.manifest import (
     PackRun,
     SplitEntry,
     is_packed,
+    list_distinct_sets,
     locate_validation_folder,
 )
 from defrag.folder.reader import StoredFolder
@@ -156,7 +157,7 @@ def merge_evaluation_sets(
 ) -> list[EvaluationSet]:
     """Return the evaluation sets that these folders were screened against and the new ones, once each."""
     inherited = [entry for folder in folders for entry in folder.evaluation_sets]
-    return list({entry["file"]: entry for entry in [*inherited, *new_sets]}.values())
+    return list_distinct_sets([*inherited, *new_sets])
 
 
 def is_among(folder: StoredFolder, others: Iterable[StoredFolder]) -> bool:

@@ -138,11 +138,19 @@ class InputEntry(TypedDict):
     until: NotRequired[list[int]]
 
 
+class SkippedFile(TypedDict):
+    """A file among the inputs that is not read, or a folder that is left out with all that it holds."""
+
+    #: Its path, spelled as the user spelled the input.
+    name: str
+    reason: str
+
+
 class EvaluationSet(TypedDict):
     """An evaluation file that a folder's documents were screened against."""
 
     file: str
-    #: A digest of the file's items, or None if an earlier release did the screening.
+    #: The checksum of the file's bytes, or None if an earlier release did the screening.
     digest: str | None
 
 
@@ -226,6 +234,7 @@ class Manifest(FolderLayout, PackRun):
     removed: NotRequired[Removals]
     #: Data that is added to the folder must be screened against these too.
     evaluation_sets: NotRequired[list[EvaluationSet]]
+    skipped_files: NotRequired[list[SkippedFile]]
 
 
 # Reading the manifest
@@ -306,6 +315,22 @@ def get_record_file(input_entry: InputEntry, record_id: str | None) -> str:
     if "id_prefix" in input_entry and record_id is not None:
         return input_entry["id_prefix"] + record_id
     return input_entry["name"]
+
+
+def list_skipped_files(
+    earlier: Iterable[Manifest], skipped_now: Iterable[SkippedFile], inputs: Iterable[InputEntry]
+) -> list[SkippedFile]:
+    """Return the files that this run or an earlier one skipped, unless they are `inputs` by now."""
+    skipped_before = [entry for manifest in earlier for entry in manifest.get("skipped_files", ())]
+    by_name = {entry["name"]: entry for entry in [*skipped_before, *skipped_now]}
+    for input_entry in inputs:
+        by_name.pop(input_entry["name"], None)
+    return list(by_name.values())
+
+
+def list_distinct_sets(sets: Iterable[EvaluationSet]) -> list[EvaluationSet]:
+    """Return each evaluation set once, under the last name that it was given."""
+    return list({entry["digest"] or entry["file"]: entry for entry in sets}.values())
 
 
 # The names of files and folders
@@ -683,6 +708,8 @@ def _resolve_path(argument: str, value: object, base_folder: str, *, is_always_l
             _resolve_path(argument, item, base_folder, is_always_local=is_always_local)
             for item in value
         ]
+    if (argument, value) == ("decontaminate", "none"):
+        return value
     url_prefix, text = _split_local_path(str(value))
     if "://" in text or text in ("", "-") or os.path.isabs(os.path.expanduser(text)):
         return str(value)

@@ -6,16 +6,19 @@ tables, and then the splits that are not wanted. Wherever a guess could lose dat
 """
 
 import functools
+import itertools
 import os
 from collections import Counter
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
-from defrag.read import earlier_rules, lake_tables, side_files, splits
+from defrag import earlier_releases
+from defrag.folder.manifest import SkippedFile
+from defrag.read import lake_tables, side_files, splits
 from defrag.read.base_folders import choose_base_folders
 from defrag.read.files import InputFile
-from defrag.read.listing import Listing
-from defrag.read.sources import ReadContext, SkippedFile, Source, peek_first_block
+from defrag.read.listing import Listing, glob_base, relative_path
+from defrag.read.sources import ReadContext, Source, peek_first_block
 from defrag.read.splits import ALL_SPLITS, SplitCandidate
 from defrag.read.text_files import TarArchive
 from defrag.support.errors import DefragError, log
@@ -55,9 +58,7 @@ def choose_files(
     ]
     if context.follows_earlier_rules:
         for listing in listings:
-            is_text = all(formats[file] == "text" for file in listing.files)
-            wanted = context.options["split"]
-            listing.files = earlier_rules.select_earlier_split(listing, wanted, is_text)
+            _choose_by_earlier_rules(listing, formats, context.options["split"])
         return
     text_bases = choose_base_folders([listing.matches for listing in text_listings])
     for listing, base in zip(text_listings, text_bases, strict=True):
@@ -81,6 +82,19 @@ def log_skipped_files(skipped_files: Sequence[SkippedFile]) -> None:
             log.warning("skipping %s%s (%s); --split chooses", examples[reason], more, reason)
         else:
             log.info("skipping %s%s (%s)", examples[reason], more, reason)
+
+
+def _choose_by_earlier_rules(
+    listing: Listing, formats: dict[InputFile, str], wanted: str | None
+) -> None:
+    """Leave in a listing only the files that release 0.3 read with this value of --split."""
+    if wanted == ALL_SPLITS or listing.is_split_chosen or len(listing.files) == 1:
+        return
+    base = listing.prefix or glob_base(listing.name)
+    paths = [relative_path(base, file.name) for file in listing.files]
+    is_text = all(formats[file] == "text" for file in listing.files)
+    is_read = earlier_releases.mark_files_of_split(paths, wanted, is_text)
+    listing.files = list(itertools.compress(listing.files, is_read))
 
 
 def _skip_side_files(

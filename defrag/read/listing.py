@@ -13,10 +13,9 @@ from dataclasses import dataclass, field
 from pathlib import Path, PurePath
 from typing import Any
 
-from defrag.folder.manifest import locate_validation_folder
+from defrag.folder.manifest import SkippedFile, locate_validation_folder
 from defrag.options import ReadOptions
 from defrag.read.files import InputFile, locate_url
-from defrag.read.sources import SkippedFile
 from defrag.read.splits import ALL_SPLITS as ALL_SPLITS
 from defrag.read.splits import infer_split as infer_split
 from defrag.support.errors import DefragError, redact_url

@@ -14,12 +14,12 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple, TypedDict, cast
+from typing import NamedTuple, cast
 
 import numpy as np
 import pyarrow as pa
 
-from defrag.folder.manifest import InputEntry
+from defrag.folder.manifest import InputEntry, SkippedFile
 from defrag.options import InputFormatName, Need, ReadOptions
 from defrag.read.files import InputFile
 from defrag.read.records import (
@@ -154,14 +154,6 @@ class SourceWrapper(Source):
 
     def max_readers(self) -> int:
         return self.source.max_readers()
-
-
-class SkippedFile(TypedDict):
-    """A file among the inputs that is not read, or a folder that is left out with all that it holds."""
-
-    #: Its path, spelled as the user spelled the input.
-    name: str
-    reason: str
 
 
 @dataclass

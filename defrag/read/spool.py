@@ -17,12 +17,13 @@ from typing import Any, BinaryIO
 import orjson
 import pyarrow as pa
 
+from defrag.folder.manifest import SkippedFile
 from defrag.read.files import InputFile
 from defrag.read.json_files import MAX_DEPTH, JsonLines, is_too_deep, parse_json
 from defrag.read.listing import Listing, locate
 from defrag.read.record_layout import CHAT_FIELDS
 from defrag.read.records import RecordBlock
-from defrag.read.sources import InputFormat, ReadContext, SkippedFile, Source
+from defrag.read.sources import InputFormat, ReadContext, Source
 from defrag.read.splits import ALL_SPLITS, choose_declared_split, describe_other_split
 from defrag.read.table_files import Arrow
 from defrag.support.errors import DefragError, first_line, import_extra, redact_url

@@ -26,7 +26,6 @@ import numpy as np
 from defrag.folder.manifest import InputEntry
 from defrag.options import Need
 from defrag.read.base_folders import spell_base_folder
-from defrag.read.earlier_rules import get_earlier_path
 from defrag.read.files import (
     COMPRESSED_SUFFIXES,
     LFS_POINTER,
@@ -36,6 +35,7 @@ from defrag.read.files import (
     open_decoded,
 )
 from defrag.read.json_files import parse_json
+from defrag.read.listing import glob_base, relative_path
 from defrag.read.records import (
     BLOCK_BYTES,
     ENCODING_HINT,
@@ -135,8 +135,8 @@ class TextFiles(MultiFileSource):
         text = _decode_text(data, file.encoding)
         if isinstance(text, BadRecord):
             return text
-        if self.base is None:
-            path = get_earlier_path(file, self.name, self.prefix)
+        if self.base is None:  # A folder of an earlier release is being verified.
+            path = relative_path(self.prefix or glob_base(self.name), file.name)
             document_id = file.name.removeprefix(self.prefix)
         else:
             path = file.location.removeprefix(self.base)

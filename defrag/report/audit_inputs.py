@@ -108,6 +108,7 @@ def check_inputs(
     """Raise a DefragError unless the inputs give exactly the documents that `summaries` describes."""
     tokenizing = _load_block_checker(folder).block_tokenizer
     reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, Path(str(folder.path)))
+    reading.follows_earlier_rules = folder.traits.follows_earlier_rules
     scratch = summaries.directory
     is_repack = not folder.traits.numbers_splits_separately
     sources = bundle_small_files(
@@ -205,7 +206,12 @@ class _BlockChecker:
         settings = Settings.from_options(folder.chunk_size, options)
         tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
         tokenizer.trusts_fast = False
-        self.block_tokenizer = BlockTokenizer(tokenizer, settings, is_auditing=True)
+        self.block_tokenizer = BlockTokenizer(
+            tokenizer,
+            settings,
+            is_auditing=True,
+            follows_earlier_rules=folder.traits.follows_earlier_rules,
+        )
 
         dropped = np.array(folder.manifest["ledger"]["spans_left_out"], np.int64).reshape(-1, 3)
         #: The spans that the ledger drops, sorted by document, in the rows doc, start and length.

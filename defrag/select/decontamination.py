@@ -11,7 +11,7 @@ ends. The more questions share a window, the less it counts.
 
 import functools
 import tempfile
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
@@ -19,9 +19,11 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
+import xxhash
 
 from defrag.folder.manifest import EvaluationSet
 from defrag.folder.report import Contamination, ContaminationMatch
+from defrag.read.files import InputFile
 from defrag.read.inputs import find_sources
 from defrag.read.listing import ALL_SPLITS
 from defrag.read.records import BadRecord, RecordBlock, check_no_absent_fields, find_absent_fields
@@ -266,14 +268,7 @@ class Evaluation:
             _summarize_file(name, is_unusable[file_of_item == number])
             for name, number in reader.file_numbers.items()
         ]
-        questions_by_file = defaultdict(list)
-        for item in reader.items:
-            questions_by_file[item.file].append(item.question)
-        sets = [
-            EvaluationSet(file=name, digest=compute_digest(questions_by_file[number]))
-            for name, number in reader.file_numbers.items()
-        ]
-        return cls(questions, files, sets, compute_digest(reader.items))
+        return cls(questions, files, reader.sets, compute_digest(reader.items))
 
     def with_matches(
         self, matches: Iterable[tuple[int, ContaminationMatch]]
@@ -314,6 +309,7 @@ class _ItemReader:
         self._question_fields = question_fields
         self.items: list[EvaluationItem] = []
         self.file_numbers: dict[str, int] = {}
+        self.sets: list[EvaluationSet] = []
         #: The question fields that the user named, and in which no record has had a value yet.
         self.unseen_fields = set(question_fields)
 
@@ -325,6 +321,7 @@ class _ItemReader:
         with tempfile.TemporaryDirectory() as scratch:
             for source in find_sources(path, reading, Path(scratch)):
                 self._read_source(source)
+                self.sets += map(_describe_set, source.files)
         if len(self.items) == count_before:
             raise DefragError(f"--decontaminate {redact_url(path)}: it has no items")
 
@@ -363,6 +360,12 @@ class _ItemReader:
     def _add_item(self, question: str, answers: list[str], file: str, line: int) -> None:
         file_number = self.file_numbers.setdefault(file, len(self.file_numbers))
         self.items.append(EvaluationItem(question, answers, file_number, line))
+
+
+def _describe_set(file: InputFile) -> EvaluationSet:
+    """Describe an evaluation file by its bytes, which do not depend on how its items are parsed."""
+    with file.open_raw() as raw:
+        return EvaluationSet(file=file.name, digest=xxhash.xxh3_128_hexdigest(raw.read()))
 
 
 def _replace_shared_instructions(instructions: list[Any], inputs: list[Any]) -> list[Any]:

@@ -152,14 +152,13 @@ def check_all_inputs_are_screened(run: RunSettings, screened_now: list[Evaluatio
             if not any(_is_same_set(wanted, other) for other in [*screened_before, *screened_now]):
                 raise DefragError(
                     f"A packed input was decontaminated against {wanted['file']}, and another input "
-                    "was not. Pass that evaluation set to --decontaminate again, or pass "
-                    "`--decontaminate none` to go on without it."
+                    "was not. Pass that file, unchanged, to --decontaminate again. To go on without "
+                    "it, pass `--decontaminate none`, beside any evaluation sets that you do want."
                 )
 
 
 def _is_same_set(first: EvaluationSet, second: EvaluationSet) -> bool:
-    """Return whether two evaluation files have the same items, or are versions of one file."""
+    """Return whether two evaluation files have the same content."""
     if first["digest"] is None or second["digest"] is None:  # An earlier release kept only a name.
         return os.path.basename(first["file"]) == os.path.basename(second["file"])
-    is_same_path = os.path.abspath(first["file"]) == os.path.abspath(second["file"])
-    return is_same_path or first["digest"] == second["digest"]
+    return first["digest"] == second["digest"]

@@ -149,8 +149,8 @@ class Tokenizer:
         return self.chat | {"transformers": loading | {"load": folder}}
 
     def make_read_context(self, settings: Settings, output: Path | None = None) -> ReadContext:
-        """Return what the read step must know: the settings, and this tokenizer's EOS and dtype."""
-        return ReadContext(settings, self.eos_id, self.dtype.name, output)
+        """Return what the read step must know: the settings, and some facts about this tokenizer."""
+        return ReadContext(settings, self.eos_id, self.dtype.name, output, tokenizer_name=self.name)
 
     def decode(self, ids: Iterable[int]) -> str:
         """Decode token ids to text, in which special tokens are spelled out."""

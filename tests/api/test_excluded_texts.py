@@ -86,7 +86,7 @@ def test_a_blend_that_would_train_on_a_held_out_text_is_refused(other_options):
     pack(RECORDS, "split", validation="30%")
     shutil.rmtree("split-valid")  # The training folder's own list is enough.
     pack(RECORDS, "other", **other_options)
-    with pytest.raises(DefragError, match="other holds .* whose text is listed as held out"):
+    with pytest.raises(DefragError, match=r"other holds .* whose text is listed as held out"):
         defrag.shuffle(["split", "other"], "blend")
     assert not Path("blend/manifest.json").exists()
 
@@ -187,8 +187,8 @@ def test_a_removed_text_does_not_return_under_another_tokenizer(wide_tokenizer):
     pack(renamed(records), "packed", tokenizer=wide_tokenizer, overwrite=True)
     assert original_ids_in("packed") == {"d0", "d1", "d2", "d4"}
 
-    as_ids = [{"id": f"t{number}", "tokens": [number + 2, 9]} for number in range(5)]
-    pack(as_ids, "packed", tokenizer=wide_tokenizer, overwrite=True)
+    as_ids = [{"id": f"t{n}", "tokens": list(r["text"].encode())} for n, r in enumerate(records)]
+    pack(as_ids, "packed", overwrite=True)
     assert ids_in("packed") == ["t0", "t1", "t2", "t4"]
 
 
