@@ -281,6 +281,13 @@ def check_packed_inputs_have(fields: Sequence[Field], run: RunSettings) -> None:
     Its documents may well have had that field, so its absence says nothing about them.
     """
     rule = run.validation
+    # Where the folders followed different fields, the user has to choose one of those.
+    followed_before = {
+        name
+        for folder in run.packed_inputs
+        for fields in folder.constraints
+        for name in fields.values()
+    }
     for folder in run.packed_inputs:
         keeps_its_splits = rule is not None and rule.keeps_training and None not in folder.held_out
         if rule is not None and not keeps_its_splits:
@@ -295,7 +302,7 @@ def check_packed_inputs_have(fields: Sequence[Field], run: RunSettings) -> None:
             if wanted in run.carried_fields or _has_field(folder, wanted.name):
                 continue
             problem = f"{folder.path} has no field {wanted.name!r}, only those of --keep-field"
-            if wanted.use == CONSTRAINT:
+            if wanted.use == CONSTRAINT and wanted.name not in followed_before:
                 raise DefragError(
                     f"{problem}, so its documents cannot be grouped by it. Pack its text again. Or, "
                     "if only the other inputs have that field, pack them by themselves with this "

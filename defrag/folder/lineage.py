@@ -202,8 +202,9 @@ def check_both_splits_are_read(pairs: list[list[StoredFolder]]) -> None:
         folder = pair[0]
         if not folder.is_validation and folder.manifest["report"].get("validation"):
             raise DefragError(
-                f"{folder.path} holds one side of a split, and other inputs may copy the other: "
-                "name that too, or pass --validation none"
+                f"{folder.path} is missing its validation folder, so the other inputs cannot be "
+                "searched for near-duplicates of the held-out documents. Name that folder as an "
+                "input too, or pass `--validation none` to train on such texts."
             )
 
 

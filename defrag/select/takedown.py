@@ -306,11 +306,11 @@ def _check_spellings_in_shards(
         stored_ids = folder.shard(shard_number).table["id"].drop_null().to_pylist()
         for stored_id in set(stored_ids) - matched_ids:
             candidates = [unknown_by_spelling.get(_normalize_id(stored_id))]
-            if prefixes:
-                for prefix in prefixes:
-                    candidates.append(unknown_by_path.get(os.path.abspath(prefix + stored_id)))
-                for slash in re.finditer("/", stored_id):
-                    path_tail = stored_id[slash.end() :]
+            for prefix in prefixes:
+                path = prefix + stored_id
+                candidates.append(unknown_by_path.get(os.path.abspath(path)))
+                for slash in re.finditer("/", path):
+                    path_tail = path[slash.end() :]
                     candidates.append(unknown_by_spelling.get(_normalize_id(path_tail)))
             misspelled_ids = [candidate for candidate in candidates if candidate]
             if misspelled_ids:

@@ -101,15 +101,14 @@ def test_replacing_a_training_folder_neither_leaks_nor_loses_its_validation_fold
     with pytest.raises(DefragError, match="--validation none"):
         again("a.jsonl", "P")
     for other in ({"validation": "10%"}, {"validation": "30%", "keep_together": "repo"}):
-        with pytest.raises(DefragError, match="split as before"):
+        with pytest.raises(DefragError, match="lists as held out"):
             again("a.jsonl", "P", **other)
     Path("link").symlink_to("P")
-    with pytest.raises(DefragError, match="split as before"):
+    with pytest.raises(DefragError, match="lists as held out"):
         again("a.jsonl", "link")
-    with pytest.raises(DefragError, match="holds one side of a"):
-        again("P-valid a.jsonl", "Q", validation="none")
+    assert len(ids(again("P-valid a.jsonl", "Q", validation="none"))) == 100
     defrag.shuffle("P", "copy")
-    with pytest.raises(DefragError, match=r"name that( as an input)? too"):
+    with pytest.raises(DefragError, match="is missing its validation folder"):
         again("copy b.jsonl", "P")
     with pytest.raises(DefragError, match="left over"):
         defrag.shuffle(again("a.jsonl", "other", validation="10%"), "P", overwrite=True)
@@ -154,6 +153,15 @@ def test_folders_with_different_grouping_constraints_need_an_explicit_option(pac
     assert pack(folders, keep_together="repo").report()["sets"] == {"whole": 20, "parted": 0}
 
 
+@pytest.mark.parametrize("option", ["keep_together", "within", "related_by"])
+def test_documents_are_not_grouped_by_a_field_that_their_folder_did_not_keep(here, option):
+    again("a.jsonl", "P")
+    with pytest.raises(DefragError, match="P has no field 'repo'"):
+        again("P b.jsonl", "P", **{option: "repo"})
+    again("b.jsonl", "B", **{option: "repo"})
+    assert len(ids(again("P B", "P"))) == 140
+
+
 def test_a_repacked_blend_keeps_its_sources(here):
     again("a.jsonl", "a", keep_together="repo"), again("b.jsonl", "b")
     write(Path("c.jsonl"), jsonl(notes(10, "c")))
@@ -168,12 +176,11 @@ def test_a_repacked_blend_keeps_its_sources(here):
     assert defrag.verify(folder, "once")
 
 
-def test_a_file_that_a_packed_input_already_holds_is_not_added_again(here, caplog):
+def test_a_file_that_a_packed_input_already_holds_is_not_added_again(here):
     again("a.jsonl b.jsonl", "P")  # which bundles the two
-    assert ids(again("P b.jsonl", "Q")) == ids("P") and "not added more than once" in caplog.text
+    assert ids(again("P b.jsonl", "Q")) == ids("P")
     assert defrag.verify("Q", [Path("P"), Path("b.jsonl")])
-    with pytest.raises(DefragError, match="more than once"):
-        again("P b.jsonl", "Q", text_field="repo")
+    assert len(ids(again("P b.jsonl", "Q", text_field="repo"))) == 180  # These are other texts.
 
 
 def test_a_removal_reaches_both_splits_and_survives_rerunning_earlier_commands(here):
@@ -182,7 +189,7 @@ def test_a_removal_reaches_both_splits_and_survives_rerunning_earlier_commands(h
     gone = [ids("P")[0], ids("P-valid")[0]]
     assert defrag.remove("P", "P", ids=gone, overwrite=True)["documents"] == 2
     left = ids("P"), ids("P-valid")
-    with pytest.raises(DefragError, match="documents were removed from it"):
+    with pytest.raises(DefragError, match="listed as removed there"):
         defrag.shuffle("copy", "P", overwrite=True)
     shutil.copy("a.jsonl", "renamed.jsonl")
     for inputs in ("a.jsonl", "renamed.jsonl"):
@@ -203,7 +210,7 @@ def test_a_removed_record_that_was_set_aside_stays_out(here):
 
 
 def test_spaces_in_a_file_of_ids_count_only_where_an_id_has_them(pack, tmp_path):
-    folder = pack([{"id": name, "text": "some text"} for name in ("x", "x ", "y", "z")])
+    folder = pack([{"id": name, "text": f"about [{name}]"} for name in ("x", "x ", "y", "z")])
     listed = write(tmp_path / "ids.txt", "x \r\n y\r\n\r\n")
     for _ in range(2):
         cli("remove", folder.path, "--ids", listed, "-o", folder.path, "--overwrite")
@@ -318,16 +325,15 @@ def test_a_blend_of_training_folders_pairs_with_the_blend_of_their_validation_fo
     defrag.remove("X", "X", ids=gone, overwrite=True)
     assert ids(valid(again("X", "X"))) == held and len(ids("X")) == 139 - len(held)
     defrag.shuffle(["a", "b"], "Y"), defrag.shuffle("a-valid", "Y-valid")
-    with pytest.raises(DefragError, match="name that as an input too"):
+    with pytest.raises(DefragError, match="would delete the validation folder"):
         again("Y", "Y")
 
 
-def test_a_packed_folder_is_added_once_and_a_changed_file_refused(here):
+def test_a_packed_folder_is_added_once_and_a_grown_file_adds_its_new_record(here):
     again("a.jsonl", "P"), again("b.jsonl", "B")
     assert [len(ids(again("P B", "P"))) for _ in range(3)] == [140] * 3
     write(Path("a.jsonl"), jsonl(notes(101, "a")))
-    with pytest.raises(DefragError, match="was packed before, and has changed"):
-        again("P a.jsonl", "Q")
+    assert ids(again("P a.jsonl", "Q")) == sorted([*ids("P"), "a100"])
 
 
 def test_one_source_may_keep_a_field_that_another_uses_as_a_grouping_constraint(here):
@@ -345,9 +351,9 @@ def test_a_new_document_is_packed_even_if_a_removed_one_had_its_id_and_file_name
 
 def test_adding_keep_together_in_a_repack_does_not_change_how_splits_are_assigned(here):
     again("a.jsonl", "P", validation="30%", keep_field="repo")
-    shutil.copy("a.jsonl", "copy.jsonl")
     again("P", "Q", keep_together="repo")
-    assert ids(valid(again("Q copy.jsonl", "R"))) == sorted(2 * ids("P-valid"))
+    write(Path("edited.jsonl"), jsonl([note | {"text": note["id"]} for note in notes(100, "a")]))
+    assert set(ids(valid(again("Q edited.jsonl", "R")))) >= set(ids("P-valid"))
 
 
 def test_splits_are_the_same_when_pandas_stored_the_ids_as_floats(pack, tmp_path):

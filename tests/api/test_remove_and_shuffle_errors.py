@@ -62,5 +62,5 @@ def test_shuffle_needs_the_exhausted_option_if_its_weights_would_leave_chunks_ou
 def test_remove_refuses_a_path_id_that_is_relative_to_another_folder(pack, tmp_path):
     files = [write(tmp_path / "tree/a" / name, name) for name in ("b.txt", "c.txt")]
     for inputs, given in ((tmp_path / "tree", str(files[0])), (files, "a/b.txt")):
-        with pytest.raises(DefragError, match=r"write '.*a/b.txt'"):
+        with pytest.raises(DefragError, match=r"write '(a/)?b.txt'"):
             defrag.remove(pack(inputs), tmp_path / "out", ids=given)

@@ -104,21 +104,20 @@ def test_repacking_refuses_another_tokenizer_and_a_damaged_folder(
         pack(copy)
 
 
-def test_repacking_sets_partial_documents_aside_and_takes_repeated_ones_once(
-    pack, records, tmp_path, caplog
+def test_repacking_sets_partial_documents_aside_and_can_take_repeated_ones_once(
+    pack, records, tmp_path
 ):
     texts = [record["text"] for record in records[:60]]
     cut, other = pack(texts, 300, strategy="random", drop_last=True), pack(["short"] * 9, 300)
     blend = defrag.shuffle([cut, other], tmp_path / "blend", weights=[1, 1], exhausted="repeat")
     with pytest.raises(DefragError, match="only a part of it is there; --on-error skip"):
         pack(blend, 1024)
-    again = pack(blend, 1024, on_error="skip")
+    again = pack(blend, 1024, on_error="skip", max_repeats=1)
     gone = {doc for doc, _, _ in cut.report()["ledger"]["spans_left_out"]}
     assert_holds(
         again.path, byte_ids(["" if i in gone else t for i, t in enumerate(texts)] + ["short"] * 9)
     )
     assert again.report()["ledger"]["records_set_aside"] == {"held only in part": 1}
-    assert "more than once" in caplog.text
     assert defrag.verify(again, blend)["against_inputs"]
 
 
@@ -190,18 +189,17 @@ def test_every_reader_can_read_a_folder_with_emptied_chunks(thinned, pack, tmp_p
 
 def test_removing_may_empty_a_whole_shard(pack, tmp_path):
     one_each = defrag.shuffle(
-        pack([{"id": i, "text": "x" * 200} for i in "abc"]), tmp_path / "a", shard_chunks=1
+        pack([{"id": i, "text": i * 200} for i in "abc"]), tmp_path / "a", shard_chunks=1
     )
     defrag.remove(one_each, tmp_path / "b", ids="a")
     assert sorted(chunk.ids for chunk in defrag.PackedFolder(tmp_path / "b")) == [[], ["b"], ["c"]]
 
 
-def test_repacking_a_blend_of_two_packings_of_one_file_is_refused(pack, corpus, packed, tmp_path):
-    splits = pack(corpus, validation="10%")
-    pack([splits, valid(splits)])
+def test_a_blend_of_two_packings_of_one_file_keeps_both_when_it_is_repacked(
+    pack, corpus, packed, tmp_path
+):
     blend = defrag.shuffle([packed, pack(packed, 2048, seed=1)], tmp_path / "blend")
-    with pytest.raises(DefragError, match="more than once"):
-        pack(blend)
+    assert sorted(unpack(pack(blend).path).values()) == sorted(2 * [*unpack(packed.path).values()])
     assert unpack(pack([packed, corpus]).path) == unpack(packed.path)
 
 
@@ -363,7 +361,7 @@ def test_a_stored_blend_records_its_sources(pack, records, tmp_path):
 def test_an_unknown_id_is_normalized_once_however_many_shards_there_are(
     pack, tmp_path, monkeypatch
 ):
-    module, seen = importlib.import_module("defrag.api.remove"), []
+    module, seen = importlib.import_module("defrag.select.takedown"), []
     packed = pack([{"id": i, "text": f"{i:060}"} for i in range(20)], chunk_size=64)
     defrag.shuffle(packed, tmp_path / "many", shard_chunks=1)
     plain = module._normalize_id

@@ -150,14 +150,14 @@ def test_a_mix_is_by_tokens_and_a_larger_budget_keeps_a_smaller_ones_documents(p
 @pytest.mark.parametrize(
     "options", [{}, {"strategy": "random"}, {"exact": True, "drop_last": True}], ids=str
 )
-def test_repeats_never_share_a_chunk_and_a_repack_reads_each_document_once(
+def test_repeats_never_share_a_chunk_and_a_repack_can_take_each_document_once(
     pack, tmp_path, corpus, options
 ):
     folder = pack(corpus, 512, budget="300k", max_repeats=3, **MIX, **options)
     assert by_language(folder)["en"] == pytest.approx(150_000, abs=1500)
     assert max(placed(folder.path).values()) == 3 and defrag.verify(folder, corpus)
     assert all(len(docs) == len(set(docs)) for docs in members(folder.path))
-    again = pack(folder.path, on_error="skip")
+    again = pack(folder.path, on_error="skip", max_repeats=1)
     assert set(placed(again.path).values()) == {1} and len(placed(again.path)) > 890
     thrice = placed(folder.path).most_common(1)[0][0]
     assert (
@@ -388,10 +388,8 @@ def test_where_conditions_select_the_expected_records(pack, tmp_path, condition,
     assert sorted(placed(pack(path, where=condition.replace("at", '"at"')).path)) == list(kept)
 
 
-def test_two_selections_from_one_file_can_be_merged_with_dedupe(pack, corpus):
+def test_two_selections_from_one_file_are_merged_without_doubling_a_record(pack, corpus):
     parts = [
         pack(corpus, where=condition).path for condition in ("repo < 20", "repo BETWEEN 10 AND 29")
     ]
-    with pytest.raises(defrag.DefragError, match="--dedupe exact"):
-        pack(parts)
-    assert placed(pack(parts, dedupe="exact").path) == Counter(f"d{i}" for i in range(150))
+    assert placed(pack(parts).path) == Counter(f"d{i}" for i in range(150))

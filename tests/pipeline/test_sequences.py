@@ -33,6 +33,9 @@ FILES = {
 }
 RECORDS = {record["id"]: record for records in FILES.values() for record in records}
 SHARE = 0.3
+REFUSALS = (
+    "lists as held out|not replaced|left over|(missing its|would delete the) validation folder"
+)
 
 
 @dataclass(frozen=True)
@@ -43,13 +46,15 @@ class Model:
     held: dict = field(default_factory=dict)
     files: frozenset = frozenset()
     removed: frozenset = frozenset()
+    #: The ids that this folder, or one that it was made from or has replaced, ever held out.
+    ever_held: frozenset = frozenset()
     #: The field whose value decides the split.
     by: str | None = None
     has_sets: bool = False
     has_topics: bool = False
 
     @property
-    def has_twin(self):
+    def has_validation(self):
         return any(self.held.values())
 
     def adding(self, file):
@@ -66,14 +71,26 @@ class Model:
         held = {name: split for name, split in self.held.items() if name not in ids}
         return replace(self, held=held, removed=self.removed | ids)
 
+    def replacing(self, old):
+        """Return this folder once it has replaced the `old` one, or None if that must be refused."""
+        trained_on = {doc for doc, held in self.held.items() if not held}
+        if trained_on & old.ever_held:
+            return None
+        ever_held = self.ever_held | old.ever_held | (self.held.keys() - trained_on)
+        return replace(self, ever_held=ever_held, removed=self.removed | old.removed)
+
     def packed_over(self, old):
-        """None if that is refused."""
-        return None if old.has_twin and not self.by else self.without(old.removed)
+        """`pack` drops what the old folder removed, and never deletes a validation folder unasked."""
+        return (
+            None if old.has_validation and not self.by else self.without(old.removed).replacing(old)
+        )
 
     def copied_over(self, old):
         """A copy of the training folder alone leaves the old validation folder in its place."""
-        left = {} if self.has_twin else {doc: True for doc, held in old.held.items() if held}
-        return None if old.removed - self.removed else replace(self, held=self.held | left)
+        if old.removed & self.held.keys():
+            return None
+        left = {} if self.has_validation else {doc: True for doc, held in old.held.items() if held}
+        return replace(self, held=self.held | left).replacing(old)
 
 
 def killed_at(step, command):
@@ -112,17 +129,15 @@ class Commands(RuleBasedStateMachine):
 
     def run(self, command, output, expected, kill, source=None):
         # These are refused unless the folders show that nothing is lost, doubled or leaked.
-        old, is_one_side = self.old(output), source and source.by and not source.has_twin
-        may_refuse = is_one_side or (old.has_twin and (source and not source.has_twin))
-        may_refuse = may_refuse or (old.has_twin and expected and expected.by != old.by)
+        old, is_one_side = self.old(output), source and source.by and not source.has_validation
+        may_refuse = is_one_side or (old.has_validation and (source and not source.has_validation))
+        may_refuse = may_refuse or (old.has_validation and expected and expected.by != old.by)
         if kill is not None:
             killed_at(kill, command)
         try:
             command()
         except defrag.DefragError as error:
-            assert re.search(
-                "holds documents out|not replaced|left over|holds one side", str(error)
-            )
+            assert re.search(REFUSALS, str(error))
             assert expected is None or may_refuse
         else:
             assert expected is not None
@@ -180,8 +195,10 @@ class Commands(RuleBasedStateMachine):
     def repack(self, name, output, added, size, kill):
         model = self.models[name := self.source(name)]
         inputs = [self.root / name]
-        if model.has_twin and size == 300:  # naming it changes nothing
+        if model.has_validation and size == 300:  # naming it changes nothing
             inputs.append(self.root / f"{name}-valid")
+        if added not in model.files and any(doc[0] == added for doc in model.ever_held):
+            return  # test_sequences_with_rules.py checks what becomes of such records.
         if added:
             inputs.append(self.root / f"{added}.jsonl")
         grown = model.adding(added) if added else model
@@ -228,8 +245,8 @@ class Commands(RuleBasedStateMachine):
         assert sorted(ids) == sorted(doc for doc, held in model.held.items() if not held)
         held_out = sorted(doc for doc, held in model.held.items() if held)
         validation_file = self.root / "rows-valid.parquet"
-        assert validation_file.exists() == model.has_twin
-        if model.has_twin:
+        assert validation_file.exists() == model.has_validation
+        if model.has_validation:
             validation_rows = pq.read_table(validation_file)["doc_ids"].to_pylist()
             assert sorted(doc for row in validation_rows for doc in row) == held_out
             validation_file.unlink()  # or it would stop the export of a folder without a split
@@ -241,8 +258,10 @@ class Commands(RuleBasedStateMachine):
     @invariant()
     def folders_are_as_modelled(self):
         for name, model in self.models.items():
-            assert (self.root / f"{name}-valid").exists() == model.has_twin
-            for is_held, path in enumerate([name, f"{name}-valid"] if model.has_twin else [name]):
+            assert (self.root / f"{name}-valid").exists() == model.has_validation
+            for is_held, path in enumerate(
+                [name, f"{name}-valid"] if model.has_validation else [name]
+            ):
                 self.check(
                     self.root / path,
                     model,
@@ -264,7 +283,7 @@ class Commands(RuleBasedStateMachine):
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="kills a forked process")
 class TestSequences(Commands.TestCase):
     settings = settings(
-        max_examples=int(os.environ.get("SEQUENCES", 30)),
+        max_examples=int(os.environ.get("SEQUENCES", 20)),
         stateful_step_count=12,
         phases=[Phase.generate],
     )

@@ -123,9 +123,10 @@ def test_a_folder_in_a_store_has_the_same_bytes_and_batches_as_a_local_one(s3):
 
     failures = itertools.cycle([None] * 6 + [500])
     s3.fault = lambda *_: next(failures)
-    sent, here = (
-        defrag.pack("a.jsonl", o, validation="20%", **OPTIONS) for o in (f"{s3.url}/p", "p")
-    )
+    # With a relative path, the recipe would say how the input is found from each output.
+    corpus = Path("a.jsonl").absolute()
+    sent = defrag.pack(corpus, f"{s3.url}/p", validation="20%", **OPTIONS)
+    here = defrag.pack(corpus, "p", validation="20%", **OPTIONS)
     s3.fault = lambda *_: None
     assert s3.files("p") == local_files("p") and s3.files("p-valid") == local_files("p-valid")
     assert [key for method, key in s3.requests if method == "PUT"][-1] == "p/manifest.json"
@@ -149,16 +150,17 @@ def test_a_folder_in_a_store_has_the_same_bytes_and_batches_as_a_local_one(s3):
 
 
 def test_an_upload_that_stops_anywhere_never_looks_finished_and_resumes(s3, monkeypatch):
+    corpus = Path("a.jsonl").absolute()
     options, url = OPTIONS | {"overwrite": True, "limit": 20, "work": "work"}, f"{s3.url}/p"
-    defrag.pack("a.jsonl", "old", limit=60, **OPTIONS)
-    defrag.pack("a.jsonl", "new", **options | {"work": None})
+    defrag.pack(corpus, "old", limit=60, **OPTIONS)
+    defrag.pack(corpus, "new", **options | {"work": None})
     old, new = local_files("old"), local_files("new")
     for number in itertools.count():
         s3.system.pipe({f"{url}/{name}": data for name, data in old.items()})
         s3.requests.clear()
         s3.fault = refusing(number)
         try:
-            defrag.pack("a.jsonl", url, **options)
+            defrag.pack(corpus, url, **options)
             break
         except DefragError as error:
             assert "cannot be" in str(error)
@@ -171,7 +173,7 @@ def test_an_upload_that_stops_anywhere_never_looks_finished_and_resumes(s3, monk
                 PackedFolder(url)
         with monkeypatch.context() as patch:
             patch.setattr(BlockTokenizer, "tokenize_records", None)
-            defrag.pack("a.jsonl", url, **options)
+            defrag.pack(corpus, url, **options)
         assert s3.files("p") == new and not os.listdir("work")
         assert {
             n
@@ -227,7 +229,7 @@ def test_shuffle_remove_and_export_read_from_and_write_to_a_store(s3):
         defrag.remove(f"{root}/s", f"{root}/s", ids="d3", overwrite=True)
         for form in ("megatron", "sorted"):
             defrag.export(f"{root}/s", f"{root}/x/{form}", format=form, budget="50chunks")
-        with pytest.raises(DefragError, match="documents were removed from it"):
+        with pytest.raises(DefragError, match="listed as removed there"):
             defrag.shuffle(f"{root}/p", f"{root}/s", overwrite=True)
         with pytest.raises(DefragError, match=r"megatron\.bin exists"):
             defrag.export(f"{root}/s", f"{root}/x/megatron", format="megatron")

@@ -57,17 +57,12 @@ def test_an_added_document_joins_the_split_of_its_packed_duplicate(pack, tmp_pat
     assert list(map(originals, ids_by_split(pack([first.path, more])))) == [training, held]
 
 
-def test_merged_folders_keep_their_splits_and_report_duplicates_across_them(pack, caplog):
+def test_merged_folders_hold_out_every_text_that_one_of_them_held_out(pack):
     one, other = (pack(variants(BASE, mark, str), validation="30%") for mark in "ab")
-    both = pack([one.path, other.path])
-    assert ids_by_split(both) == [
-        a | b for a, b in zip(ids_by_split(one), ids_by_split(other), strict=True)
-    ]
-    leaked = originals(ids_by_split(one)[1]) ^ originals(ids_by_split(other)[1])
-    assert len(both.report()["validation"]["near_duplicates"]) == len(leaked) > 0
-    assert "since packed inputs keep their sides" in caplog.text
-    training, held = ids_by_split(pack(both.path, validation="31%"))
+    training, held = ids_by_split(pack([one.path, other.path]))
+    assert originals(held) == originals(ids_by_split(one)[1] | ids_by_split(other)[1])
     assert not originals(training) & originals(held)
+    assert len(training | held) == 2 * len(BASE)
 
 
 def test_a_duplicate_cluster_larger_than_the_validation_share_stays_in_training(pack):
@@ -109,13 +104,13 @@ def test_no_command_brings_a_held_out_text_into_training(pack, tmp_path):
     source = write(tmp_path / "a.jsonl", jsonl(BASE))
     folder, how = pack(source, validation="30%"), {"tokenizer": "bytes", "chunk_size": 256}
     held, copies = ids_by_split(folder)[1], jsonl(variants(BASE, "copy", str))
-    with pytest.raises(DefragError, match="has it all"):
+    with pytest.raises(DefragError, match="listed as held out"):
         defrag.shuffle([folder, pack(source)], tmp_path / "blend")
     lone = defrag.shuffle(folder, tmp_path / "lone")
-    with pytest.raises(DefragError, match="holds one side of a split"):
+    with pytest.raises(DefragError, match="is missing its validation folder"):
         pack([lone.path, write(tmp_path / "b.jsonl", copies)])
     defrag.pack(source, folder.path, **how, validation="30%", overwrite=True, seed=1)
     write(source, jsonl(BASE) + copies)
-    with pytest.raises(DefragError, match=r"and \d+ would be trained on"):
+    with pytest.raises(DefragError, match="lists as held out"):
         defrag.pack(source, folder.path, **how, validation="30%", overwrite=True)
     assert ids_by_split(folder)[1] == held

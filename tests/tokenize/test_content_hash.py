@@ -120,12 +120,12 @@ def test_half_a_surrogate_pair_is_hashed_as_a_replacement_character():
     assert hashes([{"text": "cut \ud83d"}]) == digests(["cut \ufffd"])
 
 
-def test_empty_set_aside_and_filtered_records_have_no_hash():
+def test_empty_and_set_aside_records_have_no_hash_but_filtered_ones_have():
     records = [{"text": text, "keep": True} for text in ("a", "", None, 7, "long id")]
     records[-1]["id"] = "x" * 100_000
     records += [{"text": "b", "keep": False}, {"input_ids": [999], "keep": True}]
     found = hashes(records, on_error="skip", where="keep = true")
-    assert found == [*digests(["a"]), *[None] * 6]
+    assert found == [*digests(["a"]), *[None] * 4, *digests(["b"]), None]
 
 
 @pytest.mark.parametrize("field", ["text", "content"])

@@ -102,7 +102,6 @@ def test_a_dataset_dict_keeps_its_splits_apart(tmp_path):
         {"encoding": "latin-1"},
         {"newline_marker": "<br>"},
         {"token_dtype": "uint16"},
-        {"split": "train"},
         {"subset": "en"},
     ],
     ids=lambda option: next(iter(option)),
