@@ -120,6 +120,11 @@ def inherit_for_output(
     inherits_nothing = not (removed or removed_texts or packed)
 
     replaces_unread_validation = len(replaced) == 2 and replaced[1] in unread
+    if replaces_unread_validation and keeps_held_out and replaced[0] not in unread:
+        raise DefragError(
+            f"This run would delete the validation folder {replaced[1].path} without reading it. "
+            "Name it as an input to keep its documents, or pass `--validation none` to delete it."
+        )
     return replace(
         run,
         inputs_may_overlap=len(pairs) + run.has_other_inputs > 1,

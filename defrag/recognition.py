@@ -47,6 +47,11 @@ from retrievers.kernels import get_cache_folder
 
 T = TypeVar("T")
 
+# A folder's tokens are compared too if, of so many documents, more than this share decode to another
+# text than their own. A smaller share comes from Unicode normalisation, and is not worth a full read.
+_SAMPLED_DOCUMENTS = 256
+_MAX_SHARE_OF_ALTERED_TEXTS = 0.1
+
 
 class HashedDocuments(NamedTuple):
     """Consecutive records, with all that they can be recognised by. Each has a row in every array."""
@@ -202,11 +207,28 @@ def find_excluded_documents(
         for matches, lacks_hashes in workers.run("comparing", _match_stored_hashes, tasks):
             documents.update(matches)
             needs_tokens |= lacks_hashes
-        if needs_tokens:
+        if needs_tokens or _tokens_spell_other_texts(folder):
             match_block = partial(_match_documents, exclusions, removals)
             for matches in map_documents(folder, match_block, scratch, workers):
                 documents.update(matches)
     return sorted({document.doc: document for document in documents}.values())
+
+
+def _tokens_spell_other_texts(folder: StoredFolder) -> bool:
+    """Return whether a template or a lossy tokenizer has altered this folder's texts.
+
+    The stored hashes then cannot show a text that is excluded under its tokens alone. Chunks are in
+    random order, so the uncut documents of the first shard are a fair sample.
+    """
+    shard = folder.shard(0, with_hashes=True)
+    rows = np.flatnonzero(shard.column("length") == shard.column("doc_length"))[:_SAMPLED_DOCUMENTS]
+    spans = shard.table.take(numbers_to_arrow(rows)).to_pylist()
+    hasher = load_token_hasher(folder)
+    altered_count = 0
+    for span in spans:
+        tokens = shard.tokens[span["chunk"], span["offset"] : span["offset"] + span["length"]]
+        altered_count += hasher.hash_document(tokens) != span[CONTENT_HASH]
+    return not spans or altered_count > _MAX_SHARE_OF_ALTERED_TEXTS * len(spans)
 
 
 def _match_stored_hashes(

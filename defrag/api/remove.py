@@ -21,7 +21,7 @@ import numpy as np
 import pyarrow as pa
 
 from defrag import earlier_releases
-from defrag.documents.exclusions import Exclusions, hashes_to_numpy
+from defrag.documents.exclusions import HASH_DTYPE, Exclusions, hashes_to_numpy
 from defrag.documents.removals import (
     Removals,
     describe_removal,
@@ -190,7 +190,7 @@ def remove(
             wanted_docs.update(match["doc"] for _, match in matches)
             contamination = evaluation.with_matches(matches)
 
-        named = takedown.identify_records(splits, set(wanted_ids), wanted_docs, scratch, workers)
+        named = takedown.identify_records(splits, set(wanted_ids), wanted_docs, workers)
         removed_texts, removed_ids = takedown.remember_records(named, keep_copies=keep_copies)
         named_docs = {record.doc for record in named}
         copies = _find_copies(splits, removed_texts, named_docs, scratch, workers)
@@ -278,6 +278,9 @@ def _find_copies(
                 rows = np.flatnonzero(removed_texts.look_up(hashes_to_numpy(batch["hash"])))
                 for row in batch.take(numbers_to_arrow(rows)).to_pylist():
                     id_by_doc[row["doc"]] = row["id"]
+        for record in takedown.list_set_aside(folder):
+            if removed_texts.look_up(np.array(list(record.hashes), HASH_DTYPE)).any():
+                id_by_doc[record.doc] = record.id
     copy_docs = sorted(id_by_doc.keys() - named_docs)
     return [RemovedCopy(doc=doc, id=id_by_doc[doc]) for doc in copy_docs]
 
@@ -296,8 +299,12 @@ def _enter_removals(
         manifest["recipe"] = None  # It would bring the records back.
     manifest["removed"] = removals
     for input_entry in manifest["inputs"]:
-        # A text file that was named as an input has its name for an id, which must not stay.
-        if input_entry["name"] in removed_ids:
+        # If a text file was an input by itself, that input's name ends in the removed id.
+        name = input_entry["name"]
+        if (
+            name in removed_ids
+            or name.removeprefix(input_entry.get("id_prefix", "")) in removed_ids
+        ):
             input_entry["name"] = "(removed)"
 
 
@@ -326,7 +333,7 @@ def _remove_from_folder(
     manifest = copy.deepcopy(folder.manifest)
     bad_records = []
     if SET_ASIDE in manifest["files"]:
-        bad_records = _purge_set_aside(folder, ids, staging_folder / SET_ASIDE)
+        bad_records = _purge_set_aside(folder, ids, docs, staging_folder / SET_ASIDE)
         edits.checksums[SET_ASIDE] = compute_checksum(staging_folder / SET_ASIDE)
     if LEFT_OUT in manifest["files"]:
         purge_left_out(folder, docs, staging_folder / LEFT_OUT)
@@ -346,11 +353,11 @@ def _remove_from_folder(
 
 
 def _purge_set_aside(
-    folder: StoredFolder, ids: set[str], destination: Path
+    folder: StoredFolder, ids: set[str], docs: set[int], destination: Path
 ) -> list[tuple[str, Removals]]:
-    """Copy set-aside.jsonl, which quotes bad records, without the content of those with these ids.
+    """Copy set-aside.jsonl, which quotes bad records, without the content of the named ones.
 
-    Return the id of each record that was purged, and how it is recognised again.
+    Return the id of each purged record that has no hash, and how it is recognised again.
     """
     id_field = folder.manifest["settings"].get("id_field")
     records = []
@@ -361,7 +368,9 @@ def _purge_set_aside(
         for line in old_file:
             entry = json.loads(line)
             record_id = _get_set_aside_id(entry, id_field)
-            if record_id is not None and record_id in ids:
+            if entry.get("hash") and entry["doc"] in docs:
+                entry = redact_set_aside_entry(entry)
+            elif record_id is not None and record_id in ids:
                 # The entry names only its file, so every input that may contain that file counts.
                 fingerprints = [
                     input_entry["fingerprint"]

@@ -23,7 +23,7 @@ from defrag.folder.lineage import (
     collect_removals,
     describe_copy_job,
     folders_replaced_at,
-    merge_evaluation_sets,
+    list_shared_evaluation_sets,
 )
 from defrag.folder.manifest import (
     EXCLUDED,
@@ -135,7 +135,7 @@ def shuffle(
                 "recipe": None,
                 "chunks": len(blend),
                 "chunks_per_shard": shard_size,
-                "evaluation_sets": merge_evaluation_sets(inputs),
+                "evaluation_sets": list_shared_evaluation_sets(inputs),
             }
             removals = collect_removals([*inputs, *replaced])
             if removals:

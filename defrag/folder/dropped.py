@@ -123,6 +123,8 @@ def write_set_aside(
                     continue
                 entry = {"doc": int(rows.doc[row]), "line": int(lines[row])}
                 entry = entry | json.loads(description)
+                text_hash = rows.block.table[CONTENT_HASH][row].as_py()
+                entry["hash"] = text_hash.hex() if text_hash else None
                 # The text of a bad record may be unknown, so its id is enough to hide it.
                 has_removed_id = entry["id"] is not None and is_removed_id(removed, entry["id"])
                 if has_removed_text[row] or has_removed_id:

@@ -4,6 +4,7 @@ A training folder and its validation folder are the two splits of one corpus. Th
 only manifests. Those that compare texts are in `defrag/recognition.py`.
 """
 
+import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
@@ -160,6 +161,31 @@ def merge_evaluation_sets(
     return list_distinct_sets([*inherited, *new_sets])
 
 
+def list_shared_evaluation_sets(folders: Sequence[StoredFolder]) -> list[EvaluationSet]:
+    """Return the evaluation sets that every one of these folders was screened against."""
+    return [
+        wanted
+        for wanted in merge_evaluation_sets(folders)
+        if all(is_screened_against(wanted, folder.evaluation_sets) for folder in folders)
+    ]
+
+
+def is_screened_against(wanted: EvaluationSet, screenings: Iterable[EvaluationSet]) -> bool:
+    """Return whether one of the `screenings` had the same file and question fields as `wanted`."""
+    for other in screenings:
+        if (
+            wanted["digest"] is None or other["digest"] is None
+        ):  # An earlier release kept only a name.
+            is_same_file = os.path.basename(wanted["file"]) == os.path.basename(other["file"])
+        else:
+            is_same_file = wanted["digest"] == other["digest"]
+        if is_same_file and set(wanted.get("question_fields", ())) <= set(
+            other.get("question_fields", ())
+        ):
+            return True
+    return False
+
+
 def is_among(folder: StoredFolder, others: Iterable[StoredFolder]) -> bool:
     """Return whether one of the `others` is this very folder, under whatever name."""
     return any(is_same_location(folder.location, other.location) for other in others)
@@ -196,11 +222,14 @@ def check_both_splits_are_read(pairs: list[list[StoredFolder]]) -> None:
 
     Further inputs can only be kept apart from held-out documents if those are read too.
     """
-    for pair in pairs:
-        if len(pair) != 1:
-            continue
-        folder = pair[0]
-        if not folder.is_validation and folder.manifest["report"].get("validation"):
+    folders = [folder for pair in pairs for folder in pair]
+    read_splits = _identify_splits(
+        run for folder in folders if folder.is_validation for run in folder.runs
+    )
+    for folder in folders:
+        holds_documents_out = folder.is_blend or folder.manifest["report"].get("validation")
+        unread_splits = set(_identify_splits(folder.runs)) - {None, *read_splits}
+        if holds_documents_out and unread_splits:
             raise DefragError(
                 f"{folder.path} is missing its validation folder, so the other inputs cannot be "
                 "searched for near-duplicates of the held-out documents. Name that folder as an "

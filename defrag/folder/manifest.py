@@ -152,6 +152,8 @@ class EvaluationSet(TypedDict):
     file: str
     #: The checksum of the file's bytes, or None if an earlier release did the screening.
     digest: str | None
+    #: The values of --question-field, which decide what was looked for.
+    question_fields: NotRequired[list[str]]
 
 
 class JobDescription(TypedDict):
@@ -330,7 +332,11 @@ def list_skipped_files(
 
 def list_distinct_sets(sets: Iterable[EvaluationSet]) -> list[EvaluationSet]:
     """Return each evaluation set once, under the last name that it was given."""
-    return list({entry["digest"] or entry["file"]: entry for entry in sets}.values())
+    by_content = {
+        (entry["digest"] or entry["file"], *entry.get("question_fields", ())): entry
+        for entry in sets
+    }
+    return list(by_content.values())
 
 
 # The names of files and folders

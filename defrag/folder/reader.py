@@ -208,7 +208,7 @@ class StoredFolder(FolderReader):
         self.is_validation = all(self.held_out)
         self.constraints = [run["ties"] for run in self.runs if "ties" in run]
         self.traits = earlier_releases.FolderTraits()
-        if len(self.constraints) < len(self.runs) or "removed" not in self.manifest:
+        if len(self.constraints) < len(self.runs) or "skipped_files" not in self.manifest:
             self.traits = earlier_releases.detect_folder_traits(self.manifest, self.runs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -255,7 +255,11 @@ class StoredFolder(FolderReader):
         if "evaluation_sets" in self.manifest:
             return self.manifest["evaluation_sets"]
         reported = self.manifest["report"].get("contamination") or ()
-        return [EvaluationSet(file=entry["file"], digest=None) for entry in reported]
+        fields = self.manifest["settings"].get("question_field") or []
+        return [
+            EvaluationSet(file=entry["file"], digest=None, question_fields=fields)
+            for entry in reported
+        ]
 
     @property
     def has_repeats(self) -> bool:

@@ -130,6 +130,7 @@ def _skip_side_files(
         has_only_side_files = len(rules) == len(listing.files) and not context.follows_earlier_rules
         if not is_data and not has_only_side_files:
             continue
+        table_logs.check_listed_tables(listing)
         if is_data and (listing.prefix or len(listing.files) > 1):
             lake_tables.check_folder_is_readable(listing)
         if not context.follows_earlier_rules:
@@ -256,7 +257,9 @@ def _replace_archives_by_members(
         if index in assigned or not isinstance(source, TarArchive):
             replaced.append(entries[index])
             continue
+        # The archives of one folder are often shards, so their members count as side by side.
+        folder = candidate.path.rpartition("/")[0]
         for member in source.list_members():
-            member_in_run = member._replace(path=f"{candidate.path}/{member.path}")
+            member_in_run = member._replace(path=f"{folder}/(archives)/{member.path}")
             replaced.append(_SplitEntry(member_in_run, file, member.path))
     return replaced

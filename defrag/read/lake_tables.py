@@ -58,6 +58,13 @@ class TableLogs:
         self._checked_remote_folders: set[str] = set()
         self._checked_scopes: set[tuple[str, str]] = set()
 
+    def check_listed_tables(self, listing: Listing) -> None:
+        """Raise an error if a local table whose log is listed lacks a live file, or all of them."""
+        for file in listing.files:
+            root, is_in_log, _ = file.location.partition("/_delta_log/")
+            if is_in_log and not file.is_remote:
+                self._check_no_live_file_missing(root, listing)
+
     def find_stale_files(self, listing: Listing, files: Sequence[InputFile]) -> list[InputFile]:
         """Return those of an input's Parquet files that only old versions of a Delta table have.
 
@@ -69,6 +76,8 @@ class TableLogs:
         stale_files = []
         for file in files:
             table = self._find_local_table(os.path.dirname(file.path))
+            if table is None:  # A link may lead into a table.
+                table = self._find_local_table(os.path.dirname(os.path.realpath(file.path)))
             if table is None:
                 continue
             root, kind = table

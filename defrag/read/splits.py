@@ -23,18 +23,24 @@ TRAIN = "train"
 _SPLIT_BY_WORD = {
     **dict.fromkeys(("train", "training"), TRAIN),
     **dict.fromkeys(("validation", "valid", "val", "dev", "holdout", "heldout"), "validation"),
-    **dict.fromkeys(("test", "testing", "eval", "evaluation"), "test"),
+    **dict.fromkeys(("test", "testing", "testa", "testb", "eval", "evaluation"), "test"),
 }
 # These two searches settle most paths, of which there may be millions.
-_ANY_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_BY_WORD)}|h[eo]ld.out)(?![a-z])")
-_TRAINING_WORD = re.compile(r"(?<![a-z])train(ing)?(?![a-z])")
+_WORD_END = r"(?=(set|data)?(?![a-z]))"  # "testset" has the word "test"
+_ANY_SPLIT_WORD = re.compile(rf"(?<![a-z])({'|'.join(_SPLIT_BY_WORD)}|h[eo]ld.out){_WORD_END}")
+_TRAINING_WORD = re.compile(rf"(?<![a-z])train(ing)?{_WORD_END}")
 # Topics often end in these words, as "game_dev" and "unit_testing" do.
 _EVERYDAY_WORDS = {"dev", "testing", "evaluation"}
+# These words suggest a split wherever they stand in a name, as in "heldout_books".
+_TECHNICAL_WORDS = {"validation", "holdout", "heldout"}
 # These words say nothing about what a file holds, so "test_data-0-of-2" is as plain as "test".
 _FILLER_WORDS = {"of", "part", "shard", "chunk", "data", "dataset", "set", "split"}
 # The name of a file that is one document can name a split only with one of these suffixes. So
 # "test.txt" may be a split, and "test.py" never is.
-_CORPUS_SUFFIXES = {"", ".txt", ".text", ".raw", ".tokens"}
+_CORPUS_SUFFIXES = {
+    *("", ".txt", ".text", ".raw", ".tokens", ".tok", ".bpe", ".conll", ".conllu"),
+    *(".src", ".tgt", ".source", ".target", ".en", ".de", ".fr", ".es", ".zh"),  # translation
+}
 _README_OR_LICENSE = re.compile(r"(readme|licen[sc]e)(\..*)?", re.IGNORECASE)
 
 
@@ -78,13 +84,17 @@ class _Membership(NamedTuple):
 
 
 def infer_split(name: str) -> str | None:
-    """Return "train", "validation" or "test" for the name of a split, such as "dev" or "test_sft".
+    """Return "train", "validation" or "test" for the name of a split, such as "dev" or "wiki_test".
 
     This is for a name that is known to be a split's, like the value of a field called `split`. Any
     other name, such as "unsupervised" or "game_dev", gives None.
     """
     words = _list_words(name)
-    return _SPLIT_BY_WORD.get(words[0]) if words else None
+    if not words:
+        return None
+    if words[0] in _SPLIT_BY_WORD or words[-1] in _EVERYDAY_WORDS:
+        return _SPLIT_BY_WORD.get(words[0])
+    return _SPLIT_BY_WORD.get(words[-1])
 
 
 def choose_declared_split(name: str, declared: Sequence[str], wanted: str | None) -> str:
@@ -125,6 +135,7 @@ def find_held_out(candidates: Sequence[SplitCandidate], has_other_inputs: bool) 
     training = {index for index, membership in memberships.items() if membership.split == TRAIN}
     if any(candidates[index].is_document and index not in training for index in others):
         doubtful += [index for index in held_out if candidates[index].is_document]
+    doubtful += [index for index in held_out if _may_be_source_code(candidates[index])]
     if doubtful:
         raise DefragError(
             f"{candidates[doubtful[0]].name} may belong to a held-out split, but the names beside "
@@ -154,12 +165,14 @@ def find_outside_split(
     indices = range(len(candidates))
 
     chosen = {index for index, split in splits.items() if split == standard_name}
+    is_chosen_by_pattern = False
     if not chosen:
         pattern = re.compile(rf"(^|[-._/=]){re.escape(wanted)}([-./]|_?\d|$)")
         chosen = {index for index in indices if pattern.search(candidates[index].path)}
         if standard_name:
             chosen -= splits.keys()
-    if standard_name == TRAIN:
+        is_chosen_by_pattern = bool(chosen)
+    if standard_name == TRAIN and not is_chosen_by_pattern:
         unassigned = [index for index in indices if index not in memberships]
         if chosen or splits or any(map(has_inner_splits, unassigned)):
             chosen.update(unassigned)
@@ -248,6 +261,7 @@ def _classify(entries: Mapping[str, bool]) -> dict[str, _Membership]:
         is_suspect = (
             not name.other_words  # "dev"
             or (name.ends_in_word and name.word not in _EVERYDAY_WORDS)  # "web_test"
+            or name.word in _TECHNICAL_WORDS
             or name.other_words in unsplit_stems  # "web_dev" beside "web"
             or bool(plain_stems)  # "web_dev" beside "train"
         )
@@ -274,9 +288,7 @@ def _parse_name(entry: str, is_document: bool) -> _ParsedName:
     """Take apart the name of a file, or of a folder if it ends in a slash."""
     name = entry.lower()
     key, is_partition, value = name.partition("=")
-    if is_partition:
-        if not key.endswith("split"):  # "lang=dev" is no split
-            return _ParsedName("", (name,))
+    if is_partition and key.endswith("split"):
         name = value
     if not name.endswith("/"):
         stem, suffix = os.path.splitext(name)
@@ -296,10 +308,23 @@ def _parse_name(entry: str, is_document: bool) -> _ParsedName:
 
 def _list_words(name: str) -> list[str]:
     """Return a name's words in lower case, without numbers, checksums and filler words."""
-    name = re.sub(r"\b[0-9a-f]{8,}\b", "", name.lower())
+    name = re.sub(
+        r"\b[0-9a-f]{8,}\b|\d[kmb]\b", "", name.lower()
+    )  # a checksum, or the end of "10M"
+    name = _ANY_SPLIT_WORD.sub(r"\1 ", name)
     name = re.sub(r"(held|hold)[-_ ]out", r"\1out", name)
     words = re.findall(r"[^\W\d_]+", name)
     return [word for word in words if word not in _FILLER_WORDS]
+
+
+def _may_be_source_code(candidate: SplitCandidate) -> bool:
+    """Return whether a file is a single document whose suffix is not one of a corpus."""
+    name = candidate.path.lower()
+    if name.endswith(COMPRESSED_SUFFIXES):
+        name = os.path.splitext(name)[0]
+    suffix = os.path.splitext(name)[1]
+    is_plain_text = suffix in _CORPUS_SUFFIXES or suffix[1:] in _SPLIT_BY_WORD
+    return candidate.is_document and not is_plain_text
 
 
 def _is_readme(path: str) -> bool:

@@ -433,9 +433,11 @@ class TarArchive(_SequentialFile):
                 problem = f"it holds both records ({json_path}) and documents ({document_path})"
                 raise DefragError(f"{self.name}: {problem}; unpack it, and name the folder")
             yield record, number, size
-        self._check_nothing_held_out(members_by_pattern.values())
+        self._check_nothing_held_out(members_by_pattern.values(), is_complete=True)
 
-    def _check_nothing_held_out(self, members: Collection[SplitCandidate]) -> None:
+    def _check_nothing_held_out(
+        self, members: Collection[SplitCandidate], is_complete: bool = False
+    ) -> None:
         """Raise an error if the names of these members show a held-out split.
 
         An archive is read only once, and from its start, so its layout is never known in time to
@@ -445,6 +447,9 @@ class TarArchive(_SequentialFile):
             return
         # The last candidate stands for the run's other inputs, which may be training data.
         candidates = [*members, SplitCandidate("", "", is_document=True)]
+        if is_complete and len({member.path.partition("/")[0] for member in members}) == 1:
+            # All members are in one folder. If that is "test/", another archive may have "train/".
+            candidates.append(SplitCandidate(f"{TRAIN}/0", "", is_document=True))
         for index, split in assign_splits(candidates).items():
             if split != TRAIN:
                 raise DefragError(

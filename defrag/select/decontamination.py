@@ -321,7 +321,7 @@ class _ItemReader:
         with tempfile.TemporaryDirectory() as scratch:
             for source in find_sources(path, reading, Path(scratch)):
                 self._read_source(source)
-                self.sets += map(_describe_set, source.files)
+                self.sets += [_describe_set(file, self._question_fields) for file in source.files]
         if len(self.items) == count_before:
             raise DefragError(f"--decontaminate {redact_url(path)}: it has no items")
 
@@ -362,10 +362,11 @@ class _ItemReader:
         self.items.append(EvaluationItem(question, answers, file_number, line))
 
 
-def _describe_set(file: InputFile) -> EvaluationSet:
+def _describe_set(file: InputFile, question_fields: Sequence[str]) -> EvaluationSet:
     """Describe an evaluation file by its bytes, which do not depend on how its items are parsed."""
     with file.open_raw() as raw:
-        return EvaluationSet(file=file.name, digest=xxhash.xxh3_128_hexdigest(raw.read()))
+        digest = xxhash.xxh3_128_hexdigest(raw.read())
+    return EvaluationSet(file=file.name, digest=digest, question_fields=list(question_fields))
 
 
 def _replace_shared_instructions(instructions: list[Any], inputs: list[Any]) -> list[Any]:

@@ -5,7 +5,6 @@ split. What the folder that it replaces has removed is dropped too. That folder'
 came from options that this run may not have, so a run that would train on them is stopped instead.
 """
 
-import os
 from functools import partial
 from pathlib import Path
 
@@ -15,6 +14,7 @@ from defrag.documents.buffer import CONTENT_HASH
 from defrag.documents.exclusions import Exclusion, Exclusions, hashes_to_numpy
 from defrag.documents.removals import Removals
 from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
+from defrag.folder.lineage import is_screened_against
 from defrag.folder.manifest import EvaluationSet
 from defrag.inheritance import RunSettings
 from defrag.recognition import HashedDocuments, hash_tokens_of_records
@@ -149,16 +149,11 @@ def check_all_inputs_are_screened(run: RunSettings, screened_now: list[Evaluatio
         screened_by_input.append([])
     for wanted in run.evaluation_sets:
         for screened_before in screened_by_input:
-            if not any(_is_same_set(wanted, other) for other in [*screened_before, *screened_now]):
+            if not is_screened_against(wanted, [*screened_before, *screened_now]):
+                fields = wanted.get("question_fields", ())
+                flags = "".join(f" with --question-field {name}" for name in fields)
                 raise DefragError(
-                    f"A packed input was decontaminated against {wanted['file']}, and another input "
-                    "was not. Pass that file, unchanged, to --decontaminate again. To go on without "
-                    "it, pass `--decontaminate none`, beside any evaluation sets that you do want."
+                    f"A packed input was decontaminated against {wanted['file']}{flags}, and another "
+                    f"input was not. Pass that file, unchanged, to --decontaminate again{flags}. To go "
+                    "on without it, pass `--decontaminate none`, beside any sets that you do want."
                 )
-
-
-def _is_same_set(first: EvaluationSet, second: EvaluationSet) -> bool:
-    """Return whether two evaluation files have the same content."""
-    if first["digest"] is None or second["digest"] is None:  # An earlier release kept only a name.
-        return os.path.basename(first["file"]) == os.path.basename(second["file"])
-    return first["digest"] == second["digest"]

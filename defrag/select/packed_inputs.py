@@ -1,4 +1,4 @@
-"""The two steps of selection that only a run with packed inputs needs.
+"""The steps of selection that only a run with packed inputs needs.
 
 Adding data is idempotent. A record is *already there* if a packed input holds one with the same
 content hash and id. Occurrences count: if a folder holds a record twice and the new files have it
@@ -11,22 +11,29 @@ A repack also uses each document as many times as its folder did, so that a mix 
 import os
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
+import pyarrow as pa
 
-from defrag.documents.buffer import TIMES_HELD
+from defrag.documents.buffer import CONTENT_HASH, TIMES_HELD
+from defrag.documents.exclusions import hashes_to_numpy
 from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
+from defrag.folder.trace import read_left_out_batches
+from defrag.inheritance import RunSettings
 from defrag.select.excluded import hash_rows
 from defrag.select.queries import QueryResources, ValuesByDocument, as_records, export_columns
 from defrag.settings import OPTIONS
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError
+from defrag.support.files import compute_digest, load_array, save_array
 from defrag.support.workers import Workers
 from defrag.tokenize.content_hash import TokenHasher
 from retrievers import values
 
 #: The inputs that are not packed folders count as one input, which comes after all the others.
 _UNPACKED = np.iinfo(np.int64).max
+_OPTIONS_OF_A_DRAW = ("dedupe", "budget", "mix", "share", "seed")
 
 
 def drop_already_there(
@@ -117,6 +124,45 @@ def find_already_there(files: list[Path], resources: QueryResources) -> ValuesBy
 def _drop_listed(docs: ValuesByDocument, rows: DocumentRows) -> None:
     listed_rows, _ = docs.look_up(rows, "doc")
     rows.drop(listed_rows, Status.ALREADY_THERE)
+
+
+def drop_earlier_duplicates(
+    table: DocumentTable, run: RunSettings, folder: Path, workers: Workers
+) -> DocumentTable:
+    """Drop the new records that a packed input with the same --dedupe and mix dropped as duplicates.
+
+    Its budget may have dropped their originals, so repeating its command would not find them again.
+    """
+    options: dict[str, Any] = dict(run.settings.options)
+    asked_for = compute_digest([options[name] for name in _OPTIONS_OF_A_DRAW])
+    keys = []
+    for packed in run.packed_inputs:
+        settings = packed.manifest["settings"]
+        if compute_digest([settings.get(name) for name in _OPTIONS_OF_A_DRAW]) != asked_for:
+            continue
+        for batch in read_left_out_batches(packed):
+            if "hash" in batch.schema.names:
+                is_duplicate = np.array(batch["reason"].to_pylist()) == Status.DUPLICATE.reason
+                keys.append(_hash_text_and_id(batch["hash"], batch["id"])[is_duplicate])
+    if not keys:
+        return table
+    path = folder / "earlier-duplicates.npy"
+    save_array(path, np.unique(np.concatenate([*keys, np.zeros(1, np.uint64)])))
+    return table.update("adding", partial(_drop_earlier_duplicates, path), folder, workers)
+
+
+def _hash_text_and_id(content_hashes: pa.Array, ids: pa.Array) -> Array:
+    first_halves = hashes_to_numpy(content_hashes).view(np.uint64)[::2]
+    return np.asarray(first_halves ^ values.hash_keys(ids.to_pylist()))
+
+
+def _drop_earlier_duplicates(path: Path, rows: DocumentRows) -> None:
+    if rows.block.summary["is_repacked"]:
+        return
+    sorted_keys = load_array(path)
+    keys = _hash_text_and_id(rows.block.table[CONTENT_HASH], rows.block.table["id"])
+    is_listed = sorted_keys[sorted_keys.searchsorted(keys, "right") - 1] == keys
+    rows.drop(is_listed & (rows.status == Status.SELECTED), Status.DUPLICATE)
 
 
 def keep_repeats(

@@ -30,7 +30,7 @@ from defrag.select import excluded
 from defrag.select.decontamination import Evaluation, Questions
 from defrag.select.duplicates import drop_duplicates
 from defrag.select.mix import Mix, Sampling, draw_mix
-from defrag.select.packed_inputs import drop_already_there, keep_repeats
+from defrag.select.packed_inputs import drop_already_there, drop_earlier_duplicates, keep_repeats
 from defrag.select.queries import QueryResources
 from defrag.select.split import assign_splits
 from defrag.settings import Settings
@@ -83,6 +83,8 @@ def select(
     if evaluation:
         table = drop_contaminated(table, evaluation.questions, folder, workers)
         contamination = report_contamination(table, evaluation, workers)
+    if options["dedupe"] and mix and run.inputs_may_overlap:
+        table = drop_earlier_duplicates(table, run, folder, workers)
     if options["dedupe"]:
         table = drop_duplicates(table, options["dedupe"] == "near", folder, resources, workers)
     if mix:

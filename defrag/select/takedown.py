@@ -3,11 +3,12 @@
 In this module, `splits` is a packed folder, followed by its validation folder if it has one.
 """
 
+import json
 import os
 import re
 import unicodedata
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -17,14 +18,14 @@ from defrag.documents.exclusions import HASH_DTYPE, Exclusion, Exclusions
 from defrag.documents.fetch import TOKENS
 from defrag.documents.removals import Removals, describe_removal, is_removed_id, merge_removals
 from defrag.folder.lineage import collect_removals
-from defrag.folder.manifest import count_records, count_shards
+from defrag.folder.manifest import SET_ASIDE, count_records, count_shards
 from defrag.folder.reader import StoredFolder
 from defrag.folder.report import ContaminationMatch
 from defrag.folder.shards import Chunks, get_content_hashes
 from defrag.folder.trace import find_matching_rows, read_left_out_batches
 from defrag.options import StrPath
 from defrag.read.packed import PackedSource, open_packed_source
-from defrag.recognition import HashedDocuments, load_token_hasher, map_documents
+from defrag.recognition import load_token_hasher
 from defrag.select.decontamination import Evaluation, Questions
 from defrag.settings import Settings
 from defrag.support.arrays import Array, numbers_to_arrow
@@ -75,25 +76,19 @@ class NamedRecord(NamedTuple):
 
 
 def identify_records(
-    splits: list[StoredFolder], ids: set[str], docs: set[int], scratch: Path, workers: Workers
+    splits: list[StoredFolder], ids: set[str], docs: set[int], workers: Workers
 ) -> list[NamedRecord]:
-    """Return the records that have one of these ids or numbers, except bad ones that were set aside."""
+    """Return the records that have one of these ids or numbers, except bad ones without a hash."""
     hasher = load_token_hasher(splits[0])
     records: list[NamedRecord] = []
     has_ids = False
     for folder in splits:
-        in_chunks: set[NamedRecord] = set()
-        for of_task in map_over_shards([folder], workers, _identify_in_shards, ids, docs, hasher):
-            in_chunks.update(of_task.records)
+        fragments_by_doc = defaultdict(list)
+        for of_task in map_over_shards([folder], workers, _read_named_fragments, ids, docs):
             has_ids |= of_task.has_ids
-
-        # A document that has no stored hash, and is cut, must be put together to be hashed.
-        unhashed_docs = {record.doc for record in in_chunks if not record.hashes}
-        if unhashed_docs:
-            identify = partial(_identify_documents, unhashed_docs)
-            for of_block in map_documents(folder, identify, scratch, workers):
-                in_chunks.update(of_block)
-        records += in_chunks
+            for fragment in of_task.fragments:
+                fragments_by_doc[fragment.record.doc].append(fragment)
+        records += [_identify_document(parts, hasher) for parts in fragments_by_doc.values()]
 
         for batch in read_left_out_batches(folder):
             has_ids |= batch["id"].null_count < len(batch)
@@ -104,6 +99,9 @@ def identify_records(
                 fingerprint = folder.manifest["inputs"][row["input"]]["fingerprint"]
                 hashes = frozenset([row["hash"]] if row.get("hash") else [])
                 records.append(NamedRecord(row["doc"], row["id"], fingerprint, hashes))
+        records += [
+            record for record in list_set_aside(folder) if record.id in ids or record.doc in docs
+        ]
 
     if ids and not has_ids:
         raise DefragError(
@@ -113,17 +111,37 @@ def identify_records(
     return records
 
 
-class _ShardRecords(NamedTuple):
-    records: set[NamedRecord]
+def list_set_aside(folder: StoredFolder) -> Iterator[NamedRecord]:
+    """Yield the bad records that the folder has set aside, as far as their texts could be hashed."""
+    if SET_ASIDE not in folder.manifest["files"]:
+        return
+    with folder.get_checked_path(SET_ASIDE).open("rb") as file:
+        for entry in map(json.loads, file):
+            if entry.get("hash"):
+                hashes = frozenset([bytes.fromhex(entry["hash"])])
+                yield NamedRecord(entry["doc"], entry["id"], "", hashes)
+
+
+class _Fragment(NamedTuple):
+    """One span of a named document. Its `record` has only the stored hash, if there is one."""
+
+    record: NamedRecord
+    start: int
+    tokens: Array
+    doc_length: int
+
+
+class _ShardFragments(NamedTuple):
+    fragments: list[_Fragment]
     #: Whether any document in the shards has an id.
     has_ids: bool
 
 
-def _identify_in_shards(
-    folder: StoredFolder, shard_numbers: range, ids: set[str], docs: set[int], hasher: TokenHasher
-) -> _ShardRecords:
-    """Return the named documents in these shards, each with the hashes that its spans show."""
-    records = set()
+def _read_named_fragments(
+    folder: StoredFolder, shard_numbers: range, ids: set[str], docs: set[int]
+) -> _ShardFragments:
+    """Return the fragments of the named documents in these shards."""
+    fragments = []
     has_ids = False
     for shard_number in shard_numbers:
         shard = folder.shard(shard_number, with_hashes=True)
@@ -133,26 +151,28 @@ def _identify_in_shards(
         stored_hashes = get_content_hashes(spans).to_pylist()
         span_docs = folder.number_documents(shard)[rows].tolist()
         for span, doc, stored in zip(spans.to_pylist(), span_docs, stored_hashes, strict=True):
-            hashes = {stored} if stored else set()
-            if span["length"] == span["doc_length"]:
-                chunk = shard.tokens[span["chunk"] - shard.numbers[0]]
-                offsets = np.array([span["offset"], span["offset"] + span["length"]])
-                hashes.add(hasher.hash_documents(chunk, offsets, np.zeros(1, np.int64)).tobytes())
             fingerprint = folder.manifest["inputs"][span["input"]]["fingerprint"]
-            records.add(NamedRecord(doc, span["id"], fingerprint, frozenset(hashes)))
-    return _ShardRecords(records, has_ids)
-
-
-def _identify_documents(docs: set[int], documents: HashedDocuments) -> list[NamedRecord]:
-    """Return those of some whole documents that have one of these numbers."""
-    records = []
-    for row, doc in enumerate(documents.docs.tolist()):
-        if doc in docs:
-            hashes = frozenset(documents.get_hashes(row))
-            records.append(
-                NamedRecord(doc, documents.ids[row], documents.fingerprints[row], hashes)
+            record = NamedRecord(
+                doc, span["id"], fingerprint, frozenset([stored] if stored else [])
             )
-    return records
+            chunk = shard.tokens[span["chunk"] - shard.numbers[0]]
+            tokens = np.array(chunk[span["offset"] : span["offset"] + span["length"]])
+            fragments.append(_Fragment(record, span["start"], tokens, span["doc_length"]))
+    return _ShardFragments(fragments, has_ids)
+
+
+def _identify_document(fragments: list[_Fragment], hasher: TokenHasher) -> NamedRecord:
+    """Return a document's record, with the hash of its tokens if these fragments have them all."""
+    record, _, first_tokens, doc_length = fragments[0]
+    tokens = np.zeros(doc_length, first_tokens.dtype)
+    is_known = np.zeros(doc_length, bool)
+    for fragment in fragments:
+        positions = slice(fragment.start, fragment.start + len(fragment.tokens))
+        tokens[positions] = fragment.tokens
+        is_known[positions] = True
+    if not is_known.all():
+        return record
+    return record._replace(hashes=record.hashes | {hasher.hash_document(tokens)})
 
 
 def remember_records(

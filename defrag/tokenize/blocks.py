@@ -87,6 +87,7 @@ from defrag.support.files import (
 )
 from defrag.support.workers import Workers
 from defrag.tokenize import documents, examples, input_checks, signs
+from defrag.tokenize.backends import DIGEST
 from defrag.tokenize.content_hash import add_hashes_of_token_ids
 from defrag.tokenize.documents import ControlTokenPolicy, TokenizedRecords
 from defrag.tokenize.input_checks import InputSigns, NameInput
@@ -159,8 +160,6 @@ class BlockTokenizer:
         self._wanted_split = None if split == ALL_SPLITS or self.follows_earlier_rules else split
         where_fields = [name.lower() for name in self.where.fields] if self.where else []
         self._is_split_undecided = not split and SPLIT_FIELD not in where_fields
-        #: The splits that a caller who brings its input in parts has shown so far.
-        self._earlier_splits: dict[str, InputSigns] = {}
 
         # An inherited field is optional, since the user has not asked for it in this run.
         asked_for = [field for field in self.fields if field not in self.optional_fields]
@@ -237,6 +236,7 @@ class BlockTokenizer:
         for row, problem in sorted(records.bad.items()):
             if not self._may_set_aside(problem):
                 raise DefragError(f"{rows.describe_location(row)}: {problem.cause}{rows.hint}")
+        self._hash_untokenized_rows(rows, np.array(sorted(records.bad), np.int64), records)
         return records.drop_bad_tokens(), ids
 
     def with_fallback(self, tokenize_all: Callable[[], T]) -> T:
@@ -268,7 +268,7 @@ class BlockTokenizer:
         inputs = []
         if shown - {signs.DOCUMENT}:
             inputs = input_checks.sum_by_input(blocks, name_input)
-            self._check_guesses(inputs, shown)
+            self._check_guesses(inputs, shown, are_complete=whole_input is not None)
         if whole_input is None:
             return
         if self.where is not None:
@@ -301,7 +301,7 @@ class BlockTokenizer:
         if self._validation_field is not None:
             input_checks.check_validation_field(self._validation_field.name, inputs)
 
-    def _check_guesses(self, inputs: list[InputSigns], shown: set[str]) -> None:
+    def _check_guesses(self, inputs: list[InputSigns], shown: set[str], are_complete: bool) -> None:
         """Raise if the inputs, which show these signs, need a choice that the user has not made."""
         if signs.CONVERSATION in shown:
             self.tokenizer.check_chat_files_are_known(has_tools=signs.LISTS_TOOLS in shown)
@@ -309,13 +309,7 @@ class BlockTokenizer:
         if self._wanted_split:
             input_checks.check_split_can_be_chosen(self._wanted_split, inputs)
         elif self._is_split_undecided:
-            input_checks.check_splits_are_not_mixed([*inputs, *self._earlier_splits.values()])
-            self._earlier_splits |= {
-                sign: one
-                for one in inputs
-                for sign in one.counts
-                if sign.startswith((signs.TRAINING_SPLIT, signs.HELD_OUT_SPLIT))
-            }
+            input_checks.check_splits_are_not_mixed(inputs, are_complete)
 
     def log_notices(
         self, blocks: list[BlockSummary], lines_before: Callable[[int], int]
@@ -411,12 +405,20 @@ class BlockTokenizer:
         records = documents.merge_parts(parts, len(statuses), self.tokenizer.dtype)
         records.filter_statuses = statuses
 
-        rejected_rows = np.flatnonzero(statuses)
-        if len(rejected_rows) > 0 and not self.is_auditing:
-            assert records.hashes is not None
-            hasher = RecordHasher(self.tokenizer, self.options["text_field"], self._template)
-            records.hashes[rejected_rows] = hasher.hash_rows(rows, rejected_rows)
+        self._hash_untokenized_rows(rows, np.flatnonzero(statuses), records)
         return records
+
+    def _hash_untokenized_rows(
+        self, rows: RecordBlock, wanted: Array, records: TokenizedRecords
+    ) -> None:
+        """Give the `wanted` records, which are rejected or bad, a hash by which they can be removed."""
+        if len(wanted) == 0 or self.is_auditing:
+            return
+        # The copy can be written to, which an array that lies in a digest's bytes cannot.
+        known = np.zeros(len(rows.lines), DIGEST) if records.hashes is None else records.hashes
+        records.hashes = known.copy()
+        hasher = RecordHasher(self.tokenizer, self.options["text_field"], self._template)
+        records.hashes[wanted] = hasher.hash_rows(rows, wanted)
 
     def _tokenize_rows(self, rows: RecordBlock) -> TokenizedRecords:
         """Tokenize all of these records, whatever their layouts."""

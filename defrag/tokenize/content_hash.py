@@ -135,7 +135,7 @@ class TokenHasher(NamedTuple):
         window_stop = -1
         for start, stop in zip(starts.tolist(), stops.tolist(), strict=True):
             if is_sparse or stop - start > _TOKENS_DECODED_AT_ONCE:
-                digests.append(self._hash_one_document(tokens[start:stop]))
+                digests.append(self._hash_decoded_bytes(tokens[start:stop]))
                 continue
             if stop > window_stop:
                 window_start = start
@@ -145,7 +145,12 @@ class TokenHasher(NamedTuple):
             digests.append(xxhash.xxh3_128_digest(self._without_added_space(text)))
         return np.frombuffer(b"".join(digests), DIGEST)
 
-    def _hash_one_document(self, tokens: Array) -> bytes:
+    def hash_document(self, tokens: Array) -> bytes:
+        """Return the content hash of the one document that has these tokens."""
+        offsets = np.array([0, len(tokens)])
+        return self.hash_documents(tokens, offsets, np.zeros(1, np.int64)).tobytes()
+
+    def _hash_decoded_bytes(self, tokens: Array) -> bytes:
         """Return the digest of the tokens' decoded bytes, without ever holding all of those."""
         hasher = xxhash.xxh3_128()
         for start in range(0, len(tokens), _TOKENS_DECODED_AT_ONCE):

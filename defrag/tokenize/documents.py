@@ -162,10 +162,9 @@ class TokenizedRecords:
         return replace(self, tokens=tokens, offsets=offsets, targets=targets)
 
     def hashes_to_arrow(self) -> pa.FixedSizeBinaryArray:
-        """Return the column of content hashes, with null for a record that is bad or has none."""
+        """Return the column of content hashes, with null for a record that has none."""
         row_count = len(self.offsets) - 1
-        hashes = np.zeros(row_count, DIGEST) if self.hashes is None else self.hashes.copy()
-        hashes[list(self.bad)] = NO_DIGEST
+        hashes = np.zeros(row_count, DIGEST) if self.hashes is None else self.hashes
         validity = np.packbits(hashes != np.void(NO_DIGEST), bitorder="little")
         buffers = [pa.py_buffer(validity), pa.py_buffer(hashes.view(np.uint8))]
         return pa.Array.from_buffers(pa.binary(DIGEST.itemsize), row_count, buffers)

@@ -22,6 +22,7 @@ from defrag.tokenize.tokenizer import Tokenizer
 #: the summaries and their origin within the block.
 NameInput = Callable[[int, int], str]
 
+_TEXT_FILES = "the set of text files"
 # An input looks templated if at least this share of its documents does, and more than one.
 _MIN_TEMPLATED_SHARE = 0.1
 # An error message lists at most this many field names or tokens.
@@ -46,11 +47,16 @@ class InputSigns:
 
 
 def sum_by_input(blocks: Sequence[BlockSummary], name_input: NameInput) -> list[InputSigns]:
-    """Add up the signs of these blocks for each input, in the order of the inputs."""
+    """Add up the signs of these blocks for each input, in the order of the inputs.
+
+    All files that are one document each count as one input, since a shell may name each of them.
+    """
     inputs: dict[tuple[str, bool], InputSigns] = {}
     for position, block in enumerate(blocks):
         for origin, file, counts in block["tallies"]:
             key = (name_input(position, origin), block["is_repacked"])
+            if not file and not block["is_repacked"]:
+                key = (_TEXT_FILES, False)
             if key not in inputs:
                 inputs[key] = InputSigns(*key)
             inputs[key].counts.update(counts)
@@ -137,29 +143,41 @@ def _explain_absence(one: InputSigns, name: str) -> str:
 # The field `split`
 
 
-def check_splits_are_not_mixed(inputs: Sequence[InputSigns]) -> None:
-    """Raise if held-out records would be packed with training records, or with their file's rest."""
-    has_training = any(one.counts[signs.TRAINING_SPLIT] for one in inputs)
+def check_splits_are_not_mixed(inputs: Sequence[InputSigns], are_complete: bool) -> None:
+    """Raise if held-out records would be packed with any others.
+
+    Unless the inputs `are_complete`, others may yet follow, so any held-out record is an error.
+    """
+    total = _sum_counts(inputs)
+    are_all_held_out = _count_details(total, signs.HELD_OUT_SPLIT).total() == total[signs.DOCUMENT]
+    if are_complete and are_all_held_out:
+        return
     for one in inputs:
-        for name, counts in one.counts_by_file.items():
+        for name, counts in one.list_parts():
             held_out = _count_details(counts, signs.HELD_OUT_SPLIT)
-            if held_out and (has_training or held_out.total() < counts[signs.DOCUMENT]):
-                splits = " or ".join(held_out)
+            if held_out:
                 raise DefragError(
                     f"The field {SPLIT_FIELD!r} puts {held_out.total():,} records of {name} in the "
-                    f"{splits} split, and they would be packed with records that are not held out. "
+                    f"{' or '.join(held_out)} split, and they could be packed with training data. "
                     "Pass --split train to leave them out, --split all to pack everything, or a "
                     "--where that reads that field."
                 )
 
 
 def check_split_can_be_chosen(wanted: str, inputs: Sequence[InputSigns]) -> None:
-    """Raise if only some records of a file name a split. The others count only as training data."""
-    if infer_split(wanted) == TRAINING:
-        return
+    """Raise if the field `split` of some file cannot say which records are `wanted`."""
     for one in inputs:
         for name, counts in one.counts_by_file.items():
+            if infer_split(wanted) and counts[signs.OTHER_SPLIT] and not counts[signs.USUAL_SPLIT]:
+                raise DefragError(
+                    f"--split {wanted} would drop every record of {name} that has the field "
+                    f"{SPLIT_FIELD!r}, but none of its values names a training or held-out split. "
+                    "Pass --split all, and choose with --exclude or --where."
+                )
+            # Records that name no split count only as training data.
             unnamed = counts[signs.DOCUMENT] - counts[signs.HAS_SPLIT]
+            if infer_split(wanted) == TRAINING:
+                continue
             if unnamed and (counts[signs.HAS_SPLIT] or counts[signs.OTHER_SPLIT]):
                 raise DefragError(
                     f"--split {wanted} cannot judge {unnamed:,} records of {name}, which have no "
@@ -172,7 +190,7 @@ def check_split_can_be_chosen(wanted: str, inputs: Sequence[InputSigns]) -> None
 
 def check_not_templated(inputs: Sequence[InputSigns], tokenizer: Tokenizer) -> None:
     """Raise if a file or an input looks as if a chat template or a repository layout had made it."""
-    for one in inputs:
+    for one in [*inputs, InputSigns("the input", False, _sum_counts(inputs))]:
         # A lone document decides only if it is a whole input, and has more than a BOS or an EOS.
         is_lone_layout = one.counts[signs.HAS_LAYOUT_TOKEN] == one.counts[signs.DOCUMENT] == 1
         for name, counts in one.list_parts():
@@ -195,6 +213,13 @@ def _suggest_control_tokens(counts: Counter[str], tokenizer: Tokenizer) -> str:
     tokens = [token for token, count in spelled.most_common(_MAX_TOKENS_SHOWN) if 10 * count > most]
     tokens = tokens or [tokenizer.decode([tokenizer.eos_id])]
     return " ".join(f"--control-token {shlex.quote(token)}" for token in tokens)
+
+
+def _sum_counts(inputs: Sequence[InputSigns]) -> Counter[str]:
+    total = Counter[str]()
+    for one in inputs:
+        total.update(one.counts)
+    return total
 
 
 def _count_details(counts: Counter[str], sign: str) -> Counter[str]:

@@ -1,7 +1,7 @@
-"""This module gives content hashes to the records that --where or --split rejects.
+"""This module gives content hashes to the records that --where or --split rejects, and to bad ones.
 
-Such a record is never tokenized, but left-out.parquet lists its hash, so that `remove` can keep its
-text out of later runs. The hash is the one that tokenizing would have given it. A rejected record
+Such a record has no tokens, but the folder lists its hash, so that `remove` can keep its text out of
+later runs. The hash is the one that tokenizing would have given it. A rejected record
 never stops a run: if it cannot be read, it has no hash.
 """
 

@@ -23,10 +23,11 @@ WHERE_UNKNOWN = "where unknown"
 #: The record has a value in this field of --where.
 WHERE_HAS_FIELD = "where has field:"
 
-#: The document's field `split` has a value. That names the training split, or this held-out one.
+#: The document's field `split` has a value, and that names this held-out split.
 HAS_SPLIT = "has split"
-TRAINING_SPLIT = "training split"
 HELD_OUT_SPLIT = "held-out split:"
+#: The record's field names a training or a held-out split, whether or not it was rejected.
+USUAL_SPLIT = "usual split"
 #: --split rejected the record.
 OTHER_SPLIT = "other split"
 

@@ -41,9 +41,9 @@ def note_splits(rows: RecordBlock, has_tokens: Array) -> Signs:
         documents = [row for row in named_rows if has_tokens[row]]
         rows_by_sign.setdefault(signs.HAS_SPLIT, []).extend(documents)
         split = infer_split(name)
-        if split == TRAINING:
-            rows_by_sign.setdefault(signs.TRAINING_SPLIT, []).extend(documents)
-        elif split is not None:
+        if split is not None:
+            rows_by_sign.setdefault(signs.USUAL_SPLIT, []).extend(named_rows)
+        if split not in (None, TRAINING):
             rows_by_sign.setdefault(signs.HELD_OUT_SPLIT + split, []).extend(documents)
     return rows_by_sign
 

@@ -23,6 +23,7 @@ from defrag.folder.reader import StoredFolder
 from defrag.folder.report import get_max_fragments
 from defrag.options import Attention
 from defrag.packed_folder import PackedFolder, open_complete_folder
+from defrag.recognition import check_once_that_they_can_be_combined
 from defrag.support.arrays import Array, group_rows_by_value, lengths_to_offsets, permute_positions
 from defrag.support.errors import DefragError, check_argument
 from defrag.training.window import AttentionCosts, GrowingWindow
@@ -58,6 +59,8 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         has_targets = folder.layout["has_targets"]
         self._attention = resolve_attention(self.attention, has_targets=has_targets)
         self._check_split(folder)
+        if self.index_split.name == "train":
+            self._check_no_excluded_text()
         if self.indices is None:  # The builder passes none under fast_cache_load.
             self.indices: Array = np.arange(len(folder))
 
@@ -156,6 +159,17 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             )
         if folder.is_validation and self.index_split.name == "train":
             raise DefragError(f"{folder.path} is held out: give it as blend_per_split's second")
+
+    def _check_no_excluded_text(self) -> None:
+        """Raise DefragError if a training folder has a text that another configured folder excludes."""
+        blends = self.config.blend_per_split or [self.config.blend]
+        training_paths = blends[0][0]
+        if self.dataset_path != training_paths[0]:
+            return  # Megatron builds a dataset for each path, and the first one checks them all.
+        folders = [open_complete_folder(path) for path in training_paths]
+        others = [open_complete_folder(path) for blend in blends[1:] if blend for path in blend[0]]
+        folders += [folder for folder in others if folder.is_validation]
+        check_once_that_they_can_be_combined(folders)
 
     def _check_not_blended(self) -> None:
         """Raise DefragError if Megatron blends several datasets, since an index then tells no step."""

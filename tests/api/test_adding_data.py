@@ -57,6 +57,18 @@ def test_adding_a_file_again_changes_no_document(options):
     assert ledger["records_left_out"]["already there"] > 0
 
 
+@pytest.mark.parametrize(("dedupe", "edit"), [("exact", ""), ("near", ".")])
+def test_a_duplicate_stays_out_on_a_second_run_although_its_original_was_not_drawn(dedupe, edit):
+    pack(save("old.jsonl", OLD), "packed")
+    copies = [{"id": f"copy-{record['id']}", "text": record["text"] + edit} for record in OLD]
+    inputs = [Path("packed"), save("new.jsonl", NEW + copies)]
+    results = []
+    for _ in range(3):
+        pack(inputs, "packed", overwrite=True, dedupe=dedupe, budget=6000)
+        results.append(count_ids("packed"))
+    assert results[0] == results[1] == results[2]
+
+
 def test_a_file_that_has_grown_adds_only_its_new_records_wherever_it_is_named():
     pack(save("corpus.jsonl", OLD), "packed")
     inputs = [save("elsewhere/renamed.jsonl", RECORDS).absolute(), Path("packed")]

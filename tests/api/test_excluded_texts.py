@@ -3,6 +3,7 @@
 import json
 import shutil
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pyarrow as pa
@@ -99,7 +100,10 @@ def test_the_list_is_handed_on_by_repacks_blends_and_removals():
     defrag.remove("blend", "cleaned", ids=ids_in("split")[-1], keep_copies=True)
     assert reasons_listed_by("cleaned") == {"held out"}
 
-    pack([Path("cleaned"), save("mirror.jsonl", renamed(RECORDS))], "grown", chunk_size=1024)
+    inputs = [Path("cleaned"), save("mirror.jsonl", renamed(RECORDS))]
+    with pytest.raises(DefragError, match="cleaned is missing its validation folder"):
+        pack(inputs, "grown", chunk_size=1024)
+    pack([*inputs, Path("longer-valid")], "grown", chunk_size=1024)
     mirrors = {name.removeprefix("mirror-") for name in ids_in("grown") if "mirror" in name}
     assert mirrors and mirrors.isdisjoint(ids_in("split-valid"))
 
@@ -142,7 +146,74 @@ def test_a_stream_does_not_add_unscreened_files_to_a_folder_that_excludes_texts(
         OnTheFlyStream(inputs, chunk_size=512, batch_size=1)
 
 
+@pytest.mark.full
+def test_megatron_does_not_train_on_a_text_that_its_validation_folder_holds():
+    from megatron.core.datasets.blended_megatron_dataset_builder import (
+        BlendedMegatronDatasetBuilder,
+    )
+    from megatron.core.datasets.gpt_dataset import GPTDatasetConfig
+
+    from defrag.training import MegatronPackedDataset
+
+    def build(training_folder):
+        config = GPTDatasetConfig(
+            random_seed=0,
+            sequence_length=512,
+            blend_per_split=[([training_folder], None), (["split-valid"], None), None],
+            tokenizer=SimpleNamespace(vocab_size=260, eod=256, unique_identifiers={}),
+            reset_position_ids=False,
+            reset_attention_mask=False,
+            eod_mask_loss=False,
+        )
+        builder = BlendedMegatronDatasetBuilder(
+            MegatronPackedDataset, [None] * 3, lambda: True, config
+        )
+        return builder.build()[0]
+
+    folder = pack(RECORDS, "split", validation="30%")
+    pack(renamed(RECORDS), "mirror")
+    assert len(build("split")) == len(folder)
+    with pytest.raises(DefragError, match="listed as held out"):
+        build("mirror")
+
+
+def as_templated_ids(records):
+    return [{"id": f"ids-{r['id']}", "tokens": list(f"# {r['text']}".encode())} for r in records]
+
+
+def test_a_blend_finds_a_templated_text_that_was_held_out_as_token_ids():
+    pack(as_templated_ids(RECORDS), "split", validation="30%")
+    pack(RECORDS, "templated", text_template="# {text}")
+    with pytest.raises(DefragError, match="listed as held out"):
+        defrag.shuffle(["split", "templated"], "blend")
+
+
 # Removed texts
+
+
+def test_a_removed_document_that_was_cut_does_not_return_as_token_ids():
+    pack(RECORDS[:3], "packed", text_template="# {text}", chunk_size=16)
+    defrag.remove("packed", "packed", ids="d1", overwrite=True)
+    pack(as_templated_ids(RECORDS[:3]), "packed", overwrite=True)
+    assert ids_in("packed") == ["ids-d0", "ids-d2"]
+
+
+@pytest.mark.parametrize("named", ["long", "mirror-long"])
+def test_a_removed_record_that_was_set_aside_stays_out_with_its_copies(named):
+    short = {"id": "short", "prompt": "Say a.", "completion": "a"}
+    long = {"id": "long", "prompt": "Say more.", "completion": "secret " * 20}
+    records = [short, long, *renamed([long])]
+    pack(save("chat.jsonl", records), "packed", chunk_size=32, too_long="skip")
+    defrag.remove("packed", "packed", ids=named, overwrite=True)
+    assert "secret" not in Path("packed/set-aside.jsonl").read_text()
+    pack(save("chat.jsonl", records[::-1]), "packed", overwrite=True)
+    assert ids_in("packed") == ["short"]
+
+
+def test_the_name_of_a_removed_text_file_leaves_the_manifest():
+    pack([write(Path(f"notes/{name}.txt"), name) for name in ("kept", "secret")], "packed")
+    defrag.remove("packed", "cleaned", ids="secret.txt")
+    assert "secret" not in Path("cleaned/manifest.json").read_text()
 
 
 def test_removing_a_document_removes_its_exact_copies_and_lists_them():
@@ -240,6 +311,29 @@ def test_a_contaminated_text_is_not_trained_on_by_a_blend_or_by_packing_over_its
         defrag.shuffle(["packed", "other"], "blend")
     with pytest.raises(DefragError, match="--decontaminate none"):
         pack([*RECORDS, QUIZ], "packed", overwrite=True)
+
+
+def test_added_data_must_be_screened_by_the_same_question_field():
+    save(
+        "eval.jsonl",
+        [{"question": "Is this long question about the passage true?" * 2, "passage": QUESTION}],
+    )
+    options = {"decontaminate": "eval.jsonl", "question_field": "passage"}
+    pack(RECORDS, "packed", **options)
+    inputs = [Path("packed"), save("new.jsonl", [QUIZ])]
+    with pytest.raises(DefragError, match="again with --question-field passage"):
+        pack(inputs, "grown", decontaminate="eval.jsonl")
+    pack(inputs, "grown", **options)
+    assert "quiz" not in ids_in("grown")
+
+
+def test_a_blend_counts_as_screened_only_if_all_its_folders_were():
+    pack(RECORDS[:20], "first", decontaminate="eval.jsonl")
+    pack(RECORDS[20:], "second", decontaminate="eval.jsonl")
+    pack([QUIZ], "unscreened")
+    defrag.shuffle(["first", "unscreened"], "blend")
+    with pytest.raises(DefragError, match="another input was not"):
+        pack([Path("blend"), Path("second")], "merged")
 
 
 # Folders without content hashes

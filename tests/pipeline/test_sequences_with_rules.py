@@ -314,6 +314,8 @@ class CommandsWithRules(RuleBasedStateMachine):
     @rule(folders=st.lists(names, min_size=1, max_size=2), output=names, repeats=st.booleans())
     def blend(self, folders, output, repeats):
         folders = self.choose_existing(folders)
+        if len(folders) == 2 and Path(f"{output}-valid").exists():
+            return  # The validation folder that stays beside such a blend is not its own.
         weights = {}
         if repeats and len(folders) == 2:
             weights = {"weights": [0.8, 0.2], "exhausted": "repeat"}

@@ -107,6 +107,10 @@ def spell_in_every_way(folder="d"):
         ("c4-train.00000.jsonl", "c4-validation.00000.jsonl", "c4_test.jsonl"),
         ("train/pos/1.txt", "dev/pos/2.txt", "test/neg/3.txt"),
         ("wiki.train.raw", "wiki.valid.raw", "wiki.test.raw"),
+        ("TrainData.jsonl", "ValData.jsonl", "testset.jsonl"),
+        ("set=train/a.jsonl", "set=dev/a.jsonl", "set=test/a.jsonl"),
+        ("train_10M/bnc.train", "dev/bnc.dev", "test/bnc.test"),
+        ("train.en", "valid.en", "test.en"),
     ],
 )
 def test_an_unmistakable_layout_gives_its_training_split(training, validation, test):
@@ -131,6 +135,8 @@ def test_an_unmistakable_layout_gives_its_training_split(training, validation, t
         (["model_training.jsonl"], ["model_evaluation.jsonl"]),
         (["en/train.jsonl"], ["en/test.jsonl", "de/test.jsonl"]),
         (["train/a.py"], ["test/b.py", "setup.py"]),
+        (["train/a.py"], ["eval/b.py"]),
+        (["part-0.jsonl"], ["heldout_books.jsonl"]),
         (["main.py", "data/train.txt"], ["data/test.txt"]),
     ],
 )
@@ -194,6 +200,19 @@ def test_the_members_of_an_archive_have_splits_too(pack, names):
     assert read_texts("zip://::a.zip") == [training]
 
 
+def test_a_split_may_fill_an_archive_of_its_own(pack):
+    put_tar("shard-0.tar", ["train/a.txt"])
+    put_tar("shard-1.tar", ["test/b.txt"])
+    with pytest.raises(DefragError, match="--split train"):
+        pack("*.tar")
+    assert read_texts("*.tar", split="train") == ["train/a.txt"]
+
+
+def test_a_split_that_only_the_flag_shows_takes_no_other_files():
+    put(["train.xx", "test.xx"])
+    assert read_texts("d", split="train") == ["train.xx"]
+
+
 def test_a_split_can_be_named_only_if_the_names_or_the_records_show_it():
     write(Path("marked.jsonl"), jsonl([{"text": "a", "split": "test"}]))
     write(Path("plain.jsonl"), jsonl([{"text": "b"}]))
@@ -203,9 +222,19 @@ def test_a_split_can_be_named_only_if_the_names_or_the_records_show_it():
         read("plain.jsonl", split="train")
 
 
-def test_the_name_of_a_split_is_recognised_by_its_first_word():
-    names = ["Train", "train_sft", "dev", "held-out", "test2", "unsupervised", "game_dev", ""]
-    expected = ["train", "train", "validation", "validation", "test", None, None, None]
+def test_the_name_of_a_split_is_recognised_by_its_first_or_last_word():
+    names = [
+        "Train",
+        "train_sft",
+        "dev",
+        "held-out",
+        "test2",
+        "unsupervised",
+        "game_dev",
+        "",
+        "a_test",
+    ]
+    expected = ["train", "train", "validation", "validation", "test", None, None, None, "test"]
     assert list(map(infer_split, names)) == expected
 
 
@@ -315,6 +344,23 @@ def test_the_rules_of_release_0_3_can_still_be_followed():
     assert read("e", context) == [{"text": "dog_training.jsonl"}]
 
 
+def test_a_folder_of_release_0_3_is_verified_by_the_rules_that_made_it(pack):
+    put(["train/a.txt", "test/b.txt"])
+    path = pack("d", split="all").path / "manifest.json"
+    manifest = json.loads(path.read_text())
+    # That release read both files without being asked, and listed no skipped files.
+    manifest["settings"]["split"] = None
+    del manifest["skipped_files"]
+    path.write_text(json.dumps(manifest))
+    assert defrag.verify(path.parent, "d")["against_inputs"]
+
+
+def test_the_manifest_lists_skipped_files_also_after_a_repack(pack):
+    put(["train.jsonl", "test.jsonl"])
+    manifest = json.loads((pack(pack("d")).path / "manifest.json").read_text())
+    assert manifest["skipped_files"] == [{"name": "d/test.jsonl", "reason": "in the test split"}]
+
+
 # Files that say what they are
 
 
@@ -331,12 +377,19 @@ def test_a_delta_table_that_lacks_a_live_file_is_refused():
     write_delta_table()
     assert read_texts(expand("t/*")) == ["autre", "kept"]
     assert "only in old versions of a Delta table" in list_skipped("t").values()
+    os.symlink("t/lang=en", "link")
+    assert read_texts("link") == ["kept"]
     shutil.rmtree("t/lang=fr")
     for inputs in ("t", "t/*/*.parquet", expand("t/*"), expand("t/*/*.parquet")):
         with pytest.raises(DefragError, match="lacks lang=fr/"):
             read(inputs)
     assert read_texts("t/lang=en") == ["kept"]
     assert read_texts("t", exclude="lang=fr") == ["kept"]
+
+    shutil.rmtree("t/lang=en")
+    put(["other.jsonl"])
+    with pytest.raises(DefragError, match="lacks lang=en/"):
+        read([Path("d"), Path("t")])
 
 
 @pytest.mark.full

@@ -120,12 +120,12 @@ def test_half_a_surrogate_pair_is_hashed_as_a_replacement_character():
     assert hashes([{"text": "cut \ud83d"}]) == digests(["cut \ufffd"])
 
 
-def test_empty_and_set_aside_records_have_no_hash_but_filtered_ones_have():
+def test_a_filtered_or_bad_record_has_a_hash_if_its_text_can_be_read():
     records = [{"text": text, "keep": True} for text in ("a", "", None, 7, "long id")]
     records[-1]["id"] = "x" * 100_000
     records += [{"text": "b", "keep": False}, {"input_ids": [999], "keep": True}]
     found = hashes(records, on_error="skip", where="keep = true")
-    assert found == [*digests(["a"]), *[None] * 4, *digests(["b"]), None]
+    assert found == [*digests(["a"]), *[None] * 3, *digests(["long id", "b"]), None]
 
 
 @pytest.mark.parametrize("field", ["text", "content"])
@@ -192,7 +192,7 @@ def test_truncation_does_not_change_the_hash(chat):
     whole = hashes(records, **chat)
     assert None not in whole
     assert hashes(records, chunk_size=64, too_long="truncate", **chat) == whole
-    assert hashes(records, chunk_size=64, too_long="skip", **chat) == [None] * 3
+    assert hashes(records, chunk_size=64, too_long="skip", **chat) == whole
 
 
 @pytest.mark.parametrize("window", [7, 50, 1 << 17])
@@ -207,9 +207,7 @@ def test_token_ids_have_the_hash_of_their_text(byte_level, monkeypatch, window, 
     for ids in (bare, marked):
         for columns in ({"input_ids": ids}, {"input_ids": ids, "labels": ids}):
             found = hashes(pa.table(columns), byte_level, bos=bos, on_error="skip")
-            # An example of one token has no target, and is set aside.
-            is_kept = ["labels" not in columns or len(row) > 1 for row in ids]
-            assert found == digests(t if k else "" for t, k in zip(texts, is_kept, strict=True))
+            assert found == digests(texts)
 
 
 def test_every_record_that_has_tokens_has_a_hash():

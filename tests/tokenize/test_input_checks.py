@@ -95,8 +95,9 @@ def test_held_out_records_beside_training_ones_need_a_choice(pack, held_out):
     assert defrag.verify(folder, records)
 
 
-def test_held_out_records_in_another_file_need_a_choice(pack, tmp_path):
-    first = write(tmp_path / "a.jsonl", jsonl(make_records("learn", split="train")))
+@pytest.mark.parametrize("fields", [{"split": "train"}, {}], ids=str)
+def test_held_out_records_in_another_file_need_a_choice(pack, tmp_path, fields):
+    first = write(tmp_path / "a.jsonl", jsonl(make_records("learn", **fields)))
     second = write(tmp_path / "b.jsonl", jsonl(make_records("exam", split="test")))
     with pytest.raises(DefragError, match=r"6 records of .*b\.jsonl in the test split"):
         pack([first, second])
@@ -118,6 +119,13 @@ def test_a_field_split_that_names_no_held_out_split_stops_nothing(pack):
     assert packed_tags(pack(records)) == {"a", "b", "c"}
 
 
+def test_the_training_split_is_not_chosen_by_a_field_that_means_something_else(pack, tmp_path):
+    first = write(tmp_path / "a.jsonl", jsonl(make_records("learn", split="train")))
+    second = write(tmp_path / "b.jsonl", jsonl(make_records("crawl", split="head")))
+    with pytest.raises(DefragError, match=r"would drop every record of .*b\.jsonl"):
+        pack([first, second], split="train")
+
+
 def test_a_split_that_no_record_has_is_an_error(pack):
     with pytest.raises(DefragError, match="no document has 'tarin' in the field 'split'"):
         pack(make_records("a", split="train"), split="tarin")
@@ -134,13 +142,13 @@ def test_a_batch_is_chosen_by_its_field_split():
 
 
 @pytest.mark.full
-def test_a_stream_remembers_the_splits_of_earlier_buffers():
+def test_a_stream_serves_no_held_out_record_unasked():
     from defrag.training import OnTheFlyStream
 
-    records = make_records("learn", split="train") + make_records("exam", split="test")
+    records = make_records("exam", split="test") + make_records("learn", split="train")
     options = {"tokenizer": "bytes", "chunk_size": 64, "batch_size": 1, "buffer_size": 6}
     with pytest.raises(DefragError, match="--split train"):
-        list(OnTheFlyStream(records, **options))
+        next(iter(OnTheFlyStream(records, **options)))
     samples = list(OnTheFlyStream(records, split="train", **options))
     assert samples and not any(ord("x") in sample["input_ids"] for sample in samples)
 
