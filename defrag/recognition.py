@@ -16,6 +16,7 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from defrag._version import __version__
 from defrag.documents.buffer import CONTENT_HASH, hash_spans
 from defrag.documents.exclusions import (
     ANY_REASON,
@@ -335,7 +336,7 @@ def check_once_that_they_can_be_combined(folders: Sequence[StoredFolder]) -> Non
             validation = find_own_validation_folder(folder)
             contents.append([validation.manifest["files"] if validation else None])
     note = get_cache_folder("checked-blends") / compute_digest(
-        sorted(map(compute_digest, contents))
+        [__version__, *sorted(map(compute_digest, contents))]
     )
     if note.exists():
         return

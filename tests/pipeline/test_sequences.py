@@ -87,7 +87,8 @@ class Model:
 
     def copied_over(self, old):
         """A copy of the training folder alone leaves the old validation folder in its place."""
-        if old.removed & self.held.keys():
+        returning = self.held.keys() - old.held.keys()
+        if old.removed & returning:
             return None
         left = {} if self.has_validation else {doc: True for doc, held in old.held.items() if held}
         return replace(self, held=self.held | left).replacing(old)
