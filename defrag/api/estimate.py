@@ -24,6 +24,7 @@ from defrag.plan.planner import Packer
 from defrag.read.inputs import (
     Inputs,
     as_paths,
+    check_no_overlap,
     check_options_apply,
     find_sources,
     open_each_input,
@@ -132,11 +133,13 @@ def _open_inputs(inputs: Inputs, reading: ReadContext, scratch: Path) -> list[li
     if paths is None:
         return [find_sources(inputs, reading, scratch)]
     by_input = open_each_input(paths, reading, scratch)
+    all_sources = [source for sources in by_input for source in sources]
+    check_no_overlap(all_sources, reading.settings.options)
     limit = reading.options["limit"]
     if limit is None:
         return by_input
     # The limit is for all inputs together, and keeps their first sources.
-    kept = iter(limit_records([source for sources in by_input for source in sources], limit))
+    kept = iter(limit_records(all_sources, limit))
     return [list(islice(kept, len(sources))) for sources in by_input]
 
 
@@ -228,6 +231,8 @@ class _SampledBlock(NamedTuple):
 
 def _read_sample(sources: Sequence[Source], block_count: int) -> Iterator[_SampledBlock]:
     """Read blocks from evenly spaced sources, and from all over each source if that is quick."""
+    if not sources:  # The input is excluded, or lies beyond --limit.
+        return
     sampled_sources = sources[:: math.ceil(len(sources) / block_count)]
     blocks_per_source = math.ceil(block_count / len(sampled_sources))
     for source in sampled_sources:

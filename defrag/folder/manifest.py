@@ -22,7 +22,7 @@ from defrag.documents.removals import Removals
 from defrag.documents.table import Ledger
 from defrag.options import PathString, StrPath
 from defrag.settings import OPTIONS, Settings, check_option_name
-from defrag.support.errors import DefragError, redact_url
+from defrag.support.errors import DefragError, remove_credentials
 from defrag.support.files import Checksum, compute_digest
 from defrag.support.stores import Location, Url
 from retrievers.values import FieldType
@@ -459,7 +459,7 @@ def build_recipe(
     for name in arguments.keys() & {"inputs", "decontaminate"}:
         if not all(map(_can_be_read_again, arguments[name])):
             return None
-        arguments[name] = [_remove_passwords(str(path)) for path in arguments[name]]
+        arguments[name] = [remove_credentials(str(path)) for path in arguments[name]]
 
     return _set_base_folder(arguments, output)
 
@@ -496,13 +496,6 @@ def _can_be_read_again(name: str) -> bool:
     if name == "-" or name.startswith(_STREAM_PREFIXES):
         return False
     return os.path.isfile(name) or os.path.isdir(name) or not os.path.exists(name)
-
-
-def _remove_passwords(name: str) -> str:
-    """Return a path as it is, and a URL or a chain of URLs without its credentials."""
-    if "://" not in name:
-        return name
-    return "::".join(map(redact_url, name.split("::")))
 
 
 def _set_base_folder(arguments: dict[str, Any], output: Location) -> dict[str, Any]:
@@ -613,7 +606,8 @@ def _walk_readable_files(paths: Iterable[str]) -> Iterator[str]:
     So neither the run's own output nor a file that the shell has just created is among them.
     """
     for path in paths:
-        if not os.access(path, os.R_OK):
+        folder, name = os.path.split(path)
+        if not os.access(path, os.R_OK) or (is_data_file_name(name) and is_packed(folder)):
             continue
         if os.path.isfile(path) and os.path.getsize(path) > 0:
             yield path

@@ -524,6 +524,8 @@ def _list_changes(old: JobDescription, new: JobDescription) -> list[str]:
         return changes
     if list(old_inputs) != list(new_inputs):
         return ["the order of the inputs changed"]
+    if old.get("inherited") != new["inherited"]:
+        return ["the texts that a packed folder keeps out of training changed"]
     return ["the retriever changed, or has no fingerprint"]
 
 

@@ -10,7 +10,6 @@ import glob
 import itertools
 import logging
 import os
-import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -42,7 +41,7 @@ from defrag.read.text_files import (
 )
 from defrag.read.token_files import ID_ROWS, MEGATRON, PT_BATCHES, TOKENS, link_cut_shards
 from defrag.settings import Settings
-from defrag.support.errors import DefragError, log, redact_url
+from defrag.support.errors import DefragError, log, redact_url, remove_credentials
 from defrag.support.stores import call_over_network
 from defrag.support.workers import INLINE_WORKERS, Workers
 
@@ -108,7 +107,7 @@ def find_sources(
     else:
         sources = _open_named_inputs(names, reading, scratch, workers, with_validation=is_repack)
         if not allows_overlap:
-            _check_no_overlap(sources, reading.settings.options)
+            check_no_overlap(sources, reading.settings.options)
         if not is_repack and not allows_overlap and _has_packed_source(sources):
             packed.check_no_input_comes_twice(sources)
     if limit is not None:
@@ -328,6 +327,7 @@ def _list_input(name: str, context: ReadContext, scratch: Path) -> Listing:
         raise DefragError(f"{name}: --subset needs --format dataset; else name the subset's folder")
 
     listed = _list_files(name, context, scratch)
+    listed.name = remove_credentials(listed.name)  # Errors and the manifest show this name.
     _check_no_packed_folder_among(listed.files)
     if not listed.files:
         raise DefragError(f"{name}: no files to read")
@@ -409,8 +409,7 @@ def _open_files(
         files = [replace(file, encoding=options["encoding"]) for file in files]
     sources: list[Source] = []
     if input_format.source_of_many_files:
-        # A glob's "?" is no query, but a URL's password must not reach the manifest.
-        name = re.sub(r"(?<=://)[^/]*@", "", files[0].name if files[0].is_copy else listed.name)
+        name = files[0].name if files[0].is_copy else listed.name
         is_format_named = bool(options["format"])
         sources.append(
             input_format.source_of_many_files(
@@ -466,7 +465,7 @@ def _has_packed_source(sources: Sequence[Source]) -> bool:
     return any(isinstance(source, packed.PackedSource) for source in sources)
 
 
-def _check_no_overlap(sources: Sequence[Source], options: PackOptions) -> None:
+def check_no_overlap(sources: Sequence[Source], options: PackOptions) -> None:
     """Refuse inputs that would give a document twice, or whose folders would be confused."""
     files = [file for source in sources for file in source.files]
     if len(files) > 1:

@@ -71,6 +71,15 @@ def redact_url(url: str) -> str:
     return "::".join(parts)
 
 
+def remove_credentials(name: str) -> str:
+    """Return an input's name without passwords or signed queries, in a form that can still be read.
+
+    Unlike `redact_url`, this keeps the order of a chain of URLs, and a glob's wildcard "?".
+    """
+    without_passwords = re.sub(r"(?<=://)[^/]*@", "", name)
+    return re.sub(r"(https?://[^?]*)\?.*", r"\1", without_passwords)
+
+
 def format_flag(name: str) -> str:
     """Return the command-line flag of an option: `chunk_size` gives `--chunk-size`."""
     return "--" + name.replace("_", "-")

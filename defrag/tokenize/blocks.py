@@ -295,7 +295,7 @@ class BlockTokenizer:
                 check_no_absent_fields([field.name], has_packed_input)
         if self._mix_field is not None:
             has_share_for_rest = any(
-                re.match(r"\* *[=@]", share) for share in self.options["share"]
+                re.match(r"\* *[=@]", share.strip()) for share in self.options["share"]
             )
             input_checks.check_mix(self._mix_field.name, has_share_for_rest, inputs)
         if self._validation_field is not None:
@@ -773,7 +773,9 @@ class _BlockFiles:
     def __reduce__(self) -> tuple[Any, ...]:
         # A tokenizer is megabytes in size, so another process reads it from disk, once.
         block_tokenizer = self.block_tokenizer
-        identity = json.dumps(block_tokenizer.tokenizer.identity())
+        tokenizer = block_tokenizer.tokenizer
+        # A worker may be in another folder, so it gets the chat settings with their absolute path.
+        identity = json.dumps(tokenizer.identity() | {"chat": tokenizer.chat})
         arguments = (
             block_tokenizer.settings,
             block_tokenizer.fields,

@@ -1,11 +1,18 @@
 """A recipe gives the same bytes from any working folder, and the manifest names no folder for it."""
 
 import json
+import multiprocessing
 import os
 import shutil
+import threading
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from zipfile import ZipFile
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 from support import SMOL, data_files, jsonl, topical, write
 
@@ -156,3 +163,48 @@ def test_the_folder_of_a_chat_tokenizer_is_named_as_it_was_typed(tmp_path):
     assert defrag.verify(folder, "chat.jsonl")
     os.chdir(tmp_path)
     assert pack_recipe(folder.recipe(), tmp_path / "again.toml") == data_files(folder)
+
+
+@pytest.mark.full
+def test_a_worker_in_another_folder_gets_the_same_chat_tokenizer(tmp_path, capfd):
+    from transformers import AutoTokenizer
+
+    AutoTokenizer.from_pretrained(SMOL).save_pretrained("model")
+    turns = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": "Good day"}]
+    write(Path("chat.jsonl"), jsonl([{"messages": turns}]))
+    context = multiprocessing.get_context("spawn")
+    with ProcessPoolExecutor(1, context, initializer=os.chdir, initargs=(tmp_path,)) as executor:
+        defrag.pack("chat.jsonl", "packed", **OPTIONS | {"tokenizer": "model"}, executor=executor)
+    assert "transformers cannot load" not in capfd.readouterr().err
+
+
+def test_a_recipe_is_found_although_its_glob_matches_the_output_too():
+    pq.write_table(pa.Table.from_pylist(RECORDS), "data/x.parquet")
+    folder = defrag.pack("**/*.parquet", "a", **OPTIONS)
+    assert "*.parquet" in folder.recipe()
+
+
+@pytest.mark.full
+def test_the_manifest_holds_no_signature_of_an_archives_url(project):
+    with ZipFile("texts.zip", "w") as archive:
+        archive.writestr("a.txt", "Some text.")
+    handler = partial(SimpleHTTPRequestHandler, directory=project)
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        url = (
+            f"zip://*.txt::simplecache::http://127.0.0.1:{server.server_port}/texts.zip?sig=SECRET"
+        )
+        try:
+            defrag.pack(url, "packed", **OPTIONS)
+        finally:
+            server.shutdown()
+    assert "SECRET" not in Path("packed/manifest.json").read_text()
+
+
+def test_a_dry_run_reads_the_inputs_that_pack_reads():
+    inputs = [Path("data/a.jsonl"), Path("data/b.jsonl")]
+    for options, records in (({"limit": 1}, [1, 0]), ({"exclude": "a.*"}, [0, 20])):
+        estimated = defrag.estimate(inputs, **OPTIONS, **options)["inputs"]
+        assert [entry["records"] for entry in estimated] == records
+    with pytest.raises(defrag.DefragError, match="named more than once"):
+        defrag.estimate([Path("data"), *inputs], **OPTIONS)
