@@ -24,7 +24,6 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import pyarrow as pa
 
-from defrag.documents.buffer import CONTENT_HASH
 from defrag.support.arrays import Array
 from defrag.support.files import compute_digest
 
@@ -137,11 +136,6 @@ def read_unindexed_spans(
 
     table, starts = cached
     return dict(table[starts[row] : starts[row + 1]].to_pydict())
-
-
-def add_null_hashes(span_table: pa.Table, hash_type: pa.DataType) -> pa.Table:
-    """Return the spans of a folder without content hashes, with a column of nulls in their place."""
-    return span_table.append_column(CONTENT_HASH, pa.nulls(len(span_table), hash_type))
 
 
 def may_have_id_only_in_record(set_aside_entry: Mapping[str, Any]) -> bool:

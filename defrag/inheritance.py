@@ -110,9 +110,9 @@ def inherit_for_output(
     run = inherit(settings, packed, has_other_inputs=len(named) < input_count)
 
     unread = [folder for folder in replaced if not is_among(folder, packed)]
-    of_inputs = collect_exclusions(packed, scratch, workers).only(binding_reasons)
-    of_replaced = collect_exclusions(unread, scratch, workers).only(binding_reasons)
-    exclusions = Exclusions.union([of_inputs, of_replaced.only(Exclusion.REMOVED)])
+    input_exclusions = collect_exclusions(packed, scratch, workers).only(binding_reasons)
+    replaced_exclusions = collect_exclusions(unread, scratch, workers).only(binding_reasons)
+    exclusions = Exclusions.union([input_exclusions, replaced_exclusions.only(Exclusion.REMOVED)])
     removed = collect_removals([*packed, *unread])
     removed_texts = exclusions.only(Exclusion.REMOVED).hashes.tobytes().hex()
     inherited = [removed, removed_texts, int(binding_reasons), run.keeps_repeats]
@@ -130,7 +130,7 @@ def inherit_for_output(
         inputs_may_overlap=len(pairs) + run.has_other_inputs > 1,
         exclusions=exclusions,
         removed=removed,
-        replaced_exclusions=of_replaced.only(~Exclusion.REMOVED),
+        replaced_exclusions=replaced_exclusions.only(~Exclusion.REMOVED),
         replaced_validation=replaced[1] if replaces_unread_validation and keeps_held_out else None,
         inherited_digest="" if inherits_nothing else compute_digest(inherited),
     )
@@ -142,8 +142,8 @@ def inherit(settings: Settings, folders: list[StoredFolder], has_other_inputs: b
     run = replace(run, has_other_inputs=has_other_inputs)
     run = _inherit_evaluation_sets(run, folders)
     run = _inherit_repeats(run, folders)
-    run = _inherit_blend_sources(run, folders, has_other_inputs)
-    return _inherit_validation(run, folders, has_other_inputs)
+    run = _inherit_blend_sources(run, folders)
+    return _inherit_validation(run, folders)
 
 
 def _inherit_evaluation_sets(run: RunSettings, folders: list[StoredFolder]) -> RunSettings:
@@ -217,24 +217,20 @@ def inherit_constraints(
     )
 
 
-def _inherit_blend_sources(
-    run: RunSettings, folders: list[StoredFolder], has_other_inputs: bool
-) -> RunSettings:
+def _inherit_blend_sources(run: RunSettings, folders: list[StoredFolder]) -> RunSettings:
     """If some inputs are blends, keep their sources apart. All other inputs form one more source."""
     blends = [folder for folder in folders if "sources" in folder.manifest]
     names = [source["folder"] for blend in blends for source in blend.manifest["sources"]]
     if not names:
         return run
-    if has_other_inputs or len(blends) < len(folders):
+    if run.has_other_inputs or len(blends) < len(folders):
         names.append(OTHER_INPUTS)
     return replace(
         run, blend_sources=list(dict.fromkeys(names)), carried_fields=[*run.carried_fields, SOURCE]
     )
 
 
-def _inherit_validation(
-    run: RunSettings, folders: list[StoredFolder], has_other_inputs: bool
-) -> RunSettings:
+def _inherit_validation(run: RunSettings, folders: list[StoredFolder]) -> RunSettings:
     """Set the validation rule: the user's own, completed from the rules of inputs that were split."""
     options = run.settings.options
     split_runs = [packing for folder in folders for packing in folder.runs if "split" in packing]
@@ -262,8 +258,10 @@ def _inherit_validation(
     # A larger share, or another field, holds out some documents that used to be trained on.
     has_same_field = all(options["validation_by"] in (None, "", old.field) for old in old_rules)
     is_same_rule = has_same_field and rule.share <= least_share
-    is_lone_repack = is_same_rule and len(folders) == 1 and not has_other_inputs
-    holds_out_everything = not has_other_inputs and all(folder.is_validation for folder in folders)
+    is_lone_repack = is_same_rule and len(folders) == 1 and not run.has_other_inputs
+    holds_out_everything = not run.has_other_inputs and all(
+        folder.is_validation for folder in folders
+    )
     rule = replace(
         rule,
         inputs_were_split=True,

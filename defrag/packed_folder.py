@@ -61,7 +61,8 @@ class PackedFolder:
     def __fspath__(self) -> str:
         """Return the folder's URL or path, so that it can be passed as any path can.
 
-        A manifest may come to hold it, so it is made absolute only if the working folder has changed.
+        The path stays as it was typed, because a manifest may record it. It is made absolute only if
+        the working folder has changed since this folder was opened.
         """
         if isinstance(self.path, str) or self.path.absolute() == self._stored.location:
             return str(self.path)
@@ -176,9 +177,8 @@ class PackedFolder:
     def recipe(self) -> str:
         """Return the TOML text with which `pack --config` makes this folder again.
 
-        `defrag report --recipe` prints the same. Its paths are absolute. The manifest holds them as
-        they were typed, so a folder that lies outside the folder in which `pack` ran must be asked
-        from there.
+        `defrag report --recipe` prints the same. Its paths are absolute. If `pack` was given
+        relative paths and wrote outside its working folder, call this from that working folder.
         """
         return format_recipe(self._stored.manifest, self._stored.location)
 

@@ -10,7 +10,6 @@ from dataclasses import dataclass
 from difflib import get_close_matches
 from types import UnionType
 from typing import (
-    TYPE_CHECKING,
     Any,
     Literal,
     NotRequired,
@@ -22,18 +21,14 @@ from typing import (
     is_typeddict,
 )
 
-from defrag.support.errors import DefragError, check_value, format_flag, parse_count
-
-if TYPE_CHECKING:
-    pass
-
 from defrag.options import MAX_CHUNK_SIZE, ChoiceOptions, Need, Option, PackOptions, Stage
+from defrag.support.errors import DefragError, check_value, format_flag, parse_count
 
 F = TypeVar("F", bound=Callable[..., Any])
 
 
 def collect_options(group: type) -> dict[str, Option]:
-    """Return the options of a TypedDict above by name, each completed from its Python type."""
+    """Return the options of a TypedDict of `defrag.options` by name, each completed from its Python type."""
     options = {}
     for name, annotation in group.__annotations__.items():
         hint, option = get_args(annotation)

@@ -121,8 +121,8 @@ def estimate(
     dry_run = _scale_up(paths or ["<python>"], samples, parts, choose_worker_count(workers))
     if packed:
         dry_run["notes"].append(
-            "Each document of a packed input is counted once. The estimate does not count its "
-            "repeats, nor the records of other inputs that it holds already or keeps out."
+            "Each document of a packed input is counted once, without its repeats. Records of other "
+            "inputs are counted even if a packed input already holds or excludes them."
         )
     return dry_run
 

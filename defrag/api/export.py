@@ -23,6 +23,7 @@ from defrag.exports.part import (
     sample_budget,
     survey_chunks,
 )
+from defrag.exports.rows import choose_column_types
 from defrag.exports.staging import open_staging
 from defrag.folder.lineage import find_own_validation_folder
 from defrag.folder.manifest import list_source_names, locate_validation_folder
@@ -135,6 +136,7 @@ def export(
         unfinished_uploads = staging.list_unfinished_uploads()
         _check_destinations(planned_outputs, export_format, unfinished_uploads, overwrite=overwrite)
 
+        field_types = choose_column_types(list(folders.values())) if format == "parquet" else {}
         outputs = []
         stems: dict[SplitName, list[Location]] = {split: [] for split in folders}
         for planned in planned_outputs:
@@ -142,7 +144,7 @@ def export(
                 continue
             part = ExportPart(
                 folder=folders[planned.split],
-                all_splits=list(folders.values()),
+                field_types=field_types,
                 chunk_numbers=planned.chunk_numbers,
                 padded_chunks=planned.padded_chunks,
                 stem=staging.locate_staged(planned.stem, planned.split),

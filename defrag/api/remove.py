@@ -2,7 +2,7 @@
 
 Every chunk keeps its number and its shard, so a loader's saved state resumes on the result. Only
 the shards that held a removed document are rewritten, and the others are linked. The folder
-remembers the hashes of the removed texts, so that no later command brings it back.
+remembers the hashes of the removed texts, so that no later command brings them back.
 
 A training folder and the validation folder beside it are always edited together. In this module,
 `splits` is the list of those one or two folders.
@@ -191,11 +191,11 @@ def remove(
             contamination = evaluation.with_matches(matches)
 
         named = takedown.identify_records(splits, set(wanted_ids), wanted_docs, workers)
-        removed_texts, removed_ids = takedown.remember_records(named, keep_copies=keep_copies)
+        removed_texts, named_removals = takedown.remember_records(named, keep_copies=keep_copies)
         named_docs = {record.doc for record in named}
         copies = _find_copies(splits, removed_texts, named_docs, scratch, workers)
         removed_docs = wanted_docs | named_docs | {record["doc"] for record in copies}
-        of_replaced = check_may_replace(replaced, splits, scratch, workers, removed_docs)
+        replaced_exclusions = check_may_replace(replaced, splits, scratch, workers, removed_docs)
 
         results = [
             _remove_from_folder(split, set(wanted_ids), removed_docs, staging_folder, workers)
@@ -208,7 +208,7 @@ def remove(
         removals = merge_removals(
             [
                 collect_removals([*splits, *replaced]),
-                removed_ids,
+                named_removals,
                 *(describe_removal(record["id"], evidence=()) for record in copies),
                 *(removal for _, removal in bad_records),
             ]
@@ -216,24 +216,24 @@ def remove(
         matched_ids = {record.id for record in named} | {doc_id for doc_id, _ in bad_records}
         unmatched_ids = [doc_id for doc_id in wanted_ids if doc_id not in matched_ids]
         unknown_ids = [doc_id for doc_id in unmatched_ids if not is_removed_id(removals, doc_id)]
-        gone_ids = matched_ids | {record["id"] for record in copies}
+        removed_ids = matched_ids | {record["id"] for record in copies}
         if unknown_ids:
-            takedown.check_not_misspelled(unknown_ids, gone_ids, splits, workers)
+            takedown.check_not_misspelled(unknown_ids, removed_ids, splits, workers)
 
         inherited = collect_exclusions(splits, scratch, workers)
-        exclusions = Exclusions.union([inherited, of_replaced, removed_texts])
+        exclusions = Exclusions.union([inherited, replaced_exclusions, removed_texts])
+        evaluation_sets = merge_evaluation_sets(splits, evaluation.sets if evaluation else [])
         manifests = []
         for result, staging_folder in zip(results, destination.staged, strict=True):
             if result.manifest is not None:
-                _enter_removals(result.manifest, exclusions, removals, gone_ids, staging_folder)
-                new_sets = evaluation.sets if evaluation else []
-                result.manifest["evaluation_sets"] = merge_evaluation_sets(splits, new_sets)
+                _enter_removals(result.manifest, exclusions, removals, removed_ids, staging_folder)
+                result.manifest["evaluation_sets"] = evaluation_sets
                 manifests.append(result.manifest)
         destination.publish(*manifests)
 
     if unmatched_ids:
         lacks_other_split = "split" in splits[0].manifest and len(splits) == 1
-        hint = "; they may be on its other side" if lacks_other_split else ""
+        hint = "; they may be in the folder of its other split" if lacks_other_split else ""
         log.warning("%d of the ids match nothing%s", len(unmatched_ids), hint)
     counts = sum_tallies(result.counts for result in results)
     return Removed(

@@ -143,10 +143,12 @@ def shuffle(
             (work_folder,) = destination.begin(job)
             approximate_bytes = 2 * len(blend) * inputs[0].chunk_size
             with threads.sized_for(lambda: approximate_bytes) as workers:
-                of_inputs = check_can_be_combined(inputs, destination.spool, workers)
-                of_replaced = check_may_replace(replaced[:1], inputs, destination.spool, workers)
+                input_exclusions = check_can_be_combined(inputs, destination.spool, workers)
+                replaced_exclusions = check_may_replace(
+                    replaced[:1], inputs, destination.spool, workers
+                )
                 manifest = _write_folder(inputs, blend, manifest, work_folder, workers)
-            exclusions = Exclusions.union([of_inputs, of_replaced])
+            exclusions = Exclusions.union([input_exclusions, replaced_exclusions])
             if len(exclusions) > 0:
                 manifest["files"][EXCLUDED] = exclusions.write(work_folder / STAGED / EXCLUDED)
             destination.publish(manifest)

@@ -1,7 +1,7 @@
 """This module defines the commands. Each parses its flags, calls the Python API and prints the result.
 
-Results go to standard output. Progress, warnings and errors go to standard error. The API is reached
-through `defrag`, which imports a function at its first use, so `--help` loads no heavy library.
+Results go to standard output. Progress, warnings and errors go to standard error. A function of the API
+is imported only when its command runs, so `--help` loads no heavy library.
 """
 
 import atexit

@@ -5,7 +5,7 @@ tokenizer. A packed folder lists these hashes in excluded.parquet, and hands the
 folder that is made from it or that replaces it.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from pathlib import Path
@@ -15,8 +15,9 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from defrag.support.arrays import Array, as_one_array, mark_run_starts
+from defrag.support.arrays import Array, as_one_array, hash_integers, mark_run_starts
 from defrag.support.files import Checksum, compute_checksum, load_array, open_atomic, save_array
+from retrievers.values import hash_keys
 
 #: The numpy type in which content hashes are sorted and compared. Zero bytes stand for no hash.
 HASH_DTYPE = np.dtype("S16")
@@ -52,6 +53,12 @@ def hashes_to_numpy(column: pa.Array | pa.ChunkedArray) -> Array:
         return hashes
     is_valid = np.unpackbits(np.frombuffer(validity, np.uint8), bitorder="little")
     return np.where(is_valid[values.offset :][: len(values)], hashes, b"")
+
+
+def hash_texts_with_ids(content_hashes: pa.Array | pa.ChunkedArray, ids: Sequence[Any]) -> Array:
+    """Return one 64-bit hash for each record, of its content hash together with its id."""
+    first_halves = hashes_to_numpy(content_hashes).view("<u8")[::2]
+    return np.asarray(first_halves ^ hash_integers(hash_keys(ids)))
 
 
 @dataclass(frozen=True, eq=False)

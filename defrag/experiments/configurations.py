@@ -114,10 +114,7 @@ def build_configurations(
         shared = base.with_options(strategy=strategy_name)
         strategy = STRATEGIES[strategy_name]
         if not strategy.retrieves:
-            unusable = strategy.unmet_needs(exact=False)
-            configurations[strategy_name] = shared.with_options(
-                exact=False
-            ).reset_options_that_need(unusable)
+            configurations[strategy_name] = make_baseline_settings(base, strategy_name)
             continue
         # A strategy without a fill target ignores a shared one. Other options that it cannot use
         # stay, so that the planner refuses them.
@@ -156,6 +153,14 @@ def format_pack_flags(settings: Settings, tokenizer: str) -> str:
     if isinstance(retriever, str):
         return flags
     return f"{flags}  # in Python, with {describe_retriever(retriever, briefly=True)}"
+
+
+def make_baseline_settings(settings: Settings, strategy: str) -> Settings:
+    """Return the user's settings for another strategy, without the options that it cannot follow."""
+    unmet_needs = STRATEGIES[strategy].unmet_needs(exact=False)
+    return settings.with_options(strategy=strategy, exact=False).reset_options_that_need(
+        unmet_needs
+    )
 
 
 def as_list(values: Any) -> list[Any]:

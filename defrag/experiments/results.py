@@ -13,7 +13,7 @@ from defrag.folder.report import ContextReport, PackingShape
 from defrag.support.arrays import Array
 
 # A 95% interval of a normal distribution reaches so many standard deviations to either side.
-_NORMAL_95 = 1.96
+NORMAL_95 = 1.96
 # The same for Student's t distribution, with 1 to 9 degrees of freedom.
 _STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 
@@ -210,7 +210,7 @@ def estimate_ratio(sums: Array, counts: Array | None = None) -> Estimate:
         counts = np.ones(len(sums))
     mean = float(sums.sum() / counts.sum())
     residuals = sums - mean * counts
-    half_width = float(_NORMAL_95 * np.linalg.norm(residuals) / counts.sum())
+    half_width = float(NORMAL_95 * np.linalg.norm(residuals) / counts.sum())
     return {"mean": mean, "low": mean - half_width, "high": mean + half_width}
 
 
@@ -220,7 +220,7 @@ def get_student_quantile(sample_size: int) -> float:
     if degrees_of_freedom <= len(_STUDENT_95):
         return _STUDENT_95[degrees_of_freedom - 1]
     # Beyond the table, this approximation is close enough.
-    return _NORMAL_95 + 2.7 / degrees_of_freedom
+    return NORMAL_95 + 2.7 / degrees_of_freedom
 
 
 def average_over_seeds(runs: Sequence[Any]) -> Any:

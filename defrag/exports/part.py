@@ -6,7 +6,7 @@ A part is what becomes one output: the chunks of one split and, with --per-sourc
 """
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import pairwise
 from pathlib import Path
@@ -16,19 +16,19 @@ import numpy as np
 
 from defrag.batches.layout import RowLayout
 from defrag.batches.masking import Masking
-from defrag.folder.manifest import count_records, count_shards
+from defrag.folder.manifest import count_shards
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import Chunks
 from defrag.select.duplicates import connected_components
 from defrag.support.arrays import (
     Array,
     group_rows_by_value,
-    lengths_to_offsets,
     mark_run_starts,
     numbers_to_arrow,
 )
 from defrag.support.errors import DefragError, check_value, log, parse_count
 from defrag.support.workers import INLINE_WORKERS, Workers
+from retrievers.values import FieldType
 
 T = TypeVar("T")
 
@@ -44,8 +44,8 @@ class ExportPart:
     """
 
     folder: StoredFolder
-    #: The folders of all splits that are exported together, whose columns must have the same types.
-    all_splits: Sequence[StoredFolder]
+    #: For Parquet, the type of each kept field's column. It is the same in all outputs of an export.
+    field_types: Mapping[str, FieldType | None]
     #: The numbers of the chunks in the folder, in ascending order.
     chunk_numbers: Array
     #: How many of the output's chunks have padding.
@@ -281,12 +281,10 @@ def _name_sources(shard: Chunks, blend_names: list[str]) -> list[str]:
 
 def _find_shared_spans(folder: StoredFolder, shard: Chunks) -> Array:
     """Return the documents and the chunks of the spans whose document may be in other chunks too."""
-    docs = shard.column("doc")
+    docs = folder.number_documents(shard)
     chunks = shard.column("chunk")
-    if folder.is_blend:
-        # A blend may repeat any document, and each of its sources numbers its documents from 0.
-        first_docs = lengths_to_offsets([count_records(run) for run in folder.runs])
-        return np.stack([docs + first_docs[shard.column("source")], chunks])
+    if folder.is_blend:  # A blend may repeat any document.
+        return np.stack([docs, chunks])
     is_cut = shard.column("length") < shard.column("doc_length")
     return np.stack([docs[is_cut], chunks[is_cut]])
 

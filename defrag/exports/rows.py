@@ -60,10 +60,9 @@ def write_parquet(part: ExportPart) -> list[str]:
 
 
 def _write_parquet_file(part: ExportPart) -> None:
-    field_types = choose_column_types(part.all_splits)
     source_names = list_source_names(part.folder.manifest)
     tables = (
-        build_rows_table(batch, part.attention, field_types, source_names)
+        build_rows_table(batch, part.attention, part.field_types, source_names)
         for batch in part.iter_batches()
     )
     with part.create_file(".parquet") as file:

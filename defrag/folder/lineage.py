@@ -171,17 +171,15 @@ def list_shared_evaluation_sets(folders: Sequence[StoredFolder]) -> list[Evaluat
 
 
 def is_screened_against(wanted: EvaluationSet, screenings: Iterable[EvaluationSet]) -> bool:
-    """Return whether one of the `screenings` had the same file and question fields as `wanted`."""
+    """Return whether one of the `screenings` had the file of `wanted`, and all its question fields."""
+    wanted_fields = set(wanted.get("question_fields", ()))
     for other in screenings:
-        if (
-            wanted["digest"] is None or other["digest"] is None
-        ):  # An earlier release kept only a name.
+        # An earlier release kept only the file's name.
+        if wanted["digest"] is None or other["digest"] is None:
             is_same_file = os.path.basename(wanted["file"]) == os.path.basename(other["file"])
         else:
             is_same_file = wanted["digest"] == other["digest"]
-        if is_same_file and set(wanted.get("question_fields", ())) <= set(
-            other.get("question_fields", ())
-        ):
+        if is_same_file and wanted_fields.issubset(other.get("question_fields", ())):
             return True
     return False
 

@@ -472,7 +472,8 @@ def format_recipe(manifest: Manifest, folder: Location) -> str:
     if not arguments:
         raise DefragError(
             "this folder has no recipe. One is kept if `pack` makes it from named inputs other than "
-            "itself, until it is shuffled or loses documents"
+            "itself, until it is shuffled or loses documents. None is kept if `pack` read a pipe or a "
+            "URL with a query, was given a Python object, or inherited removed documents."
         )
     description = arguments.pop(_BASE_FOLDER, None)
     if description is not None:
@@ -654,8 +655,8 @@ def _check_not_taken_from_here(arguments: Mapping[str, Any], recipe_folder: str)
 def _expand_home(value: Any) -> Any:
     """Replace a leading "~" in a path, or in each path of a list.
 
-    From a working folder inside the home folder, the result is a relative path. The manifest will
-    hold it, and the home folder's own path names a person.
+    If the working folder is inside the home folder, the result is a relative path, so that the
+    manifest does not reveal the user's name.
     """
     if isinstance(value, list):
         return [_expand_home(item) for item in value]

@@ -412,7 +412,7 @@ class Output:
             )
         shared_stages = set(unfinished_job["stages"]) & set(job["stages"])
         if shared_stages:
-            detail = f"keeping what tokens still hold, though {changes}"
+            detail = f"reusing the stages that are still valid, although {changes}"
             log.warning("resuming the unfinished work in %s; %s", self.path, detail)
         else:
             log.warning("starting again: %s", changes)

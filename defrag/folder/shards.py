@@ -27,7 +27,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import xxhash
 
-from defrag import earlier_releases
 from defrag.documents.buffer import CONTENT_HASH, KEPT_PREFIX, hash_spans
 from defrag.folder.manifest import FolderLayout, list_required_shard_files, shard_file_name
 from defrag.options import Attention
@@ -509,7 +508,7 @@ def append_hashes(span_table: pa.Table, hashes_path: Path) -> pa.Table:
 def get_content_hashes(span_table: pa.Table) -> pa.ChunkedArray:
     """Return the content hash of each span's document, or nulls if its folder stores none."""
     if CONTENT_HASH not in span_table.column_names:
-        span_table = earlier_releases.add_null_hashes(span_table, HASH_TYPE)
+        return pa.chunked_array([pa.nulls(len(span_table), HASH_TYPE)])
     return span_table[CONTENT_HASH]
 
 

@@ -19,7 +19,7 @@ from defrag.read.base_folders import choose_base_folders
 from defrag.read.files import InputFile
 from defrag.read.listing import Listing, glob_base, relative_path
 from defrag.read.sources import ReadContext, Source, peek_first_block
-from defrag.read.splits import ALL_SPLITS, SplitCandidate
+from defrag.read.splits import ALL_SPLITS, SPLIT_FIELD, SplitCandidate
 from defrag.read.text_files import TarArchive
 from defrag.support.errors import DefragError, log
 
@@ -69,7 +69,7 @@ def choose_files(
 def has_split_field(source: Source) -> bool:
     """Return whether a record in the source's first block has a field called `split`."""
     block = peek_first_block(source)
-    return block is not None and bool(block.find_present_fields(["split"]))
+    return block is not None and bool(block.find_present_fields([SPLIT_FIELD]))
 
 
 def log_skipped_files(skipped_files: Sequence[SkippedFile]) -> None:

@@ -105,7 +105,8 @@ def find_sources(
             [spool.spool_records(inputs, scratch / "input", limit)], reading
         )
     else:
-        sources = _open_named_inputs(names, reading, scratch, workers, with_validation=is_repack)
+        by_input = open_each_input(names, reading, scratch, workers, with_validation=is_repack)
+        sources = list(itertools.chain.from_iterable(by_input))
         if not allows_overlap:
             check_no_overlap(sources, reading.settings.options)
         if not is_repack and not allows_overlap and _has_packed_source(sources):
@@ -204,19 +205,6 @@ def _looks_like_path(text: str) -> bool:
     if _format_by_suffix(text) != "text":
         return True
     return "." in text.strip(".") and os.path.isfile(text)
-
-
-def _open_named_inputs(
-    names: list[str],
-    context: ReadContext,
-    scratch: Path,
-    workers: Workers,
-    *,
-    with_validation: bool,
-) -> list[Source]:
-    """Return the sources of all these paths, globs and URLs."""
-    by_input = open_each_input(names, context, scratch, workers, with_validation=with_validation)
-    return list(itertools.chain.from_iterable(by_input))
 
 
 def open_each_input(

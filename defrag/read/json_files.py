@@ -57,7 +57,7 @@ class JsonLines(FileSource):
     A block is `BLOCK_BYTES` of the file and the rest of the line in which those end.
     """
 
-    is_random_access = True
+    has_detached_blocks = True
     #: Whether the lines are JSON, which Arrow may then parse a block at a time.
     is_json = True
 

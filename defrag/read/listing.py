@@ -16,8 +16,6 @@ from typing import Any
 from defrag.folder.manifest import SkippedFile, locate_validation_folder
 from defrag.options import ReadOptions
 from defrag.read.files import InputFile, locate_url
-from defrag.read.splits import ALL_SPLITS as ALL_SPLITS
-from defrag.read.splits import infer_split as infer_split
 from defrag.support.errors import DefragError, redact_url
 from defrag.support.stores import fetch_file_info, open_file_system, with_strict_listing
 

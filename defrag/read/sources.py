@@ -39,6 +39,8 @@ from defrag.support.files import (
 )
 from defrag.support.workers import Workers
 
+#: What messages and the manifest call the records that come from Python.
+PYTHON_INPUT_NAME = "<input>"
 #: A file below this size is bundled with its neighbours.
 SMALL_FILE_BYTES = BLOCK_BYTES // 8
 # In a bundle, a file counts for at least this size, since opening it takes time too. So a great
@@ -63,13 +65,11 @@ class Source:
     files: Sequence[InputFile] = ()
     #: The name of its format, as it is shown to the user.
     format = "records"
-    #: Remarks about the input that belong in the run's report.
-    notes: Sequence[str] = ()
     #: The kinds of reading option that have an effect on it. Options of other kinds are refused.
     satisfied_needs = Need.FILES | Need.TEXT
     #: Whether a block that `blocks` yields can still be read after later ones have been yielded, and
     #: can be pickled for another process.
-    is_random_access = False
+    has_detached_blocks = False
 
     def blocks(self) -> Iterator[LazyBlock]:
         """Yield a function for each block, in order, that reads the block when it is called."""
@@ -97,7 +97,7 @@ class FileSource(Source):
     """The base class of sources that read one file. By default it is read from start to end."""
 
     file: InputFile
-    is_random_access = True
+    has_detached_blocks = True
 
     def __post_init__(self) -> None:
         self.name = self.file.name
@@ -142,9 +142,8 @@ class SourceWrapper(Source):
         self.size = source.size
         self.files = source.files
         self.format = source.format
-        self.notes = source.notes
         self.satisfied_needs = source.satisfied_needs
-        self.is_random_access = source.is_random_access
+        self.has_detached_blocks = source.has_detached_blocks
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
@@ -386,7 +385,7 @@ def _assign_blocks(
         for part_index, part in enumerate(parts):
             whole_part = _EveryNthBlock(part, first_number=part_index * _BLOCK_NUMBERS_PER_PART)
             shares = _share_part(whole_part, tasks_per_part, workers)
-            if len(shares) == 1 and is_worth_decoding_first and part.is_random_access:
+            if len(shares) == 1 and is_worth_decoding_first and part.has_detached_blocks:
                 folder = scratch / f"{source_index}-{part_index}"
                 streams.append(_StreamToDecode(source_index, whole_part, folder, tasks_per_part))
             else:
@@ -404,7 +403,7 @@ def _share_part(
     if task_count <= 1:
         return [whole_part]
     part = whole_part.source
-    if part.is_random_access and workers.one_process:
+    if part.has_detached_blocks and workers.one_process:
         return [_BlockQueue(whole_part)] * task_count
     reader_count = min(task_count, part.max_readers())
     if reader_count <= 1:

@@ -19,6 +19,8 @@ from defrag.support.errors import DefragError
 #: The value of --split that reads every split.
 ALL_SPLITS = "all"
 TRAIN = "train"
+#: The field with which a record names its own split.
+SPLIT_FIELD = "split"
 
 _SPLIT_BY_WORD = {
     **dict.fromkeys(("train", "training"), TRAIN),

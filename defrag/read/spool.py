@@ -23,7 +23,7 @@ from defrag.read.json_files import MAX_DEPTH, JsonLines, is_too_deep, parse_json
 from defrag.read.listing import Listing, locate
 from defrag.read.record_layout import CHAT_FIELDS
 from defrag.read.records import RecordBlock
-from defrag.read.sources import InputFormat, ReadContext, Source
+from defrag.read.sources import PYTHON_INPUT_NAME, InputFormat, ReadContext, Source
 from defrag.read.splits import ALL_SPLITS, choose_declared_split, describe_other_split
 from defrag.read.table_files import Arrow
 from defrag.support.errors import DefragError, first_line, import_extra, redact_url
@@ -37,7 +37,9 @@ _CONVERSATION_FIELDS = {*CHAT_FIELDS, "prompt", "completion", "tools", "chat_tem
 _ORJSON_OPTIONS = orjson.OPT_SERIALIZE_NUMPY | orjson.OPT_NON_STR_KEYS | orjson.OPT_APPEND_NEWLINE
 
 
-def spool_records(records: Any, path: Path, limit: int | None, name: str = "<input>") -> Source:
+def spool_records(
+    records: Any, path: Path, limit: int | None, name: str = PYTHON_INPUT_NAME
+) -> Source:
     """Write at most `limit` texts, records or token lists to `path`, and return a source of them.
 
     A `datasets.Dataset` is written as Arrow where possible, and anything else as JSON lines.
@@ -90,7 +92,7 @@ def make_block_from_items(
     json_lines = [_to_json_line(_to_record(item, from_table)) for item in items]
     return RecordBlock(
         records=list(map(parse_json, json_lines)),
-        files="<input>",
+        files=PYTHON_INPUT_NAME,
         lines=range(first_line_number, first_line_number + len(json_lines)),
         input_bytes=0,
         size=sum(map(len, json_lines)),

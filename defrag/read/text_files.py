@@ -93,7 +93,7 @@ _WET_HEADERS = {
 class TextFiles(MultiFileSource):
     """Text or source files of one input, each of which is one document."""
 
-    is_random_access = True
+    has_detached_blocks = True
 
     def entries(self) -> list[InputEntry]:
         id_prefix = self.prefix

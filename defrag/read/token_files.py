@@ -69,7 +69,7 @@ class _MappedFile(FileSource):
     """The base of the sources that memory-map their file, so that any task can read any block."""
 
     satisfied_needs = Need.FILES
-    is_random_access = False
+    has_detached_blocks = False
 
     def max_readers(self) -> int:
         return Source.max_readers(self)

@@ -25,9 +25,9 @@ from defrag.folder.manifest import EvaluationSet
 from defrag.folder.report import Contamination, ContaminationMatch
 from defrag.read.files import InputFile
 from defrag.read.inputs import find_sources
-from defrag.read.listing import ALL_SPLITS
 from defrag.read.records import BadRecord, RecordBlock, check_no_absent_fields, find_absent_fields
 from defrag.read.sources import ReadContext, Source
+from defrag.read.splits import ALL_SPLITS
 from defrag.read.text_files import TextFiles
 from defrag.settings import Settings
 from defrag.support.arrays import Array, concatenate_ranges, lengths_to_offsets, mark_run_starts

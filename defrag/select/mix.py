@@ -24,6 +24,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, ID, READ, SOURCE, Field
+from defrag.documents.exclusions import hash_texts_with_ids
 from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
 from defrag.folder.report import MixValueReport
 from defrag.select.input_names import NamedInputs, split_value
@@ -34,8 +35,7 @@ from defrag.select.queries import (
     as_records,
     export_columns,
 )
-from defrag.support.arrays import Array, numbers_to_arrow
-from defrag.support.arrays import hash_integers as hash64
+from defrag.support.arrays import Array, hash_integers, numbers_to_arrow
 from defrag.support.errors import DefragError, parse_count
 from defrag.support.workers import Workers
 from retrievers import values
@@ -306,7 +306,8 @@ def _label_new_records(
 def _compute_keys(sampling: Sampling, rows: DocumentRows, wanted: Array) -> tuple[Array, Array]:
     """Return the sampling keys of these rows, and which of the rows are in a keep-together set."""
     if sampling.by_content:
-        identities = _hash_content_and_id(rows, wanted)
+        content_hashes = rows.block.table[CONTENT_HASH].take(numbers_to_arrow(wanted))
+        identities = hash_texts_with_ids(content_hashes, rows.block.values(ID, wanted))
     else:
         identities = rows.doc[wanted].astype(np.uint64)
     is_in_set = np.zeros(len(wanted), bool)
@@ -315,15 +316,8 @@ def _compute_keys(sampling: Sampling, rows: DocumentRows, wanted: Array) -> tupl
         set_hashes = values.hash_keys([values.canonicalize(value) for value in set_values])
         is_in_set = set_hashes != 0
         identities = np.where(is_in_set, set_hashes, identities)
-    salt = hash64(np.array([sampling.seed % 2**64], np.uint64))
-    return hash64(identities ^ salt), is_in_set
-
-
-def _hash_content_and_id(rows: DocumentRows, wanted: Array) -> Array:
-    """Return one 64-bit hash of the content hash and the id of each of these rows."""
-    digests = rows.block.table[CONTENT_HASH].take(numbers_to_arrow(wanted)).to_pylist()
-    first_halves = np.frombuffer(b"".join(digests), "<u8")[::2]
-    return np.asarray(first_halves ^ hash64(values.hash_keys(rows.block.values(ID, wanted))))
+    salt = hash_integers(np.array([sampling.seed % 2**64], np.uint64))
+    return hash_integers(identities ^ salt), is_in_set
 
 
 def _mixed_values(table: DocumentTable, mix: Mix, rows: DocumentRows, wanted: Array) -> list[Any]:

@@ -14,10 +14,9 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-import pyarrow as pa
 
 from defrag.documents.buffer import CONTENT_HASH, TIMES_HELD
-from defrag.documents.exclusions import hashes_to_numpy
+from defrag.documents.exclusions import hash_texts_with_ids
 from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
 from defrag.folder.trace import read_left_out_batches
 from defrag.inheritance import RunSettings
@@ -143,24 +142,22 @@ def drop_earlier_duplicates(
         for batch in read_left_out_batches(packed):
             if "hash" in batch.schema.names:
                 is_duplicate = np.array(batch["reason"].to_pylist()) == Status.DUPLICATE.reason
-                keys.append(_hash_text_and_id(batch["hash"], batch["id"])[is_duplicate])
+                keys.append(
+                    hash_texts_with_ids(batch["hash"], batch["id"].to_pylist())[is_duplicate]
+                )
     if not keys:
         return table
     path = folder / "earlier-duplicates.npy"
+    # The added 0 gives every key a position at or below it, even if no record is listed.
     save_array(path, np.unique(np.concatenate([*keys, np.zeros(1, np.uint64)])))
     return table.update("adding", partial(_drop_earlier_duplicates, path), folder, workers)
-
-
-def _hash_text_and_id(content_hashes: pa.Array, ids: pa.Array) -> Array:
-    first_halves = hashes_to_numpy(content_hashes).view(np.uint64)[::2]
-    return np.asarray(first_halves ^ values.hash_keys(ids.to_pylist()))
 
 
 def _drop_earlier_duplicates(path: Path, rows: DocumentRows) -> None:
     if rows.block.summary["is_repacked"]:
         return
     sorted_keys = load_array(path)
-    keys = _hash_text_and_id(rows.block.table[CONTENT_HASH], rows.block.table["id"])
+    keys = hash_texts_with_ids(rows.block.table[CONTENT_HASH], rows.block.table["id"].to_pylist())
     is_listed = sorted_keys[sorted_keys.searchsorted(keys, "right") - 1] == keys
     rows.drop(is_listed & (rows.status == Status.SELECTED), Status.DUPLICATE)
 

@@ -46,7 +46,6 @@ from defrag.documents.table import (
 from defrag.folder.manifest import TOKENIZER, InputEntry
 from defrag.folder.output import WorkFolders
 from defrag.options import Need
-from defrag.read.listing import ALL_SPLITS
 from defrag.read.record_layout import RecordLayout, find_flagged_records, group_rows_by_layout
 from defrag.read.records import (
     EXCEEDS_MEMORY,
@@ -59,12 +58,14 @@ from defrag.read.records import (
     read_by_columns,
 )
 from defrag.read.sources import (
+    PYTHON_INPUT_NAME,
     FileBundle,
     NumberedBlocks,
     Source,
     describe_sources,
     distribute_blocks,
 )
+from defrag.read.splits import ALL_SPLITS, SPLIT_FIELD
 from defrag.read.where import WhereFilter
 from defrag.settings import Settings
 from defrag.support.arrays import (
@@ -94,7 +95,7 @@ from defrag.tokenize.input_checks import InputSigns, NameInput
 from defrag.tokenize.rejected import RecordHasher
 from defrag.tokenize.rival_fields import check_rival_fields
 from defrag.tokenize.signs import Signs
-from defrag.tokenize.split_field import SPLIT_FIELD, find_other_splits, note_splits
+from defrag.tokenize.split_field import find_other_splits, note_splits
 from defrag.tokenize.template import TextTemplate
 from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer, load_stored_tokenizer
 from retrievers.kernels import start_numba
@@ -110,7 +111,6 @@ _MEMORY_PER_TEXT_BYTE = 5
 _MEMORY_PER_TEXT_BYTE_WITH_BYTES = 6.5
 # An error message lists at most this many field names.
 _MAX_FIELDS_SHOWN = 30
-_PYTHON_INPUT = "<input>"
 _KEPT_AS_TEXT = "a text spells special tokens, which stay text unless --control-token names them"
 
 
@@ -277,7 +277,7 @@ class BlockTokenizer:
             raise DefragError(f"{whole_input}: {self._explain_no_tokens(blocks)}")
 
         # Records from Python have no file names, so --split can only mean their field.
-        is_from_python = filled[0]["first_file"] == _PYTHON_INPUT
+        is_from_python = filled[0]["first_file"] == PYTHON_INPUT_NAME
         if (
             self._wanted_split
             and is_from_python
@@ -362,9 +362,9 @@ class BlockTokenizer:
         """Tokenize the records that pass --split and --where. The others get a status and a hash."""
         reads_split = bool(self._wanted_split or (self._is_split_undecided and not rows.is_packed))
         has_split = reads_split and bool(rows.find_present_fields([SPLIT_FIELD]))
-        selects_split = has_split and self._wanted_split
-        if len(rows.lines) > 0 and (self.where is not None or selects_split):
-            statuses, filter_signs = self._apply_filters(rows, selects_split or None)
+        wanted_split = self._wanted_split if has_split else None
+        if len(rows.lines) > 0 and (self.where is not None or wanted_split):
+            statuses, filter_signs = self._apply_filters(rows, wanted_split)
             records = self._tokenize_passing_rows(rows, statuses)
             records.signs |= filter_signs
         else:
@@ -375,27 +375,29 @@ class BlockTokenizer:
 
     def _apply_filters(self, rows: RecordBlock, split: str | None) -> tuple[Array, Signs]:
         """Return each record's status, which is 0 if it passes, and the signs of the filters."""
-        is_open = np.ones(len(rows.lines), bool)
+        can_be_filtered = np.ones(len(rows.lines), bool)
         if rows.is_packed:  # A folder has an empty record for each document that it does not hold.
-            is_open = documents.read_integer_lists(rows, TOKENS).lengths > 0
+            can_be_filtered = documents.read_integer_lists(rows, TOKENS).lengths > 0
         elif isinstance(rows.records, list):  # A filter must not hide what cannot be read.
-            is_open = np.array([not isinstance(record, BadRecord) for record in rows.records])
+            can_be_filtered = np.array(
+                [not isinstance(record, BadRecord) for record in rows.records]
+            )
 
         statuses = np.zeros(len(rows.lines), np.uint8)
         masks = {}
         if split:
-            masks[signs.OTHER_SPLIT] = is_open & find_other_splits(rows, split)
+            masks[signs.OTHER_SPLIT] = can_be_filtered & find_other_splits(rows, split)
             statuses[masks[signs.OTHER_SPLIT]] = Status.FILTERED_OUT
-            is_open = is_open & ~masks[signs.OTHER_SPLIT]
+            can_be_filtered = can_be_filtered & ~masks[signs.OTHER_SPLIT]
         if self.where is not None:
             result = self.where.evaluate(rows)
-            statuses[is_open & ~result.is_true] = Status.FILTERED_OUT
-            statuses[is_open & result.is_unknown] = Status.NO_VALUE_TO_FILTER_BY
-            masks[signs.WHERE_APPLIED] = is_open
-            masks[signs.WHERE_TRUE] = is_open & result.is_true
-            masks[signs.WHERE_UNKNOWN] = is_open & result.is_unknown
+            statuses[can_be_filtered & ~result.is_true] = Status.FILTERED_OUT
+            statuses[can_be_filtered & result.is_unknown] = Status.NO_VALUE_TO_FILTER_BY
+            masks[signs.WHERE_APPLIED] = can_be_filtered
+            masks[signs.WHERE_TRUE] = can_be_filtered & result.is_true
+            masks[signs.WHERE_UNKNOWN] = can_be_filtered & result.is_unknown
             for name, has_value in result.has_value.items():
-                masks[signs.WHERE_HAS_FIELD + name] = is_open & has_value
+                masks[signs.WHERE_HAS_FIELD + name] = can_be_filtered & has_value
         return statuses, {sign: np.flatnonzero(mask).tolist() for sign, mask in masks.items()}
 
     def _tokenize_passing_rows(self, rows: RecordBlock, statuses: Array) -> TokenizedRecords:
@@ -478,9 +480,8 @@ class BlockTokenizer:
 
     def _may_set_aside(self, problem: BadRecord) -> bool:
         """Return whether the options let the run go on without this bad record."""
-        if (
-            problem.reason == EXCEEDS_MEMORY
-        ):  # Which documents a folder has must not depend on --memory.
+        # Which documents a folder has must not depend on --memory.
+        if problem.reason == EXCEEDS_MEMORY:
             return False
         if problem.reason == examples.TOO_LONG:
             return self.options["too_long"] == "skip"
@@ -735,8 +736,7 @@ def tokenize(
         eos_id=tokenizer.eos_id,
         has_targets=any(summary["fitted_to"] and summary["tokens"] for summary in summaries),
     )
-    notes = [note for source in sources for note in source.notes]
-    notes += block_tokenizer.log_notices(
+    notes = block_tokenizer.log_notices(
         summaries, lambda position: int(index["first_line"][position])
     )
     return Tokenized(

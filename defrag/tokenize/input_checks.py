@@ -11,11 +11,10 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
 
 from defrag.documents.table import BlockSummary
-from defrag.read.listing import infer_split
+from defrag.read.splits import SPLIT_FIELD, TRAIN, infer_split
 from defrag.read.where import WhereFilter
 from defrag.support.errors import DefragError
 from defrag.tokenize import signs
-from defrag.tokenize.split_field import SPLIT_FIELD, TRAINING
 from defrag.tokenize.tokenizer import Tokenizer
 
 #: Returns the name of the input that some records are from, given their block's position among
@@ -176,7 +175,7 @@ def check_split_can_be_chosen(wanted: str, inputs: Sequence[InputSigns]) -> None
                 )
             # Records that name no split count only as training data.
             unnamed = counts[signs.DOCUMENT] - counts[signs.HAS_SPLIT]
-            if infer_split(wanted) == TRAINING:
+            if infer_split(wanted) == TRAIN:
                 continue
             if unnamed and (counts[signs.HAS_SPLIT] or counts[signs.OTHER_SPLIT]):
                 raise DefragError(

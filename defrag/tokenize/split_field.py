@@ -8,15 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from defrag.read.listing import infer_split
 from defrag.read.records import RecordBlock
+from defrag.read.splits import SPLIT_FIELD, TRAIN, infer_split
 from defrag.support.arrays import Array
 from defrag.tokenize import signs
 from defrag.tokenize.signs import Signs
 from retrievers.values import canonicalize
-
-SPLIT_FIELD = "split"
-TRAINING = "train"
 
 
 def find_other_splits(rows: RecordBlock, wanted: str) -> Array:
@@ -43,7 +40,7 @@ def note_splits(rows: RecordBlock, has_tokens: Array) -> Signs:
         split = infer_split(name)
         if split is not None:
             rows_by_sign.setdefault(signs.USUAL_SPLIT, []).extend(named_rows)
-        if split not in (None, TRAINING):
+        if split not in (None, TRAIN):
             rows_by_sign.setdefault(signs.HELD_OUT_SPLIT + split, []).extend(documents)
     return rows_by_sign
 

@@ -19,6 +19,7 @@ import xxhash
 
 from defrag._version import __version__
 from defrag.documents.buffer import Buffer
+from defrag.experiments.configurations import make_baseline_settings
 from defrag.experiments.trial.data import (
     AFTER_EOS,
     CONTEXTS,
@@ -39,7 +40,7 @@ from defrag.experiments.trial.model import (
     train,
 )
 from defrag.options import Attention
-from defrag.plan.planner import STRATEGIES, Packer
+from defrag.plan.planner import Packer
 from defrag.plan.spans import count_chunks, find_chunk_starts
 from defrag.settings import Settings
 from defrag.support.arrays import Array
@@ -130,10 +131,7 @@ def list_arms(settings: Settings, attention_modes: Sequence[Attention]) -> list[
     """
     arms = []
     for strategy, attention in _CONTROLS.items():
-        # A control keeps the user's options, except those that its strategy cannot follow.
-        unmet_needs = STRATEGIES[strategy].unmet_needs(exact=False)
-        control_settings = settings.with_options(strategy=strategy, exact=False)
-        control_settings = control_settings.reset_options_that_need(unmet_needs)
+        control_settings = make_baseline_settings(settings, strategy)
         arms.append(Arm(control_settings, attention, has_window=False, is_control=True))
         arms.append(Arm(control_settings, attention, has_window=True, is_control=True))
     for attention in attention_modes:

@@ -13,7 +13,7 @@ import jinja2
 import numpy as np
 
 from defrag.experiments.configurations import format_pack_flags
-from defrag.experiments.results import Estimate, estimate_ratio, get_student_quantile
+from defrag.experiments.results import NORMAL_95, Estimate, estimate_ratio, get_student_quantile
 from defrag.experiments.trial.data import CONTEXTS
 from defrag.support.arrays import Array
 from defrag.support.files import open_atomic
@@ -119,7 +119,7 @@ def estimate_over_seeds_and_pairs(contributions: Array, pair_weights: Array) -> 
     over_pairs = estimate_ratio(contributions.mean(axis=0), pair_weights)
     mean = over_pairs["mean"]
     # That interval is a normal one, which is too narrow for few pairs. Student's t widens it.
-    pair_margin = (over_pairs["high"] - mean) * get_student_quantile(len(pair_weights)) / 1.96
+    pair_margin = (over_pairs["high"] - mean) * get_student_quantile(len(pair_weights)) / NORMAL_95
     seed_totals = contributions.sum(axis=1)
     seed_count = len(seed_totals)
     seed_margin = get_student_quantile(seed_count) * seed_totals.std(ddof=1) / seed_count**0.5
