@@ -17,7 +17,7 @@ from typing import NamedTuple, cast
 from defrag._version import __version__
 from defrag.documents.buffer import CONSTRAINT, KEPT, Field, check_kept_field_names
 from defrag.documents.constraints import CONSTRAINT_OPTIONS
-from defrag.documents.table import Split, SplitTotals, Status, close_ledger, sum_ledgers
+from defrag.documents.table import Split, SplitTotals, Status, close_ledger
 from defrag.folder import manifest as manifests
 from defrag.folder.dropped import write_left_out, write_set_aside
 from defrag.folder.manifest import (
@@ -45,6 +45,7 @@ from defrag.read.files import InputFile, check_files_unchanged
 from defrag.read.inputs import (
     Inputs,
     announce_sources,
+    as_paths,
     check_options_apply,
     find_sources,
 )
@@ -52,8 +53,8 @@ from defrag.read.sources import Source, bundle_small_files, estimate_decoded_siz
 from defrag.select.decontamination import Evaluation
 from defrag.select.excluded import check_all_inputs_are_screened
 from defrag.select.mix import Mix
-from defrag.select.split import ADVICE_IF_TOO_ALIKE
-from defrag.select.stage import Selection, select
+from defrag.select.shortfalls import Shortfall, Shortfalls
+from defrag.select.stage import Selection, allot_resources, select
 from defrag.settings import Settings
 from defrag.support.errors import DefragError, log
 from defrag.support.files import compute_digest
@@ -70,7 +71,7 @@ def run_pipeline(
 ) -> None:
     """Pack the inputs into the output folder, and into a validation folder if the run has one."""
     packer = parts.packer
-    data = read(inputs, run, parts.tokenizer, output, workers)
+    data = read(inputs, run, parts, output, workers)
 
     job = describe_job(data, run, parts)
     if output.has_made(job, run.packed_inputs):
@@ -86,11 +87,12 @@ def run_pipeline(
         selection = Selection(tokenized.table)
         if needs_selection(run):
             selection = select(
-                tokenized.table, run, parts.tokenizer, data.evaluation, parts.mix, work, workers
+                tokenized.table, run, parts.tokenizer, data.evaluation, data.mix, work, workers
             )
         table = selection.table
         check_embeddings(packer.options, table.record_count)
         totals = table.totals(run.main_split, workers)
+        check_selection(selection, totals, data.mix, run, work, workers)
 
         folders = []
         for split, folder in choose_folders(totals, run, work):
@@ -165,10 +167,12 @@ class InputData(NamedTuple):
     evaluation: Evaluation | None
     #: The evaluation sets that the output counts as screened against, with the inherited ones.
     evaluation_sets: list[EvaluationSet]
+    #: The mix, which now knows the inputs that its shares name.
+    mix: Mix | None
 
 
 def read(
-    inputs: Inputs, run: RunSettings, tokenizer: Tokenizer, output: Output, workers: Workers
+    inputs: Inputs, run: RunSettings, parts: Components, output: Output, workers: Workers
 ) -> InputData:
     """Turn what the user named (files, folders, URLs or an iterable) into sources of records."""
     settings = run.settings
@@ -179,16 +183,22 @@ def read(
     screened_now = evaluation.sets if evaluation else []
     if run.evaluation_sets:
         check_all_inputs_are_screened(run, screened_now)
-    reading = tokenizer.make_read_context(settings, output.home)
+    reading = parts.tokenizer.make_read_context(settings, output.home)
     sources = find_sources(inputs, reading, output.spool, is_repack=True, workers=workers)
     check_options_apply(settings, inputs, sources)
     announce_sources(sources, options["text_field"], bool(options["text_template"]))
     sources = bundle_small_files(sources)
-    entries = [entry for source in sources for entry in source.entries()]
+    entries_by_source = [source.entries() for source in sources]
+    entries = [entry for of_source in entries_by_source for entry in of_source]
     earlier_manifests = [folder.manifest for folder in run.packed_inputs]
     skipped_files = manifests.list_skipped_files(earlier_manifests, reading.skipped_files, entries)
     evaluation_sets = manifests.list_distinct_sets([*run.evaluation_sets, *screened_now])
-    return InputData(sources, entries, skipped_files, evaluation, evaluation_sets)
+    mix = parts.mix
+    if mix:
+        mix = mix.with_sources(
+            as_paths(inputs) or [], entries_by_source, reading.skipped_files, run
+        )
+    return InputData(sources, entries, skipped_files, evaluation, evaluation_sets, mix)
 
 
 def needs_selection(run: RunSettings) -> bool:
@@ -242,39 +252,59 @@ def describe_settings(settings: Settings) -> dict[str, object]:
     return described
 
 
-def choose_folders(
-    totals: dict[Split, SplitTotals], run: RunSettings, work: WorkFolders
-) -> list[tuple[Split, WorkFolders]]:
-    """Return each split that gets a packed folder, with its work folders. The output's is first."""
+def check_selection(
+    selection: Selection,
+    totals: dict[Split, SplitTotals],
+    mix: Mix | None,
+    run: RunSettings,
+    work: WorkFolders,
+    workers: Workers,
+) -> None:
+    """Stop, and say why, if selection has left a share, a split or the whole output too little."""
+
+    def shortfalls() -> Shortfalls:
+        return Shortfalls(selection.table, run, allot_resources(run, work, workers), workers)
+
+    if mix and selection.drawn:
+        shortfalls().check_shares(mix, selection.drawn)
+
     trained_on = totals[Split.TRAINING].documents
     held_out = totals[Split.VALIDATION].documents
-    ledger = sum_ledgers(of_split.ledger for of_split in totals.values())
     if trained_on + held_out == 0:
-        counts = ledger.get("records_left_out", {})
+        counts = totals[run.main_split].ledger.get("records_left_out", {})
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
         advice = "if they were removed earlier, choose another output"
-        raise DefragError(f"no document is left; {reasons or advice}")
+        raise Shortfall(f"no document is left; {reasons or advice}")
+
     rule = run.validation
-    if rule and not rule.holds_out_everything:
+    may_hold_out = rule is not None and not rule.holds_out_everything
+    if rule and may_hold_out:
         holds_out_nothing = held_out == 0 and not rule.inputs_were_split
         if trained_on == 0 or holds_out_nothing:
-            raise DefragError(
+            empty_split = Split.TRAINING if held_out else Split.VALIDATION
+            raise Shortfall(
                 f"--validation {run.settings.options['validation']} holds out "
                 f"{'all' if held_out else 'none'} of the {trained_on + held_out:,} documents. "
-                f"Copies and sets stay on one side; {ADVICE_IF_TOO_ALIKE}"
+                f"{shortfalls().explain_empty_split(empty_split)}"
             )
-    if run.replaced_validation and (held_out == 0 or run.main_split is Split.VALIDATION):
-        raise DefragError(
+    if run.replaced_validation and not (may_hold_out and held_out > 0):
+        error_type = Shortfall if may_hold_out else DefragError
+        raise error_type(
             f"This run would delete the validation folder {run.replaced_validation.path}, and write "
             "none in its place. Name it as an input or pass --validation with a share to have one, "
             "or pass `--validation none` to delete it."
         )
-    removed_tokens = ledger["tokens_left_out"].get(Status.REMOVED.reason)
+    removed_tokens = totals[run.main_split].ledger["tokens_left_out"].get(Status.REMOVED.reason)
     if removed_tokens:
         log.warning("documents that were removed earlier stay out, with %d tokens", removed_tokens)
 
+
+def choose_folders(
+    totals: dict[Split, SplitTotals], run: RunSettings, work: WorkFolders
+) -> list[tuple[Split, WorkFolders]]:
+    """Return each split that gets a packed folder, with its work folders. The output's is first."""
     folders = [(run.main_split, work)]
-    if run.main_split is Split.TRAINING and held_out > 0:
+    if run.main_split is Split.TRAINING and totals[Split.VALIDATION].documents > 0:
         folders.append((Split.VALIDATION, work.for_validation_folder()))
     return folders
 

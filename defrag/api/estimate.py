@@ -1,56 +1,45 @@
-"""`estimate`, the dry run, predicts what `pack` would give and take from a few blocks of each input.
+"""`estimate`, the dry run, predicts what `pack` would give and take from a sample of its inputs.
 
-It builds a small document table from the sampled blocks, runs the select stage's own steps on it,
-and scales the sums up to the whole input.
+It runs the pipeline's own read, tokenize and select stages in a temporary folder, on sources that
+`read/sampling.py` has thinned, and scales the sums of the document table up. No rule is written
+here. If the inputs are small enough to be read whole, the figures and refusals are those of `pack`.
 """
 
-import math
 import tempfile
 import time
-from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
 from typing import Annotated, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
-from defrag.documents.table import DROPPED_BY_A_RULE, Block, DocumentTable, Split, Status
-from defrag.inheritance import RunSettings, inherit
-from defrag.options import PackOptions
-from defrag.pipeline import Components, build_components
-from defrag.plan.planner import Packer
-from defrag.read.inputs import (
-    Inputs,
-    as_paths,
-    check_no_overlap,
-    check_options_apply,
-    find_sources,
-    open_each_input,
-    open_packed_inputs,
-)
-from defrag.read.records import BLOCK_BYTES, RecordBlock
-from defrag.read.reshaping import limit_records
-from defrag.read.sources import ReadContext, Source, bundle_small_files
-from defrag.select.decontamination import Evaluation
-from defrag.select.mix import NO_SHARE, Sampling, count_tokens_by_share
-from defrag.select.queries import QueryResources
-from defrag.select.stage import apply_filters, drop_contaminated
+from defrag.api.pack import load_components, settle_run
+from defrag.documents.table import DocumentTable, Split, Status
+from defrag.folder.output import Output, WorkFolders
+from defrag.folder.preview import OutputPreview
+from defrag.inheritance import RunSettings
+from defrag.options import PackOptions, StrPath
+from defrag.pipeline import Components, check_selection, describe_job, read
+from defrag.plan.retrieval import check_embeddings
+from defrag.read.inputs import Inputs, as_paths
+from defrag.read.sampling import Sample, Weights
+from defrag.select.mix import Mix
+from defrag.select.shortfalls import Shortfall
+from defrag.select.stage import Selection, select
 from defrag.settings import Settings, document_options_and_result
-from defrag.support.errors import DefragError, parse_size
-from defrag.support.workers import INLINE_WORKERS, choose_worker_count
-from defrag.tokenize.blocks import BlockTokenizer
-from defrag.tokenize.tokenizer import TokenizerSource, load_tokenizer
+from defrag.support.arrays import group_rows_by_value
+from defrag.support.workers import INLINE_WORKERS, Workers, choose_worker_count, start_workers
+from defrag.tokenize.blocks import tokenize
+from defrag.tokenize.dry_run import DryRunTokenizer, count_unstored_tokens
+from defrag.tokenize.tokenizer import TokenizerSource
+from retrievers.kernels import start_numba
 
-#: About this many blocks are read from all inputs together, and at least two from each.
-_SAMPLED_BLOCKS = 8
-#: The most seconds to spend on skipping ahead in one file, which a compressed one makes slow.
-_SEEKING_SECONDS = 1.0
 #: Planning with BM25 and writing take this many times as long as tokenizing.
 _PLANNING_PER_TOKENIZING = 1.3
-#: Records with these statuses are never tokenized, so they take no space in the work folder.
-_NEVER_TOKENIZED = (Status.FILTERED_OUT, Status.NO_VALUE_TO_FILTER_BY)
+#: A sample has only a few blocks, and cannot keep more threads busy.
+_MAX_THREADS = 4
 
 
 class InputEstimate(TypedDict):
@@ -68,8 +57,9 @@ class DryRun(TypedDict):
 
     inputs: Annotated[list[InputEstimate], "The estimate for each input."]
     shares: Annotated[dict[str, int], "The number of tokens that each share can draw from."]
-    tokens: Annotated[int, "The number of tokens that would be placed."]
-    folder_bytes: Annotated[int, "The size of the packed folder."]
+    tokens: Annotated[int, "The number of tokens that would be placed in the output folder."]
+    validation_tokens: Annotated[int, "The number of tokens in the validation folder beside it."]
+    folder_bytes: Annotated[int, "The size of the packed folder, with its validation folder."]
     work_bytes: Annotated[int, "The further disk space that is needed until the run ends."]
     seconds: Annotated[float, "How long the run would take on this machine."]
     notes: Annotated[list[str], "What the estimate does not count, and what would stop the run."]
@@ -78,229 +68,202 @@ class DryRun(TypedDict):
 @document_options_and_result
 def estimate(
     inputs: Inputs,
+    output: StrPath | None = None,
     *,
     tokenizer: TokenizerSource | None = None,
     chunk_size: int,
+    overwrite: bool = False,
+    work: StrPath | None = None,
     workers: int | None = None,
+    progress: bool = False,
     **options: Unpack[PackOptions],
 ) -> DryRun:
     """Predict the tokens, disk space and time of a `pack`, as `defrag pack --dry-run` does.
 
-    The arguments are those of `pack`. Nothing is written.
+    The arguments are those of `pack`. The `output` is optional, and is only looked at. What `pack`
+    would refuse is an error here too, or a note if the records beyond the sample may change it.
     """
-    packed = open_packed_inputs(inputs)
-    paths = as_paths(inputs)
-    has_other_inputs = len(packed) < len(paths or [inputs])
-    run = inherit(Settings.from_options(chunk_size, options), packed, has_other_inputs)
-    settings = run.settings
-    loaded = load_tokenizer(tokenizer, settings.options, packed)
-    parts = build_components(run, Packer(settings, bool(run.blend_sources)), loaded)
-    if parts.mix:
-        parts = replace(parts, mix=parts.mix.with_inputs(paths or [], run.blend_sources))
-    evaluation = Evaluation.read(
-        settings.options["decontaminate"], settings.options["question_field"]
-    )
-
-    with tempfile.TemporaryDirectory() as scratch:
-
-        def new_folder() -> Path:
-            return Path(tempfile.mkdtemp(dir=scratch))
-
-        reading = loaded.make_read_context(settings)
-        by_input = _open_inputs(inputs, reading, new_folder())
-        check_options_apply(
-            settings, inputs, [source for sources in by_input for source in sources]
-        )
-        block_count = max(2, _SAMPLED_BLOCKS // len(by_input))
-        samples = [
-            _sample_input(
-                bundle_small_files(sources), block_count, run, parts, evaluation, new_folder()
-            )
-            for sources in by_input
-        ]
-    dry_run = _scale_up(paths or ["<python>"], samples, parts, choose_worker_count(workers))
-    if packed:
-        dry_run["notes"].append(
-            "Each document of a packed input is counted once, without its repeats. Records of other "
-            "inputs are counted even if a packed input already holds or excludes them."
-        )
-    return dry_run
+    settings = Settings.from_options(chunk_size, options)
+    cores = choose_worker_count(workers)
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        start_workers(min(cores, _MAX_THREADS), progress=progress) as pool,
+    ):
+        if output is None:
+            output = Path(scratch, "output")
+            work = None
+        folder = OutputPreview(output, overwrite, work, Path(scratch))
+        run = settle_run(inputs, tokenizer, settings, folder, pool)
+        parts = load_components(run, tokenizer)
+        result = _run_stages(inputs, run, parts, folder, pool)
+        return _scale_up(as_paths(inputs) or ["<python>"], result, run, parts, cores)
 
 
-def _open_inputs(inputs: Inputs, reading: ReadContext, scratch: Path) -> list[list[Source]]:
-    """Return the sources that `pack` would read from each input."""
-    paths = as_paths(inputs)
-    if paths is None:
-        return [find_sources(inputs, reading, scratch)]
-    by_input = open_each_input(paths, reading, scratch)
-    all_sources = [source for sources in by_input for source in sources]
-    check_no_overlap(all_sources, reading.settings.options)
-    limit = reading.options["limit"]
-    if limit is None:
-        return by_input
-    # The limit is for all inputs together, and keeps their first sources.
-    kept = iter(limit_records(all_sources, limit))
-    return [list(islice(kept, len(sources))) for sources in by_input]
+class _SampleRun(NamedTuple):
+    """What the stages made of the sample."""
+
+    sample: Sample
+    selection: Selection
+    mix: Mix | None
+    weights: Weights
+    #: The processor time that tokenizing and selecting took.
+    seconds: float
+    notes: list[str]
+
+
+def _run_stages(
+    inputs: Inputs, run: RunSettings, parts: Components, output: Output, workers: Workers
+) -> _SampleRun:
+    """Do what `run_pipeline` does before it routes, on a sample of the sources."""
+    # Without workers, a packed input's tokens stay in its shards until a block needs them.
+    data = read(inputs, run, parts, output, INLINE_WORKERS)
+    work = WorkFolders.of_stages(output.begin(describe_job(data, run, parts)))
+    mix = data.mix
+    # Under --mix input, the files of every share are sampled, however small a part they are.
+    sample = Sample(data.sources, mix.matcher.match if mix and mix.matcher else None)
+
+    start_numba()  # This takes the same time for any input, so it must not be scaled up.
+    started = time.process_time()
+    block_tokenizer = DryRunTokenizer(parts.block_tokenizer, sample.is_thinned)
+    table = tokenize(sample.sources, block_tokenizer, False, work, workers).table
+    weights = sample.weigh(_count_bytes_read(table))
+    if mix and sample.is_thinned():
+        mix = replace(mix, sample_weights=weights.by_entry)
+    selection = select(table, run, parts.tokenizer, data.evaluation, mix, work, workers)
+    seconds = time.process_time() - started
+
+    shortfalls = block_tokenizer.shortfalls
+    if not sample.is_thinned():
+        check_embeddings(parts.packer.options, table.record_count)
+    totals = selection.table.totals(run.main_split, workers)
+    try:
+        check_selection(selection, totals, mix, run, work, workers)
+    except Shortfall as shortfall:
+        if not sample.is_thinned():
+            raise
+        shortfalls.append(shortfall)
+
+    # The first shortfall is the one that `pack` would report, and often causes the others.
+    notes = [
+        f"Unless the rest of the input differs from the sample, the run would stop: {shortfall}"
+        for shortfall in shortfalls[:1]
+    ]
+    notes += [
+        f"The tokens of some records that are filtered out are not counted: {error}"
+        for error in block_tokenizer.counting_errors[:1]
+    ]
+    return _SampleRun(sample, selection, mix, weights, seconds, notes)
+
+
+def _count_bytes_read(table: DocumentTable) -> Counter[int]:
+    """Return how many stored bytes the table's blocks stand for, by their source's first entry."""
+    store = table.open_store(prefetch=False)
+    bytes_read = Counter[int]()
+    for position, entry in enumerate(store.index["input"].tolist()):
+        bytes_read[entry] += store.block(position).summary["input_bytes"]
+    return bytes_read
 
 
 @dataclass
-class _Sample:
-    """The sums over the sampled blocks of one input."""
+class _Sums:
+    """The weighted sums over the table's rows of one input."""
 
-    #: The share of the input's bytes that these blocks stand for.
-    fraction: float = 1.0
-    records: int = 0
-    #: The seconds that reading, tokenizing and selecting them took on one core.
-    seconds: float = 0.0
-    tokens_by_status: Counter[Status] = field(default_factory=Counter)
-    #: The selected tokens, by the number of their share of the mix.
-    tokens_by_share: dict[int, int] = field(default_factory=dict)
-
-    def scaled(self, count: float) -> int:
-        """Return what a count in the sample would be in the whole input."""
-        return round(count / self.fraction)
+    records: float = 0
+    #: The tokens in the blocks, as estimated for the whole input, and as counted in the sample.
+    stored_tokens: float = 0
+    sampled_tokens: int = 0
+    #: The tokens of the documents that are packed, without their repeats.
+    kept_tokens: float = 0
+    left_out: dict[str, float] = field(default_factory=lambda: defaultdict(float))
+    placed_tokens: dict[Split, float] = field(default_factory=lambda: defaultdict(float))
 
 
-def _sample_input(
-    sources: Sequence[Source],
-    block_count: int,
-    run: RunSettings,
-    parts: Components,
-    evaluation: Evaluation | None,
-    folder: Path,
-) -> _Sample:
-    """Tokenize about `block_count` blocks of one input, and apply the selection rules to them."""
-    sample = _Sample()
-    block_tokenizer = parts.block_tokenizer
-    # To count what --where drops, those records are tokenized too. They may well be unreadable.
-    unfiltered = replace(
-        block_tokenizer, settings=run.settings.with_options(where=None, on_error="skip")
-    )
-    blocks = []
-    unfiltered_lengths = []
-    inputs = []
-    for source, records, reading_seconds in _read_sample(sources, block_count):
-        started = time.perf_counter()
-        blocks.append(_tokenize_block(block_tokenizer, records))
-        sample.seconds += reading_seconds + time.perf_counter() - started
-        whole_block = _tokenize_block(unfiltered, records) if block_tokenizer.where else blocks[-1]
-        unfiltered_lengths.append(np.diff(whole_block.offsets))
-        inputs.append(source.entries())
-    if not blocks:
-        return sample
+def _sum_by_input(result: _SampleRun, input_count: int) -> list[_Sums]:
+    """Add up the table's rows for each input that the user named, each row with its weight."""
+    table = result.selection.table
+    sums = [_Sums() for _ in range(input_count)]
+    for rows in table.read(range(table.block_count)):
+        left_out = count_unstored_tokens(rows.block)
+        for status in map(Status, np.unique(rows.status[rows.status != Status.SELECTED])):
+            dropped_tokens = rows.length * (rows.status == status)
+            left_out[status.reason] = left_out.get(status.reason, 0) + dropped_tokens
 
-    started = time.perf_counter()
-    tokenizer = block_tokenizer.tokenizer
-    table = DocumentTable.in_memory(blocks, tokenizer.vocabulary.pieces, tokenizer.eos_id, inputs)
-    table = apply_filters(table, run.settings, folder, INLINE_WORKERS)
-    if evaluation:
-        table = drop_contaminated(table, evaluation.questions, folder, INLINE_WORKERS)
-    sample.seconds += time.perf_counter() - started
-
-    for rows, lengths in zip(table.read(range(len(blocks))), unfiltered_lengths, strict=True):
-        for status in Status:
-            sample.tokens_by_status[status] += int(lengths[rows.status == status].sum())
-    if parts.mix:
-        options = run.settings.options
-        sampling = Sampling(options["seed"], run.set_field, Split.TRAINING)
-        resources = QueryResources(folder, parse_size("--memory", options["memory"]), threads=1)
-        sample.tokens_by_share = count_tokens_by_share(
-            table, parts.mix, sampling, resources, INLINE_WORKERS
-        )
-        uncovered_tokens = sample.tokens_by_share.pop(NO_SHARE, 0)
-        sample.tokens_by_status[Status.SELECTED] -= uncovered_tokens
-        sample.tokens_by_status[Status.NOT_IN_THE_MIX] += uncovered_tokens
-
-    sample.records = table.record_count
-    sampled_bytes = sum(block.summary["input_bytes"] for block in blocks)
-    all_bytes = sum(source.size for source in sources)
-    if 0 < sampled_bytes < all_bytes:
-        sample.fraction = sampled_bytes / all_bytes
-    return sample
-
-
-def _tokenize_block(block_tokenizer: BlockTokenizer, records: RecordBlock) -> Block:
-    return block_tokenizer.with_fallback(lambda: block_tokenizer.tokenize_block(lambda: records))
-
-
-class _SampledBlock(NamedTuple):
-    source: Source
-    records: RecordBlock
-    reading_seconds: float
-
-
-def _read_sample(sources: Sequence[Source], block_count: int) -> Iterator[_SampledBlock]:
-    """Read blocks from evenly spaced sources, and from all over each source if that is quick."""
-    if not sources:  # The input is excluded, or lies beyond --limit.
-        return
-    sampled_sources = sources[:: math.ceil(len(sources) / block_count)]
-    blocks_per_source = math.ceil(block_count / len(sampled_sources))
-    for source in sampled_sources:
-        stride = max(1, source.size // BLOCK_BYTES // blocks_per_source)
-        spaced_blocks = islice(source.blocks(), 0, None, stride)
-        seeking_seconds = 0.0
-        for _ in range(blocks_per_source):
-            started = time.perf_counter()
-            read_records = next(spaced_blocks, None)
-            if read_records is None:
-                break
-            seeking_seconds += time.perf_counter() - started
-            started = time.perf_counter()
-            records = read_records()
-            yield _SampledBlock(source, records, time.perf_counter() - started)
-            if seeking_seconds >= _SEEKING_SECONDS:
-                break
+        entries = rows.input
+        for number, wanted in group_rows_by_value(result.sample.input_numbers[entries]):
+            of_input = sums[number]
+            weights = result.weights.by_entry[entries[wanted]]
+            weighted_lengths = weights * rows.length[wanted]
+            uses = rows.uses[wanted]
+            of_input.records += weights.sum()
+            of_input.stored_tokens += weighted_lengths.sum()
+            of_input.sampled_tokens += int(rows.length[wanted].sum())
+            of_input.kept_tokens += weighted_lengths @ (uses > 0)
+            for reason, tokens in left_out.items():
+                of_input.left_out[reason] += weights @ tokens[wanted]
+            for split in Split:
+                is_in_split = rows.split[wanted] == split
+                of_input.placed_tokens[split] += weighted_lengths @ (uses * is_in_split)
+    return sums
 
 
 def _scale_up(
-    names: Sequence[str], samples: list[_Sample], parts: Components, cores: int
+    names: Sequence[str], result: _SampleRun, run: RunSettings, parts: Components, cores: int
 ) -> DryRun:
-    """Turn the samples of the inputs with these names into the estimate for the whole run."""
+    """Turn the run on a sample of the inputs with these names into the estimate for the whole."""
+    sums = _sum_by_input(result, len(names))
+    placed = {split: round(sum(one.placed_tokens[split] for one in sums)) for split in Split}
+    tokens = placed.pop(run.main_split)
+    validation_tokens = sum(placed.values())
+    shares = {share["value"]: share["available"] for share in result.selection.drawn or ()}
+    if result.mix and result.sample.is_thinned():
+        # The real draw meets its quotas far more closely than one of heavily weighted documents.
+        tokens = int(result.mix.tokens_to_draw(np.array(list(shares.values()))).sum())
 
-    def total_tokens(statuses: Sequence[Status]) -> int:
-        return sum(s.scaled(s.tokens_by_status[status]) for s in samples for status in statuses)
-
-    options = parts.packer.options
-    notes = []
-    if options["dedupe"]:
-        notes.append("Duplicates do not show in a sample, and are not counted.")
-    placed_tokens = total_tokens([Status.SELECTED])
-    available = {}
-    if parts.mix:
-        for number, share in enumerate(parts.mix.shares):
-            available[share.name] = sum(s.scaled(s.tokens_by_share.get(number, 0)) for s in samples)
-        try:
-            placed_tokens = int(parts.mix.tokens_wanted(np.array(list(available.values()))).sum())
-        except DefragError as error:
-            notes.append(f"By this sample, {error}.")
-    if parts.packer.retriever and parts.packer.traits.extra_bytes:
-        notes.append("The time is that with BM25; this retriever's own comes on top.")
-
-    stored_tokens = total_tokens([status for status in Status if status not in _NEVER_TOKENIZED])
-    tokenizing_seconds = sum(sample.seconds / sample.fraction for sample in samples)
-    planning_share = _PLANNING_PER_TOKENIZING * placed_tokens / max(stored_tokens, 1)
+    stored_tokens = sum(one.stored_tokens for one in sums)
+    scale = stored_tokens / max(sum(one.sampled_tokens for one in sums), 1)
+    planning_share = _PLANNING_PER_TOKENIZING * (tokens + validation_tokens) / max(stored_tokens, 1)
     token_bytes = parts.chunk_format.dtype.itemsize
     return {
-        "inputs": [_estimate_input(*pair) for pair in zip(names, samples, strict=True)],
-        "shares": available,
-        "tokens": placed_tokens,
-        "folder_bytes": round(placed_tokens * token_bytes / options["fill"]),
-        "work_bytes": stored_tokens * token_bytes,
-        "seconds": tokenizing_seconds * (1 + planning_share) / cores,
-        "notes": notes,
+        "inputs": [
+            _estimate_input(name, result.weights.shares_read.get(number, 1.0), sums[number])
+            for number, name in enumerate(names)
+        ],
+        "shares": shares,
+        "tokens": tokens,
+        "validation_tokens": validation_tokens,
+        "folder_bytes": round(
+            (tokens + validation_tokens) * token_bytes / run.settings.options["fill"]
+        ),
+        "work_bytes": round(stored_tokens * token_bytes),
+        "seconds": float(result.seconds * scale * (1 + planning_share) / cores),
+        "notes": result.notes + _list_blind_spots(run, parts, result.sample.is_thinned()),
     }
 
 
-def _estimate_input(name: str, sample: _Sample) -> InputEstimate:
-    tokens = sample.tokens_by_status
+def _estimate_input(name: str, share_read: float, sums: _Sums) -> InputEstimate:
+    left_out = {reason: round(tokens) for reason, tokens in sums.left_out.items() if tokens > 0}
     return {
         "input": name,
-        "sampled": sample.fraction,
-        "records": sample.scaled(sample.records),
-        "tokens": sample.scaled(tokens.total()),
-        "left_out": {
-            status.reason: sample.scaled(tokens[status])
-            for status in DROPPED_BY_A_RULE
-            if tokens[status] > 0
-        },
+        "sampled": share_read,
+        "records": round(sums.records),
+        "tokens": round(sums.kept_tokens) + sum(left_out.values()),
+        "left_out": left_out,
     }
+
+
+def _list_blind_spots(run: RunSettings, parts: Components, is_sample: bool) -> list[str]:
+    """Return a note for each thing that the estimate cannot count."""
+    options = run.settings.options
+    notes = []
+    if is_sample and options["dedupe"]:
+        notes.append("A sample shows only the duplicates within it, so the run will find more.")
+    if is_sample and run.inputs_may_overlap:
+        notes.append("A sample shows only some of the records that a packed input already holds.")
+    mixes_by_length = parts.mix and any(share.has_range for share in parts.mix.shares)
+    if is_sample and run.set_field and mixes_by_length:
+        notes.append("A sample may take sets apart, and then judges their lengths too short.")
+    if options["drop_last"]:
+        notes.append("The tokens include those of the last chunk, which --drop-last may drop.")
+    if parts.packer.retriever and parts.packer.traits.extra_bytes:
+        notes.append("The time is that with BM25; this retriever's own comes on top.")
+    return notes

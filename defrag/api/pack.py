@@ -96,11 +96,8 @@ def pack(
         open_output(output, overwrite, pool, work) as folder,
         ExitStack() as helpers,
     ):
-        run = _settle_run(inputs, tokenizer, settings, folder, pool)
-        parts = _load_components(run, tokenizer)
-        if parts.mix:
-            mix = parts.mix.with_inputs(as_paths(inputs) or [], run.blend_sources)
-            parts = replace(parts, mix=mix)
+        run = settle_run(inputs, tokenizer, settings, folder, pool)
+        parts = load_components(run, tokenizer)
         has_spare_core = pool.local and pool.count > 1
         if has_spare_core and strategy == "related" and needs_compiling(run_sweeps):
             helpers.enter_context(compile_planner_in_background(parts.tokenizer.dtype.name))
@@ -108,7 +105,7 @@ def pack(
     return PackedFolder(output)
 
 
-def _settle_run(
+def settle_run(
     inputs: Inputs,
     tokenizer: TokenizerSource | None,
     settings: Settings,
@@ -138,7 +135,7 @@ def _settle_run(
     return run
 
 
-def _load_components(run: RunSettings, tokenizer: TokenizerSource | None) -> Components:
+def load_components(run: RunSettings, tokenizer: TokenizerSource | None) -> Components:
     """Load the tokenizer and the retriever, so that a mistake shows before any input is read."""
     packer = Packer(run.settings, by_source=bool(run.blend_sources))
     loaded = load_tokenizer(tokenizer, run.settings.options, run.packed_inputs)

@@ -33,8 +33,6 @@ from defrag.support.errors import DefragError, escape_unprintable, log
 
 Result = TypeVar("Result")
 
-#: A dry run accepts and ignores these, so that --dry-run can be added to any `pack` command.
-_IGNORED_BY_DRY_RUN = ("output", "overwrite", "scheduler", "work")
 #: Shells report this status for a program that Ctrl-C has stopped.
 _INTERRUPTED_STATUS = 130
 #: These flags take every value up to the next flag. Otherwise, of the files that a shell's glob puts
@@ -152,8 +150,7 @@ def pack(config: str | None, dry_run: bool, as_json: bool, **arguments: Any) -> 
 
     if dry_run:
         _require_arguments(arguments, ["inputs", "chunk_size"])
-        for name in _IGNORED_BY_DRY_RUN:
-            del arguments[name]
+        del arguments["scheduler"]  # A sample is small enough for this machine.
         _print_result(defrag.estimate(**arguments), as_json, tables.format_dry_run)
     else:
         _require_arguments(arguments, ["inputs", "output", "chunk_size"])

@@ -240,6 +240,9 @@ def format_dry_run(estimate: "DryRun") -> str:
         f"{folder_gigabytes:,.2f} GB, with {work_gigabytes:,.2f} GB more for the work. "
         f"It would take about {duration} on this machine."
     )
+    if estimate["validation_tokens"]:
+        held_out = _abbreviate_count(estimate["validation_tokens"])
+        sentences.append(f"The validation folder would get about {held_out} more tokens.")
     sentences.extend(estimate["notes"])
     table = _build_dry_run_table(estimate)
     return "\n".join([render_table(table), "", *wrap_paragraphs(sentences)])

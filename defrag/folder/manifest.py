@@ -422,6 +422,11 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
         _check_not_taken_from_here(as_written, os.path.dirname(path))
     except (tomllib.TOMLDecodeError, UnicodeDecodeError, DefragError) as error:
         raise DefragError(f"{path}: {error}") from error
+    except RecursionError as error:
+        raise DefragError(
+            f"{path}: its lists or tables are nested too deeply to be read. The value of an option "
+            "is a single value, or one list or table of them."
+        ) from error
     arguments = _resolve_paths(as_written, base_folder=os.path.dirname(path))
     for name in _PATH_ARGUMENTS & arguments.keys():
         arguments[name] = _expand_home(arguments[name])
@@ -631,6 +636,11 @@ def _parse_recipe(text: str) -> dict[str, Any]:
         expected_type = _RECIPE_ARGUMENTS.get(name)
         if expected_type is not None and type(value) is not expected_type:
             raise DefragError(f"{name} must be of type {expected_type.__name__}, not {value!r}")
+    for name in arguments.get("inputs", ()):
+        if not isinstance(name, str):
+            raise DefragError(
+                f"inputs must be a list of paths, globs or URLs, but has {name!r:.60}"
+            )
     # Building settings checks the options' values. Any valid chunk size will do for that.
     options = {name: value for name, value in arguments.items() if name in OPTIONS}
     Settings.from_options(2, options)

@@ -93,8 +93,7 @@ def open_output(
         local_folder = location
         is_users_folder = local_folder.exists()
 
-    if local_folder.exists() and not local_folder.is_dir():
-        raise DefragError(f"{local_folder} exists and is not a folder")
+    check_is_no_file(local_folder)
     local_folder.mkdir(parents=True, exist_ok=True)
     try:
         with WriterLock(local_folder / LOCK, location) as lock:
@@ -112,6 +111,12 @@ def open_output(
     finally:
         if not is_users_folder and not any(local_folder.iterdir()):
             local_folder.rmdir()
+
+
+def check_is_no_file(folder: Path) -> None:
+    """Raise DefragError if something other than a folder lies where this folder should."""
+    if folder.exists() and not folder.is_dir():
+        raise DefragError(f"{folder} exists and is not a folder")
 
 
 def check_no_work_option(work: StrPath | None) -> None:
@@ -317,7 +322,7 @@ class Output:
             self._check_destinations()
         unfinished_job = load_json(self._work_root / JOB)
         if unfinished_job:
-            self._check_may_follow(unfinished_job, job)
+            log.warning("%s", self._check_may_follow(unfinished_job, job))
 
         stage_names = [*job["stages"], compute_digest(job)]
         for entry in self._work_root.iterdir():
@@ -398,11 +403,10 @@ class Output:
             if file.name not in listed_files:
                 raise DefragError(f"{file} is in the way: no manifest lists it")
 
-    def _check_may_follow(self, unfinished_job: JobDescription, job: JobDescription) -> None:
-        """Say what becomes of an earlier run's unfinished work, or refuse to throw it away."""
+    def _check_may_follow(self, unfinished_job: JobDescription, job: JobDescription) -> str:
+        """Return what becomes of an earlier run's unfinished work, or refuse to throw it away."""
         if compute_digest(unfinished_job) == compute_digest(job):
-            log.warning("resuming the unfinished work in %s", self.path)
-            return
+            return f"resuming the unfinished work in {self.path}"
         changes = "; ".join(_list_changes(unfinished_job, job)[:_MAX_CHANGES_NAMED])
         has_failed = (self._work_root / FAILED).exists()
         if not (_have_same_tokens(unfinished_job, job) or self._overwrite or has_failed):
@@ -413,9 +417,8 @@ class Output:
         shared_stages = set(unfinished_job["stages"]) & set(job["stages"])
         if shared_stages:
             detail = f"reusing the stages that are still valid, although {changes}"
-            log.warning("resuming the unfinished work in %s; %s", self.path, detail)
-        else:
-            log.warning("starting again: %s", changes)
+            return f"resuming the unfinished work in {self.path}; {detail}"
+        return f"starting again: {changes}"
 
     def _locate_staged(self, job: JobDescription) -> list[Path]:
         """Return where a job builds the output, and where it would build the validation folder."""

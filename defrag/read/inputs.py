@@ -260,6 +260,9 @@ def open_each_input(
         check_separator_occurs(file_sources)
     if any(source.format == TOKENS.name for source in file_sources):
         link_cut_shards(list(itertools.chain.from_iterable(by_input)))
+    for number, sources in enumerate(by_input):
+        for source in sources:
+            source.input_number = number
     return by_input
 
 

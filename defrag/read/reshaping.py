@@ -33,19 +33,29 @@ def limit_records(sources: list[Source], limit: int) -> list[Source]:
     """Return sources that give only the first `limit` records. It reads that far to count them."""
     remaining = limit
     for source_index, source in enumerate(sources):
+        bytes_before = 0
         for block_number, read in enumerate(source.blocks()):
-            record_count = len(read().lines)
-            if record_count >= remaining:
-                return [*sources[:source_index], TruncatedSource(source, block_number, remaining)]
-            remaining -= record_count
+            block = read()
+            if len(block.lines) >= remaining:
+                size = bytes_before + _count_bytes_of_first(remaining, block)
+                truncated = TruncatedSource(source, block_number, remaining, size)
+                return [*sources[:source_index], truncated]
+            remaining -= len(block.lines)
+            bytes_before += block.input_bytes
     return sources
+
+
+def _count_bytes_of_first(row_count: int, block: RecordBlock) -> int:
+    """Return about how many bytes of the stored input the first rows of a block stand for."""
+    return block.input_bytes * row_count // max(len(block.lines), 1)
 
 
 class TruncatedSource(SourceWrapper):
     """A source that ends after the first `last_block_rows` rows of block number `last_block`."""
 
-    def __init__(self, source: Source, last_block: int, last_block_rows: int) -> None:
+    def __init__(self, source: Source, last_block: int, last_block_rows: int, size: int) -> None:
         super().__init__(source)
+        self.size = size
         self._last_block = last_block
         self._last_block_rows = last_block_rows
 
@@ -63,7 +73,9 @@ class TruncatedSource(SourceWrapper):
             yield read
 
     def _read_last_block(self, read: LazyBlock) -> RecordBlock:
-        return read().take(range(self._last_block_rows))
+        block = read()
+        input_bytes = _count_bytes_of_first(self._last_block_rows, block)
+        return replace(block.take(range(self._last_block_rows)), input_bytes=input_bytes)
 
 
 def explode_if_list(sources: list[Source], text_field: str) -> list[Source]:

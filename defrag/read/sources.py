@@ -43,9 +43,9 @@ from defrag.support.workers import Workers
 PYTHON_INPUT_NAME = "<input>"
 #: A file below this size is bundled with its neighbours.
 SMALL_FILE_BYTES = BLOCK_BYTES // 8
-# In a bundle, a file counts for at least this size, since opening it takes time too. So a great
-# many tiny files still make several tasks.
-_MIN_FILE_COST_BYTES = BLOCK_BYTES // 2048
+#: In a bundle, a file counts for at least this size, since opening it takes time too. So a great
+#: many tiny files still make several tasks.
+MIN_FILE_COST_BYTES = BLOCK_BYTES // 2048
 # The blocks of a source's n-th part are numbered from n times this, so that they can be numbered
 # without reading the parts before it.
 _BLOCK_NUMBERS_PER_PART = 1 << 32
@@ -70,6 +70,8 @@ class Source:
     #: Whether a block that `blocks` yields can still be read after later ones have been yielded, and
     #: can be pickled for another process.
     has_detached_blocks = False
+    #: Which of the inputs that the user named it belongs to, counted from 0. A bundle has several.
+    input_number = 0
 
     def blocks(self) -> Iterator[LazyBlock]:
         """Yield a function for each block, in order, that reads the block when it is called."""
@@ -144,6 +146,7 @@ class SourceWrapper(Source):
         self.format = source.format
         self.satisfied_needs = source.satisfied_needs
         self.has_detached_blocks = source.has_detached_blocks
+        self.input_number = source.input_number
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
@@ -229,12 +232,12 @@ def estimate_decoded_size(sources: Sequence[Source]) -> int:
 def bundle_small_files(sources: Sequence[Source]) -> list[Source]:
     """Merge consecutive small files into bundles of about one block each, keeping the order."""
     merged: list[Source] = []
-    for are_small, run in itertools.groupby(sources, _is_small_file):
+    for are_small, run in itertools.groupby(sources, is_small_file):
         if not are_small:
             merged.extend(run)
             continue
         small_files = cast(list[FileSource], list(run))
-        costs = [max(source.size, _MIN_FILE_COST_BYTES) for source in small_files]
+        costs = [max(source.size, MIN_FILE_COST_BYTES) for source in small_files]
         bundle_numbers = np.cumsum(costs) // BLOCK_BYTES
         for _, indices in group_rows_by_value(bundle_numbers):
             members = small_files[indices[0] : indices[-1] + 1]
@@ -242,7 +245,13 @@ def bundle_small_files(sources: Sequence[Source]) -> list[Source]:
     return merged
 
 
-def _is_small_file(source: Source) -> bool:
+def unbundle(source: Source) -> Sequence[Source]:
+    """Return the sources that a bundle was made of, or else the source itself."""
+    return source.members if isinstance(source, FileBundle) else [source]
+
+
+def is_small_file(source: Source) -> bool:
+    """Return whether a source is bundled if its neighbours are small too."""
     return isinstance(source, FileSource) and source.size < SMALL_FILE_BYTES
 
 

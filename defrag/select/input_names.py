@@ -7,18 +7,23 @@ is not an input itself: each of its matches is, just as if the shell had expande
 
 import os
 import re
-from collections.abc import Iterable, Sequence
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from glob import has_magic
+from itertools import chain
 from pathlib import PurePath
 from typing import NamedTuple
 
+from defrag.folder.manifest import SkippedFile
 from defrag.support.errors import DefragError, redact_url
 
 #: The parts of an absolute path or of a URL.
 PathParts = tuple[str, ...]
 _INPUTS_SHOWN = 8
+#: Matches all of a pattern that may not be literal text.
+_WILDCARDS = re.compile(r"\[.*\]|[*?]", re.DOTALL)
 
 
 class InputPath(NamedTuple):
@@ -88,28 +93,92 @@ class NamedInputs:
                 return InputPath(parts, depth - 1)
         return InputPath(parts, len(parts) - 1)
 
-    def check_values(self, values: Iterable[str], file_names: Sequence[str]) -> None:
-        """Raise an error if a value names no input, or if one without a wildcard names several."""
-        files = [self.locate(name) for name in file_names]
-        for value in values:
-            value_parts = split_value(value)
-            inputs = set()
-            for file in files:
-                if file.is_named_by(value_parts):
-                    inputs.add(file.input)
-                    if has_magic(value):
-                        break
+
+class InputMatcher:
+    """Finds the values of --share that name a file, without trying each value on each file.
+
+    A value can only name a path that contains all its literal text. So each value is indexed by one
+    stretch of that text, and a path is compared only with the values whose stretch it has.
+    """
+
+    def __init__(self, inputs: NamedInputs, values: Iterable[str]) -> None:
+        self._inputs = inputs
+        self._values = list(values)
+        self._value_parts = [split_value(value) for value in self._values]
+        literals_by_value = [_WILDCARDS.split("/".join(parts)) for parts in self._value_parts]
+        counts = Counter(chain.from_iterable(literals_by_value))
+        self._values_by_literal: dict[str, list[int]] = {}
+        for number, literals in enumerate(literals_by_value):
+            rarest = min(
+                literals, key=lambda literal: (not literal, counts[literal], -len(literal))
+            )
+            self._values_by_literal.setdefault(rarest, []).append(number)
+        self._literal_lengths = set(map(len, self._values_by_literal))
+
+    def match(self, file_name: str) -> tuple[str, ...]:
+        """Return the values that name one of the manifest's inputs, in their given order."""
+        path = self._inputs.locate(file_name)
+        text = "/".join(path.parts)
+        candidates: set[int] = set()
+        for length in self._literal_lengths:
+            stretches = {text[start : start + length] for start in range(len(text) - length + 1)}
+            for literal in self._values_by_literal.keys() & stretches:
+                candidates.update(self._values_by_literal[literal])
+        numbers = [n for n in sorted(candidates) if path.is_named_by(self._value_parts[n])]
+        return tuple(self._values[number] for number in numbers)
+
+    def match_all(
+        self, file_names: Iterable[str], skipped_files: Iterable[SkippedFile], limit: int | None
+    ) -> list[tuple[str, ...]]:
+        """Return the distinct results of `match` for the files that a run reads.
+
+        It is an error if a value names none of them, or if one without a wildcard names several
+        inputs. The error can blame the `skipped_files`, or the `limit` if that ended the reading.
+        """
+        matches = {}
+        all_inputs = set()
+        inputs_by_value: dict[str, set[PathParts]] = {value: set() for value in self._values}
+        for name in file_names:
+            input_path = self._inputs.locate(name).input
+            all_inputs.add(input_path)
+            matches[name] = self.match(name)
+            for value in matches[name]:
+                inputs_by_value[value].add(input_path)
+
+        for value, inputs in inputs_by_value.items():
             if not inputs:
-                raise DefragError(
-                    f"--share {value} names no input, and no file or folder inside one. The inputs "
-                    f"include {_list_inputs({file.input for file in files})}. A folder above the "
-                    "inputs does not count; to name the inputs in a folder, write 'FOLDER/*'."
-                )
-            if len(inputs) > 1:
+                raise DefragError(self._explain_no_match(value, all_inputs, skipped_files, limit))
+            if len(inputs) > 1 and not has_magic(value):
                 raise DefragError(
                     f"--share {value} could mean several inputs, such as {_list_inputs(inputs)}. "
                     "Write more of the path to choose one, or a pattern with * to take them all."
                 )
+        return list(dict.fromkeys(matches.values()))
+
+    def _explain_no_match(
+        self,
+        value: str,
+        inputs: set[PathParts],
+        skipped_files: Iterable[SkippedFile],
+        limit: int | None,
+    ) -> str:
+        for file in skipped_files:
+            if value in self.match(file["name"]):
+                return (
+                    f"--share {value} names no input that is read: {file['name']} is skipped "
+                    f"({file['reason']}). Have it read, or give its share to the others."
+                )
+        if limit is not None:
+            return (
+                f"--share {value} names no input within the first {limit:,} records, at which "
+                f"--limit ends the reading. Those are from {_list_inputs(inputs)}. Raise --limit if "
+                "the share's input comes later."
+            )
+        return (
+            f"--share {value} names no input, and no file or folder inside one. The inputs "
+            f"include {_list_inputs(inputs)}. A folder above the inputs does not count; to name "
+            "the inputs in a folder, write 'FOLDER/*'."
+        )
 
 
 def split_value(value: str) -> PathParts:

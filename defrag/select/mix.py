@@ -12,12 +12,10 @@ A key normally follows from the document's number. A run that adds to a packed f
 same documents when it is repeated, although they then have other numbers, so it samples by content.
 """
 
-import re
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from functools import partial
-from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -26,8 +24,10 @@ import numpy as np
 from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, ID, READ, SOURCE, Field
 from defrag.documents.exclusions import hash_texts_with_ids
 from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
+from defrag.folder.manifest import InputEntry, SkippedFile
 from defrag.folder.report import MixValueReport
-from defrag.select.input_names import NamedInputs, split_value
+from defrag.inheritance import RunSettings
+from defrag.select.input_names import InputMatcher, NamedInputs
 from defrag.select.queries import (
     Database,
     QueryResources,
@@ -35,38 +35,17 @@ from defrag.select.queries import (
     as_records,
     export_columns,
 )
+from defrag.select.shares import ANY_VALUE, NO_SHARE, Share, list_coverage, parse_share
 from defrag.support.arrays import Array, hash_integers, numbers_to_arrow
-from defrag.support.errors import DefragError, parse_count
+from defrag.support.errors import DefragError
+from defrag.support.files import save_array
 from defrag.support.workers import Workers
 from retrievers import values
 
 #: As the field of --mix, this stands for the input that a document came from.
 BY_INPUT = "input"
-_ANY_VALUE = "*"
-#: This stands in for a share's number, or for a count of uses, where no share covers a document.
-NO_SHARE = -1
-#: Matches VALUE[@LEAST[-MOST]]=SHARE[%], as in `books=0.3` or `books@8k-32k=10%`.
-_SHARE_PATTERN = re.compile(
-    r"(?P<value>.*?)"
-    r"(?:@(?P<least>\d[\d.]*[kKmM]?)(?:-(?P<most>\d[\d.]*[kKmM]?))?)?"
-    r" *= *(?P<number>\d*\.?\d+(?:e-\d+)?)(?P<percent>%?)"
-)
 #: Shares such as three times 0.33 may miss 1 by this much.
 _ROUNDING_ALLOWED = 0.0101
-#: An error about an empty share names this many of the values that do occur.
-_EXAMPLES_SHOWN = 8
-
-
-class Share(NamedTuple):
-    """One value of --share."""
-
-    #: What the user wrote before the equals sign, such as `books@8k`.
-    name: str
-    value: str
-    #: The share covers documents of at least `least_tokens` and fewer than `most_tokens`.
-    least_tokens: int
-    most_tokens: float
-    fraction: float
 
 
 @dataclass(frozen=True)
@@ -78,19 +57,25 @@ class Mix:
     #: The field whose values the shares name, or BY_INPUT.
     field: str | None
     max_repeats: float
-    #: What the shares' values are compared with if the field is BY_INPUT. Until `with_inputs` says
-    #: otherwise, every entry of the working folder counts as an input.
-    inputs: NamedInputs
-    blend_sources: Sequence[str] = ()
+    #: The label of each value that a share names, by the value's canonical key. If the field is
+    #: BY_INPUT, the key is instead the tuple of all values that name a file.
+    label_by_key: Mapping[Hashable, int]
+    #: The numbers of the shares that name each label.
+    shares_by_label: Mapping[int, Sequence[int]]
+    #: Finds the values that name a file. `with_sources` sets it if the field is BY_INPUT.
+    matcher: InputMatcher | None = None
+    #: If the table holds only a sample, a document counts for so many documents of the whole input.
+    #: There is one weight for each of the table's inputs.
+    sample_weights: Array | None = None
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Mix | None":
         """Parse and check the options. Return None if they ask for neither a budget nor shares."""
-        shares = [_parse_share(text) for text in options["share"]]
+        shares = [parse_share(text) for text in options["share"]]
         field = options["mix"]
         if field and not shares:
             raise DefragError("--mix needs a --share for each value, such as books=0.3")
-        if not field and any(share.value != _ANY_VALUE for share in shares):
+        if not field and any(share.value != ANY_VALUE for share in shares):
             raise DefragError("--share needs --mix, to name the field of its values")
         if not shares and not options["budget"]:
             if options["max_repeats"]:
@@ -100,13 +85,21 @@ class Mix:
         if len(distinct) < len(shares):
             raise DefragError("--share gives one value twice")
         if not shares:
-            shares = [Share(_ANY_VALUE, _ANY_VALUE, 0, np.inf, 1.0)]
+            shares = [parse_share(f"{ANY_VALUE}=1")]
         total = sum(share.fraction for share in shares)
         if abs(total - 1) > _ROUNDING_ALLOWED:
             raise DefragError(f"the shares add up to {total:g}, not 1; *=SHARE stands for the rest")
         shares = [share._replace(fraction=share.fraction / total) for share in shares]
+
+        label_by_key: dict[Hashable, int] = {}
+        shares_by_label: dict[int, list[int]] = {}
+        for number, share in enumerate(shares):
+            key = values.canonicalize(share.value)
+            if share.value != ANY_VALUE and key is not None:
+                label = label_by_key.setdefault(key, number)
+                shares_by_label.setdefault(label, []).append(number)
         max_repeats = options["max_repeats"] or 1
-        return cls(shares, options["budget"], field, max_repeats, NamedInputs.from_names(["*"]))
+        return cls(shares, options["budget"], field, max_repeats, label_by_key, shares_by_label)
 
     @property
     def stored_fields(self) -> list[Field]:
@@ -115,84 +108,74 @@ class Mix:
             return [Field(READ, self.field)]
         return []
 
-    def with_inputs(self, names: Sequence[str], blend_sources: Sequence[str]) -> "Mix":
-        """Return a copy that knows the paths, globs and URLs which the user named as inputs."""
+    def with_sources(
+        self,
+        paths: Sequence[str],
+        entries_by_source: Sequence[Sequence[InputEntry]],
+        skipped_files: Sequence[SkippedFile],
+        run: RunSettings,
+    ) -> "Mix":
+        """Return a copy that can label these sources, which the user named by these `paths`.
+
+        Under --mix input, it is an error if a share names none of them, or is ambiguous.
+        """
         if self.field != BY_INPUT:
             return self
-        return replace(self, inputs=NamedInputs.from_names(names), blend_sources=blend_sources)
+        file_names = list(run.blend_sources)
+        for entries in entries_by_source:
+            # A packed folder's entry is followed by those of its own inputs, which no share names.
+            if "packed" in entries[0]:
+                entries = entries[:1]
+            file_names += [entry["name"] for entry in entries]
+        limit = run.settings.options["limit"] if "until" in entries_by_source[-1][0] else None
+
+        shares_by_value: dict[str, list[int]] = {}
+        for number, share in enumerate(self.shares):
+            if share.value != ANY_VALUE:
+                shares_by_value.setdefault(share.value, []).append(number)
+        matcher = InputMatcher(NamedInputs.from_names(paths), shares_by_value)
+        matches = filter(None, matcher.match_all(file_names, skipped_files, limit))
+        label_by_key: dict[Hashable, int] = {}
+        shares_by_label = {}
+        for label, match in enumerate(matches):
+            label_by_key[match] = label
+            shares_by_label[label] = [n for value in match for n in shares_by_value[value]]
+        return replace(
+            self, matcher=matcher, label_by_key=label_by_key, shares_by_label=shares_by_label
+        )
 
     def label(self, field_values: Sequence[Any]) -> Array:
-        """Return, for each value or input name, the first share that names it, or NO_SHARE."""
-        if self.field == BY_INPUT:
-            label_by_name = {name: self._label_input(name) for name in set(field_values)}
-            return np.array([label_by_name[name] for name in field_values], np.int32)
-        label_by_key: dict[str | None, int] = {}
-        for number, share in self.named_shares():
-            label_by_key.setdefault(values.canonicalize(share.value), number)
-        label_by_key[None] = NO_SHARE
-        keys = map(values.canonicalize, field_values)
-        return np.array([label_by_key.get(key, NO_SHARE) for key in keys], np.int32)
+        """Return the label of each value or input name, or NO_SHARE if no share names it."""
+        keys: Iterator[Hashable]
+        if self.matcher:
+            matches = {name: self.matcher.match(name) for name in set(field_values)}
+            keys = (matches[name] for name in field_values)
+        else:
+            keys = map(values.canonicalize, field_values)
+        return np.array([self.label_by_key.get(key, NO_SHARE) for key in keys], np.int32)
 
-    def _label_input(self, name: str) -> int:
-        path = self.inputs.locate(name)
-        for number, share in self.named_shares():
-            if path.is_named_by(split_value(share.value)):
-                return number
-        return NO_SHARE
+    def coverage(self) -> Array:
+        """Return the table that gives the share of every label at every length."""
+        return list_coverage(self.shares, self.shares_by_label)
 
-    def named_shares(self) -> list[tuple[int, Share]]:
-        """Return the shares that name a value, and so not `*`, each with its number."""
-        return [(n, share) for n, share in enumerate(self.shares) if share.value != _ANY_VALUE]
-
-    def share_in_sql(self) -> str:
-        """Return an SQL expression that gives a unit's share from its `label` and its `length`.
-
-        Where several shares cover a unit, one with a range of lengths comes before one without, a
-        value comes before `*`, and then the first that was given.
-        """
-
-        def precedence(number: int) -> tuple[bool, bool, int]:
-            share = self.shares[number]
-            has_no_range = share.name == share.value
-            return has_no_range, share.value == _ANY_VALUE, number
-
-        cases = []
-        for number in sorted(range(len(self.shares)), key=precedence):
-            share = self.shares[number]
-            conditions = [f"length >= {share.least_tokens}"]
-            if np.isfinite(share.most_tokens):
-                conditions.append(f"length < {share.most_tokens}")
-            if share.value != _ANY_VALUE:
-                labels = [
-                    str(n) for n, other in enumerate(self.shares) if other.value == share.value
-                ]
-                conditions.append(f"label IN ({', '.join(labels)})")
-            cases.append(f"WHEN {' AND '.join(conditions)} THEN {number}")
-        return f"CASE {' '.join(cases)} ELSE {NO_SHARE} END"
-
-    def tokens_wanted(self, available: Array, example_values: Sequence[str] = ()) -> Array:
+    def tokens_wanted(self, available: Array) -> Array:
         """Return how many tokens each share should draw, given how many each has `available`.
 
-        Without a budget, the mix is as large as its scarcest share allows. A share that cannot be
-        filled is an error, which quotes the `example_values` if the share has no tokens at all.
+        Without a budget, the mix is as large as its scarcest share allows, unless that has nothing.
         """
         fractions = np.array([share.fraction for share in self.shares])
-        most = np.floor(available * self.max_repeats)
-        wanted = np.floor(fractions * (self.budget or (most / fractions).min()))
-        for number, share in enumerate(self.shares):
-            name = "the input" if len(self.shares) == 1 else f"--share {share.name}"
-            if available[number] == 0:
-                problem = f"{name} has no tokens"
-                if example_values:
-                    problem += f"; {self.field} has values such as {', '.join(example_values)}"
-                raise DefragError(problem)
-            if wanted[number] > most[number]:
-                repeats_needed = np.ceil(wanted[number] / available[number])
-                raise DefragError(
-                    f"{name} has {available[number]:,} tokens, and {wanted[number]:,.0f} are "
-                    f"needed: lower --budget, or pass --max-repeats {repeats_needed:.0f}"
-                )
-        return np.asarray(wanted, np.int64)
+        sizes_allowed = self.tokens_allowed(available) / fractions
+        size = self.budget or min(sizes_allowed[available > 0], default=0)
+        # No corpus comes near this bound, which keeps an absurd budget within 64 bits.
+        return np.asarray(np.floor(fractions * float(min(size, 2**62))), np.int64)
+
+    def tokens_to_draw(self, available: Array) -> Array:
+        """Return the tokens that each share wants, or the most that it may draw if that is less."""
+        return np.asarray(np.minimum(self.tokens_wanted(available), self.tokens_allowed(available)))
+
+    def tokens_allowed(self, available: Array) -> Array:
+        """Return the most tokens that each share can draw within --max-repeats."""
+        return np.asarray(np.floor(available * self.max_repeats), np.int64)
 
 
 @dataclass(frozen=True)
@@ -205,6 +188,23 @@ class Sampling:
     budgeted_split: Split
     #: Derive a key from the document's content hash and id, and not from its number. A draw from
     #: the documents of an earlier draw, with any that it passed over, then gives the same ones.
+    by_content: bool = False
+
+    @classmethod
+    def of_run(cls, run: RunSettings) -> "Sampling":
+        """Return the sampling of a run, which is by content if it has a packed input."""
+        seed = run.settings.options["seed"]
+        return cls(seed, run.set_field, run.main_split, by_content=bool(run.packed_inputs))
+
+
+class MixColumns(NamedTuple):
+    """The files that hold what the mix's queries need to know about the table."""
+
+    #: These have the columns of `_columns_for_the_mix`.
+    documents: Sequence[Path]
+    #: These have the columns of `_label_new_records`, if the run needs them.
+    new_records: Sequence[Path] = ()
+    #: Whether the sampling keys follow from the documents' content.
     by_content: bool = False
 
 
@@ -222,67 +222,62 @@ def draw_mix(
     resources: QueryResources,
     workers: Workers,
 ) -> MixResult:
-    """Set the column `uses`, and drop the documents that are not drawn or that no share covers."""
-    if mix.field == BY_INPUT:
-        _check_shares_name_inputs(table, mix)
+    """Set the column `uses`, and drop the documents that are not drawn or that no share covers.
+
+    A share that has too few tokens draws all that it may. `shortfalls.py` then stops the run.
+    """
     resources = resources.within("mix")
-    files = _export_documents(table, mix, sampling, resources, workers)
+    columns = export_mix_columns(table, mix, sampling, [Status.SELECTED], resources, workers)
+    uses, drawn = workers.run("drawing", draw_documents, [(mix, columns, resources)])[0]
+    set_uses = partial(_set_uses, uses, sampling.budgeted_split)
+    return MixResult(table.update("mixing", set_uses, folder, workers), drawn)
+
+
+def export_mix_columns(
+    table: DocumentTable,
+    mix: Mix,
+    sampling: Sampling,
+    statuses: Sequence[Status],
+    resources: QueryResources,
+    workers: Workers,
+) -> MixColumns:
+    """Save the columns of the documents that have one of these statuses, for `open_units`."""
+    columns_of = partial(_columns_for_the_mix, table, mix, sampling, statuses)
+    scratch = resources.scratch / "documents"
+    documents = export_columns(table, "sampling", columns_of, scratch, workers)
     new_records: list[Path] = []
     if sampling.by_content and mix.field == BY_INPUT:
         columns_of = partial(_label_new_records, table, mix, sampling)
         scratch = resources.scratch / "new-records"
         new_records = export_columns(table, "labelling", columns_of, scratch, workers)
-    example_values = partial(_example_values, table, mix)
-    task = (mix, files, example_values, resources, sampling.by_content, new_records)
-    uses, drawn = workers.run("drawing", draw_documents, [task])[0]
-    set_uses = partial(_set_uses, uses, sampling.budgeted_split)
-    return MixResult(table.update("mixing", set_uses, folder, workers), drawn)
-
-
-def _check_shares_name_inputs(table: DocumentTable, mix: Mix) -> None:
-    """Raise an error if a share names none of the table's inputs, or is ambiguous."""
-    entries = table.load_inputs()
-    # A packed folder's entry is followed by those of its own inputs, which no share can name.
-    first_entries = np.unique(table.open_store(prefetch=False).index["input"]).tolist()
-    names = list(mix.blend_sources)
-    for first, stop in pairwise([*first_entries, len(entries)]):
-        if "packed" in entries[first]:
-            stop = first + 1
-        names += [entry["name"] for entry in entries[first:stop]]
-    mix.inputs.check_values([share.value for _, share in mix.named_shares()], names)
-
-
-def count_tokens_by_share(
-    table: DocumentTable, mix: Mix, sampling: Sampling, resources: QueryResources, workers: Workers
-) -> dict[int, int]:
-    """Return the tokens that each share could draw from, by its number or NO_SHARE, and draw none."""
-    files = _export_documents(table, mix, sampling, resources, workers)
-    with _open_units(mix, files, resources, sampling.by_content) as database:
-        return _count_tokens_by_share(database)
-
-
-def _export_documents(
-    table: DocumentTable, mix: Mix, sampling: Sampling, resources: QueryResources, workers: Workers
-) -> list[Path]:
-    columns_of = partial(_columns_for_the_mix, table, mix, sampling)
-    return export_columns(table, "sampling", columns_of, resources.scratch / "documents", workers)
+    return MixColumns(documents, new_records, sampling.by_content)
 
 
 def _columns_for_the_mix(
-    table: DocumentTable, mix: Mix, sampling: Sampling, rows: DocumentRows
+    table: DocumentTable,
+    mix: Mix,
+    sampling: Sampling,
+    statuses: Sequence[Status],
+    rows: DocumentRows,
 ) -> Array:
-    """Return what the mix's queries need to know about a block's selected documents."""
-    selected = rows.selected()
-    keys, is_in_set = _compute_keys(sampling, rows, selected)
-    lengths = rows.length[selected]
+    """Return what the mix's queries need to know about a block's documents of these statuses."""
+    wanted = np.flatnonzero(np.isin(rows.status, statuses))
+    keys, is_in_set = _compute_keys(sampling, rows, wanted)
+    lengths = rows.length[wanted]
+    budgeted_tokens = np.where(rows.split[wanted] == sampling.budgeted_split, lengths, 0)
+    if mix.sample_weights is not None:
+        weights = mix.sample_weights[rows.input[wanted]]
+        budgeted_tokens = np.rint(budgeted_tokens * weights).astype(np.int64)
     return as_records(
-        doc=rows.doc[selected],
+        doc=rows.doc[wanted],
         key=keys,
         is_in_set=is_in_set.astype(np.uint8),
-        is_repacked=np.full(len(selected), rows.block.summary["is_repacked"], np.uint8),
-        label=mix.label(_mixed_values(table, mix, rows, selected)),
+        is_repacked=np.full(len(wanted), rows.block.summary["is_repacked"], np.uint8),
+        is_duplicate=(rows.status[wanted] == Status.DUPLICATE).astype(np.uint8),
+        duplicate_of=rows.duplicate_of[wanted],
+        label=mix.label(read_mixed_values(table, mix, rows, wanted)),
         length=lengths,
-        budgeted_tokens=np.where(rows.split[selected] == sampling.budgeted_split, lengths, 0),
+        budgeted_tokens=budgeted_tokens,
     )
 
 
@@ -296,9 +291,9 @@ def _label_new_records(
     is_new = (rows.length > 0) & (not rows.block.summary["is_repacked"])
     new_rows = np.flatnonzero(is_new)
     keys, _ = _compute_keys(sampling, rows, new_rows)
-    labels = mix.label(_mixed_values(table, mix, rows, new_rows))
+    labels = mix.label(read_mixed_values(table, mix, rows, new_rows))
     records = as_records(doc=rows.doc[new_rows], key=keys, label=labels)
-    if any(share.value == _ANY_VALUE for share in mix.shares):
+    if any(share.value == ANY_VALUE for share in mix.shares):
         return records
     return np.asarray(records[labels != NO_SHARE])
 
@@ -320,7 +315,9 @@ def _compute_keys(sampling: Sampling, rows: DocumentRows, wanted: Array) -> tupl
     return hash_integers(identities ^ salt), is_in_set
 
 
-def _mixed_values(table: DocumentTable, mix: Mix, rows: DocumentRows, wanted: Array) -> list[Any]:
+def read_mixed_values(
+    table: DocumentTable, mix: Mix, rows: DocumentRows, wanted: Array
+) -> list[Any]:
     """Return these rows' values in the field of --mix, or the names of their inputs."""
     if not mix.field:
         return [None] * len(wanted)
@@ -339,35 +336,36 @@ def _mixed_values(table: DocumentTable, mix: Mix, rows: DocumentRows, wanted: Ar
 
 
 @contextmanager
-def _open_units(
-    mix: Mix,
-    files: list[Path],
-    resources: QueryResources,
-    by_content: bool,
-    new_records: Sequence[Path] = (),
-) -> Iterator[Database]:
-    """Open a database with the tables `documents` and `units`, which has a row for each key.
+def open_units(mix: Mix, columns: MixColumns, resources: QueryResources) -> Iterator[Database]:
+    """Open a database with the tables `documents`, `coverage` and `units`.
 
-    A set has the label of its first document, and the length of all its documents together.
+    The last has a row for each key. A set has the label of its first document, and the length of
+    all its documents together. Its dropped duplicates count for neither.
     """
+    coverage_file = resources.scratch / "coverage.npy"
     with resources.open_database() as database:
-        database.load("documents", files)
-        if new_records:
-            _take_labels_of_new_records(database, new_records)
-        if by_content:
+        save_array(coverage_file, mix.coverage())
+        database.load("coverage", [coverage_file])
+        database.load("documents", columns.documents)
+        if columns.new_records:
+            _take_labels_of_new_records(database, columns.new_records)
+        if columns.by_content:
             _give_copies_their_own_keys(database)
-        database.execute(f"""
+        database.execute("""
             CREATE TABLE units AS
-            SELECT key, {mix.share_in_sql()} AS share, budgeted_tokens
+            SELECT key, label, length, share, budgeted_tokens
             FROM (
                 SELECT
                     key,
                     arg_min(label, doc) AS label,
-                    sum(length) AS length,
+                    sum(length)::BIGINT AS length,
                     sum(budgeted_tokens)::BIGINT AS budgeted_tokens
                 FROM documents
+                WHERE is_duplicate = 0
                 GROUP BY key
             )
+            JOIN coverage USING (label)
+            WHERE least_tokens <= length AND length < most_tokens
         """)
         yield database
 
@@ -402,29 +400,18 @@ def _give_copies_their_own_keys(database: Database) -> None:
     """)
 
 
-def _count_tokens_by_share(database: Database) -> dict[int, int]:
-    return dict(database.fetch("SELECT share, sum(budgeted_tokens) FROM units GROUP BY share"))
-
-
 def draw_documents(
-    mix: Mix,
-    files: list[Path],
-    example_values: Callable[[], list[str]],
-    resources: QueryResources,
-    by_content: bool = False,
-    new_records: Sequence[Path] = (),
+    mix: Mix, columns: MixColumns, resources: QueryResources
 ) -> tuple[ValuesByDocument, list[MixValueReport]]:
-    """Run the mix's queries, and return every selected document's `uses` and each share's tokens.
-
-    The `files` hold `_columns_for_the_mix`, and the `new_records` hold `_label_new_records`.
-    `example_values` is only called for an error message.
-    """
-    with _open_units(mix, files, resources, by_content, new_records) as database:
-        tokens_by_share = _count_tokens_by_share(database)
+    """Run the mix's queries, and return every selected document's `uses` and each share's tokens."""
+    with open_units(mix, columns, resources) as database:
+        query = "SELECT share, sum(budgeted_tokens) FROM units GROUP BY share"
+        tokens_by_share = dict(database.fetch(query))
         available = np.array([tokens_by_share.get(n, 0) for n in range(len(mix.shares))], np.int64)
-        examples = example_values() if (available == 0).any() else []
-        wanted = mix.tokens_wanted(available, examples)
-        drawn_tokens = _draw_units(database, available, wanted, rounds_up=by_content)
+        wanted = mix.tokens_to_draw(available)
+        # One document of a sample may stand for more tokens than a share wants, and is then drawn.
+        rounds_up = columns.by_content or mix.sample_weights is not None
+        drawn_tokens = _draw_units(database, available, wanted, rounds_up=rounds_up)
         uses = ValuesByDocument.save(_stream_uses(database), resources.scratch / "uses")
     drawn = [
         MixValueReport(
@@ -452,7 +439,7 @@ def _draw_units(
     unit_position = "running_tokens - budgeted_tokens"
     if not rounds_up:
         unit_position = "running_tokens - budgeted_tokens / 2"
-    whole_passes, remaining_tokens = np.divmod(wanted, available)
+    whole_passes, remaining_tokens = np.divmod(wanted, available.clip(min=1))
     quotas = ", ".join(
         f"({number}, {whole_passes[number]}, {remaining_tokens[number]})"
         for number in range(len(wanted))
@@ -486,19 +473,6 @@ def _stream_uses(database: Database) -> Iterator[Array]:
     return database.stream("SELECT doc, uses FROM uses_by_document ORDER BY doc")
 
 
-def _example_values(table: DocumentTable, mix: Mix) -> list[str]:
-    """Return a few of the values that do occur in the mix's field, from all over the table."""
-    sample_size = 64
-    examples: set[str] = set()
-    for rows in table.read(range(0, table.block_count, table.block_count // sample_size + 1)):
-        selected = rows.selected()
-        sample = selected[:: len(selected) // sample_size + 1]
-        for value in _mixed_values(table, mix, rows, sample):
-            if value is not None:
-                examples.add(f"{value!s:.60}")
-    return sorted(examples)[:_EXAMPLES_SHOWN]
-
-
 def _set_uses(
     uses_by_document: ValuesByDocument, budgeted_split: Split, rows: DocumentRows
 ) -> None:
@@ -508,22 +482,3 @@ def _set_uses(
     rows.uses[sampled] = np.where(is_budgeted, uses.clip(min=0), 1)
     rows.drop(sampled[uses == NO_SHARE], Status.NOT_IN_THE_MIX)
     rows.drop(sampled[uses == 0], Status.NOT_DRAWN)
-
-
-def _parse_share(text: str) -> Share:
-    """Parse one value of --share, such as `books=0.3`, `books@8k=10%` or `*=0.5`."""
-    match = _SHARE_PATTERN.fullmatch(text.strip())
-    if not match or not match["value"] or float(match["number"]) == 0:
-        raise DefragError(
-            f"--share must be a value and a share above 0, as books=0.3, not {text!r}"
-        )
-    fraction = float(match["number"])
-    if match["percent"]:
-        fraction /= 100
-    return Share(
-        name=text.rpartition("=")[0].strip(),
-        value=match["value"],
-        least_tokens=parse_count("share", match["least"]) if match["least"] else 0,
-        most_tokens=parse_count("share", match["most"]) if match["most"] else np.inf,
-        fraction=fraction,
-    )

@@ -17,13 +17,14 @@ import numpy as np
 
 from defrag.documents.buffer import CONTENT_HASH, TIMES_HELD
 from defrag.documents.exclusions import hash_texts_with_ids
-from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
+from defrag.documents.table import NOT_A_DUPLICATE, DocumentRows, DocumentTable, Split, Status
+from defrag.folder.reader import StoredFolder
 from defrag.folder.trace import read_left_out_batches
 from defrag.inheritance import RunSettings
 from defrag.select.excluded import hash_rows
 from defrag.select.queries import QueryResources, ValuesByDocument, as_records, export_columns
 from defrag.settings import OPTIONS
-from defrag.support.arrays import Array
+from defrag.support.arrays import Array, arrow_to_numpy
 from defrag.support.errors import DefragError
 from defrag.support.files import compute_digest, load_array, save_array
 from defrag.support.workers import Workers
@@ -131,6 +132,7 @@ def drop_earlier_duplicates(
     """Drop the new records that a packed input with the same --dedupe and mix dropped as duplicates.
 
     Its budget may have dropped their originals, so repeating its command would not find them again.
+    A record stays if no share covered its original then, or if none covers it now.
     """
     options: dict[str, Any] = dict(run.settings.options)
     asked_for = compute_digest([options[name] for name in _OPTIONS_OF_A_DRAW])
@@ -139,18 +141,42 @@ def drop_earlier_duplicates(
         settings = packed.manifest["settings"]
         if compute_digest([settings.get(name) for name in _OPTIONS_OF_A_DRAW]) != asked_for:
             continue
+        uncovered = _list_uncovered_documents(table, packed, workers)
         for batch in read_left_out_batches(packed):
             if "hash" in batch.schema.names:
                 is_duplicate = np.array(batch["reason"].to_pylist()) == Status.DUPLICATE.reason
-                keys.append(
-                    hash_texts_with_ids(batch["hash"], batch["id"].to_pylist())[is_duplicate]
-                )
+                originals = arrow_to_numpy(batch["matched_doc"].fill_null(NOT_A_DUPLICATE))
+                stays_out = is_duplicate & ~np.isin(originals, uncovered)
+                keys.append(hash_texts_with_ids(batch["hash"], batch["id"].to_pylist())[stays_out])
     if not keys:
         return table
     path = folder / "earlier-duplicates.npy"
     # The added 0 gives every key a position at or below it, even if no record is listed.
     save_array(path, np.unique(np.concatenate([*keys, np.zeros(1, np.uint64)])))
     return table.update("adding", partial(_drop_earlier_duplicates, path), folder, workers)
+
+
+def _list_uncovered_documents(
+    table: DocumentTable, packed: StoredFolder, workers: Workers
+) -> Array:
+    """Return a packed input's own numbers for its documents that it or this run left out of the mix."""
+    fingerprint = compute_digest(packed.manifest["files"])
+    docs = table.map_blocks("adding", partial(_list_uncovered_rows, table, fingerprint), workers)
+    for batch in read_left_out_batches(packed, ["doc", "reason"]):
+        is_uncovered = np.array(batch["reason"].to_pylist()) == Status.NOT_IN_THE_MIX.reason
+        docs.append(arrow_to_numpy(batch["doc"])[is_uncovered])
+    return np.concatenate(docs)
+
+
+def _list_uncovered_rows(table: DocumentTable, fingerprint: str, rows: DocumentRows) -> Array:
+    """Return a block's part of that list, if it is from the folder that has this fingerprint."""
+    index = rows.store.index
+    input_number = index["input"][rows.position]
+    # The fingerprint of a validation folder follows that of its training folder.
+    if not table.load_inputs()[input_number]["fingerprint"].startswith(fingerprint):
+        return np.zeros(0, np.int64)
+    first_doc = index["first_doc"][index["input"].searchsorted(input_number)]
+    return np.asarray(rows.doc[rows.status == Status.NOT_IN_THE_MIX] - first_doc)
 
 
 def _drop_earlier_duplicates(path: Path, rows: DocumentRows) -> None:

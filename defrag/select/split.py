@@ -31,7 +31,7 @@ from defrag.support.errors import DefragError
 from defrag.support.workers import Workers
 from retrievers import values
 
-ADVICE_IF_TOO_ALIKE = "to let near-duplicates part, pass --validation-copies exact"
+ADVICE_IF_TOO_ALIKE = "choose --validation-copies exact"
 #: A cluster of up to this many documents may always be held out, even in a tiny corpus.
 _SMALL_CLUSTER = 16
 #: A document's sampling key, and the split that it must keep, or _UNDECIDED.
@@ -51,15 +51,9 @@ def assign_splits(
     if rule.holds_out_everything:
         return table.update("splitting", _hold_out_everything, folder, workers)
 
-    duplicate_pairs = find_duplicate_pairs(table, rule.near, resources, workers)
-    # A template can give two records of the same text quite different tokens.
-    hash_files = export_columns(
-        table, "hashing", _list_hashes, resources.scratch / "texts", workers
+    duplicate_pairs, set_pairs = pair_inseparable_documents(
+        table, rule, set_field, resources, workers
     )
-    (same_text_pairs,) = workers.run("comparing", pair_equal_keys, [(hash_files, resources)])
-    duplicate_pairs = np.vstack([duplicate_pairs, same_text_pairs])
-    set_fields = [name for name in dict.fromkeys([rule.field, set_field]) if name]
-    set_pairs = _pair_members_of_sets(table, set_fields, resources, workers)
 
     # Most documents are in no cluster. The few others are decided here, all together.
     clustered_docs = np.unique(np.vstack([duplicate_pairs, set_pairs]))
@@ -72,7 +66,7 @@ def assign_splits(
             keys,
             clustered_docs.searchsorted(duplicate_pairs),
             clustered_docs.searchsorted(set_pairs),
-            rule.share,
+            rule,
             table.record_count,
         )
     decided = ValuesByDocument.save(
@@ -80,6 +74,25 @@ def assign_splits(
     )
     set_split = partial(_set_split, table, rule, decided)
     return table.update("splitting", set_split, folder, workers, prefetch=True)
+
+
+def pair_inseparable_documents(
+    table: DocumentTable,
+    rule: ValidationRule,
+    set_field: str | None,
+    resources: QueryResources,
+    workers: Workers,
+) -> tuple[Array, Array]:
+    """Return the pairs that connect duplicates, and those that connect the members of sets."""
+    duplicate_pairs = find_duplicate_pairs(table, rule.near, resources, workers)
+    # A template can give two records of the same text quite different tokens.
+    hash_files = export_columns(
+        table, "hashing", _list_hashes, resources.scratch / "texts", workers
+    )
+    (same_text_pairs,) = workers.run("comparing", pair_equal_keys, [(hash_files, resources)])
+    duplicate_pairs = np.vstack([duplicate_pairs, same_text_pairs])
+    set_fields = [name for name in dict.fromkeys([rule.field, set_field]) if name]
+    return duplicate_pairs, _pair_members_of_sets(table, set_fields, resources, workers)
 
 
 def _list_hashes(rows: DocumentRows) -> Array:
@@ -189,7 +202,7 @@ def _is_held_out(keys: Array, share: float) -> Array:
 
 
 def _hold_out_clusters(
-    keys: Array, duplicate_pairs: Array, set_pairs: Array, share: float, record_count: int
+    keys: Array, duplicate_pairs: Array, set_pairs: Array, rule: ValidationRule, record_count: int
 ) -> Array:
     """Return which of the documents in clusters are held out. The pairs are rows of `keys`.
 
@@ -205,7 +218,7 @@ def _hold_out_clusters(
     keys["fixed_split"][has_held_out_duplicate & ~is_fixed_as_held_out] = _UNDECIDED
 
     set_of = connected_components(set_pairs, everyone)
-    most_held_out = max(share * record_count, _SMALL_CLUSTER)
+    most_held_out = max(rule.share * record_count, _SMALL_CLUSTER)
     for pairs in (duplicate_pairs, np.vstack([duplicate_pairs, set_pairs])):
         cluster_of = _spread_fixed_splits(keys["fixed_split"], pairs)
         # Licence files or a template can connect most of a corpus, which must not all be held out.
@@ -214,9 +227,11 @@ def _hold_out_clusters(
         is_too_large = spans_several_sets & (np.bincount(cluster_of)[cluster_of] > most_held_out)
         forced_out = (keys["fixed_split"][is_too_large] == Split.VALIDATION).sum()
         if forced_out > 0:
+            advice = "leave those copies out of the input, or raise --validation"
+            if rule.near:
+                advice = f"to let near-duplicates part, {ADVICE_IF_TOO_ALIKE}"
             raise DefragError(
-                f"{forced_out:,} documents are alike, and like one that is held out; "
-                + ADVICE_IF_TOO_ALIKE
+                f"{forced_out:,} documents are alike, and like one that is held out; {advice}"
             )
 
     # The leader is chosen by a second hash of the keys. Choosing the lowest key itself would make
@@ -225,7 +240,7 @@ def _hold_out_clusters(
     leaders = by_cluster[mark_run_starts(cluster_of[by_cluster])]
     leader_of = leaders[np.searchsorted(cluster_of[leaders], cluster_of)]
     keys["key"] = keys["key"][leader_of]
-    return np.asarray(_is_held_out(keys, share) & ~is_too_large)
+    return np.asarray(_is_held_out(keys, rule.share) & ~is_too_large)
 
 
 def _spread_fixed_splits(fixed_split: Array, pairs: Array) -> Array:

@@ -10,7 +10,7 @@ dropped document is counted under the first step that drops it:
 4. Texts that an earlier run removed, found contaminated or held out (`excluded.py`).
 5. --max-tokens and --min-tokens (this file).
 6. --decontaminate (`decontamination.py`).
-7. --dedupe (`duplicates.py`).
+7. --dedupe (`duplicates.py`). What no share covers is dropped before it (`covered_copies.py`).
 8. --budget and --share (`mix.py`), or else the repeats of packed inputs (`packed_inputs.py`).
 
 A step whose option is not given does not run.
@@ -27,6 +27,7 @@ from defrag.folder.output import WorkFolders
 from defrag.folder.report import Contamination, ContaminationMatch, MixValueReport
 from defrag.inheritance import RunSettings
 from defrag.select import excluded
+from defrag.select.covered_copies import deduplicate_covered
 from defrag.select.decontamination import Evaluation, Questions
 from defrag.select.duplicates import drop_duplicates
 from defrag.select.mix import Mix, Sampling, draw_mix
@@ -64,8 +65,7 @@ def select(
     """Apply the rules that are switched on to the document table."""
     options = run.settings.options
     folder = work.buffers
-    memory = parse_size("--memory", options["memory"])
-    resources = QueryResources(work.scratch / "select", memory, workers.threads_per_task(1))
+    resources = allot_resources(run, work, workers)
     hasher = TokenHasher.of(tokenizer)
     inherits_exclusions = bool(run.exclusions or run.removed)
     contamination = None
@@ -83,14 +83,18 @@ def select(
     if evaluation:
         table = drop_contaminated(table, evaluation.questions, folder, workers)
         contamination = report_contamination(table, evaluation, workers)
-    if options["dedupe"] and mix and run.inputs_may_overlap:
-        table = drop_earlier_duplicates(table, run, folder, workers)
     if options["dedupe"]:
-        table = drop_duplicates(table, options["dedupe"] == "near", folder, resources, workers)
+        deduplicate = partial(
+            _deduplicate, run=run, mix=mix, folder=folder, resources=resources, workers=workers
+        )
+        if mix:
+            table = deduplicate_covered(
+                table, deduplicate, mix, Sampling.of_run(run), folder, resources, workers
+            )
+        else:
+            table = deduplicate(table)
     if mix:
-        by_content = bool(run.packed_inputs)
-        sampling = Sampling(options["seed"], run.set_field, run.main_split, by_content)
-        table, drawn = draw_mix(table, mix, sampling, folder, resources, workers)
+        table, drawn = draw_mix(table, mix, Sampling.of_run(run), folder, resources, workers)
     elif run.keeps_repeats:
         table = keep_repeats(table, run.main_split, folder, workers)
 
@@ -100,6 +104,27 @@ def select(
     if run.validation or evaluation:
         exclusions.append(excluded.list_new_exclusions(table, hasher, workers))
     return Selection(table, contamination, drawn, Exclusions.union(exclusions))
+
+
+def allot_resources(run: RunSettings, work: WorkFolders, workers: Workers) -> QueryResources:
+    """Return the disk, memory and threads that a run's queries over the table may use."""
+    memory = parse_size("--memory", run.settings.options["memory"])
+    return QueryResources(work.scratch / "select", memory, workers.threads_per_task(1))
+
+
+def _deduplicate(
+    table: DocumentTable,
+    run: RunSettings,
+    mix: Mix | None,
+    folder: Path,
+    resources: QueryResources,
+    workers: Workers,
+) -> DocumentTable:
+    """Drop the duplicates that a packed input's run has found, and then all others."""
+    if mix and run.inputs_may_overlap:
+        table = drop_earlier_duplicates(table, run, folder, workers)
+    near = run.settings.options["dedupe"] == "near"
+    return drop_duplicates(table, near, folder, resources, workers)
 
 
 def apply_filters(

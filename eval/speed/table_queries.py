@@ -16,7 +16,7 @@ from pathlib import Path
 import numpy as np
 
 from defrag.select.duplicates import pair_equal_keys
-from defrag.select.mix import Mix, draw_documents
+from defrag.select.mix import Mix, MixColumns, draw_documents
 from defrag.select.queries import QueryResources, as_records
 from defrag.settings import Settings
 from defrag.support.arrays import hash_integers
@@ -46,7 +46,12 @@ def write_blocks(folder: Path, rows: int) -> tuple[list[Path], list[Path]]:
         save_array(key_files[-1], as_records(doc=docs, key=keys))
         mix_files.append(folder / f"mix-{first}.npy")
         columns = as_records(
-            doc=docs, key=keys, label=labels, length=lengths, budgeted_tokens=lengths
+            doc=docs,
+            key=keys,
+            label=labels,
+            length=lengths,
+            budgeted_tokens=lengths,
+            is_duplicate=np.zeros(len(docs), np.uint8),
         )
         save_array(mix_files[-1], columns)
     return key_files, mix_files
@@ -63,7 +68,7 @@ def draw_mix(files: list[Path], rows: int, resources: QueryResources) -> None:
     mix = Mix.from_options(
         Settings.from_options(2048, {"mix": "x", "share": SHARES, "budget": budget}).options
     )
-    uses, drawn = draw_documents(mix, files, list, resources)
+    uses, drawn = draw_documents(mix, MixColumns(files), resources)
     assert sum(len(load_array(path)) for path in uses.paths) == rows
     for share in drawn:
         assert abs(share["tokens"] - share["asked"] * budget) <= 4 * MEAN_LENGTH

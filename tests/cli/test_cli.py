@@ -171,7 +171,7 @@ def test_a_command_has_a_flag_for_exactly_what_its_function_accepts(name):
 
 
 def test_a_dry_run_takes_the_flags_of_a_real_run_and_writes_nothing(tmp_path, corpus):
-    flags = ["--dry-run", "--json", "--overwrite", "--work", tmp_path / "work", "--workers", 1]
+    flags = ["--dry-run", "--json", "--overwrite", "--workers", 1]
     printed = cli(*pack_arguments(corpus, tmp_path / "out"), *flags).stdout
     assert json.loads(printed)["tokens"] > 0
     assert os.listdir(tmp_path) == []

@@ -15,7 +15,7 @@ from support import FIXTURES, jsonl, topical, write
 
 import defrag
 from defrag.select.duplicates import pair_equal_keys
-from defrag.select.mix import NO_SHARE, Mix, draw_documents
+from defrag.select.mix import NO_SHARE, Mix, MixColumns, draw_documents
 from defrag.select.queries import QueryResources, as_records
 from defrag.settings import Settings
 from defrag.support.files import load_array, save_array
@@ -70,10 +70,15 @@ def test_the_mix_query_draws_what_a_plain_loop_draws(tmp_path, seed):
             remaining -= tokens
 
     records = as_records(
-        doc=np.arange(300), key=keys, label=labels, length=lengths, budgeted_tokens=budgeted
+        doc=np.arange(300),
+        key=keys,
+        label=labels,
+        length=lengths,
+        budgeted_tokens=budgeted,
+        is_duplicate=np.zeros(300, np.uint8),
     )
     files = save_in_blocks(tmp_path, records)
-    uses, drawn = draw_documents(mix, files, list, QueryResources(tmp_path, 1 << 30, 2))
+    uses, drawn = draw_documents(mix, MixColumns(files), QueryResources(tmp_path, 1 << 30, 2))
     result = np.concatenate([load_array(path) for path in uses.paths])
     assert result["doc"].tolist() == list(range(300))
     assert result["uses"].tolist() == expected.tolist() and {0, 1, 2} <= set(expected)

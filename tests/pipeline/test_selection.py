@@ -356,11 +356,9 @@ def test_a_dry_run_predicts_the_run_and_writes_nothing(pack, tmp_path):
     assert found["tokens"] == pytest.approx(report["ledger"]["tokens_placed"], rel=0.02)
     assert found["inputs"][0]["left_out"]["filtered out"] == sum(SIZES[r["id"]] for r in ROWS[1::2])
     flags = ["--tokenizer", "bytes", "--chunk-size", 256, "--budget", "1B", "-o", tmp_path / "out"]
-    said = " ".join(cli("pack", corpus, "--dry-run", *flags).stdout.split())
-    assert (
-        re.search("the input has .* 1,000,000,000 are needed", said)
-        and not (tmp_path / "out").exists()
-    )
+    said = " ".join(cli("pack", corpus, "--dry-run", *flags, ok=False).stderr.split())
+    assert re.search("the input has .* 1,000,000,000 are needed", said)
+    assert not (tmp_path / "out").exists()
 
 
 @pytest.mark.parametrize(
