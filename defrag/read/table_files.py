@@ -68,7 +68,9 @@ class _ColumnarFile(FileSource):
             for block_batches, _ in group_into_blocks(sized_batches):
                 table = pa.Table.from_batches(block_batches).combine_chunks()
                 row_numbers = range(rows_read + 1, rows_read + len(table) + 1)
-                input_bytes = max(raw.tell() - bytes_read, 0)
+                input_bytes = max(
+                    self._count_bytes_read(raw, rows_read + len(table)) - bytes_read, 0
+                )
                 yield partial(RecordBlock, table, self.name, row_numbers, input_bytes, table.nbytes)
                 rows_read += len(table)
                 bytes_read += input_bytes
@@ -76,6 +78,10 @@ class _ColumnarFile(FileSource):
     def _read_batches(self, raw: BinaryIO) -> Iterator[pa.RecordBatch]:
         """Yield the file's rows in order, in batches whose columns have plain types."""
         raise NotImplementedError
+
+    def _count_bytes_read(self, raw: BinaryIO, rows_read: int) -> int:
+        """Return about how many of the file's bytes its first `rows_read` rows take."""
+        return raw.tell()
 
     @contextmanager
     def _open(self) -> Iterator[BinaryIO]:
@@ -98,6 +104,8 @@ class Parquet(_ColumnarFile):
     format_title = "Parquet"
     #: None stands for all of them.
     row_groups: range | None = None
+    #: The number of rows in the whole file, which is known once reading has begun.
+    _row_count = 0
 
     def parts(self) -> list["Parquet"]:
         """Split the file into ranges of row groups, which different tasks can read."""
@@ -111,7 +119,6 @@ class Parquet(_ColumnarFile):
             return [self]  # reading it whole reports a footer that contradicts itself
 
         decoded_offsets = lengths_to_offsets([group.total_byte_size for group in groups])
-        decoded_total = max(int(decoded_offsets[-1]), 1)
         part_of_group = decoded_offsets[:-1] // (_BLOCKS_PER_PART * BLOCK_BYTES)
         parts = []
         for _, numbers in group_rows_by_value(part_of_group):
@@ -119,16 +126,21 @@ class Parquet(_ColumnarFile):
             part = copy.copy(self)
             part.row_groups = range(first, numbers[-1] + 1)
             part.rows_before = row_offsets[first]
-            part.bytes_before = self.size * int(decoded_offsets[first]) // decoded_total
+            part.bytes_before = self.size * part.rows_before // max(footer.num_rows, 1)
             parts.append(part)
         return parts
+
+    def _count_bytes_read(self, raw: BinaryIO, rows_read: int) -> int:
+        # The position in the file says little, since Arrow reads far ahead in every column.
+        return self.size * rows_read // max(self._row_count, 1)
 
     def _read_batches(self, raw: BinaryIO) -> Iterator[pa.RecordBatch]:
         file = pq.ParquetFile(
             raw, buffer_size=4 << 20, pre_buffer=False, page_checksum_verification=True
         )
         plain_schema = _make_plain_schema(file.schema_arrow)
-        expected_rows = file.metadata.num_rows
+        self._row_count = file.metadata.num_rows
+        expected_rows = self._row_count
         if self.row_groups:
             expected_rows = sum(file.metadata.row_group(n).num_rows for n in self.row_groups)
         rows = 0
