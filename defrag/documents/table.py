@@ -556,22 +556,15 @@ class DocumentTable:
         blocks: Sequence[Block],
         pieces: Sequence[bytes],
         eos_id: int,
-        inputs_by_block: Sequence[Sequence[Mapping[str, Any]]] = (),
     ) -> "DocumentTable":
-        """Return the table of some blocks in memory, for workers that are threads of this process.
-
-        `inputs_by_block` has, for each block, the manifest's entries of the source that it is from.
-        """
+        """Return the table of some blocks in memory, for workers that are threads of this process."""
         index = np.zeros(len(blocks), _INDEX)
         first_docs = lengths_to_offsets([len(block.table) for block in blocks])
         index["first_doc"] = first_docs[:-1]
-        if inputs_by_block:
-            index["input"] = lengths_to_offsets([len(entries) for entries in inputs_by_block])[:-1]
         store = TokenStore(index, blocks.__getitem__, pieces)
-        inputs = [entry for entries in inputs_by_block for entry in entries]
         return cls(
             open_store=lambda prefetch: store,
-            load_inputs=lambda: inputs,
+            load_inputs=list,
             block_count=len(blocks),
             record_count=int(first_docs[-1]),
             token_dtype=blocks[0].flat("tokens").dtype,

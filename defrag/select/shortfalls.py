@@ -6,9 +6,10 @@ need not be guessed. That takes further passes over the table, which only a fail
 
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import NamedTuple
 
 import numpy as np
 
@@ -58,6 +59,15 @@ _WORDS_FOR_STATUS = {
 
 class Shortfall(DefragError):
     """The records that were read lack something which further records could supply."""
+
+
+class _Grouping(NamedTuple):
+    """Something that makes documents share a split, in the words of an error message."""
+
+    #: The number of groups that it leaves.
+    groups: int
+    description: str
+    remedy: str
 
 
 @dataclass(frozen=True)
@@ -161,25 +171,40 @@ class Shortfalls:
     def _explain_few_draws(self, rule: ValidationRule, change_share: str) -> str:
         """Say what joins the documents into too few groups. A group is drawn as a whole."""
         table = replace(self.table, decisions=None)  # The split came before most rules.
+        documents = sum(table.map_blocks("counting", _count_selected, self.workers))
+        causes = list(self._find_groupings(table, rule, documents))
+        chance = f"a chance of {rule.share * 100:g}%"
+        if not causes:
+            return f"Each is held out with {chance}, and there are too few. {change_share}, or add data."
+        remedies = [cause.remedy for cause in causes]
+        if causes[-1].groups > 1:
+            remedies.insert(0, change_share)
+        advice = ", or ".join(remedies)
+        return (
+            f"Of the {documents:,} documents that were split, "
+            f"{', and '.join(cause.description for cause in causes)}. Such a group is held out as a "
+            f"whole, with at most {chance}. {advice[0].upper()}{advice[1:]}."
+        )
+
+    def _find_groupings(
+        self, table: DocumentTable, rule: ValidationRule, documents: int
+    ) -> Iterator[_Grouping]:
+        """Yield the sets, the ids and the duplicates, if they leave far fewer groups to draw from."""
         resources = self.resources.within("shortfall")
         workers = self.workers
         set_field = self.run.set_field
-        duplicate_pairs, set_pairs = pair_inseparable_documents(
+        duplicate_pairs, pairs = pair_inseparable_documents(
             table, rule, set_field, resources, workers
         )
-        documents = sum(table.map_blocks("counting", _count_selected, workers))
-        causes = []
-        remedies = []
-
-        groups = documents
-        pairs = set_pairs
-        if len(set_pairs) > 0:
-            groups = _count_groups(pairs, documents)
-            names = " and ".join(
-                repr(name) for name in dict.fromkeys([rule.field, set_field]) if name
+        groups = _count_groups(pairs, documents)
+        if groups < documents:
+            names = " and ".join(map(repr, dict.fromkeys(filter(None, [rule.field, set_field]))))
+            yield _Grouping(
+                groups,
+                f"the field {names} makes only {_quantify(groups, 'set')}",
+                "form the sets by a field that has more values",
             )
-            causes.append(f"the field {names} divides them into only {_quantify(groups, 'set')}")
-            remedies.append("form the sets by a field that has more values")
+
         if not rule.field:
             id_files = export_columns(
                 table, "hashing", _hash_ids, resources.scratch / "ids", workers
@@ -187,37 +212,29 @@ class Shortfalls:
             (id_pairs,) = workers.run("comparing", pair_equal_keys, [(id_files, resources)])
             ids = _count_groups(id_pairs, documents)
             if _is_far_fewer(ids, groups):
-                groups = ids
                 pairs = np.vstack([pairs, id_pairs])
-                causes.append(f"they are drawn by their ids, and have only {_quantify(ids, 'id')}")
-                remedies.append("take their ids from a field in which they differ, with --id-field")
+                groups = _count_groups(pairs, documents)
+                yield _Grouping(
+                    groups,
+                    f"equal ids make only {_quantify(ids, 'group')}",
+                    "name a field in which they differ as the --id-field",
+                )
 
         clusters = _count_groups(np.vstack([pairs, duplicate_pairs]), documents)
-        if _is_far_fewer(clusters, groups):
-            exact_pairs = duplicate_pairs
-            if rule.near:
-                exact_rule = replace(rule, near=False)
-                exact_pairs, _ = pair_inseparable_documents(
-                    table, exact_rule, set_field, resources, workers
-                )
-            kind = "exact copies"
-            if _is_far_fewer(clusters, _count_groups(np.vstack([pairs, exact_pairs]), documents)):
-                kind = "near-duplicates"
-                remedies.append(f"let near-duplicates part: {ADVICE_IF_TOO_ALIKE}")
-            else:
-                remedies.append("add texts that are no copies")
-            groups = clusters
-            causes.append(f"{kind} join them into {_quantify(clusters, 'cluster')}")
-
-        chance = f"a chance of {rule.share * 100:g}%"
-        if not causes:
-            return f"Each is held out with {chance}, and there are too few. {change_share}, or add data."
-        if groups > 1:
-            remedies.insert(0, change_share)
-        return (
-            f"{_capitalize(', and '.join(causes))}. Such a group is held out as a whole, with at most "
-            f"{chance}. {_capitalize(', or '.join(remedies))}."
-        )
+        if not _is_far_fewer(clusters, groups):
+            return
+        exact_pairs = duplicate_pairs
+        if rule.near:
+            exact_rule = replace(rule, near=False)
+            exact_pairs, _ = pair_inseparable_documents(
+                table, exact_rule, set_field, resources, workers
+            )
+        joined = f"join all into {_quantify(clusters, 'cluster')}"
+        if _is_far_fewer(clusters, _count_groups(np.vstack([pairs, exact_pairs]), documents)):
+            remedy = f"let near-duplicates part: {ADVICE_IF_TOO_ALIKE}"
+            yield _Grouping(clusters, f"near-duplicates {joined}", remedy)
+        else:
+            yield _Grouping(clusters, f"exact copies {joined}", "add texts that are no copies")
 
     def _name_statuses(self, statuses: Counter[int]) -> Counter[str]:
         """Return the same counts of records, by the words that say what became of them."""
@@ -306,7 +323,3 @@ def _list_counts(counts: Counter[str]) -> str:
 
 def _quantify(count: int, noun: str) -> str:
     return f"one {noun}" if count == 1 else f"{count:,} {noun}s"
-
-
-def _capitalize(sentence: str) -> str:
-    return sentence[0].upper() + sentence[1:]

@@ -140,26 +140,27 @@ def count_tokens(records):
     return sum(len(record["text"]) + 1 for record in records)
 
 
-@pytest.mark.parametrize("layout", ["one file", "small files", "many inputs", "compressed files"])
-def test_a_sample_is_scaled_to_the_whole_input(small_blocks, layout):
-    file_count = {"one file": 1, "small files": 200, "many inputs": 40, "compressed files": 20}[
-        layout
+@pytest.mark.parametrize(("file_count", "is_each_an_input"), [(1, False), (200, False), (40, True)])
+def test_a_sample_is_scaled_to_the_whole_input(small_blocks, file_count, is_each_an_input):
+    size = len(RECORDS) // file_count
+    files = [
+        write(Path(f"data/{start}.jsonl"), jsonl(RECORDS[start : start + size]))
+        for start in range(0, len(RECORDS), size)
     ]
-    inputs = []
-    for number in range(file_count):
-        size = len(RECORDS) // file_count
-        content = jsonl(RECORDS[number * size : (number + 1) * size]).encode()
-        if layout == "compressed files":
-            inputs.append(write(Path(f"data/{number}.jsonl.gz"), gzip.compress(content, 0)))
-        else:
-            inputs.append(write(Path(f"data/{number}.jsonl"), content))
-    estimated = defrag.estimate(
-        inputs if layout == "many inputs" else "data", where="score > 0", **OPTIONS
-    )
+    estimated = defrag.estimate(files if is_each_an_input else "data", where="score > 0", **OPTIONS)
     passing = count_tokens(record for record in RECORDS if record["score"] > 0)
     assert estimated["tokens"] == pytest.approx(passing, rel=0.15)
     assert sum(one["records"] for one in estimated["inputs"]) == pytest.approx(2400, rel=0.1)
     assert all(one["sampled"] < 0.6 for one in estimated["inputs"])
+
+
+def test_a_compressed_file_is_sampled_as_a_stream(small_blocks, monkeypatch):
+    for module in (json_files, sampling):  # A block must be larger than the decoder's read-ahead.
+        monkeypatch.setattr(module, "BLOCK_BYTES", 1 << 19)
+    write(Path("a.jsonl.gz"), gzip.compress(jsonl(RECORDS).encode() * 20, compresslevel=0))
+    estimated = defrag.estimate("a.jsonl.gz", **OPTIONS)
+    assert estimated["inputs"][0]["sampled"] < 0.6
+    assert estimated["tokens"] == pytest.approx(20 * count_tokens(RECORDS), rel=0.1)
 
 
 def test_a_budget_and_a_limit_are_scaled_with_the_sample(small_blocks):

@@ -106,11 +106,15 @@ BY_LANGUAGE = {"mix": "lang", "share": {"a": 0.5, "b": 0.5}}
             {"validation": "5%", "budget": 60},
             r"validation split are not drawn for --budget",
         ),
-        ([r | {"id": 1} for r in RECORDS], {"validation": "1%"}, "only one id.*--id-field"),
+        (
+            [r | {"id": 1} for r in RECORDS],
+            {"validation": "1%"},
+            "equal ids make only one group.*--id-field",
+        ),
         (
             [record | {"text": "same"} for record in RECORDS],
             {"validation": "20%"},
-            "Exact copies join them into one cluster(?!.*--validation)",
+            "exact copies join all into one cluster(?!.*--validation)",
         ),
     ],
 )
