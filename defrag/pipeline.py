@@ -49,7 +49,7 @@ from defrag.read.inputs import (
     find_sources,
 )
 from defrag.read.sources import Source, bundle_small_files, estimate_decoded_size
-from defrag.select.decontamination import Evaluation
+from defrag.select.decontamination.evaluation import Evaluation
 from defrag.select.excluded import check_all_inputs_are_screened
 from defrag.select.mix import Mix
 from defrag.select.split import ADVICE_IF_TOO_ALIKE
@@ -175,7 +175,9 @@ def read(
     options = settings.options
     evaluation = None
     if options["decontaminate"] or options["question_field"]:
-        evaluation = Evaluation.read(options["decontaminate"], options["question_field"])
+        evaluation = Evaluation.read(
+            options["decontaminate"], options["question_field"], options["memory"]
+        )
     screened_now = evaluation.sets if evaluation else []
     if run.evaluation_sets:
         check_all_inputs_are_screened(run, screened_now)

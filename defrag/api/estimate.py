@@ -33,7 +33,7 @@ from defrag.read.inputs import (
 from defrag.read.records import BLOCK_BYTES, RecordBlock
 from defrag.read.reshaping import limit_records
 from defrag.read.sources import ReadContext, Source, bundle_small_files
-from defrag.select.decontamination import Evaluation
+from defrag.select.decontamination.evaluation import Evaluation
 from defrag.select.mix import NO_SHARE, Sampling, count_tokens_by_share
 from defrag.select.queries import QueryResources
 from defrag.select.stage import apply_filters, drop_contaminated
@@ -194,7 +194,7 @@ def _sample_input(
     table = DocumentTable.in_memory(blocks, tokenizer.vocabulary.pieces, tokenizer.eos_id, inputs)
     table = apply_filters(table, run.settings, folder, INLINE_WORKERS)
     if evaluation:
-        table = drop_contaminated(table, evaluation.questions, folder, INLINE_WORKERS)
+        table = drop_contaminated(table, evaluation, folder, INLINE_WORKERS)
     sample.seconds += time.perf_counter() - started
 
     for rows, lengths in zip(table.read(range(len(blocks))), unfiltered_lengths, strict=True):

@@ -56,7 +56,7 @@ from defrag.plan.spans import Tally, sum_earlier_in_chunk, sum_tallies, tally_pl
 from defrag.read.records import RecordBlock
 from defrag.recognition import check_may_replace, collect_exclusions, find_excluded_documents
 from defrag.select import takedown
-from defrag.select.decontamination import Evaluation
+from defrag.select.decontamination.evaluation import Evaluation
 from defrag.settings import document_options_and_result
 from defrag.support.arrays import (
     Array,

@@ -33,6 +33,7 @@ from defrag.read.records import (
 )
 from defrag.read.sources import FileSource, InputFormat, ReadContext, Source
 from defrag.support.arrays import group_rows_by_value, lengths_to_offsets
+from defrag.support.errors import DefragError
 
 #: The most rows that are decoded at a time. More is faster, but each may be far larger than the last.
 _MAX_BATCH_ROWS = 32
@@ -43,6 +44,7 @@ _ARROW_FILE_MAGIC = b"ARROW1"
 _ARROW_END_OF_STREAM = b"\xff" * 4 + bytes(4)
 
 _DELIMITERS = ",\t;|"
+_ROWS_FOR_DELIMITER = 20
 _TITLE_HINT = " (the first row is taken for the header: remove any title above it)"
 _QUOTES_HINT = (
     "pass --format tsv if its quotes are plain text, or --format csv if they enclose cells"
@@ -233,6 +235,13 @@ class _CsvHeader(NamedTuple):
     delimiter: str
 
 
+class _CsvRow(NamedTuple):
+    cells: list[str]
+    #: The number of its first line.
+    line: int
+    delimiter: str
+
+
 @dataclass
 class CsvFile(FileSource):
     """A CSV or TSV file with a header. Its delimiter is whichever the header uses."""
@@ -241,10 +250,32 @@ class CsvFile(FileSource):
     named_format: str | None
 
     def blocks(self) -> Iterator[LazyBlock]:
-        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
         with self.file.open() as (stream, raw):
-            records = self._parse_records(self._decode_lines(stream))
-            yield from build_blocks(records, self.name, raw.tell, _TITLE_HINT)
+            yield from build_blocks(self._parse_records(stream), self.name, raw.tell, _TITLE_HINT)
+
+    def read_rows(self, delimiter: str | None) -> Iterator[tuple[list[str], int]]:
+        """Yield the cells and the line number of each row that is not blank, the first row too.
+
+        Without a `delimiter`, it is the one that the first line suggests.
+        """
+        with self.file.open() as (stream, _):
+            for row in self._parse_rows(stream, delimiter):
+                yield row.cells, row.line
+
+    def find_even_delimiter(self) -> str | None:
+        """Return the first delimiter that gives the first rows an equal number of cells, if any.
+
+        This suits a file without a header, whose first line may have any punctuation in its text.
+        """
+        for delimiter in self._list_delimiters():
+            try:
+                rows = list(itertools.islice(self.read_rows(delimiter), _ROWS_FOR_DELIMITER))
+            except DefragError:
+                continue  # If no delimiter fits, reading with the likeliest one reports the error.
+            widths = {len(cells) for cells, _ in rows}
+            if len(widths) == 1 and widths != {1}:
+                return delimiter
+        return None
 
     def _decode_lines(self, stream: BinaryIO) -> Iterator[str]:
         """Yield the file's lines as text, with their line ends and without a byte-order mark."""
@@ -259,29 +290,45 @@ class CsvFile(FileSource):
                 except UnicodeDecodeError as error:
                     raise self.file.make_error(f"not valid UTF-8{ENCODING_HINT}", number) from error
 
-    def _parse_records(self, lines: Iterator[str]) -> Iterator[tuple[Any, int, int]]:
-        """Yield the record of each row that is not blank, with its first line's number and its size."""
+    def _parse_records(self, stream: BinaryIO) -> Iterator[tuple[Any, int, int]]:
+        """Yield the record of each row below the header, with its first line's number and its size."""
+        rows = self._parse_rows(stream, delimiter=None)
+        header = next(rows, None)
+        if header is None:
+            return
+        columns = [cell.strip() for cell in header.cells]
+        for name in columns:
+            if name and columns.count(name) > 1:
+                problem = f"not valid CSV (two columns are named {name!r})"
+                raise self.file.make_error(problem, header.line)
+        for cells, line, delimiter in rows:
+            yield _make_record(columns, cells, delimiter), line, sum(map(len, cells))
+
+    def _parse_rows(self, stream: BinaryIO, delimiter: str | None) -> Iterator[_CsvRow]:
+        """Yield the rows that are not blank. Without a `delimiter`, the first line suggests one."""
+        csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_BYTES))
+        lines = self._decode_lines(stream)
         header = self._find_header(lines)
         if header is None:
             return
         lines = itertools.chain([header.line], lines)
+        delimiter = delimiter or header.delimiter
         if self.named_format == "tsv":
             reader = csv.reader(lines, strict=True, delimiter="\t", quoting=csv.QUOTE_NONE)
         else:
-            reader = csv.reader(lines, strict=True, delimiter=header.delimiter)
+            reader = csv.reader(lines, strict=True, delimiter=delimiter)
         # Between tabs, a quote may be plain text. Taken for a real quote, it would merge rows.
-        quotes_are_ambiguous = header.delimiter == "\t" and not self.named_format
+        quotes_are_ambiguous = delimiter == "\t" and not self.named_format
 
         line_number = header.lines_before + 1
+        column_count = 0
         try:
-            columns = _parse_column_names(next(reader))
-            line_number = header.lines_before + reader.line_num + 1
             for cells in reader:
-                if quotes_are_ambiguous and _has_merged_rows(cells, len(columns)):
+                if quotes_are_ambiguous and column_count and _has_merged_rows(cells, column_count):
                     raise csv.Error("a quoted cell seems to hold further rows")
-                if any(cell.strip() for cell in cells):
-                    record = _make_record(columns, cells, header.delimiter)
-                    yield record, line_number, sum(map(len, cells))
+                if not column_count or any(cell.strip() for cell in cells):
+                    yield _CsvRow(cells, line_number, delimiter)
+                column_count = column_count or len(cells)
                 line_number = header.lines_before + reader.line_num + 1
         except csv.Error as error:
             advice = f"; {_QUOTES_HINT}" if quotes_are_ambiguous else ""
@@ -301,20 +348,12 @@ class CsvFile(FileSource):
 
     def _guess_delimiter(self, header_line: str) -> str:
         """Return the delimiter that the header has most often outside quotes."""
-        candidates = _DELIMITERS
-        if ".tsv" in self.name.lower():
-            candidates = "\t" + candidates  # the first wins a tie
         unquoted = re.sub(r'".*?"', "", header_line)
-        return max(candidates, key=unquoted.count)
+        return max(self._list_delimiters(), key=unquoted.count)
 
-
-def _parse_column_names(cells: list[str]) -> list[str]:
-    """Return the names in a header row, and raise an error if two are the same."""
-    names = [cell.strip() for cell in cells]
-    for name in names:
-        if name and names.count(name) > 1:
-            raise csv.Error(f"two columns are named {name!r}")
-    return names
+    def _list_delimiters(self) -> str:
+        """Return the possible delimiters, with the likeliest for this file's name first."""
+        return "\t" + _DELIMITERS if ".tsv" in self.name.lower() else _DELIMITERS
 
 
 def _has_merged_rows(cells: list[str], column_count: int) -> bool:

@@ -9,7 +9,7 @@ dropped document is counted under the first step that drops it:
    so that changing those rules moves no document to the other split.
 4. Texts that an earlier run removed, found contaminated or held out (`excluded.py`).
 5. --max-tokens and --min-tokens (this file).
-6. --decontaminate (`decontamination.py`).
+6. --decontaminate (`decontamination/`).
 7. --dedupe (`duplicates.py`).
 8. --budget and --share (`mix.py`), or else the repeats of packed inputs (`packed_inputs.py`).
 
@@ -27,7 +27,7 @@ from defrag.folder.output import WorkFolders
 from defrag.folder.report import Contamination, ContaminationMatch, MixValueReport
 from defrag.inheritance import RunSettings
 from defrag.select import excluded
-from defrag.select.decontamination import Evaluation, Questions
+from defrag.select.decontamination.evaluation import Evaluation, Screen
 from defrag.select.duplicates import drop_duplicates
 from defrag.select.mix import Mix, Sampling, draw_mix
 from defrag.select.packed_inputs import drop_already_there, drop_earlier_duplicates, keep_repeats
@@ -35,7 +35,6 @@ from defrag.select.queries import QueryResources
 from defrag.select.split import assign_splits
 from defrag.settings import Settings
 from defrag.support.errors import parse_size
-from defrag.support.files import load_array, save_array
 from defrag.support.workers import Workers
 from defrag.tokenize.content_hash import TokenHasher
 from defrag.tokenize.tokenizer import Tokenizer
@@ -81,7 +80,7 @@ def select(
         table = excluded.drop_excluded(table, folder, workers)
     table = apply_filters(table, run.settings, folder, workers)
     if evaluation:
-        table = drop_contaminated(table, evaluation.questions, folder, workers)
+        table = drop_contaminated(table, evaluation, folder, workers)
         contamination = report_contamination(table, evaluation, workers)
     if options["dedupe"] and mix and run.inputs_may_overlap:
         table = drop_earlier_duplicates(table, run, folder, workers)
@@ -137,23 +136,18 @@ def _mark_filtered(active: list[tuple[str, Any]], rows: DocumentRows) -> None:
 
 
 def drop_contaminated(
-    table: DocumentTable, questions: Questions, folder: Path, workers: Workers
+    table: DocumentTable, evaluation: Evaluation, folder: Path, workers: Workers
 ) -> DocumentTable:
     """Drop the documents that contain an item of an evaluation set, and record what matched."""
-    # The index of the questions may be large, so the tasks map it from files.
-    paths = [folder / f"questions-{name}.npy" for name in Questions._fields]
-    for path, array in zip(paths, questions, strict=True):
-        save_array(path, array)
-    mark = partial(_mark_contaminated, paths)
+    mark = partial(_mark_contaminated, evaluation.save(folder))
     return table.update("decontaminating", mark, folder, workers, prefetch=True)
 
 
-def _mark_contaminated(question_files: list[Path], rows: DocumentRows) -> None:
+def _mark_contaminated(screen: Screen, rows: DocumentRows) -> None:
     selected = rows.selected()
     if len(selected) == 0:
         return
-    questions = Questions(*(load_array(path) for path in question_files))
-    for match in questions.matches(rows.documents(selected).to_fragments()):
+    for match in screen.find_matches(rows.documents(selected).to_fragments()):
         row = int(selected[match.row])
         rows.drop(row, Status.CONTAMINATED)
         rows.matches.append(ItemMatch(row, match.file, match.line, match.words))

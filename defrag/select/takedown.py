@@ -26,7 +26,7 @@ from defrag.folder.trace import find_matching_rows, read_left_out_batches
 from defrag.options import StrPath
 from defrag.read.packed import PackedSource, open_packed_source
 from defrag.recognition import load_token_hasher
-from defrag.select.decontamination import Evaluation, Questions
+from defrag.select.decontamination.evaluation import Evaluation, Screen
 from defrag.settings import Settings
 from defrag.support.arrays import Array, numbers_to_arrow
 from defrag.support.errors import DefragError
@@ -270,14 +270,13 @@ def find_contaminated(
     The documents are put together again first, since an item may lie across a cut.
     """
     source = open_packed_source("", splits, scratch_folder / "partition", workers)
-    tasks = [(part, evaluation.questions) for part in source.split_for_tasks(workers)]
+    screen = evaluation.save(scratch_folder)
+    tasks = [(part, screen) for part in source.split_for_tasks(workers)]
     task_matches = workers.run("screening", _search_documents, tasks)
     return [match for matches in task_matches for match in matches]
 
 
-def _search_documents(
-    source: PackedSource, questions: Questions
-) -> list[tuple[int, ContaminationMatch]]:
+def _search_documents(source: PackedSource, screen: Screen) -> list[tuple[int, ContaminationMatch]]:
     """Search one task's documents for evaluation items. Return (evaluation file, match) pairs."""
     folder = source.folders[0]
     tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
@@ -287,7 +286,7 @@ def _search_documents(
         token_lists = read_integer_lists(block, TOKENS)
         documents = Fragments(token_lists.tokens, token_lists.offsets, tokenizer.vocabulary.pieces)
         ids = block.document_ids(None)
-        for row, file_number, line, words in questions.matches(documents):
+        for row, file_number, line, words in screen.find_matches(documents):
             doc = block_slice.docs[row]
             match = ContaminationMatch(doc=doc, id=ids[row], line=line, words=words)
             matches.append((file_number, match))

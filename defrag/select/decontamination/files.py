@@ -1,0 +1,215 @@
+"""Read the items of evaluation files, which may be in any input format.
+
+This module decides which field of a file holds its questions, and it reads the two layouts that have
+no field names: text files with an item on each line, and CSV files without a header.
+"""
+
+import fnmatch
+import itertools
+import re
+import statistics
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+from defrag.read.records import BadRecord, RecordBlock
+from defrag.read.sources import Source
+from defrag.read.table_files import CsvFile
+from defrag.read.text_files import TextFiles
+from defrag.select.decontamination.items import (
+    LAST_RESORT_FIELD,
+    QUESTION_FIELDS,
+    Item,
+    Leaf,
+    choose_field,
+    find_items,
+    is_phrase,
+    list_leaves,
+)
+from defrag.support.errors import DefragError
+
+#: A file's fields are judged by so many of its first records.
+_SAMPLED_RECORDS = 100
+#: A cell of a header is blank, or a name of up to four words.
+_COLUMN_NAME = re.compile(r"\s*([^\W\d][\w.:()/-]*( [\w.:()/-]+){0,3})?\s*")
+_LONGEST_COLUMN_NAME = 40
+#: The last column of a multiple-choice set has the right choice's letter or number.
+_CHOICE_LABEL = re.compile(r"\s*([A-Ja-j]|\d)\s*")
+
+
+class PlacedItem(NamedTuple):
+    """An item, and where it was read."""
+
+    item: Item
+    file: str
+    #: The item's line or row. If one record holds several items, this is their position in the file.
+    line: int
+
+
+class _Record(NamedTuple):
+    leaves: list[Leaf]
+    file: str
+    line: int
+
+
+class Hints:
+    """The values of --question-field, each `FIELD` or `FILE=FIELD`, and the files that they are for.
+
+    A hint without a file is for the files that have its field and none of the usual ones. Only if
+    there is no such file does it replace the usual field, in every file that has it.
+    """
+
+    def __init__(self, values: Sequence[str], sources: Sequence[Source]) -> None:
+        self._values = values
+        self._needed_by_some_file: set[str] = set()
+        unused = set(values)
+        for source in sources if values else ():
+            for record in itertools.islice(_read_records(source), _SAMPLED_RECORDS):
+                present = {
+                    value
+                    for value in values
+                    if choose_field(record.leaves, _list_fields_for(record.file, [value]))
+                }
+                unused -= present
+                if not choose_field(record.leaves, QUESTION_FIELDS):
+                    self._needed_by_some_file |= present
+        for value in unused:
+            raise DefragError(
+                f"--question-field {value}: none of the evaluation files that it is for has the "
+                f"field {value.rpartition('=')[2]!r} in its first {_SAMPLED_RECORDS} records."
+            )
+
+    def fields_for(self, file: str) -> list[str]:
+        """Return the hinted fields that may apply to a file."""
+        return _list_fields_for(file, self._values)
+
+    def rank_fields(self, file: str) -> list[str]:
+        """Return all fields that may hold a file's questions, with the preferred ones first."""
+        for_one_file = [value for value in self._values if "=" in value]
+        for_any_file = [value for value in self._values if "=" not in value]
+        replacing = [name for name in for_any_file if name not in self._needed_by_some_file]
+        preferred = [*_list_fields_for(file, for_one_file), *replacing]
+        return [*preferred, *QUESTION_FIELDS, *for_any_file, LAST_RESORT_FIELD]
+
+
+def _list_fields_for(file: str, hints: Sequence[str]) -> list[str]:
+    """Return the fields of those hints that name no file, or a part of this one's path."""
+    fields = []
+    path = f"/{file}/".replace("\\", "/")
+    for hint in hints:
+        pattern, _, name = hint.rpartition("=")
+        pattern = pattern.replace("\\", "/").removeprefix("./").strip("/")
+        if not pattern or fnmatch.fnmatchcase(path, f"*/{pattern}/*"):
+            fields.append(name)
+    return fields
+
+
+def read_items(source: Source, hints: Hints) -> Iterator[PlacedItem]:
+    """Yield a source's items. A record without a question gives an item that has none."""
+    for file, records in itertools.groupby(_read_records(source), lambda record: record.file):
+        sample = list(itertools.islice(records, _SAMPLED_RECORDS))
+        candidates = hints.rank_fields(file)
+        if not any(choose_field(record.leaves, candidates) for record in sample):
+            candidates.append(_find_only_text_field(sample))
+        count = 0
+        for record in itertools.chain(sample, records):
+            question_field = choose_field(record.leaves, candidates)
+            items = find_items(record.leaves, question_field) if question_field else [Item("")]
+            for item in items:
+                count += 1
+                yield PlacedItem(item, file, record.line if len(items) == 1 else count)
+
+
+def _find_only_text_field(records: Sequence[_Record]) -> str:
+    """Return the one field in which these records have text, or raise an error that asks for it."""
+    leaves = [leaf for record in records for leaf in record.leaves]
+    with_text = list(dict.fromkeys(leaf.name for leaf in leaves if is_phrase(leaf.text)))
+    if len(with_text) == 1:
+        return with_text[0]
+    names = with_text or list(dict.fromkeys(leaf.name for leaf in leaves))
+    file = records[0].file
+    raise DefragError(
+        f"{file}: defrag cannot tell which field holds the questions. The file has "
+        f"{', '.join(names[:12]) or 'no fields'}. Pass --question-field {file}=FIELD, or leave the "
+        "file out if it is not an evaluation set."
+    )
+
+
+def _read_records(source: Source) -> Iterator[_Record]:
+    if isinstance(source, CsvFile) and not _has_header(source):
+        yield from _read_rows_without_header(source)
+        return
+    for read_block in source.blocks():
+        if isinstance(source, TextFiles):
+            yield from _read_lines(read_block())
+        else:
+            yield from _read_block(read_block())
+
+
+def _read_block(block: RecordBlock) -> Iterator[_Record]:
+    lines_before = block.lines_before()
+    for row, line in enumerate(block.lines):
+        record = _get_readable_record(block, row)
+        if isinstance(record, str):
+            record = {LAST_RESORT_FIELD: record}
+        yield _Record(list_leaves(record), block.file_of(row), lines_before + line)
+
+
+def _read_lines(block: RecordBlock) -> Iterator[_Record]:
+    """Yield a record for each line that is not blank, from a block whose records are text files."""
+    for row in range(len(block.lines)):
+        text = _get_readable_record(block, row)["text"]
+        for number, line in enumerate(text.splitlines(), 1):
+            if line.strip():
+                yield _Record(list_leaves({"question": line}), block.file_of(row), number)
+
+
+def _get_readable_record(block: RecordBlock, row: int) -> Any:
+    """Return a record, or raise an error if it is damaged, since it may be an item to look for."""
+    record = block.record_at(row)
+    if isinstance(record, BadRecord):
+        raise DefragError(f"{block.describe_location(row)}: {record.cause}")
+    return record
+
+
+# CSV files without a header
+
+
+def _has_header(source: CsvFile) -> bool:
+    """Return whether the first row has a usual question field, or nothing but short names."""
+    for cells, _ in source.read_rows(source.find_even_delimiter()):
+        if any(cell.strip().lower() in (*QUESTION_FIELDS, LAST_RESORT_FIELD) for cell in cells):
+            return True
+        are_short = all(len(cell.encode()) <= _LONGEST_COLUMN_NAME for cell in cells)
+        ends_in_label = len(cells) > 2 and _CHOICE_LABEL.fullmatch(cells[-1])
+        return are_short and not ends_in_label and all(map(_COLUMN_NAME.fullmatch, cells))
+    return True
+
+
+def _read_rows_without_header(source: CsvFile) -> Iterator[_Record]:
+    """Yield each row as a question, followed by choices if the last column labels one of them."""
+    rows = source.read_rows(source.find_even_delimiter())
+    sample = list(itertools.islice(rows, _SAMPLED_RECORDS))
+    columns = list(zip(*(cells for cells, _ in sample), strict=False))
+    question_column = _find_question_column(columns)
+    is_multiple_choice = len(columns) > question_column + 3 and all(
+        map(_CHOICE_LABEL.fullmatch, columns[-1])
+    )
+    for cells, line in itertools.chain(sample, rows):
+        record = {
+            "passage": [cell for cell in cells[:question_column] if is_phrase(cell)],
+            "question": cells[question_column : question_column + 1],
+        }
+        if is_multiple_choice:
+            record["choices"] = cells[question_column + 1 : -1]
+        else:
+            record["answers"] = cells[question_column + 1 :]
+        yield _Record(list_leaves(record), source.name, line)
+
+
+def _find_question_column(columns: Sequence[Sequence[str]]) -> int:
+    """Return the first column in which most cells end in a question mark, or else are phrases."""
+    for is_likely in (lambda cell: cell.rstrip().endswith(("?", "？")), is_phrase):
+        for number, cells in enumerate(columns):
+            if statistics.mean(map(is_likely, cells)) > 0.5 and len(set(cells)) > len(cells) // 2:
+                return number
+    return 0

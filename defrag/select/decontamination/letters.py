@@ -1,0 +1,214 @@
+"""Fold text to a stream of letters, and hash windows of that stream.
+
+Folding drops case, white space and punctuation, gives all Unicode forms of a character one spelling,
+and reads the escapes of JSON. Each letter becomes one byte. Letters beyond ASCII share 128 values,
+which is exact enough, since only runs of letters are ever compared.
+"""
+
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from defrag.support.arrays import Array, lengths_to_offsets
+from retrievers import Fragments
+from retrievers.kernels import inline, kernel, signed
+from retrievers.terms import LETTER, MARK, UNSPACED, get_character_table
+
+#: The number of letters in a window, which is two or three words.
+WINDOW = 12
+#: Some scripts say more in a character than others. So that lengths compare, a character may be
+#: folded to this byte once or twice, and then to its own.
+FILLER = 1
+#: These count as letters for an item that has too few distinctive ones, such as a sum.
+SYMBOLS = "()[]{}<>+-*/=^|&"
+
+#: The first and last code point of scripts whose characters, with their vowel signs, are about two
+#: letters long: those of India, Thai, Lao, Tibetan, Myanmar, Ethiopic, Khmer and kana. Han and
+#: Hangul syllables are about three.
+_SYLLABIC_RANGES = ((0x0900, 0x109F), (0x1200, 0x137F), (0x1780, 0x17FF), (0x3040, 0x30FF))
+_BACKSLASH = ord("\\")
+_ESCAPED_WHITE_SPACE = (ord("n"), ord("r"), ord("t"))
+_MARK_WIDTH = -1
+_LAST_CODE_POINT = 0xFFFF  # The character table ends here. Later characters count as separators.
+
+
+class FoldedText(NamedTuple):
+    """Texts as one stream of folded letters."""
+
+    letters: Array
+    #: Text i has the letters from `offsets[i]` up to `offsets[i + 1]`.
+    offsets: Array
+    #: The texts as UTF-8, end to end.
+    original: Array
+    #: For each letter, where its character starts in `original`. One more entry marks the end.
+    origins: Array
+
+    def original_text(self, start: int, stop: int) -> str:
+        """Return what the letters from `start` to `stop` were folded from, up to the next letter."""
+        return (
+            self.original[self.origins[start] : self.origins[stop]]
+            .tobytes()
+            .decode(errors="replace")
+        )
+
+
+def fold(fragments: Fragments, with_symbols: bool) -> FoldedText:
+    """Return the letters of each fragment's text."""
+    piece_bytes, piece_offsets = _flatten_vocabulary(tuple(fragments.pieces or ()))
+    token_offsets = lengths_to_offsets(np.diff(piece_offsets)[fragments.tokens])
+    original = np.empty(token_offsets[-1], np.uint8)
+    _decode_tokens(fragments.tokens, piece_bytes, piece_offsets, original)
+
+    letters = np.empty(len(original) + 1, np.uint8)  # No character has more letters than bytes.
+    origins = np.empty(len(original) + 1, np.uint32)
+    offsets = np.zeros(len(fragments) + 1, np.int64)
+    text_offsets = token_offsets[fragments.offsets]
+    _fold_texts(
+        original, text_offsets, *_get_folding_table(with_symbols), letters, origins, offsets
+    )
+    return FoldedText(letters[: offsets[-1]], offsets, original, origins[: offsets[-1] + 1])
+
+
+@functools.lru_cache(maxsize=4)
+def _flatten_vocabulary(pieces: Sequence[bytes]) -> tuple[Array, Array]:
+    """Return the bytes of all tokens end to end, and the offset of each token id among them."""
+    data = np.frombuffer(b"".join(pieces), np.uint8).copy()
+    return data, lengths_to_offsets([len(piece) for piece in pieces])
+
+
+@functools.cache
+def _get_folding_table(with_symbols: bool) -> tuple[Array, Array]:
+    """Return each code point's width in letters, and the number that its folded spelling adds up to.
+
+    A separator's width is 0, and a combining mark's is `_MARK_WIDTH`.
+    """
+    classes, _, spellings = get_character_table().T.copy()
+    widths = np.select([classes == LETTER, classes == UNSPACED], [1, 3], 0).astype(np.int8)
+    for first, last in _SYLLABIC_RANGES:
+        widths[first : last + 1] = 2 * (widths[first : last + 1] > 0)
+    widths[:0x800] = widths[:0x800].clip(max=1)  # No character may have more letters than bytes.
+    widths[classes == MARK] = _MARK_WIDTH
+    if with_symbols:
+        code_points = list(map(ord, SYMBOLS))
+        widths[code_points] = 1
+        spellings[code_points] = code_points
+    return widths, spellings
+
+
+@kernel
+def _decode_tokens(tokens: Array, piece_bytes: Array, piece_offsets: Array, text: Array) -> None:
+    count = 0
+    for token in tokens:
+        for position in range(piece_offsets[token], piece_offsets[token + 1]):
+            text[count] = piece_bytes[position]
+            count += 1
+
+
+@kernel
+def _fold_texts(
+    text: Array,
+    text_offsets: Array,
+    widths: Array,
+    spellings: Array,
+    letters: Array,
+    origins: Array,
+    offsets: Array,
+) -> None:
+    """Fill in `letters`, `origins` and `offsets`, as `FoldedText` describes them."""
+    count = 0
+    for number in range(len(text_offsets) - 1):
+        position = text_offsets[number]
+        stop = text_offsets[number + 1]
+        spelling = 0  # of the latest letter, to which an accent may yet be added
+        while position < stop:
+            byte = signed(text[position])
+            origins[count] = position
+            if byte < 0x80 and byte != _BACKSLASH:
+                # A separator is written too, and then overwritten. That spares the CPU a branch.
+                spelling = signed(spellings[byte])
+                letters[count] = spelling
+                count += widths[byte]
+                position += 1
+                continue
+            start = position
+            code_point, position = _read_character(text, position, stop)
+            width = widths[code_point]
+            if width == _MARK_WIDTH and spelling != 0:
+                spelling = (spelling + signed(spellings[code_point])) & 0xFFFFFFFF
+                letters[count - 1] = _to_byte(spelling)
+            elif width > 0:
+                for _ in range(width - 1):
+                    letters[count] = FILLER
+                    origins[count + 1] = start
+                    count += 1
+                spelling = signed(spellings[code_point])
+                letters[count] = _to_byte(spelling)
+                count += 1
+            else:
+                spelling = 0
+        offsets[number + 1] = count
+    origins[count] = text_offsets[-1]
+
+
+@inline
+def _to_byte(spelling: int) -> int:
+    if spelling < 0x80:
+        return spelling
+    return 0x80 | ((spelling ^ (spelling >> 7) ^ (spelling >> 14)) & 0x7F)
+
+
+@inline
+def _read_character(text: Array, position: int, stop: int) -> tuple[int, int]:
+    """Read an escape or a character beyond ASCII. Return its code point, and where the next starts.
+
+    The code point is 0, which is a separator, for escaped white space and for anything invalid.
+    """
+    first_byte = signed(text[position])
+    position += 1
+    if first_byte == _BACKSLASH:
+        if position < stop and text[position] in _ESCAPED_WHITE_SPACE:
+            return 0, position + 1
+        if position + 5 > stop or text[position] != ord("u"):
+            return 0, position
+        code_point = 0
+        for place in range(position + 1, position + 5):
+            digit = signed(text[place]) | 0x20  # This makes a letter lower case.
+            if ord("0") <= digit <= ord("9"):
+                code_point = 16 * code_point + digit - ord("0")
+            elif ord("a") <= digit <= ord("f"):
+                code_point = 16 * code_point + digit - ord("a") + 10
+            else:
+                return 0, position
+        return code_point, position + 5
+
+    further_bytes = signed(first_byte >= 0xC0) + (first_byte >= 0xE0) + (first_byte >= 0xF0)
+    code_point = first_byte & (0x3F >> further_bytes)
+    for _ in range(further_bytes):
+        if position == stop or text[position] & 0xC0 != 0x80:
+            return 0, position
+        code_point = (code_point << 6) | (signed(text[position]) & 0x3F)
+        position += 1
+    is_valid = further_bytes > 0 and 0x80 <= code_point <= _LAST_CODE_POINT
+    return (code_point if is_valid else 0), position
+
+
+@kernel
+def hash_windows(letters: Array) -> Array:
+    """Return a 64-bit rolling (Rabin-Karp) hash of each window of `WINDOW` letters, in order."""
+    base = np.uint64(0x9E3779B97F4A7C15)
+    base_to_the_window = np.uint64(1)
+    for _ in range(WINDOW):
+        base_to_the_window *= base
+    hashes = np.empty(max(len(letters) - WINDOW + 1, 0), np.uint64)
+    state = np.uint64(0)
+    for i in range(len(letters)):
+        state = state * base + letters[i]
+        if i >= WINDOW:  # Take out the letter that has left the window.
+            state -= base_to_the_window * letters[i - WINDOW]
+        if i >= WINDOW - 1:
+            hashes[i - WINDOW + 1] = (
+                state * base
+            )  # This spreads the last letter into the high bits.
+    return hashes
