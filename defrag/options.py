@@ -427,7 +427,7 @@ class _FilterOptions(TypedDict, total=False):
     decontaminate: Annotated[
         Sequence[StrPath],
         Option(
-            "Drop documents that contain a question from the evaluation sets in these files. Pass "
+            "Drop documents that contain an item of the evaluation sets in these files. Pass "
             "'none' to let a repack, or an added input, go without the evaluation sets that its "
             "packed inputs were screened against.",
             invalidates=Stage.BUFFERS,
@@ -440,8 +440,8 @@ class _FilterOptions(TypedDict, total=False):
     question_field: Annotated[
         Sequence[str],
         Option(
-            "Take the questions for --decontaminate from this field. By default, usual names such "
-            "as 'question' and 'prompt' are tried.",
+            "Name the field that holds the questions of an evaluation file, if it is not a usual "
+            "one such as 'question' or 'prompt'. Write FILE=FIELD to say which file it is for.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             default=(),

@@ -55,7 +55,7 @@ class ContaminationMatch(TypedDict):
 
     doc: Annotated[int, "This is the document's position in the input, counted from 0."]
     id: Annotated[str | None, "This is the id that the input gave the document."]
-    line: Annotated[int, "The matching item is in this line or row of the evaluation file."]
+    line: Annotated[int, "This is the item's line or row, or its position in a nested JSON file."]
     words: Annotated[str, "These words of the document matched the item."]
 
 
@@ -64,7 +64,7 @@ class Contamination(TypedDict):
 
     file: Annotated[str, "This is the name of the evaluation file."]
     items: Annotated[int, "The evaluation file has this many items."]
-    unusable: Annotated[int, "This many items are too short or too alike to be searched for."]
+    unusable: Annotated[int, "This many items are empty, or too short to be searched for."]
     documents: Annotated[int, "This many documents contain one of the usable items."]
     matches: Annotated[
         list[ContaminationMatch], "These are the first matches; left-out.parquet lists them all."

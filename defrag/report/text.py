@@ -22,6 +22,8 @@ PREVIEW_LENGTH = 88
 
 # Boilerplate with a smaller share of the tokens is not mentioned, since it would show as 0.0%.
 _MIN_BOILERPLATE_SHARE = 0.0005
+# If more evaluation files than this have no match, one line sums them up.
+_UNMATCHED_FILES_SHOWN = 10
 # How many contaminated documents are listed for each evaluation file.
 _MATCHES_SHOWN = 5
 
@@ -261,6 +263,15 @@ def describe_selection(report: "Report") -> list[str]:
 def describe_contamination(evaluation_files: list["Contamination"]) -> list[str]:
     """Return a line for each evaluation file, followed by the first documents that matched it."""
     lines = []
+    unmatched = [file for file in evaluation_files if file["documents"] == 0]
+    if len(unmatched) > _UNMATCHED_FILES_SHOWN:  # A set may have a file for each item.
+        evaluation_files = [file for file in evaluation_files if file["documents"] > 0]
+        items = sum(file["items"] for file in unmatched)
+        unusable = sum(file["unusable"] for file in unmatched)
+        lines.append(
+            f"No document holds any of the {items:,} items of {len(unmatched):,} evaluation files. "
+            f"{unusable:,} of those items could not be looked for."
+        )
     for file in evaluation_files:
         summary = (
             f"{file['file']}: {file['documents']:,} documents hold one of its "

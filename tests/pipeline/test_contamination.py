@@ -63,7 +63,8 @@ def test_a_short_question_matches_only_with_its_answer(pack, tmp_path, caplog):
         {"question": "Why?", "answer": "So."},
     ]
     texts = [around(f"{short}? Nobody knows."), around(f"Q: {short}?\nA: herman melville")]
-    assert left_out(pack, tmp_path, items, texts) == [1] and "1 items are too short" in caplog.text
+    assert left_out(pack, tmp_path, items, texts) == [1]
+    assert "1 of the 2 evaluation items are empty or too short" in caplog.text
 
 
 @pytest.mark.parametrize(
@@ -101,8 +102,9 @@ def test_evaluation_sets_are_read_in_any_format(pack, tmp_path, name, content, o
 @pytest.mark.parametrize(
     ("items", "options", "message"),
     [
-        ([{"frage": QUESTION, "n": 1}], {}, "line 1: which of frage, n.* is the question"),
-        ([{"question": "Why?"}], {}, "no item of .* is long and distinct enough"),
+        ([{"frage": QUESTION, "quelle": PASSAGE}], {}, "frage, quelle. Pass --question-field"),
+        ('{"question": "Cut off', {}, "line 1: not valid JSON"),
+        ([{"question": "Why?"}], {}, "all of its questions are empty, or too short"),
         ([{"text": PASSAGE, "frage": QUESTION}], {"question_field": "frag"}, "field 'frag'"),
         ("", {}, "test.jsonl"),
     ],

@@ -18,6 +18,7 @@ from defrag.read.files import InputFile
 from defrag.read.inputs import find_sources
 from defrag.read.sources import ReadContext, Source
 from defrag.read.splits import ALL_SPLITS
+from defrag.select.decontamination.evidence import ENOUGH_LETTERS_IF_COMPLETE, ENOUGH_WEIGHT
 from defrag.select.decontamination.files import Hints, PlacedItem, read_items
 from defrag.select.decontamination.index import (
     FoldedItems,
@@ -30,7 +31,6 @@ from defrag.select.decontamination.index import (
 from defrag.select.decontamination.letters import SYMBOLS
 from defrag.select.decontamination.search import Match, search
 from defrag.select.decontamination.sentences import Role, Sentence, split_item
-from defrag.select.decontamination.verdict import ENOUGH_LETTERS_IF_COMPLETE, ENOUGH_WEIGHT
 from defrag.settings import Settings
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, log, parse_size, redact_url
@@ -78,7 +78,7 @@ class Evaluation:
 
     @classmethod
     def read(
-        cls, paths: Sequence[Any], question_fields: Sequence[str], memory: str | None = None
+        cls, paths: Sequence[Any], question_fields: Sequence[str], memory: str | int | None = None
     ) -> "Evaluation | None":
         """Read and index the evaluation sets at these paths. Return None if there are no paths.
 
@@ -164,7 +164,7 @@ def _group_into_pools(sources: Sequence[Source], hints: Hints) -> Iterator[Itera
 class _Indexer:
     """Indexes one pool of items after another, and counts the items of each file."""
 
-    def __init__(self, memory: str | None) -> None:
+    def __init__(self, memory: str | int | None) -> None:
         self._memory = memory
         self._needed_bytes = _BASE_BYTES
         self._file_numbers: dict[str, int] = {}
@@ -183,7 +183,7 @@ class _Indexer:
         needs_symbols &= ~is_distinctive
         self._keep_usable(weighed, ~needs_symbols, with_symbols=False)
         if needs_symbols.any():
-            items = [with_symbols[number] for number in np.flatnonzero(needs_symbols)]
+            items = [with_symbols[number] for number in np.flatnonzero(needs_symbols).tolist()]
             weighed = weigh_pool([fold_items(items, with_symbols=True)])
             self._keep_usable(weighed, np.ones(len(items), bool), with_symbols=True)
 

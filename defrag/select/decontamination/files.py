@@ -22,6 +22,8 @@ from defrag.select.decontamination.items import (
     Leaf,
     choose_field,
     find_items,
+    is_answer_or_choice,
+    is_in_field,
     is_phrase,
     list_leaves,
 )
@@ -107,7 +109,7 @@ def read_items(source: Source, hints: Hints) -> Iterator[PlacedItem]:
     """Yield a source's items. A record without a question gives an item that has none."""
     for file, records in itertools.groupby(_read_records(source), lambda record: record.file):
         sample = list(itertools.islice(records, _SAMPLED_RECORDS))
-        candidates = hints.rank_fields(file)
+        candidates = [name for name in hints.rank_fields(file) if not _is_category(name, sample)]
         if not any(choose_field(record.leaves, candidates) for record in sample):
             candidates.append(_find_only_text_field(sample))
         count = 0
@@ -119,12 +121,24 @@ def read_items(source: Source, hints: Hints) -> Iterator[PlacedItem]:
                 yield PlacedItem(item, file, record.line if len(items) == 1 else count)
 
 
+def _is_category(field_name: str, records: Sequence[_Record]) -> bool:
+    """Return whether a field repeats a few single words, as COPA's "cause" and "effect"."""
+    texts = [
+        leaf.text for record in records for leaf in record.leaves if is_in_field(leaf, field_name)
+    ]
+    return 2 * len(set(texts)) < len(texts) and all(
+        text.isalpha() and text.isascii() for text in texts
+    )
+
+
 def _find_only_text_field(records: Sequence[_Record]) -> str:
-    """Return the one field in which these records have text, or raise an error that asks for it."""
+    """Return the one field that has text and is no answer or choice, or else raise an error."""
     leaves = [leaf for record in records for leaf in record.leaves]
     with_text = list(dict.fromkeys(leaf.name for leaf in leaves if is_phrase(leaf.text)))
-    if len(with_text) == 1:
-        return with_text[0]
+    answer_fields = {leaf.name for leaf in leaves if is_answer_or_choice(leaf)}
+    possible = [name for name in with_text if name not in answer_fields]
+    if len(possible) == 1:
+        return possible[0]
     names = with_text or list(dict.fromkeys(leaf.name for leaf in leaves))
     file = records[0].file
     raise DefragError(

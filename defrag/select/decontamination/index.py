@@ -28,7 +28,7 @@ from defrag.support.arrays import (
 )
 from defrag.support.files import load_array, save_array
 from retrievers import Fragments
-from retrievers.kernels import kernel
+from retrievers.kernels import kernel, signed
 
 #: Two items that agree in these are one item, whatever their answers.
 _IDENTIFYING_ROLES = {Role.QUESTION, Role.CHOICE, Role.PASSAGE}
@@ -50,12 +50,13 @@ SENTENCE = np.dtype(
     [
         ("length", "u4"),
         ("weight", "f4"),
-        ("part", "u4"),
         ("role", "u1"),
-        # Whether a copy of the item may lack it: it is a label, or most items of its pool have it.
+        ("part", "u4"),
+        # Whether a copy of the item may lack it: it is a label, or part of its pool's template.
         ("is_optional", "?"),
         ("is_asking", "?"),
         ("has_question_mark", "?"),
+        ("follows_blank", "?"),
     ]
 )
 ITEM = np.dtype(
@@ -154,8 +155,8 @@ def fold_items(items: Sequence[SplitItem], with_symbols: bool) -> FoldedItems:
     letters = text.letters.tobytes()
     letters_by_sentence = [letters[a:b] for a, b in itertools.pairwise(text.offsets.tolist())]
     sentences = [
-        (len(folded), 0, one.part, one.role, one.is_label, one.is_asking, one.has_question_mark)
-        for one, folded in zip(all_sentences, letters_by_sentence, strict=True)
+        (len(folded), 0, *sentence[1:])  # The columns after the weight are those of a Sentence.
+        for sentence, folded in zip(all_sentences, letters_by_sentence, strict=True)
     ]
 
     item_hashes = [
@@ -193,7 +194,7 @@ def weigh_pool(batches: Iterable[FoldedItems]) -> WeighedItems:
     original_of_sentence = original_of_item[item_of_sentence]
     pool.items["sharers"] = _count_owners(question_hashes, original_of_item)
     sentence_counts = _count_owners(pool.sentence_hashes, original_of_sentence)
-    is_template = (sentence_counts > len(first_listings) / 2) & (sentence_counts > 2)
+    is_template = _find_template(pool, original_of_sentence, len(first_listings))
     sentences["is_optional"] |= is_template | (sentences["length"] == 0)
 
     is_counted = original_of_sentence == item_of_sentence
@@ -207,6 +208,20 @@ def weigh_pool(batches: Iterable[FoldedItems]) -> WeighedItems:
     for _, rows in group_rows_by_value(first_letters // _WINDOWS_PER_BATCH):
         seeds.append(_choose_seeds(pool, rows, item_of_sentence, letter_offsets, window_counts))
     return WeighedItems(pool.letters, sentences, pool.items, np.concatenate(seeds))
+
+
+def _find_template(pool: FoldedItems, owners: Array, item_count: int) -> Array:
+    """Return which sentences most items have in the same place, counted from either end."""
+    parts = np.cumsum(
+        mark_run_starts(
+            np.arange(len(pool.items)).repeat(pool.items["sentences"]), pool.sentences["role"]
+        )
+    )
+    is_template = np.zeros(len(parts), bool)
+    for places in (index_within_runs(parts), index_within_runs(parts[::-1])[::-1]):
+        counts = _count_owners(pool.sentence_hashes + places.astype(np.uint64), owners)
+        is_template |= counts > max(item_count / 2, 2)
+    return is_template
 
 
 def _count_owners(hashes: Array, owners: Array) -> Array:
@@ -269,7 +284,7 @@ def _count_runs(
             previous = -1
             for key in keys[start:stop]:
                 position = np.int64(key << half >> half)
-                sentence = np.searchsorted(letter_offsets, position, side="right") - 1
+                sentence = signed(np.searchsorted(letter_offsets, position, side="right")) - 1
                 is_new_item = (
                     previous < 0 or item_of_sentence[sentence] != item_of_sentence[previous]
                 )

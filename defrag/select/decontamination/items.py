@@ -34,6 +34,9 @@ QUESTION_FIELDS = (
     "messages",
     "conversations",
     "turns",
+    "hypothesis",
+    "claim",
+    "premise",
 )
 #: This field holds the question only if no other does, since it may be a passage or an answer too.
 LAST_RESORT_FIELD = "text"
@@ -203,6 +206,11 @@ def _add_to_item(item: Item, name: str, text: str, question_field: str) -> None:
         item.passages.append(text)
     elif is_phrase(text):  # A single word is more likely a category or an id than an answer.
         item.answers.append(text)
+
+
+def is_answer_or_choice(leaf: Leaf) -> bool:
+    """Return whether the name of a leaf's field says that it is an answer or a choice."""
+    return bool(_ANSWER_NAME.search(leaf.name) or _CHOICE_NAME.search(leaf.name))
 
 
 def is_phrase(text: str) -> bool:

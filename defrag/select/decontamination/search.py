@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from defrag.select.decontamination.evidence import Evidence, IndexedItem, IndexedSentence
 from defrag.select.decontamination.index import ItemIndex, query_bloom_filter
 from defrag.select.decontamination.letters import WINDOW, FoldedText, fold, hash_windows
 from defrag.select.decontamination.sentences import QUESTION_MARKS
-from defrag.select.decontamination.verdict import IndexedItem, IndexedSentence, find_item
+from defrag.select.decontamination.verdict import holds_item
 from defrag.support.arrays import Array, concatenate_ranges
 from retrievers import Fragments
 from retrievers.kernels import kernel
@@ -54,8 +55,9 @@ def search(index: ItemIndex, documents: Fragments, with_symbols: bool) -> Iterat
         stop = min(position + 2 * reach, int(text.offsets[row + 1]))
         judged_up_to = (row, number, position + reach)
         has_question_mark = functools.partial(_has_question_mark, text, start)
-        span = find_item(item, text.letters[start:stop].tobytes(), has_question_mark)
-        if span:
+        evidence = Evidence(item, text.letters[start:stop].tobytes(), has_question_mark)
+        if holds_item(item, evidence):
+            span = evidence.span
             reported.add((row, file))
             yield Match(row, file, line, _quote(text, start + span.start, start + span.stop))
 

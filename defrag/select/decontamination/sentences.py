@@ -1,5 +1,6 @@
 """Split an evaluation item into sentences, which are the units that a document has or lacks."""
 
+import functools
 import re
 from enum import IntEnum
 from typing import NamedTuple
@@ -11,15 +12,18 @@ from defrag.select.decontamination.items import Item
 _LONGEST_SUPPORT = 2000
 _MOST_TEXTS_PER_ROLE = 32
 
-#: Anything may stand in the place of a blank, so a blank ends a sentence.
-_BLANK = "|".join(
-    [
-        r"(?<![\w}$])(?:\\?_)+(?![\w{])|_{2,}",  # underscores that are no part of a name or a formula
-        r"\[mask\]|<mask>|\[blank\]|<blank>|@placeholder",
-        r"（\s*）|(?<=[\u3400-\u9fff，])\(\s*\)",  # the empty brackets of Chinese exams
-    ]
+#: A document may have any word or phrase in the place of a blank, so a blank ends a sentence.
+_BLANK = re.compile(
+    "|".join(
+        [
+            r"(?<![\w}$])(?:\\?_)+(?![\w{])|_{2,}",  # underscores that are no part of a name or a formula
+            r"\[mask\]|<mask>|\[blank\]|<blank>|@placeholder",
+            r"（\s*）|(?<=[\u3400-\u9fff，])\(\s*\)",  # the empty brackets of Chinese exams
+        ]
+    ),
+    re.IGNORECASE,
 )
-_SENTENCE_BREAK = re.compile(rf"(?<=[.?!:;])\s+|(?<=[。？！：；])|{_BLANK}", re.IGNORECASE)
+_SENTENCE_BREAK = re.compile(r"(?<=[.?!:;])\s+|(?<=[。？！：；])")
 #: Copies often lose these, so they are no part of the question.
 _FIGURE = re.compile(
     r"\[asy\].*?\[/asy\]|\\begin\{tikzpicture\}.*?\\end\{tikzpicture\}|<(?:img|image)\b[^>]*>"
@@ -58,14 +62,14 @@ class Sentence(NamedTuple):
     #: Whether it does the asking, so that an article which the item quotes would not have it.
     is_asking: bool = False
     has_question_mark: bool = False
+    follows_blank: bool = False
 
 
 def split_item(item: Item) -> list[Sentence]:
     """Return the sentences of an item's question, choices, answers and passages, in that order."""
     lines = [line for line in _FIGURE.sub("\n", item.question).splitlines() if line.strip()]
-    choices = item.choices
-    if not choices:
-        lines, choices = _separate_choices(lines)
+    lines, listed_choices = _separate_choices(lines)
+    choices = listed_choices or item.choices  # If the question lists them, a field may have labels.
     texts_by_role = {
         Role.CHOICE: [_without_label(choice)[:_LONGEST_SUPPORT] for choice in choices],
         Role.ANSWER: [answer[:_LONGEST_SUPPORT] for answer in dict.fromkeys(item.answers)],
@@ -74,9 +78,15 @@ def split_item(item: Item) -> list[Sentence]:
     sentences = _split_question(lines)
     for role, texts in texts_by_role.items():
         for part, text in enumerate(texts[:_MOST_TEXTS_PER_ROLE]):
-            for line in text.splitlines():
-                sentences += [Sentence(piece, role, part) for piece in _split_line(line)]
+            sentences += _split_support(text, role, part)
     return sentences
+
+
+@functools.lru_cache(maxsize=64)  # Consecutive items often share a passage.
+def _split_support(text: str, role: Role, part: int) -> list[Sentence]:
+    return [
+        Sentence(piece, role, part) for line in text.splitlines() for piece in _split_line(line)
+    ]
 
 
 def _separate_choices(lines: list[str]) -> tuple[list[str], list[str]]:
@@ -108,9 +118,16 @@ def _split_question(lines: list[str]) -> list[Sentence]:
     must be in the first or the last sentence, unless that is code or a formula. So both are marked.
     """
     sentences = [
-        Sentence(text, Role.QUESTION, number, is_label=bool(_LABEL.fullmatch(text)))
+        Sentence(
+            text,
+            Role.QUESTION,
+            number,
+            bool(_LABEL.fullmatch(text)),
+            follows_blank=blanks > 0 and place == 0,
+        )
         for number, line in enumerate(lines)
-        for text in _split_line(line)
+        for blanks, between_blanks in enumerate(_BLANK.split(line))
+        for place, text in enumerate(_split_line(between_blanks))
     ]
     places = [place for place, sentence in enumerate(sentences) if not sentence.is_label]
     if not places:

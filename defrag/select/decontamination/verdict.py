@@ -8,382 +8,100 @@
 All lengths and weights here count folded letters.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from functools import cached_property
-from typing import NamedTuple
+from defrag.select.decontamination.evidence import (
+    ENOUGH_LETTERS_IF_COMPLETE,
+    ENOUGH_WEIGHT,
+    MOST,
+    Evidence,
+    IndexedItem,
+    add_lengths,
+    add_weights,
+)
 
-from defrag.select.decontamination.letters import SYMBOLS
-from defrag.select.decontamination.sentences import Role
-from defrag.select.decontamination.typos import Span, find_exactly, find_with_typo
-
-#: Text of this weight identifies an item.
-ENOUGH_WEIGHT = 40
-#: An item of which nothing is lacking is identified by this many letters, however common they are.
-ENOUGH_LETTERS_IF_COMPLETE = 20
-#: Pieces of a question may be usual phrases of its subject, so they must weigh more.
-_ENOUGH_IN_PIECES = 60
-#: A question that comes with choices may be a stock phrase, and above all if it has a passage too.
-#: So it takes this weight to identify the item without any of those.
-_ENOUGH_WITHOUT_CHOICES = 60
-_ENOUGH_WITHOUT_CHOICES_AND_PASSAGE = 120
-#: This share of the weight is "most" of a question.
-_MOST = 0.7
 _NEARLY_ALL = 0.95
-#: A question was made from a template if its weight is less than this share of its letters.
-_TEMPLATE_RARITY = 0.5
+#: A question may be made of the usual phrases of its subject if it is found only in pieces, or if it
+#: comes with choices, and above all if it has a passage too. Alone, it must then weigh more.
+_ENOUGH_IF_PERHAPS_USUAL = 60
+_ENOUGH_IF_LIKELY_USUAL = 120
+#: Support of less weight, such as a one-word answer, may be nearby by chance.
+_LEAST_SUPPORT = 9
 #: An answer of this weight is a worked solution, which no article that the item quotes would have.
 _WORKED_SOLUTION_WEIGHT = 100
-#: An answer follows its question within so many letters, and a short one within fewer, since it
-#: would often occur by chance.
-_ANSWER_DISTANCE = 120
-_ANSWER_DISTANCE_PER_LETTER = 12
-#: A label or a filled-in blank of so many letters may lie between two sentences that are in order.
-_GAP = 12
-#: A sentence that is not found counts for the share of its pieces that are, which have this length.
-_PIECE = 9
 
 
-class IndexedSentence(NamedTuple):
-    """A sentence's letters, followed by its row in the index."""
-
-    letters: bytes
-    length: int
-    weight: float
-    part: int
-    role: int
-    is_optional: bool
-    is_asking: bool
-    has_question_mark: bool
+def holds_item(item: IndexedItem, evidence: Evidence) -> bool:
+    """Return whether a document holds an item, given what it has of it."""
+    tests = (_has_most_of_question, _poses_exercise, _is_enough)
+    return all(test(item, evidence) for test in tests)
 
 
-class IndexedItem:
-    """An item's sentences by their role. A choice, an answer or a passage is a list of sentences."""
+def _has_most_of_question(item: IndexedItem, evidence: Evidence) -> bool:
+    lacks_choices = bool(item.choices) and not evidence.has_nearly_all_choices
+    if item.is_templated:
+        return bool(evidence.ends_of_whole_question) and (not lacks_choices or evidence.has_passage)
+    if lacks_choices:  # With other choices, a similar question is another item on the same facts.
+        return evidence.question_weight >= _NEARLY_ALL * item.question_weight
+    if evidence.question_weight >= MOST * item.question_weight or evidence.ends_of_whole_question:
+        return True
 
-    def __init__(self, sentences: Sequence[IndexedSentence], sharers: int) -> None:
-        #: The number of different items that have this very question.
-        self.sharers = sharers
-        self.length = _add_lengths(sentences)
-        self.question = [sentence for sentence in sentences if sentence.role == Role.QUESTION]
-        self.required = [sentence for sentence in self.question if not sentence.is_optional]
-        self.choices = _group_parts(sentences, Role.CHOICE)
-        self.answers = _group_parts(sentences, Role.ANSWER)
-        self.passages = _group_parts(sentences, Role.PASSAGE)
-        self.question_weight = _add_weights(self.question)
-        self.required_length = _add_lengths(self.required)
-        has_symbols = any(_has_symbols(sentence.letters) for sentence in self.required)
-        is_short = self.required_length < ENOUGH_LETTERS_IF_COMPLETE
-        self.is_short_formula = has_symbols and is_short
-        is_common = self.question_weight <= _TEMPLATE_RARITY * self.required_length
-        self.is_templated = is_common or self.is_short_formula
-        #: Whether the question is still the same one if its first word is another.
-        self.may_start_otherwise = not has_symbols and (
-            self.required_length >= ENOUGH_WEIGHT
-            or bool(self.choices)
-            or any(sentence.has_question_mark for sentence in self.required)
-        )
-
-
-def _group_parts(sentences: Sequence[IndexedSentence], role: Role) -> list[list[IndexedSentence]]:
-    parts = defaultdict(list)
-    for sentence in sentences:
-        if sentence.role == role and sentence.length > 0:
-            parts[sentence.part].append(sentence)
-    return list(parts.values())
-
-
-def _add_lengths(sentences: Sequence[IndexedSentence]) -> int:
-    return sum(sentence.length for sentence in sentences)
-
-
-def _add_weights(sentences: Sequence[IndexedSentence]) -> float:
-    return sum(sentence.weight for sentence in sentences)
-
-
-def find_item(
-    item: IndexedItem, text: bytes, has_question_mark: Callable[[int], bool]
-) -> Span | None:
-    """Return where a document's letters hold the item, or None if they do not.
-
-    `has_question_mark` says whether the document has one just before the letter at a position.
-    """
-    evidence = _Evidence(item, text, has_question_mark)
-    if evidence.has_most_of_question() and evidence.poses_exercise() and evidence.is_enough():
-        return evidence.span
-    return None
-
-
-class _Evidence:
-    """What a document has of an item. Each part is searched for only when a test needs it."""
-
-    def __init__(
-        self, item: IndexedItem, text: bytes, has_question_mark: Callable[[int], bool]
-    ) -> None:
-        self._item = item
-        self._text = text
-        self._has_question_mark = has_question_mark
-
-    # The three tests
-
-    def has_most_of_question(self) -> bool:
-        item = self._item
-        if item.is_templated:
-            is_accompanied = not item.choices or self._has_nearly_all_choices or self._has_passage
-            return self._ends_of_whole_question != [] and is_accompanied
-        if item.choices and not self._has_nearly_all_choices:
-            # With other choices, a similar question is another item about the same facts.
-            return self._question_weight >= _NEARLY_ALL * item.question_weight
-        if self._question_weight >= _MOST * item.question_weight or self._ends_of_whole_question:
+    # Distinctive choices make up for some of the question.
+    if evidence.has_distinctive_choices:
+        weight_with_choices = item.question_weight + sum(map(add_weights, item.choices))
+        if evidence.question_weight + evidence.choice_weight >= MOST * weight_with_choices:
             return True
-        # Distinctive choices make up for some of the question.
-        all_weight = item.question_weight + sum(map(_add_weights, item.choices))
-        if (
-            self._has_distinctive_choices
-            and self._question_weight + self._choice_weight >= _MOST * all_weight
-        ):
+
+    # The first or the last line may be another, such as a function's signature.
+    for line in {item.question[0].part, item.question[-1].part}:
+        rest = [sentence for sentence in item.question if sentence.part != line]
+        rest_weight = add_weights(rest)
+        if rest_weight >= item.question_weight / 2 and evidence.weigh(rest) >= MOST * rest_weight:
             return True
-        # A first or last line may be another, such as a function's signature.
-        for line in {item.question[0].part, item.question[-1].part}:
-            rest = [sentence for sentence in item.question if sentence.part != line]
-            rest_weight = _add_weights(rest)
-            if rest_weight >= item.question_weight / 2 and self._weigh(rest) >= _MOST * rest_weight:
-                return True
+    return False
+
+
+def _poses_exercise(item: IndexedItem, evidence: Evidence) -> bool:
+    """Return whether the document has the asking sentences, or else something that no source has."""
+    asking = [sentence for sentence in item.question if sentence.is_asking]
+    if all(map(evidence.has_asking_sentence, asking)):
+        return True
+    if evidence.has_distinctive_choices or evidence.answer_weight >= _WORKED_SOLUTION_WEIGHT:
+        return True
+    if evidence.ends_of_whole_question and evidence.has_nearly_all_choices:
+        return True
+    if asking[-1].has_question_mark:
+        return evidence.is_asked_and_answered(asking[-1])
+    return evidence.following_answer_length > 0
+
+
+def _is_enough(item: IndexedItem, evidence: Evidence) -> bool:
+    if _is_complete(item, evidence):
+        return True
+    weight = evidence.question_weight
+    if item.choices and item.passages:
+        enough_alone = _ENOUGH_IF_LIKELY_USUAL
+    elif item.choices or not evidence.ends_of_whole_question:
+        enough_alone = _ENOUGH_IF_PERHAPS_USUAL
+    else:
+        enough_alone = ENOUGH_WEIGHT
+        # Common phrases still make a distinctive question, if no other item has them all.
+        weight = max(weight, evidence.found_question_length / item.sharers)
+    if weight >= enough_alone:
+        return True
+    support = evidence.choice_weight + evidence.answer_weight + evidence.passage_weight
+    return support >= _LEAST_SUPPORT and weight + support >= ENOUGH_WEIGHT
+
+
+def _is_complete(item: IndexedItem, evidence: Evidence) -> bool:
+    """Return whether the whole question is there, with its choices or one of its answers."""
+    if not evidence.ends_of_whole_question:
         return False
-
-    def poses_exercise(self) -> bool:
-        asking = [sentence for sentence in self._item.question if sentence.is_asking]
-        lacking = [sentence for sentence in asking if not self._has_asking_sentence(sentence)]
-        if not lacking or self._has_distinctive_choices:
-            return True
-        if self._answer_weight >= _WORKED_SOLUTION_WEIGHT:
-            return True
-        if self._ends_of_whole_question and self._item.choices and self._has_nearly_all_choices:
-            return True
-        if any(sentence.has_question_mark for sentence in asking):
-            return self._is_asked_and_answered(asking[-1])
-        return self._following_answer_length > 0
-
-    def is_enough(self) -> bool:
-        item = self._item
-        if self._is_complete():
-            return True
-        weight = self._question_weight
-        if not item.choices and self._ends_of_whole_question:
-            # Common phrases still make a distinctive question, if no other item has them all.
-            weight = max(weight, self._found_question_length / item.sharers)
-        needed = ENOUGH_WEIGHT if self._ends_of_whole_question else _ENOUGH_IN_PIECES
-        if item.choices:
-            needed = (
-                _ENOUGH_WITHOUT_CHOICES_AND_PASSAGE if item.passages else _ENOUGH_WITHOUT_CHOICES
-            )
-        if weight >= needed:
-            return True
-        support = self._choice_weight + self._answer_weight + self._passage_weight
-        return support >= _PIECE and weight + support >= ENOUGH_WEIGHT
-
-    def _is_complete(self) -> bool:
-        """Return whether the whole question is there, with its choices or one of its answers."""
-        item = self._item
-        if not self._ends_of_whole_question:
-            return False
-        if item.passages and item.sharers > 1 and not self._has_passage:
-            return False  # It is the passage that tells this item from the others.
-        if item.choices:
-            support_length = (
-                sum(map(_add_lengths, self._found_choices)) * self._has_nearly_all_choices
-            )
-        else:
-            support_length = self._following_answer_length
-        length = self._found_question_length + support_length
-        return support_length > 0 and length >= ENOUGH_LETTERS_IF_COMPLETE
-
-    def _has_asking_sentence(self, sentence: IndexedSentence) -> bool:
-        """Return whether a sentence is there. A typo counts only before the question mark.
-
-        In Chinese, one character is all that sets a question apart from its answer.
-        """
-        span = self._find(sentence)
-        if span is None or not sentence.has_question_mark or sentence.letters in self._text:
-            return span is not None
-        return any(self._has_question_mark(stop) for _, stop in self._find_all(sentence))
-
-    def _is_asked_and_answered(self, sentence: IndexedSentence) -> bool:
-        """Return whether a reworded sentence still ends in its question mark, before an answer."""
-        ends = self._ends_of_whole_question
-        if not ends and self._measure(sentence) >= _MOST:
-            ends = [span.stop for span in find_exactly(sentence.letters[-_PIECE:], self._text)]
-        is_last = sentence is self._item.required[-1] if self._item.required else True
-        ends = [end for end in ends if self._has_question_mark(end) or not is_last]
-        return self._measure_answer_after(ends) > 0
-
-    # What the document has
-
-    @cached_property
-    def span(self) -> Span:
-        """The letters from the first to the last piece of the question or its choices."""
-        sentences = [
-            *self._item.required,
-            *(one for choice in self._item.choices for one in choice),
-        ]
-        spans = [span for one in self._item.required if (span := self._find(one))]
-        if not spans:
-            pieces = [
-                piece for sentence in sentences for piece in _cut_into_pieces(sentence.letters)
-            ]
-            spans = [span for piece in pieces for span in find_exactly(piece, self._text)]
-        return Span(
-            min((span.start for span in spans), default=0),
-            max((span.stop for span in spans), default=len(self._text)),
-        )
-
-    @cached_property
-    def _question_weight(self) -> float:
-        return self._weigh(self._item.question)
-
-    @cached_property
-    def _found_question_length(self) -> float:
-        return sum(sentence.length * self._measure(sentence) for sentence in self._item.question)
-
-    @cached_property
-    def _ends_of_whole_question(self) -> list[int]:
-        """Where the document's copies of the whole question end.
-
-        A copy may have one typo, or else another first word.
-        """
-        question = self._item.question
-        if not self._item.required:  # All items have this question, so it is all there is to find.
-            question = [one._replace(is_optional=one.length == 0) for one in question]
-        ends = _find_in_order(question, self._text, most_typos=1)
-        if not ends and self._item.may_start_otherwise:
-            ends = _find_in_order(_without_first_word(question), self._text, most_typos=0)
-        if self._item.is_short_formula:
-            ends = [end for end in ends if not self._is_inside_longer_formula(end)]
-        return ends
-
-    def _is_inside_longer_formula(self, end: int) -> bool:
-        """Return whether symbols precede the question that ends here, or follow it and are no answer."""
-        start = end - self._item.required_length
-        following = self._text[end:]
-        is_answered = any(following.startswith(answer[0].letters) for answer in self._item.answers)
-        goes_on = _has_symbols(following[:1]) and bool(self._item.answers) and not is_answered
-        return goes_on or _has_symbols(self._text[max(start - 1, 0) : start])
-
-    @cached_property
-    def _found_choices(self) -> list[list[IndexedSentence]]:
-        """The choices that the document has. A short one must be exact, as some differ by a letter."""
-        found = []
-        for choice in self._item.choices:
-            length = _add_lengths(choice)
-            if length >= 2 * ENOUGH_WEIGHT and not self._item.is_templated:
-                is_found = self._weigh(choice) >= _MOST * _add_weights(choice) > 0
-            else:
-                is_found = all(sentence.letters in self._text for sentence in choice)
-            if is_found:
-                found.append(choice)
-        return found
-
-    @cached_property
-    def _has_nearly_all_choices(self) -> bool:
-        return len(self._found_choices) >= max(len(self._item.choices) - 1, 1)
-
-    @cached_property
-    def _has_distinctive_choices(self) -> bool:
-        has_several = len(self._found_choices) >= max(len(self._item.choices) - 1, 2)
-        return has_several and self._choice_weight >= ENOUGH_WEIGHT
-
-    @cached_property
-    def _choice_weight(self) -> float:
-        return sum(map(_add_weights, self._found_choices))
-
-    @cached_property
-    def _answer_weight(self) -> float:
-        return max(map(self._weigh_if_mostly_found, self._item.answers), default=0)
-
-    @cached_property
-    def _passage_weight(self) -> float:
-        return max(map(self._weigh_if_mostly_found, self._item.passages), default=0)
-
-    @property
-    def _has_passage(self) -> bool:
-        return self._passage_weight > 0
-
-    @cached_property
-    def _following_answer_length(self) -> int:
-        return self._measure_answer_after(self._ends_of_whole_question)
-
-    def _measure_answer_after(self, question_ends: Sequence[int]) -> int:
-        """Return the length of the longest answer that starts soon after one of these positions."""
-        longest = 0
-        for answer in [*self._item.answers, *self._item.choices]:
-            letters = b"".join(sentence.letters for sentence in answer)[:ENOUGH_WEIGHT]
-            if len(letters) == 1 and letters.isalpha():  # This is a label, and occurs anywhere.
-                continue
-            distance = min(_ANSWER_DISTANCE_PER_LETTER * len(letters), _ANSWER_DISTANCE)
-            for end in question_ends:
-                if any(find_with_typo(letters, self._text[end : end + distance + len(letters)])):
-                    longest = max(longest, len(letters))
-        return longest
-
-    def _weigh_if_mostly_found(self, sentences: Sequence[IndexedSentence]) -> float:
-        weight = self._weigh(sentences)
-        return weight if weight >= _MOST * _add_weights(sentences) else 0
-
-    def _weigh(self, sentences: Sequence[IndexedSentence]) -> float:
-        return sum(one.weight * self._measure(one) for one in sentences if one.weight > 0)
-
-    def _measure(self, sentence: IndexedSentence) -> float:
-        """Return the share of a sentence that the document has."""
-        if self._find(sentence):
-            return 1
-        pieces = _cut_into_pieces(sentence.letters)
-        return sum(piece in self._text for piece in pieces) / max(len(pieces), 1)
-
-    def _find(self, sentence: IndexedSentence) -> Span | None:
-        return next(self._find_all(sentence), None)
-
-    def _find_all(self, sentence: IndexedSentence) -> Iterator[Span]:
-        return find_with_typo(sentence.letters, self._text)
-
-
-# Searching letters
-
-
-def _cut_into_pieces(letters: bytes) -> list[bytes]:
-    """Return pieces that overlap by two thirds, so that an edit spoils little more than itself."""
-    return [letters[start : start + _PIECE] for start in range(0, len(letters) - _PIECE + 1, 3)]
-
-
-def _has_symbols(letters: bytes) -> bool:
-    return any(symbol in letters for symbol in SYMBOLS.encode())
-
-
-def _without_first_word(question: Sequence[IndexedSentence]) -> list[IndexedSentence]:
-    """Return a question without the first few letters of its first required sentence."""
-    sentences = list(question)
-    for place, sentence in enumerate(sentences):
-        if not sentence.is_optional:
-            cut = min(_GAP, sentence.length // 3)
-            sentences[place] = sentence._replace(letters=sentence.letters[cut:])
-            break
-    return sentences
-
-
-def _find_in_order(sentences: Sequence[IndexedSentence], text: bytes, most_typos: int) -> list[int]:
-    """Return the ends of the text's copies of these sentences, in order and with few typos."""
-    # For each place at which a copy of the sentences so far may end, its fewest typos.
-    typos_by_end: dict[int, int] | None = None
-    for sentence in sentences:
-        if sentence.length == 0 or (sentence.is_optional and typos_by_end is None):
-            continue
-        reached = dict(typos_by_end or {}) if sentence.is_optional else {}
-        for start, stop in find_with_typo(sentence.letters, text):
-            earlier = [0]
-            if typos_by_end is not None:
-                earlier = [n for end, n in typos_by_end.items() if -2 <= start - end <= _GAP]
-            if earlier:
-                typos = min(earlier) + (text[start:stop] != sentence.letters)
-                reached[stop] = min(typos, reached.get(stop, typos))
-        typos_by_end = {end: typos for end, typos in reached.items() if typos <= most_typos}
-        if not typos_by_end:
-            return []
-    return list(typos_by_end or ())
+    if item.passages and item.sharers > 1 and not evidence.has_passage:
+        return False  # It is the passage that tells this item from the others.
+    if not item.choices:
+        support_length = evidence.following_answer_length
+    elif evidence.has_nearly_all_choices:
+        support_length = sum(map(add_lengths, evidence.found_choices))
+    else:
+        return False
+    length = evidence.found_question_length + support_length
+    return support_length > 0 and length >= ENOUGH_LETTERS_IF_COMPLETE
