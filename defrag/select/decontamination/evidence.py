@@ -269,10 +269,11 @@ def _is_gap(text: bytes, start: int, stop: int, is_blank: bool) -> bool:
 
 
 def _without_first_word(question: Sequence[IndexedSentence]) -> list[IndexedSentence]:
-    """Return a question without the first few letters of its first required sentence."""
+    """Return a question without the first few letters that follow any opening labels."""
     sentences = list(question)
     for place, sentence in enumerate(sentences):
-        if not sentence.is_optional:
+        is_label = sentence.is_optional and sentence.length <= _GAP
+        if not is_label:
             cut = min(_GAP, sentence.length // 3)
             sentences[place] = sentence._replace(letters=sentence.letters[cut:])
             break
