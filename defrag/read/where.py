@@ -39,7 +39,7 @@ class WhereFilter:
 
     def __init__(self, text: str) -> None:
         from defrag.read.where_columns import ITEM, format_path
-        from defrag.read.where_condition import Condition
+        from defrag.read.where_condition import TOO_DEEP, Condition
 
         self.text = text
         try:
@@ -51,9 +51,7 @@ class WhereFilter:
                 "Set the terminal's encoding to UTF-8, or put the condition into a recipe."
             ) from error
         except RecursionError as error:
-            raise DefragError(
-                "--where is nested too deeply. Shorten it, as with IN (...) or list_sum([...])."
-            ) from error
+            raise DefragError(TOO_DEEP) from error
         if not self._condition.columns:
             raise DefragError("--where names no field")
 

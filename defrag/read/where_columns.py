@@ -8,11 +8,11 @@ file, such as Parquet, has the type that the file declares.
 import json
 import re
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from enum import Enum
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from itertools import accumulate, chain
 from types import NoneType
 from typing import Any, NamedTuple
@@ -37,6 +37,8 @@ _ARROW_TYPES = {
     float: pa.float64(),
     str: pa.string(),
 }
+# Any value of these types has its type for a shape.
+_FINAL_SHAPES = {str, bool, NoneType}
 _LONG_INTEGER = pa.decimal128(38, 0)
 _BOOLEANS = {
     **dict.fromkeys(("true", "t", "yes", "y", "1", "1.0"), True),
@@ -74,6 +76,9 @@ class Usage:
     parts: dict[str, "Usage"] = field(default_factory=dict)
     #: Whether the condition also reads the value as a whole, as it does in `to_json(meta)`.
     is_whole: bool = False
+    #: For each use of the value, the type of the constants with which it is compared there. That
+    #: is str or float, or None for any other use.
+    compared_with: set[type | None] = field(default_factory=set)
 
     def add(self, steps: Path) -> "Usage":
         """Note that the condition reads the part to which these steps lead, and return its usage."""
@@ -91,6 +96,11 @@ class Usage:
         self.is_whole = True
         for part in self.parts.values():
             part.mark_whole()
+
+    @cached_property
+    def item(self) -> "Usage":
+        """The usage of a list's items."""
+        return self.of(ITEM)
 
     @property
     def member_names(self) -> list[str]:
@@ -122,11 +132,15 @@ def format_path(path: Path) -> str:
 
 def read_column(block: RecordBlock, name: str, usage: Usage) -> Column:
     """Read a field of every record in a block."""
-    parent_name, _, key = name.rpartition(".")
-    parent = block.arrow_column(parent_name) if parent_name else None
-    if parent is not None and pa.types.is_map(parent.type):
-        values = [_get_member(pairs, key) for pairs in block.nested_values(parent_name)]
-        return Column(usage, values, _simplify_type(parent.type.item_type))
+    steps = name.split(".")
+    for length in range(1, len(steps)):  # A block does not follow dots into a map.
+        parent_name = ".".join(steps[:length])
+        parent = block.arrow_column(parent_name)
+        if parent is not None and pa.types.is_map(parent.type):
+            key = ".".join(steps[length:])
+            values = [_get_member(members, key) for members in block.nested_values(parent_name)]
+            is_item = length == len(steps) - 1 and not pa.types.is_nested(parent.type.item_type)
+            return Column(usage, values, _simplify_type(parent.type.item_type) if is_item else None)
     array = block.arrow_column(name)
     declared_type = None if array is None else _simplify_type(array.type)
     return Column(usage, block.field_values(name), declared_type)
@@ -180,11 +194,7 @@ def _simplify_type(declared: Any) -> Any:
 
 def group_by_type(columns: Sequence[Column]) -> Iterator[tuple[list[int], list[Column]]]:
     """Yield the rows of each group of records whose values have equal types, and their columns."""
-    shapes = [
-        [_find_shape(value, column.usage) for value in column.values]
-        for column in columns
-        if column.type is None
-    ]
+    shapes = [_find_shapes(column) for column in columns if column.type is None]
     if not shapes:
         yield list(range(len(columns[0].values))), list(columns)
         return
@@ -200,9 +210,27 @@ def group_by_type(columns: Sequence[Column]) -> Iterator[tuple[list[int], list[C
         yield rows, group
 
 
-def _find_shape(value: Any, usage: Usage) -> Hashable:
+def _find_shapes(column: Column) -> list[Any]:
+    """Return the shape of each value in a column.
+
+    Each group costs a query, and n fields that are an integer, a float or missing make up to 3^n
+    groups. So values share a shape where the condition cannot tell their types apart.
+    """
+    usage, values, _ = column
+    shapes = [_find_shape(value, usage) for value in values]
+    if usage.parts or usage.compared_with not in ({str}, {float}):
+        return shapes
+    (constant_type,) = usage.compared_with
+    for row, shape in enumerate(shapes):
+        fits_float = shape is int and constant_type is float and abs(values[row]) < 1 << 53
+        if fits_float or shape is NoneType:
+            shapes[row] = constant_type
+    return shapes
+
+
+def _find_shape(value: Any, usage: Usage) -> Any:
     kind = type(value)
-    if kind is str or kind is bool or value is None:
+    if kind in _FINAL_SHAPES:
         return kind
     if kind is float:
         return float if value == value else NoneType
@@ -211,12 +239,14 @@ def _find_shape(value: Any, usage: Usage) -> Hashable:
             return int
         return _LONG_INTEGER if abs(value) < 10**38 else float
     if isinstance(value, _LISTS):
-        item_usage = usage.of(ITEM)
-        return list, _merge_shapes(frozenset([_find_shape(item, item_usage) for item in value]))
+        shapes = frozenset(map(type, value))
+        if not shapes <= _FINAL_SHAPES:
+            shapes = frozenset([_find_shape(item, usage.item) for item in value])
+        return list, _merge_shapes(shapes)
     if isinstance(value, Mapping):
         members = {name: _get_member(value, name) for name in usage.member_names}
         if usage.is_whole:
-            members = {str(name): member for name, member in value.items()}
+            members = {str(to_id(name)): member for name, member in value.items()}
         return dict, tuple(
             (name, _find_shape(members[name], usage.of(fold_case(name))))
             for name in sorted(members)
@@ -229,7 +259,7 @@ def _find_shape(value: Any, usage: Usage) -> Hashable:
 
 
 @lru_cache(maxsize=4096)
-def _merge_shapes(shapes: frozenset[Any]) -> Hashable:
+def _merge_shapes(shapes: frozenset[Any]) -> Any:
     """Return the shape that holds all the items of one list. Only text holds items of all sorts."""
     shapes -= {NoneType}
     if len(shapes) <= 1:
@@ -305,10 +335,10 @@ def _build_array(values: list[Any], value_type: Any, usage: Usage, casts: Casts)
             value_type = pa.struct({})
         elif ITEM in usage.parts and cast is None:
             value_type = pa.list_(pa.null())
-    elif pa.types.is_map(value_type) and not usage.is_whole:
-        if any((*usage.path, name) in casts for name in usage.member_names):
-            # Only as members of a struct can the values of different keys have different types.
-            value_type = pa.struct(dict.fromkeys(usage.member_names, value_type.item_type))
+    has_cast_member = any((*usage.path, name) in casts for name in usage.member_names)
+    if pa.types.is_map(value_type) and has_cast_member and not usage.is_whole:
+        # Only as members of a struct can the values of different keys have different types.
+        value_type = pa.struct(dict.fromkeys(usage.member_names, value_type.item_type))
 
     if pa.types.is_struct(value_type):
         return _build_structs(values, value_type, usage, casts)
@@ -351,7 +381,7 @@ def _build_lists(values: list[Any], list_type: Any, usage: Usage, casts: Casts) 
     offsets = pa.array(list(accumulate(map(len, lists), initial=0)), pa.int32())
     items = list(chain.from_iterable(lists))
     if pa.types.is_list(list_type):
-        item_array = _build_array(items, list_type.value_type, usage.of(ITEM), casts)
+        item_array = _build_array(items, list_type.value_type, usage.item, casts)
         return pa.ListArray.from_arrays(offsets, item_array, mask=mask)
     keys = pa.array([key for key, _ in items], list_type.key_type)
     item_usage = Usage((*usage.path, ITEM), is_whole=True)
@@ -381,10 +411,11 @@ def _cast_texts(values: list[Any], cast: Cast, path: Path) -> list[Any]:
         try:
             parsed.append(parse(text) if text and not text.isspace() else None)
         except (KeyError, ValueError, OverflowError) as error:
+            example = "item" if ITEM in path else format_path(path)
             raise DefragError(
                 f"--where needs {cast.value} in the field {format_path(path)!r}, not {text!r:.60}. "
                 "To read other spellings, or to treat such a value as missing, write the cast "
-                f"yourself: TRY_CAST({format_path(path)} AS {SQL_TYPES[cast]})"
+                f"yourself, as in TRY_CAST({example} AS {SQL_TYPES[cast]})"
             ) from error
     return parsed
 

@@ -41,6 +41,7 @@ _DUCKDB_CONFIG: dict[str, Any] = {
     "memory_limit": "512MB",
     "temp_directory": "",
 }
+TOO_DEEP = "--where is nested too deeply. Shorten it, as with IN (...) or list_sum([...])."
 # No field is likely to have this name, so `meta.score` is never taken for a table and its column.
 _TABLE = "defrag_where_records"
 
@@ -162,14 +163,17 @@ class _Expression:
             sources = self.operands
             steps = steps[1:]
         elif self.kind == "struct_pack" and steps:  # The parser makes one for `[... IF ...]`.
-            sources = [operand for operand in self.operands if operand.name == steps[0]]
+            named = zip(self._member_names, self.operands, strict=False)
+            sources = [operand for name, operand in named if fold_case(name) == steps[0]]
             steps = steps[1:]
         return [path for source in sources for path in source.trace(steps)]
 
     @property
-    def name(self) -> str:
-        """The name that it has as a member of a struct."""
-        return fold_case(self.tree.get("alias", ""))
+    def _member_names(self) -> list[str]:
+        """The names of its operands. DuckDB 1 and 2 store them differently."""
+        if "arguments" in self.tree:
+            return [argument["name"] for argument in self.tree["arguments"]]
+        return [operand.tree.get("alias", "") for operand in self.operands]
 
     @cached_property
     def dependencies(self) -> frozenset[Path]:
@@ -204,6 +208,15 @@ class _Expression:
             return [operand for operand in self.operands if operand not in conditions]
         return []
 
+    @cached_property
+    def constant_type(self) -> type | None:
+        """This is str or float if it compares one operand with texts or numbers, and else None."""
+        constants = [operand for operand in self.operands if operand.kind == "VALUE_CONSTANT"]
+        if not self.kind.startswith("COMPARE") or len(constants) != len(self.operands) - 1:
+            return None
+        types = {float if constant.text_literal is None else str for constant in constants}
+        return types.pop() if len(types) == 1 else None
+
 
 class Condition:
     """A parsed and checked condition. Several threads may evaluate it at once."""
@@ -226,8 +239,14 @@ class Condition:
         self.field_names: dict[Path, str] = {}
         (tree,) = self._statement["node"]["select_list"]
         self._root = self._read_expression(tree, ())
+        try:
+            self._to_sql(self._root)
+        except duckdb.SerializationException as error:
+            raise DefragError(TOO_DEEP) from error
 
         self._record_usage = Usage(())
+        for path in self._root.paths:
+            self._record_usage.add(path).compared_with.add(None)
         #: The parts of a record for whose absence the condition provides, as `score IS NULL` does.
         self.null_tested_paths: set[Path] = set()
         for expression in self._expressions:
@@ -268,7 +287,7 @@ class Condition:
         parsed = json.loads(self._fetch("SELECT json_serialize_sql(?)", query)[0][0])
         if parsed["error"]:
             problem = parsed["error_message"].partition("\n")[0]
-            raise DefragError(f"--where must be one SQL expression, as score >= 3 is: {problem}")
+            raise DefragError(f"--where: {problem}. Write one SQL expression, such as score >= 3.")
         statement: _Tree = parsed["statements"][0]
         return statement
 
@@ -326,6 +345,19 @@ class Condition:
                 *(operand.dependencies for operand in expression.operands)
             )
         operands = expression.operands
+        if expression.kind == "contains" and operands and operands[-1].dependencies:
+            # DuckDB cannot read `lang IN tags` if both are missing, unless `tags` is a list.
+            for path in operands[0].trace((ITEM,)):
+                self._record_usage.add(path)
+
+        if expression.kind not in _NULL_CHECKS:
+            constant_type = expression.constant_type
+            if constant_type is str and expression.kind in _ORDERINGS:
+                constant_type = None  # A missing value must not be refused as text that is ordered.
+            for operand in operands:
+                for path in operand.paths:
+                    self._record_usage.add(path).compared_with.add(constant_type)
+
         has_lambda = any(operand.scope != expression.scope for operand in operands)
         if has_lambda or expression.kind in _EXTRACTIONS | _SUBLISTS | _NULL_CHECKS | {"len"}:
             operands = operands[1:]  # These do not look into the first operand's other members.
@@ -350,10 +382,13 @@ class Condition:
             elif not expression.compared:
                 self._check_reads_no_cast_text(expression, schema, casts)
 
+        # An empty CSV cell is missing for `lang IS NULL`, and must not make `n::INT` fail.
         for expression in self._expressions:
             is_parsed = expression.kind in _CONVERSIONS
             is_parsed = is_parsed and self._type_of(expression, schema, casts) != _TEXT
-            if is_parsed or expression.kind in _NULL_TESTS:
+            if is_parsed or (
+                expression.kind in _NULL_TESTS and expression.constant_type is not str
+            ):
                 for operand in expression.operands:
                     if self._type_of(operand, schema, casts) == _TEXT:
                         casts = dict.fromkeys(operand.paths, Cast.UNLESS_BLANK) | casts
@@ -363,7 +398,7 @@ class Condition:
         self, expression: _Expression, schema: _Schema, casts: dict[Path, Cast]
     ) -> dict[Path, Cast]:
         """Return the casts that one expression asks of the fields that are its operands."""
-        proposal = {}
+        proposal: dict[Path, Cast] = {}
         for operand in expression.conditions:
             proposal |= dict.fromkeys(operand.paths, Cast.BOOLEAN)
         if not any(operand.trace((ITEM,)) for operand in expression.operands):
@@ -377,9 +412,10 @@ class Condition:
                 cast = self._find_comparison_cast(expression, schema, casts)
                 if cast is not None:
                     proposal |= dict.fromkeys(operand.paths, cast)
-            elif operand_type == f"{_NULL}[]":
+            elif operand_type == f"{_NULL}[]" and expression.kind not in _ORDERINGS:
                 # A missing value is taken for a list if it is indexed, but text can be indexed too.
-                if any(other.text_literal is not None for other in expression.compared):
+                types = [self._type_of(other, schema, casts) for other in expression.compared]
+                if _TEXT in types:
                     proposal |= dict.fromkeys(operand.paths, Cast.UNLESS_BLANK)
         return proposal
 
@@ -415,7 +451,7 @@ class Condition:
         if not choices or self._type_of(expression, schema, casts) is not None:
             return {}
         all_paths = [path for paths in choices for path in paths]
-        for cast in (Cast.NUMBER, Cast.TIME, Cast.UNLESS_BLANK):
+        for cast in (Cast.UNLESS_BLANK, Cast.NUMBER, Cast.TIME):
             for paths in (*choices, all_paths):
                 proposal = dict.fromkeys(paths, cast)
                 if self._type_of(expression, schema, proposal | casts) is not None:

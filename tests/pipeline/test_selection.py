@@ -367,7 +367,7 @@ def test_a_dry_run_predicts_the_run_and_writes_nothing(pack, tmp_path):
     ("condition", "kept"),
     [
         ("at >= '2022-01-01 12:00:00'", "12"), ("at > '2022-01-01'", "12"), ("hour(at) = 12", "1"),
-        ("day < DATE '2022-01-02'", "0"), ("single >= 0.7", "12"), ("n::INT > m::INT", "1"), ("abs(n) > 9", "1"),
+        ("day < DATE '2022-01-02'", "0"), ("single >= 0.7", "12"), ("n > m::INT", "1"), ("abs(n) > 9", "1"),
         ("n IS NULL OR n < 10", "02"), ("coalesce(n, 0) < 5", "2"), ("length(m) = 1", "1"),
         ("counts['k'] > 1", "2"), ("'a' IN tags", "0"), ("n::INT = 9", "0"), ("", "012"),
     ],

@@ -176,6 +176,11 @@ def test_a_verdict_does_not_depend_on_the_other_records_of_the_block(condition):
         ("[s FOR s IN x IF s.v > 0][1].w = 1", having([{"v": 1, "w": 1}], [{"v": 1}], []), "1??"),
         ("list_sum([s.v FOR s IN flatten(x)]) > 9", having([[{"v": "9"}, {"v": "1"}]], [[{}]]), "1?"),
         ("list_max([x, y]) > 9", [{"x": "9", "y": "10"}], "1"),
+        ("y IN x AND y = 'a'", [{"x": ["a"], "y": "a"}, {}], "1?"),
+        ("contains(x, y) OR coalesce(x, '') = ''", [{"x": "ab", "y": "c"}, {}], "01"),
+        ("x IS DISTINCT FROM ''", having("", None, "a"), "011"),
+        ("len(json_keys(x)) = 2", having({"\udcf6": 1, "k": 2}), "1"),
+        ("y IN x OR y[1] = 'a'", [{"x": ["b"]}], "?"),
         ("list_reduce(x, lambda a, x: a + x) = 3", having([1, 2], [4]), "10"),
         ("x.list_filter(lambda y: y > 1).len() = y", [{"x": [1, 2], "y": 1}], "1"),
         ("x IS NOT NULL AND x.k > 1", having({"k": 2}, {}, None, {"K": "0"}), "1?00"),
@@ -203,6 +208,12 @@ TEXT_MAP = pa.map_(pa.string(), pa.string())
         ("x > 9", [2**64 - 1, 9], pa.uint64(), "10"),
         ("x['k'] > 9 AND x['l'] = 'a'", [[("k", "10"), ("l", "a")], [], None], TEXT_MAP, "1??"),
         ("x.k > 9", [[("k", "10")], [("l", "a")], None], TEXT_MAP, "1??"),
+        (
+            "x.k.j > 1",
+            [[("k", {"j": 2})], []],
+            pa.map_(pa.string(), pa.struct({"j": pa.int8()})),
+            "1?",
+        ),
         ("cardinality(x) = 1 AND x.k = 'a'", [[("k", "a")], [], None], TEXT_MAP, "10?"),
         ("x['k'] > 2", ['{"k": 2.6}', '{"k": "1"}', None], pa.json_(), "10?"),
         ("x > '2024-01-01'", [datetime(2024, 1, 1, 1)], pa.timestamp("us", "Asia/Tokyo"), "1"),
@@ -284,6 +295,14 @@ def test_members_that_the_condition_does_not_read_cost_no_further_query():
     column = read_column(make_block(records), *where._condition.columns[0])
     assert len(list(group_by_type([column]))) == 1
     assert judge(where, records) == "1" * 100
+
+
+def test_integers_floats_and_gaps_share_a_query_where_they_are_only_compared_with_constants():
+    records = [{"x": x, "y": y} for x in (1, 2.5, None, NAN) for y in ("a", None)]
+    where = WhereFilter("x BETWEEN 2 AND 3 OR y != 'a'")
+    columns = [read_column(make_block(records), *column) for column in where._condition.columns]
+    assert len(list(group_by_type(columns))) == 1
+    assert judge(where, records) == "0?11????"
 
 
 def test_csv_and_a_packed_folder_give_the_verdicts_of_json(pack, tmp_path):
