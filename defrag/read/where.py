@@ -28,11 +28,6 @@ class WhereResult(NamedTuple):
     #: For each of the condition's fields, which records have a value in it.
     has_value: dict[str, Array]
 
-    @property
-    def fields_with_values(self) -> list[str]:
-        """The condition's fields in which at least one record of the block has a value."""
-        return [name for name, mask in self.has_value.items() if mask.any()]
-
 
 class WhereFilter:
     """A parsed and checked --where condition. Several threads may evaluate it at once."""

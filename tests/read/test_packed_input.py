@@ -70,4 +70,4 @@ def test_the_hash_is_not_mistaken_for_one_of_the_users_fields(read_blocks):
     assert CONTENT_HASH not in block.column("absent")[0].cause
     result = WhereFilter(f'"{CONTENT_HASH}" IS NOT NULL').evaluate(block)
     assert not result.is_true.any()
-    assert result.fields_with_values == []
+    assert not any(mask.any() for mask in result.has_value.values())
