@@ -491,6 +491,13 @@ class DocumentRows:
         first_line = self.store.index["first_line"][self.position]
         return np.asarray(first_line + arrow_to_numpy(self.block.table["line"]))
 
+    @property
+    def untruncated_length(self) -> Array:
+        """The number of tokens that each record had before --too-long truncated it."""
+        if "truncated" not in self.block.table.column_names:
+            return self.length
+        return np.asarray(self.length + arrow_to_numpy(self.block.table["truncated"]))
+
     def selected(self) -> Array:
         """Return the rows of the documents that have tokens and that no step has dropped yet."""
         return np.flatnonzero(self.status == Status.SELECTED)

@@ -201,6 +201,7 @@ class _BlockChecker:
 
     def __init__(self, folder: StoredFolder) -> None:
         self._manifest = folder.manifest
+        self._is_validation = folder.is_validation
         recorded = folder.manifest["settings"]
         options = {name: recorded[name] for name in recorded.keys() & _READING_OPTIONS}
         settings = Settings.from_options(folder.chunk_size, options)
@@ -230,14 +231,20 @@ class _BlockChecker:
         `first_doc` is the number of the block's first record. If the folder is one of two splits,
         the "documents" and "tokens" that it lacks are no fault, and are added to `other_split`.
         """
-        documents, _ = self.block_tokenizer.tokenize_records(block, {})
         stop_doc = first_doc + len(block.lines)
         summary = summaries.load(first_doc, stop_doc)
-        # This becomes the number of tokens that the folder should account for in its spans.
-        lengths = documents.lengths.copy()
-        if len(summary) < len(lengths):
+        if len(summary) < len(block.lines):
             place = block.describe_location(len(summary))
             return f"{place}: the folder was packed from only {summaries.record_count:,} records"
+
+        # The folder states more tokens than a chunk has only for an example that it left out whole.
+        stated_lengths = np.maximum(summary["length"], summary["listed"] - 1)
+        is_left_out = stated_lengths > self.block_tokenizer.settings.chunk_size
+        if self._is_validation:  # Only the training folder lists the records that were left out.
+            is_left_out |= stated_lengths == 0
+        documents, _ = self.block_tokenizer.tokenize_records(block, {}, is_left_out)
+        # This becomes the number of tokens that the folder should account for in its spans.
+        lengths = documents.lengths.copy()
 
         set_aside = self._set_aside_docs[_find_range(self._set_aside_docs, first_doc, stop_doc)]
         lengths[set_aside - first_doc] = 0

@@ -114,11 +114,11 @@ def apply_filters(
 
 
 def _is_too_long(rows: DocumentRows, max_tokens: int) -> Any:
-    return rows.length > max_tokens
+    return rows.untruncated_length > max_tokens
 
 
 def _is_too_short(rows: DocumentRows, min_tokens: int) -> Any:
-    return rows.length < min_tokens
+    return rows.untruncated_length < min_tokens
 
 
 #: For each option that judges a document by its own row: a function of the rows and the option's

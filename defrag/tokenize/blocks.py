@@ -209,12 +209,15 @@ class BlockTokenizer:
         return block
 
     def tokenize_records(
-        self, rows: RecordBlock, field_faults: Mapping[int, str]
+        self, rows: RecordBlock, field_faults: Mapping[int, str], is_left_out: Array | None = None
     ) -> tuple[TokenizedRecords, list[str | None]]:
         """Return the tokens of one block's records, and the records' ids.
 
         `field_faults` says, by row, what is wrong with the fields that are stored. A bad record
         raises, unless the options let it be set aside: it is then listed in `bad`, without tokens.
+
+        --too-long does not act on an example that is left out anyway. An audit names those in
+        `is_left_out`. By default they are the ones that --min-tokens or --max-tokens will drop.
         """
         ids = rows.document_ids(self.options["id_field"])
         records = self._filter_and_tokenize(rows)
@@ -230,8 +233,14 @@ class BlockTokenizer:
                 records.bad[row] = BadRecord(cause)
                 ids[row] = None
         if records.targets is not None:
-            truncate = self.options["too_long"] == "truncate"
-            records = examples.fit_to_chunk(records, self.settings.chunk_size, truncate=truncate)
+            if is_left_out is None:
+                is_left_out = self._is_outside_token_limits(records.lengths)
+            records = examples.fit_to_chunk(
+                records,
+                self.settings.chunk_size,
+                truncate=self.options["too_long"] == "truncate",
+                is_exempt=is_left_out & (records.lengths > self.settings.chunk_size),
+            )
 
         for row, problem in sorted(records.bad.items()):
             if not self._may_set_aside(problem):
@@ -478,6 +487,12 @@ class BlockTokenizer:
             records.bad = dict.fromkeys(range(len(rows.lines)), BadRecord(layout.remark))
         return records
 
+    def _is_outside_token_limits(self, lengths: Array) -> Array:
+        """Return which of these lengths the select stage rejects for --min-tokens or --max-tokens."""
+        fewest = float(self.options["min_tokens"] or 0)
+        most = float(self.options["max_tokens"] or np.inf)
+        return np.asarray((lengths < fewest) | (lengths > most))
+
     def _may_set_aside(self, problem: BadRecord) -> bool:
         """Return whether the options let the run go on without this bad record."""
         # Which documents a folder has must not depend on --memory.
@@ -492,7 +507,8 @@ class BlockTokenizer:
     def _list_leniencies(self) -> list[str]:
         """Return the options and stored fields that decide which records are set aside or truncated."""
         columns = sorted(field.column for field in self.fields)
-        return [self.options["on_error"], self.options["too_long"], *columns]
+        token_limits = f"{self.options['min_tokens']} to {self.options['max_tokens']} tokens"
+        return [self.options["on_error"], self.options["too_long"], token_limits, *columns]
 
     def _can_reuse(self, stored: Block) -> bool:
         """Return whether a block from an earlier run has the tokens that this run would give it."""
@@ -533,8 +549,8 @@ def new_block(
 ) -> Block:
     """Build the block of some tokenized records: a table with a row for each, and a summary.
 
-    `leniencies` are the options under which records may have been set aside or truncated. If any
-    record was, the block is valid only for a run with the same ones.
+    `leniencies` are the options under which records may have been set aside, truncated or left
+    longer than a chunk. If any record was, the block is valid only for a run with the same ones.
     """
     columns = {
         "tokens": lists_to_arrow(records.tokens, records.offsets),
@@ -561,6 +577,9 @@ def new_block(
 
     lengths = records.lengths
     truncated = np.zeros(0) if records.truncated_tokens is None else records.truncated_tokens
+    if truncated.any():
+        columns["truncated"] = numbers_to_arrow(truncated)
+    exceeds_chunk = records.targets is not None and (lengths > chunk_size).any()
     set_aside = [(problem.reason, problem.tokens) for problem in records.bad.values()]
     summary = BlockSummary(
         ledger=ledger_of_records(lengths, set_aside, truncated, records.control_token_records),
@@ -570,7 +589,7 @@ def new_block(
         is_repacked=rows.is_packed,
         has_ids=any(ids),
         notices=notices,
-        allowed_by=leniencies if set_aside or truncated.any() else [],
+        allowed_by=leniencies if set_aside or truncated.any() or exceeds_chunk else [],
         first_file=rows.files if isinstance(rows.files, str) else next(iter(rows.files), ""),
         input_bytes=rows.input_bytes,
         line_count=rows.line_count,

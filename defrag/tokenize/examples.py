@@ -240,10 +240,13 @@ def tokenize_completions(
     return records
 
 
-def fit_to_chunk(records: TokenizedRecords, chunk_size: int, *, truncate: bool) -> TokenizedRecords:
+def fit_to_chunk(
+    records: TokenizedRecords, chunk_size: int, *, truncate: bool, is_exempt: Array
+) -> TokenizedRecords:
     """Truncate the examples that are longer than a chunk, or else mark them as bad.
 
-    An example that has no target left would teach nothing, and is marked as bad too.
+    An example that has no target left would teach nothing, and is marked as bad too. `is_exempt`
+    marks examples that are longer than a chunk and are left as they are, since they are not packed.
     """
     assert records.targets is not None
     original_lengths = records.lengths
@@ -252,12 +255,12 @@ def fit_to_chunk(records: TokenizedRecords, chunk_size: int, *, truncate: bool) 
     records.targets[records.offsets[:-1][has_tokens]] = False
     if truncate:
         fits = concatenate_ranges(np.zeros_like(original_lengths), original_lengths) < chunk_size
-        records = records.keep_tokens(fits)
+        records = records.keep_tokens(fits | np.repeat(is_exempt, original_lengths))
         records.truncated_tokens = original_lengths - records.lengths
 
     target_counts = np.diff(lengths_to_offsets(records.targets)[records.offsets])
     is_unusable = (records.lengths > chunk_size) | (has_tokens & (target_counts == 0))
-    for row in np.flatnonzero(is_unusable).tolist():
+    for row in np.flatnonzero(is_unusable & ~is_exempt).tolist():
         length = int(original_lengths[row])
         if length > chunk_size and not truncate:
             reason = TOO_LONG
