@@ -137,17 +137,6 @@ class Buffer:
         rows = np.arange(len(self))
         return self.fragments(rows, np.zeros_like(rows), self.lengths, threads)
 
-    def hash_documents(self) -> Array:
-        """Return a 64-bit hash of each document's tokens, and of which of them are trained on."""
-        hashes = np.zeros(len(self), np.uint64)
-        for number, rows in group_rows_by_value(self.array_numbers):
-            targets = self.targets[number] if self.targets else None
-            origins = self.starts[rows]
-            hashes[rows] = hash_spans(
-                self.arrays[number], targets, origins, np.zeros_like(origins), self.lengths[rows]
-            )
-        return hashes
-
 
 @kernel
 def hash_spans(

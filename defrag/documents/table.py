@@ -554,6 +554,7 @@ class DocumentTable:
     eos_id: int
     #: Whether the documents are fine-tuning examples, which say which tokens are trained on.
     has_targets: bool
+    bos_id: int | None = None
     #: The folder in which the latest step of selection saved its columns, if any step has run.
     decisions: Path | None = None
 

@@ -3,7 +3,8 @@
 Near-duplicates are fragments whose token 5-grams (shingles) have a Jaccard similarity of at least
 0.8. MinHash sketches and locality-sensitive hashing (LSH) propose pairs, and the exact similarity
 decides. A duplicate cluster is a set of fragments that such pairs connect. The planner keeps a
-cluster's members out of each other's chunks, and deduplication uses the same sketches.
+cluster's members out of each other's chunks. This test is cheap, because it decodes nothing.
+Deduplication compares text instead (`defrag.select.similarity`), with the same kind of sketch.
 
 Boilerplate is a passage that many documents repeat word for word, such as a footer or a licence. It
 is hidden from the retriever, but stays in the chunks. To find it, a sample of the windows of a few
@@ -167,35 +168,43 @@ def _hash_shingle(tokens: Array, start: int) -> np.uint64:
     return (mixed ^ (mixed >> np.uint64(29)) ^ high) * np.uint64(0xBF58476D1CE4E5B9)
 
 
+@inline
+def add_to_bins(min_hashes: Array, hashed: np.uint64) -> None:
+    """Enter a shingle for one-permutation MinHash, in which each bin keeps its least hash.
+
+    The top six bits of the hash pick the bin. An empty bin has all its bits set.
+    """
+    hash_bin = hashed >> np.uint64(58)
+    min_hashes[hash_bin] = min(min_hashes[hash_bin], hashed)
+
+
+@inline
+def write_sketch(min_hashes: Array, sketch: Array) -> None:
+    """Reduce bins, of which one at least is filled, to a sketch. An empty bin borrows from another."""
+    for column in range(SKETCH_BINS):
+        # The bins to borrow from come in a pseudo-random order that all sketches share.
+        donor = column
+        random_state = column + 1
+        while min_hashes[donor] == ~np.uint64(0):
+            random_state = (random_state * 0x2C9277B5 + 0xAC564B05) & 0xFFFFFFFF
+            donor = random_state >> 26
+        # Each bin keeps one byte, which it mixes in its own way.
+        sketch[column] = (min_hashes[donor] * np.uint64(2 * column + 1)) >> np.uint64(32)
+
+
 @kernel
 def _compute_sketches(tokens: Array, offsets: Array) -> Array:
-    """Return each fragment's sketch, by one-permutation MinHash with densification.
-
-    The top six bits of a shingle's hash pick its bin, and each bin keeps its least hash. An empty
-    bin borrows from another. A fragment that is shorter than a shingle has a sketch of zeros.
-    """
+    """Return each fragment's MinHash sketch, which is zeros if it is shorter than a shingle."""
     sketches = np.zeros((len(offsets) - 1, SKETCH_BINS), np.uint8)
     min_hashes = np.empty(SKETCH_BINS, np.uint64)
-    empty = ~np.uint64(0)
     for row in range(len(sketches)):
         fragment = tokens[offsets[row] : offsets[row + 1]]
         if len(fragment) < SHINGLE_TOKENS:
             continue
-        min_hashes[:] = empty
+        min_hashes[:] = ~np.uint64(0)
         for start in range(len(fragment) - SHINGLE_TOKENS + 1):
-            hashed = _hash_shingle(fragment, start)
-            hash_bin = hashed >> np.uint64(58)
-            min_hashes[hash_bin] = min(min_hashes[hash_bin], hashed)
-
-        for column in range(SKETCH_BINS):
-            # The bins to borrow from come in a pseudo-random order that all fragments share.
-            donor = column
-            random_state = column + 1
-            while min_hashes[donor] == empty:
-                random_state = (random_state * 0x2C9277B5 + 0xAC564B05) & 0xFFFFFFFF
-                donor = random_state >> 26
-            # Each bin keeps one byte, which it mixes in its own way.
-            sketches[row, column] = (min_hashes[donor] * np.uint64(2 * column + 1)) >> np.uint64(32)
+            add_to_bins(min_hashes, _hash_shingle(fragment, start))
+        write_sketch(min_hashes, sketches[row])
     return sketches
 
 
@@ -225,33 +234,44 @@ def _find_best_matches(sketches: Array, order: Array, places: Array, depths: Arr
     return matches
 
 
+@inline
+def make_set(shingles: int) -> tuple[Array, Array, int]:
+    """Return an empty hash table for so many shingles of two texts: its keys, owners and bits.
+
+    Owner 1 is the first text, 2 is the second, 3 is both, and 0 marks a free slot.
+    """
+    table_bits = 4
+    while (1 << table_bits) < 2 * shingles:
+        table_bits += 1
+    return np.empty(1 << table_bits, np.uint64), np.zeros(1 << table_bits, np.uint8), table_bits
+
+
+@inline
+def add_to_set(keys: Array, owners: Array, table_bits: int, hashed: np.uint64, owner: int) -> int:
+    """Enter a shingle in a table of `make_set`, by linear probing, and return its earlier owners."""
+    slot = signed(hashed >> np.uint64(64 - table_bits))
+    while owners[slot] != 0 and keys[slot] != hashed:
+        slot = (slot + 1) & (len(keys) - 1)
+    earlier_owners = signed(owners[slot])
+    keys[slot] = hashed
+    owners[slot] |= owner
+    return earlier_owners
+
+
 @kernel_helper
 def _has_high_jaccard(tokens: Array, offsets: Array, first_row: int, second_row: int) -> bool:
     """Return whether two fragments' shingles have an exact Jaccard similarity of 0.8 or more."""
     first_length = offsets[first_row + 1] - offsets[first_row]
     second_length = offsets[second_row + 1] - offsets[second_row]
-    table_bits = 4
-    while (1 << table_bits) < 2 * (first_length + second_length):
-        table_bits += 1
-    # A hash table of shingles, with linear probing. Owner 1 is the first fragment, 2 is the second,
-    # 3 is both, and 0 marks a free slot.
-    keys = np.empty(1 << table_bits, np.uint64)
-    owners = np.zeros(1 << table_bits, np.uint8)
-
+    keys, owners, table_bits = make_set(first_length + second_length)
     union = 0
     intersection = 0
     for owner, row in ((1, first_row), (2, second_row)):
         for start in range(offsets[row], offsets[row + 1] - SHINGLE_TOKENS + 1):
             hashed = _hash_shingle(tokens, start)
-            slot = signed(hashed >> np.uint64(64 - table_bits))
-            while owners[slot] != 0 and keys[slot] != hashed:
-                slot = (slot + 1) & (len(keys) - 1)
-            if owners[slot] == 0:
-                union += 1
-            elif owners[slot] == 1 and owner == 2:
-                intersection += 1
-            keys[slot] = hashed
-            owners[slot] |= owner
+            earlier_owners = add_to_set(keys, owners, table_bits, hashed, owner)
+            union += earlier_owners == 0
+            intersection += earlier_owners == 1 and owner == 2
     return intersection > 0 and intersection >= MIN_JACCARD * union
 
 

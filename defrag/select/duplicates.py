@@ -1,19 +1,21 @@
 """Find exact and near-duplicate documents in the whole corpus, and drop them for --dedupe.
 
-The validation split uses the same search, to keep duplicates in one split. It has three steps:
+similarity.py defines what a duplicate is. The validation split uses the same definition and the
+same search, to keep duplicates in one split. The search has three steps:
 
-1. The workers hash and sketch every document (MinHash over token 5-grams). One query finds the
+1. The workers hash and sketch (MinHash) every document's compared text. One query finds the
    documents with equal hashes.
 2. Locality-sensitive hashing (LSH) proposes pairs among the others: an external shuffle brings
    together the sketches that agree in a band.
-3. The workers verify a proposed pair by comparing the two documents' tokens.
+3. The workers verify a proposed pair by comparing the two documents' shingles.
 
-A pair is always a row of two document numbers, the earlier one first.
+Fine-tuning examples go through the first two steps by their turns, and again by their tokens, which
+is all that some of them have. A pair is always a row of two document numbers, the earlier one first.
 """
 
 import tempfile
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
@@ -22,13 +24,9 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.documents.buffer import Buffer
-from defrag.documents.table import Block, DocumentRows, DocumentTable, Status
-from defrag.plan.repetition import (
-    SKETCH_BANDS,
-    SKETCH_BINS,
-    NearDuplicateFinder,
-    find_candidate_pairs,
-)
+from defrag.documents.table import Block, DocumentRows, DocumentTable, Status, TokenStore
+from defrag.plan.repetition import SKETCH_BANDS, SKETCH_BINS, find_candidate_pairs
+from defrag.select import similarity
 from defrag.select.queries import QueryResources, ValuesByDocument, as_records, load_checked
 from defrag.support.arrays import (
     Array,
@@ -39,6 +37,7 @@ from defrag.support.arrays import (
     lengths_to_offsets,
     lists_to_arrow,
     mark_run_starts,
+    numbers_to_arrow,
     structs_to_arrow,
 )
 from defrag.support.external_shuffle import (
@@ -49,11 +48,9 @@ from defrag.support.external_shuffle import (
 )
 from defrag.support.files import save_array
 from defrag.support.workers import Workers, start_workers
-from retrievers.kernels import kernel, read_only
+from defrag.tokenize.backends import Texts
+from defrag.tokenize.turns import TURNS
 
-#: Comparing a pair needs memory in proportion to its tokens. The validation split compares pairs
-#: up to this many tokens, and takes the sketches' word for longer ones.
-_LONGEST_PAIR_FOR_SPLIT = 1 << 18
 #: One task verifies about this many pairs, and holds about this many tokens at a time.
 _PAIRS_PER_TASK = 1 << 12
 _TOKENS_PER_BATCH = 1 << 22
@@ -75,18 +72,19 @@ def drop_duplicates(
 ) -> DocumentTable:
     """Drop each selected document that duplicates an earlier one which is kept.
 
-    Exact duplicates have the same tokens. With `near`, near-duplicates are dropped too. A document
-    is only ever dropped for one that it matches itself, never through a chain of similar ones.
+    With `near`, near-duplicates are dropped too. A document is only ever dropped for one that it
+    matches itself, never through a chain of similar ones.
     """
     search = _Search(table, resources.within("dedupe"), workers)
-    exact = search.find_exact(Buffer.hash_documents, with_sketches=near)
-    pairs = exact.pairs
-    if near:
-        near_pairs = _choose_near_duplicates(search, search.propose_pairs(exact))
-        # If an exact duplicate's original is dropped too, it matches what that one matches.
-        originals = _replace_dropped(pairs[:, 0], near_pairs)
-        pairs = np.vstack([near_pairs, np.column_stack([originals, pairs[:, 1]])])
-    pairs = pairs[np.argsort(pairs[:, 1])]
+    exact, same_tokens, candidates = search.find(near)
+    # The first document of each set of exact duplicates stands for them all.
+    same_tokens = same_tokens[~np.isin(same_tokens, exact[:, 1]).any(axis=1)]
+    candidates = candidates[~np.isin(candidates, exact[:, 1]).any(axis=1)]
+    inexact = _choose_duplicates(search, same_tokens, candidates)
+    # If an exact duplicate's original is dropped too, it matches what that one matches.
+    originals = _replace_dropped(exact[:, 0], inexact)
+    pairs = np.vstack([inexact, np.column_stack([originals, exact[:, 1]])])
+    pairs = _sort_by_later_document(pairs)
     dropped = ValuesByDocument.save(
         [as_records(doc=pairs[:, 1], original=pairs[:, 0])], search.resources.scratch / "dropped"
     )
@@ -102,16 +100,10 @@ def _mark_duplicates(dropped: ValuesByDocument, rows: DocumentRows) -> None:
 def find_duplicate_pairs(
     table: DocumentTable, near: bool, resources: QueryResources, workers: Workers
 ) -> Array:
-    """Return enough pairs to connect every cluster of duplicates among the selected documents.
-
-    This is the search for the validation split, where a missed duplicate is a leak and a wrong one
-    costs nothing. So texts that differ only in white space count as exact duplicates.
-    """
+    """Return enough pairs to connect every cluster of duplicates among the selected documents."""
     search = _Search(table, resources.within("split"), workers)
-    exact = search.find_exact(partial(hash_letters, eos_id=table.eos_id), with_sketches=near)
-    if not near:
-        return exact.pairs
-    return np.vstack([exact.pairs, _connect_near_duplicates(search, search.propose_pairs(exact))])
+    exact, same_tokens, candidates = search.find(near)
+    return np.vstack([exact, same_tokens, _connect_near_duplicates(search, candidates)])
 
 
 def find_duplicate_pairs_in_buffer(buffer: Buffer, threads: int) -> Array:
@@ -173,42 +165,6 @@ def connected_components(pairs: Array, members: Array) -> Array:
     return np.asarray(numbers[root[member_nodes]].reshape(members.shape))
 
 
-def hash_letters(documents: Buffer, eos_id: int) -> Array:
-    """Return a 64-bit hash of each document's decoded bytes, without white space and the EOS.
-
-    All lossless tokenizers agree on it. It decides the split of a document that has no id, so it
-    must never change.
-    """
-    assert documents.pieces is not None
-    piece_bytes = np.frombuffer(b"".join(documents.pieces), np.uint8)
-    piece_offsets = lengths_to_offsets([len(piece) for piece in documents.pieces])
-    hashes = np.zeros(len(documents), np.uint64)
-    for array, rows in group_rows_by_value(documents.array_numbers):
-        tokens = documents.arrays[array]
-        starts = documents.starts[rows]
-        lengths = documents.lengths[rows]
-        ends_in_eos = tokens[starts + lengths - 1] == eos_id
-        lengths = np.where(ends_in_eos, lengths - 1, lengths)
-        hashes[rows] = _fnv1a(read_only(tokens), starts, lengths, piece_bytes, piece_offsets)
-    return hash_integers(hashes)
-
-
-@kernel
-def _fnv1a(
-    tokens: Array, starts: Array, lengths: Array, piece_bytes: Array, piece_offsets: Array
-) -> Array:
-    """Return the FNV-1a hash of each stretch of tokens' bytes, skipping spaces and control bytes."""
-    hashes = np.empty(len(starts), np.uint64)
-    for row in range(len(starts)):
-        state = np.uint64(0xCBF29CE484222325)
-        for token in tokens[starts[row] : starts[row] + lengths[row]]:
-            for place in range(piece_offsets[token], piece_offsets[token + 1]):
-                if piece_bytes[place] > 32:
-                    state = (state ^ np.uint64(piece_bytes[place])) * np.uint64(0x100000001B3)
-        hashes[row] = state
-    return hashes
-
-
 class _HashedBlock(NamedTuple):
     """The files with the hashes and the sketches of one block's selected documents."""
 
@@ -223,6 +179,50 @@ class _ExactDuplicates(NamedTuple):
     blocks: list[_HashedBlock]
 
 
+class _Found(NamedTuple):
+    """The result of the first two steps. Each array holds pairs, sorted by their later document."""
+
+    #: Each exact duplicate, with the first document that has its compared text.
+    exact: Array
+    #: Each example with the first that has the same decoded tokens. Their turns may still differ, if
+    #: those of one are unknown or if truncation has cut the difference off.
+    same_tokens: Array
+    #: The pairs that may be near-duplicates. Those of one later document start with the likeliest.
+    candidates: Array
+
+
+#: Given some documents of one block, this returns their hashes and the texts to sketch for them.
+_Describe = Callable[[DocumentTable, TokenStore, Array], tuple[Array, Texts]]
+
+
+def _describe_by_tokens(
+    table: DocumentTable, store: TokenStore, docs: Array
+) -> tuple[Array, Texts]:
+    """Hash the decoded tokens. Of examples only the answers are sketched, without a system prompt."""
+    texts = similarity.decode_texts(table, store, docs)
+    hashes = similarity.hash_texts(texts)
+    return hashes, similarity.keep_answers(texts) if table.has_targets else texts
+
+
+def _describe_by_turns(table: DocumentTable, store: TokenStore, docs: Array) -> tuple[Array, Texts]:
+    """Hash and sketch the examples' turns. Where those are unknown, hash the decoded tokens."""
+    turns = similarity.load_turns(store, docs)
+    hashes = similarity.hash_texts(turns)
+    is_unknown = turns.lengths == 0
+    hashes[is_unknown] = similarity.hash_texts(
+        similarity.decode_texts(table, store, docs[is_unknown])
+    )
+    return hashes, turns
+
+
+def _has_unknown_turns(rows: DocumentRows) -> bool:
+    """Return whether the turns of one of a block's selected examples are unknown."""
+    selected = rows.selected()
+    return len(selected) > 0 and bool(
+        rows.block.table[TURNS].take(numbers_to_arrow(selected)).null_count
+    )
+
+
 @dataclass(frozen=True)
 class _Search:
     """The three steps of a search for duplicates among a table's selected documents."""
@@ -231,19 +231,34 @@ class _Search:
     resources: QueryResources
     workers: Workers
 
-    def find_exact(
-        self, hash_documents: Callable[[Buffer], Array], with_sketches: bool
-    ) -> _ExactDuplicates:
+    def find(self, near: bool) -> _Found:
+        """Find the exact duplicates and, with `near`, propose pairs of near-duplicates."""
+        if not self.table.has_targets:
+            exact, candidates = self._find_by("text", _describe_by_tokens, near)
+            return _Found(exact, NO_PAIRS, candidates)
+        exact, by_turns = self._find_by("turns", _describe_by_turns, near)
+        lacks_turns = any(self.table.map_blocks("sketching", _has_unknown_turns, self.workers))
+        same_tokens, by_tokens = self._find_by("tokens", _describe_by_tokens, near and lacks_turns)
+        candidates = _without_repeats(np.vstack([by_turns, by_tokens]), already_seen=NO_PAIRS)
+        return _Found(exact, same_tokens, _sort_by_later_document(candidates))
+
+    def _find_by(self, name: str, describe: _Describe, near: bool) -> tuple[Array, Array]:
+        """Return the pairs with equal hashes and, with `near`, those with similar sketches."""
+        search = replace(self, resources=self.resources.within(name))
+        exact = search._find_exact(describe, with_sketches=near)
+        return exact.pairs, search._propose_pairs(exact) if near else NO_PAIRS
+
+    def _find_exact(self, describe: _Describe, with_sketches: bool) -> _ExactDuplicates:
         """Find the documents with equal hashes. The same pass can save sketches for the next step."""
         folder = self.resources.scratch
         folder.mkdir(parents=True, exist_ok=True)
-        hash_block = partial(_hash_block, hash_documents, with_sketches, folder)
+        hash_block = partial(_hash_block, self.table, describe, with_sketches, folder)
         blocks = self.table.map_blocks("sketching", hash_block, self.workers, prefetch=True)
         query = ([block.keys for block in blocks], self.resources)
         (pairs,) = self.workers.run("finding copies", pair_equal_keys, [query])
         return _ExactDuplicates(pairs, blocks)
 
-    def propose_pairs(self, exact: _ExactDuplicates) -> Array:
+    def _propose_pairs(self, exact: _ExactDuplicates) -> Array:
         """Return the pairs whose sketches suggest near-duplicates, leaving exact duplicates out.
 
         The pairs are sorted by their later document, and then with the most similar first.
@@ -289,34 +304,30 @@ class _Search:
             tasks.append((paths, excluded, self.resources.scratch / f"distinct-{number}.npy"))
         return self.workers.run("finding near-duplicates", _merge_sketches, tasks)
 
-    def verify(self, pairs: Array, longest_pair: int, accept_longer: bool) -> Array:
-        """Return the pairs that really are near-duplicates.
-
-        A pair with more tokens than `longest_pair` is not compared, and `accept_longer` decides.
-        """
+    def verify(self, pairs: Array) -> Array:
+        """Return the pairs that really are near-duplicates."""
         batches = np.array_split(pairs, self.workers.count + len(pairs) // _PAIRS_PER_TASK)
-        tasks = [
-            (self.table, batch, longest_pair, accept_longer) for batch in batches if len(batch)
-        ]
+        tasks = [(self.table, batch) for batch in batches if len(batch)]
         return np.vstack([NO_PAIRS, *self.workers.run("comparing", _verify_pairs, tasks)])
 
 
 def _hash_block(
-    hash_documents: Callable[[Buffer], Array], with_sketches: bool, folder: Path, rows: DocumentRows
+    table: DocumentTable, describe: _Describe, with_sketches: bool, folder: Path, rows: DocumentRows
 ) -> _HashedBlock:
     """Save the hashes, and perhaps the MinHash sketches, of a block's selected documents."""
-    documents = rows.documents(rows.selected())
+    docs = rows.doc[rows.selected()]
     files = _HashedBlock(
         keys=folder / f"keys-{rows.position}.npy",
         sketches=folder / f"sketches-{rows.position}.npy",
-        documents=len(documents),
+        documents=len(docs),
     )
-    save_array(files.keys, as_records(doc=documents.docs, key=hash_documents(documents)))
+    hashes, texts = describe(table, rows.store, docs)
+    save_array(files.keys, as_records(doc=docs, key=hashes))
     if with_sketches:
-        sketches = np.zeros(len(documents), _SKETCH)
-        sketches["doc"] = documents.docs
-        if len(documents) > 0:
-            sketches["sketch"] = NearDuplicateFinder(documents.to_fragments()).sketches
+        sketched_rows, bins = similarity.sketch_texts(texts)
+        sketches = np.zeros(len(sketched_rows), _SKETCH)
+        sketches["doc"] = docs[sketched_rows]
+        sketches["sketch"] = bins
         save_array(files.sketches, sketches)
     return files
 
@@ -357,22 +368,14 @@ def _propose_in_band(band: int, partition: Partition) -> Array:
     return np.column_stack([docs[later], differing_bins, docs[earlier]])
 
 
-def _verify_pairs(
-    table: DocumentTable, pairs: Array, longest_pair: int, accept_longer: bool
-) -> Array:
-    """Compare the tokens of each pair's documents, and return the pairs that are near-duplicates."""
-    docs, rows = np.unique(pairs, return_inverse=True)
-    rows = rows.reshape(pairs.shape)
-    documents = table.open_store(prefetch=False).buffer(docs)
-    pair_tokens = documents.lengths[rows].sum(axis=1)
-    is_duplicate = np.full(len(pairs), accept_longer)
-    comparable = np.flatnonzero(pair_tokens <= longest_pair)
-    for _, batch in group_rows_by_value(np.cumsum(pair_tokens[comparable]) // _TOKENS_PER_BATCH):
-        # Laid end to end, the documents form runs of two, whose second may duplicate the first.
-        side_by_side = documents.take(rows[comparable[batch]].ravel())
-        run_offsets = np.arange(0, len(side_by_side) + 1, 2)
-        repeats_earlier = NearDuplicateFinder(side_by_side.to_fragments()).mark_repeats(run_offsets)
-        is_duplicate[comparable[batch]] = repeats_earlier[1::2]
+def _verify_pairs(table: DocumentTable, pairs: Array) -> Array:
+    """Compare the two documents of each pair, and return the pairs that are near-duplicates."""
+    store = table.open_store(prefetch=False)
+    docs = np.unique(pairs)
+    pair_tokens = store.buffer(docs).lengths[docs.searchsorted(pairs)].sum(axis=1)
+    is_duplicate = np.zeros(len(pairs), bool)
+    for _, batch in group_rows_by_value(np.cumsum(pair_tokens) // _TOKENS_PER_BATCH):
+        is_duplicate[batch] = similarity.are_near_duplicates(table, store, pairs[batch])
     return np.asarray(pairs[is_duplicate])
 
 
@@ -389,31 +392,26 @@ def _connect_near_duplicates(search: _Search, candidates: Array) -> Array:
         if len(candidates) == 0:
             break
         is_likeliest = mark_run_starts(candidates[:, 1])
-        matches = search.verify(
-            candidates[is_likeliest], _LONGEST_PAIR_FOR_SPLIT, accept_longer=True
-        )
-        verified = np.vstack([verified, matches])
+        verified = np.vstack([verified, search.verify(candidates[is_likeliest])])
         candidates = candidates[~is_likeliest]
     return verified
 
 
-def _choose_near_duplicates(search: _Search, candidates: Array) -> Array:
-    """Decide which near-duplicates to drop, given candidate pairs sorted by their later document.
+def _choose_duplicates(search: _Search, verified: Array, candidates: Array) -> Array:
+    """Decide which documents to drop, given pairs that are known to match and pairs that may.
 
-    Returns pairs of a document that is kept and a verified near-duplicate that is dropped for it.
+    Returns pairs of a document that is kept and a verified duplicate that is dropped for it.
     """
+    dropped = _drop_in_input_order(verified)
     if len(candidates) == 0:
-        return NO_PAIRS
+        return dropped
     # Sketches propose the closest documents, so most members of a large cluster would never meet
     # its first document. That one is therefore made everyone's first candidate.
     later_docs = np.unique(candidates[:, 1])
     with_first = np.column_stack([connected_components(candidates, later_docs), later_docs])
-    candidates = np.vstack([with_first, candidates])
-    candidates = candidates[np.argsort(candidates[:, 1], kind="stable")]
+    candidates = _sort_by_later_document(np.vstack([with_first, candidates]))
 
     compared = NO_PAIRS
-    verified = NO_PAIRS
-    dropped = NO_PAIRS
     for _ in range(_ROUNDS_FOR_DEDUPE):
         pairs = candidates[~np.isin(candidates[:, 1], dropped[:, 1])]
         pairs = np.column_stack([_replace_dropped(pairs[:, 0], dropped), pairs[:, 1]])
@@ -422,10 +420,14 @@ def _choose_near_duplicates(search: _Search, candidates: Array) -> Array:
         if len(pairs) == 0:
             break
         compared = np.vstack([compared, pairs])
-        matches = search.verify(pairs, _TOKENS_PER_BATCH, accept_longer=False)
-        verified = np.vstack([verified, matches])
+        verified = np.vstack([verified, search.verify(pairs)])
         dropped = _drop_in_input_order(verified)
     return dropped
+
+
+def _sort_by_later_document(pairs: Array) -> Array:
+    """Sort pairs by their later document. Those of one document keep their order."""
+    return np.asarray(pairs[np.argsort(pairs[:, 1], kind="stable")])
 
 
 def _without_repeats(pairs: Array, already_seen: Array) -> Array:

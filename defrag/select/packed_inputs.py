@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from defrag._version import __version__
 from defrag.documents.buffer import CONTENT_HASH, TIMES_HELD
 from defrag.documents.exclusions import hash_texts_with_ids
 from defrag.documents.table import DocumentRows, DocumentTable, Split, Status
@@ -131,6 +132,7 @@ def drop_earlier_duplicates(
     """Drop the new records that a packed input with the same --dedupe and mix dropped as duplicates.
 
     Its budget may have dropped their originals, so repeating its command would not find them again.
+    Nor would it find the duplicates of a packed example whose turns cannot be recovered.
     """
     options: dict[str, Any] = dict(run.settings.options)
     asked_for = compute_digest([options[name] for name in _OPTIONS_OF_A_DRAW])
@@ -138,6 +140,9 @@ def drop_earlier_duplicates(
     for packed in run.packed_inputs:
         settings = packed.manifest["settings"]
         if compute_digest([settings.get(name) for name in _OPTIONS_OF_A_DRAW]) != asked_for:
+            continue
+        # Some earlier releases dropped different conversations for sharing a system prompt.
+        if table.has_targets and packed.manifest["defrag_version"] != __version__:
             continue
         for batch in read_left_out_batches(packed):
             if "hash" in batch.schema.names:

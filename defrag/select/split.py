@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, ID, WAS_HELD_OUT, Field
+from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, ID, WAS_HELD_OUT, Buffer, Field
 from defrag.documents.exclusions import Exclusion, hashes_to_numpy
 from defrag.documents.table import DocumentRows, DocumentTable, Split
 from defrag.folder.lineage import ValidationRule
@@ -22,14 +22,20 @@ from defrag.select.duplicates import (
     NO_PAIRS,
     connected_components,
     find_duplicate_pairs,
-    hash_letters,
     pair_equal_keys,
 )
 from defrag.select.queries import QueryResources, ValuesByDocument, as_records, export_columns
-from defrag.support.arrays import Array, hash_integers, mark_run_starts
+from defrag.support.arrays import (
+    Array,
+    group_rows_by_value,
+    hash_integers,
+    lengths_to_offsets,
+    mark_run_starts,
+)
 from defrag.support.errors import DefragError
 from defrag.support.workers import Workers
 from retrievers import values
+from retrievers.kernels import kernel, read_only
 
 ADVICE_IF_TOO_ALIKE = "to let near-duplicates part, pass --validation-copies exact"
 #: A cluster of up to this many documents may always be held out, even in a tiny corpus.
@@ -178,6 +184,42 @@ def _sampling_keys(
             keys["fixed_split"][was_held_out == 0] = Split.TRAINING
     keys["fixed_split"][rows.is_excluded_as(Exclusion.HELD_OUT)[wanted]] = Split.VALIDATION
     return keys
+
+
+def hash_letters(documents: Buffer, eos_id: int) -> Array:
+    """Return a 64-bit hash of each document's decoded bytes, without white space and the EOS.
+
+    All lossless tokenizers agree on it. It decides the split of a document that has no id, so it
+    must never change.
+    """
+    assert documents.pieces is not None
+    piece_bytes = np.frombuffer(b"".join(documents.pieces), np.uint8)
+    piece_offsets = lengths_to_offsets([len(piece) for piece in documents.pieces])
+    hashes = np.zeros(len(documents), np.uint64)
+    for array, rows in group_rows_by_value(documents.array_numbers):
+        tokens = documents.arrays[array]
+        starts = documents.starts[rows]
+        lengths = documents.lengths[rows]
+        ends_in_eos = tokens[starts + lengths - 1] == eos_id
+        lengths = np.where(ends_in_eos, lengths - 1, lengths)
+        hashes[rows] = _fnv1a(read_only(tokens), starts, lengths, piece_bytes, piece_offsets)
+    return hash_integers(hashes)
+
+
+@kernel
+def _fnv1a(
+    tokens: Array, starts: Array, lengths: Array, piece_bytes: Array, piece_offsets: Array
+) -> Array:
+    """Return the FNV-1a hash of each stretch of tokens' bytes, skipping spaces and control bytes."""
+    hashes = np.empty(len(starts), np.uint64)
+    for row in range(len(starts)):
+        state = np.uint64(0xCBF29CE484222325)
+        for token in tokens[starts[row] : starts[row] + lengths[row]]:
+            for place in range(piece_offsets[token], piece_offsets[token + 1]):
+                if piece_bytes[place] > 32:
+                    state = (state ^ np.uint64(piece_bytes[place])) * np.uint64(0x100000001B3)
+        hashes[row] = state
+    return hashes
 
 
 def _is_held_out(keys: Array, share: float) -> Array:

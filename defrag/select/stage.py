@@ -83,7 +83,7 @@ def select(
     if evaluation:
         table = drop_contaminated(table, evaluation.questions, folder, workers)
         contamination = report_contamination(table, evaluation, workers)
-    if options["dedupe"] and mix and run.inputs_may_overlap:
+    if options["dedupe"] and (mix or table.has_targets) and run.inputs_may_overlap:
         table = drop_earlier_duplicates(table, run, folder, workers)
     if options["dedupe"]:
         table = drop_duplicates(table, options["dedupe"] == "near", folder, resources, workers)

@@ -111,6 +111,10 @@ class Texts:
     def __len__(self) -> int:
         return len(self.offsets) - 1
 
+    @property
+    def lengths(self) -> Array:
+        return np.diff(self.offsets)
+
     def slice(self, first_row: int, stop_row: int) -> "Texts":
         """Return a view of the texts from `first_row` up to, but not including, `stop_row`."""
         offsets = self.offsets[first_row : stop_row + 1].astype(np.int64)

@@ -98,6 +98,7 @@ from defrag.tokenize.signs import Signs
 from defrag.tokenize.split_field import find_other_splits, note_splits
 from defrag.tokenize.template import TextTemplate
 from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer, load_stored_tokenizer
+from defrag.tokenize.turns import TURNS, read_turns, recover_turns
 from retrievers.kernels import start_numba
 from retrievers.terms import get_character_table
 from retrievers.values import MAX_ID_CHARACTERS, FieldType, canonicalize
@@ -204,6 +205,8 @@ class BlockTokenizer:
                 _note_missing_embeddings(block, read_once(), field, column)
         if new_columns:
             block = block.with_fields(new_columns)
+        if block.summary["fitted_to"] and block.summary["tokens"]:
+            block = self._add_turns_if_needed(block, read_once)
         for rule_field in filter(None, (self._mix_field, self._validation_field)):
             _tally_field_values(block, rule_field)
         return block
@@ -366,6 +369,20 @@ class BlockTokenizer:
         return store, store.buffer(
             store.list_nonempty_documents(range(len(blocks))), [*planning_fields, ID]
         )
+
+    def _add_turns_if_needed(self, block: Block, read: LazyBlock) -> Block:
+        """Return a block of examples with their turns, if this run will search for duplicates."""
+        seeks_duplicates = self.options["dedupe"] or self.options["validation"] not in (
+            None,
+            "none",
+        )
+        if not seeks_duplicates or TURNS in block.table.column_names:
+            return block
+        if block.summary["is_repacked"]:
+            turns = recover_turns(block, self.tokenizer)
+        else:
+            turns = read_turns(block, read(), self.options["text_field"])
+        return Block(block.table.append_column(TURNS, turns), block.summary)
 
     def _filter_and_tokenize(self, rows: RecordBlock) -> TokenizedRecords:
         """Tokenize the records that pass --split and --where. The others get a status and a hash."""
@@ -754,6 +771,7 @@ def tokenize(
         token_dtype=tokenizer.dtype,
         eos_id=tokenizer.eos_id,
         has_targets=any(summary["fitted_to"] and summary["tokens"] for summary in summaries),
+        bos_id=tokenizer.bos_id,
     )
     notes = block_tokenizer.log_notices(
         summaries, lambda position: int(index["first_line"][position])

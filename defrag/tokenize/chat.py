@@ -76,24 +76,24 @@ class ChatTemplate:
         question: Message = {"role": "user", "content": "Question"}
         answer: Message = {"role": "assistant", "content": _PROBE}
         # Templates of models that also see images may take a content only as a list of parts.
-        if _PROBE not in self._try_render(question, answer):
+        if _PROBE not in self.try_render(question, answer):
             self._needs_content_parts = True
-            self._needs_content_parts = _PROBE in self._try_render(question, answer)
+            self._needs_content_parts = _PROBE in self.try_render(question, answer)
 
-        before_answer, _, after_answer = self._try_render(question, answer).rpartition(_PROBE)
+        before_answer, _, after_answer = self.try_render(question, answer).rpartition(_PROBE)
         #: The text that follows an answer that is the last message.
         self.after_last_answer = after_answer
         #: Whether the template ends with the prompt for an answer even when it is not asked to.
-        self.always_prompts = before_answer == self._try_render(question)
+        self.always_prompts = before_answer == self.try_render(question)
 
         function = {"name": "f", "arguments": {_PROBE: 1}}
         call = {"type": "function", "id": "123456789", "function": function}
         calling_answer = {"role": "assistant", "content": "", "tool_calls": [call]}
         # Some templates join a call's arguments to a string. With a dict that fails, or prints the
         # keys in Python's single quotes.
-        if not re.search(f"(?<!'){_PROBE}", self._try_render(question, calling_answer)):
+        if not re.search(f"(?<!'){_PROBE}", self.try_render(question, calling_answer)):
             self._needs_arguments_as_text = True
-            self._needs_arguments_as_text = _PROBE in self._try_render(question, calling_answer)
+            self._needs_arguments_as_text = _PROBE in self.try_render(question, calling_answer)
 
     def render(
         self, conversation: Conversation, *, add_prompt: bool = False, mark_generation: bool = False
@@ -132,7 +132,7 @@ class ChatTemplate:
                 raise
             return completed, self.render(completed)
 
-    def _try_render(self, *messages: Message) -> str:
+    def try_render(self, *messages: Message) -> str:
         """Return the text of a trial conversation, or "" if the template refuses it."""
         try:
             trial = Conversation(list(messages), trained=[], tools=None, template_variables={})

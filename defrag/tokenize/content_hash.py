@@ -65,17 +65,20 @@ def hash_fields(values: Mapping[str, str]) -> bytes:
 
 def hash_conversation(messages: Iterable[Mapping[str, Any]]) -> bytes:
     """Return the content hash of messages that are in the normal form of messages.py."""
-    items = []
-    for message in messages:
-        reasoning = message.get("reasoning_content", "")
-        if not isinstance(reasoning, str):
-            reasoning = _to_canonical_json(reasoning)
-        item = [message["role"], message.get("content", ""), reasoning]
-        for call in message.get("tool_calls", ()):
-            function = call.get("function", call)
-            item += [function["name"], _to_canonical_json(function["arguments"])]
-        items.append(item)
+    items = [[message["role"], *list_message_texts(message)] for message in messages]
     return _hash_list(b"conversation", items)
+
+
+def list_message_texts(message: Mapping[str, Any]) -> list[str]:
+    """Return what a message says: its content, its reasoning, and each call's name and arguments."""
+    reasoning = message.get("reasoning_content", "")
+    if not isinstance(reasoning, str):
+        reasoning = _to_canonical_json(reasoning)
+    texts = [message.get("content", ""), reasoning]
+    for call in message.get("tool_calls", ()):
+        function = call.get("function", call)
+        texts += [function["name"], _to_canonical_json(function["arguments"])]
+    return texts
 
 
 def hash_completion(prompt: str, completion: str) -> bytes:
@@ -149,6 +152,11 @@ class TokenHasher(NamedTuple):
         """Return the content hash of the one document that has these tokens."""
         offsets = np.array([0, len(tokens)])
         return self.hash_documents(tokens, offsets, np.zeros(1, np.int64)).tobytes()
+
+    def decode(self, tokens: Array) -> bytes:
+        """Return the bytes that these tokens stand for, with special tokens spelled out."""
+        decoded, _ = _decode(tokens, self.spellings)
+        return bytes(decoded)
 
     def _hash_decoded_bytes(self, tokens: Array) -> bytes:
         """Return the digest of the tokens' decoded bytes, without ever holding all of those."""

@@ -119,7 +119,7 @@ def tokenize_conversations(
     records = TokenizedRecords.empty(row_count)
     records.hashes = np.zeros(row_count, DIGEST)
 
-    for row, record in enumerate(_read_conversation_records(rows, fields)):
+    for row, record in enumerate(read_conversation_records(rows, fields)):
         try:
             conversation = parse_conversation(record, fields, kept_roles)
             if not conversation.messages:
@@ -155,7 +155,7 @@ def tokenize_conversations(
 def hash_conversations(rows: RecordBlock, fields: tuple[str, ...]) -> Array:
     """Return the hashes that `tokenize_conversations` would give, without a chat template."""
     hashes = np.zeros(len(rows.lines), DIGEST)
-    for row, record in enumerate(_read_conversation_records(rows, fields)):
+    for row, record in enumerate(read_conversation_records(rows, fields)):
         try:
             messages = parse_conversation(record, fields, kept_roles=()).messages
         except BadConversation:  # A record that cannot be read has no hash.
@@ -165,7 +165,7 @@ def hash_conversations(rows: RecordBlock, fields: tuple[str, ...]) -> Array:
     return hashes
 
 
-def _read_conversation_records(
+def read_conversation_records(
     rows: RecordBlock, fields: tuple[str, ...]
 ) -> Iterator[dict[str, Any]]:
     """Yield each record with only the fields that belong to its conversation."""
@@ -178,13 +178,13 @@ def _read_conversation_records(
 def hash_completions(rows: RecordBlock, fields: tuple[str, ...]) -> Array:
     """Return the hashes that `tokenize_completions` would give."""
     hashes = np.zeros(len(rows.lines), DIGEST)
-    for row, pair in enumerate(_read_completions(rows, fields)):
+    for row, pair in enumerate(read_completions(rows, fields)):
         if not isinstance(pair, BadRecord) and any(pair):
             hashes[row] = hash_completion(*pair)
     return hashes
 
 
-def _read_completions(
+def read_completions(
     rows: RecordBlock, fields: tuple[str, ...]
 ) -> Iterator[tuple[str, str] | BadRecord]:
     """Yield each record's prompt and completion, or what is wrong with them. A null is empty."""
@@ -210,7 +210,7 @@ def tokenize_completions(
     has_control_tokens = []
     bad = {}
     hashes = np.zeros(len(rows.lines), DIGEST)
-    for row, pair in enumerate(_read_completions(rows, fields)):
+    for row, pair in enumerate(read_completions(rows, fields)):
         if isinstance(pair, BadRecord):
             bad[row] = pair
             pair = ("", "")
