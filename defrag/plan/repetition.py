@@ -35,6 +35,7 @@ from retrievers.kernels import (
     kernel,
     kernel_helper,
     map_over_row_ranges,
+    no_alloc_helper,
     prefetch,
     read_only,
     signed,
@@ -168,7 +169,7 @@ def _hash_shingle(tokens: Array, start: int) -> np.uint64:
     return (mixed ^ (mixed >> np.uint64(29)) ^ high) * np.uint64(0xBF58476D1CE4E5B9)
 
 
-@inline
+@no_alloc_helper
 def add_to_bins(min_hashes: Array, hashed: np.uint64) -> None:
     """Enter a shingle for one-permutation MinHash, in which each bin keeps its least hash.
 
@@ -246,7 +247,7 @@ def make_set(shingles: int) -> tuple[Array, Array, int]:
     return np.empty(1 << table_bits, np.uint64), np.zeros(1 << table_bits, np.uint8), table_bits
 
 
-@inline
+@no_alloc_helper
 def add_to_set(keys: Array, owners: Array, table_bits: int, hashed: np.uint64, owner: int) -> int:
     """Enter a shingle in a table of `make_set`, by linear probing, and return its earlier owners."""
     slot = signed(hashed >> np.uint64(64 - table_bits))

@@ -30,7 +30,7 @@ from defrag.plan.repetition import (
 from defrag.support.arrays import Array, group_rows_by_value, lengths_to_offsets, numbers_to_arrow
 from defrag.tokenize.backends import Texts
 from defrag.tokenize.turns import ANSWER_MARK, PROMPT_MARK, TURNS
-from retrievers.kernels import inline, kernel, kernel_helper, read_only, unsigned
+from retrievers.kernels import inline, kernel, kernel_helper, no_alloc_helper, read_only, unsigned
 
 #: This is about five words of English, or seven characters of Chinese. Shorter shingles would find
 #: more edited copies, but long unrelated texts over a small alphabet would share most of them.
@@ -40,6 +40,9 @@ _ANSWER_SHINGLE_BYTES = 5
 _MIN_ANSWER_JACCARD = 0.5
 # A pair with more distinct shingles than this is compared by a sample of them, to bound the memory.
 _MAX_SHINGLES = 1 << 21
+# Decoding copies this many bytes at a time, and overwrites the surplus with the next token's. That
+# spares a mispredicted branch for nearly every token. Both arrays have room for it at their ends.
+_COPY_BYTES = 8
 
 _HASH_BASE = 0x9E3779B97F4A7C15
 _NO_TARGETS = np.zeros(0, np.uint8)
@@ -109,7 +112,7 @@ def _spell_tokens(
         if not piece and token_id not in (bos_id, eos_id):
             spellings[token_id] = b"\xfd%d" % token_id
     offsets = lengths_to_offsets([len(spelling) for spelling in spellings])
-    return np.frombuffer(b"".join(spellings), np.uint8), offsets
+    return np.frombuffer(b"".join(spellings) + bytes(_COPY_BYTES), np.uint8), offsets
 
 
 def _join_without_white_space(parts: list[Texts]) -> Texts:
@@ -136,7 +139,7 @@ def _decode(
     for row in range(len(starts)):
         for token in tokens[starts[row] : stops[row]]:
             size += piece_offsets[token + 1] - piece_offsets[token] + has_targets
-    data = np.empty(size, np.uint8)
+    data = np.empty(size + _COPY_BYTES, np.uint8)
     offsets = np.zeros(len(starts) + 1, np.int64)
 
     end = 0
@@ -146,9 +149,12 @@ def _decode(
                 data[end] = ANSWER_MARK if targets[place] else PROMPT_MARK
                 end += 1
             token = tokens[place]
-            for source in range(piece_offsets[token], piece_offsets[token + 1]):
-                data[unsigned(end)] = piece_bytes[unsigned(source)]
-                end += 1
+            source = piece_offsets[token]
+            length = piece_offsets[token + 1] - source
+            for copied in range(0, length, _COPY_BYTES):
+                for i in range(_COPY_BYTES):
+                    data[unsigned(end + copied + i)] = piece_bytes[unsigned(source + copied + i)]
+            end += length
         offsets[row + 1] = end
     return data[:end], offsets
 
@@ -204,7 +210,7 @@ def _weigh_oldest_byte(width: int) -> np.uint64:
     return weight
 
 
-@inline
+@no_alloc_helper
 def _roll(state: np.uint64, text: Array, place: int, width: int, weight: np.uint64) -> np.uint64:
     """Return the polynomial hash of the window that ends at `place`, given that of the one before."""
     change = np.uint64(text[unsigned(place)])
