@@ -37,7 +37,6 @@ from defrag.support.arrays import (
     lengths_to_offsets,
     lists_to_arrow,
     mark_run_starts,
-    numbers_to_arrow,
     structs_to_arrow,
 )
 from defrag.support.external_shuffle import (
@@ -49,7 +48,6 @@ from defrag.support.external_shuffle import (
 from defrag.support.files import save_array
 from defrag.support.workers import Workers, start_workers
 from defrag.tokenize.backends import Texts
-from defrag.tokenize.turns import TURNS
 
 #: One task verifies about this many pairs, and holds about this many tokens at a time.
 _PAIRS_PER_TASK = 1 << 12
@@ -215,14 +213,6 @@ def _describe_by_turns(table: DocumentTable, store: TokenStore, docs: Array) -> 
     return hashes, turns
 
 
-def _has_unknown_turns(rows: DocumentRows) -> bool:
-    """Return whether the turns of one of a block's selected examples are unknown."""
-    selected = rows.selected()
-    return len(selected) > 0 and bool(
-        rows.block.table[TURNS].take(numbers_to_arrow(selected)).null_count
-    )
-
-
 @dataclass(frozen=True)
 class _Search:
     """The three steps of a search for duplicates among a table's selected documents."""
@@ -237,9 +227,12 @@ class _Search:
             exact, candidates = self._find_by("text", _describe_by_tokens, near)
             return _Found(exact, NO_PAIRS, candidates)
         exact, by_turns = self._find_by("turns", _describe_by_turns, near)
-        lacks_turns = any(self.table.map_blocks("sketching", _has_unknown_turns, self.workers))
-        same_tokens, by_tokens = self._find_by("tokens", _describe_by_tokens, near and lacks_turns)
-        candidates = _without_repeats(np.vstack([by_turns, by_tokens]), already_seen=NO_PAIRS)
+        same_tokens, by_answers = self._find_by("tokens", _describe_by_tokens, near)
+        # The lists are interleaved, so that a long shared prompt or a stock answer, which floods one
+        # of them, does not hide the other's likeliest candidates.
+        ranks = np.concatenate([index_within_runs(pairs[:, 1]) for pairs in (by_turns, by_answers)])
+        candidates = np.vstack([by_turns, by_answers])[np.argsort(ranks, kind="stable")]
+        candidates = _without_repeats(candidates, already_seen=NO_PAIRS)
         return _Found(exact, same_tokens, _sort_by_later_document(candidates))
 
     def _find_by(self, name: str, describe: _Describe, near: bool) -> tuple[Array, Array]:

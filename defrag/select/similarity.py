@@ -255,8 +255,9 @@ def are_near_duplicates(table: DocumentTable, store: TokenStore, pairs: Array) -
 
     turns = load_turns(store, docs)
     is_match = np.zeros(len(pairs), bool)
-    for have_turns, chosen in group_rows_by_value((turns.lengths[rows] > 0).all(axis=1)):
-        if have_turns:
+    is_known = turns.lengths > 0
+    for both_are_known, chosen in group_rows_by_value(is_known[rows[:, 0]] & is_known[rows[:, 1]]):
+        if both_are_known:
             is_match[chosen] = _match_by_turns(turns, rows[chosen])
         else:
             is_match[chosen] = _match_by_tokens(decode_texts(table, store, docs), rows[chosen])
