@@ -82,7 +82,7 @@ def select(
     if evaluation:
         table = drop_contaminated(table, evaluation, folder, workers)
         contamination = report_contamination(table, evaluation, workers)
-    if options["dedupe"] and mix and run.inputs_may_overlap:
+    if options["dedupe"] and (mix or table.has_targets) and run.inputs_may_overlap:
         table = drop_earlier_duplicates(table, run, folder, workers)
     if options["dedupe"]:
         table = drop_duplicates(table, options["dedupe"] == "near", folder, resources, workers)
@@ -113,11 +113,11 @@ def apply_filters(
 
 
 def _is_too_long(rows: DocumentRows, max_tokens: int) -> Any:
-    return rows.length > max_tokens
+    return rows.untruncated_length > max_tokens
 
 
 def _is_too_short(rows: DocumentRows, min_tokens: int) -> Any:
-    return rows.length < min_tokens
+    return rows.untruncated_length < min_tokens
 
 
 #: For each option that judges a document by its own row: a function of the rows and the option's

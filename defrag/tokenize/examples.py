@@ -119,7 +119,7 @@ def tokenize_conversations(
     records = TokenizedRecords.empty(row_count)
     records.hashes = np.zeros(row_count, DIGEST)
 
-    for row, record in enumerate(_read_conversation_records(rows, fields)):
+    for row, record in enumerate(read_conversation_records(rows, fields)):
         try:
             conversation = parse_conversation(record, fields, kept_roles)
             if not conversation.messages:
@@ -155,7 +155,7 @@ def tokenize_conversations(
 def hash_conversations(rows: RecordBlock, fields: tuple[str, ...]) -> Array:
     """Return the hashes that `tokenize_conversations` would give, without a chat template."""
     hashes = np.zeros(len(rows.lines), DIGEST)
-    for row, record in enumerate(_read_conversation_records(rows, fields)):
+    for row, record in enumerate(read_conversation_records(rows, fields)):
         try:
             messages = parse_conversation(record, fields, kept_roles=()).messages
         except BadConversation:  # A record that cannot be read has no hash.
@@ -165,7 +165,7 @@ def hash_conversations(rows: RecordBlock, fields: tuple[str, ...]) -> Array:
     return hashes
 
 
-def _read_conversation_records(
+def read_conversation_records(
     rows: RecordBlock, fields: tuple[str, ...]
 ) -> Iterator[dict[str, Any]]:
     """Yield each record with only the fields that belong to its conversation."""
@@ -178,13 +178,13 @@ def _read_conversation_records(
 def hash_completions(rows: RecordBlock, fields: tuple[str, ...]) -> Array:
     """Return the hashes that `tokenize_completions` would give."""
     hashes = np.zeros(len(rows.lines), DIGEST)
-    for row, pair in enumerate(_read_completions(rows, fields)):
+    for row, pair in enumerate(read_completions(rows, fields)):
         if not isinstance(pair, BadRecord) and any(pair):
             hashes[row] = hash_completion(*pair)
     return hashes
 
 
-def _read_completions(
+def read_completions(
     rows: RecordBlock, fields: tuple[str, ...]
 ) -> Iterator[tuple[str, str] | BadRecord]:
     """Yield each record's prompt and completion, or what is wrong with them. A null is empty."""
@@ -210,7 +210,7 @@ def tokenize_completions(
     has_control_tokens = []
     bad = {}
     hashes = np.zeros(len(rows.lines), DIGEST)
-    for row, pair in enumerate(_read_completions(rows, fields)):
+    for row, pair in enumerate(read_completions(rows, fields)):
         if isinstance(pair, BadRecord):
             bad[row] = pair
             pair = ("", "")
@@ -240,10 +240,13 @@ def tokenize_completions(
     return records
 
 
-def fit_to_chunk(records: TokenizedRecords, chunk_size: int, *, truncate: bool) -> TokenizedRecords:
+def fit_to_chunk(
+    records: TokenizedRecords, chunk_size: int, *, truncate: bool, is_exempt: Array
+) -> TokenizedRecords:
     """Truncate the examples that are longer than a chunk, or else mark them as bad.
 
-    An example that has no target left would teach nothing, and is marked as bad too.
+    An example that has no target left would teach nothing, and is marked as bad too. `is_exempt`
+    marks examples that are longer than a chunk and are left as they are, since they are not packed.
     """
     assert records.targets is not None
     original_lengths = records.lengths
@@ -252,12 +255,12 @@ def fit_to_chunk(records: TokenizedRecords, chunk_size: int, *, truncate: bool) 
     records.targets[records.offsets[:-1][has_tokens]] = False
     if truncate:
         fits = concatenate_ranges(np.zeros_like(original_lengths), original_lengths) < chunk_size
-        records = records.keep_tokens(fits)
+        records = records.keep_tokens(fits | np.repeat(is_exempt, original_lengths))
         records.truncated_tokens = original_lengths - records.lengths
 
     target_counts = np.diff(lengths_to_offsets(records.targets)[records.offsets])
     is_unusable = (records.lengths > chunk_size) | (has_tokens & (target_counts == 0))
-    for row in np.flatnonzero(is_unusable).tolist():
+    for row in np.flatnonzero(is_unusable & ~is_exempt).tolist():
         length = int(original_lengths[row])
         if length > chunk_size and not truncate:
             reason = TOO_LONG
