@@ -453,8 +453,9 @@ class _DedupeOption(TypedDict, total=False):
     dedupe: Annotated[
         Literal["exact", "near"] | None,
         Option(
-            "Drop documents that duplicate an earlier one: only 'exact' duplicates, or 'near' "
-            "ones too.",
+            "Drop documents that duplicate an earlier one: only 'exact' duplicates, which are "
+            "equal but for white space, or 'near' ones too. Conversations are compared without "
+            "their system prompt and tools.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
         ),

@@ -27,10 +27,11 @@ from defrag.plan.repetition import (
     make_set,
     write_sketch,
 )
+from defrag.select.decoding import Spellings
 from defrag.support.arrays import Array, group_rows_by_value, lengths_to_offsets, numbers_to_arrow
 from defrag.tokenize.backends import Texts
 from defrag.tokenize.turns import ANSWER_MARK, PROMPT_MARK, TURNS
-from retrievers.kernels import inline, kernel, kernel_helper, no_alloc_helper, read_only, unsigned
+from retrievers.kernels import inline, kernel, kernel_helper, no_alloc_helper, unsigned
 
 #: This is about five words of English, or seven characters of Chinese. Shorter shingles would find
 #: more edited copies, but long unrelated texts over a small alphabet would share most of them.
@@ -40,12 +41,8 @@ _ANSWER_SHINGLE_BYTES = 5
 _MIN_ANSWER_JACCARD = 0.5
 # A pair with more distinct shingles than this is compared by a sample of them, to bound the memory.
 _MAX_SHINGLES = 1 << 21
-# Decoding copies this many bytes at a time, and overwrites the surplus with the next token's. That
-# spares a mispredicted branch for nearly every token. Both arrays have room for it at their ends.
-_COPY_BYTES = 8
 
 _HASH_BASE = 0x9E3779B97F4A7C15
-_NO_TARGETS = np.zeros(0, np.uint8)
 # Each white space character, as its UTF-8 bytes read as one number. U+3000 is the last of them.
 _WHITE_SPACE = np.array(
     [int.from_bytes(chr(point).encode()) for point in range(0x3001) if chr(point).isspace()]
@@ -62,15 +59,14 @@ def decode_texts(table: DocumentTable, store: TokenStore, docs: Array) -> Texts:
 
     In an example, each run of trained tokens and each run of others starts with the mark of a turn.
     """
-    piece_bytes, piece_offsets = _spell_tokens(tuple(store.pieces), table.bos_id, table.eos_id)
+    spellings = _spell_tokens(tuple(store.pieces), table.bos_id, table.eos_id)
     parts = []
     for position, _, rows in store.locate(docs):
         block = store.block(position)
-        tokens = read_only(block.flat("tokens"))
-        targets = read_only(block.flat("targets") if table.has_targets else _NO_TARGETS)
+        targets = block.flat("targets") if table.has_targets else None
         starts = block.offsets[rows]
         stops = block.offsets[rows + 1]
-        parts.append(Texts(*_decode(tokens, targets, starts, stops, piece_bytes, piece_offsets)))
+        parts.append(spellings.decode(block.flat("tokens"), starts, stops, targets))
     return _join_without_white_space(parts)
 
 
@@ -99,10 +95,8 @@ def keep_answers(examples: Texts) -> Texts:
 
 
 @lru_cache(maxsize=1)
-def _spell_tokens(
-    pieces: tuple[bytes, ...], bos_id: int | None, eos_id: int
-) -> tuple[Array, Array]:
-    """Return the bytes of all token ids end to end, and their offsets.
+def _spell_tokens(pieces: tuple[bytes, ...], bos_id: int | None, eos_id: int) -> Spellings:
+    """Return the bytes of all token ids.
 
     A special token has no piece, but it can be all that tells two documents apart. So each but the
     BOS and the EOS is spelled as its id, after a byte that never occurs in UTF-8.
@@ -111,8 +105,7 @@ def _spell_tokens(
     for token_id, piece in enumerate(pieces):
         if not piece and token_id not in (bos_id, eos_id):
             spellings[token_id] = b"\xfd%d" % token_id
-    offsets = lengths_to_offsets([len(spelling) for spelling in spellings])
-    return np.frombuffer(b"".join(spellings) + bytes(_COPY_BYTES), np.uint8), offsets
+    return Spellings.of(spellings)
 
 
 def _join_without_white_space(parts: list[Texts]) -> Texts:
@@ -122,41 +115,6 @@ def _join_without_white_space(parts: list[Texts]) -> Texts:
     offsets = lengths_to_offsets(lengths)
     _remove_white_space(data, offsets)
     return Texts(data[: offsets[-1]], offsets)
-
-
-@kernel
-def _decode(
-    tokens: Array,
-    targets: Array,
-    starts: Array,
-    stops: Array,
-    piece_bytes: Array,
-    piece_offsets: Array,
-) -> tuple[Array, Array]:
-    """Return the bytes of each stretch of tokens, and their offsets. `targets` may be empty."""
-    has_targets = len(targets) > 0
-    size = 0
-    for row in range(len(starts)):
-        for token in tokens[starts[row] : stops[row]]:
-            size += piece_offsets[token + 1] - piece_offsets[token] + has_targets
-    data = np.empty(size + _COPY_BYTES, np.uint8)
-    offsets = np.zeros(len(starts) + 1, np.int64)
-
-    end = 0
-    for row in range(len(starts)):
-        for place in range(starts[row], stops[row]):
-            if has_targets and (place == starts[row] or targets[place] != targets[place - 1]):
-                data[end] = ANSWER_MARK if targets[place] else PROMPT_MARK
-                end += 1
-            token = tokens[place]
-            source = piece_offsets[token]
-            length = piece_offsets[token + 1] - source
-            for copied in range(0, length, _COPY_BYTES):
-                for i in range(_COPY_BYTES):
-                    data[unsigned(end + copied + i)] = piece_bytes[unsigned(source + copied + i)]
-            end += length
-        offsets[row + 1] = end
-    return data[:end], offsets
 
 
 @kernel

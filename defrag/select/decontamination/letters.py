@@ -6,12 +6,12 @@ which is exact enough, since only runs of letters are ever compared.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from defrag.support.arrays import Array, lengths_to_offsets
+from defrag.select.decoding import Spellings
+from defrag.support.arrays import Array
 from retrievers import Fragments
 from retrievers.kernels import inline, kernel, signed
 from retrievers.terms import LETTER, MARK, UNSPACED, get_character_table
@@ -56,26 +56,20 @@ class FoldedText(NamedTuple):
 
 def fold(fragments: Fragments, with_symbols: bool) -> FoldedText:
     """Return the letters of each fragment's text."""
-    piece_bytes, piece_offsets = _flatten_vocabulary(tuple(fragments.pieces or ()))
-    token_offsets = lengths_to_offsets(np.diff(piece_offsets)[fragments.tokens])
-    original = np.empty(token_offsets[-1], np.uint8)
-    _decode_tokens(fragments.tokens, piece_bytes, piece_offsets, original)
+    spellings = _get_spellings(tuple(fragments.pieces or ()))
+    texts = spellings.decode(fragments.tokens, fragments.offsets[:-1], fragments.offsets[1:])
+    original = texts.data
 
     letters = np.empty(len(original) + 1, np.uint8)  # No character has more letters than bytes.
     origins = np.empty(len(original) + 1, np.uint32)
     offsets = np.zeros(len(fragments) + 1, np.int64)
-    text_offsets = token_offsets[fragments.offsets]
     _fold_texts(
-        original, text_offsets, *_get_folding_table(with_symbols), letters, origins, offsets
+        original, texts.offsets, *_get_folding_table(with_symbols), letters, origins, offsets
     )
     return FoldedText(letters[: offsets[-1]], offsets, original, origins[: offsets[-1] + 1])
 
 
-@functools.lru_cache(maxsize=4)
-def _flatten_vocabulary(pieces: Sequence[bytes]) -> tuple[Array, Array]:
-    """Return the bytes of all tokens end to end, and the offset of each token id among them."""
-    data = np.frombuffer(b"".join(pieces), np.uint8).copy()
-    return data, lengths_to_offsets([len(piece) for piece in pieces])
+_get_spellings = functools.lru_cache(maxsize=4)(Spellings.of)
 
 
 @functools.cache
@@ -95,15 +89,6 @@ def _get_folding_table(with_symbols: bool) -> tuple[Array, Array]:
         widths[code_points] = 1
         spellings[code_points] = code_points
     return widths, spellings
-
-
-@kernel
-def _decode_tokens(tokens: Array, piece_bytes: Array, piece_offsets: Array, text: Array) -> None:
-    count = 0
-    for token in tokens:
-        for position in range(piece_offsets[token], piece_offsets[token + 1]):
-            text[count] = piece_bytes[position]
-            count += 1
 
 
 @kernel
