@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from defrag._version import __version__
 from defrag.documents.buffer import CONTENT_HASH, TIMES_HELD
 from defrag.documents.exclusions import hash_texts_with_ids
 from defrag.documents.table import NOT_A_DUPLICATE, DocumentRows, DocumentTable, Split, Status
@@ -132,6 +133,7 @@ def drop_earlier_duplicates(
     """Drop the new records that a packed input with the same --dedupe and mix dropped as duplicates.
 
     Its budget may have dropped their originals, so repeating its command would not find them again.
+    Nor would it find the duplicates of a packed example whose turns cannot be recovered.
     A record stays if no share covered its original then, or if none covers it now.
     """
     options: dict[str, Any] = dict(run.settings.options)
@@ -140,6 +142,9 @@ def drop_earlier_duplicates(
     for packed in run.packed_inputs:
         settings = packed.manifest["settings"]
         if compute_digest([settings.get(name) for name in _OPTIONS_OF_A_DRAW]) != asked_for:
+            continue
+        # Some earlier releases dropped different conversations for sharing a system prompt.
+        if table.has_targets and packed.manifest["defrag_version"] != __version__:
             continue
         uncovered = _list_uncovered_documents(table, packed, workers)
         for batch in read_left_out_batches(packed):

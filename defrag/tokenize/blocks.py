@@ -98,6 +98,7 @@ from defrag.tokenize.signs import Signs
 from defrag.tokenize.split_field import find_other_splits, note_splits
 from defrag.tokenize.template import TextTemplate
 from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer, load_stored_tokenizer
+from defrag.tokenize.turns import TURNS, read_turns, recover_turns
 from retrievers.kernels import start_numba
 from retrievers.terms import get_character_table
 from retrievers.values import MAX_ID_CHARACTERS, FieldType, canonicalize
@@ -204,17 +205,22 @@ class BlockTokenizer:
                 _note_missing_embeddings(block, read_once(), field, column)
         if new_columns:
             block = block.with_fields(new_columns)
+        if block.summary["fitted_to"] and block.summary["tokens"]:
+            block = self._add_turns_if_needed(block, read_once)
         for rule_field in filter(None, (self._mix_field, self._validation_field)):
             _tally_field_values(block, rule_field)
         return block
 
     def tokenize_records(
-        self, rows: RecordBlock, field_faults: Mapping[int, str]
+        self, rows: RecordBlock, field_faults: Mapping[int, str], is_left_out: Array | None = None
     ) -> tuple[TokenizedRecords, list[str | None]]:
         """Return the tokens of one block's records, and the records' ids.
 
         `field_faults` says, by row, what is wrong with the fields that are stored. A bad record
         raises, unless the options let it be set aside: it is then listed in `bad`, without tokens.
+
+        --too-long does not act on an example that is left out anyway. An audit names those in
+        `is_left_out`. By default they are the ones that --min-tokens or --max-tokens will drop.
         """
         ids = rows.document_ids(self.options["id_field"])
         records = self._filter_and_tokenize(rows)
@@ -230,8 +236,14 @@ class BlockTokenizer:
                 records.bad[row] = BadRecord(cause)
                 ids[row] = None
         if records.targets is not None:
-            truncate = self.options["too_long"] == "truncate"
-            records = examples.fit_to_chunk(records, self.settings.chunk_size, truncate=truncate)
+            if is_left_out is None:
+                is_left_out = self._is_outside_token_limits(records.lengths)
+            records = examples.fit_to_chunk(
+                records,
+                self.settings.chunk_size,
+                truncate=self.options["too_long"] == "truncate",
+                is_exempt=is_left_out & (records.lengths > self.settings.chunk_size),
+            )
 
         for row, problem in sorted(records.bad.items()):
             if not self._may_set_aside(problem):
@@ -358,6 +370,20 @@ class BlockTokenizer:
             store.list_nonempty_documents(range(len(blocks))), [*planning_fields, ID]
         )
 
+    def _add_turns_if_needed(self, block: Block, read: LazyBlock) -> Block:
+        """Return a block of examples with their turns, if this run will search for duplicates."""
+        seeks_duplicates = self.options["dedupe"] or self.options["validation"] not in (
+            None,
+            "none",
+        )
+        if not seeks_duplicates or TURNS in block.table.column_names:
+            return block
+        if block.summary["is_repacked"]:
+            turns = recover_turns(block, self.tokenizer)
+        else:
+            turns = read_turns(block, read(), self.options["text_field"])
+        return Block(block.table.append_column(TURNS, turns), block.summary)
+
     def _filter_and_tokenize(self, rows: RecordBlock) -> TokenizedRecords:
         """Tokenize the records that pass --split and --where. The others get a status and a hash."""
         reads_split = bool(self._wanted_split or (self._is_split_undecided and not rows.is_packed))
@@ -478,6 +504,12 @@ class BlockTokenizer:
             records.bad = dict.fromkeys(range(len(rows.lines)), BadRecord(layout.remark))
         return records
 
+    def _is_outside_token_limits(self, lengths: Array) -> Array:
+        """Return which of these lengths the select stage rejects for --min-tokens or --max-tokens."""
+        fewest = float(self.options["min_tokens"] or 0)
+        most = float(self.options["max_tokens"] or np.inf)
+        return np.asarray((lengths < fewest) | (lengths > most))
+
     def _may_set_aside(self, problem: BadRecord) -> bool:
         """Return whether the options let the run go on without this bad record."""
         # Which documents a folder has must not depend on --memory.
@@ -492,7 +524,8 @@ class BlockTokenizer:
     def _list_leniencies(self) -> list[str]:
         """Return the options and stored fields that decide which records are set aside or truncated."""
         columns = sorted(field.column for field in self.fields)
-        return [self.options["on_error"], self.options["too_long"], *columns]
+        token_limits = f"{self.options['min_tokens']} to {self.options['max_tokens']} tokens"
+        return [self.options["on_error"], self.options["too_long"], token_limits, *columns]
 
     def _can_reuse(self, stored: Block) -> bool:
         """Return whether a block from an earlier run has the tokens that this run would give it."""
@@ -533,8 +566,8 @@ def new_block(
 ) -> Block:
     """Build the block of some tokenized records: a table with a row for each, and a summary.
 
-    `leniencies` are the options under which records may have been set aside or truncated. If any
-    record was, the block is valid only for a run with the same ones.
+    `leniencies` are the options under which records may have been set aside, truncated or left
+    longer than a chunk. If any record was, the block is valid only for a run with the same ones.
     """
     columns = {
         "tokens": lists_to_arrow(records.tokens, records.offsets),
@@ -561,6 +594,9 @@ def new_block(
 
     lengths = records.lengths
     truncated = np.zeros(0) if records.truncated_tokens is None else records.truncated_tokens
+    if truncated.any():
+        columns["truncated"] = numbers_to_arrow(truncated)
+    exceeds_chunk = records.targets is not None and (lengths > chunk_size).any()
     set_aside = [(problem.reason, problem.tokens) for problem in records.bad.values()]
     summary = BlockSummary(
         ledger=ledger_of_records(lengths, set_aside, truncated, records.control_token_records),
@@ -570,7 +606,7 @@ def new_block(
         is_repacked=rows.is_packed,
         has_ids=any(ids),
         notices=notices,
-        allowed_by=leniencies if set_aside or truncated.any() else [],
+        allowed_by=leniencies if set_aside or truncated.any() or exceeds_chunk else [],
         first_file=rows.files if isinstance(rows.files, str) else next(iter(rows.files), ""),
         input_bytes=rows.input_bytes,
         line_count=rows.line_count,
@@ -735,6 +771,7 @@ def tokenize(
         token_dtype=tokenizer.dtype,
         eos_id=tokenizer.eos_id,
         has_targets=any(summary["fitted_to"] and summary["tokens"] for summary in summaries),
+        bos_id=tokenizer.bos_id,
     )
     notes = block_tokenizer.log_notices(
         summaries, lambda position: int(index["first_line"][position])
