@@ -35,8 +35,8 @@ class Spellings(NamedTuple):
         With `targets`, each run of trained tokens and each run of others starts with a turn's mark.
         """
         targets = np.zeros(0, np.uint8) if targets is None else targets
-        stretches = map(read_only, (tokens, targets, starts, stops))
-        return Texts(*_decode(*stretches, self.data, self.offsets))
+        tokens, targets, starts, stops = map(read_only, (tokens, targets, starts, stops))
+        return Texts(*_decode(tokens, targets, starts, stops, self.data, self.offsets))
 
 
 @kernel
