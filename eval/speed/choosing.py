@@ -30,7 +30,7 @@ EVALUATION_ITEMS = 5000
 #: Cases and evaluation items are made only from texts with more words than this.
 LONG_TEXT_WORDS = 500
 # One word in so many is changed. A changed word alters five 5-grams, so these give Jaccard
-# similarities of about 0.92 and 0.5.
+# similarities of about 0.92 and 0.5. Shingles of 20 bytes give about the same.
 WORDS_PER_CHANGE = {"duplicate": 120, "related": 14}
 CORES = os.cpu_count() or 1
 

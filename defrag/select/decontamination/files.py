@@ -8,6 +8,7 @@ import fnmatch
 import itertools
 import re
 import statistics
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -23,7 +24,6 @@ from defrag.select.decontamination.items import (
     choose_field,
     find_items,
     is_answer_or_choice,
-    is_in_field,
     is_phrase,
     list_leaves,
 )
@@ -109,7 +109,8 @@ def read_items(source: Source, hints: Hints) -> Iterator[PlacedItem]:
     """Yield a source's items. A record without a question gives an item that has none."""
     for file, records in itertools.groupby(_read_records(source), lambda record: record.file):
         sample = list(itertools.islice(records, _SAMPLED_RECORDS))
-        candidates = [name for name in hints.rank_fields(file) if not _is_category(name, sample)]
+        categories = _list_categories(sample)
+        candidates = [name for name in hints.rank_fields(file) if name.lower() not in categories]
         if not any(choose_field(record.leaves, candidates) for record in sample):
             candidates.append(_find_only_text_field(sample))
         count = 0
@@ -121,14 +122,18 @@ def read_items(source: Source, hints: Hints) -> Iterator[PlacedItem]:
                 yield PlacedItem(item, file, record.line if len(items) == 1 else count)
 
 
-def _is_category(field_name: str, records: Sequence[_Record]) -> bool:
-    """Return whether a field repeats a few single words, as COPA's "cause" and "effect"."""
-    texts = [
-        leaf.text for record in records for leaf in record.leaves if is_in_field(leaf, field_name)
-    ]
-    return 2 * len(set(texts)) < len(texts) and all(
-        text.isalpha() and text.isascii() for text in texts
-    )
+def _list_categories(records: Sequence[_Record]) -> set[str]:
+    """Return the fields that only repeat a few words, as COPA's `question` does "cause" and "effect"."""
+    texts_by_field = defaultdict(list)
+    for record in records:
+        for leaf in record.leaves:
+            texts_by_field[leaf.name].append(leaf.text)
+    return {
+        name
+        for name, texts in texts_by_field.items()
+        if 2 * len(set(texts)) < len(texts)
+        and all(re.fullmatch("[A-Za-z]+", text) for text in texts)
+    }
 
 
 def _find_only_text_field(records: Sequence[_Record]) -> str:
