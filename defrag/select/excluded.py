@@ -31,7 +31,7 @@ _STATUS_BY_REASON = {
 }
 _ADVICE_BY_REASON = {
     Exclusion.CONTAMINATED: "pass the same --decontaminate as before, or `--decontaminate none` to "
-    "train on them",
+    "train on them. If this run has the same sets and judges them otherwise, add `none` to the files",
     Exclusion.HELD_OUT: "name that folder as an input to keep its split, or pass "
     "`--validation none` to train on them",
 }

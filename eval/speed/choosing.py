@@ -133,13 +133,13 @@ def change_words(text: str, words_per_change: int) -> str:
 
 def run_defrag(folder: Path, args: argparse.Namespace, *flags: object) -> set[str]:
     """Pack the records with these flags, and return the ids of the dropped ones."""
-    command = [sys.executable, "-m", "defrag", "pack", folder / "in", *flags]
-    command += ["-o", folder / "packed", "--overwrite"]
+    output = Path(tempfile.mkdtemp(dir=folder), "packed")
+    command = [sys.executable, "-m", "defrag", "pack", folder / "in", *flags, "-o", output]
     command += ["--tokenizer", args.tokenizer, "--chunk-size", args.chunk_size]
     process = subprocess.run([str(part) for part in command], capture_output=True, text=True)
     if process.returncode:
         sys.exit(f"defrag pack failed:\n{process.stderr}")
-    dropped_list = folder / "packed/left-out.parquet"
+    dropped_list = output / "left-out.parquet"
     if not dropped_list.exists():
         return set()
     return set(pq.read_table(dropped_list)["id"].to_pylist())
