@@ -78,24 +78,21 @@ def _run_in_child(
 ) -> Iterator[subprocess.Popen[bytes]]:
     """Start `function(*arguments)` in a new interpreter that ends with this block or this process.
 
-    The child exits when its standard input closes. That is a pipe from this process, which the
-    system closes even after `kill -9`.
+    The child watches this process by its id. It must not wait on its standard input instead, since
+    on Windows a thread that does so can block the import of numpy.
     """
     script = f"""
-import gc, os, sys, threading
+import gc, sys
 
-def exit_when_input_closes():
-    os.read(0, 1)
-    os._exit(1)
-
-threading.Thread(target=exit_when_input_closes, daemon=True).start()
 gc.disable()
 sys.path[:] = {list(map(str, sys.path))!r}
+from defrag.support.workers import exit_with_driver
+exit_with_driver({os.getpid()})
 from {function.__module__} import {function.__name__} as function
 function(*{arguments!r})
 """
     command = [sys.executable, "-Pc", script]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, **popen_options) as process:
+    with subprocess.Popen(command, stdin=subprocess.DEVNULL, **popen_options) as process:
         try:
             yield process
         finally:

@@ -33,7 +33,8 @@ workers_flag = click.option(
 scheduler_flag = click.option(
     "--scheduler",
     metavar="ADDRESS",
-    help="Run on the Dask cluster at this address. Its workers must share a file system.",
+    help="Run on the Dask or Ray cluster at this address, or with 'auto' on this machine's Ray "
+    "cluster. Its workers must share a file system.",
 )
 work_flag = click.option(
     "--work",

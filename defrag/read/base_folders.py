@@ -58,7 +58,7 @@ def spell_base_folder(base: str, file: InputFile) -> str:
         return prefix
     if file.is_remote or file.is_copy or os.path.isabs(name):
         return base
-    return os.path.join(os.path.relpath(base), "")
+    return os.path.relpath(base).replace(os.sep, "/") + "/"
 
 
 def _find_lone_folders(

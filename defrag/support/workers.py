@@ -19,14 +19,13 @@ from typing import Annotated, Any, TypedDict, TypeVar
 
 from tqdm import tqdm
 
-from defrag.support.errors import DefragError, check_value, import_extra, log
+from defrag.support import clusters
+from defrag.support.clusters import RESUME_ADVICE, TOKENIZER_THREADS
+from defrag.support.errors import DefragError, check_value, log
 
 T = TypeVar("T")
 #: The total amount of work, and a function that returns how much of it is done.
 ProgressMeter = tuple[int, Callable[[], int]]
-
-#: The environment variable from which `tokenizers` takes the size of its thread pool.
-TOKENIZER_THREADS = "RAYON_NUM_THREADS"
 
 #: Up to so many workers are always threads. Threads start at once, and kernels and tokenizers
 #: release the GIL. Parsing records does not, which limits how many threads can be kept busy.
@@ -39,7 +38,6 @@ _MIN_PROCESS_BYTES = 512 << 20
 _MAX_ITEMS_PER_TASK = 256
 #: More tasks even out the workers' loads, but each has a fixed cost.
 _TASKS_PER_WORKER = 8
-_RESUME_ADVICE = "run the command again to resume"
 
 
 class WorkerOptions(TypedDict, total=False):
@@ -49,7 +47,7 @@ class WorkerOptions(TypedDict, total=False):
         int | None, "Use this many cores, or let the executor run this many tasks at once."
     ]
     executor: Annotated[Executor | None, "Run the tasks on this executor."]
-    scheduler: Annotated[str | None, "Run the tasks on the Dask cluster at this address."]
+    scheduler: Annotated[str | None, "Run the tasks on the Dask or Ray cluster at this address."]
     progress: Annotated[bool, "Show progress on a terminal, which is the default."]
 
 
@@ -211,14 +209,14 @@ class Workers:
             self.count,
             timeout=60,
             env=thread_limits,
-            initializer=_exit_with_driver,
+            initializer=exit_with_driver,
             initargs=(os.getpid(),),
         )
         try:
             yield replace(self, executor=processes)
         except futures.BrokenExecutor as error:
             problem = "a worker was killed, perhaps for memory"
-            raise ChildProcessError(f"{problem}; {_RESUME_ADVICE}") from error
+            raise ChildProcessError(f"{problem}; {RESUME_ADVICE}") from error
         finally:
             processes.shutdown(kill_workers=True)
 
@@ -266,10 +264,9 @@ def start_workers(
     if scheduler is not None and executor is not None:
         raise DefragError("give a scheduler or an executor, not both")
     if scheduler is not None:
-        with _connect_to_dask(scheduler) as client:
-            count = workers or max(sum(client.nthreads().values()), 1)
-            dask_executor = client.get_executor(pure=False)
-            yield Workers(dask_executor, count, local=False, show_progress=progress)
+        with clusters.connect(scheduler) as cluster:
+            count = workers or max(cluster.count_slots(), 1)
+            yield Workers(cluster.executor, count, local=False, show_progress=progress)
     elif executor is not None:
         yield Workers(executor, count, local=False, show_progress=progress)
     else:
@@ -338,27 +335,7 @@ def limit_tokenizer_threads(count: int) -> Iterator[None]:
             os.environ.pop(TOKENIZER_THREADS, None)
 
 
-@contextmanager
-def _connect_to_dask(scheduler: str) -> Iterator[Any]:
-    """Yield a Dask client for the scheduler at this address, once its cluster has a worker."""
-    distributed = import_extra("distributed", "dask")
-    try:
-        client = distributed.Client(scheduler, set_as_default=False)
-    except (OSError, ValueError) as error:
-        raise DefragError(f"no Dask scheduler answers at {scheduler} ({error})") from error
-    with client:
-        if not client.nthreads():
-            log.warning("waiting for a worker to join %s", scheduler)
-            client.wait_for_workers(1)
-        try:
-            yield client
-        except (distributed.KilledWorker, futures.CancelledError) as error:
-            # This is not a DefragError, because the work so far is good and must be kept.
-            problem = f"the cluster lost a task ({error})"
-            raise ConnectionError(f"{problem}; {_RESUME_ADVICE}") from error
-
-
-def _exit_with_driver(driver_pid: int) -> None:
+def exit_with_driver(driver_pid: int) -> None:
     """Start a thread that ends this worker process as soon as the process that drives it is gone.
 
     Otherwise the worker of a killed driver would go on writing, beside the run that resumes.

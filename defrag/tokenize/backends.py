@@ -21,8 +21,8 @@ import pyarrow as pa
 import xxhash
 
 from defrag.support.arrays import Array, lengths_to_offsets, strings_to_arrow
+from defrag.support.clusters import TOKENIZER_THREADS
 from defrag.support.errors import log
-from defrag.support.workers import TOKENIZER_THREADS
 
 #: The numpy type of a content hash, and the value that stands for a record without one.
 DIGEST = np.dtype("V16")

@@ -11,12 +11,10 @@ are two levels of fallback to the reference back end, `tokenizers`:
 A batch of texts is encoded as one string, with SEPARATOR between the texts.
 """
 
-import mmap
 import re
 import unicodedata
 from dataclasses import dataclass
 from itertools import pairwise
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -228,7 +226,7 @@ class FastBackend:
         return ids
 
     def _unload_if_memory_grew(self, instance: _Instance) -> None:
-        """Drop an instance's cache of words if the process is too large, or its size is unknown."""
+        """Drop an instance's cache of words if the process is too large."""
         memory = _measure_private_memory()
         if not instance.baseline_memory:
             instance.baseline_memory = memory
@@ -236,7 +234,7 @@ class FastBackend:
             instance.baseline_memory + self._instance_count * _MAX_GROWTH_PER_INSTANCE,
             self._instance_count * _MEMORY_PER_WORKER,
         )
-        if memory == 0 or memory > limit:
+        if memory > limit:
             instance.tokenizer = None
 
 
@@ -297,12 +295,11 @@ def _find_unreliable_characters(characters: str, adapted: AdaptedTokenizer) -> s
 
 
 def _measure_private_memory() -> int:
-    """Return the bytes that this process holds and does not share, or 0 if that is unknown."""
-    status = Path("/proc/self/statm")
-    if not status.exists():
-        return 0
-    _, resident_pages, shared_pages, *_ = map(int, status.read_text().split())
-    return (resident_pages - shared_pages) * mmap.PAGESIZE
+    """Return the bytes that this process holds. Linux also says which are mapped files, to omit."""
+    import psutil  # A small input never gets here.
+
+    memory = psutil.Process().memory_info()
+    return int(memory.rss - getattr(memory, "shared", 0))
 
 
 def _adapt_tokenizer(definition: str, *, special_as_text: bool) -> AdaptedTokenizer:
