@@ -25,7 +25,12 @@ if "--quick" in sys.argv:
     requirements = ["pytest", "pytest-xdist", "hypothesis", "--editable", "."]
 else:
     environment = ROOT / ".venv"
-    requirements = ["-r", "tests/requirements.txt", "--editable", ".[dense,torch,dask,ray,delta,s3]"]
+    requirements = [
+        "-r",
+        "tests/requirements.txt",
+        "--editable",
+        ".[dense,torch,dask,ray,delta,s3]",
+    ]
 
 python = environment / ("Scripts/python.exe" if os.name == "nt" else "bin/python")
 if not python.exists():

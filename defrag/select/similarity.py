@@ -39,6 +39,7 @@ SHINGLE_BYTES = 20
 # An answer may be a few words, so answers are compared by shorter shingles, and more leniently.
 _ANSWER_SHINGLE_BYTES = 5
 _MIN_ANSWER_JACCARD = 0.5
+_SHORT_ANSWER_BYTES = 60
 # A pair with more distinct shingles than this is compared by a sample of them, to bound the memory.
 _MAX_SHINGLES = 1 << 21
 
@@ -224,7 +225,12 @@ def are_near_duplicates(table: DocumentTable, store: TokenStore, pairs: Array) -
 
 def _match_by_turns(turns: Texts, pairs: Array) -> Array:
     """Return which pairs of examples have similar answers, and are near-duplicates as a whole."""
-    is_match = _have_jaccard(_MIN_ANSWER_JACCARD, keep_answers(turns), pairs, _ANSWER_SHINGLE_BYTES)
+    answers = keep_answers(turns)
+    is_match = _have_jaccard(_MIN_ANSWER_JACCARD, answers, pairs, _ANSWER_SHINGLE_BYTES)
+    # In a short answer, such as "The answer is B", a single letter may be all that matters.
+    hashes = hash_texts(answers)[pairs]
+    is_short = answers.lengths[pairs].max(axis=1) < _SHORT_ANSWER_BYTES
+    is_match &= ~is_short | (hashes[:, 0] == hashes[:, 1])
     is_match[is_match] = _have_jaccard(MIN_JACCARD, turns, pairs[is_match], SHINGLE_BYTES)
     return is_match
 

@@ -75,6 +75,11 @@ LAYOUTS = {
     "by-id.json": json.dumps(
         {"q1": {"question": QUESTION}, "q2": {"question": SHORT, "options": BY_LETTER}}, indent=1
     ),
+    "parallel.txt": json.dumps({"questions": [QUESTION, SHORT], "options": [["a", "b"], CHOICES]}),
+    "one-cell.csv": as_csv([["question", "choices"], [SHORT, CHOICES]]),
+    "one-line.jsonl": jsonl(
+        [{"question": SHORT + "".join(f" ({n}) {c}" for n, c in BY_LETTER.items())}]
+    ),
     "header.csv": as_csv([["", "Question", *"ABCD", "Answer"], [0, SHORT, *CHOICES, "A"]]),
     "bare.csv": as_csv([[SHORT, *CHOICES, "A"], ["Is |x| = |y|; or |z|?", 1, 1, 2, 3, "B"]]),
     "awkward.csv": as_csv([["Is |a|\n= |b|; or |c|?", 1, 1, 2, 3, "B"], [SHORT, *CHOICES, "A"]]),
@@ -115,6 +120,14 @@ def test_items_that_cannot_be_used_are_counted_and_the_others_are_found():
         assert_verdicts(paths, [QUESTION], ["Find $x$."])
 
 
+def test_other_files_in_a_published_folder_are_skipped_with_a_warning(caplog):
+    write(Path("set/test.jsonl"), jsonl([{"question": QUESTION}]))
+    write(Path("set/task.json"), json.dumps({"name": "A quiz on crafts", "description": PASSAGE}))
+    write(Path("set/terms.txt"), PASSAGE)
+    assert_verdicts(["set"], [QUESTION], [PASSAGE])
+    assert "such as terms.txt, are not read" in caplog.text
+
+
 def test_an_item_counts_for_every_file_that_has_it():
     files = [write(Path(f"{n}.jsonl"), jsonl([{"question": QUESTION, "answer": n}])) for n in "ab"]
     matches = Evaluation.read(files, []).save(Path()).find_matches(Fragments.from_texts([QUESTION]))
@@ -153,6 +166,17 @@ def test_any_single_typo_leaves_a_question_found():
         (f"Question: {QUESTION}\nAnswer:", QUESTION),
         (f"{QUESTION}\n[asy]\n{'draw((0,0)--(4,1)); label(A); ' * 9}\n[/asy]", QUESTION),
         (f"<image 1> {QUESTION}", QUESTION),
+        (QUESTION, QUESTION.replace(" the ", '&nbsp;<a href="x.html">th&#101;</a><br />')),
+        (QUESTION, QUESTION.replace("pipe", "[pipe](https://example.org/wiki/Blowpipe)")),
+        (f"{PASSAGE} {QUESTION}", f"{PASSAGE} {QUESTION.replace('the pipe', 'the long pipe')}"),
+        (
+            "Which of the five fish first flew off the flat field at noon?",
+            "Which of the ﬁve ﬁsh ﬁrst ﬂew oﬀ the ﬂat ﬁeld at noon?",
+        ),
+        (
+            "[header] How to wax a sledge [step] Warm the runners by a stove, and",
+            "How to wax a sledge. Warm the runners by a stove, and",
+        ),
         (
             "The potter sold the vase to the baker because _ needed money for more clay.",
             "The potter sold the vase to the baker because the poor young potter needed money "
@@ -199,6 +223,13 @@ def test_a_docstring_is_found_under_another_name():
 def test_the_source_of_a_question_is_kept(question, answer, source):
     source = source or question.replace("what?", f"{answer}.").replace("who", answer)[:-1]
     assert_verdicts([{"question": question, "answer": answer}], [f"{question} {answer}"], [source])
+
+
+def test_a_premise_that_has_its_hypothesis_is_kept_unless_the_hypothesis_follows():
+    hypothesis = "its keepers burned whale oil in it until the year 1902"
+    premise = f"Nobody in the village believes that {hypothesis}, but they did."
+    items = [{"premise": premise, "hypothesis": hypothesis, "label": 0}]
+    assert_verdicts(items, [f"{premise}\nDoes it follow that {hypothesis}?"], [premise])
 
 
 def test_a_stock_question_counts_only_with_its_passage_or_choices():

@@ -15,11 +15,15 @@ import xxhash
 from defrag.folder.manifest import EvaluationSet
 from defrag.folder.report import Contamination, ContaminationMatch
 from defrag.read.files import InputFile
-from defrag.read.inputs import find_sources
-from defrag.read.sources import ReadContext, Source
-from defrag.read.splits import ALL_SPLITS
+from defrag.read.sources import Source
 from defrag.select.decontamination.evidence import ENOUGH_LETTERS_IF_COMPLETE, ENOUGH_WEIGHT
-from defrag.select.decontamination.files import Hints, PlacedItem, read_items
+from defrag.select.decontamination.files import (
+    Hints,
+    PlacedItem,
+    explain_reading_errors,
+    open_sources,
+    read_items,
+)
 from defrag.select.decontamination.index import (
     FoldedItems,
     ItemIndex,
@@ -31,7 +35,6 @@ from defrag.select.decontamination.index import (
 from defrag.select.decontamination.letters import SYMBOLS
 from defrag.select.decontamination.search import Match, search
 from defrag.select.decontamination.sentences import Role, Sentence, split_item
-from defrag.settings import Settings
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, log, parse_size, redact_url
 from retrievers import Fragments
@@ -88,10 +91,10 @@ class Evaluation:
             if question_fields:
                 raise DefragError("--question-field needs --decontaminate")
             return None
-        with tempfile.TemporaryDirectory() as scratch:
+        with tempfile.TemporaryDirectory() as scratch, explain_reading_errors():
             sources_by_path = {
-                path: _open_sources(path, Path(scratch, str(number)))
-                for number, path in enumerate(dict.fromkeys(paths))
+                path: open_sources(path, Path(scratch, str(number)))
+                for number, path in enumerate(dict.fromkeys(map(os.fspath, paths)))
             }
             all_sources = [source for sources in sources_by_path.values() for source in sources]
             hints = Hints(question_fields, all_sources)
@@ -128,14 +131,6 @@ class Evaluation:
         return reports
 
 
-def _open_sources(path: Any, scratch: Path) -> list[Source]:
-    """Return the sources of a file, folder, glob or URL, from all of its splits."""
-    # Only text is read, so the chunk size, the EOS and the type of tokens are placeholders.
-    reading = ReadContext(Settings.from_options(2, {"split": ALL_SPLITS}), 0, "uint16", None)
-    scratch.mkdir()
-    return find_sources(path, reading, scratch)
-
-
 def _describe_set(file: InputFile, hints: Hints) -> EvaluationSet:
     """Describe an evaluation file by its bytes, which do not depend on how its items are parsed."""
     digest = xxhash.xxh3_128()
@@ -150,7 +145,10 @@ def _group_into_pools(sources: Sequence[Source], hints: Hints) -> Iterator[Itera
     """Yield each file's items as a pool. Files of one item each form a pool with their neighbours."""
 
     def label_items() -> Iterator[tuple[str, PlacedItem]]:
-        all_items = itertools.chain.from_iterable(read_items(source, hints) for source in sources)
+        is_only_file = len(sources) == 1 and len(sources[0].files) <= 1
+        all_items = itertools.chain.from_iterable(
+            read_items(source, hints, is_only_file) for source in sources
+        )
         for file, items in itertools.groupby(all_items, lambda placed: placed.file):
             first_two = list(itertools.islice(items, 2))
             pool_name = file if len(first_two) == 2 else os.path.dirname(file)

@@ -20,6 +20,8 @@ ENOUGH_LETTERS_IF_COMPLETE = 20
 MOST = 0.7
 #: A question was made from a template if its weight is less than this share of its letters.
 _TEMPLATE_RARITY = 0.5
+#: That is likelier if most items of its pool have the same instruction.
+_TEMPLATE_RARITY_UNDER_INSTRUCTION = 0.8
 #: An answer follows its question within so many letters, and a short one within fewer, since it
 #: would often occur by chance.
 _ANSWER_DISTANCE = 120
@@ -27,6 +29,9 @@ _ANSWER_DISTANCE_PER_LETTER = 12
 #: So many letters may lie between two sentences that are in order: a label, or what fills a blank.
 _GAP = 12
 _GAP_AT_BLANK = 80
+#: An edited sentence has at least this share of its pieces, and so many letters at each end.
+_LEAST_OF_EDITED = 0.5
+_END = 5
 #: A sentence that is not found counts for the share of its pieces that are, which have this length.
 _PIECE = 9
 
@@ -62,8 +67,16 @@ class IndexedItem:
         has_symbols = any(_has_symbols(sentence.letters) for sentence in self.required)
         is_short = self.required_length < ENOUGH_LETTERS_IF_COMPLETE
         self.is_short_formula = has_symbols and is_short
-        is_common = self.question_weight <= _TEMPLATE_RARITY * self.required_length
+        shares_instruction = any(
+            one.is_optional and one.length > ENOUGH_WEIGHT for one in self.question
+        )
+        rarity = _TEMPLATE_RARITY_UNDER_INSTRUCTION if shares_instruction else _TEMPLATE_RARITY
+        is_common = self.question_weight <= rarity * self.required_length
         self.is_templated = is_common or self.is_short_formula
+        #: Whether its passage has the whole question, as a premise may have its hypothesis.
+        question = b"".join(sentence.letters for sentence in self.required)
+        passages = (b"".join(sentence.letters for sentence in passage) for passage in self.passages)
+        self.is_quotation = bool(question) and any(question in passage for passage in passages)
         #: Whether the question is still the same one if its first word is another.
         self.may_start_otherwise = not has_symbols and (
             self.required_length >= ENOUGH_WEIGHT
@@ -103,14 +116,31 @@ class Evidence:
         self._has_question_mark = has_question_mark
 
     def has_asking_sentence(self, sentence: IndexedSentence) -> bool:
-        """Return whether a sentence is there. A typo counts only before the question mark.
+        """Return whether a sentence is there, and still asks even if its words were edited.
 
-        In Chinese, one character is all that sets a question apart from its answer.
+        An edited question must end in its question mark, since one word may be all that sets it
+        apart from its source. Any other edited sentence must have both of its ends.
         """
-        span = self._find(sentence)
-        if span is None or not sentence.has_question_mark or sentence.letters in self._text:
-            return span is not None
-        return any(self._has_question_mark(stop) for _, stop in self._find_all(sentence))
+        letters = sentence.letters
+        if letters in self._text:
+            return True
+        spans = list(self._find_all(sentence))
+        if not spans and self._measure(sentence) >= _LEAST_OF_EDITED:
+            starts = [start for start, _ in find_exactly(letters[:_END], self._text)]
+            stops = [stop for _, stop in find_exactly(letters[-_END:], self._text)]
+            spans = [
+                Span(start, stop)
+                for start in starts
+                for stop in stops
+                if abs(stop - start - sentence.length) <= 2 * _GAP
+            ]
+        if sentence.has_question_mark:
+            return any(self._has_question_mark(stop) for _, stop in spans)
+        return bool(spans)
+
+    def has_twice(self, sentence: IndexedSentence) -> bool:
+        """Return whether the document has two exact copies of a sentence."""
+        return self._text.count(sentence.letters) > 1
 
     def is_asked_and_answered(self, sentence: IndexedSentence) -> bool:
         """Return whether a reworded sentence still ends in its question mark, before an answer."""

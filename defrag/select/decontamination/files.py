@@ -6,14 +6,21 @@ no field names: text files with an item on each line, and CSV files without a he
 
 import fnmatch
 import itertools
+import os
 import re
 import statistics
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any, NamedTuple
 
+from defrag.read.files import InputFile
+from defrag.read.inputs import INPUT_FORMATS, find_sources
+from defrag.read.json_files import JsonValues
 from defrag.read.records import BadRecord, RecordBlock
-from defrag.read.sources import Source
+from defrag.read.sources import ReadContext, Source
+from defrag.read.splits import ALL_SPLITS
 from defrag.read.table_files import CsvFile
 from defrag.read.text_files import TextFiles
 from defrag.select.decontamination.items import (
@@ -27,8 +34,15 @@ from defrag.select.decontamination.items import (
     is_phrase,
     list_leaves,
 )
-from defrag.support.errors import DefragError
+from defrag.settings import Settings
+from defrag.support.errors import DefragError, log
 
+_SUFFIXES_OF_RECORDS = [
+    suffix
+    for name in ("jsonl", "json", "csv", "parquet", "arrow")
+    for suffix in INPUT_FORMATS[name].suffixes
+]
+_FILE_OF_RECORDS = re.compile("|".join(rf"\{suffix}(\.\w+)?$" for suffix in _SUFFIXES_OF_RECORDS))
 #: A file's fields are judged by so many of its first records.
 _SAMPLED_RECORDS = 100
 #: A cell of a header is blank, or a name of up to four words.
@@ -51,6 +65,42 @@ class _Record(NamedTuple):
     leaves: list[Leaf]
     file: str
     line: int
+
+
+def open_sources(path: Any, scratch: Path) -> list[Source]:
+    """Return the sources of a file, folder, glob or URL, from all of its splits.
+
+    A published folder may hold a licence, scripts or lists of labels beside its files of records.
+    Unless they outnumber those threefold, they are skipped with a warning.
+    """
+    options: dict[str, Any] = {"split": ALL_SPLITS}
+    names = [name for _, _, names in os.walk(path) for name in names]
+    others = [name for name in names if not _FILE_OF_RECORDS.search(name)]
+    if 0 < len(others) <= 3 * (len(names) - len(others)):
+        options["include"] = [f"*{suffix}*" for suffix in _SUFFIXES_OF_RECORDS]
+        log.warning(
+            "%s: %d files that hold no records, such as %s, are not read. If one has an item on each "
+            "line, name it too.",
+            *(path, len(others), max(others)),
+        )
+    # Only text is read, so the chunk size, the EOS and the type of tokens are placeholders.
+    reading = ReadContext(Settings.from_options(2, options), 0, "uint16", None)
+    scratch.mkdir()
+    return find_sources(path, reading, scratch)
+
+
+@contextmanager
+def explain_reading_errors() -> Iterator[None]:
+    """Correct an error's advice to pass a flag for reading, since those apply only to the corpus."""
+    try:
+        yield
+    except DefragError as error:
+        if not re.search("--(encoding|format|include|exclude|separator)", str(error)):
+            raise
+        raise DefragError(
+            f"--decontaminate: {error}. Such flags do not apply to evaluation files, though. Name "
+            "only the files that hold items, saved as UTF-8 with the suffix of their format."
+        ) from error
 
 
 class Hints:
@@ -105,14 +155,14 @@ def _list_fields_for(file: str, hints: Sequence[str]) -> list[str]:
     return fields
 
 
-def read_items(source: Source, hints: Hints) -> Iterator[PlacedItem]:
+def read_items(source: Source, hints: Hints, is_only_file: bool) -> Iterator[PlacedItem]:
     """Yield a source's items. A record without a question gives an item that has none."""
     for file, records in itertools.groupby(_read_records(source), lambda record: record.file):
         sample = list(itertools.islice(records, _SAMPLED_RECORDS))
         categories = _list_categories(sample)
         candidates = [name for name in hints.rank_fields(file) if name.lower() not in categories]
         if not any(choose_field(record.leaves, candidates) for record in sample):
-            candidates.append(_find_only_text_field(sample))
+            candidates += _find_only_text_field(sample, is_only_file)
         count = 0
         for record in itertools.chain(sample, records):
             question_field = choose_field(record.leaves, candidates)
@@ -136,31 +186,34 @@ def _list_categories(records: Sequence[_Record]) -> set[str]:
     }
 
 
-def _find_only_text_field(records: Sequence[_Record]) -> str:
-    """Return the one field that has text and is no answer or choice, or else raise an error."""
+def _find_only_text_field(records: Sequence[_Record], is_only_file: bool) -> list[str]:
+    """Return the field that has text and is no answer or choice, if there is exactly one.
+
+    Several are an error, unless the file is a single object among other files, such as a description.
+    """
     leaves = [leaf for record in records for leaf in record.leaves]
-    with_text = list(dict.fromkeys(leaf.name for leaf in leaves if is_phrase(leaf.text)))
-    answer_fields = {leaf.name for leaf in leaves if is_answer_or_choice(leaf)}
-    possible = [name for name in with_text if name not in answer_fields]
-    if len(possible) == 1:
-        return possible[0]
-    names = with_text or list(dict.fromkeys(leaf.name for leaf in leaves))
+    with_text = dict.fromkeys(leaf.name for leaf in leaves if is_phrase(leaf.text))
+    possible = [name for name in with_text if not is_answer_or_choice(name)]
+    if len(possible) <= 1:
+        return possible
+    if len(records) == 1 and not is_only_file:
+        return []
     file = records[0].file
     raise DefragError(
         f"{file}: defrag cannot tell which field holds the questions. The file has "
-        f"{', '.join(names[:12]) or 'no fields'}. Pass --question-field {file}=FIELD, or leave the "
-        "file out if it is not an evaluation set."
+        f"{', '.join(possible[:12])}. Pass --question-field {file}=FIELD, or leave the file out if "
+        "it is not an evaluation set."
     )
 
 
 def _read_records(source: Source) -> Iterator[_Record]:
-    if isinstance(source, CsvFile) and not _has_header(source):
+    if isinstance(source, TextFiles):
+        for file in source.files:
+            yield from _read_text_file(file)
+    elif isinstance(source, CsvFile) and not _has_header(source):
         yield from _read_rows_without_header(source)
-        return
-    for read_block in source.blocks():
-        if isinstance(source, TextFiles):
-            yield from _read_lines(read_block())
-        else:
+    else:
+        for read_block in source.blocks():
             yield from _read_block(read_block())
 
 
@@ -173,13 +226,16 @@ def _read_block(block: RecordBlock) -> Iterator[_Record]:
         yield _Record(list_leaves(record), block.file_of(row), lines_before + line)
 
 
-def _read_lines(block: RecordBlock) -> Iterator[_Record]:
-    """Yield a record for each line that is not blank, from a block whose records are text files."""
-    for row in range(len(block.lines)):
-        text = _get_readable_record(block, row)["text"]
-        for number, line in enumerate(text.splitlines(), 1):
-            if line.strip():
-                yield _Record(list_leaves({"question": line}), block.file_of(row), number)
+def _read_text_file(file: InputFile) -> Iterator[_Record]:
+    """Yield a record for each line that is not blank, unless the file holds JSON, as RACE's do."""
+    (read_block,) = TextFiles(file.name, [file], prefix="", chosen=True, base="").blocks()
+    text = _get_readable_record(read_block(), 0)["text"]
+    if re.match(r'\s*(\[\s*)?\{\s*"', text):
+        yield from _read_records(JsonValues(file))
+        return
+    for number, line in enumerate(text.splitlines(), 1):
+        if line.strip():
+            yield _Record([Leaf(("question",), "question", line)], file.name, number)
 
 
 def _get_readable_record(block: RecordBlock, row: int) -> Any:
@@ -209,6 +265,8 @@ def _read_rows_without_header(source: CsvFile) -> Iterator[_Record]:
     rows = source.read_rows(source.find_even_delimiter())
     sample = list(itertools.islice(rows, _SAMPLED_RECORDS))
     columns = list(zip(*(cells for cells, _ in sample), strict=False))
+    while len(columns) > 1 and not any(columns[-1]):  # A spreadsheet may add empty ones.
+        columns.pop()
     question_column = _find_question_column(columns)
     is_multiple_choice = len(columns) > question_column + 3 and all(
         map(_CHOICE_LABEL.fullmatch, columns[-1])
@@ -219,7 +277,7 @@ def _read_rows_without_header(source: CsvFile) -> Iterator[_Record]:
             "question": cells[question_column : question_column + 1],
         }
         if is_multiple_choice:
-            record["choices"] = cells[question_column + 1 : -1]
+            record["choices"] = cells[question_column + 1 : len(columns) - 1]
         else:
             record["answers"] = cells[question_column + 1 :]
         yield _Record(list_leaves(record), source.name, line)

@@ -332,16 +332,20 @@ def _choose_seeds(
     roles = pool.sentences["role"][sentence_rows]
 
     is_short = pool.sentences["length"][sentence_rows] < _SHORT_SENTENCE
+    # A copy may have something between two sentences, which would break a seed that spans both.
+    is_fragile = pool.sentences["length"][sentence_rows] < WINDOW
     is_stock = counts >= _STOCK_COUNT
     is_fallback = is_stock | is_short | (roles > Role.CHOICE)
 
     # Take the best of each role. Sorting equally good ones by their hashes spreads them out.
-    order = np.lexsort((seeds["hash"], counts, is_fallback, roles, seeds["item"]))
+    order = np.lexsort(
+        (seeds["hash"], counts, is_fragile, is_stock, is_fallback, roles, seeds["item"])
+    )
     role_numbers = np.cumsum(mark_run_starts(seeds["item"][order], roles[order]))
     most_seeds = np.array(list(_MOST_SEEDS.values()))
     best = order[index_within_runs(role_numbers) < most_seeds[roles[order]]]
 
-    merits = (counts, roles, is_stock, is_fallback, seeds["item"])
+    merits = (counts, is_fragile, roles, is_stock, is_fallback, seeds["item"])
     best = best[np.lexsort([column[best] for column in merits])]
     is_needed = index_within_runs(seeds["item"][best]) < _FEWEST_SEEDS
     return np.asarray(seeds[best[is_needed | ~is_fallback[best]]])

@@ -6,6 +6,7 @@ it also gets the passages that lie above that part. So one rule reads a row of a
 examples in one JSON object, and SQuAD's questions below their paragraphs.
 """
 
+import ast
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
@@ -43,14 +44,19 @@ LAST_RESORT_FIELD = "text"
 
 # The roles of other fields follow from a word in their path.
 _CHOICE_NAME = re.compile(
-    r"choice|option|ending|candidate|distractor|target_scores|_targets|\b(sol\d|answer[a-e1-5]|[a-e])\b"
+    r"choice|option|ending|candidate|distractor|target_scores|_targets|correct.answer$"
+    r"|(\b(sol|op)|answer)[ _]?[a-e1-5]$|\b[a-e]$"
 )
 _ANSWER_NAME = re.compile(r"answer|solution|target|output|continuation|completion|response")
 _PASSAGE_NAME = re.compile(r"context|passage|article|story|paragraph|document|premise|support")
-#: These hold a choice's letter or an answer's position, and not its text.
-_BOOKKEEPING_NAME = re.compile(r"(^|[._])(labels?|ids?|idx|index|key|answerkey|start|end|type)$")
+#: These say where an item is from, or hold a choice's letter or an answer's position.
+_BOOKKEEPING_NAME = re.compile(
+    r"(^|[._ ])(labels?|ids?|idx|index|key|answerkey|start|end|type|title|category|subject|topic)$"
+)
 #: In these fields of BIG-bench and TruthfulQA, the choices are the keys of an object.
 _CHOICES_AS_KEYS = ("target_scores", "mc1_targets", "mc2_targets")
+#: A list of texts as Python or JSON writes it.
+_LIST_AS_TEXT = re.compile(r"""\[['"].{0,5000}['"]\]""")
 #: A field with an unknown name counts as an answer, or as a passage if it is longer than this.
 _LONGEST_UNNAMED_ANSWER = 200
 
@@ -85,11 +91,21 @@ def list_leaves(record: Any) -> list[Leaf]:
     pending: list[tuple[_Path, str, Any]] = [((), "", record)]
     while pending:
         path, name, value = pending.pop()
+        if isinstance(value, str) and _LIST_AS_TEXT.fullmatch(value):
+            value = _parse_list(value)
         if type(value) in (str, int, float):
             leaves.append(Leaf(path, name, str(value)))
         else:
             pending += reversed(list(_list_children(path, name, value)))
     return leaves
+
+
+def _parse_list(text: str) -> Any:
+    """Return the texts of a list that was saved in one cell, or else the cell as it is."""
+    try:
+        return ast.literal_eval(text)
+    except (SyntaxError, ValueError):
+        return text
 
 
 def _list_children(path: _Path, name: str, value: Any) -> Iterator[tuple[_Path, str, Any]]:
@@ -160,6 +176,12 @@ def find_items(leaves: Sequence[Leaf], question_field: str) -> list[Item]:
         own_part = next(part for part in _list_ancestors(leaf.path) if questions_below[part] == 1)
         item_by_part[own_part] = Item(leaf.text)
 
+    # In parallel lists, the n-th answer belongs to the n-th question.
+    item_by_position = {
+        _locate_in_list(part, len(holder)): item
+        for part, item in item_by_part.items()
+        for holder in _list_ancestors(part)
+    }
     shared_passages: dict[_Path, list[str]] = defaultdict(list)
     for leaf in leaves:
         if is_in_field(leaf, question_field) or not leaf.text.strip():
@@ -170,7 +192,11 @@ def find_items(leaves: Sequence[Leaf], question_field: str) -> list[Item]:
             _add_to_item(item_by_part[owner], _name_below(leaf, owner), leaf.text, question_field)
             continue
         holder = max((part for part in ancestors if part in questions_below), key=len)
-        if _PASSAGE_NAME.search(_name_below(leaf, holder)) or is_in_field(leaf, LAST_RESORT_FIELD):
+        name = _name_below(leaf, holder)
+        position = _locate_in_list(leaf.path, len(holder))
+        if position and position in item_by_position and is_answer_or_choice(name):
+            _add_to_item(item_by_position[position], name, leaf.text, question_field)
+        elif _PASSAGE_NAME.search(name) or is_in_field(leaf, LAST_RESORT_FIELD):
             shared_passages[holder].append(leaf.text)
 
     for part, item in item_by_part.items():
@@ -178,7 +204,15 @@ def find_items(leaves: Sequence[Leaf], question_field: str) -> list[Item]:
         holders = [holder for holder in _list_ancestors(part) if holder in shared_passages]
         if holders:
             item.passages += shared_passages[holders[-1]][:1]
+        if len(item.choices) == 1:
+            item.answers.append(item.choices.pop())
     return list(item_by_part.values())
+
+
+def _locate_in_list(path: _Path, depth: int) -> _Path:
+    """Return the first `depth` steps of a path and its next list index, or () if it has none."""
+    indices = [step for step in path[depth:] if isinstance(step, int)]
+    return (*path[:depth], indices[0]) if indices else ()
 
 
 def _list_ancestors(path: _Path) -> list[_Path]:
@@ -194,23 +228,23 @@ def _name_below(leaf: Leaf, ancestor: _Path) -> str:
 
 def _add_to_item(item: Item, name: str, text: str, question_field: str) -> None:
     """Give an item one more of its texts, in the role that the name of its field implies."""
-    if _BOOKKEEPING_NAME.search(name):
+    if _BOOKKEEPING_NAME.search(name) or text == item.question:
         return
     if question_field == "instruction" and name == "input":
         item.question += f"\n{text}"
     elif _CHOICE_NAME.search(name):
         item.choices.append(text)
     elif _ANSWER_NAME.search(name):
-        item.answers.append(text)
+        item.answers += text.split("; ") if name.endswith("answers") else [text]
     elif _PASSAGE_NAME.search(name) or len(text) > _LONGEST_UNNAMED_ANSWER:
         item.passages.append(text)
     elif is_phrase(text):  # A single word is more likely a category or an id than an answer.
         item.answers.append(text)
 
 
-def is_answer_or_choice(leaf: Leaf) -> bool:
-    """Return whether the name of a leaf's field says that it is an answer or a choice."""
-    return bool(_ANSWER_NAME.search(leaf.name) or _CHOICE_NAME.search(leaf.name))
+def is_answer_or_choice(name: str) -> bool:
+    """Return whether a field's name says that it holds answers or choices."""
+    return bool(_ANSWER_NAME.search(name) or _CHOICE_NAME.search(name))
 
 
 def is_phrase(text: str) -> bool:

@@ -1,16 +1,19 @@
 """Fold text to a stream of letters, and hash windows of that stream.
 
 Folding drops case, white space and punctuation, gives all Unicode forms of a character one spelling,
-and reads the escapes of JSON. Each letter becomes one byte. Letters beyond ASCII share 128 values,
+and reads the escapes of JSON. It also drops the markup of HTML and the targets of Markdown's links.
+Each letter becomes one byte. Letters beyond ASCII share 128 values,
 which is exact enough, since only runs of letters are ever compared.
 """
 
 import functools
+import unicodedata
 from typing import NamedTuple
 
 import numpy as np
 
 from defrag.select.decoding import Spellings
+from defrag.select.decontamination.markup import MARKUP_STARTS, read_character
 from defrag.support.arrays import Array
 from retrievers import Fragments
 from retrievers.kernels import inline, kernel, signed
@@ -28,10 +31,12 @@ SYMBOLS = "()[]{}<>+-*/=^|&"
 #: letters long: those of India, Thai, Lao, Tibetan, Myanmar, Ethiopic, Khmer and kana. Han and
 #: Hangul syllables are about three.
 _SYLLABIC_RANGES = ((0x0900, 0x109F), (0x1200, 0x137F), (0x1780, 0x17FF), (0x3040, 0x30FF))
-_BACKSLASH = ord("\\")
-_ESCAPED_WHITE_SPACE = (ord("n"), ord("r"), ord("t"))
 _MARK_WIDTH = -1
-_LAST_CODE_POINT = 0xFFFF  # The character table ends here. Later characters count as separators.
+#: A ligature has this width, and its spelling holds its ASCII letters, the first in the lowest byte.
+_LIGATURE_WIDTH = -2
+_LIGATURES = "ßẞĲĳﬀﬁﬂﬃﬄﬅﬆ"
+#: This is added to the width of each character with which markup may start.
+_MARKUP_WIDTH = 8
 
 
 class FoldedText(NamedTuple):
@@ -88,6 +93,11 @@ def _get_folding_table(with_symbols: bool) -> tuple[Array, Array]:
         code_points = list(map(ord, SYMBOLS))
         widths[code_points] = 1
         spellings[code_points] = code_points
+    for ligature in _LIGATURES:
+        widths[ord(ligature)] = _LIGATURE_WIDTH
+        spelling = unicodedata.normalize("NFKD", ligature).casefold().encode()
+        spellings[ord(ligature)] = int.from_bytes(spelling, "little")
+    widths[list(map(ord, MARKUP_STARTS))] += _MARKUP_WIDTH
     return widths, spellings
 
 
@@ -110,7 +120,7 @@ def _fold_texts(
         while position < stop:
             byte = signed(text[position])
             origins[count] = position
-            if byte < 0x80 and byte != _BACKSLASH:
+            if byte < 0x80 and widths[byte] < _MARKUP_WIDTH:
                 # A separator is written too, and then overwritten. That spares the CPU a branch.
                 spelling = signed(spellings[byte])
                 letters[count] = spelling
@@ -118,11 +128,21 @@ def _fold_texts(
                 position += 1
                 continue
             start = position
-            code_point, position = _read_character(text, position, stop)
+            code_point, position = read_character(text, position, stop)
             width = widths[code_point]
+            if width >= _MARKUP_WIDTH:
+                width -= _MARKUP_WIDTH
             if width == _MARK_WIDTH and spelling != 0:
                 spelling = (spelling + signed(spellings[code_point])) & 0xFFFFFFFF
                 letters[count - 1] = _to_byte(spelling)
+            elif width == _LIGATURE_WIDTH:
+                remaining = signed(spellings[code_point])
+                while remaining > 0:
+                    spelling = remaining & 0xFF
+                    remaining >>= 8
+                    letters[count] = spelling
+                    origins[count] = start
+                    count += 1
             elif width > 0:
                 for _ in range(width - 1):
                     letters[count] = FILLER
@@ -142,41 +162,6 @@ def _to_byte(spelling: int) -> int:
     if spelling < 0x80:
         return spelling
     return 0x80 | ((spelling ^ (spelling >> 7) ^ (spelling >> 14)) & 0x7F)
-
-
-@inline
-def _read_character(text: Array, position: int, stop: int) -> tuple[int, int]:
-    """Read an escape or a character beyond ASCII. Return its code point, and where the next starts.
-
-    The code point is 0, which is a separator, for escaped white space and for anything invalid.
-    """
-    first_byte = signed(text[position])
-    position += 1
-    if first_byte == _BACKSLASH:
-        if position < stop and text[position] in _ESCAPED_WHITE_SPACE:
-            return 0, position + 1
-        if position + 5 > stop or text[position] != ord("u"):
-            return 0, position
-        code_point = 0
-        for place in range(position + 1, position + 5):
-            digit = signed(text[place]) | 0x20  # This makes a letter lower case.
-            if ord("0") <= digit <= ord("9"):
-                code_point = 16 * code_point + digit - ord("0")
-            elif ord("a") <= digit <= ord("f"):
-                code_point = 16 * code_point + digit - ord("a") + 10
-            else:
-                return 0, position
-        return code_point, position + 5
-
-    further_bytes = signed(first_byte >= 0xC0) + (first_byte >= 0xE0) + (first_byte >= 0xF0)
-    code_point = first_byte & (0x3F >> further_bytes)
-    for _ in range(further_bytes):
-        if position == stop or text[position] & 0xC0 != 0x80:
-            return 0, position
-        code_point = (code_point << 6) | (signed(text[position]) & 0x3F)
-        position += 1
-    is_valid = further_bytes > 0 and 0x80 <= code_point <= _LAST_CODE_POINT
-    return (code_point if is_valid else 0), position
 
 
 @kernel

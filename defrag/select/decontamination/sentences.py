@@ -17,7 +17,8 @@ _BLANK = re.compile(
     "|".join(
         [
             r"(?<![\w}$])(?:\\?_)+(?![\w{])|_{2,}",  # underscores that are no part of a name or a formula
-            r"\[mask\]|<mask>|\[blank\]|<blank>|@placeholder",
+            r"<mask>|<blank>|@placeholder",
+            r"(?<![\w\]])\[[a-z]{4,12}\](?!\()",  # a marker such as [MASK] or [step]
             r"（\s*）|(?<=[\u3400-\u9fff，])\(\s*\)",  # the empty brackets of Chinese exams
         ]
     ),
@@ -30,8 +31,11 @@ _FIGURE = re.compile(
     r"|!\[[^\]\n]*\]\([^)\n]*\)|\\includegraphics[^}\n]*\}",
     re.DOTALL,
 )
+#: A copy may give a function another name, so the name counts as a blank.
+_FUNCTION_NAME = re.compile(r"\b(?:def|fn|func|function) (\w+)\(")
 #: What a choice starts with: "(A)", "B.", "3)" or a dash.
 _CHOICE_LABEL = re.compile(r"\s*(?:[(（][A-Za-z][)）]|[A-Za-z][)．、]|[A-Z][.:] |\d\) |- )\s*")
+_CHOICES_ON_ONE_LINE = re.compile(r"\(A\) .+ \(B\) .+$")
 #: A heading such as "Question:", or the number of an exercise.
 _LABEL = re.compile(r"\W*(?:[^\s:：]{1,12}(?: [^\s:：]{1,12})?[:：]|\w{1,3}[.)])\s*", re.ASCII)
 #: Greek asks with what is usually typed as a semicolon.
@@ -67,7 +71,12 @@ class Sentence(NamedTuple):
 
 def split_item(item: Item) -> list[Sentence]:
     """Return the sentences of an item's question, choices, answers and passages, in that order."""
-    lines = [line for line in _FIGURE.sub("\n", item.question).splitlines() if line.strip()]
+    question = _FIGURE.sub("\n", item.question)
+    for name in _FUNCTION_NAME.findall(question):
+        question = re.sub(rf"\b{name}(?=\()", "___", question)
+    if _CHOICES_ON_ONE_LINE.search(question):
+        question = re.sub(r" (?=\([A-J]\) )", "\n", question)
+    lines = [line for line in question.splitlines() if line.strip()]
     lines, listed_choices = _separate_choices(lines)
     choices = listed_choices or item.choices  # If the question lists them, a field may have labels.
     texts_by_role = {
@@ -84,9 +93,8 @@ def split_item(item: Item) -> list[Sentence]:
 
 @functools.lru_cache(maxsize=64)  # Consecutive items often share a passage.
 def _split_support(text: str, role: Role, part: int) -> list[Sentence]:
-    return [
-        Sentence(piece, role, part) for line in text.splitlines() for piece in _split_line(line)
-    ]
+    lines = _BLANK.sub("\n", text).splitlines()
+    return [Sentence(piece, role, part) for line in lines for piece in _split_line(line)]
 
 
 def _separate_choices(lines: list[str]) -> tuple[list[str], list[str]]:

@@ -19,6 +19,8 @@ from defrag.select.decontamination.evidence import (
 )
 
 _NEARLY_ALL = 0.95
+#: Code has no asking sentence that would tell it from a similar function, so more of it must match.
+_MOST_OF_CODE = 0.8
 #: A question may be made of the usual phrases of its subject if it is found only in pieces, or if it
 #: comes with choices, and above all if it has a passage too. Alone, it must then weigh more.
 _ENOUGH_IF_PERHAPS_USUAL = 60
@@ -41,7 +43,9 @@ def _has_most_of_question(item: IndexedItem, evidence: Evidence) -> bool:
         return bool(evidence.ends_of_whole_question) and (not lacks_choices or evidence.has_passage)
     if lacks_choices:  # With other choices, a similar question is another item on the same facts.
         return evidence.question_weight >= _NEARLY_ALL * item.question_weight
-    if evidence.question_weight >= MOST * item.question_weight or evidence.ends_of_whole_question:
+    is_code = not any(sentence.is_asking for sentence in item.question)
+    most = _MOST_OF_CODE if is_code else MOST
+    if evidence.question_weight >= most * item.question_weight or evidence.ends_of_whole_question:
         return True
 
     # Distinctive choices make up for some of the question.
@@ -54,13 +58,15 @@ def _has_most_of_question(item: IndexedItem, evidence: Evidence) -> bool:
     for line in {item.question[0].part, item.question[-1].part}:
         rest = [sentence for sentence in item.question if sentence.part != line]
         rest_weight = add_weights(rest)
-        if rest_weight >= item.question_weight / 2 and evidence.weigh(rest) >= MOST * rest_weight:
+        if rest_weight >= item.question_weight / 2 and evidence.weigh(rest) >= most * rest_weight:
             return True
     return False
 
 
 def _poses_exercise(item: IndexedItem, evidence: Evidence) -> bool:
     """Return whether the document has the asking sentences, or else something that no source has."""
+    if item.is_quotation:
+        return all(map(evidence.has_twice, item.required)) or evidence.has_distinctive_choices
     asking = [sentence for sentence in item.question if sentence.is_asking]
     if all(map(evidence.has_asking_sentence, asking)):
         return True
