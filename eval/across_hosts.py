@@ -1,7 +1,7 @@
 """Pack on a cluster of three hosts, kill one worker midway, and compare the bytes with a local run.
 
-The hosts are network namespaces on this machine, joined by a bridge and sharing its disk. They have no
-route to anywhere else. One runs the head and the `pack` command, and each of the others runs a worker.
+The hosts are network namespaces on this machine, joined by a bridge and sharing its disk. They cannot
+reach anything else. One runs the head and the `pack` command, and each of the others runs a worker.
 This needs root, Linux's `ip` command, and the `dask` and `ray` extras.
 """
 
@@ -20,6 +20,8 @@ from eval.common import make_corpus_parser
 
 ADDRESSES = {"head": "10.77.0.1", "first": "10.77.0.2", "second": "10.77.0.3"}
 HEAD = ADDRESSES["head"]
+#: A block is 8 MB of input, so the corpus must be well over so many times that.
+BLOCKS_BEFORE_KILL = 10
 PYTHON = [sys.executable, "-m"]
 RAY = [*PYTHON, "ray.scripts.scripts", "start", "--block", "--disable-usage-stats"]
 RAY += ["--object-store-memory=200000000"]
@@ -39,16 +41,19 @@ ENGINES = {
 
 
 def main() -> None:
-    args = make_corpus_parser(__doc__, chunk_size=8192).parse_args()
+    parser = make_corpus_parser(__doc__, chunk_size=8192)
+    parser.add_argument("--engines", nargs="+", choices=ENGINES, default=ENGINES)
+    args = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         folder = Path(scratch)
         pack = [*PYTHON, "defrag", "pack", os.path.abspath(args.corpus), "--buffer-size=4000"]
         pack += ["--chunk-size", str(args.chunk_size), "--dedupe=near", "--validation=1%"]
-        subprocess.run([*pack, "--tokenizer", args.tokenizer, "-o", folder / "local"], check=True)
+        local = [*pack, "--tokenizer", args.tokenizer, "-o", str(folder / "local")]
+        subprocess.run(local, check=True, stdout=sys.stderr)
         # The hosts cannot reach the Hub, so they get the tokenizer from its cache.
         os.environ["HF_HUB_OFFLINE"] = "1"
         pack += ["--tokenizer", args.tokenizer, "--workers=2"]
-        for engine in ENGINES:
+        for engine in args.engines:
             started = time.perf_counter()
             blocks_at_kill = pack_on_cluster(engine, pack, folder / engine)
             seconds = time.perf_counter() - started
@@ -79,14 +84,19 @@ def pack_on_cluster(engine: str, pack: list[str], output: Path) -> int:
     with tempfile.TemporaryDirectory() as scratch, make_hosts() as namespaces, ExitStack() as stack:
         # Ray's head would ask the clouds' metadata servers where it runs, but for this file.
         Path(scratch, "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
+        Path(scratch, "ray").mkdir()
         hub_cache = os.environ.get("HF_HOME", os.path.expanduser("~/.cache/huggingface"))
         environment = os.environ | {"HOME": scratch, "HF_HOME": hub_cache, "RAY_TMPDIR": scratch}
         environment |= {"RAY_AUTH_MODE": "token", "RAY_AUTH_TOKEN": secrets.token_hex()}
+        environment["RES_OPTIONS"] = "attempts:0"  # There is no name server to wait for.
 
         def start(host: str, command: list[str]) -> subprocess.Popen[bytes]:
             arguments = [part.replace("{address}", ADDRESSES[host]) for part in command]
-            in_host = ["ip", "netns", "exec", namespaces[host], *arguments]
-            own_folder = tempfile.mkdtemp(dir=scratch)
+            # Each host has its own working folder, which also takes the place of Ray's temporary one.
+            own_folder = Path(scratch, host)
+            own_folder.mkdir(exist_ok=True)
+            mount = ["sh", "-c", 'mount --bind . "$RAY_TMPDIR/ray" && exec "$@"', "sh"]
+            in_host = ["ip", "netns", "exec", namespaces[host], *mount, *arguments]
             process = subprocess.Popen(in_host, cwd=own_folder, env=environment, stdout=sys.stderr)
             stack.enter_context(process)
             stack.callback(kill_host, namespaces[host])
@@ -103,7 +113,12 @@ def pack_on_cluster(engine: str, pack: list[str], output: Path) -> int:
             names = [name for _, _, files in os.walk(output) for name in files]
             return sum(name.endswith(".arrow") for name in names)
 
-        wait_until(lambda: count_blocks() > 0 and has_loaded_defrag(namespaces["second"]), driver)
+        wait_until(
+            lambda: (
+                count_blocks() >= BLOCKS_BEFORE_KILL and has_loaded_defrag(namespaces["second"])
+            ),
+            driver,
+        )
         blocks = count_blocks()
         kill_host(namespaces["second"])
         if driver.wait() != 0:
@@ -126,6 +141,8 @@ def make_hosts() -> Iterator[dict[str, str]]:
             run_ip(f"-n {names[host]} address add {address}/24 dev eth0")
             run_ip(f"-n {names[host]} link set eth0 up")
             run_ip(f"-n {names[host]} link set lo up")
+            # Ray learns its own address from the default route, which here ends at the bridge.
+            run_ip(f"-n {names[host]} route add default dev eth0")
         yield names
 
 
@@ -154,7 +171,7 @@ def kill_host(namespace: str) -> None:
 
 
 def wait_until(condition: Callable[[], bool], process: subprocess.Popen[bytes]) -> None:
-    deadline = time.monotonic() + 300
+    deadline = time.monotonic() + 150
     while not condition():
         if process.poll() is not None or time.monotonic() > deadline:
             sys.exit(f"{process.args!r} ended or hung before it was ready")

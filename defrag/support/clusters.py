@@ -23,6 +23,9 @@ RESUME_ADVICE = "run the command again to resume"
 #: The environment variable from which `tokenizers` takes the size of its thread pool.
 TOKENIZER_THREADS = "RAYON_NUM_THREADS"
 
+_RAY_ADDRESSES = (
+    "On a node of the cluster, pass auto or HEAD:6379. Elsewhere, pass ray://HEAD:10001."
+)
 _CONNECT_SECONDS = 30
 #: A gRPC server, such as Ray's head, opens with an HTTP/2 frame whose fourth byte is this type.
 _HTTP2_SETTINGS = b"\x04"
@@ -95,7 +98,8 @@ def _connect_to_ray(address: str) -> Iterator[Cluster]:
             # The workers' output would mix with the command's own results.
             ray.init(address, log_to_driver=False, logging_level=logging.ERROR)
         except (OSError, ValueError, RuntimeError, ImportError) as error:
-            raise DefragError(f"Cannot join Ray at {address}: {first_line(error)}") from error
+            problem = f"Cannot join Ray at {address}: {first_line(error).rstrip('.')}."
+            raise DefragError(f"{problem} {_RAY_ADDRESSES}") from error
     elif address not in ("auto", ray.get_runtime_context().gcs_address):
         raise DefragError(
             f"This program has joined a Ray cluster already, so it cannot join {address}. "
