@@ -73,7 +73,7 @@ class DatasetOptions(DatasetPackOptions, total=False):
     overwrite: Annotated[bool, "Replace the output folder if it already exists."]
     workers: Annotated[int | None, "Use this many cores. By default, all of them are used."]
     executor: Annotated[Executor | None, "Run the tasks of packing on this executor."]
-    scheduler: Annotated[str | None, "Run the tasks on the Dask cluster at this address."]
+    scheduler: Annotated[str | None, "Run the tasks on the Dask or Ray cluster at this address."]
     progress: Annotated[bool, "Show progress bars when running in a terminal."]
 
 
