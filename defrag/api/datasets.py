@@ -9,7 +9,7 @@ import tempfile
 from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Executor
 from dataclasses import dataclass, field
-from functools import cache, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Unpack
 
@@ -17,7 +17,6 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.api.pack import pack
-from defrag.batches.parallelism import Parallelism, find_calling_trainer
 from defrag.documents.buffer import KEPT, Field
 from defrag.exports.rows import (
     build_rows_table,
@@ -28,7 +27,6 @@ from defrag.exports.rows import (
 from defrag.folder.lineage import find_own_validation_folder
 from defrag.folder.manifest import list_source_names
 from defrag.folder.reader import StoredFolder
-from defrag.folder.report import get_max_fragments
 from defrag.folder.shards import default_attention
 from defrag.folder.write import gather_chunks
 from defrag.inheritance import RunSettings
@@ -199,21 +197,24 @@ def check_isolation(
     batch_size: int = 2,
     *,
     mask: bool = False,
+    chunk_size: int | None = None,
 ) -> None:
     """Raise DefragError unless a model keeps the attention spans of packed batches apart.
 
     The collator makes a batch of short chunks. Each span's logits in that batch must then be those that
-    the span has alone.
+    the span has alone. Trainer and TRL need no call of this, since defrag checks their models itself.
 
     Args:
         model: A transformers causal language model, on the device on which it will be trained.
         collator: The collate function that training will use. The default is `Collator()`.
         batch_size: The number of chunks in the batch. Some kernels isolate one row, but not several.
         mask: If no `collator` is given, check `Collator(form="mask")` instead of the default.
+        chunk_size: The length of the real chunks. A 4D mask that switches off a sliding window shorter
+            than this is an error. The default is the longest sequence that the model takes.
     """
     from defrag.training.isolation import check_model_isolates
 
-    check_model_isolates(model, collator, batch_size, use_mask=mask)
+    check_model_isolates(model, collator, batch_size, use_mask=mask, chunk_size=chunk_size)
 
 
 # The data set that `pack_dataset` returns
@@ -239,10 +240,9 @@ def _convert_to_dataset(
     with open_atomic(path) as file:
         tables = _generate_row_tables(folder, attention, field_types)
         write_tables(tables, partial(pa.ipc.new_stream, file))
-    dataset = _define_packed_rows_class().from_file(str(path))
-    has_shared_chunks = get_max_fragments(folder.manifest["report"]) > 1
-    dataset.may_have_several_spans = has_shared_chunks and attention != "chunk"
-    return dataset
+    from defrag.api.packed_rows import PackedRows
+
+    return PackedRows.open(path)
 
 
 def _generate_row_tables(
@@ -255,66 +255,13 @@ def _generate_row_tables(
             yield build_rows_table(chunks, attention, field_types, sources)
 
 
-@cache
-def _define_packed_rows_class() -> Any:
-    """Return the class of `pack_dataset`'s results. It is defined late, because it imports `datasets`."""
-    from datasets import Dataset
-
-    class PackedRows(Dataset):  # type: ignore[misc]
-        """A data set that refuses a trainer whose parallelism would let its attention spans leak.
-
-        TRL collates the rows itself, so only the data set is in a position to check that.
-        """
-
-        __qualname__ = "PackedRows"  # pickle then finds the class through the module's __getattr__.
-        #: Whether a row may have more than one attention span.
-        may_have_several_spans = False
-
-        def __len__(self) -> int:
-            """Return the number of rows. A Trainer asks before its first step, in its own process."""
-            trainer = find_calling_trainer()
-            if trainer is not None:
-                has_span_columns = "seq_lengths" in self.features or "position_ids" in self.features
-                has_several_spans = self.may_have_several_spans and has_span_columns
-                _check_trainer_parallelism(trainer, rows_have_several_spans=has_several_spans)
-            return int(super().__len__())
-
-        # Shuffling, sorting, splitting and sharding all go through these two methods, which would
-        # otherwise return a plain Dataset.
-        def select(self, *args: Any, **kwargs: Any) -> Any:
-            return self._keep_class(super().select(*args, **kwargs))
-
-        def map(self, *args: Any, **kwargs: Any) -> Any:
-            return self._keep_class(super().map(*args, **kwargs))
-
-        def _keep_class(self, derived_dataset: Any) -> Any:
-            derived_dataset.__class__ = PackedRows
-            derived_dataset.may_have_several_spans = self.may_have_several_spans
-            return derived_dataset
-
-    return PackedRows
-
-
 def __getattr__(name: str) -> Any:
-    """Give `PackedRows` to pickle, which looks a class up by its name in its module."""
+    """Give `PackedRows` to pickles of earlier releases, which look for the class in this module."""
     if name == "PackedRows":
-        return _define_packed_rows_class()
+        from defrag.api.packed_rows import PackedRows
+
+        return PackedRows
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-def _check_trainer_parallelism(trainer: Any, *, rows_have_several_spans: bool) -> None:
-    """Raise DefragError if the trainer spreads its collator's batches over devices in a way that leaks."""
-    collator = trainer.data_collator
-    # defrag's collator has a `form`, and TRL's has a flag.
-    has_padding_free_form = getattr(collator, "form", "") == "padding_free"
-    is_padding_free = getattr(collator, "padding_free", has_padding_free_form)
-    batch_size = trainer.args.per_device_train_batch_size
-    joins_several_rows = is_padding_free and batch_size > 1
-    Parallelism.detect(trainer).check_batch_is_supported(
-        needs_isolation=rows_have_several_spans or joins_several_rows,
-        is_padding_free=is_padding_free,
-        rows_per_device=1 if is_padding_free else batch_size,
-    )
 
 
 # The input and the result of `pack_batch`

@@ -1,20 +1,11 @@
-"""This module finds out how a trainer spreads a batch over devices, and checks that isolation survives.
+"""This module finds out how a trainer spreads a batch over devices, and checks that isolation survives."""
 
-Neither transformers nor accelerate tells a dataset or a collator how it is being used. But the call
-stack shows the Trainer or the loader that is calling, even in a loader worker that was forked from
-there. All of defrag's code that inspects the stack is in this module.
-"""
-
-import inspect
 import math
 import sys
-import traceback
 from typing import Any, NamedTuple
 
 from defrag.support.errors import DefragError
 
-# Code in these modules runs inside a Trainer, but makes batches for the bare model.
-_MODULES_THAT_BYPASS_TRAINER = ("transformers.trainer_callback", "defrag.training.isolation")
 # These attention implementations build a mask from restarting positions, in any number of rows.
 _KERNELS_THAT_MASK_BY_POSITION = ("sdpa", "eager", "flex_attention")
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
@@ -24,35 +15,6 @@ _WHOLE_CHUNKS = 'attention="chunk", no window, and a row for each chunk'
 _LAUNCH_ADVICE = (
     "start with torchrun or `accelerate launch`, or show one GPU with CUDA_VISIBLE_DEVICES"
 )
-
-
-def find_calling_trainer() -> Any:
-    """Return the transformers Trainer on the call stack, or None.
-
-    A Trainer that is still being made does not count, and nor does one whose callback is calling.
-    """
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        module = frame.f_globals.get("__name__")
-        if module in _MODULES_THAT_BYPASS_TRAINER:
-            return None
-        if module == "transformers.trainer":
-            trainer = frame.f_locals.get("self")
-            if hasattr(trainer, "state"):
-                return trainer
-    return None
-
-
-def find_calling_accelerate_loaders() -> list[dict[str, Any]]:
-    """Return the attributes of each of accelerate's loaders and wrappers on the stack, innermost first.
-
-    accelerate, and so Trainer, does not tell a dataset that it shares the samples out among the ranks.
-    On several ranks, it does not pass the epoch on either. These attributes show both.
-    """
-    loaders = []
-    for frame, _ in traceback.walk_stack(inspect.currentframe()):
-        if frame.f_globals.get("__name__") == "accelerate.data_loader" and "self" in frame.f_locals:
-            loaders.append(vars(frame.f_locals["self"]))
-    return loaders
 
 
 class Parallelism(NamedTuple):

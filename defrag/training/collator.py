@@ -2,25 +2,34 @@
 
 It is the last step before the model. `defrag.batches.layout` works out the boundaries, positions and
 labels, and `Collator` gives them the forms that transformers' models take. The module also has the
-loss in which every fine-tuning example counts the same. Importing it loads torch's compiler.
+loss in which every fine-tuning example counts the same.
 """
 
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
-from typing import Any, Literal, get_args
+import os
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, get_args
 
 import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
-from torch.overrides import get_default_nowrap_functions
 
+from defrag.batches.callers import find_calling_trainer
 from defrag.batches.layout import AttentionBoundaries, RowLayout, merge_into_spans, round_up
 from defrag.batches.masking import Masking
-from defrag.batches.parallelism import Parallelism, find_calling_trainer
+from defrag.batches.parallelism import Parallelism
 from defrag.folder.shards import default_attention
 from defrag.options import ATTENTION, Attention
 from defrag.support.arrays import IGNORED_LABEL, Array
 from defrag.support.errors import DefragError, check_argument
+from defrag.training.guard import guard_calling_trainer
+from defrag.training.model_inputs import (
+    build_attention_mask,
+    build_varlen_inputs,
+    keep_local_attention,
+)
 from defrag.training.ranks import in_worker
 from defrag.training.samples import SpanLimits
 
@@ -28,6 +37,39 @@ from defrag.training.samples import SpanLimits
 BatchForm = Literal["position_ids", "padding_free", "mask"]
 
 _STRIPPED_COLUMNS_ADVICE = "if Trainer stripped them, set remove_unused_columns=False"
+
+
+class Collation(NamedTuple):
+    """How a collator has laid some samples out, with a row for each."""
+
+    collator: "Collator"
+    layout: RowLayout
+    #: Whether this batch, or a later one, may have an attention boundary among its real tokens.
+    needs_isolation: bool
+
+
+class _Observer(NamedTuple):
+    """The state of `observe_collations`."""
+
+    collations: list[Collation]
+    rows_are_single_spans: bool
+
+
+_observer: ContextVar[_Observer | None] = ContextVar("observer", default=None)
+
+
+@contextmanager
+def observe_collations(*, rows_are_single_spans: bool = False) -> Iterator[list[Collation]]:
+    """Yield a list that gets an entry for each call of a `Collator`, even inside a user's function.
+
+    With `rows_are_single_spans`, a row that has lost its boundaries is taken to be one span.
+    """
+    observer = _Observer([], rows_are_single_spans)
+    token = _observer.set(observer)
+    try:
+        yield observer.collations
+    finally:
+        _observer.reset(token)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -47,6 +89,8 @@ class Collator:
         loss_weights: Add `loss_weights`, which add up to 1 over each example's target tokens.
         masking: Make data for a masked language model. Attention then goes both ways within a span.
         dtype: The type of the 4D mask, which must be the model's.
+        model_config: The model's `config`. The 4D mask then keeps its sliding windows and chunked
+            attention, with a mask for each layer type if they differ. Trainer does not need this.
         align: With "padding_free", pad each attention span to a multiple of this many tokens. The
             padding has no labels.
         max_spans: Give cu_seq_lens a fixed length of `max_spans + 1`. If any batch of the dataset could
@@ -71,6 +115,7 @@ class Collator:
     kernel_inputs: bool = True
     extras: Sequence[str] = ()
     window: int | None = None
+    model_config: Any = field(default=None, hash=False, repr=False)
 
     def __post_init__(self) -> None:
         check_argument("attention", self.attention or "group", kind=str, choices=ATTENTION)
@@ -100,15 +145,16 @@ class Collator:
         Args:
             samples: Samples of one of defrag's datasets, or rows of `pack_dataset` or of an export.
         """
-        spans, examples = zip(*map(self._read_lengths, samples), strict=True)
+        guard_calling_trainer()
         for span_limits in {_get_span_limits(sample) for sample in samples}:
             check_max_spans(self, span_limits, batch_size=len(samples))
+        collation = self.lay_out(samples)
+        observer = _observer.get()
+        if observer is not None:
+            observer.collations.append(collation)
 
-        tokens = _stack_padded([sample["input_ids"] for sample in samples], fill=0)
-        layout = RowLayout.from_rows(tokens, _read_targets(samples, tokens.shape), examples, spans)
-        if self.masking:
-            epochs = [sample.get("epoch", 0) for sample in samples]
-            layout = layout.with_masking(self.masking, epochs)
+        layout = collation.layout
+        spans = layout.spans
         if self.form == "padding_free":
             layout = layout.to_padding_free(self.align)
         boundaries = layout.boundaries.with_window(self.window)
@@ -125,7 +171,7 @@ class Collator:
 
         batch = self._detect_parallelism().adapt_batch(
             batch,
-            needs_isolation=self._needs_isolation(samples, spans, width=tokens.shape[1]),
+            needs_isolation=collation.needs_isolation,
             is_padding_free=self.form == "padding_free",
         )
         if not self.masking:
@@ -133,8 +179,23 @@ class Collator:
             batch["use_cache"] = False
         return batch
 
+    def lay_out(self, samples: Sequence[Mapping[str, Any]]) -> Collation:
+        """Return the spans and labels that a batch of these samples has, before they become tensors.
+
+        Args:
+            samples: What the collator itself takes.
+        """
+        spans, examples = zip(*map(self._read_lengths, samples), strict=True)
+        tokens = _stack_padded([sample["input_ids"] for sample in samples], fill=0)
+        layout = RowLayout.from_rows(tokens, _read_targets(samples, tokens.shape), examples, spans)
+        if self.masking:
+            epochs = [sample.get("epoch", 0) for sample in samples]
+            layout = layout.with_masking(self.masking, epochs)
+        return Collation(self, layout, self._needs_isolation(samples, spans, width=tokens.shape[1]))
+
     def __getstate__(self) -> dict[str, Any]:
         """Send the parallelism along, since a spawned worker sees neither Trainer nor accelerate."""
+        guard_calling_trainer()
         return vars(self) | {"_parent_parallelism": self._detect_parallelism()}
 
     def _detect_parallelism(self) -> Parallelism:
@@ -160,11 +221,14 @@ class Collator:
         The attention mode of such a row was fixed when the row was made.
         """
         token_count = len(row["input_ids"])
+        observer = _observer.get()
         if "seq_lengths" in row:
             span_lengths = np.asarray(row["seq_lengths"]).tolist()
         elif "position_ids" in row:
             span_starts = np.flatnonzero(np.asarray(row["position_ids"]) == 0)
             span_lengths = np.diff(span_starts, append=token_count).tolist()
+        elif observer is not None and observer.rows_are_single_spans:
+            span_lengths = [token_count]
         else:
             raise DefragError(
                 f"a sample has only {', '.join(row)}, and so no boundaries; "
@@ -194,17 +258,21 @@ class Collator:
         self, layout: RowLayout, boundaries: AttentionBoundaries
     ) -> dict[str, Any]:
         """Return the token ids, labels and positions, and what this form of batch says of its spans."""
-        labels = torch.from_numpy(layout.labels())
-        # max_spans is for whole compiled graphs, which take only plain tensors.
-        if not layout.is_labelled.any() and self.max_spans is None:
-            labels = labels.as_subclass(NoLabels)
         batch: dict[str, Any] = {
             "input_ids": torch.from_numpy(layout.inputs),
-            "labels": labels,
+            "labels": torch.from_numpy(layout.labels()),
             "position_ids": torch.from_numpy(boundaries.positions()),
         }
         if self.form == "mask":
-            batch["attention_mask"] = self._build_attention_mask(boundaries)
+            mask = build_attention_mask(boundaries, self.dtype, is_causal=not self.masking)
+            batch["attention_mask"] = keep_local_attention(
+                mask, batch["position_ids"], self.model_config
+            )
+        # A compiled graph, which max_spans is for, wants the same keys in every batch.
+        may_add_key = self.kernel_inputs and self.max_spans is None
+        if may_add_key and not layout.is_labelled.any():
+            # transformers then divides a sum of 0 by this, where the mean over no labels is NaN.
+            batch["num_items_in_batch"] = 1
 
         adds_kernel_inputs = self._adds_kernel_inputs()
         if adds_kernel_inputs:
@@ -223,18 +291,6 @@ class Collator:
             return True
         # With chunk attention, only padding follows a row's one span, so there is nothing to separate.
         return self.attention != "chunk"
-
-    def _build_attention_mask(self, boundaries: AttentionBoundaries) -> torch.Tensor:
-        """Return a mask of shape (rows, 1, width, width): 0 where a token may attend, else very negative.
-
-        It is additive because eager attention would add a boolean mask too, and so would leak.
-        """
-        span_numbers = torch.from_numpy(boundaries.span_numbers())
-        is_hidden = span_numbers[:, None, :, None] != span_numbers[:, None, None, :]
-        if not self.masking:  # A causal model does not see later tokens either.
-            is_hidden |= torch.ones(is_hidden.shape[2:], dtype=torch.bool).triu(1)
-        mask = torch.zeros(is_hidden.shape, dtype=self.dtype)
-        return mask.masked_fill_(is_hidden, torch.finfo(self.dtype).min)
 
     def _collect_extras(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, list[Any]]:
         """Return each key named in `extras` with a list of its values, None where a sample lacks it."""
@@ -300,18 +356,6 @@ def check_max_spans(collator: Collator, span_limits: SpanLimits | None, batch_si
     )
 
 
-def build_varlen_inputs(boundaries: AttentionBoundaries, max_spans: int | None) -> dict[str, Any]:
-    """Return the inputs by which flash attention's variable-length kernel keeps spans apart."""
-    cu_seqlens = torch.from_numpy(boundaries.cu_seqlens(max_spans))
-    max_length = int(boundaries.lengths.max())
-    return {
-        "cu_seq_lens_q": cu_seqlens,
-        "cu_seq_lens_k": cu_seqlens,
-        "max_length_q": max_length,
-        "max_length_k": max_length,
-    }
-
-
 def build_fragment_inputs(
     boundaries: AttentionBoundaries, token_counts: Array
 ) -> dict[str, torch.Tensor]:
@@ -352,38 +396,12 @@ def _stack_padded(rows: Sequence[Any], fill: int) -> Array:
     return stacked
 
 
-class NoLabels(torch.Tensor):
-    """Labels that are all -100, and that give a loss of 0 where torch and Trainer would divide 0 by 0.
+def _guard_trainer_before_fork() -> None:
+    """Guard a Trainer that is forking loader workers, since its `Collator` will run only in those."""
+    trainer = find_calling_trainer()
+    if trainer is not None and isinstance(trainer.data_collator, Collator):
+        guard_calling_trainer()
 
-    No key of the batch could do that: Trainer replaces `num_items_in_batch` with its own count, and an
-    added label would be false. So the labels get this class. It stays with them as a model shifts and
-    moves them, passes to their summed loss, and ends when that sum is divided by the count of labels.
-    """
 
-    @classmethod
-    @torch.compiler.disable  # type: ignore[untyped-decorator]  # A compiled graph takes no subclass.
-    def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        """Run a torch function that was given such a tensor, and decide its result's class."""
-        kwargs = kwargs or {}
-        with torch._C.DisableTorchFunctionSubclass():
-            if func in (torch.Tensor.__format__, torch.Tensor.__deepcopy__):
-                # These two work only on plain tensors.
-                return func(args[0].as_subclass(torch.Tensor), *args[1:])
-            if func in (torch.Tensor.div, torch.Tensor.__truediv__) and len(args) == 2:
-                total, count = args
-                is_zero_by_zero = (total == 0) & (count == 0)
-                safe_count = count + is_zero_by_zero  # This turns 0 / 0 into 0 / 1.
-                return func(total, safe_count, **kwargs)
-
-            result = func(*args, **kwargs)
-            if func is cross_entropy:
-                if kwargs["reduction"] == "sum":  # The division is still to come.
-                    return result.as_subclass(cls)
-                has_labels = (args[1] != kwargs["ignore_index"]).any()
-                return result.where(has_labels, 0)
-            if type(result) is not torch.Tensor or func in get_default_nowrap_functions():
-                return result
-            is_still_labels = result.dtype == torch.int64 and result.ndim > 0
-            if is_still_labels:
-                return result.as_subclass(cls)
-            return result
+if hasattr(os, "register_at_fork"):  # Windows has no fork.
+    os.register_at_fork(before=_guard_trainer_before_fork)

@@ -4,11 +4,12 @@ It imports Megatron, so `defrag.training` loads it only when `MegatronPackedData
 """
 
 import math
+import sys
 from typing import Any
 
 import numpy as np
 import torch
-from megatron.core import parallel_state
+from megatron.core import package_info, parallel_state
 from megatron.core.datasets.megatron_dataset import MegatronDataset
 
 from defrag.batches.layout import (
@@ -75,6 +76,14 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
 
         check_argument("align", self.align, kind=int, low=1)
         self._check_context_parallel_alignment(folder)
+        self._has_cu_seqlens = self._megatron_passes_cu_seqlens()
+        if not self._has_cu_seqlens and not self._has_one_span_per_chunk(folder):
+            raise DefragError(
+                f"Megatron would not give all of the model the attention spans of {folder.path}, so "
+                "unrelated documents would see each other. Pass --dataloader-inter-document-masking "
+                "(Megatron-LM 0.19 or later), which sets inter_document_masking in the dataset's "
+                'config. Or set attention = "chunk" in a subclass, with no window.'
+            )
         if self.align > 1 or self.max_spans is not None:
             self._check_all_chunks_fit(folder)
         if self.align == 1 and folder.chunk_size != self._sequence_length:
@@ -121,15 +130,17 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         loss_mask = torch.from_numpy(layout.is_labelled[0]).float().roll(-1)
         if index is None:
             loss_mask.zero_()
-        cu_seqlens = boundaries.cu_seqlens(self.max_spans or self._sequence_length)
-        return {
+        sample = {
             "tokens": tokens,
             "labels": tokens.roll(-1),
             "loss_mask": loss_mask,
             "position_ids": torch.from_numpy(boundaries.positions()[0]),
-            "cu_seqlens": torch.from_numpy(cu_seqlens),
-            "max_seqlen": torch.tensor(boundaries.lengths.max(), dtype=torch.int32),
         }
+        if self._has_cu_seqlens:
+            cu_seqlens = boundaries.cu_seqlens(self.max_spans or self._sequence_length)
+            sample["cu_seqlens"] = torch.from_numpy(cu_seqlens)
+            sample["max_seqlen"] = torch.tensor(boundaries.lengths.max(), dtype=torch.int32)
+        return sample
 
     def _find_chunks(self, first: int, stop: int) -> Array:
         """Return the chunk at each of the positions first:stop, with each epoch shuffled anew."""
@@ -181,14 +192,36 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
                 "blend the folders with 'defrag shuffle'"
             )
 
+    def _megatron_passes_cu_seqlens(self) -> bool:
+        """Return whether Megatron-LM's `get_batch` hands `cu_seqlens` to every rank of the model.
+
+        Without --sft or `inter_document_masking`, it sends none to the other tensor-parallel ranks or
+        to the middle pipeline stages. Releases before 0.19 lack the second switch. Those from 0.16 on
+        pass `cu_seqlens` to a model that is not split, and earlier ones never read it.
+        """
+        is_masking = getattr(self.config, "inter_document_masking", None)
+        if is_masking:
+            return True
+        if (package_info.MAJOR, package_info.MINOR) < (0, 16):
+            return False
+        # --sft is not in the dataset's config. Megatron-LM keeps its arguments here, if it is in use.
+        arguments = getattr(sys.modules.get("megatron.training.global_vars"), "_GLOBAL_ARGS", None)
+        if getattr(arguments, "sft", False):
+            return True
+        model_ranks = parallel_state.get_model_parallel_group(check_initialized=False)
+        return is_masking is None and (model_ranks is None or model_ranks.size() == 1)
+
+    def _has_one_span_per_chunk(self, folder: StoredFolder) -> bool:
+        """Return whether no sample has an attention boundary."""
+        if self.window:
+            return False
+        return self._attention == "chunk" or get_max_fragments(folder.manifest["report"]) == 1
+
     def _check_context_parallel_alignment(self, folder: StoredFolder) -> None:
         """Raise DefragError unless each span can be cut into two equal pieces per context-parallel rank."""
         rank_count = self._count_context_parallel_ranks()
-        has_one_span_per_chunk = (
-            self._attention == "chunk" or get_max_fragments(folder.manifest["report"]) == 1
-        )
         span_multiple = self.align
-        if has_one_span_per_chunk and not self.window:
+        if self._has_one_span_per_chunk(folder):
             span_multiple = self._sequence_length
         required_multiple = 2 * rank_count
         if rank_count > 1 and span_multiple % required_multiple != 0:

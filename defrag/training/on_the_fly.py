@@ -166,7 +166,10 @@ class OnTheFlyStream(ResumableStream):
         )
         self._check_required_fields()
 
-        self._span_limits = SpanLimits(chunk_size, self._settings.options["max_spans"])
+        max_fragments = self._settings.options["max_spans"]
+        if self._settings.options["strategy"] == "pad":
+            max_fragments = 1
+        self._span_limits = SpanLimits(chunk_size, max_fragments)
         self._warnings = WarningLog()
         self._settings_digest = self._compute_settings_digest(chunk_size)
         self._input_identity = self._identify_input()

@@ -14,6 +14,7 @@ import numpy as np
 import xxhash
 from torch.utils.data import Dataset, Sampler
 
+from defrag.batches.callers import is_called_by_stateful_loader
 from defrag.batches.layout import resolve_attention
 from defrag.batches.order import STEPS_PER_STRETCH, Balancer, Blend, BlendShare, batch_by_length
 from defrag.folder.caching import FollowedFolder
@@ -28,7 +29,15 @@ from defrag.support.arrays import Array, group_rows_by_value
 from defrag.support.errors import DefragError, check_argument, log
 from defrag.support.files import compute_digest, parse_location
 from defrag.support.stores import Url
-from defrag.training.ranks import LoaderState, RankResolver, RankShare, SharedEpoch, get_worker
+from defrag.training.loader_check import protect_calling_loader, refuse_unchecked_stock_collator
+from defrag.training.ranks import (
+    LoaderState,
+    RankResolver,
+    RankShare,
+    SharedArray,
+    SharedEpoch,
+    get_worker,
+)
 from defrag.training.samples import (
     WHOLE_CHUNK,
     Sample,
@@ -37,7 +46,7 @@ from defrag.training.samples import (
     make_padding_sample,
     make_sample,
 )
-from defrag.training.stream import ResumableStream, StreamStep
+from defrag.training.stream import ResumableStream, StreamStep, warn_of_superseded_state
 from defrag.training.window import AttentionCosts, GrowingWindow, get_smallest_window
 
 # An epoch of up to this many samples has its whole order in memory, which makes random access fast.
@@ -94,6 +103,8 @@ class PackedDataset(Dataset[Sample]):
         )
         self._span_limits = self._reader.span_limits
         self._epoch = SharedEpoch()
+        # This flag is set from `set_epoch` until a loader, or one of its workers, reads a batch.
+        self._epoch_is_unread = SharedArray(1)
         self._pad_to: int = check_argument("pad_to", pad_to, kind=int, low=1)
         self._length: int = math.ceil(self._reader.sample_count / self._pad_to) * self._pad_to
 
@@ -104,6 +115,7 @@ class PackedDataset(Dataset[Sample]):
         self._first_indices: list[int] = []
 
     def __len__(self) -> int:
+        protect_calling_loader(self)  # A Trainer asks for the length before its loader starts.
         self._epoch.follow_accelerate()  # A sampler asks for the length as it starts an epoch.
         return self._length
 
@@ -114,6 +126,12 @@ class PackedDataset(Dataset[Sample]):
         position = range(self._length)[operator.index(index)]
         return self._reader.read_sample(self._epoch.number, position, self._balancer)
 
+    def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
+        """Return the samples of a batch. A DataLoader calls this, also through a Subset."""
+        refuse_unchecked_stock_collator()
+        self._epoch_is_unread.values[0] = False
+        return [self[index] for index in indices]
+
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. Each epoch has its own order.
 
@@ -121,6 +139,7 @@ class PackedDataset(Dataset[Sample]):
             epoch: The epoch's number, from 0.
         """
         self._epoch.set(epoch)
+        self._epoch_is_unread.values[0] = True
 
     def max_spans(self, batch_size: int, window: GrowingWindow | int | None = None) -> int:
         """Return a `max_spans` for the collator that no batch of this dataset exceeds.
@@ -142,12 +161,19 @@ class PackedDataset(Dataset[Sample]):
     def load_state_dict(self, state: LoaderState) -> None:
         """Go back to the epoch of a saved state.
 
+        A StatefulDataLoader hands its state over only as it starts a pass. A later epoch that was set
+        for that pass then stays.
+
         Args:
             state: A result of `state_dict`, for the same data and settings.
         """
         if state.get("data") != self._reader.compute_digest(self._pad_to):
             raise DefragError("this state was saved with other data or settings")
-        self.set_epoch(state["epoch"])
+        is_later_epoch_set = self._epoch_is_unread.values[0] and self._epoch.number > state["epoch"]
+        if is_later_epoch_set and is_called_by_stateful_loader():
+            warn_of_superseded_state(self._epoch.number, state["epoch"])
+        else:
+            self._epoch.set(state["epoch"])
 
     def _warn_if_shuffled(self, index: int) -> None:
         """Note an index, and warn once if the first few show a shuffling sampler, which undoes balance."""

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 from torch.utils.data import get_worker_info
 
-from defrag.batches.parallelism import find_calling_accelerate_loaders
+from defrag.batches.callers import find_calling_accelerate_loaders
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, check_argument
 

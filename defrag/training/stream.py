@@ -18,6 +18,7 @@ from typing import Any, NamedTuple
 from torch.utils.data import IterableDataset
 
 from defrag.support.errors import DefragError, check_argument, log
+from defrag.training.loader_check import protect_calling_loader
 from defrag.training.ranks import (
     LoaderState,
     RankResolver,
@@ -68,6 +69,7 @@ class ResumableStream(IterableDataset[Sample]):
         Args:
             epoch: The epoch's number, from 0.
         """
+        protect_calling_loader(self)  # A Trainer's loader sets the epoch before it starts.
         if epoch != self._epoch.number:
             self._resume_request.clear_step()
         self._epoch.set(epoch)
@@ -166,11 +168,7 @@ class ResumableStream(IterableDataset[Sample]):
             is_superseded = self._epoch.is_newly_set and self._epoch.number > saved_state["epoch"]
             if not is_superseded:
                 return self._adapt_saved_state(saved_state, share)
-            log.warning(
-                "set_epoch(%s) takes the place of a saved state from epoch %s",
-                self._epoch.number,
-                saved_state["epoch"],
-            )
+            warn_of_superseded_state(self._epoch.number, saved_state["epoch"])
         return {
             "data": self._compute_data_digest(share),
             "global_batch": self._batch_size * share.world_size,
@@ -219,6 +217,11 @@ class ResumableStream(IterableDataset[Sample]):
     def _generate_steps(self, state: LoaderState, share: RankShare) -> Iterator[StreamStep]:
         """Yield this worker's steps, from the state's position to the end of its epoch."""
         raise NotImplementedError
+
+
+def warn_of_superseded_state(epoch: int, saved_epoch: int) -> None:
+    """Log that a later epoch was set, and so a loaded state's epoch is not returned to."""
+    log.warning("set_epoch(%s) takes the place of a saved state from epoch %s", epoch, saved_epoch)
 
 
 def _check_saved_value(description: str, saved: object, expected: object) -> None:

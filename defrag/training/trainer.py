@@ -11,7 +11,7 @@ from transformers import Trainer
 from defrag.batches.parallelism import Parallelism
 from defrag.support.errors import DefragError
 from defrag.training.collator import weighted_loss
-from defrag.training.isolation import check_isolation_in_training
+from defrag.training.guard import guard_trainer
 
 # Mixture-of-experts models keep the weight of their load-balancing loss under one of these names.
 _AUX_LOSS_WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_weight")
@@ -27,12 +27,12 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
     # This tells Trainer not to divide the loss by the number of accumulation steps.
     loss_is_scaled_for_ga = True
     _batches_in_step = 1
-    _isolation_is_checked = False
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         # This is how older versions of transformers learn that the loss is scaled.
         self.model_accepts_loss_kwargs = True
+        guard_trainer(self)
 
     def compute_loss(
         self,
@@ -50,10 +50,6 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
             num_items_in_batch: The number of examples in the whole step, divided by the number of
                 ranks. By default, this batch is taken for the whole step.
         """
-        if not self._isolation_is_checked:
-            # Only now is the model on its device, with its kernels and types.
-            check_isolation_in_training(self.model, self.data_collator, inputs)
-            self._isolation_is_checked = True
         example_count = num_items_in_batch
         if not example_count:
             example_count = self._get_num_items_in_batch([inputs], self.args.device)

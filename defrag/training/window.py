@@ -19,13 +19,9 @@ from defrag.folder.reader import FolderReader
 from defrag.options import Attention
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, check_argument
-from defrag.training.collator import (
-    Collator,
-    build_fragment_inputs,
-    build_varlen_inputs,
-    check_max_spans,
-)
-from defrag.training.isolation import check_isolation_in_training
+from defrag.training.collator import Collator, build_fragment_inputs, check_max_spans
+from defrag.training.guard import guard_trainer
+from defrag.training.model_inputs import LayerMasks, build_varlen_inputs, has_4d_mask
 
 TrainerT = TypeVar("TrainerT")
 
@@ -164,6 +160,8 @@ def _wrap_training_step(trainer: Any, window: GrowingWindow) -> None:
             "a growing window needs defrag's batches: "
             "pass data_collator=Collator(), and to TRL no padding_free"
         )
+    # The guard is installed first, so that it sees the batches under the window.
+    guard_trainer(trainer).training_needs_isolation = True
     original_training_step = trainer.training_step
     is_checked = False
 
@@ -171,12 +169,11 @@ def _wrap_training_step(trainer: Any, window: GrowingWindow) -> None:
         nonlocal is_checked
         step = trainer.state.global_step
         parallelism = Parallelism.detect(trainer)
-        if not is_checked:  # Only now is the model on its device, with its kernels and types.
+        if not is_checked:
             parallelism.check_rows_stay_whole("a growing window")
             windowed_collator = replace(collator, window=window.at(step))
             span_limits = getattr(trainer.train_dataset, "_span_limits", None)
             check_max_spans(windowed_collator, span_limits, trainer.args.train_batch_size)
-            check_isolation_in_training(trainer.model, windowed_collator, inputs)
             is_checked = True
         inputs = window.apply(inputs, step)
         inputs = parallelism.adapt_batch(inputs, needs_isolation=True, is_padding_free=False)
@@ -188,7 +185,7 @@ def _wrap_training_step(trainer: Any, window: GrowingWindow) -> None:
 def _read_boundaries(batch: Mapping[str, Any]) -> AttentionBoundaries:
     """Recover the attention boundaries of a collated batch, or raise DefragError if it lacks them."""
     mask = batch.get("attention_mask")
-    if "position_ids" not in batch or (mask is not None and mask.ndim != 4):
+    if "position_ids" not in batch or (mask is not None and not has_4d_mask(batch)):
         raise DefragError("a window needs a batch of defrag's Collator: positions, and no 2D mask")
     if "cu_seq_lens_q" in batch and "seq_idx" not in batch:
         raise DefragError(
@@ -201,8 +198,12 @@ def _read_boundaries(batch: Mapping[str, Any]) -> AttentionBoundaries:
     return AttentionBoundaries.from_positions(batch["position_ids"].cpu().numpy(), chunk_offsets)
 
 
-def _apply_window_to_mask(mask: torch.Tensor, window: int) -> torch.Tensor:
+def _apply_window_to_mask(mask: LayerMasks, window: int) -> Any:
     """Return a copy of an additive 4D mask in which tokens of different windows do not see each other."""
+    if isinstance(mask, dict):
+        return {
+            name: _apply_window_to_mask(layer_mask, window) for name, layer_mask in mask.items()
+        }
     mask = mask.clone()
     for start in range(window, mask.shape[-1], window):
         hidden = torch.finfo(mask.dtype).min
