@@ -3,7 +3,7 @@
 transformers, accelerate, TRL and torchdata do not tell a dataset how it is being used. But the call
 stack shows that, even in a loader worker that was forked from there, and so a user who sets nothing
 can be protected. All of defrag's code that inspects the stack is here. It depends on names that those
-libraries may change, and `tests/batches/test_callers.py` fails when one does.
+libraries may change, and `tests/training/test_callers.py` fails when one does.
 """
 
 import inspect

@@ -9,7 +9,8 @@ from defrag.support.errors import DefragError
 # These attention implementations build a mask from restarting positions, in any number of rows.
 _KERNELS_THAT_MASK_BY_POSITION = ("sdpa", "eager", "flex_attention")
 _ATTENTION_LAYER_TYPES = {"full_attention", "sliding_attention", "chunked_attention"}
-_VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
+#: The keys of a batch that flash attention's variable-length kernel takes.
+VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 _WHOLE_CHUNKS = 'attention="chunk", no window, and a row for each chunk'
 _LAUNCH_ADVICE = (
@@ -106,7 +107,7 @@ class Parallelism(NamedTuple):
             raise DefragError(
                 f"this model isolates spans by cu_seq_lens, which Trainer would cut up: {advice}"
             )
-        return {key: value for key, value in batch.items() if key not in _VARLEN_KEYS}
+        return {key: value for key, value in batch.items() if key not in VARLEN_KEYS}
 
     def _model_isolates_by_position(self, rows_per_device: int) -> bool:
         """Return whether restarting position ids are enough for every layer to keep spans apart."""

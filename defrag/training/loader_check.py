@@ -13,6 +13,7 @@ import torch
 
 from defrag.batches.callers import find_calling_data_loader, find_calling_trainer
 from defrag.batches.layout import RowLayout
+from defrag.batches.parallelism import VARLEN_KEYS, Parallelism
 from defrag.support.arrays import IGNORED_LABEL, Array, lengths_to_offsets
 from defrag.support.errors import DefragError, first_line, log
 from defrag.training.collator import Collation, Collator, observe_collations
@@ -90,6 +91,7 @@ class CheckedCollate:
         self._row_facts = row_facts
         self._collator_name = _name(trainer.data_collator)
         self._is_stock = _is_stock(trainer.data_collator)
+        self._is_hybrid_model = Parallelism.detect(trainer).is_hybrid_model
         self._batches_to_compare = _COMPARED_BATCHES
         self._needs_isolation = SharedArray(1)
 
@@ -118,19 +120,27 @@ class CheckedCollate:
         if not has_boundaries and facts and facts.may_have_several_spans:
             raise DefragError(_LOST_BOUNDARIES)
 
+        expected = None
         with observe_collations(rows_are_single_spans=not has_boundaries) as collations:
-            if self._batches_to_compare == 0:
-                return self._run_collate(samples)
-            self._batches_to_compare -= 1
-            # This comes first, because a collate function may change its samples.
-            expected = Collator().lay_out(samples)
+            if self._batches_to_compare > 0:
+                self._batches_to_compare -= 1
+                # This comes first, because a collate function may change its samples.
+                expected = Collator().lay_out(samples)
             batch = self._run_collate(samples)
 
-        if collations:  # The function uses defrag's collator, whose options say what is right.
-            expected = collations[-1]
-        if expected.needs_isolation or (facts and facts.may_have_several_spans):
-            self._needs_isolation.values[0] = True
-        self._compare(batch, expected)
+        if expected is not None:
+            if collations:  # The function uses defrag's collator, whose options say what is right.
+                expected = collations[-1]
+            if expected.needs_isolation or (facts and facts.may_have_several_spans):
+                self._needs_isolation.values[0] = True
+            self._compare(batch, expected)
+
+        has_whole_rows = bool(collations) and not collations[-1].needs_isolation
+        if self._is_hybrid_model and has_whole_rows and not self.needs_isolation:
+            # Only padding follows a row's one span. Without their fast kernels, convolution and
+            # linear-attention layers would refuse these inputs all the same.
+            for key in ("seq_idx", *VARLEN_KEYS):
+                batch.pop(key, None)
         return batch
 
     def _run_collate(self, samples: Sequence[Any]) -> Any:

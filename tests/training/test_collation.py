@@ -205,19 +205,20 @@ def test_a_batch_without_labels_has_no_loss_and_no_gradient(recut, form, kind):
     loader = torch.utils.data.DataLoader(recut, collate_fn=Collator(form=form), num_workers=1)
     for batch in list(loader)[1:]:
         assert (batch["labels"] == -100).all()
-        for loss in (model(**batch).loss, model(**batch, num_items_in_batch=0).loss):
+        for loss in (model(**batch).loss, model(**batch | {"num_items_in_batch": 7}).loss):
             loss.backward()
             assert type(loss) is torch.Tensor and loss.item() == 0
     assert not any(weight.grad.any() for weight in model.parameters())
 
 
-def test_a_masked_batch_without_labels_has_no_loss(recut):
+def test_a_masked_batch_without_labels_has_no_gradient(recut):
     from transformers import BertConfig, BertForMaskedLM
 
     shape = {"hidden_size": 16, "num_hidden_layers": 1, "num_attention_heads": 2}
     model = BertForMaskedLM(BertConfig(vocab_size=260, **shape))
     collate = Collator(masking=Masking(mask_id=259, vocab_size=260, special_ids=[256]))
-    assert model(**collate([recut[1]])).loss.item() == 0
+    model(**collate([recut[1]])).loss.backward()
+    assert not any(weight.grad.any() for weight in model.parameters())
 
 
 def test_a_compiled_model_takes_a_batch_without_labels(recut):
@@ -246,7 +247,9 @@ def test_trainer_learns_from_the_labelled_batches_alone(recut, tmp_path, accumul
     *empty, last = sorted(entry["loss"] for entry in trainer.state.log_history[:-1])
     assert empty == [0] * (4 // accumulated - 1) and last == pytest.approx(loss.item(), abs=1e-3)
     torch.testing.assert_close(model.state_dict(), expected.state_dict())
-    assert np.isfinite(trainer.evaluate(recut)["eval_loss"])
+    assert trainer.evaluate(recut)["eval_loss"] == pytest.approx(
+        model(text, labels=text).loss.item()
+    )
 
 
 def test_pack_dataset_takes_slices_and_streams_and_can_be_saved(tmp_path, monkeypatch):
