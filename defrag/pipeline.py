@@ -185,7 +185,7 @@ def read(
     screened_now = evaluation.sets if evaluation else []
     if run.evaluation_sets:
         check_all_inputs_are_screened(run, screened_now)
-    reading = parts.tokenizer.make_read_context(settings, output.home)
+    reading = parts.tokenizer.make_read_context(settings, output.path)
     sources = find_sources(inputs, reading, output.spool, is_repack=True, workers=workers)
     check_options_apply(settings, inputs, sources)
     announce_sources(sources, options["text_field"], bool(options["text_template"]))

@@ -30,6 +30,7 @@ from defrag.select.shortfalls import Shortfall
 from defrag.select.stage import Selection, select
 from defrag.settings import Settings, document_options_and_result
 from defrag.support.arrays import group_rows_by_value
+from defrag.support.errors import remove_credentials
 from defrag.support.workers import INLINE_WORKERS, Workers, choose_worker_count, start_workers
 from defrag.tokenize.blocks import tokenize
 from defrag.tokenize.dry_run import DryRunTokenizer, count_unstored_tokens
@@ -243,7 +244,7 @@ def _scale_up(
 def _estimate_input(name: str, share_read: float, sums: _Sums) -> InputEstimate:
     left_out = {reason: round(tokens) for reason, tokens in sums.left_out.items() if tokens > 0}
     return {
-        "input": name,
+        "input": remove_credentials(name),
         "sampled": share_read,
         "records": round(sums.records),
         "tokens": round(sums.kept_tokens) + sum(left_out.values()),

@@ -56,8 +56,8 @@ def pack(
     """Pack documents into chunks of `chunk_size` tokens, write them to a folder, and open it.
 
     Args:
-        inputs: A file, a glob, a folder or a packed folder; a list of `Path`s; or any iterable of
-            texts, records or lists of token ids.
+        inputs: A file, a glob, a folder or a packed folder; a list of `Path`s and of URLs in
+            object stores; or any iterable of texts, records or lists of token ids.
         output: The folder to write, or its URL in an object store.
         tokenizer: A Hugging Face name, a path, a tokenizer object, or "bytes". If an input is a
             packed folder, the default is that folder's tokenizer.

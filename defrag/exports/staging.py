@@ -12,14 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from defrag.exports.formats import ExportFormat, SplitName
+from defrag.folder.notice import UploadNotice, read_notice
 from defrag.folder.output import DiskTransfer, FileSet, check_no_work_option, publish_files
-from defrag.folder.upload import (
-    RECEIPTS,
-    StoreTransfer,
-    UploadNotice,
-    choose_work_folder,
-    read_notice,
-)
+from defrag.folder.upload import RECEIPTS, UploadTransfer, choose_work_folder
 from defrag.options import StrPath
 from defrag.support.files import (
     WriterLock,
@@ -138,7 +133,7 @@ class ExportStaging:
 
         notice = UploadNotice(self._locate_notice(), owner)
         notice.post(advice="The same export command finishes this.")
-        publish_files(file_sets, StoreTransfer({self.stem.parent: notice}, self.receipts, workers))
+        publish_files(file_sets, UploadTransfer({self.stem.parent: notice}, workers, self.receipts))
         notice.url.unlink()
         shutil.rmtree(self.receipts)
 

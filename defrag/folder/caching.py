@@ -47,6 +47,12 @@ _MANIFEST_RECHECK_SECONDS = 10.0
 _POLL_SECONDS = 0.2
 
 
+def get_cache_limit() -> int:
+    """Return how many bytes the cache of remote folders' files may hold."""
+    cache_size = os.environ.get(_CACHE_SIZE_VARIABLE) or _DEFAULT_CACHE_SIZE
+    return parse_size(_CACHE_SIZE_VARIABLE, cache_size)
+
+
 class _CacheEntry(NamedTuple):
     """A file in the cache. Entries sort from the least recently used to the most."""
 
@@ -67,8 +73,7 @@ class CachedFiles(FolderFiles):
 
     def __init__(self, path: Url, checksums: Mapping[str, Checksum]) -> None:
         super().__init__(path, get_cache_folder("folders").absolute(), checksums)
-        cache_size = os.environ.get(_CACHE_SIZE_VARIABLE) or _DEFAULT_CACHE_SIZE
-        self._cache_limit = parse_size(_CACHE_SIZE_VARIABLE, cache_size)
+        self._cache_limit = get_cache_limit()
         self._last_shard_read = ""
         self._reads_in_a_row = 0
         self._last_manifest_stamp: object = None

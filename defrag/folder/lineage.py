@@ -18,6 +18,7 @@ from defrag.folder.manifest import (
     JobDescription,
     PackRun,
     SplitEntry,
+    has_notice,
     is_packed,
     list_distinct_sets,
     locate_validation_folder,
@@ -102,7 +103,8 @@ def with_validation_folder(folder: StoredFolder) -> list[StoredFolder]:
     if not any(_identify_splits(folder.runs)):
         return [folder]
     path = locate_validation_folder(folder.location)
-    if is_packed(path):
+    # Opening an unfinished folder is an error, and so it is never taken for an absent one.
+    if is_packed(path) or has_notice(path):
         beside = StoredFolder(path)
         if beside.is_validation:
             return [folder, beside]

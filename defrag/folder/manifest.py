@@ -20,6 +20,7 @@ from typing import TYPE_CHECKING, Any, NotRequired, TypedDict, cast
 
 from defrag.documents.removals import Removals
 from defrag.documents.table import Ledger
+from defrag.folder.notice import explain_unfinished_folder
 from defrag.options import PathString, StrPath
 from defrag.settings import OPTIONS, Settings, check_option_name
 from defrag.support.errors import DefragError, remove_credentials
@@ -246,6 +247,8 @@ def read_manifest(folder: Location) -> Manifest:
     """Return the folder's manifest, or raise DefragError if it is missing, too new or damaged."""
     path = folder / MANIFEST
     if not path.is_file():
+        if isinstance(folder, Url) and has_notice(folder):
+            raise DefragError(f"{folder} is unfinished: {explain_unfinished_folder(folder / WORK)}")
         if (folder / WORK).exists():
             raise DefragError(f"{folder} is unfinished; the same command will resume it")
         problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
@@ -393,6 +396,11 @@ def is_packed(location: str | Location) -> bool:
     if not has_manifest:
         return False
     return any(folder.glob("chunks-0*.npy")) or any(folder.glob("spans-0*.parquet"))
+
+
+def has_notice(folder: Location) -> bool:
+    """Return whether this is a folder in a store that a run has begun to write, and not finished."""
+    return isinstance(folder, Url) and (folder / WORK).is_file()
 
 
 def locate_validation_folder(folder: Location) -> Location:

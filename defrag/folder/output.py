@@ -14,12 +14,12 @@ puts the finished files in place. `export` uses that function too.
     DIR/.defrag-work/failed             the error that stopped the last run, if one did
     DIR/.defrag-work/publishing         exists while the staged files move into DIR
 
-If the output is a URL, all of this lies in a local folder, and upload.py sends the staged files.
+If the output is a URL, all of this lies in a local folder, and remote_output.py sends the result.
 """
 
 import json
 import shutil
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -63,6 +63,10 @@ VALID = "valid"
 FAILED = "failed"
 PUBLISHING = "publishing"
 LOCK = ".defrag-lock"
+#: In a store, the files that will replace a folder's wait below this name in it.
+STAGING_PREFIX = ".defrag-staged"
+#: An empty object of this name is written and deleted, to learn whether a store accepts writes.
+PROBE = ".defrag-probe"
 
 #: A message about changed inputs or settings names at most this many changes.
 _MAX_CHANGES_NAMED = 5
@@ -82,9 +86,9 @@ def open_output(
     """
     location = parse_location(name)
     if isinstance(location, Url):
-        from defrag.folder import upload  # which builds on this module
+        from defrag.folder import remote_output, upload  # which build on this module
 
-        output_class: type[Output] = upload.RemoteOutput
+        output_class: type[Output] = remote_output.RemoteOutput
         local_folder = upload.choose_work_folder(location, work)
         is_users_folder = False
     else:
@@ -148,7 +152,7 @@ class FileSet:
     All names are relative paths, which are the same below `staged` and below `destination`.
     """
 
-    staged: Path
+    staged: Location
     destination: Location
     #: The new files. If there are none, the set is only deleted from its destination.
     names: Sequence[str]
@@ -204,7 +208,7 @@ class DiskTransfer:
             (file_set.destination / name).unlink(missing_ok=True)
 
     def put(self, file_set: FileSet, names: Sequence[str]) -> None:
-        assert isinstance(file_set.destination, Path)
+        assert isinstance(file_set.staged, Path) and isinstance(file_set.destination, Path)
         for name in names:
             source = file_set.staged / name
             target = file_set.destination / name
@@ -232,6 +236,21 @@ class PublishingMarker(TypedDict):
     remembers: NotRequired[bool]
 
 
+class JobDigests(TypedDict):
+    """The digests by which a run recognises its job in one that was interrupted."""
+
+    whole: str
+    #: A digest of only the settings, and of those inputs that are not packed folders.
+    request: str
+
+
+def digest_job(job: JobDescription) -> JobDigests:
+    """Return the digests of a job."""
+    unpacked_inputs = [entry for entry in job["inputs"] if "packed" not in entry]
+    request = compute_digest([job["settings"], unpacked_inputs])
+    return JobDigests(whole=compute_digest(job), request=request)
+
+
 class StagedFolder(NamedTuple):
     """A packed folder that is being published."""
 
@@ -240,16 +259,25 @@ class StagedFolder(NamedTuple):
     #: The new files, with the manifest. There are none if the old folder is only to be deleted.
     checksums: dict[str, Checksum]
 
+    @property
+    def manifest_hash(self) -> str | None:
+        """The hash of the new manifest, or None if there is no new folder."""
+        return self.checksums[MANIFEST]["xxh3_128"] if self.checksums else None
+
     def to_file_set(self) -> FileSet:
         """Look at what the destination holds now, and return the changes that it needs."""
-        old_names = [file.name for file in list_data_files(self.destination)]
         return FileSet(
             self.staged,
             self.destination,
             names=list(self.checksums),
             entry_names=[MANIFEST],
-            stale_names=[name for name in old_names if name not in self.checksums],
+            stale_names=list_stale_names(self.destination, self.checksums),
         )
+
+
+def list_stale_names(folder: Location, new_names: Container[str]) -> list[str]:
+    """Return the names of a packed folder's data files that none of the new files replaces."""
+    return [file.name for file in list_data_files(folder) if file.name not in new_names]
 
 
 class Output:
@@ -284,7 +312,7 @@ class Output:
         #: The job that has begun, until it is being published.
         self._job: JobDescription | None = None
         #: The job of an interrupted run whose publishing this run has finished.
-        self._recovered_job: JobDescription | None = None
+        self._recovered_job: JobDigests | None = None
 
     def prepare(self) -> None:
         """Finish what an interrupted run was publishing, or else check that we may write here."""
@@ -310,8 +338,8 @@ class Output:
         is_in_place = any(is_same_location(folder.location, self.path) for folder in inputs)
         if is_in_place:
             # That run has replaced its own input, so the packed inputs cannot be compared.
-            return _digest_request(self._recovered_job) == _digest_request(job)
-        return compute_digest(self._recovered_job) == compute_digest(job)
+            return self._recovered_job["request"] == digest_job(job)["request"]
+        return self._recovered_job["whole"] == compute_digest(job)
 
     def begin(self, job: JobDescription) -> list[Path]:
         """Start or resume a job, and return a work folder for each of its stages.
@@ -393,7 +421,7 @@ class Output:
 
     def _check_may_replace(self, folder: Location) -> None:
         """Raise DefragError if the folder needs --overwrite, or has files that are not ours."""
-        names = [name for name in list_names(folder) if name not in (WORK, LOCK)]
+        names = set(list_names(folder)) - {WORK, LOCK, STAGING_PREFIX, PROBE}
         if names and not self._overwrite:
             problem = "already holds a packing" if MANIFEST in names else "is not empty"
             raise DefragError(f"{folder} {problem}; choose another folder, or pass --overwrite")
@@ -439,7 +467,7 @@ class Output:
         """Finish what an interrupted run was publishing, or give it up if a file is damaged."""
         marker = load_json(self._work_root / PUBLISHING)
         if marker and self._are_files_intact(marker):
-            self._recovered_job = marker["job"]
+            self._recovered_job = digest_job(marker["job"])
             self._finish_publishing(marker)
             self.discard_work()
             return
@@ -487,12 +515,6 @@ class Output:
         for folder in folders:
             for file in [*folder.glob(MANIFEST), *list_data_files(folder)]:
                 file.unlink()
-
-
-def _digest_request(job: JobDescription) -> str:
-    """Return a digest of a job's settings and of those inputs that are not packed folders."""
-    unpacked_inputs = [entry for entry in job["inputs"] if "packed" not in entry]
-    return compute_digest([job["settings"], unpacked_inputs])
 
 
 def _have_same_tokens(old: JobDescription, new: JobDescription) -> bool:

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from defrag.folder.manifest import WORK, JobDescription
+from defrag.folder.manifest import JobDescription, has_notice
 from defrag.folder.output import (
     JOB,
     LOCK,
@@ -47,6 +47,6 @@ class OutputPreview(Output):
 
     def _check_may_replace(self, folder: Location) -> None:
         # A real run would first finish moving or uploading an interrupted run's files.
-        is_being_published = (self._work_root / PUBLISHING).exists() or (folder / WORK).is_file()
+        is_being_published = (self._work_root / PUBLISHING).exists() or has_notice(folder)
         if not is_being_published:
             super()._check_may_replace(folder)

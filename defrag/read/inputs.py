@@ -10,6 +10,7 @@ import glob
 import itertools
 import logging
 import os
+import re
 import sys
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +20,7 @@ from pathlib import Path
 from typing import Any
 
 from defrag.folder.lineage import pair_with_validation
-from defrag.folder.manifest import MANIFEST, is_packed
+from defrag.folder.manifest import MANIFEST, has_notice, is_packed
 from defrag.folder.reader import StoredFolder
 from defrag.options import Need, PackOptions, ReadOptions, StrPath
 from defrag.read import choosing, listing, packed, reshaping, spool
@@ -42,10 +43,11 @@ from defrag.read.text_files import (
 from defrag.read.token_files import ID_ROWS, MEGATRON, PT_BATCHES, TOKENS, link_cut_shards
 from defrag.settings import Settings
 from defrag.support.errors import DefragError, log, redact_url, remove_credentials
-from defrag.support.stores import call_over_network
+from defrag.support.files import parse_location
+from defrag.support.stores import Location, call_over_network
 from defrag.support.workers import INLINE_WORKERS, Workers
 
-#: A path, glob or URL; a list of `Path`s; or any iterable of texts, records or token lists.
+#: A path, glob or URL; a list of `Path`s and stores' URLs; or any iterable of texts, records or token lists.
 Inputs = StrPath | Iterable[Any]
 
 #: Every value of --format. To add a format, declare its `InputFormat` and list it here.
@@ -122,7 +124,7 @@ def as_paths(inputs: Any) -> list[str] | None:
         return [os.fspath(inputs)]
     if not isinstance(inputs, list | tuple) or not inputs:
         return None
-    if all(isinstance(item, os.PathLike) for item in inputs):
+    if all(isinstance(item, os.PathLike) or _is_bare_url(item) for item in inputs):
         return [os.fspath(item) for item in inputs]
     if all(isinstance(item, str) and _looks_like_path(item) for item in inputs):
         raise DefragError(
@@ -135,7 +137,35 @@ def as_paths(inputs: Any) -> list[str] | None:
 def open_packed_inputs(inputs: Inputs) -> list[StoredFolder]:
     """Open those of the inputs that are packed folders."""
     names = as_paths(inputs) or []
-    return [StoredFolder(Path(name)) for name in names if is_packed(name)]
+    return [StoredFolder(location) for location in map(_locate_packed_folder, names) if location]
+
+
+def _locate_packed_folder(name: str) -> Location | None:
+    """Return the location of the packed folder that an input names, or None if it names none.
+
+    An unfinished folder in a store counts, so that opening it says how to finish it.
+    """
+    if not _is_store_url(name) or name.startswith("file://"):
+        path = name.removeprefix("file://")
+        return Path(path) if is_packed(path) else None
+    if "*" in name or "?" in name:
+        return None
+    url = parse_location(name)
+    # Asking for a folder first settles each of many files with one request.
+    if url.is_dir() and (is_packed(url) or has_notice(url)):
+        return url
+    return None
+
+
+def _is_store_url(name: str) -> bool:
+    """Return whether this is a URL in a store, and neither a web address nor a chain of URLs."""
+    is_web_address = name.startswith(("http://", "https://"))
+    return bool(re.match(r"\w{2,}://", name)) and not is_web_address and "::" not in name
+
+
+def _is_bare_url(item: object) -> bool:
+    """Return whether an item of a list is a store's URL, and not a text that begins with one."""
+    return isinstance(item, str) and _is_store_url(item) and not re.search(r"\s", item)
 
 
 def check_options_apply(settings: Settings, inputs: Inputs, sources: Sequence[Source]) -> None:
@@ -148,7 +178,7 @@ def check_options_apply(settings: Settings, inputs: Inputs, sources: Sequence[So
             Need.PATHS | Need.ANY_FILES, "on records that come from Python"
         )
         return
-    if all(map(is_packed, names)):
+    if all(map(_locate_packed_folder, names)):
         settings.reject_options_that_need(
             Need.RECORDS | Need.ANY_FILES, "on a packed folder's documents"
         )
@@ -201,8 +231,8 @@ def _sample_document_fields(source: Source, text_field: str | None) -> list[str]
 
 
 def _looks_like_path(text: str) -> bool:
-    """Return whether a string has a data format's suffix, or any suffix and names a real file."""
-    if _format_by_suffix(text) != "text":
+    """Return whether a string is a store's URL, has a data format's suffix, or names a real file."""
+    if _format_by_suffix(text) != "text" or _is_bare_url(text):
         return True
     return "." in text.strip(".") and os.path.isfile(text)
 
@@ -226,7 +256,8 @@ def open_each_input(
         excluded = listing.list_excluded_inputs(names, context.options)
     kept_names = [name for name in names if name not in excluded]
     normalized_names = set(map(os.path.normpath, kept_names))
-    folders = open_packed_inputs([Path(name) for name in kept_names])
+    packed_locations = {name: _locate_packed_folder(name) for name in kept_names}
+    folders = [StoredFolder(found) for found in map(packed_locations.get, kept_names) if found]
     if folders and with_validation:
         folder_groups = iter(pair_with_validation(folders))
     else:
@@ -238,10 +269,13 @@ def open_each_input(
         input_scratch = scratch / str(number)
         if name in excluded:
             listings[number] = excluded[name]
-        elif is_packed(name):
+        elif packed_locations[name]:
             group = next(folder_groups)
             if group:  # it is empty for a validation folder that is read with its training folder
-                by_input[number] = [packed.open_packed_source(name, group, input_scratch, workers)]
+                shown_name = remove_credentials(name)
+                by_input[number] = [
+                    packed.open_packed_source(shown_name, group, input_scratch, workers)
+                ]
         elif fetch:
             source = fetch(name.removeprefix("file://"), context, input_scratch)
             by_input[number] = _reshape_if_asked([source], context)
@@ -321,7 +355,7 @@ def _list_input(name: str, context: ReadContext, scratch: Path) -> Listing:
     listed.name = remove_credentials(listed.name)  # Errors and the manifest show this name.
     _check_no_packed_folder_among(listed.files)
     if not listed.files:
-        raise DefragError(f"{name}: no files to read")
+        raise DefragError(f"{listed.name}: no files to read")
     return listed
 
 
@@ -346,7 +380,8 @@ def _list_files(name: str, context: ReadContext, scratch: Path) -> Listing:
     if name.startswith(("http://", "https://")):
         return list_one(spool.download(name, scratch))
     if "://" in name:
-        return call_over_network(lambda: listing.list_remote_files(name, options), redact_url(name))
+        list_remote = partial(listing.list_remote_files, name, options, context.output)
+        return call_over_network(list_remote, redact_url(name))
     if os.path.isdir(name):
         return listing.list_folder(name, options, context.output)
     if os.path.isfile(name):
@@ -372,7 +407,7 @@ def _check_no_packed_folder_among(files: list[InputFile]) -> None:
             continue
         folder = name.removesuffix(MANIFEST)
         if f"{folder}chunks-00000.npy" in names:
-            raise DefragError(f"{folder} is a packed folder: name it by itself, as a local path")
+            raise DefragError(f"{folder} is a packed folder: name it by itself, by its path or URL")
 
 
 def _make_file_sources(listed: Listing, context: ReadContext) -> Iterator[Source]:

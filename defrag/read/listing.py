@@ -17,7 +17,14 @@ from defrag.folder.manifest import SkippedFile, locate_validation_folder
 from defrag.options import ReadOptions
 from defrag.read.files import InputFile, locate_url
 from defrag.support.errors import DefragError, redact_url
-from defrag.support.stores import fetch_file_info, open_file_system, with_strict_listing
+from defrag.support.stores import (
+    Location,
+    Url,
+    fetch_file_info,
+    is_folder_marker,
+    open_file_system,
+    with_strict_listing,
+)
 
 # Files and folders with these names are skipped, like hidden ones.
 _NEVER_DATA = ("_SUCCESS", "__pycache__", "_metadata", "_common_metadata", "Thumbs.db")
@@ -56,7 +63,7 @@ class Listing:
         self.files = [file for file in self.files if file not in reasons]
 
 
-def list_folder(folder: str, options: ReadOptions, output: Path | None) -> Listing:
+def list_folder(folder: str, options: ReadOptions, output: Location | None) -> Listing:
     """List the files below a local folder, each once, except those in the run's `output`."""
     prefix = os.path.join(folder, "")
     reasons: dict[str, str] = {}
@@ -67,7 +74,7 @@ def list_folder(folder: str, options: ReadOptions, output: Path | None) -> Listi
 
 
 def list_glob_matches(
-    pattern: str, matches: list[str], options: ReadOptions, output: Path | None
+    pattern: str, matches: list[str], options: ReadOptions, output: Location | None
 ) -> Listing:
     """List the files that a local glob matched, and those below matched folders, each once."""
     real_path = functools.cache(os.path.realpath)
@@ -96,8 +103,8 @@ def list_glob_matches(
     return Listing(pattern, files, locations, skipped=_list_skipped(reasons))
 
 
-def list_remote_files(url: str, options: ReadOptions) -> Listing:
-    """List the files that an fsspec URL names, which may be a file, a folder or a glob."""
+def list_remote_files(url: str, options: ReadOptions, output: Location | None) -> Listing:
+    """List the files that a URL of a file, a folder or a glob names, except those in `output`."""
     system, path = open_file_system(url)
     system.invalidate_cache()  # an earlier call's listing would lack the files added since
     if path:
@@ -112,6 +119,12 @@ def list_remote_files(url: str, options: ReadOptions) -> Listing:
     def spell(name: str) -> str:
         return redact_url(_build_url(name, url, system, path))
 
+    def is_in_output(name: str) -> bool:
+        return spell(name).startswith(output_prefixes)
+
+    output_prefixes: tuple[str, ...] = ()
+    if isinstance(output, Url):
+        output_prefixes = (f"{output}/", f"{locate_validation_folder(output)}/")
     reasons: dict[str, str] = {}
     path_filter = _PathFilter(options, [root], reasons)
     if entry_type == "directory":
@@ -122,7 +135,14 @@ def list_remote_files(url: str, options: ReadOptions) -> Listing:
         entries = {path: system.info(path)}
     else:
         matches, entries = _expand_remote_glob(system, path)
+        matches = [match for match in matches if not is_in_output(match)]
         path_filter = _make_glob_filter(path, options, reasons)
+    if entry_type != "file":
+        entries = {
+            name: info
+            for name, info in entries.items()
+            if not is_folder_marker(name, info) and not is_in_output(name)
+        }
 
     for name, info in entries.items():
         if info["type"] not in ("file", "directory") and path_filter.accepts_file(name):
@@ -285,7 +305,7 @@ def _make_glob_filter(
     return _PathFilter(options, bases, reasons, allows_hidden=names_hidden_folder)
 
 
-def _walk(folder: str, path_filter: _PathFilter, output: Path | None) -> list[str]:
+def _walk(folder: str, path_filter: _PathFilter, output: Location | None) -> list[str]:
     """Return the sorted paths of the accepted files below a folder, following links to folders."""
 
     def raise_error(error: OSError) -> None:  # by default, os.walk skips what it cannot list
@@ -344,9 +364,9 @@ def _list_skipped(reasons: Mapping[str, str]) -> list[SkippedFile]:
     return [SkippedFile(name=name, reason=reasons[name]) for name in names]
 
 
-def _output_folders(output: Path | None) -> list[str]:
-    """Return the real paths of the output folder and of its validation folder."""
-    if output is None:
+def _output_folders(output: Location | None) -> list[str]:
+    """Return the real paths of a local output folder and of its validation folder."""
+    if not isinstance(output, Path):
         return []
     return [os.path.realpath(str(folder)) for folder in (output, locate_validation_folder(output))]
 
@@ -368,6 +388,8 @@ def _expand_remote_glob(system: Any, pattern: str) -> tuple[list[str], dict[str,
     entries: dict[str, dict[str, Any]] = system.glob(pattern, detail=True)
     matches = []
     for name, info in list(entries.items()):
+        if is_folder_marker(name, info):
+            continue
         is_folder = info["type"] == "directory"
         matches.append(name.rstrip("/") + "/" if is_folder else name)
         if is_folder and "**" not in pattern:

@@ -27,6 +27,7 @@ from defrag.documents.buffer import (
     count_field_bytes,
 )
 from defrag.documents.fetch import TARGETS, TOKENS, SpanTokens, take_spans
+from defrag.folder.caching import get_cache_limit
 from defrag.folder.manifest import InputEntry, count_records, count_shards
 from defrag.folder.pieces import copy_from_folder, with_tokens
 from defrag.folder.reader import StoredFolder
@@ -221,15 +222,20 @@ def open_packed_source(
         folders: One folder, or a training folder followed by its validation folder.
         scratch: The shuffle works in this folder. The sorted files get its name with a suffix.
         workers: Without workers the tokens stay in their shards, so that a stream starts at once.
+            They are carried all the same if the shards would have to be downloaded repeatedly.
     """
     for folder in folders:
         folder.check_complete()
     is_large = (
         sum(sum(folder.estimate_shard_bytes()) for folder in folders) > _MAX_RANDOM_ACCESS_BYTES
     )
-    is_remote = isinstance(folders[0].location, Url)
-    carries_tokens = workers is not INLINE_WORKERS and (is_large or is_remote)
-    doc_edges = _choose_partition_edges(folders, carries_tokens)
+    remote_bytes = sum(map(_count_remote_bytes, folders))
+    if workers is INLINE_WORKERS:
+        carries_tokens = remote_bytes > 0 and remote_bytes > get_cache_limit()
+    else:
+        carries_tokens = is_large or remote_bytes > 0
+    # A small folder needs no cuts for its tokens, and so has the same blocks wherever it lies.
+    doc_edges = _choose_partition_edges(folders, carries_tokens and is_large)
     scratch = scratch.absolute()
 
     with open_external_shuffle(scratch, len(doc_edges) - 1, workers, carries_tokens) as shuffle:
@@ -248,6 +254,13 @@ def open_packed_source(
         )
 
     return PackedSource(name, folders, [block for partition in partitions for block in partition])
+
+
+def _count_remote_bytes(folder: StoredFolder) -> int:
+    """Return the size of the folder's files if they are in a store, and 0 if they are local."""
+    if not isinstance(folder.location, Url):
+        return 0
+    return sum(checksum["bytes"] for checksum in folder.manifest["files"].values())
 
 
 def _choose_partition_edges(folders: list[StoredFolder], carries_tokens: bool) -> list[int]:
@@ -316,7 +329,11 @@ def _read_span_tables(
     origin_by_input = np.cumsum(is_original_input)
     blended_names = _to_json_column(entry["folder"] for entry in folder.manifest.get("sources", ()))
 
-    for shard in map(folder.read_checked_shard, shards):
+    read_shard = folder.read_checked_shard
+    if isinstance(folder.location, Url):
+        # Tokens are checked when they are downloaded. A copy made now might be evicted before use.
+        read_shard = partial(folder.shard, with_hashes=True)
+    for shard in map(read_shard, shards):
         zeros = np.zeros(len(shard.table), np.int64)
         packings = shard.column("source") if folder.is_blend else zeros
         repeats = shard.column("repeat") if "repeat" in shard.column_names else zeros

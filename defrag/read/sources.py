@@ -37,6 +37,7 @@ from defrag.support.files import (
     has_valid_checksum,
     write_with_checksum,
 )
+from defrag.support.stores import Location
 from defrag.support.workers import Workers
 
 #: What messages and the manifest call the records that come from Python.
@@ -167,7 +168,7 @@ class ReadContext:
     eos_id: int
     token_dtype: str
     #: The run's output folder. Nothing in it is taken for input.
-    output: Path | None
+    output: Location | None
     #: The tokenizer's name, which is compared with the one that a file of token ids states.
     tokenizer_name: str | None = None
     #: Whether to choose and name the files as release 0.3 did, to verify one of its folders.

@@ -107,7 +107,7 @@ def check_inputs(
 ) -> None:
     """Raise a DefragError unless the inputs give exactly the documents that `summaries` describes."""
     tokenizing = _load_block_checker(folder).block_tokenizer
-    reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, Path(str(folder.path)))
+    reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, folder.path)
     reading.follows_earlier_rules = folder.traits.follows_earlier_rules
     scratch = summaries.directory
     is_repack = not folder.traits.numbers_splits_separately

@@ -7,7 +7,9 @@ are transient, and so are worth another try. A run on local files calls nothing 
 import errno
 import fnmatch
 import functools
-from collections.abc import Callable
+import hashlib
+import tempfile
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, BinaryIO, Literal, TypeAlias, TypeVar
@@ -102,8 +104,24 @@ class Url:
 
     def copy_to(self, file: BinaryIO, size: int) -> None:
         """Download the file, which has `size` bytes, in pieces that are retried one by one."""
-        for start in range(0, size, _DOWNLOAD_BYTES):
-            file.write(self.read_bytes(start, min(start + _DOWNLOAD_BYTES, size)))
+        for piece in self._read_pieces(size):
+            file.write(piece)
+
+    def has_content_of(self, local: Path) -> bool:
+        """Return whether this file exists, and has the same bytes as a local one.
+
+        On S3 the version of most files is their MD5. Any other file is read to compare it.
+        """
+        stamp = self.read_stamp()
+        if stamp is None or stamp[0] != local.stat().st_size:
+            return False
+        size, version = stamp
+        with local.open("rb") as file:
+            md5 = hashlib.file_digest(file, lambda: hashlib.md5(usedforsecurity=False))
+            if version.strip('"') == md5.hexdigest():
+                return True
+            file.seek(0)
+            return all(piece == file.read(len(piece)) for piece in self._read_pieces(size))
 
     def write_bytes(self, data: bytes) -> None:
         self._upload(lambda system, path: system.pipe_file(path, data))
@@ -111,6 +129,21 @@ class Url:
     def copy_from(self, local: Path) -> None:
         """Upload a local file to this URL."""
         self._upload(lambda system, path: system.put_file(str(local), path))
+
+    def copy_within_store(self, source: "Url") -> None:
+        """Copy another file of the same store to this URL."""
+
+        def copy(system: Any, path: str) -> None:
+            _, source_path = open_file_system(source.text)
+            try:
+                system.cp_file(source_path, path)
+            except NotImplementedError:  # SFTP, for one, can copy only by way of the client
+                with tempfile.TemporaryDirectory() as folder:
+                    local = str(Path(folder, source.name))
+                    system.get_file(source_path, local)
+                    system.put_file(local, path)
+
+        self._upload(copy)
 
     def unlink(self, missing_ok: Literal[True] = True) -> None:
         """Delete the file if it exists."""
@@ -121,6 +154,20 @@ class Url:
                 system.rm_file(path)
 
         self._request(delete, "cannot be deleted")
+
+    def remove_empty_folders(self) -> None:
+        """Delete this folder, whose files are deleted already, if the store has real folders."""
+
+        def delete(system: Any, path: str) -> None:
+            if not system.async_impl and fetch_file_info(system, path):
+                system.rm(path, recursive=True)
+
+        self._request(delete, "cannot be deleted")
+
+    def _read_pieces(self, size: int) -> Iterator[bytes]:
+        """Yield the content of the file, which has `size` bytes, with one request for each piece."""
+        for start in range(0, size, _DOWNLOAD_BYTES):
+            yield self.read_bytes(start, min(start + _DOWNLOAD_BYTES, size))
 
     def _upload(self, write: Callable[[Any, str], None]) -> None:
         """Call `write(file_system, path)` with retries, after making any folders that it needs."""
@@ -178,6 +225,16 @@ def fetch_file_info(system: Any, path: str) -> FileInfo | None:
         return None
 
 
+def is_folder_marker(path: str, info: FileInfo) -> bool:
+    """Return whether an object only stands for a folder, which an object store does not have.
+
+    S3's console makes one named "corpus/", and Hadoop and EMR make an empty "corpus_$folder$".
+    """
+    if info["type"] != "file":
+        return False
+    return path.endswith("/") or (path.endswith("_$folder$") and info["size"] == 0)
+
+
 def with_strict_listing(system: Any) -> Any:
     """Return an fsspec file system whose `find` raises an error for a folder that it cannot list.
 
@@ -203,7 +260,7 @@ def _list_stamps(system: Any, folder: str) -> dict[str, tuple[int, str]]:
     stamps = {}
     for path, info in with_strict_listing(system).find(folder, detail=True).items():
         path = path.lstrip("/")
-        if info["type"] == "file" and path.startswith(prefix) and path != prefix:
+        if info["type"] == "file" and path.startswith(prefix) and not is_folder_marker(path, info):
             stamps[path.removeprefix(prefix)] = _extract_stamp(info)
     return stamps
 

@@ -148,7 +148,7 @@ class Tokenizer:
             folder = os.path.join(os.curdir, folder)  # so that it is never taken for a Hub name
         return self.chat | {"transformers": loading | {"load": folder}}
 
-    def make_read_context(self, settings: Settings, output: Path | None = None) -> ReadContext:
+    def make_read_context(self, settings: Settings, output: Location | None = None) -> ReadContext:
         """Return what the read step must know: the settings, and some facts about this tokenizer."""
         return ReadContext(settings, self.eos_id, self.dtype.name, output, tokenizer_name=self.name)
 

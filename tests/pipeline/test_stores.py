@@ -2,9 +2,12 @@
 
 import io
 import itertools
+import json
 import logging
 import os
 import pickle
+import random
+import shutil
 import subprocess
 import sys
 import threading
@@ -149,38 +152,239 @@ def test_a_folder_in_a_store_has_the_same_bytes_and_batches_as_a_local_one(s3):
         defrag.pack("a.jsonl", sent.path, validation="20%", **OPTIONS)
 
 
-def test_an_upload_that_stops_anywhere_never_looks_finished_and_resumes(s3, monkeypatch):
-    corpus = Path("a.jsonl").absolute()
-    options, url = OPTIONS | {"overwrite": True, "limit": 20, "work": "work"}, f"{s3.url}/p"
-    defrag.pack(corpus, "old", limit=60, **OPTIONS)
-    defrag.pack(corpus, "new", **options | {"work": None})
-    old, new = local_files("old"), local_files("new")
-    for number in itertools.count():
-        s3.system.pipe({f"{url}/{name}": data for name, data in old.items()})
-        s3.requests.clear()
+SPLIT = {"validation": "60%", "limit": 12}
+REPACK = {"chunk_size": 1024, "workers": 1, "strategy": "best-fit", "overwrite": True}
+IN_PLACE = {"workers": 1, "overwrite": True}
+#: For each way of replacing a folder, the options of the old folder and the command.
+REPLACEMENTS = {
+    "remove": ({"limit": 12}, lambda url: defrag.remove(url, url, ids="d3", **IN_PLACE)),
+    "remove from a pair": (SPLIT, lambda url: defrag.remove(url, url, ids="d3", **IN_PLACE)),
+    "shuffle": ({"limit": 12}, lambda url: defrag.shuffle(url, url, seed=1, **IN_PLACE)),
+    "repack a pair": (SPLIT, lambda url: defrag.pack(url, url, **REPACK)),
+    "delete the validation folder": (
+        SPLIT,
+        lambda url: defrag.pack(url, url, validation="none", **REPACK),
+    ),
+    "pack fewer shards": (
+        {"limit": 60},
+        lambda url: defrag.pack("a.jsonl", url, limit=12, **OPTIONS, overwrite=True),
+    ),
+    "add a validation folder": (
+        {"limit": 12},
+        lambda url: defrag.pack("a.jsonl", url, **SPLIT, **OPTIONS, overwrite=True),
+    ),
+}
+
+
+def put_files(s3, path, files):
+    s3.system.pipe({f"{s3.url}/{path}/{name}": data for name, data in files.items()})
+
+
+def visible_files(files, folder=""):
+    return {n: data for n, data in files.items() if n.startswith(folder) and ".defrag" not in n}
+
+
+def count_changes(s3):
+    changes = [key for method, key in s3.requests if method in ("PUT", "DELETE")]
+    return sum(not key.endswith("probe") for key in changes)
+
+
+def interrupt(s3, refused_key, command):
+    """Run a command that stops at its first PUT of this key, and move to a fresh machine."""
+    s3.fault = lambda method, key: method == "PUT" and key.endswith(refused_key) and 403
+    with pytest.raises(DefragError, match="cannot be written"):
+        command()
+    s3.fault = lambda *_: None
+    shutil.rmtree("cache", ignore_errors=True)
+
+
+TRIES_ALL_FAILURES = bool(os.environ.get("ALL_FAILURES"))
+SAMPLED_REPLACEMENTS = ["shuffle", "repack a pair", "delete the validation folder"]
+
+
+@pytest.mark.parametrize("name", REPLACEMENTS if TRIES_ALL_FAILURES else SAMPLED_REPLACEMENTS)
+def test_a_replacement_that_stops_anywhere_is_finished_from_the_store_alone(s3, name):
+    """Set ALL_FAILURES=1 to stop every command at each of its requests in turn, and not at one."""
+    old_options, command = REPLACEMENTS[name]
+    url = f"{s3.url}/x/p"
+    defrag.pack("a.jsonl", "x/p", **old_options, **OPTIONS)
+    old = local_files("x")
+    put_files(s3, "x", old)
+    s3.requests.clear()
+    command(url)
+    numbers = range(count_changes(s3))
+    new = s3.files("x")
+    assert new == visible_files(new) != old
+    if not TRIES_ALL_FAILURES:
+        numbers = random.Random(name).sample(numbers, 1)
+
+    for number in numbers:
+        s3.system.rm(f"{s3.url}/x", recursive=True)
+        put_files(s3, "x", old)
         s3.fault = refusing(number)
-        try:
-            defrag.pack(corpus, url, **options)
-            break
-        except DefragError as error:
-            assert "cannot be" in str(error)
+        with pytest.raises(DefragError, match="cannot be"):
+            command(url)
         s3.fault = lambda *_: None
-        if "manifest.json" in (found := s3.files("p")):
-            found.pop(".defrag-work", None)
-            assert found in (old, new)
+        shutil.rmtree("cache")
+
+        files = s3.files("x")
+        if "p/manifest.json" in files:
+            assert visible_files(files) in (old, new)
         else:
-            with pytest.raises(DefragError, match="is unfinished"):
+            with pytest.raises(DefragError, match=r"is unfinished.*on any machine"):
                 PackedFolder(url)
-        with monkeypatch.context() as patch:
-            patch.setattr(BlockTokenizer, "tokenize_records", None)
-            defrag.pack(corpus, url, **options)
-        assert s3.files("p") == new and not os.listdir("work")
-        assert {
-            n
-            for key, n in s3.counts("PUT").items()
-            if ".defrag" not in key and "manifest" not in key
-        } == {1}
-    assert number > len(new)
+        if "p-valid/manifest.json" in files:
+            whole_folders = [visible_files(whole, "p-valid/") for whole in (old, new)]
+            assert visible_files(files, "p-valid/") in whole_folders
+        command(url)
+        assert s3.files("x") == new
+
+
+def test_a_replacement_sends_each_changed_file_once_and_no_other(s3):
+    corpus = Path("a.jsonl").absolute()
+    defrag.pack(corpus, "p", limit=60, **OPTIONS)
+    old = local_files("p")
+    put_files(s3, "p", old)
+    defrag.remove("p", "p", ids="d3", **IN_PLACE)
+    new = local_files("p")
+    changed = {name for name in new if new[name] != old.get(name)}
+    url = f"{s3.url}/p"
+    s3.requests.clear()
+
+    interrupt(s3, "manifest.json", lambda: defrag.remove(url, url, ids="d3", **IN_PLACE))
+    assert visible_files(s3.files("p")) == old
+    with pytest.raises(DefragError, match="no files to read"):
+        defrag.pack(f"{s3.url}/**/excluded.parquet", "out", **OPTIONS)
+    defrag.remove(url, url, ids="d3", **IN_PLACE)
+
+    staged = [key for key in s3.counts("PUT").elements() if ".defrag-staged" in key]
+    assert sorted(key.rpartition("/")[2] for key in staged) == sorted(changed) != sorted(new)
+    assert s3.files("p") == new and not os.listdir("cache/work")
+
+
+def test_an_interrupted_overwrite_resumes_from_its_work_folder(s3, monkeypatch):
+    defrag.pack(["the old text"], "p", **OPTIONS)
+    put_files(s3, "p", local_files("p"))
+    url = f"{s3.url}/p"
+    options = OPTIONS | {"overwrite": True, "work": "work"}
+    interrupt(s3, "spans-00000.parquet", lambda: defrag.pack(["the new text"], url, **options))
+    monkeypatch.setattr(BlockTokenizer, "tokenize_records", None)
+    assert bytes(defrag.pack(["the new text"], url, **options)[0].tokens[:7].tolist()) == b"the new"
+    assert not os.listdir("work")
+
+
+def test_an_unfinished_replacement_is_not_read_or_written_around(s3):
+    defrag.pack("a.jsonl", "x/p", **SPLIT, **OPTIONS)
+    put_files(s3, "x", local_files("x"))
+    url = f"{s3.url}/x/p"
+    valid = f"{url}-valid"
+    interrupt(s3, "p/manifest.json", lambda: defrag.remove(url, url, ids="d3", **IN_PLACE))
+    with pytest.raises(DefragError, match="is unfinished"):
+        defrag.pack(url, "out", **REPACK)
+    with pytest.raises(DefragError, match="is being replaced"):
+        defrag.shuffle(valid, valid, **IN_PLACE)
+
+    # Any other command finishes the removal first, and so learns of it.
+    packed = defrag.pack("a.jsonl", url, **SPLIT, **OPTIONS, overwrite=True)
+    assert not packed.trace(id="d3") and not PackedFolder(valid).trace(id="d3")
+
+    interrupt(s3, "p-valid/manifest.json", lambda: defrag.shuffle(valid, valid, **IN_PLACE))
+    with pytest.raises(DefragError, match="p-valid is unfinished"):
+        defrag.remove(url, "out", ids="d4")
+
+
+def test_a_replacement_whose_staged_files_were_deleted_needs_its_work_folder(s3):
+    defrag.pack("a.jsonl", "p", limit=12, **OPTIONS)
+    put_files(s3, "p", local_files("p"))
+    defrag.remove("p", "p", ids="d3", **IN_PLACE)
+    url = f"{s3.url}/p"
+    interrupt(
+        s3, "p/manifest.json", lambda: defrag.remove(url, url, ids="d3", work="work", **IN_PLACE)
+    )
+    s3.system.rm(f"{url}/.defrag-staged", recursive=True)
+
+    with pytest.raises(DefragError, match="has its work folder"):
+        defrag.remove(url, url, ids="d3", **IN_PLACE)
+    with pytest.raises(DefragError, match="knew of removed"):
+        defrag.pack("a.jsonl", url, **OPTIONS, overwrite=True)
+    defrag.remove(url, url, ids="d3", work="work", **IN_PLACE)
+    assert s3.files("p") == local_files("p")
+
+
+def test_a_store_with_real_folders_and_no_checksums_is_replaced_and_repaired(s3):
+    url = f"local://{Path.cwd()}/p"
+    defrag.pack("a.jsonl", url, limit=12, **OPTIONS)
+    names = sorted(os.listdir("p"))
+    untouched = os.stat("p/index-00000.bin").st_mtime_ns
+    chunks = Path("p/chunks-00000.npy")
+    chunks.write_bytes(chunks.read_bytes()[::-1])
+    assert defrag.verify(defrag.pack("a.jsonl", url, limit=12, **OPTIONS, overwrite=True))
+    assert sorted(os.listdir("p")) == names
+    assert os.stat("p/index-00000.bin").st_mtime_ns == untouched
+
+
+def test_folder_markers_and_the_output_are_not_taken_for_input(s3):
+    bucket = s3.url.removeprefix("s3://")
+    for key in (
+        "in/",
+        "in/a/",
+        "in/empty/",
+        "in/a_$folder$",
+        "in/p/",
+        "in/p/old/",
+        "in/p_$folder$",
+    ):
+        s3.system.call_s3("put_object", Bucket=bucket, Key=key, Body=b"")
+    put_files(s3, "in", {"a/b.jsonl": jsonl(RECORDS[:3]).encode()})
+    url = f"{s3.url}/in/p"
+    defrag.pack(f"{s3.url}/in", url, **OPTIONS)
+    for pattern in ("in/", "in/*", "in/**", "in/a/*", "in/*/*"):
+        result = defrag.estimate(f"{s3.url}/{pattern}", url, **OPTIONS, overwrite=True)
+        assert result["inputs"][0]["records"] == 3
+    assert defrag.verify(url, f"{s3.url}/in")
+
+
+def test_a_repack_from_a_store_equals_one_from_a_disk(s3):
+    write(Path("b.jsonl"), jsonl(RECORDS[:40]))
+    defrag.pack("a.jsonl", "x/p", validation="30%", limit=30, keep_field=["topic"], **OPTIONS)
+    defrag.remove("x/p", "x/p", ids="d3", **IN_PLACE)
+    put_files(s3, "x", local_files("x"))
+    estimates = {}
+    for output, folder in (("near/p", Path("x/p")), ("far/p", f"{s3.url}/x/p")):
+        defrag.pack([folder, Path("b.jsonl")], output, **REPACK)
+        estimate = defrag.estimate([folder, Path("b.jsonl")], **REPACK)
+        estimates[output] = estimate["tokens"], estimate["validation_tokens"]
+    assert estimates["far/p"] == estimates["near/p"]
+    for name in ("p", "p-valid"):
+        near, far = (
+            json.loads(Path(top, name, "manifest.json").read_text()) for top in ("near", "far")
+        )
+        for key in ("files", "ledger", "removed", "fields"):
+            assert far[key] == near[key]
+        assert far["removed"] and "excluded.parquet" in far["files"]
+
+
+def test_a_repack_reads_a_folder_that_exceeds_the_cache_about_once(s3, monkeypatch):
+    defrag.pack("a.jsonl", "p", **OPTIONS)
+    put_files(s3, "p", local_files("p"))
+    monkeypatch.setenv("DEFRAG_CACHE_SIZE", "40000")
+    for command in (defrag.pack, defrag.estimate):
+        s3.requests.clear()
+        command(f"{s3.url}/p", "out", **REPACK)
+        downloads = [count for key, count in s3.counts("GET").items() if "chunks-" in key]
+        assert len(downloads) > 2 and set(downloads) == {1}
+        shutil.rmtree("cache")
+
+
+def test_a_repack_writes_no_password_into_the_manifest(s3):
+    files = fsspec.filesystem("memory")
+    root = f"memory://user:secret@{uuid.uuid4().hex}"
+    defrag.pack("a.jsonl", f"{root}/p", **SPLIT, **OPTIONS)
+    defrag.pack(f"{root}/p", "out", **REPACK)
+    files.rm(root, recursive=True)
+    for folder in ("out", "out-valid"):
+        manifest = Path(folder, "manifest.json").read_text()
+        assert "memory://" in manifest and "secret" not in manifest
 
 
 def test_a_killed_upload_resumes_without_sending_a_file_twice(s3):
@@ -310,14 +514,14 @@ def test_a_failed_upload_of_a_single_file_keeps_the_old_file(s3):
     assert s3.files("x")["a.parquet"] == b"old"
 
 
-def test_an_interrupted_upload_keeps_the_record_of_removed_documents(s3):
-    defrag.remove(defrag.pack("a.jsonl", "p", limit=20, **OPTIONS), url := f"{s3.url}/p", ids="d5")
-    s3.fault = refusing(3)
-    with pytest.raises(DefragError, match="cannot be"):
-        defrag.shuffle(url, url, seed=1, overwrite=True)
-    s3.fault = lambda *_: None
+def test_an_interrupted_first_upload_keeps_the_record_of_removed_documents(s3):
+    here = defrag.pack("a.jsonl", "p", limit=20, **OPTIONS)
+    url = f"{s3.url}/p"
+    interrupt(s3, "manifest.json", lambda: defrag.remove(here, url, ids="d5"))
     with pytest.raises(DefragError, match="knew of removed"):
-        defrag.pack("a.jsonl", url, overwrite=True, work="elsewhere", **OPTIONS)
+        defrag.pack("a.jsonl", url, overwrite=True, **OPTIONS)
+    defrag.remove(here, url, ids="d5")
+    assert s3.counts("PUT")["p/chunks-00000.npy"] == 1 and defrag.verify(url)
 
 
 def test_many_readers_share_a_tiny_cache(s3, monkeypatch):
