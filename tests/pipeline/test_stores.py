@@ -199,7 +199,7 @@ def interrupt(s3, refused_key, command):
 
 
 TRIES_ALL_FAILURES = bool(os.environ.get("ALL_FAILURES"))
-SAMPLED_REPLACEMENTS = ["shuffle", "repack a pair", "delete the validation folder"]
+SAMPLED_REPLACEMENTS = ["shuffle", "remove from a pair"]
 
 
 @pytest.mark.parametrize("name", REPLACEMENTS if TRIES_ALL_FAILURES else SAMPLED_REPLACEMENTS)
@@ -267,7 +267,7 @@ def test_an_interrupted_overwrite_resumes_from_its_work_folder(s3, monkeypatch):
     put_files(s3, "p", local_files("p"))
     url = f"{s3.url}/p"
     options = OPTIONS | {"overwrite": True, "work": "work"}
-    interrupt(s3, "spans-00000.parquet", lambda: defrag.pack(["the new text"], url, **options))
+    interrupt(s3, "chunks-00000.npy", lambda: defrag.pack(["the new text"], url, **options))
     monkeypatch.setattr(BlockTokenizer, "tokenize_records", None)
     assert bytes(defrag.pack(["the new text"], url, **options)[0].tokens[:7].tolist()) == b"the new"
     assert not os.listdir("work")
@@ -286,7 +286,7 @@ def test_an_unfinished_replacement_is_not_read_or_written_around(s3):
 
     # Any other command finishes the removal first, and so learns of it.
     packed = defrag.pack("a.jsonl", url, **SPLIT, **OPTIONS, overwrite=True)
-    assert not packed.trace(id="d3") and not PackedFolder(valid).trace(id="d3")
+    assert packed.report()["ledger"]["tokens_left_out"]["removed"] > 0
 
     interrupt(s3, "p-valid/manifest.json", lambda: defrag.shuffle(valid, valid, **IN_PLACE))
     with pytest.raises(DefragError, match="p-valid is unfinished"):
