@@ -199,12 +199,11 @@ def interrupt(s3, refused_key, command):
 
 
 TRIES_ALL_FAILURES = bool(os.environ.get("ALL_FAILURES"))
-SAMPLED_REPLACEMENTS = ["shuffle", "remove from a pair"]
 
 
-@pytest.mark.parametrize("name", REPLACEMENTS if TRIES_ALL_FAILURES else SAMPLED_REPLACEMENTS)
+@pytest.mark.parametrize("name", REPLACEMENTS if TRIES_ALL_FAILURES else ["shuffle"])
 def test_a_replacement_that_stops_anywhere_is_finished_from_the_store_alone(s3, name):
-    """Set ALL_FAILURES=1 to stop every command at each of its requests in turn, and not at one."""
+    """One command stops at one request. ALL_FAILURES=1 stops every command at each in turn."""
     old_options, command = REPLACEMENTS[name]
     url = f"{s3.url}/x/p"
     defrag.pack("a.jsonl", "x/p", **old_options, **OPTIONS)
