@@ -92,7 +92,7 @@ def carry_out_replacement(output: Url, replacement: Replacement, workers: Worker
     # The owner is new each time, so that a run which is still copying stops before it cleans up.
     owner = uuid.uuid4().hex
     notices = {folder: UploadNotice(locate_notice(folder), owner) for folder in folders}
-    # `remembers` keeps release 0.4, which cannot finish a replacement, from overwriting it.
+    # `remembers` keeps release 0.3, which cannot finish a replacement, from overwriting it.
     notices[output].post(remembers=True, is_staged=True, replacement=replacement)
     for validation in folders[1:]:
         notices[validation].post(remembers=True, is_staged=True)
