@@ -93,6 +93,15 @@ def test_a_short_question_is_found_with_its_choices_in_any_layout(name):
     assert_verdicts([write(Path(name), LAYOUTS[name])], [with_choices(SHORT)], innocent)
 
 
+@pytest.mark.parametrize(
+    "title", [["Quiz"], ["Quiz", "", "", ""], ["About", "Side", "Side", "Key"]]
+)
+def test_a_title_above_a_table_is_refused(title):
+    rows = [title, ["Question", "A", "B", "Answer"], [QUESTION, "Heat", "Gravity", "B"]]
+    with pytest.raises(DefragError, match=r"line 2: .* Remove any title"):
+        Evaluation.read([write(Path("test.csv"), as_csv(rows))], [])
+
+
 def test_a_table_of_nested_columns_is_read():
     row = {"question": SHORT, "choices": {"text": CHOICES, "label": list("ABCD")}}
     pq.write_table(pa.Table.from_pylist([row]), "test.parquet")

@@ -48,6 +48,8 @@ _SAMPLED_RECORDS = 100
 #: A cell of a header is blank, or a name of up to four words.
 _COLUMN_NAME = re.compile(r"\s*([^\W\d][\w.:()/-]*( [\w.:()/-]+){0,3})?\s*")
 _LONGEST_COLUMN_NAME = 40
+#: A header may lie below a title of fewer rows than this.
+_TITLE_ROWS = 6
 #: The last column of a multiple-choice set has the right choice's letter or number.
 _CHOICE_LABEL = re.compile(r"\s*([A-Ja-j]|\d)\s*")
 
@@ -251,13 +253,28 @@ def _get_readable_record(block: RecordBlock, row: int) -> Any:
 
 def _has_header(source: CsvFile) -> bool:
     """Return whether the first row has a usual question field, or nothing but short names."""
-    for cells, _ in source.read_rows(source.find_even_delimiter()):
-        if any(cell.strip().lower() in (*QUESTION_FIELDS, LAST_RESORT_FIELD) for cell in cells):
-            return True
-        are_short = all(len(cell.encode()) <= _LONGEST_COLUMN_NAME for cell in cells)
-        ends_in_label = len(cells) > 2 and _CHOICE_LABEL.fullmatch(cells[-1])
-        return are_short and not ends_in_label and all(map(_COLUMN_NAME.fullmatch, cells))
-    return True
+    rows = list(itertools.islice(source.read_rows(source.find_even_delimiter()), _TITLE_ROWS))
+    if not rows or _names_question_field(rows[0][0]):
+        return True
+    first_cells = rows[0][0]
+    for cells, line in rows[1:]:
+        is_much_fuller = 2 * sum(map(bool, first_cells)) < sum(map(bool, cells))
+        is_header = _names_question_field(cells) and all(map(_COLUMN_NAME.fullmatch, cells))
+        if is_header or len(cells) != len(first_cells) or is_much_fuller:
+            problem = "this row does not fit the first one. Remove any title above the table."
+            raise source.file.make_error(problem, line)
+    are_short = all(len(cell.encode()) <= _LONGEST_COLUMN_NAME for cell in first_cells)
+    ends_in_label = len(first_cells) > 2 and _CHOICE_LABEL.fullmatch(first_cells[-1])
+    return are_short and not ends_in_label and all(map(_COLUMN_NAME.fullmatch, first_cells))
+
+
+def _names_question_field(cells: Sequence[str]) -> bool:
+    """Return whether a row is a header with a usual question field, and not an item that has the word."""
+    names = [cell.strip().lower() for cell in cells]
+    has_field = not set(names).isdisjoint([*QUESTION_FIELDS, LAST_RESORT_FIELD])
+    return has_field and all(
+        len(name) <= 2 * _LONGEST_COLUMN_NAME and "?" not in name for name in names
+    )
 
 
 def _read_rows_without_header(source: CsvFile) -> Iterator[_Record]:
