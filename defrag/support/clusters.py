@@ -69,7 +69,7 @@ def _is_ray(address: str) -> bool:
         raise DefragError(f"No Dask or Ray cluster answers at {address} ({error}).") from error
 
 
-def _describe_lost_task(error: BaseException) -> ConnectionError:
+def _describe_lost_task(error: Exception) -> ConnectionError:
     # This is not a DefragError, because the work so far is good and must be kept.
     return ConnectionError(f"the cluster lost a task ({first_line(error)}); {RESUME_ADVICE}")
 
