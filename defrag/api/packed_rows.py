@@ -8,14 +8,21 @@ import functools
 import inspect
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import pyarrow.compute as pc
 from datasets import Dataset, IterableDataset
 
-from defrag.batches.callers import find_calling_trainer, find_calling_trl_preparation
+from defrag.batches.callers import (
+    find_calling_trainer,
+    find_calling_trl_preparation,
+    keep_dispatched_batches_whole,
+)
 from defrag.batches.parallelism import Parallelism
 from defrag.support.errors import DefragError
+
+if TYPE_CHECKING:
+    from defrag.training.loader_check import RowFacts
 
 
 class _KnowsItsRows:
@@ -51,7 +58,7 @@ class _KnowsItsRows:
         advice = (
             "The rows are packed already, so set packing=False and max_length=None in SFTConfig."
         )
-        if preparation.max_length is not None and preparation.max_length < self.longest_row:
+        if preparation.max_length is not None and self._has_row_over(preparation.max_length):
             raise DefragError(
                 f"TRL would cut rows of up to {self.longest_row} tokens at "
                 f"max_length={preparation.max_length}. {advice}"
@@ -63,16 +70,24 @@ class _KnowsItsRows:
                 f"TRL's packing would discard the attention spans of pack_dataset's rows. {advice}"
             )
 
+    def _has_row_over(self, length: int) -> bool:
+        return self.longest_row > length
+
+    def _describe_rows(self) -> "RowFacts":
+        from defrag.training.loader_check import RowFacts
+
+        added_columns = set(self.column_names or ()) - set(self.packed_columns)
+        return RowFacts(self.may_have_several_spans, bool(added_columns))
+
     def _check_calling_trainer(self) -> None:
         """If a Trainer is reading these rows, have its batches and its model checked."""
         trainer = find_calling_trainer()
         if trainer is None:
             return
-        from defrag.training.loader_check import RowFacts, protect_calling_loader
+        from defrag.training.loader_check import protect_calling_loader
 
         _check_parallelism(trainer, rows_have_several_spans=self.may_have_several_spans)
-        added_columns = set(self.column_names or ()) - set(self.packed_columns)
-        protect_calling_loader(self, RowFacts(self.may_have_several_spans, bool(added_columns)))
+        protect_calling_loader(self, self._describe_rows())
 
 
 class PackedRows(_KnowsItsRows, Dataset):  # type: ignore[misc]
@@ -90,6 +105,18 @@ class PackedRows(_KnowsItsRows, Dataset):  # type: ignore[misc]
         """Return the number of rows. A Trainer asks before its loader starts, in its own process."""
         self._check_calling_trainer()
         return int(super().__len__())
+
+    def __getitems__(self, keys: list[int]) -> Any:
+        """Return the rows of a batch. A DataLoader calls this, also through a Subset."""
+        if find_calling_trainer() is not None:
+            from defrag.training.loader_check import protect_calling_fetcher
+
+            protect_calling_fetcher(self._describe_rows())
+        return super().__getitems__(keys)
+
+    def _has_row_over(self, length: int) -> bool:
+        # After `filter` or `select`, the longest row of the table may be no row of the data set.
+        return self.longest_row > length and any(len(row) > length for row in self["input_ids"])
 
     def _measure_rows(self) -> None:
         """Read the lengths of the rows from the Arrow table, as far as it still has their columns."""
@@ -112,6 +139,7 @@ class IterablePackedRows(_KnowsItsRows, IterableDataset):  # type: ignore[misc]
     def set_epoch(self, epoch: int) -> None:
         """Choose the epoch. A Trainer's loader does so before it starts, in the Trainer's process."""
         self._check_calling_trainer()
+        keep_dispatched_batches_whole()
         super().set_epoch(epoch)
 
 

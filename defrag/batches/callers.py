@@ -61,6 +61,36 @@ def find_calling_data_loader() -> Any:
     return None
 
 
+def find_calling_fetcher() -> Any:
+    """Return the part of a torch DataLoader that is reading a batch, and will collate it, or None."""
+    for module, frame in _walk_stack():
+        if module == "torch.utils.data._utils.fetch":
+            return frame.f_locals["self"]
+    return None
+
+
+def keep_dispatched_batches_whole() -> None:
+    """Stop a calling dispatcher of accelerate from slicing batches, if there is only one process.
+
+    It is the default for a stream, and cuts every tensor to the number of rows, even `cu_seq_lens`.
+    """
+    for loader in find_calling_accelerate_loaders():
+        if "slice_fn" in loader and loader["state"].num_processes == 1:
+            loader["slice_fn"] = _keep_whole
+
+
+def _keep_whole(batch: Any, *args: Any, **kwargs: Any) -> Any:
+    return batch
+
+
+def is_trainer_evaluating() -> bool:
+    """Return whether the evaluation loop of a transformers Trainer is on the stack."""
+    return any(
+        module == "transformers.trainer" and frame.f_code.co_name == "evaluation_loop"
+        for module, frame in _walk_stack()
+    )
+
+
 def is_loading_for_other_ranks() -> bool:
     """Return whether accelerate's dispatcher is calling, which loads all ranks' batches on the first."""
     states = [loader.get("state") for loader in find_calling_accelerate_loaders()]

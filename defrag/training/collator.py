@@ -16,7 +16,7 @@ import numpy as np
 import torch
 from torch.nn.functional import cross_entropy
 
-from defrag.batches.callers import find_calling_trainer
+from defrag.batches.callers import find_calling_trainer, keep_dispatched_batches_whole
 from defrag.batches.layout import AttentionBoundaries, RowLayout, merge_into_spans, round_up
 from defrag.batches.masking import Masking
 from defrag.batches.parallelism import Parallelism
@@ -146,6 +146,7 @@ class Collator:
             samples: Samples of one of defrag's datasets, or rows of `pack_dataset` or of an export.
         """
         guard_calling_trainer()
+        keep_dispatched_batches_whole()
         for span_limits in {_get_span_limits(sample) for sample in samples}:
             check_max_spans(self, span_limits, batch_size=len(samples))
         collation = self.lay_out(samples)

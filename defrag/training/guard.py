@@ -4,13 +4,14 @@ A dataset or a collator installs the guard when it finds a Trainer on the call s
 inside the Trainer's steps, because only there is the model on its device, with its kernels and types,
 and only there are all ranks sure to run it together, as FSDP and DeepSpeed require. It does three things:
 
-- It refuses a model that lets attention spans see each other.
+- It refuses a model, or a `compute_loss`, that lets attention spans see each other.
 - It keeps sliding windows and chunked attention under a 4D mask.
 - It gives a batch without labels a loss of 0 in training, and leaves it out of `eval_loss`.
 """
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -19,9 +20,17 @@ from defrag.batches.callers import find_calling_trainer, is_loading_for_other_ra
 from defrag.batches.parallelism import Parallelism
 from defrag.support.arrays import IGNORED_LABEL
 from defrag.support.errors import DefragError, log
-from defrag.training.model_inputs import has_4d_mask, keep_local_attention
+from defrag.training.model_inputs import (
+    find_model_config,
+    has_4d_mask,
+    is_masked_language_model,
+    keep_local_attention,
+)
 from defrag.training.probe import CannotProbeError, probe_like
 from defrag.training.ranks import in_worker
+
+# Masking leaves a tenth of the labelled tokens as they are, but hardly ever so many in a row.
+_LABELS_THAT_SHOW_NO_MASKING = 12
 
 
 def guard_trainer(trainer: Any) -> "TrainerGuard":
@@ -54,6 +63,10 @@ class TrainerGuard:
         self._is_trl = any(base.__module__.startswith("trl.") for base in type(trainer).__mro__)
         # For each setup that was probed, this has the error that the probe gave, or None.
         self._verdicts: dict[tuple[object, ...], DefragError | None] = {}
+        self._has_checked_a_batch = False
+        # A subclass that computes the loss itself may pass only some of a batch's keys on.
+        loss_library = trainer.compute_loss.__module__.partition(".")[0]
+        self._must_watch_forward_pass = loss_library not in ("transformers", "trl", "defrag")
         self._original_training_step = trainer.training_step
         self._original_prediction_step = trainer.prediction_step
         trainer.training_step = self._training_step
@@ -63,11 +76,13 @@ class TrainerGuard:
 
     def _training_step(self, model: Any, inputs: Any, *args: Any, **kwargs: Any) -> Any:
         inputs = self._adapt_inputs(inputs)
+        self._check_first_batch(inputs)
         self._check_isolation(inputs, is_training=True)
         has_labels = _has_labels(inputs)
         # Trainer passes one more argument, the step's number of labels, by which the loss is divided.
         args = tuple(_at_least_one(count) for count in args)
-        loss = self._original_training_step(model, inputs, *args, **kwargs)
+        with self._watch_first_forward_pass(inputs):
+            loss = self._original_training_step(model, inputs, *args, **kwargs)
         # A mean over no labels is NaN, though its gradient is 0.
         return loss.where(has_labels.to(loss.device) | ~loss.isnan(), 0)
 
@@ -102,8 +117,8 @@ class TrainerGuard:
             return inputs
         inputs = dict(inputs)
         inputs.pop("num_items_in_batch", None)  # Trainer counts the labels of the whole step.
-        config = getattr(self._trainer.model, "config", None)
         if has_4d_mask(inputs) and torch.is_tensor(inputs["attention_mask"]):
+            config = find_model_config(self._trainer.model)
             inputs["attention_mask"] = keep_local_attention(
                 inputs["attention_mask"], inputs.get("position_ids"), config
             )
@@ -113,6 +128,55 @@ class TrainerGuard:
             if isinstance(inputs.get("attention_mask"), dict):
                 del inputs["attention_mask"]
         return inputs
+
+    def _check_first_batch(self, inputs: Any) -> None:
+        """Raise DefragError if the first training batch was cut up, or shows an encoder its labels."""
+        if (
+            self._has_checked_a_batch
+            or not isinstance(inputs, Mapping)
+            or "input_ids" not in inputs
+        ):
+            return
+        tokens = inputs["input_ids"]
+        span_ends = inputs.get("cu_seq_lens_q")
+        if span_ends is not None and span_ends.max() < tokens.numel():
+            raise DefragError(
+                "The batch's cu_seq_lens does not cover its tokens, as happens when accelerate shares "
+                'a batch out. Set accelerator_config={"dispatch_batches": False}.'
+            )
+        labels = inputs.get("labels")
+        if getattr(labels, "shape", None) == tokens.shape and is_masked_language_model(
+            self._trainer.model
+        ):
+            is_labelled = inputs["labels"] != IGNORED_LABEL
+            is_visible = inputs["labels"] == tokens
+            if is_labelled.sum() >= _LABELS_THAT_SHOW_NO_MASKING and is_visible[is_labelled].all():
+                raise DefragError(
+                    "The model is a masked language model, but no token of the batch is masked. "
+                    "Pass data_collator=Collator(masking=...)."
+                )
+        self._has_checked_a_batch = True
+
+    @contextmanager
+    def _watch_first_forward_pass(self, inputs: Any) -> Iterator[None]:
+        """Raise DefragError if the first batch with several spans reaches the model without them."""
+        is_watched = self._must_watch_forward_pass and isinstance(inputs, Mapping)
+        if not is_watched or not _has_labels_after_a_boundary(inputs):
+            yield
+            return
+
+        def check(model: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+            has_spans = kwargs.get("position_ids") is not None or has_4d_mask(kwargs)
+            if len(args) <= 1 and not has_spans:
+                raise DefragError(
+                    f"{type(self._trainer).__name__}.compute_loss calls the model without position_ids, "
+                    "so unrelated documents would see each other. Call it as model(**inputs)."
+                )
+            hook.remove()
+
+        self._must_watch_forward_pass = False
+        with self._trainer.model.register_forward_pre_hook(check, with_kwargs=True) as hook:
+            yield
 
     def _check_isolation(self, inputs: Any, *, is_training: bool) -> None:
         """Raise DefragError if the batches need isolation and the model leaks. A setup is probed once."""
@@ -147,9 +211,8 @@ class TrainerGuard:
         """Return the error that a probe in the form of this batch gives, or None if it gives none."""
         parallelism = Parallelism.detect(self._trainer)
         if parallelism.is_context_parallel or parallelism.is_sequence_parallel:
-            return (
-                None  # Such a model runs only on parts of rows. The collator has checked for them.
-            )
+            # Such a model runs only on parts of rows. The collator has checked for them.
+            return None
         # Flash attention may isolate in a single row and leak in several, so match the real batch.
         rows_per_device = math.ceil(len(inputs["input_ids"]) / parallelism.data_parallel_gpus)
         try:

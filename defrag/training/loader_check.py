@@ -11,14 +11,18 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from defrag.batches.callers import find_calling_data_loader, find_calling_trainer
+from defrag.batches.callers import (
+    find_calling_data_loader,
+    find_calling_fetcher,
+    find_calling_trainer,
+)
 from defrag.batches.layout import RowLayout
 from defrag.batches.parallelism import VARLEN_KEYS, Parallelism
 from defrag.support.arrays import IGNORED_LABEL, Array, lengths_to_offsets
 from defrag.support.errors import DefragError, first_line, log
 from defrag.training.collator import Collation, Collator, observe_collations
-from defrag.training.guard import guard_trainer
-from defrag.training.model_inputs import has_4d_mask
+from defrag.training.guard import guard_calling_trainer, guard_trainer
+from defrag.training.model_inputs import has_4d_mask, is_masked_language_model
 from defrag.training.ranks import SharedArray, in_worker
 
 # For a causal model, these collators of transformers only pad or join rows, as `Collator` does.
@@ -37,7 +41,8 @@ _BOUNDARY_KEYS = ("fragment_groups", "seq_lengths", "position_ids")
 _LOST_BOUNDARIES = (
     "The rows of pack_dataset have lost seq_lengths and position_ids, so unrelated documents would "
     "see each other. Keep one of those columns. Trainer strips both if the model takes no "
-    'position_ids; for such a model, pack with strategy="pad", or ask for no isolation with '
+    "position_ids; for such a model, set remove_unused_columns=False with Collator(form='mask'), "
+    'pack with strategy="pad", or ask for no isolation with '
     'attention="chunk".'
 )
 
@@ -68,17 +73,18 @@ def protect_calling_loader(dataset: object, row_facts: RowFacts | None = None) -
         loader.collate_fn = CheckedCollate(loader.collate_fn, trainer, row_facts)
 
 
-def refuse_unchecked_stock_collator() -> None:
-    """Raise DefragError if a Trainer's stock collator reads samples through a wrapper, such as a Subset."""
-    trainer = find_calling_trainer()
-    if trainer is None or not _is_stock(trainer.data_collator):
+def protect_calling_fetcher(row_facts: RowFacts | None = None) -> None:
+    """Check the collation of a Trainer's loader that has started without `protect_calling_loader`.
+
+    Such a loader reads the dataset through a Subset, or is one that the user has made.
+    """
+    fetcher = find_calling_fetcher()
+    if fetcher is None or isinstance(fetcher.collate_fn, CheckedCollate):
         return
-    loader = find_calling_data_loader()
-    if isinstance(getattr(loader, "dataset", None), torch.utils.data.Subset):
-        raise DefragError(
-            f"{_name(trainer.data_collator)} does not know the attention spans, the padding or the "
-            f"prompts of packed samples. {_ADVICE}"
-        )
+    trainer = find_calling_trainer()
+    if trainer is not None:
+        guard_calling_trainer()
+        fetcher.collate_fn = CheckedCollate(fetcher.collate_fn, trainer, row_facts)
 
 
 class CheckedCollate:
@@ -89,13 +95,16 @@ class CheckedCollate:
     ) -> None:
         self._collate = collate
         self._row_facts = row_facts
-        self._collator_name = _name(trainer.data_collator)
-        self._is_stock = _is_stock(trainer.data_collator)
+        # Trainer may have wrapped the user's collator in one that removes columns.
+        collator = getattr(collate, "data_collator", collate)
+        self._collator_name = _name(collator)
+        self._is_stock = _is_stock(collator)
+        self._is_encoder = is_masked_language_model(trainer.model)
         self._is_hybrid_model = Parallelism.detect(trainer).is_hybrid_model
         self._batches_to_compare = _COMPARED_BATCHES
         self._needs_isolation = SharedArray(1)
 
-        replacement = _find_replacement(trainer)
+        replacement = _find_replacement(collator, trainer.model)
         if replacement is not None and not (row_facts and row_facts.has_added_columns):
             log.warning(
                 "%s does not know packed rows, so defrag's Collator takes its place. "
@@ -177,6 +186,9 @@ class CheckedCollate:
         # A causal model is not trained on the first token of a row, whatever its label is.
         may_have_label[:: tokens.shape[-1]] = True
 
+        visible = _read_like(batch, "attention_mask", tokens)
+        if self._is_encoder and visible is not None and visible.sum() > layout.is_text.sum():
+            raise DefragError(f"{self._collator_name} would let an encoder see padding. {_ADVICE}")
         positions = _read_like(batch, "position_ids", tokens)
         if positions is not None and not has_4d_mask(batch):
             continues_span = np.diff(positions, prepend=positions[..., :1]).ravel() == 1
@@ -194,10 +206,8 @@ class CheckedCollate:
             )
 
 
-def _find_replacement(trainer: Any) -> Collator | None:
-    """Return the `Collator` that does the job of the trainer's stock collator, or None if none does."""
-    collator = trainer.data_collator
-    model = trainer.model
+def _find_replacement(collator: object, model: Any) -> Collator | None:
+    """Return the `Collator` that does the job of a stock collator, or None if none does."""
     if not _is_stock(collator) or getattr(collator, "mlm", False):
         return None
     if not hasattr(model, "can_generate") or not model.can_generate():
@@ -239,9 +249,8 @@ def _find_rows(tokens: Array, layout: RowLayout) -> list[int] | None:
     starts: list[int] = []
     end = 0
     for row_tokens, is_text in zip(layout.tokens, layout.is_text, strict=True):
-        if len(tokens) == len(
-            layout.tokens
-        ):  # Each row has its own, so skip the last one's padding.
+        # If each row has one of its own in the batch, skip the last one's padding.
+        if len(tokens) == len(layout.tokens):
             end = len(starts) * tokens.shape[-1] * tokens.itemsize
         row_bytes = row_tokens[is_text].astype(tokens.dtype).tobytes()
         start = all_bytes.find(row_bytes, end)

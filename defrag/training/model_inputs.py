@@ -54,6 +54,16 @@ def has_4d_mask(batch: Any) -> bool:
     return isinstance(mask, dict) or getattr(mask, "ndim", 0) == 4
 
 
+def is_masked_language_model(model: Any) -> bool:
+    """Return whether a model is, or wraps, one of transformers' masked language models."""
+    return any(type(module).__name__.endswith("ForMaskedLM") for module in model.modules())
+
+
+def find_model_config(model: Any) -> Any:
+    """Return the configuration of a model or of the one that it wraps, or None if there is none."""
+    return next((module.config for module in model.modules() if hasattr(module, "config")), None)
+
+
 def is_causal_mask(mask: torch.Tensor) -> bool:
     """Return whether no token of a 4D mask attends to the token after it."""
     next_tokens = mask.diagonal(offset=1, dim1=-2, dim2=-1)

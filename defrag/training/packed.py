@@ -14,7 +14,7 @@ import numpy as np
 import xxhash
 from torch.utils.data import Dataset, Sampler
 
-from defrag.batches.callers import is_called_by_stateful_loader
+from defrag.batches.callers import is_called_by_stateful_loader, is_trainer_evaluating
 from defrag.batches.layout import resolve_attention
 from defrag.batches.order import STEPS_PER_STRETCH, Balancer, Blend, BlendShare, batch_by_length
 from defrag.folder.caching import FollowedFolder
@@ -29,7 +29,7 @@ from defrag.support.arrays import Array, group_rows_by_value
 from defrag.support.errors import DefragError, check_argument, log
 from defrag.support.files import compute_digest, parse_location
 from defrag.support.stores import Url
-from defrag.training.loader_check import protect_calling_loader, refuse_unchecked_stock_collator
+from defrag.training.loader_check import protect_calling_fetcher, protect_calling_loader
 from defrag.training.ranks import (
     LoaderState,
     RankResolver,
@@ -116,19 +116,26 @@ class PackedDataset(Dataset[Sample]):
 
     def __len__(self) -> int:
         protect_calling_loader(self)  # A Trainer asks for the length before its loader starts.
-        self._epoch.follow_accelerate()  # A sampler asks for the length as it starts an epoch.
+        if not is_trainer_evaluating():
+            self._epoch.follow_accelerate()  # A sampler asks for the length as it starts an epoch.
         return self._length
 
     def __getitem__(self, index: int) -> Sample:
+        return self._read_sample(index, self._epoch.number)
+
+    def _read_sample(self, index: int, epoch: int) -> Sample:
         if self._balancer is not None and len(self._first_indices) < _WATCHED_INDICES:
             self._warn_if_shuffled(index)
         # Indexing a range checks the index, and allows negative ones.
         position = range(self._length)[operator.index(index)]
-        return self._reader.read_sample(self._epoch.number, position, self._balancer)
+        return self._reader.read_sample(epoch, position, self._balancer)
 
     def __getitems__(self, indices: Sequence[int]) -> list[Sample]:
         """Return the samples of a batch. A DataLoader calls this, also through a Subset."""
-        refuse_unchecked_stock_collator()
+        protect_calling_fetcher()
+        if is_trainer_evaluating() and self._epoch.number != 0:
+            # Every evaluation sees the same samples, even of a dataset that is also being trained on.
+            return [self._read_sample(index, epoch=0) for index in indices]
         self._epoch_is_unread.values[0] = False
         return [self[index] for index in indices]
 
@@ -138,6 +145,8 @@ class PackedDataset(Dataset[Sample]):
         Args:
             epoch: The epoch's number, from 0.
         """
+        if is_trainer_evaluating():  # Its loader would move a training run back to epoch 0.
+            return
         self._epoch.set(epoch)
         self._epoch_is_unread.values[0] = True
 

@@ -16,6 +16,7 @@ from defrag.support.errors import DefragError, first_line
 from defrag.training.model_inputs import (
     build_attention_mask,
     build_varlen_inputs,
+    find_model_config,
     has_4d_mask,
     is_causal_mask,
     keep_local_attention,
@@ -72,7 +73,7 @@ def probe_like(model: Any, batch: Mapping[str, Any], row_count: int) -> None:
         mask = build_attention_mask(boundaries, dtype, is_causal=is_causal_mask(real_mask))
         if real_mask.dtype == torch.bool:
             mask = mask == 0
-        config = getattr(model, "config", None)
+        config = find_model_config(model)
         inputs["attention_mask"] = keep_local_attention(mask, positions, config)
 
     other_keys = set(batch) - {*inputs, *_KEYS_NOT_FOR_THE_MODEL}
@@ -95,7 +96,7 @@ def check_spans_are_isolated(model: Any, batch: Mapping[str, Any], spans: list[l
             logits_packed = _run(model, batch, device)
         except _ERRORS_OF_A_FORWARD_PASS as error:
             raise DefragError(
-                f"{_name(model)} does not take these batches: {first_line(error)}"
+                f"{_name(model)} does not take these batches: {first_line(error).rstrip('.')}. {_advise(batch)}"
             ) from error
 
     allowed_change = torch.maximum(

@@ -17,6 +17,7 @@ from typing import Any, NamedTuple
 
 from torch.utils.data import IterableDataset
 
+from defrag.batches.callers import keep_dispatched_batches_whole
 from defrag.support.errors import DefragError, check_argument, log
 from defrag.training.loader_check import protect_calling_loader
 from defrag.training.ranks import (
@@ -70,6 +71,7 @@ class ResumableStream(IterableDataset[Sample]):
             epoch: The epoch's number, from 0.
         """
         protect_calling_loader(self)  # A Trainer's loader sets the epoch before it starts.
+        keep_dispatched_batches_whole()
         if epoch != self._epoch.number:
             self._resume_request.clear_step()
         self._epoch.set(epoch)

@@ -171,12 +171,71 @@ def test_a_function_that_spoils_the_batch_is_refused(make, data, change, message
 def test_stock_collators_that_cannot_be_replaced_are_refused(make, data):
     with_column = data["rows"].map(lambda row: {"attention_mask": [1] * len(row["labels"])})
     for dataset, message in (
-        (torch.utils.data.Subset(data["dataset"], [0, 1]), "does not know the attention spans"),
         (data["rows"].select_columns(["input_ids", "labels"]), "have lost seq_lengths"),
         (with_column, "does not isolate"),
     ):
         with pytest.raises(DefragError, match=message):
             make(tiny_model(), None, dataset, per_device_train_batch_size=1).train()
+
+
+class WithOwnLoader(Trainer):
+    def get_train_dataloader(self):
+        return torch.utils.data.DataLoader(self.train_dataset, 8, collate_fn=self.data_collator)
+
+
+@pytest.mark.parametrize("kind", ["dataset", "rows"])
+def test_a_subset_or_a_loader_of_your_own_gets_the_right_batches_too(make, data, kind):
+    subset = torch.utils.data.Subset(data[kind], range(len(data[kind])))
+    for dataset, trainer_class in ((subset, Trainer), (data[kind], WithOwnLoader)):
+        model = tiny_model()
+        expected = loss_alone(model)
+        trainer = make(model, COLLATORS["causal"](), dataset, trainer_class)
+        assert trainer.train().training_loss == expected
+
+
+@pytest.mark.parametrize("kind", ["stream", "on the fly", "iterable rows"])
+def test_cu_seq_lens_of_a_stream_reaches_the_model_whole(make, data, kind):
+    model = tiny_model()
+    batches = []
+    model.register_forward_pre_hook(lambda _, __, inputs: batches.append(inputs), with_kwargs=True)
+    make(model, Collator(), data[kind]).train()
+    assert len(batches[-1]["cu_seq_lens_q"]) > len(EXAMPLES)
+    assert batches[-1]["cu_seq_lens_q"][-1] == batches[-1]["input_ids"].numel()
+
+
+def test_evaluating_the_training_data_leaves_its_epoch_alone(make, tmp_path):
+    folder = defrag.pack(EXAMPLES, tmp_path / "pad", **PACKING | {"strategy": "pad"})
+    dataset = PackedDataset(folder)
+    dataset.set_epoch(3)
+    seen = []
+
+    def collate(samples):
+        seen.extend(sample["chunk"] for sample in samples)
+        return Collator()(samples)
+
+    make(tiny_model(), collate, None).evaluate(dataset)
+    assert seen == list(range(len(EXAMPLES))) and dataset.state_dict()["epoch"] == 3
+
+
+def test_a_compute_loss_that_drops_the_positions_is_refused(make, data):
+    class Forgetful(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(input_ids=inputs["input_ids"], labels=inputs["labels"]).loss
+
+    class Careful(Trainer):
+        def compute_loss(self, model, inputs, **_):
+            return model(**inputs).loss
+
+    with pytest.raises(DefragError, match="calls the model without position_ids"):
+        make(tiny_model(), Collator(), data["dataset"], Forgetful).train()
+    assert make(tiny_model(), Collator(), data["dataset"], Careful).train().global_step == 1
+
+
+def test_a_masked_language_model_is_refused_a_batch_without_masking(make, data):
+    shape = {"hidden_size": 8, "num_hidden_layers": 1, "num_attention_heads": 1}
+    model = transformers.BertForMaskedLM(transformers.BertConfig(vocab_size=260, **shape))
+    with pytest.raises(DefragError, match="no token of the batch is masked"):
+        make(model, Collator(attention="chunk"), data["dataset"]).train()
 
 
 def test_trl_may_not_cut_the_rows_or_discard_their_spans(make, data):
