@@ -71,6 +71,7 @@ from defrag.support.arrays import (
     group_rows_by_value,
     lengths_to_offsets,
     make_rng,
+    mark_run_starts,
     numbers_to_arrow,
 )
 from defrag.support.errors import DefragError, parse_size
@@ -568,11 +569,23 @@ def _plan_leftovers(packer: Packer, folder: Path, buffer_count: int) -> PlanSumm
         kept.append(kept_spans)
         dropped.append(dropped_spans)
     last_plan = join_plans(kept)
+    if packer.options["exact"]:
+        last_plan = _join_passes(packer, last_plan)
     was_regrouped = not np.array_equal(last_plan, join_plans(leftovers))
     counts = Counter({"ends regrouped": int(was_regrouped)})
     dropped_rows = join_plans(dropped)[["doc", "start", "length", "repeat"]].tolist()
     planned = BufferPlan(last_plan, last_plan[:0], counts, Counter())
     return _save_plan(folder, buffer_count, planned, [list(row) for row in dropped_rows])
+
+
+def _join_passes(packer: Packer, plan: Array) -> Array:
+    """Join the partial chunks that the passes have left, unless a document would meet its repeat."""
+    full_chunks, partial_chunks = split_off_partial_chunks(plan, packer.chunk_size)
+    joined, _ = packer.join_partial_chunks([partial_chunks])
+    placements = np.unique(joined[["chunk", "doc", "repeat"]])
+    if not mark_run_starts(placements["chunk"], placements["doc"]).all():
+        return plan
+    return join_plans([full_chunks, joined])
 
 
 def _plan_path(folder: Path, number: int) -> Path:

@@ -9,6 +9,7 @@ The planner has already called `retrieve`, so the strategy starts from each frag
 4. Repack by best-fit decreasing whatever still overflows. This is rare, and always succeeds.
 
 Each chunk is then ordered so that related fragments are adjacent, and the planner marks the groups.
+Under --exact, exact.py also closes the gaps that the chunks have left.
 
 Under --keep-together, the fragments of a set are first joined into bundles, which are assigned as
 fragments otherwise are. A set that fits in a chunk is one bundle. A larger set is split into as few
@@ -39,6 +40,7 @@ from defrag.plan.best_fit import (
     sum_slots,
     tight_fit,
 )
+from defrag.plan.exact import cut_to_fill, exchange_to_fill
 from defrag.plan.groups import order_by_relatedness
 from defrag.plan.retrieval import Graph, Neighbours, build_undirected_graph
 from defrag.plan.spans import (
@@ -46,11 +48,10 @@ from defrag.plan.spans import (
     PlanningTask,
     RetrievalRequest,
     Strategy,
-    cut_to_gaps,
     join_plans,
     lay_out,
 )
-from defrag.support.arrays import Array, group_rows_by_value, index_within_runs
+from defrag.support.arrays import Array, index_within_runs
 from retrievers.combined import LINK_SCORE, to_link_strengths
 
 # How much work is done. In crowded chunks, each neighbour and each sweep buys relatedness with time.
@@ -178,12 +179,14 @@ def _assign_related(task: PlanningTask) -> Assignment:
         item_keys = np.zeros(len(items.sizes), np.int64)
         item_keys[item_of] = task.keys[short["doc"]]
         chunk_of = _assign_keys_apart(items, item_keys)
-    short["chunk"] = chunk_of[item_of]
 
     item_graph = items.neighbours.build_graph()
+    if task.options["exact"]:  # It allows no sets, so the items are the short pieces.
+        chunk_of = exchange_to_fill(task, short, chunk_of, item_graph)
+    short["chunk"] = chunk_of[item_of]
     plan = lay_out(short[order_by_relatedness(task, chunk_of, item_graph, item_of)])
     if task.options["exact"]:
-        plan = _remove_padding(task, plan)
+        plan = cut_to_fill(task, plan)
 
     node_graph = item_graph
     if bundle_of is not None:
@@ -360,35 +363,6 @@ def _improve(
 
 def _draw_seed(rng: np.random.Generator) -> int:
     return int(rng.integers(1 << 62))
-
-
-# --exact
-
-
-def _remove_padding(task: PlanningTask, plan: Array) -> Array:
-    """Cut fragments so that every chunk is full, except the last chunk of each key."""
-    keys = np.unique(task.get_keys(plan["doc"]), return_inverse=True)[1]
-    chunks_by_key = np.bincount(keys[plan["offset"] == 0])
-    has_several_chunks = chunks_by_key[keys] > 1
-
-    plans = [plan[~has_several_chunks]]
-    spans_to_cut = plan[has_several_chunks]
-    for _, rows in group_rows_by_value(keys[has_several_chunks]):
-        plans.append(_close_gaps(lay_out(spans_to_cut[rows]), task.chunk_size))
-    return join_plans(plans)
-
-
-def _close_gaps(plan: Array, chunk_size: int) -> Array:
-    """Cut up the emptiest chunks to fill the others. What is left over forms the last chunk."""
-    loads = np.bincount(plan["chunk"], plan["length"]).astype(np.int64)
-    fullest_first = np.argsort(-loads, kind="stable")
-    plan["chunk"] = np.argsort(fullest_first)[plan["chunk"]]
-
-    full_chunks = int(loads.sum()) // chunk_size
-    is_filler = plan["chunk"] >= full_chunks
-    gaps = chunk_size - loads[fullest_first[:full_chunks]]
-    filler = cut_to_gaps(plan[is_filler], np.append(gaps, chunk_size))
-    return lay_out(np.concatenate([plan[~is_filler], filler]))
 
 
 # --keep-together
