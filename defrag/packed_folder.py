@@ -97,6 +97,8 @@ class PackedFolder:
         """Return the figures that `defrag report --json` prints."""
         report: dict[str, Any] = dict.fromkeys(_OPTIONAL_REPORT_SECTIONS)
         report.update(_get_report_with_context(self._stored))
+        eos_id = self._tokenizer.eos_id
+        report["eos"] = {"id": eos_id, "token": self._tokenizer.decode([eos_id])}
         report["ledger"] = self._stored.manifest["ledger"]
         return cast(Report, copy.deepcopy(report))
 

@@ -33,6 +33,8 @@ if TYPE_CHECKING:
 
 _TRACE_COLUMNS = ("file", "line", "id", "doc", "start", "length", "chunk", "offset")
 _MAX_INPUT_NAME_LENGTH = 32
+# So many characters of the end of a long fragment are shown, which is room for its EOS.
+_PREVIEW_END_LENGTH = 24
 _THOUSANDS_SUFFIXES = ("", "k", "M", "B", "T")
 
 
@@ -114,13 +116,23 @@ def _describe_relatedness(span: "ExplainedSpan") -> str:
 
 
 def _preview_text(span: "ExplainedSpan") -> list[str]:
-    """Return the beginning of a fragment's text, or a line for each run of a fine-tuning example."""
+    """Return both ends of a fragment's text, or a line for each run of a fine-tuning example.
+
+    If the part between the ends has special tokens, a second line counts all of the fragment's.
+    """
     runs = span.get("runs")
     if runs:
         return [_preview_run(run) for run in runs]
-    words = span["text"][: 4 * PREVIEW_LENGTH].split()
-    preview = " ".join(words)[:PREVIEW_LENGTH]
-    return [escape_unprintable(preview)]
+
+    preview = " ".join(span["full_text"].split())
+    if len(preview) > PREVIEW_LENGTH + _PREVIEW_END_LENGTH:
+        preview = f"{preview[:PREVIEW_LENGTH]} … {preview[-_PREVIEW_END_LENGTH:]}"
+    lines = [preview]
+    special_tokens = span["special_tokens"].items()
+    if any(preview.count(token) < count for token, count in special_tokens):
+        counts = ", ".join(f"{count:,} {token}" for token, count in special_tokens)
+        lines.append(f"special tokens: {counts}")
+    return [escape_unprintable(line) for line in lines]
 
 
 def _preview_run(run: "TargetRun") -> str:

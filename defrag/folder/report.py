@@ -218,9 +218,17 @@ class StoredReport(TypedDict):
     notes: Annotated[list[str], "These sentences point out what deserves attention."]
 
 
-class Report(StoredReport):
-    """The report as users get it, which includes the ledger."""
+class EosReport(TypedDict):
+    """The token that ends a document."""
 
+    id: Annotated[int, "This is the token's id."]
+    token: Annotated[str, "This is the token's text."]
+
+
+class Report(StoredReport):
+    """The report as users get it, which includes the EOS and the ledger."""
+
+    eos: Annotated[EosReport, "This token ends each document of plain text."]
     ledger: Annotated[Ledger, "The ledger accounts for every record and every token."]
 
 

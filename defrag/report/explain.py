@@ -50,7 +50,13 @@ class ExplainedSpan(Span):
         float | None,
         "For the first fragment of a group, this is the group's best BM25 score with the group before.",
     ]
-    text: Annotated[str, "This is the decoded text of the fragment."]
+    text: Annotated[str, "This is the decoded text of the fragment, without special tokens."]
+    full_text: NotRequired[
+        Annotated[str, "This is the fragment's text with its special tokens spelled out."]
+    ]
+    special_tokens: NotRequired[
+        Annotated[dict[str, int], "This says how often the fragment has each special token."]
+    ]
 
 
 class _WeightedFragment(NamedTuple):
@@ -78,7 +84,9 @@ def explain_chunks(
 
     explained_chunks = explain_spans(spans_by_chunk, fragments)
     for number, explained_spans in zip(chunk_numbers, explained_chunks, strict=True):
-        _add_target_runs(explained_spans, folder[number], tokenizer)
+        chunk = folder[number]
+        _add_special_tokens(explained_spans, chunk, tokenizer)
+        _add_target_runs(explained_spans, chunk, tokenizer)
     return explained_chunks
 
 
@@ -128,6 +136,16 @@ def find_notable_chunks(plans: Iterable[Array], by: ChunkCriterion, count: int) 
 def _split_into_fragments(chunk: Chunk) -> list[Array]:
     """Return the tokens of each of the chunk's spans."""
     return [chunk.tokens[span["offset"] :][: span["length"]] for span in chunk.spans]
+
+
+def _add_special_tokens(spans: list[ExplainedSpan], chunk: Chunk, tokenizer: Tokenizer) -> None:
+    """Fill in the "full_text" and the "special_tokens" of each of the chunk's spans."""
+    spellings = {token_id: token for token, token_id in tokenizer.vocabulary.special.items()}
+    for span, tokens in zip(spans, _split_into_fragments(chunk), strict=True):
+        ids = tokens.tolist()
+        span["full_text"] = tokenizer.decode(ids)
+        special_tokens = [spellings[token_id] for token_id in ids if token_id in spellings]
+        span["special_tokens"] = dict(Counter(special_tokens))
 
 
 def _add_target_runs(spans: list[ExplainedSpan], chunk: Chunk, tokenizer: Tokenizer) -> None:

@@ -19,6 +19,7 @@ from defrag.folder.shards import Chunks
 from defrag.report.explain import ExplainedSpan, explain_chunks, find_notable_chunks
 from defrag.report.text import (
     build_report_tables,
+    describe_eos,
     describe_grouping_and_split,
     describe_ledger,
     describe_selection,
@@ -55,6 +56,7 @@ def render_folder_page(folder: StoredFolder, tokenizer: Tokenizer, report: Repor
     plan = np.concatenate([shard.plan() for shard in shards])
     summary_lines = [
         *describe_ledger(report["ledger"]),
+        describe_eos(report),
         *describe_threshold(report),
         *describe_grouping_and_split(report),
         *describe_selection(report),

@@ -98,6 +98,7 @@ def format_report(report: "Report") -> str:
         *_describe_boilerplate(report),
         *describe_grouping_and_split(report),
         *describe_selection(report),
+        describe_eos(report),
         *describe_ledger(report["ledger"]),
         *map(escape_unprintable, report["notes"]),
     ]
@@ -286,6 +287,12 @@ def describe_contamination(evaluation_files: list["Contamination"]) -> list[str]
                 name = f"doc {match['doc']}"
             lines.append(f"  {name:.40} has line {match['line']}: {match['words']:.80}")
     return [escape_unprintable(line) for line in lines]
+
+
+def describe_eos(report: "Report") -> str:
+    """Return a line that names the EOS, since a tokenizer may have several tokens that could be."""
+    eos = report["eos"]
+    return escape_unprintable(f"EOS: {eos['token']} (id {eos['id']})")
 
 
 def describe_ledger(ledger: "Ledger") -> list[str]:

@@ -229,3 +229,17 @@ def test_help_starts_with_the_everyday_flags_and_lists_each_flag_once(name):
     assert len(listed[0]) <= 8 and len(listed[-1]) <= 4
     flags = [flag.opts[-1] for flag in commands.commands[name].params if flag.opts[-1][0] == "-"]
     assert sorted(itertools.chain(*listed)) == sorted([*flags, "--help"])
+
+
+def test_show_spells_out_special_tokens_and_the_report_names_the_eos(pack):
+    from defrag.cli.tables import format_chunks
+    from defrag.report.text import format_report
+
+    mask = 259
+    folder = pack([[*b"a" * 100, mask, *b"b" * 100], [*b"short"]], 256, bos=True)
+    shown = format_chunks(folder.explain(0), folder.report())
+    assert "<bos>short<eos>" in shown and "bbb<eos>" in shown
+    assert shown.count("special tokens:") == 1
+    assert "special tokens: 1 <bos>, 1 <mask>, 1 <eos>" in shown
+    assert folder.report()["eos"] == {"id": 256, "token": "<eos>"}
+    assert "EOS: <eos> (id 256)" in format_report(folder.report())
