@@ -48,6 +48,7 @@ InputFormatName = Literal[
 ]
 ExportFormatName = Literal[
     "megatron",
+    "megatron-bridge",
     "minillm",
     "parquet",
     "nanotron",

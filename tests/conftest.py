@@ -25,7 +25,7 @@ settings.load_profile("seeded")
 # files, it skips the tests that are marked `full`.
 FULL_FILES = (
     "training", "test_compare.py", "test_conversations.py",
-    "test_defragment.py", "test_docs.py", "test_export.py",
+    "test_defragment.py", "test_docs.py", "test_export.py", "test_export_groups.py",
     "test_fine_tuning.py", "test_install.py", "test_listings.py", "test_retrievers.py", "test_declared.py",
     "test_stores.py", "test_tokenizers.py", "test_trial.py",
 )  # fmt: skip

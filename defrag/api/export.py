@@ -24,6 +24,7 @@ from defrag.exports.part import (
     survey_chunks,
 )
 from defrag.exports.rows import choose_column_types
+from defrag.exports.separators import GroupSeparator
 from defrag.exports.staging import open_staging
 from defrag.folder.lineage import find_own_validation_folder
 from defrag.folder.manifest import list_source_names, locate_validation_folder
@@ -74,6 +75,7 @@ def export(
     *,
     format: ExportFormatName,
     attention: Attention | None = None,
+    separator: str | int | None = None,
     budget: str | None = None,
     per_source: bool = False,
     batch_size: int | None = None,
@@ -94,7 +96,11 @@ def export(
 
     Args:
         attention: What a token may attend to: its "document", its "group" or the whole "chunk". The
-            default is "group", or "document" for fine-tuning data.
+            default is "group", or "document" for fine-tuning data. The trainers of "megatron",
+            "nanotron" and "bin" cut attention at each EOS. For those formats, an explicit "group"
+            replaces each EOS inside a group by the separator, and the notes say how many.
+        separator: The token that replaces those EOS tokens, or its id. The default is the
+            tokenizer's token for a blank line.
         budget: Write only this much, such as "2Btokens" or "500chunks", chosen at random. A
             validation folder that is exported along with it is written in full.
         per_source: Write one output for each source of a blend, or for each value of `within`.
@@ -122,6 +128,7 @@ def export(
     parsed_budget = ExportBudget.parse(budget) if budget else None
 
     folders, notes = _open_splits(packed)
+    separators = _choose_separators(folders, export_format, attention, separator)
     stem = _choose_stem(location, export_format)
     _check_outside_folders(output, stem, export_format, folders)
 
@@ -149,6 +156,7 @@ def export(
                 padded_chunks=planned.padded_chunks,
                 stem=staging.locate_staged(planned.stem, planned.split),
                 attention=attention or default_attention(has_targets),
+                separator=separators.get(planned.split),
                 batch_size=batch_size or export_format.default_batch_size,
                 seed=seed,
                 masking=masking,
@@ -183,9 +191,12 @@ def _choose_format(
         raise DefragError(f"{name} {problem}: use {_name_formats_with('labels')}")
     if attention:
         check_value("attention", attention, kind=str, choices=ATTENTION)
-        if "attention" not in export_format.carries:
-            others = _name_formats_with("attention")
-            raise DefragError(f"{name} cannot carry attention spans; {others} can")
+        has_boundaries = "attention" in export_format.carries
+        if not has_boundaries and not _needs_separators(export_format, attention):
+            problem = f"{name} cannot carry attention spans; {_name_formats_with('attention')} can"
+            if "separators" in export_format.carries:
+                problem += f". Leave --attention out: the trainer's own settings give {attention} attention"
+            raise DefragError(problem)
     if batch_size is not None:
         check_value("batch_size", batch_size, kind=int, low=1)
         if not export_format.default_batch_size:
@@ -200,6 +211,26 @@ def _choose_format(
 def _name_formats_with(feature: Feature) -> str:
     """Return the names of the formats that carry this feature, for a message."""
     return ", ".join(name for name, entry in EXPORT_FORMATS.items() if feature in entry.carries)
+
+
+def _needs_separators(export_format: ExportFormat, attention: str | None) -> bool:
+    """Return whether EOS tokens are replaced, which only an explicit --attention group allows."""
+    return attention == "group" and "separators" in export_format.carries
+
+
+def _choose_separators(
+    folders: dict[SplitName, StoredFolder],
+    export_format: ExportFormat,
+    attention: str | None,
+    token: str | int | None,
+) -> dict[SplitName, GroupSeparator]:
+    """Return each split's separator, or nothing if the export replaces no tokens."""
+    if _needs_separators(export_format, attention):
+        return {split: GroupSeparator.choose(folder, token) for split, folder in folders.items()}
+    if token is not None:
+        formats = _name_formats_with("separators")
+        raise DefragError(f"--separator needs --attention group, and one of the formats {formats}")
+    return {}
 
 
 def _build_masking(
@@ -230,9 +261,9 @@ def _build_masking(
 def _choose_stem(output: Location, export_format: ExportFormat) -> Location:
     """Return the absolute path or URL that the files are named after, without a file's suffix."""
     stem = output if isinstance(output, Url) else Path(os.path.abspath(output))
-    name, suffix = os.path.splitext(stem.name)
-    if suffix in export_format.suffixes:
-        return stem.with_name(name)
+    for suffix in export_format.suffixes:
+        if stem.name.endswith(suffix) and stem.name != suffix:
+            return stem.with_name(stem.name.removesuffix(suffix))
     return stem
 
 

@@ -331,7 +331,15 @@ def verify(folder: str, inputs: tuple[str, ...], as_json: bool, **arguments: Any
     "--attention",
     type=click.Choice(ATTENTION),
     help="Let a token attend within its chunk, its group of related documents, or its document. The "
-    "default is 'group', or 'document' for fine-tuning data.",
+    "default is 'group', or 'document' for fine-tuning data. The trainers of 'megatron', 'nanotron' "
+    "and 'bin' cut attention at each EOS, so they get groups only from an explicit 'group', which "
+    "replaces each EOS inside a group by the separator.",
+)
+@click.option(
+    "--separator",
+    metavar="TOKEN",
+    help="With --attention group, replace each EOS inside a group by this token, given as its text "
+    "or its id. The default is the tokenizer's token for a blank line.",
 )
 @click.option(
     "--budget",

@@ -3,14 +3,18 @@
 They are Megatron's, MiniLLM's, nanotron's, and a plain one with a loss mask. A chunk's place in such
 a file follows from its row, so the workers write their pieces into the same file at once. Each
 `write_` function returns notes on how to train on its files.
+
+If the part has a separator, it replaces the EOS tokens inside groups as the tokens are written.
 """
 
 import re
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
 from defrag.exports.part import ExportPart, log_as_warning
+from defrag.exports.separators import Replacements
 from defrag.read.token_files import MEGATRON_DTYPES, MEGATRON_HEADER, MEGATRON_MAGIC
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError
@@ -25,14 +29,14 @@ _NANOTRON_TOKENS = "00000.ds"
 _NANOTRON_ADVICE_BY_ATTENTION = {
     "document": "Keep return_positions on.",
     "chunk": "Set return_positions to false.",
-    "group": "It cannot give group attention: return_positions gives document attention, and "
-    "without it the whole chunk attends.",
+    "group": "These files cannot give group attention: return_positions gives document attention, "
+    "and without it the whole chunk attends. For groups, export with --attention group.",
 }
 
 
 def write_megatron(part: ExportPart) -> list[str]:
     """Write PATH.bin and PATH.idx, for Megatron's GPTDataset."""
-    _write_indexed_dataset(part, name="", wide_dtype="<i4")
+    replacements = _write_indexed_dataset(part, name="", wide_dtype="<i4")
 
     pad_id = part.folder.layout["pad_id"]
     if pad_id == part.folder.layout["tokenizer"]["eos_id"]:
@@ -43,11 +47,24 @@ def write_megatron(part: ExportPart) -> list[str]:
             "be reused for all samples. A chunk's last padding token still learns to predict the "
             "next chunk; padding with EOS avoids that."
         )
+
+    if part.separator is None:
+        reset_flags = "leave --reset-position-ids and --reset-attention-mask off"
+        attention_note = (
+            "Attention spans the whole chunk. For groups, export with --attention group, or train "
+            "with MegatronPackedDataset."
+        )
+    else:
+        reset_flags = "pass --reset-position-ids --reset-attention-mask --eod-mask-loss"
+        attention_note = (
+            f"Attention spans a group if the tokenizer's EOD is id {part.separator.eos_id}, and "
+            "the model applies the dataset's attention mask. A causal-only kernel ignores it."
+        )
     return [
-        f"Set --seq-length {part.chunk_size}, and leave --reset-position-ids and "
-        "--reset-attention-mask off.",
+        *_describe_replacements(part, replacements),
+        f"Set --seq-length {part.chunk_size}, and {reset_flags}.",
         padding_note,
-        "Attention spans the whole chunk: this format cannot carry groups. MegatronPackedDataset can.",
+        attention_note,
         "GPTDataset reads one token past each chunk, so a single epoch leaves out one chunk.",
     ]
 
@@ -68,14 +85,14 @@ def write_minillm(part: ExportPart) -> list[str]:
     return [f"Set --max-length {part.chunk_size}. Attention spans the whole chunk."]
 
 
-def _write_indexed_dataset(part: ExportPart, name: str, wide_dtype: str) -> None:
+def _write_indexed_dataset(part: ExportPart, name: str, wide_dtype: str) -> list[Replacements]:
     """Write NAME.bin and NAME.idx in Megatron's layout, with each chunk as a one-sequence document.
 
-    The tokens have `wide_dtype` if their ids do not fit uint16.
+    The tokens have `wide_dtype` if their ids do not fit uint16. Return what each piece replaced.
     """
     dtype = "<u2" if part.largest_id < _MEGATRON_UINT16_LIMIT else wide_dtype
     part.create_file(f"{name}.bin").close()
-    list(part.map_pieces(_write_tokens, f"{name}.bin", np.dtype(dtype)))
+    replacements = list(part.map_pieces(_write_tokens, f"{name}.bin", np.dtype(dtype)))
 
     count = len(part)
     chunk_bytes = part.chunk_size * np.dtype(dtype).itemsize
@@ -87,16 +104,19 @@ def _write_indexed_dataset(part: ExportPart, name: str, wide_dtype: str) -> None
         file.write(np.full(count, part.chunk_size, "<i4").data)  # each sequence's length
         file.write((np.arange(count, dtype="<i8") * chunk_bytes).data)  # its offset in bytes
         file.write(np.arange(count + 1, dtype="<i8").data)  # each document's first sequence
+    return replacements
 
 
 def write_nanotron(part: ExportPart) -> list[str]:
     """Write datatrove's files of tokens, document ends and metadata, which nanotron trains on."""
-    part.check_no_padding()
+    part.check_no_padding(needs_extra_token=True)
     dtype = np.dtype(part.folder.manifest["dtype"]).newbyteorder("<")
     part.create_file(_NANOTRON_TOKENS).close()
+    replacements = []
     with part.create_file(f"{_NANOTRON_TOKENS}.index") as index_file:
-        for span_ends in part.map_pieces(_write_nanotron_piece, dtype):
+        for span_ends, replaced in part.map_pieces(_write_nanotron_piece, dtype):
             index_file.write(span_ends.data)
+            replacements.append(replaced)
 
     token_count = len(part) * part.chunk_size
     # Those two characters separate the fields of the metadata.
@@ -104,26 +124,34 @@ def write_nanotron(part: ExportPart) -> list[str]:
     metadata = f"{tokenizer_name}|{dtype.itemsize}\n{token_count}\n{token_count / 1e6:.3g} MT"
     with part.create_file(f"{_NANOTRON_TOKENS}.metadata") as file:
         file.write(metadata.encode())
-    return _list_nanotron_notes(part, tokenizer_name, dtype.itemsize)
+    return [
+        *_describe_replacements(part, replacements),
+        *_list_nanotron_notes(part, tokenizer_name, dtype.itemsize),
+    ]
 
 
-def _write_nanotron_piece(piece: ExportPart, dtype: np.dtype[np.integer]) -> Array:
-    """Write a piece's tokens, and return where its attention spans end, in tokens of the file."""
-    _write_tokens(piece, _NANOTRON_TOKENS, dtype)
+def _write_nanotron_piece(
+    piece: ExportPart, dtype: np.dtype[np.integer]
+) -> tuple[Array, Replacements]:
+    """Write a piece's tokens. Return where in the file its spans end, and what was replaced."""
+    replaced = _write_tokens(piece, _NANOTRON_TOKENS, dtype)
     layouts = piece.iter_layouts(piece.attention)
     span_lengths = np.concatenate([layout.boundaries.lengths for layout in layouts])
     first_token = piece.first_row * piece.chunk_size
-    return np.asarray(first_token + span_lengths.cumsum(), "<u8")
+    return np.asarray(first_token + span_lengths.cumsum(), "<u8"), replaced
 
 
 def _list_nanotron_notes(part: ExportPart, tokenizer_name: str, token_bytes: int) -> list[str]:
     """Return the notes on training with nanotron, and log those that are warnings."""
     eos_id = part.folder.layout["tokenizer"]["eos_id"]
+    advice = _NANOTRON_ADVICE_BY_ATTENTION[part.attention]
+    if part.separator is not None:
+        advice = "Keep return_positions on, which gives group attention."
     attention_note = (
         "nanotron's run_train.py ignores the index file, and restarts positions after each id "
-        f"{eos_id}. {_NANOTRON_ADVICE_BY_ATTENTION[part.attention]}"
+        f"{eos_id}. {advice}"
     )
-    if part.attention == "group":
+    if part.attention == "group" and part.separator is None:
         log_as_warning(attention_note)
     notes = [attention_note]
 
@@ -146,28 +174,63 @@ def write_bin(part: ExportPart) -> list[str]:
     dtype_name = part.folder.layout["dtype"]
     part.create_file(".bin").close()
     part.create_file(".mask.bin").close()
-    list(part.map_pieces(_write_bin_piece, np.dtype(dtype_name).newbyteorder("<")))
+    replacements = list(part.map_pieces(_write_bin_piece, np.dtype(dtype_name).newbyteorder("<")))
+    attention_note = "Attention spans the whole chunk."
+    if part.separator is not None:
+        attention_note = (
+            f"Attention spans a group if the trainer cuts it after each id {part.separator.eos_id}: "
+            "in OLMo-core, set generate_doc_lengths=True."
+        )
     return [
+        *_describe_replacements(part, replacements),
         f"Tokens are {dtype_name}. Read them in slices of {part.chunk_size}, as OLMo-core does; "
         "nanoGPT's random offsets cut across chunks.",
-        "The .mask.bin file has one byte a token, 1 where it is trained on. Attention spans the "
-        "whole chunk.",
+        f"The .mask.bin file has one byte a token, 1 where it is trained on. {attention_note}",
     ]
 
 
-def _write_bin_piece(piece: ExportPart, dtype: np.dtype[np.integer]) -> None:
+def _write_bin_piece(piece: ExportPart, dtype: np.dtype[np.integer]) -> Replacements:
     """Write a piece's tokens, and a byte for each that says whether it is trained on."""
-    _write_tokens(piece, ".bin", dtype)
+    replaced = _write_tokens(piece, ".bin", dtype)
     # The first token of an attention span has no label, which should hold for each example's too.
     attention = "document" if piece.folder.layout["has_targets"] else "chunk"
+    if piece.separator is not None:
+        attention = "group"
     with piece.open_file_at(".mask.bin", piece.first_row * piece.chunk_size) as file:
         for layout in piece.iter_layouts(attention):
             file.write(layout.is_labelled.data)
+    return replaced
 
 
-def _write_tokens(piece: ExportPart, name: str, dtype: np.dtype[np.integer]) -> None:
-    """Write a piece's chunks to their place in the output's file of tokens."""
+def _write_tokens(piece: ExportPart, name: str, dtype: np.dtype[np.integer]) -> Replacements:
+    """Write a piece's chunks to their place in the output's file, and return what was replaced."""
     byte_offset = piece.first_row * piece.chunk_size * dtype.itemsize
+    replacements = []
     with piece.open_file_at(name, byte_offset) as file:
         for batch in piece.iter_batches():
-            file.write(batch.tokens.astype(dtype, copy=False).data)
+            tokens = batch.tokens
+            if piece.separator is not None:
+                tokens, replaced = piece.separator.replace_inner_eos(batch)
+                replacements.append(replaced)
+            file.write(tokens.astype(dtype, copy=False).data)
+    return Replacements.add_up(replacements)
+
+
+def _describe_replacements(part: ExportPart, replacements: Sequence[Replacements]) -> list[str]:
+    """Return notes on the tokens that the part's pieces replaced, and log any that is a warning."""
+    separator = part.separator
+    if separator is None:
+        return []
+    total = Replacements.add_up(replacements)
+    notes = [
+        f"In {part.stem.name}, {sum(total):,} EOS tokens (id {separator.eos_id}) inside groups were "
+        f"replaced by {separator.text!r} (id {separator.token_id})."
+    ]
+    if total.inside_documents:
+        warning = (
+            f"In {part.stem.name}, {total.inside_documents:,} of the replaced EOS tokens stood in "
+            "the middle of a document. If they end the turns of conversations, the model will not "
+            "learn to stop there: use --format parquet or megatron-bridge, which keep them."
+        )
+        notes.append(log_as_warning(warning))
+    return notes

@@ -9,13 +9,15 @@ from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from defrag.exports import flat, longalign, rows
+from defrag.exports import bridge, flat, longalign, rows
 from defrag.exports.part import ExportPart
 from defrag.options import ExportFormatName
 from defrag.support.files import list_file_sizes
 from defrag.support.stores import Location
 
-Feature = Literal["labels", "attention", "masking"]
+#: What a format can carry. "attention" means that it stores the boundaries of attention spans, and
+#: "separators" that its trainer cuts attention at each EOS, so that groups need separator tokens.
+Feature = Literal["labels", "attention", "separators", "masking"]
 #: The splits, as the result of `export` names them.
 SplitName = Literal["train", "validation"]
 
@@ -83,7 +85,14 @@ EXPORT_FORMATS: dict[ExportFormatName, ExportFormat] = {
         flat.write_megatron,
         entry_pattern=r"\.idx",
         suffixes=(".bin", ".idx"),
+        carries={"separators"},
         check_stem=flat.check_no_megatron_cache,
+    ),
+    "megatron-bridge": ExportFormat(
+        bridge.write_bridge,
+        entry_pattern=re.escape(bridge.SUFFIX),
+        suffixes=(bridge.SUFFIX,),
+        carries={"labels", "attention"},
     ),
     "minillm": ExportFormat(
         flat.write_minillm,
@@ -99,13 +108,13 @@ EXPORT_FORMATS: dict[ExportFormatName, ExportFormat] = {
     "nanotron": ExportFormat(
         flat.write_nanotron,
         entry_pattern=r"\.ds",
-        carries={"attention"},
+        carries={"attention", "separators"},
     ),
     "bin": ExportFormat(
         flat.write_bin,
         entry_pattern=r"(?<!\.mask)\.bin",
         suffixes=(".bin", ".mask.bin"),
-        carries={"labels"},
+        carries={"labels", "separators"},
     ),
     "longalign": ExportFormat(
         longalign.write_packed,

@@ -16,6 +16,7 @@ import numpy as np
 
 from defrag.batches.layout import RowLayout
 from defrag.batches.masking import Masking
+from defrag.exports.separators import GroupSeparator
 from defrag.folder.manifest import count_shards
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import Chunks
@@ -53,6 +54,8 @@ class ExportPart:
     #: The path that the format names its files after.
     stem: Path
     attention: str
+    #: The token that replaces each EOS inside a group, or None if no token is replaced.
+    separator: GroupSeparator | None
     batch_size: int
     seed: int
     masking: Masking | None
@@ -155,17 +158,30 @@ class ExportPart:
             return Path(f"{self.stem}{name}")
         return self.stem / name
 
-    def check_no_padding(self) -> None:
+    def check_no_padding(self, *, needs_extra_token: bool = False) -> None:
         """Raise DefragError if the chunks have padding, for a trainer that cannot mask it.
 
-        One padded chunk is allowed, since even exact packing leaves a last, partial one.
+        One padded chunk is allowed, since even exact packing leaves a last, partial one. With
+        `needs_extra_token`, the trainer's chunks are one token longer than its sequences.
         """
-        if self.padded_chunks > 1:
-            problem = (
-                f"this format's trainer would train on the padding of {self.padded_chunks:,} chunks"
-            )
-            repack = f"defrag pack {self.folder.path} -o NEW --chunk-size {self.chunk_size}"
-            raise DefragError(f"{problem}; to have none: {repack} --exact --drop-last")
+        if self.padded_chunks <= 1:
+            return
+        chunk_size = self.chunk_size
+        remark = ""
+        # Sequence lengths are even, so an odd chunk size has the extra token already.
+        if needs_extra_token and chunk_size % 2 == 0:
+            chunk_size += 1
+            remark = f" (a sequence length of {self.chunk_size} needs chunks of one token more)"
+
+        options = f"--chunk-size {chunk_size} --exact --drop-last"
+        advice = f"defrag pack {self.folder.path} -o NEW {options}"
+        if not self.folder.is_blend and self.folder.manifest["settings"].get("exact"):
+            # Its padding is in the last chunks of passes or of --within values.
+            advice = f"run the command that packed {self.folder.path} again, with {options}"
+        raise DefragError(
+            f"this format's trainer would train on the padding of {self.padded_chunks:,} chunks; "
+            f"to have none{remark}: {advice}"
+        )
 
 
 def log_as_warning(note: str) -> str:

@@ -121,20 +121,16 @@ def build_rows_table(
         field_types: The type of each kept field. Its column has a list with a value for each span.
         source_names: For a blend, the names of its sources.
     """
-    if not chunks.token_counts.all():
-        chunks = chunks.take(np.flatnonzero(chunks.token_counts))
-    layout = RowLayout.from_chunks(chunks, attention)
+    chunks, layout = lay_out_nonempty(chunks, attention)
     token_offsets = lengths_to_offsets(chunks.token_counts)
     attention_span_offsets = lengths_to_offsets([len(row) for row in layout.spans])
     columns = {
-        "input_ids": _split_numbers(layout.tokens[layout.is_text], token_offsets),
-        "labels": _split_numbers(layout.labels()[layout.is_text], token_offsets),
-        "position_ids": _split_numbers(
-            layout.boundaries.positions()[layout.is_text], token_offsets
-        ),
-        "seq_lengths": _split_numbers(flatten_lengths(layout.spans), attention_span_offsets),
+        "input_ids": split_numbers(layout.tokens[layout.is_text], token_offsets),
+        "labels": split_numbers(layout.labels()[layout.is_text], token_offsets),
+        "position_ids": split_numbers(layout.boundaries.positions()[layout.is_text], token_offsets),
+        "seq_lengths": split_numbers(flatten_lengths(layout.spans), attention_span_offsets),
         "doc_ids": _split_values(as_one_array(chunks.table["id"]).cast(pa.string()), chunks.starts),
-        "doc_lengths": _split_numbers(chunks.column("length"), chunks.starts),
+        "doc_lengths": split_numbers(chunks.column("length"), chunks.starts),
     }
     if source_names:
         sources = numbers_to_arrow(chunks.sources(np.arange(len(chunks))))
@@ -147,7 +143,14 @@ def build_rows_table(
     return pa.table(columns)
 
 
-def _split_numbers(values: Array, offsets: Array) -> pa.ListArray:
+def lay_out_nonempty(chunks: Chunks, attention: str) -> tuple[Chunks, RowLayout]:
+    """Return the chunks that `remove` has not emptied, and their layout under `attention`."""
+    if not chunks.token_counts.all():
+        chunks = chunks.take(np.flatnonzero(chunks.token_counts))
+    return chunks, RowLayout.from_chunks(chunks, attention)
+
+
+def split_numbers(values: Array, offsets: Array) -> pa.ListArray:
     """Return what `_split_values` does, for numpy integers, which become int32."""
     return _split_values(numbers_to_arrow(values.astype(np.int32)), offsets)
 

@@ -107,6 +107,51 @@ def test_padding_that_cannot_be_masked_is_refused(packed, tmp_path, format_name)
     assert not os.listdir(tmp_path)
 
 
+@pytest.mark.parametrize("chunk_size", [256, 257])
+def test_the_advice_for_nanotron_has_a_chunk_size_of_one_token_more(pack, tmp_path, chunk_size):
+    with pytest.raises(DefragError, match="-o NEW --chunk-size 257 --exact --drop-last"):
+        defrag.export(pack(["a" * 200] * 3, chunk_size), tmp_path / "x", format="nanotron")
+
+
+def test_an_exact_folder_with_several_last_chunks_is_told_to_drop_them(pack, tmp_path):
+    folder = pack([{"text": "a", "lang": lang} for lang in "xy"], 8, within="lang", exact=True)
+    with pytest.raises(DefragError, match=r"run the command .* again, with .*--drop-last"):
+        defrag.export(folder, tmp_path / "x", format="minillm")
+
+
+@pytest.mark.parametrize("attention", ["document", "group", "chunk"])
+@pytest.mark.parametrize("has_prompts", [False, True])
+def test_megatron_bridge_rows_train_on_the_collators_labels(pack, tmp_path, attention, has_prompts):
+    import pyarrow.parquet as pq
+
+    from defrag.training import Collator, PackedDataset
+
+    records = topical(70, topics=3, words=(8, 20))
+    if has_prompts:
+        records = [{"prompt": row["text"][:20], "completion": row["text"][20:]} for row in records]
+    folder = pack(records, 512)
+    path = tmp_path / "x.idx.parquet"
+    defrag.export(folder, path, format="megatron-bridge", attention=attention)
+    table = pq.read_table(path)
+    assert [str(field.type.value_type) for field in table.schema] == ["int32", "int8", "int32"]
+    assert table["input_ids"].to_pylist() == real_rows(folder)
+
+    expected_rows = {}
+    for sample in PackedDataset(folder):
+        batch = Collator(attention=attention)([sample])
+        expected_rows[tuple(batch["input_ids"][0, :60].tolist())] = batch
+    for row in table.to_pylist():
+        ids = np.array(row["input_ids"])
+        batch = expected_rows.pop(tuple(ids[:60].tolist()))
+        positions = batch["position_ids"][0, : len(ids)]
+        assert row["seq_start_id"] == np.flatnonzero(positions == 0).tolist()
+        # The reader pairs each position's mask with the next token as its label.
+        labels = np.where(row["loss_mask"][:-1], ids[1:], -100)
+        assert labels.tolist() == batch["labels"][0, 1 : len(ids)].tolist()
+        assert row["loss_mask"][-1] == 0
+    assert not expected_rows
+
+
 def test_chunks_that_async_dataset_would_skip_are_refused(pack, tmp_path):
     with pytest.raises(DefragError, match="would skip"):
         defrag.export(pack([[2] * 66], 67), tmp_path / "x", format="pt-batches")
@@ -139,7 +184,7 @@ def test_a_bin_export_has_a_loss_mask_and_is_not_overwritten_by_default(packed, 
     with pytest.raises(DefragError, match="--overwrite"):
         defrag.export(packed, tmp_path / "a", format="bin")
     with pytest.raises(DefragError, match="cannot carry attention"):
-        defrag.export(packed, tmp_path / "b", format="megatron", attention="group")
+        defrag.export(packed, tmp_path / "b", format="minillm", attention="group")
     assert sorted(os.listdir(tmp_path)) == ["a.bin", "a.mask.bin"]
 
 
@@ -323,8 +368,8 @@ def test_shuffle_and_export_refuse_a_shard_with_a_wrong_checksum(pack, tmp_path)
         defrag.export(folder, tmp_path / "b", format="bin")
 
 
-@pytest.mark.parametrize("attention", ["document", "group"])
-def test_a_nanotron_export_gives_document_attention_and_warns_of_group_attention(
+@pytest.mark.parametrize("attention", ["document", None])
+def test_a_nanotron_export_gives_document_attention_and_warns_unless_that_was_asked_for(
     pack, corpus, tmp_path, caplog, attention
 ):
     from datatrove.utils.dataset import DatatroveFolderDataset
@@ -338,7 +383,7 @@ def test_a_nanotron_export_gives_document_attention_and_warns_of_group_attention
             np.flatnonzero(rows[number]["positions"] == 0).tolist()
             == chunk.spans["offset"].tolist()
         )
-    assert ("cannot give group attention" in caplog.text) == (attention == "group")
+    assert ("cannot give group attention" in caplog.text) == (attention is None)
     assert "loads the tokenizer by its name, 'bytes'" in caplog.text
 
 
