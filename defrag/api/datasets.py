@@ -27,7 +27,7 @@ from defrag.exports.rows import (
 from defrag.folder.lineage import find_own_validation_folder
 from defrag.folder.manifest import list_source_names
 from defrag.folder.reader import StoredFolder
-from defrag.folder.shards import default_attention
+from defrag.folder.shards import default_attention, get_folder_attention
 from defrag.folder.write import gather_chunks
 from defrag.inheritance import RunSettings
 from defrag.options import (
@@ -185,8 +185,10 @@ def pack_batch(
     for name in settings.options["keep_field"]:
         observed_type = observed_types[Field(KEPT, name).column]
         field_types[name] = values.merge_types([observed_type, _find_declared_type(batch, name)])
-    attention = attention or default_attention(buffer.targets is not None)
+    attention = attention or default_attention(bool(buffer.is_example.all()))
     chunks = gather_chunks(store, plan, parts.chunk_format)
+    if buffer.has_text_beside_examples:
+        chunks.separate_examples()
     table = build_rows_table(chunks, attention, widen_inexact_types(field_types, chunks.table))
     return {name: _TypedColumn(table[name]) for name in table.column_names}
 
@@ -234,7 +236,7 @@ def _convert_to_dataset(
             ledger["records_set_aside"],
             ledger["tokens_left_out"],
         )
-    attention = attention or default_attention(folder.layout["has_targets"])
+    attention = attention or get_folder_attention(folder.layout)
     digest = compute_digest([folder.manifest["files"], attention, field_types])
     path = cache_folder / f"{digest}.arrow"
     with open_atomic(path) as file:

@@ -28,7 +28,7 @@ from defrag.exports.staging import open_staging
 from defrag.folder.lineage import find_own_validation_folder
 from defrag.folder.manifest import list_source_names, locate_validation_folder
 from defrag.folder.reader import StoredFolder
-from defrag.folder.shards import default_attention
+from defrag.folder.shards import get_folder_attention
 from defrag.options import ATTENTION, Attention, ExportFormatName, StrPath
 from defrag.packed_folder import FolderLike, open_complete_folder
 from defrag.settings import document_options_and_result
@@ -148,7 +148,7 @@ def export(
                 chunk_numbers=planned.chunk_numbers,
                 padded_chunks=planned.padded_chunks,
                 stem=staging.locate_staged(planned.stem, planned.split),
-                attention=attention or default_attention(has_targets),
+                attention=attention or get_folder_attention(packed.layout),
                 batch_size=batch_size or export_format.default_batch_size,
                 seed=seed,
                 masking=masking,

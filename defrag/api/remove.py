@@ -48,7 +48,7 @@ from defrag.folder.report import (
     compute_figures,
     describe_short_contexts,
 )
-from defrag.folder.shards import Chunks, build_span_table, default_attention, write_shard
+from defrag.folder.shards import Chunks, build_span_table, get_folder_attention, write_shard
 from defrag.folder.trace import purge_left_out, read_left_out_batches
 from defrag.options import StrPath
 from defrag.packed_folder import FolderLike, open_complete_folder
@@ -423,7 +423,7 @@ def _update_report(manifest: Manifest, remaining: Tally, removed_count: int) -> 
     if old_report["packed"]["needless_cuts"] is None:
         figures["needless_cuts"] = None
 
-    attention = default_attention(manifest["has_targets"])
+    attention = get_folder_attention(manifest)
     stale_notes = describe_short_contexts(old_report.get("context", []), chunk_size, attention)
     notes = [note for note in old_report["notes"] if note not in stale_notes]
     notes.append(f"{removed_count:,} documents were removed after packing.")

@@ -137,6 +137,7 @@ def shuffle(
                 "chunks_per_shard": shard_size,
                 "evaluation_sets": list_shared_evaluation_sets(inputs),
             }
+            _enter_kinds_of_document(manifest, inputs)
             removals = collect_removals([*inputs, *replaced])
             if removals:
                 manifest["removed"] = removals
@@ -162,6 +163,20 @@ def _check_inputs(inputs: list[StoredFolder]) -> None:
         raise DefragError("a blend cannot be blended again: name all the folders at once")
     if len({folder.layout["job"] for folder in inputs}) < len(inputs):
         raise DefragError("one packing is named twice; give it a larger weight instead")
+
+
+def _enter_kinds_of_document(manifest: Manifest, inputs: list[StoredFolder]) -> None:
+    """Make a copy of the first input's manifest say if the inputs have text beside examples."""
+    with_examples = [folder.layout for folder in inputs if folder.layout["has_targets"]]
+    has_text_folder = len(with_examples) < len(inputs)
+    if not with_examples:
+        return
+    if has_text_folder or any(layout.get("has_text_beside_examples") for layout in with_examples):
+        manifest["has_targets"] = True
+        manifest["has_text_beside_examples"] = True
+        # Conversations that are added later must get the template of those that are there.
+        chat = with_examples[0]["tokenizer"]["chat"]
+        manifest["tokenizer"] = manifest["tokenizer"] | {"chat": chat}
 
 
 def _choose_shard_size(inputs: list[StoredFolder], chunk_count: int, requested: int | None) -> int:
@@ -273,6 +288,8 @@ class _FolderScatterer:
     field_columns: list[str]
     #: Whether any of the folders has content hashes, so that the output has them.
     with_hashes: bool
+    #: Whether any of the folders has targets, so that the output has them.
+    has_targets: bool
 
     def scatter(self, shard_numbers: range, passes: range) -> _ScatterResult:
         """Write what these passes take from these old shards to the partitions."""
@@ -304,7 +321,8 @@ class _FolderScatterer:
         table = pa.concat_tables(tables)
         order = np.argsort(arrow_to_numpy(table["chunk"]), kind="stable")
         table = table.take(numbers_to_arrow(order))
-        return with_tokens(table, self.folder, np.concatenate(old_chunks)[order]), unique_tokens
+        chunks = np.concatenate(old_chunks)[order]
+        return with_tokens(table, self.folder, chunks, has_targets=self.has_targets), unique_tokens
 
     def _renumber(self, shard: Chunks, span_rows: Array, new_chunks: Array) -> pa.Table:
         """Return some rows of a shard's spans with new chunk numbers, in the output's columns."""
@@ -353,6 +371,7 @@ def _plan_scatter_tasks(
             first_input=first_input,
             field_columns=field_columns,
             with_hashes=with_hashes,
+            has_targets=layout["has_targets"],
         )
         first_input += len(folder.manifest["inputs"])
 

@@ -12,7 +12,8 @@ from itertools import accumulate, pairwise
 import numpy as np
 
 from defrag.batches.masking import Masking, mask_tokens
-from defrag.folder.shards import Chunk, Chunks, default_attention, mark_attention_starts
+from defrag.folder.manifest import FolderLayout
+from defrag.folder.shards import Chunk, Chunks, get_folder_attention, mark_attention_starts
 from defrag.options import ATTENTION, Attention
 from defrag.support.arrays import (
     IGNORED_LABEL,
@@ -232,10 +233,10 @@ class RowLayout:
         return _place_values(example_weights.repeat(label_counts), self.is_labelled)
 
 
-def resolve_attention(attention: Attention | bool | None, *, has_targets: bool) -> Attention:
-    """Check the name of an attention mode and return it. None and True stand for the default mode."""
+def resolve_attention(attention: Attention | bool | None, layout: FolderLayout) -> Attention:
+    """Check the name of an attention mode and return it. None and True stand for the folder's default."""
     if attention is None or isinstance(attention, bool):
-        return default_attention(has_targets)
+        return get_folder_attention(layout)
     check_argument("attention", attention, kind=str, choices=ATTENTION)
     return attention
 

@@ -3,6 +3,8 @@
 A `Buffer` holds the documents that may meet in a chunk. It only points into the arrays that hold
 their tokens, so selecting documents copies no tokens.
 
+A document is plain text or a fine-tuning example. `mark_examples` tells them apart.
+
 A `Field` is a record field that a run stores beside the tokens, in one column for each use of it.
 """
 
@@ -67,6 +69,19 @@ _RESERVED_NAMES = {
 }
 
 
+def mark_examples(targets: Array | None, starts: Array, lengths: Array) -> Array:
+    """Return which documents are fine-tuning examples, given where they lie among flat `targets`.
+
+    The first token of an example is never a target. Plain text has no targets or, where it is stored
+    beside examples, nothing but targets. So the first token tells, also for a piece of a text.
+    """
+    is_example = np.zeros(len(lengths), bool)
+    if targets is not None:
+        has_tokens = lengths > 0
+        is_example[has_tokens] = targets[starts[has_tokens]] == 0
+    return is_example
+
+
 @dataclass(frozen=True)
 class Buffer:
     """Tokenized documents, none of which is empty.
@@ -85,12 +100,28 @@ class Buffer:
     #: The values of record fields by field name, one for each document.
     metadata: Mapping[str, Sequence[Any]] = field(default_factory=dict)
     #: For fine-tuning examples, a mask for each of the `arrays` of the tokens that are trained on.
-    targets: Sequence[Array] | None = None
+    #: An array that holds only plain text may have None.
+    targets: Sequence[Array | None] | None = None
     #: Whether retrieval on this buffer is being timed, and so must use no cache of results.
     timed: bool = False
 
     def __len__(self) -> int:
         return len(self.lengths)
+
+    @property
+    def is_example(self) -> Array:
+        """Which of the documents are fine-tuning examples, and not plain text."""
+        is_example = np.zeros(len(self), bool)
+        if self.targets is not None:
+            for number, rows in group_rows_by_value(self.array_numbers):
+                targets = self.targets[number]
+                is_example[rows] = mark_examples(targets, self.starts[rows], self.lengths[rows])
+        return is_example
+
+    @property
+    def has_text_beside_examples(self) -> bool:
+        """Whether some of the documents are plain text and others are fine-tuning examples."""
+        return self.targets is not None and 0 < int(self.is_example.sum()) < len(self)
 
     def take(self, rows: Array) -> "Buffer":
         """Return a buffer of the documents in these rows. It shares this buffer's token arrays."""

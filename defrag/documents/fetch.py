@@ -56,7 +56,8 @@ class SpanTokens:
         #: The values of the column TOKENS, and perhaps of TARGETS.
         self.flat = {TOKENS: np.empty(self._offsets[-1], dtype)}
         if has_targets:
-            self.flat[TARGETS] = np.empty(self._offsets[-1], np.uint8)
+            # Plain text has no targets to copy in, and all of it is trained on.
+            self.flat[TARGETS] = np.ones(self._offsets[-1], np.uint8)
 
     def copy(self, column: str, spans: Array, source: Array, starts: Array) -> None:
         """Fill in the spans with these indices, whose values begin at `starts` in `source`."""
@@ -94,28 +95,29 @@ def take_spans(spans: pa.Table, rows: Array) -> pa.Table:
 
 
 def fetch_spans(
-    store: TokenStore, spans: pa.Table, dtype: np.dtype[Any], describe: DescribeSpans
+    store: TokenStore,
+    spans: pa.Table,
+    dtype: np.dtype[Any],
+    describe: DescribeSpans,
+    *,
+    has_targets: bool,
 ) -> pa.Table:
     """Return the spans with the columns that `describe` gives, and with their tokens."""
     docs = arrow_to_numpy(spans["doc"])
     starts = arrow_to_numpy(spans["start"])
     # Without any span, the first block still supplies the names and types of the columns.
     located = store.locate(docs) if len(docs) else [(0, docs, docs)]
-    tokens = None
+    tokens = SpanTokens(arrow_to_numpy(spans["length"]), dtype, has_targets)
     descriptions = []
     described_spans = []
     for position, indices, rows in located:
         block = store.block(position)
-        has_targets = bool(block.summary["fitted_to"])
-        if tokens is None:
-            tokens = SpanTokens(arrow_to_numpy(spans["length"]), dtype, has_targets)
         starts_in_block = block.offsets[rows] + starts[indices]
         tokens.copy(TOKENS, indices, block.flat("tokens"), starts_in_block)
-        if has_targets:
-            tokens.copy(TARGETS, indices, block.flat("targets"), starts_in_block)
+        if has_targets and block.targets is not None:
+            tokens.copy(TARGETS, indices, block.targets, starts_in_block)
         descriptions.append(describe(block, store.index[position], rows, starts[indices] == 0))
         described_spans.append(indices)
-    assert tokens is not None
     original_order = np.argsort(np.concatenate(described_spans))
     description = pa.concat_tables(descriptions).take(numbers_to_arrow(original_order))
     for name in description.column_names:
@@ -204,7 +206,7 @@ def _serve_requests(
     requests = requests.drop_columns([DESTINATION]).take(numbers_to_arrow(order))
     if "length" not in requests.column_names:
         requests = _as_whole_documents(requests, store)
-    spans = fetch_spans(store, requests, table.token_dtype, describe)
+    spans = fetch_spans(store, requests, table.token_dtype, describe, has_targets=table.has_targets)
     return by_destination.scatter(task_number, spans, destinations[order])
 
 

@@ -37,7 +37,7 @@ from typing import (
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import ID, Buffer, Field
+from defrag.documents.buffer import ID, Buffer, Field, mark_examples
 from defrag.documents.exclusions import Exclusion
 from defrag.support.arrays import (
     Array,
@@ -278,7 +278,9 @@ class BlockSummary(TypedDict):
     ledger: Ledger
     #: The number of tokens that the block holds.
     tokens: int
-    #: For fine-tuning examples, the chunk size that they were fitted to. None for plain documents.
+    #: How many of those tokens belong to fine-tuning examples. The others are plain text.
+    example_tokens: int
+    #: If the block has targets, the chunk size that its examples were fitted to. Otherwise None.
     fitted_to: int | None
     #: The type of each stored field's column, or None if no record has a value in it.
     fields: dict[str, FieldType | None]
@@ -349,6 +351,16 @@ class Block:
             return lengths_to_offsets([])
         return arrow_to_numpy(as_one_array(self.table["tokens"]).offsets)
 
+    @property
+    def targets(self) -> Array | None:
+        """Whether each token is trained on, or None if the block was made of plain text alone."""
+        return self.flat("targets") if self.summary["fitted_to"] else None
+
+    @property
+    def is_example(self) -> Array:
+        """Which of the records are fine-tuning examples that have tokens."""
+        return mark_examples(self.targets, self.offsets[:-1], np.diff(self.offsets))
+
     def origins(self) -> Array:
         """Return which of its source's inputs each record came from, counted from 0.
 
@@ -405,21 +417,20 @@ class TokenStore:
         If any `fields` are asked for, the buffer has their values and the documents' ids.
         """
         token_arrays: list[Array] = []
-        target_arrays: list[Array] = []
+        target_arrays: list[Array | None] = []
         array_of, starts, lengths = np.zeros((3, len(docs)), np.int64)
         values: dict[Field, list[Any]] = {field: [] for field in (*fields, ID)} if fields else {}
         for position, indices, rows in self.locate(docs):
             block = self.block(position)
             array_of[indices] = len(token_arrays)
             token_arrays.append(block.flat("tokens"))
-            if block.summary["fitted_to"]:
-                target_arrays.append(block.flat("targets"))
+            target_arrays.append(block.targets)
             starts[indices] = block.offsets[rows]
             lengths[indices] = block.offsets[rows + 1] - starts[indices]
             for field, column in values.items():
                 column.extend(block.values(field, rows))
         metadata = {field.name: column for field, column in values.items()}
-        targets = target_arrays or None
+        targets = target_arrays if any(array is not None for array in target_arrays) else None
         return Buffer(token_arrays, array_of, starts, lengths, docs, self.pieces, metadata, targets)
 
 
@@ -552,8 +563,10 @@ class DocumentTable:
     record_count: int
     token_dtype: np.dtype[Any]
     eos_id: int
-    #: Whether the documents are fine-tuning examples, which say which tokens are trained on.
+    #: Whether some documents are fine-tuning examples, which say which tokens are trained on.
     has_targets: bool
+    #: Whether there is plain text as well as examples.
+    has_text_beside_examples: bool = False
     bos_id: int | None = None
     #: The folder in which the latest step of selection saved its columns, if any step has run.
     decisions: Path | None = None

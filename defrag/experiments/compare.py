@@ -283,7 +283,7 @@ def _measure_round(
     packings, plans = evaluator.measure(
         configurations, seeds, tokenizer_name, progress=measuring.progress
     )
-    default_mode = default_attention(buffer.targets is not None)
+    default_mode = default_attention(bool(buffer.is_example.any()))
 
     context_gain = None
     if model is not None:

@@ -17,6 +17,7 @@ from defrag.read.inputs import Inputs, check_options_apply, find_sources
 from defrag.read.records import RecordBlock
 from defrag.read.sources import Source, bundle_small_files, describe_sources
 from defrag.support.arrays import Array, make_rng
+from defrag.support.errors import DefragError
 from defrag.tokenize.blocks import BlockTokenizer
 
 
@@ -51,6 +52,11 @@ def read_sample(inputs: Inputs, tokenizing: BlockTokenizer, size: int) -> Corpus
         blocks, record_count = _draw_records(bundle_small_files(sources), size)
         _, buffer = tokenizing.tokenize_in_memory(
             [block.rows for block in blocks], describe_sources(sources)
+        )
+    if buffer.has_text_beside_examples:
+        raise DefragError(
+            f"Cannot measure {describe_sources(sources)}, which has both plain text and fine-tuning "
+            "examples. They never share a chunk, so measure each kind by itself."
         )
     # The buffer numbers its documents within the sample. They get their numbers in the input back.
     input_positions = np.concatenate([block.docs for block in blocks])

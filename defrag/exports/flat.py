@@ -158,10 +158,8 @@ def write_bin(part: ExportPart) -> list[str]:
 def _write_bin_piece(piece: ExportPart, dtype: np.dtype[np.integer]) -> None:
     """Write a piece's tokens, and a byte for each that says whether it is trained on."""
     _write_tokens(piece, ".bin", dtype)
-    # The first token of an attention span has no label, which should hold for each example's too.
-    attention = "document" if piece.folder.layout["has_targets"] else "chunk"
     with piece.open_file_at(".mask.bin", piece.first_row * piece.chunk_size) as file:
-        for layout in piece.iter_layouts(attention):
+        for layout in piece.iter_layouts("chunk"):
             file.write(layout.is_labelled.data)
 
 

@@ -181,8 +181,10 @@ class FolderLayout(TypedDict):
     chunks_per_shard: int
     dtype: str
     pad_id: int
-    #: Whether this is fine-tuning data, which marks the tokens that are trained on.
+    #: Whether it has fine-tuning examples, and therefore marks the tokens that are trained on.
     has_targets: bool
+    #: Whether it has plain text too. A folder of one kind of document lacks this key.
+    has_text_beside_examples: NotRequired[bool]
     tokenizer: TokenizerIdentity
 
 

@@ -25,9 +25,13 @@ def copy_from_folder(
             tokens.copy(TARGETS, spans[indices], targets, starts)
 
 
-def with_tokens(spans: pa.Table, folder: FolderReader, chunks: Array) -> pa.Table:
-    """Return spans that lie in these `chunks` of a folder, with their tokens as a column."""
-    layout = folder.layout
-    tokens = SpanTokens(arrow_to_numpy(spans["length"]), layout["dtype"], layout["has_targets"])
+def with_tokens(
+    spans: pa.Table, folder: FolderReader, chunks: Array, *, has_targets: bool
+) -> pa.Table:
+    """Return spans that lie in these `chunks` of a folder, with their tokens as a column.
+
+    With `has_targets` they get a column of targets, even if this folder holds only plain text.
+    """
+    tokens = SpanTokens(arrow_to_numpy(spans["length"]), folder.layout["dtype"], has_targets)
     copy_from_folder(tokens, folder, np.arange(len(spans)), chunks, arrow_to_numpy(spans["offset"]))
     return tokens.append_to(spans)

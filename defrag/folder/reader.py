@@ -585,7 +585,7 @@ def _make_replaced_error(path: Location) -> DefragError:
 def check_blendable(folders: Sequence[FolderReader], same_size: bool) -> None:
     """Raise DefragError unless these folders can be trained on together.
 
-    They must agree in vocabulary and kind of data and, if that is required, in chunk size. A
+    They must agree in vocabulary and, if that is required, in chunk size. A
     validation folder only goes with other validation folders.
     """
     if not folders:
@@ -597,13 +597,16 @@ def check_blendable(folders: Sequence[FolderReader], same_size: bool) -> None:
         # Vocabularies are compared, and not files, since one may be saved in several ways.
         if folder.layout["tokenizer"]["vocabulary"] != first.layout["tokenizer"]["vocabulary"]:
             difference = "tokenizer"
-        elif folder.layout["has_targets"] != first.layout["has_targets"]:
-            difference = "kind of data"
         elif same_size and folder.chunk_size != first.chunk_size:
             difference = "chunk size"
         else:
             continue
         raise DefragError(f"{folder.path} has another {difference} than {first.path}")
+
+
+def any_has_targets(folders: Sequence[FolderReader]) -> bool:
+    """Return whether any of these folders marks the tokens that are trained on."""
+    return any(folder.layout["has_targets"] for folder in folders)
 
 
 def check_splits_not_mixed(folders: Sequence[FolderReader], has_other_inputs: bool = False) -> None:

@@ -14,7 +14,12 @@ import numpy as np
 
 from defrag.documents.table import Ledger
 from defrag.folder.manifest import Manifest, count_shards, shard_file_name
-from defrag.folder.shards import default_attention, mark_attention_starts, read_spans
+from defrag.folder.shards import (
+    get_folder_attention,
+    mark_attention_starts,
+    mark_text_chunks,
+    read_spans,
+)
 from defrag.options import ATTENTION
 from defrag.plan.planner import Packer
 from defrag.plan.repetition import BoilerplateReport, report_boilerplate
@@ -27,6 +32,7 @@ from defrag.plan.spans import (
     read_histogram,
 )
 from defrag.support.arrays import Array, arrow_to_numpy
+from defrag.support.files import load_array
 from defrag.support.workers import Workers
 
 # For each of these context lengths, the report gives the share of tokens that see more.
@@ -173,6 +179,13 @@ class ValidationReport(TypedDict):
     ]
 
 
+class TrainedTokensReport(TypedDict):
+    """The tokens that are trained on, in a folder that has plain text beside examples."""
+
+    text: Annotated[int, "The plain text has this many tokens, and all are targets."]
+    examples: Annotated[int, "This many tokens of the fine-tuning examples are targets."]
+
+
 class StoredReport(TypedDict):
     """The report as the manifest stores it."""
 
@@ -214,6 +227,9 @@ class StoredReport(TypedDict):
     ]
     contamination: NotRequired[
         Annotated[list[Contamination] | None, "With --decontaminate, this says what matched."]
+    ]
+    trained_tokens: NotRequired[
+        Annotated[TrainedTokensReport, "With text beside examples, this counts each one's targets."]
     ]
     notes: Annotated[list[str], "These sentences point out what deserves attention."]
 
@@ -382,6 +398,7 @@ def add_context_to_report(
     """Return a copy of the manifest's report with context statistics, and any notes on them.
 
     This reads all of the folder's spans files. `locate_file` gives the local path of a file's name.
+    If the folder has text beside examples, the targets of each kind are counted too.
     """
     chunk_size = manifest["chunk_size"]
     source_count = len(manifest.get("sources", ()))
@@ -396,9 +413,21 @@ def add_context_to_report(
     contexts = _summarize_histograms(histograms, chunk_size)
 
     report = manifest["report"]
-    attention = default_attention(manifest["has_targets"])
+    if manifest.get("has_text_beside_examples"):
+        shards = [(locate_file, number) for number in range(count_shards(manifest))]
+        text, examples = np.sum(workers.run("counting", _count_targets, shards), axis=0).tolist()
+        report = report | {"trained_tokens": TrainedTokensReport(text=text, examples=examples)}
+    attention = get_folder_attention(manifest)
     notes = report["notes"] + describe_short_contexts(contexts, chunk_size, attention)
     return report | {"context": contexts, "notes": notes}
+
+
+def _count_targets(locate_file: Callable[[str], Path], shard_number: int) -> tuple[int, int]:
+    """Return the number of targets in a shard's plain text, and that in its examples."""
+    target_bits = load_array(locate_file(shard_file_name("targets", shard_number)))
+    targets_by_chunk = np.unpackbits(target_bits, axis=1).sum(axis=1)
+    is_text = mark_text_chunks(target_bits)
+    return int(targets_by_chunk[is_text].sum()), int(targets_by_chunk[~is_text].sum())
 
 
 def measure_contexts(tables: Iterable[_SpanColumns], chunk_size: int) -> list[ContextReport]:

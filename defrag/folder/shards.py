@@ -97,7 +97,7 @@ class Chunk:
         tokens: The `chunk_size` token ids. Whatever no span covers is padding.
         spans: One row for each fragment, in order, with the fields offset, doc, start, length and
             group.
-        targets: For fine-tuning data, whether each token is trained on. Otherwise it is None.
+        targets: Whether each token is trained on, or None if the folder holds only plain text.
     """
 
     tokens: Array
@@ -211,6 +211,27 @@ class Chunks:
         chunk_size = self.tokens.shape[1]
         return np.unpackbits(self.target_bits[rows], axis=-1, count=chunk_size).view(bool)
 
+    def separate_examples(self) -> None:
+        """Make each fine-tuning example a group of its own. The groups of plain text stay.
+
+        Attention within groups then suits both kinds of document.
+        """
+        if self.target_bits is None:
+            return
+        span_counts = np.diff(self.starts)
+        is_example = np.repeat(~mark_text_chunks(self.target_bits), span_counts)
+        places_in_chunk = concatenate_ranges(np.zeros_like(span_counts), span_counts)
+        when_alone: dict[str, Array | int] = {
+            "group": places_in_chunk,
+            "score": 0,
+            "border": 0,
+            "fit": 0,
+        }
+        for name, value in when_alone.items():
+            column = self.column(name)
+            changed = numbers_to_arrow(np.where(is_example, value, column).astype(column.dtype))
+            self.table = self.table.set_column(self.column_names.index(name), name, changed)
+
     @_cached_property
     def spans(self) -> Array:
         """The spans of all chunks, as a read-only structured array with the SPAN_COLUMNS."""
@@ -318,12 +339,28 @@ class RowFormat(NamedTuple):
     dtype: np.dtype[Any]
 
 
+def mark_text_chunks(target_bits: Array) -> Array:
+    """Return which rows of packed target bits belong to chunks of plain text.
+
+    Plain text never shares a chunk with examples, and an example's first token is never a target.
+    """
+    first_bits = target_bits[..., 0] >> 7
+    return np.asarray(first_bits == 1)
+
+
 # Attention boundaries, which follow from the spans
 
 
 def default_attention(has_targets: bool) -> Attention:
     """Return where attention stops by default: at each fine-tuning example, else at each group."""
     return "document" if has_targets else "group"
+
+
+def get_folder_attention(layout: FolderLayout) -> Attention:
+    """Return a folder's default attention. Beside plain text, each example is a group of its own."""
+    if layout.get("has_text_beside_examples"):
+        return "group"
+    return default_attention(layout["has_targets"])
 
 
 def mark_attention_starts(chunks: Array, groups: Array, attention: str) -> Array:

@@ -129,22 +129,25 @@ class WrittenShards(NamedTuple):
 
 
 def lay_out_folder(
-    plans: Plans, routing: Routing, chunk_format: ChunkFormat, has_targets: bool, job_name: str
+    plans: Plans, routing: Routing, chunk_format: ChunkFormat, table: DocumentTable, job_name: str
 ) -> FolderLayout:
     """Return the shape of the folder that will hold these plans: all that a reader of chunks needs."""
     chunk_size = chunk_format.chunk_size
     chunks = sum(summary["chunks"] for summary in plans.summaries)
     spans = sum(summary["spans"] for summary in plans.summaries)
-    return {
+    layout: FolderLayout = {
         "job": job_name,
         "chunk_size": chunk_size,
         "chunks": chunks,
         "chunks_per_shard": chunks_per_shard(chunks, spans, routing.field_bytes, chunk_size),
         "dtype": chunk_format.dtype.name,
         "pad_id": chunk_format.pad_id,
-        "has_targets": has_targets,
+        "has_targets": table.has_targets,
         "tokenizer": chunk_format.tokenizer,
     }
+    if table.has_text_beside_examples:
+        layout["has_text_beside_examples"] = True
+    return layout
 
 
 def write(
@@ -157,7 +160,7 @@ def write(
     workers: Workers,
 ) -> WrittenShards:
     """Write the shards of one split into `work.staged`, except those that an earlier run finished."""
-    layout = lay_out_folder(plans, routing, chunk_format, table.has_targets, work.name)
+    layout = lay_out_folder(plans, routing, chunk_format, table, work.name)
     if layout["chunks"] == 0:
         which = "validation side" if split is Split.VALIDATION else "input"
         raise DefragError(
@@ -268,8 +271,14 @@ def _describe_with_hashes(
 
 def gather_chunks(store: TokenStore, spans: Array, chunk_format: ChunkFormat) -> Chunks:
     """Build the chunks that a part of a plan describes, from a token store in memory."""
+    blocks = map(store.block, range(len(store.index)))
+    has_targets = any(block.summary["fitted_to"] for block in blocks)
     fetched = fetch_spans(
-        store, build_span_table(spans), chunk_format.dtype, chunk_format.describe_spans
+        store,
+        build_span_table(spans),
+        chunk_format.dtype,
+        chunk_format.describe_spans,
+        has_targets=has_targets,
     )
     numbers = np.unique(spans["chunk"])
     return assemble_chunks(fetched, numbers, chunk_format.chunk_size, chunk_format.pad_id)
@@ -290,7 +299,10 @@ def assemble_shard(spans: pa.Table, layout: FolderLayout, shard: int) -> Chunks:
     first_chunk = shard * layout["chunks_per_shard"]
     stop_chunk = min(first_chunk + layout["chunks_per_shard"], layout["chunks"])
     numbers = np.arange(first_chunk, stop_chunk)
-    return assemble_chunks(spans, numbers, layout["chunk_size"], layout["pad_id"])
+    chunks = assemble_chunks(spans, numbers, layout["chunk_size"], layout["pad_id"])
+    if layout.get("has_text_beside_examples"):
+        chunks.separate_examples()
+    return chunks
 
 
 def assemble_chunks(spans: pa.Table, numbers: Array, chunk_size: int, pad_id: int) -> Chunks:

@@ -340,7 +340,13 @@ def _split_into_tasks(
 
     Documents have the same key if they agree in all `separating_fields`, and only then may they
     share a chunk. A key with many documents gets a task of its own, and the others are pooled.
+    Plain text and fine-tuning examples never share a task, and so never share a chunk.
     """
+    if buffer.has_text_beside_examples:
+        for _, of_one_kind in group_rows_by_value(buffer.is_example):
+            for rows, keys in _split_into_tasks(buffer.take(of_one_kind), separating_fields):
+                yield of_one_kind[rows], keys
+        return
     if not separating_fields:
         yield np.arange(len(buffer)), None
         return

@@ -30,7 +30,7 @@ from defrag.documents.fetch import TARGETS, TOKENS, SpanTokens, take_spans
 from defrag.folder.caching import get_cache_limit
 from defrag.folder.manifest import InputEntry, count_records, count_shards
 from defrag.folder.pieces import copy_from_folder, with_tokens
-from defrag.folder.reader import StoredFolder
+from defrag.folder.reader import StoredFolder, any_has_targets
 from defrag.folder.shards import MAX_SHARD_FIELD_BYTES, get_content_hashes
 from defrag.options import Need
 from defrag.read.records import BLOCK_BYTES, BLOCK_RECORDS, PARTIAL_COLUMN, LazyBlock, RecordBlock
@@ -182,7 +182,7 @@ class PackedSource(Source):
         chunks = arrow_to_numpy(spans["chunk"])
         offsets = arrow_to_numpy(spans["offset"])
         lengths = arrow_to_numpy(spans["length"])
-        gathered = SpanTokens(lengths, self._dtype, self.folders[0].layout["has_targets"])
+        gathered = SpanTokens(lengths, self._dtype, any_has_targets(self.folders))
         for folder_index, rows in group_rows_by_value(arrow_to_numpy(spans["folder"])):
             copy_from_folder(
                 gathered, self.folders[folder_index], rows, chunks[rows], offsets[rows]
@@ -379,7 +379,10 @@ def _scatter_spans(
     # Sorting before the tokens are attached spares the shuffle from moving them again.
     spans = spans.take(numbers_to_arrow(np.argsort(arrow_to_numpy(spans["doc"]))))
     if carries_tokens:
-        spans = with_tokens(spans, folders[folder_index], arrow_to_numpy(spans["chunk"]))
+        chunks = arrow_to_numpy(spans["chunk"])
+        spans = with_tokens(
+            spans, folders[folder_index], chunks, has_targets=any_has_targets(folders)
+        )
     partition_numbers = doc_edges.searchsorted(arrow_to_numpy(spans["doc"]), "right") - 1
     return shuffle.scatter(f"{folder_index}-{shards.start}", spans, partition_numbers)
 

@@ -255,6 +255,8 @@ def _check_file_batch(
         spans_path = f"{folder.path}/{manifest.shard_file_name('spans', file_set.shard_number)}"
         _check_span_layout(shard, folder.layout["chunk_size"], spans_path)
         _check_token_ids(shard, folder.layout, spans_path)
+        if folder.layout.get("has_text_beside_examples"):
+            _check_text_beside_examples(shard, spans_path)
         span_count += len(shard.spans)
         token_count += int(shard.token_counts.sum())
         if not folder.is_blend:
@@ -318,6 +320,27 @@ def _check_token_ids(shard: Chunks, layout: manifest.FolderLayout, spans_path: s
             number = batch.numbers[is_faulty_chunk.argmax()]
             raise DefragError(
                 f"{spans_path}, chunk {number}: its padding or its token ids are wrong"
+            )
+
+
+def _check_text_beside_examples(shard: Chunks, spans_path: str) -> None:
+    """Check that a chunk is plain text that is all trained on, or whole examples in their own groups."""
+    for batch in shard.batches(np.arange(len(shard))):
+        targets = batch.targets()
+        assert targets is not None
+        spans = batch.spans
+        rows = np.repeat(np.arange(len(batch)), np.diff(batch.starts))
+        is_all_trained = (targets == batch.is_text).all(axis=1)
+        is_lone_example = (
+            ~targets[rows, spans["offset"]]
+            & (spans["length"] == batch.column("doc_length"))
+            & mark_run_starts(rows, spans["group"])
+        )
+        is_faulty = ~is_all_trained[rows] & ~is_lone_example
+        if is_faulty.any():
+            raise DefragError(
+                f"{spans_path}, chunk {batch.numbers[rows[is_faulty.argmax()]]}: it is neither plain "
+                "text that is all trained on, nor whole examples that each have their own group"
             )
 
 

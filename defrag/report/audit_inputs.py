@@ -275,7 +275,11 @@ class _BlockChecker:
         self, documents: TokenizedRecords, lengths: Array, first_doc: int, stop_doc: int
     ) -> Array:
         """Return the digest of each document's first `lengths` tokens, less its dropped spans."""
-        targets = None if documents.targets is None else documents.targets.view(np.uint8)
+        targets = None
+        if documents.targets is not None and documents.is_example[lengths > 0].any():
+            targets = documents.targets.view(np.uint8)
+        elif self._manifest["has_targets"]:  # Beside examples, every token of a text is a target.
+            targets = np.ones(len(documents.tokens), np.uint8)
         origins = documents.offsets[:-1].copy()
         digests = hash_spans(documents.tokens, targets, origins, np.zeros_like(lengths), lengths)
 

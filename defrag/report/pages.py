@@ -23,6 +23,7 @@ from defrag.report.text import (
     describe_ledger,
     describe_selection,
     describe_threshold,
+    describe_trained_tokens,
 )
 from defrag.support.arrays import Array, mark_run_starts
 from defrag.tokenize.tokenizer import Tokenizer
@@ -55,6 +56,7 @@ def render_folder_page(folder: StoredFolder, tokenizer: Tokenizer, report: Repor
     plan = np.concatenate([shard.plan() for shard in shards])
     summary_lines = [
         *describe_ledger(report["ledger"]),
+        *describe_trained_tokens(report),
         *describe_threshold(report),
         *describe_grouping_and_split(report),
         *describe_selection(report),

@@ -99,6 +99,7 @@ def format_report(report: "Report") -> str:
         *describe_grouping_and_split(report),
         *describe_selection(report),
         *describe_ledger(report["ledger"]),
+        *describe_trained_tokens(report),
         *map(escape_unprintable, report["notes"]),
     ]
     return "\n\n".join([*tables, "\n".join(lines)])
@@ -310,6 +311,18 @@ def describe_ledger(ledger: "Ledger") -> list[str]:
     return [
         f"records: {', '.join(records)}",
         f"tokens: {tokens_in} = {ledger['tokens_placed']:,} placed + {dropped_tokens}",
+    ]
+
+
+def describe_trained_tokens(report: "Report") -> list[str]:
+    """Return a line on the tokens that are trained on, if plain text lies beside examples."""
+    trained = report.get("trained_tokens")
+    if not trained:
+        return []
+    example_tokens = report["ledger"]["tokens_placed"] - trained["text"]
+    return [
+        f"trained on: all {trained['text']:,} tokens of plain text, and {trained['examples']:,} "
+        f"of the {example_tokens:,} tokens of examples"
     ]
 
 

@@ -10,7 +10,8 @@ same search, to keep duplicates in one split. The search has three steps:
 3. The workers verify a proposed pair by comparing the two documents' shingles.
 
 Fine-tuning examples go through the first two steps by their turns, and again by their tokens, which
-is all that some of them have. A pair is always a row of two document numbers, the earlier one first.
+is all that some of them have. Plain text and examples are searched apart, so neither is ever a
+duplicate of the other. A pair is always a row of two document numbers, the earlier one first.
 """
 
 import tempfile
@@ -73,7 +74,18 @@ def drop_duplicates(
     With `near`, near-duplicates are dropped too. A document is only ever dropped for one that it
     matches itself, never through a chain of similar ones.
     """
-    search = _Search(table, resources.within("dedupe"), workers)
+    resources = resources.within("dedupe")
+    searches = _list_searches(table, resources, workers)
+    pairs = np.vstack([_pair_with_originals(search, near) for search in searches])
+    pairs = _sort_by_later_document(pairs)
+    dropped = ValuesByDocument.save(
+        [as_records(doc=pairs[:, 1], original=pairs[:, 0])], resources.scratch / "dropped"
+    )
+    return table.update("deduplicating", partial(_mark_duplicates, dropped), folder, workers)
+
+
+def _pair_with_originals(search: "_Search", near: bool) -> Array:
+    """Return pairs of a document that is kept and a duplicate that is dropped for it."""
     exact, same_tokens, candidates = search.find(near)
     # The first document of each set of exact duplicates stands for them all.
     same_tokens = same_tokens[~np.isin(same_tokens, exact[:, 1]).any(axis=1)]
@@ -81,12 +93,7 @@ def drop_duplicates(
     inexact = _choose_duplicates(search, same_tokens, candidates)
     # If an exact duplicate's original is dropped too, it matches what that one matches.
     originals = _replace_dropped(exact[:, 0], inexact)
-    pairs = np.vstack([inexact, np.column_stack([originals, exact[:, 1]])])
-    pairs = _sort_by_later_document(pairs)
-    dropped = ValuesByDocument.save(
-        [as_records(doc=pairs[:, 1], original=pairs[:, 0])], search.resources.scratch / "dropped"
-    )
-    return table.update("deduplicating", partial(_mark_duplicates, dropped), folder, workers)
+    return np.vstack([inexact, np.column_stack([originals, exact[:, 1]])])
 
 
 def _mark_duplicates(dropped: ValuesByDocument, rows: DocumentRows) -> None:
@@ -99,9 +106,21 @@ def find_duplicate_pairs(
     table: DocumentTable, near: bool, resources: QueryResources, workers: Workers
 ) -> Array:
     """Return enough pairs to connect every cluster of duplicates among the selected documents."""
-    search = _Search(table, resources.within("split"), workers)
-    exact, same_tokens, candidates = search.find(near)
-    return np.vstack([exact, same_tokens, _connect_near_duplicates(search, candidates)])
+    pairs = []
+    for search in _list_searches(table, resources.within("split"), workers):
+        exact, same_tokens, candidates = search.find(near)
+        pairs += [exact, same_tokens, _connect_near_duplicates(search, candidates)]
+    return np.vstack(pairs)
+
+
+def _list_searches(
+    table: DocumentTable, resources: QueryResources, workers: Workers
+) -> list["_Search"]:
+    """Return one search for each kind of document that the table has: examples and plain text."""
+    searches = [_Search(table, resources, workers)]
+    if table.has_text_beside_examples:
+        searches.append(_Search(replace(table, has_targets=False), resources, workers))
+    return searches
 
 
 def find_duplicate_pairs_in_buffer(buffer: Buffer, threads: int) -> Array:
@@ -215,7 +234,10 @@ def _describe_by_turns(table: DocumentTable, store: TokenStore, docs: Array) -> 
 
 @dataclass(frozen=True)
 class _Search:
-    """The three steps of a search for duplicates among a table's selected documents."""
+    """The three steps of a search for duplicates among a table's selected documents.
+
+    If the table `has_targets`, only its examples are searched. Otherwise only its plain text is.
+    """
 
     table: DocumentTable
     resources: QueryResources
@@ -308,7 +330,9 @@ def _hash_block(
     table: DocumentTable, describe: _Describe, with_sketches: bool, folder: Path, rows: DocumentRows
 ) -> _HashedBlock:
     """Save the hashes, and perhaps the MinHash sketches, of a block's selected documents."""
-    docs = rows.doc[rows.selected()]
+    selected = rows.selected()
+    is_searched = rows.block.is_example[selected] == table.has_targets
+    docs = rows.doc[selected[is_searched]]
     files = _HashedBlock(
         keys=folder / f"keys-{rows.position}.npy",
         sketches=folder / f"sketches-{rows.position}.npy",

@@ -199,13 +199,15 @@ class BlockTokenizer:
         else:
             block = stored
 
-        self._check_options_suit(block.summary)
+        if self.strategy_cuts and block.summary["example_tokens"]:
+            advice = "use related without --exact, best-fit or pad"
+            raise DefragError(f"fine-tuning examples are never split: {advice}")
         for field, column in new_columns.items():
             if field.use == VECTOR:
                 _note_missing_embeddings(block, read_once(), field, column)
         if new_columns:
             block = block.with_fields(new_columns)
-        if block.summary["fitted_to"] and block.summary["tokens"]:
+        if block.summary["example_tokens"]:
             block = self._add_turns_if_needed(block, read_once)
         for rule_field in filter(None, (self._mix_field, self._validation_field)):
             _tally_field_values(block, rule_field)
@@ -269,16 +271,9 @@ class BlockTokenizer:
         `whole_input` names all the inputs if these blocks are all of them, and is otherwise None.
         """
         filled = [block for block in blocks if block["tokens"]]
-        example_files = [block["first_file"] for block in filled if block["fitted_to"]]
-        plain_files = [block["first_file"] for block in filled if not block["fitted_to"]]
-        if example_files and plain_files:
-            raise DefragError(
-                f"{example_files[-1]} has fine-tuning examples "
-                f"and {plain_files[-1]} plain documents: pack them apart"
-            )
         shown = {sign for block in blocks for _, _, counts in block["tallies"] for sign in counts}
         inputs = []
-        if shown - {signs.DOCUMENT}:
+        if shown - {signs.DOCUMENT, signs.EXAMPLE}:
             inputs = input_checks.sum_by_input(blocks, name_input)
             self._check_guesses(inputs, shown, are_complete=whole_input is not None)
         if whole_input is None:
@@ -287,6 +282,8 @@ class BlockTokenizer:
             input_checks.check_where(self.where, inputs, blocks)
         if not filled:
             raise DefragError(f"{whole_input}: {self._explain_no_tokens(blocks)}")
+        if not any(block["fitted_to"] for block in blocks):
+            self.settings.reject_options_that_need(Need.EXAMPLES, "on plain documents")
 
         # Records from Python have no file names, so --split can only mean their field.
         is_from_python = filled[0]["first_file"] == PYTHON_INPUT_NAME
@@ -344,6 +341,13 @@ class BlockTokenizer:
                 place = f"{file}, line {lines_before(position) + line}"
                 messages.append(f"{notice}: {total:,} records, first at {place}")
                 log.warning("%s", messages[-1])
+        if has_text_beside_examples(blocks):
+            for file, message in input_checks.describe_files_of_both_kinds(blocks).items():
+                notice = f"{file} holds both kinds of record"
+                if notice not in self.tokenizer.logged_notices:
+                    self.tokenizer.logged_notices.add(notice)
+                    messages.append(message)
+                    log.warning("%s", message)
         return messages
 
     def tokenize_in_memory(
@@ -476,6 +480,9 @@ class BlockTokenizer:
 
         if signs.TEMPLATED in records.signs:
             records.notices[_KEPT_AS_TEXT] = list(records.signs[signs.TEMPLATED])
+        if records.targets is not None:
+            # No token comes before an example's first, so nothing can predict it.
+            records.targets[records.offsets[:-1][records.lengths > 0]] = False
         are_examples = records.targets is not None
         records.misleading |= find_flagged_records(rows, are_examples, layout.fields)
         return records
@@ -533,16 +540,6 @@ class BlockTokenizer:
         drops_the_same = stored.summary["allowed_by"] in ([], self._list_leniencies())
         return fits_chunk_size and drops_the_same
 
-    def _check_options_suit(self, block: BlockSummary) -> None:
-        """Raise if an option or the strategy does not suit the kind of documents in a block."""
-        if not block["tokens"]:
-            return
-        if not block["fitted_to"]:
-            self.settings.reject_options_that_need(Need.EXAMPLES, "on plain documents")
-        elif self.strategy_cuts:
-            advice = "use related without --exact, best-fit or pad"
-            raise DefragError(f"fine-tuning examples are never split: {advice}")
-
     def _explain_no_tokens(self, blocks: Sequence[BlockSummary]) -> str:
         ledger = sum_ledgers(block["ledger"] for block in blocks)
         if ledger["records_set_aside"]:
@@ -555,6 +552,12 @@ class BlockTokenizer:
         if any(is_other_split) and not self.where:
             return f"no document has {self._wanted_split!r} in the field {SPLIT_FIELD!r}"
         return "no document passes --where" if self.where else "every document is empty"
+
+
+def has_text_beside_examples(blocks: Sequence[BlockSummary]) -> bool:
+    """Return whether these blocks hold both plain text and fine-tuning examples."""
+    example_tokens = sum(block["example_tokens"] for block in blocks)
+    return 0 < example_tokens < sum(block["tokens"] for block in blocks)
 
 
 def new_block(
@@ -596,11 +599,13 @@ def new_block(
     truncated = np.zeros(0) if records.truncated_tokens is None else records.truncated_tokens
     if truncated.any():
         columns["truncated"] = numbers_to_arrow(truncated)
-    exceeds_chunk = records.targets is not None and (lengths > chunk_size).any()
+    is_example = records.is_example
+    exceeds_chunk = (lengths[is_example] > chunk_size).any()
     set_aside = [(problem.reason, problem.tokens) for problem in records.bad.values()]
     summary = BlockSummary(
         ledger=ledger_of_records(lengths, set_aside, truncated, records.control_token_records),
         tokens=int(lengths.sum()),
+        example_tokens=int(lengths[is_example].sum()),
         fitted_to=None if records.targets is None else chunk_size,
         fields={},
         is_repacked=rows.is_packed,
@@ -617,6 +622,7 @@ def new_block(
         summary["field_names"] = rows.field_names()[:_MAX_FIELDS_SHOWN]
     block = Block(pa.table(columns), summary)
     _tally(block, signs.DOCUMENT, np.flatnonzero(lengths))
+    _tally(block, signs.EXAMPLE, np.flatnonzero(is_example))
     for sign, noted_rows in records.signs.items():
         _tally(block, sign, np.array(noted_rows, np.int64))
     return block
@@ -770,7 +776,8 @@ def tokenize(
         record_count=sum(summary["ledger"]["records"] for summary in summaries),
         token_dtype=tokenizer.dtype,
         eos_id=tokenizer.eos_id,
-        has_targets=any(summary["fitted_to"] and summary["tokens"] for summary in summaries),
+        has_targets=any(summary["example_tokens"] for summary in summaries),
+        has_text_beside_examples=has_text_beside_examples(summaries),
         bos_id=tokenizer.bos_id,
     )
     notes = block_tokenizer.log_notices(

@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import CONTENT_HASH
+from defrag.documents.buffer import CONTENT_HASH, mark_examples
 from defrag.documents.fetch import TARGETS, TOKENS
 from defrag.read.record_layout import RecordLayout
 from defrag.read.records import (
@@ -72,7 +72,7 @@ class TokenizedRecords:
     misleading: dict[int, str] = field(default_factory=dict)
     #: Each row's content hash, or NO_DIGEST. It is None if no row has one.
     hashes: Array | None = None
-    #: For fine-tuning examples, whether each token is trained on. It is None for plain documents.
+    #: Whether each token is trained on. It is None if all the records are plain text.
     targets: Array | None = None
     #: For each row, how many tokens truncation removed.
     truncated_tokens: Array | None = None
@@ -93,6 +93,11 @@ class TokenizedRecords:
     @property
     def lengths(self) -> Array:
         return np.diff(self.offsets)
+
+    @property
+    def is_example(self) -> Array:
+        """Which records are fine-tuning examples, once their first tokens are no longer targets."""
+        return mark_examples(self.targets, self.offsets[:-1], self.lengths)
 
     def find_rows(self, token_mask: Array) -> list[int]:
         """Return the rows that have a token for which `token_mask` is true."""
@@ -185,7 +190,7 @@ def merge_parts(parts: Sequence[Part], row_count: int, dtype: np.dtype[Any]) -> 
     merged = TokenizedRecords(np.empty(lengths.sum(), dtype), lengths_to_offsets(lengths))
     merged.hashes = np.zeros(row_count, DIGEST)
     if any(part.targets is not None and len(part.tokens) > 0 for _, part in parts):
-        merged.targets = np.zeros(len(merged.tokens), bool)
+        merged.targets = np.ones(len(merged.tokens), bool)  # Plain text is all trained on.
 
     next_positions = merged.offsets[:-1].copy()
     for rows, part in parts:
@@ -212,32 +217,39 @@ def tokenize_by_layout(
     tokenize: Callable[[RecordBlock, RecordLayout], TokenizedRecords],
     dtype: np.dtype[Any],
 ) -> TokenizedRecords:
-    """Call `tokenize` on the records of each layout, and merge the results.
-
-    This raises if the block has both fine-tuning examples and plain documents.
-    """
+    """Call `tokenize` on the records of each layout, and merge the results."""
     if len(rows_by_layout) == 1:
         (layout,) = rows_by_layout
         return tokenize(rows, layout)
 
-    parts: list[Part] = []
-    example_row = None
-    plain_row = None
-    for layout, layout_rows in rows_by_layout.items():
-        part = tokenize(rows.take(layout_rows), layout)
-        parts.append((layout_rows, part))
-        if len(part.tokens) > 0:
-            first_row_with_tokens = layout_rows[np.argmax(part.lengths > 0)]
-            if part.targets is None:
-                plain_row = first_row_with_tokens
-            else:
-                example_row = first_row_with_tokens
-    if example_row is not None and plain_row is not None:
-        raise DefragError(
-            f"{rows.describe_location(example_row)} is a fine-tuning example, "
-            f"and {rows.describe_location(plain_row)} is not: pack them apart"
-        )
-    return merge_parts(parts, len(rows.lines), dtype)
+    parts: list[Part] = [
+        (layout_rows, tokenize(rows.take(layout_rows), layout))
+        for layout, layout_rows in rows_by_layout.items()
+    ]
+    records = merge_parts(parts, len(rows.lines), dtype)
+    if records.targets is not None:
+        _check_no_labels_are_missing(rows, rows_by_layout, records.lengths)
+    return records
+
+
+def _check_no_labels_are_missing(
+    rows: RecordBlock, rows_by_layout: Mapping[RecordLayout, list[int]], lengths: Array
+) -> None:
+    """Raise if one file has token ids both with labels and without, since some were likely lost."""
+
+    def list_rows(kind: str) -> list[int]:
+        of_kind = [members for layout, members in rows_by_layout.items() if layout.kind == kind]
+        return [row for layout_rows in of_kind for row in layout_rows if lengths[row] > 0]
+
+    labelled_row_by_file = {rows.file_of(row): row for row in reversed(list_rows("labelled"))}
+    for row in list_rows("tokens"):
+        labelled_row = labelled_row_by_file.get(rows.file_of(row))
+        if labelled_row is not None:
+            raise DefragError(
+                f"{rows.describe_location(labelled_row)} is a fine-tuning example, but "
+                f"{rows.describe_location(row)} has token ids without labels, so all of them would "
+                "be trained on. Give it labels, or put plain documents in a file of their own."
+            )
 
 
 def tokenize_by_control_tokens(

@@ -247,19 +247,18 @@ def fit_to_chunk(
 
     An example that has no target left would teach nothing, and is marked as bad too. `is_exempt`
     marks examples that are longer than a chunk and are left as they are, since they are not packed.
+    Plain text among the records is left as it is too, since the planner can cut it.
     """
     assert records.targets is not None
     original_lengths = records.lengths
-    has_tokens = original_lengths > 0
-    # No token comes before an example's first, so nothing can predict it.
-    records.targets[records.offsets[:-1][has_tokens]] = False
+    is_exempt = is_exempt | ~records.is_example
     if truncate:
         fits = concatenate_ranges(np.zeros_like(original_lengths), original_lengths) < chunk_size
         records = records.keep_tokens(fits | np.repeat(is_exempt, original_lengths))
         records.truncated_tokens = original_lengths - records.lengths
 
     target_counts = np.diff(lengths_to_offsets(records.targets)[records.offsets])
-    is_unusable = (records.lengths > chunk_size) | (has_tokens & (target_counts == 0))
+    is_unusable = (records.lengths > chunk_size) | (target_counts == 0)
     for row in np.flatnonzero(is_unusable & ~is_exempt).tolist():
         length = int(original_lengths[row])
         if length > chunk_size and not truncate:

@@ -2,7 +2,7 @@
 
 Tokenizing notes signs about single records (see signs.py), and each block's summary counts them by
 file. Here they are added up for each input. A check never changes or drops a record: it raises an
-error that names the flag which decides.
+error that names the flag which decides, or words a warning.
 """
 
 import shlex
@@ -62,6 +62,30 @@ def sum_by_input(blocks: Sequence[BlockSummary], name_input: NameInput) -> list[
             if file:
                 inputs[key].counts_by_file[file].update(counts)
     return list(inputs.values())
+
+
+def describe_files_of_both_kinds(blocks: Sequence[BlockSummary]) -> dict[str, str]:
+    """Return a warning, by file, for each that holds both plain text and fine-tuning examples.
+
+    That may be an accident, such as a conversation that was stored as its rendered text.
+    """
+    counts_by_file: dict[str, Counter[str]] = defaultdict(Counter)
+    for block in blocks:
+        if not block["is_repacked"]:
+            for _, file, counts in block["tallies"]:
+                counts_by_file[file].update(counts)
+
+    warnings = {}
+    for file, totals in counts_by_file.items():
+        examples = totals[signs.EXAMPLE]
+        texts = totals[signs.DOCUMENT] - examples
+        if examples and texts:
+            warnings[file] = (
+                f"{file} holds both fine-tuning examples ({examples:,}) and plain texts ({texts:,}). "
+                "Every token of a plain text is trained on. If that is not meant, correct those "
+                "records, or leave them out with --where."
+            )
+    return warnings
 
 
 # Rules that read a field

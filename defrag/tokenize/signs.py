@@ -10,6 +10,8 @@ Signs = dict[str, list[int]]
 
 #: The record has tokens.
 DOCUMENT = "document"
+#: The document is a fine-tuning example, and not plain text.
+EXAMPLE = "example"
 #: The record is a conversation, and one that lists tools.
 CONVERSATION = "conversation"
 LISTS_TOOLS = "lists tools"

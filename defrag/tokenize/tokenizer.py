@@ -353,8 +353,9 @@ def _load_from_source(source: TokenizerSource, options: TokenizeOptions) -> Toke
 def _load_from_packed_folders(
     folders: Sequence[StoredFolder], source: TokenizerSource | None, options: TokenizeOptions
 ) -> Tokenizer:
-    """Load the first folder's tokenizer. The other folders, `source` and the options must agree."""
-    first = folders[0]
+    """Load one folder's tokenizer. The other folders, `source` and the options must agree."""
+    # Conversations that are added must get the chat template of those that are there.
+    first = next((folder for folder in folders if folder.layout["has_targets"]), folders[0])
     identity = first.layout["tokenizer"]
     if identity["xxh3_128"]:
         first.get_checked_path(TOKENIZER)
@@ -362,7 +363,7 @@ def _load_from_packed_folders(
 
     # For each folder or option that disagrees, by its name in the error: what it wants different.
     conflicts: dict[str, str] = {}
-    for folder in folders[1:]:
+    for folder in folders:
         for key, part in (("vocabulary", "tokenizer"), ("eos_id", "EOS"), ("bos_id", "BOS")):
             if folder.layout["tokenizer"].get(key) != identity.get(key):
                 conflicts.setdefault(f"that of {folder.path}", part)

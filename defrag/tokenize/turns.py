@@ -42,10 +42,9 @@ _PLACEHOLDER = "QzContentzQ"
 
 def read_turns(block: Block, rows: RecordBlock, text_field: str | None) -> pa.Array:
     """Return the column TURNS for a block of examples that was made from these records."""
-    has_tokens = np.diff(block.offsets) > 0
-    examples = np.flatnonzero(has_tokens).tolist()
+    examples = np.flatnonzero(block.is_example).tolist()
     rows = rows.take(examples)
-    turns: list[bytes | None] = [None] * len(has_tokens)
+    turns: list[bytes | None] = [None] * len(block.table)
     for layout, layout_rows in group_rows_by_layout(rows, text_field).items():
         if layout.kind in ("conversation", "completion"):
             of_layout = _read_turns_of_layout(rows.take(layout_rows), layout)
@@ -107,7 +106,7 @@ def recover_turns(block: Block, tokenizer: Tokenizer) -> pa.Array:
     all_tokens = block.flat("tokens")
     all_targets = block.flat("targets")
     turns: list[bytes | None] = [None] * len(block.table)
-    for row in np.flatnonzero(np.diff(block.offsets)).tolist():
+    for row in np.flatnonzero(block.is_example).tolist():
         content_hash = block.table[CONTENT_HASH][row].as_py()
         example = slice(block.offsets[row], block.offsets[row + 1])
         tokens = all_tokens[example]

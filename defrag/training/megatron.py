@@ -57,8 +57,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         super().__init__(*args, **kwargs)
         folder = open_complete_folder(self.dataset)
         self._sequence_length: int = self.config.sequence_length
-        has_targets = folder.layout["has_targets"]
-        self._attention = resolve_attention(self.attention, has_targets=has_targets)
+        self._attention = resolve_attention(self.attention, folder.layout)
         self._check_split(folder)
         if self.index_split.name == "train":
             self._check_no_excluded_text()

@@ -20,7 +20,7 @@ from defrag.batches.order import STEPS_PER_STRETCH, Balancer, Blend, BlendShare,
 from defrag.folder.caching import FollowedFolder
 from defrag.folder.manifest import list_source_names
 from defrag.folder.output import find_job_folder
-from defrag.folder.reader import FolderReader, StoredFolder, check_blendable
+from defrag.folder.reader import FolderReader, StoredFolder, any_has_targets, check_blendable
 from defrag.folder.report import get_max_fragments
 from defrag.options import Attention, Exhausted
 from defrag.packed_folder import FolderLike, PackedFolder, open_complete_folder
@@ -401,7 +401,7 @@ class BlendReader:
         if chunk_size is None:
             chunk_size = layout["chunk_size"]
         self._sample_size: int = check_argument("chunk_size", chunk_size, kind=int, low=2)
-        self._has_targets = layout["has_targets"]
+        self._has_targets = any_has_targets(self._folders)
         self._pad_id = layout["pad_id"]
         sample_counts = [_count_samples(folder, self._sample_size) for folder in self._folders]
 
@@ -446,8 +446,8 @@ class BlendReader:
             raise DefragError(
                 "balance needs every chunk's spans beforehand, so it cannot follow a run"
             )
-        attention = resolve_attention(balance, has_targets=self._has_targets)
         for folder in self._folders:
+            attention = resolve_attention(balance, folder.layout)
             costs = AttentionCosts(folder, attention, self._sample_size, window)
             self._costs.append(costs)
             self._cost_digests.append(xxhash.xxh3_64_hexdigest(costs.table.tobytes()))

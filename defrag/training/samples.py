@@ -15,7 +15,7 @@ import torch
 
 from defrag.batches.layout import count_spans_per_sample, resolve_attention
 from defrag.folder.reader import FolderReader
-from defrag.folder.shards import Chunks
+from defrag.folder.shards import Chunks, mark_text_chunks
 from defrag.options import Attention
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, check_argument
@@ -32,7 +32,7 @@ class Sample(UserDict[str, Any]):
         input_ids: The token ids, as a tensor.
         fragment_lens: The length of each fragment.
         fragment_groups: The group of each fragment, counted from 0. Related fragments share a group.
-        targets: For fine-tuning data only, a tensor that is True for the tokens to train on.
+        targets: For a chunk of examples only, a tensor that is True for the tokens to train on.
         epoch: The epoch in which the sample is served.
         chunk: From a packed folder only, the chunk's number there, or -1 for a sample of padding.
         docs: From a packed folder only, the number of each fragment's document.
@@ -66,7 +66,10 @@ def make_sample(chunks: Chunks, row: int, token_range: slice = WHOLE_CHUNK) -> S
     sample["input_ids"] = torch.from_numpy(chunk.tokens[token_range].astype(np.int64))
     sample["fragment_lens"] = lengths.tolist()
     sample["fragment_groups"] = groups.tolist()
-    if chunk.targets is not None:
+    # Plain text gives the same sample beside examples as it does alone. By the key "targets", the
+    # collator knows the samples in which each document sees only itself.
+    if chunks.target_bits is not None and not mark_text_chunks(chunks.target_bits[row]):
+        assert chunk.targets is not None
         sample["targets"] = torch.from_numpy(chunk.targets[token_range].copy())
     if chunks.has_fields:
         for name, values in chunk.fields.items():
@@ -177,14 +180,13 @@ class SpanLimits:
         # Samples of padding fill a batch that the folders cannot. A padding-free batch drops them.
         spans_in_padding = math.ceil(self.sample_size / window) if align is None else 0
         highest_counts = np.full(batch_size, spans_in_padding)
-        attention = resolve_attention(attention, has_targets=self.folders[0].layout["has_targets"])
         for folder in self.folders:
             for shard in folder.shards():
                 counts = count_spans_per_sample(
                     shard,
                     chunk_size=folder.chunk_size,
                     sample_size=self.sample_size,
-                    attention=attention,
+                    attention=resolve_attention(attention, folder.layout),
                     window=window,
                     align=align,
                 )

@@ -121,7 +121,6 @@ def test_records_of_one_input_may_use_different_fields(pack):
             {},
             "line 2: 'text' is null, but 'content'",
         ),
-        ([{"text": "a"}, {"prompt": "b", "completion": "c"}], {}, "pack them apart"),
         ([{"key": 1, "text": "a"}], {"id_field": "kye"}, "'kye'"),
         ([{"id": "x" * 5000, "text": "a"}], {}, "limit of 4,096"),
         ([{"f": "x" * 50_000, "text": "a"}], {"keep_field": "f"}, "limit of 32 KB"),

@@ -121,15 +121,13 @@ def test_faulty_examples_are_refused_with_their_cause(pack, row, options, messag
         pack([chat("q", "a"), row], 64, SMOL, **options)
 
 
-def test_wrong_labels_mixed_inputs_and_unsuitable_options_are_refused(pack, tmp_path):
+def test_wrong_labels_and_unsuitable_options_are_refused(pack, tmp_path):
     with pytest.raises(DefragError, match="labels are not shifted"):
         pack([{"input_ids": [1, 2, 3], "labels": [2, 3, -100]}])
     with pytest.raises(DefragError, match="3 token ids, but 2 labels"):
         pack([{"input_ids": [1, 2, 3], "labels": [1, 2]}])
     with pytest.raises(DefragError, match="no chat template"):
         pack([chat("q", "a")])
-    with pytest.raises(DefragError, match="pack them apart"):
-        pack([write(tmp_path / "a.jsonl", jsonl(labelled())), write(tmp_path / "b.txt", "plain")])
     with pytest.raises(DefragError, match="cannot carry labels"):
         defrag.export(pack(labelled()), tmp_path / "m", format="megatron")
 

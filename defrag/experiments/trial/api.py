@@ -143,7 +143,7 @@ def trial(
     scores = HeldOutScores(runs.run_all_arms(bench, arms, budget))
 
     # Fine-tuning examples must stay whole, so an arm that cuts documents cannot be recommended.
-    has_examples = pool.targets is not None
+    has_examples = pool.is_example.any()
     usable_arms = [arm for arm in arms if not (has_examples and Packer(arm.settings).cuts)]
     had_enough_data = bench.corpus.lengths.sum() >= bench.size.tokens
     remedy = _GIVE_MORE_TIME if had_enough_data else _GIVE_MORE_DATA
