@@ -96,7 +96,7 @@ def pack_dataset(
         tokenizer: The tokenizer's name or path, or the tokenizer itself.
         chunk_size: The most tokens in a row. Rows have no padding.
         attention: What a token attends to: its whole "chunk", its "group" of related documents, or
-            only its own "document". The default is "group", or "document" for fine-tuning data.
+            only its own "document". By default, text sees its group and an example only itself.
         output: Also keep the packed folder, at this path.
     """
     library = import_extra("datasets", "torch")
@@ -156,7 +156,7 @@ def pack_batch(
         tokenizer: The tokenizer's name or path, or the tokenizer itself.
         chunk_size: The most tokens in a row. Rows have no padding.
         attention: What a token attends to: its whole "chunk", its "group" of related documents, or
-            only its own "document". The default is "group", or "document" for fine-tuning data.
+            only its own "document". By default, text sees its group and an example only itself.
     """
     settings = Settings.from_options(chunk_size, options)
     check_value("attention", attention or "group", kind=str, choices=ATTENTION)

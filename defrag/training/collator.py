@@ -80,7 +80,7 @@ class Collator:
 
     Args:
         attention: What a token attends to: its whole "chunk", its "group" of related documents, or
-            only its own "document". The default is "group", or "document" for fine-tuning data.
+            only its own "document". By default, text sees its group and an example only itself.
         form: How the batch describes its spans. "position_ids" has a row for each chunk, with positions
             that restart. "padding_free" has a single row, with cu_seq_lens. "mask" adds a 4D additive
             attention mask. The default is "position_ids", or "mask" if `masking` is given.

@@ -4,6 +4,7 @@ The checks decode batches and compare them with the records, so they share no co
 """
 
 import json
+import shutil
 from collections import Counter
 from itertools import pairwise
 
@@ -159,6 +160,14 @@ def test_blends_and_repacks_keep_each_document_of_its_kind(home, tmp_path):
         folder = defrag.pack(inputs, tmp_path / name, threshold=0.05, **OPTIONS | options)
         defrag.verify(folder, inputs, workers=1)
         check_export(folder, tmp_path)
+
+
+def test_verify_finds_examples_that_would_see_each_other(home, tmp_path):
+    folder = shutil.copytree(home / "chat", tmp_path / "chat")
+    manifest = json.loads((folder / "manifest.json").read_text())
+    write(folder / "manifest.json", json.dumps(manifest | {"has_text_beside_examples": True}))
+    with pytest.raises(DefragError, match="each have their own group"):
+        defrag.verify(folder, workers=1)
 
 
 def test_a_repack_truncates_only_examples(home, tmp_path):
