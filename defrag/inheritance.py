@@ -25,7 +25,7 @@ from defrag.folder.lineage import (
     merge_evaluation_sets,
     pair_with_validation,
 )
-from defrag.folder.manifest import EvaluationSet
+from defrag.folder.manifest import EvaluationSet, PackRun
 from defrag.folder.reader import StoredFolder
 from defrag.folder.write import OTHER_INPUTS
 from defrag.plan.planner import STRATEGIES
@@ -234,7 +234,7 @@ def _inherit_validation(run: RunSettings, folders: list[StoredFolder]) -> RunSet
     """Set the validation rule: the user's own, completed from the rules of inputs that were split."""
     options = run.settings.options
     split_runs = [packing for folder in folders for packing in folder.runs if "split" in packing]
-    parsed_rules = [ValidationRule.from_options(packing["settings"]) for packing in split_runs]
+    parsed_rules = [_read_validation_rule(packing) for packing in split_runs]
     old_rules = [rule for rule in parsed_rules if rule is not None]
     if not old_rules or options["validation"] == "none":
         return replace(run, validation=ValidationRule.from_options(options))
@@ -254,6 +254,11 @@ def _inherit_validation(run: RunSettings, folders: list[StoredFolder]) -> RunSet
         settings = settings.with_options(validation_copies="exact")
     rule = ValidationRule.from_options(settings.options)
     assert rule is not None
+    if rule.tokens:
+        raise DefragError(
+            "An input was split before, so --validation must be a share, and not a number of "
+            f"tokens. Leave it out to keep that split, which held out {least_share:.3%}."
+        )
 
     # A larger share, or another field, holds out some documents that used to be trained on.
     has_same_field = all(options["validation_by"] in (None, "", old.field) for old in old_rules)
@@ -276,6 +281,14 @@ def _inherit_validation(run: RunSettings, folders: list[StoredFolder]) -> RunSet
         main_split=Split.VALIDATION if holds_out_everything else Split.TRAINING,
         carried_fields=[*carried_fields, WAS_HELD_OUT],
     )
+
+
+def _read_validation_rule(packing: PackRun) -> ValidationRule | None:
+    """Return the rule of a run that made a split, with the share that its number of tokens gave."""
+    rule = ValidationRule.from_options(packing["settings"])
+    if rule and rule.tokens:
+        return replace(rule, share=packing["split"]["share"])
+    return rule
 
 
 def check_packed_inputs_have(fields: Sequence[Field], run: RunSettings) -> None:

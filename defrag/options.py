@@ -517,11 +517,12 @@ class _ValidationOption(TypedDict, total=False):
     validation: Annotated[
         str | float | None,
         Option(
-            "Hold out this share of the documents, such as 1%, in a validation folder named "
-            "DIR-valid. 'none' trains on everything, also on what a packed input had held out.",
+            "Hold out this share of the documents, such as 1%, or about this many tokens, such as "
+            "5M, in a validation folder named DIR-valid. 'none' trains on everything, also on what "
+            "a packed input had held out.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
-            metavar="SHARE",
+            metavar="SHARE|N",
         ),
     ]
 
@@ -835,6 +836,20 @@ class _KeepFieldOption(TypedDict, total=False):
 
 class WriteOptions(_PadIdOption, _KeepFieldOption):
     """The options for what is written beside the tokens of the documents."""
+
+
+# What a named source may have for itself
+
+#: A `[[source]]` table may give the options of these groups, except for those of `WHOLE_RUN_OPTIONS`.
+SOURCE_OPTION_GROUPS: list[type] = [
+    ReadOptions,
+    TokenizeOptions,
+    _FilterOptions,
+    _GroupingOptions,
+    _ValidationOption,
+]
+#: A folder has one tokenizer with one chat template, and is screened as a whole.
+WHOLE_RUN_OPTIONS = ("eos", "bos", "chat_template", "decontaminate", "question_field")
 
 
 # What each public function accepts

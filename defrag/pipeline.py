@@ -10,14 +10,14 @@ their tokens. Stages save their results in work folders, so that an interrupted 
 import os
 import uuid
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
-from typing import NamedTuple, cast
+from typing import TYPE_CHECKING, NamedTuple, cast
 
 from defrag._version import __version__
 from defrag.documents.buffer import CONSTRAINT, KEPT, Field, check_kept_field_names
 from defrag.documents.constraints import CONSTRAINT_OPTIONS
-from defrag.documents.table import Split, SplitTotals, Status, close_ledger
+from defrag.documents.table import DocumentTable, Split, SplitTotals, Status, close_ledger
 from defrag.folder import manifest as manifests
 from defrag.folder.dropped import write_left_out, write_set_aside
 from defrag.folder.manifest import (
@@ -49,18 +49,22 @@ from defrag.read.inputs import (
     check_options_apply,
     find_sources,
 )
-from defrag.read.sources import Source, bundle_small_files, estimate_decoded_size
+from defrag.read.sources import Source, bundle_small_files, estimate_decoded_size, list_entries
 from defrag.select.decontamination.evaluation import Evaluation
 from defrag.select.excluded import check_all_inputs_are_screened
-from defrag.select.mix import Mix
+from defrag.select.mix import Mix, describe_missed_shares
 from defrag.select.shortfalls import Shortfall, Shortfalls
 from defrag.select.stage import Selection, allot_resources, select
-from defrag.settings import Settings
+from defrag.settings import SOURCE_OPTIONS, Settings
+from defrag.support.arrays import Array
 from defrag.support.errors import DefragError, log
 from defrag.support.files import compute_digest
 from defrag.support.workers import Workers
 from defrag.tokenize.blocks import BlockTokenizer, Tokenized, save_tokenizer, tokenize
 from defrag.tokenize.tokenizer import Tokenizer
+
+if TYPE_CHECKING:
+    from defrag.tokenize.by_source import SourceTokenizers
 
 #: Before publishing, one task checks that this many input files have not changed.
 _FILES_PER_CHECK = 1024
@@ -81,9 +85,15 @@ def run_pipeline(
     with workers.sized_for(partial(estimate_decoded_size, data.sources)) as workers:
         remove_damaged_work(work, workers)
         tokenized = tokenize(
-            data.sources, parts.block_tokenizer, packer.retriever is not None, work, workers
+            data.sources,
+            parts.block_tokenizer,
+            packer.retriever is not None,
+            work,
+            workers,
+            parts.by_source,
         )
 
+        run = settle_validation(tokenized.table, run, parts, data, work, workers)
         selection = Selection(tokenized.table)
         if needs_selection(run):
             selection = select(
@@ -93,6 +103,9 @@ def run_pipeline(
         check_embeddings(packer.options, table.record_count)
         totals = table.totals(run.main_split, workers)
         check_selection(selection, totals, data.mix, run, work, workers)
+        for note in describe_source_shortfalls(selection, data.mix, run, workers):
+            log.warning("%s", note)
+            tokenized.notes.append(note)
 
         folders = []
         for split, folder in choose_folders(totals, run, work):
@@ -119,6 +132,8 @@ class Components:
     mix: Mix | None
     #: The field of each grouping constraint and of the validation split, by its option.
     constraint_fields: dict[str, str]
+    #: If the run has named sources, these tokenize them, each under its own options.
+    by_source: "SourceTokenizers | None" = None
 
 
 def build_components(run: RunSettings, packer: Packer, tokenizer: Tokenizer) -> Components:
@@ -141,6 +156,13 @@ def build_components(run: RunSettings, packer: Packer, tokenizer: Tokenizer) -> 
     if mix:
         fields += mix.stored_fields
     block_tokenizer = BlockTokenizer(tokenizer, settings, fields, packer.cuts, run.carried_fields)
+    by_source = None
+    if settings.sources:
+        from defrag.tokenize.by_source import SourceTokenizers
+
+        by_source = SourceTokenizers.build(block_tokenizer)
+        if mix and any(source.share for source in settings.sources):
+            mix = replace(mix, is_of_sources=True)
 
     chunk_format = ChunkFormat(
         chunk_size=settings.chunk_size,
@@ -152,7 +174,9 @@ def build_components(run: RunSettings, packer: Packer, tokenizer: Tokenizer) -> 
         within=packer.constraints.within,
         blend_sources=run.blend_sources,
     )
-    return Components(tokenizer, block_tokenizer, packer, chunk_format, mix, constraint_fields)
+    return Components(
+        tokenizer, block_tokenizer, packer, chunk_format, mix, constraint_fields, by_source
+    )
 
 
 class InputData(NamedTuple):
@@ -186,11 +210,16 @@ def read(
     if run.evaluation_sets:
         check_all_inputs_are_screened(run, screened_now)
     reading = parts.tokenizer.make_read_context(settings, output.path)
-    sources = find_sources(inputs, reading, output.spool, is_repack=True, workers=workers)
-    check_options_apply(settings, inputs, sources)
-    announce_sources(sources, options["text_field"], bool(options["text_template"]))
+    if settings.sources:
+        from defrag.read.named_sources import find_named_sources
+
+        sources = find_named_sources(reading, output.spool, workers)
+    else:
+        sources = find_sources(inputs, reading, output.spool, is_repack=True, workers=workers)
+        check_options_apply(settings, inputs, sources)
+        announce_sources(sources, options["text_field"], bool(options["text_template"]))
     sources = bundle_small_files(sources)
-    entries_by_source = [source.entries() for source in sources]
+    entries_by_source = [list_entries(source) for source in sources]
     entries = [entry for of_source in entries_by_source for entry in of_source]
     earlier_manifests = [folder.manifest for folder in run.packed_inputs]
     skipped_files = manifests.list_skipped_files(earlier_manifests, reading.skipped_files, entries)
@@ -207,7 +236,42 @@ def needs_selection(run: RunSettings) -> bool:
     """Return whether an option, or something that the run inherits, chooses among the documents."""
     inherits_exclusions = run.exclusions or run.removed or run.replaced_exclusions
     inherits_a_rule = inherits_exclusions or run.inputs_may_overlap or run.keeps_repeats
-    return bool(run.settings.selection_options or run.validation or inherits_a_rule)
+    has_a_rule = run.settings.selection_options or run.settings.sources or run.validation
+    return bool(has_a_rule or inherits_a_rule)
+
+
+def settle_validation(
+    table: DocumentTable,
+    run: RunSettings,
+    parts: Components,
+    data: InputData,
+    work: WorkFolders,
+    workers: Workers,
+    sample_weights: Array | None = None,
+) -> RunSettings:
+    """If --validation is a number of tokens, return the run with the share that this comes to."""
+    if not (run.validation and run.validation.tokens):
+        return run
+    from defrag.select.held_out import settle_validation_share
+
+    def select_for(run: RunSettings, work: WorkFolders) -> Selection:
+        return select(table, run, parts.tokenizer, data.evaluation, data.mix, work, workers)
+
+    return settle_validation_share(run, select_for, work, workers, sample_weights)
+
+
+def describe_source_shortfalls(
+    selection: Selection, mix: Mix | None, run: RunSettings, workers: Workers
+) -> list[str]:
+    """Return a note for each named source that misses its share, or is absent from a split."""
+    if not run.settings.sources:
+        return []
+    from defrag.select.held_out import explain_absent_sources
+
+    notes = explain_absent_sources(selection.table, run, workers)
+    if mix and mix.is_of_sources and selection.drawn:
+        notes += describe_missed_shares(mix, selection.drawn)
+    return notes
 
 
 def describe_job(data: InputData, run: RunSettings, parts: Components) -> JobDescription:
@@ -223,7 +287,10 @@ def describe_job(data: InputData, run: RunSettings, parts: Components) -> JobDes
     # The stored fields only affect which documents there are if a bad value sets its record aside.
     checked_fields = parts.block_tokenizer.fields if settings.options["on_error"] == "skip" else ()
     evaluation_items = data.evaluation.digest if data.evaluation else ""
-    documents = [data.entries, checked_fields, run.inherited_digest, evaluation_items]
+    documents: list[object] = [data.entries, checked_fields, run.inherited_digest, evaluation_items]
+    described = describe_settings(settings)
+    if settings.sources:
+        documents += [described["sources"], parts.block_tokenizer.fields]
     router = repr(vars(parts.packer.router))
     buffers = compute_digest(
         [tokens, *documents, settings.options_that_invalidate(Stage.BUFFERS), router]
@@ -236,7 +303,7 @@ def describe_job(data: InputData, run: RunSettings, parts: Components) -> JobDes
     )
     return {
         "defrag_version": __version__,
-        "settings": describe_settings(settings),
+        "settings": described,
         "tokenizer": identity,
         "inputs": data.entries,
         "inherited": run.inherited_digest,
@@ -251,6 +318,12 @@ def describe_settings(settings: Settings) -> dict[str, object]:
     if os.path.isfile(embeddings):
         described["embeddings"] = f"{embeddings} ({InputFile.local(embeddings).fingerprint()})"
     described["retriever"] = describe_retriever(settings.options["retriever"])
+    if settings.sources:
+        described["sources"] = [
+            {"name": source.name, "input_count": len(source.inputs), "share": source.share}
+            | {name: source.settings.options.get(name) for name in SOURCE_OPTIONS}
+            for source in settings.sources
+        ]
     return described
 
 
@@ -377,6 +450,8 @@ def describe_folders(
                 records=selection.table.record_count,
                 name=repacked.get("name") if repacked else folders[0].work.name,
             )
+            if run.validation.tokens:
+                manifest["split"]["share"] = run.validation.share
         described.append((folder.work, manifest))
     _add_what_was_not_packed(*described[0], tokenized, selection, workers)
     if run.recipe is not None:

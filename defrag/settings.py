@@ -6,12 +6,13 @@
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from types import UnionType
 from typing import (
     Any,
     Literal,
+    NamedTuple,
     NotRequired,
     TypeVar,
     Union,
@@ -21,7 +22,17 @@ from typing import (
     is_typeddict,
 )
 
-from defrag.options import MAX_CHUNK_SIZE, ChoiceOptions, Need, Option, PackOptions, Stage
+from defrag.options import (
+    MAX_CHUNK_SIZE,
+    SOURCE_OPTION_GROUPS,
+    WHOLE_RUN_OPTIONS,
+    ChoiceOptions,
+    Need,
+    Option,
+    PackOptions,
+    PathString,
+    Stage,
+)
 from defrag.support.errors import DefragError, check_value, format_flag, parse_count
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,6 +66,27 @@ def _complete_from_type(option: Option, hint: Any) -> Option:
 
 #: Every option, by name.
 OPTIONS = collect_options(PackOptions)
+#: The names of the options that a named source may have for itself.
+SOURCE_OPTIONS = [
+    name
+    for group in SOURCE_OPTION_GROUPS
+    for name in group.__annotations__
+    if name not in WHOLE_RUN_OPTIONS
+]
+
+
+class NamedSource(NamedTuple):
+    """One `[[source]]` table of a recipe, after `read/named_sources.py` has checked it."""
+
+    name: str
+    inputs: Sequence[PathString]
+    share: float | None
+    #: The options that the table gives.
+    options: Mapping[str, object]
+    #: The options for which it does not take the run's value as a default.
+    overridden: frozenset[str]
+    #: Its own options together with the defaults.
+    settings: "Settings"
 
 
 @dataclass(frozen=True)
@@ -63,6 +95,9 @@ class Settings:
 
     chunk_size: int
     options: PackOptions
+    #: The run's named sources, if it has any, and the settings that the user gave outside them.
+    sources: Sequence[NamedSource] = ()
+    defaults: "Settings | None" = None
 
     @classmethod
     def from_options(cls, chunk_size: int, options: Mapping[str, object]) -> "Settings":
@@ -78,7 +113,8 @@ class Settings:
 
     def with_options(self, **changes: object) -> "Settings":
         """Return a copy with these options changed, and checked again."""
-        return self.from_options(self.chunk_size, {**self.options, **changes})
+        changed = self.from_options(self.chunk_size, {**self.options, **changes})
+        return replace(self, options=changed.options)
 
     @property
     def selection_options(self) -> list[str]:

@@ -8,20 +8,27 @@ here. If the inputs are small enough to be read whole, the figures and refusals 
 import tempfile
 import time
 from collections import Counter, defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Annotated, NamedTuple, TypedDict, Unpack
+from typing import Annotated, Any, NamedTuple, TypedDict, Unpack
 
 import numpy as np
 
-from defrag.api.pack import load_components, settle_run
+from defrag.api.pack import load_components, settle_inputs, settle_run
 from defrag.documents.table import DocumentTable, Split, Status
 from defrag.folder.output import Output, WorkFolders
 from defrag.folder.preview import OutputPreview
 from defrag.inheritance import RunSettings
 from defrag.options import PackOptions, StrPath
-from defrag.pipeline import Components, check_selection, describe_job, read
+from defrag.pipeline import (
+    Components,
+    check_selection,
+    describe_job,
+    describe_source_shortfalls,
+    read,
+    settle_validation,
+)
 from defrag.plan.retrieval import check_embeddings
 from defrag.read.inputs import Inputs, as_paths
 from defrag.read.sampling import Sample, Weights
@@ -46,7 +53,7 @@ _MAX_THREADS = 4
 class InputEstimate(TypedDict):
     """The estimate for one input."""
 
-    input: Annotated[str, "The input as it was named."]
+    input: Annotated[str, "The input as it was named, or the name of a source."]
     sampled: Annotated[float, "The share of the input's bytes that was read."]
     records: Annotated[int, "The estimated number of records in the whole input."]
     tokens: Annotated[int, "The estimated number of tokens in the whole input."]
@@ -68,9 +75,10 @@ class DryRun(TypedDict):
 
 @document_options_and_result
 def estimate(
-    inputs: Inputs,
+    inputs: Inputs | None = None,
     output: StrPath | None = None,
     *,
+    sources: Sequence[Mapping[str, Any]] | None = None,
     tokenizer: TokenizerSource | None = None,
     chunk_size: int,
     overwrite: bool = False,
@@ -84,7 +92,7 @@ def estimate(
     The arguments are those of `pack`. The `output` is optional, and is only looked at. What `pack`
     would refuse is an error here too, or a note if the records beyond the sample may change it.
     """
-    settings = Settings.from_options(chunk_size, options)
+    inputs, settings = settle_inputs(inputs, sources, Settings.from_options(chunk_size, options))
     cores = choose_worker_count(workers)
     with (
         tempfile.TemporaryDirectory() as scratch,
@@ -97,7 +105,8 @@ def estimate(
         run = settle_run(inputs, tokenizer, settings, folder, pool)
         parts = load_components(run, tokenizer)
         result = _run_stages(inputs, run, parts, folder, pool)
-        return _scale_up(as_paths(inputs) or ["<python>"], result, run, parts, cores)
+        names = [source.name for source in settings.sources] or as_paths(inputs) or ["<python>"]
+        return _scale_up(names, result, run, parts, cores)
 
 
 class _SampleRun(NamedTuple):
@@ -126,14 +135,25 @@ def _run_stages(
     start_numba()  # This takes the same time for any input, so it must not be scaled up.
     started = time.process_time()
     block_tokenizer = DryRunTokenizer(parts.block_tokenizer, sample.is_thinned)
-    table = tokenize(sample.sources, block_tokenizer, False, work, workers).table
+    tokenizers = {"": block_tokenizer}
+    by_source = parts.by_source
+    if by_source:
+        tokenizers = {
+            name: DryRunTokenizer(original, sample.is_thinned)
+            for name, original in by_source.tokenizers.items()
+        }
+        by_source = replace(by_source, tokenizers=tokenizers)
+    table = tokenize(sample.sources, block_tokenizer, False, work, workers, by_source).table
     weights = sample.weigh(_count_bytes_read(table))
     if mix and sample.is_thinned():
         mix = replace(mix, sample_weights=weights.by_entry)
+    data = data._replace(mix=mix)
+    run = settle_validation(table, run, parts, data, work, workers, weights.by_entry)
     selection = select(table, run, parts.tokenizer, data.evaluation, mix, work, workers)
     seconds = time.process_time() - started
 
-    shortfalls = block_tokenizer.shortfalls
+    shortfalls = [error for one in tokenizers.values() for error in one.shortfalls]
+    counting_errors = [error for one in tokenizers.values() for error in one.counting_errors]
     if not sample.is_thinned():
         check_embeddings(parts.packer.options, table.record_count)
     totals = selection.table.totals(run.main_split, workers)
@@ -151,8 +171,10 @@ def _run_stages(
     ]
     notes += [
         f"The tokens of some records that are filtered out are not counted: {error}"
-        for error in block_tokenizer.counting_errors[:1]
+        for error in counting_errors[:1]
     ]
+    if not sample.is_thinned():
+        notes += describe_source_shortfalls(selection, mix, run, workers)
     return _SampleRun(sample, selection, mix, weights, seconds, notes)
 
 
@@ -263,6 +285,8 @@ def _list_blind_spots(run: RunSettings, parts: Components, is_sample: bool) -> l
     mixes_by_length = parts.mix and any(share.has_range for share in parts.mix.shares)
     if is_sample and run.set_field and mixes_by_length:
         notes.append("A sample may take sets apart, and then judges their lengths too short.")
+    if is_sample and run.set_field and parts.mix and parts.mix.is_of_sources:
+        notes.append("Sets are drawn whole, so large ones may change the size of the mix.")
     if options["drop_last"]:
         notes.append("The tokens include those of the last chunk, which --drop-last may drop.")
     if parts.packer.retriever and parts.packer.traits.extra_bytes:

@@ -1,9 +1,10 @@
 """`pack` checks its arguments, settles what the run inherits, and starts the pipeline."""
 
+from collections.abc import Mapping, Sequence
 from concurrent.futures import Executor
 from contextlib import ExitStack
 from dataclasses import replace
-from typing import TYPE_CHECKING, Literal, Unpack
+from typing import TYPE_CHECKING, Any, Literal, Unpack
 
 import numpy as np
 
@@ -33,9 +34,10 @@ _VALIDATION_OPTIONS = ("validation", "validation_by", "validation_copies")
 
 @document_options_and_result
 def pack(
-    inputs: Inputs,
-    output: StrPath,
+    inputs: Inputs | None = None,
+    output: StrPath | None = None,
     *,
+    sources: Sequence[Mapping[str, Any]] | None = None,
     tokenizer: TokenizerSource | None = None,
     chunk_size: int,
     text_field: str | None = None,
@@ -59,6 +61,9 @@ def pack(
         inputs: A file, a glob, a folder or a packed folder; a list of `Path`s and of URLs in
             object stores; or any iterable of texts, records or lists of token ids.
         output: The folder to write, or its URL in an object store.
+        sources: In place of `inputs`, a dictionary for each source. It has a "name", its "inputs" as
+            paths, globs or URLs, an optional "share" of the tokens, and any options for reading,
+            tokenizing, filtering and grouping that apply to it alone. The other options are defaults.
         tokenizer: A Hugging Face name, a path, a tokenizer object, or "bytes". If an input is a
             packed folder, the default is that folder's tokenizer.
         chunk_size: The number of tokens in every chunk.
@@ -91,6 +96,9 @@ def pack(
         "memory": memory,
     }
     settings = Settings.from_options(chunk_size, {**everyday_options, **options})
+    inputs, settings = settle_inputs(inputs, sources, settings)
+    if output is None:
+        raise TypeError("pack() needs the argument 'output', the folder to write")
     with (
         start_workers(workers, executor, scheduler, progress) as pool,
         open_output(output, overwrite, pool, work) as folder,
@@ -103,6 +111,24 @@ def pack(
             helpers.enter_context(compile_planner_in_background(parts.tokenizer.dtype.name))
         run_pipeline(inputs, run, parts, folder, pool)
     return PackedFolder(output)
+
+
+def settle_inputs(
+    inputs: Inputs | None, sources: Sequence[Mapping[str, Any]] | None, settings: Settings
+) -> tuple[Inputs, Settings]:
+    """Return all inputs of a run, and its settings together with its named sources, if it has any."""
+    if sources is None:
+        if inputs is None:
+            raise DefragError("There is nothing to pack. Pass either inputs or sources.")
+        return inputs, settings
+    if inputs is not None:
+        raise DefragError(
+            "There are both inputs and sources. Move those inputs into a source of their own."
+        )
+    from defrag.read.named_sources import add_sources
+
+    settings = add_sources(settings, sources)
+    return [path for source in settings.sources for path in source.inputs], settings
 
 
 def settle_run(

@@ -147,13 +147,15 @@ def pack(config: str | None, dry_run: bool, as_json: bool, **arguments: Any) -> 
     arguments["inputs"] = _as_paths(arguments["inputs"])
     if config:
         arguments = _merge_with_recipe(arguments, defrag.read_recipe(config))
+    arguments["inputs"] = arguments["inputs"] or None
+    required = ["chunk_size"] if "sources" in arguments else ["inputs", "chunk_size"]
 
     if dry_run:
-        _require_arguments(arguments, ["inputs", "chunk_size"])
+        _require_arguments(arguments, required)
         del arguments["scheduler"]  # A sample is small enough for this machine.
         _print_result(defrag.estimate(**arguments), as_json, tables.format_dry_run)
     else:
-        _require_arguments(arguments, ["inputs", "output", "chunk_size"])
+        _require_arguments(arguments, [*required, "output"])
         from defrag.api.pack import pack as pack_inputs
 
         packed = pack_inputs(**arguments)
@@ -291,6 +293,7 @@ def trace(
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("inputs", nargs=-1, metavar="[INPUT...]")
+@click.option("--config", metavar="FILE", help="Take the inputs from this TOML recipe.")
 @flags.workers_flag
 @flags.scheduler_flag
 @click.option(
@@ -300,11 +303,20 @@ def trace(
     "beside the packed folder.",
 )
 @flags.json_flag
-def verify(folder: str, inputs: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
+def verify(
+    folder: str, inputs: tuple[str, ...], config: str | None, as_json: bool, **arguments: Any
+) -> None:
     """Check a packed folder's files, spans and ledger.
 
     If you name the inputs that it was packed from, every token is checked against them too.
     """
+    if config:
+        recipe = defrag.read_recipe(config)
+        tables_of_inputs = [recipe, *recipe.get("sources", ())]
+        named = tuple(path for table in tables_of_inputs for path in table.get("inputs", ()))
+        if inputs or not named:
+            raise click.UsageError("give either the inputs, or a recipe that names them")
+        inputs = named
     result = defrag.verify(folder, _as_paths(inputs) or None, **arguments)
     _print_result(result, as_json, tables.format_verification)
 

@@ -599,6 +599,11 @@ class DocumentTable:
         for position in positions:
             yield DocumentRows(store, position, self.decisions)
 
+    def get_source_name(self, rows: DocumentRows) -> str:
+        """Return the name of the `[[source]]` table that a block was read for, if there is one."""
+        first_input = rows.store.index["input"][rows.position]
+        return str(self.load_inputs()[first_input].get("source", ""))
+
     def map_blocks(
         self,
         stage: str,

@@ -7,6 +7,7 @@ only manifests. Those that compare texts are in `defrag/recognition.py`.
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,13 +25,37 @@ from defrag.folder.manifest import (
     locate_validation_folder,
 )
 from defrag.folder.reader import StoredFolder
-from defrag.support.errors import DefragError
+from defrag.support.errors import DefragError, parse_count
 from defrag.support.files import compute_digest, is_same_location
 from defrag.support.stores import Location
 
 _SHARE_PATTERN = re.compile(r"(?P<number>\d*\.?\d+(?:e-\d+)?) ?(?P<percent>%?)")
+#: A smaller number for --validation is more likely a percentage that lacks its sign.
+_FEWEST_VALIDATION_TOKENS = 1000
 #: What identifies a run's split: its name, and the number of records in both splits together.
 _SplitIdentity = tuple[str | None, int]
+
+
+def parse_share(value: object, *, may_be_whole: bool = False) -> float | None:
+    """Return a share that is written like 0.01 or 1%, or None if the value is not such a share."""
+    match = _SHARE_PATTERN.fullmatch(str(value))
+    if not match:
+        return None
+    share = float(match["number"]) / (100 if match["percent"] else 1)
+    return share if 0 < share < 1 or (may_be_whole and share == 1) else None
+
+
+def _parse_validation_tokens(value: object) -> int:
+    """Return a value of --validation that is no share as a number of tokens."""
+    tokens = 0
+    with suppress(DefragError):  # The error below names all the forms that the value may have.
+        tokens = parse_count("validation", value, "token")
+    if tokens < _FEWEST_VALIDATION_TOKENS:
+        raise DefragError(
+            f"--validation must be a share such as 1% or 0.01, a number of tokens from 1k up, or "
+            f"none, not {value!r}"
+        )
+    return tokens
 
 
 @dataclass(frozen=True)
@@ -42,6 +67,8 @@ class ValidationRule:
     field: str | None
     #: Whether near-duplicates must stay in one split, as exact duplicates always do.
     near: bool = True
+    #: If the user asked for a number of tokens, `share` is 0 until the corpus has been counted.
+    tokens: int | None = None
 
     # The remaining attributes only matter if a packed input has been split before.
     inputs_were_split: bool = False
@@ -62,17 +89,11 @@ class ValidationRule:
                 flag = "--validation-by" if field else "--validation-copies"
                 raise DefragError(f"{flag} needs --validation with a share")
             return None
-        share = 0.0
-        match = _SHARE_PATTERN.fullmatch(str(text))
-        if match:
-            share = float(match["number"]) / (100 if match["percent"] else 1)
-        if not 0 < share < 1:
-            raise DefragError(
-                f"--validation must be a share such as 1% or 0.01, or none, not {text!r}"
-            )
+        share = parse_share(text)
+        tokens = None if share else _parse_validation_tokens(text)
         if field is None:
             field = options.get("keep_together")
-        return cls(share, field or None, near=options.get("validation_copies") != "exact")
+        return cls(share or 0, field or None, options.get("validation_copies") != "exact", tokens)
 
 
 def are_splits_of_one_corpus(training: StoredFolder, validation: StoredFolder) -> bool:

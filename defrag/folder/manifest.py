@@ -75,6 +75,7 @@ _REQUIRED_KEYS = {
 # The arguments of `pack` that a recipe may give besides the options, with their types.
 _RECIPE_ARGUMENTS = {
     "inputs": list,
+    "source": list,
     "output": str,
     "tokenizer": str,
     "chunk_size": int,
@@ -137,6 +138,8 @@ class InputEntry(TypedDict):
     packed: NotRequired[bool]
     #: With --limit: the block and the row at which reading ended.
     until: NotRequired[list[int]]
+    #: The name of the `[[source]]` table that it was read for.
+    source: NotRequired[str]
 
 
 class SkippedFile(TypedDict):
@@ -196,6 +199,8 @@ class SplitEntry(TypedDict):
     records: int
     #: A name that both splits and their copies share. Folders of older releases have none.
     name: NotRequired[str | None]
+    #: If --validation was a number of tokens, the share of the documents that this came to.
+    share: NotRequired[float]
 
 
 class PackRun(TypedDict):
@@ -438,12 +443,20 @@ def read_recipe(path: StrPath) -> dict[str, Any]:
             "is a single value, or one list or table of them."
         ) from error
     arguments = _resolve_paths(as_written, base_folder=os.path.dirname(path))
-    for name in _PATH_ARGUMENTS & arguments.keys():
-        arguments[name] = _expand_home(arguments[name])
-    if "inputs" in arguments:
-        # `pack` would take a list of plain strings for the texts of documents.
-        arguments["inputs"] = [PathString(name) for name in arguments["inputs"]]
+    for table in _list_tables(arguments):
+        for name in _PATH_ARGUMENTS & table.keys():
+            table[name] = _expand_home(table[name])
+        if "inputs" in table:
+            # `pack` would take a list of plain strings for the texts of documents.
+            table["inputs"] = [PathString(name) for name in table["inputs"]]
+    if "source" in arguments:
+        arguments["sources"] = arguments.pop("source")
     return arguments
+
+
+def _list_tables(arguments: Any) -> list[Any]:
+    """Return a recipe's top-level table, followed by its `[[source]]` tables."""
+    return [arguments, *arguments.get("source", ())]
 
 
 def build_recipe(
@@ -455,11 +468,11 @@ def build_recipe(
     The result is None if no file can repeat the run: if it read a pipe or a URL with a query, or was
     given a Python object such as a retriever.
     """
-    arguments: dict[str, Any] = {"inputs": inputs}
+    arguments: dict[str, Any] = {} if settings.sources else {"inputs": inputs}
     if tokenizer is not None:
         arguments["tokenizer"] = tokenizer
     arguments["chunk_size"] = settings.chunk_size
-    for name, value in settings.options.items():
+    for name, value in (settings.defaults or settings).options.items():
         if name in _ALWAYS_STATED_OPTIONS or value != OPTIONS[name].default:
             arguments[name] = value
 
@@ -471,10 +484,20 @@ def build_recipe(
     )
     if not fits_in_toml:
         return None
-    for name in arguments.keys() & {"inputs", "decontaminate"}:
-        if not all(map(_can_be_read_again, arguments[name])):
-            return None
-        arguments[name] = [remove_credentials(str(path)) for path in arguments[name]]
+    for source in settings.sources:
+        table = {"name": source.name, "inputs": source.inputs, **source.options}
+        if None in table.values():  # TOML cannot say that a source switches a default off.
+            defaults = (settings.defaults or settings).options
+            if any(defaults.get(name) is not None for name in table if table[name] is None):
+                return None
+        table["share"] = source.share
+        table = {name: value for name, value in table.items() if value is not None}
+        arguments.setdefault("source", []).append(table)
+    for table in _list_tables(arguments):
+        for name in table.keys() & {"inputs", "decontaminate"}:
+            if not all(map(_can_be_read_again, table[name])):
+                return None
+            table[name] = [remove_credentials(str(path)) for path in table[name]]
 
     return _set_base_folder(arguments, output)
 
@@ -502,7 +525,9 @@ def format_recipe(manifest: Manifest, folder: Location) -> str:
         heading += (
             f"# The chat template prints the date, so set SOURCE_DATE_EPOCH={timestamp:.0f}.\n"
         )
-    return heading + tomli_w.dumps(arguments)
+    sources = arguments.pop("source", ())
+    tables = [f"\n[[source]]\n{tomli_w.dumps(table)}" for table in sources]
+    return heading + tomli_w.dumps(arguments) + "".join(tables)
 
 
 def _can_be_read_again(name: str) -> bool:
@@ -515,7 +540,7 @@ def _can_be_read_again(name: str) -> bool:
 
 
 def _set_base_folder(arguments: dict[str, Any], output: Location) -> dict[str, Any]:
-    """Return the arguments with a description of the folder that their relative paths start from.
+    """Add to the arguments a description of the folder that their relative paths start from.
 
     That is the working folder or, if all those paths begin with "..", the folder that this leads to.
     It is described only by levels, since its path would reveal names that the user did not type.
@@ -527,10 +552,10 @@ def _set_base_folder(arguments: dict[str, Any], output: Location) -> dict[str, A
     levels = 0
     while all(path.startswith(_UP * (levels + 1)) for path in typed_paths):
         levels += 1
-    arguments = dict(arguments)
-    for name in arguments.keys() & {*_PATH_ARGUMENTS, *_PATTERN_ARGUMENTS}:
-        items = [item.removeprefix(_UP * levels) or "." for item in _as_list(arguments[name])]
-        arguments[name] = items[0] if isinstance(arguments[name], str) else items
+    for table in _list_tables(arguments):
+        for name in table.keys() & {*_PATH_ARGUMENTS, *_PATTERN_ARGUMENTS}:
+            items = [item.removeprefix(_UP * levels) or "." for item in _as_list(table[name])]
+            table[name] = items[0] if isinstance(table[name], str) else items
 
     base_folder = _go_up(os.getcwd(), levels)
     levels_above_output = None
@@ -574,10 +599,12 @@ def _find_relative_paths(
 ) -> dict[str, list[tuple[str, str]]]:
     """Return each argument's relative paths, both as they are and joined to an absolute folder."""
     resolved = _resolve_paths(arguments, base_folder)
-    relative_paths = {}
-    for name in _PATH_ARGUMENTS & arguments.keys():
-        pairs = zip(_as_list(arguments[name]), _as_list(resolved[name]), strict=True)
-        relative_paths[name] = [(typed, path) for typed, path in pairs if path != typed]
+    relative_paths: dict[str, list[tuple[str, str]]] = {}
+    for table, resolved_table in zip(_list_tables(arguments), _list_tables(resolved), strict=True):
+        for name in _PATH_ARGUMENTS & table.keys():
+            pairs = zip(_as_list(table[name]), _as_list(resolved_table[name]), strict=True)
+            relative = [(typed, path) for typed, path in pairs if path != typed]
+            relative_paths.setdefault(name, []).extend(relative)
     return relative_paths
 
 
@@ -633,28 +660,40 @@ def _walk_readable_files(paths: Iterable[str]) -> Iterator[str]:
 
 
 def _parse_recipe(text: str) -> dict[str, Any]:
-    """Parse and check a recipe. Its keys may be spelled with hyphens or with underscores."""
-    as_written = tomllib.loads(text)
-    arguments = {key.replace("-", "_"): value for key, value in as_written.items()}
-    if len(arguments) < len(as_written):
-        raise DefragError("an option is given in two spellings")
-    if isinstance(arguments.get("inputs"), str):
-        arguments["inputs"] = [arguments["inputs"]]
+    """Parse and check a recipe. `pack` itself checks the options of its sources."""
+    arguments = _standardize_table(tomllib.loads(text))
+    if "source" in arguments:
+        tables = arguments["source"]
+        if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
+            raise DefragError("each source must be a table that begins with the line [[source]]")
+        arguments["source"] = [_standardize_table(table) for table in tables]
 
     for name, value in arguments.items():
         check_option_name(name, {*OPTIONS, *_RECIPE_ARGUMENTS})
         expected_type = _RECIPE_ARGUMENTS.get(name)
         if expected_type is not None and type(value) is not expected_type:
             raise DefragError(f"{name} must be of type {expected_type.__name__}, not {value!r}")
-    for name in arguments.get("inputs", ()):
-        if not isinstance(name, str):
-            raise DefragError(
-                f"inputs must be a list of paths, globs or URLs, but has {name!r:.60}"
-            )
     # Building settings checks the options' values. Any valid chunk size will do for that.
     options = {name: value for name, value in arguments.items() if name in OPTIONS}
     Settings.from_options(2, options)
     return arguments
+
+
+def _standardize_table(as_written: Mapping[str, Any]) -> dict[str, Any]:
+    """Return a table with underscores for the hyphens in its keys, and with its inputs as a list."""
+    table = {key.replace("-", "_"): value for key, value in as_written.items()}
+    if len(table) < len(as_written):
+        raise DefragError("an option is given in two spellings")
+    if isinstance(table.get("inputs"), str):
+        table["inputs"] = [table["inputs"]]
+    if not isinstance(table.get("inputs", []), list):
+        raise DefragError(f"inputs must be of type list, not {table['inputs']!r}")
+    for name in table.get("inputs", ()):
+        if not isinstance(name, str):
+            raise DefragError(
+                f"inputs must be a list of paths, globs or URLs, but has {name!r:.60}"
+            )
+    return table
 
 
 def _check_not_taken_from_here(arguments: Mapping[str, Any], recipe_folder: str) -> None:
@@ -689,10 +728,14 @@ def _expand_home(value: Any) -> Any:
     return expanded
 
 
-def _resolve_paths(arguments: Mapping[str, Any], base_folder: str) -> dict[str, Any]:
-    """Return a copy of `pack`'s arguments in which relative paths start from `base_folder`."""
+def _resolve_paths(
+    arguments: Mapping[str, Any], base_folder: str, default_format: str | None = None
+) -> dict[str, Any]:
+    """Return a copy of a recipe's table in which relative paths start from `base_folder`."""
     always_local = {"output", "work", "decontaminate", "chat_template"}
-    if arguments.get("format") != "dataset":  # a dataset may be named on the Hugging Face Hub
+    if (
+        arguments.get("format", default_format) != "dataset"
+    ):  # a dataset may be named on the Hugging Face Hub
         always_local.add("inputs")
 
     resolved = dict(arguments)
@@ -700,7 +743,13 @@ def _resolve_paths(arguments: Mapping[str, Any], base_folder: str) -> dict[str, 
         resolved[name] = _resolve_path(
             name, arguments[name], base_folder, is_always_local=name in always_local
         )
-    if base_folder and resolved.get("inputs") != arguments.get("inputs"):
+    if "source" in arguments:
+        resolved["source"] = [
+            _resolve_paths(table, base_folder, arguments.get("format"))
+            for table in arguments["source"]
+        ]
+    tables = zip(_list_tables(arguments), _list_tables(resolved), strict=True)
+    if base_folder and any(old.get("inputs") != new.get("inputs") for old, new in tables):
         for name in arguments.keys() & _PATTERN_ARGUMENTS:
             resolved[name] = _add_resolved_patterns(_as_list(arguments[name]), base_folder)
     return resolved
@@ -712,7 +761,7 @@ def _add_resolved_patterns(patterns: list[str], base_folder: str) -> list[str]:
     A pattern such as "data/old/*" may start inside an input, or where the input's own path does.
     """
     resolved = []
-    for pattern in patterns:
+    for pattern in map(str, patterns):
         if "/" in pattern.rstrip("/") and not pattern.startswith(("*", "./")):
             resolved.append(os.path.normpath(os.path.join(glob.escape(base_folder), pattern)))
     return list(dict.fromkeys([*patterns, *resolved]))

@@ -31,7 +31,7 @@ from defrag.plan.spans import (
     Tally,
     read_histogram,
 )
-from defrag.support.arrays import Array, arrow_to_numpy
+from defrag.support.arrays import Array, arrow_to_numpy, group_rows_by_value, lengths_to_offsets
 from defrag.support.files import load_array
 from defrag.support.workers import Workers
 
@@ -186,6 +186,14 @@ class TrainedTokensReport(TypedDict):
     examples: Annotated[int, "This many tokens of the fine-tuning examples are targets."]
 
 
+class SourceReport(TypedDict):
+    """What a folder holds of one named source."""
+
+    name: Annotated[str, "This is the name that the source's table gave it."]
+    tokens: Annotated[int, "The chunks hold this many of its tokens, counting repeats."]
+    trained_tokens: Annotated[int, "This many of those tokens are targets of the loss."]
+
+
 class StoredReport(TypedDict):
     """The report as the manifest stores it."""
 
@@ -230,6 +238,9 @@ class StoredReport(TypedDict):
     ]
     trained_tokens: NotRequired[
         Annotated[TrainedTokensReport, "With text beside examples, this counts each one's targets."]
+    ]
+    sources: NotRequired[
+        Annotated[list[SourceReport], "With named sources, this counts the tokens of each."]
     ]
     notes: Annotated[list[str], "These sentences point out what deserves attention."]
 
@@ -425,9 +436,49 @@ def add_context_to_report(
         shards = [(locate_file, number) for number in range(count_shards(manifest))]
         text, examples = np.sum(workers.run("counting", _count_targets, shards), axis=0).tolist()
         report = report | {"trained_tokens": TrainedTokensReport(text=text, examples=examples)}
+    if any("source" in entry for entry in manifest["inputs"]):
+        report = report | {"sources": _report_sources(manifest, locate_file, workers)}
     attention = get_folder_attention(manifest)
     notes = report["notes"] + describe_short_contexts(contexts, chunk_size, attention)
     return report | {"context": contexts, "notes": notes}
+
+
+def _report_sources(
+    manifest: Manifest, locate_file: Callable[[str], Path], workers: Workers
+) -> list[SourceReport]:
+    """Count the tokens and the targets of each named source in the folder's shards."""
+    names = [entry.get("source") for entry in manifest["inputs"]]
+    reports = {name: SourceReport(name=name, tokens=0, trained_tokens=0) for name in names if name}
+    tasks = [
+        (locate_file, number, number * manifest["chunks_per_shard"], manifest["has_targets"])
+        for number in range(count_shards(manifest))
+    ]
+    for counts in workers.results("counting", _count_tokens_by_input, tasks):
+        for number, tokens, targets in counts:
+            name = names[number]
+            if name:
+                reports[name]["tokens"] += tokens
+                reports[name]["trained_tokens"] += targets
+    return list(reports.values())
+
+
+def _count_tokens_by_input(
+    locate_file: Callable[[str], Path], shard_number: int, first_chunk: int, has_targets: bool
+) -> list[tuple[int, int, int]]:
+    """Return the number of each input that has tokens in a shard, with its tokens and its targets."""
+    columns = ["input", "chunk", "offset", "length"]
+    spans = read_spans(locate_file(shard_file_name("spans", shard_number)), columns)
+    inputs, chunks, offsets, lengths = (arrow_to_numpy(spans[name]) for name in columns)
+    targets = lengths.copy()
+    if has_targets:
+        target_bits = load_array(locate_file(shard_file_name("targets", shard_number)))
+        for chunk, rows in group_rows_by_value(chunks):
+            running = lengths_to_offsets(np.unpackbits(target_bits[chunk - first_chunk]))
+            targets[rows] = running[offsets[rows] + lengths[rows]] - running[offsets[rows]]
+    return [
+        (int(number), int(lengths[rows].sum()), int(targets[rows].sum()))
+        for number, rows in group_rows_by_value(inputs)
+    ]
 
 
 def _count_targets(locate_file: Callable[[str], Path], shard_number: int) -> tuple[int, int]:

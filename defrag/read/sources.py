@@ -73,6 +73,8 @@ class Source:
     has_detached_blocks = False
     #: Which of the inputs that the user named it belongs to, counted from 0. A bundle has several.
     input_number = 0
+    #: The name of the `[[source]]` table that it belongs to, if the run has such tables.
+    source_name = ""
 
     def blocks(self) -> Iterator[LazyBlock]:
         """Yield a function for each block, in order, that reads the block when it is called."""
@@ -148,6 +150,7 @@ class SourceWrapper(Source):
         self.satisfied_needs = source.satisfied_needs
         self.has_detached_blocks = source.has_detached_blocks
         self.input_number = source.input_number
+        self.source_name = source.source_name
 
     def fingerprint(self) -> str:
         return self.source.fingerprint()
@@ -205,6 +208,13 @@ class InputFormat:
     local_only: bool = False
 
 
+def list_entries(source: Source) -> list[InputEntry]:
+    """Return a source's entries for the manifest, which name its `[[source]]` table if it has one."""
+    if not source.source_name:
+        return source.entries()
+    return [entry | {"source": source.source_name} for entry in source.entries()]
+
+
 def describe_sources(sources: Sequence[Source]) -> str:
     """Name some sources for a message: for example, "a.jsonl and 3 more"."""
     if len(sources) > 1:
@@ -233,7 +243,8 @@ def estimate_decoded_size(sources: Sequence[Source]) -> int:
 def bundle_small_files(sources: Sequence[Source]) -> list[Source]:
     """Merge consecutive small files into bundles of about one block each, keeping the order."""
     merged: list[Source] = []
-    for are_small, run in itertools.groupby(sources, is_small_file):
+    runs = itertools.groupby(sources, lambda source: (is_small_file(source), source.source_name))
+    for (are_small, _), run in runs:
         if not are_small:
             merged.extend(run)
             continue
@@ -262,6 +273,7 @@ class FileBundle(Source):
     def __init__(self, members: list[FileSource]) -> None:
         self.members = members
         self.name = describe_sources(members)
+        self.source_name = members[0].source_name
         self.size = sum(member.size for member in members)
         self.files = [file for member in members for file in member.files]
 

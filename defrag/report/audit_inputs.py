@@ -10,6 +10,7 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import lru_cache
+from itertools import islice
 from pathlib import Path
 from typing import NamedTuple
 
@@ -18,8 +19,8 @@ import numpy as np
 from defrag.documents.buffer import hash_spans
 from defrag.folder import manifest
 from defrag.folder.reader import StoredFolder
-from defrag.options import ReadOptions, TokenizeOptions
-from defrag.read.inputs import Inputs, find_sources
+from defrag.options import PathString, ReadOptions, TokenizeOptions
+from defrag.read.inputs import Inputs, as_paths, find_sources
 from defrag.read.records import MAX_RECORD_BYTES, RecordBlock, read_by_columns
 from defrag.read.sources import NumberedBlocks, Source, bundle_small_files, distribute_blocks
 from defrag.settings import Settings
@@ -106,22 +107,29 @@ def check_inputs(
     folder: StoredFolder, inputs: Inputs, summaries: DocumentSummaries, workers: Workers
 ) -> None:
     """Raise a DefragError unless the inputs give exactly the documents that `summaries` describes."""
-    tokenizing = _load_block_checker(folder).block_tokenizer
-    reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, folder.path)
-    reading.follows_earlier_rules = folder.traits.follows_earlier_rules
     scratch = summaries.directory
     is_repack = not folder.traits.numbers_splits_separately
-    sources = bundle_small_files(
-        find_sources(
-            inputs, reading, scratch, is_repack=is_repack, allows_overlap=True, workers=workers
-        )
-    )
+    sources = []
+    for number, (name, of_source) in enumerate(_divide_inputs(folder, inputs).items()):
+        tokenizing = _load_block_checker(folder, name).block_tokenizer
+        reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, folder.path)
+        reading.follows_earlier_rules = folder.traits.follows_earlier_rules
+        spool = scratch / f"source-{number}" if name else scratch
+        for source in find_sources(
+            of_source, reading, spool, is_repack=is_repack, allows_overlap=True, workers=workers
+        ):
+            source.source_name = name
+            sources.append(source)
+    sources = bundle_small_files(sources)
 
     # Records are counted first, so that each task knows its documents' numbers. That costs little
     # beside tokenizing.
     first_docs, record_count = _number_blocks(sources, scratch, workers)
     with distribute_blocks(sources, workers, scratch) as shares:
-        tasks = [(folder, summaries, first_docs[source], share) for source, share in shares]
+        tasks = [
+            (folder, sources[source].source_name, summaries, first_docs[source], share)
+            for source, share in shares
+        ]
         checks = workers.run("checking inputs", _check_share, tasks)
 
     faults = [check.fault for check in checks if check.fault is not None]
@@ -135,6 +143,25 @@ def check_inputs(
         )
     if not folder.is_validation:
         _check_held_out_totals(folder, checks)
+
+
+def _divide_inputs(folder: StoredFolder, inputs: Inputs) -> dict[str, Inputs]:
+    """Return the inputs of each of the folder's named sources. If it has none, the name is empty."""
+    counts = {
+        source["name"]: source["input_count"]
+        for source in folder.manifest["settings"].get("sources", ())
+    }
+    if not counts:
+        return {"": inputs}
+    paths = as_paths(inputs) or []
+    if len(paths) != sum(counts.values()):
+        expected = ", ".join(f"{count} for {name}" for name, count in counts.items())
+        raise DefragError(
+            f"{folder.path} was packed from named sources. Pass its recipe with --config, or name "
+            f"their inputs in the same order ({expected}), with any glob in quotes."
+        )
+    remaining = map(PathString, paths)
+    return {name: list(islice(remaining, count)) for name, count in counts.items()}
 
 
 def _number_blocks(
@@ -162,6 +189,7 @@ def _count_records(source_number: int, share: NumberedBlocks) -> list[_BlockSize
 
 def _check_share(
     folder: StoredFolder,
+    source_name: str,
     summaries: DocumentSummaries,
     first_docs: dict[int, int],
     share: NumberedBlocks,
@@ -170,7 +198,7 @@ def _check_share(
     other_split = Counter[str]()
     for block_number, read_block in share:
         first_doc = first_docs[block_number]
-        checker = _load_block_checker(folder)
+        checker = _load_block_checker(folder, source_name)
         message = checker.find_fault(read_block(), first_doc, summaries, other_split)
         if message is not None:
             return _ShareCheck(other_split, _BlockFault(first_doc, message))
@@ -191,18 +219,21 @@ def _check_held_out_totals(folder: StoredFolder, checks: list[_ShareCheck]) -> N
 
 
 @lru_cache(maxsize=1)
-def _load_block_checker(folder: StoredFolder) -> "_BlockChecker":
-    """Return the folder's checker. It is cached, so that a process loads the tokenizer only once."""
-    return _BlockChecker(folder)
+def _load_block_checker(folder: StoredFolder, source_name: str) -> "_BlockChecker":
+    """Return a source's checker. It is cached, so that not every block loads the tokenizer."""
+    return _BlockChecker(folder, source_name)
 
 
 class _BlockChecker:
     """Tokenizes blocks of records with a folder's settings, and compares them with its documents."""
 
-    def __init__(self, folder: StoredFolder) -> None:
+    def __init__(self, folder: StoredFolder, source_name: str) -> None:
         self._manifest = folder.manifest
         self._is_validation = folder.is_validation
         recorded = folder.manifest["settings"]
+        for source in recorded.get("sources", ()):
+            if source["name"] == source_name:
+                recorded = recorded | source
         options = {name: recorded[name] for name in recorded.keys() & _READING_OPTIONS}
         settings = Settings.from_options(folder.chunk_size, options)
         tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])

@@ -18,6 +18,7 @@ from defrag.folder.report import Report
 from defrag.folder.shards import read_spans
 from defrag.options import ChoiceOptions
 from defrag.report.text import MARKDOWN, Table, escape_markdown, render_table
+from defrag.settings import SOURCE_OPTIONS
 from defrag.support.arrays import arrow_to_numpy
 
 # So many sources are listed by name. The smaller ones share one row.
@@ -96,14 +97,14 @@ def _build_sources_table(folder: StoredFolder, placed_tokens: int) -> Table:
 
 
 def _count_tokens_by_source(folder: StoredFolder) -> Counter[str]:
-    """Count the tokens of each input file, or for a blend those of each blended folder.
+    """Count the tokens of each named source or input file, or for a blend those of each blended folder.
 
     The names lose the leading directories that all of them share.
     """
     names = list_source_names(folder.manifest)
     column = "source"
     if not names:
-        names = [entry["name"] for entry in folder.manifest["inputs"]]
+        names = [entry.get("source", entry["name"]) for entry in folder.manifest["inputs"]]
         column = "input"
 
     tokens_by_name = Counter[str]()
@@ -133,9 +134,14 @@ def _build_mix_table(report: Report) -> Table:
 def _build_rules_table(manifest: Manifest) -> Table:
     """List the options by which the folder's documents were selected."""
     rows = []
+    sources = manifest["settings"].get("sources", ())
     for option in ChoiceOptions.__annotations__:
         value = manifest["settings"].get(option)
-        if value and option not in _OPTIONS_WITH_SECTIONS:
+        if sources and option in SOURCE_OPTIONS:
+            rows += [
+                [f"{option} ({one['name']})", one[option]] for one in sources if one.get(option)
+            ]
+        elif value and option not in _OPTIONS_WITH_SECTIONS:
             rows.append([option, value])
     return _build_table(["option", "value"], rows)
 

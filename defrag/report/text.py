@@ -248,7 +248,7 @@ def describe_grouping_and_split(report: "Report") -> list[str]:
 
 
 def describe_selection(report: "Report") -> list[str]:
-    """Return lines on what the mix drew for each value, and on what decontamination found."""
+    """Return lines on what the mix drew, on the named sources, and on what decontamination found."""
     mix = report.get("mix") or []
     drawn_tokens = sum(share["tokens"] for share in mix)
     lines = []
@@ -257,6 +257,12 @@ def describe_selection(report: "Report") -> list[str]:
             f"mix: {share['value']} was asked for {share['asked']:.1%}, and has "
             f"{share['tokens'] / drawn_tokens:.1%} with {share['tokens']:,} of its "
             f"{share['available']:,} tokens"
+        )
+        lines.append(escape_unprintable(line))
+    for source in report.get("sources", ()):
+        line = (
+            f"source: {source['name']} has {source['tokens']:,} tokens, of which "
+            f"{source['trained_tokens']:,} are trained on"
         )
         lines.append(escape_unprintable(line))
     return lines + describe_contamination(report.get("contamination") or [])

@@ -46,6 +46,8 @@ from retrievers import values
 BY_INPUT = "input"
 #: Shares such as three times 0.33 may miss 1 by this much.
 _ROUNDING_ALLOWED = 0.0101
+#: A named source's part of the tokens should miss its share by no more than this.
+SHARE_TOLERANCE = 0.005
 
 
 @dataclass(frozen=True)
@@ -67,6 +69,9 @@ class Mix:
     #: If the table holds only a sample, a document counts for so many documents of the whole input.
     #: There is one weight for each of the table's inputs.
     sample_weights: Array | None = None
+    #: Whether these are the shares of named sources. Their proportions then matter more than the
+    #: size of the mix, and each keeps some of its held-out documents.
+    is_of_sources: bool = False
 
     @classmethod
     def from_options(cls, options: Mapping[str, Any]) -> "Mix | None":
@@ -411,7 +416,11 @@ def draw_documents(
         wanted = mix.tokens_to_draw(available)
         # One document of a sample may stand for more tokens than a share wants, and is then drawn.
         rounds_up = columns.by_content or mix.sample_weights is not None
+        if mix.is_of_sources and not rounds_up:
+            wanted = _fit_to_largest_units(database, mix, available, wanted)
         drawn_tokens = _draw_units(database, available, wanted, rounds_up=rounds_up)
+        if mix.is_of_sources:
+            _draw_first_held_out_units(database)
         uses = ValuesByDocument.save(_stream_uses(database), resources.scratch / "uses")
     drawn = [
         MixValueReport(
@@ -423,6 +432,64 @@ def draw_documents(
         for number, share in enumerate(mix.shares)
     ]
     return uses, drawn
+
+
+def _fit_to_largest_units(database: Database, mix: Mix, available: Array, wanted: Array) -> Array:
+    """Return the tokens that each share should draw, if whole units would upset the proportions.
+
+    A repository may be a large part of its share. The share that has the largest unit then stops
+    at the nearest end of a unit that the other shares can match, and those are scaled to it.
+    """
+    largest_units = database.fetch(f"""
+        SELECT share, max(budgeted_tokens) AS tokens FROM units WHERE share <> {NO_SHARE}
+        GROUP BY share ORDER BY tokens DESC, share
+    """)
+    if not available.all() or largest_units[0][1] <= SHARE_TOLERANCE * wanted.sum():
+        return wanted
+    share = largest_units[0][0]
+    remaining_tokens = wanted[share] % available[share]
+    (ends,) = database.fetch(f"""
+        SELECT
+            coalesce(max(running_tokens) FILTER (running_tokens <= {remaining_tokens}), 0),
+            min(running_tokens) FILTER (running_tokens > {remaining_tokens})
+        FROM (
+            SELECT sum(budgeted_tokens) OVER (ORDER BY key ROWS UNBOUNDED PRECEDING) AS running_tokens
+            FROM units WHERE share = {share}
+        )
+    """)
+    fractions = np.array([one.fraction for one in mix.shares])
+    largest_size = min(mix.tokens_allowed(available) / fractions)
+    stops = [int(wanted[share] - remaining_tokens + end) for end in ends]
+    possible = [stop for stop in stops if 0 < stop / fractions[share] <= largest_size]
+    if not possible:
+        return wanted
+    stop = min(possible, key=lambda stop: abs(stop - wanted[share]))
+    fitted = np.asarray(np.floor(fractions * stop / fractions[share]), np.int64)
+    fitted[share] = stop
+    return fitted
+
+
+def _draw_first_held_out_units(database: Database) -> None:
+    """After `_draw_units`, make sure that each share which has held-out units draws one of them."""
+    database.execute("""
+        UPDATE uses_by_key SET uses = 1
+        WHERE key IN (SELECT min(key) FROM uses_by_key WHERE budgeted_tokens = 0 GROUP BY share)
+    """)
+
+
+def describe_missed_shares(mix: Mix, drawn: Sequence[MixValueReport]) -> list[str]:
+    """Return a note wherever whole documents and sets keep a mix from its shares or its budget."""
+    total = sum(share["tokens"] for share in drawn)
+    cause = "Documents and sets are drawn whole"
+    notes = [
+        f"{cause}, so the source {share['value']!r} has {share['tokens'] / total:.1%} of the "
+        f"tokens, not {share['asked']:.1%}. More data, or smaller sets, would come closer."
+        for share in drawn
+        if abs(share["tokens"] - share["asked"] * total) > SHARE_TOLERANCE * total
+    ]
+    if mix.budget and abs(total - mix.budget) > SHARE_TOLERANCE * mix.budget:
+        notes.append(f"{cause}, so the mix has {total:,} tokens for a budget of {mix.budget:,}.")
+    return notes
 
 
 def _draw_units(

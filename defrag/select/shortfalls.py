@@ -91,6 +91,8 @@ class Shortfalls:
         name = f"--share {mix.shares[number].name}"
         if not self.run.settings.options["share"]:
             name = "the input"
+        elif mix.is_of_sources:
+            name = f"source {mix.shares[number].name!r}"
         if available[number] == 0:
             raise Shortfall(f"{name} has no tokens; {self._explain_empty_share(mix, number)}")
 
@@ -240,6 +242,7 @@ class Shortfalls:
         """Return the same counts of records, by the words that say what became of them."""
         options = self.run.settings.options
         filters = [f"--{name}" for name in ("where", "split") if options.get(name)]
+        filters = filters or ["a source's where or split"]
         words = _WORDS_FOR_STATUS | {Status.FILTERED_OUT: f"dropped by {' or '.join(filters)}"}
         return Counter(
             {words.get(Status(status), Status(status).reason): n for status, n in statuses.items()}

@@ -9,6 +9,8 @@ Documents from a packed folder that was split before keep the split that they ha
 held-out text takes its duplicates with it.
 """
 
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -17,7 +19,7 @@ import numpy as np
 from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, ID, WAS_HELD_OUT, Buffer, Field
 from defrag.documents.exclusions import Exclusion, hashes_to_numpy
 from defrag.documents.table import DocumentRows, DocumentTable, Split
-from defrag.folder.lineage import ValidationRule
+from defrag.folder.lineage import ValidationRule, parse_share
 from defrag.select.duplicates import (
     NO_PAIRS,
     connected_components,
@@ -25,6 +27,7 @@ from defrag.select.duplicates import (
     pair_equal_keys,
 )
 from defrag.select.queries import QueryResources, ValuesByDocument, as_records, export_columns
+from defrag.settings import NamedSource
 from defrag.support.arrays import (
     Array,
     group_rows_by_value,
@@ -40,8 +43,9 @@ from retrievers.kernels import kernel, read_only
 ADVICE_IF_TOO_ALIKE = "choose --validation-copies exact"
 #: A cluster of up to this many documents may always be held out, even in a tiny corpus.
 _SMALL_CLUSTER = 16
-#: A document's sampling key, and the split that it must keep, or _UNDECIDED.
-_KEYS = [("key", np.uint64), ("fixed_split", np.int8)]
+#: A document's sampling key, the share that is held out of its source, and the split that it must
+#: keep, or _UNDECIDED.
+_KEYS = [("key", np.uint64), ("share", np.float64), ("fixed_split", np.int8)]
 _UNDECIDED = -1
 
 
@@ -52,6 +56,7 @@ def assign_splits(
     folder: Path,
     resources: QueryResources,
     workers: Workers,
+    sources: Sequence[NamedSource] = (),
 ) -> DocumentTable:
     """Set the column `split`. Documents that share a value of `set_field` stay in one split."""
     if rule.holds_out_everything:
@@ -61,12 +66,14 @@ def assign_splits(
         table, rule, set_field, resources, workers
     )
 
+    rules = {"": rule} | {source.name: _adapt_rule(rule, source) for source in sources}
+
     # Most documents are in no cluster. The few others are decided here, all together.
     clustered_docs = np.unique(np.vstack([duplicate_pairs, set_pairs]))
     is_held_out = np.zeros(0, bool)
     if len(clustered_docs) > 0:
         parts = [part for part in np.array_split(clustered_docs, workers.count) if len(part) > 0]
-        tasks = [(table, rule, part) for part in parts]
+        tasks = [(table, rules, part) for part in parts]
         keys = np.concatenate(workers.run("drawing", _sampling_keys_of, tasks))
         is_held_out = _hold_out_clusters(
             keys,
@@ -78,8 +85,18 @@ def assign_splits(
     decided = ValuesByDocument.save(
         [as_records(doc=clustered_docs, is_held_out=is_held_out)], resources.scratch / "clustered"
     )
-    set_split = partial(_set_split, table, rule, decided)
+    set_split = partial(_set_split, table, rules, decided)
     return table.update("splitting", set_split, folder, workers, prefetch=True)
+
+
+def _adapt_rule(rule: ValidationRule, source: NamedSource) -> ValidationRule:
+    """Return the rule for one named source, whose keys are those that it would have by itself."""
+    options = source.settings.options
+    field = options["validation_by"]
+    if field is None:
+        field = options["keep_together"]
+    share = parse_share(source.options.get("validation")) or rule.share
+    return replace(rule, share=share, field=field or None)
 
 
 def pair_inseparable_documents(
@@ -113,16 +130,17 @@ def _hold_out_everything(rows: DocumentRows) -> None:
 
 
 def _set_split(
-    table: DocumentTable, rule: ValidationRule, decided: ValuesByDocument, rows: DocumentRows
+    table: DocumentTable,
+    rules: Mapping[str, ValidationRule],
+    decided: ValuesByDocument,
+    rows: DocumentRows,
 ) -> None:
     """Give each document the split of its own key, or the one that was decided for its cluster."""
     selected = rows.selected()
     if len(selected) == 0:
         return
-    keys = _sampling_keys(table, rule, rows, selected)
-    rows.split[selected] = np.where(
-        _is_held_out(keys, rule.share), Split.VALIDATION, Split.TRAINING
-    )
+    keys = _sampling_keys(table, rules, rows, selected)
+    rows.split[selected] = np.where(_is_held_out(keys), Split.VALIDATION, Split.TRAINING)
     clustered, is_held_out = decided.look_up(rows, "is_held_out")
     rows.split[clustered] = np.where(is_held_out, Split.VALIDATION, Split.TRAINING)
 
@@ -147,25 +165,29 @@ def _hash_field(field: Field, rows: DocumentRows) -> Array:
     return as_records(doc=rows.doc[selected], key=values.hash_keys(keys))
 
 
-def _sampling_keys_of(table: DocumentTable, rule: ValidationRule, docs: Array) -> Array:
+def _sampling_keys_of(
+    table: DocumentTable, rules: Mapping[str, ValidationRule], docs: Array
+) -> Array:
     """Return `_sampling_keys` for ascending document numbers from any blocks."""
     located = list(table.open_store(prefetch=False).locate(docs))
     blocks = table.read(position for position, _, _ in located)
     keys = [
-        _sampling_keys(table, rule, rows, wanted)
+        _sampling_keys(table, rules, rows, wanted)
         for rows, (_, _, wanted) in zip(blocks, located, strict=True)
     ]
     return np.concatenate(keys)
 
 
 def _sampling_keys(
-    table: DocumentTable, rule: ValidationRule, rows: DocumentRows, wanted: Array
+    table: DocumentTable, rules: Mapping[str, ValidationRule], rows: DocumentRows, wanted: Array
 ) -> Array:
     """Return the sampling keys of some rows of a block, with the splits that they must keep.
 
     A key is the hash of the document's value in the rule's field, or else of its id, or else of its
     text. That must never change, or a new release would train on what an old one held out.
+    `rules` has the rule of each named source, and under "" that of a run without such sources.
     """
+    rule = rules[table.get_source_name(rows)]
     ids = rows.block.values(ID, wanted)
     field_values = [None] * len(wanted)
     if rule.field:
@@ -184,6 +206,7 @@ def _sampling_keys(
 
     keys = np.zeros(len(wanted), _KEYS)
     keys["key"] = values.hash_keys(names)
+    keys["share"] = rule.share
     nameless = np.flatnonzero([not name for name in names])
     if len(nameless) > 0:
         keys["key"][nameless] = hash_letters(rows.documents(wanted[nameless]), table.eos_id)
@@ -235,9 +258,9 @@ def _fnv1a(
     return hashes
 
 
-def _is_held_out(keys: Array, share: float) -> Array:
+def _is_held_out(keys: Array) -> Array:
     """Return which documents are held out: by their fixed split, or else by their sampling key."""
-    is_drawn = keys["key"] / 2.0**64 < share
+    is_drawn = keys["key"] / 2.0**64 < keys["share"]
     is_undecided = keys["fixed_split"] == _UNDECIDED
     is_fixed_as_held_out = keys["fixed_split"] == Split.VALIDATION
     return np.asarray((is_undecided & is_drawn) | is_fixed_as_held_out)
@@ -282,7 +305,8 @@ def _hold_out_clusters(
     leaders = by_cluster[mark_run_starts(cluster_of[by_cluster])]
     leader_of = leaders[np.searchsorted(cluster_of[leaders], cluster_of)]
     keys["key"] = keys["key"][leader_of]
-    return np.asarray(_is_held_out(keys, rule.share) & ~is_too_large)
+    keys["share"] = keys["share"][leader_of]
+    return np.asarray(_is_held_out(keys) & ~is_too_large)
 
 
 def _spread_fixed_splits(fixed_split: Array, pairs: Array) -> Array:

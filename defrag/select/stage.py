@@ -75,7 +75,9 @@ def select(
     if inherits_exclusions:
         table = excluded.mark_excluded(table, run, hasher, folder, workers)
     if run.validation:
-        table = assign_splits(table, run.validation, run.set_field, folder, resources, workers)
+        table = assign_splits(
+            table, run.validation, run.set_field, folder, resources, workers, run.settings.sources
+        )
     if inherits_exclusions:
         table = excluded.drop_excluded(table, folder, workers)
     table = apply_filters(table, run.settings, folder, workers)
@@ -130,11 +132,14 @@ def apply_filters(
     table: DocumentTable, settings: Settings, folder: Path, workers: Workers
 ) -> DocumentTable:
     """Drop the documents that one of the `FILTERS` rejects, for each filter whose option is given."""
-    options: dict[str, Any] = dict(settings.options)
-    active = [(name, options[name]) for name in FILTERS if options[name] is not None]
-    if not active:
+    settings_by_source = {source.name: source.settings for source in settings.sources}
+    active = {}
+    for source_name, of_source in (settings_by_source or {"": settings}).items():
+        options: dict[str, Any] = dict(of_source.options)
+        active[source_name] = {name: options[name] for name in FILTERS if options[name] is not None}
+    if not any(active.values()):
         return table
-    return table.update("filtering", partial(_mark_filtered, active), folder, workers)
+    return table.update("filtering", partial(_mark_filtered, table, active), folder, workers)
 
 
 def _is_too_long(rows: DocumentRows, max_tokens: int) -> Any:
@@ -153,8 +158,10 @@ FILTERS = {
 }
 
 
-def _mark_filtered(active: list[tuple[str, Any]], rows: DocumentRows) -> None:
-    for name, option_value in active:
+def _mark_filtered(
+    table: DocumentTable, active: dict[str, dict[str, Any]], rows: DocumentRows
+) -> None:
+    for name, option_value in active[table.get_source_name(rows)].items():
         rejects, status = FILTERS[name]
         is_rejected = rejects(rows, option_value) & (rows.status == Status.SELECTED)
         rows.drop(is_rejected, status)

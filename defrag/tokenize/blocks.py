@@ -16,7 +16,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache, partial
 from pathlib import Path
-from typing import Any, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 import numpy as np
 import pyarrow as pa
@@ -64,6 +64,7 @@ from defrag.read.sources import (
     Source,
     describe_sources,
     distribute_blocks,
+    list_entries,
 )
 from defrag.read.splits import ALL_SPLITS, SPLIT_FIELD
 from defrag.read.where import WhereFilter
@@ -75,7 +76,7 @@ from defrag.support.arrays import (
     numbers_to_arrow,
     strings_to_arrow,
 )
-from defrag.support.errors import DefragError, log, parse_size
+from defrag.support.errors import DefragError, format_flag, log, parse_size
 from defrag.support.files import (
     Checksum,
     compute_checksum,
@@ -103,6 +104,9 @@ from retrievers.kernels import start_numba
 from retrievers.terms import get_character_table
 from retrievers.values import MAX_ID_CHARACTERS, FieldType, canonicalize
 
+if TYPE_CHECKING:
+    from defrag.tokenize.by_source import SourceTokenizers
+
 T = TypeVar("T")
 
 # These limit the length of a record under --memory. A worker holds a fixed amount, and for each
@@ -120,6 +124,13 @@ _INPUTS_FILE = "inputs.json"
 
 
 # Tokenizing one block in memory
+
+
+class BlockScope(NamedTuple):
+    """The blocks that an option applies to, and the function that names their inputs."""
+
+    blocks: Sequence[BlockSummary]
+    name_input: NameInput
 
 
 @dataclass
@@ -264,12 +275,22 @@ class BlockTokenizer:
             return tokenize_all()
 
     def check_blocks(
-        self, blocks: Sequence[BlockSummary], whole_input: str | None, name_input: NameInput
+        self,
+        blocks: Sequence[BlockSummary],
+        whole_input: str | None,
+        name_input: NameInput,
+        scopes: Mapping[str, BlockScope] | None = None,
     ) -> None:
         """Raise for the faults that only several blocks together can show.
 
         `whole_input` names all the inputs if these blocks are all of them, and is otherwise None.
+        An option that also applies to other blocks has all of them in `scopes`, and needs an effect
+        on only some of those.
         """
+
+        def scope_of(option: str) -> BlockScope:
+            return (scopes or {}).get(option, BlockScope(blocks, name_input))
+
         filled = [block for block in blocks if block["tokens"]]
         shown = {sign for block in blocks for _, _, counts in block["tallies"] for sign in counts}
         inputs = []
@@ -279,11 +300,13 @@ class BlockTokenizer:
         if whole_input is None:
             return
         if self.where is not None:
-            input_checks.check_where(self.where, inputs, blocks)
+            scope = scope_of("where")
+            input_checks.check_where(self.where, input_checks.sum_by_input(*scope), scope.blocks)
         if not filled:
             raise DefragError(f"{whole_input}: {self._explain_no_tokens(blocks)}")
-        if not any(block["fitted_to"] for block in blocks):
-            self.settings.reject_options_that_need(Need.EXAMPLES, "on plain documents")
+        for option in self.settings.options_that_need(Need.EXAMPLES):
+            if not any(block["fitted_to"] for block in scope_of(option).blocks):
+                raise DefragError(f"{format_flag(option)} has no effect on plain documents")
 
         # Records from Python have no file names, so --split can only mean their field.
         is_from_python = filled[0]["first_file"] == PYTHON_INPUT_NAME
@@ -294,10 +317,10 @@ class BlockTokenizer:
         ):
             raise DefragError(f"--split has no effect on records without a field {SPLIT_FIELD!r}")
         id_field = self.options["id_field"]
-        new_blocks = [block for block in blocks if not block["is_repacked"]]
+        new_blocks = [block for block in scope_of("id_field").blocks if not block["is_repacked"]]
         if id_field and new_blocks and not any(block["has_ids"] for block in new_blocks):
             check_no_absent_fields([id_field])
-        has_packed_input = len(new_blocks) < len(blocks)
+        has_packed_input = any(block["is_repacked"] for block in blocks)
         for field in self.fields:
             has_value = any(block["fields"][field.column] for block in blocks)
             if not has_value and field not in self.optional_fields:
@@ -723,17 +746,33 @@ def tokenize(
     will_retrieve: bool,
     work: WorkFolders,
     workers: Workers,
+    by_source: "SourceTokenizers | None" = None,
 ) -> Tokenized:
     """Tokenize all sources into `work.tokens`, on the workers.
 
     While it waits for them, this process loads what planning will need, which is more if the
-    strategy `will_retrieve`.
+    strategy `will_retrieve`. A run that has named sources passes their tokenizers in `by_source`.
     """
     tokenizer = block_tokenizer.tokenizer
     files = save_tokenizer(tokenizer, work.staged)
     block_files = _BlockFiles(block_tokenizer, work.tokens, work.staged)
-    entries = [source.entries() for source in sources]
-    source_keys = [int(compute_digest(of_source)[:15], 16) for of_source in entries]
+    entries = [list_entries(source) for source in sources]
+    source_keys = []
+    files_by_source = []
+    for source, of_source in zip(sources, entries, strict=True):
+        name = source.source_name
+        depends_on = [of_source, by_source.describe_blocks(name)] if by_source else of_source
+        source_keys.append(int(compute_digest(depends_on)[:15], 16))
+        if by_source:
+            files_by_source.append(
+                replace(
+                    block_files,
+                    block_tokenizer=by_source.tokenizers[name],
+                    add_columns=by_source.columns[name],
+                )
+            )
+        else:
+            files_by_source.append(block_files)
 
     def load_what_planning_needs() -> None:
         start_numba()
@@ -748,7 +787,7 @@ def tokenize(
         progress = (total_bytes, _count_bytes_done(block_files.folder_of(is_fast)))
         with distribute_blocks(sources, workers, work.shards) as shares:
             tasks = [
-                (block_files, is_fast, source, source_keys[source], share)
+                (files_by_source[source], is_fast, source, source_keys[source], share)
                 for source, share in shares
             ]
             results = workers.run(
@@ -764,7 +803,11 @@ def tokenize(
         source = sources[source_numbers[position]]
         return source.members[origin].name if isinstance(source, FileBundle) else source.name
 
-    block_tokenizer.check_blocks(summaries, describe_sources(sources), name_input)
+    if by_source:
+        names = [sources[number].source_name for number in source_numbers]
+        by_source.check_blocks(summaries, names, name_input)
+    else:
+        block_tokenizer.check_blocks(summaries, describe_sources(sources), name_input)
     index = _index_blocks(blocks, source_keys, [len(of_source) for of_source in entries])
     save_array(work.tokens / _INDEX_FILE, index)
     save_json(work.tokens / _INPUTS_FILE, [entry for of_source in entries for entry in of_source])
@@ -813,6 +856,8 @@ class _BlockFiles:
     folder: Path
     #: The folder that holds the tokenizer's file.
     tokenizer_folder: Path
+    #: Completes each block before it is saved.
+    add_columns: Callable[[Block], Block] | None = None
 
     def __reduce__(self) -> tuple[Any, ...]:
         # A tokenizer is megabytes in size, so another process reads it from disk, once.
@@ -826,7 +871,13 @@ class _BlockFiles:
             block_tokenizer.strategy_cuts,
             block_tokenizer.optional_fields,
         )
-        return _unpickle_block_files, (self.folder, self.tokenizer_folder, identity, arguments)
+        return _unpickle_block_files, (
+            self.folder,
+            self.tokenizer_folder,
+            identity,
+            self.add_columns,
+            arguments,
+        )
 
     def folder_of(self, is_fast: bool) -> Path:
         """Return the folder for the blocks of the fast tokenizer back end, or of `tokenizers`."""
@@ -878,10 +929,11 @@ def _unpickle_block_files(
     folder: Path,
     tokenizer_folder: Path,
     identity: str,
+    add_columns: Callable[[Block], Block] | None,
     arguments: tuple[Settings, Sequence[Field], bool, Sequence[Field]],
 ) -> _BlockFiles:
     tokenizer = _load_tokenizer_once(tokenizer_folder, identity)
-    return _BlockFiles(BlockTokenizer(tokenizer, *arguments), folder, tokenizer_folder)
+    return _BlockFiles(BlockTokenizer(tokenizer, *arguments), folder, tokenizer_folder, add_columns)
 
 
 @functools.lru_cache(maxsize=2)
@@ -906,6 +958,8 @@ def _tokenize_share(
         path = block_files.path_of(is_fast, source_key, number)
         saved_block = Block.open(path) if path.exists() else None
         block = block_tokenizer.tokenize_block(read_records, saved_block)
+        if block_files.add_columns:
+            block = block_files.add_columns(block)
         if block is not saved_block:
             block.save(path)
         summaries[source, number] = block.summary

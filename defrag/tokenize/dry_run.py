@@ -5,7 +5,7 @@ tokens such records have. And if it reads only a sample, the absence of somethin
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import fields, replace
 
 import numpy as np
@@ -15,7 +15,7 @@ from defrag.read.records import LazyBlock, RecordBlock
 from defrag.read.splits import ALL_SPLITS
 from defrag.support.arrays import Array, arrow_to_numpy, numbers_to_arrow
 from defrag.support.errors import DefragError
-from defrag.tokenize.blocks import BlockTokenizer
+from defrag.tokenize.blocks import BlockScope, BlockTokenizer
 from defrag.tokenize.input_checks import NameInput
 
 #: A block has a column of this name and a reason, for each reason why it lacks some tokens.
@@ -82,11 +82,15 @@ class DryRunTokenizer(BlockTokenizer):
         return records.lengths, lost_tokens
 
     def check_blocks(
-        self, blocks: Sequence[BlockSummary], whole_input: str | None, name_input: NameInput
+        self,
+        blocks: Sequence[BlockSummary],
+        whole_input: str | None,
+        name_input: NameInput,
+        scopes: Mapping[str, BlockScope] | None = None,
     ) -> None:
         """Make the usual checks. In a sample, raise only for a fault that any part can show."""
         try:
-            super().check_blocks(blocks, whole_input, name_input)
+            super().check_blocks(blocks, whole_input, name_input, scopes)
         except DefragError as error:
             if (
                 not blocks

@@ -285,6 +285,12 @@ def load_tokenizer(
         problem = "name a --tokenizer; there is no default, since a wrong one makes useless data"
         raise DefragError(problem)
 
+    check_options_fit_tokenizer(tokenizer, options)
+    return tokenizer
+
+
+def check_options_fit_tokenizer(tokenizer: Tokenizer, options: TokenizeOptions) -> None:
+    """Raise unless the tokenizer can serve --control-token and --text-template."""
     _check_control_tokens(tokenizer, options)
     if options["text_template"] is not None:
         if options["text_field"]:
@@ -295,7 +301,6 @@ def load_tokenizer(
 
         policy = ControlTokenPolicy(tokenizer, options["allow_control_tokens"])
         TextTemplate(options["text_template"], policy).check()
-    return tokenizer
 
 
 def _check_control_tokens(tokenizer: Tokenizer, options: TokenizeOptions) -> None:
