@@ -103,7 +103,7 @@ def run_pipeline(
         check_embeddings(packer.options, table.record_count)
         totals = table.totals(run.main_split, workers)
         check_selection(selection, totals, data.mix, run, work, workers)
-        for note in describe_source_shortfalls(selection, data.mix, run, workers):
+        for note in describe_shortfalls(selection, totals, data.mix, run, workers):
             log.warning("%s", note)
             tokenized.notes.append(note)
 
@@ -260,15 +260,21 @@ def settle_validation(
     return settle_validation_share(run, select_for, work, workers, sample_weights)
 
 
-def describe_source_shortfalls(
-    selection: Selection, mix: Mix | None, run: RunSettings, workers: Workers
+def describe_shortfalls(
+    selection: Selection,
+    totals: dict[Split, SplitTotals],
+    mix: Mix | None,
+    run: RunSettings,
+    workers: Workers,
 ) -> list[str]:
-    """Return a note for each named source that misses its share, or is absent from a split."""
-    if not run.settings.sources:
+    """Return a note wherever a named source or the validation folder got other than was asked."""
+    if not (run.settings.sources or (run.validation and run.validation.tokens)):
         return []
-    from defrag.select.held_out import explain_absent_sources
+    from defrag.select.held_out import explain_absent_sources, explain_missed_size
 
-    notes = explain_absent_sources(selection.table, run, workers)
+    notes = explain_missed_size(run, totals[Split.VALIDATION].ledger["tokens_in"])
+    if run.settings.sources:
+        notes += explain_absent_sources(selection.table, run, workers)
     if mix and mix.is_of_sources and selection.drawn:
         notes += describe_missed_shares(mix, selection.drawn)
     return notes

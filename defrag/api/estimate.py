@@ -25,7 +25,7 @@ from defrag.pipeline import (
     Components,
     check_selection,
     describe_job,
-    describe_source_shortfalls,
+    describe_shortfalls,
     read,
     settle_validation,
 )
@@ -174,7 +174,7 @@ def _run_stages(
         for error in counting_errors[:1]
     ]
     if not sample.is_thinned():
-        notes += describe_source_shortfalls(selection, mix, run, workers)
+        notes += describe_shortfalls(selection, totals, mix, run, workers)
     return _SampleRun(sample, selection, mix, weights, seconds, notes)
 
 

@@ -13,6 +13,9 @@ from defrag.select.stage import Selection
 from defrag.support.arrays import Array
 from defrag.support.workers import Workers
 
+#: A validation folder that misses its number of tokens by more than this share of them gets a note.
+_SIZE_TOLERANCE = 0.25
+
 
 def settle_validation_share(
     run: RunSettings,
@@ -48,6 +51,17 @@ def _count_tokens(sample_weights: Array | None, rows: DocumentRows) -> float:
     return float(lengths.sum() if sample_weights is None else lengths @ sample_weights[rows.input])
 
 
+def explain_missed_size(run: RunSettings, held_out_tokens: int) -> list[str]:
+    """Return a note if the validation folder has far more or fewer tokens than were asked for."""
+    asked = run.validation.tokens if run.validation else None
+    if not asked or abs(held_out_tokens - asked) <= _SIZE_TOLERANCE * asked:
+        return []
+    return [
+        f"--validation asked for {asked:,} tokens, and {held_out_tokens:,} are held out. Documents "
+        "and sets are drawn whole and at random, so a few large ones decide the size."
+    ]
+
+
 def explain_absent_sources(table: DocumentTable, run: RunSettings, workers: Workers) -> list[str]:
     """Return a note for each named source that has no document in one of the run's splits."""
     counts = Counter[tuple[str, Split, Status]]()
@@ -66,6 +80,8 @@ def explain_absent_sources(table: DocumentTable, run: RunSettings, workers: Work
             drops = [f"{n:,} {status.reason}" for status, n in statuses[split].items() if n]
             if drops:
                 cause = f"its documents there were all dropped ({', '.join(drops)})"
+            elif not documents:
+                cause = "it has no documents"
             else:
                 field = source.settings.options["validation_by"]
                 field = field or source.settings.options["keep_together"]

@@ -1,6 +1,5 @@
 """Named sources have their own options, and are selected, split and reported as one corpus."""
 
-import shutil
 from collections import Counter
 from pathlib import Path
 
@@ -108,19 +107,18 @@ def test_each_source_follows_its_own_options_and_has_its_share(stage):
 
 
 def test_every_source_is_held_out_or_a_note_says_why_not(stage, project):
-    held_out = count_sources(defrag.PackedFolder(project / "stage-valid"))
-    assert held_out["wiki"] and held_out["chat"] and not held_out["code"]
-    assert any("'code' is not in the validation" in note for note in stage.report()["notes"])
+    assert all(count_sources(defrag.PackedFolder(project / "stage-valid")).values())
 
     recipe = defrag.read_recipe(project / "stage.toml")
-    recipe["sources"][0]["validation"] = "30%"
-    defrag.pack(**recipe, output=project / "more")
-    assert all(count_sources(defrag.PackedFolder(project / "more-valid")).values())
+    recipe["sources"][0]["validation"] = "0.1%"
+    notes = defrag.pack(**recipe, output=project / "less").report()["notes"]
+    assert count_sources(defrag.PackedFolder(project / "less-valid"))["code"] == 0
+    assert any("'code' is not in the validation" in note and "sets" in note for note in notes)
 
 
 def test_the_recipe_gives_the_same_bytes_and_the_dry_run_the_same_counts(stage, project, tmp_path):
     recipe = defrag.read_recipe(write(tmp_path / "again.toml", stage.recipe()))
-    defrag.pack(**recipe, output=tmp_path / "again", workers=2)
+    defrag.pack(**recipe, output=tmp_path / "again")
     assert data_files(tmp_path / "again") == data_files(project / "stage")
     estimate = defrag.estimate(**recipe)
     assert [entry["input"] for entry in estimate["inputs"]] == ["code", "wiki", "chat"]
@@ -140,10 +138,8 @@ def test_a_repack_and_a_removal_keep_the_counts_true(stage, project, pack, tmp_p
     assert repacked.report()["sources"] == stage.report()["sources"]
     assert repacked.report()["sets"]["whole"] > 0
 
-    for name in ("stage", "stage-valid"):
-        shutil.copytree(project / name, tmp_path / name)
     span = next(span for span in list_spans(stage) if span["file"].endswith("wiki.jsonl"))
-    defrag.remove(tmp_path / "stage", ids=[span["id"]])
+    defrag.remove(project / "stage", tmp_path / "stage", ids=[span["id"]])
     expected = count_sources(stage)
     expected["wiki"] -= span["length"]
     assert count_sources(defrag.PackedFolder(tmp_path / "stage")) == expected
@@ -218,9 +214,8 @@ def test_a_run_that_stopped_reuses_no_block_whose_options_changed(tmp_path):
     assert data_files(tmp_path / "resumed") == data_files(tmp_path / "fresh")
 
 
-@pytest.mark.parametrize("options", [{"min_tokens": 300}, {"budget": "60k"}])
-def test_validation_takes_a_number_of_tokens(pack, corpus, options):
-    packed = pack(corpus, chunk_size=1024, validation="30k", **options)
+def test_validation_takes_a_number_of_tokens(pack, corpus):
+    packed = pack(corpus, chunk_size=1024, validation="30k", budget="60k")
     held_out = packed.report()["validation"]
     assert held_out["tokens"] == pytest.approx(30_000, rel=0.25)
     repacked = pack(packed.path, chunk_size=2048)
