@@ -197,9 +197,14 @@ def _skip_other_splits(
             return formats[file] != "text" and has_split_field(lookup.open_file(file))
 
         candidates = [entry.candidate for entry in entries]
-        unwanted |= splits.find_outside_split(
-            candidates, wanted, lambda index: names_own_splits(entries[index].file)
-        )
+        try:
+            unwanted |= splits.find_outside_split(
+                candidates, wanted, lambda index: names_own_splits(entries[index].file)
+            )
+        except splits.NoSplits:
+            if not context.may_lack_splits or splits.infer_split(wanted) != splits.TRAIN:
+                raise
+            context.lacks_splits = True
     else:
         unwanted |= splits.find_held_out([entry.candidate for entry in entries], has_packed_input)
 

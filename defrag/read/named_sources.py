@@ -73,7 +73,7 @@ def add_sources(settings: Settings, tables: Sequence[Mapping[str, Any]]) -> Sett
         is_used = any(source.settings.options.get(option) for source in sources)
         changes[option] = merged_field if is_used else None
     for option in _list_defaults(settings):
-        if option != "validation" and all(option in source.overridden for source in sources):
+        if all(option in source.overridden for source in sources):
             raise DefragError(
                 f"{format_flag(option)} has no effect, since every source overrides it. "
                 "Change it in the sources' tables."
@@ -153,7 +153,9 @@ def _mix_sources(sources: Sequence[NamedSource], settings: Settings) -> dict[str
 
 def _list_defaults(settings: Settings) -> list[str]:
     """Return the options that the user gave outside the sources, and that a source could have."""
-    return [name for name in SOURCE_OPTIONS if settings.options.get(name) != OPTIONS[name].default]
+    # --validation asks for the folder, so it has an effect even if every source has its own share.
+    names = [name for name in SOURCE_OPTIONS if name != "validation"]
+    return [name for name in names if settings.options.get(name) != OPTIONS[name].default]
 
 
 def list_sources_under(settings: Settings, source: NamedSource, option: str) -> list[NamedSource]:
@@ -170,14 +172,18 @@ def find_named_sources(reading: ReadContext, scratch: Path, workers: Workers) ->
     """Return the readers of all named sources' files, each found under its source's options."""
     settings = reading.settings
     readers = {}
+    sources_without_splits = set()
     for number, named in enumerate(settings.sources):
         with blame_source(named.name):
             context = replace(
                 reading, settings=named.settings, skipped_files=[], skipped_members={}
             )
+            context.may_lack_splits = "split" not in named.overridden
             folder = scratch / f"source-{number}"
             readers[named.name] = find_sources(named.inputs, context, folder, workers=workers)
         reading.skipped_files += context.skipped_files
+        if context.lacks_splits:
+            sources_without_splits.add(named.name)
         for reader in readers[named.name]:
             reader.source_name = named.name
             reader.input_number = number  # A dry run samples and reports each source as one input.
@@ -192,10 +198,11 @@ def find_named_sources(reading: ReadContext, scratch: Path, workers: Workers) ->
     for named in settings.sources:
         with blame_source(named.name):
             check_applies(named.options, [named])
-    for option in _list_defaults(settings):
+    for option in _list_defaults(settings.defaults or settings):
         takers = [source for source in settings.sources if option not in source.overridden]
-        if takers:
-            check_applies({option: settings.options.get(option)}, takers)
+        if option == "split" and sources_without_splits == {source.name for source in takers}:
+            raise DefragError("--split has no effect, since no source that takes it has splits.")
+        check_applies({option: settings.options.get(option)}, takers)
     _check_sources_are_disjoint(readers)
     for named in settings.sources:
         options = named.settings.options

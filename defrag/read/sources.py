@@ -176,6 +176,10 @@ class ReadContext:
     tokenizer_name: str | None = None
     #: Whether to choose and name the files as release 0.3 did, to verify one of its folders.
     follows_earlier_rules: bool = False
+    #: Whether inputs without splits count as training data, as other sources may have splits.
+    #: `find_sources` then sets `lacks_splits`, and raises no error.
+    may_lack_splits: bool = False
+    lacks_splits: bool = False
     #: `find_sources` adds every file that it skips to this list.
     skipped_files: list[SkippedFile] = field(default_factory=list)
     #: For each tar archive, by its path, the members that are not in the split of --split.

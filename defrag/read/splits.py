@@ -147,6 +147,10 @@ def find_held_out(candidates: Sequence[SplitCandidate], has_other_inputs: bool) 
     return {index: str(split) for index, split in held_out.items()}
 
 
+class NoSplits(DefragError):
+    """--split names a split, but the inputs are not divided into any."""
+
+
 def find_outside_split(
     candidates: Sequence[SplitCandidate], wanted: str, has_inner_splits: Callable[[int], bool]
 ) -> dict[int, str | None]:
@@ -184,7 +188,7 @@ def find_outside_split(
     if not chosen:
         if not splits:
             problem = f"Neither the names of the inputs nor their records show a split {wanted!r}"
-            raise DefragError(f"{problem}. Leave out --split to read them all.")
+            raise NoSplits(f"{problem}. Leave out --split to read them all.")
         available = ", ".join(dict.fromkeys(splits.values()))
         raise DefragError(f"The input has the splits {available}, not {wanted!r}.")
     return {index: splits.get(index) for index in indices if index not in chosen}

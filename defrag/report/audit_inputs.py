@@ -114,6 +114,7 @@ def check_inputs(
         tokenizing = _load_block_checker(folder, name).block_tokenizer
         reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, folder.path)
         reading.follows_earlier_rules = folder.traits.follows_earlier_rules
+        reading.may_lack_splits = bool(name)
         spool = scratch / f"source-{number}" if name else scratch
         for source in find_sources(
             of_source, reading, spool, is_repack=is_repack, allows_overlap=True, workers=workers

@@ -21,7 +21,7 @@ from defrag.read.named_sources import (
 from defrag.read.records import check_no_absent_fields
 from defrag.settings import OPTIONS, NamedSource
 from defrag.tokenize.blocks import BlockScope, BlockTokenizer
-from defrag.tokenize.input_checks import NameInput
+from defrag.tokenize.input_checks import NameInput, check_where, sum_by_input
 from defrag.tokenize.tokenizer import check_options_fit_tokenizer
 from retrievers.values import canonicalize
 
@@ -114,6 +114,10 @@ class SourceTokenizers:
                 lambda number, origin: name_input(positions[number], origin),
             )
 
+        # A fault of the default condition may lie in any source, so it is blamed on none.
+        if self.of_run.where:
+            scope = scope_of([one for one in settings.sources if "where" not in one.overridden])
+            check_where(self.of_run.where, sum_by_input(*scope), scope.blocks)
         for source in settings.sources:
             scopes = {
                 option: scope_of(list_sources_under(settings, source, option))

@@ -106,14 +106,12 @@ def test_each_source_follows_its_own_options_and_has_its_share(stage):
     assert "| where (wiki) | score \\> 0 |" in stage.card() and "| code |" in stage.card()
 
 
-def test_every_source_is_held_out_or_a_note_says_why_not(stage, project):
+def test_every_source_is_held_out_or_a_note_says_why_not(stage, project, pack, tmp_path):
     assert all(count_sources(defrag.PackedFolder(project / "stage-valid")).values())
 
-    recipe = defrag.read_recipe(project / "stage.toml")
-    recipe["sources"][0]["validation"] = "0.1%"
-    notes = defrag.pack(**recipe, output=project / "less").report()["notes"]
-    assert count_sources(defrag.PackedFolder(project / "less-valid"))["code"] == 0
-    assert any("'code' is not in the validation" in note and "sets" in note for note in notes)
+    sources = two_sources(tmp_path, {"keep_together": "a_repo", "validation": "0.1%"})
+    notes = pack(None, sources=sources, chunk_size=1024, validation="20%").report()["notes"]
+    assert any("'a' is not in the validation" in note and "sets" in note for note in notes)
 
 
 def test_the_recipe_gives_the_same_bytes_and_the_dry_run_the_same_counts(stage, project, tmp_path):
@@ -170,6 +168,15 @@ def test_a_default_needs_an_effect_on_only_one_source(pack, tmp_path):
     assert report["ledger"]["records_left_out"] == {"filtered out": 10}
 
 
+def test_a_source_without_splits_counts_as_training_data(pack, tmp_path):
+    records = [{"text": "kept", "split": "train"}, {"text": "left out", "split": "test"}]
+    inputs = [write(tmp_path / "c.jsonl", jsonl(records)), write(tmp_path / "d.txt", "plain")]
+    sources = [{"name": path.stem, "inputs": path} for path in inputs]
+    packed = pack(None, sources=sources, split="train")
+    assert count_sources(packed) == {"c": len("kept") + 1, "d": len("plain") + 1}
+    assert defrag.verify(packed, inputs, workers=1)["against_inputs"]
+
+
 @pytest.mark.parametrize(
     ("first", "second", "options", "message"),
     [
@@ -185,6 +192,8 @@ def test_a_default_needs_an_effect_on_only_one_source(pack, tmp_path):
         ({"validation": "5%"}, {}, {}, "needs --validation"),
         ({"limit": 1}, {"limit": 2}, {"limit": 3}, "every source overrides it"),
         ({}, {}, {"include": "*.py"}, "--include has no effect"),
+        ({}, {}, {"split": "train"}, "--split has no effect"),
+        ({}, {}, {"where": "a_repo > 0"}, "^--where cannot judge .*b.jsonl"),
         ({}, {}, {"too_long": "skip"}, "--too-long has no effect"),
         ({}, {}, {"keep_together": "absent"}, "absent"),
         ({}, {"keep_together": "a_repo"}, {}, "source 'b': .*a_repo"),
