@@ -164,7 +164,7 @@ def list_accepted_arguments(function):
 )
 def test_a_command_has_a_flag_for_exactly_what_its_function_accepts(name):
     only_on_command_line = {"as_json", "config", "dry_run"}
-    only_in_python = {"executor", "progress"}
+    only_in_python = {"sources", "executor", "progress"}
     parameters = {parameter.name for parameter in commands.commands[name].params}
     accepted = list_accepted_arguments(getattr(defrag, name))
     assert parameters - only_on_command_line == accepted - only_in_python
