@@ -116,6 +116,7 @@ class Need(Flag):
 
 _NEEDS_EMBEDDINGS = Need.RETRIEVER | Need.EMBEDDINGS
 _NEEDS_ENCODER = _NEEDS_EMBEDDINGS | Need.ENCODER
+_NEEDS_LAYOUT = Need.RECORDS | Need.WHOLE_CORPUS
 
 
 class Option(NamedTuple):
@@ -388,6 +389,68 @@ class _RecordOptions(TypedDict, total=False):
 
 class TokenizeOptions(_TextFieldOption, _RecordOptions):
     """The options for turning each record into a document of tokens."""
+
+
+class LayoutOptions(TypedDict, total=False):
+    """The options that lay out code: repository formats and fill-in-the-middle."""
+
+    repo_format: Annotated[
+        Literal["starcoder2", "qwen"] | None,
+        Option(
+            "Lay out each repository of --keep-together as this model was trained: in each chunk "
+            "it has a header, a separator and a path before each file, and one EOS.",
+            invalidates=Stage.TOKENS,
+            needs=_NEEDS_LAYOUT,
+        ),
+    ]
+    repo_header: Annotated[
+        str | None,
+        Option(
+            "Begin each part of a repository with this template, such as '<repo_name>{repo}'. "
+            "{repo} is the value of --keep-together, and any other name is a field.",
+            invalidates=Stage.TOKENS,
+            needs=_NEEDS_LAYOUT,
+            metavar="TEXT",
+        ),
+    ]
+    repo_separator: Annotated[
+        str | None,
+        Option(
+            "Put this template before each file of a repository, such as '<file_sep>{path}\\n'.",
+            invalidates=Stage.TOKENS,
+            needs=_NEEDS_LAYOUT,
+            metavar="TEXT",
+        ),
+    ]
+    fim: Annotated[
+        float | None,
+        Option(
+            "Rearrange this share of the files, from 0 to 1, for fill-in-the-middle. A file that "
+            "would not fit in one chunk is left as it is.",
+            invalidates=Stage.TOKENS,
+            needs=_NEEDS_LAYOUT,
+            minimum=0,
+            maximum=1,
+        ),
+    ]
+    fim_order: Annotated[
+        Literal["psm", "spm", "megatron-spm"] | None,
+        Option(
+            "Put a rearranged file's prefix, suffix and middle in this order. The default is 'psm'.",
+            invalidates=Stage.TOKENS,
+            needs=_NEEDS_LAYOUT,
+        ),
+    ]
+    fim_tokens: Annotated[
+        str | None,
+        Option(
+            "Mark the prefix, the suffix and the middle with these three tokens, given as texts or "
+            "ids. By default, the usual spellings are looked for in the tokenizer.",
+            invalidates=Stage.TOKENS,
+            needs=_NEEDS_LAYOUT,
+            metavar="PRE,SUF,MID",
+        ),
+    ]
 
 
 # Selecting documents
@@ -848,6 +911,7 @@ class PackOptions(
     WriteOptions,
     SplitOptions,
     ChoiceOptions,
+    LayoutOptions,
 ):
     """All options, as `pack` and `estimate` accept them. Manifests and `help()` keep this order."""
 
@@ -865,6 +929,7 @@ class AdvancedPackOptions(
     _ValidationRuleOptions,
     _FilterOptions,
     _MixOptions,
+    LayoutOptions,
 ):
     """The options of `pack` other than the everyday ones, which it takes as named parameters."""
 
@@ -879,6 +944,7 @@ class DatasetPackOptions(
     WriteOptions,
     SplitOptions,
     ChoiceOptions,
+    LayoutOptions,
 ):
     """The packing options of `pack_dataset`: all but those for reading files."""
 
@@ -918,4 +984,4 @@ class CompareOptions(_TuningOptions, RouteOptions, ReadOptions, TokenizeOptions)
 class TrialOptions(
     PlanOptions, RouteOptions, ReadOptions, TokenizeOptions, WriteOptions, SplitOptions
 ):
-    """The options of `trial`: all but those that choose among the documents."""
+    """The options of `trial`: all but those that choose among the documents or lay out code."""

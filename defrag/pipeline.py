@@ -22,7 +22,6 @@ from defrag.folder import manifest as manifests
 from defrag.folder.dropped import write_left_out, write_set_aside
 from defrag.folder.manifest import (
     EXCLUDED,
-    FORMAT_VERSION,
     LEFT_OUT,
     SET_ASIDE,
     BlendSource,
@@ -34,6 +33,7 @@ from defrag.folder.manifest import (
 )
 from defrag.folder.output import Output, WorkFolders, check_work_is_intact, remove_damaged_work
 from defrag.folder.report import StoredReport, ValidationReport, add_context_to_report, build_report
+from defrag.folder.shards import ADDED
 from defrag.folder.write import ChunkFormat, WrittenShards, write
 from defrag.inheritance import RunSettings
 from defrag.options import Stage
@@ -246,7 +246,7 @@ def describe_job(data: InputData, run: RunSettings, parts: Components) -> JobDes
 
 def describe_settings(settings: Settings) -> dict[str, object]:
     """Return the settings as JSON values, which change whenever the result could."""
-    described: dict[str, object] = {"chunk_size": settings.chunk_size, **settings.options}
+    described: dict[str, object] = {"chunk_size": settings.chunk_size, **settings.recorded_options}
     embeddings = os.fspath(settings.options["embeddings"] or "")
     if os.path.isfile(embeddings):
         described["embeddings"] = f"{embeddings} ({InputFile.local(embeddings).fingerprint()})"
@@ -347,9 +347,10 @@ def describe_folders(
         if folder.split is not run.main_split:
             tokenizer_files = save_tokenizer(parts.tokenizer, folder.work.staged)
         tokens_placed = folder.written.counts["tokens"]
+        added = folder.written.counts.get(ADDED)
         dropped_spans = folder.plans.summaries[-1]["dropped_spans"]
         manifest: Manifest = {
-            "format_version": FORMAT_VERSION,
+            "format_version": manifests.choose_format_version(folder.written.layout),
             "defrag_version": job["defrag_version"],
             "settings": job["settings"],
             "inputs": job["inputs"],
@@ -359,7 +360,9 @@ def describe_folders(
             "ties": parts.constraint_fields,
             "removed": run.removed,
             "evaluation_sets": data.evaluation_sets,
-            "ledger": close_ledger(totals[folder.split].ledger, tokens_placed, dropped_spans),
+            "ledger": close_ledger(
+                totals[folder.split].ledger, tokens_placed, dropped_spans, added
+            ),
             "report": _report_packing(folder, parts.packer),
             "files": tokenizer_files | folder.written.files,
         }

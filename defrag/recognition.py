@@ -221,7 +221,7 @@ def _tokens_spell_other_texts(folder: StoredFolder) -> bool:
     The stored hashes then cannot show a text that is excluded under its tokens alone. Chunks are in
     random order, so the uncut documents of the first shard are a fair sample.
     """
-    shard = folder.shard(0, with_hashes=True)
+    shard = folder.shard(0, with_hashes=True).without_frames(folder.layout["pad_id"])
     rows = np.flatnonzero(shard.column("length") == shard.column("doc_length"))[:_SAMPLED_DOCUMENTS]
     spans = shard.table.take(numbers_to_arrow(rows)).to_pylist()
     hasher = load_token_hasher(folder)

@@ -21,7 +21,15 @@ from typing import (
     is_typeddict,
 )
 
-from defrag.options import MAX_CHUNK_SIZE, ChoiceOptions, Need, Option, PackOptions, Stage
+from defrag.options import (
+    MAX_CHUNK_SIZE,
+    ChoiceOptions,
+    LayoutOptions,
+    Need,
+    Option,
+    PackOptions,
+    Stage,
+)
 from defrag.support.errors import DefragError, check_value, format_flag, parse_count
 
 F = TypeVar("F", bound=Callable[..., Any])
@@ -55,6 +63,8 @@ def _complete_from_type(option: Option, hint: Any) -> Option:
 
 #: Every option, by name.
 OPTIONS = collect_options(PackOptions)
+#: A layout also reads these options while tokenizing, for its cuts and for the repository's name.
+LAYOUT_INPUTS = ("seed", "keep_together")
 
 
 @dataclass(frozen=True)
@@ -85,12 +95,24 @@ class Settings:
         """The names of the filter, deduplication and mix options that are in use."""
         return [name for name in ChoiceOptions.__annotations__ if self.options.get(name)]
 
+    @property
+    def has_layout(self) -> bool:
+        """Whether an option of a repository format or of fill-in-the-middle is given."""
+        return any(self.options.get(name) is not None for name in LayoutOptions.__annotations__)
+
+    @property
+    def recorded_options(self) -> dict[str, object]:
+        """The options that describe the run. Those of a layout count only if it has one."""
+        omitted = () if self.has_layout else LayoutOptions.__annotations__
+        return {name: value for name, value in self.options.items() if name not in omitted}
+
     def options_that_invalidate(self, stage: Stage) -> dict[str, object]:
         """Return the values of the options for which this is the first stage that they invalidate."""
+        read_by_layout = LAYOUT_INPUTS if self.has_layout and stage is Stage.TOKENS else ()
         return {
             name: value
-            for name, value in self.options.items()
-            if OPTIONS[name].invalidates is stage
+            for name, value in self.recorded_options.items()
+            if OPTIONS[name].invalidates is stage or name in read_by_layout
         }
 
     def options_that_need(self, needs: Need) -> dict[str, object]:

@@ -194,6 +194,7 @@ def _sum_by_input(result: _SampleRun, input_count: int) -> list[_Sums]:
             of_input = sums[number]
             weights = result.weights.by_entry[entries[wanted]]
             weighted_lengths = weights * rows.length[wanted]
+            weighted_placed = weights * rows.placed_length[wanted]
             uses = rows.uses[wanted]
             of_input.records += weights.sum()
             of_input.stored_tokens += weighted_lengths.sum()
@@ -203,7 +204,7 @@ def _sum_by_input(result: _SampleRun, input_count: int) -> list[_Sums]:
                 of_input.left_out[reason] += weights @ tokens[wanted]
             for split in Split:
                 is_in_split = rows.split[wanted] == split
-                of_input.placed_tokens[split] += weighted_lengths @ (uses * is_in_split)
+                of_input.placed_tokens[split] += weighted_placed @ (uses * is_in_split)
     return sums
 
 

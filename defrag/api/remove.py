@@ -52,7 +52,7 @@ from defrag.folder.shards import Chunks, build_span_table, get_folder_attention,
 from defrag.folder.trace import purge_left_out, read_left_out_batches
 from defrag.options import StrPath
 from defrag.packed_folder import FolderLike, open_complete_folder
-from defrag.plan.spans import Tally, sum_earlier_in_chunk, sum_tallies, tally_plan
+from defrag.plan.spans import Tally, sum_earlier_in_chunk, sum_tallies
 from defrag.read.records import RecordBlock
 from defrag.recognition import check_may_replace, collect_exclusions, find_excluded_documents
 from defrag.select import takedown
@@ -347,6 +347,12 @@ def _remove_from_folder(
     _drop_contamination_quotes(manifest["report"], docs)
     if edits.removed_spans:
         manifest["ledger"] = _update_ledger(folder, manifest["ledger"], edits.removed_spans)
+        if manifest.get(
+            "has_frames"
+        ):  # The tokens that are still unexplained were those of frames.
+            ledger = manifest["ledger"]
+            ledger["tokens_added"] -= ledger["tokens_placed"] - edits.remaining["tokens"]
+            ledger["tokens_placed"] = edits.remaining["tokens"]
         manifest["report"] = _update_report(manifest, edits.remaining, document_count)
         manifest["report"] = add_context_to_report(manifest, staging_folder.joinpath, workers)
     return _FolderResult(manifest, edits.counts, bad_records)
@@ -453,9 +459,12 @@ def _edit_shards(
         shard = folder.shard(shard_number, with_hashes=True)
         removed_rows = np.flatnonzero(np.isin(folder.number_documents(shard), wanted_docs))
         if len(removed_rows) > 0:
-            edits.removed_spans += _describe_spans(shard, removed_rows)
+            pad_id = folder.layout["pad_id"]
             old_token_counts = shard.token_counts
-            shard = _delete_spans(shard, removed_rows, folder.layout["pad_id"])
+            # The frames are applied anew, so that each part that remains has its header and EOS.
+            bare = shard.without_frames(pad_id)
+            edits.removed_spans += _describe_spans(bare, removed_rows)
+            shard = _delete_spans(bare, removed_rows, pad_id).with_frames(pad_id)
             is_changed = shard.token_counts < old_token_counts
             edits.counts["chunks_changed"] += int(np.count_nonzero(is_changed))
             edits.counts["chunks_emptied"] += int(
@@ -463,7 +472,7 @@ def _edit_shards(
             )
             edits.counts["shards_rewritten"] += 1
             edits.checksums |= write_shard(staging_folder, shard_number, shard)
-        edits.remaining.update(tally_plan(shard.plan(), folder.chunk_size, len(shard)))
+        edits.remaining.update(shard.tally(folder.chunk_size))
     return edits
 
 

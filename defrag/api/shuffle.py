@@ -34,6 +34,7 @@ from defrag.folder.manifest import (
     FolderLayout,
     Manifest,
     PackRun,
+    choose_format_version,
     count_shards,
     list_skipped_files,
 )
@@ -42,17 +43,21 @@ from defrag.folder.pieces import with_tokens
 from defrag.folder.reader import StoredFolder, check_blendable
 from defrag.folder.report import StoredReport, add_context_to_report, compute_figures
 from defrag.folder.shards import (
+    ADDED,
+    FRAME_COLUMN,
+    OPENING,
     Chunks,
     build_span_table,
     chunks_per_shard,
     get_content_hashes,
+    get_count_column,
     min_chunks_per_shard,
     write_shard,
 )
 from defrag.folder.write import assemble_shard
 from defrag.options import Exhausted, StrPath
 from defrag.packed_folder import FolderLike, PackedFolder, open_complete_folder
-from defrag.plan.spans import SPAN_DTYPE, Tally, sum_tallies, tally_plan
+from defrag.plan.spans import SPAN_DTYPE, Tally, sum_tallies
 from defrag.recognition import check_can_be_combined, check_may_replace
 from defrag.settings import document_options_and_result
 from defrag.support.arrays import (
@@ -166,7 +171,10 @@ def _check_inputs(inputs: list[StoredFolder]) -> None:
 
 
 def _enter_kinds_of_document(manifest: Manifest, inputs: list[StoredFolder]) -> None:
-    """Make a copy of the first input's manifest say if the inputs have text beside examples."""
+    """Make a copy of the first input's manifest say if the inputs have frames, or both kinds of document."""
+    if any(folder.layout.get("has_frames") for folder in inputs):
+        manifest["has_frames"] = True
+        manifest["format_version"] = choose_format_version(manifest)
     with_examples = [folder.layout for folder in inputs if folder.layout["has_targets"]]
     has_text_folder = len(with_examples) < len(inputs)
     if not with_examples:
@@ -290,6 +298,8 @@ class _FolderScatterer:
     with_hashes: bool
     #: Whether any of the folders has targets, so that the output has them.
     has_targets: bool
+    #: Whether any of the folders has frames, so that the output has their columns.
+    has_frames: bool
 
     def scatter(self, shard_numbers: range, passes: range) -> _ScatterResult:
         """Write what these passes take from these old shards to the partitions."""
@@ -339,6 +349,10 @@ class _FolderScatterer:
                 **{name: get_text_column(table, name) for name in self.field_columns},
                 "source": numbers_to_arrow(np.full(len(table), self.source)),
             }
+            if self.has_frames:
+                columns[FRAME_COLUMN] = get_text_column(table, FRAME_COLUMN)
+                for name in (ADDED, OPENING):
+                    columns[name] = numbers_to_arrow(get_count_column(table, name))
         else:
             columns = {
                 name: table[name] for name in table.column_names if name not in _PLAN_COLUMNS
@@ -372,6 +386,7 @@ def _plan_scatter_tasks(
             field_columns=field_columns,
             with_hashes=with_hashes,
             has_targets=layout["has_targets"],
+            has_frames=layout.get("has_frames", False),
         )
         first_input += len(folder.manifest["inputs"])
 
@@ -401,7 +416,7 @@ def _write_partition(
         table, _ = any_scatterer.collect_spans(shard_numbers=range(1), passes=range(0))
     chunks = assemble_shard(table, layout, shard_number)
     checksums = write_shard(staging_folder, shard_number, chunks)
-    return checksums, tally_plan(chunks.plan(), layout["chunk_size"], len(chunks))
+    return checksums, chunks.tally(layout["chunk_size"])
 
 
 def _describe_blend(

@@ -131,6 +131,7 @@ _HELP_SECTIONS = {
     "The trial": ["minutes", "relatives", "device"],
     "Finding and reading input": [*collect_options(options.ReadOptions)],
     "From records to tokens": [*collect_options(options.TokenizeOptions)],
+    "Laying out code": [*collect_options(options.LayoutOptions)],
     "Choosing documents": [*collect_options(options.ChoiceOptions), "config", "dry_run"],
     "Your own links and sets": ["link_field", "related_by", "keep_together", "order_by", "within"],
     "Dense retrieval": ["embedding_model", "embedding_tokens", "embedding_device", "embeddings"],

@@ -100,10 +100,13 @@ def _describe_span(span: "Span") -> str:
     for column, value in _collect_extra_columns(span).items():
         if value is not None:
             name += escape_unprintable(f", {column} {value}")
-    if span["length"] == span["doc_length"]:
-        return f"{name}: {span['length']:,} tokens"
-    stop = span["start"] + span["length"]
-    return f"{name}: tokens {span['start']:,} to {stop:,} of {span['doc_length']:,}"
+    added = span.get("added", 0)
+    own_length = span["length"] - added
+    layout = f", and {added:,} of the layout" if added else ""
+    if own_length == span["doc_length"]:
+        return f"{name}: {own_length:,} tokens{layout}"
+    stop = span["start"] + own_length
+    return f"{name}: tokens {span['start']:,} to {stop:,} of {span['doc_length']:,}{layout}"
 
 
 def _describe_relatedness(span: "ExplainedSpan") -> str:

@@ -252,16 +252,18 @@ SOURCE = Field(READ, "<source>")
 WAS_HELD_OUT = Field(READ, "<held out>")
 #: For a document that is read from a packed folder with repeats: how often the folder holds it.
 TIMES_HELD = Field(READ, "<times held>")
+#: What --repo-format and --fim make of a document (see frames.py). Most blocks lack this column.
+FRAME = Field(READ, "<frame>")
 
 
 def count_field_bytes(table: pa.Table) -> Array:
-    """Return the bytes of kept and constraint fields in each row of a block or a spans file."""
+    """Return the bytes of kept fields, constraints and frames in each row of a block or a spans file."""
     sizes = np.zeros(len(table), np.int64)
     if len(table) == 0:
         return sizes
     for name in table.column_names:
         use = name.partition(":")[0]
-        if use in (KEPT, CONSTRAINT):
+        if use in (KEPT, CONSTRAINT) or name == FRAME.column:
             sizes += count_string_bytes(table[name])
     return sizes
 

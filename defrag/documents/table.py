@@ -10,7 +10,7 @@ on a part of it. A row has two kinds of column:
 
 The ledger is the table's sum. It says where every record and every token went, and it must balance:
 
-    tokens in + tokens repeated = tokens placed + tokens left out
+    tokens in + tokens repeated + tokens that a layout added = tokens placed + tokens left out
 
 The list of dropped records and the dry run are views of the table too.
 """
@@ -37,12 +37,13 @@ from typing import (
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import ID, Buffer, Field, mark_examples
+from defrag.documents.buffer import FRAME, ID, Buffer, Field, mark_examples
 from defrag.documents.exclusions import Exclusion
 from defrag.support.arrays import (
     Array,
     arrow_to_numpy,
     as_one_array,
+    get_text_column,
     group_rows_by_value,
     lengths_to_offsets,
     numbers_to_arrow,
@@ -73,6 +74,8 @@ _DECISIONS = [
 ]
 #: The value of `duplicate_of` for a document that is not a dropped duplicate.
 NOT_A_DUPLICATE = -1
+#: In a block with frames, the column that estimates how many tokens each document's frame adds.
+ESTIMATED_ADDED = "estimated added"
 
 
 # A record's status, and the ledger that adds the statuses up
@@ -130,6 +133,9 @@ class Ledger(TypedDict):
     ]
     tokens_in: Annotated[int, "The number of tokens in the input."]
     tokens_repeated: Annotated[int, "The number of tokens that a blend or a mix drew again."]
+    tokens_added: NotRequired[
+        Annotated[int, "The number of tokens that --repo-format and --fim added to the chunks."]
+    ]
     tokens_placed: Annotated[int, "The number of tokens in the chunks, without padding."]
     tokens_left_out: Annotated[dict[str, int], "The number of tokens not placed, by reason."]
     spans_left_out: Annotated[
@@ -138,6 +144,7 @@ class Ledger(TypedDict):
 
 
 _TYPE_OF_ENTRY = get_type_hints(Ledger)
+del _TYPE_OF_ENTRY["tokens_added"]  # Readers of format 1 do not know this entry.
 
 
 def empty_ledger() -> Ledger:
@@ -152,15 +159,18 @@ def sum_ledgers(ledgers: Iterable[Ledger]) -> Ledger:
         for key, value in ledger.items():
             if isinstance(value, dict):
                 total[key] = dict(Counter(total[key]) + Counter(value))
-            else:
+            elif key in total:
                 total[key] += value
+            else:
+                total[key] = value
     return cast(Ledger, total)
 
 
 def is_balanced(ledger: Ledger) -> bool:
     """Return whether every token that came in was either placed or left out for a reason."""
     accounted_for = ledger["tokens_placed"] + sum(ledger["tokens_left_out"].values())
-    return ledger["tokens_in"] + ledger["tokens_repeated"] == accounted_for
+    came_in = ledger["tokens_in"] + ledger["tokens_repeated"] + ledger.get("tokens_added", 0)
+    return came_in == accounted_for
 
 
 def document_count(ledger: Ledger) -> int:
@@ -203,19 +213,24 @@ def with_spans_left_out(ledger: Ledger, reason: str, spans: list[list[int]]) -> 
     return sum_ledgers([ledger, addition])
 
 
-def close_ledger(ledger: Ledger, tokens_placed: int, dropped_spans: list[list[int]]) -> Ledger:
+def close_ledger(
+    ledger: Ledger, tokens_placed: int, dropped_spans: list[list[int]], added: int | None = None
+) -> Ledger:
     """Enter what was planned and written, and check that the ledger balances.
 
-    The three arguments come from three different stages, so their balance is a real check.
+    The first three arguments come from three different stages, so their balance is a real check.
 
     Args:
         ledger: The sum over the document table, in which no token is placed yet.
         tokens_placed: The number of tokens that were counted in the written shards.
         dropped_spans: `[doc, start, length, repeat]` for each span that --drop-last left out.
+        added: How many of the placed tokens a layout added, or None if the folder has no frames.
     """
     of_first_pass = [span[:3] for span in dropped_spans if span[3] == 0]
     closed = with_spans_left_out(ledger, "last partial chunk", of_first_pass)
     closed["tokens_placed"] = tokens_placed
+    if added is not None:
+        closed["tokens_added"] = added
     # A dropped repeat loses nothing, so it counts as never drawn.
     closed["tokens_repeated"] -= sum(length for _, _, length, repeat in dropped_spans if repeat > 0)
     if not is_balanced(closed):
@@ -253,7 +268,7 @@ def ledger_of_blend(sources: Iterable[Ledger], drawn: int, tokens: int) -> Ledge
     total = sum_ledgers(sources)
     not_drawn = total["tokens_placed"] - drawn
     return total | {
-        "tokens_in": total["tokens_placed"],
+        "tokens_in": total["tokens_placed"] - total.get("tokens_added", 0),
         "tokens_repeated": tokens - drawn,
         "tokens_placed": tokens,
         "tokens_left_out": {"not drawn by the blend": not_drawn} if not_drawn > 0 else {},
@@ -300,6 +315,8 @@ class BlockSummary(TypedDict):
     tallies: list[tuple[int, str, dict[str, int]]]
     #: With --where, the names of the first record's fields, for an error message.
     field_names: NotRequired[list[str]]
+    #: If some documents have frames, the chunk size for which those were checked and measured.
+    framed_for: NotRequired[int]
 
 
 class Block:
@@ -372,7 +389,16 @@ class Block:
 
     def values(self, field: Field, rows: Array) -> list[Any]:
         """Return a stored field's values in these rows, as Python objects."""
-        return field.decode(self.table[field.column].take(numbers_to_arrow(rows)))
+        return field.decode(self.take(field, rows))
+
+    def take(self, field: Field, rows: Array) -> pa.ChunkedArray:
+        """Return these rows of a stored field's column. A block without frames has nulls for them."""
+        column = (
+            get_text_column(self.table, field.column)
+            if field == FRAME
+            else self.table[field.column]
+        )
+        return column.take(numbers_to_arrow(rows))
 
 
 def build_index(blocks: Sequence[BlockSummary]) -> Array:
@@ -509,6 +535,13 @@ class DocumentRows:
             return self.length
         return np.asarray(self.length + arrow_to_numpy(self.block.table["truncated"]))
 
+    @property
+    def placed_length(self) -> Array:
+        """About how many tokens each document has in the chunks, with those that its frame adds."""
+        if ESTIMATED_ADDED not in self.block.table.column_names:
+            return self.length
+        return np.asarray(self.length + arrow_to_numpy(self.block.table[ESTIMATED_ADDED]))
+
     def selected(self) -> Array:
         """Return the rows of the documents that have tokens and that no step has dropped yet."""
         return np.flatnonzero(self.status == Status.SELECTED)
@@ -568,6 +601,8 @@ class DocumentTable:
     #: Whether there is plain text as well as examples.
     has_text_beside_examples: bool = False
     bos_id: int | None = None
+    #: Whether some documents have a frame, from --repo-format or --fim.
+    has_frames: bool = False
     #: The folder in which the latest step of selection saved its columns, if any step has run.
     decisions: Path | None = None
 

@@ -301,7 +301,7 @@ def _find_shared_spans(folder: StoredFolder, shard: Chunks) -> Array:
     chunks = shard.column("chunk")
     if folder.is_blend:  # A blend may repeat any document.
         return np.stack([docs, chunks])
-    is_cut = shard.column("length") < shard.column("doc_length")
+    is_cut = shard.own_lengths < shard.column("doc_length")
     return np.stack([docs[is_cut], chunks[is_cut]])
 
 

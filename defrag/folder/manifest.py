@@ -31,7 +31,8 @@ from retrievers.values import FieldType
 if TYPE_CHECKING:
     from defrag.folder.report import StoredReport
 
-FORMAT_VERSION = 1
+#: The highest version that can be read. `choose_format_version` says which one a folder gets.
+FORMAT_VERSION = 2
 
 MANIFEST = "manifest.json"
 TOKENIZER = "tokenizer.json"
@@ -185,6 +186,8 @@ class FolderLayout(TypedDict):
     has_targets: bool
     #: Whether it has plain text too. A folder of one kind of document lacks this key.
     has_text_beside_examples: NotRequired[bool]
+    #: Whether its spans have the frames of --repo-format or --fim. Other folders lack this key.
+    has_frames: NotRequired[bool]
     tokenizer: TokenizerIdentity
 
 
@@ -284,6 +287,11 @@ def _check_manifest_content(manifest: dict[str, Any], path: Location) -> None:
     for name in manifest["files"]:
         if not is_data_file_name(name):
             raise DefragError(f"{path} lists {name!r}, which is not a file of a packed folder")
+
+
+def choose_format_version(layout: FolderLayout) -> int:
+    """Return the lowest format version whose readers understand such a folder."""
+    return 2 if layout.get("has_frames") else 1
 
 
 def count_shards(layout: FolderLayout) -> int:

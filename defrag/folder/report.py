@@ -280,6 +280,12 @@ def build_report(packer: Packer, packed: Tally, random: Tally, has_targets: bool
         best_fill = max(best_fill, max_spans["fill_without"])
     if strategy.aims_at_fill and not packer.cuts and best_fill < packer.options["fill"]:
         notes.append(_describe_missed_fill(packer, has_targets=has_targets))
+    if packed.get("rearranged") or packed.get("too long to rearrange"):
+        notes.append(
+            f"{packed['rearranged']:,} files are rearranged for fill-in-the-middle. "
+            f"{packed['too long to rearrange']:,} more were chosen, but stay as they are because "
+            "they do not fit in a chunk."
+        )
 
     retriever = None
     if strategy.retrieves:

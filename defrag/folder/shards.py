@@ -30,7 +30,7 @@ import xxhash
 from defrag.documents.buffer import CONTENT_HASH, KEPT_PREFIX, hash_spans
 from defrag.folder.manifest import FolderLayout, list_required_shard_files, shard_file_name
 from defrag.options import Attention
-from defrag.plan.spans import SPAN_DTYPE, make_spans
+from defrag.plan.spans import SPAN_DTYPE, Tally, make_spans, tally_plan
 from defrag.support.arrays import (
     ARROW_TEXT,
     Array,
@@ -48,6 +48,14 @@ from retrievers.kernels import read_only
 #: The fields of `Chunk.spans`.
 SPAN_COLUMNS = ("offset", "doc", "start", "length", "group")
 _CHUNK_SPANS_DTYPE = np.dtype([(name, np.int64) for name in SPAN_COLUMNS])
+
+# The spans of a folder with frames have these three columns. framing.py fills in the last two.
+#: The frame of the span's document as JSON, or null.
+FRAME_COLUMN = "frame"
+#: The span's length, less the number of its document's own tokens that it stands for.
+ADDED = "added"
+#: How many of the span's first tokens are the BOS and the header that open its part.
+OPENING = "opening"
 
 #: The Arrow type of a document's 128-bit content hash.
 HASH_TYPE = pa.binary(16)
@@ -204,6 +212,35 @@ class Chunks:
         names = set(SPAN_DTYPE.names or ()) & set(self.column_names)
         return make_spans(**{name: self.column(name) for name in names})
 
+    @property
+    def own_lengths(self) -> Array:
+        """The number of its document's own tokens that each span stands for."""
+        return self.column("length") - get_count_column(self.table, ADDED)
+
+    def without_frames(self, pad_id: int) -> "Chunks":
+        """Return these chunks with only the documents' own tokens, in the same rows of spans."""
+        if ADDED not in self.column_names:
+            return self
+        from defrag.folder.framing import strip_frames  # which builds on this module
+
+        return strip_frames(self, pad_id)
+
+    def with_frames(self, pad_id: int) -> "Chunks":
+        """Return these chunks of own tokens as they are stored, with any frames applied."""
+        if FRAME_COLUMN not in self.column_names:
+            return self
+        from defrag.folder.framing import add_frames
+
+        return add_frames(self, pad_id)
+
+    def tally(self, chunk_size: int) -> Tally:
+        """Return the counts over these chunks that the ledger and the report are made from."""
+        plan = self.plan()
+        if ADDED not in self.column_names:
+            return tally_plan(plan, chunk_size, len(self))
+        plan["doc_length"] += self.column(ADDED)  # so that a whole document counts as uncut
+        return tally_plan(plan, chunk_size, len(self)) | {ADDED: int(self.column(ADDED).sum())}
+
     def targets(self, rows: int | slice = slice(None)) -> Array | None:
         """Return a boolean for each token that says if it is trained on, or None for plain text."""
         if self.target_bits is None:
@@ -337,6 +374,13 @@ class RowFormat(NamedTuple):
 
     width: int
     dtype: np.dtype[Any]
+
+
+def get_count_column(spans: pa.Table, name: str) -> Array:
+    """Return the column ADDED or OPENING of some spans, or zeros if their folder has no frames."""
+    if name not in spans.column_names:
+        return np.zeros(len(spans), np.int64)
+    return arrow_to_numpy(spans[name])
 
 
 def mark_text_chunks(target_bits: Array) -> Array:

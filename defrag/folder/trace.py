@@ -23,7 +23,7 @@ from defrag.folder.manifest import (
     shard_file_name,
 )
 from defrag.folder.reader import StoredFolder
-from defrag.folder.shards import HASH_TYPE, read_spans
+from defrag.folder.shards import FRAME_COLUMN, HASH_TYPE, read_spans
 from defrag.support.arrays import Array, numbers_to_arrow
 from defrag.support.errors import DefragError, log
 from defrag.support.files import open_atomic
@@ -71,6 +71,12 @@ class Span(TypedDict):
     ]
     repeat: NotRequired[
         Annotated[int, "With --max-repeats, the document was used this many times before."]
+    ]
+    added: NotRequired[
+        Annotated[int, "With --repo-format or --fim, the layout added this many of the tokens."]
+    ]
+    opening: NotRequired[
+        Annotated[int, "This many of the first tokens are the header of a repository's part."]
     ]
     id: Annotated[str | None, "This is the id that the input gave the record."]
     file: Annotated[str, "The record came from this input file."]
@@ -164,8 +170,10 @@ def _convert_to_spans(table: pa.Table, manifest: Manifest) -> list[Span]:
     """Convert rows of a spans file to what users see, with names for inputs and sources."""
     kept_fields = read_kept_fields(table)
     source_names = list_source_names(manifest)
-    # Columns such as "field:url" and "tie:repo" hold JSON text, and are not shown as they are.
-    plain_columns = [name for name in table.column_names if ":" not in name]
+    # Columns such as "field:url", "tie:repo" and "frame" hold JSON text, and are not shown as they are.
+    plain_columns = [
+        name for name in table.column_names if ":" not in name and name != FRAME_COLUMN
+    ]
 
     spans: list[Any] = table.select(plain_columns).to_pylist()
     for row, span in enumerate(spans):

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, TypedDict
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, KEPT, SOURCE, Field
+from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, FRAME, KEPT, SOURCE, Field
 from defrag.documents.fetch import (
     DESTINATION,
     TARGETS,
@@ -29,6 +29,7 @@ from defrag.folder.manifest import FolderLayout, TokenizerIdentity, count_shards
 from defrag.folder.output import LAYOUT, WorkFolders, locate_shard_marker
 from defrag.folder.shards import (
     BATCH_TOKENS,
+    FRAME_COLUMN,
     Chunks,
     build_span_table,
     chunks_per_shard,
@@ -36,7 +37,7 @@ from defrag.folder.shards import (
 )
 from defrag.plan.planner import Plans
 from defrag.plan.routing import Routing
-from defrag.plan.spans import SPAN_DTYPE, Tally, find_chunk_starts, sum_tallies, tally_plan
+from defrag.plan.spans import SPAN_DTYPE, Tally, find_chunk_starts, sum_tallies
 from defrag.support.arrays import (
     Array,
     arrow_to_numpy,
@@ -147,6 +148,8 @@ def lay_out_folder(
     }
     if table.has_text_beside_examples:
         layout["has_text_beside_examples"] = True
+    if table.has_frames:
+        layout["has_frames"] = True
     return layout
 
 
@@ -178,7 +181,7 @@ def write(
             parts=_request_spans(plans, layout, chunk_format.shuffle_seed, workers),
             destination_count=len(shards),
             bytes_by_block=routing.bytes_by_block,
-            describe=partial(_describe_with_hashes, chunk_format),
+            describe=partial(_describe_for_shard, chunk_format, table.has_frames),
         )
         tasks = [None if shard in summaries else (work, layout, shard) for shard in shards]
         with shuffle_tokens(
@@ -201,9 +204,13 @@ def gather_shard(
     work: WorkFolders, layout: FolderLayout, shard: int, partition: Partition
 ) -> ShardSummary:
     """Write one shard from the spans in its partition, and then mark it as finished."""
-    chunks = assemble_shard(partition.table(), layout, shard)
+    chunks = assemble_shard(partition.table(), layout, shard).with_frames(layout["pad_id"])
     files = write_shard(work.staged, shard, chunks)
-    summary = ShardSummary(files=files, counts=tally_plan(chunks.plan(), layout["chunk_size"]))
+    summary = ShardSummary(files=files, counts=chunks.tally(layout["chunk_size"]))
+    if layout.get("has_frames"):
+        from defrag.folder.framing import count_rearranged  # Most runs need not load this.
+
+        summary["counts"] |= count_rearranged(chunks)
     save_json(locate_shard_marker(work.shards, shard), summary)
     return summary
 
@@ -260,11 +267,18 @@ def _load_shuffled_spans(
     return build_span_table(spans, **{DESTINATION: numbers_to_arrow(shards)})
 
 
-def _describe_with_hashes(
-    chunk_format: ChunkFormat, block: Block, index_row: Array, rows: Array, is_first: Array
+def _describe_for_shard(
+    chunk_format: ChunkFormat,
+    has_frames: bool,
+    block: Block,
+    index_row: Array,
+    rows: Array,
+    is_first: Array,
 ) -> pa.Table:
-    """Return `describe_spans` with the content hashes, which a shard stores in a file of their own."""
+    """Return `describe_spans` with any frames, and with the content hashes for the hashes file."""
     columns = chunk_format.describe_spans(block, index_row, rows, is_first)
+    if has_frames:
+        columns = columns.append_column(FRAME_COLUMN, block.take(FRAME, rows))
     hashes = block.table[CONTENT_HASH].take(numbers_to_arrow(rows))
     return columns.append_column(CONTENT_HASH, hashes)
 

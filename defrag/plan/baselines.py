@@ -30,7 +30,7 @@ def _assign_best_fit(task: PlanningTask) -> Assignment:
     """Pack by best-fit decreasing, which cuts only the documents that are longer than a chunk."""
     full, short = task.split_documents()
     short = task.rng.permutation(short)  # so that pieces of equal length come in random order
-    sizes = short["length"]
+    sizes = task.measure(short)
     slots = make_slots(len(short), task.max_spans)
 
     def assign_one_key(rows: Array) -> Array:

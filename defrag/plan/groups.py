@@ -77,6 +77,9 @@ def mark_groups(task: PlanningTask, assignment: Assignment, *, is_cut: bool) -> 
     # A group ends with its chunk, and after a piece that stops in mid-document.
     starts_group = mark_run_starts(plan["chunk"])
     starts_group[1:] |= lacks_eos[:-1]
+    if task.frames is not None:  # A part of a repository is a group by itself.
+        is_in_part = task.frames.part_sizes[plan["doc"]] > 0
+        starts_group |= starts_bundle & (is_in_part | np.roll(is_in_part, 1))
     _split_groups(task, plan, nodes, graph, _to_offsets(starts_bundle), starts_group, is_cut=is_cut)
     groups = np.cumsum(starts_group) - 1
 

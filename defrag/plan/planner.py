@@ -24,7 +24,7 @@ import numpy as np
 import pyarrow as pa
 from numpy.random import Generator
 
-from defrag.documents.buffer import CONSTRAINT, ID, READ, VECTOR, Buffer, Field
+from defrag.documents.buffer import CONSTRAINT, FRAME, ID, READ, VECTOR, Buffer, Field
 from defrag.documents.constraints import (
     CONSTRAINT_OPTIONS,
     BufferConstraints,
@@ -314,9 +314,15 @@ class Packer:
         constraints = BufferConstraints()
         if self.constraints.fields:
             constraints = self.constraints.resolve(buffer)
-        return PlanningTask(
+        task = PlanningTask(
             buffer, self.chunk_size, self.options, self.retriever, rng, threads, constraints, keys
         )
+        if not any(buffer.metadata.get(FRAME.name, ())):
+            return task
+        from defrag.documents.frames import FrameSizes  # Most runs need not load this.
+
+        frames = FrameSizes.measure(buffer.metadata[FRAME.name], buffer.lengths, self.chunk_size)
+        return replace(task, frames=frames)
 
     def _enforce_max_spans(
         self, task: PlanningTask, assignment: Assignment, max_spans: int
@@ -451,7 +457,7 @@ def plan(
         for number, buffer in enumerate(buffers)
     ]
     if len(buffers) > 1 and unplanned:
-        requests = _request_documents(routing, unplanned, packer.fields, workers)
+        requests = _request_documents(routing, unplanned, _list_fields(table, packer), workers)
         memory = parse_size("--memory", packer.options["memory"])
         with shuffle_tokens(
             "shuffling into buffers", table, requests, scratch, workers, in_sections=False
@@ -487,11 +493,12 @@ def plan_and_save_buffer(
     The documents are in a `partition` of the external shuffle, or else read from the token store.
     """
     docs = load_array(routed.path)
+    fields = _list_fields(table, packer)
     if partition is None:
-        buffer = table.open_store(prefetch=True).buffer(docs, packer.fields)
+        buffer = table.open_store(prefetch=True).buffer(docs, fields)
     else:
         pieces = table.open_store(prefetch=False).pieces
-        buffer = _buffer_from_spans(partition.table(mapped=True), packer.fields, pieces)
+        buffer = _buffer_from_spans(partition.table(mapped=True), fields, pieces)
     planned = packer.plan_buffer(
         buffer, docs, packer.make_buffer_rng(number), threads, with_statistics=True
     )
@@ -501,6 +508,11 @@ def plan_and_save_buffer(
         set_hashes = packer.constraints.hash_sets(buffer)
         planned.counts.update(tally_sets(planned.plan, docs, set_hashes, routed.oversize_sets))
     return _save_plan(folder, number, planned, dropped_spans=[])
+
+
+def _list_fields(table: DocumentTable, packer: Packer) -> list[Field]:
+    """Return the columns of the document table that planning reads beside the tokens."""
+    return [*packer.fields, FRAME] if table.has_frames else packer.fields
 
 
 def _request_documents(
@@ -530,8 +542,7 @@ def _take_fields(
     fields: Sequence[Field], block: Block, index_row: Array, rows: Array, is_first: Array
 ) -> pa.Table:
     """Return the ids of these rows and the fields that planning reads. This is a `DescribeSpans`."""
-    columns = dict.fromkeys(field.column for field in (*fields, ID))
-    return block.table.select(list(columns)).take(numbers_to_arrow(rows))
+    return pa.table({field.column: block.take(field, rows) for field in (*fields, ID)})
 
 
 def _buffer_from_spans(spans: pa.Table, fields: Sequence[Field], pieces: Sequence[bytes]) -> Buffer:

@@ -154,7 +154,7 @@ def _assign_related(task: PlanningTask) -> Assignment:
     retrieval = task.retrieval
     assert retrieval is not None
     items = PackingItems(
-        sizes=short["length"],
+        sizes=task.measure(short),
         neighbours=retrieval.neighbours,
         duplicate_clusters=retrieval.duplicate_clusters,
         capacity=task.chunk_size,
@@ -164,13 +164,22 @@ def _assign_related(task: PlanningTask) -> Assignment:
     )
     # The short pieces may use this many chunks, and still meet the fill target.
     tokens_per_chunk = task.options["fill"] * task.chunk_size
-    allowed_chunks = int(task.buffer.lengths.sum() / tokens_per_chunk) - len(full)
+    tokens = task.buffer.lengths.sum()
+    if task.frames is not None:
+        tokens += task.frames.estimate_added(task.buffer.lengths, task.chunk_size).sum()
+    allowed_chunks = int(tokens / tokens_per_chunk) - len(full)
 
     bundle_of = None
     item_of = np.arange(len(short))
     if task.constraints.sets is not None:
-        bundle_of = _bundle_sets(task, short["doc"], items, allowed_chunks)
+        # A bundle needs the header and the EOS of its part only once.
+        part_sizes = np.zeros(len(short), np.int64)
+        if task.frames is not None:
+            part_sizes = task.frames.part_sizes[short["doc"]]
+        items = replace(items, sizes=items.sizes - part_sizes)
+        bundle_of = _bundle_sets(task, short["doc"], items, part_sizes, allowed_chunks)
         items = _merge_bundles(items, bundle_of, has_links=task.constraints.links is not None)
+        items.sizes[bundle_of] += part_sizes  # An index that repeats is added to only once.
         item_of = bundle_of
 
     if task.keys is None:
@@ -369,23 +378,33 @@ def _draw_seed(rng: np.random.Generator) -> int:
 
 
 def _bundle_sets(
-    task: PlanningTask, docs: Array, fragments: PackingItems, allowed_chunks: int
+    task: PlanningTask, docs: Array, fragments: PackingItems, part_sizes: Array, allowed_chunks: int
 ) -> Array:
     """Return each fragment's bundle: its whole set, or a part of the set that fits in a chunk.
 
     Fragment i belongs to document `docs[i]`. Large sets are split where the least relatedness is
-    lost, unless that leaves gaps that nothing can fill.
+    lost, unless that leaves gaps that nothing can fill. A bundle leaves `part_sizes[i]` tokens free
+    for the header and the EOS of a repository format, which are the same for all its fragments.
     """
     assert task.constraints.sets is not None
     sets = task.constraints.sets[docs]
     sets = np.where(sets < 0, -1 - np.arange(len(docs)), sets)  # outside any set, it is alone
-    keys_and_sets = np.stack([task.get_keys(docs), sets], 1)
-    sets = np.unique(keys_and_sets, axis=0, return_inverse=True)[1].ravel()
+    must_agree = [task.get_keys(docs), sets]
+    if task.frames is not None:
+        must_agree.append(task.frames.header_numbers[docs])
+    sets = np.unique(np.stack(must_agree, 1), axis=0, return_inverse=True)[1].ravel()
+
+    # All sets are split at one capacity, so each fragment is scaled to its share of its own set's
+    # room. Rounding up is safe, but would part a set that just fits, so such a set rounds down.
+    room = fragments.capacity - part_sizes
+    is_whole = np.bincount(sets, fragments.sizes)[sets] <= room
+    sizes = (fragments.sizes * fragments.capacity + np.where(is_whole, 0, room - 1)) // room
 
     ranks = docs if task.constraints.ranks is None else task.constraints.ranks[docs]
     # A set outranks the rule that keeps near-duplicates apart.
     items = replace(
         fragments,
+        sizes=sizes,
         neighbours=_add_next_in_order(fragments.neighbours, sets, ranks),
         duplicate_clusters=np.full(len(docs), -1, np.int32),
     )

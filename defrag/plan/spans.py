@@ -2,7 +2,8 @@
 
 A span says that `length` tokens of document `doc`, from its token `start` on, lie at `offset` in
 `chunk`. A plan is a numpy structured array of spans, sorted by chunk and offset. It never holds
-tokens: every later step is a view of it.
+tokens: every later step is a view of it. Nor does it count what a document's frame adds: the planner
+only leaves room for that, and the write stage fills the room.
 
 This file has three parts: what a strategy is given and returns, the operations that build plans,
 and the tallies from which the report is made.
@@ -11,7 +12,7 @@ and the tallies from which the report is made.
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -28,6 +29,9 @@ from defrag.support.arrays import (
     permute_positions,
 )
 from retrievers import Retriever
+
+if TYPE_CHECKING:
+    from defrag.documents.frames import FrameSizes
 
 SPAN_DTYPE = np.dtype(
     [
@@ -92,6 +96,8 @@ class PlanningTask:
     retrieval: Retrieval | None = None
     #: The most fragments in a chunk. It is set only after a plan without it has had more.
     max_spans: int | None = None
+    #: The room that the documents need for their frames, or None if none of them has a frame.
+    frames: "FrameSizes | None" = None
 
     def get_keys(self, docs: Array) -> Array:
         """Return these documents' keys, which are all 0 if any documents may share a chunk."""
@@ -102,26 +108,42 @@ class PlanningTask:
     def split_documents(self) -> DocumentPieces:
         """Cut each document into pieces that fill a chunk, and at most one shorter, last piece."""
         lengths = self.buffer.lengths
-        full_counts, remainders = np.divmod(lengths, self.chunk_size)
+        full_counts = lengths // self.chunk_size if self.frames is None else self.frames.full_counts
 
         docs = np.repeat(np.arange(len(lengths)), full_counts)
         piece_numbers = concatenate_ranges(np.zeros(len(lengths), np.int64), full_counts)
+        starts = self._find_starts(docs, piece_numbers)
         full = make_spans(
             chunk=np.arange(len(docs)),
             doc=docs,
-            start=piece_numbers * self.chunk_size,
-            length=self.chunk_size,
+            start=starts,
+            length=self._find_starts(docs, piece_numbers + 1) - starts,
             doc_length=lengths[docs],
         )
 
+        last_starts = self._find_starts(np.arange(len(lengths)), full_counts)
+        remainders = lengths - last_starts
         docs = np.flatnonzero(remainders)
         short = make_spans(
             doc=docs,
-            start=full_counts[docs] * self.chunk_size,
+            start=last_starts[docs],
             length=remainders[docs],
             doc_length=lengths[docs],
         )
         return DocumentPieces(full, short)
+
+    def _find_starts(self, docs: Array, piece_numbers: Array) -> Array:
+        """Return the token of its document at which each of these pieces starts."""
+        if self.frames is None:
+            return piece_numbers * self.chunk_size
+        return self.frames.find_starts(docs, piece_numbers)
+
+    def measure(self, short: Array) -> Array:
+        """Return the room that each short piece needs in a chunk, if it shares no part with others."""
+        if self.frames is None:
+            return np.asarray(short["length"])
+        docs = short["doc"]
+        return np.asarray(short["length"] + self.frames.extras[docs] + self.frames.part_sizes[docs])
 
     def cut_spans(self, spans: Array) -> Array:
         """Put the spans end to end and cut them into chunks, keeping different keys apart."""

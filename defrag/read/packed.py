@@ -20,6 +20,7 @@ import pyarrow as pa
 
 from defrag.documents.buffer import (
     CONTENT_HASH,
+    FRAME,
     ID_FIELD_NAME,
     SOURCE,
     TIMES_HELD,
@@ -31,7 +32,14 @@ from defrag.folder.caching import get_cache_limit
 from defrag.folder.manifest import InputEntry, count_records, count_shards
 from defrag.folder.pieces import copy_from_folder, with_tokens
 from defrag.folder.reader import StoredFolder, any_has_targets
-from defrag.folder.shards import MAX_SHARD_FIELD_BYTES, get_content_hashes
+from defrag.folder.shards import (
+    ADDED,
+    FRAME_COLUMN,
+    MAX_SHARD_FIELD_BYTES,
+    OPENING,
+    get_content_hashes,
+    get_count_column,
+)
 from defrag.options import Need
 from defrag.read.records import BLOCK_BYTES, BLOCK_RECORDS, PARTIAL_COLUMN, LazyBlock, RecordBlock
 from defrag.read.sources import FileSource, Source
@@ -40,6 +48,7 @@ from defrag.support.arrays import (
     Array,
     arrow_to_numpy,
     as_one_array,
+    concatenate_ranges,
     get_text_column,
     group_rows_by_value,
     lengths_to_offsets,
@@ -136,7 +145,7 @@ class PackedSource(Source):
         row_count = len(block_slice.docs)
         span_rows = arrow_to_numpy(spans["doc"]) - block_slice.docs.start
 
-        span_lengths = arrow_to_numpy(spans["length"])
+        span_lengths = _count_own_tokens(spans)
         held_lengths = np.bincount(span_rows, span_lengths, row_count).astype(np.int64)
         token_offsets = lengths_to_offsets(held_lengths)
         is_partial = np.zeros(row_count, np.int64)
@@ -157,8 +166,11 @@ class PackedSource(Source):
             ID_FIELD_NAME: documents["id"],
             "id": documents["id"],
         }
-        for name, flat_values in self._gather_tokens(spans).items():
+        for name, flat_values in self._gather_own_tokens(spans).items():
             columns[name] = lists_to_arrow(flat_values, token_offsets)
+        if FRAME.column in documents.column_names:
+            columns[FRAME.column] = documents[FRAME.column]
+            documents = documents.drop_columns([FRAME.column])
         columns |= _restore_fields(documents)
         columns[CONTENT_HASH] = documents[CONTENT_HASH]
 
@@ -171,6 +183,25 @@ class PackedSource(Source):
             size=size,
             origins=origins.tolist(),
         )
+
+    def _gather_own_tokens(self, spans: Any) -> dict[str, Array]:
+        """Return what `_gather_tokens` does, with the documents' frames undone."""
+        gathered = self._gather_tokens(spans)
+        if FRAME.column not in spans.column_names:
+            return gathered
+        from defrag.folder.framing import strip_spans  # Most runs need not load this.
+
+        own = {TOKENS: strip_spans(spans, gathered[TOKENS], self.folders[0].chunk_size)}
+        if TARGETS in gathered:
+            # Only plain text has frames, so the targets of such a span are all the same.
+            lengths = arrow_to_numpy(spans["length"])
+            own_lengths = _count_own_tokens(spans)
+            places = np.minimum(
+                concatenate_ranges(lengths_to_offsets(lengths)[:-1], own_lengths),
+                np.repeat(np.cumsum(lengths) - 1, own_lengths),
+            )
+            own[TARGETS] = gathered[TARGETS][places]
+        return own
 
     def _gather_tokens(self, spans: Any) -> dict[str, Array]:
         """Return the spans' tokens end to end under TOKENS, and any targets under TARGETS."""
@@ -188,6 +219,11 @@ class PackedSource(Source):
                 gathered, self.folders[folder_index], rows, chunks[rows], offsets[rows]
             )
         return gathered.flat
+
+
+def _count_own_tokens(spans: Any) -> Array:
+    """Return each span's length without what its frame has added."""
+    return np.asarray(arrow_to_numpy(spans["length"]) - get_count_column(spans, ADDED))
 
 
 def _restore_fields(documents: Any) -> dict[str, Any]:
@@ -315,7 +351,7 @@ def _read_span_tables(
     """Yield a table of spans for each of these shards of `folders[folder_index]`.
 
     The tables of all `folders` have the same columns: _COPIED_COLUMNS, the content hash, the
-    fields, and these five.
+    fields, those of any frames, and these five.
 
         doc      The document's number. In a blend, the numbers run on from one folder to the next.
         origin   The document's original input, counted from 1.
@@ -349,6 +385,10 @@ def _read_span_tables(
             columns[name] = shard.table[name]
         for name in field_columns:
             columns[name] = get_text_column(shard.table, name)
+        if any(member.layout.get("has_frames") for member in folders):
+            columns[FRAME.column] = get_text_column(shard.table, FRAME_COLUMN)
+            for name in (ADDED, OPENING):
+                columns[name] = numbers_to_arrow(get_count_column(shard.table, name))
         columns[WAS_HELD_OUT.column] = _to_json_column(folder.held_out).take(columns["packing"])
         if len(blended_names):
             columns[SOURCE.column] = blended_names.take(shard.table["source"])
@@ -413,7 +453,7 @@ def _order_spans_without_repeats(spans: Any) -> tuple[Array, Array]:
     docs = arrow_to_numpy(spans["doc"])
     starts = arrow_to_numpy(spans["start"])
     repeats = arrow_to_numpy(spans["repeat"])
-    lengths = arrow_to_numpy(spans["length"])
+    lengths = _count_own_tokens(spans)
     order = np.lexsort((starts, repeats, docs))
 
     # A document that is in both folders is taken from the validation folder, and so stays held out.

@@ -3,7 +3,8 @@
 The audit is deliberately independent of the packer. It trusts none of the packer's working state,
 and derives everything again from the folder's files:
 
-1. Every file has its recorded checksum, and the spans of each shard are laid out correctly.
+1. Every file has its recorded checksum, and the spans of each shard are laid out correctly. If
+   the spans have frames, the chunks must agree with those, and the later steps see them undone.
 2. An external shuffle brings together all spans of each document, which must tile the document.
 3. The totals agree with the ledger.
 4. If the inputs are given, `defrag.report.audit_inputs` checks each document against its record.
@@ -21,10 +22,12 @@ from typing import Annotated, NamedTuple, TypedDict
 import numpy as np
 import pyarrow as pa
 
+from defrag.documents.frames import hash_frames
 from defrag.documents.table import document_count, is_balanced
 from defrag.folder import manifest
+from defrag.folder.framing import check_frames
 from defrag.folder.reader import StoredFolder
-from defrag.folder.shards import Chunks
+from defrag.folder.shards import ADDED, FRAME_COLUMN, Chunks
 from defrag.folder.trace import read_left_out_batches
 from defrag.options import StrPath
 from defrag.plan.spans import make_spans, sum_earlier_in_chunk
@@ -98,6 +101,8 @@ class _FileCheck(NamedTuple):
     scattered: list[ScatterFile]
     spans: int
     tokens: int
+    #: How many of those tokens were added by frames.
+    added: int
 
 
 class _DocumentCounts(NamedTuple):
@@ -137,7 +142,7 @@ def audit_folder(
                 _check_documents(
                     folder, partitions, files.scattered, summaries, pool, save=inputs is not None
                 )
-        _check_token_totals(folder, files.tokens)
+        _check_token_totals(folder, files.tokens, files.added)
         if inputs is not None:
             check_inputs(folder, inputs, summaries, pool)
     return {
@@ -181,17 +186,19 @@ def _check_files(
     scattered = []
     span_count = 0
     token_count = 0
+    added = 0
     for check in workers.results("checking files", _check_file_batch, tasks):
         faults.extend(check.faults)
         scattered.extend(check.scattered)
         span_count += check.spans
         token_count += check.tokens
+        added += check.added
     if faults:
         message = "; ".join(faults[:_MAX_FAULTS_NAMED])
         if len(faults) > _MAX_FAULTS_NAMED:
             message += f"; and {len(faults) - _MAX_FAULTS_NAMED} more"
         raise DefragError(f"{folder.path}: {message}")
-    return _FileCheck(faults, scattered, span_count, token_count)
+    return _FileCheck(faults, scattered, span_count, token_count, added)
 
 
 def _find_unlisted_and_missing_files(folder: StoredFolder, present_names: set[str]) -> list[str]:
@@ -244,6 +251,7 @@ def _check_file_batch(
     claims = []
     span_count = 0
     token_count = 0
+    added = 0
     for file_set in batch:
         for name in file_set.names:
             damage = _describe_damage(folder, name)
@@ -255,16 +263,20 @@ def _check_file_batch(
         spans_path = f"{folder.path}/{manifest.shard_file_name('spans', file_set.shard_number)}"
         _check_span_layout(shard, folder.layout["chunk_size"], spans_path)
         _check_token_ids(shard, folder.layout, spans_path)
-        if folder.layout.get("has_text_beside_examples"):
-            _check_text_beside_examples(shard, spans_path)
         span_count += len(shard.spans)
         token_count += int(shard.token_counts.sum())
+        if folder.layout.get("has_frames"):
+            bare = check_frames(shard, folder.layout["pad_id"], spans_path)
+            added += int(shard.column(ADDED).sum())
+            shard = bare
+        if folder.layout.get("has_text_beside_examples"):
+            _check_text_beside_examples(shard, spans_path)
         if not folder.is_blend:
             claims.append(
                 _collect_claims(shard, manifest.count_records(folder.manifest), spans_path)
             )
     scattered = _scatter_claims(claims, partitions, partition_size, str(batch[0].shard_number))
-    return _FileCheck(faults, scattered, span_count, token_count)
+    return _FileCheck(faults, scattered, span_count, token_count, added)
 
 
 def _describe_damage(folder: StoredFolder, name: str) -> str | None:
@@ -293,7 +305,7 @@ def _check_span_layout(shard: Chunks, chunk_size: int, spans_path: str) -> None:
     expected_offset = sum_earlier_in_chunk(make_spans(doc=shard.spans["doc"], chunk=chunk), length)
     is_misplaced = (offset != expected_offset) | (np.diff(chunk, prepend=0) < 0)
     has_wrong_length = (length < 1) | (offset + length > chunk_size)
-    is_outside_document = (start < 0) | (start + length > shard.column("doc_length"))
+    is_outside_document = (start < 0) | (start + shard.own_lengths > shard.column("doc_length"))
     group_step = np.diff(group, prepend=0)
     has_wrong_group = np.where(
         mark_run_starts(chunk), group != 0, (group_step < 0) | (group_step > 1)
@@ -349,13 +361,17 @@ def _collect_claims(shard: Chunks, record_count: int, spans_path: str) -> _Claim
     docs = shard.spans["doc"]
     if docs.min(initial=0) < 0 or docs.max(initial=0) >= max(record_count, 1):
         raise DefragError(f"{spans_path}: a span names a document that the input did not have")
+    digests = shard.hash_spans(shard.targets())
+    if FRAME_COLUMN in shard.column_names:  # A frame counts once for each token that it is around.
+        frame_hashes = hash_frames(shard.table[FRAME_COLUMN].to_pylist())
+        digests += frame_hashes * shard.spans["length"].astype(np.uint64)
     return _make_claims(
         kind=np.where(shard.plan()["repeat"] > 0, _REPEATED, _PLACED),
         doc=docs,
         start=shard.spans["start"],
         length=shard.spans["length"],
         doc_length=shard.column("doc_length"),
-        digest=shard.hash_spans(shard.targets()).view(np.int64),
+        digest=digests.view(np.int64),
     )
 
 
@@ -584,13 +600,19 @@ class _DocumentRange:
         return sums
 
 
-def _check_token_totals(folder: StoredFolder, placed_tokens: int) -> None:
+def _check_token_totals(folder: StoredFolder, placed_tokens: int, added_tokens: int) -> None:
     """Check that the ledger states the number of tokens that the spans hold, and that it balances."""
     ledger = folder.manifest["ledger"]
     if placed_tokens != ledger["tokens_placed"]:
         raise DefragError(
             f"the spans hold {placed_tokens:,} tokens, but the ledger says "
             f"{ledger['tokens_placed']:,}"
+        )
+    # A blend states what its folders had added, also to the chunks that it has not drawn.
+    if not folder.is_blend and added_tokens != ledger.get("tokens_added", 0):
+        raise DefragError(
+            f"the frames add {added_tokens:,} tokens, but the ledger says "
+            f"{ledger.get('tokens_added', 0):,}"
         )
     if not is_balanced(ledger):
         raise DefragError("the ledger does not balance")

@@ -16,13 +16,14 @@ from typing import NamedTuple
 import numpy as np
 
 from defrag.documents.buffer import hash_spans
+from defrag.documents.frames import hash_frames
 from defrag.folder import manifest
 from defrag.folder.reader import StoredFolder
-from defrag.options import ReadOptions, TokenizeOptions
+from defrag.options import LayoutOptions, ReadOptions, TokenizeOptions
 from defrag.read.inputs import Inputs, find_sources
 from defrag.read.records import MAX_RECORD_BYTES, RecordBlock, read_by_columns
 from defrag.read.sources import NumberedBlocks, Source, bundle_small_files, distribute_blocks
-from defrag.settings import Settings
+from defrag.settings import LAYOUT_INPUTS, Settings
 from defrag.support.arrays import Array
 from defrag.support.errors import DefragError
 from defrag.support.files import load_array, save_array
@@ -44,7 +45,13 @@ SUMMARY_DTYPE = np.dtype(
 )
 
 # These options decide which tokens a record has, so the audit uses the folder's values for them.
-_READING_OPTIONS = {*ReadOptions.__annotations__, *TokenizeOptions.__annotations__, "where"}
+_READING_OPTIONS = {
+    *ReadOptions.__annotations__,
+    *TokenizeOptions.__annotations__,
+    *LayoutOptions.__annotations__,
+    *LAYOUT_INPUTS,
+    "where",
+}
 
 
 @dataclass(frozen=True)
@@ -291,6 +298,11 @@ class _BlockChecker:
             documents.tokens, targets, dropped_origins, dropped_starts, dropped_lengths
         )
         np.subtract.at(digests, rows, dropped_digests)
+        if documents.frames:
+            placed_lengths = lengths.copy()
+            np.subtract.at(placed_lengths, rows, dropped_lengths)
+            frame_hashes = hash_frames([documents.frames.get(row) for row in range(len(lengths))])
+            digests += frame_hashes * placed_lengths.astype(np.uint64)
         return digests
 
     def _describe_mismatch(

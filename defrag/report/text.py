@@ -314,6 +314,8 @@ def describe_ledger(ledger: "Ledger") -> list[str]:
     tokens_in = f"{ledger['tokens_in']:,} in"
     if ledger["tokens_repeated"]:
         tokens_in += f" + {ledger['tokens_repeated']:,} repeated"
+    if "tokens_added" in ledger:
+        tokens_in += f" + {ledger['tokens_added']:,} added by the layout"
     dropped_tokens = _itemize(ledger["tokens_left_out"], "left out")
     return [
         f"records: {', '.join(records)}",

@@ -264,7 +264,9 @@ def _columns_for_the_mix(
     wanted = np.flatnonzero(np.isin(rows.status, statuses))
     keys, is_in_set = _compute_keys(sampling, rows, wanted)
     lengths = rows.length[wanted]
-    budgeted_tokens = np.where(rows.split[wanted] == sampling.budgeted_split, lengths, 0)
+    budgeted_tokens = np.where(
+        rows.split[wanted] == sampling.budgeted_split, rows.placed_length[wanted], 0
+    )
     if mix.sample_weights is not None:
         weights = mix.sample_weights[rows.input[wanted]]
         budgeted_tokens = np.rint(budgeted_tokens * weights).astype(np.int64)

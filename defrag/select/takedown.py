@@ -147,6 +147,8 @@ def _read_named_fragments(
         shard = folder.shard(shard_number, with_hashes=True)
         has_ids |= shard.table["id"].null_count < len(shard.table)
         rows = find_named_rows(folder, shard, ids, docs)
+        if len(rows) > 0:
+            shard = shard.without_frames(folder.layout["pad_id"])
         spans = shard.table.take(numbers_to_arrow(rows))
         stored_hashes = get_content_hashes(spans).to_pylist()
         span_docs = folder.number_documents(shard)[rows].tolist()

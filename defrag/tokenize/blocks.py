@@ -113,6 +113,10 @@ _MEMORY_PER_TEXT_BYTE_WITH_BYTES = 6.5
 # An error message lists at most this many field names.
 _MAX_FIELDS_SHOWN = 30
 _KEPT_AS_TEXT = "a text spells special tokens, which stay text unless --control-token names them"
+_FRAMES_ARE_NEVER_CUT = (
+    "this strategy cuts documents anywhere, which would break the layout of --repo-format or --fim: "
+    "use related without --exact, best-fit or pad"
+)
 
 
 _INDEX_FILE = "index.npy"
@@ -156,6 +160,13 @@ class BlockTokenizer:
         self._template = None
         if self.options["text_template"]:
             self._template = TextTemplate(self.options["text_template"], self._policy)
+        self._code_layout = None
+        if self.settings.has_layout:
+            from defrag.tokenize.code_layout import CodeLayout  # Most runs need not load this.
+
+            self._code_layout = CodeLayout(self.tokenizer, self.options)
+            if self.strategy_cuts:
+                raise DefragError(_FRAMES_ARE_NEVER_CUT)
 
         split = self.options["split"]
         self._wanted_split = None if split == ALL_SPLITS or self.follows_earlier_rules else split
@@ -194,6 +205,10 @@ class BlockTokenizer:
             rows = read_once()
             records, ids = self.tokenize_records(rows, field_faults)
             block = new_block(rows, records, ids, self.settings.chunk_size, self._list_leniencies())
+            if records.frames:
+                from defrag.tokenize.code_layout import attach_frames
+
+                block = attach_frames(block, records.frames, rows, self.settings.chunk_size)
         elif field_faults:  # A new field sets further records aside, so the block is made anew.
             return self.tokenize_block(read_once)
         else:
@@ -202,6 +217,8 @@ class BlockTokenizer:
         if self.strategy_cuts and block.summary["example_tokens"]:
             advice = "use related without --exact, best-fit or pad"
             raise DefragError(f"fine-tuning examples are never split: {advice}")
+        if self.strategy_cuts and "framed_for" in block.summary:
+            raise DefragError(_FRAMES_ARE_NEVER_CUT)
         for field, column in new_columns.items():
             if field.use == VECTOR:
                 _note_missing_embeddings(block, read_once(), field, column)
@@ -284,6 +301,10 @@ class BlockTokenizer:
             raise DefragError(f"{whole_input}: {self._explain_no_tokens(blocks)}")
         if not any(block["fitted_to"] for block in blocks):
             self.settings.reject_options_that_need(Need.EXAMPLES, "on plain documents")
+        if self._code_layout and all(
+            block["example_tokens"] == block["tokens"] for block in blocks
+        ):
+            raise DefragError(f"{self._code_layout.flag} has no effect on fine-tuning examples")
 
         # Records from Python have no file names, so --split can only mean their field.
         is_from_python = filled[0]["first_file"] == PYTHON_INPUT_NAME
@@ -361,6 +382,11 @@ class BlockTokenizer:
             lambda: [self.tokenize_block(partial(replace, rows)) for rows in parts]
         )
         summaries = [block.summary for block in blocks]
+        if has_frames(summaries):
+            raise DefragError(
+                "an input was packed with --repo-format or --fim, and only `defrag pack` can lay it "
+                "out again. Repack it with that, or read it as it is with `PackedDataset`."
+            )
         self.check_blocks(
             summaries, whole_input, lambda position, origin: whole_input or "the input"
         )
@@ -475,7 +501,9 @@ class BlockTokenizer:
                 documents.check_not_already_chunked(rows, records, self.tokenizer.eos_id)
             add_hashes_of_token_ids(records, self.tokenizer)
         # Conversations end as their template does, and labelled ids and ready chunks as they came.
-        if layout.kind in ("text", "tokens", "completion") and not rows.verbatim:
+        # A code layout has added the BOS and the EOS itself.
+        is_finished = rows.verbatim or (layout.kind == "text" and self._code_layout is not None)
+        if layout.kind in ("text", "tokens", "completion") and not is_finished:
             records = self._policy.add_bos_and_eos(records, from_ids=layout.kind == "tokens")
 
         if signs.TEMPLATED in records.signs:
@@ -495,8 +523,15 @@ class BlockTokenizer:
             first_field, second_field = layout.fields
             problem = f"both {first_field!r} and {second_field!r} could be the text"
             raise DefragError(f"{rows.describe_location(0)}: {problem}; choose with --text-field")
+        if layout.kind == "tokens" and self._code_layout is not None:
+            problem = f"{self._code_layout.flag} needs text, and this record has token ids"
+            raise DefragError(
+                f"{rows.describe_location(0)}: {problem}; pack it without that option"
+            )
         if layout.kind == "text":
             max_bytes = self._max_record_bytes
+            if self._code_layout is not None:
+                return self._code_layout.tokenize(rows, layout.fields[0], max_bytes)
             return documents.tokenize_texts(rows, layout.fields[0], self._policy, max_bytes)
         if layout.kind == "tokens":
             return documents.read_token_ids(rows, layout.fields[0], self.tokenizer)
@@ -536,7 +571,8 @@ class BlockTokenizer:
 
     def _can_reuse(self, stored: Block) -> bool:
         """Return whether a block from an earlier run has the tokens that this run would give it."""
-        fits_chunk_size = stored.summary["fitted_to"] in (None, self.settings.chunk_size)
+        chunk_sizes = {stored.summary["fitted_to"], stored.summary.get("framed_for")}
+        fits_chunk_size = chunk_sizes <= {None, self.settings.chunk_size}
         drops_the_same = stored.summary["allowed_by"] in ([], self._list_leniencies())
         return fits_chunk_size and drops_the_same
 
@@ -558,6 +594,11 @@ def has_text_beside_examples(blocks: Sequence[BlockSummary]) -> bool:
     """Return whether these blocks hold both plain text and fine-tuning examples."""
     example_tokens = sum(block["example_tokens"] for block in blocks)
     return 0 < example_tokens < sum(block["tokens"] for block in blocks)
+
+
+def has_frames(blocks: Sequence[BlockSummary]) -> bool:
+    """Return whether some documents of these blocks have a frame."""
+    return any("framed_for" in block for block in blocks)
 
 
 def new_block(
@@ -779,6 +820,7 @@ def tokenize(
         has_targets=any(summary["example_tokens"] for summary in summaries),
         has_text_beside_examples=has_text_beside_examples(summaries),
         bos_id=tokenizer.bos_id,
+        has_frames=has_frames(summaries),
     )
     notes = block_tokenizer.log_notices(
         summaries, lambda position: int(index["first_line"][position])

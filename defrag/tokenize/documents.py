@@ -18,7 +18,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from defrag.documents.buffer import CONTENT_HASH, mark_examples
+from defrag.documents.buffer import CONTENT_HASH, FRAME, mark_examples
 from defrag.documents.fetch import TARGETS, TOKENS
 from defrag.read.record_layout import RecordLayout
 from defrag.read.records import (
@@ -84,6 +84,8 @@ class TokenizedRecords:
     signs: Signs = field(default_factory=dict)
     #: Under --where or --split, each row's status, which is 0 if the record passed.
     filter_statuses: Array | None = None
+    #: The frames of --repo-format and --fim as JSON, by row.
+    frames: dict[int, str] = field(default_factory=dict)
 
     @classmethod
     def empty(cls, row_count: int) -> "TokenizedRecords":
@@ -203,6 +205,7 @@ def merge_parts(parts: Sequence[Part], row_count: int, dtype: np.dtype[Any]) -> 
             merged.hashes[rows] = part.hashes
         merged.bad |= {rows[row]: problem for row, problem in part.bad.items()}
         merged.misleading |= {rows[row]: cause for row, cause in part.misleading.items()}
+        merged.frames |= {rows[row]: frame for row, frame in part.frames.items()}
         merged.control_token_records += part.control_token_records
         for notice, noted_rows in part.notices.items():
             merged.notices.setdefault(notice, []).extend(rows[row] for row in noted_rows)
@@ -510,6 +513,9 @@ def read_packed_documents(rows: RecordBlock) -> TokenizedRecords:
     if CONTENT_HASH in rows.records.column_names:
         digests = (digest or NO_DIGEST for digest in rows.records[CONTENT_HASH].to_pylist())
         records.hashes = np.frombuffer(bytearray().join(digests), DIGEST)
+    if FRAME.column in rows.records.column_names:
+        frames = rows.records[FRAME.column].to_pylist()
+        records.frames = {row: frame for row, frame in enumerate(frames) if frame}
 
     lengths = records.lengths
     cause = "only a part of it is there; --on-error skip sets it aside"

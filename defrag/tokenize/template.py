@@ -30,7 +30,7 @@ from defrag.tokenize.documents import (
 
 # A shell's quotes pass an escape such as \n on as two characters.
 _ESCAPES = {"n": "\n", "t": "\t", "\\": "\\"}
-_LOOKS_LIKE_A_TOKEN = re.compile(r"<[\w|]*[|_][\w|]*>")
+LOOKS_LIKE_A_TOKEN = re.compile(r"<[\w|]*[|_][\w|]*>")
 
 
 class _TemplatePiece(NamedTuple):
@@ -54,10 +54,10 @@ class TextTemplate:
         self._segments: list[list[_TemplatePiece]] = [[]]
         self._special_tokens: list[str] = []
 
-        unescaped = re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], source)
+        unescaped = unescape(source)
         if policy.allowed is not False:
             unescaped = policy.trim_ending(unescaped)
-        pieces = _parse_template(unescaped)
+        pieces = parse_template(unescaped, "--text-template")
         for literal, field_name in pieces:
             # With a group in the pattern, the result alternates between texts and tokens.
             *alternating, last_text = re.split(f"({self._special_pattern.pattern})", literal)
@@ -82,7 +82,7 @@ class TextTemplate:
             return
         literals = [piece.literal for segment in self._segments for piece in segment]
         for literal in literals:
-            for token in _LOOKS_LIKE_A_TOKEN.findall(literal):
+            for token in LOOKS_LIKE_A_TOKEN.findall(literal):
                 if token not in self._tokenizer.vocabulary.added:
                     problem = f"--text-template: {self._tokenizer.name} has no token {token}"
                     advice = "to have it as text, pass --no-allow-control-tokens"
@@ -114,7 +114,7 @@ class TextTemplate:
                 continue
             records.hashes[row] = _hash_values(values, usual_fields[row])
 
-            segments = [_fill_in(segment, values) for segment in self._segments]
+            segments = [fill_in(segment, values) for segment in self._segments]
             has_control_tokens = False
             is_whole = self._tokenizer.definition is not None
             if any(map(self._special_pattern.search, segments)):
@@ -156,7 +156,7 @@ class TextTemplate:
         """Return one record's values of `self.fields` as text by name, or their first fault."""
         values = {}
         for name, raw_value in zip(self.fields, raw_values, strict=True):
-            text = _format_value(raw_value, name)
+            text = format_value(raw_value, name)
             if isinstance(text, BadRecord):
                 return text
             values[name] = text
@@ -228,18 +228,23 @@ def _hash_values(values: Mapping[str, str], usual_field: str) -> bytes:
     return hash_text(usual_text) if usual_text else hash_fields(values)
 
 
-def _parse_template(source: str) -> list[_TemplatePiece]:
+def unescape(source: str) -> str:
+    """Replace the escapes for a newline, a tab and a backslash by those characters."""
+    return re.sub(r"\\([nt\\])", lambda match: _ESCAPES[match[1]], source)
+
+
+def parse_template(source: str, flag: str) -> list[_TemplatePiece]:
     """Split a template at its {fields}. Each pair of braces must hold a name and nothing else."""
     try:
         parts = list(string.Formatter().parse(source))
     except ValueError as error:
-        raise DefragError(f"--text-template: {error}; write a brace itself twice") from error
+        raise DefragError(f"{flag}: {error}; write a brace itself twice") from error
     if any(name == "" or format_spec or conversion for _, name, format_spec, conversion in parts):
-        raise DefragError("--text-template: braces hold a field's name; write a brace itself twice")
+        raise DefragError(f"{flag}: braces hold a field's name; write a brace itself twice")
     return [_TemplatePiece(literal, name) for literal, name, _, _ in parts]
 
 
-def _fill_in(segment: list[_TemplatePiece], values: Mapping[str, str]) -> str:
+def fill_in(segment: list[_TemplatePiece], values: Mapping[str, str]) -> str:
     """Return a segment's text, with each field replaced by its value."""
     parts = []
     for literal, field_name in segment:
@@ -249,7 +254,7 @@ def _fill_in(segment: list[_TemplatePiece], values: Mapping[str, str]) -> str:
     return "".join(parts)
 
 
-def _format_value(value: Any, field_name: str) -> str | BadRecord:
+def format_value(value: Any, field_name: str) -> str | BadRecord:
     """Return a field's value as text, or its fault. Lists, objects and booleans become JSON."""
     if isinstance(value, BadRecord):
         # The advice to name the field with --text-field does not apply under a template.

@@ -199,15 +199,22 @@ class Tokenizer:
 
     def with_control_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
         """Return a tokenizer that finds these special tokens in a text, and keeps others as text."""
+        return self.with_special_flag(tokens, is_special=False)
+
+    def with_special_flag(self, tokens: Sequence[str], *, is_special: bool) -> "Tokenizer":
+        """Return a copy in which these added tokens are special, or are not.
+
+        A special token that a text spells can stay text. Any other added token is always found.
+        """
 
         def build() -> Tokenizer:
             spec = json.loads(self.definition or "")
             for token in spec["added_tokens"]:
                 if token["content"] in tokens:
-                    token["special"] = False  # Any other added token is always found.
+                    token["special"] = is_special
             return Tokenizer(self.name, json.dumps(spec), self.eos_id, self.bos_id)
 
-        tokenizer = self._build_once(f"control tokens {sorted(tokens)}", build)
+        tokenizer = self._build_once(f"special {is_special} {sorted(tokens)}", build)
         tokenizer.trusts_fast = self.trusts_fast
         return tokenizer
 

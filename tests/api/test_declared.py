@@ -18,6 +18,7 @@ from defrag.options import (
     BatchOptions,
     ChoiceOptions,
     DatasetPackOptions,
+    LayoutOptions,
     Need,
     PackOptions,
     StreamOptions,
@@ -126,7 +127,8 @@ def test_advanced_and_trial_options_leave_out_only_what_they_should():
     everyday = {"text_field", "strategy", "retriever", "seed", "validation", "dedupe", "memory"}
     assert AdvancedPackOptions.__annotations__.keys() == OPTIONS.keys() - everyday
     choosing = ChoiceOptions.__annotations__.keys()
-    assert TrialOptions.__annotations__.keys() == OPTIONS.keys() - choosing
+    layout = LayoutOptions.__annotations__.keys()
+    assert TrialOptions.__annotations__.keys() == OPTIONS.keys() - choosing - layout
 
 
 def test_results_have_the_keys_that_they_declare(packed, records, tmp_path):

@@ -107,7 +107,7 @@ def test_further_columns_in_the_table_of_dropped_records_are_ignored(pack, recor
     [
         (lambda m: m["ledger"].update(tokens_in=5), "does not balance"),
         (lambda m: m["ledger"].pop("records"), "damaged"),
-        (lambda m: m.update(format_version=2), "format version 2.*upgrade"),
+        (lambda m: m.update(format_version=3), "format version 3.*upgrade"),
         (lambda m: m["files"].update({"../outside.npy": {}}), "not a file of a packed folder"),
     ],
 )
