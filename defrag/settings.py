@@ -6,12 +6,13 @@
 import inspect
 import re
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from difflib import get_close_matches
 from types import UnionType
 from typing import (
     Any,
     Literal,
+    NamedTuple,
     NotRequired,
     TypeVar,
     Union,
@@ -23,11 +24,14 @@ from typing import (
 
 from defrag.options import (
     MAX_CHUNK_SIZE,
+    SOURCE_OPTION_GROUPS,
+    WHOLE_RUN_OPTIONS,
     ChoiceOptions,
     LayoutOptions,
     Need,
     Option,
     PackOptions,
+    PathString,
     Stage,
 )
 from defrag.support.errors import DefragError, check_value, format_flag, parse_count
@@ -65,6 +69,27 @@ def _complete_from_type(option: Option, hint: Any) -> Option:
 OPTIONS = collect_options(PackOptions)
 #: A layout also reads these options while tokenizing, for its cuts and for the repository's name.
 LAYOUT_INPUTS = ("seed", "keep_together")
+#: The names of the options that a named source may have for itself.
+SOURCE_OPTIONS = [
+    name
+    for group in SOURCE_OPTION_GROUPS
+    for name in group.__annotations__
+    if name not in WHOLE_RUN_OPTIONS
+]
+
+
+class NamedSource(NamedTuple):
+    """One `[[source]]` table of a recipe, after `read/named_sources.py` has checked it."""
+
+    name: str
+    inputs: Sequence[PathString]
+    share: float | None
+    #: The options that the table gives.
+    options: Mapping[str, object]
+    #: The options for which it does not take the run's value as a default.
+    overridden: frozenset[str]
+    #: Its own options together with the defaults.
+    settings: "Settings"
 
 
 @dataclass(frozen=True)
@@ -73,6 +98,9 @@ class Settings:
 
     chunk_size: int
     options: PackOptions
+    #: The run's named sources, if it has any, and the settings that the user gave outside them.
+    sources: Sequence[NamedSource] = ()
+    defaults: "Settings | None" = None
 
     @classmethod
     def from_options(cls, chunk_size: int, options: Mapping[str, object]) -> "Settings":
@@ -88,7 +116,8 @@ class Settings:
 
     def with_options(self, **changes: object) -> "Settings":
         """Return a copy with these options changed, and checked again."""
-        return self.from_options(self.chunk_size, {**self.options, **changes})
+        changed = self.from_options(self.chunk_size, {**self.options, **changes})
+        return replace(self, options=changed.options)
 
     @property
     def selection_options(self) -> list[str]:
@@ -97,8 +126,23 @@ class Settings:
 
     @property
     def has_layout(self) -> bool:
-        """Whether an option of a repository format or of fill-in-the-middle is given."""
-        return any(self.options.get(name) is not None for name in LayoutOptions.__annotations__)
+        """Whether a repository format or fill-in-the-middle is switched on."""
+        repo_options = ("repo_format", "repo_header", "repo_separator")
+        has_repo_format = any(self.options.get(name) is not None for name in repo_options)
+        return has_repo_format or bool(self.options["fim"])
+
+    def check_fim_options(self) -> None:
+        """Raise an error if an option that refines --fim is given where there is no --fim."""
+        of_sources = [source.settings for source in self.sources] or [self]
+        for name in ("fim_order", "fim_tokens"):
+            is_idle = any(
+                source.options.get(name) and source.settings.options["fim"] is None
+                for source in self.sources
+            )
+            if self.options.get(name) and all(one.options["fim"] is None for one in of_sources):
+                is_idle = True
+            if is_idle:
+                raise DefragError(f"{format_flag(name)} has no effect without --fim")
 
     @property
     def recorded_options(self) -> dict[str, object]:

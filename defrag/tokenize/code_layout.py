@@ -16,7 +16,7 @@ import xxhash
 from defrag.documents.buffer import FRAME
 from defrag.documents.frames import Frame, FrameSizes, Rearrangement
 from defrag.documents.table import ESTIMATED_ADDED, Block
-from defrag.options import PackOptions
+from defrag.options import LayoutOptions, PackOptions
 from defrag.read.records import BadRecord, RecordBlock
 from defrag.support.arrays import (
     Array,
@@ -75,8 +75,10 @@ class CodeLayout:
         self._tokenizer = tokenizer
         self._options = options
         self._repo_format = _choose_repo_format(options)
-        #: The flag by which messages name this layout.
-        self.flag = "--fim" if self._repo_format is None else "--repo-format"
+        #: The option by which messages name this layout.
+        given = (name for name in LayoutOptions.__annotations__ if options.get(name))
+        self.option = next(given, "repo_format")
+        self.flag = format_flag(self.option)
         self._check_options()
         self._fim_markers = _find_fim_markers(tokenizer, options) if options["fim"] else []
 
@@ -119,12 +121,9 @@ class CodeLayout:
     def _check_options(self) -> None:
         """Raise an error for an option or a tokenizer with which the layout would be wrong."""
         options: Mapping[str, object] = self._options
-        for name in ("fim_order", "fim_tokens"):
-            if options[name] and options["fim"] is None:
-                raise DefragError(f"{format_flag(name)} has no effect without --fim")
         if self._repo_format is not None and not options["keep_together"]:
             raise DefragError(
-                "--repo-format needs --keep-together FIELD, which says what repository a file "
+                f"{self.flag} needs --keep-together FIELD, which says what repository a file "
                 "belongs to. For a folder of repositories, pass --keep-together root."
             )
         for name in _CONFLICTING_OPTIONS:

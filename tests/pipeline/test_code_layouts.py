@@ -263,6 +263,27 @@ def test_code_beside_text_and_examples_in_a_blend_and_its_repack(code, pack, tmp
         assert defrag.verify(folder)["tokens"] == read_manifest(folder)["ledger"]["tokens_placed"]
 
 
+def test_one_source_has_the_layout_beside_others_that_do_not(tokenizer, tmp_path):
+    others = {
+        "prose": [{"text": "Plain prose."}],
+        "chat": [{"prompt": "Hi", "completion": "Hello"}],
+    }
+    sources = []
+    for name, records in {"code": RECORDS, **others}.items():
+        (tmp_path / f"{name}.jsonl").write_text("\n".join(map(json.dumps, records)))
+        sources.append({"name": name, "inputs": tmp_path / f"{name}.jsonl"})
+    sources[0] |= STARCODER | {"fim": 0.5}
+    options = {"tokenizer": tokenizer, "chunk_size": 256, "fim_order": "spm", "buffer_size": 16}
+    report = defrag.pack(output=tmp_path / "a", sources=sources, **options).report()
+    texts, rearranged = read_repositories(tmp_path / "a", order="spm")
+    assert texts == FILES and rearranged
+    assert (
+        sum(source["tokens"] for source in report["sources"]) == report["ledger"]["tokens_placed"]
+    )
+    assert report["sources"][0]["trained_tokens"] == report["sources"][0]["tokens"]
+    assert defrag.verify(tmp_path / "a", [source["inputs"] for source in sources])["against_inputs"]
+
+
 def test_a_budget_and_the_dry_run_count_the_added_tokens(code, pack, tokenizer):
     records = [RECORDS[0] | {"repo": f"r{n}", "text": f"x = {n}"} for n in range(300)]
     folder = pack("a", records, budget=3000, **STARCODER)
