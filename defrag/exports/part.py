@@ -166,6 +166,14 @@ class ExportPart:
         """
         if self.padded_chunks <= 1:
             return
+        problem = (
+            f"this format's trainer would train on the padding of {self.padded_chunks:,} chunks"
+        )
+        if self.folder.layout.get("has_frames"):
+            raise DefragError(
+                f"{problem}, which --repo-format and --fim cannot avoid: use a format that masks "
+                "padding, such as megatron, megatron-bridge or parquet"
+            )
         chunk_size = self.chunk_size
         remark = ""
         # Sequence lengths are even, so an odd chunk size has the extra token already.
@@ -178,10 +186,7 @@ class ExportPart:
         if not self.folder.is_blend and self.folder.manifest["settings"].get("exact"):
             # Its padding is in the last chunks of passes or of --within values.
             advice = f"run the command that packed {self.folder.path} again, with {options}"
-        raise DefragError(
-            f"this format's trainer would train on the padding of {self.padded_chunks:,} chunks; "
-            f"to have none{remark}: {advice}"
-        )
+        raise DefragError(f"{problem}; to have none{remark}: {advice}")
 
 
 def log_as_warning(note: str) -> str:

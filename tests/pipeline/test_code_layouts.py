@@ -284,6 +284,16 @@ def test_one_source_has_the_layout_beside_others_that_do_not(tokenizer, tmp_path
     assert defrag.verify(tmp_path / "a", [source["inputs"] for source in sources])["against_inputs"]
 
 
+def test_repeated_files_survive_a_removal_and_a_repack(pack, tmp_path):
+    folder = pack("a", budget=12_000, max_repeats=3, fim=0.5, **STARCODER)
+    assert read_manifest(folder)["ledger"]["tokens_repeated"] > 0
+    defrag.remove(folder, tmp_path / "b", docs=[5])
+    assert defrag.verify(tmp_path / "b", RECORDS)["against_inputs"]
+    ledgers = [read_manifest(f)["ledger"] for f in (tmp_path / "b", pack("c", tmp_path / "b", 99))]
+    assert ledgers[0]["tokens_repeated"] == ledgers[1]["tokens_repeated"]
+    assert read_repositories(tmp_path / "c")[0] == without([KEYS[5]])
+
+
 def test_a_budget_and_the_dry_run_count_the_added_tokens(code, pack, tokenizer):
     records = [RECORDS[0] | {"repo": f"r{n}", "text": f"x = {n}"} for n in range(300)]
     folder = pack("a", records, budget=3000, **STARCODER)
@@ -342,7 +352,20 @@ def test_what_cannot_give_the_layout_is_refused(pack, options, message):
         pack("a", **options)
 
 
-def test_a_laid_out_folder_is_refused_where_it_would_be_cut(code, pack):
+def test_a_tokenizer_that_would_add_spaces_at_the_cuts_is_refused(pack):
+    spaced = Tokenizer(models.BPE({"▁": 0, "a": 1}, []))
+    spaced.pre_tokenizer = pre_tokenizers.Metaspace()
+    spaced.decoder = decoders.Metaspace()
+    spaced.add_special_tokens(SPECIAL)
+    with pytest.raises(DefragError, match="adds a space to each"):
+        pack("a", tokenizer=spaced, eos=EOS, fim=0.5)
+
+
+def test_a_laid_out_folder_is_refused_where_it_would_be_cut(code, pack, tmp_path):
+    with pytest.raises(DefragError, match="use a format that masks padding"):
+        defrag.export(code, tmp_path / "flat", format="nanotron")
+    with pytest.raises(DefragError, match="--fim has no effect"):
+        pack("a", code, fim=1)
     with pytest.raises(DefragError, match="cuts documents anywhere"):
         pack("a", code, strategy="chain")
     with pytest.raises(DefragError, match="only `defrag pack` can lay it out"):
