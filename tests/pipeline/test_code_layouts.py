@@ -313,6 +313,8 @@ def test_a_part_is_one_attention_span_in_training(code):
         lengths += np.diff(starts, append=batch["input_ids"].shape[1]).tolist()
     parts = [sum(span["length"] for span in spans) for spans, _ in read_groups(code)]
     assert all(lengths.count(length) >= parts.count(length) for length in parts)
+    with pytest.raises(DefragError, match="re-cutting would break"):
+        training.PackedDataset(code, chunk_size=128)
 
 
 def test_verify_finds_a_wrong_layout(code, tmp_path):
