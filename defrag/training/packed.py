@@ -581,7 +581,7 @@ def _count_samples(folder: FolderReader, sample_size: int) -> int:
         )
     if folder.layout["has_targets"] and folder.chunk_size != sample_size:
         raise DefragError(f"{folder.path} holds fine-tuning examples, which re-cutting would split")
-    if folder.layout.get("has_frames"):
+    if folder.layout.get("has_frames") and folder.chunk_size != sample_size:
         raise DefragError(
             f"{folder.path} has the layout of --repo-format or --fim, which re-cutting would break. "
             "Repack it to that length with `defrag pack`."
