@@ -27,6 +27,7 @@ from defrag.options import (
     SOURCE_OPTION_GROUPS,
     WHOLE_RUN_OPTIONS,
     ChoiceOptions,
+    LayoutOptions,
     Need,
     Option,
     PackOptions,
@@ -66,6 +67,8 @@ def _complete_from_type(option: Option, hint: Any) -> Option:
 
 #: Every option, by name.
 OPTIONS = collect_options(PackOptions)
+#: A layout also reads these options while tokenizing, for its cuts and for the repository's name.
+LAYOUT_INPUTS = ("seed", "keep_together")
 #: The names of the options that a named source may have for itself.
 SOURCE_OPTIONS = [
     name
@@ -121,12 +124,39 @@ class Settings:
         """The names of the filter, deduplication and mix options that are in use."""
         return [name for name in ChoiceOptions.__annotations__ if self.options.get(name)]
 
+    @property
+    def has_layout(self) -> bool:
+        """Whether a repository format or fill-in-the-middle is switched on."""
+        repo_options = ("repo_format", "repo_header", "repo_separator")
+        has_repo_format = any(self.options.get(name) is not None for name in repo_options)
+        return has_repo_format or bool(self.options["fim"])
+
+    def check_fim_options(self) -> None:
+        """Raise an error if an option that refines --fim is given where there is no --fim."""
+        of_sources = [source.settings for source in self.sources] or [self]
+        for name in ("fim_order", "fim_tokens"):
+            is_idle = any(
+                source.options.get(name) and source.settings.options["fim"] is None
+                for source in self.sources
+            )
+            if self.options.get(name) and all(one.options["fim"] is None for one in of_sources):
+                is_idle = True
+            if is_idle:
+                raise DefragError(f"{format_flag(name)} has no effect without --fim")
+
+    @property
+    def recorded_options(self) -> dict[str, object]:
+        """The options that describe the run. Those of a layout count only if it has one."""
+        omitted = () if self.has_layout else LayoutOptions.__annotations__
+        return {name: value for name, value in self.options.items() if name not in omitted}
+
     def options_that_invalidate(self, stage: Stage) -> dict[str, object]:
         """Return the values of the options for which this is the first stage that they invalidate."""
+        read_by_layout = LAYOUT_INPUTS if self.has_layout and stage is Stage.TOKENS else ()
         return {
             name: value
-            for name, value in self.options.items()
-            if OPTIONS[name].invalidates is stage
+            for name, value in self.recorded_options.items()
+            if OPTIONS[name].invalidates is stage or name in read_by_layout
         }
 
     def options_that_need(self, needs: Need) -> dict[str, object]:

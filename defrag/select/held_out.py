@@ -47,7 +47,7 @@ def settle_validation_share(
 
 
 def _count_tokens(sample_weights: Array | None, rows: DocumentRows) -> float:
-    lengths = rows.length * (rows.uses > 0)
+    lengths = rows.placed_length * (rows.uses > 0)
     return float(lengths.sum() if sample_weights is None else lengths @ sample_weights[rows.input])
 
 
