@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from defrag.documents.buffer import CONSTRAINT, KEPT, SOURCE, TIMES_HELD, WAS_HELD_OUT, Field
-from defrag.documents.constraints import CONSTRAINT_OPTIONS
+from defrag.documents.constraints import CONSTRAINT_OPTIONS, describe_constraint
 from defrag.documents.exclusions import ANY_REASON, Exclusion, Exclusions
 from defrag.documents.removals import Removals
 from defrag.documents.table import Split
@@ -197,7 +197,7 @@ def inherit_constraints(
         if name is None:
             continue
         not_followed = (
-            f"the input was packed with {format_flag(option)} {name}, which is not followed"
+            f"the input was packed with {describe_constraint(option, name)}, which is not followed"
         )
         if not any(_has_field(folder, name) for folder in folders):
             log.warning("%s: that field was not kept", not_followed)

@@ -90,6 +90,8 @@ class NamedSource(NamedTuple):
     overridden: frozenset[str]
     #: Its own options together with the defaults.
     settings: "Settings"
+    #: The share that is held out of it, which may be 0, or None if that is the run's.
+    validation_share: float | None = None
 
 
 @dataclass(frozen=True)

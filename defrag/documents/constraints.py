@@ -154,10 +154,10 @@ class GroupingConstraints:
             if counts[f"{option} lists"]:
                 problem = "a list is one value, equal only to the same list"
                 advice = "for lists of ids, use --link-field"
-                warnings.append(f"{format_flag(option)} {name}: {problem}; {advice}.")
+                warnings.append(f"{describe_constraint(option, name)}: {problem}; {advice}.")
             elif not counts[f"{option} shared"]:
                 problem = "no two documents share a value"
-                warnings.append(f"{format_flag(option)} {name} relates nothing: {problem}.")
+                warnings.append(f"{describe_constraint(option, name)} relates nothing: {problem}.")
         if self.link_field and not counts["links"]:
             problem = "no link names another document's id; --id-field says where the ids are"
             warnings.append(f"--link-field {self.link_field} relates nothing: {problem}.")
@@ -190,3 +190,10 @@ def compute_keys(buffer: Buffer, fields: list[Field]) -> Array:
 def _make_fields(*names: str | None) -> list[Field]:
     """Return a constraint field for each name that is given."""
     return [Field(CONSTRAINT, name) for name in names if name]
+
+
+def describe_constraint(option: str, field_name: str) -> str:
+    """Spell a constraint for a message. A merged field of named sources is not the user's to see."""
+    return (
+        format_flag(option) if field_name.startswith("<") else f"{format_flag(option)} {field_name}"
+    )

@@ -494,10 +494,8 @@ def build_recipe(
         return None
     for source in settings.sources:
         table = {"name": source.name, "inputs": source.inputs, **source.options}
-        if None in table.values():  # TOML cannot say that a source switches a default off.
-            defaults = (settings.defaults or settings).options
-            if any(defaults.get(name) is not None for name in table if table[name] is None):
-                return None
+        # TOML has no null, so `false` says that a source switches a default off.
+        table = {key: False if value is None else value for key, value in table.items()}
         table["share"] = source.share
         table = {name: value for name, value in table.items() if value is not None}
         arguments.setdefault("source", []).append(table)

@@ -539,7 +539,11 @@ def _list_changes(old: JobDescription, new: JobDescription) -> list[str]:
     for name, value in new["settings"].items():
         old_value = old["settings"].get(name)
         # Digests are compared because the old values went through JSON, where tuples become lists.
-        if compute_digest(old_value) != compute_digest(value):
+        if compute_digest(old_value) == compute_digest(value):
+            continue
+        if name == "sources":
+            changes.append("a [[source]] table changed")
+        else:
             changes.append(f"{format_flag(name)} was {old_value}, is {value}")
     for key in ("defrag_version", "tokenizer"):
         if old.get(key) != new.get(key):

@@ -126,7 +126,7 @@ def as_paths(inputs: Any) -> list[str] | None:
         return None
     if all(isinstance(item, os.PathLike) or _is_bare_url(item) for item in inputs):
         return [os.fspath(item) for item in inputs]
-    if all(isinstance(item, str) and _looks_like_path(item) for item in inputs):
+    if all(isinstance(item, str | os.PathLike) and _looks_like_path(item) for item in inputs):
         raise DefragError(
             "a list of strings is a list of texts, but these look like file names: pass "
             "pathlib.Path objects to read the files, or {'text': ...} records to pack the names"
@@ -230,11 +230,13 @@ def _sample_document_fields(source: Source, text_field: str | None) -> list[str]
     return list(dict.fromkeys(name for layout in layouts for name in layout.fields))
 
 
-def _looks_like_path(text: str) -> bool:
-    """Return whether a string is a store's URL, has a data format's suffix, or names a real file."""
-    if _format_by_suffix(text) != "text" or _is_bare_url(text):
+def _looks_like_path(text: StrPath) -> bool:
+    """Return whether this is a Path or a URL, has a data format's suffix, or names a file or folder."""
+    if not isinstance(text, str) or _format_by_suffix(text) != "text" or _is_bare_url(text):
         return True
-    return "." in text.strip(".") and os.path.isfile(text)
+    if not text.strip("./"):  # Such texts happen to name folders too.
+        return False
+    return os.path.isdir(text) or ("." in text.strip(".") and os.path.isfile(text))
 
 
 def open_each_input(

@@ -92,12 +92,16 @@ def _parse_table(table: Mapping[str, Any], defaults: Settings) -> NamedSource:
                 "write it above the first [[source]]."
             )
     if "validation" in options:
-        if parse_share(options["validation"]) is None:
+        if options["validation"] != "none" and parse_share(options["validation"]) is None:
             raise DefragError(
-                f"validation must be a share such as 10%, not {options['validation']!r}"
+                f"validation must be a share such as 10%, or 'none', not {options['validation']!r}"
             )
-        if defaults.options["validation"] in (None, "none"):
+        if defaults.options["validation"] is None:
             raise DefragError("its validation share needs --validation for the other sources too")
+    # TOML has no null, so `false` switches a default off.
+    for key, value in options.items():
+        if value is False and OPTIONS[key].value_type is not bool:
+            options[key] = OPTIONS[key].default
 
     inputs = table.get("inputs")
     if isinstance(inputs, str | os.PathLike):
@@ -124,7 +128,11 @@ def _parse_table(table: Mapping[str, Any], defaults: Settings) -> NamedSource:
             cleared |= {name: OPTIONS[name].default for name in pair}
     settings = defaults.with_options(**cleared | options)
     given = {name: settings.options.get(name) for name in options}
-    return NamedSource(table["name"], paths, share, given, frozenset(cleared | options), settings)
+    held_out = (
+        0.0 if options.get("validation") == "none" else parse_share(options.get("validation"))
+    )
+    overridden = frozenset(cleared | options)
+    return NamedSource(table["name"], paths, share, given, overridden, settings, held_out)
 
 
 def _mix_sources(sources: Sequence[NamedSource], settings: Settings) -> dict[str, object]:

@@ -17,6 +17,7 @@ from defrag.folder.reader import StoredFolder
 from defrag.folder.report import Report
 from defrag.folder.shards import read_spans
 from defrag.options import ChoiceOptions
+from defrag.read.named_sources import SOURCE_NAME_FIELD
 from defrag.report.text import MARKDOWN, Table, escape_markdown, render_table
 from defrag.settings import SOURCE_OPTIONS
 from defrag.support.arrays import arrow_to_numpy
@@ -141,7 +142,7 @@ def _build_rules_table(manifest: Manifest) -> Table:
             rows += [
                 [f"{option} ({one['name']})", one[option]] for one in sources if one.get(option)
             ]
-        elif value and option not in _OPTIONS_WITH_SECTIONS:
+        elif value and option not in _OPTIONS_WITH_SECTIONS and value != SOURCE_NAME_FIELD:
             rows.append([option, value])
     return _build_table(["option", "value"], rows)
 

@@ -35,20 +35,39 @@ def settle_validation_share(
     folder.mkdir(parents=True, exist_ok=True)
     unsplit = replace(run, validation=None, replaced_exclusions=None)
     table = select(unsplit, replace(work, buffers=folder)).table
-    tokens = sum(table.map_blocks("counting", partial(_count_tokens, sample_weights), workers))
+    own_shares = {source.name: source.validation_share for source in run.settings.sources}
+    count_tokens = partial(_count_tokens, table, sample_weights)
+    wanted: float = rule.tokens
+    tokens = 0.0
+    for name, block_tokens in table.map_blocks("counting", count_tokens, workers):
+        own_share = own_shares.get(name)
+        if own_share is None:
+            tokens += block_tokens
+        else:
+            wanted -= own_share * block_tokens
+    if wanted <= 0 or tokens == 0:
+        raise Shortfall(
+            f"--validation asks for {rule.tokens:,} tokens, but the sources that have their own "
+            f"validation shares hold out about {rule.tokens - wanted:,.0f}. Give it as a share, or "
+            "change those."
+        )
     if run.settings.options["budget"]:  # Held-out tokens come on top of a budget.
-        tokens += rule.tokens
-    if rule.tokens >= tokens:
+        tokens += wanted
+    if wanted >= tokens:
         raise Shortfall(
             f"--validation asks for {rule.tokens:,} tokens, but only {tokens:,.0f} are left to be "
             "packed. Lower it."
         )
-    return replace(run, validation=replace(rule, share=rule.tokens / tokens))
+    return replace(run, validation=replace(rule, share=wanted / tokens))
 
 
-def _count_tokens(sample_weights: Array | None, rows: DocumentRows) -> float:
+def _count_tokens(
+    table: DocumentTable, sample_weights: Array | None, rows: DocumentRows
+) -> tuple[str, float]:
+    """Return the name of a block's source, and the block's tokens that are packed."""
     lengths = rows.placed_length * (rows.uses > 0)
-    return float(lengths.sum() if sample_weights is None else lengths @ sample_weights[rows.input])
+    tokens = lengths.sum() if sample_weights is None else lengths @ sample_weights[rows.input]
+    return table.get_source_name(rows), float(tokens)
 
 
 def explain_missed_size(run: RunSettings, held_out_tokens: int) -> list[str]:
@@ -74,7 +93,9 @@ def explain_absent_sources(table: DocumentTable, run: RunSettings, workers: Work
             for split in Split
         }
         documents = sum(sum(of_split.values()) for of_split in statuses.values())
-        for split in list(Split) if run.validation else [Split.TRAINING]:
+        for split in (
+            list(Split) if run.validation and source.validation_share != 0 else [Split.TRAINING]
+        ):
             if statuses[split][Status.SELECTED]:
                 continue
             drops = [f"{n:,} {status.reason}" for status, n in statuses[split].items() if n]

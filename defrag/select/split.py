@@ -19,7 +19,7 @@ import numpy as np
 from defrag.documents.buffer import CONSTRAINT, CONTENT_HASH, ID, WAS_HELD_OUT, Buffer, Field
 from defrag.documents.exclusions import Exclusion, hashes_to_numpy
 from defrag.documents.table import DocumentRows, DocumentTable, Split
-from defrag.folder.lineage import ValidationRule, parse_share
+from defrag.folder.lineage import ValidationRule
 from defrag.select.duplicates import (
     NO_PAIRS,
     connected_components,
@@ -95,7 +95,7 @@ def _adapt_rule(rule: ValidationRule, source: NamedSource) -> ValidationRule:
     field = options["validation_by"]
     if field is None:
         field = options["keep_together"]
-    share = parse_share(source.options.get("validation")) or rule.share
+    share = rule.share if source.validation_share is None else source.validation_share
     return replace(rule, share=share, field=field or None)
 
 

@@ -235,3 +235,31 @@ def test_validation_takes_a_number_of_tokens(pack, corpus):
 def test_validation_refuses_what_is_neither_a_share_nor_a_possible_count(pack, corpus, value):
     with pytest.raises(DefragError, match=r"--validation (must be|asks for)"):
         pack(corpus, chunk_size=1024, validation=value)
+
+
+def test_a_source_can_switch_a_default_off_and_have_its_own_part_in_the_split(tmp_path):
+    def pack(name, of_run, **of_first):
+        first = write(tmp_path / "a.jsonl", jsonl({"text": text} for text in TEXTS[:350]))
+        second = write(tmp_path / "b.jsonl", jsonl({"text": text} for text in TEXTS[350:]))
+        sources = [{"name": "a", "inputs": [first], **of_first}, {"name": "b", "inputs": [second]}]
+        options = {"tokenizer": "bytes", "chunk_size": 1024, "strategy": "best-fit", "workers": 1}
+        return defrag.pack(
+            sources=sources, output=tmp_path / name, validation=of_run, limit=300, **options
+        )
+
+    def list_held_out(name):
+        return {doc for chunk in defrag.PackedFolder(tmp_path / name) for doc in chunk.spans["doc"]}
+
+    folder = pack("kept", "20%", validation="none", limit=False)
+    recipe = defrag.read_recipe(write(tmp_path / "again.toml", folder.recipe()))
+    assert data_files(defrag.pack(**recipe, output=tmp_path / "again").path) == data_files(
+        folder.path
+    )
+    report = folder.report()
+    assert report["ledger"]["records"] + report["validation"]["documents"] == 650
+    assert min(list_held_out("kept-valid")) >= 350
+    assert pack("unsplit", "none", validation="20%").report()["validation"] is None
+
+    wanted = sum(map(len, TEXTS)) // 4
+    held_out = pack("sized", str(wanted), validation="5%").report()["validation"]["tokens"]
+    assert held_out == pytest.approx(wanted, rel=0.15)

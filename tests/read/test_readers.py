@@ -97,6 +97,9 @@ def test_inputs_may_be_files_globs_or_folders(pack, tmp_path):
     assert_holds(pack([second, first]).path, byte_ids(TEXTS[2:] + TEXTS[:2]))
     with pytest.raises(DefragError, match="look like file names"):
         pack([str(first)])
+    for inputs in ([str(tmp_path), str(first)], [tmp_path, str(first)]):
+        with pytest.raises(DefragError, match="look like file names"):
+            pack(inputs)
     with pytest.raises(DefragError, match="no such file"):
         pack(tmp_path / "*.csv")
 
