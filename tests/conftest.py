@@ -21,10 +21,10 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-# --quick skips these files and folders, because they import torch, download or install. In other
-# files, it skips the tests that are marked `full`.
+# --quick skips these files and folders, because they import torch, download, install or train a
+# tokenizer. In other files, it skips the tests that are marked `full`.
 FULL_FILES = (
-    "training", "test_compare.py", "test_conversations.py",
+    "training", "test_code_layouts.py", "test_compare.py", "test_conversations.py",
     "test_defragment.py", "test_docs.py", "test_export.py", "test_export_groups.py",
     "test_fine_tuning.py", "test_install.py", "test_listings.py", "test_retrievers.py", "test_declared.py",
     "test_stores.py", "test_tokenizers.py", "test_trial.py",

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 import numpy as np
 
+from defrag.documents.frames import Frame
 from defrag.folder.reader import StoredFolder
-from defrag.folder.shards import Chunks, mark_attention_starts
-from defrag.support.arrays import Array
+from defrag.folder.shards import FRAME_COLUMN, Chunks, mark_attention_starts
+from defrag.support.arrays import Array, get_text_column
 from defrag.support.errors import DefragError
 from defrag.tokenize.tokenizer import Tokenizer, find_token_id, load_stored_tokenizer
 
@@ -101,12 +102,27 @@ def _check_eos_may_be_replaced(folder: StoredFolder) -> None:
             f"{problem}, but its fine-tuning examples need theirs to end turns and answers. "
             f"Use {_OTHER_FORMATS}."
         )
+    if folder.layout.get("has_frames") and _has_files_that_end_in_their_middle(folder):
+        raise DefragError(
+            f"{problem}, but its files that are rearranged by --fim need theirs to end the middle. "
+            f"Pack them with --repo-format, or use {_OTHER_FORMATS}."
+        )
     identity = folder.layout["tokenizer"]
     if identity["bos_id"] == identity["eos_id"]:
         raise DefragError(
             f"{problem}, but its documents also begin with that token, as their BOS. Pack the "
             f"original inputs with --no-bos, or use {_OTHER_FORMATS}."
         )
+
+
+def _has_files_that_end_in_their_middle(folder: StoredFolder) -> bool:
+    """Return whether a file is rearranged outside a repository format, which has its own separator."""
+    for shard in folder.shards():
+        for text in filter(None, get_text_column(shard.table, FRAME_COLUMN).to_pylist()):
+            frame = Frame.from_json(text)
+            if frame.fim is not None and frame.header is None:
+                return True
+    return False
 
 
 def _find_separator_id(tokenizer: Tokenizer, token: str | int | None) -> int:

@@ -348,7 +348,15 @@ class _BlockChecker:
                 f"{block.describe_location(row)}: it is not in the folder, which was repacked: verify that "
                 f"against {packed_inputs[0]}"
             )
-        return f"{block.describe_location(row)}: document {first_doc + row} has other tokens in the folder"
+        fault = f"{block.describe_location(row)}: document {first_doc + row} has other tokens in the folder"
+        if not self._manifest.get("has_frames"):
+            return fault
+        if packed_inputs and not block.is_packed:
+            return (
+                f"{fault}. It may have kept the layout of {packed_inputs[0]}, from which the folder "
+                "was repacked, so verify it against that folder"
+            )
+        return f"{fault}, or another path or repository name"
 
 
 def _read_set_aside_docs(folder: StoredFolder) -> Array:

@@ -3,7 +3,8 @@
 Adding data is idempotent. A record is *already there* if a packed input holds one with the same
 content hash and id. Occurrences count: if a folder holds a record twice and the new files have it
 three times, one is added. The inputs that are not packed never drop each other's records, so a
-first pack keeps all copies.
+first pack keeps all copies. Two files that a repository format puts under different headers or
+paths are different records.
 
 A repack also uses each document as many times as its folder did, so that a mix keeps its shares.
 """
@@ -16,7 +17,7 @@ from typing import Any
 import numpy as np
 
 from defrag._version import __version__
-from defrag.documents.buffer import CONTENT_HASH, TIMES_HELD
+from defrag.documents.buffer import CONTENT_HASH, FRAME, TIMES_HELD
 from defrag.documents.exclusions import hash_texts_with_ids
 from defrag.documents.table import NOT_A_DUPLICATE, DocumentRows, DocumentTable, Split, Status
 from defrag.folder.reader import StoredFolder
@@ -73,12 +74,24 @@ def _export_keys(table: DocumentTable, hasher: TokenHasher, rows: DocumentRows) 
         holder=np.full(len(rows.doc), holder, np.int64),
         name=values.hash_keys([values.canonicalize_id(name) for name in names]),
         id=values.hash_keys(documents.ids),
+        place=_hash_places_in_repositories(rows),
         content_high=content_halves[:, 0],
         content_low=content_halves[:, 1],
         tokens_high=token_halves[:, 0],
         tokens_low=token_halves[:, 1],
     )
     return np.asarray(columns[rows.selected()])
+
+
+def _hash_places_in_repositories(rows: DocumentRows) -> Array:
+    """Return a hash of the header and the path that a repository format gives each file, or 0."""
+    places: list[str | None] = []
+    for frame in rows.block.values(FRAME, np.arange(len(rows.doc))):
+        if frame is None or frame["header"] is None:
+            places.append(None)
+        else:
+            places.append(str([frame["header"], frame["separator"], frame["label"]]))
+    return values.hash_keys(places)
 
 
 def find_already_there(files: list[Path], resources: QueryResources) -> ValuesByDocument:
@@ -99,8 +112,12 @@ def find_already_there(files: list[Path], resources: QueryResources) -> ValuesBy
                 CREATE OR REPLACE TABLE shared_keys AS
                 SELECT {key} FROM records GROUP BY ALL HAVING min(holder) < max(holder);
 
+                -- Places in repositories can tell records apart only if all of them have one.
                 CREATE OR REPLACE TABLE candidates AS
-                SELECT * FROM records SEMI JOIN shared_keys USING ({key});
+                SELECT * REPLACE (
+                    CASE WHEN min(place) OVER (PARTITION BY {key}) > 0 THEN place ELSE 0 END AS place
+                )
+                FROM records SEMI JOIN shared_keys USING ({key});
 
                 -- Among text files of one name and content, those whose whole path matches go first.
                 CREATE OR REPLACE TABLE ranked AS
@@ -108,14 +125,15 @@ def find_already_there(files: list[Path], resources: QueryResources) -> ValuesBy
                 FROM candidates;
 
                 CREATE OR REPLACE TABLE numbered AS
-                SELECT doc, holder, {key},
-                    row_number() OVER (PARTITION BY {key}, holder ORDER BY is_new_path, doc) AS nth
+                SELECT doc, holder, {key}, place, row_number() OVER (
+                    PARTITION BY {key}, place, holder ORDER BY is_new_path, doc
+                ) AS nth
                 FROM ranked;
 
                 -- The nth occurrence of a key is taken from the first input that has so many.
                 INSERT INTO already_there
                 SELECT doc FROM numbered
-                QUALIFY holder > min(holder) OVER (PARTITION BY {key}, nth);
+                QUALIFY holder > min(holder) OVER (PARTITION BY {key}, place, nth);
             """
             database.execute(statements)
         parts = database.stream("SELECT DISTINCT doc FROM already_there ORDER BY doc")

@@ -294,6 +294,29 @@ def test_repeated_files_survive_a_removal_and_a_repack(pack, tmp_path):
     assert read_repositories(tmp_path / "c")[0] == without([KEYS[5]])
 
 
+def test_an_added_repository_keeps_a_file_that_another_one_has_too(pack, tmp_path):
+    def write_file(repo):
+        path = tmp_path / f"{repo}.jsonl"
+        path.write_text(json.dumps({"id": "util.py", "repo": repo, "path": "u.py", "text": "x"}))
+        return path
+
+    first = pack("a", write_file("old"), **STARCODER)
+    both = pack("b", [first, write_file("old"), write_file("new")], **STARCODER)
+    assert read_repositories(both)[0] == {("old", "u.py"): "x", ("new", "u.py"): "x"}
+    without_flags = pack("c", [first, write_file("old")])
+    assert read_manifest(without_flags)["ledger"]["records_left_out"] == {"already there": 1}
+    with pytest.raises(DefragError, match="verify it against that folder"):
+        defrag.verify(pack("d", first, 64), write_file("old"))
+
+
+def test_an_export_never_replaces_the_eos_that_ends_a_middle(code, pack, tmp_path):
+    how = {"format": "megatron", "attention": "group", "separator": "x"}
+    with pytest.raises(DefragError, match="need theirs to end the middle"):
+        defrag.export(pack("a", fim=1), tmp_path / "refused", **how)
+    defrag.export(code, tmp_path / "repositories", **how)
+    assert (tmp_path / "repositories.bin").exists()
+
+
 def test_a_budget_and_the_dry_run_count_the_added_tokens(code, pack, tokenizer):
     records = [RECORDS[0] | {"repo": f"r{n}", "text": f"x = {n}"} for n in range(300)]
     folder = pack("a", records, budget=3000, **STARCODER)

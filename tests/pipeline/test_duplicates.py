@@ -7,7 +7,7 @@ import textwrap
 import numpy as np
 import pytest
 from support import jsonl, load, write
-from tokenizers import Tokenizer, models, pre_tokenizers, trainers
+from tokenizers import Tokenizer, models, pre_tokenizers
 
 from defrag.select import similarity
 from defrag.tokenize.backends import Texts
@@ -56,6 +56,8 @@ def template(request, tmp_path):
 
 def train_subword_tokenizer(texts):
     """Return a tokenizer that marks the starts of words, as SentencePiece does."""
+    from tokenizers import trainers  # The base install's release has no such module.
+
     tokenizer = Tokenizer(models.BPE())
     tokenizer.pre_tokenizer = pre_tokenizers.Metaspace()
     trainer = trainers.BpeTrainer(vocab_size=900, special_tokens=["</s>"], show_progress=False)
@@ -63,7 +65,7 @@ def train_subword_tokenizer(texts):
     return tokenizer
 
 
-@pytest.mark.parametrize("has_subwords", [False, True])
+@pytest.mark.parametrize("has_subwords", [False, pytest.param(True, marks=pytest.mark.full)])
 def test_texts_are_compared_without_white_space_under_any_tokenizer(pack, has_subwords):
     code = "".join(f"if {words(n, 1)}:\n\t{words(n + 50, 2)}\n" for n in range(1, 40))
     japanese = symbols(0, [chr(point) for point in range(0x3041, 0x3090)], 400)
