@@ -1,7 +1,7 @@
 """Settle what a run inherits from existing folders, before the pipeline starts.
 
 A repack takes over its packed inputs' kept fields, grouping constraints, validation split, blend
-sources, repeats and evaluation sets. Any run takes over the texts that its packed inputs, and the
+sources, epochs, repeats and evaluation sets. Any run takes over the texts that its packed inputs, and the
 folder that it replaces, keep out of training.
 The result is `RunSettings`, plain values that the stages use without asking where they came from.
 """
@@ -141,6 +141,7 @@ def inherit(settings: Settings, folders: list[StoredFolder], has_other_inputs: b
     run = inherit_constraints(settings, folders, list_constraints(folders))
     run = replace(run, has_other_inputs=has_other_inputs)
     run = _inherit_evaluation_sets(run, folders)
+    run = _inherit_epochs(run, folders)
     run = _inherit_repeats(run, folders)
     run = _inherit_blend_sources(run, folders)
     return _inherit_validation(run, folders)
@@ -153,6 +154,19 @@ def _inherit_evaluation_sets(run: RunSettings, folders: list[StoredFolder]) -> R
         return replace(run, evaluation_sets=merge_evaluation_sets(folders))
     other_paths = tuple(path for path in paths if path != "none")
     return replace(run, settings=run.settings.with_options(decontaminate=other_paths))
+
+
+def _inherit_epochs(run: RunSettings, folders: list[StoredFolder]) -> RunSettings:
+    """Write as many epochs as the folders have, unless the user has given a number."""
+    counts = sorted({folder.epochs for folder in folders if not folder.is_validation})
+    if run.settings.options["epochs"] or counts in ([], [1]):
+        return run
+    if len(counts) > 1:
+        raise DefragError(
+            f"One input has {counts[-1]} epochs, and another has {counts[0]}. Say with --epochs "
+            "how many the output is to have."
+        )
+    return replace(run, settings=run.settings.with_options(epochs=counts[0]))
 
 
 def _inherit_repeats(run: RunSettings, folders: list[StoredFolder]) -> RunSettings:

@@ -67,6 +67,8 @@ StrPath = str | os.PathLike[str]
 
 ATTENTION: tuple[Attention, ...] = get_args(Attention)
 MAX_CHUNK_SIZE = 1 << 24
+#: A document is packed at most this many times, over all epochs and all the repeats of a mix.
+MAX_PASSES = 250
 
 
 class PathString(str):
@@ -567,7 +569,7 @@ class _MixOptions(TypedDict, total=False):
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             minimum=1,
-            maximum=250,
+            maximum=MAX_PASSES,
         ),
     ]
 
@@ -613,6 +615,20 @@ class _ValidationRuleOptions(TypedDict, total=False):
 
 class SplitOptions(_ValidationOption, _ValidationRuleOptions):
     """The options that divide the documents into a training split and a validation split."""
+
+
+class _EpochsOption(TypedDict, total=False):
+    epochs: Annotated[
+        int | None,
+        Option(
+            "Write N passes over the chosen documents, one after the other, each with different "
+            "neighbours. The default is 1, or in a repack the number that its input has.",
+            invalidates=Stage.BUFFERS,
+            needs=Need.WHOLE_CORPUS,
+            minimum=1,
+            maximum=MAX_PASSES,
+        ),
+    ]
 
 
 # Routing documents to buffers
@@ -837,6 +853,17 @@ class _FillingOptions(TypedDict, total=False):
             minimum=1,
         ),
     ]
+    max_group: Annotated[
+        int | None,
+        Option(
+            "Put at most N related documents in a group, and fill each chunk with groups that have "
+            "nothing to do with each other. An optimizer step then holds more subjects.",
+            invalidates=Stage.PLANS,
+            needs=Need.FILL_TARGET,
+            metavar="N",
+            minimum=2,
+        ),
+    ]
     threshold: Annotated[
         float | None,
         Option(
@@ -927,6 +954,7 @@ class PackOptions(
     WriteOptions,
     SplitOptions,
     ChoiceOptions,
+    _EpochsOption,
     LayoutOptions,
 ):
     """All options, as `pack` and `estimate` accept them. Manifests and `help()` keep this order."""
@@ -945,6 +973,7 @@ class AdvancedPackOptions(
     _ValidationRuleOptions,
     _FilterOptions,
     _MixOptions,
+    _EpochsOption,
     LayoutOptions,
 ):
     """The options of `pack` other than the everyday ones, which it takes as named parameters."""
@@ -960,6 +989,7 @@ class DatasetPackOptions(
     WriteOptions,
     SplitOptions,
     ChoiceOptions,
+    _EpochsOption,
     LayoutOptions,
 ):
     """The packing options of `pack_dataset`: all but those for reading files."""
@@ -998,6 +1028,12 @@ class CompareOptions(_TuningOptions, RouteOptions, ReadOptions, TokenizeOptions)
 
 
 class TrialOptions(
-    PlanOptions, RouteOptions, ReadOptions, TokenizeOptions, WriteOptions, SplitOptions
+    PlanOptions,
+    RouteOptions,
+    ReadOptions,
+    TokenizeOptions,
+    WriteOptions,
+    SplitOptions,
+    _EpochsOption,
 ):
     """The options of `trial`: all but those that choose among the documents or lay out code."""

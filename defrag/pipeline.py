@@ -238,7 +238,7 @@ def needs_selection(run: RunSettings) -> bool:
     inherits_exclusions = run.exclusions or run.removed or run.replaced_exclusions
     inherits_a_rule = inherits_exclusions or run.inputs_may_overlap or run.keeps_repeats
     has_a_rule = run.settings.selection_options or run.settings.sources or run.validation
-    return bool(has_a_rule or inherits_a_rule)
+    return bool(has_a_rule or inherits_a_rule or run.settings.epochs > 1)
 
 
 def settle_validation(
@@ -428,7 +428,7 @@ def describe_folders(
             tokenizer_files = save_tokenizer(parts.tokenizer, folder.work.staged)
         tokens_placed = folder.written.counts["tokens"]
         added = folder.written.counts.get(ADDED)
-        dropped_spans = folder.plans.summaries[-1]["dropped_spans"]
+        dropped_spans = [span for one in folder.plans.summaries for span in one["dropped_spans"]]
         manifest: Manifest = {
             "format_version": manifests.choose_format_version(folder.written.layout),
             "defrag_version": job["defrag_version"],

@@ -127,6 +127,11 @@ class Settings:
         return [name for name in ChoiceOptions.__annotations__ if self.options.get(name)]
 
     @property
+    def epochs(self) -> int:
+        """The number of passes over the chosen documents."""
+        return self.options["epochs"] or 1
+
+    @property
     def has_layout(self) -> bool:
         """Whether a repository format or fill-in-the-middle is switched on."""
         repo_options = ("repo_format", "repo_header", "repo_separator")

@@ -241,7 +241,8 @@ def _scale_up(
     shares = {share["value"]: share["available"] for share in result.selection.drawn or ()}
     if result.mix and result.sample.is_thinned():
         # The real draw meets its quotas far more closely than one of heavily weighted documents.
-        tokens = int(result.mix.tokens_to_draw(np.array(list(shares.values()))).sum())
+        drawn_tokens = result.mix.tokens_to_draw(np.array(list(shares.values())))
+        tokens = run.settings.epochs * int(drawn_tokens.sum())
 
     stored_tokens = sum(one.stored_tokens for one in sums)
     scale = stored_tokens / max(sum(one.sampled_tokens for one in sums), 1)

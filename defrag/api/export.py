@@ -42,6 +42,11 @@ from defrag.tokenize.tokenizer import find_token_id, load_stored_tokenizer
 
 #: A source's name is cut to this many characters in a file name.
 _MAX_SOURCE_NAME_LENGTH = 60
+_NOTE_ON_EPOCHS = (
+    "The folder has several epochs, so one pass over these files trains on all of them. Their chunks "
+    "are written in order, except by a format that sorts. A trainer that shuffles its samples, as "
+    "Megatron and Trainer do, mixes the epochs."
+)
 
 
 class ExportedAmount(TypedDict):
@@ -168,6 +173,8 @@ def export(
             outputs.append(_describe_output(planned, location))
         staging.publish(export_format, stems, workers)
 
+    if "section_chunks" in packed.layout:
+        notes.append(_NOTE_ON_EPOCHS)
     distinct_notes = list(dict.fromkeys(notes))
     return Exported(format=format, outputs=outputs, left_out=left_out, notes=distinct_notes)
 

@@ -36,6 +36,7 @@ from defrag.folder.manifest import (
     PackRun,
     choose_format_version,
     count_shards,
+    list_section_chunks,
     list_skipped_files,
 )
 from defrag.folder.output import STAGED, open_output
@@ -120,7 +121,9 @@ def shuffle(
         # `shuffle` writes one folder, so a validation folder beside the output would stay.
         check_no_validation_left_over(replaced[1:], inputs)
 
-        blend = Blend([len(folder) for folder in inputs], weights, exhausted, seed)
+        blend = Blend(
+            [list_section_chunks(folder.layout) for folder in inputs], weights, exhausted, seed
+        )
         shard_size = _choose_shard_size(inputs, len(blend), requested=shard_chunks)
         if exhausted is None:
             exhausted = "stop" if weights is None else "reweigh"
@@ -142,6 +145,8 @@ def shuffle(
                 "chunks_per_shard": shard_size,
                 "evaluation_sets": list_shared_evaluation_sets(inputs),
             }
+            if any("section_chunks" in folder.layout for folder in inputs):
+                manifest["section_chunks"] = blend.list_sections()
             _enter_kinds_of_document(manifest, inputs)
             removals = collect_removals([*inputs, *replaced])
             if removals:

@@ -19,7 +19,7 @@ from defrag.support.arrays import (
     concatenate_ranges,
     group_rows_by_value,
     lengths_to_offsets,
-    permute_positions,
+    permute_within_sections,
 )
 from defrag.support.errors import DefragError, check_value
 
@@ -51,7 +51,8 @@ class Blend:
     in any range of positions, each corpus is within a chunk or two of its share.
 
     Args:
-        sizes: The number of chunks in each corpus.
+        sections: For each corpus, the number of chunks in each of its sections. Those are served
+            in order, and shuffled only within themselves.
         weights: The corpora's shares of the chunks. Without weights, every chunk comes once.
         exhausted: What happens when a corpus runs out. "stop" ends the epoch, "repeat" starts the
             corpus again until the last one has run out, and "reweigh" goes on without it. With None,
@@ -61,12 +62,14 @@ class Blend:
 
     def __init__(
         self,
-        sizes: Sequence[int],
+        sections: Sequence[Sequence[int]],
         weights: Sequence[float] | None,
         exhausted: str | None,
         seed: int,
     ) -> None:
         check_value("exhausted", exhausted or "stop", kind=str, choices=get_args(Exhausted))
+        self._sections = sections
+        sizes = [sum(of_corpus) for of_corpus in sections]
         self.sizes = np.array(sizes, np.int64)
         self.seed: int = check_value("seed", seed, kind=int, low=0)
         #: The corpora's shares, which add up to 1.
@@ -112,7 +115,9 @@ class Blend:
                     continue
                 rows = corpus_rows[pass_rows]
                 shuffle_seed = (self.seed, epoch, corpus, pass_number)
-                chunks[rows] = permute_positions(turns[rows] % size, size, *shuffle_seed)
+                chunks[rows] = permute_within_sections(
+                    turns[rows] % size, self._sections[corpus], *shuffle_seed
+                )
         return corpora, chunks
 
     def find_positions(self, corpus: int, chunks: Array, passes: range) -> tuple[Array, Array]:
@@ -125,18 +130,32 @@ class Blend:
         turns_by_pass = [np.zeros(0, np.int64)]
         for pass_number in passes:
             shuffle_seed = (self.seed, 0, corpus, pass_number)
-            turns_in_pass = permute_positions(chunks, size, *shuffle_seed, inverse=True)
+            turns_in_pass = permute_within_sections(
+                chunks, self._sections[corpus], *shuffle_seed, inverse=True
+            )
             turns_by_pass.append(pass_number * size + turns_in_pass)
         turns = np.concatenate(turns_by_pass)
         served = np.flatnonzero(turns < self.counts[corpus])
+        return served % len(chunks), self._locate_turns(corpus, turns[served])
 
-        # A turn's position is the number of turns before it: its own corpus's, and all the others'.
-        positions = turns[served]
+    def list_sections(self) -> list[int]:
+        """Return the sizes of the blend's sections. One ends wherever a corpus begins a later section."""
+        edges = [0, len(self)]
+        for corpus, sections in enumerate(self._sections):
+            if len(sections) > 1:
+                pass_count = math.ceil(self.counts[corpus] / self.sizes[corpus])
+                turns = np.cumsum(np.tile(sections, pass_count))
+                edges += self._locate_turns(corpus, turns[turns < self.counts[corpus]]).tolist()
+        return [int(size) for size in np.diff(np.unique(edges))]
+
+    def _locate_turns(self, corpus: int, turns: Array) -> Array:
+        """Return the position of each of these turns of a corpus, which is the number of all before it."""
+        positions = turns.copy()
         times = (positions + self._phases[corpus]) / self.weights[corpus]
         for other in range(len(self.sizes)):
             if other != corpus:
                 positions += self._count_earlier_turns(other, times, wins_ties=other < corpus)
-        return served % len(chunks), positions
+        return positions
 
     def _count_turns_per_epoch(self, exhausted: str | None) -> Array:
         """Return how many chunks each corpus gives in an epoch, by the rule for exhausted corpora."""

@@ -608,11 +608,17 @@ def _parse_sweep(sweep: str) -> dict[str, list[str]]:
     "text needs none, since the models learn a small BPE of their own.",
 )
 @click.option(
+    "--model",
+    metavar="NAME",
+    help="Continue the training of this Hugging Face model, with its own tokenizer. By default, "
+    "small models are trained from scratch.",
+)
+@click.option(
     "--chunk-size",
     required=True,
     type=int,
     metavar="N",
-    help="Make every chunk N tokens long, counted in the models' own BPE.",
+    help="Make every chunk N tokens long, counted in the models' own tokens.",
 )
 @flags.option_flags(TrialOptions)
 @click.option(
@@ -627,6 +633,24 @@ def _parse_sweep(sweep: str) -> dict[str, list[str]]:
     default=10.0,
     metavar="N",
     help="Size the models and their data so that the trial takes about N minutes.",
+)
+@click.option(
+    "--tokens",
+    metavar="N",
+    help="Train each model on N tokens over all its epochs, such as 5M, however long that takes.",
+)
+@click.option(
+    "--step-tokens",
+    metavar="N",
+    help="Take an optimizer step after every N tokens, such as 500k, and accumulate gradients if "
+    "they do not fit in one batch. By default, the step suits the length of the run.",
+)
+@click.option(
+    "--learning-rate",
+    type=float,
+    metavar="RATE",
+    help="Let the learning rate peak at this value. The default is 1e-4 for a pretrained --model, "
+    "and otherwise follows from the model's width.",
 )
 @click.option(
     "--attention",
@@ -656,7 +680,7 @@ def _parse_sweep(sweep: str) -> dict[str, list[str]]:
 @flags.workers_flag
 @flags.json_flag
 def trial(inputs: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
-    """Train small models on your packing and on fair controls.
+    """Train models on your packing and on fair controls.
 
     To filter, deduplicate or mix the data, run `pack` first, and name its folder as the input.
     """

@@ -228,16 +228,31 @@ def format_removal(result: "Removed") -> str:
 
 
 def format_trial(result: "Trial") -> str:
-    """Return the setup of a training trial, a table of each arm's losses, and the verdict."""
+    """Return the setup of a training trial, tables of its losses and effects, and the verdict."""
+    from defrag.experiments.trial.verdict import format_estimate
+
     contexts = list(result["arms"][0]["losses"])
     rows = []
+    effects = {}
     for arm in result["arms"]:
         losses = [f"{loss:.3f}" for loss in arm["losses"].values()]
         rows.append([arm["name"], *losses])
-    table = Table(["held-out nats a token", *contexts], rows)
+        if arm["context_gain"] is not None:
+            effects[f"context gain of [{arm['name']}]"] = arm["context_gain"]
+    effects["cost of correlated steps"] = result["step_cost"]
+    effect_rows = [
+        [context, *(format_estimate(effect[context]) for effect in effects.values())]
+        for context in contexts
+    ]
+
     verdict = [*result["verdict"], f"The plot is {result['plot']}."]
     return "\n\n".join(
-        [result["setup"], render_table(table), "\n".join(map(escape_unprintable, verdict))]
+        [
+            escape_unprintable(result["setup"]),
+            render_table(Table(["held-out nats a token", *contexts], rows)),
+            render_table(Table(["nats a token", *effects], effect_rows)),
+            "\n".join(map(escape_unprintable, verdict)),
+        ]
     )
 
 

@@ -18,6 +18,8 @@ from retrievers import Retriever
 
 #: These strategies are part of every comparison.
 BASELINES = ("random", "best-fit")
+#: These options set the size of a buffer.
+BUFFER_OPTIONS = ("buffer_size", "memory")
 
 _PLANNING_OPTIONS = {*PlanOptions.__annotations__, *RouteOptions.__annotations__}
 #: These options may differ between configurations. All others are shared.
@@ -88,7 +90,7 @@ def parse_sweep(
     if not values:
         raise DefragError(f"--sweep has no values for {format_flag(option)}")
 
-    disables_routing = option in ("buffer_size", "memory") and "routing" not in shared_options
+    disables_routing = option in BUFFER_OPTIONS and "routing" not in shared_options
     if disables_routing:
         shared_options = {**shared_options, "routing": "random"}
     base_settings = [_make_settings({**shared_options, option: value}) for value in values]

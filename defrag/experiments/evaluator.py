@@ -35,7 +35,7 @@ from defrag.folder.report import ContextReport, compute_shape, measure_contexts
 from defrag.folder.shards import mark_attention_starts
 from defrag.plan.planner import Packer
 from defrag.plan.retrieval import Neighbours
-from defrag.plan.spans import sum_earlier_in_chunk, tally_plan
+from defrag.plan.spans import shuffle_chunks, sum_earlier_in_chunk, tally_plan
 from defrag.settings import Settings
 from defrag.support.arrays import Array, make_rng, mark_run_starts
 from defrag.support.errors import log, with_progress
@@ -154,7 +154,8 @@ class Evaluator:
             # The random baseline is one shuffle of the whole sample. It comes from the legacy
             # generator, whose draws numpy never changes.
             legacy_rng: Any = np.random.RandomState(packer.options["seed"] % 2**32)
-            plan = packer.shuffle_together([packer.plan_buffer(buffer, rows, legacy_rng)])
+            plan = packer.join_buffers([packer.plan_buffer(buffer, rows, legacy_rng)])
+            plan = shuffle_chunks([plan], packer.options["seed"])
         else:
             plan = packer.plan_all(buffer, self._threads)
         return plan, time.perf_counter() - started

@@ -14,7 +14,7 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from defrag.documents.buffer import Buffer
-from defrag.experiments.configurations import BASELINES, Sweep, format_pack_flags
+from defrag.experiments.configurations import BASELINES, BUFFER_OPTIONS, Sweep, format_pack_flags
 from defrag.experiments.results import (
     ComparedPacking,
     Comparison,
@@ -84,7 +84,18 @@ def add_verdict(
         lines.insert(1, "Its own threshold wastes much of that, so the flags have the matched one.")
         settings = settings.with_options(threshold=threshold)
 
-    buffer_count = router.count_buffers(router.estimate_costs(buffer.lengths).sum(), len(buffer))
+    buffer_count = _count_buffers(settings, buffer)
+    if sweep.option in BUFFER_OPTIONS:
+        # A limit that gives the sample no fewer buffers than the default can only cost relatedness,
+        # even if it held the whole sample and so looked as good as any.
+        unlimited = settings.with_options(**{sweep.option: OPTIONS[sweep.option].default})
+        if unlimited != settings and _count_buffers(unlimited, buffer) <= buffer_count:
+            settings = unlimited
+            lines.insert(
+                1,
+                f"The flags leave out {format_flag(sweep.option)}, because the default gives these "
+                "documents buffers that are at least as large.",
+            )
     if sweep.disables_routing:
         # Routing was off only for the measurement, so the flags must not switch it off.
         settings = settings.with_options(routing=OPTIONS["routing"].default)
@@ -96,6 +107,12 @@ def add_verdict(
         )
     result["winner"] = winner
     result["verdict"] = [*lines, f"Pack with: {format_pack_flags(settings, result['tokenizer'])}"]
+
+
+def _count_buffers(settings: Settings, documents: Buffer) -> int:
+    """Return the number of buffers into which these settings divide the documents."""
+    router = Packer(settings).router
+    return router.count_buffers(router.estimate_costs(documents.lengths).sum(), len(documents))
 
 
 def choose_winner(result: Comparison) -> tuple[str, list[str]]:

@@ -191,6 +191,9 @@ class FolderLayout(TypedDict):
     has_text_beside_examples: NotRequired[bool]
     #: Whether its spans have the frames of --repo-format or --fim. Other folders lack this key.
     has_frames: NotRequired[bool]
+    #: If it has several epochs, the number of chunks in each of its consecutive sections. A loader
+    #: shuffles only within a section, so that the epochs stay in order.
+    section_chunks: NotRequired[list[int]]
     tokenizer: TokenizerIdentity
 
 
@@ -289,6 +292,8 @@ def _check_manifest_content(manifest: dict[str, Any], path: Location) -> None:
             raise DefragError(f"{path} is damaged: its {section} has no {min(missing_keys)!r}")
     if manifest["chunks_per_shard"] < 1 or manifest["dtype"] not in ("uint16", "uint32"):
         raise DefragError(f"{path} is damaged: its shard size or dtype is impossible")
+    if sum(manifest.get("section_chunks", [manifest["chunks"]])) != manifest["chunks"]:
+        raise DefragError(f"{path} is damaged: its sections do not add up to its chunks")
     for name in manifest["files"]:
         if not is_data_file_name(name):
             raise DefragError(f"{path} lists {name!r}, which is not a file of a packed folder")
@@ -302,6 +307,11 @@ def choose_format_version(layout: FolderLayout) -> int:
 def count_shards(layout: FolderLayout) -> int:
     """Return the number of shards, of which the last may have fewer chunks than the others."""
     return (layout["chunks"] + layout["chunks_per_shard"] - 1) // layout["chunks_per_shard"]
+
+
+def list_section_chunks(layout: FolderLayout) -> list[int]:
+    """Return the number of chunks in each section. A folder of one epoch is one section."""
+    return layout.get("section_chunks") or [layout["chunks"]]
 
 
 def count_records(run: PackRun) -> int:

@@ -262,10 +262,19 @@ class StoredFolder(FolderReader):
         ]
 
     @property
+    def epochs(self) -> int:
+        """The number of passes that --epochs wrote. A blend's sources have their own."""
+        return int(self.manifest["settings"].get("epochs") or 1)
+
+    @property
     def has_repeats(self) -> bool:
-        """Whether a mix or a blend has used some of the folder's documents more than once."""
-        ledgers = [self.manifest["ledger"], *(run["ledger"] for run in self.runs)]
-        return any(ledger["tokens_repeated"] > 0 for ledger in ledgers)
+        """Whether a mix or a blend has used some of the folder's documents more than once an epoch."""
+        ledger = self.manifest["ledger"]
+        own_tokens = ledger["tokens_placed"] - ledger.get("tokens_added", 0)
+        first_pass_tokens = own_tokens - ledger["tokens_repeated"]
+        if ledger["tokens_repeated"] > (self.epochs - 1) * first_pass_tokens:
+            return True
+        return self.is_blend and any(run["ledger"]["tokens_repeated"] > 0 for run in self.runs)
 
     def number_documents(self, shard: Chunks) -> Array:
         """Return the number of each span's document. In a blend, they run on through the sources."""

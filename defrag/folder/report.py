@@ -169,6 +169,17 @@ class MaxSpansReport(TypedDict):
     fill_cost: Annotated[float, "The limit lowered the fill by this much."]
 
 
+class RecurrenceReport(TypedDict):
+    """How often two documents of one group meet again, in a folder that has several passes."""
+
+    between_two_passes: Annotated[
+        float, "This share of a pass's pairs is also in another given pass, on average."
+    ]
+    in_any_earlier_pass: Annotated[
+        float, "This share of the pairs of the later passes has met in some earlier pass."
+    ]
+
+
 class ValidationReport(TypedDict):
     """What --validation held out."""
 
@@ -224,6 +235,9 @@ class StoredReport(TypedDict):
     ]
     max_spans: NotRequired[
         Annotated[MaxSpansReport | None, "With --max-spans, this says what the limit cost."]
+    ]
+    recurring_pairs: NotRequired[
+        Annotated[RecurrenceReport | None, "With several passes, this says how alike they are."]
     ]
     validation: NotRequired[
         Annotated[ValidationReport | None, "With --validation, this says what was held out."]
@@ -423,7 +437,8 @@ def add_context_to_report(
     """Return a copy of the manifest's report with context statistics, and any notes on them.
 
     This reads all of the folder's spans files. `locate_file` gives the local path of a file's name.
-    If the folder has text beside examples, the targets of each kind are counted too.
+    If the folder has text beside examples, the targets of each kind are counted too. If it has
+    several passes, so are the pairs of documents that recur.
     """
     chunk_size = manifest["chunk_size"]
     source_count = len(manifest.get("sources", ()))
@@ -444,9 +459,25 @@ def add_context_to_report(
         report = report | {"trained_tokens": TrainedTokensReport(text=text, examples=examples)}
     if any("source" in entry for entry in manifest["inputs"]):
         report = report | {"sources": _report_sources(manifest, locate_file, workers)}
+    if manifest["ledger"]["tokens_repeated"] > 0 and report["strategy"] != "blend":
+        report = report | {"recurring_pairs": _report_recurrence(manifest, locate_file, workers)}
     attention = get_folder_attention(manifest)
     notes = report["notes"] + describe_short_contexts(contexts, chunk_size, attention)
     return report | {"context": contexts, "notes": notes}
+
+
+def _report_recurrence(
+    manifest: Manifest, locate_file: Callable[[str], Path], workers: Workers
+) -> RecurrenceReport | None:
+    from defrag.folder.recurrence import measure_recurrence  # Most runs need not load this.
+
+    shares = measure_recurrence(manifest, locate_file, workers)
+    if shares is None:
+        return None
+    return RecurrenceReport(
+        between_two_passes=shares.between_two_passes,
+        in_any_earlier_pass=shares.in_any_earlier_pass,
+    )
 
 
 def _report_sources(

@@ -70,7 +70,7 @@ class Span(TypedDict):
         Annotated[float, "This share of the group is near the fragment; it is 0 for a lone one."]
     ]
     repeat: NotRequired[
-        Annotated[int, "With --max-repeats, the document was used this many times before."]
+        Annotated[int, "With --epochs or --max-repeats, this is the number of the pass."]
     ]
     added: NotRequired[
         Annotated[int, "With --repo-format or --fim, the layout added this many of the tokens."]

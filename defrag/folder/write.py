@@ -1,4 +1,4 @@
-"""The write stage shuffles the chunks of all plans, and copies their tokens into shards.
+"""The write stage shuffles the chunks of each epoch's plans, and copies their tokens into shards.
 
 The shuffle is a function of the seed, so each task works out where its own chunks go, and no process
 holds the whole order. `gather_chunks` builds chunks in the same way for callers that pack in memory.
@@ -25,7 +25,12 @@ from defrag.documents.fetch import (
     shuffle_tokens,
 )
 from defrag.documents.table import Block, DocumentTable, Split, TokenStore
-from defrag.folder.manifest import FolderLayout, TokenizerIdentity, count_shards
+from defrag.folder.manifest import (
+    FolderLayout,
+    TokenizerIdentity,
+    count_shards,
+    list_section_chunks,
+)
 from defrag.folder.output import LAYOUT, WorkFolders, locate_shard_marker
 from defrag.folder.shards import (
     BATCH_TOKENS,
@@ -44,7 +49,7 @@ from defrag.support.arrays import (
     as_one_array,
     lengths_to_offsets,
     numbers_to_arrow,
-    permute_positions,
+    permute_within_sections,
     strings_to_arrow,
 )
 from defrag.support.errors import DefragError
@@ -150,6 +155,8 @@ def lay_out_folder(
         layout["has_text_beside_examples"] = True
     if table.has_frames:
         layout["has_frames"] = True
+    if len(plans.epoch_chunks) > 1:
+        layout["section_chunks"] = plans.epoch_chunks
     return layout
 
 
@@ -259,7 +266,9 @@ def _load_shuffled_spans(
     for path, (first_chunk, stop_chunk) in zip(paths, pairwise(chunk_edges), strict=True):
         plan = np.array(load_array(path))
         chunks = np.arange(first_chunk, stop_chunk)
-        shuffled_chunks = permute_positions(chunks, layout["chunks"], seed, inverse=True)
+        shuffled_chunks = permute_within_sections(
+            chunks, list_section_chunks(layout), seed, inverse=True
+        )
         plan["chunk"] = shuffled_chunks[plan["chunk"]]
         plans.append(plan)
     spans = np.concatenate(plans)

@@ -148,7 +148,10 @@ def _assign_path(task: PlanningTask) -> Assignment:
     """Pack as In-Context Pretraining does: walk the graph of neighbours, concatenate and cut."""
     assert task.retrieval is not None
     neighbours = task.retrieval.neighbours
-    graph = build_undirected_graph(neighbours.ids, neighbours.scores)
+    scores = neighbours.scores
+    if task.is_later_pass:
+        scores = scores * neighbours.favour_random_halves(task.rng)
+    graph = build_undirected_graph(neighbours.ids, scores)
     fewest_edges_first = np.argsort(np.diff(graph.offsets), kind="stable")
     return Assignment(task.cut_documents(_walk_greedily(graph, fewest_edges_first)))
 

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from copy import deepcopy
 from dataclasses import replace
 from functools import partial
-from itertools import groupby
+from itertools import count, groupby
 from pathlib import Path
 from typing import NamedTuple, TypedDict
 
@@ -55,6 +55,7 @@ from defrag.plan.spans import (
     Tally,
     concatenate_and_cut,
     count_chunks,
+    find_chunk_starts,
     join_plans,
     shuffle_chunks,
     split_off_partial_chunks,
@@ -161,21 +162,34 @@ class Packer:
         with as_defrag_errors():
             self.traits.prepare()
 
-    def plan_all(self, buffer: Buffer, threads: int) -> Array:
+    def plan_all(self, buffer: Buffer, threads: int, *, is_later_pass: bool = False) -> Array:
         """Route, plan and shuffle documents in memory, as the stages of `pack` do on disk.
 
-        In the returned plan, `doc` is a row of `buffer`.
+        In the returned plan, `doc` is a row of `buffer`. `is_later_pass` says that the caller has
+        packed these documents before, and wants other neighbours for them.
         """
         total_cost = self.router.estimate_costs(buffer.lengths).sum()
         buffer_count = self.router.count_buffers(total_cost, len(buffer))
         cluster_roots = None
         if buffer_count > 1 and self.constraints.clustering_fields:
             cluster_roots = self._find_clusters(buffer).roots
-        rows_by_buffer = self.router.divide_region(buffer, buffer_count, 0, threads, cluster_roots)
-        return self.shuffle_together(
-            self.plan_buffer(buffer.take(rows), rows, self.make_buffer_rng(number), threads)
-            for number, rows in enumerate(rows_by_buffer)
-        )
+
+        rngs = map(self.make_buffer_rng, count())
+        epoch_plans = []
+        for epoch in range(self.settings.epochs):
+            routed = self.router.divide_region(
+                buffer, buffer_count, 0, threads, cluster_roots, epoch
+            )
+            is_later = is_later_pass or epoch > 0
+            plan = self.join_buffers(
+                self.plan_buffer(
+                    buffer.take(rows), rows, next(rngs), threads, is_later_pass=is_later
+                )
+                for rows in routed
+            )
+            plan["repeat"] = epoch
+            epoch_plans.append(plan)
+        return shuffle_chunks(epoch_plans, self.options["seed"])
 
     def plan_buffer(
         self,
@@ -183,7 +197,9 @@ class Packer:
         docs: Array,
         rng: Generator,
         threads: int = 1,
+        *,
         with_statistics: bool = False,
+        is_later_pass: bool = False,
     ) -> BufferPlan:
         """Plan one buffer. In the returned spans, row i of the buffer is document `docs[i]`.
 
@@ -196,6 +212,7 @@ class Packer:
         results = []
         for rows, keys in _split_into_tasks(buffer, self.constraints.separating_fields):
             task = self._make_task(buffer.take(rows), keys, rng, threads)
+            task = replace(task, is_later_pass=is_later_pass)
             results.append(self._plan_task(task, docs[rows], with_statistics=with_statistics))
 
         return BufferPlan(
@@ -266,12 +283,11 @@ class Packer:
             return split_off_partial_chunks(plan, self.chunk_size)
         return plan[:0], plan
 
-    def shuffle_together(self, buffers: Iterable[BufferPlan]) -> Array:
-        """Return one plan that holds the chunks of all these buffers, in training order."""
+    def join_buffers(self, buffers: Iterable[BufferPlan]) -> Array:
+        """Return one plan that holds the chunks of all these buffers of one pass, not yet shuffled."""
         results = list(buffers)
         last_chunks, _ = self.join_partial_chunks([result.partial_chunks for result in results])
-        plan = join_plans([*(result.plan for result in results), last_chunks])
-        return shuffle_chunks(plan, self.options["seed"])
+        return join_plans([*(result.plan for result in results), last_chunks])
 
     def make_buffer_rng(self, buffer_number: int) -> Generator:
         """Return the random number generator with which this buffer is planned."""
@@ -297,6 +313,11 @@ class Packer:
         if self.options["max_spans"] and self.cuts:
             problem = f"--max-spans pads chunks, so it cannot be met {where}"
             raise DefragError(f"{problem}: use related without --exact, best-fit or pad")
+        if self.options["max_group"] and self.options["keep_together"]:
+            raise DefragError(
+                "--max-group would divide the sets of --keep-together, so give only one of them. "
+                "A repack inherits its sets, unless you pass --keep-together ''."
+            )
         self.settings.reject_options_that_need(self.strategy.unmet_needs(exact), where)
 
     def _list_retriever_fields(self) -> list[Field]:
@@ -429,14 +450,16 @@ class PlanSummary(TypedDict):
 
 
 class Plans(NamedTuple):
-    """The result of the plan stage: one plan for each buffer, and a last one for leftovers.
+    """The result of the plan stage: for each epoch, a plan for each buffer and one for leftovers.
 
-    A strategy that cuts documents leaves a partial chunk at the end of each buffer. The last plan
-    joins those.
+    A strategy that cuts documents leaves a partial chunk at the end of each buffer. An epoch's last
+    plan joins those.
     """
 
     paths: list[Path]
     summaries: list[PlanSummary]
+    #: The number of chunks in each epoch that has any.
+    epoch_chunks: list[int]
 
 
 def plan(
@@ -472,10 +495,16 @@ def plan(
         lone_task = (table, packer, buffers[0], folder, 0, threads, None)
         (summaries[0],) = workers.run("planning", plan_and_save_buffer, [lone_task])
 
-    leftovers = workers.run("joining", _plan_leftovers, [(packer, folder, len(buffers))])
+    (leftovers,) = workers.run("joining", _plan_leftovers, [(packer, folder, len(buffers))])
+    all_summaries = [summary for summary in summaries.values() if summary is not None] + leftovers
+    epoch_count = packer.settings.epochs
+    epochs = np.array([*(buffer.repeat % epoch_count for buffer in buffers), *range(epoch_count)])
+    epoch_chunks = np.bincount(epochs, [summary["chunks"] for summary in all_summaries])
+    order = np.argsort(epochs, kind="stable").tolist()
     return Plans(
-        paths=[_plan_path(folder, number) for number in range(len(buffers) + 1)],
-        summaries=[summary for summary in summaries.values() if summary is not None] + leftovers,
+        paths=[_plan_path(folder, number) for number in order],
+        summaries=[all_summaries[number] for number in order],
+        epoch_chunks=[int(chunks) for chunks in epoch_chunks if chunks > 0],
     )
 
 
@@ -499,8 +528,9 @@ def plan_and_save_buffer(
     else:
         pieces = table.open_store(prefetch=False).pieces
         buffer = _buffer_from_spans(partition.table(mapped=True), fields, pieces)
+    rng = packer.make_buffer_rng(number)
     planned = packer.plan_buffer(
-        buffer, docs, packer.make_buffer_rng(number), threads, with_statistics=True
+        buffer, docs, rng, threads, with_statistics=True, is_later_pass=routed.repeat > 0
     )
     planned.plan["repeat"] = routed.repeat
     planned.partial_chunks["repeat"] = routed.repeat
@@ -572,11 +602,15 @@ def _buffer_from_spans(spans: pa.Table, fields: Sequence[Field], pieces: Sequenc
     return buffer.take(np.argsort(buffer.docs))
 
 
-def _plan_leftovers(packer: Packer, folder: Path, buffer_count: int) -> PlanSummary:
-    """Join the partial last chunks of all buffers into a last plan, separately for each pass."""
-    saved = _load_summary(folder, buffer_count)
-    if saved is not None:
-        return saved
+def _plan_leftovers(packer: Packer, folder: Path, buffer_count: int) -> list[PlanSummary]:
+    """Join the partial last chunks of all buffers, separately for each pass, into a plan an epoch.
+
+    These plans are numbered after those of the buffers.
+    """
+    epoch_count = packer.settings.epochs
+    saved = [_load_summary(folder, buffer_count + epoch) for epoch in range(epoch_count)]
+    if all(saved):
+        return [summary for summary in saved if summary]
     leftovers = [load_array(_leftover_path(folder, number)) for number in range(buffer_count)]
     kept = []
     dropped = []
@@ -589,10 +623,21 @@ def _plan_leftovers(packer: Packer, folder: Path, buffer_count: int) -> PlanSumm
     if packer.options["exact"]:
         last_plan = _join_passes(packer, last_plan)
     was_regrouped = not np.array_equal(last_plan, join_plans(leftovers))
-    counts = Counter({"ends regrouped": int(was_regrouped)})
-    dropped_rows = join_plans(dropped)[["doc", "start", "length", "repeat"]].tolist()
-    planned = BufferPlan(last_plan, last_plan[:0], counts, Counter())
-    return _save_plan(folder, buffer_count, planned, [list(row) for row in dropped_rows])
+    dropped_spans = join_plans(dropped)
+
+    # A chunk that joins the ends of several passes belongs to the epoch of its first span.
+    span_counts = np.diff(find_chunk_starts(last_plan))
+    first_passes = last_plan["repeat"][mark_run_starts(last_plan["chunk"])]
+    epoch_of_span = np.repeat(first_passes % epoch_count, span_counts)
+    summaries = []
+    for epoch in range(epoch_count):
+        counts = Counter({"ends regrouped": int(was_regrouped)})
+        of_epoch = join_plans([last_plan[epoch_of_span == epoch]])
+        planned = BufferPlan(of_epoch, of_epoch[:0], counts, Counter())
+        dropped_rows = dropped_spans[dropped_spans["repeat"] % epoch_count == epoch]
+        listed = [list(row) for row in dropped_rows[["doc", "start", "length", "repeat"]].tolist()]
+        summaries.append(_save_plan(folder, buffer_count + epoch, planned, listed))
+    return summaries
 
 
 def _join_passes(packer: Packer, plan: Array) -> Array:

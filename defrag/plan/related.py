@@ -13,7 +13,7 @@ Under --exact, exact.py also closes the gaps that the chunks have left.
 
 Under --keep-together, the fragments of a set are first joined into bundles, which are assigned as
 fragments otherwise are. A set that fits in a chunk is one bundle. A larger set is split into as few
-bundles as can hold it.
+bundles as can hold it. Under --max-group, small groups are formed first, and then packed by size.
 """
 
 from dataclasses import dataclass, replace
@@ -74,6 +74,9 @@ _UNRELATED_WEIGHT = 0.25
 # The weights of the weakest link and the strongest. One link has to outweigh all the neighbours
 # that are left behind for it.
 _LINK_WEIGHTS = (4.0, 24.0)
+# In a later pass, this multiplies the weight of a pair that a first pass would bring together. Less
+# makes fewer pairs of the first pass recur, and gives less related context.
+_USUAL_PAIR_FACTOR = 0.4
 
 # The annealing schedule.
 _TEMPERATURES = (0.085, 0.03)  # first and last; hotter explores more, and needs more sweeps
@@ -120,6 +123,8 @@ class PackingItems:
     rng: np.random.Generator
     #: The limit on fragments in a chunk, under --max-spans.
     slots: Slots | None = None
+    #: Whether the items have been packed before, and should now get other neighbours.
+    is_later_pass: bool = False
 
     def select(self, rows: Array) -> "PackingItems":
         """Return these items alone, renumbered from 0. `rows` must ascend."""
@@ -161,6 +166,7 @@ def _assign_related(task: PlanningTask) -> Assignment:
         budget=choose_budget(short["length"], task.chunk_size, task.options["effort"]),
         rng=task.rng,
         slots=make_slots(len(short), task.max_spans),
+        is_later_pass=task.is_later_pass,
     )
     # The short pieces may use this many chunks, and still meet the fill target.
     tokens_per_chunk = task.options["fill"] * task.chunk_size
@@ -182,14 +188,18 @@ def _assign_related(task: PlanningTask) -> Assignment:
         items.sizes[bundle_of] += part_sizes  # An index that repeats is added to only once.
         item_of = bundle_of
 
-    if task.keys is None:
-        chunk_of = assign_to_chunks(items, allowed_chunks)
-    else:
+    item_keys = None
+    if task.keys is not None:
         item_keys = np.zeros(len(items.sizes), np.int64)
         item_keys[item_of] = task.keys[short["doc"]]
-        chunk_of = _assign_keys_apart(items, item_keys)
+    if task.options["max_group"]:
+        chunk_of, item_graph = _assign_small_groups(
+            items, item_keys, allowed_chunks, task.options["max_group"]
+        )
+    else:
+        chunk_of = _assign_items(items, item_keys, allowed_chunks)
+        item_graph = items.neighbours.build_graph()
 
-    item_graph = items.neighbours.build_graph()
     if task.options["exact"]:  # It allows no sets, so the items are the short pieces.
         chunk_of = exchange_to_fill(task, short, chunk_of, item_graph)
     short["chunk"] = chunk_of[item_of]
@@ -248,7 +258,11 @@ def assign_to_chunks(
     if allowed_chunks is None:
         allowed_chunks = -(-int(sizes.sum()) // capacity)  # rounded up
 
-    partners, weights = _weigh_edges(sizes, items.neighbours, items.duplicate_clusters, capacity)
+    pair_factors = None
+    if items.is_later_pass:
+        usual_chunk_of = assign_to_chunks(replace(items, is_later_pass=False), allowed_chunks)
+        pair_factors = _vary_for_later_pass(items, usual_chunk_of)
+    partners, weights = _weigh_edges(replace(items, sizes=sizes), pair_factors)
     graph = build_undirected_graph(partners, weights)
     problem = build_problem(sizes, capacity, items.duplicate_clusters, graph, items.slots)
     schedule = _make_schedule(items.budget, float(sizes.mean()))
@@ -274,6 +288,26 @@ def assign_to_chunks(
     return _improve(items, problem, schedule, chunk_of, chunks)
 
 
+def _vary_for_later_pass(items: PackingItems, usual_places: Array) -> Array:
+    """Return a factor for each pair of neighbours, which steers a later pass away from the others.
+
+    Random halves set the later passes apart from each other. To set them apart from the first one,
+    the caller packs the items once as usual, which repeats most of its pairs, and passes each item's
+    chunk or group. So a pass needs no record of any other, and all can be planned at the same time.
+    """
+    usually_meet = usual_places[:, None] == usual_places[items.neighbours.ids]
+    factors = items.neighbours.favour_random_halves(items.rng)
+    factors[usually_meet] *= _USUAL_PAIR_FACTOR
+    return factors
+
+
+def _assign_items(items: PackingItems, keys: Array | None, allowed_chunks: int) -> Array:
+    """Return each item's chunk. If there are `keys`, only items with equal ones share a chunk."""
+    if keys is None:
+        return assign_to_chunks(items, allowed_chunks)
+    return _assign_keys_apart(items, keys)
+
+
 def _assign_keys_apart(items: PackingItems, keys: Array, *, try_tight_fit: bool = False) -> Array:
     """Return each item's chunk, such that items with different keys never share a chunk."""
 
@@ -283,29 +317,32 @@ def _assign_keys_apart(items: PackingItems, keys: Array, *, try_tight_fit: bool 
     return assign_by_key(keys, items.sizes, items.capacity, items.slots, assign_one_key)
 
 
-def _weigh_edges(
-    sizes: Array, neighbours: Neighbours, duplicate_clusters: Array, capacity: int
-) -> tuple[Array, Array]:
+def _weigh_edges(items: PackingItems, pair_factors: Array | None) -> tuple[Array, Array]:
     """Return each item's best partners (-1 for none), and what each pair gains by sharing a chunk.
 
     The gain is the pair's score, raised for long items and for links, and lowered for a hub, which
     is an item that resembles many. Near-duplicates gain nothing, nor do pairs too long for a chunk.
-    The gains are scaled so that an item's best one is 1 on average.
+    A later pass multiplies the gains by its `pair_factors`. They are scaled so that an item's best
+    one is 1 on average.
     """
+    sizes = items.sizes
+    neighbours = items.neighbours
     ids = neighbours.ids
     scores = neighbours.scores
     if neighbours.calibrated:  # under a fixed threshold, unrelated pairs keep their full weight
         scores = np.where(neighbours.is_related(), scores, scores * np.float32(_UNRELATED_WEIGHT))
-    scores = np.where(_are_near_duplicates(duplicate_clusters, ids), 0, scores)
+    scores = np.where(_are_near_duplicates(items.duplicate_clusters, ids), 0, scores)
 
     hubness = scores[:, :_HUB_NEIGHBOURS].mean(axis=1, dtype=np.float64) + 1e-3
     # Powers differ in their last bit between processors; rounding float64 to float32 hides that.
     importance = (sizes**_SIZE_POWER / hubness**_HUB_POWER).astype(np.float32)
     weights = scores * importance[:, None] * importance[ids]
-    weights[sizes[:, None] + sizes[ids] > capacity] = 0
+    weights[sizes[:, None] + sizes[ids] > items.capacity] = 0
     links = neighbours.links
     if links.any():
         weights *= np.where(links > 0, np.interp(links, (0, 1), _LINK_WEIGHTS), 1)
+    if pair_factors is not None:
+        weights *= pair_factors
 
     heaviest = np.argsort(-weights, axis=1, kind="stable")[:, :_EDGES_PER_FRAGMENT]
     weights = np.take_along_axis(weights, heaviest, 1)
@@ -372,6 +409,50 @@ def _improve(
 
 def _draw_seed(rng: np.random.Generator) -> int:
     return int(rng.integers(1 << 62))
+
+
+# --max-group
+
+
+def _assign_small_groups(
+    items: PackingItems, keys: Array | None, allowed_chunks: int, max_group: int
+) -> tuple[Array, Graph]:
+    """Return each item's chunk, and the graph of the related pairs that share a small group.
+
+    The groups are put into chunks without regard to each other, so a chunk has several subjects.
+    """
+    from defrag.plan.small_groups import form_small_groups  # Most runs need not load this.
+
+    items = replace(items, neighbours=items.neighbours.keep_pairs(items.neighbours.is_related()))
+    if items.slots is not None:
+        max_group = min(max_group, items.slots.per_chunk)
+
+    def form_groups(pair_factors: Array | None) -> Array:
+        partners, weights = _weigh_edges(items, pair_factors)
+        return form_small_groups(
+            partners, weights, items.sizes, items.duplicate_clusters, items.capacity, max_group
+        )
+
+    group_of = form_groups(None)
+    if items.is_later_pass:
+        group_of = form_groups(_vary_for_later_pass(items, group_of))
+
+    _, first_members = np.unique(group_of, return_index=True)
+    duplicate_clusters = np.full(len(first_members), -1, np.int32)
+    np.maximum.at(duplicate_clusters, group_of, items.duplicate_clusters)
+    no_pairs = np.zeros(items.neighbours.ids.shape, bool)
+    groups = replace(
+        items,
+        sizes=np.bincount(group_of, items.sizes).astype(np.int64),
+        neighbours=items.neighbours.keep_pairs(no_pairs).select(np.arange(len(first_members))),
+        duplicate_clusters=duplicate_clusters,
+        slots=sum_slots(items.slots, group_of),
+        is_later_pass=False,
+    )
+    group_keys = None if keys is None else keys[first_members]
+    chunk_of = _assign_items(groups, group_keys, allowed_chunks)[group_of]
+    shares_group = group_of[:, None] == group_of[items.neighbours.ids]
+    return chunk_of, items.neighbours.keep_pairs(shares_group).build_graph()
 
 
 # --keep-together

@@ -58,6 +58,9 @@ _EMBEDDING_PARAMETERS = {
     "embedding_device": "device",
     "embeddings": "embeddings",
 }
+#: In a later pass, this multiplies the weight of a pair that is not favoured. Less gives fewer
+#: recurring pairs, and less related context.
+_UNFAVOURED_FACTOR = 0.1
 
 
 class Nodes(NamedTuple):
@@ -104,6 +107,17 @@ class Neighbours(NamedTuple):
         """Return the undirected graph of the related pairs, weighted by their scores."""
         related_ids = np.where(self.is_related(), self.ids, np.int32(-1))
         return build_undirected_graph(related_ids, self.scores)
+
+    def favour_random_halves(self, rng: np.random.Generator) -> Array:
+        """Return a factor for each pair's weight, by which a later pass finds other neighbours.
+
+        The nodes are divided into two random halves, and only the related pairs within a half keep
+        their weight. The others are weakened, but not forbidden, so a node still joins a related one
+        in the other half if it has none in its own.
+        """
+        half_of = rng.integers(2, size=len(self.ids))
+        is_favoured = (half_of[:, None] == half_of[self.ids]) & self.is_related()
+        return np.where(is_favoured, np.float32(1), np.float32(_UNFAVOURED_FACTOR))
 
     def keep_pairs(self, is_kept: Array) -> "Neighbours":
         """Return only the pairs that the mask keeps, moved to the front of their rows."""

@@ -65,7 +65,7 @@ class RoutedBuffer(NamedTuple):
 
     #: A file with the ascending numbers of its documents.
     path: Path
-    #: Which pass over the documents it belongs to, from 0. Only a mix makes further passes.
+    #: Which pass over the documents it belongs to, from 0. A mix and --epochs make further passes.
     repeat: int
     #: The hashes of the keep-together sets that are too large for any one buffer.
     oversize_sets: list[int]
@@ -189,16 +189,17 @@ class Router:
         region_number: int,
         threads: int,
         cluster_of: Array | None = None,
+        repeat: int = 0,
     ) -> list[Array]:
         """Divide a region's documents among buffers of even cost, and return each buffer's rows.
 
         The documents are shuffled, sorted by topic and by the fields of --within and --related-by,
         and cut into runs. Rows with the same `cluster_of` stay together, which may take a few more
-        buffers than `buffer_count`.
+        buffers than `buffer_count`. Each pass, whose number is `repeat`, is shuffled in its own way.
         """
         if buffer_count == 1:
             return [np.arange(len(region))]
-        rng = make_rng(self.seed, "route", region_number)
+        rng = make_rng(self.seed, _name_stage("route", repeat), region_number)
         costs = self.estimate_costs(region.lengths)
         order = rng.permutation(len(region))
         if self.by_topic:
@@ -222,6 +223,11 @@ def split_evenly(costs: Array, parts: int) -> Array:
     """Cut a sequence of items into runs of about equal cost, and return each item's run."""
     cost_before = lengths_to_offsets(costs)
     return np.array((cost_before[:-1] + 0.5) / cost_before[-1] * parts, np.int64)
+
+
+def _name_stage(stage: str, repeat: int) -> str:
+    """Return the name from which a stage's random numbers follow, which differs for each pass."""
+    return f"{stage} {repeat}" if repeat > 0 else stage
 
 
 def _bytes_for_a_buffer(memory: str | int) -> int:
@@ -316,7 +322,9 @@ def _cut_into_regions(one_pass: _Pass, statistics: Array, workers: Workers) -> _
     router = one_pass.router
     positions = np.flatnonzero(statistics["cost"])
     if router.at_random:
-        positions = make_rng(router.seed, "regions").permutation(positions)
+        positions = make_rng(router.seed, _name_stage("regions", one_pass.repeat)).permutation(
+            positions
+        )
     costs = statistics["cost"][positions]
     documents = statistics["documents"][positions]
     region_count = max(
@@ -444,7 +452,9 @@ def route_region(one_pass: _Pass, region: _Region, first_buffer: int, threads: i
     )
 
     names = []
-    buffers = router.divide_region(documents, buffer_count, first_buffer, threads, cluster_of)
+    buffers = router.divide_region(
+        documents, buffer_count, first_buffer, threads, cluster_of, one_pass.repeat
+    )
     for number, rows in enumerate(buffers):
         names.append(f"{first_buffer}-{number}.npy")
         save_array(one_pass.folder / names[-1], docs[rows])

@@ -26,7 +26,7 @@ from defrag.support.arrays import (
     concatenate_ranges,
     lengths_to_offsets,
     mark_run_starts,
-    permute_positions,
+    permute_within_sections,
 )
 from retrievers import Retriever
 
@@ -50,7 +50,7 @@ SPAN_DTYPE = np.dtype(
         # The share of the group's other fragments that are related to this one, directly or
         # through one other fragment.
         ("fit", np.float32),
-        # The pass over the document in which the span was placed; 0 unless a mix repeats it.
+        # The pass over the document in which the span was placed; 0 unless it is repeated.
         ("repeat", np.uint8),
     ]
 )
@@ -98,6 +98,8 @@ class PlanningTask:
     max_spans: int | None = None
     #: The room that the documents need for their frames, or None if none of them has a frame.
     frames: "FrameSizes | None" = None
+    #: Whether these documents have been packed before, and should now get other neighbours.
+    is_later_pass: bool = False
 
     def get_keys(self, docs: Array) -> Array:
         """Return these documents' keys, which are all 0 if any documents may share a chunk."""
@@ -284,11 +286,11 @@ def join_plans(plans: list[Array]) -> Array:
     return plan
 
 
-def shuffle_chunks(plan: Array, seed: int) -> Array:
-    """Return the plan with its chunks in training order. This overwrites `plan["chunk"]`."""
-    chunks = count_chunks(plan)
-    new_numbers = np.argsort(permute_positions(np.arange(chunks), chunks, seed))
-    plan["chunk"] = new_numbers[plan["chunk"]]
+def shuffle_chunks(epoch_plans: list[Array], seed: int) -> Array:
+    """Return one plan with these epochs in turn, each with its chunks in training order."""
+    plan = join_plans(epoch_plans)
+    epoch_chunks = [count_chunks(of_epoch) for of_epoch in epoch_plans]
+    plan["chunk"] = permute_within_sections(plan["chunk"], epoch_chunks, seed, inverse=True)
     return plan[np.argsort(plan["chunk"], kind="stable")]
 
 

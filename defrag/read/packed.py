@@ -437,6 +437,7 @@ def _sort_partition(
     kept_rows, times_held = _order_spans_without_repeats(spans)
     spans = take_spans(spans, kept_rows)
     if any(folder.has_repeats for folder in folders):
+        times_held = np.maximum(times_held // folders[0].epochs, 1)  # A repack adds its own epochs.
         spans = spans.append_column(TIMES_HELD.column, _to_json_column(times_held.tolist()))
     with open_atomic(path, durable=False) as file, pa.ipc.new_file(file, spans.schema) as writer:
         writer.write_table(spans)

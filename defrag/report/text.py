@@ -226,7 +226,7 @@ def _describe_boilerplate(report: "Report") -> list[str]:
 
 
 def describe_grouping_and_split(report: "Report") -> list[str]:
-    """Return a line each on links, keep-together sets and the validation split, if they were used."""
+    """Return a line each on links, keep-together sets, passes and the validation split, if there are any."""
     lines = []
     links = report["links"]
     if links:
@@ -237,6 +237,13 @@ def describe_grouping_and_split(report: "Report") -> list[str]:
     sets = report["sets"]
     if sets:
         lines.append(f"sets: {sets['whole']:,} whole in a group, {sets['parted']:,} parted")
+    recurring = report.get("recurring_pairs")
+    if recurring:
+        lines.append(
+            f"Of the pairs of documents that share a group, {recurring['between_two_passes']:.0%} "
+            f"recur between two passes on average. In the later passes, "
+            f"{recurring['in_any_earlier_pass']:.0%} have met in some earlier one."
+        )
     validation = report["validation"]
     if validation:
         lines.append(

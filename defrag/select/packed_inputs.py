@@ -23,9 +23,9 @@ from defrag.documents.table import NOT_A_DUPLICATE, DocumentRows, DocumentTable,
 from defrag.folder.reader import StoredFolder
 from defrag.folder.trace import read_left_out_batches
 from defrag.inheritance import RunSettings
+from defrag.options import MAX_PASSES
 from defrag.select.excluded import hash_rows
 from defrag.select.queries import QueryResources, ValuesByDocument, as_records, export_columns
-from defrag.settings import OPTIONS
 from defrag.support.arrays import Array, arrow_to_numpy
 from defrag.support.errors import DefragError
 from defrag.support.files import compute_digest, load_array, save_array
@@ -221,11 +221,10 @@ def keep_repeats(
 def _keep_repeats(split: Split, rows: DocumentRows) -> None:
     used = np.flatnonzero(rows.in_pass(split, repeat=0))
     times_held = np.array([times or 1 for times in rows.block.values(TIMES_HELD, used)], np.int64)
-    most_allowed = OPTIONS["max_repeats"].maximum
-    if times_held.max(initial=1) > most_allowed:
+    if times_held.max(initial=1) > MAX_PASSES:
         raise DefragError(
             f"An input holds a document {times_held.max():,} times, and a repack can keep at most "
-            f"{most_allowed} repeats. Repack its sources and blend them again, or pass "
+            f"{MAX_PASSES} repeats. Repack its sources and blend them again, or pass "
             "`--max-repeats 1` to take each document once."
         )
     rows.uses[used] = times_held

@@ -12,6 +12,7 @@ dropped document is counted under the first step that drops it:
 6. --decontaminate (`decontamination/`).
 7. --dedupe (`duplicates.py`). What no share covers is dropped before it (`covered_copies.py`).
 8. --budget and --share (`mix.py`), or else the repeats of packed inputs (`packed_inputs.py`).
+9. --epochs (this file), which multiplies the uses of every document that is left.
 
 A step whose option is not given does not run.
 """
@@ -22,10 +23,11 @@ from pathlib import Path
 from typing import Any
 
 from defrag.documents.exclusions import Exclusions
-from defrag.documents.table import DocumentRows, DocumentTable, ItemMatch, Status
+from defrag.documents.table import DocumentRows, DocumentTable, ItemMatch, Split, Status
 from defrag.folder.output import WorkFolders
 from defrag.folder.report import Contamination, ContaminationMatch, MixValueReport
 from defrag.inheritance import RunSettings
+from defrag.options import MAX_PASSES
 from defrag.select import excluded
 from defrag.select.covered_copies import deduplicate_covered
 from defrag.select.decontamination.evaluation import Evaluation, Screen
@@ -35,7 +37,7 @@ from defrag.select.packed_inputs import drop_already_there, drop_earlier_duplica
 from defrag.select.queries import QueryResources
 from defrag.select.split import assign_splits
 from defrag.settings import Settings
-from defrag.support.errors import parse_size
+from defrag.support.errors import DefragError, parse_size
 from defrag.support.workers import Workers
 from defrag.tokenize.content_hash import TokenHasher
 from defrag.tokenize.tokenizer import Tokenizer
@@ -98,6 +100,9 @@ def select(
         table, drawn = draw_mix(table, mix, Sampling.of_run(run), folder, resources, workers)
     elif run.keeps_repeats:
         table = keep_repeats(table, run.main_split, folder, workers)
+    if run.settings.epochs > 1:
+        repeat = partial(_repeat_for_epochs, run.main_split, run.settings.epochs)
+        table = table.update("repeating for epochs", repeat, folder, workers)
 
     if run.replaced_exclusions:
         excluded.check_not_trained_on(table, run.replaced_exclusions, hasher, folder, workers)
@@ -105,6 +110,18 @@ def select(
     if run.validation or evaluation:
         exclusions.append(excluded.list_new_exclusions(table, hasher, workers))
     return Selection(table, contamination, drawn, Exclusions.union(exclusions))
+
+
+def _repeat_for_epochs(split: Split, epochs: int, rows: DocumentRows) -> None:
+    """Multiply the uses of a split's documents. Pass number p then belongs to epoch p % epochs."""
+    is_used = rows.in_pass(split, repeat=0)
+    most_uses = int(rows.uses[is_used].max(initial=0))
+    if most_uses * epochs > MAX_PASSES:
+        raise DefragError(
+            f"A document is used {most_uses} times in each of {epochs} epochs, but it can be packed "
+            f"at most {MAX_PASSES} times in all. Lower --epochs or --max-repeats."
+        )
+    rows.uses[is_used] *= epochs
 
 
 def allot_resources(run: RunSettings, work: WorkFolders, workers: Workers) -> QueryResources:

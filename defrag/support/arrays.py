@@ -105,6 +105,26 @@ def permute_positions(positions: Array, size: int, *seed: int, inverse: bool = F
     return values.astype(np.int64)
 
 
+def permute_within_sections(
+    positions: Array, section_sizes: Sequence[int], *seed: int, inverse: bool = False
+) -> Array:
+    """Do what `permute_positions` does, but keep each position within its own section.
+
+    The sections lie end to end. With a single one, the two functions give the same result.
+    """
+    section_starts = lengths_to_offsets(section_sizes)
+    values = np.empty(len(positions), np.int64)
+    sections = section_starts.searchsorted(positions, "right") - 1
+    for section, rows in group_rows_by_value(sections):
+        start = section_starts[section]
+        section_seed = (*seed, section) if section > 0 else seed
+        size = int(section_sizes[section])
+        values[rows] = start + permute_positions(
+            positions[rows] - start, size, *section_seed, inverse=inverse
+        )
+    return values
+
+
 def _apply_feistel_rounds(
     left: Array, right: Array, keys: Array, half_mask: np.uint64
 ) -> tuple[Array, Array]:

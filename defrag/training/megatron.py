@@ -20,12 +20,18 @@ from defrag.batches.layout import (
     round_up,
 )
 from defrag.batches.order import Balancer
+from defrag.folder.manifest import list_section_chunks
 from defrag.folder.reader import StoredFolder
 from defrag.folder.report import get_max_fragments
 from defrag.options import Attention
 from defrag.packed_folder import PackedFolder, open_complete_folder
 from defrag.recognition import check_once_that_they_can_be_combined
-from defrag.support.arrays import Array, group_rows_by_value, lengths_to_offsets, permute_positions
+from defrag.support.arrays import (
+    Array,
+    group_rows_by_value,
+    lengths_to_offsets,
+    permute_within_sections,
+)
 from defrag.support.errors import DefragError, check_argument
 from defrag.training.window import AttentionCosts, GrowingWindow
 
@@ -63,6 +69,10 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             self._check_no_excluded_text()
         if self.indices is None:  # The builder passes none under fast_cache_load.
             self.indices: Array = np.arange(len(folder))
+        section_ends = np.cumsum(list_section_chunks(folder.layout))
+        self._section_chunks = np.diff(
+            np.searchsorted(self.indices, section_ends), prepend=0
+        ).tolist()
 
         if self.index_split.name != "train":
             self.window = None
@@ -146,8 +156,8 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         chunk_count = len(self.indices)
         epochs, order = np.divmod(np.arange(first, stop), chunk_count)
         for epoch, rows in group_rows_by_value(epochs):
-            order[rows] = permute_positions(
-                order[rows], chunk_count, self.config.random_seed, epoch
+            order[rows] = permute_within_sections(
+                order[rows], self._section_chunks, self.config.random_seed, epoch
             )
         return np.asarray(self.indices[order])
 

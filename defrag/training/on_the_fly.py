@@ -180,7 +180,7 @@ class OnTheFlyStream(ResumableStream):
         self._check_same_input_on_all_ranks(self._ranks.resolve())
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. Each epoch has its own order.
+        """Choose the epoch of the next pass. Each epoch has its own order, and other neighbours.
 
         Args:
             epoch: The epoch's number, from 0. It is passed on to an input that has `set_epoch` too.
@@ -389,7 +389,7 @@ class OnTheFlyStream(ResumableStream):
             tokens=compute_tokens_digest(buffer),
         )
         packer = self._make_packer(records, epoch)
-        plan = packer.plan_all(buffer, 1)
+        plan = packer.plan_all(buffer, 1, is_later_pass=epoch > 0)
         for note in packer.describe_ineffective_constraints(buffer):
             self._warnings.warn_once(f"in a buffer, {note}")
 

@@ -18,14 +18,14 @@ from defrag.batches.callers import is_called_by_stateful_loader, is_trainer_eval
 from defrag.batches.layout import resolve_attention
 from defrag.batches.order import STEPS_PER_STRETCH, Balancer, Blend, BlendShare, batch_by_length
 from defrag.folder.caching import FollowedFolder
-from defrag.folder.manifest import list_source_names
+from defrag.folder.manifest import list_section_chunks, list_source_names
 from defrag.folder.output import find_job_folder
 from defrag.folder.reader import FolderReader, StoredFolder, any_has_targets, check_blendable
 from defrag.folder.report import get_max_fragments
 from defrag.options import Attention, Exhausted
 from defrag.packed_folder import FolderLike, PackedFolder, open_complete_folder
 from defrag.recognition import check_once_that_they_can_be_combined
-from defrag.support.arrays import Array, group_rows_by_value
+from defrag.support.arrays import Array, group_rows_by_value, lengths_to_offsets
 from defrag.support.errors import DefragError, check_argument, log
 from defrag.support.files import compute_digest, parse_location
 from defrag.support.stores import Url
@@ -53,7 +53,7 @@ from defrag.training.window import AttentionCosts, GrowingWindow, get_smallest_w
 # The order of a longer one is worked out a page at a time.
 _MAX_SAMPLES_IN_WHOLE_ORDER = 1 << 20
 _SAMPLES_PER_ORDER_PAGE = 512
-# A balanced dataset watches its first few indices. If more than this share of them go backwards, its
+# A dataset whose order matters watches its first few indices. If more than this share of them go backwards, its
 # sampler shuffles.
 _WATCHED_INDICES = 32
 _MAX_BACKWARD_SHARE = 0.25
@@ -124,7 +124,8 @@ class PackedDataset(Dataset[Sample]):
         return self._read_sample(index, self._epoch.number)
 
     def _read_sample(self, index: int, epoch: int) -> Sample:
-        if self._balancer is not None and len(self._first_indices) < _WATCHED_INDICES:
+        needs_order = self._balancer is not None or self._reader.has_sections
+        if needs_order and len(self._first_indices) < _WATCHED_INDICES:
             self._warn_if_shuffled(index)
         # Indexing a range checks the index, and allows negative ones.
         position = range(self._length)[operator.index(index)]
@@ -185,16 +186,19 @@ class PackedDataset(Dataset[Sample]):
             self._epoch.set(state["epoch"])
 
     def _warn_if_shuffled(self, index: int) -> None:
-        """Note an index, and warn once if the first few show a shuffling sampler, which undoes balance."""
+        """Note an index, and warn once if the first few show a shuffling sampler, which undoes the order."""
         self._first_indices.append(index)
         if len(self._first_indices) < _WATCHED_INDICES:
             return
         backward_share = (np.diff(self._first_indices) < 0).mean()
-        if backward_share > _MAX_BACKWARD_SHARE:
-            log.warning(
-                "balance has no effect unless samples are read in order; "
-                'with Trainer, set train_sampling_strategy="sequential"'
-            )
+        if backward_share <= _MAX_BACKWARD_SHARE:
+            return
+        problem = "balance has no effect" if self._balancer else "the epochs of --epochs are mixed"
+        log.warning(
+            "%s unless samples are read in order; "
+            'with Trainer, set train_sampling_strategy="sequential"',
+            problem,
+        )
 
 
 class PackedStream(ResumableStream):
@@ -429,7 +433,16 @@ class BlendReader:
             self._sample_size, max_fragments, self._folders, may_repeat=exhausted == "repeat"
         )
 
-        self._blend = Blend(sample_counts, weights, exhausted, seed)
+        sections = [
+            [
+                chunks * folder.chunk_size // self._sample_size
+                for chunks in list_section_chunks(folder.layout)
+            ]
+            for folder in self._folders
+        ]
+        #: Whether a folder has several epochs, which a sampler that shuffles would mix.
+        self.has_sections = any(len(of_folder) > 1 for of_folder in sections)
+        self._blend = Blend(sections, weights, exhausted, seed)
         #: The number of samples in an epoch, not counting samples of padding.
         self.sample_count = len(self._blend)
         jobs = [folder.layout["job"] for folder in self._folders]
@@ -495,11 +508,29 @@ class BlendReader:
 
     def _look_up_costs(self, epoch: int, first: int, stop: int, step: int) -> Array:
         """Return the attention costs at the positions first:stop of an epoch, at this training step."""
-        corpora, sample_numbers = self._blend.chunks_at_positions(first, stop, epoch)
+        corpora, sample_numbers = self._list_samples(first, stop, epoch)
         costs = np.empty(len(sample_numbers))
         for corpus, rows in group_rows_by_value(corpora):
             costs[rows] = self._costs[corpus].at_step(step)[sample_numbers[rows]]
         return costs
+
+    def _list_samples(self, first: int, stop: int, epoch: int) -> tuple[Array, Array]:
+        """Return the corpus at each of the positions first:stop, and the sample's number within it.
+
+        The blend counts a folder's samples section by section. They are renumbered as
+        `_read_from_folder` counts them, which differs if a chunk is cut into several samples.
+        """
+        corpora, numbers = self._blend.chunks_at_positions(first, stop, epoch)
+        for corpus, rows in group_rows_by_value(corpora):
+            folder = self._folders[corpus]
+            samples_per_chunk = folder.chunk_size // self._sample_size
+            section_chunks = np.array(list_section_chunks(folder.layout))
+            first_chunks = lengths_to_offsets(section_chunks)
+            sections = first_chunks.searchsorted(numbers[rows] // samples_per_chunk, "right") - 1
+            in_section = numbers[rows] - first_chunks[sections] * samples_per_chunk
+            parts, chunks = np.divmod(in_section, section_chunks[sections])
+            numbers[rows] = parts * len(folder) + first_chunks[sections] + chunks
+        return corpora, numbers
 
     def _find_sample(self, epoch: int, position: int) -> tuple[int, int]:
         """Return the corpus that is served at this position, and the sample's number within it."""
@@ -509,7 +540,7 @@ class BlendReader:
         first = position - position % page_size
         if self._cached_page != (epoch, first):
             stop = min(first + page_size, self.sample_count)
-            self._cached_order = self._blend.chunks_at_positions(first, stop, epoch)
+            self._cached_order = self._list_samples(first, stop, epoch)
             self._cached_page = (epoch, first)
         corpora, sample_numbers = self._cached_order
         return int(corpora[position - first]), int(sample_numbers[position - first])

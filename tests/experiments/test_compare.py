@@ -234,6 +234,13 @@ def test_the_verdict_ends_with_flags_that_make_pack_write_the_winner(corpus, tmp
     assert report["packed"]["related_context"] == row["attention"]["group"]["related_context"]
 
 
+@pytest.mark.parametrize("sizes", [[30, 400, 4000], [30, 100]])
+def test_a_sweep_never_advises_smaller_buffers_than_the_default(records, sizes):
+    result = compare(records, sample=200, sweep={"buffer_size": sizes})
+    assert result["winner"].startswith("related") and "--buffer-size" not in result["verdict"][-1]
+    assert any("leave out --buffer-size" in line for line in result["verdict"])
+
+
 def test_each_timed_configuration_computes_its_own_embeddings(monkeypatch):
     embedded, real = Counter(), SentenceEncoder._encode
     monkeypatch.setattr(

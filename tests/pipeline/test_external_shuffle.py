@@ -83,7 +83,7 @@ def test_no_damaged_byte_of_a_partition_is_read(tmp_path):
 )
 def test_finding_a_chunks_positions_is_the_inverse_of_the_blends_order(corpora, exhausted, seed):
     sizes, weights = zip(*corpora, strict=True)
-    blend, found = Blend(sizes, weights, exhausted, seed), {}
+    blend, found = Blend([[size] for size in sizes], weights, exhausted, seed), {}
     for corpus, size in enumerate(sizes):
         chunks, places = blend.find_positions(
             corpus, np.arange(size), range(blend.counts[corpus] // size + 1)

@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+from support import load
 from torch.utils.data import DataLoader
 
 import defrag
@@ -95,6 +96,19 @@ def megatron(folder, length, split="1,0,0", fast=False, config=None, **options):
     config.fast_cache_load = fast
     kind = type("Own", (MegatronPackedDataset,), options)
     return BlendedMegatronDatasetBuilder(kind, [None] * 3, lambda: True, config).build()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_the_megatron_dataset_serves_the_epochs_of_a_folder_in_order(pack, records):
+    folder = pack(records[:100], 1024, epochs=3)
+    chunks, spans = load(folder)
+    passes = [span["repeat"] for span in spans if span["offset"] == 0]
+    stored = list(zip(passes, map(tuple, chunks[:, :500].tolist()), strict=True))
+    samples = megatron(folder, 1024)[0]
+    served = list(
+        zip(passes, (tuple(sample["tokens"][:500].tolist()) for sample in samples), strict=True)
+    )
+    assert served != stored and sorted(served) == sorted(stored)
 
 
 @pytest.mark.filterwarnings("ignore")

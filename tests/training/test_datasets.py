@@ -171,7 +171,7 @@ def test_a_recut_sample_and_padding_carry_the_kept_fields(pack):
 def test_blend_proportions_hold_in_every_range_of_positions(corpora, seed, data):
     sizes, weights = map(np.array, zip(*corpora, strict=True))
     for exhausted in ("stop", "repeat", "reweigh"):
-        blend = Blend(sizes, weights, exhausted, seed)
+        blend = Blend([[size] for size in sizes], weights, exhausted, seed)
         corpus, chunk = blend.chunks_at_positions(0, len(blend), 1)
         first, stop = sorted(data.draw(st.tuples(*[st.integers(0, len(blend))] * 2)))
         assert all(

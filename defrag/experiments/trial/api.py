@@ -1,24 +1,27 @@
 """`trial` checks its arguments, samples the corpus, runs every arm and reports what they show.
 
-An arm is one way to pack and attend. The user's packing is compared with two controls, random
-packing and best fit. Importing this module does not import torch; calling `trial` does.
+An arm is one way to pack and attend. The user's packing is compared with three controls: random
+packing, best fit, and its own steps packed again at random.
+Importing this module does not import torch; calling `trial` does.
 """
 
 import re
 import sys
-import time
 from collections.abc import Sequence
 from typing import Annotated, TypedDict, Unpack
 
 from defrag.documents.buffer import CONSTRAINT, Buffer, Field
+from defrag.experiments.results import Estimate
 from defrag.experiments.sampling import read_sample
-from defrag.experiments.trial.data import check_bpe_can_be_trained
+from defrag.experiments.trial.arms import list_arms
+from defrag.experiments.trial.corpus import check_bpe_can_be_trained
+from defrag.experiments.trial.plot import write_plot
 from defrag.experiments.trial.verdict import (
     ArmResult,
     HeldOutScores,
+    RunScale,
     describe_recipe,
     judge_arms,
-    write_plot,
 )
 from defrag.folder.reader import StoredFolder
 from defrag.inheritance import inherit_constraints, list_constraints
@@ -36,10 +39,6 @@ from defrag.tokenize.tokenizer import Tokenizer, TokenizerSource, load_tokenizer
 #: Text that is read without a tokenizer has about this many bytes for each of the models' tokens.
 _BYTES_PER_TOKEN = 3.5
 
-# What to do about a trial that was too small to tell, depending on what it ran out of.
-_GIVE_MORE_TIME = "Give it more --minutes, or a GPU."
-_GIVE_MORE_DATA = "It used all the data that it drew: give it more, or more --seeds."
-
 
 class Trial(TypedDict):
     """The result of `trial`."""
@@ -47,9 +46,18 @@ class Trial(TypedDict):
     verdict: Annotated[
         list[str], "These sentences say what the losses mean, and which flags and collator to use."
     ]
-    winner: Annotated[str, "This is the name of the arm with the lowest mean held-out loss."]
+    winner: Annotated[
+        str | None,
+        "This is the name of the arm with the lowest mean held-out loss, or None if the trial was "
+        "too small to tell.",
+    ]
     too_small: Annotated[
         bool, "This is true if the trial was too small to tell your packing from the controls."
+    ]
+    step_cost: Annotated[
+        dict[str, Estimate],
+        "This maps each context, and 'mean', to the nats a token that the correlated steps of your "
+        "packing cost: the matched control's loss, less that of random packing.",
     ]
     setup: Annotated[str, "This text says which model was trained, on how much data, and where."]
     seeds: Annotated[int, "Every arm has finished this many runs, each with another seed."]
@@ -65,7 +73,11 @@ def trial(
     *,
     chunk_size: int,
     tokenizer: TokenizerSource | None = None,
+    model: StrPath | None = None,
     minutes: float = 10,
+    tokens: int | str | None = None,
+    step_tokens: int | str | None = None,
+    learning_rate: float | None = None,
     output: StrPath = "defrag-trial",
     attention: Sequence[Attention] = ("group", "chunk"),
     seeds: int = 3,
@@ -76,7 +88,7 @@ def trial(
     progress: bool = True,
     **options: Unpack[TrialOptions],
 ) -> Trial:
-    """Train small models on your packing and on fair controls, and compare their held-out losses.
+    """Train models on your packing and on fair controls, and compare their held-out losses.
 
     Your packing is the one that `pack` would make with the same `options`. Each combination of a
     packing and an attention mode that is trained on is called an arm.
@@ -84,12 +96,20 @@ def trial(
     Args:
         inputs: A file, a glob, a folder or a packed folder; a list of `Path`s; or any iterable of
             texts, records or lists of token ids.
-        chunk_size: The number of tokens in every chunk, at least 32. It counts the tokens of a
-            small BPE that the trial learns for its models.
+        chunk_size: The number of tokens in every chunk, at least 32. Without a `model`, it counts
+            the tokens of a small BPE that the trial learns for its models.
         tokenizer: A Hugging Face name, a path or a tokenizer object. It is needed only to read
-            token ids and conversations, since the models have their own BPE.
+            token ids and conversations, and only if there is no `model`.
+        model: The Hugging Face name or the folder of a causal language model. The trial continues
+            its training, with its own tokenizer. By default, small models are trained from scratch.
         minutes: The time to aim for, which decides the size of the models and of their data. Two
-            seeds always finish, even if they take longer.
+            seeds always finish, even if they take longer. Downloading and compiling do not count.
+        tokens: Train each model on this many tokens, such as "5M", however long that takes. The
+            tokens of all epochs count.
+        step_tokens: The tokens of one optimizer step, which are rounded to whole chunks. Gradients
+            are accumulated if they do not fit in one batch. By default, it suits the run's length.
+        learning_rate: The peak of the learning rate. The default is 1e-4 for a pretrained `model`,
+            and otherwise follows from the model's width.
         output: A folder for the plot and the finished runs. Runs that it holds are not trained
             again, so the same call resumes a trial.
         attention: Train on your packing once with each of these modes. A token attends within its
@@ -103,68 +123,98 @@ def trial(
         workers: The number of cores for retrieving and planning. The default is all cores.
         progress: Print what will be trained, and show progress bars if standard error is a terminal.
     """
-    minutes = check_value("minutes", minutes, kind=float, low=0.01)
-    seeds = check_value("seeds", seeds, kind=int, low=2)
-    deadline = time.monotonic() + 60 * minutes
     import_extra("torch", "torch")
-    check_bpe_can_be_trained()
-    from defrag.experiments.trial import model, runs
+    from defrag.experiments.trial import runs, sizing, trainees, training
 
-    budget = runs.TrialBudget(
+    minutes = check_value("minutes", minutes, kind=float, low=0.01)
+    if learning_rate is not None:
+        learning_rate = check_value("learning_rate", learning_rate, kind=float, low=1e-9, high=1)
+    settings = _check_settings(chunk_size, options)
+    request = runs.TrialRequest(
         minutes=minutes,
-        seeds=seeds,
-        deadline=deadline,
-        device=model.choose_device(device),
+        seeds=check_value("seeds", seeds, kind=int, low=2),
+        tokens=_check_token_count("tokens", tokens, settings),
+        step_tokens=_check_token_count("step_tokens", step_tokens, settings),
+        learning_rate=learning_rate,
+        relatives=relatives,
+        device=training.choose_device(device),
         threads=choose_worker_count(workers),
         progress=progress,
+        folder=parse_local_output(output),
+        clock=sizing.Clock(minutes),
     )
     attention_modes = _check_attention_modes(attention)
-    settings = _check_settings(chunk_size, options)
-    packed_folders = open_packed_inputs(inputs)
     max_records = check_value("sample", parse_count("sample", sample), kind=int, low=1)
+    if model is None:
+        check_bpe_can_be_trained()
+    elif tokenizer is None:
+        tokenizer = check_value("model", model, kind=str)
+    else:
+        raise DefragError("A --model is trained with its own tokenizer, so leave out --tokenizer.")
 
+    packed_folders = open_packed_inputs(inputs)
     constraints = list_constraints(packed_folders)
     settings = inherit_constraints(settings, packed_folders, constraints).settings
     packer = Packer(settings)
-    packer.prepare()
-    input_tokenizer = _load_input_tokenizer(tokenizer, settings, packed_folders)
-    is_bytes = input_tokenizer.definition is None
-    folder = parse_local_output(output)
-    folder.mkdir(parents=True, exist_ok=True)
+    with request.clock.paused():
+        packer.prepare()
+        input_tokenizer = _load_input_tokenizer(tokenizer, settings, packed_folders)
+        pretrained = None
+        if model is not None:
+            pretrained = trainees.Pretrained(str(model), input_tokenizer, settings.chunk_size)
+    request.folder.mkdir(parents=True, exist_ok=True)
     has_tokenizer = bool(tokenizer or packed_folders)
     pool = _read_pool(inputs, input_tokenizer, packer, relatives, max_records, has_tokenizer)
 
-    arms = runs.list_arms(settings, attention_modes)
+    # A window that starts small would take from a pretrained model what it has already learned.
+    arms = list_arms(settings, attention_modes, has_window=pretrained is None)
+    is_bytes = input_tokenizer.definition is None
     token_ratio = _BYTES_PER_TOKEN if is_bytes else 1
-    bench = runs.prepare_bench(pool, token_ratio, settings, relatives, len(arms), budget, folder)
-    setup = runs.describe_setup(bench, len(arms), seeds, settings.chunk_size)
+    bench = runs.prepare_bench(pool, token_ratio, settings, pretrained, len(arms.all), request)
+    setup = runs.describe_setup(bench, len(arms.all), settings.chunk_size)
     if progress:
         print(setup, file=sys.stderr)
-    scores = HeldOutScores(runs.run_all_arms(bench, arms, budget))
+    scores = HeldOutScores(runs.run_all_arms(bench, arms.all))
 
-    # Fine-tuning examples must stay whole, so an arm that cuts documents cannot be recommended.
+    scale = RunScale(
+        tokens=bench.trained_tokens,
+        min_tokens=bench.trainee.min_tokens,
+        chunks_per_step=bench.size.chunks_per_step,
+        chunk_size=settings.chunk_size,
+        used_all_data=bench.trained_tokens < bench.size.tokens,
+    )
+    # Nobody can pack as the matched control does, and fine-tuning examples must stay whole.
+    candidates = [arm for arm in arms.all if not arm.is_matched]
     has_examples = pool.is_example.any()
-    usable_arms = [arm for arm in arms if not (has_examples and Packer(arm.settings).cuts)]
-    had_enough_data = bench.corpus.lengths.sum() >= bench.size.tokens
-    remedy = _GIVE_MORE_TIME if had_enough_data else _GIVE_MORE_DATA
-    winner, too_small, verdict = judge_arms(scores, usable_arms, remedy)
+    if has_examples:
+        candidates = [arm for arm in candidates if not Packer(arm.settings).cuts]
+    winner, verdict = judge_arms(scores, arms, candidates, scale)
     if has_examples:
         verdict.append("The examples were taken as plain text, so these losses cover prompts too.")
-    tokenizer_name = "YOURS" if is_bytes else input_tokenizer.name
-    verdict += describe_recipe(winner, tokenizer_name, too_small=too_small)
+    if winner:
+        verdict += describe_recipe(winner, "YOURS" if is_bytes else input_tokenizer.name)
 
-    arm_results = [scores.summarize_arm(arm.name) for arm in arms]
-    plot_path = folder / "trial.svg"
-    write_plot(plot_path, arm_results)
+    arm_results = [scores.summarize_arm(arm, arms) for arm in arms.all]
+    plot_path = request.folder / "trial.svg"
+    write_plot(plot_path, arm_results, arms)
     return {
         "verdict": verdict,
-        "winner": winner.name,
-        "too_small": too_small,
+        "winner": winner.name if winner else None,
+        "too_small": winner is None,
+        "step_cost": scores.estimate_step_cost(arms),
         "setup": setup,
         "seeds": scores.seeds,
         "arms": arm_results,
         "plot": str(plot_path),
     }
+
+
+def _check_token_count(name: str, count: int | str | None, settings: Settings) -> int | None:
+    """Return an optional number of tokens, such as "5M", which must come to at least one chunk."""
+    if count is None:
+        return None
+    parsed = parse_count(name, count, "token")
+    return int(check_value(name, parsed, kind=int, low=settings.chunk_size))
 
 
 def _check_attention_modes(attention: Attention | Sequence[Attention]) -> list[Attention]:

@@ -1,30 +1,25 @@
-"""Turn the scores of a trial's runs into confidence intervals, a verdict in words and a plot.
+"""Turn the scores of a trial's runs into confidence intervals and a verdict in words.
 
-An arm is a packing with an attention mode. Arms are compared only by their losses on the held-out
-texts, because their training losses are measured in different contexts. Losses are in nats a token.
+Arms are compared only by their losses on the held-out texts, because their training losses are
+measured in different contexts. Losses are in nats a token. The runs of one seed start from the same
+weights and score the same texts, so two arms are compared in pairs: seed by seed, and text by text.
 """
 
 from collections.abc import Mapping
-from importlib import resources
-from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, NamedTuple, TypedDict
+from typing import Annotated, NamedTuple, TypedDict
 
-import jinja2
 import numpy as np
 
 from defrag.experiments.configurations import format_pack_flags
 from defrag.experiments.results import NORMAL_95, Estimate, estimate_ratio, get_student_quantile
-from defrag.experiments.trial.data import CONTEXTS
+from defrag.experiments.trial.arms import Arm, Arms
+from defrag.experiments.trial.held_out import CONTEXTS
 from defrag.support.arrays import Array
-from defrag.support.files import open_atomic
 
-if TYPE_CHECKING:  # runs.py imports torch, which the result types must not need
-    from defrag.experiments.trial.runs import Arm
-
-# The names of the control arms that the others are measured against.
-_DOCUMENT_CONTROL = "best-fit, document, window"
-_RANDOM_CONTROL = "random, chunk, window"
-_RANDOM_WITHOUT_WINDOW = "random, chunk"
+#: Runs of fewer optimizer steps than this are too short to recommend anything.
+_MIN_STEPS = 20
+#: In steps of fewer chunks, the matched control leaves many related documents in one chunk.
+_MIN_CHUNKS_TO_MATCH = 4
 
 
 class ArmResult(TypedDict):
@@ -41,6 +36,11 @@ class ArmResult(TypedDict):
         dict[str, Estimate],
         "This maps each context, and 'mean', to the nats a token saved against a control: masking "
         "by document for the context 'alone', and random packing for all others.",
+    ]
+    context_gain: Annotated[
+        dict[str, Estimate] | None,
+        "For an arm of your packing, this maps each context, and 'mean', to the nats a token saved "
+        "against the matched control, which has the same steps. It is None for a control.",
     ]
 
 
@@ -61,32 +61,45 @@ class HeldOutScores:
             name: _compute_contributions(arm_runs[: self.seeds]) for name, arm_runs in runs.items()
         }
         any_run = next(iter(runs.values()))[0]
-        pair_tokens = any_run[0, :, 1]
-        #: Each pair's share of the tokens that are scored alone. It is the same in every run.
-        self._pair_weights = pair_tokens / pair_tokens.sum()
+        #: By context, each pair's share of the scored tokens. It is the same in every run.
+        self._pair_weights = _compute_contributions([any_run[:, :, [1, 1]]])
 
-    def compute_loss(self, arm: str, context: str = "mean") -> float:
+    def compute_loss(self, arm: Arm, context: str = "mean") -> float:
         """Return an arm's loss in a context, as the mean over the seeds."""
-        return float(self._contributions[arm][context].sum(axis=1).mean())
+        return float(self._contributions[arm.name][context].sum(axis=1).mean())
 
-    def estimate_saving(self, arm: str, baseline: str, context: str = "mean") -> Estimate:
+    def estimate_saving(self, arm: Arm, baseline: Arm, context: str = "mean") -> Estimate:
         """Return by how much an arm's loss is lower than the `baseline` arm's, in a context."""
-        savings = self._contributions[baseline][context] - self._contributions[arm][context]
-        return estimate_over_seeds_and_pairs(savings, self._pair_weights)
+        savings = (
+            self._contributions[baseline.name][context] - self._contributions[arm.name][context]
+        )
+        return estimate_over_seeds_and_pairs(savings, self._pair_weights[context][0])
 
-    def estimate_gain_from_related_text(self, arm: str) -> Estimate:
+    def estimate_savings(self, arm: Arm, baseline: Arm) -> dict[str, Estimate]:
+        """Return `estimate_saving` for each context, and for their "mean"."""
+        return {
+            context: self.estimate_saving(arm, baseline, context) for context in self._pair_weights
+        }
+
+    def estimate_step_cost(self, arms: Arms) -> dict[str, Estimate]:
+        """Return what correlated steps cost in each context. Both arms compared are packed at random."""
+        return self.estimate_savings(arms.random, arms.matched)
+
+    def estimate_gain_from_related_text(self, arm: Arm) -> Estimate:
         """Return by how much an arm's loss is lower after a related text than after an unrelated one."""
-        savings = self._contributions[arm]["stranger"] - self._contributions[arm]["relative"]
-        return estimate_over_seeds_and_pairs(savings, self._pair_weights)
+        contributions = self._contributions[arm.name]
+        savings = contributions["stranger"] - contributions["relative"]
+        return estimate_over_seeds_and_pairs(savings, self._pair_weights["relative"][0])
 
-    def summarize_arm(self, arm: str) -> ArmResult:
-        """Return an arm's loss in each context, and what it saves against that context's control."""
+    def summarize_arm(self, arm: Arm, arms: Arms) -> ArmResult:
+        """Return an arm's loss in each context, and what it saves against the controls."""
         losses = {}
         savings = {}
-        for context in self._contributions[arm]:
+        for context in self._pair_weights:
             losses[context] = self.compute_loss(arm, context)
-            savings[context] = self.estimate_saving(arm, _get_control(context), context)
-        return {"name": arm, "losses": losses, "saved": savings}
+            savings[context] = self.estimate_saving(arm, get_control(arms, context), context)
+        context_gain = self.estimate_savings(arm, arms.matched) if arm in arms.yours else None
+        return {"name": arm.name, "losses": losses, "saved": savings, "context_gain": context_gain}
 
 
 def _compute_contributions(runs: list[Array]) -> dict[str, Array]:
@@ -105,9 +118,9 @@ def _compute_contributions(runs: list[Array]) -> dict[str, Array]:
     return contributions
 
 
-def _get_control(context: str) -> str:
-    """Return the name of the arm to beat in a context."""
-    return _DOCUMENT_CONTROL if context == "alone" else _RANDOM_CONTROL
+def get_control(arms: Arms, context: str) -> Arm:
+    """Return the arm to beat in a context."""
+    return arms.document if context == "alone" else arms.random
 
 
 def estimate_over_seeds_and_pairs(contributions: Array, pair_weights: Array) -> Estimate:
@@ -130,56 +143,109 @@ def estimate_over_seeds_and_pairs(contributions: Array, pair_weights: Array) -> 
 # The verdict in words
 
 
+class RunScale(NamedTuple):
+    """How large each run of a trial was."""
+
+    tokens: int
+    #: The fewest tokens from which its kind of model can learn enough to show anything.
+    min_tokens: int
+    chunks_per_step: int
+    chunk_size: int
+    #: Whether the runs ended for lack of data, and not for lack of time.
+    used_all_data: bool
+
+    @property
+    def step_tokens(self) -> int:
+        return self.chunks_per_step * self.chunk_size
+
+
 class TrialVerdict(NamedTuple):
     """What a trial has shown."""
 
-    winner: "Arm"
-    #: Whether the trial was too small to tell the user's arms from the controls.
-    too_small: bool
+    #: The arm to recommend, or None if the trial was too small to tell.
+    winner: Arm | None
     #: The findings, as sentences for the user.
     lines: list[str]
 
 
-def judge_arms(scores: HeldOutScores, arms: list["Arm"], remedy: str) -> TrialVerdict:
-    """Choose the arm with the lowest mean loss among `arms`, and say whether its lead can be trusted.
+def judge_arms(
+    scores: HeldOutScores, arms: Arms, candidates: list[Arm], scale: RunScale
+) -> TrialVerdict:
+    """Say what related context gains and what correlated steps cost, and choose a winner if one shows.
 
-    `remedy` is the sentence that tells the user how to enlarge a trial that was too small.
+    The winner is the arm among `candidates` with the lowest mean loss, if its lead can be trusted.
     """
-    lines = [_describe_arm(scores.summarize_arm(arm.name)) for arm in arms if not arm.is_control]
-    window_saving = scores.estimate_saving(_RANDOM_CONTROL, _RANDOM_WITHOUT_WINDOW)
-    window_effect = _describe_saving(window_saving, "without it")
-    lines.append(f"With the window, random packing is {window_effect}.")
+    lines = _describe_effects(scores, arms, scale)
+    problem = _find_lack_of_training(scores, arms, scale)
+    if problem is None:
+        # A control that wins is measured against the user's best arm, and the other way round. If
+        # there is no such arm, the runner-up serves.
+        winner, *others = sorted(candidates, key=scores.compute_loss)
+        opponents = [arm for arm in others if (arm in arms.yours) != (winner in arms.yours)]
+        rival = (opponents or others or [arms.random])[0]
+        lead = scores.estimate_saving(winner, rival)
+        if lead["low"] > 0:
+            comparison = _describe_saving(lead, f"[{rival.name}]")
+            lines.append(f"Over all contexts, [{winner.name}] is {comparison}.")
+            return TrialVerdict(winner, lines)
+        problem = (
+            f"the difference between [{winner.name}] and [{rival.name}] is within its interval "
+            f"({format_estimate(lead)} nats)"
+        )
 
-    # A control that wins is measured against the user's best arm, and the other way round. If there
-    # is no such arm, the runner-up serves.
-    ranked = sorted(arms, key=lambda arm: scores.compute_loss(arm.name))
-    winner = ranked[0]
-    opponents = [arm for arm in ranked if arm.is_control != winner.is_control]
-    rival = opponents[0] if opponents else ranked[1]
-    lead = scores.estimate_saving(winner.name, rival.name)
-    comparison = _describe_saving(lead, f"[{rival.name}]")
-    lines.append(f"Over all six contexts, [{winner.name}] is {comparison}.")
-
-    if scores.estimate_gain_from_related_text(_RANDOM_CONTROL)["low"] <= 0:
-        problem = "the model has not learned to use a relative"
-    elif lead["low"] <= 0:
-        problem = "that lead is within its interval"
-    else:
-        return TrialVerdict(winner, too_small=False, lines=lines)
-    lines.append(f"This run was too small to tell: {problem}. {remedy}")
-    return TrialVerdict(winner, too_small=True, lines=lines)
+    remedy = "Give it more --minutes or --tokens, more --seeds, or a GPU."
+    if scale.used_all_data:
+        remedy = "It used all the data that it drew, so give it more data, --epochs or --seeds."
+    lines.append(f"This run was too small to tell, so it recommends nothing: {problem}. {remedy}")
+    return TrialVerdict(None, lines)
 
 
-def _describe_arm(result: ArmResult) -> str:
-    """Return a sentence that compares one of the user's arms with the controls, in three contexts."""
-    savings = result["saved"]
-    alone = _describe_saving(savings["alone"], "masking by document")
-    after_related = _describe_saving(savings["relative"], "random packing")
-    far_after_related = _describe_saving(savings["far relative"], "it")
-    return (
-        f"{result['name']}: for a text alone, {alone}; after a relative, {after_related}; "
-        f"with the relative far back, {far_after_related}."
+def _find_lack_of_training(scores: HeldOutScores, arms: Arms, scale: RunScale) -> str | None:
+    """Return why the models have been trained too little to be compared, or None if they have not."""
+    step_count = scale.tokens // scale.step_tokens
+    if scale.tokens < scale.min_tokens:
+        return f"each model saw {scale.tokens:,} tokens, and needs at least {scale.min_tokens:,}"
+    if step_count < _MIN_STEPS:
+        return f"each model took {step_count} full steps, and needs at least {_MIN_STEPS}"
+    if scores.estimate_gain_from_related_text(arms.random)["low"] <= 0:
+        return "the model has not learned to use a related text"
+    return None
+
+
+def _describe_effects(scores: HeldOutScores, arms: Arms, scale: RunScale) -> list[str]:
+    """Return sentences on the two effects of the user's packing, on their sum, and on the window."""
+    lines = []
+    for arm in arms.yours:
+        gain = format_estimate(scores.estimate_saving(arm, arms.matched))
+        lines.append(
+            f"With {arm.attention} attention, related context gains {gain} nats a token over all "
+            "contexts, against random chunks of the same steps."
+        )
+    cost = format_estimate(scores.estimate_step_cost(arms)["mean"])
+    lines.append(
+        f"At {scale.step_tokens:,} tokens a step, correlated steps cost {cost} nats a token, "
+        "against the independent steps of random packing."
     )
+    if scale.chunks_per_step < _MIN_CHUNKS_TO_MATCH:
+        lines.append(
+            "A step has so few chunks that random ones still hold related documents, which blurs "
+            "those figures. Raise --step-tokens to separate them."
+        )
+
+    for arm in arms.yours:
+        savings = scores.summarize_arm(arm, arms)["saved"]
+        alone = _describe_saving(savings["alone"], "masking by document")
+        related = _describe_saving(savings["relative"], "random packing")
+        retrieved = _describe_saving(savings["retrieved"], "it")
+        lines.append(
+            f"For a text alone, [{arm.name}] is {alone}. After a related text it is {related}, "
+            f"and after retrieved ones it is {retrieved}."
+        )
+    if arms.without_window:
+        window_saving = scores.estimate_saving(arms.random, arms.without_window[0])
+        window_effect = _describe_saving(window_saving, "without it")
+        lines.append(f"With the window, random packing is {window_effect}.")
+    return lines
 
 
 def _describe_saving(saving: Estimate, baseline: str) -> str:
@@ -190,46 +256,17 @@ def _describe_saving(saving: Estimate, baseline: str) -> str:
         relation = "worse than"
     else:
         relation = "hard to tell from"
-    margin = saving["high"] - saving["mean"]
-    return f"{relation} {baseline} ({saving['mean']:+.3f} ± {margin:.3f} nats saved)"
+    return f"{relation} {baseline} ({format_estimate(saving)} nats saved)"
 
 
-def describe_recipe(winner: "Arm", tokenizer_name: str, too_small: bool) -> list[str]:
+def format_estimate(estimate: Estimate) -> str:
+    """Return an estimate with its sign and its margin, such as "+0.020 ± 0.010"."""
+    return f"{estimate['mean']:+.3f} ± {estimate['high'] - estimate['mean']:.3f}"
+
+
+def describe_recipe(winner: Arm, tokenizer_name: str) -> list[str]:
     """Return two lines that tell the user how to pack and how to train as the winning arm did."""
-    opening = "The best so far packs" if too_small else "Pack"
     return [
-        f"{opening} with: {format_pack_flags(winner.settings, tokenizer_name)}",
+        f"Pack with: {format_pack_flags(winner.settings, tokenizer_name)}",
         f"Train with: {winner.describe_collator()}",
     ]
-
-
-# The plot
-
-
-def write_plot(path: Path, arms: list[ArmResult]) -> None:
-    """Write an SVG file with a panel for each context, which shows each arm's saving and interval."""
-    panels = [
-        {
-            "context": context,
-            "control": _get_control(context),
-            "axis_limit": _choose_axis_limit(arms, context),
-        }
-        for context in CONTEXTS
-    ]
-    source = resources.files(__package__).joinpath("plot.svg").read_text("utf-8")
-    template = jinja2.Template(source, autoescape=True, undefined=jinja2.StrictUndefined)
-    with open_atomic(path) as file:
-        file.write(template.render(panels=panels, arms=arms).encode())
-
-
-def _choose_axis_limit(arms: list[ArmResult], context: str) -> float:
-    """Return how far a context's axis must reach, to either side of 0, to show the arms' intervals."""
-    limit = 0.001
-    for arm in arms:
-        # A model that was masked by document does badly after any other text. Making room for it
-        # would squeeze the other arms together.
-        if context != "alone" and ", document" in arm["name"]:
-            continue
-        saving = arm["saved"][context]
-        limit = max(limit, abs(saving["low"]), abs(saving["high"]))
-    return limit

@@ -1,29 +1,19 @@
-"""Make a trial's training corpus and its held-out texts from the pool, a sample of the user's corpus.
+"""Choose the texts that a trial holds out, and put each into the contexts in which it is scored.
 
-The training corpus is a part of the pool, tokenized again with a vocabulary that a small model can
-afford. The held-out texts come in pairs of related documents. Each text is scored in several
-contexts, such as alone or after its pair's other text, and one text in one context is a `Probe`.
-
-The pool's tokens and the trial's differ in length. Throughout, `token_ratio` is the estimated number
-of the pool's tokens for each of the trial's.
+The held-out texts come in pairs of related documents. Each text is scored in several contexts, such
+as alone or after its pair's other text. One text in one context is a `Probe`.
 """
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
 from functools import cache
-from importlib.util import find_spec
 from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from numpy.random import Generator
-from tokenizers import Tokenizer, decoders, models, pre_tokenizers
 
 from defrag.documents.buffer import ID_FIELD_NAME, Buffer
-from defrag.documents.constraints import CONSTRAINT_OPTIONS
-from defrag.plan.planner import Packer
 from defrag.select.duplicates import connected_components, find_duplicate_pairs_in_buffer
-from defrag.settings import Settings
 from defrag.support.arrays import (
     Array,
     group_rows_by_value,
@@ -32,21 +22,22 @@ from defrag.support.arrays import (
     make_rng,
 )
 from defrag.support.errors import DefragError
-from defrag.tokenize.backends import Vocabulary
-from retrievers import BM25Retriever, values
+from retrievers import BM25Retriever, Fragments, values
 
 #: The contexts in which each held-out text is scored. `_build_contexts` says what they hold. A
 #: "relative" is the related text of its pair, and a "stranger" is an unrelated text.
-CONTEXTS = ("alone", "relative", "stranger", "among strangers", "far relative", "own end")
+CONTEXTS = (
+    "alone",
+    "relative",
+    "stranger",
+    "among strangers",
+    "far relative",
+    "own end",
+    "retrieved",
+)
 #: A model may never have seen a text start at position 0, or never one after an EOS. So a text alone
 #: is scored in both ways, and the better one counts.
 AFTER_EOS = "after an EOS"
-
-#: The BPE is learned from this many of the pool's tokens. The limit bounds the time that takes.
-_BPE_TRAINING_TOKENS = 1 << 24
-# These two bound the memory for tokenizing again, and for hashing the training corpus's passages.
-_TOKENS_PER_ENCODING_BATCH = 1 << 24
-_TOKENS_PER_HASHING_BATCH = 1 << 22
 
 # The number of held-out pairs is this share of the number of documents, within these limits. More
 # pairs narrow the confidence intervals, but take data and time from training.
@@ -59,100 +50,13 @@ _MIN_HELD_OUT_TOKENS = 12
 _BM25_NEIGHBOURS = 8
 #: A passage of this many tokens that is also trained on is boilerplate. It must be a power of two.
 _PASSAGE_TOKENS = 32
-
-
-# The training corpus
-
-
-def order_by_related_chunks(
-    pool: Buffer, settings: Settings, token_ratio: float, threads: int
-) -> Array:
-    """Return the pool's rows in the order of a shuffled packing by the "related" strategy.
-
-    A trial trains on the first documents of this order, which still have their related documents
-    beside them. In a uniform sample few would. The user's grouping constraints are followed.
-    """
-    constraints = {name: settings.options.get(name) for name in CONSTRAINT_OPTIONS}
-    packer = Packer(Settings.from_options(int(settings.chunk_size * token_ratio), constraints))
-    plan = packer.plan_all(pool, threads)
-    is_last_fragment = plan["start"] + plan["length"] == plan["doc_length"]
-    return np.asarray(plan["doc"][is_last_fragment])
-
-
-def truncate_documents(buffer: Buffer, max_tokens: float) -> Buffer:
-    """Cut each document to its first `max_tokens`. Fine-tuning examples become plain text."""
-    return replace(buffer, lengths=buffer.lengths.clip(max=int(max_tokens)), targets=None)
-
-
-def take_first_documents(buffer: Buffer, tokens: float) -> Buffer:
-    """Return the documents that, laid end to end, start within the first so many `tokens`."""
-    starts = lengths_to_offsets(buffer.lengths)[:-1]
-    return buffer.take(np.flatnonzero(starts < tokens))
-
-
-def retokenize(training: Buffer, held_out: Buffer, vocabulary_size: int) -> tuple[Buffer, Buffer]:
-    """Learn a BPE from the training documents, and return both buffers tokenized with it.
-
-    The last id of the vocabulary is the EOS, which ends every document.
-    """
-    eos_id = vocabulary_size - 1
-    texts = _decode_documents(take_first_documents(training, _BPE_TRAINING_TOKENS))
-    bpe = _train_byte_level_bpe(texts, vocabulary_size - 1)
-    # The EOS has no bytes, and neither have the ids that a small corpus leaves unused.
-    pieces = Vocabulary.parse(bpe.to_str()).pieces
-    pieces += (b"",) * (vocabulary_size - len(pieces))
-
-    def encode(buffer: Buffer) -> Buffer:
-        documents = []
-        batch_numbers = lengths_to_offsets(buffer.lengths)[:-1] // _TOKENS_PER_ENCODING_BATCH
-        for _, rows in group_rows_by_value(batch_numbers):
-            for encoding in bpe.encode_batch(_decode_documents(buffer.take(rows))):
-                documents.append(np.array([*encoding.ids, eos_id], np.uint16))
-        lengths = np.array([len(document) for document in documents])
-        return replace(
-            buffer,
-            arrays=[np.concatenate(documents)],
-            array_numbers=np.zeros_like(lengths),
-            starts=lengths_to_offsets(lengths)[:-1],
-            lengths=lengths,
-            pieces=pieces,
-        )
-
-    return encode(training), encode(held_out)
-
-
-def check_bpe_can_be_trained() -> None:
-    """Raise an error if the installed `tokenizers` has no trainers, as release 1.0 has none."""
-    if find_spec("tokenizers.trainers") is None:
-        raise DefragError(
-            "A trial learns a BPE for its models, but the installed `tokenizers` cannot train one. "
-            "Run `pip install 'tokenizers<1'`."
-        )
-
-
-def _train_byte_level_bpe(texts: list[str], vocabulary_size: int) -> Tokenizer:
-    """Return a tokenizer of GPT-2's kind, whose merges are learned from these texts."""
-    from tokenizers import trainers  # Not every release has this module.
-
-    bpe = Tokenizer(models.BPE())
-    bpe.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    bpe.decoder = decoders.ByteLevel()
-    trainer = trainers.BpeTrainer(
-        vocab_size=vocabulary_size,
-        min_frequency=2,
-        initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
-        show_progress=False,
-    )
-    bpe.train_from_iterator(texts, trainer)
-    return bpe
-
-
-def _decode_documents(buffer: Buffer) -> list[str]:
-    documents = buffer.to_fragments()
-    return [documents.text(row) for row in range(len(buffer))]
-
-
-# The held-out texts
+#: This bounds the memory for hashing the training corpus's passages.
+_TOKENS_PER_HASHING_BATCH = 1 << 22
+#: The probes of one pair fill about this many chunks.
+_CHUNKS_PER_PAIR = 9
+# In the context "retrieved", so many of a text's first tokens find so many training documents.
+_QUERY_TOKENS = 12
+_RETRIEVED_DOCUMENTS = 2
 
 
 class Probe(NamedTuple):
@@ -229,12 +133,9 @@ class HeldOutPairs:
             is_available &= ~np.isin(clusters, clusters[[row, partner]])
         return pairs
 
-    def limit_to_time(self, training_chunks: int) -> None:
-        """Keep only as many pairs as can be scored in the time of training on so many chunks.
-
-        A pair has about nine chunks of probes, and scoring is three times as fast as training.
-        """
-        self.rows = self.rows[: max(training_chunks // 3, _MIN_PAIRS)]
+    def limit_to_chunks(self, chunk_count: float) -> None:
+        """Keep only as many pairs as have about so many chunks of probes."""
+        self.rows = self.rows[: max(int(chunk_count / _CHUNKS_PER_PAIR), _MIN_PAIRS)]
 
     def exclude_from(self, rows: Array) -> Array:
         """Return these rows of the pool without the held-out documents and their duplicates."""
@@ -256,15 +157,18 @@ class HeldOutPairs:
                 "on are removed. Give the trial longer or more varied documents."
             )
 
-        eos_id = len(held_out.pieces or ()) - 1
+        eos_id = int(held_out.to_fragments().tokens[-1])
+        queries = [text[: _count_query_tokens(text, chunk_size)] for text in texts]
+        retrieved = _retrieve_training_texts(queries, training)
         rng = make_rng(0, "contexts")
         probes = []
         for number, pair in enumerate(np.flatnonzero(is_pair_kept).tolist()):
             unrelated = [texts[index] for index in self._find_unrelated_texts(pair, is_pair_kept)]
-            first = texts[2 * pair]
-            second = texts[2 * pair + 1]
-            for text, related in ((first, second), (second, first)):
-                contexts = _build_contexts(text, related, unrelated, eos_id, chunk_size, rng)
+            first = 2 * pair
+            second = first + 1
+            for index, partner in ((first, second), (second, first)):
+                others = _OtherTexts(texts[partner], unrelated, retrieved[index])
+                contexts = _build_contexts(texts[index], others, eos_id, chunk_size, rng)
                 probes += [Probe(name, number, before, scored) for name, before, scored in contexts]
         return probes
 
@@ -353,10 +257,36 @@ def _hash_passages(tokens: Array) -> Array:
     return hashes
 
 
+def _count_query_tokens(text: Array, chunk_size: int) -> int:
+    """Return how many of a text's first tokens are used to retrieve training documents for it."""
+    return min(_QUERY_TOKENS, min(len(text), chunk_size // 4) // 2)
+
+
+def _retrieve_training_texts(queries: list[Array], training: Buffer) -> list[list[Array]]:
+    """Return, for each query, the training documents that BM25 finds for it, the best one first.
+
+    The documents come without their EOS. A query that matches nothing gets none.
+    """
+    documents = training.to_fragments()
+    lengths = np.concatenate([training.lengths, [len(query) for query in queries]])
+    tokens = np.concatenate([documents.tokens, *queries])
+    search = BM25Retriever().index(Fragments(tokens, lengths_to_offsets(lengths), training.pieces))
+    is_document = np.arange(len(lengths)) < len(training)
+    neighbours, _ = search(np.flatnonzero(~is_document), _RETRIEVED_DOCUMENTS, is_document)
+    return [[documents.token_ids(row)[:-1] for row in rows if row >= 0] for rows in neighbours]
+
+
+class _OtherTexts(NamedTuple):
+    """The texts from which the contexts of one held-out text are made."""
+
+    related: Array
+    unrelated: list[Array]
+    retrieved: list[Array]
+
+
 def _build_contexts(
     text: Array,
-    related_text: Array,
-    unrelated_texts: list[Array],
+    others: _OtherTexts,
     eos_id: int,
     chunk_size: int,
     rng: Generator,
@@ -377,7 +307,7 @@ def _build_contexts(
         """Return exactly `length` tokens of random unrelated texts, the last of which is an EOS."""
         tokens = nothing
         while len(tokens) < length:
-            unrelated_text = unrelated_texts[rng.integers(len(unrelated_texts))]
+            unrelated_text = others.unrelated[rng.integers(len(others.unrelated))]
             tokens = np.append(tokens, end_with_eos(unrelated_text))
         return end_with_eos(tokens, length)
 
@@ -386,7 +316,7 @@ def _build_contexts(
         return np.append(tokens, draw_unrelated(chunk_size - len(tokens) - len(scored)))
 
     opening = text[:max_length]
-    related = end_with_eos(related_text)
+    related = end_with_eos(others.related)
     three_texts = [related, draw_unrelated(len(related)), draw_unrelated(len(related))]
     yield "alone", nothing, opening
     yield AFTER_EOS, eos, opening
@@ -401,3 +331,8 @@ def _build_contexts(
     beginning = end_with_eos(text[:split])
     ending = text[split:][-max_length:]
     yield "own end", put_far_back(beginning, ending), ending
+
+    # The best match stands nearest to the text. The words that found it are read, but not scored.
+    query, rest = np.split(opening, [_count_query_tokens(text, chunk_size)])
+    retrieved = [end_with_eos(document) for document in reversed(others.retrieved)]
+    yield "retrieved", np.concatenate([*retrieved, query]), rest

@@ -1,4 +1,4 @@
-"""The small transformer of a trial, its training loop, and the choice of a size that fits the time.
+"""The small transformer that a trial trains from scratch.
 
 The collator's `position_ids` alone tell the model its attention boundaries: they restart at 0 with
 each segment (a document, a group or a whole chunk), and a token attends only to the earlier
@@ -9,9 +9,7 @@ copy from the start: each key is mixed with the previous token's, and one head o
 with equal query and key weights.
 """
 
-import math
-import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 from functools import cache, partial
 from typing import Any, NamedTuple
 
@@ -22,7 +20,6 @@ from torch.nn import functional
 from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 
 from defrag.support.arrays import IGNORED_LABEL
-from defrag.support.errors import check_value
 
 #: A function from queries, keys and values to the attention's output. All four have the shape
 #: [rows, heads, positions, head size].
@@ -60,33 +57,16 @@ MODEL_SHAPES = [
     ModelShape(width=768, layers=12, vocabulary=16_384),
 ]
 
-# The learning rate rises over the first share of the steps, and falls to 0 over the last share.
-_WARM_UP_SHARE = 0.05
-_DECAY_SHARE = 0.5
-#: The peak learning rate is this number divided by the square root of the model's width.
-_BASE_LEARNING_RATE = 0.05
-
-#: A model is chosen only if it gets this many tokens for each parameter of its layers. A larger
-#: one would be too undertrained to show anything.
-_MIN_TOKENS_PER_PARAMETER = 3
-#: Training reaches about this share of the FLOPS of a bare matrix product.
-_TRAINING_EFFICIENCY = 0.2
-#: A run has at least this many chunks, however little time is left.
-_MIN_CHUNKS = 4
-#: This share of the remaining time is planned for training.
-_TRAINING_SHARE = 0.6
-#: Scoring may take this share of the time of training.
-SCORING_SHARE = 0.25
-
-
-# The model
-
 
 class TrialTransformer(nn.Module):
-    """A decoder-only transformer with rotary positions, whose output layer is its embedding."""
+    """A decoder-only transformer with rotary positions, whose output layer is its embedding.
 
-    def __init__(self, shape: ModelShape) -> None:
+    With `flex_rows`, it is compiled with FlexAttention for batches of at most so many rows.
+    """
+
+    def __init__(self, shape: ModelShape, flex_rows: int | None = None) -> None:
         super().__init__()
+        self.flex_rows = flex_rows
         self.embedding = nn.Embedding(shape.vocabulary, shape.width)
         nn.init.normal_(self.embedding.weight, std=shape.width**-0.5 / 2)
         self.layers = nn.ModuleList(
@@ -98,18 +78,29 @@ class TrialTransformer(nn.Module):
         rotary_pairs = shape.width // shape.heads // 4
         self.frequencies = nn.Buffer(10_000 ** -(torch.arange(rotary_pairs) / rotary_pairs))
 
-    def forward(self, input_ids: Tensor, position_ids: Tensor, labels: Tensor) -> Tensor:
+    def forward(self, batch: Mapping[str, Any]) -> Tensor:
         """Return the loss of predicting each label from the tokens before it, or 0 if it is ignored.
 
-        All four tensors have the shape [rows, positions]. The labels are not shifted.
+        The `batch` is one of `Collator`. The result has the shape of its labels.
         """
-        if input_ids.is_cpu:
-            return self._compute_losses_on_cpu(input_ids, position_ids, labels)
+        input_ids = batch["input_ids"]
+        position_ids = batch["position_ids"]
+        labels = batch["labels"]
+        if self.flex_rows is None:
+            return self._compute_losses_with_sdpa(input_ids, position_ids, labels)
+
+        # A compiled model takes only one shape, so a smaller batch gets rows without labels.
+        row_count = len(labels)
+        more_rows = (0, 0, 0, self.flex_rows - row_count)
+        input_ids = functional.pad(input_ids, more_rows)
+        position_ids = functional.pad(position_ids, more_rows)
+        labels = functional.pad(labels, more_rows, value=IGNORED_LABEL)
         mask = _build_block_mask(position_ids)
         compute_losses = _compile(TrialTransformer._compute_losses_with_flex)
-        return torch.as_tensor(compute_losses(self, input_ids, position_ids, labels, mask))
+        losses: Tensor = compute_losses(self, input_ids, position_ids, labels, mask)
+        return losses[:row_count]
 
-    def _compute_losses_on_cpu(
+    def _compute_losses_with_sdpa(
         self, input_ids: Tensor, position_ids: Tensor, labels: Tensor
     ) -> Tensor:
         """Do the work of `forward` a segment at a time, with logits only where there is a label."""
@@ -117,10 +108,12 @@ class TrialTransformer(nn.Module):
         has_label = labels != IGNORED_LABEL
         # Rolling wraps around, which is harmless because a row's first token never has a label.
         logits = functional.linear(hidden.roll(1, dims=1)[has_label], self.embedding.weight)
-        # Autocast would widen the logits to float32, which takes a sixth of a step.
+        # Autocast on a CPU would widen the logits to float32, which takes a sixth of a step.
         with torch.autocast("cpu", enabled=False):
             losses = functional.cross_entropy(logits, labels[has_label], reduction="none")
-        return torch.zeros(labels.shape).masked_scatter(has_label, losses.float())
+        return torch.zeros_like(labels, dtype=torch.float32).masked_scatter(
+            has_label, losses.float()
+        )
 
     def _compute_losses_with_flex(
         self, input_ids: Tensor, position_ids: Tensor, labels: Tensor, mask: BlockMask
@@ -180,7 +173,9 @@ class TransformerLayer(nn.Module):
         keys = keys + previous_share * (keys.roll(1, dims=1) - keys)
         queries = _rotate(queries, cos_and_sin)
         keys = _rotate(keys, cos_and_sin)
-        attended = attend(queries.transpose(1, 2), keys.transpose(1, 2), values.transpose(1, 2))
+        # Compiled FlexAttention has given wrong results for values that are a strided view.
+        values = values.transpose(1, 2).contiguous()
+        attended = attend(queries.transpose(1, 2), keys.transpose(1, 2), values)
         hidden = hidden + self.attention_output(attended.transpose(1, 2).flatten(2))
 
         activations = functional.relu(self.mlp_up(self.mlp_norm(hidden))).square()
@@ -199,7 +194,7 @@ def _make_segment_attention(position_ids: Tensor) -> AttentionFunction:
 
     On a CPU, that takes a third of the time of attending over whole rows with a mask.
     """
-    segment_starts = np.flatnonzero(position_ids == 0)
+    segment_starts = np.flatnonzero(position_ids.cpu() == 0)
     segment_lengths = np.diff(segment_starts, append=position_ids.numel()).tolist()
 
     def split_into_segments(tensor: Any) -> Any:
@@ -235,144 +230,3 @@ def _build_block_mask(position_ids: Tensor) -> Any:
 @cache
 def _compile(function: Callable[..., Any]) -> Callable[..., Any]:
     return torch.compile(function, dynamic=False)
-
-
-# Training
-
-
-def choose_device(name: str | None) -> str:
-    """Check that the named device exists. Without a name, return "cuda" if possible, or "cpu"."""
-    gpus = [f"cuda:{number}" for number in range(torch.cuda.device_count())]
-    choices = ["cuda", *gpus, "cpu"] if gpus else ["cpu"]
-    return str(check_value("device", name or choices[0], kind=str, choices=choices))
-
-
-def train(
-    model: TrialTransformer, batches: Iterable[Mapping[str, Tensor]], step_count: int, device: str
-) -> None:
-    """Take one step on each of the `step_count` batches, with a trapezoidal learning rate."""
-    optimizer = _make_optimizer(model)
-    peak_rate = _BASE_LEARNING_RATE / model.embedding.embedding_dim**0.5
-    for step, batch in enumerate(batches):
-        share_done = (step + 0.5) / step_count
-        share_of_peak = min(share_done / _WARM_UP_SHARE, 1, (1 - share_done) / _DECAY_SHARE)
-        optimizer.param_groups[0]["lr"] = peak_rate * share_of_peak
-        _take_step(model, optimizer, batch, device)
-
-
-def compute_losses(model: TrialTransformer, batch: Mapping[str, Tensor], device: str) -> Tensor:
-    """Move a collated batch to the device, and return the model's loss at each of its positions."""
-    names = ("input_ids", "position_ids", "labels")
-    tensors = [batch[name].as_subclass(Tensor) for name in names]
-    if device != "cpu":
-        # The copy does not block, so that the next batch is made while the device works.
-        tensors = [tensor.pin_memory().to(device, non_blocking=True) for tensor in tensors]
-    with _autocast(device):
-        return torch.as_tensor(model(*tensors))
-
-
-def _make_optimizer(model: TrialTransformer) -> torch.optim.Optimizer:
-    return torch.optim.AdamW(model.parameters(), betas=(0.9, 0.95), fused=True)
-
-
-def _take_step(
-    model: TrialTransformer,
-    optimizer: torch.optim.Optimizer,
-    batch: Mapping[str, Tensor],
-    device: str,
-) -> None:
-    """Update the model once, with the clipped gradient of its mean loss on the batch."""
-    compute_losses(model, batch, device).mean().backward()  # type: ignore[no-untyped-call]
-    torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
-    optimizer.step()
-    optimizer.zero_grad()
-
-
-def _autocast(device: str) -> torch.autocast:
-    """Return a context that uses bfloat16 if the hardware has it. Emulated, it is slower than float32."""
-    if device == "cpu":
-        return torch.autocast("cpu", torch.bfloat16, enabled=torch.cpu._is_avx512_bf16_supported())
-    has_bfloat16 = torch.cuda.is_bf16_supported(including_emulation=False)
-    return torch.autocast("cuda", torch.bfloat16, enabled=has_bfloat16)
-
-
-# Choosing the size of a run
-
-
-class RunSize(NamedTuple):
-    """The model and the amount of training that every run of a trial gets."""
-
-    shape: ModelShape
-    chunks_per_step: int
-    #: The tokens that one run has the time to train on. The corpus may have fewer.
-    tokens: int
-    #: The measured speed of training.
-    tokens_per_second: float
-
-
-def choose_run_size(
-    device: str, chunk_size: int, available_tokens: int, run_count: int, deadline: float
-) -> RunSize:
-    """Choose the largest model that gets enough tokens if `run_count` runs must end by the deadline.
-
-    The model is chosen by a speed that is estimated from a matrix product. Its real speed is then
-    measured, and gives the number of tokens. The `deadline` is a value of `time.monotonic()`.
-    """
-    flops = _TRAINING_EFFICIENCY * _measure_flops(device)
-
-    def count_affordable_tokens(tokens_per_second: float) -> int:
-        seconds_per_run = _TRAINING_SHARE * (deadline - time.monotonic()) / run_count
-        return max(int(seconds_per_run * tokens_per_second), _MIN_CHUNKS * chunk_size)
-
-    def estimate_tokens(shape: ModelShape) -> int:
-        attention_operations = 6 * shape.layers * shape.width * chunk_size
-        operations_per_token = 6 * shape.parameters + attention_operations
-        return min(available_tokens, count_affordable_tokens(flops / operations_per_token))
-
-    shape = MODEL_SHAPES[0]
-    for larger in MODEL_SHAPES[1:]:
-        if estimate_tokens(larger) >= _MIN_TOKENS_PER_PARAMETER * larger.layer_parameters:
-            shape = larger
-
-    # Related chunks need large steps, to have many subjects in each; a short run needs many steps.
-    tokens_per_step = 5 * math.sqrt(estimate_tokens(shape))
-    if device != "cpu":
-        activation_bytes_per_token = 64 * shape.layers * shape.width + 16 * shape.vocabulary
-        free_bytes, _ = torch.cuda.mem_get_info(device)
-        tokens_per_step = min(tokens_per_step, free_bytes / activation_bytes_per_token)
-    chunks_per_step = max(round(tokens_per_step / chunk_size), 1)
-    speed = _measure_tokens_per_second(shape, chunks_per_step, chunk_size, device)
-    return RunSize(shape, chunks_per_step, count_affordable_tokens(speed), speed)
-
-
-def _measure_flops(device: str) -> float:
-    """Return the floating-point operations per second that the device reaches in a matrix product."""
-    size = 512 if device == "cpu" else 4096
-    matrix = torch.randn(size, size, device=device)
-    with _autocast(device):
-        return 2 * size**3 / _measure_seconds(lambda: matrix @ matrix, device)
-
-
-def _measure_tokens_per_second(
-    shape: ModelShape, chunks_per_step: int, chunk_size: int, device: str
-) -> float:
-    """Time training on random tokens, with attention across whole chunks, which is the slowest."""
-    model = TrialTransformer(shape).to(device)
-    optimizer = _make_optimizer(model)
-    input_ids = torch.randint(shape.vocabulary, (chunks_per_step, chunk_size))
-    position_ids = torch.arange(chunk_size).repeat(chunks_per_step, 1)
-    batch = {"input_ids": input_ids, "position_ids": position_ids, "labels": input_ids.clone()}
-    seconds = _measure_seconds(lambda: _take_step(model, optimizer, batch, device), device)
-    return input_ids.numel() / seconds
-
-
-def _measure_seconds(work: Callable[[], object], device: str) -> float:
-    """Return the mean time of a call, over about a second. A first call, which may compile, is not timed."""
-    work()
-    started = time.monotonic()
-    calls = 0
-    while calls == 0 or time.monotonic() < started + 1:
-        work()
-        calls += 1
-        torch.zeros(1, device=device).item()  # waits until the device has finished
-    return (time.monotonic() - started) / calls
