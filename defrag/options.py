@@ -621,8 +621,8 @@ class _EpochsOption(TypedDict, total=False):
     epochs: Annotated[
         int | None,
         Option(
-            "Write N passes over the chosen documents, one after the other, each with different "
-            "neighbours. The default is 1, or in a repack the number that its input has.",
+            "Write N passes over the chosen documents, one after the other. A strategy that "
+            "retrieves finds other neighbours in each. The default is 1, or in a repack the number that its input has.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             minimum=1,
@@ -856,8 +856,8 @@ class _FillingOptions(TypedDict, total=False):
     max_group: Annotated[
         int | None,
         Option(
-            "Put at most N related documents in a group, and fill each chunk with groups that have "
-            "nothing to do with each other. An optimizer step then holds more subjects.",
+            "Put at most N related documents in a group, and place the groups in chunks without "
+            "regard to their subjects. An optimizer step then holds more subjects.",
             invalidates=Stage.PLANS,
             needs=Need.FILL_TARGET,
             metavar="N",

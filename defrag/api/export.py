@@ -27,7 +27,7 @@ from defrag.exports.rows import choose_column_types
 from defrag.exports.separators import GroupSeparator
 from defrag.exports.staging import open_staging
 from defrag.folder.lineage import find_own_validation_folder
-from defrag.folder.manifest import list_source_names, locate_validation_folder
+from defrag.folder.manifest import list_section_chunks, list_source_names, locate_validation_folder
 from defrag.folder.reader import StoredFolder
 from defrag.folder.shards import get_folder_attention
 from defrag.options import ATTENTION, Attention, ExportFormatName, StrPath
@@ -43,7 +43,7 @@ from defrag.tokenize.tokenizer import find_token_id, load_stored_tokenizer
 #: A source's name is cut to this many characters in a file name.
 _MAX_SOURCE_NAME_LENGTH = 60
 _NOTE_ON_EPOCHS = (
-    "The folder has several epochs, so one pass over these files trains on all of them. Their chunks "
+    "The folder has several epochs, so one pass over these files repeats documents. The chunks "
     "are written in order, except by a format that sorts. A trainer that shuffles its samples, as "
     "Megatron and Trainer do, mixes the epochs."
 )
@@ -373,7 +373,8 @@ def _plan_outputs(
         )
         is_chosen[split] = np.ones(len(folder), bool)
     if budget is not None:
-        is_chosen[main_split] = sample_budget(surveys[main_split], budget, seed)
+        sections = list_section_chunks(main_folder.layout)
+        is_chosen[main_split] = sample_budget(surveys[main_split], budget, seed, sections)
 
     def plan_output(split: SplitName, source: str | None, split_stem: Location) -> _PlannedOutput:
         if split not in folders:

@@ -241,12 +241,17 @@ class Balancer:
     """A reordering that puts samples of similar attention cost in one step, so that no rank waits.
 
     The epoch is cut into stretches of `STEPS_PER_STRETCH` steps, and each stretch is sorted by cost.
-    Only the size of a step matters, and not how many ranks share it.
+    Only the size of a step matters, and not how many ranks share it. The plain order has sections
+    of these `section_sizes`, and no sample leaves its section for a step of another.
     """
 
-    def __init__(self, samples_per_step: int, samples_per_epoch: int) -> None:
+    def __init__(self, samples_per_step: int, section_sizes: Sequence[int]) -> None:
         self._samples_per_step = samples_per_step
-        self._samples_per_epoch = samples_per_epoch
+        section_edges = lengths_to_offsets(section_sizes)
+        self._samples_per_epoch = int(section_edges[-1])
+        # A step that holds the border of two sections is a stretch by itself.
+        steps = section_edges / samples_per_step
+        self._borders = np.union1d(np.floor(steps), np.ceil(steps)).astype(int) * samples_per_step
         # The stretch that was last asked for: its epoch and first position, and its order.
         self._cached_stretch: tuple[int, int] | None = None
         self._cached_order: Array = np.zeros(0, np.int64)
@@ -258,9 +263,11 @@ class Balancer:
             # A short last step stays as it is, so that dropping it is fair to all chunks.
             return position
         stretch_size = STEPS_PER_STRETCH * self._samples_per_step
-        first = position - position % stretch_size
+        stretch_start = position - position % stretch_size
+        next_border = self._borders.searchsorted(position, "right")
+        first = max(stretch_start, int(self._borders[next_border - 1]))
         if self._cached_stretch != (epoch, first):
-            stop = min(first + stretch_size, whole_steps_end)
+            stop = min(stretch_start + stretch_size, int(self._borders[next_border]))
             self._cached_order = self._order_stretch(epoch, first, stop, look_up_costs)
             self._cached_stretch = (epoch, first)
         return int(self._cached_order[position - first])

@@ -335,10 +335,14 @@ class ExportBudget(NamedTuple):
         return cls(amount, unit)
 
 
-def sample_budget(survey: ChunkSurvey, budget: ExportBudget, seed: int) -> Array:
+def sample_budget(
+    survey: ChunkSurvey, budget: ExportBudget, seed: int, section_chunks: list[int]
+) -> Array:
     """Return a mask of random chunks that fill the budget as far as they can. None is empty.
 
     Chunks that share a document are taken together while they fit, and single ones fill the rest.
+    Of a folder with several epochs, whose sizes are `section_chunks`, whole ones are taken from the
+    start, and the rest is drawn from the next. So no document is repeated while another is missing.
     """
     assert survey.components is not None
     has_tokens = survey.token_counts > 0
@@ -350,12 +354,18 @@ def sample_budget(survey: ChunkSurvey, budget: ExportBudget, seed: int) -> Array
 
     rng = np.random.default_rng(seed)
     chunk_count = len(costs)
-    component_costs = np.bincount(survey.components, costs, chunk_count).astype(np.int64)
-    is_component_taken = _take_at_random(component_costs, budget.amount, rng)
-    is_taken = is_component_taken[survey.components] & has_tokens
+    sections = np.repeat(np.arange(len(section_chunks)), section_chunks)
+    whole_sections = np.cumsum(np.bincount(sections, costs)).searchsorted(budget.amount, "right")
+    is_taken = (sections < whole_sections) & has_tokens
+    is_candidate = (sections == whole_sections) & has_tokens
 
     remaining_budget = budget.amount - int(costs[is_taken].sum())
-    remaining_costs = np.where(is_taken, 0, costs).astype(np.int64)
+    component_costs = np.bincount(survey.components, costs * is_candidate, chunk_count)
+    is_component_taken = _take_at_random(component_costs.astype(np.int64), remaining_budget, rng)
+    is_taken |= is_component_taken[survey.components] & is_candidate
+
+    remaining_budget = budget.amount - int(costs[is_taken].sum())
+    remaining_costs = np.where(is_candidate & ~is_taken, costs, 0).astype(np.int64)
     is_taken |= _take_at_random(remaining_costs, remaining_budget, rng)
     if not is_taken.any():
         raise DefragError("--budget is less than one chunk")

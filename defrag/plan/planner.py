@@ -315,8 +315,9 @@ class Packer:
             raise DefragError(f"{problem}: use related without --exact, best-fit or pad")
         if self.options["max_group"] and self.options["keep_together"]:
             raise DefragError(
-                "--max-group would divide the sets of --keep-together, so give only one of them. "
-                "A repack inherits its sets, unless you pass --keep-together ''."
+                "--max-group would divide the sets of --keep-together, so a run cannot have both. "
+                "Sets also come from keep_together in any source of a recipe, and from a packed "
+                "input that has them, unless you pass --keep-together ''."
             )
         self.settings.reject_options_that_need(self.strategy.unmet_needs(exact), where)
 

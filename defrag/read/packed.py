@@ -437,7 +437,10 @@ def _sort_partition(
     kept_rows, times_held = _order_spans_without_repeats(spans)
     spans = take_spans(spans, kept_rows)
     if any(folder.has_repeats for folder in folders):
-        times_held = np.maximum(times_held // folders[0].epochs, 1)  # A repack adds its own epochs.
+        # A repack adds its own epochs. A use that --drop-last has cut short still counts, while a
+        # blend holds parts of documents by chance.
+        round_uses = np.rint if folders[0].is_blend else np.ceil
+        times_held = round_uses(times_held / folders[0].epochs).clip(min=1).astype(np.int64)
         spans = spans.append_column(TIMES_HELD.column, _to_json_column(times_held.tolist()))
     with open_atomic(path, durable=False) as file, pa.ipc.new_file(file, spans.schema) as writer:
         writer.write_table(spans)
@@ -449,7 +452,7 @@ def _order_spans_without_repeats(spans: Any) -> tuple[Array, Array]:
 
     A mix cuts each pass over a document at its own points, and --drop-last may leave a pass
     incomplete. So the pass that has the most of the document is taken. A blend repeats whole
-    chunks, so a pass may have the same span several times.
+    chunks, so a pass may have the same span several times. A part counts as a fraction of a use.
     """
     docs = arrow_to_numpy(spans["doc"])
     starts = arrow_to_numpy(spans["start"])
@@ -475,7 +478,7 @@ def _order_spans_without_repeats(spans: Any) -> tuple[Array, Array]:
     chosen_passes = fullest_first[mark_run_starts(doc_of_pass[fullest_first])]
     order = order[np.isin(np.cumsum(starts_pass) - 1, chosen_passes)]
 
-    times_held = np.rint(tokens_by_document / tokens_by_pass[chosen_passes]).astype(np.int64)
+    times_held = tokens_by_document / tokens_by_pass[chosen_passes]
     return order, times_held[np.cumsum(mark_run_starts(docs[order])) - 1]
 
 

@@ -101,7 +101,7 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
                 f"not {self._sequence_length}"
             )
         if self.balance:
-            self._balancer = Balancer(self._samples_per_step, len(self))
+            self._balancer = Balancer(self._samples_per_step, self._list_sections())
             self._costs = AttentionCosts(folder, self._attention, folder.chunk_size, self.window)
 
     @staticmethod
@@ -160,6 +160,14 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
                 order[rows], self._section_chunks, self.config.random_seed, epoch
             )
         return np.asarray(self.indices[order])
+
+    def _list_sections(self) -> list[int]:
+        """Return the sizes of the runs of samples that each come from one of the folder's epochs."""
+        if len(self._section_chunks) == 1:
+            return [len(self)]
+        rounds = len(self) // len(self.indices) + 1
+        ends = np.cumsum(self._section_chunks * rounds).clip(max=len(self))
+        return list(np.diff(ends, prepend=0).tolist())
 
     def _look_up_costs(self, first: int, stop: int, step: int) -> Array:
         """Return the attention costs of the chunks at the positions first:stop, at this training step."""

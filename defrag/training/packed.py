@@ -478,7 +478,7 @@ class BlendReader:
         """Return a balancer for `read_sample`, or None if balancing is off."""
         if not self._costs:
             return None
-        return Balancer(samples_per_step, self.sample_count)
+        return Balancer(samples_per_step, self._blend.list_sections())
 
     def compute_digest(self, samples_per_step: int) -> str:
         """Return a digest of all that decides the order. Only a balanced order depends on the step size."""

@@ -176,6 +176,48 @@ def test_planning_in_memory_gives_the_same_epochs_as_pack(pack):
     assert plan[["chunk", "doc", "repeat"]].tolist() == expected
 
 
+def test_a_repack_restores_the_uses_that_drop_last_has_cut_short(pack):
+    options = {"epochs": 2, "budget": 3 * sum(map(len, TOKENS[:60])), "max_repeats": 3}
+    folder = pack(RECORDS[:60], 4096, exact=True, drop_last=True, **options)
+    before = count_uses(folder)
+    assert any(4 < uses < 5.5 for uses in before.values())
+    after = count_uses(pack(folder, 2048))
+    assert all(after[doc] == 6 for doc, uses in before.items() if uses > 4)
+
+
+def count_uses(folder):
+    """Return how many times the folder holds each document. A part counts as a fraction."""
+    tokens = Counter()
+    for span in load(folder)[1]:
+        tokens[span["doc"]] += span["length"]
+    return {doc: count / len(TOKENS[doc]) for doc, count in tokens.items()}
+
+
+def test_a_budget_of_an_export_takes_whole_epochs_first(three_epochs, tmp_path):
+    chunks = load(three_epochs)[0]
+    passes = np.array(list_chunk_passes(three_epochs))
+    first_epoch = chunks[passes == 0]
+    defrag.export(
+        three_epochs, tmp_path / "x", format="bin", budget=f"{len(first_epoch) + 5}chunks"
+    )
+    written = np.fromfile(tmp_path / "x.bin", np.uint16).reshape(-1, 2048)
+    assert np.array_equal(written[:-5], first_epoch)
+    assert set(map(bytes, written[-5:])) < set(map(bytes, chunks[passes == 1]))
+
+
+@pytest.mark.full
+def test_balancing_mixes_two_epochs_only_in_the_step_at_their_border(three_epochs):
+    from defrag.training import PackedStream
+
+    passes = np.array(list_chunk_passes(three_epochs))
+    stream = PackedStream(three_epochs, batch_size=5, seed=5, balance=True)
+    served = [sample["chunk"] for sample in stream][: len(passes)]
+    assert sorted(served) == list(range(len(passes)))
+    for first in range(0, len(passes), 5):
+        step = slice(first, first + 5)
+        assert sorted(passes[served[step]]) == passes[step].tolist()
+
+
 def test_an_export_keeps_the_order_and_says_what_a_trainer_may_do_to_it(three_epochs, tmp_path):
     result = defrag.export(three_epochs, tmp_path / "flat", format="bin")
     assert any("mixes the epochs" in note for note in result["notes"])
