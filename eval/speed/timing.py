@@ -3,6 +3,7 @@
 Only the ratios within one run carry over to other machines.
 """
 
+import compileall
 import os
 import statistics
 import subprocess
@@ -12,6 +13,12 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
+
+import defrag
+import retrievers
+from defrag.settings import Settings
+from defrag.tokenize.tokenizer import load_tokenizer
+from eval.speed import peers
 
 #: A command is a function from an empty scratch folder to the arguments of the Python interpreter.
 Command = Callable[[Path], Sequence[object]]
@@ -54,6 +61,7 @@ def compare_commands(commands: Mapping[str, Command], runs: int) -> dict[str, Co
 
     The commands take turns, so that changes in the machine's load affect all of them alike.
     """
+    compile_bytecode()
     costs_by_name: dict[str, list[Cost]] = {name: [] for name in commands}
     for _ in range(runs):
         for name, command in commands.items():
@@ -74,6 +82,25 @@ def pack_command(corpus: str | Path, tokenizer: str, chunk_size: int, *flags: ob
     """Return a command that runs `defrag pack`, with its output in the scratch folder's `out`."""
     options = ["--tokenizer", tokenizer, "--chunk-size", chunk_size, *flags]
     return lambda scratch: ["-m", "defrag", "pack", corpus, "-o", scratch / "out", *options]
+
+
+def peer_command(name: str, *arguments: object) -> Command:
+    """Return a command that runs a function of `peers`. The scratch folder is its last argument."""
+    return lambda scratch: [peers.__file__, name, *arguments, scratch]
+
+
+def save_definition(tokenizer: str, folder: Path) -> tuple[Path, int]:
+    """Save a tokenizer's tokenizer.json for a peer, and return its path and the id of its EOS."""
+    loaded = load_tokenizer(tokenizer, Settings.from_options(2, {}).options)
+    path = folder / f"{Path(tokenizer).name}.json"
+    path.write_text(loaded.definition or "", "utf-8")
+    return path, loaded.eos_id
+
+
+def compile_bytecode() -> None:
+    """Compile defrag's modules as pip does when it installs them, and as the peers' modules are."""
+    for package in (defrag, retrievers):
+        compileall.compile_dir(package.__path__[0], quiet=1)
 
 
 def twice_at_once(command: Command) -> Command:
