@@ -202,6 +202,7 @@ def verify(
     folder: FolderLike,
     inputs: Inputs | None = None,
     *,
+    independent: bool = False,
     work: StrPath | None = None,
     **options: Unpack[WorkerOptions],
 ) -> Verified:
@@ -210,11 +211,13 @@ def verify(
     Args:
         inputs: The inputs as `pack` was given them. With these, every token of the inputs is
             accounted for too.
+        independent: Tokenize all inputs with the `tokenizers` library, and not only a sample. This
+            also audits the fast tokenizer that `pack` uses, and can take ten times as long.
         work: A folder for scratch files, which all workers must be able to see. The default is a
             temporary folder or, on a cluster, one beside `folder`.
     """
     with start_workers(**options) as workers:
-        return audit_folder(_open_unchecked(folder), inputs, work, workers)
+        return audit_folder(_open_unchecked(folder), inputs, work, workers, independent)
 
 
 def open_complete_folder(folder: FolderLike | Url) -> StoredFolder:

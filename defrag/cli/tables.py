@@ -192,7 +192,7 @@ def format_verification(result: "Verified") -> str:
         f"{result['spans']:,} spans, {result['tokens']:,} tokens"
     )
     if result["against_inputs"]:
-        remark = "Each source token is there once and unchanged, or in the ledger as left out."
+        remark = "Every token of the inputs is there unchanged, and as often as the ledger says."
     else:
         remark = "Name the inputs as well to check each token against its source."
     return f"{counts}\n{remark}"

@@ -113,7 +113,11 @@ class _DocumentCounts(NamedTuple):
 
 
 def audit_folder(
-    folder: StoredFolder, inputs: Inputs | None, work: StrPath | None, workers: Workers
+    folder: StoredFolder,
+    inputs: Inputs | None,
+    work: StrPath | None,
+    workers: Workers,
+    independent: bool = False,
 ) -> Verified:
     """Raise a DefragError that names the fault if the folder is invalid, or say what was checked.
 
@@ -122,7 +126,12 @@ def audit_folder(
         inputs: The inputs as `pack` was given them, or None to check the folder only by itself.
         work: The directory in which to make scratch files, or None for the default.
         workers: The workers that run the tasks. For a large folder, processes may replace threads.
+        independent: Whether the inputs are tokenized without the fast back end.
     """
+    if independent and inputs is None:
+        raise DefragError(
+            "--independent says how the inputs are tokenized, so name the inputs too."
+        )
     if folder.is_blend and inputs is not None:
         raise DefragError(f"{folder.path} is a blend: verify its sources against their inputs")
     work_directory = _prepare_work_directory(folder, work, workers)
@@ -144,7 +153,7 @@ def audit_folder(
                 )
         _check_token_totals(folder, files.tokens, files.added)
         if inputs is not None:
-            check_inputs(folder, inputs, summaries, pool)
+            check_inputs(folder, inputs, summaries, pool, independent=independent)
     return {
         "files": len(folder.manifest["files"]),
         "chunks": len(folder),

@@ -1,8 +1,9 @@
 """This module is the audit's last step: it checks a folder's documents against the inputs.
 
 `defrag.report.audit` has summarized each document of the folder as a length and a digest. Here the
-inputs are read and tokenized again, and must give the same. The `tokenizers` library itself does
-the tokenizing, so that the fast back end which `pack` used is audited too.
+inputs are read and tokenized again, and must give the same. The fast back end does the tokenizing,
+and the `tokenizers` library checks a sample of its work. That library does all of it for an
+independent audit, for a small folder, and before any fault is reported.
 """
 
 import json
@@ -26,12 +27,12 @@ from defrag.read.records import MAX_RECORD_BYTES, RecordBlock, read_by_columns
 from defrag.read.sources import NumberedBlocks, Source, bundle_small_files, distribute_blocks
 from defrag.settings import LAYOUT_INPUTS, Settings
 from defrag.support.arrays import Array
-from defrag.support.errors import DefragError
+from defrag.support.errors import DefragError, log
 from defrag.support.files import load_array, save_array
 from defrag.support.workers import Workers
 from defrag.tokenize.blocks import BlockTokenizer
 from defrag.tokenize.documents import TokenizedRecords
-from defrag.tokenize.tokenizer import load_stored_tokenizer
+from defrag.tokenize.tokenizer import BackendMismatch, Tokenizer, load_stored_tokenizer
 
 #: What a packed folder says about one record.
 SUMMARY_DTYPE = np.dtype(
@@ -44,6 +45,12 @@ SUMMARY_DTYPE = np.dtype(
         ("listed", np.int64),
     ]
 )
+
+#: `tokenizers` checks this share of the texts. That takes about a quarter as long as the fast back
+#: end takes for all of them.
+_AUDITED_SHARE = 1 / 256
+#: `tokenizers` encodes so many tokens in about the time that the fast back end needs to load.
+_MAX_TOKENS_WITHOUT_FAST = 200_000
 
 # These options decide which tokens a record has, so the audit uses the folder's values for them.
 _READING_OPTIONS = {
@@ -111,14 +118,20 @@ class _ShareCheck(NamedTuple):
 
 
 def check_inputs(
-    folder: StoredFolder, inputs: Inputs, summaries: DocumentSummaries, workers: Workers
+    folder: StoredFolder,
+    inputs: Inputs,
+    summaries: DocumentSummaries,
+    workers: Workers,
+    *,
+    independent: bool,
 ) -> None:
     """Raise a DefragError unless the inputs give exactly the documents that `summaries` describes."""
     scratch = summaries.directory
+    is_fast = not independent and folder.manifest["ledger"]["tokens_in"] > _MAX_TOKENS_WITHOUT_FAST
     is_repack = not folder.traits.numbers_splits_separately
     sources = []
     for number, (name, of_source) in enumerate(_divide_inputs(folder, inputs).items()):
-        tokenizing = _load_block_checker(folder, name).block_tokenizer
+        tokenizing = _load_block_checker(folder, name, is_fast).block_tokenizer
         reading = tokenizing.tokenizer.make_read_context(tokenizing.settings, folder.path)
         reading.follows_earlier_rules = folder.traits.follows_earlier_rules
         reading.may_lack_splits = bool(name)
@@ -130,15 +143,22 @@ def check_inputs(
             sources.append(source)
     sources = bundle_small_files(sources)
 
-    # Records are counted first, so that each task knows its documents' numbers. That costs little
-    # beside tokenizing.
+    # Records are counted first, so that each task knows its documents' numbers.
     first_docs, record_count = _number_blocks(sources, scratch, workers)
-    with distribute_blocks(sources, workers, scratch) as shares:
-        tasks = [
-            (folder, sources[source].source_name, summaries, first_docs[source], share)
-            for source, share in shares
-        ]
-        checks = workers.run("checking inputs", _check_share, tasks)
+
+    def check_all(is_fast: bool) -> list[_ShareCheck]:
+        with distribute_blocks(sources, workers, scratch) as shares:
+            tasks = [
+                (folder, sources[source].source_name, is_fast, summaries, first_docs[source], share)
+                for source, share in shares
+            ]
+            return workers.run("checking inputs", _check_share, tasks)
+
+    try:
+        checks = check_all(is_fast)
+    except BackendMismatch:
+        log.warning("the fast tokenizer disagreed with 'tokenizers'; checking everything again")
+        checks = check_all(is_fast=False)
 
     faults = [check.fault for check in checks if check.fault is not None]
     if faults:
@@ -198,6 +218,7 @@ def _count_records(source_number: int, share: NumberedBlocks) -> list[_BlockSize
 def _check_share(
     folder: StoredFolder,
     source_name: str,
+    is_fast: bool,
     summaries: DocumentSummaries,
     first_docs: dict[int, int],
     share: NumberedBlocks,
@@ -206,10 +227,16 @@ def _check_share(
     other_split = Counter[str]()
     for block_number, read_block in share:
         first_doc = first_docs[block_number]
-        checker = _load_block_checker(folder, source_name)
-        message = checker.find_fault(read_block(), first_doc, summaries, other_split)
-        if message is not None:
-            return _ShareCheck(other_split, _BlockFault(first_doc, message))
+        block = read_by_columns(read_block, MAX_RECORD_BYTES)
+        checker = _load_block_checker(folder, source_name, is_fast)
+        message = checker.find_fault(block, first_doc, summaries, other_split)
+        if message is None:
+            continue
+        if is_fast:  # A valid folder must never be blamed for a mistake of the fast back end.
+            reference_checker = _load_block_checker(folder, source_name, False)
+            if reference_checker.find_fault(block, first_doc, summaries, Counter()) != message:
+                raise BackendMismatch
+        return _ShareCheck(other_split, _BlockFault(first_doc, message))
     return _ShareCheck(other_split, None)
 
 
@@ -227,15 +254,23 @@ def _check_held_out_totals(folder: StoredFolder, checks: list[_ShareCheck]) -> N
 
 
 @lru_cache(maxsize=1)
-def _load_block_checker(folder: StoredFolder, source_name: str) -> "_BlockChecker":
-    """Return a source's checker. It is cached, so that not every block loads the tokenizer."""
-    return _BlockChecker(folder, source_name)
+def _load_block_checker(folder: StoredFolder, source_name: str, is_fast: bool) -> "_BlockChecker":
+    """Return a source's checker. It is cached, so that not every block builds one."""
+    return _BlockChecker(folder, source_name, _load_tokenizer(folder, is_fast))
+
+
+@lru_cache(maxsize=1)
+def _load_tokenizer(folder: StoredFolder, is_fast: bool) -> Tokenizer:
+    tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
+    tokenizer.trusts_fast = is_fast
+    tokenizer.audited_share = _AUDITED_SHARE
+    return tokenizer
 
 
 class _BlockChecker:
     """Tokenizes blocks of records with a folder's settings, and compares them with its documents."""
 
-    def __init__(self, folder: StoredFolder, source_name: str) -> None:
+    def __init__(self, folder: StoredFolder, source_name: str, tokenizer: Tokenizer) -> None:
         self._manifest = folder.manifest
         self._is_validation = folder.is_validation
         recorded = folder.manifest["settings"]
@@ -244,8 +279,6 @@ class _BlockChecker:
                 recorded = recorded | source
         options = {name: recorded[name] for name in recorded.keys() & _READING_OPTIONS}
         settings = Settings.from_options(folder.chunk_size, options)
-        tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
-        tokenizer.trusts_fast = False
         self.block_tokenizer = BlockTokenizer(
             tokenizer,
             settings,

@@ -361,8 +361,8 @@ def load_reference_backend(definition: str, *, special_as_text: bool) -> Backend
     return encode_compiled
 
 
-def load_transformers_backend(name_or_path: str) -> Backend | None:
-    """Load a tokenizer as transformers rebuilds it, or warn and return None if that fails."""
+def rebuild_with_transformers(name_or_path: str) -> str | None:
+    """Return a tokenizer.json as transformers rebuilds it, or warn and return None if that fails."""
     from transformers import AutoTokenizer
 
     try:
@@ -375,7 +375,7 @@ def load_transformers_backend(name_or_path: str) -> Backend | None:
             type(error).__name__,
         )
         return None
-    return load_reference_backend(rebuilt.to_str(), special_as_text=False)
+    return str(rebuilt.to_str())
 
 
 def _disable_lossy_settings(definition: str, *, special_as_text: bool) -> str:

@@ -227,7 +227,7 @@ def tokenize_completions(
 
     def tokenize(chosen_rows: list[int], with_control_tokens: bool) -> TokenizedRecords:
         encoder, special_as_text = policy.choose_encoder(with_control_tokens=with_control_tokens)
-        backend = encoder.reference_backend(special_as_text=special_as_text)
+        backend = encoder.example_backend(special_as_text=special_as_text)
         return _tokenize_with_targets([texts[row] for row in chosen_rows], backend)
 
     records = tokenize_by_control_tokens(has_control_tokens, tokenize, tokenizer.dtype)

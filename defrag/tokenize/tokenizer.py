@@ -61,6 +61,8 @@ _CHECK_BYTES = 4000
 # texts of this size, and a longer text in pieces of this size.
 _BATCH_BYTES = 1 << 20
 _PIECE_BYTES = 1 << 19
+# Less text than this does not repay loading and checking the fast back end.
+_MIN_CHARACTERS_FOR_FAST = 1 << 16
 
 
 class _UncachedFile(DefragError):
@@ -85,8 +87,10 @@ class Tokenizer:
     chat: ChatIdentity | None = None
     #: Offline, the uncached files that might change how conversations are written.
     uncached_chat_files: tuple[str, ...] = ()
-    #: False once the fast back end has been caught in a mistake, or when its work is being audited.
+    #: False once the fast back end has been caught in a mistake, or for an independent audit.
     trusts_fast: bool = True
+    #: An audit has this share of the texts encoded by `tokenizers` too, beyond the usual check.
+    audited_share: float = 0.0
     #: The notices about records that the user has been warned of.
     logged_notices: set[str] = field(default_factory=set, init=False)
     _cache: dict[str, Any] = field(default_factory=dict, init=False)
@@ -193,9 +197,11 @@ class Tokenizer:
                 ids, offsets = encode_batch(batch)
                 id_arrays.append(ids)
                 length_arrays.append(np.diff(offsets))
-        return EncodedTexts(
-            np.concatenate(id_arrays), lengths_to_offsets(np.concatenate(length_arrays))
-        )
+        offsets = lengths_to_offsets(np.concatenate(length_arrays))
+        encoded = EncodedTexts(np.concatenate(id_arrays), offsets)
+        if fast is not None and self.audited_share:
+            _check_sample(texts, encoded, reference, self.audited_share)
+        return encoded
 
     def with_control_tokens(self, tokens: Sequence[str]) -> "Tokenizer":
         """Return a tokenizer that finds these special tokens in a text, and keeps others as text."""
@@ -207,16 +213,14 @@ class Tokenizer:
         A special token that a text spells can stay text. Any other added token is always found.
         """
 
-        def build() -> Tokenizer:
+        def define() -> str:
             spec = json.loads(self.definition or "")
             for token in spec["added_tokens"]:
                 if token["content"] in tokens:
                     token["special"] = is_special
-            return Tokenizer(self.name, json.dumps(spec), self.eos_id, self.bos_id)
+            return json.dumps(spec)
 
-        tokenizer = self._build_once(f"special {is_special} {sorted(tokens)}", build)
-        tokenizer.trusts_fast = self.trusts_fast
-        return tokenizer
+        return self._get_variant(f"special {is_special} {sorted(tokens)}", define)
 
     def check_chat_files_are_known(self, *, has_tools: bool) -> None:
         """Raise if a file that may define the chat template could not be looked for."""
@@ -260,13 +264,34 @@ class Tokenizer:
         It encodes special tokens as such. transformers rebuilds some tokenizers in its own way, so
         the tokenizer is taken from transformers where that is installed.
         """
+        tokenizer = self
         if self.chat and "transformers" in self.chat:
             name_or_path = os.path.expanduser(self.chat["transformers"]["load"])
-            load = partial(backends.load_transformers_backend, name_or_path)
-            backend = self._build_once("chat", load)
-            if backend is not None:
-                return backend
-        return self.reference_backend(special_as_text=False)
+
+            def rebuild() -> str | None:
+                return backends.rebuild_with_transformers(name_or_path) or self.definition
+
+            tokenizer = self._get_variant("chat", rebuild)
+        return tokenizer.example_backend(special_as_text=False)
+
+    def example_backend(self, *, special_as_text: bool) -> Backend:
+        """Return a back end for fine-tuning examples, which are encoded in calls of many sizes."""
+
+        def encode(texts: list[str]) -> EncodedTexts:
+            if sum(map(len, texts)) < _MIN_CHARACTERS_FOR_FAST:
+                return self.reference_backend(special_as_text=special_as_text)(texts)
+            return self.encode(texts, special_as_text=special_as_text)
+
+        return encode
+
+    def _get_variant(self, key: str, define: Callable[[], str | None]) -> "Tokenizer":
+        """Return the cached tokenizer of another definition. It trusts the back ends as this one does."""
+        variant = self._build_once(
+            key, lambda: Tokenizer(self.name, define(), self.eos_id, self.bos_id)
+        )
+        variant.trusts_fast = self.trusts_fast
+        variant.audited_share = self.audited_share
+        return variant
 
     def _build_once(self, key: str, build: Callable[[], T]) -> T:
         """Return the cached result of `build`, which is slow and which threads ask for together."""
@@ -274,6 +299,15 @@ class Tokenizer:
             if key not in self._cache:
                 self._cache[key] = build()
         return cast(T, self._cache[key])
+
+
+def _check_sample(texts: Texts, encoded: EncodedTexts, reference: Backend, share: float) -> None:
+    """Raise BackendMismatch unless a random `share` of the texts have the reference's ids."""
+    is_drawn = np.random.default_rng(len(texts.data)).random(len(texts)) < share
+    for row in np.flatnonzero(is_drawn & (texts.lengths <= _BATCH_BYTES)).tolist():
+        ids = encoded.ids[encoded.offsets[row] : encoded.offsets[row + 1]]
+        if not np.array_equal(ids, reference([texts.to_string(row)]).ids):
+            raise BackendMismatch
 
 
 def load_tokenizer(

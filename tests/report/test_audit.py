@@ -42,7 +42,7 @@ def flip_one_bit(path):
 
 
 def test_a_valid_folder_passes(folder, corpus, pack):
-    assert "once and unchanged" in cli("verify", folder, corpus).stdout
+    assert "is there unchanged" in cli("verify", folder, corpus).stdout
     assert defrag.verify(pack(corpus, 2048, exact=True, drop_last=True), corpus)["against_inputs"]
     rows = [{"prompt": "p", "completion": "c" * n} for n in (3, 9, 30)]
     assert defrag.verify(pack(rows, 16, too_long="truncate"), rows)["tokens"] == 32

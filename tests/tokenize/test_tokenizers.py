@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import pytest
 from huggingface_hub import hf_hub_download
-from support import EOS, GPT2, SMOL, TEXTS, assert_holds, topical, unpack, write
+from support import EOS, GPT2, SMOL, TEXTS, assert_holds, data_files, topical, unpack, write
 from tokenizers import Tokenizer
 
 from defrag import DefragError, verify
+from defrag.report import audit_inputs
 from defrag.tokenize import fast
 from defrag.tokenize import tokenizer as tokenizer_module
 
@@ -88,6 +89,61 @@ def test_after_a_mismatch_the_reference_back_end_tokenizes_everything(pack, monk
     )
     assert_holds(pack(TEXTS, 64, GPT2).path, expected_ids(GPT2, TEXTS, 50256))
     assert "tokenizing everything again" in caplog.text
+
+
+@pytest.fixture
+def rare_mistake(monkeypatch):
+    """Return texts, and a function that makes the fast back end wrong where `pack` does not check."""
+    monkeypatch.setattr(audit_inputs, "_MAX_TOKENS_WITHOUT_FAST", 0)
+    real = fast.FastBackend._run_gigatoken
+
+    def start():
+        monkeypatch.setattr(
+            fast.FastBackend,
+            "_run_gigatoken",
+            lambda self, text: real(self, text.replace(b"Glaciers", b"Rivers")),
+        )
+
+    return ["The first text is always checked.", "Glaciers move.", "The end."], start
+
+
+def test_a_mistake_that_verify_shares_with_pack_is_found_by_its_sample_or_on_request(
+    pack, rare_mistake, monkeypatch
+):
+    texts, start_mistake = rare_mistake
+    start_mistake()
+    folder = pack(texts, 64, GPT2).path
+    assert verify(folder, texts)["against_inputs"]
+    with pytest.raises(DefragError, match="document 1 has other tokens"):
+        verify(folder, texts, independent=True)
+    monkeypatch.setattr(audit_inputs, "_AUDITED_SHARE", 1)
+    with pytest.raises(DefragError, match="document 1 has other tokens"):
+        verify(folder, texts)
+    with pytest.raises(DefragError, match="name the inputs too"):
+        verify(folder, independent=True)
+
+
+def test_verify_does_not_blame_a_folder_for_its_own_mistake(pack, rare_mistake, caplog):
+    texts, start_mistake = rare_mistake
+    folder = pack(texts, 64, GPT2).path
+    start_mistake()
+    assert verify(folder, texts)["against_inputs"]
+    assert "checking everything again" in caplog.text
+    with pytest.raises(DefragError, match="document 2 has other tokens"):
+        verify(folder, [*texts[:2], "The start."])
+
+
+def test_examples_have_the_same_ids_and_targets_on_either_back_end(pack, monkeypatch):
+    texts = [*TEXTS, *(record["text"] for record in topical(300))]
+    examples = [{"prompt": text[:21], "completion": text[21:] + "!"} for text in texts]
+    for first in range(0, len(texts) - 4, 4):
+        turns = zip(["user", "assistant"] * 2, texts[first : first + 4], strict=True)
+        examples.append({"messages": [{"role": role, "content": text} for role, text in turns]})
+    folders = []
+    for limit in (0, 1 << 40):
+        monkeypatch.setattr(tokenizer_module, "_MIN_CHARACTERS_FOR_FAST", limit)
+        folders.append(data_files(pack(examples, 4096, SMOL).path))
+    assert folders[0] == folders[1]
 
 
 def test_a_long_text_tokenized_in_pieces_has_the_same_ids(pack, monkeypatch):
