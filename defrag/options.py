@@ -622,7 +622,8 @@ class _EpochsOption(TypedDict, total=False):
         int | None,
         Option(
             "Write N passes over the chosen documents, one after the other. A strategy that "
-            "retrieves finds other neighbours in each. The default is 1, or in a repack the number that its input has.",
+            "retrieves finds other neighbours in each. The default is 1, or in a repack the number "
+            "that its input has.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             minimum=1,

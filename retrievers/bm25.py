@@ -27,6 +27,7 @@ from retrievers.kernels import (
     Array,
     copy_spans,
     inline,
+    join_parts,
     kernel,
     map_in_threads,
     map_over_row_ranges,
@@ -182,7 +183,7 @@ class BM25Retriever:
 
         terms, weights, sizes = zip(*map_in_threads(select_terms, parts), strict=True)
         offsets = np.r_[0, np.cumsum(np.concatenate(sizes))]
-        return TermSignatures(np.concatenate(terms), np.concatenate(weights), offsets)
+        return TermSignatures(join_parts(terms), join_parts(weights), offsets)
 
     @staticmethod
     def spell(text: str) -> dict[int, str]:

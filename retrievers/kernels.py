@@ -189,6 +189,11 @@ def map_over_row_ranges(
     return map_in_threads(lambda row_range: work(*row_range), row_ranges)
 
 
+def join_parts(parts: Sequence[Array]) -> Array:
+    """Concatenate the results of `map_over_row_ranges`. The result of a lone thread is not copied."""
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
 def copy_spans(
     source: Array, source_starts: Array, target: Array, target_starts: Array, lengths: Array
 ) -> None:

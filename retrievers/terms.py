@@ -114,10 +114,12 @@ def count_terms(fragments: Fragments) -> list[TermCounts]:
         table = _build_token_table(tuple(fragments.pieces))
 
     def count_range(first: int, stop: int) -> TermCounts:
-        # It is allocated here because numpy asks for huge pages, and numba does not.
-        tally = np.zeros(TERM_RANGE, np.uint8)
         offsets = fragments.offsets[first : stop + 1]
-        return TermCounts(*_count_terms(tokens, offsets, tally, table))
+        # These are allocated here because numpy asks for huge pages, and numba does not.
+        tally = np.zeros(TERM_RANGE, np.uint8)
+        terms = np.empty(offsets[-1] - offsets[0] + 2, np.uint32)
+        counts = np.empty(len(terms), np.uint8)
+        return TermCounts(*_count_terms(tokens, offsets, table, tally, terms, counts))
 
     return map_over_row_ranges(count_range, fragments.offsets, fragments.threads)
 
@@ -285,16 +287,17 @@ def _compute_token_updates(piece_bytes: Array, piece_offsets: Array, characters:
 
 
 @kernel
-def _count_terms(tokens: Array, offsets: Array, tally: Array, table: _TokenHashTable) -> Arrays:
+def _count_terms(
+    tokens: Array, offsets: Array, table: _TokenHashTable, tally: Array, terms: Array, counts: Array
+) -> Arrays:
     """Return the fields of `TermCounts` for the fragments that `offsets` marks out in `tokens`.
 
-    `tally` is scratch space with one zero for each possible term.
+    `tally` is scratch space with one zero for each possible term. `terms` and `counts` are room for
+    the results, and are replaced by larger arrays if they prove too small.
     """
     fragment_count = len(offsets) - 1
     max_words_per_token = _bound_words_per_token(table.updates, table.piece_offsets)
     hashes = np.empty(0, np.uint32)
-    terms = np.empty(offsets[-1] - offsets[0] + 2, np.uint32)
-    counts = np.empty(len(terms), np.uint8)
     term_offsets = np.zeros(fragment_count + 1, np.int64)
     lengths = np.zeros(fragment_count, np.int64)
 

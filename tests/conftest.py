@@ -105,7 +105,11 @@ def wide_tokenizer(tmp_path_factory):
 
 @pytest.fixture
 def small_parts(monkeypatch):
-    """Shrink blocks and partitions, so that a small corpus has several of each."""
+    """Shrink blocks and partitions, so that a small corpus has several of each.
+
+    Its tokens then also go through the external shuffle, as those of a large corpus do.
+    """
+    monkeypatch.setattr("defrag.documents.fetch._MAX_BYTES_IN_PLACE", 0)
     monkeypatch.setattr(json_files, "BLOCK_BYTES", 16_384)
     monkeypatch.setattr(packed_module, "BLOCK_BYTES", 65_536)
     monkeypatch.setattr(packed_module, "_SPANS_PER_PARTITION", 400)

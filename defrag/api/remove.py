@@ -60,7 +60,6 @@ from defrag.select.decontamination.evaluation import Evaluation
 from defrag.settings import document_options_and_result
 from defrag.support.arrays import (
     Array,
-    concatenate_ranges,
     lengths_to_offsets,
     mark_run_starts,
     numbers_to_arrow,
@@ -68,6 +67,7 @@ from defrag.support.arrays import (
 from defrag.support.errors import DefragError, check_value, log
 from defrag.support.files import Checksum, compute_checksum, compute_digest, open_atomic
 from defrag.support.workers import WorkerOptions, Workers, start_workers
+from retrievers.kernels import copy_spans
 
 
 class RemovedCopy(TypedDict):
@@ -492,12 +492,12 @@ def _delete_spans(shard: Chunks, removed_rows: Array, pad_id: int) -> Chunks:
     plan = shard.plan()[kept_rows]
     _clear_outdated_scores(plan, shard, kept_rows, removed_rows)
 
-    # Close the gaps, and note where each token moves in the flattened array of chunks.
+    # Close the gaps, and note where each span moves in the flattened array of chunks.
     chunk_rows = plan["chunk"] - shard.numbers[0]
     chunk_positions = chunk_rows * shard.tokens.shape[1]
-    old_positions = concatenate_ranges(chunk_positions + plan["offset"], plan["length"])
+    old_starts = chunk_positions + plan["offset"]
     plan["offset"] = sum_earlier_in_chunk(plan, plan["length"])
-    new_positions = concatenate_ranges(chunk_positions + plan["offset"], plan["length"])
+    new_starts = chunk_positions + plan["offset"]
 
     # Number each chunk's groups from 0 again, since a whole group may have been removed.
     starts_group = mark_run_starts(plan["chunk"], plan["group"]).astype(np.int64)
@@ -506,13 +506,13 @@ def _delete_spans(shard: Chunks, removed_rows: Array, pad_id: int) -> Chunks:
 
     def move_tokens(old_values: Array, padding: int) -> Array:
         new_values = np.full(old_values.shape, padding, old_values.dtype)
-        new_values.ravel()[new_positions] = old_values.ravel()[old_positions]
+        copy_spans(old_values.ravel(), old_starts, new_values.ravel(), new_starts, plan["length"])
         return new_values
 
     targets = shard.targets()
     target_bits = None
     if targets is not None:
-        target_bits = np.packbits(move_tokens(targets, padding=0), axis=1)
+        target_bits = np.packbits(move_tokens(targets.view(np.uint8), padding=0), axis=1)
     return Chunks(
         tokens=move_tokens(shard.tokens, padding=pad_id),
         target_bits=target_bits,

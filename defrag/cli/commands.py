@@ -294,6 +294,12 @@ def trace(
 @click.argument("folder", metavar="DIR")
 @click.argument("inputs", nargs=-1, metavar="[INPUT...]")
 @click.option("--config", metavar="FILE", help="Take the inputs from this TOML recipe.")
+@click.option(
+    "--independent",
+    is_flag=True,
+    help="Tokenize all inputs with the 'tokenizers' library, and not only a sample. This also audits "
+    "the fast tokenizer that pack uses, and can take ten times as long.",
+)
 @flags.workers_flag
 @flags.scheduler_flag
 @click.option(
@@ -539,6 +545,12 @@ def remove(folder: str, output: str, as_json: bool, **arguments: Any) -> None:
     "--sweep", metavar="OPTION=A,B", help="Run all configurations with each of these values."
 )
 @click.option("--sample", default="100k", metavar="N", help="Draw at most N records at random.")
+@click.option(
+    "--score-all",
+    is_flag=True,
+    help="Measure the cache gain on all drawn records, instead of estimating it from two million "
+    "tokens of them.",
+)
 @click.option(
     "--topic-field", metavar="FIELD", help="Judge the packings by the topics that this field holds."
 )

@@ -119,6 +119,7 @@ _HELP_SECTIONS = {
         "seeds",
         "sweep",
         "sample",
+        "score_all",
         "topic_field",
         "with_links",
         "model",

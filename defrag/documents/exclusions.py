@@ -15,7 +15,13 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from defrag.support.arrays import Array, as_one_array, hash_integers, mark_run_starts
+from defrag.support.arrays import (
+    Array,
+    as_one_array,
+    hash_integers,
+    mark_run_starts,
+    strings_to_arrow,
+)
 from defrag.support.files import Checksum, compute_checksum, load_array, open_atomic, save_array
 from retrievers.values import hash_keys
 
@@ -131,7 +137,9 @@ class Exclusions:
                     group = hashes[start : start + _ROWS_PER_GROUP]
                     buffers = [None, pa.py_buffer(group.view(np.uint8))]
                     hash_column = pa.Array.from_buffers(_SCHEMA.types[0], len(group), buffers)
-                    reason_column = pa.repeat(reason.words, len(group))
+                    reason_column = pa.repeat(strings_to_arrow([reason.words])[0], len(group)).cast(
+                        pa.string()
+                    )
                     writer.write_table(pa.table([hash_column, reason_column], schema=_SCHEMA))
         return compute_checksum(path)
 

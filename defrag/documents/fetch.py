@@ -3,6 +3,7 @@
 Planning needs the tokens of a buffer's documents, and writing needs those of a shard's spans. Both
 are spread over the whole store, and reading them at random would be slow on a large corpus. So
 `shuffle_tokens` moves them with an external shuffle, in which the store is read once and in order.
+A store that fits in the operating system's file cache is faster to read in place.
 
 Throughout, spans are an Arrow table with the columns `doc`, `start` and `length`. Their tokens
 travel with them, in a column of lists.
@@ -33,7 +34,7 @@ from defrag.support.external_shuffle import (
     open_external_shuffle,
     split_for_scatter,
 )
-from defrag.support.workers import Workers
+from defrag.support.workers import Workers, usable_memory
 from retrievers.kernels import copy_spans
 
 #: The columns that hold each span's tokens and, for fine-tuning data, which are trained on.
@@ -41,6 +42,10 @@ TOKENS = "<tokens>"
 TARGETS = "<targets>"
 #: In a table of read requests, the column that says which buffer or shard asks for the span.
 DESTINATION = "<for>"
+
+#: When tokens are read in place, every task visits every block. Beyond this size, those visits cost
+#: more than the external shuffle does.
+_MAX_BYTES_IN_PLACE = 1 << 30
 
 #: Returns further columns for some spans of one block. Its arguments are the block, its row of the
 #: store's index, the row of each span's document, and whether each span begins its document.
@@ -52,21 +57,21 @@ class SpanTokens:
 
     def __init__(self, lengths: Array, dtype: Any, has_targets: bool) -> None:
         self._lengths = lengths
-        self._offsets = lengths_to_offsets(lengths)
+        self.offsets = lengths_to_offsets(lengths)
         #: The values of the column TOKENS, and perhaps of TARGETS.
-        self.flat = {TOKENS: np.empty(self._offsets[-1], dtype)}
+        self.flat = {TOKENS: np.empty(self.offsets[-1], dtype)}
         if has_targets:
             # Plain text has no targets to copy in, and all of it is trained on.
-            self.flat[TARGETS] = np.ones(self._offsets[-1], np.uint8)
+            self.flat[TARGETS] = np.ones(self.offsets[-1], np.uint8)
 
     def copy(self, column: str, spans: Array, source: Array, starts: Array) -> None:
         """Fill in the spans with these indices, whose values begin at `starts` in `source`."""
-        copy_spans(source, starts, self.flat[column], self._offsets[spans], self._lengths[spans])
+        copy_spans(source, starts, self.flat[column], self.offsets[spans], self._lengths[spans])
 
     def append_to(self, spans: pa.Table) -> pa.Table:
         """Return the table of the spans with their tokens and targets as further columns."""
         for column, values in self.flat.items():
-            spans = spans.append_column(column, lists_to_arrow(values, self._offsets))
+            spans = spans.append_column(column, lists_to_arrow(values, self.offsets))
         return spans
 
 
@@ -94,35 +99,44 @@ def take_spans(spans: pa.Table, rows: Array) -> pa.Table:
     return tokens.append_to(taken)
 
 
-def fetch_spans(
-    store: TokenStore,
-    spans: pa.Table,
-    dtype: np.dtype[Any],
-    describe: DescribeSpans,
-    *,
-    has_targets: bool,
-) -> pa.Table:
-    """Return the spans with the columns that `describe` gives, and with their tokens."""
+def copy_from_store(
+    store: TokenStore, spans: pa.Table, column: str, target: Array, places: Array
+) -> None:
+    """Copy the TOKENS or the TARGETS of span i from the store to position `places[i]` in `target`."""
+    starts = arrow_to_numpy(spans["start"])
+    lengths = arrow_to_numpy(spans["length"])
+    for position, indices, rows in store.locate(arrow_to_numpy(spans["doc"])):
+        block = store.block(position)
+        values = block.flat("tokens") if column == TOKENS else block.targets
+        origins = block.offsets[rows] + starts[indices]
+        if values is None:  # Plain text stores no targets, and all of it is trained on.
+            values = np.ones(lengths[indices].max(), np.uint8)
+            origins = np.zeros_like(origins)
+        copy_spans(values, origins, target, places[indices], lengths[indices])
+
+
+def add_descriptions(store: TokenStore, spans: pa.Table, describe: DescribeSpans) -> pa.Table:
+    """Return the spans with the further columns that `describe` gives."""
     docs = arrow_to_numpy(spans["doc"])
     starts = arrow_to_numpy(spans["start"])
     # Without any span, the first block still supplies the names and types of the columns.
     located = store.locate(docs) if len(docs) else [(0, docs, docs)]
-    tokens = SpanTokens(arrow_to_numpy(spans["length"]), dtype, has_targets)
     descriptions = []
     described_spans = []
     for position, indices, rows in located:
         block = store.block(position)
-        starts_in_block = block.offsets[rows] + starts[indices]
-        tokens.copy(TOKENS, indices, block.flat("tokens"), starts_in_block)
-        if has_targets and block.targets is not None:
-            tokens.copy(TARGETS, indices, block.targets, starts_in_block)
         descriptions.append(describe(block, store.index[position], rows, starts[indices] == 0))
         described_spans.append(indices)
     original_order = np.argsort(np.concatenate(described_spans))
     description = pa.concat_tables(descriptions).take(numbers_to_arrow(original_order))
     for name in description.column_names:
         spans = spans.append_column(name, as_one_array(description[name]))
-    return tokens.append_to(spans)
+    return spans
+
+
+def can_read_in_place(table: DocumentTable, workers: Workers) -> bool:
+    """Return whether tasks should read scattered tokens from the store, rather than be sent them."""
+    return workers.local and table.token_bytes <= min(_MAX_BYTES_IN_PLACE, usable_memory() // 8)
 
 
 class ReadRequests(NamedTuple):
@@ -135,6 +149,8 @@ class ReadRequests(NamedTuple):
     #: About how many bytes are requested from each block, so that tasks can be sized.
     bytes_by_block: Array
     describe: DescribeSpans
+    #: If this is False, only the spans' rows are sent, and the tokens are left in the store.
+    with_tokens: bool = True
 
 
 @contextmanager
@@ -166,7 +182,7 @@ def shuffle_tokens(
             ]
             request_files = workers.run(stage, _scatter_requests, scatter_tasks)
             serve_tasks = [
-                (table, by_destination, number, requests.describe)
+                (table, by_destination, number, requests.describe, requests.with_tokens)
                 for number in range(len(block_runs))
             ]
             token_files = list(
@@ -194,19 +210,25 @@ def _serve_requests(
     by_destination: ExternalShuffle,
     task_number: int,
     describe: DescribeSpans,
+    with_tokens: bool,
     partition: Partition,
 ) -> list[ScatterFile]:
     """Fetch the spans that are requested from one run of blocks, and send each to its destination."""
     requests = partition.table()
     if requests is None:
         return []
-    store = table.open_store(prefetch=True)
+    store = table.open_store(prefetch=with_tokens)
     destinations = arrow_to_numpy(requests[DESTINATION])
     order = np.lexsort((arrow_to_numpy(requests["doc"]), destinations))
     requests = requests.drop_columns([DESTINATION]).take(numbers_to_arrow(order))
     if "length" not in requests.column_names:
         requests = _as_whole_documents(requests, store)
-    spans = fetch_spans(store, requests, table.token_dtype, describe, has_targets=table.has_targets)
+    spans = add_descriptions(store, requests, describe)
+    if with_tokens:
+        tokens = SpanTokens(arrow_to_numpy(spans["length"]), table.token_dtype, table.has_targets)
+        for column, values in tokens.flat.items():
+            copy_from_store(store, spans, column, values, tokens.offsets[:-1])
+        spans = tokens.append_to(spans)
     return by_destination.scatter(task_number, spans, destinations[order])
 
 

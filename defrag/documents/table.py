@@ -594,6 +594,8 @@ class DocumentTable:
     load_inputs: Callable[[], Sequence[Mapping[str, Any]]]
     block_count: int
     record_count: int
+    #: The size of all the blocks' tokens.
+    token_bytes: int
     token_dtype: np.dtype[Any]
     eos_id: int
     #: Whether some documents are fine-tuning examples, which say which tokens are trained on.
@@ -623,6 +625,7 @@ class DocumentTable:
             load_inputs=list,
             block_count=len(blocks),
             record_count=int(first_docs[-1]),
+            token_bytes=sum(block.flat("tokens").nbytes for block in blocks),
             token_dtype=blocks[0].flat("tokens").dtype,
             eos_id=eos_id,
             has_targets=any(block.summary["fitted_to"] for block in blocks),

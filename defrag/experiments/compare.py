@@ -63,7 +63,8 @@ class _Measuring(NamedTuple):
     link_field: str | None
     model_documents: int
     attention_modes: list[str]
-    workers: int | None
+    score_all: bool
+    threads: int
     progress: bool
 
 
@@ -87,6 +88,7 @@ def compare(
     seeds: int = 1,
     sweep: Mapping[str, Sequence[object]] | None = None,
     sample: int | str = 100_000,
+    score_all: bool = False,
     topic_field: str | None = None,
     link_field: str | None = None,
     with_links: bool = False,
@@ -118,6 +120,8 @@ def compare(
             run once for each value.
         sample: The largest number of records to use, such as 5000 or "100k". They are drawn
             uniformly and held in memory.
+        score_all: Whether the cache gain is measured on all those documents. By default, it is
+            estimated from about two million tokens of them.
         topic_field: A field with each record's topics, by which the packings are judged.
         link_field: A field with the ids that each record links to, by which the packings are judged.
         with_links: Whether to run each configuration a second time, packed by those links. Such a
@@ -154,7 +158,8 @@ def compare(
             check_value("attention", mode, kind=str, choices=ATTENTION)
             for mode in as_list(attention)
         ],
-        workers=workers,
+        score_all=score_all,
+        threads=choose_worker_count(workers),
         progress=progress,
     )
     retriever_options = parse_retrievers(retrievers)
@@ -224,13 +229,13 @@ def _run_rounds(
         packer.prepare()
 
     tokenizing = BlockTokenizer(tokenizer, first_settings, fields)
-    sample = _read_checked_sample(inputs, tokenizing, measuring.sample_size, packers)
+    sample = _read_checked_sample(inputs, tokenizing, measuring, packers)
     rounds: list[_Round] = []
     for base, configurations in zip(sweep.base_settings, configurations_by_round, strict=True):
         if rounds and _needs_new_sample(sweep, sample.buffer):
             tokenizer = load_tokenizer(tokenizer_source, base.options, open_packed_inputs(inputs))
             tokenizing = BlockTokenizer(tokenizer, base, fields)
-            sample = _read_checked_sample(inputs, tokenizing, measuring.sample_size, packers)
+            sample = _read_checked_sample(inputs, tokenizing, measuring, packers)
         outcome = _measure_round(sample, base, configurations, tokenizer.name, model, measuring)
         add_verdict(outcome.result, configurations, sweep, sample.buffer)
         rounds.append(outcome)
@@ -246,10 +251,10 @@ def _needs_new_sample(sweep: Sweep, buffer: Buffer) -> bool:
 
 
 def _read_checked_sample(
-    inputs: Inputs, tokenizing: BlockTokenizer, size: int, packers: list[Packer]
+    inputs: Inputs, tokenizing: BlockTokenizer, measuring: _Measuring, packers: list[Packer]
 ) -> CorpusSample:
     """Read the sample, check files of embeddings against it, and warn of fields that relate nothing."""
-    sample = read_sample(inputs, tokenizing, size)
+    sample = read_sample(inputs, tokenizing, measuring.sample_size, measuring.threads)
     for packer in packers:
         check_embeddings(packer.options, sample.record_count)
     warnings = [
@@ -277,7 +282,8 @@ def _measure_round(
         base.chunk_size,
         topic_field=measuring.topic_field,
         link_field=measuring.link_field,
-        threads=choose_worker_count(measuring.workers),
+        score_all=measuring.score_all,
+        threads=measuring.threads,
     )
     seeds = [base.options["seed"] + number for number in range(measuring.seed_count)]
     packings, plans = evaluator.measure(

@@ -12,7 +12,9 @@ and each is taken out by measuring a changed plan as well:
 import math
 import time
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -20,7 +22,7 @@ import numpy as np
 from defrag.documents.buffer import ID_FIELD_NAME, Buffer
 from defrag.experiments.configurations import format_pack_flags
 from defrag.experiments.forecast import Forecast
-from defrag.experiments.measures import Labels, compute_cache_bits, measure_repetition
+from defrag.experiments.measures import CacheModel, Labels, measure_repetition
 from defrag.experiments.results import (
     AttentionFigures,
     ComparedPacking,
@@ -28,6 +30,7 @@ from defrag.experiments.results import (
     MatchedFigures,
     NetRelatedness,
     Relatedness,
+    TokenMetrics,
     average_over_seeds,
     estimate_ratio,
 )
@@ -89,6 +92,7 @@ class Evaluator:
         *,
         topic_field: str | None,
         link_field: str | None,
+        score_all: bool,
         threads: int,
     ) -> None:
         self._buffer = buffer
@@ -103,9 +107,13 @@ class Evaluator:
             buffer, 1
         )
         every_fragment = np.ones(len(self.alone_plan), bool)
-        self._forecast = Forecast(buffer)
+        with ThreadPoolExecutor(threads) as pool:
+            forecast = pool.submit(Forecast, buffer)
+            cache_model = pool.submit(CacheModel, buffer, score_all=score_all)
+        self._forecast = forecast.result()
+        self._cache_model = cache_model.result()
         self._forecast_bits_alone = self._forecast.predict(self.alone_plan, every_fragment).bits
-        self._cache_bits_alone = self._compute_cache_bits(self.alone_plan, every_fragment)
+        self._cache_bits_alone = self._cache_model.predict(self.alone_plan, every_fragment)
         # `measure` replaces this with the bits of each seed's random packing.
         self._cache_bits_random = self._cache_bits_alone
 
@@ -136,7 +144,7 @@ class Evaluator:
                 first_seconds[name] = seconds
             if name == first_name and packer.strategy.is_baseline:
                 opens_chunk = plan["offset"] == 0
-                self._cache_bits_random = self._compute_cache_bits(plan, opens_chunk)
+                self._cache_bits_random = self._cache_model.predict(plan, opens_chunk)
             figures = self._measure_plan(name, packer, plan, first_seconds[name], tokenizer_name)
             figures_by_name[name].append(figures)
         packings = [average_over_seeds(seed_figures) for seed_figures in figures_by_name.values()]
@@ -166,23 +174,16 @@ class Evaluator:
         """Return all figures of the plan that `packer` made. The rank and swept value stay empty."""
         rng = make_rng(packer.options["seed"], "chance")
         shuffled_plan = _shuffle_fragments(plan, rng)
-        figures_by_mode = {
-            context["attention"]: self._measure_attention(plan, shuffled_plan, context)
-            for context in measure_contexts([plan], self._chunk_size)
-        }
+        # The measures do not depend on each other, and their kernels release the GIL.
+        with ThreadPoolExecutor(self._threads) as pool:
+            neighbours_and_matched = pool.submit(self._match, packer, plan, rng)
+            repetition = pool.submit(self._measure_repetition, plan)
+            contexts = measure_contexts([plan], self._chunk_size)
+            figures = pool.map(partial(self._measure_attention, plan, shuffled_plan), contexts)
+            figures_by_mode = {of_mode["attention"]: of_mode for of_mode in figures}
+        neighbour_ids, matched = neighbours_and_matched.result()
 
-        # A packing without a retriever is judged on random neighbours, and on its plan as it is.
-        document_count = len(self._buffer)
-        neighbour_ids = rng.integers(document_count, size=(document_count, _JUDGED_NEIGHBOURS))
-        matched_plan = plan
-        matched_threshold = None
-        if packer.retriever is not None:
-            matched_plan, neighbours = self._plan_without_threshold(packer.settings)
-            matched_plan, matched_threshold = _group_best_pairs(matched_plan, neighbours)
-            neighbour_ids = neighbours.ids[:, :_JUDGED_NEIGHBOURS]
-
-        fragments = self._buffer.fragments(plan["doc"], plan["start"], plan["length"])
-        random_bits_a_token = float(self._cache_bits_random.sum() / len(fragments.tokens))
+        random_bits_a_token = float(self._cache_bits_random.sum() / self._cache_model.lengths.sum())
         return {
             "name": name,
             "swept": None,
@@ -192,13 +193,31 @@ class Evaluator:
             "seconds": seconds,
             "given_the_links": any(field.name == self._link_field for field in packer.fields),
             **compute_shape(tally_plan(plan, self._chunk_size), self._chunk_size),
-            **measure_repetition(plan, fragments),
+            **repetition.result(),
             "attention": figures_by_mode,
-            "matched": self._measure_matched(matched_plan, matched_threshold, rng),
+            "matched": matched,
             "precision_at_10": self._estimate_topic_precision(neighbour_ids),
             "recall_at_10": self._estimate_link_recall(neighbour_ids),
             "cache_bits": random_bits_a_token - figures_by_mode["chunk"]["cache_gain"]["mean"],
         }
+
+    def _match(
+        self, packer: Packer, plan: Array, rng: np.random.Generator
+    ) -> tuple[Array, MatchedFigures]:
+        """Return each document's nearest neighbours, and the figures of the matched plan."""
+        # A packing without a retriever is judged on random neighbours, and on its plan as it is.
+        document_count = len(self._buffer)
+        neighbour_ids = rng.integers(document_count, size=(document_count, _JUDGED_NEIGHBOURS))
+        threshold = None
+        if packer.retriever is not None:
+            plan, neighbours = self._plan_without_threshold(packer.settings)
+            plan, threshold = _group_best_pairs(plan, neighbours)
+            neighbour_ids = neighbours.ids[:, :_JUDGED_NEIGHBOURS]
+        return neighbour_ids, self._measure_matched(plan, threshold, rng)
+
+    def _measure_repetition(self, plan: Array) -> TokenMetrics:
+        fragments = self._buffer.fragments(plan["doc"], plan["start"], plan["length"])
+        return measure_repetition(plan, fragments)
 
     def _measure_attention(
         self, plan: Array, shuffled_plan: Array, context: ContextReport
@@ -209,16 +228,16 @@ class Evaluator:
         """
         opens_attention = mark_attention_starts(plan["chunk"], plan["group"], context["attention"])
         scores = self._score_documents(plan, opens_attention)
-        cache_bits = self._compute_cache_bits(plan, opens_attention)
+        cache_bits = self._cache_model.predict(plan, opens_attention)
         if opens_attention.all():
             # Every fragment is alone, so shuffling them changes nothing.
             shuffled_scores = scores
             shuffled_cache_bits = cache_bits
         else:
             shuffled_scores = self._score_documents(shuffled_plan, opens_attention)
-            shuffled_cache_bits = self._compute_cache_bits(shuffled_plan, opens_attention)
+            shuffled_cache_bits = self._cache_model.predict(shuffled_plan, opens_attention)
 
-        lengths = self._buffer.lengths
+        lengths = self._cache_model.lengths
         opens_group = mark_attention_starts(plan["chunk"], plan["group"], "group")
         sees_its_group = ~opens_attention & ~opens_group
         net: NetRelatedness = {
@@ -228,7 +247,9 @@ class Evaluator:
         return {
             **context,
             **self._estimate_relatedness(scores),
-            "related_context": float(plan["length"][sees_its_group].sum() / lengths.sum()),
+            "related_context": float(
+                plan["length"][sees_its_group].sum() / self._buffer.lengths.sum()
+            ),
             "cache_gain": estimate_ratio(self._cache_bits_random - cache_bits, lengths),
             "cache_gain_over_alone": estimate_ratio(self._cache_bits_alone - cache_bits, lengths),
             "gain_from_beyond": _share_gain_by_distance(scores.saved_by_distance, self._chunk_size),
@@ -310,12 +331,6 @@ class Evaluator:
             return None
         matching = self._links.count_matching_neighbours(neighbour_ids)
         return estimate_ratio(matching / self._links.wanted_counts)
-
-    def _compute_cache_bits(self, plan: Array, opens_attention: Array) -> Array:
-        """Return each document's cost in bits under a cache model of its attention span."""
-        fragments = self._buffer.fragments(plan["doc"], plan["start"], plan["length"])
-        attention_boundaries = np.append(np.flatnonzero(opens_attention), len(plan))
-        return compute_cache_bits(plan, fragments, attention_boundaries)
 
 
 def _read_topics(buffer: Buffer, field: str | None) -> Labels | None:

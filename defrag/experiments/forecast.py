@@ -12,6 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from defrag.documents.buffer import Buffer
+from defrag.experiments.measures import keep_scored_rows
 from defrag.support.arrays import Array, concatenate_ranges, lengths_to_offsets, make_rng
 from retrievers.kernels import kernel, kernel_helper, no_alloc_helper, signed
 
@@ -80,6 +81,7 @@ class Forecast:
 
     def predict(self, plan: Array, opens_attention: Array) -> Prediction:
         """Score a plan. `opens_attention` says which of its fragments begin an attention span."""
+        plan, opens_attention = keep_scored_rows(plan, opens_attention, self._scored_number >= 0)
         tokens = self._buffer.gather(plan["doc"], plan["start"], plan["length"])
         offsets = lengths_to_offsets(plan["length"])
         context_starts = np.maximum.accumulate(np.where(opens_attention, offsets[:-1], 0))
@@ -134,7 +136,10 @@ def _predict_by_bigrams(training_tokens: Array, tokens: Array) -> Array:
     )
     previous_tokens = np.roll(tokens, 1).astype(np.int64)
     bigrams = previous_tokens * vocab_size + tokens
-    places = known_bigrams.searchsorted(bigrams)
+    # A search for ascending values stays within the processor's cache.
+    ascending = np.argsort(bigrams)
+    places = np.empty_like(ascending)
+    places[ascending] = known_bigrams.searchsorted(bigrams[ascending])
     is_known = known_bigrams[places] == bigrams
     discounted_counts = np.where(is_known, known_counts[places] - _DISCOUNT, 0.0)
 

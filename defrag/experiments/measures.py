@@ -11,15 +11,27 @@ from typing import NamedTuple
 
 import numpy as np
 
+from defrag.documents.buffer import Buffer
 from defrag.experiments.results import TokenMetrics
 from defrag.plan.repetition import NearDuplicateFinder
 from defrag.plan.spans import find_chunk_starts
-from defrag.support.arrays import Array, concatenate_ranges, lengths_to_offsets
+from defrag.support.arrays import (
+    Array,
+    concatenate_ranges,
+    lengths_to_offsets,
+    make_rng,
+    mark_run_starts,
+)
 from retrievers import Fragments, values
 from retrievers.kernels import kernel, kernel_helper, signed
 
-# Burstiness and diversity are measured on so many chunks. Their means settle long before that.
+# Burstiness and diversity are measured on at most so many chunks, and so many tokens. Their means
+# settle long before that.
 _SAMPLED_CHUNKS = 2000
+_SAMPLED_TOKENS = 1 << 22
+# The cache model scores random documents until they have so many tokens, but at least so many.
+_SCORED_TOKENS = 1 << 21
+_MIN_SCORED_DOCUMENTS = 256
 # The cache model's unigram counts start from the corpus's frequencies, weighted as so many tokens.
 _UNIGRAM_PRIOR = 2000.0
 # Its bigram counts start from its unigram probabilities, weighted as so many tokens.
@@ -36,6 +48,7 @@ def measure_repetition(plan: Array, fragments: Fragments) -> TokenMetrics:
     duplicate_tokens = plan["length"][follows_duplicate].sum(dtype=np.int64)
 
     chunk_offsets = fragments.offsets[first_rows[: _SAMPLED_CHUNKS + 1]]
+    chunk_offsets = chunk_offsets[: chunk_offsets.searchsorted(_SAMPLED_TOKENS) + 1]
     chunks = [
         fragments.tokens[first:stop].astype(np.int64)
         for first, stop in pairwise(chunk_offsets)
@@ -43,7 +56,7 @@ def measure_repetition(plan: Array, fragments: Fragments) -> TokenMetrics:
     ]
     coefficients = [fit_zipf_coefficient(chunk) for chunk in chunks]
     # Each bigram is packed into one integer.
-    bigram_sets = [np.unique(chunk[:-1] << 32 | chunk[1:]) for chunk in chunks]
+    bigram_sets = [_list_distinct(chunk[:-1] << 32 | chunk[1:]) for chunk in chunks]
     distinct_shares = [
         len(bigrams) / (len(chunk) - 1) for chunk, bigrams in zip(chunks, bigram_sets, strict=True)
     ]
@@ -71,6 +84,12 @@ def fit_zipf_coefficient(tokens: Array) -> float | None:
     return float(-slope)
 
 
+def _list_distinct(values: Array) -> Array:
+    """Return the distinct values. `np.unique` uses a hash table, which is far slower than sorting."""
+    ascending = np.sort(values)
+    return np.asarray(ascending[mark_run_starts(ascending)])
+
+
 def _compute_jaccard(first_set: Array, second_set: Array) -> float:
     """Return the Jaccard similarity of two arrays that each hold distinct values."""
     shared = len(np.intersect1d(first_set, second_set, assume_unique=True))
@@ -84,18 +103,54 @@ def _average(numbers: list[float]) -> float | None:
     return float(np.mean(numbers))
 
 
-def compute_cache_bits(plan: Array, fragments: Fragments, attention_boundaries: Array) -> Array:
-    """Return each document's cost in bits under a unigram and bigram cache model.
+def keep_scored_rows(plan: Array, opens_attention: Array, is_scored: Array) -> tuple[Array, Array]:
+    """Return only the rows of the scored documents and those that they see, with their mask.
 
-    The model counts the tokens that it has seen, and forgets them when an attention span begins.
-    `fragments` holds the tokens of the plan's rows. `attention_boundaries` has the row at which each
-    attention span begins, followed by the number of rows.
+    `opens_attention` says which rows begin an attention span. `is_scored` has an entry a document.
     """
-    frequencies = np.bincount(fragments.tokens) / len(fragments.tokens)
-    bits = _compute_fragment_bits(
-        fragments.tokens, fragments.offsets, attention_boundaries, frequencies
-    )
-    return np.bincount(plan["doc"], bits)
+    span_of_row = np.cumsum(opens_attention) - 1
+    scored_rows = np.flatnonzero(is_scored[plan["doc"]])
+    last_scored_row = np.full(len(plan), -1)
+    np.maximum.at(last_scored_row, span_of_row[scored_rows], scored_rows)
+    is_kept = np.arange(len(plan)) <= last_scored_row[span_of_row]
+    return plan[is_kept], opens_attention[is_kept]
+
+
+class CacheModel:
+    """A unigram and bigram cache model, which scores the same documents under any plan of a buffer.
+
+    It counts the tokens that it has seen, and forgets them when an attention span begins.
+    """
+
+    def __init__(self, buffer: Buffer, *, score_all: bool) -> None:
+        shuffled_docs = make_rng(0, "cache model").permutation(len(buffer))
+        count = np.searchsorted(np.cumsum(buffer.lengths[shuffled_docs]), _SCORED_TOKENS) + 1
+        self._is_scored = np.full(len(buffer), score_all)
+        self._is_scored[shuffled_docs[: max(int(count), _MIN_SCORED_DOCUMENTS)]] = True
+        self._buffer = buffer
+        #: The length of each scored document.
+        self.lengths = buffer.lengths[self._is_scored]
+
+        tokens = buffer.to_fragments().tokens
+        counts = np.zeros(int(tokens.max()) + 1, np.int64)
+        _count_tokens(tokens, counts)
+        self._frequencies = counts / len(tokens)
+
+    def predict(self, plan: Array, opens_attention: Array) -> Array:
+        """Return each scored document's cost in bits. The mask says which rows begin a span."""
+        plan, opens_attention = keep_scored_rows(plan, opens_attention, self._is_scored)
+        tokens = self._buffer.gather(plan["doc"], plan["start"], plan["length"])
+        boundaries = np.append(np.flatnonzero(opens_attention), len(plan))
+        offsets = lengths_to_offsets(plan["length"])
+        bits = _compute_fragment_bits(tokens, offsets, boundaries, self._frequencies)
+        return np.asarray(np.bincount(plan["doc"], bits, len(self._buffer))[self._is_scored])
+
+
+@kernel
+def _count_tokens(tokens: Array, counts: Array) -> None:
+    """Do what `np.bincount` does, without its copy of the tokens in 64 bits."""
+    for token in tokens:
+        counts[token] += 1
 
 
 @kernel

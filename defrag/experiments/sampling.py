@@ -14,10 +14,11 @@ import numpy as np
 
 from defrag.documents.buffer import Buffer
 from defrag.read.inputs import Inputs, check_options_apply, find_sources
-from defrag.read.records import RecordBlock
+from defrag.read.records import MAX_RECORD_BYTES, RecordBlock, read_by_columns
 from defrag.read.sources import Source, bundle_small_files, describe_sources
 from defrag.support.arrays import Array, make_rng
 from defrag.support.errors import DefragError
+from defrag.support.workers import start_workers
 from defrag.tokenize.blocks import BlockTokenizer
 
 
@@ -38,20 +39,25 @@ class _Candidates(NamedTuple):
     keys: Array
 
 
-def read_sample(inputs: Inputs, tokenizing: BlockTokenizer, size: int) -> CorpusSample:
+def read_sample(
+    inputs: Inputs, tokenizing: BlockTokenizer, size: int, threads: int = 1
+) -> CorpusSample:
     """Draw at most `size` records uniformly from the inputs, and tokenize them.
 
     The user's seed has no effect on the draw, so that runs with several seeds share their documents.
     """
     settings = tokenizing.settings
-    with tempfile.TemporaryDirectory() as scratch:
+    with (
+        tempfile.TemporaryDirectory() as scratch,
+        start_workers(threads, progress=False) as workers,
+    ):
         sources = find_sources(
             inputs, tokenizing.tokenizer.make_read_context(settings), Path(scratch)
         )
         check_options_apply(settings, inputs, sources)
         blocks, record_count = _draw_records(bundle_small_files(sources), size)
         _, buffer = tokenizing.tokenize_in_memory(
-            [block.rows for block in blocks], describe_sources(sources)
+            [block.rows for block in blocks], describe_sources(sources), workers
         )
     if buffer.has_text_beside_examples:
         raise DefragError(
@@ -71,7 +77,7 @@ def _draw_records(sources: list[Source], size: int) -> tuple[list[_Candidates], 
     cutoff = 1.0
     for source in sources:
         for read_block in source.blocks():
-            rows = read_block()
+            rows = read_by_columns(read_block, MAX_RECORD_BYTES)
             block_size = len(rows.lines)
             docs = np.arange(record_count, record_count + block_size)
             record_count += block_size

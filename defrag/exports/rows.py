@@ -9,9 +9,11 @@ A format's `write_` function returns notes on how to train on its files.
 
 import itertools
 import json
+import pickle
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -235,6 +237,16 @@ def write_pt_batches(part: ExportPart) -> list[str]:
     ]
 
 
+class _PlainPickler:
+    """A pickler for `torch.save` that does not ask torch, for each integer, whether it is a tensor."""
+
+    def __init__(self, file: Any, protocol: int) -> None:
+        self.dump = partial(pickle.dump, file=file, protocol=protocol)
+
+
+_PLAIN_PICKLE = SimpleNamespace(__name__="pickle", Pickler=_PlainPickler)
+
+
 def _write_pt_piece(piece: ExportPart) -> None:
     torch = import_extra("torch", "torch")
     examples = _iter_pt_examples(piece)
@@ -242,7 +254,7 @@ def _write_pt_piece(piece: ExportPart) -> None:
         file_number = first_row // piece.batch_size
         folder_number = file_number // _PT_FILES_PER_FOLDER
         with piece.create_file(f"1/{folder_number:05d}/{file_number:08d}.pt") as file:
-            torch.save(list(itertools.islice(examples, piece.batch_size)), file)
+            torch.save(list(itertools.islice(examples, piece.batch_size)), file, _PLAIN_PICKLE)
 
 
 def _iter_pt_examples(piece: ExportPart) -> Iterator[dict[str, Sequence[int]]]:

@@ -20,7 +20,9 @@ from defrag.documents.fetch import (
     TARGETS,
     TOKENS,
     ReadRequests,
-    fetch_spans,
+    add_descriptions,
+    can_read_in_place,
+    copy_from_store,
     list_column_parts,
     shuffle_tokens,
 )
@@ -189,8 +191,9 @@ def write(
             destination_count=len(shards),
             bytes_by_block=routing.bytes_by_block,
             describe=partial(_describe_for_shard, chunk_format, table.has_frames),
+            with_tokens=not can_read_in_place(table, workers),
         )
-        tasks = [None if shard in summaries else (work, layout, shard) for shard in shards]
+        tasks = [None if shard in summaries else (work, layout, shard, table) for shard in shards]
         with shuffle_tokens(
             "shuffling into shards", table, requests, work.scratch, workers, in_sections=True
         ) as (partitions, files):
@@ -208,10 +211,12 @@ def write(
 
 
 def gather_shard(
-    work: WorkFolders, layout: FolderLayout, shard: int, partition: Partition
+    work: WorkFolders, layout: FolderLayout, shard: int, table: DocumentTable, partition: Partition
 ) -> ShardSummary:
     """Write one shard from the spans in its partition, and then mark it as finished."""
-    chunks = assemble_shard(partition.table(), layout, shard).with_frames(layout["pad_id"])
+    spans = partition.table()
+    store = None if TOKENS in spans.column_names else table.open_store(prefetch=False)
+    chunks = assemble_shard(spans, layout, shard, store).with_frames(layout["pad_id"])
     files = write_shard(work.staged, shard, chunks)
     summary = ShardSummary(files=files, counts=chunks.tally(layout["chunk_size"]))
     if layout.get("has_frames"):
@@ -296,15 +301,9 @@ def gather_chunks(store: TokenStore, spans: Array, chunk_format: ChunkFormat) ->
     """Build the chunks that a part of a plan describes, from a token store in memory."""
     blocks = map(store.block, range(len(store.index)))
     has_targets = any(block.summary["fitted_to"] for block in blocks)
-    fetched = fetch_spans(
-        store,
-        build_span_table(spans),
-        chunk_format.dtype,
-        chunk_format.describe_spans,
-        has_targets=has_targets,
-    )
-    numbers = np.unique(spans["chunk"])
-    return assemble_chunks(fetched, numbers, chunk_format.chunk_size, chunk_format.pad_id)
+    described = add_descriptions(store, build_span_table(spans), chunk_format.describe_spans)
+    rows = ChunkRows(chunk_format.chunk_size, chunk_format.dtype, chunk_format.pad_id, has_targets)
+    return assemble_chunks(described, np.unique(spans["chunk"]), rows, store)
 
 
 def gather_in_batches(
@@ -317,29 +316,46 @@ def gather_in_batches(
         yield gather_chunks(store, plan[start:stop], chunk_format)
 
 
-def assemble_shard(spans: pa.Table, layout: FolderLayout, shard: int) -> Chunks:
-    """Build all chunks of a shard from its spans, which carry their tokens."""
+class ChunkRows(NamedTuple):
+    """The shape of the arrays that hold chunks."""
+
+    chunk_size: int
+    dtype: np.dtype[Any]
+    pad_id: int
+    has_targets: bool
+
+
+def assemble_shard(
+    spans: pa.Table, layout: FolderLayout, shard: int, store: TokenStore | None = None
+) -> Chunks:
+    """Build all chunks of a shard from its spans. Without a `store`, they carry their tokens."""
     first_chunk = shard * layout["chunks_per_shard"]
     stop_chunk = min(first_chunk + layout["chunks_per_shard"], layout["chunks"])
-    numbers = np.arange(first_chunk, stop_chunk)
-    chunks = assemble_chunks(spans, numbers, layout["chunk_size"], layout["pad_id"])
+    dtype = np.dtype(layout["dtype"])
+    rows = ChunkRows(layout["chunk_size"], dtype, layout["pad_id"], layout["has_targets"])
+    chunks = assemble_chunks(spans, np.arange(first_chunk, stop_chunk), rows, store)
     if layout.get("has_text_beside_examples"):
         chunks.separate_examples()
     return chunks
 
 
-def assemble_chunks(spans: pa.Table, numbers: Array, chunk_size: int, pad_id: int) -> Chunks:
-    """Build the chunks with these ascending `numbers` from their spans, which carry their tokens.
+def assemble_chunks(
+    spans: pa.Table, numbers: Array, rows: ChunkRows, store: TokenStore | None
+) -> Chunks:
+    """Build the chunks with these ascending `numbers` from their spans, which may be in any order.
 
-    The spans may come in any order. Whatever no span covers is filled with `pad_id`.
+    The tokens are read from the `store`, or else from the spans' own columns. Whatever no span
+    covers is padding.
     """
     chunk_of_span = arrow_to_numpy(spans["chunk"])
     lengths = arrow_to_numpy(spans["length"])
-    places = numbers.searchsorted(chunk_of_span) * chunk_size + arrow_to_numpy(spans["offset"])
+    places = numbers.searchsorted(chunk_of_span) * rows.chunk_size + arrow_to_numpy(spans["offset"])
 
-    def fill_chunks(column: str, padding: int) -> Array:
-        dtype = np.dtype(str(spans[column].type.value_type))
-        chunks = np.full((len(numbers), chunk_size), padding, dtype)
+    def fill_chunks(column: str, dtype: Any, padding: int) -> Array:
+        chunks = np.full((len(numbers), rows.chunk_size), padding, dtype)
+        if store is not None:
+            copy_from_store(store, spans, column, chunks.ravel(), places)
+            return chunks
         first = 0
         for flat_values, starts in list_column_parts(spans[column]):
             part = slice(first, first + len(starts))
@@ -347,10 +363,10 @@ def assemble_chunks(spans: pa.Table, numbers: Array, chunk_size: int, pad_id: in
             first = part.stop
         return chunks
 
-    tokens = fill_chunks(TOKENS, pad_id)
+    tokens = fill_chunks(TOKENS, rows.dtype, rows.pad_id)
     target_bits = None
-    if TARGETS in spans.column_names:
-        target_bits = np.packbits(fill_chunks(TARGETS, 0), axis=1)
+    if rows.has_targets:
+        target_bits = np.packbits(fill_chunks(TARGETS, np.uint8, 0), axis=1)
 
     order = np.argsort(places)
     other_columns = [name for name in spans.column_names if name not in (TOKENS, TARGETS)]

@@ -36,6 +36,7 @@ from defrag.documents.fetch import (
     TARGETS,
     TOKENS,
     ReadRequests,
+    can_read_in_place,
     list_column_parts,
     shuffle_tokens,
 )
@@ -480,21 +481,24 @@ def plan(
         (table, packer, buffer, folder, number, threads) if summaries[number] is None else None
         for number, buffer in enumerate(buffers)
     ]
-    if len(buffers) > 1 and unplanned:
+    memory = parse_size("--memory", packer.options["memory"])
+    # A lone buffer reads the token store in order, however large that is.
+    if len(buffers) == 1 or not unplanned or can_read_in_place(table, workers):
+        pool = workers if len(buffers) == 1 else workers.within_memory(memory, len(unplanned))
+        in_place = [(*task, None) for task in tasks if task is not None]
+        planned = pool.run("planning", plan_and_save_buffer, in_place, "buffer")
+    else:
         requests = _request_documents(routing, unplanned, _list_fields(table, packer), workers)
-        memory = parse_size("--memory", packer.options["memory"])
         with shuffle_tokens(
             "shuffling into buffers", table, requests, scratch, workers, in_sections=False
         ) as (partitions, files):
             pool = workers.within_memory(memory, len(unplanned))
-            results = partitions.map_partitions(
-                pool, "planning", plan_and_save_buffer, files, tasks, "buffer"
+            planned = list(
+                partitions.map_partitions(
+                    pool, "planning", plan_and_save_buffer, files, tasks, "buffer"
+                )
             )
-            summaries.update(zip(unplanned, results, strict=True))
-    elif unplanned:
-        # A lone buffer reads the token store in order, so it needs no shuffle.
-        lone_task = (table, packer, buffers[0], folder, 0, threads, None)
-        (summaries[0],) = workers.run("planning", plan_and_save_buffer, [lone_task])
+    summaries.update(zip(unplanned, planned, strict=True))
 
     (leftovers,) = workers.run("joining", _plan_leftovers, [(packer, folder, len(buffers))])
     all_summaries = [summary for summary in summaries.values() if summary is not None] + leftovers

@@ -32,6 +32,7 @@ from retrievers import Fragments
 from retrievers.kernels import (
     find_root,
     inline,
+    join_parts,
     kernel,
     kernel_helper,
     map_over_row_ranges,
@@ -545,10 +546,16 @@ def _find_common_windows(
     """Sample the fragments' windows, and keep those that many `is_counted` fragments have."""
 
     def sample_rows(first: int, stop: int) -> tuple[Array, Array, Array]:
-        return _sample_windows(fragments.tokens, fragments.offsets[first : stop + 1], token_bytes)
+        offsets = fragments.offsets[first : stop + 1]
+        # These are allocated here because numpy asks for huge pages, and numba does not. Only the
+        # pages that are written to take any memory.
+        hashes, ends = np.empty((2, offsets[-1] - offsets[0] + 1), np.uint32)
+        windows_by_row = _sample_windows(fragments.tokens, offsets, token_bytes, hashes, ends)
+        count = windows_by_row.sum()
+        return hashes[:count], ends[:count], windows_by_row
 
     parts = map_over_row_ranges(sample_rows, fragments.offsets, fragments.threads)
-    hashes, ends_in_row, windows_by_row = map(np.concatenate, zip(*parts, strict=True))
+    hashes, ends_in_row, windows_by_row = map(join_parts, zip(*parts, strict=True))
     del parts
 
     window_offsets = lengths_to_offsets(windows_by_row)
@@ -605,16 +612,13 @@ def _widen(
 
 @kernel
 def _sample_windows(
-    tokens: Array, offsets: Array, token_bytes: Array
-) -> tuple[Array, Array, Array]:
+    tokens: Array, offsets: Array, token_bytes: Array, hashes: Array, ends: Array
+) -> Array:
     """Hash the window that ends at each token, and keep those whose hash is in the sample.
 
-    Return the kept windows' hashes, the places of their last tokens within their fragments, and
-    how many windows each fragment has.
+    Write the kept windows' `hashes`, and to `ends` the places of their last tokens within their
+    fragments. Return how many windows each fragment has.
     """
-    max_windows = offsets[-1] - offsets[0] + 1
-    hashes = np.empty(max_windows, np.uint32)
-    ends = np.empty(max_windows, np.uint32)
     windows_by_row = np.zeros(len(offsets) - 1, np.int64)
     kept = 0
     for row in range(len(windows_by_row)):
@@ -635,7 +639,7 @@ def _sample_windows(
             is_sampled = (hashed % np.uint64(_SAMPLE_ONE_IN) == 0) & (size > 0)
             kept += int(is_sampled)
         windows_by_row[row] = kept - kept_before
-    return hashes[:kept], ends[:kept], windows_by_row
+    return windows_by_row
 
 
 @kernel

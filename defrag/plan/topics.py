@@ -5,6 +5,7 @@ BM25 signatures of the documents' openings. It is fitted on a sample, and the ot
 scored a batch at a time, so its memory does not grow with their tokens.
 """
 
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -13,7 +14,7 @@ from defrag.documents.buffer import Buffer
 from defrag.plan.repetition import remove_boilerplate
 from defrag.support.arrays import Array
 from retrievers import BM25Retriever
-from retrievers.kernels import kernel, map_in_threads
+from retrievers.kernels import kernel
 
 MAX_TOPICS = 64
 # Raising any of these buys purer topics with time.
@@ -40,30 +41,32 @@ def assign_topics(
     # Every batch is a random sample, so that its term frequencies stand for those of the region.
     batch_count = -(-len(region) // _SAMPLE_SIZE)  # rounded up
     batches = [np.sort(rows) for rows in np.array_split(rng.permutation(len(region)), batch_count)]
-    sample = batches[0]
-    other_batches = batches[1:]
-
-    signatures = _compute_signatures(region, sample, threads)
-    sample_topics = rng.integers(topics, size=len(sample))
-    for _ in range(_ROUNDS):
-        term_weights = _sum_term_weights(signatures, sample_topics, topics)
-        affinities = _compute_affinities(signatures, term_weights, sample_topics)
-        sample_topics = _choose_balanced(affinities, costs[sample])
-        del affinities
     topic_of = np.zeros(len(region), np.int64)
-    topic_of[sample] = sample_topics
+    workers = min(threads, len(batches))
 
-    workers = max(min(threads, len(other_batches)), 1)
+    def read_batch(rows: Array) -> _TopicSignatures:
+        return _compute_signatures(region, rows, threads // workers)
 
-    def assign_batches(worker: int) -> None:
-        for rows in other_batches[worker::workers]:
-            batch_signatures = _compute_signatures(region, rows, threads // workers)
-            no_topics = np.full(len(rows), -1)
-            affinities = _compute_affinities(batch_signatures, term_weights, no_topics)
+    def fit_to_sample(rows: Array) -> Array:
+        """Run k-means on the first batch, and return each term's weight in each topic."""
+        signatures = read_batch(rows)
+        topic_of[rows] = rng.integers(topics, size=len(rows))
+        for _ in range(_ROUNDS):
+            term_weights = _sum_term_weights(signatures, topic_of[rows], topics)
+            affinities = _compute_affinities(signatures, term_weights, topic_of[rows])
             topic_of[rows] = _choose_balanced(affinities, costs[rows])
-            del batch_signatures, affinities  # before the next batch is read
+            del affinities
+        return term_weights
 
-    map_in_threads(assign_batches, range(workers))
+    def assign_batch(rows: Array) -> None:
+        signatures = read_batch(rows)  # This need not wait for the topics.
+        affinities = _compute_affinities(signatures, fitted.result(), np.full(len(rows), -1))
+        topic_of[rows] = _choose_balanced(affinities, costs[rows])
+
+    with ThreadPoolExecutor(workers) as pool:
+        fitted = pool.submit(fit_to_sample, batches[0])
+        list(pool.map(assign_batch, batches[1:]))
+    fitted.result()  # If there is no other batch, nothing has raised its error yet.
     return topic_of
 
 

@@ -87,7 +87,7 @@ from defrag.support.files import (
     save_array,
     save_json,
 )
-from defrag.support.workers import Workers
+from defrag.support.workers import INLINE_WORKERS, Workers
 from defrag.tokenize import documents, examples, input_checks, signs
 from defrag.tokenize.backends import DIGEST
 from defrag.tokenize.content_hash import add_hashes_of_token_ids
@@ -395,15 +395,17 @@ class BlockTokenizer:
         return messages
 
     def tokenize_in_memory(
-        self, parts: Sequence[RecordBlock], whole_input: str | None
+        self,
+        parts: Sequence[RecordBlock],
+        whole_input: str | None,
+        workers: Workers = INLINE_WORKERS,
     ) -> tuple[TokenStore, Buffer]:
         """Tokenize blocks of records without a work folder. `whole_input` is as for `check_blocks`.
 
         Return the store of the blocks, and a buffer of all their documents that have tokens.
         """
-        blocks = self.with_fallback(
-            lambda: [self.tokenize_block(partial(replace, rows)) for rows in parts]
-        )
+        tasks = [(partial(replace, rows),) for rows in parts]
+        blocks = self.with_fallback(lambda: workers.run("tokenizing", self.tokenize_block, tasks))
         summaries = [block.summary for block in blocks]
         if has_frames(summaries):
             raise DefragError(
@@ -858,6 +860,7 @@ def tokenize(
         load_inputs=_SavedInputs(work.tokens / _INPUTS_FILE).load,
         block_count=len(summaries),
         record_count=sum(summary["ledger"]["records"] for summary in summaries),
+        token_bytes=sum(summary["tokens"] for summary in summaries) * tokenizer.dtype.itemsize,
         token_dtype=tokenizer.dtype,
         eos_id=tokenizer.eos_id,
         has_targets=any(summary["example_tokens"] for summary in summaries),

@@ -222,11 +222,13 @@ class CodeLayout:
             prefix, middle, suffix = pieces[3 * number : 3 * number + 3]
             body = bodies.tokens[bodies.offsets[row] : bodies.offsets[row + 1]]
             apart = np.concatenate([prefix, middle, suffix])
+            body_keys = _key_by_first_byte(body, byte_counts)
+            apart_keys = _key_by_first_byte(apart, byte_counts)
             rearrangements[row] = Rearrangement(
                 order=self._options["fim_order"] or "psm",
                 markers=self._fim_markers,
-                removed=_list_unshared_tokens(body, apart, byte_counts),
-                inserted=_list_unshared_tokens(apart, body, byte_counts),
+                removed=_list_unshared_tokens(body, body_keys, apart_keys),
+                inserted=_list_unshared_tokens(apart, apart_keys, body_keys),
                 cuts=[len(prefix), len(prefix) + len(middle)],
             )
         return rearrangements
@@ -324,11 +326,13 @@ def _find_fim_markers(tokenizer: Tokenizer, options: PackOptions) -> list[int]:
     return markers
 
 
-def _list_unshared_tokens(tokens: Array, others: Array, byte_counts: Array) -> list[list[int]]:
+def _key_by_first_byte(tokens: Array, byte_counts: Array) -> Array:
+    """Return an ascending key for each token, which is made of its first byte's position and its id."""
+    return np.asarray(lengths_to_offsets(byte_counts.take(tokens))[:-1] * len(byte_counts) + tokens)
+
+
+def _list_unshared_tokens(tokens: Array, keys: Array, other_keys: Array) -> list[list[int]]:
     """Return `[position, id]` for each token that another tokenization lacks at the same byte."""
-
-    def make_keys(ids: Array) -> Array:
-        return np.asarray(lengths_to_offsets(byte_counts[ids])[:-1] * len(byte_counts) + ids)
-
-    positions = np.flatnonzero(~np.isin(make_keys(tokens), make_keys(others), assume_unique=True))
+    nearest_keys = np.append(other_keys, -1)[other_keys.searchsorted(keys)]
+    positions = np.flatnonzero(nearest_keys != keys)
     return [[position, int(tokens[position])] for position in positions.tolist()]

@@ -39,7 +39,9 @@ _NEEDS_FALLBACK = 3
 # gigatoken caches every word, and forgets them only by being loaded anew, which is slow. So an
 # instance is given at least this much text.
 _MIN_BYTES_PER_LOAD = 12 << 20
-# It is then kept until the process has grown by this much for each instance,
+# Measuring the process's memory takes time, so it is done only so often in that much text.
+_CHECKS_PER_MIN_BYTES = 4
+# The instance is then kept until the process has grown by this much for each instance,
 _MAX_GROWTH_PER_INSTANCE = 64 << 20
 # and holds more for each than the least --memory allows for a worker's libraries and tokenizer.
 _MEMORY_PER_WORKER = 350 << 20
@@ -84,6 +86,7 @@ class _Instance:
     #: None until it is needed, and after its cache of words has been dropped.
     tokenizer: Any = None
     bytes_since_load: int = 0
+    bytes_since_check: int = 0
     #: The process's private memory when the instance had first encoded _MIN_BYTES_PER_LOAD.
     baseline_memory: int = 0
 
@@ -220,7 +223,10 @@ class FastBackend:
         ids: Array = batch[0]
 
         instance.bytes_since_load += len(text)
-        if instance.bytes_since_load > _MIN_BYTES_PER_LOAD:
+        instance.bytes_since_check += len(text)
+        is_due = instance.bytes_since_check > _MIN_BYTES_PER_LOAD // _CHECKS_PER_MIN_BYTES
+        if is_due and instance.bytes_since_load > _MIN_BYTES_PER_LOAD:
+            instance.bytes_since_check = 0
             self._unload_if_memory_grew(instance)
         self._idle_instances.append(instance)
         return ids

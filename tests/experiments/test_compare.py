@@ -295,3 +295,15 @@ def test_a_link_from_a_document_to_itself_is_not_a_match():
     best_fit = compare(rows, strategies=[], link_field="links")["packings"][1]
     assert in_chunks(best_fit, "link_mates") == pytest.approx(2 / 3)
     assert best_fit["attention"]["document"]["link_mates"]["mean"] == 0
+
+
+def test_the_cache_gain_of_a_sample_covers_that_of_all_documents(records, monkeypatch):
+    exact = compare(records)["packings"][-1]
+    monkeypatch.setattr("defrag.experiments.measures._SCORED_TOKENS", 1)
+    sampled = compare(records)["packings"][-1]
+    assert compare(records, score_all=True)["packings"][-1]["attention"] == exact["attention"]
+    for mode in ("chunk", "group"):
+        estimate = sampled["attention"][mode]["cache_gain"]
+        whole = exact["attention"][mode]["cache_gain"]["mean"]
+        assert estimate["low"] < whole < estimate["high"] and estimate["mean"] != whole
+        assert sampled["attention"][mode]["forecast"] == exact["attention"][mode]["forecast"]

@@ -143,10 +143,25 @@ def test_small_partitions_and_extra_shuffle_rounds_give_the_same_bytes(
     expected = run_all_commands(tmp_path / "whole", linked, workers=1)
     monkeypatch.setattr(external_shuffle, "_MAX_FAN_OUT", 3)
     monkeypatch.setattr(external_shuffle, "SCATTER_BYTES", 30_000)
+    monkeypatch.setattr("defrag.documents.fetch._MAX_BYTES_IN_PLACE", 0)
     monkeypatch.setattr(audit, "_DOCUMENTS_PER_TASK", 70)
     monkeypatch.setattr(duplicates, "_DOCUMENTS_PER_PARTITION", 200)
     monkeypatch.setattr("defrag.read.packed._MAX_RANDOM_ACCESS_BYTES", 40_000)
     assert run_all_commands(tmp_path / "parted", linked, workers=3) == expected
+
+
+def test_text_beside_examples_is_the_same_read_in_place_or_shuffled(records, tmp_path, monkeypatch):
+    examples = [{"prompt": record["id"], "completion": record["text"][:200]} for record in records]
+    inputs = [
+        write(tmp_path / "a.jsonl", jsonl(records)),
+        write(tmp_path / "b.jsonl", jsonl(examples)),
+    ]
+    options = {"tokenizer": "bytes", "chunk_size": 1024, "buffer_size": 400}
+    defrag.pack(inputs, tmp_path / "in-place", **options)
+    monkeypatch.setattr("defrag.documents.fetch._MAX_BYTES_IN_PLACE", 0)
+    defrag.pack(inputs, tmp_path / "shuffled", **options)
+    assert data_files(tmp_path / "in-place") == data_files(tmp_path / "shuffled")
+    assert defrag.verify(tmp_path / "in-place", inputs)["against_inputs"]
 
 
 @pytest.mark.full

@@ -267,10 +267,10 @@ SLOW_WRITER = """
 import os, sys, time, defrag
 from defrag.folder import write as writing
 gather, writing.chunks_per_shard = writing.gather_shard, lambda *_: 10
-def held(place, layout, shard, pile):
+def held(place, layout, shard, *tokens):
     while shard == 2 and not os.path.exists("go"):
         time.sleep(0.05)
-    return gather(place, layout, shard, pile)
+    return gather(place, layout, shard, *tokens)
 writing.gather_shard = held
 defrag.pack(sys.argv[1], "out", tokenizer="bytes", chunk_size=2048, workers=1)
 """
