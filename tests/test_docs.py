@@ -17,13 +17,15 @@ from installs import create_environment, find_page_requirements
 from support import jsonl, topical, write
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r'^```(sh|python|toml)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize(
-    "page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=lambda p: p.name
-)
+def name_page(page):
+    return page.relative_to(ROOT).as_posix()
+
+
+@pytest.mark.parametrize("page", [p for p in PAGES if BLOCK.search(p.read_text())], ids=name_page)
 def test_every_example_on_a_page_runs(page, tmp_path, tmp_path_factory):
     records = topical(200, words=(10, 60))
     linked = (record | {"links": [f"d{i // 3}"]} for i, record in enumerate(records))
@@ -68,7 +70,7 @@ def test_a_pages_examples_can_import_only_what_the_page_says_to_install(text, ex
     assert subprocess.check_output([python, "-Ic", code], text=True).strip() == expected
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda p: p.name)
+@pytest.mark.parametrize("page", PAGES, ids=name_page)
 def test_relative_links_point_to_files_that_exist(page):
     for target in re.findall(r"\]\((?!http)([^)#]+)", page.read_text()):
         assert (page.parent / target).exists(), target

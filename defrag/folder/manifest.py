@@ -1,7 +1,7 @@
 """The manifest of a packed folder, the names of the folder's files, and recipes.
 
 `manifest.json` describes a finished folder: its layout, what it was made from, its ledger and
-report, and a checksum of every other file. It is written last and read first. docs/format.md is
+report, and a checksum of every other file. It is written last and read first. docs/reference/format.md is
 the public description of the same format.
 
 A recipe holds the arguments of `pack` as a TOML file. The manifest keeps the recipe that makes the

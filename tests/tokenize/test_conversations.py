@@ -103,7 +103,7 @@ CONVERSATIONS = [
     },
 ]
 # The text on which we and TRL's training version of a template differ about what is trained on.
-# docs/fine-tuning.md says why.
+# docs/reference/fine-tuning.md says why.
 KEPT_DIFFERENCES = {
     "nemotron_3": "<think>",
     "gemma4_v10": r"<\|channel>thought",

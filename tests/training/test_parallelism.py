@@ -260,7 +260,7 @@ def test_the_torchtitan_recipe_builds_masks_that_match_the_attention_spans(folde
     install = "-m", "pip", "install", "--quiet", "--no-deps", "--no-compile", "--target", tmp_path
     wanted = "torchtitan==0.4.0", "spmd_types==0.3.1", "torch_remat==0.2.2"
     subprocess.run([sys.executable, *install, *wanted], check=True, capture_output=True)
-    page = (Path(__file__).parents[2] / "docs/training.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/training.md").read_text()
     (recipe,) = (
         b for b in re.findall(r"```python\n(.*?)```", page, re.DOTALL) if "torchtitan" in b
     )
