@@ -49,7 +49,7 @@ _MATCHED_COLUMNS = {
 }
 
 
-def format_comparison(result: "Comparison") -> str:
+def format_comparison(result: "Comparison", details: bool = False) -> str:
     """Return what `defrag compare` prints: each table under its caption, and then the verdict."""
     sections = []
     for caption, table in build_comparison_tables(result).items():

@@ -90,6 +90,11 @@ _FIGURE_FORMATS = {
 }
 
 
+def format_summary(report: "Report", output: str) -> str:
+    """Return the short summary with which `pack` and `shuffle` end. `output` is the folder's path."""
+    return format_report(report)
+
+
 def format_report(report: "Report") -> str:
     """Return a packed folder's report as text for a terminal: two tables, and then notes."""
     tables = [render_table(table) for table in build_report_tables(report)]
