@@ -79,9 +79,14 @@ def log_skipped_files(skipped_files: Sequence[SkippedFile]) -> None:
     for reason, count in counts.items():
         more = f" and {count - 1:,} more" if count > 1 else ""
         if reason.endswith(" split"):
-            log.warning("skipping %s%s (%s); --split chooses", examples[reason], more, reason)
+            log.warning(
+                "Skipping %s%s (%s). Use --split to choose which split is read.",
+                examples[reason],
+                more,
+                reason,
+            )
         else:
-            log.info("skipping %s%s (%s)", examples[reason], more, reason)
+            log.info("Skipping %s%s (%s).", examples[reason], more, reason)
 
 
 def _choose_by_earlier_rules(
@@ -167,8 +172,9 @@ def _check_not_mixed(name: str, files: list[InputFile], formats: dict[InputFile,
     text_file = next((file for file in files if formats[file] == "text"), None)
     if data_file and text_file:
         raise DefragError(
-            f"{name} mixes data files ({data_file.name}) with others ({text_file.name}): choose "
-            "with --include or --exclude, or read every file as one document with --format text"
+            f"{name} mixes data files, such as {data_file.name}, with files that would each be "
+            f"one document, such as {text_file.name}. Choose one kind with --include or "
+            "--exclude, or pass --format text to read every file as one document."
         )
 
 

@@ -39,7 +39,11 @@ _ENCODING_BY_BYTE_ORDER_MARK = {
 #: A Git LFS pointer starts with these bytes, and is always smaller than the size below.
 LFS_POINTER = b"version https://git-lfs"
 _MAX_LFS_POINTER_BYTES = 1024
-LFS_POINTER_PROBLEM = "a Git LFS pointer, not the data; run 'git lfs pull'"
+LFS_POINTER_PROBLEM = (
+    "The file is a Git LFS pointer, not the data itself. Run 'git lfs pull' to download the data."
+)
+#: The advice that follows a message about a file that may be incomplete.
+CUT_OFF_HINT = " Check that it was written or copied in full."
 # Each row has a format's first bytes, what such a file is, and the --format that reads it, if any.
 _MAGIC_NUMBERS = (
     (rb"PAR1\x15", "a Parquet file", "parquet"),
@@ -144,12 +148,15 @@ class InputFile:
                     raise EOFError
                 yield open_decoded(raw, self.encoding), raw
             except EOFError as error:
-                raise self.make_error("the compressed file is cut off") from error
+                raise self.make_error(f"The compressed file is cut off.{CUT_OFF_HINT}") from error
             except _DECOMPRESSION_ERRORS as error:
-                raise self.make_error(f"the compressed file is damaged ({error})") from error
+                problem = f"The compressed file is damaged ({error}). Replace it with a good copy."
+                raise self.make_error(problem) from error
             except UnicodeError as error:
                 encoding = self.encoding or getattr(error, "encoding", "text")
-                raise self.make_error(f"not valid {encoding}{ENCODING_HINT}") from error
+                raise self.make_error(
+                    f"The file is not valid {encoding}.{ENCODING_HINT}"
+                ) from error
 
     def open_raw(self) -> BinaryIO:
         """Open the file's bytes as they are stored. The stream can seek.
@@ -189,7 +196,7 @@ class InputFile:
         return current.size != self.size or current.version != self.version
 
     def make_error(self, problem: str, line: int | None = None) -> DamagedFile:
-        """Build an error whose message names this file, and the line if one is given."""
+        """Build an error that names this file and any line, followed by the sentences of `problem`."""
         if line is None:
             return DamagedFile(f"{self.name}: {problem}")
         return DamagedFile(f"{self.name}, line {line}: {problem}")
@@ -202,10 +209,14 @@ class InputFile:
             if not re.match(pattern, head, re.DOTALL):
                 continue
             if format_name is None:
-                advice = "convert or unpack it, or leave it out with --exclude"
-                raise self.make_error(f"it is {description}, which is a binary file; {advice}")
+                raise self.make_error(
+                    f"This is {description}, a binary file that defrag cannot read. Convert or "
+                    "unpack it, or leave it out with --exclude."
+                )
             if format_name != expected_format:
-                raise self.make_error(f"it is {description}; pass --format {format_name}")
+                raise self.make_error(
+                    f"This is {description}. To read it, pass --format {format_name}."
+                )
 
     def _open_buffered(self) -> BinaryIO:
         if self.is_remote:
@@ -239,8 +250,10 @@ def check_files_unchanged(files: Sequence[InputFile]) -> None:
             system.invalidate_cache(path)
     for file in files:
         if file.has_changed():
-            problem = f"{file.name} changed while it was being packed"
-            raise DefragError(f"{problem}; run the command again")
+            raise DefragError(
+                f"{file.name} changed while it was being packed. Wait until nothing is writing to "
+                "it, and run the command again."
+            )
 
 
 def open_decoded(raw: Any, encoding: str | None) -> Any:
@@ -446,5 +459,5 @@ class _RemoteStream(io.RawIOBase):
         data = handle.read(size)
         self._handle = handle
         if not data and self._position < self._file.size:
-            raise ConnectionError("it ended early")
+            raise ConnectionError("the store sent less data than the file's size")
         return bytes(data)

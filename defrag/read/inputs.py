@@ -76,6 +76,7 @@ _FORMAT_BY_SUFFIX = {
 }
 # In these formats the data names its own fields, so the user is told which field is being read.
 _FORMATS_WITH_FIELDS = ("jsonl", "json", "csv", "tsv", "parquet", "arrow", "mds", "records")
+_NO_FILES = "There are no files to read. Check the path, and that not every file is skipped."
 
 
 def find_sources(
@@ -128,8 +129,9 @@ def as_paths(inputs: Any) -> list[str] | None:
         return [os.fspath(item) for item in inputs]
     if all(isinstance(item, str | os.PathLike) and _looks_like_path(item) for item in inputs):
         raise DefragError(
-            "a list of strings is a list of texts, but these look like file names: pass "
-            "pathlib.Path objects to read the files, or {'text': ...} records to pack the names"
+            "A list of strings is read as a list of texts, but these strings look like file "
+            "names. To read the files, pass pathlib.Path objects. To pack the strings "
+            "themselves, pass {'text': ...} records."
         )
     return None
 
@@ -212,12 +214,14 @@ def announce_sources(sources: Sequence[Source], text_field: str | None, has_temp
         if count > 1:
             noun += "s"
         megabytes = sum(source.size for source in same_format) / 1e6
-        description = f"{count:,} {noun} as {format_name}, {megabytes:,.1f} MB"
+        description = f"Reading {count:,} {noun} as {format_name} ({megabytes:,.1f} MB)."
         if format_name in _FORMATS_WITH_FIELDS and not has_template:
             fields = _sample_document_fields(same_format[0], text_field)
             if fields:
-                description += f", from the field {', '.join(fields)}"
-        log.info("reading %s", description)
+                label = "field" if len(fields) == 1 else "fields"
+                names = ", ".join(map(repr, fields))
+                description += f" The documents come from the {label} {names}."
+        log.info("%s", description)
 
 
 def _sample_document_fields(source: Source, text_field: str | None) -> list[str]:
@@ -291,7 +295,7 @@ def open_each_input(
         file_sources += sources
         by_input[number] = _reshape_if_asked(sources, context)
     if not any(by_input):
-        raise DefragError(f"{names[0]}: no files to read")
+        raise DefragError(f"{names[0]}: {_NO_FILES}")
     if context.options["separator"] is not None and not context.follows_earlier_rules:
         check_separator_occurs(file_sources)
     if any(source.format == TOKENS.name for source in file_sources):
@@ -351,13 +355,16 @@ def _list_input(name: str, context: ReadContext, scratch: Path) -> Listing:
         listed.is_split_chosen |= context.follows_earlier_rules
         return listed
     if options["subset"]:
-        raise DefragError(f"{name}: --subset needs --format dataset; else name the subset's folder")
+        raise DefragError(
+            f"{name}: The option --subset needs --format dataset. Pass that too, or leave out "
+            "--subset and name the subset's folder as the input."
+        )
 
     listed = _list_files(name, context, scratch)
     listed.name = remove_credentials(listed.name)  # Errors and the manifest show this name.
     _check_no_packed_folder_among(listed.files)
     if not listed.files:
-        raise DefragError(f"{listed.name}: no files to read")
+        raise DefragError(f"{listed.name}: {_NO_FILES}")
     return listed
 
 
@@ -396,8 +403,10 @@ def _list_files(name: str, context: ReadContext, scratch: Path) -> Listing:
         return list_one(InputFile.local(name + ".idx"))
     matches = glob.glob(name, recursive=True)
     if not matches:
-        hint = "for a data set on the hub, pass --format dataset"
-        raise DefragError(f"{name}: no such file or folder; {hint}")
+        raise DefragError(
+            f"{name}: There is no such file or folder. If this is the name of a dataset on the "
+            "Hugging Face Hub, pass --format dataset."
+        )
     return listing.list_glob_matches(name, matches, options, context.output)
 
 
@@ -409,7 +418,10 @@ def _check_no_packed_folder_among(files: list[InputFile]) -> None:
             continue
         folder = name.removesuffix(MANIFEST)
         if f"{folder}chunks-00000.npy" in names:
-            raise DefragError(f"{folder} is a packed folder: name it by itself, by its path or URL")
+            raise DefragError(
+                f"{folder} is a packed folder, so it cannot be read as part of another folder or "
+                "a glob. To read it, name it by itself, by its path or URL."
+            )
 
 
 def _make_file_sources(listed: Listing, context: ReadContext) -> Iterator[Source]:
@@ -432,7 +444,9 @@ def _open_files(
     """Return the sources of consecutive files of one input, which all have this format."""
     options = context.options
     if input_format.local_only and files[0].is_remote:
-        raise files[0].make_error("files of token ids must be local")
+        raise files[0].make_error(
+            "Files of token ids must be local. Download them, and name the local copies."
+        )
     if options["encoding"]:
         files = [replace(file, encoding=options["encoding"]) for file in files]
     sources: list[Source] = []
@@ -504,8 +518,12 @@ def check_no_overlap(sources: Sequence[Source], options: PackOptions) -> None:
     grouping_fields = (options["keep_together"], options["related_by"])
     groups_by_path = "root" in grouping_fields or "folder" in grouping_fields
     if groups_by_path and len(input_folders) > 1:
-        problem = "paths count from each input folder, so equal ones in two would be taken for one"
-        raise DefragError(f"{problem}: name the folder above them, and choose with --include")
+        raise DefragError(
+            "Documents from several input folders cannot be grouped by 'folder' or 'root'. Paths "
+            "are relative to each input folder, so subfolders with the same name would be "
+            "treated as one. Instead, name the folder above them as the input, and choose the "
+            "files with --include."
+        )
 
 
 def _check_files_are_distinct(files: list[InputFile]) -> None:
@@ -513,6 +531,8 @@ def _check_files_are_distinct(files: list[InputFile]) -> None:
     urls = [file.path for file in files if file.is_remote]
     for path, count in Counter(local_paths + urls).items():
         if count > 1:
-            problem = f"{redact_url(path)} is named more than once, perhaps through a link"
-            advice = "to repeat data, blend packed folders with 'defrag shuffle --weights'"
-            raise DefragError(f"{problem}; {advice}")
+            raise DefragError(
+                f"{redact_url(path)} is named more than once, perhaps through a link. Name each "
+                "file only once. To repeat data, blend packed folders with "
+                "'defrag shuffle --weights'."
+            )

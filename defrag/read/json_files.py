@@ -20,7 +20,7 @@ from typing import Any, BinaryIO
 import orjson
 
 from defrag.options import Need
-from defrag.read.files import InputFile
+from defrag.read.files import CUT_OFF_HINT, InputFile
 from defrag.read.records import (
     BLOCK_BYTES,
     ENCODING_HINT,
@@ -39,7 +39,7 @@ from defrag.support.errors import DefragError
 
 #: The deepest nesting that a record may have. Python's own recursion stops at 1,000 levels.
 MAX_DEPTH = 900
-TOO_DEEP = f"the record is nested deeper than the limit of {MAX_DEPTH} levels"
+TOO_DEEP = f"The record is nested deeper than the limit of {MAX_DEPTH} levels."
 
 #: So many bytes of a bad line are kept, to show the user what was set aside.
 _BAD_LINE_BYTES = 1 << 16
@@ -96,7 +96,10 @@ class JsonLines(FileSource):
             first_line_offset = raw.tell()
             data = raw.read(stop - first_line_offset)
             if first_line_offset + len(data) < stop:
-                raise self.file.make_error("the file shrank while it was being read")
+                raise self.file.make_error(
+                    "The file shrank while it was being read. Wait until nothing is writing to "
+                    "it, and run the command again."
+                )
             count_earlier_lines = partial(self._count_lines_before_offset, first_line_offset)
             # The rest of the line gets no name here, so that `_parse_block` can free it.
             return self._parse_block(
@@ -200,7 +203,8 @@ class TextLines(JsonLines):
         try:
             text = line.removesuffix(b"\r").decode()
         except UnicodeDecodeError as error:
-            return _make_bad_line(line, f"not valid UTF-8 at byte {error.start + 1}{ENCODING_HINT}")
+            cause = f"The line is not valid UTF-8 at byte {error.start + 1}.{ENCODING_HINT}"
+            return _make_bad_line(line, cause)
         if self.newline_marker:
             text = text.replace(self.newline_marker, "\n")
         return {"text": text}
@@ -315,15 +319,16 @@ def _parse_with_python(line: bytes) -> Any:
     try:
         return json.loads(line.decode())
     except UnicodeDecodeError as error:
-        cause = f"not valid UTF-8 at byte {error.start + 1}{ENCODING_HINT}"
+        cause = f"The record is not valid UTF-8 at byte {error.start + 1}.{ENCODING_HINT}"
     except json.JSONDecodeError as error:
-        cause = f"not valid JSON ({error.msg.removesuffix(' at')} at column {error.colno})"
+        detail = f"{error.msg.removesuffix(' at')} at column {error.colno}"
+        cause = f"The record is not valid JSON ({detail})."
         if error.msg == "Extra data":
-            cause += "; a line holds one record, and ends in \\n or \\r\\n"
+            cause += " Check that each line holds one record, and ends in \\n or \\r\\n."
     except RecursionError:
         cause = TOO_DEEP
     except ValueError as error:  # a number of thousands of digits
-        cause = f"not valid JSON ({error})"
+        cause = f"The record is not valid JSON ({error})."
     return _make_bad_line(line, cause)
 
 
@@ -395,8 +400,9 @@ class _StreamingJsonParser:
         while self._consume(","):
             yield self._parse_record()
         if not self._consume("]"):
-            cause = "expected ',' or ']'" if self._peek() else "the array is cut off"
-            raise self._make_error(cause)
+            if self._peek():
+                raise self._make_error("The file is not valid JSON (expected ',' or ']').")
+            raise self._make_error(f"The file's JSON array is cut off.{CUT_OFF_HINT}")
 
     def _parse_record(self) -> tuple[Any, int, int]:
         """Return the next value as a record, with its line and its size. A bare string is a text."""
@@ -424,12 +430,12 @@ class _StreamingJsonParser:
                 if may_be_incomplete and self._read_more():
                     continue
                 self._advance_to(error.pos)
-                cause = f"not valid JSON ({error.msg.removesuffix(' at')})"
+                cause = f"The file is not valid JSON ({error.msg.removesuffix(' at')})."
                 raise self._make_error(cause) from error
             except RecursionError as error:
                 raise self._make_error(TOO_DEEP) from error
             except ValueError as error:  # a number of thousands of digits
-                raise self._make_error(f"not valid JSON ({error})") from error
+                raise self._make_error(f"The file is not valid JSON ({error}).") from error
 
     def _peek(self) -> str:
         """Skip white space, and return the next character, or "" at the end of the file."""

@@ -21,15 +21,18 @@ from defrag.support.errors import DefragError, first_line, import_extra
 from defrag.support.stores import call_over_network, fetch_file_info, open_file_system
 
 _DELTA = "a Delta table"
-_ICEBERG = "an Iceberg table, whose old versions lie among its files"
-_HUDI = "a Hudi table, whose old versions lie among its files"
+_ICEBERG = "an Iceberg table, which keeps old versions among its files"
+_HUDI = "a Hudi table, which keeps old versions among its files"
 # Each of these kinds of folder is recognised by the pattern of a path that a listing of it has.
 _KIND_BY_LISTED_PATH = {
     r"/metadata/[^/]*\.metadata\.json$": _ICEBERG,
     r"/_versions/[^/]*\.manifest$": "a Lance table",
     r"/chunk-\d+-\d+(\.\w+)?\.bin$": "a LitData folder",
 }
-_USE_PYTHON_ADVICE = "Open it with its own library, and pass its records to defrag.pack."
+_USE_PYTHON_ADVICE = (
+    "It cannot be read directly. Open it with its own library, and pass its records to "
+    "defrag.pack in Python."
+)
 
 
 def check_folder_is_readable(listing: Listing) -> None:
@@ -44,7 +47,10 @@ def check_folder_is_readable(listing: Listing) -> None:
     if os.path.isdir(folder + ".hoodie"):  # it is hidden, so no listing shows it
         raise DefragError(f"{listing.name} is {_HUDI}. {_USE_PYTHON_ADVICE}")
     if os.path.isdir(folder + "blobs") and os.path.isdir(folder + "snapshots"):
-        raise DefragError(f"{listing.name} is a cache of the Hub: name one folder of its snapshots")
+        raise DefragError(
+            f"{listing.name} is a download cache of the Hugging Face Hub. Name one of the folders "
+            "inside its 'snapshots' folder instead."
+        )
 
 
 class TableLogs:
@@ -135,7 +141,7 @@ class TableLogs:
 def _make_remote_table_error(name: str, kind: str) -> DefragError:
     if kind == _DELTA:
         problem = f"{name} belongs to a Delta table, whose log defrag reads only on a local disk"
-        return DefragError(f"{problem}. Copy the whole table there, and name the copy.")
+        return DefragError(f"{problem}. Download the whole table, and name the local copy.")
     return DefragError(f"{name} belongs to {kind}. {_USE_PYTHON_ADVICE}")
 
 
@@ -191,19 +197,21 @@ def _list_live_delta_files(root: str) -> set[str]:
     try:
         deltalake = import_extra("deltalake", "delta")
     except DefragError as error:
-        raise DefragError(f"{root} is a Delta table, and {error}") from error
+        raise DefragError(f"{root} is a Delta table. {error}") from error
     try:
         table = deltalake.DeltaTable(root)
         configuration = table.metadata().configuration
         uris = table.file_uris()
     except deltalake.exceptions.DeltaError as error:
         problem = f"{root} is a Delta table that cannot be read"
-        raise DefragError(f"{problem}: {first_line(error)}") from error
+        raise DefragError(f"{problem} ({first_line(error)}).") from error
 
     renames_columns = configuration.get("delta.columnMapping.mode", "none") != "none"
     if renames_columns or "deletionVectors" in (table.protocol().reader_features or ()):
-        problem = "is a Delta table whose files may hold deleted rows, or other names of columns"
-        raise DefragError(f"{root} {problem}. {_USE_PYTHON_ADVICE}")
+        raise DefragError(
+            f"{root} is a Delta table with deletion vectors or column mapping, so its files may "
+            f"hold deleted rows or use other column names. {_USE_PYTHON_ADVICE}"
+        )
 
     paths = set()
     for uri in uris:

@@ -147,8 +147,10 @@ def list_remote_files(url: str, options: ReadOptions, output: Location | None) -
     for name, info in entries.items():
         if info["type"] not in ("file", "directory") and path_filter.accepts_file(name):
             link = redact_url(system.unstrip_protocol(name))
-            problem = f"{link} is a link, which a URL's listing does not follow"
-            raise DefragError(f"{problem}: name its target, or a local path")
+            raise DefragError(
+                f"{link} is a link, and links are not followed when the input is a URL. Name the "
+                "link's target instead, or use a local path."
+            )
 
     names = [name for name, info in entries.items() if info["type"] == "file"]
     if names != [path]:  # a file that is named by itself is read even if it is hidden
@@ -179,7 +181,10 @@ def list_excluded_inputs(names: list[str], options: ReadOptions) -> dict[str, Li
             skipped = _list_skipped({redact_url(name): _EXCLUDED})
             excluded[name] = Listing(name, [], [location], skipped=skipped, is_excluded=True)
     if excluded.keys() == set(names):
-        raise DefragError(f"--exclude leaves out every input, such as {redact_url(names[0])}")
+        raise DefragError(
+            f"--exclude leaves out every input, such as {redact_url(names[0])}. Use a narrower "
+            "pattern, or name other inputs."
+        )
     return excluded
 
 

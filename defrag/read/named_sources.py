@@ -45,14 +45,17 @@ def blame_source(name: str) -> Iterator[None]:
     try:
         yield
     except DefragError as error:
-        raise DefragError(f"source {name!r}: {error}") from error
+        raise DefragError(f"In source {name!r}: {error}") from error
 
 
 def add_sources(settings: Settings, tables: Sequence[Mapping[str, Any]]) -> Settings:
     """Return the settings of a run that packs these sources, with `settings` as their defaults."""
     is_list = isinstance(tables, list | tuple)
     if not is_list or not tables or not all(isinstance(table, Mapping) for table in tables):
-        raise DefragError("sources must be a list of tables, each with a name and its inputs")
+        raise DefragError(
+            "The sources must be a list of tables (dicts in Python), each with a name and its "
+            "inputs."
+        )
     sources: list[NamedSource] = []
     for number, table in enumerate(tables, 1):
         name = table.get("name")
@@ -88,16 +91,20 @@ def _parse_table(table: Mapping[str, Any], defaults: Settings) -> NamedSource:
         check_option_name(key, {*OPTIONS, *_TABLE_KEYS, "tokenizer", "chunk_size", "output"})
         if key not in SOURCE_OPTIONS:
             raise DefragError(
-                f"{key} applies to the whole run, so give it outside the sources. In a recipe, "
-                "write it above the first [[source]]."
+                f"The option {key} applies to the whole run, so give it outside the sources. In a "
+                "recipe, write it above the first [[source]]."
             )
     if "validation" in options:
         if options["validation"] != "none" and parse_share(options["validation"]) is None:
             raise DefragError(
-                f"validation must be a share such as 10%, or 'none', not {options['validation']!r}"
+                "The value of validation must be a share such as 10%, or 'none', not "
+                f"{options['validation']!r}."
             )
         if defaults.options["validation"] is None:
-            raise DefragError("its validation share needs --validation for the other sources too")
+            raise DefragError(
+                "This source sets its own validation share, so the run needs --validation too. "
+                "Pass it to say how much of the other sources to hold out."
+            )
     # TOML has no null, so `false` switches a default off.
     for key, value in options.items():
         if value is False and OPTIONS[key].value_type is not bool:
@@ -108,7 +115,9 @@ def _parse_table(table: Mapping[str, Any], defaults: Settings) -> NamedSource:
         inputs = [inputs]
     is_list = isinstance(inputs, list | tuple)
     if not inputs or not is_list or not all(isinstance(x, str | os.PathLike) for x in inputs):
-        raise DefragError(f"inputs must be a list of paths, globs or URLs, not {inputs!r:.60}")
+        raise DefragError(
+            f"The value of inputs must be a list of paths, globs or URLs, not {inputs!r:.60}."
+        )
     paths = tuple(PathString(os.fspath(path)) for path in inputs)
     for folder in open_packed_inputs(paths):
         raise DefragError(
@@ -120,7 +129,10 @@ def _parse_table(table: Mapping[str, Any], defaults: Settings) -> NamedSource:
     if table.get("share") is not None:
         share = parse_share(table["share"], may_be_whole=True)
         if share is None:
-            raise DefragError(f"share must be a share such as 0.3 or '30%', not {table['share']!r}")
+            raise DefragError(
+                "The value of share must be a fraction such as 0.3 or '30%', not "
+                f"{table['share']!r}."
+            )
 
     cleared: dict[str, object] = {}
     for pair in _ALTERNATIVES:
@@ -209,7 +221,10 @@ def find_named_sources(reading: ReadContext, scratch: Path, workers: Workers) ->
     for option in _list_defaults(settings.defaults or settings):
         takers = [source for source in settings.sources if option not in source.overridden]
         if option == "split" and sources_without_splits == {source.name for source in takers}:
-            raise DefragError("--split has no effect, since no source that takes it has splits.")
+            raise DefragError(
+                "--split has no effect, since none of the sources that it applies to has splits. "
+                "Leave it out."
+            )
         check_applies({option: settings.options.get(option)}, takers)
     _check_sources_are_disjoint(readers)
     for named in settings.sources:

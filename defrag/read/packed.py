@@ -280,13 +280,15 @@ def open_packed_source(
             for folder_index, folder in enumerate(folders)
             for shards in split_for_scatter(folder.estimate_shard_bytes(), workers.count)
         ]
-        files = list(workers.results("scattering", _scatter_spans, scatter_tasks))
+        files = list(workers.results("reading the packed folder", _scatter_spans, scatter_tasks))
         sort_tasks = [
             (folders, Path(f"{scratch}-{first_doc}"), range(first_doc, stop_doc))
             for first_doc, stop_doc in itertools.pairwise(doc_edges)
         ]
         partitions = list(
-            shuffle.map_partitions(workers, "sorting", _sort_partition, files, sort_tasks)
+            shuffle.map_partitions(
+                workers, "reassembling documents", _sort_partition, files, sort_tasks
+            )
         )
 
     return PackedSource(name, folders, [block for partition in partitions for block in partition])
@@ -520,8 +522,9 @@ def check_no_input_comes_twice(sources: Sequence[Source]) -> None:
             shared_marks = marks.keys() & held.keys()
             if other is not holder and shared_marks:
                 raise DefragError(
-                    f"{holder.name} was packed from {held[min(shared_marks)]}, which {other.name} "
-                    "would give again. Combine them with `defrag pack`, which adds each record once."
+                    f"{holder.name} was packed from {held[min(shared_marks)]}, so reading "
+                    f"{other.name} too would repeat those records. Combine them with `defrag "
+                    "pack`, which adds each record once."
                 )
 
 

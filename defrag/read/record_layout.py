@@ -10,7 +10,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, Literal
 
-from defrag.read.records import RecordBlock, pick_fields
+from defrag.read.records import TEXT_FIELD_HINT, RecordBlock, pick_fields
 
 TOKEN_FIELDS = ("input_ids", "tokens", "token")
 #: Fields that say which of a record's token ids are trained on.
@@ -103,14 +103,19 @@ def find_flagged_records(
     ignored = document_fields if are_examples else (*document_fields, *_FLAGS_OF_EXAMPLES_ONLY)
     names = [name for name in _FLAGS if name not in ignored]
     camel_case_names = [_to_camel_case(name) for name in names if "_" in name]
-    advice = "--on-error skip leaves such out; if it means something else, rename it"
+    advice = (
+        "Pass --on-error skip to leave such records out. If the field means something else, "
+        "rename it."
+    )
     messages = {}
     for name in block.find_present_fields([*names, *camel_case_names]):
         flag = _FLAG_BY_BARE_NAME.get(name.lower(), name)
         for row, value in enumerate(block.field_values(name)):
             if _forbids_training(flag, value):
-                problem = f"its {name!r} is {value!r:.40}, a mark not to train on it"
-                messages[row] = f"{problem}: {advice}"
+                messages[row] = (
+                    f"The record's {name!r} is {value!r:.40}, which is a mark not to train on it. "
+                    f"{advice}"
+                )
     return messages
 
 
@@ -267,8 +272,8 @@ def _detect_text_layout(record: _Fields, text_fields: list[str]) -> RecordLayout
     string_fields = [name for name in text_fields if isinstance(record[name], str | bytes)]
     if "text" in text_fields:
         if record["text"] is None and string_fields:
-            problem = f"'text' is null, but {string_fields[0]!r} has a text"
-            return RecordLayout("refused", (), f"{problem}; choose with --text-field")
+            problem = f"The field 'text' is null, but {string_fields[0]!r} has a text."
+            return RecordLayout("refused", (), problem + TEXT_FIELD_HINT)
         candidates = ["text"]
     elif len(string_fields) > 1:
         return RecordLayout("unclear", tuple(string_fields[:2]))
@@ -302,10 +307,10 @@ def _find_reason_to_refuse(
     preference_fields = _filled_fields(record, _PREFERENCE_FIELDS)
     if preference_fields and not text_field and (is_example or has_no_text):
         names = " and ".join(map(repr, preference_fields))
-        return f"it is preference data, with {names}, which defrag does not pack"
+        return f"The record is preference data, with {names}, which defrag does not pack."
     media_fields = _filled_fields(record, _MEDIA_FIELDS)
     if media_fields and is_example:
-        return f"it has {media_fields[0]!r}, and defrag packs only text"
+        return f"The record has media in the field {media_fields[0]!r}, but defrag packs only text."
     return None
 
 

@@ -38,11 +38,11 @@ PARTIAL_COLUMN = "<in part>"
 #: What `get_field` returns for a field that is not there. None is a value that a field may have.
 MISSING: Any = object()
 
-# Parts of messages that several readers share.
-TOO_LARGE = f"the record is larger than the limit of {MAX_RECORD_BYTES >> 20} MB"
-UNFINISHED_NOTICE = "a file of tokens ends without an EOS, perhaps in mid-document"
-ENCODING_HINT = "; --encoding names another"
-TEXT_FIELD_HINT = "; --text-field names the one to pack"
+# Sentences that several readers share. A hint follows another sentence, so it starts with a space.
+TOO_LARGE = f"The record is larger than the limit of {MAX_RECORD_BYTES >> 20} MB."
+UNFINISHED_NOTICE = "A file of token ids ends without an EOS token, perhaps in mid-document."
+ENCODING_HINT = " If the file has another encoding, name it with --encoding."
+TEXT_FIELD_HINT = " Name the field to pack with --text-field."
 #: The `BadRecord.reason` of a record that is too large for --memory.
 EXCEEDS_MEMORY = "no room"
 
@@ -60,7 +60,7 @@ _ARROW_TYPES = {str: pa.string(), float: pa.float64(), int: pa.int64(), bool: pa
 class BadRecord:
     """A placeholder for an unusable record or field, so that other records keep their numbers."""
 
-    #: The message that says what is wrong.
+    #: One or more whole sentences that say what is wrong. They are shown after the record's location.
     cause: str
     #: The record as it was written, if it could not be parsed.
     raw: str = ""
@@ -97,7 +97,7 @@ class RecordBlock:
     verbatim: bool = False
     #: For a source with several manifest entries, the index of the entry that each record is from.
     origins: Sequence[int] | None = None
-    #: Advice that is appended to the message about a bad record.
+    #: A sentence of advice, starting with a space, that is appended to a bad record's cause.
     hint: str = ""
     #: Maps each warning for the user to the rows that it is about.
     notices: dict[str, list[int]] = field(default_factory=dict)
@@ -295,7 +295,7 @@ class RecordBlock:
                 return list(map(_make_converter(column.type, drop_nulls), values))
             return values
         except (ValueError, OverflowError, pa.ArrowException) as error:
-            problem = f"a value cannot be read ({error})"
+            problem = f"A value in the table cannot be read ({error})."
             raise DefragError(f"{self.describe_location(0)} or later: {problem}") from error
 
 
@@ -321,8 +321,11 @@ def read_by_columns(read: LazyBlock, max_line_bytes: int) -> RecordBlock:
 
 def reject_for_memory(size: int, limit: int) -> BadRecord:
     """Return the placeholder for a record of `size` bytes, where --memory allows only `limit`."""
-    problem = f"a record of {size >> 20} MB is more than --memory has room for ({limit >> 20} MB)"
-    return BadRecord(f"{problem}; --memory 2GB is enough for any", reason=EXCEEDS_MEMORY)
+    cause = (
+        f"A record of {size >> 20} MB is more than --memory has room for ({limit >> 20} MB). "
+        "Raise --memory: 2GB is enough for any record."
+    )
+    return BadRecord(cause, reason=EXCEEDS_MEMORY)
 
 
 def group_into_blocks(parts: Iterable[tuple[T, int, int]]) -> Iterator[tuple[list[T], int]]:
@@ -438,8 +441,10 @@ def check_no_absent_fields(names: Iterable[str], has_packed_input: bool = False)
     name = next(iter(names), None)
     if name is None:
         return
-    hint = "; a packed folder has only those of --keep-field" if has_packed_input else ""
-    raise DefragError(f"no record has a value in the field {name!r}{hint}")
+    message = f"In the input, no record has a value in the field {name!r}. Check the field's name."
+    if has_packed_input:
+        message += " A packed folder has only the fields that were stored with --keep-field."
+    raise DefragError(message)
 
 
 def _has_any_value(block: RecordBlock, name: str) -> bool:
@@ -481,9 +486,10 @@ def _explain_missing_field(record: Any, path: str) -> BadRecord:
     if isinstance(record, BadRecord):
         return record
     if not isinstance(record, Mapping):
-        return BadRecord(f"a record must be a JSON object, not {type(record).__name__}")
-    names = ", ".join(f"{name!s:.40}" for name in list(record)[:12]) or "no fields"
-    return BadRecord(f"no field {path!r} among {names}{TEXT_FIELD_HINT}")
+        return BadRecord(f"A record must be a JSON object, not {type(record).__name__}.")
+    names = ", ".join(f"{name!s:.40}" for name in list(record)[:12])
+    present = f"Its fields include: {names}." if names else "It has no fields at all."
+    return BadRecord(f"The record has no field {path!r}. {present}{TEXT_FIELD_HINT}")
 
 
 def _list_field_paths(record: Any) -> list[str]:

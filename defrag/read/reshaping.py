@@ -137,7 +137,11 @@ class ExplodedSource(SourceWrapper):
         if isinstance(record, Mapping) and items in (None, []):
             items = [{self._item_field: None}]  # an empty document, so that the record is counted
         if not isinstance(items, list):
-            return [BadRecord(f"the field {self._list_field!r} is no list")]
+            cause = (
+                f"The field {self._list_field!r} is not a list, although --text-field reads each "
+                "of its items."
+            )
+            return [BadRecord(cause)]
         other_fields = {
             name: value
             for name, value in record.items()
@@ -205,7 +209,8 @@ class RecutSource(SourceWrapper):
             leftover = tokens[document_offsets[-1] :]
             if len(leftover) > MAX_RECORD_BYTES // 4:
                 raise DefragError(
-                    f"{block.describe_location(0)}: {TOO_LARGE}; is {self._eos_id} its --eos?"
+                    f"{block.describe_location(0)}: {TOO_LARGE} No EOS token (id {self._eos_id}) "
+                    "ends it. Check that --eos names the token that ends these documents."
                 )
             if len(block.lines):
                 last_block = block
@@ -276,9 +281,10 @@ class RecutSource(SourceWrapper):
             mask, _ = _read_integer_lists(block, name)
             hides_nothing = np.array_equal(mask, tokens) if name == "labels" else mask.all()
             if not hides_nothing:
-                problem = f"--rows {self._mode} would lose what {name!r} masks"
                 raise DefragError(
-                    f"{block.describe_location(0)} or later: {problem}; pass --rows whole"
+                    f"{block.describe_location(0)} or later: Cutting the rows with --rows "
+                    f"{self._mode} would lose what {name!r} masks. To keep each row as it is, "
+                    "pass --rows whole."
                 )
         return tokens, row_offsets
 
@@ -294,8 +300,10 @@ def _read_integer_lists(block: RecordBlock, name: str) -> tuple[Array, Array]:
     except (pa.ArrowException, OverflowError):
         is_valid = False
     if not is_valid:
-        problem = f"--rows needs token ids in the field {name!r}"
-        raise DefragError(f"{block.describe_location(0)} or later: {problem}")
+        raise DefragError(
+            f"{block.describe_location(0)} or later: The option --rows needs token ids in the "
+            f"field {name!r}, but a record has no list of integers there."
+        )
     offsets = arrow_to_numpy(lists.offsets)
     return arrow_to_numpy(lists.flatten()), offsets - offsets[0]
 

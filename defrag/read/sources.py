@@ -188,11 +188,16 @@ class ReadContext:
     def __post_init__(self) -> None:
         self.options: ReadOptions = self.settings.options
         if self.options["newline_marker"] == "":
-            raise DefragError("--newline-marker must not be empty")
+            raise DefragError(
+                "--newline-marker must not be empty. Pass the text that stands for a line break."
+            )
         try:  # unlike codecs.lookup, this also refuses codecs that give no text, such as "hex"
             b"0000".decode(self.options["encoding"] or "utf-8", "ignore")
         except LookupError as error:
-            raise DefragError(f"--encoding: {error}") from error
+            raise DefragError(
+                "--encoding must name a text encoding such as utf-8 or latin-1, not "
+                f"{self.options['encoding']!r}."
+            ) from error
 
 
 @dataclass(frozen=True)
@@ -509,5 +514,8 @@ class _DecodedBlocks:
         for number in self.numbers:
             path = self.folder / str(number)
             if not has_valid_checksum(path):
-                raise DefragError(f"{path} was damaged during the run; run the command again")
+                raise DefragError(
+                    f"The work file {path} was damaged during the run. To rebuild it, run the "
+                    "command again."
+                )
             yield number, pickle.loads(path.read_bytes()[:-CHECKSUM_BYTES])

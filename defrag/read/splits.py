@@ -109,7 +109,7 @@ def choose_declared_split(name: str, declared: Sequence[str], wanted: str | None
             return declared[0]
         if len(not_held_out) == 1 and infer_split(not_held_out[0]) == TRAIN:
             return not_held_out[0]
-    raise DefragError(f"{name} has the splits {', '.join(declared)}; choose one with --split")
+    raise DefragError(f"{name} has the splits {', '.join(declared)}. Choose one with --split.")
 
 
 def find_held_out(candidates: Sequence[SplitCandidate], has_other_inputs: bool) -> dict[int, str]:
@@ -140,9 +140,10 @@ def find_held_out(candidates: Sequence[SplitCandidate], has_other_inputs: bool) 
     doubtful += [index for index in held_out if _may_be_source_code(candidates[index])]
     if doubtful:
         raise DefragError(
-            f"{candidates[doubtful[0]].name} may belong to a held-out split, but the names beside "
-            "it do not settle that. Pass --split train to read only the training split, --split "
-            "all to read everything, or --exclude to leave out some files."
+            f"{candidates[doubtful[0]].name} may belong to a held-out split (validation or test), "
+            "but the names of the other files leave that unclear. Pass --split train to read "
+            "only the training split, --split all to read everything, or --exclude to leave out "
+            "some files."
         )
     return {index: str(split) for index, split in held_out.items()}
 
@@ -190,7 +191,9 @@ def find_outside_split(
             problem = f"Neither the names of the inputs nor their records show a split {wanted!r}"
             raise NoSplits(f"{problem}. Leave out --split to read them all.")
         available = ", ".join(dict.fromkeys(splits.values()))
-        raise DefragError(f"The input has the splits {available}, not {wanted!r}.")
+        raise DefragError(
+            f"The input has the splits {available}, not {wanted!r}. Pass one of those to --split."
+        )
     return {index: splits.get(index) for index in indices if index not in chosen}
 
 

@@ -121,8 +121,11 @@ def list_saved_dataset(folder: str, wanted_split: str | None) -> Listing:
     except DefragError:  # it is a ValueError too, and already has its message
         raise
     except (KeyError, TypeError, ValueError) as error:
-        problem = "its state.json is not from save_to_disk; name a --format"
-        raise DefragError(f"{folder}: {problem}") from error
+        raise DefragError(
+            f"{folder}: The folder has a state.json or a dataset_dict.json, but not one that the "
+            "datasets library wrote with save_to_disk. To read its files as they are, name their "
+            "format with --format."
+        ) from error
     listing.is_split_chosen = True
     return listing
 
@@ -146,7 +149,7 @@ def check_is_record_iterable(records: Any) -> None:
     is_data_frame = hasattr(records, "iloc")
     if is_data_frame or isinstance(records, Mapping | bytes) or not isinstance(records, Iterable):
         expected = "a path, or an iterable of texts, records or token lists"
-        raise DefragError(f"the input must be {expected}, not {type(records).__name__}")
+        raise DefragError(f"The input must be {expected}, not {type(records).__name__}.")
 
 
 def is_hugging_face_dataset(records: Any) -> bool:
@@ -161,7 +164,10 @@ def _spool_hub_dataset(name: str, context: ReadContext, path: Path) -> Source:
     try:
         splits = datasets.load_dataset(name, options["subset"], streaming=True)
     except (OSError, ValueError) as error:
-        raise DefragError(f"{name}: datasets cannot open it ({first_line(error)})") from error
+        raise DefragError(
+            f"{name}: The library datasets cannot open it ({first_line(error)}). Check the "
+            "dataset's name and --subset, and that you have access to it."
+        ) from error
     chosen = choose_declared_split(name, list(splits), options["split"])
     for split in splits:
         if split != chosen:
@@ -175,7 +181,9 @@ def _spool_hub_dataset(name: str, context: ReadContext, path: Path) -> Source:
         datasets.exceptions.DatasetsError,
         datasets.table.CastError,
     ) as error:
-        raise DefragError(f"{name}: datasets cannot read it ({first_line(error)})") from error
+        raise DefragError(
+            f"{name}: The library datasets cannot read it ({first_line(error)})."
+        ) from error
 
 
 DATASET = InputFormat("dataset", fetch=_spool_hub_dataset)
@@ -227,7 +235,10 @@ def _to_record(item: Any, from_table: bool) -> dict[Any, Any]:
     if isinstance(item, str) or item is None:
         return {"text": item}
     if isinstance(item, Path):
-        raise DefragError(f"{item}: give paths as a list of their own, not among records")
+        raise DefragError(
+            f"{item}: This path is among records or texts. To read files, pass a list that holds "
+            "only paths."
+        )
     return {"input_ids": item}
 
 
@@ -251,7 +262,10 @@ def _to_json_line(record: Any) -> bytes:
     try:
         return json.dumps(record, default=_to_json_value).encode() + b"\n"
     except (TypeError, ValueError) as error:
-        raise DefragError(f"a record cannot be written as JSON ({error})") from error
+        raise DefragError(
+            f"A record cannot be written as JSON ({error}). Convert its keys and values to types "
+            "that JSON has."
+        ) from error
 
 
 def _to_json_value(value: Any) -> Any:

@@ -19,7 +19,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from defrag.options import Need
-from defrag.read.files import MAGIC_BYTES, InputFile
+from defrag.read.files import CUT_OFF_HINT, MAGIC_BYTES, InputFile
 from defrag.read.records import (
     BLOCK_BYTES,
     ENCODING_HINT,
@@ -45,9 +45,9 @@ _ARROW_END_OF_STREAM = b"\xff" * 4 + bytes(4)
 
 _DELIMITERS = ",\t;|"
 _ROWS_FOR_DELIMITER = 20
-_TITLE_HINT = " (the first row is taken for the header: remove any title above it)"
+_TITLE_HINT = " The first row is read as the header, so remove any title above it."
 _QUOTES_HINT = (
-    "pass --format tsv if its quotes are plain text, or --format csv if they enclose cells"
+    " Pass --format tsv if its quotes are plain text, or --format csv if they enclose cells."
 )
 
 
@@ -96,8 +96,8 @@ class _ColumnarFile(FileSource):
             except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
                 if getattr(error, "errno", None):  # the file system is at fault, not the file
                     raise
-                problem = f"cut off, or not a valid {self.format_title} file"
-                raise self.file.make_error(f"{problem} ({error})") from error
+                problem = f"The file is cut off, or is not a valid {self.format_title} file"
+                raise self.file.make_error(f"{problem} ({error}).{CUT_OFF_HINT}") from error
 
 
 class Parquet(_ColumnarFile):
@@ -177,7 +177,7 @@ class Arrow(_ColumnarFile):
         stream = pa.ipc.open_stream(raw)
         yield from _cast_to_plain_types(stream, stream.schema)
         if raw.tell() < self.size:
-            raise pa.ArrowInvalid("something follows its end marker")
+            raise pa.ArrowInvalid("more data follows its end marker")
 
 
 def _cast_to_plain_types(
@@ -300,7 +300,8 @@ class CsvFile(FileSource):
                 try:
                     yield line.decode("utf-8-sig" if number == 1 else "utf-8")
                 except UnicodeDecodeError as error:
-                    raise self.file.make_error(f"not valid UTF-8{ENCODING_HINT}", number) from error
+                    problem = f"The line is not valid UTF-8.{ENCODING_HINT}"
+                    raise self.file.make_error(problem, number) from error
 
     def _parse_records(self, stream: BinaryIO) -> Iterator[tuple[Any, int, int]]:
         """Yield the record of each row below the header, with its first line's number and its size."""
@@ -311,7 +312,7 @@ class CsvFile(FileSource):
         columns = [cell.strip() for cell in header.cells]
         for name in columns:
             if name and columns.count(name) > 1:
-                problem = f"not valid CSV (two columns are named {name!r})"
+                problem = f"In the header, two columns are named {name!r}. Rename one of them."
                 raise self.file.make_error(problem, header.line)
         for cells, line, delimiter in rows:
             yield _make_record(columns, cells, delimiter), line, sum(map(len, cells))
@@ -343,8 +344,9 @@ class CsvFile(FileSource):
                 column_count = column_count or len(cells)
                 line_number = header.lines_before + reader.line_num + 1
         except csv.Error as error:
-            advice = f"; {_QUOTES_HINT}" if quotes_are_ambiguous else ""
-            raise self.file.make_error(f"not valid CSV ({error}){advice}", line_number) from error
+            hint = _QUOTES_HINT if quotes_are_ambiguous else ""
+            problem = f"The file is not valid CSV ({error}).{hint}"
+            raise self.file.make_error(problem, line_number) from error
 
     def _find_header(self, lines: Iterator[str]) -> _CsvHeader | None:
         """Consume lines up to the first that has content, and return it. None if there is none."""
@@ -384,7 +386,8 @@ def _make_record(columns: list[str], cells: list[str], delimiter: str) -> Any:
     if not columns[-1]:  # the header ends in a delimiter
         required_cells -= 1
     if len(cells) < required_cells or any(cells[len(columns) :]):
-        cause = f"{len(cells)} cells under a header of {len(columns)}"
+        noun = "cell" if len(cells) == 1 else "cells"
+        cause = f"The row has {len(cells)} {noun}, but the header has {len(columns)}."
         return BadRecord(cause, delimiter.join(cells))
     return dict(zip(columns, cells, strict=False))
 

@@ -28,6 +28,7 @@ from defrag.options import Need
 from defrag.read.base_folders import spell_base_folder
 from defrag.read.files import (
     COMPRESSED_SUFFIXES,
+    CUT_OFF_HINT,
     LFS_POINTER,
     LFS_POINTER_PROBLEM,
     DamagedFile,
@@ -63,8 +64,9 @@ from defrag.support.files import compute_digest
 LocatedRecord = tuple[Any, int, int]
 
 _FILE_TOO_LARGE = BadRecord(
-    f"{TOO_LARGE}; if it holds many documents, pass --separator or a --format"
+    f"{TOO_LARGE} If the file holds many documents, pass --separator or a --format."
 )
+_EXCLUDE_HINT = " Leave it out with --exclude."
 #: A zero byte among so many first bytes marks a file as binary.
 _BINARY_PROBE_BYTES = 8192
 #: So many first bytes of a text file are searched for the signs below.
@@ -157,8 +159,10 @@ def _check_is_single_document(name: str, head: bytes) -> None:
     """Refuse to read a file as one document if its first bytes show that it holds many."""
     for pattern, content, flag in _MULTI_DOCUMENT_SIGNS:
         if re.search(pattern, head):
-            advice = f"pass {flag}, or --format text for one document"
-            raise DefragError(f"{name} holds {content}: {advice}")
+            raise DefragError(
+                f"{name} holds {content}, but would be read as a single document. To read the "
+                f"documents in it, pass {flag}. To read it as one document, pass --format text."
+            )
 
 
 def _measure_decoded_size(file: InputFile) -> int:
@@ -178,13 +182,13 @@ def _read_whole_file(file: InputFile) -> bytes | BadRecord:
     if file.size > MAX_RECORD_BYTES:
         return _FILE_TOO_LARGE
     if not file.is_remote and not os.path.isfile(file.path):
-        return BadRecord("a dangling link, or no regular file; leave it out with --exclude")
+        return BadRecord(f"This is a dangling link, or is not a regular file.{_EXCLUDE_HINT}")
     try:
         with file.open() as (stream, raw):
             # Only a file that is being decoded can turn out larger than its size says.
             data: bytes = stream.read() if stream is raw else stream.read(MAX_RECORD_BYTES + 1)
     except PermissionError as error:
-        return BadRecord(str(error.strerror))
+        return BadRecord(f"The file cannot be opened ({error.strerror}). Check its permissions.")
     except DamagedFile as error:
         return BadRecord(str(error).removeprefix(f"{file.name}: "))
     if len(data) > MAX_RECORD_BYTES:
@@ -199,7 +203,7 @@ def _decode_text(data: bytes, fallback_encoding: str | None) -> str | BadRecord:
     declares in a `coding:` line, as source files do.
     """
     if b"\0" in data[:_BINARY_PROBE_BYTES]:
-        return BadRecord("a binary file, not text; leave it out with --exclude")
+        return BadRecord(f"This is a binary file, not text.{_EXCLUDE_HINT}")
     try:
         return data.decode("utf-8-sig")
     except UnicodeDecodeError as error:
@@ -208,7 +212,7 @@ def _decode_text(data: bytes, fallback_encoding: str | None) -> str | BadRecord:
         encoding = fallback_encoding or tokenize.detect_encoding(io.BytesIO(data).readline)[0]
         return data.decode(encoding)
     except (SyntaxError, UnicodeError, LookupError):
-        return BadRecord(f"line {bad_line} is not valid utf-8{ENCODING_HINT}")
+        return BadRecord(f"The text on line {bad_line} is not valid UTF-8.{ENCODING_HINT}")
 
 
 class _SequentialFile(FileSource):
@@ -327,14 +331,19 @@ class WikiExtractorFile(_SequentialFile):
                     document = bytearray()
                     start_line = number
                 elif line.strip():
-                    raise self.file.make_error("this lies outside any <doc>", number)
+                    raise self.file.make_error(
+                        "This line lies outside any <doc> element. Check that the file is "
+                        "WikiExtractor's output.",
+                        number,
+                    )
             elif line.strip() == b"</doc>":
                 yield _make_text_record(_strip_blank_lines(document), start_line, attributes)
                 attributes = None
             else:
                 self._append_within_limit(document, line, start_line)
         if attributes is not None:
-            raise self.file.make_error("cut off in this <doc>", start_line)
+            problem = f"The file is cut off in this <doc> element.{CUT_OFF_HINT}"
+            raise self.file.make_error(problem, start_line)
 
 
 def _parse_doc_attributes(tag: bytes) -> dict[str, str]:
@@ -357,18 +366,24 @@ class WetFile(_SequentialFile):
         try:
             for number, entry in enumerate(ArchiveIterator(stream), 1):
                 if entry.rec_type == "response":
-                    problem = "it holds raw pages; use its WET file, or extract their text"
-                    raise self.file.make_error(problem)
+                    raise self.file.make_error(
+                        "This WARC file holds raw pages, not extracted text. Use the matching "
+                        "WET file, or extract the pages' text first."
+                    )
                 data = entry.raw_stream.read(MAX_RECORD_BYTES)
                 if len(data) != entry.length:
-                    raise self.file.make_error(f"record {number} is cut off, or too large")
+                    raise self.file.make_error(
+                        f"Record {number} is cut off, or is larger than the limit of "
+                        f"{MAX_RECORD_BYTES >> 20} MB."
+                    )
                 if entry.rec_type == "conversion":  # WARC's name for extracted text
                     get_header = entry.rec_headers.get_header
                     fields = {name: get_header(header) for name, header in _WET_HEADERS.items()}
                     yield _make_text_record(data, number, fields)
         # warcio raises an AttributeError for headers that are cut off.
         except (ArchiveLoadFailed, AttributeError) as error:
-            raise self.file.make_error(f"not a whole WET file ({first_line(error):.80})") from error
+            problem = f"This is not a whole WET file ({first_line(error):.80}).{CUT_OFF_HINT}"
+            raise self.file.make_error(problem) from error
 
 
 class _TarMember(NamedTuple):
@@ -432,8 +447,11 @@ class TarArchive(_SequentialFile):
                 document_path = member.path
             previous_member = member
             if json_path and document_path:
-                problem = f"it holds both records ({json_path}) and documents ({document_path})"
-                raise DefragError(f"{self.name}: {problem}; unpack it, and name the folder")
+                raise DefragError(
+                    f"{self.name}: The archive holds both records in JSON ({json_path}) and files "
+                    f"that are one document each ({document_path}). To choose between them, "
+                    "unpack it and name the folder as the input."
+                )
             yield record, number, size
         self._check_nothing_held_out(members_by_pattern.values(), is_complete=True)
 
@@ -488,8 +506,9 @@ class TarArchive(_SequentialFile):
                         fields = sample_fields if path == sample_text_path else {}
                         records = [_make_member_record(path, text, fields)]
                     elif not is_sample or path == sample_text_path:
-                        # The advice after the semicolon names flags that cannot reach a member.
-                        records = [BadRecord(f"{path}: {text.cause.partition(';')[0]}")]
+                        # These hints name flags that cannot reach a member of an archive.
+                        cause = text.cause.removesuffix(ENCODING_HINT).removesuffix(_EXCLUDE_HINT)
+                        records = [BadRecord(f"{path}: {cause}")]
                         data = b""
                     else:
                         continue
@@ -514,7 +533,8 @@ class TarArchive(_SequentialFile):
                 if len(archive.fileobj.read(tarfile.BLOCKSIZE)) < tarfile.BLOCKSIZE:
                     raise tarfile.ReadError("it has no end marker")
         except tarfile.TarError as error:
-            raise self.file.make_error(f"cut off, or not a tar archive ({error})") from error
+            problem = f"The file is cut off, or is not a tar archive ({error}).{CUT_OFF_HINT}"
+            raise self.file.make_error(problem) from error
 
     def _decompress_member(self, path: str, data: bytes) -> _TarMember:
         """Return a member with its content decompressed, and its path without that suffix."""
@@ -523,7 +543,9 @@ class TarArchive(_SequentialFile):
                 MAX_RECORD_BYTES + 1
             )
         if len(data) > MAX_RECORD_BYTES:
-            raise self.file.make_error(f"{path}: {TOO_LARGE}; unpack the archive")
+            raise self.file.make_error(
+                f"{path}: {TOO_LARGE} Unpack the archive, and name its files."
+            )
         if path.endswith(COMPRESSED_SUFFIXES):
             path = splitext(path)[0]
         return _TarMember(path, data)
@@ -583,7 +605,8 @@ class MdsShard(_SequentialFile):
                     raise ValueError("it ends early")
                 yield _decode_mds_sample(data, columns), number, size
         except (ValueError, KeyError, IndexError) as error:
-            raise self.file.make_error(f"cut off, or not an MDS shard ({error})") from error
+            problem = f"The file is cut off, or is not an MDS shard ({error}).{CUT_OFF_HINT}"
+            raise self.file.make_error(problem) from error
 
 
 def _parse_mds_columns(description_json: bytes) -> list[_MdsColumn]:
@@ -642,7 +665,10 @@ def _decode_mds_array(data: bytes, parameters: list[str]) -> Any:
 def _open_separated(file: InputFile, reading: ReadContext) -> SeparatedText:
     separator = reading.options["separator"]
     if separator is None:
-        raise DefragError("--format separated needs a --separator")
+        raise DefragError(
+            "--format separated needs a --separator. Pass the line that stands between the "
+            "documents, or '' for a blank line."
+        )
     return SeparatedText(file, separator)
 
 

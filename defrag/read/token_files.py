@@ -25,7 +25,7 @@ import numpy as np
 import pyarrow as pa
 
 from defrag.options import Need
-from defrag.read.files import InputFile
+from defrag.read.files import CUT_OFF_HINT, InputFile
 from defrag.read.records import (
     BLOCK_BYTES,
     BLOCK_RECORDS,
@@ -63,6 +63,7 @@ _LITGPT_HEADER_BYTES = 24
 _NUMBERED_PATH = re.compile(r"(?P<prefix>.*?)(?P<number>\d+)(?P<suffix>(?:-of-\d+)?[^\d/]*)")
 #: So many tokens are searched for an EOS at a time. The next one is usually near.
 _EOS_SEARCH_TOKENS = 1 << 16
+_ONLY_EOS_NOTICE = "A document has nothing but an EOS token, so it is counted as empty."
 
 
 class _MappedFile(FileSource):
@@ -90,7 +91,8 @@ class _MappedPair(_MappedFile):
 
     def _make_mismatch_error(self) -> DefragError:
         return self.file.make_error(
-            f"cut off, or not the file that {self.side_file.name} describes"
+            f"The file is cut off, or is not the file that {self.side_file.name} describes. Check "
+            "that both files are complete and were written together."
         )
 
 
@@ -136,7 +138,9 @@ class MegatronPair(_MappedPair):
         edges_end = offsets_end + 8 * edge_count
         is_known = magic == MEGATRON_MAGIC and version == 1 and dtype_code in MEGATRON_DTYPES
         if not is_known or len(data) < edges_end:
-            raise self.side_file.make_error("cut off, or not a Megatron index of token ids")
+            raise self.side_file.make_error(
+                f"The file is cut off, or is not a Megatron index of token ids.{CUT_OFF_HINT}"
+            )
         return _MegatronIndex(
             dtype=MEGATRON_DTYPES[dtype_code],
             lengths=data[MEGATRON_HEADER.size : lengths_end].view("<i4"),
@@ -156,7 +160,10 @@ class MegatronPair(_MappedPair):
         expected_byte_offsets = start_byte + token_offsets[:-1] * tokens.itemsize
         is_misplaced = expected_byte_offsets != index.byte_offsets[sequences]
         if is_misplaced.any() or (np.diff(edges) < 0).any():
-            raise self.side_file.make_error("its entries do not lie end to end")
+            raise self.side_file.make_error(
+                "The sequences in this index do not lie end to end in the .bin file, so the "
+                "index may be damaged. Write the dataset again."
+            )
         document_lengths = np.diff(token_offsets[edges - edges[0]])
         block_tokens = tokens[start_byte // tokens.itemsize :][: token_offsets[-1]]
         return _make_block(self.name, block_tokens, document_lengths, first)
@@ -197,8 +204,10 @@ class FlatTokens(_MappedFile):
         if self.is_continuation:
             tokens = tokens[len(self.read_through_first_eos()) :]
         elif len(tokens) > 1 and not any(shard.has_eos() for shard in (self, *self.later_shards)):
-            problem = f"has no EOS ({self.eos_id}) as {tokens.dtype.name}"
-            raise self.file.make_error(f"{problem}; check --eos and --token-dtype")
+            raise self.file.make_error(
+                f"Read as {tokens.dtype.name}, the file has no EOS token (id {self.eos_id}) to "
+                "mark where its documents end. Check --eos and --token-dtype."
+            )
         for start in range(0, len(tokens), tokens_per_block):
             stop = min(start + tokens_per_block, len(tokens))
             yield partial(self._read_documents, tokens, start, stop)
@@ -345,7 +354,8 @@ class IndexedTokens(_MappedPair):
                     ids.append(document_id)
             except (ValueError, csv.Error) as error:
                 raise self.side_file.make_error(
-                    "not Dolma's table of starts, ends and ids"
+                    "This is not Dolma's table of document starts, ends and ids. Restore that "
+                    "table, or move this file away from the token file."
                 ) from error
         return np.array(offsets), ids
 
@@ -357,8 +367,10 @@ class LabelledArrays(_MappedPair):
         inputs = _map_npy(self.file)
         labels = _map_npy(self.side_file)
         if inputs.shape != labels.shape or inputs.ndim != 2 or inputs.size == 0:
-            labels_shape = f"{self.side_file.name} {labels.shape}"
-            raise DefragError(f"{self.name} has shape {inputs.shape}, and {labels_shape}")
+            raise DefragError(
+                f"{self.name} has shape {inputs.shape}, and {self.side_file.name} has shape "
+                f"{labels.shape}. Both must be non-empty 2-D arrays of the same shape."
+            )
         rows_per_block = max(1, BLOCK_BYTES // inputs[0].nbytes)
         for first in range(0, len(inputs), rows_per_block):
             rows = slice(first, first + rows_per_block)
@@ -391,8 +403,11 @@ class IdRows(_MappedFile):
         values = _map_file(self.file, "<u2")
         width = ID_COLUMNS + self.chunk_size
         if len(values) % width:
-            expected = f"{ID_COLUMNS} ids and {self.chunk_size} tokens"
-            raise self.file.make_error(f"not whole rows of {expected}")
+            raise self.file.make_error(
+                f"The file does not divide into whole rows of {ID_COLUMNS} ids and "
+                f"{self.chunk_size} tokens. Check that --chunk-size is the one that it was "
+                "written with, and that the file is complete."
+            )
         rows = values.reshape(-1, width)
         rows_per_block = max(1, BLOCK_BYTES // (values.itemsize * width))
         for first in range(0, len(rows), rows_per_block):
@@ -430,7 +445,7 @@ class TorchBatches(MultiFileSource):
             except Exception as error:  # a damaged pickle can raise anything
                 first_clause = re.split("[.:]", str(error))[0]
                 cause = f"{type(error).__name__}: {first_clause}"
-                problem = f"not a plain list of examples with input_ids ({cause})"
+                problem = f"The file is not a plain list of examples with input_ids ({cause})."
                 raise file.make_error(problem) from error
         count = len(records)
         names = [file.name] * count
@@ -514,7 +529,10 @@ def _parse_trainer_header(file: InputFile, head: bytes) -> tuple[str, int] | Non
     if dtype is None:
         return None
     if file.size != _LLM_C_HEADER_BYTES + token_count * np.dtype(dtype).itemsize:
-        raise file.make_error(f"cut off: its header counts {token_count:,} tokens")
+        raise file.make_error(
+            f"The file's size does not match the {token_count:,} tokens that its header counts, "
+            f"so it may be cut off.{CUT_OFF_HINT}"
+        )
     return dtype, _LLM_C_HEADER_BYTES
 
 
@@ -523,7 +541,8 @@ def _check_dtype_is_wide_enough(file: InputFile, dtype: str) -> None:
     head = _map_file(file, dtype)[:4096]
     if len(head) >= 8 and head[::2].any() and not head[1::2].any():
         raise file.make_error(
-            f"as {dtype}, every second token is 0; name its type with --token-dtype"
+            f"When the file is read as {np.dtype(dtype).name}, every second token is 0, so its "
+            "ids probably have a wider type. Name that type with --token-dtype."
         )
 
 
@@ -533,7 +552,10 @@ def _check_dtype_is_wide_enough(file: InputFile, dtype: str) -> None:
 def _map_file(file: InputFile, dtype: str) -> Array:
     """Memory-map a whole file as a flat array of this type."""
     if file.size % np.dtype(dtype).itemsize:
-        raise file.make_error(f"cut off, or not of {np.dtype(dtype).name} tokens")
+        raise file.make_error(
+            f"The file is cut off, or does not hold {np.dtype(dtype).name} values: its size is "
+            f"not a multiple of {np.dtype(dtype).itemsize} bytes.{CUT_OFF_HINT}"
+        )
     if file.size == 0:  # an empty file cannot be mapped
         return np.zeros(0, dtype)
     return np.asarray(np.memmap(file.path, dtype, "r"))
@@ -544,10 +566,16 @@ def _map_npy(file: InputFile) -> Array:
     try:
         array = load_array(file.path)
     except (ValueError, EOFError) as error:
-        hint = "without a header, name its --token-dtype, or for rows --format id-rows"
-        raise file.make_error(f"cut off, or not a .npy file of numbers; {hint}") from error
+        raise file.make_error(
+            "The file is cut off, or is not a .npy file of numbers. If it holds token ids "
+            "without a header, name their type with --token-dtype. If it holds rows that each "
+            f"start with {ID_COLUMNS} ids, pass --format id-rows."
+        ) from error
     if array.dtype.kind not in "iu" or array.ndim not in (1, 2):
-        raise file.make_error(f"holds {array.dtype} of shape {array.shape}, not token ids")
+        raise file.make_error(
+            f"The file holds {array.dtype} values of shape {array.shape}, not token ids. It must "
+            "be an array of integers with one or two dimensions."
+        )
     return array
 
 
@@ -578,5 +606,5 @@ def _make_block_without_lone_eos(
         lengths = lengths.copy()
         lengths[lone_eos_rows] = 0
     block = _make_block(name, tokens, lengths, first, **columns)
-    block.notices = {"nothing but an EOS, so counted as empty": lone_eos_rows.tolist()}
+    block.notices = {_ONLY_EOS_NOTICE: lone_eos_rows.tolist()}
     return block

@@ -48,7 +48,9 @@ class WhereFilter:
         except RecursionError as error:
             raise DefragError(TOO_DEEP) from error
         if not self._condition.columns:
-            raise DefragError("--where names no field")
+            raise DefragError(
+                "--where names no field of the records. Write a condition such as score >= 3."
+            )
 
         null_tested_paths = self._condition.null_tested_paths
         self._paths = {name: path for path, name in self._condition.field_names.items()}
@@ -116,7 +118,8 @@ def _explain_failure(error: Exception, columns: list["Column"]) -> str:
         if isinstance(value, list):
             advice += f" To look for an item in a list, write 'a' IN {name}."
             break
-    return f"--where fails where {shown}: {first_line(error).rstrip('.')}. {advice}"
+    cause = first_line(error).rstrip(".")
+    return f"--where fails on this record, in which {shown} ({cause}). {advice}"
 
 
 def _find_values(columns: list["Column"], path: "Path", is_unknown: Array) -> Array:

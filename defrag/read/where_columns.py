@@ -415,7 +415,7 @@ def _cast_texts(values: list[Any], cast: Cast, path: Path) -> list[Any]:
             raise DefragError(
                 f"--where needs {cast.value} in the field {format_path(path)!r}, not {text!r:.60}. "
                 "To read other spellings, or to treat such a value as missing, write the cast "
-                f"yourself, as in TRY_CAST({example} AS {SQL_TYPES[cast]})"
+                f"yourself, as in TRY_CAST({example} AS {SQL_TYPES[cast]})."
             ) from error
     return parsed
 

@@ -41,7 +41,7 @@ _DUCKDB_CONFIG: dict[str, Any] = {
     "memory_limit": "512MB",
     "temp_directory": "",
 }
-TOO_DEEP = "--where is nested too deeply. Shorten it, as with IN (...) or list_sum([...])."
+TOO_DEEP = "--where is nested too deeply. Shorten it, for example with IN (...) or list_sum([...])."
 # No field is likely to have this name, so `meta.score` is never taken for a table and its column.
 _TABLE = "defrag_where_records"
 
@@ -276,7 +276,10 @@ class Condition:
             is_number = pa.types.is_integer(answers.type) or pa.types.is_floating(answers.type)
             is_flag_field = is_number and self._root.paths  # It may hold 1 and 0.
             if not (answers.type == pa.bool_() or answers.null_count == len(rows) or is_flag_field):
-                raise DefragError("--where must be true or false for each record, as score >= 3 is")
+                raise DefragError(
+                    "--where must be true or false for each record. Write a condition such as "
+                    "score >= 3."
+                )
             is_true[rows] = np.array(answers.to_pylist(), bool)
             is_unknown[rows] = np.array(answers.is_null(), bool)
         return is_true, is_unknown
@@ -287,7 +290,10 @@ class Condition:
         parsed = json.loads(self._fetch("SELECT json_serialize_sql(?)", query)[0][0])
         if parsed["error"]:
             problem = parsed["error_message"].partition("\n")[0]
-            raise DefragError(f"--where: {problem}. Write one SQL expression, such as score >= 3.")
+            raise DefragError(
+                f"--where cannot be parsed ({problem}). Write one SQL expression, such as score "
+                ">= 3."
+            )
         statement: _Tree = parsed["statements"][0]
         return statement
 
@@ -541,8 +547,13 @@ class Condition:
 
 
 def _make_refusal(name: str) -> DefragError:
-    hint = "; for a list, write 'a' IN tags" if name in ("subquery", "unnest") else ""
-    return DefragError(f"--where cannot use {name}: it must follow from each record alone{hint}")
+    message = (
+        f"--where cannot use {name}, because the condition must depend only on the record that it "
+        "tests."
+    )
+    if name in ("subquery", "unnest"):
+        message += " To look for an item in a list, write 'a' IN tags."
+    return DefragError(message)
 
 
 def _quote(name: str) -> str:

@@ -19,13 +19,14 @@ from defrag.support.errors import DefragError, first_line, import_extra, log
 
 T = TypeVar("T")
 
-RESUME_ADVICE = "run the command again to resume"
+RESUME_ADVICE = "To resume, run the command again."
 #: The environment variable from which `tokenizers` takes the size of its thread pool.
 TOKENIZER_THREADS = "RAYON_NUM_THREADS"
 
 _RAY_ADDRESSES = (
     "On a node of the cluster, pass auto or HEAD:6379. Elsewhere, pass ray://HEAD:10001."
 )
+_CHECK_ADDRESS = "Check the address in --scheduler, and that the cluster is running."
 _CONNECT_SECONDS = 30
 #: A gRPC server, such as Ray's head, opens with an HTTP/2 frame whose fourth byte is this type.
 _HTTP2_SETTINGS = b"\x04"
@@ -66,12 +67,14 @@ def _is_ray(address: str) -> bool:
     except ConnectionRefusedError:
         return False  # A Dask scheduler may be about to start, and its client waits for that.
     except (OSError, ValueError) as error:
-        raise DefragError(f"No Dask or Ray cluster answers at {address} ({error}).") from error
+        raise DefragError(
+            f"No Dask or Ray cluster answers at {address} ({error}). {_CHECK_ADDRESS}"
+        ) from error
 
 
 def _describe_lost_task(error: Exception) -> ConnectionError:
     # This is not a DefragError, because the work so far is good and must be kept.
-    return ConnectionError(f"the cluster lost a task ({first_line(error)}); {RESUME_ADVICE}")
+    return ConnectionError(f"The cluster lost a task ({first_line(error)}). {RESUME_ADVICE}")
 
 
 @contextmanager
@@ -80,7 +83,10 @@ def _connect_to_dask(address: str) -> Iterator[Cluster]:
     try:
         client = distributed.Client(address, set_as_default=False)
     except (OSError, ValueError) as error:
-        raise DefragError(f"no Dask scheduler answers at {address} ({error})") from error
+        raise DefragError(
+            f"Cannot connect, because no Dask scheduler answers at {address} ({error}). "
+            f"{_CHECK_ADDRESS}"
+        ) from error
     with client:
         try:
             yield Cluster(client.get_executor(pure=False), lambda: sum(client.nthreads().values()))

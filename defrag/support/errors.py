@@ -35,8 +35,10 @@ def import_extra(module: str, extra: str) -> ModuleType:
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:
-        advice = f"install defrag with its '{extra}' extra"
-        raise DefragError(f"this needs {error.name}: {advice}") from error
+        raise DefragError(
+            f"This needs the Python module {error.name}, which is not installed. Install defrag "
+            f"with its '{extra}' extra: in a clone of defrag, run pip install '.[{extra}]'."
+        ) from error
 
 
 def with_progress(items: Iterable[T], label: str, wanted: bool, unit: str = "it") -> Iterator[T]:
@@ -106,14 +108,14 @@ def check_value(
     wants_number = kind in _ABSTRACT_NUMBER_TYPES
     has_right_type = isinstance(value, _ABSTRACT_NUMBER_TYPES.get(kind, kind))
     if not has_right_type or (wants_number and isinstance(value, bool)):
-        raise DefragError(f"{label} must be of type {kind.__name__}, not {value!r}")
+        raise DefragError(f"{label} must be of type {kind.__name__}, not {value!r}.")
     if choices and value not in choices:
-        raise DefragError(f"{label} must be one of {', '.join(choices)}, not {value!r}")
+        raise DefragError(f"{label} must be one of {', '.join(choices)}, not {value!r}.")
     # The comparisons are negated so that NaN fails them.
     if low is not None and not value >= low:
-        raise DefragError(f"{label} must be at least {low}, not {value}")
+        raise DefragError(f"{label} must be at least {low}, not {value}.")
     if high is not None and not value <= high:
-        raise DefragError(f"{label} must be at most {high}, not {value}")
+        raise DefragError(f"{label} must be at most {high}, not {value}.")
     if wants_number:
         return kind(value)
     return value
@@ -138,7 +140,7 @@ def parse_count(name: str, value: object, unit: str = "") -> int:
         count = Fraction(Decimal(match["number"])) * _COUNT_SUFFIXES[match["suffix"]]
         if count.denominator == 1:
             return int(count)
-    raise DefragError(f"{format_flag(name)} must be a count such as 500k or 2.5B, not {value!r}")
+    raise DefragError(f"{format_flag(name)} must be a count such as 500k or 2.5B, not {value!r}.")
 
 
 def parse_size(name: str, size: object) -> int:
@@ -146,6 +148,6 @@ def parse_size(name: str, size: object) -> int:
     pattern = r"(?P<number>\d+\.?\d*) ?(?:(?P<suffix>[KMGT])i?)?B?"
     match = re.fullmatch(pattern, str(size), re.IGNORECASE)
     if not match:
-        raise DefragError(f"{name} must be a size such as 4GB, not {size!r}")
+        raise DefragError(f"{name} must be a size such as 4GB, not {size!r}.")
     suffix = match["suffix"] or ""
     return int(float(match["number"]) * _SIZE_SUFFIXES[suffix.upper()])

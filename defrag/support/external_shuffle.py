@@ -176,7 +176,7 @@ class ExternalShuffle:
                 tasks.append((self, f"bucket-{bucket}-{number}", rows))
         rescattered = []
         if tasks:
-            rescattered = workers.run("regrouping", _scatter_bucket, tasks)
+            rescattered = workers.run("splitting work files", _scatter_bucket, tasks)
         _delete_files(bucketed)
         return [file for file in chain(files, *rescattered) if not file.is_bucketed]
 
@@ -267,7 +267,10 @@ def _read_segment(path: Path, number: int, *, mapped: bool) -> pa.Buffer:
         file.seek(min(offset, file.size()))
         data = file.read_buffer(min(size, file.size() - file.tell()))
     if xxhash.xxh3_64_intdigest(data, seed=number) != checksum:
-        raise DefragError(f"{path} was damaged during the run; run the command again")
+        raise DefragError(
+            f"The work file {path} was damaged during the run. To rebuild it, run the command "
+            "again."
+        )
     return data
 
 

@@ -73,11 +73,16 @@ def parse_location(name: "str | os.PathLike[str] | Url") -> "Location":
     is_url = re.match(r"\w{2,}://", text)
     if not is_url:
         if re.match(r"(s3a?|gc?s|az|abfss?|hf):/[^/]", text):
-            raise DefragError(f"{text}: a URL has two slashes; pass it as a string, not as a Path")
+            raise DefragError(
+                f"{text}: A URL needs two slashes after the colon. In Python, pass the URL as a "
+                "string, because a Path removes one of them."
+            )
         return Path(text)
     if "::" in text or text.startswith(("http://", "https://")):
-        problem = "a folder must be local or in a store, such as s3://"
-        raise DefragError(f"{redact_url(text)}: {problem}")
+        raise DefragError(
+            f"{redact_url(text)}: A folder must be local or in a store, such as s3://. A web "
+            "address or a chained URL cannot be used as a folder."
+        )
     return Url(text.rstrip("/"))
 
 
@@ -85,8 +90,10 @@ def parse_local_output(name: str | os.PathLike[str]) -> Path:
     """Return the path of an output that must be local, and raise an error for a URL."""
     location = parse_location(name)
     if not isinstance(location, Path):
-        problem = f"this output must be a local path, not {location}"
-        raise DefragError(f"{problem}; copy it there afterwards")
+        raise DefragError(
+            f"This output must be a local path, not {location}. Write it to a local disk, and "
+            "copy it there afterwards."
+        )
     return location
 
 
@@ -113,11 +120,18 @@ def check_output_files(paths: Iterable[str | os.PathLike[str]], overwrite: bool)
     seen = set()
     for name in paths:
         path = parse_local_output(name)
-        if path.is_dir() or path.resolve() in seen or (path.exists() and not overwrite):
-            hint = ", or pass --overwrite" if path.is_file() and not overwrite else ""
-            raise DefragError(f"{path} is taken; choose another name{hint}")
+        if path.is_dir():
+            raise DefragError(f"{path} is a folder. Choose another name for the file.")
+        if path.resolve() in seen:
+            raise DefragError(f"{path} is named for two outputs. Choose another name for one.")
+        if path.exists() and not overwrite:
+            hint = ", or pass --overwrite to replace it" if path.is_file() else ""
+            raise DefragError(f"{path} already exists. Choose another name{hint}.")
         if not path.parent.is_dir():
-            raise DefragError(f"{path.parent}: no such folder")
+            raise DefragError(
+                f"Cannot write {path}, because there is no such folder as {path.parent}. Create that "
+                "folder first."
+            )
         seen.add(path.resolve())
 
 
@@ -312,11 +326,15 @@ class WriterLock:
                 self._delete_stale_file()
                 continue
             if is_held and not self._waits:
-                raise DefragError(f"another run is writing to {self._output}")
+                raise DefragError(
+                    f"Cannot start, because another run is writing to {self._output}. Wait for "
+                    "that run to finish, or stop it."
+                )
             polls += 1
             if polls == _POLLS_BEFORE_WARNING and not self._waits:
                 log.warning(
-                    "%s is locked by a run that cannot be seen from here; waiting for a sign of life",
+                    "%s is locked by another run, which may be on another machine. Waiting to "
+                    "see whether that run is still active.",
                     self._output,
                 )
             time.sleep(_POLL_SECONDS)
@@ -370,7 +388,10 @@ class WriterLock:
         A run that stood still for long may have been taken for dead.
         """
         if not self.is_ours():
-            raise DefragError(f"another run has taken over {self._output}")
+            raise DefragError(
+                f"This run has stopped, because another run has taken over {self._output}. That "
+                "can happen when a run is paused for a long time. Let the other run finish."
+            )
 
     def _has_heartbeat(self, content: bytes, modified: float, *, names_holder: bool) -> bool | None:
         """Return True if the file changed since the last call, and False if it has long been still.

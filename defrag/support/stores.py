@@ -182,7 +182,10 @@ class Url:
         try:
             self._request(make_folder_and_write, "cannot be written")
         except FileNotFoundError as error:
-            raise DefragError(f"{self}: cannot be written ({error.__cause__})") from error
+            raise DefragError(
+                f"{self} cannot be written ({error.__cause__}). Check that its bucket or folder "
+                "exists."
+            ) from error
 
     def _request(self, request: Callable[[Any, str], T], failure: str = "cannot be read") -> T:
         """Return `request(file_system, path)` for this URL, with retries and no cached listings.
@@ -213,7 +216,10 @@ def open_file_system(url: str) -> tuple[Any, str]:
     try:
         system, path = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:
-        raise DefragError(f"{redact_url(url)}: {error}") from error
+        raise DefragError(
+            f"{redact_url(url)} cannot be opened ({error}). Check the URL, and that the package "
+            "for this kind of store is installed."
+        ) from error
     return system, path
 
 
@@ -277,7 +283,7 @@ def call_over_network(work: Callable[[], T], name: str, failure: str = "cannot b
     """Return `work()`, retrying it after transient network errors.
 
     If the network or the store is at fault in the end, the error becomes a DefragError that says
-    "`name`: `failure`". FileNotFoundError and all other errors are raised as they are.
+    "`name` `failure`". FileNotFoundError and all other errors are raised as they are.
     """
     try:
         return call_with_retries(work, name, is_transient_network_error)
@@ -285,7 +291,10 @@ def call_over_network(work: Callable[[], T], name: str, failure: str = "cannot b
         if isinstance(error, FileNotFoundError) or not _is_remote_error(error):
             raise
         cause = first_line(error) or type(error).__name__
-        raise DefragError(f"{name}: {failure} ({cause})") from error
+        raise DefragError(
+            f"{name} {failure} ({cause}). Check the address, your access rights and the network "
+            "connection."
+        ) from error
 
 
 def call_with_retries(work: Callable[[], T], name: str, is_transient: Callable[[Any], bool]) -> T:
@@ -297,7 +306,12 @@ def call_with_retries(work: Callable[[], T], name: str, is_transient: Callable[[
 
     def log_retry(state: Any) -> None:
         cause = type(state.outcome.exception()).__name__
-        log.warning("%s: %s; trying again in %g s", name, cause, state.next_action.sleep)
+        log.warning(
+            "A request for %s failed with %s, so defrag is trying again in %g s.",
+            name,
+            cause,
+            state.next_action.sleep,
+        )
 
     retrying = Retrying(
         stop=stop_after_attempt(_MAX_ATTEMPTS),

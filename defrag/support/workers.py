@@ -176,11 +176,12 @@ class Workers:
         if tasks_that_fit >= min(self.count, tasks):
             return self
         max_in_flight = max(tasks_that_fit, 1)
-        advice = "a lower --memory allows more"
+        advice = "Lower --memory to run more of them at once."
         if tasks_that_fit == 0:
-            advice = "if it is killed, lower --memory"
+            advice = "If the run is killed for lack of memory, lower --memory."
         log.warning(
-            "tasks of %.1f GB in %.1f GB: %d at a time; %s",
+            "Each task may need %.1f GB, and %.1f GB of memory is usable, so the tasks run %d at "
+            "a time. %s",
             bytes_each / 2**30,
             memory / 2**30,
             max_in_flight,
@@ -215,8 +216,8 @@ class Workers:
         try:
             yield replace(self, executor=processes)
         except futures.BrokenExecutor as error:
-            problem = "a worker was killed, perhaps for memory"
-            raise ChildProcessError(f"{problem}; {RESUME_ADVICE}") from error
+            problem = "A worker was killed, perhaps because the machine ran out of memory."
+            raise ChildProcessError(f"{problem} {RESUME_ADVICE}") from error
         finally:
             processes.shutdown(kill_workers=True)
 
@@ -262,7 +263,7 @@ def start_workers(
     """Yield the workers that a command's `WorkerOptions` ask for. By default they are threads."""
     count = choose_worker_count(workers)
     if scheduler is not None and executor is not None:
-        raise DefragError("give a scheduler or an executor, not both")
+        raise DefragError("Pass either a scheduler or an executor, not both.")
     if scheduler is not None:
         with clusters.connect(scheduler) as cluster:
             count = workers or max(cluster.count_slots(), 1)
