@@ -211,15 +211,19 @@ def inherit_constraints(
         if name is None:
             continue
         not_followed = (
-            f"the input was packed with {describe_constraint(option, name)}, which is not followed"
+            f"The input was packed with {describe_constraint(option, name)}, which is not followed "
+            "in this run"
         )
         if not any(_has_field(folder, name) for folder in folders):
-            log.warning("%s: that field was not kept", not_followed)
+            log.warning("%s, because that field was not kept.", not_followed)
             continue
         inherited[option] = name
         carried_fields.append(Field(CONSTRAINT, name))
         if OPTIONS[option].needs & unsupported:
-            log.warning("%s by this strategy; a later repack can follow it again", not_followed)
+            log.warning(
+                "%s, because the strategy does not support it. A later repack can follow it again.",
+                not_followed,
+            )
         else:
             followed[option] = name
     return RunSettings(
@@ -323,8 +327,9 @@ def check_packed_inputs_have(fields: Sequence[Field], run: RunSettings) -> None:
         if rule is not None and not keeps_its_splits:
             if rule.field and not _has_field(folder, rule.field):
                 raise DefragError(
-                    f"{folder.path} has no field {rule.field!r}, only those of --keep-field, "
-                    "so its documents cannot be held out by that"
+                    f"{folder.path} has no field {rule.field!r}, only those of --keep-field, so "
+                    "its documents cannot be split by it. Pack its text again with --keep-field "
+                    f"{rule.field}, or name another field."
                 )
             if run.settings.options["keep_together"] is None:
                 _check_sets_are_known(folder)
@@ -338,7 +343,7 @@ def check_packed_inputs_have(fields: Sequence[Field], run: RunSettings) -> None:
                     "if only the other inputs have that field, pack them by themselves with this "
                     "option, and then repack both folders without it."
                 )
-            log.warning("%s", problem)
+            log.warning("%s, so its documents have no value in it.", problem)
 
 
 def _check_sets_are_known(folder: StoredFolder) -> None:
@@ -350,8 +355,9 @@ def _check_sets_are_known(folder: StoredFolder) -> None:
         name = fields.get("keep_together")
         if name and not _has_field(folder, name):
             raise DefragError(
-                f"{folder.path} has not kept the field {name!r}, so a split would part its sets: "
-                "pack the text again, or pass --keep-together ''"
+                f"{folder.path} has not kept the field {name!r}, so a validation split could "
+                "divide its keep-together sets. Pack its text again, or pass --keep-together '' "
+                "to split without regard to the sets."
             )
 
 
@@ -368,8 +374,8 @@ def _agreed_field(option: str, names: Iterable[str | None]) -> str | None:
     distinct = sorted({name for name in names if name})
     if len(distinct) > 1:
         raise DefragError(
-            f"the inputs were packed with {format_flag(option)} {distinct[0]}, and with "
-            f"{distinct[1]}: name one, or '' for none"
+            f"The inputs were packed with {format_flag(option)} {distinct[0]}, and with "
+            f"{distinct[1]}. Pass {format_flag(option)} with the field to use, or with '' for none."
         )
     return distinct[0] if distinct else None
 

@@ -355,8 +355,12 @@ def check_selection(
     if trained_on + held_out == 0:
         counts = totals[run.main_split].ledger.get("records_left_out", {})
         reasons = ", ".join(f"{count:,} {reason}" for reason, count in counts.items())
-        advice = "if they were removed earlier, choose another output"
-        raise Shortfall(f"no document is left; {reasons or advice}")
+        explanation = (
+            "If the documents were removed from this folder earlier, choose another output."
+        )
+        if reasons:
+            explanation = f"The records were dropped for these reasons: {reasons}."
+        raise Shortfall(f"After filtering, no document is left. {explanation}")
 
     rule = run.validation
     may_hold_out = rule is not None and not rule.holds_out_everything
@@ -372,13 +376,16 @@ def check_selection(
     if run.replaced_validation and not (may_hold_out and held_out > 0):
         error_type = Shortfall if may_hold_out else DefragError
         raise error_type(
-            f"This run would delete the validation folder {run.replaced_validation.path}, and write "
-            "none in its place. Name it as an input or pass --validation with a share to have one, "
-            "or pass `--validation none` to delete it."
+            f"This run would delete the validation folder {run.replaced_validation.path}, and "
+            "write none in its place. To keep a validation folder, name it as an input or pass "
+            "--validation with a share. To delete it, pass `--validation none`."
         )
     removed_tokens = totals[run.main_split].ledger["tokens_left_out"].get(Status.REMOVED.reason)
     if removed_tokens:
-        log.warning("documents that were removed earlier stay out, with %d tokens", removed_tokens)
+        log.warning(
+            "Documents that were removed earlier stay out of this run too. They have %d tokens.",
+            removed_tokens,
+        )
 
 
 def choose_folders(
@@ -503,7 +510,9 @@ def _add_what_was_not_packed(
     if tokenized.blocks_with_bad_records:
         task = (selection.table, tokenized.blocks_with_bad_records, removed, work)
         (manifest["files"][SET_ASIDE],) = workers.run("setting aside", write_set_aside, [task])
-        manifest["report"]["notes"].append(f"The records set aside are in {SET_ASIDE}.")
+        manifest["report"]["notes"].append(
+            f"The records that were set aside are listed in {SET_ASIDE}."
+        )
 
 
 def publish(

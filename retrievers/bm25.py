@@ -133,7 +133,9 @@ class BM25Retriever:
     def __post_init__(self) -> None:
         is_size_valid = self.signature_size is None or self.signature_size >= 1
         if not (self.k1 >= 0 and 0 <= self.b <= 1 and is_size_valid):
-            raise RetrieverError("BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size")
+            raise RetrieverError(
+                "BM25 needs k1 >= 0, b from 0 to 1, and a positive signature_size."
+            )
 
     def index(self, fragments: Fragments) -> Search:
         """Index the fragments, and return the function that searches them."""
@@ -198,7 +200,11 @@ class BM25Retriever:
             queries = np.array(queries, np.int64)
             mask = np.ones(size, bool) if allowed is None else np.array(allowed, bool)
             if k < 1 or mask.shape != (size,) or not ((queries >= 0) & (queries < size)).all():
-                raise IndexError(f"queries, k or allowed do not fit an index of {size} fragments")
+                raise IndexError(
+                    f"The arguments do not fit an index of {size} fragments. Each query must be a "
+                    "fragment's number, k must be at least 1, and `allowed` must have one entry "
+                    "for each fragment."
+                )
             ids = np.full((len(queries), k), -1, np.int32)
             scores = np.zeros(ids.shape, np.float32)
             budget = self._choose_budget(index, k)

@@ -93,7 +93,7 @@ class CheckedSearch:
             except RetrieverError as error:
                 raise self._make_error(str(error)) from error
             if not callable(self._search):
-                raise self._make_error("index() must return a search function")
+                raise self._make_error("Its method index() must return a search function.")
         can_calibrate = hasattr(self._search, "chance") or self._size >= _MIN_FRAGMENTS
         #: Whether the thresholds are calibrated. If not, all are the retriever's fixed threshold.
         self.by_chance = traits_of(retriever).by_chance and can_calibrate
@@ -111,7 +111,7 @@ class CheckedSearch:
         bad_scores = scores[is_usable & ~(scores <= 1 + _SCORE_TOLERANCE)]  # This includes NaN.
         if len(bad_scores) > 0:
             raise self._make_error(
-                f"search returned score {bad_scores[0]}; scores must lie in 0..1"
+                f"Its search returned score {bad_scores[0]}, but scores must lie in 0..1."
             )
         if allowed is not None:
             is_usable &= allowed[ids]
@@ -126,7 +126,9 @@ class CheckedSearch:
         calibrate = getattr(self._search, "chance", self._calibrate)
         thresholds = np.asarray(calibrate(), np.float32)
         if thresholds.shape != (self._size,) or not (thresholds >= 0).all():
-            raise self._make_error("chance() must give a score of 0 or more for each fragment")
+            raise self._make_error(
+                "Its method chance() must give a score of 0 or more for each fragment."
+            )
         return thresholds
 
     def _check_answer(
@@ -138,15 +140,21 @@ class CheckedSearch:
             ids = np.asarray(ids)
             scores = np.asarray(scores, np.float32)
         except (TypeError, ValueError) as error:
-            raise self._make_error("search must return two arrays: ids and scores") from error
+            raise self._make_error("Its search must return two arrays: ids and scores.") from error
         if ids.ndim != 2 or ids.shape != scores.shape or len(ids) != query_count:
             shapes = f"{ids.shape} and {scores.shape}"
-            raise self._make_error(f"search returned shapes {shapes}, not {(query_count, k)} twice")
+            raise self._make_error(
+                f"Its search returned shapes {shapes}, but both arrays must have the shape "
+                f"{(query_count, k)}."
+            )
         if ids.size > 0 and ids.dtype.kind not in "iu":
-            raise self._make_error(f"search returned ids of type {ids.dtype}, not integers")
+            raise self._make_error(f"Its search returned ids of type {ids.dtype}, not integers.")
         bad_ids = ids[(ids < -1) | (ids >= self._size)]
         if len(bad_ids) > 0:
-            raise self._make_error(f"search returned id {bad_ids[0]} from {self._size} fragments")
+            raise self._make_error(
+                f"Its search returned id {bad_ids[0]}, but there are only {self._size} fragments. "
+                "Ids count from 0, and -1 marks an unused place."
+            )
         return ids.astype(np.int32), scores
 
     def _calibrate(self) -> Array:
@@ -160,7 +168,7 @@ class CheckedSearch:
         return calibrate_on_random_pairs(self._fragments, score_all_pairs)
 
     def _make_error(self, problem: str) -> RetrieverError:
-        return RetrieverError(f"retriever {type(self._retriever).__name__}: {problem}")
+        return RetrieverError(f"The retriever {type(self._retriever).__name__} failed. {problem}")
 
 
 @kernel

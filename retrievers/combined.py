@@ -54,7 +54,7 @@ class HybridRetriever:
 
     def __post_init__(self) -> None:
         if not 0 <= self.dense_weight <= 1:
-            raise RetrieverError(f"dense_weight must lie in 0..1, not {self.dense_weight}")
+            raise RetrieverError(f"The dense_weight must lie in 0..1, not {self.dense_weight}.")
 
     @classmethod
     def with_embeddings(cls, **options: Any) -> "HybridRetriever":
@@ -126,7 +126,10 @@ class LinkRetriever:
     def index(self, fragments: Fragments) -> Search:
         """Index the fragments and their links, and return the function that searches them."""
         if self.link_field not in fragments.metadata or fragments.ids is None:
-            raise RetrieverError(f"the fragments need ids, and the field {self.link_field!r}")
+            raise RetrieverError(
+                f"The fragments need ids and the field {self.link_field!r}, so that links can be "
+                "followed."
+            )
         sources, targets = values.resolve_links(fragments.metadata[self.link_field], fragments.ids)
         text_search = CheckedSearch(self.text, fragments)
         links = FollowedLinks(sources, targets, len(fragments))
@@ -248,7 +251,7 @@ class MetadataRetriever:
     def index(self, fragments: Fragments) -> Search:
         """Index the fragments and their values, and return the function that searches them."""
         if self.field not in fragments.metadata:
-            raise RetrieverError(f"the fragments have no field {self.field!r}")
+            raise RetrieverError(f"The fragments have no field {self.field!r} in their metadata.")
         text_search = CheckedSearch(self.text, fragments)
         value_codes = values.factorize(fragments.metadata[self.field])
         order = np.argsort(value_codes, kind="stable")

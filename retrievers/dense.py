@@ -93,14 +93,19 @@ class DenseRetriever:
 
     def __post_init__(self) -> None:
         if self.precision not in _PRECISIONS or self.max_tokens < 4:
-            message = f"precision must be one of {_PRECISIONS}, and max_tokens 4 or more"
+            message = (
+                f"The precision must be one of {_PRECISIONS}, and max_tokens must be 4 or more."
+            )
             raise RetrieverError(message)
         required_modules = ["faiss"]
         if not self.embeddings:
             required_modules.append("sentence_transformers")
         for module in required_modules:
             if importlib.util.find_spec(module) is None:
-                raise RetrieverError(f"this needs {module}: install defrag with its 'dense' extra")
+                raise RetrieverError(
+                    f"Dense retrieval needs the module {module}. Install defrag with its 'dense' "
+                    "extra."
+                )
 
     @classmethod
     def with_embeddings(cls, **options: Any) -> "DenseRetriever":
@@ -185,17 +190,24 @@ class DenseRetriever:
             else:
                 stored = np.load(os.fspath(self.embeddings or ""), mmap_mode="r")
                 if fragments.docs is None and len(stored) != len(fragments):
-                    raise ValueError("these fragments have no record numbers: use a field")
+                    raise ValueError(
+                        "these fragments have no record numbers, so the embeddings must come from "
+                        "a field"
+                    )
                 vectors = np.array(stored[docs], np.float32)
             if vectors.ndim != 2 or vectors.shape[1] == 0:
-                raise ValueError(f"found shape {vectors.shape}")
+                raise ValueError(f"the embeddings have the shape {vectors.shape}")
         except (KeyError, IndexError, TypeError, ValueError) as error:
-            problem = f"every record needs a vector of numbers, all of one length ({error})"
-            raise RetrieverError(f"embeddings {self.embeddings}: {problem}") from error
+            raise RetrieverError(
+                f"The embeddings in {self.embeddings} cannot be used ({error}). Every record needs "
+                "a vector of numbers, and all vectors must have the same length."
+            ) from error
         bad_docs = docs[~np.isfinite(vectors).all(axis=1)]
         if len(bad_docs) > 0:
-            problem = f"document {bad_docs[0]} has NaN or infinity"
-            raise RetrieverError(f"embeddings {self.embeddings}: {problem}")
+            raise RetrieverError(
+                f"The embeddings in {self.embeddings} cannot be used, because the vector of "
+                f"document {bad_docs[0]} has NaN or infinity."
+            )
         return vectors
 
 
@@ -210,7 +222,7 @@ def _stack_vectors(vectors: Sequence[Any], docs: Array) -> Array:
     odd_rows = np.flatnonzero((sizes != width) & (sizes > 0))
     if len(odd_rows) > 0:
         row = odd_rows[0]
-        raise ValueError(f"document {docs[row]} has {sizes[row]} numbers, and others {width}")
+        raise ValueError(f"document {docs[row]} has {sizes[row]} numbers, and others have {width}")
     matrix = np.zeros((len(sizes), width), np.float32)
     for row in np.flatnonzero(sizes).tolist():
         matrix[row] = vectors[row]
@@ -303,7 +315,10 @@ class SentenceEncoder:
             connection = sqlite3.connect(path, timeout=600)
             connection.execute(_CACHE_SCHEMA)
         except sqlite3.Error as error:
-            raise RetrieverError(f"the embedding cache {path} cannot be used ({error})") from error
+            raise RetrieverError(
+                f"The embedding cache {path} cannot be used ({error}). If the file is damaged, "
+                "delete it."
+            ) from error
         return connection
 
     def _find_model_revision(self) -> object:
@@ -431,7 +446,7 @@ def _load_model(encoder: SentenceEncoder) -> Any:
     except (OSError, ValueError, RuntimeError, AssertionError, ImportError) as error:
         cause = str(error).strip().partition("\n")[0]
         problem = f"cannot be loaded on {device!r}" if device else "cannot be loaded"
-        raise RetrieverError(f"embedding model {encoder.model!r} {problem}: {cause}") from error
+        raise RetrieverError(f"The embedding model {encoder.model!r} {problem}: {cause}") from error
     if _is_static(model):
         model.tokenizer.enable_truncation(encoder.max_tokens)
         return model.float()  # It multiplies no matrices, so fewer bits would gain nothing.

@@ -57,7 +57,7 @@ KERNEL_FOLDER_NAME = "defrag-kernels"
 PACKAGE_FOLDER = Path(__file__).parent
 #: numba's name for a target whose code runs on every processor of an architecture.
 PORTABLE_CPU = "generic"
-#: Every warning that a compiled kernel could not be saved starts with these words.
+#: Every warning that a compiled kernel could not be saved contains these words.
 NOT_SAVED_WARNING = "cannot keep the kernels"
 
 _CACHE_FORMAT = 1  # Raise it when the content of a cache file changes.
@@ -200,7 +200,7 @@ def copy_spans(
     """Copy `lengths[i]` values from `source_starts[i]` in `source` to `target_starts[i]` in `target`."""
     for starts, array in ((source_starts, source), (target_starts, target)):
         if len(starts) and (starts.min() < 0 or (starts + lengths).max() > len(array)):
-            raise IndexError("a span lies outside its array")
+            raise IndexError("A span lies outside its array.")
     _copy_spans(
         read_only(source),
         source_starts.astype(np.int64),
@@ -255,14 +255,20 @@ class KernelCache(caching.NullCache):  # type: ignore[misc]
         """Save a newly compiled kernel. If that is not possible, warn and carry on."""
         # A large constant array causes this, and so does NUMBA_OPT=0.
         if compiled.library.has_dynamic_globals:
-            _warn_once(f"{NOT_SAVED_WARNING}: some hold an address of this process")
+            _warn_once(
+                f"This run {NOT_SAVED_WARNING} that it compiled, because some contain a memory "
+                "address of this process. The next run will compile those again."
+            )
             return
         name = self._list_file_names(signature)[0]
         content = _serialize(compiled)
         for folder in _list_writable_folders():
             if _write_checked(folder / name, content):
                 return
-        _warn_once(f"{NOT_SAVED_WARNING}; set NUMBA_CACHE_DIR to a writable folder with room")
+        _warn_once(
+            f"This run {NOT_SAVED_WARNING} that it compiled, so the next run will compile them "
+            "again. Set NUMBA_CACHE_DIR to a writable folder with free space."
+        )
 
     def _list_file_names(self, signature: Any) -> list[str]:
         """Return the names of the files that can serve a signature, this processor's first."""
@@ -397,7 +403,7 @@ def _read_checked(path: Path) -> bytes | None:
         return None
     content = data[:-_CHECKSUM_BYTES]
     if _compute_checksum(path, content) != data[-_CHECKSUM_BYTES:]:
-        log.debug("passing over the damaged kernel %s", path)
+        log.debug("The cached kernel %s is damaged, and is ignored.", path)
         return None
     return content
 
@@ -413,7 +419,7 @@ def _write_checked(path: Path, content: bytes) -> bool:
         finally:
             partial_path.unlink(missing_ok=True)
     except OSError as error:
-        log.debug("cannot keep %s: %s", path, error)
+        log.debug("The kernel %s cannot be saved (%s).", path, error)
         return False
     _delete_oldest_files(path.parent)
     return True
@@ -440,7 +446,10 @@ class _CompileNotice(event.Listener):  # type: ignore[misc]
     def on_start(self, compile_event: Any) -> None:
         function = compile_event.data["dispatcher"].py_func
         if _is_our_module(function.__module__ or ""):
-            _warn_once("compiling kernels, which takes some ten seconds; later runs load them")
+            _warn_once(
+                "This run is compiling kernels (defrag's inner loops), which takes about ten "
+                "seconds. Later runs load them from a cache."
+            )
 
     def on_end(self, compile_event: Any) -> None:
         """Do nothing. numba requires this method."""

@@ -65,7 +65,10 @@ class Fragments:
     def text(self, i: int, max_tokens: int | None = None) -> str:
         """Decode fragment i, or only its first `max_tokens` tokens. Special tokens are left out."""
         if self.pieces is None:
-            raise RetrieverError("this retriever needs text, but there are only token ids")
+            raise RetrieverError(
+                "This retriever needs text, but there are only token ids, and no vocabulary to "
+                "decode them with."
+            )
         token_ids = self.token_ids(i)[:max_tokens].tolist()
         encoded = b"".join(map(self.pieces.__getitem__, token_ids))
         return encoded.decode(errors="replace")

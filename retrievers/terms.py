@@ -109,7 +109,9 @@ def count_terms(fragments: Fragments) -> list[TermCounts]:
         table = _build_raw_id_table(min(largest_id + 1, TERM_RANGE))
     elif largest_id >= len(fragments.pieces):
         piece_count = len(fragments.pieces)
-        raise RetrieverError(f"token id {largest_id} has none of the {piece_count} pieces")
+        raise RetrieverError(
+            f"The token id {largest_id} is outside the vocabulary, which has {piece_count} pieces."
+        )
     else:
         table = _build_token_table(tuple(fragments.pieces))
 

@@ -66,14 +66,17 @@ def encode_value(value: Any, max_bytes: int = _MAX_VALUE_BYTES) -> str:
     """Return a value as JSON text, or raise `FieldValueError` if that is too long."""
     text = _encode_json(value)
     if len(text) > max_bytes:
-        raise FieldValueError(f"is over the limit of {max_bytes >> 10:,} KB")
+        raise FieldValueError(f"is over the limit of {max_bytes >> 10:,} KB.")
     return text
 
 
 def encode_constraint_value(value: Any) -> str:
     """Encode the value of a field that groups documents. A list that numpy shortened is an error."""
     if isinstance(value, str) and "..." in value and Ellipsis in to_list(value):
-        raise FieldValueError("is a list that was saved with '...' for most of it; save it as JSON")
+        raise FieldValueError(
+            "is a list that was saved with '...' in place of most of its items. Save the list as "
+            "JSON."
+        )
     return encode_value(value)
 
 
@@ -96,7 +99,7 @@ def encode_vector(value: Any) -> bytes | None:
     try:
         return np.array(to_list(value), np.float32).tobytes()
     except (TypeError, ValueError, OverflowError) as error:
-        raise FieldValueError("must be a vector of numbers") from error
+        raise FieldValueError("must be a vector of numbers.") from error
 
 
 def decode_values(texts: Iterable[str | None]) -> list[Any]:

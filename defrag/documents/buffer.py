@@ -218,7 +218,7 @@ class Field(NamedTuple):
                 cells.append(encode(value))
             except values.FieldValueError as error:
                 cells.append(None)
-                problems[row] = f"field {self.name!r} {error}"
+                problems[row] = f"The field {self.name!r} {error}"
         arrow_type = pa.large_binary() if self.use == VECTOR else ARROW_TEXT
         return strings_to_arrow(cells, arrow_type), problems
 
@@ -272,7 +272,10 @@ def check_kept_field_names(names: Iterable[str]) -> None:
     """Raise an error if --keep-field names a field whose name the training samples use."""
     for name in names:
         if name in _RESERVED_NAMES:
-            raise DefragError(f"--keep-field {name}: samples use that name; rename the field")
+            raise DefragError(
+                f"--keep-field {name}: This field cannot be kept, because training samples use "
+                "that name. Rename the field in the input."
+            )
 
 
 def merge_field_types(

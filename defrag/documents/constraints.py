@@ -152,15 +152,20 @@ class GroupingConstraints:
         warnings = []
         for option, name in self._get_equality_fields().items():
             if counts[f"{option} lists"]:
-                problem = "a list is one value, equal only to the same list"
-                advice = "for lists of ids, use --link-field"
-                warnings.append(f"{describe_constraint(option, name)}: {problem}; {advice}.")
+                warnings.append(
+                    f"{describe_constraint(option, name)}: This field holds lists, and a list "
+                    "matches only an identical list. If they are lists of ids, use --link-field."
+                )
             elif not counts[f"{option} shared"]:
-                problem = "no two documents share a value"
-                warnings.append(f"{describe_constraint(option, name)} relates nothing: {problem}.")
+                warnings.append(
+                    f"{describe_constraint(option, name)} relates nothing, because no two "
+                    "documents share a value in that field."
+                )
         if self.link_field and not counts["links"]:
-            problem = "no link names another document's id; --id-field says where the ids are"
-            warnings.append(f"--link-field {self.link_field} relates nothing: {problem}.")
+            warnings.append(
+                f"--link-field {self.link_field} relates nothing, because no link names another "
+                "document's id. Name the field that holds the ids with --id-field."
+            )
         return warnings
 
     def _get_equality_fields(self) -> dict[str, str]:

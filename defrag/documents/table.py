@@ -234,7 +234,9 @@ def close_ledger(
     # A dropped repeat loses nothing, so it counts as never drawn.
     closed["tokens_repeated"] -= sum(length for _, _, length, repeat in dropped_spans if repeat > 0)
     if not is_balanced(closed):
-        raise RuntimeError(f"the ledger does not balance: {closed}")
+        raise RuntimeError(
+            f"The ledger of tokens does not balance, which is a bug in defrag: {closed}"
+        )
     return closed
 
 

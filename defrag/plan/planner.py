@@ -312,8 +312,10 @@ class Packer:
         if self.strategy.aims_at_fill:
             where += " with --exact" if exact else " without --exact"
         if self.options["max_spans"] and self.cuts:
-            problem = f"--max-spans pads chunks, so it cannot be met {where}"
-            raise DefragError(f"{problem}: use related without --exact, best-fit or pad")
+            problem = f"--max-spans pads chunks, so it cannot be met {where}."
+            raise DefragError(
+                f"{problem} Use --strategy related (without --exact), best-fit or pad."
+            )
         if self.options["max_group"] and self.options["keep_together"]:
             raise DefragError(
                 "--max-group would divide the sets of --keep-together, so a run cannot have both. "

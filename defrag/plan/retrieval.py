@@ -430,9 +430,15 @@ def check_embeddings(options: PlanOptions, records: int) -> None:
     try:
         rows = len(load_array(path))
     except (ValueError, TypeError, EOFError) as error:
-        raise DefragError(f"{path} is not a .npy file of numbers") from error
+        raise DefragError(
+            f"{path} is not a .npy file of numbers. Save the --embeddings with numpy.save, with "
+            "one row for each record."
+        ) from error
     if rows != records:
-        raise DefragError(f"{path} has {rows} rows, but the input has {records} records")
+        raise DefragError(
+            f"{path} has {rows} rows, but the input has {records} records. --embeddings needs one "
+            "row for each record, in input order."
+        )
 
 
 def check_retriever(retriever: object) -> Retriever:
@@ -440,9 +446,12 @@ def check_retriever(retriever: object) -> Retriever:
     threshold = traits_of(retriever).threshold
     if isinstance(retriever, type) or not callable(getattr(retriever, "index", None)):
         problem = "is not an object with an index(fragments) method"
-        raise DefragError(f"retriever {retriever!r} {problem}")
+        raise DefragError(f"The retriever {retriever!r} {problem}.")
     if not isinstance(threshold, numbers.Real) or not 0 <= float(threshold) <= 1:
-        raise DefragError(f"retriever {type(retriever).__name__}: a `threshold` lies from 0 to 1")
+        raise DefragError(
+            f"The retriever {type(retriever).__name__} has an invalid `threshold`. It must be a "
+            "number from 0 to 1."
+        )
     return cast(Retriever, retriever)
 
 
@@ -462,7 +471,7 @@ def _load_retriever(name: str, options: Mapping[str, object]) -> object:
     import_path = installed.get(name, name)
     if ":" not in import_path:
         known = ", ".join([*BUILT_IN_RETRIEVERS, *installed])
-        raise DefragError(f"--retriever must be one of {known} or module:Class, not {name!r}")
+        raise DefragError(f"--retriever must be one of {known} or module:Class, not {name!r}.")
 
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())  # last, so that a stray file there shadows no library
@@ -472,7 +481,10 @@ def _load_retriever(name: str, options: Mapping[str, object]) -> object:
         if is_factory:
             inspect.signature(imported).bind()  # raises TypeError if it needs arguments
     except (ImportError, AttributeError, ValueError, TypeError) as error:
-        raise DefragError(f"retriever {name!r} cannot be loaded: {error}") from error
+        raise DefragError(
+            f"The retriever {name!r} cannot be loaded ({error}). It must be an importable "
+            "retriever object, or a class that needs no arguments."
+        ) from error
     return imported() if is_factory else imported
 
 

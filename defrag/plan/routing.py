@@ -233,7 +233,7 @@ def _name_stage(stage: str, repeat: int) -> str:
 def _bytes_for_a_buffer(memory: str | int) -> int:
     memory_bytes = parse_size("--memory", memory)
     if memory_bytes < _MIN_MEMORY_BYTES:
-        raise DefragError(f"--memory must be at least 512MB, not {memory}")
+        raise DefragError(f"--memory must be at least 512MB, not {memory}.")
     return int((memory_bytes - _BASE_BYTES) * _BUFFER_SHARE)
 
 

@@ -30,10 +30,15 @@ _STATUS_BY_REASON = {
     Exclusion.HELD_OUT: Status.HELD_OUT_EARLIER,
 }
 _ADVICE_BY_REASON = {
-    Exclusion.CONTAMINATED: "pass the same --decontaminate as before, or `--decontaminate none` to "
-    "train on them. If this run has the same sets and judges them otherwise, add `none` to the files",
-    Exclusion.HELD_OUT: "name that folder as an input to keep its split, or pass "
-    "`--validation none` to train on them",
+    Exclusion.CONTAMINATED: (
+        "Either pass the same --decontaminate as before, or pass `--decontaminate none` to train on "
+        "them. If this run has the same evaluation sets but does not match these texts, pass "
+        "`--decontaminate none` in addition to those sets."
+    ),
+    Exclusion.HELD_OUT: (
+        "Either name that folder as an input to keep its split, or pass `--validation none` to train "
+        "on them."
+    ),
 }
 
 
@@ -100,8 +105,8 @@ def check_not_trained_on(
         count = np.count_nonzero(reasons & np.uint8(reason))
         if count > 0:
             raise DefragError(
-                f"This run would train on texts that the folder which it replaces lists as "
-                f"{reason.words} ({count:,} of them). Either {advice}."
+                "This run would train on texts that the existing output folder lists as "
+                f"{reason.words} ({count:,} of them). {advice}"
             )
 
 
@@ -153,7 +158,8 @@ def check_all_inputs_are_screened(run: RunSettings, screened_now: list[Evaluatio
                 fields = wanted.get("question_fields", ())
                 flags = "".join(f" with --question-field {name}" for name in fields)
                 raise DefragError(
-                    f"A packed input was decontaminated against {wanted['file']}{flags}, and another "
-                    f"input was not. Pass that file, unchanged, to --decontaminate again{flags}. To go "
-                    "on without it, pass `--decontaminate none`, beside any sets that you do want."
+                    f"A packed input was decontaminated against {wanted['file']}{flags}, and "
+                    "another input was not. Pass that file, unchanged, to --decontaminate "
+                    f"again{flags}. To continue without it, pass `--decontaminate none`, together "
+                    "with any evaluation sets that you do want."
                 )

@@ -48,15 +48,15 @@ def settle_validation_share(
     if wanted <= 0 or tokens == 0:
         raise Shortfall(
             f"--validation asks for {rule.tokens:,} tokens, but the sources that have their own "
-            f"validation shares hold out about {rule.tokens - wanted:,.0f}. Give it as a share, or "
-            "change those."
+            f"validation shares hold out about {rule.tokens - wanted:,.0f}. Give --validation as a "
+            "share, such as 1%, or change those sources' shares."
         )
     if run.settings.options["budget"]:  # Held-out tokens come on top of a budget.
         tokens += wanted
     if wanted >= tokens:
         raise Shortfall(
             f"--validation asks for {rule.tokens:,} tokens, but only {tokens:,.0f} are left to be "
-            "packed. Lower it."
+            "packed. Lower --validation."
         )
     return replace(run, validation=replace(rule, share=wanted / tokens))
 
@@ -77,7 +77,8 @@ def explain_missed_size(run: RunSettings, held_out_tokens: int) -> list[str]:
         return []
     return [
         f"--validation asked for {asked:,} tokens, and {held_out_tokens:,} are held out. Documents "
-        "and sets are drawn whole and at random, so a few large ones decide the size."
+        "and keep-together sets are drawn whole and at random, so a few large ones can decide the "
+        "size."
     ]
 
 
@@ -100,18 +101,26 @@ def explain_absent_sources(table: DocumentTable, run: RunSettings, workers: Work
                 continue
             drops = [f"{n:,} {status.reason}" for status, n in statuses[split].items() if n]
             if drops:
-                cause = f"its documents there were all dropped ({', '.join(drops)})"
+                cause = f"its documents in that split were all dropped ({', '.join(drops)})"
             elif not documents:
                 cause = "it has no documents"
             else:
                 field = source.settings.options["validation_by"]
                 field = field or source.settings.options["keep_together"]
                 whole = f", in whole sets by {field!r}," if field else ""
-                cause = f"its {documents:,} documents are held out at random{whole} and "
-                cause += "all were drawn" if split is Split.TRAINING else "none was drawn"
-            note = f"The source {source.name!r} is not in the {split.name.lower()} folder: {cause}."
+                cause = f"documents are held out at random{whole} and "
+                if split is Split.TRAINING:
+                    cause += f"all of its {documents:,} documents were drawn"
+                else:
+                    cause += f"none of its {documents:,} documents was drawn"
+            note = (
+                f"The source {source.name!r} is not in the {split.name.lower()} folder, because "
+                f"{cause}."
+            )
             if split is Split.VALIDATION:
-                note += ' Give it a larger share in its own table, such as validation = "20%".'
+                note += (
+                    ' Give it a larger share in its [[source]] table, such as validation = "20%".'
+                )
             notes.append(note)
     return notes
 

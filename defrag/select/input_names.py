@@ -165,8 +165,9 @@ class InputMatcher:
         for file in skipped_files:
             if value in self.match(file["name"]):
                 return (
-                    f"--share {value} names no input that is read: {file['name']} is skipped "
-                    f"({file['reason']}). Have it read, or give its share to the others."
+                    f"--share {value} names no input that is read, because {file['name']} is "
+                    f"skipped ({file['reason']}). Change the options so that it is read, or give "
+                    "its share to the other inputs."
                 )
         if limit is not None:
             return (

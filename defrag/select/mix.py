@@ -79,21 +79,32 @@ class Mix:
         shares = [parse_share(text) for text in options["share"]]
         field = options["mix"]
         if field and not shares:
-            raise DefragError("--mix needs a --share for each value, such as books=0.3")
+            raise DefragError(
+                "--mix needs a --share for each value of its field, such as --share books=0.3."
+            )
         if not field and any(share.value != ANY_VALUE for share in shares):
-            raise DefragError("--share needs --mix, to name the field of its values")
+            raise DefragError(
+                "--share needs --mix, which names the field that holds its values. Pass --mix "
+                "FIELD, or --mix input to give shares to input files."
+            )
         if not shares and not options["budget"]:
             if options["max_repeats"]:
-                raise DefragError("--max-repeats needs --budget or --share")
+                raise DefragError(
+                    "--max-repeats needs --budget or --share. Pass one of them, or leave "
+                    "--max-repeats out."
+                )
             return None
         distinct = {(values.canonicalize(s.value), s.least_tokens, s.most_tokens) for s in shares}
         if len(distinct) < len(shares):
-            raise DefragError("--share gives one value twice")
+            raise DefragError("--share gives one value twice. Give each value only one share.")
         if not shares:
             shares = [parse_share(f"{ANY_VALUE}=1")]
         total = sum(share.fraction for share in shares)
         if abs(total - 1) > _ROUNDING_ALLOWED:
-            raise DefragError(f"the shares add up to {total:g}, not 1; *=SHARE stands for the rest")
+            raise DefragError(
+                f"The shares add up to {total:g}, not 1. Correct them, or add --share '*=SHARE' "
+                "for all the remaining documents."
+            )
         shares = [share._replace(fraction=share.fraction / total) for share in shares]
 
         label_by_key: dict[Hashable, int] = {}
@@ -482,7 +493,7 @@ def _draw_first_held_out_units(database: Database) -> None:
 def describe_missed_shares(mix: Mix, drawn: Sequence[MixValueReport]) -> list[str]:
     """Return a note wherever whole documents and sets keep a mix from its shares or its budget."""
     total = sum(share["tokens"] for share in drawn)
-    cause = "Documents and sets are drawn whole"
+    cause = "Documents and keep-together sets are drawn whole"
     notes = [
         f"{cause}, so the source {share['value']!r} has {share['tokens'] / total:.1%} of the "
         f"tokens, not {share['asked']:.1%}. More data, or smaller sets, would come closer."

@@ -68,7 +68,9 @@ def _save_columns(
 def load_checked(path: Path) -> Array:
     """Load an array that this run has saved, and stop if it has been damaged since."""
     if not has_valid_checksum(path):
-        raise DefragError(f"{path} was damaged during the run; run the command again")
+        raise DefragError(
+            f"{path}: This work file was damaged during the run. Run the command again."
+        )
     return load_array(path)
 
 
@@ -180,14 +182,17 @@ class QueryResources:
                     yield Database(connection)
             except duckdb.OutOfMemoryException as error:
                 raise DefragError(
-                    "A query over the document table ran out of memory or of disk. Raise --memory, "
-                    f"or make room in {self.scratch}. DuckDB said: {str(error).splitlines()[0]}"
+                    "A query over the table of documents ran out of memory or disk space. Raise "
+                    f"--memory, or free some space in {self.scratch}. DuckDB said: "
+                    f"{str(error).splitlines()[0]}"
                 ) from error
             except duckdb.Error as error:
                 if isinstance(error, duckdb.ProgrammingError):
                     raise  # This is a fault in our own SQL, and the traceback helps to find it.
                 message = str(error).splitlines()[0]
-                raise OSError(f"A query over the document table failed: {message}") from error
+                raise OSError(
+                    f"A query over the table of documents failed. DuckDB said: {message}"
+                ) from error
 
 
 class _ArrowStream:

@@ -57,7 +57,7 @@ def parse_share(text: str) -> Share:
     match = _SHARE_PATTERN.fullmatch(text.strip())
     if not match or not match["value"] or float(match["number"]) == 0:
         raise DefragError(
-            f"--share must be a value and a share above 0, as books=0.3, not {text!r}"
+            f"--share must be a value and a share above 0, such as books=0.3, not {text!r}."
         )
     fraction = float(match["number"])
     if match["percent"]:

@@ -90,11 +90,11 @@ class Shortfalls:
         number = int(min(lacking, key=lambda number: available[number] > 0))
         name = f"--share {mix.shares[number].name}"
         if not self.run.settings.options["share"]:
-            name = "the input"
+            name = "The input"
         elif mix.is_of_sources:
-            name = f"source {mix.shares[number].name!r}"
+            name = f"The source {mix.shares[number].name!r}"
         if available[number] == 0:
-            raise Shortfall(f"{name} has no tokens; {self._explain_empty_share(mix, number)}")
+            raise Shortfall(f"{name} has no tokens. {self._explain_empty_share(mix, number)}")
 
         advice = "lower --budget"
         repeats_needed = math.ceil(wanted[number] / available[number])
@@ -104,7 +104,8 @@ class Shortfalls:
             else:
                 advice += f", or pass --max-repeats {repeats_needed}"
         raise Shortfall(
-            f"{name} has {available[number]:,} tokens, and {wanted[number]:,} are needed: {advice}"
+            f"{name} has {available[number]:,} tokens, but {wanted[number]:,} are needed. To make "
+            f"the mix fit, {advice}."
         )
 
     def _explain_empty_share(self, mix: Mix, number: int) -> str:
@@ -128,13 +129,14 @@ class Shortfalls:
         task = (mix, number, labels, columns, resources)
         causes += self.workers.run("counting", count_causes_in_mix, [task])[0]
         return (
-            f"the records that it names are {_list_counts(causes or self._name_statuses(statuses))}. "
-            "Change what takes them, or give its share to the others."
+            "The records that it covers are "
+            f"{_list_counts(causes or self._name_statuses(statuses))}. Change the options that "
+            "take them away, or give its share to the others."
         )
 
     def _explain_absent_value(self, mix: Mix) -> str:
         if mix.matcher:
-            return "the files that it names have no records. Give its share to the others."
+            return "The files that it names have no records. Give its share to the others."
         examples: set[str] = set()
         block_count = self.table.block_count
         for rows in self.table.read(range(0, block_count, block_count // _EXAMPLE_SAMPLE_SIZE + 1)):
@@ -142,10 +144,12 @@ class Shortfalls:
             sample = np.arange(0, row_count, row_count // _EXAMPLE_SAMPLE_SIZE + 1)
             mixed_values = read_mixed_values(self.table, mix, rows, sample)
             examples.update(f"{value!s:.60}" for value in mixed_values if value is not None)
-        explanation = f"no record has a value in the field {mix.field!r}"
+        explanation = f"No record has a value in the field {mix.field!r}"
         if examples:
             shown = ", ".join(sorted(examples)[:_EXAMPLES_SHOWN])
-            explanation = f"{mix.field} has values such as {shown}, but no record has this one"
+            explanation = (
+                f"The field {mix.field} has values such as {shown}, but no record has this one"
+            )
         limit = self.run.settings.options["limit"]
         if limit is not None and limit <= self.table.record_count:
             explanation += f" among the first {limit:,}, at which --limit ends the reading"
@@ -165,8 +169,8 @@ class Shortfalls:
             )
         if rule.inputs_were_split:
             return (
-                "What a packed input held out stays held out, and so do its duplicates. Add other "
-                "data, or repack that input with `--validation none` first."
+                "The documents that a packed input held out stay held out, and so do their "
+                "duplicates. Add other data, or repack that input with `--validation none` first."
             )
         return self._explain_few_draws(rule, change_share)
 
@@ -175,17 +179,20 @@ class Shortfalls:
         table = replace(self.table, decisions=None)  # The split came before most rules.
         documents = sum(table.map_blocks("counting", _count_selected, self.workers))
         causes = list(self._find_groupings(table, rule, documents))
-        chance = f"a chance of {rule.share * 100:g}%"
+        probability = f"a probability of {rule.share * 100:g}%"
         if not causes:
-            return f"Each is held out with {chance}, and there are too few. {change_share}, or add data."
+            return (
+                f"Each document is held out with {probability}, and there are too few documents. "
+                f"{change_share}, or add data."
+            )
         remedies = [cause.remedy for cause in causes]
         if causes[-1].groups > 1:
             remedies.insert(0, change_share)
         advice = ", or ".join(remedies)
         return (
-            f"Of the {documents:,} documents that were split, "
-            f"{', and '.join(cause.description for cause in causes)}. Such a group is held out as a "
-            f"whole, with at most {chance}. {advice[0].upper()}{advice[1:]}."
+            f"Among the {documents:,} documents that were split, "
+            f"{', and '.join(cause.description for cause in causes)}. Such documents are held out "
+            f"together or not at all, with at most {probability}. {advice[0].upper()}{advice[1:]}."
         )
 
     def _find_groupings(
@@ -231,12 +238,14 @@ class Shortfalls:
             exact_pairs, _ = pair_inseparable_documents(
                 table, exact_rule, set_field, resources, workers
             )
-        joined = f"join all into {_quantify(clusters, 'cluster')}"
+        joined = f"join everything into {_quantify(clusters, 'cluster')}"
         if _is_far_fewer(clusters, _count_groups(np.vstack([pairs, exact_pairs]), documents)):
-            remedy = f"let near-duplicates part: {ADVICE_IF_TOO_ALIKE}"
+            remedy = f"{ADVICE_IF_TOO_ALIKE} to allow near-duplicates in different splits"
             yield _Grouping(clusters, f"near-duplicates {joined}", remedy)
         else:
-            yield _Grouping(clusters, f"exact copies {joined}", "add texts that are no copies")
+            yield _Grouping(
+                clusters, f"exact duplicates {joined}", "add texts that are not duplicates"
+            )
 
     def _name_statuses(self, statuses: Counter[int]) -> Counter[str]:
         """Return the same counts of records, by the words that say what became of them."""
@@ -276,7 +285,7 @@ def count_causes_in_mix(
             outside_count += count
             outside_lengths += [shortest, longest]
         elif winner == number:
-            causes["held out by --validation, which counts for no share"] += count
+            causes["held out by --validation, and so not counted towards any share"] += count
         else:
             causes[f"claimed by --share {mix.shares[winner].name}"] += count
     if outside_lengths:

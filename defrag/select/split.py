@@ -292,11 +292,12 @@ def _hold_out_clusters(
         is_too_large = spans_several_sets & (np.bincount(cluster_of)[cluster_of] > most_held_out)
         forced_out = (keys["fixed_split"][is_too_large] == Split.VALIDATION).sum()
         if forced_out > 0:
-            advice = "leave those copies out of the input, or raise --validation"
+            advice = "Leave those duplicates out of the input, or raise --validation."
             if rule.near:
-                advice = f"to let near-duplicates part, {ADVICE_IF_TOO_ALIKE}"
+                advice = f"To allow near-duplicates in different splits, {ADVICE_IF_TOO_ALIKE}."
             raise DefragError(
-                f"{forced_out:,} documents are alike, and like one that is held out; {advice}"
+                f"Too many documents would have to be held out, because {forced_out:,} documents "
+                f"are connected by duplicates to one that is held out. {advice}"
             )
 
     # The leader is chosen by a second hash of the keys. Choosing the lowest key itself would make

@@ -202,7 +202,10 @@ def remember_records(
 def list_ids(ids: str | Iterable[str | int]) -> list[str]:
     """Return one id or several as a list of strings."""
     if isinstance(ids, os.PathLike):
-        raise DefragError("ids must be the ids themselves; a file of them goes into id_files")
+        raise DefragError(
+            "The argument `ids` takes the ids themselves. To read them from a file, pass its path "
+            "as `id_files`."
+        )
     if isinstance(ids, str | int):
         return [str(ids)]
     return [str(doc_id) for doc_id in ids]
@@ -216,7 +219,9 @@ def read_id_file(path: StrPath) -> list[str]:
         with click.open_file(os.fspath(path), encoding="utf-8-sig") as file:
             return [line.removesuffix("\n") for line in file if line.strip()]
     except UnicodeDecodeError as error:
-        raise DefragError(f"{path}: not valid UTF-8; save it as UTF-8") from error
+        raise DefragError(
+            f"{path}: This file of ids is not valid UTF-8. Save it as UTF-8."
+        ) from error
 
 
 def convert_lines_to_ids(
@@ -246,11 +251,16 @@ def check_doc_numbers(docs: set[int], folder: StoredFolder) -> None:
     if not docs:
         return
     if folder.is_blend:
-        raise DefragError("each source of a blend numbers its own documents: use --id, not --doc")
+        raise DefragError(
+            "Each source of a blend numbers its own documents, so a number is ambiguous. Name the "
+            "documents with --id, not --doc."
+        )
     record_count = count_records(folder.manifest)
     if max(docs) >= record_count:
-        problem = f"the documents are numbered from 0 to {record_count - 1}"
-        raise DefragError(f"--doc {max(docs)}: {problem}")
+        raise DefragError(
+            f"--doc {max(docs)}: There is no such document. The documents are numbered from 0 to "
+            f"{record_count - 1}."
+        )
 
 
 def read_evaluation(
@@ -335,8 +345,11 @@ def _check_spellings_in_shards(
                     candidates.append(unknown_by_spelling.get(_normalize_id(path_tail)))
             misspelled_ids = [candidate for candidate in candidates if candidate]
             if misspelled_ids:
-                advice = f"write {stored_id!r}, or leave it out"
-                raise DefragError(f"{misspelled_ids[0]!r} matches nothing: {advice}")
+                raise DefragError(
+                    f"The id {misspelled_ids[0]!r} matches nothing, but the folder has a very "
+                    f"similar one. If you meant that document, write {stored_id!r}. Otherwise "
+                    "leave the id out."
+                )
 
 
 def _normalize_id(doc_id: str) -> str:

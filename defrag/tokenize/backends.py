@@ -370,7 +370,8 @@ def rebuild_with_transformers(name_or_path: str) -> str | None:
         rebuilt = tokenizer.backend_tokenizer
     except (OSError, ValueError, AttributeError) as error:
         log.warning(
-            "transformers cannot load %s (%s); using its tokenizer.json as it is",
+            "The library transformers cannot load the tokenizer %s (%s), so its tokenizer.json is "
+            "used as it is.",
             name_or_path,
             type(error).__name__,
         )

@@ -116,10 +116,13 @@ _MEMORY_PER_TEXT_BYTE = 5
 _MEMORY_PER_TEXT_BYTE_WITH_BYTES = 6.5
 # An error message lists at most this many field names.
 _MAX_FIELDS_SHOWN = 30
-_KEPT_AS_TEXT = "a text spells special tokens, which stay text unless --control-token names them"
+_KEPT_AS_TEXT = (
+    "Special tokens that a text spells out are encoded as ordinary text, unless --control-token "
+    "names them."
+)
 _FRAMES_ARE_NEVER_CUT = (
-    "this strategy cuts documents anywhere, which would break the layout of --repo-format or --fim: "
-    "use related without --exact, best-fit or pad"
+    "This strategy cuts documents anywhere, which would break the layout of --repo-format or "
+    "--fim. Use --strategy related (without --exact), best-fit or pad."
 )
 
 
@@ -226,8 +229,10 @@ class BlockTokenizer:
             block = stored
 
         if self.strategy_cuts and block.summary["example_tokens"]:
-            advice = "use related without --exact, best-fit or pad"
-            raise DefragError(f"fine-tuning examples are never split: {advice}")
+            raise DefragError(
+                "This strategy cuts documents, but fine-tuning examples are never split. Use "
+                "--strategy related (without --exact), best-fit or pad."
+            )
         if self.strategy_cuts and "framed_for" in block.summary:
             raise DefragError(_FRAMES_ARE_NEVER_CUT)
         for field, column in new_columns.items():
@@ -262,7 +267,9 @@ class BlockTokenizer:
         records.bad = {row: BadRecord(cause) for row, cause in causes.items()} | records.bad
         for row, record_id in enumerate(ids):
             if record_id and len(record_id) > MAX_ID_CHARACTERS:
-                cause = f"its id is longer than the limit of {MAX_ID_CHARACTERS:,} characters"
+                cause = (
+                    f"The record's id is longer than the limit of {MAX_ID_CHARACTERS:,} characters."
+                )
                 records.bad[row] = BadRecord(cause)
                 ids[row] = None
         if records.targets is not None:
@@ -277,7 +284,7 @@ class BlockTokenizer:
 
         for row, problem in sorted(records.bad.items()):
             if not self._may_set_aside(problem):
-                raise DefragError(f"{rows.describe_location(row)}: {problem.cause}{rows.hint}")
+                raise DefragError(self._explain_bad_record(rows, row, problem))
         self._hash_untokenized_rows(rows, np.array(sorted(records.bad), np.int64), records)
         return records.drop_bad_tokens(), ids
 
@@ -286,8 +293,10 @@ class BlockTokenizer:
         try:
             return tokenize_all()
         except BackendMismatch:
-            problem = "the fast tokenizer disagreed with 'tokenizers'"
-            log.warning("%s; tokenizing everything again", problem)
+            log.warning(
+                "The fast tokenizer gave different ids from the library 'tokenizers', so defrag "
+                "is tokenizing everything again with that library."
+            )
             self.tokenizer.trusts_fast = False
             return tokenize_all()
 
@@ -301,6 +310,7 @@ class BlockTokenizer:
         """Raise for the faults that only several blocks together can show.
 
         `whole_input` names all the inputs if these blocks are all of them, and is otherwise None.
+        It is empty if the caller puts their name before the message itself.
         An option that also applies to other blocks has all of them in `scopes`, and needs an effect
         on only some of those.
         """
@@ -320,14 +330,21 @@ class BlockTokenizer:
             scope = scope_of("where")
             input_checks.check_where(self.where, input_checks.sum_by_input(*scope), scope.blocks)
         if not filled:
-            raise DefragError(f"{whole_input}: {self._explain_no_tokens(blocks)}")
+            explanation = self._explain_no_tokens(blocks)
+            raise DefragError(f"{whole_input}: {explanation}" if whole_input else explanation)
         for option in self.settings.options_that_need(Need.EXAMPLES):
             if not any(block["fitted_to"] for block in scope_of(option).blocks):
-                raise DefragError(f"{format_flag(option)} has no effect on plain documents")
+                raise DefragError(
+                    f"{format_flag(option)} has no effect on plain documents. It applies only to "
+                    "fine-tuning examples, so leave it out."
+                )
         if self._code_layout:
             laid_out = scope_of(self._code_layout.option).blocks
             if all(block["example_tokens"] == block["tokens"] for block in laid_out):
-                raise DefragError(f"{self._code_layout.flag} has no effect on fine-tuning examples")
+                raise DefragError(
+                    f"{self._code_layout.flag} has no effect on fine-tuning examples. It applies "
+                    "only to plain text, so leave it out."
+                )
 
         # Records from Python have no file names, so --split can only mean their field.
         is_from_python = filled[0]["first_file"] == PYTHON_INPUT_NAME
@@ -336,7 +353,10 @@ class BlockTokenizer:
             and is_from_python
             and not shown & {signs.HAS_SPLIT, signs.OTHER_SPLIT}
         ):
-            raise DefragError(f"--split has no effect on records without a field {SPLIT_FIELD!r}")
+            raise DefragError(
+                f"--split has no effect on records without a field {SPLIT_FIELD!r}. Add that field "
+                "to the records, or leave --split out."
+            )
         id_field = self.options["id_field"]
         new_blocks = [block for block in scope_of("id_field").blocks if not block["is_repacked"]]
         if id_field and new_blocks and not any(block["has_ids"] for block in new_blocks):
@@ -383,7 +403,12 @@ class BlockTokenizer:
                 ]
                 total = sum(count for count, _, _ in entries)
                 place = f"{file}, line {lines_before(position) + line}"
-                messages.append(f"{notice}: {total:,} records, first at {place}")
+                if total == 1:
+                    messages.append(f"{notice} This applies to 1 record, at {place}.")
+                else:
+                    messages.append(
+                        f"{notice} This applies to {total:,} records, first at {place}."
+                    )
                 log.warning("%s", messages[-1])
         if has_text_beside_examples(blocks):
             for file, message in input_checks.describe_files_of_both_kinds(blocks).items():
@@ -409,8 +434,9 @@ class BlockTokenizer:
         summaries = [block.summary for block in blocks]
         if has_frames(summaries):
             raise DefragError(
-                "an input was packed with --repo-format or --fim, and only `defrag pack` can lay it "
-                "out again. Repack it with that, or read it as it is with `PackedDataset`."
+                "An input was packed with --repo-format or --fim, and only `defrag pack` can lay "
+                "it out again. Repack it with that command, or read it as it is with "
+                "`PackedDataset`."
             )
         self.check_blocks(
             summaries, whole_input, lambda position, origin: whole_input or "the input"
@@ -546,12 +572,14 @@ class BlockTokenizer:
             return self._template.tokenize(rows)
         if layout.kind == "unclear":
             first_field, second_field = layout.fields
-            problem = f"both {first_field!r} and {second_field!r} could be the text"
-            raise DefragError(f"{rows.describe_location(0)}: {problem}; choose with --text-field")
-        if layout.kind == "tokens" and self._code_layout is not None:
-            problem = f"{self._code_layout.flag} needs text, and this record has token ids"
             raise DefragError(
-                f"{rows.describe_location(0)}: {problem}; pack it without that option"
+                f"{rows.describe_location(0)}: Both {first_field!r} and {second_field!r} could be "
+                "the text. Choose one of these fields with --text-field."
+            )
+        if layout.kind == "tokens" and self._code_layout is not None:
+            raise DefragError(
+                f"{rows.describe_location(0)}: This record has token ids, but "
+                f"{self._code_layout.flag} needs text. Pack it without that option."
             )
         if layout.kind == "text":
             max_bytes = self._max_record_bytes
@@ -588,6 +616,14 @@ class BlockTokenizer:
             return True
         return self.options["on_error"] == "skip"
 
+    def _explain_bad_record(self, rows: RecordBlock, row: int, problem: BadRecord) -> str:
+        """Return the message for a bad record that stops the run."""
+        message = f"{rows.describe_location(row)}: {problem.cause}{rows.hint}"
+        can_be_skipped = problem.reason not in (EXCEEDS_MEMORY, examples.TOO_LONG)
+        if self.is_auditing or not can_be_skipped or "--on-error" in problem.cause:
+            return message
+        return f"{message} To set such records aside and continue, pass --on-error skip."
+
     def _list_leniencies(self) -> list[str]:
         """Return the options and stored fields that decide which records are set aside or truncated."""
         columns = sorted(field.column for field in self.fields)
@@ -604,15 +640,28 @@ class BlockTokenizer:
     def _explain_no_tokens(self, blocks: Sequence[BlockSummary]) -> str:
         ledger = sum_ledgers(block["ledger"] for block in blocks)
         if ledger["records_set_aside"]:
-            return f"no document is left; set aside: {ledger['records_set_aside']}"
+            counts = ledger["records_set_aside"].items()
+            reasons = ", ".join(f"{reason}: {count:,}" for reason, count in counts)
+            return (
+                f"After the bad records were set aside ({reasons}), no document is left. Run "
+                "without --on-error skip or --too-long skip to see what is wrong with the first "
+                "one."
+            )
         if not ledger["records"]:
-            return "no documents"
+            return "There are no documents in this input."
         is_other_split = (
             signs.OTHER_SPLIT in counts for b in blocks for _, _, counts in b["tallies"]
         )
         if any(is_other_split) and not self.where:
-            return f"no document has {self._wanted_split!r} in the field {SPLIT_FIELD!r}"
-        return "no document passes --where" if self.where else "every document is empty"
+            return (
+                f"Nothing is left to pack, because no document has {self._wanted_split!r} in the "
+                f"field {SPLIT_FIELD!r}. Check the value of --split."
+            )
+        if self.where:
+            return (
+                "Nothing is left to pack, because no document passes --where. Check the condition."
+            )
+        return "There is nothing to pack, because every document is empty."
 
 
 def has_text_beside_examples(blocks: Sequence[BlockSummary]) -> bool:
@@ -750,7 +799,10 @@ def _note_missing_embeddings(
     has_tokens = np.diff(block.offsets) > 0
     missing = np.flatnonzero(np.array(column.is_null()) & has_tokens)
     if len(missing) > 0:
-        notice = f"no embedding in {field.name!r}, so related to nothing"
+        notice = (
+            f"A document with no embedding in the field {field.name!r} is treated as unrelated to "
+            "all others."
+        )
         first_line = int(rows.lines[missing[0]])
         block.summary["notices"][notice] = (len(missing), rows.file_of(missing[0]), first_line)
 
@@ -763,7 +815,11 @@ def _warn_of_set_aside_records(blocks: Sequence[Block]) -> None:
             entries += [entry for entry in block.table["set aside"].to_pylist() if entry]
     if entries:
         first_cause = json.loads(entries[0])["cause"]
-        log.warning("%d records were skipped; the first: %s", len(entries), first_cause)
+        log.warning(
+            "%d records were skipped because they cannot be used. The first has this problem: %s",
+            len(entries),
+            first_cause,
+        )
 
 
 # The tokenize stage of `pack`
@@ -966,7 +1022,9 @@ class _SavedInputs:
         if self._entries is None:
             self._entries = load_json(self.path)
         if self._entries is None:
-            raise DefragError(f"{self.path} was damaged during the run; run the command again")
+            raise DefragError(
+                f"{self.path}: This work file was damaged during the run. Run the command again."
+            )
         return self._entries
 
 

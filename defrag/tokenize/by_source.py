@@ -127,7 +127,7 @@ class SourceTokenizers:
             scope = scope_of([source])
             with blame_source(source.name):
                 tokenizer = self.tokenizers[source.name]
-                tokenizer.check_blocks(scope.blocks, "its input", scope.name_input, scopes)
+                tokenizer.check_blocks(scope.blocks, "", scope.name_input, scopes)
 
         for tokenizer in self.tokenizers.values():
             for field in tokenizer.optional_fields:

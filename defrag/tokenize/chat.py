@@ -117,7 +117,9 @@ class ChatTemplate:
         try:
             return str(self._template.render(variables))
         except Exception as error:  # A template is a program, and may raise anything.
-            raise BadConversation(f"the chat template refuses it ({error})") from error
+            raise BadConversation(
+                f"The chat template refuses this conversation ({error})."
+            ) from error
 
     def render_with_retry(self, conversation: Conversation) -> tuple[Conversation, str]:
         """Render a conversation as it is, or else with the defaults that strict templates need.
@@ -204,7 +206,10 @@ def _compile_template(source: str) -> "jinja2.Template":
     try:
         return environment.from_string(source)
     except (jinja2.TemplateError, SyntaxError, RecursionError) as error:
-        raise DefragError(f"the chat template is not valid ({error})") from error
+        raise DefragError(
+            f"The chat template is not valid Jinja ({error}). Correct it, or give another with "
+            "--chat-template."
+        ) from error
 
 
 class _Anchor(NamedTuple):
@@ -268,14 +273,14 @@ class RenderedConversation:
 
         ranges = [text_range for index in trained for text_range in self._locate_turn(index)]
         if any(start == end for start, end in ranges):
-            self._add_fault("leaves nothing of a trained turn")
+            self._add_fault("writes no text for a turn that is to be trained on")
         if trained and self._turns_without_end_marker.issuperset(trained):
             self._add_fault(_NO_END_MARKER)
         return ranges
 
     def _add_fault(self, what_the_template_does: str) -> None:
-        advice = "give another with --chat-template, mend the record, or pass --on-error skip"
-        self.faults.append(f"the chat template {what_the_template_does}: {advice}")
+        advice = "Give another template with --chat-template, or correct the record."
+        self.faults.append(f"The chat template {what_the_template_does}. {advice}")
 
     def _find_generation_blocks(self) -> list[TextRange]:
         """Return the non-empty {% generation %} blocks, or none if marking them changes the text."""
@@ -315,7 +320,10 @@ class RenderedConversation:
             return [(start, max(start, end))]
 
         anchors = self._anchor_positions
-        turn_is_hidden = BadConversation(f"the chat template hides where message {index + 1} is")
+        turn_is_hidden = BadConversation(
+            f"The chat template hides where message {index + 1} is in the rendered text, so the "
+            "tokens to train on cannot be found. Give another template with --chat-template."
+        )
         if end <= start and any(anchor.message_index == index for anchor in anchors):
             raise turn_is_hidden
         messages_inside = {a.message_index for a, place in anchors.items() if start < place < end}
@@ -473,7 +481,10 @@ class RenderedConversation:
     def _anchor_positions(self) -> dict[_Anchor, int]:
         """The position of each anchor in `self.text`. This raises if anchors change the rendering."""
         if self._anchored_text.text != self.text:
-            raise BadConversation("the chat template hides where its messages are")
+            raise BadConversation(
+                "The chat template hides where the messages are in the rendered text, so the "
+                "tokens to train on cannot be found. Give another template with --chat-template."
+            )
         self._has_aligned_by_anchors = True
         return self._anchored_text.positions
 
@@ -503,13 +514,19 @@ class RenderedConversation:
                 self._add_fault("drops a tool call")
             if _TEXT in dropped_kinds and content:
                 if message.get("tool_calls"):
-                    self.notices.add("the chat template writes a turn's calls without its text")
+                    self.notices.add(
+                        "The chat template writes a turn's tool calls but leaves out that turn's "
+                        "text."
+                    )
                 else:
                     self._add_fault(f"drops the text of a message from {role!r}")
             if _REASONING in dropped_kinds and index in self._conversation.trained:
                 if index > last_question:
                     self._add_fault("drops the reasoning of a trained turn")
-                self.notices.add("the chat template drops the reasoning before the last question")
+                self.notices.add(
+                    "The chat template drops the reasoning of the turns before the user's last "
+                    "message."
+                )
 
     def _find_dropped_kinds(self, index: int) -> set[str]:
         """Return the kinds of the anchors in the message at `index` that the template drops."""

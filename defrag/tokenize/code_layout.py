@@ -130,14 +130,15 @@ class CodeLayout:
             if options[name]:
                 raise DefragError(
                     f"{self.flag} takes each file's text as it is, so it cannot be used with "
-                    f"{format_flag(name)}. Leave that out; --repo-separator puts fields and "
-                    "special tokens before each file."
+                    f"{format_flag(name)}. Leave that option out, and use --repo-separator to put "
+                    "fields and special tokens before each file."
                 )
         probe_ids, _ = self._tokenizer.reference_backend()(["a"])
         if self._tokenizer.decode(probe_ids) != "a":
             raise DefragError(
-                f"{self.flag} tokenizes the pieces of a file apart, and {self._tokenizer.name} adds "
-                "a space to each, which would change the code. Use a tokenizer that adds none."
+                f"{self.flag} tokenizes the pieces of a file separately, and the tokenizer "
+                f"{self._tokenizer.name} adds a space to each, which would change the code. Use a "
+                "tokenizer that adds no leading space."
             )
 
     def _get_encoder(self) -> Tokenizer:
@@ -165,8 +166,9 @@ class CodeLayout:
             values = {}
             for name, field_name in field_names.items():
                 value = format_value(columns[name][row], field_name) or BadRecord(
-                    f"it has no value in the field {field_name!r}, which the repository format "
-                    "needs; --keep-together, --repo-header and --repo-separator name the fields"
+                    f"The record has no value in the field {field_name!r}, which the repository "
+                    "format needs. The fields are named by --keep-together, --repo-header and "
+                    "--repo-separator."
                 )
                 if isinstance(value, BadRecord):
                     bodies.bad.setdefault(row, value)
@@ -244,9 +246,9 @@ def attach_frames(
     if sizes.steps.min() < 1:
         row = int(sizes.steps.argmin())
         raise DefragError(
-            f"{rows.describe_location(row)}: its repository's header, its separator and the EOS take "
-            f"{chunk_size - sizes.steps[row]:,} tokens, which leaves no room for the file in a chunk "
-            f"of {chunk_size:,}. Raise --chunk-size."
+            f"{rows.describe_location(row)}: The repository's header, the separator and the EOS "
+            f"take {chunk_size - sizes.steps[row]:,} tokens, which leaves no room for the file in "
+            f"a chunk of {chunk_size:,}. Raise --chunk-size."
         )
     added = numbers_to_arrow(sizes.estimate_added(lengths, chunk_size))
     table = block.table.append_column(FRAME.column, column).append_column(ESTIMATED_ADDED, added)
@@ -268,12 +270,16 @@ class _Template:
         for token in parts[1::2]:
             if token not in spellings:
                 raise DefragError(
-                    f"the repository format needs the token {token}, which {tokenizer.name} does "
-                    f"not have. Add it to the tokenizer, or give another template with {flag}."
+                    f"The repository format needs the token {token}, which the tokenizer "
+                    f"{tokenizer.name} does not have. Add it to the tokenizer, or give another "
+                    f"template with {flag}."
                 )
             self.markers.append(find_token_id(tokenizer, token))
         if tokenizer.eos_id in self.markers:
-            raise DefragError(f"{flag} spells the EOS, but only a part's end has one: leave it out")
+            raise DefragError(
+                f"{flag} spells the EOS token, which belongs only after a repository's last file "
+                "in a chunk. Remove it from the template, since defrag adds it there."
+            )
 
     def fill_in(self, values: Mapping[str, str]) -> list[str]:
         """Return the texts around the markers, with each field replaced by its value."""
@@ -300,29 +306,32 @@ def _choose_repo_format(options: PackOptions) -> RepoFormat | None:
         repo_format = repo_format._replace(separator=separator)
     if not repo_format.separator:
         raise DefragError(
-            "nothing would stand between the files of a repository: give a --repo-separator, or "
-            "choose a --repo-format"
+            "Nothing would separate the files of a repository. Give a --repo-separator, or choose "
+            "a --repo-format."
         )
     return repo_format
 
 
 def _find_fim_markers(tokenizer: Tokenizer, options: PackOptions) -> list[int]:
     """Return the ids of PRE, SUF and MID: those that the user named, or else the tokenizer's own."""
-    advice = "name the markers of the prefix, the suffix and the middle: --fim-tokens PRE,SUF,MID"
+    advice = (
+        "Name the markers of the prefix, the suffix and the middle with --fim-tokens PRE,SUF,MID."
+    )
     if not options["fim_tokens"]:
         for spellings in _FIM_SPELLINGS:
             if all(token in tokenizer.vocabulary.ids for token in spellings):
                 return [find_token_id(tokenizer, token) for token in spellings]
         raise DefragError(
-            f"--fim needs three marker tokens, and {tokenizer.name} has none of the usual ones, "
-            f"such as <fim_prefix>. Add them to the tokenizer, or {advice}"
+            f"--fim needs three marker tokens, and the tokenizer {tokenizer.name} has none of the "
+            "usual ones, such as <fim_prefix>. Add them to the tokenizer, or name its own markers "
+            "of the prefix, the suffix and the middle with --fim-tokens PRE,SUF,MID."
         )
     try:
         markers = [find_token_id(tokenizer, t.strip()) for t in options["fim_tokens"].split(",")]
     except DefragError as error:
-        raise DefragError(f"--fim-tokens: {error}; {advice}") from error
+        raise DefragError(f"--fim-tokens: {error} {advice}") from error
     if len(markers) != 3 or len(set(markers) - {tokenizer.eos_id}) != 3:
-        raise DefragError(f"--fim-tokens needs three different tokens other than the EOS; {advice}")
+        raise DefragError(f"--fim-tokens needs three different tokens other than the EOS. {advice}")
     return markers
 
 

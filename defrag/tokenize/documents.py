@@ -490,9 +490,9 @@ def to_text(value: Any, field_name: str) -> str | BadRecord:
         try:
             value = value.decode()
         except UnicodeDecodeError:
-            return BadRecord(f"field {field_name!r} is not valid UTF-8")
+            return BadRecord(f"The field {field_name!r} is not valid UTF-8.")
     if not isinstance(value, str):
-        return describe_wrong_type(value, f"field {field_name!r} must be text")
+        return describe_wrong_type(value, f"The field {field_name!r} must be text")
     if len(value) > MAX_RECORD_BYTES:
         return BadRecord(TOO_LARGE)
     return value
@@ -502,7 +502,7 @@ def describe_wrong_type(value: Any, requirement: str) -> BadRecord:
     """Return the fault of a value that breaks the `requirement`, or the fault that it already is."""
     if isinstance(value, BadRecord):
         return value
-    return BadRecord(f"{requirement}, not {type(value).__name__}")
+    return BadRecord(f"{requirement}, not {type(value).__name__}.")
 
 
 def read_packed_documents(rows: RecordBlock) -> TokenizedRecords:
@@ -518,7 +518,7 @@ def read_packed_documents(rows: RecordBlock) -> TokenizedRecords:
         records.frames = {row: frame for row, frame in enumerate(frames) if frame}
 
     lengths = records.lengths
-    cause = "only a part of it is there; --on-error skip sets it aside"
+    cause = "The packed folder does not hold this whole document: only a part of it is there."
     for row in np.flatnonzero(arrow_to_numpy(rows.records[PARTIAL_COLUMN])).tolist():
         records.bad[row] = BadRecord(cause, reason=HELD_IN_PART, tokens=int(lengths[row]))
     return records
@@ -536,7 +536,10 @@ def read_token_ids(rows: RecordBlock, field_name: str, tokenizer: Tokenizer) -> 
     for row in records.find_rows(is_unknown):
         document = slice(records.offsets[row], records.offsets[row + 1])
         first_unknown = tokens[document][is_unknown[document]][0]
-        records.bad[row] = BadRecord(f"token id {first_unknown} is outside {vocabulary}")
+        records.bad[row] = BadRecord(
+            f"The token id {first_unknown} is outside {vocabulary}. Check that --tokenizer is the "
+            "one that made the ids."
+        )
     return records
 
 
@@ -564,7 +567,7 @@ def _flatten_lists(lists: list[Any], field_name: str, allowed_types: set[type]) 
         if values is None:
             continue
         if not isinstance(values, list):
-            requirement = f"field {field_name!r} must be a list of token ids"
+            requirement = f"The field {field_name!r} must be a list of token ids"
             bad[row] = describe_wrong_type(values, requirement)
             continue
         try:
@@ -576,7 +579,9 @@ def _flatten_lists(lists: list[Any], field_name: str, allowed_types: set[type]) 
             lengths[row] = len(values)
         except (TypeError, OverflowError):
             odd = next(v for v in values if type(v) not in allowed_types or abs(v) >= 1 << 63)
-            bad[row] = BadRecord(f"field {field_name!r} holds {odd!r:.40}, which is not a token id")
+            bad[row] = BadRecord(
+                f"The field {field_name!r} holds {odd!r:.40}, which is not a token id."
+            )
     return TokenizedRecords(np.frombuffer(flat, np.int64), lengths_to_offsets(lengths), bad)
 
 
@@ -601,7 +606,7 @@ def drop_padding(records: TokenizedRecords, rows: RecordBlock) -> TokenizedRecor
         return records if masks.tokens.all() else records.keep_tokens(masks.tokens != 0)
 
     lengths_agree = masks.lengths == records.lengths
-    problem = BadRecord("attention_mask has another length than the token ids")
+    problem = BadRecord("The attention_mask has a different length from the token ids.")
     for row in np.flatnonzero(~lengths_agree & (masks.lengths > 0)).tolist():
         records.bad.setdefault(row, problem)
     usable_masks = masks.tokens[np.repeat(lengths_agree, masks.lengths)]
@@ -626,7 +631,8 @@ def check_not_already_chunked(rows: RecordBlock, records: TokenizedRecords, eos_
     is_eos = full_rows == eos_id
     if is_eos[:, 1:-1].any() and is_eos[:, -1].mean() < 0.5:
         raise DefragError(
-            f"{rows.describe_location(0)}: these rows were already concatenated and cut, with an EOS inside "
-            "them. Pass --rows in-order to recover their documents, --rows shuffled to split each "
-            "row, or --rows whole"
+            f"{rows.describe_location(0)}: These rows look like chunks that were already "
+            "concatenated and cut, because they have one length and an EOS inside them. Pass "
+            "--rows in-order to recover their documents, --rows shuffled to split each row at its "
+            "EOS tokens, or --rows whole to keep each row as it is."
         )

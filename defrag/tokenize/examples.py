@@ -77,7 +77,7 @@ def read_labelled_ids(
         lists = drop_padding(lists, rows)
         label_counts = lists.lengths
         for row in np.flatnonzero(token_counts != label_counts).tolist():
-            cause = f"{token_counts[row]} token ids, but {label_counts[row]} labels"
+            cause = f"The record has {token_counts[row]} token ids, but {label_counts[row]} labels."
             records.bad.setdefault(row, lists.bad.get(row, BadRecord(cause)))
         lists_by_field[name] = lists
 
@@ -95,7 +95,10 @@ def read_labelled_ids(
 
     if "labels" in values_by_field:
         for row in records.find_rows(targets & (values_by_field["labels"] != records.tokens)):
-            cause = "each label must be its own token id or -100; labels are not shifted"
+            cause = (
+                "Each label must be the token id at the same position, or -100, because labels "
+                "are not shifted in the input."
+            )
             records.bad[row] = BadRecord(cause)
     return records
 
@@ -127,8 +130,10 @@ def tokenize_conversations(
             control_tokens = _find_control_tokens(conversation, special_pattern)
             for token in control_tokens:
                 if not policy.allows(token):
-                    problem = f"a message spells the control token {token}"
-                    raise BadConversation(f"{problem}; see --allow-control-tokens")
+                    raise BadConversation(
+                        f"A message spells out the control token {token}. If it is meant as that "
+                        "token, pass --allow-control-tokens."
+                    )
             chosen_template = template if conversation.tools is None else tool_template
             rendered = RenderedConversation(chosen_template, conversation, special_pattern)
             text = replace_lone_surrogates(rendered.text)
@@ -191,7 +196,7 @@ def read_completions(
     for values in zip(*(rows.column(name) for name in fields), strict=True):
         for name, value in zip(fields, values, strict=True):
             if value is not None and not isinstance(value, str):
-                yield describe_wrong_type(value, f"field {name!r} must be text")
+                yield describe_wrong_type(value, f"The field {name!r} must be text")
                 break
         else:
             prompt, completion = (replace_lone_surrogates(value or "") for value in values)
@@ -263,12 +268,14 @@ def fit_to_chunk(
         length = int(original_lengths[row])
         if length > chunk_size and not truncate:
             reason = TOO_LONG
-            cause = f"the example has {length} tokens, more than a chunk; see --too-long"
+            cause = (
+                f"The example has {length} tokens, more than a chunk of {chunk_size} can hold. "
+                "Raise --chunk-size, or pass --too-long skip or --too-long truncate."
+            )
         else:
             reason = NO_TARGETS
-            cause = "the example has no target tokens"
-            if length > chunk_size:
-                cause += " once it is truncated"
+            when = " once it is truncated" if length > chunk_size else ""
+            cause = f"The example has no target tokens (tokens to train on){when}."
         records.bad.setdefault(row, BadRecord(cause, reason=reason, tokens=length))
     return records
 
@@ -278,8 +285,10 @@ def _compile_chat_templates(tokenizer: Tokenizer) -> tuple[ChatTemplate, ChatTem
     chat = tokenizer.chat
     if chat is None:
         tokenizer.check_chat_files_are_known(has_tools=False)
-        advice = "give one with --chat-template"
-        raise DefragError(f"tokenizer {tokenizer.name!r} has no chat template; {advice}")
+        raise DefragError(
+            f"The input has conversations, but the tokenizer {tokenizer.name!r} has no chat "
+            "template. Give one with --chat-template."
+        )
     template = ChatTemplate(chat["template"], chat)
     if "tool_template" in chat:
         return template, ChatTemplate(chat["tool_template"], chat)

@@ -103,10 +103,10 @@ def load_fast_backend(
         adapted = _adapt_tokenizer(definition, special_as_text=special_as_text)
         backend = FastBackend(adapted, reference)
         if not backend.agrees_with_reference([*PROBE_TEXTS, *added_tokens, *tokens_in_context]):
-            raise UnsupportedTokenizer("its ids")
+            raise UnsupportedTokenizer("It gives different ids on the test texts.")
     except (ImportError, RuntimeError, UnsupportedTokenizer) as error:
         # gigatoken raises RuntimeError for a tokenizer that it refuses.
-        log.debug("not using gigatoken: %s", error)
+        log.debug("The fast tokenizer gigatoken is not used, for this reason: %s", error)
         return None
     return backend
 
@@ -385,12 +385,12 @@ def _check_is_plain_bpe(model: Spec) -> None:
     """Require a BPE model that marks no word boundaries and lists each merge once."""
     has_affix = model.get("continuing_subword_prefix") or model.get("end_of_word_suffix")
     if "merges" not in model or has_affix:
-        raise UnsupportedTokenizer("its model")
+        raise UnsupportedTokenizer("It does not support this tokenizer's model.")
     # A merge is written as "a b" or as ["a", "b"].
     distinct_merges = {merge if type(merge) is str else tuple(merge) for merge in model["merges"]}
     if len(distinct_merges) < len(model["merges"]):
         # One library would give it its first rank, and the other its last.
-        raise UnsupportedTokenizer("a merge that is there twice")
+        raise UnsupportedTokenizer("The tokenizer lists a merge twice.")
 
 
 def _check_byte_level(normalizers: list[Spec], pre_tokenizers: list[Spec]) -> None:
@@ -399,9 +399,9 @@ def _check_byte_level(normalizers: list[Spec], pre_tokenizers: list[Spec]) -> No
     gigatoken refuses a pattern that it does not know, but checks nothing else.
     """
     if normalizers not in ([], [{"type": "NFC"}]):
-        raise UnsupportedTokenizer("its normalizer")
+        raise UnsupportedTokenizer("It does not support this tokenizer's normalizer.")
     if not pre_tokenizers:
-        raise UnsupportedTokenizer("its pre-tokenizer")
+        raise UnsupportedTokenizer("It does not support this pre-tokenizer.")
     *splits, last_step = pre_tokenizers
 
     # Each is a split's ("behavior", "invert"). Removing what does not match is the same as
@@ -412,14 +412,14 @@ def _check_byte_level(normalizers: list[Spec], pre_tokenizers: list[Spec]) -> No
     for split in splits:
         mode = (split.get("behavior"), split.get("invert"))
         if mode not in supported_modes or "Regex" not in split.get("pattern", ()):
-            raise UnsupportedTokenizer("its pre-tokenizer")
+            raise UnsupportedTokenizer("It does not support this pre-tokenizer.")
 
     is_byte_level = last_step.get("type") == "ByteLevel"
     adds_no_space = last_step.get("add_prefix_space") is False
     # ByteLevel's built-in pattern must be on if, and only if, no split comes before it.
     has_one_source_of_patterns = last_step.get("use_regex", True) == (not splits)
     if not (is_byte_level and adds_no_space and has_one_source_of_patterns):
-        raise UnsupportedTokenizer("its pre-tokenizer")
+        raise UnsupportedTokenizer("It does not support this pre-tokenizer.")
 
 
 def _check_numerals(
@@ -439,7 +439,7 @@ def _check_numerals(
     unusual_added = "".join(token for token in added if not _PRINTABLE_ASCII_WORD.fullmatch(token))
     may_cut_added_token = any(character.isnumeric() for character in unusual_added)
     if joins_a_digit or may_cut_added_token or normalizers or len(pre_tokenizers) > 1:
-        raise UnsupportedTokenizer("its rule for digits")
+        raise UnsupportedTokenizer("It does not support this tokenizer's rule for digits.")
 
 
 def _check_sentencepiece(
@@ -451,7 +451,7 @@ def _check_sentencepiece(
     """
     has_all_bytes = all(f"<0x{byte:02X}>" in model["vocab"] for byte in range(256))
     if model.get("ignore_merges") or not has_all_bytes:
-        raise UnsupportedTokenizer("its model")
+        raise UnsupportedTokenizer("It does not support this tokenizer's model.")
 
     if normalizers in ([_REPLACE_SPACES], [_PREPEND_SPACE, _REPLACE_SPACES]):
         if not pre_tokenizers:
@@ -461,7 +461,7 @@ def _check_sentencepiece(
             return []  # The normalizer leaves no space to split at.
     elif not normalizers and [step.get("replacement") for step in pre_tokenizers] == ["▁"]:
         return pre_tokenizers
-    raise UnsupportedTokenizer("its normalizer or pre-tokenizer")
+    raise UnsupportedTokenizer("It does not support this normalizer or pre-tokenizer.")
 
 
 class _AddedTokenKind(NamedTuple):
@@ -518,7 +518,7 @@ def _classify_added_token(
     """Return an added token's kind. Raise if even a placeholder could not reveal where it matches."""
     content = token["content"]
     if not content or SEPARATOR in content:
-        raise UnsupportedTokenizer(f"its added token {content!r}")
+        raise UnsupportedTokenizer(f"It does not support the added token {content!r}.")
 
     matches_literally = not any(token.get(flag) for flag in _MATCHING_FLAGS)
     if token["normalized"] and normalizers:
@@ -529,7 +529,7 @@ def _classify_added_token(
             survives_normalizing = bool(_PRINTABLE_ASCII_WORD.fullmatch(content))
             matches_literally = False
         if not survives_normalizing:
-            raise UnsupportedTokenizer(f"its added token {content!r}")
+            raise UnsupportedTokenizer(f"It does not support the added token {content!r}.")
     stays_text = special_as_text and token["special"]
     return _AddedTokenKind(stays_text, matches_literally, token["normalized"])
 

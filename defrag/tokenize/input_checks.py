@@ -101,8 +101,10 @@ def check_where(
         if judged and len(lacking) == len(judged) and not all(one.is_packed for one in judged):
             existing = dict.fromkeys(n for block in blocks for n in block.get("field_names", ()))
             shown = ", ".join(list(existing)[:_MAX_NAMES_SHOWN]) or "none"
-            problem = f"--where: no record has a value in the field {name!r}"
-            raise DefragError(f"{problem}; there are {shown}")
+            raise DefragError(
+                f"--where cannot be applied, because no record has a value in the field {name!r}. "
+                f"Check its spelling. The fields that were found are: {shown}."
+            )
 
         for one in lacking:
             is_unjudged = one.counts[signs.WHERE_UNKNOWN] and name not in where.null_tested_fields
@@ -110,9 +112,9 @@ def check_where(
             empties_folder = one.is_packed and not one.counts[signs.WHERE_TRUE]
             if is_unjudged or empties_folder:
                 raise DefragError(
-                    f"--where cannot judge {one.name}: {_explain_absence(one, name)}. To keep its "
-                    f'records, pass --where "{name} IS NULL OR ({where.text})". To drop them, '
-                    "leave that input out."
+                    f"--where cannot judge {one.name}, because {_explain_absence(one, name)}. To "
+                    f'keep its records, pass --where "{name} IS NULL OR ({where.text})". To drop '
+                    "them, leave that input out."
                 )
 
 
@@ -129,8 +131,8 @@ def check_mix(name: str, has_share_for_rest: bool, inputs: Sequence[InputSigns])
         else:
             continue
         raise DefragError(
-            f"--mix {name} cannot place {one.name}: {_explain_absence(one, name)}. "
-            f"{advice}, or give each input a share with --mix input."
+            f"--mix {name} cannot assign {one.name} to a share, because "
+            f"{_explain_absence(one, name)}. {advice}, or give each input a share with --mix input."
         )
 
 
@@ -142,9 +144,9 @@ def check_validation_field(name: str, inputs: Sequence[InputSigns]) -> None:
     for one in _find_inputs_without(name, inputs):
         if not one.is_packed:
             raise DefragError(
-                f"--validation-by {name} cannot split {one.name}: {_explain_absence(one, name)}. "
-                "Name a field that every input has, or pack that input by itself with "
-                "--validation, and pass its folder here."
+                f"--validation-by {name} cannot split {one.name}, because "
+                f"{_explain_absence(one, name)}. Name a field that every input has, or pack that "
+                "input by itself with --validation and then use its folder as the input here."
             )
 
 
@@ -159,7 +161,7 @@ def _find_inputs_without(name: str, inputs: Sequence[InputSigns]) -> list[InputS
 def _explain_absence(one: InputSigns, name: str) -> str:
     reason = f"no record has a value in the field {name!r}"
     if one.is_packed:
-        return f"{reason}, and a packed folder has only the fields of --keep-field"
+        return f"{reason} (a packed folder has only the fields of --keep-field)"
     return reason
 
 
@@ -221,11 +223,11 @@ def check_not_templated(inputs: Sequence[InputSigns], tokenizer: Tokenizer) -> N
             is_common = templated > 1 and templated >= _MIN_TEMPLATED_SHARE * counts[signs.DOCUMENT]
             if is_common or (is_lone_layout and templated):
                 raise DefragError(
-                    f"{name} looks as if a chat template or a repository layout had made it: "
-                    f"{templated:,} of its {counts[signs.DOCUMENT]:,} documents spell special "
+                    f"The text of {name} looks as if a chat template or a repository layout had made it: "
+                    f"{templated:,} of its {counts[signs.DOCUMENT]:,} documents spell out special "
                     f"tokens. Pass {_suggest_control_tokens(counts, tokenizer)} to encode only "
-                    "those as tokens, --allow-control-tokens to encode every special token so, or "
-                    "--no-allow-control-tokens to keep them all as text."
+                    "those as tokens, --allow-control-tokens to encode every special token as a "
+                    "token, or --no-allow-control-tokens to keep them all as text."
                 )
 
 

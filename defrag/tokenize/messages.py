@@ -32,7 +32,7 @@ _STANDARD_ROLES = {name: role for role, names in _ROLE_SYNONYMS.items() for name
 _PART_TYPES = ("text", "image", "audio", "video", "file")
 
 _ONLY_WHOLE_TURNS = "but only whole turns can be left untrained"
-_TWO_SYSTEM_TEXTS = "field 'system' differs from the system message: keep one of the two"
+_TWO_SYSTEM_TEXTS = "The field 'system' differs from the system message. Keep only one of the two."
 
 
 class BadConversation(Exception):
@@ -108,13 +108,16 @@ def parse_conversation(
     trained = [i for i in range(first_trainable, len(messages)) if _is_trained(messages[i])]
 
     variables = (
-        _parse_json(record.get("chat_template_kwargs"), "field 'chat_template_kwargs'") or {}
+        _parse_json(record.get("chat_template_kwargs"), "The field 'chat_template_kwargs'") or {}
     )
-    tools = _parse_json(record.get("tools"), "field 'tools'")
+    tools = _parse_json(record.get("tools"), "The field 'tools'")
     if not isinstance(variables, dict) or not isinstance(tools, list | None):
-        raise BadConversation("'tools' must be a list, and 'chat_template_kwargs' an object")
+        raise BadConversation(
+            "The field 'tools' must be a list, and the field 'chat_template_kwargs' must be an "
+            "object."
+        )
     if tools:
-        tools = [_parse_json(tool, "a tool") for tool in tools]
+        tools = [_parse_json(tool, "A tool in the field 'tools'") for tool in tools]
     return Conversation(messages, trained, tools, variables, faults)
 
 
@@ -144,7 +147,7 @@ def _parse_json(value: Any, description: str) -> Any:
     try:
         return json.loads(value or "null")
     except (ValueError, RecursionError) as error:
-        raise BadConversation(f"{description} is text, but not valid JSON ({error})") from error
+        raise BadConversation(f"{description} is text, but not valid JSON ({error}).") from error
 
 
 def _is_list_of(value: Any, item_type: type) -> bool:
@@ -153,9 +156,9 @@ def _is_list_of(value: Any, item_type: type) -> bool:
 
 def _read_alpaca_turns(record: Mapping[str, Any]) -> list[Message]:
     """Return the turns of an Alpaca record: its history, then its instruction and its output."""
-    history = _parse_json(record.get("history"), "field 'history'") or []
+    history = _parse_json(record.get("history"), "The field 'history'") or []
     if not _is_list_of(history, list) or any(len(pair) != 2 for pair in history):
-        raise BadConversation("field 'history' must be a list of [question, answer] pairs")
+        raise BadConversation("The field 'history' must be a list of [question, answer] pairs.")
     question_parts = (record["instruction"], record.get("input"))
     last_question = "\n".join(str(part) for part in question_parts if part not in (None, ""))
     turns = []
@@ -172,11 +175,11 @@ def _read_turns(value: Any, field_name: str) -> list[Message]:
         return [{"role": "user", "content": value}]
     if is_plain_text and field_name == "completion":
         return [{"role": "assistant", "content": value}]
-    turns = _parse_json(value, f"field {field_name!r}") or []
+    turns = _parse_json(value, f"The field {field_name!r}") or []
     if isinstance(turns, list):
-        turns = [_parse_json(turn, f"a message of {field_name!r}") for turn in turns]
+        turns = [_parse_json(turn, f"A message in the field {field_name!r}") for turn in turns]
     if not _is_list_of(turns, dict):
-        raise BadConversation(f"field {field_name!r} must be a list of messages")
+        raise BadConversation(f"The field {field_name!r} must be a list of messages.")
     return list(turns)
 
 
@@ -189,7 +192,7 @@ def _normalize_turns(turns: list[Message], kept_roles: Collection[str]) -> list[
     raw_messages = [message for turn in turns for message in _split_turn(turn)]
     messages: list[Message] = []
     for number, raw_message in enumerate(raw_messages, start=1):
-        description = f"message {number}"
+        description = f"Message {number}"
         message = _normalize_role(raw_message, description, kept_roles)
         is_call = message.get("role") == "call"
         message = _normalize_body(message, description)
@@ -225,7 +228,10 @@ def _normalize_role(raw_message: Message, description: str, kept_roles: Collecti
         speaker = message.pop("from")
         role = _STANDARD_ROLES.get(str(speaker).lower())
         if role is None:
-            raise BadConversation(f"{description} is from {speaker!r}, no known role")
+            raise BadConversation(
+                f"{description} is from {speaker!r}, which is no known role. Use a role such as "
+                "'user', 'assistant', 'system' or 'tool'."
+            )
         renamed: Message = {"role": role}
         if "value" in message:
             renamed["content"] = message.pop("value")
@@ -240,10 +246,10 @@ def _normalize_body(message: Message, description: str) -> Message:
     """Return the message with its calls, content and reasoning in the normal form, or raise."""
     for key in ("train_detail", "training_detail"):
         if message.get(key):
-            raise BadConversation(f"{description} has {key!r}, {_ONLY_WHOLE_TURNS}")
+            raise BadConversation(f"{description} has the key {key!r}, {_ONLY_WHOLE_TURNS}.")
     for key in ("images", "audios", "videos"):
         if message.get(key):
-            raise BadConversation(f"{description} has {key!r}, and defrag packs only text")
+            raise BadConversation(f"{description} has {key!r}, but defrag packs only text.")
 
     message = _normalize_calls(message, description)
     if not isinstance(message.get("content", ""), str):
@@ -255,7 +261,7 @@ def _normalize_body(message: Message, description: str) -> Message:
 
     says_something = message.keys() & {"content", "tool_calls", "thinking"}
     if not isinstance(message.get("role"), str) or not says_something:
-        raise BadConversation(f"{description} needs a role, and text as its content")
+        raise BadConversation(f"{description} needs a role, and text as its content.")
     return message
 
 
@@ -277,7 +283,7 @@ def _normalize_calls(message: Message, description: str) -> Message:
         wrap = True
 
     if "tool_calls" in message:
-        calls = _parse_json(message["tool_calls"], f"{description}'s call") or []
+        calls = _parse_json(message["tool_calls"], f"{description}'s tool call") or []
         if not isinstance(calls, list):
             calls = [calls]
         calls = [_parse_call(call, description) for call in calls]
@@ -287,12 +293,12 @@ def _normalize_calls(message: Message, description: str) -> Message:
 
 def _parse_call(raw_call: Any, description: str) -> ToolCall:
     """Return one call, bare or wrapped as it came, with its arguments parsed."""
-    call = _parse_json(raw_call, f"{description}'s call")
+    call = _parse_json(raw_call, f"{description}'s tool call")
     function = None
     if isinstance(call, dict):
-        function = _parse_json(call.get("function", call), f"{description}'s call")
+        function = _parse_json(call.get("function", call), f"{description}'s tool call")
     if not isinstance(function, dict) or not isinstance(function.get("name"), str):
-        raise BadConversation(f"{description} has a call without a function's name")
+        raise BadConversation(f"{description} has a tool call that does not name its function.")
     function = dict(function)
     if "arguments" not in function:
         function["arguments"] = function.pop("parameters", {})  # Llama 3 uses this name.
@@ -350,14 +356,16 @@ def _flatten_content(content: Any, description: str, *, is_tool_result: bool) ->
             part = {}
         mark = find_no_training_flag(part)
         if mark:
-            raise BadConversation(f"{description} has {mark!r} on a part, {_ONLY_WHOLE_TURNS}")
+            raise BadConversation(
+                f"{description} has {mark!r} on a part of its content, {_ONLY_WHOLE_TURNS}."
+            )
         part_type = str(part.get("type", "text"))
         is_reasoning = part_type in REASONING_KEYS
         text_keys = ("text", part_type, "content")
         texts = [part[key] for key in text_keys if isinstance(part.get(key), str)]
         if not texts or not (is_reasoning or part_type.endswith("text")):
             problem = f"{description} has a part of type {part_type!r}"
-            raise BadConversation(f"{problem}, and defrag packs only text")
+            raise BadConversation(f"{problem}, but defrag packs only text.")
         key = "reasoning_content" if is_reasoning else "content"
         flattened[key] = flattened.get(key, "") + texts[0]
     return flattened
@@ -380,6 +388,8 @@ def _is_trained(message: Message) -> bool:
         return False
     mark = find_no_training_flag(message)
     if mark == AMBIGUOUS_FLAG:
-        advice = "call it 'train' if true means to train on the turn, or else 'masked'"
-        raise BadConversation(f"a turn has {mark!r}, which tools read both ways: {advice}")
+        raise BadConversation(
+            f"A turn has the key {mark!r}, which fine-tuning tools read both ways. Rename it to "
+            "'train' if true means to train on the turn, or else to 'masked'."
+        )
     return mark is None

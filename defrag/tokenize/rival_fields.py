@@ -27,21 +27,26 @@ def check_rival_fields(
     for rival in layout.rivals:
         if layout.kind in ("tokens", "labelled"):
             row = _find_row_with_other_ids(rows, rival, records, tokenizer)
-            problem = f"the ids may not be those that {tokenizer.name} gives the text"
+            problem = (
+                f"the ids may differ from those that the tokenizer {tokenizer.name} gives the text"
+            )
         elif layout.kind != "text":
             row = _find_row_with_other_words(rows, layout.fields, rival.fields)
-            problem = "they say different things"
+            problem = "their contents differ"
         elif rival.kind == "text":
             row = _find_row_with_empty_text(rows, rival.fields[0], records)
             problem = "the first is empty"
         else:
             row = 0
-            problem = "a text is all trained on, and an example only on its answer"
+            problem = (
+                "the choice matters: all of a plain text is trained on, but only the answer of an "
+                "example is"
+            )
         if row is not None:
             raise DefragError(
-                f"{rows.describe_location(row)}: both {layout.fields[0]!r} and "
-                f"{rival.fields[0]!r} could be the document, and {problem}. "
-                f"{_explain_choice(layout).capitalize()}, or {_explain_choice(rival)}."
+                f"{rows.describe_location(row)}: Both {layout.fields[0]!r} and {rival.fields[0]!r} "
+                f"could be the document, and {problem}. To choose, either "
+                f"{_explain_choice(layout)}, or {_explain_choice(rival)}."
             )
 
 

@@ -70,23 +70,28 @@ class TextTemplate:
         #: The fields that the template names, each once.
         self.fields = list(dict.fromkeys(name for _, name in pieces if name))
         if not self.fields:
-            raise DefragError("--text-template names no field; write one as {text}")
+            raise DefragError(
+                "--text-template names no field. Write a field's name in braces, as in {text}."
+            )
 
     def check(self) -> None:
         """Raise if the template would train on prompts, or spells a token that does not exist."""
         names = {name.lower() for name in self.fields}
         if names >= {"prompt", "completion"} or names & set(CHAT_FIELDS):
-            advice = "leave it out to train on the answers, or rename the fields to train on all"
-            raise DefragError(f"--text-template would have prompts trained on too: {advice}")
+            raise DefragError(
+                "--text-template makes plain text, so it would have prompts trained on too. Leave "
+                "it out to train only on the answers, or rename the fields to train on everything."
+            )
         if self._policy.allowed is False:
             return
         literals = [piece.literal for segment in self._segments for piece in segment]
         for literal in literals:
             for token in LOOKS_LIKE_A_TOKEN.findall(literal):
                 if token not in self._tokenizer.vocabulary.added:
-                    problem = f"--text-template: {self._tokenizer.name} has no token {token}"
-                    advice = "to have it as text, pass --no-allow-control-tokens"
-                    raise DefragError(f"{problem}; {advice}")
+                    raise DefragError(
+                        f"--text-template: The tokenizer {self._tokenizer.name} has no token "
+                        f"{token}. To encode it as ordinary text, pass --no-allow-control-tokens."
+                    )
 
     def tokenize(self, rows: RecordBlock) -> TokenizedRecords:
         """Fill in the template for each record and tokenize it. No BOS or EOS is added yet.
@@ -238,9 +243,15 @@ def parse_template(source: str, flag: str) -> list[_TemplatePiece]:
     try:
         parts = list(string.Formatter().parse(source))
     except ValueError as error:
-        raise DefragError(f"{flag}: {error}; write a brace itself twice") from error
+        raise DefragError(
+            f"{flag}: The template cannot be parsed ({error}). To get a literal brace, write the "
+            "brace twice."
+        ) from error
     if any(name == "" or format_spec or conversion for _, name, format_spec, conversion in parts):
-        raise DefragError(f"{flag}: braces hold a field's name; write a brace itself twice")
+        raise DefragError(
+            f"{flag}: Each pair of braces must hold a field's name and nothing else. To get a "
+            "literal brace, write the brace twice."
+        )
     return [_TemplatePiece(literal, name) for literal, name, _, _ in parts]
 
 

@@ -51,7 +51,9 @@ _SPECIAL_TOKENS_FILE = "special_tokens_map.json"
 _MODEL_CONFIG_FILE = "config.json"
 _TEMPLATE_FILE = "chat_template.jinja"
 _TOOL_TEMPLATE_FILE = "additional_chat_templates/tool_use.jinja"
-_UNCACHED_ADVICE = "run once with the network, or name a folder that holds its files"
+_UNCACHED_ADVICE = (
+    "Run once with network access, or name a folder that holds the tokenizer's files."
+)
 
 # In each call, the fast back end is checked on the start of the first text and of every so many
 # after it. Checking more would catch a mistake sooner, but the reference is far slower.
@@ -109,8 +111,10 @@ class Tokenizer:
         try:
             return self._build_once("vocabulary", partial(Vocabulary.parse, self.definition))
         except (ValueError, KeyError, TypeError) as error:
-            problem = f"is not a tokenizer.json ({error})"
-            raise DefragError(f"tokenizer {self.name!r} {problem}") from error
+            raise DefragError(
+                f"The tokenizer {self.name!r} is not a tokenizer.json file that defrag can read "
+                f"({error})."
+            ) from error
 
     @property
     def vocab_size(self) -> int:
@@ -227,8 +231,9 @@ class Tokenizer:
         for file_name in self.uncached_chat_files:
             if has_tools or file_name != _TOOL_TEMPLATE_FILE:
                 raise DefragError(
-                    f"offline, and {self.name} has no cached {file_name}, which may define its chat "
-                    f"template: {_UNCACHED_ADVICE}, or give the template with --chat-template"
+                    f"This run is offline, and the tokenizer {self.name} has no cached "
+                    f"{file_name}, which may define its chat template. {_UNCACHED_ADVICE} You can "
+                    "also give the template with --chat-template."
                 )
 
     def reference_backend(self, *, special_as_text: bool = True) -> Backend:
@@ -241,7 +246,7 @@ class Tokenizer:
         try:
             return self._build_once(f"reference {special_as_text}", load)
         except Exception as error:  # `tokenizers` raises the bare class.
-            raise DefragError(f"tokenizer {self.name!r} cannot be loaded ({error})") from error
+            raise DefragError(f"The tokenizer {self.name!r} cannot be loaded ({error}).") from error
 
     def fast_backend(self, *, special_as_text: bool) -> FastBackend | None:
         """Return the fast back end, or None if it is not trusted, not needed or not applicable."""
@@ -323,8 +328,10 @@ def load_tokenizer(
     elif source is not None:
         tokenizer = _load_from_source(source, options)
     else:
-        problem = "name a --tokenizer; there is no default, since a wrong one makes useless data"
-        raise DefragError(problem)
+        raise DefragError(
+            "You must name a --tokenizer: the Hugging Face name or the path of your model's "
+            "tokenizer. There is no default, because data from the wrong tokenizer is useless."
+        )
 
     check_options_fit_tokenizer(tokenizer, options)
     return tokenizer
@@ -335,7 +342,7 @@ def check_options_fit_tokenizer(tokenizer: Tokenizer, options: TokenizeOptions) 
     _check_control_tokens(tokenizer, options)
     if options["text_template"] is not None:
         if options["text_field"]:
-            raise DefragError("give --text-field or --text-template, not both")
+            raise DefragError("Give either --text-field or --text-template, not both.")
         # These modules import this one.
         from defrag.tokenize.documents import ControlTokenPolicy
         from defrag.tokenize.template import TextTemplate
@@ -347,11 +354,13 @@ def check_options_fit_tokenizer(tokenizer: Tokenizer, options: TokenizeOptions) 
 def _check_control_tokens(tokenizer: Tokenizer, options: TokenizeOptions) -> None:
     """Raise unless each value of --control-token is a token that a text can spell."""
     if options["control_token"] and options["allow_control_tokens"]:
-        raise DefragError("give --control-token or --allow-control-tokens, not both")
+        raise DefragError("Give either --control-token or --allow-control-tokens, not both.")
     for token in options["control_token"]:
         if token not in tokenizer.vocabulary.added:
-            problem = f"{token!r} is not a special token that {tokenizer.name} finds in a text"
-            raise DefragError(f"--control-token: {problem}")
+            raise DefragError(
+                f"--control-token: The value {token!r} is not a special token that the tokenizer "
+                f"{tokenizer.name} can find in a text. Check its spelling."
+            )
 
 
 def load_stored_tokenizer(folder: Location, identity: TokenizerIdentity) -> Tokenizer:
@@ -370,7 +379,9 @@ def find_token_id(tokenizer: Tokenizer, token: str | int) -> int:
     if isinstance(token, str):
         token_id = int(token) if token.isdecimal() else tokenizer.vocabulary.ids.get(token)
     if not isinstance(token_id, int) or not 0 <= token_id < tokenizer.vocab_size:
-        raise DefragError(f"{token!r} is not a token of tokenizer {tokenizer.name!r}")
+        raise DefragError(
+            f"The value {token!r} is not a token of the tokenizer {tokenizer.name!r}."
+        )
     return token_id
 
 
@@ -380,8 +391,8 @@ def _load_from_source(source: TokenizerSource, options: TokenizeOptions) -> Toke
     definition = files.read(_DEFINITION_FILE)
     if definition is None and files.name != "bytes":
         raise DefragError(
-            f"tokenizer {files.name!r} has no tokenizer.json; transformers can write one: "
-            "AutoTokenizer.from_pretrained(name).save_pretrained(folder)"
+            f"The tokenizer {files.name!r} has no tokenizer.json. You can write one with "
+            "transformers, by calling AutoTokenizer.from_pretrained(name).save_pretrained(folder)."
         )
     tokenizer = Tokenizer(files.name, definition)
     tokenizer.eos_id = _choose_eos(tokenizer, files, options)
@@ -412,11 +423,11 @@ def _load_from_packed_folders(
     for folder in folders:
         for key, part in (("vocabulary", "tokenizer"), ("eos_id", "EOS"), ("bos_id", "BOS")):
             if folder.layout["tokenizer"].get(key) != identity.get(key):
-                conflicts.setdefault(f"that of {folder.path}", part)
+                conflicts.setdefault(f"the input {folder.path}", part)
     if source is not None:
         files = open_tokenizer_files(source)
         if not _is_same_tokenizer(files, tokenizer, first):
-            conflicts[repr(files.name)] = "tokenizer"
+            conflicts[f"--tokenizer {files.name!r}"] = "tokenizer"
     if options["eos"] is not None and find_token_id(tokenizer, options["eos"]) != tokenizer.eos_id:
         conflicts["--eos"] = "EOS"
     has_bos = tokenizer.bos_id is not None
@@ -424,8 +435,11 @@ def _load_from_packed_folders(
         conflicts["--bos" if options["bos"] else "--no-bos"] = "BOS"
     if conflicts:
         name, part = next(iter(conflicts.items()))
-        problem = f"{first.path} was packed with {tokenizer.name}, and is not tokenized again"
-        raise DefragError(f"{problem}; {name} means another {part}")
+        raise DefragError(
+            f"{first.path} was packed with the tokenizer {tokenizer.name} and is not tokenized "
+            f"again, but {name} means another {part}. Leave that out, or pack the original text "
+            "again."
+        )
 
     if options["chat_template"]:
         # The folder has no configuration file, but it recorded the tokens that one would name.
@@ -447,7 +461,12 @@ def _is_same_tokenizer(files: "TokenizerFiles", stored: Tokenizer, folder: Store
         return False
     if not named.reference_backend()(PROBE_TEXTS).equals(stored.reference_backend()(PROBE_TEXTS)):
         return False
-    log.warning("the tokenizer of %s is used; %s is saved in another way", folder.path, files.name)
+    log.warning(
+        "The tokenizer that is stored in %s is used. The tokenizer %s has the same vocabulary, "
+        "but its definition is not identical.",
+        folder.path,
+        files.name,
+    )
     return True
 
 
@@ -467,7 +486,10 @@ def _choose_eos(tokenizer: Tokenizer, files: "TokenizerFiles", options: Tokenize
         return configured_id
     if len(closing_ids) == 1:
         return closing_ids[0]
-    raise DefragError(f"tokenizer {tokenizer.name!r} names no EOS token; choose one with --eos")
+    raise DefragError(
+        f"The tokenizer {tokenizer.name!r} names no EOS (end-of-sequence) token. Choose one with "
+        "--eos."
+    )
 
 
 def _choose_bos(
@@ -480,16 +502,21 @@ def _choose_bos(
     if len(opening_ids) == 1:
         return opening_ids[0]
     if opening_ids and not options["bos"]:
-        problem = f"starts a text with several tokens, {tokenizer.decode(opening_ids)}"
-        advice = "pass --no-bos, and spell those that you want in --text-template"
-        raise DefragError(f"tokenizer {tokenizer.name!r} {problem}: {advice}")
+        raise DefragError(
+            f"The tokenizer {tokenizer.name!r} starts a text with several tokens "
+            f"({tokenizer.decode(opening_ids)}), but a document can have only one BOS. Pass "
+            "--no-bos, and write the tokens that you want into --text-template."
+        )
 
     # Some tokenizers, such as DeepSeek's, ask for a BOS only in their configuration.
     if not options["bos"] and not files.read_json(_CONFIG_FILE).get("add_bos_token"):
         return None
     bos_id = _find_configured_token(tokenizer, files, "bos")
     if bos_id is None and options["bos"]:
-        raise DefragError(f"--bos: tokenizer {tokenizer.name!r} names no BOS token")
+        raise DefragError(
+            f"--bos: The tokenizer {tokenizer.name!r} names no BOS (beginning-of-sequence) token. "
+            "Leave --bos out."
+        )
     return bos_id
 
 
@@ -616,8 +643,9 @@ class TokenizerFiles:
         try:
             return dict(json.loads(self.read(file_name) or "{}"))
         except json.JSONDecodeError as error:
-            problem = f"{file_name} is not valid JSON ({error})"
-            raise DefragError(f"tokenizer {self.name!r}: {problem}") from error
+            raise DefragError(
+                f"The file {file_name} of the tokenizer {self.name!r} is not valid JSON ({error})."
+            ) from error
 
 
 def open_tokenizer_files(source: TokenizerSource) -> TokenizerFiles:
@@ -632,7 +660,10 @@ def open_tokenizer_files(source: TokenizerSource) -> TokenizerFiles:
     if path.exists():
         return TokenizerFiles(name, partial(_read_local_file, path))
     if path.is_absolute() or name.startswith(".") or name.endswith(".json"):
-        raise DefragError(f"tokenizer {name!r}: no such file or folder")
+        raise DefragError(
+            f"The tokenizer {name!r} cannot be loaded, because there is no such file or folder. "
+            "Check the path."
+        )
     return TokenizerFiles(name, partial(_read_hub_file, name))
 
 
@@ -641,8 +672,8 @@ def _make_files_for_object(source: Any) -> TokenizerFiles:
     backend = getattr(source, "backend_tokenizer", source)
     if not hasattr(backend, "to_str"):
         raise DefragError(
-            "the tokenizer must be a name, a path, or a transformers or tokenizers object that "
-            f"can write a tokenizer.json, not {type(source).__name__}"
+            "The tokenizer must be a name, a path, or a transformers or tokenizers object that "
+            f"can write a tokenizer.json, not {type(source).__name__}."
         )
     chat_template = getattr(source, "chat_template", None)
     if isinstance(chat_template, dict):
@@ -693,8 +724,8 @@ def _read_hub_file(name: str, file_name: str) -> str | None:
             _cache_absence(name, file_name)
             return None
         if is_optional and constants.HF_HUB_OFFLINE:
-            problem = f"offline, and {name} has no cached {file_name}"
-            raise _UncachedFile(f"{problem}: {_UNCACHED_ADVICE}") from error
+            problem = f"This run is offline, and the tokenizer {name} has no cached {file_name}."
+            raise _UncachedFile(f"{problem} {_UNCACHED_ADVICE}") from error
         raise _explain_failed_download(name, file_name, error) from error
     # For a file that it knows to be absent, the cache gives a marker object in place of a path.
     return Path(path).read_text("utf-8") if isinstance(path, str) else None
@@ -703,12 +734,12 @@ def _read_hub_file(name: str, file_name: str) -> str | None:
 def _explain_failed_download(name: str, file_name: str, error: Exception) -> DefragError:
     status = find_http_status(error)
     cause = f"HTTP {status}" if status else type(error).__name__
-    advice = "'bytes' needs no download"
+    advice = "Check the name and your connection. The built-in tokenizer 'bytes' needs no download."
     if status in (401, 403):
-        advice = "if it is gated or private, ask for access and log in with 'hf auth login'"
+        advice = "If it is gated or private, ask for access and log in with 'hf auth login'."
     return DefragError(
-        f"tokenizer {name!r} is not a local path, and its {file_name} could not be fetched from "
-        f"Hugging Face ({cause}); {advice}"
+        f"The tokenizer {name!r} is not a local path, and its {file_name} could not be fetched "
+        f"from Hugging Face ({cause}). {advice}"
     )
 
 
@@ -729,4 +760,6 @@ def _cache_absence(name: str, file_name: str) -> None:
         note.parent.mkdir(parents=True, exist_ok=True)
         note.touch()
     except OSError as error:  # A read-only cache only means asking again.
-        log.debug("cannot note that %s has no %s (%s)", name, file_name, error)
+        log.debug(
+            "The cache cannot record that the tokenizer %s has no %s (%s).", name, file_name, error
+        )

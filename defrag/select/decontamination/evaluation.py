@@ -89,7 +89,10 @@ class Evaluation:
         """
         if not paths:
             if question_fields:
-                raise DefragError("--question-field needs --decontaminate")
+                raise DefragError(
+                    "--question-field needs --decontaminate, which names the evaluation sets that "
+                    "have the field."
+                )
             return None
         with tempfile.TemporaryDirectory() as scratch, explain_reading_errors():
             sources_by_path = {
@@ -275,12 +278,16 @@ def _check_items_are_usable(
         of_path = [by_name[name] for name in dict.fromkeys(names) if name in by_name]
         item_count = sum(file["items"] for file in of_path)
         if item_count == 0:
-            raise DefragError(f"--decontaminate {redact_url(path)}: it has no items.")
+            raise DefragError(
+                f"--decontaminate {redact_url(path)}: This evaluation set has no items. Check the "
+                "path."
+            )
         has_usable = sum(file["unusable"] for file in of_path) < item_count
         if not has_usable and (item_count > 1 or unusable == total):
             raise DefragError(
-                f"--decontaminate {redact_url(path)}: all of its questions are empty, or too short "
-                "to look for. If another field holds them, name it with --question-field."
+                f"--decontaminate {redact_url(path)}: This evaluation set cannot be used, because "
+                "all of its questions are empty, or too short to look for. If another field holds "
+                "them, name it with --question-field."
             )
     if unusable:
         worst = max(files, key=lambda file: file["unusable"])

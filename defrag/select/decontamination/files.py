@@ -81,8 +81,9 @@ def open_sources(path: Any, scratch: Path) -> list[Source]:
     if 0 < len(others) <= 3 * (len(names) - len(others)):
         options["include"] = [f"*{suffix}*" for suffix in _SUFFIXES_OF_RECORDS]
         log.warning(
-            "%s: %d files that hold no records, such as %s, are not read. If one has an item on each "
-            "line, name it too.",
+            "%s: This folder has %d files that hold no records, such as %s, and they are not "
+            "read. If one of them has an evaluation item on each line, pass it to --decontaminate "
+            "too.",
             *(path, len(others), max(others)),
         )
     # Only text is read, so the chunk size, the EOS and the type of tokens are placeholders.
@@ -100,8 +101,9 @@ def explain_reading_errors() -> Iterator[None]:
         if not re.search("--(encoding|format|include|exclude|separator)", str(error)):
             raise
         raise DefragError(
-            f"--decontaminate: {error}. Such flags do not apply to evaluation files, though. Name "
-            "only the files that hold items, saved as UTF-8 with the suffix of their format."
+            f"--decontaminate: {error} However, the flags for reading inputs do not apply to "
+            "evaluation files. Name only the files that hold items, saved as UTF-8 with the "
+            "suffix of their format."
         ) from error
 
 
@@ -128,8 +130,9 @@ class Hints:
                     self._needed_by_some_file |= present
         for value in unused:
             raise DefragError(
-                f"--question-field {value}: none of the evaluation files that it is for has the "
-                f"field {value.rpartition('=')[2]!r} in its first {_SAMPLED_RECORDS} records."
+                f"--question-field {value}: None of the evaluation files that this applies to has "
+                f"the field {value.rpartition('=')[2]!r} in its first {_SAMPLED_RECORDS} records. "
+                "Check its spelling."
             )
 
     def fields_for(self, file: str) -> list[str]:
@@ -202,7 +205,7 @@ def _find_only_text_field(records: Sequence[_Record], is_only_file: bool) -> lis
         return []
     file = records[0].file
     raise DefragError(
-        f"{file}: defrag cannot tell which field holds the questions. The file has "
+        f"{file}: It is unclear which field holds the questions. The candidates are "
         f"{', '.join(possible[:12])}. Pass --question-field {file}=FIELD, or leave the file out if "
         "it is not an evaluation set."
     )
@@ -261,7 +264,7 @@ def _has_header(source: CsvFile) -> bool:
         is_much_fuller = 2 * sum(map(bool, first_cells)) < sum(map(bool, cells))
         is_header = _names_question_field(cells) and all(map(_COLUMN_NAME.fullmatch, cells))
         if is_header or len(cells) != len(first_cells) or is_much_fuller:
-            problem = "this row does not fit the first one. Remove any title above the table."
+            problem = "This row does not fit the first one. Remove any title above the table."
             raise source.file.make_error(problem, line)
     are_short = all(len(cell.encode()) <= _LONGEST_COLUMN_NAME for cell in first_cells)
     ends_in_label = len(first_cells) > 2 and _CHOICE_LABEL.fullmatch(first_cells[-1])
