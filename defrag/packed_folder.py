@@ -46,6 +46,9 @@ _MAX_DOC_NUMBER = (1 << 63) - 1
 class PackedFolder:
     """A finished packed folder, which is a sequence of chunks in training order.
 
+    Open one with `PackedFolder(path)`, where the path may be a URL in an object store. `len(folder)`
+    is the number of chunks, and `folder[i]` reads one as a `Chunk`.
+
     Attributes:
         path: The folder as a Path or, if it is in an object store, its URL as a string.
     """
@@ -76,7 +79,7 @@ class PackedFolder:
         index = operator.index(index)
         chunk_count = len(self)
         if not -chunk_count <= index < chunk_count:
-            raise IndexError(f"{self.path} has chunks 0 to {chunk_count - 1}, not {index}")
+            raise IndexError(f"{self.path} has chunks 0 to {chunk_count - 1}, not {index}.")
         return self._stored[index % chunk_count]
 
     def __iter__(self) -> Iterator[Chunk]:
@@ -89,7 +92,7 @@ class PackedFolder:
 
     @property
     def pad_id(self) -> int:
-        """The token id that fills whatever no span covers."""
+        """The token id with which chunks are padded."""
         return self._stored.layout["pad_id"]
 
     @document_options_and_result
@@ -108,11 +111,12 @@ class PackedFolder:
         write_text(path, render_folder_page(self._stored, self._tokenizer, self.report()))
 
     def find(self, by: ChunkCriterion, count: int = 3, seed: int = 0) -> list[int]:
-        """Return the numbers of `count` chunks that are worth a look.
+        """Return the numbers of some chunks that are worth a look, to pass to `explain`.
 
         Args:
-            by: "largest" finds the chunks with the largest groups, "weakest" those whose groups
-                have the lowest scores and fits, and "random" draws chunks at random.
+            by: "largest" finds the chunks with the largest groups of related documents, "weakest"
+                those whose groups are the least related, and "random" draws chunks at random.
+            count: The number of chunks to find.
             seed: The seed of the random draw.
         """
         check_argument("by", by, kind=str, choices=get_args(ChunkCriterion))
@@ -125,7 +129,7 @@ class PackedFolder:
 
     @document_options_and_result
     def explain(self, index: int) -> list[ExplainedSpan]:
-        """Return a chunk's documents and why they are together, as `defrag show --json` does."""
+        """Return the documents of chunk `index` and why they are together, as `defrag show --json` does."""
         return explain_chunks(self._stored, self._tokenizer, [index])[0]
 
     @document_options_and_result
@@ -136,10 +140,11 @@ class PackedFolder:
         doc: int | Sequence[int] | None = None,
         id: str | Sequence[str] | None = None,
     ) -> list[Span]:
-        """Return the spans of some chunks or documents, with the files and lines they came from.
+        """Return where some documents lie, or what some chunks hold, with the input files and lines.
 
-        Pass exactly one argument, with one value or several. A document that was dropped has no
-        spans, and `left_out` tells why.
+        The result has a span for each fragment, which is a document or a piece of one. Pass exactly
+        one argument, with one value or several. A document that was dropped has no spans, and
+        `left_out` tells why.
 
         Args:
             chunk: The numbers of chunks.
@@ -148,7 +153,7 @@ class PackedFolder:
         """
         arguments: list[Any] = [value for value in (chunk, doc, id) if value is not None]
         if len(arguments) != 1:
-            raise DefragError("name one of --id, --doc and --chunk")
+            raise DefragError("Name exactly one of --id, --doc and --chunk.")
         (argument,) = arguments
         wanted = [argument] if np.ndim(argument) == 0 else list(argument)
 
@@ -209,8 +214,9 @@ def verify(
     """Check a packed folder, and return what was checked. Raise DefragError if it has a fault.
 
     Args:
-        inputs: The inputs as `pack` was given them. With these, every token of the inputs is
-            accounted for too.
+        folder: The packed folder, as a path, a URL or a `PackedFolder`.
+        inputs: The inputs as `pack` was given them. With these, the check also confirms that every
+            token of the inputs is either in a chunk or recorded as left out.
         independent: Tokenize all inputs with the `tokenizers` library, and not only a sample. This
             also audits the fast tokenizer that `pack` uses, and can take ten times as long.
         work: A folder for scratch files, which all workers must be able to see. The default is a

@@ -66,11 +66,13 @@ _ARROW_TYPE_TESTS: dict[FieldType, Callable[[Any], bool]] = {
 
 
 class DatasetOptions(DatasetPackOptions, total=False):
-    """The options of `pack_dataset`: those that decide the chunks, and those that say how to run."""
+    """The keyword options of `pack_dataset`. They mean the same as those of `pack`."""
 
     overwrite: Annotated[bool, "Replace the output folder if it already exists."]
     workers: Annotated[int | None, "Use this many cores. By default, all of them are used."]
-    executor: Annotated[Executor | None, "Run the tasks of packing on this executor."]
+    executor: Annotated[
+        Executor | None, "Run the packing tasks on this `concurrent.futures` executor."
+    ]
     scheduler: Annotated[str | None, "Run the tasks on the Dask or Ray cluster at this address."]
     progress: Annotated[bool, "Show progress bars when running in a terminal."]
 
@@ -87,23 +89,27 @@ def pack_dataset(
 ) -> "datasets.Dataset | datasets.DatasetDict":
     """Pack a Hugging Face data set as `pack` does, and return a data set with a row for each chunk.
 
-    The result lies in the `datasets` cache. With `validation`, it is a DatasetDict of "train" and
-    "validation".
+    The result is stored in the `datasets` cache. With the option `validation`, it is a DatasetDict
+    with the splits "train" and "validation".
 
     Args:
-        dataset: The records to pack. A DatasetDict gives a DatasetDict with the same splits. Each is
-            packed alone, and is kept in a folder of its name under `output`.
+        dataset: The records to pack. A DatasetDict gives a DatasetDict with the same splits. Each
+            split is packed separately, and is kept in a folder of its name under `output`.
         tokenizer: The tokenizer's name or path, or the tokenizer itself.
-        chunk_size: The most tokens in a row. Rows have no padding.
+        chunk_size: The maximum number of tokens in a row. Rows have no padding.
         attention: What a token attends to: its whole "chunk", its "group" of related documents, or
-            only its own "document". By default, text sees its group and an example only itself.
+            only its own "document". The default is "group" for plain text, and "document" for
+            fine-tuning examples.
         output: Also keep the packed folder, at this path.
     """
     library = import_extra("datasets", "torch")
     check_value("attention", attention or "group", kind=str, choices=ATTENTION)
     if isinstance(dataset, Mapping):
         if options.get("validation"):
-            raise DefragError("validation holds out a part of one split: pass that split alone")
+            raise DefragError(
+                "The option `validation` holds out a part of one split, but the data set has "
+                'several splits. Pass only the split to divide, such as dataset["train"].'
+            )
         splits = library.DatasetDict()
         for name, split in dataset.items():
             splits[name] = pack_dataset(
@@ -117,7 +123,10 @@ def pack_dataset(
         return splits
 
     if options.get("pad_id") is not None and not output:
-        raise DefragError("pad_id has no effect without an `output`: rows have no padding")
+        raise DefragError(
+            "The option pad_id has no effect without an `output`, because the rows have no "
+            "padding. Leave it out."
+        )
     cache_folder = Path(library.config.HF_DATASETS_CACHE, "defrag")
     cache_folder.mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory(dir=cache_folder) as scratch:
@@ -149,14 +158,15 @@ def pack_batch(
     """Pack one batch of a data set in memory, and return the columns that `pack_dataset` would give.
 
     Use it as `dataset.map(pack_batch, batched=True, remove_columns=..., fn_kwargs=...)`. No token is
-    lost, but a document meets only the other documents of its batch.
+    lost, but a document can only share a chunk with other documents of the same batch.
 
     Args:
         batch: The records, as a mapping from each column's name to its values, or as an Arrow table.
         tokenizer: The tokenizer's name or path, or the tokenizer itself.
-        chunk_size: The most tokens in a row. Rows have no padding.
+        chunk_size: The maximum number of tokens in a row. Rows have no padding.
         attention: What a token attends to: its whole "chunk", its "group" of related documents, or
-            only its own "document". By default, text sees its group and an example only itself.
+            only its own "document". The default is "group" for plain text, and "document" for
+            fine-tuning examples.
     """
     settings = Settings.from_options(chunk_size, options)
     check_value("attention", attention or "group", kind=str, choices=ATTENTION)
@@ -201,18 +211,22 @@ def check_isolation(
     mask: bool = False,
     chunk_size: int | None = None,
 ) -> None:
-    """Raise DefragError unless a model keeps the attention spans of packed batches apart.
+    """Check that a model keeps the attention spans of packed batches apart, or raise DefragError.
 
-    The collator makes a batch of short chunks. Each span's logits in that batch must then be those that
-    the span has alone. Trainer and TRL need no call of this, since defrag checks their models itself.
+    An attention span is a run of tokens that may attend to each other, such as a group of related
+    documents. The check collates a batch of short random chunks, and requires each span to have the
+    same logits in that batch as it has alone. Call it before your own training loop. With Trainer or
+    TRL, defrag runs such a check by itself.
 
     Args:
         model: A transformers causal language model, on the device on which it will be trained.
         collator: The collate function that training will use. The default is `Collator()`.
-        batch_size: The number of chunks in the batch. Some kernels isolate one row, but not several.
+        batch_size: The number of chunks in the batch. Some attention kernels keep spans apart in a
+            batch of one row, but not in a batch of several.
         mask: If no `collator` is given, check `Collator(form="mask")` instead of the default.
-        chunk_size: The length of the real chunks. A 4D mask that switches off a sliding window shorter
-            than this is an error. The default is the longest sequence that the model takes.
+        chunk_size: The length of the chunks that you will train on. The check fails if a 4D mask
+            would switch off a sliding window that is shorter than this. The default is the longest
+            sequence that the model takes.
     """
     from defrag.training.isolation import check_model_isolates
 
@@ -232,7 +246,8 @@ def _convert_to_dataset(
     ledger = folder.manifest["ledger"]
     if ledger["records_set_aside"] or ledger["tokens_left_out"]:
         log.warning(
-            "records set aside: %s; tokens left out: %s; `output` keeps the details",
+            "Some of the input is not in the packed rows (records set aside: %s; tokens left out: "
+            "%s). Pass `output` to keep the packed folder, which has the details.",
             ledger["records_set_aside"],
             ledger["tokens_left_out"],
         )

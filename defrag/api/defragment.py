@@ -32,11 +32,13 @@ _MIN_TEXT_CHARACTERS = 200  # of an item's text that a retriever gets, however f
 class DefragmentConfig:
     """The settings of `defragment` and `flush_fragments`.
 
-    The caller's buffer holds `fragments_buffer_size` items. It is planned again when the share
-    `turnover` of it is new.
-
-    `caller_emits_full_chunks` must be given. If it is True, the caller has itself emitted the full
-    chunks at the start of a long document, and only the rest of that document is packed.
+    Args:
+        fragments_buffer_size: The number of items in your buffer when it is full.
+        caller_emits_full_chunks: You must set this. Pass True if your own loop yields the full chunks
+            at the start of a long document, so that only the rest of that document is packed. Pass
+            False to have whole documents packed.
+        turnover: The chunks are planned again when this share of the buffer is new.
+        seed: The seed of the planner's random choices.
     """
 
     fragments_buffer_size: int = 4096
@@ -51,8 +53,9 @@ class DefragmentConfig:
         if self.caller_emits_full_chunks is None:
             # This is raised early, since a loader may take a later error for the end of its data.
             raise DefragError(
-                "set caller_emits_full_chunks: True if your loop itself yields the full chunks of a "
-                "long document, as CorpusDataset does, or False to have all of it packed"
+                "You must set caller_emits_full_chunks in DefragmentConfig. Pass True if your own "
+                "loop yields the full chunks of a long document, as CorpusDataset does, or False "
+                "to have whole documents packed."
             )
 
 
@@ -97,17 +100,28 @@ def defragment(
     defragment_config: DefragmentConfig,
     tokenizer: Any,
 ) -> tuple[list[Any], list[int] | None]:
-    """Take one chunk of exactly `chunk_size` token ids out of the buffer.
+    """Take one chunk of exactly `chunk_size` token ids out of a buffer of documents.
 
-    Each item of the buffer has `token` (its ids, without an EOS), and may have `contents` (its text).
-    Return the new buffer and the chunk, which is None when too few tokens are left. Go on with the
-    returned buffer, whose items count their `tokens_left`, and end with `flush_fragments`.
+    This is for a data loader that keeps its own buffer. It returns the new buffer and the chunk, which
+    is None when too few tokens are left. Add further items to the returned buffer, and pass that to
+    the next call. At the end of the data, call `flush_fragments` to get the remaining tokens.
+
+    Args:
+        retriever: The retriever that finds related documents.
+        fragments_buffer: The documents that wait to be packed. Each item is a dictionary with the key
+            `token` (its token ids, without an EOS), and optionally `contents` (its text). In the
+            returned buffer, an item's `tokens_left` says how many of its tokens are still waiting.
+        chunk_size: The number of tokens in the chunk.
+        defragment_config: The settings, such as the size of a full buffer.
+        tokenizer: The tokenizer. Its `eos_token_id` is appended to each document.
     """
     try:
         return _next_chunk(retriever, fragments_buffer, chunk_size, defragment_config, tokenizer)
     except Exception as error:
         # The loader that this is made for takes any exception for the end of its data.
-        log.error("defragment failed: %s", error, exc_info=not isinstance(error, DefragError))
+        log.error(
+            "The call of defragment failed: %s", error, exc_info=not isinstance(error, DefragError)
+        )
         raise
 
 
@@ -118,9 +132,10 @@ def flush_fragments(
     defragment_config: DefragmentConfig,
     tokenizer: Any,
 ) -> Iterator[dict[str, list[int]]]:
-    """Yield all that the buffer still holds, as chunks with `input_ids` and `labels`.
+    """Yield the tokens that remain in the buffer, as chunks with `input_ids` and `labels`.
 
-    The last chunk is padded with EOS tokens, whose labels are -100.
+    Call this at the end of the data, with the same arguments as `defragment`. The last chunk is padded
+    with EOS tokens, whose labels are -100.
     """
     # A buffer that is never full may hold less than a chunk without an error.
     config = replace(defragment_config, fragments_buffer_size=sys.maxsize)
@@ -156,9 +171,11 @@ def _next_chunk(
         if tokens < chunk_size:
             if not is_full:
                 return buffer, None
-            problem = f"a full buffer holds {tokens} tokens, too few for a chunk of {chunk_size}"
-            advice = f"raise fragments_buffer_size from {config.fragments_buffer_size}"
-            raise DefragError(f"{problem}: {advice}")
+            raise DefragError(
+                f"The buffer is full, but it holds {tokens} tokens, too few for a chunk of "
+                f"{chunk_size}. To hold more documents, raise fragments_buffer_size from "
+                f"{config.fragments_buffer_size}."
+            )
         if not buffer.pieces:
             buffer.pieces = _read_token_bytes(tokenizer)
         buffer.chunks = _plan_chunks(buffer, check_retriever(retriever), chunk_size, config.seed)
@@ -203,12 +220,20 @@ def _make_entries(
 ) -> Iterator[_Entry]:
     """Append the EOS to an item's tokens, and yield an entry for each chunk's length to be packed."""
     if getattr(tokenizer, "eos_token_id", None) is None:
-        raise DefragError("the tokenizer has no eos_token_id")
+        raise DefragError(
+            "The tokenizer has no eos_token_id. Set one, so that each document can end with it."
+        )
     if "token" not in item:
-        raise DefragError(f"an item has no 'token', only {', '.join(item)}")
+        raise DefragError(
+            f"An item of the buffer has no 'token', only {', '.join(item)}. Put the document's "
+            "token ids under that key."
+        )
     tokens = np.array([*item["token"], tokenizer.eos_token_id])
     if tokens.dtype.kind not in "iu" or tokens.min() < 0 or tokens.max() >= 1 << 31:
-        raise DefragError("an item's 'token' holds something that is not a token id")
+        raise DefragError(
+            "An item's 'token' holds something that is not a token id. It must be a list of "
+            "integers from 0 to 2**31 - 1."
+        )
 
     first = 0
     if "tokens_left" in item:  # a plain copy of an entry, as from a checkpoint
@@ -253,7 +278,10 @@ def _make_buffer(entries: _PlannedBuffer, fields: list[Field]) -> Buffer:
     """Return the planner's form of the entries: one document each, with these record fields."""
     tokens = np.concatenate([entry.remaining for entry in entries])
     if entries.pieces and tokens.max() >= len(entries.pieces):
-        raise DefragError(f"token id {tokens.max()} is outside the tokenizer's vocabulary")
+        raise DefragError(
+            f"The token id {tokens.max()} is outside the tokenizer's vocabulary. Pass the "
+            "tokenizer that produced the items' ids."
+        )
     if tokens.max() < 1 << 16:
         tokens = tokens.astype(np.uint16)  # so that the kernels compiled for `pack` serve here too
 

@@ -57,18 +57,27 @@ class InputEstimate(TypedDict):
     sampled: Annotated[float, "The share of the input's bytes that was read."]
     records: Annotated[int, "The estimated number of records in the whole input."]
     tokens: Annotated[int, "The estimated number of tokens in the whole input."]
-    left_out: Annotated[dict[str, int], "The tokens that would be dropped, by the first rule."]
+    left_out: Annotated[
+        dict[str, int],
+        "The estimated number of tokens that would be dropped, for each reason. A record counts "
+        "under the first rule that drops it.",
+    ]
 
 
 class DryRun(TypedDict):
     """The result of `estimate`."""
 
     inputs: Annotated[list[InputEstimate], "The estimate for each input."]
-    shares: Annotated[dict[str, int], "The number of tokens that each share can draw from."]
+    shares: Annotated[
+        dict[str, int],
+        "If the run mixes data by shares, the number of tokens that are available for each share.",
+    ]
     tokens: Annotated[int, "The number of tokens that would be placed in the output folder."]
     validation_tokens: Annotated[int, "The number of tokens in the validation folder beside it."]
-    folder_bytes: Annotated[int, "The size of the packed folder, with its validation folder."]
-    work_bytes: Annotated[int, "The further disk space that is needed until the run ends."]
+    folder_bytes: Annotated[
+        int, "The size in bytes of the packed folder, together with its validation folder."
+    ]
+    work_bytes: Annotated[int, "The bytes of temporary disk space that the run needs in addition."]
     seconds: Annotated[float, "How long the run would take on this machine."]
     notes: Annotated[list[str], "What the estimate does not count, and what would stop the run."]
 
@@ -89,8 +98,9 @@ def estimate(
 ) -> DryRun:
     """Predict the tokens, disk space and time of a `pack`, as `defrag pack --dry-run` does.
 
-    The arguments are those of `pack`. The `output` is optional, and is only looked at. What `pack`
-    would refuse is an error here too, or a note if the records beyond the sample may change it.
+    It takes the arguments of `pack`, and reads only a sample of the inputs. The `output` is optional:
+    it is checked, and never written. Whatever `pack` would refuse raises an error here too, or gives
+    a note if the records outside the sample might change the outcome.
     """
     inputs, settings = settle_inputs(inputs, sources, Settings.from_options(chunk_size, options))
     cores = choose_worker_count(workers)
@@ -283,14 +293,24 @@ def _list_blind_spots(run: RunSettings, parts: Components, is_sample: bool) -> l
     if is_sample and options["dedupe"]:
         notes.append("A sample shows only the duplicates within it, so the run will find more.")
     if is_sample and run.inputs_may_overlap:
-        notes.append("A sample shows only some of the records that a packed input already holds.")
+        notes.append(
+            "A sample shows only some of the records that a packed input already holds, so the "
+            "run may find more."
+        )
     mixes_by_length = parts.mix and any(share.has_range for share in parts.mix.shares)
     if is_sample and run.set_field and mixes_by_length:
-        notes.append("A sample may take sets apart, and then judges their lengths too short.")
+        notes.append(
+            "A sample may hold only a part of a --keep-together set, and the estimate then takes "
+            "that set to be too short."
+        )
     if is_sample and run.set_field and parts.mix and parts.mix.is_of_sources:
-        notes.append("Sets are drawn whole, so large ones may change the size of the mix.")
+        notes.append(
+            "Each --keep-together set is drawn whole, so large sets may change the size of the mix."
+        )
     if options["drop_last"]:
-        notes.append("The tokens include those of the last chunk, which --drop-last may drop.")
+        notes.append("The token count includes the last chunk, which --drop-last may drop.")
     if parts.packer.retriever and parts.packer.traits.extra_bytes:
-        notes.append("The time is that with BM25; this retriever's own comes on top.")
+        notes.append(
+            "The time is estimated for BM25. The time that this retriever takes comes on top of it."
+        )
     return notes

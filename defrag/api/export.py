@@ -61,7 +61,10 @@ class ExportedOutput(ExportedAmount):
 
     path: Annotated[str, "The output's files are named after this prefix, or lie in this folder."]
     split: Annotated[str, "The output holds the 'train' split or the 'validation' split."]
-    source: Annotated[str | None, "With per_source, this is the output's source, if it has one."]
+    source: Annotated[
+        str | None,
+        "With per_source, this is the source that the output holds. Otherwise it is None.",
+    ]
 
 
 class Exported(TypedDict):
@@ -94,30 +97,38 @@ def export(
     work: StrPath | None = None,
     **options: Unpack[WorkerOptions],
 ) -> Exported:
-    """Write a packed `folder` in a trainer's `format`, at the prefix or folder `output`.
+    """Write a packed folder in another trainer's file format, and return notes on how to train on it.
 
     If the folder was packed with `validation`, its validation folder is exported too, to `output`
-    with "-valid" added. For "minillm", it goes to the files `valid_0` in the same folder.
+    with "-valid" added. For "minillm", it is written to the files `valid_0` in the same folder.
 
     Args:
-        attention: What a token may attend to: its "document", its "group" or the whole "chunk". The
-            default is "group", or "document" for fine-tuning data. The trainers of "megatron",
-            "nanotron" and "bin" cut attention at each EOS. For those formats, an explicit "group"
-            replaces each EOS inside a group by the separator, and the notes say how many.
+        folder: The packed folder, as a path, a URL or a `PackedFolder`.
+        output: The path or URL to write. Depending on the format, it is a folder or the prefix of the
+            files' names.
+        format: The file format, such as "megatron" or "parquet".
+        attention: What a token may attend to: its own "document", its "group" of related documents,
+            or the whole "chunk". The default is "group", or "document" for fine-tuning data. The
+            trainers that read "megatron", "nanotron" and "bin" can only stop attention at an EOS
+            token. For those formats, an explicit "group" replaces each EOS inside a group by the
+            `separator`, and the notes say how many were replaced.
         separator: The token that replaces those EOS tokens, or its id. The default is the
             tokenizer's token for a blank line.
         budget: Write only this much, such as "2Btokens" or "500chunks", chosen at random. A
             validation folder that is exported along with it is written in full.
-        per_source: Write one output for each source of a blend, or for each value of `within`.
-        batch_size: The rows in a batch of "sorted" (by default 8) or of "pt-batches" (1024).
+        per_source: Write one output for each source of a blend or, if the folder was packed with
+            `within`, for each value of that field.
+        batch_size: The number of rows in a batch, for the formats "sorted" (by default 8) and
+            "pt-batches" (by default 1024).
         seed: The seed of the budget's sample, of the sorting and of the masking.
         mask_token: For the format "masked", the mask token or its id.
-        mask_p, random_p, keep_p: A token's chance of being masked, of being replaced at random, or
-            of being kept but predicted.
+        mask_p: For "masked", the probability that a token is replaced by the mask token.
+        random_p: For "masked", the probability that a token is replaced by a random one.
+        keep_p: For "masked", the probability that a token is left as it is, but predicted.
         longalign_length: For the format "longalign", the value of `max_length_tmp` in your copy of
-            its loader, which must equal the chunk size.
+            LongAlign's loader, which must equal the chunk size.
         overwrite: Replace an existing output.
-        work: If the output is a URL, a local folder for the work, as for `pack`.
+        work: If the output is a URL, the local folder in which to build it, as for `pack`.
     """
     packed = open_complete_folder(folder)
     location = parse_location(output)
@@ -128,7 +139,7 @@ def export(
     seed = check_value("seed", seed, kind=int, low=0)
     longalign_length = check_value("longalign_length", longalign_length, kind=int, low=1)
     if longalign_length != STOCK_ROW_LENGTH and format != "longalign":
-        raise DefragError("--longalign-length is for the longalign format")
+        raise DefragError("--longalign-length is for the longalign format only. Leave it out.")
     masking = _build_masking(packed, mask_token, mask_p, random_p, keep_p, seed)
     parsed_budget = ExportBudget.parse(budget) if budget else None
 
@@ -194,24 +205,37 @@ def _choose_format(
     check_value("format", name, kind=str, choices=EXPORT_FORMATS)
     export_format = EXPORT_FORMATS[name]
     if has_targets and "labels" not in export_format.carries:
-        problem = "cannot carry labels, so prompts would be trained on"
-        raise DefragError(f"{name} {problem}: use {_name_formats_with('labels')}")
+        raise DefragError(
+            f"The format {name} cannot carry labels, so the prompts of the fine-tuning examples "
+            f"would be trained on. Use one of these formats: {_name_formats_with('labels')}."
+        )
     if attention:
         check_value("attention", attention, kind=str, choices=ATTENTION)
         has_boundaries = "attention" in export_format.carries
         if not has_boundaries and not _needs_separators(export_format, attention):
-            problem = f"{name} cannot carry attention spans; {_name_formats_with('attention')} can"
+            problem = (
+                f"The format {name} cannot carry attention spans. These formats can: "
+                f"{_name_formats_with('attention')}."
+            )
             if "separators" in export_format.carries:
-                problem += f". Leave --attention out: the trainer's own settings give {attention} attention"
+                problem += (
+                    f" Leave --attention out, and get {attention} attention from the trainer's own "
+                    "settings."
+                )
             raise DefragError(problem)
     if batch_size is not None:
         check_value("batch_size", batch_size, kind=int, low=1)
         if not export_format.default_batch_size:
             batched = [key for key, other in EXPORT_FORMATS.items() if other.default_batch_size]
-            raise DefragError(f"--batch-size is for the {' and '.join(batched)} formats")
+            raise DefragError(
+                f"--batch-size is for the {' and '.join(batched)} formats only. Leave it out."
+            )
     needs_mask = "masking" in export_format.carries
     if has_mask != needs_mask:
-        raise DefragError(f"--format {_name_formats_with('masking')} and --mask-token go together")
+        raise DefragError(
+            f"--format {_name_formats_with('masking')} and --mask-token go together. Pass both, or "
+            "neither."
+        )
     return export_format
 
 
@@ -236,7 +260,9 @@ def _choose_separators(
         return {split: GroupSeparator.choose(folder, token) for split, folder in folders.items()}
     if token is not None:
         formats = _name_formats_with("separators")
-        raise DefragError(f"--separator needs --attention group, and one of the formats {formats}")
+        raise DefragError(
+            f"--separator needs --attention group, and one of these formats: {formats}."
+        )
     return {}
 
 
@@ -251,7 +277,9 @@ def _build_masking(
     """Return how to mask the folder's tokens, or None if there is no mask token."""
     if mask_token is None:
         if (mask_p, random_p, keep_p) != (Masking.mask_p, Masking.random_p, Masking.keep_p):
-            raise DefragError("--mask-p, --random-p and --keep-p are for --format masked")
+            raise DefragError(
+                "--mask-p, --random-p and --keep-p are for --format masked only. Leave them out."
+            )
         return None
     tokenizer = load_stored_tokenizer(folder.location, folder.layout["tokenizer"])
     return Masking(
@@ -286,7 +314,9 @@ def _check_outside_folders(
         stems.append(export_format.locate_split(stem, "validation"))
     for folder in folders.values():
         if any(_is_within(str(split_stem), str(folder.location)) for split_stem in stems):
-            raise DefragError(f"{output} is inside the packed folder; choose another place")
+            raise DefragError(
+                f"The output {output} is inside the packed folder. Choose a path outside it."
+            )
 
 
 def _is_within(path: str, folder: str) -> bool:
@@ -315,7 +345,10 @@ def _open_splits(folder: StoredFolder) -> tuple[dict[SplitName, StoredFolder], l
     else:
         validation.check_complete()
         return {"train": folder, "validation": validation}, []
-    note = f"Only training data is exported: {folder.path} holds documents out, but {problem}."
+    note = (
+        f"Only training data is exported: documents were held out of {folder.path} for validation, "
+        f"but {problem}."
+    )
     return {"train": folder}, [log_as_warning(note)]
 
 
@@ -436,7 +469,9 @@ def _check_destinations(
             continue
         for existing in export_format.find_existing(planned.stem):
             if not any(_is_within(url, str(existing)) for url in unfinished_uploads):
-                raise DefragError(f"{existing} exists; choose another path, or pass --overwrite")
+                raise DefragError(
+                    f"{existing} exists already. Choose another path, or pass --overwrite."
+                )
 
 
 def _check_no_old_split(empty_output: _PlannedOutput, export_format: ExportFormat) -> None:
@@ -448,8 +483,9 @@ def _check_no_old_split(empty_output: _PlannedOutput, export_format: ExportForma
     old_files = export_format.find_existing_split(empty_output.stem, empty_output.split)
     if old_files:
         raise DefragError(
-            f"{old_files[0]} may be from an earlier split, and share documents with this export, "
-            "which has nothing to replace it with. Remove it, or choose another path."
+            f"{old_files[0]} may be from an earlier split into training and validation data, and "
+            "so may share documents with this export, which has no file to replace it. Remove it, "
+            "or choose another path."
         )
 
 

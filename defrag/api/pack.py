@@ -55,35 +55,40 @@ def pack(
     progress: bool = True,
     **options: Unpack[AdvancedPackOptions],
 ) -> PackedFolder:
-    """Pack documents into chunks of `chunk_size` tokens, write them to a folder, and open it.
+    """Pack documents into chunks of `chunk_size` tokens, write them to a folder, and return it.
 
     Args:
-        inputs: A file, a glob, a folder or a packed folder; a list of `Path`s and of URLs in
-            object stores; or any iterable of texts, records or lists of token ids.
+        inputs: What to pack. This is a file, a glob, a folder or a packed folder; a list of `Path`s
+            and of URLs in object stores; or any iterable of texts, records or lists of token ids.
         output: The folder to write, or its URL in an object store.
-        sources: In place of `inputs`, a dictionary for each source. It has a "name", its "inputs" as
-            paths, globs or URLs, an optional "share" of the tokens, and any options for reading,
-            tokenizing, filtering and grouping that apply to it alone. The other options are defaults.
+        sources: Use this in place of `inputs` to mix several sources. Each is a dictionary with a
+            "name", its "inputs" as paths, globs or URLs, an optional "share" of the tokens, and any
+            options for reading, tokenizing, filtering and grouping that apply to it alone. The
+            options that you pass to `pack` itself are the defaults for every source.
         tokenizer: A Hugging Face name, a path, a tokenizer object, or "bytes". If an input is a
             packed folder, the default is that folder's tokenizer.
-        chunk_size: The number of tokens in every chunk.
-        text_field: The field that holds each record's text or token ids. Dots reach into nested
-            fields. By default the usual names are tried.
+        chunk_size: The number of tokens in every chunk, which is the length of a training sequence.
+        text_field: The field that holds each record's text or token ids. Name a nested field with
+            dots, as in "data.text". By default the usual names, such as "text", are tried.
         strategy: How the chunks are filled. "related" puts related documents together and cuts only
             those longer than a chunk. "best-fit", "random", "pad", "chain" and "path" are baselines.
         retriever: What finds the related documents: "bm25", "dense", "hybrid", "rank-bm25", the
             name of a plug-in, "module:Class", or a retriever object.
         dedupe: Drop "exact" duplicates of an earlier document, or "near" duplicates too.
         validation: Hold out this share of the documents, such as "1%", in a folder named like the
-            output with "-valid" added. "none" also trains on what a packed input held out.
+            output with "-valid" added. With "none", the documents that a packed input held out
+            become training data too.
         seed: The seed of every random choice.
-        memory: The memory that each worker may use, such as "2GB". It sets the size of a buffer.
+        memory: The memory that each worker may use, such as "2GB". It sets the size of a buffer,
+            which is the set of documents that are searched and packed together.
         overwrite: Replace an existing output, once the new one is finished.
-        work: If the output is a URL, a local folder for the work. The default is in the cache.
+        work: If the output is a URL, the local folder in which to build it before it is uploaded.
+            The default is a folder in defrag's cache.
         workers: The number of cores to use, or of tasks that the executor runs at once. The default
             is all cores.
-        executor: Run the tasks on this executor.
-        scheduler: Run the tasks on the Dask cluster at this address.
+        executor: Run the tasks on this `concurrent.futures` executor.
+        scheduler: Run the tasks on the Dask or Ray cluster at this address, such as
+            "tcp://HOST:8786" for Dask, or "ray://HEAD:10001" or "auto" for Ray.
         progress: Show progress bars if standard error is a terminal.
     """
     everyday_options = {
@@ -98,7 +103,7 @@ def pack(
     settings = Settings.from_options(chunk_size, {**everyday_options, **options})
     inputs, settings = settle_inputs(inputs, sources, settings)
     if output is None:
-        raise TypeError("pack() needs the argument 'output', the folder to write")
+        raise TypeError("pack() needs the argument 'output', which is the folder to write.")
     with (
         start_workers(workers, executor, scheduler, progress) as pool,
         open_output(output, overwrite, pool, work) as folder,
@@ -168,7 +173,10 @@ def load_components(run: RunSettings, tokenizer: TokenizerSource | None) -> Comp
     parts = build_components(run, packer, loaded)
     pad_id = parts.chunk_format.pad_id
     if pad_id > np.iinfo(loaded.dtype).max:
-        raise DefragError(f"--pad-id {pad_id} does not fit the tokens' type, {loaded.dtype}")
+        raise DefragError(
+            f"--pad-id {pad_id} does not fit the type in which the tokens are stored, "
+            f"{loaded.dtype}. Choose an id of at most {np.iinfo(loaded.dtype).max}."
+        )
     if run.packed_inputs:
         check_packed_inputs_have(parts.block_tokenizer.fields, run)
     packer.prepare()

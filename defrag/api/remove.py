@@ -85,7 +85,10 @@ class Removed(TypedDict):
     chunks_changed: Annotated[int, "This many chunks held a removed document."]
     chunks_emptied: Annotated[int, "This many of the changed chunks now hold only padding."]
     shards_rewritten: Annotated[int, "This many shards were rewritten; the others are unchanged."]
-    copies: Annotated[list[RemovedCopy], "These records were removed as exact copies."]
+    copies: Annotated[
+        list[RemovedCopy],
+        "These further records were removed because they are exact copies of the named ones.",
+    ]
     unmatched: Annotated[list[str], "No record has any of these requested ids."]
     contamination: Annotated[list[Contamination], "This says what matched each evaluation file."]
 
@@ -140,20 +143,23 @@ def remove(
     work: StrPath | None = None,
     **options: Unpack[WorkerOptions],
 ) -> Removed:
-    """Write the packed `folder` to `output` without the documents that have these `ids`.
+    """Write a copy of a packed folder without certain documents, and without packing it again.
 
     Exact copies of those documents are removed too. Every chunk keeps its number, so a loader's
-    saved state resumes on the result. If a validation folder lies beside `folder`, it is written in
-    the same way, beside the output.
+    saved state resumes on the result. If a validation folder lies beside `folder`, the documents are
+    removed from it too, and it is written beside the output.
 
     Args:
+        folder: The packed folder, as a path, a URL or a `PackedFolder`.
+        output: The folder to write, or its URL. With `overwrite`, it may be `folder` itself.
+        ids: The ids of the documents to remove, as the input gave them.
         id_files: Files with further ids, one on each line. "-" is standard input.
-        docs: Further documents, by their positions in the input.
+        docs: Further documents to remove, by their positions in the input, counted from 0.
         decontaminate: Evaluation files. Documents that contain one of their items are removed too.
         question_field: The fields of the evaluation files that hold the items, as for `pack`.
-        keep_copies: Leave documents that have the same text under another id in the folder.
-        overwrite: Replace an existing output, which may be the folder itself.
-        work: A local folder in which to build the output if that is a URL, as for `pack`.
+        keep_copies: Keep documents that have the same text as a removed one, but another id.
+        overwrite: Replace an existing output.
+        work: If the output is a URL, the local folder in which to build it, as for `pack`.
     """
     wanted_ids = takedown.list_ids(ids)
     id_paths = [id_files] if isinstance(id_files, str | os.PathLike) else id_files
@@ -162,7 +168,8 @@ def remove(
     evaluation = takedown.read_evaluation(decontaminate, question_field)
     if not (wanted_ids or id_lines or wanted_docs or evaluation):
         raise DefragError(
-            "name the documents to remove, with --ids, --id, --doc or --decontaminate"
+            "No documents were named. Name those to remove with --ids, --id, --doc or "
+            "--decontaminate."
         )
 
     with (
@@ -202,7 +209,10 @@ def remove(
             for split, staging_folder in zip(splits, destination.staged, strict=True)
         ]
         if results[0].manifest is None:
-            raise DefragError("that would remove every document")
+            raise DefragError(
+                "This would remove every document from the folder, so nothing was removed. Check "
+                "the list of documents, or delete the folder instead."
+            )
 
         bad_records = [record for result in results for record in result.bad_records]
         removals = merge_removals(
@@ -233,8 +243,10 @@ def remove(
 
     if unmatched_ids:
         lacks_other_split = "split" in splits[0].manifest and len(splits) == 1
-        hint = "; they may be in the folder of its other split" if lacks_other_split else ""
-        log.warning("%d of the ids match nothing%s", len(unmatched_ids), hint)
+        hint = ""
+        if lacks_other_split:
+            hint = " They may be in the other split's folder (training or validation)."
+        log.warning("%d of the ids match nothing in the folder.%s", len(unmatched_ids), hint)
     counts = sum_tallies(result.counts for result in results)
     return Removed(
         documents=counts["documents"],

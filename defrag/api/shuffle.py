@@ -96,21 +96,27 @@ def shuffle(
     work: StrPath | None = None,
     **options: Unpack[WorkerOptions],
 ) -> PackedFolder:
-    """Shuffle and re-shard a packed folder, or blend several `folders`, into `output`, and open it.
+    """Shuffle a packed folder's chunks into new shards, or blend several folders into one.
+
+    The chunks keep their content. The function returns the new folder.
 
     Args:
+        folders: One packed folder, or a list of them to blend.
+        output: The folder to write, or its URL in an object store.
         weights: Each folder's share of the chunks. By default every chunk is used once.
-        exhausted: What to do when a folder runs out of chunks: "stop" there, "repeat" the folder,
-            or "reweigh" the others and go on without it. Weights need this choice, since each of
-            the three gives something up.
+        exhausted: What happens when a weighted folder runs out of chunks. "stop" ends the blend,
+            "repeat" starts that folder again, and "reweigh" goes on with the other folders. By
+            default, weights that would leave chunks out are an error.
         seed: The seed of the shuffle.
-        shard_chunks: The number of chunks in each shard.
+        shard_chunks: The number of chunks in each shard, which is one set of the folder's files.
         overwrite: Replace an existing output.
-        work: A local folder in which to build the output if that is a URL, as for `pack`.
+        work: If the output is a URL, the local folder in which to build it, as for `pack`.
     """
     folder_list: Any = folders if isinstance(folders, list | tuple) else [folders]
     if exhausted not in (None, "stop") and weights is None:
-        raise DefragError("--exhausted has no effect without --weights")
+        raise DefragError(
+            "--exhausted has no effect without --weights. Add weights, or leave it out."
+        )
     with (
         start_workers(**options) as threads,
         open_output(output, overwrite, threads, work) as destination,
@@ -170,9 +176,15 @@ def _check_inputs(inputs: list[StoredFolder]) -> None:
     """Raise DefragError unless these folders can be shuffled into one."""
     check_blendable(inputs, same_size=True)
     if len(inputs) > 1 and any(folder.is_blend for folder in inputs):
-        raise DefragError("a blend cannot be blended again: name all the folders at once")
+        raise DefragError(
+            "One of the folders is a blend, which cannot be blended again. Name all of the "
+            "original folders in one command instead."
+        )
     if len({folder.layout["job"] for folder in inputs}) < len(inputs):
-        raise DefragError("one packing is named twice; give it a larger weight instead")
+        raise DefragError(
+            "One packed folder is named twice, perhaps as a copy. Name it once, and give it a "
+            "larger weight instead."
+        )
 
 
 def _enter_kinds_of_document(manifest: Manifest, inputs: list[StoredFolder]) -> None:
@@ -442,7 +454,10 @@ def _describe_blend(
     was_retrieved = any(m["report"]["retriever"] for m in input_manifests)
     figures = compute_figures(counts, manifest["chunk_size"], was_retrieved=was_retrieved)
     figures |= {"needless_cuts": None, "near_duplicates": None, "near_duplicates_kept_apart": None}
-    note = "source {}: {folder}, asked {asked:.1%}, got {actual:.1%} in {passes:.2f} passes"
+    note = (
+        "Source {} is {folder}. Its requested share was {asked:.1%}, and it got {actual:.1%} of the "
+        "chunks, in {passes:.2f} passes over the folder."
+    )
     report = StoredReport(
         strategy="blend",
         retriever=None,

@@ -34,10 +34,11 @@ _VOCABULARY_SIZES = (3_000, 70_000)
 
 
 def warm() -> Path:
-    """Compile the kernels that `pack` commonly needs, for any processor of this architecture.
+    """Compile the numba kernels that `pack` commonly needs, so that later runs start sooner.
 
-    Return the folder that holds them. It is in NUMBA_CACHE_DIR if that is set, and otherwise in the
-    installed package. Later runs only need to read it.
+    Use it when you build a container image. The kernels run on any processor of this architecture.
+    The function returns the folder that holds them, which later runs only need to read. It is in
+    NUMBA_CACHE_DIR if that is set, and otherwise in the installed package.
     """
     root = Path(os.environ.get("NUMBA_CACHE_DIR") or PACKAGE_FOLDER).absolute()
     folder = root / KERNEL_FOLDER_NAME
@@ -56,7 +57,10 @@ def warm() -> Path:
         assert process.stderr
         messages = process.stderr.read().decode(errors="replace")
         if process.wait() != 0 or NOT_SAVED_WARNING in messages:
-            raise ChildProcessError(f"the kernels could not be compiled into {folder}:\n{messages}")
+            raise ChildProcessError(
+                f"The numba kernels could not be compiled into {folder}. The compiling process "
+                f"said:\n{messages}"
+            )
     return folder
 
 

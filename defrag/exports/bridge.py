@@ -26,11 +26,11 @@ def write_bridge(part: ExportPart) -> list[str]:
     part.run_in_one_task(_write_file)  # a Parquet file can have only one writer
     path_setting = "packed_val_data_path" if part.folder.is_validation else "packed_train_data_path"
     return [
-        f"Set {path_setting} to {part.stem.name}{SUFFIX}.",
+        f"In Megatron-Bridge, set {path_setting} to {part.stem.name}{SUFFIX}.",
         f"Set seq_length and packed_sequence_size to {part.chunk_size}, and the micro batch size "
         "to 1. Leave answer_only_loss on, or the loss mask is ignored.",
-        f"seq_start_id gives {part.attention} attention. The sequences are not padded, so leave "
-        "pad_seq_to_mult at 1, and use no context parallelism.",
+        f"The column seq_start_id gives {part.attention} attention. The sequences are not padded, "
+        "so leave pad_seq_to_mult at 1, and do not use context parallelism.",
     ]
 
 

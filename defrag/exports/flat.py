@@ -27,10 +27,13 @@ _MEGATRON_DTYPE_CODES = {dtype: code for code, dtype in MEGATRON_DTYPES.items()}
 
 _NANOTRON_TOKENS = "00000.ds"
 _NANOTRON_ADVICE_BY_ATTENTION = {
-    "document": "Keep return_positions on.",
-    "chunk": "Set return_positions to false.",
-    "group": "These files cannot give group attention: return_positions gives document attention, "
-    "and without it the whole chunk attends. For groups, export with --attention group.",
+    "document": ("Keep return_positions on, which gives document attention."),
+    "chunk": ("Set return_positions to false, so that attention spans the whole chunk."),
+    "group": (
+        "These files cannot give group attention: return_positions gives document attention, and "
+        "without it attention spans the whole chunk. For group attention, export with --attention "
+        "group."
+    ),
 }
 
 
@@ -40,32 +43,37 @@ def write_megatron(part: ExportPart) -> list[str]:
 
     pad_id = part.folder.layout["pad_id"]
     if pad_id == part.folder.layout["tokenizer"]["eos_id"]:
-        padding_note = "Set --eod-mask-loss: padding is EOS, and that keeps it out of the loss."
+        padding_note = (
+            "Set --eod-mask-loss. The chunks are padded with EOS tokens, and that flag keeps them "
+            "out of the loss."
+        )
     else:
         padding_note = (
-            f"Make {pad_id} the tokenizer's pad id, and set --eod-mask-loss, or one loss mask may "
-            "be reused for all samples. A chunk's last padding token still learns to predict the "
-            "next chunk; padding with EOS avoids that."
+            f"Make {pad_id} the tokenizer's pad id. Also set --eod-mask-loss, or Megatron may "
+            "reuse one loss mask for all samples. A chunk's last padding token is still trained "
+            "to predict the next chunk's first token, which you can avoid by padding with EOS."
         )
 
     if part.separator is None:
         reset_flags = "leave --reset-position-ids and --reset-attention-mask off"
         attention_note = (
-            "Attention spans the whole chunk. For groups, export with --attention group, or train "
-            "with MegatronPackedDataset."
+            "Attention spans the whole chunk. To keep it within groups of related documents, "
+            "export with --attention group, or train with MegatronPackedDataset."
         )
     else:
         reset_flags = "pass --reset-position-ids --reset-attention-mask --eod-mask-loss"
         attention_note = (
-            f"Attention spans a group if the tokenizer's EOD is id {part.separator.eos_id}, and "
-            "the model applies the dataset's attention mask. A causal-only kernel ignores it."
+            "Attention stays within each group if the tokenizer's EOD is id "
+            f"{part.separator.eos_id}, and if the model applies the dataset's attention mask. A "
+            "kernel that supports only causal attention ignores that mask."
         )
     return [
         *_describe_replacements(part, replacements),
-        f"Set --seq-length {part.chunk_size}, and {reset_flags}.",
+        f"In Megatron, set --seq-length {part.chunk_size}, and {reset_flags}.",
         padding_note,
         attention_note,
-        "GPTDataset reads one token past each chunk, so a single epoch leaves out one chunk.",
+        "Megatron's GPTDataset reads one token past each chunk, so a single epoch leaves out one "
+        "chunk.",
     ]
 
 
@@ -73,8 +81,10 @@ def check_no_megatron_cache(stem: Location) -> None:
     """Raise DefragError if Megatron has left its index of samples at this stem."""
     cache = stem / "cache"
     if cache.exists():
-        problem = "is Megatron's index of an earlier export, and would serve its samples"
-        raise DefragError(f"{cache} {problem}: remove it")
+        raise DefragError(
+            f"{cache} is Megatron's index of an earlier export, and would make Megatron serve that "
+            "export's samples. Delete it first."
+        )
 
 
 def write_minillm(part: ExportPart) -> list[str]:
@@ -82,7 +92,7 @@ def write_minillm(part: ExportPart) -> list[str]:
     part.check_no_padding()
     name = "valid_0" if part.folder.is_validation else "train_0"
     _write_indexed_dataset(part, name, wide_dtype="<u4")
-    return [f"Set --max-length {part.chunk_size}. Attention spans the whole chunk."]
+    return [f"In MiniLLM, set --max-length {part.chunk_size}. Attention spans the whole chunk."]
 
 
 def _write_indexed_dataset(part: ExportPart, name: str, wide_dtype: str) -> list[Replacements]:
@@ -148,8 +158,8 @@ def _list_nanotron_notes(part: ExportPart, tokenizer_name: str, token_bytes: int
     if part.separator is not None:
         advice = "Keep return_positions on, which gives group attention."
     attention_note = (
-        "nanotron's run_train.py ignores the index file, and restarts positions after each id "
-        f"{eos_id}. {advice}"
+        "The script run_train.py of nanotron ignores the index file, and restarts positions after "
+        f"each EOS token (id {eos_id}). {advice}"
     )
     if part.attention == "group" and part.separator is None:
         log_as_warning(attention_note)
@@ -157,15 +167,18 @@ def _list_nanotron_notes(part: ExportPart, tokenizer_name: str, token_bytes: int
 
     looks_like_hub_name = re.fullmatch(r"[\w.-]+/[\w.-]+", tokenizer_name)
     if not looks_like_hub_name and not Path(tokenizer_name, "tokenizer.json").is_file():
-        fix = "put a name or folder that transformers loads on the first line of 00000.ds.metadata"
-        problem = f"nanotron loads the tokenizer by its name, {tokenizer_name!r}"
-        notes.append(log_as_warning(f"{problem}: if that fails, {fix}."))
+        warning = (
+            f"The tokenizer's name, {tokenizer_name!r}, is what nanotron will try to load. If that "
+            "fails, put a name or a folder that transformers can load on the first line of "
+            "00000.ds.metadata."
+        )
+        notes.append(log_as_warning(warning))
     return [
         *notes,
-        f"Set sequence_length {part.chunk_size - 1}: the reader takes windows of one token more. "
-        f"Tokens have {token_bytes} bytes.",
-        f"datatrove's reader, if it is given no EOS id, has {part.attention} attention from the "
-        "index file.",
+        f"Set sequence_length {part.chunk_size - 1}, because nanotron reads one token more than "
+        f"that for each sample. Each token takes {token_bytes} bytes.",
+        f"If you use datatrove's reader and give it no EOS id, it takes {part.attention} attention "
+        "from the index file.",
     ]
 
 
@@ -178,14 +191,16 @@ def write_bin(part: ExportPart) -> list[str]:
     attention_note = "Attention spans the whole chunk."
     if part.separator is not None:
         attention_note = (
-            f"Attention spans a group if the trainer cuts it after each id {part.separator.eos_id}: "
-            "in OLMo-core, set generate_doc_lengths=True."
+            "Attention stays within each group if the trainer stops it after each EOS token (id "
+            f"{part.separator.eos_id}). In OLMo-core, set generate_doc_lengths=True for that."
         )
     return [
         *_describe_replacements(part, replacements),
-        f"Tokens are {dtype_name}. Read them in slices of {part.chunk_size}, as OLMo-core does; "
-        "nanoGPT's random offsets cut across chunks.",
-        f"The .mask.bin file has one byte a token, 1 where it is trained on. {attention_note}",
+        f"The tokens are stored as {dtype_name}. Read them in consecutive slices of "
+        f"{part.chunk_size}, as OLMo-core does. Reading at random offsets, as nanoGPT does, would "
+        "cut across chunks.",
+        "The .mask.bin file has one byte for each token, which is 1 if the token is trained on. "
+        f"{attention_note}",
     ]
 
 
@@ -227,7 +242,7 @@ def _describe_replacements(part: ExportPart, replacements: Sequence[Replacements
         warning = (
             f"In {part.stem.name}, {total.inside_documents:,} of the replaced EOS tokens stood in "
             "the middle of a document. If they end the turns of conversations, the model will not "
-            "learn to stop there: use --format parquet or megatron-bridge, which keep them."
+            "learn to stop there. To keep them, use --format parquet or megatron-bridge."
         )
         notes.append(log_as_warning(warning))
     return notes

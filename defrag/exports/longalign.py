@@ -41,9 +41,10 @@ def write_packed(part: ExportPart) -> list[str]:
         file.write(b"]\n")
 
     return [
-        f"Train with --batch_method pack and a batch of one row of {part.chunk_size} tokens; the "
-        "weights count each example alike.",
-        "Its loader doubles the first 32 rows' weights, and drops the rows beyond a multiple of the GPUs.",
+        f"Train with --batch_method pack, and a batch of one row of {part.chunk_size} tokens. The "
+        "loss weights make every example count the same.",
+        "LongAlign's loader doubles the weights of the first 32 rows. It also drops the last "
+        "rows, so that their number is a multiple of the number of GPUs.",
     ]
 
 
@@ -54,10 +55,10 @@ def _check_row_length(part: ExportPart) -> None:
     is_longer = part.chunk_size > part.longalign_length
     effect = "cut off their tokens" if is_longer else "attend beyond their ends"
     raise DefragError(
-        f"LongAlign's LMPackDataset takes the first 32 rows to be {part.longalign_length} tokens "
-        f"long, so with chunks of {part.chunk_size} it would {effect}. Pack with --chunk-size "
-        f"{part.longalign_length}, or set its max_length_tmp to {part.chunk_size} and export with "
-        f"--longalign-length {part.chunk_size}."
+        f"LongAlign's LMPackDataset assumes that the first 32 rows are {part.longalign_length} "
+        f"tokens long, so with chunks of {part.chunk_size} it would {effect}. Pack with "
+        f"--chunk-size {part.longalign_length}, or set its max_length_tmp to {part.chunk_size} and "
+        f"export with --longalign-length {part.chunk_size}."
     )
 
 
@@ -101,8 +102,8 @@ def write_sorted(part: ExportPart) -> list[str]:
     _create_npy(part, _SORTED_LABELS, _SORTED_DTYPE, shape)
     list(part.map_pieces(_write_sorted_piece, header_size, width, per_piece=rows_by_piece))
     return [
-        f"Each row is one example. Read the rows in order, {part.batch_size} to a global batch; "
-        "the last batch may be short."
+        f"Each row is one example. Read the rows in order, {part.batch_size} to a global batch. "
+        "The last batch may be smaller."
     ]
 
 
@@ -141,8 +142,8 @@ def _check_no_target_after_zero(ids: Array, labels: Array) -> None:
     is_cut_off = np.logical_or.accumulate(ids == 0)
     if (labels[is_cut_off] != IGNORED_LABEL).any():
         raise DefragError(
-            "LongAlign's collator ends a row at its first id 0, which is a real token here, "
-            "so targets would be lost: use --format longalign or parquet"
+            "LongAlign's collator ends a row at the first token with id 0. That is a real token "
+            "in this data, so targets would be lost. Use --format longalign or parquet."
         )
 
 

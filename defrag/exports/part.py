@@ -167,26 +167,26 @@ class ExportPart:
         if self.padded_chunks <= 1:
             return
         problem = (
-            f"this format's trainer would train on the padding of {self.padded_chunks:,} chunks"
+            f"This format's trainer would train on the padding of {self.padded_chunks:,} chunks."
         )
         if self.folder.layout.get("has_frames"):
             raise DefragError(
-                f"{problem}, which --repo-format and --fim cannot avoid: use a format that masks "
-                "padding, such as megatron, megatron-bridge or parquet"
+                f"{problem} Padding cannot be avoided with --repo-format or --fim, so use a format "
+                "that masks padding, such as megatron, megatron-bridge or parquet."
             )
         chunk_size = self.chunk_size
         remark = ""
         # Sequence lengths are even, so an odd chunk size has the extra token already.
         if needs_extra_token and chunk_size % 2 == 0:
             chunk_size += 1
-            remark = f" (a sequence length of {self.chunk_size} needs chunks of one token more)"
+            remark = f" A sequence length of {self.chunk_size} needs chunks of one token more."
 
         options = f"--chunk-size {chunk_size} --exact --drop-last"
-        advice = f"defrag pack {self.folder.path} -o NEW {options}"
+        advice = f"run `defrag pack {self.folder.path} -o NEW {options}`"
         if not self.folder.is_blend and self.folder.manifest["settings"].get("exact"):
             # Its padding is in the last chunks of passes or of --within values.
             advice = f"run the command that packed {self.folder.path} again, with {options}"
-        raise DefragError(f"{problem}; to have none{remark}: {advice}")
+        raise DefragError(f"{problem} To get chunks without padding, {advice}.{remark}")
 
 
 def log_as_warning(note: str) -> str:
@@ -296,8 +296,10 @@ def _name_sources(shard: Chunks, blend_names: list[str]) -> list[str]:
         return [value or NO_VALUE for value in values.to_pylist()]
     if blend_names:
         return [blend_names[number] for number in shard.sources(rows)]
-    needed = "a blend from 'defrag shuffle', or a folder packed with --within"
-    raise DefragError(f"--per-source needs {needed}")
+    raise DefragError(
+        "--per-source needs a blend from `defrag shuffle`, or a folder that was packed with "
+        "--within. This folder is neither, so leave the flag out."
+    )
 
 
 def _find_shared_spans(folder: StoredFolder, shard: Chunks) -> Array:
@@ -350,7 +352,10 @@ def sample_budget(
     available = int(costs.sum())
     if available < budget.amount:
         asked = f"{budget.amount:,} {budget.unit}s"
-        raise DefragError(f"--budget is {asked}, but only {available:,} are there")
+        raise DefragError(
+            f"--budget is {asked}, but the folder has only {available:,}. Lower the budget, or "
+            "leave it out to export everything."
+        )
 
     rng = np.random.default_rng(seed)
     chunk_count = len(costs)
@@ -368,7 +373,9 @@ def sample_budget(
     remaining_costs = np.where(is_candidate & ~is_taken, costs, 0).astype(np.int64)
     is_taken |= _take_at_random(remaining_costs, remaining_budget, rng)
     if not is_taken.any():
-        raise DefragError("--budget is less than one chunk")
+        raise DefragError(
+            "--budget is less than one chunk, so nothing would be exported. Raise it."
+        )
     return np.asarray(is_taken)
 
 

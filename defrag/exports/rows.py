@@ -56,8 +56,9 @@ def write_parquet(part: ExportPart) -> list[str]:
     """Write PATH.parquet, with the rows that `build_rows_table` makes."""
     part.run_in_one_task(_write_parquet_file)  # a Parquet file can have only one writer
     return [
-        f"Rows have no padding, and seq_lengths gives {part.attention} attention.",
-        "With TRL set packing=False, max_length=None and padding_free=True; with Trainer use our Collator.",
+        f"The rows have no padding, and the column seq_lengths gives {part.attention} attention.",
+        "With TRL, set packing=False, max_length=None and padding_free=True. With Trainer, pass "
+        "data_collator=defrag.training.Collator().",
     ]
 
 
@@ -190,11 +191,16 @@ def write_masked(part: ExportPart) -> list[str]:
     """Write PATH/0.npy and so on, with the uint16 rows that `_build_masked_rows` makes."""
     assert part.masking is not None
     if max(part.largest_id, part.masking.mask_id) > _UINT16_MAX:
-        raise DefragError("the masked format holds uint16 ids, which this vocabulary does not fit")
+        raise DefragError(
+            "The masked format stores token ids as uint16, which this vocabulary does not fit. "
+            "Use another format, or mask during training with Collator(masking=...)."
+        )
     rows_per_file = max(1, BATCH_TOKENS // part.chunk_size) * _BATCHES_PER_MASKED_FILE
     list(part.map_pieces(_write_masked_piece, rows_per_file, multiple_of=rows_per_file))
-    row = f"{ID_COLUMNS} ids, then input, target and mask of {part.chunk_size} each"
-    return [f"The files have no header. A uint16 row is {row}."]
+    return [
+        f"The files have no header, and hold rows of uint16 values. A row has {ID_COLUMNS} ids, "
+        f"and then the input, the target and the mask, with {part.chunk_size} values each."
+    ]
 
 
 def _write_masked_piece(piece: ExportPart, rows_per_file: int) -> None:
@@ -232,8 +238,8 @@ def write_pt_batches(part: ExportPart) -> list[str]:
     part.check_no_padding()
     list(part.map_pieces(_write_pt_piece, multiple_of=part.batch_size))
     return [
-        f"Give AsyncDataset chunk_size={part.chunk_size}. It drops the labels and fragment_lens "
-        "stored here, and finds boundaries by token id 2."
+        f"Give AsyncDataset chunk_size={part.chunk_size}. It ignores the labels and fragment_lens "
+        "in these files, and finds the boundaries between documents by token id 2."
     ]
 
 
@@ -263,8 +269,9 @@ def _iter_pt_examples(piece: ExportPart) -> Iterator[dict[str, Sequence[int]]]:
         eos_counts = (layout.tokens == _ASYNC_DATASET_EOS_ID).sum(axis=1)
         if eos_counts.max() > _ASYNC_DATASET_MAX_EOS_COUNT:
             raise DefragError(
-                f"AsyncDataset would skip the chunks with over {_ASYNC_DATASET_MAX_EOS_COUNT} "
-                f"tokens of id {_ASYNC_DATASET_EOS_ID}: pack shorter chunks, or choose another format"
+                "AsyncDataset would skip the chunks that have more than "
+                f"{_ASYNC_DATASET_MAX_EOS_COUNT} tokens with id {_ASYNC_DATASET_EOS_ID}, which it "
+                "takes for the EOS. Pack shorter chunks, or choose another format."
             )
         for ids, labels, lengths in zip(layout.tokens, layout.labels(), layout.spans, strict=True):
             yield {"input_ids": ids.tolist(), "labels": labels.tolist(), "fragment_lens": lengths}

@@ -59,8 +59,8 @@ class GroupSeparator:
         token_id = _find_separator_id(tokenizer, token)
         if token_id in (tokenizer.eos_id, folder.layout["pad_id"]):
             raise DefragError(
-                f"the separator cannot be id {token_id}, which is the EOS or the padding of "
-                f"{folder.path}: name another token with --separator"
+                f"The separator cannot be id {token_id}, which is the EOS or the padding of "
+                f"{folder.path}. Name another token with --separator."
             )
         return cls(token_id, tokenizer.decode([token_id]), tokenizer.eos_id, str(folder.path))
 
@@ -79,7 +79,7 @@ class GroupSeparator:
         if is_left_open.any():
             chunk_number = chunks.numbers[span_rows[is_left_open][0]]
             raise DefragError(
-                f"in chunk {chunk_number} of {self.folder_name}, a group that does not end in an "
+                f"In chunk {chunk_number} of {self.folder_name}, a group that does not end in an "
                 "EOS is followed by another, so the trainer would join the two. Use "
                 f"{_OTHER_FORMATS}."
             )
@@ -99,12 +99,12 @@ def _check_eos_may_be_replaced(folder: StoredFolder) -> None:
     problem = f"--attention group would replace EOS tokens in {folder.path}"
     if folder.layout["has_targets"]:
         raise DefragError(
-            f"{problem}, but its fine-tuning examples need theirs to end turns and answers. "
+            f"{problem}, but its fine-tuning examples need those tokens to end turns and answers. "
             f"Use {_OTHER_FORMATS}."
         )
     if folder.layout.get("has_frames") and _has_files_that_end_in_their_middle(folder):
         raise DefragError(
-            f"{problem}, but its files that are rearranged by --fim need theirs to end the middle. "
+            f"{problem}, but the files that --fim rearranged need theirs to end the middle part. "
             f"Pack them with --repo-format, or use {_OTHER_FORMATS}."
         )
     identity = folder.layout["tokenizer"]
@@ -131,12 +131,13 @@ def _find_separator_id(tokenizer: Tokenizer, token: str | int | None) -> int:
     if token is None:
         if _BLANK_LINE in pieces:
             return pieces.index(_BLANK_LINE)
-        advice = "name a token or its id with --separator"
+        advice = "Name a token or its id with --separator"
         if _NEWLINE in pieces:
             advice += f", such as --separator {pieces.index(_NEWLINE)} for a newline"
         raise DefragError(
-            "--attention group needs one token to put between the documents of a group, and a "
-            f"blank line is not one token of tokenizer {tokenizer.name!r}: {advice}"
+            "--attention group needs one token to put between the documents of a group. The "
+            f"default is a blank line, but that is not one token of tokenizer {tokenizer.name!r}. "
+            f"{advice}."
         )
 
     # A vocabulary may spell white space in its own way, as GPT-2's spells a newline "Ċ".
@@ -145,4 +146,7 @@ def _find_separator_id(tokenizer: Tokenizer, token: str | int | None) -> int:
     try:
         return find_token_id(tokenizer, token)
     except DefragError as error:
-        raise DefragError(f"--separator: {error}; give a single token, or its id") from error
+        problem = str(error).rstrip(".")
+        raise DefragError(
+            f"--separator: {problem}. To separate documents, give a single token, or its id."
+        ) from error

@@ -206,7 +206,9 @@ class FollowedFolder(FolderReader):
         self._has_seen_writer = False
         self._staged_shards: dict[int, FolderFiles] = {}
         self._published: StoredFolder | None = None
-        layout, self.is_validation = self._wait_for("its shuffle", self._try_to_read_layout)
+        layout, self.is_validation = self._wait_for(
+            "the order of the chunks", self._try_to_read_layout
+        )
         super().__init__(path, layout)
 
     def read_shard_files(self, shard_number: int, read: Callable[[FolderFiles], T]) -> T:
@@ -236,11 +238,16 @@ class FollowedFolder(FolderReader):
             except FileNotFoundError as error:
                 if has_writer_stopped:
                     cause = load_json(self.path / WORK / FAILED)
-                    outcome = f"failed: {cause}" if cause else "died; run it again to resume"
-                    raise DefragError(f"the run that was writing {self.path} {outcome}") from error
+                    outcome = "died. Run its command again to resume it."
+                    if cause:
+                        outcome = f"failed: {cause}"
+                    raise DefragError(f"The run that was writing {self.path} {outcome}") from error
                 if time.monotonic() > deadline:
-                    problem = f"{self.path}: waited {self._timeout:g} s for {description}"
-                    raise DefragError(problem) from error
+                    raise DefragError(
+                        f"{self.path}: The loader waited {self._timeout:g} s for {description}, "
+                        "and gave up. Check that `pack` is writing this folder, or give `follow` "
+                        "more seconds."
+                    ) from error
             time.sleep(_POLL_SECONDS)
 
     def _has_writer_stopped(self) -> bool:
@@ -276,7 +283,10 @@ class FollowedFolder(FolderReader):
 
         published = self._try_to_open_published()
         if published.layout["job"] != self.layout["job"]:
-            raise DefragError(f"{self.path} no longer holds the packing that was followed")
+            raise DefragError(
+                f"{self.path} no longer holds the chunks that the loader was following, because "
+                "another run has replaced it. Create the dataset again to read the new chunks."
+            )
         self._published = published
         return published.read_shard_files(shard_number, read)
 

@@ -12,6 +12,7 @@ import pyarrow as pa
 
 from defrag.documents.buffer import FRAME
 from defrag.documents.frames import Frame, Piece
+from defrag.folder.manifest import RESTORE_ADVICE
 from defrag.folder.shards import ADDED, FRAME_COLUMN, OPENING, Chunks, mark_text_chunks
 from defrag.plan.spans import sum_earlier_in_chunk
 from defrag.support.arrays import (
@@ -68,7 +69,10 @@ def check_frames(shard: Chunks, pad_id: int, spans_path: str) -> Chunks:
         stripped = strip_frames(shard, pad_id)
         rebuilt = add_frames(stripped, pad_id)
     except (ValueError, TypeError, LookupError) as error:
-        raise DefragError(f"{spans_path}: a frame does not fit its span ({error})") from error
+        raise DefragError(
+            f"{spans_path}: A frame (the tokens that --repo-format or --fim add to a document) "
+            f"does not fit its span: {error}. {RESTORE_ADVICE}"
+        ) from error
     is_faulty = (rebuilt.tokens != shard.tokens).any(axis=1)
     for name in (ADDED, OPENING):
         differs = rebuilt.column(name) != shard.column(name)
@@ -77,8 +81,9 @@ def check_frames(shard: Chunks, pad_id: int, spans_path: str) -> Chunks:
         is_faulty |= np.any(rebuilt.target_bits != shard.target_bits, axis=1)
     if is_faulty.any():
         raise DefragError(
-            f"{spans_path}, chunk {shard.numbers[is_faulty.argmax()]}: a header, a separator, a "
-            "marker or an EOS is not what the frames of its spans say"
+            f"{spans_path}, chunk {shard.numbers[is_faulty.argmax()]}: The chunk has a header, a "
+            "separator, a marker or an EOS that differs from what its spans record for "
+            f"--repo-format or --fim. {RESTORE_ADVICE}"
         )
     return stripped
 

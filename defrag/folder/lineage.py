@@ -52,8 +52,8 @@ def _parse_validation_tokens(value: object) -> int:
         tokens = parse_count("validation", value, "token")
     if tokens < _FEWEST_VALIDATION_TOKENS:
         raise DefragError(
-            f"--validation must be a share such as 1% or 0.01, a number of tokens from 1k up, or "
-            f"none, not {value!r}"
+            "--validation must be a share such as 1% or 0.01, a number of tokens (at least 1k), "
+            f"or none, not {value!r}."
         )
     return tokens
 
@@ -87,7 +87,9 @@ class ValidationRule:
         if text in (None, "none"):
             if field or options.get("validation_copies"):
                 flag = "--validation-by" if field else "--validation-copies"
-                raise DefragError(f"{flag} needs --validation with a share")
+                raise DefragError(
+                    f"{flag} needs --validation. Add a share to hold out, such as --validation 1%."
+                )
             return None
         share = parse_share(text)
         tokens = None if share else _parse_validation_tokens(text)
@@ -223,7 +225,8 @@ def check_removals_are_known(
     if has_unknown_removals and not is_among(replaced[0], inputs):
         raise DefragError(
             f"{replaced[0].path} is not replaced, because documents were removed from it and might "
-            "return. It does not record which, so delete it first, or choose another output."
+            "come back. The folder does not record which documents those were. Delete it first, "
+            "or choose another output."
         )
 
 
@@ -233,8 +236,8 @@ def check_no_validation_left_over(staying: list[StoredFolder], inputs: list[Stor
     for validation in staying:
         if not set(_identify_splits(validation.runs)).issubset(new_splits):
             raise DefragError(
-                f"{validation.path} would be left over, and may overlap the new data: "
-                "delete it, or choose another folder"
+                f"The validation folder {validation.path} would be left over beside the new "
+                "output, and may share documents with it. Delete it, or choose another output."
             )
 
 

@@ -42,6 +42,9 @@ EXCLUDED = "excluded.parquet"
 #: The subfolder in which an unfinished run keeps its work.
 WORK = ".defrag-work"
 
+#: This sentence ends an error about a damaged or incomplete packed folder.
+RESTORE_ADVICE = "Restore the folder from a copy, or pack its inputs into a new folder."
+
 #: The kinds of file that a shard can have, each with its suffix.
 SHARD_FILE_SUFFIXES = {
     "chunks": "npy",
@@ -261,22 +264,29 @@ def read_manifest(folder: Location) -> Manifest:
     path = folder / MANIFEST
     if not path.is_file():
         if isinstance(folder, Url) and has_notice(folder):
-            raise DefragError(f"{folder} is unfinished: {explain_unfinished_folder(folder / WORK)}")
+            raise DefragError(f"{folder} is unfinished. {explain_unfinished_folder(folder / WORK)}")
         if (folder / WORK).exists():
-            raise DefragError(f"{folder} is unfinished; the same command will resume it")
+            raise DefragError(
+                f"{folder} is unfinished. If the run that was writing it has stopped, the same "
+                "command will resume it."
+            )
         problem = f"it has no {MANIFEST}" if folder.is_dir() else "there is no such folder"
-        raise DefragError(f"{folder} is not a packed folder: {problem}")
+        raise DefragError(
+            f"{folder} is not a packed folder: {problem}. Give the output folder of `defrag pack`."
+        )
 
     content = path.read_bytes()
     try:
         manifest = dict(json.loads(content))
     except (ValueError, TypeError, RecursionError) as error:
-        raise DefragError(f"{path} is damaged ({error})") from error
+        raise DefragError(f"{path} is damaged ({error}). {RESTORE_ADVICE}") from error
 
     version = manifest.get("format_version")
     if isinstance(version, int) and version > FORMAT_VERSION:
-        problem = f"has format version {version}, and this defrag reads up to {FORMAT_VERSION}"
-        raise DefragError(f"{folder} {problem}: upgrade defrag")
+        raise DefragError(
+            f"{folder} has format version {version}, and this release of defrag reads only "
+            f"versions up to {FORMAT_VERSION}. To read it, upgrade defrag."
+        )
     _check_manifest_content(manifest, path)
     return cast(Manifest, manifest)
 
@@ -285,18 +295,30 @@ def _check_manifest_content(manifest: dict[str, Any], path: Location) -> None:
     """Raise DefragError if a required key is missing or has an impossible value."""
     for key, expected_type in _REQUIRED_KEYS.items():
         if not isinstance(manifest.get(key), expected_type):
-            raise DefragError(f"{path} is damaged, or not defrag's: it has no valid {key!r}")
+            raise DefragError(
+                f"{path} is damaged, or was not written by defrag: it has no valid {key!r}. "
+                f"{RESTORE_ADVICE}"
+            )
     for section, section_type in (("ledger", Ledger), ("tokenizer", TokenizerIdentity)):
         missing_keys = section_type.__required_keys__ - manifest[section].keys()
         if missing_keys:
-            raise DefragError(f"{path} is damaged: its {section} has no {min(missing_keys)!r}")
+            raise DefragError(
+                f"{path} is damaged: its {section} has no {min(missing_keys)!r}. {RESTORE_ADVICE}"
+            )
     if manifest["chunks_per_shard"] < 1 or manifest["dtype"] not in ("uint16", "uint32"):
-        raise DefragError(f"{path} is damaged: its shard size or dtype is impossible")
+        raise DefragError(
+            f"{path} is damaged: its shard size or dtype is impossible. {RESTORE_ADVICE}"
+        )
     if sum(manifest.get("section_chunks", [manifest["chunks"]])) != manifest["chunks"]:
-        raise DefragError(f"{path} is damaged: its sections do not add up to its chunks")
+        raise DefragError(
+            f"{path} is damaged: its sections do not add up to its number of chunks. "
+            f"{RESTORE_ADVICE}"
+        )
     for name in manifest["files"]:
         if not is_data_file_name(name):
-            raise DefragError(f"{path} lists {name!r}, which is not a file of a packed folder")
+            raise DefragError(
+                f"{path} lists {name!r}, which is not a file of a packed folder. {RESTORE_ADVICE}"
+            )
 
 
 def choose_format_version(layout: FolderLayout) -> int:
@@ -446,19 +468,24 @@ def locate_validation_folder(folder: Location) -> Location:
 
 
 def read_recipe(path: StrPath) -> dict[str, Any]:
-    """Read a TOML recipe, and return it as keyword arguments for `pack`.
+    """Read a recipe, which is a TOML file of `pack`'s arguments, and return them as a dictionary.
 
-    Relative paths in the recipe are taken to start from the recipe's own folder.
+    Use it as `defrag.pack(**defrag.read_recipe("recipe.toml"))`.
+
+    Args:
+        path: The recipe's file. Relative paths inside it start from the folder of that file.
     """
     try:
         as_written = _parse_recipe(Path(path).read_text("utf-8-sig"))
         _check_not_taken_from_here(as_written, os.path.dirname(path))
-    except (tomllib.TOMLDecodeError, UnicodeDecodeError, DefragError) as error:
+    except (tomllib.TOMLDecodeError, UnicodeDecodeError) as error:
+        raise DefragError(f"{path}: The recipe is not valid TOML in UTF-8: {error}.") from error
+    except DefragError as error:
         raise DefragError(f"{path}: {error}") from error
     except RecursionError as error:
         raise DefragError(
-            f"{path}: its lists or tables are nested too deeply to be read. The value of an option "
-            "is a single value, or one list or table of them."
+            f"{path}: The recipe's lists or tables are nested too deeply to be read. Give each "
+            "option a single value, or one list or table of values."
         ) from error
     arguments = _resolve_paths(as_written, base_folder=os.path.dirname(path))
     for table in _list_tables(arguments):
@@ -525,16 +552,20 @@ def format_recipe(manifest: Manifest, folder: Location) -> str:
     arguments = dict(manifest.get("recipe") or {})
     if not arguments:
         raise DefragError(
-            "this folder has no recipe. One is kept if `pack` makes it from named inputs other than "
-            "itself, until it is shuffled or loses documents. None is kept if `pack` read a pipe or a "
-            "URL with a query, was given a Python object, or inherited removed documents."
+            "This folder has no recipe. A recipe is stored only when `pack` makes a folder from "
+            "named inputs other than the folder itself, and `shuffle` and `remove` discard it. "
+            "None is stored if `pack` read a pipe or a URL with a query, was given a Python "
+            "object, or inherited a list of removed documents."
         )
     description = arguments.pop(_BASE_FOLDER, None)
     if description is not None:
         base_folder = _find_base_folder(arguments, description, folder)
         arguments = _resolve_paths(arguments, base_folder)
 
-    heading = f"# With defrag {manifest['defrag_version']}: defrag pack --config FILE -o DIR\n"
+    heading = (
+        f"# To make this folder again with defrag {manifest['defrag_version']}, run: defrag pack "
+        "--config FILE -o DIR\n"
+    )
     chat = manifest["tokenizer"]["chat"]
     if manifest["has_targets"] and chat and "date" in chat:
         timestamp = datetime.fromisoformat(chat["date"]).replace(tzinfo=UTC).timestamp()
@@ -681,14 +712,16 @@ def _parse_recipe(text: str) -> dict[str, Any]:
     if "source" in arguments:
         tables = arguments["source"]
         if not isinstance(tables, list) or not all(isinstance(table, dict) for table in tables):
-            raise DefragError("each source must be a table that begins with the line [[source]]")
+            raise DefragError("Each source must be a table that begins with the line [[source]].")
         arguments["source"] = [_standardize_table(table) for table in tables]
 
     for name, value in arguments.items():
         check_option_name(name, {*OPTIONS, *_RECIPE_ARGUMENTS})
         expected_type = _RECIPE_ARGUMENTS.get(name)
         if expected_type is not None and type(value) is not expected_type:
-            raise DefragError(f"{name} must be of type {expected_type.__name__}, not {value!r}")
+            raise DefragError(
+                f"The value of {name} must be of type {expected_type.__name__}, not {value!r}."
+            )
     # Building settings checks the options' values. Any valid chunk size will do for that.
     options = {name: value for name, value in arguments.items() if name in OPTIONS}
     Settings.from_options(2, options)
@@ -699,15 +732,19 @@ def _standardize_table(as_written: Mapping[str, Any]) -> dict[str, Any]:
     """Return a table with underscores for the hyphens in its keys, and with its inputs as a list."""
     table = {key.replace("-", "_"): value for key, value in as_written.items()}
     if len(table) < len(as_written):
-        raise DefragError("an option is given in two spellings")
+        raise DefragError(
+            "An option is given in two spellings, with hyphens and with underscores. Keep only "
+            "one of them."
+        )
     if isinstance(table.get("inputs"), str):
         table["inputs"] = [table["inputs"]]
     if not isinstance(table.get("inputs", []), list):
-        raise DefragError(f"inputs must be of type list, not {table['inputs']!r}")
+        raise DefragError(f"The value of inputs must be of type list, not {table['inputs']!r}.")
     for name in table.get("inputs", ()):
         if not isinstance(name, str):
             raise DefragError(
-                f"inputs must be a list of paths, globs or URLs, but has {name!r:.60}"
+                "The value of inputs must be a list of paths, globs or URLs, but it contains "
+                f"{name!r:.60}."
             )
     return table
 
@@ -722,8 +759,9 @@ def _check_not_taken_from_here(arguments: Mapping[str, Any], recipe_folder: str)
         is_local_here = value != "bytes" and os.path.exists(value)
         if is_local_here and not os.path.exists(os.path.join(recipe_folder, value)):
             raise DefragError(
-                f"{name} {value!r} is in the working folder, but a recipe's paths start from the "
-                "recipe's own folder. Write the path from there, or run from another folder."
+                f"The {name} {value!r} is in the working folder, but a recipe's paths start from "
+                "the recipe's own folder. Write the path relative to the recipe, or run from "
+                "another folder."
             )
 
 

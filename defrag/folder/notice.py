@@ -26,8 +26,10 @@ class UploadNotice:
     def check_not_lost(self) -> None:
         """Raise DefragError if another run has posted or deleted the notice since we posted it."""
         if read_notice(self.url).get("owner") != self.owner:
-            advice = "a file of each may be there, so run one of them again with --overwrite"
-            raise DefragError(f"another run has taken over {self.url.parent}; {advice}")
+            raise DefragError(
+                f"This run has stopped, because another run has taken over {self.url.parent}. "
+                "Files of both runs may be there, so run one of them again with --overwrite."
+            )
 
 
 def read_notice(url: Url) -> dict[str, Any]:
@@ -41,10 +43,10 @@ def explain_unfinished_folder(url: Url) -> str:
     """Tell a reader how to get the folder finished whose notice lies at this URL."""
     if read_notice(url).get("is_staged"):
         return (
-            "a run is replacing it, or was interrupted. The store holds all of the new files, so "
-            "the same command finishes it on any machine."
+            "A run is replacing it, or was interrupted while doing so. The store holds all of the "
+            "new files, so the same command finishes it on any machine."
         )
     return (
-        "a run is uploading it, or was interrupted. The same command will resume it, on the "
-        "machine that has its work folder or from its original inputs."
+        "A run is uploading it, or was interrupted while doing so. The same command will resume "
+        "it, either on the machine that has its work folder or from its original inputs."
     )

@@ -120,13 +120,13 @@ def open_output(
 def check_is_no_file(folder: Path) -> None:
     """Raise DefragError if something other than a folder lies where this folder should."""
     if folder.exists() and not folder.is_dir():
-        raise DefragError(f"{folder} exists and is not a folder")
+        raise DefragError(f"{folder} exists and is not a folder. Choose another path.")
 
 
 def check_no_work_option(work: StrPath | None) -> None:
     """Raise DefragError if --work was given for a local output, which keeps its work with it."""
     if work is not None:
-        raise DefragError("--work has no effect unless the output is a URL")
+        raise DefragError("--work has no effect unless the output is a URL. Leave it out.")
 
 
 def find_job_folder(output: Path) -> Path | None:
@@ -423,30 +423,38 @@ class Output:
         """Raise DefragError if the folder needs --overwrite, or has files that are not ours."""
         names = set(list_names(folder)) - {WORK, LOCK, STAGING_PREFIX, PROBE}
         if names and not self._overwrite:
-            problem = "already holds a packing" if MANIFEST in names else "is not empty"
-            raise DefragError(f"{folder} {problem}; choose another folder, or pass --overwrite")
+            problem = "already holds packed data" if MANIFEST in names else "is not empty"
+            raise DefragError(f"{folder} {problem}. Choose another folder, or pass --overwrite.")
         # Publishing deletes every file that is named like ours, so each must really be ours.
         listed_files = read_manifest(folder)["files"] if MANIFEST in names else {}
         for file in list_data_files(folder):
             if file.name not in listed_files:
-                raise DefragError(f"{file} is in the way: no manifest lists it")
+                raise DefragError(
+                    f"{file} is in the way: it is named like a file of a packed folder, but no "
+                    "manifest lists it. Move it, or choose another folder."
+                )
 
     def _check_may_follow(self, unfinished_job: JobDescription, job: JobDescription) -> str:
         """Return what becomes of an earlier run's unfinished work, or refuse to throw it away."""
         if compute_digest(unfinished_job) == compute_digest(job):
-            return f"resuming the unfinished work in {self.path}"
+            return f"This run is resuming the unfinished work in {self.path}."
         changes = "; ".join(_list_changes(unfinished_job, job)[:_MAX_CHANGES_NAMED])
         has_failed = (self._work_root / FAILED).exists()
         if not (_have_same_tokens(unfinished_job, job) or self._overwrite or has_failed):
             raise DefragError(
-                f"{self.path} holds unfinished work from other input or settings ({changes}); "
-                "restore them to resume, or go on with --overwrite"
+                f"{self.path} holds unfinished work from other input or settings ({changes}). "
+                "Restore them to resume that work, or pass --overwrite to go on with the new ones."
             )
         shared_stages = set(unfinished_job["stages"]) & set(job["stages"])
         if shared_stages:
-            detail = f"reusing the stages that are still valid, although {changes}"
-            return f"resuming the unfinished work in {self.path}; {detail}"
-        return f"starting again: {changes}"
+            return (
+                f"This run is resuming the unfinished work in {self.path}, and reusing the stages "
+                f"that are still valid after these changes: {changes}."
+            )
+        return (
+            f"This run is starting again, because the unfinished work in {self.path} cannot be "
+            f"used after these changes: {changes}."
+        )
 
     def _locate_staged(self, job: JobDescription) -> list[Path]:
         """Return where a job builds the output, and where it would build the validation folder."""
@@ -471,7 +479,11 @@ class Output:
             self._finish_publishing(marker)
             self.discard_work()
             return
-        log.warning("the files on their way into %s are damaged; making them again", self.path)
+        log.warning(
+            "The files that an interrupted run was moving into %s are damaged, so this run makes "
+            "them again.",
+            self.path,
+        )
         self._abandon_publishing()
         (self._work_root / PUBLISHING).unlink()
 
@@ -544,10 +556,13 @@ def _list_changes(old: JobDescription, new: JobDescription) -> list[str]:
         if name == "sources":
             changes.append("a [[source]] table changed")
         else:
-            changes.append(f"{format_flag(name)} was {old_value}, is {value}")
-    for key in ("defrag_version", "tokenizer"):
+            changes.append(
+                f"{format_flag(name)} was {_format_setting(old_value)} and is now "
+                f"{_format_setting(value)}"
+            )
+    for key, description in (("defrag_version", "version of defrag"), ("tokenizer", "tokenizer")):
         if old.get(key) != new.get(key):
-            changes.append(f"the {key} changed")
+            changes.append(f"the {description} changed")
 
     if changes:
         return changes
@@ -555,7 +570,16 @@ def _list_changes(old: JobDescription, new: JobDescription) -> list[str]:
         return ["the order of the inputs changed"]
     if old.get("inherited") != new["inherited"]:
         return ["the texts that a packed folder keeps out of training changed"]
-    return ["the retriever changed, or has no fingerprint"]
+    return ["the retriever changed, or has no fingerprint to recognise it by"]
+
+
+def _format_setting(value: object) -> str:
+    """Return an option's value for a message, without the ".0" of a whole number."""
+    if value is None:
+        return "not set"
+    if isinstance(value, float) and value.is_integer():
+        return str(int(value))
+    return str(value)
 
 
 def _delete_tree(path: Path, retries: int = 2) -> None:
@@ -613,7 +637,11 @@ def remove_damaged_work(work: WorkFolders, workers: Workers) -> None:
     """Delete the damaged files that an earlier run left, so that this run makes them again."""
     damaged = _remove_damaged(work, workers)
     if damaged is not None:
-        log.warning("%s is damaged; making it again, with all that follows from it", damaged)
+        log.warning(
+            "The work file %s is damaged, so this run makes it again, with everything that "
+            "depends on it.",
+            damaged,
+        )
 
 
 def check_work_is_intact(
@@ -631,7 +659,9 @@ def check_work_is_intact(
         if damaged is None and not is_intact:
             damaged = folder / next(iter(checksums))
     if damaged is not None:
-        raise DefragError(f"{damaged} was damaged during the run; the same command makes it again")
+        raise DefragError(
+            f"{damaged} was damaged during the run. Run the same command to make it again."
+        )
 
 
 def _remove_damaged(work: WorkFolders, workers: Workers) -> Path | None:

@@ -29,6 +29,7 @@ from defrag.documents.buffer import CONSTRAINT, KEPT, Field
 from defrag.folder.manifest import (
     EXCLUDED,
     MANIFEST,
+    RESTORE_ADVICE,
     EvaluationSet,
     FolderLayout,
     InputEntry,
@@ -100,7 +101,7 @@ class FolderReader(ABC):
     def locate(self, index: int) -> tuple[Chunks, int]:
         """Read and check one chunk. Return a `Chunks` that holds it, and its row there."""
         if not 0 <= index < len(self):
-            raise DefragError(f"{self.path} has chunks 0 to {len(self) - 1}, not {index}")
+            raise DefragError(f"{self.path} has chunks 0 to {len(self) - 1}, not {index}.")
         shard_number, row = divmod(int(index), self.layout["chunks_per_shard"])
         chunk = self.read_shard_files(shard_number, partial(self._read_chunk, shard_number, row))
         return chunk, 0
@@ -374,11 +375,13 @@ class StoredFolder(FolderReader):
             except FileNotFoundError as error:
                 was_cached_copy = isinstance(self.path, Url) and os.path.isabs(str(error.filename))
                 if not was_cached_copy:
-                    problem = f"{error.filename} is missing: the folder is incomplete"
-                    raise DefragError(problem) from error
+                    raise _make_missing_error(error.filename) from error
                 if retries == _MAX_EVICTION_RETRIES:
-                    problem = "others push its files out of the cache before they are read"
-                    raise DefragError(f"{self.path}: {problem}; raise DEFRAG_CACHE_SIZE") from error
+                    raise DefragError(
+                        f"{self.path}: Other processes push this folder's files out of the local "
+                        "cache before they can be read. To make the cache larger, raise "
+                        "DEFRAG_CACHE_SIZE."
+                    ) from error
             time.sleep(retries / 100)
             retries += 1
 
@@ -415,7 +418,7 @@ class FolderFiles:
         stamp = read_file_stamp(path)
         is_known_valid = stamp is not None and stamp == self._valid_stamps.get(name)
         if not is_known_valid and not self._validate(name):
-            raise self.make_damage_error(name, "its checksum differs")
+            raise self.make_damage_error(name, "its checksum differs from the one in the manifest")
         return path
 
     def compute_checksum(self, name: str) -> Checksum:
@@ -430,7 +433,7 @@ class FolderFiles:
     def read_range(self, name: str, offset: int, size: int) -> bytes:
         """Return `size` bytes of a file from `offset` on. The caller must check their content."""
         if not 0 <= offset <= offset + size <= self.checksums[name]["bytes"]:
-            raise self.make_damage_error(name, "a part lies beyond its end")
+            raise self.make_damage_error(name, "a part that should be read lies beyond its end")
         data = self._read_bytes(name, offset, size)
         if len(data) < size:
             raise self.make_damage_error(name, "it ends early")
@@ -463,13 +466,13 @@ class FolderFiles:
             if is_hashes_file_name(name):
                 continue
             if name not in sizes:
-                raise DefragError(f"{self.path / name} is missing: the folder is incomplete")
+                raise _make_missing_error(self.path / name)
             if sizes[name] != expected["bytes"]:
                 problem = f"it has {sizes[name]:,} bytes, not {expected['bytes']:,}"
                 raise self.make_damage_error(name, problem)
 
     def make_damage_error(self, name: str, problem: str) -> DefragError:
-        return DefragError(f"{self.path / name} is damaged: {problem}")
+        return DefragError(f"{self.path / name} is damaged: {problem}. {RESTORE_ADVICE}")
 
     def _validate(self, name: str) -> bool:
         """Return whether a file that is not known to be valid has the expected checksum."""
@@ -583,9 +586,15 @@ def _open_once_per_process(
     return folder
 
 
+def _make_missing_error(file: object) -> DefragError:
+    return DefragError(f"{file} is missing, so the folder is incomplete. {RESTORE_ADVICE}")
+
+
 def _make_replaced_error(path: Location) -> DefragError:
-    problem = f"{path} was replaced or removed while it was being read"
-    return DefragError(f"{problem}; after `remove`, a loader goes on from its state")
+    return DefragError(
+        f"{path} was replaced or removed while it was being read. Open it again. If `remove` "
+        "replaced it, a loader can resume from its saved state."
+    )
 
 
 # Reading several folders together
@@ -598,7 +607,7 @@ def check_blendable(folders: Sequence[FolderReader], same_size: bool) -> None:
     validation folder only goes with other validation folders.
     """
     if not folders:
-        raise DefragError("no folders were given")
+        raise DefragError("The list of folders is empty. Give at least one packed folder.")
     check_splits_not_mixed(folders)
 
     first = folders[0]
@@ -610,7 +619,10 @@ def check_blendable(folders: Sequence[FolderReader], same_size: bool) -> None:
             difference = "chunk size"
         else:
             continue
-        raise DefragError(f"{folder.path} has another {difference} than {first.path}")
+        raise DefragError(
+            f"{folder.path} has a different {difference} from {first.path}, so they cannot be used "
+            f"together. Pack both with the same {difference}."
+        )
 
 
 def any_has_targets(folders: Sequence[FolderReader]) -> bool:
@@ -626,5 +638,7 @@ def check_splits_not_mixed(folders: Sequence[FolderReader], has_other_inputs: bo
     validation_folders = [folder for folder in folders if folder.is_validation]
     has_training_data = has_other_inputs or len(validation_folders) < len(folders)
     if validation_folders and has_training_data:
-        problem = f"{validation_folders[0].path} is held out, and the other inputs are not"
-        raise DefragError(f"{problem}; to train on it, repack it with --validation none")
+        raise DefragError(
+            f"{validation_folders[0].path} is held out for validation, but the other inputs are "
+            "training data. Leave it out or, to train on it, repack it with --validation none."
+        )

@@ -48,7 +48,9 @@ class RemoteOutput(Output):
     def prepare(self) -> None:
         replacement = read_replacement(self.path)
         if replacement:
-            log.warning("finishing an interrupted run's replacement of %s first", self.path)
+            log.warning(
+                "An interrupted run was replacing %s. This run finishes that first.", self.path
+            )
             if carry_out_replacement(self.path, replacement, self._workers):
                 self._recovered_job = replacement["job"]
                 if (self._work_root / PUBLISHING).exists():
@@ -60,7 +62,7 @@ class RemoteOutput(Output):
             self._check_may_take_over(destination, job)
         if not self._old_manifest_hashes:  # `prepare` finished an interrupted upload instead
             self._note_old_manifests()
-        log.info("working in %s", self.home)
+        log.info("The output is built in %s, and then uploaded.", self.home)
         return super().begin(job)
 
     def _note_old_manifests(self) -> None:
@@ -84,12 +86,16 @@ class RemoteOutput(Output):
         if (folder / MANIFEST).is_file():
             super()._check_may_replace(folder)
             return
-        problem = f"{folder} holds an unfinished upload from other input, settings or --work"
+        problem = f"{folder} holds an unfinished upload from other input, settings or --work."
         if notice["remembers"]:
-            at_stake = "which knew of removed or held-out documents"
-            raise DefragError(f"{problem}, {at_stake}: finish that, or delete it")
+            raise DefragError(
+                f"{problem} That run knew of removed or held-out documents, which this run might "
+                "train on. Finish that run, or delete the folder."
+            )
         if not self._overwrite:
-            raise DefragError(f"{problem}; finish that, or go on with --overwrite")
+            raise DefragError(
+                f"{problem} Finish that run, or pass --overwrite to replace its files."
+            )
 
     def _extend_marker(self, marker: PublishingMarker, manifests: Sequence[Manifest]) -> None:
         marker["replaced"] = list(self._old_manifest_hashes)
@@ -141,15 +147,19 @@ class RemoteOutput(Output):
         for folder, old in zip(folders, manifests, strict=True):
             self._check_no_other_writer(folder, hash_manifest(folder.destination) == old)
         if not carry_out_replacement(self.path, replacement, self._workers):
-            problem = f"{self.path} was not replaced, because something else changed files there"
-            raise DefragError(f"{problem}; run the command again")
+            raise DefragError(
+                f"{self.path} was not replaced, because something else changed files there during "
+                "the upload. Run the command again."
+            )
 
     def _check_no_other_writer(self, folder: StagedFolder, has_expected_manifest: bool) -> None:
         """Give up publishing, with an error, if another run has replaced the folder or is at it."""
         if not has_expected_manifest or find_replacing_output(folder.destination):
             (self._work_root / PUBLISHING).unlink()
-            problem = f"another run has written {folder.destination} since this one began"
-            raise DefragError(f"{problem}; to replace its result, run the command again")
+            raise DefragError(
+                f"This run has stopped, because another run has written {folder.destination} since "
+                "it began. To replace that result, run the command again."
+            )
 
     def _are_files_intact(self, marker: PublishingMarker) -> bool:
         folders = self._list_folders_to_send(marker)

@@ -112,7 +112,8 @@ def carry_out_replacement(output: Url, replacement: Replacement, workers: Worker
         for notice in reversed(notices.values()):
             UploadNotice(notice.url, replacement["job"]["whole"]).post(remembers=True)
         log.warning(
-            "%s cannot be finished from the store, because files below %s were deleted",
+            "The replacement of %s cannot be finished from the store, because files below %s were "
+            "deleted.",
             output,
             output / STAGING_PREFIX,
         )

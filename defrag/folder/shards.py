@@ -28,7 +28,12 @@ import pyarrow.parquet as pq
 import xxhash
 
 from defrag.documents.buffer import CONTENT_HASH, KEPT_PREFIX, hash_spans
-from defrag.folder.manifest import FolderLayout, list_required_shard_files, shard_file_name
+from defrag.folder.manifest import (
+    RESTORE_ADVICE,
+    FolderLayout,
+    list_required_shard_files,
+    shard_file_name,
+)
 from defrag.options import Attention
 from defrag.plan.spans import SPAN_DTYPE, Tally, make_spans, tally_plan
 from defrag.support.arrays import (
@@ -102,10 +107,13 @@ class Chunk:
     """One training sequence of a packed folder.
 
     Attributes:
-        tokens: The `chunk_size` token ids. Whatever no span covers is padding.
-        spans: One row for each fragment, in order, with the fields offset, doc, start, length and
-            group.
-        targets: Whether each token is trained on, or None if the folder holds only plain text.
+        tokens: The `chunk_size` token ids. Any tokens after the last fragment are padding.
+        spans: A structured array with a row for each fragment (a document, or a piece of one). Its
+            fields are `offset` (where the fragment begins in the chunk), `doc` (the document's
+            number), `start` (where the fragment begins in the document), `length`, and `group`
+            (a number that related fragments share).
+        targets: A boolean for each token that says whether it is trained on, or None if the folder
+            holds only plain text.
     """
 
     tokens: Array
@@ -117,12 +125,12 @@ class Chunk:
 
     @property
     def ids(self) -> list[str | None]:
-        """The id of each span's document, as the input gave it."""
+        """The id of each fragment's document, as the input gave it."""
         return list(self._owner.get_chunk_values("id", self._row))
 
     @property
     def fields(self) -> dict[str, list[Any]]:
-        """The fields that --keep-field kept, each with one value for each span."""
+        """The record fields that --keep-field kept, each with one value for each fragment."""
         kept_fields = {}
         for column in self._owner.column_names:
             if column.startswith(KEPT_PREFIX):
@@ -552,11 +560,14 @@ def open_rows(path: Path, row_count: int, row_format: RowFormat) -> Array:
     try:
         rows: Array = load_array(path)
     except (ValueError, EOFError) as error:
-        raise DefragError(f"{path} is damaged ({error})") from error
+        raise DefragError(f"{path} is damaged ({error}). {RESTORE_ADVICE}") from error
     shape = (row_count, row_format.width)
     dtype = row_format.dtype
     if rows.shape != shape or rows.dtype != dtype:
-        raise DefragError(f"{path} holds {rows.shape} of {rows.dtype}, not {shape} of {dtype}")
+        raise DefragError(
+            f"{path} holds {rows.shape} of {rows.dtype}, but the manifest calls for {shape} of "
+            f"{dtype}. {RESTORE_ADVICE}"
+        )
     return rows
 
 
@@ -568,12 +579,12 @@ def open_spans(path: Path, chunk_numbers: range) -> tuple[pa.Table, Array]:
     table = read_spans(path)
     missing_columns = {"chunk", *SPAN_COLUMNS} - set(table.column_names)
     if missing_columns:
-        raise DefragError(f"{path} has no column {min(missing_columns)!r}")
+        raise DefragError(f"{path} has no column {min(missing_columns)!r}. {RESTORE_ADVICE}")
     boundaries = np.arange(chunk_numbers.start, chunk_numbers.stop + 1)
     starts = np.searchsorted(arrow_to_numpy(table["chunk"]), boundaries)
     if starts[0] != 0 or starts[-1] != len(table):
         expected = f"chunks {chunk_numbers[0]} to {chunk_numbers[-1]}"
-        raise DefragError(f"{path} does not describe {expected}")
+        raise DefragError(f"{path} does not describe {expected}, as it should. {RESTORE_ADVICE}")
     return table, starts
 
 
@@ -582,7 +593,9 @@ def append_hashes(span_table: pa.Table, hashes_path: Path) -> pa.Table:
     hash_table = read_spans(hashes_path)
     has_columns = {"doc", "hash"} <= set(hash_table.column_names)
     if not has_columns or not hash_table["doc"].equals(span_table["doc"]):
-        raise DefragError(f"{hashes_path} does not list the documents of its spans file")
+        raise DefragError(
+            f"{hashes_path} does not list the documents of its spans file. {RESTORE_ADVICE}"
+        )
     return span_table.append_column(CONTENT_HASH, hash_table["hash"])
 
 
@@ -601,4 +614,4 @@ def read_spans(path: Path, columns: list[str] | None = None) -> pa.Table:
             # aborts the process.
             return pq.ParquetFile(file, pre_buffer=False).read(columns, use_threads=False)
         except (pa.ArrowException, OSError) as error:
-            raise DefragError(f"{path} is damaged ({error})") from error
+            raise DefragError(f"{path} is damaged ({error}). {RESTORE_ADVICE}") from error

@@ -47,7 +47,7 @@ LEFT_OUT_SCHEMA = pa.schema(
 
 
 class Span(TypedDict):
-    """One fragment's place in a chunk, and the record that it came from."""
+    """Where a fragment (a document, or a piece of one) lies in a chunk, and where it came from."""
 
     chunk: Annotated[int, "The fragment lies in the chunk with this number."]
     offset: Annotated[int, "The fragment begins at this position in the chunk."]
@@ -55,35 +55,53 @@ class Span(TypedDict):
     doc: Annotated[int, "This is the record's position in the input, counted from 0."]
     start: Annotated[int, "The fragment begins at this position in the document's tokens."]
     doc_length: Annotated[int, "The whole document has this many tokens."]
-    group: Annotated[int, "The fragment is in this group, counted from 0 in each chunk."]
+    group: Annotated[
+        int, "The fragment is in this group of related documents, counted from 0 in each chunk."
+    ]
     score: Annotated[
-        float, "This is the best score with an earlier fragment of the group, or 0 for the first."
+        float,
+        "This is the fragment's best retrieval score with an earlier fragment of its group. "
+        "It is 0 for a group's first fragment.",
     ]
     border: NotRequired[
         Annotated[
             float,
-            "For a group's first fragment, this is the best score between that group and the one "
-            "before it, or 0 if they hold no neighbours.",
+            "For a group's first fragment, this is the best retrieval score between that group "
+            "and the one before it, or 0 if the retriever found no neighbours between them.",
         ]
     ]
     fit: NotRequired[
-        Annotated[float, "This share of the group is near the fragment; it is 0 for a lone one."]
+        Annotated[
+            float,
+            "This share of the group's other fragments is closely related to this one. It is 0 "
+            "for a fragment that is alone in its group.",
+        ]
     ]
     repeat: NotRequired[
-        Annotated[int, "With --epochs or --max-repeats, this is the number of the pass."]
+        Annotated[
+            int,
+            "With --epochs or --max-repeats, this is the pass over the data that the fragment "
+            "belongs to, counted from 0.",
+        ]
     ]
     added: NotRequired[
-        Annotated[int, "With --repo-format or --fim, the layout added this many of the tokens."]
+        Annotated[int, "This many of the fragment's tokens were added by --repo-format or --fim."]
     ]
     opening: NotRequired[
-        Annotated[int, "This many of the first tokens are the header of a repository's part."]
+        Annotated[
+            int,
+            "With --repo-format, this many of the fragment's first tokens are the repository's "
+            "header.",
+        ]
     ]
     id: Annotated[str | None, "This is the id that the input gave the record."]
     file: Annotated[str, "The record came from this input file."]
     line: Annotated[int, "The record is in this line or row of its file, counted from 1."]
     within: NotRequired[Annotated[str | None, "This is the record's value of --within, if any."]]
     source: NotRequired[
-        Annotated[int, "In a blend, the chunk came from the source of this number."]
+        Annotated[
+            int, "In a blend of several folders, the chunk came from the folder with this number."
+        ]
     ]
     source_name: NotRequired[Annotated[str, "In a blend, this is the name of the source folder."]]
     fields: NotRequired[
@@ -100,8 +118,13 @@ class LeftOut(TypedDict):
     line: Annotated[int, "The record is in this line or row of its file, counted from 1."]
     tokens: Annotated[int, "The record has this many tokens, or 0 if it was never tokenized."]
     reason: Annotated[str, "The record was dropped for this reason, as the ledger names it."]
-    matched_doc: Annotated[int | None, "A duplicate matches the earlier document of this number."]
-    matched_file: Annotated[str | None, "A contaminated record matches this evaluation file."]
+    matched_doc: Annotated[
+        int | None, "For a duplicate, this is the number of the earlier document that it matches."
+    ]
+    matched_file: Annotated[
+        str | None,
+        "For a record that --decontaminate dropped, this is the evaluation file that it matches.",
+    ]
     matched_line: Annotated[int | None, "The matching item is in this line of the evaluation file."]
     matched_words: Annotated[str | None, "These words of the record matched the evaluation item."]
 
@@ -160,7 +183,10 @@ def _report_unknown_documents(
     unknown = ", ".join(str(value) for value in wanted if value not in known)
     if not unknown:
         return
-    problem = f"no chunk holds {column} {unknown}: it is unknown, empty, or was left out"
+    problem = (
+        f"There is no chunk that holds {column} {unknown}. Such a record is unknown, is empty, or "
+        "was left out."
+    )
     if not known:
         raise DefragError(problem)
     log.warning("%s", problem)
@@ -218,7 +244,7 @@ def describe_drop_reason(record: LeftOut) -> str:
         return f"{reason} of doc {record['matched_doc']}"
     if record["matched_file"]:
         item = f"line {record['matched_line']} of {record['matched_file']}"
-        return f"{reason}: it holds {item}: {record['matched_words']}"
+        return f"{reason}, because it matches {item} in these words: {record['matched_words']}"
     return reason
 
 

@@ -37,7 +37,7 @@ def choose_work_folder(output: Url, work: StrPath | None, *, is_prefix: bool = F
     """
     bucket_and_path = output.text.partition("://")[2]
     if "/" not in bucket_and_path:
-        raise DefragError(f"{output} is a bucket: name a path in it")
+        raise DefragError(f"{output} is a bucket. Name a path inside it, such as {output}/data.")
     # A store that will refuse the result should say so before the work is done.
     probe = output.with_name(output.name + PROBE) if is_prefix else output / PROBE
     probe.write_bytes(b"")
@@ -111,7 +111,10 @@ def upload_files(
         notice.check_not_lost()
     for url, sent_stamp, stamp_now in zip(urls, sent_stamps, stamps_now, strict=True):
         if sent_stamp != stamp_now:
-            raise DefragError(f"{url} changed after it was sent; is another run writing there?")
+            raise DefragError(
+                f"{url} changed after it was sent. Check that no other run is writing there, and "
+                "run the command again."
+            )
 
 
 def _upload_file(
@@ -133,6 +136,6 @@ def _upload_file(
     url.copy_from(file)
     stamp = url.read_stamp()
     if stamp is None or stamp[0] != checksum["bytes"]:
-        raise DefragError(f"{url} did not arrive whole; run the command again")
+        raise DefragError(f"{url} did not arrive whole in the store. Run the command again.")
     save_json(receipt, [checksum, stamp])
     return stamp

@@ -174,10 +174,11 @@ def write(
     """Write the shards of one split into `work.staged`, except those that an earlier run finished."""
     layout = lay_out_folder(plans, routing, chunk_format, table, work.name)
     if layout["chunks"] == 0:
-        which = "validation side" if split is Split.VALIDATION else "input"
+        which = "validation split" if split is Split.VALIDATION else "input"
         raise DefragError(
-            f"the {which} has too few tokens for one chunk of {chunk_format.chunk_size}, "
-            "and --drop-last drops them"
+            f"The {which} has too few tokens for one chunk of {chunk_format.chunk_size}, and "
+            "--drop-last drops them all. Leave --drop-last out, or use more data or a smaller "
+            "--chunk-size."
         )
     # With this file, a trainer can begin to read shards while the others are still being written.
     save_json(work.shards / LAYOUT, {**layout, "is_validation": split is Split.VALIDATION})
