@@ -310,8 +310,8 @@ def check_span_count(span_count: int, max_spans: int | None) -> None:
     """Raise DefragError if there are more attention spans than `max_spans` allows."""
     if max_spans is not None and span_count > max_spans:
         raise DefragError(
-            f"there are {span_count} attention spans, but max_spans is {max_spans}; "
-            "padding and each cut of a window count too"
+            f"There are {span_count} attention spans, but max_spans is {max_spans}. Padding counts "
+            "as a span, and each cut by a window adds one. Raise max_spans."
         )
 
 

@@ -57,7 +57,10 @@ class Masking:
             options: Any of `mask_p`, `random_p`, `keep_p` and `seed`, as `Masking` describes them.
         """
         if tokenizer.mask_token_id is None:
-            raise DefragError("the tokenizer has no mask token")
+            raise DefragError(
+                "The tokenizer has no mask token. Add one, or make a Masking with the `mask_id` "
+                "of your choice."
+            )
         special_ids = list(tokenizer.all_special_ids)
         for token_id, token in tokenizer.added_tokens_decoder.items():
             if token.special:
@@ -78,7 +81,8 @@ class Masking:
         total = sum([mask_p, random_p, keep_p])
         if not 0 < total <= 1:
             raise DefragError(
-                f"the three probabilities must add up to more than 0 and at most 1, not {total:g}"
+                "The probabilities mask_p, random_p and keep_p must add up to more than 0 and at "
+                f"most 1, not {total:g}."
             )
 
     @cached_property

@@ -171,9 +171,10 @@ class Blend:
         unused = self.sizes - counts
         if unused.max() > 1:  # One chunk is only rounding.
             raise DefragError(
-                f"at these weights, {unused.sum()} of {self.sizes.sum()} chunks would go unused; "
-                "choose with `exhausted` or --exhausted: "
-                "'repeat' a corpus that runs out, 'reweigh' the others, or 'stop'"
+                f"At these weights, {unused.sum()} of {self.sizes.sum()} chunks would go unused, "
+                "because one folder runs out first. Choose what happens then with `exhausted` or "
+                "--exhausted: 'repeat' starts that folder again, 'reweigh' goes on with the "
+                "others, and 'stop' leaves the remaining chunks out."
             )
         return self.sizes
 
@@ -232,7 +233,8 @@ def _normalize_weights(weights: Sequence[float] | None, sizes: Sequence[int]) ->
     is_positive = np.isfinite(raw_weights) & (raw_weights > 0)
     if len(sizes) == 0 or raw_weights.shape != (len(sizes),) or not is_positive.all():
         raise DefragError(
-            f"give one positive weight for each of the {len(sizes)} folders, not {weights}"
+            f"There must be one positive weight for each of the {len(sizes)} folders, but the "
+            f"weights are {weights}."
         )
     return np.asarray(raw_weights / raw_weights.sum())
 

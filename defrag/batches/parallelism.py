@@ -14,7 +14,8 @@ VARLEN_KEYS = ("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k")
 
 _WHOLE_CHUNKS = 'attention="chunk", no window, and a row for each chunk'
 _LAUNCH_ADVICE = (
-    "start with torchrun or `accelerate launch`, or show one GPU with CUDA_VISIBLE_DEVICES"
+    "Start training with torchrun or `accelerate launch`, or make only one GPU visible with "
+    "CUDA_VISIBLE_DEVICES."
 )
 
 
@@ -55,11 +56,17 @@ class Parallelism(NamedTuple):
         )
 
     def check_rows_stay_whole(self, feature: str) -> None:
-        """Raise DefragError, naming the `feature` that needs whole rows, if rows are split up."""
+        """Raise DefragError if rows are split up. `feature` needs whole rows, and starts the message."""
         if self.is_context_parallel:
-            raise DefragError(f"{feature} needs whole rows, which context parallelism parts")
+            raise DefragError(
+                f"{feature} needs whole rows, but context parallelism splits each row among "
+                "devices. Switch it off."
+            )
         if self.is_sequence_parallel:
-            raise DefragError(f"{feature} needs whole rows, which sequence parallelism parts")
+            raise DefragError(
+                f"{feature} needs whole rows, but sequence parallelism splits each row among "
+                "devices. Switch it off."
+            )
 
     def check_batch_is_supported(
         self, *, needs_isolation: bool, is_padding_free: bool, rows_per_device: int
@@ -70,19 +77,19 @@ class Parallelism(NamedTuple):
         """
         if self.is_context_parallel and needs_isolation:
             raise DefragError(
-                "context parallelism lets each token see all of its row, so spans would leak: "
-                f"switch it off, or use {_WHOLE_CHUNKS}"
+                "With context parallelism, each token sees all of its row, so attention would "
+                f"leak between spans. Switch it off, or use {_WHOLE_CHUNKS}."
             )
         flash_isolates = self._flash_isolates_by_position(rows_per_device)
         if self.is_sequence_parallel and needs_isolation and not flash_isolates:
             raise DefragError(
-                "sequence parallelism isolates spans only with flash attention and one row a device: "
-                f"choose those, or use {_WHOLE_CHUNKS}"
+                "With sequence parallelism, attention spans stay apart only under flash attention "
+                f"with one row for each device. Choose those settings, or use {_WHOLE_CHUNKS}."
             )
         if self.data_parallel_gpus > 1 and is_padding_free:
             raise DefragError(
-                "Trainer would use nn.DataParallel, which cannot part a padding-free batch: "
-                f"{_LAUNCH_ADVICE}"
+                "Trainer would use nn.DataParallel, which cannot split a padding-free batch among "
+                f"GPUs. {_LAUNCH_ADVICE}"
             )
 
     def adapt_batch(
@@ -103,9 +110,10 @@ class Parallelism(NamedTuple):
         if "cu_seq_lens_q" not in batch or not cuts_up_tensors:
             return batch
         if needs_isolation and not self._model_isolates_by_position(rows_per_device):
-            advice = _LAUNCH_ADVICE if self.data_parallel_gpus > 1 else f"use {_WHOLE_CHUNKS}"
+            advice = _LAUNCH_ADVICE if self.data_parallel_gpus > 1 else f"Use {_WHOLE_CHUNKS}."
             raise DefragError(
-                f"this model isolates spans by cu_seq_lens, which Trainer would cut up: {advice}"
+                "This model keeps attention spans apart by cu_seq_lens, which Trainer would cut "
+                f"up when it splits the batch among devices. {advice}"
             )
         return {key: value for key, value in batch.items() if key not in VARLEN_KEYS}
 

@@ -36,7 +36,7 @@ from defrag.training.samples import SpanLimits
 #: The ways in which a batch can tell a model where its attention spans are.
 BatchForm = Literal["position_ids", "padding_free", "mask"]
 
-_STRIPPED_COLUMNS_ADVICE = "if Trainer stripped them, set remove_unused_columns=False"
+_STRIPPED_COLUMNS_ADVICE = "If Trainer stripped those columns, set remove_unused_columns=False."
 
 
 class Collation(NamedTuple):
@@ -74,32 +74,37 @@ def observe_collations(*, rows_are_single_spans: bool = False) -> Iterator[list[
 
 @dataclass(frozen=True, kw_only=True)
 class Collator:
-    """A collate function for transformers models, such that `model(**batch)` isolates the spans.
+    """A collate function that makes batches in which attention stays within each attention span.
 
-    An attention span is a run of tokens that may attend to each other.
+    An attention span is a run of tokens that may attend to each other, such as a group of related
+    documents. Pass a batch to a transformers model as `model(**batch)`.
 
     Args:
         attention: What a token attends to: its whole "chunk", its "group" of related documents, or
-            only its own "document". By default, text sees its group and an example only itself.
-        form: How the batch describes its spans. "position_ids" has a row for each chunk, with positions
-            that restart. "padding_free" has a single row, with cu_seq_lens. "mask" adds a 4D additive
-            attention mask. The default is "position_ids", or "mask" if `masking` is given.
+            only its own "document". The default is "group" for plain text, and "document" for
+            fine-tuning examples.
+        form: How the batch describes its spans. "position_ids" has a row for each chunk, with
+            positions that restart at each span. "padding_free" joins all chunks into a single row,
+            with cu_seq_lens (the cumulative span lengths that flash attention takes). "mask" adds a
+            4D additive attention mask. The default is "position_ids", or "mask" if `masking` is given.
         fragments: Add `fragment_lens`, the lengths of each chunk's attention spans padded with -1, and
-            `fragment_nums`, their number.
+            `fragment_nums`, the number of spans in each chunk.
         loss_weights: Add `loss_weights`, which add up to 1 over each example's target tokens.
         masking: Make data for a masked language model. Attention then goes both ways within a span.
-        dtype: The type of the 4D mask, which must be the model's.
-        model_config: The model's `config`. The 4D mask then keeps its sliding windows and chunked
-            attention, with a mask for each layer type if they differ. Trainer does not need this.
+        dtype: The dtype of the 4D mask, which must be the model's.
+        model_config: The model's `config`. With it, the 4D mask keeps the model's sliding windows and
+            chunked attention, with a mask for each layer type if they differ. Trainer does not need it.
         align: With "padding_free", pad each attention span to a multiple of this many tokens. The
             padding has no labels.
-        max_spans: Give cu_seq_lens a fixed length of `max_spans + 1`. If any batch of the dataset could
-            have more spans, the very first batch is an error. The dataset's `max_spans` method gives a
-            safe value.
-        kernel_inputs: Add cu_seq_lens and `seq_idx`. Without them, flash attention leaks in a batch of
-            several rows, and linear-attention and convolution layers always leak.
+        max_spans: Give cu_seq_lens a fixed length of `max_spans + 1`, as a compiled model needs. If
+            any batch of the dataset could have more spans, the very first batch raises an error. The
+            dataset's `max_spans` method gives a safe value.
+        kernel_inputs: Add cu_seq_lens and `seq_idx` (the number of each token's span). Without them,
+            attention crosses spans under flash attention in a batch of several rows, and
+            linear-attention and convolution layers always mix the spans.
         extras: Keys of the samples to copy into the batch, each as a list with an entry for each
-            sample: "chunk", "docs" or a kept field. Take them out before the batch goes to a model.
+            sample: "chunk", "docs" or a field that `keep_field` kept. Take them out before you pass
+            the batch to a model.
         window: Add an attention boundary, where positions restart, at each multiple of this many tokens
             from a chunk's start. No label is lost there. `GrowingWindow` varies this with the step.
     """
@@ -125,18 +130,23 @@ class Collator:
         check_argument("form", self.form, kind=str, choices=get_args(BatchForm))
         if self.masking and self.form == "position_ids":
             raise DefragError(
-                "an encoder does not isolate spans by position_ids: use the mask form"
+                "An encoder does not isolate attention spans by position_ids. With `masking`, use "
+                'the mask form: form="mask".'
             )
         check_argument("align", self.align, kind=int, low=1)
         if self.align > 1 and (self.form != "padding_free" or self.masking):
-            raise DefragError('align needs form="padding_free", and a causal model')
+            raise DefragError(
+                'The option align needs form="padding_free" and a causal model, so no `masking`.'
+            )
         if self.window is not None:
             check_argument("window", self.window, kind=int, low=1)
         if self.max_spans is not None:
             check_argument("max_spans", self.max_spans, kind=int, low=1)
             if self.form == "mask" or (self.form == "position_ids" and not self.kernel_inputs):
                 raise DefragError(
-                    "max_spans is the length of cu_seq_lens, which these batches lack"
+                    "The option max_spans is the length of cu_seq_lens, which these batches lack. "
+                    'Leave it out, or use form="padding_free", or form="position_ids" with '
+                    "kernel_inputs=True."
                 )
 
     def __call__(self, samples: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
@@ -184,7 +194,7 @@ class Collator:
         """Return the spans and labels that a batch of these samples has, before they become tensors.
 
         Args:
-            samples: What the collator itself takes.
+            samples: The same samples that you would pass to the collator.
         """
         spans, examples = zip(*map(self._read_lengths, samples), strict=True)
         tokens = _stack_padded([sample["input_ids"] for sample in samples], fill=0)
@@ -232,12 +242,14 @@ class Collator:
             span_lengths = [token_count]
         else:
             raise DefragError(
-                f"a sample has only {', '.join(row)}, and so no boundaries; "
-                f"{_STRIPPED_COLUMNS_ADVICE}"
+                f"A sample has only {', '.join(row)}, and so no boundaries between its attention "
+                f"spans. It needs seq_lengths or position_ids. {_STRIPPED_COLUMNS_ADVICE}"
             )
         if self.attention:
             raise DefragError(
-                "a sample has seq_lengths or position_ids, but its attention is already chosen"
+                "A sample has seq_lengths or position_ids, so its attention is already chosen. "
+                "Leave `attention` out of the Collator, and pass it to `pack_dataset` or `export` "
+                "instead."
             )
 
         example_lengths = span_lengths
@@ -245,14 +257,18 @@ class Collator:
             example_lengths = np.asarray(row["doc_lengths"]).tolist()
         elif self.loss_weights and len(row.get("doc_ids", ())) != len(span_lengths):
             raise DefragError(
-                "loss_weights needs a row's doc_lengths, since an attention span may hold several "
-                f"examples; {_STRIPPED_COLUMNS_ADVICE}"
+                "The option loss_weights needs a row's doc_lengths, because an attention span may "
+                f"hold several examples. {_STRIPPED_COLUMNS_ADVICE}"
             )
 
         spans_cover_row = sum(span_lengths) == token_count
         examples_cover_row = sum(example_lengths) == token_count
         if not spans_cover_row or (self.loss_weights and not examples_cover_row):
-            raise DefragError("a sample's seq_lengths, position_ids or doc_lengths do not cover it")
+            raise DefragError(
+                "A sample's seq_lengths, position_ids or doc_lengths do not cover it: the lengths "
+                "must add up to its number of input_ids. Check that nothing truncates or pads the "
+                "rows before the collator."
+            )
         return span_lengths, example_lengths
 
     def _build_model_inputs(
@@ -299,7 +315,11 @@ class Collator:
         extras = {}
         for name in names:
             if not any(name in sample for sample in samples):
-                raise DefragError(f"extras: samples have no {name!r}, only {', '.join(samples[0])}")
+                raise DefragError(
+                    f"The option extras names {name!r}, but the samples have only "
+                    f"{', '.join(samples[0])}. To carry a record's field along, pack with "
+                    "--keep-field."
+                )
             extras[name] = [sample.get(name) for sample in samples]
         return extras
 
@@ -329,7 +349,7 @@ class Collator:
 def weighted_loss(
     logits: torch.Tensor, labels: torch.Tensor, loss_weights: torch.Tensor
 ) -> torch.Tensor:
-    """Return the sum of the examples' mean losses, in which a long answer counts as much as a short one.
+    """Return the sum of each example's mean loss, so that a long answer counts as much as a short one.
 
     Args:
         logits: The model's output, of shape (rows, tokens, vocabulary).

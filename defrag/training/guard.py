@@ -141,8 +141,8 @@ class TrainerGuard:
         span_ends = inputs.get("cu_seq_lens_q")
         if span_ends is not None and span_ends.max() < tokens.numel():
             raise DefragError(
-                "The batch's cu_seq_lens does not cover its tokens, as happens when accelerate shares "
-                'a batch out. Set accelerator_config={"dispatch_batches": False}.'
+                "The batch's cu_seq_lens does not cover its tokens, which happens when accelerate "
+                'splits a batch among ranks. Set accelerator_config={"dispatch_batches": False}.'
             )
         labels = inputs.get("labels")
         if getattr(labels, "shape", None) == tokens.shape and is_masked_language_model(
@@ -195,7 +195,7 @@ class TrainerGuard:
             return
         if not isinstance(error, CannotProbeError):
             raise error
-        log.warning("%s. Make sure yourself that it keeps attention spans apart.", error)
+        log.warning("%s Make sure yourself that it keeps attention spans apart.", error)
         self._verdicts[setup] = None
 
     def _needs_isolation(self, inputs: Mapping[str, Any], is_training: bool) -> bool:

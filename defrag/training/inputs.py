@@ -223,7 +223,8 @@ class BufferReader:
         """Pass the buffers through, and warn if a keep-together set turns up in more than one."""
         if get_worker().worker_count > 1 and not self._workers_take_whole_buffers:
             self._warnings.warn_once(
-                "keep_together: a set is parted if the input gives it to several workers"
+                "With keep_together, a set of records is split up if the input gives its records "
+                "to several loader workers."
             )
         earlier_sets: set[int] = set()
         for buffer in buffers:
@@ -232,8 +233,8 @@ class BufferReader:
                 current_sets.update(hash(key) for key in self._read_set_keys(part) if key)
             if not earlier_sets.isdisjoint(current_sets):
                 self._warnings.warn_once(
-                    "keep_together: a set lies in several buffers, and is parted: "
-                    "sort the input by that field, raise buffer_size, or use `pack`"
+                    "A set of keep_together lies in several buffers, and so is split up. Sort the "
+                    "input by that field, raise buffer_size, or use `pack`."
                 )
             if len(earlier_sets) > _MAX_SETS_REMEMBERED:
                 earlier_sets.clear()
@@ -288,10 +289,16 @@ class IterableInput:
         items = self._items
         if isinstance(items, Iterator):
             if self._was_read:
-                raise DefragError("the input is an iterator, and was used up in an earlier epoch")
+                raise DefragError(
+                    "The input is an iterator, and was used up in an earlier epoch. Pass a list, "
+                    "or another iterable that can be read again."
+                )
             if get_worker().worker_count > 1:
                 # Forked copies of a generator may share a file, and would each miss a part of it.
-                raise DefragError("the input is an iterator, and cannot be shared by workers")
+                raise DefragError(
+                    "The input is an iterator, and cannot be shared by several loader workers. "
+                    "Pass a list or files, or set num_workers=0."
+                )
         self._was_read = True
 
         if self.has_epochs and epoch is not None:
@@ -331,13 +338,15 @@ class IterableInput:
         is_same_block = block_ids_in_pass == block_id
         if self.splits_among_workers and is_same_block.sum() > 1:
             raise DefragError(
-                "the IterableDataset gives each worker the same items: "
-                "share them out by get_worker_info(), or give a plain iterable"
+                "The IterableDataset gives each worker the same items, so they would be trained "
+                "on several times. Divide them among the workers with get_worker_info(), or pass "
+                "a plain iterable."
             )
         if not self.splits_among_workers and not is_same_block.all():
             raise DefragError(
-                "the input gives each worker other items: "
-                "seed its shuffle, or make it an IterableDataset if it shares itself out"
+                "The input gives each worker other items, so some would be lost or repeated. Seed "
+                "its shuffle or, if it divides its items among the workers itself, make it an "
+                "IterableDataset."
             )
 
     def _cut_into_blocks(self, items: Iterable[Any]) -> Iterator[LazyBlock]:
@@ -389,7 +398,9 @@ class JsonlRecords:
         with file.open_raw() as raw:
             status = os.fstat(raw.fileno())
             if status.st_size != file.size or str(status.st_mtime_ns) != file.version:
-                raise DefragError(f"{file.name} has changed since it was opened")
+                raise DefragError(
+                    f"{file.name} has changed since it was opened. Create the JsonlRecords again."
+                )
             raw.seek(self._offsets_by_file[file_number][row])
             record = parse_json(raw.readline().removeprefix(codecs.BOM_UTF8))
         if isinstance(record, BadRecord):
@@ -404,7 +415,10 @@ def _load_record_offsets(file: InputFile, index_folder: Path) -> Array:
     if not index_path.exists():
         with file.open() as (decoded, raw):
             if decoded is not raw:
-                raise DefragError(f"{file.name}: random access needs an uncompressed UTF-8 file")
+                raise DefragError(
+                    f"{file.name}: Random access needs an uncompressed UTF-8 file. Decompress or "
+                    "convert it first."
+                )
             offsets = np.fromiter(_scan_record_offsets(raw), np.int64)
         index_folder.mkdir(parents=True, exist_ok=True)
         for other_index in list(index_folder.glob(f"{prefix}-*.npy")):

@@ -73,7 +73,10 @@ def _check_no_local_layers(model: Any, longest_span: int) -> None:
 def _adapt_collator_to_probe(collator: Collator) -> Collator:
     """Return a collator that makes the same form of batch, with sizes that suit the probe's rows."""
     if collator.masking:
-        raise DefragError("check_isolation is for causal models; this collator masks tokens")
+        raise DefragError(
+            "The function check_isolation is for causal models, but this collator masks tokens "
+            "for an encoder. Check a collator without `masking`."
+        )
     collator = replace(collator, extras=())
     if collator.window is not None:
         collator = replace(collator, window=_PROBE_WINDOW)

@@ -36,14 +36,13 @@ _REPLACEABLE_COLLATORS = {
 }
 # Each process compares so many batches with their samples.
 _COMPARED_BATCHES = 8
-_ADVICE = "Pass data_collator=defrag.training.Collator(); for an encoder, give it `masking`."
+_ADVICE = "Pass data_collator=defrag.training.Collator(). For an encoder, also give it `masking`."
 _BOUNDARY_KEYS = ("fragment_groups", "seq_lengths", "position_ids")
 _LOST_BOUNDARIES = (
-    "The rows of pack_dataset have lost seq_lengths and position_ids, so unrelated documents would "
-    "see each other. Keep one of those columns. Trainer strips both if the model takes no "
-    "position_ids; for such a model, set remove_unused_columns=False with Collator(form='mask'), "
-    'pack with strategy="pad", or ask for no isolation with '
-    'attention="chunk".'
+    "The rows of pack_dataset have lost seq_lengths and position_ids, so unrelated documents "
+    "would see each other. Keep one of those columns. Trainer strips both if the model takes no "
+    "position_ids. For such a model, set remove_unused_columns=False with Collator(form='mask'), "
+    'pack with strategy="pad", or ask for no isolation with attention="chunk".'
 )
 
 
@@ -107,8 +106,8 @@ class CheckedCollate:
         replacement = _find_replacement(collator, trainer.model)
         if replacement is not None and not (row_facts and row_facts.has_added_columns):
             log.warning(
-                "%s does not know packed rows, so defrag's Collator takes its place. "
-                "Pass data_collator=defrag.training.Collator() to choose its options.",
+                "%s cannot handle packed rows, so defrag's Collator takes its place. Pass "
+                "data_collator=defrag.training.Collator() to choose its options.",
                 self._collator_name,
             )
             self._collate = replacement

@@ -37,15 +37,17 @@ from defrag.training.window import AttentionCosts, GrowingWindow
 
 
 class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
-    """A dataset to give BlendedMegatronDatasetBuilder in GPTDataset's place, with folders as its paths.
+    """A dataset that serves packed folders to Megatron-Core, in place of its GPTDataset.
 
-    Samples have the keys and shapes of GPTDataset's under `inter_document_masking`. The builder calls
-    the constructor with MegatronDataset's arguments and passes no options, so set these in a subclass.
+    Give this class to BlendedMegatronDatasetBuilder, with packed folders as the data paths. Samples
+    have the same keys and shapes as GPTDataset's have under `inter_document_masking`. The builder
+    passes no options to the constructor, so set the attributes below in a subclass.
 
     Attributes:
-        attention: What a token attends to: its "group", "chunk" or "document". None chooses as
-            `Collator` does.
-        align: Pad each span to a multiple of this many tokens. The sequence length must leave room.
+        attention: What a token attends to: its "group" of related documents, its whole "chunk", or its
+            own "document". With None, it is "group", or "document" for fine-tuning examples.
+        align: Pad each attention span to a multiple of this many tokens. The sequence length must
+            leave room for that padding.
         max_spans: Give `cu_seqlens` a length of `max_spans + 1`. The default is the sequence length.
         balance: Give the chunks of each step a similar attention cost, so that no rank waits.
         window: An attention window that grows with the step. It applies only to the training split.
@@ -88,17 +90,19 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         self._has_cu_seqlens = self._megatron_passes_cu_seqlens()
         if not self._has_cu_seqlens and not self._has_one_span_per_chunk(folder):
             raise DefragError(
-                f"Megatron would not give all of the model the attention spans of {folder.path}, so "
-                "unrelated documents would see each other. Pass --dataloader-inter-document-masking "
-                "(Megatron-LM 0.19 or later), which sets inter_document_masking in the dataset's "
-                'config. Or set attention = "chunk" in a subclass, with no window.'
+                f"Megatron would not pass the attention spans of {folder.path} to every part of "
+                "the model, so unrelated documents would see each other. Pass "
+                "--dataloader-inter-document-masking (Megatron-LM 0.19 or later), which sets "
+                'inter_document_masking in the dataset\'s config. Or set attention = "chunk" in a '
+                "subclass, with no window."
             )
         if self.align > 1 or self.max_spans is not None:
             self._check_all_chunks_fit(folder)
         if self.align == 1 and folder.chunk_size != self._sequence_length:
             raise DefragError(
-                f"{folder.path} has chunks of {folder.chunk_size} tokens, "
-                f"not {self._sequence_length}"
+                f"{folder.path} has chunks of {folder.chunk_size} tokens, not "
+                f"{self._sequence_length}, which is Megatron's sequence length. Change the "
+                "sequence length, or repack the folder."
             )
         if self.balance:
             self._balancer = Balancer(self._samples_per_step, self._list_sections())
@@ -182,11 +186,15 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         used_splits = [bounds for bounds in self.config.split_matrix or () if bounds is not None]
         if len(used_splits) > 1:
             raise DefragError(
-                f"split={self.config.split!r} would train on text that it holds out: "
-                "pack with --validation, and give DIR and DIR-valid as blend_per_split"
+                f"Megatron's split={self.config.split!r} divides the data by chunk, so it would "
+                "train on text that it holds out. Pack with --validation, and give DIR and "
+                "DIR-valid as blend_per_split."
             )
         if folder.is_validation and self.index_split.name == "train":
-            raise DefragError(f"{folder.path} is held out: give it as blend_per_split's second")
+            raise DefragError(
+                f"{folder.path} is held out for validation, but was given as training data. Give "
+                "it as the second entry of blend_per_split."
+            )
 
     def _check_no_excluded_text(self) -> None:
         """Raise DefragError if a training folder has a text that another configured folder excludes."""
@@ -205,8 +213,9 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         paths = blend[0]
         if len(paths) > 1:
             raise DefragError(
-                "in a blend of Megatron's, a dataset cannot tell the step that a window needs: "
-                "blend the folders with 'defrag shuffle'"
+                "A growing window needs to know the training step, which a dataset cannot tell "
+                "when Megatron blends several paths. Blend the folders with `defrag shuffle` "
+                "instead."
             )
 
     def _megatron_passes_cu_seqlens(self) -> bool:
@@ -243,8 +252,8 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
         required_multiple = 2 * rank_count
         if rank_count > 1 and span_multiple % required_multiple != 0:
             raise DefragError(
-                f"context parallelism needs each span to be a multiple of {required_multiple} tokens: "
-                f"set align = {required_multiple} in a subclass"
+                "With context parallelism, each attention span must be a multiple of "
+                f"{required_multiple} tokens. In a subclass, set align = {required_multiple}."
             )
 
     def _count_context_parallel_ranks(self) -> int:
@@ -276,6 +285,6 @@ class MegatronPackedDataset(MegatronDataset):  # type: ignore[misc]
             longest_chunk = max(longest_chunk, np.diff(aligned_chunk_edges).max())
         if longest_chunk > self._sequence_length or self._sequence_length % self.align != 0:
             raise DefragError(
-                f"to align {self.dataset_path}'s spans, the sequence length must be a multiple of "
-                f"{self.align}, and at least {longest_chunk}"
+                f"To align the attention spans of {self.dataset_path}, the sequence length must be "
+                f"a multiple of {self.align}, and at least {longest_chunk}."
             )

@@ -105,8 +105,9 @@ class _RemainingInput(NamedTuple):
 class OnTheFlyStream(ResumableStream):
     """A streaming dataset that packs files, or any iterable, while they are being trained on.
 
-    DataLoader workers share the input out. Every rank plans the same buffers and takes its part of
-    each batch, which keeps the ranks in step. With many ranks, run `pack` beforehand instead.
+    The DataLoader's workers divide the input among themselves. Every rank packs the same records and
+    takes its part of each batch, which keeps the ranks in step but repeats the work. With many ranks,
+    run `pack` beforehand instead.
     """
 
     @document_options_and_result
@@ -132,8 +133,8 @@ class OnTheFlyStream(ResumableStream):
             rank: The data-parallel rank of this process. By default it comes from torch.distributed,
                 or else from the launcher's RANK.
             world_size: The number of data-parallel ranks. Give it together with `rank`, or give neither.
-            max_repeats: Pass 1 to read a packed folder that repeats documents. The stream serves each
-                document once in an epoch, so such a folder loses its shares.
+            max_repeats: Pass 1 to allow a packed folder that repeats documents to meet the shares of
+                its mix. The stream serves each document once in an epoch, so those shares are lost.
         """
         settings = Settings.from_options(
             chunk_size, {"buffer_size": DEFAULT_BUFFER_RECORDS, **options}
@@ -180,7 +181,7 @@ class OnTheFlyStream(ResumableStream):
         self._check_same_input_on_all_ranks(self._ranks.resolve())
 
     def set_epoch(self, epoch: int) -> None:
-        """Choose the epoch of the next pass. Each epoch has its own order, and other neighbours.
+        """Choose the epoch of the next pass. Each epoch orders and groups the documents differently.
 
         Args:
             epoch: The epoch's number, from 0. It is passed on to an input that has `set_epoch` too.
@@ -234,8 +235,9 @@ class OnTheFlyStream(ResumableStream):
                 inputs_differ = True
         if inputs_differ:
             raise DefragError(
-                "the stream shares its input out itself, so it must be the same on every rank: "
-                "do not split it by rank, and seed any shuffle; or pass rank=0, world_size=1"
+                "The ranks have different inputs, but the stream divides its input among the "
+                "ranks itself, and so needs the same on each. Seed any shuffle of the input, and "
+                "do not split it by rank. To keep your own split, pass rank=0, world_size=1."
             )
 
     def _matches_other_ranks(self) -> bool:
@@ -309,8 +311,8 @@ class OnTheFlyStream(ResumableStream):
             return _RemainingInput(itertools.chain([first_buffer], buffers), position)
         if self._iterable is not None:
             raise DefragError(
-                "this state was saved with other data: the items differ, or their order; "
-                "to start the epoch again, load no state"
+                "This state was saved with other data: the items differ, or their order does. Use "
+                "the same input or, to start the epoch again, do not load the state."
             )
         # The files were already recognised by their content, so it is their reader that has changed.
         return self._restart_epoch(epoch, position)
@@ -332,8 +334,8 @@ class OnTheFlyStream(ResumableStream):
     def _restart_epoch(self, epoch: int, lost_position: StreamPosition) -> _RemainingInput:
         """Return the whole epoch, with a warning that a saved position could not be found again."""
         log.warning(
-            "a saved state's place in the input cannot be told, so its epoch starts again: "
-            "up to about %d documents may come twice",
+            "The saved state's position in the input cannot be found, so its epoch starts again. "
+            "Up to about %d documents may be served twice.",
             self._reader.estimate_records_through(epoch, lost_position),
         )
         return _RemainingInput(self._reader.read_buffers(epoch))
@@ -391,7 +393,7 @@ class OnTheFlyStream(ResumableStream):
         packer = self._make_packer(records, epoch)
         plan = packer.plan_all(buffer, 1, is_later_pass=epoch > 0)
         for note in packer.describe_ineffective_constraints(buffer):
-            self._warnings.warn_once(f"in a buffer, {note}")
+            self._warnings.warn_once(f"This applies to one buffer of the stream: {note}")
 
         if saved_position is None:
             first_chunk = 0
@@ -429,7 +431,10 @@ def _check_packed_inputs(
 ) -> None:
     """Stop if a stream would train on what these folders keep out, or would change their shares."""
     if max_repeats not in (None, 1):
-        raise DefragError("A stream repeats nothing, so max_repeats can only be 1. Use `pack`.")
+        raise DefragError(
+            "A stream does not repeat documents, so max_repeats can only be 1. To repeat them, "
+            "use `pack`."
+        )
     check_splits_not_mixed(folders, has_other_inputs=has_unpacked_inputs)
     check_once_that_they_can_be_combined(folders)
     for folder in folders:
@@ -466,8 +471,8 @@ def _resume_plan(
     """
     if saved.tokens != tokens_digest:
         log.warning(
-            "a saved state's chunks cannot be made again, so its buffer starts again: "
-            "up to %d documents may come twice",
+            "The saved state's chunks cannot be made again, so its buffer starts again. Up to %d "
+            "documents may be served twice.",
             len(buffer),
         )
         return plan, 0

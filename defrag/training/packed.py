@@ -64,19 +64,20 @@ class PackedDataset(Dataset[Sample]):
 
     Args:
         folders: One packed folder, or a list of them to blend.
-        pad_to: Add samples of padding until the length is a multiple of this. Give the global batch
-            size, so that a distributed sampler need neither repeat nor drop a chunk.
+        pad_to: Add samples of padding until the dataset's length is a multiple of this. Give the global
+            batch size, so that a distributed sampler does not have to repeat or drop a chunk.
         weights: Each folder's share of the chunks. By default, every chunk comes once an epoch.
         exhausted: What happens when a weighted folder runs out. "stop" ends the epoch, "repeat" starts
             the folder again, and "reweigh" goes on without it. By default, weights that would leave
             chunks out are an error.
-        chunk_size: Cut the chunks into samples of this many tokens, which must divide their length.
+        chunk_size: Cut the stored chunks into shorter samples of this many tokens. It must divide the
+            folder's chunk size.
         seed: The seed of the order. With seed 0, epoch 0 has the stored order, which is shuffled too.
         follow: Read a folder that `pack` is still writing, and wait up to this many seconds for each
             shard.
-        balance: Give the chunks of each step a similar attention cost, so that no rank waits. True
-            assumes the default attention; otherwise name the mode. A step is `pad_to` samples, and
-            the samples must be read in order.
+        balance: Give the chunks of each step a similar attention cost, so that no rank waits for
+            another. Pass True if you train with the default attention, or else "chunk", "group" or
+            "document". A step is `pad_to` samples, and the sampler must not shuffle them.
         balance_window: The attention window that training will apply, so that `balance` allows for it.
     """
 
@@ -109,7 +110,10 @@ class PackedDataset(Dataset[Sample]):
         self._length: int = math.ceil(self._reader.sample_count / self._pad_to) * self._pad_to
 
         if balance and pad_to == 1:
-            raise DefragError("balance needs pad_to: the samples that all ranks take in one step")
+            raise DefragError(
+                "The option balance needs pad_to. Set it to the number of samples that all ranks "
+                "take in one step."
+            )
         self._reader.prepare_balancing(balance, balance_window)
         self._balancer = self._reader.make_balancer(samples_per_step=self._pad_to)
         self._first_indices: list[int] = []
@@ -161,24 +165,27 @@ class PackedDataset(Dataset[Sample]):
         return self._span_limits.compute_safe_max_spans(batch_size, get_smallest_window(window))
 
     def shares(self) -> list[BlendShare]:
-        """Return for each folder the share that was asked for, its actual share, its chunks and passes."""
+        """Return each folder's requested and actual share of an epoch, and its chunks and passes."""
         return self._reader.list_shares()
 
     def state_dict(self) -> LoaderState:
-        """Return the epoch and a digest of the data. The position belongs to the loader's sampler."""
+        """Return the epoch and a digest of the data. The loader's sampler saves the position."""
         return {"data": self._reader.compute_digest(self._pad_to), "epoch": self._epoch.number}
 
     def load_state_dict(self, state: LoaderState) -> None:
         """Go back to the epoch of a saved state.
 
-        A StatefulDataLoader hands its state over only as it starts a pass. A later epoch that was set
-        for that pass then stays.
+        A StatefulDataLoader calls this only when it starts to iterate. If you have set a later epoch
+        with `set_epoch` by then, that epoch is kept.
 
         Args:
             state: A result of `state_dict`, for the same data and settings.
         """
         if state.get("data") != self._reader.compute_digest(self._pad_to):
-            raise DefragError("this state was saved with other data or settings")
+            raise DefragError(
+                "This state was saved with other data or settings. Create the dataset with the "
+                "same folders and options as when it was saved."
+            )
         is_later_epoch_set = self._epoch_is_unread.values[0] and self._epoch.number > state["epoch"]
         if is_later_epoch_set and is_called_by_stateful_loader():
             warn_of_superseded_state(self._epoch.number, state["epoch"])
@@ -193,16 +200,18 @@ class PackedDataset(Dataset[Sample]):
         backward_share = (np.diff(self._first_indices) < 0).mean()
         if backward_share <= _MAX_BACKWARD_SHARE:
             return
-        problem = "balance has no effect" if self._balancer else "the epochs of --epochs are mixed"
+        problem = "the epochs of --epochs are mixed"
+        if self._balancer:
+            problem = "balance has no effect"
         log.warning(
-            "%s unless samples are read in order; "
-            'with Trainer, set train_sampling_strategy="sequential"',
+            "The sampler shuffles this dataset, but %s unless samples are read in order. With "
+            'Trainer, set train_sampling_strategy="sequential".',
             problem,
         )
 
 
 class PackedStream(ResumableStream):
-    """A streaming dataset that shares the chunks of packed folders out among ranks and loader workers.
+    """A streaming dataset that divides the chunks of packed folders among ranks and loader workers.
 
     Args:
         folders: One packed folder, or a list of them to blend.
@@ -215,12 +224,14 @@ class PackedStream(ResumableStream):
         exhausted: What happens when a weighted folder runs out. "stop" ends the epoch, "repeat" starts
             the folder again, and "reweigh" goes on without it. By default, weights that would leave
             chunks out are an error.
-        chunk_size: Cut the chunks into samples of this many tokens, which must divide their length.
+        chunk_size: Cut the stored chunks into shorter samples of this many tokens. It must divide the
+            folder's chunk size.
         seed: The seed of the order. With seed 0, epoch 0 has the stored order, which is shuffled too.
         follow: Read a folder that `pack` is still writing, and wait up to this many seconds for each
             shard.
-        balance: Give the chunks of each step a similar attention cost, so that no rank waits. True
-            assumes the default attention; otherwise name the mode.
+        balance: Give the chunks of each step a similar attention cost, so that no rank waits for
+            another. Pass True if you train with the default attention, or else "chunk", "group" or
+            "document".
         balance_window: The attention window that training will apply, so that `balance` allows for it.
     """
 
@@ -275,7 +286,7 @@ class PackedStream(ResumableStream):
             self._end_pass()
 
     def shares(self) -> list[BlendShare]:
-        """Return for each folder the share that was asked for, its actual share, its chunks and passes."""
+        """Return each folder's requested and actual share of an epoch, and its chunks and passes."""
         return self._reader.list_shares()
 
     def _count_steps(self, share: RankShare) -> int:
@@ -303,7 +314,9 @@ class PackedStream(ResumableStream):
         leftover = sample_count % global_batch
         if self._drop_last and leftover > 0 and worker.number == 0:
             log.warning(
-                "drop_last leaves %d of %d chunks out of this epoch", leftover, sample_count
+                "The option drop_last leaves %d of %d chunks out of this epoch.",
+                leftover,
+                sample_count,
             )
 
         balancer = self._reader.make_balancer(samples_per_step=global_batch)
@@ -379,7 +392,10 @@ class LengthSortedSampler(Sampler[list[int]]):
         """Return the steps of an epoch. Leftover examples get a step only if each rank can have one."""
         example_count = len(self._lengths)
         if example_count < share.world_size:
-            raise DefragError(f"{example_count} examples are too few for {share.world_size} ranks")
+            raise DefragError(
+                f"{example_count} examples are too few for {share.world_size} ranks. Each rank "
+                "needs at least one."
+            )
         full_steps, leftover = divmod(example_count, self._batch_size * share.world_size)
         if leftover >= share.world_size:
             return full_steps + 1
@@ -462,11 +478,15 @@ class BlendReader:
         """Read the attention cost of every sample, if `balance` is True or names an attention mode."""
         if not balance:
             if window:
-                raise DefragError("balance_window has no effect without balance")
+                raise DefragError(
+                    "The option balance_window has no effect without balance. Set balance too, or "
+                    "leave it out."
+                )
             return
         if not self._is_finished:
             raise DefragError(
-                "balance needs every chunk's spans beforehand, so it cannot follow a run"
+                "The option balance needs every chunk's spans beforehand, so it cannot follow a "
+                "run that is still writing. Wait for `pack` to finish, or leave balance out."
             )
         for folder in self._folders:
             attention = resolve_attention(balance, folder.layout)
@@ -596,7 +616,10 @@ def _open_folder(folder: FolderLike, follow: float | None) -> FolderReader:
         return open_complete_folder(folder)
     path = parse_location(folder)
     if isinstance(path, Url):
-        raise DefragError(f"follow needs a disk: nothing arrives in {path} before all is packed")
+        raise DefragError(
+            f"The option follow needs a disk, because nothing arrives in {path} until all of it is "
+            "packed. Wait for `pack` to finish, and leave follow out."
+        )
     followed = FollowedFolder(path, check_argument("follow", follow, kind=float, low=0))
     if find_job_folder(followed.path):
         return followed
@@ -608,10 +631,15 @@ def _count_samples(folder: FolderReader, sample_size: int) -> int:
     """Return how many samples of this size a folder's chunks give, if they can be cut to that size."""
     if folder.chunk_size % sample_size != 0:
         raise DefragError(
-            f"{sample_size} does not divide {folder.path}'s chunk size, {folder.chunk_size}"
+            f"The chunk_size {sample_size} does not divide {folder.path}'s chunk size, "
+            f"{folder.chunk_size}. Choose one that does, or repack the folder to that length with "
+            "`defrag pack`."
         )
     if folder.layout["has_targets"] and folder.chunk_size != sample_size:
-        raise DefragError(f"{folder.path} holds fine-tuning examples, which re-cutting would split")
+        raise DefragError(
+            f"{folder.path} holds fine-tuning examples, which re-cutting would split. Leave "
+            "chunk_size out, or repack the folder to that length with `defrag pack`."
+        )
     if folder.layout.get("has_frames") and folder.chunk_size != sample_size:
         raise DefragError(
             f"{folder.path} has the layout of --repo-format or --fim, which re-cutting would break. "

@@ -78,7 +78,10 @@ def probe_like(model: Any, batch: Mapping[str, Any], row_count: int) -> None:
 
     other_keys = set(batch) - {*inputs, *_KEYS_NOT_FOR_THE_MODEL}
     if not hasattr(model, "config") and any(torch.is_tensor(batch[key]) for key in other_keys):
-        raise CannotProbeError(f"{_name(model)} takes inputs of its own, which may mark the spans")
+        raise CannotProbeError(
+            f"{_name(model)} cannot be checked, because it takes inputs of its own, which may mark "
+            "the spans."
+        )
     probe = {key: value for key, value in inputs.items() if batch.get(key) is not None}
     # Only the last row is compared, so that ranks whose batches differ make as many forward passes.
     check_spans_are_isolated(model, probe, spans[-2:])
@@ -109,8 +112,8 @@ def check_spans_are_isolated(model: Any, batch: Mapping[str, Any], spans: list[l
         change = (logits_packed[start : start + len(span)] - expected).abs().max()
         if not change <= allowed_change:  # Written thus, NaN fails too.
             raise DefragError(
-                f"{_name(model)} does not isolate attention spans in these batches: "
-                f"a span's logits depend on its neighbour. {_advise(batch)}"
+                f"{_name(model)} does not isolate attention spans in these batches: a span's "
+                f"logits depend on the tokens of the span beside it. {_advise(batch)}"
             )
 
 
@@ -123,7 +126,7 @@ def find_embedding_table(model: Any) -> Any:
             return table
     table = next(tables, None)
     if table is None:
-        raise CannotProbeError(f"{_name(model)} has no embedding table, so it cannot be checked")
+        raise CannotProbeError(f"{_name(model)} has no embedding table, so it cannot be checked.")
     return table
 
 
@@ -134,8 +137,9 @@ def _advise(batch: Mapping[str, Any]) -> str:
         return f"Either {last_resort}"
     if "attention_mask" in batch or "position_ids" not in batch:
         return (
-            "The batches have a 2D attention_mask or no position_ids, and so hide their spans. "
-            "Use those of defrag.training.Collator as they are; for an encoder, give it `masking`."
+            "The batches have a 2D attention_mask or no position_ids, so the model cannot tell "
+            "where their spans are. Use the batches of defrag.training.Collator unchanged. For an "
+            "encoder, also give it `masking`."
         )
     return f'Try Collator(form="mask"). If that leaks too, {last_resort}'
 
@@ -177,7 +181,7 @@ def _run_alone(
     except _ERRORS_OF_A_FORWARD_PASS as error:
         raise CannotProbeError(
             f"{_name(model)} gives no logits for plain token ids, so it cannot be checked: "
-            f"{first_line(error)}"
+            f"{first_line(error).rstrip('.')}."
         ) from error
 
 
@@ -206,4 +210,7 @@ def _find_span(batch_tokens: list[int], span: list[int]) -> int:
     for start in range(len(batch_tokens)):
         if batch_tokens[start : start + len(span)] == span:
             return start
-    raise DefragError("the collator lost or changed tokens")
+    raise DefragError(
+        "The collator lost or changed tokens of the test batch, so the model cannot be checked. "
+        "Use a collator that keeps input_ids as they are."
+    )

@@ -61,7 +61,11 @@ def agree_on_value(key: str, value: str) -> str:
     store = dist.distributed_c10d._get_default_store()
     if in_worker():  # A forked process must not share its parent's connection.
         if not hasattr(store, "clone"):
-            raise DefragError("with this torch, call set_epoch once the process group has started")
+            raise DefragError(
+                "With this version of torch, a loader worker cannot compare its input with that "
+                "of the other ranks. Call set_epoch once the process group has started, before "
+                "you iterate."
+            )
         store = store.clone()
     return str(store.compare_set(key, "", value).decode())
 
@@ -97,7 +101,10 @@ class RankResolver:
 
     def __init__(self, rank: int | None, world_size: int | None) -> None:
         if (rank is None) != (world_size is None):
-            raise DefragError("give both rank and world_size, or neither")
+            raise DefragError(
+                "Only one of rank and world_size was given. Pass both rank and world_size, or "
+                "neither."
+            )
         self._explicit_share: RankShare | None = None
         if world_size is not None:
             size = check_argument("world_size", world_size, kind=int, low=1)

@@ -24,21 +24,21 @@ WHOLE_CHUNK = slice(None)
 
 
 class Sample(UserDict[str, Any]):
-    """One chunk as a dataset serves it. Its fragments lie end to end, and the rest is padding.
+    """One chunk as a dataset serves it: its fragments end to end, followed by any padding.
 
-    It is a mapping but not a dict, because Trainer strips a dict's unknown keys before the collator
-    sees them. It has these keys:
+    A fragment is a document, or a piece of one. A sample is a mapping but not a dict, because Trainer
+    strips a dict's unknown keys before the collator sees them. It has these keys:
 
         input_ids: The token ids, as a tensor.
         fragment_lens: The length of each fragment.
         fragment_groups: The group of each fragment, counted from 0. Related fragments share a group.
-        targets: For a chunk of examples only, a tensor that is True for the tokens to train on.
+        targets: For fine-tuning examples only, a tensor that is True for the tokens to train on.
         epoch: The epoch in which the sample is served.
         chunk: From a packed folder only, the chunk's number there, or -1 for a sample of padding.
         docs: From a packed folder only, the number of each fragment's document.
-        corpus_idx: From a blend only, the number of the chunk's corpus, or -1 for padding.
+        corpus_idx: From a blend only, the number of the chunk's source folder, or -1 for padding.
 
-    Each kept field is a further key, with a value for each fragment.
+    Each field that `keep_field` kept is a further key, with a value for each fragment.
     """
 
     #: The limits of the dataset that the sample came from.
@@ -119,8 +119,9 @@ class SpanLimits:
         """Return a number of spans that no batch exceeds, whatever the collator's other options are."""
         if self.max_fragments is None:
             raise DefragError(
-                "the spans of chunks that are still to come are not known: "
-                "wait for `pack`, or give a stream max_spans"
+                "The number of attention spans is not known for chunks that are still to be "
+                "packed. Wait for `pack` to finish or, for an OnTheFlyStream, give the stream "
+                "max_spans."
             )
         batch_size = check_argument("batch_size", batch_size, kind=int, low=1)
         if window is None:
@@ -156,9 +157,9 @@ class SpanLimits:
         worst_case = self._worst_case_cache[key]
         if worst_case > max_spans:
             raise DefragError(
-                f"a batch of {batch_size} chunks can have {worst_case} attention spans, "
-                f"with padding and cuts, but max_spans is {max_spans}: "
-                f"raise it, or pack with a lower --max-spans than {self.max_fragments}"
+                f"A batch of {batch_size} chunks can have {worst_case} attention spans, counting "
+                f"padding and the cuts of a window, but max_spans is {max_spans}. Raise it, or "
+                f"pack with a lower --max-spans than {self.max_fragments}."
             )
 
     def _bound_worst_case(

@@ -92,13 +92,14 @@ class ResumableStream(IterableDataset[Sample]):
         """Return a state from which `load_state_dict` goes on with the next batch."""
         if self._pass_runs_in_workers.values[0] and not in_worker():
             raise DefragError(
-                "a stream cannot know which of its workers' batches were trained on: "
-                "save the state of torchdata's StatefulDataLoader"
+                "With loader workers, a stream cannot know which of its batches were trained on. "
+                "Use torchdata's StatefulDataLoader, and save the state of that loader instead."
             )
         state = self._pass_state or self._make_next_pass_state(self._ranks.resolve())
         if state["taken"] % self._batch_size != 0:
             raise DefragError(
-                f"state is saved between batches: the loader's batch_size must be {self._batch_size}"
+                "The stream is in the middle of a batch, and its state can only be saved between "
+                f"batches. The loader's batch_size must be {self._batch_size}, like the stream's."
             )
         position = state["position"]
         if callable(position):
@@ -143,7 +144,10 @@ class ResumableStream(IterableDataset[Sample]):
         data_digest = self._compute_data_digest(share)
         for step in self._generate_steps(dict(state), share):
             if rank_is_assumed and self._ranks.find_configured_share() not in (None, share):
-                raise DefragError("the process group started after this pass: start it first")
+                raise DefragError(
+                    "The process group started after this pass over the stream began, so the pass "
+                    "has the wrong rank. To avoid that, start it first, and then iterate."
+                )
             for sample in step.samples[state["taken"] :]:
                 state["taken"] += 1
                 if state["taken"] == len(step.samples):
@@ -195,7 +199,7 @@ class ResumableStream(IterableDataset[Sample]):
 
         data_digest = self._get_expected_data_digest(state, share)
         global_batch = self._batch_size * share.world_size
-        _check_saved_value("data or settings", state.get("data"), data_digest)
+        _check_saved_value("digest of the data or settings", state.get("data"), data_digest)
         _check_saved_value("global batch size", state.get("global_batch"), global_batch)
         _check_saved_value("number of loader workers", state.get("workers"), worker_count)
         return state
@@ -223,11 +227,17 @@ class ResumableStream(IterableDataset[Sample]):
 
 def warn_of_superseded_state(epoch: int, saved_epoch: int) -> None:
     """Log that a later epoch was set, and so a loaded state's epoch is not returned to."""
-    log.warning("set_epoch(%s) takes the place of a saved state from epoch %s", epoch, saved_epoch)
+    log.warning(
+        "The call set_epoch(%s) takes the place of a saved state from epoch %s, so that state is "
+        "not resumed.",
+        epoch,
+        saved_epoch,
+    )
 
 
 def _check_saved_value(description: str, saved: object, expected: object) -> None:
     if saved != expected:
         raise DefragError(
-            f"this state was saved with another {description}: {saved}, not {expected}"
+            f"This state was saved with another {description}: {saved}, not {expected}. Resume "
+            "with the same setup, or do not load the state."
         )

@@ -18,7 +18,9 @@ _AUX_LOSS_WEIGHT_NAMES = ("router_aux_loss_coef", "aux_loss_coef", "moe_loss_wei
 
 
 class WeightedLossTrainer(Trainer):  # type: ignore[misc]
-    """A Trainer whose loss is the mean over all examples of a step, across accumulation and ranks.
+    """A Trainer in which every example of a step counts the same in the loss, whatever its length.
+
+    The loss is the mean over the step's examples, across gradient accumulation and all ranks.
 
     It takes the arguments of `transformers.Trainer`, and needs `Collator(loss_weights=True)` as its
     `data_collator`. Before the first step, it refuses a model that lets packed examples see each other.
@@ -79,9 +81,12 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
 
         Trainer calls this with the batches that it accumulates into the step.
         """
-        Parallelism.detect(self).check_rows_stay_whole("the weighted loss")
+        Parallelism.detect(self).check_rows_stay_whole("The weighted loss")
         if any("loss_weights" not in batch for batch in batch_samples):
-            raise DefragError("WeightedLossTrainer needs Collator(loss_weights=True)")
+            raise DefragError(
+                "The batches have no loss_weights. WeightedLossTrainer needs "
+                "Collator(loss_weights=True) as its data_collator."
+            )
         self._batches_in_step = len(batch_samples)
         # Each example's weights add up to 1, so the sum of all weights counts the examples.
         local_count = sum(float(batch["loss_weights"].sum()) for batch in batch_samples)
@@ -98,5 +103,6 @@ class WeightedLossTrainer(Trainer):  # type: ignore[misc]
                 if weight is not None:
                     return float(weight)
         raise DefragError(
-            "the model gives an aux_loss, but has no router_aux_loss_coef to weigh it by"
+            "The model returns an aux_loss, but has no router_aux_loss_coef to weigh it by. Set "
+            "that attribute in the model's config."
         )

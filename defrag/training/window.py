@@ -34,13 +34,17 @@ _COSTED_WINDOW_SIZES = 8
 class GrowingWindow:
     """An attention window that grows linearly with the optimizer's steps.
 
+    A window of N tokens stops attention at each multiple of N tokens from a chunk's start. Use `attach`
+    with a Trainer, or `apply` in your own training loop.
+
     Args:
         start: The window at step 0, in tokens.
         end: The final window, which is usually the chunk size.
         steps: The step at which the window reaches `end`, where it then stays. About two thirds of the
             run's steps is a good value.
-        kernel_inputs: Add cu_seq_lens and `seq_idx` to a batch that lacks them. The collator leaves
-            them out where each row is one span, but under a window a row has several.
+        kernel_inputs: Add cu_seq_lens and `seq_idx`, by which fused kernels keep attention spans
+            apart, to a batch that lacks them. The collator leaves them out if each row is one span,
+            but a window cuts a row into several.
     """
 
     start: int = 32
@@ -71,7 +75,7 @@ class GrowingWindow:
             batch: A batch of `Collator`, on any device. It is not changed.
             step: The number of steps that the optimizer has made.
         """
-        Parallelism.detect(trainer=None).check_rows_stay_whole("a growing window")
+        Parallelism.detect(trainer=None).check_rows_stay_whole("A growing window")
         window = self.at(step)
         boundaries = _read_boundaries(batch).with_window(window)
 
@@ -157,8 +161,8 @@ def _wrap_training_step(trainer: Any, window: GrowingWindow) -> None:
     collator = trainer.data_collator
     if not isinstance(collator, Collator):
         raise DefragError(
-            "a growing window needs defrag's batches: "
-            "pass data_collator=Collator(), and to TRL no padding_free"
+            "A growing window needs defrag's batches. Pass data_collator=Collator() to the "
+            "trainer. With TRL, also leave padding_free off."
         )
     # The guard is installed first, so that it sees the batches under the window.
     guard_trainer(trainer).training_needs_isolation = True
@@ -170,7 +174,7 @@ def _wrap_training_step(trainer: Any, window: GrowingWindow) -> None:
         step = trainer.state.global_step
         parallelism = Parallelism.detect(trainer)
         if not is_checked:
-            parallelism.check_rows_stay_whole("a growing window")
+            parallelism.check_rows_stay_whole("A growing window")
             windowed_collator = replace(collator, window=window.at(step))
             span_limits = getattr(trainer.train_dataset, "_span_limits", None)
             check_max_spans(windowed_collator, span_limits, trainer.args.train_batch_size)
@@ -186,11 +190,14 @@ def _read_boundaries(batch: Mapping[str, Any]) -> AttentionBoundaries:
     """Recover the attention boundaries of a collated batch, or raise DefragError if it lacks them."""
     mask = batch.get("attention_mask")
     if "position_ids" not in batch or (mask is not None and not has_4d_mask(batch)):
-        raise DefragError("a window needs a batch of defrag's Collator: positions, and no 2D mask")
+        raise DefragError(
+            "A window needs a batch of defrag's Collator, which has position_ids and no 2D "
+            "attention_mask. Pass such a batch unchanged."
+        )
     if "cu_seq_lens_q" in batch and "seq_idx" not in batch:
         raise DefragError(
-            "this padding-free batch does not say where its chunks start: "
-            "keep kernel_inputs, or use Collator(window=...)"
+            "This padding-free batch does not say where its chunks start, so the window cannot be "
+            "applied. Leave the collator's kernel_inputs on, or use Collator(window=...)."
         )
     chunk_offsets = batch.get("chunk_offsets")
     if chunk_offsets is not None:
