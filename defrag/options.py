@@ -124,14 +124,15 @@ _NEEDS_LAYOUT = Need.RECORDS | Need.WHOLE_CORPUS
 class Option(NamedTuple):
     """Everything about an option other than its name and its Python type."""
 
-    #: What `--help` and `help()` say about it.
+    #: What `--help` and `help()` say about it. The first sentence must hold for every command that has
+    #: a flag of this name, because `cli/flags.py` reuses it.
     help_text: str
     #: The first stage whose saved work is of no use once the option changes.
     invalidates: Stage
     needs: Need = Need.NOTHING
     default: Any = None
-    #: The placeholder for its value in `--help`, unless that is a plain number or a choice.
-    metavar: str = "FIELD"
+    #: The placeholder for its value in `--help`. By default it is N for a number, and otherwise FIELD.
+    metavar: str = ""
     #: The smallest and the largest value that is allowed.
     minimum: float | None = None
     maximum: float | None = None
@@ -155,7 +156,8 @@ class _FileOptions(TypedDict, total=False):
     format: Annotated[
         InputFormatName | None,
         Option(
-            "Read the input files in this format. By default, each file's name decides.",
+            "Read the input files in this format. By default, the format is recognised from each "
+            "file's name.",
             invalidates=Stage.TOKENS,
             needs=Need.FILES,
         ),
@@ -163,7 +165,8 @@ class _FileOptions(TypedDict, total=False):
     include: Annotated[
         Sequence[str],
         Option(
-            "In folders and globs, read only the files that match this pattern, such as '*.py'.",
+            "When an input is a folder or a glob, read only the files that match this pattern, "
+            "such as '*.py'.",
             invalidates=Stage.BUFFERS,
             needs=Need.FOLDERS,
             default=(),
@@ -173,7 +176,7 @@ class _FileOptions(TypedDict, total=False):
     exclude: Annotated[
         Sequence[str],
         Option(
-            "Skip the files and folders that match this pattern.",
+            "Skip the input files and folders that match this pattern.",
             invalidates=Stage.BUFFERS,
             needs=Need.PATHS,
             default=(),
@@ -184,7 +187,7 @@ class _FileOptions(TypedDict, total=False):
         str | None,
         Option(
             "Decode text, JSON and CSV files with this character encoding. The default is UTF-8, "
-            "unless a byte-order mark names another.",
+            "unless a file starts with the byte-order mark of another encoding.",
             invalidates=Stage.TOKENS,
             needs=Need.TEXT,
             metavar="NAME",
@@ -193,8 +196,8 @@ class _FileOptions(TypedDict, total=False):
     newline_marker: Annotated[
         str | None,
         Option(
-            "Read text files as one document on each line, in which this text stands for a "
-            "newline.",
+            "Read each line of a text file as one document, and replace this text by a newline "
+            "wherever it occurs.",
             invalidates=Stage.TOKENS,
             needs=Need.LINES,
             metavar="TEXT",
@@ -216,9 +219,9 @@ class _RowsOption(TypedDict, total=False):
     rows: Annotated[
         Literal["in-order", "shuffled", "whole"] | None,
         Option(
-            "Say how to read rows of token ids that were already concatenated and cut: 'in-order' "
-            "joins documents again across rows, 'shuffled' splits each row after every EOS, and "
-            "'whole' keeps each row as it is.",
+            "Say how to read rows of token ids that another tool has already concatenated and "
+            "cut. 'in-order' joins the documents again across rows, 'shuffled' splits each row "
+            "after every end-of-sequence token (EOS), and 'whole' keeps each row as it is.",
             invalidates=Stage.TOKENS,
             needs=Need.RECORDS | Need.READING,
         ),
@@ -242,8 +245,8 @@ class _InputSplitOption(TypedDict, total=False):
         str | None,
         Option(
             "Read only this split of the input, such as 'train', or pass 'all' to read every "
-            "split. The names of files and folders say which split a record is in, and so does "
-            "its field 'split'.",
+            "split. A record's split is taken from the names of its file and folders, or from its "
+            "field 'split'.",
             invalidates=Stage.TOKENS,
             needs=Need.RECORDS,
             metavar="NAME",
@@ -267,7 +270,8 @@ class _LimitOption(TypedDict, total=False):
     limit: Annotated[
         int | None,
         Option(
-            "Read only the first N records of the input.",
+            "Read only the first N records of the input. A record is one item, such as a line of "
+            "JSON or a row of Parquet.",
             invalidates=Stage.BUFFERS,
             needs=Need.READING,
             counted_unit="record",
@@ -290,8 +294,8 @@ class _TextFieldOption(TypedDict, total=False):
     text_field: Annotated[
         str | None,
         Option(
-            "Take each record's text or token ids from this field. Dots reach a nested field, as "
-            "in 'page.body'. By default, usual names such as 'text' are tried.",
+            "Take each record's text or token ids from this field. Use dots for a nested field, "
+            "as in 'page.body'. By default, common names such as 'text' are tried.",
             invalidates=Stage.TOKENS,
             needs=Need.RECORDS,
         ),
@@ -312,7 +316,7 @@ class _RecordOptions(TypedDict, total=False):
     id_field: Annotated[
         str | None,
         Option(
-            "Take each document's id from this field. By default, usual names such as 'id' are "
+            "Take each document's id from this field. By default, common names such as 'id' are "
             "tried.",
             invalidates=Stage.TOKENS,
             needs=Need.RECORDS,
@@ -322,7 +326,7 @@ class _RecordOptions(TypedDict, total=False):
         str | int | None,
         Option(
             "End each document with this token, given as its text or its id. The default is the "
-            "tokenizer's own end-of-text token (EOS).",
+            "tokenizer's own end-of-sequence token (EOS).",
             invalidates=Stage.TOKENS,
             metavar="TOKEN",
         ),
@@ -330,8 +334,8 @@ class _RecordOptions(TypedDict, total=False):
     bos: Annotated[
         bool | None,
         Option(
-            "Start each document with the beginning-of-text token (BOS), or do not. By default, "
-            "it is added if the tokenizer itself adds it.",
+            "Choose whether each document starts with the beginning-of-sequence token (BOS). By "
+            "default, it does if the tokenizer itself adds that token.",
             invalidates=Stage.TOKENS,
         ),
     ]
@@ -370,17 +374,18 @@ class _RecordOptions(TypedDict, total=False):
     allow_control_tokens: Annotated[
         bool | None,
         Option(
-            "Turn text that spells a special token, such as <|endoftext|>, into that token, or "
-            "never do. By default it stays text, and an input that looks as if a template had "
-            "made it stops the run.",
+            "Choose whether text that spells out a special token, such as <|endoftext|>, is "
+            "turned into that token. By default it stays ordinary text, and the run stops if an "
+            "input looks as if a template had already formatted it.",
             invalidates=Stage.TOKENS,
         ),
     ]
     control_token: Annotated[
         Sequence[str],
         Option(
-            "Turn text that spells this special token, such as <file_sep>, into that token. Any "
-            "other stays text, except for an EOS that ends its document.",
+            "Turn text that spells out this special token, such as <file_sep>, into that token. "
+            "Other special tokens stay ordinary text, except for an EOS at the very end of a "
+            "document.",
             invalidates=Stage.TOKENS,
             needs=Need.RECORDS,
             default=(),
@@ -399,8 +404,9 @@ class LayoutOptions(TypedDict, total=False):
     repo_format: Annotated[
         Literal["starcoder2", "qwen"] | None,
         Option(
-            "Lay out each repository of --keep-together as this model was trained: in each chunk "
-            "it has a header, a separator and a path before each file, and one EOS.",
+            "Lay out each code repository in the format that this model was trained on. "
+            "--keep-together names the field that identifies a repository. In each chunk, a "
+            "repository gets a header, a separator and a path before each file, and one EOS.",
             invalidates=Stage.TOKENS,
             needs=_NEEDS_LAYOUT,
         ),
@@ -408,8 +414,9 @@ class LayoutOptions(TypedDict, total=False):
     repo_header: Annotated[
         str | None,
         Option(
-            "Begin each part of a repository with this template, such as '<repo_name>{repo}'. "
-            "{repo} is the value of --keep-together, and any other name is a field.",
+            "Begin a repository with this template in each chunk that holds a part of it. An "
+            "example is '<repo_name>{repo}', where {repo} is the value of the --keep-together "
+            "field. Any other name in braces is a field of the record.",
             invalidates=Stage.TOKENS,
             needs=_NEEDS_LAYOUT,
             metavar="TEXT",
@@ -427,18 +434,20 @@ class LayoutOptions(TypedDict, total=False):
     fim: Annotated[
         float | None,
         Option(
-            "Rearrange this share of the files, from 0 to 1, for fill-in-the-middle. A file that "
-            "would not fit in one chunk is left as it is.",
+            "Rearrange this share of the files, from 0 to 1, for fill-in-the-middle (FIM) "
+            "training. A file that would not fit in one chunk is left as it is.",
             invalidates=Stage.TOKENS,
             needs=_NEEDS_LAYOUT,
             minimum=0,
             maximum=1,
+            metavar="SHARE",
         ),
     ]
     fim_order: Annotated[
         Literal["psm", "spm", "megatron-spm"] | None,
         Option(
-            "Put a rearranged file's prefix, suffix and middle in this order. The default is 'psm'.",
+            "With --fim, put a file's prefix (p), suffix (s) and middle (m) in this order. The "
+            "default is 'psm'.",
             invalidates=Stage.TOKENS,
             needs=_NEEDS_LAYOUT,
         ),
@@ -446,8 +455,9 @@ class LayoutOptions(TypedDict, total=False):
     fim_tokens: Annotated[
         str | None,
         Option(
-            "Mark the prefix, the suffix and the middle with these three tokens, given as texts or "
-            "ids. By default, the usual spellings are looked for in the tokenizer.",
+            "With --fim, mark the prefix, the suffix and the middle with these three tokens, "
+            "given as texts or ids. By default, the tokenizer is searched for the markers of "
+            "well-known code models.",
             invalidates=Stage.TOKENS,
             needs=_NEEDS_LAYOUT,
             metavar="PRE,SUF,MID",
@@ -462,7 +472,7 @@ class _FilterOptions(TypedDict, total=False):
     where: Annotated[
         str | None,
         Option(
-            "Keep only the records for which this SQL expression is true, such as lang = 'en'.",
+            "Keep only the records for which this SQL expression is true, such as \"lang = 'en'\".",
             invalidates=Stage.TOKENS,
             needs=Need.WHOLE_CORPUS,
             metavar="EXPR",
@@ -493,9 +503,9 @@ class _FilterOptions(TypedDict, total=False):
     decontaminate: Annotated[
         Sequence[StrPath],
         Option(
-            "Drop documents that contain an item of the evaluation sets in these files. Pass "
-            "'none' to let a repack, or an added input, go without the evaluation sets that its "
-            "packed inputs were screened against.",
+            "Drop the documents that contain an item of the evaluation sets in these files. If an "
+            "input is a packed folder that was decontaminated, pass 'none' to repack it or add "
+            "data to it without its evaluation sets.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             default=(),
@@ -506,8 +516,9 @@ class _FilterOptions(TypedDict, total=False):
     question_field: Annotated[
         Sequence[str],
         Option(
-            "Name the field that holds the questions of an evaluation file, if it is not a usual "
-            "one such as 'question' or 'prompt'. Write FILE=FIELD to say which file it is for.",
+            "Read the questions for --decontaminate from this field of the evaluation files. "
+            "Common names such as 'question' and 'prompt' are found without it. Write FILE=FIELD "
+            "to name the field for one file only.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             default=(),
@@ -519,9 +530,9 @@ class _DedupeOption(TypedDict, total=False):
     dedupe: Annotated[
         Literal["exact", "near"] | None,
         Option(
-            "Drop documents that duplicate an earlier one: only 'exact' duplicates, which are "
-            "equal but for white space, or 'near' ones too. Conversations are compared without "
-            "their system prompt and tools.",
+            "Drop documents that duplicate an earlier one. 'exact' drops those that differ at "
+            "most in white space, and 'near' also drops near-duplicates. Conversations are "
+            "compared without their system prompt and tools.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
         ),
@@ -532,7 +543,8 @@ class _MixOptions(TypedDict, total=False):
     budget: Annotated[
         int | str | None,
         Option(
-            "Sample documents at random until they have this many tokens, such as 10B.",
+            "Take only this much training data, chosen at random. Give a number of tokens, such "
+            "as 10B for ten billion.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             counted_unit="token",
@@ -543,8 +555,8 @@ class _MixOptions(TypedDict, total=False):
     mix: Annotated[
         str | None,
         Option(
-            "Treat each value of this field as a source, whose part of the tokens --share sets. "
-            "Pass 'input' to treat each input as a source.",
+            "Mix the data by this field: each of its values is a source, and --share sets each "
+            "source's share of the tokens. Pass 'input' to treat each input as a source.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
         ),
@@ -552,8 +564,9 @@ class _MixOptions(TypedDict, total=False):
     share: Annotated[
         Sequence[str] | Mapping[str, float],
         Option(
-            "Give a source of --mix this share of the tokens, as in books=0.3. books@8k=0.3 takes "
-            "only its documents of 8,000 tokens or more, and * stands for all other sources.",
+            "Give a source of --mix this share of the tokens, as in 'books=0.3'. 'books@8k=0.3' "
+            "takes only its documents of 8,000 tokens or more, and '*=0.4' covers all other "
+            "sources.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             default=(),
@@ -564,8 +577,8 @@ class _MixOptions(TypedDict, total=False):
         float | None,
         Option(
             "Use a source's documents up to N times if it has too few tokens for its share. The "
-            "default is 1, which repeats nothing. A repack keeps its input's repeats, unless you "
-            "give a mix or --max-repeats 1.",
+            "default is 1, which repeats nothing. If the input is a packed folder, its repeats "
+            "are kept, unless you give a mix or --max-repeats 1.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             minimum=1,
@@ -582,9 +595,10 @@ class _ValidationOption(TypedDict, total=False):
     validation: Annotated[
         str | float | None,
         Option(
-            "Hold out this share of the documents, such as 1%, or about this many tokens, such as "
-            "5M, in a validation folder named DIR-valid. 'none' trains on everything, also on what "
-            "a packed input had held out.",
+            "Hold out validation data, in a second folder that has the output's name with "
+            "'-valid' added. Give a share of the documents, such as 1%, or an approximate number "
+            "of tokens, such as 5M. If an input is a packed folder, 'none' also trains on the "
+            "documents that it had held out.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             metavar="SHARE|N",
@@ -596,7 +610,7 @@ class _ValidationRuleOptions(TypedDict, total=False):
     validation_by: Annotated[
         str | None,
         Option(
-            "Keep documents that share this field's value in the same split, training or "
+            "Keep documents that have the same value in this field in the same split, training or "
             "validation. The default is the field of --keep-together.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
@@ -621,9 +635,9 @@ class _EpochsOption(TypedDict, total=False):
     epochs: Annotated[
         int | None,
         Option(
-            "Write N passes over the chosen documents, one after the other. A strategy that "
-            "retrieves finds other neighbours in each. The default is 1, or in a repack the number "
-            "that its input has.",
+            "Write N epochs of the chosen documents, one after the other. A strategy that uses a "
+            "retriever gives the documents different neighbours in each epoch. The default is 1 "
+            "or, if the input is a packed folder, the number that it has.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_CORPUS,
             minimum=1,
@@ -639,8 +653,8 @@ class _MemoryOption(TypedDict, total=False):
     memory: Annotated[
         str | int,
         Option(
-            "Let each worker use this much memory. It sets the size of a buffer, the set of "
-            "documents that may be packed together.",
+            "Let each worker use this much memory, such as 8GB. This sets the size of a buffer, "
+            "which is the set of documents that are searched and packed together.",
             invalidates=Stage.BUFFERS,
             default="2GB",
             metavar="SIZE",
@@ -663,8 +677,9 @@ class _BufferOptions(TypedDict, total=False):
     routing: Annotated[
         Literal["similar", "random"],
         Option(
-            "How documents are assigned to buffers when one cannot hold them all: 'similar' ones "
-            "go together, or they go at 'random'.",
+            "Say how to divide the documents among buffers when one buffer cannot hold them all: "
+            "'similar' puts similar documents in the same buffer, and 'random' divides them at "
+            "random.",
             invalidates=Stage.BUFFERS,
             default="similar",
         ),
@@ -682,8 +697,11 @@ class _MethodOptions(TypedDict, total=False):
     strategy: Annotated[
         StrategyName,
         Option(
-            "Fill chunks with this strategy. 'related' puts related documents together and cuts "
-            "only those that are longer than a chunk.",
+            "Choose the strategy that assigns documents to chunks. 'related' puts related "
+            "documents together, and cuts only those that are longer than a chunk. The others are "
+            "baselines: 'best-fit' goes by length alone, 'random' shuffles, concatenates and "
+            "cuts, 'pad' puts one document in each chunk, and 'chain' and 'path' are published "
+            "methods that order documents by similarity and then cut them.",
             invalidates=Stage.PLANS,
             default="related",
         ),
@@ -691,8 +709,10 @@ class _MethodOptions(TypedDict, total=False):
     retriever: Annotated[
         "str | Retriever",
         Option(
-            "Find related documents with this retriever: bm25, dense, hybrid, rank-bm25, the name "
-            "of an installed plug-in, or module:Class.",
+            "Choose the retriever that finds related documents. 'bm25' compares their words, "
+            "'dense' compares their embeddings, 'hybrid' combines the two, and 'rank-bm25' is an "
+            "exact but very slow BM25. For your own retriever, give 'module:Class' or the name of "
+            "an installed plug-in.",
             invalidates=Stage.PLANS,
             needs=Need.RETRIEVER,
             default="bm25",
@@ -705,8 +725,9 @@ class _LinkFieldOption(TypedDict, total=False):
     link_field: Annotated[
         str | None,
         Option(
-            "Read from this field the ids of the documents that a document links to. It is packed "
-            "with them, and placed after them.",
+            "Read links from this field, which lists the ids of the documents that each document "
+            "links to. A document is packed with the documents that it links to, and placed after "
+            "them.",
             invalidates=Stage.BUFFERS,
             needs=Need.RETRIEVER,
         ),
@@ -717,8 +738,8 @@ class _DropLastOption(TypedDict, total=False):
     drop_last: Annotated[
         bool,
         Option(
-            "Drop the last, partly filled chunk of a strategy that concatenates and cuts "
-            "documents.",
+            "Drop the last, partly filled chunk. This applies only to --exact and to the "
+            "strategies that concatenate and cut documents.",
             invalidates=Stage.PLANS,
             needs=Need.CUTS | Need.WHOLE_CORPUS,
             default=False,
@@ -760,8 +781,8 @@ class _EmbeddingOptions(TypedDict, total=False):
     embeddings: Annotated[
         StrPath | None,
         Option(
-            "Give the dense and hybrid retrievers your own embeddings, from this field or from a "
-            ".npy file with one row for each record.",
+            "Give the dense and hybrid retrievers your own embeddings. Name the field that holds "
+            "them, or a .npy file with one row for each record.",
             invalidates=Stage.PLANS,
             needs=_NEEDS_EMBEDDINGS,
             metavar="FIELD|FILE",
@@ -774,8 +795,8 @@ class _GroupingOptions(TypedDict, total=False):
     related_by: Annotated[
         str | None,
         Option(
-            "Treat documents that share this field's value as related. They may still end up in "
-            "different chunks.",
+            "Treat documents that have the same value in this field as related. They may still "
+            "end up in different chunks.",
             invalidates=Stage.BUFFERS,
             needs=Need.RETRIEVER,
         ),
@@ -783,8 +804,8 @@ class _GroupingOptions(TypedDict, total=False):
     keep_together: Annotated[
         str | None,
         Option(
-            "Put documents that share this field's value, such as a repository's files, side by "
-            "side in one chunk if they fit.",
+            "Put documents that have the same value in this field, such as the files of one "
+            "repository, next to each other in one chunk if they fit.",
             invalidates=Stage.BUFFERS,
             needs=Need.WHOLE_SETS,
         ),
@@ -792,7 +813,8 @@ class _GroupingOptions(TypedDict, total=False):
     order_by: Annotated[
         str | None,
         Option(
-            "Sort each group of related documents by this field. Numbers are sorted by value.",
+            "Sort the documents within each group of related documents by this field. Numbers are "
+            "sorted numerically.",
             invalidates=Stage.PLANS,
             needs=Need.RETRIEVER,
         ),
@@ -824,20 +846,21 @@ class _FillingOptions(TypedDict, total=False):
     fill: Annotated[
         float,
         Option(
-            "Let the 'related' strategy fill this share of the chunks' space with real tokens, "
-            "and the rest with padding.",
+            "Aim for this share of real tokens in the chunks of the 'related' strategy. The rest "
+            "is padding.",
             invalidates=Stage.PLANS,
             needs=Need.FILL_TARGET,
             default=0.99,
             minimum=0.1,
             maximum=1,
+            metavar="SHARE",
         ),
     ]
     exact: Annotated[
         bool,
         Option(
-            "Let the 'related' strategy cut a few documents, so that only the last chunk has "
-            "padding.",
+            "Fill every chunk exactly, so that only the last one has padding. The 'related' "
+            "strategy cuts a few documents to achieve that.",
             invalidates=Stage.PLANS,
             needs=Need.CUTS,
             default=False,
@@ -857,8 +880,8 @@ class _FillingOptions(TypedDict, total=False):
     max_group: Annotated[
         int | None,
         Option(
-            "Put at most N related documents in a group, and place the groups in chunks without "
-            "regard to their subjects. An optimizer step then holds more subjects.",
+            "Put at most N related documents in a group, and place the groups in chunks "
+            "regardless of their topics. Each optimizer step then covers more topics.",
             invalidates=Stage.PLANS,
             needs=Need.FILL_TARGET,
             metavar="N",
@@ -868,24 +891,26 @@ class _FillingOptions(TypedDict, total=False):
     threshold: Annotated[
         float | None,
         Option(
-            "Count two documents as related if the retriever scores them above this, from 0 to 1. "
-            "By default, the threshold is calibrated on shuffled text.",
+            "Count two documents as related if the retriever's score for them, from 0 to 1, is "
+            "above this value. By default, the threshold is calibrated on shuffled text.",
             invalidates=Stage.PLANS,
             needs=Need.RETRIEVER,
             minimum=0,
             maximum=1,
+            metavar="SCORE",
         ),
     ]
     effort: Annotated[
         float,
         Option(
-            "Multiply by this factor the time that the 'related' strategy spends on improving its "
-            "chunks.",
+            "Spend this many times the usual work on improving the chunks of the 'related' "
+            "strategy.",
             invalidates=Stage.PLANS,
             needs=Need.FILL_TARGET,
             default=1.0,
             minimum=0.1,
             maximum=100,
+            metavar="FACTOR",
         ),
     ]
 
@@ -905,10 +930,12 @@ class _PadIdOption(TypedDict, total=False):
     pad_id: Annotated[
         int | None,
         Option(
-            "Fill the unused space of chunks with this token id. The default is the id of EOS.",
+            "Pad the chunks with this token id. The default is the id of the end-of-sequence "
+            "token (EOS).",
             invalidates=Stage.SHARDS,
             needs=Need.PADDING,
             minimum=0,
+            metavar="ID",
         ),
     ]
 
@@ -917,8 +944,8 @@ class _KeepFieldOption(TypedDict, total=False):
     keep_field: Annotated[
         Sequence[str],
         Option(
-            "Store this field of each record in the output, so that training samples and traces "
-            "can show it.",
+            "Store this field of each record in the output, so that it is available in training "
+            "samples and in `defrag trace`.",
             invalidates=Stage.SHARDS,
             default=(),
         ),
@@ -958,7 +985,9 @@ class PackOptions(
     _EpochsOption,
     LayoutOptions,
 ):
-    """All options, as `pack` and `estimate` accept them. Manifests and `help()` keep this order."""
+    """All the packing options. `pack` and `estimate` accept each of them as a keyword argument."""
+
+    # Manifests and `help()` list the options in the order of the base classes.
 
 
 class AdvancedPackOptions(
@@ -977,7 +1006,7 @@ class AdvancedPackOptions(
     _EpochsOption,
     LayoutOptions,
 ):
-    """The options of `pack` other than the everyday ones, which it takes as named parameters."""
+    """The options that `pack` takes through `**options`. The everyday ones are named parameters."""
 
 
 class DatasetPackOptions(
@@ -1023,8 +1052,8 @@ class BatchOptions(
 class CompareOptions(_TuningOptions, RouteOptions, ReadOptions, TokenizeOptions):
     """The options that `compare` applies to all its configurations.
 
-    It has its own parameters for strategies, retrievers and links. It counts every token, so it
-    drops none, and it writes no folder.
+    `compare` has its own parameters for strategies, retrievers and links. It drops no documents and
+    writes no folder, so it does not take the options for those steps.
     """
 
 
@@ -1037,4 +1066,4 @@ class TrialOptions(
     SplitOptions,
     _EpochsOption,
 ):
-    """The options of `trial`: all but those that choose among the documents or lay out code."""
+    """The options of `trial`: all but those that filter, deduplicate, mix or lay out code."""

@@ -149,7 +149,9 @@ class Settings:
             if self.options.get(name) and all(one.options["fim"] is None for one in of_sources):
                 is_idle = True
             if is_idle:
-                raise DefragError(f"{format_flag(name)} has no effect without --fim")
+                raise DefragError(
+                    f"{format_flag(name)} has no effect without --fim. Add --fim, or leave it out."
+                )
 
     @property
     def recorded_options(self) -> dict[str, object]:
@@ -182,21 +184,31 @@ class Settings:
         defaults = {name: OPTIONS[name].default for name in self.options_that_need(lacking)}
         return self.with_options(**defaults)
 
-    def reject_options_that_need(self, lacking: Need, where: str) -> None:
+    def reject_options_that_need(
+        self, lacking: Need, where: str, advice: str = "Leave this option out."
+    ) -> None:
         """Raise an error if an option is in use that needs something which this run is `lacking`.
 
-        `where` ends the message "--flag has no effect ...", as in "on plain documents".
+        `where` ends the sentence "--flag has no effect ...", as in "on plain documents", and `advice`
+        is the sentence that follows it.
         """
         useless = list(self.options_that_need(lacking))
         if useless:
-            raise DefragError(f"{format_flag(useless[0])} has no effect {where}")
+            raise DefragError(f"{format_flag(useless[0])} has no effect {where}. {advice}")
 
     def reject_whole_corpus_options(self, caller: str) -> None:
         """Raise an error if an option needs the whole corpus, which `caller` sees only in parts."""
-        self.reject_options_that_need(Need.WHOLE_CORPUS, f"in {caller}; it needs `pack`")
+        self.reject_options_that_need(
+            Need.WHOLE_CORPUS,
+            f"in {caller}, which never sees the whole corpus at once",
+            advice="This option needs `pack`, so run that first or leave the option out.",
+        )
         # The rows of such a file are found by a record's position in the whole corpus.
         if str(self.options["embeddings"]).lower().endswith(".npy"):
-            raise DefragError(f"a file of embeddings needs `pack`, not {caller}")
+            raise DefragError(
+                f"A file of embeddings needs `pack`, and cannot be used in {caller}. Store each "
+                "embedding in a field of its record, and name that field in --embeddings."
+            )
 
 
 def check_option_name(name: str, known: Collection[str]) -> None:
@@ -204,8 +216,9 @@ def check_option_name(name: str, known: Collection[str]) -> None:
     if name in known:
         return
     close_names = get_close_matches(name, known, n=1)
-    hint = f"; did you mean {close_names[0]!r}?" if close_names else ""
-    raise DefragError(f"there is no option {name!r}{hint}")
+    if close_names:
+        raise DefragError(f"There is no option {name!r}; did you mean {close_names[0]!r}?")
+    raise DefragError(f"There is no option {name!r}. `defrag pack --help` lists the options.")
 
 
 def parse_option_value(name: str, value: object) -> object:
@@ -225,8 +238,9 @@ def parse_option_value(name: str, value: object) -> object:
             return {"true": True, "false": False}[value.lower()]
         return kind(value)
     except (KeyError, ValueError) as error:
-        problem = f"must be of type {kind.__name__}, not {value!r}"
-        raise DefragError(f"{format_flag(name)} {problem}") from error
+        raise DefragError(
+            f"{format_flag(name)} must be of type {kind.__name__}, not {value!r}."
+        ) from error
 
 
 def _check_option(name: str, option: Option, value: Any) -> Any:

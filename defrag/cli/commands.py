@@ -28,8 +28,8 @@ from defrag.options import (
     PathString,
     TrialOptions,
 )
-from defrag.report.text import format_report
-from defrag.support.errors import DefragError, escape_unprintable, log
+from defrag.report.text import format_report, format_summary
+from defrag.support.errors import DefragError, escape_unprintable, log, redact_url
 
 Result = TypeVar("Result")
 
@@ -38,10 +38,27 @@ _INTERRUPTED_STATUS = 130
 #: These flags take every value up to the next flag. Otherwise, of the files that a shell's glob puts
 #: after --decontaminate, all but the first would be taken for inputs and trained on.
 _FLAGS_WITH_MANY_VALUES = ("--decontaminate", "--share")
+#: `defrag --help` lists the commands in this order, which is the order in which a user needs them.
+_COMMAND_ORDER = (
+    "compare",
+    "pack",
+    "verify",
+    "show",
+    "report",
+    "export",
+    "shuffle",
+    "trace",
+    "remove",
+    "trial",
+    "warm",
+)
 
 
 class _StrictGroup(click.Group):
     """A group whose commands never ignore a flag's value, and never mistake one for an input."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return sorted(self.commands, key=_COMMAND_ORDER.index)
 
     def resolve_command(
         self, ctx: click.Context, args: list[str]
@@ -62,7 +79,7 @@ def _reject_repeated_flags(context: click.Context, args: list[str]) -> None:
         if not isinstance(flag, click.Option) or flag.multiple or flag.is_flag:
             continue
         if count > 1:
-            message = f"{flag.opts[-1]} takes one value, but is given {count} times"
+            message = f"{flag.opts[-1]} takes one value, but is given {count} times. Give it once."
             raise click.UsageError(message, context)
 
 
@@ -93,7 +110,20 @@ def _repeat_flags_with_many_values(args: list[str]) -> list[str]:
 )
 @click.version_option(defrag.__version__)
 def commands() -> None:
-    """Pack language-model training data into chunks that are related, whole and full."""
+    """Pack language-model training data into chunks that are related, whole and full.
+
+    A chunk is one training sequence of a fixed length. defrag fills each chunk with documents on the
+    same topic, cuts only the documents that are longer than a chunk, and leaves little padding.
+
+    To start, measure what that would gain on your corpus, pack it, and check the result:
+
+    \b
+        defrag compare corpus.jsonl --tokenizer gpt2 --chunk-size 2048
+        defrag pack corpus.jsonl -o packed --tokenizer gpt2 --chunk-size 2048
+        defrag verify packed corpus.jsonl
+
+    Run `defrag COMMAND --help` for a command's options.
+    """
 
 
 def _print_result(result: Result, as_json: bool, format_text: Callable[[Result], str]) -> None:
@@ -102,6 +132,13 @@ def _print_result(result: Result, as_json: bool, format_text: Callable[[Result],
         click.echo(json.dumps(result, indent=2))
     else:
         click.echo(format_text(result))
+
+
+def _print_summary(packed: "defrag.PackedFolder", as_json: bool) -> None:
+    """Print a short summary of a folder that was just written, or its whole report as JSON."""
+    # A path that is a string is a URL, which may hold a password.
+    output = redact_url(packed.path) if isinstance(packed.path, str) else str(packed.path)
+    _print_result(packed.report(), as_json, lambda report: format_summary(report, output))
 
 
 def _as_paths(inputs: Iterable[str]) -> list[PathString]:
@@ -118,21 +155,45 @@ def _is_on_command_line(name: str) -> bool:
 
 
 # click does not require the inputs, the output or the chunk size, because a recipe may give them.
-@commands.command(cls=flags.SectionedCommand)
-@click.option("-o", "--output", metavar="DIR", help="Write the packed folder here.")
+@commands.command(
+    cls=flags.SectionedCommand,
+    sections={
+        "Everyday options": [
+            "output",
+            "tokenizer",
+            "chunk_size",
+            "text_field",
+            "dedupe",
+            "validation",
+            "dry_run",
+            "overwrite",
+        ],
+        "Choosing the method": ["strategy", "retriever", "seed"],
+        "Using a recipe": ["config"],
+    },
+)
+@flags.shared_flag(
+    "--output",
+    "-o",
+    metavar="DIR",
+    usage="It becomes a packed folder, and may be a URL such as s3://bucket/packed. It is "
+    "required.",
+)
 @click.argument("inputs", nargs=-1, metavar="INPUT...")
 @flags.tokenizer_flag
-@click.option("--chunk-size", type=int, metavar="N", help="Make every chunk N tokens long.")
+@flags.shared_flag("--chunk-size", type=int, metavar="N", usage="It is required.")
 @flags.option_flags(PackOptions)
-@click.option(
+@flags.shared_flag(
     "--config",
     metavar="FILE",
-    help="Read the inputs and options from this TOML recipe. Flags override the recipe.",
+    usage="The recipe may supply the required arguments, and flags on the command line override "
+    "it.",
 )
 @click.option(
     "--dry-run",
     is_flag=True,
-    help="Estimate the tokens, disk space and time from a sample, and write nothing.",
+    help="Write nothing, and only estimate the tokens, disk space and time from a sample. This "
+    "needs no --output.",
 )
 @flags.workers_flag
 @flags.scheduler_flag
@@ -140,9 +201,16 @@ def _is_on_command_line(name: str) -> bool:
 @flags.overwrite_flag
 @flags.json_flag
 def pack(config: str | None, dry_run: bool, as_json: bool, **arguments: Any) -> None:
-    """Pack documents into chunks of a fixed length.
+    """Pack documents into chunks, and write them to a folder.
 
-    Each INPUT is a file, a glob, a folder or a packed folder.
+    A chunk is one training sequence of a fixed length. By default, related documents share a chunk,
+    and only a document that is longer than a chunk is cut. Each INPUT is a file (such as JSON lines,
+    Parquet or text), a glob, a folder, or a folder that defrag packed earlier.
+
+    Example:
+
+    \b
+        defrag pack corpus.jsonl -o packed --tokenizer gpt2 --chunk-size 2048
     """
     arguments["inputs"] = _as_paths(arguments["inputs"])
     if config:
@@ -158,8 +226,7 @@ def pack(config: str | None, dry_run: bool, as_json: bool, **arguments: Any) -> 
         _require_arguments(arguments, [*required, "output"])
         from defrag.api.pack import pack as pack_inputs
 
-        packed = pack_inputs(**arguments)
-        _print_result(packed.report(), as_json, format_report)
+        _print_summary(pack_inputs(**arguments), as_json)
 
 
 def _merge_with_recipe(arguments: dict[str, Any], recipe: dict[str, Any]) -> dict[str, Any]:
@@ -182,7 +249,11 @@ def _require_arguments(arguments: dict[str, Any], names: list[str]) -> None:
 
 @commands.command()
 def warm() -> None:
-    """Compile the common kernels in advance, as for a container image."""
+    """Compile defrag's inner loops ahead of the first run.
+
+    defrag otherwise compiles them with numba when they are first needed, which delays that run. Use
+    this command when you build a container image. It prints the folder that holds the compiled code.
+    """
     click.echo(defrag.warm())
 
 
@@ -191,17 +262,41 @@ def warm() -> None:
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--html", metavar="FILE", help="Also write a web page with plots and sample chunks.")
-@click.option("--recipe", is_flag=True, help="Print the TOML recipe that makes this folder again.")
-@click.option("--card", is_flag=True, help="Print a data card in Markdown.")
+@flags.shared_flag(
+    "--html",
+    metavar="FILE",
+    usage="The page has plots and sample chunks, so it quotes text from your corpus.",
+)
+@click.option(
+    "--recipe",
+    is_flag=True,
+    help="Instead of the report, print a TOML recipe from which `defrag pack --config` makes this "
+    "folder again.",
+)
+@click.option(
+    "--card",
+    is_flag=True,
+    help="Instead of the report, print a dataset card in Markdown for the Hugging Face Hub.",
+)
 @flags.overwrite_flag
 @flags.json_flag
 def report(
     folder: str, html: str | None, recipe: bool, card: bool, overwrite: bool, as_json: bool
 ) -> None:
-    """Print a packed folder's figures beside those of random packing."""
+    """Print the full report on a packed folder.
+
+    DIR is a folder that `defrag pack` wrote. The report sets its figures beside those of random
+    packing, which shuffles, concatenates and cuts the same documents.
+
+    Example:
+
+    \b
+        defrag report packed --html report.html
+    """
     if sum([recipe, card, as_json]) > 1:
-        raise click.UsageError("give one of --recipe, --card and --json")
+        raise click.UsageError(
+            "Only one output can be printed, so give one of --recipe, --card and --json."
+        )
     packed = defrag.PackedFolder(folder)
     if html:
         packed.write_page(html, overwrite=overwrite)
@@ -216,12 +311,22 @@ def report(
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("chunk", type=int, required=False)
-@click.option("--largest", type=int, metavar="N", help="Show the N chunks with the largest groups.")
 @click.option(
-    "--weakest", type=int, metavar="N", help="Show the N chunks whose groups are least related."
+    "--largest",
+    type=int,
+    metavar="N",
+    help="Show the N chunks that have the largest groups of related documents.",
+)
+@click.option(
+    "--weakest",
+    type=int,
+    metavar="N",
+    help="Show the N chunks whose grouped documents are least related to each other.",
 )
 @click.option("--random", type=int, metavar="N", help="Show N chunks that are drawn at random.")
-@click.option("--seed", default=0, metavar="N", help="Use this seed for the draw of --random.")
+@flags.shared_flag(
+    "--seed", default=0, metavar="N", usage="Here it decides which chunks --random draws."
+)
 @flags.json_flag
 def show(
     folder: str,
@@ -232,13 +337,23 @@ def show(
     seed: int,
     as_json: bool,
 ) -> None:
-    """Show a chunk's documents, and why they are together.
+    """Show the documents in a chunk, and why they are together.
 
-    CHUNK is the chunk's number. By default, the chunk with the largest group is shown.
+    DIR is a packed folder, and CHUNK is a chunk's number, counted from 0. By default, the chunk with
+    the largest group of related documents is shown.
+
+    Examples:
+
+    \b
+        defrag show packed 12
+        defrag show packed --random 3
     """
     packed = defrag.PackedFolder(folder)
     if sum(value is not None for value in (chunk, largest, weakest, random)) > 1:
-        raise click.UsageError("give one of CHUNK, --largest, --weakest and --random")
+        raise click.UsageError(
+            "The chunks can be chosen in only one way, so give one of CHUNK, --largest, --weakest "
+            "and --random."
+        )
     if chunk is not None:
         chunk_numbers = [chunk]
     elif largest is not None:
@@ -254,19 +369,23 @@ def show(
     if spans or as_json:
         _print_result(spans, as_json, lambda _: tables.format_chunks(spans, packed.report()))
     else:
-        click.echo("only padding: the documents that were here have been removed")
+        click.echo("This chunk holds only padding, because its documents have been removed.")
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@click.option("--id", "ids", multiple=True, metavar="ID", help="Trace the document with this id.")
-@click.option(
+@flags.shared_flag(
+    "--id",
+    "ids",
+    multiple=True,
+    metavar="ID",
+)
+@flags.shared_flag(
     "--doc",
     "docs",
     multiple=True,
     type=int,
     metavar="N",
-    help="Trace the document at this position in the input, counted from 0.",
 )
 @click.option(
     "--chunk",
@@ -274,15 +393,21 @@ def show(
     multiple=True,
     type=int,
     metavar="N",
-    help="Trace the chunk with this number.",
+    help="Select the chunk that has this number, counted from 0.",
 )
 @flags.json_flag
 def trace(
     folder: str, ids: tuple[str, ...], docs: tuple[int, ...], chunks: tuple[int, ...], as_json: bool
 ) -> None:
-    """Trace a document to its chunks, or a chunk to its source lines.
+    """Find a document's chunks, or a chunk's source records.
 
-    Give one of --id, --doc and --chunk. Repeat that flag to trace several.
+    DIR is a packed folder. Give one of --id, --doc and --chunk, and repeat that flag to trace several.
+    For a document that was dropped, the reason is shown.
+
+    Example:
+
+    \b
+        defrag trace packed --chunk 12
     """
     packed = defrag.PackedFolder(folder)
     spans = packed.trace(id=ids or None, doc=docs or None, chunk=chunks or None)
@@ -293,35 +418,46 @@ def trace(
 @commands.command()
 @click.argument("folder", metavar="DIR")
 @click.argument("inputs", nargs=-1, metavar="[INPUT...]")
-@click.option("--config", metavar="FILE", help="Take the inputs from this TOML recipe.")
+@flags.shared_flag(
+    "--config", metavar="FILE", usage="Here only its inputs are used, in place of INPUT."
+)
 @click.option(
     "--independent",
     is_flag=True,
-    help="Tokenize all inputs with the 'tokenizers' library, and not only a sample. This also audits "
-    "the fast tokenizer that pack uses, and can take ten times as long.",
+    help="Tokenize all inputs again with the Hugging Face 'tokenizers' library, which by default "
+    "checks only a sample. This fully audits the faster tokenizer that `defrag pack` uses, "
+    "and can take ten times as long.",
 )
 @flags.workers_flag
 @flags.scheduler_flag
-@click.option(
+@flags.shared_flag(
     "--work",
     metavar="DIR",
-    help="Keep scratch files in this folder. The default is a temporary folder or, on a cluster, one "
-    "beside the packed folder.",
+    usage="The default is a temporary folder or, on a cluster, a folder beside the packed one.",
 )
 @flags.json_flag
 def verify(
     folder: str, inputs: tuple[str, ...], config: str | None, as_json: bool, **arguments: Any
 ) -> None:
-    """Check a packed folder's files, spans and ledger.
+    """Check that a packed folder is complete and undamaged.
 
-    If you name the inputs that it was packed from, every token is checked against them too.
+    DIR is a packed folder. Its files are checked against their checksums, and its token counts must
+    add up. If you also name each INPUT that it was packed from, every token is checked against them.
+
+    Example:
+
+    \b
+        defrag verify packed corpus.jsonl
     """
     if config:
         recipe = defrag.read_recipe(config)
         tables_of_inputs = [recipe, *recipe.get("sources", ())]
         named = tuple(path for table in tables_of_inputs for path in table.get("inputs", ()))
         if inputs or not named:
-            raise click.UsageError("give either the inputs, or a recipe that names them")
+            raise click.UsageError(
+                "The inputs must come from one place. Either name them on the command line, or pass "
+                "--config with a recipe that names them."
+            )
         inputs = named
     result = defrag.verify(folder, _as_paths(inputs) or None, **arguments)
     _print_result(result, as_json, tables.format_verification)
@@ -336,22 +472,24 @@ def verify(
     "--format",
     required=True,
     type=click.Choice(get_args(ExportFormatName)),
-    help="Write the format that this trainer or library reads.",
+    metavar="NAME",
+    help="Write the output in this format, which is the one that your trainer reads. "
+    + flags.list_choices(get_args(ExportFormatName)),
 )
-@click.option(
-    "-o",
+@flags.shared_flag(
     "--output",
+    "-o",
     required=True,
     metavar="PATH",
-    help="Write to this folder or file prefix, whichever the format uses.",
+    usage="Depending on the format, it is a folder or a prefix for file names.",
 )
-@click.option(
+@flags.shared_flag(
     "--attention",
     type=click.Choice(ATTENTION),
-    help="Let a token attend within its chunk, its group of related documents, or its document. The "
-    "default is 'group', or 'document' for fine-tuning data. The trainers of 'megatron', 'nanotron' "
-    "and 'bin' cut attention at each EOS, so they get groups only from an explicit 'group', which "
-    "replaces each EOS inside a group by the separator.",
+    usage="The default is 'group', or 'document' for fine-tuning data. The trainers that read "
+    "'megatron', 'nanotron' and 'bin' stop attention at each end-of-sequence token (EOS). "
+    "To keep groups for them, pass 'group' explicitly, which replaces each EOS inside a "
+    "group by the --separator token.",
 )
 @click.option(
     "--separator",
@@ -359,58 +497,64 @@ def verify(
     help="With --attention group, replace each EOS inside a group by this token, given as its text "
     "or its id. The default is the tokenizer's token for a blank line.",
 )
-@click.option(
+@flags.shared_flag(
     "--budget",
     metavar="SIZE",
-    help="Write only this much training data, such as 2Btokens or 500chunks, chosen at random.",
+    usage="Give a number of tokens, such as 2B for two billion, or a number of chunks, such as "
+    "500chunks.",
 )
 @click.option(
     "--per-source",
     is_flag=True,
-    help="Write one output for each source of a blend, or for each value of pack's --within field.",
+    help="Write a separate output for each folder that `defrag shuffle` blended, or for each "
+    "value of the field that `defrag pack --within` named.",
 )
 @click.option(
     "--batch-size",
     type=int,
     metavar="N",
-    help="Put N rows in a batch. The default is 8 for the format 'sorted', and 1024 for 'pt-batches'.",
+    help="In the formats 'sorted' and 'pt-batches', put N rows in a batch. The default is 8 for "
+    "'sorted', and 1024 for 'pt-batches'.",
 )
-@click.option(
+@flags.shared_flag(
     "--seed",
     type=int,
     metavar="N",
-    help="Use this seed for the sample of --budget, the sorting and the masking. The default is 0. It "
-    "does not choose validation data: only `pack --validation` splits.",
+    usage="Here it decides the sample of --budget, the sorting and the masking, and the default "
+    "is 0. It does not choose validation data, which only `defrag pack --validation` does.",
 )
 @click.option(
     "--mask-token",
     metavar="TOKEN",
-    help="In the format 'masked', mask with this token, given as its text or its id.",
+    help="In the format 'masked', which is for masked language models, use this mask token, given "
+    "as its text or its id.",
 )
 @click.option(
     "--mask-p",
     type=float,
     metavar="P",
-    help="Mask a token with this probability. The default is 0.12.",
+    help="In the format 'masked', mask a token with this probability. The default is 0.12.",
 )
 @click.option(
     "--random-p",
     type=float,
     metavar="P",
-    help="Replace a token by a random one with this probability. The default is 0.015.",
+    help="In the format 'masked', replace a token by a random one with this probability. The "
+    "default is 0.015.",
 )
 @click.option(
     "--keep-p",
     type=float,
     metavar="P",
-    help="Keep a token, but have it predicted, with this probability. The default is 0.015.",
+    help="In the format 'masked', leave a token unchanged but still train on it with this "
+    "probability. The default is 0.015.",
 )
 @click.option(
     "--longalign-length",
     type=int,
     metavar="N",
-    help="Say that you have set max_length_tmp to N in LongAlign's loader. The format 'longalign' "
-    "needs chunks of that length. The default is 32768.",
+    help="For the format 'longalign', confirm that you have set max_length_tmp to N in "
+    "LongAlign's loader. The chunks must have that length. The default is 32768.",
 )
 @flags.workers_flag
 @flags.scheduler_flag
@@ -418,9 +562,14 @@ def verify(
 @flags.overwrite_flag
 @flags.json_flag
 def export(folder: str, output: str, as_json: bool, **arguments: Any) -> None:
-    """Write a packed folder in a trainer's format.
+    """Convert a packed folder to the format that a trainer reads.
 
-    If the folder was packed with --validation, its validation folder is exported too.
+    DIR is a packed folder. If it was packed with --validation, its validation folder is exported too.
+
+    This example writes data/corpus.bin and data/corpus.idx for Megatron:
+
+    \b
+        defrag export packed --format megatron -o data/corpus --attention group
     """
     # A flag that was not given is left out, so that the API's own default applies.
     given_arguments = {name: value for name, value in arguments.items() if value is not None}
@@ -430,68 +579,108 @@ def export(folder: str, output: str, as_json: bool, **arguments: Any) -> None:
 
 @commands.command()
 @click.argument("folders", nargs=-1, required=True, metavar="DIR...")
-@click.option("-o", "--output", required=True, metavar="DIR", help="Write the new folder here.")
+@flags.shared_flag(
+    "--output", "-o", required=True, metavar="DIR", usage="It becomes a new packed folder."
+)
 @click.option(
     "--weights",
     metavar="A,B",
-    help="Give the folders these shares of the chunks. By default, every chunk is used once.",
+    help="Blend the folders' chunks in these proportions, such as 3,1, with one number for each "
+    "folder. By default, every chunk is used once.",
 )
 @click.option(
     "--exhausted",
     type=click.Choice(get_args(Exhausted)),
-    help="Say what to do when a folder runs out of chunks under --weights: 'stop' there, 'repeat' the "
-    "folder, or 'reweigh' the others and go on without it.",
+    help="With --weights, say what to do when a folder runs out of chunks: 'stop' there, 'repeat' "
+    "that folder, or 'reweigh' the others and go on without it.",
 )
-@click.option("--seed", default=0, metavar="N", help="Use this seed for the shuffle.")
-@click.option("--shard-chunks", type=int, metavar="N", help="Put N chunks in each shard.")
+@flags.shared_flag(
+    "--seed", default=0, metavar="N", usage="Here it decides the new order of the chunks."
+)
+@click.option(
+    "--shard-chunks",
+    type=int,
+    metavar="N",
+    help="Put N chunks in each shard. Shards are the files in which a packed folder stores its "
+    "chunks.",
+)
 @flags.workers_flag
 @flags.scheduler_flag
 @flags.work_flag
 @flags.overwrite_flag
 @flags.json_flag
 def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **arguments: Any) -> None:
-    """Shuffle and re-shard a packed folder, or blend several."""
+    """Shuffle a packed folder again, or blend several into one.
+
+    Each DIR is a packed folder. The chunks keep their contents, and are written in a new order.
+
+    Examples:
+
+    \b
+        defrag shuffle packed -o reshuffled --seed 1
+        defrag shuffle web books -o blend --weights 3,1 --exhausted repeat
+    """
     if weights is not None:
-        arguments["weights"] = [click.FLOAT(weight) for weight in weights.split(",")]
-    packed = defrag.shuffle(folders, **arguments)
-    _print_result(packed.report(), as_json, format_report)
+        arguments["weights"] = _parse_weights(weights)
+    _print_summary(defrag.shuffle(folders, **arguments), as_json)
+
+
+def _parse_weights(weights: str) -> list[float]:
+    """Turn "3,1" into [3.0, 1.0]. The API checks how many there are, and their range."""
+    try:
+        return [float(weight) for weight in weights.split(",")]
+    except ValueError as error:
+        raise click.UsageError(
+            f"--weights must be numbers with commas between them, such as 3,1, not {weights!r}."
+        ) from error
 
 
 @commands.command()
 @click.argument("folder", metavar="DIR")
-@click.option("-o", "--output", required=True, metavar="DIR", help="Write the new folder here.")
+@flags.shared_flag(
+    "--output",
+    "-o",
+    required=True,
+    metavar="DIR",
+    usage="It becomes a new packed folder. With --overwrite, it may be DIR itself.",
+)
 @click.option(
     "--ids",
     "id_files",
     multiple=True,
     metavar="FILE",
-    help="Remove the documents whose ids this file lists, one on each line.",
+    help="Select the documents whose ids this file lists, one on each line. Pass '-' to read them "
+    "from standard input.",
 )
-@click.option("--id", "ids", multiple=True, metavar="ID", help="Remove the document with this id.")
-@click.option(
+@flags.shared_flag(
+    "--id",
+    "ids",
+    multiple=True,
+    metavar="ID",
+)
+@flags.shared_flag(
     "--doc",
     "docs",
     multiple=True,
     type=int,
     metavar="N",
-    help="Remove the document at this position in the input, counted from 0.",
 )
-@click.option(
+@flags.shared_flag(
     "--decontaminate",
     multiple=True,
     metavar="FILE...",
-    help="Remove the documents that contain a question from the evaluation sets in these files.",
 )
-@click.option(
+@flags.shared_flag(
     "--question-field",
     multiple=True,
     metavar="FIELD",
-    help="Take the questions for --decontaminate from this field.",
+    usage="Common names such as 'question' and 'prompt' are found without it.",
 )
 @click.option(
     "--keep-copies",
     is_flag=True,
-    help="Leave documents that have the same text under another id in the folder.",
+    help="Keep the documents that have the same text as a removed one, but another id. By "
+    "default, they are removed too.",
 )
 @flags.workers_flag
 @flags.scheduler_flag
@@ -499,9 +688,16 @@ def shuffle(folders: tuple[str, ...], weights: str | None, as_json: bool, **argu
 @flags.overwrite_flag
 @flags.json_flag
 def remove(folder: str, output: str, as_json: bool, **arguments: Any) -> None:
-    """Take documents and their exact copies out of a packed folder.
+    """Remove documents and their exact copies from a packed folder.
 
-    Every chunk keeps its number. The flags that name documents may be repeated and combined.
+    DIR is a packed folder. Select the documents to remove with --id, --ids, --doc or --decontaminate,
+    which you can repeat and combine. Every chunk keeps its number, so a training run can resume on
+    the result.
+
+    Example:
+
+    \b
+        defrag remove packed -o cleaned --ids takedowns.txt
     """
     result = defrag.remove(folder, output, **arguments)
     _print_result(result, as_json, tables.format_removal)
@@ -510,88 +706,136 @@ def remove(folder: str, output: str, as_json: bool, **arguments: Any) -> None:
 # Experiments
 
 
-@commands.command(cls=flags.SectionedCommand)
+@commands.command(
+    cls=flags.SectionedCommand,
+    sections={
+        "Everyday options": [
+            "tokenizer",
+            "chunk_size",
+            "text_field",
+            "retrievers",
+            "strategies",
+            "topic_field",
+            "link_field",
+            "details",
+        ],
+        "Designing the comparison": ["sample", "seeds", "seed", "sweep", "with_links", "score_all"],
+        "Measuring with a pretrained model": ["model", "model_documents", "attention"],
+        "Saving the result": ["html", "csv", "plot", "overwrite"],
+    },
+)
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
 @flags.tokenizer_flag
-@click.option(
-    "--chunk-size",
-    type=int,
-    metavar="N",
-    help="Make every chunk N tokens long. This is required unless --sweep varies it.",
+@flags.shared_flag(
+    "--chunk-size", type=int, metavar="N", usage="It is required, unless --sweep varies it."
 )
 @flags.option_flags(CompareOptions)
-@click.option(
+@flags.shared_flag(
     "--strategy",
     "strategies",
     multiple=True,
     default=["related"],
     callback=flags.split_at_commas,
     metavar="A,B",
-    help="Run these strategies beside the baselines 'random' and 'best-fit'.",
+    usage="Here you can list several, such as related,path,chain. The baselines 'random' and "
+    "'best-fit' always run too.",
 )
-@click.option(
+@flags.shared_flag(
     "--retriever",
     "retrievers",
     multiple=True,
     default=["bm25"],
     metavar="A,B",
-    help="Run these retrievers with each strategy that uses one. A retriever may have a name and "
-    "options of its own, as in lsa=dense,embeddings=lsa.npy.",
+    usage="Here you can list several, such as bm25,dense,hybrid, and each runs with every "
+    "strategy that uses a retriever. To give one a name and options of its own, write "
+    "NAME=RETRIEVER,OPTION=VALUE, as in lsa=dense,embeddings=lsa.npy.",
 )
+@flags.shared_flag("--seeds", default=1, metavar="N", usage="All runs use the same sample.")
 @click.option(
-    "--seeds", default=1, metavar="N", help="Run each configuration N times, on the same sample."
+    "--sweep",
+    metavar="OPTION=A,B",
+    help="Run all configurations once for each value of one option, as in chunk-size=1024,8192.",
 )
-@click.option(
-    "--sweep", metavar="OPTION=A,B", help="Run all configurations with each of these values."
-)
-@click.option("--sample", default="100k", metavar="N", help="Draw at most N records at random.")
+@flags.shared_flag("--sample", default="100k", metavar="N", usage="They are held in memory.")
 @click.option(
     "--score-all",
     is_flag=True,
-    help="Measure the cache gain on all drawn records, instead of estimating it from two million "
-    "tokens of them.",
+    help="Measure the cache gain on the whole sample, instead of estimating it from two million "
+    "tokens. The cache gain is a diagnostic: the bits per token that a simple model saves by "
+    "remembering the tokens in its context.",
 )
 @click.option(
-    "--topic-field", metavar="FIELD", help="Judge the packings by the topics that this field holds."
+    "--topic-field",
+    metavar="FIELD",
+    help="Read each document's topics from this field, and measure how often a document is packed "
+    "with another on the same topic.",
 )
-@click.option(
+@flags.shared_flag(
     "--link-field",
     metavar="FIELD",
-    help="Judge the packings by this field, which lists the ids that each record links to.",
+    usage="Here the links only measure how often a document is packed with one that it links to. "
+    "Add --with-links to pack by them too.",
 )
 @click.option(
     "--with-links",
     is_flag=True,
-    help="Run each configuration a second time, packed by the links in --link-field.",
+    help="Run each configuration a second time, and let that run use the links of --link-field "
+    "for packing.",
 )
-@click.option(
+@flags.shared_flag(
     "--model",
     metavar="NAME",
-    help="Measure how much each packing lowers the loss of this pretrained causal language model.",
+    usage="Here it measures how much each packing lowers the model's loss. This needs the 'torch' "
+    "extra, and the model's own --tokenizer.",
 )
-@click.option("--model-documents", default=100, metavar="N", help="Have --model score N documents.")
 @click.option(
+    "--model-documents",
+    default=100,
+    metavar="N",
+    help="With --model, measure the loss on N documents.",
+)
+@flags.shared_flag(
     "--attention",
     multiple=True,
     default=["chunk,group,document"],
     callback=flags.split_at_commas,
     metavar="A,B",
-    help="Have --model read each packing under these attention modes.",
+    usage="Here you can list several, and --model reads each packing once with each.",
 )
-@click.option("--html", metavar="FILE", help="Also write the comparison as a web page.")
+@flags.shared_flag(
+    "--html",
+    metavar="FILE",
+    usage="The page has sample chunks, so it quotes text from your corpus.",
+)
 @click.option(
     "--csv",
     metavar="FILE",
-    help="Also write the figures as CSV, with their intervals and settings.",
+    help="Also write the figures to this CSV file, with their confidence intervals and the "
+    "settings.",
 )
 @click.option(
-    "--plot", metavar="FILE", help="Also plot the figure that decides the winner, as SVG."
+    "--plot",
+    metavar="FILE",
+    help="Also plot the measure that decides the winner, and write the plot to this SVG file.",
 )
+@click.option("--details", is_flag=True, help="Also print the diagnostics behind the main table.")
 @flags.workers_flag
 @flags.overwrite_flag
 @flags.json_flag
-def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **arguments: Any) -> None:
-    """Measure what strategies and retrievers would gain on a corpus."""
+def compare(
+    inputs: tuple[str, ...], sweep: str | None, details: bool, as_json: bool, **arguments: Any
+) -> None:
+    """Measure what related packing would gain on your corpus.
+
+    It packs a sample in several configurations, each a strategy with a retriever, and prints their
+    figures and the flags that give `defrag pack` the best one. It writes no packed folder. Each INPUT
+    is a file, a glob, a folder or a packed folder.
+
+    Example:
+
+    \b
+        defrag compare corpus.jsonl --tokenizer gpt2 --chunk-size 2048
+    """
     # This is imported here so that the other commands load nothing of the experiments.
     from defrag.experiments.text import format_comparison
 
@@ -601,7 +845,7 @@ def compare(inputs: tuple[str, ...], sweep: str | None, as_json: bool, **argumen
     if not _is_on_command_line("routing"):
         del arguments["routing"]
     result = defrag.compare(_as_paths(inputs), **arguments)
-    _print_result(result, as_json, format_comparison)
+    _print_result(result, as_json, lambda _: format_comparison(result, details=details))
 
 
 def _parse_sweep(sweep: str) -> dict[str, list[str]]:
@@ -611,34 +855,51 @@ def _parse_sweep(sweep: str) -> dict[str, list[str]]:
     return {option_name.strip(): values}
 
 
-@commands.command(cls=flags.SectionedCommand)
+@commands.command(
+    cls=flags.SectionedCommand,
+    sections={
+        "Everyday options": ["chunk_size", "minutes", "output", "text_field", "tokenizer", "model"],
+        "Choosing the method": ["strategy", "retriever", "attention"],
+        "Training and scoring": [
+            "tokens",
+            "step_tokens",
+            "learning_rate",
+            "device",
+            "sample",
+            "seeds",
+            "seed",
+            "relatives",
+        ],
+    },
+)
 @click.argument("inputs", nargs=-1, required=True, metavar="INPUT...")
-@click.option(
+@flags.shared_flag(
     "--tokenizer",
     metavar="NAME",
-    help="Read token ids and conversations with this tokenizer: a Hugging Face name or a path. Plain "
-    "text needs none, since the models learn a small BPE of their own.",
+    usage="Here it is needed only to read token ids and conversations. For plain text, the trial "
+    "trains a small BPE tokenizer of its own.",
 )
-@click.option(
+@flags.shared_flag(
     "--model",
     metavar="NAME",
-    help="Continue the training of this Hugging Face model, with its own tokenizer. By default, "
+    usage="Here the trial continues its training, with the model's own tokenizer. By default, "
     "small models are trained from scratch.",
 )
-@click.option(
+@flags.shared_flag(
     "--chunk-size",
     required=True,
     type=int,
     metavar="N",
-    help="Make every chunk N tokens long, counted in the models' own tokens.",
+    usage="Here the tokens are those of the models that are trained.",
 )
 @flags.option_flags(TrialOptions)
-@click.option(
-    "-o",
+@flags.shared_flag(
     "--output",
+    "-o",
     default="defrag-trial",
     metavar="DIR",
-    help="Keep the plot and the finished runs in this folder. The same command resumes from it.",
+    usage="It becomes a folder with the plot and the finished runs, from which the same command "
+    "resumes.",
 )
 @click.option(
     "--minutes",
@@ -649,13 +910,14 @@ def _parse_sweep(sweep: str) -> dict[str, list[str]]:
 @click.option(
     "--tokens",
     metavar="N",
-    help="Train each model on N tokens over all its epochs, such as 5M, however long that takes.",
+    help="Train each model on N tokens in all, such as 5M, however long that takes. The tokens of "
+    "every epoch count.",
 )
 @click.option(
     "--step-tokens",
     metavar="N",
     help="Take an optimizer step after every N tokens, such as 500k, and accumulate gradients if "
-    "they do not fit in one batch. By default, the step suits the length of the run.",
+    "they do not fit in one batch. By default, N is chosen to suit the length of the run.",
 )
 @click.option(
     "--learning-rate",
@@ -664,25 +926,29 @@ def _parse_sweep(sweep: str) -> dict[str, list[str]]:
     help="Let the learning rate peak at this value. The default is 1e-4 for a pretrained --model, "
     "and otherwise follows from the model's width.",
 )
-@click.option(
+@flags.shared_flag(
     "--attention",
     multiple=True,
     default=["group,chunk"],
     callback=flags.split_at_commas,
     metavar="A,B",
-    help="Train on your packing once with each of these attention modes.",
+    usage="Here you can list several, and a model is trained on your packing with each.",
 )
-@click.option(
-    "--seeds", default=3, metavar="N", help="Repeat each training with N different seeds."
+@flags.shared_flag(
+    "--seeds",
+    default=3,
+    metavar="N",
+    usage="A seed changes both the model and the packing, and at least two are needed.",
 )
 @click.option(
     "--relatives",
     metavar="FIELD",
-    help="Find related documents for scoring by this field, which lists their ids or holds a value "
-    "that they share. By default, BM25 finds them.",
+    help="Use this field to find the related document that a model reads before each held-out "
+    "text is scored. The field lists the ids of related documents, or holds a value that "
+    "they share. By default, BM25 finds them.",
 )
-@click.option(
-    "--sample", default="100k", metavar="N", help="Choose the data from at most N random records."
+@flags.shared_flag(
+    "--sample", default="100k", metavar="N", usage="The models' data is chosen from those."
 )
 @click.option(
     "--device",
@@ -692,9 +958,17 @@ def _parse_sweep(sweep: str) -> dict[str, list[str]]:
 @flags.workers_flag
 @flags.json_flag
 def trial(inputs: tuple[str, ...], as_json: bool, **arguments: Any) -> None:
-    """Train models on your packing and on fair controls.
+    """Train small models to test whether your packing helps.
 
-    To filter, deduplicate or mix the data, run `pack` first, and name its folder as the input.
+    It trains the same model on the packing that your options describe and on baseline packings, and
+    compares their losses on held-out text. It needs the 'torch' extra. Each INPUT is a file, a glob, a
+    folder or a packed folder. To filter, deduplicate or mix the data, run `defrag pack` first, and
+    name its folder as the input.
+
+    Example:
+
+    \b
+        defrag trial corpus.jsonl --chunk-size 1024 --minutes 60
     """
     result = defrag.trial(_as_paths(inputs), **arguments)
     _print_result(result, as_json, tables.format_trial)
@@ -719,14 +993,14 @@ def _run_command() -> int:
         error.show()
         return error.exit_code
     except click.Abort:
-        log.error("interrupted; the same pack command will resume its work")
+        log.error("The run was interrupted. If it was a `pack`, the same command will resume it.")
         return _INTERRUPTED_STATUS
     except DefragError as error:
         log.error("error: %s", error)
         return 1
     except OSError as error:
         if error.filename and error.strerror:
-            log.error("error: %s: %s", error.filename, error.strerror)
+            log.error("error: %s: %s.", error.filename, error.strerror)
         else:
             log.error("error: %s", error)
         return 1
