@@ -424,9 +424,9 @@ def trace(
 @click.option(
     "--independent",
     is_flag=True,
-    help="Tokenize all inputs again with the Hugging Face 'tokenizers' library, which by default "
-    "checks only a sample. This fully audits the faster tokenizer that `defrag pack` uses, "
-    "and can take ten times as long.",
+    help="Tokenize all inputs again with the Hugging Face 'tokenizers' library. By default, it "
+    "checks only a sample. This fully audits the faster tokenizer that `defrag pack` uses, and can "
+    "take ten times as long.",
 )
 @flags.workers_flag
 @flags.scheduler_flag
@@ -869,6 +869,13 @@ def _parse_sweep(sweep: str) -> dict[str, list[str]]:
             "seeds",
             "seed",
             "relatives",
+        ],
+        "Options for the pack command that the trial recommends": [
+            "validation",
+            "validation_by",
+            "validation_copies",
+            "pad_id",
+            "keep_field",
         ],
     },
 )

@@ -51,7 +51,7 @@ def shared_flag(flag: str, *other_names: str, usage: str = "", **attributes: Any
     else:
         option = OPTIONS[flag.removeprefix("--").replace("-", "_")]
         meaning = option.help_text.partition(". ")[0].removesuffix(".") + "."
-    return click.option(flag, *other_names, help=f"{meaning} {usage}".strip(), **attributes)
+    return click.option(*other_names, flag, help=f"{meaning} {usage}".strip(), **attributes)
 
 
 json_flag = click.option(

@@ -1,0 +1,1 @@
+"""This package generates the manual's command-line and Python references from the code."""
