@@ -11,10 +11,16 @@ from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from defrag.report.text import (
+    NARROW_TERMINAL,
     PREVIEW_LENGTH,
+    ExplainedTable,
     Table,
     describe_contamination,
     describe_threshold,
+    explain_drop_reason,
+    format_count,
+    render_explained_table,
+    render_explanations,
     render_table,
     shorten_name,
     wrap_paragraphs,
@@ -31,7 +37,21 @@ if TYPE_CHECKING:
     from defrag.report.audit import Verified
     from defrag.report.explain import ExplainedSpan, TargetRun
 
-_TRACE_COLUMNS = ("file", "line", "id", "doc", "start", "length", "chunk", "offset")
+# These are the headings of the columns of `trace`, by their keys in a span.
+_TRACE_COLUMNS = {
+    "file": "file",
+    "line": "line",
+    "id": "id",
+    "doc": "doc",
+    "start": "start in doc",
+    "length": "tokens",
+    "chunk": "chunk",
+    "offset": "start in chunk",
+}
+_TRACE_EXPLANATION = (
+    "Each row is a document, or a piece of one. 'doc' is the document's position in the input. Lines "
+    "are counted from 1, and documents, chunks and token positions from 0."
+)
 _MAX_INPUT_NAME_LENGTH = 32
 # So many characters of the end of a long fragment are shown, which is room for its EOS.
 _PREVIEW_END_LENGTH = 24
@@ -43,7 +63,32 @@ def format_chunks(spans: list["ExplainedSpan"], folder_report: "Report") -> str:
     sections = []
     for _, chunk_spans in itertools.groupby(spans, lambda span: span["chunk"]):
         sections.append(_format_chunk(list(chunk_spans), folder_report["chunk_size"]))
-    return "\n\n".join([*sections, *describe_threshold(folder_report)])
+    explanations = _explain_chunks(spans)
+    if explanations:
+        sections.append(render_explanations(explanations))
+    return "\n\n".join([*sections, *wrap_paragraphs(describe_threshold(folder_report))])
+
+
+def _explain_chunks(spans: list["ExplainedSpan"]) -> dict[str, str]:
+    """Return the meanings of those terms that the listing of these spans uses."""
+    if not spans:
+        return {}
+    explanations = {
+        "fragment": "A whole document, or a piece of one. A group is a run of related fragments.",
+        "doc": "The document's position in the input, counted from 0.",
+    }
+    if len({(span["chunk"], span["group"]) for span in spans}) < len(spans):
+        explanations["score"] = (
+            "The retriever's highest similarity between the fragment and an earlier one of its group."
+        )
+        if any(span.get("fit") for span in spans):
+            explanations["fit"] = (
+                "The share of its group that the fragment is related to, directly or through one "
+                "other fragment."
+            )
+    if any(span.get("runs") for span in spans):
+        explanations["trained [[...]]"] = "The loss is computed only on these tokens."
+    return explanations
 
 
 def _format_chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
@@ -55,7 +100,7 @@ def _format_chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
         previous_group = span["group"]
         if opens_group:
             lines.append("")
-            lines.append(f"group {span['group']}{_describe_border(span)}")
+            lines.append(f"Group {span['group']}{_describe_border(span)}")
         lines.append(f"  {_describe_span(span)}")
         if not opens_group:
             lines.append(f"      {_describe_relatedness(span)}")
@@ -69,12 +114,12 @@ def _describe_chunk(spans: list["ExplainedSpan"], chunk_size: int) -> str:
     padding = chunk_size - sum(span["length"] for span in spans)
     group_sizes = Counter(span["group"] for span in spans)
     title = (
-        f"chunk {spans[0]['chunk']}: {len(spans)} fragments, {len(group_sizes)} groups, "
-        f"{padding} padding tokens"
+        f"Chunk {spans[0]['chunk']} has {format_count(len(spans), 'fragment')} in "
+        f"{format_count(len(group_sizes), 'group')}, and {format_count(padding, 'padding token')}."
     )
     largest_group, largest_size = group_sizes.most_common(1)[0]
-    if largest_size > 1:
-        title += f"; the largest is group {largest_group}, with {largest_size}"
+    if largest_size > 1 and len(group_sizes) > 1:
+        title += f" The largest is group {largest_group}, with {largest_size} fragments."
     return title
 
 
@@ -85,11 +130,11 @@ def _describe_border(first_span: "ExplainedSpan") -> str:
     """
     stored_score = first_span.get("border")
     if stored_score:
-        return f" (scores {stored_score:.2f} with the group before)"
+        return f" (similarity to the previous group: {stored_score:.2f})"
     bm25_score = first_span["word_border"]
     if bm25_score is None:
         return ""
-    return f" (scores about {bm25_score:.2f} with the group before, by BM25)"
+    return f" (similarity to the previous group: about {bm25_score:.2f}, estimated by BM25)"
 
 
 def _describe_span(span: "Span") -> str:
@@ -102,20 +147,22 @@ def _describe_span(span: "Span") -> str:
             name += escape_unprintable(f", {column} {value}")
     added = span.get("added", 0)
     own_length = span["length"] - added
-    layout = f", and {added:,} of the layout" if added else ""
+    layout = f", and {added:,} added by --repo-format or --fim" if added else ""
     if own_length == span["doc_length"]:
-        return f"{name}: {own_length:,} tokens{layout}"
+        return f"{name}: the whole document, {format_count(own_length, 'token')}{layout}"
     stop = span["start"] + own_length
-    return f"{name}: tokens {span['start']:,} to {stop:,} of {span['doc_length']:,}{layout}"
+    return (
+        f"{name}: a piece, tokens {span['start']:,} to {stop:,} of {span['doc_length']:,}{layout}"
+    )
 
 
 def _describe_relatedness(span: "ExplainedSpan") -> str:
     """Say what relates a fragment to the earlier fragments of its group."""
     scores = f"score {span['score']:.2f}"
     if span.get("fit"):
-        scores += f", fit {span['fit']:.2f}"
-    shared_words = ", ".join(span["shared_terms"]) or "no words"
-    return f"{scores}; shares {escape_unprintable(shared_words)}"
+        scores += f" and fit {span['fit']:.2f}"
+    shared_words = ", ".join(span["shared_terms"]) or "none"
+    return f"Related with {scores}. Shared words: {escape_unprintable(shared_words)}."
 
 
 def _preview_text(span: "ExplainedSpan") -> list[str]:
@@ -134,7 +181,7 @@ def _preview_text(span: "ExplainedSpan") -> list[str]:
     special_tokens = span["special_tokens"].items()
     if any(preview.count(token) < count for token, count in special_tokens):
         counts = ", ".join(f"{count:,} {token}" for token, count in special_tokens)
-        lines.append(f"special tokens: {counts}")
+        lines.append(f"It has these special tokens: {counts}.")
     return [escape_unprintable(line) for line in lines]
 
 
@@ -153,18 +200,26 @@ def format_trace(spans: list["Span"], dropped_records: list["LeftOut"]) -> str:
     from defrag.folder.trace import describe_drop_reason
 
     lines = []
-    if spans or not dropped_records:
+    if spans:
         lines.append(render_table(_build_trace_table(spans)))
+        lines.append("")
+        lines += wrap_paragraphs([_TRACE_EXPLANATION])
+    elif not dropped_records:
+        lines.append("There are no fragments to list.")
     for record in dropped_records:
-        place = (
-            f"doc {record['doc']}, id {record['id']}, from {record['file']}, line {record['line']}"
+        name = f"doc {record['doc']}"
+        if record["id"] is not None:
+            name += f", id {record['id']}"
+        line = (
+            f"The record in {record['file']}, line {record['line']} ({name}) was left out: "
+            f"{explain_drop_reason(describe_drop_reason(record))}."
         )
-        lines.append(escape_unprintable(f"{place} was left out: {describe_drop_reason(record)}"))
+        lines.append(escape_unprintable(line))
     return "\n".join(lines)
 
 
 def _build_trace_table(spans: list["Span"]) -> Table:
-    header = list(_TRACE_COLUMNS)
+    header = list(_TRACE_COLUMNS.values())
     if spans:
         header.extend(_collect_extra_columns(spans[0]))
     rows = []
@@ -188,14 +243,21 @@ def _collect_extra_columns(span: "Span") -> dict[str, str | None]:
 def format_verification(result: "Verified") -> str:
     """Return what `defrag verify` prints for a valid folder."""
     counts = (
-        f"sound: {result['files']:,} files, {result['chunks']:,} chunks, "
-        f"{result['spans']:,} spans, {result['tokens']:,} tokens"
+        f"The folder is valid. Its {format_count(result['files'], 'file')} have the right checksums, "
+        f"and hold {format_count(result['chunks'], 'chunk')} with "
+        f"{format_count(result['spans'], 'fragment')} and {format_count(result['tokens'], 'token')}."
     )
     if result["against_inputs"]:
-        remark = "Every token of the inputs is there unchanged, and as often as the ledger says."
+        remark = (
+            "Every token of the inputs is there unchanged, unless the folder records it as dropped or "
+            "held out, and is repeated only as often as the folder records."
+        )
     else:
-        remark = "Name the inputs as well to check each token against its source."
-    return f"{counts}\n{remark}"
+        remark = (
+            "To also check each token against the original data, name the inputs after the folder. "
+            "That is not possible for a blend."
+        )
+    return "\n".join(wrap_paragraphs([counts, remark]))
 
 
 def format_export(result: "Exported") -> str:
@@ -206,54 +268,110 @@ def format_export(result: "Exported") -> str:
     ]
     unwritten = result["left_out"]
     if unwritten["chunks"]:
-        rows.append(["(not written)", "", f"{unwritten['chunks']:,}", f"{unwritten['tokens']:,}"])
-    table = Table([result["format"], "split", "chunks", "tokens"], rows)
-    return "\n".join([render_table(table), "", *result["notes"]])
+        rows.append(
+            [
+                "(not written, because of --budget)",
+                "",
+                f"{unwritten['chunks']:,}",
+                f"{unwritten['tokens']:,}",
+            ]
+        )
+    table = Table(["output", "split", "chunks", "tokens"], rows)
+    heading = f"Exported the folder in the format '{result['format']}'."
+    # Notes may hold settings to paste, so they are not wrapped.
+    return "\n".join([heading, "", render_table(table), "", *result["notes"]])
 
 
 def format_removal(result: "Removed") -> str:
     """Return what `defrag remove` took out of a folder, and the ids that matched nothing."""
     lines = [
-        f"removed {result['documents']:,} documents and {result['tokens']:,} tokens from "
-        f"{result['chunks_changed']:,} chunks, of which {result['chunks_emptied']:,} are now "
-        f"empty; {result['shards_rewritten']:,} shards were rewritten"
+        f"Removed {format_count(result['documents'], 'document')} and "
+        f"{format_count(result['tokens'], 'token')} from {format_count(result['chunks_changed'], 'chunk')}.",
+        f"That left {format_count(result['chunks_emptied'], 'chunk')} with only padding, and rewrote "
+        f"{format_count(result['shards_rewritten'], 'shard')}.",
     ]
     for record in result["copies"]:
         name = f"doc {record['doc']}" if record["id"] is None else escape_unprintable(record["id"])
-        lines.append(f"also removed as an exact copy: {name}")
+        lines.append(f"This document was also removed as an exact copy: {name}")
     for name in result["unmatched"]:
-        lines.append(f"matches nothing: {escape_unprintable(name)}")
+        lines.append(f"This id matches nothing: {escape_unprintable(name)}")
     lines.extend(describe_contamination(result["contamination"]))
     return "\n".join(lines)
 
 
 def format_trial(result: "Trial") -> str:
     """Return the setup of a training trial, tables of its losses and effects, and the verdict."""
-    from defrag.experiments.trial.verdict import format_estimate
-
-    contexts = list(result["arms"][0]["losses"])
-    rows = []
-    effects = {}
-    for arm in result["arms"]:
-        losses = [f"{loss:.3f}" for loss in arm["losses"].values()]
-        rows.append([arm["name"], *losses])
-        if arm["context_gain"] is not None:
-            effects[f"context gain of [{arm['name']}]"] = arm["context_gain"]
-    effects["cost of correlated steps"] = result["step_cost"]
-    effect_rows = [
-        [context, *(format_estimate(effect[context]) for effect in effects.values())]
-        for context in contexts
+    verdict = [*result["verdict"], f"The plot is in {result['plot']}."]
+    # The lines with flags and code are not wrapped, so that they can be pasted.
+    verdict_lines = [
+        escape_unprintable(line)
+        if line.startswith(("Pack with: ", "Train with: "))
+        else wrap_paragraphs([line])[0]
+        for line in verdict
     ]
-
-    verdict = [*result["verdict"], f"The plot is {result['plot']}."]
     return "\n\n".join(
         [
-            escape_unprintable(result["setup"]),
-            render_table(Table(["held-out nats a token", *contexts], rows)),
-            render_table(Table(["nats a token", *effects], effect_rows)),
-            "\n".join(map(escape_unprintable, verdict)),
+            *wrap_paragraphs([result["setup"]]),
+            render_explained_table(_build_trial_losses_table(result), NARROW_TERMINAL),
+            render_explained_table(_build_trial_effects_table(result), NARROW_TERMINAL),
+            "\n".join(verdict_lines),
         ]
     )
+
+
+def _build_trial_losses_table(result: "Trial") -> ExplainedTable:
+    """Return a table with a row for each arm, and a column for its loss in each context."""
+    from defrag.experiments.trial.held_out import CONTEXT_LABELS, CONTEXT_MEANINGS
+
+    contexts = list(result["arms"][0]["losses"])
+    labels = [CONTEXT_LABELS[context] for context in contexts]
+    rows = [
+        [arm["name"], *(f"{loss:.3f}" for loss in arm["losses"].values())] for arm in result["arms"]
+    ]
+    table = Table(
+        header=["arm", *(label.rpartition(" ")[2] for label in labels)],
+        rows=rows,
+        upper_header=["", *(label.rpartition(" ")[0] for label in labels)],
+    )
+    explanations = {
+        "arm": "The packing strategy and the attention mask that a model was trained with. 'window' "
+        "means that the attention window grew during training. 'matched random' has the same "
+        "documents in each optimizer step as your packing, but packs them at random."
+    }
+    for context in contexts:
+        explanations[CONTEXT_LABELS[context]] = CONTEXT_MEANINGS[context]
+    caption = (
+        "This is each model's loss on the held-out texts, in nats per token. Lower is better. The "
+        "columns differ in what the model read before each text."
+    )
+    return ExplainedTable(caption, table, explanations)
+
+
+def _build_trial_effects_table(result: "Trial") -> ExplainedTable:
+    """Return a table of what related context gains and what correlated steps cost, by context."""
+    from defrag.experiments.trial.held_out import CONTEXT_LABELS
+    from defrag.experiments.trial.verdict import format_estimate
+
+    gains = {arm["name"]: arm["context_gain"] for arm in result["arms"] if arm["context_gain"]}
+    effects = [*gains.values(), result["step_cost"]]
+    rows = [
+        [CONTEXT_LABELS[context], *(format_estimate(effect[context]) for effect in effects)]
+        for context in result["step_cost"]
+    ]
+    table = Table(
+        header=["context", *(f"[{name}]" for name in gains), "correlated steps"],
+        rows=rows,
+        upper_header=["", *["context gain of"] * len(gains), "cost of"],
+    )
+    explanations = {
+        "context gain": "How much lower the arm's loss is than that of 'matched random'.",
+        "cost of correlated steps": "How much higher the loss of 'matched random' is than that of "
+        "random packing, because the documents of one step are alike.",
+    }
+    caption = (
+        "Your packing has two effects. They are in nats per token, and ± gives the 95% interval."
+    )
+    return ExplainedTable(caption, table, explanations)
 
 
 def format_dry_run(estimate: "DryRun") -> str:
@@ -266,19 +384,19 @@ def format_dry_run(estimate: "DryRun") -> str:
     work_gigabytes = estimate["work_bytes"] / 1e9
     duration = timedelta(seconds=round(estimate["seconds"]))
     sentences.append(
-        f"About {_abbreviate_count(estimate['tokens'])} tokens would be placed, in "
-        f"{folder_gigabytes:,.2f} GB, with {work_gigabytes:,.2f} GB more for the work. "
-        f"It would take about {duration} on this machine."
+        f"About {_abbreviate_count(estimate['tokens'])} tokens would be placed in the chunks. The "
+        f"output would take {folder_gigabytes:,.2f} GB of disk, and temporary files "
+        f"{work_gigabytes:,.2f} GB more. Packing would take about {duration} (h:mm:ss) on this machine."
     )
     if estimate["validation_tokens"]:
         held_out = _abbreviate_count(estimate["validation_tokens"])
         sentences.append(f"The validation folder would get about {held_out} more tokens.")
     sentences.extend(estimate["notes"])
-    table = _build_dry_run_table(estimate)
-    return "\n".join([render_table(table), "", *wrap_paragraphs(sentences)])
+    table = render_explained_table(_build_dry_run_table(estimate))
+    return "\n".join([table, "", *wrap_paragraphs(sentences)])
 
 
-def _build_dry_run_table(estimate: "DryRun") -> Table:
+def _build_dry_run_table(estimate: "DryRun") -> ExplainedTable:
     """Return a table with a row for each input, and a column for each reason to drop tokens."""
     inputs = estimate["inputs"]
     reasons = list(dict.fromkeys(reason for source in inputs for reason in source["left_out"]))
@@ -289,7 +407,16 @@ def _build_dry_run_table(estimate: "DryRun") -> Table:
         counts = [source["records"], source["tokens"], *dropped_tokens, remaining_tokens]
         name = shorten_name(source["input"], _MAX_INPUT_NAME_LENGTH)
         rows.append([name, f"{source['sampled']:.0%}", *map(_abbreviate_count, counts)])
-    return Table(["about", "read", "records", "tokens", *reasons, "left"], rows)
+    table = Table(["input", "sampled", "records", "tokens", *reasons, "tokens kept"], rows)
+    explanations = {"sampled": "The share of the input's bytes that was read for this estimate."}
+    for reason in reasons:
+        explanations[reason] = (
+            f"The tokens that would be dropped for this reason: {explain_drop_reason(reason)}."
+        )
+    caption = (
+        "This is a dry run, so no folder was written. The figures are estimates from a sample."
+    )
+    return ExplainedTable(caption, table, explanations)
 
 
 def _abbreviate_count(count: int) -> str:

@@ -144,9 +144,13 @@ def compare(
     _check_options(options)
     check_output_files([path for path in (html, csv, plot) if path], overwrite)
     if with_links and not link_field:
-        raise DefragError("--with-links needs a --link-field")
+        raise DefragError(
+            "--with-links needs a --link-field. Name the field that lists each record's links."
+        )
     if plot and Path(plot).suffix.lower() != ".svg":
-        raise DefragError(f"--plot writes SVG, so name it {Path(plot).with_suffix('.svg')}")
+        raise DefragError(
+            f"--plot writes an SVG file, so name it {Path(plot).with_suffix('.svg')}."
+        )
     measuring = _Measuring(
         input_paths=_list_input_paths(inputs),
         sample_size=check_value("sample", parse_count("sample", sample), kind=int, low=1),
@@ -190,7 +194,8 @@ def _check_options(options: Mapping[str, object]) -> None:
     for name in options:
         if name in OPTIONS and name not in CompareOptions.__annotations__:
             raise DefragError(
-                f"compare has no option {name!r}: it tries several ways, and writes no folder"
+                f"The command compare has no option {name!r}, because it tries several packings and "
+                "writes no folder. Leave the option out here, and pass it to `pack`."
             )
 
 

@@ -62,11 +62,16 @@ def parse_retrievers(specs: RetrieverSpecs | RetrieverSpec) -> list[RetrieverOpt
         for option in _without_name(options):
             check_option_name(option, OPTIONS)
             if option not in PER_CONFIGURATION_OPTIONS:
-                raise DefragError(f"{format_flag(option)} is the same for all contenders")
+                raise DefragError(
+                    f"{format_flag(option)} must be the same for all configurations, so it cannot be "
+                    "set inside --retriever. Pass it as a flag of its own."
+                )
     names = [options["name"] for options in retrievers if "name" in options]
     for name in names:
         if names.count(name) > 1:
-            raise DefragError(f"two contenders are named {name!r}")
+            raise DefragError(
+                f"Two configurations are named {name!r}. Give each --retriever its own name."
+            )
     return retrievers
 
 
@@ -82,13 +87,18 @@ def parse_sweep(
     if not sweep:
         return Sweep(None, [], [_make_settings(shared_options)], disables_routing=False)
     if len(sweep) > 1:
-        raise DefragError("--sweep takes one option; a contender can carry others of its own")
+        raise DefragError(
+            "--sweep takes one option at a time. To vary another, give each retriever its own value, "
+            "as in --retriever strict=bm25,threshold=0.3."
+        )
     spelling, raw_values = next(iter(sweep.items()))
     option = _to_option_name(spelling)
     _check_can_be_swept(option, shared_options, retrievers)
     values = list(dict.fromkeys(parse_option_value(option, value) for value in as_list(raw_values)))
     if not values:
-        raise DefragError(f"--sweep has no values for {format_flag(option)}")
+        raise DefragError(
+            f"--sweep has no values for {format_flag(option)}. List them as in --sweep {spelling}=A,B."
+        )
 
     disables_routing = option in BUFFER_OPTIONS and "routing" not in shared_options
     if disables_routing:
@@ -218,12 +228,15 @@ def _check_can_be_swept(
     """Refuse an option that is unknown, takes several values by itself, or is also given a value."""
     if option in ("seed", "strategy", "retriever"):
         flag = "--seeds" if option == "seed" else f"--{option}"
-        raise DefragError(f"give several with {flag}, not --sweep")
+        raise DefragError(f"--sweep cannot vary the {option}. Use {flag} to try several.")
     check_option_name(option, SHARED_OPTIONS)
     default = None if option == "chunk_size" else OPTIONS[option].default
     is_set_for_all = shared_options.get(option, default) != default
     if is_set_for_all or any(option in options for options in retrievers):
-        raise DefragError(f"{format_flag(option)} is swept, so it cannot be given too")
+        raise DefragError(
+            f"{format_flag(option)} is swept, so it cannot be given too. Leave it out, or sweep "
+            "another option."
+        )
 
 
 def _make_settings(options_with_size: Mapping[str, Any]) -> Settings:
@@ -231,7 +244,10 @@ def _make_settings(options_with_size: Mapping[str, Any]) -> Settings:
     options = dict(options_with_size)
     chunk_size = options.pop("chunk_size")
     if chunk_size is None:
-        raise DefragError("give a --chunk-size, or sweep it")
+        raise DefragError(
+            "The chunk size is missing. Pass --chunk-size, or try several with "
+            "--sweep chunk-size=A,B."
+        )
     return Settings.from_options(chunk_size, options)
 
 
@@ -257,7 +273,10 @@ def _check_shared_options_are_used(base: Settings, configurations: Mapping[str, 
     """Refuse a shared option whose value has reached none of the configurations."""
     for option, value in base.options_that_need(~Need.NOTHING).items():
         if all(settings.options.get(option) != value for settings in configurations.values()):
-            raise DefragError(f"{format_flag(option)} has no effect on any of these contenders")
+            raise DefragError(
+                f"{format_flag(option)} has no effect on any of these configurations. Leave it "
+                "out, or add a strategy or a retriever that uses it."
+            )
 
 
 def _spell_flag(option: str, value: object) -> list[str]:

@@ -89,10 +89,16 @@ def load_model(
         loaded = loaded.to("cuda" if torch.cuda.is_available() else "cpu")
 
     if tokenizer.vocab_size > len(loaded.get_input_embeddings().weight):
-        raise DefragError(f"model {name} has a smaller vocabulary than {tokenizer.name}")
+        raise DefragError(
+            f"The model {name} has a smaller vocabulary than the tokenizer {tokenizer.name}. Pass the "
+            "model's own tokenizer with --tokenizer."
+        )
     max_positions = getattr(loaded.config, "max_position_embeddings", chunk_size)
     if chunk_size > max_positions:
-        raise DefragError(f"model {name} takes at most {max_positions} tokens: lower --chunk-size")
+        raise DefragError(
+            f"The model {name} reads at most {max_positions} tokens, but a chunk has {chunk_size}. "
+            "Lower --chunk-size."
+        )
     return loaded
 
 
@@ -128,7 +134,10 @@ def measure_context_gain(
     # A token counts only if every view predicts it, so the first of any attention span does not.
     is_counted = np.all([np.isfinite(scores.losses) for scores in scores_by_view.values()], axis=0)
     if not is_counted.any():
-        raise DefragError("the sampled documents are too short to score")
+        raise DefragError(
+            "The sampled documents are too short to score, because the model cannot predict a "
+            "fragment's first token. Raise --model-documents, or use longer documents."
+        )
     bootstrap = _Bootstrap(documents, is_counted, rng)
 
     rows: list[ContextGainRow] = []
@@ -203,11 +212,12 @@ def _load_pretrained(name: str, tokenizer: Tokenizer) -> LanguageModel:
         model_vocabulary = transformers.AutoTokenizer.from_pretrained(name).get_vocab()
         model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     except (OSError, ValueError) as error:
-        raise DefragError(f"model {name!r} cannot be loaded: {first_line(error)}") from error
+        raise DefragError(f"The model {name!r} cannot be loaded: {first_line(error)}") from error
     for token, token_id in tokenizer.vocabulary.ids.items():
         if model_vocabulary.get(token) != token_id:
             raise DefragError(
-                f"model {name} has another vocabulary than {tokenizer.name}: use --tokenizer {name}"
+                f"The model {name} has another vocabulary than the tokenizer {tokenizer.name}. Pass "
+                f"--tokenizer {name}."
             )
     return model
 
@@ -239,7 +249,7 @@ def _score_prefixes(
     scores: dict[_Prefix, _TokenScores] = {}
     was_training = model.training
     try:
-        for prefix in with_progress(longest_first, "context gain", progress, "span"):
+        for prefix in with_progress(longest_first, "scoring with the model", progress, "span"):
             if prefix not in scores:
                 scores |= _score_in_one_pass(model.eval(), buffer, prefix, wanted)
     finally:

@@ -349,8 +349,11 @@ def _read_links(buffer: Buffer, field: str | None) -> Labels | None:
         return None
     links = Labels.from_links(buffer.metadata[field], buffer.metadata[ID_FIELD_NAME])
     if len(links.wanted_counts) == 0:
-        problem = "no link names another document's id; --id-field says where the ids are"
-        log.warning("--link-field %s judges nothing: %s", field, problem)
+        log.warning(
+            "--link-field %s cannot judge the packings, because no link names another document's "
+            "id. Check that --id-field names the field that holds the ids.",
+            field,
+        )
         return None
     return links
 

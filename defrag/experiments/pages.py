@@ -10,14 +10,20 @@ from itertools import pairwise
 from typing import NamedTuple, cast
 
 from defrag.documents.buffer import ID_FIELD_NAME, Buffer
-from defrag.experiments.results import Comparison, Estimate
-from defrag.experiments.text import build_comparison_tables, label_packing
+from defrag.experiments.results import FIGURE_LABELS, Comparison, Estimate
+from defrag.experiments.text import (
+    build_detail_tables,
+    build_main_table,
+    format_pack_command,
+    label_packing,
+)
 from defrag.experiments.verdict import get_matched_figures, get_ranking_figures
+from defrag.folder.report import PackingShape
 from defrag.folder.trace import Span
 from defrag.plan.spans import find_chunk_starts
 from defrag.report.explain import BACKGROUND_TOKENS, ExplainedSpan, explain_spans
 from defrag.report.pages import count_chunks_to_show, render_template
-from defrag.report.text import build_figures_table
+from defrag.report.text import ExplainedTable, build_figures_table, explain_figures
 from defrag.support.arrays import Array
 
 _PACKAGE = "defrag.experiments"
@@ -71,20 +77,31 @@ def render_comparison_page(result: Comparison, plans: dict[str, Array], buffer: 
     """
     packings = result["packings"]
     columns = [
-        (f"{label_packing(packing, packings)} {packing['swept'] or ''}", packing)
+        (
+            f"{label_packing(packing, packings)} {packing['swept'] or ''}",
+            {key: packing.get(key) for key in PackingShape.__annotations__},
+        )
         for packing in packings
     ]
     chunk_lists = {
         name: _explain_first_chunks(plans[name], buffer, result["chunk_size"])
         for name in dict.fromkeys([result["winner"], *plans])
     }
+    # The panel that is measured as packed would give the main view a second value for one measure.
+    panels = _build_panels(result)
+    as_packed_panel = panels.pop(1)
+    shapes = build_figures_table("", columns)
+    shapes_caption = "These figures say how full the chunks are, and how often documents are cut."
+    shapes_table = ExplainedTable(shapes_caption, shapes, explain_figures(shapes))
     return render_template(
         "comparison.html",
         package=_PACKAGE,
         result=result,
-        panels=_build_panels(result),
-        tables=build_comparison_tables(result),
-        details_table=build_figures_table("", columns),
+        pack_command=format_pack_command(result),
+        panels=panels,
+        as_packed_panel=as_packed_panel,
+        main_table=build_main_table(result),
+        detail_tables=[*build_detail_tables(result), shapes_table],
         chunk_lists=chunk_lists,
         chunk_size=result["chunk_size"],
         open_all_lists=False,
@@ -107,7 +124,7 @@ def _build_panels(result: Comparison) -> list[_Panel]:
     panels = []
     for name in matched_figures[0]:
         estimates = [figures[name] for figures in matched_figures]
-        panels.append(_build_panel(result, name, "matched", estimates))
+        panels.append(_build_panel(result, name, "best pairs", estimates))
 
     as_packed = []
     for packing in result["packings"]:
@@ -124,7 +141,7 @@ def _build_panel(
 ) -> _Panel:
     """Return the panel of one figure, given its estimate for each packing of the result.
 
-    `grouping` ends the title, and is "matched" or "as packed".
+    `grouping` ends the title, and is "best pairs" for a matched figure, or "as packed".
     """
     packings = result["packings"]
     axis = _choose_axis(estimates)
@@ -134,12 +151,12 @@ def _build_panel(
             low=axis.locate(estimate["low"]),
             mean=axis.locate(estimate["mean"]),
             high=axis.locate(estimate["high"]),
-            value=estimate["mean"],
+            value=round(estimate["mean"], 3) + 0.0,  # This is never shown as "-0.000".
         )
         series.setdefault(label_packing(packing, packings), []).append(point)
-    unit = "bits over each alone" if figure_name == "forecast" else "net of chance"
+    unit = " in bits per token" if figure_name == "forecast" else ""
     return _Panel(
-        title=f"{figure_name.capitalize()} {unit}, {grouping}",
+        title=f"{FIGURE_LABELS[figure_name].capitalize()}{unit} ({grouping})",
         ticks=axis.ticks,
         swept_values=list(dict.fromkeys(packing["swept"] for packing in packings)),
         series=series,

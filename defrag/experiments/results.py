@@ -17,6 +17,14 @@ NORMAL_95 = 1.96
 # The same for Student's t distribution, with 1 to 9 degrees of freedom.
 _STUDENT_95 = (12.71, 4.30, 3.18, 2.78, 2.57, 2.45, 2.36, 2.31, 2.26)
 
+#: The words that users read for each figure that can rank packings or choose the winner.
+FIGURE_LABELS = {
+    "link mates": "linked rate",
+    "topic mates": "same-topic rate",
+    "forecast": "predicted gain",
+    "context gain": "context gain",
+}
+
 
 class Estimate(TypedDict):
     """A measured figure with its 95% interval."""
@@ -34,15 +42,18 @@ class Relatedness(TypedDict):
 
     forecast: Annotated[
         Estimate,
-        "A simple model saves this many bits a token, compared with seeing each document alone.",
+        "This is the predicted gain: the bits per token that a simple model saves, compared with "
+        "seeing each document alone.",
     ]
     topic_mates: Annotated[
         Estimate | None,
-        "This share of the documents with a topic is in an attention span with another of that topic.",
+        "This is the same-topic rate: the share of the documents with a topic that are in an "
+        "attention span with another of that topic.",
     ]
     link_mates: Annotated[
         Estimate | None,
-        "This share of the documents with links is in an attention span with one that they link to.",
+        "This is the linked rate: the share of the documents with links that are in an attention "
+        "span with one that they link to.",
     ]
 
 
@@ -50,7 +61,7 @@ class NetRelatedness(Relatedness):
     """Measures of relatedness, less what randomly filled attention spans of the same sizes get."""
 
     cache_gain: Annotated[
-        Estimate, "A cache model of the whole attention span saves this many bits a token."
+        Estimate, "A cache model of the whole attention span saves this many bits per token."
     ]
 
 
@@ -62,11 +73,11 @@ class AttentionFigures(ContextReport, Relatedness):
     ]
     cache_gain: Annotated[
         Estimate,
-        "A cache model saves this many bits a token, compared with random packing and chunk attention.",
+        "A cache model saves this many bits per token, compared with random packing and chunk attention.",
     ]
     cache_gain_over_alone: Annotated[
         Estimate,
-        "A cache model saves this many bits a token, compared with seeing each document alone.",
+        "A cache model saves this many bits per token, compared with seeing each document alone.",
     ]
     gain_from_beyond: Annotated[
         dict[str, float],
@@ -138,7 +149,7 @@ class ComparedPacking(PackingShape, TokenMetrics):
         Estimate | None, "This share of a document's links leads to its ten nearest neighbours."
     ]
     cache_bits: Annotated[
-        float, "A cache model that restarts in each chunk needs this many bits a token."
+        float, "A cache model that restarts in each chunk needs this many bits per token."
     ]
 
 
@@ -147,13 +158,13 @@ class ContextGainRow(TypedDict):
 
     name: Annotated[str, "This is the name of the packing."]
     attention: Annotated[str, "The model read the packing with this attention mode."]
-    loss: Annotated[float, "This is the model's loss in nats a token."]
+    loss: Annotated[float, "This is the model's loss in nats per token."]
     over_random: Annotated[
-        Estimate, "The model saves this many nats a token, compared with random packing."
+        Estimate, "The model saves this many nats per token, compared with random packing."
     ]
     over_alone: Annotated[
         Estimate,
-        "The model saves this many nats a token, compared with seeing each document alone.",
+        "The model saves this many nats per token, compared with seeing each document alone.",
     ]
     over_alone_copied: Annotated[
         Estimate, "This part of over_alone is on tokens that end a 4-gram copied from the context."
@@ -180,7 +191,11 @@ class Comparison(TypedDict):
     ]
     default_attention: Annotated[str, "The verdict speaks of this attention mode."]
     winner: Annotated[str, "This is the name of the recommended packing."]
-    ranked_by: Annotated[str, "The packings are ranked by the figure of this name."]
+    ranked_by: Annotated[
+        str,
+        "The packings are ranked by this figure: 'link mates' (the linked rate), 'topic mates' (the "
+        "same-topic rate) or 'forecast' (the predicted gain).",
+    ]
     sweep: Annotated[str | None, "In a sweep, this is the option that took several values."]
     seeds: Annotated[list[int], "Each figure is the mean over runs with these seeds."]
     version: Annotated[str, "This version of defrag made the comparison."]
@@ -198,6 +213,12 @@ class Comparison(TypedDict):
     context_gain: Annotated[
         ContextGain | None, "If a model was given, these are its losses under each packing."
     ]
+
+
+def format_mean(figure: Estimate) -> str:
+    """Return an estimate's mean with three decimals, as both the tables and the verdict show it."""
+    # Adding 0.0 turns a negative zero into a plain one, so that "-0.000" is never shown.
+    return f"{round(figure['mean'], 3) + 0.0:.3f}"
 
 
 def estimate_ratio(sums: Array, counts: Array | None = None) -> Estimate:

@@ -1,71 +1,91 @@
 """This module presents the result of `compare` as tables, as text for a terminal, and as CSV.
 
-The comparison's web page shows the same tables.
+The main table has one number for each measure of relatedness: the matched figure, on which the ranks
+and the verdict rest (see `verdict.py`). The same measures as packed, their intervals, and all other
+diagnostics are in the detail tables. The comparison's web page shows the same tables.
 """
 
 import csv
 import io
 import re
-from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any
+import shlex
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeAlias, cast
 
+from defrag.experiments.results import (
+    FIGURE_LABELS,
+    ComparedPacking,
+    Comparison,
+    ContextGain,
+    Estimate,
+    format_mean,
+)
+from defrag.experiments.verdict import find_model_row
 from defrag.report.text import (
     NARROW_TERMINAL,
     TERMINAL_WIDTH,
-    FigureFormat,
+    ExplainedTable,
     Table,
+    get_figure_format,
+    indent_lines,
+    render_explained_table,
     render_table,
     shorten_name,
-    wrap_paragraphs,
 )
-from defrag.support.errors import escape_unprintable
-
-if TYPE_CHECKING:
-    from defrag.experiments.results import ComparedPacking, Comparison, ContextGain, Estimate
+from defrag.support.errors import escape_unprintable, remove_credentials
 
 # Names are shortened so that a table fits the terminal, but never below this length.
 _MIN_NAME_LENGTH = 8
 # A spreadsheet would take a cell that begins with one of these for a formula.
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
+# The verdict's last line begins with this, and goes on with the flags for `defrag pack`.
+_FLAGS_PREFIX = "Pack with: "
 
-# These are the columns of the two main tables, by their names in the CSV file.
-_AS_PACKED_COLUMNS = {
-    "fill": FigureFormat("fill", "{:.1%}"),
-    "fragments_per_chunk": FigureFormat("fragments /chunk", "{:.1f}"),
-    "needless_cuts": FigureFormat("needless cuts", "{:,}"),
-    "related_context": FigureFormat("related context", "{:.1%}"),
-    "net_topic_mates": FigureFormat("topic mates", "{:.3f}"),
-    "net_link_mates": FigureFormat("link mates", "{:.3f}"),
-    "net_forecast": FigureFormat("forecast bits", "{:.3f}"),
-}
-_MATCHED_COLUMNS = {
-    "rank": FigureFormat("rank", "{:,}"),
-    "matched_net_topic_mates": FigureFormat("topic mates", "{:.3f}"),
-    "matched_net_link_mates": FigureFormat("link mates", "{:.3f}"),
-    "matched_net_forecast": FigureFormat("forecast bits", "{:.3f}"),
-    "precision_at_10": FigureFormat("topic P@10", "{:.3f}"),
-    "recall_at_10": FigureFormat("link R@10", "{:.3f}"),
-    "seconds": FigureFormat("secs", "{:.1f}"),
-}
+_Figure: TypeAlias = Estimate | float | None
 
 
-def format_comparison(result: "Comparison", details: bool = False) -> str:
-    """Return what `defrag compare` prints: each table under its caption, and then the verdict."""
-    sections = []
-    for caption, table in build_comparison_tables(result).items():
-        caption_lines = wrap_paragraphs(caption.split("\n"))
-        table_text = render_table(_fit_to_terminal(table), NARROW_TERMINAL)
-        sections.append("\n".join([*caption_lines, table_text]))
+class _Column(NamedTuple):
+    """A column of a table that has a row for each packing."""
 
-    *sentences, flags_line = result["verdict"]
-    seeds = ", ".join(map(str, result["seeds"]))
-    sentences.append(f"defrag {result['version']}, seeds {seeds}.")
-    # The flags are not wrapped, so that they can be pasted into a shell.
-    sections.append("\n".join([*wrap_paragraphs(sentences), escape_unprintable(flags_line)]))
+    title: str
+    get_figure: Callable[[ComparedPacking], _Figure]
+    #: What the column means. It is empty if the caption or another column explains it.
+    meaning: str = ""
+    #: The `str.format` pattern for a plain number. An estimate always has three decimals.
+    pattern: str = "{:.3f}"
+
+
+def format_comparison(result: Comparison, details: bool = False) -> str:
+    """Return what `defrag compare` prints: one table, the verdict, and the command to pack with.
+
+    With `details`, the tables of diagnostics come between the main table and the verdict.
+    """
+    tables = [build_main_table(result)]
+    if details:
+        tables += build_detail_tables(result)
+    sections = [
+        render_explained_table(part._replace(table=_fit_to_terminal(part.table)), NARROW_TERMINAL)
+        for part in tables
+    ]
+    if details:
+        seeds = ", ".join(map(str, result["seeds"]))
+        sections.append(f"This was measured by defrag {result['version']}. Seeds: {seeds}.")
+    else:
+        sections[0] += "\n  Pass --details to see confidence intervals and further measures."
+    sections.append("\n".join(["Verdict:", *indent_lines(result["verdict"][:-1])]))
+    # The command is not wrapped, so that it can be pasted into a shell.
+    sections.append(escape_unprintable(_FLAGS_PREFIX + format_pack_command(result)))
     return "\n\n".join(sections)
 
 
-def format_comparison_csv(result: "Comparison") -> str:
+def format_pack_command(result: Comparison) -> str:
+    """Return the command that packs the compared inputs as the winner does."""
+    paths = cast(list[str], result["settings"]["inputs"])
+    inputs = shlex.join(map(remove_credentials, paths)) or "INPUT"
+    return f"defrag pack {inputs} -o packed {result['verdict'][-1].removeprefix(_FLAGS_PREFIX)}"
+
+
+def format_comparison_csv(result: Comparison) -> str:
     """Return CSV text with a row for each packing: its figures, their intervals, and the settings."""
     rows = [_build_csv_row(result, packing) for packing in result["packings"]]
     text = io.StringIO()
@@ -76,36 +96,227 @@ def format_comparison_csv(result: "Comparison") -> str:
     return text.getvalue()
 
 
-def build_comparison_tables(result: "Comparison") -> dict[str, Table]:
-    """Return the tables by their captions: as packed, matched, and with a model its context gain."""
-    sample = f"{result['documents']:,} documents and {result['tokens']:,} tokens"
-    if result["sweep"] != "chunk_size":
-        sample += f" in chunks of {result['chunk_size']:,}"
-    if len(result["seeds"]) > 1:
-        sample += f"; means ± standard deviations of {len(result['seeds'])} seeds"
-    as_packed_caption = (
-        f"{sample}.\nAs packed, with {result['default_attention']} attention. "
-        "Mates and forecast are net of chance."
-    )
-    matched_caption = (
-        "Matched: the groups are as many of its best pairs, whatever its threshold. "
-        f"Ranks are by {result['ranked_by']}."
-    )
-    tables = {
-        as_packed_caption: _build_packings_table(result, _AS_PACKED_COLUMNS),
-        matched_caption: _build_packings_table(result, _MATCHED_COLUMNS),
-    }
-    gain = result["context_gain"]
-    if gain:
-        gain_caption = (
-            f"Context gain with {gain['model']}: nats saved a token, with 95% intervals, on "
-            f"{gain['tokens']:,} tokens of {gain['documents']:,} documents"
+def build_main_table(result: Comparison) -> ExplainedTable:
+    """Return the table that has one figure for each measure. The ranks and the verdict rest on it."""
+    mode = result["default_attention"]
+    rank_meaning = f"The order by {FIGURE_LABELS[result['ranked_by']]}"
+    if result["sweep"]:
+        rank_meaning += f", for each {result['sweep'].replace('_', ' ')} separately"
+    columns = [
+        _Column(
+            "rank", lambda row: row["rank"], f"{rank_meaning}. The baselines have none.", "{:,}"
+        ),
+        _make_report_column("fill", lambda row: row["fill"])._replace(pattern="{:.1%}"),
+        _make_report_column("needless_cuts", lambda row: row["needless_cuts"]),
+        _Column(
+            "related context",
+            lambda row: row["attention"][mode]["related_context"],
+            "The share of tokens that can attend to a related document. It says how much was "
+            "grouped, not how well.",
+            "{:.1%}",
+        ),
+        _Column(
+            "same-topic rate",
+            lambda row: row["matched"]["net"]["topic_mates"],
+            "The share of documents that are paired with one of the same topic (--topic-field), "
+            "minus the share that shuffled documents get.",
+        ),
+        _Column(
+            "linked rate",
+            lambda row: row["matched"]["net"]["link_mates"],
+            "The share of documents with links that are paired with one that they link to "
+            "(--link-field), minus the share that shuffled documents get.",
+        ),
+        _Column(
+            "predicted gain",
+            lambda row: row["matched"]["forecast"],
+            "The bits per token that a simple language model saves when related documents are "
+            "paired, compared with reading each alone. Higher is better, and cuts can make it "
+            "negative. For a fair comparison, all retrievers form equally many pairs, from "
+            "their best matches.",
+        ),
+    ]
+    # A sweep keeps the context gains of only one value, which the verdict lists.
+    if result["context_gain"] and not result["sweep"]:
+        meaning = (
+            f"The nats per token by which the loss of {result['context_gain']['model']} falls, "
+            "compared with reading each document alone. This decides the winner."
         )
-        tables[gain_caption] = _build_context_gain_table(gain)
-    return tables
+        columns.append(_Column("context gain", lambda row: _get_context_gain(result, row), meaning))
+    columns.append(
+        _Column(
+            "time (s)",
+            lambda row: row["seconds"],
+            "The seconds for retrieval and planning.",
+            "{:.1f}",
+        )
+    )
+    explained = _build_packings_table(result, _describe_sample(result), columns)
+    explanations = {"configuration": _explain_labels(result), **explained.explanations}
+    return explained._replace(explanations=explanations)
 
 
-def label_packing(packing: "ComparedPacking", all_packings: list["ComparedPacking"]) -> str:
+def _describe_sample(result: Comparison) -> str:
+    """Return the main table's caption, which says what was packed."""
+    caption = (
+        f"Each configuration packed {result['documents']:,} documents ({result['tokens']:,} tokens)"
+    )
+    if result["sweep"] != "chunk_size":
+        caption += f" into chunks of {result['chunk_size']:,} tokens"
+    caption += "."
+    if len(result["seeds"]) > 1:
+        caption += (
+            f" The figures are means of {len(result['seeds'])} seeds, and ± gives their standard "
+            "deviation."
+        )
+    return caption
+
+
+def _explain_labels(result: Comparison) -> str:
+    """Return the meaning of the first column, with an example if `label_packing` shortens names."""
+    meaning = "A packing strategy, with its retriever. random and best-fit are the baselines."
+    for packing in result["packings"]:
+        label = label_packing(packing, result["packings"]).removesuffix("*")
+        if label != packing["name"]:
+            return f"{meaning} {label} is short for {packing['name']}."
+    return meaning
+
+
+def _get_context_gain(result: Comparison, packing: ComparedPacking) -> Estimate | None:
+    model_row = find_model_row(result, packing)
+    return model_row["over_alone"] if model_row else None
+
+
+def _make_report_column(key: str, get_figure: Callable[[ComparedPacking], _Figure]) -> _Column:
+    """Return a column for a figure that a folder's report has too, in the report's words."""
+    figure_format = get_figure_format(key)
+    return _Column(figure_format.label, get_figure, figure_format.meaning, figure_format.pattern)
+
+
+def build_detail_tables(result: Comparison) -> list[ExplainedTable]:
+    """Return the tables of diagnostics. One that would have no figures is left out."""
+    tables = [
+        _build_intervals_table(result),
+        _build_as_packed_table(result),
+        _build_retrieval_table(result),
+        _build_distance_table(result),
+        _build_chunks_table(result),
+    ]
+    if result["context_gain"]:
+        tables.append(_build_context_gain_table(result["context_gain"], result["sweep"]))
+    return [explained for explained in tables if explained.table.rows]
+
+
+def _build_intervals_table(result: Comparison) -> ExplainedTable:
+    caption = (
+        "These are the main table's figures with their 95% intervals. They are measured on the best "
+        "pairs: each retriever is run without its threshold, and its best-scoring pairs of "
+        "documents count as its groups. It gets three quarters of the pairs that its chunks have "
+        "room for."
+    )
+    columns = [
+        _Column("same-topic rate", lambda row: row["matched"]["net"]["topic_mates"]),
+        _Column("linked rate", lambda row: row["matched"]["net"]["link_mates"]),
+        _Column("predicted gain", lambda row: row["matched"]["forecast"]),
+    ]
+    return _build_packings_table(result, caption, columns, with_intervals=True)
+
+
+def _build_as_packed_table(result: Comparison) -> ExplainedTable:
+    mode = result["default_attention"]
+    caption = (
+        f"These are the same measures as packed: in the groups that `pack` would form, with {mode} "
+        "attention. A lenient threshold makes larger groups and raises them, so they cannot rank "
+        "retrievers."
+    )
+    columns = [
+        _Column("same-topic rate", lambda row: row["attention"][mode]["net"]["topic_mates"]),
+        _Column("linked rate", lambda row: row["attention"][mode]["net"]["link_mates"]),
+        _Column(
+            "predicted gain",
+            lambda row: row["attention"][mode]["forecast"],
+            "Without --model, a configuration with a calibrated threshold can win only if this "
+            "interval lies above 0.002.",
+        ),
+    ]
+    return _build_packings_table(result, caption, columns, with_intervals=True)
+
+
+def _build_retrieval_table(result: Comparison) -> ExplainedTable:
+    mode = result["default_attention"]
+    columns = [
+        _Column(
+            "net gain (pairs)",
+            lambda row: row["matched"]["net"]["forecast"],
+            "The predicted gain on the best pairs, minus what groups of the same sizes get "
+            "when fragments of similar length are shuffled. It hides the cost of cuts.",
+        ),
+        _Column(
+            "net gain (packed)",
+            lambda row: row["attention"][mode]["net"]["forecast"],
+            "The same, in the groups that `pack` would form.",
+        ),
+        _Column(
+            "topic precision@10",
+            lambda row: row["precision_at_10"],
+            "The share of a document's ten nearest neighbours that have one of its topics. A "
+            "baseline is scored on ten random documents.",
+        ),
+        _Column(
+            "link recall@10",
+            lambda row: row["recall_at_10"],
+            "The share of a document's links that lead to its ten nearest neighbours. A baseline is "
+            "scored on ten random documents.",
+        ),
+    ]
+    caption = "These figures judge the retrieval, apart from the cost of cutting documents."
+    return _build_packings_table(result, caption, columns)
+
+
+def _build_distance_table(result: Comparison) -> ExplainedTable:
+    mode = result["default_attention"]
+
+    def make_column(distance: str) -> _Column:
+        def get_share(packing: ComparedPacking) -> float | None:
+            shares = packing["attention"][mode]["gain_from_beyond"]
+            return shares.get(distance) if any(shares.values()) else None
+
+        return _Column(f"over {int(distance):,}", get_share, pattern="{:.0%}")
+
+    distances = {
+        distance
+        for packing in result["packings"]
+        for distance in packing["attention"][mode]["gain_from_beyond"]
+    }
+    caption = (
+        "This is the share of the predicted gain, as packed, that comes from context further back "
+        "than the number of tokens in the heading."
+    )
+    columns = [make_column(distance) for distance in sorted(distances, key=int)]
+    return _build_packings_table(result, caption, columns)
+
+
+def _build_chunks_table(result: Comparison) -> ExplainedTable:
+    columns = [
+        _Column(
+            "mean fragments",
+            lambda row: row["fragments_per_chunk"]["mean"],
+            "The mean number of documents, or pieces of documents, in a chunk.",
+            "{:.1f}",
+        ),
+        _make_report_column("near_duplicate_rate", lambda row: row["near_duplicate_rate"]),
+        _make_report_column("burstiness", lambda row: row["burstiness"]),
+        _make_report_column("diversity_within", lambda row: row["diversity_within"])._replace(
+            title="diversity within"
+        ),
+        _make_report_column("diversity_between", lambda row: row["diversity_between"])._replace(
+            title="diversity between"
+        ),
+    ]
+    return _build_packings_table(result, "These figures describe the text of the chunks.", columns)
+
+
+def label_packing(packing: ComparedPacking, all_packings: list[ComparedPacking]) -> str:
     """Return a packing's label in tables and plots. A star marks one that was given the links.
 
     If every packing with a retriever has the default strategy, "related (bm25)" becomes "bm25".
@@ -119,8 +330,8 @@ def label_packing(packing: "ComparedPacking", all_packings: list["ComparedPackin
     return label
 
 
-def _collect_figures(packing: "ComparedPacking", attention: str) -> dict[str, Any]:
-    """Return a packing's value for each column of the two main tables: a number, Estimate or None."""
+def _collect_figures(packing: ComparedPacking, attention: str) -> dict[str, Any]:
+    """Return a packing's value for each figure of the CSV file: a number, Estimate or None."""
     as_packed = packing["attention"][attention]
     matched_net = packing["matched"]["net"]
     return {
@@ -141,45 +352,55 @@ def _collect_figures(packing: "ComparedPacking", attention: str) -> dict[str, An
     }
 
 
-def _build_packings_table(result: "Comparison", columns: Mapping[str, FigureFormat]) -> Table:
-    """Return a table with a row for each packing, and those of the `columns` that have any value."""
-    packings = result["packings"]
-    all_figures = [_collect_figures(packing, result["default_attention"]) for packing in packings]
-    keys = [key for key in columns if any(figures[key] is not None for figures in all_figures)]
+def _build_packings_table(
+    result: Comparison, caption: str, columns: Sequence[_Column], *, with_intervals: bool = False
+) -> ExplainedTable:
+    """Return a table with a row for each packing, and those of the `columns` that have any value.
 
-    titles = [""]
+    If no column has one, the table has no rows.
+    """
+    packings = result["packings"]
+    columns = [
+        column
+        for column in columns
+        if any(column.get_figure(packing) is not None for packing in packings)
+    ]
+    titles = ["configuration"]
     if result["sweep"]:
         titles.append(result["sweep"].replace("_", " "))
-    titles += [columns[key].label for key in keys]
+    titles += [column.title for column in columns]
 
     rows = []
-    for packing, figures in zip(packings, all_figures, strict=True):
+    for packing in packings if columns else []:
         row = [label_packing(packing, packings)]
         if result["sweep"]:
             row.append(packing["swept"] or "")
-        row += [_format_figure(figures[key], columns[key].pattern) for key in keys]
+        for column in columns:
+            row.append(_format_figure(column.get_figure(packing), column.pattern, with_intervals))
         rows.append(row)
 
     # The last word of each title goes on the lower line of the header, and any others above it.
     header = [title.rpartition(" ")[2] for title in titles]
     upper_header = [title.rpartition(" ")[0] for title in titles]
-    return Table(header, rows, upper_header)
+    explanations = {column.title: column.meaning for column in columns if column.meaning}
+    return ExplainedTable(caption, Table(header, rows, upper_header), explanations)
 
 
-def _format_figure(figure: "Estimate | float | None", pattern: str) -> str:
-    """Format a cell. An estimate over several seeds gets its standard deviation, as in 0.246±.005."""
+def _format_figure(figure: _Figure, pattern: str, with_interval: bool) -> str:
+    """Format a cell. An estimate gets its interval, or its deviation over seeds as in 0.246±.005."""
     if figure is None:
         return "-"
     if not isinstance(figure, dict):
         return pattern.format(figure)
-    # Adding 0.0 turns a negative zero into a plain one, so that "-0.000" is never shown.
-    text = pattern.format(round(figure["mean"], 3) + 0.0)
+    if with_interval:
+        return _format_with_interval(figure)
+    text = format_mean(figure)
     if "spread" in figure:
-        text += "±" + pattern.format(figure["spread"]).removeprefix("0")
+        text += "±" + f"{figure['spread']:.3f}".removeprefix("0")
     return text
 
 
-def _build_context_gain_table(gain: "ContextGain") -> Table:
+def _build_context_gain_table(gain: ContextGain, sweep: str | None) -> ExplainedTable:
     rows = [
         [
             row["name"],
@@ -187,32 +408,50 @@ def _build_context_gain_table(gain: "ContextGain") -> Table:
             f"{row['loss']:.3f}",
             _format_with_interval(row["over_random"]),
             _format_with_interval(row["over_alone"]),
-            f"{row['over_alone_copied']['mean']:+.3f}",
-            f"{row['over_alone_not_copied']['mean']:+.3f}",
+            format_mean(row["over_alone_copied"]),
+            format_mean(row["over_alone_not_copied"]),
         ]
         for row in gain["rows"]
     ]
-    return Table(
-        upper_header=["", "", "", "over", "over", "", "not"],
-        header=["", "attention", "loss", "random", "alone", "copied", "copied"],
+    table = Table(
+        upper_header=["", "", "", "gain over", "context", "", "not"],
+        header=["configuration", "mask", "loss", "random", "gain", "copied", "copied"],
         rows=rows,
     )
+    caption = (
+        f"The model {gain['model']} scored {gain['tokens']:,} tokens of {gain['documents']:,} "
+        "documents. The figures are in nats per token, with 95% intervals."
+    )
+    if sweep:
+        caption += f" They are for the {sweep.replace('_', ' ')} that the verdict names."
+    explanations = {
+        "mask": "The attention mask with which the model read the chunks.",
+        "gain over random": "How much lower the loss is than for random packing with chunk attention.",
+        "context gain": "How much lower the loss is than when each document is read alone.",
+        "copied": "The part of the context gain on tokens that end a 4-gram which an earlier "
+        "fragment in view has too.",
+        "not copied": "The rest of the context gain.",
+    }
+    return ExplainedTable(caption, table, explanations)
 
 
-def _format_with_interval(figure: "Estimate") -> str:
-    return f"{figure['mean']:+.3f} [{figure['low']:+.3f},{figure['high']:+.3f}]"
+def _format_with_interval(figure: Estimate) -> str:
+    low, high = (round(end, 3) + 0.0 for end in (figure["low"], figure["high"]))
+    return f"{format_mean(figure)} [{low:.3f}, {high:.3f}]"
 
 
 def _fit_to_terminal(table: Table) -> Table:
     """Shorten the names in a table's first column to the width that its other columns leave."""
-    without_names = table._replace(rows=[["", *row[1:]] for row in table.rows])
+    without_names = table._replace(
+        header=["", *table.header[1:]], rows=[["", *row[1:]] for row in table.rows]
+    )
     used_width = max(map(len, render_table(without_names, NARROW_TERMINAL).split("\n")))
     name_length = max(TERMINAL_WIDTH - used_width, _MIN_NAME_LENGTH)
     rows = [[shorten_name(escape_unprintable(row[0]), name_length), *row[1:]] for row in table.rows]
     return table._replace(rows=rows)
 
 
-def _build_csv_row(result: "Comparison", packing: "ComparedPacking") -> dict[str, object]:
+def _build_csv_row(result: Comparison, packing: ComparedPacking) -> dict[str, object]:
     """Return one packing's values by column. An estimate takes four columns."""
     row: dict[str, object] = {"contender": packing["name"]}
     if result["sweep"]:

@@ -6,8 +6,10 @@ without its threshold, and the same number of its best-scoring pairs of document
 
 The figures are "link mates" and "topic mates", the shares of documents that can attend to one that
 they link to or share a topic with, and the "forecast", the bits per token that a cache language
-model saves. Whether related packing pays at all is decided by a pretrained model's context gain,
-or without a model by the forecast. The verdict speaks only of the default attention mode.
+model saves. Users read them as the linked rate, the same-topic rate and the predicted gain. Whether
+related packing pays at all is decided by a pretrained model's context gain, or without a model by
+the forecast. The verdict speaks only of the default attention mode, and quotes only figures that
+the main table of `text.py` shows too.
 """
 
 from collections.abc import Mapping
@@ -16,11 +18,13 @@ from typing import NamedTuple
 from defrag.documents.buffer import Buffer
 from defrag.experiments.configurations import BASELINES, BUFFER_OPTIONS, Sweep, format_pack_flags
 from defrag.experiments.results import (
+    FIGURE_LABELS,
     ComparedPacking,
     Comparison,
     ContextGainRow,
     Estimate,
     Relatedness,
+    format_mean,
 )
 from defrag.folder.report import describe_short_contexts
 from defrag.plan.planner import Packer
@@ -35,14 +39,11 @@ _FALLBACK_WINNER = "best-fit"
 # These are the names of the two figures that can decide whether a configuration pays.
 _CONTEXT_GAIN = "context gain"
 _FORECAST = "forecast"
-_UNITS = {
-    _CONTEXT_GAIN: "nats a token over each document alone",
-    _FORECAST: "bits a token over each document alone",
-}
+_UNITS = {_CONTEXT_GAIN: " nats per token", _FORECAST: " bits per token"}
 
 _NOTE_ON_DISABLED_ROUTING = (
-    "Buffers were filled at random, so that each size shows what it gives alone. pack fills them by "
-    "similarity, which gives more; --routing similar shows that."
+    "Buffers were filled at random, so that the table shows the effect of their size alone. `pack` "
+    "puts similar documents in one buffer, which gives more. Pass --routing similar to measure that."
 )
 
 
@@ -81,7 +82,11 @@ def add_verdict(
 
     threshold = _suggest_threshold(_find_packing(result, winner), result["default_attention"])
     if threshold:
-        lines.insert(1, "Its own threshold wastes much of that, so the flags have the matched one.")
+        lines.insert(
+            1,
+            "Its own threshold would lose much of its gain, so the flags below set --threshold to the "
+            "score of the weakest pair that the table measured.",
+        )
         settings = settings.with_options(threshold=threshold)
 
     buffer_count = _count_buffers(settings, buffer)
@@ -102,8 +107,8 @@ def add_verdict(
     elif buffer_count > 1 and router.by_topic:
         lines.insert(
             1,
-            f"Routing over the whole sample fills its {buffer_count:,} buffers, and does part of "
-            "the work; --routing random shows what such a buffer gives alone.",
+            f"The sample was divided into {buffer_count:,} buffers by similarity, which does part of "
+            "the work. Pass --routing random to see what a buffer of this size gives alone.",
         )
     result["winner"] = winner
     result["verdict"] = [*lines, f"Pack with: {format_pack_flags(settings, result['tokenizer'])}"]
@@ -133,8 +138,11 @@ def choose_winner(result: Comparison) -> tuple[str, list[str]]:
 
     lines += _list_caveats(result, _find_packing(result, winner))
     if beneficial and not result["context_gain"]:
-        lines.append("The forecast also rewards repeated text; --model asks a real language model.")
-    lines.append("None of this replaces a training run.")
+        lines.append(
+            "The predicted gain also rewards repeated text. Pass --model to measure the gain with a "
+            "real language model."
+        )
+    lines.append("None of this replaces a training run, which `defrag trial` can do.")
     return winner, lines
 
 
@@ -161,14 +169,37 @@ def merge_rounds(sweep: Sweep, results: list[Comparison]) -> tuple[int, Comparis
 
     best = merits.index(max(merits))
     headline, *other_lines = results[best]["verdict"]
+    flag = format_flag(sweep.option)
+    label = FIGURE_LABELS[results[best]["ranked_by"]]
     lines = [
-        f"{headline} That is at {sweep.values[best]}.",
-        f"By {format_flag(sweep.option)}, the winners are {', '.join(winners)}.",
+        f"{headline} That is with {flag} {sweep.values[best]}.",
+        f"For each value of {flag}, the winners are {', '.join(winners)}. The one with the highest "
+        f"{label} was chosen.",
     ]
+    if any(result["winner"] == _FALLBACK_WINNER for result in results):
+        lines.append(
+            f"Where {_FALLBACK_WINNER} wins, no other configuration passed the test of a clear gain "
+            "over reading each document alone."
+        )
+    if sum(ranking_mean == merits[best][0] for ranking_mean, _ in merits) > 1:
+        lines[1] += " A tie was settled by the predicted gain as packed, which --details shows."
+    if results[best]["context_gain"]:
+        # Only this round's context gains are kept, so the table cannot have a column for them.
+        lines.append(f"With {flag} {sweep.values[best]}, {_list_context_gains(results[best])}")
     if sweep.disables_routing:
         lines.append(_NOTE_ON_DISABLED_ROUTING)
     lines += other_lines
     return best, results[best] | {"sweep": sweep.option, "packings": all_packings, "verdict": lines}
+
+
+def _list_context_gains(result: Comparison) -> str:
+    """Return the end of a sentence that gives each configuration's context gain."""
+    gains = []
+    for packing in result["packings"]:
+        model_row = find_model_row(result, packing)
+        if model_row:
+            gains.append(f"{packing['name']} {format_mean(model_row['over_alone'])}")
+    return f"the model's context gains in nats per token are: {', '.join(gains)}."
 
 
 def get_ranking_figures(raw: Relatedness, net: Relatedness) -> dict[str, Estimate]:
@@ -195,7 +226,7 @@ def _find_packing(result: Comparison, name: str) -> ComparedPacking:
     return next(packing for packing in result["packings"] if packing["name"] == name)
 
 
-def _find_model_row(result: Comparison, packing: ComparedPacking) -> ContextGainRow | None:
+def find_model_row(result: Comparison, packing: ComparedPacking) -> ContextGainRow | None:
     """Return the model's figures for this packing under the default attention, if it has any."""
     if not result["context_gain"]:
         return None
@@ -212,7 +243,7 @@ def _collect_evidence(result: Comparison, packing: ComparedPacking) -> dict[str,
     and otherwise the first of the matched figures.
     """
     evidence = {}
-    model_row = _find_model_row(result, packing)
+    model_row = find_model_row(result, packing)
     if model_row:
         evidence[_CONTEXT_GAIN] = model_row["over_alone"]
     return evidence | get_matched_figures(packing)
@@ -258,26 +289,52 @@ def _choose_among_beneficial(
     winner, *runners_up = sorted(figures, key=lambda name: -figures[name]["mean"])
     winning_packing = _find_packing(result, winner)
 
-    lines = [
-        f"With {mode} attention, the default, {winner} is best by {figure_name}.",
-        _describe_evidence(result, winning_packing),
-    ]
+    label = FIGURE_LABELS[figure_name]
+    value = format_mean(figures[winner]) + _UNITS.get(figure_name, "")
+    lines = [f"With {mode} attention, the default, {winner} is best by {label}, with {value}."]
     close_rivals = [name for name in runners_up if figures[name]["high"] >= figures[winner]["low"]]
     if close_rivals:
-        lines.append(f"It is not clearly ahead of {' and '.join(close_rivals)}.")
-    model_row = _find_model_row(result, winning_packing)
-    if model_row and model_row["over_random"]["low"] <= 0:
         lines.append(
-            f"By {test.figure_name} it is not clearly ahead of random with chunk attention."
+            f"It is not clearly ahead of {' and '.join(close_rivals)}, because their 95% intervals "
+            "overlap."
         )
-
-    share_by_distance = winning_packing["attention"][mode]["gain_from_beyond"]
-    if any(share_by_distance.values()):
-        shares = ", ".join(
-            f"{share:.0%} over {int(distance):,}" for distance, share in share_by_distance.items()
-        )
-        lines.append(f"Of its forecast gain, this much comes from far back: {shares} tokens.")
+    model_row = find_model_row(result, winning_packing)
+    if model_row and model_row["over_random"]["low"] <= 0:
+        lines.append("By the model's loss, it is not clearly ahead of random with chunk attention.")
+    lines += _explain_passed_over(result, winning_packing, beneficial, test)
     return winner, lines
+
+
+def _explain_passed_over(
+    result: Comparison,
+    winner: ComparedPacking,
+    beneficial: list[ComparedPacking],
+    test: _BenefitTest,
+) -> list[str]:
+    """Return a sentence on each packing that did not win, although the table puts it ahead."""
+    beneficial_names = {packing["name"] for packing in beneficial}
+    figure_name, winning_figure = next(iter(_collect_evidence(result, winner).items()))
+    lines = []
+    for packing in _list_candidates(result):
+        name = packing["name"]
+        figure = _collect_evidence(result, packing).get(figure_name)
+        if name not in beneficial_names and figure and figure["mean"] > winning_figure["mean"]:
+            lines.append(
+                f"{name} has a higher {FIGURE_LABELS[figure_name]}, but it cannot win, because its "
+                f"{_describe_tested_figure([packing], test)} is not clearly above {test.minimum:g}. "
+                "--details shows the intervals."
+            )
+        elif packing["rank"] == 1 and winner["rank"] != 1 and figure_name == _CONTEXT_GAIN:
+            lines.append(f"{name} has rank 1, but with --model the context gain decides.")
+    return lines
+
+
+def _describe_tested_figure(packings: list[ComparedPacking], test: _BenefitTest) -> str:
+    """Name the figure that decided whether these packings pay. See `_beats_documents_alone`."""
+    label = FIGURE_LABELS[test.figure_name]
+    if test.figure_name == _FORECAST and any(packing["by_chance"] for packing in packings):
+        return f"{label} in the groups that `pack` would form"
+    return label
 
 
 def _explain_why_none_pays(
@@ -287,44 +344,47 @@ def _explain_why_none_pays(
     mode = result["default_attention"]
     if mode == "document":
         reason = "an example sees only itself"
+    elif not candidates:
+        reason = "no other configuration was measured"
     else:
-        reason = f"no {test.figure_name} over each document alone is clearly above {test.minimum:g}"
+        reason = (
+            f"no {_describe_tested_figure(candidates, test)} is clearly above "
+            f"{test.minimum:g}{_UNITS[test.figure_name]}"
+        )
     lines = [
-        f"With {mode} attention, the default, nothing beats the baselines: {reason}. "
-        f"So {_FALLBACK_WINNER} will do."
+        f"With {mode} attention, the default, nothing beats the baselines, because {reason}. "
+        f"So use {_FALLBACK_WINNER}."
     ]
-    if test.figure_name == _CONTEXT_GAIN:
-        lines += [_describe_evidence(result, packing) for packing in candidates]
+    if mode == "document" or not candidates:
+        return lines
+    if test.figure_name == _FORECAST and any(packing["by_chance"] for packing in candidates):
+        lines.append(
+            "The table may show a higher gain, because it measures the best pairs of documents, "
+            "and those share some words even in unrelated text."
+        )
+    lines.append(
+        "A gain is clear if its whole 95% interval is above the limit. --details shows them."
+    )
     return lines
 
 
 def _list_caveats(result: Comparison, winner: ComparedPacking) -> list[str]:
     """Return sentences on packings that were given the links, on short contexts, and on sampling."""
     lines = []
-    for packing in result["packings"]:
-        if packing["given_the_links"] and packing["name"] not in BASELINES:
-            lines.append(
-                f"* {packing['name']} was packed by the links that it is scored on, so its link "
-                f"mates prove nothing more. {_describe_evidence(result, packing)}"
-            )
+    packings = result["packings"]
+    if any(packing["given_the_links"] and packing["name"] not in BASELINES for packing in packings):
+        lines.append(
+            "A configuration marked * was packed by the links that it is scored on, so its linked "
+            "rate proves nothing, and it has no rank."
+        )
     mode = result["default_attention"]
     lines += describe_short_contexts([winner["attention"][mode]], result["chunk_size"], mode)
     if result["sampled"]:
         lines.append(
-            f"These are {result['documents']:,} of {result['records']:,} records. A sample "
+            f"The sample has {result['documents']:,} of the {result['records']:,} records. A sample "
             "understates relatedness, because most of each document's neighbours are not in it."
         )
     return lines
-
-
-def _describe_evidence(result: Comparison, packing: ComparedPacking) -> str:
-    """Return a sentence with each of a packing's figures, its interval and its unit."""
-    parts = []
-    for name, figure in _collect_evidence(result, packing).items():
-        interval = f"[{figure['low']:.3f}, {figure['high']:.3f}]"
-        unit = _UNITS.get(name, "net of chance")
-        parts.append(f"{name} {figure['mean']:.3f} {interval} {unit}")
-    return f"{packing['name']}, with 95% intervals: {'; '.join(parts)}."
 
 
 def _suggest_threshold(packing: ComparedPacking, attention: str) -> float | None:

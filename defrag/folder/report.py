@@ -52,7 +52,7 @@ class MixValueReport(TypedDict):
 
     value: Annotated[str, "This is the field's value, spelled as it was given."]
     asked: Annotated[float, "This share of the tokens was requested for the value."]
-    tokens: Annotated[int, "This many tokens were drawn for the value, counting repeats."]
+    tokens: Annotated[int, "This many tokens were drawn for each epoch, counting repeats."]
     available: Annotated[int, "This many of the value's tokens were left after the other filters."]
 
 
@@ -213,6 +213,13 @@ class StoredReport(TypedDict):
     chunk_size: Annotated[int, "Each chunk has this many tokens."]
     buffers: NotRequired[
         Annotated[int, "The corpus was planned in this many buffers. A blend has no such count."]
+    ]
+    epochs: NotRequired[
+        Annotated[
+            int,
+            "A folder with several epochs has this many, to be trained on once and in order. In a "
+            "blend, this counts the sections that must stay in order.",
+        ]
     ]
     packed: Annotated[PackingFigures, "These figures describe this packing."]
     random: Annotated[
@@ -384,8 +391,10 @@ def _describe_max_spans_cost(max_spans: MaxSpansReport, fill: float) -> str:
     """Return the note that says how much fill --max-spans cost."""
     fill_cost = max_spans["fill_cost"]
     cost = f"cost {fill_cost:.2%} of fill" if fill_cost else "cost no fill"
-    fills = f"{fill:.2%}, and {max_spans['fill_without']:.2%} without it"
-    return f"--max-spans {max_spans['most']} {cost}: {fills}."
+    return (
+        f"The limit --max-spans {max_spans['most']} {cost}. The fill is {fill:.2%}, and would be "
+        f"{max_spans['fill_without']:.2%} without it."
+    )
 
 
 def _describe_missed_fill(packer: Packer, *, has_targets: bool) -> str:
@@ -395,7 +404,7 @@ def _describe_missed_fill(packer: Packer, *, has_targets: bool) -> str:
     problem = f"The fill target of {packer.options['fill']:g} is out of reach with whole {units}"
     if has_targets or keeps_sets or packer.options["max_spans"]:
         return f"{problem}, so chunks are padded."
-    return f"{problem}, so chunks are padded; --exact cuts documents instead."
+    return f"{problem}, so chunks are padded. Pass --exact to fill them by cutting documents."
 
 
 def _summarize_thresholds(counts: Tally) -> ThresholdReport | None:
@@ -438,7 +447,7 @@ def add_context_to_report(
 
     This reads all of the folder's spans files. `locate_file` gives the local path of a file's name.
     If the folder has text beside examples, the targets of each kind are counted too. If it has
-    several passes, so are the pairs of documents that recur.
+    several passes, so are its epochs and the pairs of documents that recur.
     """
     chunk_size = manifest["chunk_size"]
     source_count = len(manifest.get("sources", ()))
@@ -453,6 +462,9 @@ def add_context_to_report(
     contexts = _summarize_histograms(histograms, chunk_size)
 
     report = manifest["report"]
+    epoch_count = len(manifest.get("section_chunks", ()))
+    if epoch_count > 1:
+        report = report | {"epochs": epoch_count}
     if manifest.get("has_text_beside_examples"):
         shards = [(locate_file, number) for number in range(count_shards(manifest))]
         text, examples = np.sum(workers.run("counting", _count_targets, shards), axis=0).tolist()
@@ -534,7 +546,10 @@ def measure_contexts(tables: Iterable[_SpanColumns], chunk_size: int) -> list[Co
 def describe_short_contexts(
     contexts: list[ContextReport], chunk_size: int, attention: str
 ) -> list[str]:
-    """Return a note for each context of this attention mode that is much shorter than a chunk."""
+    """Return a note for each context of this attention mode that is much shorter than a chunk.
+
+    `remove` finds a folder's outdated notes by their text, so the wording must not change.
+    """
     notes = []
     for context in contexts:
         median = context["median_span"]

@@ -54,6 +54,8 @@ _MAX_FAULTS_NAMED = 8
 # A shard has at most one file of each of these kinds. Of the last two, only checksums are checked.
 _SHARD_FILE_KINDS = ("chunks", "spans", "targets", "index", "hashes")
 
+_ADVICE = "Restore the folder from a copy, or pack it again."
+
 # These are the kinds of claim that a folder makes about a document's tokens.
 _PLACED = 0  # A span in a chunk holds them.
 _REPEATED = 1  # A span in a chunk holds them again, because the mix repeats the document.
@@ -133,7 +135,10 @@ def audit_folder(
             "--independent says how the inputs are tokenized, so name the inputs too."
         )
     if folder.is_blend and inputs is not None:
-        raise DefragError(f"{folder.path} is a blend: verify its sources against their inputs")
+        raise DefragError(
+            f"{folder.path} is a blend, which cannot be checked against inputs. Verify it without "
+            "inputs, and verify each folder that was blended against its own inputs."
+        )
     work_directory = _prepare_work_directory(folder, work, workers)
     record_count = max(manifest.count_records(folder.manifest), 1)
     token_bytes = 2 * folder.manifest["ledger"]["tokens_placed"]
@@ -163,6 +168,11 @@ def audit_folder(
     }
 
 
+def _make_fault(problem: str) -> DefragError:
+    """Return the error for an invalid folder. `problem` is a sentence without its full stop."""
+    return DefragError(f"{problem}. {_ADVICE}")
+
+
 def _prepare_work_directory(
     folder: StoredFolder, work: StrPath | None, workers: Workers
 ) -> Path | None:
@@ -172,7 +182,7 @@ def _prepare_work_directory(
             return None
         # The workers of a cluster cannot see this machine's temporary directory.
         if not isinstance(folder.location, Path):
-            raise DefragError("on a cluster, --work must name a folder that all workers see")
+            raise DefragError("On a cluster, --work must name a folder that all workers can reach.")
         work = folder.location.parent
     directory = parse_local_output(work)
     directory.mkdir(parents=True, exist_ok=True)
@@ -206,7 +216,7 @@ def _check_files(
         message = "; ".join(faults[:_MAX_FAULTS_NAMED])
         if len(faults) > _MAX_FAULTS_NAMED:
             message += f"; and {len(faults) - _MAX_FAULTS_NAMED} more"
-        raise DefragError(f"{folder.path}: {message}")
+        raise DefragError(f"{folder.path} is not valid: {message}. {_ADVICE}")
     return _FileCheck(faults, scattered, span_count, token_count, added)
 
 
@@ -297,10 +307,10 @@ def _describe_damage(folder: StoredFolder, name: str) -> str | None:
         return None
     for other_name, checksum in listed_files.items():
         if checksum == actual:
-            return f"{name} is swapped: it holds {other_name}"
+            return f"{name} is swapped: it holds the content of {other_name}"
     if actual["bytes"] != expected["bytes"]:
         return f"{name} is damaged: it has {actual['bytes']:,} bytes, not {expected['bytes']:,}"
-    return f"{name} is damaged: its checksum differs"
+    return f"{name} is damaged: its checksum differs from that in the manifest"
 
 
 def _check_span_layout(shard: Chunks, chunk_size: int, spans_path: str) -> None:
@@ -321,14 +331,14 @@ def _check_span_layout(shard: Chunks, chunk_size: int, spans_path: str) -> None:
     )
 
     faulty_spans_by_message = {
-        "spans overlap, leave a gap, or are out of order": is_misplaced,
-        "a span is empty, or ends beyond its chunk": has_wrong_length,
-        "a span lies outside its document": is_outside_document,
-        "its groups do not count up from 0": has_wrong_group,
+        "Its spans overlap, leave a gap, or are out of order": is_misplaced,
+        "A span is empty, or ends beyond its chunk": has_wrong_length,
+        "A span lies outside its document": is_outside_document,
+        "Its groups do not count up from 0": has_wrong_group,
     }
     for message, is_faulty in faulty_spans_by_message.items():
         if is_faulty.any():
-            raise DefragError(f"{spans_path}, chunk {chunk[is_faulty.argmax()]}: {message}")
+            raise _make_fault(f"{spans_path}, chunk {chunk[is_faulty.argmax()]}: {message}")
 
 
 def _check_token_ids(shard: Chunks, layout: manifest.FolderLayout, spans_path: str) -> None:
@@ -339,8 +349,8 @@ def _check_token_ids(shard: Chunks, layout: manifest.FolderLayout, spans_path: s
         is_faulty_chunk = (is_unknown_id | is_wrong_padding).any(axis=1)
         if is_faulty_chunk.any():
             number = batch.numbers[is_faulty_chunk.argmax()]
-            raise DefragError(
-                f"{spans_path}, chunk {number}: its padding or its token ids are wrong"
+            raise _make_fault(
+                f"{spans_path}, chunk {number}: Either its padding or its token ids are wrong"
             )
 
 
@@ -359,8 +369,8 @@ def _check_text_beside_examples(shard: Chunks, spans_path: str) -> None:
         )
         is_faulty = ~is_all_trained[rows] & ~is_lone_example
         if is_faulty.any():
-            raise DefragError(
-                f"{spans_path}, chunk {batch.numbers[rows[is_faulty.argmax()]]}: it is neither plain "
+            raise _make_fault(
+                f"{spans_path}, chunk {batch.numbers[rows[is_faulty.argmax()]]}: It is neither plain "
                 "text that is all trained on, nor whole examples that each have their own group"
             )
 
@@ -369,7 +379,7 @@ def _collect_claims(shard: Chunks, record_count: int, spans_path: str) -> _Claim
     """Return a claim for each span of the shard, with the digest of the tokens that it covers."""
     docs = shard.spans["doc"]
     if docs.min(initial=0) < 0 or docs.max(initial=0) >= max(record_count, 1):
-        raise DefragError(f"{spans_path}: a span names a document that the input did not have")
+        raise _make_fault(f"{spans_path}: A span names a document that the input did not have")
     digests = shard.hash_spans(shard.targets())
     if FRAME_COLUMN in shard.column_names:  # A frame counts once for each token that it is around.
         frame_hashes = hash_frames(shard.table[FRAME_COLUMN].to_pylist())
@@ -424,7 +434,9 @@ def _check_documents(
     With `save`, each document's length and digest are written to `summaries`.
     """
     listing_task = (folder, partitions, summaries.partition_size)
-    scattered_drops = workers.run("listing", _scatter_dropped_claims, [listing_task])
+    scattered_drops = workers.run(
+        "listing dropped records", _scatter_dropped_claims, [listing_task]
+    )
     scattered = [scattered_spans, *scattered_drops]
     tasks = [(folder, summaries, number, save) for number in range(summaries.partition_count)]
     counts = list(
@@ -435,13 +447,14 @@ def _check_documents(
     documents = sum(count.documents for count in counts)
     stated_documents = document_count(ledger)
     if documents != stated_documents:
-        raise DefragError(
-            f"the spans name {documents:,} documents, but the ledger counts {stated_documents:,}"
+        raise _make_fault(
+            f"The chunks and the dropped spans hold {documents:,} documents, but "
+            f"the ledger counts {stated_documents:,}"
         )
     repeated_tokens = sum(count.repeated_tokens for count in counts)
     if repeated_tokens != ledger["tokens_repeated"]:
-        raise DefragError(
-            f"the spans repeat {repeated_tokens:,} tokens, but the ledger says "
+        raise _make_fault(
+            f"The chunks repeat {repeated_tokens:,} tokens, but the ledger says "
             f"{ledger['tokens_repeated']:,}"
         )
 
@@ -460,8 +473,8 @@ def _scatter_dropped_claims(
     def scatter(claims: list[_Claims]) -> None:
         for part in claims:
             if ((part.doc < 0) | (part.doc >= record_count)).any():
-                raise DefragError(
-                    f"the ledger or {manifest.LEFT_OUT} lists a document that is none"
+                raise _make_fault(
+                    f"The ledger or {manifest.LEFT_OUT} lists a document that the input did not have"
                 )
         writer_name = f"dropped-{len(scattered)}"
         scattered.extend(_scatter_claims(claims, partitions, partition_size, writer_name))
@@ -489,7 +502,9 @@ def _scatter_dropped_claims(
         for reason, tokens in tokens_by_reason.items()
     )
     if not (records_agree and tokens_agree):
-        raise DefragError(f"{manifest.LEFT_OUT} does not agree with the ledger")
+        raise _make_fault(
+            f"The list of dropped records, {manifest.LEFT_OUT}, does not agree with the ledger"
+        )
     return scattered
 
 
@@ -549,9 +564,9 @@ class _DocumentRange:
         length = self.summary["length"][row]
         covered = self._covered_tokens[row]
         fault = "a span is repeated" if covered > length else "a span is missing"
-        raise DefragError(
-            f"document {self._first_doc + row} has {length} tokens, but its spans hold {covered}: "
-            f"{fault}"
+        raise _make_fault(
+            f"The spans of document {self._first_doc + row} hold {covered:,} tokens, but it has "
+            f"{length:,}, so {fault}"
         )
 
     def check_tiling(self) -> None:
@@ -567,7 +582,9 @@ class _DocumentRange:
         is_misplaced = claims.start[rows] != expected_starts
         if is_misplaced.any():
             doc = docs[is_misplaced.argmax()]
-            raise DefragError(f"document {doc}: its spans overlap, so tokens are repeated and lost")
+            raise _make_fault(
+                f"In document {doc}, the spans overlap, so some tokens are repeated and others are lost"
+            )
 
     def check_repeats(self, *, drop_last: bool) -> None:
         """Check that a document's repeats are a whole number of copies of its own tokens.
@@ -584,16 +601,22 @@ class _DocumentRange:
             is_wrong &= (leftover == 0) & (dropped_tokens == 0)
         if is_wrong.any():
             doc = self._first_doc + is_wrong.argmax()
-            raise DefragError(f"document {doc}: its repeats have other tokens than it has")
+            raise _make_fault(
+                f"The repeats of document {doc} have other tokens than its first copy"
+            )
 
     def check_dropped_records(self) -> None:
         """Check that no record in left-out.parquet has spans, or is listed there twice."""
         is_listed = self.summary["listed"] > 0
         if self.summary["length"][is_listed].any():
-            raise DefragError(f"{manifest.LEFT_OUT} lists a document that is placed")
+            raise _make_fault(
+                f"{manifest.LEFT_OUT} lists a document as dropped, but it is in the chunks"
+            )
         listing_count = np.count_nonzero(self._claims.kind == _DROPPED_RECORD)
         if np.count_nonzero(self.summary["listed"]) != listing_count:
-            raise DefragError(f"{manifest.LEFT_OUT} does not agree with the ledger")
+            raise _make_fault(
+                f"The list of dropped records, {manifest.LEFT_OUT}, does not agree with the ledger"
+            )
 
     def count_totals(self) -> _DocumentCounts:
         return _DocumentCounts(
@@ -613,15 +636,18 @@ def _check_token_totals(folder: StoredFolder, placed_tokens: int, added_tokens: 
     """Check that the ledger states the number of tokens that the spans hold, and that it balances."""
     ledger = folder.manifest["ledger"]
     if placed_tokens != ledger["tokens_placed"]:
-        raise DefragError(
-            f"the spans hold {placed_tokens:,} tokens, but the ledger says "
+        raise _make_fault(
+            f"The chunks hold {placed_tokens:,} tokens, but the ledger says "
             f"{ledger['tokens_placed']:,}"
         )
     # A blend states what its folders had added, also to the chunks that it has not drawn.
     if not folder.is_blend and added_tokens != ledger.get("tokens_added", 0):
-        raise DefragError(
-            f"the frames add {added_tokens:,} tokens, but the ledger says "
+        raise _make_fault(
+            f"--repo-format and --fim added {added_tokens:,} tokens to the chunks, but the ledger says "
             f"{ledger.get('tokens_added', 0):,}"
         )
     if not is_balanced(ledger):
-        raise DefragError("the ledger does not balance")
+        raise _make_fault(
+            "The ledger does not balance: the tokens that came in differ from those that it counts "
+            "as placed or dropped"
+        )

@@ -52,6 +52,8 @@ _AUDITED_SHARE = 1 / 256
 #: `tokenizers` encodes so many tokens in about the time that the fast back end needs to load.
 _MAX_TOKENS_WITHOUT_FAST = 200_000
 
+_ADVICE = "Check that these are the inputs that were packed, unchanged and in the same order."
+
 # These options decide which tokens a record has, so the audit uses the folder's values for them.
 _READING_OPTIONS = {
     *ReadOptions.__annotations__,
@@ -157,7 +159,10 @@ def check_inputs(
     try:
         checks = check_all(is_fast)
     except BackendMismatch:
-        log.warning("the fast tokenizer disagreed with 'tokenizers'; checking everything again")
+        log.warning(
+            "The fast tokenizer disagreed with the 'tokenizers' library, so all inputs are checked "
+            "again with that library."
+        )
         checks = check_all(is_fast=False)
 
     faults = [check.fault for check in checks if check.fault is not None]
@@ -166,8 +171,8 @@ def check_inputs(
         raise DefragError(min(faults).message)
     if record_count != summaries.record_count:
         raise DefragError(
-            f"the inputs have {record_count:,} records, but the folder was packed from "
-            f"{summaries.record_count:,}"
+            f"The inputs have {record_count:,} records, but the folder was packed from "
+            f"{summaries.record_count:,}. {_ADVICE}"
         )
     if not folder.is_validation:
         _check_held_out_totals(folder, checks)
@@ -197,7 +202,7 @@ def _number_blocks(
 ) -> tuple[list[dict[int, int]], int]:
     """Return the number of each block's first record, as [source][block], and the total of records."""
     with distribute_blocks(sources, workers, scratch) as shares:
-        sizes_by_task = workers.run("counting", _count_records, shares)
+        sizes_by_task = workers.run("counting records", _count_records, shares)
     first_docs: list[dict[int, int]] = [{} for _ in sources]
     record_count = 0
     for size in sorted(size for sizes in sizes_by_task for size in sizes):
@@ -248,8 +253,9 @@ def _check_held_out_totals(folder: StoredFolder, checks: list[_ShareCheck]) -> N
     held_out: Mapping[str, object] = folder.manifest["report"].get("validation") or {}
     if any(count != held_out.get(name, 0) for name, count in lacking.items()):
         raise DefragError(
-            f"the folder lacks {lacking['documents']:,} documents with {lacking['tokens']:,} "
-            "tokens, which is not what it held out; was it repacked from others?"
+            f"The folder lacks {lacking['documents']:,} documents with {lacking['tokens']:,} "
+            "tokens, which is not what it held out for validation. If it was repacked from other "
+            "folders, verify it against those."
         )
 
 
@@ -307,7 +313,10 @@ class _BlockChecker:
         summary = summaries.load(first_doc, stop_doc)
         if len(summary) < len(block.lines):
             place = block.describe_location(len(summary))
-            return f"{place}: the folder was packed from only {summaries.record_count:,} records"
+            return (
+                f"{place}: The folder was packed from only {summaries.record_count:,} records, and "
+                f"this is one more. {_ADVICE}"
+            )
 
         # The folder states more tokens than a chunk has only for an example that it left out whole.
         stated_lengths = np.maximum(summary["length"], summary["listed"] - 1)
@@ -325,7 +334,10 @@ class _BlockChecker:
         is_listed_wrongly = is_listed & (summary["listed"] != lengths + 1)
         if is_listed_wrongly.any():
             place = block.describe_location(int(is_listed_wrongly.argmax()))
-            return f"{place}: it has other tokens than {manifest.LEFT_OUT} says"
+            return (
+                f"{place}: This record was dropped, but it has other tokens than {manifest.LEFT_OUT} "
+                f"says. {_ADVICE}"
+            )
         lengths[is_listed] = 0
 
         if "split" in self._manifest:
@@ -378,18 +390,21 @@ class _BlockChecker:
         if is_absent and packed_inputs and not block.is_packed:
             # The folder that this one was repacked from may have dropped the record.
             return (
-                f"{block.describe_location(row)}: it is not in the folder, which was repacked: verify that "
-                f"against {packed_inputs[0]}"
+                f"{block.describe_location(row)}: This record is not in the folder, which was "
+                f"repacked from {packed_inputs[0]}. Verify it against that folder instead."
             )
-        fault = f"{block.describe_location(row)}: document {first_doc + row} has other tokens in the folder"
+        fault = (
+            f"{block.describe_location(row)}: The record for document {first_doc + row} has other "
+            "tokens in the folder"
+        )
         if not self._manifest.get("has_frames"):
-            return fault
+            return f"{fault}. {_ADVICE}"
         if packed_inputs and not block.is_packed:
             return (
                 f"{fault}. It may have kept the layout of {packed_inputs[0]}, from which the folder "
-                "was repacked, so verify it against that folder"
+                "was repacked, so verify it against that folder."
             )
-        return f"{fault}, or another path or repository name"
+        return f"{fault}, or another path or repository name. {_ADVICE}"
 
 
 def _read_set_aside_docs(folder: StoredFolder) -> Array:

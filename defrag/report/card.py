@@ -18,7 +18,14 @@ from defrag.folder.report import Report
 from defrag.folder.shards import read_spans
 from defrag.options import ChoiceOptions
 from defrag.read.named_sources import SOURCE_NAME_FIELD
-from defrag.report.text import MARKDOWN, Table, escape_markdown, render_table
+from defrag.report.text import (
+    MARKDOWN,
+    Table,
+    describe_epochs,
+    escape_markdown,
+    explain_drop_reason,
+    render_table,
+)
 from defrag.settings import SOURCE_OPTIONS
 from defrag.support.arrays import arrow_to_numpy
 
@@ -48,29 +55,55 @@ from defrag.training import PackedDataset
 dataset = PackedDataset(snapshot_download("OWNER/NAME", repo_type="dataset"))
 ```
 
-Without defrag, each `chunks-*.npy` is an array of token ids with a chunk a row, and `spans-*.parquet` says
-which document lies where. Whatever no span covers is padding."""
+You can also read the files without defrag. Each `chunks-*.npy` is an array of token ids with one chunk in
+each row, and `spans-*.parquet` says where each document lies in the chunks. Any position that no row of
+`spans-*.parquet` covers is padding."""
 
 
 def build_data_card(folder: StoredFolder, report: Report) -> str:
     """Return the folder's data card. A section whose table has no rows is left out."""
-    tables = {
-        "Sources": _build_sources_table(folder, report["ledger"]["tokens_placed"]),
-        "Mix": _build_mix_table(report),
-        "Rules": _build_rules_table(folder.manifest),
-        "Left out": _build_dropped_table(report),
-        "Evaluation sets kept out": _build_contamination_table(report),
-        "Tokenizer": _build_tokenizer_table(folder.manifest),
-    }
+    in_one_epoch = " These figures are for one epoch." if report.get("epochs") else ""
+    in_all_epochs = " These figures cover all epochs." if report.get("epochs") else ""
+    sections = [
+        (
+            "Sources",
+            f"The tokens in the chunks come from these sources.{in_all_epochs}",
+            _build_sources_table(folder, report["ledger"]["tokens_placed"]),
+        ),
+        (
+            "Mix",
+            "Each part of the data was drawn to make up a requested share of the tokens. A part "
+            f"with more tokens drawn than available is repeated.{in_one_epoch}",
+            _build_mix_table(report),
+        ),
+        (
+            "Rules",
+            "The documents were selected with these options of `defrag pack`.",
+            _build_rules_table(folder.manifest),
+        ),
+        ("Left out", "This data was read, but is not in the chunks.", _build_dropped_table(report)),
+        (
+            "Evaluation sets kept out",
+            "Documents that contain an item of these evaluation files were dropped. An item that is "
+            "empty or too short could not be searched for.",
+            _build_contamination_table(report),
+        ),
+        (
+            "Tokenizer",
+            "The token ids belong to this tokenizer.",
+            _build_tokenizer_table(folder.manifest),
+        ),
+    ]
     parts = [
         _FRONT_MATTER,
         f"# {escape_markdown(folder.location.name)}",
         _summarize_packing(folder.manifest, report),
     ]
-    for title, table in tables.items():
+    if report.get("epochs"):
+        parts.append(describe_epochs(report))
+    for title, introduction, table in sections:
         if table.rows:
-            parts.append(f"## {title}")
-            parts.append(render_table(table, MARKDOWN))
+            parts += [f"## {title}", introduction, render_table(table, MARKDOWN)]
     parts.append(_LOADING_SECTION)
     return "\n\n".join(parts) + "\n"
 
@@ -82,9 +115,10 @@ def _summarize_packing(manifest: Manifest, report: Report) -> str:
     if ledger["tokens_repeated"]:
         tokens += f", {ledger['tokens_repeated']:,} of them repeats,"
     return (
-        f"{tokens} in {report['packed']['chunks']:,} chunks of {report['chunk_size']:,}, which are "
-        f"{report['packed']['fill']:.1%} full. Packed by defrag {manifest['defrag_version']} with "
-        f"the strategy {report['strategy']}."
+        f"This dataset has {tokens} in {report['packed']['chunks']:,} chunks of "
+        f"{report['chunk_size']:,} tokens. A chunk is one training sequence. The chunks are "
+        f"{report['packed']['fill']:.1%} full, and any other space is padding. They were packed by "
+        f"defrag {manifest['defrag_version']} with the strategy `{report['strategy']}`."
     )
 
 
@@ -129,7 +163,7 @@ def _build_mix_table(report: Report) -> Table:
         [share["value"], f"{share['asked']:.1%}", share["tokens"], share["available"]]
         for share in report["mix"] or ()
     ]
-    return _build_table(["value", "asked", "tokens", "available"], rows)
+    return _build_table(["part", "requested share", "tokens drawn", "tokens available"], rows)
 
 
 def _build_rules_table(manifest: Manifest) -> Table:
@@ -153,7 +187,7 @@ def _build_dropped_table(report: Report) -> Table:
     records = {**ledger["records_set_aside"], **ledger.get("records_left_out", {})}
     tokens = ledger["tokens_left_out"]
     rows = [
-        [reason, records.get(reason, ""), tokens.get(reason, "not counted")]
+        [explain_drop_reason(reason), records.get(reason, ""), tokens.get(reason, "not counted")]
         for reason in dict.fromkeys([*records, *tokens])
     ]
     return _build_table(["reason", "records", "tokens"], rows)
@@ -165,7 +199,7 @@ def _build_contamination_table(report: Report) -> Table:
     for file in report["contamination"] or ():
         short_path = "/".join(file["file"].split("/")[-2:])
         rows.append([short_path, file["items"], file["unusable"], file["documents"]])
-    return _build_table(["file", "items", "not looked for", "documents"], rows)
+    return _build_table(["file", "items", "items not searched for", "documents dropped"], rows)
 
 
 def _build_tokenizer_table(manifest: Manifest) -> Table:
@@ -176,7 +210,9 @@ def _build_tokenizer_table(manifest: Manifest) -> Table:
     # Token ids are passed as text, so that they get no thousands separators.
     token_ids = [str(tokenizer["eos_id"]), str(tokenizer["bos_id"]), str(manifest["pad_id"])]
     row = [name, tokenizer["vocab_size"], *token_ids, manifest["dtype"]]
-    return _build_table(["name", "vocabulary", "EOS", "BOS", "padding", "type"], [row])
+    return _build_table(
+        ["name", "vocabulary size", "EOS id", "BOS id", "padding id", "dtype"], [row]
+    )
 
 
 def _build_table(header: list[str], rows: Iterable[Sequence[object]]) -> Table:

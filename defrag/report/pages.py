@@ -17,15 +17,7 @@ from defrag.folder.reader import StoredFolder
 from defrag.folder.report import Report
 from defrag.folder.shards import Chunks
 from defrag.report.explain import ExplainedSpan, explain_chunks, find_notable_chunks
-from defrag.report.text import (
-    build_report_tables,
-    describe_eos,
-    describe_grouping_and_split,
-    describe_ledger,
-    describe_selection,
-    describe_threshold,
-    describe_trained_tokens,
-)
+from defrag.report.text import build_report_sections, build_report_tables, describe_epochs
 from defrag.support.arrays import Array, mark_run_starts
 from defrag.tokenize.tokenizer import Tokenizer
 from retrievers import values
@@ -55,21 +47,14 @@ def render_folder_page(folder: StoredFolder, tokenizer: Tokenizer, report: Repor
     """Return the HTML of a packed folder's page: its figures, charts, and chunks to read."""
     shards = _sample_shards(folder)
     plan = np.concatenate([shard.plan() for shard in shards])
-    summary_lines = [
-        *describe_ledger(report["ledger"]),
-        *describe_trained_tokens(report),
-        describe_eos(report),
-        *describe_threshold(report),
-        *describe_grouping_and_split(report),
-        *describe_selection(report),
-    ]
     return render_template(
         "folder.html",
         folder_name=folder.location.name,
         manifest=folder.manifest,
         report=report,
         tables=build_report_tables(report),
-        summary_lines=summary_lines,
+        epochs_advice=describe_epochs(report),
+        sections=build_report_sections(report),
         sampled_chunks=sum(len(shard) for shard in shards),
         value_charts=_build_value_charts(folder, shards, plan["length"]),
         size_charts=_build_size_charts(plan),
@@ -134,7 +119,7 @@ def _choose_chunks_to_read(
     numbers_by_title = {
         "Largest groups": find_notable_chunks([plan], "largest", count),
         "Weakest groups": find_notable_chunks([plan], "weakest", count),
-        "At random": shuffled_numbers[:count].tolist(),
+        "Chosen at random": shuffled_numbers[:count].tolist(),
     }
     all_numbers = sorted(set().union(*numbers_by_title.values()))
     explained_chunks = explain_chunks(folder, tokenizer, all_numbers)
@@ -165,7 +150,7 @@ def _build_value_charts(
             span_values = values.decode_values(_read_column(shards, column))
         else:
             continue
-        title = column.replace(KEPT_PREFIX, "field ")
+        title = "value of --within" if column == "within" else column.replace(KEPT_PREFIX, "field ")
         charts[title] = _build_value_chart(span_values, span_lengths)
     return charts
 
@@ -196,9 +181,9 @@ def _build_size_charts(plan: Array) -> dict[str, list[_Bar]]:
     group_of_span = np.cumsum(mark_run_starts(plan["chunk"], plan["group"])) - 1
     sizes_by_title = {
         "document length": plan["doc_length"],
-        "span length": span_lengths,
+        "fragment length": span_lengths,
         "group length": np.bincount(group_of_span, span_lengths)[group_of_span],
-        "fragments in the group": np.bincount(group_of_span)[group_of_span],
+        "number of fragments in the group": np.bincount(group_of_span)[group_of_span],
     }
     return {title: _build_histogram(sizes, span_lengths) for title, sizes in sizes_by_title.items()}
 

@@ -1,16 +1,19 @@
 """This module describes tables, renders them as text, and words the report of a packed folder.
 
-`format_report` gives the summary that `defrag pack` prints. The folder's web page and its data
-card, and the other commands, use the same `Table`. The command line imports this module at
-start-up, so it must not import numpy, numba or pyarrow.
+`format_summary` gives the few lines with which `defrag pack` ends, and `format_report` all that
+`defrag report` prints. The folder's web page and its data card, and the other commands, use the same
+`Table`. The command line imports this module at start-up, so it must not import numpy, numba or
+pyarrow.
 """
 
+import os
 import re
+import shlex
 import textwrap
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Container, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
-from defrag.support.errors import escape_unprintable
+from defrag.support.errors import escape_unprintable, remove_credentials
 
 if TYPE_CHECKING:
     from defrag.documents.table import Ledger
@@ -26,6 +29,23 @@ _MIN_BOILERPLATE_SHARE = 0.0005
 _UNMATCHED_FILES_SHOWN = 10
 # How many contaminated documents are listed for each evaluation file.
 _MATCHES_SHOWN = 5
+# The summary names so many sources. `defrag report` lists them all.
+_SOURCES_IN_SUMMARY = 8
+
+# The ledger stores a short reason for each loss. These words explain those that are not obvious.
+_DROP_REASON_MEANINGS = {
+    "no value to filter by": "--where found no value",
+    "already there": "in a packed input",
+    "contaminated earlier": "an earlier run found an evaluation item in the text",
+    "held out earlier": "in an earlier validation split",
+    "too short": "under --min-tokens",
+    "contaminated": "found by --decontaminate",
+    "duplicate": "found by --dedupe",
+    "not in the mix": "covered by no --share",
+    "not drawn": "not needed for --budget or --share",
+    "last partial chunk": "because of --drop-last",
+    "removed": "by defrag remove",
+}
 
 
 class Table(NamedTuple):
@@ -35,6 +55,15 @@ class Table(NamedTuple):
     rows: Sequence[Sequence[object]]
     #: A line of words above the header, one entry a column, which lets long titles stay narrow.
     upper_header: Sequence[str] | None = None
+
+
+class ExplainedTable(NamedTuple):
+    """A table with the sentences that introduce it, and with an explanation of its figures."""
+
+    caption: str
+    table: Table
+    #: What each row or column means, by its heading.
+    explanations: Mapping[str, str]
 
 
 class TableStyle(NamedTuple):
@@ -49,10 +78,12 @@ class TableStyle(NamedTuple):
 
 
 class FigureFormat(NamedTuple):
-    """The label of a figure in a table, and the `str.format` pattern for its value."""
+    """The label of a figure in a table, the `str.format` pattern for its value, and its meaning."""
 
     label: str
     pattern: str
+    #: This is empty if the label says it all.
+    meaning: str = ""
 
 
 def escape_markdown(text: object) -> str:
@@ -67,48 +98,216 @@ MARKDOWN = TableStyle(separator=" | ", escape=escape_markdown, is_markdown=True)
 # The figures that `build_figures_table` can show, in order, by their keys in a report.
 _FIGURE_FORMATS = {
     "chunks": FigureFormat("chunks", "{:,}"),
-    "fill": FigureFormat("fill", "{:.2%}"),
+    "fill": FigureFormat("fill", "{:.2%}", "The share of the chunks' tokens that are not padding."),
     "padding": FigureFormat("padding tokens", "{:,}"),
     "fragments_per_chunk": FigureFormat(
-        "fragments per chunk: mean / p95 / max", "{0[mean]:.1f} / {0[p95]} / {0[max]}"
+        "fragments per chunk (mean / p95 / max)",
+        "{0[mean]:.1f} / {0[p95]} / {0[max]}",
+        "A fragment is a whole document, or a piece of one that was cut. p95 is the 95th percentile.",
     ),
     "fragments_per_document": FigureFormat("fragments per document", "{:.3f}"),
-    "documents_cut": FigureFormat("documents cut", "{:,}"),
-    "needless_cuts": FigureFormat("needless cuts", "{:,}"),
-    "related_context": FigureFormat("tokens with related context", "{:.1%}"),
-    "fit": FigureFormat("their fit to the whole group", "{:.2f}"),
-    "near_duplicates": FigureFormat("documents with a near-duplicate", "{:,}"),
-    "near_duplicates_kept_apart": FigureFormat("near-duplicates kept apart", "{:,}"),
-    "near_duplicate_rate": FigureFormat("tokens after a near-duplicate", "{:.2%}"),
-    "burstiness": FigureFormat("burstiness (Zipf coefficient)", "{:.3f}"),
-    "diversity_within": FigureFormat("diversity within chunks", "{:.3f}"),
-    "diversity_between": FigureFormat("diversity between chunks", "{:.3f}"),
-    "median_span": FigureFormat("median span", "{:,}"),
-    "2048": FigureFormat("see over 2k", "{:.1%}"),
-    "8192": FigureFormat("see over 8k", "{:.1%}"),
-    "32768": FigureFormat("see over 32k", "{:.1%}"),
+    "documents_cut": FigureFormat("documents cut into pieces", "{:,}"),
+    "needless_cuts": FigureFormat(
+        "needless cuts", "{:,}", "Cuts beyond those that documents longer than a chunk require."
+    ),
+    "related_context": FigureFormat(
+        "tokens with related context",
+        "{:.1%}",
+        "The share of tokens that follow a related fragment in their group, which is a run of "
+        "related fragments in one chunk. The retriever itself judges what is related, so use "
+        "`defrag compare` to compare retrievers.",
+    ),
+    "fit": FigureFormat(
+        "fit to the group",
+        "{:.2f}",
+        "How well a group keeps to one subject, from 0 to 1. It is the mean share of its group that "
+        "a fragment is related to, directly or through one other fragment.",
+    ),
+    "near_duplicates": FigureFormat(
+        "documents with a near-duplicate",
+        "{:,}",
+        "Documents that nearly copy another one in their buffer, which is the batch of documents "
+        "that are packed together.",
+    ),
+    "near_duplicates_kept_apart": FigureFormat(
+        "near-duplicates kept apart",
+        "{:,}",
+        "Those of them that share no chunk with a near-duplicate, so a model cannot copy from one.",
+    ),
+    "near_duplicate_rate": FigureFormat(
+        "tokens after a near-duplicate",
+        "{:.2%}",
+        "The share of tokens in fragments that have a near-duplicate earlier in their chunk.",
+    ),
+    "burstiness": FigureFormat(
+        "burstiness",
+        "{:.3f}",
+        "The Zipf coefficient of a chunk's token counts. It is higher if tokens recur more.",
+    ),
+    "diversity_within": FigureFormat(
+        "diversity within chunks",
+        "{:.3f}",
+        "The share of a chunk's token bigrams that are distinct.",
+    ),
+    "diversity_between": FigureFormat(
+        "diversity between chunks",
+        "{:.3f}",
+        "1 minus the Jaccard similarity of the bigrams of consecutive chunks.",
+    ),
+    "median_span": FigureFormat("median span (tokens)", "{:,}"),
+    "2048": FigureFormat("context over 2k", "{:.1%}"),
+    "8192": FigureFormat("context over 8k", "{:.1%}"),
+    "32768": FigureFormat("context over 32k", "{:.1%}"),
 }
 
 
 def format_summary(report: "Report", output: str) -> str:
     """Return the short summary with which `pack` and `shuffle` end. `output` is the folder's path."""
-    return format_report(report)
+    output = remove_credentials(os.fspath(output))
+    ledger = report["ledger"]
+    findings = [
+        *_summarize_packing(report),
+        ("Dropped", " ".join(describe_losses(report)) or "Nothing was dropped or set aside."),
+        ("Repeated", _describe_repeats(report)),
+        ("Epochs", describe_epochs(report)),
+        ("Held out", _summarize_validation(report, output)),
+        ("Sources", _summarize_sources(report)),
+        ("Note", _describe_control_tokens(ledger)),
+        *(("Note", note) for note in report["notes"]),
+    ]
+    lines = [escape_unprintable(_describe_output(report, output))]
+    for label, text in findings:
+        if text:
+            lines.append(_wrap(text, first_indent=f"  {label + ':':<10}", indent=" " * 12))
+    return "\n".join([*lines, *_suggest_commands(output)])
+
+
+def _describe_output(report: "Report", output: str) -> str:
+    """Return the summary's first line, which says what was written and where."""
+    ledger = report["ledger"]
+    contents = format_count(ledger["tokens_placed"], "token")
+    # The ledger also counts documents that a blend did not draw, or that were removed later.
+    if report["strategy"] != "blend" and "removed" not in ledger["tokens_left_out"]:
+        set_aside = sum(ledger["records_set_aside"].values())
+        dropped = sum(ledger.get("records_left_out", {}).values())
+        documents = ledger["records"] - ledger["empty_documents"] - set_aside - dropped
+        contents = f"{format_count(documents, 'document')} and {contents}"
+    chunks = format_count(report["packed"]["chunks"], "chunk")
+    return f"Wrote {output}: {contents}, in {chunks} of {report['chunk_size']:,} tokens."
+
+
+def _summarize_packing(report: "Report") -> list[tuple[str, str]]:
+    """Return a label and a sentence each on how full, how whole and how related the chunks are."""
+    packed = report["packed"]
+    random: Mapping[str, object] = report["random"] or {}
+
+    def beside_random(key: str, pattern: str) -> str:
+        if random.get(key) is None:
+            return "."
+        return f" (random packing: {pattern.format(random[key])})."
+
+    full = f"{packed['fill']:.1%} of the chunks' space holds data, not padding"
+    cut = packed["documents_cut"]
+    whole = f"{format_count(cut, 'document')} {'is' if cut == 1 else 'are'} cut into pieces"
+    if cut == 0:
+        whole = "No document is cut into pieces"
+    elif packed["needless_cuts"] == 0:
+        whole += ", only for being longer than a chunk"
+    related = "This was not measured, because no retriever was used."
+    if packed["related_context"] is not None:
+        related = f"{packed['related_context']:.1%} of the tokens follow a related document"
+        related += beside_random("related_context", "{:.1%}")
+    return [
+        ("Full", full + beside_random("fill", "{:.1%}")),
+        ("Whole", whole + beside_random("documents_cut", "{:,}")),
+        ("Related", related),
+    ]
+
+
+def _summarize_validation(report: "Report", output: str) -> str:
+    """Return sentences on what was held out and where it is, or nothing without a validation split."""
+    folder = f"{output.rstrip('/')}-valid"
+    # `shuffle` keeps the figures of the validation split, but writes no validation folder.
+    if not os.path.isdir(folder):
+        folder = "that `pack` wrote beside its output, with -valid added to the name"
+    return _describe_validation(report, f"The validation folder {folder}")
+
+
+def _summarize_sources(report: "Report") -> str:
+    """Return the share of the tokens that each named source has, or else each value of the mix."""
+    tokens = {source["name"]: source["tokens"] for source in report.get("sources", ())}
+    if not tokens:
+        tokens = {share["value"]: share["tokens"] for share in report.get("mix") or ()}
+    total = sum(tokens.values())
+    if total == 0:
+        return ""
+    largest_first = sorted(tokens, key=lambda name: -tokens[name])
+    shares = [f"{name} {tokens[name] / total:.1%}" for name in largest_first[:_SOURCES_IN_SUMMARY]]
+    if len(tokens) > _SOURCES_IN_SUMMARY:
+        shares.append(f"and {len(tokens) - _SOURCES_IN_SUMMARY:,} more")
+    return f"The shares of the tokens are: {', '.join(shares)}."
+
+
+def _suggest_commands(output: str) -> list[str]:
+    """Return the lines that name the next commands. They can be pasted into a shell."""
+    folder = escape_unprintable(shlex.quote(output))
+    return [
+        "Next, you can run:",
+        f"  defrag report {folder}   # See all figures, with explanations.",
+        f"  defrag show {folder}     # Read a chunk, and see why its documents are together.",
+        f"  defrag verify {folder}   # Check that the folder is complete and undamaged.",
+    ]
 
 
 def format_report(report: "Report") -> str:
-    """Return a packed folder's report as text for a terminal: two tables, and then notes."""
-    tables = [render_table(table) for table in build_report_tables(report)]
-    lines = [
-        *describe_threshold(report),
-        *_describe_boilerplate(report),
-        *describe_grouping_and_split(report),
-        *describe_selection(report),
-        describe_eos(report),
-        *describe_ledger(report["ledger"]),
-        *describe_trained_tokens(report),
-        *map(escape_unprintable, report["notes"]),
+    """Return a packed folder's report as text for a terminal: two tables, and then sentences."""
+    parts = [render_explained_table(table) for table in build_report_tables(report)]
+    sections = build_report_sections(report) | {
+        "Boilerplate": _describe_boilerplate(report),
+        "Notes": report["notes"],
+    }
+    for title, lines in sections.items():
+        if lines:
+            parts.append("\n".join([f"{title}:", *indent_lines(lines)]))
+    return "\n\n".join(parts)
+
+
+def format_count(count: int, noun: str) -> str:
+    """Return a count with its noun in the right number, such as "1 chunk" or "1,024 chunks"."""
+    return f"{count:,} {noun}" if count == 1 else f"{count:,} {noun}s"
+
+
+def render_explained_table(explained: ExplainedTable, style: TableStyle = TERMINAL) -> str:
+    """Return a table for a terminal, with its caption above it and its explanations below it."""
+    parts = [*wrap_paragraphs([explained.caption]), render_table(explained.table, style)]
+    if explained.explanations:
+        parts.append(render_explanations(explained.explanations))
+    return "\n\n".join(parts)
+
+
+def render_explanations(explanations: Mapping[str, str]) -> str:
+    """Return an indented line for each term, followed by what it means."""
+    return "\n".join(indent_lines(f"{term}: {meaning}" for term, meaning in explanations.items()))
+
+
+def indent_lines(lines: Iterable[str]) -> list[str]:
+    """Escape, indent and wrap each line. One that is already indented is a quotation, and not wrapped."""
+    return [
+        f"  {escape_unprintable(line)}" if line.startswith(" ") else _wrap(line, "  ", "    ")
+        for line in lines
     ]
-    return "\n\n".join([*tables, "\n".join(lines)])
+
+
+def _wrap(text: str, first_indent: str = "", indent: str = "") -> str:
+    """Return the text escaped and wrapped for a terminal. Paths and flags are never broken."""
+    return textwrap.fill(
+        escape_unprintable(text),
+        TERMINAL_WIDTH,
+        initial_indent=first_indent,
+        subsequent_indent=indent,
+        break_long_words=False,
+        break_on_hyphens=False,
+    )
 
 
 def render_table(table: Table, style: TableStyle = TERMINAL) -> str:
@@ -135,10 +334,7 @@ def render_table(table: Table, style: TableStyle = TERMINAL) -> str:
 
 def wrap_paragraphs(paragraphs: Iterable[str]) -> list[str]:
     """Return each paragraph escaped for a terminal, and wrapped to its width."""
-    return [
-        textwrap.fill(escape_unprintable(paragraph), TERMINAL_WIDTH, break_on_hyphens=False)
-        for paragraph in paragraphs
-    ]
+    return [_wrap(paragraph) for paragraph in paragraphs]
 
 
 def shorten_name(name: str, max_length: int) -> str:
@@ -150,28 +346,70 @@ def shorten_name(name: str, max_length: int) -> str:
     return f"{beginning}…{ending}"
 
 
-def build_report_tables(report: "Report") -> list[Table]:
+def build_report_tables(report: "Report") -> list[ExplainedTable]:
     """Return the report's two tables.
 
     The first sets the packing's figures beside those of random packing. The second says how much
     context tokens have under each attention mode.
     """
-    name = report["strategy"]
-    if report["retriever"]:
-        name += f" ({report['retriever']})"
-    packings = [(name, report["packed"])]
-    if report["random"]:
-        packings.append(("random", report["random"]))
-    packing_table = build_figures_table(f"chunk size {report['chunk_size']:,}", packings)
+    return [_build_packing_table(report), _build_context_table(report)]
 
+
+def _build_packing_table(report: "Report") -> ExplainedTable:
+    caption = f"Each chunk has {report['chunk_size']:,} tokens. "
+    if report["strategy"] == "blend":
+        caption += "The folder is a blend of packed folders."
+    else:
+        caption += f"The folder was packed with the strategy '{report['strategy']}'"
+        caption += f" and the retriever {report['retriever']}." if report["retriever"] else "."
+    packings = [("this folder", report["packed"])]
+    if report["random"]:
+        packings.append(("random packing", report["random"]))
+        caption += (
+            " Random packing, the baseline, shuffles the documents, joins them and cuts them "
+            "into chunks."
+        )
+    if report.get("epochs"):
+        caption += " The figures cover all epochs."
+    table = build_figures_table("", packings)
+    return ExplainedTable(caption, table, explain_figures(table))
+
+
+def _build_context_table(report: "Report") -> ExplainedTable:
     attention_modes = []
     for context in report["context"]:
         label = context["attention"]
         if context["source"] is not None:
             label += f", source {context['source']}"
         attention_modes.append((label, {**context, **context["seeing_more_than"]}))
-    context_table = _transpose(build_figures_table("attention", attention_modes))
-    return [packing_table, context_table]
+    table = _transpose(build_figures_table("attention", attention_modes))
+    explanations = {
+        "attention": "A token attends to the earlier tokens of its whole chunk, of its group, or of "
+        "its own document.",
+        "median span": "A span is a stretch of tokens that attention stays within. Half of the "
+        "tokens lie in spans of at most this length.",
+    }
+    if any(context["seeing_more_than"] for context in report["context"]):
+        explanations["context over 2k"] = (
+            "The share of tokens that can attend to more than 2,048 tokens, themselves included."
+        )
+    caption = "The context that a token has depends on the attention mask that you train with."
+    return ExplainedTable(caption, table, explanations)
+
+
+def get_figure_format(key: str) -> FigureFormat:
+    """Return the label, the pattern and the meaning of the figure with this key in a report."""
+    return _FIGURE_FORMATS[key]
+
+
+def explain_figures(table: Table) -> dict[str, str]:
+    """Return the meaning of each row of a `build_figures_table` that needs one, by its label."""
+    labels = {row[0] for row in table.rows}
+    return {
+        figure.label.partition(" (")[0]: figure.meaning
+        for figure in _FIGURE_FORMATS.values()
+        if figure.label in labels and figure.meaning
+    }
 
 
 def build_figures_table(corner: str, columns: Sequence[tuple[str, Mapping[str, object]]]) -> Table:
@@ -198,20 +436,38 @@ def _transpose(table: Table) -> Table:
     return Table(first_column, other_columns)
 
 
+def build_report_sections(report: "Report") -> dict[str, list[str]]:
+    """Return the report's sentences by the title of their section. Empty sections are left out."""
+    sections = {
+        "Records and tokens": _describe_ledger(report),
+        "Epochs and repeats": [
+            describe_epochs(report),
+            _describe_repeats(report),
+            _describe_recurrence(report),
+        ],
+        "Sources": _describe_sources(report),
+        "Validation split": [_describe_validation(report, "The validation folder")],
+        "Evaluation sets": describe_contamination(report.get("contamination") or []),
+        "Groups": [*describe_threshold(report), *_describe_constraints(report)],
+    }
+    return {title: list(filter(None, lines)) for title, lines in sections.items() if any(lines)}
+
+
 def describe_threshold(report: "Report") -> list[str]:
     """Return a line on the score above which groups formed, or no line without a retriever."""
     threshold = report["threshold"]
     if not threshold:
         return []
+    opening = "Two fragments count as related if the retriever scores them above"
     calibrated_share = threshold["by_chance"]
     if not calibrated_share:
-        return [f"groups: scores above a fixed threshold of {threshold['low']:g}"]
+        return [f"{opening} a fixed threshold of {threshold['low']:g}."]
     line = (
-        f"groups: scores above chance, mostly {threshold['low']:.2f} to {threshold['high']:.2f} "
-        "by kind and length"
+        f"{opening} a threshold that was calibrated on shuffled text. It depends on a fragment's "
+        f"length and its kind of text, and is mostly {threshold['low']:.2f} to {threshold['high']:.2f}."
     )
     if calibrated_share < 1:
-        line += ", or a fixed threshold where fragments were too few"
+        line += " Where there were too few fragments to calibrate it, a fixed threshold was used."
     return [line]
 
 
@@ -221,7 +477,9 @@ def _describe_boilerplate(report: "Report") -> list[str]:
     if not boilerplate or boilerplate["share"] < _MIN_BOILERPLATE_SHARE:
         return []
     lines = [
-        f"boilerplate: {boilerplate['share']:.1%} of the tokens, which stay but relate nothing"
+        f"{boilerplate['share']:.1%} of the tokens are in passages that many documents repeat. They "
+        "stay in the chunks, but the retriever ignores them. These have the largest shares of the "
+        "tokens:"
     ]
     for passage in boilerplate["commonest"]:
         counts = f"  {passage['share']:6.2%} {passage['times']:>7,} times  "
@@ -230,54 +488,101 @@ def _describe_boilerplate(report: "Report") -> list[str]:
     return lines
 
 
-def describe_grouping_and_split(report: "Report") -> list[str]:
-    """Return a line each on links, keep-together sets, passes and the validation split, if there are any."""
+def _describe_constraints(report: "Report") -> list[str]:
+    """Return a line each on the links and on the keep-together sets, if there are any."""
     lines = []
     links = report["links"]
     if links:
         lines.append(
-            f"links: {links['kept']:,} kept in a group, {links['parted']:,} parted, "
-            f"{links['dangling']:,} dangling"
+            f"Links (--link-field): {links['kept']:,} have both documents in one group, "
+            f"{links['parted']:,} have them in different groups, and {links['dangling']:,} name an "
+            "id that no document has."
         )
     sets = report["sets"]
     if sets:
-        lines.append(f"sets: {sets['whole']:,} whole in a group, {sets['parted']:,} parted")
-    recurring = report.get("recurring_pairs")
-    if recurring:
         lines.append(
-            f"Of the pairs of documents that share a group, {recurring['between_two_passes']:.0%} "
-            f"recur between two passes on average. In the later passes, "
-            f"{recurring['in_any_earlier_pass']:.0%} have met in some earlier one."
-        )
-    validation = report["validation"]
-    if validation:
-        lines.append(
-            f"validation: {validation['documents']:,} documents and {validation['tokens']:,} "
-            f"tokens are held out; {len(validation['near_duplicates']):,} have a near-duplicate "
-            "on the training side"
+            f"Sets (--keep-together): {sets['whole']:,} lie whole in one group, and "
+            f"{sets['parted']:,} were too large for a chunk or were divided by --within."
         )
     return lines
 
 
-def describe_selection(report: "Report") -> list[str]:
-    """Return lines on what the mix drew, on the named sources, and on what decontamination found."""
+def describe_epochs(report: "Report") -> str:
+    """Say how to train on a folder that has several epochs. For any other folder, return nothing."""
+    epochs = report.get("epochs")
+    if not epochs:
+        return ""
+    contents = f"{epochs:,} epochs, one after another, and the totals count all of them"
+    if report["strategy"] == "blend":
+        contents = "the epochs of the folders that were blended, one after another"
+    return (
+        f"The folder holds {contents}. Train on it once and in order, because shuffling all of its "
+        "chunks would mix the epochs."
+    )
+
+
+def _describe_repeats(report: "Report") -> str:
+    """Say how many tokens are repeats and why, or return nothing if none are."""
+    repeated = report["ledger"]["tokens_repeated"]
+    if not repeated:
+        return ""
+    if report["strategy"] == "blend":
+        cause = "a folder had too few chunks for its weight"
+    elif not report.get("epochs"):
+        cause = "the mix uses some documents more than once"
+    elif any(share["tokens"] > share["available"] for share in report.get("mix") or ()):
+        cause = "each epoch holds the documents again, and the mix uses some more than once"
+    else:
+        cause = "each epoch holds the documents again"
+    return f"{repeated:,} of the tokens are repeats, because {cause}."
+
+
+def _describe_recurrence(report: "Report") -> str:
+    """Say how often the same documents meet again when they are repeated."""
+    recurring = report.get("recurring_pairs")
+    if not recurring:
+        return ""
+    return (
+        "Of the pairs of documents that share a group in one pass over the data, "
+        f"{recurring['between_two_passes']:.0%} recur in any given other pass, on average. Of the "
+        f"pairs in the later passes, {recurring['in_any_earlier_pass']:.0%} have met in some earlier one."
+    )
+
+
+def _describe_validation(report: "Report", folder: str) -> str:
+    """Say what was held out, with `folder` as the subject. Without a validation split, say nothing."""
+    validation = report.get("validation")
+    if not validation:
+        return ""
+    text = (
+        f"{folder} has {format_count(validation['documents'], 'more document')} and "
+        f"{format_count(validation['tokens'], 'token')}."
+    )
+    leaked = len(validation["near_duplicates"])
+    if leaked:
+        verb = "has" if leaked == 1 else "have"
+        text += f" Of those documents, {leaked:,} {verb} a near-duplicate in the training split."
+    return text
+
+
+def _describe_sources(report: "Report") -> list[str]:
+    """Return a line on each value that the mix drew, and on each named source."""
     mix = report.get("mix") or []
     drawn_tokens = sum(share["tokens"] for share in mix)
-    lines = []
-    for share in mix:
-        line = (
-            f"mix: {share['value']} was asked for {share['asked']:.1%}, and has "
-            f"{share['tokens'] / drawn_tokens:.1%} with {share['tokens']:,} of its "
-            f"{share['available']:,} tokens"
-        )
-        lines.append(escape_unprintable(line))
+    in_one_epoch = " in each epoch" if report.get("epochs") else ""
+    in_all_epochs = " over all epochs" if report.get("epochs") else ""
+    lines = [
+        f"In the mix, {share['value']} was asked for {share['asked']:.1%} and got "
+        f"{share['tokens'] / drawn_tokens:.1%}. That is {share['tokens']:,} tokens{in_one_epoch}, "
+        f"drawn from the {share['available']:,} that it has."
+        for share in mix
+    ]
     for source in report.get("sources", ()):
-        line = (
-            f"source: {source['name']} has {source['tokens']:,} tokens, of which "
-            f"{source['trained_tokens']:,} are trained on"
+        lines.append(
+            f"The source {source['name']} has {source['tokens']:,} tokens{in_all_epochs}, of which "
+            f"{source['trained_tokens']:,} are trained on."
         )
-        lines.append(escape_unprintable(line))
-    return lines + describe_contamination(report.get("contamination") or [])
+    return lines
 
 
 def describe_contamination(evaluation_files: list["Contamination"]) -> list[str]:
@@ -290,75 +595,121 @@ def describe_contamination(evaluation_files: list["Contamination"]) -> list[str]
         unusable = sum(file["unusable"] for file in unmatched)
         lines.append(
             f"No document holds any of the {items:,} items of {len(unmatched):,} evaluation files. "
-            f"{unusable:,} of those items could not be looked for."
+            f"{unusable:,} of those items could not be looked for, being empty or too short."
         )
     for file in evaluation_files:
+        verb = "holds" if file["documents"] == 1 else "hold"
         summary = (
-            f"{file['file']}: {file['documents']:,} documents hold one of its "
-            f"{file['items']:,} items"
+            f"{file['file']}: {format_count(file['documents'], 'document')} {verb} one of its "
+            f"{format_count(file['items'], 'item')}."
         )
         if file["unusable"]:
-            summary += f"; {file['unusable']:,} could not be looked for"
+            summary += f" Of the items, {file['unusable']:,} could not be looked for, being empty or too short."
         lines.append(summary)
         for match in file["matches"][:_MATCHES_SHOWN]:
             name = match["id"]
             if name is None:
                 name = f"doc {match['doc']}"
-            lines.append(f"  {name:.40} has line {match['line']}: {match['words']:.80}")
+            lines.append(f"  {name:.40} has the item in line {match['line']}: {match['words']:.80}")
     return [escape_unprintable(line) for line in lines]
 
 
-def describe_eos(report: "Report") -> str:
-    """Return a line that names the EOS, since a tokenizer may have several tokens that could be."""
-    eos = report["eos"]
-    return escape_unprintable(f"EOS: {eos['token']} (id {eos['id']})")
+def _describe_ledger(report: "Report") -> list[str]:
+    """Return lines that account for every record and every token, and that name the EOS."""
+    ledger = report["ledger"]
+    records = format_count(ledger["records"], "record")
+    read = f"The input had {records}"
+    if report["strategy"] == "blend":
+        read = f"The blended folders were packed from {records}"
+    elif report.get("validation"):
+        read += ", not counting those in the validation folder"
 
-
-def describe_ledger(ledger: "Ledger") -> list[str]:
-    """Return one line that accounts for every record, and one that accounts for every token."""
-    records = [
-        f"{ledger['records']:,} read",
-        f"{ledger['empty_documents']:,} empty",
-        _itemize(ledger["records_set_aside"], "set aside"),
-    ]
-    dropped_records = ledger.get("records_left_out")
-    if dropped_records:
-        records.append(_itemize(dropped_records, "left out"))
-    if ledger["examples_truncated"]:
-        records.append(f"{ledger['examples_truncated']:,} truncated")
-    if ledger["examples_with_control_tokens"]:
-        records.append(f"{ledger['examples_with_control_tokens']:,} with control tokens")
-
-    tokens_in = f"{ledger['tokens_in']:,} in"
+    tokens_in = f"{ledger['tokens_in']:,} in the input"
     if ledger["tokens_repeated"]:
         tokens_in += f" + {ledger['tokens_repeated']:,} repeated"
     if "tokens_added" in ledger:
-        tokens_in += f" + {ledger['tokens_added']:,} added by the layout"
-    dropped_tokens = _itemize(ledger["tokens_left_out"], "left out")
+        tokens_in += f" + {ledger['tokens_added']:,} added by --repo-format or --fim"
+    dropped_tokens = sum(ledger["tokens_left_out"].values())
+    eos = report["eos"]
     return [
-        f"records: {', '.join(records)}",
-        f"tokens: {tokens_in} = {ledger['tokens_placed']:,} placed + {dropped_tokens}",
+        f"{read}.",
+        *(describe_losses(report) or ["Nothing was dropped or set aside."]),
+        _describe_control_tokens(ledger),
+        f"Every token is accounted for: {tokens_in} = {ledger['tokens_placed']:,} in the chunks + "
+        f"{dropped_tokens:,} dropped.",
+        _describe_trained_tokens(report),
+        # A tokenizer may have several tokens that could be the EOS, so the report names it.
+        f"EOS: {eos['token']} (id {eos['id']}) is the end-of-document token.",
     ]
 
 
-def describe_trained_tokens(report: "Report") -> list[str]:
-    """Return a line on the tokens that are trained on, if plain text lies beside examples."""
+def describe_losses(report: "Report") -> list[str]:
+    """Return a sentence on each way in which records or tokens were lost, or none if none were."""
+    ledger = report["ledger"]
+
+    def count_with_verb(count: int, noun: str) -> str:
+        return f"{format_count(count, noun)} {'was' if count == 1 else 'were'}"
+
+    sentences = []
+    dropped = ledger.get("records_left_out")
+    if dropped:
+        subject = count_with_verb(sum(dropped.values()), "record")
+        sentences.append(f"{subject} dropped: {_itemize(dropped)}.")
+    set_aside = ledger["records_set_aside"]
+    if set_aside:
+        subject = count_with_verb(sum(set_aside.values()), "bad record")
+        sentences.append(f"{subject} set aside: {_itemize(set_aside)}.")
+    if ledger["empty_documents"]:
+        sentences.append(f"{count_with_verb(ledger['empty_documents'], 'record')} empty.")
+    if ledger["examples_truncated"]:
+        sentences.append(f"{count_with_verb(ledger['examples_truncated'], 'example')} truncated.")
+    if sentences and report["strategy"] == "blend":
+        sentences[0] = f"When the blended folders were packed, {sentences[0]}"
+
+    tokens = {reason: count for reason, count in ledger["tokens_left_out"].items() if count}
+    if tokens:
+        subject = count_with_verb(sum(tokens.values()), "token")
+        if sentences and report["strategy"] != "blend":
+            subject = f"In all, {subject}"
+        sentences.append(f"{subject} dropped: {_itemize(tokens, explained=dropped or ())}.")
+    return sentences
+
+
+def _describe_control_tokens(ledger: "Ledger") -> str:
+    """Say how many examples spell out a special token, or return nothing if none does."""
+    count = ledger["examples_with_control_tokens"]
+    if not count:
+        return ""
+    return (
+        f"The text of {format_count(count, 'example')} spells out one of the tokenizer's control "
+        "tokens."
+    )
+
+
+def _describe_trained_tokens(report: "Report") -> str:
+    """Say which tokens are trained on, if plain text lies beside examples."""
     trained = report.get("trained_tokens")
     if not trained:
-        return []
+        return ""
     example_tokens = report["ledger"]["tokens_placed"] - trained["text"]
-    return [
-        f"trained on: all {trained['text']:,} tokens of plain text, and {trained['examples']:,} "
-        f"of the {example_tokens:,} tokens of examples"
-    ]
+    return (
+        f"A model is trained on all {trained['text']:,} tokens of plain text, and on "
+        f"{trained['examples']:,} of the {example_tokens:,} tokens of fine-tuning examples."
+    )
 
 
-def _itemize(counts_by_reason: Mapping[str, int], label: str) -> str:
-    """Return a total with its parts, such as "5 left out (3 too short, 2 duplicate)"."""
-    total = f"{sum(counts_by_reason.values()):,} {label}"
-    if not counts_by_reason:
-        return total
-    parts = [
-        f"{count:,} {escape_unprintable(reason)}" for reason, count in counts_by_reason.items()
-    ]
-    return f"{total} ({', '.join(parts)})"
+def explain_drop_reason(reason: str) -> str:
+    """Return one of the ledger's reasons, followed by its meaning unless that is obvious."""
+    meaning = _DROP_REASON_MEANINGS.get(reason)
+    return f"{reason} ({meaning})" if meaning else reason
+
+
+def _itemize(counts_by_reason: Mapping[str, int], explained: Container[str] = ()) -> str:
+    """Return a list such as "3 too short (under --min-tokens), 2 filtered out".
+
+    The reasons in `explained` have been explained before, and are only named.
+    """
+    return ", ".join(
+        f"{count:,} {reason if reason in explained else explain_drop_reason(reason)}"
+        for reason, count in counts_by_reason.items()
+    )

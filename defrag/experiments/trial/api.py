@@ -56,7 +56,7 @@ class Trial(TypedDict):
     ]
     step_cost: Annotated[
         dict[str, Estimate],
-        "This maps each context, and 'mean', to the nats a token that the correlated steps of your "
+        "This maps each context, and 'mean', to the nats per token that the correlated steps of your "
         "packing cost: the matched control's loss, less that of random packing.",
     ]
     setup: Annotated[str, "This text says which model was trained, on how much data, and where."]
@@ -230,7 +230,10 @@ def _check_settings(chunk_size: int, options: TrialOptions) -> Settings:
     selection_options = settings.selection_options
     if selection_options:
         flag = format_flag(selection_options[0])
-        raise DefragError(f"{flag} needs `pack`; run the trial on the folder that it makes")
+        raise DefragError(
+            f"{flag} needs `pack`, because a trial does not select documents. Run `pack` with it "
+            "first, and then run the trial on the packed folder."
+        )
     return settings
 
 
@@ -268,7 +271,9 @@ def _read_pool(
     except DefragError as error:
         blames_byte_tokenizer = re.search("of bytes|'bytes'", str(error))
         if blames_byte_tokenizer and not has_tokenizer:
-            raise DefragError("token ids and conversations need their --tokenizer") from error
+            raise DefragError(
+                "Token ids and conversations need their --tokenizer. Pass its name or its path."
+            ) from error
         raise
     check_embeddings(settings.options, record_count)
     return pool

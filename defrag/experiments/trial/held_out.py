@@ -35,6 +35,27 @@ CONTEXTS = (
     "own end",
     "retrieved",
 )
+#: The words that users read for each context, and for the mean over all of them.
+CONTEXT_LABELS = {
+    "alone": "alone",
+    "relative": "related text",
+    "stranger": "unrelated text",
+    "among strangers": "mixed texts",
+    "far relative": "far related",
+    "own end": "own end",
+    "retrieved": "retrieved texts",
+    "mean": "mean",
+}
+CONTEXT_MEANINGS = {
+    "alone": "The text is scored with nothing before it.",
+    "relative": "It follows one related text.",
+    "stranger": "It follows unrelated text of the same length.",
+    "among strangers": "It follows one related and two unrelated texts, in random order.",
+    "far relative": "A related text is at the other end of the chunk, with unrelated text between.",
+    "own end": "The text's end is scored, and its own beginning is at the other end of the chunk.",
+    "retrieved": "It follows the training documents that BM25 finds for its first words.",
+    "mean": "This is the mean over all these contexts.",
+}
 #: A model may never have seen a text start at position 0, or never one after an EOS. So a text alone
 #: is scored in both ways, and the better one counts.
 AFTER_EOS = "after an EOS"
@@ -94,7 +115,7 @@ class HeldOutPairs:
         if len(pairs) < _MIN_PAIRS:
             how = f"by the field {related_field!r}" if related_field else "by BM25"
             raise DefragError(
-                f"too few of the {len(pool):,} documents have a related one {how} that is not a "
+                f"Too few of the {len(pool):,} documents have a related one {how} that is not a "
                 f"duplicate. A trial holds out at least {_MIN_PAIRS} such pairs, so give it more "
                 "documents, or name another field with --relatives."
             )
@@ -153,7 +174,7 @@ class HeldOutPairs:
         is_pair_kept = text_lengths.reshape(-1, 2).min(axis=1) > _MIN_HELD_OUT_TOKENS // 2
         if is_pair_kept.sum() < 2:
             raise DefragError(
-                "too little is left of the held-out texts once the passages that are also trained "
+                "Too little is left of the held-out texts once the passages that are also trained "
                 "on are removed. Give the trial longer or more varied documents."
             )
 

@@ -6,6 +6,7 @@ from pathlib import Path
 import jinja2
 
 from defrag.experiments.trial.arms import Arms
+from defrag.experiments.trial.held_out import CONTEXT_LABELS
 from defrag.experiments.trial.verdict import ArmResult, get_control
 from defrag.support.files import open_atomic
 
@@ -15,6 +16,7 @@ def write_plot(path: Path, arms: list[ArmResult], controls: Arms) -> None:
     panels = [
         {
             "context": context,
+            "label": CONTEXT_LABELS[context],
             "control": get_control(controls, context).name,
             "axis_limit": _choose_axis_limit(arms, context),
         }

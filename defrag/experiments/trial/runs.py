@@ -223,7 +223,8 @@ def describe_setup(bench: Bench, arm_count: int, chunk_size: int) -> str:
     minutes = arm_count * seeds * seconds_per_run / 60
     return (
         f"The trial runs {arm_count} arms with {seeds} seeds on {device}, which takes about "
-        f"{minutes:.1f} minutes. Each run trains {bench.trainee.description} on "
+        f"{minutes:.1f} minutes. An arm is one packing with one attention mask. "
+        f"Each run trains {bench.trainee.description} on "
         f"{bench.trained_tokens:,} tokens from {len(bench.corpus):,} documents, in steps of "
         f"{size.chunks_per_step} x {chunk_size:,} tokens. It then scores "
         f"{2 * count_pairs(bench.probes)} held-out texts."

@@ -1,7 +1,7 @@
 """Turn the scores of a trial's runs into confidence intervals and a verdict in words.
 
 Arms are compared only by their losses on the held-out texts, because their training losses are
-measured in different contexts. Losses are in nats a token. The runs of one seed start from the same
+measured in different contexts. Losses are in nats per token. The runs of one seed start from the same
 weights and score the same texts, so two arms are compared in pairs: seed by seed, and text by text.
 """
 
@@ -30,16 +30,16 @@ class ArmResult(TypedDict):
     ]
     losses: Annotated[
         dict[str, float],
-        "This maps each context, and 'mean', to the held-out loss in nats a token.",
+        "This maps each context, and 'mean', to the held-out loss in nats per token.",
     ]
     saved: Annotated[
         dict[str, Estimate],
-        "This maps each context, and 'mean', to the nats a token saved against a control: masking "
+        "This maps each context, and 'mean', to the nats per token saved against a control: masking "
         "by document for the context 'alone', and random packing for all others.",
     ]
     context_gain: Annotated[
         dict[str, Estimate] | None,
-        "For an arm of your packing, this maps each context, and 'mean', to the nats a token saved "
+        "For an arm of your packing, this maps each context, and 'mean', to the nats per token saved "
         "against the matched control, which has the same steps. It is None for a control.",
     ]
 
@@ -56,7 +56,7 @@ class HeldOutScores:
         #: The number of seeds that every arm has finished.
         self.seeds = min(len(arm_runs) for arm_runs in runs.values())
         #: By arm and context, what each pair contributes to each seed's loss, as [seeds, pairs].
-        #: A row adds up to the seed's nats a token.
+        #: A row adds up to the seed's nats per token.
         self._contributions = {
             name: _compute_contributions(arm_runs[: self.seeds]) for name, arm_runs in runs.items()
         }
@@ -190,12 +190,12 @@ def judge_arms(
             return TrialVerdict(winner, lines)
         problem = (
             f"the difference between [{winner.name}] and [{rival.name}] is within its interval "
-            f"({format_estimate(lead)} nats)"
+            f"({format_estimate(lead)} nats per token)"
         )
 
     remedy = "Give it more --minutes or --tokens, more --seeds, or a GPU."
     if scale.used_all_data:
-        remedy = "It used all the data that it drew, so give it more data, --epochs or --seeds."
+        remedy = "It used all the data that it sampled, so give it more data, --epochs or --seeds."
     lines.append(f"This run was too small to tell, so it recommends nothing: {problem}. {remedy}")
     return TrialVerdict(None, lines)
 
@@ -218,33 +218,34 @@ def _describe_effects(scores: HeldOutScores, arms: Arms, scale: RunScale) -> lis
     for arm in arms.yours:
         gain = format_estimate(scores.estimate_saving(arm, arms.matched))
         lines.append(
-            f"With {arm.attention} attention, related context gains {gain} nats a token over all "
-            "contexts, against random chunks of the same steps."
+            f"With {arm.attention} attention, related context gains {gain} nats per token over all "
+            "contexts, compared with the same steps packed at random."
         )
     cost = format_estimate(scores.estimate_step_cost(arms)["mean"])
     lines.append(
-        f"At {scale.step_tokens:,} tokens a step, correlated steps cost {cost} nats a token, "
-        "against the independent steps of random packing."
+        "Related packing also makes the documents of one optimizer step alike. At "
+        f"{scale.step_tokens:,} tokens per step, such correlated steps cost {cost} nats per token, "
+        "compared with the independent steps of random packing."
     )
     if scale.chunks_per_step < _MIN_CHUNKS_TO_MATCH:
         lines.append(
-            "A step has so few chunks that random ones still hold related documents, which blurs "
-            "those figures. Raise --step-tokens to separate them."
+            "A step has so few chunks that related documents often stay together even when it is "
+            "packed at random. That blurs the gain and the cost. Raise --step-tokens to separate them."
         )
 
     for arm in arms.yours:
         savings = scores.summarize_arm(arm, arms)["saved"]
         alone = _describe_saving(savings["alone"], "masking by document")
         related = _describe_saving(savings["relative"], "random packing")
-        retrieved = _describe_saving(savings["retrieved"], "it")
+        retrieved = _describe_saving(savings["retrieved"], "random packing")
         lines.append(
-            f"For a text alone, [{arm.name}] is {alone}. After a related text it is {related}, "
-            f"and after retrieved ones it is {retrieved}."
+            f"For a text alone, [{arm.name}] is {alone}. After a related text, it is {related}. "
+            f"After retrieved texts, it is {retrieved}."
         )
     if arms.without_window:
         window_saving = scores.estimate_saving(arms.random, arms.without_window[0])
-        window_effect = _describe_saving(window_saving, "without it")
-        lines.append(f"With the window, random packing is {window_effect}.")
+        window_effect = _describe_saving(window_saving, "random packing without one")
+        lines.append(f"With a growing attention window, random packing is {window_effect}.")
     return lines
 
 
@@ -255,7 +256,7 @@ def _describe_saving(saving: Estimate, baseline: str) -> str:
     elif saving["high"] < 0:
         relation = "worse than"
     else:
-        relation = "hard to tell from"
+        relation = "not clearly different from"
     return f"{relation} {baseline} ({format_estimate(saving)} nats saved)"
 
 
