@@ -42,8 +42,9 @@ _FORECAST = "forecast"
 _UNITS = {_CONTEXT_GAIN: " nats per token", _FORECAST: " bits per token"}
 
 _NOTE_ON_DISABLED_ROUTING = (
-    "Buffers were filled at random, so that the table shows the effect of their size alone. `pack` "
-    "puts similar documents in one buffer, which gives more. Pass --routing similar to measure that."
+    "Buffers were filled at random, so that the table shows the effect of their size alone. "
+    "By default, `pack` puts similar documents in one buffer, which gives more. Pass --routing "
+    "similar to measure that."
 )
 
 

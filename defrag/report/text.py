@@ -527,8 +527,10 @@ def _describe_repeats(report: "Report") -> str:
     if not repeated:
         return ""
     if report["strategy"] == "blend":
-        cause = "a folder had too few chunks for its weight"
-    elif not report.get("epochs"):
+        return (
+            f"The blend repeats {repeated:,} tokens, because a folder had too few for its weight."
+        )
+    if not report.get("epochs"):
         cause = "the mix uses some documents more than once"
     elif any(share["tokens"] > share["available"] for share in report.get("mix") or ()):
         cause = "each epoch holds the documents again, and the mix uses some more than once"
