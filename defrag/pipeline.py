@@ -383,8 +383,8 @@ def check_selection(
     removed_tokens = totals[run.main_split].ledger["tokens_left_out"].get(Status.REMOVED.reason)
     if removed_tokens:
         log.warning(
-            "Documents that were removed earlier stay out of this run too. They have %d tokens.",
-            removed_tokens,
+            "Documents that were removed earlier stay out of this run too. They have %s tokens.",
+            f"{removed_tokens:,}",
         )
 
 

@@ -7,7 +7,6 @@ Result types are imported only for type checking, so that `defrag --help` stays 
 
 import itertools
 from collections import Counter
-from datetime import timedelta
 from typing import TYPE_CHECKING
 
 from defrag.report.text import (
@@ -374,19 +373,28 @@ def _build_trial_effects_table(result: "Trial") -> ExplainedTable:
     return ExplainedTable(caption, table, explanations)
 
 
+def _format_bytes(size: float) -> str:
+    return f"{size / 1e9:,.1f} GB" if size >= 1e9 else f"{size / 1e6:.1f} MB"
+
+
+def _format_duration(seconds: float) -> str:
+    for unit, unit_seconds in (("hour", 3600), ("minute", 60)):
+        if seconds >= 2 * unit_seconds:
+            return format_count(round(seconds / unit_seconds), unit)
+    return format_count(max(round(seconds), 1), "second")
+
+
 def format_dry_run(estimate: "DryRun") -> str:
     """Return what `pack --dry-run` prints: the tokens of each input, and the disk and time needed."""
     sentences = [
         f"--share {value} can draw from {_abbreviate_count(tokens)} tokens."
         for value, tokens in estimate["shares"].items()
     ]
-    folder_gigabytes = estimate["folder_bytes"] / 1e9
-    work_gigabytes = estimate["work_bytes"] / 1e9
-    duration = timedelta(seconds=round(estimate["seconds"]))
     sentences.append(
         f"About {_abbreviate_count(estimate['tokens'])} tokens would be placed in the chunks. The "
-        f"output would take {folder_gigabytes:,.2f} GB of disk, and temporary files "
-        f"{work_gigabytes:,.2f} GB more. Packing would take about {duration} (h:mm:ss) on this machine."
+        f"output would take {_format_bytes(estimate['folder_bytes'])} of disk, and temporary files "
+        f"{_format_bytes(estimate['work_bytes'])} more. Packing would take about "
+        f"{_format_duration(estimate['seconds'])} on this machine."
     )
     if estimate["validation_tokens"]:
         held_out = _abbreviate_count(estimate["validation_tokens"])

@@ -235,8 +235,8 @@ def _describe_replacements(part: ExportPart, replacements: Sequence[Replacements
         return []
     total = Replacements.add_up(replacements)
     notes = [
-        f"In {part.stem.name}, {sum(total):,} EOS tokens (id {separator.eos_id}) inside groups were "
-        f"replaced by {separator.text!r} (id {separator.token_id})."
+        f"In the output {part.stem.name!r}, {sum(total):,} EOS tokens (id {separator.eos_id}) inside "
+        f"groups were replaced by {separator.text!r} (id {separator.token_id})."
     ]
     if total.inside_documents:
         warning = (

@@ -10,7 +10,7 @@ import os
 import re
 import shlex
 import textwrap
-from collections.abc import Callable, Container, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, NamedTuple
 
 from defrag.support.errors import escape_unprintable, remove_credentials
@@ -659,7 +659,7 @@ def describe_losses(report: "Report") -> list[str]:
         sentences.append(f"{subject} dropped: {_itemize(dropped)}.")
     set_aside = ledger["records_set_aside"]
     if set_aside:
-        subject = count_with_verb(sum(set_aside.values()), "bad record")
+        subject = count_with_verb(sum(set_aside.values()), "unusable record")
         sentences.append(f"{subject} set aside: {_itemize(set_aside)}.")
     if ledger["empty_documents"]:
         sentences.append(f"{count_with_verb(ledger['empty_documents'], 'record')} empty.")
@@ -673,7 +673,13 @@ def describe_losses(report: "Report") -> list[str]:
         subject = count_with_verb(sum(tokens.values()), "token")
         if sentences and report["strategy"] != "blend":
             subject = f"In all, {subject}"
-        sentences.append(f"{subject} dropped: {_itemize(tokens, explained=dropped or ())}.")
+        # A reason that has been explained for the records is only named here.
+        names = {key: key if key in (dropped or ()) else explain_drop_reason(key) for key in tokens}
+        if len(tokens) == 1:
+            sentences.append(f"{subject} dropped, for this reason: {names.popitem()[1]}.")
+        else:
+            reasons = "; ".join(f"{names[key]}: {count:,}" for key, count in tokens.items())
+            sentences.append(f"{subject} dropped. By reason, they are {reasons}.")
     return sentences
 
 
@@ -706,12 +712,8 @@ def explain_drop_reason(reason: str) -> str:
     return f"{reason} ({meaning})" if meaning else reason
 
 
-def _itemize(counts_by_reason: Mapping[str, int], explained: Container[str] = ()) -> str:
-    """Return a list such as "3 too short (under --min-tokens), 2 filtered out".
-
-    The reasons in `explained` have been explained before, and are only named.
-    """
+def _itemize(counts_by_reason: Mapping[str, int]) -> str:
+    """Return a list such as "3 too short (under --min-tokens), 2 filtered out"."""
     return ", ".join(
-        f"{count:,} {reason if reason in explained else explain_drop_reason(reason)}"
-        for reason, count in counts_by_reason.items()
+        f"{count:,} {explain_drop_reason(reason)}" for reason, count in counts_by_reason.items()
     )

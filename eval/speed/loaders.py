@@ -102,7 +102,7 @@ def compare_defragment(loader: ReferenceLoader, records: list[Record], scratch: 
     corpus_tokens = sum(len(record["token"]) + 1 for record in records)
     unserved_tokens = corpus_tokens - len(chunks) * loader.chunk_size
     linked_share = measure_linked_share(chunks, records, loader.eos_id)
-    print(f"defragment: link mates {linked_share:.3f}, {unserved_tokens} tokens left")
+    print(f"defragment: linked rate {linked_share:.3f}, {unserved_tokens} tokens left")
 
     defragment_rate = measure_rate(loader.make_batches(dataset))
     rank_bm25_rate = measure_rank_bm25_rate(records)
