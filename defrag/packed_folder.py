@@ -102,6 +102,7 @@ class PackedFolder:
         report.update(_get_report_with_context(self._stored))
         eos_id = self._tokenizer.eos_id
         report["eos"] = {"id": eos_id, "token": self._tokenizer.decode([eos_id])}
+        report["is_repack"] = any("packed" in entry for entry in self._stored.manifest["inputs"])
         report["ledger"] = self._stored.manifest["ledger"]
         return cast(Report, copy.deepcopy(report))
 

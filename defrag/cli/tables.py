@@ -133,7 +133,7 @@ def _describe_border(first_span: "ExplainedSpan") -> str:
     bm25_score = first_span["word_border"]
     if bm25_score is None:
         return ""
-    return f" (similarity to the previous group: about {bm25_score:.2f}, estimated by BM25)"
+    return f" (similarity to the previous group: about {bm25_score:.2f})"
 
 
 def _describe_span(span: "Span") -> str:

@@ -40,6 +40,10 @@ _MIN_NAME_LENGTH = 8
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 # The verdict's last line begins with this, and goes on with the flags for `defrag pack`.
 _FLAGS_PREFIX = "Pack with: "
+_PAIR_TEST = (
+    "Large groups would flatter a retriever. So the next columns come from a separate test, in which "
+    "defrag forms the same number of document pairs from each retriever's best matches."
+)
 
 _Figure: TypeAlias = Estimate | float | None
 
@@ -118,22 +122,20 @@ def build_main_table(result: Comparison) -> ExplainedTable:
         _Column(
             "same-topic rate",
             lambda row: row["matched"]["net"]["topic_mates"],
-            "The share of documents that are paired with one of the same topic (--topic-field), "
-            "minus the share that shuffled documents get.",
+            "In the pair test, the share of documents whose partner has the same topic "
+            "(--topic-field), minus the share that random partners would give.",
         ),
         _Column(
             "linked rate",
             lambda row: row["matched"]["net"]["link_mates"],
-            "The share of documents with links that are paired with one that they link to "
-            "(--link-field), minus the share that shuffled documents get.",
+            "In the pair test, the share of documents with links (--link-field) that link to their "
+            "partner, minus the share that random partners would give.",
         ),
         _Column(
             "predicted gain",
             lambda row: row["matched"]["forecast"],
-            "The bits per token that a simple language model saves when related documents are "
-            "paired, compared with reading each alone. Higher is better, and cuts can make it "
-            "negative. For a fair comparison, all retrievers form equally many pairs, from "
-            "their best matches.",
+            "In the pair test, the bits per token that a simple language model saves by reading "
+            "partners together. Higher is better. Cutting documents makes it negative.",
         ),
     ]
     # A sweep keeps the context gains of only one value, which the verdict lists.
@@ -152,7 +154,11 @@ def build_main_table(result: Comparison) -> ExplainedTable:
         )
     )
     explained = _build_packings_table(result, _describe_sample(result), columns)
-    explanations = {"configuration": _explain_labels(result), **explained.explanations}
+    explanations = {"configuration": _explain_labels(result)}
+    for title, meaning in explained.explanations.items():
+        if "pair test" in meaning:
+            explanations.setdefault("the pair test", _PAIR_TEST)
+        explanations[title] = meaning
     return explained._replace(explanations=explanations)
 
 
@@ -174,12 +180,11 @@ def _describe_sample(result: Comparison) -> str:
 
 def _explain_labels(result: Comparison) -> str:
     """Return the meaning of the first column, with an example if `label_packing` shortens names."""
-    meaning = "A packing strategy, with its retriever. random and best-fit are the baselines."
+    meaning = "The way of packing. random and best-fit are the baselines."
     for packing in result["packings"]:
-        label = label_packing(packing, result["packings"]).removesuffix("*")
-        if label != packing["name"]:
-            return f"{meaning} {label} is short for {packing['name']}."
-    return meaning
+        if label_packing(packing, result["packings"]).removesuffix("*") != packing["name"]:
+            return f"{meaning} The other rows use the strategy 'related' with the named retriever."
+    return f"{meaning} A strategy's retriever is named in brackets."
 
 
 def _get_context_gain(result: Comparison, packing: ComparedPacking) -> Estimate | None:
@@ -209,10 +214,9 @@ def build_detail_tables(result: Comparison) -> list[ExplainedTable]:
 
 def _build_intervals_table(result: Comparison) -> ExplainedTable:
     caption = (
-        "These are the main table's figures with their 95% intervals. They are measured on the best "
-        "pairs: each retriever is run without its threshold, and its best-scoring pairs of "
-        "documents count as its groups. It gets three quarters of the pairs that its chunks have "
-        "room for."
+        "These are the results of the pair test, with their 95% intervals. In that test, each "
+        "retriever packs the documents without a threshold. Its best-scoring pairs within the chunks "
+        "are then chosen, until about three quarters of the documents that share a chunk have a partner."
     )
     columns = [
         _Column("same-topic rate", lambda row: row["matched"]["net"]["topic_mates"]),
@@ -225,9 +229,9 @@ def _build_intervals_table(result: Comparison) -> ExplainedTable:
 def _build_as_packed_table(result: Comparison) -> ExplainedTable:
     mode = result["default_attention"]
     caption = (
-        f"These are the same measures as packed: in the groups that `pack` would form, with {mode} "
-        "attention. A lenient threshold makes larger groups and raises them, so they cannot rank "
-        "retrievers."
+        "The next table applies the same measures to the real groups that `pack` would form, with "
+        f"{mode} attention. A lenient threshold makes larger groups, which score higher. So these "
+        "figures do not rank the retrievers."
     )
     columns = [
         _Column("same-topic rate", lambda row: row["attention"][mode]["net"]["topic_mates"]),
@@ -235,8 +239,9 @@ def _build_as_packed_table(result: Comparison) -> ExplainedTable:
         _Column(
             "predicted gain",
             lambda row: row["attention"][mode]["forecast"],
-            "Without --model, a configuration with a calibrated threshold can win only if this "
-            "interval lies above 0.002.",
+            "If this interval does not lie above 0.002, the gain is too small to trust, and the "
+            "verdict does not recommend the configuration. With --model or a fixed threshold, "
+            "another figure decides that.",
         ),
     ]
     return _build_packings_table(result, caption, columns, with_intervals=True)
@@ -248,13 +253,12 @@ def _build_retrieval_table(result: Comparison) -> ExplainedTable:
         _Column(
             "net gain (pairs)",
             lambda row: row["matched"]["net"]["forecast"],
-            "The predicted gain on the best pairs, minus what groups of the same sizes get "
-            "when fragments of similar length are shuffled. It hides the cost of cuts.",
+            "The predicted gain in the pair test, minus the gain that random partners would give.",
         ),
         _Column(
             "net gain (packed)",
             lambda row: row["attention"][mode]["net"]["forecast"],
-            "The same, in the groups that `pack` would form.",
+            "The predicted gain in the real groups, minus the gain that random groups would give.",
         ),
         _Column(
             "topic precision@10",
@@ -269,7 +273,9 @@ def _build_retrieval_table(result: Comparison) -> ExplainedTable:
             "scored on ten random documents.",
         ),
     ]
-    caption = "These figures judge the retrieval, apart from the cost of cutting documents."
+    caption = (
+        "These figures judge only the retrieval. They leave out the cost of cutting documents."
+    )
     return _build_packings_table(result, caption, columns)
 
 
@@ -289,7 +295,7 @@ def _build_distance_table(result: Comparison) -> ExplainedTable:
         for distance in packing["attention"][mode]["gain_from_beyond"]
     }
     caption = (
-        "This is the share of the predicted gain, as packed, that comes from context further back "
+        "This is the share of the predicted gain in the real groups that comes from context further back "
         "than the number of tokens in the heading."
     )
     columns = [make_column(distance) for distance in sorted(distances, key=int)]

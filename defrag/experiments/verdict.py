@@ -140,8 +140,8 @@ def choose_winner(result: Comparison) -> tuple[str, list[str]]:
     lines += _list_caveats(result, _find_packing(result, winner))
     if beneficial and not result["context_gain"]:
         lines.append(
-            "The predicted gain also rewards repeated text. Pass --model to measure the gain with a "
-            "real language model."
+            "Treat the predicted gain with care, because text that is merely repeated raises it too. "
+            "Pass --model to measure the gain with a real language model."
         )
     lines.append("None of this replaces a training run, which `defrag trial` can do.")
     return winner, lines
@@ -183,7 +183,9 @@ def merge_rounds(sweep: Sweep, results: list[Comparison]) -> tuple[int, Comparis
             "over reading each document alone."
         )
     if sum(ranking_mean == merits[best][0] for ranking_mean, _ in merits) > 1:
-        lines[1] += " A tie was settled by the predicted gain as packed, which --details shows."
+        lines[1] += (
+            " A tie was settled by the predicted gain in the real groups, which --details shows."
+        )
     if results[best]["context_gain"]:
         # Only this round's context gains are kept, so the table cannot have a column for them.
         lines.append(f"With {flag} {sweep.values[best]}, {_list_context_gains(results[best])}")
@@ -282,7 +284,6 @@ def _choose_among_beneficial(
     result: Comparison, beneficial: list[ComparedPacking], test: _BenefitTest
 ) -> tuple[str, list[str]]:
     """Return the name of the best packing by the most telling figure, and sentences about its lead."""
-    mode = result["default_attention"]
     figure_name = next(iter(_collect_evidence(result, beneficial[0])))
     figures = {
         packing["name"]: _collect_evidence(result, packing)[figure_name] for packing in beneficial
@@ -292,7 +293,7 @@ def _choose_among_beneficial(
 
     label = FIGURE_LABELS[figure_name]
     value = format_mean(figures[winner]) + _UNITS.get(figure_name, "")
-    lines = [f"With {mode} attention, the default, {winner} is best by {label}, with {value}."]
+    lines = [f"The best configuration is {winner}. Its {label} is {value}."]
     close_rivals = [name for name in runners_up if figures[name]["high"] >= figures[winner]["low"]]
     if close_rivals:
         lines.append(
@@ -344,7 +345,7 @@ def _explain_why_none_pays(
     """Return the sentences of a verdict in which a baseline wins."""
     mode = result["default_attention"]
     if mode == "document":
-        reason = "an example sees only itself"
+        reason = "a fine-tuning example sees only itself by default"
     elif not candidates:
         reason = "no other configuration was measured"
     else:
@@ -352,10 +353,7 @@ def _explain_why_none_pays(
             f"no {_describe_tested_figure(candidates, test)} is clearly above "
             f"{test.minimum:g}{_UNITS[test.figure_name]}"
         )
-    lines = [
-        f"With {mode} attention, the default, nothing beats the baselines, because {reason}. "
-        f"So use {_FALLBACK_WINNER}."
-    ]
+    lines = [f"No configuration beats the baselines, because {reason}. So use {_FALLBACK_WINNER}."]
     if mode == "document" or not candidates:
         return lines
     if test.figure_name == _FORECAST and any(packing["by_chance"] for packing in candidates):

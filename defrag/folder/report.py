@@ -276,6 +276,7 @@ class EosReport(TypedDict):
 class Report(StoredReport):
     """The report as users get it, which includes the EOS and the ledger."""
 
+    is_repack: Annotated[bool, "This is true if one of the inputs was itself a packed folder."]
     eos: Annotated[EosReport, "This token ends each document of plain text."]
     ledger: Annotated[Ledger, "The ledger accounts for every record and every token."]
 

@@ -253,9 +253,10 @@ def _check_held_out_totals(folder: StoredFolder, checks: list[_ShareCheck]) -> N
     held_out: Mapping[str, object] = folder.manifest["report"].get("validation") or {}
     if any(count != held_out.get(name, 0) for name, count in lacking.items()):
         raise DefragError(
-            f"The folder lacks {lacking['documents']:,} documents with {lacking['tokens']:,} "
-            "tokens, which is not what it held out for validation. If it was repacked from other "
-            "folders, verify it against those."
+            "The folder does not match these inputs. If it was repacked from other folders, verify "
+            f"it against those. It lacks {lacking['documents']:,} of the inputs' documents, with "
+            f"{lacking['tokens']:,} tokens, but says that it held out "
+            f"{held_out.get('documents', 0):,} for validation."
         )
 
 

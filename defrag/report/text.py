@@ -208,18 +208,21 @@ def _summarize_packing(report: "Report") -> list[tuple[str, str]]:
 
     full = f"{packed['fill']:.1%} of the chunks' space holds data, not padding"
     cut = packed["documents_cut"]
-    whole = f"{format_count(cut, 'document')} {'is' if cut == 1 else 'are'} cut into pieces"
+    cuts = f"{format_count(cut, 'document')} {'is' if cut == 1 else 'are'} cut"
     if cut == 0:
-        whole = "No document is cut into pieces"
+        cuts = "No document is cut"
     elif packed["needless_cuts"] == 0:
-        whole += ", only for being longer than a chunk"
+        cuts += f", because {'it is' if cut == 1 else 'they are'} longer than a chunk"
+    cuts += "."
+    if random:
+        cuts += f" Random packing cuts {random['documents_cut']:,}."
     related = "This was not measured, because no retriever was used."
     if packed["related_context"] is not None:
         related = f"{packed['related_context']:.1%} of the tokens follow a related document"
         related += beside_random("related_context", "{:.1%}")
     return [
-        ("Full", full + beside_random("fill", "{:.1%}")),
-        ("Whole", whole + beside_random("documents_cut", "{:,}")),
+        ("Fill", full + beside_random("fill", "{:.1%}")),
+        ("Cuts", cuts),
         ("Related", related),
     ]
 
@@ -386,8 +389,9 @@ def _build_context_table(report: "Report") -> ExplainedTable:
     explanations = {
         "attention": "A token attends to the earlier tokens of its whole chunk, of its group, or of "
         "its own document.",
-        "median span": "A span is a stretch of tokens that attention stays within. Half of the "
-        "tokens lie in spans of at most this length.",
+        "median span": "An attention span is a stretch of tokens that can see each other. Half of "
+        "all tokens lie in attention spans of at most this length. It equals the chunk size under "
+        "every mask if most tokens belong to documents that are longer than a chunk.",
     }
     if any(context["seeing_more_than"] for context in report["context"]):
         explanations["context over 2k"] = (
@@ -463,8 +467,9 @@ def describe_threshold(report: "Report") -> list[str]:
     if not calibrated_share:
         return [f"{opening} a fixed threshold of {threshold['low']:g}."]
     line = (
-        f"{opening} a threshold that was calibrated on shuffled text. It depends on a fragment's "
-        f"length and its kind of text, and is mostly {threshold['low']:.2f} to {threshold['high']:.2f}."
+        f"{opening} a threshold that was calibrated on shuffled text. Each fragment has its own "
+        "threshold, because short texts reach high scores by chance. For nine fragments in ten, it "
+        f"lies between {threshold['low']:.2f} and {threshold['high']:.2f}."
     )
     if calibrated_share < 1:
         line += " Where there were too few fragments to calibrate it, a fixed threshold was used."
@@ -482,6 +487,8 @@ def _describe_boilerplate(report: "Report") -> list[str]:
         "tokens:"
     ]
     for passage in boilerplate["commonest"]:
+        if passage["times"] == 1:  # This is a join of several passages, each of which is repeated.
+            continue
         counts = f"  {passage['share']:6.2%} {passage['times']:>7,} times  "
         preview = escape_unprintable(passage["text"])[: PREVIEW_LENGTH - len(counts)]
         lines.append(counts + preview)
@@ -512,7 +519,7 @@ def describe_epochs(report: "Report") -> str:
     epochs = report.get("epochs")
     if not epochs:
         return ""
-    contents = f"{epochs:,} epochs, one after another, and the totals count all of them"
+    contents = f"{epochs:,} epochs, one after another. Its tokens, chunks and cuts are counted over all of them"
     if report["strategy"] == "blend":
         contents = "the epochs of the folders that were blended, one after another"
     return (
@@ -656,13 +663,16 @@ def describe_losses(report: "Report") -> list[str]:
     dropped = ledger.get("records_left_out")
     if dropped:
         subject = count_with_verb(sum(dropped.values()), "record")
-        sentences.append(f"{subject} dropped: {_itemize(dropped)}.")
+        sentences.append(f"{subject} dropped{_give_reasons(dropped)}.")
     set_aside = ledger["records_set_aside"]
     if set_aside:
-        subject = count_with_verb(sum(set_aside.values()), "unusable record")
-        sentences.append(f"{subject} set aside: {_itemize(set_aside)}.")
+        subject = count_with_verb(sum(set_aside.values()), "record")
+        sentences.append(f"{subject} set aside{_give_reasons(set_aside)}.")
     if ledger["empty_documents"]:
-        sentences.append(f"{count_with_verb(ledger['empty_documents'], 'record')} empty.")
+        subject = count_with_verb(ledger["empty_documents"], "record")
+        # A packed folder has an empty record in the place of each document that it does not hold.
+        state = "dropped earlier, or empty" if report["is_repack"] else "empty"
+        sentences.append(f"{subject} {state}.")
     if ledger["examples_truncated"]:
         sentences.append(f"{count_with_verb(ledger['examples_truncated'], 'example')} truncated.")
     if sentences and report["strategy"] == "blend":
@@ -675,7 +685,10 @@ def describe_losses(report: "Report") -> list[str]:
             subject = f"In all, {subject}"
         # A reason that has been explained for the records is only named here.
         names = {key: key if key in (dropped or ()) else explain_drop_reason(key) for key in tokens}
-        if len(tokens) == 1:
+        if len(tokens) == 1 and tokens.keys() == (dropped or set_aside).keys():
+            total = format_count(sum(tokens.values()), "token")
+            sentences[0] += f" That comes to {total}."
+        elif len(tokens) == 1:
             sentences.append(f"{subject} dropped, for this reason: {names.popitem()[1]}.")
         else:
             reasons = "; ".join(f"{names[key]}: {count:,}" for key, count in tokens.items())
@@ -710,6 +723,13 @@ def explain_drop_reason(reason: str) -> str:
     """Return one of the ledger's reasons, followed by its meaning unless that is obvious."""
     meaning = _DROP_REASON_MEANINGS.get(reason)
     return f"{reason} ({meaning})" if meaning else reason
+
+
+def _give_reasons(counts_by_reason: Mapping[str, int]) -> str:
+    """Return the end of a sentence on dropped records. A lone reason needs no count of its own."""
+    if len(counts_by_reason) == 1:
+        return f", for this reason: {explain_drop_reason(next(iter(counts_by_reason)))}"
+    return f", for these reasons: {_itemize(counts_by_reason)}"
 
 
 def _itemize(counts_by_reason: Mapping[str, int]) -> str:
