@@ -37,7 +37,8 @@ def test_context_is_reported_by_attention_mode_and_source_with_a_note_if_short(
     assert "contexts are short: with group attention" in notes.report()["notes"][-1]
     printed = cli("report", blend.path).stdout
     assert "contexts are short in source 1" in printed and "group, source 0" in printed
-    assert "see over 8k" in printed and "32k" not in printed and "short in source 0" not in printed
+    assert "context over 8k" in printed and "32k" not in printed
+    assert "short in source 0" not in printed
 
 
 def test_a_folder_of_the_first_release_reports_context_and_blends_with_a_new_one(pack, tmp_path):
@@ -48,4 +49,4 @@ def test_a_folder_of_the_first_release_reports_context_and_blends_with_a_new_one
     for name, folders in (("a", [old, new]), ("b", [new, old])):
         blend = defrag.shuffle(folders, tmp_path / name, shard_chunks=2)
         assert defrag.verify(blend) and all(span["border"] >= 0 for span in load(blend.path)[1])
-        assert "group 0" in cli("show", blend.path, "--random", 99).stdout
+        assert "Group 0" in cli("show", blend.path, "--random", 99).stdout

@@ -416,7 +416,7 @@ def test_a_partition_of_a_table_with_another_log_is_refused(tmp_path, marker, ki
 @pytest.mark.parametrize("name", ["000000_0", "a.jsonl", "a.csv", "a.arrow", "a.bin"])
 def test_a_parquet_file_under_another_name_is_recognised(pack, name):
     pq.write_table(pa.table({"text": ["a"]}), name)
-    with pytest.raises(DefragError, match="Parquet file; pass --format parquet"):
+    with pytest.raises(DefragError, match=r"Parquet file\. To read it, pass --format parquet"):
         pack(name)
     assert read_texts(name, format="parquet") == ["a"]
 

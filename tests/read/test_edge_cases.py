@@ -119,7 +119,7 @@ def test_records_of_one_input_may_use_different_fields(pack):
         (
             [{"text": "a"}, {"text": None, "content": "b"}],
             {},
-            "line 2: 'text' is null, but 'content'",
+            "line 2: The field 'text' is null, but 'content'",
         ),
         ([{"key": 1, "text": "a"}], {"id_field": "kye"}, "'kye'"),
         ([{"id": "x" * 5000, "text": "a"}], {}, "limit of 4,096"),
@@ -156,7 +156,7 @@ def test_encodings_are_named_and_never_guessed(pack, tmp_path):
         packed = pack(path, encoding="shift_jis")
         assert defrag.verify(packed, path)
         assert_holds(packed.path, byte_ids(["富士"]))
-    with pytest.raises(DefragError, match="unknown encoding"):
+    with pytest.raises(DefragError, match=r"--encoding must name a text encoding .*not 'latin-99'"):
         pack(path, encoding="latin-99")
 
 
@@ -270,7 +270,7 @@ def test_unreadable_files_in_a_source_tree_can_be_skipped(pack, tmp_path):
     write(tmp_path / "tree/a.py", "a")
     write(tmp_path / "tree/b.py", "version https://git-lfs.github.com/spec/v1\n")
     os.symlink("c.py", tmp_path / "tree/c.py")
-    with pytest.raises(DefragError, match=r"b\.py: a Git LFS pointer"):
+    with pytest.raises(DefragError, match=r"b\.py: The file is a Git LFS pointer"):
         pack(tmp_path / "tree")
     assert pack(tmp_path / "tree", on_error="skip").report()["ledger"]["records_set_aside"] == {
         "unreadable": 2
@@ -308,7 +308,7 @@ def test_bundled_small_files_keep_their_names_and_line_numbers(pack, tmp_path, m
         ("29.jsonl", 30),
     ]
     write(tmp_path / "in/20.jsonl", "\n\nbroken\n")
-    with pytest.raises(DefragError, match=r"20\.jsonl, line 3: not valid JSON"):
+    with pytest.raises(DefragError, match=r"20\.jsonl, line 3: The record is not valid JSON"):
         pack(tmp_path / "in")
 
 

@@ -64,18 +64,18 @@ SAME = {
 }
 REFUSED = {
     "cut.json": (json.dumps(RECORDS, indent=1)[:-2], "cut off"),
-    "broken.json": ('[\n{"text": "a"},\n{"text": b}]', "line 3: not valid JSON"),
+    "broken.json": ('[\n{"text": "a"},\n{"text": b}]', "line 3: The file is not valid JSON"),
     "deep.json": ("[" * 100_000, "nested deeper"),
     "deep.jsonl": ('{"text": ' + "[" * 100_000, "line 1: .*nested deeper"),
-    "quote.csv": ('id,text\n1,a\n2,"open\n3,b\n', "line 3: not valid CSV"),
-    "ragged.csv": ("id,text\n1,one, two\n", "line 2: 3 cells under a header of 2"),
-    "latin.csv": (b"text\ncaf\xe9\n", "line 2: not valid UTF-8"),
+    "quote.csv": ('id,text\n1,a\n2,"open\n3,b\n', "line 3: The file is not valid CSV"),
+    "ragged.csv": ("id,text\n1,one, two\n", "line 2: The row has 3 cells, but the header has 2"),
+    "latin.csv": (b"text\ncaf\xe9\n", "line 2: The line is not valid UTF-8"),
     "pointer.parquet": ("version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
     "cut.parquet": (table(pq.ParquetWriter)[:-20], "cut off"),
     "cut.arrow": (table(pa.ipc.new_stream)[:-8], "cut off"),
     "range.parquet": (
         table(pq.ParquetWriter, [{"tokens": [1]}] * 2 + [{"tokens": [-5]}]),
-        "row 3: token id -5",
+        "row 3: The token id -5",
     ),
     "null.parquet": (
         table(pq.ParquetWriter, [{"tokens": [1, None]}]),
@@ -166,7 +166,7 @@ def test_hugging_face_datasets_are_read(pack, tmp_path):
     ):
         assert_holds(pack(named).path, [IDS[5], IDS[0]])
     datasets.DatasetDict(train=whole, extra=whole).save_to_disk(tmp_path / "unclear")
-    with pytest.raises(DefragError, match="splits train, extra; choose one with --split"):
+    with pytest.raises(DefragError, match=r"splits train, extra\. Choose one with --split"):
         pack(tmp_path / "unclear")
     write(tmp_path / "local/train.jsonl", jsonl(RECORDS[:1]))
     write(tmp_path / "local/validation.jsonl", jsonl(RECORDS))
@@ -205,7 +205,7 @@ def test_inputs_are_read_from_urls(pack, tmp_path):
                 tmp_path / "out",
                 *SMALL,
             )
-            with pytest.raises(DefragError, match=r"3\.jsonl: cannot be read"):
+            with pytest.raises(DefragError, match=r"3\.jsonl cannot be read"):
                 pack(f"{root}/3.jsonl")
         finally:
             server.shutdown()

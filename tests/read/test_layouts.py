@@ -243,7 +243,8 @@ def test_unnumbered_token_files_are_not_joined_and_a_lone_eos_is_an_empty_docume
         "tokens_in"
     ] == 2 * len(FLAT)
     assert (
-        "nothing but an EOS, so counted as empty: 10 records" in caplog.text
+        "nothing but an EOS token, so it is counted as empty. This applies to 10 records"
+        in caplog.text
         and "mid-document" in caplog.text
     )
 
@@ -275,7 +276,10 @@ def test_embeddings_may_be_written_as_text_or_be_missing(pack, caplog, spell):
     put({"a.csv": "text,v\n" + "".join(f'{t},"{c}"\n' for t, c in zip(TEXTS, cells, strict=True))})
     groups = members(pack("a.csv", 4096, retriever="dense", embeddings="v").path, "chunk", "group")
     assert sorted(map(sorted, groups)) == [[0, 1], [2, 3], [4], [5], [6, 7], [8, 9], [10, 11]]
-    assert "no embedding in 'v', so related to nothing: 1 records" in caplog.text
+    assert (
+        "no embedding in the field 'v' is treated as unrelated to all others. "
+        "This applies to 1 record," in caplog.text
+    )
 
 
 def test_the_command_announces_its_inputs_before_reading_them():
@@ -287,7 +291,8 @@ def test_the_command_announces_its_inputs_before_reading_them():
         }
     )
     said = cli("pack", "d", "-o", "out", "--tokenizer", "bytes", "--chunk-size", 8).stderr
-    assert "reading 2 files as jsonl, 0.0 MB, from the field content" in said and "x.md5" in said
+    assert "Reading 2 files as jsonl (0.0 MB). The documents come from the field 'content'" in said
+    assert "x.md5" in said
 
 
 def test_a_split_with_a_custom_name_can_be_chosen(pack):

@@ -37,24 +37,24 @@ SAME = {
 REFUSED = {
     "empty.jsonl": (b"", "no documents"),
     "blank.jsonl": (jsonl([{"text": ""}]), "every document is empty"),
-    "broken.jsonl": (FRONT + b'\n{"text": "open\n' + BACK, "line 4: not valid JSON"),
-    "latin.jsonl": (FRONT + b'{"text": "caf\xe9"}\n', "line 3: not valid UTF-8"),
+    "broken.jsonl": (FRONT + b'\n{"text": "open\n' + BACK, "line 4: The record is not valid JSON"),
+    "latin.jsonl": (FRONT + b'{"text": "caf\xe9"}\n', "line 3: The record is not valid UTF-8"),
     "fields.jsonl": (
         jsonl([{"q": "a", "r": "b"}]),
-        "line 1: no field 'text' among q, r; --text-field",
+        r"line 1: The record has no field 'text'\. Its fields include: q, r\. .*--text-field",
     ),
-    "two.jsonl": (jsonl([{"body": "a", "content": "b"}]), "line 1: both .* --text-field"),
-    "later.jsonl": (FRONT + b'{"txet": "a"}', "line 3: no field 'text'"),
+    "two.jsonl": (jsonl([{"body": "a", "content": "b"}]), "line 1: Both .* --text-field"),
+    "later.jsonl": (FRONT + b'{"txet": "a"}', "line 3: The record has no field 'text'"),
     "number.jsonl": (FRONT + b'{"text": 5}', "line 3: .*must be text"),
     "scalar.jsonl": (FRONT + b"5", "line 3: .*must be a JSON object"),
-    "negative.jsonl": (jsonl([{"tokens": [1]}, {"tokens": [2, -1]}]), "line 2: token id -1"),
-    "wrapping.jsonl": (jsonl([{"tokens": [65_537]}]), "line 1: token id 65537 is outside"),
+    "negative.jsonl": (jsonl([{"tokens": [1]}, {"tokens": [2, -1]}]), "line 2: The token id -1"),
+    "wrapping.jsonl": (jsonl([{"tokens": [65_537]}]), "line 1: The token id 65537 is outside"),
     "fraction.jsonl": (jsonl([{"tokens": [1, 2.5]}]), "line 1: .* 2.5, which is not a token id"),
     "cut.jsonl.gz": (gzip.compress(CLEAN)[:-4], "cut off"),
     "cut.jsonl.zst": (zstandard.compress(FRONT) + zstandard.compress(BACK)[:-3], "cut off"),
     "cut.jsonl.xz": (lzma.compress(CLEAN)[:-9], "cut off"),
     "picture.png": (b"\x89PNG\0\0", "binary file"),
-    "latin.txt": (b"one\ncaf\xe9", "line 2 is not valid utf-8"),
+    "latin.txt": (b"one\ncaf\xe9", "line 2 is not valid UTF-8"),
 }
 
 
@@ -136,7 +136,7 @@ def test_block_boundaries_lose_no_record_and_no_line_number(
     folder = pack(write(tmp_path / "a.jsonl", compress(content)), workers=3)
     assert_holds(folder.path, byte_ids(record["text"] for record in records))
     assert all(span["line"] == 2 * span["doc"] + 1 for span in load(folder.path)[1])
-    with pytest.raises(DefragError, match="line 81: not valid JSON"):
+    with pytest.raises(DefragError, match="line 81: The record is not valid JSON"):
         pack(write(tmp_path / "b.jsonl", compress(content + b"{\n")), workers=3)
 
 
@@ -151,5 +151,5 @@ def test_a_small_file_is_opened_once(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("between", [b"\r", b" ", b""])
 def test_records_that_share_a_line_are_refused_with_the_cause(tmp_path, pack, between):
-    with pytest.raises(DefragError, match=r"line 1: .*a line holds one record, and ends in \\n"):
+    with pytest.raises(DefragError, match=r"line 1: .*each line holds one record, and ends in \\n"):
         pack(write(tmp_path / "a.jsonl", CLEAN.replace(b"\n", between)))

@@ -94,7 +94,7 @@ def test_the_budgeted_search_finds_most_exact_neighbours_and_their_scores():
 
 def test_token_ids_must_fit_the_vocabulary_unless_there_is_none():
     tokens, offsets = np.array([1 << 30, 5, 1 << 30, 6, 7], np.uint32), np.array([0, 2, 4, 5])
-    with pytest.raises(ValueError, match="has none of"):
+    with pytest.raises(ValueError, match="is outside the vocabulary, which has 8 pieces"):
         BM25Retriever().index(Fragments(tokens, offsets, [b"a"] * 8))
     ids, _ = BM25Retriever().index(Fragments(tokens, offsets))(np.arange(3), 1, None)
     assert ids.ravel().tolist() == [1, 0, -1]

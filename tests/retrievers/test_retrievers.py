@@ -243,7 +243,7 @@ class Answers:
 @pytest.mark.parametrize(
     ("answer", "message"),
     [
-        (lambda q: (q + 6, q * 0.1), "returned id 6 from 6 fragments"),
+        (lambda q: (q + 6, q * 0.1), "returned id 6, but there are only 6 fragments"),
         (lambda q: (q - 2, q * 0.1), "returned id -2"),
         (lambda q: (q ^ 1, q * np.nan), "score nan"),
         (lambda q: (q ^ 1, q + 7.0), "must lie in 0..1"),
@@ -253,7 +253,7 @@ class Answers:
     ],
 )
 def test_an_invalid_search_result_gets_a_clear_error(pack, answer, message):
-    with pytest.raises(DefragError, match=f"retriever Answers: .*{message}"):
+    with pytest.raises(DefragError, match=rf"retriever Answers failed\. .*{message}"):
         pack(PAIRS, retriever=Answers(answer))
 
 

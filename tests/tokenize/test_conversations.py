@@ -403,7 +403,7 @@ def test_a_conversation_is_refused_if_the_template_drops_part_of_it(pack, droppe
         else PLAIN.replace("in messages", "in messages" + dropped)
     )
     record = CONVERSATIONS[2] | {"messages": CONVERSATIONS[2]["messages"][:5]}
-    with pytest.raises(DefragError, match=f"line 2: the chat template .*{said}"):
+    with pytest.raises(DefragError, match=f"line 2: The chat template .*{said}"):
         pack([{"text": ""}, record], 999, tokenizer_for(template))
 
 
@@ -411,7 +411,7 @@ def test_reasoning_that_is_dropped_from_earlier_turns_is_logged_once(pack, caplo
     tokenizer = tokenizer_for((TEMPLATES / "qwen3.jinja").read_text())
     notes = pack([{"text": ""}, *[CONVERSATIONS[1]] * 3], 999, tokenizer).report()["notes"]
     (note,) = (note for note in notes if "drops the reasoning" in note)
-    assert note.endswith("3 records, first at <input>, line 2") and caplog.text.count(note) == 1
+    assert note.endswith("3 records, first at <input>, line 2.") and caplog.text.count(note) == 1
 
 
 @pytest.mark.parametrize(
@@ -447,7 +447,8 @@ def test_a_conversation_has_only_its_templates_bos(pack, opening):
 
 def test_the_show_command_marks_the_trained_tokens(pack, plain):
     shown = cli("show", pack(CONVERSATIONS[:1], tokenizer=plain).path).stdout
-    assert re.findall(r"trained +\[\[(.*)\]\]", shown) == ["Wren.</s>", "Heron.</s>"]
+    # The legend's entry, "trained [[...]]:", is not a run of tokens.
+    assert re.findall(r"trained +\[\[(.*)\]\](?!:)", shown) == ["Wren.</s>", "Heron.</s>"]
 
 
 def around_a_call(text, found):

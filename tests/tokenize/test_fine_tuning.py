@@ -104,15 +104,15 @@ def test_completions_labels_and_arrays_get_the_right_targets(pack, tmp_path):
 @pytest.mark.parametrize(
     ("row", "options", "message"),
     [
-        (chat("q", "long " * 99), {}, "line 2: the example has .* --too-long"),
+        (chat("q", "long " * 99), {}, "line 2: The example has .* --too-long"),
         (
             chat("long " * 99, "a"),
             {"too_long": "truncate"},
-            "line 2: .*no target tokens once it is truncated",
+            r"line 2: .*no target tokens \(tokens to train on\) once it is truncated",
         ),
         (chat("q"), {}, "line 2: .*no target tokens"),
         (chat("<|im_end|>", "a"), {}, "line 2: .*control token"),
-        ({"messages": [{"role": "user"}]}, {}, "line 2: message 1 needs"),
+        ({"messages": [{"role": "user"}]}, {}, "line 2: Message 1 needs"),
         (chat("q", "a"), {"strategy": "random"}, "never split"),
     ],
 )

@@ -40,7 +40,9 @@ def bare(tmp_path):
     ],
 )
 def test_a_small_file_without_the_field_of_a_rule_stops_the_run(pack, scored, bare, rule):
-    with pytest.raises(DefragError, match=r"bare\.jsonl: no record has a value in the field"):
+    with pytest.raises(
+        DefragError, match=r"bare\.jsonl( to a share)?, because no record has a value in the field"
+    ):
         pack([scored, bare], **rule)
 
 
@@ -72,7 +74,9 @@ def test_adding_with_a_rule_never_empties_a_folder_that_did_not_keep_the_field(
     folder = pack(scored).path
     before = unpack(folder)
     new = write(tmp_path / "new.jsonl", jsonl(make_records("new", score=5, source="web")))
-    with pytest.raises(DefragError, match=rf"{folder.name}: no record .*--keep-field"):
+    with pytest.raises(
+        DefragError, match=rf"{folder.name}( to a share)?, because no record .*--keep-field"
+    ):
         defrag.pack([folder, new], folder, chunk_size=256, overwrite=True, **rule)
     assert unpack(folder) == before
 
@@ -167,7 +171,7 @@ def test_a_stream_serves_no_held_out_record_unasked():
     ],
 )
 def test_a_record_with_two_documents_stops_the_run_even_if_errors_are_skipped(pack, record):
-    with pytest.raises(DefragError, match=r"line 1: both .* could be the document.*--text-field"):
+    with pytest.raises(DefragError, match=r"line 1: Both .* could be the document.*--text-field"):
         pack([record], on_error="skip")
 
 

@@ -128,7 +128,7 @@ def test_verify_does_not_blame_a_folder_for_its_own_mistake(pack, rare_mistake, 
     folder = pack(texts, 64, GPT2).path
     start_mistake()
     assert verify(folder, texts)["against_inputs"]
-    assert "checking everything again" in caplog.text
+    assert "all inputs are checked again" in caplog.text
     with pytest.raises(DefragError, match="document 2 has other tokens"):
         verify(folder, [*texts[:2], "The start."])
 
@@ -179,7 +179,11 @@ def test_a_template_spells_special_tokens_and_a_value_does_not(pack, name):
 
 @pytest.mark.parametrize(
     ("template", "said"),
-    [("{titel}", "line 1: no field 'titel'"), ("text", "names no field"), ("{text", "brace")],
+    [
+        ("{titel}", "line 1: The record has no field 'titel'"),
+        ("text", "names no field"),
+        ("{text", "brace"),
+    ],
 )
 def test_a_wrong_template_is_refused(pack, template, said):
     with pytest.raises(DefragError, match=said):

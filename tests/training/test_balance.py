@@ -59,7 +59,7 @@ def test_a_balanced_stream_resumes_at_another_number_of_ranks(folders):
         stream.load_state_dict(state)
         ranks.append(names(stream))
     assert [name for step in zip(*ranks, strict=True) for name in step] == names(samples)
-    with pytest.raises(defrag.DefragError, match="another data or settings"):
+    with pytest.raises(defrag.DefragError, match="another digest of the data or settings"):
         PackedStream(folders, batch_size=8).load_state_dict(state)
 
 

@@ -200,7 +200,7 @@ def test_a_blend_marks_and_reports_its_corpora(pack):
     seen = Counter((sample["corpus_idx"], chr(sample["input_ids"][0])) for sample in dataset)
     assert seen == {(0, "a"): 30, (1, "b"): dataset.shares()[1]["chunks"]}
     assert dataset.shares()[1]["actual"] == pytest.approx(0.25, abs=0.02)
-    with pytest.raises(defrag.DefragError, match="another tokenizer"):
+    with pytest.raises(defrag.DefragError, match="has a different tokenizer"):
         PackedDataset([folders[0], pack(["a"], 16, GPT2)])
 
 

@@ -121,7 +121,7 @@ def test_data_parallel_gets_every_row_isolated(first_step, flash_model, monkeypa
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_an_unsupported_parallelism_is_refused_even_in_a_loader_worker(first_step, workers):
-    with pytest.raises(DefragError, match="cannot part a padding-free batch"):
+    with pytest.raises(DefragError, match="cannot split a padding-free batch"):
         first_step(Collator(form="padding_free"), gpus=2, dataloader_num_workers=workers)
     with pytest.raises(DefragError, match="context parallelism"):
         first_step(Collator(), CONTEXT, dataloader_num_workers=workers)

@@ -58,7 +58,7 @@ def tokens(samples):
 
 
 def may_come_twice(caplog):
-    return sum(map(int, re.findall(r"(\d+) documents may come twice", caplog.text)))
+    return sum(map(int, re.findall(r"(\d+) documents may be served twice", caplog.text)))
 
 
 def after(stream, count):
@@ -137,7 +137,7 @@ def test_a_state_resumes_on_a_copy_of_its_corpus_but_not_on_a_changed_one(tmp_pa
     _, state, rest = after(numbered(a), 25)
     (copy := numbered(b)).load_state_dict(state)
     assert fragments(copy) == fragments(rest) != []
-    with pytest.raises(DefragError, match="other data"):
+    with pytest.raises(DefragError, match=r"saved with (other data|another digest of the data)"):
         (changed := numbered(c, "word")).load_state_dict(state)
         list(changed)
 
