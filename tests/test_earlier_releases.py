@@ -65,7 +65,7 @@ def test_it_traces_kept_dropped_and_removed_records():
     assert (span["file"], span["line"], span["fields"]) == ("notes.jsonl", 7, {"shelf": "shelf-3"})
     (dropped,) = folder.left_out(id=["copy"])
     assert (dropped["reason"], dropped["matched_doc"]) == ("duplicate", 1)
-    with pytest.raises(defrag.DefragError, match="no chunk holds id note-4"):
+    with pytest.raises(defrag.DefragError, match="no chunk that holds id note-4"):
         folder.trace(id="note-4")
 
 

@@ -97,7 +97,7 @@ def test_the_result_and_option_types_of_public_functions_are_public():
 def test_help_lists_every_option_that_a_function_accepts(function, accepted):
     shown = pydoc.render_doc(function)
     assert all(f"{name} (" in shown for name in accepted.__annotations__)
-    assert "routing (Literal['similar', 'random'] = 'similar'): How documents" in shown
+    assert "routing (Literal['similar', 'random'] = 'similar'): Say how to divide" in shown
 
 
 @pytest.mark.parametrize(

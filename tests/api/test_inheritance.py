@@ -232,7 +232,7 @@ def test_a_field_value_over_the_size_limit_makes_a_bad_record(pack, tmp_path, op
     records = notes(30)
     records[7]["repo"] = "x" * (5 << 20)
     corpus = write(tmp_path / "c.jsonl", jsonl(records))
-    with pytest.raises(DefragError, match="line 8: field 'repo' is over the limit"):
+    with pytest.raises(DefragError, match="line 8: The field 'repo' is over the limit"):
         pack(corpus, **{option: "repo"})
     folder = pack(corpus, on_error="skip", validation="30%", **{option: "repo"})
     assert len(ids(folder) + ids(valid(folder))) == 29
@@ -304,7 +304,10 @@ def test_folders_of_an_earlier_release_verify_and_keep_their_splits(pack, caplog
     for old in (sets, repacked):
         new = pack(old)
         assert (ids(new), ids(valid(new))) == (ids(old), ids(valid(old)))
-    assert "--keep-together repo, which is not followed: that field was not kept" in caplog.text
+    assert (
+        "--keep-together repo, which is not followed in this run, because that field was not kept"
+        in caplog.text
+    )
 
 
 def test_a_blend_of_an_earlier_release_keeps_its_keep_together_sets_and_sources(pack):

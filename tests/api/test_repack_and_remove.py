@@ -110,7 +110,7 @@ def test_repacking_sets_partial_documents_aside_and_can_take_repeated_ones_once(
     texts = [record["text"] for record in records[:60]]
     cut, other = pack(texts, 300, strategy="random", drop_last=True), pack(["short"] * 9, 300)
     blend = defrag.shuffle([cut, other], tmp_path / "blend", weights=[1, 1], exhausted="repeat")
-    with pytest.raises(DefragError, match="only a part of it is there; --on-error skip"):
+    with pytest.raises(DefragError, match=r"only a part of it is there\. .* pass --on-error skip"):
         pack(blend, 1024)
     again = pack(blend, 1024, on_error="skip", max_repeats=1)
     gone = {doc for doc, _, _ in cut.report()["ledger"]["spans_left_out"]}

@@ -180,14 +180,14 @@ def test_a_source_without_splits_counts_as_training_data(pack, tmp_path):
 @pytest.mark.parametrize(
     ("first", "second", "options", "message"),
     [
-        ({"min_token": 3}, {}, {}, "source 'a': there is no option 'min_token'; did you mean"),
+        ({"min_token": 3}, {}, {}, "source 'a': There is no option 'min_token'; did you mean"),
         ({"dedupe": "near"}, {}, {}, "dedupe applies to the whole run"),
         ({"name": "b"}, {}, {}, "Two sources are named 'b'"),
         ({"name": None}, {}, {}, "Source number 1 needs a name"),
         ({"inputs": []}, {}, {}, "inputs must be a list of paths"),
         ({"share": 0.5}, {"share": 0.3}, {}, "add up to 0.8, not 1"),
         ({"share": 1}, {}, {}, "leave nothing for 'b'"),
-        ({"share": 60}, {}, {}, "share must be a share"),
+        ({"share": 60}, {}, {}, "share must be a fraction"),
         ({"share": 0.5}, {}, {"mix": "input"}, "--mix and --share cannot"),
         ({"validation": "5%"}, {}, {}, "needs --validation"),
         ({"limit": 1}, {"limit": 2}, {"limit": 3}, "every source overrides it"),

@@ -17,17 +17,24 @@ from support import cli, command, data_files, jsonl, load, members, write
 
 import defrag
 from defrag.cli.commands import commands
+from defrag.report.text import format_report, format_summary
 
 
 def pack_arguments(corpus, output):
     return "pack", corpus, "-o", output, "--tokenizer", "bytes", "--chunk-size", 2048
 
 
-def test_pack_and_report_print_one_table_and_the_api_gives_the_same_bytes(tmp_path, corpus, packed):
+def test_pack_and_report_agree_and_the_api_gives_the_same_bytes(tmp_path, corpus, packed):
     done = cli(*pack_arguments(corpus, tmp_path / "out"))
-    assert done.stderr == "defrag: reading 1 file as jsonl, 0.2 MB, from the field text\n"
-    assert done.stdout == cli("report", tmp_path / "out").stdout
-    assert "related (bm25)" in done.stdout and "0 left out" in done.stdout
+    assert done.stderr == (
+        "defrag: Reading 1 file as jsonl (0.2 MB). The documents come from the field 'text'.\n"
+    )
+    assert done.stdout == format_summary(packed.report(), str(tmp_path / "out")) + "\n"
+    assert "Dropped:  Nothing was dropped or set aside." in done.stdout
+    reported = cli("report", tmp_path / "out").stdout
+    assert reported == format_report(packed.report()) + "\n"
+    assert "the strategy 'related' and the retriever bm25" in " ".join(reported.split())
+    assert "in the chunks + 0 dropped." in reported
     assert json.loads(cli("report", tmp_path / "out", "--json").stdout) == packed.report()
     assert data_files(tmp_path / "out") == data_files(packed.path)
     assert sorted(os.listdir(tmp_path / "out")) == [
@@ -37,6 +44,25 @@ def test_pack_and_report_print_one_table_and_the_api_gives_the_same_bytes(tmp_pa
         "manifest.json",
         "spans-00000.parquet",
     ]
+
+
+def test_pack_ends_with_a_summary_that_names_what_was_dropped(tmp_path):
+    def summarize(source, output, *flags):
+        return " ".join(cli(*pack_arguments(source, output), *flags).stdout.split())
+
+    texts = ["a text that is long enough", "another one that is kept", "tiny", "wee", ""]
+    corpus = write(tmp_path / "a.jsonl", jsonl({"text": text} for text in texts))
+    first = summarize(corpus, tmp_path / "first", "--min-tokens", 10)
+    assert first.startswith(f"Wrote {tmp_path / 'first'}: 2 documents and 52 tokens, in 1 chunk of")
+    assert (
+        "Dropped: 2 records were dropped, for this reason: too short (under --min-tokens). "
+        "That comes to 9 tokens. 1 record was empty."
+    ) in first
+
+    # A packed input has an empty record in the place of each document that it dropped.
+    second = summarize(tmp_path / "first", tmp_path / "second")
+    assert "Dropped: 3 records were dropped earlier, or empty." in second
+    assert second.count("empty") == 1
 
 
 def test_the_report_agrees_with_the_files(pack, corpus):
@@ -163,7 +189,7 @@ def list_accepted_arguments(function):
     "name", ["pack", "compare", "trial", "export", "shuffle", "remove", "verify"]
 )
 def test_a_command_has_a_flag_for_exactly_what_its_function_accepts(name):
-    only_on_command_line = {"as_json", "config", "dry_run"}
+    only_on_command_line = {"as_json", "config", "details", "dry_run"}
     only_in_python = {"sources", "executor", "progress"}
     parameters = {parameter.name for parameter in commands.commands[name].params}
     accepted = list_accepted_arguments(getattr(defrag, name))
@@ -218,14 +244,14 @@ def test_show_finds_the_largest_groups_or_a_random_few(packed):
     )
     assert "give one of" in cli("show", packed.path, 0, "--random", 1, ok=False).stderr
     mixed = next(n for n, chunk in enumerate(packed) if chunk.spans["group"].max())
-    assert "with the group before" in cli("show", packed.path, mixed).stdout
+    assert "similarity to the previous group: " in cli("show", packed.path, mixed).stdout
 
 
 @pytest.mark.parametrize("name", ["pack", "compare", "trial"])
 def test_help_starts_with_the_everyday_flags_and_lists_each_flag_once(name):
     _, *parts = re.split(r"^(\w[\w ]+):$", cli(name, "--help").stdout, flags=re.MULTILINE)
     listed = [re.findall(r"^  (?:-\w, )?(--[\w-]+)", text, re.MULTILINE) for text in parts[1::2]]
-    assert parts[0] == "Everyday" and {"--tokenizer", "--chunk-size"} <= set(listed[0])
+    assert parts[0] == "Everyday options" and {"--tokenizer", "--chunk-size"} <= set(listed[0])
     assert len(listed[0]) <= 8 and len(listed[-1]) <= 4
     flags = [flag.opts[-1] for flag in commands.commands[name].params if flag.opts[-1][0] == "-"]
     assert sorted(itertools.chain(*listed)) == sorted([*flags, "--help"])
@@ -233,7 +259,6 @@ def test_help_starts_with_the_everyday_flags_and_lists_each_flag_once(name):
 
 def test_show_spells_out_special_tokens_and_the_report_names_the_eos(pack):
     from defrag.cli.tables import format_chunks
-    from defrag.report.text import format_report
 
     mask = 259
     folder = pack([[*b"a" * 100, mask, *b"b" * 100], [*b"short"]], 256, bos=True)

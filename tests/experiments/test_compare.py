@@ -9,7 +9,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from support import TEXTS, byte_ids, cli, load, members, tiny_model
+from support import TEXTS, byte_ids, cli, jsonl, load, members, tiny_model, write
 
 import defrag
 from defrag.experiments.measures import fit_zipf_coefficient
@@ -86,7 +86,7 @@ def test_figures_are_those_of_the_folder_that_pack_writes(records, packed):
         np.mean([len(set(pairwise(c))) / (len(c) - 1) for c in ours])
     )
     assert related["fill"] == packed.report()["packed"]["fill"]
-    assert "is best" in result["verdict"][0] and not result["sampled"]
+    assert result["verdict"][0].startswith("The best configuration is ") and not result["sampled"]
 
 
 def test_near_duplicate_rate_counts_the_later_copies():
@@ -119,9 +119,21 @@ def test_a_sample_is_bounded_uniform_and_mentioned_in_the_verdict(tmp_path):
     assert any("understates" in line for line in result["verdict"])
 
 
+def test_the_command_prints_one_table_and_more_with_details(tmp_path, records):
+    corpus = write(tmp_path / "a.jsonl", jsonl(records[:100]))
+    arguments = "compare", corpus, "--tokenizer", "bytes", "--chunk-size", 2048
+    brief, detailed = cli(*arguments).stdout, cli(*arguments, "--details").stdout
+    assert brief.count("\nconfiguration ") == 1 < detailed.count("\nconfiguration ")
+    main_table, hint, _ = brief.partition("\n  Pass --details to see")
+    assert hint and hint not in detailed and detailed.startswith(main_table)
+    for printed in (brief, detailed):
+        assert "\nVerdict:\n" in printed
+        assert printed.splitlines()[-1].startswith(f"Pack with: defrag pack {corpus} -o packed --")
+
+
 def test_the_verdict_says_when_nothing_helps():
     noise = np.random.default_rng(0).integers(97, 123, (300, 128)).tolist()
-    assert "nothing beats the baselines" in compare(noise, 516)["verdict"][0]
+    assert "No configuration beats the baselines" in compare(noise, 516)["verdict"][0]
 
 
 def test_context_gain_is_the_models_loss_and_separates_copied_tokens():
@@ -149,7 +161,7 @@ def test_context_gain_is_the_models_loss_and_separates_copied_tokens():
     parts = [group[key]["mean"] for key in ("over_alone_copied", "over_alone_not_copied")]
     assert sum(parts) == pytest.approx(group["over_alone"]["mean"]) and parts[0] > parts[1]
     assert rows["related (bm25)", "document"]["over_alone"] == {"mean": 0, "low": 0, "high": 0}
-    assert "related (bm25) is best by context gain" in result["verdict"][0]
+    assert "best configuration is related (bm25). Its context gain is" in result["verdict"][0]
     # Among so few documents random packing meets copies too, so set that interval both ways.
     for low in (0.01, -0.01):
         group["over_random"]["low"] = low
@@ -226,7 +238,9 @@ def test_the_verdict_ends_with_flags_that_make_pack_write_the_winner(corpus, tmp
         "fill": 0.9,
     }
     result = compare(corpus, topic_field="topic", **options)
-    assert f"{result['winner']} is best by topic mates" in result["verdict"][0]
+    assert (
+        f"best configuration is {result['winner']}. Its same-topic rate is" in result["verdict"][0]
+    )
     flags = shlex.split(result["verdict"][-1].removeprefix("Pack with: "))
     report = json.loads(cli("pack", corpus, "-o", tmp_path / "out", "--json", *flags).stdout)
     (row,) = (row for row in result["packings"] if row["name"] == result["winner"])
@@ -274,8 +288,8 @@ def test_for_fine_tuning_data_the_verdict_is_best_fit(records):
         ({"retrievers": "a=bm25,treshold=0.2"}, "did you mean 'threshold'"),
         ({"retrievers": "a=bm25,threshold=high"}, "--threshold must be of type float"),
         ({"retrievers": "a=bm25,embedding-tokens=9"}, "--embedding-tokens has no effect"),
-        ({"retrievers": "a=bm25,text-field=body"}, "the same for all contenders"),
-        ({"retrievers": ["a=bm25", "a=rank-bm25"]}, "two contenders are named 'a'"),
+        ({"retrievers": "a=bm25,text-field=body"}, "the same for all configurations"),
+        ({"retrievers": ["a=bm25", "a=rank-bm25"]}, "Two configurations are named 'a'"),
         ({"sweep": {"bufer-size": [1]}}, "did you mean 'buffer_size'"),
         ({"sweep": {"fill": []}}, "no values"),
         ({"sweep": {"chunk_size": [64]}}, "swept, so it cannot be given too"),

@@ -111,7 +111,7 @@ def test_one_command_gives_a_narrow_table_a_csv_file_and_a_plot(tmp_path):
     flags += (
         f" --sweep chunk-size=1024,4096 --retriever bm25,@{name[1:]}=bm25,threshold=0.5,effort=2"
     )
-    *lines, last = cli("compare", corpus, *flags.split()).stdout.splitlines()
+    *lines, last = cli("compare", corpus, *flags.split(), "--details").stdout.splitlines()
     assert max(map(len, lines)) <= 100 and last.startswith("Pack with: ")
     assert sum(line.startswith("bm25 ") and "±" in line for line in lines) == 4
     result = json.loads(cli("compare", corpus, *flags.split(), "--overwrite", "--json").stdout)

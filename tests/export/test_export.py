@@ -200,7 +200,7 @@ def test_exported_pt_batches_can_be_packed_again(exact, pack, tmp_path):
         exact
     )
     torch.save([{"input_ids": SimpleNamespace()}], files[1])
-    with pytest.raises(DefragError, match=r"00000001\.pt: not a plain list"):
+    with pytest.raises(DefragError, match=r"00000001\.pt: The file is not a plain list"):
         pack(tmp_path / "pt", 2048)
 
 
@@ -242,7 +242,7 @@ def test_a_budget_is_filled_to_within_one_chunk(pack, corpus, tmp_path):
     assert 50_000 - 256 < output["tokens"] <= 50_000
     assert (tmp_path / "a.bin").stat().st_size == output["chunks"] * 512
     assert output["chunks"] + result["left_out"]["chunks"] == len(folder)
-    with pytest.raises(DefragError, match="but only"):
+    with pytest.raises(DefragError, match="but the folder has only"):
         defrag.export(folder, tmp_path / "b", format="bin", budget="1Btokens")
 
 
@@ -254,7 +254,7 @@ def test_a_budget_skips_chunks_that_remove_has_emptied(pack, tmp_path, seed):
     result = defrag.export(thinned, tmp_path / "x", format="parquet", budget="3chunks", seed=seed)
     assert sorted(exported_ids(tmp_path / "x")) == [["h"], ["i"], ["j"]]
     assert result["left_out"] == {"chunks": 7, "tokens": 0}
-    with pytest.raises(DefragError, match="but only 3"):
+    with pytest.raises(DefragError, match=r"but the folder has only 3\."):
         defrag.export(thinned, tmp_path / "y", format="parquet", budget="4chunks")
 
 
@@ -337,7 +337,7 @@ def test_a_blend_follows_its_weights_and_counts_repeats_in_its_ledger(pack, tmp_
     )["outputs"]
     assert [part["chunks"] for part in outputs] == [counts[0], counts[1]]
     assert "source 1" in cli("report", tmp_path / "mix").stdout
-    with pytest.raises(DefragError, match="another chunk size"):
+    with pytest.raises(DefragError, match="a different chunk size"):
         defrag.shuffle([folders[0], pack(["a"], 8)], tmp_path / "bad")
 
 
@@ -384,7 +384,7 @@ def test_a_nanotron_export_gives_document_attention_and_warns_unless_that_was_as
             == chunk.spans["offset"].tolist()
         )
     assert ("cannot give group attention" in caplog.text) == (attention is None)
-    assert "loads the tokenizer by its name, 'bytes'" in caplog.text
+    assert "tokenizer's name, 'bytes', is what nanotron will try to load" in caplog.text
 
 
 def test_an_export_refuses_rows_that_longalign_would_truncate(pack, tmp_path):

@@ -95,7 +95,10 @@ def test_both_splits_of_a_blend_say_what_was_replaced_and_change_nothing_else(pa
         count = len(spans) - len({(span["chunk"], span["group"]) for span in spans})
         assert is_changed.sum() == count > 0
         assert set(chunks[is_changed]) == {EOS} and set(exported[is_changed]) == {NEWLINE}
-        note = f"In x{ending}, {count} EOS tokens (id 256) inside groups were replaced by '\\n' (id 10)."
+        note = (
+            f"In the output 'x{ending}', {count} EOS tokens (id 256) inside groups were "
+            "replaced by '\\n' (id 10)."
+        )
         assert note in result["notes"]
 
         mask = np.fromfile(tmp_path / f"x{ending}.mask.bin", bool).reshape(-1, 512)
@@ -146,6 +149,6 @@ def test_a_group_without_an_eos_before_another_group_is_refused(pack, tmp_path):
     rows.tofile(tmp_path / "0.npy")
     ready_chunks = pack(tmp_path / "0.npy", 3, format="id-rows", strategy="pad")
     folder = pack(ready_chunks, 8, strategy="best-fit")
-    with pytest.raises(DefragError, match=r"in chunk 0 .* does not end in an EOS"):
+    with pytest.raises(DefragError, match=r"In chunk 0 .* does not end in an EOS"):
         defrag.export(folder, tmp_path / "x", format="megatron", **GROUPS)
     assert not list(tmp_path.glob("x*"))

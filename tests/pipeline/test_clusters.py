@@ -93,7 +93,9 @@ def test_ray_gives_the_same_bytes_and_the_same_errors(ray_cluster, corpus):
         defrag.shuffle("ray", "ray-shuffled", seed=3, scheduler="auto")
         defrag.export("ray", "ray-export/data", format="megatron", scheduler=address)
         defrag.pack(corpus, "survivor", **HOW, retriever="fatal:Fatal", scheduler="auto")
-        with pytest.raises(defrag.DefragError, match=r"^bad.jsonl, line 1: not valid JSON"):
+        with pytest.raises(
+            defrag.DefragError, match=r"^bad.jsonl, line 1: The record is not valid JSON"
+        ):
             defrag.pack(write(Path("bad.jsonl"), '{"text'), "bad", **HOW, scheduler="auto")
         with pytest.raises(defrag.DefragError, match="joined a Ray cluster already"):
             defrag.verify("ray", scheduler="ray://127.0.0.1:1")

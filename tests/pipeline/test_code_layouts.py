@@ -352,7 +352,7 @@ def test_verify_finds_a_wrong_layout(code, tmp_path):
     manifest = read_manifest(folder)
     manifest["files"]["chunks-00000.npy"] = compute_checksum(folder / "chunks-00000.npy")
     (folder / "manifest.json").write_text(json.dumps(manifest))
-    with pytest.raises(DefragError, match="chunk 0: a header, a separator"):
+    with pytest.raises(DefragError, match="chunk 0: The chunk has a header, a separator"):
         defrag.verify(folder)
 
 

@@ -103,7 +103,7 @@ def test_evaluation_sets_are_read_in_any_format(pack, tmp_path, name, content, o
     ("items", "options", "message"),
     [
         ([{"frage": QUESTION, "quelle": PASSAGE}], {}, "frage, quelle. Pass --question-field"),
-        ('{"question": "Cut off', {}, "line 1: not valid JSON"),
+        ('{"question": "Cut off', {}, "line 1: The record is not valid JSON"),
         ([{"question": "Why?"}], {}, "all of its questions are empty, or too short"),
         ([{"text": PASSAGE, "frage": QUESTION}], {"question_field": "frag"}, "field 'frag'"),
         ("", {}, "test.jsonl"),
@@ -124,7 +124,8 @@ def test_the_report_and_trace_say_what_matched(pack, tmp_path):
     match = {"doc": 0, "id": "x", "line": 2, "words": QUESTION.upper()[:-1]}
     assert [own["matches"] for own in folder.report()["contamination"]] == [[], [match]]
     assert (
-        f"line 2 of {files[1]}: {match['words']}" in cli("trace", folder.path, "--id", "x").stdout
+        f"line 2 of {files[1]} in these words: {match['words']}"
+        in cli("trace", folder.path, "--id", "x").stdout
     )
     defrag.remove(folder, tmp_path / "less", ids="x")
     assert "TRAIN" not in (tmp_path / "less/manifest.json").read_text()
@@ -138,7 +139,7 @@ def test_remove_finds_a_question_that_spans_chunks_and_removes_documents_by_numb
     said = cli(
         "remove", folder.path, "-o", less := tmp_path / "less", "--decontaminate", items, "--doc", 3
     )
-    assert "removed 2 documents" in said.stdout and "doc 30 has line 1" in said.stdout
+    assert "Removed 2 documents" in said.stdout and "doc 30 has the item in line 1" in said.stdout
     for _ in range(2):
         assert {span["doc"] for span in load(less)[1]} == set(range(30)) - {3}
         assert defrag.verify(less, corpus)

@@ -217,7 +217,7 @@ def test_a_download_is_retried_only_after_a_transient_error(pack, server, monkey
     answers |= {"a.jsonl": [None, 503, 429, b'{"text": "a"}'], "b.jsonl": [None]}
     assert_holds(pack(f"{url}/a.jsonl").path, byte_ids("a"))
     for name in ("b.jsonl", "absent.jsonl"):
-        with pytest.raises(DefragError, match=f"{name}: cannot be read"):
+        with pytest.raises(DefragError, match=f"{name} cannot be read"):
             pack(f"{url}/{name}")
     assert caplog.text.count("trying again") == 6
 

@@ -140,7 +140,7 @@ def test_a_changed_input_or_option_is_named_and_never_mixed_with_saved_work(here
     running.kill()
     running.wait()
     os.remove("hold")
-    assert "--bos was None, is True" in cli(*FLAGS, "--bos", ok=False).stderr
+    assert "--bos was not set and is now True" in cli(*FLAGS, "--bos", ok=False).stderr
     write(here / "in/1.jsonl", jsonl(topical(30, seed=7)))
     assert "input in/1.jsonl changed" in cli(*FLAGS, ok=False).stderr
     cli(*FLAGS, "--overwrite")
@@ -236,5 +236,5 @@ def test_unfinished_work_of_another_version_is_not_resumed(here, monkeypatch):
     with monkeypatch.context() as patch:
         patch.setattr("defrag.pipeline.__version__", "0.1.0")
         interrupted()
-    with pytest.raises(defrag.DefragError, match="defrag_version changed"):
+    with pytest.raises(defrag.DefragError, match="the version of defrag changed"):
         defrag.pack("in", "out", **OPTIONS)

@@ -94,29 +94,29 @@ def test_a_filter_hides_no_unreadable_line(pack, tmp_path):
     [
         (
             {"where": "langauge = 'en'"},
-            "field 'langauge'; there are id, topic, text, lang, meta.score",
+            r"field 'langauge'\. .* found are: id, topic, text, lang, meta.score",
         ),
         ({"where": "user = 'en' OR ok"}, "field 'user'"),
         ({"where": "lang = 'xx'"}, "no document passes --where"),
         ({"where": "lang > 3"}, "line 1: --where needs a number in the field 'lang', not 'en'"),
         ({"where": "length(lang)"}, "true or false"),
-        ({"where": "ok; select 1"}, "--where: "),
+        ({"where": "ok; select 1"}, "--where cannot be parsed .*syntax error"),
         ({"where": "ok AND random() < 0.5"}, "cannot use random"),
         ({"where": "repo > avg(repo)"}, "cannot use avg"),
         ({"where": "lang IN (FROM 'a.csv')"}, "cannot use subquery"),
         ({"min_tokens": "1.5"}, "a count such as"),
-        ({"min_tokens": "1M"}, "no document is left; 900 too short"),
+        ({"min_tokens": "1M"}, r"no document is left\. .* reasons: 900 too short"),
         ({"mix": "lang"}, "needs a --share"),
         ({"share": "en=1"}, "needs --mix"),
         ({"mix": "lang", "share": ["en=0.5", "de=0.3"]}, "add up to 0.8"),
         (
             {"mix": "lang", "share": ["en=50%", "xx=50%"]},
-            "xx has no tokens; lang has values such as de, en, fr",
+            r"xx has no tokens\. The field lang has values such as de, en, fr",
         ),
         ({"mix": "lamg", "share": "en=1"}, "no record has a value in the field 'lamg'"),
         (
             {**MIX, "budget": "200k"},
-            r"en has 6\d,\d+ tokens, and 100,000 are needed.*--max-repeats 2",
+            r"en has 6\d,\d+ tokens, but 100,000 are needed.*--max-repeats 2",
         ),
         ({"max_repeats": 2}, "needs --budget"),
     ],
@@ -324,7 +324,7 @@ def test_a_recipe_gives_the_same_bytes_from_anywhere(tmp_path, corpus):
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("dedup = 'near'", "r.toml: there is no option 'dedup'; did you mean 'dedupe'"),
+        ("dedup = 'near'", "r.toml: There is no option 'dedup'; did you mean 'dedupe'"),
         ("chunk_size = 1.5", "chunk_size must be of type int"),
         ("exact = 'no'", "--exact must be of type bool"),
         ("budget = 10B", "r.toml: .*line 1"),
@@ -344,7 +344,10 @@ def test_a_dataset_card_has_the_figures_and_no_paths_or_markup(pack, tmp_path):
     text, short = folder.card(), [size for size in SIZES.values() if size < 50]
     own = sum(size for row in ROWS[::2] if (size := SIZES[row["id"]]) >= 50)
     assert rf"| \<b\>\|a.jsonl | {own:,} |" in text and str(tmp_path) not in text
-    assert f"| too short | {len(short)} | {sum(short):,} |" in text and text.startswith("---\n")
+    assert (
+        f"| too short (under --min-tokens) | {len(short)} | {sum(short):,} |" in text
+        and text.startswith("---\n")
+    )
 
 
 def test_a_dry_run_predicts_the_run_and_writes_nothing(pack, tmp_path):
@@ -357,7 +360,7 @@ def test_a_dry_run_predicts_the_run_and_writes_nothing(pack, tmp_path):
     assert found["inputs"][0]["left_out"]["filtered out"] == sum(SIZES[r["id"]] for r in ROWS[1::2])
     flags = ["--tokenizer", "bytes", "--chunk-size", 256, "--budget", "1B", "-o", tmp_path / "out"]
     said = " ".join(cli("pack", corpus, "--dry-run", *flags, ok=False).stderr.split())
-    assert re.search("the input has .* 1,000,000,000 are needed", said)
+    assert re.search("The input has .* 1,000,000,000 are needed", said)
     assert not (tmp_path / "out").exists()
 
 

@@ -214,7 +214,9 @@ class CommandsWithRules(RuleBasedStateMachine):
             "lists as contaminated": replaced.contaminated and output not in folders,
             "would delete the validation folder": Path(f"{output}-valid").exists(),
             "is missing its validation folder": inherited.held_out and len(paths) > 1,
-            "has only those of --keep-field": "keep_field" in options and not files,
+            "only the fields that were stored with --keep-field": (
+                "keep_field" in options and not files
+            ),
             "cannot judge": "where" in options and folders,
             "changes its shares": "budget" in options and folders,
             "lower --budget": "budget" in options,

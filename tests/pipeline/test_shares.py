@@ -97,10 +97,10 @@ BY_LANGUAGE = {"mix": "lang", "share": {"a": 0.5, "b": 0.5}}
             {"mix": "lang", "share": {"a": 0.5, "*@1": 0.5}},
             r"a has no tokens.*claimed by --share \*@1 \(30\)",
         ),
-        (RECORDS, {"budget": "20k", "max_repeats": 2}, "or raise --max-repeats to 6$"),
-        (RECORDS, {"budget": "1B"}, "are needed: lower --budget$"),
+        (RECORDS, {"budget": "20k", "max_repeats": 2}, r"or raise --max-repeats to 6\.$"),
+        (RECORDS, {"budget": "1B"}, r"are needed\. To make the mix fit, lower --budget\.$"),
         (RECORDS, {"validation": "0.1%", "keep_together": "repo"}, "'repo'.* only 6 sets"),
-        (RECORDS[:3], {"validation": "0.1%"}, "there are too few. Raise --validation"),
+        (RECORDS[:3], {"validation": "0.1%"}, "there are too few documents. Raise --validation"),
         (
             RECORDS,
             {"validation": "5%", "budget": 60},
@@ -114,7 +114,7 @@ BY_LANGUAGE = {"mix": "lang", "share": {"a": 0.5, "b": 0.5}}
         (
             [record | {"text": "same"} for record in RECORDS],
             {"validation": "20%"},
-            "exact copies join all into one cluster(?!.*--validation)",
+            "exact duplicates join everything into one cluster(?!.*--validation)",
         ),
     ],
 )

@@ -148,7 +148,7 @@ def test_a_folder_in_a_store_has_the_same_bytes_and_batches_as_a_local_one(s3):
         ]
 
     assert batches(f"{s3.url}/p") == batches("p")
-    with pytest.raises(DefragError, match="already holds a packing"):
+    with pytest.raises(DefragError, match="already holds packed data"):
         defrag.pack("a.jsonl", sent.path, validation="20%", **OPTIONS)
 
 

@@ -172,7 +172,7 @@ def test_verify_finds_examples_that_would_see_each_other(home, tmp_path):
 
 def test_a_repack_truncates_only_examples(home, tmp_path):
     options = OPTIONS | {"chunk_size": 58, "strategy": "best-fit"}
-    with pytest.raises(DefragError, match="more than a chunk; see --too-long"):
+    with pytest.raises(DefragError, match=r"more than a chunk of 58 can hold.* pass --too-long"):
         defrag.pack(home / "both", tmp_path / "refused", **options)
     folder = defrag.pack(home / "both", tmp_path / "cut", too_long="truncate", **options)
     lost = sum(max(len(tokens) - 58, 0) for tokens in EXAMPLE_TOKENS)

@@ -57,7 +57,8 @@ def test_damaged_missing_and_swapped_files_are_named(folder):
     message = cli("verify", folder, ok=False).stderr
     for fault in (
         "chunks-00002.npy is damaged: its checksum", "spans-00000.parquet is damaged: it has",
-        "spans-00001.parquet is missing", "chunks-00001.npy is swapped: it holds chunks-00000.npy",
+        "spans-00001.parquet is missing",
+        "chunks-00001.npy is swapped: it holds the content of chunks-00000.npy",
         "chunks-00009.npy is not in the manifest",
     ):  # fmt: skip
         assert fault in message
@@ -89,7 +90,8 @@ def test_verifying_against_inputs_finds_a_changed_token_and_a_different_corpus(
     update_checksum(folder / "chunks-00000.npy")
     defrag.verify(folder)
     with pytest.raises(
-        DefragError, match=f"line {load(folder)[1][0]['line']}: document .* other tokens"
+        DefragError,
+        match=f"line {load(folder)[1][0]['line']}: The record for document .* other tokens",
     ):
         defrag.verify(folder, corpus)
 
@@ -135,7 +137,7 @@ def test_trace_leads_from_a_document_to_its_chunks_and_back(pack, tmp_path):
         98
     ] * 20 + [256]
     assert spans == folder.trace(doc=1) and spans[0] in folder.trace(chunk=spans[0]["chunk"])
-    with pytest.raises(DefragError, match="no chunk holds id z"):
+    with pytest.raises(DefragError, match="no chunk that holds id z"):
         folder.trace(id="z")
 
 
@@ -146,7 +148,7 @@ def test_a_folder_from_the_first_release_can_be_verified_shuffled_and_traced(tmp
     assert_holds(defrag.shuffle(plain, tmp_path / "again").path, byte_ids(TEXTS))
     assert defrag.PackedFolder(plain).trace(id="t3")[0]["line"] == 4
     assert defrag.PackedFolder(tuning)[0].targets.tolist() == [0, 0, 1, 1, 1, 0, 0, 0]
-    assert "0 left out" in cli("report", plain).stdout
+    assert "in the chunks + 0 dropped." in cli("report", plain).stdout
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="counts threads in /proc")
