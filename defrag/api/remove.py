@@ -246,7 +246,7 @@ def remove(
         hint = ""
         if lacks_other_split:
             hint = " They may be in the other split's folder (training or validation)."
-        log.warning("%d of the ids match nothing in the folder.%s", len(unmatched_ids), hint)
+        log.warning("The folder has no match for %d of the ids.%s", len(unmatched_ids), hint)
     counts = sum_tallies(result.counts for result in results)
     return Removed(
         documents=counts["documents"],

@@ -211,7 +211,7 @@ def format_trace(spans: list["Span"], dropped_records: list["LeftOut"]) -> str:
             name += f", id {record['id']}"
         line = (
             f"The record in {record['file']}, line {record['line']} ({name}) was left out: "
-            f"{explain_drop_reason(describe_drop_reason(record))}."
+            f"{explain_drop_reason(describe_drop_reason(record), 1)}."
         )
         lines.append(escape_unprintable(line))
     return "\n".join(lines)

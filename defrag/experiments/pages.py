@@ -124,7 +124,7 @@ def _build_panels(result: Comparison) -> list[_Panel]:
     panels = []
     for name in matched_figures[0]:
         estimates = [figures[name] for figures in matched_figures]
-        panels.append(_build_panel(result, name, "best pairs", estimates))
+        panels.append(_build_panel(result, name, "pair test", estimates))
 
     as_packed = []
     for packing in result["packings"]:
@@ -141,7 +141,7 @@ def _build_panel(
 ) -> _Panel:
     """Return the panel of one figure, given its estimate for each packing of the result.
 
-    `grouping` ends the title, and is "best pairs" for a matched figure, or "as packed".
+    `grouping` ends the title, and is "pair test" for a matched figure, or "as packed".
     """
     packings = result["packings"]
     axis = _choose_axis(estimates)

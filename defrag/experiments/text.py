@@ -41,8 +41,9 @@ _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 # The verdict's last line begins with this, and goes on with the flags for `defrag pack`.
 _FLAGS_PREFIX = "Pack with: "
 _PAIR_TEST = (
-    "Large groups would flatter a retriever. So the next columns come from a separate test, in which "
-    "defrag forms the same number of document pairs from each retriever's best matches."
+    "The following measures of quality do not come from the packing itself. They come from a "
+    "separate pair test, which gives documents one partner each, from the retriever's best matches. "
+    "Every retriever gets equally many pairs, so none can win by calling more documents related."
 )
 
 _Figure: TypeAlias = Estimate | float | None
@@ -115,8 +116,8 @@ def build_main_table(result: Comparison) -> ExplainedTable:
         _Column(
             "related context",
             lambda row: row["attention"][mode]["related_context"],
-            "The share of tokens that can attend to a related document. It says how much was "
-            "grouped, not how well.",
+            f"The share of tokens that can attend to a related document, under {mode} attention. It "
+            "says how much was put together, but not how well.",
             "{:.1%}",
         ),
         _Column(
@@ -135,7 +136,9 @@ def build_main_table(result: Comparison) -> ExplainedTable:
             "predicted gain",
             lambda row: row["matched"]["forecast"],
             "In the pair test, the bits per token that a simple language model saves by reading "
-            "partners together. Higher is better. Cutting documents makes it negative.",
+            "partners together, compared with reading each document alone. Higher is better, and "
+            "0.002 or less is too small to matter. A baseline is scored on its own packing, so it "
+            "falls below 0 if it cuts documents.",
         ),
     ]
     # A sweep keeps the context gains of only one value, which the verdict lists.
@@ -157,7 +160,7 @@ def build_main_table(result: Comparison) -> ExplainedTable:
     explanations = {"configuration": _explain_labels(result)}
     for title, meaning in explained.explanations.items():
         if "pair test" in meaning:
-            explanations.setdefault("the pair test", _PAIR_TEST)
+            explanations.setdefault("Note", _PAIR_TEST)
         explanations[title] = meaning
     return explained._replace(explanations=explanations)
 
@@ -183,7 +186,10 @@ def _explain_labels(result: Comparison) -> str:
     meaning = "The way of packing. random and best-fit are the baselines."
     for packing in result["packings"]:
         if label_packing(packing, result["packings"]).removesuffix("*") != packing["name"]:
-            return f"{meaning} The other rows use the strategy 'related' with the named retriever."
+            return (
+                f"{meaning} The other rows use the strategy 'related'. Each is named after its "
+                "retriever, which is the search method that finds related documents."
+            )
     return f"{meaning} A strategy's retriever is named in brackets."
 
 

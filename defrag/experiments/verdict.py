@@ -358,7 +358,7 @@ def _explain_why_none_pays(
         return lines
     if test.figure_name == _FORECAST and any(packing["by_chance"] for packing in candidates):
         lines.append(
-            "The table may show a higher gain, because it measures the best pairs of documents, "
+            "The table may show a higher gain, because the pair test takes the best matches, "
             "and those share some words even in unrelated text."
         )
     lines.append(

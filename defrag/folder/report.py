@@ -401,11 +401,13 @@ def _describe_max_spans_cost(max_spans: MaxSpansReport, fill: float) -> str:
 def _describe_missed_fill(packer: Packer, *, has_targets: bool) -> str:
     """Return the note that the fill target was missed. It suggests --exact where that may cut."""
     keeps_sets = bool(packer.constraints.keep_together)
-    units = "sets" if keeps_sets else "documents"
-    problem = f"The fill target of {packer.options['fill']:g} is out of reach with whole {units}"
+    units = "the units of --keep-together" if keeps_sets else "documents"
+    problem = f"The fill target of {100 * packer.options['fill']:g}% is out of reach if {units} stay whole"
     if has_targets or keeps_sets or packer.options["max_spans"]:
-        return f"{problem}, so chunks are padded."
-    return f"{problem}, so chunks are padded. Pass --exact to fill them by cutting documents."
+        return f"{problem}, so chunks have more padding."
+    return (
+        f"{problem}, so chunks have more padding. Pass --exact to fill them by cutting documents."
+    )
 
 
 def _summarize_thresholds(counts: Tally) -> ThresholdReport | None:

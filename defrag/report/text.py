@@ -32,20 +32,66 @@ _MATCHES_SHOWN = 5
 # The summary names so many sources. `defrag report` lists them all.
 _SOURCES_IN_SUMMARY = 8
 
-# The ledger stores a short reason for each loss. These words explain those that are not obvious.
+# The ledger stores a short reason for each loss. These clauses explain each, for one record and for
+# several.
 _DROP_REASON_MEANINGS = {
-    "no value to filter by": "--where found no value",
-    "already there": "in a packed input",
-    "contaminated earlier": "an earlier run found an evaluation item in the text",
-    "held out earlier": "in an earlier validation split",
-    "too short": "under --min-tokens",
-    "contaminated": "found by --decontaminate",
-    "duplicate": "found by --dedupe",
-    "not in the mix": "covered by no --share",
-    "not drawn": "not needed for --budget or --share",
-    "last partial chunk": "because of --drop-last",
-    "removed": "by defrag remove",
+    "filtered out": (
+        "--where or --split did not choose it",
+        "--where or --split did not choose them",
+    ),
+    "no value to filter by": (
+        "it has no value for --where to test",
+        "they have no value for --where to test",
+    ),
+    "already there": (
+        "a packed input already holds the same document, which is kept",
+        "a packed input already holds the same documents, which are kept",
+    ),
+    "contaminated earlier": (
+        "an earlier run found an evaluation item in it",
+        "an earlier run found an evaluation item in them",
+    ),
+    "held out earlier": (
+        "an earlier run held it out for validation",
+        "an earlier run held them out for validation",
+    ),
+    "too short": ("it is shorter than --min-tokens", "they are shorter than --min-tokens"),
+    "over --max-tokens": ("it is longer than --max-tokens", "they are longer than --max-tokens"),
+    "too long": (
+        "it is an example that does not fit in a chunk",
+        "they are examples that do not fit in a chunk",
+    ),
+    "contaminated": ("it contains an evaluation item", "they contain an evaluation item"),
+    "duplicate": ("it duplicates another document", "they duplicate other documents"),
+    "not in the mix": ("no share covers it", "no share covers them"),
+    "not drawn": (
+        "the shares or the budget were filled without it",
+        "the shares or the budget were filled without them",
+    ),
+    "not drawn by the blend": (
+        "the blend's weights were met without it",
+        "the blend's weights were met without them",
+    ),
+    "last partial chunk": (
+        "--drop-last left out the last, partial chunk",
+        "--drop-last left out the last, partial chunk",
+    ),
+    "removed": ("`defrag remove` took it out", "`defrag remove` took them out"),
+    "truncated": (
+        "it was cut off the end of an example that does not fit in a chunk",
+        "they were cut off the ends of examples that do not fit in a chunk",
+    ),
+    "unreadable": ("it could not be read or used", "they could not be read or used"),
+    "no target tokens": (
+        "it is an example with nothing to train on",
+        "they are examples with nothing to train on",
+    ),
+    "held only in part": (
+        "the packed input holds only a part of it",
+        "the packed input holds only a part of them",
+    ),
 }
+_NO_LOSSES = "Nothing was dropped or set aside."
 
 
 class Table(NamedTuple):
@@ -167,7 +213,7 @@ def format_summary(report: "Report", output: str) -> str:
     ledger = report["ledger"]
     findings = [
         *_summarize_packing(report),
-        ("Dropped", " ".join(describe_losses(report)) or "Nothing was dropped or set aside."),
+        *(("Dropped", loss) for loss in describe_losses(report) or [_NO_LOSSES]),
         ("Repeated", _describe_repeats(report)),
         ("Epochs", describe_epochs(report)),
         ("Held out", _summarize_validation(report, output)),
@@ -176,9 +222,12 @@ def format_summary(report: "Report", output: str) -> str:
         *(("Note", note) for note in report["notes"]),
     ]
     lines = [escape_unprintable(_describe_output(report, output))]
+    previous_label = ""
     for label, text in findings:
         if text:
-            lines.append(_wrap(text, first_indent=f"  {label + ':':<10}", indent=" " * 12))
+            heading = "" if label == previous_label else f"{label}:"
+            lines.append(_wrap(text, first_indent=f"  {heading:<10}", indent=" " * 12))
+            previous_label = label
     return "\n".join([*lines, *_suggest_commands(output)])
 
 
@@ -214,8 +263,10 @@ def _summarize_packing(report: "Report") -> list[tuple[str, str]]:
     elif packed["needless_cuts"] == 0:
         cuts += f", because {'it is' if cut == 1 else 'they are'} longer than a chunk"
     cuts += "."
-    if random:
-        cuts += f" Random packing cuts {random['documents_cut']:,}."
+    if report["random"]:
+        cuts += (
+            f" Random packing cuts {format_count(report['random']['documents_cut'], 'document')}."
+        )
     related = "This was not measured, because no retriever was used."
     if packed["related_context"] is not None:
         related = f"{packed['related_context']:.1%} of the tokens follow a related document"
@@ -467,9 +518,9 @@ def describe_threshold(report: "Report") -> list[str]:
     if not calibrated_share:
         return [f"{opening} a fixed threshold of {threshold['low']:g}."]
     line = (
-        f"{opening} a threshold that was calibrated on shuffled text. Each fragment has its own "
-        "threshold, because short texts reach high scores by chance. For nine fragments in ten, it "
-        f"lies between {threshold['low']:.2f} and {threshold['high']:.2f}."
+        f"{opening} a threshold that was calibrated on meaningless texts, made by shuffling the "
+        "corpus's words. Short texts reach higher scores by chance, so they get a higher threshold. "
+        f"Most thresholds here lie between {threshold['low']:.2f} and {threshold['high']:.2f}."
     )
     if calibrated_share < 1:
         line += " Where there were too few fragments to calibrate it, a fixed threshold was used."
@@ -642,7 +693,7 @@ def _describe_ledger(report: "Report") -> list[str]:
     eos = report["eos"]
     return [
         f"{read}.",
-        *(describe_losses(report) or ["Nothing was dropped or set aside."]),
+        *(describe_losses(report) or [_NO_LOSSES]),
         _describe_control_tokens(ledger),
         f"Every token is accounted for: {tokens_in} = {ledger['tokens_placed']:,} in the chunks + "
         f"{dropped_tokens:,} dropped.",
@@ -653,47 +704,44 @@ def _describe_ledger(report: "Report") -> list[str]:
 
 
 def describe_losses(report: "Report") -> list[str]:
-    """Return a sentence on each way in which records or tokens were lost, or none if none were."""
+    """Return a sentence for each reason that records or tokens were lost, or none if none were."""
     ledger = report["ledger"]
+    set_aside = ledger["records_set_aside"]
+    records = {**ledger.get("records_left_out", {}), **set_aside}
+    tokens = {reason: count for reason, count in ledger["tokens_left_out"].items() if count}
 
-    def count_with_verb(count: int, noun: str) -> str:
-        return f"{format_count(count, noun)} {'was' if count == 1 else 'were'}"
+    def count_with_verb(count: int, noun: str, aside: str = "") -> str:
+        return f"{format_count(count, noun)}{aside} {'was' if count == 1 else 'were'}"
 
     sentences = []
-    dropped = ledger.get("records_left_out")
-    if dropped:
-        subject = count_with_verb(sum(dropped.values()), "record")
-        sentences.append(f"{subject} dropped{_give_reasons(dropped)}.")
-    set_aside = ledger["records_set_aside"]
-    if set_aside:
-        subject = count_with_verb(sum(set_aside.values()), "record")
-        sentences.append(f"{subject} set aside{_give_reasons(set_aside)}.")
+    for reason in dict.fromkeys([*records, *tokens]):
+        if reason not in records:
+            subject = count_with_verb(tokens[reason], "token")
+        else:
+            size = f" ({format_count(tokens[reason], 'token')})" if reason in tokens else ""
+            subject = count_with_verb(records[reason], "record", size)
+        verb = "set aside" if reason in set_aside else "dropped"
+        sentences.append(f"{subject} {verb}, because {_state_reason(reason, records.get(reason))}.")
+    if ledger["examples_truncated"]:
+        sentences.append(f"{count_with_verb(ledger['examples_truncated'], 'example')} truncated.")
     if ledger["empty_documents"]:
         subject = count_with_verb(ledger["empty_documents"], "record")
         # A packed folder has an empty record in the place of each document that it does not hold.
-        state = "dropped earlier, or empty" if report["is_repack"] else "empty"
+        state = (
+            "empty, or had already been left out of a packed input"
+            if report["is_repack"]
+            else "empty"
+        )
         sentences.append(f"{subject} {state}.")
-    if ledger["examples_truncated"]:
-        sentences.append(f"{count_with_verb(ledger['examples_truncated'], 'example')} truncated.")
-    if sentences and report["strategy"] == "blend":
-        sentences[0] = f"When the blended folders were packed, {sentences[0]}"
-
-    tokens = {reason: count for reason, count in ledger["tokens_left_out"].items() if count}
-    if tokens:
-        subject = count_with_verb(sum(tokens.values()), "token")
-        if sentences and report["strategy"] != "blend":
-            subject = f"In all, {subject}"
-        # A reason that has been explained for the records is only named here.
-        names = {key: key if key in (dropped or ()) else explain_drop_reason(key) for key in tokens}
-        if len(tokens) == 1 and tokens.keys() == (dropped or set_aside).keys():
-            total = format_count(sum(tokens.values()), "token")
-            sentences[0] += f" That comes to {total}."
-        elif len(tokens) == 1:
-            sentences.append(f"{subject} dropped, for this reason: {names.popitem()[1]}.")
-        else:
-            reasons = "; ".join(f"{names[key]}: {count:,}" for key, count in tokens.items())
-            sentences.append(f"{subject} dropped. By reason, they are {reasons}.")
+    if records and report["strategy"] == "blend":
+        sentences.insert(0, "The counts of records come from packing the blended folders.")
     return sentences
+
+
+def _state_reason(reason: str, record_count: int | None) -> str:
+    """Return a clause that explains one of the ledger's reasons, for one record or for several."""
+    singular, plural = _DROP_REASON_MEANINGS.get(reason, (f"of the rule '{reason}'",) * 2)
+    return singular if record_count == 1 else plural
 
 
 def _describe_control_tokens(ledger: "Ledger") -> str:
@@ -719,21 +767,8 @@ def _describe_trained_tokens(report: "Report") -> str:
     )
 
 
-def explain_drop_reason(reason: str) -> str:
-    """Return one of the ledger's reasons, followed by its meaning unless that is obvious."""
-    meaning = _DROP_REASON_MEANINGS.get(reason)
-    return f"{reason} ({meaning})" if meaning else reason
-
-
-def _give_reasons(counts_by_reason: Mapping[str, int]) -> str:
-    """Return the end of a sentence on dropped records. A lone reason needs no count of its own."""
-    if len(counts_by_reason) == 1:
-        return f", for this reason: {explain_drop_reason(next(iter(counts_by_reason)))}"
-    return f", for these reasons: {_itemize(counts_by_reason)}"
-
-
-def _itemize(counts_by_reason: Mapping[str, int]) -> str:
-    """Return a list such as "3 too short (under --min-tokens), 2 filtered out"."""
-    return ", ".join(
-        f"{count:,} {explain_drop_reason(reason)}" for reason, count in counts_by_reason.items()
-    )
+def explain_drop_reason(reason: str, record_count: int | None = None) -> str:
+    """Return one of the ledger's reasons, followed by its meaning if that is known."""
+    if reason not in _DROP_REASON_MEANINGS:
+        return reason
+    return f"{reason} ({_state_reason(reason, record_count)})"

@@ -55,13 +55,15 @@ def test_pack_ends_with_a_summary_that_names_what_was_dropped(tmp_path):
     first = summarize(corpus, tmp_path / "first", "--min-tokens", 10)
     assert first.startswith(f"Wrote {tmp_path / 'first'}: 2 documents and 52 tokens, in 1 chunk of")
     assert (
-        "Dropped: 2 records were dropped, for this reason: too short (under --min-tokens). "
-        "That comes to 9 tokens. 1 record was empty."
+        "Dropped: 2 records (9 tokens) were dropped, because they are shorter than --min-tokens. "
+        "1 record was empty."
     ) in first
 
     # A packed input has an empty record in the place of each document that it dropped.
     second = summarize(tmp_path / "first", tmp_path / "second")
-    assert "Dropped: 3 records were dropped earlier, or empty." in second
+    assert (
+        "Dropped: 3 records were empty, or had already been left out of a packed input." in second
+    )
     assert second.count("empty") == 1
 
 

@@ -56,7 +56,7 @@ def test_a_comparison_page_shows_every_configuration(tmp_path, opened, sweep):
     assert chunk.locator("pre").first.inner_text() in {row["text"] for row in ROWS}
     assert page.locator(".list[open] > summary").all_text_contents() == [result["winner"]]
     plot = page.locator("svg").first
-    assert plot.get_attribute("aria-label") == "Same-topic rate (best pairs)"
+    assert plot.get_attribute("aria-label") == "Same-topic rate (pair test)"
     assert plot.locator("circle").count() == len(result["packings"])
     boxes = [label.bounding_box() for label in plot.locator("text").all()]
     for a, b in combinations(boxes, 2):

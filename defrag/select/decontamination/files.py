@@ -81,10 +81,10 @@ def open_sources(path: Any, scratch: Path) -> list[Source]:
     if 0 < len(others) <= 3 * (len(names) - len(others)):
         options["include"] = [f"*{suffix}*" for suffix in _SUFFIXES_OF_RECORDS]
         log.warning(
-            "%s: This folder has %d files that hold no records, such as %s, and they are not "
-            "read. If one of them has an evaluation item on each line, pass it to --decontaminate "
+            "%s: Files that hold no records, such as %s, are not read. This folder has %d of them. "
+            "If one of them has an evaluation item on each line, pass it to --decontaminate "
             "too.",
-            *(path, len(others), max(others)),
+            *(path, max(others), len(others)),
         )
     # Only text is read, so the chunk size, the EOS and the type of tokens are placeholders.
     reading = ReadContext(Settings.from_options(2, options), 0, "uint16", None)
