@@ -15,7 +15,6 @@ from defrag.report.text import (
     ExplainedTable,
     Table,
     describe_contamination,
-    describe_threshold,
     explain_drop_reason,
     format_count,
     render_explained_table,
@@ -65,7 +64,7 @@ def format_chunks(spans: list["ExplainedSpan"], folder_report: "Report") -> str:
     explanations = _explain_chunks(spans)
     if explanations:
         sections.append(render_explanations(explanations))
-    return "\n\n".join([*sections, *wrap_paragraphs(describe_threshold(folder_report))])
+    return "\n\n".join(sections)
 
 
 def _explain_chunks(spans: list["ExplainedSpan"]) -> dict[str, str]:
@@ -82,8 +81,8 @@ def _explain_chunks(spans: list["ExplainedSpan"]) -> dict[str, str]:
         )
         if any(span.get("fit") for span in spans):
             explanations["fit"] = (
-                "The share of its group that the fragment is related to, directly or through one "
-                "other fragment."
+                "How well the fragment belongs in its group, from 0 to 1. It is the share of the group's "
+                "members that are related to the fragment, directly or through one other fragment."
             )
     if any(span.get("runs") for span in spans):
         explanations["trained [[...]]"] = "The loss is computed only on these tokens."
@@ -248,8 +247,8 @@ def format_verification(result: "Verified") -> str:
     )
     if result["against_inputs"]:
         remark = (
-            "Every token of the inputs is there unchanged, unless the folder records it as dropped or "
-            "held out, and is repeated only as often as the folder records."
+            "Every token of the inputs is there unchanged, or is recorded as dropped or held out. No "
+            "token is repeated by mistake."
         )
     else:
         remark = (

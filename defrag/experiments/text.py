@@ -1,8 +1,8 @@
 """This module presents the result of `compare` as tables, as text for a terminal, and as CSV.
 
-The main table has one number for each measure of relatedness: the matched figure, on which the ranks
-and the verdict rest (see `verdict.py`). The same measures as packed, their intervals, and all other
-diagnostics are in the detail tables. The comparison's web page shows the same tables.
+The main table has one number for each measure of relatedness. If there is something to rank, that is
+the matched figure, on which the ranks rest (see `verdict.py`). Otherwise it is the figure as packed.
+All other diagnostics are in the detail tables. The comparison's web page shows the same tables.
 """
 
 import csv
@@ -12,6 +12,7 @@ import shlex
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, TypeAlias, cast
 
+from defrag.experiments.configurations import BASELINES
 from defrag.experiments.results import (
     FIGURE_LABELS,
     ComparedPacking,
@@ -41,9 +42,8 @@ _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 # The verdict's last line begins with this, and goes on with the flags for `defrag pack`.
 _FLAGS_PREFIX = "Pack with: "
 _PAIR_TEST = (
-    "The following measures of quality do not come from the packing itself. They come from a "
-    "separate pair test, which gives documents one partner each, from the retriever's best matches. "
-    "Every retriever gets equally many pairs, so none can win by calling more documents related."
+    "To rank the retrievers fairly, the next measures come from a separate pair test. In it, documents "
+    "get one partner each, from the retriever's best matches, and every retriever gets equally many pairs."
 )
 
 _Figure: TypeAlias = Estimate | float | None
@@ -107,38 +107,48 @@ def build_main_table(result: Comparison) -> ExplainedTable:
     rank_meaning = f"The order by {FIGURE_LABELS[result['ranked_by']]}"
     if result["sweep"]:
         rank_meaning += f", for each {result['sweep'].replace('_', ' ')} separately"
+    # One configuration beside the baselines needs no ranks, and so no test that makes ranks fair.
+    has_ranks = bool(result["sweep"]) or len(result["packings"]) > len(BASELINES) + 1
+
+    def get_figures(row: ComparedPacking) -> Any:
+        return row["matched"] if has_ranks else row["attention"][mode]
+
+    partner = "their partner" if has_ranks else "another document of their group"
     columns = [
         _Column(
-            "rank", lambda row: row["rank"], f"{rank_meaning}. The baselines have none.", "{:,}"
+            "rank",
+            lambda row: row["rank"] if has_ranks else None,
+            f"{rank_meaning}. The baselines have none.",
+            "{:,}",
         ),
         _make_report_column("fill", lambda row: row["fill"])._replace(pattern="{:.1%}"),
         _make_report_column("needless_cuts", lambda row: row["needless_cuts"]),
         _Column(
             "related context",
             lambda row: row["attention"][mode]["related_context"],
-            f"The share of tokens that can attend to a related document, under {mode} attention. It "
-            "says how much was put together, but not how well.",
+            "The share of tokens that follow a related document in their group. A group is a run of "
+            "related documents in a chunk."
+            if mode == "group"
+            else "This is 0, because each fine-tuning example attends only to itself by default.",
             "{:.1%}",
         ),
         _Column(
             "same-topic rate",
-            lambda row: row["matched"]["net"]["topic_mates"],
-            "In the pair test, the share of documents whose partner has the same topic "
-            "(--topic-field), minus the share that random partners would give.",
+            lambda row: get_figures(row)["net"]["topic_mates"],
+            f"The share of documents that have the same topic (--topic-field) as {partner}. What "
+            "luck alone would give is subtracted, so 0 is no better than luck.",
         ),
         _Column(
             "linked rate",
-            lambda row: row["matched"]["net"]["link_mates"],
-            "In the pair test, the share of documents with links (--link-field) that link to their "
-            "partner, minus the share that random partners would give.",
+            lambda row: get_figures(row)["net"]["link_mates"],
+            f"Of the documents with links (--link-field), the share that link to {partner}. What "
+            "luck alone would give is subtracted, so 0 is no better than luck.",
         ),
         _Column(
             "predicted gain",
-            lambda row: row["matched"]["forecast"],
-            "In the pair test, the bits per token that a simple language model saves by reading "
-            "partners together, compared with reading each document alone. Higher is better, and "
-            "0.002 or less is too small to matter. A baseline is scored on its own packing, so it "
-            "falls below 0 if it cuts documents.",
+            lambda row: get_figures(row)["forecast"],
+            f"The bits per token that a simple language model saves when documents follow {partner}. "
+            "Higher is better, and 0.002 or less is too small to matter. Needless cuts lower it.",
         ),
     ]
     # A sweep keeps the context gains of only one value, which the verdict lists.
@@ -159,7 +169,7 @@ def build_main_table(result: Comparison) -> ExplainedTable:
     explained = _build_packings_table(result, _describe_sample(result), columns)
     explanations = {"configuration": _explain_labels(result)}
     for title, meaning in explained.explanations.items():
-        if "pair test" in meaning:
+        if has_ranks and partner in meaning:
             explanations.setdefault("Note", _PAIR_TEST)
         explanations[title] = meaning
     return explained._replace(explanations=explanations)

@@ -294,6 +294,8 @@ def _choose_among_beneficial(
     label = FIGURE_LABELS[figure_name]
     value = format_mean(figures[winner]) + _UNITS.get(figure_name, "")
     lines = [f"The best configuration is {winner}. Its {label} is {value}."]
+    if len(result["packings"]) == len(BASELINES) + 1 and not result["context_gain"]:
+        lines = [f"The best configuration is {winner}, because it has a clear predicted gain."]
     close_rivals = [name for name in runners_up if figures[name]["high"] >= figures[winner]["low"]]
     if close_rivals:
         lines.append(
@@ -356,7 +358,8 @@ def _explain_why_none_pays(
     lines = [f"No configuration beats the baselines, because {reason}. So use {_FALLBACK_WINNER}."]
     if mode == "document" or not candidates:
         return lines
-    if test.figure_name == _FORECAST and any(packing["by_chance"] for packing in candidates):
+    is_calibrated = any(packing["by_chance"] for packing in candidates)
+    if test.figure_name == _FORECAST and is_calibrated and len(candidates) > 1:
         lines.append(
             "The table may show a higher gain, because the pair test takes the best matches, "
             "and those share some words even in unrelated text."

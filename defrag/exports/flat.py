@@ -44,7 +44,7 @@ def write_megatron(part: ExportPart) -> list[str]:
     pad_id = part.folder.layout["pad_id"]
     if pad_id == part.folder.layout["tokenizer"]["eos_id"]:
         padding_note = (
-            "Set --eod-mask-loss. The chunks are padded with EOS tokens, and that flag keeps them "
+            "The chunks are padded with EOS tokens, so --eod-mask-loss is needed to keep the padding "
             "out of the loss."
         )
     else:
@@ -63,7 +63,7 @@ def write_megatron(part: ExportPart) -> list[str]:
     else:
         reset_flags = "pass --reset-position-ids --reset-attention-mask --eod-mask-loss"
         attention_note = (
-            "Attention stays within each group if the tokenizer's EOD is id "
+            f"Attention stays within each group if Megatron's end-of-document (EOD) id is "
             f"{part.separator.eos_id}, and if the model applies the dataset's attention mask. A "
             "kernel that supports only causal attention ignores that mask."
         )
@@ -158,8 +158,7 @@ def _list_nanotron_notes(part: ExportPart, tokenizer_name: str, token_bytes: int
     if part.separator is not None:
         advice = "Keep return_positions on, which gives group attention."
     attention_note = (
-        "The script run_train.py of nanotron ignores the index file, and restarts positions after "
-        f"each EOS token (id {eos_id}). {advice}"
+        f"nanotron's run_train.py restarts positions after each EOS token (id {eos_id}). {advice}"
     )
     if part.attention == "group" and part.separator is None:
         log_as_warning(attention_note)
@@ -177,8 +176,8 @@ def _list_nanotron_notes(part: ExportPart, tokenizer_name: str, token_bytes: int
         *notes,
         f"Set sequence_length {part.chunk_size - 1}, because nanotron reads one token more than "
         f"that for each sample. Each token takes {token_bytes} bytes.",
-        f"If you use datatrove's reader and give it no EOS id, it takes {part.attention} attention "
-        "from the index file.",
+        "nanotron does not read the exported .index file. Only the datatrove library's reader does, "
+        f"if you give it no EOS id, and it then finds the boundaries for {part.attention} attention there.",
     ]
 
 

@@ -211,9 +211,11 @@ def format_summary(report: "Report", output: str) -> str:
     """Return the short summary with which `pack` and `shuffle` end. `output` is the folder's path."""
     output = remove_credentials(os.fspath(output))
     ledger = report["ledger"]
+    # In a repack, the empty records are mostly the places of documents that were left out earlier.
+    losses = describe_losses(report, with_empty_records=not report["is_repack"])
     findings = [
         *_summarize_packing(report),
-        *(("Dropped", loss) for loss in describe_losses(report) or [_NO_LOSSES]),
+        *(("Dropped", loss) for loss in losses or [_NO_LOSSES]),
         ("Repeated", _describe_repeats(report)),
         ("Epochs", describe_epochs(report)),
         ("Held out", _summarize_validation(report, output)),
@@ -241,6 +243,8 @@ def _describe_output(report: "Report", output: str) -> str:
         dropped = sum(ledger.get("records_left_out", {}).values())
         documents = ledger["records"] - ledger["empty_documents"] - set_aside - dropped
         contents = f"{format_count(documents, 'document')} and {contents}"
+        if report.get("epochs"):
+            contents += f" over {report['epochs']:,} epochs"
     chunks = format_count(report["packed"]["chunks"], "chunk")
     return f"Wrote {output}: {contents}, in {chunks} of {report['chunk_size']:,} tokens."
 
@@ -256,17 +260,14 @@ def _summarize_packing(report: "Report") -> list[tuple[str, str]]:
         return f" (random packing: {pattern.format(random[key])})."
 
     full = f"{packed['fill']:.1%} of the chunks' space holds data, not padding"
-    cut = packed["documents_cut"]
-    cuts = f"{format_count(cut, 'document')} {'is' if cut == 1 else 'are'} cut"
-    if cut == 0:
+    cuts = f"There are {packed['needless_cuts']:,} needless cuts"
+    if packed["documents_cut"] == 0:
         cuts = "No document is cut"
     elif packed["needless_cuts"] == 0:
-        cuts += f", because {'it is' if cut == 1 else 'they are'} longer than a chunk"
-    cuts += "."
-    if report["random"]:
-        cuts += (
-            f" Random packing cuts {format_count(report['random']['documents_cut'], 'document')}."
-        )
+        cuts = "Only documents that are longer than a chunk are cut"
+    elif packed["needless_cuts"] == 1:
+        cuts = "There is 1 needless cut"
+    cuts += beside_random("needless_cuts", "{:,} needless cuts")
     related = "This was not measured, because no retriever was used."
     if packed["related_context"] is not None:
         related = f"{packed['related_context']:.1%} of the tokens follow a related document"
@@ -440,9 +441,8 @@ def _build_context_table(report: "Report") -> ExplainedTable:
     explanations = {
         "attention": "A token attends to the earlier tokens of its whole chunk, of its group, or of "
         "its own document.",
-        "median span": "An attention span is a stretch of tokens that can see each other. Half of "
-        "all tokens lie in attention spans of at most this length. It equals the chunk size under "
-        "every mask if most tokens belong to documents that are longer than a chunk.",
+        "median span": "The typical length of a stretch of tokens that can see each other under this "
+        "mask. If documents that fill whole chunks hold most of the tokens, it is the chunk size.",
     }
     if any(context["seeing_more_than"] for context in report["context"]):
         explanations["context over 2k"] = (
@@ -518,9 +518,9 @@ def describe_threshold(report: "Report") -> list[str]:
     if not calibrated_share:
         return [f"{opening} a fixed threshold of {threshold['low']:g}."]
     line = (
-        f"{opening} a threshold that was calibrated on meaningless texts, made by shuffling the "
-        "corpus's words. Short texts reach higher scores by chance, so they get a higher threshold. "
-        f"Most thresholds here lie between {threshold['low']:.2f} and {threshold['high']:.2f}."
+        f"{opening} their threshold. The thresholds were calibrated by scoring meaningless texts, "
+        "which were made by shuffling the corpus's words. Most lie between "
+        f"{threshold['low']:.2f} and {threshold['high']:.2f}, and short fragments have the higher ones."
     )
     if calibrated_share < 1:
         line += " Where there were too few fragments to calibrate it, a fixed threshold was used."
@@ -703,7 +703,7 @@ def _describe_ledger(report: "Report") -> list[str]:
     ]
 
 
-def describe_losses(report: "Report") -> list[str]:
+def describe_losses(report: "Report", *, with_empty_records: bool = True) -> list[str]:
     """Return a sentence for each reason that records or tokens were lost, or none if none were."""
     ledger = report["ledger"]
     set_aside = ledger["records_set_aside"]
@@ -724,7 +724,7 @@ def describe_losses(report: "Report") -> list[str]:
         sentences.append(f"{subject} {verb}, because {_state_reason(reason, records.get(reason))}.")
     if ledger["examples_truncated"]:
         sentences.append(f"{count_with_verb(ledger['examples_truncated'], 'example')} truncated.")
-    if ledger["empty_documents"]:
+    if ledger["empty_documents"] and with_empty_records:
         subject = count_with_verb(ledger["empty_documents"], "record")
         # A packed folder has an empty record in the place of each document that it does not hold.
         state = (

@@ -61,10 +61,9 @@ def test_pack_ends_with_a_summary_that_names_what_was_dropped(tmp_path):
 
     # A packed input has an empty record in the place of each document that it dropped.
     second = summarize(tmp_path / "first", tmp_path / "second")
-    assert (
-        "Dropped: 3 records were empty, or had already been left out of a packed input." in second
-    )
-    assert second.count("empty") == 1
+    assert "Dropped: Nothing was dropped or set aside." in second
+    details = format_report(defrag.PackedFolder(tmp_path / "second").report())
+    assert "3 records were empty, or had already been left out of a packed input." in details
 
 
 def test_the_report_agrees_with_the_files(pack, corpus):
