@@ -42,8 +42,9 @@ _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 # The verdict's last line begins with this, and goes on with the flags for `defrag pack`.
 _FLAGS_PREFIX = "Pack with: "
 _PAIR_TEST = (
-    "To rank the retrievers fairly, the next measures come from a separate pair test. In it, documents "
-    "get one partner each, from the retriever's best matches, and every retriever gets equally many pairs."
+    "To rank the retrievers fairly, a pair test is used in place of the real groups to measure "
+    "the {measures}. In that test, documents are paired with their best matches, and every retriever "
+    "forms the same number of pairs."
 )
 
 _Figure: TypeAlias = Estimate | float | None
@@ -168,9 +169,11 @@ def build_main_table(result: Comparison) -> ExplainedTable:
     )
     explained = _build_packings_table(result, _describe_sample(result), columns)
     explanations = {"configuration": _explain_labels(result)}
+    pair_measures = [title for title, text in explained.explanations.items() if partner in text]
     for title, meaning in explained.explanations.items():
-        if has_ranks and partner in meaning:
-            explanations.setdefault("Note", _PAIR_TEST)
+        if has_ranks and title in pair_measures:
+            measures = " and the ".join(pair_measures)
+            explanations.setdefault("Note", _PAIR_TEST.format(measures=measures))
         explanations[title] = meaning
     return explained._replace(explanations=explanations)
 
@@ -230,9 +233,8 @@ def build_detail_tables(result: Comparison) -> list[ExplainedTable]:
 
 def _build_intervals_table(result: Comparison) -> ExplainedTable:
     caption = (
-        "These are the results of the pair test, with their 95% intervals. In that test, each "
-        "retriever packs the documents without a threshold. Its best-scoring pairs within the chunks "
-        "are then chosen, until about three quarters of the documents that share a chunk have a partner."
+        "These are the results of the pair test, with their 95% intervals. In that test, documents "
+        "are paired with their best matches, and every retriever forms the same number of pairs."
     )
     columns = [
         _Column("same-topic rate", lambda row: row["matched"]["net"]["topic_mates"]),
@@ -246,8 +248,8 @@ def _build_as_packed_table(result: Comparison) -> ExplainedTable:
     mode = result["default_attention"]
     caption = (
         "The next table applies the same measures to the real groups that `pack` would form, with "
-        f"{mode} attention. A lenient threshold makes larger groups, which score higher. So these "
-        "figures do not rank the retrievers."
+        f"{mode} attention. It shows whether a packing is worth using at all. It cannot say which "
+        "retriever is better, because one that forms larger groups scores higher for that alone."
     )
     columns = [
         _Column("same-topic rate", lambda row: row["attention"][mode]["net"]["topic_mates"]),
@@ -255,9 +257,8 @@ def _build_as_packed_table(result: Comparison) -> ExplainedTable:
         _Column(
             "predicted gain",
             lambda row: row["attention"][mode]["forecast"],
-            "If this interval does not lie above 0.002, the gain is too small to trust, and the "
-            "verdict does not recommend the configuration. With --model or a fixed threshold, "
-            "another figure decides that.",
+            "A gain of 0.002 or less is too small to matter, so the whole interval should lie above "
+            "that.",
         ),
     ]
     return _build_packings_table(result, caption, columns, with_intervals=True)
@@ -303,7 +304,7 @@ def _build_distance_table(result: Comparison) -> ExplainedTable:
             shares = packing["attention"][mode]["gain_from_beyond"]
             return shares.get(distance) if any(shares.values()) else None
 
-        return _Column(f"over {int(distance):,}", get_share, pattern="{:.0%}")
+        return _Column(f"beyond {int(distance):,} tokens", get_share, pattern="{:.0%}")
 
     distances = {
         distance
@@ -311,8 +312,8 @@ def _build_distance_table(result: Comparison) -> ExplainedTable:
         for distance in packing["attention"][mode]["gain_from_beyond"]
     }
     caption = (
-        "This is the share of the predicted gain in the real groups that comes from context further back "
-        "than the number of tokens in the heading."
+        "The next table shows how much of the predicted gain comes from distant context. Each column "
+        "counts only the context that lies more than that many tokens back."
     )
     columns = [make_column(distance) for distance in sorted(distances, key=int)]
     return _build_packings_table(result, caption, columns)

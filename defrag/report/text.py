@@ -448,7 +448,7 @@ def _build_context_table(report: "Report") -> ExplainedTable:
         explanations["context over 2k"] = (
             "The share of tokens that can attend to more than 2,048 tokens, themselves included."
         )
-    caption = "The context that a token has depends on the attention mask that you train with."
+    caption = "The next table shows how much context a token has under each attention mask."
     return ExplainedTable(caption, table, explanations)
 
 
@@ -513,14 +513,14 @@ def describe_threshold(report: "Report") -> list[str]:
     threshold = report["threshold"]
     if not threshold:
         return []
-    opening = "Two fragments count as related if the retriever scores them above"
+    opening = "Two fragments count as related if the retriever's score for them is above"
     calibrated_share = threshold["by_chance"]
     if not calibrated_share:
         return [f"{opening} a fixed threshold of {threshold['low']:g}."]
     line = (
-        f"{opening} their threshold. The thresholds were calibrated by scoring meaningless texts, "
-        "which were made by shuffling the corpus's words. Most lie between "
-        f"{threshold['low']:.2f} and {threshold['high']:.2f}, and short fragments have the higher ones."
+        f"{opening} a threshold. defrag sets it just above the scores that meaningless texts of the "
+        "same lengths get. Short texts match by accident more easily, so they need a higher score. "
+        f"Most thresholds lie between {threshold['low']:.2f} and {threshold['high']:.2f}."
     )
     if calibrated_share < 1:
         line += " Where there were too few fragments to calibrate it, a fixed threshold was used."
