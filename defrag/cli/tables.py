@@ -81,8 +81,9 @@ def _explain_chunks(spans: list["ExplainedSpan"]) -> dict[str, str]:
         )
         if any(span.get("fit") for span in spans):
             explanations["fit"] = (
-                "How well the fragment belongs in its group, from 0 to 1. It is the share of the group's "
-                "members that are related to the fragment, directly or through one other fragment."
+                "How well the fragment belongs in its group, from 0 to 1. A fragment needs only one related "
+                "member to join a group. Its fit is the share of all members that are related to it, "
+                "or to a fragment that is."
             )
     if any(span.get("runs") for span in spans):
         explanations["trained [[...]]"] = "The loss is computed only on these tokens."

@@ -43,8 +43,8 @@ _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 _FLAGS_PREFIX = "Pack with: "
 _PAIR_TEST = (
     "To rank the retrievers fairly, a pair test is used in place of the real groups to measure "
-    "the {measures}. In that test, documents are paired with their best matches, and every retriever "
-    "forms the same number of pairs."
+    "the {measures}. That test looks only at the pairs of documents that each retriever scores "
+    "highest, and at equally many for each."
 )
 
 _Figure: TypeAlias = Estimate | float | None
@@ -148,8 +148,8 @@ def build_main_table(result: Comparison) -> ExplainedTable:
         _Column(
             "predicted gain",
             lambda row: get_figures(row)["forecast"],
-            f"The bits per token that a simple language model saves when documents follow {partner}. "
-            "Higher is better, and 0.002 or less is too small to matter. Needless cuts lower it.",
+            f"How much better a simple language model predicts documents after {partner} than "
+            "alone, in bits per token. Higher is better, and 0.002 or less is too small to matter. Needless cuts lower it.",
         ),
     ]
     # A sweep keeps the context gains of only one value, which the verdict lists.
@@ -233,8 +233,8 @@ def build_detail_tables(result: Comparison) -> list[ExplainedTable]:
 
 def _build_intervals_table(result: Comparison) -> ExplainedTable:
     caption = (
-        "These are the results of the pair test, with their 95% intervals. In that test, documents "
-        "are paired with their best matches, and every retriever forms the same number of pairs."
+        "The next table has the results of the pair test, with their 95% intervals. That test looks "
+        "only at the pairs of documents that each retriever scores highest, and at equally many for each."
     )
     columns = [
         _Column("same-topic rate", lambda row: row["matched"]["net"]["topic_mates"]),
@@ -291,7 +291,7 @@ def _build_retrieval_table(result: Comparison) -> ExplainedTable:
         ),
     ]
     caption = (
-        "These figures judge only the retrieval. They leave out the cost of cutting documents."
+        "The next table judges only the retrieval, so it leaves out the cost of cutting documents."
     )
     return _build_packings_table(result, caption, columns)
 
@@ -312,8 +312,8 @@ def _build_distance_table(result: Comparison) -> ExplainedTable:
         for distance in packing["attention"][mode]["gain_from_beyond"]
     }
     caption = (
-        "The next table shows how much of the predicted gain comes from distant context. Each column "
-        "counts only the context that lies more than that many tokens back."
+        "The next table shows the share of the predicted gain that comes from distant context. For "
+        "example, 'beyond 512 tokens' counts only the context that lies more than 512 tokens back."
     )
     columns = [make_column(distance) for distance in sorted(distances, key=int)]
     return _build_packings_table(result, caption, columns)
@@ -336,7 +336,9 @@ def _build_chunks_table(result: Comparison) -> ExplainedTable:
             title="diversity between"
         ),
     ]
-    return _build_packings_table(result, "These figures describe the text of the chunks.", columns)
+    return _build_packings_table(
+        result, "The next table describes the text of the chunks.", columns
+    )
 
 
 def label_packing(packing: ComparedPacking, all_packings: list[ComparedPacking]) -> str:

@@ -166,8 +166,8 @@ _FIGURE_FORMATS = {
     "fit": FigureFormat(
         "fit to the group",
         "{:.2f}",
-        "How well a group keeps to one subject, from 0 to 1. It is the mean share of its group that "
-        "a fragment is related to, directly or through one other fragment.",
+        "How well a group keeps to one subject, from 0 to 1. It is 1 if all members are closely "
+        "related, and lower if the group is a chain whose two ends have little in common.",
     ),
     "near_duplicates": FigureFormat(
         "documents with a near-duplicate",
@@ -176,9 +176,9 @@ _FIGURE_FORMATS = {
         "that are packed together.",
     ),
     "near_duplicates_kept_apart": FigureFormat(
-        "near-duplicates kept apart",
+        "near-duplicates in other chunks",
         "{:,}",
-        "Those of them that share no chunk with a near-duplicate, so a model cannot copy from one.",
+        "Documents whose near-duplicates are all in other chunks, so that a model cannot copy from them.",
     ),
     "near_duplicate_rate": FigureFormat(
         "tokens after a near-duplicate",
@@ -188,17 +188,19 @@ _FIGURE_FORMATS = {
     "burstiness": FigureFormat(
         "burstiness",
         "{:.3f}",
-        "The Zipf coefficient of a chunk's token counts. It is higher if tokens recur more.",
+        "How much the same tokens recur within a chunk, measured as a Zipf coefficient. Related "
+        "documents raise it. It only describes the chunks, and does not affect any verdict.",
     ),
     "diversity_within": FigureFormat(
         "diversity within chunks",
         "{:.3f}",
-        "The share of a chunk's token bigrams that are distinct.",
+        "The share of distinct pairs among a chunk's pairs of adjacent tokens. Repeated phrases lower it.",
     ),
     "diversity_between": FigureFormat(
         "diversity between chunks",
         "{:.3f}",
-        "1 minus the Jaccard similarity of the bigrams of consecutive chunks.",
+        "How much a chunk's pairs of adjacent tokens differ from those of the next chunk. It is 0 if "
+        "they are the same, and 1 if the chunks have none in common.",
     ),
     "median_span": FigureFormat("median span (tokens)", "{:,}"),
     "2048": FigureFormat("context over 2k", "{:.1%}"),
@@ -442,13 +444,18 @@ def _build_context_table(report: "Report") -> ExplainedTable:
         "attention": "A token attends to the earlier tokens of its whole chunk, of its group, or of "
         "its own document.",
         "median span": "The typical length of a stretch of tokens that can see each other under this "
-        "mask. If documents that fill whole chunks hold most of the tokens, it is the chunk size.",
+        "mask.",
     }
     if any(context["seeing_more_than"] for context in report["context"]):
         explanations["context over 2k"] = (
             "The share of tokens that can attend to more than 2,048 tokens, themselves included."
         )
     caption = "The next table shows how much context a token has under each attention mask."
+    if all(context["median_span"] == report["chunk_size"] for context in report["context"]):
+        caption += (
+            " Here the median span is the same for all masks, because most tokens are in long "
+            "documents that fill whole chunks."
+        )
     return ExplainedTable(caption, table, explanations)
 
 
