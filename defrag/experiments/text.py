@@ -149,7 +149,8 @@ def build_main_table(result: Comparison) -> ExplainedTable:
             "predicted gain",
             lambda row: get_figures(row)["forecast"],
             f"How much better a simple language model predicts documents after {partner} than "
-            "alone, in bits per token. Higher is better, and 0.002 or less is too small to matter. Needless cuts lower it.",
+            "alone, in bits per token. Higher is better, and 0.002 or less is too small to matter. "
+            "Needless cuts lower it.",
         ),
     ]
     # A sweep keeps the context gains of only one value, which the verdict lists.
