@@ -134,6 +134,12 @@ def _print_result(result: Result, as_json: bool, format_text: Callable[[Result],
         click.echo(format_text(result))
 
 
+def _mention_written_files(*paths: str | None) -> None:
+    """Say which of a command's optional files were written. Standard output keeps only the result."""
+    for path in filter(None, paths):
+        log.info("Wrote %s.", redact_url(path))
+
+
 def _print_summary(packed: "defrag.PackedFolder", as_json: bool) -> None:
     """Print a short summary of a folder that was just written, or its whole report as JSON."""
     # A path that is a string is a URL, which may hold a password.
@@ -306,6 +312,7 @@ def report(
         click.echo(packed.card(), nl=False)
     else:
         _print_result(packed.report(), as_json, format_report)
+    _mention_written_files(html)
 
 
 @commands.command()
@@ -846,6 +853,7 @@ def compare(
         del arguments["routing"]
     result = defrag.compare(_as_paths(inputs), **arguments)
     _print_result(result, as_json, lambda _: format_comparison(result, details=details))
+    _mention_written_files(arguments["html"], arguments["csv"], arguments["plot"])
 
 
 def _parse_sweep(sweep: str) -> dict[str, list[str]]:

@@ -81,10 +81,15 @@ def _explain_chunks(spans: list["ExplainedSpan"]) -> dict[str, str]:
         )
         if any(span.get("fit") for span in spans):
             explanations["fit"] = (
-                "How well the fragment belongs in its group, from 0 to 1. A fragment needs only one related "
-                "member to join a group. Its fit is the share of all members that are related to it, "
-                "or to a fragment that is."
+                "How well the fragment belongs in the group as a whole. It is 1 if the fragment is close "
+                "to all members, and lower if it is close to only a few of them."
             )
+    if any(span["group"] > 0 for span in spans):
+        explanations["similarity to the previous group"] = (
+            "The best score between a fragment of each of the two groups. Even a high score does not "
+            "always join them. For example, short texts often match by accident, so they need a "
+            "higher score."
+        )
     if any(span.get("runs") for span in spans):
         explanations["trained [[...]]"] = "The loss is computed only on these tokens."
     return explanations

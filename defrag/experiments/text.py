@@ -42,9 +42,9 @@ _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 # The verdict's last line begins with this, and goes on with the flags for `defrag pack`.
 _FLAGS_PREFIX = "Pack with: "
 _PAIR_TEST = (
-    "To rank the retrievers fairly, a pair test is used in place of the real groups to measure "
-    "the {measures}. That test looks only at the pairs of documents that each retriever scores "
-    "highest, and at equally many for each."
+    "To rank the retrievers fairly, a pair test measures the {measures}. Each retriever "
+    "picks its best pairs of documents, and all retrievers pick the same number of pairs. The "
+    "baselines have no retriever, so they are measured as they were packed."
 )
 
 _Figure: TypeAlias = Estimate | float | None
@@ -148,9 +148,9 @@ def build_main_table(result: Comparison) -> ExplainedTable:
         _Column(
             "predicted gain",
             lambda row: get_figures(row)["forecast"],
-            f"How much better a simple language model predicts documents after {partner} than "
-            "alone, in bits per token. Higher is better, and 0.002 or less is too small to matter. "
-            "Needless cuts lower it.",
+            f"A simple language model reads the documents twice: alone, and with {partner} as "
+            "context. This is the number of bits per token that the context saves. Higher is better, "
+            "and 0.002 or less is too small to matter. Needless cuts lower it.",
         ),
     ]
     # A sweep keeps the context gains of only one value, which the verdict lists.
@@ -234,8 +234,8 @@ def build_detail_tables(result: Comparison) -> list[ExplainedTable]:
 
 def _build_intervals_table(result: Comparison) -> ExplainedTable:
     caption = (
-        "The next table has the results of the pair test, with their 95% intervals. That test looks "
-        "only at the pairs of documents that each retriever scores highest, and at equally many for each."
+        "The next table has the results of the pair test, with their 95% intervals. In that test, "
+        "each retriever picks its best pairs of documents, and all pick the same number of pairs."
     )
     columns = [
         _Column("same-topic rate", lambda row: row["matched"]["net"]["topic_mates"]),
@@ -292,7 +292,8 @@ def _build_retrieval_table(result: Comparison) -> ExplainedTable:
         ),
     ]
     caption = (
-        "The next table judges only the retrieval, so it leaves out the cost of cutting documents."
+        "The next table judges only the retrieval. A net gain subtracts what unrelated documents would "
+        "gain in the same places. That cancels out all else that a packing does, such as cutting documents."
     )
     return _build_packings_table(result, caption, columns)
 

@@ -401,8 +401,8 @@ def _describe_max_spans_cost(max_spans: MaxSpansReport, fill: float) -> str:
 def _describe_missed_fill(packer: Packer, *, has_targets: bool) -> str:
     """Return the note that the fill target was missed. It suggests --exact where that may cut."""
     keeps_sets = bool(packer.constraints.keep_together)
-    units = "the units of --keep-together" if keeps_sets else "documents"
-    problem = f"The fill target of {100 * packer.options['fill']:g}% is out of reach if {units} stay whole"
+    condition = "--keep-together is obeyed" if keeps_sets else "documents stay whole"
+    problem = f"The fill target of {100 * packer.options['fill']:g}% is out of reach if {condition}"
     if has_targets or keeps_sets or packer.options["max_spans"]:
         return f"{problem}, so chunks have more padding."
     return (

@@ -176,9 +176,10 @@ _FIGURE_FORMATS = {
         "that are packed together.",
     ),
     "near_duplicates_kept_apart": FigureFormat(
-        "near-duplicates in other chunks",
+        "separated from their near-duplicates",
         "{:,}",
-        "Documents whose near-duplicates are all in other chunks, so that a model cannot copy from them.",
+        "Documents whose near-duplicates are all in other chunks. This is good, because a model "
+        "cannot then copy from them.",
     ),
     "near_duplicate_rate": FigureFormat(
         "tokens after a near-duplicate",
@@ -194,12 +195,12 @@ _FIGURE_FORMATS = {
     "diversity_within": FigureFormat(
         "diversity within chunks",
         "{:.3f}",
-        "The share of distinct pairs among a chunk's pairs of adjacent tokens. Repeated phrases lower it.",
+        "The number of distinct token bigrams in a chunk, divided by the number of all its bigrams.",
     ),
     "diversity_between": FigureFormat(
         "diversity between chunks",
         "{:.3f}",
-        "How much a chunk's pairs of adjacent tokens differ from those of the next chunk. It is 0 if "
+        "How much a chunk's token bigrams differ from those of the next chunk. It is 0 if "
         "they are the same, and 1 if the chunks have none in common.",
     ),
     "median_span": FigureFormat("median span (tokens)", "{:,}"),
