@@ -218,7 +218,7 @@ def read(
     else:
         sources = find_sources(inputs, reading, output.spool, is_repack=True, workers=workers)
         check_options_apply(settings, inputs, sources)
-        announce_sources(sources, options["text_field"], bool(options["text_template"]))
+        announce_sources(sources, options)
     sources = bundle_small_files(sources)
     entries_by_source = [list_entries(source) for source in sources]
     entries = [entry for of_source in entries_by_source for entry in of_source]

@@ -81,8 +81,8 @@ def _explain_chunks(spans: list["ExplainedSpan"]) -> dict[str, str]:
         )
         if any(span.get("fit") for span in spans):
             explanations["fit"] = (
-                "How well the fragment belongs in the group as a whole. It is 1 if the fragment is close "
-                "to all members, and lower if it is close to only a few of them."
+                "The share of the group's members that the fragment is related to. A relation through one "
+                "other fragment counts too. How high the scores are does not matter here."
             )
     if any(span["group"] > 0 for span in spans):
         explanations["similarity to the previous group"] = (
@@ -253,8 +253,8 @@ def format_verification(result: "Verified") -> str:
     )
     if result["against_inputs"]:
         remark = (
-            "Every token of the inputs is there unchanged, or is recorded as dropped or held out. No "
-            "token is repeated by mistake."
+            "Every token that was read from the inputs is there unchanged, or is recorded as dropped or "
+            "held out. No token is repeated by mistake."
         )
     else:
         remark = (

@@ -292,8 +292,8 @@ def _build_retrieval_table(result: Comparison) -> ExplainedTable:
         ),
     ]
     caption = (
-        "The next table judges only the retrieval. A net gain subtracts what unrelated documents would "
-        "gain in the same places. That cancels out all else that a packing does, such as cutting documents."
+        "The next table judges only the choice of neighbours. So its gains leave out the cost of "
+        "needless cuts. For a packing without such cuts, they are close to the gains above."
     )
     return _build_packings_table(result, caption, columns)
 

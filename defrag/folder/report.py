@@ -401,13 +401,11 @@ def _describe_max_spans_cost(max_spans: MaxSpansReport, fill: float) -> str:
 def _describe_missed_fill(packer: Packer, *, has_targets: bool) -> str:
     """Return the note that the fill target was missed. It suggests --exact where that may cut."""
     keeps_sets = bool(packer.constraints.keep_together)
-    condition = "--keep-together is obeyed" if keeps_sets else "documents stay whole"
-    problem = f"The fill target of {100 * packer.options['fill']:g}% is out of reach if {condition}"
+    reason = "of --keep-together" if keeps_sets else "documents are kept whole"
+    problem = f"A fill of {100 * packer.options['fill']:g}% is out of reach, because {reason}."
     if has_targets or keeps_sets or packer.options["max_spans"]:
-        return f"{problem}, so chunks have more padding."
-    return (
-        f"{problem}, so chunks have more padding. Pass --exact to fill them by cutting documents."
-    )
+        return f"{problem} The chunks therefore have more padding."
+    return f"{problem} Pass --exact to fill the chunks by cutting documents."
 
 
 def _summarize_thresholds(counts: Tally) -> ThresholdReport | None:

@@ -13,7 +13,7 @@ import os
 import re
 import sys
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -203,7 +203,7 @@ def _can_choose_split(wanted: str, sources: Sequence[Source]) -> bool:
     return any(map(choosing.has_split_field, sources))
 
 
-def announce_sources(sources: Sequence[Source], text_field: str | None, has_template: bool) -> None:
+def announce_sources(sources: Sequence[Source], options: Mapping[str, Any]) -> None:
     """Log a line for each format that is about to be read, so that a mistake shows at once."""
     if not log.isEnabledFor(logging.INFO):
         return
@@ -215,13 +215,15 @@ def announce_sources(sources: Sequence[Source], text_field: str | None, has_temp
             noun += "s"
         megabytes = sum(source.size for source in same_format) / 1e6
         description = f"Reading {count:,} {noun} as {format_name} ({megabytes:,.1f} MB)."
-        if format_name in _FORMATS_WITH_FIELDS and not has_template:
-            fields = _sample_document_fields(same_format[0], text_field)
+        if format_name in _FORMATS_WITH_FIELDS and not options["text_template"]:
+            fields = _sample_document_fields(same_format[0], options["text_field"])
             if fields:
                 label = "field" if len(fields) == 1 else "fields"
                 names = ", ".join(map(repr, fields))
                 description += f" The documents come from the {label} {names}."
         log.info("%s", description)
+    if options["limit"] is not None:
+        log.info("Because of --limit, no more than %s records are read.", f"{options['limit']:,}")
 
 
 def _sample_document_fields(source: Source, text_field: str | None) -> list[str]:

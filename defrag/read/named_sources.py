@@ -229,7 +229,7 @@ def find_named_sources(reading: ReadContext, scratch: Path, workers: Workers) ->
     _check_sources_are_disjoint(readers)
     for named in settings.sources:
         options = named.settings.options
-        announce_sources(readers[named.name], options["text_field"], bool(options["text_template"]))
+        announce_sources(readers[named.name], options)
     return [reader for of_source in readers.values() for reader in of_source]
 
 

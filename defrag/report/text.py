@@ -190,7 +190,7 @@ _FIGURE_FORMATS = {
         "burstiness",
         "{:.3f}",
         "How much the same tokens recur within a chunk, measured as a Zipf coefficient. Related "
-        "documents raise it. It only describes the chunks, and does not affect any verdict.",
+        "documents usually raise it a little. It does not affect any verdict.",
     ),
     "diversity_within": FigureFormat(
         "diversity within chunks",
@@ -521,17 +521,17 @@ def describe_threshold(report: "Report") -> list[str]:
     threshold = report["threshold"]
     if not threshold:
         return []
-    opening = "Two fragments count as related if the retriever's score for them is above"
+    opening = "Two fragments count as related if their similarity is above"
     calibrated_share = threshold["by_chance"]
     if not calibrated_share:
         return [f"{opening} a fixed threshold of {threshold['low']:g}."]
     line = (
-        f"{opening} a threshold. defrag sets it just above the scores that meaningless texts of the "
-        "same lengths get. Short texts match by accident more easily, so they need a higher score. "
-        f"Most thresholds lie between {threshold['low']:.2f} and {threshold['high']:.2f}."
+        f"{opening} the score that texts of their lengths can reach by accident. defrag measures that "
+        "score on texts whose words it has shuffled. It is higher for short texts, and here it mostly "
+        f"lies between {threshold['low']:.2f} and {threshold['high']:.2f}."
     )
     if calibrated_share < 1:
-        line += " Where there were too few fragments to calibrate it, a fixed threshold was used."
+        line += " Where there were too few fragments to measure it, a fixed threshold was used."
     return [line]
 
 

@@ -66,6 +66,11 @@ def test_pack_ends_with_a_summary_that_names_what_was_dropped(tmp_path):
     assert "3 records were empty, or had already been left out of a packed input." in details
 
 
+def test_pack_says_that_a_limit_leaves_records_unread(tmp_path, corpus):
+    done = cli(*pack_arguments(corpus, tmp_path / "out"), "--limit", 20)
+    assert "Because of --limit, no more than 20 records are read." in done.stderr
+
+
 def test_the_report_agrees_with_the_files(pack, corpus):
     folder = pack(corpus, 400)
     (chunks, spans), found = load(folder.path), folder.report()["packed"]

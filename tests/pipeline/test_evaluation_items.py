@@ -134,7 +134,7 @@ def test_other_files_in_a_published_folder_are_skipped_with_a_warning(caplog):
     write(Path("set/task.json"), json.dumps({"name": "A quiz on crafts", "description": PASSAGE}))
     write(Path("set/terms.txt"), PASSAGE)
     assert_verdicts(["set"], [QUESTION], [PASSAGE])
-    assert "such as terms.txt, and they are not read" in caplog.text
+    assert "such as terms.txt, are not read" in caplog.text
 
 
 def test_an_item_counts_for_every_file_that_has_it():

@@ -344,10 +344,8 @@ def test_a_dataset_card_has_the_figures_and_no_paths_or_markup(pack, tmp_path):
     text, short = folder.card(), [size for size in SIZES.values() if size < 50]
     own = sum(size for row in ROWS[::2] if (size := SIZES[row["id"]]) >= 50)
     assert rf"| \<b\>\|a.jsonl | {own:,} |" in text and str(tmp_path) not in text
-    assert (
-        f"| too short (under --min-tokens) | {len(short)} | {sum(short):,} |" in text
-        and text.startswith("---\n")
-    )
+    assert f"shorter than --min-tokens) | {len(short)} | {sum(short):,} |" in text
+    assert text.startswith("---\n")
 
 
 def test_a_dry_run_predicts_the_run_and_writes_nothing(pack, tmp_path):
