@@ -292,8 +292,8 @@ def _build_retrieval_table(result: Comparison) -> ExplainedTable:
         ),
     ]
     caption = (
-        "The next table judges only the choice of neighbours. So its gains leave out the cost of "
-        "needless cuts. For a packing without such cuts, they are close to the gains above."
+        "The next table judges only the choice of neighbours. Cuts do not affect its gains, because "
+        "each gain is compared with that of random neighbours under the same cuts."
     )
     return _build_packings_table(result, caption, columns)
 

@@ -527,7 +527,7 @@ def describe_threshold(report: "Report") -> list[str]:
         return [f"{opening} a fixed threshold of {threshold['low']:g}."]
     line = (
         f"{opening} the score that texts of their lengths can reach by accident. defrag measures that "
-        "score on texts whose words it has shuffled. It is higher for short texts, and here it mostly "
+        "score after shuffling the words among the documents. It is higher for short texts, and here mostly "
         f"lies between {threshold['low']:.2f} and {threshold['high']:.2f}."
     )
     if calibrated_share < 1:
