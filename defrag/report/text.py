@@ -263,13 +263,7 @@ def _summarize_packing(report: "Report") -> list[tuple[str, str]]:
         return f" (random packing: {pattern.format(random[key])})."
 
     full = f"{packed['fill']:.1%} of the chunks' space holds data, not padding"
-    cuts = f"There are {packed['needless_cuts']:,} needless cuts"
-    if packed["documents_cut"] == 0:
-        cuts = "No document is cut"
-    elif packed["needless_cuts"] == 0:
-        cuts = "Only documents that are longer than a chunk are cut"
-    elif packed["needless_cuts"] == 1:
-        cuts = "There is 1 needless cut"
+    cuts = _describe_cuts(packed["documents_cut"], packed["needless_cuts"])
     cuts += beside_random("needless_cuts", "{:,} needless cuts")
     related = "This was not measured, because no retriever was used."
     if packed["related_context"] is not None:
@@ -280,6 +274,19 @@ def _summarize_packing(report: "Report") -> list[tuple[str, str]]:
         ("Cuts", cuts),
         ("Related", related),
     ]
+
+
+def _describe_cuts(documents_cut: int, needless_cuts: int | None) -> str:
+    """Return a sentence on the needless cuts, without its full stop."""
+    if needless_cuts is None:
+        return "These are not counted for a blend, which may hold only a part of a document"
+    if documents_cut == 0:
+        return "No document is cut"
+    if needless_cuts == 0:
+        return "Only documents that are longer than a chunk are cut"
+    if needless_cuts == 1:
+        return "There is 1 needless cut"
+    return f"There are {needless_cuts:,} needless cuts"
 
 
 def _summarize_validation(report: "Report", output: str) -> str:

@@ -66,6 +66,13 @@ def test_pack_ends_with_a_summary_that_names_what_was_dropped(tmp_path):
     assert "3 records were empty, or had already been left out of a packed input." in details
 
 
+def test_a_blend_ends_with_a_summary_although_its_cuts_are_not_counted(tmp_path, corpus, packed):
+    cli(*pack_arguments(corpus, tmp_path / "other"), "--limit", 20, "--strategy", "best-fit")
+    blending = ["-o", tmp_path / "blend", "--weights", "3,1", "--exhausted", "repeat"]
+    done = cli("shuffle", packed.path, tmp_path / "other", *blending)
+    assert "Cuts:     These are not counted for a blend" in done.stdout
+
+
 def test_pack_says_that_a_limit_leaves_records_unread(tmp_path, corpus):
     done = cli(*pack_arguments(corpus, tmp_path / "out"), "--limit", 20)
     assert "Because of --limit, no more than 20 records are read." in done.stderr
