@@ -374,7 +374,7 @@ def show(
 
     spans = [span for number in chunk_numbers for span in packed.explain(number)]
     if spans or as_json:
-        _print_result(spans, as_json, lambda _: tables.format_chunks(spans, packed.report()))
+        _print_result(spans, as_json, lambda _: tables.format_chunks(spans, packed.chunk_size))
     else:
         click.echo("This chunk holds only padding, because its documents have been removed.")
 

@@ -30,7 +30,6 @@ if TYPE_CHECKING:
     from defrag.api.export import Exported
     from defrag.api.remove import Removed
     from defrag.experiments.trial.api import Trial
-    from defrag.folder.report import Report
     from defrag.folder.trace import LeftOut, Span
     from defrag.report.audit import Verified
     from defrag.report.explain import ExplainedSpan, TargetRun
@@ -56,11 +55,11 @@ _PREVIEW_END_LENGTH = 24
 _THOUSANDS_SUFFIXES = ("", "k", "M", "B", "T")
 
 
-def format_chunks(spans: list["ExplainedSpan"], folder_report: "Report") -> str:
+def format_chunks(spans: list["ExplainedSpan"], chunk_size: int) -> str:
     """Return what `defrag show` prints for the spans of one or more whole chunks."""
     sections = []
     for _, chunk_spans in itertools.groupby(spans, lambda span: span["chunk"]):
-        sections.append(_format_chunk(list(chunk_spans), folder_report["chunk_size"]))
+        sections.append(_format_chunk(list(chunk_spans), chunk_size))
     explanations = _explain_chunks(spans)
     if explanations:
         sections.append(render_explanations(explanations))

@@ -21,7 +21,7 @@ from defrag.experiments.results import (
     Estimate,
     format_mean,
 )
-from defrag.experiments.verdict import find_model_row
+from defrag.experiments.verdict import MIN_FORECAST_GAIN, find_model_row
 from defrag.report.text import (
     NARROW_TERMINAL,
     TERMINAL_WIDTH,
@@ -41,6 +41,8 @@ _MIN_NAME_LENGTH = 8
 _FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
 # The verdict's last line begins with this, and goes on with the flags for `defrag pack`.
 _FLAGS_PREFIX = "Pack with: "
+# When the main table ranks, these of its columns come from the pair test.
+_PAIR_TEST_COLUMNS = ("same-topic rate", "linked rate", "predicted gain")
 _PAIR_TEST = (
     "To rank the retrievers fairly, a pair test measures the {measures}. Each retriever "
     "picks its best pairs of documents, and all retrievers pick the same number of pairs. The "
@@ -150,7 +152,7 @@ def build_main_table(result: Comparison) -> ExplainedTable:
             lambda row: get_figures(row)["forecast"],
             f"A simple language model reads the documents twice: alone, and with {partner} as "
             "context. This is the number of bits per token that the context saves. Higher is better, "
-            "and 0.002 or less is too small to matter. Needless cuts lower it.",
+            f"and {MIN_FORECAST_GAIN} or less is too small to matter. Needless cuts lower it.",
         ),
     ]
     # A sweep keeps the context gains of only one value, which the verdict lists.
@@ -170,7 +172,7 @@ def build_main_table(result: Comparison) -> ExplainedTable:
     )
     explained = _build_packings_table(result, _describe_sample(result), columns)
     explanations = {"configuration": _explain_labels(result)}
-    pair_measures = [title for title, text in explained.explanations.items() if partner in text]
+    pair_measures = [title for title in explained.explanations if title in _PAIR_TEST_COLUMNS]
     for title, meaning in explained.explanations.items():
         if has_ranks and title in pair_measures:
             measures = " and the ".join(pair_measures)
@@ -196,7 +198,7 @@ def _describe_sample(result: Comparison) -> str:
 
 
 def _explain_labels(result: Comparison) -> str:
-    """Return the meaning of the first column, with an example if `label_packing` shortens names."""
+    """Return the meaning of the first column, which depends on whether `label_packing` shortens names."""
     meaning = "The way of packing. random and best-fit are the baselines."
     for packing in result["packings"]:
         if label_packing(packing, result["packings"]).removesuffix("*") != packing["name"]:
@@ -258,8 +260,8 @@ def _build_as_packed_table(result: Comparison) -> ExplainedTable:
         _Column(
             "predicted gain",
             lambda row: row["attention"][mode]["forecast"],
-            "A gain of 0.002 or less is too small to matter, so the whole interval should lie above "
-            "that.",
+            f"A gain of {MIN_FORECAST_GAIN} or less is too small to matter, so the whole interval "
+            "should lie above that.",
         ),
     ]
     return _build_packings_table(result, caption, columns, with_intervals=True)

@@ -32,7 +32,7 @@ from defrag.settings import OPTIONS, Settings
 from defrag.support.errors import format_flag
 
 # A forecast counts as a gain only above so many bits a token. Groups in unrelated text earn less.
-_MIN_FORECAST_GAIN = 0.002
+MIN_FORECAST_GAIN = 0.002
 # This baseline wins when no configuration pays.
 _FALLBACK_WINNER = "best-fit"
 
@@ -126,7 +126,7 @@ def choose_winner(result: Comparison) -> tuple[str, list[str]]:
     if result["context_gain"]:
         test = _BenefitTest(_CONTEXT_GAIN, 0.0)
     else:
-        test = _BenefitTest(_FORECAST, _MIN_FORECAST_GAIN)
+        test = _BenefitTest(_FORECAST, MIN_FORECAST_GAIN)
     candidates = _list_candidates(result)
     beneficial = [
         packing for packing in candidates if _beats_documents_alone(result, packing, test)

@@ -275,7 +275,7 @@ def test_show_spells_out_special_tokens_and_the_report_names_the_eos(pack):
 
     mask = 259
     folder = pack([[*b"a" * 100, mask, *b"b" * 100], [*b"short"]], 256, bos=True)
-    shown = format_chunks(folder.explain(0), folder.report())
+    shown = format_chunks(folder.explain(0), folder.chunk_size)
     assert "<bos>short<eos>" in shown and "bbb<eos>" in shown
     assert shown.count("special tokens:") == 1
     assert "special tokens: 1 <bos>, 1 <mask>, 1 <eos>" in shown
